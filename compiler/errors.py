@@ -1,0 +1,61 @@
+"""Every error that the compiler raises, and how one finds the user's line."""
+
+from __future__ import annotations
+
+import os
+import sys
+from types import FrameType
+
+
+def user_location() -> str | None:
+    """The `file:line` of the innermost call from outside this package."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and frame.f_globals.get("__name__", "").startswith("compiler."):
+        frame = frame.f_back
+    if frame is None:
+        return None
+    return f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}"
+
+
+class FusionError(RuntimeError):
+    """The base of all the errors below."""
+
+
+class ProgramError(FusionError):
+    """A mistake in the user's program, shown with the line that made it."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(message)
+        self.location = user_location()
+
+    def __str__(self) -> str:
+        message = super().__str__()
+        return f"{self.location}: {message}" if self.location else message
+
+
+class ShapeError(ProgramError):
+    """Sizes or axes that do not fit together."""
+
+
+class DTypeError(ProgramError):
+    """An element type that an op does not take."""
+
+
+class InputError(ProgramError):
+    """Arguments that do not fit the fusion, or that lie on different devices."""
+
+
+class ScheduleError(ProgramError):
+    """A manual schedule, or parameters set by hand, that cannot be carried out."""
+
+
+class DeviceError(FusionError):
+    """A GPU that is missing, or that refused a call."""
+
+
+class ToolchainError(FusionError):
+    """A compiler that is needed and was not found."""
+
+
+class BuildError(FusionError):
+    """A compiler that ran and failed."""

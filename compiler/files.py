@@ -1,0 +1,37 @@
+"""Where the library keeps a user's files, and how it writes them safely."""
+
+from __future__ import annotations
+
+import os
+import uuid
+from pathlib import Path
+
+import platformdirs
+
+
+def cache_directory() -> Path:
+    """Built kernels, which can be deleted at any time."""
+    return _home() / "kernels" if _is_moved() else platformdirs.user_cache_path("fusetune")
+
+
+def tuned_directory() -> Path:
+    return (_home() if _is_moved() else platformdirs.user_data_path("fusetune")) / "tuned"
+
+
+def _is_moved() -> bool:
+    return bool(os.environ.get("FUSETUNE_HOME"))
+
+
+def _home() -> Path:
+    return Path(os.environ["FUSETUNE_HOME"]).expanduser().absolute()
+
+
+def write_atomically(path: Path, content: bytes) -> None:
+    """Readers see the old file or the new one, even if this process is killed half way."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(f".{uuid.uuid4().hex}.draft")
+    try:
+        draft.write_bytes(content)
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)

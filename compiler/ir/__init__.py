@@ -1,0 +1,1 @@
+"""The intermediate representation: tensors, their domains, the ops, and what they mean."""

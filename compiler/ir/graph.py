@@ -1,0 +1,174 @@
+"""The nodes of a fusion: scalars, tensors, and the operations between them."""
+
+from __future__ import annotations
+
+import enum
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+from compiler.errors import user_location
+from compiler.ir.domain import IterDomain, LoopDomain
+from compiler.ir.dtypes import DataType, Number
+
+MAX_ALIGNMENT = 16
+
+
+class MemoryType(enum.Enum):
+    """Where a staged tensor lives: a thread's registers, or a block's shared memory."""
+
+    local = "local"
+    shared = "shared"
+
+
+@dataclass(frozen=True)
+class Allocation:
+    """The allocation domain: how a tensor lies in global memory."""
+
+    axes: tuple[IterDomain, ...]  # outermost first
+    strides: tuple[int, ...]  # in elements, in the same order
+    alignment: int = MAX_ALIGNMENT  # of the first element, in bytes
+
+    @staticmethod
+    def dense(axes: Sequence[IterDomain]) -> Allocation:
+        sizes = [max(axis.known_size, 1) for axis in axes]
+        strides = (math.prod(sizes[place + 1 :]) for place in range(len(axes)))
+        return Allocation(tuple(axes), tuple(strides))
+
+    @staticmethod
+    def strided(axes: Sequence[IterDomain], strides: Sequence[int], alignment: int) -> Allocation:
+        order = sorted(range(len(axes)), key=lambda place: -abs(strides[place]))
+        return Allocation(
+            tuple(axes[place] for place in order),
+            tuple(strides[place] for place in order),
+            alignment,
+        )
+
+    def on(self, counterparts: Mapping[IterDomain, IterDomain]) -> Allocation:
+        """The same layout, for the axes that stand for these."""
+        return replace(self, axes=tuple(counterparts[axis] for axis in self.axes))
+
+    def stride(self, axis: IterDomain) -> int:
+        return self.strides[self.axes.index(axis)]
+
+    @property
+    def moving_axes(self) -> tuple[IterDomain, ...]:
+        """The axes along which the address changes, outermost first."""
+        pairs = zip(self.axes, self.strides, strict=True)
+        return tuple(axis for axis, stride in pairs if stride != 0 and axis.size != 1)
+
+
+@dataclass(eq=False, repr=False)
+class Scalar:
+    """A constant, a run-time number, or arithmetic on those, which the CPU does at each call."""
+
+    dtype: DataType
+    constant: Number | None = None
+    definition: Operation | None = None
+
+
+@dataclass(eq=False, repr=False)
+class Tensor:
+    dtype: DataType
+    logical: tuple[IterDomain, ...]  # what the values mean; a sum's includes the reduced axes
+    definition: Operation | None = None
+    allocation: Allocation | None = None  # decided by concretization
+    loop: LoopDomain = field(init=False)
+    memory: MemoryType | None = None  # None: computed where it is used, unless it is a sum
+    inlined: bool = False  # whether it is staged inside as many of its readers' loops as it can be
+
+    def __post_init__(self) -> None:
+        self.loop = LoopDomain.over(self.logical)
+
+    @property
+    def axes(self) -> tuple[IterDomain, ...]:
+        """The axes that its readers see."""
+        return tuple(axis for axis in self.logical if not axis.is_reduction())
+
+    @property
+    def rank(self) -> int:
+        return len(self.axes)
+
+    @property
+    def is_reduction(self) -> bool:
+        return self.rank != len(self.logical)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(int(axis.known_size) for axis in self.axes)
+
+    @property
+    def layout(self) -> Allocation:
+        assert self.allocation is not None, "the fusion has not been concretized"
+        return self.allocation
+
+    @property
+    def strides(self) -> tuple[int, ...]:
+        return tuple(int(self.layout.stride(axis)) for axis in self.axes)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def distinct_bytes(self) -> int:
+        """The bytes of memory that reading it all must touch."""
+        sizes = [int(axis.known_size) for axis in self.layout.moving_axes]
+        return math.prod(sizes) * self.dtype.itemsize if self.size else 0
+
+
+Value = Scalar | Tensor
+
+
+@dataclass(eq=False, repr=False)
+class Operation:
+    name: str
+    inputs: tuple[Value, ...]
+    output: Value
+    dims: tuple[int, ...] = ()  # the axes that a sum reduces, a broadcast adds or a permute takes
+    location: str | None = field(default_factory=user_location)
+
+    @property
+    def tensor_inputs(self) -> list[Tensor]:
+        return [value for value in self.inputs if isinstance(value, Tensor)]
+
+
+@dataclass(eq=False, repr=False)
+class Fusion:
+    """A graph: everything on the way from `inputs` to `outputs`."""
+
+    inputs: list[Value] = field(default_factory=list)
+    outputs: list[Tensor] = field(default_factory=list)
+
+    def operations(self) -> list[Operation]:
+        return operations_for(self.outputs)
+
+    def tensors(self) -> list[Tensor]:
+        values = [*self.inputs, *(operation.output for operation in self.operations())]
+        return [value for value in values if isinstance(value, Tensor)]
+
+    def __reduce__(self) -> tuple[Callable[..., Fusion], tuple[object, ...]]:
+        # With the operations listed in order first, pickling a long chain does not recurse.
+        return _unpickle, (self.operations(), self.inputs, self.outputs)
+
+
+def _unpickle(_: list[Operation], inputs: list[Value], outputs: list[Tensor]) -> Fusion:
+    return Fusion(inputs, outputs)
+
+
+def operations_for(
+    results: Iterable[Value], is_given: Callable[[Value], bool] = lambda _: False
+) -> list[Operation]:
+    """The operations that compute `results` from given values, each after those that it reads."""
+    ordered: list[Operation] = []
+    seen: set[Value] = set()
+    pending: list[Value | Operation] = [*reversed([*results])]
+    while pending:
+        item = pending.pop()
+        if isinstance(item, Operation):
+            ordered.append(item)
+        elif item not in seen:
+            seen.add(item)
+            if item.definition is not None and not is_given(item):
+                pending += [item.definition, *reversed(item.definition.inputs)]
+    return ordered

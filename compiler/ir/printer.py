@@ -1,0 +1,75 @@
+"""A fusion as text, with the names that its generated kernel uses too."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from compiler.ir.domain import IterDomain, ParallelType
+from compiler.ir.graph import Fusion, Scalar, Tensor, Value
+
+
+def value_names(fusion: Fusion) -> dict[Value, str]:
+    """T0, T1, ... for tensors and s2, s3, ... for scalars, numbered in one sequence."""
+    values = [*fusion.inputs, *(operation.output for operation in fusion.operations())]
+    return {
+        value: f"{'T' if isinstance(value, Tensor) else 's'}{number}"
+        for number, value in enumerate(values)
+    }
+
+
+def format_fusion(fusion: Fusion) -> str:
+    """One line per value, such as `T2: float32[i512, r64] = sum(T1, dims=[1])`.
+
+    An axis is its kind (iteration, broadcast or reduction) and its size, `?` if that is symbolic.
+    """
+    names = value_names(fusion)
+
+    def operand(value: Value) -> str:
+        if isinstance(value, Scalar) and value.constant is not None:
+            return repr(value.constant)
+        return names[value]
+
+    lines = []
+    for value, name in names.items():
+        source = "input"
+        if (definition := value.definition) is not None:
+            arguments = [operand(each) for each in definition.inputs]
+            arguments += [f"dims={list(definition.dims)}"] if definition.dims else []
+            source = f"{definition.name}({', '.join(arguments)})"
+        if isinstance(value, Scalar):
+            lines.append(f"{name}: {value.dtype.value} = {source}")
+            continue
+        in_memory = definition is None or value in fusion.outputs
+        notes = "".join(f"  {note}" for note in _notes(value, in_memory))
+        lines.append(f"{name}: {value.dtype.value}{_format_axes(value.logical)} = {source}{notes}")
+    lines.append(f"return {', '.join(names[output] for output in fusion.outputs)}")
+    return "\n".join(lines)
+
+
+def _notes(tensor: Tensor, in_memory: bool) -> list[str]:
+    notes = []
+    if in_memory and tensor.allocation is not None:
+        notes.append(f"strides={list(tensor.strides)}")
+    if tensor.memory is not None:
+        notes.append(f"memory={tensor.memory.value}")
+    staged = tensor.definition is not None and (in_memory or tensor.memory or tensor.is_reduction)
+    parallel = any(axis.parallel is not ParallelType.serial for axis in tensor.loop.axes)
+    if staged and (parallel or tuple(tensor.loop.axes) != tensor.logical):
+        notes.append(f"loop={_format_axes(tensor.loop.axes, show_parallel=True)}")
+    return notes
+
+
+def _format_axes(axes: Sequence[IterDomain], show_parallel: bool = False) -> str:
+    def format_axis(axis: IterDomain) -> str:
+        text = f"{axis.kind.value}{'?' if axis.size is None else axis.size}"
+        parallel = show_parallel and axis.parallel is not ParallelType.serial
+        return f"{text}:{axis.parallel.name}" if parallel else text
+
+    return f"[{', '.join(map(format_axis, axes))}]"
+
+
+def fusion_label(fusion: Fusion) -> str:
+    """A short identifier from the first few ops that say most about it, such as `add_gelu`."""
+    names = dict.fromkeys(operation.name for operation in fusion.operations())
+    telling = [name for name in names if name not in ("cast", "set", "broadcast", "permute")]
+    return "_".join((telling or list(names))[:3])

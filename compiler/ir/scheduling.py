@@ -1,0 +1,162 @@
+"""The scheduling primitives that involve more than one loop domain.
+
+Schedulers and manual schedules use the same ones. None changes a value.
+"""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Sequence
+
+from compiler.errors import ScheduleError
+from compiler.ir.domain import (
+    AxisKind,
+    AxisPairs,
+    IterDomain,
+    LoopDomain,
+    Merge,
+    ParallelType,
+    Split,
+    positions,
+)
+from compiler.ir.graph import Fusion, MemoryType, Operation, Tensor
+from compiler.ir.operations import PRODUCTS, apply_to_tensors, feeding_axes
+
+
+def set_memory_type(tensor: Tensor, memory: MemoryType) -> None:
+    """Stage a tensor: compute it in its own loops, and keep it there for its readers."""
+    if not isinstance(memory, MemoryType):
+        raise TypeError(f"expected a MemoryType, not {memory!r}")
+    if tensor.definition is None:
+        raise ScheduleError("an input stays in global memory: stage its cache_after() instead")
+    tensor.memory = memory
+
+
+def cache_after(fusion: Fusion, tensor: Tensor) -> Tensor:
+    """Stage a copy of `tensor` in registers, which its consumers then read."""
+    consumers = [operation for operation in fusion.operations() if tensor in operation.inputs]
+    if not consumers:
+        raise ScheduleError("cache_after needs a tensor that an output uses: add the outputs first")
+    cache = apply_to_tensors("set", [tensor], tensor.dtype)
+    cache.memory = MemoryType.local
+    for operation in consumers:
+        operation.inputs = tuple(cache if value is tensor else value for value in operation.inputs)
+    return cache
+
+
+def cache_before(tensor: Tensor) -> Tensor:
+    """Compute `tensor` in registers first. It becomes a copy of what this returns."""
+    if tensor.definition is None:
+        raise ScheduleError("cache_before needs a computed tensor: use cache_after on an input")
+    cache = _hand_over_computation(tensor, tensor.definition)
+    _redefine(tensor, "set", cache, kept_loops=())
+    cache.memory = MemoryType.local
+    return cache
+
+
+def rfactor(tensor: Tensor, axes: Sequence[int]) -> Tensor:
+    """Return partial sums over the given loops, and leave the other reduced loops to `tensor`."""
+    if tensor.definition is None or not tensor.is_reduction:
+        raise ScheduleError("rfactor needs the result of a sum")
+    if tensor.logical != tensor.loop.roots:
+        raise ScheduleError("these are partial sums already: call rfactor on the final sum again")
+    factored = [tensor.loop.axes[place] for place in positions(axes, len(tensor.loop.axes))]
+    if not factored or not all(axis.is_reduction() for axis in factored):
+        raise ScheduleError(f"rfactor takes reduced loops only, and {list(axes)} are not")
+    left = [axis for axis in tensor.loop.axes if axis.is_reduction() and axis not in factored]
+    if not left:
+        raise ScheduleError("rfactor must leave a reduced loop for the final sum: split one first")
+    partial = _hand_over_computation(tensor, tensor.definition)
+    partial.dtype = tensor.dtype.widened
+    partial.logical = (*partial.axes, *left, *factored)
+    for axis in left:
+        axis.kind = AxisKind.ITERATION
+    _redefine(tensor, "sum", partial, kept_loops=left)
+    return partial
+
+
+def _hand_over_computation(tensor: Tensor, definition: Operation) -> Tensor:
+    """A new tensor that takes over this one's definition and domains."""
+    producer = Tensor(tensor.dtype, tensor.logical, definition, tensor.allocation)
+    producer.loop = tensor.loop
+    definition.output = producer
+    return producer
+
+
+def _redefine(
+    tensor: Tensor, name: str, producer: Tensor, kept_loops: Sequence[IterDomain]
+) -> None:
+    """Make `tensor` read `producer` in the same loops, reducing `kept_loops`."""
+    dims = [producer.axes.index(axis) for axis in kept_loops]
+    fresh = apply_to_tensors(name, [producer], tensor.dtype, dims)
+    assert fresh.definition is not None
+    paired = fresh.loop.imitate(producer.loop, dict(zip(producer.axes, fresh.logical, strict=True)))
+    tensor.logical, tensor.loop, tensor.definition = fresh.logical, fresh.loop, fresh.definition
+    tensor.definition.output = tensor
+    if producer.allocation is not None:
+        tensor.allocation = producer.allocation.on(paired)
+
+
+def transform_like(fusion: Fusion, reference: Tensor, selected: Sequence[Tensor] = ()) -> None:
+    """Give other tensors the reference's splits, merges and order, in place of their own."""
+    for tensor, paired in _counterparts(fusion, reference, selected).items():
+        if tensor.logical != tensor.loop.roots:
+            continue  # its readers depend on the steps that made its partial sums
+        tensor.loop = LoopDomain.over(tensor.logical)
+        for axis in tensor.logical:
+            axis.parallel = ParallelType.serial
+        tensor.loop.follow(reference.loop, paired)
+
+
+def parallelize_like(
+    fusion: Fusion,
+    reference: Tensor,
+    loops: Sequence[IterDomain],
+    selected: Sequence[Tensor] = (),
+) -> None:
+    """Copy the parallel types of some of the reference's loops to the loops made the same way."""
+    for tensor, paired in _counterparts(fusion, reference, selected).items():
+        for model in reference.loop.steps:
+            _pair_step(model, tensor.loop, paired)
+        for axis in loops:
+            if paired.get(axis) in tensor.loop.axes:
+                paired[axis].parallel = axis.parallel
+
+
+def _pair_step(model: Split | Merge, domain: LoopDomain, paired: AxisPairs) -> None:
+    whole, outer, inner = (paired.get(axis) for axis in (model.whole, model.outer, model.inner))
+    if isinstance(model, Merge) and (outer is None) != (inner is None):
+        paired[model.whole] = paired[model.inner if outer is None else model.outer]
+    for step in domain.steps:
+        match model, step:
+            case Split(), Split() if step.whole is whole:
+                if (step.factor, step.inner_split) == (model.factor, model.inner_split):
+                    paired[model.outer], paired[model.inner] = step.outer, step.inner
+            case Merge(), Merge() if (step.outer, step.inner) == (outer, inner):
+                paired[model.whole] = step.whole
+
+
+def _counterparts(
+    fusion: Fusion, reference: Tensor, selected: Sequence[Tensor]
+) -> dict[Tensor, AxisPairs]:
+    """For each tensor connected to the reference, its axes that stand for the reference's."""
+    links: dict[Tensor, list[tuple[Tensor, AxisPairs]]] = {reference: []}
+    for operation in fusion.operations():
+        result = operation.output
+        if isinstance(result, Tensor) and operation.name not in PRODUCTS:
+            for operand in operation.tensor_inputs:
+                forward = dict(zip(operand.axes, feeding_axes(operation, operand), strict=True))
+                backward = {fed: axis for axis, fed in forward.items()}
+                links.setdefault(operand, []).append((result, forward))
+                links.setdefault(result, []).append((operand, backward))
+    found = {reference: {axis: axis for axis in (*reference.loop.roots, *reference.logical)}}
+    pending = deque([reference])
+    while pending:
+        tensor = pending.popleft()
+        for neighbour, link in links[tensor]:
+            if neighbour not in found:
+                pairs = found[tensor].items()
+                found[neighbour] = {model: link[axis] for model, axis in pairs if axis in link}
+                pending.append(neighbour)
+    del found[reference]
+    return {tensor: pairs for tensor, pairs in found.items() if not selected or tensor in selected}
