@@ -1,0 +1,1 @@
+"""Turns a scheduled fusion into CUDA C++."""

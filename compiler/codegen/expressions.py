@@ -1,0 +1,55 @@
+"""The C++ for one op on one element."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from compiler.ir.dtypes import DataType, Number
+from compiler.ir.graph import Operation
+from compiler.ir.operations import VIEWS
+from compiler.ir.pointwise import POINTWISE
+
+
+def expression(operation: Operation, operands: Sequence[str]) -> str:
+    source = operation.inputs[-1].dtype
+    if operation.name in VIEWS:
+        return operands[0]
+    if operation.name == "cast":
+        return convert(operands[0], source, operation.output.dtype)
+    row = POINTWISE[operation.name]
+    template = row.cuda if source.is_floating else row.cuda_integer or row.cuda
+    return template.format(**dict(zip("abc", operands, strict=False)))
+
+
+def convert(value: str, source: DataType, target: DataType) -> str:
+    if source is target:
+        return value
+    if source is DataType.Bool and target is DataType.Float:
+        return f"({value} ? 1.0f : 0.0f)"  # a conversion instruction is four times slower
+    if source.is_narrow or target.is_narrow:
+        value = value if source is DataType.Float else f"float({value})"
+        if target is DataType.Float:
+            return value
+    if source.is_floating and target in (DataType.Int8, DataType.UInt8, DataType.Int16):
+        value = f"(long long){value}"  # so that -1.0 wraps to 255, as in PyTorch
+    return f"({target.cuda}){value}" if " " in target.cuda else f"{target.cuda}({value})"
+
+
+def literal(value: Number, dtype: DataType) -> str:
+    if dtype is DataType.Bool:
+        return "true" if value else "false"
+    if dtype.is_narrow:
+        return f"{dtype.cuda}({literal(value, DataType.Float)})"
+    if not dtype.is_floating:
+        # -2^63 has no literal: the minus sign applies to a number that is too large.
+        digits = str(value) if abs(value) < 2**63 else f"{int(value) % 2**64}ull"
+        return (
+            digits if dtype is DataType.Int32 and abs(value) < 2**31 else f"({dtype.cuda}){digits}"
+        )
+    if math.isfinite(value):
+        return f"{np.float32(value)!s}f" if dtype is DataType.Float else repr(float(value))
+    bits = int(np.float32(value).view(np.uint32))
+    return convert(f"__uint_as_float({bits:#x}u)", DataType.Float, dtype)

@@ -1,0 +1,30 @@
+// Activations, in few enough instructions to keep up with memory on 16-bit data.
+namespace ft {
+
+// The division is within 2 ulp, and gives 0 once the true result is below 2^-126.
+__device__ __forceinline__ float sigmoid(float x) { return __fdividef(1.0f, 1.0f + exp(-x)); }
+template <class T> __device__ T sigmoid(T x) { return 1 / (1 + exp(-x)); }
+
+// x * P(Z < x) for a normal Z. The polynomial is a fit of log2 P(Z < -|x|) that falls to -inf. The
+// probability is within 2e-7, as good as float32's 1 + erf(...), in half the instructions.
+__device__ __forceinline__ float gelu(float x) {
+  const float t = fabs(x);
+  float power = -1.2439823e-6f;
+  power = fmaf(power, t, 2.06839031e-5f);
+  power = fmaf(power, t, -1.00305806e-4f);
+  power = fmaf(power, t, -3.33829346e-4f);
+  power = fmaf(power, t, 7.30156992e-3f);
+  power = fmaf(power, t, -5.26433848e-2f);
+  power = fmaf(power, t, -0.459167212f);
+  power = fmaf(power, t, -1.15110886f);
+  const float tail = exp2(fmaf(power, t, -1.0f));
+  return x * (x > 0 ? 1.0f - tail : tail);
+}
+template <class T> __device__ T gelu(T x) { return x * erfc(x * T(-0.7071067811865476)) / 2; }
+
+// (1 + tanh(u)) / 2 is sigmoid(2 * u).
+template <class T> __device__ __forceinline__ T gelu_tanh(T x) {
+  return x * sigmoid(x * fma(x * x, T(0.07135481627260025), T(1.5957691216057308)));
+}
+
+}  // namespace ft

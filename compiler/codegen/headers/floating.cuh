@@ -1,0 +1,34 @@
+// Floating-point ops that C does not have, with PyTorch's results.
+namespace ft {
+
+// The sign is the divisor's.
+template <class T> __device__ T remainder(T a, T b) {
+  const T rest = fmod(a, b);
+  return rest != 0 && (rest < 0) != (b < 0) ? rest + b : rest;
+}
+
+// floor(a / b) is not enough: 1 / 0.1 rounds up to 10, but 0.1 goes into 1 only 9 times.
+template <class T> __device__ T floor_divide(T a, T b) {
+  if (b == 0) return a / b;
+  const T rest = fmod(a, b);
+  const T times = (a - rest) / b - (rest != 0 && (rest < 0) != (b < 0));
+  if (times == 0) return copysign(T(0), a / b);
+  return floor(times) + (times - floor(times) > T(0.5));
+}
+
+// With a constant exponent, only one of these lines is compiled.
+template <class T> __device__ __forceinline__ T power(T a, T b) {
+  if (b == 2) return a * a;
+  if (b == 3) return a * a * a;
+  if (b == -1) return 1 / a;
+  if (b == T(0.5) && a > 0) return sqrt(a);
+  if (b == T(-0.5) && a > 0) return rsqrt(a);
+  return pow(a, b);
+}
+
+// Starts from the nearer end, so that weights of 0 and 1 give the ends exactly.
+template <class T> __device__ T lerp(T start, T end, T weight) {
+  return fabs(weight) < T(0.5) ? start + weight * (end - start) : end - (end - start) * (1 - weight);
+}
+
+}  // namespace ft

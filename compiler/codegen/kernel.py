@@ -1,0 +1,71 @@
+"""A scheduled fusion as one CUDA kernel: its source, and how to launch it."""
+
+from __future__ import annotations
+
+import math
+import re
+from dataclasses import dataclass
+
+from compiler.codegen.limits import MAX_ARGUMENTS
+from compiler.codegen.nests import NestWriter
+from compiler.codegen.prelude import prelude
+from compiler.codegen.stages import COORDINATES, lower
+from compiler.codegen.writer import Writer
+from compiler.errors import ScheduleError
+from compiler.ir.domain import BLOCK, GRID
+from compiler.ir.graph import Fusion, Scalar
+from compiler.ir.printer import fusion_label, value_names
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """Its arguments are the fusion's inputs, then its outputs, then `integers`."""
+
+    fusion: Fusion
+    name: str
+    source: str
+    grid: tuple[int, ...]
+    block: tuple[int, ...]
+    integers: tuple[int, ...]
+
+
+def generate(fusion: Fusion) -> Kernel:
+    lowered = lower(fusion)
+    writer = Writer()
+    NestWriter(fusion, lowered, writer).write()
+    body = "\n".join(writer.lines)
+
+    names = value_names(fusion)
+    integers = writer.parameters()
+    parameters = [
+        *(
+            f"{value.dtype.cuda} {names[value]}"
+            if isinstance(value, Scalar)
+            else f"const {value.dtype.cuda}* __restrict__ {names[value]}"
+            for value in fusion.inputs
+        ),
+        *(f"{output.dtype.cuda}* __restrict__ {names[output]}" for output in fusion.outputs),
+        *integers,
+    ]
+    if len(parameters) > MAX_ARGUMENTS:
+        raise ScheduleError(
+            f"one kernel would take {len(parameters)} tensors, scalars and sizes, and at most "
+            f"{MAX_ARGUMENTS} fit: divide the fusion"
+        )
+    grid = tuple(lowered.dimensions[parallel] for parallel in GRID)
+    block = tuple(lowered.dimensions[parallel] for parallel in BLOCK)
+    name = f"fused_{fusion_label(fusion)}"
+    lines = [
+        f"using index_t = {writer.index_type};\n",
+        f'extern "C" __global__ void __launch_bounds__({math.prod(block)}) {name}(',
+        ",\n".join(f"    {parameter}" for parameter in parameters) + ") {",
+        *(
+            f"  const index_t {coordinate} = {parallel.value};"
+            for parallel, coordinate in COORDINATES.items()
+            if re.search(rf"\b{coordinate}\b", body)
+        ),
+        body,
+        "}\n",
+    ]
+    text = "\n".join(lines)
+    return Kernel(fusion, name, prelude(text) + text, grid, block, tuple(integers.values()))

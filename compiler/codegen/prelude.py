@@ -1,0 +1,22 @@
+"""Picks the device headers that a kernel needs, so that its source stands alone."""
+
+from __future__ import annotations
+
+import functools
+import re
+from pathlib import Path
+
+_DEFINITION = re.compile(r"__device__ [^(\n]*?(\w+)\(|^struct (\w+)", re.MULTILINE)
+
+
+@functools.cache
+def _headers() -> list[tuple[set[str], str]]:
+    paths = sorted(Path(__file__).with_name("headers").glob("*.cuh"))
+    texts = [path.read_text() for path in paths]
+    return [({a or b for a, b in _DEFINITION.findall(text)}, text) for text in texts]
+
+
+def prelude(kernel: str) -> str:
+    """The text of each header that defines some `ft::name` that `kernel` uses."""
+    used = set(re.findall(r"\bft::(\w+)", kernel))
+    return "".join(f"{text}\n" for defined, text in _headers() if defined & used)
