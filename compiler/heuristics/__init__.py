@@ -1,0 +1,1 @@
+"""The schedulers, their parameters, and the choice among them."""

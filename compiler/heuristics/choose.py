@@ -1,0 +1,96 @@
+"""The schedulers in their order, and where a segment's parameters come from."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from compiler.errors import ScheduleError
+from compiler.heuristics import expr_eval, matmul, no_op, pointwise, reduction, tuned
+from compiler.heuristics.problem import Problem
+from compiler.heuristics.scheduler import Implementation, Scheduler
+from compiler.heuristics.space import Params
+
+# The first to accept a segment is the rule's choice. The tuner tries all that accept.
+SCHEDULERS: dict[str, Scheduler] = {
+    scheduler.NAME: scheduler
+    for scheduler in tuple[Scheduler, ...]((expr_eval, no_op, matmul, pointwise, reduction))
+}
+
+Origin = Literal["manual", "tuned", "rule"]
+
+
+@dataclass(frozen=True)
+class Choice:
+    scheduler: str
+    params: Params
+    origin: Origin
+    implementation: Implementation
+    fallback: str | None = None  # why tuned parameters exist, yet are not the ones used
+
+
+def refusals(problem: Problem) -> dict[str, str]:
+    reasons = {name: scheduler.why_declined(problem) for name, scheduler in SCHEDULERS.items()}
+    return {name: reason for name, reason in reasons.items() if reason is not None}
+
+
+def accepting(problem: Problem) -> list[Scheduler]:
+    return [each for each in SCHEDULERS.values() if each.why_declined(problem) is None]
+
+
+def choose(
+    problem: Problem, manual: Params | None, is_slow_to_build: Callable[[Implementation], bool]
+) -> Choice:
+    """Parameters set by hand, else tuned ones, else the rule's."""
+    if manual is not None:
+        return _by_hand(problem, manual)
+    try:
+        choice = _as_tuned(problem)
+    except tuned.UnreadableError as error:
+        return replace(_by_rule(problem), fallback=f"{error}; `autotune run` writes it anew")
+    if choice is not None and is_slow_to_build(choice.implementation):
+        reason = f"the tuned {choice.scheduler} kernel is not in the cache, and is slow to build"
+        return replace(_by_rule(problem), fallback=f"{reason}; `autotune run` builds it")
+    return choice or _by_rule(problem)
+
+
+def _make(problem: Problem, scheduler: Scheduler, params: Params, origin: Origin) -> Choice:
+    return Choice(scheduler.NAME, params, origin, scheduler.schedule(problem, params))
+
+
+def _by_rule(problem: Problem) -> Choice:
+    scheduler = accepting(problem)[0]
+    return _make(problem, scheduler, scheduler.default(problem), "rule")
+
+
+def _as_tuned(problem: Problem) -> Choice | None:
+    stored = tuned.load(problem)
+    if stored is None:
+        return None
+    wanted = (stored.scheduler, stored.scheduler_version)
+    scheduler = next((s for s in accepting(problem) if wanted == (s.NAME, s.VERSION)), None)
+    reason = "that scheduler has changed"
+    if scheduler is not None:
+        if (invalid := scheduler.space(problem).why_invalid(stored.params)) is None:
+            return _make(problem, scheduler, stored.params, "tuned")
+        reason = invalid
+    raise tuned.UnreadableError(
+        f"{tuned.path_for(problem)} was tuned for {stored.scheduler}, but {reason}"
+    )
+
+
+def _by_hand(problem: Problem, manual: Params) -> Choice:
+    """The names pick the scheduler, and its rule fills in those that are left out."""
+    for scheduler in accepting(problem):
+        space = scheduler.space(problem)
+        if set(manual) <= set(space.names):
+            params = {**scheduler.default(problem), **manual}
+            if reason := space.why_invalid(params):
+                raise ScheduleError(f"{scheduler.NAME} cannot take these parameters: {reason}")
+            return _make(problem, scheduler, params, "manual")
+    offers = [f"{s.NAME} takes {s.space(problem).names or 'none'}" for s in accepting(problem)]
+    offers += [f"{name} declined: {reason}" for name, reason in refusals(problem).items()]
+    raise ScheduleError(
+        f"no scheduler of this segment has the parameters {list(manual)}:\n  " + "\n  ".join(offers)
+    )

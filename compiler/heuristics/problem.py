@@ -1,0 +1,73 @@
+"""What a scheduler is asked about: one segment, at its sizes, on one kind of device."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import re
+from dataclasses import dataclass
+from functools import cached_property
+
+from compiler.ir.graph import Fusion, Scalar, Tensor, Value
+from compiler.ir.printer import fusion_label
+
+
+@dataclass(frozen=True)
+class Target:
+    """A kind of device. Tuned parameters and records are kept by its name."""
+
+    name: str
+    arch: str | None = None  # such as "sm_90a"; None on the host
+    multiprocessors: int = 1
+    cache_bytes: int = 0
+
+    @property
+    def folder(self) -> str:
+        return re.sub(r"[^\w-]+", "_", self.name)
+
+
+HOST = Target("host")
+
+
+@dataclass(frozen=True)
+class Problem:
+    fusion: Fusion
+    target: Target
+
+    @cached_property
+    def description(self) -> list[str]:
+        """The graph, sizes and strides, a line a value.
+
+        Users' stored results are found by the hash of this, so it is a stored format. The printer
+        is free to change, and is not used here.
+        """
+        numbers: dict[Value, int] = {}
+
+        def refer(value: Value) -> str:
+            if isinstance(value, Scalar) and value.constant is not None:
+                return f"{value.dtype.value}({value.constant!r})"
+            return f"%{numbers.setdefault(value, len(numbers))}"
+
+        def in_memory(value: Value) -> str:
+            text = f"{refer(value)} {value.dtype.value}"
+            if isinstance(value, Tensor):
+                text += f" {list(value.shape)} {list(value.strides)} align={value.layout.alignment}"
+            return text
+
+        lines = [f"input {in_memory(value)}" for value in self.fusion.inputs]
+        for op in self.fusion.operations():
+            operands = " ".join(refer(value) for value in op.inputs)
+            dims = f" {list(op.dims)}" if op.dims else ""
+            lines.append(f"{refer(op.output)} {op.output.dtype.value} = {op.name} {operands}{dims}")
+        return lines + [f"output {in_memory(output)}" for output in self.fusion.outputs]
+
+    @cached_property
+    def key(self) -> str:
+        return hashlib.sha256(json.dumps(self.description).encode()).hexdigest()[:16]
+
+    @property
+    def name(self) -> str:
+        """The key, with a hint for people in front of it."""
+        output = self.fusion.outputs[0]
+        shape = "x".join(map(str, output.shape)) or "scalar"
+        return f"{fusion_label(self.fusion)}-{shape}-{output.dtype.value}-{self.key}"

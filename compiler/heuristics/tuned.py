@@ -1,0 +1,46 @@
+"""The user's tuned parameters: one small JSON file for each problem and kind of device."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from compiler.files import tuned_directory, write_atomically
+from compiler.heuristics.problem import Problem
+from compiler.heuristics.space import Params
+
+FORMAT = 1
+
+
+class UnreadableError(Exception):
+    """A file of tuned parameters that cannot be used. The message says why."""
+
+
+@dataclass(frozen=True)
+class Tuned:
+    scheduler: str
+    scheduler_version: int
+    params: Params
+
+
+def path_for(problem: Problem) -> Path:
+    return tuned_directory() / problem.target.folder / f"{problem.key}.json"
+
+
+def save(problem: Problem, tuned: Tuned) -> None:
+    content = {"format": FORMAT, **asdict(tuned), "problem": problem.description}
+    write_atomically(path_for(problem), json.dumps(content, indent=1).encode())
+
+
+def load(problem: Problem) -> Tuned | None:
+    path = path_for(problem)
+    try:
+        content = json.loads(path.read_bytes())
+        if content["format"] != FORMAT:
+            raise UnreadableError(f"{path} has format {content['format']}: upgrade fusetune")
+        return Tuned(content["scheduler"], content["scheduler_version"], dict(content["params"]))
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise UnreadableError(f"{path} cannot be read ({error!r})") from None

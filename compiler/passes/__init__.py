@@ -1,0 +1,1 @@
+"""Whole-graph passes: from a symbolic fusion to concrete segments."""
