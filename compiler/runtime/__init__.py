@@ -1,0 +1,1 @@
+"""Builds, caches and launches kernels, on the caller's own arrays."""

@@ -1,0 +1,44 @@
+"""What the two devices have in common, and how a kernel's arguments are laid out for either."""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Callable
+from typing import Protocol, TypeAlias
+
+from compiler.codegen.kernel import Kernel
+from compiler.heuristics.problem import Target
+from compiler.ir.dtypes import DataType
+from compiler.ir.graph import Scalar, Value
+from compiler.matmul_cutlass.gemm import Gemm
+from compiler.runtime.cache import Recipe
+
+# Takes a stream, then an address or a number for each of the fusion's inputs and outputs.
+Launch: TypeAlias = Callable[..., None]
+
+SLOT_BYTES = 8
+
+
+class Device(Protocol):
+    @property
+    def target(self) -> Target: ...
+
+    def recipe(self, implementation: Kernel | Gemm) -> Recipe: ...
+
+    def load(self, implementation: Kernel | Gemm) -> Launch:
+        """Build it unless it is cached, and make it ready to launch."""
+
+
+def slot_formats(kernel: Kernel) -> str:
+    """The `struct` codes of the inputs and outputs. A short value lies at the start of its slot."""
+    return "".join(map(_slot_format, [*kernel.fusion.inputs, *kernel.fusion.outputs]))
+
+
+def integer_slots(integers: tuple[int, ...]) -> bytes:
+    return struct.pack(f"<{len(integers)}q", *integers)
+
+
+def _slot_format(value: Value) -> str:
+    if not isinstance(value, Scalar):
+        return "Q"
+    return {DataType.Float: "f4x", DataType.Double: "d", DataType.UInt64: "Q"}.get(value.dtype, "q")

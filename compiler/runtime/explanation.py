@@ -1,0 +1,81 @@
+"""What `explain` returns: how a call would run, and why."""
+
+from __future__ import annotations
+
+import textwrap
+from dataclasses import dataclass, field
+
+from compiler.codegen.kernel import Kernel
+from compiler.heuristics.choose import Choice, refusals
+from compiler.heuristics.problem import Problem
+from compiler.heuristics.scheduler import Implementation, LibraryCall
+from compiler.heuristics.space import Setting, format_params
+from compiler.ir.printer import format_fusion
+from compiler.matmul_cutlass.gemm import Gemm
+from compiler.runtime.pipeline import Plan
+
+
+@dataclass(frozen=True)
+class SegmentExplanation:
+    scheduler: str
+    ops: tuple[str, ...]
+    params: dict[str, Setting]
+    params_from: str
+    refusals: dict[str, str]
+    source: str | None = field(repr=False)
+    fallback: str | None  # why tuned parameters exist, yet are not used
+    _launch: str = field(repr=False)
+    _ir: str = field(repr=False)
+
+    def __str__(self) -> str:
+        lines = [
+            f"params ({self.params_from}): {format_params(self.params)}",
+            *([f"fallback: {self.fallback}"] if self.fallback else []),
+            f"runs as: {self._launch}",
+            *(f"{name} declined: {reason}" for name, reason in self.refusals.items()),
+            textwrap.indent(self._ir, "| "),
+        ]
+        return f"{self.scheduler}\n" + textwrap.indent("\n".join(lines), "  ")
+
+
+@dataclass(frozen=True)
+class Explanation:
+    device: str
+    segments: list[SegmentExplanation]
+
+    def __str__(self) -> str:
+        count = len(self.segments)
+        heading = f"{count} segment{'s' * (count != 1)} on {self.device}"
+        segments = [f"segment {index}: {each}" for index, each in enumerate(self.segments)]
+        return "\n".join([heading, *segments])
+
+
+def explain(plan: Plan) -> Explanation:
+    target = plan.device.target
+    segments = [_explain(Problem(each.fusion, target), choice) for each, choice in plan.steps]
+    return Explanation(target.name, segments)
+
+
+def _explain(problem: Problem, choice: Choice) -> SegmentExplanation:
+    implementation = choice.implementation
+    return SegmentExplanation(
+        choice.scheduler,
+        tuple(operation.name for operation in problem.fusion.operations()),
+        dict(choice.params),
+        choice.origin,
+        {} if choice.scheduler == "manual" else refusals(problem),
+        implementation.source if isinstance(implementation, Kernel | Gemm) else None,
+        choice.fallback,
+        _describe_launch(implementation),
+        format_fusion(implementation.fusion),
+    )
+
+
+def _describe_launch(implementation: Implementation) -> str:
+    if isinstance(implementation, Kernel):
+        return f"{implementation.name}, grid {implementation.grid}, block {implementation.block}"
+    if isinstance(implementation, Gemm):
+        product = implementation.product
+        sizes = f"M={product.m} N={product.n} K={product.k} batch={product.batch}"
+        return f"a CUTLASS kernel, layout {product.layout}, {sizes}"
+    return "a call to the array library" if isinstance(implementation, LibraryCall) else "no work"

@@ -1,0 +1,235 @@
+"""The array libraries that callers use. Arrays are read in place, and results are their kind.
+
+PyTorch and CuPy are imported only once the caller has passed one of their arrays.
+"""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import math
+import operator
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from types import ModuleType
+from typing import Any, ClassVar, TypeAlias
+
+import numpy as np
+
+from compiler.errors import DTypeError, InputError
+from compiler.ir.dtypes import DataType
+from compiler.ir.graph import MAX_ALIGNMENT
+from compiler.passes.concretize import ArraySpec
+
+Array: TypeAlias = Any  # of NumPy, CuPy or PyTorch, which share no type and need not be installed
+Allocator: TypeAlias = Callable[[ArraySpec], Callable[[], Array]]
+
+
+def as_dtype(dtype: object) -> DataType:
+    """Our name for a NumPy or PyTorch element type."""
+    if isinstance(dtype, DataType):
+        return dtype
+    name = str(np.dtype(dtype) if isinstance(dtype, type) else dtype).removeprefix("torch.")
+    try:
+        return DataType(name)
+    except ValueError:
+        supported = ", ".join(each.value for each in DataType)
+        raise DTypeError(f"the dtype {name} is not supported: use one of {supported}") from None
+
+
+@dataclass(frozen=True)
+class Library(ABC):
+    """One library's arrays, on the CPU or on one GPU."""
+
+    name: ClassVar[str]
+    gpu: int | None
+
+    def __str__(self) -> str:
+        return f"{self.name} on {'the CPU' if self.gpu is None else f'cuda:{self.gpu}'}"
+
+    @property
+    def module(self) -> ModuleType:
+        return importlib.import_module(self.name)
+
+    @classmethod
+    @abstractmethod
+    def holding(cls, array: Array) -> Library: ...
+
+    @staticmethod
+    @abstractmethod
+    def signature(array: Array) -> Hashable:
+        """Tells apart any two arrays that need different plans. It runs at every call."""
+
+    @abstractmethod
+    def address_reader(self) -> Callable[[Array], int]: ...
+
+    @abstractmethod
+    def stream_reader(self) -> Callable[[], int]:
+        """Gives the caller's current stream."""
+
+    @abstractmethod
+    def allocator(self, spec: ArraySpec) -> Callable[[], Array]:
+        """Makes uninitialized arrays of a dense layout."""
+
+    @abstractmethod
+    def strides(self, array: Array) -> tuple[int, ...]: ...
+
+    @abstractmethod
+    def permute(self, array: Array, dims: Sequence[int]) -> Array: ...
+
+    @abstractmethod
+    def product(self, a: Array, b: Array, bias: Array | None, out: Array) -> None:
+        """Writes `a @ b + bias` to a row-major `out`. With a bias, `b` is 2-d."""
+
+    def describe(self, array: Array) -> ArraySpec:
+        dtype, strides = as_dtype(array.dtype), self.strides(array)
+        address = self.address_reader()(array)
+        alignment = math.gcd(address, MAX_ALIGNMENT)
+        if 0 not in array.shape and (address == 0 or alignment % dtype.itemsize):
+            raise InputError("this array has no memory, or is not aligned to its elements: copy it")
+        return ArraySpec(dtype, tuple(array.shape), strides, alignment)
+
+
+class NumPy(Library):
+    name = "numpy"
+
+    @classmethod
+    def holding(cls, array: Array) -> Library:
+        if hasattr(array, "mask"):
+            raise InputError("a masked array's mask would be ignored: pass its filled() values")
+        return cls(None)
+
+    @staticmethod
+    def signature(array: Array) -> Hashable:
+        return array.__class__, array.shape, array.strides, array.dtype, array.ctypes.data % 16
+
+    def address_reader(self) -> Callable[[Array], int]:
+        return operator.attrgetter("ctypes.data")
+
+    def stream_reader(self) -> Callable[[], int]:
+        return lambda: 0
+
+    def allocator(self, spec: ArraySpec) -> Callable[[], Array]:
+        order = sorted(range(len(spec.shape)), key=lambda axis: -spec.strides[axis])
+        shape = tuple(spec.shape[axis] for axis in order)
+        empty = functools.partial(self.module.empty, shape, spec.dtype.numpy)
+        if order == sorted(order):
+            return empty
+        back = tuple(order.index(axis) for axis in range(len(order)))
+        return lambda: empty().transpose(back)
+
+    def strides(self, array: Array) -> tuple[int, ...]:
+        if any(stride % array.itemsize for stride in array.strides):
+            raise InputError("this array's strides are not whole elements: copy it")
+        return tuple(stride // array.itemsize for stride in array.strides)
+
+    def permute(self, array: Array, dims: Sequence[int]) -> Array:
+        return array.transpose(dims)
+
+    def product(self, a: Array, b: Array, bias: Array | None, out: Array) -> None:
+        if out.dtype.kind not in "iu" and out.itemsize == 2:  # NumPy has no fast 16-bit product
+            a, b = a.astype(np.float32), b.astype(np.float32)
+        with np.errstate(all="ignore"):
+            out[...] = a @ b if bias is None else a @ b + bias.astype(a.dtype)
+
+
+class CuPy(NumPy):
+    name = "cupy"
+
+    @classmethod
+    def holding(cls, array: Array) -> Library:
+        return cls(array.device.id)
+
+    @staticmethod
+    def signature(array: Array) -> Hashable:
+        memory = array.data
+        return memory.device_id, array.shape, array.strides, array.dtype, memory.ptr % 16
+
+    def address_reader(self) -> Callable[[Array], int]:
+        return operator.attrgetter("data.ptr")
+
+    def stream_reader(self) -> Callable[[], int]:
+        current_stream, gpu = self.module.cuda.get_current_stream, self.gpu
+        return lambda: int(current_stream(gpu).ptr)
+
+    def allocator(self, spec: ArraySpec) -> Callable[[], Array]:
+        allocate, cuda, gpu = super().allocator(spec), self.module.cuda, self.gpu
+
+        def allocate_on_gpu() -> Array:
+            with cuda.Device(gpu):
+                return allocate()
+
+        return allocate if cuda.runtime.getDeviceCount() == 1 else allocate_on_gpu
+
+    def product(self, a: Array, b: Array, bias: Array | None, out: Array) -> None:
+        with self.module.cuda.Device(self.gpu):
+            out[...] = a @ b if bias is None else a @ b + bias
+
+
+class PyTorch(Library):
+    name = "torch"
+
+    @classmethod
+    def holding(cls, array: Array) -> Library:
+        if array.device.type not in ("cpu", "cuda"):
+            raise InputError(f"tensors on {array.device} are not supported: use cpu or cuda")
+        if str(array.layout) != "torch.strided" or array.is_nested:
+            raise InputError("sparse and nested tensors are not supported: make this one dense")
+        return cls(array.device.index if array.is_cuda else None)
+
+    @staticmethod
+    def signature(array: Array) -> Hashable:
+        return array.shape, array.stride(), array.dtype, array.device, array.data_ptr() % 16
+
+    @property
+    def device(self) -> object:
+        return self.module.device("cpu" if self.gpu is None else f"cuda:{self.gpu}")
+
+    def address_reader(self) -> Callable[[Array], int]:
+        read: Callable[[Array], int] = self.module.Tensor.data_ptr
+        return read
+
+    def stream_reader(self) -> Callable[[], int]:
+        if self.gpu is None:
+            return lambda: 0
+        # What Triton and Inductor use. The public call builds an object, at ten times the cost.
+        return functools.partial(self.module._C._cuda_getCurrentRawStream, self.gpu)
+
+    def allocator(self, spec: ArraySpec) -> Callable[[], Array]:
+        torch = self.module
+        dtype = getattr(torch, spec.dtype.value)
+        return functools.partial(
+            torch.empty_strided, spec.shape, spec.strides, dtype=dtype, device=self.device
+        )
+
+    def strides(self, array: Array) -> tuple[int, ...]:
+        return tuple(array.stride())
+
+    def permute(self, array: Array, dims: Sequence[int]) -> Array:
+        return array.permute(dims)
+
+    def product(self, a: Array, b: Array, bias: Array | None, out: Array) -> None:
+        torch = self.module
+        if self.gpu is not None and not out.is_floating_point():
+            raise DTypeError(f"PyTorch cannot multiply {out.dtype} matrices on a GPU: cast them")
+        # With `out=`, autocast leaves the dtype alone. No fusion records gradients.
+        with torch.no_grad():
+            if bias is not None:
+                rows = math.prod(out.shape[:-1])
+                torch.addmm(bias, a.reshape(rows, len(b)), b, out=out.view(rows, len(bias)))
+            elif a.ndim == 1 and b.ndim == 2:  # for this, `matmul` would resize `out`
+                torch.mv(b.T, a, out=out)
+            else:
+                torch.matmul(a, b, out=out)
+
+
+LIBRARIES: dict[str, type[Library]] = {each.name: each for each in (NumPy, CuPy, PyTorch)}
+
+
+def library_of(kind: type) -> type[Library] | None:
+    """The library whose array type `kind` is, or derives from."""
+    for base in kind.__mro__:
+        if base.__name__ in ("ndarray", "Tensor"):
+            return LIBRARIES.get(base.__module__.partition(".")[0])
+    return None

@@ -1,0 +1,63 @@
+"""The compiler from end to end: a fusion and one call's sizes in, implemented segments out."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from compiler.codegen.kernel import generate
+from compiler.errors import ScheduleError
+from compiler.heuristics.choose import Choice, choose
+from compiler.heuristics.problem import Problem
+from compiler.heuristics.scheduler import Implementation, NoWork
+from compiler.heuristics.space import Params
+from compiler.ir.graph import Fusion
+from compiler.matmul_cutlass.gemm import Gemm
+from compiler.passes.concretize import concretize
+from compiler.passes.segment import Segment, segment, single_segment
+from compiler.runtime.device import Device
+
+SegmentParams: TypeAlias = Mapping[int, Params]
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Everything is decided and all source is generated, but nothing is built yet."""
+
+    fusion: Fusion
+    device: Device
+    steps: list[tuple[Segment, Choice]]
+
+
+def plan(
+    fusion: Fusion, arguments: Sequence[object], device: Device, params: SegmentParams
+) -> Plan:
+    fusion = concretize(fusion, arguments)
+    segments = segment(fusion)
+    for index in params:
+        if index not in range(len(segments)):
+            raise ScheduleError(
+                f"parameters were given for segment {index}, but this fusion has {len(segments)}, "
+                "numbered from 0"
+            )
+
+    def is_slow_to_build(implementation: Implementation) -> bool:
+        return isinstance(implementation, Gemm) and not device.recipe(implementation).cached()
+
+    steps = [
+        (each, choose(Problem(each.fusion, device.target), params.get(index), is_slow_to_build))
+        for index, each in enumerate(segments)
+    ]
+    return Plan(fusion, device, steps)
+
+
+def plan_as_scheduled(fusion: Fusion, arguments: Sequence[object], device: Device) -> Plan:
+    """One kernel, with the loop domains that the user gave its tensors."""
+    fusion = concretize(fusion, arguments)
+    steps = []
+    for whole in single_segment(fusion):
+        has_work = any(output.size for output in whole.outputs)
+        implementation = generate(whole.fusion) if has_work else NoWork(whole.fusion)
+        steps.append((whole, Choice("manual", {}, "manual", implementation)))
+    return Plan(fusion, device, steps)
