@@ -1,0 +1,132 @@
+"""`@fuse`: traces a plain function over arrays and numbers, once for each kind of call."""
+
+from __future__ import annotations
+
+import copy
+import enum
+import functools
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from contextvars import ContextVar
+from dataclasses import dataclass
+
+from compiler.errors import InputError, ProgramError
+from compiler.frontend.operators import Operand
+from compiler.frontend.traced import Traced
+from compiler.ir.domain import AxisKind, IterDomain
+from compiler.ir.dtypes import DataType
+from compiler.ir.graph import Fusion, Scalar, Tensor, Value
+from compiler.passes.concretize import ArraySpec
+from compiler.runtime.executor import Definition, Executor
+from compiler.runtime.explanation import Explanation
+from compiler.runtime.libraries import Array
+from compiler.runtime.link import Finish
+from compiler.runtime.pipeline import SegmentParams
+
+_IS_TRACING = ContextVar("is_tracing", default=False)
+
+
+@dataclass(frozen=True)
+class _Keywords:
+    """Follows a call's arguments, and names the last of them."""
+
+    names: tuple[str, ...]
+
+
+class Fused:
+    """A function that runs as fused kernels. It takes and returns NumPy, CuPy or PyTorch arrays."""
+
+    def __init__(self, function: Callable[..., object]) -> None:
+        functools.update_wrapper(self, function, updated=())
+        self._function = function
+        self._executor = Executor(functools.partial(trace, function))
+
+    def __call__(self, *args: object, **kwargs: object) -> Array:
+        if _IS_TRACING.get():  # called by another fused function, of which it becomes a part
+            return self._function(*args, **kwargs)
+        return self._executor.run(_flatten(args, kwargs) if kwargs else args)
+
+    def explain(self, *args: object, **kwargs: object) -> Explanation:
+        """How a call with these arguments would run. It builds and launches nothing."""
+        return self._executor.explain(_flatten(args, kwargs) if kwargs else args)
+
+    def with_params(self, params: SegmentParams) -> Fused:
+        """The same function, with parameters set by hand as `{segment index: {name: value}}`."""
+        twin = copy.copy(self)
+        twin._executor = Executor(functools.partial(trace, self._function), params)
+        return twin
+
+
+def fuse(function: Callable[..., object]) -> Fused:
+    """Compile a function that is written with operators and `ops`.
+
+    An int or float argument is a run-time value, so changing it compiles nothing. A bool, a string,
+    None, a `DataType` or a tuple is seen by the trace, which may branch on it.
+    """
+    if not callable(function):
+        raise TypeError(f"fuse takes a function, not a {type(function).__name__}")
+    return Fused(function)
+
+
+def trace(function: Callable[..., object], arguments: Sequence[object]) -> Definition:
+    """The graph of a function, for arguments that have an `ArraySpec` in place of each array."""
+    inputs, stand_ins = zip(*map(_stand_in, arguments), strict=True)
+    args, kwargs = list(stand_ins), {}
+    if isinstance(keywords := args[-1], _Keywords):
+        first = len(args) - 1 - len(keywords.names)
+        args, kwargs = args[:first], dict(zip(keywords.names, args[first:-1], strict=True))
+    token = _IS_TRACING.set(True)
+    try:
+        result = function(*args, **kwargs)
+    finally:
+        _IS_TRACING.reset(token)
+    outputs: list[Tensor] = []
+    finish = _collect_outputs(result, outputs)
+    return Definition(Fusion(list(inputs), outputs), finish)
+
+
+def _flatten(args: Sequence[object], kwargs: Mapping[str, object]) -> tuple[object, ...]:
+    return (*args, *kwargs.values(), _Keywords(tuple(kwargs)))
+
+
+def _stand_in(argument: object) -> tuple[Value, object]:
+    """The fusion's input for an argument, and what the function gets in its place."""
+    value: Value
+    if isinstance(argument, ArraySpec):
+        kinds = [AxisKind.BROADCAST if size == 1 else AxisKind.ITERATION for size in argument.shape]
+        value = Tensor(argument.dtype, tuple(map(IterDomain, argument.shape, kinds)))
+    elif isinstance(argument, int | float) and not isinstance(argument, bool):
+        value = Scalar(DataType.of_number(argument))
+    elif _is_static(argument):
+        return Scalar(DataType.Bool), argument  # an input that nothing reads
+    else:
+        raise InputError(
+            f"a fused function cannot take this {type(argument).__name__}: pass each array as an "
+            "argument of its own, beside numbers, bools, strings, None and tuples of those"
+        )
+    return value, Traced(Operand.of(value))
+
+
+def _is_static(argument: object) -> bool:
+    if isinstance(argument, tuple | list):
+        return all(map(_is_static, argument))
+    return argument is None or isinstance(argument, int | float | str | enum.Enum | _Keywords)
+
+
+def _collect_outputs(result: object, outputs: list[Tensor]) -> Finish:
+    """Append the tensors in `result`, and return what puts arrays in their places."""
+    if isinstance(result, Traced) and isinstance(tensor := result._operand.rounded, Tensor):
+        outputs.append(tensor)
+        return operator.itemgetter(len(outputs) - 1)
+    if isinstance(result, dict) and result:
+        entries = {key: _collect_outputs(value, outputs) for key, value in result.items()}
+        return lambda arrays: {key: place(arrays) for key, place in entries.items()}
+    if isinstance(result, tuple | list) and result:
+        is_flat = not outputs and all(isinstance(item, Traced) for item in result)
+        places = [_collect_outputs(item, outputs) for item in result]
+        make = getattr(type(result), "_make", type(result))  # a named tuple has _make
+        if is_flat and len(places) > 1 and make is tuple:
+            return operator.itemgetter(*range(len(places)))
+        return lambda arrays: make([place(arrays) for place in places])
+    found = "a number" if isinstance(result, Traced) else repr(result)
+    raise ProgramError(f"a fused function must return tensors that it computed, not {found}")

@@ -1,0 +1,48 @@
+"""Type promotion. Both front doors use PyTorch's, and differ only in the type of a scalar."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+
+from compiler.errors import DTypeError
+from compiler.ir.dtypes import Category, DataType
+from compiler.ir.pointwise import PointwiseOp, Typing
+
+
+def promote_pair(first: DataType, second: DataType) -> DataType:
+    pair = {first, second}
+    if len(pair) == 1 or first.category != second.category:
+        return max(pair, key=lambda dtype: dtype.category)
+    if DataType.UInt64 in pair:
+        raise DTypeError(f"no type holds both {first.value} and {second.value}: cast one of them")
+    if first.itemsize == second.itemsize:
+        return DataType.Float if first.is_floating else DataType.Int16
+    return max(pair, key=lambda dtype: dtype.itemsize)
+
+
+def promote(*tiers: Sequence[DataType]) -> DataType:
+    """Tiers come strongest first, and a weaker one counts only if its category is higher."""
+    promoted = [functools.reduce(promote_pair, tier) for tier in tiers if tier]
+    return max(promoted, key=lambda dtype: dtype.category)
+
+
+def operand_type(row: PointwiseOp, promoted: DataType, default_float: DataType) -> DataType:
+    """The type to which an op converts operands that promote to `promoted`."""
+    if row.typing is Typing.LOGICAL:
+        return DataType.Bool
+    if row.typing is Typing.FLOATING and not promoted.is_floating:
+        return default_float
+    allowed = _ALLOWED.get(row.typing, tuple(Category))
+    if promoted.category not in allowed:
+        kinds = " or ".join(category.name.lower() for category in allowed)
+        raise DTypeError(f"{row.name} takes {kinds} operands, not {promoted.value}: cast them")
+    return promoted
+
+
+_ALLOWED = {
+    Typing.FLOAT_ONLY: (Category.FLOATING,),
+    Typing.NUMERIC: (Category.INTEGER, Category.FLOATING),
+    Typing.BITWISE: (Category.BOOL, Category.INTEGER),
+    Typing.INTEGER: (Category.INTEGER,),
+}
