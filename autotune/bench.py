@@ -1,0 +1,161 @@
+"""`autotune bench`: times a workload beside its peers and the hardware's limit, in one run."""
+
+from __future__ import annotations
+
+import enum
+import operator
+import statistics
+import types
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+
+from autotune.display import say
+from autotune.errors import RunError
+from autotune.measure import timing
+from autotune.measure.check import Checker
+from autotune.measure.data import Inputs, default_library
+from autotune.measure.rig import Rig
+from autotune.placement import Placement
+from autotune.workloads.workload import Workload, dense, least_bytes
+from compiler import DataType, fuse
+from compiler.frontend.fuse import trace
+from compiler.heuristics.scheduler import LibraryCall
+from compiler.ir.operations import PRODUCTS
+from compiler.runtime.executor import Definition, Executor
+from compiler.runtime.libraries import Array, Library, PyTorch
+from compiler.runtime.pipeline import plan
+
+_ROUNDS = 15
+
+
+class Peer(enum.StrEnum):
+    eager = "eager"
+    inductor = "inductor"
+    max_autotune = "max_autotune"
+
+
+# The timer captures its own graphs, so Inductor must not.
+_INDUCTOR_MODES = {Peer.inductor: "default", Peer.max_autotune: "max-autotune-no-cudagraphs"}
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """Medians in microseconds. The `host` ones are CPU time for a warm call that runs on a GPU."""
+
+    workload: str
+    megabytes: float
+    schedulers: str
+    params_from: str
+    limit: str
+    limit_us: float
+    over_limit: float
+    fusetune_us: float
+    eager_us: float | None
+    inductor_us: float | None
+    max_autotune_us: float | None
+    fusetune_host_us: float | None
+    eager_host_us: float | None
+    inductor_host_us: float | None
+    library: str
+
+
+def bench(
+    workload: Workload, placement: Placement, peers: Collection[Peer], seed: int
+) -> Comparison:
+    target, fusion = placement.device.target, workload.concretized()
+    library = placement.library or default_library(target.arch is not None, prefer_torch=True)
+    timing.release_memory(library)
+    inputs = Inputs(fusion, workload.arguments, seed)
+    rotation = inputs.rotation(library, least_bytes(fusion), target.cache_bytes)
+
+    ours = runnable(workload)
+    outputs = ours(*rotation[0])
+    outputs = outputs if isinstance(outputs, list | tuple) else [outputs]
+    if reason := Checker(inputs.expected(), library).why_wrong(outputs):
+        raise RunError(f"{workload.name} is not timed, because {reason}")
+
+    contenders = {"fusetune": ours} | _peers(workload, library, peers, rotation[0])
+    limit, limit_timers, combine = _limit(workload, placement, library)
+    timers: dict[str | int, timing.Timer] = dict(enumerate(limit_timers))
+    for name, contender in contenders.items():
+        timers[name] = timing.device_timer(library, contender, rotation)
+    samples = timing.interleave(timers, _ROUNDS, seed)
+    times = {name: statistics.median(each) for name, each in samples.items()}
+    limit_us = combine([times[number] for number in range(len(limit_timers))])
+    host = {
+        name: timing.host_microseconds(library, contender, rotation[0])
+        for name, contender in contenders.items()
+        if library.gpu is not None and name != Peer.max_autotune
+    }
+    choices = [c for _, c in plan(workload.fusion, workload.arguments, placement.device, {}).steps]
+    return Comparison(
+        workload=workload.name,
+        megabytes=least_bytes(fusion) / 1e6,
+        schedulers="+".join(choice.scheduler for choice in choices),
+        params_from="+".join(dict.fromkeys(choice.origin for choice in choices)),
+        limit=limit,
+        limit_us=limit_us,
+        over_limit=times["fusetune"] / limit_us,
+        fusetune_us=times["fusetune"],
+        eager_us=times.get(Peer.eager),
+        inductor_us=times.get(Peer.inductor),
+        max_autotune_us=times.get(Peer.max_autotune),
+        fusetune_host_us=host.get("fusetune"),
+        eager_host_us=host.get(Peer.eager),
+        inductor_host_us=host.get(Peer.inductor),
+        library=f"{library.name} {library.module.__version__}",
+    )
+
+
+def runnable(workload: Workload) -> Callable[..., Array]:
+    """The workload as its user would call it."""
+    if workload.function is not None:
+        return fuse(workload.function)
+    executor = Executor(lambda _: Definition(workload.fusion, list))
+    return lambda *arguments: executor.run(arguments)
+
+
+def _peers(
+    workload: Workload, library: Library, wanted: Collection[Peer], arguments: Sequence[Array]
+) -> dict[str, Callable[..., Array]]:
+    if workload.peer is None or not isinstance(library, PyTorch):
+        cause = "it has no PyTorch version" if workload.peer is None else "PyTorch is missing here"
+        say(f"{workload.name}: no peers, because {cause}")
+        return {}
+    torch, peers = library.module, {}
+    for peer in wanted:
+        function = workload.peer
+        try:
+            if peer in _INDUCTOR_MODES:
+                # Dynamo counts compilations by code object, and runs eagerly after a few.
+                own = types.FunctionType(function.__code__.replace(), function.__globals__)
+                function = torch.compile(
+                    own, mode=_INDUCTOR_MODES[peer], dynamic=False, fullgraph=True
+                )
+            function(*arguments)
+        except Exception as error:  # whatever is wrong with one peer, the others can be timed
+            say(f"{workload.name}: leaving out {peer}, which failed: {str(error).splitlines()[0]}")
+        else:
+            peers[str(peer)] = function
+    return peers
+
+
+def _limit(
+    workload: Workload, placement: Placement, library: Library
+) -> tuple[str, list[timing.Timer], Callable[[list[float]], float]]:
+    """The library's own products one after another, or else the faster of two ways to copy."""
+    target = placement.device.target
+    products = [
+        Rig(job, library, seed=0).checked_timer(LibraryCall(job.problem.fusion))
+        for job in workload.jobs(target)
+        if job.problem.fusion.operations()[-1].name in PRODUCTS
+    ]
+    if products:
+        return "cuBLAS" if target.arch else "BLAS", products, sum
+    traffic = least_bytes(workload.concretized())
+    half = (dense(max(traffic // 8, 1), dtype=DataType.Float),)
+    rotation = Inputs(trace(operator.neg, half).fusion, half).rotation(
+        library, traffic, target.cache_bytes
+    )
+    memcpy = operator.methodcaller("clone" if isinstance(library, PyTorch) else "copy")
+    return "copy", [timing.device_timer(library, c, rotation) for c in (memcpy, operator.neg)], min

@@ -1,0 +1,218 @@
+"""The `autotune` command. Optuna and pandas are slow to import, so only their users do."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import sys
+import time
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from autotune import display, placement
+from autotune.bench import Peer
+from autotune.bench import bench as bench_workload
+from autotune.doctor import examine
+from autotune.errors import RunError, UsageError
+from autotune.placement import DeviceKind
+from autotune.workloads.resolve import resolve
+from autotune.workloads.suites import suites
+from autotune.workloads.workload import Workload
+from compiler.errors import FusionError
+from compiler.heuristics.space import format_params
+from compiler.runtime.explanation import explain as explain_plan
+from compiler.runtime.pipeline import plan
+
+app = typer.Typer(
+    help="Tunes and benchmarks fusetune's kernels.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+Words = Annotated[
+    list[str],
+    typer.Argument(
+        metavar="WORKLOAD...",
+        help="A name from `autotune list`, a CSV of matmuls (columns M,N,K), or a Python script, "
+        "whose own arguments follow `--`.",
+    ),
+]
+Device = Annotated[DeviceKind | None, typer.Option(help="By default, a GPU if there is one.")]
+Results = Annotated[Path, typer.Option(metavar="DIR", help="Where the records are kept.")]
+Seed = Annotated[int, typer.Option(min=0, max=2**32 - 1, help="For the data and the search.")]
+TimeLimit = Annotated[
+    float | None, typer.Option(min=0, metavar="SECONDS", help="For the whole run.")
+]
+Json = Annotated[bool, typer.Option("--json", help="Write only JSON to standard output.")]
+
+
+@app.command()
+def run(
+    context: typer.Context,
+    words: Words,
+    device: Device = None,
+    results: Results = Path("results"),
+    trials: Annotated[
+        int, typer.Option(min=1, help="Configurations per problem, counting those recorded.")
+    ] = 32,
+    time_limit: TimeLimit = None,
+    storage: Annotated[
+        str | None, typer.Option(metavar="URL", help="Keep Optuna's studies in this database too.")
+    ] = None,
+    seed: Seed = 0,
+    as_json: Json = False,
+) -> None:
+    """Tune, record every trial, and make the winners your parameters."""
+    from autotune.run import run as run_tuning
+    from autotune.search import open_storage
+    from autotune.tune import Settings
+
+    deadline = _deadline(time_limit)
+    settings = Settings(trials, seed, None if storage is None else open_storage(storage))
+    workloads = _workloads(context, words, device, time_limit)
+    outcome = run_tuning(workloads, device, results, settings, deadline)
+    if as_json:
+        display.print_json(asdict(outcome))
+    elif outcome.winners:
+        display.print_table(
+            ["workload", "trials", "default µs", "best µs", "gain", "scheduler", "params"],
+            (
+                [
+                    w.workload,
+                    w.trials,
+                    w.default_us,
+                    w.best_us,
+                    w.gain,
+                    w.scheduler,
+                    format_params(w.params),
+                ]
+                for w in outcome.winners
+            ),
+        )
+    if outcome.not_reached:
+        display.say(f"the time ran out with {len(outcome.not_reached)} problems left: run it again")
+    if outcome.failures:
+        raise RunError("\n".join(outcome.failures))
+
+
+@app.command()
+def bench(
+    context: typer.Context,
+    words: Words,
+    device: Device = None,
+    results: Results = Path("results"),
+    peer: Annotated[
+        list[Peer] | None,
+        typer.Option(help="Time only this peer; may be repeated. By default, all."),
+    ] = None,
+    time_limit: TimeLimit = None,
+    seed: Seed = 0,
+    as_json: Json = False,
+) -> None:
+    """Time fusetune beside eager PyTorch, Inductor and the hardware's limit."""
+    from autotune.records import Records
+
+    deadline, rows = _deadline(time_limit), []
+    workloads = _workloads(context, words, device, time_limit)
+    for number, workload in enumerate(workloads):
+        if number and time.monotonic() > deadline:
+            display.say(f"the time ran out with {len(workloads) - number} workloads left")
+            break
+        where = placement.place(workload, device)
+        records = Records(results, where.device.target)
+        display.say(
+            f"[{number + 1}/{len(workloads)}] {workload.name} on {where.device.target.name}"
+        )
+        with contextlib.redirect_stdout(sys.stderr):  # Inductor reports on its own tuning
+            rows.append(bench_workload(workload, where, peer or list(Peer), seed))
+        records.update_table("bench", "workload", asdict(rows[-1]))
+    if as_json:
+        display.print_json([asdict(row) for row in rows])
+        return
+    columns = {
+        "workload": "workload",
+        "MB": "megabytes",
+        "params": "params_from",
+        "fusetune µs": "fusetune_us",
+        "eager µs": "eager_us",
+        "Inductor µs": "inductor_us",
+        "max-autotune µs": "max_autotune_us",
+        "limit µs": "limit_us",
+        "limit": "limit",
+        "over limit": "over_limit",
+    }
+    display.print_table(list(columns), ([getattr(r, f) for f in columns.values()] for r in rows))
+
+
+@app.command()
+def explain(
+    context: typer.Context,
+    words: Words,
+    device: Device = None,
+    source: Annotated[bool, typer.Option("--source", help="Print the CUDA C++ too.")] = False,
+    as_json: Json = False,
+) -> None:
+    """Say how each workload would run, and why."""
+    accounts = []
+    for workload in _workloads(context, words, device, None):
+        where = placement.place(workload, device).device
+        explanation = explain_plan(plan(workload.fusion, workload.arguments, where, {}))
+        segments = [
+            {name: value for name, value in asdict(each).items() if not name.startswith("_")}
+            for each in explanation.segments
+        ]
+        accounts.append(
+            {"workload": workload.name, "device": explanation.device, "segments": segments}
+        )
+        if not as_json:
+            sources = [each.source for each in explanation.segments if source and each.source]
+            print(f"{workload.name}: {explanation}", *sources, sep="\n\n", end="\n\n")
+    if as_json:
+        display.print_json(accounts)
+
+
+@app.command("list")
+def list_suites(as_json: Json = False) -> None:
+    """List the built-in suites and their workloads."""
+    if as_json:
+        display.print_json({name: [w.name for w in suite] for name, suite in suites().items()})
+        return
+    rows = ([name, each.name, each.summary] for name, suite in suites().items() for each in suite)
+    display.print_table(["suite", "workload", "inputs"], rows)
+
+
+@app.command()
+def doctor(as_json: Json = False) -> None:
+    """Say which devices, compilers and libraries were found, and how to get what is missing."""
+    findings = examine()
+    if as_json:
+        display.print_json([asdict(finding) for finding in findings])
+        return
+    rows = ([f.name, "found" if f.found else "missing", f.needed_for, f.detail] for f in findings)
+    display.print_table(["", "", "needed for", ""], rows)
+
+
+def _deadline(time_limit: float | None) -> float:
+    return math.inf if time_limit is None else time.monotonic() + time_limit
+
+
+def _workloads(
+    context: typer.Context, words: list[str], device: DeviceKind | None, time_limit: float | None
+) -> list[Workload]:
+    placement.require(device)
+    return resolve(words, context.obj or [], None if time_limit is None else time_limit / 2)
+
+
+def main(arguments: list[str] | None = None) -> None:
+    arguments = sys.argv[1:] if arguments is None else arguments
+    ours = arguments[: arguments.index("--")] if "--" in arguments else arguments
+    try:
+        app(ours, prog_name="autotune", obj=arguments[len(ours) + 1 :])
+    except (UsageError, RunError, FusionError, OSError, MemoryError) as error:
+        display.say(f"autotune: {str(error) or type(error).__name__}")
+        sys.exit(2 if isinstance(error, UsageError) else 1)

@@ -1,0 +1,47 @@
+"""Terminal output. Results go to standard output, and everything else to standard error."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterable, Sequence
+
+from rich import box
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
+from rich.table import Table
+
+# No markup: names from users' files stay text.
+_MESSAGES = Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)
+
+
+def say(message: str) -> None:
+    _MESSAGES.print(message)
+
+
+def progress() -> Progress:
+    columns = TextColumn("{task.description}", markup=False), BarColumn(), TimeElapsedColumn()
+    return Progress(*columns, console=_MESSAGES, transient=True, disable=not _MESSAGES.is_terminal)
+
+
+def print_json(content: object) -> None:
+    print(json.dumps(content, indent=1))
+
+
+def print_table(columns: Sequence[str], rows: Iterable[Sequence[str | float | None]]) -> None:
+    rows = list(rows)
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    for place, column in enumerate(columns):
+        is_text = any(isinstance(row[place], str) for row in rows)
+        table.add_column(column, justify="left" if is_text else "right", overflow="fold")
+    for row in rows:
+        table.add_row(*map(_cell, row))
+    console = Console(markup=False, emoji=False, highlight=False)
+    if not console.is_terminal:
+        console.width = 400  # a log has no edge to wrap at
+    console.print(table)
+
+
+def _cell(value: str | float | None) -> str:
+    if isinstance(value, float):
+        return f"{value:,.2f}" if value < 100 else f"{value:,.1f}"
+    return "-" if value is None else str(value)

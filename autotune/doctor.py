@@ -1,0 +1,73 @@
+"""`autotune doctor`: what was found on this machine, and how to get what was not."""
+
+from __future__ import annotations
+
+import functools
+import importlib.metadata
+import importlib.util
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from compiler.errors import DeviceError, FusionError, ToolchainError
+from compiler.files import cache_directory, tuned_directory
+from compiler.runtime.cuda import cuda_device, driver_version, why_no_gpu
+from compiler.runtime.toolchains import find_cxx, find_nvcc, nvrtc_version, version_of
+
+
+@dataclass(frozen=True)
+class Finding:
+    name: str
+    needed_for: str
+    found: bool
+    detail: str
+
+
+def examine() -> list[Finding]:
+    package = functools.partial(functools.partial, _package)
+    return [
+        _finding("GPU", "the cuda device", _gpu),
+        _finding("C++ compiler", "the host device, and nvcc", _cxx),
+        _finding("NVRTC", "generated kernels on a GPU", nvrtc_version),
+        _finding("nvcc", "building CUTLASS kernels", _nvcc),
+        _finding(
+            "CUTLASS", "matmul kernels", package("cutlass_library", "nvidia-cutlass==4.2.0.0")
+        ),
+        _finding("CuPy", "GPU arrays without PyTorch", package("cupy", '".[cuda13]"')),
+        _finding("PyTorch", "the peers of autotune bench", package("torch", "torch")),
+        _finding("kernel cache", "built kernels", lambda: str(cache_directory())),
+        _finding("tuned parameters", "the winners of autotune run", lambda: str(tuned_directory())),
+    ]
+
+
+def _finding(name: str, needed_for: str, look: Callable[[], str]) -> Finding:
+    try:
+        return Finding(name, needed_for, True, look())
+    except FusionError as error:
+        return Finding(name, needed_for, False, str(error))
+
+
+def _gpu() -> str:
+    if reason := why_no_gpu():
+        raise DeviceError(f"{reason}; without an NVIDIA GPU and its driver, kernels run on host")
+    target = cuda_device(0).target
+    return f"{target.name}, {target.arch}, driver for CUDA {driver_version()}"
+
+
+def _cxx() -> str:
+    return version_of(*find_cxx()).partition("\n")[0]
+
+
+def _nvcc() -> str:
+    path = find_nvcc()
+    return " ".join([*re.findall(r"release ([\d.]+)", version_of(path)), path])
+
+
+def _package(module: str, requirement: str) -> str:
+    if importlib.util.find_spec(module) is None:
+        raise ToolchainError(f"not installed: run `pip install {requirement}`")
+    names = dict.fromkeys(_distributions().get(module, [module]))
+    return ", ".join(f"{name} {importlib.metadata.version(name)}" for name in names)
+
+
+_distributions = functools.cache(importlib.metadata.packages_distributions)

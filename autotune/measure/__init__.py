@@ -1,0 +1,1 @@
+"""Runs kernels on made-up data: checks what they compute, then times them."""

@@ -1,0 +1,85 @@
+"""Decides whether a result is right, on the device that holds it."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from autotune.measure.data import upload
+from compiler.ir.dtypes import DataType
+from compiler.ir.reference import Values
+from compiler.passes.concretize import ArraySpec
+from compiler.runtime.libraries import Allocator, Array, Library, PyTorch, as_dtype
+
+_TOLERANCES = {
+    DataType.BFloat16: 2**-6,
+    DataType.Half: 2**-9,
+    DataType.Float: 1e-4,
+    DataType.Double: 1e-9,
+}
+# NumPy's sin and the device's differ in the last bit, and a comparison after it can turn that into
+# any difference at all. Two kernels for one device have no such excuse.
+_OUTLIERS = 1e-3
+
+
+def poisoning(library: Library) -> Allocator:
+    """Allocates outputs that show an element left unwritten, and never holds an earlier result."""
+
+    def allocator(spec: ArraySpec) -> Callable[[], Array]:
+        allocate = library.allocator(spec)
+
+        def poisoned() -> Array:
+            array = allocate()
+            array[...] = math.nan if spec.dtype.is_floating else 113
+            return array
+
+        return poisoned
+
+    return allocator
+
+
+class Checker:
+    """Holds the first result to the evaluator's, and each later one to that first."""
+
+    def __init__(self, expected: Sequence[Values], library: Library) -> None:
+        self._library = library
+        self._scales = [_typical_size(values) for values in expected]
+        self._expected = [upload(values, library) for values in expected]
+        self._outliers = _OUTLIERS
+
+    def why_wrong(self, outputs: Sequence[Array]) -> str | None:
+        cases = zip(outputs, self._expected, self._scales, strict=True)
+        for number, (actual, expected, scale) in enumerate(cases):
+            with np.errstate(all="ignore"):
+                different, unwritten = self._count(actual, expected, scale)
+            size = math.prod(expected.shape)
+            if unwritten or different > self._outliers * size:
+                return f"{different:,} of the {size:,} elements of output {number} are wrong"
+        if self._outliers:
+            self._expected, self._outliers = list(outputs), 0
+        return None
+
+    def _count(self, actual: Array, expected: Array, scale: float) -> tuple[int, int]:
+        dtype = as_dtype(expected.dtype)
+        if not dtype.is_floating:
+            return int((actual != expected).sum()), 0
+        actual, expected = (self._widen(array, dtype.widened) for array in (actual, expected))
+        is_nan, should_be_nan = actual != actual, expected != expected
+        # As a ratio, so that an infinite expected value does not make the tolerance infinite.
+        close = abs(actual - expected) / (abs(expected) + scale) <= _TOLERANCES[dtype]
+        right = close | (actual == expected) | (is_nan & should_be_nan)
+        return int((~right).sum()), int((is_nan & ~should_be_nan).sum())
+
+    def _widen(self, array: Array, dtype: DataType) -> Array:
+        if isinstance(self._library, PyTorch):
+            return array.to(getattr(self._library.module, dtype.value))
+        return array.astype(dtype.numpy, copy=False)
+
+
+def _typical_size(values: Values) -> float:
+    """Errors near a zero crossing are judged against this, and not against the tiny value there."""
+    sample = np.abs(values.flat[:: max(values.size // 9973, 1)].astype(np.float64))
+    sample = sample[np.isfinite(sample) & (sample > 0)]
+    return float(np.median(sample)) if sample.size else 1e-30

@@ -1,0 +1,114 @@
+"""Random inputs of exactly the sizes, strides and alignment that a problem has."""
+
+from __future__ import annotations
+
+import importlib.util
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from compiler.errors import DeviceError
+from compiler.ir.dtypes import DataType
+from compiler.ir.evaluate import evaluate
+from compiler.ir.graph import MAX_ALIGNMENT, Fusion
+from compiler.ir.reference import Values
+from compiler.passes.concretize import ArraySpec
+from compiler.runtime.libraries import Array, CuPy, Library, NumPy, PyTorch
+
+MAX_SETS = 64
+_PERIOD = 1_000_003  # values repeat after this many; a prime, so a wrong index still shows
+
+
+def default_library(on_gpu: bool, prefer_torch: bool = False) -> Library:
+    if (on_gpu or prefer_torch) and importlib.util.find_spec("torch"):
+        import torch
+
+        if not on_gpu or torch.cuda.is_available():
+            return PyTorch(0 if on_gpu else None)
+    if not on_gpu:
+        return NumPy(None)
+    if importlib.util.find_spec("cupy"):
+        return CuPy(0)
+    raise DeviceError(
+        "measuring on a GPU needs CuPy or a CUDA build of PyTorch: "
+        'run `pip install ".[cuda13]"` in the fusetune folder'
+    )
+
+
+@dataclass(frozen=True)
+class _Storage:
+    """The memory behind one array, whose first element is at `offset`."""
+
+    spec: ArraySpec
+    elements: Values
+    offset: int
+
+    def on(self, library: Library) -> Array:
+        spec, flat = self.spec, upload(self.elements, library)
+        if isinstance(library, PyTorch):
+            return flat.as_strided(spec.shape, spec.strides, self.offset)
+        strides = [stride * spec.dtype.itemsize for stride in spec.strides]
+        return library.module.lib.stride_tricks.as_strided(flat[self.offset :], spec.shape, strides)
+
+
+class Inputs:
+    """One draw of a fusion's arguments, which can be placed on a device many times."""
+
+    def __init__(self, fusion: Fusion, arguments: Sequence[object], seed: int = 0) -> None:
+        self._fusion = fusion
+        # Signed values test more, but a root or a logarithm would turn half of them into NaN.
+        for positive in (False, True):
+            rng = np.random.default_rng(seed)
+            self._arguments = [
+                _draw(each, rng, positive) if isinstance(each, ArraySpec) else each
+                for each in arguments
+            ]
+            corners = [
+                a[(slice(8),) * a.ndim] if isinstance(a, np.ndarray) else a for a in self._on_cpu()
+            ]
+            if all(np.isfinite(output).all() for output in evaluate(fusion, corners)):
+                break
+
+    def _on_cpu(self) -> list[Array]:
+        return self.on(NumPy(None))
+
+    def on(self, library: Library) -> list[Array]:
+        return [a.on(library) if isinstance(a, _Storage) else a for a in self._arguments]
+
+    def rotation(self, library: Library, traffic: int, cache_bytes: int) -> list[list[Array]]:
+        """Enough copies that a pass over them all moves twice the device's cache."""
+        count = min(max(math.ceil(2 * cache_bytes / max(traffic, 1)), 2), MAX_SETS)
+        return [self.on(library) for _ in range(count if cache_bytes else 1)]
+
+    def expected(self) -> list[Values]:
+        return evaluate(self._fusion, self._on_cpu())
+
+
+def upload(values: Values, library: Library) -> Array:
+    """A contiguous array of this library. On the CPU it may share memory with `values`."""
+    if not isinstance(library, PyTorch):
+        return library.module.asarray(values)
+    torch = library.module
+    raw = torch.from_numpy(np.ascontiguousarray(values).reshape(-1).view(f"i{values.itemsize}"))
+    return raw.to(library.device).view(getattr(torch, values.dtype.name)).reshape(values.shape)
+
+
+def _draw(spec: ArraySpec, rng: np.random.Generator, positive: bool) -> _Storage:
+    reaches = [
+        max(size - 1, 0) * stride for size, stride in zip(spec.shape, spec.strides, strict=True)
+    ]
+    offset = -sum(reach for reach in reaches if reach < 0)
+    itemsize = spec.dtype.itemsize
+    offset += (spec.alignment - offset * itemsize) % MAX_ALIGNMENT // itemsize
+    length = offset + sum(reach for reach in reaches if reach > 0) + 1
+    count = min(length, _PERIOD)
+    block: Values
+    if spec.dtype is DataType.Bool:
+        block = rng.random(count) < 0.5
+    elif spec.dtype.is_floating:
+        block = rng.uniform(0.1, 0.9, count) if positive else rng.standard_normal(count)
+    else:
+        block = rng.integers(1 if positive or spec.dtype.numpy.kind == "u" else -9, 10, count)
+    return _Storage(spec, np.resize(block.astype(spec.dtype.numpy), length), offset)

@@ -1,0 +1,60 @@
+"""One problem's data on its device, against which implementations are checked and timed."""
+
+from __future__ import annotations
+
+import statistics
+from collections.abc import Callable, Sequence
+
+from autotune.measure.check import Checker, poisoning
+from autotune.measure.data import Inputs
+from autotune.measure.timing import Timer, device_timer, interleave, release_memory
+from autotune.workloads.workload import Job, least_bytes
+from compiler.heuristics.choose import Choice
+from compiler.heuristics.scheduler import Implementation
+from compiler.passes.segment import Segment
+from compiler.runtime.arguments import device_of
+from compiler.runtime.libraries import Allocator, Array, Library
+from compiler.runtime.link import link
+from compiler.runtime.pipeline import Plan
+
+_SEARCH_SAMPLES = 5
+_CONFIRM_ROUNDS = 21
+
+
+class WrongResultError(Exception):
+    """An implementation ran, and computed something else."""
+
+
+class Rig:
+    def __init__(self, job: Job, library: Library, seed: int) -> None:
+        fusion, target = job.problem.fusion, job.problem.target
+        inputs = Inputs(fusion, job.arguments, seed)
+        self._library = library
+        self._rotation = inputs.rotation(library, least_bytes(fusion), target.cache_bytes)
+        self._checker = Checker(inputs.expected(), library)
+
+    def measure(self, implementation: Implementation) -> float:
+        release_memory(self._library)
+        timer = self.checked_timer(implementation)
+        return statistics.median(timer() for _ in range(_SEARCH_SAMPLES))
+
+    def compare(self, implementations: Sequence[Implementation]) -> list[list[float]]:
+        """Samples of each, taken in the same rounds."""
+        timers = dict(enumerate(map(self.checked_timer, implementations)))
+        return list(interleave(timers, _CONFIRM_ROUNDS).values())
+
+    def checked_timer(self, implementation: Implementation) -> Timer:
+        outputs = self._link(implementation, poisoning(self._library))(*self._rotation[0])
+        if reason := self._checker.why_wrong(outputs):
+            raise WrongResultError(reason)
+        return device_timer(self._library, self._link(implementation), self._rotation)
+
+    def _link(
+        self, implementation: Implementation, allocator: Allocator | None = None
+    ) -> Callable[..., Array]:
+        fusion = implementation.fusion
+        step = (
+            Segment(fusion, fusion.inputs, fusion.outputs),
+            Choice("", {}, "manual", implementation),
+        )
+        return link(Plan(fusion, device_of(self._library), [step]), self._library, list, allocator)

@@ -1,0 +1,145 @@
+"""Times calls on the device: replays of a CUDA graph on a GPU, and the clock on the host."""
+
+from __future__ import annotations
+
+import collections
+import itertools
+import math
+import random
+import statistics
+import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import TypeAlias, TypeVar
+
+from compiler.runtime.libraries import Array, Library, PyTorch
+
+Timer: TypeAlias = Callable[[], float]  # takes one sample: microseconds per call
+Name = TypeVar("Name")
+
+_CALLS_PER_GRAPH = 12
+_HOST_SAMPLE_SECONDS = 2e-3
+
+
+def device_timer(
+    library: Library, function: Callable[..., Array], rotation: Sequence[Sequence[Array]]
+) -> Timer:
+    """Successive calls take successive sets of arguments, and write to different outputs."""
+    if library.gpu is None:
+        return _clock_timer(function, rotation[0])
+    calls = list(rotation) * math.ceil(_CALLS_PER_GRAPH / len(rotation))
+    graph = _TorchGraph if isinstance(library, PyTorch) else _CuPyGraph
+
+    def run_all() -> object:
+        return collections.deque(itertools.starmap(function, calls), maxlen=len(rotation))
+
+    captured = graph(library, run_all)
+    return lambda: captured.milliseconds() * 1e3 / len(calls)
+
+
+def interleave(timers: Mapping[Name, Timer], rounds: int, seed: int = 0) -> dict[Name, list[float]]:
+    """Sample all the contenders in each of several shuffled rounds, since clocks drift."""
+    order, rng = list(timers), random.Random(seed)
+    samples: dict[Name, list[float]] = {name: [] for name in order}
+    for _ in range(rounds):
+        rng.shuffle(order)
+        for name in order:
+            samples[name].append(timers[name]())
+    return samples
+
+
+def host_microseconds(
+    library: Library, function: Callable[..., Array], arguments: Sequence[Array]
+) -> float:
+    """The time for which a warm call holds the CPU, in bursts too short to fill the GPU's queue."""
+    samples = []
+    for _ in range(15):
+        synchronize(library)
+        start = time.perf_counter()
+        for _ in range(50):
+            function(*arguments)
+        samples.append((time.perf_counter() - start) * 1e6 / 50)
+    synchronize(library)
+    return statistics.median(samples)
+
+
+def synchronize(library: Library) -> None:
+    if library.gpu is None:
+        return
+    if isinstance(library, PyTorch):
+        library.module.cuda.synchronize(library.gpu)
+    else:
+        library.module.cuda.Device(library.gpu).synchronize()
+
+
+def release_memory(library: Library) -> None:
+    """Give back the memory of discarded graphs, each of which had a pool to itself."""
+    if library.gpu is None:
+        return
+    if isinstance(library, PyTorch):
+        library.module.cuda.empty_cache()
+    else:
+        library.module.get_default_memory_pool().free_all_blocks()
+
+
+def _clock_timer(function: Callable[..., Array], arguments: Sequence[Array]) -> Timer:
+    def sample() -> float:
+        start, calls = time.perf_counter(), 0
+        while (elapsed := time.perf_counter() - start) < _HOST_SAMPLE_SECONDS or not calls:
+            function(*arguments)
+            calls += 1
+        return elapsed * 1e6 / calls
+
+    function(*arguments)
+    return sample
+
+
+# Each sample replays twice and times the second, so that the first hides the cost of launching.
+# A graph holds only addresses, so these keep `run_all`, with its inputs, and its last outputs.
+
+
+class _TorchGraph:
+    def __init__(self, library: Library, run_all: Callable[[], object]) -> None:
+        cuda = self._cuda = library.module.cuda
+        self._graph, self._stream = cuda.CUDAGraph(), cuda.Stream(library.gpu)
+        synchronize(library)
+        with cuda.stream(self._stream):
+            run_all()  # whatever is done once, such as compiling, must not be captured
+            synchronize(library)
+            self._graph.capture_begin()
+            try:
+                self._alive = run_all, run_all()
+            finally:
+                self._graph.capture_end()
+
+    def milliseconds(self) -> float:
+        events = [self._cuda.Event(enable_timing=True) for _ in range(2)]
+        with self._cuda.stream(self._stream):
+            for event in events:
+                self._graph.replay()
+                event.record()
+        events[1].synchronize()
+        return float(events[0].elapsed_time(events[1]))
+
+
+class _CuPyGraph:
+    def __init__(self, library: Library, run_all: Callable[[], object]) -> None:
+        cuda = self._cuda = library.module.cuda
+        self._device = cuda.Device(library.gpu)
+        synchronize(library)
+        with self._device, cuda.Stream(non_blocking=True) as self._stream:
+            run_all()
+            synchronize(library)
+            self._stream.begin_capture()
+            try:
+                self._alive = run_all, run_all()
+            finally:
+                self._graph = self._stream.end_capture()
+
+    def milliseconds(self) -> float:
+        with self._device, self._stream:
+            events = [self._cuda.Event() for _ in range(2)]
+            for event in events:
+                self._graph.launch(self._stream)
+                event.record()
+        events[1].synchronize()
+        return float(self._cuda.get_elapsed_time(*events))

@@ -1,0 +1,40 @@
+"""Decides which device a workload is measured on."""
+
+from __future__ import annotations
+
+import enum
+from dataclasses import dataclass
+
+from autotune.errors import UsageError
+from autotune.workloads.workload import Workload
+from compiler.runtime.arguments import device_of
+from compiler.runtime.cuda import cuda_device, why_no_gpu
+from compiler.runtime.device import Device
+from compiler.runtime.host import HostDevice
+from compiler.runtime.libraries import Library
+
+
+class DeviceKind(enum.StrEnum):
+    cuda = "cuda"
+    host = "host"
+
+
+@dataclass(frozen=True)
+class Placement:
+    device: Device
+    library: Library | None  # None leaves the choice of arrays open
+
+
+def require(kind: DeviceKind | None) -> None:
+    if kind is DeviceKind.cuda and (reason := why_no_gpu()):
+        raise UsageError(f"--device cuda needs a GPU, but {reason}: use --device host")
+
+
+def place(workload: Workload, kind: DeviceKind | None) -> Placement:
+    """Unless told otherwise, a script's fusions stay where it ran them, so that it gains."""
+    seen = workload.library
+    if seen is not None and (kind is None or (kind is DeviceKind.host) == (seen.gpu is None)):
+        return Placement(device_of(seen), seen)
+    if kind is DeviceKind.host or (kind is None and why_no_gpu()):
+        return Placement(HostDevice(), None)
+    return Placement(cuda_device(0), None)

@@ -1,0 +1,66 @@
+"""The pointwise programs of the built-in suites, each followed by the same in PyTorch.
+
+One that uses only operators and methods that tensors have too serves as its own peer.
+"""
+
+from __future__ import annotations
+
+from compiler import DataType, ops
+from compiler.frontend.traced import Traced
+from compiler.runtime.libraries import Array
+
+
+def _functional() -> Array:
+    import torch  # optional, and needed only by `autotune bench`
+
+    return torch.nn.functional
+
+
+def bias_gelu(x: Traced, bias: Traced, approximate: str) -> Traced:
+    return ops.gelu(x + bias, approximate)
+
+
+def torch_bias_gelu(x: Array, bias: Array, approximate: str) -> Array:
+    return _functional().gelu(x + bias, approximate=approximate)
+
+
+def silu_gate(gate: Traced, up: Traced) -> Traced:
+    return ops.silu(gate) * up
+
+
+def torch_silu_gate(gate: Array, up: Array) -> Array:
+    return _functional().silu(gate) * up
+
+
+def residual_scale_shift(x: Array, y: Array, scale: Array, shift: Array) -> Array:
+    return x + y * (1 + scale) + shift
+
+
+def bias_dropout_add(x: Array, bias: Array, keep: Array, residual: Array, rate: float) -> Array:
+    return residual + (x + bias) * keep * (1 / (1 - rate))
+
+
+def scale_shift_relu(x: Traced, scale: Traced, shift: Traced) -> Traced:
+    return ops.relu(x * scale[:, None, None] + shift[:, None, None])
+
+
+def torch_scale_shift_relu(x: Array, scale: Array, shift: Array) -> Array:
+    return (x * scale[:, None, None] + shift[:, None, None]).relu()
+
+
+def logit_softcap(logits: Traced, cap: float) -> Traced:
+    return ops.tanh(logits.to(DataType.Float) / cap) * cap
+
+
+def torch_logit_softcap(logits: Array, cap: float) -> Array:
+    return (logits.float() / cap).tanh() * cap
+
+
+def adam_step(
+    weight: Array, grad: Array, mean: Array, square: Array, rate: float, step: int
+) -> tuple[Array, Array, Array]:
+    beta1, beta2, epsilon = 0.9, 0.999, 1e-8
+    mean = beta1 * mean + (1 - beta1) * grad
+    square = beta2 * square + (1 - beta2) * grad * grad
+    denominator = (square / (1 - beta2**step)) ** 0.5 + epsilon
+    return weight - rate / (1 - beta1**step) * mean / denominator, mean, square

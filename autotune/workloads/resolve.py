@@ -1,0 +1,45 @@
+"""Turns the command line's WORKLOAD words into workloads."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Sequence
+from pathlib import Path
+
+from autotune.errors import UsageError
+from autotune.workloads.matmul_csv import read_matmul_csv
+from autotune.workloads.scripts import script_workloads
+from autotune.workloads.suites import suites
+from autotune.workloads.workload import Workload
+
+
+def resolve(
+    words: Sequence[str], script_arguments: Sequence[str] = (), script_seconds: float | None = None
+) -> list[Workload]:
+    built_in = suites() | {each.name: [each] for suite in suites().values() for each in suite}
+    words = list(dict.fromkeys(words))
+    for word in words:  # all of them first, since a script may run for a long time
+        if word not in built_in:
+            _check_file(word, list(built_in))
+    workloads = []
+    for word in words:
+        if word in built_in:
+            workloads += built_in[word]
+        elif Path(word).suffix.lower() == ".py":
+            workloads += script_workloads(Path(word), script_arguments, script_seconds)
+        else:
+            workloads += read_matmul_csv(Path(word))
+    return workloads
+
+
+def _check_file(word: str, known: Sequence[str]) -> None:
+    path = Path(word)
+    if path.suffix.lower() in (".py", ".csv", ".tsv", ".txt"):
+        if not path.is_file():
+            raise UsageError(f"there is no file {word}")
+        return
+    close = difflib.get_close_matches(word, known, n=1)
+    raise UsageError(
+        f"unknown workload {word!r}{f' (did you mean {close[0]}?)' if close else ''}: give a name "
+        "from `autotune list`, a .csv of matmuls, or a .py script"
+    )

@@ -1,0 +1,58 @@
+"""Finds a script's workloads by running it once, in a process of its own."""
+
+from __future__ import annotations
+
+import pickle
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from autotune.display import say
+from autotune.errors import UsageError
+from autotune.workloads import capture
+from autotune.workloads.workload import Workload
+from compiler.heuristics.problem import HOST, Problem
+from compiler.ir.graph import Fusion
+from compiler.runtime.arguments import Call
+
+_STANDARD_ERROR = 2
+
+
+def script_workloads(path: Path, arguments: Sequence[str], seconds: float | None) -> list[Workload]:
+    with tempfile.TemporaryDirectory(prefix="fusetune-") as folder:
+        record = Path(folder, "calls")
+        record.touch()
+        command = [sys.executable, "-u", "-m", capture.__name__, str(record), str(path), *arguments]
+        try:
+            # Standard output is kept for the command's own results.
+            status = subprocess.run(command, stdout=_STANDARD_ERROR, timeout=seconds).returncode
+        except subprocess.TimeoutExpired:
+            status = 0
+            say(f"stopped {path} at half the time limit")
+        items = list(_read(record))
+    if items and isinstance(items[-1], str):
+        raise UsageError(f"the script {path} {items[-1]}")
+    if status == capture.STOPPED:
+        say(f"stopped {path}, which was showing nothing new")
+    elif status != 0:
+        raise UsageError(f"the script {path} exited with status {status}")
+
+    workloads: dict[object, Workload] = {}
+    for fusion, call in (item for item in items if not isinstance(item, str)):
+        name = f"{path.name}:{len(workloads)}"
+        workload = Workload(name, fusion, call.arguments, library=call.library)
+        workloads.setdefault((Problem(workload.concretized(), HOST).key, call.library), workload)
+    if not workloads:
+        raise UsageError(f"the script {path} executed no fusion, so there is nothing to measure")
+    return list(workloads.values())
+
+
+def _read(record: Path) -> Iterator[tuple[Fusion, Call] | str]:
+    with record.open("rb") as file:
+        try:
+            while True:
+                yield pickle.load(file)
+        except (EOFError, pickle.UnpicklingError):  # the second, if it was killed while writing
+            return

@@ -1,0 +1,81 @@
+"""The built-in suites. The sizes are those of the models that the names give."""
+
+from __future__ import annotations
+
+import functools
+
+from autotune.workloads import programs
+from autotune.workloads.matmuls import LAYOUTS, matmul_workload
+from autotune.workloads.workload import Workload, dense
+from compiler.ir.dtypes import DataType
+
+
+@functools.cache
+def suites() -> dict[str, list[Workload]]:
+    return {"demo": _demo(), "pointwise": _pointwise(), "matmul": _matmul()}
+
+
+def _demo() -> list[Workload]:
+    return [
+        _bias_gelu("demo_bias_gelu", 1024, 1024, "none"),
+        _silu_gate("demo_silu_gate", 1024, 1024),
+        _adam_step("demo_adam_step", 512, 1024),
+        matmul_workload(512, 512, 512, name="demo_matmul"),
+    ]
+
+
+def _pointwise() -> list[Workload]:
+    tokens, images = dense(32, 256, 1152), dense(64, 256, 56, 56, dtype=DataType.Half)
+    per_image, per_channel = dense(32, 1, 1152), dense(256, dtype=DataType.Half)
+    hidden = dense(8192, 768)
+    return [
+        _bias_gelu("bert_bias_gelu", 16384, 3072, "none"),
+        _bias_gelu("gpt2_bias_gelu", 8192, 3072, "tanh"),
+        _silu_gate("llama_silu_gate", 4096, 14336),
+        Workload.of(
+            "dit_residual_scale_shift",
+            *(programs.residual_scale_shift, programs.residual_scale_shift),
+            *(tokens, tokens, per_image, per_image),
+        ),
+        Workload.of(
+            "bert_bias_dropout_add",
+            *(programs.bias_dropout_add, programs.bias_dropout_add),
+            *(hidden, dense(768), dense(8192, 768, dtype=DataType.Bool), hidden, 0.1),
+        ),
+        Workload.of(
+            "resnet_scale_shift_relu",
+            *(programs.scale_shift_relu, programs.torch_scale_shift_relu),
+            *(images, per_channel, per_channel),
+        ),
+        Workload.of(
+            "gemma_logit_softcap",
+            *(programs.logit_softcap, programs.torch_logit_softcap),
+            *(dense(128, 256000), 30.0),
+        ),
+        _adam_step("llama_adam_step", 4096, 4096),
+    ]
+
+
+def _matmul() -> list[Workload]:
+    return [
+        *(matmul_workload(4096, 4096, 4096, each, name=f"square_{each}") for each in LAYOUTS),
+        matmul_workload(8192, 3072, 768, "TN", name="gpt2_mlp_up"),
+        matmul_workload(8192, 768, 3072, "TT", name="gpt2_mlp_up_input_grad"),
+        matmul_workload(3072, 768, 8192, "NT", name="gpt2_mlp_up_weight_grad"),
+        matmul_workload(16, 4096, 4096, "TN", name="llama_decode_projection"),
+    ]
+
+
+def _bias_gelu(name: str, tokens: int, width: int, approximate: str) -> Workload:
+    arguments = (dense(tokens, width), dense(width), approximate)
+    return Workload.of(name, programs.bias_gelu, programs.torch_bias_gelu, *arguments)
+
+
+def _silu_gate(name: str, tokens: int, width: int) -> Workload:
+    half = dense(tokens, width)
+    return Workload.of(name, programs.silu_gate, programs.torch_silu_gate, half, half)
+
+
+def _adam_step(name: str, rows: int, columns: int) -> Workload:
+    state = [dense(rows, columns, dtype=DataType.Float)] * 4
+    return Workload.of(name, programs.adam_step, programs.adam_step, *state, 1e-3, 10)

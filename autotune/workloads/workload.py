@@ -1,0 +1,88 @@
+"""A program at one set of sizes, and the problems that it breaks into."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from autotune.errors import UsageError
+from compiler.frontend.fuse import trace
+from compiler.heuristics.problem import Problem, Target
+from compiler.ir.dtypes import DataType
+from compiler.ir.evaluate import evaluate_values
+from compiler.ir.graph import Fusion, Scalar, Tensor, Value
+from compiler.passes.concretize import ArraySpec, concretize
+from compiler.passes.segment import segment
+from compiler.runtime.libraries import Array, Library
+
+MAX_BYTES = 16 * 2**30
+
+
+@dataclass(frozen=True)
+class Workload:
+    name: str
+    fusion: Fusion
+    arguments: tuple[object, ...]  # with an ArraySpec for each array
+    function: Callable[..., object] | None = None  # what was traced, if it is ours
+    peer: Callable[..., Array] | None = None  # the same, as a PyTorch user would write it
+    library: Library | None = None  # the arrays that a script ran it on
+
+    @staticmethod
+    def of(
+        name: str, function: Callable[..., object], peer: Callable[..., Array], *arguments: object
+    ) -> Workload:
+        return Workload(name, trace(function, arguments).fusion, arguments, function, peer)
+
+    @property
+    def summary(self) -> str:
+        arrays = [each for each in self.arguments if isinstance(each, ArraySpec)]
+        return ", ".join(f"{array.dtype.value}{list(array.shape)}" for array in arrays)
+
+    def concretized(self) -> Fusion:
+        fusion = concretize(self.fusion, self.arguments)
+        if (size := least_bytes(fusion)) > MAX_BYTES:
+            raise UsageError(
+                f"{self.name} reads and writes {size / 2**30:,.0f} GiB, and at most "
+                f"{MAX_BYTES // 2**30} GiB can be measured"
+            )
+        return fusion
+
+    def jobs(self, target: Target) -> list[Job]:
+        fusion = self.concretized()
+        numbers = {
+            value: argument
+            for value, argument in zip(fusion.inputs, self.arguments, strict=True)
+            if isinstance(argument, int | float)
+        }
+
+        def argument_for(value: Value) -> object:
+            if isinstance(value, Scalar):
+                return evaluate_values([value], numbers)[0].item()
+            return ArraySpec.of(value)
+
+        return [
+            Job(self.name, Problem(each.fusion, target), tuple(map(argument_for, each.inputs)))
+            for each in segment(fusion)
+        ]
+
+
+@dataclass(frozen=True)
+class Job:
+    """One segment of a workload, with the arguments that it would be called with."""
+
+    workload: str
+    problem: Problem
+    arguments: tuple[object, ...]
+
+
+def least_bytes(fusion: Fusion) -> int:
+    """The traffic if each input that matters is read once, and each output written once."""
+    read = {value for operation in fusion.operations() for value in operation.inputs}
+    inputs = [value for value in fusion.inputs if isinstance(value, Tensor) and value in read]
+    return sum(tensor.distinct_bytes for tensor in {*inputs, *fusion.outputs})
+
+
+def dense(*shape: int, dtype: DataType = DataType.BFloat16) -> ArraySpec:
+    strides = (math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+    return ArraySpec(dtype, shape, tuple(strides))
