@@ -1,0 +1,105 @@
+import pandas as pd
+import pytest
+import torch
+
+from autotune.measure.data import Inputs
+from autotune.workloads.suites import suites
+from compiler import fuse
+from compiler.runtime.cuda import why_no_gpu
+from compiler.runtime.libraries import PyTorch
+
+
+def test_list_shows_the_suites(autotune):
+    assert set(autotune("list", "--json")[1]) == {"demo", "pointwise", "matmul"}
+    assert "bfloat16[1024, 1024], bfloat16[1024]" in autotune("list")[1]
+
+
+def test_doctor_says_how_to_get_what_is_missing(autotune, monkeypatch):
+    monkeypatch.setenv("CXX", "/no/such/compiler")
+    status, findings, _ = autotune("doctor", "--json")
+    by_name = {finding["name"]: finding for finding in findings}
+    assert (status, by_name["CUTLASS"]["found"], by_name["C++ compiler"]["found"]) == (
+        0,
+        True,
+        False,
+    )
+    assert "install g++" in by_name["C++ compiler"]["detail"]
+
+
+def test_explain_prints_the_account_and_the_source(autotune):
+    status, output, _ = autotune("explain", "demo_silu_gate", "--source")
+    assert status == 0
+    assert "params (rule): vector=8" in output
+    assert "__global__" in output
+    (account,) = autotune("explain", "demo_matmul", "--json")[1]
+    assert account["segments"][0]["scheduler"] == "expr_eval"
+
+
+def test_bench_times_the_peer_and_the_limit_and_keeps_a_table(autotune):
+    for name in ("demo_silu_gate", "demo_matmul", "demo_silu_gate"):
+        assert autotune("bench", name, "--peer", "eager", "--device", "host")[0] == 0
+    table = pd.read_csv("results/host/bench.csv")
+    assert list(table.limit) == ["copy", "BLAS"]
+    assert list(table.megabytes) == pytest.approx([3 * 2 * 1.024**2, 3 * 2 * 0.512**2], rel=1e-3)
+    assert (table[["fusetune_us", "eager_us", "limit_us"]] > 0).all(axis=None)
+    assert table.inductor_us.isna().all()
+
+
+@pytest.mark.parametrize("workload", suites()["pointwise"], ids=lambda each: each.name)
+def test_a_peer_computes_what_its_workload_does(workload):
+    arguments = Inputs(workload.fusion, workload.arguments).on(PyTorch(None))
+    corners = [a[(slice(8),) * a.ndim] if torch.is_tensor(a) else a for a in arguments]
+    wide = [a.double() if torch.is_tensor(a) and a.is_floating_point() else a for a in corners]
+    torch.testing.assert_close(fuse(workload.function)(*wide), workload.peer(*wide))
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["run", "dem"], "unknown workload 'dem' (did you mean demo?)"),
+        (["bench", "absent.csv"], "there is no file absent.csv"),
+        (["run", "demo", "--trials", 0], "--trials"),
+        (
+            ["run", "demo", "--storage", "nonsense://me:secret@localhost"],
+            "cannot open the --storage",
+        ),
+        (["run", "demo", "--results", "/dev/null/results"], "cannot make the results folder"),
+    ],
+)
+def test_wrong_usage_exits_with_2_and_names_the_cause(autotune, arguments, message):
+    status, _, messages = autotune(*arguments)
+    assert status == 2
+    assert message in messages
+    assert "Traceback" not in messages
+    assert "secret" not in messages
+
+
+@pytest.mark.skipif(not why_no_gpu(), reason="needs a machine without a GPU")
+def test_asking_for_a_missing_gpu(autotune):
+    status, _, messages = autotune("run", "demo", "--device", "cuda")
+    assert status == 2
+    assert messages.startswith("autotune: --device cuda needs a GPU")
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("x = 1\n1 / 0", "failed at line 2 with ZeroDivisionError"),
+        ("def (", "failed with SyntaxError"),
+        ("raise SystemExit(3)", "exited with status 3"),
+        ("print('hello')", "executed no fusion"),
+    ],
+)
+def test_a_broken_script_is_reported_without_a_traceback(autotune, tmp_path, text, message):
+    (tmp_path / "broken.py").write_text(text)
+    status, _, messages = autotune("run", "broken.py")
+    assert status == 2
+    assert f"autotune: the script broken.py {message}" in messages
+    assert "Traceback" not in messages
+
+
+def test_a_script_that_only_repeats_itself_is_stopped(autotune, script):
+    script.write_text(script.read_text() + "while True: step(*arguments)\n")
+    status, accounts, messages = autotune("explain", script, "--json", "--", 8)
+    assert (status, len(accounts)) == (0, 1)
+    assert "nothing new" in messages

@@ -1,0 +1,116 @@
+"""Device time of the built-in workloads, and the cost of a first and of a warm call.
+
+Run `pytest tests/benchmarks`. They use the rule's parameters, and not what the user has tuned.
+"""
+
+import itertools
+import random
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from autotune.measure import timing
+from autotune.measure.check import Checker
+from autotune.measure.data import Inputs
+from autotune.placement import place
+from autotune.workloads.suites import suites
+from autotune.workloads.workload import least_bytes
+from compiler import FusionDefinition, counters, fuse, ops
+from compiler.runtime.libraries import PyTorch
+from tests.tensors import randn
+
+
+class Clock:
+    """Stands in for pytest-benchmark's timer, and moves only by what a measurement reports."""
+
+    seconds = 0.0
+
+    @staticmethod
+    def read():
+        return Clock.seconds
+
+    @staticmethod
+    def record(benchmark, sample_microseconds, rounds):
+        def advance():
+            Clock.seconds += sample_microseconds() * 1e-6
+
+        benchmark.pedantic(advance, rounds=rounds, iterations=1)
+
+
+WORKLOADS = [
+    pytest.param(workload, id=workload.name, marks=[] if name == "demo" else pytest.mark.gpu)
+    for name, suite in suites().items()
+    for workload in suite
+]
+
+
+@pytest.mark.benchmark(group="device time", timer=Clock.read)
+@pytest.mark.parametrize("workload", WORKLOADS)
+def test_device_time(benchmark, workload):
+    target, fusion = place(workload, None).device.target, workload.concretized()
+    library, fused = PyTorch(0 if target.arch else None), fuse(workload.function)
+    inputs = Inputs(fusion, workload.arguments)
+    rotation = inputs.rotation(library, least_bytes(fusion), target.cache_bytes)
+    outputs = fused(*rotation[0])
+    outputs = outputs if isinstance(outputs, tuple) else [outputs]
+    assert Checker(inputs.expected(), library).why_wrong(outputs) is None
+
+    benchmark.extra_info.update(device=target.name, bytes=least_bytes(fusion))
+    Clock.record(benchmark, timing.device_timer(library, fused, rotation), rounds=15)
+
+
+@pytest.mark.gpu
+@pytest.mark.benchmark(group="host time of a warm call", timer=Clock.read)
+@pytest.mark.parametrize("caller", ["fuse", "FusionDefinition", "eager"])
+def test_warm_call(benchmark, caller):
+    with FusionDefinition() as fd:
+        fd.add_output(fd.ops.add(fd.define_tensor([-1, -1]), fd.define_tensor([-1])))
+    add = {
+        "fuse": fuse(lambda x, bias: x + bias),
+        "FusionDefinition": lambda x, bias: fd.execute([x, bias])[0],
+        "eager": torch.add,
+    }[caller]
+    x, bias = randn(64, 256, device="cuda"), randn(256, device="cuda")
+    torch.testing.assert_close(add(x, bias), x + bias)
+    Clock.record(benchmark, lambda: timing.host_microseconds(PyTorch(0), add, (x, bias)), rounds=15)
+
+
+@pytest.mark.benchmark(group="first call")
+def test_first_call_of_a_new_fusion(benchmark, device, empty_home):
+    x, bias = (randn(*shape, dtype=torch.bfloat16, device=device) for shape in [(64, 256), (256,)])
+    scales = itertools.count(2)
+
+    def first_call():
+        scale, before = next(scales), counters().compiles
+        fuse(lambda x, bias: ops.gelu(x + bias) * scale)(x, bias).cpu()
+        return counters().compiles - before
+
+    assert benchmark.pedantic(first_call, rounds=9) == 1
+
+
+FIRST_IN_A_PROCESS = """
+import time, torch
+from compiler import counters, fuse, ops
+x = torch.ones(64, 256, dtype=torch.bfloat16, device="cuda")
+torch.cuda.synchronize()
+start = time.perf_counter()
+fuse(lambda x, bias: ops.gelu(x + bias) * {scale})(x, x[0])
+torch.cuda.synchronize()
+print((time.perf_counter() - start) * 1e6, counters().compiles)
+"""
+
+
+@pytest.mark.gpu
+@pytest.mark.benchmark(group="first call", timer=Clock.read)
+def test_first_call_in_a_new_process(benchmark, empty_home):
+    """This one also loads NVRTC."""
+
+    def sample():
+        program = FIRST_IN_A_PROCESS.format(scale=random.random())
+        microseconds, compiles = subprocess.check_output([sys.executable, "-c", program]).split()
+        assert int(compiles) == 1
+        return float(microseconds)
+
+    Clock.record(benchmark, sample, rounds=3)

@@ -1,0 +1,221 @@
+import dataclasses
+
+import pytest
+import torch
+from hypothesis import assume, given
+from hypothesis import strategies as st
+
+from compiler import DataType, FusionDefinition, FusionError, MemoryType, ParallelType, counters
+from compiler.codegen import kernel
+from compiler.errors import ScheduleError
+from compiler.runtime import pipeline
+from compiler.runtime.toolchains import cubin_recipe
+from tests.tensors import laid_out, randn
+
+P = ParallelType
+
+
+def parallelize(tensor, *kinds):
+    for axis, kind in enumerate(kinds):
+        tensor.axis(axis).parallelize(kind)
+
+
+def transpose_through(memory):
+    """Threads read a tile along the input's rows, and write it along the output's."""
+    with FusionDefinition() as fd:
+        x = fd.define_tensor([-1, -1], contiguity=True)
+        out = fd.ops.mul(fd.ops.permute(x, [1, 0]), 2.0)
+        fd.add_output(out)
+        tile = x.cache_after()
+        tile.set_memory_type(memory)
+        for tensor in (tile, out):
+            tensor.split(1, 32).split(0, 32).reorder({2: 1}).split(2, 8)
+        parallelize(tile, P.grid_y, P.grid_x, P.unroll, P.block_y, P.block_x)
+        parallelize(out, P.grid_x, P.grid_y, P.unroll, P.block_y, P.block_x)
+    return fd
+
+
+def row_sums(dtype=DataType.Float):
+    with FusionDefinition() as fd:
+        x = fd.define_tensor([-1, -1], contiguity=True, dtype=dtype)
+        total = fd.ops.sum(x, [1])
+        fd.add_output(total)
+        total.split(1, 4).split(1, 64)
+        partial = total.rfactor([1, 3])
+        parallelize(partial, P.grid_x, P.serial, P.block_x, P.vectorize)
+        fd.sched.parallelize_like(partial)
+        fd.sched.inline_most()
+    return fd
+
+
+@pytest.mark.parametrize("shape", [(64, 96), (45, 70), (1, 5)])
+def test_a_transpose_staged_in_shared_memory(shape, device):
+    fd, x = transpose_through(MemoryType.shared), randn(*shape, device=device)
+    before = counters().launches
+    (out,) = fd.manual_execute([x])
+    torch.testing.assert_close(out, x.T * 2)
+    assert counters().launches == before + 1
+    assert "__shared__ float T1_buffer[1024];" in fd.manual_explain([x]).segments[0].source
+
+
+def test_registers_cannot_pass_a_value_between_threads():
+    with pytest.raises(FusionError, match=r"T1 is computed by one thread .* shared memory"):
+        transpose_through(MemoryType.local).manual_execute([randn(64, 64)])
+
+
+def test_the_host_device_notices_a_missing_barrier(monkeypatch):
+    def without_barrier(fusion):
+        made = kernel.generate(fusion)
+        return dataclasses.replace(made, source=made.source.replace("__syncthreads();", ""))
+
+    monkeypatch.setattr(pipeline, "generate", without_barrier)
+    x = randn(64, 64)
+    (out,) = transpose_through(MemoryType.shared).manual_execute([x])
+    assert not torch.allclose(out, x.T * 2)
+
+
+@pytest.mark.parametrize("shape", [(5, 1024), (3, 1001), (2, 3), (4, 0)])
+def test_a_sum_with_rfactor(shape, device):
+    x = randn(*shape, device=device)
+    (total,) = row_sums().manual_execute([x])
+    torch.testing.assert_close(total, x.double().sum(1).float(), rtol=1e-5, atol=1e-4)
+
+
+def test_half_precision_partial_sums_stay_in_float32(device):
+    x = torch.ones(2, 300 * 256, dtype=torch.bfloat16, device=device)
+    assert row_sums(DataType.BFloat16).manual_execute([x])[0].tolist() == [76800, 76800]
+
+
+def test_both_schedules_compile_for_sm_90a():
+    for fd in (transpose_through(MemoryType.shared), row_sums()):
+        source = fd.manual_explain([randn(100, 1000)]).segments[0].source
+        made = kernel.Kernel(None, "manual", source, (), (), ())
+        assert cubin_recipe(made, "sm_90a").build().startswith(b"\x7fELF")
+
+
+def test_a_sum_broadcast_back_over_a_row_that_stays_in_registers(device):
+    with FusionDefinition() as fd:
+        x = fd.define_tensor([-1, -1], contiguity=True)
+        total = fd.ops.sum(x, [1])
+        out = fd.ops.sub(x, fd.ops.broadcast(total, [False, True]))
+        fd.add_output(out)
+        fd.add_output(total)
+        row = x.cache_after()
+        total.split(1, 32)
+        partial = total.rfactor([1])
+        parallelize(partial, P.grid_x, P.serial, P.block_x)
+        fd.sched.transform_like(partial)
+        fd.sched.parallelize_like(partial)
+    assert [axis.parallel for axis in row.get_loop_domain()] == [P.grid_x, P.serial, P.block_x]
+    x = randn(7, 100, device=device)
+    out, total = fd.manual_execute([x])
+    torch.testing.assert_close(total, x.sum(1))
+    torch.testing.assert_close(out, x - x.sum(1, keepdim=True))
+    assert fd.manual_explain([x]).segments[0].source.count("= T0[") == 1
+
+
+def shuffle_loops(draw, tensor):
+    for _ in range(draw(st.integers(0, 4))):
+        loops = tensor.get_loop_domain()
+        first, *others = draw(st.permutations(range(len(loops))))
+        alike = [i for i in others if loops[i].is_reduction() == loops[first].is_reduction()]
+        if alike and draw(st.booleans()):
+            tensor.merge(first, alike[0])
+        else:
+            tensor.split(first, draw(st.integers(1, 5)), draw(st.booleans()))
+    tensor.reorder(dict(enumerate(draw(st.permutations(range(len(tensor.get_loop_domain())))))))
+
+
+def spread_loops(draw, tensor, with_grid):
+    kinds = [P.serial] * 4 + [P.unroll, P.block_x, P.block_y] + [P.grid_x] * with_grid
+    loops = tensor.get_loop_domain()
+    for axis, kind in zip(loops, draw(st.permutations(kinds)), strict=False):
+        if not (axis.is_reduction() and kind is P.grid_x):
+            axis.parallelize(kind)
+    if draw(st.booleans()):
+        loops[-1].parallelize(P.vectorize)
+
+
+def run_unless_too_large(fd, inputs):
+    try:
+        return fd.manual_execute(inputs)
+    except ScheduleError as error:
+        if "at most" not in str(error):
+            raise
+    return assume(False)
+
+
+SHAPES = st.lists(st.sampled_from([1, 2, 3, 4, 7, 8]), min_size=3, max_size=3)
+
+
+@given(data=st.data(), shape=SHAPES, alike=st.booleans())
+def test_any_schedule_of_a_staged_tensor_gives_the_same_values(device, data, shape, alike):
+    with FusionDefinition() as fd:
+        a, b = fd.define_tensor([-1, -1, -1]), fd.define_tensor([-1])
+        staged = fd.ops.add(a, b)
+        out = fd.ops.mul(fd.ops.permute(staged, [2, 0, 1]), 3.0)
+        fd.add_output(out)
+        shuffle_loops(data.draw, out)
+        spread_loops(data.draw, out, with_grid=True)
+        if alike:
+            staged.set_memory_type(data.draw(st.sampled_from(MemoryType)))
+            fd.sched.transform_like(out)
+            fd.sched.parallelize_like(out)
+        else:
+            staged.set_memory_type(MemoryType.shared)
+            shuffle_loops(data.draw, staged)
+            spread_loops(data.draw, staged, with_grid=False)
+        if data.draw(st.booleans()):
+            fd.sched.inline_most()
+    a = laid_out(shape, data.draw(st.permutations(range(3))), device=device)
+    b = laid_out(shape[2:], [0], offset=1, device=device)
+    (out,) = run_unless_too_large(fd, [a, b])
+    torch.testing.assert_close(out, (a + b).permute(2, 0, 1) * 3, rtol=0, atol=0)
+
+
+@given(data=st.data(), shape=SHAPES, dims=st.sets(st.integers(0, 2), min_size=1).map(sorted))
+def test_any_schedule_of_a_sum_counts_each_element_once(device, data, shape, dims):
+    with FusionDefinition() as fd:
+        total = fd.ops.sum(fd.ops.add(fd.define_tensor([-1, -1, -1]), 1.0), dims)
+        fd.add_output(total)
+        shuffle_loops(data.draw, total)
+        spread_loops(data.draw, total, with_grid=True)
+        reduced = [i for i, axis in enumerate(total.get_loop_domain()) if axis.is_reduction()]
+        if len(reduced) > 1:
+            total.rfactor(
+                data.draw(st.permutations(reduced))[: data.draw(st.integers(1, len(reduced) - 1))]
+            )
+        if data.draw(st.booleans()):
+            total.cache_before()
+        if data.draw(st.booleans()):
+            fd.sched.inline_most()
+    x = laid_out(shape, range(3), device=device)
+    (total,) = run_unless_too_large(fd, [x])
+    torch.testing.assert_close(total, (x + 1).sum(dims), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("mistake", "message"),
+    [
+        (lambda t: t.split(0, 0), "at least 1"),
+        (lambda t: t.split(5, 2), "axis 5 is out of range"),
+        (lambda t: t.merge(0, 1), "cannot merge a reduced axis"),
+        (lambda t: t.rfactor([0]), "reduced loops only"),
+        (lambda t: t.rfactor([1]), "must leave a reduced loop"),
+        (lambda t: parallelize(t, P.serial, P.grid_x), "sums across blocks"),
+        (lambda t: parallelize(t, P.serial, P.block_x), "holds at most 1,024"),
+        (lambda t: parallelize(t, P.block_y, P.block_y), "two loops on block_y"),
+        (lambda t: parallelize(t, P.vectorize), "not its innermost"),
+        (lambda t: parallelize(t, P.unroll, P.unroll), "unrolls and vectorizes 8,000"),
+    ],
+)
+def test_a_bad_schedule_is_refused_with_its_cause(mistake, message):
+    def attempt():
+        with FusionDefinition() as fd:
+            total = fd.ops.sum(fd.define_tensor([-1, -1]), [1])
+            fd.add_output(total)
+            mistake(total)
+        fd.manual_execute([randn(4, 2000)])
+
+    with pytest.raises(FusionError, match=message):
+        attempt()

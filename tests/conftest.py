@@ -1,0 +1,56 @@
+import os
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from compiler.files import cache_directory
+from compiler.runtime.cuda import why_no_gpu
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    max_examples=int(os.environ.get("FUSETUNE_TEST_EXAMPLES", "60")),
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+def pytest_collection_modifyitems(items):
+    if reason := why_no_gpu():
+        for item in items:
+            if item.get_closest_marker("gpu"):
+                item.add_marker(pytest.mark.skip(reason=f"needs a GPU: {reason}"))
+
+
+@pytest.fixture(autouse=True, scope="session")
+def own_home(tmp_path_factory):
+    """No test sees the user's tuned parameters. A FUSETUNE_HOME lends only its built kernels."""
+    home = tmp_path_factory.mktemp("home")
+    if os.environ.get("FUSETUNE_HOME"):
+        cache_directory().mkdir(parents=True, exist_ok=True)
+        (home / "kernels").symlink_to(cache_directory())
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("FUSETUNE_HOME", str(home))
+        yield home
+
+
+@pytest.fixture
+def empty_home(tmp_path, monkeypatch):
+    monkeypatch.setenv("FUSETUNE_HOME", str(tmp_path / "home"))
+    return tmp_path / "home"
+
+
+@pytest.fixture
+def untuned_home(own_home, empty_home):
+    """Nothing is tuned, but kernels that other tests built are found."""
+    (own_home / "kernels").mkdir(exist_ok=True)
+    empty_home.mkdir()
+    (empty_home / "kernels").symlink_to(own_home / "kernels")
+    return empty_home
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    return request.param

@@ -1,0 +1,58 @@
+import ml_dtypes
+import numpy as np
+import pytest
+import torch
+
+from compiler import FusionError, fuse, ops
+from tests.tensors import randn
+
+matmul = fuse(lambda a, b: a @ b)
+linear = fuse(lambda x, w, b=None: ops.linear(x, w, b))
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("k", [0, 1, 6])
+def test_matmul_takes_all_of_pytorchs_shapes(k, device):
+    for left in [(k,), (4, k), (1, k), (3, 4, k), (2, 1, 4, k)]:
+        for right in [(k,), (k, 5), (k, 1), (3, k, 5)]:
+            a, b = randn(*left, device=device), randn(*right, device=device)
+            torch.testing.assert_close(matmul(a, b), a @ b)
+            assert [each.scheduler for each in matmul.explain(a, b).segments] == ["expr_eval"]
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("leading", [(), (4,), (2, 4), (3, 2, 4), (0,)])
+def test_linear_is_one_segment(leading, device):
+    x, w, b = (randn(*shape, device=device) for shape in [(*leading, 6), (5, 6), (5,)])
+    for arguments in [(x, w), (x, w, b)]:
+        torch.testing.assert_close(linear(*arguments), torch.nn.functional.linear(*arguments))
+        assert len(linear.explain(*arguments).segments) == 1
+
+
+@pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16, np.float64, np.int32])
+def test_numpy_products_keep_their_dtype(dtype):
+    x, w = np.arange(6).reshape(2, 3), np.arange(12).reshape(4, 3)
+    result = linear(x.astype(dtype), w.astype(dtype), np.ones(4, dtype))
+    assert result.dtype == dtype
+    assert result.tolist() == [[6, 15, 24, 33], [15, 51, 87, 123]]
+
+
+def test_autocast_and_gradients_change_nothing():
+    a = randn(4, 4).requires_grad_()
+    with torch.autocast("cpu"):
+        result = matmul(a, a)
+    torch.testing.assert_close(result, (a @ a).detach())
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ((randn(2, 3), randn(4, 5)), r"\(2, 3\) and \(4, 5\): the inner size K is 3 .* 5"),
+        ((randn(), randn(4, 3)), "0-d operand"),
+        ((randn(2, 3), randn(4, 3).half()), "one dtype throughout, but got float32 and float16"),
+        ((randn(2, 3), randn(4, 3), randn(3)), "bias of size"),
+    ],
+)
+def test_a_bad_product_says_what_is_wrong(arguments, message):
+    with pytest.raises(FusionError, match=message):
+        linear(*arguments)

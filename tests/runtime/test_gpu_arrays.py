@@ -1,0 +1,72 @@
+from concurrent.futures import ThreadPoolExecutor
+
+import ml_dtypes
+import numpy as np
+import pytest
+import torch
+
+from compiler import FusionError, fuse, ops
+from tests.tensors import randn
+
+pytestmark = pytest.mark.gpu
+
+scale = fuse(lambda x, factor: x * factor)
+
+
+@pytest.fixture
+def cupy():
+    return pytest.importorskip("cupy")
+
+
+def test_work_goes_on_the_callers_stream():
+    x = torch.zeros(1024, device="cuda")
+    scale(x, 2.0)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(side := torch.cuda.Stream()):
+        torch.cuda._sleep(200_000_000)
+        x.fill_(3)
+        result = scale(x, 2.0)
+        assert not side.query(), "the call waited for the GPU"
+    side.synchronize()
+    assert result.unique().tolist() == [6]
+
+
+def test_a_call_can_be_captured_in_a_graph():
+    x = torch.ones(1024, device="cuda")
+    scale(x, 2.0)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        result = scale(x, 2.0)
+    x.fill_(4)
+    graph.replay()
+    assert result.unique().tolist() == [8]
+
+
+def test_threads_do_not_mix_up_their_arguments():
+    x = torch.ones(64, device="cuda")
+    with ThreadPoolExecutor(4) as threads:
+        results = list(threads.map(lambda factor: scale(x, factor), range(2000)))
+    assert torch.stack(results)[:, 0].tolist() == list(range(2000))
+
+
+def test_mixed_devices_are_refused():
+    with pytest.raises(
+        FusionError, match="argument 0 is torch on cuda:0, and argument 1 is torch on the CPU"
+    ):
+        scale(randn(4, device="cuda"), randn(4))
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float16, ml_dtypes.bfloat16])
+def test_cupy_arrays_in_and_out(cupy, dtype):
+    rng = np.random.default_rng(0)
+    x, w, bias = (rng.integers(-3, 4, shape) for shape in [(3, 5, 16), (8, 16), (8,)])
+
+    @fuse
+    def program(x, w, bias):
+        return ops.relu(ops.linear(x, w, bias)), x @ x.mT, w.T + 1
+
+    with cupy.cuda.Stream(non_blocking=True):
+        results = program(*(cupy.asarray(each.astype(dtype)) for each in (x, w, bias)))
+        assert all(isinstance(each, cupy.ndarray) and each.dtype == dtype for each in results)
+        results = [each.get().tolist() for each in results]
+    expected = np.maximum(x @ w.T + bias, 0), x @ x.mT, w.T + 1
+    assert results == [each.tolist() for each in expected]

@@ -1,0 +1,33 @@
+"""Test inputs, and the device that tests can plan for without having it."""
+
+import torch
+
+from compiler.frontend.fuse import trace
+from compiler.heuristics.problem import Problem, Target
+from compiler.passes.concretize import concretize
+from compiler.passes.segment import segment
+from compiler.runtime.arguments import describe_call
+
+H100 = Target("NVIDIA H100 80GB HBM3", "sm_90a", 132, 50 * 2**20)
+
+
+def randn(*shape, dtype=torch.float32, device="cpu"):
+    generator = torch.Generator().manual_seed(sum(shape) + len(shape))
+    return torch.randn(shape, generator=generator).to(dtype).to(device)
+
+
+def laid_out(shape, order, padding=0, offset=0, step=1, dtype=torch.float32, device="cpu"):
+    """Small whole numbers, with axes in `order` (outermost first) and gaps between the rows."""
+    strides, stride = [0] * len(shape), step
+    for axis in reversed(order):
+        strides[axis] = stride
+        stride = stride * max(shape[axis], 1) + padding
+    generator = torch.Generator().manual_seed(stride + offset)
+    memory = torch.randint(-9, 10, (stride + offset,), generator=generator)
+    return memory.to(dtype).to(device).as_strided(shape, strides, offset)
+
+
+def problem_for(function, *arguments, target=H100):
+    described = describe_call(arguments).arguments
+    (only,) = segment(concretize(trace(function, described).fusion, described))
+    return Problem(only.fusion, target)
