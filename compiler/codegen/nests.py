@@ -72,7 +72,7 @@ class NestWriter:
     def _tile(self, stage: Stage) -> None:
         """The trailing unrolled loops, with a copy free of guards for the threads that need none.
 
-        Given a guard around each load, the compiler tends to wait for one before it starts the next.
+        With a guard on each load, the compiler tends to wait for one before it starts the next.
         """
         writer, tile = self.writer, stage.loops[stage.tile_start :]
         whole, partial = split_guards(list(stage.guards), tile)
