@@ -1,0 +1,35 @@
+# `make demo` and `make test` each set up all that they need, in .venv.
+PYTHON ?= python3
+TORCH ?= torch==2.13.0
+BIN := .venv/bin
+
+# The major version of CUDA that the driver supports, or nothing without a GPU.
+DRIVER := $(shell nvidia-smi 2>/dev/null | sed -n 's/.*CUDA Version: *\([0-9]*\).*/\1/p')
+CUDA := $(if $(DRIVER),$(if $(filter 12,$(DRIVER)),cuda12,cuda13))
+
+.PHONY: demo test lint
+
+demo: .venv/base
+	$(BIN)/autotune run demo --trials 12
+	$(BIN)/autotune explain demo_bias_gelu
+
+test: .venv/dev
+	$(BIN)/pytest --numprocesses auto --maxprocesses 8 --benchmark-disable
+
+lint: .venv/dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+$(BIN)/pip:
+	$(PYTHON) -m venv .venv
+
+.venv/base: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --quiet --editable ".$(if $(CUDA),[$(CUDA)])"
+	touch $@
+
+.venv/dev: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --quiet $(TORCH)
+	$(BIN)/pip install --quiet --editable ".[dev,$(or $(CUDA),compilers)]"
+	touch $@ .venv/base
