@@ -1,4 +1,4 @@
-"""Times calls on the device: replays of a CUDA graph on a GPU, and the clock on the host."""
+"""Times calls on the device: with events on a GPU, leaving out host time, or else by the clock."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from compiler.runtime.libraries import Array, Library, PyTorch
 Timer: TypeAlias = Callable[[], float]  # takes one sample: microseconds per call
 Name = TypeVar("Name")
 
-_CALLS_PER_GRAPH = 12
+_CALLS_PER_SAMPLE = 12
 _HOST_SAMPLE_SECONDS = 2e-3
 
 
@@ -26,14 +26,14 @@ def device_timer(
     """Successive calls take successive sets of arguments, and write to different outputs."""
     if library.gpu is None:
         return _clock_timer(function, rotation[0])
-    calls = list(rotation) * math.ceil(_CALLS_PER_GRAPH / len(rotation))
-    graph = _TorchGraph if isinstance(library, PyTorch) else _CuPyGraph
+    calls = list(rotation) * math.ceil(_CALLS_PER_SAMPLE / len(rotation))
+    kind = _TorchGraph if isinstance(library, PyTorch) else _CuPyQueue
 
     def run_all() -> object:
         return collections.deque(itertools.starmap(function, calls), maxlen=len(rotation))
 
-    captured = graph(library, run_all)
-    return lambda: captured.milliseconds() * 1e3 / len(calls)
+    sampler = kind(library, run_all)
+    return lambda: sampler.milliseconds() * 1e3 / len(calls)
 
 
 def interleave(timers: Mapping[Name, Timer], rounds: int, seed: int = 0) -> dict[Name, list[float]]:
@@ -93,11 +93,12 @@ def _clock_timer(function: Callable[..., Array], arguments: Sequence[Array]) -> 
     return sample
 
 
-# Each sample replays twice and times the second, so that the first hides the cost of launching.
-# A graph holds only addresses, so these keep `run_all`, with its inputs, and its last outputs.
-
-
 class _TorchGraph:
+    """Each sample replays twice and times the second, so that the first hides the launch.
+
+    A graph holds only addresses, so this keeps `run_all`, with its inputs, and its last outputs.
+    """
+
     def __init__(self, library: Library, run_all: Callable[[], object]) -> None:
         cuda = self._cuda = library.module.cuda
         self._graph, self._stream = cuda.CUDAGraph(), cuda.Stream(library.gpu)
@@ -121,25 +122,31 @@ class _TorchGraph:
         return float(events[0].elapsed_time(events[1]))
 
 
-class _CuPyGraph:
+_WAIT = """extern "C" __global__ void wait(long long cycles) {
+  for (const long long start = clock64(); clock64() - start < cycles;) {}
+}"""
+_CYCLES_PER_SECOND = 3e9  # more than any GPU's clock
+
+
+class _CuPyQueue:
+    """CuPy cannot capture cuBLAS in a graph, so the GPU is kept busy while the calls queue up."""
+
     def __init__(self, library: Library, run_all: Callable[[], object]) -> None:
-        cuda = self._cuda = library.module.cuda
-        self._device = cuda.Device(library.gpu)
-        synchronize(library)
-        with self._device, cuda.Stream(non_blocking=True) as self._stream:
+        self._cuda, self._run_all = library.module.cuda, run_all
+        self._device = self._cuda.Device(library.gpu)
+        self._wait = library.module.RawKernel(_WAIT, "wait")
+        with self._device:
             run_all()
-            synchronize(library)
-            self._stream.begin_capture()
-            try:
-                self._alive = run_all, run_all()
-            finally:
-                self._graph = self._stream.end_capture()
+            start = time.perf_counter()
+            run_all()
+            self._cycles = int(3 * (time.perf_counter() - start) * _CYCLES_PER_SECOND)
 
     def milliseconds(self) -> float:
-        with self._device, self._stream:
+        with self._device:
             events = [self._cuda.Event() for _ in range(2)]
+            self._wait((1,), (1,), (self._cycles,))
             for event in events:
-                self._graph.launch(self._stream)
+                self._run_all()
                 event.record()
         events[1].synchronize()
         return float(self._cuda.get_elapsed_time(*events))

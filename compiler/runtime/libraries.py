@@ -164,7 +164,9 @@ class CuPy(NumPy):
 
     def product(self, a: Array, b: Array, bias: Array | None, out: Array) -> None:
         with self.module.cuda.Device(self.gpu):
-            out[...] = a @ b if bias is None else a @ b + bias
+            self.module.matmul(a, b, out=out)
+            if bias is not None:
+                out += bias
 
 
 class PyTorch(Library):
