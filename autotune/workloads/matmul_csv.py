@@ -19,6 +19,7 @@ MAX_FILE_BYTES = 2**20
 MAX_SIZE = 2**31 - 1
 
 _COLUMNS = ("m", "n", "k", "layout", "batch", "dtype")
+_COMMENT = re.compile(r"#(?!(N/A|[A-Z/0]+[!?])$)")  # a spreadsheet's #REF! is no comment
 _DTYPES = {
     **dict.fromkeys(("bfloat16", "bf16"), DataType.BFloat16),
     **dict.fromkeys(("float16", "fp16", "f16", "half"), DataType.Half),
@@ -67,7 +68,7 @@ def _rows(path: Path) -> Iterator[tuple[int, dict[str, str]]]:
                 header = names
                 if twice := [name for name in _COLUMNS if header.count(name) > 1]:
                     raise UsageError(f"{path}, line {line}: two columns are named {twice[0]}")
-            elif header and any(cells) and not cells[0].startswith("#"):
+            elif header and any(cells) and not _COMMENT.match(cells[0]):
                 if any(cells[len(header) :]):
                     raise UsageError(
                         f"{path}, line {line}: {len(cells)} cells under {len(header)} columns: "

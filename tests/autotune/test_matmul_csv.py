@@ -42,6 +42,7 @@ def test_files_are_read_as_people_save_them(tmp_path, content):
         ("M,N,K\n", "no problems"),
         ("M,N,K\n8,8,8\n8,x,8\n", "line 3: N is 'x'"),
         ("M,N,K\n8,8\n", "line 2: K is empty"),
+        ("M,N,K\n# a comment\n#REF!,8,8\n", "line 3: M is '#REF!'"),
         ("M,N,K\n0,8,8\n", "from 1 to"),
         ("M,N,K\n8.5,8,8\n", "whole number"),
         ("M,N,K\n4,096,8,8\n", "4 cells under 3 columns"),
