@@ -25,6 +25,8 @@ from compiler.passes.concretize import ArraySpec
 Array: TypeAlias = Any  # of NumPy, CuPy or PyTorch, which share no type and need not be installed
 Allocator: TypeAlias = Callable[[ArraySpec], Callable[[], Array]]
 
+_import = functools.cache(importlib.import_module)
+
 
 def as_dtype(dtype: object) -> DataType:
     """Our name for a NumPy or PyTorch element type."""
@@ -50,7 +52,7 @@ class Library(ABC):
 
     @property
     def module(self) -> ModuleType:
-        return importlib.import_module(self.name)
+        return _import(self.name)
 
     @classmethod
     @abstractmethod
@@ -164,7 +166,13 @@ class CuPy(NumPy):
 
     def product(self, a: Array, b: Array, bias: Array | None, out: Array) -> None:
         with self.module.cuda.Device(self.gpu):
-            self.module.matmul(a, b, out=out)
+            if a.ndim > 2 and b.ndim == 2:
+                rows = math.prod(out.shape[:-1])
+                a, out = a.reshape(rows, len(b)), out.reshape(rows, b.shape[1])
+            if max(a.ndim, b.ndim) > 2 and out.dtype == DataType.BFloat16.numpy:
+                out[...] = a.astype(np.float32) @ b.astype(np.float32)  # CuPy cannot batch these
+            else:
+                self.module.matmul(a, b, out=out)
             if bias is not None:
                 out += bias
 
@@ -201,9 +209,15 @@ class PyTorch(Library):
     def allocator(self, spec: ArraySpec) -> Callable[[], Array]:
         torch = self.module
         dtype = getattr(torch, spec.dtype.value)
-        return functools.partial(
-            torch.empty_strided, spec.shape, spec.strides, dtype=dtype, device=self.device
+        shape, strides, gpu = tuple(map(int, spec.shape)), tuple(map(int, spec.strides)), self.gpu
+        anywhere = functools.partial(
+            torch.empty_strided, shape, strides, dtype=dtype, device=self.device
         )
+        if gpu is None:
+            return anywhere
+        # What Inductor uses, at half the cost. It allocates on whichever GPU is current.
+        here, current = torch._C._dynamo.guards._empty_strided_cuda, torch._C._cuda_getDevice
+        return lambda: here(shape, strides, dtype) if current() == gpu else anywhere()
 
     def strides(self, array: Array) -> tuple[int, ...]:
         return tuple(array.stride())
@@ -215,15 +229,15 @@ class PyTorch(Library):
         torch = self.module
         if self.gpu is not None and not out.is_floating_point():
             raise DTypeError(f"PyTorch cannot multiply {out.dtype} matrices on a GPU: cast them")
-        # With `out=`, autocast leaves the dtype alone. No fusion records gradients.
-        with torch.no_grad():
-            if bias is not None:
-                rows = math.prod(out.shape[:-1])
-                torch.addmm(bias, a.reshape(rows, len(b)), b, out=out.view(rows, len(bias)))
-            elif a.ndim == 1 and b.ndim == 2:  # for this, `matmul` would resize `out`
-                torch.mv(b.T, a, out=out)
-            else:
-                torch.matmul(a, b, out=out)
+        # No fusion records gradients. With `out=`, autocast leaves the dtype alone.
+        a, b = a.detach() if a.requires_grad else a, b.detach() if b.requires_grad else b
+        if bias is not None:
+            rows = math.prod(out.shape[:-1])
+            torch.addmm(bias.detach(), a.reshape(rows, len(b)), b, out=out.view(rows, len(bias)))
+        elif a.ndim == 1 and b.ndim == 2:  # for this, `matmul` would resize `out`
+            torch.mv(b.T, a, out=out)
+        else:
+            torch.matmul(a, b, out=out)
 
 
 LIBRARIES: dict[str, type[Library]] = {each.name: each for each in (NumPy, CuPy, PyTorch)}

@@ -70,3 +70,15 @@ def test_cupy_arrays_in_and_out(cupy, dtype):
         results = [each.get().tolist() for each in results]
     expected = np.maximum(x @ w.T + bias, 0), x @ x.mT, w.T + 1
     assert results == [each.tolist() for each in expected]
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float16, ml_dtypes.bfloat16])
+@pytest.mark.parametrize("k", [0, 6])
+def test_cupy_multiplies_all_of_numpys_shapes(cupy, dtype, k):
+    rng, matmul = np.random.default_rng(0), fuse(lambda a, b: a @ b)
+    for left in [(k,), (4, k), (1, k), (3, 4, k), (2, 1, 4, k)]:
+        for right in [(k,), (k, 5), (k, 1), (3, k, 5)]:
+            a, b = rng.integers(-3, 4, left), rng.integers(-3, 4, right)
+            result = matmul(cupy.asarray(a.astype(dtype)), cupy.asarray(b.astype(dtype)))
+            assert result.dtype == dtype
+            assert result.get().tolist() == (a @ b).tolist()
