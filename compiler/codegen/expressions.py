@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from compiler.ir.dtypes import DataType, Number
-from compiler.ir.graph import Operation
+from compiler.ir.graph import Operation, Scalar
 from compiler.ir.operations import VIEWS
 from compiler.ir.pointwise import POINTWISE
 
@@ -19,6 +19,9 @@ def expression(operation: Operation, operands: Sequence[str]) -> str:
         return operands[0]
     if operation.name == "cast":
         return convert(operands[0], source, operation.output.dtype)
+    divides = operation.name in ("div", "truediv") and source is DataType.Float
+    if divides and isinstance(operation.inputs[1], Scalar):
+        return f"ft::divide_by_scalar({', '.join(operands)})"
     row = POINTWISE[operation.name]
     template = row.cuda if source.is_floating else row.cuda_integer or row.cuda
     return template.format(**dict(zip("abc", operands, strict=False)))

@@ -176,6 +176,20 @@ def test_fast_activations_are_as_accurate_as_float32_allows(device):
         assert ((result.cpu() - expected).abs() <= 3e-7 * x.abs().clamp(min=1)).all()
 
 
+def test_division_by_a_scalar_rounds_as_true_division_does(device):
+    rng, divide = np.random.default_rng(0), fuse(lambda x, b: x / b)
+    any_bits = rng.integers(2**32, size=100_000, dtype=np.uint32).view(np.float32)
+    x = np.concatenate([any_bits, np.arange(1000), [-0.0, np.inf, -np.inf]], dtype=np.float32)
+    for b in [3, 49, -0.1, 2**0.5, 2 - 2**-23, 1e-44, 1e-29, 3e38, 0, -0.0, np.inf, np.nan]:
+        with np.errstate(all="ignore"):
+            expected = x / np.float32(b)
+        result = divide(torch.from_numpy(x).to(device), float(b)).cpu().numpy()
+        is_tiny = [(0 < abs(each)) & (abs(each) < 1e-30) for each in (x, expected)]
+        exact = ~(is_tiny[0] | is_tiny[1] | np.isnan(expected))
+        np.testing.assert_array_equal(result[exact].view(np.int32), expected[exact].view(np.int32))
+        np.testing.assert_allclose(result, expected, rtol=2**-22, atol=2**-149)
+
+
 def test_integer_division_never_kills_the_process(device):
     least = -(2**31)
     a = torch.tensor([7, -7, least], dtype=torch.int32, device=device)

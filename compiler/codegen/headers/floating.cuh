@@ -16,6 +16,16 @@ template <class T> __device__ T floor_divide(T a, T b) {
   return floor(times) + (times - floor(times) > T(0.5));
 }
 
+// a / b in half the instructions and without a branch, when all elements share b and so 1 / b. One
+// Newton step gives the rounding of true division, but for the last bit near underflow and overflow.
+__device__ __forceinline__ float divide_by_scalar(float a, float b) {
+  const float scale = fabs(b) > 1e30f ? 0x1p-64f : fabs(b) < 1e-30f ? 0x1p64f : 1.0f;  // keeps 1 / b normal
+  a *= scale, b *= scale;
+  const float inverse = 1 / b, rough = a * inverse;
+  const float refined = fmaf(fmaf(-rough, b, a), inverse, rough);
+  return fabs(refined) > 0 ? refined : rough;  // the step loses an infinity, and the sign of a zero
+}
+
 // With a constant exponent, only one of these lines is compiled.
 template <class T> __device__ __forceinline__ T power(T a, T b) {
   if (b == 2) return a * a;
