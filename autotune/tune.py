@@ -9,7 +9,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 
 from optuna.storages import BaseStorage
 
@@ -25,8 +25,9 @@ from compiler.errors import BuildError, ScheduleError, ToolchainError
 from compiler.heuristics import tuned
 from compiler.heuristics.choose import SCHEDULERS, accepting
 from compiler.heuristics.scheduler import Implementation, Scheduler
-from compiler.heuristics.space import Params
+from compiler.heuristics.space import Params, format_params
 from compiler.matmul_cutlass.gemm import Gemm
+from compiler.runtime.cache import Recipe
 
 _BATCH = 8  # candidates proposed and built together; fixed, so that a seed means one search
 _FINALISTS = 3
@@ -66,6 +67,7 @@ class Tuning:
             each.NAME: Search(job.problem, each, settings.seed, settings.storage)
             for each in accepting(job.problem)
         }
+        self._announced: dict[str, Recipe] = {}  # several candidates wait for one build
         self._trials: list[Trial] = []
         for trial in records.trials(job.problem):
             if self._is_current(trial):
@@ -150,7 +152,9 @@ class Tuning:
             if isinstance(implementation, Gemm) and not recipe.cached():
                 if deadline - time.monotonic() < _CUTLASS_BUILD_SECONDS:
                     raise ToolchainError("the time limit leaves no minute for a CUTLASS build")
-                say(f"building a CUTLASS kernel, which takes about a minute: {implementation.tile}")
+                if self._announced.setdefault(recipe.file_name, recipe) is recipe:
+                    tile = format_params(asdict(implementation.tile))
+                    say(f"building a CUTLASS kernel, which takes about a minute: {tile}")
             recipe.fetch()
         return implementation
 
