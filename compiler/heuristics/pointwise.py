@@ -29,6 +29,8 @@ _KNOBS = (
     Knob("block", (64, 128, 256, 512, 1024)),
     Knob("grid", ("flat", "rows")),
 )
+# On 16-bit data these take about as long as the memory does, so a thread's set-up begins to show.
+_LONG_OPS = ("acosh", "asinh", "atanh", "erf", "expm1", "log", "log10", "log1p", "log2")
 
 
 def why_declined(problem: Problem) -> str | None:
@@ -57,7 +59,10 @@ def space(problem: Problem) -> Space:
 
 
 def default(problem: Problem) -> Params:
-    return {"vector": _full_vector(problem.fusion), "unroll": 1, "block": 128, "grid": "flat"}
+    vector = _full_vector(problem.fusion)
+    if vector == 8 and any(op.name in _LONG_OPS for op in problem.fusion.operations()):
+        vector = 16
+    return {"vector": vector, "unroll": 1, "block": 128, "grid": "flat"}
 
 
 def schedule(problem: Problem, params: Params) -> Kernel:
