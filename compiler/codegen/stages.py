@@ -74,8 +74,8 @@ class Stage:
 
     @property
     def tile_start(self) -> int:
-        """Where the trailing unrolled and vectorized loops begin."""
-        return _tile_start([loop.parallel for loop in self.loops])
+        """Where its own trailing unrolled and vectorized loops begin."""
+        return max(_tile_start([loop.parallel for loop in self.loops]), self.borrowed)
 
 
 @dataclass(frozen=True)

@@ -58,6 +58,19 @@ def test_a_transpose_staged_in_shared_memory(shape, device):
     assert "__shared__ float T1_buffer[1024];" in fd.manual_explain([x]).segments[0].source
 
 
+def test_a_tensor_inlined_into_its_readers_unrolled_loop(device):
+    with FusionDefinition() as fd:
+        staged = fd.ops.neg(fd.define_tensor([16, 7], contiguity=True))
+        fd.add_output(out := fd.ops.add(fd.ops.permute(staged, [1, 0]), 1.0))
+        staged.set_memory_type(MemoryType.shared)
+        fd.sched.inline_most()
+        fd.sched.transform_like(staged)
+        staged.axis(1).parallelize(P.block_x)
+        out.axis(0).parallelize(P.unroll)
+    x = randn(16, 7, device=device)
+    torch.testing.assert_close(fd.manual_execute([x])[0], 1 - x.T)
+
+
 def test_registers_cannot_pass_a_value_between_threads():
     with pytest.raises(FusionError, match=r"T1 is computed by one thread .* shared memory"):
         transpose_through(MemoryType.local).manual_execute([randn(64, 64)])
