@@ -13,7 +13,7 @@ from typing import Annotated
 import typer
 
 from autotune import display, placement
-from autotune.bench import Peer
+from autotune.bench import Comparison, Peer
 from autotune.bench import bench as bench_workload
 from autotune.doctor import examine
 from autotune.errors import RunError, UsageError
@@ -117,7 +117,7 @@ def bench(
     """Time fusetune beside eager PyTorch, Inductor and the hardware's limit."""
     from autotune.records import Records
 
-    deadline, rows = _deadline(time_limit), []
+    deadline, rows, failures = _deadline(time_limit), [], []
     workloads = _workloads(context, words, device, time_limit)
     for number, workload in enumerate(workloads):
         if number and time.monotonic() > deadline:
@@ -128,12 +128,22 @@ def bench(
         display.say(
             f"[{number + 1}/{len(workloads)}] {workload.name} on {where.device.target.name}"
         )
-        with contextlib.redirect_stdout(sys.stderr):  # Inductor reports on its own tuning
-            rows.append(bench_workload(workload, where, peer or list(Peer), seed))
-        records.update_table("bench", "workload", asdict(rows[-1]))
+        try:
+            with contextlib.redirect_stdout(sys.stderr):  # Inductor reports on its own tuning
+                rows.append(bench_workload(workload, where, peer or list(Peer), seed))
+        except RunError as error:
+            failures.append(str(error))
+        else:
+            records.update_table("bench", "workload", asdict(rows[-1]))
     if as_json:
         display.print_json([asdict(row) for row in rows])
-        return
+    elif rows:
+        _print_comparisons(rows)
+    if failures:
+        raise RunError("\n".join(failures))
+
+
+def _print_comparisons(rows: list[Comparison]) -> None:
     columns = {
         "workload": "workload",
         "MB": "megabytes",

@@ -33,6 +33,8 @@ def run(
     deadline: float,
 ) -> Outcome:
     jobs = _distinct_jobs(workloads, kind)
+    if not jobs:
+        display.say("there is nothing to tune: these fusions make only views and empty arrays")
     records_for = functools.cache(functools.partial(Records, results))
     outcome = Outcome()
     with Worker() as worker, display.progress() as progress:

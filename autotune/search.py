@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 import math
 import re
+import time
 
 import optuna
 from optuna.distributions import BaseDistribution, CategoricalDistribution, IntDistribution
@@ -21,6 +23,9 @@ optuna.logging.set_verbosity(optuna.logging.WARNING)
 
 
 def open_storage(url: str) -> BaseStorage:
+    with contextlib.suppress(Exception):
+        return optuna.storages.RDBStorage(url)
+    time.sleep(1)  # another run may be creating the same database's tables
     try:
         return optuna.storages.RDBStorage(url)
     except Exception as error:  # SQLAlchemy and each database driver have errors of their own

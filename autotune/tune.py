@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import os
 import statistics
@@ -70,7 +71,7 @@ class Tuning:
         self._announced: dict[str, Recipe] = {}  # several candidates wait for one build
         self._trials: list[Trial] = []
         for trial in records.trials(job.problem):
-            if self._is_current(trial):
+            if self._is_new(trial, self._trials):
                 self._remember(trial)
         worker.turn_to(job, placement.library, settings.seed)
 
@@ -122,12 +123,13 @@ class Tuning:
         )
 
     def _finalists(self, deadline: float) -> list[tuple[Trial, Implementation]]:
-        """The default, the fastest few, and the fastest of each scheduler."""
+        """The default, the fastest few, the fastest of each scheduler, and any earlier winner."""
         ranked = sorted((t for t in self._trials if t.time_us), key=lambda t: t.time_us or 0)
         leaders = {trial.scheduler: trial for trial in reversed(ranked)}.values()
         chosen = [
             t for t in ranked if t in ranked[:_FINALISTS] or t in leaders or self._is_default(t)
         ]
+        chosen += self._earlier_winner(chosen)
         chosen.sort(key=self._is_default, reverse=True)
         with ThreadPoolExecutor() as builders:
             builds = [
@@ -144,6 +146,16 @@ class Tuning:
             first = self._trials[0]
             raise RunError(f"no candidate worked; the first was {first.status}: {first.detail}")
         return finalists
+
+    def _earlier_winner(self, chosen: Sequence[Trial]) -> list[Trial]:
+        """It may come from a longer search, whose records are in another results folder."""
+        with contextlib.suppress(tuned.UnreadableError):
+            if stored := tuned.load(self._problem):
+                trial = Trial(stored.scheduler, stored.scheduler_version, stored.params, OK)
+                failed = [each for each in self._trials if each.status != OK]
+                if self._is_new(trial, [*chosen, *failed]):
+                    return [trial]
+        return []
 
     def _build(self, scheduler: Scheduler, params: Params, deadline: float) -> Implementation:
         implementation = scheduler.schedule(self._problem, params)
@@ -176,17 +188,15 @@ class Tuning:
         self._trials.append(trial)
         self._searches[trial.scheduler].tell(trial.params, trial.time_us)
 
-    def _is_current(self, trial: Trial) -> bool:
-        """Whether a recorded trial is a new point of a scheduler as it is now."""
+    def _is_new(self, trial: Trial, known: Sequence[Trial]) -> bool:
+        """Whether a stored trial is a further point of a scheduler as it is now."""
         if trial.scheduler not in self._searches:
             return False
         scheduler = SCHEDULERS[trial.scheduler]
         return (
             trial.scheduler_version == scheduler.VERSION
             and scheduler.space(self._problem).why_invalid(trial.params) is None
-            and all(
-                (t.scheduler, t.params) != (trial.scheduler, trial.params) for t in self._trials
-            )
+            and all((t.scheduler, t.params) != (trial.scheduler, trial.params) for t in known)
         )
 
     def _is_default(self, trial: Trial) -> bool:

@@ -22,6 +22,8 @@ _TOLERANCES = {
 # NumPy's sin and the device's differ in the last bit, and a comparison after it can turn that into
 # any difference at all. Two kernels for one device have no such excuse.
 _OUTLIERS = 1e-3
+# Likewise where terms as large as the inputs cancel, and leave little but their rounding errors.
+_NOISE_ULPS = 16
 
 
 def poisoning(library: Library) -> Allocator:
@@ -68,7 +70,10 @@ class Checker:
         actual, expected = (self._widen(array, dtype.widened) for array in (actual, expected))
         is_nan, should_be_nan = actual != actual, expected != expected
         # As a ratio, so that an infinite expected value does not make the tolerance infinite.
-        close = abs(actual - expected) / (abs(expected) + scale) <= _TOLERANCES[dtype]
+        error = abs(actual - expected)
+        close = error / (abs(expected) + scale) <= _TOLERANCES[dtype]
+        if self._outliers:
+            close |= error <= _NOISE_ULPS * float(np.finfo(dtype.widened.value).eps)
         right = close | (actual == expected) | (is_nan & should_be_nan)
         return int((~right).sum()), int((is_nan & ~should_be_nan).sum())
 

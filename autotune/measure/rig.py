@@ -41,7 +41,7 @@ class Rig:
     def compare(self, implementations: Sequence[Implementation]) -> list[list[float]]:
         """Samples of each, taken in the same rounds."""
         timers = dict(enumerate(map(self.checked_timer, implementations)))
-        return list(interleave(timers, _CONFIRM_ROUNDS).values())
+        return list(interleave(timers, _CONFIRM_ROUNDS if len(timers) > 1 else 3).values())
 
     def checked_timer(self, implementation: Implementation) -> Timer:
         outputs = self._link(implementation, poisoning(self._library))(*self._rotation[0])

@@ -20,6 +20,7 @@ from typing import BinaryIO
 
 from compiler import counters
 from compiler.ir.graph import Fusion
+from compiler.passes.concretize import ArraySpec
 from compiler.runtime.arguments import Call
 from compiler.runtime.executor import OBSERVERS
 
@@ -40,7 +41,7 @@ class _Recorder:
             self._record.flush()
 
     def observe(self, fusion: Fusion, call: Call) -> None:
-        self.write((fusion, call))
+        self.write((fusion, Call(call.library, tuple(map(_portable, call.arguments)))))
         self._last_news = time.monotonic()
 
     def stop_when_nothing_is_new(self) -> None:
@@ -51,6 +52,13 @@ class _Recorder:
             if self._last_news is not None and time.monotonic() - self._last_news > patience:
                 with self._lock:
                     os._exit(STOPPED)
+
+
+def _portable(argument: object) -> object:
+    """Without the script's own classes. What only the trace saw is in the graph by now."""
+    if isinstance(argument, int | float):
+        return float(argument) if isinstance(argument, float) else int(argument)
+    return argument if isinstance(argument, ArraySpec) else None
 
 
 def _describe(error: BaseException, script: str) -> str:
@@ -70,6 +78,8 @@ def main(record_path: str, script: str, *arguments: str) -> None:
             runpy.run_path(script, run_name="__main__")
         except Exception as error:
             recorder.write(_describe(error, script))
+        except KeyboardInterrupt:  # the command got it too
+            sys.exit(130)
 
 
 if __name__ == "__main__":

@@ -21,6 +21,8 @@ def resolve(
     for word in words:  # all of them first, since a script may run for a long time
         if word not in built_in:
             _check_file(word, list(built_in))
+    if script_arguments and not any(Path(word).suffix.lower() == ".py" for word in words):
+        raise UsageError("what follows `--` is for a script, and no script was named")
     workloads = []
     for word in words:
         if word in built_in:

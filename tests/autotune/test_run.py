@@ -50,6 +50,28 @@ def test_recorded_trials_count_and_no_point_is_measured_twice(autotune, script):
     assert len(pd.read_csv("results/host/winners.csv")) == 1
 
 
+def test_a_script_with_its_own_classes_and_terms_that_cancel(autotune, tmp_path):
+    (tmp_path / "own.py").write_text(
+        "import enum, numpy\n"
+        "from compiler import fuse, ops\n"
+        "zero = fuse(lambda x, mode: ops.sin(x) ** 2 + ops.cos(x) ** 2 - mode.value)\n"
+        "zero(numpy.ones(4096, 'f4'), enum.Enum('Mode', 'ONE').ONE)\n"
+    )
+    assert autotune("run", "own.py", "--trials", 2)[0] == 0
+    assert list(trials_in().status) == ["ok", "ok"]
+
+
+def test_a_shorter_run_elsewhere_keeps_a_faster_earlier_winner(autotune, script, monkeypatch):
+    def compare(self, implementations):
+        return [[2.0 if each.block[0] == 128 else 1.0] * 4 for each in implementations]
+
+    monkeypatch.setattr(worker.Worker, "compare", compare)
+    first = autotune("run", script, "--trials", 6, "--json", "--", 8)[1]
+    second = autotune("run", script, "--trials", 1, "--results", "other", "--json", "--", 8)[1]
+    assert first["winners"][0]["params"]["block"] != 128
+    assert second["winners"][0]["params"] == first["winners"][0]["params"]
+
+
 def test_trials_of_an_older_scheduler_do_not_count(autotune, script, monkeypatch):
     autotune("run", script, "--trials", 2, "--", 8)
     monkeypatch.setattr(pointwise, "VERSION", pointwise.VERSION + 1)
