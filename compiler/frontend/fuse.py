@@ -61,7 +61,7 @@ def fuse(function: Callable[..., object]) -> Fused:
     """Compile a function that is written with operators and `ops`.
 
     An int or float argument is a run-time value, so changing it compiles nothing. A bool, a string,
-    None, a `DataType` or a tuple is seen by the trace, which may branch on it.
+    None, an enum, a dtype or a tuple is seen by the trace, which may branch on it.
     """
     if not callable(function):
         raise TypeError(f"fuse takes a function, not a {type(function).__name__}")
@@ -95,14 +95,14 @@ def _stand_in(argument: object) -> tuple[Value, object]:
     if isinstance(argument, ArraySpec):
         kinds = [AxisKind.BROADCAST if size == 1 else AxisKind.ITERATION for size in argument.shape]
         value = Tensor(argument.dtype, tuple(map(IterDomain, argument.shape, kinds)))
-    elif isinstance(argument, int | float) and not isinstance(argument, bool):
+    elif isinstance(argument, int | float) and not isinstance(argument, bool | enum.Enum):
         value = Scalar(DataType.of_number(argument))
     elif _is_static(argument):
         return Scalar(DataType.Bool), argument  # an input that nothing reads
     else:
         raise InputError(
             f"a fused function cannot take this {type(argument).__name__}: pass each array as an "
-            "argument of its own, beside numbers, bools, strings, None and tuples of those"
+            "argument of its own, beside numbers, bools, strings, dtypes, None and tuples of those"
         )
     return value, Traced(Operand.of(value))
 
@@ -110,7 +110,8 @@ def _stand_in(argument: object) -> tuple[Value, object]:
 def _is_static(argument: object) -> bool:
     if isinstance(argument, tuple | list):
         return all(map(_is_static, argument))
-    return argument is None or isinstance(argument, int | float | str | enum.Enum | _Keywords)
+    is_plain = isinstance(argument, int | float | str | enum.Enum | _Keywords | None)
+    return is_plain or DataType.named(argument) is not None
 
 
 def _collect_outputs(result: object, outputs: list[Tensor]) -> Finish:

@@ -13,7 +13,7 @@ from compiler.errors import DTypeError, ProgramError, ShapeError
 from compiler.frontend.promotion import operand_type, promote
 from compiler.ir import operations
 from compiler.ir.domain import positions
-from compiler.ir.dtypes import DataType, Number
+from compiler.ir.dtypes import Category, DataType, Number
 from compiler.ir.graph import Scalar, Tensor, Value
 from compiler.ir.pointwise import POINTWISE, PointwiseOp, Typing
 from compiler.runtime.libraries import as_dtype
@@ -161,7 +161,9 @@ class Operators(ABC, Generic[Handle]):
         default_float = DataType.Float if has_tensor else DataType.Double
         dtype = operand_type(row, self._promote(operands, has_tensor), default_float)
         is_predicate = row.typing is Typing.PREDICATE
-        values = [_converted(operand, dtype, round_scalar=is_predicate) for operand in operands]
+        if row.name in ("minimum", "maximum", "where"):
+            _refuse_wrapping(row.name, operands, dtype)
+        values = [self._converted(operand, dtype, is_predicate) for operand in operands]
         result_type = DataType.Bool if is_predicate else dtype.widened
         result = operations.apply(row.name, conditions + values, result_type)
         if is_predicate or not dtype.is_narrow:
@@ -180,12 +182,21 @@ class Operators(ABC, Generic[Handle]):
                 (ranked if value.rank else zero_d).append(dtype)
         return promote(ranked, zero_d, scalars)
 
+    def _converted(self, operand: Operand, dtype: DataType, is_compared: bool) -> Value:
+        """An operand as a `dtype`, held in the type that arithmetic on `dtype` is done in."""
+        value = operand.value
+        # `half * 0.1` multiplies by the float32 0.1, but `half == 0.1` compares two halves.
+        is_exact = operand.dtype is dtype or operand.dtype.itemsize == 1
+        is_single = not isinstance(value, Tensor) or value.rank == 0
+        if dtype.is_narrow and (is_compared or not (is_exact or is_single)):
+            value = operations.cast(value, dtype)
+        return operations.cast(value, dtype.widened)
 
-def _converted(operand: Operand, dtype: DataType, round_scalar: bool) -> Value:
-    """An operand as a `dtype`, held in the type that arithmetic on `dtype` is done in."""
-    value = operand.value
-    # `half * 0.1` multiplies by the float32 0.1, but `half == 0.1` compares with the half 0.1.
-    is_exact = operand.dtype is dtype or operand.dtype.itemsize == 1
-    if dtype.is_narrow and not is_exact and (isinstance(value, Tensor) or round_scalar):
-        value = operations.cast(value, dtype)
-    return operations.cast(value, dtype.widened)
+
+def _refuse_wrapping(name: str, operands: Sequence[Operand], dtype: DataType) -> None:
+    if dtype.category is not Category.INTEGER:
+        return
+    limits = np.iinfo(dtype.value)
+    for value in (operand.value for operand in operands):
+        if isinstance(value, Scalar) and not limits.min <= (value.constant or 0) <= limits.max:
+            raise DTypeError(f"{name} got {value.constant}, which does not fit in {dtype.value}")

@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NoReturn
 
 from compiler.errors import InputError, ProgramError, ShapeError
 from compiler.frontend.operators import Operand, Operators, number_operand
+from compiler.ir import operations
 from compiler.ir.dtypes import DataType, Number
-from compiler.ir.graph import Tensor, Value
+from compiler.ir.graph import Scalar, Tensor, Value, operations_for
+from compiler.ir.pointwise import POINTWISE, PointwiseOp
+
+_ARITHMETIC = ("add", "sub", "mul", "neg", "pow", "floor_divide", "remainder")
 
 
 def _unary(name: str) -> Callable[[Traced], Traced]:
@@ -23,6 +27,24 @@ def _both_ways(name: str) -> tuple[Callable[[Traced, object], Traced], ...]:
     return _binary(name), lambda self, other: getattr(ops, name)(other, self)
 
 
+def _in_place(name: str) -> Callable[[Traced, object], Traced]:
+    def method(self: Traced, other: object) -> Traced:
+        result: Traced = getattr(ops, name)(self, other)
+        value = self._operand.value
+        if not isinstance(value, Tensor):
+            return result
+        if value.definition is None or self._shares_memory:
+            raise ProgramError(
+                "an argument or a view cannot be changed in place: write `x = x + y` for `x += y`"
+            )
+        if result.shape != self.shape or result.dtype.category > self.dtype.category:
+            raise ProgramError(f"{name} in place cannot store a {result} in a {self}")
+        self._operand = (result if result.dtype is self.dtype else result.to(self.dtype))._operand
+        return self
+
+    return method
+
+
 class Traced:
     """An array or a run-time number, while its function is being traced."""
 
@@ -30,6 +52,7 @@ class Traced:
 
     def __init__(self, operand: Operand) -> None:
         self._operand = operand
+        self._shares_memory = False  # in eager PyTorch, with a view
 
     def __repr__(self) -> str:
         return f"Traced({self.dtype.value}, shape={self.shape})"
@@ -95,6 +118,15 @@ class Traced:
     __xor__, __rxor__ = _both_ways("bitwise_xor")
     __lshift__, __rlshift__ = _both_ways("bitwise_left_shift")
     __rshift__, __rrshift__ = _both_ways("bitwise_right_shift")
+    __iadd__, __isub__, __imul__ = _in_place("add"), _in_place("sub"), _in_place("mul")
+    __itruediv__, __ifloordiv__ = _in_place("truediv"), _in_place("floor_divide")
+    __imod__, __ipow__, __ixor__ = (
+        _in_place("remainder"),
+        _in_place("pow"),
+        _in_place("bitwise_xor"),
+    )
+    __iand__, __ior__ = _in_place("bitwise_and"), _in_place("bitwise_or")
+    __ilshift__, __irshift__ = _in_place("bitwise_left_shift"), _in_place("bitwise_right_shift")
     __lt__, __le__, __gt__, __ge__ = _binary("lt"), _binary("le"), _binary("gt"), _binary("ge")
     __eq__, __ne__ = _binary("eq"), _binary("ne")  # type: ignore[assignment]
 
@@ -114,6 +146,32 @@ class TorchOperators(Operators[Traced]):
     def div(self, a: Traced | Number, b: Traced | Number) -> Traced:
         return self.truediv(a, b)
 
+    def pow(self, a: Traced | Number, b: Traced | Number) -> Traced:
+        if isinstance(b, float) and abs(b) == 0.5:  # these differ from `pow` at -0.0 and -inf
+            return self.sqrt(a) if b > 0 else self.rsqrt(a)
+        return self._pointwise(POINTWISE["pow"], a, b)
+
+    def _view(self, name: str, arg: Traced, dims: Sequence[int]) -> Traced:
+        view = super()._view(name, arg, dims)
+        arg._shares_memory = view._shares_memory = True
+        return view
+
+    def _pointwise(self, row: PointwiseOp, *arguments: object) -> Traced:
+        operands = list(map(self._operand, arguments))
+        if row.name in _ARITHMETIC and not any(isinstance(o.value, Tensor) for o in operands):
+            arguments = tuple(  # in Python, True + True is 2
+                self.cast(Traced(each), DataType.Int)
+                if each.dtype is DataType.Bool
+                else Traced(each)
+                for each in operands
+            )
+        return super()._pointwise(row, *arguments)
+
+    def _converted(self, operand: Operand, dtype: DataType, is_compared: bool) -> Value:
+        if dtype.is_floating and _is_integer_power(operand.value):
+            operand = Operand.of(_in_floats(operand.value))
+        return super()._converted(operand, dtype, is_compared)
+
     def _operand(self, argument: object) -> Operand:
         if isinstance(argument, Traced):
             return argument._operand
@@ -129,6 +187,25 @@ class TorchOperators(Operators[Traced]):
 
     def _narrow_result(self, value: Value, dtype: DataType, keeps_type: bool) -> Operand:
         return Operand(value, dtype)  # rounded only when it is stored, multiplied or cast
+
+
+def _is_integer_power(value: Value) -> bool:
+    """Whether this is arithmetic on int arguments with a `**`, which int64 may not hold."""
+    return (
+        isinstance(value, Scalar)
+        and value.dtype is DataType.Int
+        and value.definition is not None
+        and value.definition.name in _ARITHMETIC
+        and any(op.name == "pow" for op in operations_for([value]))
+    )
+
+
+def _in_floats(value: Value) -> Value:
+    """The same arithmetic in float64, where 2 ** -n is a fraction, as it is in Python."""
+    if value.definition is None or not _is_integer_power(value):
+        return operations.cast(value, DataType.Double)
+    operands = [_in_floats(operand) for operand in value.definition.inputs]
+    return operations.apply(value.definition.name, operands, DataType.Double)
 
 
 ops = TorchOperators()

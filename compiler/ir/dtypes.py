@@ -35,6 +35,21 @@ class DataType(enum.Enum):
     Float = "float32"
     Double = "float64"
 
+    def __eq__(self, other: object) -> bool:
+        """It equals the libraries' own names, so that a trace can ask `x.dtype == torch.half`."""
+        return self is other or (not isinstance(other, DataType) and self is DataType.named(other))
+
+    def __hash__(self) -> int:
+        return hash(self._name_)
+
+    @staticmethod
+    def named(dtype: object) -> DataType | None:
+        """Our name for a NumPy or PyTorch element type, if it is one that we have."""
+        if isinstance(dtype, type) and issubclass(dtype, np.generic):
+            dtype = np.dtype(dtype)
+        name = str(dtype).removeprefix("torch.")
+        return next((each for each in DataType if each is dtype or each.value == name), None)
+
     @property
     def numpy(self) -> np.dtype[np.generic]:
         kind: type[np.generic] = getattr(ml_dtypes if self is DataType.BFloat16 else np, self.value)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
+from enum import Enum
 
 import numpy as np
 
@@ -21,7 +22,7 @@ class _Signatures(dict[type, Callable[[object], Hashable]]):
         signature: Callable[[object], Hashable] = repr  # a flag, which a trace may branch on
         if library := library_of(kind):
             signature = library.signature
-        elif issubclass(kind, (int, float, np.number)) and kind is not bool:
+        elif issubclass(kind, (int, float, np.number)) and not issubclass(kind, (bool, Enum)):
             signature = type
         self[kind] = signature
         return signature

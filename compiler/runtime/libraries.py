@@ -29,15 +29,12 @@ _import = functools.cache(importlib.import_module)
 
 
 def as_dtype(dtype: object) -> DataType:
-    """Our name for a NumPy or PyTorch element type."""
-    if isinstance(dtype, DataType):
-        return dtype
-    name = str(np.dtype(dtype) if isinstance(dtype, type) else dtype).removeprefix("torch.")
-    try:
-        return DataType(name)
-    except ValueError:
-        supported = ", ".join(each.value for each in DataType)
-        raise DTypeError(f"the dtype {name} is not supported: use one of {supported}") from None
+    if isinstance(dtype, type):
+        dtype = np.dtype(dtype)  # `float` is float64
+    if known := DataType.named(dtype):
+        return known
+    supported = ", ".join(each.value for each in DataType)
+    raise DTypeError(f"the dtype {dtype} is not supported: use one of {supported}")
 
 
 @dataclass(frozen=True)
@@ -186,11 +183,14 @@ class PyTorch(Library):
             raise InputError(f"tensors on {array.device} are not supported: use cpu or cuda")
         if str(array.layout) != "torch.strided" or array.is_nested:
             raise InputError("sparse and nested tensors are not supported: make this one dense")
+        if array.is_neg():
+            raise InputError("this tensor's negation is still pending: pass its resolve_neg()")
         return cls(array.device.index if array.is_cuda else None)
 
     @staticmethod
     def signature(array: Array) -> Hashable:
-        return array.shape, array.stride(), array.dtype, array.device, array.data_ptr() % 16
+        alignment = array.data_ptr() % 16
+        return array.shape, array.stride(), array.dtype, array.device, alignment, array.is_neg()
 
     @property
     def device(self) -> object:

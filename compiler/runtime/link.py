@@ -54,6 +54,7 @@ class _Linker:
         self.lines = ["stream = current_stream()"]
         self.launches = 0
         self.scope: dict[str, object] = {
+            "__name__": __name__,  # so that an error looks past this frame for the user's line
             "address": library.address_reader(),
             "current_stream": library.stream_reader(),
             "totals": TOTALS,

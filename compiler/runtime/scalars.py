@@ -19,14 +19,22 @@ from compiler.ir.graph import Scalar, Value, operations_for
 _CODES = {DataType.Bool: "?", DataType.UInt64: "Q"}
 _FLOAT32 = struct.Struct("<f")
 
-_ON_INTEGERS: dict[str, Callable[..., Number]] = {
+_ARITHMETIC: dict[str, Callable[..., Number]] = {
     "add": operator.add,
     "sub": operator.sub,
     "mul": operator.mul,
     "neg": operator.neg,
-    "cast": operator.pos,
 }
+_ON_INTEGERS = _ARITHMETIC | {"cast": operator.pos}
 _ON_FLOATS = _ON_INTEGERS | {"truediv": operator.truediv, "pow": math.pow, "sqrt": math.sqrt}
+# Where int64 and Python can part ways, Python's answer: None if that is no int at all.
+_EXACTLY: dict[str, Callable[..., Number | None]] = {
+    **_ARITHMETIC,
+    "pow": lambda a, b: a ** min(b, 64 + b % 2) if b >= 0 else None,
+    "bitwise_left_shift": lambda a, b: a << min(b, 64) if b >= 0 else None,
+    "floor_divide": lambda a, b: a // b if b else None,
+    "remainder": lambda a, b: a % b if b else None,
+}
 
 
 def _as_float32(number: Number) -> float:
@@ -67,7 +75,7 @@ class ScalarProgram:
         try:
             key = self._pack(*numbers)
         except (struct.error, OverflowError):
-            raise InputError(f"a number among {list(numbers)} does not fit in 64 bits") from None
+            raise InputError(f"a number among {list(numbers)} does not fit in int64") from None
         last = self._last
         if last[0] != key:
             try:
@@ -78,8 +86,19 @@ class ScalarProgram:
         return last[1]
 
     def _in_numpy(self, *numbers: Number) -> list[Number]:
-        values = evaluate_values(self._results, dict(zip(self.inputs, numbers, strict=True)))
-        return [value.item() for value in values]
+        on_integers = [
+            op
+            for op in operations_for(self._results)
+            if op.name in _EXACTLY and op.output.dtype is DataType.Int
+        ]
+        wanted = [*self._results, *(v for op in on_integers for v in (*op.inputs, op.output))]
+        values = evaluate_values(wanted, dict(zip(self.inputs, numbers, strict=True)))
+        known = {value: result.item() for value, result in zip(wanted, values, strict=True)}
+        for op in on_integers:
+            operands = [known[value] for value in op.inputs]
+            if _EXACTLY[op.name](*operands) != known[op.output]:
+                raise InputError(f"{op.name} of the ints {operands} gives no int64: pass floats")
+        return [known[result] for result in self._results]
 
 
 def _in_python(

@@ -1,6 +1,8 @@
 import collections
+import enum
 import itertools
 import math
+import operator
 
 import numpy as np
 import pytest
@@ -76,6 +78,42 @@ def test_a_half_tensor_is_compared_with_a_half_scalar():
     assert fuse(lambda x: x == 0.1)(torch.tensor([0.1]).half()).item()
 
 
+@pytest.mark.parametrize("function", [lambda x, s: x / s, lambda x, s: x * 1e-4 == 0.1])
+def test_half_precision_is_rounded_for_a_comparison_but_not_for_a_scale(function):
+    x, scale = torch.tensor([1000.0]).half(), torch.tensor(65536.0)
+    torch.testing.assert_close(fuse(function)(x, scale), function(x, scale))
+
+
+def test_a_power_of_a_half_is_a_root():
+    x = torch.tensor([-math.inf, -0.0, 4])
+    roots = fuse(lambda x: (x**0.5, x**-0.5))(x)
+    torch.testing.assert_close(roots, (x**0.5, x**-0.5), equal_nan=True)
+
+
+def test_an_intermediate_changes_in_place_under_all_its_names():
+    def program(x, y):
+        total = alias = x * 2
+        total += y
+        return alias
+
+    x, y = torch.ones(2).half(), torch.ones(2)
+    torch.testing.assert_close(fuse(program)(x, y), program(x, y))
+
+
+def test_a_trace_sees_dtypes_and_enums():
+    mode = enum.IntEnum("Mode", "ADD SUB")
+
+    @fuse
+    def program(x, how, dtype):
+        step = 10 if x.dtype in (torch.float32, np.float64) else 1
+        return (x + step if how is mode.ADD else x - step).to(dtype)
+
+    assert program(torch.zeros(1), mode.ADD, torch.int8).tolist() == [10]
+    assert program(torch.zeros(1), mode.SUB, torch.int8).tolist() == [-10]
+    assert program(np.zeros(1), mode.ADD, np.int8).tolist() == [10]
+    assert program(np.zeros(1, np.half), mode.ADD, np.dtype("i2")).tolist() == [1]
+
+
 def test_special_constants(device):
     constants = [math.inf, -math.inf, math.nan, -0.0, 1e-45, 2**62, -(2**63)]
     for x in (torch.ones(2, device=device), torch.ones(2, dtype=torch.int64, device=device)):
@@ -130,7 +168,16 @@ def test_an_error_gives_the_users_line():
         (lambda x, y: x + y, [randn(1), np.ones(1)], "torch on the CPU, and argument 1 is numpy"),
         (lambda x, ys: x, [randn(1), [randn(1)]], "cannot take this list"),
         (lambda n: n, [2.0], "at least one"),
-        (lambda x, n: x + n, [randn(1), 2**70], "does not fit in 64 bits"),
+        (lambda x, n: x + n, [randn(1), 2**70], "does not fit in int64"),
+        (lambda x: x + 1, [torch.tensor([1j]).conj().imag], "resolve_neg"),
+        (
+            lambda x: ops.clamp(x, 0, 300),
+            [np.ones(1, np.uint8)],
+            "300, which does not fit in uint8",
+        ),
+        (lambda x: operator.iadd(x, 1), [randn(1)], "cannot be changed in place"),
+        (lambda x: operator.iadd((x * 2).T, 1), [randn(1)], "cannot be changed in place"),
+        (lambda x: operator.iadd(x > 0, 1.5), [randn(1)], "in place cannot store"),
         (lambda x: x + 1, [np.ones(1, complex)], "complex128 is not supported"),
         (lambda x: x + 1, [np.ones(1, ">f4")], ">f4 is not supported"),
         (lambda x: x + 1, [np.ma.ones(2)], "mask"),

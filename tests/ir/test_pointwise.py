@@ -184,7 +184,7 @@ def test_division_by_a_scalar_rounds_as_true_division_does(device):
         with np.errstate(all="ignore"):
             expected = x / np.float32(b)
         result = divide(torch.from_numpy(x).to(device), float(b)).cpu().numpy()
-        is_tiny = [(0 < abs(each)) & (abs(each) < 1e-30) for each in (x, expected)]
+        is_tiny = [(abs(each) > 0) & (abs(each) < 1e-30) for each in (x, expected)]
         exact = ~(is_tiny[0] | is_tiny[1] | np.isnan(expected))
         np.testing.assert_array_equal(result[exact].view(np.int32), expected[exact].view(np.int32))
         np.testing.assert_allclose(result, expected, rtol=2**-22, atol=2**-149)

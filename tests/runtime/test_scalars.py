@@ -3,7 +3,7 @@ import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from compiler import DataType, FusionDefinition, fuse, ops
+from compiler import DataType, FusionDefinition, FusionError, fuse, ops
 
 
 def arithmetic(a, b, sqrt):
@@ -27,10 +27,28 @@ def test_float_arithmetic_is_ieee_where_python_would_raise(a, b):
     np.testing.assert_allclose(np.concatenate(as_tensors(np.ones(1), a, b)), expected, rtol=1e-15)
 
 
-@pytest.mark.parametrize(("a", "b", "expected"), [(3, -4, -15), (2**62, 4, -(2**62))])
-def test_integer_arithmetic_wraps(a, b, expected):
-    result = fuse(lambda one, a, b: one * (a * b - a))(np.ones(1, np.int64), a, b)
-    assert result.tolist() == [expected]
+@pytest.mark.parametrize(
+    ("function", "n"),
+    [
+        (lambda n: n * -4 - n, 3),
+        (lambda n: 2**-n, 3),
+        (lambda n: 1 / (10**n + 1), 19),
+        (lambda n: -(n**-2) // 0.1, 2),
+        (lambda n: (n > 1) + (n > 0), 2),
+        (lambda n: n - 2**60, 2**60 + 1),
+    ],
+)
+def test_arithmetic_on_an_int_argument_is_pythons(function, n):
+    assert fuse(lambda one, n: one * function(n))(np.ones(1), n).item() == function(n)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [lambda n: n * 2**62, lambda n: 2**-n, lambda n: 1 << 20 * n, lambda n: 1 // (n - 4)],
+)
+def test_an_int_that_int64_cannot_hold_is_refused(function):
+    with pytest.raises(FusionError, match=r"test_scalars.py:\d+: .* gives no int64"):
+        fuse(lambda one, n: one * function(n))(np.ones(1, np.int64), 4)
 
 
 @pytest.mark.parametrize(("number", "expected"), [(2.0**24, 0), (3.0, 1), (1e39, np.nan)])
