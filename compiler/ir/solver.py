@@ -15,7 +15,8 @@ class Solution:
 
     indices: Mapping[IterDomain, Index]  # of every axis, from the loops to the roots
     guards: Mapping[IterDomain, Guard]  # all hold unless the iteration is a surplus one
-    parts: Mapping[tuple[Index, int], tuple[Index, Index]]  # what divmod gives, where they hold
+    # For an index and the two sizes that it was split into: what divmod gives, where they hold.
+    parts: Mapping[tuple[Index, int, int], tuple[Index, Index]]
 
 
 def solve_from_loops(domain: LoopDomain, loops: Mapping[IterDomain, Index]) -> Solution:
@@ -27,7 +28,7 @@ def solve_from_loops(domain: LoopDomain, loops: Mapping[IterDomain, Index]) -> S
         if isinstance(step, Split):
             outer, inner = indices[step.outer], indices[step.inner]
             whole = indices[step.whole] = outer * inner_size + inner
-            parts[whole, inner_size] = (outer, inner)
+            parts[whole, step.outer.known_size, inner_size] = (outer, inner)
             # Roots alone are not enough: an inner axis that overshoots lands on a valid element,
             # which a sum would then count twice.
             if not step.is_exact:
@@ -56,8 +57,8 @@ def solve_for_loops(
         if isinstance(step, Split):
             if step.whole in indices:
                 whole = indices[step.whole]
-                parts = reader.parts.get((whole, inner_size)) or divmod(whole, inner_size)
-                indices[step.outer], indices[step.inner] = parts
+                parts = reader.parts.get((whole, step.outer.known_size, inner_size))
+                indices[step.outer], indices[step.inner] = parts or divmod(whole, inner_size)
         elif step.outer in indices and step.inner in indices:
             indices[step.whole] = indices[step.outer] * inner_size + indices[step.inner]
     return {axis: indices[axis] for axis in domain.axes if axis in indices}

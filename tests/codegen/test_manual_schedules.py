@@ -71,6 +71,17 @@ def test_a_tensor_inlined_into_its_readers_unrolled_loop(device):
     torch.testing.assert_close(fd.manual_execute([x])[0], 1 - x.T)
 
 
+def test_an_axis_of_size_one_that_is_split_twice():
+    with FusionDefinition() as fd:
+        staged = fd.ops.neg(fd.define_tensor([-1]))
+        fd.add_output(out := fd.ops.mul(staged, 3.0))
+        out.split(0, 1, False).split(1, 2, False).axis(1).parallelize(P.block_x)
+        staged.set_memory_type(MemoryType.local)
+        fd.sched.transform_like(out)
+        fd.sched.parallelize_like(out)
+    assert fd.manual_execute([torch.ones(1)])[0].tolist() == [-3]
+
+
 def test_registers_cannot_pass_a_value_between_threads():
     with pytest.raises(FusionError, match=r"T1 is computed by one thread .* shared memory"):
         transpose_through(MemoryType.local).manual_execute([randn(64, 64)])
