@@ -12,6 +12,9 @@ from compiler.runtime.arguments import SIGNATURES, Call, describe_call, device_o
 from compiler.runtime.explanation import Explanation, explain
 from compiler.runtime.libraries import Array
 from compiler.runtime.link import Finish, link
+from compiler.runtime.repeat import Recognizer, never, recognizer
+
+_Linked = tuple[Recognizer, Callable[..., Array]]
 
 MAX_PLANS = 4096  # beyond this, the oldest plan is dropped; its kernels stay loaded
 
@@ -37,14 +40,18 @@ class Executor:
         self._define = define
         self._params = _checked_copy({} if params is None else params)
         self._as_scheduled = as_scheduled
-        self._linked: dict[Hashable, Callable[..., Array]] = {}
+        self._linked: dict[Hashable, _Linked] = {}
+        self._latest: _Linked = (never, list)
 
     def run(self, arguments: Sequence[object]) -> Array:
-        try:
-            run = self._linked[(*[SIGNATURES[type(each)](each) for each in arguments],)]
-        except (KeyError, RuntimeError):  # a sparse tensor has no strides, for one
-            run = None
-        return (run or self._link(arguments))(*arguments)
+        is_repeat, run = self._latest
+        if not is_repeat(arguments):
+            try:
+                linked = self._linked[(*[SIGNATURES[type(each)](each) for each in arguments],)]
+            except (KeyError, RuntimeError):  # a sparse tensor has no strides, for one
+                linked = None
+            _, run = self._latest = linked or self._link(arguments)
+        return run(*arguments)
 
     def explain(self, arguments: Sequence[object]) -> Explanation:
         call = describe_call(arguments)
@@ -56,7 +63,7 @@ class Executor:
             return pipeline.plan_as_scheduled(definition.fusion, call.arguments, device)
         return pipeline.plan(definition.fusion, call.arguments, device, self._params)
 
-    def _link(self, arguments: Sequence[object]) -> Callable[..., Array]:
+    def _link(self, arguments: Sequence[object]) -> _Linked:
         call = describe_call(arguments)
         definition = self._define(call.arguments)
         run = link(self._plan(definition, call), call.library, definition.finish)
@@ -64,8 +71,9 @@ class Executor:
             observe(definition.fusion, call)
         if len(self._linked) >= MAX_PLANS:
             self._linked.pop(next(iter(self._linked)), None)
-        self._linked[tuple(SIGNATURES[type(each)](each) for each in arguments)] = run
-        return run
+        linked = recognizer(arguments, call), run
+        self._linked[tuple(SIGNATURES[type(each)](each) for each in arguments)] = linked
+        return linked
 
 
 def _checked_copy(params: pipeline.SegmentParams) -> pipeline.SegmentParams:

@@ -81,6 +81,10 @@ class Library(ABC):
     def product(self, a: Array, b: Array, bias: Array | None, out: Array) -> None:
         """Writes `a @ b + bias` to a row-major `out`. With a bias, `b` is 2-d."""
 
+    def layout_check(self, arrays: Sequence[Array]) -> Callable[..., bool] | None:
+        """Any quicker way to see that others have these arrays' signatures, but for alignment."""
+        return None
+
     def describe(self, array: Array) -> ArraySpec:
         dtype, strides = as_dtype(array.dtype), self.strides(array)
         address = self.address_reader()(array)
@@ -192,6 +196,16 @@ class PyTorch(Library):
         alignment = array.data_ptr() % 16
         return array.shape, array.stride(), array.dtype, array.device, alignment, array.is_neg()
 
+    def layout_check(self, arrays: Sequence[Array]) -> Callable[..., bool] | None:
+        try:  # what torch.compile guards its graphs with, which a later PyTorch may drop
+            guards = self.module._C._dynamo.guards.TensorGuards(
+                *arrays, dynamic_dims_sizes=None, dynamic_dims_strides=None
+            )
+        except (AttributeError, TypeError):
+            return None
+        check: Callable[..., bool] = guards.check
+        return check
+
     @property
     def device(self) -> object:
         return self.module.device("cpu" if self.gpu is None else f"cuda:{self.gpu}")
@@ -216,8 +230,11 @@ class PyTorch(Library):
         if gpu is None:
             return anywhere
         # What Inductor uses, at half the cost. It allocates on whichever GPU is current.
-        here, current = torch._C._dynamo.guards._empty_strided_cuda, torch._C._cuda_getDevice
-        return lambda: here(shape, strides, dtype) if current() == gpu else anywhere()
+        here = functools.partial(torch._C._dynamo.guards._empty_strided_cuda, shape, strides, dtype)
+        if torch.cuda.device_count() == 1:
+            return here
+        current = torch._C._cuda_getDevice
+        return lambda: here() if current() == gpu else anywhere()
 
     def strides(self, array: Array) -> tuple[int, ...]:
         return tuple(array.stride())
@@ -234,6 +251,8 @@ class PyTorch(Library):
         if bias is not None:
             rows = math.prod(out.shape[:-1])
             torch.addmm(bias.detach(), a.reshape(rows, len(b)), b, out=out.view(rows, len(bias)))
+        elif a.ndim == b.ndim == 2:
+            torch.mm(a, b, out=out)
         elif a.ndim == 1 and b.ndim == 2:  # for this, `matmul` would resize `out`
             torch.mv(b.T, a, out=out)
         else:

@@ -1,14 +1,11 @@
 """Builds a plan's kernels, and strings them into one straight-line Python function.
 
-    def run(v0, v1):
-        stream = current_stream()
-        v2 = allocate3()
-        launch4(stream, address(v0), address(v1), address(v2))
-        totals.launches += 1
-        return finish5([v2])
-
-A loop over steps would cost a warm call more than its launch does. The text holds only our own
-numbered names.
+def run(v0, v1):
+    stream = current_stream()
+    v2 = allocate3()
+    launch4(stream, address(v0), address(v1), address(v2))
+    totals.launches += 1
+    return finish5([v2])
 """
 
 from __future__ import annotations
@@ -24,9 +21,9 @@ from compiler.passes.concretize import ArraySpec
 from compiler.passes.segment import Segment
 from compiler.runtime.counters import TOTALS
 from compiler.runtime.libraries import Allocator, Array, Library
-from compiler.runtime.library_call import library_call
 from compiler.runtime.pipeline import Plan
 from compiler.runtime.scalars import ScalarProgram
+from compiler.runtime.straight_line import define
 
 Finish = Callable[[list[Array]], Array]  # arranges the outputs as the caller expects them
 
@@ -54,7 +51,6 @@ class _Linker:
         self.lines = ["stream = current_stream()"]
         self.launches = 0
         self.scope: dict[str, object] = {
-            "__name__": __name__,  # so that an error looks past this frame for the user's line
             "address": library.address_reader(),
             "current_stream": library.stream_reader(),
             "totals": TOTALS,
@@ -78,11 +74,7 @@ class _Linker:
 
     def step(self, segment: Segment, implementation: Implementation) -> None:
         if isinstance(implementation, LibraryCall):
-            call = self.bind("library", library_call(segment.fusion, self.library, self.allocator))
-            self.lines.append(
-                f"{self.spell(segment.outputs)} = {call}({self.spell(segment.inputs)})"
-            )
-            self.launches += segment.fusion.operations()[-1].name in PRODUCTS
+            self.library_call(segment)
             return
         for output in segment.outputs:
             allocate = self.bind("allocate", self.allocator(ArraySpec.of(output)))
@@ -96,6 +88,35 @@ class _Linker:
             self.lines.append(f"{launch}(stream, {', '.join(arguments)})")
             self.launches += 1
 
+    def library_call(self, segment: Segment) -> None:
+        """Views and at most one product, by the caller's array library."""
+        inner = segment.fusion
+        for ours, theirs in zip(
+            [*inner.inputs, *inner.outputs], [*segment.inputs, *segment.outputs], strict=True
+        ):
+            self.names[ours] = self.spell([theirs])
+        for op in inner.operations():
+            result, (first, *others) = self.spell([op.output]), op.tensor_inputs
+            if op.name in PRODUCTS:
+                flip = ".T" if op.name == "linear" and others[0].rank == 2 else ""
+                operands = (
+                    f"{self.spell([first, others[0]])}{flip}, {self.spell(others[1:]) or None}"
+                )
+                allocate = self.bind("allocate", self.allocator(ArraySpec.of(inner.outputs[0])))
+                product = self.bind("product", self.library.product)
+                self.lines.append(f"{product}({operands}, {result} := {allocate}())")
+                self.launches += 1
+            elif op.name == "permute":
+                permute, dims = (
+                    self.bind("permute", self.library.permute),
+                    self.bind("dims", op.dims),
+                )
+                self.lines.append(f"{result} = {permute}({self.spell([first])}, {dims})")
+            else:
+                axes = ("None" if n in op.dims else ":" for n in range(first.rank + len(op.dims)))
+                self.lines.append(f"{result} = {self.spell([first])}[{', '.join(axes)}]")
+        self.free(op.output for op in inner.operations()[:-1])
+
     def free(self, values: Iterable[Value]) -> None:
         temporaries = [value for value in values if isinstance(value, Tensor) and value.definition]
         if temporaries:
@@ -104,12 +125,8 @@ class _Linker:
     def function(self, finish: Finish) -> Callable[..., Array]:
         fusion = self.plan.fusion
         lines = [
-            f"def run({self.spell(fusion.inputs)}):",
             *self.lines,
             f"totals.launches += {self.launches}",
             f"return {self.bind('finish', finish)}([{self.spell(fusion.outputs)}])",
         ]
-        exec(compile("\n    ".join(lines), "<fusetune plan>", "exec"), self.scope)
-        run = self.scope["run"]
-        assert callable(run)
-        return run
+        return define(self.spell(fusion.inputs), lines, self.scope)

@@ -15,6 +15,7 @@ from compiler.errors import InputError
 from compiler.ir.dtypes import DataType, Number
 from compiler.ir.evaluate import evaluate_scalar, evaluate_values
 from compiler.ir.graph import Scalar, Value, operations_for
+from compiler.runtime.straight_line import define
 
 _CODES = {DataType.Bool: "?", DataType.UInt64: "Q"}
 _FLOAT32 = struct.Struct("<f")
@@ -107,7 +108,6 @@ def _in_python(
     """The program as a function, unless it has an op or a type that Python's numbers lack."""
     names: dict[Value, str] = {value: f"s{place}" for place, value in enumerate(inputs)}
     scope: dict[str, object] = _ON_FLOATS | {f"as_{t.name}": f for t, f in _ROUNDINGS.items()}
-    lines = [f"def run({', '.join(names.values())}):"]
 
     def spell(value: Value) -> str:
         if value not in names:
@@ -123,9 +123,6 @@ def _in_python(
         steps.append((op.output, f"{op.name}({', '.join(map(spell, op.inputs))})"))
     if any(value.dtype not in _ROUNDINGS for value, _ in steps):
         return None
-    lines += [f"{spell(value)} = as_{value.dtype.name}({text})" for value, text in steps]
+    lines = [f"{spell(value)} = as_{value.dtype.name}({text})" for value, text in steps]
     lines.append(f"return [{', '.join(map(spell, results))}]")
-    exec(compile("\n    ".join(lines), "<fusetune scalars>", "exec"), scope)
-    run = scope["run"]
-    assert callable(run)
-    return run
+    return define(", ".join(map(spell, inputs)), lines, scope)

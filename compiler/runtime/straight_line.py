@@ -1,0 +1,16 @@
+"""Makes a Python function of generated lines, where a loop over steps would slow a warm call."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+
+def define(parameters: str, lines: Iterable[str], scope: dict[str, object]) -> Callable[..., Any]:
+    """The text must hold only our own names. Whatever came from the user belongs in `scope`."""
+    scope["__name__"] = __name__  # so that an error looks past this frame for the user's line
+    source = "\n    ".join([f"def run({parameters}):", *lines])
+    exec(compile(source, "<fusetune>", "exec"), scope)
+    function = scope["run"]
+    assert callable(function)
+    return function
