@@ -1,0 +1,31 @@
+"""What earlier releases stored must be found, and must open. Its keys are part of its format."""
+
+import json
+from pathlib import Path
+
+import pandas as pd
+import pytest
+
+from autotune import records
+from autotune.workloads.suites import suites
+from compiler.heuristics.choose import choose
+from tests.tensors import H100
+
+RESULTS = Path(__file__).parents[2] / "results"
+WORKLOADS = {each.name: each for name in ("pointwise", "matmul") for each in suites()[name]}
+
+
+@pytest.mark.parametrize("name", WORKLOADS)
+def test_the_h100s_records_and_winners_open(name, monkeypatch, empty_home):
+    winner = pd.read_csv(RESULTS / H100.folder / "winners.csv", index_col="workload").loc[name]
+    (job,) = WORKLOADS[name].jobs(H100)
+    monkeypatch.setattr(records, "driver_version", lambda: "13.0")
+    assert len(records.Records(RESULTS, H100).trials(job.problem)) == winner.trials
+
+    params = json.loads(winner.params)
+    stored = {"format": 1, "scheduler": winner.scheduler, "scheduler_version": 1, "params": params}
+    path = empty_home / "tuned" / H100.folder / f"{winner.problem[-16:]}.json"
+    path.parent.mkdir(parents=True)
+    path.write_text(json.dumps(stored))
+    choice = choose(job.problem, None, lambda _: False)
+    assert (choice.origin, choice.scheduler, choice.params) == ("tuned", winner.scheduler, params)
