@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from compiler.errors import DeviceError, FusionError, ToolchainError
 from compiler.files import cache_directory, tuned_directory
 from compiler.runtime.cuda import cuda_device, driver_version, why_no_gpu
-from compiler.runtime.toolchains import find_cxx, find_nvcc, nvrtc_version, version_of
+from compiler.runtime.toolchains import cxx_version, find_nvcc, nvrtc_version, version_of
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ def examine() -> list[Finding]:
     package = functools.partial(functools.partial, _package)
     return [
         _finding("GPU", "the cuda device", _gpu),
-        _finding("C++ compiler", "the host device, and nvcc", _cxx),
+        _finding("C++ compiler", "the host device, and nvcc", cxx_version),
         _finding("NVRTC", "generated kernels on a GPU", nvrtc_version),
         _finding("nvcc", "building CUTLASS kernels", _nvcc),
         _finding(
@@ -52,10 +52,6 @@ def _gpu() -> str:
         raise DeviceError(f"{reason}; without an NVIDIA GPU and its driver, kernels run on host")
     target = cuda_device(0).target
     return f"{target.name}, {target.arch}, driver for CUDA {driver_version()}"
-
-
-def _cxx() -> str:
-    return version_of(*find_cxx()).partition("\n")[0]
 
 
 def _nvcc() -> str:

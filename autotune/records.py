@@ -20,9 +20,9 @@ import compiler
 from autotune.errors import UsageError
 from compiler.files import write_atomically
 from compiler.heuristics.problem import Problem, Target
-from compiler.heuristics.space import Params
+from compiler.heuristics.tuned import Tuned
 from compiler.runtime.cuda import driver_version
-from compiler.runtime.toolchains import find_cxx, nvrtc_version, version_of
+from compiler.runtime.toolchains import cxx_version, nvrtc_version
 
 FORMAT = 1
 OK = "ok"
@@ -31,10 +31,9 @@ Row = Mapping[str, object]
 
 
 @dataclass(frozen=True)
-class Trial:
-    scheduler: str
-    scheduler_version: int
-    params: Params
+class Trial(Tuned):
+    """Parameters, and what came of measuring them."""
+
     status: str
     time_us: float | None = None
     detail: str = ""
@@ -52,9 +51,7 @@ class Records:
             "device": target.name,
             "fusetune": compiler.__version__,
             "driver": f"CUDA {driver_version()}" if target.arch else "",
-            "compiler": f"NVRTC {nvrtc_version()}"
-            if target.arch
-            else version_of(*find_cxx()).partition("\n")[0],
+            "compiler": f"NVRTC {nvrtc_version()}" if target.arch else cxx_version(),
         }
         try:
             self.folder.mkdir(parents=True, exist_ok=True)
@@ -77,7 +74,7 @@ class Records:
             "workload": workload,
             "scheduler": trial.scheduler,
             "scheduler_version": trial.scheduler_version,
-            "params": json.dumps(dict(trial.params)),
+            "params": dict(trial.params),
             "status": trial.status,
             "time_us": trial.time_us,
             "detail": " ".join(trial.detail.split())[:300],

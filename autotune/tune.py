@@ -24,7 +24,7 @@ from autotune.workloads.workload import Job
 from compiler.codegen.kernel import Kernel
 from compiler.errors import BuildError, ScheduleError, ToolchainError
 from compiler.heuristics import tuned
-from compiler.heuristics.choose import SCHEDULERS, accepting
+from compiler.heuristics.choose import SCHEDULERS, accepting, why_unusable
 from compiler.heuristics.scheduler import Implementation, Scheduler
 from compiler.heuristics.space import Params, format_params
 from compiler.matmul_cutlass.gemm import Gemm
@@ -190,13 +190,8 @@ class Tuning:
 
     def _is_new(self, trial: Trial, known: Sequence[Trial]) -> bool:
         """Whether a stored trial is a further point of a scheduler as it is now."""
-        if trial.scheduler not in self._searches:
-            return False
-        scheduler = SCHEDULERS[trial.scheduler]
-        return (
-            trial.scheduler_version == scheduler.VERSION
-            and scheduler.space(self._problem).why_invalid(trial.params) is None
-            and all((t.scheduler, t.params) != (trial.scheduler, trial.params) for t in known)
+        return why_unusable(self._problem, trial) is None and all(
+            (t.scheduler, t.params) != (trial.scheduler, trial.params) for t in known
         )
 
     def _is_default(self, trial: Trial) -> bool:

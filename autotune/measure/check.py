@@ -69,8 +69,8 @@ class Checker:
             return int((actual != expected).sum()), 0
         actual, expected = (self._widen(array, dtype.widened) for array in (actual, expected))
         is_nan, should_be_nan = actual != actual, expected != expected
-        # As a ratio, so that an infinite expected value does not make the tolerance infinite.
         error = abs(actual - expected)
+        # As a ratio, so that an infinite expected value does not make the tolerance infinite.
         close = error / (abs(expected) + scale) <= _TOLERANCES[dtype]
         if self._outliers:
             close |= error <= _NOISE_ULPS * float(np.finfo(dtype.widened.value).eps)

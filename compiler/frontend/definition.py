@@ -12,6 +12,7 @@ from compiler.frontend.sched import Sched
 from compiler.ir.dtypes import DataType, Number
 from compiler.ir.graph import Fusion, Scalar, Value
 from compiler.ir.printer import format_fusion
+from compiler.passes.concretize import ArraySpec
 from compiler.runtime.arguments import describe_call
 from compiler.runtime.executor import Definition, Executor
 from compiler.runtime.explanation import Explanation
@@ -66,8 +67,8 @@ class FusionDefinition:
 
     def from_pytorch(self, tensor: Array, static_sizes: bool = False) -> TensorView:
         """An input with the rank, dtype and memory order of this array."""
-        call = describe_call([tensor])
-        spec = call.library.describe(tensor)
+        (spec,) = describe_call([tensor]).arguments
+        assert isinstance(spec, ArraySpec)
         return self.define_tensor(
             sizes=spec.shape, strides=spec.strides, dtype=spec.dtype, static_sizes=static_sizes
         )

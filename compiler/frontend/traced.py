@@ -27,6 +27,10 @@ def _both_ways(name: str) -> tuple[Callable[[Traced, object], Traced], ...]:
     return _binary(name), lambda self, other: getattr(ops, name)(other, self)
 
 
+def _all_ways(name: str) -> tuple[Callable[[Traced, object], Traced], ...]:
+    return *_both_ways(name), _in_place(name)
+
+
 def _in_place(name: str) -> Callable[[Traced, object], Traced]:
     def method(self: Traced, other: object) -> Traced:
         result: Traced = getattr(ops, name)(self, other)
@@ -105,28 +109,19 @@ class Traced:
 
     __bool__ = __int__ = __float__ = __index__ = __iter__ = __array__ = _has_no_value
     __neg__, __abs__, __invert__ = _unary("neg"), _unary("abs"), _unary("bitwise_not")
-    __add__, __radd__ = _both_ways("add")
-    __sub__, __rsub__ = _both_ways("sub")
-    __mul__, __rmul__ = _both_ways("mul")
-    __truediv__, __rtruediv__ = _both_ways("truediv")
-    __floordiv__, __rfloordiv__ = _both_ways("floor_divide")
-    __mod__, __rmod__ = _both_ways("remainder")
-    __pow__, __rpow__ = _both_ways("pow")
+    __add__, __radd__, __iadd__ = _all_ways("add")
+    __sub__, __rsub__, __isub__ = _all_ways("sub")
+    __mul__, __rmul__, __imul__ = _all_ways("mul")
+    __truediv__, __rtruediv__, __itruediv__ = _all_ways("truediv")
+    __floordiv__, __rfloordiv__, __ifloordiv__ = _all_ways("floor_divide")
+    __mod__, __rmod__, __imod__ = _all_ways("remainder")
+    __pow__, __rpow__, __ipow__ = _all_ways("pow")
     __matmul__, __rmatmul__ = _both_ways("matmul")
-    __and__, __rand__ = _both_ways("bitwise_and")
-    __or__, __ror__ = _both_ways("bitwise_or")
-    __xor__, __rxor__ = _both_ways("bitwise_xor")
-    __lshift__, __rlshift__ = _both_ways("bitwise_left_shift")
-    __rshift__, __rrshift__ = _both_ways("bitwise_right_shift")
-    __iadd__, __isub__, __imul__ = _in_place("add"), _in_place("sub"), _in_place("mul")
-    __itruediv__, __ifloordiv__ = _in_place("truediv"), _in_place("floor_divide")
-    __imod__, __ipow__, __ixor__ = (
-        _in_place("remainder"),
-        _in_place("pow"),
-        _in_place("bitwise_xor"),
-    )
-    __iand__, __ior__ = _in_place("bitwise_and"), _in_place("bitwise_or")
-    __ilshift__, __irshift__ = _in_place("bitwise_left_shift"), _in_place("bitwise_right_shift")
+    __and__, __rand__, __iand__ = _all_ways("bitwise_and")
+    __or__, __ror__, __ior__ = _all_ways("bitwise_or")
+    __xor__, __rxor__, __ixor__ = _all_ways("bitwise_xor")
+    __lshift__, __rlshift__, __ilshift__ = _all_ways("bitwise_left_shift")
+    __rshift__, __rrshift__, __irshift__ = _all_ways("bitwise_right_shift")
     __lt__, __le__, __gt__, __ge__ = _binary("lt"), _binary("le"), _binary("gt"), _binary("ge")
     __eq__, __ne__ = _binary("eq"), _binary("ne")  # type: ignore[assignment]
 
@@ -186,7 +181,7 @@ class TorchOperators(Operators[Traced]):
         return Traced(operand)
 
     def _narrow_result(self, value: Value, dtype: DataType, keeps_type: bool) -> Operand:
-        return Operand(value, dtype)  # rounded only when it is stored, multiplied or cast
+        return Operand(value, dtype)  # rounded only when stored, multiplied, compared or cast
 
 
 def _is_integer_power(value: Value) -> bool:

@@ -39,6 +39,15 @@ def accepting(problem: Problem) -> list[Scheduler]:
     return [each for each in SCHEDULERS.values() if each.why_declined(problem) is None]
 
 
+def why_unusable(problem: Problem, stored: tuned.Tuned) -> str | None:
+    """Why stored parameters no longer fit their scheduler as it is now."""
+    wanted = (stored.scheduler, stored.scheduler_version)
+    for scheduler in accepting(problem):
+        if wanted == (scheduler.NAME, scheduler.VERSION):
+            return scheduler.space(problem).why_invalid(stored.params)
+    return "that scheduler has changed"
+
+
 def choose(
     problem: Problem, manual: Params | None, is_slow_to_build: Callable[[Implementation], bool]
 ) -> Choice:
@@ -68,16 +77,11 @@ def _as_tuned(problem: Problem) -> Choice | None:
     stored = tuned.load(problem)
     if stored is None:
         return None
-    wanted = (stored.scheduler, stored.scheduler_version)
-    scheduler = next((s for s in accepting(problem) if wanted == (s.NAME, s.VERSION)), None)
-    reason = "that scheduler has changed"
-    if scheduler is not None:
-        if (invalid := scheduler.space(problem).why_invalid(stored.params)) is None:
-            return _make(problem, scheduler, stored.params, "tuned")
-        reason = invalid
-    raise tuned.UnreadableError(
-        f"{tuned.path_for(problem)} was tuned for {stored.scheduler}, but {reason}"
-    )
+    if reason := why_unusable(problem, stored):
+        raise tuned.UnreadableError(
+            f"{tuned.path_for(problem)} was tuned for {stored.scheduler}, but {reason}"
+        )
+    return _make(problem, SCHEDULERS[stored.scheduler], stored.params, "tuned")
 
 
 def _by_hand(problem: Problem, manual: Params) -> Choice:

@@ -8,9 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from compiler.ir.dtypes import DataType
+from compiler.matmul_cutlass.layouts import TMA_ELEMENTS
 from compiler.matmul_cutlass.tiles import COOPERATIVE, Tile
-
-_ELEMENTS_IN_16_BYTES = 8
 
 
 @dataclass(frozen=True)
@@ -58,10 +57,10 @@ def gemm_source(dtype: DataType, layout: str, tile: Tile) -> str:
         library.GemmKind.Universal3x,
         90,
         description,
-        A=library.TensorDescription(element, tags[layout[0]], _ELEMENTS_IN_16_BYTES),
-        B=library.TensorDescription(element, tags[layout[1]], _ELEMENTS_IN_16_BYTES),
-        C=library.TensorDescription(library.DataType.void, tags["T"], _ELEMENTS_IN_16_BYTES),
-        D=library.TensorDescription(element, tags["T"], _ELEMENTS_IN_16_BYTES),
+        A=library.TensorDescription(element, tags[layout[0]], TMA_ELEMENTS),
+        B=library.TensorDescription(element, tags[layout[1]], TMA_ELEMENTS),
+        C=library.TensorDescription(library.DataType.void, tags["T"], TMA_ELEMENTS),
+        D=library.TensorDescription(element, tags["T"], TMA_ELEMENTS),
         element_epilogue=accumulator,
         epilogue_functor=_AddBias(tile),
         kernel_schedule=kernel_schedule,

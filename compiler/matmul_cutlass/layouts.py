@@ -12,7 +12,7 @@ from compiler.ir.dtypes import DataType
 from compiler.ir.graph import Operation, Tensor
 
 _TMA_BYTES = 16
-_TMA_ELEMENTS = 8
+TMA_ELEMENTS = 8
 _MAX_SIZE = 2**31 - 1
 
 
@@ -40,7 +40,6 @@ class Product:
     batch: int
     a: Matrix
     b: Matrix
-    has_bias: bool
 
     @property
     def layout(self) -> str:
@@ -61,7 +60,7 @@ def analyze_product(operation: Operation) -> Product:
     k, batch = a.shape[-1], math.prod(batch_shape)
     if max(m * batch, n, k) > _MAX_SIZE:
         raise UnsupportedError(f"a size is over {_MAX_SIZE:,}")
-    if n % _TMA_ELEMENTS:
+    if n % TMA_ELEMENTS:
         raise UnsupportedError(_misaligned("the output's rows are", n))
     for bias in biases:
         if bias.strides != (1,) or bias.layout.alignment % _TMA_BYTES:
@@ -75,7 +74,7 @@ def analyze_product(operation: Operation) -> Product:
         row_stride = left.batch_stride if m == 1 else left.leading_stride
         if left.batch_stride == m * row_stride and row_stride >= k:
             m, batch, left = m * batch, 1, Matrix(True, row_stride, 0)
-    return Product(a.dtype, m, n, k, batch, left, right, has_bias=bool(biases))
+    return Product(a.dtype, m, n, k, batch, left, right)
 
 
 def _matrix(
@@ -92,9 +91,9 @@ def _matrix(
     if leading < length or batch_stride < 0:
         raise UnsupportedError(f"{name}'s {lines} overlap, or run backward")
     for what, elements in ((lines, leading), ("batches", batch_stride)):
-        if elements % _TMA_ELEMENTS:
+        if elements % TMA_ELEMENTS:
             raise UnsupportedError(_misaligned(f"{name}'s {what} are", elements))
-    if length % _TMA_ELEMENTS:
+    if length % TMA_ELEMENTS:
         raise UnsupportedError(_misaligned(f"{name}'s {lines} are", length, "long"))
     if layout.alignment % _TMA_BYTES:
         raise UnsupportedError(f"{name} does not start on the 16-byte boundary that TMA needs")

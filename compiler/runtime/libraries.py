@@ -58,7 +58,7 @@ class Library(ABC):
     @staticmethod
     @abstractmethod
     def signature(array: Array) -> Hashable:
-        """Tells apart any two arrays that need different plans. It runs at every call."""
+        """Tells apart any two arrays that need different plans. It runs on warm calls."""
 
     @abstractmethod
     def address_reader(self) -> Callable[[Array], int]: ...

@@ -70,6 +70,10 @@ def version_of(*command: str) -> str:
     return _run([*command, "--version"]).strip()
 
 
+def cxx_version() -> str:
+    return version_of(*find_cxx()).partition("\n")[0]
+
+
 def cubin_recipe(kernel: Kernel, arch: str) -> Recipe:
     flags = (*_NVRTC_FLAGS, f"--gpu-architecture={arch}")
 
