@@ -65,15 +65,10 @@ def bench(
     target, fusion = placement.device.target, workload.concretized()
     library = placement.library or default_library(target.arch is not None, prefer_torch=True)
     timing.release_memory(library)
-    inputs = Inputs(fusion, workload.arguments, seed)
-    rotation = inputs.rotation(library, least_bytes(fusion), target.cache_bytes)
-
+    rotation = _checked_inputs(workload, library, seed).rotation(
+        library, least_bytes(fusion), target.cache_bytes
+    )
     ours = runnable(workload)
-    outputs = ours(*rotation[0])
-    outputs = outputs if isinstance(outputs, list | tuple) else [outputs]
-    if reason := Checker(inputs.expected(), library).why_wrong(outputs):
-        raise RunError(f"{workload.name} is not timed, because {reason}")
-
     contenders = {"fusetune": ours} | _peers(workload, library, peers, rotation[0])
     limit, limit_timers, combine = _limit(workload, placement, library)
     timers: dict[str | int, timing.Timer] = dict(enumerate(limit_timers))
@@ -105,6 +100,19 @@ def bench(
         inductor_host_us=host.get(Peer.inductor),
         library=f"{library.name} {library.module.__version__}",
     )
+
+
+def _checked_inputs(workload: Workload, library: Library, seed: int) -> Inputs:
+    """Inputs on which the workload has been seen to give the evaluator's results."""
+    executor, fusion = Executor(lambda _: Definition(workload.fusion, list)), workload.concretized()
+    inputs = Inputs(fusion, workload.arguments, seed)
+    if fusion.seed is None:
+        outputs, expected = executor.run(inputs.on(library)), inputs.expected()
+    else:
+        outputs, expected = executor.run_beside_evaluator(inputs.on(library))
+    if reason := Checker(expected, library).why_wrong(outputs):
+        raise RunError(f"{workload.name} is not timed, because {reason}")
+    return inputs
 
 
 def runnable(workload: Workload) -> Callable[..., Array]:

@@ -15,7 +15,6 @@ from autotune.placement import DeviceKind, Placement, place
 from autotune.records import Records, Trial
 from autotune.tune import Settings, Tuning, Winner
 from autotune.workloads.workload import Job, Workload
-from compiler.ir.operations import VIEWS
 
 
 @dataclass
@@ -75,7 +74,6 @@ def _distinct_jobs(
         placement = place(workload, kind)
         for job in workload.jobs(placement.device.target):
             fusion = job.problem.fusion
-            computes = any(operation.name not in VIEWS for operation in fusion.operations())
-            if computes and any(output.size for output in fusion.outputs):
+            if any(output.size and not output.is_view for output in fusion.outputs):
                 jobs.setdefault((job.problem.target.name, job.problem.key), (job, placement))
     return list(jobs.values())

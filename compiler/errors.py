@@ -26,11 +26,10 @@ class ProgramError(FusionError):
 
     def __init__(self, message: str) -> None:
         super().__init__(message)
-        self.location = user_location()
+        self.cause, self.location = message, user_location()
 
     def __str__(self) -> str:
-        message = super().__str__()
-        return f"{self.location}: {message}" if self.location else message
+        return f"{self.location}: {self.cause}" if self.location else self.cause
 
 
 class ShapeError(ProgramError):
@@ -47,6 +46,10 @@ class InputError(ProgramError):
 
 class ScheduleError(ProgramError):
     """A manual schedule, or parameters set by hand, that cannot be carried out."""
+
+
+class ValidationError(FusionError, AssertionError):
+    """A result that differs from its reference."""
 
 
 class DeviceError(FusionError):

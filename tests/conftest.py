@@ -6,15 +6,17 @@ from hypothesis import HealthCheck, settings
 from compiler.files import cache_directory
 from compiler.runtime.cuda import why_no_gpu
 
-settings.register_profile(
-    "seeded",
-    derandomize=True,
-    deadline=None,
-    database=None,
-    max_examples=int(os.environ.get("FUSETUNE_TEST_EXAMPLES", "60")),
-    suppress_health_check=list(HealthCheck),
-)
-settings.load_profile("seeded")
+
+def pytest_configure(config):
+    settings.register_profile(
+        "seeded",
+        derandomize=config.getoption("--hypothesis-seed") is None,
+        deadline=None,
+        database=None,
+        max_examples=int(os.environ.get("FUSETUNE_TEST_EXAMPLES", "60")),
+        suppress_health_check=list(HealthCheck),
+    )
+    settings.load_profile("seeded")
 
 
 def pytest_collection_modifyitems(items):

@@ -12,7 +12,9 @@ import numpy as np
 from compiler.errors import DeviceError
 from compiler.ir.dtypes import DataType
 from compiler.ir.evaluate import evaluate
-from compiler.ir.graph import MAX_ALIGNMENT, Fusion
+from compiler.ir.graph import MAX_ALIGNMENT, Fusion, Value
+from compiler.ir.movement import LOOKUPS
+from compiler.ir.operations import viewed
 from compiler.ir.reference import Values
 from compiler.passes.concretize import ArraySpec
 from compiler.runtime.libraries import Array, CuPy, Library, NumPy, PyTorch
@@ -45,8 +47,8 @@ class _Storage:
     elements: Values
     offset: int
 
-    def on(self, library: Library) -> Array:
-        spec, flat = self.spec, upload(self.elements, library)
+    def on(self, library: Library, is_own: bool) -> Array:
+        spec, flat = self.spec, upload(self.elements.copy() if is_own else self.elements, library)
         if isinstance(library, PyTorch):
             return flat.as_strided(spec.shape, spec.strides, self.offset)
         strides = [stride * spec.dtype.itemsize for stride in spec.strides]
@@ -57,33 +59,34 @@ class Inputs:
     """One draw of a fusion's arguments, which can be placed on a device many times."""
 
     def __init__(self, fusion: Fusion, arguments: Sequence[object], seed: int = 0) -> None:
-        self._fusion = fusion
+        self._is_written, ranges = bool(fusion.updates()), _index_ranges(fusion)
         # Signed values test more, but a root or a logarithm would turn half of them into NaN.
         for positive in (False, True):
             rng = np.random.default_rng(seed)
             self._arguments = [
-                _draw(each, rng, positive) if isinstance(each, ArraySpec) else each
-                for each in arguments
+                _draw(each, rng, positive, ranges.get(value))
+                if isinstance(each, ArraySpec)
+                else each
+                for value, each in zip(fusion.inputs, arguments, strict=True)
             ]
-            corners = [
-                a[(slice(8),) * a.ndim] if isinstance(a, np.ndarray) else a for a in self._on_cpu()
-            ]
-            if all(np.isfinite(output).all() for output in evaluate(fusion, corners)):
+            self._expected = evaluate(fusion, self.on(NumPy(None)) + [seed] * bool(fusion.seed))
+            if all(np.isfinite(each.flat[:_PERIOD]).all() for each in self._expected):
                 break
 
-    def _on_cpu(self) -> list[Array]:
-        return self.on(NumPy(None))
+    def expected(self) -> list[Values]:
+        """The evaluator's results."""
+        return self._expected
 
     def on(self, library: Library) -> list[Array]:
-        return [a.on(library) if isinstance(a, _Storage) else a for a in self._arguments]
+        return [
+            a.on(library, self._is_written) if isinstance(a, _Storage) else a
+            for a in self._arguments
+        ]
 
     def rotation(self, library: Library, traffic: int, cache_bytes: int) -> list[list[Array]]:
         """Enough copies that a pass over them all moves twice the device's cache."""
         count = min(max(math.ceil(2 * cache_bytes / max(traffic, 1)), 2), MAX_SETS)
         return [self.on(library) for _ in range(count if cache_bytes else 1)]
-
-    def expected(self) -> list[Values]:
-        return evaluate(self._fusion, self._on_cpu())
 
 
 def upload(values: Values, library: Library) -> Array:
@@ -95,7 +98,17 @@ def upload(values: Values, library: Library) -> Array:
     return raw.to(library.device).view(getattr(torch, values.dtype.name)).reshape(values.shape)
 
 
-def _draw(spec: ArraySpec, rng: np.random.Generator, positive: bool) -> _Storage:
+def _index_ranges(fusion: Fusion) -> dict[Value, int]:
+    """For each input that a gather takes its positions from, the size of the axis."""
+    ranges: dict[Value, int] = {}
+    for operation in fusion.operations():
+        if operation.name in LOOKUPS:
+            source, index = operation.tensor_inputs
+            ranges[viewed(index)] = source.shape[operation.dims[0]]
+    return ranges
+
+
+def _draw(spec: ArraySpec, rng: np.random.Generator, positive: bool, below: int | None) -> _Storage:
     reaches = [
         max(size - 1, 0) * stride for size, stride in zip(spec.shape, spec.strides, strict=True)
     ]
@@ -105,7 +118,9 @@ def _draw(spec: ArraySpec, rng: np.random.Generator, positive: bool) -> _Storage
     length = offset + sum(reach for reach in reaches if reach > 0) + 1
     count = min(length, _PERIOD)
     block: Values
-    if spec.dtype is DataType.Bool:
+    if below:  # a few small positions would all be found in the cache
+        block = rng.integers(0, below, count)
+    elif spec.dtype is DataType.Bool:
         block = rng.random(count) < 0.5
     elif spec.dtype.is_floating:
         block = rng.uniform(0.1, 0.9, count) if positive else rng.standard_normal(count)

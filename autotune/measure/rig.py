@@ -28,10 +28,9 @@ class WrongResultError(Exception):
 class Rig:
     def __init__(self, job: Job, library: Library, seed: int) -> None:
         fusion, target = job.problem.fusion, job.problem.target
-        inputs = Inputs(fusion, job.arguments, seed)
-        self._library = library
-        self._rotation = inputs.rotation(library, least_bytes(fusion), target.cache_bytes)
-        self._checker = Checker(inputs.expected(), library)
+        self._inputs, self._library = Inputs(fusion, job.arguments, seed), library
+        self._checker = Checker(self._inputs.expected(), library)
+        self._rotation = self._inputs.rotation(library, least_bytes(fusion), target.cache_bytes)
 
     def measure(self, implementation: Implementation) -> float:
         release_memory(self._library)
@@ -44,7 +43,9 @@ class Rig:
         return list(interleave(timers, _CONFIRM_ROUNDS if len(timers) > 1 else 3).values())
 
     def checked_timer(self, implementation: Implementation) -> Timer:
-        outputs = self._link(implementation, poisoning(self._library))(*self._rotation[0])
+        is_in_place = bool(implementation.fusion.updates())  # then timing changes the inputs
+        arguments = self._inputs.on(self._library) if is_in_place else self._rotation[0]
+        outputs = self._link(implementation, poisoning(self._library))(*arguments)
         if reason := self._checker.why_wrong(outputs):
             raise WrongResultError(reason)
         return device_timer(self._library, self._link(implementation), self._rotation)

@@ -1,4 +1,4 @@
-"""The pointwise programs of the built-in suites, each followed by the same in PyTorch.
+"""The programs of the built-in suites, each followed by the same in PyTorch.
 
 One that uses only operators and methods that tensors have too serves as its own peer.
 """
@@ -10,10 +10,14 @@ from compiler.frontend.traced import Traced
 from compiler.runtime.libraries import Array
 
 
-def _functional() -> Array:
+def _torch() -> Array:
     import torch  # optional, and needed only by `autotune bench`
 
-    return torch.nn.functional
+    return torch
+
+
+def _functional() -> Array:
+    return _torch().nn.functional
 
 
 def bias_gelu(x: Traced, bias: Traced, approximate: str) -> Traced:
@@ -64,3 +68,41 @@ def adam_step(
     square = beta2 * square + (1 - beta2) * grad * grad
     denominator = (square / (1 - beta2**step)) ** 0.5 + epsilon
     return weight - rate / (1 - beta1**step) * mean / denominator, mean, square
+
+
+def rope(x: Traced, cos: Traced, sin: Traced) -> Traced:
+    half = x.shape[-1] // 2
+    return x * cos + ops.cat([-x[..., half:], x[..., :half]], -1) * sin
+
+
+def torch_rope(x: Array, cos: Array, sin: Array) -> Array:
+    half = x.shape[-1] // 2
+    return x * cos + _torch().cat([-x[..., half:], x[..., :half]], -1) * sin
+
+
+def transposing_add(x: Array, y: Array) -> Array:
+    return x + y.T
+
+
+def to_channels_last(x: Traced) -> Traced:
+    return ops.silu(x).permute(0, 2, 3, 1).contiguous()
+
+
+def torch_to_channels_last(x: Array) -> Array:
+    return _functional().silu(x).permute(0, 2, 3, 1).contiguous()
+
+
+def pad(x: Traced, widths: tuple[int, ...]) -> Traced:
+    return ops.pad(x, widths)
+
+
+def torch_pad(x: Array, widths: tuple[int, ...]) -> Array:
+    return _functional().pad(x, widths)
+
+
+def cat(a: Traced, b: Traced, c: Traced) -> Traced:
+    return ops.cat([a, b, c], -1)
+
+
+def torch_cat(a: Array, b: Array, c: Array) -> Array:
+    return _torch().cat([a, b, c], -1)

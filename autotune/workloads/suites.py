@@ -12,7 +12,12 @@ from compiler.ir.dtypes import DataType
 
 @functools.cache
 def suites() -> dict[str, list[Workload]]:
-    return {"demo": _demo(), "pointwise": _pointwise(), "matmul": _matmul()}
+    return {
+        "demo": _demo(),
+        "pointwise": _pointwise(),
+        "movement": _movement(),
+        "matmul": _matmul(),
+    }
 
 
 def _demo() -> list[Workload]:
@@ -56,6 +61,23 @@ def _pointwise() -> list[Workload]:
     ]
 
 
+def _movement() -> list[Workload]:
+    """Each program at a model's sizes, and again with rows whose lengths are odd."""
+    return [
+        _rope("llama_rope", 2, 32, 4096, 128),
+        _rope("odd_rope", 2, 32, 4096, 126),  # each half is odd
+        _transposing_add("transposing_add", 8192, 4096),
+        _transposing_add("odd_transposing_add", 8191, 4099),
+        _to_channels_last("resnet_to_channels_last", 64, 256, 56, 56),
+        _to_channels_last("odd_to_channels_last", 64, 255, 55, 55),
+        _pad("resnet_pad", (1, 1, 1, 1), 64, 64, 112, 112),
+        _pad("gpt2_vocabulary_pad", (0, 47), 1024, 50257),
+        _pad("odd_pad", (3, 5, 1, 1), 8191, 4099),
+        _cat("llama_qkv_cat", 8192, 4096, 1024, 1024),
+        _cat("odd_cat", 8192, 4097, 1023, 1021),
+    ]
+
+
 def _matmul() -> list[Workload]:
     return [
         *(matmul_workload(4096, 4096, 4096, each, name=f"square_{each}") for each in LAYOUTS),
@@ -79,3 +101,27 @@ def _silu_gate(name: str, tokens: int, width: int) -> Workload:
 def _adam_step(name: str, rows: int, columns: int) -> Workload:
     state = [dense(rows, columns, dtype=DataType.Float)] * 4
     return Workload.of(name, programs.adam_step, programs.adam_step, *state, 1e-3, 10)
+
+
+def _rope(name: str, batch: int, heads: int, tokens: int, width: int) -> Workload:
+    x, table = dense(batch, heads, tokens, width), dense(tokens, width)
+    return Workload.of(name, programs.rope, programs.torch_rope, x, table, table)
+
+
+def _transposing_add(name: str, rows: int, columns: int) -> Workload:
+    arguments = dense(rows, columns), dense(columns, rows)
+    return Workload.of(name, programs.transposing_add, programs.transposing_add, *arguments)
+
+
+def _to_channels_last(name: str, *shape: int) -> Workload:
+    functions = programs.to_channels_last, programs.torch_to_channels_last
+    return Workload.of(name, *functions, dense(*shape))
+
+
+def _pad(name: str, widths: tuple[int, ...], *shape: int) -> Workload:
+    return Workload.of(name, programs.pad, programs.torch_pad, dense(*shape), widths)
+
+
+def _cat(name: str, rows: int, *widths: int) -> Workload:
+    parts = (dense(rows, width) for width in widths)
+    return Workload.of(name, programs.cat, programs.torch_cat, *parts)

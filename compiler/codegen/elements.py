@@ -2,22 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Container, Mapping
+from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
+from compiler.ir.access import access
 from compiler.ir.domain import IterDomain
-from compiler.ir.graph import Operation, Scalar, Tensor, Value, operations_for
-from compiler.ir.index import ZERO, Index
-from compiler.ir.operations import feeding_axes
+from compiler.ir.graph import Scalar, Tensor, Value, operations_for
+from compiler.ir.index import ZERO, Guard, Index, Lookup, Variable
+from compiler.ir.movement import LOOKUPS
 from compiler.ir.solver import Solution
 
 
 @dataclass(frozen=True)
 class Element:
-    """A tensor at one logical index."""
+    """A tensor at one logical index. Where `mask` fails, the index may lie outside the tensor.
+
+    Memory is not read there, and the pad, cat or gather that made the mask takes another value.
+    """
 
     tensor: Tensor
     index: tuple[Index, ...]
+    mask: tuple[Guard, ...] = ()
 
     @staticmethod
     def at(tensor: Tensor, indices: Mapping[IterDomain, Index]) -> Element:
@@ -33,46 +38,101 @@ class Element:
         layout, indices = self.tensor.layout, self.on_axes
         return sum((indices[axis] * layout.stride(axis) for axis in layout.moving_axes), ZERO)
 
+    @property
+    def expressions(self) -> tuple[Index, ...]:
+        return (*self.index, *(guard.index for guard in self.mask))
+
 
 @dataclass(frozen=True)
 class Step:
-    """An element with its operands, or with none if it is read from memory."""
+    """How to get an element: from memory, or from its operands."""
 
     element: Element
+    is_read: bool = False
     operands: tuple[Element | Scalar, ...] = ()
+    conditions: tuple[tuple[Guard, ...], ...] = ()  # for each operand: where it gives the value
+    reader: tuple[Element, int] | None = None  # the first to need it, and as which operand
 
 
-def operands_of(
-    operation: Operation, indices: Mapping[IterDomain, Index]
-) -> tuple[Element | Scalar, ...]:
-    """What an operation reads, given the indices of its result's root axes."""
+def step_for(element: Element, solution: Solution) -> Step:
+    """The operands of an element that a nest computes."""
+    tensor, operation = element.tensor, element.tensor.definition
+    assert operation is not None
+    index = element.index
+    if tensor.is_reduction:
+        index = tuple(solution.indices[root] for root in tensor.loop.roots)
 
-    def operand(value: Value) -> Element | Scalar:
+    def read(place: int, looked_up: Index = ZERO) -> tuple[Element | Scalar, tuple[Guard, ...]]:
+        value = operation.inputs[place]
         if isinstance(value, Scalar):
-            return value
-        fed = zip(value.axes, feeding_axes(operation, value), strict=True)
-        return Element(value, tuple(ZERO if a.is_broadcast() else indices[root] for a, root in fed))
+            return value, ()
+        found = access(operation, place, index, solution.parts, looked_up)
+        mask = tuple(dict.fromkeys(element.mask + found.guards))
+        return Element(value, found.index, mask), found.guards
 
-    return tuple(operand(value) for value in operation.inputs)
+    if operation.name in LOOKUPS:
+        position, _ = reads = read(1)
+        assert isinstance(position, Element)
+        size = operation.tensor_inputs[0].axes[operation.dims[0]].known_size
+        lookup = Lookup(position, size, _variables(position, solution.guards))
+        found = [read(0, Index.of(lookup)), reads]
+    else:
+        found = [read(n) for n in range(1 if operation.name == "update" else len(operation.inputs))]
+    return Step(element, False, tuple(each for each, _ in found), tuple(each for _, each in found))
+
+
+def _variables(element: Element, guards: Iterable[Guard]) -> frozenset[Variable]:
+    """The loops in which an element must be loaded anew, since it or its guards change."""
+    own = (index.variables for index in element.expressions)
+    return frozenset[Variable]().union(*own, *(guard.index.nonlinear for guard in guards))
 
 
 def plan_elements(results: Mapping[Tensor, Solution], buffered: Container[Value]) -> list[Step]:
     """The steps that compute the results, each after its operands and each only once."""
-    wanted: dict[Tensor, dict[Element, None]] = {
+    wanted: dict[Tensor, dict[Element, tuple[Element, int] | None]] = {
         tensor: {Element.at(tensor, solution.indices): None} for tensor, solution in results.items()
     }
+    # Results that share a nest have the same guards, and what one knows of a split holds for all.
+    first = next(iter(results.values()))
+    parts = {key: part for solution in results.values() for key, part in solution.parts.items()}
+    shared = Solution(first.indices, first.guards, parts)
+
+    def is_given(value: Value) -> bool:
+        is_empty = isinstance(value, Tensor) and value.size == 0
+        return value not in results and (is_empty or value in buffered)
+
     steps = []
-    for operation in reversed(
-        operations_for(results, lambda v: v in buffered and v not in results)
-    ):
+    for operation in reversed(operations_for(results, is_given)):
         tensor = operation.output
         assert isinstance(tensor, Tensor), "a kernel's scalars are computed before its launch"
-        for element in wanted.pop(tensor):
-            indices = results[tensor].indices if tensor.is_reduction else element.on_axes
-            operands = operands_of(operation, indices)
-            steps.append(Step(element, operands))
-            for operand in operands:
+        for element, reader in wanted.pop(tensor, {}).items():
+            step = step_for(element, shared)
+            steps.append(Step(element, False, step.operands, step.conditions, reader))
+            for place, operand in enumerate(step.operands):
                 if isinstance(operand, Element):
-                    wanted.setdefault(operand.tensor, {})[operand] = None
-    steps += [Step(element) for elements in wanted.values() for element in elements]
+                    wanted.setdefault(operand.tensor, {}).setdefault(operand, (element, place))
+    steps += [
+        Step(element, is_read=tensor.size > 0, reader=reader)
+        for tensor, elements in wanted.items()
+        for element, reader in elements.items()
+    ]
     return steps[::-1]
+
+
+def path_to(step: Step, steps: Mapping[Element, Step]) -> tuple[Tensor, tuple[int, ...]]:
+    """The result that needs a step, and the operand to take at each op on the way from it."""
+    path = []
+    while step.reader is not None:
+        reader, place = step.reader
+        path.append(place)
+        step = steps[reader]
+    return step.element.tensor, tuple(reversed(path))
+
+
+def follow_path(result: Tensor, path: Sequence[int], solution: Solution) -> Element:
+    element = Element.at(result, solution.indices)
+    for place in path:
+        operand = step_for(element, solution).operands[place]
+        assert isinstance(operand, Element)
+        element = operand
+    return element

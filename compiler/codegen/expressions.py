@@ -9,21 +9,24 @@ import numpy as np
 
 from compiler.ir.dtypes import DataType, Number
 from compiler.ir.graph import Operation, Scalar
-from compiler.ir.operations import VIEWS
 from compiler.ir.pointwise import POINTWISE
 
 
 def expression(operation: Operation, operands: Sequence[str]) -> str:
     source = operation.inputs[-1].dtype
-    if operation.name in VIEWS:
-        return operands[0]
     if operation.name == "cast":
         return convert(operands[0], source, operation.output.dtype)
+    if operation.name not in POINTWISE or operation.name in ("set", "segment_set"):
+        return operands[0]  # it only moves data, which the operand's index has seen to
     divides = operation.name in ("div", "truediv") and source is DataType.Float
     if divides and isinstance(operation.inputs[1], Scalar):
         return f"ft::divide_by_scalar({', '.join(operands)})"
-    row = POINTWISE[operation.name]
-    template = row.cuda if source.is_floating else row.cuda_integer or row.cuda
+    return pointwise(operation.name, source, operands)
+
+
+def pointwise(name: str, dtype: DataType, operands: Sequence[str]) -> str:
+    row = POINTWISE[name]
+    template = row.cuda if dtype.is_floating else row.cuda_integer or row.cuda
     return template.format(**dict(zip("abc", operands, strict=False)))
 
 

@@ -7,13 +7,14 @@ import re
 from dataclasses import dataclass
 
 from compiler.codegen.limits import MAX_ARGUMENTS
+from compiler.codegen.lowering import lower
 from compiler.codegen.nests import NestWriter
 from compiler.codegen.prelude import prelude
-from compiler.codegen.stages import COORDINATES, lower
+from compiler.codegen.stages import COORDINATES
 from compiler.codegen.writer import Writer
 from compiler.errors import ScheduleError
 from compiler.ir.domain import BLOCK, GRID
-from compiler.ir.graph import Fusion, Scalar
+from compiler.ir.graph import Fusion, Scalar, Value
 from compiler.ir.printer import fusion_label, value_names
 
 
@@ -37,14 +38,17 @@ def generate(fusion: Fusion) -> Kernel:
 
     names = value_names(fusion)
     integers = writer.parameters()
+    aliased = {tensor for pair in fusion.updates().items() for tensor in pair}
+
+    def declare(value: Value, qualifier: str) -> str:
+        if isinstance(value, Scalar):
+            return f"{value.dtype.cuda} {names[value]}"
+        pointer = "*" if value in aliased else "* __restrict__"
+        return f"{qualifier}{value.dtype.cuda}{pointer} {names[value]}"
+
     parameters = [
-        *(
-            f"{value.dtype.cuda} {names[value]}"
-            if isinstance(value, Scalar)
-            else f"const {value.dtype.cuda}* __restrict__ {names[value]}"
-            for value in fusion.inputs
-        ),
-        *(f"{output.dtype.cuda}* __restrict__ {names[output]}" for output in fusion.outputs),
+        *(declare(value, "const ") for value in fusion.inputs),
+        *(declare(output, "") for output in fusion.outputs),
         *integers,
     ]
     if len(parameters) > MAX_ARGUMENTS:
@@ -56,7 +60,6 @@ def generate(fusion: Fusion) -> Kernel:
     block = tuple(lowered.dimensions[parallel] for parallel in BLOCK)
     name = f"fused_{fusion_label(fusion)}"
     lines = [
-        f"using index_t = {writer.index_type};\n",
         f'extern "C" __global__ void __launch_bounds__({math.prod(block)}) {name}(',
         ",\n".join(f"    {parameter}" for parameter in parameters) + ") {",
         *(
@@ -68,4 +71,5 @@ def generate(fusion: Fusion) -> Kernel:
         "}\n",
     ]
     text = "\n".join(lines)
-    return Kernel(fusion, name, prelude(text) + text, grid, block, tuple(integers.values()))
+    source = f"using index_t = {writer.index_type};\n\n{prelude(text)}{text}"
+    return Kernel(fusion, name, source, grid, block, tuple(integers.values()))

@@ -12,10 +12,10 @@ from compiler.ir.graph import MemoryType
 
 MAX_THREADS = 1024
 MAX_UNROLLED = 1024
-MAX_ARGUMENTS = 512  # of 8 bytes each
+MAX_ARGUMENTS = 4000  # of 8 bytes each
 _MAX_DIMENSIONS = dict(zip(GRID + BLOCK, (2**31 - 1, 65535, 65535, 1024, 1024, 64), strict=True))
-# A block gets 48 KB without opting in to more. Its sums take up to 12 KB of that.
-_MAX_BYTES = {MemoryType.shared: 36 * 1024, MemoryType.local: 32 * 1024}
+# A block gets 48 KB without opting in to more. Its reductions take up to 8 KB of that.
+MAX_BYTES = {MemoryType.shared: 39 * 1024, MemoryType.local: 32 * 1024}
 
 
 def launch_dimensions(spread: Iterable[IterDomain]) -> dict[ParallelType, int]:
@@ -51,8 +51,8 @@ def check_buffers(buffers: Iterable[tuple[MemoryType, int]]) -> None:
     for memory, size in buffers:
         totals[memory] += size
     for memory, total in totals.items():
-        if total > _MAX_BYTES[memory]:
+        if total > MAX_BYTES[memory]:
             raise ScheduleError(
                 f"the staged tensors take {total:,} bytes of {memory.value} memory, and at most "
-                f"{_MAX_BYTES[memory]:,} fit: inline them, or split them over more blocks"
+                f"{MAX_BYTES[memory]:,} fit: inline them, or split them over more blocks"
             )

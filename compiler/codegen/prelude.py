@@ -6,7 +6,9 @@ import functools
 import re
 from pathlib import Path
 
-_DEFINITION = re.compile(r"__device__ [^(\n]*?(\w+)\(|^struct (\w+)", re.MULTILINE)
+_DEFINITION = re.compile(
+    r"__device__ [^(\n]*?(\w+)\(|struct (?:alignas\(.*\) )?(\w+) \{", re.MULTILINE
+)
 
 
 @functools.cache

@@ -1,4 +1,4 @@
-"""Moves elements between global memory and registers, in vectors where that is provably safe."""
+"""Moves elements between memory and registers, in vectors where that is provably safe."""
 
 from __future__ import annotations
 
@@ -7,99 +7,127 @@ from dataclasses import dataclass
 
 from compiler.codegen.elements import Element
 from compiler.codegen.stages import Loop
+from compiler.codegen.tiles import (
+    extents,
+    hold_somewhere,
+    hold_throughout,
+    loops_that_matter,
+    split_guards,
+    subscripts,
+    vector_loop,
+)
 from compiler.codegen.writer import Writer
-from compiler.ir.domain import ParallelType
+from compiler.ir.dtypes import DataType
 from compiler.ir.graph import MAX_ALIGNMENT
 from compiler.ir.index import Guard, Index, Variable
+from compiler.ir.sizes import Opaque
 
-
-def vector_loop(loops: Sequence[Loop]) -> list[Loop]:
-    """The innermost loop if it is vectorized, else nothing."""
-    return [loop for loop in loops[-1:] if loop.parallel is ParallelType.vectorize]
-
-
-def split_guards(guards: Sequence[Guard], loops: Sequence[Loop]) -> tuple[list[Guard], list[Guard]]:
-    """The guards that are the same in every iteration of these loops, and the others."""
-    varying = [g for g in guards if any(g.index.slope(loop.variable) != 0 for loop in loops)]
-    return [guard for guard in guards if guard not in varying], varying
-
-
-def hold_throughout(guards: Sequence[Guard], loops: Sequence[Loop]) -> list[Guard] | None:
-    """The guards at the last iteration, if that is the first to be out of range."""
-    for variable in (loop.variable for loop in loops):
-        if not _rise_steadily(guards, variable):
-            return None
-        guards = [Guard(g.index.at(variable, variable.maximum), g.limit) for g in guards]
-    return list(guards)
-
-
-def loops_that_matter(
-    address: Index, guards: Sequence[Guard], loops: Sequence[Loop]
-) -> tuple[list[Loop], list[Guard]]:
-    """Leave out the loops along which a load would repeat, as a bias's does down the rows."""
-    kept = []
-    for loop in loops:
-        variable = loop.variable
-        # The first iteration can stand for the others only if it is the last to be out of range.
-        if address.slope(variable) == 0 and _rise_steadily(guards, variable):
-            guards = [Guard(guard.index.at(variable, 0), guard.limit) for guard in guards]
-        else:
-            kept.append(loop)
-    return kept, list(guards)
-
-
-def _rise_steadily(guards: Sequence[Guard], variable: Variable) -> bool:
-    slopes = [guard.index.slope(variable) for guard in guards]
-    return all(slope is not None and slope >= 0 for slope in slopes)
+_LEAST_WINDOW_BYTES = 8
+_LARGE_BYTES = 2**22
 
 
 @dataclass(frozen=True)
-class Transfer:
-    """One vector's worth of a tensor, or one element if `lanes` is empty."""
+class Place:
+    """An element of some memory, which is valid from `span[0]` up to `span[1]`."""
 
-    element: Element
     pointer: str
-    registers: str  # an array with one place a lane, or one variable
-    is_load: bool
+    address: Index
+    dtype: DataType
+    alignment: int
+    span: tuple[int, int]
 
-    def write(self, writer: Writer, lanes: Sequence[Loop], guards: Sequence[Guard]) -> None:
-        throughout = hold_throughout(guards, lanes)
-        if not lanes or throughout is None or not self._is_vector(lanes[0].variable):
-            self._write_lanes(writer, lanes, guards)
-            return
-        lane = lanes[0].variable
-        first = f"{self.pointer} + ({writer.index(self.element.address.at(lane, 0))})"
-        call = (
-            f"ft::load<{lane.extent}>({self.registers}, {first});"
-            if self.is_load
-            else f"ft::store<{lane.extent}>({first}, {self.registers});"
+    @staticmethod
+    def of(element: Element, pointer: str) -> Place:
+        layout = element.tensor.layout
+        return Place(pointer, element.address, element.tensor.dtype, layout.alignment, layout.span)
+
+    def is_consecutive(self, lane: Variable) -> bool:
+        return lane.extent.bit_count() == 1 and self.address.slope(lane) == 1
+
+    def aligned_width(self, lane: Variable) -> int:
+        """The most lanes that one access can move, from each multiple of that many."""
+        width = lane.extent if self.is_consecutive(lane) else 1
+        while width > 1 and self.shift(lane, width) != 0:
+            width //= 2
+        return width
+
+    def shift(self, lane: Variable, width: int) -> int | None:
+        """The bytes from a vector's boundary to the first lane, if the same in every thread."""
+        itemsize, first = self.dtype.itemsize, self.address.at(lane, 0)
+        size = min(width * itemsize, MAX_ALIGNMENT)
+        if self.alignment % size or not Index(first.terms).is_multiple_of(size // itemsize):
+            return None
+        shift = first.constant * itemsize % size
+        # Each shift is a kernel of its own, which a small tensor is not worth.
+        is_large = (self.span[1] - self.span[0]) * itemsize >= _LARGE_BYTES
+        return None if isinstance(shift, Opaque) or (shift and not is_large) else shift
+
+    def offset(self, writer: Writer, lane: Variable | None = None) -> str:
+        """The address as C++: this lane's, or given the lane's variable, the first lane's."""
+        address = self.address.at(lane, 0) if lane else self.address
+        return writer.index(address, bound=max(-self.span[0], self.span[1]))
+
+
+@dataclass(frozen=True)
+class Loaded:
+    value: str  # names the element anywhere in the tile
+    unfinished: tuple[Sequence[Loop], str] | None = None  # a line that waits for the data
+
+
+def load(writer: Writer, place: Place, tile: Sequence[Loop], guards: Sequence[Guard]) -> Loaded:
+    """Start the loads of a whole tile. Nothing here waits for one, so all are in flight at once."""
+    loops, guards = loops_that_matter(place.address, guards, tile)
+    lanes, name = vector_loop(loops), writer.fresh(f"{place.pointer}_tile")
+    outer, element = loops[: len(loops) - len(lanes)], place.dtype.cuda
+    whole, by_lane = split_guards(guards, lanes)
+    value, cleared = name + subscripts(loops), " = {}" * bool(guards)
+    if lanes and place.is_consecutive(lane := lanes[0].variable):
+        vector, shift = name + subscripts(outer), place.shift(lane, lane.extent)
+        if shift == 0 and not by_lane:
+            writer.line(f"ft::Vector<{lane.extent}, {element}> {name}{extents(outer)}{cleared};")
+            with writer.loops(outer), writer.guarded(whole):
+                first = f"{place.pointer} + ({place.offset(writer, lane)})"
+                writer.line(f"{vector} = ft::load<{lane.extent}>({first});")
+            return Loaded(value)
+        if lane.extent * place.dtype.itemsize >= _LEAST_WINDOW_BYTES:
+            kind = f"ft::Window<{lane.extent}, {element}, {-1 if shift is None else shift}>"
+            writer.line(f"{kind} {name}{extents(outer)};")
+            with writer.loops(outer):
+                wanted = writer.condition(hold_somewhere(guards, lane)) or "true"
+                span = ", ".join(map(writer.integer, place.span))
+                offset = place.offset(writer, lane)
+                writer.line(f"{vector}.fetch({place.pointer}, {offset}, {span}, {wanted});")
+            return Loaded(value, (outer, f"{vector}.finish();"))
+    writer.line(f"{element} {name}{extents(loops)};")
+    with writer.loops(loops):
+        # An unwanted lane reads the first element, since branches here multiply in the compiler.
+        wanted, offset = writer.condition(guards), place.offset(writer)
+        writer.line(
+            f"{value} = {place.pointer}[{f'{wanted} ? {offset} : 0' if wanted else offset}];"
         )
-        with writer.guarded(throughout):
-            writer.line(call)
-        if guards:
-            with writer.block("else"):
-                self._write_lanes(writer, lanes, guards)
+    return Loaded(value)
 
-    def _is_vector(self, lane: Variable) -> bool:
-        """Whether the lanes are consecutive in memory, and the first is aligned in every thread."""
-        address, tensor = self.element.address, self.element.tensor
-        if lane.extent.bit_count() != 1 or address.slope(lane) != 1:
-            return False
-        alignment = min(lane.extent * tensor.dtype.itemsize, MAX_ALIGNMENT)
-        return tensor.layout.alignment % alignment == 0 and address.at(lane, 0).is_multiple_of(
-            alignment // tensor.dtype.itemsize
-        )
 
-    def _write_lanes(self, writer: Writer, lanes: Sequence[Loop], guards: Sequence[Guard]) -> None:
+def store(
+    writer: Writer, place: Place, registers: str, lanes: Sequence[Loop], guards: Sequence[Guard]
+) -> None:
+    """Write one vector, whose lanes `registers` holds, or else one element."""
+
+    def by_lane() -> None:
         with writer.loops(lanes), writer.guarded(guards):
-            memory = f"{self.pointer}[{writer.index(self.element.address)}]"
-            register = self.registers + subscripts(lanes)
-            writer.line(f"{register} = {memory};" if self.is_load else f"{memory} = {register};")
+            memory = f"{place.pointer}[{place.offset(writer)}]"
+            writer.line(f"{memory} = {registers}{subscripts(lanes)};")
 
-
-def subscripts(loops: Sequence[Loop]) -> str:
-    return "".join(f"[{loop.variable.name}]" for loop in loops)
-
-
-def extents(loops: Sequence[Loop]) -> str:
-    return "".join(f"[{max(int(loop.variable.extent), 1)}]" for loop in loops)
+    throughout, lane = hold_throughout(guards, lanes), lanes[0].variable if lanes else None
+    if lane is None or throughout is None or (width := place.aligned_width(lane)) == 1:
+        by_lane()
+        return
+    first = f"{place.pointer} + ({place.offset(writer, lane)})"
+    is_partial = bool(writer.condition(throughout))
+    with writer.guarded(throughout):
+        for start in range(0, lane.extent, width):
+            skip = f" + {start}" if start else ""
+            writer.line(f"ft::store<{width}>({first}{skip}, {registers}{skip});")
+    if is_partial:
+        with writer.block("else"):
+            by_lane()

@@ -9,22 +9,23 @@ from dataclasses import dataclass, field
 
 from compiler.codegen.stages import Loop
 from compiler.ir.domain import ParallelType
-from compiler.ir.index import Atom, Dynamic, Guard, Index, Quotient, Variable
-
-_INT32_MAX = 2**31 - 1
+from compiler.ir.index import INT32_LIMIT, Atom, Guard, Index, Lookup, Quotient, Variable
+from compiler.ir.sizes import Dynamic, Opaque, ceil_div, is_one
 
 
 @dataclass
 class _Scope:
-    """What one C++ block has declared."""
+    """What one C++ block has declared, and knows."""
 
     names: set[str] = field(default_factory=set)
-    quotients: dict[Quotient, str] = field(default_factory=dict)
+    guards: list[Guard] = field(default_factory=list)  # that hold in it
+    named: dict[Quotient | Index, str] = field(default_factory=dict)
 
 
 class Writer:
     def __init__(self) -> None:
         self.lines: list[str] = []
+        self.lookups: dict[Lookup, str] = {}  # the registers that hold each
         self._sizes: dict[int, str] = {}
         self._inverses: dict[int, str] = {}
         self._scopes = [_Scope()]
@@ -61,63 +62,126 @@ class Writer:
 
     @contextmanager
     def guarded(self, guards: Iterable[Guard]) -> Iterator[None]:
+        guards = list(guards)
         condition = self.condition(guards)
         with ExitStack() as stack:
             if condition:
                 stack.enter_context(self.block(f"if ({condition})"))
+                self._scopes[-1].guards = guards
             yield
 
     def condition(self, guards: Iterable[Guard]) -> str:
-        return " && ".join(f"{self.index(g.index)} < {self.integer(g.limit)}" for g in guards)
+        unknown = (guard for guard in dict.fromkeys(guards) if not self._holds(guard))
+        return " && ".join(map(self._guard, unknown))
+
+    def _holds(self, guard: Guard) -> bool:
+        return any(guard in scope.guards for scope in self._scopes)
+
+    def _guard(self, guard: Guard) -> str:
+        if is_one(guard.limit) and next(iter(guard.index.terms.values()), 0) < 0:
+            return f"{self.index(guard.index * -1)} >= 0"
+        return f"{self.index(guard.index)} < {self.integer(guard.limit)}"
 
     def integer(self, value: int) -> str:
-        self._largest = max(self._largest, int(value))
+        self._largest = max(self._largest, abs(int(value)))
+        return self._spell(value)
+
+    def _spell(self, value: int) -> str:
         if isinstance(value, Dynamic):
-            return self._sizes.setdefault(int(value), f"n{len(self._sizes)}")
+            return self._sizes.setdefault(value, f"n{len(self._sizes)}")
         return str(value)
 
-    def index(self, index: Index) -> str:
-        """An index as C++. Any quotient that it needs is first declared in the current block."""
-        self._largest = max(self._largest, int(index.magnitude))
+    def index(self, index: Index, bound: int | None = None) -> str:
+        """An index as C++. Its quotients and any long sum are first declared in the current block.
+
+        Where its guards hold, its absolute value is at most `bound`. If only that fits in 32 bits,
+        the terms are left to wrap around.
+        """
+        wraps = bound is not None and bound < INT32_LIMIT < index.magnitude
+        if not wraps:
+            self._largest = max(self._largest, index.magnitude)
+        lanes: dict[Atom, int] = {
+            a: c for a, c in index.terms.items() if isinstance(a, Variable) and a.is_lane
+        }
+        shared = Index({atom: c for atom, c in index.terms.items() if atom not in lanes})
+        if wraps or len(shared.terms) < 3:
+            return self._sum(index, wraps)
+        name = self._find(shared) or self._declare(shared, "p", self._sum(shared))
+        return self._sum(Index({Variable(name, 0): 1, **lanes}, index.constant))
+
+    def _sum(self, index: Index, wraps: bool = False) -> str:
+        terms = [(self._atom(atom), coefficient) for atom, coefficient in index.terms.items()]
+        terms += [("", index.constant)] if index.constant else []
         parts = []
-        for atom, coefficient in sorted(index.terms.items(), key=lambda term: term[1] < 0):
-            sign, scale = ("+", coefficient) if coefficient > 0 else ("-", -coefficient)
-            name = self._atom(atom)
-            parts.append(f"{sign} {name}" + (f" * {self.integer(scale)}" if scale != 1 else ""))
-        if (constant := index.constant) != 0:
-            parts.append(
-                f"+ {self.integer(constant)}" if constant > 0 else f"- {self.integer(-constant)}"
-            )
-        return " ".join(parts).removeprefix("+ ") or "0"
+        for name, number in sorted(terms, key=lambda term: (not term[0], _is_negative(term[1]))):
+            sign, size = ("-", -number) if _is_negative(number) else ("+", number)
+            factors = [name] if name else []
+            if not name or not is_one(size):
+                factors.append(self._spell(size) if wraps else self.integer(size))
+            if wraps:
+                factors[0] = f"unsigned({factors[0]})"
+            parts.append(f"{sign} {' * '.join(factors)}")
+        text = " ".join(parts).removeprefix("+ ") or "0"
+        return f"int({text})" if wraps else text
 
     def _atom(self, atom: Atom) -> str:
         if isinstance(atom, Variable):
             return atom.name
-        for scope in self._scopes:
-            if atom in scope.quotients:
-                return scope.quotients[atom]
-        dividend, divisor = self.index(atom.dividend), self.integer(atom.divisor)
-        value = f"({dividend}) / {divisor}"
+        if isinstance(atom, Lookup):
+            return self.lookups[atom]
+        if name := self._find(atom):
+            return name
+        divisor = self.integer(atom.divisor)
         if isinstance(atom.divisor, Dynamic):
-            inverse = self._inverses.setdefault(int(atom.divisor), f"{divisor}_inverse")
-            value = f"ft::divide({dividend}, {divisor}, {inverse})"
-        name = self._scopes[-1].quotients[atom] = self.fresh("q")
+            inverse = self._inverses.setdefault(atom.divisor, f"{divisor}_inverse")
+            call = f"divide({self.index(atom.dividend, atom.bound)}"
+            if lane := self._counting_lane(atom.dividend):
+                call = f"divide_lane({self.index(atom.dividend.at(lane, 0))}, {lane.name}"
+            return self._declare(atom, "q", f"ft::{call}, {divisor}, {inverse})")
+        dividend = self.index(atom.dividend, atom.bound)
+        dividend = dividend if dividend.isidentifier() else f"({dividend})"
+        if atom.divisor.bit_count() == 1:
+            return self._declare(atom, "q", f"{dividend} >> {atom.divisor.bit_length() - 1}")
+        return self._declare(atom, "q", f"{dividend} / {divisor}")
+
+    def _counting_lane(self, index: Index) -> Variable | None:
+        """The lane by which an index counts up from a first lane that is never negative."""
+        for lane in index.terms:
+            if isinstance(lane, Variable) and lane.is_lane and is_one(index.slope(lane)):
+                first = index.at(lane, 0)
+                is_plain = (
+                    not first.nonlinear and min(first.constant, 0, *first.terms.values()) >= 0
+                )
+                if lane.extent <= 16 and (is_plain or self._holds(Guard(first * -1, 1))):
+                    return lane
+        return None
+
+    def _find(self, part: Quotient | Index) -> str | None:
+        return next((scope.named[part] for scope in self._scopes if part in scope.named), None)
+
+    def _declare(self, part: Quotient | Index, stem: str, value: str) -> str:
+        name = self._scopes[-1].named[part] = self.fresh(stem)
         self.line(f"const index_t {name} = {value};")
         return name
 
     @property
     def index_type(self) -> str:
         """The narrowest type that holds every index written so far."""
-        return "int" if self._largest <= _INT32_MAX else "long long"
+        return "int" if self._largest < INT32_LIMIT else "long long"
 
     def parameters(self) -> dict[str, int]:
         """The declaration of each launch-time integer, with its value for this launch."""
-        sizes = {f"index_t {name}": value for value, name in self._sizes.items()}
-        return sizes | {f"ft::Inverse {name}": _inverse(d) for d, name in self._inverses.items()}
+        sizes = {f"index_t {name}": int(value) for value, name in self._sizes.items()}
+        inverses = {f"ft::Inverse {name}": _inverse(int(d)) for d, name in self._inverses.items()}
+        return sizes | inverses
+
+
+def _is_negative(number: int) -> bool:
+    return number < 0 and not isinstance(number, Opaque)
 
 
 def _inverse(divisor: int) -> int:
-    """The two fields of `ft::Inverse`, as one little-endian 64-bit value."""
+    """The fields of `ft::Inverse`, as one little-endian 64-bit value."""
     shift = (divisor - 1).bit_length()
     multiplier = (((1 << shift) - divisor) << 32) // divisor + 1
-    return shift << 32 | multiplier
+    return ceil_div(2**12, min(divisor, 16)) << 48 | shift << 32 | multiplier

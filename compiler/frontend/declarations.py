@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from compiler.errors import InputError, ShapeError
-from compiler.ir.domain import AxisKind, IterDomain
+from compiler.ir.domain import IterDomain
 from compiler.ir.dtypes import DataType
 from compiler.ir.graph import Tensor
 from compiler.passes.concretize import ArraySpec
@@ -64,10 +64,10 @@ class Declaration:
 
     def tensor(self) -> Tensor:
         axes = (
-            IterDomain(1, AxisKind.BROADCAST)
+            IterDomain.new_broadcast()
             if size == 1
-            else IterDomain(None if size < 0 else size)
-            for size in self.shape
+            else IterDomain(None if size < 0 else size, is_expanded=self.contiguity[axis] is None)
+            for axis, size in enumerate(self.shape)
         )
         return Tensor(self.dtype, tuple(axes))
 

@@ -11,11 +11,13 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 
 from compiler.errors import InputError, ProgramError
-from compiler.frontend.operators import Operand
+from compiler.frontend.elementwise_ops import Operand
 from compiler.frontend.traced import Traced
 from compiler.ir.domain import AxisKind, IterDomain
 from compiler.ir.dtypes import DataType
 from compiler.ir.graph import Fusion, Scalar, Tensor, Value
+from compiler.ir.movement import VIEWS
+from compiler.ir.operations import apply_to_tensors, update
 from compiler.passes.concretize import ArraySpec
 from compiler.runtime.executor import Definition, Executor
 from compiler.runtime.explanation import Explanation
@@ -70,9 +72,10 @@ def fuse(function: Callable[..., object]) -> Fused:
 
 def trace(function: Callable[..., object], arguments: Sequence[object]) -> Definition:
     """The graph of a function, for arguments that have an `ArraySpec` in place of each array."""
-    inputs, stand_ins = zip(*map(_stand_in, arguments), strict=True)
+    pairs = list(map(_stand_in, arguments))
+    inputs, stand_ins = [value for value, _ in pairs], [stand_in for _, stand_in in pairs]
     args, kwargs = list(stand_ins), {}
-    if isinstance(keywords := args[-1], _Keywords):
+    if args and isinstance(keywords := args[-1], _Keywords):
         first = len(args) - 1 - len(keywords.names)
         args, kwargs = args[:first], dict(zip(keywords.names, args[first:-1], strict=True))
     token = _IS_TRACING.set(True)
@@ -80,9 +83,31 @@ def trace(function: Callable[..., object], arguments: Sequence[object]) -> Defin
         result = function(*args, **kwargs)
     finally:
         _IS_TRACING.reset(token)
+    updates = {  # the arguments that `+=` or its like changed
+        final: update(final, target)
+        for target, stand_in in pairs
+        if isinstance(target, Tensor) and isinstance(stand_in, Traced)
+        if isinstance(final := stand_in._operand.rounded, Tensor) and final is not target
+    }
     outputs: list[Tensor] = []
-    finish = _collect_outputs(result, outputs)
-    return Definition(Fusion(list(inputs), outputs), finish)
+    finish = (lambda _: None) if result is None and updates else _collect_outputs(result, outputs)
+    outputs = [_in_updated_memory(output, updates) for output in outputs]
+    return Definition(Fusion(inputs, [*outputs, *updates.values()]), finish)
+
+
+def _in_updated_memory(output: Tensor, updates: Mapping[Tensor, Tensor]) -> Tensor:
+    """An argument's new value, or a view of that, is returned in the argument's own memory."""
+    views, base = [], output
+    # A reshape may have to copy, which could not wait for the update.
+    while base not in updates and (view := base.definition) and view.name in {*VIEWS} - {"reshape"}:
+        views.append(view)
+        base = view.tensor_inputs[0]
+    if base not in updates:
+        return output
+    output = updates[base]
+    for view in reversed(views):
+        output = apply_to_tensors(view.name, [output], output.dtype, view.dims, view.amounts)
+    return output
 
 
 def _flatten(args: Sequence[object], kwargs: Mapping[str, object]) -> tuple[object, ...]:

@@ -3,14 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import NoReturn
+from typing import NoReturn, TypeVar
 
 from compiler.errors import InputError, ProgramError, ShapeError
-from compiler.frontend.operators import Operand, Operators, number_operand
+from compiler.frontend.elementwise_ops import Operand, number_operand
+from compiler.frontend.movement_ops import Size
+from compiler.frontend.operators import Operators
+from compiler.frontend.promotion import promote
 from compiler.ir import operations
 from compiler.ir.dtypes import DataType, Number
-from compiler.ir.graph import Scalar, Tensor, Value, operations_for
+from compiler.ir.graph import Amount, Scalar, Tensor, Value, operations_for
+from compiler.ir.movement import TO_THE_END, VIEWS
 from compiler.ir.pointwise import POINTWISE, PointwiseOp
+from compiler.ir.shapes import differ, format_shape
+
+T = TypeVar("T")
 
 _ARITHMETIC = ("add", "sub", "mul", "neg", "pow", "floor_divide", "remainder")
 
@@ -34,16 +41,16 @@ def _all_ways(name: str) -> tuple[Callable[[Traced, object], Traced], ...]:
 def _in_place(name: str) -> Callable[[Traced, object], Traced]:
     def method(self: Traced, other: object) -> Traced:
         result: Traced = getattr(ops, name)(self, other)
-        value = self._operand.value
-        if not isinstance(value, Tensor):
+        old, new = self._operand.value, result._operand.value
+        if not isinstance(old, Tensor):
             return result
-        if value.definition is None or self._shares_memory:
-            raise ProgramError(
-                "an argument or a view cannot be changed in place: write `x = x + y` for `x += y`"
-            )
-        if result.shape != self.shape or result.dtype.category > self.dtype.category:
+        if self._base is not None:
+            raise ProgramError("a view cannot be changed in place: write `x = x + y` for `x += y`")
+        assert isinstance(new, Tensor)
+        fits = new.rank == old.rank and not any(map(differ, new.axes, old.axes))
+        if not fits or result.dtype.category > self.dtype.category:
             raise ProgramError(f"{name} in place cannot store a {result} in a {self}")
-        self._operand = (result if result.dtype is self.dtype else result.to(self.dtype))._operand
+        self._held = (result if result.dtype is self.dtype else result.to(self.dtype))._operand
         return self
 
     return method
@@ -55,24 +62,37 @@ class Traced:
     __array_ufunc__ = None  # so that `numpy_array + traced` reaches our error, and not NumPy's
 
     def __init__(self, operand: Operand) -> None:
-        self._operand = operand
-        self._shares_memory = False  # in eager PyTorch, with a view
+        self._held = operand
+        self._base: tuple[Traced, Operand] | None = None  # of a view, with what that held then
+
+    @property
+    def _operand(self) -> Operand:
+        if self._base is not None and self._base[0]._held is not self._base[1]:
+            raise ProgramError(
+                "this is a view of a tensor that was since changed in place: take the view again"
+            )
+        return self._held
 
     def __repr__(self) -> str:
-        return f"Traced({self.dtype.value}, shape={self.shape})"
+        value = self._held.value
+        shape = format_shape(value.axes if isinstance(value, Tensor) else ())
+        return f"Traced({self._held.dtype.value}, shape={shape})"
 
     @property
     def dtype(self) -> DataType:
         return self._operand.dtype
 
     @property
-    def shape(self) -> tuple[int, ...]:
+    def shape(self) -> tuple[int | Traced, ...]:
+        """A size that depends on a number argument is a run-time number too."""
         value = self._operand.value
-        return value.shape if isinstance(value, Tensor) else ()
+        sizes = [axis.size for axis in value.axes] if isinstance(value, Tensor) else []
+        return tuple(ops.size(self, n) if size is None else size for n, size in enumerate(sizes))
 
     @property
     def ndim(self) -> int:
-        return len(self.shape)
+        value = self._operand.value
+        return value.rank if isinstance(value, Tensor) else 0
 
     @property
     def T(self) -> Traced:  # noqa: N802
@@ -85,19 +105,34 @@ class Traced:
     def to(self, dtype: object) -> Traced:
         return ops.cast(self, dtype)
 
+    def reshape(self, *shape: Size[Traced] | Sequence[Size[Traced]]) -> Traced:
+        return ops.reshape(self, _spread(shape))
+
+    def permute(self, *dims: int | Sequence[int]) -> Traced:
+        return ops.permute(self, _spread(dims))
+
+    def contiguous(self) -> Traced:
+        return ops.stride_order(self, range(self.ndim)[::-1])
+
     def __getitem__(self, index: object) -> Traced:
         parts = list(index) if isinstance(index, tuple) else [index]
-        if not all(part is None or part is ... or _is_whole(part) for part in parts):
-            raise ProgramError("only `:`, `...` and None can index here: slice before the call")
-        missing = self.ndim - sum(map(_is_whole, parts))
-        if missing < 0 or parts.count(...) > 1:
-            raise ShapeError(f"too many indices for a tensor of size {self.shape}")
-        gap = parts.index(...) if ... in parts else len(parts)
+        missing = self.ndim - sum(part is not None and part is not ... for part in parts)
+        gaps = [place for place, part in enumerate(parts) if part is ...]
+        if missing < 0 or len(gaps) > 1:
+            raise ShapeError(f"too many indices for a {self}")
+        gap = gaps[0] if gaps else len(parts)
         parts[gap : gap + 1] = [slice(None)] * missing
-        return ops.broadcast(self, [part is None for part in parts])
+        return ops._index(self, parts)
+
+    def __setitem__(self, index: object, value: object) -> NoReturn:
+        raise ProgramError("a part of a tensor cannot be assigned to: use ops.cat or ops.where")
+
+    @property
+    def _is_tensor(self) -> bool:
+        return isinstance(self._held.value, Tensor)
 
     def _has_no_value(self, *_: object, **__: object) -> NoReturn:
-        if isinstance(self._operand.value, Tensor):
+        if self._is_tensor:
             raise ProgramError(
                 "a tensor's values are not known while its function is traced, so Python cannot "
                 "branch on them or convert them: use ops.where, and the other ops"
@@ -129,14 +164,31 @@ class Traced:
         return self
 
 
-def _is_whole(part: object) -> bool:
-    return isinstance(part, slice) and part.start is part.stop is part.step is None
+def _spread(arguments: Sequence[T | Sequence[T]]) -> list[T]:
+    """`f(2, 3)` and `f((2, 3))` mean the same."""
+    return [x for each in arguments for x in (each if isinstance(each, Sequence) else [each])]
 
 
 class TorchOperators(Operators[Traced]):
     """The ops of a `fuse` function: the signatures of `fd.ops`, and PyTorch's dtypes and values."""
 
     _scalar_float = DataType.Float
+    _extremes_need_elements = True
+
+    def cast(self, arg: Traced | Number, dtype: object) -> Traced:
+        result = super().cast(arg, dtype)
+        is_same = isinstance(arg, Traced) and result._operand == arg._operand
+        return arg if is_same and isinstance(arg, Traced) else result
+
+    def cat(self, tensors: Sequence[Traced], dim: int = 0, manual_padding: bool = False) -> Traced:
+        operands = list(map(self._operand, tensors))
+        dtype = promote([operand.dtype for operand in operands]) if operands else None
+        parts = [each if each.dtype is dtype else self.cast(each, dtype) for each in tensors]
+        # PyTorch passes over a part of size (0,), whatever the rank of the others.
+        filled = [
+            each for each in parts if each.ndim != 1 or self._tensor("cat", each).axes[0].size != 0
+        ]
+        return super().cat(filled or parts, dim, manual_padding)
 
     def div(self, a: Traced | Number, b: Traced | Number) -> Traced:
         return self.truediv(a, b)
@@ -146,10 +198,37 @@ class TorchOperators(Operators[Traced]):
             return self.sqrt(a) if b > 0 else self.rsqrt(a)
         return self._pointwise(POINTWISE["pow"], a, b)
 
-    def _view(self, name: str, arg: Traced, dims: Sequence[int]) -> Traced:
-        view = super()._view(name, arg, dims)
-        arg._shares_memory = view._shares_memory = True
-        return view
+    def _index(self, arg: Traced, parts: Sequence[object]) -> Traced:
+        """`arg[parts]`, where every axis has a part."""
+        on_axes, bounds = [part for part in parts if part is not None], list[Amount]()
+        for part in on_axes:
+            if isinstance(part, bool | list) or (isinstance(part, Traced) and part._is_tensor):
+                raise ProgramError(
+                    "only ints, slices, `...` and None can index here: use ops.index_select, "
+                    "ops.gather or ops.where"
+                )
+            part = part if isinstance(part, slice) else slice(None)
+            given = zip((part.start, part.stop, part.step), (0, TO_THE_END, 1), strict=True)
+            bounds += (self._amount(default if n is None else n) for n, default in given)
+        if bounds != [0, TO_THE_END, 1] * len(on_axes):
+            arg = self._move("slice", arg, amounts=bounds)
+        for dim, part in reversed(list(enumerate(on_axes))):
+            if not isinstance(part, slice):
+                arg = self._move("select", arg, [dim], [self._amount(part)])
+        kept = [part for part in parts if part is None or isinstance(part, slice)]
+        return self.broadcast(arg, [part is None for part in kept])
+
+    def _amount(self, number: object) -> Amount:
+        if isinstance(number, Traced) and number.dtype.is_floating:
+            raise TypeError("a size or an index must be an int, and this number is a float")
+        return super()._amount(number)
+
+    def _move(
+        self, name: str, arg: Traced, dims: Sequence[int] = (), amounts: Sequence[Amount] = ()
+    ) -> Traced:
+        result = super()._move(name, arg, dims, amounts)
+        result._base = (arg._base or (arg, arg._held)) if name in VIEWS else None
+        return result
 
     def _pointwise(self, row: PointwiseOp, *arguments: object) -> Traced:
         operands = list(map(self._operand, arguments))
@@ -181,7 +260,7 @@ class TorchOperators(Operators[Traced]):
         return Traced(operand)
 
     def _narrow_result(self, value: Value, dtype: DataType, keeps_type: bool) -> Operand:
-        return Operand(value, dtype)  # rounded only when stored, multiplied, compared or cast
+        return Operand.of(value, dtype)  # rounded only when stored, multiplied, compared or cast
 
 
 def _is_integer_power(value: Value) -> bool:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from compiler.errors import ScheduleError
-from compiler.heuristics import expr_eval, matmul, no_op, pointwise, reduction, tuned
+from compiler.heuristics import expr_eval, matmul, no_op, pointwise, reduction, transpose, tuned
 from compiler.heuristics.problem import Problem
 from compiler.heuristics.scheduler import Implementation, Scheduler
 from compiler.heuristics.space import Params
@@ -15,7 +15,9 @@ from compiler.heuristics.space import Params
 # The first to accept a segment is the rule's choice. The tuner tries all that accept.
 SCHEDULERS: dict[str, Scheduler] = {
     scheduler.NAME: scheduler
-    for scheduler in tuple[Scheduler, ...]((expr_eval, no_op, matmul, pointwise, reduction))
+    for scheduler in tuple[Scheduler, ...](
+        (expr_eval, no_op, matmul, transpose, pointwise, reduction)
+    )
 }
 
 Origin = Literal["manual", "tuned", "rule"]
@@ -64,6 +66,17 @@ def choose(
     return choice or _by_rule(problem)
 
 
+def by_name(problem: Problem, name: str, manual: Params) -> Choice:
+    """That scheduler, whose rule fills in the parameters that are left out."""
+    scheduler = SCHEDULERS[name]
+    if reason := scheduler.why_declined(problem):
+        raise ScheduleError(f"{name} declined: {reason}")
+    params = {**scheduler.default(problem), **manual}
+    if reason := scheduler.space(problem).why_invalid(params):
+        raise ScheduleError(f"{name} cannot take these parameters: {reason}")
+    return _make(problem, scheduler, params, "manual")
+
+
 def _make(problem: Problem, scheduler: Scheduler, params: Params, origin: Origin) -> Choice:
     return Choice(scheduler.NAME, params, origin, scheduler.schedule(problem, params))
 
@@ -85,14 +98,10 @@ def _as_tuned(problem: Problem) -> Choice | None:
 
 
 def _by_hand(problem: Problem, manual: Params) -> Choice:
-    """The names pick the scheduler, and its rule fills in those that are left out."""
+    """The parameters' names pick the scheduler."""
     for scheduler in accepting(problem):
-        space = scheduler.space(problem)
-        if set(manual) <= set(space.names):
-            params = {**scheduler.default(problem), **manual}
-            if reason := space.why_invalid(params):
-                raise ScheduleError(f"{scheduler.NAME} cannot take these parameters: {reason}")
-            return _make(problem, scheduler, params, "manual")
+        if set(manual) <= set(scheduler.space(problem).names):
+            return by_name(problem, scheduler.NAME, manual)
     offers = [f"{s.NAME} takes {s.space(problem).names or 'none'}" for s in accepting(problem)]
     offers += [f"{name} declined: {reason}" for name, reason in refusals(problem).items()]
     raise ScheduleError(

@@ -5,19 +5,28 @@ from __future__ import annotations
 from compiler.heuristics.problem import Problem
 from compiler.heuristics.scheduler import LibraryCall
 from compiler.heuristics.space import Params, Space
-from compiler.ir.operations import PRODUCTS, VIEWS
+from compiler.ir.graph import Fusion, Tensor
+from compiler.ir.operations import PRODUCTS
 
 NAME = "expr_eval"
 VERSION = 1
 
 
 def why_declined(problem: Problem) -> str | None:
-    work = [op.name for op in problem.fusion.operations() if op.name not in VIEWS]
-    if work and (len(work) > 1 or work[0] not in PRODUCTS):
-        return "the segment is neither a lone matmul or linear, nor only a view"
     if any(output.size == 0 for output in problem.fusion.outputs):
         return "the output is empty"
+    computed = work(problem.fusion)
+    is_product = (
+        computed == problem.fusion.outputs and problem.fusion.operations()[-1].name in PRODUCTS
+    )
+    if computed and not (len(computed) == 1 and is_product):
+        return "the segment is neither a lone matmul or linear, nor only a view"
     return None
+
+
+def work(fusion: Fusion) -> list[Tensor]:
+    """The tensors that must be computed, as views need not."""
+    return [each for each in fusion.tensors() if each.definition and not each.is_view]
 
 
 def space(problem: Problem) -> Space:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import asdict
 
+from compiler.heuristics import expr_eval
 from compiler.heuristics.problem import Problem
 from compiler.heuristics.space import Knob, Params, Space
 from compiler.ir.operations import PRODUCTS
@@ -31,6 +32,8 @@ _TILES_SEARCHED = 5
 def why_declined(problem: Problem) -> str | None:
     if problem.fusion.operations()[-1].name not in PRODUCTS:
         return "the segment has no matmul or linear"
+    if len(expr_eval.work(problem.fusion)) > 1 or len(problem.fusion.outputs) > 1:
+        return "the segment has work besides its product"
     try:
         _product(problem)
     except UnsupportedError as reason:

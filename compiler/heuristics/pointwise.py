@@ -1,24 +1,30 @@
-"""One kernel for elementwise ops, broadcasts and permutes whose outputs have one shape.
+"""One kernel for elementwise ops and data movement, with a loop nest for each shape of output.
 
-Each thread handles `unroll` vectors of `vector` elements, in blocks of `block` threads. A `flat`
-grid walks the output as one long row. A `rows` grid unrolls down the rows instead, so that an
-operand shared by all rows, such as a bias, is loaded once for all of them.
+Each thread handles `unroll` vectors of `vector` elements, in blocks of `block` threads.
+
+| grid | walks the output |
+| --- | --- |
+| `flat` | as one long row |
+| `rows` | with unrolling down the rows, so that a bias is loaded once for all of them |
+| `peeled` | with each row's vectors on aligned addresses, and a part of one at either end |
 """
 
 from __future__ import annotations
 
-import itertools
+import math
 
-from compiler.codegen.elements import plan_elements
 from compiler.codegen.kernel import Kernel, generate
+from compiler.codegen.lowering import lower
+from compiler.errors import ScheduleError
 from compiler.heuristics.problem import Problem
 from compiler.heuristics.space import Knob, Params, Space, every_combination
-from compiler.ir.domain import ParallelType
-from compiler.ir.graph import MAX_ALIGNMENT, Fusion, Tensor
-from compiler.ir.index import Index, Variable
-from compiler.ir.operations import PRODUCTS, VIEWS
+from compiler.heuristics.walk import Walk, walks
+from compiler.ir.domain import LoopDomain, ParallelType
+from compiler.ir.graph import MAX_ALIGNMENT, Fusion
+from compiler.ir.operations import PRODUCTS
+from compiler.ir.reductions import REDUCTIONS
 from compiler.ir.replay import extract
-from compiler.ir.solver import solve_from_loops
+from compiler.ir.sizes import Opaque
 
 NAME = "pointwise"
 VERSION = 1
@@ -27,99 +33,115 @@ _KNOBS = (
     Knob("vector", (1, 2, 4, 8, 16)),
     Knob("unroll", (1, 2, 4, 8)),
     Knob("block", (64, 128, 256, 512, 1024)),
-    Knob("grid", ("flat", "rows")),
+    Knob("grid", ("flat", "rows", "peeled")),
 )
 # On 16-bit data these take about as long as the memory does, so a thread's set-up begins to show.
 _LONG_OPS = ("acosh", "asinh", "atanh", "erf", "expm1", "log", "log10", "log1p", "log2")
+_LARGE = 2**20  # elements; fewer take little longer than a launch, and so all get the same kernel
 
 
 def why_declined(problem: Problem) -> str | None:
-    operations = problem.fusion.operations()
-    for operation in operations:
-        if operation.name in (*PRODUCTS, "sum"):
-            return f"{operation.name} is not elementwise"
-    if any(output.size == 0 for output in problem.fusion.outputs):
+    fusion = problem.fusion
+    if not any(output.size for output in fusion.outputs):
         return "the output is empty"
-    if all(operation.name in VIEWS for operation in operations):
+    for operation in fusion.operations():
+        if operation.name in (*PRODUCTS, *REDUCTIONS):
+            return f"{operation.name} is not elementwise"
+    if all(output.is_view for output in fusion.outputs):
         return "a view needs no kernel"
+    if fusion.updates():
+        try:
+            lower(_scheduled(fusion, default(problem)))
+        except ScheduleError as error:
+            return error.cause
     return None
 
 
 def space(problem: Problem) -> Space:
     def shortlist() -> list[Params]:
-        has_rows = _row_axis_count(problem.fusion) > 0
-        widest = 2 * _full_vector(problem.fusion)
+        widest = 2 * full_vector(problem.fusion)
+        with_rows = [walk for walk in walks(problem.fusion) if len(walk.sizes) > 1]
+
+        def differs_from_flat(grid: object, vector: int) -> bool:
+            return any(grid == "rows" or walk.is_ragged(vector) for walk in with_rows)
+
         return [
             point
             for point in every_combination(_KNOBS)
-            if int(point["vector"]) <= widest and (has_rows or point["grid"] == "flat")
+            if (vector := int(point["vector"])) <= widest
+            and (point["grid"] == "flat" or differs_from_flat(point["grid"], vector))
         ]
 
     return Space(_KNOBS, shortlist=shortlist)
 
 
 def default(problem: Problem) -> Params:
-    vector = _full_vector(problem.fusion)
-    if vector == 8 and any(op.name in _LONG_OPS for op in problem.fusion.operations()):
+    fusion = problem.fusion
+    vector, unroll, grid = full_vector(fusion), 1, "flat"
+    large = [walk for walk in walks(fusion) if math.prod(walk.sizes) >= _LARGE]
+    broken = [walk for walk in large if _has_broken_rows(walk, vector)]
+    tables = (load for walk in large for load in walk.loads if load.slopes[-1] == 1)
+    if any(walk.sizes[-1] >= 16 * vector for walk in broken):
+        grid = "peeled"
+    elif broken:
+        # A part of a vector is slow to store, so short rows are loaded lane by lane. With fewer
+        # lanes, each such load of a warp touches fewer cache lines.
+        lanes = max(vector // 4, 2)
+        is_even = not broken[0].is_ragged(lanes)
+        vector, unroll = (lanes, 2 * vector // lanes) if is_even else (max(vector // 2, 1), 2)
+    elif any(load.tensor.dtype.itemsize * vector > MAX_ALIGNMENT for load in tables):
+        unroll = 2  # to wait for a wide table, in the L2 cache, and for memory at once
+    elif vector == 8 and any(op.name in _LONG_OPS for op in fusion.operations()):
         vector = 16
-    return {"vector": vector, "unroll": 1, "block": 128, "grid": "flat"}
+    return {"vector": vector, "unroll": unroll, "block": 128, "grid": grid}
 
 
 def schedule(problem: Problem, params: Params) -> Kernel:
-    fusion = extract(problem.fusion.inputs, problem.fusion.outputs)
-    order = _memory_order(fusion.outputs[0])
-    row_axes = _row_axis_count(fusion) if params["grid"] == "rows" else 0
-    for output in fusion.outputs:
-        if output.rank > 0:
-            _schedule_output(output, order, row_axes, params)
-    return generate(fusion)
+    return generate(_scheduled(problem.fusion, params))
 
 
-def _schedule_output(output: Tensor, order: list[int], row_axes: int, params: Params) -> None:
-    loop = output.loop
-    loop.reorder({old: new for new, old in enumerate(order)})
-    for _ in range(output.rank - row_axes - 1):
-        loop.merge(-2, -1)
-    for _ in range(row_axes - 1):
+def _scheduled(original: Fusion, params: Params) -> Fusion:
+    fusion = extract(original.inputs, original.outputs)
+    for walk in walks(original):
+        for number in walk.outputs:
+            spread(walk.start(fusion.outputs[number]), walk, params)
+    return fusion
+
+
+def spread(loop: LoopDomain, walk: Walk, params: Params) -> None:
+    """Turn the loops over an output's runs into blocks, unrolling, threads and vectors."""
+    vector, grid = int(params["vector"]), params["grid"] if len(loop.axes) > 1 else "flat"
+    if grid == "peeled" and not walk.is_ragged(vector):
+        grid = "flat"
+    if grid == "peeled":
+        loop.peel(-1, vector, dict(zip(loop.axes[:-1], walk.strides, strict=False)))
+    while len(loop.axes) > (1 if grid == "flat" else 2):
         loop.merge(0, 1)
-    loop.split(-1, int(params["vector"]))
+    if grid == "flat" and (len(walk.sizes) == 1 or walk.is_ragged(vector)):
+        # One kernel for every length, whether or not that is a whole number of vectors.
+        loop.axis(0).size = Opaque.numbered(-1, loop.axis(0).known_size)
+    loop.split(-1, vector)
+    if grid == "peeled":
+        loop.merge(0, 1)
     loop.split(-2, int(params["block"]))
     loop.split(0, int(params["unroll"]))
-    if row_axes:
+    if grid == "rows":
         loop.merge(0, 2)  # grid_y would stop at 65,535 rows
     kinds = (ParallelType.grid_x, ParallelType.unroll, ParallelType.block_x, ParallelType.vectorize)
     for axis, kind in zip(loop.axes, kinds, strict=True):
         axis.parallelize(kind)
 
 
-def _full_vector(fusion: Fusion) -> int:
+def full_vector(fusion: Fusion) -> int:
     """The elements in 16 bytes of the widest tensor that is streamed and not reused."""
-    size = fusion.outputs[0].size
-    streamed = [t for t in fusion.inputs if isinstance(t, Tensor) and t.size == size]
-    return MAX_ALIGNMENT // max(tensor.dtype.itemsize for tensor in streamed + fusion.outputs)
+    loads = [load for walk in walks(fusion) for load in walk.loads]
+    streamed = [*fusion.outputs, *(load.tensor for load in loads if load.is_streamed)]
+    return MAX_ALIGNMENT // max(tensor.dtype.itemsize for tensor in streamed)
 
 
-def _memory_order(output: Tensor) -> list[int]:
-    return [output.axes.index(axis) for axis in output.layout.axes]
-
-
-def _row_axis_count(fusion: Fusion) -> int:
-    """How many outer axes lie beyond the innermost run that is contiguous in every operand."""
-    output = fusion.outputs[0]
-    variables = [Variable(f"x{place}", size) for place, size in enumerate(output.shape)]
-    solutions = {
-        each: solve_from_loops(
-            each.loop, dict(zip(each.axes, map(Index.of, variables), strict=True))
-        )
-        for each in fusion.outputs
-    }
-    steps = plan_elements(solutions, buffered=())
-    addresses = [step.element.address.terms for step in steps if not step.operands]
-    ordered = [variables[place] for place in _memory_order(output)]
-    moving = [variable for variable in ordered if variable.extent > 1]
-    for outer, inner in reversed(list(itertools.pairwise(moving))):
-        if any(
-            strides.get(outer, 0) != strides.get(inner, 0) * inner.extent for strides in addresses
-        ):
-            return ordered.index(inner)
-    return 0
+def _has_broken_rows(walk: Walk, vector: int) -> bool:
+    """Whether a vector that spans two rows would not be one stretch of some streamed tensor."""
+    if len(walk.sizes) == 1 or not walk.is_ragged(vector):
+        return False
+    streams = [walk.strides, *(load.slopes for load in walk.loads if load.is_streamed)]
+    return any(slopes[-2:] != (walk.sizes[-1], 1) for slopes in streams)

@@ -58,6 +58,7 @@ class Problem:
         for op in self.fusion.operations():
             operands = " ".join(refer(value) for value in op.inputs)
             dims = f" {list(op.dims)}" if op.dims else ""
+            dims += f" by {op.numbers}" if op.amounts else ""
             lines.append(f"{refer(op.output)} {op.output.dtype.value} = {op.name} {operands}{dims}")
         return lines + [f"output {in_memory(output)}" for output in self.fusion.outputs]
 

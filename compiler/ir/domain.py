@@ -1,19 +1,23 @@
-"""Axes, and the loop domains that splits and merges make of them."""
+"""Axes, and the loop domains that splits, merges and resizes make of them."""
 
 from __future__ import annotations
 
 import enum
+import itertools
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from compiler.errors import ScheduleError, ShapeError
-from compiler.ir.index import Dynamic, ceil_div
+from compiler.ir.sizes import ceil_div, is_one, is_static
+
+_SERIAL_NUMBERS = itertools.count()
 
 
 class AxisKind(enum.Enum):
     ITERATION = "i"
     BROADCAST = "b"  # of size 1, and stretches to match its neighbours
     REDUCTION = "r"
+    SYMBOLIC = "s"  # until concretization: a broadcast if its size comes to 1, else an iteration
 
 
 class ParallelType(enum.Enum):
@@ -28,19 +32,33 @@ class ParallelType(enum.Enum):
     block_z = "threadIdx.z"
     vectorize = "vectorize"
     unroll = "unroll"
+    unswitch = "unroll"  # noqa: PIE796 (an unrolled loop already has a copy that is free of guards)
 
 
 GRID = (ParallelType.grid_x, ParallelType.grid_y, ParallelType.grid_z)
 BLOCK = (ParallelType.block_x, ParallelType.block_y, ParallelType.block_z)
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class IterDomain:
     """One axis. Axes compare by identity: in x + x.T two of equal size index differently."""
 
-    size: int | None  # None while it is symbolic
+    size: int | None  # None until a call gives it
     kind: AxisKind = AxisKind.ITERATION
     parallel: ParallelType = ParallelType.serial
+    is_expanded: bool = False  # one value, repeated
+    start: int = 0  # of a slice's or a pad's axis: where its first element lies in the operand's
+    definition: Split | Merge | None = None
+    original: IterDomain | None = None  # of a borrowed axis's copy: the axis that gives its size
+    number: int = field(default_factory=_SERIAL_NUMBERS.__next__)
+
+    def __repr__(self) -> str:
+        return f"{self.kind.value}{self.number}{{{'?' if self.size is None else self.size}}}"
+
+    @staticmethod
+    def new_broadcast() -> IterDomain:
+        """A fresh axis of size 1, which any loop domain may hold."""
+        return IterDomain(1, AxisKind.BROADCAST)
 
     @property
     def known_size(self) -> int:
@@ -50,10 +68,14 @@ class IterDomain:
     @property
     def is_unit(self) -> bool:
         """Whether its size is 1 in every launch, and not just in this one."""
-        return self.size == 1 and not isinstance(self.size, Dynamic)
+        return is_one(self.size)
 
     def copy(self, kind: AxisKind | None = None) -> IterDomain:
-        return IterDomain(self.size, kind or self.kind)
+        return IterDomain(self.size, kind or self.kind, is_expanded=self.is_expanded)
+
+    def extent(self) -> int | None:
+        """Its size, or None if only a call can give that."""
+        return None if self.size is None else int(self.size)
 
     def is_reduction(self) -> bool:
         return self.kind is AxisKind.REDUCTION
@@ -67,35 +89,69 @@ class IterDomain:
         self.parallel = parallel_type
 
 
-@dataclass(frozen=True)
-class Split:
-    """`whole` becomes [outer, inner]. `factor` is the size of the inner one if `inner_split`."""
+Axes = tuple[IterDomain, ...]
+AxisPairs = dict[IterDomain, IterDomain]
 
-    whole: IterDomain
-    outer: IterDomain
-    inner: IterDomain
+
+@dataclass(frozen=True)
+class Step:
+    """Replaces some loops with others."""
+
+    sources: Axes
+    results: Axes
+
+
+@dataclass(frozen=True)
+class Split(Step):
+    """One axis becomes [outer, inner]. `factor` is the size of the inner one if `inner_split`."""
+
     factor: int
     inner_split: bool
 
     @property
     def is_exact(self) -> bool:
-        """Whether the two parts never overshoot, whatever the run-time sizes."""
-        size = self.whole.known_size
-        divides = not isinstance(size, Dynamic) and size % self.factor == 0
-        return divides or self.factor == 1 or self.whole.is_broadcast()
+        """Whether the two parts never overshoot."""
+        (whole,), factor = self.sources, self.factor
+        # Whether a dynamic size is a multiple of a tile is luck, which must not shape the source.
+        can_tell = is_static(whole.known_size) or not is_static(factor)
+        divides = can_tell and not whole.known_size % factor
+        return divides or is_one(factor) or whole.is_broadcast()
 
 
 @dataclass(frozen=True)
-class Merge:
-    """[outer, inner] become `whole`."""
-
-    whole: IterDomain
-    outer: IterDomain
-    inner: IterDomain
+class Merge(Step):
+    """[outer, inner] become one axis."""
 
 
-Step = Split | Merge
-AxisPairs = dict[IterDomain, IterDomain]
+@dataclass(frozen=True)
+class Resize(Step):
+    """An axis gives way to another tensor's, which holds it and perhaps more on either side.
+
+    `path` has the axes of the slices and pads between the two, each with 1 if it lies on the way to
+    a producer and -1 on the way to a consumer.
+    """
+
+    path: tuple[tuple[IterDomain, int], ...]
+
+    @property
+    def offset(self) -> int:
+        return sum(sign * axis.start for axis, sign in self.path)
+
+
+@dataclass(frozen=True)
+class Regroup(Step):
+    """Axes give way to those on the other side of a reshape."""
+
+
+@dataclass(frozen=True)
+class Peel(Step):
+    """An axis starts up to `width - 1` early, where the address is a multiple of `width`.
+
+    The address is that of the axis's first element: the sum of index * stride over `strides`.
+    """
+
+    width: int
+    strides: tuple[tuple[IterDomain, int], ...]
 
 
 def position(axis: int, rank: int) -> int:
@@ -114,17 +170,29 @@ def positions(axes: Iterable[int], rank: int) -> tuple[int, ...]:
     return found
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class LoopDomain:
     """The loops that walk a tensor, with the axes that they started from and the steps since."""
 
-    roots: tuple[IterDomain, ...]
+    roots: Axes  # the tensor's own
     axes: list[IterDomain]
     steps: list[Step] = field(default_factory=list)
+    extras: Axes = ()  # broadcasts that it also started from
+
+    def __repr__(self) -> str:
+        return f"{self.axes}, from {[*self.roots, *self.extras]}"
 
     @staticmethod
     def over(roots: Sequence[IterDomain]) -> LoopDomain:
         return LoopDomain(tuple(roots), list(roots))
+
+    def branch(self) -> LoopDomain:
+        """The same loops, to be transformed another way from here on."""
+        return LoopDomain(self.roots, list(self.axes), list(self.steps), self.extras)
+
+    def all_ids(self) -> list[IterDomain]:
+        """Every axis, each after those that it was made from."""
+        return [*self.roots, *self.extras, *(axis for step in self.steps for axis in step.results)]
 
     def axis(self, index: int) -> IterDomain:
         return self.axes[position(index, len(self.axes))]
@@ -136,6 +204,15 @@ class LoopDomain:
         outer, inner = positions((outer, inner), len(self.axes))
         self._merge(self.axes[outer], self.axes[inner])
 
+    def peel(self, axis: int, width: int, strides: Mapping[IterDomain, int]) -> None:
+        row = self.axis(axis)
+        widened = IterDomain(row.known_size + (width - 1))
+        self._take(Peel((row,), (widened,), width, tuple(strides.items())))
+
+    def widen(self, axis: int, size: int) -> None:
+        """Give a loop surplus iterations, up to `size`."""
+        self._take(Resize((self.axis(axis),), (IterDomain(size),), path=()))
+
     def reorder(self, old_to_new: Mapping[int, int]) -> None:
         rank = len(self.axes)
         olds, news = positions(old_to_new, rank), positions(old_to_new.values(), rank)
@@ -144,39 +221,58 @@ class LoopDomain:
         self.axes = [moved[new] if new in moved else next(others) for new in range(rank)]
 
     def follow(
-        self, model: LoopDomain, counterparts: AxisPairs, same_kinds: bool = False
+        self, model: LoopDomain, counterparts: AxisPairs, twins: AxisPairs | None = None
     ) -> AxisPairs:
         """Repeat the model's steps and order on the axes that `counterparts` pairs with its own.
 
         Returns the pairs, extended to the new axes. A merge with an unpaired axis is passed over.
+        A replay gives the `twins` of the other tensors' axes, and gets an exact copy of the model.
         """
         paired: AxisPairs = {}
 
-        def pair(axis: IterDomain, own: IterDomain) -> None:
-            paired[axis] = own
-            if same_kinds:
-                own.kind = axis.kind
+        def pair(axes: Axes, own: Axes) -> None:
+            paired.update(zip(axes, own, strict=True))
+            for axis in axes if twins is not None else ():
+                if axis.is_reduction() != paired[axis].is_reduction():  # as after an rfactor
+                    paired[axis].kind = axis.kind
 
-        for axis, own in counterparts.items():
-            pair(axis, own)
+        def twin(axis: IterDomain) -> IterDomain:
+            return twins.get(axis, axis) if twins else axis
+
+        pair(tuple(counterparts), tuple(counterparts.values()))
+        extras = tuple(IterDomain.new_broadcast() for _ in model.extras)
+        pair(model.extras, extras)
+        self.extras, self.axes = self.extras + extras, [*self.axes, *extras]
         for step in model.steps:
-            if isinstance(step, Merge):
-                parts = [paired[part] for part in (step.outer, step.inner) if part in paired]
-                if parts:
-                    pair(step.whole, self._merge(*parts).whole if len(parts) == 2 else parts[0])
-            elif step.whole in paired:
-                made = self._split(paired[step.whole], step.factor, step.inner_split)
-                pair(step.outer, made.outer)
-                pair(step.inner, made.inner)
+            own = tuple(paired[axis] for axis in step.sources if axis in paired)
+            if isinstance(step, Merge) and len(own) == 1:
+                pair(step.results, own)
+            elif len(own) < len(step.sources):
+                continue
+            elif isinstance(step, Merge):
+                pair(step.results, self._merge(*own).results)
+            elif isinstance(step, Split):
+                pair(step.results, self._split(own[0], step.factor, step.inner_split).results)
+            else:
+                is_reduced = any(axis.is_reduction() for axis in own)
+                kind = AxisKind.REDUCTION if is_reduced else AxisKind.ITERATION
+                originals = (twin(axis.original or axis) for axis in step.results)
+                results = tuple(IterDomain(each.size, kind, original=each) for each in originals)
+                if isinstance(step, Resize):
+                    self._take(Resize(own, results, tuple((twin(a), s) for a, s in step.path)))
+                else:
+                    assert isinstance(step, Regroup), "a peel is made for one layout"
+                    self._take(Regroup(own, results))
+                pair(step.results, results)
         leading = [paired[axis] for axis in model.axes if axis in paired]
         self.axes = leading + [axis for axis in self.axes if axis not in leading]
         return paired
 
     def imitate(
-        self, model: LoopDomain, counterparts: AxisPairs, same_kinds: bool = False
+        self, model: LoopDomain, counterparts: AxisPairs, twins: AxisPairs | None = None
     ) -> AxisPairs:
         """`follow` the model, and take its parallel types too."""
-        paired = self.follow(model, counterparts, same_kinds)
+        paired = self.follow(model, counterparts, twins)
         for axis in model.axes:
             if axis in paired:
                 paired[axis].parallel = axis.parallel
@@ -187,34 +283,33 @@ class LoopDomain:
             raise TypeError(f"a split factor must be an int, not {factor!r}")
         if factor < 1:
             raise ScheduleError(f"a split factor must be at least 1, not {factor}")
-        _require_serial(whole)
         rest = None if whole.size is None else ceil_div(whole.size, factor)
         sizes = (rest, factor) if inner_split else (factor, rest)
         if whole.is_broadcast():
             sizes = (1, 1)
         outer, inner = (IterDomain(size, whole.kind) for size in sizes)
-        place = self.axes.index(whole)
-        self.axes[place : place + 1] = [outer, inner]
-        self.steps.append(step := Split(whole, outer, inner, factor, inner_split))
-        return step
+        outer.definition = inner.definition = Split((whole,), (outer, inner), factor, inner_split)
+        self._take(outer.definition)
+        return outer.definition
 
     def _merge(self, outer: IterDomain, inner: IterDomain) -> Merge:
-        _require_serial(outer, inner)
-        if {outer.kind, inner.kind} == {AxisKind.ITERATION, AxisKind.REDUCTION}:
+        kinds = [axis.kind for axis in (outer, inner) if not axis.is_broadcast()]
+        if AxisKind.REDUCTION in kinds and len(set(kinds)) > 1:
             raise ScheduleError("cannot merge a reduced axis with one that is kept")
         size = None if outer.size is None or inner.size is None else outer.size * inner.size
-        whole = IterDomain(size, inner.kind if outer.is_broadcast() else outer.kind)
-        first, second = sorted((self.axes.index(outer), self.axes.index(inner)))
-        self.axes[first] = whole
-        del self.axes[second]
-        self.steps.append(step := Merge(whole, outer, inner))
-        return step
+        whole = IterDomain(size, kinds[0] if kinds else AxisKind.BROADCAST)
+        whole.definition = Merge((outer, inner), (whole,))
+        self._take(whole.definition)
+        return whole.definition
 
-
-def _require_serial(*axes: IterDomain) -> None:
-    for axis in axes:
-        if axis.parallel is not ParallelType.serial:
-            raise ScheduleError(
-                f"this axis already runs as {axis.parallel.name}: split and merge first, "
-                "and parallelize last"
-            )
+    def _take(self, step: Step) -> None:
+        for axis in step.sources:
+            if axis.parallel is not ParallelType.serial:
+                raise ScheduleError(
+                    f"this axis already runs as {axis.parallel.name}: split and merge first, "
+                    "and parallelize last"
+                )
+        place = min(map(self.axes.index, step.sources))
+        self.axes = [axis for axis in self.axes if axis not in step.sources]
+        self.axes[place:place] = step.results
+        self.steps.append(step)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
@@ -12,11 +13,14 @@ from compiler.ir import reference
 from compiler.ir.dtypes import Number
 from compiler.ir.graph import Fusion, Operation, Scalar, Tensor, Value, operations_for
 from compiler.ir.pointwise import POINTWISE
+from compiler.ir.reductions import REDUCTIONS
 from compiler.ir.reference import Values
 
 
-def evaluate(fusion: Fusion, arguments: Sequence[ArrayLike]) -> list[Values]:
-    return evaluate_values(fusion.outputs, dict(zip(fusion.inputs, arguments, strict=True)))
+def evaluate(fusion: Fusion, arguments: Sequence[object]) -> list[Values]:
+    """The outputs of a concretized fusion. If it has a seed, that is the last argument."""
+    inputs = [*fusion.inputs, fusion.seed] if fusion.seed else fusion.inputs
+    return evaluate_values(fusion.outputs, dict(zip(inputs, arguments, strict=True)))
 
 
 def evaluate_scalar(scalar: Value) -> Number:
@@ -25,8 +29,8 @@ def evaluate_scalar(scalar: Value) -> Number:
     return number
 
 
-def evaluate_values(results: Sequence[Value], given: Mapping[Value, ArrayLike]) -> list[Values]:
-    operations = operations_for(results)
+def evaluate_values(results: Sequence[Value], given: Mapping[Value, object]) -> list[Values]:
+    operations = operations_for(results, given.__contains__)
     uses = Counter([*results, *(value for op in operations for value in op.inputs)])
     known: dict[Value, Values] = {}
 
@@ -46,23 +50,57 @@ def evaluate_values(results: Sequence[Value], given: Mapping[Value, ArrayLike]) 
 
 
 def _compute(operation: Operation, operands: list[Values]) -> ArrayLike:
-    output = operation.output
-    if operation.name in ("sum", "matmul", "linear") and output.dtype.is_floating:
+    name, dtype = operation.name, operation.output.dtype
+    if name in POINTWISE:
+        return POINTWISE[name].numpy(*operands)
+    if name in (*REDUCTIONS, "matmul", "linear") and dtype.is_floating:
         operands = [operand.astype(np.float64) for operand in operands]
-    match operation.name:
-        case "cast":
-            return operands[0]
-        case "permute":
-            return operands[0].transpose(operation.dims)
-        case "broadcast":
-            return np.expand_dims(operands[0], operation.dims)
-        case "sum":
-            assert isinstance(output, Tensor)
-            total = np.asarray(operands[0].sum(operation.dims))
-            # After an rfactor, the partial sums have extra axes. One part can hold the whole.
-            return total.reshape(total.shape + (1,) * (output.rank - total.ndim))
+    if name in REDUCTIONS:
+        row = REDUCTIONS[name]
+        return row.numpy(operands[0], operation.dims, initial=row.identity(dtype))
+    match name:
         case "matmul":
             return operands[0] @ operands[1]
         case "linear":
             return np.asarray(operands[0] @ operands[1].T + sum(operands[2:]))
-    return POINTWISE[operation.name].numpy(*operands)
+        case "size":
+            return int(operation.numbers[0])
+        case "cast" | "stride_order" | "update":
+            return operands[0]
+    assert isinstance(operation.output, Tensor)
+    numbers = list(map(int, operation.numbers))
+    return _move(name, operands, operation.dims, numbers, operation.output.shape)
+
+
+def _move(
+    name: str,
+    operands: list[Values],
+    dims: tuple[int, ...],
+    numbers: list[int],
+    shape: tuple[int, ...],
+) -> ArrayLike:
+    match name, operands:
+        case "permute", [x]:
+            return x.transpose(dims)
+        case "broadcast" | "squeeze" | "reshape", [x]:
+            return x.reshape(shape)
+        case "expand" | "full", [x]:
+            return np.broadcast_to(x, shape)
+        case "slice", [x]:
+            return x[tuple(slice(*numbers[n : n + 3]) for n in range(0, len(numbers), 3))]
+        case "select", [x]:
+            return np.asarray(x.take(numbers[0], dims[0]))
+        case "pad", [x, fill]:
+            return reference.pad(x, list(zip(numbers[::2], numbers[1::2], strict=True)), fill)
+        case "cat", _:
+            return np.concatenate(operands, dims[0])
+        case "gather", [x, index]:
+            corner = (slice(None if n in dims else size) for n, size in enumerate(index.shape))
+            return reference.take_along_axis(x[tuple(corner)], index, dims[0])
+        case "take_along_axis", [x, index]:
+            return reference.take_along_axis(x, index, dims[0])
+        case "iota", []:
+            return np.arange(math.prod(shape)).reshape(shape)
+        case "philox", [seed, offset]:
+            return reference.uniform(int(seed), int(offset), math.prod(shape)).reshape(shape)
+    raise AssertionError(f"the op {name} has no definition")

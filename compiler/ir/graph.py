@@ -15,10 +15,11 @@ MAX_ALIGNMENT = 16
 
 
 class MemoryType(enum.Enum):
-    """Where a staged tensor lives: a thread's registers, or a block's shared memory."""
+    """Where a tensor lives: a thread's registers, a block's shared memory, or global memory."""
 
     local = "local"
     shared = "shared"
+    vars()["global"] = "global"  # a Python keyword, which programs reach by getattr
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,7 @@ class Allocation:
     axes: tuple[IterDomain, ...]  # outermost first
     strides: tuple[int, ...]  # in elements, in the same order
     alignment: int = MAX_ALIGNMENT  # of the first element, in bytes
+    offset: int = 0  # of a view's first element from that of the tensor that it views
 
     @staticmethod
     def dense(axes: Sequence[IterDomain]) -> Allocation:
@@ -36,12 +38,15 @@ class Allocation:
         return Allocation(tuple(axes), tuple(strides))
 
     @staticmethod
-    def strided(axes: Sequence[IterDomain], strides: Sequence[int], alignment: int) -> Allocation:
+    def strided(
+        axes: Sequence[IterDomain], strides: Sequence[int], alignment: int, offset: int = 0
+    ) -> Allocation:
         order = sorted(range(len(axes)), key=lambda place: -abs(strides[place]))
         return Allocation(
             tuple(axes[place] for place in order),
             tuple(strides[place] for place in order),
             alignment,
+            offset,
         )
 
     def on(self, counterparts: Mapping[IterDomain, IterDomain]) -> Allocation:
@@ -56,6 +61,22 @@ class Allocation:
         """The axes along which the address changes, outermost first."""
         pairs = zip(self.axes, self.strides, strict=True)
         return tuple(axis for axis, stride in pairs if stride != 0 and axis.size != 1)
+
+    @property
+    def span(self) -> tuple[int, int]:
+        """The offset of its lowest element, and one past that of its highest."""
+        reaches = [(axis.known_size - 1) * self.stride(axis) for axis in self.moving_axes]
+        return sum(r for r in reaches if r < 0), sum(r for r in reaches if r > 0) + 1
+
+
+@dataclass(frozen=True)
+class Detour:
+    """Loads of an output's nest that are made in other loops, and cross over in shared memory."""
+
+    loop: LoopDomain  # a branch of the output's own, made after it was split into tiles
+    tile: tuple[tuple[IterDomain, int], ...]  # axes that both have, each with the room for it
+    paths: tuple[tuple[int, ...], ...]  # to each load: which operand to take at each op
+    skew: tuple[int, int]  # after every so many of its rows, so many elements are left unused
 
 
 @dataclass(eq=False, repr=False)
@@ -74,8 +95,12 @@ class Tensor:
     definition: Operation | None = None
     allocation: Allocation | None = None  # decided by concretization
     loop: LoopDomain = field(init=False)
-    memory: MemoryType | None = None  # None: computed where it is used, unless it is a sum
-    inlined: bool = False  # whether it is staged inside as many of its readers' loops as it can be
+    memory: MemoryType | None = None  # None: computed where it is used, unless it is a reduction
+    inlined: int = 0  # how many of its leading loops it may share with its readers, if staged
+    detour: Detour | None = None
+    order: tuple[int, ...] | None = None  # its axes in memory, outermost first, if that is asked
+    ignored_hints: tuple[str, ...] = ()  # of a manual schedule, which the printer owns up to
+    is_view: bool = False  # whether its allocation lies in its operand's memory
 
     def __post_init__(self) -> None:
         self.loop = LoopDomain.over(self.logical)
@@ -118,6 +143,7 @@ class Tensor:
 
 
 Value = Scalar | Tensor
+Amount = int | Scalar
 
 
 @dataclass(eq=False, repr=False)
@@ -125,12 +151,20 @@ class Operation:
     name: str
     inputs: tuple[Value, ...]
     output: Value
-    dims: tuple[int, ...] = ()  # the axes that a sum reduces, a broadcast adds or a permute takes
+    dims: tuple[int, ...] = ()  # the axes that it acts on
+    amounts: tuple[Amount, ...] = ()  # its sizes, widths or bounds; all ints once concretized
     location: str | None = field(default_factory=user_location)
 
     @property
     def tensor_inputs(self) -> list[Tensor]:
         return [value for value in self.inputs if isinstance(value, Tensor)]
+
+    @property
+    def numbers(self) -> list[int]:
+        """The amounts of a concretized operation."""
+        numbers = [amount for amount in self.amounts if isinstance(amount, int)]
+        assert len(numbers) == len(self.amounts), "the fusion has not been concretized"
+        return numbers
 
 
 @dataclass(eq=False, repr=False)
@@ -139,6 +173,7 @@ class Fusion:
 
     inputs: list[Value] = field(default_factory=list)
     outputs: list[Tensor] = field(default_factory=list)
+    seed: Tensor | None = None  # an input beyond the caller's, which each call draws at random
 
     def operations(self) -> list[Operation]:
         return operations_for(self.outputs)
@@ -147,13 +182,23 @@ class Fusion:
         values = [*self.inputs, *(operation.output for operation in self.operations())]
         return [value for value in values if isinstance(value, Tensor)]
 
+    def updates(self) -> dict[Tensor, Tensor]:
+        """The outputs that are written over an input, each with that input."""
+        return {
+            output: output.definition.tensor_inputs[1]
+            for output in self.outputs
+            if output.definition is not None and output.definition.name == "update"
+        }
+
     def __reduce__(self) -> tuple[Callable[..., Fusion], tuple[object, ...]]:
         # With the operations listed in order first, pickling a long chain does not recurse.
-        return _unpickle, (self.operations(), self.inputs, self.outputs)
+        return _unpickle, (self.operations(), self.inputs, self.outputs, self.seed)
 
 
-def _unpickle(_: list[Operation], inputs: list[Value], outputs: list[Tensor]) -> Fusion:
-    return Fusion(inputs, outputs)
+def _unpickle(
+    _: list[Operation], inputs: list[Value], outputs: list[Tensor], seed: Tensor | None
+) -> Fusion:
+    return Fusion(inputs, outputs, seed)
 
 
 def operations_for(
@@ -169,6 +214,7 @@ def operations_for(
             ordered.append(item)
         elif item not in seen:
             seen.add(item)
-            if item.definition is not None and not is_given(item):
-                pending += [item.definition, *reversed(item.definition.inputs)]
+            if (definition := item.definition) is not None and not is_given(item):
+                pending += [definition, *reversed(definition.inputs)]
+                pending += [amount for amount in definition.amounts if isinstance(amount, Scalar)]
     return ordered

@@ -2,46 +2,19 @@
 
 There is no remainder: `m % n` is `m - n * (m // n)`. So when merged axes are contiguous in memory,
 `n * (m // n) + m % n` cancels to `m` by addition alone, and no division reaches the kernel.
+
+An index means something only where its guards hold, and there no dividend is negative.
 """
 
 from __future__ import annotations
 
-import operator
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 
+from compiler.ir.sizes import is_one, is_static
 
-def _contagious(operation: Callable[[int, int], int]) -> Callable[[int, int], int]:
-    def method(self: int, other: int) -> int:
-        if not isinstance(other, int):
-            return NotImplemented
-        return Dynamic(operation(int(self), int(other)))
-
-    return method
-
-
-class Dynamic(int):
-    """A size or stride that is known now, but that the kernel takes as an argument.
-
-    Whatever is computed from one is dynamic too. Code generation may look at its value, to see that
-    it is a multiple of 8, say: a call with other sizes generates its source anew, and shares a
-    kernel only if that source comes out the same.
-    """
-
-    __add__ = __radd__ = _contagious(operator.add)
-    __mul__ = __rmul__ = _contagious(operator.mul)
-    __sub__ = _contagious(operator.sub)
-    __rsub__ = _contagious(lambda self, other: other - self)
-    __floordiv__ = _contagious(operator.floordiv)
-    __rfloordiv__ = _contagious(lambda self, other: other // self)
-
-    def __neg__(self) -> int:
-        return Dynamic(-int(self))
-
-
-def ceil_div(dividend: int, divisor: int) -> int:
-    return (dividend + divisor - 1) // divisor
+INT32_LIMIT = 2**31 - 64  # a vector may start a few elements from the end
 
 
 @dataclass(frozen=True)
@@ -50,6 +23,7 @@ class Variable:
 
     name: str
     extent: int
+    is_lane: bool = False  # of a vector
 
     @property
     def maximum(self) -> int:
@@ -58,17 +32,31 @@ class Variable:
 
 @dataclass(frozen=True)
 class Quotient:
-    """`dividend // divisor`. The dividend is never negative, so C's truncation is right too."""
+    """`dividend // divisor`. `bound` is given where the dividend's terms overstate its range."""
 
     dividend: Index
     divisor: int
+    bound: int | None = None
 
     @property
     def maximum(self) -> int:
-        return self.dividend.maximum // self.divisor
+        return (self.bound or self.dividend.maximum) // self.divisor
 
 
-Atom = Variable | Quotient
+@dataclass(frozen=True)
+class Lookup:
+    """A position that a tensor holds, in an axis of size `extent`. Out of range, it is `extent`."""
+
+    element: Hashable
+    extent: int
+    variables: frozenset[Variable]  # those that it may depend on
+
+    @property
+    def maximum(self) -> int:
+        return self.extent
+
+
+Atom = Variable | Quotient | Lookup
 
 
 @dataclass(frozen=True, eq=False)
@@ -83,7 +71,7 @@ class Index:
         return Index({atom: 1})
 
     def __eq__(self, other: object) -> bool:
-        return (
+        return self is other or (
             isinstance(other, Index)
             and self.constant == other.constant
             and self.terms == other.terms
@@ -96,75 +84,107 @@ class Index:
     def _hash(self) -> int:
         return hash((frozenset(self.terms.items()), self.constant))
 
-    def __add__(self, other: Index) -> Index:
+    def __add__(self, other: Index | int) -> Index:
+        if isinstance(other, int):
+            return Index(self.terms, (self.constant + other) or 0) if other else self
         terms = dict(self.terms)
         for atom, coefficient in other.terms.items():
             terms[atom] = terms.get(atom, 0) + coefficient
         nonzero = {atom: coefficient for atom, coefficient in terms.items() if coefficient}
-        return Index(nonzero, self.constant + other.constant)
+        return Index(nonzero, (self.constant + other.constant) or 0)
 
     def __mul__(self, factor: int) -> Index:
         if factor == 0:
             return ZERO
-        if factor == 1:
+        if is_one(factor):
             return self
         terms = {atom: coefficient * factor for atom, coefficient in self.terms.items()}
         return Index(terms, self.constant * factor if self.constant else 0)
 
     def __floordiv__(self, divisor: int) -> Index:
-        if divisor == 1:
-            return self
-        if not self.terms:
-            return Index(constant=self.constant // divisor)
-        dividend = self.without_lane(divisor)
-        match list(dividend.terms.items()), dividend.constant:
-            case [(Quotient() as inner, 1)], 0:
-                return inner.dividend // (inner.divisor * divisor)
-        return Index.of(Quotient(dividend, divisor))
+        return self.divide(divisor)[0]
 
     def __divmod__(self, divisor: int) -> tuple[Index, Index]:
-        quotient = self // divisor
+        return self.divide(divisor)
+
+    def divide(self, divisor: int, bound: int | None = None) -> tuple[Index, Index]:
+        """The quotient and the remainder. `bound` is a number that this index is known to be below.
+
+        It keeps a transposed index, whose terms are far larger than their sum, in 32 bits.
+        """
+        quotient = self._quotient(divisor, bound)
         return quotient, self + quotient * -divisor
 
+    def _quotient(self, divisor: int, bound: int | None) -> Index:
+        if is_one(divisor):
+            return self
+        if not self.terms:
+            return ZERO + self.constant // divisor if self.constant else ZERO
+        dividend = self.without_lane(divisor)
+        if is_static(divisor):
+            whole = {a: c // divisor for a, c in dividend.terms.items() if not c % divisor}
+            others = {a: c for a, c in dividend.terms.items() if a not in whole}
+            rest = Index(others, dividend.constant)
+            if all(part >= 0 for part in (rest.constant, *others.values())):
+                if is_static(rest.maximum) and rest.maximum < divisor:
+                    return Index(whole)
+                if whole:
+                    return Index(whole) + rest._quotient(divisor, None)
+        match list(dividend.terms.items()), dividend.constant:
+            case [(Quotient() as inner, 1)], 0:
+                return inner.dividend._quotient(inner.divisor * divisor, inner.bound)
+        is_overstated = bound is not None and bound < INT32_LIMIT < dividend.magnitude
+        return Index.of(Quotient(dividend, divisor, bound if is_overstated else None))
+
     def without_lane(self, boundary: int) -> Index:
-        """Drop a term too fine to carry this index across any multiple of `boundary`.
+        """Drop a vector's lane, if it cannot carry this index across a multiple of `boundary`.
 
         With v < 8 and n a multiple of 8, (8 * t + v) // n is (8 * t) // n, and 8 * t + v < n
         exactly when 8 * t < n. That is what lets the 8 lanes of a vector share one access.
         """
         for atom, coefficient in self.terms.items():
-            if coefficient != 1 or not isinstance(atom, Variable):
-                continue
-            if isinstance(atom.extent, Dynamic) or boundary % atom.extent:
-                continue
-            rest = self.at(atom, 0)
-            if rest.is_multiple_of(atom.extent):
-                return rest
+            if isinstance(atom, Variable) and atom.is_lane and coefficient == 1:
+                rest = self.at(atom, 0)
+                if not boundary % atom.extent and rest.is_multiple_of(atom.extent):
+                    return rest if atom not in rest.variables else self
         return self
 
     def is_multiple_of(self, factor: int) -> bool:
-        return all(part % factor == 0 for part in (self.constant, *self.terms.values()))
+        parts = (self.constant, *self.terms.values())
+        return factor == 1 or not any(part % factor for part in parts)
 
-    def variables(self) -> Iterator[Variable]:
+    @cached_property
+    def variables(self) -> frozenset[Variable]:
+        return self.nonlinear | {atom for atom in self.terms if isinstance(atom, Variable)}
+
+    @cached_property
+    def nonlinear(self) -> frozenset[Variable]:
+        """The variables inside its quotients and lookups."""
+        inside = (
+            atom.dividend.variables if isinstance(atom, Quotient) else atom.variables
+            for atom in self.terms
+            if not isinstance(atom, Variable)
+        )
+        return frozenset[Variable]().union(*inside)
+
+    @cached_property
+    def lookups(self) -> tuple[Lookup, ...]:
+        found = [atom for atom in self.terms if isinstance(atom, Lookup)]
         for atom in self.terms:
-            if isinstance(atom, Variable):
-                yield atom
-            else:
-                yield from atom.dividend.variables()
+            found += atom.dividend.lookups if isinstance(atom, Quotient) else ()
+        return tuple(dict.fromkeys(found))
 
     def slope(self, variable: Variable) -> int | None:
         """How far one step of `variable` moves this index, or None if that varies."""
-        for atom in self.terms:
-            if isinstance(atom, Quotient) and variable in atom.dividend.variables():
-                return None
-        return self.terms.get(variable, 0)
+        return None if variable in self.nonlinear else self.terms.get(variable, 0)
 
     def at(self, variable: Variable, value: int) -> Index:
         """This index with a fixed value for a variable in which it has a slope."""
         terms = dict(self.terms)
-        return Index(terms, self.constant + terms.pop(variable, 0) * value)
+        slope = terms.pop(variable, 0)
+        return Index(terms, self.constant) + (slope * value if slope and value else 0)
 
-    @property
+    @cached_property
     def maximum(self) -> int:
         """An upper bound on this index, and on each partial sum of its terms."""
         rising = sum(c * atom.maximum for atom, c in self.terms.items() if c > 0)
@@ -173,7 +193,7 @@ class Index:
     @property
     def magnitude(self) -> int:
         """The largest absolute value that evaluating this index can meet."""
-        return max(self.maximum, (self * -1).maximum)
+        return int(max(self.maximum, (self * -1).maximum))
 
 
 ZERO = Index()
@@ -185,3 +205,21 @@ class Guard:
 
     index: Index
     limit: int
+
+    @staticmethod
+    def below(index: Index, limit: int) -> Guard:
+        """With m >= 0, `m // n + i < limit` is `m + i * n < limit * n`, which is linear in m."""
+        for atom, coefficient in index.terms.items():
+            if isinstance(atom, Quotient) and is_one(coefficient) and atom.bound is None:
+                rest = index + Index.of(atom) * -1
+                if _has_lane(atom.dividend) and not _has_lane(rest):
+                    return Guard.below(atom.dividend + rest * atom.divisor, limit * atom.divisor)
+        return Guard(index.without_lane(limit), limit)
+
+    @staticmethod
+    def not_negative(index: Index) -> Guard:
+        return Guard(index.without_lane(0) * -1, 1)
+
+
+def _has_lane(index: Index) -> bool:
+    return any(variable.is_lane for variable in index.variables)

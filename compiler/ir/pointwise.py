@@ -80,6 +80,7 @@ _ROWS = (
     Op("gelu_tanh", T.FLOATING, "ft::gelu_tanh({a})", reference.gelu_tanh),
     Op("neg", T.NUMERIC, "-{a}", np.negative, "ft::negate({a})"),
     Op("set", T.SAME, "{a}", np.copy),
+    Op("segment_set", T.SAME, "{a}", np.copy),  # its readers go in a later kernel
     Op("abs", T.SAME, "fabs({a})", np.abs, "ft::magnitude({a})"),
     Op("ceil", T.SAME, "ceil({a})", reference.on_floats(np.ceil), "{a}"),
     Op("floor", T.SAME, "floor({a})", reference.on_floats(np.floor), "{a}"),

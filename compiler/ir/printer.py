@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from compiler.ir.domain import IterDomain, ParallelType
-from compiler.ir.graph import Fusion, Scalar, Tensor, Value
+from compiler.ir.graph import Amount, Fusion, Scalar, Tensor, Value
+from compiler.ir.movement import TO_THE_END
 
 
 def value_names(fusion: Fusion) -> dict[Value, str]:
@@ -20,7 +21,7 @@ def value_names(fusion: Fusion) -> dict[Value, str]:
 def format_fusion(fusion: Fusion) -> str:
     """One line per value, such as `T2: float32[i512, r64] = sum(T1, dims=[1])`.
 
-    An axis is its kind (iteration, broadcast or reduction) and its size, `?` if that is symbolic.
+    An axis is its kind (iteration, broadcast, reduction or symbolic) and its size, or `?`.
     """
     names = value_names(fusion)
 
@@ -29,17 +30,24 @@ def format_fusion(fusion: Fusion) -> str:
             return repr(value.constant)
         return names[value]
 
-    lines = []
+    def amount(number: Amount) -> str:
+        if isinstance(number, Scalar):
+            return operand(number)
+        return "end" if number == TO_THE_END else str(number)
+
+    lines, outputs = [], set(fusion.outputs)
     for value, name in names.items():
         source = "input"
         if (definition := value.definition) is not None:
             arguments = [operand(each) for each in definition.inputs]
             arguments += [f"dims={list(definition.dims)}"] if definition.dims else []
+            if definition.amounts:
+                arguments.append(f"[{', '.join(map(amount, definition.amounts))}]")
             source = f"{definition.name}({', '.join(arguments)})"
         if isinstance(value, Scalar):
             lines.append(f"{name}: {value.dtype.value} = {source}")
             continue
-        in_memory = definition is None or value in fusion.outputs
+        in_memory = definition is None or value in outputs
         notes = "".join(f"  {note}" for note in _notes(value, in_memory))
         lines.append(f"{name}: {value.dtype.value}{_format_axes(value.logical)} = {source}{notes}")
     lines.append(f"return {', '.join(names[output] for output in fusion.outputs)}")
@@ -56,6 +64,10 @@ def _notes(tensor: Tensor, in_memory: bool) -> list[str]:
     parallel = any(axis.parallel is not ParallelType.serial for axis in tensor.loop.axes)
     if staged and (parallel or tuple(tensor.loop.axes) != tensor.logical):
         notes.append(f"loop={_format_axes(tensor.loop.axes, show_parallel=True)}")
+    if tensor.ignored_hints:
+        notes.append(f"(plain loads and stores stand in for {' and '.join(tensor.ignored_hints)})")
+    if tensor.detour is not None:
+        notes.append(f"detour={_format_axes(tensor.detour.loop.axes, show_parallel=True)}")
     return notes
 
 

@@ -1,9 +1,9 @@
-"""NumPy definitions of the pointwise ops that NumPy itself lacks, or defines otherwise."""
+"""NumPy definitions of the ops that NumPy itself lacks, or defines otherwise."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -70,3 +70,42 @@ def lerp(start: Values, end: Values, weight: Values) -> Values:
     step = end - start
     near_start = np.abs(weight) < 0.5
     return np.asarray(np.where(near_start, start + weight * step, end - step * (1 - weight)))
+
+
+def pad(a: Values, widths: Sequence[tuple[int, int]], fill: Values) -> Values:
+    """A negative width crops."""
+    for axis, (before, after) in enumerate(widths):
+        size = a.shape[axis]
+        wanted = np.arange(-before, size + after)
+        border = np.full((*a.shape[:axis], 1, *a.shape[axis + 1 :]), fill, a.dtype)
+        places = np.where((wanted >= 0) & (wanted < size), wanted, size)
+        a = np.concatenate([a, border], axis).take(places, axis) if before or after else a
+    return a
+
+
+def take_along_axis(a: Values, index: Values, axis: int) -> Values:
+    """A negative index counts from the end, and one that is out of range gives 0."""
+    size, index = a.shape[axis], index.astype(np.int64)
+    is_inside = (index >= -size) & (index < size)
+    taken = np.take_along_axis(a, np.where(is_inside, index, 0), axis)
+    return np.where(is_inside, taken, np.zeros((), a.dtype))
+
+
+def philox(counter: Sequence[Values], key: tuple[int, int]) -> list[Values]:
+    """Philox4x32-10, on 32-bit words that are held in uint64."""
+    (a, b, c, d), (key_low, key_high) = counter, key
+    for _ in range(10):
+        first, second = a * 0xD2511F53, c * 0xCD9E8D57
+        a, c = (second >> 32) ^ b ^ key_low, (first >> 32) ^ d ^ key_high
+        b, d = second % 2**32, first % 2**32
+        key_low, key_high = (key_low + 0x9E3779B9) % 2**32, (key_high + 0xBB67AE85) % 2**32
+    return [a, b, c, d]
+
+
+def uniform(seed: int, offset: int, count: int) -> Values:
+    """Value n is the top 24 bits of word n % 4, at the counter (n // 4, offset)."""
+    numbers = np.arange(-(-count // 4), dtype=np.uint64)
+    stream = np.full_like(numbers, offset % 2**64)
+    counter = [numbers % 2**32, numbers >> 32, stream % 2**32, stream >> 32]
+    words = philox(counter, (seed % 2**32, (seed >> 32) % 2**32))
+    return np.asarray((np.stack(words, 1).ravel()[:count] >> 8) * 2.0**-24)

@@ -1,19 +1,27 @@
-"""Copies part of a graph onto new inputs, checking it again and keeping its schedule."""
+"""Copies part of a graph onto new inputs, checking it again."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 
-from compiler.errors import InputError, ProgramError
-from compiler.ir.domain import IterDomain
+from compiler.errors import InputError, ProgramError, ScheduleError
+from compiler.ir.domain import AxisPairs, IterDomain
 from compiler.ir.graph import Allocation, Fusion, Operation, Scalar, Tensor, Value, operations_for
-from compiler.ir.operations import PRODUCTS, VIEWS, apply, feeding_axes
+from compiler.ir.layout import allocate
+from compiler.ir.operations import apply
 
 
-def replay(inputs: Mapping[Value, Value], outputs: Sequence[Tensor]) -> Fusion:
+def replay(
+    inputs: Mapping[Value, Value],
+    outputs: Sequence[Tensor],
+    measure: Callable[[int | Value], int] | None = None,
+    keep_schedule: bool = False,
+) -> Fusion:
     """The fusion that computes `outputs`, with each key of `inputs` replaced by its value.
 
-    The new inputs have sizes and allocation domains, and so every tensor gets them.
+    The new inputs have sizes and allocation domains, and so every tensor gets them. `measure` makes
+    an int of each amount, unless they are ints already.
     """
     copies = dict(inputs)
 
@@ -24,36 +32,70 @@ def replay(inputs: Mapping[Value, Value], outputs: Sequence[Tensor]) -> Fusion:
             raise InputError("this fusion uses a tensor or scalar that belongs to another one")
         return copies[value]
 
-    for operation in operations_for(outputs, inputs.__contains__):
-        old = operation.output
+    operations = operations_for(outputs, inputs.__contains__)
+    for operation in operations:
         try:
-            operands = [copy_of(value) for value in operation.inputs]
-            new = copies[old] = apply(operation.name, operands, old.dtype, operation.dims)
+            amounts = [
+                measure(each if isinstance(each, int) else copy_of(each)) if measure else each
+                for each in operation.amounts
+            ]
+            operands = list(map(copy_of, operation.inputs))
+            copies[operation.output] = _copy(operation, operands, amounts, keep_schedule)
         except ProgramError as error:
             error.location = operation.location
             raise
-        assert new.definition is not None
-        new.definition.location = operation.location
-        if isinstance(old, Tensor) and isinstance(new, Tensor):
-            _copy_schedule(old, new)
-            new.allocation = _allocate(new, new.definition)
+        if keep_schedule and _holds_partial_results(operation.output):
+            _copy_schedule(operation.output, copies[operation.output], _twins(copies))
+    if keep_schedule:  # last, since a loop domain may borrow the axes of a later tensor
+        twins = _twins(copies)
+        for old in (operation.output for operation in operations):
+            if not _holds_partial_results(old):
+                _copy_schedule(old, copies[old], twins)
     results = [copy for output in outputs if isinstance(copy := copy_of(output), Tensor)]
     return Fusion(list(inputs.values()), results)
 
 
-def extract(inputs: Sequence[Value], outputs: Sequence[Tensor]) -> Fusion:
+def extract(
+    inputs: Sequence[Value], outputs: Sequence[Tensor], keep_schedule: bool = False
+) -> Fusion:
     """Part of a concretized graph, as a fusion of its own."""
-    fusion = replay({value: _as_input(value) for value in inputs}, outputs)
+    fusion = replay({value: _as_input(value) for value in inputs}, outputs, None, keep_schedule)
     for old, new in zip(outputs, fusion.outputs, strict=True):
-        new.allocation = _same_layout(old, new)
+        new.allocation, new.is_view = _same_layout(old, new), old.is_view
     return fusion
+
+
+def _copy(
+    operation: Operation,
+    operands: Sequence[Value],
+    amounts: Sequence[int | Scalar],
+    keep_schedule: bool,
+) -> Value:
+    old, name, dims = operation.output, operation.name, operation.dims
+    if name == "size" and isinstance(tensor := operands[0], Tensor):
+        operands, amounts, dims = [], [tensor.axes[dims[0]].known_size], ()
+    elif not keep_schedule and any(map(_holds_partial_results, operation.inputs)):
+        name, dims = "cast", ()  # with no rfactor, the first reduction does it all
+    new = apply(name, operands, old.dtype, dims, amounts)
+    assert new.definition is not None
+    new.definition.location = operation.location
+    if isinstance(old, Tensor) and isinstance(new, Tensor):
+        new.order = old.order
+        allocate(new, new.definition)
+    return new
+
+
+def _holds_partial_results(value: Value) -> bool:
+    return isinstance(value, Tensor) and value.logical != value.loop.roots
 
 
 def _as_input(value: Value) -> Value:
     if isinstance(value, Scalar):
         return Scalar(value.dtype)
-    tensor = Tensor(value.dtype, tuple(axis.copy() for axis in value.axes))
-    tensor.allocation = _same_layout(value, tensor)
+    # The graph has been checked, so any axis of size 1 may now stretch.
+    axes = (IterDomain.new_broadcast() if axis.is_unit else axis.copy() for axis in value.axes)
+    tensor = Tensor(value.dtype, tuple(axes))
+    tensor.allocation = replace(_same_layout(value, tensor), offset=0)
     return tensor
 
 
@@ -61,33 +103,23 @@ def _same_layout(old: Tensor, new: Tensor) -> Allocation:
     return old.layout.on(dict(zip(old.axes, new.axes, strict=True)))
 
 
-def _copy_schedule(old: Tensor, new: Tensor) -> None:
-    # An rfactor turns reduced loops into logical axes, so the kinds cannot be inferred again.
+def _twins(copies: Mapping[Value, Value]) -> AxisPairs:
+    return {
+        axis: twin
+        for old, new in copies.items()
+        if isinstance(old, Tensor) and isinstance(new, Tensor)
+        for axis, twin in zip(old.loop.roots, new.loop.roots, strict=True)
+    }
+
+
+def _copy_schedule(old: Value, new: Value, twins: AxisPairs) -> None:
+    if not isinstance(old, Tensor) or not isinstance(new, Tensor):
+        return
     roots = dict(zip(old.loop.roots, new.loop.roots, strict=True))
-    paired = new.loop.imitate(old.loop, roots, same_kinds=True)
-    new.logical = tuple(paired[axis] for axis in old.logical)
-    new.memory, new.inlined = old.memory, old.inlined
-
-
-def _allocate(tensor: Tensor, definition: Operation) -> Allocation:
-    """A view keeps its operand's strides, and other results are dense.
-
-    As in PyTorch, a pointwise result is in the order of its first full-sized operand.
-    """
-    if definition.name in VIEWS:
-        (operand,) = definition.tensor_inputs
-        fed = zip(feeding_axes(definition, operand), operand.axes, strict=True)
-        strides = {axis: operand.layout.stride(source) for axis, source in fed}
-        return Allocation.strided(
-            tensor.axes, [strides.get(axis, 0) for axis in tensor.axes], operand.layout.alignment
-        )
-    order: list[IterDomain] = list(tensor.axes)
-    if not tensor.is_reduction and definition.name not in PRODUCTS:
-        moving = [axis for axis in order if axis.size != 1]
-        for operand in definition.tensor_inputs:
-            if len(operand.layout.moving_axes) == len(moving):
-                fed_by = dict(zip(operand.axes, feeding_axes(definition, operand), strict=True))
-                inherited = (fed_by[axis] for axis in operand.layout.moving_axes)
-                order = [next(inherited) if axis in moving else axis for axis in order]
-                break
-    return Allocation.dense(order)
+    paired = new.loop.imitate(old.loop, roots, twins)
+    if any(axis.size is None for axis in new.loop.all_ids()):
+        raise ScheduleError("a loop domain borrows an axis of a tensor that no output depends on")
+    new.memory, new.inlined, new.ignored_hints = old.memory, old.inlined, old.ignored_hints
+    if _holds_partial_results(old):  # an rfactor turns reduced loops into logical axes
+        new.logical = tuple(paired[axis] for axis in old.logical)
+        new.allocation = Allocation.dense(new.axes)

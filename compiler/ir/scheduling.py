@@ -5,10 +5,12 @@ Schedulers and manual schedules use the same ones. None changes a value.
 
 from __future__ import annotations
 
+import itertools
 from collections import deque
 from collections.abc import Sequence
 
 from compiler.errors import ScheduleError
+from compiler.ir.access import feeding_axes
 from compiler.ir.domain import (
     AxisKind,
     AxisPairs,
@@ -17,30 +19,50 @@ from compiler.ir.domain import (
     Merge,
     ParallelType,
     Split,
+    Step,
     positions,
 )
-from compiler.ir.graph import Fusion, MemoryType, Operation, Tensor
-from compiler.ir.operations import PRODUCTS, apply_to_tensors, feeding_axes
+from compiler.ir.graph import Fusion, MemoryType, Operation, Tensor, operations_for
+from compiler.ir.operations import PRODUCTS, apply_to_tensors
 
 
-def set_memory_type(tensor: Tensor, memory: MemoryType) -> None:
+def set_memory_type(fusion: Fusion, tensor: Tensor, memory: MemoryType) -> None:
     """Stage a tensor: compute it in its own loops, and keep it there for its readers."""
     if not isinstance(memory, MemoryType):
         raise TypeError(f"expected a MemoryType, not {memory!r}")
-    if tensor.definition is None:
+    if memory is MemoryType["global"]:
+        if tensor.definition is not None and tensor not in fusion.outputs:
+            raise ScheduleError("only inputs and outputs lie in global memory: add it as an output")
+        tensor.memory = None
+    elif tensor.definition is None:
         raise ScheduleError("an input stays in global memory: stage its cache_after() instead")
-    tensor.memory = memory
+    else:
+        tensor.memory = memory
 
 
-def cache_after(fusion: Fusion, tensor: Tensor) -> Tensor:
-    """Stage a copy of `tensor` in registers, which its consumers then read."""
+def set_allocation_domain(tensor: Tensor, axes: Sequence[IterDomain]) -> None:
+    """Make a result dense with its axes in this order, outermost first."""
+    kept = [axis for axis in axes if not axis.is_reduction()]
+    if len(kept) != tensor.rank or set(kept) != set(tensor.axes):
+        raise ScheduleError(f"an allocation domain must order the axes {list(tensor.axes)}")
+    if tensor.definition is None:
+        raise ScheduleError("an input lies as its array does: declare that in define_tensor")
+    tensor.order = tuple(map(tensor.axes.index, kept))
+
+
+def cache_after(fusion: Fusion, tensor: Tensor, readers: Sequence[Operation] = ()) -> Tensor:
+    """Stage a copy of `tensor` in registers, which these consumers, or else all, then read."""
     consumers = [operation for operation in fusion.operations() if tensor in operation.inputs]
     if not consumers:
         raise ScheduleError("cache_after needs a tensor that an output uses: add the outputs first")
+    if not set(readers) <= set(consumers):
+        raise ScheduleError("cached_uses must be some of this tensor's uses()")
     cache = apply_to_tensors("set", [tensor], tensor.dtype)
     cache.memory = MemoryType.local
-    for operation in consumers:
-        operation.inputs = tuple(cache if value is tensor else value for value in operation.inputs)
+    for operation in readers or consumers:
+        read = operation.inputs[: 1 if operation.name == "update" else None]
+        cached = (cache if value is tensor else value for value in read)
+        operation.inputs = (*cached, *operation.inputs[len(read) :])
     return cache
 
 
@@ -55,23 +77,24 @@ def cache_before(tensor: Tensor) -> Tensor:
 
 
 def rfactor(tensor: Tensor, axes: Sequence[int]) -> Tensor:
-    """Return partial sums over the given loops, and leave the other reduced loops to `tensor`."""
+    """Return partial results over the given loops, and leave the other reduced ones to `tensor`."""
     if tensor.definition is None or not tensor.is_reduction:
-        raise ScheduleError("rfactor needs the result of a sum")
+        raise ScheduleError("rfactor needs the result of a reduction")
     if tensor.logical != tensor.loop.roots:
-        raise ScheduleError("these are partial sums already: call rfactor on the final sum again")
+        raise ScheduleError("these are partial results: call rfactor on the final one")
     factored = [tensor.loop.axes[place] for place in positions(axes, len(tensor.loop.axes))]
     if not factored or not all(axis.is_reduction() for axis in factored):
         raise ScheduleError(f"rfactor takes reduced loops only, and {list(axes)} are not")
     left = [axis for axis in tensor.loop.axes if axis.is_reduction() and axis not in factored]
     if not left:
-        raise ScheduleError("rfactor must leave a reduced loop for the final sum: split one first")
+        raise ScheduleError("rfactor must leave a reduced loop here: split one first")
+    name = tensor.definition.name
     partial = _hand_over_computation(tensor, tensor.definition)
     partial.dtype = tensor.dtype.widened
     partial.logical = (*partial.axes, *left, *factored)
     for axis in left:
         axis.kind = AxisKind.ITERATION
-    _redefine(tensor, "sum", partial, kept_loops=left)
+    _redefine(tensor, name, partial, kept_loops=left)
     return partial
 
 
@@ -101,7 +124,7 @@ def transform_like(fusion: Fusion, reference: Tensor, selected: Sequence[Tensor]
     """Give other tensors the reference's splits, merges and order, in place of their own."""
     for tensor, paired in _counterparts(fusion, reference, selected).items():
         if tensor.logical != tensor.loop.roots:
-            continue  # its readers depend on the steps that made its partial sums
+            continue  # its readers depend on the steps that made its partial results
         tensor.loop = LoopDomain.over(tensor.logical)
         for axis in tensor.logical:
             axis.parallel = ParallelType.serial
@@ -115,25 +138,52 @@ def parallelize_like(
     selected: Sequence[Tensor] = (),
 ) -> None:
     """Copy the parallel types of some of the reference's loops to the loops made the same way."""
-    for tensor, paired in _counterparts(fusion, reference, selected).items():
-        for model in reference.loop.steps:
-            _pair_step(model, tensor.loop, paired)
+    for tensor, paired in _matching_loops(fusion, reference, selected).items():
         for axis in loops:
             if paired.get(axis) in tensor.loop.axes:
                 paired[axis].parallel = axis.parallel
 
 
-def _pair_step(model: Split | Merge, domain: LoopDomain, paired: AxisPairs) -> None:
-    whole, outer, inner = (paired.get(axis) for axis in (model.whole, model.outer, model.inner))
-    if isinstance(model, Merge) and (outer is None) != (inner is None):
-        paired[model.whole] = paired[model.inner if outer is None else model.outer]
+def inline_at(
+    fusion: Fusion, reference: Tensor, loops: Sequence[IterDomain], selected: Sequence[Tensor] = ()
+) -> None:
+    """Let tensors share with their readers the leading loops that match some of the reference's."""
+    if not selected or reference in selected:
+        reference.inlined = len(loops)
+    for tensor, paired in _matching_loops(fusion, reference, selected).items():
+        allowed = [paired.get(axis) for axis in loops]
+        tensor.inlined = len(list(itertools.takewhile(allowed.__contains__, tensor.loop.axes)))
+
+
+def _matching_loops(
+    fusion: Fusion, reference: Tensor, selected: Sequence[Tensor]
+) -> dict[Tensor, AxisPairs]:
+    found = _counterparts(fusion, reference, selected)
+    for tensor, paired in found.items():
+        for model in reference.loop.steps:
+            _pair_step(model, tensor.loop, paired)
+    return found
+
+
+def _pair_step(model: Step, domain: LoopDomain, paired: AxisPairs) -> None:
+    sources = tuple(paired[axis] for axis in model.sources if axis in paired)
+    if isinstance(model, Merge) and len(sources) == 1:
+        paired[model.results[0]] = sources[0]
     for step in domain.steps:
-        match model, step:
-            case Split(), Split() if step.whole is whole:
-                if (step.factor, step.inner_split) == (model.factor, model.inner_split):
-                    paired[model.outer], paired[model.inner] = step.outer, step.inner
-            case Merge(), Merge() if (step.outer, step.inner) == (outer, inner):
-                paired[model.whole] = step.whole
+        if type(step) is not type(model) or step.sources != sources:
+            continue
+        if isinstance(step, Split) and isinstance(model, Split):
+            if (step.factor, step.inner_split) != (model.factor, model.inner_split):
+                continue
+        elif len(step.results) != len(model.results):
+            continue
+        paired.update(zip(model.results, step.results, strict=True))
+
+
+def producers(tensor: Tensor, boundary: Sequence[Tensor]) -> list[Tensor]:
+    """The tensors that this one is computed from, back to but not including `boundary`."""
+    operations = operations_for([tensor], set(boundary).__contains__)[:-1]
+    return [op.output for op in operations if isinstance(op.output, Tensor)]
 
 
 def _counterparts(
@@ -144,8 +194,10 @@ def _counterparts(
     for operation in fusion.operations():
         result = operation.output
         if isinstance(result, Tensor) and operation.name not in PRODUCTS:
-            for operand in operation.tensor_inputs:
-                forward = dict(zip(operand.axes, feeding_axes(operation, operand), strict=True))
+            for place, operand in enumerate(operation.inputs):
+                if not isinstance(operand, Tensor):
+                    continue
+                forward = feeding_axes(operation, place)
                 backward = {fed: axis for axis, fed in forward.items()}
                 links.setdefault(operand, []).append((result, forward))
                 links.setdefault(result, []).append((operand, backward))

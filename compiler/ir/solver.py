@@ -2,63 +2,123 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+import math
+from collections import deque
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 
-from compiler.ir.domain import IterDomain, LoopDomain, Split
+from compiler.ir.domain import IterDomain, LoopDomain, Merge, Peel, Resize, Split, Step
 from compiler.ir.index import ZERO, Guard, Index
+
+# For an index and the two sizes that it was split into: what dividing it gives.
+Parts = Mapping[tuple[Index, int, int], tuple[Index, Index]]
 
 
 @dataclass(frozen=True)
 class Solution:
     """Where one iteration of a loop domain stands."""
 
-    indices: Mapping[IterDomain, Index]  # of every axis, from the loops to the roots
-    guards: Mapping[IterDomain, Guard]  # all hold unless the iteration is a surplus one
-    # For an index and the two sizes that it was split into: what divmod gives, where they hold.
-    parts: Mapping[tuple[Index, int, int], tuple[Index, Index]]
+    indices: dict[IterDomain, Index]  # of every axis, from the loops to the roots
+    # All hold unless the iteration is a surplus one. Each comes with the axis that it guards.
+    guards: dict[Guard, IterDomain] = field(default_factory=dict)
+    parts: dict[tuple[Index, int, int], tuple[Index, Index]] = field(default_factory=dict)
+
+
+def flatten(index: Sequence[Index], axes: Sequence[IterDomain]) -> Index:
+    """An element's number in row-major order."""
+    flat = ZERO
+    for each, axis in zip(index, axes, strict=True):
+        flat = flat * max(axis.known_size, 1) + each
+    return flat
+
+
+def unflatten(flat: Index, axes: Sequence[IterDomain], parts: Parts) -> list[Index]:
+    """The index of an element number. Where that was made by a split, `parts` saves a division."""
+    index: list[Index] = []
+    whole, inside = flat, 1  # `flat` is `whole // inside`
+    for place in reversed(range(len(axes))):
+        size, outer = max(axes[place].known_size, 1), axes[:place]
+        if all(axis.is_unit for axis in outer):
+            return [ZERO] * place + [flat, *index]
+        count, inside = math.prod(axis.known_size for axis in outer), inside * size
+        if known := parts.get((whole, count, inside)):
+            quotient = whole = known[0]
+            inside = 1
+        else:
+            quotient, _ = flat.divide(size, int(count * size))
+        index.insert(0, flat + quotient * -size)
+        flat = quotient
+    return index
 
 
 def solve_from_loops(domain: LoopDomain, loops: Mapping[IterDomain, Index]) -> Solution:
-    indices = dict(loops)
-    guards: dict[IterDomain, Guard] = {}
-    parts = {}
-    for step in reversed(domain.steps):
-        inner_size = max(step.inner.known_size, 1)
-        if isinstance(step, Split):
-            outer, inner = indices[step.outer], indices[step.inner]
-            whole = indices[step.whole] = outer * inner_size + inner
-            parts[whole, step.outer.known_size, inner_size] = (outer, inner)
-            # Roots alone are not enough: an inner axis that overshoots lands on a valid element,
-            # which a sum would then count twice.
-            if not step.is_exact:
-                size = step.whole.known_size
-                guards[step.whole] = Guard(whole.without_lane(size), size)
-                if step.outer.kind is step.whole.kind:  # not so for the loops that rfactor keeps
-                    guards.pop(step.outer, None)  # if it overshoots, so does the whole
-        elif step.outer.is_unit:
-            indices[step.outer], indices[step.inner] = ZERO, indices[step.whole]
+    solution = Solution({root: ZERO for root in domain.roots if root.is_unit} | dict(loops))
+    pending = deque(reversed(domain.steps))
+    while pending:
+        step = pending.popleft()
+        needed = [*step.results, *(dict(step.strides) if isinstance(step, Peel) else ())]
+        if all(axis in solution.indices for axis in needed):
+            _undo(step, solution)
         else:
-            indices[step.outer], indices[step.inner] = divmod(indices[step.whole], inner_size)
-    return Solution(indices, guards, parts)
+            pending.append(step)  # a peel waits for the other axes
+    return solution
+
+
+def _undo(step: Step, solution: Solution) -> None:
+    indices, guards, source = solution.indices, solution.guards, step.sources[0]
+    index = flatten([indices[axis] for axis in step.results], step.results)
+    if isinstance(step, Split):
+        outer, inner = step.results
+        key = (index, outer.known_size, max(inner.known_size, 1))
+        solution.parts[key] = (indices[outer], indices[inner])
+        # Roots alone are not enough: an inner axis that overshoots lands on a valid element,
+        # which a sum would then count twice.
+        if not step.is_exact:
+            if outer.kind is source.kind:  # not so for the loops that rfactor keeps
+                implied = Guard.below(indices[outer], outer.known_size)
+                if guards.get(implied) is outer:
+                    del guards[implied]
+            guards[Guard.below(index, source.known_size)] = source
+    elif isinstance(step, Resize):
+        index += -step.offset
+        if step.offset:
+            guards[Guard.not_negative(index)] = source
+        if step.offset + source.known_size != step.results[0].size:
+            guards[Guard.below(index, source.known_size)] = source
+    elif isinstance(step, Peel):
+        address = sum((indices[axis] * stride for axis, stride in step.strides), ZERO)
+        guards.pop(Guard.below(index, step.results[0].known_size), None)  # implied by the next two
+        index += divmod(address, step.width)[1] * -1
+        guards[Guard.not_negative(index)] = guards[Guard.below(index, source.known_size)] = source
+    elif isinstance(step, Merge) and not source.is_unit:
+        # With no bound: a surplus iteration's quotient must still show that it is out of range.
+        indices[source], indices[step.sources[1]] = divmod(
+            index, max(step.sources[1].known_size, 1)
+        )
+        return
+    indices.update(zip(step.sources, unflatten(index, step.sources, {}), strict=True))
 
 
 def solve_for_loops(
-    domain: LoopDomain, element: Mapping[IterDomain, Index], reader: Solution
+    domain: LoopDomain, element: Mapping[IterDomain, Index], parts: Parts
 ) -> dict[IterDomain, Index]:
     """The iteration of `domain` that computes an element, on the loops that the element decides.
 
-    Where the reader split the same index in the same way, its own loop variables come back, which
-    shows that one thread both computes the element and reads it.
+    Where the reader split the same index in the same way, its own loop variables come back from
+    its `parts`, which shows that one thread both computes the element and reads it.
     """
-    indices = dict(element)
+    indices = dict.fromkeys(domain.extras, ZERO) | dict(element)
     for step in domain.steps:
-        inner_size = max(step.inner.known_size, 1)
+        if not all(axis in indices for axis in step.sources):
+            continue
+        assert not isinstance(step, Peel), "only outputs are peeled"
+        index = flatten([indices[axis] for axis in step.sources], step.sources)
         if isinstance(step, Split):
-            if step.whole in indices:
-                whole = indices[step.whole]
-                parts = reader.parts.get((whole, step.outer.known_size, inner_size))
-                indices[step.outer], indices[step.inner] = parts or divmod(whole, inner_size)
-        elif step.outer in indices and step.inner in indices:
-            indices[step.whole] = indices[step.outer] * inner_size + indices[step.inner]
+            outer, inner = step.results
+            size = max(inner.known_size, 1)
+            known = parts.get((index, outer.known_size, size))
+            indices[outer], indices[inner] = known or divmod(index, size)
+        else:
+            index += step.offset if isinstance(step, Resize) else 0
+            indices.update(zip(step.results, unflatten(index, step.results, parts), strict=True))
     return {axis: indices[axis] for axis in domain.axes if axis in indices}

@@ -30,6 +30,12 @@ class Gemm:
         """The fusion's inputs that A, B and any bias are views of."""
         return [viewed(operand) for operand in self.fusion.operations()[-1].tensor_inputs]
 
+    @property
+    def offsets(self) -> list[int]:
+        """The bytes from the start of each of `operands` to its view's first element."""
+        views = self.fusion.operations()[-1].tensor_inputs
+        return [view.layout.offset * view.dtype.itemsize for view in views]
+
     def integers(self, multiprocessors: int) -> tuple[int, ...]:
         """The fields of `Call` in gemm.cuh that follow its pointers."""
         product, a, b = self.product, self.product.a, self.product.b

@@ -1,18 +1,29 @@
 """Cuts a concretized fusion into segments, each of which some scheduler accepts.
 
-Every product and every sum ends a segment. Between them, the elementwise results that must reach
-memory are grouped by shape, and whatever else those need is computed again in each group.
+The tensors that may reach memory are the anchors: outputs, reductions, products and their operands,
+and what `storage` adds. Each joins the existing segment that shares the most bytes with it, if a
+scheduler takes the two together, and else starts a new one. All other tensors are computed again in
+each segment that needs them. An anchor never joins a segment before those that it reads, so the
+segments make no cycle.
 """
 
 from __future__ import annotations
 
-from collections.abc import Container, Sequence
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
 
 from compiler.errors import ScheduleError
-from compiler.ir.graph import Allocation, Fusion, Scalar, Tensor, Value, operations_for
-from compiler.ir.operations import PRODUCTS, VIEWS, viewed
+from compiler.heuristics.choose import accepting
+from compiler.heuristics.problem import HOST, Problem
+from compiler.ir.graph import Fusion, Scalar, Tensor, Value, operations_for
+from compiler.ir.layout import allocate, make_dense
+from compiler.ir.operations import PRODUCTS, apply_to_tensors, viewed
 from compiler.ir.replay import extract
+from compiler.passes.storage import MOST_SOURCES, choose_storage
+
+_MOST_ARGUMENTS = 2 * MOST_SOURCES
+_NEAREST = 3  # an anchor tries so many segments from either end of those that it may join
 
 
 @dataclass(frozen=True)
@@ -22,59 +33,227 @@ class Segment:
     outputs: list[Tensor]
 
 
-def segment(fusion: Fusion) -> list[Segment]:
-    """The segments, each after those whose outputs it reads."""
-    available: set[Value] = set(fusion.inputs)
-    segments = []
-    for group in _groups(fusion):
-        segments.append(_cut(group, available))
-        # Views cost nothing to make again, and a product reads its layout through them.
-        available.update(tensor for tensor in group if viewed(tensor) is tensor)
-    return segments
+def segment(fusion: Fusion, may_overlap: bool = False) -> list[Segment]:
+    """The segments, each after those whose outputs it reads.
+
+    If an input that is updated in place `may_overlap` another, all reads come before any update.
+    """
+    _settle_outputs(fusion)
+    segments = _Segmenter(fusion).run(may_overlap)
+    views = [output for output in dict.fromkeys(fusion.outputs) if output.is_view]
+    return segments + ([_cut(views, lambda value: not value.is_view)] if views else [])
 
 
-def single_segment(fusion: Fusion) -> list[Segment]:
-    """The whole fusion as one segment, for a manual schedule."""
-    for operation in fusion.operations():
+def single_segment(fusion: Fusion, keep_schedule: bool) -> list[Segment]:
+    """The whole fusion as one segment, or as none if its outputs are inputs."""
+    for operation in fusion.operations() if keep_schedule else ():
         if operation.name in PRODUCTS:
             raise ScheduleError(f"a manual schedule cannot hold a {operation.name}: use execute")
+    _copy_old_values(fusion)
     outputs = [output for output in dict.fromkeys(fusion.outputs) if output.definition]
-    for output in outputs:
-        output.allocation = Allocation.dense(output.layout.axes)  # even a view is written out
-    return [_cut(outputs, set(fusion.inputs))] if outputs else []
+    for output in (output for output in outputs if output.is_view):
+        make_dense(output)
+    return [_cut(outputs, lambda value: value.definition is None, keep_schedule)] if outputs else []
 
 
-def _groups(fusion: Fusion) -> list[list[Tensor]]:
-    operations = fusion.operations()
-    in_memory = {*fusion.outputs, *map(viewed, fusion.outputs)}
-    for operation in operations:
-        if operation.name in PRODUCTS:
-            in_memory.update(map(viewed, operation.tensor_inputs))
-
-    # A tensor's level counts the products and sums before it. Within a level they come first,
-    # then the elementwise groups, then the views.
-    levels: dict[Tensor, int] = {}
-    groups: dict[tuple[int, int, object], list[Tensor]] = {}
-    for operation in operations:
-        tensor = operation.output
-        if not isinstance(tensor, Tensor):
-            continue
-        ends_segment = operation.name in PRODUCTS or tensor.is_reduction
-        level = max(levels.get(operand, 0) for operand in operation.tensor_inputs) + ends_segment
-        levels[tensor] = level
-        if ends_segment:
-            groups[level, 0, tensor] = [tensor]
-        elif tensor in in_memory and operation.name in VIEWS:
-            groups[level, 2, tensor] = [tensor]
-        elif tensor in in_memory:
-            groups.setdefault((level, 1, tensor.shape), []).append(tensor)
-    return [groups[key] for key in sorted(groups, key=lambda key: key[:2])]
+def _settle_outputs(fusion: Fusion) -> None:
+    """Let a kernel write an output directly, if it is the only view of an intermediate."""
+    _copy_old_values(fusion)
+    products = [op for op in fusion.operations() if op.name in PRODUCTS]
+    wanted = dict.fromkeys(
+        [*fusion.outputs, *(each for op in products for each in op.tensor_inputs)]
+    )
+    viewers = Counter(map(viewed, wanted))
+    for tensor in (tensor for tensor in wanted if tensor.is_view):
+        base = viewed(tensor)
+        is_fused = base.definition is not None and base.definition.name not in (
+            *PRODUCTS,
+            "segment_set",
+        )
+        is_expanded = tensor.distinct_bytes < tensor.size * tensor.dtype.itemsize
+        if is_fused and viewers[base] == 1 and not is_expanded:
+            make_dense(tensor)
 
 
-def _cut(outputs: Sequence[Tensor], available: Container[Value]) -> Segment:
+def _copy_old_values(fusion: Fusion) -> None:
+    """An output that would share memory with an updated input keeps the values from before."""
+    targets = set(fusion.updates().values())
+    copies = {output: _copy(output) for output in fusion.outputs if viewed(output) in targets}
+    fusion.outputs = [copies.get(output, output) for output in fusion.outputs]
+
+
+def _copy(tensor: Tensor) -> Tensor:
+    copy = apply_to_tensors("set", [tensor], tensor.dtype)
+    assert copy.definition is not None
+    allocate(copy, copy.definition)
+    return copy
+
+
+def _is_product(tensor: Tensor) -> bool:
+    return tensor.definition is not None and tensor.definition.name in PRODUCTS
+
+
+@dataclass(eq=False)
+class _Group:
+    anchors: list[Tensor] = field(default_factory=list)
+    reads: set[Value] = field(default_factory=set)
+    is_elementwise: bool = True  # with no reduction and no update, so that `pointwise` takes it
+
+
+class _Segmenter:
+    def __init__(self, fusion: Fusion) -> None:
+        self.fusion, self.updates = fusion, fusion.updates()
+        operations = fusion.operations()
+        results = [op.output for op in operations if isinstance(op.output, Tensor)]
+        products = [op for op in operations if op.name in PRODUCTS]
+        wanted = [*fusion.outputs, *(each for op in products for each in op.tensor_inputs)]
+        views = {op.output for op in operations_for(wanted, lambda v: not _is_view(v))}
+        required = {*map(viewed, wanted), *(t for t in results if t.is_reduction or _is_product(t))}
+        storage = choose_storage(operations, required, {t for t in results if t in views})
+        # A view that must stay one is cut at the tensor that it views.
+        self.cuts = {viewed(cut) if cut in views else cut for cut in storage.cuts}
+        for cut in (cut for cut in self.cuts if cut.is_view):
+            make_dense(cut)
+        self.cuts.update(filter(_is_product, results))
+        self.anchors = {
+            t: None for t in results if t in required or t in self.cuts or t in storage.kept
+        }
+        self.reads: dict[Value, frozenset[Value]] = {}
+        for tensor in results:
+            self._note_reads(tensor)
+        self.groups: list[_Group] = []
+        self.home: dict[Value, int] = {}
+        self.last_read: dict[Value, int] = {}
+
+    def run(self, may_overlap: bool) -> list[Segment]:
+        anchors = [anchor for anchor in self.anchors if anchor not in self.updates]
+        needed = {value for anchor in self.anchors for value in self.reads[anchor]}
+        stages: dict[Value, int] = {}
+        for anchor in anchors:
+            after = (stages.get(each, 0) + (each in self.cuts) for each in self.reads[anchor])
+            stages[anchor] = max(after, default=0)
+        # What nothing reads goes last, when it has the most segments to choose from.
+        leaves = [a for a in anchors if not (a in needed or a.is_reduction or _is_product(a))]
+        inner = sorted(
+            self.anchors.keys() - self.updates.keys() - {*leaves}, key=self._order(stages)
+        )
+        for anchor in inner:
+            self._place([anchor])
+        for anchor in sorted(leaves, key=lambda leaf: -self._earliest([leaf])):
+            self._place([anchor])
+        self._place_updates(may_overlap)
+        return self._segments()
+
+    def _order(self, stages: dict[Value, int]) -> Callable[[Tensor], tuple[int, bool, int]]:
+        """Products come after all the other work of their stage, which may then share a kernel."""
+        numbers = {anchor: number for number, anchor in enumerate(self.anchors)}
+        return lambda anchor: (stages[anchor], _is_product(anchor), numbers[anchor])
+
+    def _note_reads(self, tensor: Tensor) -> None:
+        """The anchors, inputs and run-time scalars that a tensor is computed from."""
+
+        def sources(value: Value) -> Iterable[Value]:
+            if isinstance(value, Scalar):
+                return [value] if value.constant is None else []
+            return (
+                [value] if value.definition is None or value in self.anchors else self.reads[value]
+            )
+
+        assert tensor.definition is not None
+        self.reads[tensor] = frozenset[Value]().union(*map(sources, tensor.definition.inputs))
+
+    def _earliest(self, anchors: Sequence[Tensor]) -> int:
+        reads = [value for anchor in anchors for value in self.reads[anchor]]
+        places = [self.home[value] + (value in self.cuts) for value in reads if value in self.home]
+        places += [self.last_read.get(self.updates[a], 0) for a in anchors if a in self.updates]
+        return max(places, default=0)
+
+    def _place(self, anchors: Sequence[Tensor], is_alone: bool = False) -> bool:
+        """Add anchors to a segment. Only updates in place can fail to fit even in a new one."""
+        reads = {value for anchor in anchors for value in self.reads[anchor]}
+        is_elementwise = not any(each.is_reduction or each in self.updates for each in anchors)
+        new = len(self.groups)
+        allowed = range(
+            new if is_alone or _is_product(anchors[0]) else self._earliest(anchors), new
+        )
+
+        def shared_bytes(place: int) -> int:
+            group = self.groups[place]
+            shared = (v for v in reads if v in group.reads or self.home.get(v) == place)
+            return sum(value.distinct_bytes for value in shared if isinstance(value, Tensor))
+
+        nearest = dict.fromkeys([*allowed[:_NEAREST], *allowed[-_NEAREST:]])
+        for place in [*sorted(nearest, key=lambda place: -shared_bytes(place)), new]:
+            group = self.groups[place] if place < new else _Group()
+            if group.anchors and _is_product(group.anchors[0]):
+                continue
+            together = [*group.anchors, *anchors]
+            if len(together) + len(group.reads | reads) > _MOST_ARGUMENTS:
+                continue
+            is_sure = is_elementwise and group.is_elementwise
+            if is_sure or (place == new and anchors[0] not in self.updates) or self._fits(together):
+                self.groups[place : place + 1] = [_Group(together, group.reads | reads, is_sure)]
+                self.home.update(dict.fromkeys(anchors, place))
+                self.last_read.update({v: max(self.last_read.get(v, 0), place) for v in reads})
+                return True
+        return False
+
+    def _fits(self, anchors: Sequence[Tensor]) -> bool:
+        return bool(accepting(Problem(self._cut(anchors, anchors).fusion, HOST)))
+
+    def _place_updates(self, may_overlap: bool) -> None:
+        """An update that would race with a read is computed into a copy, and written later."""
+        deferred = []
+        for batch in self._entangled_updates():
+            if may_overlap or not self._place(batch):
+                deferred += batch
+                for update in batch:
+                    definition = update.definition
+                    assert definition is not None
+                    copy = _copy(definition.tensor_inputs[0])
+                    definition.inputs = (copy, self.updates[update])
+                    self.anchors[copy] = None
+                    self.cuts.add(copy)
+                    self._note_reads(copy)
+                    self._note_reads(update)
+                    self._place([copy])
+        for update in deferred:
+            self._place([update], is_alone=may_overlap)
+
+    def _entangled_updates(self) -> list[list[Tensor]]:
+        """The updates, in batches of which none reads an input that another batch writes."""
+        batches = {target: [update] for update, target in self.updates.items()}
+        for update, target in self.updates.items():
+            for other in (value for value in batches if value in self.reads[update]):
+                if batches[other] is not batches[target]:
+                    merged = batches[other] + batches[target]
+                    batches.update((self.updates[each], merged) for each in merged)
+        return list({batch[0]: batch for batch in batches.values()}.values())
+
+    def _segments(self) -> list[Segment]:
+        visible = set(map(viewed, self.fusion.outputs))
+        numbers = {anchor: number for number, anchor in enumerate(self.anchors)}  # graph order
+        segments = []
+        for place, group in enumerate(self.groups):
+            outputs = [a for a in group.anchors if a in visible or self.last_read.get(a, 0) > place]
+            segments.append(self._cut(sorted(outputs, key=numbers.__getitem__), group.anchors))
+        return segments
+
+    def _cut(self, outputs: Sequence[Tensor], anchors: Sequence[Tensor]) -> Segment:
+        own = set(anchors)
+        return _cut(outputs, lambda t: t.definition is None or (t in self.anchors and t not in own))
+
+
+def _is_view(value: Value) -> bool:
+    return isinstance(value, Tensor) and value.is_view
+
+
+def _cut(
+    outputs: Sequence[Tensor], is_available: Callable[[Tensor], bool], keep_schedule: bool = False
+) -> Segment:
     def is_input(value: Value) -> bool:
-        return value.constant is None if isinstance(value, Scalar) else value in available
+        return value.constant is None if isinstance(value, Scalar) else is_available(value)
 
     read = (value for op in operations_for(outputs, is_input) for value in op.inputs)
     inputs = list(dict.fromkeys(value for value in read if is_input(value)))
-    return Segment(extract(inputs, outputs), inputs, list(outputs))
+    return Segment(extract(inputs, outputs, keep_schedule), inputs, list(outputs))

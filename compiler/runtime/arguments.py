@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import importlib.util
+import re
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from enum import Enum
@@ -12,7 +14,7 @@ from compiler.errors import InputError
 from compiler.runtime.cuda import cuda_device
 from compiler.runtime.device import Device
 from compiler.runtime.host import HostDevice
-from compiler.runtime.libraries import Library, library_of
+from compiler.runtime.libraries import CuPy, Library, NumPy, PyTorch, library_of
 
 
 class _Signatures(dict[type, Callable[[object], Hashable]]):
@@ -39,7 +41,8 @@ class Call:
     arguments: tuple[object, ...]
 
 
-def describe_call(arguments: Sequence[object]) -> Call:
+def describe_call(arguments: Sequence[object], device: object = None) -> Call:
+    """`device` is an int, a string or a torch.device. It places a call that has no arrays."""
     holders: dict[Library, int] = {}
     described: list[object] = []
     for place, argument in enumerate(arguments):
@@ -50,13 +53,40 @@ def describe_call(arguments: Sequence[object]) -> Call:
         else:
             described.append(argument.item() if isinstance(argument, np.generic) else argument)
     if not holders:
-        raise InputError("a fusion needs at least one NumPy, CuPy or PyTorch array as an argument")
+        return Call(_library_on(device), tuple(described))
     if len(holders) > 1:
         found = ", and ".join(
             f"argument {place} is {library}" for library, place in holders.items()
         )
         raise InputError(f"all arrays must be of one library and on one device, but {found}")
-    return Call(next(iter(holders)), tuple(described))
+    (library,) = holders
+    if device is not None and _gpu_number(device, library.gpu or 0) != library.gpu:
+        raise InputError(f"the device {device} was asked for, but the arrays are {library}")
+    return Call(library, tuple(described))
+
+
+def _gpu_number(device: object, current: int) -> int | None:
+    name = f"cuda:{device}" if isinstance(device, int) else str(device)
+    if name in ("cpu", "host"):
+        return None
+    if found := re.fullmatch(r"cuda(?::(\d+))?", name):
+        return int(found[1] or current)
+    raise InputError(f"a device is a GPU's number, 'cuda', 'cuda:N' or 'cpu', not {device!r}")
+
+
+def _library_on(device: object) -> Library:
+    """PyTorch if it is installed and has that device, else CuPy or NumPy. A GPU if there is one."""
+    torch = PyTorch(None).module if importlib.util.find_spec("torch") else None
+    if torch is not None and torch.cuda.is_available():
+        current = torch.cuda.current_device()
+        return PyTorch(current if device is None else _gpu_number(device, current))
+    gpu = None if device is None else _gpu_number(device, 0)
+    if gpu is None:
+        return NumPy(None) if torch is None else PyTorch(None)
+    cuda_device(gpu)
+    if not importlib.util.find_spec("cupy"):
+        raise InputError("arrays on a GPU need CuPy or a CUDA build of PyTorch")
+    return CuPy(gpu)
 
 
 def device_of(library: Library) -> Device:

@@ -149,14 +149,14 @@ class CudaDevice:
         if problem := library.prepare():
             raise DeviceError(f"CUTLASS could not prepare its kernel: {problem.decode()}")
         a, b, *bias = (gemm.fusion.inputs.index(operand) for operand in gemm.operands)
+        a_offset, b_offset, *bias_offset = gemm.offsets
         integers = integer_slots(gemm.integers(self.target.multiprocessors))
         pack, start_kernel = struct.Struct("<4Q").pack, library.launch
         context, push, pop = self._context, driver.cuCtxPushCurrent, driver.cuCtxPopCurrent
 
         def launch(stream: int, *addresses: int) -> None:
-            call = pack(
-                addresses[a], addresses[b], addresses[bias[0]] if bias else 0, addresses[-1]
-            )
+            vector = addresses[bias[0]] + bias_offset[0] if bias else 0
+            call = pack(addresses[a] + a_offset, addresses[b] + b_offset, vector, addresses[-1])
             push(context)  # the CUDA runtime inside the library launches on the current one
             problem = start_kernel(call + integers, stream)
             pop()

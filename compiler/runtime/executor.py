@@ -2,18 +2,26 @@
 
 from __future__ import annotations
 
+import functools
+import operator
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import TypeVar
 
-from compiler.errors import ScheduleError
+from compiler.errors import InputError, ScheduleError
+from compiler.ir.evaluate import evaluate
 from compiler.ir.graph import Fusion
+from compiler.ir.reference import Values
+from compiler.passes.concretize import ArraySpec, concretize, sizing_inputs
 from compiler.runtime import pipeline
 from compiler.runtime.arguments import SIGNATURES, Call, describe_call, device_of
 from compiler.runtime.explanation import Explanation, explain
 from compiler.runtime.libraries import Array
 from compiler.runtime.link import Finish, link
+from compiler.runtime.overlap import overlap_check
 from compiler.runtime.repeat import Recognizer, never, recognizer
 
+T = TypeVar("T")
 _Linked = tuple[Recognizer, Callable[..., Array]]
 
 MAX_PLANS = 4096  # beyond this, the oldest plan is dropped; its kernels stay loaded
@@ -35,11 +43,13 @@ class Executor:
         self,
         define: Callable[[Sequence[object]], Definition],
         params: pipeline.SegmentParams | None = None,
-        as_scheduled: bool = False,
+        whole: str | None = None,
+        device: object = None,
     ) -> None:
+        """`whole` names the scheduler that is to take the fusion as one segment, if one is."""
         self._define = define
         self._params = _checked_copy({} if params is None else params)
-        self._as_scheduled = as_scheduled
+        self._whole, self._device = whole, device
         self._linked: dict[Hashable, _Linked] = {}
         self._latest: _Linked = (never, list)
 
@@ -54,26 +64,88 @@ class Executor:
         return run(*arguments)
 
     def explain(self, arguments: Sequence[object]) -> Explanation:
-        call = describe_call(arguments)
-        return explain(self._plan(self._define(call.arguments), call))
+        call = describe_call(arguments, self._device)
+        definition = self._define(call.arguments)
+        overlaps = overlap_check(definition.fusion, call)
+        return explain(self._plan(definition, call, bool(overlaps and overlaps(arguments))))
 
-    def _plan(self, definition: Definition, call: Call) -> pipeline.Plan:
-        device = device_of(call.library)
-        if self._as_scheduled:
-            return pipeline.plan_as_scheduled(definition.fusion, call.arguments, device)
-        return pipeline.plan(definition.fusion, call.arguments, device, self._params)
+    def define(self, arguments: Sequence[object]) -> Definition:
+        return self._define(describe_call(arguments, self._device).arguments)
+
+    def run_beside_evaluator(self, arguments: Sequence[object]) -> tuple[list[Array], list[Values]]:
+        """All of the graph's outputs, from the kernels and from the evaluator, with one seed."""
+        call = describe_call(arguments, self._device)
+        definition, library = replace(self._define(call.arguments), finish=list), call.library
+        fusion = concretize(definition.fusion, call.arguments)
+        seed = library.draw_seed() if fusion.seed else None
+        values = [
+            library.download(argument) if isinstance(described, ArraySpec) else described
+            for argument, described in zip(arguments, call.arguments, strict=True)
+        ]
+        values += [] if seed is None else [library.download(seed)]
+        expected = evaluate(fusion, values)
+        return self._build(definition, call, lambda: seed)(*arguments), expected
+
+    def _plan(self, definition: Definition, call: Call, may_overlap: bool = False) -> pipeline.Plan:
+        fusion, device = definition.fusion, device_of(call.library)
+        if self._whole is None:
+            params = {} if may_overlap else self._params  # which number other segments
+            return pipeline.plan(fusion, call.arguments, device, params, may_overlap)
+        if may_overlap:
+            raise InputError("an input that is updated in place overlaps another: use execute")
+        return pipeline.plan_whole(
+            fusion, call.arguments, device, self._whole, self._params.get(0, {})
+        )
 
     def _link(self, arguments: Sequence[object]) -> _Linked:
-        call = describe_call(arguments)
+        call = describe_call(arguments, self._device)
         definition = self._define(call.arguments)
-        run = link(self._plan(definition, call), call.library, definition.finish)
-        for observe in () if self._as_scheduled else OBSERVERS:
-            observe(definition.fusion, call)
-        if len(self._linked) >= MAX_PLANS:
-            self._linked.pop(next(iter(self._linked)), None)
+        run = self._build(definition, call)
+        if places := sizing_inputs(definition.fusion):
+            run = self._by_sizes(definition, operator.itemgetter(*places), arguments, run)
         linked = recognizer(arguments, call), run
-        self._linked[tuple(SIGNATURES[type(each)](each) for each in arguments)] = linked
+        _remember(self._linked, tuple(SIGNATURES[type(each)](each) for each in arguments), linked)
         return linked
+
+    def _build(
+        self, definition: Definition, call: Call, draw_seed: Callable[[], Array] | None = None
+    ) -> Callable[..., Array]:
+        @functools.cache
+        def linked(may_overlap: bool) -> Callable[..., Array]:
+            plan = self._plan(definition, call, may_overlap)
+            return link(plan, call.library, definition.finish, draw_seed=draw_seed)
+
+        run, overlaps = linked(False), overlap_check(definition.fusion, call)
+        for observe in () if self._whole else OBSERVERS:
+            observe(definition.fusion, call)
+        if overlaps is None:
+            return run
+        return lambda *arguments: (linked(True) if overlaps(arguments) else run)(*arguments)
+
+    def _by_sizes(
+        self,
+        definition: Definition,
+        sizes: Callable[[Sequence[object]], Hashable],
+        first: Sequence[object],
+        run: Callable[..., Array],
+    ) -> Callable[..., Array]:
+        """Where scalar inputs decide sizes, each set of their values has a plan of its own."""
+        runs = {sizes(first): run}
+
+        def dispatch(*arguments: object) -> Array:
+            found = runs.get(key := sizes(arguments))
+            if found is None:
+                found = self._build(definition, describe_call(arguments, self._device))
+                _remember(runs, key, found)
+            return found(*arguments)
+
+        return dispatch
+
+
+def _remember(plans: dict[Hashable, T], key: Hashable, plan: T) -> None:
+    if len(plans) >= MAX_PLANS:
+        plans.pop(next(iter(plans)), None)
+    plans[key] = plan
 
 
 def _checked_copy(params: pipeline.SegmentParams) -> pipeline.SegmentParams:

@@ -12,7 +12,7 @@ from compiler.heuristics.scheduler import Implementation, LibraryCall
 from compiler.heuristics.space import Setting, format_params
 from compiler.ir.printer import format_fusion
 from compiler.matmul_cutlass.gemm import Gemm
-from compiler.runtime.pipeline import Plan
+from compiler.runtime.pipeline import AS_SCHEDULED, Plan
 
 
 @dataclass(frozen=True)
@@ -63,7 +63,7 @@ def _explain(problem: Problem, choice: Choice) -> SegmentExplanation:
         tuple(operation.name for operation in problem.fusion.operations()),
         dict(choice.params),
         choice.origin,
-        {} if choice.scheduler == "manual" else refusals(problem),
+        {} if choice.scheduler == AS_SCHEDULED else refusals(problem),
         implementation.source if isinstance(implementation, Kernel | Gemm) else None,
         choice.fallback,
         _describe_launch(implementation),

@@ -20,6 +20,7 @@ import numpy as np
 from compiler.errors import DTypeError, InputError
 from compiler.ir.dtypes import DataType
 from compiler.ir.graph import MAX_ALIGNMENT
+from compiler.ir.reference import Values
 from compiler.passes.concretize import ArraySpec
 
 Array: TypeAlias = Any  # of NumPy, CuPy or PyTorch, which share no type and need not be installed
@@ -78,6 +79,21 @@ class Library(ABC):
     def permute(self, array: Array, dims: Sequence[int]) -> Array: ...
 
     @abstractmethod
+    def expand(self, array: Array, shape: Sequence[int]) -> Array: ...
+
+    @abstractmethod
+    def draw_seed(self) -> Array:
+        """A random 0-d int64 array, from the generator that this library's users seed."""
+
+    @abstractmethod
+    def claim_for_writing(self, array: Array) -> None:
+        """Called before an array is updated in place."""
+
+    @abstractmethod
+    def download(self, array: Array) -> Values:
+        """A NumPy copy."""
+
+    @abstractmethod
     def product(self, a: Array, b: Array, bias: Array | None, out: Array) -> None:
         """Writes `a @ b + bias` to a row-major `out`. With a bias, `b` is 2-d."""
 
@@ -114,7 +130,7 @@ class NumPy(Library):
         return lambda: 0
 
     def allocator(self, spec: ArraySpec) -> Callable[[], Array]:
-        order = sorted(range(len(spec.shape)), key=lambda axis: -spec.strides[axis])
+        order = sorted(range(len(spec.shape)), key=lambda n: (-spec.strides[n], spec.shape[n] == 1))
         shape = tuple(spec.shape[axis] for axis in order)
         empty = functools.partial(self.module.empty, shape, spec.dtype.numpy)
         if order == sorted(order):
@@ -129,6 +145,19 @@ class NumPy(Library):
 
     def permute(self, array: Array, dims: Sequence[int]) -> Array:
         return array.transpose(dims)
+
+    def expand(self, array: Array, shape: Sequence[int]) -> Array:
+        return self.module.broadcast_to(array, shape)
+
+    def draw_seed(self) -> Array:
+        return np.array(np.random.randint(2**63, dtype=np.int64))
+
+    def claim_for_writing(self, array: Array) -> None:
+        if not array.flags.writeable:
+            raise InputError("an array that is updated in place is read-only: pass a copy")
+
+    def download(self, array: Array) -> Values:
+        return np.array(array)
 
     def product(self, a: Array, b: Array, bias: Array | None, out: Array) -> None:
         if out.dtype.kind not in "iu" and out.itemsize == 2:  # NumPy has no fast 16-bit product
@@ -164,6 +193,16 @@ class CuPy(NumPy):
                 return allocate()
 
         return allocate if cuda.runtime.getDeviceCount() == 1 else allocate_on_gpu
+
+    def draw_seed(self) -> Array:
+        with self.module.cuda.Device(self.gpu):
+            return self.module.random.randint(0, 2**31 - 1, 2, np.int32).view(np.int64).reshape(())
+
+    def claim_for_writing(self, array: Array) -> None:
+        pass
+
+    def download(self, array: Array) -> Values:
+        return np.asarray(array.get())
 
     def product(self, a: Array, b: Array, bias: Array | None, out: Array) -> None:
         with self.module.cuda.Device(self.gpu):
@@ -241,6 +280,22 @@ class PyTorch(Library):
 
     def permute(self, array: Array, dims: Sequence[int]) -> Array:
         return array.permute(dims)
+
+    def expand(self, array: Array, shape: Sequence[int]) -> Array:
+        return array.expand(shape)
+
+    def draw_seed(self) -> Array:
+        # Drawn on the device, so that each replay of a CUDA graph gets a new one.
+        return self.module.randint(2**63 - 1, (), dtype=self.module.int64, device=self.device)
+
+    def claim_for_writing(self, array: Array) -> None:
+        if not array.is_inference():
+            self.module.autograd.graph.increment_version(array)  # autograd may have saved it
+
+    def download(self, array: Array) -> Values:
+        dtype = as_dtype(array.dtype)
+        widened = array.detach().cpu().to(getattr(self.module, dtype.widened.value))
+        return np.asarray(widened.numpy().astype(dtype.numpy))
 
     def product(self, a: Array, b: Array, bias: Array | None, out: Array) -> None:
         torch = self.module

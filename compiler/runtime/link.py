@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterable
 
 from compiler.codegen.kernel import Kernel
 from compiler.heuristics.scheduler import Implementation, LibraryCall
-from compiler.ir.graph import Scalar, Tensor, Value
+from compiler.ir.graph import Operation, Scalar, Tensor, Value
 from compiler.ir.operations import PRODUCTS
 from compiler.matmul_cutlass.gemm import Gemm
 from compiler.passes.concretize import ArraySpec
@@ -29,18 +29,25 @@ Finish = Callable[[list[Array]], Array]  # arranges the outputs as the caller ex
 
 
 def link(
-    plan: Plan, library: Library, finish: Finish, allocator: Allocator | None = None
+    plan: Plan,
+    library: Library,
+    finish: Finish,
+    allocator: Allocator | None = None,
+    draw_seed: Callable[[], Array] | None = None,
 ) -> Callable[..., Array]:
     linker = _Linker(plan, library, allocator or library.allocator)
     linker.scalars()
+    if plan.fusion.seed is not None:
+        draw = linker.bind("draw_seed", draw_seed or library.draw_seed)
+        linker.lines.append(f"{linker.spell([plan.fusion.seed])} = {draw}()")
+    for target in plan.fusion.updates().values():
+        claim = linker.bind("claim", library.claim_for_writing)
+        linker.lines.append(f"{claim}({linker.spell([target])})")
     last_reader = {value: step for step, _ in plan.steps for value in step.inputs}
+    returned = set(plan.fusion.outputs)
     for segment, choice in plan.steps:
         linker.step(segment, choice.implementation)
-        linker.free(
-            value
-            for value in segment.inputs
-            if last_reader[value] is segment and value not in plan.fusion.outputs
-        )
+        linker.free(v for v in segment.inputs if last_reader[v] is segment and v not in returned)
     return linker.function(finish)
 
 
@@ -49,7 +56,7 @@ class _Linker:
         self.plan, self.library, self.allocator = plan, library, allocator
         self.names = {value: f"v{place}" for place, value in enumerate(plan.fusion.inputs)}
         self.lines = ["stream = current_stream()"]
-        self.launches = 0
+        self.launches, self.updates = 0, plan.fusion.updates()
         self.scope: dict[str, object] = {
             "address": library.address_reader(),
             "current_stream": library.stream_reader(),
@@ -77,8 +84,11 @@ class _Linker:
             self.library_call(segment)
             return
         for output in segment.outputs:
-            allocate = self.bind("allocate", self.allocator(ArraySpec.of(output)))
-            self.lines.append(f"{self.spell([output])} = {allocate}()")
+            if output in self.updates:
+                memory = self.spell([self.updates[output]])
+            else:
+                memory = f"{self.bind('allocate', self.allocator(ArraySpec.of(output)))}()"
+            self.lines.append(f"{self.spell([output])} = {memory}")
         if isinstance(implementation, Kernel | Gemm):
             arguments = [
                 f"address({self.names[value]})" if isinstance(value, Tensor) else self.names[value]
@@ -106,16 +116,30 @@ class _Linker:
                 product = self.bind("product", self.library.product)
                 self.lines.append(f"{product}({operands}, {result} := {allocate}())")
                 self.launches += 1
-            elif op.name == "permute":
-                permute, dims = (
-                    self.bind("permute", self.library.permute),
-                    self.bind("dims", op.dims),
-                )
-                self.lines.append(f"{result} = {permute}({self.spell([first])}, {dims})")
             else:
-                axes = ("None" if n in op.dims else ":" for n in range(first.rank + len(op.dims)))
-                self.lines.append(f"{result} = {self.spell([first])}[{', '.join(axes)}]")
-        self.free(op.output for op in inner.operations()[:-1])
+                self.lines.append(f"{result} = {self.view(op, self.spell([first]))}")
+        self.free(op.output for op in inner.operations() if op.output not in inner.outputs)
+
+    def view(self, op: Operation, operand: str) -> str:
+        assert isinstance(op.output, Tensor)
+        numbers, key = list(map(int, op.numbers)), list[object]()
+        match op.name:
+            case "permute":
+                permute = self.bind("permute", self.library.permute)
+                return f"{permute}({operand}, {self.bind('dims', op.dims)})"
+            case "expand":
+                expand = self.bind("expand", self.library.expand)
+                return f"{expand}({operand}, {self.bind('shape', op.output.shape)})"
+            case "reshape":
+                return f"{operand}.reshape({self.bind('shape', op.output.shape)})"
+            case "slice":
+                sizes = op.tensor_inputs[0].shape
+                bounds = (slice(*numbers[3 * n : 3 * n + 3]) for n in range(len(sizes)))
+                key += (slice(*each.indices(n)) for each, n in zip(bounds, sizes, strict=True))
+            case _:
+                mark = {"broadcast": None, "squeeze": 0}.get(op.name, sum(numbers))
+                key += (mark if n in op.dims else slice(None) for n in range(max(op.dims) + 1))
+        return f"{operand}[{self.bind('key', (*key, ...))}]"  # with `...`, NumPy gives an array
 
     def free(self, values: Iterable[Value]) -> None:
         temporaries = [value for value in values if isinstance(value, Tensor) and value.definition]

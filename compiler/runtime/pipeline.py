@@ -8,7 +8,7 @@ from typing import TypeAlias
 
 from compiler.codegen.kernel import generate
 from compiler.errors import ScheduleError
-from compiler.heuristics.choose import Choice, choose
+from compiler.heuristics.choose import Choice, by_name, choose
 from compiler.heuristics.problem import Problem
 from compiler.heuristics.scheduler import Implementation, NoWork
 from compiler.heuristics.space import Params
@@ -19,6 +19,8 @@ from compiler.passes.segment import Segment, segment, single_segment
 from compiler.runtime.device import Device
 
 SegmentParams: TypeAlias = Mapping[int, Params]
+
+AS_SCHEDULED = "manual"  # stands for a scheduler's name
 
 
 @dataclass(frozen=True)
@@ -31,10 +33,14 @@ class Plan:
 
 
 def plan(
-    fusion: Fusion, arguments: Sequence[object], device: Device, params: SegmentParams
+    fusion: Fusion,
+    arguments: Sequence[object],
+    device: Device,
+    params: SegmentParams,
+    may_overlap: bool = False,
 ) -> Plan:
     fusion = concretize(fusion, arguments)
-    segments = segment(fusion)
+    segments = segment(fusion, may_overlap)
     for index in params:
         if index not in range(len(segments)):
             raise ScheduleError(
@@ -52,12 +58,18 @@ def plan(
     return Plan(fusion, device, steps)
 
 
-def plan_as_scheduled(fusion: Fusion, arguments: Sequence[object], device: Device) -> Plan:
-    """One kernel, with the loop domains that the user gave its tensors."""
-    fusion = concretize(fusion, arguments)
+def plan_whole(
+    fusion: Fusion, arguments: Sequence[object], device: Device, scheduler: str, params: Params
+) -> Plan:
+    """One segment: for that scheduler, or else `AS_SCHEDULED`, in the loops that the user made."""
+    keep_schedule = scheduler == AS_SCHEDULED
+    fusion = concretize(fusion, arguments, keep_schedule)
     steps = []
-    for whole in single_segment(fusion):
-        has_work = any(output.size for output in whole.outputs)
-        implementation = generate(whole.fusion) if has_work else NoWork(whole.fusion)
-        steps.append((whole, Choice("manual", {}, "manual", implementation)))
+    for whole in single_segment(fusion, keep_schedule):
+        if keep_schedule:
+            has_work = any(output.size for output in whole.outputs)
+            implementation = generate(whole.fusion) if has_work else NoWork(whole.fusion)
+            steps.append((whole, Choice(AS_SCHEDULED, {}, "manual", implementation)))
+        else:
+            steps.append((whole, by_name(Problem(whole.fusion, device.target), scheduler, params)))
     return Plan(fusion, device, steps)

@@ -23,7 +23,7 @@ def never(arguments: Sequence[object]) -> bool:
 
 def recognizer(arguments: Sequence[object], call: Call) -> Recognizer:
     specs = {n: each for n, each in enumerate(call.arguments) if isinstance(each, ArraySpec)}
-    same = call.library.layout_check([arguments[place] for place in specs])
+    same = call.library.layout_check([arguments[place] for place in specs]) if specs else None
     if same is None or any(spec.alignment < MAX_ALIGNMENT for spec in specs.values()):
         return never
     scope: dict[str, object] = {"same": same, "address": call.library.address_reader()}

@@ -118,6 +118,9 @@ def _in_python(
 
     steps: list[tuple[Value, str]] = [(value, spell(value)) for value in inputs]
     for op in operations_for(results):
+        if op.name == "size":
+            scope[spell(op.output)] = evaluate_scalar(op.output)
+            continue
         if op.name not in (_ON_FLOATS if op.output.dtype.is_floating else _ON_INTEGERS):
             return None
         steps.append((op.output, f"{op.name}({', '.join(map(spell, op.inputs))})"))

@@ -2,15 +2,14 @@ import pandas as pd
 import pytest
 import torch
 
-from autotune.measure.data import Inputs
 from autotune.workloads.suites import suites
 from compiler import fuse
+from compiler.passes.concretize import ArraySpec
 from compiler.runtime.cuda import why_no_gpu
-from compiler.runtime.libraries import PyTorch
 
 
 def test_list_shows_the_suites(autotune):
-    assert set(autotune("list", "--json")[1]) == {"demo", "pointwise", "matmul"}
+    assert set(autotune("list", "--json")[1]) == {"demo", "pointwise", "movement", "matmul"}
     assert "bfloat16[1024, 1024], bfloat16[1024]" in autotune("list")[1]
 
 
@@ -45,11 +44,15 @@ def test_bench_times_the_peer_and_the_limit_and_keeps_a_table(autotune):
     assert table.inductor_us.isna().all()
 
 
-@pytest.mark.parametrize("workload", suites()["pointwise"], ids=lambda each: each.name)
+@pytest.mark.parametrize(
+    "workload", suites()["pointwise"] + suites()["movement"], ids=lambda each: each.name
+)
 def test_a_peer_computes_what_its_workload_does(workload):
-    arguments = Inputs(workload.fusion, workload.arguments).on(PyTorch(None))
-    corners = [a[(slice(8),) * a.ndim] if torch.is_tensor(a) else a for a in arguments]
-    wide = [a.double() if torch.is_tensor(a) and a.is_floating_point() else a for a in corners]
+    def small(spec):
+        values = torch.rand([min(size, 8) for size in spec.shape], dtype=torch.float64)
+        return values if spec.dtype.is_floating else values < 0.5
+
+    wide = [small(a) if isinstance(a, ArraySpec) else a for a in workload.arguments]
     torch.testing.assert_close(fuse(workload.function)(*wide), workload.peer(*wide))
 
 

@@ -114,3 +114,26 @@ def test_first_call_in_a_new_process(benchmark, empty_home):
         return float(microseconds)
 
     Clock.record(benchmark, sample, rounds=3)
+
+
+LINKS = {
+    "pointwise": lambda x: ops.tanh(x) * 2 + 1 - x,
+    "movement": lambda x: ops.pad(x.T[1:], [0, 0, 0, 1]) + 1,
+    "reductions": lambda x: x - ops.sum(x, 1, True) * 2,
+}
+
+
+@pytest.mark.benchmark(group="planning a chain")
+@pytest.mark.parametrize("length", [500, 5000])
+@pytest.mark.parametrize("kind", LINKS)
+def test_planning_time(benchmark, kind, length):
+    """From the trace to the source, with no build. Each link has four ops."""
+
+    def chain(x):
+        for _ in range(length // 4):
+            x = LINKS[kind](x)
+        return x
+
+    x = randn(64, 64)
+    explanation = benchmark.pedantic(lambda: fuse(chain).explain(x), rounds=3)
+    assert sum(len(segment.ops) for segment in explanation.segments) >= length

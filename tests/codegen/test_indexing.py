@@ -1,4 +1,9 @@
+import ctypes
+import functools
 import math
+import mmap
+import operator
+import re
 
 import numpy as np
 import pytest
@@ -6,7 +11,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from compiler import counters, fuse
+from compiler import counters, fuse, ops
 from compiler.heuristics import pointwise
 from compiler.runtime.toolchains import cubin_recipe
 from tests.tensors import laid_out, problem_for, randn
@@ -42,19 +47,25 @@ def test_any_layout_with_any_parameters(device, data):
 
 
 def kernel_text(function, *arguments):
-    return fuse(function).explain(*arguments).segments[0].source.partition("using index_t")[2]
+    return fuse(function).explain(*arguments).segments[0].source.partition('extern "C"')[2]
+
+
+def index_type(function, *arguments):
+    source = fuse(function).explain(*arguments).segments[0].source
+    return re.match("using index_t = (.*);", source)[1]
 
 
 def test_contiguous_operands_move_16_bytes_at_a_time_with_no_division():
     text = kernel_text(lambda x, y: x + y, *[randn(6, 5, 8, dtype=torch.bfloat16)] * 2)
-    assert (text.count("ft::load<8>"), text.count("ft::store<8>")) == (2, 1)
+    inside, _, _ = text.partition("else")  # the threads that do not hold the tail
+    assert (inside.count("ft::load<8>"), inside.count("ft::store<8>")) == (2, 1)
     assert "divide" not in text
 
 
 def test_one_misaligned_operand_leaves_the_others_vectorized():
     text = kernel_text(lambda x, y: x + y, randn(1024), randn(1025)[1:])
-    assert "ft::load<4>(T0_tile" in text
-    assert "ft::load<4>(T1_tile" not in text
+    assert "ft::load<4>(T0 " in text
+    assert "ft::Window<4, float, -1> T1_tile" in text
     assert "ft::store<4>" in text
 
 
@@ -92,8 +103,11 @@ def test_indices_are_64_bit_only_when_the_addresses_need_it():
     memory = np.zeros(2**31 + 64, np.int8)  # pages that are never touched take no memory
     memory[-1] = 5
     far = np.lib.stride_tricks.as_strided(memory, (2, 64), (2**31, 1))
-    assert kernel_text(lambda x: x + 1, far).startswith(" = long long;")
-    assert kernel_text(lambda x: x + 1, memory[: 2**30]).startswith(" = int;")
+    assert index_type(lambda x: x + 1, far) == "long long"
+    assert index_type(lambda x: x + 1, memory[: 2**30]) == "int"
+    wide = memory[: 2**30].reshape(2**15, 2**15)
+    assert index_type(lambda x: x + x.T, wide) == "int"
+    assert index_type(lambda x: x.T.reshape(-1)[1:].reshape(-1, 3) + 1, wide) == "int"
     np.testing.assert_array_equal(fuse(lambda x: x + 1)(far), far + 1)
 
 
@@ -113,11 +127,51 @@ def test_kernels_with_tails_and_broadcasts_compile_for_sm_90a(grid):
     assert cubin_recipe(kernel, "sm_90a").build().startswith(b"\x7fELF")
 
 
-def test_a_long_chain_needs_no_recursion():
+@pytest.mark.parametrize("width", [4099, 4104])
+@pytest.mark.parametrize("dtype", [torch.int8, torch.half, torch.float64], ids=str)
+def test_large_tensors_with_shifted_rows(width, dtype, device):
+    """These are large enough for peeled rows, and for shifts that are part of the source."""
+
+    def program(x, cat):
+        return cat([x[:, 3:], x[:, :3]], 1) + x, cat([x, x[:, :5]], 1), cat([x[:, :9]] * 31, 1)
+
+    x = laid_out((1030, width), [0, 1], dtype=dtype, device=device)
+    for number, expected in enumerate(program(x, torch.cat)):
+        assert torch.equal(fuse(lambda x, n=number: program(x, ops.cat)[n])(x), expected)
+
+
+def test_no_load_strays_past_either_end_of_a_tensor():
+    """Its memory lies between two pages that cannot be read."""
+    page = mmap.PAGESIZE
+    pages = np.frombuffer(mmap.mmap(-1, 3 * page), np.float16)
+    for start in (0, 2 * page):
+        assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(pages.ctypes.data + start), page, 0) == 0
+    middle = pages[page // 2 : page]
+    middle[:] = np.arange(len(middle))
+    for x in (middle[:603].reshape(9, 67), middle[-603:].reshape(9, 67)):
+        for grid in ("flat", "peeled"):
+            padded = fuse(lambda x: ops.pad(x, [19, 30, 1, 1])).with_params({0: {"grid": grid}})
+            np.testing.assert_array_equal(padded(x), np.pad(x, [(1, 1), (19, 30)]))
+        np.testing.assert_array_equal(fuse(lambda x: x.T.contiguous())(x), x.T)
+
+
+@pytest.mark.gpu
+def test_movement_and_reductions_over_two_billion_elements():
+    x = torch.randint(-9, 9, (2**16 + 1, 2**15 + 3), dtype=torch.int8, device="cuda")
+    assert torch.equal(fuse(lambda x: x.T.contiguous())(x), x.T)
+    assert torch.equal(fuse(lambda x: ops.pad(x, [1, 2]))(x), torch.nn.functional.pad(x, [1, 2]))
+    assert torch.equal(fuse(lambda x: ops.max(x, 1))(x), x.amax(1))
+    rows = torch.tensor([2**16, 0, -1], device="cuda")
+    assert torch.equal(fuse(lambda x, rows: ops.index_select(x, rows, 0))(x, rows), x[rows])
+
+
+def test_a_chain_of_5000_ops_needs_no_recursion():
     def chain(x):
-        for _ in range(1500):
-            x = x + 1
+        for _ in range(1000):
+            x = (x.T + 1).reshape(3, 2)[::1, :] * 1 - 0
         return x
 
-    x = np.arange(3, dtype=np.float64)
-    np.testing.assert_array_equal(fuse(chain)(x), x + 1500)
+    x = np.arange(6, dtype=np.float64).reshape(3, 2)
+    assert len(fuse(chain).explain(x).segments) > 1
+    additions = fuse(lambda x: functools.reduce(operator.add, [1] * 5000, x))
+    np.testing.assert_array_equal(additions(x), x + 5000)

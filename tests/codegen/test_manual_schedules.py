@@ -1,15 +1,26 @@
 import dataclasses
+import re
 
 import pytest
 import torch
 from hypothesis import assume, given
 from hypothesis import strategies as st
 
-from compiler import DataType, FusionDefinition, FusionError, MemoryType, ParallelType, counters
+from compiler import (
+    DataType,
+    FusionDefinition,
+    FusionError,
+    LoadStoreOpType,
+    MemoryType,
+    ParallelType,
+    SchedulerType,
+    counters,
+)
 from compiler.codegen import kernel
 from compiler.errors import ScheduleError
 from compiler.runtime import pipeline
 from compiler.runtime.toolchains import cubin_recipe
+from tests.schedules import shuffle_loops, spread_loops
 from tests.tensors import laid_out, randn
 
 P = ParallelType
@@ -55,7 +66,7 @@ def test_a_transpose_staged_in_shared_memory(shape, device):
     (out,) = fd.manual_execute([x])
     torch.testing.assert_close(out, x.T * 2)
     assert counters().launches == before + 1
-    assert "__shared__ float T1_buffer[1024];" in fd.manual_explain([x]).segments[0].source
+    assert "__shared__ float T1_buffer[" in fd.manual_explain([x]).segments[0].source
 
 
 def test_a_tensor_inlined_into_its_readers_unrolled_loop(device):
@@ -138,28 +149,6 @@ def test_a_sum_broadcast_back_over_a_row_that_stays_in_registers(device):
     assert fd.manual_explain([x]).segments[0].source.count("= T0[") == 1
 
 
-def shuffle_loops(draw, tensor):
-    for _ in range(draw(st.integers(0, 4))):
-        loops = tensor.get_loop_domain()
-        first, *others = draw(st.permutations(range(len(loops))))
-        alike = [i for i in others if loops[i].is_reduction() == loops[first].is_reduction()]
-        if alike and draw(st.booleans()):
-            tensor.merge(first, alike[0])
-        else:
-            tensor.split(first, draw(st.integers(1, 5)), draw(st.booleans()))
-    tensor.reorder(dict(enumerate(draw(st.permutations(range(len(tensor.get_loop_domain())))))))
-
-
-def spread_loops(draw, tensor, with_grid):
-    kinds = [P.serial] * 4 + [P.unroll, P.block_x, P.block_y] + [P.grid_x] * with_grid
-    loops = tensor.get_loop_domain()
-    for axis, kind in zip(loops, draw(st.permutations(kinds)), strict=False):
-        if not (axis.is_reduction() and kind is P.grid_x):
-            axis.parallelize(kind)
-    if draw(st.booleans()):
-        loops[-1].parallelize(P.vectorize)
-
-
 def run_unless_too_large(fd, inputs):
     try:
         return fd.manual_execute(inputs)
@@ -182,7 +171,9 @@ def test_any_schedule_of_a_staged_tensor_gives_the_same_values(device, data, sha
         shuffle_loops(data.draw, out)
         spread_loops(data.draw, out, with_grid=True)
         if alike:
-            staged.set_memory_type(data.draw(st.sampled_from(MemoryType)))
+            staged.set_memory_type(
+                data.draw(st.sampled_from([MemoryType.local, MemoryType.shared]))
+            )
             fd.sched.transform_like(out)
             fd.sched.parallelize_like(out)
         else:
@@ -226,7 +217,7 @@ def test_any_schedule_of_a_sum_counts_each_element_once(device, data, shape, dim
         (lambda t: t.merge(0, 1), "cannot merge a reduced axis"),
         (lambda t: t.rfactor([0]), "reduced loops only"),
         (lambda t: t.rfactor([1]), "must leave a reduced loop"),
-        (lambda t: parallelize(t, P.serial, P.grid_x), "sums across blocks"),
+        (lambda t: parallelize(t, P.serial, P.grid_x), "reduces across blocks"),
         (lambda t: parallelize(t, P.serial, P.block_x), "holds at most 1,024"),
         (lambda t: parallelize(t, P.block_y, P.block_y), "two loops on block_y"),
         (lambda t: parallelize(t, P.vectorize), "not its innermost"),
@@ -243,3 +234,55 @@ def test_a_bad_schedule_is_refused_with_its_cause(mistake, message):
 
     with pytest.raises(FusionError, match=message):
         attempt()
+
+
+def test_inline_at_shares_no_more_loops_than_asked(device):
+    def buffer_size(position):
+        with FusionDefinition() as fd:
+            staged = fd.ops.neg(fd.define_tensor([6, 8]))
+            fd.add_output(out := fd.ops.add(staged, 1.0))
+            staged.set_memory_type(MemoryType.local)
+            out.inner_split(1, 4)
+            fd.sched.bounded_transform_backward(out, -1, [fd.fusion.inputs()[0]])
+            fd.sched.inline_at(out, position)
+        x = randn(6, 8, device=device)
+        torch.testing.assert_close(fd.manual_validate([x])[0], 1 - x)
+        return int(re.search(r"_buffer\[(\d+)\];", fd.manual_explain([x]).segments[0].source)[1])
+
+    assert [buffer_size(position) for position in (0, 1, 2, -1)] == [48, 8, 4, 1]
+
+
+def test_an_allocation_domain_sets_an_outputs_strides_and_a_hint_is_owned_up_to():
+    with FusionDefinition() as fd:
+        x = fd.define_tensor([-1, -1])
+        fd.add_output(out := fd.ops.neg(x))
+        out.set_allocation_domain(out.get_logical_domain()[::-1], True)
+        x.cache_after(LoadStoreOpType.cp_async)
+    x = randn(3, 5)
+    for (result,) in (fd.execute([x]), fd.manual_execute([x])):
+        torch.testing.assert_close(result, (-x).T.contiguous().T, check_stride=True)
+    assert "plain loads and stores stand in for cp_async" in str(fd.manual_explain([x]))
+
+
+def test_execute_leaves_a_manual_schedule_aside():
+    x = randn(5, 300)
+    torch.testing.assert_close(row_sums().execute([x])[0], x.sum(1))
+
+
+def test_a_scheduler_is_applied_by_name_with_edited_parameters(device):
+    with FusionDefinition() as fd:
+        x = fd.define_tensor([-1, -1])
+        fd.add_output(fd.ops.add(x, fd.ops.permute(x, [1, 0])))
+    inputs, kinds = [randn(40, 40, device=device)], SchedulerType
+    assert fd.sched.find_compatible_schedulers(fd.fusion, inputs) == [
+        kinds.pointwise,
+        kinds.transpose,
+    ]
+    assert fd.sched.can_schedule(fd.fusion, kinds.reduction, inputs) == (
+        False,
+        "the segment has no reduction",
+    )
+    params = fd.sched.schedule(fd.fusion, kinds.pointwise, inputs)
+    params.block = 64
+    assert "block (64, 1, 1)" in str(fd.manual_explain(inputs, params))
+    torch.testing.assert_close(fd.manual_execute(inputs, params)[0], inputs[0] + inputs[0].T)

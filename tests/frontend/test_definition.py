@@ -1,8 +1,11 @@
+import dataclasses
+
 import numpy as np
 import pytest
 import torch
 
 from compiler import DataType, FusionDefinition, FusionError, compute_tensor_descriptor
+from compiler.ir.pointwise import POINTWISE
 from tests.tensors import randn
 
 D = DataType
@@ -130,10 +133,50 @@ def test_the_printed_ir_shows_symbolic_sizes():
     with FusionDefinition() as fd:
         x, scale = fd.define_tensor([-1, 1, 8]), fd.define_scalar(D.Float)
         fd.add_output(fd.ops.sum(fd.ops.mul(x, scale), [2]))
-    assert str(fd).splitlines() == [
+    assert fd.fusion.print_math().splitlines() == [
         "T0: float32[i?, b1, i8] = input",
         "s1: float32 = input",
         "T2: float32[i?, b1, i8] = mul(T0, s1)",
         "T3: float32[i?, b1, r8] = sum(T2, dims=[2])",
         "return T3",
     ]
+
+
+def test_repr_is_a_script_that_needs_only_two_names():
+    with FusionDefinition() as fd:
+        x = fd.define_tensor(sizes=[4, 6], strides=[1, 4], dtype=D.Half)
+        rows, nan = fd.define_scalar(D.Int), fd.define_scalar(float("nan"), D.Float)
+        variance, _ = fd.ops.var_mean(fd.ops.cast(x, torch.float32), [0], keepdim=True)
+        padded = fd.ops.pad(fd.ops.gelu(variance, "tanh"), [1, 0], float("-inf"))
+        fd.add_output(fd.ops.stride_order(fd.ops.full([rows, x.size(1)], nan, D.Float), [0, 1]))
+        fd.add_output(padded)
+    inputs = [randn(6, 4, dtype=torch.half).T, 3]
+    expected = fd.execute(inputs)
+    scope = {"FusionDefinition": FusionDefinition, "DataType": D}
+    exec(str(fd), scope)
+    with FusionDefinition() as rebuilt:
+        scope["nvfuser_fusion"](rebuilt)
+    torch.testing.assert_close(rebuilt.execute(inputs), expected, equal_nan=True, check_stride=True)
+    assert repr(rebuilt) == repr(fd)
+
+
+def test_validate_returns_the_outputs_and_notices_a_wrong_reference(device):
+    with FusionDefinition() as fd:
+        x = fd.define_tensor([-1, -1])
+        fd.add_output(fd.ops.sum(fd.ops.exp(x), [1]))
+        fd.add_output(fd.ops.argmax(x, 1))
+    x = randn(20, 3000, device=device)
+    total, place = x.exp().sum(1), x.argmax(1)
+    torch.testing.assert_close(fd.validate([x]), [total, place])
+    fd.validate([x], [total.double(), place])
+    for wrong in ([total * 1.001, place], [total, place + 1], [total[1:], place], [total]):
+        with pytest.raises(AssertionError, match="output"):
+            fd.validate([x], wrong)
+
+
+def test_validate_notices_a_kernel_that_disagrees_with_the_evaluator(monkeypatch):
+    monkeypatch.setitem(POINTWISE, "cosh", dataclasses.replace(POINTWISE["cosh"], cuda="sinh({a})"))
+    with FusionDefinition() as fd:
+        fd.add_output(fd.ops.cosh(fd.define_tensor([-1])))
+    with pytest.raises(FusionError, match=r"output 0 differs in 2 of 2 elements: at \(0,\)"):
+        fd.validate([torch.zeros(2)])

@@ -167,7 +167,7 @@ def test_an_error_gives_the_users_line():
         (lambda x: None, [randn(1)], "must return tensors"),
         (lambda x, y: x + y, [randn(1), np.ones(1)], "torch on the CPU, and argument 1 is numpy"),
         (lambda x, ys: x, [randn(1), [randn(1)]], "cannot take this list"),
-        (lambda n: n, [2.0], "at least one"),
+        (lambda n: n, [2.0], "not a number"),
         (lambda x, n: x + n, [randn(1), 2**70], "does not fit in int64"),
         (lambda x: x + 1, [torch.tensor([1j]).conj().imag], "resolve_neg"),
         (
@@ -175,7 +175,6 @@ def test_an_error_gives_the_users_line():
             [np.ones(1, np.uint8)],
             "300, which does not fit in uint8",
         ),
-        (lambda x: operator.iadd(x, 1), [randn(1)], "cannot be changed in place"),
         (lambda x: operator.iadd((x * 2).T, 1), [randn(1)], "cannot be changed in place"),
         (lambda x: operator.iadd(x > 0, 1.5), [randn(1)], "in place cannot store"),
         (lambda x: x + 1, [np.ones(1, complex)], "complex128 is not supported"),

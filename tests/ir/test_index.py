@@ -6,8 +6,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from compiler.ir.domain import IterDomain, LoopDomain
-from compiler.ir.index import Dynamic, Index, Variable
-from compiler.ir.solver import Solution, solve_for_loops, solve_from_loops
+from compiler.ir.index import Index, Variable
+from compiler.ir.sizes import Dynamic
+from compiler.ir.solver import solve_for_loops, solve_from_loops
 
 
 def value(index, point):
@@ -29,7 +30,7 @@ def test_contiguous_axes_need_no_division():
 
 
 def test_lanes_share_a_quotient_only_if_the_row_length_allows():
-    thread, lane = Variable("t", 128), Variable("v", 8)
+    thread, lane = Variable("t", 128), Variable("v", 8, is_lane=True)
     flat = Index.of(thread) * 8 + Index.of(lane)
     assert divmod(flat, Dynamic(24))[1].slope(lane) == 1
     assert divmod(flat, Dynamic(20))[1].slope(lane) is None
@@ -65,13 +66,11 @@ def test_loops_reach_each_element_once_and_the_solver_finds_the_way_back(domain)
         domain, dict(zip(domain.axes, map(Index.of, variables), strict=True))
     )
     element = {root: solution.indices[root] for root in domain.roots}
-    ways_back = [
-        solve_for_loops(domain, element, each) for each in (solution, Solution({}, {}, {}))
-    ]
+    ways_back = [solve_for_loops(domain, element, parts) for parts in (solution.parts, {})]
     visits = np.zeros([root.size for root in domain.roots], int)
     for iteration in itertools.product(*(range(variable.extent) for variable in variables)):
         point = dict(zip(variables, iteration, strict=True))
-        if all(value(guard.index, point) < guard.limit for guard in solution.guards.values()):
+        if all(value(guard.index, point) < guard.limit for guard in solution.guards):
             visits[tuple(value(index, point) for index in element.values())] += 1
             for back in ways_back:
                 assert tuple(value(back[axis], point) for axis in domain.axes) == iteration

@@ -42,6 +42,7 @@ def gelu(x):  # PyTorch's own gives NaN for +inf on some CPUs, and inf on GPUs
 
 
 IN_TORCH = {
+    "segment_set": torch.clone,
     "erfcinv": in_float(lambda x: (-torch.special.ndtri(x.double() / 2) / 2**0.5).to(x.dtype)),
     "gelu": in_float(gelu),
     "gelu_tanh": in_float(lambda x: F.gelu(x, approximate="tanh")),

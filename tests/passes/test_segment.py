@@ -1,3 +1,6 @@
+import tracemalloc
+
+import numpy as np
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
@@ -60,3 +63,100 @@ def test_an_empty_result_launches_nothing(device):
     assert double(x).shape == (0, 5)
     assert double.explain(x).segments[0].scheduler == "no_op"
     assert counters() == before
+
+
+def schedulers(function, *arguments):
+    return [each.scheduler for each in fuse(function).explain(*arguments).segments]
+
+
+def large(*shape):
+    """An array that `explain` can plan for, and that takes no memory."""
+    return np.zeros(shape, np.float32)
+
+
+def test_outputs_of_different_shapes_and_an_empty_one_share_a_kernel(device):
+    def program(x, y):
+        return x + y, y * 2, (x * 3)[:, :0], -x[0, 0], x.T[1:] - 1
+
+    x, y = randn(33, 70, device=device), randn(70, device=device)
+    torch.testing.assert_close(fuse(program)(x, y), program(x, y))
+    assert schedulers(program, x, y) == ["pointwise"]
+
+
+def test_branches_that_meet_after_a_product_make_no_cycle_and_no_spare_kernel():
+    def program(x, w):
+        hidden = x + 1
+        return hidden * 2, (hidden @ w) + hidden, (x @ w.T) - 1, w + 1
+
+    x, w = randn(5, 8), randn(8, 8)
+    torch.testing.assert_close(fuse(program)(x, w), program(x, w))
+    assert schedulers(program, x, w) == ["pointwise", "expr_eval", "expr_eval", "pointwise"]
+
+
+def test_reductions_over_different_axes_are_two_kernels_and_a_pad_of_one_is_a_third(device):
+    def program(x):
+        return ops.pad(ops.sum(x, 0), [1, 2], 7.0), ops.max(x, 1)
+
+    x = randn(9, 300, device=device)
+    expected = torch.nn.functional.pad(x.sum(0), [1, 2], value=7), x.amax(1)
+    torch.testing.assert_close(fuse(program)(x), expected)
+    assert schedulers(program, x) == ["reduction", "reduction", "pointwise"]
+
+
+def test_segment_set_asks_for_a_boundary():
+    assert schedulers(lambda x: ops.segment_set(x + 1) * 2, randn(4)) == ["pointwise"] * 2
+
+
+def test_cheap_work_is_done_again_and_a_sum_of_many_inputs_is_kept():
+    def adds_in_last_segment(count):
+        def program(*parts):
+            total = sum(parts[1:], parts[0])
+            return total - ops.sum(total, 0) * ops.sum(total, 1, True)
+
+        segments = fuse(program).explain(*[large(512, 256)] * count).segments
+        return segments[-1].ops.count("add")
+
+    assert (adds_in_last_segment(2), adds_in_last_segment(6)) == (1, 0)
+
+
+def test_long_arithmetic_on_a_table_gets_a_kernel_only_if_that_saves_time():
+    def program(x, angles):
+        return x * ops.cos(ops.tanh(angles))
+
+    assert len(schedulers(program, large(4096, 64, 128), large(64, 128))) == 2
+    assert len(schedulers(program, large(4, 64, 128), large(64, 128))) == 1
+    assert len(schedulers(lambda x, t: x * (t + 1), large(4096, 64, 128), large(64, 128))) == 1
+
+
+def test_a_repeated_stencil_and_repeated_shuffles_are_cut_before_their_indices_explode():
+    def program(x):
+        for _ in range(12):
+            x = (x[1:] + x[:-1]).T.reshape(x.shape[0] - 1, -1)
+        return x
+
+    x = laid_out((20, 6), [0, 1], dtype=torch.int64)
+    assert torch.equal(fuse(program)(x), program(x))
+    assert 1 < len(schedulers(program, x)) <= 4
+
+
+def test_more_inputs_than_one_kernel_takes():
+    parts = [np.full(3, n, np.int64) for n in range(300)]
+    assert fuse(lambda *parts: sum(parts))(*parts).tolist() == [299 * 150] * 3
+
+
+def test_each_intermediate_is_freed_after_its_last_use():
+    @fuse
+    def chain(x):
+        for _ in range(12):
+            x = ops.segment_set(x + 1)
+        return x
+
+    x = np.zeros(2**18, np.float32)
+    chain(x)
+    tracemalloc.start()
+    try:
+        assert chain(x)[0] == 12
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert peak < 2.5 * x.nbytes

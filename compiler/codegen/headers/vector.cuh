@@ -1,8 +1,15 @@
-// Moves N consecutive elements between global memory and registers, up to 16 bytes at a time.
+// Moves N consecutive elements between memory and registers, up to 16 bytes at a time.
 namespace ft {
 
+template <int Bytes> struct Word { using Type = unsigned; };
+template <> struct Word<1> { using Type = unsigned char; };
+template <> struct Word<2> { using Type = unsigned short; };
+
+// It holds whole words, so that a load under a guard is not followed there by unpacking, which
+// would wait for it.
 template <int N, class T> struct alignas(N * sizeof(T) < 16 ? N * sizeof(T) : 16) Vector {
-  T lanes[N];
+  typename Word<N * sizeof(T)>::Type words[(N * sizeof(T) + 3) / 4];
+  __device__ __forceinline__ T& operator[](int lane) { return reinterpret_cast<T*>(words)[lane]; }
 };
 
 template <int N, class T> __device__ __forceinline__ Vector<N, T>* as_vector(const T* memory) {
@@ -12,16 +19,12 @@ template <int N, class T> __device__ __forceinline__ Vector<N, T>* as_vector(con
   return (Vector<N, T>*)memory;
 }
 
-template <int N, class T> __device__ __forceinline__ void load(T* registers, const T* memory) {
-  const Vector<N, T> vector = *as_vector<N>(memory);
-#pragma unroll
-  for (int lane = 0; lane < N; ++lane) registers[lane] = vector.lanes[lane];
-}
+template <int N, class T> __device__ __forceinline__ Vector<N, T> load(const T* memory) { return *as_vector<N>(memory); }
 
 template <int N, class T> __device__ __forceinline__ void store(T* memory, const T* registers) {
   Vector<N, T> vector;
 #pragma unroll
-  for (int lane = 0; lane < N; ++lane) vector.lanes[lane] = registers[lane];
+  for (int lane = 0; lane < N; ++lane) vector[lane] = registers[lane];
   *as_vector<N>(memory) = vector;
 }
 

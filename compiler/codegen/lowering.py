@@ -1,0 +1,239 @@
+"""Lowers a scheduled fusion to stages, and refuses a schedule that would change a value.
+
+Outputs, reductions and tensors with a memory type are staged. Every other tensor is computed where
+it is used, at its reader's index, so that data movement is only index arithmetic.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from compiler.codegen.elements import Element, Step, follow_path, plan_elements
+from compiler.codegen.limits import check_buffers, check_unrolling, launch_dimensions
+from compiler.codegen.stages import (
+    COORDINATES,
+    Buffer,
+    Loop,
+    Stage,
+    first_unrolled,
+    real_axes,
+    serial_axes,
+    spread_axes,
+)
+from compiler.errors import ScheduleError
+from compiler.ir.domain import BLOCK, GRID, IterDomain, LoopDomain, ParallelType, Resize
+from compiler.ir.graph import Fusion, MemoryType, Tensor
+from compiler.ir.index import ZERO, Guard, Index, Variable
+from compiler.ir.printer import value_names
+from compiler.ir.solver import Solution, solve_for_loops, solve_from_loops
+
+_PREFIXES = {ParallelType.serial: "i", ParallelType.unroll: "u", ParallelType.vectorize: "v"}
+
+
+@dataclass(frozen=True)
+class Lowered:
+    stages: list[Stage]  # each after those that it reads
+    dimensions: dict[ParallelType, int]  # of the launch
+
+
+def lower(fusion: Fusion) -> Lowered:
+    return _Lowering(fusion).run()
+
+
+class _Lowering:
+    def __init__(self, fusion: Fusion) -> None:
+        self.fusion = fusion
+        self.names = value_names(fusion)
+        self.numbers = itertools.count()
+        operations, self.stored = fusion.operations(), set(fusion.outputs)
+        read = {value for operation in operations for value in operation.inputs}
+        computed = [op.output for op in operations if isinstance(op.output, Tensor)]
+        computed = [tensor for tensor in computed if tensor.size]
+        self.buffered = {t: None for t in computed if t in read and (t.is_reduction or t.memory)}
+        self.outputs = [t for t in computed if t in self.stored and t not in self.buffered]
+        staged = [*self.buffered, *self.outputs]
+        for tensor in staged:
+            _check(self.names[tensor], tensor.loop)
+        self.dimensions = launch_dimensions(axis for t in staged for axis in spread_axes(t.loop))
+
+    def run(self) -> Lowered:
+        nests: list[Stage] = []
+        for output in self.outputs:
+            if not any(self._join(stage, output) for stage in nests):
+                nests.append(self._stage(output, output.loop))
+        stages = []
+        for stage in nests:
+            self._plan(stage)
+            stages += [*self._detour(stage), stage]
+        for tensor in reversed(self.buffered):
+            stages[:0] = self._buffered_stage(tensor, stages)
+        check_buffers(
+            (buffer.memory, buffer.size * element.tensor.dtype.itemsize)
+            for stage in stages
+            for element, buffer in stage.keeps.items()
+        )
+        for output, target in self.fusion.updates().items():
+            self._require_no_race(output, target, stages)
+        return Lowered(stages, self.dimensions)
+
+    def _stage(self, tensor: Tensor, domain: LoopDomain, borrowed: Sequence[Loop] = ()) -> Stage:
+        loops = list(borrowed)
+        for axis in serial_axes(domain)[len(loops) :]:
+            is_serial = axis.parallel is ParallelType.serial
+            extent = axis.known_size if is_serial else int(axis.known_size)
+            name = f"{_PREFIXES[axis.parallel]}{next(self.numbers)}"
+            is_lane = axis.parallel is ParallelType.vectorize
+            loops.append(Loop(Variable(name, extent, is_lane), axis.parallel))
+        return Stage(domain, {tensor: self._solve(domain, loops)}, loops, len(borrowed))
+
+    def _solve(self, domain: LoopDomain, loops: Sequence[Loop]) -> Solution:
+        indices = dict.fromkeys(domain.axes, ZERO)
+        guards = {}
+        for axis, loop in zip(serial_axes(domain), loops, strict=True):
+            indices[axis] = Index.of(loop.variable)
+        for axis in spread_axes(domain):
+            indices[axis] = Index.of(Variable(COORDINATES[axis.parallel], axis.known_size))
+            if axis.known_size < self.dimensions[axis.parallel]:
+                guards[Guard(indices[axis], axis.known_size)] = axis
+        solution = solve_from_loops(domain, indices)
+        return Solution(solution.indices, guards | solution.guards, solution.parts)
+
+    def _plan(self, stage: Stage) -> None:
+        stage.steps = plan_elements(stage.solutions, self.buffered)
+        stage.stores = [
+            Element.at(tensor, solution.indices)
+            for tensor, solution in stage.solutions.items()
+            if tensor in self.stored
+        ]
+
+    def _join(self, stage: Stage, output: Tensor) -> bool:
+        """Add an output to a nest that walks the same way, so that they share loads and work."""
+
+        def outline(tensor: Tensor) -> list[tuple[int | None, ParallelType]]:
+            return [(axis.size, axis.parallel) for axis in real_axes(tensor.loop)]
+
+        if output.is_reduction or stage.tensor.is_reduction:
+            return False
+        if outline(output) != outline(stage.tensor):
+            return False
+        solution = self._solve(output.loop, stage.loops)
+        if solution.guards.keys() != stage.solution.guards.keys():
+            return False
+        stage.solutions[output] = solution
+        return True
+
+    def _detour(self, reader: Stage) -> list[Stage]:
+        """The stage, if any, that makes some of a nest's loads in other loops."""
+        stages: list[Stage] = []
+        for output, near in reader.solutions.items():
+            if (detour := output.detour) is None:
+                continue
+            stage = self._stage(output, detour.loop)
+            for path in detour.paths:
+                wanted, loaded = (follow_path(output, path, s) for s in (near, stage.solution))
+                if wanted not in reader.reads:
+                    name = f"{self.names[loaded.tensor]}_crossing{next(self.numbers)}"
+                    buffer = stage.keeps.setdefault(
+                        loaded, Buffer(name, MemoryType.shared, detour.tile, detour.skew)
+                    )
+                    reader.reads[wanted] = buffer, buffer.offset(near.indices)
+            stage.steps = [Step(element, is_read=True) for element in stage.keeps]
+            stages += [stage] if stage.keeps else []
+        return stages
+
+    def _buffered_stage(self, tensor: Tensor, later: Sequence[Stage]) -> list[Stage]:
+        reads = [
+            (reader, element, solve_for_loops(tensor.loop, element.on_axes, reader.solution.parts))
+            for reader in later
+            for step in reader.steps
+            if (element := step.element).tensor is tensor
+        ]
+        if not reads and tensor not in self.stored:
+            return []  # only an empty tensor reads it
+        borrowed = _common_loops(tensor, [(reader, where) for reader, _, where in reads])
+        stage = self._stage(tensor, tensor.loop, borrowed)
+        self._plan(stage)
+
+        memory = tensor.memory or MemoryType.local
+        held = serial_axes(tensor.loop)[len(borrowed) :]
+        for axis in spread_axes(tensor.loop):
+            if memory is MemoryType.shared and axis.parallel in BLOCK:
+                held.append(axis)
+            elif not axis.is_reduction():
+                self._require_same_owner(tensor, axis, [where[axis] for _, _, where in reads])
+        axes = (axis for axis in tensor.loop.axes if axis in held and not axis.is_reduction())
+        buffer = Buffer(
+            f"{self.names[tensor]}_buffer", memory, tuple((a, int(a.known_size)) for a in axes)
+        )
+        stage.keeps[Element.at(tensor, stage.solution.indices)] = buffer
+        for reader, element, where in reads:
+            reader.reads[element] = buffer, buffer.offset(where)
+        return [stage]
+
+    def _require_same_owner(self, tensor: Tensor, axis: IterDomain, read: Sequence[Index]) -> None:
+        """Refuse unless each element is read where it was computed, as far as `axis` decides."""
+        for index in read:
+            match list(index.terms.items()), index.constant:
+                case [(Variable(name), 1)], 0 if name == COORDINATES[axis.parallel]:
+                    continue
+            owner, advice = "thread", "put it in shared memory"
+            if axis.parallel in GRID:
+                owner, advice = "block", "blocks share no memory, so schedule it like its readers"
+            raise ScheduleError(
+                f"{self.names[tensor]} is computed by one {owner} and read by another, along "
+                f"{axis.parallel.name}: {advice}"
+            )
+
+    def _require_no_race(self, output: Tensor, target: Tensor, stages: Sequence[Stage]) -> None:
+        """An input that is written over may be read only by the iteration that writes it."""
+        for stage in stages:
+            written = [each.address for each in stage.stores if each.tensor is output]
+            for step in stage.steps:
+                if step.element.tensor is target and step.element.address not in written:
+                    raise ScheduleError(
+                        f"{self.names[target]} is updated in place, and its old values are read "
+                        "elsewhere than where each is written: run it with execute"
+                    )
+
+
+def _check(name: str, domain: LoopDomain) -> None:
+    spread = [axis.parallel for axis in spread_axes(domain)]
+    if len(set(spread)) != len(spread):
+        twice = max(spread, key=spread.count)
+        raise ScheduleError(f"{name} has two loops on {twice.name}: merge them first")
+    if any(axis.is_reduction() and axis.parallel in GRID for axis in spread_axes(domain)):
+        raise ScheduleError(f"{name} reduces across blocks: put reduced loops on block_x, y or z")
+    if any(axis.parallel is ParallelType.vectorize for axis in serial_axes(domain)[:-1]):
+        raise ScheduleError(f"{name} vectorizes a loop that is not its innermost")
+    check_unrolling(name, serial_axes(domain))
+    for step in domain.steps:
+        if isinstance(step, Resize):
+            own, borrowed = int(step.sources[0].known_size), int(step.results[0].known_size)
+            if not 0 <= step.offset <= borrowed - own:
+                raise ScheduleError(
+                    f"{name}'s loop domain does not cover it: an axis of {own} would start at "
+                    f"position {step.offset} of a borrowed loop of {borrowed}"
+                )
+
+
+def _common_loops(
+    tensor: Tensor, reads: Sequence[tuple[Stage, Mapping[IterDomain, Index]]]
+) -> list[Loop]:
+    """The leading loops in which each reader wants just what that iteration would compute."""
+    axes = serial_axes(tensor.loop) if reads else []
+    depth = first_unrolled([axis.parallel for axis in axes])
+    depth = min([depth, *(reader.tile_start for reader, _ in reads)])
+    common = []
+    for place, axis in enumerate(axes[:depth]):
+        loop = reads[0][0].loops[place]
+        agreed = all(
+            reader.loops[place] == loop and where.get(axis) == Index.of(loop.variable)
+            for reader, where in reads
+        )
+        is_allowed = axis in tensor.loop.axes[: tensor.inlined]
+        if not agreed or not is_allowed or loop.variable.extent != axis.size:
+            break
+        common.append(loop)
+    return common

@@ -1,0 +1,124 @@
+"""Writes the loads and the arithmetic of one tile."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+from compiler.codegen.elements import Element, Step
+from compiler.codegen.expressions import expression, literal
+from compiler.codegen.stages import Loop, Stage
+from compiler.codegen.tiles import extents, hold_somewhere, subscripts
+from compiler.codegen.transfer import Place, load
+from compiler.codegen.writer import Writer
+from compiler.ir.graph import Scalar, Value
+from compiler.ir.index import Guard, Lookup
+from compiler.ir.movement import LOOKUPS
+from compiler.ir.solver import flatten
+
+
+class TileValues:
+    def __init__(
+        self,
+        writer: Writer,
+        names: Mapping[Value, str],
+        stage: Stage,
+        tile: Sequence[Loop],
+        guards: Sequence[Guard],
+    ) -> None:
+        self._writer, self._names, self._stage = writer, names, stage
+        self._tile, self._guards = tile, guards
+        self._loaded: dict[Element, str] = {}
+        self._looked_up: set[Lookup] = set()
+
+    def load(self, steps: Sequence[Step]) -> None:
+        """Read all that these steps need from global memory, the positions of gathers first."""
+        writer = self._writer
+        for step in steps:
+            for index in step.element.expressions:
+                for lookup in index.lookups:
+                    self._look_up(lookup)
+        unfinished = []
+        for element in (step.element for step in steps if step.is_read):
+            if element not in self._loaded and element not in self._stage.reads:
+                place = Place.of(element, self._names[element.tensor])
+                loaded = load(writer, place, self._tile, [*self._guards, *element.mask])
+                self._loaded[element] = loaded.value
+                unfinished += [loaded.unfinished] if loaded.unfinished else []
+        for loops, line in unfinished:
+            with writer.loops(loops):
+                writer.line(line)
+
+    def compute(self, steps: Sequence[Step], unchecked: Sequence[Guard]) -> dict[Element, str]:
+        """Write one iteration's arithmetic, where the guards in `unchecked` may not hold."""
+        values = dict(self._loaded)
+        for step in steps:
+            element = step.element
+            if element not in values:
+                value = self._value(step, values, unchecked)
+                values[element] = self._writer.fresh(self._names[element.tensor].lower())
+                self._writer.line(f"const {element.tensor.dtype.cuda} {values[element]} = {value};")
+        return values
+
+    def _value(self, step: Step, values: Mapping[Element, str], unchecked: Sequence[Guard]) -> str:
+        writer, element, tensor = self._writer, step.element, step.element.tensor
+        zero = literal(0, tensor.dtype)
+        if tensor.size == 0:
+            return zero  # which nothing selects
+        if step.is_read:
+            buffer, offset = self._stage.reads[element]
+            read = f"{buffer.name}[{writer.index(offset, bound=buffer.size)}]"
+            condition = writer.condition([*unchecked, *element.mask])
+            return f"{condition} ? {read} : {zero}" if condition else read
+        operation = tensor.definition
+        assert operation is not None
+        operands = [
+            self._scalar(operand) if isinstance(operand, Scalar) else values[operand]
+            for operand in step.operands
+        ]
+        if operation.name in ("iota", "philox"):
+            number = flatten(element.index, tensor.axes)
+            if operation.name == "iota":
+                return writer.index(number, bound=tensor.size)
+            counter, word = (
+                writer.index(part, bound=tensor.size) for part in number.divide(4, tensor.size)
+            )
+            return f"ft::uniform({', '.join(operands)}, {counter}, {word})"
+        if operation.name == "cat":  # a part is reached only if all those before it have ended
+            choices = zip(step.conditions[:-1], operands, strict=False)
+            chosen = (f"{writer.condition(guards[-1:])} ? {part} : " for guards, part in choices)
+            return "".join(chosen) + operands[-1]
+        if operation.name == "pad" or operation.name in LOOKUPS:
+            condition = writer.condition(step.conditions[0])
+            otherwise = operands[1] if operation.name == "pad" else zero
+            return f"{condition} ? {operands[0]} : {otherwise}" if condition else operands[0]
+        return expression(operation, operands)
+
+    def _scalar(self, scalar: Scalar) -> str:
+        if scalar.constant is None:
+            return self._names[scalar]
+        return literal(scalar.constant, scalar.dtype)
+
+    def _look_up(self, lookup: Lookup) -> None:
+        if lookup in self._looked_up:
+            return
+        writer, element = self._writer, lookup.element
+        assert isinstance(element, Element)
+        steps = self._steps_for(element)
+        self.load(steps)
+        loops = [loop for loop in self._tile if loop.variable in lookup.variables]
+        guards = list(self._guards)
+        for loop in self._tile:
+            guards = guards if loop in loops else hold_somewhere(guards, loop.variable)
+        name = writer.fresh(f"{self._names[element.tensor]}_position")
+        writer.line(f"index_t {name}{extents(loops)};")
+        with writer.loops(loops):
+            value, size = self.compute(steps, guards)[element], writer.integer(lookup.extent)
+            writer.line(f"{name}{subscripts(loops)} = ft::position({value}, {size});")
+        writer.lookups[lookup] = name + subscripts(loops)
+        self._looked_up.add(lookup)
+
+    def _steps_for(self, element: Element) -> list[Step]:
+        needed: set[Element | Scalar] = {element}
+        for step in reversed(self._stage.steps):
+            needed.update(step.operands if step.element in needed else ())
+        return [step for step in self._stage.steps if step.element in needed]

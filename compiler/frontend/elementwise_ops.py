@@ -1,0 +1,166 @@
+"""The elementwise ops and products of both front doors, with the casts that they insert."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+import numpy as np
+
+from compiler.errors import DTypeError, ProgramError
+from compiler.frontend.promotion import operand_type, promote
+from compiler.ir import operations
+from compiler.ir.dtypes import Category, DataType, Number
+from compiler.ir.graph import Scalar, Tensor, Value
+from compiler.ir.pointwise import POINTWISE, PointwiseOp, Typing
+from compiler.runtime.libraries import as_dtype
+
+Handle = TypeVar("Handle")
+
+
+@dataclass(frozen=True)
+class Operand:
+    """A value, and the type that the user sees. A half-precision one may be held in float32."""
+
+    value: Value
+    dtype: DataType
+    rounded: Value  # as it would be stored
+
+    @staticmethod
+    def of(value: Value, dtype: DataType | None = None) -> Operand:
+        dtype = dtype or value.dtype
+        return Operand(value, dtype, operations.cast(value, dtype))
+
+
+def number_operand(number: object) -> Operand | None:
+    if isinstance(number, np.generic):
+        number = number.item()
+    if not isinstance(number, int | float):
+        return None
+    if isinstance(number, int) and not -(2**63) <= number < 2**63:
+        raise TypeError(f"the number {number} does not fit in int64")
+    return Operand.of(operations.constant(number))
+
+
+class ElementwiseOps(ABC, Generic[Handle]):
+    """Every row of the pointwise table is a method too, with positional operands."""
+
+    _scalar_float: DataType | None  # what a floating scalar makes of an integer tensor
+
+    @abstractmethod
+    def _operand(self, argument: object) -> Operand: ...
+
+    @abstractmethod
+    def _handle(self, operand: Operand) -> Handle: ...
+
+    @abstractmethod
+    def _narrow_result(self, value: Value, dtype: DataType, keeps_type: bool) -> Operand:
+        """What becomes of a float32 result whose operands were of the narrow type `dtype`."""
+
+    def __getattr__(self, name: str) -> Callable[..., Handle]:
+        if name not in POINTWISE:
+            raise AttributeError(f"there is no op named {name!r}: docs/library.md lists them")
+        return lambda *arguments: self._pointwise(POINTWISE[name], *arguments)
+
+    def __dir__(self) -> list[str]:
+        return sorted({*super().__dir__(), *POINTWISE})
+
+    def cast(self, arg: Handle | Number, dtype: object) -> Handle:
+        operand, wanted = self._operand(arg), as_dtype(dtype)
+        return self._result(
+            operand.rounded if operand.dtype is wanted else operations.cast(operand.value, wanted)
+        )
+
+    def gelu(self, x: Handle, approximate: str = "none") -> Handle:
+        if approximate not in ("none", "tanh"):
+            raise ProgramError(f'gelu\'s approximate is "none" or "tanh", not {approximate!r}')
+        return self._pointwise(POINTWISE["gelu_tanh" if approximate == "tanh" else "gelu"], x)
+
+    def clamp(
+        self, x: Handle, lo: Handle | Number | None = None, hi: Handle | Number | None = None
+    ) -> Handle:
+        x = x if lo is None else self.maximum(x, lo)
+        return x if hi is None else self.minimum(x, hi)
+
+    def threshold(self, x: Handle, threshold: Handle | Number, value: Handle | Number) -> Handle:
+        return self.where(self.le(x, threshold), self.cast(value, self._operand(x).dtype), x)
+
+    def addcmul(self, a: Handle, b: Handle, c: Handle, scalar: Handle | Number) -> Handle:
+        return self.add(a, self.mul(self.mul(scalar, b), c))
+
+    def matmul(self, arg1: Handle, arg2: Handle) -> Handle:
+        return self._product("matmul", [arg1, arg2])
+
+    def linear(self, arg1: Handle, arg2: Handle, bias: Handle | None = None) -> Handle:
+        return self._product("linear", [arg1, arg2] if bias is None else [arg1, arg2, bias])
+
+    def _result(self, value: Value) -> Handle:
+        return self._handle(Operand.of(value))
+
+    def _tensor(self, name: str, argument: object) -> Tensor:
+        value = self._operand(argument).value
+        if not isinstance(value, Tensor):
+            raise TypeError(f"{name} takes a tensor, not a number")
+        return value
+
+    def _product(self, name: str, arguments: Sequence[Handle]) -> Handle:
+        for argument in arguments:
+            self._tensor(name, argument)
+        values = [self._operand(argument).rounded for argument in arguments]
+        return self._result(operations.apply(name, values, values[0].dtype))
+
+    def _pointwise(self, row: PointwiseOp, *arguments: object) -> Handle:
+        if len(arguments) != row.arity:
+            raise TypeError(f"{row.name} takes {row.arity} operands, but got {len(arguments)}")
+        operands = [self._operand(argument) for argument in arguments]
+        has_tensor = any(isinstance(operand.value, Tensor) for operand in operands)
+        conditions = [operands.pop(0).value] if row.typing is Typing.SELECT else []
+        if conditions and conditions[0].dtype is not DataType.Bool:
+            raise DTypeError(f"{row.name} needs a bool condition: compare it with 0 first")
+
+        default_float = DataType.Float if has_tensor else DataType.Double
+        dtype = operand_type(row, self._promote(operands, has_tensor), default_float)
+        if row.name == "segment_set":  # what is stored should be no wider than it looks
+            return self._result(operations.apply(row.name, [operands[0].rounded], dtype))
+        is_predicate = row.typing is Typing.PREDICATE
+        if row.name in ("minimum", "maximum", "where"):
+            _refuse_wrapping(row.name, operands, dtype)
+        values = [self._converted(operand, dtype, is_predicate) for operand in operands]
+        result_type = DataType.Bool if is_predicate else dtype.widened
+        result = operations.apply(row.name, conditions + values, result_type)
+        if is_predicate or not dtype.is_narrow:
+            return self._result(result)
+        keeps_type = row.typing in (Typing.SAME, Typing.SELECT, Typing.FLOAT_ONLY)
+        return self._handle(self._narrow_result(result, dtype, keeps_type))
+
+    def _promote(self, operands: Sequence[Operand], has_tensor: bool) -> DataType:
+        ranked, zero_d, scalars = (list[DataType]() for _ in range(3))
+        for operand in operands:
+            value, dtype = operand.value, operand.dtype
+            if isinstance(value, Scalar):
+                replaced = has_tensor and dtype.is_floating and self._scalar_float
+                scalars.append(replaced or dtype)
+            else:
+                (ranked if value.rank else zero_d).append(dtype)
+        return promote(ranked, zero_d, scalars)
+
+    def _converted(self, operand: Operand, dtype: DataType, is_compared: bool) -> Value:
+        """An operand as a `dtype`, held in the type that arithmetic on `dtype` is done in."""
+        value = operand.value
+        # `half * 0.1` multiplies by the float32 0.1, but `half == 0.1` compares two halves.
+        is_exact = operand.dtype is dtype or operand.dtype.itemsize == 1
+        is_single = not isinstance(value, Tensor) or value.rank == 0
+        if dtype.is_narrow and (is_compared or not (is_exact or is_single)):
+            value = operations.cast(value, dtype)
+        return operations.cast(value, dtype.widened)
+
+
+def _refuse_wrapping(name: str, operands: Sequence[Operand], dtype: DataType) -> None:
+    if dtype.category is not Category.INTEGER:
+        return
+    limits = np.iinfo(dtype.value)
+    for value in (operand.value for operand in operands):
+        if isinstance(value, Scalar) and not limits.min <= (value.constant or 0) <= limits.max:
+            raise DTypeError(f"{name} got {value.constant}, which does not fit in {dtype.value}")

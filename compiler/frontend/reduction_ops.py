@@ -1,0 +1,187 @@
+"""The reductions of both front doors. All but sum, prod, max and min are composed of those."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import TypeAlias
+
+from compiler.errors import DTypeError, ProgramError, ShapeError
+from compiler.frontend.elementwise_ops import Handle
+from compiler.frontend.movement_ops import MovementOps
+from compiler.ir.domain import positions
+from compiler.ir.dtypes import DataType
+from compiler.ir.graph import Tensor, Value
+from compiler.ir.operations import apply, apply_to_tensors, cast, compute, constant, size_of
+from compiler.runtime.libraries import as_dtype
+
+Dims: TypeAlias = int | Sequence[int] | None
+
+
+class ReductionOps(MovementOps[Handle]):
+    _extremes_need_elements = False  # else `max` of nothing is the lowest value
+
+    def sum(
+        self,
+        arg: Handle,
+        dims: Dims = None,
+        keepdim: bool = False,
+        dtype: object = None,
+        *,
+        dim: Dims = None,
+    ) -> Handle:
+        return self._reduction("sum", arg, dims if dim is None else dim, keepdim, dtype)
+
+    def prod(
+        self,
+        arg: Handle,
+        dims: Dims = None,
+        keepdim: bool = False,
+        dtype: object = None,
+        *,
+        dim: Dims = None,
+    ) -> Handle:
+        return self._reduction("prod", arg, dims if dim is None else dim, keepdim, dtype)
+
+    def max(
+        self,
+        arg: Handle,
+        dims: Dims = None,
+        keepdim: bool = False,
+        dtype: object = None,
+        *,
+        dim: Dims = None,
+    ) -> Handle:
+        return self._reduction("max", arg, dims if dim is None else dim, keepdim, dtype)
+
+    def min(
+        self,
+        arg: Handle,
+        dims: Dims = None,
+        keepdim: bool = False,
+        dtype: object = None,
+        *,
+        dim: Dims = None,
+    ) -> Handle:
+        return self._reduction("min", arg, dims if dim is None else dim, keepdim, dtype)
+
+    def var(self, arg: Handle, dims: Dims, correction: float = 1, keepdim: bool = False) -> Handle:
+        return self._moments("var", arg, dims, correction, keepdim)[0]
+
+    def var_mean(
+        self, arg: Handle, dims: Dims, correction: float = 1, keepdim: bool = False
+    ) -> tuple[Handle, Handle]:
+        return self._moments("var_mean", arg, dims, correction, keepdim)
+
+    def argmax(self, x: Handle, dim: int | None = None, keepdim: bool = False) -> Handle:
+        return self._position_of("max", x, dim, keepdim)
+
+    def argmin(self, x: Handle, dim: int | None = None, keepdim: bool = False) -> Handle:
+        return self._position_of("min", x, dim, keepdim)
+
+    def softmax(self, x: Handle, dim: int) -> Handle:
+        values, dims = _with_axes("softmax", self._floats("softmax", x), dim)
+        powers = compute("exp", compute("sub", values, _kept(_reduce("max", values, dims), dims)))
+        shares = compute("truediv", powers, _kept(_reduce("sum", powers, dims), dims))
+        if self._tensor("softmax", x).rank == 0:
+            shares = apply("squeeze", [shares], shares.dtype, dims)
+        return self._float_result(shares, x)
+
+    def _reduction(
+        self, name: str, arg: Handle, dims: Dims, keepdim: bool, dtype: object
+    ) -> Handle:
+        if isinstance(dims, DataType):
+            dims, dtype = None, dims
+        given, is_extreme = self._operand(arg).dtype, name in ("max", "min")
+        if is_extreme and dtype is not None:
+            raise DTypeError(f"{name} keeps its operand's dtype: cast that, or the result")
+        keeps_type = is_extreme or given.is_floating
+        result_type = (
+            as_dtype(dtype) if dtype is not None else given if keeps_type else DataType.Int
+        )
+        if dtype is not None or not keeps_type:
+            arg = self.cast(arg, result_type)
+        original = self._tensor(name, arg)
+        tensor, axes = _with_axes(name, original, dims)
+        least = [1] if is_extreme and self._extremes_need_elements else []
+        result = apply(name, [tensor], result_type, axes, least)
+        return self._result(_kept(result, axes) if keepdim and original.rank else result)
+
+    def _moments(
+        self, name: str, arg: Handle, dims: Dims, correction: float, keepdim: bool
+    ) -> tuple[Handle, Handle]:
+        """Two passes. The second also sums the deviations, which takes out the mean's own error."""
+        if isinstance(correction, bool) or not isinstance(correction, int | float):
+            raise TypeError(f"correction must be a number, not {correction!r}")
+        if not correction >= 0:
+            raise ProgramError(f"correction must be 0 or more, not {correction}")
+        original = self._floats(name, arg)
+        x, axes = _with_axes(name, original, dims)
+        sizes: list[Value] = [size_of(x, axis) for axis in axes]
+        count = cast(functools.reduce(functools.partial(compute, "mul"), sizes), DataType.Double)
+        freedom = compute(
+            "maximum", compute("sub", count, constant(float(correction))), constant(0.0)
+        )
+        count, freedom, zero = (cast(each, x.dtype) for each in (count, freedom, constant(0)))
+
+        mean = compute("truediv", _reduce("sum", x, axes), count)
+        deviations = compute("sub", x, _kept(mean, axes))
+        drift, squares = (
+            _reduce("sum", d, axes) for d in (deviations, compute("mul", deviations, deviations))
+        )
+        excess = compute("mul", compute("truediv", drift, count), drift)
+        # Where the squares overflow, so does the excess, and their difference would be NaN.
+        excess = compute("where", apply("isinf", [squares], DataType.Bool), zero, excess)
+        variance = compute(
+            "truediv", compute("maximum", compute("sub", squares, excess), zero), freedom
+        )
+        if keepdim and original.rank:
+            variance, mean = _kept(variance, axes), _kept(mean, axes)
+        return self._float_result(variance, arg), self._float_result(mean, arg)
+
+    def _position_of(self, name: str, x: Handle, dim: int | None, keepdim: bool) -> Handle:
+        """The first position of the extreme. As in PyTorch, NaN is more extreme than any number."""
+        rank, rounded = self._tensor(f"arg{name}", x).rank, self._operand(x).rounded
+        if dim is not None and not hasattr(dim, "__index__"):
+            raise TypeError(f"arg{name} takes one axis, not {dim!r}")
+        values, axes = _with_axes(name, _tensor_of(cast(rounded, rounded.dtype.widened)), dim)
+        extreme = _kept(apply(name, [values], values.dtype, axes, [1]), axes)
+        is_nan = apply("isnan", [values], DataType.Bool)
+        is_hit = compute("logical_or", apply("eq", [values, extreme], DataType.Bool), is_nan)
+        shape = [size_of(values, n) if n in axes else 1 for n in range(values.rank)]
+        places = apply("iota", [], DataType.Int, amounts=shape)
+        first = _reduce("min", compute("where", is_hit, places, constant(2**63 - 1)), axes)
+        return self._result(_kept(first, axes) if keepdim and rank else first)
+
+    def _floats(self, name: str, arg: Handle) -> Tensor:
+        tensor = self._tensor(name, arg)
+        if not tensor.dtype.is_floating:
+            raise DTypeError(f"{name} takes floats, not {tensor.dtype.value}: cast them")
+        return _tensor_of(cast(tensor, tensor.dtype.widened))
+
+    def _float_result(self, value: Value, arg: Handle) -> Handle:
+        return self._handle(self._narrow_result(value, self._operand(arg).dtype, keeps_type=False))
+
+
+def _with_axes(name: str, tensor: Tensor, dims: Dims) -> tuple[Tensor, list[int]]:
+    """The tensor and the axes to reduce. One that has no axes is given one."""
+    if tensor.rank == 0:
+        tensor = apply_to_tensors("broadcast", [tensor], tensor.dtype, [0])
+        dims = dims or None
+    axes = range(tensor.rank) if dims is None else dims if isinstance(dims, Sequence) else [dims]
+    if not axes:
+        raise ShapeError(f"{name} got an empty list of axes: pass None for all of them")
+    return tensor, sorted(positions(axes, tensor.rank))
+
+
+def _reduce(name: str, value: Value, axes: Sequence[int]) -> Value:
+    return apply(name, [value], value.dtype, axes)
+
+
+def _kept(value: Value, axes: Sequence[int]) -> Value:
+    return apply("broadcast", [value], value.dtype, axes)
+
+
+def _tensor_of(value: Value) -> Tensor:
+    assert isinstance(value, Tensor)
+    return value

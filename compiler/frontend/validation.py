@@ -1,0 +1,78 @@
+"""Compares a fusion's results with references, within what rounding can account for."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from compiler.errors import ValidationError
+from compiler.ir.dtypes import DataType
+from compiler.ir.graph import Fusion, Operation
+from compiler.ir.operations import PRODUCTS
+from compiler.ir.reference import Values
+from compiler.runtime.libraries import Array, as_dtype, library_of
+
+_TOLERANCES = {
+    DataType.BFloat16: 2**-6,
+    DataType.Half: 2**-9,
+    DataType.Float: 1e-5,
+    DataType.Double: 1e-12,
+}
+
+
+def validate(outputs: Sequence[Array], references: Sequence[Array], fusion: Fusion) -> None:
+    """`fusion` is the concretized graph, whose dtypes and longest sum set the tolerance."""
+    if len(outputs) != len(references):
+        raise ValidationError(f"there are {len(outputs)} outputs and {len(references)} references")
+    # One flipped rounding of a narrow intermediate shows in a wide result too.
+    computed = [op.output.dtype for op in fusion.operations() if op.tensor_inputs]
+    longest = max(map(_terms, fusion.operations()), default=1)
+    for number, pair in enumerate(zip(outputs, references, strict=True)):
+        actual, expected = map(_in_numpy, pair)
+        if actual.shape != expected.shape:
+            raise ValidationError(
+                f"output {number} has size {actual.shape}, and its reference {expected.shape}"
+            )
+        dtype = as_dtype(actual.dtype)
+        if dtype.is_floating:
+            rounding = max(_TOLERANCES.get(each, 0) for each in (dtype, *computed))
+            tolerance = rounding + _TOLERANCES[dtype.widened] * math.sqrt(longest) / 8
+            is_right = _are_close(
+                actual.astype(np.float64), expected.astype(np.float64), tolerance, longest > 1
+            )
+        else:
+            is_right = np.asarray(actual == expected)
+        if not is_right.all():
+            first = tuple(map(int, np.argwhere(~is_right)[0]))
+            raise ValidationError(
+                f"output {number} differs in {(~is_right).sum():,} of {is_right.size:,} elements: "
+                f"at {first} it is {actual[first]}, and should be {expected[first]}"
+            )
+
+
+def _are_close(actual: Values, expected: Values, tolerance: float, has_sums: bool) -> Values:
+    """Near zero, an error is judged against the typical size, since terms of that size cancel."""
+    sizes = np.abs(expected[np.isfinite(expected)])
+    typical = float(np.median(sizes)) if sizes.size else 0.0
+    if has_sums and sizes.size < 16:
+        typical = max(typical, 1.0)  # too few to tell how large the terms were
+    with np.errstate(invalid="ignore", over="ignore"):
+        is_near = np.abs(actual - expected) <= tolerance * (np.abs(expected) + typical)
+    is_same = (actual == expected) | (np.isnan(actual) & np.isnan(expected))
+    return np.asarray(is_same | (is_near & np.isfinite(expected)))
+
+
+def _terms(operation: Operation) -> int:
+    """How many elements go into one of the result's."""
+    if operation.name in PRODUCTS:
+        return operation.tensor_inputs[0].shape[-1]
+    if operation.name in ("sum", "prod"):
+        return math.prod(operation.tensor_inputs[0].shape[axis] for axis in operation.dims)
+    return 1
+
+
+def _in_numpy(array: Array) -> Values:
+    kind = library_of(type(array))
+    return kind.holding(array).download(array) if kind else np.asarray(array)

@@ -1,0 +1,224 @@
+"""One kernel for elementwise work whose operands and output disagree on the innermost axis.
+
+A block takes a tile of `tile_in` elements along the operands' innermost axis by `tile_out` along
+the output's. Its `threads` load those operands in vectors of `vector_in` and leave them in shared
+memory. Then they compute and store in vectors of `vector_out`.
+
+A part of a vector is slow to store. So where the output's rows are no whole number of vectors, a
+tile that holds whole rows is stored as one stretch, and longer rows are best stored lane by lane.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import dataclass
+
+from compiler.codegen.kernel import Kernel, generate
+from compiler.codegen.limits import MAX_BYTES
+from compiler.heuristics import pointwise
+from compiler.heuristics.problem import Problem
+from compiler.heuristics.space import Knob, Params, Space, every_combination
+from compiler.heuristics.walk import Load, Walk, walks
+from compiler.ir.domain import LoopDomain, ParallelType
+from compiler.ir.graph import MAX_ALIGNMENT, Detour, MemoryType, Tensor
+from compiler.ir.replay import extract
+from compiler.ir.sizes import ceil_div
+
+NAME = "transpose"
+VERSION = 1
+
+_SIDES = (2, 4, 8, 16, 32, 64, 128, 256, 512, 1024)
+_KNOBS = (
+    Knob("tile_in", _SIDES),
+    Knob("tile_out", _SIDES),
+    Knob("vector_in", (1, 2, 4, 8, 16)),
+    Knob("vector_out", (1, 2, 4, 8, 16)),
+    Knob("threads", (64, 128, 256, 512)),
+)
+_SHARED_BYTES = 32 * 1024  # for the tiles, before their skew
+_MOST_BYTES_AN_ELEMENT = 32  # over all the loads that cross; any others are read directly
+_SHORTEST_ROW = 8  # with shorter ones, a warp that walks the output reads whole sectors anyway
+
+
+@dataclass(frozen=True)
+class _Crossing:
+    walk: Walk
+    run: int  # along which the loads are contiguous
+    loads: tuple[Load, ...]
+
+
+def why_declined(problem: Problem) -> str | None:
+    if reason := pointwise.why_declined(problem):
+        return reason
+    if not _crossings(problem):
+        return "no operand lies across the output's rows, or those are too short for it to matter"
+    return None
+
+
+def space(problem: Problem) -> Space:
+    def shortlist() -> list[Params]:
+        rule = default(problem)
+        return [
+            point
+            for point in every_combination(_KNOBS)
+            if all(
+                0.5 <= int(point[name]) / int(rule[name]) <= 2 for name in ("tile_in", "tile_out")
+            )
+            and point["vector_in"] in (1, rule["vector_in"])
+            and point["vector_out"]
+            in (1, min(pointwise.full_vector(problem.fusion), int(point["tile_out"])))
+            and 8 <= int(point["tile_in"]) * int(point["tile_out"]) / int(point["threads"]) <= 64
+        ]
+
+    return Space(_KNOBS, lambda params: _why_invalid(problem, params), shortlist)
+
+
+def default(problem: Problem) -> Params:
+    crossings = _crossings(problem)
+    main = max(crossings, key=lambda each: sum(load.tensor.distinct_bytes for load in each.loads))
+    itemsize = max(load.tensor.dtype.itemsize for load in main.loads)
+    vector_in, vector_out = MAX_ALIGNMENT // itemsize, pointwise.full_vector(problem.fusion)
+    walk, along, across = main.walk, main.walk.sizes[main.run], main.walk.sizes[-1]
+    tile_in, tile_out, per_thread = 64, min(_side(across), 64), 16
+    if walk.is_ragged(vector_out) and across <= 512 and walk.strides[main.run] == across:
+        tile_out, per_thread = _side(across), 32
+        tile_in = min(max(8192 // tile_out, 32), 128)
+        # Storing a stretch takes many instructions, so it leaves none for shifting the loads.
+        vector_in = 1 if along % vector_in else vector_in
+    elif walk.is_ragged(vector_out):
+        vector_out = 1
+        if sum(load.is_streamed for load in walk.loads) == len(main.loads):
+            tile_in, tile_out, per_thread = 32, 256, 32  # fewer sectors are written in two parts
+    elif along < 64:
+        tile_in, per_thread = min(_side(along), 32), 32
+        tile_out = min(_side(across), 4096 // tile_in)
+    tile_in = min(max(tile_in, 2048 // tile_out), _side(along))
+    while tile_in * tile_out * _bytes_an_element(crossings) > _SHARED_BYTES:
+        tile_in, tile_out = (tile_in // 2, tile_out) if tile_in > 16 else (tile_in, tile_out // 2)
+    return {
+        "tile_in": tile_in,
+        "tile_out": tile_out,
+        "vector_in": vector_in if min(along, tile_in) >= vector_in else 1,
+        "vector_out": min(vector_out, tile_out),
+        "threads": min(max(tile_in * tile_out // per_thread, 64), 512),
+    }
+
+
+def schedule(problem: Problem, params: Params) -> Kernel:
+    fusion = extract(problem.fusion.inputs, problem.fusion.outputs)
+    crossings = {each.walk.outputs: each for each in _crossings(problem)}
+    plain = {
+        "vector": params["vector_out"],
+        "unroll": 1,
+        "block": params["threads"],
+        "grid": "flat",
+    }
+    for walk in walks(problem.fusion):
+        for number in walk.outputs:
+            output = fusion.outputs[number]
+            if walk.outputs in crossings:
+                _tile(output, number, crossings[walk.outputs], params)
+            else:
+                pointwise.spread(walk.start(output), walk, plain)
+    return generate(fusion)
+
+
+def _tile(output: Tensor, number: int, crossing: _Crossing, params: Params) -> None:
+    tile_in, tile_out, vector_in, vector_out, threads = (int(params[k.name]) for k in _KNOBS)
+    walk, loop = crossing.walk, crossing.walk.start(output)
+    row_strides = dict(zip(loop.axes[:-1], walk.strides, strict=False))
+    length, is_ragged = walk.sizes[-1], vector_out > 1 and walk.is_ragged(vector_out)
+    is_one_stretch = is_ragged and length <= tile_out and walk.strides[crossing.run] == length
+    loop.reorder({crossing.run: -2})
+    run = loop.axis(-2)
+    loop.split(-2, tile_in)
+    tiles_along = loop.axis(-3)
+    if not is_one_stretch:
+        loop.split(-1, tile_out)
+        loop.reorder({-3: -2})
+    while len(loop.axes) > 3:
+        loop.merge(0, 1)
+    _, along, across = loop.axes
+
+    if paths := tuple(load.path for load in crossing.loads if load.output == number):
+        reader = loop.branch()
+        if is_one_stretch:
+            tile_out = min(ceil_div(int(length), 16) * 16, tile_out)
+            reader.widen(2, tile_out)
+        reader.reorder({1: 2})
+        _share_out(reader, vector_in, threads, ParallelType.unroll)
+        itemsize = max(load.tensor.dtype.itemsize for load in crossing.loads)
+        skew = vector_out, max(_gap_bytes(params) // itemsize, 1)
+        output.detour = Detour(reader, ((across, tile_out), (along, tile_in)), paths, skew)
+    if is_one_stretch:
+        loop.merge(1, 2)
+        row_strides[tiles_along] = row_strides.pop(run) * tile_in
+    if is_ragged:
+        loop.peel(-1, vector_out, row_strides)
+    _share_out(
+        loop, vector_out, threads, ParallelType.serial if is_one_stretch else ParallelType.unroll
+    )
+
+
+def _share_out(loop: LoopDomain, vector: int, threads: int, turns: ParallelType) -> None:
+    """Deal a tile's vectors to a block's threads, along its rows, in as many turns as it takes."""
+    loop.split(-1, vector)
+    if len(loop.axes) > 3:
+        loop.merge(1, 2)
+    loop.split(1, threads)
+    kinds = (ParallelType.grid_x, turns, ParallelType.block_x, ParallelType.vectorize)
+    for axis, kind in zip(loop.axes, kinds, strict=True):
+        axis.parallelize(kind)
+
+
+def _gap_bytes(params: Params) -> int:
+    """A warp reads one element from each of several rows, which must lie in different banks."""
+    return 4 if int(params["tile_out"]) // int(params["vector_out"]) >= 32 else 16
+
+
+def _crossings(problem: Problem) -> list[_Crossing]:
+    crossings: list[_Crossing] = []
+    for walk in (walk for walk in walks(problem.fusion) if walk.sizes[-1] >= _SHORTEST_ROW):
+        runs = [(load, run) for load in walk.loads if (run := _innermost_run(load)) is not None]
+        traffic: Counter[int] = Counter()
+        for load, run in runs:
+            traffic[run] += load.tensor.distinct_bytes
+        for best, _ in traffic.most_common(1):
+            room = _MOST_BYTES_AN_ELEMENT - _bytes_an_element(crossings)
+            loads = []
+            for load in (load for load, run in runs if run == best):
+                room -= load.tensor.dtype.itemsize
+                loads += [load] if room >= 0 else []
+            crossings += [_Crossing(walk, best, tuple(loads))] if loads else []
+    return crossings
+
+
+def _innermost_run(load: Load) -> int | None:
+    """The run along which a load is closest together, unless that is the output's innermost."""
+    steps = {run: abs(slope) for run, slope in enumerate(load.slopes) if slope}
+    if load.is_gathered or not load.slopes[-1]:
+        return None
+    run = min(reversed(steps), key=steps.__getitem__)
+    return None if run == len(load.slopes) - 1 else run
+
+
+def _bytes_an_element(crossings: list[_Crossing]) -> int:
+    return sum(load.tensor.dtype.itemsize for each in crossings for load in each.loads)
+
+
+def _side(size: int) -> int:
+    return next((side for side in _SIDES if side >= size), _SIDES[-1])
+
+
+def _why_invalid(problem: Problem, params: Params) -> str | None:
+    tile_in, tile_out, vector_in, vector_out, threads = (int(params[k.name]) for k in _KNOBS)
+    if vector_in > tile_in or vector_out > tile_out:
+        return "a vector is longer than the tile's side"
+    if tile_in * tile_out > 128 * threads:
+        return "a thread would take over 128 elements"
+    gaps = tile_out // vector_out * _gap_bytes(params)
+    loads = [load for each in _crossings(problem) for load in each.loads]
+    size = sum(tile_in * tile_out * load.tensor.dtype.itemsize + 2 * gaps for load in loads)
+    if size > (most := MAX_BYTES[MemoryType.shared]):
+        return f"the tiles take {size:,} bytes of shared memory, and at most {most:,} fit"
+    return None

@@ -1,0 +1,89 @@
+"""Gives an op's result its allocation domain: the strides that PyTorch's result would have."""
+
+from __future__ import annotations
+
+import math
+
+from compiler.errors import InputError
+from compiler.ir.access import access, feeding_axes
+from compiler.ir.domain import IterDomain
+from compiler.ir.graph import Allocation, Operation, Tensor
+from compiler.ir.index import ZERO, Index, Variable
+from compiler.ir.movement import MOVEMENTS, VIEWS
+from compiler.ir.operations import PRODUCTS
+
+
+def allocate(tensor: Tensor, definition: Operation) -> None:
+    if definition.name == "update":
+        target = definition.tensor_inputs[1]
+        if target.size and _may_overlap_itself(target.layout):
+            raise InputError(
+                f"an input with sizes {target.shape} and strides {target.strides} cannot be "
+                "updated in place, because its elements share memory: copy it first"
+            )
+        tensor.allocation = target.layout.on(dict(zip(target.axes, tensor.axes, strict=True)))
+    elif definition.name in VIEWS and not tensor.order and (view := _view(tensor, definition)):
+        tensor.allocation, tensor.is_view = view, True
+    else:
+        tensor.allocation = Allocation.dense(_order(tensor, definition))
+
+
+def make_dense(tensor: Tensor) -> None:
+    """Give a view memory of its own, in the same order, for a kernel to write."""
+    axes, layout = list(tensor.axes), tensor.layout
+    moving = iter(layout.moving_axes)
+    order = [next(moving) if axis in layout.moving_axes else axis for axis in axes]
+    tensor.allocation, tensor.is_view = Allocation.dense(order), False
+
+
+def _view(tensor: Tensor, definition: Operation) -> Allocation | None:
+    """Its place in the operand's memory, if each of its axes has one stride there."""
+    (operand,) = definition.tensor_inputs
+    if tensor.size == 0:
+        return None
+    variables = [Variable(str(place), axis.known_size) for place, axis in enumerate(tensor.axes)]
+    index = [ZERO if each.extent == 1 else Index.of(each) for each in variables]
+    read = zip(access(definition, 0, index, {}).index, operand.axes, strict=True)
+    address = sum((each * operand.layout.stride(axis) for each, axis in read), ZERO)
+    if address.nonlinear:
+        return None
+    alignment = math.gcd(operand.layout.alignment, address.constant * tensor.dtype.itemsize)
+    strides = [address.terms.get(variable, 0) for variable in variables]
+    offset = operand.layout.offset + int(address.constant)
+    return Allocation.strided(tensor.axes, strides, alignment, offset)
+
+
+def _order(tensor: Tensor, definition: Operation) -> list[IterDomain]:
+    axes, name = list(tensor.axes), definition.name
+    if tensor.order or name == "stride_order":
+        return [axes[place] for place in tensor.order or definition.dims]
+    parts = (tensor for tensor in definition.tensor_inputs if tensor.rank)  # not a pad's fill
+    if name in ("pad", "cat") and len(axes) > 3 and all(map(_is_channels_last, parts)):
+        return [axes[0], *axes[2:], axes[1]]
+    if tensor.is_reduction or name in PRODUCTS or name in MOVEMENTS:
+        return axes
+    # A pointwise result is in the order of its first full-sized operand.
+    moving = [axis for axis in axes if axis.size != 1]
+    for place, operand in enumerate(definition.inputs):
+        if isinstance(operand, Tensor) and len(operand.layout.moving_axes) == len(moving):
+            inherited = map(feeding_axes(definition, place).__getitem__, operand.layout.moving_axes)
+            return [next(inherited) if axis in moving else axis for axis in axes]
+    return axes
+
+
+def _is_channels_last(tensor: Tensor) -> bool:
+    if tensor.rank not in (4, 5):
+        return False
+    batch, channels, *others = tensor.axes
+    moving = tensor.layout.moving_axes
+    expected = tuple(axis for axis in (batch, *others, channels) if axis in moving)
+    return moving == expected != tuple(axis for axis in tensor.axes if axis in moving)
+
+
+def _may_overlap_itself(layout: Allocation) -> bool:
+    reach = 0
+    for axis, stride in zip(layout.axes[::-1], layout.strides[::-1], strict=True):
+        if axis.size != 1 and abs(stride) <= reach:
+            return True
+        reach += (axis.known_size - 1) * abs(stride)
+    return False

@@ -1,0 +1,158 @@
+"""Decides which intermediates are better written to memory than computed again where they are used.
+
+Costs are in bytes of memory traffic, or the time that such traffic would take on a large GPU.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field, replace
+
+from compiler.ir.graph import Operation, Scalar, Tensor, Value
+from compiler.ir.movement import LOOKUPS, MOVEMENTS
+from compiler.ir.operations import PRODUCTS
+from compiler.ir.pointwise import POINTWISE, Typing
+
+MOST_SOURCES = 96  # tensors and run-time scalars that one result may be computed from in a kernel
+_MOST_INDICES = 32  # at which a kernel may compute one tensor
+_DEEPEST = 32  # of the bounds and divisions that may pile up in one index
+
+_LAUNCH_BYTES = 8e6
+_BYTES_AN_INSTRUCTION = 0.1
+_HIDDEN_INSTRUCTIONS = 16  # so many an element are done while a kernel waits for memory anyway
+
+
+@dataclass
+class Storage:
+    cuts: set[Tensor] = field(default_factory=set)  # whose readers must be in a later kernel
+    kept: set[Tensor] = field(default_factory=set)  # stored for any later kernel that wants them
+
+
+@dataclass(frozen=True)
+class _Origin:
+    """What it takes to compute a tensor from those in memory."""
+
+    sources: frozenset[Value]
+    instructions: float = 0  # for one element
+    level: int = 0  # how many reductions, products and cuts lie before it
+
+
+@dataclass(frozen=True)
+class _Use:
+    """One index at which some loop nest would compute a tensor."""
+
+    path: int  # numbers the data movement on the way
+    level: int
+    shape: tuple[int, ...]  # of the nest
+    depth: int = 0
+    is_reordered: bool = False  # if not, a further reshape's divisions cancel
+
+
+def choose_storage(
+    operations: Sequence[Operation], required: Collection[Tensor], views: Collection[Tensor]
+) -> Storage:
+    """`required` are in memory in any case, and `views` must stay views of them."""
+    storage = Storage()
+    origins = _origins(operations, required, storage)
+    uses: dict[Value, dict[_Use, None]] = {}
+    paths: dict[object, int] = {}
+    for operation in reversed(operations):
+        tensor = operation.output
+        if not isinstance(tensor, Tensor):
+            continue
+        origin, own = origins[tensor], list(uses.pop(tensor, {}))
+        is_barrier = tensor.is_reduction or operation.name in PRODUCTS or tensor in storage.cuts
+        if own and not is_barrier and tensor not in views:
+            is_tangled = len(own) > _MOST_INDICES or max(use.depth for use in own) > _DEEPEST
+            if is_tangled or (not tensor.is_view and _is_worth_a_kernel(tensor, origin, own)):
+                storage.cuts.add(tensor)
+            elif not tensor.is_view and _is_worth_keeping(tensor, origin, own):
+                storage.kept.add(tensor)
+        if is_barrier or tensor in storage.cuts:
+            own = []
+        if tensor in required or tensor in storage.cuts or tensor in storage.kept:
+            shape = tuple(int(axis.known_size) for axis in tensor.logical)
+            own = [_Use(0, origin.level, shape), *(replace(u, level=origin.level) for u in own)]
+        for place, operand in enumerate(() if operation.name in PRODUCTS else operation.inputs):
+            moved = (_through(operation, place, use, paths) for use in own)
+            uses.setdefault(operand, {}).update(dict.fromkeys(moved))
+    return storage
+
+
+def _origins(
+    operations: Sequence[Operation], required: Collection[Tensor], storage: Storage
+) -> dict[Value, _Origin]:
+    origins: dict[Value, _Origin] = {}
+
+    def as_operand(value: Value) -> _Origin:
+        if isinstance(value, Scalar):
+            return _Origin(frozenset([value] if value.constant is None else []))
+        if value.definition is None:
+            return _Origin(frozenset([value]))
+        origin = origins[value]
+        if value.is_reduction or value.definition.name in PRODUCTS or value in storage.cuts:
+            return _Origin(frozenset([value]), level=origin.level + 1)
+        return replace(origin, sources=frozenset([value])) if value in required else origin
+
+    for operation in operations:
+        if not isinstance(tensor := operation.output, Tensor):
+            continue
+        while True:
+            operands = [as_operand(value) for value in dict.fromkeys(operation.inputs)]
+            sources = frozenset[Value]().union(*(operand.sources for operand in operands))
+            if len(sources) <= MOST_SOURCES:
+                break
+            storage.cuts.add(max(operation.tensor_inputs, key=lambda t: len(as_operand(t).sources)))
+        if operation.name == "segment_set":
+            storage.cuts.add(tensor)
+        # The longest chain, since a sum over the operands would count shared work many times.
+        before = max((operand.instructions for operand in operands), default=0)
+        level = max((operand.level for operand in operands), default=0)
+        origins[tensor] = _Origin(sources, before + _instructions(operation), level)
+    return origins
+
+
+def _instructions(operation: Operation) -> float:
+    if operation.name == "philox":
+        return 16
+    if operation.name not in POINTWISE:
+        return 0
+    if operation.name in ("div", "truediv", "reciprocal", "sqrt", "rsqrt", "exp", "exp2", "lerp"):
+        return 6
+    is_long = POINTWISE[operation.name].typing in (Typing.FLOATING, Typing.FLOAT_ONLY)
+    return 20 if is_long else 1
+
+
+def _through(operation: Operation, place: int, use: _Use, paths: dict[object, int]) -> _Use:
+    name = operation.name
+    if name not in MOVEMENTS or name == "stride_order":
+        return use
+    key = (use.path, name, place, operation.dims, operation.amounts)
+    depth = {"pad": 1, "cat": 1, "reshape": 4 * use.is_reordered}.get(name, 4 * (name in LOOKUPS))
+    is_reordered = name != "reshape" and (use.is_reordered or name not in ("broadcast", "squeeze"))
+    path = paths.setdefault(key, len(paths) + 1)
+    return _Use(path, use.level, use.shape, use.depth + depth, is_reordered)
+
+
+def _is_worth_a_kernel(tensor: Tensor, origin: _Origin, uses: Sequence[_Use]) -> bool:
+    """As for long arithmetic on a table that is then broadcast, or read at several offsets."""
+    if any(isinstance(source, Tensor) and source.is_reduction for source in origin.sources):
+        return False  # a row's statistics are computed once a thread, and not once an element
+    counts: dict[int, int] = {}
+    for use in uses:
+        counts[use.level] = counts.get(use.level, 0) + math.prod(use.shape)
+    repeats = sum(max(count - tensor.size, 0) for count in counts.values())
+    wasted = repeats * (origin.instructions - _HIDDEN_INSTRUCTIONS) * _BYTES_AN_INSTRUCTION
+    return wasted > _LAUNCH_BYTES + 2 * tensor.size * tensor.dtype.itemsize
+
+
+def _is_worth_keeping(tensor: Tensor, origin: _Origin, uses: Sequence[_Use]) -> bool:
+    """As for a sum of many inputs that kernels on both sides of a matmul want."""
+    first, *later = sorted({use.level for use in uses})
+    read = sum(source.distinct_bytes for source in origin.sources if isinstance(source, Tensor))
+    extra = max(origin.instructions - _HIDDEN_INSTRUCTIONS, 0) * _BYTES_AN_INSTRUCTION
+    own = tensor.size * tensor.dtype.itemsize
+    saved = len(later) * (read + extra * tensor.size - own) - own
+    rides_along = any(use.level == first and use.shape == tensor.shape for use in uses)
+    return saved > (0 if rides_along else _LAUNCH_BYTES)

@@ -1,0 +1,333 @@
+"""Random programs, each of which runs in eager PyTorch as it is drawn.
+
+Values are small whole numbers and each op rounds to the program's dtype, so results are exact.
+"""
+
+import math
+from dataclasses import dataclass, field
+
+import torch
+from hypothesis import strategies as st
+from torch.nn import functional
+
+from compiler import DataType, FusionDefinition, fuse, ops
+from tests.tensors import laid_out
+
+SIZES = [2, 3, 8, 1, 4, 5, 16, 9, 24, 33] * 3 + [0, 70]
+DTYPES = [torch.float32, torch.bfloat16, torch.int8, torch.float64, torch.float16, torch.int64]
+MOST_ELEMENTS = 20_000
+
+
+@dataclass(frozen=True)
+class Ref:
+    """Stands for a value of the program in an op's arguments."""
+
+    number: int
+
+
+@dataclass
+class Program:
+    draw: object
+    dtype: torch.dtype
+    device: str
+    values: list = field(default_factory=list)  # PyTorch's
+    steps: list = field(default_factory=list)  # for each value: None for an input, or its op
+    outputs: list = field(default_factory=list)
+    updates: dict = field(default_factory=dict)  # from an input to its new value
+    indices: tuple = ()  # the inputs that hold positions, which no other op may take
+
+    def pick(self, options):
+        return self.draw(st.sampled_from(list(options)))
+
+    def between(self, low, high):
+        return self.draw(st.integers(low, high))
+
+    def add(self, value, step=None):
+        self.values.append(value)
+        self.steps.append(step)
+        return Ref(len(self.values) - 1)
+
+    def op(self, value, name, *arguments):
+        return self.add(value, (name, arguments))
+
+    def input(self, shape, dtype=None):
+        order = self.draw(st.just(range(len(shape))) | st.permutations(range(len(shape))))
+        gaps = self.pick([0, 0, 0, 1, 8]), self.pick([0, 0, 0, 1, 4]), self.pick([1] * 5 + [2])
+        own = [1 if self.between(0, 11) == 11 else size for size in shape]
+        return self.add(laid_out(own, order, *gaps, dtype or self.dtype).expand(shape))
+
+    def amounts(self, numbers):
+        """Some of the numbers become scalar inputs."""
+        at_run_time = self.between(0, 3) == 3
+        return [self.add(n) if at_run_time and self.between(0, 1) else n for n in numbers]
+
+    def tensors(self):
+        return [
+            Ref(number)
+            for number, value in enumerate(self.values)
+            if isinstance(value, torch.Tensor)
+            and value.dtype == self.dtype
+            and number not in self.indices
+        ]
+
+    def partner(self, fits, shape):
+        """An earlier tensor whose shape fits, or a new input."""
+        earlier = [ref for ref in self.tensors() if fits(tuple(self[ref].shape))]
+        return self.pick(earlier[::-1]) if earlier and self.between(0, 2) else self.input(shape)
+
+    def index(self, shape, size):
+        positions = (laid_out(shape, range(len(shape)), dtype=torch.int64) * 7 + 3) % size
+        ref = self.add(positions.to(self.pick([torch.int64, torch.int32])))
+        self.indices = (*self.indices, ref.number)
+        return ref
+
+    def __getitem__(self, ref):
+        return self.values[ref.number]
+
+    def __repr__(self):
+        def describe(value, step):
+            if step or not isinstance(value, torch.Tensor):
+                return step or value
+            return value.dtype, tuple(value.shape), value.stride(), value.storage_offset()
+
+        lines = [
+            f"{n}: {describe(*each)}"
+            for n, each in enumerate(zip(self.values, self.steps, strict=True))
+        ]
+        return "\n".join([*lines, f"return {self.outputs}, updating {self.updates}"])
+
+    @property
+    def expected(self):
+        return [self[ref] for ref in self.outputs]
+
+    def arguments(self):
+        """Fresh copies of the inputs, with the same strides."""
+        inputs = (value for value, step in zip(self.values, self.steps, strict=True) if not step)
+        return [_copy(x, self.device) if isinstance(x, torch.Tensor) else x for x in inputs]
+
+    def apply(self, front, inputs):
+        """Every value, made with a front door's ops."""
+        handles, inputs = [], iter(inputs)
+
+        def resolve(each):
+            if isinstance(each, list):
+                return [resolve(item) for item in each]
+            return handles[each.number] if isinstance(each, Ref) else each
+
+        for value, step in zip(self.values, self.steps, strict=True):
+            if step is None:
+                handles.append(next(inputs))
+            else:
+                result = getattr(front, step[0])(*map(resolve, step[1]))
+                handles.append(front.cast(result, DataType.named(value.dtype)))
+        return handles
+
+    def fused(self):
+        def function(*inputs):
+            handles = self.apply(ops, inputs)
+            return [handles[ref.number] for ref in self.outputs]
+
+        return fuse(function)
+
+    def definition(self):
+        """A `FusionDefinition` with symbolic sizes, and its handle for each value."""
+        with FusionDefinition() as fd:
+            inputs = [
+                fd.define_tensor([1 if n == 1 else -1 for n in x.shape], dtype=x.dtype)
+                if isinstance(x, torch.Tensor)
+                else fd.define_scalar(DataType.Int)
+                for x, step in zip(self.values, self.steps, strict=True)
+                if not step
+            ]
+            handles = self.apply(fd.ops, inputs)
+            for ref in self.outputs:
+                fd.add_output(handles[ref.number])
+            for target, ref in self.updates.items():
+                fd.add_output(handles[ref.number], handles[target.number])
+        return fd, handles
+
+
+def _copy(x, device):
+    memory = torch.empty(0, dtype=x.dtype).set_(x.untyped_storage()).to(device, copy=True)
+    return memory.as_strided(x.shape, x.stride(), x.storage_offset())
+
+
+def _binary(p, ref, x):
+    def fits(shape):
+        pairs = zip(shape[::-1], x.shape[::-1], strict=False)
+        sizes = [(a, b) for a, b in pairs if a != b]
+        return (
+            all(1 in pair for pair in sizes) and math.prod(shape) * x.numel() < MOST_ELEMENTS**1.5
+        )
+
+    own = [p.pick([n, n, n, 1]) for n in x.shape][p.pick([0, 0, x.ndim // 2]) :]
+    other, name = p.partner(fits, own), p.pick(["add", "sub", "maximum"])
+    return p.op(getattr(torch, name)(x, p[other]), name, ref, other)
+
+
+def _unary(p, ref, x):
+    name = p.pick(["neg", "abs", "segment_set", "neg"])
+    return p.op(getattr(torch, name, torch.clone)(x), name, ref)
+
+
+def _permute(p, ref, x):
+    dims = p.draw(st.permutations(range(x.ndim)))
+    return p.op(x.permute(dims), "permute", ref, dims)
+
+
+def _stride_order(p, ref, x):
+    return p.op(x.clone(), "stride_order", ref, p.draw(st.permutations(range(x.ndim))))
+
+
+def _expand(p, ref, x):
+    place = p.between(0, x.ndim)
+    widened = p.op(x.unsqueeze(place), "broadcast", ref, [n == place for n in range(x.ndim + 1)])
+    shape = [
+        p.pick([3, 1, 8, 0, 2]) if n == 1 and p.between(0, 1) else -1 for n in p[widened].shape
+    ]
+    return p.op(p[widened].expand(shape), "expand", widened, p.amounts(shape))
+
+
+def _squeeze(p, ref, x):
+    dims = [n for n, size in enumerate(x.shape) if size == 1]
+    return p.op(x.squeeze(dims), "squeeze", ref, dims)
+
+
+def _reshape(p, ref, x):
+    shape, rest = [], x.numel()
+    for _ in range(p.between(0, 3)):
+        shape.append(p.pick([n for n in range(70, 0, -1) if rest % n == 0 and n != rest] or [1]))
+        rest //= shape[-1]
+    shape = p.draw(st.permutations([*shape, rest]))
+    given = [
+        -1 if n == 0 and x.numel() and p.between(0, 1) else size for n, size in enumerate(shape)
+    ]
+    return p.op(x.reshape(shape), "reshape", ref, p.amounts(given))
+
+
+def _slice(p, ref, x):
+    starts = [p.pick([0, 0, size // 2, min(1, size), 8, 0]) for size in x.shape]
+    ends = [
+        max(p.pick([n, n, n - 1, n // 2, n + 5]), s) for s, n in zip(starts, x.shape, strict=True)
+    ]
+    result = x[tuple(map(slice, starts, ends))]
+    return p.op(result, "slice", ref, p.amounts(starts), p.amounts(ends))
+
+
+def _select(p, ref, x, dim):
+    index = p.between(-x.shape[dim], x.shape[dim] - 1)
+    return p.op(x.select(dim, index), "select", ref, *p.amounts([index]), dim)
+
+
+def _pad(p, ref, x):
+    widths = []
+    for size in x.shape[::-1][: p.between(1, 3)]:
+        before = p.pick([1, 0, 8, 3, -min(size, 1)])
+        widths += [before, p.pick([1, 0, 8, 2, -min(size + min(before, 0), 2)])]
+    fill = p.pick([0, 5])
+    given = p.amounts(widths), *p.amounts([fill])
+    return p.op(functional.pad(x, widths, value=fill), "pad", ref, *given)
+
+
+def _cat(p, ref, x, dim):
+    def others(shape):
+        return [size for n, size in enumerate(shape) if n != dim], len(shape)
+
+    parts = [ref]
+    for _ in range(p.between(1, 2)):
+        own = [p.pick(SIZES) if n == dim else size for n, size in enumerate(x.shape)]
+        parts.insert(p.between(0, 1), p.partner(lambda s: others(s) == others(x.shape), own))
+    return p.op(torch.cat([p[part] for part in parts], dim), "cat", parts, dim)
+
+
+def _look_up(p, ref, x, dim):
+    name, count = p.pick(["index_select", "gather", "take_along_axis"]), p.pick(SIZES)
+    if name == "index_select":
+        index = p.index([count], x.shape[dim])
+        return p.op(x.index_select(dim, p[index]), name, ref, index, dim)
+    shape = [count if n == dim else p.pick([size, min(size, 1)]) for n, size in enumerate(x.shape)]
+    index = p.index(shape, x.shape[dim])
+    if name == "gather":
+        return p.op(x.gather(dim, p[index].long()), name, ref, index, dim)
+    shape = [count if n == dim else size for n, size in enumerate(x.shape)]
+    return p.op(x.gather(dim, p[index].long().expand(shape)), name, ref, index, dim)
+
+
+def _made(p, ref, x):
+    dtype = DataType.named(p.dtype)
+    if x.ndim and p.between(0, 1):
+        count = min(x.shape[-1], 100)
+        return p.op(torch.arange(count).to(p.dtype), "iota", *p.amounts([count]), None, None, dtype)
+    return p.op(torch.full_like(x, 3), "full", p.amounts(x.shape), 3, dtype)
+
+
+def _reduce(p, ref, x):
+    dims = sorted(p.draw(st.sets(st.integers(0, x.ndim - 1), min_size=1))) if x.ndim else None
+    name, keepdim = p.pick(["sum", "max", "min", "prod"]), bool(p.between(0, 1))
+    if name == "sum" or x.numel() == 0:
+        clamped = p.op(x.clamp(-9, 9), "clamp", ref, -9, 9)
+        total = p[clamped].double().sum(dims, keepdim)
+        total = total if p.dtype.is_floating_point else total.long()
+        return p.op(total.to(p.dtype), "sum", clamped, dims, keepdim)
+    if name == "prod":
+        signs = p.op(x.sign(), "sign", ref)
+        result = p[signs]
+        for dim in (dims or [])[::-1]:
+            result = result.prod(dim, keepdim)
+        return p.op(result.to(p.dtype), "prod", signs, dims, keepdim)
+    return p.op(getattr(torch, f"a{name}")(x, dims or [], keepdim), name, ref, dims, keepdim)
+
+
+def _position(p, ref, x, dim):
+    name = p.pick(["argmax", "argmin"])
+    return p.op(getattr(torch, name)(x, dim, True).to(p.dtype), name, ref, dim, True)
+
+
+def _product(p, ref, x):
+    if x.ndim == 0 or p.dtype not in (torch.float32, torch.float64):
+        return ref
+    other = p.partner(lambda s: len(s) == 2 and s[0] == x.shape[-1], [x.shape[-1], p.pick(SIZES)])
+    a, b = (
+        p.op(p[each].sign(), "sign", each) if p.steps[each.number] else each
+        for each in (ref, other)
+    )
+    return p.op(p[a] @ p[b], "matmul", a, b)
+
+
+def _on_an_axis(rule, needs_elements):
+    def apply(p, ref, x):
+        dims = [n for n, size in enumerate(x.shape) if size or not needs_elements]
+        return rule(p, ref, x, p.pick(dims)) if dims else ref
+
+    return apply
+
+
+def _with_axes(rule):
+    return lambda p, ref, x: rule(p, ref, x) if x.ndim else ref
+
+
+ONE_KERNEL = (
+    *(_binary, _permute, _reshape, _slice, _with_axes(_pad), _on_an_axis(_cat, False), _binary),
+    *(_on_an_axis(_look_up, True), _on_an_axis(_select, True), _stride_order, _expand, _squeeze),
+    *(_made, _unary, _reduce, _on_an_axis(_position, True), _reduce),
+)
+
+
+@st.composite
+def programs(draw, device="cpu", rules=(*ONE_KERNEL, _product), in_place=False):
+    p = Program(draw, draw(st.sampled_from(DTYPES)), device)
+    shape = [p.pick(SIZES) for _ in range(p.pick([2, 3, 1, 2, 4, 0]))]
+    while math.prod(shape) > MOST_ELEMENTS // 4:
+        shape.pop(0)
+    p.input(shape)
+    for _ in range(p.between(1, 8)):
+        small = [ref for ref in p.tensors() if p[ref].numel() <= MOST_ELEMENTS and p[ref].ndim < 6]
+        ref = small[-1] if p.between(0, 3) < 3 else p.pick(small)
+        p.pick(rules)(p, ref, p[ref])
+    tensors = p.tensors()
+    p.outputs = [tensors[-1], *(p.pick(tensors) for _ in range(p.pick([0, 0, 1, 2])))]
+    for target in (ref for ref in tensors if in_place and not p.steps[ref.number]):
+        fitting = [ref for ref in tensors if p[ref].shape == p[target].shape and ref != target]
+        if fitting and 0 not in p[target].stride() and p.between(0, 1):
+            p.updates[target] = p.pick(fitting[::-1])
+    return p

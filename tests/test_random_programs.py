@@ -1,0 +1,120 @@
+"""Random graphs, shapes, strides and schedules: kernels, the evaluator and PyTorch must agree."""
+
+import numpy as np
+import torch
+from hypothesis import assume, given, note
+from hypothesis import strategies as st
+
+from compiler import DataType, FusionDefinition, MemoryType, ParallelType
+from compiler.errors import ScheduleError
+from compiler.frontend.fuse import trace
+from compiler.heuristics.choose import accepting
+from compiler.heuristics.problem import HOST, Problem
+from compiler.ir.evaluate import evaluate
+from compiler.passes.concretize import concretize
+from compiler.passes.segment import segment
+from compiler.runtime.arguments import describe_call
+from compiler.runtime.libraries import PyTorch
+from tests.programs import ONE_KERNEL, programs
+from tests.schedules import shuffle_loops, spread_loops
+
+
+def assert_equal(results, expected):
+    for result, wanted in zip(results, expected, strict=True):
+        torch.testing.assert_close(result.cpu(), wanted, rtol=0, atol=0)
+
+
+def draw_params(draw, fusion, arguments):
+    """For each segment, any point of any scheduler that takes it."""
+    params = {}
+    for number, each in enumerate(segment(concretize(fusion, describe_call(arguments).arguments))):
+        problem = Problem(each.fusion, HOST)
+        scheduler = draw(st.sampled_from(accepting(problem)))
+        space = scheduler.space(problem)
+        point = {knob.name: draw(st.sampled_from(knob.values)) for knob in space.knobs}
+        if point and space.why_invalid(point) is None:
+            params[number] = point
+    return params
+
+
+@given(program=programs())
+def test_the_evaluator_agrees_with_pytorch(program):
+    arguments = program.arguments()
+    described = describe_call(arguments).arguments
+    fusion = concretize(trace(program.fused().__wrapped__, described).fusion, described)
+    arrays = [PyTorch(None).download(x) if torch.is_tensor(x) else x for x in arguments]
+    for result, expected in zip(evaluate(fusion, arrays), program.expected, strict=True):
+        np.testing.assert_array_equal(result, PyTorch(None).download(expected), strict=True)
+
+
+@given(data=st.data())
+def test_a_fused_function_gives_pytorchs_values(device, data):
+    program = data.draw(programs(device))
+    assert_equal(program.fused()(*program.arguments()), program.expected)
+
+
+@given(data=st.data())
+def test_a_definition_is_right_with_any_parameters_and_updates_in_place(device, data):
+    program = data.draw(programs(device, in_place=True))
+    (fd, _), arguments = program.definition(), program.arguments()
+    params = draw_params(data.draw, fd._fusion, arguments)
+    note(params)
+    assert_equal(fd.validate(arguments, params=params), program.expected)
+    inputs = [number for number, step in enumerate(program.steps) if not step]
+    for target, new in program.updates.items():
+        assert_equal([arguments[inputs.index(target.number)]], [program[new]])
+
+
+@given(program=programs(in_place=True))
+def test_repr_makes_the_same_definition(program):
+    (fd, _), scope = (
+        program.definition(),
+        {"FusionDefinition": FusionDefinition, "DataType": DataType},
+    )
+    exec(repr(fd), scope)
+    with FusionDefinition() as rebuilt:
+        scope["nvfuser_fusion"](rebuilt)
+    arguments = program.arguments()
+    assert str(rebuilt.explain(arguments)) == str(fd.explain(arguments))
+
+
+@given(data=st.data())
+def test_any_valid_manual_schedule_gives_the_evaluators_values(device, data):
+    program = data.draw(programs(device, ONE_KERNEL))
+    (fd, handles), draw = program.definition(), data.draw
+    tensors = {handles[ref.number]._value: handles[ref.number] for ref in program.tensors()}
+    outputs = {handles[ref.number]._value for ref in program.outputs}
+    for value, tensor in tensors.items():
+        if value.definition is None or not (value in outputs or draw(st.booleans())):
+            continue
+        if value not in outputs or draw(st.integers(0, 5)) == 5:
+            tensor.set_memory_type(
+                draw(st.sampled_from([MemoryType.shared] * 3 + [MemoryType.local]))
+            )
+        if tensor.has_root() and draw(st.booleans()):
+            borrow(tensor)
+        if draw(st.integers(0, 3)) == 3:
+            tensor.broadcast(draw(st.integers(0, len(tensor.get_loop_domain()))))
+        if tensor.get_loop_domain():
+            shuffle_loops(draw, tensor)
+            spread_loops(draw, tensor, with_grid=value in outputs and not tensor.uses())
+    if draw(st.booleans()):
+        fd.sched.inline_most()
+    try:
+        results = fd.manual_validate(program.arguments())
+    except ScheduleError:
+        assume(False)
+    assert_equal(results, program.expected)
+
+
+def borrow(tensor):
+    """Walk a tensor on its operand's axes, unless those have been given to threads already."""
+    root = tensor.get_root_domain()
+    if all(axis.parallel is ParallelType.serial for axis in root):
+        try:
+            tensor.set_loop_domain(root)
+            # The operand keeps its own axes, so this one works on fresh parts of them.
+            for place in range(len(root)):
+                tensor.split(2 * place, 2)
+        except ScheduleError:
+            assume(False)
