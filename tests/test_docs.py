@@ -1,10 +1,15 @@
 import re
 import runpy
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
 from compiler import ops
+from compiler.ir.printer import format_fusion
+from compiler.runtime import link, pipeline
+from compiler.runtime.arguments import describe_call
+from compiler.runtime.host import HostDevice
 
 ROOT = Path(__file__).parent.parent
 EXAMPLES = [
@@ -24,3 +29,27 @@ def test_the_manual_lists_every_op():
     section = (ROOT / "docs/library.md").read_text().split("## Ops")[1].split("The dtypes")[0]
     listed = set(re.findall(r"`(\w+)`", section[section.index("|") :]))
     assert listed == {name for name in dir(ops) if not name.startswith("_")}
+
+
+def stages_of(code):
+    scope = {}
+    with mock.patch.object(link, "define", wraps=link.define) as define:
+        exec(code, scope)
+    parameters, lines, _ = define.call_args.args
+    fd = scope["fd"]
+    plan = pipeline.plan(fd._fusion, describe_call(scope["inputs"]).arguments, HostDevice(), {})
+    kernel = plan.steps[0][1].implementation
+    return [
+        fd.fusion.print_math(),
+        format_fusion(plan.fusion),
+        "\n\n".join(format_fusion(segment.fusion) for segment, _ in plan.steps),
+        format_fusion(kernel.fusion).splitlines()[-2],
+        kernel.source[kernel.source.index('extern "C"') :].rstrip(),
+        "\n    ".join([f"def run({parameters}):", *lines]),
+    ]
+
+
+def test_the_architecture_page_shows_what_the_compiler_really_gives(untuned_home):
+    page = (ROOT / "docs/architecture.md").read_text()
+    code, *listings = re.findall(r"```(?:python|text|cuda)\n(.*?)\n```", page, re.DOTALL)
+    assert listings == stages_of(code)

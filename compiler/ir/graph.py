@@ -10,6 +10,7 @@ from dataclasses import dataclass, field, replace
 from compiler.errors import user_location
 from compiler.ir.domain import IterDomain, LoopDomain
 from compiler.ir.dtypes import DataType, Number
+from compiler.ir.reductions import REDUCTIONS
 
 MAX_ALIGNMENT = 16
 
@@ -108,6 +109,8 @@ class Tensor:
     @property
     def axes(self) -> tuple[IterDomain, ...]:
         """The axes that its readers see."""
+        if not self.is_reduction:
+            return self.logical
         return tuple(axis for axis in self.logical if not axis.is_reduction())
 
     @property
@@ -116,11 +119,11 @@ class Tensor:
 
     @property
     def is_reduction(self) -> bool:
-        return self.rank != len(self.logical)
+        return self.definition is not None and self.definition.name in REDUCTIONS
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return tuple(int(axis.known_size) for axis in self.axes)
+        return tuple([int(axis.known_size) for axis in self.axes])
 
     @property
     def layout(self) -> Allocation:

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import functools
+import gc
 import operator
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import TypeVar
 
@@ -38,6 +40,18 @@ class Definition:
     finish: Finish
 
 
+@contextmanager
+def _without_collection() -> Iterator[None]:
+    """A graph is many objects that all stay alive, and scanning them would outgrow its size."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
 class Executor:
     def __init__(
         self,
@@ -63,6 +77,7 @@ class Executor:
             _, run = self._latest = linked or self._link(arguments)
         return run(*arguments)
 
+    @_without_collection()
     def explain(self, arguments: Sequence[object]) -> Explanation:
         call = describe_call(arguments, self._device)
         definition = self._define(call.arguments)
@@ -97,6 +112,7 @@ class Executor:
             fusion, call.arguments, device, self._whole, self._params.get(0, {})
         )
 
+    @_without_collection()
     def _link(self, arguments: Sequence[object]) -> _Linked:
         call = describe_call(arguments, self._device)
         definition = self._define(call.arguments)
