@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -12,6 +13,8 @@ from compiler.heuristics.problem import Problem, Target
 from compiler.ir.dtypes import DataType
 from compiler.ir.evaluate import evaluate_values
 from compiler.ir.graph import Fusion, Scalar, Tensor, Value
+from compiler.ir.operations import PRODUCTS
+from compiler.ir.reductions import REDUCTIONS
 from compiler.passes.concretize import ArraySpec, concretize
 from compiler.passes.segment import segment
 from compiler.runtime.libraries import Array, Library
@@ -77,10 +80,16 @@ class Job:
 
 
 def least_bytes(fusion: Fusion) -> int:
-    """The traffic if each input that matters is read once, and each output written once."""
-    read = {value for operation in fusion.operations() for value in operation.inputs}
-    inputs = [value for value in fusion.inputs if isinstance(value, Tensor) and value in read]
-    return sum(tensor.distinct_bytes for tensor in {*inputs, *fusion.outputs})
+    """The traffic if each input is read once, as far as it is needed, and each output written."""
+    needed: Counter[Value] = Counter({output: output.size for output in fusion.outputs})
+    for op in reversed(fusion.operations()):
+        for operand in op.tensor_inputs[: 1 if op.name == "update" else None]:
+            reads_all = op.name in (*PRODUCTS, *REDUCTIONS)
+            wanted = operand.size if reads_all else needed[op.output]  # a slice takes only a part
+            needed[operand] = min(needed[operand] + wanted, operand.size)
+    inputs = [value for value in fusion.inputs if isinstance(value, Tensor)]
+    read = sum(min(each.distinct_bytes, needed[each] * each.dtype.itemsize) for each in inputs)
+    return read + sum(output.distinct_bytes for output in {*fusion.outputs} - {*inputs})
 
 
 def dense(*shape: int, dtype: DataType = DataType.BFloat16) -> ArraySpec:

@@ -10,6 +10,7 @@ from compiler.codegen.elements import Element, Step
 from compiler.ir.domain import BLOCK, GRID, IterDomain, LoopDomain, ParallelType
 from compiler.ir.graph import MemoryType, Tensor
 from compiler.ir.index import ZERO, Index, Variable
+from compiler.ir.sizes import ceil_div, is_static
 from compiler.ir.solver import Solution
 
 COORDINATES = dict(
@@ -38,7 +39,9 @@ class Buffer:
     def size(self) -> int:
         rows, gap = self.skew
         gaps = self.axes[0][1] // rows * gap if gap else 0
-        return math.prod(max(size, 1) for _, size in self.axes) + gaps
+        # Similar dynamic sizes share a kernel.
+        rooms = (n if is_static(n) else ceil_div(int(n), 16) * 16 for _, n in self.axes)
+        return math.prod(max(room, 1) for room in rooms) + gaps
 
     def offset(self, indices: Mapping[IterDomain, Index]) -> Index:
         offset, (rows, gap) = ZERO, self.skew

@@ -159,6 +159,16 @@ class MovementOps(ElementwiseOps[Handle]):
             raise ShapeError(f"index_select needs a 1-d index, and this one has {len(axes)} axes")
         return self.take_along_axis(arg, index, place)
 
+    def _take(self, arg: Handle, index: Handle, dim: int) -> Handle:
+        """The index's axes take the place of axis `dim`."""
+        rank, count = (self._tensor("indexing", each).rank for each in (arg, index))
+        if count == 0:
+            return self.squeeze(self.index_select(arg, index, dim), [dim])
+        after = rank - dim - 1
+        source = self.broadcast(arg, [False] * dim + [True] * (count - 1) + [False] * (after + 1))
+        spread = self.broadcast(index, [True] * dim + [False] * count + [True] * after)
+        return self.take_along_axis(source, spread, dim + count - 1)
+
     def _look_up(self, name: str, arg: Handle, index: Handle, dim: int) -> Handle:
         source, positions = self._tensor(name, arg), self._tensor(name, index)
         if positions.dtype not in (DataType.Int, DataType.Int32):

@@ -29,8 +29,7 @@ class Operators(ReductionOps[Handle], CreationOps[Handle]):
                 f"embedding_fwd needs indices with 1 or more axes and a weight with 2, but they "
                 f"have {rank} and {table_rank}"
             )
-        table = self.broadcast(weight, [True] * (rank - 1) + [False, False])
-        rows = self.take_along_axis(table, self.broadcast(input, [False] * rank + [True]), -2)
+        rows = self._take(weight, input, 0)
         if max_norm is None:
             return rows
         dtype = self._operand(weight).dtype

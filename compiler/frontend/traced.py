@@ -201,22 +201,31 @@ class TorchOperators(Operators[Traced]):
     def _index(self, arg: Traced, parts: Sequence[object]) -> Traced:
         """`arg[parts]`, where every axis has a part."""
         on_axes, bounds = [part for part in parts if part is not None], list[Amount]()
+        tensors = [part for part in on_axes if isinstance(part, Traced) and part._is_tensor]
+        is_mask = any(part.dtype is DataType.Bool for part in tensors)
+        if is_mask or len(tensors) > 1 or any(isinstance(part, bool | list) for part in on_axes):
+            raise ProgramError(
+                "only ints, slices, `...`, None and one integer tensor can index here: use "
+                "ops.gather or ops.where"
+            )
+
+        def keeps_axis(part: object) -> bool:
+            return part is None or isinstance(part, slice) or any(part is t for t in tensors)
+
         for part in on_axes:
-            if isinstance(part, bool | list) or (isinstance(part, Traced) and part._is_tensor):
-                raise ProgramError(
-                    "only ints, slices, `...` and None can index here: use ops.index_select, "
-                    "ops.gather or ops.where"
-                )
             part = part if isinstance(part, slice) else slice(None)
             given = zip((part.start, part.stop, part.step), (0, TO_THE_END, 1), strict=True)
             bounds += (self._amount(default if n is None else n) for n, default in given)
         if bounds != [0, TO_THE_END, 1] * len(on_axes):
             arg = self._move("slice", arg, amounts=bounds)
         for dim, part in reversed(list(enumerate(on_axes))):
-            if not isinstance(part, slice):
+            if not keeps_axis(part):
                 arg = self._move("select", arg, [dim], [self._amount(part)])
-        kept = [part for part in parts if part is None or isinstance(part, slice)]
-        return self.broadcast(arg, [part is None for part in kept])
+        kept = list(filter(keeps_axis, parts))
+        arg = self.broadcast(arg, [part is None for part in kept])
+        for dim, part in enumerate(kept):
+            arg = self._take(arg, part, dim) if isinstance(part, Traced) else arg
+        return arg
 
     def _amount(self, number: object) -> Amount:
         if isinstance(number, Traced) and number.dtype.is_floating:

@@ -81,10 +81,10 @@ def default(problem: Problem) -> Params:
     walk, along, across = main.walk, main.walk.sizes[main.run], main.walk.sizes[-1]
     tile_in, tile_out, per_thread = 64, min(_side(across), 64), 16
     if walk.is_ragged(vector_out) and across <= 512 and walk.strides[main.run] == across:
-        tile_out, per_thread = _side(across), 32
-        tile_in = min(max(8192 // tile_out, 32), 128)
-        # Storing a stretch takes many instructions, so it leaves none for shifting the loads.
-        vector_in = 1 if along % vector_in else vector_in
+        tile_out = _side(across)
+        tile_in = 64 if across <= 32 else max(8192 // tile_out, 32)
+        per_thread = 32 if 4 * across > 3 * tile_out else 64  # about 32 that are really there
+        vector_in = vector_in if across <= 64 else 1  # lanes go to shared memory singly anyway
     elif walk.is_ragged(vector_out):
         vector_out = 1
         if sum(load.is_streamed for load in walk.loads) == len(main.loads):
@@ -93,7 +93,7 @@ def default(problem: Problem) -> Params:
         tile_in, per_thread = min(_side(along), 32), 32
         tile_out = min(_side(across), 4096 // tile_in)
     tile_in = min(max(tile_in, 2048 // tile_out), _side(along))
-    while tile_in * tile_out * _bytes_an_element(crossings) > _SHARED_BYTES:
+    while tile_in * max(tile_out, 16) * _bytes_an_element(crossings) > _SHARED_BYTES:
         tile_in, tile_out = (tile_in // 2, tile_out) if tile_in > 16 else (tile_in, tile_out // 2)
     return {
         "tile_in": tile_in,
@@ -142,14 +142,15 @@ def _tile(output: Tensor, number: int, crossing: _Crossing, params: Params) -> N
 
     if paths := tuple(load.path for load in crossing.loads if load.output == number):
         reader = loop.branch()
-        if is_one_stretch:
-            tile_out = min(ceil_div(int(length), 16) * 16, tile_out)
-            reader.widen(2, tile_out)
+        if is_one_stretch:  # it lies in shared memory as it will in the output
+            reader.widen(2, min(ceil_div(int(length), 16) * 16, tile_out))
+            output.detour = Detour(reader, ((along, tile_in), (across, length)), paths)
+        else:
+            itemsize = max(load.tensor.dtype.itemsize for load in crossing.loads)
+            skew = vector_out, max(_gap_bytes(params) // itemsize, 1)
+            output.detour = Detour(reader, ((across, tile_out), (along, tile_in)), paths, skew)
         reader.reorder({1: 2})
         _share_out(reader, vector_in, threads, ParallelType.unroll)
-        itemsize = max(load.tensor.dtype.itemsize for load in crossing.loads)
-        skew = vector_out, max(_gap_bytes(params) // itemsize, 1)
-        output.detour = Detour(reader, ((across, tile_out), (along, tile_in)), paths, skew)
     if is_one_stretch:
         loop.merge(1, 2)
         row_strides[tiles_along] = row_strides.pop(run) * tile_in
@@ -218,7 +219,9 @@ def _why_invalid(problem: Problem, params: Params) -> str | None:
         return "a thread would take over 128 elements"
     gaps = tile_out // vector_out * _gap_bytes(params)
     loads = [load for each in _crossings(problem) for load in each.loads]
-    size = sum(tile_in * tile_out * load.tensor.dtype.itemsize + 2 * gaps for load in loads)
+    size = sum(
+        tile_in * max(tile_out, 16) * load.tensor.dtype.itemsize + 2 * gaps for load in loads
+    )
     if size > (most := MAX_BYTES[MemoryType.shared]):
         return f"the tiles take {size:,} bytes of shared memory, and at most {most:,} fit"
     return None

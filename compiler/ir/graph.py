@@ -77,7 +77,7 @@ class Detour:
     loop: LoopDomain  # a branch of the output's own, made after it was split into tiles
     tile: tuple[tuple[IterDomain, int], ...]  # axes that both have, each with the room for it
     paths: tuple[tuple[int, ...], ...]  # to each load: which operand to take at each op
-    skew: tuple[int, int]  # after every so many of its rows, so many elements are left unused
+    skew: tuple[int, int] = (1, 0)  # after every so many rows, so many elements are left unused
 
 
 @dataclass(eq=False, repr=False)

@@ -11,7 +11,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from compiler.errors import ScheduleError
 from compiler.heuristics.choose import accepting
@@ -31,6 +31,7 @@ class Segment:
     fusion: Fusion  # a copy, which stands alone
     inputs: list[Value]  # the same values in the whole graph
     outputs: list[Tensor]
+    fallback: str | None = None  # why its work is not part of an earlier segment's
 
 
 def segment(fusion: Fusion, may_overlap: bool = False) -> list[Segment]:
@@ -122,6 +123,7 @@ class _Segmenter:
         for tensor in results:
             self._note_reads(tensor)
         self.groups: list[_Group] = []
+        self.fallbacks: dict[int, str] = {}
         self.home: dict[Value, int] = {}
         self.last_read: dict[Value, int] = {}
 
@@ -217,8 +219,10 @@ class _Segmenter:
                     self._note_reads(copy)
                     self._note_reads(update)
                     self._place([copy])
+        cause = "another input overlaps it" if may_overlap else "its old values are read elsewhere"
         for update in deferred:
             self._place([update], is_alone=may_overlap)
+            self.fallbacks[self.home[update]] = f"an input is updated from a copy, because {cause}"
 
     def _entangled_updates(self) -> list[list[Tensor]]:
         """The updates, in batches of which none reads an input that another batch writes."""
@@ -236,7 +240,8 @@ class _Segmenter:
         segments = []
         for place, group in enumerate(self.groups):
             outputs = [a for a in group.anchors if a in visible or self.last_read.get(a, 0) > place]
-            segments.append(self._cut(sorted(outputs, key=numbers.__getitem__), group.anchors))
+            cut = self._cut(sorted(outputs, key=numbers.__getitem__), group.anchors)
+            segments.append(replace(cut, fallback=self.fallbacks.get(place)))
         return segments
 
     def _cut(self, outputs: Sequence[Tensor], anchors: Sequence[Tensor]) -> Segment:

@@ -23,7 +23,7 @@ class SegmentExplanation:
     params_from: str
     refusals: dict[str, str]
     source: str | None = field(repr=False)
-    fallback: str | None  # why tuned parameters exist, yet are not used
+    fallback: str | None  # why an update takes a copy, or tuned parameters are not used
     _launch: str = field(repr=False)
     _ir: str = field(repr=False)
 
@@ -52,11 +52,13 @@ class Explanation:
 
 def explain(plan: Plan) -> Explanation:
     target = plan.device.target
-    segments = [_explain(Problem(each.fusion, target), choice) for each, choice in plan.steps]
+    segments = [
+        _explain(Problem(each.fusion, target), choice, each.fallback) for each, choice in plan.steps
+    ]
     return Explanation(target.name, segments)
 
 
-def _explain(problem: Problem, choice: Choice) -> SegmentExplanation:
+def _explain(problem: Problem, choice: Choice, fallback: str | None) -> SegmentExplanation:
     implementation = choice.implementation
     return SegmentExplanation(
         choice.scheduler,
@@ -65,7 +67,7 @@ def _explain(problem: Problem, choice: Choice) -> SegmentExplanation:
         choice.origin,
         {} if choice.scheduler == AS_SCHEDULED else refusals(problem),
         implementation.source if isinstance(implementation, Kernel | Gemm) else None,
-        choice.fallback,
+        "; ".join(filter(None, (fallback, choice.fallback))) or None,
         _describe_launch(implementation),
         format_fusion(implementation.fusion),
     )

@@ -35,7 +35,6 @@ template <class T> T rsqrt(T x) { return 1 / sqrt(x); }
 template <class T> bool isfinite(T x) { return __builtin_isfinite(x); }
 template <class T> bool isinf(T x) { return __builtin_isinf(x); }
 template <class T> bool signbit(T x) { return __builtin_signbit(x); }
-inline float __fdividef(float x, float y) { return x / y; }
 inline unsigned __umulhi(unsigned x, unsigned y) { return (unsigned long long)x * y >> 32; }
 inline unsigned __funnelshift_r(unsigned low, unsigned high, unsigned shift) {
   return ((unsigned long long)high << 32 | low) >> (shift & 31);

@@ -165,3 +165,26 @@ def test_a_cupy_script_is_tuned_on_cupy_arrays(autotune, tmp_path):
     status, _, messages = autotune("run", path, "--trials", 2)
     assert status == 0, messages
     assert run_python(path) == "['tuned', 'tuned']"
+
+
+IN_PLACE_SCRIPT = """
+import numpy as np
+from compiler import fuse, ops
+
+@fuse
+def step(state, table, rows, count):
+    state *= 0.5
+    state += table[rows][:, :count] * ops.rand_like(state)
+
+state = np.lib.format.open_memmap("state.npy", "w+", np.float32, (64, 24))
+step(state, np.ones((500, 32), np.float32), np.arange(64), 24)
+np.save("after.npy", state)
+"""
+
+
+def test_a_fusion_that_updates_gathers_and_draws_is_tuned_on_arrays_of_its_own(autotune):
+    Path("script.py").write_text(IN_PLACE_SCRIPT)
+    assert autotune("run", "script.py", "--trials", "3", "--device", "host")[0] == 0
+    (trials,) = map(pd.read_csv, Path("results/host/trials").glob("*.csv"))
+    assert list(trials.status) == ["ok"] * 3
+    assert Path("state.npy").read_bytes() == Path("after.npy").read_bytes()

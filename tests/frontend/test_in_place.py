@@ -61,7 +61,8 @@ def test_inputs_that_overlap_only_in_a_later_call(device):
     fd, memory = updating(lambda o, x, y: o.add(x, y), [-1], [-1]), randn(8000, device=device)
     for start in (4000, 4, 0):
         x, y = memory[start : start + 4000], memory[:4000]
-        expected = x + y
+        expected, fallback = x + y, fd.explain([x, y]).segments[-1].fallback
+        assert ("another input overlaps it" in (fallback or "")) == (start < 4000)
         fd.execute([x, y])
         torch.testing.assert_close(x, expected)
 

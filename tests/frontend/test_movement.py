@@ -33,6 +33,14 @@ def test_indexing_is_pythons(key, device):
     np.testing.assert_array_equal(fuse(lambda x: x[key])(x.cpu().numpy()), x.cpu().numpy()[key])
 
 
+def test_indexing_with_a_tensor_is_pytorchs(device):
+    def program(x, index):
+        return x[:, index], x[1, index[0], None, 2:], x[..., index[0, 0]], x[index[1], :, -1]
+
+    x, index = randn(4, 6, 8, device=device), INDEX.to(device)
+    torch.testing.assert_close(fuse(program)(x, index), program(x, index))
+
+
 @pytest.mark.parametrize("half", [8, 9, 33])
 def test_rope_is_one_kernel(half, device):
     def rope(x, cos, sin, cat):
@@ -173,7 +181,7 @@ def test_a_definition_needs_no_tensor_input(device):
     [
         (lambda x: x[4], r"index 4 is out of range for axis 0 of \(4, 6\)"),
         (lambda x: x[::-1], "step must be 1 or more"),
-        (lambda x: x[x > 0], "use ops.index_select"),
+        (lambda x: x[x > 0], "use ops.gather or ops.where"),
         (lambda x: x[0, 0, 0], "too many indices"),
         (lambda x: x.reshape(5, -1), r"cannot reshape \(4, 6\) to \(5, -1\): it has 24"),
         (lambda x: x.reshape(-1, -1), "only one size may be -1"),

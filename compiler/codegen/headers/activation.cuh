@@ -2,7 +2,15 @@
 namespace ft {
 
 // The division is within 2 ulp, and gives 0 once the true result is below 2^-126.
-__device__ __forceinline__ float sigmoid(float x) { return __fdividef(1.0f, 1.0f + exp(-x)); }
+__device__ __forceinline__ float sigmoid(float x) {
+  float value = 1.0f + exp(-x);
+#ifdef __CUDACC__
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(value));  // it is at least 1, so it needs no scaling
+  return value;
+#else
+  return 1.0f / value;
+#endif
+}
 template <class T> __device__ T sigmoid(T x) { return 1 / (1 + exp(-x)); }
 
 // x * P(Z < x) for a normal Z. The polynomial is a fit of log2 P(Z < -|x|) that falls to -inf. The
