@@ -13,7 +13,7 @@ def pytest_configure(config):
         derandomize=config.getoption("--hypothesis-seed") is None,
         deadline=None,
         database=None,
-        max_examples=int(os.environ.get("FUSETUNE_TEST_EXAMPLES", "60")),
+        max_examples=int(os.environ.get("FUSETUNE_TEST_EXAMPLES", "100")),
         suppress_health_check=list(HealthCheck),
     )
     settings.load_profile("seeded")

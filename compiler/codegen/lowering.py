@@ -7,7 +7,7 @@ it is used, at its reader's index, so that data movement is only index arithmeti
 from __future__ import annotations
 
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass
 
 from compiler.codegen.elements import Element, Step, follow_path, plan_elements
@@ -38,12 +38,31 @@ class Lowered:
     dimensions: dict[ParallelType, int]  # of the launch
 
 
+class _MisplacedError(ScheduleError):
+    """A tensor cannot be staged where its schedule puts it."""
+
+    def __init__(self, message: str, tensor: Tensor) -> None:
+        super().__init__(message)
+        self.tensor = tensor
+
+
 def lower(fusion: Fusion) -> Lowered:
-    return _Lowering(fusion).run()
+    """An inlined tensor whose own loops do not suit its readers is computed in theirs."""
+    on_demand: set[Tensor] = set()
+    while True:
+        try:
+            return _Lowering(fusion, on_demand).run()
+        except _MisplacedError as error:
+            tensor = error.tensor
+            is_movable = tensor.inlined and tensor.memory and not tensor.is_reduction
+            if not is_movable or tensor in on_demand:
+                raise ScheduleError(error.cause) from None
+            on_demand.add(tensor)
+            tensor.stand_ins += ("computed where it is used",)
 
 
 class _Lowering:
-    def __init__(self, fusion: Fusion) -> None:
+    def __init__(self, fusion: Fusion, on_demand: Container[Tensor]) -> None:
         self.fusion = fusion
         self.names = value_names(fusion)
         self.numbers = itertools.count()
@@ -51,7 +70,8 @@ class _Lowering:
         read = {value for operation in operations for value in operation.inputs}
         computed = [op.output for op in operations if isinstance(op.output, Tensor)]
         computed = [tensor for tensor in computed if tensor.size]
-        self.buffered = {t: None for t in computed if t in read and (t.is_reduction or t.memory)}
+        held = (t for t in computed if t.is_reduction or (t.memory and t not in on_demand))
+        self.buffered = {t: None for t in held if t in read}
         self.outputs = [t for t in computed if t in self.stored and t not in self.buffered]
         staged = [*self.buffered, *self.outputs]
         for tensor in staged:
@@ -181,9 +201,10 @@ class _Lowering:
             owner, advice = "thread", "put it in shared memory"
             if axis.parallel in GRID:
                 owner, advice = "block", "blocks share no memory, so schedule it like its readers"
-            raise ScheduleError(
+            raise _MisplacedError(
                 f"{self.names[tensor]} is computed by one {owner} and read by another, along "
-                f"{axis.parallel.name}: {advice}"
+                f"{axis.parallel.name}: {advice}",
+                tensor,
             )
 
     def _require_no_race(self, output: Tensor, target: Tensor, stages: Sequence[Stage]) -> None:
@@ -192,9 +213,10 @@ class _Lowering:
             written = [each.address for each in stage.stores if each.tensor is output]
             for step in stage.steps:
                 if step.element.tensor is target and step.element.address not in written:
-                    raise ScheduleError(
+                    raise _MisplacedError(
                         f"{self.names[target]} is updated in place, and its old values are read "
-                        "elsewhere than where each is written: run it with execute"
+                        "elsewhere than where each is written: run it with execute",
+                        stage.tensor,
                     )
 
 
@@ -203,8 +225,7 @@ def _check(name: str, domain: LoopDomain) -> None:
     if len(set(spread)) != len(spread):
         twice = max(spread, key=spread.count)
         raise ScheduleError(f"{name} has two loops on {twice.name}: merge them first")
-    if any(axis.is_reduction() and axis.parallel in GRID for axis in spread_axes(domain)):
-        raise ScheduleError(f"{name} reduces across blocks: put reduced loops on block_x, y or z")
+    assert not any(axis.is_reduction() and axis.parallel in GRID for axis in spread_axes(domain))
     if any(axis.parallel is ParallelType.vectorize for axis in serial_axes(domain)[:-1]):
         raise ScheduleError(f"{name} vectorizes a loop that is not its innermost")
     check_unrolling(name, serial_axes(domain))

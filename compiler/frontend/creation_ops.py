@@ -19,7 +19,7 @@ class CreationOps(MovementOps[Handle]):
         self, shape: Sequence[Size[Handle]], fill_value: Handle | Number, dtype: object
     ) -> Handle:
         wanted = as_dtype(dtype)
-        fill = cast(cast(self._scalar("full's value", fill_value), wanted), wanted.widened)
+        fill = cast(cast(self._fill("full's value", fill_value, wanted), wanted), wanted.widened)
         return self._result(
             cast(apply("full", [fill], fill.dtype, (), self._amounts(shape)), wanted)
         )
@@ -83,6 +83,7 @@ class CreationOps(MovementOps[Handle]):
     def _uniform(
         self, low: object, high: object, shape: list[Amount], stream: list[Value], dtype: DataType
     ) -> Handle:
+        self._require_order("uniform's minval", low, high, "uniform's maxval")
         (draws,) = _draws(1, shape, stream, dtype)
         lowest, highest = (cast(self._scalar("a bound", each), draws.dtype) for each in (low, high))
         values = compute("add", compute("mul", draws, compute("sub", highest, lowest)), lowest)
@@ -95,6 +96,7 @@ class CreationOps(MovementOps[Handle]):
         self, mean: object, std: object, shape: list[Amount], stream: list[Value], dtype: DataType
     ) -> Handle:
         """Box and Muller's transform."""
+        self._require_order("0", 0, std, "normal's std")
         first, second = _draws(2, shape, stream, dtype)
         centre, spread, one, minus_two, turn = (
             cast(self._scalar("a mean or a deviation", each), first.dtype)
@@ -105,6 +107,11 @@ class CreationOps(MovementOps[Handle]):
         )
         standard = compute("mul", radius, compute("cos", compute("mul", second, turn)))
         return self._result(cast(compute("add", compute("mul", standard, spread), centre), dtype))
+
+    def _require_order(self, low_name: str, low: object, high: object, high_name: str) -> None:
+        lower, higher = self._scalar(low_name, low).constant, self._scalar(high_name, high).constant
+        if lower is not None and higher is not None and not lower <= higher:
+            raise ProgramError(f"{high_name} is {higher}, which is below {lower}")
 
     def _stream(self, seed: object, offset: object) -> list[Value]:
         if (seed is None) != (offset is None):

@@ -15,7 +15,7 @@ from compiler.frontend.elementwise_ops import Operand
 from compiler.frontend.traced import Traced
 from compiler.ir.domain import AxisKind, IterDomain
 from compiler.ir.dtypes import DataType
-from compiler.ir.graph import Fusion, Scalar, Tensor, Value
+from compiler.ir.graph import Fusion, Scalar, Tensor, Value, operations_for
 from compiler.ir.movement import VIEWS
 from compiler.ir.operations import apply_to_tensors, update
 from compiler.passes.concretize import ArraySpec
@@ -92,14 +92,23 @@ def trace(function: Callable[..., object], arguments: Sequence[object]) -> Defin
     outputs: list[Tensor] = []
     finish = (lambda _: None) if result is None and updates else _collect_outputs(result, outputs)
     outputs = [_in_updated_memory(output, updates) for output in outputs]
-    return Definition(Fusion(inputs, [*outputs, *updates.values()]), finish)
+    fusion = Fusion(inputs, [*outputs, *updates.values()])
+
+    def is_read_after(read: int, written: int) -> bool:
+        """Whether an argument may be read once another has changed, as eager code would see."""
+        stand_in = stand_ins[written]
+        assert isinstance(stand_in, Traced)
+        assert stand_in._first_write is not None
+        later = operations_for(fusion.outputs, {stand_in._first_write.value}.__contains__)
+        return any(inputs[read] in operation.inputs for operation in later)
+
+    return Definition(fusion, finish, is_read_after)
 
 
 def _in_updated_memory(output: Tensor, updates: Mapping[Tensor, Tensor]) -> Tensor:
     """An argument's new value, or a view of that, is returned in the argument's own memory."""
     views, base = [], output
-    # A reshape may have to copy, which could not wait for the update.
-    while base not in updates and (view := base.definition) and view.name in {*VIEWS} - {"reshape"}:
+    while base not in updates and (view := base.definition) and view.name in VIEWS:
         views.append(view)
         base = view.tensor_inputs[0]
     if base not in updates:
@@ -129,7 +138,7 @@ def _stand_in(argument: object) -> tuple[Value, object]:
             f"a fused function cannot take this {type(argument).__name__}: pass each array as an "
             "argument of its own, beside numbers, bools, strings, dtypes, None and tuples of those"
         )
-    return value, Traced(Operand.of(value))
+    return value, Traced(Operand.of(value), is_argument=True)
 
 
 def _is_static(argument: object) -> bool:

@@ -165,7 +165,8 @@ class TensorView(Val):
 
     def _staged(self, tensor: Tensor, *hints: enum.Enum) -> TensorView:
         self._script.alias(tensor, self._value)
-        tensor.ignored_hints = tuple(h.name for h in hints if h.name not in ("set", "unspecified"))
+        unusual = (hint.name for hint in hints if hint.name not in ("set", "unspecified"))
+        tensor.stand_ins = tuple(f"plain loads and stores stand in for {name}" for name in unusual)
         return TensorView(self._script, tensor)
 
 

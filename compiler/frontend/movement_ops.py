@@ -6,12 +6,14 @@ import operator
 from collections.abc import Sequence
 from typing import TypeAlias
 
+import numpy as np
+
 from compiler.errors import DTypeError, ProgramError, ShapeError
 from compiler.frontend.elementwise_ops import ElementwiseOps, Handle, Operand
 from compiler.ir.domain import position, positions
-from compiler.ir.dtypes import DataType, Number
+from compiler.ir.dtypes import Category, DataType, Number
 from compiler.ir.graph import Amount, Scalar, Tensor, Value
-from compiler.ir.operations import apply_to_tensors, cast, constant, size_of
+from compiler.ir.operations import apply_to_tensors, cast, size_of
 
 Size: TypeAlias = int | Handle  # a number, or a scalar that gives one at run time
 
@@ -113,7 +115,7 @@ class MovementOps(ElementwiseOps[Handle]):
             )
         widths += [0] * (2 * tensor.rank - len(widths))
         in_order = [w for n in reversed(range(tensor.rank)) for w in widths[2 * n : 2 * n + 2]]
-        given = constant(False) if value is None else self._scalar("pad's value", value)
+        given = self._fill("pad's value", False if value is None else value, dtype)
         fill = cast(cast(given, dtype), tensor.dtype.widened)
         if tensor.dtype.is_narrow and given.constant is None:  # a kernel takes no narrow scalar
             fill = apply_to_tensors("full", [fill], fill.dtype)
@@ -202,6 +204,14 @@ class MovementOps(ElementwiseOps[Handle]):
         if not isinstance(value, Scalar):
             raise TypeError(f"{role} must be a number or a scalar, not a tensor")
         return value
+
+    def _fill(self, role: str, argument: object, dtype: DataType) -> Scalar:
+        scalar = self._scalar(role, argument)
+        if dtype.category is Category.INTEGER and scalar.constant is not None:
+            limits = np.iinfo(dtype.value)
+            if not -limits.max - 1 <= scalar.constant <= limits.max:  # PyTorch wraps a uint8 -1
+                raise DTypeError(f"{role} {scalar.constant} does not fit in {dtype.value}")
+        return scalar
 
     def _amounts(self, numbers: object) -> list[Amount]:
         if not isinstance(numbers, Sequence) or isinstance(numbers, str):

@@ -34,10 +34,20 @@ class Operators(ReductionOps[Handle], CreationOps[Handle]):
             return rows
         dtype = self._operand(weight).dtype
         wide, power = self.cast(rows, dtype.widened), 2.0 if norm_type is None else norm_type
-        if self._scalar("norm_type", power).constant == math.inf:
-            norm = self.max(self.abs(wide), -1, keepdim=True)
-        else:
-            total = self.sum(self.pow(self.abs(wide), power), -1, keepdim=True)
-            norm = self.pow(total, self.truediv(1.0, power))
+        norm = self._norm(self.abs(wide), power)
         scale = self.where(self.gt(norm, max_norm), self.truediv(max_norm, self.add(norm, 1e-7)), 1)
         return self.cast(self.mul(wide, scale), dtype)
+
+    def _norm(self, sizes: Handle, power: Handle | Number) -> Handle:
+        """Along the last axis. Three powers are limits, which the formula does not give."""
+        limits = {
+            math.inf: self.max(sizes, -1, True),
+            -math.inf: self.min(sizes, -1, True),
+            0: self.sum(self.sign(sizes), -1, True),
+        }
+        if (known := self._scalar("norm_type", power).constant) in limits:
+            return limits[known]
+        norm = self.pow(self.sum(self.pow(sizes, power), -1, True), self.truediv(1.0, power))
+        for special, limit in limits.items() if known is None else ():
+            norm = self.where(self.eq(power, special), limit, norm)
+        return norm

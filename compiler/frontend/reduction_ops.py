@@ -85,6 +85,7 @@ class ReductionOps(MovementOps[Handle]):
         shares = compute("truediv", powers, _kept(_reduce("sum", powers, dims), dims))
         if self._tensor("softmax", x).rank == 0:
             shares = apply("squeeze", [shares], shares.dtype, dims)
+        shares = apply("contiguous", [shares], shares.dtype)  # as PyTorch's is
         return self._float_result(shares, x)
 
     def _reduction(

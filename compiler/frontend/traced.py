@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from typing import NoReturn, TypeVar
 
 from compiler.errors import InputError, ProgramError, ShapeError
@@ -13,9 +14,10 @@ from compiler.frontend.promotion import promote
 from compiler.ir import operations
 from compiler.ir.dtypes import DataType, Number
 from compiler.ir.graph import Amount, Scalar, Tensor, Value, operations_for
-from compiler.ir.movement import TO_THE_END, VIEWS
+from compiler.ir.movement import MAYBE_VIEWS, TO_THE_END
 from compiler.ir.pointwise import POINTWISE, PointwiseOp
 from compiler.ir.shapes import differ, format_shape
+from compiler.ir.sizes import Dynamic
 
 T = TypeVar("T")
 
@@ -44,13 +46,19 @@ def _in_place(name: str) -> Callable[[Traced, object], Traced]:
         old, new = self._operand.value, result._operand.value
         if not isinstance(old, Tensor):
             return result
-        if self._base is not None:
-            raise ProgramError("a view cannot be changed in place: write `x = x + y` for `x += y`")
+        if self._base is not None and self._base[0]._is_argument:
+            raise ProgramError(
+                "a view of an argument cannot be changed in place: write `x = x + y` for `x += y`"
+            )
         assert isinstance(new, Tensor)
         fits = new.rank == old.rank and not any(map(differ, new.axes, old.axes))
         if not fits or result.dtype.category > self.dtype.category:
             raise ProgramError(f"{name} in place cannot store a {result} in a {self}")
         self._held = (result if result.dtype is self.dtype else result.to(self.dtype))._operand
+        self._first_write = self._first_write or self._held
+        if self._base is not None:  # the tensor that it views is now as stale as its other views
+            (base, before), self._base = self._base, None
+            base._base, base._held = (base, before), replace(before)
         return self
 
     return method
@@ -61,15 +69,17 @@ class Traced:
 
     __array_ufunc__ = None  # so that `numpy_array + traced` reaches our error, and not NumPy's
 
-    def __init__(self, operand: Operand) -> None:
-        self._held = operand
+    def __init__(self, operand: Operand, is_argument: bool = False) -> None:
+        self._held, self._is_argument = operand, is_argument
+        self._first_write: Operand | None = None
         self._base: tuple[Traced, Operand] | None = None  # of a view, with what that held then
 
     @property
     def _operand(self) -> Operand:
         if self._base is not None and self._base[0]._held is not self._base[1]:
             raise ProgramError(
-                "this is a view of a tensor that was since changed in place: take the view again"
+                "this shares memory with a tensor that was since changed in place: take the view "
+                "again, or write `x = x + y` for `x += y`"
             )
         return self._held
 
@@ -84,10 +94,12 @@ class Traced:
 
     @property
     def shape(self) -> tuple[int | Traced, ...]:
-        """A size that depends on a number argument is a run-time number too."""
+        """Ints that ops take at run time. One that a number argument decides is such a number."""
         value = self._operand.value
         sizes = [axis.size for axis in value.axes] if isinstance(value, Tensor) else []
-        return tuple(ops.size(self, n) if size is None else size for n, size in enumerate(sizes))
+        return tuple(
+            ops.size(self, n) if size is None else Dynamic(size) for n, size in enumerate(sizes)
+        )
 
     @property
     def ndim(self) -> int:
@@ -112,7 +124,7 @@ class Traced:
         return ops.permute(self, _spread(dims))
 
     def contiguous(self) -> Traced:
-        return ops.stride_order(self, range(self.ndim)[::-1])
+        return ops._move("contiguous", self)
 
     def __getitem__(self, index: object) -> Traced:
         parts = list(index) if isinstance(index, tuple) else [index]
@@ -123,6 +135,14 @@ class Traced:
         gap = gaps[0] if gaps else len(parts)
         parts[gap : gap + 1] = [slice(None)] * missing
         return ops._index(self, parts)
+
+    def __len__(self) -> int:
+        if not self.ndim:
+            raise TypeError("a tensor with no axes has no length")
+        return int(self.shape[0])
+
+    def __iter__(self) -> Iterator[Traced]:
+        return (self[place] for place in range(len(self)))
 
     def __setitem__(self, index: object, value: object) -> NoReturn:
         raise ProgramError("a part of a tensor cannot be assigned to: use ops.cat or ops.where")
@@ -138,11 +158,12 @@ class Traced:
                 "branch on them or convert them: use ops.where, and the other ops"
             )
         raise ProgramError(
-            "a number argument is a run-time value, so Python cannot branch on it or convert it: "
-            "use ops on it, or pass a bool, a string or a tuple, which the trace can see"
+            "a number argument is a run-time value, so Python cannot branch on it or convert it, "
+            "nor can it name an axis: use ops on it, or pass a bool, a string or a tuple, which "
+            "the trace can see"
         )
 
-    __bool__ = __int__ = __float__ = __index__ = __iter__ = __array__ = _has_no_value
+    __bool__ = __int__ = __float__ = __index__ = __array__ = _has_no_value
     __neg__, __abs__, __invert__ = _unary("neg"), _unary("abs"), _unary("bitwise_not")
     __add__, __radd__, __iadd__ = _all_ways("add")
     __sub__, __rsub__, __isub__ = _all_ways("sub")
@@ -230,13 +251,13 @@ class TorchOperators(Operators[Traced]):
     def _amount(self, number: object) -> Amount:
         if isinstance(number, Traced) and number.dtype.is_floating:
             raise TypeError("a size or an index must be an int, and this number is a float")
-        return super()._amount(number)
+        return int(number) if isinstance(number, Dynamic) else super()._amount(number)
 
     def _move(
         self, name: str, arg: Traced, dims: Sequence[int] = (), amounts: Sequence[Amount] = ()
     ) -> Traced:
         result = super()._move(name, arg, dims, amounts)
-        result._base = (arg._base or (arg, arg._held)) if name in VIEWS else None
+        result._base = (arg._base or (arg, arg._held)) if name in MAYBE_VIEWS else None
         return result
 
     def _pointwise(self, row: PointwiseOp, *arguments: object) -> Traced:
@@ -258,6 +279,8 @@ class TorchOperators(Operators[Traced]):
     def _operand(self, argument: object) -> Operand:
         if isinstance(argument, Traced):
             return argument._operand
+        if isinstance(argument, Dynamic):  # so that x / x.shape[0] has one kernel for all sizes
+            return Operand.of(operations.apply("size", [], DataType.Int, (), [int(argument)]))
         if operand := number_operand(argument):
             return operand
         raise InputError(

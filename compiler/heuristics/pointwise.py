@@ -37,7 +37,7 @@ _KNOBS = (
 )
 # On 16-bit data these take about as long as the memory does, so a thread's set-up begins to show.
 _LONG_OPS = ("acosh", "asinh", "atanh", "erf", "expm1", "log", "log10", "log1p", "log2")
-_LARGE = 2**20  # elements; fewer take little longer than a launch, and so all get the same kernel
+LARGE = 2**20  # elements; fewer take little longer than a launch, and so all get the same kernel
 
 
 def why_declined(problem: Problem) -> str | None:
@@ -78,7 +78,7 @@ def space(problem: Problem) -> Space:
 def default(problem: Problem) -> Params:
     fusion = problem.fusion
     vector, unroll, grid = full_vector(fusion), 1, "flat"
-    large = [walk for walk in walks(fusion) if math.prod(walk.sizes) >= _LARGE]
+    large = [walk for walk in walks(fusion) if math.prod(walk.sizes) >= LARGE]
     broken = [walk for walk in large if _has_broken_rows(walk, vector)]
     tables = (load for walk in large for load in walk.loads if load.slopes[-1] == 1)
     if any(walk.sizes[-1] >= 16 * vector for walk in broken):

@@ -10,6 +10,7 @@ tile that holds whole rows is stored as one stretch, and longer rows are best st
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from dataclasses import dataclass
 
@@ -22,7 +23,7 @@ from compiler.heuristics.walk import Load, Walk, walks
 from compiler.ir.domain import LoopDomain, ParallelType
 from compiler.ir.graph import MAX_ALIGNMENT, Detour, MemoryType, Tensor
 from compiler.ir.replay import extract
-from compiler.ir.sizes import ceil_div
+from compiler.ir.sizes import Opaque, ceil_div
 
 NAME = "transpose"
 VERSION = 1
@@ -57,16 +58,15 @@ def why_declined(problem: Problem) -> str | None:
 
 def space(problem: Problem) -> Space:
     def shortlist() -> list[Params]:
-        rule = default(problem)
+        rule, vector = default(problem), pointwise.full_vector(problem.fusion)
         return [
             point
             for point in every_combination(_KNOBS)
             if all(
                 0.5 <= int(point[name]) / int(rule[name]) <= 2 for name in ("tile_in", "tile_out")
             )
-            and point["vector_in"] in (1, rule["vector_in"])
-            and point["vector_out"]
-            in (1, min(pointwise.full_vector(problem.fusion), int(point["tile_out"])))
+            and point["vector_in"] in (1, rule["vector_in"], vector)
+            and point["vector_out"] in (1, min(vector, int(point["tile_out"])))
             and 8 <= int(point["tile_in"]) * int(point["tile_out"]) / int(point["threads"]) <= 64
         ]
 
@@ -76,6 +76,8 @@ def space(problem: Problem) -> Space:
 def default(problem: Problem) -> Params:
     crossings = _crossings(problem)
     main = max(crossings, key=lambda each: sum(load.tensor.distinct_bytes for load in each.loads))
+    if math.prod(main.walk.sizes) < pointwise.LARGE:
+        return {"tile_in": 32, "tile_out": 32, "vector_in": 1, "vector_out": 1, "threads": 128}
     itemsize = max(load.tensor.dtype.itemsize for load in main.loads)
     vector_in, vector_out = MAX_ALIGNMENT // itemsize, pointwise.full_vector(problem.fusion)
     walk, along, across = main.walk, main.walk.sizes[main.run], main.walk.sizes[-1]
@@ -136,6 +138,9 @@ def _tile(output: Tensor, number: int, crossing: _Crossing, params: Params) -> N
     if not is_one_stretch:
         loop.split(-1, tile_out)
         loop.reorder({-3: -2})
+    if vector_in == vector_out == 1:  # nothing needs aligning, so the tile counts need not show
+        for unknown, tiles in enumerate(loop.axes[-4:-2]):
+            tiles.size = Opaque.numbered(-2 - unknown, tiles.known_size)
     while len(loop.axes) > 3:
         loop.merge(0, 1)
     _, along, across = loop.axes

@@ -65,7 +65,7 @@ def _compute(operation: Operation, operands: list[Values]) -> ArrayLike:
             return np.asarray(operands[0] @ operands[1].T + sum(operands[2:]))
         case "size":
             return int(operation.numbers[0])
-        case "cast" | "stride_order" | "update":
+        case "cast" | "contiguous" | "stride_order" | "update":
             return operands[0]
     assert isinstance(operation.output, Tensor)
     numbers = list(map(int, operation.numbers))

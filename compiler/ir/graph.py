@@ -100,7 +100,7 @@ class Tensor:
     inlined: int = 0  # how many of its leading loops it may share with its readers, if staged
     detour: Detour | None = None
     order: tuple[int, ...] | None = None  # its axes in memory, outermost first, if that is asked
-    ignored_hints: tuple[str, ...] = ()  # of a manual schedule, which the printer owns up to
+    stand_ins: tuple[str, ...] = ()  # where it does not run as a manual schedule asked
     is_view: bool = False  # whether its allocation lies in its operand's memory
 
     def __post_init__(self) -> None:

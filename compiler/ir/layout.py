@@ -9,8 +9,9 @@ from compiler.ir.access import access, feeding_axes
 from compiler.ir.domain import IterDomain
 from compiler.ir.graph import Allocation, Operation, Tensor
 from compiler.ir.index import ZERO, Index, Variable
-from compiler.ir.movement import MOVEMENTS, VIEWS
+from compiler.ir.movement import MAYBE_VIEWS, MOVEMENTS
 from compiler.ir.operations import PRODUCTS
+from compiler.ir.solver import flatten
 
 
 def allocate(tensor: Tensor, definition: Operation) -> None:
@@ -22,7 +23,9 @@ def allocate(tensor: Tensor, definition: Operation) -> None:
                 "updated in place, because its elements share memory: copy it first"
             )
         tensor.allocation = target.layout.on(dict(zip(target.axes, tensor.axes, strict=True)))
-    elif definition.name in VIEWS and not tensor.order and (view := _view(tensor, definition)):
+    elif (
+        definition.name in MAYBE_VIEWS and not tensor.order and (view := _view(tensor, definition))
+    ):
         tensor.allocation, tensor.is_view = view, True
     else:
         tensor.allocation = Allocation.dense(_order(tensor, definition))
@@ -45,7 +48,9 @@ def _view(tensor: Tensor, definition: Operation) -> Allocation | None:
     index = [ZERO if each.extent == 1 else Index.of(each) for each in variables]
     read = zip(access(definition, 0, index, {}).index, operand.axes, strict=True)
     address = sum((each * operand.layout.stride(axis) for each, axis in read), ZERO)
-    if address.nonlinear:
+    if address.nonlinear or (
+        definition.name == "contiguous" and address != flatten(index, tensor.axes)
+    ):
         return None
     alignment = math.gcd(operand.layout.alignment, address.constant * tensor.dtype.itemsize)
     strides = [address.terms.get(variable, 0) for variable in variables]

@@ -6,6 +6,7 @@ concretization, on all of them.
 | op | dims | amounts |
 | --- | --- | --- |
 | broadcast, squeeze | the axes added, or removed | |
+| contiguous | | |
 | permute | the operand's axes in their new order | |
 | stride_order | the axes in memory, outermost first | |
 | expand, reshape, full, iota, philox | | the shape |
@@ -218,6 +219,7 @@ MOVEMENTS: dict[str, Callable[[Request], Axes]] = {
     "broadcast": _broadcast,
     "squeeze": _squeeze,
     "expand": _expand,
+    "contiguous": _broadcast,  # of no axes
     "permute": _permute,
     "stride_order": _permute,
     "reshape": _reshape,
@@ -231,14 +233,7 @@ MOVEMENTS: dict[str, Callable[[Request], Axes]] = {
     "iota": _made,
     "philox": _made,
 }
-VIEWS = (
-    "broadcast",
-    "squeeze",
-    "expand",
-    "permute",
-    "reshape",
-    "slice",
-    "select",
-)  # if strides allow
+VIEWS = ("broadcast", "squeeze", "expand", "permute", "slice", "select")
+MAYBE_VIEWS = (*VIEWS, "reshape", "contiguous")  # the last two copy unless the strides allow a view
 LOOKUPS = ("gather", "take_along_axis")
 SOURCES = ("full", "iota", "philox")

@@ -64,8 +64,7 @@ def _notes(tensor: Tensor, in_memory: bool) -> list[str]:
     parallel = any(axis.parallel is not ParallelType.serial for axis in tensor.loop.axes)
     if staged and (parallel or tuple(tensor.loop.axes) != tensor.logical):
         notes.append(f"loop={_format_axes(tensor.loop.axes, show_parallel=True)}")
-    if tensor.ignored_hints:
-        notes.append(f"(plain loads and stores stand in for {' and '.join(tensor.ignored_hints)})")
+    notes += (f"({note})" for note in tensor.stand_ins)
     if tensor.detour is not None:
         notes.append(f"detour={_format_axes(tensor.detour.loop.axes, show_parallel=True)}")
     return notes

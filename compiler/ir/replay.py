@@ -72,7 +72,7 @@ def _copy(
     keep_schedule: bool,
 ) -> Value:
     old, name, dims = operation.output, operation.name, operation.dims
-    if name == "size" and isinstance(tensor := operands[0], Tensor):
+    if name == "size" and operands and isinstance(tensor := operands[0], Tensor):
         operands, amounts, dims = [], [tensor.axes[dims[0]].known_size], ()
     elif not keep_schedule and any(map(_holds_partial_results, operation.inputs)):
         name, dims = "cast", ()  # with no rfactor, the first reduction does it all
@@ -119,7 +119,7 @@ def _copy_schedule(old: Value, new: Value, twins: AxisPairs) -> None:
     paired = new.loop.imitate(old.loop, roots, twins)
     if any(axis.size is None for axis in new.loop.all_ids()):
         raise ScheduleError("a loop domain borrows an axis of a tensor that no output depends on")
-    new.memory, new.inlined, new.ignored_hints = old.memory, old.inlined, old.ignored_hints
+    new.memory, new.inlined, new.stand_ins = old.memory, old.inlined, old.stand_ins
     if _holds_partial_results(old):  # an rfactor turns reduced loops into logical axes
         new.logical = tuple(paired[axis] for axis in old.logical)
         new.allocation = Allocation.dense(new.axes)

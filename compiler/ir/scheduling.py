@@ -12,6 +12,7 @@ from collections.abc import Sequence
 from compiler.errors import ScheduleError
 from compiler.ir.access import feeding_axes
 from compiler.ir.domain import (
+    GRID,
     AxisKind,
     AxisPairs,
     IterDomain,
@@ -120,6 +121,17 @@ def _redefine(
         tensor.allocation = producer.allocation.on(paired)
 
 
+def reduce_within_blocks(fusion: Fusion) -> None:
+    """Blocks do not combine their results, so a grid dimension that is reduced becomes a loop."""
+    tensors = fusion.tensors()
+    loops = [(tensor, axis) for tensor in tensors for axis in tensor.loop.axes]
+    reduced = {axis.parallel for _, axis in loops if axis.is_reduction() and axis.parallel in GRID}
+    for tensor, axis in loops:
+        if axis.parallel in reduced:
+            tensor.stand_ins += (f"a serial loop stands in for {axis.parallel.name}",)
+            tensor.inlined, axis.parallel = len(tensor.loop.axes), ParallelType.serial
+
+
 def transform_like(fusion: Fusion, reference: Tensor, selected: Sequence[Tensor] = ()) -> None:
     """Give other tensors the reference's splits, merges and order, in place of their own."""
     for tensor, paired in _counterparts(fusion, reference, selected).items():
@@ -158,11 +170,19 @@ def inline_at(
 def _matching_loops(
     fusion: Fusion, reference: Tensor, selected: Sequence[Tensor]
 ) -> dict[Tensor, AxisPairs]:
-    found = _counterparts(fusion, reference, selected)
+    found = _counterparts(fusion, reference, ())
     for tensor, paired in found.items():
         for model in reference.loop.steps:
             _pair_step(model, tensor.loop, paired)
-    return found
+    for tensor in (each for each in fusion.tensors() if each in found and each.is_reduction):
+        assert tensor.definition is not None
+        # After an rfactor, its reduced axes are loops of the partial results.
+        (operand,), fed = tensor.definition.tensor_inputs, feeding_axes(tensor.definition, 0)
+        inherited = {
+            model: fed[axis] for model, axis in found.get(operand, {}).items() if axis in fed
+        }
+        found[tensor] = inherited | found[tensor]
+    return {tensor: pairs for tensor, pairs in found.items() if not selected or tensor in selected}
 
 
 def _pair_step(model: Step, domain: LoopDomain, paired: AxisPairs) -> None:

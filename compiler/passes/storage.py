@@ -126,7 +126,7 @@ def _instructions(operation: Operation) -> float:
 
 def _through(operation: Operation, place: int, use: _Use, paths: dict[object, int]) -> _Use:
     name = operation.name
-    if name not in MOVEMENTS or name == "stride_order":
+    if name not in MOVEMENTS or name in ("contiguous", "stride_order"):
         return use
     key = (use.path, name, place, operation.dims, operation.amounts)
     depth = {"pad": 1, "cat": 1, "reshape": 4 * use.is_reordered}.get(name, 4 * (name in LOOKUPS))

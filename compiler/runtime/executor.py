@@ -38,6 +38,7 @@ class Definition:
 
     fusion: Fusion
     finish: Finish
+    is_read_after: Callable[[int, int], bool] = lambda read, written: False  # by argument's place
 
 
 @contextmanager
@@ -77,12 +78,12 @@ class Executor:
             _, run = self._latest = linked or self._link(arguments)
         return run(*arguments)
 
-    @_without_collection()
     def explain(self, arguments: Sequence[object]) -> Explanation:
-        call = describe_call(arguments, self._device)
-        definition = self._define(call.arguments)
-        overlaps = overlap_check(definition.fusion, call)
-        return explain(self._plan(definition, call, bool(overlaps and overlaps(arguments))))
+        with _without_collection():
+            call = describe_call(arguments, self._device)
+            definition = self._define(call.arguments)
+            overlaps = overlap_check(definition.fusion, call, definition.is_read_after)
+            return explain(self._plan(definition, call, bool(overlaps and overlaps(arguments))))
 
     def define(self, arguments: Sequence[object]) -> Definition:
         return self._define(describe_call(arguments, self._device).arguments)
@@ -112,11 +113,11 @@ class Executor:
             fusion, call.arguments, device, self._whole, self._params.get(0, {})
         )
 
-    @_without_collection()
     def _link(self, arguments: Sequence[object]) -> _Linked:
-        call = describe_call(arguments, self._device)
-        definition = self._define(call.arguments)
-        run = self._build(definition, call)
+        with _without_collection():
+            call = describe_call(arguments, self._device)
+            definition = self._define(call.arguments)
+            run = self._build(definition, call)
         if places := sizing_inputs(definition.fusion):
             run = self._by_sizes(definition, operator.itemgetter(*places), arguments, run)
         linked = recognizer(arguments, call), run
@@ -131,7 +132,10 @@ class Executor:
             plan = self._plan(definition, call, may_overlap)
             return link(plan, call.library, definition.finish, draw_seed=draw_seed)
 
-        run, overlaps = linked(False), overlap_check(definition.fusion, call)
+        run, overlaps = (
+            linked(False),
+            overlap_check(definition.fusion, call, definition.is_read_after),
+        )
         for observe in () if self._whole else OBSERVERS:
             observe(definition.fusion, call)
         if overlaps is None:

@@ -130,6 +130,8 @@ class _Linker:
             case "expand":
                 expand = self.bind("expand", self.library.expand)
                 return f"{expand}({operand}, {self.bind('shape', op.output.shape)})"
+            case "contiguous":
+                return operand
             case "reshape":
                 return f"{operand}.reshape({self.bind('shape', op.output.shape)})"
             case "slice":

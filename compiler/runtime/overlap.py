@@ -2,40 +2,55 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
+from types import SimpleNamespace
 
+import numpy as np
+
+from compiler.errors import InputError
 from compiler.ir.graph import Fusion
 from compiler.passes.concretize import ArraySpec
 from compiler.runtime.arguments import Call
 
+_MOST_WORK = 100_000  # for NumPy's exact test, which can take exponential time
 
-def overlap_check(fusion: Fusion, call: Call) -> Callable[[Sequence[object]], bool] | None:
-    """A test for each call of this kind, or None if none is needed. It compares address ranges."""
+
+def overlap_check(
+    fusion: Fusion, call: Call, is_read_after: Callable[[int, int], bool]
+) -> Callable[[Sequence[object]], bool] | None:
+    """A test of address ranges for each call of this kind, or None if none is needed.
+
+    Updating from copies lets every read see the old values. The test raises where that would not
+    do: if two inputs that share an element are both written, or one is read after the other is.
+    """
     targets = set(fusion.updates().values())
-    ranges = [
-        (place, *_byte_range(spec), value in targets)
-        for place, (value, spec) in enumerate(zip(fusion.inputs, call.arguments, strict=True))
+    specs = {
+        place: spec
+        for place, spec in enumerate(call.arguments)
         if isinstance(spec, ArraySpec) and 0 not in spec.shape
-    ]
-    if not targets or len(ranges) < 2:
+    }
+    if not targets or len(specs) < 2:
         return None
-    address = call.library.address_reader()
+    ranges = [(place, *_byte_range(spec)) for place, spec in specs.items()]
+    written = {place for place in specs if fusion.inputs[place] in targets}
+    address, is_read_after = call.library.address_reader(), functools.cache(is_read_after)
 
     def overlaps(arguments: Sequence[object]) -> bool:
-        placed = []
-        for place, low, high, is_written in ranges:
-            start = address(arguments[place])
-            placed.append((start + low, start + high, is_written))
-        placed.sort()
-        read_end = written_end = 0
-        for low, high, is_written in placed:
-            if low < written_end or (is_written and low < read_end):
-                return True
-            if is_written:
-                written_end = high
-            elif high > read_end:
-                read_end = high
-        return False
+        starts = {place: address(arguments[place]) for place in specs}
+        placed = sorted((starts[n] + low, starts[n] + high, n) for n, low, high in ranges)
+        found = False
+        for number, (_, end, first) in enumerate(placed):
+            for later in range(number + 1, len(placed)):
+                start, _, second = placed[later]
+                if start >= end:
+                    break
+                for read, target in ((first, second), (second, first)):
+                    if target in written:
+                        found = True
+                        if read in written or is_read_after(read, target):
+                            _require_apart(target, read, specs, starts)
+        return found
 
     return overlaps
 
@@ -44,3 +59,31 @@ def _byte_range(spec: ArraySpec) -> tuple[int, int]:
     reaches = [(size - 1) * stride for size, stride in zip(spec.shape, spec.strides, strict=True)]
     low, high = sum(r for r in reaches if r < 0), sum(r for r in reaches if r > 0) + 1
     return low * spec.dtype.itemsize, high * spec.dtype.itemsize
+
+
+def _require_apart(
+    target: int, other: int, specs: dict[int, ArraySpec], starts: dict[int, int]
+) -> None:
+    """Ranges also overlap for the column blocks of one matrix, which share no element."""
+
+    def outline(place: int) -> np.ndarray[tuple[int, ...], np.dtype[np.generic]]:
+        """An array that is never read, so its memory may be a GPU's."""
+        spec, itemsize = specs[place], specs[place].dtype.itemsize
+        interface = {
+            "shape": spec.shape,
+            "strides": tuple(stride * itemsize for stride in spec.strides),
+            "typestr": f"<u{itemsize}",
+            "data": (starts[place], True),
+            "version": 3,
+        }
+        return np.asarray(SimpleNamespace(__array_interface__=interface))
+
+    try:
+        is_shared = np.shares_memory(outline(target), outline(other), max_work=_MOST_WORK)  # type: ignore[arg-type, unused-ignore]
+    except np.exceptions.TooHardError:
+        is_shared = True
+    if is_shared:
+        raise InputError(
+            f"argument {target} is updated in place, and shares memory with argument {other}, "
+            "which is then read or updated too: pass a copy of one"
+        )

@@ -7,12 +7,13 @@ from dataclasses import dataclass
 from typing import TypeAlias
 
 from compiler.codegen.kernel import generate
-from compiler.errors import ScheduleError
+from compiler.errors import ScheduleError, ShapeError
 from compiler.heuristics.choose import Choice, by_name, choose
 from compiler.heuristics.problem import Problem
 from compiler.heuristics.scheduler import Implementation, NoWork
 from compiler.heuristics.space import Params
 from compiler.ir.graph import Fusion
+from compiler.ir.scheduling import reduce_within_blocks
 from compiler.matmul_cutlass.gemm import Gemm
 from compiler.passes.concretize import concretize
 from compiler.passes.segment import Segment, segment, single_segment
@@ -20,6 +21,7 @@ from compiler.runtime.device import Device
 
 SegmentParams: TypeAlias = Mapping[int, Params]
 
+MAX_STORED = 2**36  # elements, which one grid covers with any parameters
 AS_SCHEDULED = "manual"  # stands for a scheduler's name
 
 
@@ -41,6 +43,9 @@ def plan(
 ) -> Plan:
     fusion = concretize(fusion, arguments)
     segments = segment(fusion, may_overlap)
+    for output in (output for each in segments for output in each.outputs if not output.is_view):
+        if output.size > MAX_STORED:
+            raise ShapeError(f"a result of size {output.shape} is over 2^36 elements")
     for index in params:
         if index not in range(len(segments)):
             raise ScheduleError(
@@ -67,6 +72,7 @@ def plan_whole(
     steps = []
     for whole in single_segment(fusion, keep_schedule):
         if keep_schedule:
+            reduce_within_blocks(whole.fusion)
             has_work = any(output.size for output in whole.outputs)
             implementation = generate(whole.fusion) if has_work else NoWork(whole.fusion)
             steps.append((whole, Choice(AS_SCHEDULED, {}, "manual", implementation)))

@@ -75,10 +75,14 @@ def test_a_later_call_that_changes_only_the_alignment_is_right(device):
         torch.testing.assert_close(double(memory[start : start + 128]), memory[start:][:128] * 2)
 
 
-def test_negative_strides():
+def test_negative_and_overlapping_strides():
     x = np.arange(96, dtype=np.float32).reshape(4, 24)
-    for view in (x[::-1], x[:, ::-1], x[::-2, 20:2:-3].T):
+    windows = np.lib.stride_tricks.sliding_window_view(x[1], 9)
+    for view in (x[::-1], x[:, ::-1], x[::-2, 20:2:-3].T, windows):
         np.testing.assert_array_equal(fuse(lambda x: x + 1)(view), view + 1)
+        moved = fuse(lambda x: (ops.pad(x[1:].T.reshape(-1), [3, 0]), ops.sum(x, 0)))(view)
+        np.testing.assert_array_equal(moved[0], np.pad(view[1:].T.ravel(), (3, 0)))
+        np.testing.assert_array_equal(moved[1], view.sum(0))
 
 
 def test_a_tensor_read_at_two_indices(device):

@@ -217,7 +217,6 @@ def test_any_schedule_of_a_sum_counts_each_element_once(device, data, shape, dim
         (lambda t: t.merge(0, 1), "cannot merge a reduced axis"),
         (lambda t: t.rfactor([0]), "reduced loops only"),
         (lambda t: t.rfactor([1]), "must leave a reduced loop"),
-        (lambda t: parallelize(t, P.serial, P.grid_x), "reduces across blocks"),
         (lambda t: parallelize(t, P.serial, P.block_x), "holds at most 1,024"),
         (lambda t: parallelize(t, P.block_y, P.block_y), "two loops on block_y"),
         (lambda t: parallelize(t, P.vectorize), "not its innermost"),
@@ -286,3 +285,47 @@ def test_a_scheduler_is_applied_by_name_with_edited_parameters(device):
     params.block = 64
     assert "block (64, 1, 1)" in str(fd.manual_explain(inputs, params))
     torch.testing.assert_close(fd.manual_execute(inputs, params)[0], inputs[0] + inputs[0].T)
+
+
+@pytest.mark.parametrize("factored", [False, True])
+def test_a_reduction_across_blocks_runs_in_a_loop_and_explain_says_so(factored, device):
+    with FusionDefinition() as fd:
+        fd.add_output(total := fd.ops.sum(fd.define_tensor([-1, -1]), [1]))
+        total.split(1, 32)
+        parallelize(total, P.grid_y, P.grid_x, P.block_x)
+        if factored:
+            total.rfactor([2])
+    x = laid_out((3, 1000), [0, 1], device=device)
+    torch.testing.assert_close(fd.manual_execute([x])[0], x.sum(1))
+    assert "a serial loop stands in for grid_x" in str(fd.manual_explain([x]))
+
+
+def test_parallelize_like_reaches_the_loop_that_rfactor_left(device):
+    with FusionDefinition() as fd:
+        x = fd.define_tensor([-1, -1])
+        total = fd.ops.sum(x, [1])
+        fd.add_output(out := fd.ops.sub(x, fd.ops.broadcast(total, [False, True])))
+        fd.sched.transform_like(out.split(1, 32))
+        total.rfactor([1])
+        parallelize(out, P.grid_x, P.serial, P.block_x)
+        fd.sched.parallelize_like(out)
+    assert [axis.parallel for axis in total.get_loop_domain()] == [P.grid_x, P.block_x]
+    x = laid_out((3, 100), [0, 1], device=device)
+    torch.testing.assert_close(fd.manual_execute([x])[0], x - x.sum(1, True))
+
+
+def test_inlined_caches_of_a_bias_and_of_an_updated_input(device):
+    with FusionDefinition() as fd:
+        x, bias = fd.define_tensor([-1, -1]), fd.define_tensor([-1])
+        fd.add_output(out := fd.ops.add(x, fd.ops.broadcast(bias, [True, False])), x)
+        x.cache_after()
+        bias.cache_after()
+        fd.sched.transform_like(out.merge(0, 1).split(0, 32))
+        parallelize(out, P.grid_x, P.block_x)
+        fd.sched.parallelize_like(out)
+        fd.sched.inline_most()
+    x, bias = randn(5, 70, device=device), randn(70, device=device)
+    expected = x + bias
+    fd.manual_execute([x, bias])
+    torch.testing.assert_close(x, expected)
+    assert str(fd.manual_explain([x, bias])).count("(computed where it is used)") == 2

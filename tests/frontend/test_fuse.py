@@ -175,7 +175,7 @@ def test_an_error_gives_the_users_line():
             [np.ones(1, np.uint8)],
             "300, which does not fit in uint8",
         ),
-        (lambda x: operator.iadd((x * 2).T, 1), [randn(1)], "cannot be changed in place"),
+        (lambda x: operator.iadd(x.T, 1), [randn(1)], "cannot be changed in place"),
         (lambda x: operator.iadd(x > 0, 1.5), [randn(1)], "in place cannot store"),
         (lambda x: x + 1, [np.ones(1, complex)], "complex128 is not supported"),
         (lambda x: x + 1, [np.ones(1, ">f4")], ">f4 is not supported"),
@@ -185,5 +185,5 @@ def test_an_error_gives_the_users_line():
     ],
 )
 def test_bad_input_gets_a_message_that_names_the_cause(function, arguments, message):
-    with pytest.raises(FusionError, match=message):
+    with pytest.raises(FusionError, match=rf"^test_fuse.py:\d+: .*{message}"):
         fuse(function)(*arguments)

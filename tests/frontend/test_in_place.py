@@ -1,3 +1,5 @@
+import operator
+
 import numpy as np
 import pytest
 import torch
@@ -130,3 +132,44 @@ def test_a_result_of_another_size_and_a_racing_manual_schedule_are_refused():
         updating(lambda o, x: o.pad(x, [0, 1]), [-1]).execute([randn(4)])
     with pytest.raises(FusionError, match="old values are read elsewhere"):
         updating(lambda o, x: o.permute(x, [1, 0]), [-1, -1]).manual_execute([randn(4, 4)])
+
+
+def test_overlapping_arguments_are_refused_only_where_eager_code_would_see_the_change(device):
+    def both(x, y):
+        x += 1
+        y *= 2
+
+    def reads_after(x, y):
+        x += 1
+        return y * 1
+
+    memory = torch.ones(4, 6, device=device)
+    for function in (both, reads_after):
+        with pytest.raises(
+            FusionError, match=r"shares memory with argument \d, which is then read"
+        ):
+            fuse(function)(memory[:, :4], memory[:, 2:])
+    fuse(both)(memory[:, :3], memory[:, 3:])
+    fuse(operator.iadd)(memory[1:], memory[:-1])
+    assert memory[:, 0].tolist() == memory[:, 5].tolist() == [2, 4, 4, 4]
+
+
+def test_contiguous_is_a_view_where_pytorchs_is():
+    x = randn(3, 4)
+    same, copied = fuse(lambda x: (x.contiguous(), x.T.contiguous()))(x)
+    assert same.data_ptr() == x.data_ptr() != copied.data_ptr()
+    torch.testing.assert_close(copied, x.T.contiguous(), check_stride=True)
+    with pytest.raises(FusionError, match="a view of an argument cannot be changed"):
+        fuse(lambda x: operator.iadd(x.contiguous(), 1))(x)
+
+
+def test_a_view_of_an_intermediate_may_change_if_that_is_not_used_again():
+    def program(x, returns_base):
+        base = x * 2
+        flat = base.reshape(-1)
+        flat += 1
+        return base if returns_base else flat
+
+    torch.testing.assert_close(fuse(program)(randn(2, 3), False), program(randn(2, 3), False))
+    with pytest.raises(FusionError, match="since changed in place"):
+        fuse(program)(randn(2, 3), True)

@@ -137,6 +137,18 @@ def test_embedding(width, max_norm, device):
     assert len(embed.explain(index, table).segments) == 1
 
 
+@pytest.mark.parametrize("power", [1.0, 0.0, float("inf"), float("-inf")])
+def test_an_embeddings_norm_may_be_any_constant_or_scalar(power):
+    table = randn(6, 5) * 3
+    expected = functional.embedding(INDEX, table.clone(), max_norm=0.5, norm_type=power)
+
+    def embed(index, table, p=power):
+        return ops.embedding_fwd(index, table, None, 0.5, p)
+
+    torch.testing.assert_close(fuse(embed)(INDEX, table), expected)
+    torch.testing.assert_close(fuse(embed)(INDEX, table, power), expected)
+
+
 @pytest.mark.parametrize("dtype", [torch.int32, torch.int64])
 @pytest.mark.parametrize("width", [1, 7, 16])
 def test_an_index_out_of_range_gives_zero_and_reads_nothing_outside(dtype, width, device):
@@ -196,6 +208,8 @@ def test_a_definition_needs_no_tensor_input(device):
         (lambda x: ops.index_select(x[:0], ops.iota(2), 0), "which is empty"),
         (lambda x: ops.stride_order(x, [1, 1]), "not a permutation"),
         (lambda x: ops.full([2**40, 2**40], 0, x.dtype), r"over 2\^62 elements"),
+        (lambda x: ops.pad(ops.iota(3), [1, 0], float("nan")), "nan does not fit in int64"),
+        (lambda x: ops.normal(0, -1, [3]), "std is -1, which is below 0"),
         (lambda x: ops.iota(3, 0, 0), "step cannot be 0"),
     ],
 )
@@ -218,3 +232,16 @@ def test_a_definition_keeps_to_nvfusers_rules(mistake, message):
     fd = FusionDefinition()
     with pytest.raises(FusionError, match=message):
         mistake(fd.ops, fd.define_tensor([-1]))
+
+
+def test_a_tensor_unpacks_along_its_first_axis():
+    def program(x):
+        first, second = x.reshape(2, len(x), 3)
+        return first - second
+
+    torch.testing.assert_close(fuse(program)(X), program(X))
+
+
+def test_a_result_too_large_to_store_is_refused():
+    with pytest.raises(FusionError, match=r"\(1048576, 1048576\) is over 2\^36 elements"):
+        fuse(lambda x: ops.expand(x[0, :1], [2**20, 2**20]) + 1)(X)

@@ -105,3 +105,10 @@ def test_a_layer_norm_with_its_statistics_is_one_kernel(device):
     assert [segment.scheduler for segment in layer_norm.explain(x, weight).segments] == [
         "reduction"
     ]
+
+
+def test_softmax_is_contiguous_whatever_its_operand(device):
+    x = randn(4, 3, device=device).T
+    torch.testing.assert_close(
+        fuse(lambda x: ops.softmax(x, 1))(x), x.softmax(1), check_stride=True
+    )

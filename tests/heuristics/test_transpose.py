@@ -1,10 +1,12 @@
+from unittest import mock
+
 import pytest
 import torch
 from hypothesis import assume, given
 from hypothesis import strategies as st
 
 from compiler import fuse, ops
-from compiler.heuristics import transpose
+from compiler.heuristics import pointwise, transpose
 from compiler.runtime.toolchains import cubin_recipe
 from tests.tensors import laid_out, problem_for, randn
 
@@ -50,7 +52,8 @@ def test_any_tile_on_any_sizes_gives_the_same_values(device, data, name, rows, c
 
     problem = problem_for(program, x, y)
     assume(transpose.why_declined(problem) is None)
-    space, params = transpose.space(problem), transpose.default(problem)
+    with mock.patch.object(pointwise, "LARGE", data.draw(st.sampled_from([0, 0, 0, 2**20]))):
+        space, params = transpose.space(problem), transpose.default(problem)
     assert space.why_invalid(params) is None
     for knob in space.knobs:
         changed = {
@@ -70,7 +73,7 @@ def test_more_transposed_operands_than_shared_memory_holds(device):
     torch.testing.assert_close(result, sum((part.T for part in parts), x))
 
 
-@pytest.mark.parametrize("shape", [(64, 128), (129, 67), (67, 1001)])
+@pytest.mark.parametrize("shape", [(1024, 1024), (129, 9001), (1001, 1067)])
 def test_it_compiles_for_sm_90a(shape):
     problem = problem_for(lambda x: x.T.contiguous(), randn(*shape, dtype=torch.half))
     kernel = transpose.schedule(problem, transpose.default(problem))

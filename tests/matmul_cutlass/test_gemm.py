@@ -127,6 +127,18 @@ def test_linear_with_a_bias_and_an_odd_number_of_rows():
 
 
 @pytest.mark.gpu
+def test_slices_and_reshapes_are_read_where_they_lie():
+    def program(x, w, bias, linear):
+        return linear(x[3:, 8:72], w.reshape(80, 64)[16:], bias[8:72])
+
+    x, w, bias = (matrix(*shape, device="cuda") for shape in [(40, 96), (40, 128), (1, 80)])
+    result = run_on_cutlass(lambda *tensors: program(*tensors, ops.linear), x, w, bias[0])
+    assert_exact(
+        result, program(x.double(), w.double(), bias[0].double(), torch.nn.functional.linear)
+    )
+
+
+@pytest.mark.gpu
 def test_batches_that_are_shared_or_interleaved():
     def batch(shape, order):
         return laid_out(shape, order, dtype=torch.bfloat16, device="cuda")

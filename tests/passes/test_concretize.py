@@ -107,6 +107,13 @@ def test_sizes_come_from_other_tensors_and_from_arithmetic(device):
         torch.testing.assert_close(result, x.reshape(rows, -1) / shape[1])
 
 
+def test_a_size_in_arithmetic_is_no_new_kernel(empty_home):
+    mean_weight, before = fuse(lambda x: x / (2 * x.shape[0])), counters().compiles
+    for size in (3, 10, 64):
+        torch.testing.assert_close(mean_weight(randn(size)), randn(size) / (2 * size))
+    assert counters().compiles == before + 1
+
+
 @pytest.mark.parametrize(
     ("function", "other"),
     [

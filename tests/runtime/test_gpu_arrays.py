@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import torch
 
-from compiler import FusionError, fuse, ops
+from compiler import FusionDefinition, FusionError, fuse, ops
 from tests.tensors import randn
 
 pytestmark = pytest.mark.gpu
@@ -82,3 +82,22 @@ def test_cupy_multiplies_all_of_numpys_shapes(cupy, dtype, k):
             result = matmul(cupy.asarray(a.astype(dtype)), cupy.asarray(b.astype(dtype)))
             assert result.dtype == dtype
             assert result.get().tolist() == (a @ b).tolist()
+
+
+def test_cupy_arrays_are_viewed_updated_validated_and_seeded(cupy):
+    @fuse
+    def program(x):
+        x += ops.pad(x[:, 1:], [0, 1])
+        return ops.expand(x[1, None, ::2], [3, -1]), ops.rand_like(x)
+
+    values, draws = np.arange(24, dtype=np.float32).reshape(4, 6), []
+    expected = values + np.pad(values[:, 1:], [(0, 0), (0, 1)])
+    for seed in (1, 2, 1):
+        cupy.random.seed(seed)
+        view, noise = program(x := cupy.asarray(values))
+        draws.append(noise.tolist())
+        assert (x.tolist(), view.tolist()) == (expected.tolist(), [expected[1, ::2].tolist()] * 3)
+    assert draws[0] == draws[2] != draws[1]
+    with FusionDefinition() as fd:
+        fd.add_output(fd.ops.randn_like(fd.define_tensor([-1, -1])))
+    assert fd.validate([x])[0].shape == (4, 6)
