@@ -122,6 +122,11 @@ class Tensor:
         return self.definition is not None and self.definition.name in REDUCTIONS
 
     @property
+    def is_partial(self) -> bool:
+        """Whether some of its axes are loops that an rfactor left to its reader to reduce."""
+        return self.definition is not None and self.definition.leaves_parts
+
+    @property
     def shape(self) -> tuple[int, ...]:
         return tuple([int(axis.known_size) for axis in self.axes])
 
@@ -156,6 +161,9 @@ class Operation:
     output: Value
     dims: tuple[int, ...] = ()  # the axes that it acts on
     amounts: tuple[Amount, ...] = ()  # its sizes, widths or bounds; all ints once concretized
+    # An rfactor makes two reductions of one: the first leaves parts, and the second combines them.
+    leaves_parts: bool = False
+    combines_parts: bool = False
     location: str | None = field(default_factory=user_location)
 
     @property

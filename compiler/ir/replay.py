@@ -44,13 +44,12 @@ def replay(
         except ProgramError as error:
             error.location = operation.location
             raise
-        if keep_schedule and _holds_partial_results(operation.output):
+        if keep_schedule and operation.leaves_parts:
             _copy_schedule(operation.output, copies[operation.output], _twins(copies))
     if keep_schedule:  # last, since a loop domain may borrow the axes of a later tensor
         twins = _twins(copies)
-        for old in (operation.output for operation in operations):
-            if not _holds_partial_results(old):
-                _copy_schedule(old, copies[old], twins)
+        for old in (operation.output for operation in operations if not operation.leaves_parts):
+            _copy_schedule(old, copies[old], twins)
     results = [copy for output in outputs if isinstance(copy := copy_of(output), Tensor)]
     return Fusion(list(inputs.values()), results)
 
@@ -74,19 +73,16 @@ def _copy(
     old, name, dims = operation.output, operation.name, operation.dims
     if name == "size" and operands and isinstance(tensor := operands[0], Tensor):
         operands, amounts, dims = [], [tensor.axes[dims[0]].known_size], ()
-    elif not keep_schedule and any(map(_holds_partial_results, operation.inputs)):
-        name, dims = "cast", ()  # with no rfactor, the first reduction does it all
+    elif not keep_schedule and operation.combines_parts:
+        name, dims, amounts = "cast", (), ()  # with no rfactor, the first reduction does it all
     new = apply(name, operands, old.dtype, dims, amounts)
     assert new.definition is not None
     new.definition.location = operation.location
+    new.definition.leaves_parts = keep_schedule and operation.leaves_parts
     if isinstance(old, Tensor) and isinstance(new, Tensor):
         new.order = old.order
         allocate(new, new.definition)
     return new
-
-
-def _holds_partial_results(value: Value) -> bool:
-    return isinstance(value, Tensor) and value.logical != value.loop.roots
 
 
 def _as_input(value: Value) -> Value:
@@ -120,6 +116,6 @@ def _copy_schedule(old: Value, new: Value, twins: AxisPairs) -> None:
     if any(axis.size is None for axis in new.loop.all_ids()):
         raise ScheduleError("a loop domain borrows an axis of a tensor that no output depends on")
     new.memory, new.inlined, new.stand_ins = old.memory, old.inlined, old.stand_ins
-    if _holds_partial_results(old):  # an rfactor turns reduced loops into logical axes
+    if old.is_partial:  # an rfactor turns reduced loops into logical axes
         new.logical = tuple(paired[axis] for axis in old.logical)
         new.allocation = Allocation.dense(new.axes)

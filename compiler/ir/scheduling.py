@@ -81,7 +81,7 @@ def rfactor(tensor: Tensor, axes: Sequence[int]) -> Tensor:
     """Return partial results over the given loops, and leave the other reduced ones to `tensor`."""
     if tensor.definition is None or not tensor.is_reduction:
         raise ScheduleError("rfactor needs the result of a reduction")
-    if tensor.logical != tensor.loop.roots:
+    if tensor.is_partial:
         raise ScheduleError("these are partial results: call rfactor on the final one")
     factored = [tensor.loop.axes[place] for place in positions(axes, len(tensor.loop.axes))]
     if not factored or not all(axis.is_reduction() for axis in factored):
@@ -89,13 +89,14 @@ def rfactor(tensor: Tensor, axes: Sequence[int]) -> Tensor:
     left = [axis for axis in tensor.loop.axes if axis.is_reduction() and axis not in factored]
     if not left:
         raise ScheduleError("rfactor must leave a reduced loop here: split one first")
-    name = tensor.definition.name
+    name, tensor.definition.leaves_parts = tensor.definition.name, True
     partial = _hand_over_computation(tensor, tensor.definition)
     partial.dtype = tensor.dtype.widened
     partial.logical = (*partial.axes, *left, *factored)
     for axis in left:
         axis.kind = AxisKind.ITERATION
     _redefine(tensor, name, partial, kept_loops=left)
+    tensor.definition.combines_parts = True
     return partial
 
 
@@ -135,7 +136,7 @@ def reduce_within_blocks(fusion: Fusion) -> None:
 def transform_like(fusion: Fusion, reference: Tensor, selected: Sequence[Tensor] = ()) -> None:
     """Give other tensors the reference's splits, merges and order, in place of their own."""
     for tensor, paired in _counterparts(fusion, reference, selected).items():
-        if tensor.logical != tensor.loop.roots:
+        if tensor.is_partial:
             continue  # its readers depend on the steps that made its partial results
         tensor.loop = LoopDomain.over(tensor.logical)
         for axis in tensor.logical:

@@ -197,9 +197,11 @@ def test_any_schedule_of_a_sum_counts_each_element_once(device, data, shape, dim
         spread_loops(data.draw, total, with_grid=True)
         reduced = [i for i, axis in enumerate(total.get_loop_domain()) if axis.is_reduction()]
         if len(reduced) > 1:
-            total.rfactor(
+            partial = total.rfactor(
                 data.draw(st.permutations(reduced))[: data.draw(st.integers(1, len(reduced) - 1))]
             )
+            if data.draw(st.integers(0, 3)) == 3:
+                fd.sched.parallelize_like(partial)
         if data.draw(st.booleans()):
             total.cache_before()
         if data.draw(st.booleans()):
@@ -207,6 +209,18 @@ def test_any_schedule_of_a_sum_counts_each_element_once(device, data, shape, dim
     x = laid_out(shape, range(3), device=device)
     (total,) = run_unless_too_large(fd, [x])
     torch.testing.assert_close(total, (x + 1).sum(dims), rtol=0, atol=0)
+    torch.testing.assert_close(fd.execute([x])[0], total, rtol=0, atol=0)
+
+
+def test_rfactor_of_a_whole_axis_and_then_again(device):
+    with FusionDefinition() as fd:
+        fd.add_output(largest := fd.ops.max(fd.define_tensor([-1] * 4), [1, 2, 3]))
+        largest.rfactor([3]).cache_after()
+        largest.rfactor([2])
+    x = randn(2, 3, 4, 5, device=device)
+    torch.testing.assert_close(
+        [*fd.manual_validate([x]), *fd.execute([x])], [x.amax([1, 2, 3])] * 2
+    )
 
 
 @pytest.mark.parametrize(
