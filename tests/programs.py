@@ -84,7 +84,9 @@ class Program:
     def __getitem__(self, ref):
         return self.values[ref.number]
 
-    def __repr__(self):
+    def _repr_pretty_(self, printer, cycle):
+        """How Hypothesis shows a program that failed."""
+
         def describe(value, step):
             if step or not isinstance(value, torch.Tensor):
                 return step or value
@@ -94,7 +96,7 @@ class Program:
             f"{n}: {describe(*each)}"
             for n, each in enumerate(zip(self.values, self.steps, strict=True))
         ]
-        return "\n".join([*lines, f"return {self.outputs}, updating {self.updates}"])
+        printer.text("\n".join([*lines, f"return {self.outputs}, updating {self.updates}"]))
 
     @property
     def expected(self):

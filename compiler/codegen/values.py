@@ -85,7 +85,7 @@ class TileValues:
             return f"ft::uniform({', '.join(operands)}, {counter}, {word})"
         if operation.name == "cat":  # a part is reached only if all those before it have ended
             choices = zip(step.conditions[:-1], operands, strict=False)
-            chosen = (f"{writer.condition(guards[-1:])} ? {part} : " for guards, part in choices)
+            chosen = (f"{writer.condition(ends[-1:]) or 'true'} ? {x} : " for ends, x in choices)
             return "".join(chosen) + operands[-1]
         if operation.name == "pad" or operation.name in LOOKUPS:
             condition = writer.condition(step.conditions[0])

@@ -110,6 +110,11 @@ def test_cat_promotes_and_takes_empty_parts_and_hundreds_of_them(device):
     torch.testing.assert_close(fuse(lambda *parts: ops.cat(parts, 1))(*parts), torch.cat(parts, 1))
 
 
+def test_a_cat_whose_first_part_is_the_whole_row(device):
+    x = laid_out((3, 40), [0, 1], device=device)
+    torch.testing.assert_close(fuse(lambda x: ops.sum(ops.cat([x, x[:, :0]], 1), 1))(x), x.sum(1))
+
+
 def test_cat_overlays_parts_that_are_padded_already():
     with FusionDefinition() as fd:
         a, b = fd.define_tensor([2]), fd.define_tensor([3])
