@@ -104,7 +104,7 @@ class _Lowering:
             is_serial = axis.parallel is ParallelType.serial
             extent = axis.known_size if is_serial else int(axis.known_size)
             name = f"{_PREFIXES[axis.parallel]}{next(self.numbers)}"
-            is_lane = axis.parallel is ParallelType.vectorize
+            is_lane = axis.parallel is ParallelType.vectorize and extent > 0
             loops.append(Loop(Variable(name, extent, is_lane), axis.parallel))
         return Stage(domain, {tensor: self._solve(domain, loops)}, loops, len(borrowed))
 

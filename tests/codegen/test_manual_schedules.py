@@ -343,3 +343,10 @@ def test_inlined_caches_of_a_bias_and_of_an_updated_input(device):
     fd.manual_execute([x, bias])
     torch.testing.assert_close(x, expected)
     assert str(fd.manual_explain([x, bias])).count("(computed where it is used)") == 2
+
+
+def test_an_empty_loop_may_be_vectorized():
+    with FusionDefinition() as fd:
+        fd.add_output(total := fd.ops.sum(fd.define_tensor([-1, -1]), [0, 1]))
+        total.split(1, 4, False).axis(2).parallelize(P.vectorize)
+    assert fd.manual_execute([randn(3, 0)])[0].item() == 0
