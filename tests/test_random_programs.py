@@ -1,5 +1,7 @@
 """Random graphs, shapes, strides and schedules: kernels, the evaluator and PyTorch must agree."""
 
+import re
+
 import numpy as np
 import torch
 from hypothesis import assume, given, note
@@ -100,11 +102,14 @@ def test_any_valid_manual_schedule_gives_the_evaluators_values(device, data):
             spread_loops(draw, tensor, with_grid=value in outputs and not tensor.uses())
     if draw(st.booleans()):
         fd.sched.inline_most()
+    arguments = program.arguments()
     try:
-        results = fd.manual_validate(program.arguments())
+        loops = str(fd.manual_explain(arguments))
     except ScheduleError:
         assume(False)
-    assert_equal(results, program.expected)
+    # NVRTC can take minutes over longer ones.
+    assume(all(int(size) <= 40 for size in re.findall(r"(\d+):(?:unroll|vectorize)", loops)))
+    assert_equal(fd.manual_validate(arguments), program.expected)
 
 
 def borrow(tensor):
