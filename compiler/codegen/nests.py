@@ -48,10 +48,11 @@ class NestWriter:
     def _stage(self, stage: Stage) -> None:
         is_shared = any(buffer.memory is MemoryType.shared for buffer in stage.keeps.values())
         for element, buffer in stage.keeps.items():
+            dtype, size = element.tensor.dtype, buffer.size
             qualifiers = f"alignas({MAX_ALIGNMENT}) __shared__ " * is_shared
-            self.writer.line(
-                f"{qualifiers}{element.tensor.dtype.cuda} {buffer.name}[{buffer.size}];"
-            )
+            if is_shared:  # the compiler may widen a read of its last elements to an aligned vector
+                size += -size % (MAX_ALIGNMENT // dtype.itemsize)
+            self.writer.line(f"{qualifiers}{dtype.cuda} {buffer.name}[{size}];")
         if is_shared and stage.borrowed:
             self.writer.line("__syncthreads();  // the last iteration's readers are done")
         self._nest(stage, stage.borrowed)

@@ -49,6 +49,13 @@ def why_declined(problem: Problem) -> str | None:
             return f"{operation.name} is not elementwise"
     if all(output.is_view for output in fusion.outputs):
         return "a view needs no kernel"
+    for update, target in fusion.updates().items():
+        # Nests over different shapes are joined only with some parameters, so none may rely on it.
+        others = (
+            walk for walk in walks(fusion) if fusion.outputs.index(update) not in walk.outputs
+        )
+        if any(load.tensor is target for walk in others for load in walk.loads):
+            return "an input is updated in place, and an output of another shape or order reads it"
     if fusion.updates():
         try:
             lower(_scheduled(fusion, default(problem)))

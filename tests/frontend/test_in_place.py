@@ -173,3 +173,16 @@ def test_a_view_of_an_intermediate_may_change_if_that_is_not_used_again():
     torch.testing.assert_close(fuse(program)(randn(2, 3), False), program(randn(2, 3), False))
     with pytest.raises(FusionError, match="since changed in place"):
         fuse(program)(randn(2, 3), True)
+
+
+@pytest.mark.parametrize("vector", [1, 8])
+def test_an_update_beside_a_reshaped_reader_takes_any_parameters(vector, device):
+    with FusionDefinition() as fd:
+        x, y = fd.define_tensor([-1, -1]), fd.define_tensor([-1])
+        new = fd.ops.add(x, y)
+        fd.add_output(fd.ops.neg(fd.ops.reshape(new, [-1, 2])))
+        fd.add_output(new, x)
+    x, y = randn(9, 12, device=device), randn(12, device=device)
+    expected = x + y
+    (negated,) = fd.execute([x, y], params={0: {"vector": vector}})
+    torch.testing.assert_close((x, negated), (expected, -expected.reshape(-1, 2)))
