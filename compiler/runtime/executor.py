@@ -27,6 +27,7 @@ T = TypeVar("T")
 _Linked = tuple[Recognizer, Callable[..., Array]]
 
 MAX_PLANS = 4096  # beyond this, the oldest plan is dropped; its kernels stay loaded
+_NEVER = 2**31 - 1
 
 # Told of each new kind of call before it runs. This is how the tuner sees a script's fusions.
 OBSERVERS: list[Callable[[Fusion, Call], None]] = []
@@ -42,15 +43,15 @@ class Definition:
 
 
 @contextmanager
-def _without_collection() -> Iterator[None]:
-    """A graph is many objects that all stay alive, and scanning them would outgrow its size."""
-    was_enabled = gc.isenabled()
-    gc.disable()
+def _without_full_collections() -> Iterator[None]:
+    """A graph is many objects that stay alive, and scanning them all would outgrow its size."""
+    young, middle, oldest = gc.get_threshold()
+    gc.set_threshold(young, middle, _NEVER)
     try:
         yield
     finally:
-        if was_enabled:
-            gc.enable()
+        if oldest != _NEVER:  # else another thread is planning too, and will put it back
+            gc.set_threshold(young, middle, oldest)
 
 
 class Executor:
@@ -79,7 +80,7 @@ class Executor:
         return run(*arguments)
 
     def explain(self, arguments: Sequence[object]) -> Explanation:
-        with _without_collection():
+        with _without_full_collections():
             call = describe_call(arguments, self._device)
             definition = self._define(call.arguments)
             overlaps = overlap_check(definition.fusion, call, definition.is_read_after)
@@ -114,7 +115,7 @@ class Executor:
         )
 
     def _link(self, arguments: Sequence[object]) -> _Linked:
-        with _without_collection():
+        with _without_full_collections():
             call = describe_call(arguments, self._device)
             definition = self._define(call.arguments)
             run = self._build(definition, call)

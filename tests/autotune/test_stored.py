@@ -12,7 +12,8 @@ from compiler.heuristics.choose import choose
 from tests.tensors import H100
 
 RESULTS = Path(__file__).parents[2] / "results"
-WORKLOADS = {each.name: each for name in ("pointwise", "matmul") for each in suites()[name]}
+SUITES = ("pointwise", "movement", "matmul")
+WORKLOADS = {each.name: each for name in SUITES for each in suites()[name]}
 
 
 @pytest.mark.parametrize("name", WORKLOADS)
