@@ -12,7 +12,7 @@ import numpy as np
 from compiler.errors import DeviceError
 from compiler.ir.dtypes import DataType
 from compiler.ir.evaluate import evaluate
-from compiler.ir.graph import MAX_ALIGNMENT, Fusion, Value
+from compiler.ir.graph import MAX_ALIGNMENT, Fusion, Value, span_of
 from compiler.ir.movement import LOOKUPS
 from compiler.ir.operations import viewed
 from compiler.ir.reference import Values
@@ -109,13 +109,9 @@ def _index_ranges(fusion: Fusion) -> dict[Value, int]:
 
 
 def _draw(spec: ArraySpec, rng: np.random.Generator, positive: bool, below: int | None) -> _Storage:
-    reaches = [
-        max(size - 1, 0) * stride for size, stride in zip(spec.shape, spec.strides, strict=True)
-    ]
-    offset = -sum(reach for reach in reaches if reach < 0)
-    itemsize = spec.dtype.itemsize
-    offset += (spec.alignment - offset * itemsize) % MAX_ALIGNMENT // itemsize
-    length = offset + sum(reach for reach in reaches if reach > 0) + 1
+    (low, high), itemsize = span_of(spec.shape, spec.strides), spec.dtype.itemsize
+    offset = -low + (spec.alignment + low * itemsize) % MAX_ALIGNMENT // itemsize
+    length = offset + high
     count = min(length, _PERIOD)
     block: Values
     if below:  # a few small positions would all be found in the cache

@@ -83,7 +83,7 @@ def least_bytes(fusion: Fusion) -> int:
     """The traffic if each input is read once, as far as it is needed, and each output written."""
     needed: Counter[Value] = Counter({output: output.size for output in fusion.outputs})
     for op in reversed(fusion.operations()):
-        for operand in op.tensor_inputs[: 1 if op.name == "update" else None]:
+        for operand in (value for value in op.read_inputs if isinstance(value, Tensor)):
             reads_all = op.name in (*PRODUCTS, *REDUCTIONS)
             wanted = operand.size if reads_all else needed[op.output]  # a slice takes only a part
             needed[operand] = min(needed[operand] + wanted, operand.size)

@@ -77,7 +77,7 @@ def step_for(element: Element, solution: Solution) -> Step:
         lookup = Lookup(position, size, _variables(position, solution.guards))
         found = [read(0, Index.of(lookup)), reads]
     else:
-        found = [read(n) for n in range(1 if operation.name == "update" else len(operation.inputs))]
+        found = [read(n) for n in range(len(operation.read_inputs))]
     return Step(element, False, tuple(each for each, _ in found), tuple(each for _, each in found))
 
 

@@ -23,6 +23,12 @@ class MemoryType(enum.Enum):
     vars()["global"] = "global"  # a Python keyword, which programs reach by getattr
 
 
+def span_of(sizes: Sequence[int], strides: Sequence[int]) -> tuple[int, int]:
+    """The offset of an array's lowest element, and one past that of its highest."""
+    reaches = [(size - 1) * stride for size, stride in zip(sizes, strides, strict=True) if size]
+    return sum(r for r in reaches if r < 0), sum(r for r in reaches if r > 0) + 1
+
+
 @dataclass(frozen=True)
 class Allocation:
     """The allocation domain: how a tensor lies in global memory."""
@@ -65,9 +71,8 @@ class Allocation:
 
     @property
     def span(self) -> tuple[int, int]:
-        """The offset of its lowest element, and one past that of its highest."""
-        reaches = [(axis.known_size - 1) * self.stride(axis) for axis in self.moving_axes]
-        return sum(r for r in reaches if r < 0), sum(r for r in reaches if r > 0) + 1
+        axes = self.moving_axes
+        return span_of([axis.known_size for axis in axes], [self.stride(axis) for axis in axes])
 
 
 @dataclass(frozen=True)
@@ -169,6 +174,11 @@ class Operation:
     @property
     def tensor_inputs(self) -> list[Tensor]:
         return [value for value in self.inputs if isinstance(value, Tensor)]
+
+    @property
+    def read_inputs(self) -> tuple[Value, ...]:
+        """An update only writes its target."""
+        return self.inputs[:1] if self.name == "update" else self.inputs
 
     @property
     def numbers(self) -> list[int]:

@@ -61,7 +61,7 @@ def cache_after(fusion: Fusion, tensor: Tensor, readers: Sequence[Operation] = (
     cache = apply_to_tensors("set", [tensor], tensor.dtype)
     cache.memory = MemoryType.local
     for operation in readers or consumers:
-        read = operation.inputs[: 1 if operation.name == "update" else None]
+        read = operation.read_inputs
         cached = (cache if value is tensor else value for value in read)
         operation.inputs = (*cached, *operation.inputs[len(read) :])
     return cache

@@ -57,13 +57,16 @@ def single_segment(fusion: Fusion, keep_schedule: bool) -> list[Segment]:
     return [_cut(outputs, lambda value: value.definition is None, keep_schedule)] if outputs else []
 
 
+def _in_memory(fusion: Fusion) -> list[Tensor]:
+    """The outputs, and the operands of products."""
+    products = (op for op in fusion.operations() if op.name in PRODUCTS)
+    return list(dict.fromkeys([*fusion.outputs, *(t for op in products for t in op.tensor_inputs)]))
+
+
 def _settle_outputs(fusion: Fusion) -> None:
     """Let a kernel write an output directly, if it is the only view of an intermediate."""
     _copy_old_values(fusion)
-    products = [op for op in fusion.operations() if op.name in PRODUCTS]
-    wanted = dict.fromkeys(
-        [*fusion.outputs, *(each for op in products for each in op.tensor_inputs)]
-    )
+    wanted = _in_memory(fusion)
     viewers = Counter(map(viewed, wanted))
     for tensor in (tensor for tensor in wanted if tensor.is_view):
         base = viewed(tensor)
@@ -106,8 +109,7 @@ class _Segmenter:
         self.fusion, self.updates = fusion, fusion.updates()
         operations = fusion.operations()
         results = [op.output for op in operations if isinstance(op.output, Tensor)]
-        products = [op for op in operations if op.name in PRODUCTS]
-        wanted = [*fusion.outputs, *(each for op in products for each in op.tensor_inputs)]
+        wanted = _in_memory(fusion)
         views = {op.output for op in operations_for(wanted, lambda v: not _is_view(v))}
         required = {*map(viewed, wanted), *(t for t in results if t.is_reduction or _is_product(t))}
         storage = choose_storage(operations, required, {t for t in results if t in views})
@@ -135,21 +137,15 @@ class _Segmenter:
             after = (stages.get(each, 0) + (each in self.cuts) for each in self.reads[anchor])
             stages[anchor] = max(after, default=0)
         # What nothing reads goes last, when it has the most segments to choose from.
-        leaves = [a for a in anchors if not (a in needed or a.is_reduction or _is_product(a))]
-        inner = sorted(
-            self.anchors.keys() - self.updates.keys() - {*leaves}, key=self._order(stages)
-        )
-        for anchor in inner:
+        leaves = {a: None for a in anchors if not (a in needed or a.is_reduction or _is_product(a))}
+        inner = [anchor for anchor in anchors if anchor not in leaves]
+        # Products come after all the other work of their stage, which may then share a kernel.
+        for anchor in sorted(inner, key=lambda anchor: (stages[anchor], _is_product(anchor))):
             self._place([anchor])
         for anchor in sorted(leaves, key=lambda leaf: -self._earliest([leaf])):
             self._place([anchor])
         self._place_updates(may_overlap)
         return self._segments()
-
-    def _order(self, stages: dict[Value, int]) -> Callable[[Tensor], tuple[int, bool, int]]:
-        """Products come after all the other work of their stage, which may then share a kernel."""
-        numbers = {anchor: number for number, anchor in enumerate(self.anchors)}
-        return lambda anchor: (stages[anchor], _is_product(anchor), numbers[anchor])
 
     def _note_reads(self, tensor: Tensor) -> None:
         """The anchors, inputs and run-time scalars that a tensor is computed from."""

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import numpy as np
 
 from compiler.errors import InputError
-from compiler.ir.graph import Fusion
+from compiler.ir.graph import Fusion, span_of
 from compiler.passes.concretize import ArraySpec
 from compiler.runtime.arguments import Call
 
@@ -56,8 +56,7 @@ def overlap_check(
 
 
 def _byte_range(spec: ArraySpec) -> tuple[int, int]:
-    reaches = [(size - 1) * stride for size, stride in zip(spec.shape, spec.strides, strict=True)]
-    low, high = sum(r for r in reaches if r < 0), sum(r for r in reaches if r > 0) + 1
+    low, high = span_of(spec.shape, spec.strides)
     return low * spec.dtype.itemsize, high * spec.dtype.itemsize
 
 
