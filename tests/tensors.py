@@ -6,7 +6,7 @@ from compiler.frontend.fuse import trace
 from compiler.heuristics.problem import Problem, Target
 from compiler.passes.concretize import concretize
 from compiler.passes.segment import segment
-from compiler.runtime.arguments import describe_call
+from compiler.runtime.arguments import describe_call, device_of
 
 H100 = Target("NVIDIA H100 80GB HBM3", "sm_90a", 132, 50 * 2**20)
 
@@ -27,7 +27,15 @@ def laid_out(shape, order, padding=0, offset=0, step=1, dtype=torch.float32, dev
     return memory.to(dtype).to(device).as_strided(shape, strides, offset)
 
 
+def problems_for(function, described, target=H100):
+    segments = segment(concretize(trace(function, described).fusion, described))
+    return [Problem(each.fusion, target) for each in segments]
+
+
 def problem_for(function, *arguments, target=H100):
-    described = describe_call(arguments).arguments
-    (only,) = segment(concretize(trace(function, described).fusion, described))
-    return Problem(only.fusion, target)
+    (only,) = problems_for(function, describe_call(arguments).arguments, target)
+    return only
+
+
+def target_of(device):
+    return device_of(describe_call([torch.empty(1, device=device)]).library).target

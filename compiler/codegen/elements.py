@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Container, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from compiler.ir.access import access
@@ -87,26 +87,31 @@ def _variables(element: Element, guards: Iterable[Guard]) -> frozenset[Variable]
     return frozenset[Variable]().union(*own, *(guard.index.nonlinear for guard in guards))
 
 
-def plan_elements(results: Mapping[Tensor, Solution], buffered: Container[Value]) -> list[Step]:
+def plan_elements(
+    results: Sequence[Element],
+    solution: Solution,
+    buffered: Container[Value] = (),
+    is_held: Callable[[Element], bool] = lambda _: False,
+) -> list[Step]:
     """The steps that compute the results, each after its operands and each only once."""
-    wanted: dict[Tensor, dict[Element, tuple[Element, int] | None]] = {
-        tensor: {Element.at(tensor, solution.indices): None} for tensor, solution in results.items()
-    }
-    # Results that share a nest have the same guards, and what one knows of a split holds for all.
-    first = next(iter(results.values()))
-    parts = {key: part for solution in results.values() for key, part in solution.parts.items()}
-    shared = Solution(first.indices, first.guards, parts)
+    wanted: dict[Tensor, dict[Element, tuple[Element, int] | None]] = {}
+    for result in results:
+        wanted.setdefault(result.tensor, {})[result] = None
+    own = dict.fromkeys(wanted)
 
     def is_given(value: Value) -> bool:
         is_empty = isinstance(value, Tensor) and value.size == 0
-        return value not in results and (is_empty or value in buffered)
+        return is_empty or (value not in own and value in buffered)
 
     steps = []
-    for operation in reversed(operations_for(results, is_given)):
+    for operation in reversed(operations_for(own, is_given)):
         tensor = operation.output
         assert isinstance(tensor, Tensor), "a kernel's scalars are computed before its launch"
         for element, reader in wanted.pop(tensor, {}).items():
-            step = step_for(element, shared)
+            if is_held(element):
+                steps.append(Step(element, is_read=True, reader=reader))
+                continue
+            step = step_for(element, solution)
             steps.append(Step(element, False, step.operands, step.conditions, reader))
             for place, operand in enumerate(step.operands):
                 if isinstance(operand, Element):

@@ -9,7 +9,7 @@ import numpy as np
 
 from compiler.ir.dtypes import DataType, Number
 from compiler.ir.graph import Operation, Scalar
-from compiler.ir.pointwise import POINTWISE
+from compiler.ir.pointwise import POINTWISE, ROUGH
 
 
 def expression(operation: Operation, operands: Sequence[str]) -> str:
@@ -18,6 +18,8 @@ def expression(operation: Operation, operands: Sequence[str]) -> str:
         return convert(operands[0], source, operation.output.dtype)
     if operation.name not in POINTWISE or operation.name in ("set", "segment_set"):
         return operands[0]  # it only moves data, which the operand's index has seen to
+    if operation.is_rough:
+        return _filled(ROUGH[operation.name].cuda, operands)
     divides = operation.name in ("div", "truediv") and source is DataType.Float
     if divides and isinstance(operation.inputs[1], Scalar):
         return f"ft::divide_by_scalar({', '.join(operands)})"
@@ -26,7 +28,10 @@ def expression(operation: Operation, operands: Sequence[str]) -> str:
 
 def pointwise(name: str, dtype: DataType, operands: Sequence[str]) -> str:
     row = POINTWISE[name]
-    template = row.cuda if dtype.is_floating else row.cuda_integer or row.cuda
+    return _filled(row.cuda if dtype.is_floating else row.cuda_integer or row.cuda, operands)
+
+
+def _filled(template: str, operands: Sequence[str]) -> str:
     return template.format(**dict(zip("abc", operands, strict=False)))
 
 

@@ -28,11 +28,13 @@ class Kernel:
     grid: tuple[int, ...]
     block: tuple[int, ...]
     integers: tuple[int, ...]
+    shared_bytes: int = 0  # of dynamic shared memory
+    cluster: int = 1  # its blocks along y
 
 
-def generate(fusion: Fusion) -> Kernel:
+def generate(fusion: Fusion, suffix: str = "") -> Kernel:
     lowered = lower(fusion)
-    writer = Writer()
+    writer = Writer(lowered.held_bytes)
     NestWriter(fusion, lowered, writer).write()
     body = "\n".join(writer.lines)
 
@@ -58,9 +60,12 @@ def generate(fusion: Fusion) -> Kernel:
         )
     grid = tuple(lowered.dimensions[parallel] for parallel in GRID)
     block = tuple(lowered.dimensions[parallel] for parallel in BLOCK)
-    name = f"fused_{fusion_label(fusion)}"
+    name = f"fused_{fusion_label(fusion)}{suffix}"
+    attributes = f"__launch_bounds__({math.prod(block)})"
+    if lowered.cluster > 1:
+        attributes += f" __cluster_dims__(1, {lowered.cluster}, 1)"
     lines = [
-        f'extern "C" __global__ void __launch_bounds__({math.prod(block)}) {name}(',
+        f'extern "C" __global__ void {attributes} {name}(',
         ",\n".join(f"    {parameter}" for parameter in parameters) + ") {",
         *(
             f"  const index_t {coordinate} = {parallel.value};"
@@ -72,4 +77,7 @@ def generate(fusion: Fusion) -> Kernel:
     ]
     text = "\n".join(lines)
     source = f"using index_t = {writer.index_type};\n\n{prelude(text)}{text}"
-    return Kernel(fusion, name, source, grid, block, tuple(integers.values()))
+    sizes = tuple(integers.values())
+    return Kernel(
+        fusion, name, source, grid, block, sizes, int(writer.arena_bytes), lowered.cluster
+    )

@@ -14,8 +14,9 @@ MAX_THREADS = 1024
 MAX_UNROLLED = 1024
 MAX_ARGUMENTS = 4000  # of 8 bytes each
 _MAX_DIMENSIONS = dict(zip(GRID + BLOCK, (2**31 - 1, 65535, 65535, 1024, 1024, 64), strict=True))
-# A block gets 48 KB without opting in to more. Its reductions take up to 8 KB of that.
+# A block's arrays may take 48 KB. With the reductions' scratch, they fit any GPU's 64 KB.
 MAX_BYTES = {MemoryType.shared: 39 * 1024, MemoryType.local: 32 * 1024}
+SCRATCH_BYTES = 24 * 1024  # past this, totals take turns in it
 
 
 def launch_dimensions(spread: Iterable[IterDomain]) -> dict[ParallelType, int]:

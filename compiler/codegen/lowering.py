@@ -6,24 +6,27 @@ it is used, at its reader's index, so that data movement is only index arithmeti
 
 from __future__ import annotations
 
+import graphlib
 import itertools
 from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass
 
-from compiler.codegen.elements import Element, Step, follow_path, plan_elements
+from compiler.codegen.elements import Element, Step, follow_path
+from compiler.codegen.holding import Holdings
 from compiler.codegen.limits import check_buffers, check_unrolling, launch_dimensions
 from compiler.codegen.stages import (
     COORDINATES,
     Buffer,
     Loop,
     Stage,
+    coordinate,
     first_unrolled,
     real_axes,
     serial_axes,
     spread_axes,
 )
 from compiler.errors import ScheduleError
-from compiler.ir.domain import BLOCK, GRID, IterDomain, LoopDomain, ParallelType, Resize
+from compiler.ir.domain import BLOCK, CLUSTER, GRID, IterDomain, LoopDomain, ParallelType, Resize
 from compiler.ir.graph import Fusion, MemoryType, Tensor
 from compiler.ir.index import ZERO, Guard, Index, Variable
 from compiler.ir.printer import value_names
@@ -36,6 +39,8 @@ _PREFIXES = {ParallelType.serial: "i", ParallelType.unroll: "u", ParallelType.ve
 class Lowered:
     stages: list[Stage]  # each after those that it reads
     dimensions: dict[ParallelType, int]  # of the launch
+    cluster: int
+    held_bytes: int  # of shared memory
 
 
 class _MisplacedError(ScheduleError):
@@ -63,9 +68,8 @@ def lower(fusion: Fusion) -> Lowered:
 
 class _Lowering:
     def __init__(self, fusion: Fusion, on_demand: Container[Tensor]) -> None:
-        self.fusion = fusion
         self.names = value_names(fusion)
-        self.numbers = itertools.count()
+        self.numbers, self.updates = itertools.count(), fusion.updates()
         operations, self.stored = fusion.operations(), set(fusion.outputs)
         read = {value for operation in operations for value in operation.inputs}
         computed = [op.output for op in operations if isinstance(op.output, Tensor)]
@@ -77,33 +81,41 @@ class _Lowering:
         for tensor in staged:
             _check(self.names[tensor], tensor.loop)
         self.dimensions = launch_dimensions(axis for t in staged for axis in spread_axes(t.loop))
+        self.holdings = Holdings(self.names, self.dimensions)
+        self.readers: dict[Stage, list[Stage]] = {}  # for every stage, those that must follow it
 
     def run(self) -> Lowered:
-        nests: list[Stage] = []
         for output in self.outputs:
-            if not any(self._join(stage, output) for stage in nests):
-                nests.append(self._stage(output, output.loop))
-        stages = []
-        for stage in nests:
+            if not any(self._join(stage, output) for stage in self.readers):
+                self.readers[self._stage(output, output.loop)] = []
+        for stage in list(self.readers):
             self._plan(stage)
-            stages += [*self._detour(stage), stage]
+            self.readers.update((detour, [stage]) for detour in self._detour(stage))
         for tensor in reversed(self.buffered):
-            stages[:0] = self._buffered_stage(tensor, stages)
+            self._buffer(tensor)
+        self.readers = self.holdings.stages(list(self.readers)) | self.readers
         check_buffers(
             (buffer.memory, buffer.size * element.tensor.dtype.itemsize)
-            for stage in stages
+            for stage in self.readers
             for element, buffer in stage.keeps.items()
         )
-        for output, target in self.fusion.updates().items():
-            self._require_no_race(output, target, stages)
-        return Lowered(stages, self.dimensions)
+        for output, target in self.updates.items():
+            self._require_no_race(output, target)
+        order = graphlib.TopologicalSorter[Stage](dict.fromkeys(self.readers, ()))
+        for stage, readers in self.readers.items():
+            for reader in readers:
+                order.add(reader, stage)
+        spread = (axis for s in self.readers for t in s.reductions for axis in spread_axes(t.loop))
+        is_clustered = any(axis.is_reduction() and axis.parallel is CLUSTER for axis in spread)
+        cluster = self.dimensions[CLUSTER] if is_clustered else 1
+        return Lowered(list(order.static_order()), self.dimensions, cluster, self.holdings.bytes)
 
     def _stage(self, tensor: Tensor, domain: LoopDomain, borrowed: Sequence[Loop] = ()) -> Stage:
         loops = list(borrowed)
         for axis in serial_axes(domain)[len(loops) :]:
             is_serial = axis.parallel is ParallelType.serial
             extent = axis.known_size if is_serial else int(axis.known_size)
-            name = f"{_PREFIXES[axis.parallel]}{next(self.numbers)}"
+            name = f"{_PREFIXES[axis.parallel]}{len(loops)}"
             is_lane = axis.parallel is ParallelType.vectorize and extent > 0
             loops.append(Loop(Variable(name, extent, is_lane), axis.parallel))
         return Stage(domain, {tensor: self._solve(domain, loops)}, loops, len(borrowed))
@@ -114,34 +126,32 @@ class _Lowering:
         for axis, loop in zip(serial_axes(domain), loops, strict=True):
             indices[axis] = Index.of(loop.variable)
         for axis in spread_axes(domain):
-            indices[axis] = Index.of(Variable(COORDINATES[axis.parallel], axis.known_size))
+            indices[axis] = coordinate(axis.parallel, axis.known_size)
             if axis.known_size < self.dimensions[axis.parallel]:
                 guards[Guard(indices[axis], axis.known_size)] = axis
         solution = solve_from_loops(domain, indices)
         return Solution(solution.indices, guards | solution.guards, solution.parts)
 
     def _plan(self, stage: Stage) -> None:
-        stage.steps = plan_elements(stage.solutions, self.buffered)
-        stage.stores = [
-            Element.at(tensor, solution.indices)
-            for tensor, solution in stage.solutions.items()
-            if tensor in self.stored
-        ]
+        results = [Element.at(tensor, each.indices) for tensor, each in stage.solutions.items()]
+        stage.steps = self.holdings.plan(stage, results, self.buffered)
+        stage.stores = [result for result in results if result.tensor in self.stored]
 
-    def _join(self, stage: Stage, output: Tensor) -> bool:
-        """Add an output to a nest that walks the same way, so that they share loads and work."""
+    def _join(self, stage: Stage, tensor: Tensor) -> bool:
+        """Add a tensor to a nest that walks the same way, so that they share loads and work."""
 
         def outline(tensor: Tensor) -> list[tuple[int | None, ParallelType]]:
             return [(axis.size, axis.parallel) for axis in real_axes(tensor.loop)]
 
-        if output.is_reduction or stage.tensor.is_reduction:
+        members = [*stage.solutions, tensor]
+        if outline(tensor) != outline(stage.tensor) or tensor.hold != stage.tensor.hold:
             return False
-        if outline(output) != outline(stage.tensor):
-            return False
-        solution = self._solve(output.loop, stage.loops)
+        if any(each.is_reduction for each in members) and self.updates.keys() & members:
+            return False  # an update comes after every sweep that reads the old values
+        solution = self._solve(tensor.loop, stage.loops)
         if solution.guards.keys() != stage.solution.guards.keys():
             return False
-        stage.solutions[output] = solution
+        stage.solutions[tensor] = solution
         return True
 
     def _detour(self, reader: Stage) -> list[Stage]:
@@ -163,17 +173,21 @@ class _Lowering:
             stages += [stage] if stage.keeps else []
         return stages
 
-    def _buffered_stage(self, tensor: Tensor, later: Sequence[Stage]) -> list[Stage]:
+    def _buffer(self, tensor: Tensor) -> None:
         reads = [
             (reader, element, solve_for_loops(tensor.loop, element.on_axes, reader.solution.parts))
-            for reader in later
+            for reader in self.readers
             for step in reader.steps
             if (element := step.element).tensor is tensor
         ]
         if not reads and tensor not in self.stored:
-            return []  # only an empty tensor reads it
+            return  # only an empty tensor reads it, or one that is held
+        readers = [reader for reader, _, _ in reads]
         borrowed = _common_loops(tensor, [(reader, where) for reader, _, where in reads])
-        stage = self._stage(tensor, tensor.loop, borrowed)
+        companions = self._independent_of(readers, borrowed) if tensor.is_reduction else []
+        stage = next((each for each in companions if self._join(each, tensor)), None)
+        stage = stage or self._stage(tensor, tensor.loop, borrowed)
+        self.readers.setdefault(stage, []).extend(readers)
         self._plan(stage)
 
         memory = tensor.memory or MemoryType.local
@@ -190,7 +204,20 @@ class _Lowering:
         stage.keeps[Element.at(tensor, stage.solution.indices)] = buffer
         for reader, element, where in reads:
             reader.reads[element] = buffer, buffer.offset(where)
-        return [stage]
+
+    def _independent_of(self, readers: Sequence[Stage], borrowed: Sequence[Loop]) -> list[Stage]:
+        """The nests of outputs and reductions, in these loops, that may run before `readers`."""
+        later, pending = set(readers), list(readers)
+        while pending:
+            found = set(self.readers[pending.pop()]) - later
+            later |= found
+            pending += found
+        return [
+            stage
+            for stage in reversed(self.readers)
+            if stage not in later and stage.loops[: stage.borrowed] == borrowed
+            if all(element.tensor.is_reduction for element in stage.keeps)
+        ]
 
     def _require_same_owner(self, tensor: Tensor, axis: IterDomain, read: Sequence[Index]) -> None:
         """Refuse unless each element is read where it was computed, as far as `axis` decides."""
@@ -207,17 +234,30 @@ class _Lowering:
                 tensor,
             )
 
-    def _require_no_race(self, output: Tensor, target: Tensor, stages: Sequence[Stage]) -> None:
-        """An input that is written over may be read only by the iteration that writes it."""
-        for stage in stages:
-            written = [each.address for each in stage.stores if each.tensor is output]
-            for step in stage.steps:
-                if step.element.tensor is target and step.element.address not in written:
+    def _require_no_race(self, output: Tensor, target: Tensor) -> None:
+        """An element that is written over may be read only by the thread that writes it, before."""
+        writer = next((s for s in self.readers for e in s.stores if e.tensor is output), None)
+        if writer is None:
+            return  # it is empty
+        written = next(each.address for each in writer.stores if each.tensor is output)
+        spread = {axis.parallel for axis in spread_axes(writer.domain)}
+        is_unshared = all(size == 1 or each in spread for each, size in self.dimensions.items())
+        for stage in self.readers:
+            is_earlier_sweep = (
+                bool(stage.reductions or stage.fills)
+                and stage.loops[: stage.borrowed] == writer.loops[: stage.borrowed]
+                and is_unshared
+                and stage.solution.guards.keys() == writer.solution.guards.keys()
+                and output not in self.buffered
+            )
+            for element in (step.element for step in stage.steps if step.element.tensor is target):
+                if element.address != written or not (stage is writer or is_earlier_sweep):
                     raise _MisplacedError(
                         f"{self.names[target]} is updated in place, and its old values are read "
                         "elsewhere than where each is written: run it with execute",
                         stage.tensor,
                     )
+                self.readers[stage] += [writer] if stage is not writer else []
 
 
 def _check(name: str, domain: LoopDomain) -> None:
@@ -225,7 +265,8 @@ def _check(name: str, domain: LoopDomain) -> None:
     if len(set(spread)) != len(spread):
         twice = max(spread, key=spread.count)
         raise ScheduleError(f"{name} has two loops on {twice.name}: merge them first")
-    assert not any(axis.is_reduction() and axis.parallel in GRID for axis in spread_axes(domain))
+    reduced = {axis.parallel for axis in spread_axes(domain) if axis.is_reduction()}
+    assert reduced <= {*BLOCK, CLUSTER}
     if any(axis.parallel is ParallelType.vectorize for axis in serial_axes(domain)[:-1]):
         raise ScheduleError(f"{name} vectorizes a loop that is not its innermost")
     check_unrolling(name, serial_axes(domain))

@@ -18,9 +18,12 @@ COORDINATES = dict(
 )
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Loop:
-    """A loop that one thread runs. Axes spread over threads or blocks make no loop."""
+    """A loop that one thread runs. Axes spread over threads or blocks make no loop.
+
+    Loops of one depth, kind and length have equal variables, so that nests can compare indices.
+    """
 
     variable: Variable
     parallel: ParallelType
@@ -51,8 +54,20 @@ class Buffer:
 
 
 @dataclass(eq=False)
+class Held:
+    """An element for each iteration of a nest, which only the thread that got it reads again."""
+
+    element: Element
+    name: str
+    slot: Index | None = None  # in shared memory: this iteration's place in an array
+    start: int = 0  # and the bytes from the arena's start to that array
+    size: int = 0
+    register: str = ""  # else its C++ anywhere in a tile, once that is written
+
+
+@dataclass(eq=False)
 class Stage:
-    """One loop nest. Only plain outputs share one; a reduction or a buffered tensor has its own."""
+    """One loop nest. Outputs and reductions may share one; any other tensor has its own."""
 
     domain: LoopDomain
     solutions: dict[Tensor, Solution]
@@ -62,6 +77,8 @@ class Stage:
     stores: list[Element] = field(default_factory=list)  # to global memory
     keeps: dict[Element, Buffer] = field(default_factory=dict)
     reads: dict[Element, tuple[Buffer, Index]] = field(default_factory=dict)  # from others' keeps
+    fills: list[Held] = field(default_factory=list)  # a nest that does this computes nothing else
+    held: dict[Element, Held] = field(default_factory=dict)  # from others' fills
 
     @property
     def tensor(self) -> Tensor:
@@ -69,12 +86,32 @@ class Stage:
 
     @property
     def solution(self) -> Solution:
-        return self.solutions[self.tensor]
+        """Its tensors have the same guards, and what one knows of a split holds for all."""
+        first, *others = self.solutions.values()
+        for other in others:
+            first = Solution(other.indices | first.indices, first.guards, other.parts | first.parts)
+        return first
+
+    @property
+    def reductions(self) -> list[Tensor]:
+        return [] if self.fills else [tensor for tensor in self.solutions if tensor.is_reduction]
 
     @property
     def tile_start(self) -> int:
         """Where its own trailing unrolled and vectorized loops begin."""
         return max(first_unrolled([loop.parallel for loop in self.loops]), self.borrowed)
+
+
+def coordinate(parallel: ParallelType, extent: int) -> Index:
+    return Index.of(Variable(COORDINATES[parallel], extent))
+
+
+def thread_number(dimensions: Mapping[ParallelType, int]) -> Index:
+    number = ZERO
+    for parallel in reversed(BLOCK):
+        if (extent := dimensions[parallel]) > 1:
+            number = number * extent + coordinate(parallel, extent)
+    return number
 
 
 def serial_axes(domain: LoopDomain) -> list[IterDomain]:

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from compiler.codegen.elements import Element
-from compiler.codegen.stages import Loop
+from compiler.codegen.stages import Held, Loop
 from compiler.codegen.tiles import (
     extents,
     hold_somewhere,
@@ -41,6 +41,11 @@ class Place:
         layout = element.tensor.layout
         return Place(pointer, element.address, element.tensor.dtype, layout.alignment, layout.span)
 
+    @staticmethod
+    def holding(held: Held) -> Place:
+        assert held.slot is not None
+        return Place(held.name, held.slot, held.element.tensor.dtype, MAX_ALIGNMENT, (0, held.size))
+
     def is_consecutive(self, lane: Variable) -> bool:
         return lane.extent.bit_count() == 1 and self.address.slope(lane) == 1
 
@@ -71,6 +76,7 @@ class Place:
 @dataclass(frozen=True)
 class Loaded:
     value: str  # names the element anywhere in the tile
+    vector: str | None = None  # that holds it, if one does
     unfinished: tuple[Sequence[Loop], str] | None = None  # a line that waits for the data
 
 
@@ -88,7 +94,7 @@ def load(writer: Writer, place: Place, tile: Sequence[Loop], guards: Sequence[Gu
             with writer.loops(outer), writer.guarded(whole):
                 first = f"{place.pointer} + ({place.offset(writer, lane)})"
                 writer.line(f"{vector} = ft::load<{lane.extent}>({first});")
-            return Loaded(value)
+            return Loaded(value, vector)
         if lane.extent * place.dtype.itemsize >= _LEAST_WINDOW_BYTES:
             kind = f"ft::Window<{lane.extent}, {element}, {-1 if shift is None else shift}>"
             writer.line(f"{kind} {name}{extents(outer)};")
@@ -97,7 +103,7 @@ def load(writer: Writer, place: Place, tile: Sequence[Loop], guards: Sequence[Gu
                 span = ", ".join(map(writer.integer, place.span))
                 offset = place.offset(writer, lane)
                 writer.line(f"{vector}.fetch({place.pointer}, {offset}, {span}, {wanted});")
-            return Loaded(value, (outer, f"{vector}.finish();"))
+            return Loaded(value, vector, (outer, f"{vector}.finish();"))
     writer.line(f"{element} {name}{extents(loops)};")
     with writer.loops(loops):
         # An unwanted lane reads the first element, since branches here multiply in the compiler.
@@ -106,6 +112,10 @@ def load(writer: Writer, place: Place, tile: Sequence[Loop], guards: Sequence[Gu
             f"{value} = {place.pointer}[{f'{wanted} ? {offset} : 0' if wanted else offset}];"
         )
     return Loaded(value)
+
+
+def unpacked(vector: str, lanes: Loop) -> str:
+    return f"ft::unpack({vector}, {lanes.variable.name})"
 
 
 def store(
@@ -131,3 +141,50 @@ def store(
     if is_partial:
         with writer.block("else"):
             by_lane()
+
+
+def copy_async(
+    writer: Writer, source: Place, target: Place, tile: Sequence[Loop], guards: Sequence[Guard]
+) -> bool:
+    """Start copying a tile to shared memory, if its vectors are aligned ones of 16 bytes."""
+    lanes = vector_loop(tile)
+    whole, by_lane = split_guards(guards, lanes)
+    if not lanes or (throughout := hold_throughout(by_lane, lanes)) is None:
+        return False
+    lane = lanes[0].variable
+    is_aligned = source.aligned_width(lane) == lane.extent
+    if not is_aligned or lane.extent * source.dtype.itemsize != MAX_ALIGNMENT:
+        return False
+    with writer.loops(tile[:-1]), writer.guarded(whole):
+        is_partial = bool(writer.condition(throughout))
+        with writer.guarded(throughout):
+            places = (
+                f"{each.pointer} + ({each.offset(writer, lane)})" for each in (target, source)
+            )
+            writer.line(f"ft::copy_async({', '.join(places)});")
+        if is_partial:
+            with writer.block("else"), writer.loops(lanes), writer.guarded(by_lane):
+                sides = (f"{each.pointer}[{each.offset(writer)}]" for each in (target, source))
+                writer.line(f"{' = '.join(sides)};")
+    return True
+
+
+def prefetch(
+    writer: Writer, place: Place, loop: Loop, tile: Sequence[Loop], guards: Sequence[Guard]
+) -> None:
+    """Bring into the L2 cache the tile that the next iteration of `loop` will load."""
+    variable, lanes = loop.variable, vector_loop(tile)
+    guards = [*guards, Guard(Index.of(variable), variable.extent)]
+    indices = [place.address, *(guard.index for guard in guards)]
+    if not place.address.slope(variable) or any(
+        index.lookups or {variable, *(each.variable for each in lanes)} & index.nonlinear
+        for index in indices
+    ):
+        return
+    for lane in lanes:
+        indices = [index.at(lane.variable, 0) for index in indices]
+    address, *bounded = (index + (index.slope(variable) or 0) for index in indices)
+    ahead = [Guard(index, guard.limit) for index, guard in zip(bounded, guards, strict=True)]
+    with writer.loops(tile[: len(tile) - len(lanes)]), writer.guarded(ahead):
+        offset = replace(place, address=address).offset(writer)
+        writer.line(f"ft::prefetch({place.pointer} + ({offset}));")

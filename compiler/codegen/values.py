@@ -8,7 +8,7 @@ from compiler.codegen.elements import Element, Step
 from compiler.codegen.expressions import expression, literal
 from compiler.codegen.stages import Loop, Stage
 from compiler.codegen.tiles import extents, hold_somewhere, subscripts
-from compiler.codegen.transfer import Place, load
+from compiler.codegen.transfer import Loaded, Place, load, unpacked
 from compiler.codegen.writer import Writer
 from compiler.ir.graph import Scalar, Value
 from compiler.ir.index import Guard, Lookup
@@ -27,7 +27,7 @@ class TileValues:
     ) -> None:
         self._writer, self._names, self._stage = writer, names, stage
         self._tile, self._guards = tile, guards
-        self._loaded: dict[Element, str] = {}
+        self.loaded: dict[Element, str] = {}
         self._looked_up: set[Lookup] = set()
 
     def load(self, steps: Sequence[Step]) -> None:
@@ -39,18 +39,26 @@ class TileValues:
                     self._look_up(lookup)
         unfinished = []
         for element in (step.element for step in steps if step.is_read):
-            if element not in self._loaded and element not in self._stage.reads:
+            if element in self.loaded or element in self._stage.reads:
+                continue
+            if (held := self._stage.held.get(element)) is None:
                 place = Place.of(element, self._names[element.tensor])
                 loaded = load(writer, place, self._tile, [*self._guards, *element.mask])
-                self._loaded[element] = loaded.value
-                unfinished += [loaded.unfinished] if loaded.unfinished else []
+            elif held.slot is not None:
+                loaded = load(writer, Place.holding(held), self._tile, [])
+            else:
+                loaded = Loaded(held.register)
+            self.loaded[element] = loaded.value
+            if loaded.vector and (self._stage.held or self._stage.fills):
+                self.loaded[element] = unpacked(loaded.vector, self._tile[-1])
+            unfinished += [loaded.unfinished] if loaded.unfinished else []
         for loops, line in unfinished:
             with writer.loops(loops):
                 writer.line(line)
 
     def compute(self, steps: Sequence[Step], unchecked: Sequence[Guard]) -> dict[Element, str]:
         """Write one iteration's arithmetic, where the guards in `unchecked` may not hold."""
-        values = dict(self._loaded)
+        values = dict(self.loaded)
         for step in steps:
             element = step.element
             if element not in values:
@@ -103,7 +111,7 @@ class TileValues:
             return
         writer, element = self._writer, lookup.element
         assert isinstance(element, Element)
-        steps = self._steps_for(element)
+        steps = self.steps_for([element])
         self.load(steps)
         loops = [loop for loop in self._tile if loop.variable in lookup.variables]
         guards = list(self._guards)
@@ -117,8 +125,8 @@ class TileValues:
         writer.lookups[lookup] = name + subscripts(loops)
         self._looked_up.add(lookup)
 
-    def _steps_for(self, element: Element) -> list[Step]:
-        needed: set[Element | Scalar] = {element}
+    def steps_for(self, elements: Sequence[Element]) -> list[Step]:
+        needed: set[Element | Scalar] = set(elements)
         for step in reversed(self._stage.steps):
             needed.update(step.operands if step.element in needed else ())
         return [step for step in self._stage.steps if step.element in needed]

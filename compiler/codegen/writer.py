@@ -23,7 +23,8 @@ class _Scope:
 
 
 class Writer:
-    def __init__(self) -> None:
+    def __init__(self, held_bytes: int = 0) -> None:
+        self.arena_bytes = self._held_bytes = held_bytes
         self.lines: list[str] = []
         self.lookups: dict[Lookup, str] = {}  # the registers that hold each
         self._sizes: dict[int, str] = {}
@@ -33,6 +34,15 @@ class Writer:
 
     def line(self, text: str) -> None:
         self.lines.append("  " * len(self._scopes) + text)
+
+    def arena(self, start: int) -> str:
+        """A place in dynamic shared memory."""
+        return f"ft::arena() + {self.integer(start)}" if start else "ft::arena()"
+
+    def scratch(self, size: int) -> str:
+        """Where threads may exchange so many bytes. All exchanges take turns there."""
+        self.arena_bytes = max(self.arena_bytes, self._held_bytes + size)
+        return self.arena(self._held_bytes)
 
     def fresh(self, stem: str) -> str:
         """A name to declare in the current block, which hides no other."""

@@ -82,7 +82,10 @@ class ReductionOps(MovementOps[Handle]):
     def softmax(self, x: Handle, dim: int) -> Handle:
         values, dims = _with_axes("softmax", self._floats("softmax", x), dim)
         powers = compute("exp", compute("sub", values, _kept(_reduce("max", values, dims), dims)))
-        shares = compute("truediv", powers, _kept(_reduce("sum", powers, dims), dims))
+        # The sum is at least 1, so its reciprocal cannot overflow.
+        shares = compute(
+            "mul", powers, _kept(compute("reciprocal", _reduce("sum", powers, dims)), dims)
+        )
         if self._tensor("softmax", x).rank == 0:
             shares = apply("squeeze", [shares], shares.dtype, dims)
         shares = apply("contiguous", [shares], shares.dtype)  # as PyTorch's is
@@ -130,7 +133,10 @@ class ReductionOps(MovementOps[Handle]):
         drift, squares = (
             _reduce("sum", d, axes) for d in (deviations, compute("mul", deviations, deviations))
         )
-        excess = compute("mul", compute("truediv", drift, count), drift)
+        error = compute("truediv", drift, count)
+        is_finite = apply("isfinite", [error], DataType.Bool)
+        mean = compute("add", mean, compute("where", is_finite, error, zero))
+        excess = compute("mul", error, drift)
         # Where the squares overflow, so does the excess, and their difference would be NaN.
         excess = compute("where", apply("isinf", [squares], DataType.Bool), zero, excess)
         variance = compute(

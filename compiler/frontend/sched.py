@@ -23,9 +23,9 @@ SchedulerType = enum.Enum(
 )
 _STAND_INS = {
     "resize": "pointwise",
-    "inner_persistent": "reduction",
-    "outer_persistent": "reduction",
-    "inner_outer_persistent": "reduction",
+    "inner_persistent": "normalization",
+    "outer_persistent": "normalization",
+    "inner_outer_persistent": "normalization",
 }
 
 

@@ -7,7 +7,16 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from compiler.errors import ScheduleError
-from compiler.heuristics import expr_eval, matmul, no_op, pointwise, reduction, transpose, tuned
+from compiler.heuristics import (
+    expr_eval,
+    matmul,
+    no_op,
+    normalization,
+    pointwise,
+    reduction,
+    transpose,
+    tuned,
+)
 from compiler.heuristics.problem import Problem
 from compiler.heuristics.scheduler import Implementation, Scheduler
 from compiler.heuristics.space import Params
@@ -16,7 +25,7 @@ from compiler.heuristics.space import Params
 SCHEDULERS: dict[str, Scheduler] = {
     scheduler.NAME: scheduler
     for scheduler in tuple[Scheduler, ...](
-        (expr_eval, no_op, matmul, transpose, pointwise, reduction)
+        (expr_eval, no_op, matmul, transpose, pointwise, reduction, normalization)
     )
 }
 

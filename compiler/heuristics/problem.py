@@ -20,6 +20,8 @@ class Target:
     arch: str | None = None  # such as "sm_90a"; None on the host
     multiprocessors: int = 1
     cache_bytes: int = 0
+    shared_bytes: int = 227 * 1024  # the most that a block may have
+    has_clusters: bool = True
 
     @property
     def folder(self) -> str:

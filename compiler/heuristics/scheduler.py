@@ -8,7 +8,7 @@ from typing import Protocol, TypeAlias
 from compiler.codegen.kernel import Kernel
 from compiler.heuristics.problem import Problem
 from compiler.heuristics.space import Params, Space
-from compiler.ir.graph import Fusion
+from compiler.ir.graph import Fusion, Tensor, Value
 from compiler.matmul_cutlass.gemm import Gemm
 
 
@@ -26,7 +26,37 @@ class NoWork:
     fusion: Fusion
 
 
-Implementation: TypeAlias = Kernel | Gemm | LibraryCall | NoWork
+@dataclass(frozen=True)
+class Link:
+    """One kernel of a chain, with the values of the chain's fusion that it reads and writes."""
+
+    kernel: Kernel
+    inputs: tuple[Value, ...]
+    outputs: tuple[Tensor, ...]
+
+
+@dataclass(frozen=True)
+class Chain:
+    """Kernels that run in order, and pass on partial results in memory that lasts for one call."""
+
+    fusion: Fusion
+    links: tuple[Link, ...]
+
+    @property
+    def source(self) -> str:
+        """Each is built alone, but their text is valid as one file too."""
+        sources = (link.kernel.source for link in self.links)
+        return "\n".join(f"namespace launch{n} {{\n{text}}}\n" for n, text in enumerate(sources))
+
+
+Implementation: TypeAlias = Kernel | Chain | Gemm | LibraryCall | NoWork
+
+
+def built_parts(implementation: Implementation) -> list[Kernel | Gemm]:
+    """What a compiler must build before it can run."""
+    if isinstance(implementation, Chain):
+        return [link.kernel for link in implementation.links]
+    return [implementation] if isinstance(implementation, Kernel | Gemm) else []
 
 
 class Scheduler(Protocol):

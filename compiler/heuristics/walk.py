@@ -73,7 +73,7 @@ def _walk(fusion: Fusion, numbers: Sequence[int]) -> Walk:
         variables = [Variable(str(place), axis.known_size) for place, axis in enumerate(runs.axes)]
         steps, stores = _plan(outputs, runs, variables)
         forms = [*stores, *(form for step in steps for form in _forms(step))]
-        if not _split_a_flattened_axis(runs, variables, forms):
+        if not split_a_flattened_axis(runs, variables, forms):
             break
 
     innermost = [each for each in variables if each.extent != 1][-1:]  # of each run, going outward
@@ -110,8 +110,8 @@ def _plan(
     for output in outputs[1:]:
         roots = (solution.indices[root] for root in runs.roots)
         solution.indices.update(zip(output.axes, roots, strict=True))
-    steps = plan_elements(dict.fromkeys(outputs, solution), buffered=())
-    return steps, [Element.at(output, solution.indices).address for output in outputs]
+    results = [Element.at(output, solution.indices) for output in outputs]
+    return plan_elements(results, solution), [result.address for result in results]
 
 
 def _forms(step: Step) -> list[Index]:
@@ -125,7 +125,7 @@ def _forms(step: Step) -> list[Index]:
     return forms
 
 
-def _split_a_flattened_axis(
+def split_a_flattened_axis(
     runs: LoopDomain, variables: Sequence[Variable], forms: Sequence[Index]
 ) -> bool:
     """Undo a reshape that merged axes which are not contiguous in some operand."""

@@ -71,7 +71,7 @@ def access(
     guards = []
     match operation.name:
         case "reshape":
-            for old, new in _groups(axes, output.axes):
+            for old, new in reshape_groups(axes, output.axes):
                 read[old] = unflatten(flatten(index[new], output.axes[new]), axes[old], parts)
         case "select":
             read[operation.dims[0]] += numbers[0]
@@ -101,7 +101,7 @@ def _may_be_positive(width: int) -> bool:
     return isinstance(width, Opaque) or width > 0
 
 
-def _groups(old: Axes, new: Axes) -> Iterator[tuple[slice, slice]]:
+def reshape_groups(old: Axes, new: Axes) -> Iterator[tuple[slice, slice]]:
     """The shortest runs of axes that hold the same elements before a reshape and after it."""
     first_old = first_new = 0
     for end_old in range(1, len(old)):

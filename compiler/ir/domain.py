@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import functools
 import itertools
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -37,6 +38,7 @@ class ParallelType(enum.Enum):
 
 GRID = (ParallelType.grid_x, ParallelType.grid_y, ParallelType.grid_z)
 BLOCK = (ParallelType.block_x, ParallelType.block_y, ParallelType.block_z)
+CLUSTER = ParallelType.grid_y  # if a scheduler reduces along it, its blocks are one cluster
 
 
 @dataclass(eq=False, repr=False)
@@ -204,10 +206,15 @@ class LoopDomain:
         outer, inner = positions((outer, inner), len(self.axes))
         self._merge(self.axes[outer], self.axes[inner])
 
+    def split_axis(self, axis: IterDomain, factor: int) -> tuple[IterDomain, IterDomain]:
+        outer, inner = self._split(axis, factor, inner_split=True).results
+        return outer, inner
+
+    def merge_axes(self, axes: Sequence[IterDomain]) -> IterDomain:
+        return functools.reduce(lambda outer, inner: self._merge(outer, inner).results[0], axes)
+
     def peel(self, axis: int, width: int, strides: Mapping[IterDomain, int]) -> None:
-        row = self.axis(axis)
-        widened = IterDomain(row.known_size + (width - 1))
-        self._take(Peel((row,), (widened,), width, tuple(strides.items())))
+        self._peel(self.axis(axis), width, strides)
 
     def widen(self, axis: int, size: int) -> None:
         """Give a loop surplus iterations, up to `size`."""
@@ -253,6 +260,9 @@ class LoopDomain:
                 pair(step.results, self._merge(*own).results)
             elif isinstance(step, Split):
                 pair(step.results, self._split(own[0], step.factor, step.inner_split).results)
+            elif isinstance(step, Peel):
+                strides = {paired[axis]: stride for axis, stride in step.strides}
+                pair(step.results, self._peel(own[0], step.width, strides).results)
             else:
                 is_reduced = any(axis.is_reduction() for axis in own)
                 kind = AxisKind.REDUCTION if is_reduced else AxisKind.ITERATION
@@ -261,7 +271,6 @@ class LoopDomain:
                 if isinstance(step, Resize):
                     self._take(Resize(own, results, tuple((twin(a), s) for a, s in step.path)))
                 else:
-                    assert isinstance(step, Regroup), "a peel is made for one layout"
                     self._take(Regroup(own, results))
                 pair(step.results, results)
         leading = [paired[axis] for axis in model.axes if axis in paired]
@@ -301,6 +310,11 @@ class LoopDomain:
         whole.definition = Merge((outer, inner), (whole,))
         self._take(whole.definition)
         return whole.definition
+
+    def _peel(self, row: IterDomain, width: int, strides: Mapping[IterDomain, int]) -> Peel:
+        widened = IterDomain(row.known_size + (width - 1), row.kind)
+        self._take(step := Peel((row,), (widened,), width, tuple(strides.items())))
+        return step
 
     def _take(self, step: Step) -> None:
         for axis in step.sources:

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field, replace
 from compiler.errors import user_location
 from compiler.ir.domain import IterDomain, LoopDomain
 from compiler.ir.dtypes import DataType, Number
-from compiler.ir.reductions import REDUCTIONS
+from compiler.ir.reductions import REDUCING
 
 MAX_ALIGNMENT = 16
 
@@ -85,6 +85,15 @@ class Detour:
     skew: tuple[int, int] = (1, 0)  # after every so many rows, so many elements are left unused
 
 
+@dataclass(frozen=True)
+class Hold:
+    """Tensors that several nests with the same loops need, and that each thread gets only once."""
+
+    tensors: tuple[Tensor, ...]
+    memory: MemoryType
+    depth: int = 0  # they are held for one iteration of this many loops, which the nests share
+
+
 @dataclass(eq=False, repr=False)
 class Scalar:
     """A constant, a run-time number, or arithmetic on those, which the CPU does at each call."""
@@ -104,6 +113,7 @@ class Tensor:
     memory: MemoryType | None = None  # None: computed where it is used, unless it is a reduction
     inlined: int = 0  # how many of its leading loops it may share with its readers, if staged
     detour: Detour | None = None
+    hold: Hold | None = None
     order: tuple[int, ...] | None = None  # its axes in memory, outermost first, if that is asked
     stand_ins: tuple[str, ...] = ()  # where it does not run as a manual schedule asked
     is_view: bool = False  # whether its allocation lies in its operand's memory
@@ -124,7 +134,7 @@ class Tensor:
 
     @property
     def is_reduction(self) -> bool:
-        return self.definition is not None and self.definition.name in REDUCTIONS
+        return self.definition is not None and self.definition.name in REDUCING
 
     @property
     def is_partial(self) -> bool:
@@ -169,6 +179,7 @@ class Operation:
     # An rfactor makes two reductions of one: the first leaves parts, and the second combines them.
     leaves_parts: bool = False
     combines_parts: bool = False
+    is_rough: bool = False  # whether its faster, less exact form will do
     location: str | None = field(default_factory=user_location)
 
     @property

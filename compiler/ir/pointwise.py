@@ -137,3 +137,33 @@ _ROWS = (
 )
 
 POINTWISE = {row.name: row for row in _ROWS}
+
+
+def instructions(name: str) -> int:
+    """About how many an op takes for one element."""
+    if name == "philox":
+        return 16
+    if name not in POINTWISE:
+        return 0
+    if name in ("div", "truediv", "reciprocal", "sqrt", "rsqrt", "exp", "exp2", "lerp"):
+        return 6
+    return 20 if POINTWISE[name].typing in (Typing.FLOATING, Typing.FLOAT_ONLY) else 1
+
+
+@dataclass(frozen=True)
+class RoughForm:
+    """A faster float32 form of an op, which passes/precision.py may choose."""
+
+    cuda: str
+    error: float  # at most, as a share of the result
+
+
+ROUGH = {
+    "exp": RoughForm("ft::rough_exp({a})", 2**-16),
+    "sigmoid": RoughForm("ft::rough_sigmoid({a})", 2**-16),
+    "silu": RoughForm("{a} * ft::rough_sigmoid({a})", 2**-16),
+    "tanh": RoughForm("ft::rough_tanh({a})", 2**-11),
+    "div": RoughForm("ft::rough_divide({a}, {b})", 2**-22),
+    "truediv": RoughForm("ft::rough_divide({a}, {b})", 2**-22),
+    "reciprocal": RoughForm("ft::rough_divide(1, {a})", 2**-22),
+}

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from compiler.ir.domain import IterDomain, ParallelType
 from compiler.ir.graph import Amount, Fusion, Scalar, Tensor, Value
@@ -48,13 +48,13 @@ def format_fusion(fusion: Fusion) -> str:
             lines.append(f"{name}: {value.dtype.value} = {source}")
             continue
         in_memory = definition is None or value in outputs
-        notes = "".join(f"  {note}" for note in _notes(value, in_memory))
+        notes = "".join(f"  {note}" for note in _notes(value, in_memory, names))
         lines.append(f"{name}: {value.dtype.value}{_format_axes(value.logical)} = {source}{notes}")
     lines.append(f"return {', '.join(names[output] for output in fusion.outputs)}")
     return "\n".join(lines)
 
 
-def _notes(tensor: Tensor, in_memory: bool) -> list[str]:
+def _notes(tensor: Tensor, in_memory: bool, names: Mapping[Value, str]) -> list[str]:
     notes = []
     if in_memory and tensor.allocation is not None:
         notes.append(f"strides={list(tensor.strides)}")
@@ -65,6 +65,11 @@ def _notes(tensor: Tensor, in_memory: bool) -> list[str]:
     if staged and (parallel or tuple(tensor.loop.axes) != tensor.logical):
         notes.append(f"loop={_format_axes(tensor.loop.axes, show_parallel=True)}")
     notes += (f"({note})" for note in tensor.stand_ins)
+    if tensor.hold is not None:
+        held = ", ".join(names[each] for each in tensor.hold.tensors)
+        notes.append(f"holds={tensor.hold.memory.value}[{held}]")
+    if tensor.definition is not None and tensor.definition.is_rough:
+        notes.append("(rough)")
     if tensor.detour is not None:
         notes.append(f"detour={_format_axes(tensor.detour.loop.axes, show_parallel=True)}")
     return notes

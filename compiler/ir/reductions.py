@@ -37,3 +37,11 @@ REDUCTIONS = {
     "max": ReductionOp("maximum", _lowest, np.max),
     "min": ReductionOp("minimum", _highest, np.min),
 }
+
+# A scheduler may also reduce to a field of one of these, which codegen/headers/reduce.cuh defines.
+# They let one sweep do the work of two. No front door makes them, so the evaluator needs none.
+STATES = {
+    "Exponentials": ("peak", "exponentials"),
+    "Moments": ("count", "centre", "drift", "squares"),
+}
+REDUCING = frozenset(REDUCTIONS).union(*STATES.values())

@@ -77,7 +77,7 @@ def _copy(
         name, dims, amounts = "cast", (), ()  # with no rfactor, the first reduction does it all
     new = apply(name, operands, old.dtype, dims, amounts)
     assert new.definition is not None
-    new.definition.location = operation.location
+    new.definition.location, new.definition.is_rough = operation.location, operation.is_rough
     new.definition.leaves_parts = keep_schedule and operation.leaves_parts
     if isinstance(old, Tensor) and isinstance(new, Tensor):
         new.order = old.order
@@ -104,7 +104,9 @@ def _twins(copies: Mapping[Value, Value]) -> AxisPairs:
         axis: twin
         for old, new in copies.items()
         if isinstance(old, Tensor) and isinstance(new, Tensor)
-        for axis, twin in zip(old.loop.roots, new.loop.roots, strict=True)
+        for axis, twin in zip(
+            old.loop.roots if new.definition else old.axes, new.loop.roots, strict=True
+        )
     }
 
 

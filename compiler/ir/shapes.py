@@ -9,7 +9,7 @@ from compiler.errors import DTypeError, ShapeError
 from compiler.ir.domain import Axes, AxisKind, IterDomain
 from compiler.ir.dtypes import DataType
 from compiler.ir.graph import Amount, Tensor
-from compiler.ir.reductions import REDUCTIONS
+from compiler.ir.reductions import REDUCING
 from compiler.ir.sizes import Opaque
 
 
@@ -28,7 +28,7 @@ class Request:
 
 
 def result_axes(request: Request) -> Axes:
-    if request.name in REDUCTIONS:
+    if request.name in REDUCING:
         return _reduced_axes(request)
     if request.name in _SPECIAL:
         return _SPECIAL[request.name](request)

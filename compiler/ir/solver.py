@@ -111,7 +111,7 @@ def solve_for_loops(
     for step in domain.steps:
         if not all(axis in indices for axis in step.sources):
             continue
-        assert not isinstance(step, Peel), "only outputs are peeled"
+        assert not isinstance(step, Peel), "only outputs and reduced axes are peeled"
         index = flatten([indices[axis] for axis in step.sources], step.sources)
         if isinstance(step, Split):
             outer, inner = step.results

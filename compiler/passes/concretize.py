@@ -22,6 +22,7 @@ from compiler.ir.graph import (
 from compiler.ir.operations import constant
 from compiler.ir.replay import replay
 from compiler.ir.sizes import Dynamic, Opaque
+from compiler.passes.precision import mark_rough
 
 _EXACT: dict[str, Callable[..., int]] = {
     "add": operator.add,
@@ -59,6 +60,7 @@ def concretize(fusion: Fusion, arguments: Sequence[object], keep_schedule: bool 
                 numbers[inputs[value]] = argument
     concrete = replay(inputs, fusion.outputs, _Amounts(numbers).measure, keep_schedule)
     _seed(concrete)
+    mark_rough(concrete)
     return concrete
 
 

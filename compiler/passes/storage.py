@@ -12,7 +12,7 @@ from dataclasses import dataclass, field, replace
 from compiler.ir.graph import Operation, Scalar, Tensor, Value
 from compiler.ir.movement import LOOKUPS, MOVEMENTS
 from compiler.ir.operations import PRODUCTS
-from compiler.ir.pointwise import POINTWISE, Typing
+from compiler.ir.pointwise import instructions
 
 MOST_SOURCES = 96  # tensors and run-time scalars that one result may be computed from in a kernel
 _MOST_INDICES = 32  # at which a kernel may compute one tensor
@@ -109,19 +109,8 @@ def _origins(
         # The longest chain, since a sum over the operands would count shared work many times.
         before = max((operand.instructions for operand in operands), default=0)
         level = max((operand.level for operand in operands), default=0)
-        origins[tensor] = _Origin(sources, before + _instructions(operation), level)
+        origins[tensor] = _Origin(sources, before + instructions(operation.name), level)
     return origins
-
-
-def _instructions(operation: Operation) -> float:
-    if operation.name == "philox":
-        return 16
-    if operation.name not in POINTWISE:
-        return 0
-    if operation.name in ("div", "truediv", "reciprocal", "sqrt", "rsqrt", "exp", "exp2", "lerp"):
-        return 6
-    is_long = POINTWISE[operation.name].typing in (Typing.FLOATING, Typing.FLOAT_ONLY)
-    return 20 if is_long else 1
 
 
 def _through(operation: Operation, place: int, use: _Use, paths: dict[object, int]) -> _Use:

@@ -73,18 +73,21 @@ class CudaDevice:
     def __init__(self, index: int) -> None:
         self._handle = checked(driver.cuDeviceGet(index))
         self._functions: dict[Path, driver.CUfunction] = {}
-        major, minor, multiprocessors, cache_bytes = (
+        major, minor, multiprocessors, cache_bytes, shared_bytes = (
             checked(driver.cuDeviceGetAttribute(attribute, self._handle))
             for attribute in (
                 driver.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR,
                 driver.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR,
                 driver.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT,
                 driver.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE,
+                driver.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN,
             )
         )
         name = checked(driver.cuDeviceGetName(256, self._handle)).split(b"\0")[0].decode()
         self._arch = "sm_90a" if (major, minor) == (9, 0) else f"sm_{major}{minor}"
-        self.target = Target(name, self._arch, multiprocessors, cache_bytes)
+        self.target = Target(
+            name, self._arch, multiprocessors, cache_bytes, shared_bytes, has_clusters=major >= 9
+        )
 
     @functools.cached_property
     def _context(self) -> driver.CUcontext:
@@ -116,13 +119,15 @@ class CudaDevice:
             self._functions[path] = checked(
                 driver.cuModuleGetFunction(module, kernel.name.encode())
             )
+            if kernel.shared_bytes:
+                self._allow_all_shared_memory(self._functions[path])
         function = ctypes.c_void_p(int(self._functions[path]))
 
         # One buffer holds the launch's configuration and then its arguments, so that a call
         # rewrites all that changes, from the stream to the last output, in one step.
         changing = struct.Struct(f"<Q16x{slot_formats(kernel)}")
         buffer = ctypes.create_string_buffer(
-            _CONFIG.pack(*kernel.grid, *kernel.block, 0, 0)[:_STREAM_OFFSET]
+            _CONFIG.pack(*kernel.grid, *kernel.block, kernel.shared_bytes, 0)[:_STREAM_OFFSET]
             + bytes(changing.size)
             + integer_slots(kernel.integers)
         )
@@ -140,6 +145,13 @@ class CudaDevice:
                         check(start_kernel(buffer, function, parameters, None))
 
         return launch
+
+    def _allow_all_shared_memory(self, function: driver.CUfunction) -> None:
+        """Launches for other sizes share the function, so it is allowed the most at once."""
+        names = driver.CUfunction_attribute
+        own = driver.cuFuncGetAttribute(names.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, function)
+        most = names.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+        check(driver.cuFuncSetAttribute(function, most, self.target.shared_bytes - checked(own))[0])
 
     def _load_gemm(self, gemm: Gemm, path: Path) -> Launch:
         _libcuda()

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from compiler.codegen.kernel import Kernel
 from compiler.heuristics.choose import Choice, refusals
 from compiler.heuristics.problem import Problem
-from compiler.heuristics.scheduler import Implementation, LibraryCall
+from compiler.heuristics.scheduler import Chain, Implementation, LibraryCall, built_parts
 from compiler.heuristics.space import Setting, format_params
 from compiler.ir.printer import format_fusion
 from compiler.matmul_cutlass.gemm import Gemm
@@ -60,22 +60,27 @@ def explain(plan: Plan) -> Explanation:
 
 def _explain(problem: Problem, choice: Choice, fallback: str | None) -> SegmentExplanation:
     implementation = choice.implementation
+    fusions = [part.fusion for part in built_parts(implementation)] or [implementation.fusion]
     return SegmentExplanation(
         choice.scheduler,
         tuple(operation.name for operation in problem.fusion.operations()),
         dict(choice.params),
         choice.origin,
         {} if choice.scheduler == AS_SCHEDULED else refusals(problem),
-        implementation.source if isinstance(implementation, Kernel | Gemm) else None,
+        implementation.source if isinstance(implementation, Kernel | Chain | Gemm) else None,
         "; ".join(filter(None, (fallback, choice.fallback))) or None,
         _describe_launch(implementation),
-        format_fusion(implementation.fusion),
+        "\n\n".join(map(format_fusion, fusions)),
     )
 
 
 def _describe_launch(implementation: Implementation) -> str:
-    if isinstance(implementation, Kernel):
-        return f"{implementation.name}, grid {implementation.grid}, block {implementation.block}"
+    if isinstance(implementation, Chain):
+        return ", then ".join(_describe_launch(link.kernel) for link in implementation.links)
+    if isinstance(kernel := implementation, Kernel):
+        cluster = f", clusters of {kernel.cluster}" * (kernel.cluster > 1)
+        shared = f", {kernel.shared_bytes:,} bytes shared" * bool(kernel.shared_bytes)
+        return f"{kernel.name}, grid {kernel.grid}, block {kernel.block}{cluster}{shared}"
     if isinstance(implementation, Gemm):
         product = implementation.product
         sizes = f"M={product.m} N={product.n} K={product.k} batch={product.batch}"

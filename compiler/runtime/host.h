@@ -2,10 +2,16 @@
 // standard headers would take longer to compile than the kernel does.
 #include <ucontext.h>
 
+// Declared here, because the header's checked forms refuse a jump to another stack.
+extern "C" __attribute__((returns_twice)) int _setjmp(void*);
+extern "C" __attribute__((noreturn)) void _longjmp(void*, int);
+
 #define __global__
 #define __device__
 #define __forceinline__ inline
 #define __launch_bounds__(threads)
+#define __cluster_dims__(x, y, z)
+#define memcpy __builtin_memcpy
 #define __shared__ static thread_local
 
 struct Dim3 {
@@ -35,6 +41,7 @@ template <class T> T rsqrt(T x) { return 1 / sqrt(x); }
 template <class T> bool isfinite(T x) { return __builtin_isfinite(x); }
 template <class T> bool isinf(T x) { return __builtin_isinf(x); }
 template <class T> bool signbit(T x) { return __builtin_signbit(x); }
+inline float __fdividef(float x, float y) { return x / y; }
 inline unsigned __umulhi(unsigned x, unsigned y) { return (unsigned long long)x * y >> 32; }
 inline unsigned __funnelshift_r(unsigned low, unsigned high, unsigned shift) {
   return ((unsigned long long)high << 32 | low) >> (shift & 31);
@@ -106,42 +113,82 @@ inline Dim3 coordinates(unsigned long long number, Dim3 shape) {
   return {unsigned(number % shape.x), unsigned(number / shape.x % shape.y), unsigned(number / shape.x / shape.y)};
 }
 
-// One thread of a block that has barriers. It runs until it meets one, and then gives way.
+// What a thread waits for. None is under a guard, so all that wait together wait for the same.
+enum Scope { WARP, BLOCK, CLUSTER, END };
+
+// One thread of a kernel that has barriers or shuffles. It runs until it meets one, and gives way.
 struct Fiber {
-  ucontext_t context;
-  bool is_done;
+  alignas(16) char registers[1024];  // a jmp_buf
+  Scope waits_for;
+  unsigned shuffles, offered[2];  // one lane may offer its next word before another has read the last
   alignas(16) char stack[256 * 1024];
 };
-static thread_local ucontext_t scheduler;
 static thread_local Fiber* running;
 static thread_local const void* thread_body;
+alignas(16) static thread_local char scheduler[sizeof(Fiber::registers)];
 
-template <class Body> void start_fiber() {
-  (*static_cast<const Body*>(thread_body))();
-  running->is_done = true;
+// The dynamic shared memory of a cluster's blocks.
+static thread_local char* arenas;
+static thread_local unsigned arena_bytes, rank;
+inline char* arena() { return arenas + rank * arena_bytes; }
+inline const void* in_block(const void* memory, int other) { return (const char*)memory + (other - int(rank)) * long(arena_bytes); }
+
+// Only a fiber's start uses ucontext, each of whose switches is a system call.
+__attribute__((noinline)) static void pass(void* from, void* to) {
+  if (!_setjmp(from)) _longjmp(to, 1);
 }
 
-// Every other block runs its threads backward, which shows up a missing barrier in either direction.
-template <class Body> void run_fibers(const Body& body, Fiber* fibers, unsigned threads, bool backward) {
-  thread_body = &body;
-  for (Fiber* fiber = fibers; fiber < fibers + threads; ++fiber) {
-    getcontext(&fiber->context);
-    fiber->context.uc_stack.ss_sp = fiber->stack;
-    fiber->context.uc_stack.ss_size = sizeof fiber->stack;
-    fiber->context.uc_link = &scheduler;
-    fiber->is_done = false;
-    makecontext(&fiber->context, start_fiber<Body>, 0);
+inline void wait(Scope scope) {
+  running->waits_for = scope;
+  pass(running->registers, scheduler);
+}
+
+template <class Body> void serve() {
+  while (true) {
+    wait(END);
+    (*static_cast<const Body*>(thread_body))();
   }
-  // No barrier is under a guard, so all the threads finish in the same round.
-  while (!fibers[0].is_done) {
-    for (unsigned turn = 0; turn < threads; ++turn) {
-      const unsigned thread = backward ? threads - 1 - turn : turn;
-      threadIdx = coordinates(thread, blockDim);
-      running = fibers + thread;
-      if (running->is_done) __builtin_trap();
-      swapcontext(&scheduler, &running->context);
+}
+
+template <class Body> __attribute__((noinline)) void start(Fiber* fiber) {
+  ucontext_t context;
+  getcontext(&context);
+  context.uc_stack.ss_sp = fiber->stack;
+  context.uc_stack.ss_size = sizeof fiber->stack;
+  makecontext(&context, serve<Body>, 0);
+  fiber->shuffles = 0;
+  running = fiber;
+  if (!_setjmp(scheduler)) setcontext(&context);
+}
+
+// Gives each of `count` members a turn, again and again, until they wait for more than `scope`.
+// One runs as far as it can before the next starts, and every other cluster runs backward, which
+// shows up a missing barrier in either direction.
+template <class Turn> Scope take_turns(Scope scope, unsigned count, bool backward, Turn turn) {
+  while (true) {
+    const Scope reached = turn(backward ? count - 1 : 0);
+    for (unsigned n = 1; n < count; ++n) {
+      if (turn(backward ? count - 1 - n : n) != reached) __builtin_trap();
     }
+    if (reached != scope) return reached;
   }
+}
+
+inline void run_cluster(Fiber* fibers, unsigned threads, unsigned blocks, Dim3 first, bool backward) {
+  __builtin_memset(arenas, 0xff, blocks * arena_bytes);  // NaN
+  take_turns(CLUSTER, blocks, backward, [&](unsigned block) {
+    rank = block, blockIdx = {first.x, first.y * blocks + block, first.z};
+    const Scope reached = take_turns(BLOCK, (threads + 31) / 32, backward, [&](unsigned warp) {
+      return take_turns(WARP, threads - 32 * warp < 32 ? threads - 32 * warp : 32, backward, [&](unsigned lane) {
+        threadIdx = coordinates(32 * warp + lane, blockDim);
+        running = fibers + block * threads + 32 * warp + lane;
+        pass(scheduler, running->registers);
+        return running->waits_for;
+      });
+    });
+    if (reached == END) __builtin_memset(arena(), 0xff, arena_bytes);
+    return reached;
+  });
 }
 
 // Each argument has 8 bytes to itself.
@@ -156,21 +203,28 @@ template <class... Parameters> struct Call {
   Call(void (*kernel)(Parameters...), Parameters... arguments) { kernel(arguments...); }
 };
 
+struct Shape {
+  Dim3 grid, block;
+  unsigned shared_bytes, cluster;
+};
+
 // Returns 0, or 1 if there is no memory for the threads' stacks.
-template <bool HasBarriers, class... Parameters>
-int launch(void (*kernel)(Parameters...), const char* arguments, Dim3 grid, Dim3 block) {
+template <bool Waits, class... Parameters> int launch(void (*kernel)(Parameters...), const char* arguments, Shape shape) {
   const auto body = [=] {
     const char* cursor = arguments;
     Call<Parameters...>{kernel, next_argument<Parameters>(cursor)...};  // braces evaluate in order
   };
-  const unsigned threads = block.x * block.y * block.z;
-  Fiber* fibers = HasBarriers ? static_cast<Fiber*>(__builtin_malloc(threads * sizeof(Fiber))) : nullptr;
-  if (HasBarriers && !fibers) return 1;
-  blockDim = block;
-  for (unsigned long long number = 0; number < 1ull * grid.x * grid.y * grid.z; ++number) {
-    blockIdx = coordinates(number, grid);
-    if constexpr (HasBarriers) {
-      run_fibers(body, fibers, threads, number % 2 == 0);
+  const Dim3 block = blockDim = shape.block, clusters = {shape.grid.x, shape.grid.y / shape.cluster, shape.grid.z};
+  const unsigned threads = block.x * block.y * block.z, count = Waits ? threads * shape.cluster : 0;
+  arena_bytes = shape.shared_bytes;
+  Fiber* fibers = static_cast<Fiber*>(__builtin_malloc(count * sizeof(Fiber) + shape.cluster * arena_bytes + 1));
+  if (!fibers) return 1;
+  arenas = reinterpret_cast<char*>(fibers + count), rank = 0, thread_body = &body;
+  for (unsigned n = 0; n < count; ++n) start<decltype(body)>(fibers + n);
+  for (unsigned long long number = 0; number < 1ull * clusters.x * clusters.y * clusters.z; ++number) {
+    blockIdx = coordinates(number, clusters);
+    if constexpr (Waits) {
+      run_cluster(fibers, threads, shape.cluster, blockIdx, number % 2 == 0);
     } else {
       for (unsigned z = 0; z < block.z; ++z)
         for (unsigned y = 0; y < block.y; ++y)
@@ -183,4 +237,13 @@ int launch(void (*kernel)(Parameters...), const char* arguments, Dim3 grid, Dim3
 
 }  // namespace host
 
-inline void __syncthreads() { swapcontext(&host::running->context, &host::scheduler); }
+inline void __syncthreads() { host::wait(host::BLOCK); }
+
+inline unsigned __shfl_xor_sync(unsigned, unsigned word, int distance) {
+  host::Fiber* const own = host::running;
+  const unsigned turn = own->shuffles++ % 2;
+  const int lane = ((threadIdx.z * blockDim.y + threadIdx.y) * blockDim.x + threadIdx.x) % 32;
+  own->offered[turn] = word;
+  host::wait(host::WARP);
+  return own[(lane ^ distance) - lane].offered[turn];
+}

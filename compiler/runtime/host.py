@@ -28,7 +28,8 @@ class HostDevice:
         run = _library(self.recipe(implementation).fetch()).launch
         pack = struct.Struct(f"<{slot_formats(implementation)}").pack
         integers = integer_slots(implementation.integers)
-        shape = struct.pack("6I", *implementation.grid, *implementation.block)
+        on_chip = implementation.shared_bytes, implementation.cluster
+        shape = struct.pack("8I", *implementation.grid, *implementation.block, *on_chip)
 
         def launch(stream: int, *arguments: Number) -> None:
             if run(pack(*arguments) + integers, shape):

@@ -13,8 +13,8 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 
 from compiler.codegen.kernel import Kernel
-from compiler.heuristics.scheduler import Implementation, LibraryCall
-from compiler.ir.graph import Operation, Scalar, Tensor, Value
+from compiler.heuristics.scheduler import Chain, Implementation, LibraryCall, NoWork
+from compiler.ir.graph import Fusion, Operation, Scalar, Tensor, Value
 from compiler.ir.operations import PRODUCTS
 from compiler.matmul_cutlass.gemm import Gemm
 from compiler.passes.concretize import ArraySpec
@@ -82,29 +82,49 @@ class _Linker:
     def step(self, segment: Segment, implementation: Implementation) -> None:
         if isinstance(implementation, LibraryCall):
             self.library_call(segment)
-            return
-        for output in segment.outputs:
+        elif isinstance(implementation, Chain):
+            self.chain(segment, implementation)
+        else:
+            self.allocate(segment.outputs)
+            if not isinstance(implementation, NoWork):
+                self.launch(implementation, [*segment.inputs, *segment.outputs])
+
+    def allocate(self, outputs: Iterable[Tensor]) -> None:
+        for output in outputs:
             if output in self.updates:
                 memory = self.spell([self.updates[output]])
             else:
                 memory = f"{self.bind('allocate', self.allocator(ArraySpec.of(output)))}()"
             self.lines.append(f"{self.spell([output])} = {memory}")
-        if isinstance(implementation, Kernel | Gemm):
-            arguments = [
-                f"address({self.names[value]})" if isinstance(value, Tensor) else self.names[value]
-                for value in (*segment.inputs, *segment.outputs)
-            ]
-            launch = self.bind("launch", self.plan.device.load(implementation))
-            self.lines.append(f"{launch}(stream, {', '.join(arguments)})")
-            self.launches += 1
 
-    def library_call(self, segment: Segment) -> None:
-        """Views and at most one product, by the caller's array library."""
-        inner = segment.fusion
+    def launch(self, implementation: Kernel | Gemm, values: Iterable[Value]) -> None:
+        arguments = [
+            f"address({self.names[value]})" if isinstance(value, Tensor) else self.names[value]
+            for value in values
+        ]
+        launch = self.bind("launch", self.plan.device.load(implementation))
+        self.lines.append(f"{launch}(stream, {', '.join(arguments)})")
+        self.launches += 1
+
+    def share_names(self, inner: Fusion, segment: Segment) -> None:
         for ours, theirs in zip(
             [*inner.inputs, *inner.outputs], [*segment.inputs, *segment.outputs], strict=True
         ):
             self.names[ours] = self.spell([theirs])
+
+    def chain(self, segment: Segment, chain: Chain) -> None:
+        self.share_names(chain.fusion, segment)
+        written = [output for link in chain.links for output in link.outputs]
+        partials = [output for output in written if output not in chain.fusion.outputs]
+        self.allocate([*segment.outputs, *partials])
+        for link in chain.links:
+            self.launch(link.kernel, [*link.inputs, *link.outputs])
+        self.free(partials)
+
+    def library_call(self, segment: Segment) -> None:
+        """Views and at most one product, by the caller's array library."""
+        inner = segment.fusion
+        self.share_names(inner, segment)
         for op in inner.operations():
             result, (first, *others) = self.spell([op.output]), op.tensor_inputs
             if op.name in PRODUCTS:

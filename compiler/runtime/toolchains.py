@@ -96,11 +96,11 @@ def cubin_recipe(kernel: Kernel, arch: str) -> Recipe:
 
 def host_recipe(kernel: Kernel) -> Recipe:
     cxx = find_cxx()
-    has_barriers = str("__syncthreads" in kernel.source).lower()
+    waits = str("__syncthreads" in kernel.source or "ft::Team" in kernel.source).lower()
     source = (
         f"{Path(__file__).with_name('host.h').read_text()}\n{kernel.source}\n"
-        'extern "C" int launch(const char* arguments, const Dim3* shape) {\n'
-        f"  return host::launch<{has_barriers}>({kernel.name}, arguments, shape[0], shape[1]);\n"
+        'extern "C" int launch(const char* arguments, const host::Shape* shape) {\n'
+        f"  return host::launch<{waits}>({kernel.name}, arguments, *shape);\n"
         "}\n"
     )
     command = [*cxx, *_CXX_FLAGS, "-shared", "-fPIC"]

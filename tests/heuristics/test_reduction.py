@@ -103,7 +103,7 @@ def test_a_layer_norm_with_its_statistics_is_one_kernel(device):
     expected = torch.nn.functional.layer_norm(x, [70], weight), x.mean(-1, True)
     torch.testing.assert_close(layer_norm(x, weight), expected)
     assert [segment.scheduler for segment in layer_norm.explain(x, weight).segments] == [
-        "reduction"
+        "normalization"
     ]
 
 

@@ -93,11 +93,11 @@ def test_branches_that_meet_after_a_product_make_no_cycle_and_no_spare_kernel():
     assert schedulers(program, x, w) == ["pointwise", "expr_eval", "expr_eval", "pointwise"]
 
 
-def test_reductions_over_different_axes_are_two_kernels_and_a_pad_of_one_is_a_third(device):
+def test_reductions_over_unrelated_axes_are_two_kernels_and_a_pad_of_one_is_a_third(device):
     def program(x):
         return ops.pad(ops.sum(x, 0), [1, 2], 7.0), ops.max(x, 1)
 
-    x = randn(9, 300, device=device)
+    x = randn(9, 30, 10, device=device)
     expected = torch.nn.functional.pad(x.sum(0), [1, 2], value=7), x.amax(1)
     torch.testing.assert_close(fuse(program)(x), expected)
     assert schedulers(program, x) == ["reduction", "reduction", "pointwise"]

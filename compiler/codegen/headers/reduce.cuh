@@ -1,4 +1,5 @@
-// Reduces in a fixed order, within a thread and across the threads of a block.
+// What a reduction accumulates. Each merge gives the same bits whichever operand comes first, so
+// threads that exchange their totals end with one value.
 namespace ft {
 
 // Kahan's sum: what one addition loses to rounding goes into the next.
@@ -8,28 +9,63 @@ template <class T> __device__ __forceinline__ void add_compensated(T& total, T& 
   total = sum;
 }
 
-// All of a kernel's reductions take turns in this.
-template <int Threads> __device__ __forceinline__ void* scratch() {
-  __shared__ long long memory[Threads];
-  return memory;
+// NaN wins, and +0 is above -0.
+template <class T> __device__ __forceinline__ T greater(T a, T b) {
+#if __CUDA_ARCH__ >= 800
+  if constexpr (sizeof(T) == 4) {
+    asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+    return a;
+  }
+#endif
+  return a > b || a != a || (a == b && signbit(b)) ? a : b;
+}
+template <class T> __device__ __forceinline__ T lesser(T a, T b) { return -greater(-a, -b); }
+
+// The sum of exp(x - peak), where peak is the largest x so far, or the lowest finite value.
+template <class T> struct Exponentials {
+  T peak = sizeof(T) == 4 ? -0x1.fffffep127 : -0x1.fffffffffffffp1023, exponentials = 0;
+};
+
+// A term's error is 2 ulp plus |x| / 2 ulp, of a term that is at most exp(-|x|) of the sum.
+template <class T> __device__ __forceinline__ T decay(T x) {
+#ifdef __CUDACC__
+  if constexpr (sizeof(T) == 4) {
+    asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(x) : "f"(fabs(x) * -1.44269504f));
+    return x;
+  }
+#endif
+  return exp(-fabs(x));
 }
 
-// Reduces along one dimension of the block, in which this thread is number `place` of `extent`, and
-// neighbours are `stride` threads apart. Every thread must call it, and each gets its result.
-template <int Threads, class T, class Combine>
-__device__ T block_reduce(T value, int place, int extent, int stride, Combine combine) {
-  T* partial = (T*)scratch<Threads>();
-  const int thread = (threadIdx.z * blockDim.y + threadIdx.y) * blockDim.x + threadIdx.x;
-  partial[thread] = value;
-  __syncthreads();
-  for (int live = extent; live > 1; live = (live + 1) / 2) {
-    const int half = (live + 1) / 2;
-    if (place + half < live) partial[thread] = combine(partial[thread], partial[thread + half * stride]);
-    __syncthreads();
-  }
-  const T result = partial[thread - place * stride];
-  __syncthreads();
-  return result;
+template <class T> __device__ __forceinline__ Exponentials<T> merge(Exponentials<T> a, Exponentials<T> b) {
+  const T rise = b.peak - a.peak, scale = decay(rise);
+  const T sum = rise > 0 ? fma(a.exponentials, scale, b.exponentials) : fma(b.exponentials, scale, a.exponentials);
+  return {greater(a.peak, b.peak), sum};
+}
+template <class T> __device__ __forceinline__ Exponentials<T> take(Exponentials<T> a, T x) {
+  return merge(a, Exponentials<T>{x, 1});
+}
+
+// The sums of x - centre and of its square. Any centre would be right; one near the mean keeps them
+// from cancelling. Unlike Welford's mean, it need not be exact, so its rounding costs nothing.
+template <class T> struct Moments {
+  T count = 0, centre = 0, drift = 0, squares = 0;
+};
+
+template <class T> __device__ __forceinline__ Moments<T> recentred(Moments<T> a, T centre) {
+  const T shift = a.centre - centre, drift = fma(a.count, shift, a.drift);
+  return {a.count, centre, drift, isinf(a.squares) ? a.squares : fabs(fma(shift, a.drift + drift, a.squares))};
+}
+
+template <class T> __device__ __forceinline__ Moments<T> merge(Moments<T> a, Moments<T> b) {
+  const T count = a.count + b.count, share = __fdividef(1.0f, count > 0 ? float(count) : 1.0f);
+  const T centre = (a.centre * (a.count * share) + b.centre * (b.count * share)) + (a.drift + b.drift) * share;
+  a = recentred(a, centre), b = recentred(b, centre);
+  return {count, centre, a.drift + b.drift, a.squares + b.squares};
+}
+template <class T> __device__ __forceinline__ Moments<T> take(Moments<T> a, T x) {
+  const T centre = a.count == 0 ? x : a.centre, deviation = x - centre;
+  return {a.count + 1, centre, a.drift + deviation, fma(deviation, deviation, a.squares)};
 }
 
 }  // namespace ft

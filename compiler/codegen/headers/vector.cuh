@@ -21,11 +21,28 @@ template <int N, class T> __device__ __forceinline__ Vector<N, T>* as_vector(con
 
 template <int N, class T> __device__ __forceinline__ Vector<N, T> load(const T* memory) { return *as_vector<N>(memory); }
 
-template <int N, class T> __device__ __forceinline__ void store(T* memory, const T* registers) {
+template <int N, class T> __device__ __forceinline__ Vector<N, T> pack(const T* registers) {
   Vector<N, T> vector;
 #pragma unroll
   for (int lane = 0; lane < N; ++lane) vector[lane] = registers[lane];
-  *as_vector<N>(memory) = vector;
+  return vector;
+}
+
+// A lane of a vector that is loaded under one guard and used under another. With `[]`, the compiler
+// first moves each 16-bit lane to a register of its own.
+template <class Packed> __device__ __forceinline__ auto unpack(Packed& vector, int lane) {
+#ifdef __CUDACC__
+  if constexpr (sizeof(vector[0]) == 2 && sizeof(Packed) > 2) {
+    unsigned short halves[2];
+    asm("mov.b32 {%0, %1}, %2;" : "=h"(halves[0]), "=h"(halves[1]) : "r"(((unsigned*)&vector)[lane / 2]));
+    return reinterpret_cast<decltype(vector[0])>(halves[lane % 2]);
+  }
+#endif
+  return vector[lane];
+}
+
+template <int N, class T> __device__ __forceinline__ void store(T* memory, const T* registers) {
+  *as_vector<N>(memory) = pack<N>(registers);
 }
 
 }  // namespace ft

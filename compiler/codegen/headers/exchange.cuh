@@ -1,0 +1,84 @@
+// Combines the totals of the threads of a block, and of the blocks of a cluster, in a fixed order.
+namespace ft {
+
+// The block's dynamic shared memory.
+__device__ __forceinline__ char* arena() {
+#ifdef __CUDACC__
+  extern __shared__ __align__(16) char memory[];
+  return memory;
+#else
+  return host::arena();
+#endif
+}
+
+__device__ __forceinline__ void sync_cluster() {
+#ifdef __CUDACC__
+  asm volatile("barrier.cluster.arrive;\n\tbarrier.cluster.wait;" ::: "memory");
+#else
+  host::wait(host::CLUSTER);
+#endif
+}
+
+// The same place in the shared memory of another block of the cluster.
+template <class T> __device__ __forceinline__ const T* in_block(const T* memory, int rank) {
+#ifdef __CUDACC__
+  asm("mapa.u64 %0, %0, %1;" : "+l"(memory) : "r"(rank));
+  return memory;
+#else
+  return (const T*)host::in_block(memory, rank);
+#endif
+}
+
+template <class T> __device__ __forceinline__ T from_partner(T value, int distance) {
+  unsigned words[(sizeof(T) + 3) / 4] = {};
+  memcpy(words, &value, sizeof value);
+#pragma unroll
+  for (unsigned& word : words) word = __shfl_xor_sync(~0u, word, distance);
+  memcpy(&value, words, sizeof value);
+  return value;
+}
+
+// `Extent` threads that lie `Stride` apart in their block, in groups of `Lanes` that share a warp.
+// Every thread of the block must make each call, and all of a team get the same result.
+template <int Extent, int Stride, int Lanes> struct Team {
+  static constexpr int GROUPS = Extent / Lanes;
+  unsigned thread;  // its number in the block
+
+  __device__ __forceinline__ unsigned lane() const { return thread / Stride % Lanes; }
+  __device__ __forceinline__ unsigned own_slot() const { return thread / (Stride * Lanes) * Stride + thread % Stride; }
+
+  template <class T, class Combine> __device__ __forceinline__ T over_group(T total, Combine combine, int lanes = Lanes) const {
+#pragma unroll
+    for (int distance = 1; distance < lanes; distance *= 2) total = combine(total, from_partner(total, distance * Stride));
+    return total;
+  }
+
+  // Each group has a slot. A barrier must follow, and another before the slots are used again.
+  template <class T> __device__ __forceinline__ void post(T total, T* slots) const {
+    if (lane() == 0) slots[own_slot()] = total;
+  }
+
+  template <class T, class Combine> __device__ __forceinline__ T over_block(const T* slots, T identity, Combine combine) const {
+    const T* first = slots + thread / (Stride * Extent) * (Stride * GROUPS) + thread % Stride;
+    return collect<GROUPS>([=](int group) { return first[group * Stride]; }, identity, combine);
+  }
+
+  template <int Blocks, class T, class Combine> __device__ __forceinline__ T over_cluster(const T* slots, T identity, Combine combine) const {
+    const T* own = slots + own_slot();
+    return collect<Blocks>([=](int rank) { return *in_block(own, rank); }, identity, combine);
+  }
+
+  // The lanes of a group share out the reads. With few to make, each set of lanes makes them all.
+  template <int Count, class Read, class T, class Combine> __device__ __forceinline__ T collect(Read read, T identity, Combine combine) const {
+    constexpr int READERS = Count < Lanes && Lanes % Count == 0 ? Count : Lanes;
+    const int first = lane() % READERS;
+    T total = first < Count ? read(first) : identity;
+#pragma unroll 8
+    for (int step = READERS; step < Count; step += READERS) {
+      if (first + step < Count) total = combine(total, read(first + step));
+    }
+    return over_group(total, combine, READERS);
+  }
+};
+
+}  // namespace ft

@@ -1,0 +1,44 @@
+// Float32 math for results that are then rounded to 16 bits. ir/pointwise.py has each one's bound.
+// All treat NaN, infinities and subnormal numbers as the exact functions do.
+namespace ft {
+
+// Squaring the root reaches the subnormal results, which the instruction itself flushes to 0.
+__device__ __forceinline__ float rough_exp(float x) {
+  float root = x * 0.72134752f;
+#ifdef __CUDACC__
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(root));
+#else
+  root = exp2(root);
+#endif
+  return root * root;
+}
+
+__device__ __forceinline__ float rough_sigmoid(float x) {
+  float value = x * -1.44269504f;
+#ifdef __CUDACC__
+  asm("ex2.approx.ftz.f32 %0, %0;\n\tadd.f32 %0, %0, 1.0;\n\trcp.approx.ftz.f32 %0, %0;" : "+f"(value));
+  return value;
+#else
+  return 1 / (1 + exp2(value));
+#endif
+}
+
+__device__ __forceinline__ float rough_divide(float a, float b) {
+#ifdef __CUDACC__
+  asm("div.full.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+#else
+  return a / b;
+#endif
+}
+
+__device__ __forceinline__ float rough_tanh(float x) {
+#if __CUDA_ARCH__ >= 750
+  asm("tanh.approx.f32 %0, %0;" : "+f"(x));
+  return x;
+#else
+  return tanh(x);
+#endif
+}
+
+}  // namespace ft

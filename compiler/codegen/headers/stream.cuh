@@ -1,0 +1,29 @@
+// Starts reads from global memory that take no registers while they are on their way.
+namespace ft {
+
+// Copies 16 aligned bytes to shared memory. This thread may read them after `wait_for_copies`.
+__device__ __forceinline__ void copy_async(void* shared, const void* global) {
+#if __CUDA_ARCH__ >= 800
+  const unsigned address = __cvta_generic_to_shared(shared);
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(address), "l"(__cvta_generic_to_global(global)) : "memory");
+#elif defined(__CUDACC__)
+  *(uint4*)shared = *(const uint4*)global;
+#else
+  host::require_alignment(shared, 16), host::require_alignment(global, 16);
+  memcpy(shared, global, 16);
+#endif
+}
+
+__device__ __forceinline__ void wait_for_copies() {
+#if __CUDA_ARCH__ >= 800
+  asm volatile("cp.async.wait_all;" ::: "memory");
+#endif
+}
+
+__device__ __forceinline__ void prefetch(const void* global) {
+#ifdef __CUDACC__
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(__cvta_generic_to_global(global)));
+#endif
+}
+
+}  // namespace ft

@@ -1,0 +1,72 @@
+"""Chooses what a normalization holds of each row: its inputs, or what it first makes of them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+
+from compiler.heuristics.sweeps.rows import Rows
+from compiler.ir.graph import Tensor, Value
+from compiler.ir.movement import LOOKUPS, MAYBE_VIEWS
+from compiler.ir.pointwise import instructions
+
+_LONG = 12  # instructions, which no sweep should repeat
+
+
+def choose_held(rows: Rows, all_inputs: bool) -> tuple[Tensor, ...]:
+    """With `all_inputs`, what only one sweep reads is held too, so that its loads start early."""
+    operations, sweeps = rows.fusion.operations(), _sweeps_needing(rows)
+    sources = [t for t in rows.fusion.tensors() if t in sweeps and _is_source(t, rows)]
+    streamed = set[Value](sources)
+    for op in operations:
+        if op.name == "philox" or streamed.intersection(op.read_inputs):
+            streamed.add(op.output)
+    shared = {
+        tensor: None
+        for tensor, needing in sweeps.items()
+        if len(needing) > 1 and tensor in streamed and rows.levels[tensor] == 0
+    }
+    last = [v for op in operations if op.output not in shared for v in op.read_inputs]
+    last += rows.full_outputs
+    latest = dict.fromkeys(_narrowest(t) for t in last if isinstance(t, Tensor) and t in shared)
+    earliest = [tensor for tensor in sources if tensor in shared]
+    work = sum(instructions(op.name) for op in operations if op.output in shared)
+    # Repeating a few instructions in each sweep is worse than holding one float32.
+    room = math.inf if work >= _LONG else max(held_bytes(earliest), 4 * (work >= 2))
+    held = latest if held_bytes(latest) <= room else earliest
+    return (*held, *(tensor for tensor in sources if all_inputs and tensor not in shared))
+
+
+def held_bytes(tensors: Iterable[Tensor]) -> int:
+    """For one element of a row."""
+    return sum(tensor.dtype.itemsize for tensor in tensors)
+
+
+def _sweeps_needing(rows: Rows) -> dict[Tensor, set[int]]:
+    last = [*rows.full_outputs, *rows.column_reductions]
+    needing = {tensor: {rows.sweeps} for tensor in last}
+    for op in reversed(rows.fusion.operations()):
+        result = op.output
+        assert isinstance(result, Tensor)
+        own = {rows.levels[result]} if result in rows.row_reductions else needing.get(result)
+        for operand in op.read_inputs if own and op.name not in LOOKUPS else ():
+            if isinstance(operand, Tensor) and not operand.is_reduction and operand.size:
+                needing.setdefault(operand, set()).update(own or ())
+    return needing
+
+
+def _is_source(tensor: Tensor, rows: Rows) -> bool:
+    if tensor.definition is None:
+        return rows.is_streamed(tensor)
+    is_gathered = tensor.definition.name in LOOKUPS and tensor.size == rows.size
+    return is_gathered and rows.levels[tensor] == 0
+
+
+def _narrowest(tensor: Tensor) -> Tensor:
+    while (op := tensor.definition) is not None and op.tensor_inputs:
+        operand = op.tensor_inputs[0]
+        is_widening = op.name == "cast" and operand.dtype.itemsize <= tensor.dtype.itemsize
+        if not (is_widening or (op.name in MAYBE_VIEWS and operand.size == tensor.size)):
+            break
+        tensor = operand
+    return tensor

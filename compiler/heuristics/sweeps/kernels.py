@@ -1,0 +1,160 @@
+"""Schedules a segment with a tiling, as one kernel, or as several if it leaves partial results."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from compiler.codegen.kernel import Kernel, generate
+from compiler.errors import ScheduleError
+from compiler.heuristics.problem import Target
+from compiler.heuristics.scheduler import Chain, Link
+from compiler.heuristics.sweeps import online, rules
+from compiler.heuristics.sweeps.rows import Rows
+from compiler.heuristics.sweeps.tiling import Loops, Tiling, make_loops
+from compiler.ir.domain import IterDomain
+from compiler.ir.graph import Allocation, Fusion, Hold, MemoryType, Tensor, Value, operations_for
+from compiler.ir.replay import extract
+from compiler.ir.scheduling import rfactor
+
+
+@dataclass(frozen=True)
+class Launch:
+    """A scheduled fusion, with the values of the whole segment that it reads and writes."""
+
+    fusion: Fusion
+    inputs: Sequence[Value]
+    outputs: Sequence[Tensor]
+
+
+def implement(original: Fusion, tiling: Tiling, target: Target) -> Kernel | Chain:
+    fusion, launches = schedule(original, tiling, target)
+    if len(launches) == 1:
+        return generate(fusion)
+    links = (
+        Link(generate(each.fusion, f"_{number}"), tuple(each.inputs), tuple(each.outputs))
+        for number, each in enumerate(launches)
+    )
+    return Chain(fusion, tuple(links))
+
+
+def schedule(original: Fusion, tiling: Tiling, target: Target) -> tuple[Fusion, list[Launch]]:
+    """A scheduled copy, and its launches."""
+    fusion = extract(original.inputs, original.outputs)
+    rows = Rows.of(fusion)
+    held = tiling.held(rows)
+    followers = [] if tiling.is_one_tile(rows) else online.rewrite(fusion)
+    rows = Rows.of(fusion) if followers else rows
+    loops = make_loops(rows, tiling, target)
+    parts = _give_loops(rows, loops)
+    _hold(rows, [tensor for tensor in fusion.tensors() if tensor in held], tiling)
+    if not parts:
+        return fusion, [Launch(fusion, fusion.inputs, fusion.outputs)]
+
+    swept = [] if rows.column_reductions else rows.full_outputs
+    partials = {tensor: _leave_parts(tensor, axis, rows) for tensor, axis in parts.items()}
+    for each in followers:
+        each.define(
+            {name: partials[field] for name, field in each.fields.items() if field in parts}
+        )
+
+    return fusion, list(_launches(fusion, swept, target))
+
+
+def _give_loops(rows: Rows, loops: Loops) -> dict[Tensor, IterDomain]:
+    """Returns the reductions that are to leave partial results, each with its axis of parts."""
+    fusion, parts = rows.fusion, {}
+    is_two_way = bool(rows.column_reductions) and loops.parts is not None
+    finished = readers_of(fusion, rows.column_reductions if is_two_way else ())
+    outputs = [each for each in fusion.outputs if each.size and each not in finished]
+    for tensor in dict.fromkeys([*rows.row_reductions, *rows.column_reductions, *outputs]):
+        alignment = rows.align(tensor)
+        if alignment is None or (
+            is_two_way and not tensor.is_reduction and tensor.size != rows.size
+        ):
+            raise ScheduleError(
+                f"an output of size {tensor.shape} is neither a row's result nor all the rows"
+            )
+        tensor.loop, tensor.inlined = alignment[0], sys.maxsize
+        paired = tensor.loop.imitate(loops.domain, alignment[1])
+        if loops.parts in paired and tensor.is_reduction and paired[loops.parts].is_reduction():
+            parts[tensor] = paired[loops.parts]
+
+    # What a row's elements all use is computed once a thread, before the sweep.
+    spread = (
+        operand
+        for op in fusion.operations()
+        if isinstance(op.output, Tensor) and op.output.size == rows.size > rows.count
+        for operand in op.tensor_inputs
+        if operand.size == rows.count and operand.definition and not operand.is_reduction
+    )
+    for tensor in dict.fromkeys(spread):
+        if tensor not in finished and tensor not in outputs and (alignment := rows.align(tensor)):
+            tensor.loop, tensor.inlined, tensor.memory = alignment[0], sys.maxsize, MemoryType.local
+            tensor.loop.imitate(loops.domain, alignment[1])
+    return parts
+
+
+def _hold(rows: Rows, tensors: Sequence[Tensor], tiling: Tiling) -> None:
+    memory = MemoryType.local if tiling.hold == "registers" else MemoryType.shared
+    hold = Hold(tuple(tensors), memory, depth=int(bool(rows.column_reductions) and rows.count > 1))
+    for tensor in (*rows.row_reductions, *rows.column_reductions, *rows.full_outputs):
+        tensor.hold = hold if tensors else None
+
+
+def _leave_parts(tensor: Tensor, parts: IterDomain, rows: Rows) -> Tensor:
+    """The partial results of a reduction, which becomes an ordinary one over those."""
+    others = [n for n, a in enumerate(tensor.loop.axes) if a.is_reduction() and a is not parts]
+    partial = rfactor(tensor, others)
+    assert tensor.definition is not None
+    tensor.definition.combines_parts, partial.hold = False, tensor.hold
+    tensor.allocation = tensor.allocation or Allocation.dense(tensor.axes)
+    # A block's results lie side by side, if its threads have different ones.
+    is_wide = bool(rows.column_reductions) or not rows.is_inner
+    partial.allocation = Allocation.dense([parts, *partial.axes[:-1]] if is_wide else partial.axes)
+    return partial
+
+
+def _launches(fusion: Fusion, swept: Sequence[Tensor], target: Target) -> Iterator[Launch]:
+    """Sweeps, and between them the kernels that combine one's partial results for the next."""
+    turns: dict[Value, int] = {}  # of the launch that can first compute each: even for a sweep
+    tensors = [tensor for tensor in fusion.tensors() if tensor.definition]
+    for tensor in tensors:
+        assert tensor.definition is not None
+        operands = tensor.definition.tensor_inputs
+        turn = max((turns.get(each, 0) + each.is_partial for each in operands), default=0)
+        turns[tensor] = turn + turn % 2 if tensor.is_partial or tensor in swept else turn
+    combined = [t for t in tensors if t.is_reduction and not t.is_partial and turns[t] % 2]
+    later = {t: turns[t] for t in (*fusion.outputs, *(t for t in tensors if t.is_partial))}
+
+    available: list[Value] = list(fusion.inputs)
+    for turn in range(max(later.values()) + 1):
+        ahead = [tensor for tensor, own in later.items() if own > turn]
+        given = {
+            *available,
+            *(t for t in (*combined, *later) if turns[t] == turn and t.is_reduction),
+        }
+        read = {v for op in operations_for(ahead, given.__contains__) for v in op.inputs}
+        outputs = [tensor for tensor, own in later.items() if own == turn]
+        outputs += [t for t in combined if turns[t] == turn and t in read and t not in outputs]
+        needed = operations_for(outputs, set(available).__contains__)
+        inputs = [value for value in available if any(value in op.inputs for op in needed)]
+        if turn == 0:
+            yield Launch(Fusion(inputs, outputs), inputs, outputs)
+        elif outputs:
+            own = extract(inputs, outputs, keep_schedule=turn % 2 == 0)
+            if turn % 2:
+                tiling = rules.streaming(Rows.of(own), target, may_split=False)
+                own, _ = schedule(own, tiling, target)
+            yield Launch(own, inputs, outputs)
+        available += [tensor for tensor in outputs if tensor.is_reduction]
+
+
+def readers_of(fusion: Fusion, tensors: Sequence[Tensor]) -> set[Value]:
+    """All that is computed from these."""
+    found: set[Value] = set()
+    for op in fusion.operations():
+        if any(value in found or value in tensors for value in op.inputs):
+            found.add(op.output)
+    return found

@@ -1,0 +1,152 @@
+"""Reads a segment as rows: which axes are reduced, how they lie in memory, and who needs them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+
+from compiler.codegen.elements import Element, plan_elements
+from compiler.errors import ScheduleError
+from compiler.heuristics.sweeps.align import Aligner, Alignment
+from compiler.heuristics.walk import split_a_flattened_axis
+from compiler.ir.domain import Axes, LoopDomain
+from compiler.ir.graph import MAX_ALIGNMENT, Fusion, Tensor, Value
+from compiler.ir.index import Index, Variable
+from compiler.ir.solver import solve_from_loops
+
+
+@dataclass(frozen=True)
+class Rows:
+    """Each result of the `reference` reduction has a row: the elements that go into it."""
+
+    fusion: Fusion
+    reference: Tensor
+    runs: LoopDomain  # of the reference's axes, in the memory order of its largest input
+    strides: tuple[int | None, ...]  # that input's, along each run, or None where they vary
+    aligner: Aligner
+    column_reductions: tuple[Tensor, ...]  # over just the axes that the reference keeps
+
+    @staticmethod
+    def of(fusion: Fusion) -> Rows:
+        """Raises `ScheduleError` unless all the reductions can be made in the same sweeps."""
+        reductions = [each for each in fusion.tensors() if each.is_reduction and each.size]
+        if not reductions:
+            raise ScheduleError("the segment has no reduction")
+        aligner, first = Aligner(fusion), reductions[0]
+        axes = _real(first.logical)
+        across = []
+        for each in reductions[1:]:
+            alignment = aligner.align(each, axes)
+            pairs = alignment[1].items() if alignment else ()
+            is_alike = {axis.is_reduction() == own.is_reduction() for axis, own in pairs}
+            if alignment is None or len(is_alike) > 1:
+                raise ScheduleError(
+                    "the reductions are neither over the same axes nor opposite ones"
+                )
+            across += [each] if is_alike == {False} else []
+        rows = Rows(fusion, first, *_runs(first, reductions), aligner, tuple(across))
+        if across and not rows.is_inner:
+            others = tuple(each for each in reductions if each not in across)
+            rows = Rows(fusion, across[0], *_runs(across[0], reductions), aligner, others)
+        if across and not rows.is_inner:
+            raise ScheduleError("the reductions are over opposite axes of differing layouts")
+        return rows
+
+    @property
+    def count(self) -> int:
+        return self.reference.size
+
+    @property
+    def length(self) -> int:
+        return math.prod(int(a.known_size) for a in self.reference.logical if a.is_reduction())
+
+    @property
+    def size(self) -> int:
+        return self.count * self.length
+
+    @property
+    def is_inner(self) -> bool:
+        """Whether neighbours in memory are in the same row."""
+        return bool(self.runs.axes) and self.runs.axes[-1].is_reduction()
+
+    def is_ragged(self, vector: int) -> bool:
+        """Whether some innermost run does not start and end on a vector's boundary."""
+        sizes = [axis.known_size for axis in self.runs.axes[-1:]]
+        return any(size % vector for size in (*sizes, *filter(None, self.strides[:-1])))
+
+    def align(self, tensor: Tensor) -> Alignment | None:
+        """Pair a tensor with all the reference's axes, or with those of its result."""
+        axes = _real(self.reference.logical)
+        if tensor.is_reduction or tensor.size == self.size:
+            return self.aligner.align(tensor, axes)
+        reduced = tuple(axis for axis in axes if axis.is_reduction())
+        return self.aligner.align(tensor, _real(self.reference.axes), reduced)
+
+    @cached_property
+    def levels(self) -> Mapping[Value, int]:
+        """For each value, how many row reductions must end, one after another, to give it."""
+        levels: dict[Value, int] = dict.fromkeys(self.fusion.inputs, 0)
+        for op in self.fusion.operations():
+            is_step = op.output in self.row_reductions
+            levels[op.output] = max((levels.get(v, 0) for v in op.inputs), default=0) + is_step
+        return levels
+
+    @cached_property
+    def row_reductions(self) -> list[Tensor]:
+        reductions = (each for each in self.fusion.tensors() if each.is_reduction and each.size)
+        return [each for each in reductions if each not in self.column_reductions]
+
+    @property
+    def full_outputs(self) -> list[Tensor]:
+        """Those with an element for each element of each row, and not just one for the row."""
+        return [each for each in self.fusion.outputs if each.size == self.size > self.count]
+
+    @property
+    def sweeps(self) -> int:
+        """How many times a kernel goes over the rows."""
+        last = [self.levels[each] + 1 for each in (*self.full_outputs, *self.column_reductions)]
+        return max([*last, *(self.levels[each] for each in self.row_reductions)])
+
+    def is_streamed(self, tensor: Tensor) -> bool:
+        """Whether an input is too large to be only a weight, or a statistic of each row."""
+        elements = tensor.distinct_bytes // tensor.dtype.itemsize
+        return elements > max(self.count, self.length) or elements >= self.size > 0
+
+    @cached_property
+    def vector(self) -> int:
+        """The elements in 16 bytes of the widest tensor that is streamed."""
+        inputs = (each for each in self.fusion.inputs if isinstance(each, Tensor))
+        streamed = [*filter(self.is_streamed, inputs), *self.full_outputs]
+        return MAX_ALIGNMENT // max((each.dtype.itemsize for each in streamed), default=4)
+
+
+def _real(axes: Axes) -> Axes:
+    return tuple(axis for axis in axes if not axis.is_unit)
+
+
+def _runs(reference: Tensor, reductions: list[Tensor]) -> tuple[LoopDomain, tuple[int | None, ...]]:
+    runs = LoopDomain(reference.logical, list(_real(reference.logical)))
+    while True:
+        variables = [Variable(str(place), axis.known_size) for place, axis in enumerate(runs.axes)]
+        solution = solve_from_loops(
+            runs, dict(zip(runs.axes, map(Index.of, variables), strict=True))
+        )
+        steps = plan_elements([Element.at(reference, solution.indices)], solution, reductions)
+        loads = [s.element for s in steps if s.is_read and s.element.tensor.definition is None]
+        largest = max(loads, key=lambda load: load.tensor.distinct_bytes, default=None)
+        address = largest.address if largest else Index()
+        if not split_a_flattened_axis(runs, variables, [address]):
+            break
+    strides = {axis: address.slope(each) for axis, each in zip(runs.axes, variables, strict=True)}
+    runs.axes.sort(key=lambda axis: -abs(strides[axis] or math.inf))  # what repeats goes outside
+    while len(runs.axes) > 1:
+        outer, inner = runs.axes[-2:]
+        step = strides[inner]
+        if outer.is_reduction() != inner.is_reduction() or step is None:
+            break
+        if strides[outer] != step * inner.known_size:
+            break
+        strides[runs.merge_axes([outer, inner])] = step
+    return runs, tuple(strides[axis] for axis in runs.axes)

@@ -1,0 +1,51 @@
+"""Marks the ops whose rough form is as good as the exact one, since the result is cut to 16 bits.
+
+Together, the rough ops before a cast may add a quarter of the error that its own rounding can
+make. That allowance goes back only through ops that do not magnify a relative error, so a sum
+with terms of either sign, a comparison or a float32 output keeps all before it exact. It is
+decided for the whole graph, so two kernels that both compute a tensor get the same bits.
+"""
+
+from __future__ import annotations
+
+from compiler.ir.dtypes import DataType
+from compiler.ir.graph import Fusion, Operation, Tensor, Value
+from compiler.ir.movement import MOVEMENTS
+from compiler.ir.pointwise import ROUGH
+
+_ALLOWANCES = {DataType.BFloat16: 2**-11, DataType.Half: 2**-14}
+_PRODUCTS = ("mul", "div", "truediv", "reciprocal")  # their operands' errors add up
+_CARRIERS = (*MOVEMENTS, "set", "segment_set", "neg", "abs", "where")
+
+
+def mark_rough(fusion: Fusion) -> None:
+    allowed: dict[Value, float] = dict.fromkeys(fusion.outputs, 0.0)
+    for op in reversed(fusion.operations()):
+        own = allowed.get(op.output, 0.0) if op.output.dtype is DataType.Float else 0.0
+        if op.name in ROUGH and ROUGH[op.name].error <= own and _gains(op):
+            op.is_rough, own = True, own - ROUGH[op.name].error
+        if op.name == "cast":
+            passed = _ALLOWANCES.get(op.output.dtype, 0.0)
+        elif op.name in _PRODUCTS:
+            passed = own / max(len(op.tensor_inputs), 1)
+        else:
+            passed = own if op.name in _CARRIERS or _sums_exponentials(op) else 0.0
+        for operand in op.inputs:
+            allowed[operand] = min(allowed.get(operand, passed), passed)
+
+
+def _gains(operation: Operation) -> bool:
+    """A division is cheaper only where many elements share a tensor's divisor."""
+    result, divisor = operation.output, operation.inputs[-1]
+    if not isinstance(result, Tensor) or not isinstance(divisor, Tensor):
+        return False
+    is_shared = divisor.distinct_bytes < result.size * divisor.dtype.itemsize
+    return len(operation.inputs) == 1 or is_shared
+
+
+def _sums_exponentials(operation: Operation) -> bool:
+    """Terms of one sign cannot cancel."""
+    if operation.name != "sum":
+        return False
+    term = operation.inputs[0].definition
+    return term is not None and term.name == "exp"

@@ -1,0 +1,57 @@
+import pytest
+import torch
+
+from compiler import fuse, ops
+from compiler.ir.pointwise import ROUGH
+from tests.tensors import randn
+
+
+def rough_calls(function, dtype=torch.bfloat16):
+    segments = fuse(function).explain(randn(8, 64, dtype=dtype)).segments
+    bodies = [each.source[each.source.index('extern "C"') :] for each in segments]
+    names = ("exp", "tanh", "sigmoid", "divide")
+    return {name for name in names if any(f"ft::rough_{name}" in body for body in bodies)}
+
+
+def test_a_softmax_is_rough_only_in_16_bits():
+    for dtype in (torch.bfloat16, torch.float16):
+        assert rough_calls(lambda x: ops.softmax(x, 1), dtype) == {"exp", "divide"}
+    assert rough_calls(lambda x: ops.softmax(x, 1), torch.float32) == set()
+
+
+def test_a_rough_tanh_is_good_enough_for_bfloat16_alone():
+    assert rough_calls(lambda x: ops.tanh(x) * 30) == {"tanh"}
+    assert rough_calls(lambda x: ops.tanh(x) * 30, torch.float16) == set()
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: ops.exp(x) - 1,
+        lambda x: ops.where(ops.exp(x.to(torch.float32)) > 2, x, 0.0),
+        lambda x: ops.floor(ops.exp(x)),
+        lambda x: ops.sum(ops.tanh(x), 1),
+        lambda x: ops.exp(x.to(torch.float32)),
+        lambda x: x / x[::1],
+        lambda x: (lambda y: (y.to(x.dtype), y))(ops.exp(x.to(torch.float32))),
+    ],
+    ids=["cancels", "compared", "floored", "signed sum", "wide", "own divisors", "also wide"],
+)
+def test_an_error_that_could_show_is_not_made(function):
+    assert rough_calls(function) == set()
+
+
+@pytest.mark.parametrize("name", ["exp", "tanh", "sigmoid", "silu", "reciprocal"])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_every_16_bit_number_is_within_the_stated_bound(name, dtype, device):
+    x = torch.arange(-(2**15), 2**15, dtype=torch.int16, device=device).view(dtype)
+    result, limits = fuse(getattr(ops, name))(x).double(), torch.finfo(dtype)
+    exact = (getattr(torch, name, None) or torch.nn.functional.silu)(x.double())
+    rounded = exact.to(dtype).double()
+    is_finite = rounded.isfinite()
+    torch.testing.assert_close(result[~is_finite], rounded[~is_finite], equal_nan=True)
+    least = limits.tiny * limits.eps  # the gap between subnormal numbers
+    if name in ("sigmoid", "silu"):  # a sigmoid below 2^-126 is 0, in its exact form too
+        least = max(least, 2**-126 * 128)
+    allowed = (rounded - exact).abs() + 2 * ROUGH[name].error * exact.abs() + least
+    assert ((result - exact).abs() <= allowed)[is_finite].all()
