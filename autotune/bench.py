@@ -8,6 +8,7 @@ import statistics
 import types
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
+from importlib.util import find_spec
 
 from autotune.display import say
 from autotune.errors import RunError
@@ -32,6 +33,7 @@ class Peer(enum.StrEnum):
     eager = "eager"
     inductor = "inductor"
     max_autotune = "max_autotune"
+    liger = "liger"
 
 
 # The timer captures its own graphs, so Inductor must not.
@@ -53,6 +55,7 @@ class Comparison:
     eager_us: float | None
     inductor_us: float | None
     max_autotune_us: float | None
+    liger_us: float | None
     fusetune_host_us: float | None
     eager_host_us: float | None
     inductor_host_us: float | None
@@ -80,7 +83,7 @@ def bench(
     host = {
         name: timing.host_microseconds(library, contender, rotation[0])
         for name, contender in contenders.items()
-        if library.gpu is not None and name != Peer.max_autotune
+        if library.gpu is not None and name not in (Peer.max_autotune, Peer.liger)
     }
     choices = [c for _, c in plan(workload.fusion, workload.arguments, placement.device, {}).steps]
     return Comparison(
@@ -95,6 +98,7 @@ def bench(
         eager_us=times.get(Peer.eager),
         inductor_us=times.get(Peer.inductor),
         max_autotune_us=times.get(Peer.max_autotune),
+        liger_us=times.get(Peer.liger),
         fusetune_host_us=host.get("fusetune"),
         eager_host_us=host.get(Peer.eager),
         inductor_host_us=host.get(Peer.inductor),
@@ -132,7 +136,12 @@ def _peers(
         return {}
     torch, peers = library.module, {}
     for peer in wanted:
-        function = workload.peer
+        function = workload.liger if peer is Peer.liger else workload.peer
+        if function is None:
+            continue
+        if peer is Peer.liger and (library.gpu is None or not find_spec("liger_kernel")):
+            say(f"{workload.name}: leaving out liger, which needs a GPU and liger-kernel")
+            continue
         try:
             if peer in _INDUCTOR_MODES:
                 # Dynamo counts compilations by code object, and runs eagerly after a few.

@@ -114,7 +114,7 @@ def bench(
     seed: Seed = 0,
     as_json: Json = False,
 ) -> None:
-    """Time fusetune beside eager PyTorch, Inductor and the hardware's limit."""
+    """Time fusetune beside eager PyTorch, Inductor, Liger-Kernel and the hardware's limit."""
     from autotune.records import Records
 
     deadline, rows, failures = _deadline(time_limit), [], []
@@ -152,6 +152,7 @@ def _print_comparisons(rows: list[Comparison]) -> None:
         "eager µs": "eager_us",
         "Inductor µs": "inductor_us",
         "max-autotune µs": "max_autotune_us",
+        "Liger µs": "liger_us",
         "limit µs": "limit_us",
         "limit": "limit",
         "over limit": "over_limit",

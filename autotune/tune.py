@@ -21,11 +21,10 @@ from autotune.placement import Placement
 from autotune.records import OK, Records, Trial
 from autotune.search import Search
 from autotune.workloads.workload import Job
-from compiler.codegen.kernel import Kernel
 from compiler.errors import BuildError, ScheduleError, ToolchainError
 from compiler.heuristics import tuned
 from compiler.heuristics.choose import SCHEDULERS, accepting, why_unusable
-from compiler.heuristics.scheduler import Implementation, Scheduler
+from compiler.heuristics.scheduler import Implementation, Scheduler, built_parts
 from compiler.heuristics.space import Params, format_params
 from compiler.matmul_cutlass.gemm import Gemm
 from compiler.runtime.cache import Recipe
@@ -159,13 +158,13 @@ class Tuning:
 
     def _build(self, scheduler: Scheduler, params: Params, deadline: float) -> Implementation:
         implementation = scheduler.schedule(self._problem, params)
-        if isinstance(implementation, Kernel | Gemm):
-            recipe = self._device.recipe(implementation)
-            if isinstance(implementation, Gemm) and not recipe.cached():
+        for part in built_parts(implementation):
+            recipe = self._device.recipe(part)
+            if isinstance(part, Gemm) and not recipe.cached():
                 if deadline - time.monotonic() < _CUTLASS_BUILD_SECONDS:
                     raise ToolchainError("the time limit leaves no minute for a CUTLASS build")
                 if self._announced.setdefault(recipe.file_name, recipe) is recipe:
-                    tile = format_params(asdict(implementation.tile))
+                    tile = format_params(asdict(part.tile))
                     say(f"building a CUTLASS kernel, which takes about a minute: {tile}")
             recipe.fetch()
         return implementation

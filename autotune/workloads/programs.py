@@ -10,14 +10,14 @@ from compiler.frontend.traced import Traced
 from compiler.runtime.libraries import Array
 
 
-def _torch() -> Array:
-    import torch  # optional, and needed only by `autotune bench`
+def torch() -> Array:
+    import torch as module  # optional, and needed only by `autotune bench`
 
-    return torch
+    return module
 
 
-def _functional() -> Array:
-    return _torch().nn.functional
+def functional() -> Array:
+    return torch().nn.functional
 
 
 def bias_gelu(x: Traced, bias: Traced, approximate: str) -> Traced:
@@ -25,7 +25,7 @@ def bias_gelu(x: Traced, bias: Traced, approximate: str) -> Traced:
 
 
 def torch_bias_gelu(x: Array, bias: Array, approximate: str) -> Array:
-    return _functional().gelu(x + bias, approximate=approximate)
+    return functional().gelu(x + bias, approximate=approximate)
 
 
 def silu_gate(gate: Traced, up: Traced) -> Traced:
@@ -33,7 +33,7 @@ def silu_gate(gate: Traced, up: Traced) -> Traced:
 
 
 def torch_silu_gate(gate: Array, up: Array) -> Array:
-    return _functional().silu(gate) * up
+    return functional().silu(gate) * up
 
 
 def residual_scale_shift(x: Array, y: Array, scale: Array, shift: Array) -> Array:
@@ -77,7 +77,7 @@ def rope(x: Traced, cos: Traced, sin: Traced) -> Traced:
 
 def torch_rope(x: Array, cos: Array, sin: Array) -> Array:
     half = x.shape[-1] // 2
-    return x * cos + _torch().cat([-x[..., half:], x[..., :half]], -1) * sin
+    return x * cos + torch().cat([-x[..., half:], x[..., :half]], -1) * sin
 
 
 def transposing_add(x: Array, y: Array) -> Array:
@@ -89,7 +89,7 @@ def to_channels_last(x: Traced) -> Traced:
 
 
 def torch_to_channels_last(x: Array) -> Array:
-    return _functional().silu(x).permute(0, 2, 3, 1).contiguous()
+    return functional().silu(x).permute(0, 2, 3, 1).contiguous()
 
 
 def pad(x: Traced, widths: tuple[int, ...]) -> Traced:
@@ -97,7 +97,7 @@ def pad(x: Traced, widths: tuple[int, ...]) -> Traced:
 
 
 def torch_pad(x: Array, widths: tuple[int, ...]) -> Array:
-    return _functional().pad(x, widths)
+    return functional().pad(x, widths)
 
 
 def cat(a: Traced, b: Traced, c: Traced) -> Traced:
@@ -105,4 +105,4 @@ def cat(a: Traced, b: Traced, c: Traced) -> Traced:
 
 
 def torch_cat(a: Array, b: Array, c: Array) -> Array:
-    return _torch().cat([a, b, c], -1)
+    return torch().cat([a, b, c], -1)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 
-from autotune.workloads import programs
+from autotune.workloads import normalization_suites, programs
 from autotune.workloads.matmuls import LAYOUTS, matmul_workload
 from autotune.workloads.workload import Workload, dense
 from compiler.ir.dtypes import DataType
@@ -16,6 +16,9 @@ def suites() -> dict[str, list[Workload]]:
         "demo": _demo(),
         "pointwise": _pointwise(),
         "movement": _movement(),
+        "reduction": normalization_suites.reduction(),
+        "normalization": normalization_suites.normalization(),
+        "backward": normalization_suites.backward(),
         "matmul": _matmul(),
     }
 

@@ -30,6 +30,7 @@ class Workload:
     function: Callable[..., object] | None = None  # what was traced, if it is ours
     peer: Callable[..., Array] | None = None  # the same, as a PyTorch user would write it
     library: Library | None = None  # the arrays that a script ran it on
+    liger: Callable[..., Array] | None = None  # the same, by Liger-Kernel
 
     @staticmethod
     def of(

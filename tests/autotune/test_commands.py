@@ -9,7 +9,15 @@ from compiler.runtime.cuda import why_no_gpu
 
 
 def test_list_shows_the_suites(autotune):
-    assert set(autotune("list", "--json")[1]) == {"demo", "pointwise", "movement", "matmul"}
+    assert set(autotune("list", "--json")[1]) == {
+        "demo",
+        "pointwise",
+        "movement",
+        "reduction",
+        "normalization",
+        "backward",
+        "matmul",
+    }
     assert "bfloat16[1024, 1024], bfloat16[1024]" in autotune("list")[1]
 
 
