@@ -88,7 +88,8 @@ class Records:
         path, row = self.folder / f"{name}.csv", self._stamped(row)
         with FileLock(self.folder / ".lock"):
             old = _read(path).to_dict("records") if path.exists() else []
-            rows = {each.get(key): {str(k): v for k, v in each.items()} for each in old}
+            blank = dict.fromkeys(row, "")  # an older table may lack some columns
+            rows = {each.get(key): blank | {str(k): v for k, v in each.items()} for each in old}
             _write(path, list((rows | {row[key]: row}).values()))
 
     def _stamped(self, row: Row) -> Row:

@@ -9,6 +9,7 @@ import pytest
 from autotune import records
 from autotune.workloads.suites import suites
 from compiler.heuristics.choose import choose
+from compiler.heuristics.problem import HOST
 from tests.tensors import H100
 
 RESULTS = Path(__file__).parents[2] / "results"
@@ -30,3 +31,12 @@ def test_the_h100s_records_and_winners_open(name, monkeypatch, empty_home):
     path.write_text(json.dumps(stored))
     choice = choose(job.problem, None, lambda _: False)
     assert (choice.origin, choice.scheduler, choice.params) == ("tuned", winner.scheduler, params)
+
+
+def test_a_table_gains_a_column_in_its_place_and_keeps_its_rows(tmp_path):
+    store = records.Records(tmp_path, HOST)
+    store.update_table("bench", "workload", {"workload": "old", "eager_us": 2.5})
+    store.update_table("bench", "workload", {"workload": "new", "eager_us": 3.5, "liger_us": 1.5})
+    table = pd.read_csv(store.folder / "bench.csv", dtype=str, keep_default_na=False)
+    assert table.iloc[:, :3].to_numpy().tolist() == [["old", "2.5", ""], ["new", "3.5", "1.5"]]
+    assert table.columns[-1] == "format"
