@@ -91,8 +91,10 @@ def _make(problem: Problem, scheduler: Scheduler, params: Params, origin: Origin
 
 
 def _by_rule(problem: Problem) -> Choice:
-    scheduler = accepting(problem)[0]
-    return _make(problem, scheduler, scheduler.default(problem), "rule")
+    for scheduler in accepting(problem):
+        return _make(problem, scheduler, scheduler.default(problem), "rule")
+    reasons = [f"{name} declined: {reason}" for name, reason in refusals(problem).items()]
+    raise ScheduleError("no scheduler takes this segment:\n  " + "\n  ".join(reasons))
 
 
 def _as_tuned(problem: Problem) -> Choice | None:

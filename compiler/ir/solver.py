@@ -70,7 +70,8 @@ def _undo(step: Step, solution: Solution) -> None:
     if isinstance(step, Split):
         outer, inner = step.results
         key = (index, outer.known_size, max(inner.known_size, 1))
-        solution.parts[key] = (indices[outer], indices[inner])
+        # If sizes coincide, two splits have one key. The one nearer to the loops has plainer parts.
+        solution.parts.setdefault(key, (indices[outer], indices[inner]))
         # Roots alone are not enough: an inner axis that overshoots lands on a valid element,
         # which a sum would then count twice.
         if not step.is_exact:

@@ -4,10 +4,13 @@ import numpy as np
 import pytest
 import torch
 
+from autotune.workloads.workload import dense
 from compiler import FusionError, fuse
+from compiler.frontend.fuse import trace
 from compiler.heuristics import matmul, tuned
 from compiler.heuristics.choose import choose
-from compiler.heuristics.problem import HOST
+from compiler.heuristics.problem import HOST, Problem
+from compiler.passes.concretize import concretize
 from tests.tensors import problem_for, randn
 
 X = np.ones((4, 8), np.float32)
@@ -96,3 +99,9 @@ def test_a_call_does_not_wait_for_a_tuned_cutlass_kernel_to_build(empty_home):
 def test_bad_parameters_are_refused(params, message):
     with pytest.raises(FusionError, match=message):
         fuse(double).with_params(params)(X)
+
+
+def test_a_segment_that_no_scheduler_takes_gives_each_reason():
+    uncut = trace(lambda x: (x @ x.T) + 1, [dense(4, 8)]).fusion
+    with pytest.raises(FusionError, match="reduction declined: the segment has a matmul"):
+        choose(Problem(concretize(uncut, [dense(4, 8)]), HOST), None, lambda _: False)

@@ -1,5 +1,6 @@
 """Every way of tiling a reduction or a normalization must give PyTorch's values."""
 
+import functools
 import math
 import re
 
@@ -15,6 +16,7 @@ from compiler.codegen.kernel import Kernel
 from compiler.heuristics.choose import accepting
 from compiler.heuristics.problem import Target
 from compiler.heuristics.scheduler import built_parts
+from compiler.runtime.arguments import describe_call
 from compiler.runtime.libraries import as_dtype
 from compiler.runtime.toolchains import cubin_recipe
 from tests.heuristics.test_accuracy import standardized
@@ -154,6 +156,68 @@ def test_the_rule_and_the_search_fit_an_h100_and_an_older_gpu_at_any_size(data):
             for kernel in built_parts(scheduler.schedule(problem, point)):
                 assert kernel.shared_bytes <= target.shared_bytes
                 assert kernel.cluster == 1 or target.has_clusters
+
+
+@st.composite
+def regroupings(draw, shape):
+    """The same elements, with some neighbouring axes merged and perhaps one split."""
+    sizes = [1]
+    for size in shape:
+        sizes += [size] if draw(st.booleans()) else [sizes.pop() * size]
+    place = draw(st.integers(0, len(sizes) - 1))
+    factor = math.gcd(sizes[place], draw(st.sampled_from([1, 2, 8])))
+    return [*sizes[:place], sizes[place] // factor, factor, *sizes[place + 1 :]]
+
+
+@given(data=st.data())
+def test_reshapes_around_reductions_whose_sizes_coincide_with_the_tiling(device, data):
+    draw = data.draw
+    middle = draw(st.lists(st.sampled_from([4, 8, 2, 16, 1]), min_size=3, max_size=4))
+    axes = st.sets(st.sampled_from(range(len(middle))[::-1]), min_size=1, max_size=2).map(sorted)
+    first, second = draw(axes), draw(axes)
+    stored, last = draw(regroupings(middle)), draw(regroupings(middle))
+    kept = draw(regroupings([size for axis, size in enumerate(middle) if axis not in first]))
+    chosen = draw(st.lists(st.integers(0, 3), min_size=1, max_size=3, unique=True))
+
+    def program(on, x):
+        x = x.reshape(*middle)
+        peak = on.max(x, first, True)
+        powers = on.exp(x - peak)
+        total = on.sum(powers, first, True)
+        again = powers / total * on.sum(powers / total, second, True)
+        results = total.reshape(*kept), (x - peak).reshape(*last), again.reshape(*last)
+        return [(*results, on.sum(x, second))[place] for place in chosen]
+
+    x, params = randn(*stored, device=device), {}
+    function = functools.partial(program, Ours)
+    specs = describe_call([x]).arguments
+    for number, problem in enumerate(problems_for(function, specs, target_of(device))):
+        space = accepting(problem)[0].space(problem)
+        if "split" in space.names:
+            alike = {name: draw(st.sampled_from(middle)) for name in ("threads", "rows")}
+            point = draw_point(draw, space) | {"split": 0} | alike
+            params |= {} if space.why_invalid(point) else {number: point}
+    results = fuse(function).with_params(params)(x)
+    for result, wanted in zip(results, program(Theirs, x.double()), strict=True):
+        torch.testing.assert_close(result.double(), wanted, rtol=2e-5, atol=2e-5)
+
+
+@pytest.mark.parametrize("shape", [(32, 16, 64), (6, 8, 64), (4, 4, 33)], ids=str)
+def test_leading_axes_are_flattened_after_a_reduction_in_its_kernel(shape, device):
+    x = randn(*shape, device=device)
+    function = fuse(
+        lambda x: (ops.sum(x, -1).reshape(-1), ops.softmax(x, -1).reshape(-1, shape[2]))
+    )
+    expected = x.sum(-1).flatten(), x.softmax(-1).flatten(0, 1)
+    torch.testing.assert_close(function.with_params({0: {"rows": shape[1]}})(x), expected)
+    assert len(function.explain(x).segments) == 1
+
+
+@pytest.mark.parametrize("shape", [(1, 9), (9, 1), (1, 1)], ids=str)
+def test_a_reduction_over_one_element_feeds_another(shape, device):
+    x = randn(*shape, device=device)
+    result = fuse(lambda x: ops.softmax(ops.softmax(x, 0) * x, 1))(x)
+    torch.testing.assert_close(result, (x.softmax(0) * x).softmax(1))
 
 
 def only_segment(function, *arguments):

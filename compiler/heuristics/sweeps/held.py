@@ -16,7 +16,9 @@ _LONG = 12  # instructions, which no sweep should repeat
 def choose_held(rows: Rows, all_inputs: bool) -> tuple[Tensor, ...]:
     """With `all_inputs`, what only one sweep reads is held too, so that its loads start early."""
     operations, sweeps = rows.fusion.operations(), _sweeps_needing(rows)
-    sources = [t for t in rows.fusion.tensors() if t in sweeps and _is_source(t, rows)]
+    later = rows.readers_of([*rows.row_reductions, *rows.column_reductions])
+    early = [tensor for tensor in rows.fusion.tensors() if tensor in sweeps and tensor not in later]
+    sources = [tensor for tensor in early if _is_source(tensor, rows)]
     streamed = set[Value](sources)
     for op in operations:
         if op.name == "philox" or streamed.intersection(op.read_inputs):
@@ -24,7 +26,7 @@ def choose_held(rows: Rows, all_inputs: bool) -> tuple[Tensor, ...]:
     shared = {
         tensor: None
         for tensor, needing in sweeps.items()
-        if len(needing) > 1 and tensor in streamed and rows.levels[tensor] == 0
+        if len(needing) > 1 and tensor in streamed and tensor not in later
     }
     last = [v for op in operations if op.output not in shared for v in op.read_inputs]
     last += rows.full_outputs
@@ -58,8 +60,7 @@ def _sweeps_needing(rows: Rows) -> dict[Tensor, set[int]]:
 def _is_source(tensor: Tensor, rows: Rows) -> bool:
     if tensor.definition is None:
         return rows.is_streamed(tensor)
-    is_gathered = tensor.definition.name in LOOKUPS and tensor.size == rows.size
-    return is_gathered and rows.levels[tensor] == 0
+    return tensor.definition.name in LOOKUPS and tensor.size == rows.size
 
 
 def _narrowest(tensor: Tensor) -> Tensor:

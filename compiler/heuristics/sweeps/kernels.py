@@ -66,7 +66,7 @@ def _give_loops(rows: Rows, loops: Loops) -> dict[Tensor, IterDomain]:
     """Returns the reductions that are to leave partial results, each with its axis of parts."""
     fusion, parts = rows.fusion, {}
     is_two_way = bool(rows.column_reductions) and loops.parts is not None
-    finished = readers_of(fusion, rows.column_reductions if is_two_way else ())
+    finished = rows.readers_of(rows.column_reductions if is_two_way else ())
     outputs = [each for each in fusion.outputs if each.size and each not in finished]
     for tensor in dict.fromkeys([*rows.row_reductions, *rows.column_reductions, *outputs]):
         alignment = rows.align(tensor)
@@ -149,12 +149,3 @@ def _launches(fusion: Fusion, swept: Sequence[Tensor], target: Target) -> Iterat
                 own, _ = schedule(own, tiling, target)
             yield Launch(own, inputs, outputs)
         available += [tensor for tensor in outputs if tensor.is_reduction]
-
-
-def readers_of(fusion: Fusion, tensors: Sequence[Tensor]) -> set[Value]:
-    """All that is computed from these."""
-    found: set[Value] = set()
-    for op in fusion.operations():
-        if any(value in found or value in tensors for value in op.inputs):
-            found.add(op.output)
-    return found

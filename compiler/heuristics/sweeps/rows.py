@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -92,6 +92,14 @@ class Rows:
             is_step = op.output in self.row_reductions
             levels[op.output] = max((levels.get(v, 0) for v in op.inputs), default=0) + is_step
         return levels
+
+    def readers_of(self, tensors: Sequence[Tensor]) -> set[Value]:
+        """All that is computed from these."""
+        found: set[Value] = set()
+        for op in self.fusion.operations():
+            if any(value in found or value in tensors for value in op.inputs):
+                found.add(op.output)
+        return found
 
     @cached_property
     def row_reductions(self) -> list[Tensor]:

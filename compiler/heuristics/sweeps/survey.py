@@ -113,7 +113,7 @@ def accepted(problem: Problem) -> Survey:
 
 def _why_not_two_way(rows: Rows) -> str | None:
     """A column's sum is known only in a later launch, where the rows are gone."""
-    after = kernels.readers_of(rows.fusion, rows.column_reductions)
+    after = rows.readers_of(rows.column_reductions)
     outputs = [output for output in rows.fusion.outputs if output in after]
     given = set[object](rows.column_reductions).__contains__
     for op in operations_for(outputs, given):
