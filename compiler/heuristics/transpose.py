@@ -23,7 +23,7 @@ from compiler.heuristics.walk import Load, Walk, walks
 from compiler.ir.domain import LoopDomain, ParallelType
 from compiler.ir.graph import MAX_ALIGNMENT, Detour, MemoryType, Tensor
 from compiler.ir.replay import extract
-from compiler.ir.sizes import Opaque, ceil_div
+from compiler.ir.sizes import Opaque, ceil_div, ceil_power
 
 NAME = "transpose"
 VERSION = 1
@@ -213,7 +213,7 @@ def _bytes_an_element(crossings: list[_Crossing]) -> int:
 
 
 def _side(size: int) -> int:
-    return next((side for side in _SIDES if side >= size), _SIDES[-1])
+    return min(max(ceil_power(size), _SIDES[0]), _SIDES[-1])
 
 
 def _why_invalid(problem: Problem, params: Params) -> str | None:

@@ -105,3 +105,8 @@ def with_value(size: int, value: int) -> int:
 
 def ceil_div(dividend: int, divisor: int) -> int:
     return (dividend + divisor - 1) // divisor
+
+
+def ceil_power(number: int) -> int:
+    """The least power of two that is no less."""
+    return 1 << max(number - 1, 0).bit_length()

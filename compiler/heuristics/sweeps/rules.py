@@ -11,7 +11,7 @@ from compiler.heuristics.problem import Target
 from compiler.heuristics.sweeps.held import choose_held, held_bytes
 from compiler.heuristics.sweeps.rows import Rows
 from compiler.heuristics.sweeps.tiling import Tiling, units
-from compiler.ir.sizes import ceil_div
+from compiler.ir.sizes import ceil_div, ceil_power
 
 _BUSY_THREADS = 1024  # on each multiprocessor, to keep enough loads on their way
 _REGISTER_BYTES = 64  # that a thread holds by default
@@ -27,23 +27,23 @@ def streaming(rows: Rows, target: Target, may_split: bool = True) -> Tiling:
         vector //= 2  # so few columns, as of partial results, would go to few blocks
     count, length = units(rows, vector)
     if rows.is_inner:
-        threads = _within(min(_power(length), 8), _power(length) // 8, 256)
+        threads = _within(min(ceil_power(length), 8), ceil_power(length) // 8, 256)
         most = 512
     else:
-        threads, most = 1, 256 // min(_power(count), 8)
+        threads, most = 1, 256 // min(ceil_power(count), 8)
     while count * threads < busy and threads < min(most, length):
         threads *= 2
     tiling = _filled(Tiling(threads, 1, vector), count, 128 if rows.is_inner else 256)
 
     each = ceil_div(length, threads)
     if each > _SHORT_WAIT and 2 * count * threads < busy:
-        wanted = _power(ceil_div(busy, 2 * count * threads))
-        cluster = min(wanted, _power(each) // 4, _most_cluster(target))
+        wanted = ceil_power(ceil_div(busy, 2 * count * threads))
+        cluster = min(wanted, ceil_power(each) // 4, _most_cluster(target))
         if cluster == wanted or each <= cluster * _SHORT_WAIT or not may_split:
             tiling, each = replace(tiling, cluster=cluster), ceil_div(each, cluster)
         else:
             tiling = replace(tiling, split=min(_BUSY_THREADS // _block(tiling), 8))
-    return replace(tiling, unroll=min(_power(each), 4))
+    return replace(tiling, unroll=min(ceil_power(each), 4))
 
 
 def holding(rows: Rows, target: Target) -> Tiling:
@@ -52,7 +52,7 @@ def holding(rows: Rows, target: Target) -> Tiling:
         return _two_way(rows, target)
     vector = _vector(rows)
     count, length = units(rows, vector)
-    least_rows = 1 if rows.is_inner else min(_power(count), 4)  # two sectors of each line
+    least_rows = 1 if rows.is_inner else min(ceil_power(count), 4)  # two sectors of each line
     row_bytes = length * vector * max(held_bytes(choose_held(rows, all_inputs=True)), 2)
     blocks, cluster = ceil_div(count, least_rows), 1
     while cluster < _most_cluster(target):
@@ -63,7 +63,7 @@ def holding(rows: Rows, target: Target) -> Tiling:
         cluster *= 2
 
     most = 512 // least_rows
-    threads = _power(ceil_div(row_bytes, cluster * _REGISTER_BYTES))
+    threads = ceil_power(ceil_div(row_bytes, cluster * _REGISTER_BYTES))
     if threads > most:
         threads = most if rows.is_inner else most // 2  # each then has several totals to exchange
         tiling = Tiling(threads, least_rows, vector, 2, cluster, hold="shared")
@@ -73,7 +73,7 @@ def holding(rows: Rows, target: Target) -> Tiling:
         is_idle = 2 * blocks * cluster < target.multiprocessors and size > _MOST_BLOCK_BYTES
         is_too_large = size > target.shared_bytes - SCRATCH_BYTES
         return streaming(rows, target) if is_idle or is_too_large else tiling
-    threads = max(threads, min(_power(length), 8) if rows.is_inner else 1)
+    threads = max(threads, min(ceil_power(length), 8) if rows.is_inner else 1)
     busy = target.multiprocessors * _BUSY_THREADS // 2
     while count * threads * cluster < busy and threads < min(most, ceil_div(length, cluster)):
         threads *= 2
@@ -85,7 +85,7 @@ def _two_way(rows: Rows, target: Target) -> Tiling:
     """A thread has a float32 total for each of its columns, so it takes only about 16 of them."""
     vector = _vector(rows)
     count, length = units(rows, vector)
-    threads = max(_power(ceil_div(length * vector, 16)), min(_power(length), 8))
+    threads = max(ceil_power(ceil_div(length * vector, 16)), min(ceil_power(length), 8))
     cluster = _within(1, threads // 512, _most_cluster(target))
     threads = min(threads // cluster, MAX_THREADS)
     tiling = _filled(Tiling(threads, 1, vector, 1, cluster, hold="registers"), count, 256)
@@ -112,7 +112,7 @@ def neighbours(
     scales, clusters = (0.25, 0.5, 1, 2, 4), (1, 2, 4, 8) if is_long else (1,)
     for scale, block, cluster, hold in itertools.product(scales, (128, 256, 512), clusters, holds):
         threads = int(rule.threads * scale)
-        if not 1 <= threads <= min(_power(ceil_div(length, cluster)), MAX_THREADS):
+        if not 1 <= threads <= min(ceil_power(ceil_div(length, cluster)), MAX_THREADS):
             continue
         tiling = _filled(Tiling(threads, 1, rule.vector, 1, cluster, 0, hold), count, block)
         each = ceil_div(length, threads * cluster)
@@ -129,7 +129,7 @@ def neighbours(
         elif rule.hold == "nothing" or rule.cluster > 1:
             is_few = blocks < 4 * target.multiprocessors
             splits = (0, 2, 4, 8) if is_few and cluster == 1 and each > _SHORT_WAIT else (0,)
-            unrolls = [u for u in (2, 4, 8) if u <= _power(each)] or [1]
+            unrolls = [u for u in (2, 4, 8) if u <= ceil_power(each)] or [1]
             if cluster == 1 or blocks < 16 * target.multiprocessors:
                 for unroll, split in itertools.product(unrolls, splits):
                     yield replace(tiling, unroll=unroll, split=split)
@@ -147,7 +147,7 @@ def _vector(rows: Rows) -> int:
 
 def _filled(tiling: Tiling, count: int, block: int) -> Tiling:
     """With more rows, up to a block of this size. A block is at least a warp."""
-    rows = min(block // tiling.threads, _power(count))
+    rows = min(block // tiling.threads, ceil_power(count))
     return replace(tiling, rows=max(rows, tiling.rows, 32 // tiling.threads if count > 1 else 1))
 
 
@@ -157,11 +157,6 @@ def _block(tiling: Tiling) -> int:
 
 def _most_cluster(target: Target) -> int:
     return _MOST_CLUSTER if target.has_clusters else 1
-
-
-def _power(number: int) -> int:
-    """The least power of two that is no less."""
-    return 1 << max(number - 1, 0).bit_length()
 
 
 def _within(least: int, wanted: int, most: int) -> int:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 
 from compiler.heuristics.problem import Target
 from compiler.heuristics.space import Knob, Params
@@ -49,7 +49,7 @@ class Tiling:
         return () if self.hold == "nothing" else choose_held(rows, self.is_one_tile(rows))
 
     def params(self, knobs: tuple[Knob, ...]) -> Params:
-        return {knob.name: asdict(self)[knob.name] for knob in knobs}
+        return {knob.name: getattr(self, knob.name) for knob in knobs}
 
 
 @dataclass(frozen=True)
