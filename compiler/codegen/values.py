@@ -75,7 +75,8 @@ class TileValues:
         if step.is_read:
             buffer, offset = self._stage.reads[element]
             read = f"{buffer.name}[{writer.index(offset, bound=buffer.size)}]"
-            condition = writer.condition([*unchecked, *element.mask])
+            may_stray = bool(offset.terms) or not 0 <= offset.constant < buffer.size
+            condition = writer.condition([*(unchecked if may_stray else ()), *element.mask])
             return f"{condition} ? {read} : {zero}" if condition else read
         operation = tensor.definition
         assert operation is not None
