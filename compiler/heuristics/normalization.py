@@ -15,12 +15,12 @@ from compiler.heuristics.scheduler import Chain
 from compiler.heuristics.space import Params, Space
 from compiler.heuristics.sweeps import kernels
 from compiler.heuristics.sweeps.survey import accepted, survey
-from compiler.heuristics.sweeps.tiling import HOLD, KNOBS, Tiling
+from compiler.heuristics.sweeps.tiling import HOLD, KNOBS, PRELOAD, Tiling
 
 NAME = "normalization"
 VERSION = 1
 
-_KNOBS = (*KNOBS, HOLD)
+_KNOBS = (*KNOBS, HOLD, PRELOAD)
 
 
 def why_declined(problem: Problem) -> str | None:

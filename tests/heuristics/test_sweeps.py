@@ -269,6 +269,25 @@ def test_a_held_input_is_read_in_one_place(program, hold):
     assert len(re.findall(r"(?:load<4>\(|copy_async\(.*, )T0 \+", segment.source)) == 1
 
 
+@pytest.mark.parametrize("preload", [0, 1])
+def test_weights_are_loaded_before_the_first_barrier_only_if_preloaded(preload, device):
+    x, weight = randn(3, 515, device=device), randn(515, device=device)
+    params = {"hold": "registers", "threads": 64, "rows": 1, "preload": preload}
+    fused = fuse(lambda x, weight: x / ops.max(x, 1, True) * weight).with_params({0: params})
+    (segment,) = fused.explain(x, weight).segments
+    before, after = segment.source.split('extern "C"')[1].split("__syncthreads", 1)
+    assert ("fetch(T1," in before, "fetch(T1," in after) == (bool(preload), not preload)
+    torch.testing.assert_close(fused(x, weight), x / x.amax(1, True) * weight)
+
+
+def test_weights_are_preloaded_by_default_only_where_rows_are_few():
+    def scaled(x, weight):
+        return x / ops.max(x, 1, True) * weight
+
+    assert rule_on_an_h100(scaled, dense(16, 4096), dense(4096))[1]["preload"] == 1
+    assert rule_on_an_h100(scaled, dense(8192, 4096), dense(4096))[1]["preload"] == 0
+
+
 def test_a_variance_and_a_log_sum_exp_take_one_sweep():
     def log_sum_exp(x):
         peak = ops.max(x, 1, True)

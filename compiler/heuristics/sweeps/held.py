@@ -39,6 +39,13 @@ def choose_held(rows: Rows, all_inputs: bool) -> tuple[Tensor, ...]:
     return (*held, *(tensor for tensor in sources if all_inputs and tensor not in shared))
 
 
+def weights(rows: Rows) -> tuple[Tensor, ...]:
+    """The inputs that the sweeps read, but that are too small to be held for their bytes' sake."""
+    needed = _sweeps_needing(rows)
+    inputs = (each for each in rows.fusion.inputs if isinstance(each, Tensor))
+    return tuple(each for each in inputs if each in needed and not rows.is_streamed(each))
+
+
 def held_bytes(tensors: Iterable[Tensor]) -> int:
     """For one element of a row."""
     return sum(tensor.dtype.itemsize for tensor in tensors)

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from compiler.codegen.limits import MAX_THREADS, SCRATCH_BYTES
 from compiler.heuristics.problem import Target
-from compiler.heuristics.sweeps.held import choose_held, held_bytes
+from compiler.heuristics.sweeps.held import choose_held, held_bytes, weights
 from compiler.heuristics.sweeps.rows import Rows
 from compiler.heuristics.sweeps.tiling import Tiling, units
 from compiler.ir.sizes import ceil_div, ceil_power
@@ -77,7 +77,9 @@ def holding(rows: Rows, target: Target) -> Tiling:
     busy = target.multiprocessors * _BUSY_THREADS // 2
     while count * threads * cluster < busy and threads < min(most, ceil_div(length, cluster)):
         threads *= 2
-    tiling = Tiling(threads, least_rows, vector, 1, cluster, hold="registers")
+    # With threads to spare, nothing would hide the wait for a load made after the reductions.
+    preload = count * threads * cluster <= busy and bool(weights(rows))
+    tiling = Tiling(threads, least_rows, vector, 1, cluster, hold="registers", preload=int(preload))
     return _filled(tiling, count, 128 if rows.is_inner else 256)
 
 
@@ -110,6 +112,7 @@ def neighbours(
     is_two_way = bool(rows.column_reductions)
     is_long = length * rule.vector * (1 if rows.is_inner else 8) >= 8192
     scales, clusters = (0.25, 0.5, 1, 2, 4), (1, 2, 4, 8) if is_long else (1,)
+    preloads = (0, 1) if weights(rows) else (0,)
     for scale, block, cluster, hold in itertools.product(scales, (128, 256, 512), clusters, holds):
         threads = int(rule.threads * scale)
         if not 1 <= threads <= min(ceil_power(ceil_div(length, cluster)), MAX_THREADS):
@@ -123,7 +126,7 @@ def neighbours(
             if each * rule.vector <= 32:
                 yield from (replace(tiling, split=split) for split in (1, 2, 3, 4))
         elif hold == "registers":
-            yield from [tiling] * (each <= 8)
+            yield from (replace(tiling, preload=preload) for preload in preloads if each <= 8)
         elif hold == "shared":
             yield from [replace(tiling, unroll=2)] * (4 <= each <= 32)
         elif rule.hold == "nothing" or rule.cluster > 1:

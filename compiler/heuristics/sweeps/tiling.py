@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from compiler.heuristics.problem import Target
 from compiler.heuristics.space import Knob, Params
-from compiler.heuristics.sweeps.held import choose_held
+from compiler.heuristics.sweeps.held import choose_held, weights
 from compiler.heuristics.sweeps.rows import Rows
 from compiler.ir.domain import CLUSTER, IterDomain, LoopDomain, ParallelType
 from compiler.ir.graph import Tensor
@@ -22,6 +22,7 @@ KNOBS = (
     Knob("split", (0, 1, 2, 3, 4, 8)),
 )
 HOLD = Knob("hold", ("registers", "shared", "nothing"))
+PRELOAD = Knob("preload", (0, 1))
 _SHORTEST_PEELED = 16  # vectors in a run; a shorter one would lose too much to its two ends
 
 
@@ -34,19 +35,23 @@ class Tiling:
     cluster: int = 1  # blocks that share a row, and exchange their totals
     split: int = 0  # if not 0, so many blocks for each multiprocessor leave partial results
     hold: str = "nothing"
+    preload: int = 0  # if 1, a row in registers has its weights there too, from before any sweep
 
     @staticmethod
     def of(params: Params) -> Tiling:
         threads, rows, vector, unroll, cluster, split = (int(params[k.name]) for k in KNOBS)
-        hold = str(params.get(HOLD.name, "nothing"))
-        return Tiling(threads, rows, vector, unroll, cluster, split, hold)
+        hold, preload = str(params.get(HOLD.name, "nothing")), int(params.get(PRELOAD.name, 0))
+        return Tiling(threads, rows, vector, unroll, cluster, split, hold, preload)
 
     def is_one_tile(self, rows: Rows) -> bool:
         """Whether a thread's share of a row is all unrolled, as registers need."""
         return self.hold == "registers" or bool(rows.column_reductions)
 
     def held(self, rows: Rows) -> tuple[Tensor, ...]:
-        return () if self.hold == "nothing" else choose_held(rows, self.is_one_tile(rows))
+        if self.hold == "nothing":
+            return ()
+        early = weights(rows) if self.preload and self.hold == "registers" else ()
+        return (*choose_held(rows, self.is_one_tile(rows)), *early)
 
     def params(self, knobs: tuple[Knob, ...]) -> Params:
         return {knob.name: getattr(self, knob.name) for knob in knobs}
