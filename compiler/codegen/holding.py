@@ -6,12 +6,13 @@ put away itself, and needs no barrier.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Container, Hashable, Mapping, Sequence
 from dataclasses import replace
 
 from compiler.codegen.elements import Element, Step, plan_elements
 from compiler.codegen.stages import Held, Stage, thread_number
-from compiler.codegen.tiles import extents, subscripts, vector_loop
+from compiler.codegen.tiles import extents, split_lanes, subscripts
 from compiler.codegen.transfer import Place, copy_async, prefetch, store, unpacked
 from compiler.codegen.values import TileValues
 from compiler.codegen.writer import Writer
@@ -71,17 +72,16 @@ class Holdings:
         if memory is MemoryType.local:
             assert filler.tile_start == filler.borrowed, "registers have no run-time index"
             return Held(element, name)
-        lanes, slot, size = vector_loop(loops), ZERO, 1
+        outer, _ = split_lanes(loops)
+        slot, size = ZERO, 1
         places = [(Index.of(loop.variable), loop.variable.extent) for loop in loops]
-        threads = [self._dimensions[parallel] for parallel in BLOCK]
-        thread = thread_number(self._dimensions), threads[0] * threads[1] * threads[2]
-        places.insert(len(loops) - len(lanes), thread)
+        threads = math.prod(self._dimensions[parallel] for parallel in BLOCK)
+        places.insert(len(outer), (thread_number(self._dimensions), threads))
         for index, extent in places:
             slot, size = slot * extent + index, size * extent
         held = Held(element, name, slot, self.bytes, size)
         self.bytes += size * element.tensor.dtype.itemsize
-        if spare := -int(self.bytes) % MAX_ALIGNMENT:
-            self.bytes += spare
+        self.bytes += -int(self.bytes) % MAX_ALIGNMENT
         return held
 
 
@@ -98,8 +98,8 @@ def _identity(element: Element) -> Hashable:
 def write_fills(writer: Writer, names: Mapping[Value, str], stage: Stage) -> None:
     """No guard encloses this nest, since what it declares must outlast it."""
     tile, guards = stage.loops[stage.tile_start :], list(stage.solution.guards)
-    lanes, is_copying = vector_loop(tile), False
-    outer = tile[: len(tile) - len(lanes)]
+    outer, lanes = split_lanes(tile)
+    is_copying = False
     for held in stage.fills:
         kind = held.element.tensor.dtype.cuda
         if held.slot is not None:
@@ -143,9 +143,7 @@ def write_fills(writer: Writer, names: Mapping[Value, str], stage: Stage) -> Non
 def _put_away(
     writer: Writer, values: TileValues, steps: Sequence[Step], fills: Sequence[Held], stage: Stage
 ) -> None:
-    tile = stage.loops[stage.tile_start :]
-    lanes = vector_loop(tile)
-    outer = tile[: len(tile) - len(lanes)]
+    outer, lanes = split_lanes(stage.loops[stage.tile_start :])
     with writer.loops(outer):
         for held in fills:
             writer.line(f"{held.element.tensor.dtype.cuda} {held.name}_result{extents(lanes)};")

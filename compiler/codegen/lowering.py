@@ -21,12 +21,20 @@ from compiler.codegen.stages import (
     Stage,
     coordinate,
     first_unrolled,
-    real_axes,
     serial_axes,
     spread_axes,
 )
 from compiler.errors import ScheduleError
-from compiler.ir.domain import BLOCK, CLUSTER, GRID, IterDomain, LoopDomain, ParallelType, Resize
+from compiler.ir.domain import (
+    BLOCK,
+    CLUSTER,
+    GRID,
+    IterDomain,
+    LoopDomain,
+    ParallelType,
+    Resize,
+    real_axes,
+)
 from compiler.ir.graph import Fusion, MemoryType, Tensor
 from compiler.ir.index import ZERO, Guard, Index, Variable
 from compiler.ir.printer import value_names
@@ -141,7 +149,7 @@ class _Lowering:
         """Add a tensor to a nest that walks the same way, so that they share loads and work."""
 
         def outline(tensor: Tensor) -> list[tuple[int | None, ParallelType]]:
-            return [(axis.size, axis.parallel) for axis in real_axes(tensor.loop)]
+            return [(axis.size, axis.parallel) for axis in real_axes(tensor.loop.axes)]
 
         members = [*stage.solutions, tensor]
         if outline(tensor) != outline(stage.tensor) or tensor.hold != stage.tensor.hold:

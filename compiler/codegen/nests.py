@@ -17,8 +17,8 @@ from compiler.codegen.tiles import (
     hold_somewhere,
     hold_throughout,
     split_guards,
+    split_lanes,
     subscripts,
-    vector_loop,
 )
 from compiler.codegen.totals import Totals
 from compiler.codegen.transfer import Place, store
@@ -114,7 +114,7 @@ class NestWriter:
         """All the loads, then the arithmetic. A surplus lane computes too, and keeps nothing."""
         writer, values = self.writer, TileValues(self.writer, self.names, stage, tile, guards)
         values.load(stage.steps)
-        lanes = vector_loop(tile)
+        outer, lanes = split_lanes(tile)
         whole, by_lane = split_guards(guards, lanes)
         whole += hold_somewhere(by_lane, lanes[0].variable) if lanes else []
         steps = [step for step in stage.steps if step.element.tensor not in totals.of]
@@ -130,16 +130,17 @@ class NestWriter:
                     totals.accumulate(computed)
             self._write_out(stage, registers, lanes, by_lane)
 
-        with writer.loops(tile[: len(tile) - len(lanes)]), writer.guarded(whole):
+        with writer.loops(outer), writer.guarded(whole):
             self._with_and_without(by_lane, lanes, vector, is_worthwhile=bool(totals.of))
 
     def _write_result(self, stage: Stage, tensor: Tensor, value: str, kept: Sequence[Loop]) -> None:
         """Keep or store a finished reduction."""
-        writer, solution, lanes = self.writer, stage.solutions[tensor], vector_loop(kept)
+        writer, solution = self.writer, stage.solutions[tensor]
+        outer, lanes = split_lanes(kept)
         element = Element.at(tensor, solution.indices)
         guards = [guard for guard, axis in solution.guards.items() if not axis.is_reduction()]
         whole, by_lane = split_guards(guards, lanes)
-        with writer.loops(kept[: len(kept) - len(lanes)]), writer.guarded(whole):
+        with writer.loops(outer), writer.guarded(whole):
             register = self._declare_result(element, lanes) if lanes else value
             if lanes:
                 with writer.loops(lanes):

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from compiler.codegen.elements import Element, Step
-from compiler.ir.domain import BLOCK, GRID, IterDomain, LoopDomain, ParallelType
+from compiler.ir.domain import BLOCK, GRID, IterDomain, LoopDomain, ParallelType, real_axes
 from compiler.ir.graph import MemoryType, Tensor
 from compiler.ir.index import ZERO, Index, Variable
-from compiler.ir.sizes import ceil_div, is_static
+from compiler.ir.sizes import is_static, round_up
 from compiler.ir.solver import Solution
 
 COORDINATES = dict(
@@ -43,7 +43,7 @@ class Buffer:
         rows, gap = self.skew
         gaps = self.axes[0][1] // rows * gap if gap else 0
         # Similar dynamic sizes share a kernel.
-        rooms = (n if is_static(n) else ceil_div(int(n), 16) * 16 for _, n in self.axes)
+        rooms = (n if is_static(n) else round_up(int(n), 16) for _, n in self.axes)
         return math.prod(max(room, 1) for room in rooms) + gaps
 
     def offset(self, indices: Mapping[IterDomain, Index]) -> Index:
@@ -116,16 +116,12 @@ def thread_number(dimensions: Mapping[ParallelType, int]) -> Index:
 
 def serial_axes(domain: LoopDomain) -> list[IterDomain]:
     """The axes that become loops."""
-    return [axis for axis in real_axes(domain) if axis.parallel not in COORDINATES]
+    return [axis for axis in real_axes(domain.axes) if axis.parallel not in COORDINATES]
 
 
 def spread_axes(domain: LoopDomain) -> list[IterDomain]:
     """The axes that are spread over threads or blocks."""
-    return [axis for axis in real_axes(domain) if axis.parallel in COORDINATES]
-
-
-def real_axes(domain: LoopDomain) -> Iterator[IterDomain]:
-    return (axis for axis in domain.axes if not axis.is_unit)
+    return [axis for axis in real_axes(domain.axes) if axis.parallel in COORDINATES]
 
 
 def first_unrolled(kinds: Sequence[ParallelType]) -> int:

@@ -8,9 +8,9 @@ from compiler.codegen.stages import Loop
 from compiler.ir.index import Guard, Index, Variable
 
 
-def vector_loop(loops: Sequence[Loop]) -> list[Loop]:
-    """The innermost loop if it is vectorized, else nothing."""
-    return [loop for loop in loops[-1:] if loop.variable.is_lane]
+def split_lanes(loops: Sequence[Loop]) -> tuple[Sequence[Loop], Sequence[Loop]]:
+    """The loops outside a vector, and the innermost if it is vectorized."""
+    return (loops[:-1], loops[-1:]) if loops and loops[-1].variable.is_lane else (loops, ())
 
 
 def split_guards(guards: Sequence[Guard], loops: Sequence[Loop]) -> tuple[list[Guard], list[Guard]]:

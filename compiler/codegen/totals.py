@@ -16,6 +16,7 @@ from compiler.ir.domain import BLOCK, CLUSTER, ParallelType
 from compiler.ir.dtypes import DataType
 from compiler.ir.graph import MAX_ALIGNMENT, Tensor, Value
 from compiler.ir.reductions import REDUCTIONS, STATES
+from compiler.ir.sizes import round_up
 
 _WARP = 32
 _MOST_PLAIN_ADDITIONS = 256  # that a thread makes to a float total, one after another
@@ -184,7 +185,7 @@ class Totals:
     def _through_slots(self, totals: Sequence[Total], exchange: _Exchange) -> None:
         """As many totals at once as there is room for, since each round takes two barriers."""
         writer, team = self._writer, exchange.team
-        room = {total: _padded(exchange.slots * total.size) for total in totals}
+        room = {total: round_up(exchange.slots * total.size, MAX_ALIGNMENT) for total in totals}
         fits = sum(room[total] * _count(total.kept) for total in totals) <= SCRATCH_BYTES
         if not fits and len(totals) > 1:
             for total in totals:
@@ -245,7 +246,3 @@ def _by(total: Total) -> str:
 
 def _count(loops: Sequence[Loop]) -> int:
     return math.prod(max(int(loop.variable.extent), 1) for loop in loops)
-
-
-def _padded(size: int) -> int:
-    return size + -size % MAX_ALIGNMENT

@@ -13,8 +13,8 @@ from compiler.codegen.tiles import (
     hold_throughout,
     loops_that_matter,
     split_guards,
+    split_lanes,
     subscripts,
-    vector_loop,
 )
 from compiler.codegen.writer import Writer
 from compiler.ir.dtypes import DataType
@@ -83,8 +83,8 @@ class Loaded:
 def load(writer: Writer, place: Place, tile: Sequence[Loop], guards: Sequence[Guard]) -> Loaded:
     """Start the loads of a whole tile. Nothing here waits for one, so all are in flight at once."""
     loops, guards = loops_that_matter(place.address, guards, tile)
-    lanes, name = vector_loop(loops), writer.fresh(f"{place.pointer}_tile")
-    outer, element = loops[: len(loops) - len(lanes)], place.dtype.cuda
+    outer, lanes = split_lanes(loops)
+    name, element = writer.fresh(f"{place.pointer}_tile"), place.dtype.cuda
     whole, by_lane = split_guards(guards, lanes)
     value, cleared = name + subscripts(loops), " = {}" * bool(guards)
     if lanes and place.is_consecutive(lane := lanes[0].variable):
@@ -147,7 +147,7 @@ def copy_async(
     writer: Writer, source: Place, target: Place, tile: Sequence[Loop], guards: Sequence[Guard]
 ) -> bool:
     """Start copying a tile to shared memory, if its vectors are aligned ones of 16 bytes."""
-    lanes = vector_loop(tile)
+    outer, lanes = split_lanes(tile)
     whole, by_lane = split_guards(guards, lanes)
     if not lanes or (throughout := hold_throughout(by_lane, lanes)) is None:
         return False
@@ -155,7 +155,7 @@ def copy_async(
     is_aligned = source.aligned_width(lane) == lane.extent
     if not is_aligned or lane.extent * source.dtype.itemsize != MAX_ALIGNMENT:
         return False
-    with writer.loops(tile[:-1]), writer.guarded(whole):
+    with writer.loops(outer), writer.guarded(whole):
         is_partial = bool(writer.condition(throughout))
         with writer.guarded(throughout):
             places = (
@@ -173,7 +173,8 @@ def prefetch(
     writer: Writer, place: Place, loop: Loop, tile: Sequence[Loop], guards: Sequence[Guard]
 ) -> None:
     """Bring into the L2 cache the tile that the next iteration of `loop` will load."""
-    variable, lanes = loop.variable, vector_loop(tile)
+    variable = loop.variable
+    outer, lanes = split_lanes(tile)
     guards = [*guards, Guard(Index.of(variable), variable.extent)]
     indices = [place.address, *(guard.index for guard in guards)]
     if not place.address.slope(variable) or any(
@@ -185,6 +186,6 @@ def prefetch(
         indices = [index.at(lane.variable, 0) for index in indices]
     address, *bounded = (index + (index.slope(variable) or 0) for index in indices)
     ahead = [Guard(index, guard.limit) for index, guard in zip(bounded, guards, strict=True)]
-    with writer.loops(tile[: len(tile) - len(lanes)]), writer.guarded(ahead):
+    with writer.loops(outer), writer.guarded(ahead):
         offset = replace(place, address=address).offset(writer)
         writer.line(f"ft::prefetch({place.pointer} + ({offset}));")

@@ -23,7 +23,7 @@ from compiler.heuristics.walk import Load, Walk, walks
 from compiler.ir.domain import LoopDomain, ParallelType
 from compiler.ir.graph import MAX_ALIGNMENT, Detour, MemoryType, Tensor
 from compiler.ir.replay import extract
-from compiler.ir.sizes import Opaque, ceil_div, ceil_power
+from compiler.ir.sizes import Opaque, ceil_power, clamp, round_up
 
 NAME = "transpose"
 VERSION = 1
@@ -94,7 +94,7 @@ def default(problem: Problem) -> Params:
     elif along < 64:
         tile_in, per_thread = min(_side(along), 32), 32
         tile_out = min(_side(across), 4096 // tile_in)
-    tile_in = min(max(tile_in, 2048 // tile_out), _side(along))
+    tile_in = clamp(tile_in, 2048 // tile_out, _side(along))
     while tile_in * max(tile_out, 16) * _bytes_an_element(crossings) > _SHARED_BYTES:
         tile_in, tile_out = (tile_in // 2, tile_out) if tile_in > 16 else (tile_in, tile_out // 2)
     return {
@@ -102,7 +102,7 @@ def default(problem: Problem) -> Params:
         "tile_out": tile_out,
         "vector_in": vector_in if min(along, tile_in) >= vector_in else 1,
         "vector_out": min(vector_out, tile_out),
-        "threads": min(max(tile_in * tile_out // per_thread, 64), 512),
+        "threads": clamp(tile_in * tile_out // per_thread, 64, 512),
     }
 
 
@@ -148,7 +148,7 @@ def _tile(output: Tensor, number: int, crossing: _Crossing, params: Params) -> N
     if paths := tuple(load.path for load in crossing.loads if load.output == number):
         reader = loop.branch()
         if is_one_stretch:  # it lies in shared memory as it will in the output
-            reader.widen(2, min(ceil_div(int(length), 16) * 16, tile_out))
+            reader.widen(2, min(round_up(int(length), 16), tile_out))
             output.detour = Detour(reader, ((along, tile_in), (across, length)), paths)
         else:
             itemsize = max(load.tensor.dtype.itemsize for load in crossing.loads)
@@ -213,7 +213,7 @@ def _bytes_an_element(crossings: list[_Crossing]) -> int:
 
 
 def _side(size: int) -> int:
-    return min(max(ceil_power(size), _SIDES[0]), _SIDES[-1])
+    return clamp(ceil_power(size), _SIDES[0], _SIDES[-1])
 
 
 def _why_invalid(problem: Problem, params: Params) -> str | None:

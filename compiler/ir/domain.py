@@ -95,6 +95,10 @@ Axes = tuple[IterDomain, ...]
 AxisPairs = dict[IterDomain, IterDomain]
 
 
+def real_axes(axes: Iterable[IterDomain]) -> Axes:
+    return tuple(axis for axis in axes if not axis.is_unit)
+
+
 @dataclass(frozen=True)
 class Step:
     """Replaces some loops with others."""

@@ -11,7 +11,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from compiler.ir.access import feeding_axes, reshape_groups
-from compiler.ir.domain import Axes, AxisPairs, IterDomain, LoopDomain
+from compiler.ir.domain import Axes, AxisPairs, IterDomain, LoopDomain, real_axes
 from compiler.ir.graph import Fusion, Tensor
 
 Alignment = tuple[LoopDomain, AxisPairs]  # fresh loops, and the one for each axis of the reduction
@@ -29,7 +29,7 @@ class Aligner:
     def align(self, tensor: Tensor, wanted: Axes, unwanted: Axes = ()) -> Alignment | None:
         """Axes that feed each other are paired first, and the rest as by a reshape."""
         loop = LoopDomain.over(tensor.logical)
-        own = [axis for axis in tensor.logical if not axis.is_unit]
+        own = real_axes(tensor.logical)
         ours, theirs = self._by_origin(own), self._by_origin((*wanted, *unwanted))
         pairs = {theirs[origin]: axis for origin, axis in ours.items() if origin in theirs}
         if any(axis in pairs for axis in unwanted):

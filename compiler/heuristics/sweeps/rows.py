@@ -11,7 +11,7 @@ from compiler.codegen.elements import Element, plan_elements
 from compiler.errors import ScheduleError
 from compiler.heuristics.sweeps.align import Aligner, Alignment
 from compiler.heuristics.walk import split_a_flattened_axis
-from compiler.ir.domain import Axes, LoopDomain
+from compiler.ir.domain import LoopDomain, real_axes
 from compiler.ir.graph import MAX_ALIGNMENT, Fusion, Tensor, Value
 from compiler.ir.index import Index, Variable
 from compiler.ir.solver import solve_from_loops
@@ -35,7 +35,7 @@ class Rows:
         if not reductions:
             raise ScheduleError("the segment has no reduction")
         aligner, first = Aligner(fusion), reductions[0]
-        axes = _real(first.logical)
+        axes = real_axes(first.logical)
         across = []
         for each in reductions[1:]:
             alignment = aligner.align(each, axes)
@@ -78,11 +78,11 @@ class Rows:
 
     def align(self, tensor: Tensor) -> Alignment | None:
         """Pair a tensor with all the reference's axes, or with those of its result."""
-        axes = _real(self.reference.logical)
+        axes = real_axes(self.reference.logical)
         if tensor.is_reduction or tensor.size == self.size:
             return self.aligner.align(tensor, axes)
         reduced = tuple(axis for axis in axes if axis.is_reduction())
-        return self.aligner.align(tensor, _real(self.reference.axes), reduced)
+        return self.aligner.align(tensor, real_axes(self.reference.axes), reduced)
 
     @cached_property
     def levels(self) -> Mapping[Value, int]:
@@ -130,12 +130,8 @@ class Rows:
         return MAX_ALIGNMENT // max((each.dtype.itemsize for each in streamed), default=4)
 
 
-def _real(axes: Axes) -> Axes:
-    return tuple(axis for axis in axes if not axis.is_unit)
-
-
 def _runs(reference: Tensor, reductions: list[Tensor]) -> tuple[LoopDomain, tuple[int | None, ...]]:
-    runs = LoopDomain(reference.logical, list(_real(reference.logical)))
+    runs = LoopDomain(reference.logical, list(real_axes(reference.logical)))
     while True:
         variables = [Variable(str(place), axis.known_size) for place, axis in enumerate(runs.axes)]
         solution = solve_from_loops(

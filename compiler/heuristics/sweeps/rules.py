@@ -11,7 +11,8 @@ from compiler.heuristics.problem import Target
 from compiler.heuristics.sweeps.held import choose_held, held_bytes, weights
 from compiler.heuristics.sweeps.rows import Rows
 from compiler.heuristics.sweeps.tiling import Tiling, units
-from compiler.ir.sizes import ceil_div, ceil_power
+from compiler.ir.graph import MAX_ALIGNMENT
+from compiler.ir.sizes import ceil_div, ceil_power, clamp, round_up
 
 _BUSY_THREADS = 1024  # on each multiprocessor, to keep enough loads on their way
 _REGISTER_BYTES = 64  # that a thread holds by default
@@ -27,7 +28,7 @@ def streaming(rows: Rows, target: Target, may_split: bool = True) -> Tiling:
         vector //= 2  # so few columns, as of partial results, would go to few blocks
     count, length = units(rows, vector)
     if rows.is_inner:
-        threads = _within(min(ceil_power(length), 8), ceil_power(length) // 8, 256)
+        threads = clamp(ceil_power(length) // 8, min(ceil_power(length), 8), 256)
         most = 512
     else:
         threads, most = 1, 256 // min(ceil_power(count), 8)
@@ -88,10 +89,10 @@ def _two_way(rows: Rows, target: Target) -> Tiling:
     vector = _vector(rows)
     count, length = units(rows, vector)
     threads = max(ceil_power(ceil_div(length * vector, 16)), min(ceil_power(length), 8))
-    cluster = _within(1, threads // 512, _most_cluster(target))
+    cluster = clamp(threads // 512, 1, _most_cluster(target))
     threads = min(threads // cluster, MAX_THREADS)
     tiling = _filled(Tiling(threads, 1, vector, 1, cluster, hold="registers"), count, 256)
-    return replace(tiling, split=_within(1, 512 // _block(tiling), 8))
+    return replace(tiling, split=clamp(512 // _block(tiling), 1, 8))
 
 
 def shared_bytes(rows: Rows, tiling: Tiling) -> int:
@@ -99,7 +100,7 @@ def shared_bytes(rows: Rows, tiling: Tiling) -> int:
     turn = tiling.threads * (1 if tiling.is_one_tile(rows) else tiling.unroll)
     vectors = ceil_div(units(rows, tiling.vector)[1], turn * tiling.cluster) * turn * tiling.rows
     return sum(
-        ceil_div(vectors * tiling.vector * tensor.dtype.itemsize, 16) * 16
+        round_up(vectors * tiling.vector * tensor.dtype.itemsize, MAX_ALIGNMENT)
         for tensor in tiling.held(rows)
     )
 
@@ -160,7 +161,3 @@ def _block(tiling: Tiling) -> int:
 
 def _most_cluster(target: Target) -> int:
     return _MOST_CLUSTER if target.has_clusters else 1
-
-
-def _within(least: int, wanted: int, most: int) -> int:
-    return min(max(wanted, least), most)

@@ -74,8 +74,8 @@ class Survey:
                 f"a thread would keep {elements:,} elements in registers, and at most "
                 f"{_MOST_IN_A_TILE} fit: use more threads or a cluster, or hold them elsewhere"
             )
-        size, most = rules.shared_bytes(rows, tiling), target.shared_bytes - SCRATCH_BYTES
-        if tiling.hold == "shared" and size > most:
+        most = target.shared_bytes - SCRATCH_BYTES
+        if tiling.hold == "shared" and (size := rules.shared_bytes(rows, tiling)) > most:
             return f"a block would hold {size:,} bytes in shared memory, and at most {most:,} fit"
         return None
 
