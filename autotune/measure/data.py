@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import importlib.util
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -16,6 +15,7 @@ from compiler.ir.graph import MAX_ALIGNMENT, Fusion, Value, span_of
 from compiler.ir.movement import LOOKUPS
 from compiler.ir.operations import viewed
 from compiler.ir.reference import Values
+from compiler.ir.sizes import ceil_div, clamp
 from compiler.passes.concretize import ArraySpec
 from compiler.runtime.libraries import Array, CuPy, Library, NumPy, PyTorch
 
@@ -85,7 +85,7 @@ class Inputs:
 
     def rotation(self, library: Library, traffic: int, cache_bytes: int) -> list[list[Array]]:
         """Enough copies that a pass over them all moves twice the device's cache."""
-        count = min(max(math.ceil(2 * cache_bytes / max(traffic, 1)), 2), MAX_SETS)
+        count = clamp(ceil_div(2 * cache_bytes, max(traffic, 1)), 2, MAX_SETS)
         return [self.on(library) for _ in range(count if cache_bytes else 1)]
 
 

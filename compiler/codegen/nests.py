@@ -28,6 +28,7 @@ from compiler.ir.domain import BLOCK, GRID, ParallelType, Peel
 from compiler.ir.graph import MAX_ALIGNMENT, Fusion, MemoryType, Tensor
 from compiler.ir.index import Guard
 from compiler.ir.printer import value_names
+from compiler.ir.sizes import round_up
 
 
 class NestWriter:
@@ -54,7 +55,7 @@ class NestWriter:
             dtype, size = element.tensor.dtype, buffer.size
             qualifiers = f"alignas({MAX_ALIGNMENT}) __shared__ " * is_shared
             if is_shared:  # the compiler may widen a read of its last elements to an aligned vector
-                size += -size % (MAX_ALIGNMENT // dtype.itemsize)
+                size = round_up(size, MAX_ALIGNMENT // dtype.itemsize)
             self.writer.line(f"{qualifiers}{dtype.cuda} {buffer.name}[{size}];")
         if is_shared and stage.borrowed:
             self.writer.line("__syncthreads();  // the last iteration's readers are done")
