@@ -30,9 +30,12 @@ class Kernel:
     integers: tuple[int, ...]
     shared_bytes: int = 0  # of dynamic shared memory
     cluster: int = 1  # its blocks along y
+    starts_early: bool = False  # before the last launch has ended, which it then waits for itself
 
 
-def generate(fusion: Fusion, suffix: str = "") -> Kernel:
+def generate(
+    fusion: Fusion, suffix: str = "", starts_early: bool = False, is_followed: bool = False
+) -> Kernel:
     lowered = lower(fusion)
     writer = Writer(lowered.held_bytes)
     NestWriter(fusion, lowered, writer).write()
@@ -45,7 +48,8 @@ def generate(fusion: Fusion, suffix: str = "") -> Kernel:
     def declare(value: Value, qualifier: str) -> str:
         if isinstance(value, Scalar):
             return f"{value.dtype.cuda} {names[value]}"
-        pointer = "*" if value in aliased else "* __restrict__"
+        # A compiler may move the loads of what it takes for constant ahead of any wait.
+        pointer = "*" if value in aliased or starts_early else "* __restrict__"
         return f"{qualifier}{value.dtype.cuda}{pointer} {names[value]}"
 
     parameters = [
@@ -72,12 +76,15 @@ def generate(fusion: Fusion, suffix: str = "") -> Kernel:
             for parallel, coordinate in COORDINATES.items()
             if re.search(rf"\b{coordinate}\b", body)
         ),
+        *["  ft::let_next_launch_start();"] * is_followed,
+        *["  ft::wait_for_last_launch();"] * starts_early,
         body,
         "}\n",
     ]
     text = "\n".join(lines)
     source = f"using index_t = {writer.index_type};\n\n{prelude(text)}{text}"
     sizes = tuple(integers.values())
+    shared_bytes = int(writer.arena_bytes)
     return Kernel(
-        fusion, name, source, grid, block, sizes, int(writer.arena_bytes), lowered.cluster
+        fusion, name, source, grid, block, sizes, shared_bytes, lowered.cluster, starts_early
     )

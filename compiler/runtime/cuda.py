@@ -24,9 +24,12 @@ from compiler.runtime.toolchains import cubin_recipe, cutlass_recipe
 
 T = TypeVar("T")
 
-# The driver's CUlaunchConfig: grid, block, shared bytes, stream, and no attributes.
+# The driver's CUlaunchConfig: grid, block, shared bytes, stream, and a list of attributes.
 _CONFIG = struct.Struct("<7I4xQ16x")
 _STREAM_OFFSET = 32
+_EARLY_START = driver.CUlaunchAttribute()
+_EARLY_START.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+_EARLY_START.value.programmaticStreamSerializationAllowed = 1
 
 
 def check(status: driver.CUresult | int) -> None:
@@ -125,7 +128,8 @@ class CudaDevice:
 
         # One buffer holds the launch's configuration and then its arguments, so that a call
         # rewrites all that changes, from the stream to the last output, in one step.
-        changing = struct.Struct(f"<Q16x{slot_formats(kernel)}")
+        changing = struct.Struct(f"<Q16s{slot_formats(kernel)}")
+        attributes = struct.pack("<QI", _EARLY_START.getPtr(), 1) if kernel.starts_early else b""
         buffer = ctypes.create_string_buffer(
             _CONFIG.pack(*kernel.grid, *kernel.block, kernel.shared_bytes, 0)[:_STREAM_OFFSET]
             + bytes(changing.size)
@@ -137,9 +141,9 @@ class CudaDevice:
         pack_into, start_kernel = changing.pack_into, _libcuda().cuLaunchKernelEx
         lock = threading.Lock()
 
-        def launch(*stream_and_arguments: Number) -> None:
+        def launch(stream: int, *arguments: Number) -> None:
             with lock:
-                pack_into(buffer, _STREAM_OFFSET, *stream_and_arguments)
+                pack_into(buffer, _STREAM_OFFSET, stream, attributes, *arguments)
                 if start_kernel(buffer, function, parameters, None):
                     with self.current():  # this thread may be on another GPU, or on none yet
                         check(start_kernel(buffer, function, parameters, None))

@@ -32,10 +32,13 @@ def implement(original: Fusion, tiling: Tiling, target: Target) -> Kernel | Chai
     fusion, launches = schedule(original, tiling, target)
     if len(launches) == 1:
         return generate(fusion)
-    links = (
-        Link(generate(each.fusion, f"_{number}"), tuple(each.inputs), tuple(each.outputs))
-        for number, each in enumerate(launches)
-    )
+    links, overlap = [], target.has_clusters  # both came with Hopper
+    for number, each in enumerate(launches):
+        is_first, is_last = each is launches[0], each is launches[-1]
+        kernel = generate(
+            each.fusion, f"_{number}", overlap and not is_first, overlap and not is_last
+        )
+        links.append(Link(kernel, tuple(each.inputs), tuple(each.outputs)))
     return Chain(fusion, tuple(links))
 
 
