@@ -20,6 +20,7 @@ from compiler.ir.sizes import round_up
 
 _WARP = 32
 _MOST_PLAIN_ADDITIONS = 256  # that a thread makes to a float total, one after another
+_MOST_WITHOUT_TURNS = 64  # terms for one total
 _EXTREMES = {"maximum": "ft::greater", "minimum": "ft::lesser"}
 
 
@@ -233,6 +234,8 @@ def _total(tensor: Tensor, name: str, stage: Stage) -> Total:
     turns, in_tile = loops(0, stage.tile_start, True), loops(stage.tile_start, None, True)
     is_long = bool(in_tile) or _count(turns) > _MOST_PLAIN_ADDITIONS
     has_turns = operation not in REDUCTIONS or (is_float_sum and is_long)
+    if operation not in STATES["Moments"]:  # whose centre is only as good as its first term
+        has_turns &= _count([*turns, *in_tile]) > _MOST_WITHOUT_TURNS
     turn = loops(stage.tile_start, None, False) if turns and has_turns else None
     shared_by = tuple(axis.parallel for axis in spread_axes(tensor.loop) if axis.is_reduction())
     return Total(

@@ -12,7 +12,10 @@ __device__ __forceinline__ char* arena() {
 }
 
 __device__ __forceinline__ void sync_cluster() {
-#ifdef __CUDACC__
+#if __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1208 && __CUDA_ARCH__ >= 900
+  // A plain arrival would first wait for all the block's writes to global memory.
+  asm volatile("fence.release.sync_restrict::shared::cta.cluster;\n\tbarrier.cluster.arrive.relaxed;\n\tbarrier.cluster.wait;" ::: "memory");
+#elif defined(__CUDACC__)
   asm volatile("barrier.cluster.arrive;\n\tbarrier.cluster.wait;" ::: "memory");
 #else
   host::wait(host::CLUSTER);
@@ -38,6 +41,18 @@ template <class T> __device__ __forceinline__ T from_partner(T value, int distan
   return value;
 }
 
+// Combines a value over `Lanes` threads of a warp that lie `Stride` apart, and gives each the result.
+template <int Lanes, int Stride> struct Butterfly {
+  template <class T, class Combine> __device__ __forceinline__ T operator()(T value, Combine combine) const {
+#pragma unroll
+    for (int distance = 1; distance < Lanes; distance *= 2) value = combine(value, from_partner(value, distance * Stride));
+    return value;
+  }
+};
+
+// Gives some threads the total of theirs. `all` does so step by step, which a state may improve on.
+template <class T, class Combine, class All> __device__ __forceinline__ T pooled(T total, Combine combine, All all) { return all(total, combine); }
+
 // `Extent` threads that lie `Stride` apart in their block, in groups of `Lanes` that share a warp.
 // Every thread of the block must make each call, and all of a team get the same result.
 template <int Extent, int Stride, int Lanes> struct Team {
@@ -47,10 +62,8 @@ template <int Extent, int Stride, int Lanes> struct Team {
   __device__ __forceinline__ unsigned lane() const { return thread / Stride % Lanes; }
   __device__ __forceinline__ unsigned own_slot() const { return thread / (Stride * Lanes) * Stride + thread % Stride; }
 
-  template <class T, class Combine> __device__ __forceinline__ T over_group(T total, Combine combine, int lanes = Lanes) const {
-#pragma unroll
-    for (int distance = 1; distance < lanes; distance *= 2) total = combine(total, from_partner(total, distance * Stride));
-    return total;
+  template <int Count = Lanes, class T, class Combine> __device__ __forceinline__ T over_group(T total, Combine combine) const {
+    return Count > 1 ? pooled(total, combine, Butterfly<Count, Stride>{}) : total;
   }
 
   // Each group has a slot. A barrier must follow, and another before the slots are used again.
@@ -77,7 +90,7 @@ template <int Extent, int Stride, int Lanes> struct Team {
     for (int step = READERS; step < Count; step += READERS) {
       if (first + step < Count) total = combine(total, read(first + step));
     }
-    return over_group(total, combine, READERS);
+    return over_group<READERS>(total, combine);
   }
 };
 

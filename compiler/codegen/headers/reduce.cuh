@@ -45,6 +45,11 @@ template <class T> __device__ __forceinline__ Exponentials<T> merge(Exponentials
 template <class T> __device__ __forceinline__ Exponentials<T> take(Exponentials<T> a, T x) {
   return merge(a, Exponentials<T>{x, 1});
 }
+// Threads agree on the peak first, which leaves a plain sum.
+template <class T, class Combine, class All> __device__ __forceinline__ Exponentials<T> pooled(Exponentials<T> a, Combine, All all) {
+  const T peak = all(a.peak, [](T x, T y) { return greater(x, y); });
+  return {peak, all(a.exponentials * decay(peak - a.peak), [](T x, T y) { return x + y; })};
+}
 
 // The sums of x - centre and of its square. Any centre would be right; one near the mean keeps them
 // from cancelling. Unlike Welford's mean, it need not be exact, so its rounding costs nothing.
@@ -66,6 +71,12 @@ template <class T> __device__ __forceinline__ Moments<T> merge(Moments<T> a, Mom
 template <class T> __device__ __forceinline__ Moments<T> take(Moments<T> a, T x) {
   const T centre = a.count == 0 ? x : a.centre, deviation = x - centre;
   return {a.count + 1, centre, a.drift + deviation, fma(deviation, deviation, a.squares)};
+}
+template <class T, class Combine, class All> __device__ __forceinline__ Moments<T> pooled(Moments<T> a, Combine, All all) {
+  const auto sum = [=](T term) { return all(term, [](T x, T y) { return x + y; }); };
+  const T count = sum(a.count), share = __fdividef(1.0f, count > 0 ? float(count) : 1.0f);
+  a = recentred(a, sum(fma(a.centre, a.count * share, a.drift * share)));
+  return {count, a.centre, sum(a.drift), sum(a.squares)};
 }
 
 }  // namespace ft
