@@ -12,13 +12,15 @@ from dataclasses import replace
 
 from compiler.codegen.elements import Element, Step, plan_elements
 from compiler.codegen.stages import Held, Stage, thread_number
-from compiler.codegen.tiles import extents, split_lanes, subscripts
+from compiler.codegen.tiles import extents, loops_that_matter, split_lanes, subscripts
 from compiler.codegen.transfer import Place, copy_async, prefetch, store, unpacked
 from compiler.codegen.values import TileValues
 from compiler.codegen.writer import Writer
 from compiler.ir.domain import BLOCK, ParallelType
 from compiler.ir.graph import MAX_ALIGNMENT, MemoryType, Tensor, Value
 from compiler.ir.index import ZERO, Index
+
+_TURNS_AHEAD = 2
 
 
 class Holdings:
@@ -45,7 +47,12 @@ class Holdings:
         if (filler := self._filler) is None:
             return {}
         filler.steps = plan_elements([held.element for held in filler.fills], filler.solution)
-        return {filler: [reader for reader in readers if reader.held]}
+        readers = [reader for reader in readers if reader.held]
+        if filler.borrowed:
+            loads = ((r, s.element) for r in readers for s in r.steps if s.is_read)
+            unheld = (e for r, e in loads if e not in r.held and e.tensor.definition is None)
+            filler.upcoming = list(dict.fromkeys(unheld))
+        return {filler: readers}
 
     def _hold(self, stage: Stage, element: Element) -> bool:
         hold, tensor = stage.tensor.hold, element.tensor
@@ -77,6 +84,8 @@ class Holdings:
         places = [(Index.of(loop.variable), loop.variable.extent) for loop in loops]
         threads = math.prod(self._dimensions[parallel] for parallel in BLOCK)
         places.insert(len(outer), (thread_number(self._dimensions), threads))
+        if filler.borrowed:  # the next row arrives while this one is in use
+            places.insert(0, (divmod(Index.of(filler.loops[0].variable), 2)[1], 2))
         for index, extent in places:
             slot, size = slot * extent + index, size * extent
         held = Held(element, name, slot, self.bytes, size)
@@ -95,11 +104,13 @@ def _identity(element: Element) -> Hashable:
     return element if element.tensor.definition else (element.address, element.mask)
 
 
-def write_fills(writer: Writer, names: Mapping[Value, str], stage: Stage) -> None:
-    """No guard encloses this nest, since what it declares must outlast it."""
-    tile, guards = stage.loops[stage.tile_start :], list(stage.solution.guards)
-    outer, lanes = split_lanes(tile)
-    is_copying = False
+def write_fills(writer: Writer, names: Mapping[Value, str], stage: Stage) -> list[str]:
+    """No guard encloses this nest, since what it declares must outlast it.
+
+    Shared memory is filled a few turns ahead of the first sweep, so that memory stays busy during
+    its arithmetic. The lines returned must come before that sweep's tile.
+    """
+    outer, lanes = split_lanes(stage.loops[stage.tile_start :])
     for held in stage.fills:
         kind = held.element.tensor.dtype.cuda
         if held.slot is not None:
@@ -109,35 +120,54 @@ def write_fills(writer: Writer, names: Mapping[Value, str], stage: Stage) -> Non
             held.register = unpacked(vector, lanes[0]) if lanes else vector
             kind = f"ft::Vector<{lanes[0].variable.extent}, {kind}>" if lanes else kind
             writer.line(f"{kind} {held.name}{extents(outer)};")
+    for element in stage.upcoming:
+        guards = [*stage.solution.guards, *element.mask]
+        tile, guards = loops_that_matter(element.address, guards, [*outer, *lanes])
+        prefetch(writer, Place.of(element, names[element.tensor]), stage.loops[0], tile, guards, 1)
+    if stage.fills[0].slot is None or not stage.tile_start:
+        is_copying = _fill_tile(writer, names, stage)
+        return ["ft::end_copies();", "ft::wait_for_copies<0>();"] * is_copying
 
-    serial = stage.loops[stage.borrowed : stage.tile_start]
-    if serial:
-        writer.line("#pragma unroll 1")
-    with writer.loops(serial):
-        pending = []
-        for held in stage.fills:
-            element = held.element
-            if held.slot is not None and element.tensor.definition is None:
-                source, target = Place.of(element, names[element.tensor]), Place.holding(held)
-                if copy_async(writer, source, target, tile, [*guards, *element.mask]):
-                    is_copying = True
-                    continue
-            pending.append(held)
-        values = TileValues(writer, names, stage, tile, guards)
-        steps = values.steps_for([held.element for held in pending])
-        values.load(steps)
-        for step in stage.steps if stage.borrowed else ():
-            if step.is_read:
-                place = Place.of(step.element, names[step.element.tensor])
-                loop = stage.loops[stage.borrowed - 1]
-                prefetch(writer, place, loop, tile, [*guards, *step.element.mask])
-        for held in pending:
-            if held.slot is None and not held.register:
-                held.register = values.loaded[held.element]
-        if computed := [h for h in pending if h.slot is not None or h.element.tensor.definition]:
-            _put_away(writer, values, steps, computed, stage)
-    if is_copying:
-        writer.line("ft::wait_for_copies();")
+    assert stage.tile_start == 1, "a sweep has one serial loop"
+    turn = stage.loops[0].variable
+    with writer.block(f"const auto fill = [&](index_t {turn.name})", "};"):
+        with writer.block(f"if ({turn.name} < {writer.integer(turn.extent)})"):
+            is_copying = _fill_tile(writer, names, stage)
+        if is_copying:
+            writer.line("ft::end_copies();")
+    if not is_copying:
+        return [f"fill({turn.name});"]
+    ahead = 1 if stage.borrowed else _TURNS_AHEAD
+    for number in range(ahead):
+        writer.line(f"if ({turn.name} == 0) " * stage.borrowed + f"fill({number});")
+    return [f"fill({turn.name} + {ahead});", f"ft::wait_for_copies<{ahead}>();"]
+
+
+def _fill_tile(writer: Writer, names: Mapping[Value, str], stage: Stage) -> bool:
+    """Returns whether it leaves any copies on their way."""
+    tile, guards = stage.loops[stage.tile_start :], list(stage.solution.guards)
+    pending = []
+    for held in stage.fills:
+        element = held.element
+        if held.slot is not None and element.tensor.definition is None:
+            source, target = Place.of(element, names[element.tensor]), Place.holding(held)
+            if copy_async(writer, source, target, tile, [*guards, *element.mask]):
+                continue
+        pending.append(held)
+    values = TileValues(writer, names, stage, tile, guards)
+    steps = values.steps_for([held.element for held in pending])
+    values.load(steps)
+    for step in stage.steps if stage.borrowed else ():
+        if step.is_read:
+            place = Place.of(step.element, names[step.element.tensor])
+            loop = stage.loops[stage.borrowed - 1]
+            prefetch(writer, place, loop, tile, [*guards, *step.element.mask])
+    for held in pending:
+        if held.slot is None and not held.register:
+            held.register = values.loaded[held.element]
+    if computed := [h for h in pending if h.slot is not None or h.element.tensor.definition]:
+        _put_away(writer, values, steps, computed, stage)
+    return len(pending) < len(stage.fills)
 
 
 def _put_away(

@@ -266,6 +266,9 @@ class _Lowering:
                         stage.tensor,
                     )
                 self.readers[stage] += [writer] if stage is not writer else []
+                if stage.fills and not writer.held:  # it fills as the first of its readers goes
+                    for reader in (each for each in self.readers if each.held):
+                        self.readers[reader].append(writer)
 
 
 def _check(name: str, domain: LoopDomain) -> None:

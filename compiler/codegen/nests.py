@@ -14,14 +14,14 @@ from compiler.codegen.lowering import Lowered
 from compiler.codegen.stages import Buffer, Loop, Stage, coordinate, spread_axes
 from compiler.codegen.tiles import (
     extents,
-    hold_somewhere,
     hold_throughout,
+    split_at_vectors,
     split_guards,
     split_lanes,
     subscripts,
 )
 from compiler.codegen.totals import Totals
-from compiler.codegen.transfer import Place, store
+from compiler.codegen.transfer import Place, lane_test, store
 from compiler.codegen.values import TileValues
 from compiler.codegen.writer import Writer
 from compiler.ir.domain import BLOCK, GRID, ParallelType, Peel
@@ -39,6 +39,7 @@ class NestWriter:
         self.stages = lowered.stages
         self.dimensions = lowered.dimensions
         self.writer = writer
+        self._before_held: list[str] = []  # lines for the first tile that reads what is held
 
     def write(self, inside: Loop | None = None) -> None:
         """Write the stages that lie directly in a loop, or those that lie in none."""
@@ -48,7 +49,7 @@ class NestWriter:
 
     def _stage(self, stage: Stage) -> None:
         if stage.fills:
-            write_fills(self.writer, self.names, stage)
+            self._before_held = write_fills(self.writer, self.names, stage)
             return
         is_shared = any(buffer.memory is MemoryType.shared for buffer in stage.keeps.values())
         for element, buffer in stage.keeps.items():
@@ -66,6 +67,8 @@ class NestWriter:
     def _nest(self, stage: Stage, totals: Totals, depth: int) -> None:
         totals.start(depth)
         if depth == stage.tile_start:
+            while stage.held and self._before_held:
+                self.writer.line(self._before_held.pop(0))
             totals.start_turn()
             self._tile(stage, totals)
             totals.finish_turn()
@@ -82,15 +85,32 @@ class NestWriter:
     def _tile(self, stage: Stage, totals: Totals) -> None:
         """The trailing unrolled loops, with a copy free of guards for the threads that need none.
 
-        A tile that is a whole peeled or held row gets no such copy: many warps would run both.
+        A tile that is a whole peeled row gets no such copy: many warps would run both.
         """
         tile = stage.loops[stage.tile_start :]
-        whole, varying = split_guards(list(stage.solution.guards), tile)
         is_peeled = stage.tile_start == 0 and any(isinstance(s, Peel) for s in stage.domain.steps)
-        is_held = any(held.slot is None for held in stage.held.values())
+        if stage.held and stage.tile_start == stage.borrowed:
+            self._held_row(stage, totals, tile, is_peeled)
+            return
+        whole, varying = split_guards(list(stage.solution.guards), tile)
         with self.writer.guarded(whole):
             write = partial(self._guarded_tile, stage, totals, tile)
-            self._with_and_without(varying, tile, write, is_worthwhile=not (is_peeled or is_held))
+            self._with_and_without(varying, tile, write, is_worthwhile=not is_peeled)
+
+    def _held_row(
+        self, stage: Stage, totals: Totals, tile: Sequence[Loop], is_peeled: bool
+    ) -> None:
+        """Only weights are left to load, from a cache, so one vector of them at a time is enough.
+
+        A peeled row is short of time and not of registers. Without branches, its sweeps share work.
+        """
+        writer, guards, (outer, lanes) = self.writer, list(stage.solution.guards), split_lanes(tile)
+        branches, unchecked = ([], guards) if is_peeled else split_at_vectors(guards, lanes)
+        whole, varying = split_guards(branches, outer)
+        with writer.guarded(whole), writer.loops(outer), writer.guarded(varying):
+            values = TileValues(writer, self.names, stage, lanes, unchecked)
+            values.load(stage.steps)
+            self._vector(stage, totals, values, lanes, unchecked)
 
     def _with_and_without(
         self,
@@ -112,27 +132,37 @@ class NestWriter:
     def _guarded_tile(
         self, stage: Stage, totals: Totals, tile: Sequence[Loop], guards: Sequence[Guard]
     ) -> None:
-        """All the loads, then the arithmetic. A surplus lane computes too, and keeps nothing."""
+        """All the loads, then the arithmetic."""
         writer, values = self.writer, TileValues(self.writer, self.names, stage, tile, guards)
         values.load(stage.steps)
         outer, lanes = split_lanes(tile)
-        whole, by_lane = split_guards(guards, lanes)
-        whole += hold_somewhere(by_lane, lanes[0].variable) if lanes else []
+        branches, by_lane = split_at_vectors(guards, lanes)
+        with writer.loops(outer), writer.guarded(branches):
+            write = partial(self._vector, stage, totals, values, lanes)
+            has_states = any(total.state for total in totals.of.values())
+            self._with_and_without(by_lane, lanes, write, is_worthwhile=has_states)
+
+    def _vector(
+        self,
+        stage: Stage,
+        totals: Totals,
+        values: TileValues,
+        lanes: Sequence[Loop],
+        guards: Sequence[Guard],
+    ) -> None:
+        """A surplus lane computes too, and keeps nothing."""
+        writer = self.writer
         steps = [step for step in stage.steps if step.element.tensor not in totals.of]
         results = [e for e in (*stage.stores, *stage.keeps) if e.tensor not in totals.of]
-
-        def vector(by_lane: Sequence[Guard]) -> None:
-            registers = {each: self._declare_result(each, lanes) for each in dict.fromkeys(results)}
-            with writer.loops(lanes):
-                computed = values.compute(steps, by_lane)
-                for element, name in registers.items():
-                    writer.line(f"{name}{subscripts(lanes)} = {computed[element]};")
-                with writer.guarded(by_lane if totals.of else []):
-                    totals.accumulate(computed)
-            self._write_out(stage, registers, lanes, by_lane)
-
-        with writer.loops(outer), writer.guarded(whole):
-            self._with_and_without(by_lane, lanes, vector, is_worthwhile=bool(totals.of))
+        registers = {each: self._declare_result(each, lanes) for each in dict.fromkeys(results)}
+        test, others = lane_test(writer, guards if totals.of else [], lanes)
+        with writer.loops(lanes):
+            computed = values.compute(steps, guards)
+            for element, name in registers.items():
+                writer.line(f"{name}{subscripts(lanes)} = {computed[element]};")
+            with writer.guarded(others, test):
+                totals.accumulate(computed)
+        self._write_out(stage, registers, lanes, guards)
 
     def _write_result(self, stage: Stage, tensor: Tensor, value: str, kept: Sequence[Loop]) -> None:
         """Keep or store a finished reduction."""

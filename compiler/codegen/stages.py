@@ -79,6 +79,7 @@ class Stage:
     reads: dict[Element, tuple[Buffer, Index]] = field(default_factory=dict)  # from others' keeps
     fills: list[Held] = field(default_factory=list)  # a nest that does this computes nothing else
     held: dict[Element, Held] = field(default_factory=dict)  # from others' fills
+    upcoming: list[Element] = field(default_factory=list)  # what their readers load for themselves
 
     @property
     def tensor(self) -> Tensor:

@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 
 from compiler.codegen.stages import Loop
-from compiler.ir.index import Guard, Index, Variable
+from compiler.ir.index import Guard, Index, Quotient, Variable
+from compiler.ir.sizes import Opaque, is_static
 
 
 def split_lanes(loops: Sequence[Loop]) -> tuple[Sequence[Loop], Sequence[Loop]]:
@@ -31,6 +32,33 @@ def hold_throughout(guards: Sequence[Guard], loops: Sequence[Loop]) -> list[Guar
 def hold_somewhere(guards: Iterable[Guard], variable: Variable) -> list[Guard]:
     """Guards that hold if these do in any iteration. Those that cannot be told are left out."""
     return [_at_extreme(g, variable, highest=False) for g in guards if _are_linear([g], variable)]
+
+
+def split_at_vectors(
+    guards: Sequence[Guard], lanes: Sequence[Loop]
+) -> tuple[list[Guard], list[Guard]]:
+    """The guards that leave out whole vectors, and those that each lane must then still test."""
+    whole, by_lane = split_guards(guards, lanes)
+    return whole + (hold_somewhere(by_lane, lanes[0].variable) if lanes else []), by_lane
+
+
+def safe_iterations(guard: Guard, variable: Variable) -> list[int]:
+    """The values of a variable at which a guard holds in every thread, as in a row's middle."""
+    index = guard.index
+    for atom, factor in guard.index.terms.items():
+        if isinstance(atom, Quotient) and is_static(factor) and abs(factor) == atom.divisor:
+            remainder = atom.dividend + Index.of(atom) * -atom.divisor  # as a peel subtracts
+            index += remainder if factor > 0 else remainder * -1 + (atom.divisor - 1)
+    is_fixed = is_static(index.constant) and all(
+        isinstance(atom, Variable) and is_static(atom.extent * factor)
+        for atom, factor in index.terms.items()
+    )
+    slope = index.slope(variable)
+    if not slope or not is_fixed or isinstance(guard.limit, Opaque):
+        return []
+    highest = index.at(variable, 0).maximum + min(index.constant, 0)
+    # The last iteration keeps its guard, so that rows of similar lengths share a kernel.
+    return [n for n in range(variable.extent - (slope > 0)) if highest + slope * n < guard.limit]
 
 
 def loops_that_matter(

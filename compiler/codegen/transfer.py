@@ -20,10 +20,11 @@ from compiler.codegen.writer import Writer
 from compiler.ir.dtypes import DataType
 from compiler.ir.graph import MAX_ALIGNMENT
 from compiler.ir.index import Guard, Index, Variable
-from compiler.ir.sizes import Opaque
+from compiler.ir.sizes import Opaque, is_one
 
 _LEAST_WINDOW_BYTES = 8
 _LARGE_BYTES = 2**22
+_MOST_MASKED = 16  # lanes
 
 
 @dataclass(frozen=True)
@@ -102,6 +103,8 @@ def load(writer: Writer, place: Place, tile: Sequence[Loop], guards: Sequence[Gu
                 wanted = writer.condition(hold_somewhere(guards, lane)) or "true"
                 span = ", ".join(map(writer.integer, place.span))
                 offset = place.offset(writer, lane)
+                if shift == 0 and (is_whole := _all_unneeded(writer, by_lane)):
+                    wanted += f", {is_whole}"
                 writer.line(f"{vector}.fetch({place.pointer}, {offset}, {span}, {wanted});")
             return Loaded(value, vector, (outer, f"{vector}.finish();"))
     writer.line(f"{element} {name}{extents(loops)};")
@@ -114,6 +117,34 @@ def load(writer: Writer, place: Place, tile: Sequence[Loop], guards: Sequence[Gu
     return Loaded(value)
 
 
+def lane_test(
+    writer: Writer, guards: Sequence[Guard], lanes: Sequence[Loop]
+) -> tuple[str, list[Guard]]:
+    """Before a vector's loop: a bit test for the guards that cut off its ends, and the others."""
+    whole, by_lane = split_guards(writer.unknown(guards), lanes)
+    ends, masks = [], []
+    for guard in by_lane if lanes and lanes[0].variable.extent <= _MOST_MASKED else ():
+        slope = guard.index.slope(lanes[0].variable)
+        if slope and is_one(slope * slope):
+            room = guard.index.at(lanes[0].variable, 0) * -1 + guard.limit
+            count = writer.index(room if slope > 0 else room * -1 + 1)
+            ends.append(guard)
+            masks.append(f"{'~' * (slope < 0)}ft::first_lanes({count})")
+    if not ends:
+        return "", list(guards)
+    name, wanted = writer.fresh("wanted"), writer.condition(whole)
+    some, every = (f"({wanted} ? {m} : 0)" if wanted else m for m in (" & ".join(masks), "~0u"))
+    is_whole = _all_unneeded(writer, ends)
+    choice = f"{is_whole} ? {every} : " if is_whole else ""
+    writer.line(f"const unsigned {name} = {choice}ft::afresh({some});")
+    return f"{name} & 1 << {lanes[0].variable.name}", [g for g in by_lane if g not in ends]
+
+
+def _all_unneeded(writer: Writer, guards: Sequence[Guard]) -> str:
+    conditions = list(map(writer.unneeded, guards))
+    return " && ".join(conditions) if all(conditions) else ""
+
+
 def unpacked(vector: str, lanes: Loop) -> str:
     return f"ft::unpack({vector}, {lanes.variable.name})"
 
@@ -123,10 +154,11 @@ def store(
 ) -> None:
     """Write one vector, whose lanes `registers` holds, or else one element."""
 
-    def by_lane() -> None:
-        with writer.loops(lanes), writer.guarded(guards):
+    def by_lane(value: str = registers + subscripts(lanes)) -> None:
+        test, others = lane_test(writer, guards, lanes)
+        with writer.loops(lanes), writer.guarded(others, test):
             memory = f"{place.pointer}[{place.offset(writer)}]"
-            writer.line(f"{memory} = {registers}{subscripts(lanes)};")
+            writer.line(f"{memory} = {value};")
 
     throughout, lane = hold_throughout(guards, lanes), lanes[0].variable if lanes else None
     if lane is None or throughout is None or (width := place.aligned_width(lane)) == 1:
@@ -134,6 +166,14 @@ def store(
         return
     first = f"{place.pointer} + ({place.offset(writer, lane)})"
     is_partial = bool(writer.condition(throughout))
+    if is_partial and width == lane.extent and place.dtype.itemsize == 2:
+        packed = writer.fresh(f"{registers}_packed")  # so that they are rounded in pairs
+        writer.line(f"auto {packed} = ft::pack<{width}>({registers});")
+        with writer.guarded(throughout):
+            writer.line(f"*ft::as_vector<{width}>({first}) = {packed};")
+        with writer.block("else"):
+            by_lane(unpacked(packed, lanes[0]))
+        return
     with writer.guarded(throughout):
         for start in range(0, lane.extent, width):
             skip = f" + {start}" if start else ""
@@ -170,9 +210,14 @@ def copy_async(
 
 
 def prefetch(
-    writer: Writer, place: Place, loop: Loop, tile: Sequence[Loop], guards: Sequence[Guard]
+    writer: Writer,
+    place: Place,
+    loop: Loop,
+    tile: Sequence[Loop],
+    guards: Sequence[Guard],
+    level: int = 2,
 ) -> None:
-    """Bring into the L2 cache the tile that the next iteration of `loop` will load."""
+    """Bring into a cache the tile that the next iteration of `loop` will load."""
     variable = loop.variable
     outer, lanes = split_lanes(tile)
     guards = [*guards, Guard(Index.of(variable), variable.extent)]
@@ -188,4 +233,4 @@ def prefetch(
     ahead = [Guard(index, guard.limit) for index, guard in zip(bounded, guards, strict=True)]
     with writer.loops(outer), writer.guarded(ahead):
         offset = replace(place, address=address).offset(writer)
-        writer.line(f"ft::prefetch({place.pointer} + ({offset}));")
+        writer.line(f"ft::prefetch<{level}>({place.pointer} + ({offset}));")

@@ -8,6 +8,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 
 from compiler.codegen.stages import Loop
+from compiler.codegen.tiles import safe_iterations
 from compiler.ir.domain import ParallelType
 from compiler.ir.index import INT32_LIMIT, Atom, Guard, Index, Lookup, Quotient, Variable
 from compiler.ir.sizes import Dynamic, Opaque, ceil_div, is_one
@@ -19,6 +20,7 @@ class _Scope:
 
     names: set[str] = field(default_factory=set)
     guards: list[Guard] = field(default_factory=list)  # that hold in it
+    unrolled: Variable | None = None  # the counter, if it is such a loop's body
     named: dict[Quotient | Index, str] = field(default_factory=dict)
 
 
@@ -52,12 +54,12 @@ class Writer:
         return name
 
     @contextmanager
-    def block(self, opening: str) -> Iterator[None]:
+    def block(self, opening: str, closing: str = "}") -> Iterator[None]:
         self.line(f"{opening} {{")
         self._scopes.append(_Scope())
         yield
         self._scopes.pop()
-        self.line("}")
+        self.line(closing)
 
     @contextmanager
     def loops(self, loops: Iterable[Loop]) -> Iterator[None]:
@@ -68,12 +70,15 @@ class Writer:
                 name, extent = loop.variable.name, self.integer(loop.variable.extent)
                 opening = f"for (index_t {name} = 0; {name} < {extent}; ++{name})"
                 stack.enter_context(self.block(opening))
+                if loop.parallel is ParallelType.unroll:
+                    self._scopes[-1].unrolled = loop.variable
             yield
 
     @contextmanager
-    def guarded(self, guards: Iterable[Guard]) -> Iterator[None]:
+    def guarded(self, guards: Iterable[Guard], test: str = "") -> Iterator[None]:
+        """`test` is any further condition, in C++."""
         guards = list(guards)
-        condition = self.condition(guards)
+        condition = " && ".join(filter(None, [test, self.condition(guards)]))
         with ExitStack() as stack:
             if condition:
                 stack.enter_context(self.block(f"if ({condition})"))
@@ -81,16 +86,29 @@ class Writer:
             yield
 
     def condition(self, guards: Iterable[Guard]) -> str:
-        unknown = (guard for guard in dict.fromkeys(guards) if not self._holds(guard))
-        return " && ".join(map(self._guard, unknown))
+        return " && ".join(map(self._guard, self.unknown(guards)))
+
+    def unknown(self, guards: Iterable[Guard]) -> list[Guard]:
+        """Those that no enclosing block has tested."""
+        return [guard for guard in dict.fromkeys(guards) if not self._holds(guard)]
+
+    def unneeded(self, guard: Guard) -> str:
+        """C++ for the iterations of an unrolled loop in which the compiler may drop a guard."""
+        for variable in (scope.unrolled for scope in self._scopes if scope.unrolled):
+            if safe := safe_iterations(guard, variable):
+                bound = f"<= {safe[-1]}" if guard.index.terms[variable] > 0 else f">= {safe[0]}"
+                return f"{variable.name} {bound}"
+        return ""
 
     def _holds(self, guard: Guard) -> bool:
         return any(guard in scope.guards for scope in self._scopes)
 
     def _guard(self, guard: Guard) -> str:
         if is_one(guard.limit) and next(iter(guard.index.terms.values()), 0) < 0:
-            return f"{self.index(guard.index * -1)} >= 0"
-        return f"{self.index(guard.index)} < {self.integer(guard.limit)}"
+            test = f"{self.index(guard.index * -1)} >= 0"
+        else:
+            test = f"{self.index(guard.index)} < {self.integer(guard.limit)}"
+        return f"({known} || {test})" if (known := self.unneeded(guard)) else test
 
     def integer(self, value: int) -> str:
         self._largest = max(self._largest, abs(int(value)))

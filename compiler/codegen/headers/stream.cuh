@@ -14,15 +14,24 @@ __device__ __forceinline__ void copy_async(void* shared, const void* global) {
 #endif
 }
 
-__device__ __forceinline__ void wait_for_copies() {
+// The copies since the last call are one group.
+__device__ __forceinline__ void end_copies() {
 #if __CUDA_ARCH__ >= 800
-  asm volatile("cp.async.wait_all;" ::: "memory");
+  asm volatile("cp.async.commit_group;" ::: "memory");
 #endif
 }
 
-__device__ __forceinline__ void prefetch(const void* global) {
+// For all but the latest groups.
+template <int Latest> __device__ __forceinline__ void wait_for_copies() {
+#if __CUDA_ARCH__ >= 800
+  asm volatile("cp.async.wait_group %0;" ::"n"(Latest) : "memory");
+#endif
+}
+
+template <int Level> __device__ __forceinline__ void prefetch(const void* global) {
 #ifdef __CUDACC__
-  asm volatile("prefetch.global.L2 [%0];" ::"l"(__cvta_generic_to_global(global)));
+  if (Level == 1) asm volatile("prefetch.global.L1 [%0];" ::"l"(__cvta_generic_to_global(global)));
+  if (Level == 2) asm volatile("prefetch.global.L2 [%0];" ::"l"(__cvta_generic_to_global(global)));
 #endif
 }
 

@@ -41,6 +41,17 @@ template <class Packed> __device__ __forceinline__ auto unpack(Packed& vector, i
   return vector[lane];
 }
 
+// A bit for each of the first `count` lanes, of at most 16.
+__device__ __forceinline__ unsigned first_lanes(index_t count) { return ~(~0u << (count < 0 ? 0 : count > 16 ? 16 : count)); }
+
+// Hides that a mask was tested before. Keeping each bit's test would cost more than repeating it.
+__device__ __forceinline__ unsigned afresh(unsigned mask) {
+#ifdef __CUDACC__
+  asm volatile("" : "+r"(mask));
+#endif
+  return mask;
+}
+
 template <int N, class T> __device__ __forceinline__ void store(T* memory, const T* registers) {
   *as_vector<N>(memory) = pack<N>(registers);
 }

@@ -19,10 +19,10 @@ template <int N, class T, int Shift> struct Window {
   __device__ __forceinline__ T& operator[](int lane) { return reinterpret_cast<T*>(pieces)[lane]; }
   __device__ __forceinline__ unsigned& word(int n) { return pieces[n / WORDS].words[n % WORDS]; }
 
-  // This only starts the loads.
-  __device__ __forceinline__ void fetch(const T* memory_, index_t offset_, index_t low_, index_t high_, bool wanted) {
+  // This only starts the loads. `is_whole` says that the pieces hold nothing but wanted lanes.
+  __device__ __forceinline__ void fetch(const T* memory_, index_t offset_, index_t low_, index_t high_, bool wanted, bool is_whole = false) {
     memory = memory_, offset = offset_, low = low_, high = high_;
-    const bool is_inside = (offset >= low + MARGIN) & (offset <= high - N - MARGIN);
+    const bool is_inside = is_whole | ((offset >= low + MARGIN) & (offset <= high - N - MARGIN));
     is_at_edge = wanted & !is_inside;
     const char* first = (const char*)(memory + offset);
     const Piece* source = (const Piece*)(first - (Shift >= 0 ? Shift : (unsigned long long)first % BYTES));

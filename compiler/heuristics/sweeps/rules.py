@@ -99,6 +99,7 @@ def shared_bytes(rows: Rows, tiling: Tiling) -> int:
     """What a block would hold."""
     turn = tiling.threads * (1 if tiling.is_one_tile(rows) else tiling.unroll)
     vectors = ceil_div(units(rows, tiling.vector)[1], turn * tiling.cluster) * turn * tiling.rows
+    vectors *= 2 if rows.column_reductions and rows.count > 1 else 1  # the next row's too
     return sum(
         round_up(vectors * tiling.vector * tensor.dtype.itemsize, MAX_ALIGNMENT)
         for tensor in tiling.held(rows)
