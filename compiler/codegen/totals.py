@@ -78,7 +78,11 @@ class _Exchange:
     team: str
     slots: int  # for one total
     collect: str  # the team's method
-    barrier: str
+    is_remote: bool  # whether the slots of other blocks are read
+
+    @property
+    def barrier(self) -> str:
+        return "ft::sync_cluster();" if self.is_remote else "__syncthreads();"
 
 
 class Totals:
@@ -171,28 +175,25 @@ class Totals:
         writer.line(f"const ft::Team<{extent}, {stride}, {lanes}> {team}{{unsigned({number})}};")
         if parallel is CLUSTER:
             collect = f"over_cluster<{self._dimensions[CLUSTER]}>"
-            self._through_slots(
-                totals, _Exchange(team, threads // lanes, collect, "ft::sync_cluster();")
-            )
+            self._through_slots(totals, _Exchange(team, threads // lanes, collect, True))
             return
         for total in totals if lanes > 1 else ():
             with writer.loops(total.kept):
                 writer.line(f"{total.value} = {team}.over_group({total.value}, {_by(total)});")
         if lanes < extent:
-            self._through_slots(
-                totals, _Exchange(team, threads // lanes, "over_block", "__syncthreads();")
-            )
+            self._through_slots(totals, _Exchange(team, threads // lanes, "over_block", False))
 
     def _through_slots(self, totals: Sequence[Total], exchange: _Exchange) -> None:
         """As many totals at once as there is room for, since each round takes two barriers."""
         writer, team = self._writer, exchange.team
         room = {total: round_up(exchange.slots * total.size, MAX_ALIGNMENT) for total in totals}
-        fits = sum(room[total] * _count(total.kept) for total in totals) <= SCRATCH_BYTES
+        receipts = round_up(exchange.slots * 4, MAX_ALIGNMENT) * exchange.is_remote
+        fits = receipts + sum(room[each] * _count(each.kept) for each in totals) <= SCRATCH_BYTES
         if not fits and len(totals) > 1:
             for total in totals:
                 self._through_slots([total], exchange)
             return
-        slots, used = {}, 0
+        slots, used = {}, receipts
         for total in totals:
             loops = total.kept if fits else ()
             offsets = [str(used)] * bool(used) + [
@@ -210,6 +211,8 @@ class Totals:
                 arguments = f"{slots[total]}, {total.identity}, {_by(total)}"
                 with writer.loops(total.kept if fits else ()):
                     writer.line(f"{total.value} = {team}.{exchange.collect}({arguments});")
+                    if receipts:
+                        writer.line(f"{team}.acknowledge({total.value}, {writer.scratch(used)});")
             writer.line(exchange.barrier)
 
 

@@ -11,6 +11,7 @@ __device__ __forceinline__ char* arena() {
 #endif
 }
 
+// It waits for each block's accesses to its own shared memory, and for no others.
 __device__ __forceinline__ void sync_cluster() {
 #if __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1208 && __CUDA_ARCH__ >= 900
   // A plain arrival would first wait for all the block's writes to global memory.
@@ -79,6 +80,15 @@ template <int Extent, int Stride, int Lanes> struct Team {
   template <int Blocks, class T, class Combine> __device__ __forceinline__ T over_cluster(const T* slots, T identity, Combine combine) const {
     const T* own = slots + own_slot();
     return collect<Blocks>([=](int rank) { return *in_block(own, rank); }, identity, combine);
+  }
+
+  // A block that has ended cannot be read. Storing what came of the reads makes a barrier wait for them.
+  template <class T> __device__ __forceinline__ void acknowledge(T total, char* receipts) const {
+    unsigned words[(sizeof(T) + 3) / 4] = {}, digest = 0;
+    memcpy(words, &total, sizeof total);
+#pragma unroll
+    for (unsigned word : words) digest ^= word;
+    if (lane() == 0) ((volatile unsigned*)receipts)[own_slot()] = digest;
   }
 
   // The lanes of a group share out the reads. With few to make, each set of lanes makes them all.
