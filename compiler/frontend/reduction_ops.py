@@ -82,10 +82,11 @@ class ReductionOps(MovementOps[Handle]):
     def softmax(self, x: Handle, dim: int) -> Handle:
         values, dims = _with_axes("softmax", self._floats("softmax", x), dim)
         powers = compute("exp", compute("sub", values, _kept(_reduce("max", values, dims), dims)))
-        # The sum is at least 1, so its reciprocal cannot overflow.
-        shares = compute(
-            "mul", powers, _kept(compute("reciprocal", _reduce("sum", powers, dims)), dims)
-        )
+        total = _reduce("sum", powers, dims)
+        if self._operand(x).dtype.itemsize > 2:
+            shares = compute("truediv", powers, _kept(total, dims))
+        else:  # one more rounding does not show, and the sum is at least 1
+            shares = compute("mul", powers, _kept(compute("reciprocal", total), dims))
         if self._tensor("softmax", x).rank == 0:
             shares = apply("squeeze", [shares], shares.dtype, dims)
         shares = apply("contiguous", [shares], shares.dtype)  # as PyTorch's is

@@ -21,7 +21,15 @@ template <class T> __device__ T floor_divide(T a, T b) {
 __device__ __forceinline__ float divide_by_scalar(float a, float b) {
   const float scale = fabs(b) > 1e30f ? 0x1p-64f : fabs(b) < 1e-30f ? 0x1p64f : 1.0f;  // keeps 1 / b normal
   a *= scale, b *= scale;
-  const float inverse = 1 / b, rough = a * inverse;
+#ifdef __CUDACC__
+  float inverse;  // `1 / b` has a branch, which the compiler would not move ahead of a wait for `a`
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(inverse) : "f"(b));
+  const float better = fmaf(fmaf(-inverse, b, 1.0f), inverse, inverse);
+  inverse = better == better ? better : inverse;
+#else
+  const float inverse = 1 / b;
+#endif
+  const float rough = a * inverse;
   const float refined = fmaf(fmaf(-rough, b, a), inverse, rough);
   return fabs(refined) > 0 ? refined : rough;  // the step loses an infinity, and the sign of a zero
 }
