@@ -20,7 +20,7 @@ from compiler.ir.domain import BLOCK, ParallelType
 from compiler.ir.graph import MAX_ALIGNMENT, MemoryType, Tensor, Value
 from compiler.ir.index import ZERO, Index
 
-_TURNS_AHEAD = 2
+_TURNS_AHEAD = 8
 
 
 class Holdings:
@@ -137,9 +137,13 @@ def write_fills(writer: Writer, names: Mapping[Value, str], stage: Stage) -> lis
             writer.line("ft::end_copies();")
     if not is_copying:
         return [f"fill({turn.name});"]
-    ahead = 1 if stage.borrowed else _TURNS_AHEAD
-    for number in range(ahead):
-        writer.line(f"if ({turn.name} == 0) " * stage.borrowed + f"fill({number});")
+    if stage.borrowed:
+        ahead = 1
+        writer.line(f"if ({turn.name} == 0) fill(0);")
+    else:
+        ahead = _TURNS_AHEAD
+        writer.line("#pragma unroll 1")
+        writer.line(f"for (index_t turn = 0; turn < {ahead}; ++turn) fill(turn);")
     return [f"fill({turn.name} + {ahead});", f"ft::wait_for_copies<{ahead}>();"]
 
 

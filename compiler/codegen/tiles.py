@@ -57,8 +57,9 @@ def safe_iterations(guard: Guard, variable: Variable) -> list[int]:
     if not slope or not is_fixed or isinstance(guard.limit, Opaque):
         return []
     highest = index.at(variable, 0).maximum + min(index.constant, 0)
-    # The last iteration keeps its guard, so that rows of similar lengths share a kernel.
-    return [n for n in range(variable.extent - (slope > 0)) if highest + slope * n < guard.limit]
+    safe = [n for n in range(variable.extent) if highest + slope * n < guard.limit]
+    # If only an aligned row's last load has a guard, the compiler starts it after the others end.
+    return safe if len(safe) == variable.extent or index != guard.index else []
 
 
 def loops_that_matter(
