@@ -36,6 +36,7 @@ class Total:
     depth: int  # at which it starts and ends: outside its first reduced loop
     kept: tuple[Loop, ...]  # the loops inside that, each of whose iterations has its own total
     turn: tuple[Loop, ...] | None  # the kept loops of a tile, if that is first summed on its own
+    batch: tuple[Loop, ...] | None  # the tile's other loops, if its terms are only collected
     shared_by: tuple[ParallelType, ...]
 
     @property
@@ -96,10 +97,13 @@ class Totals:
         self._writer, self._dimensions = writer, dimensions
         self.of: dict[Tensor, Total] = {}
         shared: dict[object, Total] = {}
-        for tensor in stage.reductions:
-            total = _total(tensor, names[tensor], stage)
-            key = (total.state, total.term, total.kept, total.shared_by) if total.state else tensor
-            self.of[tensor] = shared.setdefault(key, total)
+        totals = {tensor: _total(tensor, names[tensor], stage) for tensor in stage.reductions}
+        for tensor, total in sorted(totals.items(), key=lambda item: not item[1].state):
+            state = "Exponentials" if total.operation == "max" else total.state
+            key = (state, total.term, total.kept, total.shared_by)
+            self.of[tensor] = shared.setdefault(
+                key if total.state or key in shared else tensor, total
+            )
         self._all = list(shared.values())
 
     def start(self, depth: int) -> None:
@@ -114,7 +118,10 @@ class Totals:
 
     def start_turn(self) -> None:
         for total in self._all:
-            if total.turn is not None:
+            if total.batch is not None:
+                kind = f"ft::Exponents<{_count(total.batch)}, {total.dtype.cuda}>"
+                self._writer.line(f"{kind} {total.name}_turn{extents(total.turn or ())};")
+            elif total.turn is not None:
                 self._declare(total, "turn", total.turn)
 
     def accumulate(self, values: Mapping[Element, str]) -> None:
@@ -124,6 +131,8 @@ class Totals:
             new = f"ft::take({value}, {term})" if total.state else total.combined(value, term)
             if total.factors:
                 new = f"fma({', '.join(values[each] for each in total.factors)}, {value})"
+            if total.batch is not None:
+                value, new = f"{value}.terms[{' + '.join(_steps(total.batch, 1)) or 0}]", term
             self._writer.line(f"{value} = {new};")
 
     def finish_turn(self) -> None:
@@ -148,7 +157,8 @@ class Totals:
         for tensor, total in self.of.items():
             if total in ending:
                 assert tensor.definition is not None
-                field = f".{tensor.definition.name}" if total.state else ""
+                name = tensor.definition.name
+                field = f".{'peak' if name == 'max' else name}" if total.state else ""
                 results[tensor] = convert(total.value + field, total.dtype, tensor.dtype)
         return results
 
@@ -196,10 +206,7 @@ class Totals:
         slots, used = {}, receipts
         for total in totals:
             loops = total.kept if fits else ()
-            offsets = [str(used)] * bool(used) + [
-                f"{loop.variable.name} * {room[total] * _count(loops[place + 1 :])}"
-                for place, loop in enumerate(loops)
-            ]
+            offsets = [str(used)] * bool(used) + _steps(loops, room[total])
             used += room[total] * _count(loops)
             slots[total] = f"({total.kind}*)({' + '.join([writer.scratch(used), *offsets])})"
         with writer.loops(() if fits else totals[0].kept):
@@ -236,18 +243,27 @@ def _total(tensor: Tensor, name: str, stage: Stage) -> Total:
     # Rounding errors pile up along a serial loop, so each turn of one is summed on its own first.
     turns, in_tile = loops(0, stage.tile_start, True), loops(stage.tile_start, None, True)
     is_long = bool(in_tile) or _count(turns) > _MOST_PLAIN_ADDITIONS
-    has_turns = operation not in REDUCTIONS or (is_float_sum and is_long)
-    if operation not in STATES["Moments"]:  # whose centre is only as good as its first term
-        has_turns &= _count([*turns, *in_tile]) > _MOST_WITHOUT_TURNS
-    turn = loops(stage.tile_start, None, False) if turns and has_turns else None
-    shared_by = tuple(axis.parallel for axis in spread_axes(tensor.loop) if axis.is_reduction())
-    return Total(
-        name, operation, dtype, term, factors, depth, loops(depth, None, False), turn, shared_by
+    has_turns = is_float_sum and is_long and _count([*turns, *in_tile]) > _MOST_WITHOUT_TURNS
+    has_turns |= operation in STATES["Moments"]  # whose centre is only as good as its first term
+    batch = in_tile if operation in STATES["Exponentials"] else None
+    turn = (
+        loops(stage.tile_start, None, False) if batch is not None or (turns and has_turns) else None
     )
+    shared_by = tuple(axis.parallel for axis in spread_axes(tensor.loop) if axis.is_reduction())
+    kept = loops(depth, None, False)
+    return Total(name, operation, dtype, term, factors, depth, kept, turn, batch, shared_by)
 
 
 def _by(total: Total) -> str:
     return f"{total.name}_combine"
+
+
+def _steps(loops: Sequence[Loop], size: int) -> list[str]:
+    """The terms of an iteration's offset, where each has so many places."""
+    return [
+        f"{loop.variable.name} * {size * _count(loops[place + 1 :])}"
+        for place, loop in enumerate(loops)
+    ]
 
 
 def _count(loops: Sequence[Loop]) -> int:

@@ -12,6 +12,7 @@ from compiler.codegen.tiles import (
     hold_somewhere,
     hold_throughout,
     loops_that_matter,
+    split_at_vectors,
     split_guards,
     split_lanes,
     subscripts,
@@ -186,26 +187,30 @@ def store(
 def copy_async(
     writer: Writer, source: Place, target: Place, tile: Sequence[Loop], guards: Sequence[Guard]
 ) -> bool:
-    """Start copying a tile to shared memory, if its vectors are aligned ones of 16 bytes."""
+    """Start copying a tile to shared memory, if its vectors are aligned ones of 16 bytes.
+
+    Unwanted lanes are copied too, unless they lie outside the tensor's span.
+    """
     outer, lanes = split_lanes(tile)
-    whole, by_lane = split_guards(guards, lanes)
-    if not lanes or (throughout := hold_throughout(by_lane, lanes)) is None:
+    whole, by_lane = split_at_vectors(guards, lanes)
+    if not lanes or hold_throughout(by_lane, lanes) is None:
         return False
     lane = lanes[0].variable
     is_aligned = source.aligned_width(lane) == lane.extent
     if not is_aligned or lane.extent * source.dtype.itemsize != MAX_ALIGNMENT:
         return False
     with writer.loops(outer), writer.guarded(whole):
-        is_partial = bool(writer.condition(throughout))
-        with writer.guarded(throughout):
-            places = (
-                f"{each.pointer} + ({each.offset(writer, lane)})" for each in (target, source)
-            )
-            writer.line(f"ft::copy_async({', '.join(places)});")
-        if is_partial:
-            with writer.block("else"), writer.loops(lanes), writer.guarded(by_lane):
-                sides = (f"{each.pointer}[{each.offset(writer)}]" for each in (target, source))
-                writer.line(f"{' = '.join(sides)};")
+        first, slot = source.offset(writer, lane), target.offset(writer, lane)
+        line = f"ft::copy_async({target.pointer} + ({slot}), {source.pointer} + ({first}));"
+        if not by_lane:
+            writer.line(line)
+            return True
+        low, high = map(writer.integer, source.span)
+        with writer.block(f"if ({first} >= {low} && {first} <= {high} - {lane.extent})"):
+            writer.line(line)
+        with writer.block("else"), writer.loops(lanes), writer.guarded(by_lane):
+            sides = (f"{each.pointer}[{each.offset(writer)}]" for each in (target, source))
+            writer.line(f"{' = '.join(sides)};")
     return True
 
 

@@ -21,34 +21,48 @@ template <class T> __device__ __forceinline__ T greater(T a, T b) {
 }
 template <class T> __device__ __forceinline__ T lesser(T a, T b) { return -greater(-a, -b); }
 
-// The sum of exp(x - peak), where peak is the largest x so far, or the lowest finite value.
+// The sum of exp(x - peak), where peak is the largest x so far.
 template <class T> struct Exponentials {
-  T peak = sizeof(T) == 4 ? -0x1.fffffep127 : -0x1.fffffffffffffp1023, exponentials = 0;
+  T peak = -__uint_as_float(0x7f800000u), exponentials = 0;
 };
 
-// A term's error is 2 ulp plus |x| / 2 ulp, of a term that is at most exp(-|x|) of the sum.
-template <class T> __device__ __forceinline__ T decay(T x) {
+// A tile's terms, which are taken together so that the peak moves once. Any left unset add nothing.
+template <int N, class T> struct Exponents {
+  T terms[N];
+  __device__ __forceinline__ Exponents() {
+#pragma unroll
+    for (T& term : terms) term = Exponentials<T>{}.peak;
+  }
+};
+
+// exp(x - peak), or 0 if both are -inf. The error is 2 ulp, and 1/2 more for each factor of e.
+template <class T> __device__ __forceinline__ T decay(T x, T peak) {
+  x -= greater(peak, T(sizeof(T) == 4 ? -0x1.fffffep127 : -0x1.fffffffffffffp1023));
 #ifdef __CUDACC__
   if constexpr (sizeof(T) == 4) {
-    asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(x) : "f"(fabs(x) * -1.44269504f));
+    asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(x) : "f"(x * 1.44269504f));
     return x;
   }
 #endif
-  return exp(-fabs(x));
+  return exp(x);
 }
 
 template <class T> __device__ __forceinline__ Exponentials<T> merge(Exponentials<T> a, Exponentials<T> b) {
-  const T rise = b.peak - a.peak, scale = decay(rise);
-  const T sum = rise > 0 ? fma(a.exponentials, scale, b.exponentials) : fma(b.exponentials, scale, a.exponentials);
-  return {greater(a.peak, b.peak), sum};
+  const T peak = greater(a.peak, b.peak);
+  return {peak, a.exponentials * decay(a.peak, peak) + b.exponentials * decay(b.peak, peak)};
 }
-template <class T> __device__ __forceinline__ Exponentials<T> take(Exponentials<T> a, T x) {
-  return merge(a, Exponentials<T>{x, 1});
+template <int N, class T> __device__ __forceinline__ Exponentials<T> merge(Exponentials<T> a, const Exponents<N, T>& b) {
+  T peak = a.peak, sum = -T(0);
+#pragma unroll
+  for (T term : b.terms) peak = greater(peak, term);
+#pragma unroll
+  for (T term : b.terms) sum += decay(term, peak);
+  return {peak, fma(a.exponentials, decay(a.peak, peak), sum)};
 }
 // Threads agree on the peak first, which leaves a plain sum.
 template <class T, class Combine, class All> __device__ __forceinline__ Exponentials<T> pooled(Exponentials<T> a, Combine, All all) {
   const T peak = all(a.peak, [](T x, T y) { return greater(x, y); });
-  return {peak, all(a.exponentials * decay(peak - a.peak), [](T x, T y) { return x + y; })};
+  return {peak, all(a.exponentials * decay(a.peak, peak), [](T x, T y) { return x + y; })};
 }
 
 // The sums of x - centre and of its square. Any centre would be right; one near the mean keeps them
