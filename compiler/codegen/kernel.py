@@ -33,11 +33,18 @@ class Kernel:
     starts_early: bool = False  # before the last launch has ended, which it then waits for itself
 
 
-def generate(
-    fusion: Fusion, suffix: str = "", starts_early: bool = False, is_followed: bool = False
-) -> Kernel:
-    lowered = lower(fusion)
-    writer = Writer(lowered.held_bytes)
+@dataclass(frozen=True)
+class Order:
+    """How a kernel fits among the launches around it."""
+
+    starts_early: bool = False
+    is_followed: bool = False  # by a launch that may start as soon as there is room
+    goes_backward: bool = False  # in its serial loops, to begin with what the last one left in L2
+
+
+def generate(fusion: Fusion, suffix: str = "", order: Order | None = None) -> Kernel:
+    lowered, order = lower(fusion), order or Order()
+    writer = Writer(lowered.held_bytes, order.goes_backward)
     NestWriter(fusion, lowered, writer).write()
     body = "\n".join(writer.lines)
 
@@ -49,7 +56,7 @@ def generate(
         if isinstance(value, Scalar):
             return f"{value.dtype.cuda} {names[value]}"
         # A compiler may move the loads of what it takes for constant ahead of any wait.
-        pointer = "*" if value in aliased or starts_early else "* __restrict__"
+        pointer = "*" if value in aliased or order.starts_early else "* __restrict__"
         return f"{qualifier}{value.dtype.cuda}{pointer} {names[value]}"
 
     parameters = [
@@ -76,8 +83,8 @@ def generate(
             for parallel, coordinate in COORDINATES.items()
             if re.search(rf"\b{coordinate}\b", body)
         ),
-        *["  ft::let_next_launch_start();"] * is_followed,
-        *["  ft::wait_for_last_launch();"] * starts_early,
+        *["  ft::let_next_launch_start();"] * order.is_followed,
+        *["  ft::wait_for_last_launch();"] * order.starts_early,
         body,
         "}\n",
     ]
@@ -86,5 +93,5 @@ def generate(
     sizes = tuple(integers.values())
     shared_bytes = int(writer.arena_bytes)
     return Kernel(
-        fusion, name, source, grid, block, sizes, shared_bytes, lowered.cluster, starts_early
+        fusion, name, source, grid, block, sizes, shared_bytes, lowered.cluster, order.starts_early
     )

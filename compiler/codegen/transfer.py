@@ -82,8 +82,17 @@ class Loaded:
     unfinished: tuple[Sequence[Loop], str] | None = None  # a line that waits for the data
 
 
-def load(writer: Writer, place: Place, tile: Sequence[Loop], guards: Sequence[Guard]) -> Loaded:
-    """Start the loads of a whole tile. Nothing here waits for one, so all are in flight at once."""
+def load(
+    writer: Writer,
+    place: Place,
+    tile: Sequence[Loop],
+    guards: Sequence[Guard],
+    is_weight: bool = False,
+) -> Loaded:
+    """Start the loads of a whole tile. Nothing here waits for one, so all are in flight at once.
+
+    Every row reaches both ends of a weight, where a misaligned window is slow.
+    """
     loops, guards = loops_that_matter(place.address, guards, tile)
     outer, lanes = split_lanes(loops)
     name, element = writer.fresh(f"{place.pointer}_tile"), place.dtype.cuda
@@ -97,7 +106,8 @@ def load(writer: Writer, place: Place, tile: Sequence[Loop], guards: Sequence[Gu
                 first = f"{place.pointer} + ({place.offset(writer, lane)})"
                 writer.line(f"{vector} = ft::load<{lane.extent}>({first});")
             return Loaded(value, vector)
-        if lane.extent * place.dtype.itemsize >= _LEAST_WINDOW_BYTES:
+        is_wide = lane.extent * place.dtype.itemsize >= _LEAST_WINDOW_BYTES
+        if is_wide and (shift == 0 or not is_weight):
             kind = f"ft::Window<{lane.extent}, {element}, {-1 if shift is None else shift}>"
             writer.line(f"{kind} {name}{extents(outer)};")
             with writer.loops(outer):

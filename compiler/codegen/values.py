@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 
 from compiler.codegen.elements import Element, Step
@@ -43,7 +44,8 @@ class TileValues:
                 continue
             if (held := self._stage.held.get(element)) is None:
                 place = Place.of(element, self._names[element.tensor])
-                loaded = load(writer, place, self._tile, [*self._guards, *element.mask])
+                guards = [*self._guards, *element.mask]
+                loaded = load(writer, place, self._tile, guards, self._is_weight(place))
             elif held.slot is not None:
                 loaded = load(writer, Place.holding(held), self._tile, [])
             else:
@@ -55,6 +57,12 @@ class TileValues:
         for loops, line in unfinished:
             with writer.loops(loops):
                 writer.line(line)
+
+    def _is_weight(self, place: Place) -> bool:
+        """Whether a nest with a held row reads all of this again for other rows."""
+        stage, (low, high) = self._stage, place.span
+        size = math.prod(int(axis.known_size) for axis in stage.domain.roots)
+        return bool(stage.held or stage.fills) and 2 * int(high - low) <= size
 
     def compute(self, steps: Sequence[Step], unchecked: Sequence[Guard]) -> dict[Element, str]:
         """Write one iteration's arithmetic, where the guards in `unchecked` may not hold."""

@@ -25,7 +25,8 @@ class _Scope:
 
 
 class Writer:
-    def __init__(self, held_bytes: int = 0) -> None:
+    def __init__(self, held_bytes: int = 0, goes_backward: bool = False) -> None:
+        self._goes_backward = goes_backward
         self.arena_bytes = self._held_bytes = held_bytes
         self.lines: list[str] = []
         self.lookups: dict[Lookup, str] = {}  # the registers that hold each
@@ -69,6 +70,8 @@ class Writer:
                     self.line("#pragma unroll")
                 name, extent = loop.variable.name, self.integer(loop.variable.extent)
                 opening = f"for (index_t {name} = 0; {name} < {extent}; ++{name})"
+                if loop.parallel is ParallelType.serial and self._goes_backward:
+                    opening = f"for (index_t {name} = {extent} - 1; {name} >= 0; --{name})"
                 stack.enter_context(self.block(opening))
                 if loop.parallel is ParallelType.unroll:
                     self._scopes[-1].unrolled = loop.variable

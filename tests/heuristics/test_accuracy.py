@@ -100,6 +100,18 @@ def test_masked_rows_infinities_and_nan_are_as_in_pytorch(form, device):
 
 
 @pytest.mark.parametrize("split", [0, 8])
+def test_a_maximum_is_exact_where_it_is_the_peak_of_a_running_sum(split, device):
+    def program(x):
+        peak = ops.max(x, 1, True)
+        return peak, ops.sum(ops.exp(x - peak), 1)
+
+    x = special_rows(device)
+    peak, total = fuse(program).with_params({0: {"threads": 32, "split": split}})(x)
+    torch.testing.assert_close(peak, x.amax(1, True), rtol=0, atol=0, equal_nan=True)
+    torch.testing.assert_close(total, (x - x.amax(1, True)).exp().sum(1), equal_nan=True)
+
+
+@pytest.mark.parametrize("split", [0, 8])
 def test_a_variance_that_overflows_is_infinite_and_a_constant_has_none(split, device):
     x = randn(3, 1200, device=device)
     x[0, 7], x[1] = 3e30, 12345.678

@@ -23,6 +23,7 @@ from tests.heuristics.test_accuracy import standardized
 from tests.tensors import H100, laid_out, problem_for, problems_for, randn, target_of
 
 TOKENS = [6, 0, 3, 3, 1]
+OLDER = Target("older", "sm_86", 82, 6 * 2**20, 99 * 1024, has_clusters=False)
 
 
 def others(x, dims):
@@ -85,7 +86,7 @@ SIZES = [5, 8, 32, 1, 2, 24, 67, 136, 523, 1024]
 
 
 def draw_point(draw, space):
-    small = {"threads": [4, 1, 32, 64, 2, 128], "rows": [1, 2, 8, 32], "split": [0, 0, 1, 4]}
+    small = {"threads": [4, 1, 32, 64, 2, 160, 96], "rows": [1, 2, 8, 32], "split": [0, 0, 1, 4]}
     return {k.name: draw(st.sampled_from(small.get(k.name, k.values))) for k in space.knobs}
 
 
@@ -145,8 +146,7 @@ def test_the_rule_and_the_search_fit_an_h100_and_an_older_gpu_at_any_size(data):
     assume(math.prod(shape) <= 2**33)
     dims = sorted(data.draw(st.sets(st.sampled_from(range(len(shape))), min_size=1)))
     dtype = data.draw(st.sampled_from([torch.bfloat16, torch.float64]))
-    older = Target("older", "sm_86", 82, 6 * 2**20, 99 * 1024, has_clusters=False)
-    target, x = data.draw(st.sampled_from([H100, older])), dense(*shape, dtype=as_dtype(dtype))
+    target, x = data.draw(st.sampled_from([H100, OLDER])), dense(*shape, dtype=as_dtype(dtype))
     function = in_float32(program, dims, dtype)
     for problem in problems_for(function, [x] * 3, target):
         scheduler = accepting(problem)[0]
@@ -240,9 +240,9 @@ def rule_on_an_h100(function, *specs):
 @pytest.mark.parametrize(
     ("shape", "expected"),
     [
-        ((65536, 32), {"hold": "registers", "threads": 4, "cluster": 1}),
+        ((65536, 32), {"hold": "registers", "threads": 2, "cluster": 1}),
         ((8192, 4096), {"hold": "registers", "rows": 1, "cluster": 1}),
-        ((1024, 32000), {"hold": "shared", "cluster": 1}),
+        ((1024, 20000), {"hold": "shared", "cluster": 1}),
         ((1024, 262144), {"hold": "shared", "cluster": 8}),
         ((1024, 2**21), {"hold": "nothing", "split": 0}),
         ((2, 2**24), {"hold": "nothing", "cluster": 1}),
@@ -276,7 +276,7 @@ def test_weights_are_loaded_before_the_first_barrier_only_if_preloaded(preload, 
     fused = fuse(lambda x, weight: x / ops.max(x, 1, True) * weight).with_params({0: params})
     (segment,) = fused.explain(x, weight).segments
     before, after = segment.source.split('extern "C"')[1].split("__syncthreads", 1)
-    assert ("fetch(T1," in before, "fetch(T1," in after) == (bool(preload), not preload)
+    assert ("= T1[" in before, "= T1[" in after) == (bool(preload), not preload)
     torch.testing.assert_close(fused(x, weight), x / x.amax(1, True) * weight)
 
 
@@ -308,6 +308,50 @@ def test_a_split_takes_a_launch_for_each_sweep_and_each_set_of_partial_results()
     assert launches(lambda x: ops.sum(x, 1), split, x) == 2
     assert launches(lambda x: ops.softmax(x, 1), split | {"hold": "nothing"}, x) == 3
     assert launches(lambda x: ops.argmax(x, 1), split | {"hold": "nothing"}, x) == 4
+
+
+@pytest.mark.parametrize("target", [H100, OLDER], ids=["hopper", "older"])
+@pytest.mark.parametrize("shape", [(4096, 512), (2, 2**24)], ids=str)
+def test_a_kernel_that_starts_early_waits_before_it_touches_memory(shape, target):
+    (problem,) = problems_for(lambda x: ops.softmax(x, 1), [dense(*shape)], target)
+    scheduler = accepting(problem)[0]
+    for kernel in built_parts(scheduler.schedule(problem, scheduler.default(problem))):
+        head, body = kernel.source.split('extern "C"')[1].split(") {\n", 1)
+        is_waiting = "wait_for_last_launch" in re.split(r"\bT\d", body)[0]
+        may_hoist_loads = "__restrict__" in head
+        assert kernel.starts_early == is_waiting == (not may_hoist_loads) == (target is H100)
+
+
+@pytest.mark.parametrize(
+    "params",
+    [
+        {"hold": "registers", "threads": 160, "vector": 4},
+        {"hold": "registers", "threads": 96, "cluster": 2, "preload": 1},
+        {"hold": "shared", "threads": 8, "unroll": 2},
+        {"hold": "shared", "threads": 96, "unroll": 1, "cluster": 2},
+        {"hold": "nothing", "threads": 32, "split": 2},
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("program", [softmax, layer_norm])
+@pytest.mark.parametrize("gap", [0, 2])
+def test_long_rows_that_start_anywhere_in_a_cache_line(gap, program, params, device):
+    whole = randn(33, 4099 + gap, device=device)
+    whole[:, 4099:] = math.nan
+    x, w = whole[:, :4099], randn(1, 4099, device=device)
+    plain = {"rows": 1, "vector": 4, "cluster": 1, "split": 0}
+    results = fuse(in_float32(program, [1], x.dtype)).with_params({0: plain | params})(x, x, w)
+    expected = program(Theirs, x.double(), x.double(), w.double(), [1])
+    torch.testing.assert_close([each.double() for each in results], expected, rtol=2e-5, atol=2e-5)
+
+
+def test_a_row_is_updated_in_place_after_many_turns_of_filling(device):
+    x, y = randn(3, 2048, device=device), randn(3, 2048, device=device) * 2
+    params = {"hold": "shared", "threads": 8, "rows": 1, "unroll": 2, "cluster": 1}
+    copy = y.clone()
+    expected = in_place(Theirs, x, copy, x, [1])
+    results = fuse(in_float32(in_place, [1], x.dtype)).with_params({0: params})(x, y, x)
+    torch.testing.assert_close((*results, y), (*expected, copy))
 
 
 def test_the_source_of_several_launches_builds_as_one_file():

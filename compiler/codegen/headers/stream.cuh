@@ -2,10 +2,11 @@
 namespace ft {
 
 // Copies 16 aligned bytes to shared memory. This thread may read them after `wait_for_copies`.
+// L2 fetches the whole line, the rest of which is another block's if strips of columns are narrow.
 __device__ __forceinline__ void copy_async(void* shared, const void* global) {
 #if __CUDA_ARCH__ >= 800
   const unsigned address = __cvta_generic_to_shared(shared);
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(address), "l"(__cvta_generic_to_global(global)) : "memory");
+  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16;" ::"r"(address), "l"(__cvta_generic_to_global(global)) : "memory");
 #elif defined(__CUDACC__)
   *(uint4*)shared = *(const uint4*)global;
 #else

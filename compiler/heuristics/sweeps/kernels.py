@@ -6,7 +6,7 @@ import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from compiler.codegen.kernel import Kernel, generate
+from compiler.codegen.kernel import Kernel, Order, generate
 from compiler.errors import ScheduleError
 from compiler.heuristics.problem import Target
 from compiler.heuristics.scheduler import Chain, Link
@@ -30,14 +30,15 @@ class Launch:
 
 def implement(original: Fusion, tiling: Tiling, target: Target) -> Kernel | Chain:
     fusion, launches = schedule(original, tiling, target)
+    overlap = target.has_clusters  # both came with Hopper
     if len(launches) == 1:
-        return generate(fusion)
-    links, overlap = [], target.has_clusters  # both came with Hopper
+        return generate(fusion, order=Order(starts_early=overlap))
+    links = []
     for number, each in enumerate(launches):
-        is_first, is_last = each is launches[0], each is launches[-1]
-        kernel = generate(
-            each.fusion, f"_{number}", overlap and not is_first, overlap and not is_last
-        )
+        # A sweep whose blocks took places as they fell free would be spread unevenly.
+        is_followed = overlap and number == 0 and len(launches) == 2
+        order = Order(overlap, is_followed, goes_backward=number % 4 == 2)
+        kernel = generate(each.fusion, f"_{number}", order)
         links.append(Link(kernel, tuple(each.inputs), tuple(each.outputs)))
     return Chain(fusion, tuple(links))
 

@@ -1,24 +1,22 @@
-"""The default tilings, and the others that are worth measuring."""
+"""The default tilings. Their numbers are fitted to measurements on an H100."""
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Iterator
 from dataclasses import replace
 
-from compiler.codegen.limits import MAX_THREADS, SCRATCH_BYTES
+from compiler.codegen.limits import SCRATCH_BYTES
 from compiler.heuristics.problem import Target
 from compiler.heuristics.sweeps.held import choose_held, held_bytes, weights
 from compiler.heuristics.sweeps.rows import Rows
-from compiler.heuristics.sweeps.tiling import Tiling, units
+from compiler.heuristics.sweeps.tiling import THREADS, Tiling, is_peeled, units
 from compiler.ir.graph import MAX_ALIGNMENT
 from compiler.ir.sizes import ceil_div, ceil_power, clamp, round_up
 
 _BUSY_THREADS = 1024  # on each multiprocessor, to keep enough loads on their way
 _REGISTER_BYTES = 64  # that a thread holds by default
-_MOST_BLOCK_BYTES = 64 * 1024  # held in shared memory, if three blocks are to take turns there
 _MOST_CLUSTER = 8
 _SHORT_WAIT = 16  # vectors for a thread; fewer take less time than another launch would
+_KB = 1024
 
 
 def streaming(rows: Rows, target: Target, may_split: bool = True) -> Tiling:
@@ -31,68 +29,104 @@ def streaming(rows: Rows, target: Target, may_split: bool = True) -> Tiling:
         threads = clamp(ceil_power(length) // 8, min(ceil_power(length), 8), 256)
         most = 512
     else:
-        threads, most = 1, 256 // min(ceil_power(count), 8)
+        threads, most = 1, 256 // min(ceil_power(count), 16 if vector > 1 else 8)
     while count * threads < busy and threads < min(most, length):
         threads *= 2
-    tiling = _filled(Tiling(threads, 1, vector), count, 128 if rows.is_inner else 256)
+    tiling = filled(Tiling(threads, 1, vector), count, 128 if rows.is_inner else 256)
 
+    # With several totals for each column, registers leave room for few threads, so each loads more.
+    is_crowded = not rows.is_inner and len(rows.row_reductions) > 1
+    unroll = 8 if is_crowded else 2 if rows.is_inner and count * threads > 1.5 * busy else 4
     each = ceil_div(length, threads)
-    if each > _SHORT_WAIT and 2 * count * threads < busy:
-        wanted = ceil_power(ceil_div(busy, 2 * count * threads))
-        cluster = min(wanted, ceil_power(each) // 4, _most_cluster(target))
-        if cluster == wanted or each <= cluster * _SHORT_WAIT or not may_split:
-            tiling, each = replace(tiling, cluster=cluster), ceil_div(each, cluster)
+    if each > _SHORT_WAIT and 3 * count * threads < busy:
+        if may_split:
+            split = 2 if is_crowded else clamp(_BUSY_THREADS // tiling.block, 1, 4)
+            tiling = replace(tiling, split=split)
+            each = ceil_div(count * length, target.multiprocessors * split * tiling.block)
         else:
-            tiling = replace(tiling, split=min(_BUSY_THREADS // _block(tiling), 8))
-    return replace(tiling, unroll=min(ceil_power(each), 4))
+            wanted = ceil_power(ceil_div(busy, 2 * count * threads))
+            cluster = min(wanted, ceil_power(each) // 4, most_cluster(target))
+            tiling, each = replace(tiling, cluster=cluster), ceil_div(each, cluster)
+    return replace(tiling, unroll=min(ceil_power(each), unroll))
 
 
 def holding(rows: Rows, target: Target) -> Tiling:
     """The nearest memory that holds a row: registers, shared memory, or that of a cluster."""
     if rows.column_reductions:
         return _two_way(rows, target)
-    vector = _vector(rows)
+    vector = _held_vector(rows)
     count, length = units(rows, vector)
     least_rows = 1 if rows.is_inner else min(ceil_power(count), 4)  # two sectors of each line
     row_bytes = length * vector * max(held_bytes(choose_held(rows, all_inputs=True)), 2)
     blocks, cluster = ceil_div(count, least_rows), 1
-    while cluster < _most_cluster(target):
+    while cluster < most_cluster(target):
         size = least_rows * row_bytes // cluster
-        is_idle = blocks * cluster < target.multiprocessors and size > 16 * 1024
-        if size <= _MOST_BLOCK_BYTES and not is_idle:
+        is_idle = blocks * cluster < target.multiprocessors and size > 16 * _KB
+        # Several blocks must take turns on a multiprocessor, but each strip has a long exchange.
+        if size <= (40 if rows.is_inner else 64) * _KB and not is_idle:
             break
         cluster *= 2
 
+    tiling = Tiling(1, least_rows, vector, cluster=cluster)
+    threads = ceil_div(row_bytes, cluster * _REGISTER_BYTES)
+    is_large = count * threads * cluster > target.multiprocessors * _BUSY_THREADS
     most = 512 // least_rows
-    threads = ceil_power(ceil_div(row_bytes, cluster * _REGISTER_BYTES))
-    if threads > most:
-        threads = most if rows.is_inner else most // 2  # each then has several totals to exchange
-        tiling = Tiling(threads, least_rows, vector, 2, cluster, hold="shared")
-        if shared_bytes(rows, tiling) > 2 * _MOST_BLOCK_BYTES and least_rows == 4:
-            tiling = replace(tiling, threads=2 * threads, rows=2)
-        size = shared_bytes(rows, tiling)
-        is_idle = 2 * blocks * cluster < target.multiprocessors and size > _MOST_BLOCK_BYTES
-        is_too_large = size > target.shared_bytes - SCRATCH_BYTES
-        return streaming(rows, target) if is_idle or is_too_large else tiling
-    threads = max(threads, min(ceil_power(length), 8) if rows.is_inner else 1)
-    busy = target.multiprocessors * _BUSY_THREADS // 2
-    while count * threads * cluster < busy and threads < min(most, ceil_div(length, cluster)):
-        threads *= 2
-    # With threads to spare, nothing would hide the wait for a load made after the reductions.
-    preload = count * threads * cluster <= busy and bool(weights(rows))
-    tiling = Tiling(threads, least_rows, vector, 1, cluster, hold="registers", preload=int(preload))
-    return _filled(tiling, count, 128 if rows.is_inner else 256)
+    if vector == rows.vector and (cluster > 1 or not rows.is_inner):  # copies are then asynchronous
+        most = 256 if rows.is_inner else 16 if is_large else most
+    if threads <= most:
+        threads = fitting(threads - threads // 16)
+        return _in_registers(rows, target, replace(tiling, threads=threads))
+    tiling = _in_shared_memory(rows, replace(tiling, threads=threads))
+    size = shared_bytes(rows, tiling)
+    is_idle = 2 * blocks * cluster < target.multiprocessors and size > 64 * _KB
+    is_too_large = size > min(
+        target.shared_bytes - SCRATCH_BYTES, (200 if rows.is_inner else 100) * _KB
+    )
+    return streaming(rows, target) if is_idle or is_too_large else tiling
+
+
+def _in_registers(rows: Rows, target: Target, tiling: Tiling) -> Tiling:
+    count, length = units(rows, tiling.vector)
+    threads, cluster = tiling.threads, tiling.cluster
+    if not rows.is_inner:
+        threads = ceil_power(threads)
+    else:  # a row's loads take whole sectors, or several if it does not start on one
+        least = 2 * rows.vector // tiling.vector
+        if rows.is_ragged(2 * rows.vector):
+            least = 16 if is_peeled(rows, rows.vector) or tiling.vector == 1 else 8
+        threads = max(threads, min(ceil_power(length), least))
+    busy, most = target.multiprocessors * _BUSY_THREADS // 2, 512 // tiling.rows
+    while count * threads * cluster < busy and threads * cluster < length and 2 * threads <= most:
+        threads = fitting(2 * threads)
+    # With threads to spare or many small loads, nothing hides a wait after the reductions.
+    is_narrow = tiling.vector < rows.vector and not rows.is_ragged(tiling.vector)
+    preload = (count * threads * cluster <= busy or is_narrow) and bool(weights(rows))
+    tiling = replace(tiling, threads=threads, hold="registers", preload=int(preload))
+    return filled(tiling, count, 128 if rows.is_inner else 256)
+
+
+def _in_shared_memory(rows: Rows, tiling: Tiling) -> Tiling:
+    """`tiling` has the threads that registers would need. Each now holds 2 to 4 times as much."""
+    tiling = replace(tiling, hold="shared", unroll=2 if rows.is_inner else 4)
+    if not rows.is_inner:
+        threads = min(ceil_power(ceil_div(tiling.threads, 4)), 256 // tiling.rows)
+        return filled(replace(tiling, threads=threads), units(rows, tiling.vector)[0], 128)
+    most = min(fitting(tiling.threads // 2), 512)
+    choices = [replace(tiling, threads=n) for n in THREADS if most * 5 // 8 <= n <= most]
+    return min(reversed(choices), key=lambda each: shared_bytes(rows, each))
 
 
 def _two_way(rows: Rows, target: Target) -> Tiling:
-    """A thread has a float32 total for each of its columns, so it takes only about 16 of them."""
-    vector = _vector(rows)
+    """A thread has a float32 total for each of its columns, so it takes only two vectors."""
+    vector = _held_vector(rows)
     count, length = units(rows, vector)
-    threads = max(ceil_power(ceil_div(length * vector, 16)), min(ceil_power(length), 8))
-    cluster = clamp(threads // 512, 1, _most_cluster(target))
-    threads = min(threads // cluster, MAX_THREADS)
-    tiling = _filled(Tiling(threads, 1, vector, 1, cluster, hold="registers"), count, 256)
-    return replace(tiling, split=clamp(512 // _block(tiling), 1, 8))
+    cluster = min(ceil_power(ceil_div(length * vector, 16 * 768)), most_cluster(target))
+    threads = max(ceil_div(length, cluster * max(2, 8 // vector)), min(length, 8))
+    tiling = Tiling(min(fitting(threads), 768), 1, vector, 1, cluster, hold="registers")
+    tiling = filled(tiling, count, 128)
+    turn_bytes = tiling.rows * rows.length * held_bytes(tiling.held(rows)) // cluster
+    split = min(round(24 * _KB / max(turn_bytes, 1)), 640 // tiling.block)  # more only add partials
+    return replace(tiling, split=clamp(split, 1, 4))
 
 
 def shared_bytes(rows: Rows, tiling: Tiling) -> int:
@@ -106,40 +140,6 @@ def shared_bytes(rows: Rows, tiling: Tiling) -> int:
     )
 
 
-def neighbours(
-    rows: Rows, target: Target, rule: Tiling, holds: tuple[str, ...]
-) -> Iterator[Tiling]:
-    """Tilings that leave neither a block's threads nor the GPU idle for no reason."""
-    count, length = units(rows, rule.vector)
-    is_two_way = bool(rows.column_reductions)
-    is_long = length * rule.vector * (1 if rows.is_inner else 8) >= 8192
-    scales, clusters = (0.25, 0.5, 1, 2, 4), (1, 2, 4, 8) if is_long else (1,)
-    preloads = (0, 1) if weights(rows) else (0,)
-    for scale, block, cluster, hold in itertools.product(scales, (128, 256, 512), clusters, holds):
-        threads = int(rule.threads * scale)
-        if not 1 <= threads <= min(ceil_power(ceil_div(length, cluster)), MAX_THREADS):
-            continue
-        tiling = _filled(Tiling(threads, 1, rule.vector, 1, cluster, 0, hold), count, block)
-        each = ceil_div(length, threads * cluster)
-        blocks = ceil_div(count, tiling.rows) * cluster
-        if not rows.is_inner and tiling.rows < min(count, 2):
-            continue
-        if is_two_way:
-            if each * rule.vector <= 32:
-                yield from (replace(tiling, split=split) for split in (1, 2, 3, 4))
-        elif hold == "registers":
-            yield from (replace(tiling, preload=preload) for preload in preloads if each <= 8)
-        elif hold == "shared":
-            yield from [replace(tiling, unroll=2)] * (4 <= each <= 32)
-        elif rule.hold == "nothing" or rule.cluster > 1:
-            is_few = blocks < 4 * target.multiprocessors
-            splits = (0, 2, 4, 8) if is_few and cluster == 1 and each > _SHORT_WAIT else (0,)
-            unrolls = [u for u in (2, 4, 8) if u <= ceil_power(each)] or [1]
-            if cluster == 1 or blocks < 16 * target.multiprocessors:
-                for unroll, split in itertools.product(unrolls, splits):
-                    yield replace(tiling, unroll=unroll, split=split)
-
-
 def _vector(rows: Rows) -> int:
     """The widest, unless runs are so short that many of its lanes would hang over their ends."""
     if not rows.runs.axes or rows.strides[-1] not in (0, 1, None):
@@ -150,15 +150,32 @@ def _vector(rows: Rows) -> int:
     return vector
 
 
-def _filled(tiling: Tiling, count: int, block: int) -> Tiling:
+def _held_vector(rows: Rows) -> int:
+    """A narrower one that is aligned, where lanes would else be loaded or stored one by one."""
+    vector = aligned = _vector(rows)
+    while aligned > 1 and rows.is_ragged(aligned):
+        aligned //= 2
+    if rows.column_reductions:
+        return max(aligned, min(vector, 2))
+    if not rows.is_inner:
+        return vector
+    if vector < rows.vector or (aligned > 1 and 2 * aligned >= vector):
+        return aligned
+    if aligned < vector and any(each.size == rows.length for each in weights(rows)):
+        return aligned if aligned > 1 else min(vector, 4)
+    return vector
+
+
+def fitting(threads: int) -> int:
+    """The fewest that a row may have, of at least so many."""
+    return next((each for each in THREADS if each >= threads), THREADS[-1])
+
+
+def filled(tiling: Tiling, count: int, block: int) -> Tiling:
     """With more rows, up to a block of this size. A block is at least a warp."""
-    rows = min(block // tiling.threads, ceil_power(count))
+    rows = min(block // ceil_power(tiling.threads), ceil_power(count))
     return replace(tiling, rows=max(rows, tiling.rows, 32 // tiling.threads if count > 1 else 1))
 
 
-def _block(tiling: Tiling) -> int:
-    return tiling.threads * tiling.rows
-
-
-def _most_cluster(target: Target) -> int:
+def most_cluster(target: Target) -> int:
     return _MOST_CLUSTER if target.has_clusters else 1

@@ -12,6 +12,7 @@ from compiler.errors import ScheduleError
 from compiler.heuristics.problem import Problem
 from compiler.heuristics.space import Knob, Params, Space
 from compiler.heuristics.sweeps import kernels, online, rules
+from compiler.heuristics.sweeps.neighbours import neighbours
 from compiler.heuristics.sweeps.rows import Rows
 from compiler.heuristics.sweeps.tiling import HOLD, Tiling, units
 from compiler.ir.graph import operations_for
@@ -50,8 +51,7 @@ class Survey:
 
     def space(self, knobs: tuple[Knob, ...]) -> Space:
         def shortlist() -> list[Params]:
-            holds = tuple(map(str, HOLD.values)) if HOLD in knobs else ("nothing",)
-            tilings = rules.neighbours(self.rows, self.problem.target, self.rule(), holds)
+            tilings = neighbours(self.rows, self.problem.target, self.rule(), HOLD in knobs)
             return [tiling.params(knobs) for tiling in dict.fromkeys(tilings)]
 
         return Space(knobs, lambda params: self._why_invalid(Tiling.of(params)), shortlist)
@@ -59,7 +59,7 @@ class Survey:
     def _why_invalid(self, tiling: Tiling) -> str | None:
         rows, target = self.rows, self.problem.target
         is_two_way, is_held = bool(rows.column_reductions), tiling.hold != "nothing"
-        if tiling.threads * tiling.rows > MAX_THREADS:
+        if tiling.block > MAX_THREADS:
             return "threads times rows is over the 1,024 that a block may have"
         if tiling.cluster > 1 and not target.has_clusters:
             return f"{target.name} has no thread-block clusters"

@@ -10,11 +10,13 @@ from compiler.heuristics.sweeps.held import choose_held, weights
 from compiler.heuristics.sweeps.rows import Rows
 from compiler.ir.domain import CLUSTER, IterDomain, LoopDomain, ParallelType
 from compiler.ir.graph import Tensor
-from compiler.ir.sizes import Dynamic, ceil_div
+from compiler.ir.sizes import Dynamic, ceil_div, ceil_power
 
 _POWERS = tuple(2**n for n in range(11))
+# Rows of 768, 5,120 or 7,168 would leave some of a power of two of threads idle.
+THREADS = tuple(sorted({*_POWERS, *(n * 2**k for n in (96, 160, 224) for k in range(3)), 768}))
 KNOBS = (
-    Knob("threads", _POWERS),
+    Knob("threads", THREADS),
     Knob("rows", _POWERS),
     Knob("vector", (1, 2, 4, 8, 16)),
     Knob("unroll", (1, 2, 4, 8)),
@@ -24,6 +26,7 @@ KNOBS = (
 HOLD = Knob("hold", ("registers", "shared", "nothing"))
 PRELOAD = Knob("preload", (0, 1))
 _SHORTEST_PEELED = 16  # vectors in a run; a shorter one would lose too much to its two ends
+_PEELS_IN_A_RUN = 64  # at least, if they are wider than a vector
 
 
 @dataclass(frozen=True)
@@ -42,6 +45,10 @@ class Tiling:
         threads, rows, vector, unroll, cluster, split = (int(params[k.name]) for k in KNOBS)
         hold, preload = str(params.get(HOLD.name, "nothing")), int(params.get(PRELOAD.name, 0))
         return Tiling(threads, rows, vector, unroll, cluster, split, hold, preload)
+
+    @property
+    def block(self) -> int:
+        return self.threads * self.rows
 
     def is_one_tile(self, rows: Rows) -> bool:
         """Whether a thread's share of a row is all unrolled, as registers need."""
@@ -71,7 +78,8 @@ def units(rows: Rows, vector: int) -> tuple[int, int]:
     inner = rows.length if rows.is_inner else rows.count
     vectors = ceil_div(inner, vector)
     if rows.is_ragged(vector) and run:
-        vectors = inner // run * ceil_div(run + (vector - 1) * _is_peeled(rows, vector), vector)
+        early = _peel_width(rows, vector) - 1 if is_peeled(rows, vector) else 0
+        vectors = inner // run * ceil_div(run + early, vector)
     return (rows.count, vectors) if rows.is_inner else (vectors, rows.length)
 
 
@@ -91,9 +99,10 @@ def make_loops(rows: Rows, tiling: Tiling, target: Target) -> Loops:
         return rest
 
     if inner := along if rows.is_inner else kept:
-        if _is_peeled(rows, tiling.vector):
+        if is_peeled(rows, tiling.vector):
             strides = zip(loop.axes[:-1], rows.strides, strict=False)
-            loop.peel(-1, tiling.vector, {axis: stride or 0 for axis, stride in strides})
+            width = _peel_width(rows, tiling.vector)
+            loop.peel(-1, width, {axis: stride or 0 for axis, stride in strides})
             inner[-1] = loop.axes[-1]
         elif not rows.is_ragged(tiling.vector):
             inner[:] = [loop.merge_axes(inner)]
@@ -129,7 +138,13 @@ def _even_share(turns: int, most: int) -> int:
     return Dynamic(ceil_div(turns, ceil_div(turns, most))) if min(turns, most) > 1 else 1
 
 
-def _is_peeled(rows: Rows, vector: int) -> bool:
+def _peel_width(rows: Rows, vector: int) -> int:
+    """A long run starts at a cache line, so that no two warps share a sector."""
+    line, run = 8 * rows.vector, int(rows.runs.axes[-1].known_size)
+    return max(min(line, ceil_power(run) // _PEELS_IN_A_RUN), vector)
+
+
+def is_peeled(rows: Rows, vector: int) -> bool:
     """Whether long runs start out of line. Columns that are summed must stay with their threads."""
     *strides, step = rows.strides or (None,)
     if not rows.is_inner or rows.column_reductions or step != 1:

@@ -1,0 +1,81 @@
+"""The tilings that are worth measuring beside the rule's."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import replace
+
+from compiler.heuristics.problem import Target
+from compiler.heuristics.sweeps import rules
+from compiler.heuristics.sweeps.held import weights
+from compiler.heuristics.sweeps.rows import Rows
+from compiler.heuristics.sweeps.rules import filled, fitting
+from compiler.heuristics.sweeps.tiling import THREADS, Tiling, units
+from compiler.ir.sizes import ceil_div, ceil_power
+
+
+def neighbours(rows: Rows, target: Target, rule: Tiling, may_hold: bool) -> Iterator[Tiling]:
+    """Some may not be valid."""
+    if rows.column_reductions:
+        yield from _two_way(rows, rule)
+        return
+    is_few = units(rows, rule.vector)[0] * rule.cluster < target.multiprocessors * rule.rows
+    if rule.hold == "nothing" or (rule.cluster > 1 and is_few):
+        yield from _streaming(rows, rules.streaming(rows, target))
+    if may_hold and rule.hold != "nothing":
+        for cluster in dict.fromkeys([rule.cluster, max(rule.cluster // 2, 1), rule.cluster * 2]):
+            if rule.hold == "registers" and cluster <= rule.cluster:
+                yield from _in_registers(rows, replace(rule, cluster=cluster))
+            elif rule.hold == "shared":
+                yield from _in_shared_memory(rows, replace(rule, cluster=cluster))
+
+
+def _streaming(rows: Rows, rule: Tiling) -> Iterator[Tiling]:
+    count, length = units(rows, rule.vector)
+    splits = dict.fromkeys([rule.split, *((2, 3, 4) if rule.split else ())])
+    shares = (0.5, 1, 2) if rule.split or not rows.is_inner else (0.5, 0.625, 0.75, 1, 1.5, 2)
+    for share, unroll, split in itertools.product(shares, (1, 2, 4, 8), splits):
+        threads = min(fitting(int(rule.threads * share)), ceil_power(length))
+        if rule.unroll // 2 <= unroll <= min(rule.unroll * 2, ceil_div(length, threads)):
+            tiling = replace(rule, threads=threads, rows=1, unroll=unroll, split=split)
+            yield filled(tiling, count, 128 if rows.is_inner else 256)
+
+
+def _in_registers(rows: Rows, rule: Tiling) -> Iterator[Tiling]:
+    vectors = [rule.vector]
+    if rows.is_ragged(rule.vector):
+        vectors += [max(rule.vector // 2, 1), min(rule.vector * 2, rows.vector), 1]
+    for vector, share in itertools.product(vectors, (4, 3, 2, 1, 6, 8)):
+        count, length = units(rows, vector)
+        threads = fitting(ceil_div(length * vector, rule.cluster * share * rows.vector))
+        threads = threads if rows.is_inner else ceil_power(threads)
+        for block, preload in itertools.product((128, 256), range(1 + bool(weights(rows)))):
+            tiling = replace(rule, threads=threads, rows=1, vector=vector, preload=preload)
+            if block == 128 or vector == rule.vector:
+                yield filled(tiling, count, block)
+
+
+def _in_shared_memory(rows: Rows, rule: Tiling) -> Iterator[Tiling]:
+    """A thread holds 4 to 16 vectors, or 32 in a strip, and the last turn is not mostly idle."""
+    length = ceil_div(units(rows, rule.vector)[1], rule.cluster)
+    for threads, unroll, wider in itertools.product(THREADS, (2, 4), (1, 2)):
+        tiling = replace(rule, threads=threads, rows=rule.rows * wider, unroll=unroll)
+        each = ceil_div(length, threads * unroll) * unroll
+        if rows.is_inner:
+            is_fit = wider == 1 and 4 <= each <= 16 and each * threads <= 1.15 * length
+        else:
+            is_fit = threads.bit_count() == 1 and 8 <= each <= 32
+        if is_fit and 128 <= tiling.block <= 512:
+            yield tiling
+
+
+def _two_way(rows: Rows, rule: Tiling) -> Iterator[Tiling]:
+    count, length = units(rows, rule.vector)
+    for each, block, split in itertools.product((2, 1, 3, 4), (128, 256), (1, 2, 3, 4)):
+        threads = fitting(ceil_div(length, rule.cluster * each * max(4 // rule.vector, 1)))
+        tiling = filled(replace(rule, threads=threads, rows=1, split=split), count, block)
+        if split == 1 or tiling.block * split * each <= 1280:  # or their registers would not fit
+            yield tiling
+            if split == 1 and tiling.block > 256:  # no other block hides the wait for a row
+                yield replace(tiling, hold="shared")
