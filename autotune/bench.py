@@ -68,7 +68,7 @@ def bench(
     target, fusion = placement.device.target, workload.concretized()
     library = placement.library or default_library(target.arch is not None, prefer_torch=True)
     timing.release_memory(library)
-    rotation = _checked_inputs(workload, library, seed).rotation(
+    rotation = checked_inputs(workload, library, seed).rotation(
         library, least_bytes(fusion), target.cache_bytes
     )
     ours = runnable(workload)
@@ -106,7 +106,7 @@ def bench(
     )
 
 
-def _checked_inputs(workload: Workload, library: Library, seed: int) -> Inputs:
+def checked_inputs(workload: Workload, library: Library, seed: int) -> Inputs:
     """Inputs on which the workload has been seen to give the evaluator's results."""
     executor, fusion = Executor(lambda _: Definition(workload.fusion, list)), workload.concretized()
     inputs = Inputs(fusion, workload.arguments, seed)

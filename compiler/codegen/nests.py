@@ -156,7 +156,7 @@ class NestWriter:
         results = [e for e in (*stage.stores, *stage.keeps) if e.tensor not in totals.of]
         registers = {each: self._declare_result(each, lanes) for each in dict.fromkeys(results)}
         test, others = lane_test(writer, guards if totals.of else [], lanes)
-        with writer.loops(lanes):
+        with totals.vector(), writer.loops(lanes):
             computed = values.compute(steps, guards)
             for element, name in registers.items():
                 writer.line(f"{name}{subscripts(lanes)} = {computed[element]};")

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 from compiler.codegen.elements import Element
@@ -37,6 +38,7 @@ class Total:
     kept: tuple[Loop, ...]  # the loops inside that, each of whose iterations has its own total
     turn: tuple[Loop, ...] | None  # the kept loops of a tile, if that is first summed on its own
     batch: tuple[Loop, ...] | None  # the tile's other loops, if its terms are only collected
+    sums_lanes: bool  # whether each vector is first summed on its own
     shared_by: tuple[ParallelType, ...]
 
     @property
@@ -124,10 +126,20 @@ class Totals:
             elif total.turn is not None:
                 self._declare(total, "turn", total.turn)
 
+    @contextmanager
+    def vector(self) -> Iterator[None]:
+        """Around a loop over lanes. Summing them first costs nothing, and rounds less often."""
+        totals = [total for total in self._all if total.sums_lanes]
+        for total in totals:
+            self._writer.line(f"{total.kind} {total.name}_lanes = -0.0f;")
+        yield
+        for total in totals:
+            self._writer.line(f"{total.turn_value} += {total.name}_lanes;")
+
     def accumulate(self, values: Mapping[Element, str]) -> None:
         for total in self._all:
             term = convert(values[total.term], total.term.tensor.dtype, total.dtype)
-            value = total.turn_value
+            value = f"{total.name}_lanes" if total.sums_lanes else total.turn_value
             new = f"ft::take({value}, {term})" if total.state else total.combined(value, term)
             if total.factors:
                 new = f"fma({', '.join(values[each] for each in total.factors)}, {value})"
@@ -251,7 +263,10 @@ def _total(tensor: Tensor, name: str, stage: Stage) -> Total:
     )
     shared_by = tuple(axis.parallel for axis in spread_axes(tensor.loop) if axis.is_reduction())
     kept = loops(depth, None, False)
-    return Total(name, operation, dtype, term, factors, depth, kept, turn, batch, shared_by)
+    sums_lanes = is_float_sum and not factors and any(loop.variable.is_lane for loop in in_tile)
+    return Total(
+        name, operation, dtype, term, factors, depth, kept, turn, batch, sums_lanes, shared_by
+    )
 
 
 def _by(total: Total) -> str:

@@ -11,9 +11,8 @@ import sys
 import pytest
 import torch
 
+from autotune.bench import checked_inputs
 from autotune.measure import timing
-from autotune.measure.check import Checker
-from autotune.measure.data import Inputs
 from autotune.placement import place
 from autotune.workloads.suites import suites
 from autotune.workloads.workload import least_bytes
@@ -51,12 +50,8 @@ WORKLOADS = [
 def test_device_time(benchmark, workload):
     target, fusion = place(workload, None).device.target, workload.concretized()
     library, fused = PyTorch(0 if target.arch else None), fuse(workload.function)
-    inputs = Inputs(fusion, workload.arguments)
+    inputs = checked_inputs(workload, library, seed=0)
     rotation = inputs.rotation(library, least_bytes(fusion), target.cache_bytes)
-    outputs = fused(*rotation[0])
-    outputs = outputs if isinstance(outputs, tuple) else [outputs]
-    assert Checker(inputs.expected(), library).why_wrong(outputs) is None
-
     benchmark.extra_info.update(device=target.name, bytes=least_bytes(fusion))
     Clock.record(benchmark, timing.device_timer(library, fused, rotation), rounds=15)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -19,16 +20,19 @@ def neighbours(rows: Rows, target: Target, rule: Tiling, may_hold: bool) -> Iter
     """Some may not be valid."""
     if rows.column_reductions:
         yield from _two_way(rows, rule)
+        if rule.threads > 512:
+            yield from _two_way(rows, replace(rule, cluster=2 * rule.cluster))
         return
     is_few = units(rows, rule.vector)[0] * rule.cluster < target.multiprocessors * rule.rows
     if rule.hold == "nothing" or (rule.cluster > 1 and is_few):
         yield from _streaming(rows, rules.streaming(rows, target))
     if may_hold and rule.hold != "nothing":
         for cluster in dict.fromkeys([rule.cluster, max(rule.cluster // 2, 1), rule.cluster * 2]):
-            if rule.hold == "registers" and cluster <= rule.cluster:
-                yield from _in_registers(rows, replace(rule, cluster=cluster))
-            elif rule.hold == "shared":
-                yield from _in_shared_memory(rows, replace(rule, cluster=cluster))
+            tiling = replace(rule, cluster=cluster)
+            if rule.hold == "shared":
+                yield from _in_shared_memory(rows, tiling)
+            if rule.vector < rows.vector if rule.hold == "shared" else cluster <= rule.cluster:
+                yield from _in_registers(rows, replace(tiling, hold="registers", unroll=1))
 
 
 def _streaming(rows: Rows, rule: Tiling) -> Iterator[Tiling]:
@@ -46,9 +50,11 @@ def _in_registers(rows: Rows, rule: Tiling) -> Iterator[Tiling]:
     vectors = [rule.vector]
     if rows.is_ragged(rule.vector):
         vectors += [max(rule.vector // 2, 1), min(rule.vector * 2, rows.vector), 1]
-    for vector, share in itertools.product(vectors, (4, 3, 2, 1, 6, 8)):
+    shares = [4, 3, 2, 1, 6, 8] + [0.5, 0.25] * (rule.threads < 16)  # of the widest vectors
+    for vector, share in itertools.product(vectors, shares):
         count, length = units(rows, vector)
-        threads = fitting(ceil_div(length * vector, rule.cluster * share * rows.vector))
+        wanted = math.ceil(length * vector / (rule.cluster * share * rows.vector))
+        threads = fitting(min(wanted, length))
         threads = threads if rows.is_inner else ceil_power(threads)
         for block, preload in itertools.product((128, 256), range(1 + bool(weights(rows)))):
             tiling = replace(rule, threads=threads, rows=1, vector=vector, preload=preload)
@@ -75,7 +81,7 @@ def _two_way(rows: Rows, rule: Tiling) -> Iterator[Tiling]:
     for each, block, split in itertools.product((2, 1, 3, 4), (128, 256), (1, 2, 3, 4)):
         threads = fitting(ceil_div(length, rule.cluster * each * max(4 // rule.vector, 1)))
         tiling = filled(replace(rule, threads=threads, rows=1, split=split), count, block)
-        if split == 1 or tiling.block * split * each <= 1280:  # or their registers would not fit
+        if split == 1 or tiling.block * split * each <= 1536:  # or their registers would not fit
             yield tiling
             if split == 1 and tiling.block > 256:  # no other block hides the wait for a row
                 yield replace(tiling, hold="shared")

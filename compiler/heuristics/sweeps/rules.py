@@ -22,21 +22,27 @@ _KB = 1024
 def streaming(rows: Rows, target: Target, may_split: bool = True) -> Tiling:
     """For sweeps that hold nothing: few threads for a row, unless the GPU would then be idle."""
     vector, busy = _vector(rows), target.multiprocessors * _BUSY_THREADS
+    strip = 16
+    if not rows.is_inner and rows.full_outputs and rows.is_ragged(vector):
+        vector, strip = _held_vector(rows), 64
     while not rows.is_inner and vector > 1 and rows.size < busy * vector * 4:
         vector //= 2  # so few columns, as of partial results, would go to few blocks
+        strip = 16 if vector > 1 else 8
     count, length = units(rows, vector)
     if rows.is_inner:
-        threads = clamp(ceil_power(length) // 8, min(ceil_power(length), 8), 256)
+        threads = clamp(ceil_power(length) // 8, _sharers(length, 8), 256)
         most = 512
     else:
-        threads, most = 1, 256 // min(ceil_power(count), 16 if vector > 1 else 8)
+        threads, most = 1, 256 // min(ceil_power(count), strip)
     while count * threads < busy and threads < min(most, length):
         threads *= 2
     tiling = filled(Tiling(threads, 1, vector), count, 128 if rows.is_inner else 256)
 
     # With several totals for each column, registers leave room for few threads, so each loads more.
     is_crowded = not rows.is_inner and len(rows.row_reductions) > 1
-    unroll = 8 if is_crowded else 2 if rows.is_inner and count * threads > 1.5 * busy else 4
+    unroll = 8 if is_crowded or vector < rows.vector else 4
+    if rows.is_inner and count * threads > 1.5 * busy:
+        unroll //= 2
     each = ceil_div(length, threads)
     if each > _SHORT_WAIT and 3 * count * threads < busy:
         if may_split:
@@ -56,50 +62,52 @@ def holding(rows: Rows, target: Target) -> Tiling:
         return _two_way(rows, target)
     vector = _held_vector(rows)
     count, length = units(rows, vector)
-    least_rows = 1 if rows.is_inner else min(ceil_power(count), 4)  # two sectors of each line
+    strip = 4 * rows.vector // vector  # two sectors of each line
+    least_rows = 1 if rows.is_inner else min(ceil_power(count), strip)
     row_bytes = length * vector * max(held_bytes(choose_held(rows, all_inputs=True)), 2)
-    blocks, cluster = ceil_div(count, least_rows), 1
+    blocks = ceil_div(count, least_rows)
+    cluster = _cluster(rows, target, blocks, least_rows * row_bytes)
+    threads = ceil_div(row_bytes, cluster * _REGISTER_BYTES)
+    tiling = Tiling(threads, least_rows, vector, cluster=cluster)
+
+    is_large = count * threads * cluster > target.multiprocessors * _BUSY_THREADS
+    is_long = (cluster > 1 and threads > 256) if rows.is_inner else (is_large and threads > 16)
+    may_copy_ahead = vector == rows.vector
+    if tiling.block <= 512 and not (is_long and may_copy_ahead):
+        return _in_registers(rows, target, tiling)
+    tiling = _in_shared_memory(rows, tiling)
+    size, most = shared_bytes(rows, tiling), (200 if rows.is_inner else 100) * _KB
+    is_idle = 2 * blocks * cluster < target.multiprocessors and size > 64 * _KB
+    is_too_large = size > min(most, target.shared_bytes - SCRATCH_BYTES)
+    return streaming(rows, target) if is_idle or is_too_large else tiling
+
+
+def _cluster(rows: Rows, target: Target, blocks: int, size: int) -> int:
+    """Enough that several blocks take turns on each multiprocessor. Strips exchange more totals."""
+    cluster, most = 1, (40 if rows.is_inner else 64) * _KB
     while cluster < most_cluster(target):
-        size = least_rows * row_bytes // cluster
-        is_idle = blocks * cluster < target.multiprocessors and size > 16 * _KB
-        # Several blocks must take turns on a multiprocessor, but each strip has a long exchange.
-        if size <= (40 if rows.is_inner else 64) * _KB and not is_idle:
+        is_idle = blocks * cluster < target.multiprocessors
+        if size // cluster <= (16 * _KB if is_idle else most):
             break
         cluster *= 2
-
-    tiling = Tiling(1, least_rows, vector, cluster=cluster)
-    threads = ceil_div(row_bytes, cluster * _REGISTER_BYTES)
-    is_large = count * threads * cluster > target.multiprocessors * _BUSY_THREADS
-    most = 512 // least_rows
-    if vector == rows.vector and (cluster > 1 or not rows.is_inner):  # copies are then asynchronous
-        most = 256 if rows.is_inner else 16 if is_large else most
-    if threads <= most:
-        threads = fitting(threads - threads // 16)
-        return _in_registers(rows, target, replace(tiling, threads=threads))
-    tiling = _in_shared_memory(rows, replace(tiling, threads=threads))
-    size = shared_bytes(rows, tiling)
-    is_idle = 2 * blocks * cluster < target.multiprocessors and size > 64 * _KB
-    is_too_large = size > min(
-        target.shared_bytes - SCRATCH_BYTES, (200 if rows.is_inner else 100) * _KB
-    )
-    return streaming(rows, target) if is_idle or is_too_large else tiling
+    return cluster
 
 
 def _in_registers(rows: Rows, target: Target, tiling: Tiling) -> Tiling:
     count, length = units(rows, tiling.vector)
-    threads, cluster = tiling.threads, tiling.cluster
+    threads, cluster = fitting(tiling.threads - tiling.threads // 16), tiling.cluster
     if not rows.is_inner:
         threads = ceil_power(threads)
     else:  # a row's loads take whole sectors, or several if it does not start on one
         least = 2 * rows.vector // tiling.vector
         if rows.is_ragged(2 * rows.vector):
             least = 16 if is_peeled(rows, rows.vector) or tiling.vector == 1 else 8
-        threads = max(threads, min(ceil_power(length), least))
+        threads = max(threads, _sharers(length, least))
     busy, most = target.multiprocessors * _BUSY_THREADS // 2, 512 // tiling.rows
     while count * threads * cluster < busy and threads * cluster < length and 2 * threads <= most:
         threads = fitting(2 * threads)
     # With threads to spare or many small loads, nothing hides a wait after the reductions.
-    is_narrow = tiling.vector < rows.vector and not rows.is_ragged(tiling.vector)
+    is_narrow = threads == 1 or (tiling.vector < rows.vector and not rows.is_ragged(tiling.vector))
     preload = (count * threads * cluster <= busy or is_narrow) and bool(weights(rows))
     tiling = replace(tiling, threads=threads, hold="registers", preload=int(preload))
     return filled(tiling, count, 128 if rows.is_inner else 256)
@@ -157,13 +165,16 @@ def _held_vector(rows: Rows) -> int:
         aligned //= 2
     if rows.column_reductions:
         return max(aligned, min(vector, 2))
-    if not rows.is_inner:
-        return vector
-    if vector < rows.vector or (aligned > 1 and 2 * aligned >= vector):
+    if not rows.is_inner or vector < rows.vector or (aligned > 1 and 2 * aligned >= vector):
         return aligned
     if aligned < vector and any(each.size == rows.length for each in weights(rows)):
         return aligned if aligned > 1 else min(vector, 4)
     return vector
+
+
+def _sharers(length: int, wanted: int) -> int:
+    """The threads for a short row. Up to three vectors are not worth an exchange."""
+    return 1 if length <= 3 else min(ceil_power(length) // 2, wanted)
 
 
 def fitting(threads: int) -> int:
