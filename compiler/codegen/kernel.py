@@ -44,6 +44,7 @@ class Order:
 
 def generate(fusion: Fusion, suffix: str = "", order: Order | None = None) -> Kernel:
     lowered, order = lower(fusion), order or Order()
+    assert not (order.goes_backward and lowered.held_bytes), "shared memory is filled forward"
     writer = Writer(lowered.held_bytes, order.goes_backward)
     NestWriter(fusion, lowered, writer).write()
     body = "\n".join(writer.lines)

@@ -8,6 +8,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from functools import partial
 
+from compiler.codegen.accumulate import Totals
 from compiler.codegen.elements import Element
 from compiler.codegen.holding import write_fills
 from compiler.codegen.lowering import Lowered
@@ -20,7 +21,6 @@ from compiler.codegen.tiles import (
     split_lanes,
     subscripts,
 )
-from compiler.codegen.totals import Totals
 from compiler.codegen.transfer import Place, lane_test, store
 from compiler.codegen.values import TileValues
 from compiler.codegen.writer import Writer

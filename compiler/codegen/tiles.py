@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Sequence
 
 from compiler.codegen.stages import Loop
@@ -90,3 +91,15 @@ def subscripts(loops: Sequence[Loop]) -> str:
 
 def extents(loops: Sequence[Loop]) -> str:
     return "".join(f"[{max(int(loop.variable.extent), 1)}]" for loop in loops)
+
+
+def offset_terms(loops: Sequence[Loop], size: int) -> list[str]:
+    """The terms of an iteration's offset, where each has so many places."""
+    return [
+        f"{loop.variable.name} * {size * iterations(loops[place + 1 :])}"
+        for place, loop in enumerate(loops)
+    ]
+
+
+def iterations(loops: Sequence[Loop]) -> int:
+    return math.prod(max(int(loop.variable.extent), 1) for loop in loops)

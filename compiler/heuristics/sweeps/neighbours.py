@@ -31,7 +31,8 @@ def neighbours(rows: Rows, target: Target, rule: Tiling, may_hold: bool) -> Iter
             tiling = replace(rule, cluster=cluster)
             if rule.hold == "shared":
                 yield from _in_shared_memory(rows, tiling)
-            if rule.vector < rows.vector if rule.hold == "shared" else cluster <= rule.cluster:
+            is_close = rule.hold == "registers" and cluster <= rule.cluster
+            if is_close or (rule.hold == "shared" and rule.vector < rows.vector):
                 yield from _in_registers(rows, replace(tiling, hold="registers", unroll=1))
 
 
