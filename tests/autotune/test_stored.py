@@ -13,24 +13,31 @@ from compiler.heuristics.problem import HOST
 from tests.tensors import H100
 
 RESULTS = Path(__file__).parents[2] / "results"
-SUITES = ("pointwise", "movement", "matmul")
+SUITES = ("pointwise", "movement", "reduction", "normalization", "backward", "matmul")
 WORKLOADS = {each.name: each for name in SUITES for each in suites()[name]}
+RECORDED_VERSIONS = {"reduction": 2}  # of the schedulers; the others were at 1
 
 
 @pytest.mark.parametrize("name", WORKLOADS)
 def test_the_h100s_records_and_winners_open(name, monkeypatch, empty_home):
-    winner = pd.read_csv(RESULTS / H100.folder / "winners.csv", index_col="workload").loc[name]
-    (job,) = WORKLOADS[name].jobs(H100)
+    winners = pd.read_csv(RESULTS / H100.folder / "winners.csv").query("workload == @name")
     monkeypatch.setattr(records, "driver_version", lambda: "13.0")
-    assert len(records.Records(RESULTS, H100).trials(job.problem)) == winner.trials
+    folder = empty_home / "tuned" / H100.folder
+    folder.mkdir(parents=True)
+    for job, winner in zip(WORKLOADS[name].jobs(H100), winners.itertuples(), strict=True):
+        assert len(records.Records(RESULTS, H100).trials(job.problem)) == winner.trials
 
-    params = json.loads(winner.params)
-    stored = {"format": 1, "scheduler": winner.scheduler, "scheduler_version": 1, "params": params}
-    path = empty_home / "tuned" / H100.folder / f"{winner.problem[-16:]}.json"
-    path.parent.mkdir(parents=True)
-    path.write_text(json.dumps(stored))
-    choice = choose(job.problem, None, lambda _: False)
-    assert (choice.origin, choice.scheduler, choice.params) == ("tuned", winner.scheduler, params)
+        scheduler, params = winner.scheduler, json.loads(winner.params)
+        version = RECORDED_VERSIONS.get(scheduler, 1)
+        stored = {
+            "format": 1,
+            "scheduler": scheduler,
+            "scheduler_version": version,
+            "params": params,
+        }
+        (folder / f"{winner.problem[-16:]}.json").write_text(json.dumps(stored))
+        choice = choose(job.problem, None, lambda _: False)
+        assert (choice.origin, choice.scheduler, choice.params) == ("tuned", scheduler, params)
 
 
 def test_a_table_gains_a_column_in_its_place_and_keeps_its_rows(tmp_path):
