@@ -44,7 +44,7 @@ def split_at_vectors(
 
 
 def safe_iterations(guard: Guard, variable: Variable) -> list[int]:
-    """The values of a variable at which a guard holds in every thread, as in a row's middle."""
+    """The first or last values of a variable, at which a guard holds in every thread."""
     index = guard.index
     for atom, factor in guard.index.terms.items():
         if isinstance(atom, Quotient) and is_static(factor) and abs(factor) == atom.divisor:

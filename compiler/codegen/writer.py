@@ -99,7 +99,7 @@ class Writer:
         """C++ for the iterations of an unrolled loop in which the compiler may drop a guard."""
         for variable in (scope.unrolled for scope in self._scopes if scope.unrolled):
             if safe := safe_iterations(guard, variable):
-                bound = f"<= {safe[-1]}" if guard.index.terms[variable] > 0 else f">= {safe[0]}"
+                bound = f"<= {safe[-1]}" if safe[0] == 0 else f">= {safe[0]}"
                 return f"{variable.name} {bound}"
         return ""
 

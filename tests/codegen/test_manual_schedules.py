@@ -350,3 +350,13 @@ def test_an_empty_loop_may_be_vectorized():
         fd.add_output(total := fd.ops.sum(fd.define_tensor([-1, -1]), [0, 1]))
         total.split(1, 4, False).axis(2).parallelize(P.vectorize)
     assert fd.manual_execute([randn(3, 0)])[0].item() == 0
+
+
+def test_an_unrolled_loop_may_reach_a_guard_only_through_a_quotient(device):
+    with FusionDefinition() as fd:
+        fd.add_output(out := fd.ops.reshape(fd.define_tensor([-1, -1]), [1, 3, 1, 2]))
+        out.set_loop_domain(out.get_root_domain())
+        out.split(0, 2).split(2, 2).broadcast(2).merge(4, 2).merge(3, 1).reorder({0: 1, 1: 0})
+        parallelize(out, P.unroll)
+    x = randn(2, 3, device=device)
+    torch.testing.assert_close(fd.manual_execute([x])[0], x.reshape(1, 3, 1, 2))

@@ -5,8 +5,9 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from compiler.codegen.tiles import safe_iterations
 from compiler.ir.domain import IterDomain, LoopDomain
-from compiler.ir.index import Index, Variable
+from compiler.ir.index import Guard, Index, Variable
 from compiler.ir.sizes import Dynamic
 from compiler.ir.solver import solve_for_loops, solve_from_loops
 
@@ -75,3 +76,25 @@ def test_loops_reach_each_element_once_and_the_solver_finds_the_way_back(domain)
             for back in ways_back:
                 assert tuple(value(back[axis], point) for axis in domain.axes) == iteration
     assert (visits == 1).all()
+
+
+@settings(max_examples=400)
+@given(
+    factors=st.tuples(*[st.integers(-4, 4)] * 3),
+    inner=st.tuples(*[st.integers(0, 3)] * 3),
+    divisor=st.integers(2, 4),
+    sign=st.sampled_from([-1, 0, 1]),
+    limit=st.integers(1, 16),
+)
+def test_a_guard_is_dropped_only_from_iterations_in_which_it_holds(
+    factors, inner, divisor, sign, limit
+):
+    turn, thread = Variable("u", 4), Variable("t", 5)
+
+    def line(a, b, c):
+        return Index.of(turn) * a + Index.of(thread) * b + c
+
+    index = line(*factors) + line(*inner) // divisor * (sign * divisor)
+    safe = safe_iterations(Guard(index, limit), turn)
+    assert safe in (list(range(len(safe))), list(range(4 - len(safe), 4)))
+    assert all(value(index, {turn: u, thread: t}) < limit for u in safe for t in range(5))
