@@ -21,7 +21,7 @@ from autotune.workloads.workload import Workload, dense, least_bytes
 from compiler import DataType, fuse
 from compiler.frontend.fuse import trace
 from compiler.heuristics.scheduler import LibraryCall
-from compiler.ir.operations import PRODUCTS
+from compiler.ir.products import PRODUCTS
 from compiler.runtime.executor import Definition, Executor
 from compiler.runtime.libraries import Array, Library, PyTorch
 from compiler.runtime.pipeline import plan

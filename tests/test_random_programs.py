@@ -15,6 +15,7 @@ from compiler.heuristics.problem import HOST, Problem
 from compiler.ir.evaluate import evaluate
 from compiler.passes.concretize import concretize
 from compiler.passes.segment import segment
+from compiler.passes.specialize import specialize
 from compiler.runtime.arguments import describe_call
 from compiler.runtime.libraries import PyTorch
 from tests.programs import ONE_KERNEL, programs
@@ -29,7 +30,8 @@ def assert_equal(results, expected):
 def draw_params(draw, fusion, arguments):
     """For each segment, any point of any scheduler that takes it."""
     params = {}
-    for number, each in enumerate(segment(concretize(fusion, describe_call(arguments).arguments))):
+    fusion = specialize(concretize(fusion, describe_call(arguments).arguments))
+    for number, each in enumerate(segment(fusion)):
         problem = Problem(each.fusion, HOST)
         scheduler = draw(st.sampled_from(accepting(problem)))
         space = scheduler.space(problem)

@@ -13,10 +13,11 @@ from compiler.heuristics.problem import Problem, Target
 from compiler.ir.dtypes import DataType
 from compiler.ir.evaluate import evaluate_values
 from compiler.ir.graph import Fusion, Scalar, Tensor, Value
-from compiler.ir.operations import PRODUCTS
+from compiler.ir.products import PRODUCTS
 from compiler.ir.reductions import REDUCTIONS
 from compiler.passes.concretize import ArraySpec, concretize
 from compiler.passes.segment import segment
+from compiler.passes.specialize import specialize
 from compiler.runtime.libraries import Array, Library
 
 MAX_BYTES = 16 * 2**30
@@ -44,7 +45,7 @@ class Workload:
         return ", ".join(f"{array.dtype.value}{list(array.shape)}" for array in arrays)
 
     def concretized(self) -> Fusion:
-        fusion = concretize(self.fusion, self.arguments)
+        fusion = specialize(concretize(self.fusion, self.arguments))
         if (size := least_bytes(fusion)) > MAX_BYTES:
             raise UsageError(
                 f"{self.name} reads and writes {size / 2**30:,.0f} GiB, and at most "

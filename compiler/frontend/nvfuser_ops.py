@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from compiler.errors import DTypeError, ShapeError
+from compiler.errors import DTypeError, ProgramError, ShapeError
 from compiler.frontend.elementwise_ops import Operand, number_operand
 from compiler.frontend.handles import Val, handle_for, value_of
 from compiler.frontend.movement_ops import Size
 from compiler.frontend.operators import Operators
 from compiler.frontend.reduction_ops import Dims
-from compiler.frontend.script import Script
+from compiler.frontend.script import Function, Script
 from compiler.ir import operations
 from compiler.ir.dtypes import DataType, Number
 from compiler.ir.graph import Amount, Value
@@ -57,7 +58,7 @@ class NvFuserOperators(Operators[Val]):
         return number_operand(argument) or Operand.of(value_of(self._script, argument))
 
     def _handle(self, operand: Operand) -> Val:
-        return handle_for(self._script, operand.value)
+        return (Element if self._script.depth else handle_for)(self._script, operand.value)
 
     def _narrow_result(self, value: Value, dtype: DataType, keeps_type: bool) -> Operand:
         return Operand.of(operations.cast(value, dtype) if keeps_type else value)
@@ -76,8 +77,63 @@ class RecordedOperators:
         op = getattr(self._operators, name)
 
         def call(*args: object, **kwargs: object) -> object:
+            if name == "generic":
+                args = tuple(map(self._with_functions_recorded, args))
+                kwargs = {key: self._with_functions_recorded(x) for key, x in kwargs.items()}
             result = op(*args, **kwargs)
             self._script.record(f"ops.{name}", args, kwargs, result)
             return result
 
         return call
+
+    def _with_functions_recorded(self, argument: object) -> object:
+        if isinstance(argument, list | tuple):
+            return list(map(self._with_functions_recorded, argument))
+        return _RecordedFunction(self._script, argument) if callable(argument) else argument
+
+
+class _RecordedFunction(Function):
+    def __init__(self, script: Script, function: Callable[..., object]) -> None:
+        functools.update_wrapper(self, function, updated=())  # for its signature
+        self._script, self._function = script, function
+
+    def __call__(self, *handles: Val) -> object:
+        parameters = [Element(self._script, handle._value) for handle in handles]
+        with self._script.function(self, parameters) as results:
+            results.append(self._function(*parameters))
+        return results[0]
+
+
+def _operator(name: str) -> Callable[..., Element]:
+    return lambda self, *other: getattr(RecordedOperators(self._script), name)(self, *other)
+
+
+def _both_ways(name: str) -> tuple[Callable[..., Element], ...]:
+    def reflected(self: Element, other: object) -> Element:
+        result: Element = getattr(RecordedOperators(self._script), name)(other, self)
+        return result
+
+    return _operator(name), reflected
+
+
+class Element(Val):
+    """A value in a generic's maps or body. Unlike other handles, it has Python's operators."""
+
+    def __bool__(self) -> bool:
+        raise ProgramError("Python cannot branch on a generic's loops or elements: use ops.where")
+
+    __hash__ = Val.__hash__
+    __neg__, __abs__, __invert__ = _operator("neg"), _operator("abs"), _operator("bitwise_not")
+    __add__, __radd__ = _both_ways("add")
+    __sub__, __rsub__ = _both_ways("sub")
+    __mul__, __rmul__ = _both_ways("mul")
+    __truediv__, __rtruediv__ = _both_ways("truediv")
+    __floordiv__, __rfloordiv__ = _both_ways("floor_divide")
+    __mod__, __rmod__ = _both_ways("remainder")
+    __pow__, __rpow__ = _both_ways("pow")
+    __and__, __rand__ = _both_ways("bitwise_and")
+    __or__, __ror__ = _both_ways("bitwise_or")
+    __xor__, __rxor__ = _both_ways("bitwise_xor")
+    __lt__, __le__, __gt__, __ge__ = map(_operator, ("lt", "le", "gt", "ge"))
+    __eq__, __ne__ = _operator("eq"), _operator("ne")  # type: ignore[assignment]
+    to = _operator("cast")

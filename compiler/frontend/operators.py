@@ -5,13 +5,13 @@ from __future__ import annotations
 import math
 
 from compiler.errors import ShapeError
+from compiler.frontend.contraction_ops import ContractionOps
 from compiler.frontend.creation_ops import CreationOps
 from compiler.frontend.elementwise_ops import Handle
-from compiler.frontend.reduction_ops import ReductionOps
 from compiler.ir.dtypes import Number
 
 
-class Operators(ReductionOps[Handle], CreationOps[Handle]):
+class Operators(ContractionOps[Handle], CreationOps[Handle]):
     def embedding_fwd(
         self,
         input: Handle,

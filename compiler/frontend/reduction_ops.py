@@ -12,7 +12,15 @@ from compiler.frontend.movement_ops import MovementOps
 from compiler.ir.domain import positions
 from compiler.ir.dtypes import DataType
 from compiler.ir.graph import Tensor, Value
-from compiler.ir.operations import apply, apply_to_tensors, cast, compute, constant, size_of
+from compiler.ir.operations import (
+    apply,
+    apply_to_tensors,
+    cast,
+    cast_tensor,
+    compute,
+    constant,
+    size_of,
+)
 from compiler.runtime.libraries import as_dtype
 
 Dims: TypeAlias = int | Sequence[int] | None
@@ -165,7 +173,7 @@ class ReductionOps(MovementOps[Handle]):
         tensor = self._tensor(name, arg)
         if not tensor.dtype.is_floating:
             raise DTypeError(f"{name} takes floats, not {tensor.dtype.value}: cast them")
-        return _tensor_of(cast(tensor, tensor.dtype.widened))
+        return cast_tensor(tensor, tensor.dtype.widened)
 
     def _float_result(self, value: Value, arg: Handle) -> Handle:
         return self._handle(self._narrow_result(value, self._operand(arg).dtype, keeps_type=False))

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 
 import numpy as np
 
@@ -18,6 +19,12 @@ class Named:
         self._script, self._value = script, value
 
 
+class Function:
+    """An op's argument that is code. It has a name once it has been called."""
+
+    name: str
+
+
 class Script:
     """One definition's graph, and its text."""
 
@@ -26,6 +33,7 @@ class Script:
         self._lines: list[str] = []
         self._names: dict[Value, str] = {}
         self._count = 0
+        self.depth = 0  # of the functions that are being written down
 
     def __str__(self) -> str:
         heading = "def nvfuser_fusion(fd : FusionDefinition) -> None :"
@@ -40,11 +48,30 @@ class Script:
             target = f"[{', '.join(map(self._name, result))}] = "
         elif result is not None:
             target = f"{self._name(result)} = "
-        self._lines.append(f"{target}fd.{call}({', '.join(arguments)})")
+        self._write(f"{target}fd.{call}({', '.join(arguments)})")
+
+    @contextmanager
+    def function(self, function: Function, parameters: Sequence[Named]) -> Iterator[list[object]]:
+        """Calls in this block are a function's lines. Append its result to the list."""
+        names, start, results = dict(self._names), len(self._lines), list[object]()
+        function.name, self._count = f"f{self._count}", self._count + 1
+        self._write(f"def {function.name}({', '.join(map(self._name, parameters))}):")
+        self.depth += 1
+        try:
+            yield results
+            self._write(f"return {self._spell(results[0])}")
+        except BaseException:
+            del self._lines[start:]
+            raise
+        finally:
+            self._names, self.depth = names, self.depth - 1
 
     def alias(self, staged: Value, original: Value) -> None:
         """A schedule is not written down, so a tensor that one adds goes by its original's name."""
         self._names[staged] = self._names[original]
+
+    def _write(self, line: str) -> None:
+        self._lines.append("    " * self.depth + line)
 
     def _name(self, handle: object) -> str:
         assert isinstance(handle, Named)
@@ -66,6 +93,8 @@ class Script:
             return str.__repr__(argument)
         if isinstance(argument, Sequence | np.ndarray):
             return f"[{', '.join(map(self._spell, argument))}]"
+        if isinstance(argument, Function):
+            return argument.name
         if isinstance(argument, Named):
             return self._names[argument._value]
         return f"DataType.{as_dtype(argument).name}"

@@ -10,7 +10,7 @@ import numpy as np
 from compiler.errors import ValidationError
 from compiler.ir.dtypes import DataType
 from compiler.ir.graph import Fusion, Operation
-from compiler.ir.operations import PRODUCTS
+from compiler.ir.products import PRODUCTS
 from compiler.ir.reference import Values
 from compiler.runtime.libraries import Array, as_dtype, library_of
 
@@ -67,7 +67,7 @@ def _are_close(actual: Values, expected: Values, tolerance: float, has_sums: boo
 def _terms(operation: Operation) -> int:
     """How many elements go into one of the result's."""
     if operation.name in PRODUCTS:
-        return operation.tensor_inputs[0].shape[-1]
+        return operation.tensor_inputs[0].shape[-1 - PRODUCTS[operation.name].a]
     if operation.name in ("sum", "prod"):
         return math.prod(operation.tensor_inputs[0].shape[axis] for axis in operation.dims)
     return 1

@@ -6,7 +6,7 @@ from compiler.heuristics.problem import Problem
 from compiler.heuristics.scheduler import LibraryCall
 from compiler.heuristics.space import Params, Space
 from compiler.ir.graph import Fusion, Tensor
-from compiler.ir.operations import PRODUCTS
+from compiler.ir.products import PRODUCTS
 
 NAME = "expr_eval"
 VERSION = 1
@@ -21,6 +21,8 @@ def why_declined(problem: Problem) -> str | None:
     )
     if computed and not (len(computed) == 1 and is_product):
         return "the segment is neither a lone matmul or linear, nor only a view"
+    if computed and problem.target.arch and not computed[0].dtype.is_floating:
+        return f"cuBLAS does not multiply {computed[0].dtype.value} matrices"
     return None
 
 

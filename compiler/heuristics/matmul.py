@@ -7,7 +7,7 @@ from dataclasses import asdict
 from compiler.heuristics import expr_eval
 from compiler.heuristics.problem import Problem
 from compiler.heuristics.space import Knob, Params, Space
-from compiler.ir.operations import PRODUCTS
+from compiler.ir.products import PRODUCTS
 from compiler.matmul_cutlass.gemm import RASTERS, Gemm
 from compiler.matmul_cutlass.layouts import Product, UnsupportedError, analyze_product
 from compiler.matmul_cutlass.tiles import AS_MANY_AS_FIT, COOPERATIVE, PINGPONG, PROVEN_TILES, Tile

@@ -21,7 +21,7 @@ from compiler.heuristics.space import Knob, Params, Space, every_combination
 from compiler.heuristics.walk import Walk, walks
 from compiler.ir.domain import LoopDomain, ParallelType
 from compiler.ir.graph import MAX_ALIGNMENT, Fusion
-from compiler.ir.operations import PRODUCTS
+from compiler.ir.products import PRODUCTS
 from compiler.ir.reductions import REDUCTIONS
 from compiler.ir.replay import extract
 from compiler.ir.sizes import Opaque

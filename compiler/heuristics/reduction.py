@@ -11,6 +11,7 @@ from compiler.heuristics.problem import Problem
 from compiler.heuristics.scheduler import Chain
 from compiler.heuristics.space import Params, Space
 from compiler.heuristics.sweeps import kernels
+from compiler.heuristics.sweeps.products import with_integer_product_summed
 from compiler.heuristics.sweeps.survey import accepted, survey
 from compiler.heuristics.sweeps.tiling import KNOBS, Tiling
 
@@ -19,18 +20,19 @@ VERSION = 2
 
 
 def why_declined(problem: Problem) -> str | None:
-    if isinstance(found := survey(problem), str):
+    if isinstance(found := survey(with_integer_product_summed(problem)), str):
         return found
     return "it needs each row again after a reduction" if found.needs_rows_again else None
 
 
 def space(problem: Problem) -> Space:
-    return accepted(problem).space(KNOBS)
+    return accepted(with_integer_product_summed(problem)).space(KNOBS)
 
 
 def default(problem: Problem) -> Params:
-    return accepted(problem).rule().params(KNOBS)
+    return accepted(with_integer_product_summed(problem)).rule().params(KNOBS)
 
 
 def schedule(problem: Problem, params: Params) -> Kernel | Chain:
-    return kernels.implement(problem.fusion, Tiling.of(params), problem.target)
+    fusion = with_integer_product_summed(problem).fusion
+    return kernels.implement(fusion, Tiling.of(params), problem.target)

@@ -13,12 +13,13 @@ from compiler.ir import reference
 from compiler.ir.dtypes import Number
 from compiler.ir.graph import Fusion, Operation, Scalar, Tensor, Value, operations_for
 from compiler.ir.pointwise import POINTWISE
+from compiler.ir.products import PRODUCTS, operand_orders
 from compiler.ir.reductions import REDUCTIONS
 from compiler.ir.reference import Values
 
 
 def evaluate(fusion: Fusion, arguments: Sequence[object]) -> list[Values]:
-    """The outputs of a concretized fusion. If it has a seed, that is the last argument."""
+    """The outputs of a specialized fusion. If it has a seed, that is the last argument."""
     inputs = [*fusion.inputs, fusion.seed] if fusion.seed else fusion.inputs
     return evaluate_values(fusion.outputs, dict(zip(inputs, arguments, strict=True)))
 
@@ -53,16 +54,16 @@ def _compute(operation: Operation, operands: list[Values]) -> ArrayLike:
     name, dtype = operation.name, operation.output.dtype
     if name in POINTWISE:
         return POINTWISE[name].numpy(*operands)
-    if name in (*REDUCTIONS, "matmul", "linear") and dtype.is_floating:
+    if name in (*REDUCTIONS, *PRODUCTS) and dtype.is_floating:
         operands = [operand.astype(np.float64) for operand in operands]
     if name in REDUCTIONS:
         row = REDUCTIONS[name]
         return row.numpy(operands[0], operation.dims, initial=row.identity(dtype))
+    if name in PRODUCTS:
+        a, b, *biases = operands
+        order_a, order_b = operand_orders(name, a.ndim, b.ndim)
+        return np.asarray(sum(biases, a.transpose(order_a) @ b.transpose(order_b)))
     match name:
-        case "matmul":
-            return operands[0] @ operands[1]
-        case "linear":
-            return np.asarray(operands[0] @ operands[1].T + sum(operands[2:]))
         case "size":
             return int(operation.numbers[0])
         case "cast" | "contiguous" | "stride_order" | "update":

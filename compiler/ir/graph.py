@@ -169,6 +169,27 @@ Value = Scalar | Tensor
 Amount = int | Scalar
 
 
+@dataclass(frozen=True, eq=False)
+class Generic:
+    """A loop nest that folds elements of its inputs into an output, as `linalg.generic` does."""
+
+    loops: tuple[Scalar, ...]  # each stands for a loop's counter
+    labels: tuple[str, ...]  # what errors call them
+    reduces: tuple[bool, ...]
+    maps: tuple[tuple[Scalar, ...], ...]  # the indices of each input, and last of the output
+    parameters: tuple[Value, ...]  # an element of each of those, and what else the body reads
+    result: Value  # the output's new element
+    is_einsum: bool = False  # then the output starts at 0 and is no operand, and a size 1 stretches
+
+    @property
+    def name(self) -> str:
+        return "einsum" if self.is_einsum else "generic"
+
+    @property
+    def dtype(self) -> DataType:
+        return self.result.dtype
+
+
 @dataclass(eq=False, repr=False)
 class Operation:
     name: str
@@ -180,6 +201,8 @@ class Operation:
     leaves_parts: bool = False
     combines_parts: bool = False
     is_rough: bool = False  # whether its faster, less exact form will do
+    generic: Generic | None = None
+    note: str | None = None  # a decision about it, for `explain`
     location: str | None = field(default_factory=user_location)
 
     @property

@@ -10,7 +10,7 @@ from compiler.ir.domain import IterDomain
 from compiler.ir.graph import Allocation, Operation, Tensor
 from compiler.ir.index import ZERO, Index, Variable
 from compiler.ir.movement import MAYBE_VIEWS, MOVEMENTS
-from compiler.ir.operations import PRODUCTS
+from compiler.ir.products import PRODUCTS
 from compiler.ir.solver import flatten
 
 
@@ -65,7 +65,7 @@ def _order(tensor: Tensor, definition: Operation) -> list[IterDomain]:
     parts = (tensor for tensor in definition.tensor_inputs if tensor.rank)  # not a pad's fill
     if name in ("pad", "cat") and len(axes) > 3 and all(map(_is_channels_last, parts)):
         return [axes[0], *axes[2:], axes[1]]
-    if tensor.is_reduction or name in PRODUCTS or name in MOVEMENTS:
+    if tensor.is_reduction or name in PRODUCTS or name in MOVEMENTS or definition.generic:
         return axes
     # A pointwise result is in the order of its first full-sized operand.
     moving = [axis for axis in axes if axis.size != 1]

@@ -10,8 +10,6 @@ from compiler.ir.graph import Amount, Operation, Scalar, Tensor, Value
 from compiler.ir.movement import MOVEMENTS
 from compiler.ir.shapes import Request, result_axes
 
-PRODUCTS = ("matmul", "linear")
-
 
 def apply(
     name: str,
@@ -54,6 +52,10 @@ def compute(name: str, *operands: Value) -> Value:
 
 def cast(value: Value, dtype: DataType) -> Value:
     return value if value.dtype is dtype else apply("cast", [value], dtype)
+
+
+def cast_tensor(tensor: Tensor, dtype: DataType) -> Tensor:
+    return tensor if tensor.dtype is dtype else apply_to_tensors("cast", [tensor], dtype)
 
 
 def constant(number: Number) -> Scalar:

@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from compiler.errors import InputError, ProgramError, ScheduleError
 from compiler.ir.domain import AxisPairs, IterDomain
+from compiler.ir.generic import apply_generic
 from compiler.ir.graph import Allocation, Fusion, Operation, Scalar, Tensor, Value, operations_for
 from compiler.ir.layout import allocate
 from compiler.ir.operations import apply
@@ -58,7 +59,7 @@ def extract(
     inputs: Sequence[Value], outputs: Sequence[Tensor], keep_schedule: bool = False
 ) -> Fusion:
     """Part of a concretized graph, as a fusion of its own."""
-    fusion = replay({value: _as_input(value) for value in inputs}, outputs, None, keep_schedule)
+    fusion = replay({value: as_input(value) for value in inputs}, outputs, None, keep_schedule)
     for old, new in zip(outputs, fusion.outputs, strict=True):
         new.allocation, new.is_view = _same_layout(old, new), old.is_view
     return fusion
@@ -75,9 +76,14 @@ def _copy(
         operands, amounts, dims = [], [tensor.axes[dims[0]].known_size], ()
     elif not keep_schedule and operation.combines_parts:
         name, dims, amounts = "cast", (), ()  # with no rfactor, the first reduction does it all
-    new = apply(name, operands, old.dtype, dims, amounts)
+    new = (
+        apply_generic(operation.generic, operands)
+        if operation.generic
+        else apply(name, operands, old.dtype, dims, amounts)
+    )
     assert new.definition is not None
     new.definition.location, new.definition.is_rough = operation.location, operation.is_rough
+    new.definition.note = operation.note
     new.definition.leaves_parts = keep_schedule and operation.leaves_parts
     if isinstance(old, Tensor) and isinstance(new, Tensor):
         new.order = old.order
@@ -85,7 +91,8 @@ def _copy(
     return new
 
 
-def _as_input(value: Value) -> Value:
+def as_input(value: Value) -> Value:
+    """A stand-in for a value of a concretized graph, in the same memory."""
     if isinstance(value, Scalar):
         return Scalar(value.dtype)
     # The graph has been checked, so any axis of size 1 may now stretch.

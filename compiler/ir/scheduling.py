@@ -24,7 +24,8 @@ from compiler.ir.domain import (
     positions,
 )
 from compiler.ir.graph import Fusion, MemoryType, Operation, Tensor, operations_for
-from compiler.ir.operations import PRODUCTS, apply_to_tensors
+from compiler.ir.operations import apply_to_tensors
+from compiler.ir.products import PRODUCTS
 
 
 def set_memory_type(fusion: Fusion, tensor: Tensor, memory: MemoryType) -> None:
@@ -214,7 +215,7 @@ def _counterparts(
     links: dict[Tensor, list[tuple[Tensor, AxisPairs]]] = {reference: []}
     for operation in fusion.operations():
         result = operation.output
-        if isinstance(result, Tensor) and operation.name not in PRODUCTS:
+        if isinstance(result, Tensor) and operation.name not in PRODUCTS and not operation.generic:
             for place, operand in enumerate(operation.inputs):
                 if not isinstance(operand, Tensor):
                     continue

@@ -9,6 +9,7 @@ from compiler.errors import DTypeError, ShapeError
 from compiler.ir.domain import Axes, AxisKind, IterDomain
 from compiler.ir.dtypes import DataType
 from compiler.ir.graph import Amount, Tensor
+from compiler.ir.products import PRODUCTS, operand_orders
 from compiler.ir.reductions import REDUCING
 from compiler.ir.sizes import Opaque
 
@@ -93,7 +94,8 @@ def _updated_axes(request: Request) -> Axes:
     return tuple(axis.copy() for axis in target.axes)
 
 
-def _check_product(request: Request, b_inner: int) -> None:
+def _factor_axes(request: Request) -> tuple[Axes, Axes]:
+    """The axes of a product's operands, as `torch.matmul` would take them."""
     name, (a, b, *_) = request.name, request.tensors
     shapes = f"{format_shape(a.axes)} and {format_shape(b.axes)}"
     if any(tensor.dtype is not a.dtype for tensor in request.tensors):
@@ -103,24 +105,26 @@ def _check_product(request: Request, b_inner: int) -> None:
         raise DTypeError(f"{name} does not take bool tensors: cast them to a number type")
     if a.rank == 0 or b.rank == 0:
         raise ShapeError(f"{name} does not take a 0-d operand, but got sizes {shapes}")
-    if differ(a.axes[-1], b.axes[b_inner]):
+    order_a, order_b = operand_orders(name, a.rank, b.rank)
+    left, right = tuple(a.axes[n] for n in order_a), tuple(b.axes[n] for n in order_b)
+    if differ(left[-1], right[-2:][0]):
         raise ShapeError(
             f"{name} cannot multiply sizes {shapes}: the inner size K is "
-            f"{a.axes[-1].size} on one side and {b.axes[b_inner].size} on the other"
+            f"{left[-1].size} on one side and {right[-2:][0].size} on the other"
         )
+    return left, right
 
 
 def _matmul_axes(request: Request) -> Axes:
-    a, b = request.tensors
-    _check_product(request, -2 if b.rank > 1 else -1)
-    batch = broadcast_together(request, [a.axes[:-2], b.axes[:-2]])
-    rows, columns = a.axes[-2:-1], b.axes[1:][-1:]  # a 1-d operand has none
+    a, b = _factor_axes(request)
+    batch = broadcast_together(request, [a[:-2], b[:-2]])
+    rows, columns = a[-2:-1], b[1:][-1:]  # a 1-d operand has none
     return batch + tuple(axis.copy() for axis in rows + columns)
 
 
 def _linear_axes(request: Request) -> Axes:
     x, weight, *biases = request.tensors
-    _check_product(request, -1)
+    _factor_axes(request)
     if weight.rank > 2:
         raise ShapeError(
             f"linear needs a weight of size (out, in), not {format_shape(weight.axes)}"
@@ -134,4 +138,8 @@ def _linear_axes(request: Request) -> Axes:
     return tuple(axis.copy() for axis in x.axes[:-1] + weight.axes[:-1])
 
 
-_SPECIAL = {"update": _updated_axes, "matmul": _matmul_axes, "linear": _linear_axes}
+_SPECIAL = {
+    **dict.fromkeys(PRODUCTS, _matmul_axes),
+    "linear": _linear_axes,
+    "update": _updated_axes,
+}

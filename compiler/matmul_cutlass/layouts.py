@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from compiler.ir.domain import IterDomain
 from compiler.ir.dtypes import DataType
 from compiler.ir.graph import Operation, Tensor
+from compiler.ir.products import operand_orders
 
 _TMA_BYTES = 16
 TMA_ELEMENTS = 8
@@ -52,12 +53,15 @@ def analyze_product(operation: Operation) -> Product:
     assert isinstance(output, Tensor)
     if not a.dtype.is_narrow:
         raise UnsupportedError(f"the operands are {a.dtype.value}, not float16 or bfloat16")
+    if output.dtype is not a.dtype:
+        raise UnsupportedError(f"the result is {output.dtype.value}, and wider than the operands")
     if a.rank < 2 or b.rank < 2:
         raise UnsupportedError("an operand is a vector, which leaves a tile almost empty")
     if a.size == 0 or b.size == 0:
         raise UnsupportedError("an operand is empty")
     *batch_shape, m, n = output.shape
-    k, batch = a.shape[-1], math.prod(batch_shape)
+    order_a, order_b = operand_orders(operation.name, a.rank, b.rank)
+    k, batch = a.shape[order_a[-1]], math.prod(batch_shape)
     if max(m * batch, n, k) > _MAX_SIZE:
         raise UnsupportedError(f"a size is over {_MAX_SIZE:,}")
     if n % TMA_ELEMENTS:
@@ -66,9 +70,8 @@ def analyze_product(operation: Operation) -> Product:
         if bias.strides != (1,) or bias.layout.alignment % _TMA_BYTES:
             raise UnsupportedError("the bias is not contiguous from a 16-byte boundary")
 
-    b_rows, b_columns = b.axes[-2:] if operation.name == "matmul" else b.axes[::-1]
-    left = _matrix("A", a, a.axes[-2], a.axes[-1], batch_shape)
-    right = _matrix("B", b, b_rows, b_columns, batch_shape)
+    left = _matrix("A", a, a.axes[order_a[-2]], a.axes[order_a[-1]], batch_shape)
+    right = _matrix("B", b, b.axes[order_b[-2]], b.axes[order_b[-1]], batch_shape)
     if batch > 1 and left.is_row_major and right.batch_stride == 0:
         # One tall product fills its tiles better than many short ones.
         row_stride = left.batch_stride if m == 1 else left.leading_stride

@@ -18,7 +18,8 @@ from compiler.heuristics.choose import accepting
 from compiler.heuristics.problem import HOST, Problem
 from compiler.ir.graph import Fusion, Scalar, Tensor, Value, operations_for
 from compiler.ir.layout import allocate, make_dense
-from compiler.ir.operations import PRODUCTS, apply_to_tensors, viewed
+from compiler.ir.operations import apply_to_tensors, viewed
+from compiler.ir.products import PRODUCTS
 from compiler.ir.replay import extract
 from compiler.passes.storage import MOST_SOURCES, choose_storage
 
@@ -47,8 +48,10 @@ def segment(fusion: Fusion, may_overlap: bool = False) -> list[Segment]:
 
 def single_segment(fusion: Fusion, keep_schedule: bool) -> list[Segment]:
     """The whole fusion as one segment, or as none if its outputs are inputs."""
-    for operation in fusion.operations() if keep_schedule else ():
-        if operation.name in PRODUCTS:
+    for operation in fusion.operations():
+        if operation.generic:
+            raise ScheduleError(f"only execute can schedule {operation.generic.name}")
+        if keep_schedule and operation.name in PRODUCTS:
             raise ScheduleError(f"a manual schedule cannot hold a {operation.name}: use execute")
     _copy_old_values(fusion)
     outputs = [output for output in dict.fromkeys(fusion.outputs) if output.definition]

@@ -11,8 +11,8 @@ from dataclasses import dataclass, field, replace
 
 from compiler.ir.graph import Operation, Scalar, Tensor, Value
 from compiler.ir.movement import LOOKUPS, MOVEMENTS
-from compiler.ir.operations import PRODUCTS
 from compiler.ir.pointwise import instructions
+from compiler.ir.products import PRODUCTS
 
 MOST_SOURCES = 96  # tensors and run-time scalars that one result may be computed from in a kernel
 _MOST_INDICES = 32  # at which a kernel may compute one tensor

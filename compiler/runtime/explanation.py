@@ -23,7 +23,7 @@ class SegmentExplanation:
     params_from: str
     refusals: dict[str, str]
     source: str | None = field(repr=False)
-    fallback: str | None  # why an update takes a copy, or tuned parameters are not used
+    fallback: str | None  # why a contraction has no name, an update is copied, or tuning is unused
     _launch: str = field(repr=False)
     _ir: str = field(repr=False)
 
@@ -61,6 +61,7 @@ def explain(plan: Plan) -> Explanation:
 def _explain(problem: Problem, choice: Choice, fallback: str | None) -> SegmentExplanation:
     implementation = choice.implementation
     fusions = [part.fusion for part in built_parts(implementation)] or [implementation.fusion]
+    notes = dict.fromkeys(operation.note for operation in problem.fusion.operations())
     return SegmentExplanation(
         choice.scheduler,
         tuple(operation.name for operation in problem.fusion.operations()),
@@ -68,7 +69,7 @@ def _explain(problem: Problem, choice: Choice, fallback: str | None) -> SegmentE
         choice.origin,
         {} if choice.scheduler == AS_SCHEDULED else refusals(problem),
         implementation.source if isinstance(implementation, Kernel | Chain | Gemm) else None,
-        "; ".join(filter(None, (fallback, choice.fallback))) or None,
+        "; ".join(filter(None, (*notes, fallback, choice.fallback))) or None,
         _describe_launch(implementation),
         "\n\n".join(map(format_fusion, fusions)),
     )

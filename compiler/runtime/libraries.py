@@ -95,7 +95,10 @@ class Library(ABC):
 
     @abstractmethod
     def product(self, a: Array, b: Array, bias: Array | None, out: Array) -> None:
-        """Writes `a @ b + bias` to a row-major `out`. With a bias, `b` is 2-d."""
+        """Writes `a @ b + bias` to a row-major `out`. With a bias, `b` is 2-d.
+
+        `out` may be float32 for 16-bit operands, which then have the same batch axes and no bias.
+        """
 
     def layout_check(self, arrays: Sequence[Array]) -> Callable[..., bool] | None:
         """Any quicker way to see that others have these arrays' signatures, but for alignment."""
@@ -160,7 +163,7 @@ class NumPy(Library):
         return np.array(array)
 
     def product(self, a: Array, b: Array, bias: Array | None, out: Array) -> None:
-        if out.dtype.kind not in "iu" and out.itemsize == 2:  # NumPy has no fast 16-bit product
+        if a.dtype.kind not in "iu" and a.itemsize == 2:  # NumPy has no fast 16-bit product
             a, b = a.astype(np.float32), b.astype(np.float32)
         with np.errstate(all="ignore"):
             out[...] = a @ b if bias is None else a @ b + bias.astype(a.dtype)
@@ -209,8 +212,10 @@ class CuPy(NumPy):
             if a.ndim > 2 and b.ndim == 2:
                 rows = math.prod(out.shape[:-1])
                 a, out = a.reshape(rows, len(b)), out.reshape(rows, b.shape[1])
-            if max(a.ndim, b.ndim) > 2 and out.dtype == DataType.BFloat16.numpy:
-                out[...] = a.astype(np.float32) @ b.astype(np.float32)  # CuPy cannot batch these
+            is_batched = max(a.ndim, b.ndim) > 2
+            # CuPy can neither widen a result nor batch bfloat16.
+            if out.dtype != a.dtype or (is_batched and out.dtype == DataType.BFloat16.numpy):
+                out[...] = a.astype(np.float32) @ b.astype(np.float32)
             else:
                 self.module.matmul(a, b, out=out)
             if bias is not None:
@@ -299,13 +304,17 @@ class PyTorch(Library):
 
     def product(self, a: Array, b: Array, bias: Array | None, out: Array) -> None:
         torch = self.module
-        if self.gpu is not None and not out.is_floating_point():
-            raise DTypeError(f"PyTorch cannot multiply {out.dtype} matrices on a GPU: cast them")
         # No fusion records gradients. With `out=`, autocast leaves the dtype alone.
         a, b = a.detach() if a.requires_grad else a, b.detach() if b.requires_grad else b
         if bias is not None:
             rows = math.prod(out.shape[:-1])
             torch.addmm(bias.detach(), a.reshape(rows, len(b)), b, out=out.view(rows, len(bias)))
+        elif out.dtype != a.dtype and self.gpu is None:
+            torch.matmul(a.float(), b.float(), out=out)
+        elif out.dtype != a.dtype:
+            count = math.prod(out.shape[:-2])
+            a, b, out = (each.reshape(count, *each.shape[-2:]) for each in (a, b, out))
+            torch.bmm(a, b, out.dtype, out=out)
         elif a.ndim == b.ndim == 2:
             torch.mm(a, b, out=out)
         elif a.ndim == 1 and b.ndim == 2:  # for this, `matmul` would resize `out`

@@ -15,7 +15,7 @@ from collections.abc import Callable, Iterable
 from compiler.codegen.kernel import Kernel
 from compiler.heuristics.scheduler import Chain, Implementation, LibraryCall, NoWork
 from compiler.ir.graph import Fusion, Operation, Scalar, Tensor, Value
-from compiler.ir.operations import PRODUCTS
+from compiler.ir.products import PRODUCTS, operand_orders
 from compiler.matmul_cutlass.gemm import Gemm
 from compiler.passes.concretize import ArraySpec
 from compiler.passes.segment import Segment
@@ -128,10 +128,9 @@ class _Linker:
         for op in inner.operations():
             result, (first, *others) = self.spell([op.output]), op.tensor_inputs
             if op.name in PRODUCTS:
-                flip = ".T" if op.name == "linear" and others[0].rank == 2 else ""
-                operands = (
-                    f"{self.spell([first, others[0]])}{flip}, {self.spell(others[1:]) or None}"
-                )
+                orders = operand_orders(op.name, first.rank, others[0].rank)
+                factors = ", ".join(map(self.permuted, op.tensor_inputs, orders))
+                operands = f"{factors}, {self.spell(others[1:]) or None}"
                 allocate = self.bind("allocate", self.allocator(ArraySpec.of(inner.outputs[0])))
                 product = self.bind("product", self.library.product)
                 self.lines.append(f"{product}({operands}, {result} := {allocate}())")
@@ -139,6 +138,12 @@ class _Linker:
             else:
                 self.lines.append(f"{result} = {self.view(op, self.spell([first]))}")
         self.free(op.output for op in inner.operations() if op.output not in inner.outputs)
+
+    def permuted(self, tensor: Tensor, order: list[int]) -> str:
+        name = self.spell([tensor])
+        if order == sorted(order):
+            return name
+        return f"{name}.T" if tensor.rank == 2 else f"{name}.swapaxes(-1, -2)"
 
     def view(self, op: Operation, operand: str) -> str:
         assert isinstance(op.output, Tensor)

@@ -17,6 +17,7 @@ from compiler.ir.scheduling import reduce_within_blocks
 from compiler.matmul_cutlass.gemm import Gemm
 from compiler.passes.concretize import concretize
 from compiler.passes.segment import Segment, segment, single_segment
+from compiler.passes.specialize import specialize
 from compiler.runtime.device import Device
 
 SegmentParams: TypeAlias = Mapping[int, Params]
@@ -41,7 +42,7 @@ def plan(
     params: SegmentParams,
     may_overlap: bool = False,
 ) -> Plan:
-    fusion = concretize(fusion, arguments)
+    fusion = specialize(concretize(fusion, arguments))
     segments = segment(fusion, may_overlap)
     for output in (output for each in segments for output in each.outputs if not output.is_view):
         if output.size > MAX_STORED:

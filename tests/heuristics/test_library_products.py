@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 import torch
 
-from compiler import FusionError, fuse, ops
+from compiler import FusionDefinition, FusionError, counters, fuse, ops
 from tests.tensors import randn
 
 matmul = fuse(lambda a, b: a @ b)
@@ -18,6 +18,45 @@ def test_matmul_takes_all_of_pytorchs_shapes(k, device):
             a, b = randn(*left, device=device), randn(*right, device=device)
             torch.testing.assert_close(matmul(a, b), a @ b)
             assert [each.scheduler for each in matmul.explain(a, b).segments] == ["expr_eval"]
+
+
+@pytest.mark.parametrize("static", [False, True])
+def test_a_definition_takes_them_with_static_and_symbolic_sizes(static, device):
+    for left in [(32,), (4, 32), (1, 32), (3, 4, 32), (2, 1, 4, 32)]:
+        for right in [(32,), (32, 5), (32, 1), (3, 32, 5)]:
+            a, b = randn(*left, device=device), randn(*right, device=device)
+            with FusionDefinition() as fd:
+                fd.add_output(fd.ops.matmul(*(fd.from_pytorch(x, static) for x in (a, b))))
+            torch.testing.assert_close(fd.execute([a, b])[0], a @ b)
+            (only,) = fd.explain([a, b]).segments
+            assert (only.scheduler, only.ops) == ("expr_eval", ("matmul",))
+            assert "no_op" in only.refusals
+
+
+@pytest.mark.parametrize("k", [0, 1, 6])
+def test_our_own_kernel_multiplies_integers_of_all_those_shapes(k, device):
+    by_hand = {0: {"unroll": 1}}  # which picks the scheduler that a GPU gets anyway
+
+    def whole(*shape):
+        return (randn(*shape) * 9).to(torch.int32)
+
+    for left in [(k,), (4, k), (2, 1, 4, k)]:
+        for right in [(k,), (k, 5), (3, k, 5)]:
+            a, b = whole(*left), whole(*right)
+            result = matmul.with_params(by_hand)(a.to(device), b.to(device))
+            torch.testing.assert_close(result.cpu(), a @ b)
+        x, w, b = whole(*left), whole(5, k), whole(5)
+        result = linear.with_params(by_hand)(*(each.to(device) for each in (x, w, b)))
+        torch.testing.assert_close(result.cpu(), x @ w.T + b)
+
+
+def test_only_an_output_with_no_elements_is_no_work(device):
+    a, b, before = randn(0, 3, device=device), randn(3, 5, device=device), counters().launches
+    assert matmul(a, b).shape == (0, 5)
+    assert counters().launches == before
+    (empty,), (total,) = matmul.explain(a, b).segments, fuse(ops.sum).explain(b).segments
+    assert (empty.scheduler, total.scheduler) == ("no_op", "reduction")
+    assert "no_op" in total.refusals
 
 
 @pytest.mark.filterwarnings("error")

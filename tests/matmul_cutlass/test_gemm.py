@@ -149,3 +149,15 @@ def test_batches_that_are_shared_or_interleaved():
             assert_exact(run_on_cutlass(product, a, b), a.double() @ b.double())
     square = batch((64, 64), [0, 1])
     assert_exact(run_on_cutlass(lambda x: x @ x.T, square), square.double() @ square.double().T)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("equation", ["bkm,bkn->bmn", "bkm,bnk->bmn", "bkm,bkn->bnm"])
+def test_an_einsum_runs_on_cutlass(equation):
+    sizes = {"b": 3, "m": 136, "n": 264, "k": 72}
+    a, b = (
+        laid_out([sizes[label] for label in term], range(3), dtype=torch.bfloat16, device="cuda")
+        for term in equation.partition("->")[0].split(",")
+    )
+    result = run_on_cutlass(lambda a, b: ops.einsum(equation, a, b), a, b)
+    assert_exact(result, torch.einsum(equation, a.double(), b.double()))

@@ -101,3 +101,22 @@ def test_cupy_arrays_are_viewed_updated_validated_and_seeded(cupy):
     with FusionDefinition() as fd:
         fd.add_output(fd.ops.randn_like(fd.define_tensor([-1, -1])))
     assert fd.validate([x])[0].shape == (4, 6)
+
+
+@pytest.mark.parametrize(("given", "wanted"), [("float16", "float32"), ("int32", "int32")])
+def test_cupy_arrays_are_contracted_into_their_outputs_dtype(given, wanted):
+    cupy = pytest.importorskip("cupy")
+    maps = [
+        lambda b, m, n, k: (b, k, m),
+        lambda b, m, n, k: (b, k, n),
+        lambda b, m, n, k: (b, m, n),
+    ]
+    kinds = ["parallel"] * 3 + ["reduction"]
+
+    @fuse
+    def gram(x, out):
+        return ops.generic([x, x], out, maps, kinds, lambda x, y, acc: acc + x * y)
+
+    x = np.arange(2 * 30 * 4).reshape(2, 30, 4)  # the sums are past float16's range
+    result = gram(cupy.asarray(x.astype(given)), cupy.ones((2, 4, 4), wanted))
+    np.testing.assert_array_equal(result.get(), (x.swapaxes(1, 2) @ x + 1).astype(wanted))

@@ -16,7 +16,7 @@ from compiler.heuristics.sweeps.neighbours import neighbours
 from compiler.heuristics.sweeps.rows import Rows
 from compiler.heuristics.sweeps.tiling import HOLD, Tiling, units
 from compiler.ir.graph import operations_for
-from compiler.ir.operations import PRODUCTS
+from compiler.ir.products import PRODUCTS
 from compiler.ir.replay import extract
 from compiler.ir.sizes import ceil_div
 

@@ -1,0 +1,36 @@
+"""An integer product as a broadcast-multiply-sum, since cuBLAS has no such kernel."""
+
+from __future__ import annotations
+
+import functools
+
+from compiler.heuristics.problem import Problem
+from compiler.ir.graph import Tensor
+from compiler.ir.operations import apply_to_tensors
+from compiler.ir.products import PRODUCTS, operand_orders
+from compiler.ir.replay import as_input, replay
+
+
+@functools.lru_cache(maxsize=8)
+def with_integer_product_summed(problem: Problem) -> Problem:
+    """Any other segment stays as it is."""
+    fusion = problem.fusion
+    op = fusion.outputs[0].definition
+    if len(fusion.outputs) > 1 or not op or op.name not in PRODUCTS or op.output.dtype.is_floating:
+        return problem
+
+    def make(name: str, *operands: Tensor, dims: tuple[int, ...] = ()) -> Tensor:
+        return apply_to_tensors(name, operands, op.output.dtype, dims)
+
+    a, b, *biases = op.tensor_inputs
+    order_a, order_b = operand_orders(op.name, a.rank, b.rank)
+    a, b = make("permute", a, dims=tuple(order_a)), make("permute", b, dims=tuple(order_b))
+    has_columns = b.rank > 1
+    if has_columns:  # (m, k, 1) by (1, k, n)
+        b = make("broadcast", b, dims=(b.rank - 2,)) if a.rank > 1 else b
+        a = make("broadcast", a, dims=(a.rank,))
+    terms = make("mul", a, b)
+    total = make("sum", terms, dims=(terms.rank - 1 - has_columns,))
+    for bias in biases:
+        total = make("add", total, bias)
+    return Problem(replay({x: as_input(x) for x in fusion.inputs}, [total]), problem.target)

@@ -1,0 +1,185 @@
+"""Finds the matmul in a sum of products, and names it if it has a name."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from compiler.ir.dtypes import DataType
+from compiler.ir.graph import Tensor, Value, operations_for
+from compiler.ir.operations import apply_to_tensors, cast_tensor
+from compiler.ir.products import PRODUCTS, UNNAMED
+
+Loops: TypeAlias = Sequence[int]  # for each axis of a tensor, the loop that runs along it
+
+
+@dataclass(frozen=True)
+class Roles:
+    """What each loop of a contraction `a, b -> c` is."""
+
+    batch: list[int]
+    m: list[int]
+    n: list[int]
+    k: list[int]
+    others: list[int]
+
+    @staticmethod
+    def of(a: Loops, b: Loops, c: Loops) -> Roles:
+        batch = [loop for loop in c if loop in a and loop in b]
+        m = [loop for loop in c if loop in a and loop not in b]
+        n = [loop for loop in c if loop in b and loop not in a]
+        k = [loop for loop in a if loop in b and loop not in c]
+        return Roles(batch, m, n, k, sorted({*a, *b, *c} - {*batch, *m, *n, *k}))
+
+
+def why_unnamed(a: Loops, b: Loops, c: Loops) -> str | None:
+    roles = Roles.of(a, b, c)
+    if len(roles.k) != 1:  # mkl, kln -> mn
+        return f"it has {len(roles.k) or 'no'} reductions that both inputs share, and not one"
+    if roles.others:  # mkl, kn -> mn
+        return "one of its loops is in only one operand"
+    for role, loops in (("m", roles.m), ("n", roles.n)):
+        if len(loops) != 1:  # mk, k -> m
+            return f"it has {len(loops)} {role} axes" if loops else f"it has no {role} axis"
+    if len(roles.batch) > 1:  # abmk, abkn -> abmn
+        return f"it has {len(roles.batch)} batch axes"
+    if roles.batch and not a[0] == b[0] == c[0]:  # mbk, bkn -> bmn
+        return "its batch axis does not lead in every operand"
+    if c[-1] in roles.m:  # mk, kn -> nm
+        return "its output is flipped"
+    if a[-1] in roles.m and b[-1] in roles.k:  # km, nk -> mn
+        return "both operands are transposed"
+    return None
+
+
+def factors_of(term: Value) -> Sequence[Value]:
+    """What it multiplies, if it does. A float may be widened after that, but an int has wrapped."""
+    op = term.definition
+    if (
+        op
+        and op.name == "cast"
+        and term.dtype is DataType.Double
+        and op.inputs[0].dtype.is_floating
+    ):
+        op = op.inputs[0].definition
+    return op.inputs if op and op.name == "mul" and term.dtype is not DataType.Bool else ()
+
+
+def unnamed_note(reason: str) -> str:
+    return f"this is no named matmul, because {reason}"
+
+
+@dataclass(frozen=True)
+class _Factor:
+    tensor: Tensor
+    loops: list[int]
+
+
+def as_product(
+    term: Tensor,
+    summed: Sequence[int],
+    dtype: DataType,
+    operands: Collection[Value] = (),
+    reason: str | None = None,
+) -> Tensor | None:
+    """The sum of `term` over some axes as one product, if it has an m, an n and a k.
+
+    A generic passes its `operands`, which are taken as they are, and any `reason` for no name.
+    """
+    factors = [_factor(x, term, operands) for x in factors_of(term) if isinstance(x, Tensor)]
+    if len(factors) != 2:
+        return None
+    kept = [loop for loop in range(term.rank) if loop not in summed]
+    roles = Roles.of(factors[0].loops, factors[1].loops, kept)
+    if roles.others or not (roles.m and roles.n and roles.k) or len(roles.k) < len(summed):
+        return None
+    room = math.prod(term.shape[loop] for loop in kept)
+    if any(_outgrows_its_sources(factor.tensor, room) for factor in factors):
+        return None
+    if kept.index(roles.n[0]) < kept.index(roles.m[0]):
+        factors.reverse()
+    a, b = factors
+    return _product(a, b, kept, term, dtype, reason or why_unnamed(a.loops, b.loops, kept))
+
+
+def _factor(tensor: Tensor, term: Tensor, operands: Collection[Value]) -> _Factor:
+    """Looks through the views that line a tensor up with the product's loops."""
+    loops, casts = list(range(term.rank - tensor.rank, term.rank)), list[DataType]()
+    while (op := tensor.definition) is not None and tensor not in operands:
+        if op.name == "cast":
+            casts.append(tensor.dtype)
+        elif op.name == "broadcast":
+            loops = [loop for place, loop in enumerate(loops) if place not in op.dims]
+        elif op.name == "permute":
+            loops = [loops[op.dims.index(place)] for place in range(len(loops))]
+        elif op.name != "expand":
+            break
+        tensor = op.tensor_inputs[0]
+    if stretched := [n for n, loop in enumerate(loops) if tensor.shape[n] != term.shape[loop]]:
+        tensor = apply_to_tensors("squeeze", [tensor], tensor.dtype, stretched)
+        loops = [loop for place, loop in enumerate(loops) if place not in stretched]
+    for dtype in [*reversed(casts), term.dtype]:
+        tensor = cast_tensor(tensor, dtype)
+    return _Factor(tensor, loops)
+
+
+def _outgrows_its_sources(tensor: Tensor, room: int) -> bool:
+    """A product's operand is stored, as the exp(x - y) of all pairs need not be for a sum."""
+
+    def is_stored(value: Value) -> bool:
+        op = value.definition
+        return (
+            op is None or op.name in PRODUCTS or (isinstance(value, Tensor) and value.is_reduction)
+        )
+
+    if tensor.size <= room or is_stored(tensor):
+        return False
+    read = (value for op in operations_for([tensor], is_stored) for value in op.tensor_inputs)
+    return not any(is_stored(value) and value.size >= tensor.size for value in read)
+
+
+def _product(
+    a: _Factor, b: _Factor, kept: Loops, term: Tensor, dtype: DataType, reason: str | None
+) -> Tensor:
+    roles = Roles.of(a.loops, b.loops, kept)
+    operands = [_before_widening(factor.tensor) for factor in (a, b)]
+    if operands[0].dtype is not operands[1].dtype:
+        operands = [a.tensor, b.tensor]
+    computed = dtype if dtype is operands[0].dtype else term.dtype
+    if reason is None:
+        suffix = "_transpose_a" if a.loops[-1] in roles.m else ""
+        suffix += "_transpose_b" if b.loops[-1] in roles.k else ""
+        name = f"{'batch_' if roles.batch else ''}matmul{suffix}"
+        return cast_tensor(apply_to_tensors(name, operands, computed), dtype)
+
+    sizes, batch = [axis.known_size for axis in term.axes], [[loop] for loop in roles.batch]
+    left = _regroup(operands[0], a.loops, [*batch, roles.m, roles.k], sizes)
+    right = _regroup(operands[1], b.loops, [*batch, roles.k, roles.n], sizes)
+    product = apply_to_tensors(UNNAMED, [left, right], computed)
+    assert product.definition is not None
+    product.definition.note = unnamed_note(reason)
+    loops = [*roles.batch, *roles.m, *roles.n]
+    if len(loops) > product.rank:
+        product = apply_to_tensors("reshape", [product], computed, (), [sizes[n] for n in loops])
+    return cast_tensor(_regroup(product, loops, [[loop] for loop in kept], sizes), dtype)
+
+
+def _before_widening(tensor: Tensor) -> Tensor:
+    """Tensor cores multiply 16-bit floats exactly, and add in float32."""
+    op = tensor.definition
+    if op and op.name == "cast" and tensor.dtype is DataType.Float and op.inputs[0].dtype.is_narrow:
+        return op.tensor_inputs[0]
+    return tensor
+
+
+def _regroup(tensor: Tensor, loops: Loops, groups: Sequence[Loops], sizes: Sequence[int]) -> Tensor:
+    """One axis for each group of loops."""
+    order = [loops.index(loop) for group in groups for loop in group]
+    if order != sorted(order):
+        tensor = apply_to_tensors("permute", [tensor], tensor.dtype, order)
+    if len(groups) == tensor.rank:
+        return tensor
+    shape = [math.prod(sizes[loop] for loop in group) for group in groups]
+    return apply_to_tensors("reshape", [tensor], tensor.dtype, (), shape)

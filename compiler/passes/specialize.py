@@ -1,0 +1,63 @@
+"""Turns each `generic` into other ops, and each sum of products into a matmul if it is one.
+
+A generic is first spelled out as a broadcast, its body and a reduction. So it meets an einsum and
+a broadcast-multiply-sum in `contraction.py`.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+
+from compiler.errors import ProgramError
+from compiler.ir.dtypes import DataType
+from compiler.ir.graph import Fusion, Operation, Tensor, Value
+from compiler.ir.operations import apply_to_tensors
+from compiler.ir.products import PRODUCTS
+from compiler.ir.replay import as_input, replay
+from compiler.passes.contraction import as_product
+from compiler.passes.spell_out import spell_out
+
+
+def specialize(fusion: Fusion) -> Fusion:
+    """Takes a concretized fusion, which it uses up."""
+    operations = fusion.operations()
+    uses = Counter([*fusion.outputs, *(value for op in operations for value in op.inputs)])
+    # A sum that is only rounded is matched at its cast, so that the product does the rounding.
+    rounded = {op.inputs[0] for op in operations if _rounds_a_sum(op) and uses[op.inputs[0]] == 1}
+    replaced: dict[Value, Tensor] = {}
+    for op in operations:
+        if replaced:
+            op.inputs = tuple(replaced.get(value, value) for value in op.inputs)
+        try:
+            if isinstance(op.output, Tensor) and (new := _replacement(op, op.output, rounded)):
+                order = op.output.order
+                replaced[op.output] = (
+                    apply_to_tensors("stride_order", [new], new.dtype, order) if order else new
+                )
+        except ProgramError as error:
+            error.location = op.location
+            raise
+    if not replaced:
+        return fusion
+    inputs = {value: as_input(value) for value in fusion.inputs}
+    seeds: dict[Value, Value] = {fusion.seed: as_input(fusion.seed)} if fusion.seed else {}
+    outputs = [replaced.get(output, output) for output in fusion.outputs]
+    seed = next((each for each in seeds.values() if isinstance(each, Tensor)), None)
+    return Fusion(list(inputs.values()), replay({**inputs, **seeds}, outputs).outputs, seed)
+
+
+def _rounds_a_sum(op: Operation) -> bool:
+    source = op.inputs[0].definition if op.name == "cast" and op.output.dtype.is_narrow else None
+    return source is not None and source.name == "sum" and source.output.dtype is DataType.Float
+
+
+def _replacement(op: Operation, result: Tensor, rounded: set[Value]) -> Tensor | None:
+    if op.generic is not None:
+        return spell_out(op.generic, op.inputs)
+    total = op.inputs[0] if op.name == "cast" and op.inputs[0] in rounded else result
+    if result in rounded or total.definition is None or total.definition.name != "sum":
+        return None
+    product = as_product(total.definition.tensor_inputs[0], total.definition.dims, result.dtype)
+    if product is None or (product.definition and product.definition.name in PRODUCTS):
+        return product
+    return apply_to_tensors("contiguous", [product], product.dtype)  # as the sum would be
