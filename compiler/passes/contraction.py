@@ -101,7 +101,10 @@ def as_product(
     if kept.index(roles.n[0]) < kept.index(roles.m[0]):
         factors.reverse()
     a, b = factors
-    return _product(a, b, kept, term, dtype, reason or why_unnamed(a.loops, b.loops, kept))
+    reason = reason or why_unnamed(a.loops, b.loops, kept)
+    # A factor that is only a vector gains nothing from tensor cores, and a sum fuses better.
+    has_vector = any(all(term.shape[loop] == 1 for loop in side) for side in (roles.m, roles.n))
+    return None if reason and has_vector else _product(a, b, kept, term, dtype, reason)
 
 
 def _factor(tensor: Tensor, term: Tensor, operands: Collection[Value]) -> _Factor:

@@ -303,6 +303,13 @@ def test_a_factor_of_all_pairs_is_not_stored_for_a_product():
     assert [each.scheduler for each in fuse(smooth).explain(x, y, v).segments] == ["reduction"]
 
 
+def test_a_kept_axis_of_size_1_does_not_turn_a_weighted_sum_into_a_product():
+    fused = fuse(lambda x, w: ops.sum(ops.sum(x, -1, keepdim=True) * w, 2))
+    x, w = whole(2, 3, 4, 5), whole(3, 4, 1)
+    assert torch.equal(fused(x, w), (x.sum(-1, keepdim=True) * w).sum(2))
+    assert "expr_eval" not in [each.scheduler for each in fused.explain(x, w).segments]
+
+
 def test_a_generic_reaches_the_tuners_worker():
     described = describe_call(arrays("mk,kn->mn")).arguments
     fusion = pickle.loads(pickle.dumps(trace(as_generic("mk,kn->mn"), described).fusion))
