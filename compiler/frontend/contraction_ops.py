@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from compiler.errors import DTypeError, ProgramError, ShapeError
 from compiler.frontend.elementwise_ops import Handle
 from compiler.frontend.equation import Labels, parse_equation
+from compiler.frontend.movement_ops import spread
 from compiler.frontend.promotion import promote
 from compiler.frontend.reduction_ops import ReductionOps
 from compiler.ir.dtypes import DataType
@@ -60,7 +61,7 @@ class ContractionOps(ReductionOps[Handle]):
 
     def einsum(self, equation: str, *operands: Handle | Sequence[Handle]) -> Handle:
         """`torch.einsum`. More than two operands are contracted from the left."""
-        given = [x for each in operands for x in (each if isinstance(each, Sequence) else [each])]
+        given = spread(operands)
         inputs, output = parse_equation(equation, [self._tensor("einsum", x).rank for x in given])
         dtype = promote([self._operand(each).dtype for each in given])
         uses = Counter([*output, *(label for labels in inputs for label in set(labels))])
@@ -79,12 +80,6 @@ class ContractionOps(ReductionOps[Handle]):
         if labels == output:
             return result
         return self.permute(result, [labels.index(label) for label in output])
-
-    def _stored(self, name: str, argument: object) -> Tensor:
-        self._tensor(name, argument)
-        rounded = self._operand(argument).rounded
-        assert isinstance(rounded, Tensor)
-        return rounded
 
     def _trace_map(
         self, place: int, function: Callable[..., object], loops: Sequence[Scalar], rank: int

@@ -105,10 +105,14 @@ class ElementwiseOps(ABC, Generic[Handle]):
             raise TypeError(f"{name} takes a tensor, not a number")
         return value
 
+    def _stored(self, name: str, argument: object) -> Tensor:
+        self._tensor(name, argument)
+        rounded = self._operand(argument).rounded
+        assert isinstance(rounded, Tensor)
+        return rounded
+
     def _product(self, name: str, arguments: Sequence[Handle]) -> Handle:
-        for argument in arguments:
-            self._tensor(name, argument)
-        values = [self._operand(argument).rounded for argument in arguments]
+        values = [self._stored(name, argument) for argument in arguments]
         return self._result(operations.apply(name, values, values[0].dtype))
 
     def _pointwise(self, row: PointwiseOp, *arguments: object) -> Handle:

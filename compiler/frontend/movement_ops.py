@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Sequence
-from typing import TypeAlias
+from typing import TypeAlias, TypeVar
 
 import numpy as np
 
@@ -15,6 +15,7 @@ from compiler.ir.dtypes import Category, DataType, Number
 from compiler.ir.graph import Amount, Scalar, Tensor, Value
 from compiler.ir.operations import apply_to_tensors, cast, size_of
 
+T = TypeVar("T")
 Size: TypeAlias = int | Handle  # a number, or a scalar that gives one at run time
 
 _PARTS_A_CAT = 32  # more are joined in two steps, so that the segmenter can cut between them
@@ -224,6 +225,11 @@ class MovementOps(ElementwiseOps[Handle]):
         scalar = cast(self._scalar("a size, a bound or a width", number), DataType.Int)
         assert isinstance(scalar, Scalar)
         return scalar if scalar.constant is None else int(scalar.constant)
+
+
+def spread(arguments: Sequence[T | Sequence[T]]) -> list[T]:
+    """`f(2, 3)` and `f((2, 3))` mean the same."""
+    return [x for each in arguments for x in (each if isinstance(each, Sequence) else [each])]
 
 
 def _unpadded(part: Tensor) -> Value:

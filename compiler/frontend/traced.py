@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from typing import NoReturn, TypeVar
+from typing import NoReturn
 
 from compiler.errors import InputError, ProgramError, ShapeError
 from compiler.frontend.elementwise_ops import Operand, number_operand
-from compiler.frontend.movement_ops import Size
+from compiler.frontend.movement_ops import Size, spread
 from compiler.frontend.operators import Operators
 from compiler.frontend.promotion import promote
 from compiler.ir import operations
@@ -18,8 +18,6 @@ from compiler.ir.movement import MAYBE_VIEWS, TO_THE_END
 from compiler.ir.pointwise import POINTWISE, PointwiseOp
 from compiler.ir.shapes import differ, format_shape
 from compiler.ir.sizes import Dynamic
-
-T = TypeVar("T")
 
 _ARITHMETIC = ("add", "sub", "mul", "neg", "pow", "floor_divide", "remainder")
 
@@ -118,10 +116,10 @@ class Traced:
         return ops.cast(self, dtype)
 
     def reshape(self, *shape: Size[Traced] | Sequence[Size[Traced]]) -> Traced:
-        return ops.reshape(self, _spread(shape))
+        return ops.reshape(self, spread(shape))
 
     def permute(self, *dims: int | Sequence[int]) -> Traced:
-        return ops.permute(self, _spread(dims))
+        return ops.permute(self, spread(dims))
 
     def contiguous(self) -> Traced:
         return ops._move("contiguous", self)
@@ -183,11 +181,6 @@ class Traced:
 
     def __pos__(self) -> Traced:
         return self
-
-
-def _spread(arguments: Sequence[T | Sequence[T]]) -> list[T]:
-    """`f(2, 3)` and `f((2, 3))` mean the same."""
-    return [x for each in arguments for x in (each if isinstance(each, Sequence) else [each])]
 
 
 class TorchOperators(Operators[Traced]):

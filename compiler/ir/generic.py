@@ -21,7 +21,7 @@ def apply_generic(generic: Generic, inputs: Sequence[Value]) -> Tensor:
     """`inputs` are the indexed operands, and then the values that the body reads besides."""
     operands = indexed_operands(generic, inputs)
     loops = loop_axes(generic, operands)
-    if all(loop.size != 0 for loop in loops):  # else nothing is read
+    if all(map(IterDomain.extent, loops)):  # else a loop is, or may yet be, empty
         for place, operand in enumerate(operands):
             _check_bounds(generic, loops, place, operand)
     if generic.is_einsum:
@@ -87,15 +87,14 @@ def _check_bounds(
     generic: Generic, loops: Sequence[IterDomain], place: int, operand: Tensor
 ) -> None:
     for number, (axis, index) in enumerate(zip(operand.axes, generic.maps[place], strict=True)):
+        if index in generic.loops or axis.size is None:
+            continue
         sizes = {
-            loop: extent.extent()
+            loop: int(extent.known_size)
             for loop, extent in zip(generic.loops, loops, strict=True)
             if index in dependents([index], [loop])
         }
-        # A loop whose size is still unknown may be empty, and then no index is out of range.
-        if index in generic.loops or axis.size is None or any(e.size is None for e in loops):
-            continue
-        lowest, highest = _extremes(index, {loop: size or 1 for loop, size in sizes.items()})
+        lowest, highest = _extremes(index, sizes)
         if lowest < 0 or highest >= axis.size:
             raise ShapeError(
                 f"generic's map {place} reaches index {lowest if lowest < 0 else highest} on axis "

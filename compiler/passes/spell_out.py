@@ -36,6 +36,7 @@ class _Nest:
     def __init__(self, generic: Generic, inputs: Sequence[Value]) -> None:
         self.generic, self.count = generic, len(generic.maps) - 1
         self.operands = indexed_operands(generic, inputs)
+        self.gathers = _BOOL_FOLDS if generic.dtype is DataType.Bool else _FOLDS
         self.accumulator = generic.parameters[self.count]
         captured = inputs[len(self.operands) :]
         self.captured = dict(zip(generic.parameters[self.count + 1 :], captured, strict=True))
@@ -56,7 +57,7 @@ class _Nest:
         lined_up = [self._lined_up(place, self.loops) for place in range(self.count)]
         if fold is None or (total is not None and not self.folded):
             assert total is not None
-            total = self._step_by_step(lined_up, total)
+            total = self._noted(self._step_by_step(lined_up, total), reason)
         else:
             total = self._reduced(fold, lined_up, total, reason)
         return total if generic.is_einsum else self._in_place(total)
@@ -64,7 +65,6 @@ class _Nest:
     def _fold(self) -> _Fold | None:
         """The body as terms that join the output in any order, if it is that."""
         dtype, value, fold = self.generic.dtype, self.generic.result, _Fold()
-        table = _BOOL_FOLDS if dtype is DataType.Bool else _FOLDS
         carried = dependents([value], [self.accumulator])
         while value is not self.accumulator:
             op = value.definition
@@ -78,11 +78,11 @@ class _Nest:
             if op is None or len(totals) != 1 or not is_lossless:
                 return None
             if op.name != "cast":
-                if op.name not in table or (op.name == "sub" and op.inputs[1] in carried):
+                if op.name not in self.gathers or (op.name == "sub" and op.inputs[1] in carried):
                     return None
                 fold.insert(0, (op.name, op.inputs[op.inputs[0] in carried]))
             (value,) = totals
-        return fold if len({table[name] for name, _ in fold}) == 1 else None
+        return fold if len({self.gathers[name] for name, _ in fold}) == 1 else None
 
     def _why_unnamed(self, fold: _Fold | None) -> str | None:
         generic = self.generic
@@ -139,18 +139,19 @@ class _Nest:
         self, fold: _Fold, lined_up: Sequence[Tensor], total: Tensor | None, reason: str | None
     ) -> Tensor:
         dtype = self.generic.dtype
-        table = _BOOL_FOLDS if dtype is DataType.Bool else _FOLDS
         given = {**self.captured, **dict(zip(self.generic.parameters, lined_up, strict=False))}
         axes = range(len(self.kept), len(self.loops))
         for name, expression in fold:
             term = part = self._filled(instantiate(expression, given), self.loops)
             # Several terms may cancel, so only a lone one is rounded before it is added.
             rounded = dtype if len(fold) == 1 and term.dtype is dtype.widened else term.dtype
-            is_sum = table[name] == "sum"
+            is_sum = self.gathers[name] == "sum"
             if product := is_sum and as_product(term, axes, rounded, self.operands, reason):
                 part = product
             elif axes:
-                part = self._noted(apply_to_tensors(table[name], [term], term.dtype, axes), reason)
+                part = self._noted(
+                    apply_to_tensors(self.gathers[name], [term], term.dtype, axes), reason
+                )
             else:
                 part = self._noted(apply_to_tensors("set", [term], term.dtype), reason)
             if total is not None:
@@ -172,8 +173,7 @@ class _Nest:
             elements = [functools.reduce(self._select, point, tensor) for tensor in lined_up]
             given = dict(zip(self.generic.parameters, [*elements, total], strict=False))
             total = instantiate(self.generic.result, {**self.captured, **given})
-        result = self._filled(total, self.kept, copy=True)
-        return self._noted(result, self._why_unnamed(self._fold()))
+        return self._filled(total, self.kept, copy=True)
 
     def _select(self, tensor: Tensor, position: int) -> Tensor:
         axis = len(self.kept)
