@@ -7,24 +7,27 @@ import operator
 import statistics
 import types
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib.util import find_spec
 
 from autotune.display import say
 from autotune.errors import RunError
 from autotune.measure import timing
 from autotune.measure.check import Checker
-from autotune.measure.data import Inputs, default_library
+from autotune.measure.data import Inputs, default_library, follow_tf32, uses_tf32
 from autotune.measure.rig import Rig
 from autotune.placement import Placement
 from autotune.workloads.workload import Workload, dense, least_bytes
 from compiler import DataType, fuse
 from compiler.frontend.fuse import trace
-from compiler.heuristics.scheduler import LibraryCall
-from compiler.ir.products import PRODUCTS
+from compiler.heuristics.choose import Choice
+from compiler.heuristics.scheduler import LibraryCall, built_parts
+from compiler.ir.graph import Operation
+from compiler.ir.products import PRODUCTS, operand_orders
+from compiler.matmul_cutlass.gemm import Gemm
+from compiler.passes.concretize import ArraySpec
 from compiler.runtime.executor import Definition, Executor
 from compiler.runtime.libraries import Array, Library, PyTorch
-from compiler.runtime.pipeline import plan
 
 _ROUNDS = 15
 
@@ -34,6 +37,7 @@ class Peer(enum.StrEnum):
     inductor = "inductor"
     max_autotune = "max_autotune"
     liger = "liger"
+    cublaslt = "cublaslt"
 
 
 # The timer captures its own graphs, so Inductor must not.
@@ -47,6 +51,7 @@ class Comparison:
     workload: str
     megabytes: float
     schedulers: str
+    implementation: str  # of each product
     params_from: str
     limit: str
     limit_us: float
@@ -56,6 +61,7 @@ class Comparison:
     inductor_us: float | None
     max_autotune_us: float | None
     liger_us: float | None
+    cublaslt_us: float | None
     fusetune_host_us: float | None
     eager_host_us: float | None
     inductor_host_us: float | None
@@ -68,6 +74,7 @@ def bench(
     target, fusion = placement.device.target, workload.concretized()
     library = placement.library or default_library(target.arch is not None, prefer_torch=True)
     timing.release_memory(library)
+    follow_tf32(fusion, library)
     rotation = checked_inputs(workload, library, seed).rotation(
         library, least_bytes(fusion), target.cache_bytes
     )
@@ -83,13 +90,14 @@ def bench(
     host = {
         name: timing.host_microseconds(library, contender, rotation[0])
         for name, contender in contenders.items()
-        if library.gpu is not None and name not in (Peer.max_autotune, Peer.liger)
+        if library.gpu is not None and name in ("fusetune", Peer.eager, Peer.inductor)
     }
-    choices = [c for _, c in plan(workload.fusion, workload.arguments, placement.device, {}).steps]
+    choices = [c for _, c in workload.planned(placement.device).steps]
     return Comparison(
         workload=workload.name,
         megabytes=least_bytes(fusion) / 1e6,
         schedulers="+".join(choice.scheduler for choice in choices),
+        implementation="; ".join(filter(None, (_multiplier(choice, limit) for choice in choices))),
         params_from="+".join(dict.fromkeys(choice.origin for choice in choices)),
         limit=limit,
         limit_us=limit_us,
@@ -99,6 +107,7 @@ def bench(
         inductor_us=times.get(Peer.inductor),
         max_autotune_us=times.get(Peer.max_autotune),
         liger_us=times.get(Peer.liger),
+        cublaslt_us=times.get(Peer.cublaslt),
         fusetune_host_us=host.get("fusetune"),
         eager_host_us=host.get(Peer.eager),
         inductor_host_us=host.get(Peer.inductor),
@@ -106,15 +115,27 @@ def bench(
     )
 
 
+def _multiplier(choice: Choice, library: str) -> str | None:
+    """What computes a segment's product, if it has one."""
+    implementation = choice.implementation
+    for gemm in (part for part in built_parts(implementation) if isinstance(part, Gemm)):
+        notes = [", swapped"] * gemm.orientation.is_swapped
+        notes += [f", K in {gemm.splits}"] * (gemm.splits > 1)
+        return f"CUTLASS {gemm.tile}{''.join(notes)}"
+    if not any(op.name in PRODUCTS for op in implementation.fusion.operations()):
+        return None
+    return f"{library} and a kernel" if built_parts(implementation) else library
+
+
 def checked_inputs(workload: Workload, library: Library, seed: int) -> Inputs:
     """Inputs on which the workload has been seen to give the evaluator's results."""
     executor, fusion = Executor(lambda _: Definition(workload.fusion, list)), workload.concretized()
-    inputs = Inputs(fusion, workload.arguments, seed)
+    inputs = Inputs(fusion, workload.arguments, seed, library)
     if fusion.seed is None:
         outputs, expected = executor.run(inputs.on(library)), inputs.expected()
     else:
         outputs, expected = executor.run_beside_evaluator(inputs.on(library))
-    if reason := Checker(expected, library).why_wrong(outputs):
+    if reason := Checker(expected, library, uses_tf32(fusion)).why_wrong(outputs):
         raise RunError(f"{workload.name} is not timed, because {reason}")
     return inputs
 
@@ -136,8 +157,10 @@ def _peers(
         return {}
     torch, peers = library.module, {}
     for peer in wanted:
-        function = workload.liger if peer is Peer.liger else workload.peer
-        if function is None:
+        function = {Peer.liger: workload.liger, Peer.cublaslt: workload.cublaslt}.get(
+            peer, workload.peer
+        )
+        if function is None or (peer is Peer.cublaslt and library.gpu is None):
             continue
         if peer is Peer.liger and (library.gpu is None or not find_spec("liger_kernel")):
             say(f"{workload.name}: leaving out liger, which needs a GPU and liger-kernel")
@@ -160,12 +183,13 @@ def _peers(
 def _limit(
     workload: Workload, placement: Placement, library: Library
 ) -> tuple[str, list[timing.Timer], Callable[[list[float]], float]]:
-    """The library's own products one after another, or else the faster of two ways to copy."""
+    """The library's own bare products one after another, or else the faster of two ways to copy."""
     target = placement.device.target
     products = [
         Rig(job, library, seed=0).checked_timer(LibraryCall(job.problem.fusion))
-        for job in workload.jobs(target)
-        if job.problem.fusion.operations()[-1].name in PRODUCTS
+        for op in workload.concretized().operations()
+        if op.name in PRODUCTS
+        for job in _bare_product(op).jobs(target)
     ]
     if products:
         return "cuBLAS" if target.arch else "BLAS", products, sum
@@ -176,3 +200,13 @@ def _limit(
     )
     memcpy = operator.methodcaller("clone" if isinstance(library, PyTorch) else "copy")
     return "copy", [timing.device_timer(library, c, rotation) for c in (memcpy, operator.neg)], min
+
+
+def _bare_product(product: Operation) -> Workload:
+    a, b, *_ = product.tensor_inputs
+    specs = []
+    for each, order in zip((a, b), operand_orders(product.name, a.rank, b.rank), strict=True):
+        shape, strides = (tuple(part[n] for n in order) for part in (each.shape, each.strides))
+        specs.append(replace(ArraySpec.of(each), shape=shape, strides=strides))
+    bare = Workload.of(product.name, operator.matmul, operator.matmul, *specs)
+    return replace(bare, allows_tf32=product.is_rough)

@@ -15,6 +15,8 @@ import typer
 from autotune import display, placement
 from autotune.bench import Comparison, Peer
 from autotune.bench import bench as bench_workload
+from autotune.build import build as build_kernels
+from autotune.build import target_for
 from autotune.doctor import examine
 from autotune.errors import RunError, UsageError
 from autotune.placement import DeviceKind
@@ -22,9 +24,9 @@ from autotune.workloads.resolve import resolve
 from autotune.workloads.suites import suites
 from autotune.workloads.workload import Workload
 from compiler.errors import FusionError
+from compiler.files import cache_directory
 from compiler.heuristics.space import format_params
 from compiler.runtime.explanation import explain as explain_plan
-from compiler.runtime.pipeline import plan
 
 app = typer.Typer(
     help="Tunes and benchmarks fusetune's kernels.",
@@ -114,7 +116,7 @@ def bench(
     seed: Seed = 0,
     as_json: Json = False,
 ) -> None:
-    """Time fusetune beside eager PyTorch, Inductor, Liger-Kernel and the hardware's limit."""
+    """Time fusetune beside PyTorch, Inductor, Liger-Kernel, cuBLASLt and the hardware's limit."""
     from autotune.records import Records
 
     deadline, rows, failures = _deadline(time_limit), [], []
@@ -153,11 +155,45 @@ def _print_comparisons(rows: list[Comparison]) -> None:
         "Inductor µs": "inductor_us",
         "max-autotune µs": "max_autotune_us",
         "Liger µs": "liger_us",
+        "cuBLASLt µs": "cublaslt_us",
         "limit µs": "limit_us",
         "limit": "limit",
         "over limit": "over_limit",
+        "runs on": "implementation",
     }
     display.print_table(list(columns), ([getattr(r, f) for f in columns.values()] for r in rows))
+
+
+@app.command()
+def build(
+    context: typer.Context,
+    words: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[WORKLOAD...]", help="By default, all that the rule may choose."),
+    ] = None,
+    arch: Annotated[
+        str | None, typer.Option(metavar="sm_90a", help="Build for this, whatever GPU is here.")
+    ] = None,
+    jobs: Annotated[
+        int | None, typer.Option(min=1, help="Builds at a time. By default, one a core.")
+    ] = None,
+    time_limit: TimeLimit = None,
+    as_json: Json = False,
+) -> None:
+    """Build CUTLASS kernels ahead of time, in parallel. It needs no GPU."""
+    deadline, target = _deadline(time_limit), target_for(arch)
+    report = build_kernels(
+        _workloads(context, words or [], None, time_limit), target, jobs, deadline
+    )
+    if as_json:
+        display.print_json(asdict(report))
+    elif report.built or report.already_built or report.not_reached:
+        counts = f"{len(report.built)} mainloops built, {len(report.already_built)} already built"
+        print(f"{counts}, and {report.linked} epilogues linked, in {cache_directory()}")
+    else:
+        print("nothing to build: CUTLASS takes no segment here, and `autotune explain` says why")
+    if report.not_reached:
+        display.say(f"the time ran out with {len(report.not_reached)} mainloops left: run it again")
 
 
 @app.command()
@@ -172,7 +208,7 @@ def explain(
     accounts = []
     for workload in _workloads(context, words, device, None):
         where = placement.place(workload, device).device
-        explanation = explain_plan(plan(workload.fusion, workload.arguments, where, {}))
+        explanation = explain_plan(workload.planned(where))
         segments = [
             {name: value for name, value in asdict(each).items() if not name.startswith("_")}
             for each in explanation.segments

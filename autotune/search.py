@@ -36,7 +36,7 @@ def open_storage(url: str) -> BaseStorage:
 
 
 class Search:
-    """Proposes the scheduler's default first, and never a point twice or an invalid one.
+    """Proposes the default and the baselines first, and never a point twice or an invalid one.
 
     TPE knows nothing of constraints, and repeats itself. So what it suggests is moved to the
     nearest point that is still untried, and the study is told of that point.
@@ -46,9 +46,9 @@ class Search:
         self, problem: Problem, scheduler: Scheduler, seed: int, storage: BaseStorage | None = None
     ) -> None:
         self.scheduler = scheduler
-        self._default = scheduler.default(problem)
-        space = scheduler.space(problem)
-        self._untried = [self._default, *(p for p in space.points() if p != self._default)]
+        default, space = scheduler.default(problem), scheduler.space(problem)
+        self._first = [default, *(point for point in space.baselines if point != default)]
+        self._untried = [*self._first, *(p for p in space.points() if p not in self._first)]
         self._values: dict[str, list[Setting]] = {
             knob.name: [v for v in knob.values if any(p[knob.name] == v for p in self._untried)]
             for knob in space.knobs
@@ -78,7 +78,7 @@ class Search:
 
     def propose(self) -> Params:
         point = self._untried[0]
-        if point != self._default:
+        if point not in self._first:
             trial = self._study.ask(self._distributions)
             self._study.tell(trial, state=optuna.trial.TrialState.FAIL)  # TPE ignores these
             point = min(self._untried, key=lambda point: self._distance(point, trial.params))

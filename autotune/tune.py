@@ -10,7 +10,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 
 from optuna.storages import BaseStorage
 
@@ -24,15 +24,20 @@ from autotune.workloads.workload import Job
 from compiler.errors import BuildError, ScheduleError, ToolchainError
 from compiler.heuristics import tuned
 from compiler.heuristics.choose import SCHEDULERS, accepting, why_unusable
-from compiler.heuristics.scheduler import Implementation, Scheduler, built_parts
-from compiler.heuristics.space import Params, format_params
-from compiler.matmul_cutlass.gemm import Gemm
+from compiler.heuristics.scheduler import Implementation, Scheduler, built_parts, mainloops
+from compiler.heuristics.space import Params
+from compiler.matmul_cutlass.instantiate import Mainloop
 from compiler.runtime.cache import Recipe
+from compiler.runtime.toolchains import mainloop_recipe
 
 _BATCH = 8  # candidates proposed and built together; fixed, so that a seed means one search
 _FINALISTS = 3
 _LEAST_GAIN = 0.005
-_CUTLASS_BUILD_SECONDS = 90
+_MAINLOOP_SECONDS = 45
+
+
+class _NoMainloopError(ToolchainError):
+    """This candidate is passed over, but its scheduler may have others."""
 
 
 @dataclass(frozen=True)
@@ -67,7 +72,8 @@ class Tuning:
             each.NAME: Search(job.problem, each, settings.seed, settings.storage)
             for each in accepting(job.problem)
         }
-        self._announced: dict[str, Recipe] = {}  # several candidates wait for one build
+        self._announced: dict[Mainloop, Recipe] = {}  # several candidates wait for one build
+        self._said: set[str] = set()
         self._trials: list[Trial] = []
         for trial in records.trials(job.problem):
             if self._is_new(trial, self._trials):
@@ -87,6 +93,10 @@ class Tuning:
                         break
                     try:
                         self._try(search.scheduler, params, build.result)
+                    except _NoMainloopError as error:
+                        if str(error) not in self._said:
+                            self._said.add(str(error))
+                            say(f"leaving out the CUTLASS kernels that are not built: {error}")
                     except ToolchainError as error:
                         if len(self._searches) == 1:
                             raise
@@ -158,15 +168,18 @@ class Tuning:
 
     def _build(self, scheduler: Scheduler, params: Params, deadline: float) -> Implementation:
         implementation = scheduler.schedule(self._problem, params)
+        for mainloop in mainloops(implementation):
+            if not (recipe := mainloop_recipe(mainloop)).cached():
+                if deadline - time.monotonic() < _MAINLOOP_SECONDS:
+                    raise _NoMainloopError("the time limit leaves too little for a build")
+                if self._announced.setdefault(mainloop, recipe) is recipe:
+                    say(f"building a CUTLASS mainloop, which takes about 20 s: {mainloop}")
+                try:
+                    recipe.fetch()
+                except ToolchainError as error:
+                    raise _NoMainloopError(str(error)) from None
         for part in built_parts(implementation):
-            recipe = self._device.recipe(part)
-            if isinstance(part, Gemm) and not recipe.cached():
-                if deadline - time.monotonic() < _CUTLASS_BUILD_SECONDS:
-                    raise ToolchainError("the time limit leaves no minute for a CUTLASS build")
-                if self._announced.setdefault(recipe.file_name, recipe) is recipe:
-                    tile = format_params(asdict(part.tile))
-                    say(f"building a CUTLASS kernel, which takes about a minute: {tile}")
-            recipe.fetch()
+            self._device.recipe(part).fetch()
         return implementation
 
     def _try(

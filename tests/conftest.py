@@ -35,6 +35,7 @@ def own_home(tmp_path_factory):
         (home / "kernels").symlink_to(cache_directory())
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("FUSETUNE_HOME", str(home))
+        patch.setenv("FUSETUNE_BACKGROUND_BUILDS", "0")
         yield home
 
 

@@ -3,13 +3,11 @@
 import torch
 
 from compiler.frontend.fuse import trace
-from compiler.heuristics.problem import Problem, Target
+from compiler.heuristics.problem import H100, Problem
 from compiler.passes.concretize import concretize
 from compiler.passes.segment import segment
 from compiler.passes.specialize import specialize
 from compiler.runtime.arguments import describe_call, device_of
-
-H100 = Target("NVIDIA H100 80GB HBM3", "sm_90a", 132, 50 * 2**20)
 
 
 def randn(*shape, dtype=torch.float32, device="cpu"):
@@ -29,7 +27,7 @@ def laid_out(shape, order, padding=0, offset=0, step=1, dtype=torch.float32, dev
 
 
 def problems_for(function, described, target=H100):
-    segments = segment(specialize(concretize(trace(function, described).fusion, described)))
+    segments = segment(specialize(concretize(trace(function, described).fusion, described)), target)
     return [Problem(each.fusion, target) for each in segments]
 
 

@@ -19,6 +19,7 @@ _TOLERANCES = {
     DataType.Float: 1e-4,
     DataType.Double: 1e-9,
 }
+_TF32_TOLERANCE = 2**-7  # its operands keep 11 bits
 # NumPy's sin and the device's differ in the last bit, and a comparison after it can turn that into
 # any difference at all. Two kernels for one device have no such excuse.
 _OUTLIERS = 1e-3
@@ -45,10 +46,15 @@ def poisoning(library: Library) -> Allocator:
 class Checker:
     """Holds the first result to the evaluator's, and each later one to that first."""
 
-    def __init__(self, expected: Sequence[Values], library: Library) -> None:
-        self._library = library
-        self._scales = [_typical_size(values) for values in expected]
-        self._expected = [upload(values, library) for values in expected]
+    def __init__(
+        self, expected: Sequence[Array], library: Library, uses_tf32: bool = False
+    ) -> None:
+        """`expected` has NumPy's arrays, or the library's own."""
+        self._library, self._least_tolerance = library, _TF32_TOLERANCE * uses_tf32
+        self._expected = [upload(e, library) if isinstance(e, np.ndarray) else e for e in expected]
+        flat = (each.reshape(-1) for each in self._expected)
+        samples = (library.download(each[:: max(len(each) // 9973, 1)]) for each in flat)
+        self._scales = list(map(_typical_size, samples))
         self._outliers = _OUTLIERS
 
     def why_wrong(self, outputs: Sequence[Array]) -> str | None:
@@ -71,7 +77,7 @@ class Checker:
         is_nan, should_be_nan = actual != actual, expected != expected
         error = abs(actual - expected)
         # As a ratio, so that an infinite expected value does not make the tolerance infinite.
-        close = error / (abs(expected) + scale) <= _TOLERANCES[dtype]
+        close = error / (abs(expected) + scale) <= max(_TOLERANCES[dtype], self._least_tolerance)
         if self._outliers:
             close |= error <= _NOISE_ULPS * float(np.finfo(dtype.widened.value).eps)
         right = close | (actual == expected) | (is_nan & should_be_nan)
@@ -85,6 +91,6 @@ class Checker:
 
 def _typical_size(values: Values) -> float:
     """Errors near a zero crossing are judged against this, and not against the tiny value there."""
-    sample = np.abs(values.flat[:: max(values.size // 9973, 1)].astype(np.float64))
+    sample = np.abs(values.astype(np.float64))
     sample = sample[np.isfinite(sample) & (sample > 0)]
     return float(np.median(sample)) if sample.size else 1e-30

@@ -3,23 +3,33 @@
 from __future__ import annotations
 
 import importlib.util
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from compiler.errors import DeviceError
+from compiler.heuristics.choose import by_rule
+from compiler.heuristics.problem import Problem
 from compiler.ir.dtypes import DataType
 from compiler.ir.evaluate import evaluate
-from compiler.ir.graph import MAX_ALIGNMENT, Fusion, Value, span_of
+from compiler.ir.graph import MAX_ALIGNMENT, Fusion, Tensor, Value, span_of
 from compiler.ir.movement import LOOKUPS
 from compiler.ir.operations import viewed
+from compiler.ir.products import PRODUCTS
 from compiler.ir.reference import Values
+from compiler.ir.replay import extract
 from compiler.ir.sizes import ceil_div, clamp
 from compiler.passes.concretize import ArraySpec
+from compiler.passes.precision import float32_products
+from compiler.passes.segment import segment
+from compiler.runtime.arguments import device_of
 from compiler.runtime.libraries import Array, CuPy, Library, NumPy, PyTorch
+from compiler.runtime.link import link
+from compiler.runtime.pipeline import Plan
 
 MAX_SETS = 64
+_LARGE_MATRIX = 2**22  # elements
 _PERIOD = 1_000_003  # values repeat after this many; a prime, so a wrong index still shows
 
 
@@ -58,7 +68,15 @@ class _Storage:
 class Inputs:
     """One draw of a fusion's arguments, which can be placed on a device many times."""
 
-    def __init__(self, fusion: Fusion, arguments: Sequence[object], seed: int = 0) -> None:
+    def __init__(
+        self,
+        fusion: Fusion,
+        arguments: Sequence[object],
+        seed: int = 0,
+        library: Library | None = None,
+    ) -> None:
+        """Given a `library` on a GPU, that does any products that would keep the CPU for long."""
+        by_library = library and library.gpu is not None and _has_large_product(fusion)
         self._is_written, ranges = bool(fusion.updates()), _index_ranges(fusion)
         # Signed values test more, but a root or a logarithm would turn half of them into NaN.
         for positive in (False, True):
@@ -69,12 +87,17 @@ class Inputs:
                 else each
                 for value, each in zip(fusion.inputs, arguments, strict=True)
             ]
-            self._expected = evaluate(fusion, self.on(NumPy(None)) + [seed] * bool(fusion.seed))
-            if all(np.isfinite(each.flat[:_PERIOD]).all() for each in self._expected):
+            if library and by_library and not fusion.seed:
+                self._expected = _unfused(fusion, library)(*self.on(library))
+                samples = [library.download(each.reshape(-1)[:_PERIOD]) for each in self._expected]
+            else:
+                self._expected = evaluate(fusion, self.on(NumPy(None)) + [seed] * bool(fusion.seed))
+                samples = [each.flat[:_PERIOD] for each in self._expected]
+            if all(np.isfinite(each).all() for each in samples):
                 break
 
-    def expected(self) -> list[Values]:
-        """The evaluator's results."""
+    def expected(self) -> list[Array]:
+        """The evaluator's results, or the library's."""
         return self._expected
 
     def on(self, library: Library) -> list[Array]:
@@ -87,6 +110,32 @@ class Inputs:
         """Enough copies that a pass over them all moves twice the device's cache."""
         count = clamp(ceil_div(2 * cache_bytes, max(traffic, 1)), 2, MAX_SETS)
         return [self.on(library) for _ in range(count if cache_bytes else 1)]
+
+
+def uses_tf32(fusion: Fusion) -> bool:
+    return any(product.is_rough for product in float32_products(fusion))
+
+
+def follow_tf32(fusion: Fusion, library: Library) -> None:
+    """Let PyTorch do as it did in the script that ran the fusion. CuPy reads the environment."""
+    is_torch = isinstance(library, PyTorch) and library.gpu is not None
+    if is_torch and float32_products(fusion):
+        library.module.backends.cuda.matmul.allow_tf32 = uses_tf32(fusion)
+
+
+def _has_large_product(fusion: Fusion) -> bool:
+    products = (op for op in fusion.operations() if op.name in PRODUCTS)
+    tensors = (
+        value for op in products for value in (*op.inputs, op.output) if isinstance(value, Tensor)
+    )
+    return any(each.dtype.is_floating and each.size > _LARGE_MATRIX for each in tensors)
+
+
+def _unfused(fusion: Fusion, library: Library) -> Callable[..., list[Array]]:
+    """With each product a call of the library, and the rule's kernels between them."""
+    fusion, device = extract(fusion.inputs, fusion.outputs), device_of(library)
+    steps = [(each, by_rule(Problem(each.fusion, device.target))) for each in segment(fusion)]
+    return link(Plan(fusion, device, steps), library, list)
 
 
 def upload(values: Values, library: Library) -> Array:

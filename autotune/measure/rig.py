@@ -6,7 +6,7 @@ import statistics
 from collections.abc import Callable, Sequence
 
 from autotune.measure.check import Checker, poisoning
-from autotune.measure.data import Inputs
+from autotune.measure.data import Inputs, follow_tf32, uses_tf32
 from autotune.measure.timing import Timer, device_timer, interleave, release_memory
 from autotune.workloads.workload import Job, least_bytes
 from compiler.heuristics.choose import Choice
@@ -28,8 +28,9 @@ class WrongResultError(Exception):
 class Rig:
     def __init__(self, job: Job, library: Library, seed: int) -> None:
         fusion, target = job.problem.fusion, job.problem.target
-        self._inputs, self._library = Inputs(fusion, job.arguments, seed), library
-        self._checker = Checker(self._inputs.expected(), library)
+        follow_tf32(fusion, library)
+        self._inputs, self._library = Inputs(fusion, job.arguments, seed, library), library
+        self._checker = Checker(self._inputs.expected(), library, uses_tf32(fusion))
         self._rotation = self._inputs.rotation(library, least_bytes(fusion), target.cache_bytes)
 
     def measure(self, implementation: Implementation) -> float:

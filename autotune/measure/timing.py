@@ -17,6 +17,7 @@ Timer: TypeAlias = Callable[[], float]  # takes one sample: microseconds per cal
 Name = TypeVar("Name")
 
 _CALLS_PER_SAMPLE = 12
+_LONG_SAMPLE_MICROSECONDS = 2000  # which needs no more calls
 _HOST_SAMPLE_SECONDS = 2e-3
 
 
@@ -26,14 +27,18 @@ def device_timer(
     """Successive calls take successive sets of arguments, and write to different outputs."""
     if library.gpu is None:
         return _clock_timer(function, rotation[0])
-    calls = list(rotation) * math.ceil(_CALLS_PER_SAMPLE / len(rotation))
     kind = _TorchGraph if isinstance(library, PyTorch) else _CuPyQueue
 
-    def run_all() -> object:
-        return collections.deque(itertools.starmap(function, calls), maxlen=len(rotation))
+    def timer(calls: Sequence[Sequence[Array]]) -> Timer:
+        def run_all() -> object:
+            return collections.deque(itertools.starmap(function, calls), maxlen=len(rotation))
 
-    sampler = kind(library, run_all)
-    return lambda: sampler.milliseconds() * 1e3 / len(calls)
+        sampler = kind(library, run_all)
+        return lambda: sampler.milliseconds() * 1e3 / len(calls)
+
+    once = timer(rotation)
+    repeats = min(_CALLS_PER_SAMPLE, _LONG_SAMPLE_MICROSECONDS / once()) / len(rotation)
+    return once if repeats <= 1 else timer(list(rotation) * math.ceil(repeats))
 
 
 def interleave(timers: Mapping[Name, Timer], rounds: int, seed: int = 0) -> dict[Name, list[float]]:

@@ -15,6 +15,7 @@ import sys
 import threading
 import time
 import traceback
+from dataclasses import replace
 from pathlib import Path
 from typing import BinaryIO
 
@@ -41,7 +42,7 @@ class _Recorder:
             self._record.flush()
 
     def observe(self, fusion: Fusion, call: Call) -> None:
-        self.write((fusion, Call(call.library, tuple(map(_portable, call.arguments)))))
+        self.write((fusion, replace(call, arguments=tuple(map(_portable, call.arguments)))))
         self._last_news = time.monotonic()
 
     def stop_when_nothing_is_new(self) -> None:

@@ -42,7 +42,9 @@ def script_workloads(path: Path, arguments: Sequence[str], seconds: float | None
     workloads: dict[object, Workload] = {}
     for fusion, call in (item for item in items if not isinstance(item, str)):
         name = f"{path.name}:{len(workloads)}"
-        workload = Workload(name, fusion, call.arguments, library=call.library)
+        workload = Workload(
+            name, fusion, call.arguments, library=call.library, allows_tf32=call.allows_tf32
+        )
         workloads.setdefault((Problem(workload.concretized(), HOST).key, call.library), workload)
     if not workloads:
         raise UsageError(f"the script {path} executed no fusion, so there is nothing to measure")

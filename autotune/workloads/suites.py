@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import functools
 
-from autotune.workloads import normalization_suites, programs
-from autotune.workloads.matmuls import LAYOUTS, matmul_workload
+from autotune.workloads import matmul_suites, normalization_suites, programs
+from autotune.workloads.matmuls import matmul_workload
 from autotune.workloads.workload import Workload, dense
 from compiler.ir.dtypes import DataType
 
@@ -19,7 +19,11 @@ def suites() -> dict[str, list[Workload]]:
         "reduction": normalization_suites.reduction(),
         "normalization": normalization_suites.normalization(),
         "backward": normalization_suites.backward(),
-        "matmul": _matmul(),
+        "matmul": matmul_suites.bare(),
+        "matmul_backward": matmul_suites.gradients(),
+        "matmul_general": matmul_suites.general(),
+        "epilogue": matmul_suites.epilogue(),
+        "epilogue_few_tokens": matmul_suites.few_tokens(),
     }
 
 
@@ -78,16 +82,6 @@ def _movement() -> list[Workload]:
         _pad("odd_pad", (3, 5, 1, 1), 8191, 4099),
         _cat("llama_qkv_cat", 8192, 4096, 1024, 1024),
         _cat("odd_cat", 8192, 4097, 1023, 1021),
-    ]
-
-
-def _matmul() -> list[Workload]:
-    return [
-        *(matmul_workload(4096, 4096, 4096, each, name=f"square_{each}") for each in LAYOUTS),
-        matmul_workload(8192, 3072, 768, "TN", name="gpt2_mlp_up"),
-        matmul_workload(8192, 768, 3072, "TT", name="gpt2_mlp_up_input_grad"),
-        matmul_workload(3072, 768, 8192, "NT", name="gpt2_mlp_up_weight_grad"),
-        matmul_workload(16, 4096, 4096, "TN", name="llama_decode_projection"),
     ]
 
 

@@ -15,10 +15,11 @@ from compiler.ir.evaluate import evaluate_values
 from compiler.ir.graph import Fusion, Scalar, Tensor, Value
 from compiler.ir.products import PRODUCTS
 from compiler.ir.reductions import REDUCTIONS
-from compiler.passes.concretize import ArraySpec, concretize
+from compiler.passes.concretize import ArraySpec
 from compiler.passes.segment import segment
-from compiler.passes.specialize import specialize
+from compiler.runtime.device import Device
 from compiler.runtime.libraries import Array, Library
+from compiler.runtime.pipeline import Plan, plan, prepare
 
 MAX_BYTES = 16 * 2**30
 
@@ -32,6 +33,8 @@ class Workload:
     peer: Callable[..., Array] | None = None  # the same, as a PyTorch user would write it
     library: Library | None = None  # the arrays that a script ran it on
     liger: Callable[..., Array] | None = None  # the same, by Liger-Kernel
+    cublaslt: Callable[..., Array] | None = None  # the same, as one call of cuBLASLt
+    allows_tf32: bool = False
 
     @staticmethod
     def of(
@@ -45,13 +48,16 @@ class Workload:
         return ", ".join(f"{array.dtype.value}{list(array.shape)}" for array in arrays)
 
     def concretized(self) -> Fusion:
-        fusion = specialize(concretize(self.fusion, self.arguments))
+        fusion = prepare(self.fusion, self.arguments, self.allows_tf32)
         if (size := least_bytes(fusion)) > MAX_BYTES:
             raise UsageError(
                 f"{self.name} reads and writes {size / 2**30:,.0f} GiB, and at most "
                 f"{MAX_BYTES // 2**30} GiB can be measured"
             )
         return fusion
+
+    def planned(self, device: Device) -> Plan:
+        return plan(self.fusion, self.arguments, device, {}, allows_tf32=self.allows_tf32)
 
     def jobs(self, target: Target) -> list[Job]:
         fusion = self.concretized()
@@ -68,7 +74,7 @@ class Workload:
 
         return [
             Job(self.name, Problem(each.fusion, target), tuple(map(argument_for, each.inputs)))
-            for each in segment(fusion)
+            for each in segment(fusion, target)
         ]
 
 

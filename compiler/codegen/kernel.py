@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from compiler.codegen.limits import MAX_ARGUMENTS
@@ -42,6 +43,21 @@ class Order:
     goes_backward: bool = False  # in its serial loops, to begin with what the last one left in L2
 
 
+def declarations(fusion: Fusion, names: Mapping[Value, str], starts_early: bool) -> list[str]:
+    """The parameters for a fusion's inputs and outputs."""
+    aliased = {tensor for pair in fusion.updates().items() for tensor in pair}
+
+    def declare(value: Value, qualifier: str) -> str:
+        if isinstance(value, Scalar):
+            return f"{value.dtype.cuda} {names[value]}"
+        # A compiler may move the loads of what it takes for constant ahead of any wait.
+        pointer = "*" if value in aliased or starts_early else "* __restrict__"
+        return f"{qualifier}{value.dtype.cuda}{pointer} {names[value]}"
+
+    inputs = [declare(value, "const ") for value in fusion.inputs]
+    return inputs + [declare(output, "") for output in fusion.outputs]
+
+
 def generate(fusion: Fusion, suffix: str = "", order: Order | None = None) -> Kernel:
     lowered, order = lower(fusion), order or Order()
     assert not (order.goes_backward and lowered.held_bytes), "shared memory is filled forward"
@@ -49,22 +65,8 @@ def generate(fusion: Fusion, suffix: str = "", order: Order | None = None) -> Ke
     NestWriter(fusion, lowered, writer).write()
     body = "\n".join(writer.lines)
 
-    names = value_names(fusion)
     integers = writer.parameters()
-    aliased = {tensor for pair in fusion.updates().items() for tensor in pair}
-
-    def declare(value: Value, qualifier: str) -> str:
-        if isinstance(value, Scalar):
-            return f"{value.dtype.cuda} {names[value]}"
-        # A compiler may move the loads of what it takes for constant ahead of any wait.
-        pointer = "*" if value in aliased or order.starts_early else "* __restrict__"
-        return f"{qualifier}{value.dtype.cuda}{pointer} {names[value]}"
-
-    parameters = [
-        *(declare(value, "const ") for value in fusion.inputs),
-        *(declare(output, "") for output in fusion.outputs),
-        *integers,
-    ]
+    parameters = [*declarations(fusion, value_names(fusion), order.starts_early), *integers]
     if len(parameters) > MAX_ARGUMENTS:
         raise ScheduleError(
             f"one kernel would take {len(parameters)} tensors, scalars and sizes, and at most "

@@ -110,7 +110,7 @@ class NestWriter:
         with writer.guarded(whole), writer.loops(outer), writer.guarded(varying):
             values = TileValues(writer, self.names, stage, lanes, unchecked)
             values.load(stage.steps)
-            self._vector(stage, totals, values, lanes, unchecked)
+            self.vector(stage, totals, values, lanes, unchecked)
 
     def _with_and_without(
         self,
@@ -138,11 +138,11 @@ class NestWriter:
         outer, lanes = split_lanes(tile)
         branches, by_lane = split_at_vectors(guards, lanes)
         with writer.loops(outer), writer.guarded(branches):
-            write = partial(self._vector, stage, totals, values, lanes)
+            write = partial(self.vector, stage, totals, values, lanes)
             has_states = any(total.state for total in totals.of.values())
             self._with_and_without(by_lane, lanes, write, is_worthwhile=has_states)
 
-    def _vector(
+    def vector(
         self,
         stage: Stage,
         totals: Totals,

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 from compiler.codegen.elements import Element, Step
 from compiler.codegen.expressions import expression, literal
@@ -11,6 +12,7 @@ from compiler.codegen.stages import Loop, Stage
 from compiler.codegen.tiles import extents, hold_somewhere, subscripts
 from compiler.codegen.transfer import Loaded, Place, load, unpacked
 from compiler.codegen.writer import Writer
+from compiler.ir.dtypes import DataType
 from compiler.ir.graph import Scalar, Value
 from compiler.ir.index import Guard, Lookup
 from compiler.ir.movement import LOOKUPS
@@ -108,7 +110,21 @@ class TileValues:
             condition = writer.condition(step.conditions[0])
             otherwise = operands[1] if operation.name == "pad" else zero
             return f"{condition} ? {operands[0]} : {otherwise}" if condition else operands[0]
+        if (wide := self._before_rounding(step)) and wide in values:
+            return f"ft::round_as_bfloat16({values[wide]})"
         return expression(operation, operands)
+
+    def _before_rounding(self, step: Step) -> Element | None:
+        """The float32 that this step gives back, if it widens a bfloat16 that is not stored."""
+        narrow = step.operands[0]
+        if not isinstance(narrow, Element) or narrow in self._stage.stores:
+            return None
+        casts = (narrow.tensor.definition, step.element.tensor.definition)
+        kinds = [(op.name, op.inputs[0].dtype, op.output.dtype) for op in casts if op and op.inputs]
+        wide, short = DataType.Float, DataType.BFloat16
+        if casts[0] is None or kinds != [("cast", wide, short), ("cast", short, wide)]:
+            return None
+        return replace(narrow, tensor=casts[0].tensor_inputs[0])
 
     def _scalar(self, scalar: Scalar) -> str:
         if scalar.constant is None:

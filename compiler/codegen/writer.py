@@ -211,8 +211,13 @@ def _is_negative(number: int) -> bool:
     return number < 0 and not isinstance(number, Opaque)
 
 
+def reciprocal(divisor: int) -> tuple[int, int]:
+    """The multiplier and the shift that divide by it."""
+    shift = (divisor - 1).bit_length()
+    return (((1 << shift) - divisor) << 32) // divisor + 1, shift
+
+
 def _inverse(divisor: int) -> int:
     """The fields of `ft::Inverse`, as one little-endian 64-bit value."""
-    shift = (divisor - 1).bit_length()
-    multiplier = (((1 << shift) - divisor) << 32) // divisor + 1
+    multiplier, shift = reciprocal(divisor)
     return ceil_div(2**12, min(divisor, 16)) << 48 | shift << 32 | multiplier

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -18,8 +19,9 @@ from compiler.heuristics import (
     tuned,
 )
 from compiler.heuristics.problem import Problem
-from compiler.heuristics.scheduler import Implementation, Scheduler
+from compiler.heuristics.scheduler import Implementation, Scheduler, mainloops
 from compiler.heuristics.space import Params
+from compiler.matmul_cutlass.instantiate import Mainloop
 
 # The first to accept a segment is the rule's choice. The tuner tries all that accept.
 SCHEDULERS: dict[str, Scheduler] = {
@@ -39,6 +41,7 @@ class Choice:
     origin: Origin
     implementation: Implementation
     fallback: str | None = None  # why tuned parameters exist, yet are not the ones used
+    awaits: Mainloop | None = None  # which a better choice needs, and which is not built
 
 
 def refusals(problem: Problem) -> dict[str, str]:
@@ -59,20 +62,29 @@ def why_unusable(problem: Problem, stored: tuned.Tuned) -> str | None:
     return "that scheduler has changed"
 
 
-def choose(
-    problem: Problem, manual: Params | None, is_slow_to_build: Callable[[Implementation], bool]
-) -> Choice:
-    """Parameters set by hand, else tuned ones, else the rule's."""
+def choose(problem: Problem, manual: Params | None, is_built: Callable[[Mainloop], bool]) -> Choice:
+    """Parameters set by hand, else tuned ones, else the rule's. Only the first wait for CUTLASS."""
     if manual is not None:
         return _by_hand(problem, manual)
     try:
-        choice = _as_tuned(problem)
+        choice = _as_tuned(problem) or by_rule(problem)
     except tuned.UnreadableError as error:
-        return replace(_by_rule(problem), fallback=f"{error}; `autotune run` writes it anew")
-    if choice is not None and is_slow_to_build(choice.implementation):
-        reason = f"the tuned {choice.scheduler} kernel is not in the cache, and is slow to build"
-        return replace(_by_rule(problem), fallback=f"{reason}; `autotune run` builds it")
-    return choice or _by_rule(problem)
+        choice = replace(by_rule(problem), fallback=f"{error}; `autotune run` writes it anew")
+    for wanted in itertools.filterfalse(is_built, mainloops(choice.implementation)):
+        ready = (
+            each
+            for each in every_choice(problem)
+            if all(map(is_built, mainloops(each.implementation)))
+        )
+        return replace(next(ready), fallback=choice.fallback, awaits=wanted)
+    return choice
+
+
+def every_choice(problem: Problem) -> Iterator[Choice]:
+    """From the rule's first choice to its last. One of them is the library."""
+    for scheduler in accepting(problem):
+        for params in scheduler.space(problem).points():
+            yield _make(problem, scheduler, params, "rule")
 
 
 def by_name(problem: Problem, name: str, manual: Params) -> Choice:
@@ -80,8 +92,9 @@ def by_name(problem: Problem, name: str, manual: Params) -> Choice:
     scheduler = SCHEDULERS[name]
     if reason := scheduler.why_declined(problem):
         raise ScheduleError(f"{name} declined: {reason}")
-    params = {**scheduler.default(problem), **manual}
-    if reason := scheduler.space(problem).why_invalid(params):
+    space = scheduler.space(problem)
+    params = space.complete(manual) if space.complete else {**scheduler.default(problem), **manual}
+    if reason := space.why_invalid(params):
         raise ScheduleError(f"{name} cannot take these parameters: {reason}")
     return _make(problem, scheduler, params, "manual")
 
@@ -90,7 +103,7 @@ def _make(problem: Problem, scheduler: Scheduler, params: Params, origin: Origin
     return Choice(scheduler.NAME, params, origin, scheduler.schedule(problem, params))
 
 
-def _by_rule(problem: Problem) -> Choice:
+def by_rule(problem: Problem) -> Choice:
     for scheduler in accepting(problem):
         return _make(problem, scheduler, scheduler.default(problem), "rule")
     reasons = [f"{name} declined: {reason}" for name, reason in refusals(problem).items()]

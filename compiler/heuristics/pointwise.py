@@ -58,7 +58,7 @@ def why_declined(problem: Problem) -> str | None:
             return "an input is updated in place, and an output of another shape or order reads it"
     if fusion.updates():
         try:
-            lower(_scheduled(fusion, default(problem)))
+            lower(scheduled(fusion, default(problem)))
         except ScheduleError as error:
             return error.cause
     return None
@@ -104,10 +104,10 @@ def default(problem: Problem) -> Params:
 
 
 def schedule(problem: Problem, params: Params) -> Kernel:
-    return generate(_scheduled(problem.fusion, params))
+    return generate(scheduled(problem.fusion, params))
 
 
-def _scheduled(original: Fusion, params: Params) -> Fusion:
+def scheduled(original: Fusion, params: Params) -> Fusion:
     fusion = extract(original.inputs, original.outputs)
     for walk in walks(original):
         for number in walk.outputs:

@@ -10,6 +10,7 @@ from functools import cached_property
 
 from compiler.ir.graph import Fusion, Scalar, Tensor, Value
 from compiler.ir.printer import fusion_label
+from compiler.ir.products import PRODUCTS
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,7 @@ class Target:
 
 
 HOST = Target("host")
+H100 = Target("NVIDIA H100 80GB HBM3", "sm_90a", 132, 50 * 2**20)
 
 
 @dataclass(frozen=True)
@@ -61,6 +63,7 @@ class Problem:
             operands = " ".join(refer(value) for value in op.inputs)
             dims = f" {list(op.dims)}" if op.dims else ""
             dims += f" by {op.numbers}" if op.amounts else ""
+            dims += " in tf32" if op.is_rough and op.name in PRODUCTS else ""
             lines.append(f"{refer(op.output)} {op.output.dtype.value} = {op.name} {operands}{dims}")
         return lines + [f"output {in_memory(output)}" for output in self.fusion.outputs]
 

@@ -10,6 +10,7 @@ from compiler.heuristics.problem import Problem
 from compiler.heuristics.space import Params, Space
 from compiler.ir.graph import Fusion, Tensor, Value
 from compiler.matmul_cutlass.gemm import Gemm
+from compiler.matmul_cutlass.instantiate import Mainloop
 
 
 @dataclass(frozen=True)
@@ -28,24 +29,24 @@ class NoWork:
 
 @dataclass(frozen=True)
 class Link:
-    """One kernel of a chain, with the values of the chain's fusion that it reads and writes."""
+    """One launch of a chain, with the values of the chain's fusion that it reads and writes."""
 
-    kernel: Kernel
+    kernel: Implementation
     inputs: tuple[Value, ...]
     outputs: tuple[Tensor, ...]
 
 
 @dataclass(frozen=True)
 class Chain:
-    """Kernels that run in order, and pass on partial results in memory that lasts for one call."""
+    """Launches that run in order, and pass on partial results in memory that lasts for one call."""
 
     fusion: Fusion
     links: tuple[Link, ...]
 
     @property
     def source(self) -> str:
-        """Each is built alone, but their text is valid as one file too."""
-        sources = (link.kernel.source for link in self.links)
+        """Each is built alone."""
+        sources = (part.source for part in built_parts(self))
         return "\n".join(f"namespace launch{n} {{\n{text}}}\n" for n, text in enumerate(sources))
 
 
@@ -55,8 +56,13 @@ Implementation: TypeAlias = Kernel | Chain | Gemm | LibraryCall | NoWork
 def built_parts(implementation: Implementation) -> list[Kernel | Gemm]:
     """What a compiler must build before it can run."""
     if isinstance(implementation, Chain):
-        return [link.kernel for link in implementation.links]
+        return [part for link in implementation.links for part in built_parts(link.kernel)]
     return [implementation] if isinstance(implementation, Kernel | Gemm) else []
+
+
+def mainloops(implementation: Implementation) -> list[Mainloop]:
+    """Those of its parts that are too slow to build for a call to wait."""
+    return [part.mainloop for part in built_parts(implementation) if isinstance(part, Gemm)]
 
 
 class Scheduler(Protocol):

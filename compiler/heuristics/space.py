@@ -24,6 +24,8 @@ class Space:
     knobs: tuple[Knob, ...] = ()
     constraint: Callable[[Params], str | None] = lambda _: None  # why a combination is invalid
     shortlist: Callable[[], list[Params]] | None = None  # the points to search, if not all of them
+    complete: Callable[[Params], Params] | None = None  # fills in, if not from the default
+    baselines: tuple[Params, ...] = ()  # measured right after the default, so that none is lost to
 
     @property
     def names(self) -> list[str]:

@@ -162,6 +162,8 @@ ROUGH = {
     "exp": RoughForm("ft::rough_exp({a})", 2**-16),
     "sigmoid": RoughForm("ft::rough_sigmoid({a})", 2**-16),
     "silu": RoughForm("{a} * ft::rough_sigmoid({a})", 2**-16),
+    "gelu": RoughForm("ft::rough_gelu({a})", 2**-16),
+    "gelu_tanh": RoughForm("ft::rough_gelu_tanh({a})", 2**-15),
     "tanh": RoughForm("ft::rough_tanh({a})", 2**-11),
     "div": RoughForm("ft::rough_divide({a}, {b})", 2**-22),
     "truediv": RoughForm("ft::rough_divide({a}, {b})", 2**-22),

@@ -1,46 +1,110 @@
-"""A product bound to a CUTLASS kernel: what to build, and the numbers to launch it with."""
+"""A product bound to a mainloop and an epilogue, with the numbers to launch them with."""
 
 from __future__ import annotations
 
+import math
+import struct
 from dataclasses import dataclass
+from functools import cached_property
 
-from compiler.ir.graph import Fusion, Value
+from compiler.codegen.writer import reciprocal
+from compiler.ir.graph import Fusion
 from compiler.ir.operations import viewed
-from compiler.matmul_cutlass.instantiate import gemm_source
-from compiler.matmul_cutlass.layouts import Product
+from compiler.ir.sizes import ceil_div
+from compiler.matmul_cutlass.epilogue import Epilogue, Orientation, generate_epilogue
+from compiler.matmul_cutlass.instantiate import Mainloop
+from compiler.matmul_cutlass.layouts import MOST_BATCH_AXES, Matrix, Product
 from compiler.matmul_cutlass.tiles import Tile
 
-RASTERS = ("auto", "along_m", "along_n")  # in the order of CUTLASS's RasterOrderOptions
+RASTERS = ("auto", "along_m", "along_n")
+
+
+@dataclass(frozen=True)
+class Operand:
+    """What TMA needs to know of one. Its axes are the contiguous one, the other, and the batch."""
+
+    argument: int  # the place among the launch's arguments of the tensor that it views
+    offset: int  # in bytes, from that tensor's start
+    sizes: tuple[int, int, int]
+    strides: tuple[int, int]  # in bytes, of the last two axes
+    sharers: int  # the blocks that each load a share of its tile, for all of them
 
 
 @dataclass(frozen=True)
 class Gemm:
-    fusion: Fusion
-    product: Product
+    fusion: Fusion  # its inputs and outputs are the launch's arguments
+    product: Product  # as the mainloop sees it, after any swap
+    after: Fusion  # from the accumulators on
+    orientation: Orientation
     tile: Tile
+    splits: int
     raster: str
     swizzle: int
+    multiprocessors: int
+
+    @property
+    def mainloop(self) -> Mainloop:
+        return Mainloop(self.product.dtype, self.product.layout, self.tile)
+
+    @cached_property
+    def epilogue(self) -> Epilogue:
+        return generate_epilogue(self.after, self.tile, self.orientation)
 
     @property
     def source(self) -> str:
-        return gemm_source(self.product.dtype, self.product.layout, self.tile)
+        return f"{self.mainloop.source}\n// The epilogue is built apart.\n\n{self.epilogue.source}"
 
     @property
-    def operands(self) -> list[Value]:
-        """The fusion's inputs that A, B and any bias are views of."""
-        return [viewed(operand) for operand in self.fusion.operations()[-1].tensor_inputs]
+    def operands(self) -> list[Operand]:
+        product, tile = self.product, self.tile
+        return [self._operand(product.a, tile.cluster_n), self._operand(product.b, tile.cluster_m)]
 
     @property
-    def offsets(self) -> list[int]:
-        """The bytes from the start of each of `operands` to its view's first element."""
-        views = self.fusion.operations()[-1].tensor_inputs
-        return [view.layout.offset * view.dtype.itemsize for view in views]
+    def grid(self) -> tuple[int, int, int]:
+        """A cluster along x and y, and as many of them as the GPU holds at once."""
+        tile = self.tile
+        room = max(self.multiprocessors // (tile.cluster_m * tile.cluster_n), 1)
+        work = math.prod(self._clusters) * self.splits * self.product.batch
+        return tile.cluster_m, tile.cluster_n, min(work, room)
 
-    def integers(self, multiprocessors: int) -> tuple[int, ...]:
-        """The fields of `Call` in gemm.cuh that follow its pointers."""
-        product, a, b = self.product, self.product.a, self.product.b
+    @property
+    def schedule(self) -> bytes:
+        """The `Schedule` of work.cuh."""
+        product, (rows, columns) = self.product, self._clusters
+        along_m = rows < columns if self.raster == "auto" else self.raster == "along_m"
+        length, breadth = (rows, columns) if along_m else (columns, rows)
+        width = min(self.swizzle, breadth)
+
+        def innermost_first(values: tuple[int, ...], fill: int) -> list[int]:
+            return [*values[::-1], *[fill] * MOST_BATCH_AXES][:MOST_BATCH_AXES]
+
+        divisors = [rows * columns, width * length, width, breadth % width or width, self.splits]
+        divisors += innermost_first(product.batches, 1)
+        fields = [rows * columns * self.splits * product.batch, along_m, breadth // width]
+        fields += divmod(product.steps(self.tile), self.splits)
+        fields += [*(field for each in divisors for field in (each, *reciprocal(each))), length]
+        for strides in (product.a.batch_strides, product.b.batch_strides):
+            fields += (each // (math.gcd(*strides) or 1) for each in innermost_first(strides, 0))
+        return struct.pack(f"<{len(fields)}I", *fields)
+
+    @property
+    def _clusters(self) -> tuple[int, int]:
+        tile = self.tile
         return (
-            *(product.m, product.n, product.k, product.batch),
-            *(a.leading_stride, a.batch_stride, b.leading_stride, b.batch_stride),
-            *(multiprocessors, RASTERS.index(self.raster), self.swizzle),
+            ceil_div(self.product.m, tile.tile_m * tile.cluster_m),
+            ceil_div(self.product.n, tile.tile_n * tile.cluster_n),
+        )
+
+    def _operand(self, matrix: Matrix, sharers: int) -> Operand:
+        """TMA has one batch axis, whose stride divides all the operand's own."""
+        tensor, k, itemsize = matrix.tensor, self.product.k, self.product.dtype.itemsize
+        step = math.gcd(*matrix.batch_strides) or matrix.leading_stride
+        pairs = zip(self.product.batches, matrix.batch_strides, strict=True)
+        count = sum((size - 1) * stride for size, stride in pairs) // step + 1
+        return Operand(
+            self.fusion.inputs.index(viewed(tensor)),
+            tensor.layout.offset * itemsize,
+            (matrix.size, k, count) if matrix.is_transposed else (k, matrix.size, count),
+            (matrix.leading_stride * itemsize, step * itemsize),
+            sharers,
         )

@@ -1,4 +1,4 @@
-"""The C++ source of one CUTLASS kernel, described and emitted by the nvidia-cutlass package."""
+"""The C++ source of one CUTLASS mainloop, in the types that the nvidia-cutlass package names."""
 
 from __future__ import annotations
 
@@ -8,81 +8,88 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from compiler.ir.dtypes import DataType
-from compiler.matmul_cutlass.layouts import TMA_ELEMENTS
-from compiler.matmul_cutlass.tiles import COOPERATIVE, Tile
+from compiler.matmul_cutlass.tiles import PINGPONG, SCRATCH_BYTES, Tile
+
+ENTRY = "fusetune_cutlass_gemm"
+TMA_BYTES = 16
+_USUAL_WIDTHS = (
+    16,
+    32,
+    64,
+    96,
+    128,
+    192,
+    256,
+)  # the others' instructions are in a very long header
 
 
 @dataclass(frozen=True)
-class _AddBias:
-    """The epilogue `accumulator + bias`. A null bias adds zero, so one kernel serves both uses."""
+class Mainloop:
+    """What is slow to build. One serves every size, epilogue, and kind of result."""
 
+    dtype: DataType
+    layout: str  # such as "TN"
     tile: Tile
 
-    def emit_declaration(self) -> str:
-        tile = self.tile
-        shape = f"cute::Shape<cute::_{tile.tile_m}, cute::_{tile.tile_n}, cute::_{tile.tile_k}>"
-        return f"""fusion::Sm90EVT<
-      fusion::Sm90Compute<cutlass::plus, Element, float, cutlass::FloatRoundStyle::round_to_nearest>,
-      fusion::Sm90AccFetch,
-      fusion::Sm90RowBroadcast<0, {shape}, Element, float>>"""  # noqa: E501
+    def __str__(self) -> str:
+        return f"{self.dtype.value} {self.layout} {self.tile}"
+
+    @property
+    def step(self) -> int:
+        """The elements along K in one stage."""
+        return self.tile.tile_k * 2 // self.dtype.itemsize
+
+    @property
+    def source(self) -> str:
+        return _source(self)
 
 
 @functools.cache
-def gemm_source(dtype: DataType, layout: str, tile: Tile) -> str:
-    """A translation unit that computes a row-major `A @ B + bias`, for a layout such as "TN"."""
-    from cutlass_library import gemm_operation, library  # slow to import, and seldom needed
+def _source(mainloop: Mainloop) -> str:
+    from cutlass_library import library  # slow to import, and seldom needed
 
-    element = library.DataType.f16 if dtype is DataType.Half else library.DataType.bf16
-    accumulator = library.DataType.f32
-    tags = {"T": library.LayoutType.RowMajor, "N": library.LayoutType.ColumnMajor}
-    kernels, epilogues = library.KernelScheduleType, library.EpilogueScheduleType
-    kernel_schedule, epilogue_schedule = (
-        (kernels.TmaWarpSpecializedCooperative, epilogues.TmaWarpSpecializedCooperative)
-        if tile.schedule == COOPERATIVE
-        else (kernels.TmaWarpSpecializedPingpong, epilogues.TmaWarpSpecialized)
+    tile, types, schedules = mainloop.tile, library.DataType, library.KernelScheduleType
+    element = {DataType.Half: types.f16, DataType.BFloat16: types.bf16}.get(
+        mainloop.dtype, types.f32
     )
-    instruction = library.MathInstruction(
-        [64, tile.tile_n, 16], element, element, accumulator, library.OpcodeClass.TensorOp
+    layouts = {"T": library.LayoutType.RowMajor, "N": library.LayoutType.ColumnMajor}
+    a, b = (
+        f"{library.DataTypeTag[element]}, {library.LayoutTag[layouts[letter]]}, "
+        f"{TMA_BYTES // mainloop.dtype.itemsize}"
+        for letter in mainloop.layout
     )
-    description = library.TileDescription(
-        [tile.tile_m, tile.tile_n, tile.tile_k],
-        tile.stages,
-        warp_count=[4, 1, 1],
-        math_instruction=instruction,
-        min_compute=90,
-        max_compute=90,
-        cluster_shape=[tile.cluster_m, tile.cluster_n, 1],
-    )
-    operation = gemm_operation.GemmOperation(
-        library.GemmKind.Universal3x,
-        90,
-        description,
-        A=library.TensorDescription(element, tags[layout[0]], TMA_ELEMENTS),
-        B=library.TensorDescription(element, tags[layout[1]], TMA_ELEMENTS),
-        C=library.TensorDescription(library.DataType.void, tags["T"], TMA_ELEMENTS),
-        D=library.TensorDescription(element, tags["T"], TMA_ELEMENTS),
-        element_epilogue=accumulator,
-        epilogue_functor=_AddBias(tile),
-        kernel_schedule=kernel_schedule,
-        epilogue_schedule=epilogue_schedule,
-    )
-    emitter = gemm_operation.EmitGemmUniversal3xInstance()
-    emitter.epilogue_functor = operation.epilogue_functor  # it looks for a custom one on itself
-    return "\n".join(
-        [
-            f"// CUTLASS {importlib.metadata.version('nvidia-cutlass')}",
-            *(f'#include "{header}"' for header in emitter.includes),
-            "",
-            "namespace fusion = cutlass::epilogue::fusion;",
-            f"using Element = {library.DataTypeTag[element]};",
-            "",
-            emitter.emit(operation).strip(),
-            "",
-            f"using Gemm = {operation.procedural_name()};",
-            "",
-            Path(__file__).with_name("gemm.cuh").read_text(),
-        ]
-    )
+    is_pingpong = tile.schedule == PINGPONG
+    schedule = library.KernelScheduleTag[
+        schedules.TmaWarpSpecializedPingpong
+        if is_pingpong
+        else schedules.TmaWarpSpecializedCooperative
+    ]
+    is_clustered = tile.cluster_m * tile.cluster_n > 1
+    work, kernel = (Path(__file__).with_name(f"{n}.cuh").read_text() for n in ("work", "mainloop"))
+    return f"""// CUTLASS {importlib.metadata.version("nvidia-cutlass")}
+{"#define CUTE_SM90_EXTENDED_MMA_SHAPES_ENABLED" * (tile.tile_n not in _USUAL_WIDTHS)}
+#include "cute/tensor.hpp"
+#include "cutlass/arch/reg_reconfig.h"
+#include "cutlass/gemm/collective/builders/sm90_gmma_builder.inl"
+#include "cutlass/gemm/collective/sm90_mma_tma_gmma_ss_warpspecialized.hpp"
+
+constexpr int ClusterM = {tile.cluster_m}, ClusterN = {tile.cluster_n};
+constexpr int ScratchBytes = {SCRATCH_BYTES}, SharedBytes = {tile.shared_bytes};
+constexpr bool IsPingpong = {str(is_pingpong).lower()};
+#define CLUSTER_DIMS {"__cluster_dims__(ClusterM, ClusterN, 1)" * is_clustered}
+
+using Mainloop = cutlass::gemm::collective::CollectiveBuilder<
+    cutlass::arch::Sm90, {library.OpcodeClassTag[library.OpcodeClass.TensorOp]},
+    {a},
+    {b},
+    float,
+    cute::Shape<cute::Int<{tile.tile_m}>, cute::Int<{tile.tile_n}>, cute::Int<{mainloop.step}>>,
+    cute::Shape<cute::Int<ClusterM>, cute::Int<ClusterN>, cute::_1>,
+    cutlass::gemm::collective::StageCount<{tile.depth}>,
+    {schedule}>::CollectiveOp;
+
+{work}
+{kernel}"""
 
 
 def include_directory() -> Path:

@@ -1,21 +1,28 @@
-"""The shapes of CUTLASS's Hopper kernels: which can be built, and which are worth building."""
+"""The shapes of CUTLASS's Hopper mainloops, and which of them can be built."""
 
 from __future__ import annotations
 
-import math
 from dataclasses import dataclass
 
 COOPERATIVE = "cooperative"
 PINGPONG = "pingpong"
 AS_MANY_AS_FIT = 0
 
+THREADS = 384  # a warpgroup that loads, and two that multiply
+WARP_SCRATCH_BYTES = 2560  # in which each of the eight multiplying warps rearranges its results
+SCRATCH_BYTES = 8 * WARP_SCRATCH_BYTES
+_BARRIER_BYTES = 512
 _SHARED_BYTES = 227 * 1024
-_ACCUMULATORS_PER_THREAD = 192  # of the 232 registers that a consumer thread gets
+_ACCUMULATORS_PER_THREAD = 192  # of the 232 registers that a multiplying thread gets
+_MOST_STAGES = 24
 
 
 @dataclass(frozen=True)
 class Tile:
-    """All the parameters that are compiled into a kernel."""
+    """All the parameters that are compiled into a mainloop.
+
+    `tile_k` counts 16-bit elements. A stage of float32 has the same bytes, and half as many.
+    """
 
     tile_m: int
     tile_n: int
@@ -25,42 +32,40 @@ class Tile:
     schedule: str
     stages: int = AS_MANY_AS_FIT
 
+    def __str__(self) -> str:
+        sizes = f"{self.tile_m}x{self.tile_n}x{self.tile_k}"
+        return f"{sizes} {self.schedule} {self.cluster_m}x{self.cluster_n}, {self.depth} stages"
+
+    @property
+    def accumulators(self) -> int:
+        """Of one thread."""
+        return self.tile_m * self.tile_n // (256 if self.schedule == COOPERATIVE else 128)
+
+    @property
+    def stage_bytes(self) -> int:
+        return 2 * (self.tile_m + self.tile_n) * self.tile_k
+
+    @property
+    def fitting_stages(self) -> int:
+        room = _SHARED_BYTES - SCRATCH_BYTES - _BARRIER_BYTES
+        return min(room // self.stage_bytes, _MOST_STAGES)
+
+    @property
+    def depth(self) -> int:
+        return self.stages or self.fitting_stages
+
+    @property
+    def shared_bytes(self) -> int:
+        return SCRATCH_BYTES + self.depth * self.stage_bytes + _BARRIER_BYTES
+
     def why_invalid(self) -> str | None:
-        cooperative = self.schedule == COOPERATIVE
-        if cooperative and self.tile_m < 128:
-            return "the cooperative schedule halves tile_m, so tile_m must be at least 128"
-        accumulators = self.tile_m * self.tile_n // (256 if cooperative else 128)
-        if accumulators > _ACCUMULATORS_PER_THREAD:
+        if self.schedule == COOPERATIVE and self.tile_m % 128:
+            return "the cooperative schedule halves tile_m, so that must be a multiple of 128"
+        if self.accumulators > _ACCUMULATORS_PER_THREAD:
             return (
-                f"a {self.tile_m}x{self.tile_n} {self.schedule} tile needs {accumulators} "
+                f"a {self.tile_m}x{self.tile_n} {self.schedule} tile needs {self.accumulators} "
                 f"accumulators a thread, and {_ACCUMULATORS_PER_THREAD} fit in registers"
             )
-        stage_bytes = 2 * (self.tile_m + self.tile_n) * self.tile_k
-        epilogue_bytes = (18 if cooperative else 10) * 1024
-        fitting = (_SHARED_BYTES - epilogue_bytes) // stage_bytes
-        needed = max(self.stages, 2)
-        if needed > fitting:
-            return f"shared memory holds {fitting} stages of this tile, not {needed}"
+        if (needed := max(self.stages, 2)) > self.fitting_stages:
+            return f"shared memory holds {self.fitting_stages} stages of this tile, not {needed}"
         return None
-
-    def estimated_cost(self, m: int, n: int, batch: int, multiprocessors: int) -> float:
-        """A rough time per step along K, good only for ranking tiles."""
-        rows = math.ceil(m / (self.tile_m * self.cluster_m)) * self.cluster_m
-        columns = math.ceil(n / (self.tile_n * self.cluster_n)) * self.cluster_n
-        waves = math.ceil(batch * rows * columns / multiprocessors)
-        # A tile computes on its area but loads its perimeter, which is what holds small tiles back.
-        return waves * (self.tile_m * self.tile_n + 64 * (self.tile_m + self.tile_n))
-
-
-# A build takes a minute, so the tuner chooses among these. Any valid tile can be set by hand.
-PROVEN_TILES = (
-    Tile(128, 256, 64, 2, 1, COOPERATIVE),
-    Tile(256, 128, 64, 1, 2, COOPERATIVE),
-    Tile(256, 192, 64, 1, 2, COOPERATIVE),
-    Tile(128, 192, 64, 2, 1, PINGPONG),
-    Tile(128, 128, 64, 2, 1, PINGPONG),
-    Tile(128, 128, 64, 2, 1, PINGPONG, stages=4),
-    Tile(64, 128, 64, 1, 1, PINGPONG),
-    Tile(64, 64, 128, 1, 1, PINGPONG),
-    Tile(64, 32, 128, 1, 1, PINGPONG),
-)

@@ -12,6 +12,7 @@ from compiler.ir.dtypes import DataType
 from compiler.ir.graph import Fusion, Operation, Tensor, Value
 from compiler.ir.movement import MOVEMENTS
 from compiler.ir.pointwise import ROUGH
+from compiler.ir.products import PRODUCTS
 
 _ALLOWANCES = {DataType.BFloat16: 2**-11, DataType.Half: 2**-14}
 _PRODUCTS = ("mul", "div", "truediv", "reciprocal")  # their operands' errors add up
@@ -32,6 +33,12 @@ def mark_rough(fusion: Fusion) -> None:
             passed = own if op.name in _CARRIERS or _sums_exponentials(op) else 0.0
         for operand in op.inputs:
             allowed[operand] = min(allowed.get(operand, passed), passed)
+
+
+def float32_products(fusion: Fusion) -> list[Operation]:
+    """Their rough form is TF32, which only the user can allow."""
+    products = (op for op in fusion.operations() if op.name in PRODUCTS)
+    return [op for op in products if op.inputs[0].dtype is DataType.Float]
 
 
 def _gains(operation: Operation) -> bool:

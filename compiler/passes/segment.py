@@ -4,7 +4,7 @@ The tensors that may reach memory are the anchors: outputs, reductions, products
 and what `storage` adds. Each joins the existing segment that shares the most bytes with it, if a
 scheduler takes the two together, and else starts a new one. All other tensors are computed again in
 each segment that needs them. An anchor never joins a segment before those that it reads, so the
-segments make no cycle.
+segments make no cycle. Elementwise work joins the last product that it reads, as its epilogue.
 """
 
 from __future__ import annotations
@@ -14,8 +14,9 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 
 from compiler.errors import ScheduleError
+from compiler.heuristics import matmul
 from compiler.heuristics.choose import accepting
-from compiler.heuristics.problem import HOST, Problem
+from compiler.heuristics.problem import HOST, Problem, Target
 from compiler.ir.graph import Fusion, Scalar, Tensor, Value, operations_for
 from compiler.ir.layout import allocate, make_dense
 from compiler.ir.operations import apply_to_tensors, viewed
@@ -35,13 +36,13 @@ class Segment:
     fallback: str | None = None  # why its work is not part of an earlier segment's
 
 
-def segment(fusion: Fusion, may_overlap: bool = False) -> list[Segment]:
+def segment(fusion: Fusion, target: Target = HOST, may_overlap: bool = False) -> list[Segment]:
     """The segments, each after those whose outputs it reads.
 
     If an input that is updated in place `may_overlap` another, all reads come before any update.
     """
     _settle_outputs(fusion)
-    segments = _Segmenter(fusion).run(may_overlap)
+    segments = _Segmenter(fusion, target).run(may_overlap)
     views = [output for output in dict.fromkeys(fusion.outputs) if output.is_view]
     return segments + ([_cut(views, lambda value: not value.is_view)] if views else [])
 
@@ -96,8 +97,8 @@ def _copy(tensor: Tensor) -> Tensor:
     return copy
 
 
-def _is_product(tensor: Tensor) -> bool:
-    return tensor.definition is not None and tensor.definition.name in PRODUCTS
+def _is_product(value: Value) -> bool:
+    return value.definition is not None and value.definition.name in PRODUCTS
 
 
 @dataclass(eq=False)
@@ -106,10 +107,14 @@ class _Group:
     reads: set[Value] = field(default_factory=set)
     is_elementwise: bool = True  # with no reduction and no update, so that `pointwise` takes it
 
+    @property
+    def has_product(self) -> bool:
+        return bool(self.anchors) and _is_product(self.anchors[0])
+
 
 class _Segmenter:
-    def __init__(self, fusion: Fusion) -> None:
-        self.fusion, self.updates = fusion, fusion.updates()
+    def __init__(self, fusion: Fusion, target: Target) -> None:
+        self.fusion, self.target, self.updates = fusion, target, fusion.updates()
         operations = fusion.operations()
         results = [op.output for op in operations if isinstance(op.output, Tensor)]
         wanted = _in_memory(fusion)
@@ -164,8 +169,9 @@ class _Segmenter:
         self.reads[tensor] = frozenset[Value]().union(*map(sources, tensor.definition.inputs))
 
     def _earliest(self, anchors: Sequence[Tensor]) -> int:
-        reads = [value for anchor in anchors for value in self.reads[anchor]]
-        places = [self.home[value] + (value in self.cuts) for value in reads if value in self.home]
+        """The first segment that they may join, which may be that of a product that they read."""
+        reads = [value for anchor in anchors for value in self.reads[anchor] if value in self.home]
+        places = [self.home[v] + (v in self.cuts and not _is_product(v)) for v in reads]
         places += [self.last_read.get(self.updates[a], 0) for a in anchors if a in self.updates]
         return max(places, default=0)
 
@@ -183,21 +189,44 @@ class _Segmenter:
             shared = (v for v in reads if v in group.reads or self.home.get(v) == place)
             return sum(value.distinct_bytes for value in shared if isinstance(value, Tensor))
 
+        def join(place: int, is_sure: bool) -> bool:
+            group = self.groups[place] if place < new else _Group()
+            joined = _Group([*group.anchors, *anchors], group.reads | reads, is_sure)
+            self.groups[place : place + 1] = [joined]
+            self.home.update(dict.fromkeys(anchors, place))
+            self.last_read.update({v: max(self.last_read.get(v, 0), place) for v in reads})
+            return True
+
+        def has_room(group: _Group) -> bool:
+            return len(group.anchors) + len(anchors) + len(group.reads | reads) <= _MOST_ARGUMENTS
+
+        refusal = None
+        if allowed and (first := self.groups[allowed[0]]).has_product:
+            is_reader = any(self.home.get(value) == allowed[0] for value in reads)
+            if is_reader and has_room(first) and self._takes_epilogues(first):
+                refusal = self._why_no_epilogue([*first.anchors, *anchors])
+                if refusal is None:
+                    return join(allowed[0], is_sure=False)
+            allowed = allowed[1:]
         nearest = dict.fromkeys([*allowed[:_NEAREST], *allowed[-_NEAREST:]])
         for place in [*sorted(nearest, key=lambda place: -shared_bytes(place)), new]:
             group = self.groups[place] if place < new else _Group()
-            if group.anchors and _is_product(group.anchors[0]):
-                continue
-            together = [*group.anchors, *anchors]
-            if len(together) + len(group.reads | reads) > _MOST_ARGUMENTS:
+            if group.has_product or not has_room(group):
                 continue
             is_sure = is_elementwise and group.is_elementwise
-            if is_sure or (place == new and anchors[0] not in self.updates) or self._fits(together):
-                self.groups[place : place + 1] = [_Group(together, group.reads | reads, is_sure)]
-                self.home.update(dict.fromkeys(anchors, place))
-                self.last_read.update({v: max(self.last_read.get(v, 0), place) for v in reads})
-                return True
+            is_fresh = place == new and anchors[0] not in self.updates
+            if is_sure or is_fresh or self._fits([*group.anchors, *anchors]):
+                if refusal and is_elementwise:
+                    self.fallbacks[place] = f"this is no product's epilogue, because {refusal}"
+                return join(place, is_sure)
         return False
+
+    def _takes_epilogues(self, group: _Group) -> bool:
+        """If not, the product's own segment says why."""
+        return len(group.anchors) > 1 or self._why_no_epilogue(group.anchors) is None
+
+    def _why_no_epilogue(self, anchors: Sequence[Tensor]) -> str | None:
+        return matmul.why_declined(Problem(self._cut(anchors, anchors).fusion, self.target))
 
     def _fits(self, anchors: Sequence[Tensor]) -> bool:
         return bool(accepting(Problem(self._cut(anchors, anchors).fusion, HOST)))

@@ -39,6 +39,7 @@ class Call:
 
     library: Library
     arguments: tuple[object, ...]
+    allows_tf32: bool = False
 
 
 def describe_call(arguments: Sequence[object], device: object = None) -> Call:
@@ -62,7 +63,7 @@ def describe_call(arguments: Sequence[object], device: object = None) -> Call:
     (library,) = holders
     if device is not None and _gpu_number(device, library.gpu or 0) != library.gpu:
         raise InputError(f"the device {device} was asked for, but the arrays are {library}")
-    return Call(library, tuple(described))
+    return Call(library, tuple(described), library.allows_tf32())
 
 
 def _gpu_number(device: object, current: int) -> int | None:

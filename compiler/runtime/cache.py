@@ -54,6 +54,18 @@ class Recipe:
                 write_atomically(path, binary + hashlib.sha256(binary).digest())
         return path
 
+    def content(self) -> bytes:
+        return self.fetch().read_bytes()[:-_CHECKSUM_BYTES]
+
+
+def lock_path(name: str) -> Path:
+    """For a file by which processes that share the cache take turns, or leave word."""
+    return _directory() / "locks" / name
+
+
+def is_writable() -> bool:
+    return _why_unwritable(_directory()) is None
+
 
 def _directory() -> Path:
     return cache_directory() / f"v{FORMAT}"
@@ -67,17 +79,22 @@ def _is_intact(path: Path) -> bool:
     return hashlib.sha256(content[:-_CHECKSUM_BYTES]).digest() == content[-_CHECKSUM_BYTES:]
 
 
-def _writable(directory: Path) -> Path:
+def _why_unwritable(directory: Path) -> str | None:
     try:
         (directory / "locks").mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=directory).close()
     except OSError as error:
-        return _stand_in(directory, error.strerror)
-    return directory
+        return str(error.strerror)
+    return None
+
+
+def _writable(directory: Path) -> Path:
+    reason = _why_unwritable(directory)
+    return _stand_in(directory, reason) if reason else directory
 
 
 @functools.cache
-def _stand_in(directory: Path, reason: str | None) -> Path:
+def _stand_in(directory: Path, reason: str) -> Path:
     warnings.warn(
         f"cannot write the kernel cache {directory} ({reason}), so new kernels last only as long "
         "as this process: set FUSETUNE_HOME to a writable folder",

@@ -6,7 +6,7 @@ import ctypes
 import functools
 import struct
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TypeVar
@@ -16,17 +16,22 @@ from cuda.bindings import driver
 from compiler.codegen.kernel import Kernel
 from compiler.errors import DeviceError
 from compiler.heuristics.problem import Target
-from compiler.ir.dtypes import Number
-from compiler.matmul_cutlass.gemm import Gemm
+from compiler.ir.dtypes import DataType, Number
+from compiler.ir.sizes import round_up
+from compiler.matmul_cutlass.gemm import Gemm, Operand
+from compiler.matmul_cutlass.instantiate import ENTRY
+from compiler.matmul_cutlass.splice import TensorMapSlot, parameter_layout
+from compiler.matmul_cutlass.tiles import THREADS
 from compiler.runtime.cache import Recipe
 from compiler.runtime.device import SLOT_BYTES, Launch, integer_slots, slot_formats
-from compiler.runtime.toolchains import cubin_recipe, cutlass_recipe
+from compiler.runtime.toolchains import cubin_recipe, gemm_recipe, mainloop_recipe
 
 T = TypeVar("T")
 
 # The driver's CUlaunchConfig: grid, block, shared bytes, stream, and a list of attributes.
 _CONFIG = struct.Struct("<7I4xQ16x")
 _STREAM_OFFSET = 32
+_MAP_BYTES = 128  # of a tensor map, and of its alignment
 _EARLY_START = driver.CUlaunchAttribute()
 _EARLY_START.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
 _EARLY_START.value.programmaticStreamSerializationAllowed = 1
@@ -67,9 +72,9 @@ def driver_version() -> str:
 
 
 @functools.cache
-def _libcuda() -> ctypes.CDLL:
-    # Global, because the CUTLASS libraries leave the driver's symbols undefined.
-    return ctypes.CDLL("libcuda.so.1", ctypes.RTLD_GLOBAL)
+def libcuda() -> ctypes.CDLL:
+    """For the calls on a launch's way, which take less time by ctypes."""
+    return ctypes.CDLL("libcuda.so.1")
 
 
 class CudaDevice:
@@ -106,7 +111,7 @@ class CudaDevice:
 
     def recipe(self, implementation: Kernel | Gemm) -> Recipe:
         if isinstance(implementation, Gemm):
-            return cutlass_recipe(implementation)
+            return gemm_recipe(implementation)
         return cubin_recipe(implementation, self._arch)
 
     def load(self, implementation: Kernel | Gemm) -> Launch:
@@ -114,31 +119,43 @@ class CudaDevice:
         with self.current():
             if isinstance(implementation, Gemm):
                 return self._load_gemm(implementation, path)
-            return self._load_kernel(implementation, path)
+            kernel = implementation
+            function = self._function(path, kernel.name, bool(kernel.shared_bytes))
+            shape = (*kernel.grid, *kernel.block, kernel.shared_bytes)
+            formats = slot_formats(kernel)
+            return self._launcher(function, shape, kernel.starts_early, formats, kernel.integers)
 
-    def _load_kernel(self, kernel: Kernel, path: Path) -> Launch:
+    def _function(self, path: Path, name: str, uses_shared_memory: bool) -> driver.CUfunction:
         if path not in self._functions:
             module = checked(driver.cuModuleLoadData(path.read_bytes()))
-            self._functions[path] = checked(
-                driver.cuModuleGetFunction(module, kernel.name.encode())
-            )
-            if kernel.shared_bytes:
+            self._functions[path] = checked(driver.cuModuleGetFunction(module, name.encode()))
+            if uses_shared_memory:
                 self._allow_all_shared_memory(self._functions[path])
-        function = ctypes.c_void_p(int(self._functions[path]))
+        return self._functions[path]
 
+    def _launcher(
+        self,
+        loaded: driver.CUfunction,
+        shape: tuple[int, ...],
+        starts_early: bool,
+        formats: str,
+        integers: tuple[int, ...],
+        leading: Sequence[int] = (),
+    ) -> Launch:
+        """`leading` has the addresses of any parameters that come before the fusion's."""
         # One buffer holds the launch's configuration and then its arguments, so that a call
         # rewrites all that changes, from the stream to the last output, in one step.
-        changing = struct.Struct(f"<Q16s{slot_formats(kernel)}")
-        attributes = struct.pack("<QI", _EARLY_START.getPtr(), 1) if kernel.starts_early else b""
+        changing, function = struct.Struct(f"<Q16s{formats}"), ctypes.c_void_p(int(loaded))
+        attributes = struct.pack("<QI", _EARLY_START.getPtr(), 1) if starts_early else b""
         buffer = ctypes.create_string_buffer(
-            _CONFIG.pack(*kernel.grid, *kernel.block, kernel.shared_bytes, 0)[:_STREAM_OFFSET]
+            _CONFIG.pack(*shape, 0)[:_STREAM_OFFSET]
             + bytes(changing.size)
-            + integer_slots(kernel.integers)
+            + integer_slots(integers)
         )
         start = ctypes.addressof(buffer)
-        slots = range(start + _CONFIG.size, start + len(buffer) - 1, SLOT_BYTES)
+        slots = [*leading, *range(start + _CONFIG.size, start + len(buffer) - 1, SLOT_BYTES)]
         parameters = (ctypes.c_void_p * len(slots))(*slots)
-        pack_into, start_kernel = changing.pack_into, _libcuda().cuLaunchKernelEx
+        pack_into, start_kernel = changing.pack_into, libcuda().cuLaunchKernelEx
         lock = threading.Lock()
 
         def launch(stream: int, *arguments: Number) -> None:
@@ -158,25 +175,52 @@ class CudaDevice:
         check(driver.cuFuncSetAttribute(function, most, self.target.shared_bytes - checked(own))[0])
 
     def _load_gemm(self, gemm: Gemm, path: Path) -> Launch:
-        _libcuda()
-        library = ctypes.CDLL(str(path))
-        library.prepare.restype = library.launch.restype = ctypes.c_char_p
-        library.launch.argtypes = [ctypes.c_char_p, ctypes.c_void_p]
-        if problem := library.prepare():
-            raise DeviceError(f"CUTLASS could not prepare its kernel: {problem.decode()}")
-        a, b, *bias = (gemm.fusion.inputs.index(operand) for operand in gemm.operands)
-        a_offset, b_offset, *bias_offset = gemm.offsets
-        integers = integer_slots(gemm.integers(self.target.multiprocessors))
-        pack, start_kernel = struct.Struct("<4Q").pack, library.launch
-        context, push, pop = self._context, driver.cuCtxPushCurrent, driver.cuCtxPopCurrent
+        size, slots = parameter_layout(mainloop_recipe(gemm.mainloop).content().decode())
+        memory = ctypes.create_string_buffer(_MAP_BYTES + size + len(gemm.schedule))
+        start = round_up(ctypes.addressof(memory), _MAP_BYTES)
+        ctypes.memmove(start + size, gemm.schedule, len(gemm.schedule))
+        maps = []
+        for operand, slot in zip(gemm.operands, slots, strict=True):
+            place = ctypes.c_void_p(start + slot.offset)
+            _encode_tensor_map(place, gemm.product.dtype, operand, slot)
+            maps.append((operand.argument, operand.offset, place, ctypes.c_void_p()))
+        shape = (*gemm.grid, THREADS, 1, 1, gemm.tile.shared_bytes)
+        start_kernel = self._launcher(
+            *(self._function(path, ENTRY, True), shape, True, slot_formats(gemm)),
+            *(gemm.epilogue.integers, (start, start + size)),
+        )
+        point, lock = libcuda().cuTensorMapReplaceAddress, threading.Lock()
 
-        def launch(stream: int, *addresses: int) -> None:
-            vector = addresses[bias[0]] + bias_offset[0] if bias else 0
-            call = pack(addresses[a] + a_offset, addresses[b] + b_offset, vector, addresses[-1])
-            push(context)  # the CUDA runtime inside the library launches on the current one
-            problem = start_kernel(call + integers, stream)
-            pop()
-            if problem:
-                raise DeviceError(f"CUTLASS could not launch its kernel: {problem.decode()}")
+        def launch(stream: int, *arguments: int, _alive: object = memory) -> None:
+            with lock:
+                for argument, offset, place, address in maps:
+                    if address.value != (wanted := arguments[argument] + offset):
+                        address.value = wanted
+                        if point(place, address):
+                            with self.current():
+                                check(point(place, address))
+                start_kernel(stream, *arguments)
 
         return launch
+
+
+def _encode_tensor_map(
+    place: ctypes.c_void_p, dtype: DataType, operand: Operand, slot: TensorMapSlot
+) -> None:
+    """Its address is a stand-in, which each launch replaces."""
+    kinds = driver.CUtensorMapDataType
+    kind = kinds.CU_TENSOR_MAP_DATA_TYPE_UINT16
+    if dtype is DataType.Float:
+        kind = kinds.CU_TENSOR_MAP_DATA_TYPE_TFLOAT32  # which TMA rounds to as it loads
+    status = libcuda().cuTensorMapEncodeTiled(
+        *(place, int(kind), 3, ctypes.c_void_p(_MAP_BYTES)),
+        (ctypes.c_uint64 * 3)(*operand.sizes),
+        (ctypes.c_uint64 * 2)(*operand.strides),
+        (ctypes.c_uint32 * 3)(slot.box[0], slot.box[1] // operand.sharers, 1),
+        (ctypes.c_uint32 * 3)(1, 1, 1),
+        0,  # not interleaved
+        (16, 32, 64, 128).index(slot.swizzle_bytes),
+        2,  # L2 fetches 128 bytes at a time
+        0,  # zeros beyond the edges
+    )
+    check(status)

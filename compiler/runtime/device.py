@@ -29,7 +29,7 @@ class Device(Protocol):
         """Build it unless it is cached, and make it ready to launch."""
 
 
-def slot_formats(kernel: Kernel) -> str:
+def slot_formats(kernel: Kernel | Gemm) -> str:
     """The `struct` codes of the inputs and outputs. A short value lies at the start of its slot."""
     return "".join(map(_slot_format, [*kernel.fusion.inputs, *kernel.fusion.outputs]))
 

@@ -15,8 +15,9 @@ from compiler.ir.evaluate import evaluate
 from compiler.ir.graph import Fusion
 from compiler.ir.reference import Values
 from compiler.passes.concretize import ArraySpec, concretize, sizing_inputs
+from compiler.passes.precision import float32_products
 from compiler.passes.specialize import specialize
-from compiler.runtime import pipeline
+from compiler.runtime import background, pipeline
 from compiler.runtime.arguments import SIGNATURES, Call, describe_call, device_of
 from compiler.runtime.explanation import Explanation, explain
 from compiler.runtime.libraries import Array
@@ -108,7 +109,9 @@ class Executor:
         fusion, device = definition.fusion, device_of(call.library)
         if self._whole is None:
             params = {} if may_overlap else self._params  # which number other segments
-            return pipeline.plan(fusion, call.arguments, device, params, may_overlap)
+            return pipeline.plan(
+                fusion, call.arguments, device, params, may_overlap, call.allows_tf32
+            )
         if may_overlap:
             raise InputError("an input that is updated in place overlaps another: use execute")
         return pipeline.plan_whole(
@@ -129,20 +132,31 @@ class Executor:
     def _build(
         self, definition: Definition, call: Call, draw_seed: Callable[[], Array] | None = None
     ) -> Callable[..., Array]:
-        @functools.cache
-        def linked(may_overlap: bool) -> Callable[..., Array]:
-            plan = self._plan(definition, call, may_overlap)
-            return link(plan, call.library, definition.finish, draw_seed=draw_seed)
+        library = call.library
 
-        run, overlaps = (
-            linked(False),
-            overlap_check(definition.fusion, call, definition.is_read_after),
-        )
+        @functools.cache
+        def planned(may_overlap: bool, allows_tf32: bool) -> pipeline.Plan:
+            return self._plan(definition, replace(call, allows_tf32=allows_tf32), may_overlap)
+
+        @functools.cache
+        def linked(may_overlap: bool, allows_tf32: bool) -> Callable[..., Array]:
+            plan = planned(may_overlap, allows_tf32)
+            for wanted in (choice.awaits for _, choice in plan.steps if choice.awaits):
+                background.start(wanted)
+            return link(plan, library, definition.finish, draw_seed=draw_seed)
+
+        run = linked(False, call.allows_tf32)
+        overlaps = overlap_check(definition.fusion, call, definition.is_read_after)
         for observe in () if self._whole else OBSERVERS:
             observe(definition.fusion, call)
-        if overlaps is None:
+        has_floats = bool(float32_products(planned(False, call.allows_tf32).fusion))
+        if overlaps is None and not (has_floats and library.gpu is not None):
             return run
-        return lambda *arguments: (linked(True) if overlaps(arguments) else run)(*arguments)
+        # The user may allow TF32, or stop allowing it, between any two calls.
+        return lambda *arguments: linked(
+            bool(overlaps and overlaps(arguments)),
+            library.allows_tf32() if has_floats else call.allows_tf32,
+        )(*arguments)
 
     def _by_sizes(
         self,

@@ -6,12 +6,14 @@ import textwrap
 from dataclasses import dataclass, field
 
 from compiler.codegen.kernel import Kernel
+from compiler.heuristics import matmul
 from compiler.heuristics.choose import Choice, refusals
 from compiler.heuristics.problem import Problem
 from compiler.heuristics.scheduler import Chain, Implementation, LibraryCall, built_parts
 from compiler.heuristics.space import Setting, format_params
 from compiler.ir.printer import format_fusion
 from compiler.matmul_cutlass.gemm import Gemm
+from compiler.runtime import background
 from compiler.runtime.pipeline import AS_SCHEDULED, Plan
 
 
@@ -23,7 +25,7 @@ class SegmentExplanation:
     params_from: str
     refusals: dict[str, str]
     source: str | None = field(repr=False)
-    fallback: str | None  # why a contraction has no name, an update is copied, or tuning is unused
+    fallback: str | None  # why it does not run in the best way that there is
     _launch: str = field(repr=False)
     _ir: str = field(repr=False)
 
@@ -60,7 +62,8 @@ def explain(plan: Plan) -> Explanation:
 
 def _explain(problem: Problem, choice: Choice, fallback: str | None) -> SegmentExplanation:
     implementation = choice.implementation
-    fusions = [part.fusion for part in built_parts(implementation)] or [implementation.fusion]
+    parts = [] if choice.scheduler == matmul.NAME else built_parts(implementation)
+    fusions = [part.fusion for part in parts] or [implementation.fusion]
     notes = dict.fromkeys(operation.note for operation in problem.fusion.operations())
     return SegmentExplanation(
         choice.scheduler,
@@ -68,11 +71,20 @@ def _explain(problem: Problem, choice: Choice, fallback: str | None) -> SegmentE
         dict(choice.params),
         choice.origin,
         {} if choice.scheduler == AS_SCHEDULED else refusals(problem),
-        implementation.source if isinstance(implementation, Kernel | Chain | Gemm) else None,
-        "; ".join(filter(None, (*notes, fallback, choice.fallback))) or None,
+        (implementation.source or None)
+        if isinstance(implementation, Kernel | Chain | Gemm)
+        else None,
+        "; ".join(filter(None, (*notes, fallback, choice.fallback, _waiting(choice)))) or None,
         _describe_launch(implementation),
         "\n\n".join(map(format_fusion, fusions)),
     )
+
+
+def _waiting(choice: Choice) -> str | None:
+    if choice.awaits is None:
+        return None
+    cause = f"a faster kernel needs the CUTLASS mainloop {choice.awaits}, which is not built"
+    return f"{cause}: {background.outlook(choice.awaits)}"
 
 
 def _describe_launch(implementation: Implementation) -> str:
@@ -85,5 +97,5 @@ def _describe_launch(implementation: Implementation) -> str:
     if isinstance(implementation, Gemm):
         product = implementation.product
         sizes = f"M={product.m} N={product.n} K={product.k} batch={product.batch}"
-        return f"a CUTLASS kernel, layout {product.layout}, {sizes}"
+        return f"a CUTLASS kernel ({implementation.mainloop}), {sizes}, grid {implementation.grid}"
     return "a call to the array library" if isinstance(implementation, LibraryCall) else "no work"

@@ -9,6 +9,7 @@ import functools
 import importlib
 import math
 import operator
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
@@ -103,6 +104,10 @@ class Library(ABC):
     def layout_check(self, arrays: Sequence[Array]) -> Callable[..., bool] | None:
         """Any quicker way to see that others have these arrays' signatures, but for alignment."""
         return None
+
+    def allows_tf32(self) -> bool:
+        """Whether the user lets this library round a float32 product's operands to 11 bits."""
+        return False
 
     def describe(self, array: Array) -> ArraySpec:
         dtype, strides = as_dtype(array.dtype), self.strides(array)
@@ -204,6 +209,9 @@ class CuPy(NumPy):
     def claim_for_writing(self, array: Array) -> None:
         pass
 
+    def allows_tf32(self) -> bool:
+        return os.environ.get("CUPY_TF32", "0") not in ("", "0")
+
     def download(self, array: Array) -> Values:
         return np.asarray(array.get())
 
@@ -279,6 +287,12 @@ class PyTorch(Library):
             return here
         current = torch._C._cuda_getDevice
         return lambda: here() if current() == gpu else anywhere()
+
+    def allows_tf32(self) -> bool:
+        settings = self.module.backends.cuda.matmul
+        # Reading the older setting is an error once the newer one, of PyTorch 2.9, has been used.
+        precision = getattr(settings, "fp32_precision", None)
+        return self.gpu is not None and (precision == "tf32" if precision else settings.allow_tf32)
 
     def strides(self, array: Array) -> tuple[int, ...]:
         return tuple(array.stride())

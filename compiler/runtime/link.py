@@ -113,13 +113,14 @@ class _Linker:
             self.names[ours] = self.spell([theirs])
 
     def chain(self, segment: Segment, chain: Chain) -> None:
-        self.share_names(chain.fusion, segment)
-        written = [output for link in chain.links for output in link.outputs]
-        partials = [output for output in written if output not in chain.fusion.outputs]
-        self.allocate([*segment.outputs, *partials])
+        outputs = dict(zip(chain.fusion.outputs, segment.outputs, strict=True))
+        outer = dict(zip(chain.fusion.inputs, segment.inputs, strict=True))
+        outer.update(outputs.items())
         for link in chain.links:
-            self.launch(link.kernel, [*link.inputs, *link.outputs])
-        self.free(partials)
+            read = [outer.get(value, value) for value in link.inputs]
+            written = [outputs.get(output, output) for output in link.outputs]
+            self.step(Segment(link.kernel.fusion, read, written), link.kernel)
+        self.free(each for link in chain.links for each in link.outputs if each not in outputs)
 
     def library_call(self, segment: Segment) -> None:
         """Views and at most one product, by the caller's array library."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
@@ -10,15 +11,17 @@ from compiler.codegen.kernel import generate
 from compiler.errors import ScheduleError, ShapeError
 from compiler.heuristics.choose import Choice, by_name, choose
 from compiler.heuristics.problem import Problem
-from compiler.heuristics.scheduler import Implementation, NoWork
+from compiler.heuristics.scheduler import NoWork
 from compiler.heuristics.space import Params
 from compiler.ir.graph import Fusion
 from compiler.ir.scheduling import reduce_within_blocks
-from compiler.matmul_cutlass.gemm import Gemm
+from compiler.matmul_cutlass.instantiate import Mainloop
 from compiler.passes.concretize import concretize
+from compiler.passes.precision import float32_products
 from compiler.passes.segment import Segment, segment, single_segment
 from compiler.passes.specialize import specialize
 from compiler.runtime.device import Device
+from compiler.runtime.toolchains import mainloop_recipe
 
 SegmentParams: TypeAlias = Mapping[int, Params]
 
@@ -35,15 +38,24 @@ class Plan:
     steps: list[tuple[Segment, Choice]]
 
 
+def prepare(fusion: Fusion, arguments: Sequence[object], allows_tf32: bool = False) -> Fusion:
+    """The graph for one call, ready to be segmented."""
+    fusion = specialize(concretize(fusion, arguments))
+    for product in float32_products(fusion):
+        product.is_rough = allows_tf32
+    return fusion
+
+
 def plan(
     fusion: Fusion,
     arguments: Sequence[object],
     device: Device,
     params: SegmentParams,
     may_overlap: bool = False,
+    allows_tf32: bool = False,
 ) -> Plan:
-    fusion = specialize(concretize(fusion, arguments))
-    segments = segment(fusion, may_overlap)
+    fusion = prepare(fusion, arguments, allows_tf32)
+    segments = segment(fusion, device.target, may_overlap)
     for output in (output for each in segments for output in each.outputs if not output.is_view):
         if output.size > MAX_STORED:
             raise ShapeError(f"a result of size {output.shape} is over 2^36 elements")
@@ -54,11 +66,12 @@ def plan(
                 "numbered from 0"
             )
 
-    def is_slow_to_build(implementation: Implementation) -> bool:
-        return isinstance(implementation, Gemm) and not device.recipe(implementation).cached()
+    @functools.cache
+    def is_built(mainloop: Mainloop) -> bool:
+        return mainloop_recipe(mainloop).cached() is not None
 
     steps = [
-        (each, choose(Problem(each.fusion, device.target), params.get(index), is_slow_to_build))
+        (each, choose(Problem(each.fusion, device.target), params.get(index), is_built))
         for index, each in enumerate(segments)
     ]
     return Plan(fusion, device, steps)

@@ -18,7 +18,8 @@ from cuda.bindings import nvrtc
 from compiler.codegen.kernel import Kernel
 from compiler.errors import BuildError, ToolchainError
 from compiler.matmul_cutlass.gemm import Gemm
-from compiler.matmul_cutlass.instantiate import include_directory
+from compiler.matmul_cutlass.instantiate import Mainloop, include_directory
+from compiler.matmul_cutlass.splice import splice
 from compiler.runtime.cache import Recipe
 
 # Left to contract a * b + c, a compiler rounds the same product differently in different places.
@@ -29,10 +30,8 @@ _NVCC_FLAGS = (
     "-O3",
     "-DNDEBUG",
     "--expt-relaxed-constexpr",
-    "-gencode=arch=compute_90a,code=sm_90a",
-    "-shared",
-    "-Xcompiler=-fPIC,-fvisibility=hidden",
-    "-DCUTLASS_ENABLE_DIRECT_CUDA_DRIVER_CALL",
+    "-arch=compute_90a",
+    "-ptx",
 )
 _GET_CUDA = 'install the CUDA toolkit, or run `pip install ".[cuda13]"` in the fusetune folder'
 
@@ -75,57 +74,77 @@ def cxx_version() -> str:
 
 
 def cubin_recipe(kernel: Kernel, arch: str) -> Recipe:
-    flags = (*_NVRTC_FLAGS, f"--gpu-architecture={arch}")
+    ingredients = (kernel.source, *_NVRTC_FLAGS, f"--gpu-architecture={arch}", nvrtc_version())
+    return Recipe(ingredients, ".cubin", lambda: _nvrtc(kernel.source, kernel.name, arch))
 
-    def build() -> bytes:
-        _, program = nvrtc.nvrtcCreateProgram(kernel.source.encode(), b"kernel.cu", 0, [], [])
-        try:
-            (failed,) = nvrtc.nvrtcCompileProgram(program, len(flags), [f.encode() for f in flags])
-            if failed:
-                log = bytes(nvrtc.nvrtcGetProgramLogSize(program)[1])
-                nvrtc.nvrtcGetProgramLog(program, log)
-                raise BuildError(f"NVRTC could not build {kernel.name}:\n{log[:-1].decode()}")
-            cubin = bytes(nvrtc.nvrtcGetCUBINSize(program)[1])
-            nvrtc.nvrtcGetCUBIN(program, cubin)
-            return cubin
-        finally:
-            nvrtc.nvrtcDestroyProgram(program)
 
-    return Recipe((kernel.source, *flags, nvrtc_version()), ".cubin", build)
+def _nvrtc(source: str, name: str, arch: str) -> bytes:
+    """Machine code for an `sm_` architecture, and PTX for a `compute_` one."""
+    flags = [flag.encode() for flag in (*_NVRTC_FLAGS, f"--gpu-architecture={arch}")]
+    _, program = nvrtc.nvrtcCreateProgram(source.encode(), b"kernel.cu", 0, [], [])
+
+    def read(part: str) -> bytes:
+        content = bytes(getattr(nvrtc, f"nvrtcGet{part}Size")(program)[1])
+        getattr(nvrtc, f"nvrtcGet{part}")(program, content)
+        return content
+
+    try:
+        if nvrtc.nvrtcCompileProgram(program, len(flags), flags)[0]:
+            raise BuildError(f"NVRTC could not build {name}:\n{read('ProgramLog')[:-1].decode()}")
+        return read("CUBIN") if arch.startswith("sm_") else read("PTX")[:-1]
+    finally:
+        nvrtc.nvrtcDestroyProgram(program)
 
 
 def host_recipe(kernel: Kernel) -> Recipe:
-    cxx = find_cxx()
     waits = str("__syncthreads" in kernel.source or "ft::Team" in kernel.source).lower()
-    source = (
-        f"{Path(__file__).with_name('host.h').read_text()}\n{kernel.source}\n"
+    return library_recipe(
+        f"{kernel.source}\n"
         'extern "C" int launch(const char* arguments, const host::Shape* shape) {\n'
         f"  return host::launch<{waits}>({kernel.name}, arguments, *shape);\n"
         "}\n"
     )
+
+
+def library_recipe(cuda_source: str) -> Recipe:
+    """CUDA C++ as a shared library for this CPU."""
+    cxx, source = find_cxx(), f"{Path(__file__).with_name('host.h').read_text()}\n{cuda_source}"
     command = [*cxx, *_CXX_FLAGS, "-shared", "-fPIC"]
     ingredients = (source, *command[1:], version_of(*cxx), platform.machine())
-    return Recipe(ingredients, ".so", lambda: _build_library(command, source, "kernel.cpp"))
+    return Recipe(ingredients, ".so", lambda: _build_file(command, source, "kernel.cpp"))
 
 
-def cutlass_recipe(gemm: Gemm) -> Recipe:
+def mainloop_recipe(mainloop: Mainloop) -> Recipe:
     def build() -> bytes:
         nvcc = find_nvcc()
         find_cxx()  # nvcc runs it, and its own complaint is obscure
-        libraries = Path(nvcc).resolve().parent.parent / "lib"  # the wheel has no lib64
-        command = [nvcc, *_NVCC_FLAGS, f"-I{include_directory()}", f"-L{libraries}"]
-        return _build_library(command, gemm.source, "gemm.cu")
+        command = [nvcc, *_NVCC_FLAGS, f"-I{include_directory()}"]
+        return _build_file(command, mainloop.source, "mainloop.cu")
 
-    # nvcc's version is no ingredient, so that a machine without nvcc can use a copied cache.
-    return Recipe((gemm.source, *_NVCC_FLAGS, platform.machine()), ".so", build)
+    # Neither nvcc's version nor the CPU is an ingredient, so that any machine can use a copy.
+    return Recipe((mainloop.source, *_NVCC_FLAGS), ".ptx", build)
 
 
-def _build_library(command: Sequence[str], source: str, file_name: str) -> bytes:
+def gemm_recipe(gemm: Gemm) -> Recipe:
+    mainloop, source = mainloop_recipe(gemm.mainloop), gemm.epilogue.source
+
+    def build() -> bytes:
+        epilogue = _nvrtc(source, "an epilogue", "compute_90a").decode()
+        linked = splice(mainloop.content().decode(), epilogue)
+        ptxas = pathfinder.find_nvidia_binary_utility("ptxas") or shutil.which("ptxas")
+        if ptxas is None:
+            return linked.encode() + b"\0"  # the driver assembles it as it loads it
+        return _build_file([str(ptxas), "-arch=sm_90a"], linked, "gemm.ptx")
+
+    return Recipe((mainloop.file_name, source, *_NVRTC_FLAGS, nvrtc_version()), ".cubin", build)
+
+
+def _build_file(command: Sequence[str], source: str, file_name: str) -> bytes:
     with tempfile.TemporaryDirectory(prefix="fusetune-") as folder:
-        source_path, library_path = Path(folder, file_name), Path(folder, "library.so")
+        source_path, built_path = Path(folder, file_name), Path(folder, "built")
         source_path.write_text(source)
-        _run([*command, str(source_path), "-o", str(library_path)])
-        return library_path.read_bytes()
+        _run([*command, str(source_path), "-o", str(built_path)])
+        return built_path.read_bytes()
 
 
 def _run(command: Sequence[str]) -> str:

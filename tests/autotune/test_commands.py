@@ -17,6 +17,10 @@ def test_list_shows_the_suites(autotune):
         "normalization",
         "backward",
         "matmul",
+        "matmul_backward",
+        "matmul_general",
+        "epilogue",
+        "epilogue_few_tokens",
     }
     assert "bfloat16[1024, 1024], bfloat16[1024]" in autotune("list")[1]
 

@@ -14,17 +14,19 @@ from tests.tensors import H100
 
 RESULTS = Path(__file__).parents[2] / "results"
 SUITES = ("pointwise", "movement", "reduction", "normalization", "backward", "matmul")
+SUITES += ("matmul_backward", "matmul_general", "epilogue", "epilogue_few_tokens")
 WORKLOADS = {each.name: each for name in SUITES for each in suites()[name]}
-RECORDED_VERSIONS = {"reduction": 2}  # of the schedulers; the others were at 1
+RECORDED_VERSIONS = {"reduction": 2, "matmul": 2}  # of the schedulers; the others were at 1
 
 
 @pytest.mark.parametrize("name", WORKLOADS)
 def test_the_h100s_records_and_winners_open(name, monkeypatch, empty_home):
-    winners = pd.read_csv(RESULTS / H100.folder / "winners.csv").query("workload == @name")
+    winners = pd.read_csv(RESULTS / H100.folder / "winners.csv").set_index("problem", drop=False)
     monkeypatch.setattr(records, "driver_version", lambda: "13.0")
     folder = empty_home / "tuned" / H100.folder
     folder.mkdir(parents=True)
-    for job, winner in zip(WORKLOADS[name].jobs(H100), winners.itertuples(), strict=True):
+    for job in WORKLOADS[name].jobs(H100):
+        winner = winners.loc[job.problem.name]
         assert len(records.Records(RESULTS, H100).trials(job.problem)) == winner.trials
 
         scheduler, params = winner.scheduler, json.loads(winner.params)
@@ -36,8 +38,21 @@ def test_the_h100s_records_and_winners_open(name, monkeypatch, empty_home):
             "params": params,
         }
         (folder / f"{winner.problem[-16:]}.json").write_text(json.dumps(stored))
-        choice = choose(job.problem, None, lambda _: False)
+        choice = choose(job.problem, None, lambda _: True)
         assert (choice.origin, choice.scheduler, choice.params) == ("tuned", scheduler, params)
+
+
+def test_a_matmuls_parameters_of_version_1_are_upgraded(empty_home):
+    (job,) = WORKLOADS["gpt2_mlp_up"].jobs(H100)
+    params = {"tile_m": 128, "tile_n": 128, "tile_k": 64, "cluster_m": 2, "cluster_n": 1}
+    params |= {"schedule": "pingpong", "stages": 4, "raster": "along_n", "swizzle": 2}
+    path = empty_home / "tuned" / H100.folder / "7c89096e7479bb30.json"
+    path.parent.mkdir(parents=True)
+    stored = {"format": 1, "scheduler": "matmul", "scheduler_version": 1, "params": params}
+    path.write_text(json.dumps(stored))
+    choice = choose(job.problem, None, lambda _: True)
+    assert (choice.origin, choice.scheduler) == ("tuned", "matmul")
+    assert choice.params == params | {"kernel": "cutlass", "swap_operands": 0, "split_k": 1}
 
 
 def test_a_table_gains_a_column_in_its_place_and_keeps_its_rows(tmp_path):

@@ -277,6 +277,18 @@ def test_an_allocation_domain_sets_an_outputs_strides_and_a_hint_is_owned_up_to(
     assert "plain loads and stores stand in for cp_async" in str(fd.manual_explain([x]))
 
 
+@pytest.mark.parametrize(("keeps", "strides"), [(True, (1, 3)), (False, (5, 1))])
+def test_a_cache_keeps_its_tensors_allocation_domain_unless_told_not_to(keeps, strides):
+    with FusionDefinition() as fd:
+        x = fd.define_tensor([-1, -1], contiguity=True, stride_order=[0, 1])
+        fd.add_output(fd.ops.neg(x))
+        fd.add_output(x.cache_after(propagate_allocation_domain=keeps))
+    x = randn(5, 3).T
+    negated, cached = fd.manual_execute([x])
+    assert cached.stride() == strides
+    torch.testing.assert_close((negated, cached), (-x, x))
+
+
 def test_execute_leaves_a_manual_schedule_aside():
     x = randn(5, 300)
     torch.testing.assert_close(row_sums().execute([x])[0], x.sum(1))

@@ -79,10 +79,9 @@ def test_an_unusable_file_falls_to_the_rule_and_explain_says_why(empty_home, tex
 def test_a_call_does_not_wait_for_a_tuned_cutlass_kernel_to_build(empty_home):
     problem = problem_for(lambda a, b: a @ b, *[randn(64, 64, dtype=torch.half)] * 2)
     tuned.save(problem, tuned.Tuned("matmul", matmul.VERSION, matmul.default(problem)))
-    assert choose(problem, None, lambda _: False).scheduler == "matmul"
-    choice = choose(problem, None, lambda _: True)
-    assert choice.scheduler == "expr_eval"
-    assert "not in the cache" in choice.fallback
+    assert choose(problem, None, lambda _: True).scheduler == "matmul"
+    choice = choose(problem, None, lambda _: False)
+    assert (choice.scheduler, choice.awaits.layout) == ("expr_eval", "TT")
 
 
 @pytest.mark.parametrize(

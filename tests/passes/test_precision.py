@@ -41,17 +41,30 @@ def test_an_error_that_could_show_is_not_made(function):
     assert rough_calls(function) == set()
 
 
-@pytest.mark.parametrize("name", ["exp", "tanh", "sigmoid", "silu", "reciprocal"])
+EXACT = {
+    "silu": torch.nn.functional.silu,
+    "gelu": lambda x: x * torch.special.ndtr(x),
+    "gelu_tanh": lambda x: x * torch.sigmoid((8 / torch.pi) ** 0.5 * (x + 0.044715 * x**3)),
+}
+
+
+@pytest.mark.parametrize("name", ["exp", "tanh", "sigmoid", "reciprocal", *EXACT])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 def test_every_16_bit_number_is_within_the_stated_bound(name, dtype, device):
     x = torch.arange(-(2**15), 2**15, dtype=torch.int16, device=device).view(dtype)
     result, limits = fuse(getattr(ops, name))(x).double(), torch.finfo(dtype)
-    exact = (getattr(torch, name, None) or torch.nn.functional.silu)(x.double())
+    exact = (EXACT.get(name) or getattr(torch, name))(x.double())
     rounded = exact.to(dtype).double()
     is_finite = rounded.isfinite()
     torch.testing.assert_close(result[~is_finite], rounded[~is_finite], equal_nan=True)
     least = limits.tiny * limits.eps  # the gap between subnormal numbers
-    if name in ("sigmoid", "silu"):  # a sigmoid below 2^-126 is 0, in its exact form too
+    if name in (
+        "sigmoid",
+        "silu",
+        "gelu_tanh",
+    ):  # a sigmoid below 2^-126 is 0, in its exact form too
         least = max(least, 2**-126 * 128)
+    if name == "gelu":
+        least += 2 * 2e-7 * x.double().abs()
     allowed = (rounded - exact).abs() + 2 * ROUGH[name].error * exact.abs() + least
     assert ((result - exact).abs() <= allowed)[is_finite].all()

@@ -156,7 +156,7 @@ def test_other_maps_get_a_reason_and_no_name(equation, reason, is_product, writt
 @pytest.mark.parametrize("equation", [*NAMED, "km,nk->mn", "mk,kn->nm", "abmk,abkn->abmn"])
 def test_cutlass_takes_any_matmul_up_to_views_with_no_copy(equation, written):
     described = describe_call(arrays(equation, dtype=torch.bfloat16)).arguments
-    first, _ = problems_for(written(equation), described)
+    (first,) = problems_for(written(equation), described)
     product = matmul.schedule(first, matmul.default(first)).product
     assert ({product.m, product.n}, product.k) == ({8, 16}, 24)
 

@@ -22,6 +22,17 @@ struct bfloat16 {
   }
 };
 
+// float(bfloat16(value)), in one instruction: the upper half of a pair is a float as it stands.
+__device__ __forceinline__ float round_as_bfloat16(float value) {
+#if __CUDA_ARCH__ >= 800
+  unsigned pair;
+  asm("cvt.rn.bf16x2.f32 %0, %1, 0f00000000;" : "=r"(pair) : "f"(value));
+  return __uint_as_float(pair);
+#else
+  return float(bfloat16(value));
+#endif
+}
+
 struct float16 {
   unsigned short bits;
   float16() = default;

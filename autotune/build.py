@@ -1,0 +1,90 @@
+"""`autotune build`: builds CUTLASS kernels ahead of time, which needs nvcc and no GPU."""
+
+from __future__ import annotations
+
+import os
+import time
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from dataclasses import dataclass, field
+
+from autotune import display
+from autotune.errors import UsageError
+from autotune.workloads.matmuls import LAYOUTS
+from autotune.workloads.workload import Workload
+from compiler.heuristics import matmul
+from compiler.heuristics.choose import choose, every_choice
+from compiler.heuristics.problem import H100, Target
+from compiler.heuristics.scheduler import built_parts, mainloops
+from compiler.heuristics.tile_costs import RULE_TILES
+from compiler.ir.dtypes import DataType
+from compiler.matmul_cutlass.gemm import Gemm
+from compiler.matmul_cutlass.instantiate import Mainloop
+from compiler.runtime.cache import Recipe
+from compiler.runtime.cuda import cuda_device, why_no_gpu
+from compiler.runtime.toolchains import gemm_recipe, mainloop_recipe
+
+
+@dataclass
+class Report:
+    """Mainloops by what became of them, and how many epilogues are linked to them."""
+
+    built: list[str] = field(default_factory=list)
+    already_built: list[str] = field(default_factory=list)
+    not_reached: list[str] = field(default_factory=list)  # within the time limit
+    linked: int = 0
+
+
+def target_for(arch: str | None) -> Target:
+    """This machine's GPU if it is of that kind, and else an H100."""
+    own = None if why_no_gpu() else cuda_device(0).target
+    wanted = arch or (own or H100).arch
+    if wanted != H100.arch:
+        raise UsageError(f"CUTLASS kernels are built only for --arch {H100.arch}, and not {wanted}")
+    return own if own and own.arch == wanted else H100
+
+
+def needed(workloads: Sequence[Workload], target: Target) -> tuple[list[Mainloop], list[Gemm]]:
+    """What calls would run, and then the other mainloops that the tuner would try."""
+    if not workloads:
+        kinds = [
+            (each, layout) for each in (DataType.BFloat16, DataType.Half) for layout in LAYOUTS
+        ]
+        kinds.append((DataType.Float, "TN"))
+        return [Mainloop(*kind, tile) for kind in kinds for tile in RULE_TILES], []
+    problems = [job.problem for workload in workloads for job in workload.jobs(target)]
+    problems = [problem for problem in problems if matmul.why_declined(problem) is None]
+    chosen = [choose(problem, None, lambda _: True).implementation for problem in problems]
+    tried = [choice.implementation for problem in problems for choice in every_choice(problem)]
+    gemms = [part for each in chosen for part in built_parts(each) if isinstance(part, Gemm)]
+    return list(dict.fromkeys(loop for each in chosen + tried for loop in mainloops(each))), gemms
+
+
+def build(
+    workloads: Sequence[Workload], target: Target, jobs: int | None, deadline: float
+) -> Report:
+    (wanted, gemms), report = needed(workloads, target), Report()
+    recipes = {mainloop: mainloop_recipe(mainloop) for mainloop in wanted}
+    missing = [mainloop for mainloop in wanted if not recipes[mainloop].cached()]
+    report.already_built = [str(mainloop) for mainloop in wanted if mainloop not in missing]
+    jobs = jobs or len(os.sched_getaffinity(0))
+    if missing:
+        display.say(f"building {len(missing)} mainloops, {jobs} at a time, in about 20 s each")
+    builders = ThreadPoolExecutor(jobs)
+
+    def build_in_time(mainloop: Mainloop) -> bool:
+        return time.monotonic() < deadline and bool(recipes[mainloop].fetch())
+
+    try:
+        builds = {builders.submit(build_in_time, mainloop): mainloop for mainloop in missing}
+        for each in as_completed(builds):
+            if each.result():
+                report.built.append(str(builds[each]))
+                display.say(f"[{len(report.built)}/{len(missing)}] {builds[each]}")
+            else:
+                report.not_reached.append(str(builds[each]))
+        links = [gemm_recipe(gemm) for gemm in gemms if recipes[gemm.mainloop].cached()]
+        report.linked = len(set(builders.map(Recipe.fetch, links)))
+    finally:
+        builders.shutdown(cancel_futures=True)
+    return report

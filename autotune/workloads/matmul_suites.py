@@ -1,0 +1,129 @@
+"""The suites of products. A name gives the model, the projection, and the tokens."""
+
+from __future__ import annotations
+
+import math
+import random
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from autotune.workloads import projections
+from autotune.workloads.matmuls import LAYOUTS, matmul_workload
+from autotune.workloads.workload import Workload, dense
+
+_GENERAL_SEED, _GENERAL_COUNT = 0, 24
+_MOST_OPERATIONS, _MOST_ELEMENTS = 2**38, 2**28  # of a general problem, and of one of its matrices
+
+
+@dataclass(frozen=True)
+class _Model:
+    name: str
+    width: int
+    qkv: int
+    hidden: int
+    approximate: str | None  # of its GELU; None for SwiGLU, and then it has no biases
+    few_tokens: tuple[int, ...]
+    many_tokens: tuple[int, ...]
+    has_layer_scale: bool = False
+
+    @property
+    def shapes(self) -> dict[str, tuple[int, int]]:
+        """Each projection's outputs and inputs."""
+        return {
+            "qkv": (self.qkv, self.width),
+            "out": (self.width, self.width),
+            "up": (self.hidden, self.width),
+            "down": (self.width, self.hidden),
+        }
+
+
+# GPT-2 small, BERT large, ViT-B/16 with LayerScale on images of 197 tokens, and Llama-3-8B.
+_MODELS = (
+    _Model("gpt2", 768, 2304, 3072, "tanh", (1,), (2048, 8192)),
+    _Model("bert", 1024, 3072, 4096, "none", (128,), (16384,)),
+    _Model("vit", 768, 2304, 3072, "none", (197,), (12608,), has_layer_scale=True),
+    _Model("llama", 4096, 6144, 14336, None, (1, 32, 512), (2048,)),
+)
+
+
+def epilogue() -> list[Workload]:
+    gpt2, bert = _MODELS[:2]
+    grad, down, before = dense(8192, 768), dense(768, 3072), dense(8192, 3072)
+    return [
+        *(each for m in _MODELS for tokens in m.many_tokens for each in _forward(m, tokens)),
+        _up(gpt2, 8192, "training_gelu", "up_training"),
+        _up(bert, 16384, "training_gelu", "up_training"),
+        _of("gpt2_down_gelu_grad_8192", "gelu_gradient", grad, down, before),
+    ]
+
+
+def few_tokens() -> list[Workload]:
+    return [each for m in _MODELS for tokens in m.few_tokens for each in _forward(m, tokens)]
+
+
+def bare() -> list[Workload]:
+    return [
+        *(matmul_workload(4096, 4096, 4096, each, name=f"square_{each}") for each in LAYOUTS),
+        matmul_workload(8192, 3072, 768, "TN", name="gpt2_mlp_up"),
+        matmul_workload(8192, 768, 3072, "TT", name="gpt2_mlp_up_input_grad"),
+        matmul_workload(3072, 768, 8192, "NT", name="gpt2_mlp_up_weight_grad"),
+        matmul_workload(16, 4096, 4096, "TN", name="llama_decode_projection"),
+        *(
+            matmul_workload(tokens, 6144, 4096, name=f"llama_qkv_{tokens}")
+            for tokens in (1, 32, 512, 2048, 16384)
+        ),
+    ]
+
+
+def gradients() -> list[Workload]:
+    """Each projection's two backward products."""
+    return [
+        matmul_workload(*sizes, layout, name=f"{model.name}_{name}_{of}_grad_{tokens}")
+        for model in _MODELS
+        for tokens in model.many_tokens[:1]
+        for name, (n, k) in model.shapes.items()
+        for of, sizes, layout in (("input", (tokens, k, n), "TT"), ("weight", (n, k, tokens), "NT"))
+    ]
+
+
+def general() -> list[Workload]:
+    """Sizes spread evenly in their logarithms. In every third one, K is over 8 times M and N."""
+    rng, found = random.Random(_GENERAL_SEED), list[Workload]()
+    while (number := len(found)) < _GENERAL_COUNT:
+        m, n, k = (8 * round(math.exp(rng.random() * math.log(200_000 / 8))) for _ in range(3))
+        fits = 2 * m * n * k <= _MOST_OPERATIONS and max(m * n, m * k, n * k) <= _MOST_ELEMENTS
+        if fits and (k > 8 * max(m, n)) == (number % 3 == 0):
+            layout = LAYOUTS[number % len(LAYOUTS)]
+            found.append(matmul_workload(m, n, k, layout, name=f"general_{m}x{n}x{k}_{layout}"))
+    return found
+
+
+def _forward(model: _Model, tokens: int) -> Iterator[Workload]:
+    for name, (n, k) in model.shapes.items():
+        label, x, w, vector = (
+            f"{model.name}_{name}_{tokens}",
+            dense(tokens, k),
+            dense(n, k),
+            dense(n),
+        )
+        biases = [vector] if model.approximate else []
+        if name == "qkv":
+            yield from (_of(label, "biased", x, w, bias) for bias in biases)  # else it is bare
+        elif name == "up" and model.approximate:
+            yield replace(_up(model, tokens, "gelu", name), cublaslt=projections.cublaslt_gelu)
+        elif name == "up":
+            yield _of(label, "swiglu", x, w, w)
+        elif model.has_layer_scale:
+            yield _of(label, "scaled_residual", x, w, dense(tokens, n), vector, vector)
+        else:
+            yield _of(label, "residual", x, w, dense(tokens, n), *biases)
+
+
+def _up(model: _Model, tokens: int, program: str, name: str) -> Workload:
+    arrays = dense(tokens, model.width), dense(model.hidden, model.width), dense(model.hidden)
+    return _of(f"{model.name}_{name}_{tokens}", program, *arrays, model.approximate)
+
+
+def _of(name: str, program: str, *arguments: object) -> Workload:
+    functions = (getattr(projections, f"{prefix}{program}") for prefix in ("", "torch_"))
+    return Workload.of(name, next(functions), next(functions), *arguments)

@@ -1,0 +1,113 @@
+"""Estimates a product's time on each way to tile it, so that few mainloops need to be built."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from compiler.ir.sizes import ceil_div
+from compiler.matmul_cutlass.layouts import Matrix, Product
+from compiler.matmul_cutlass.tiles import COOPERATIVE, PINGPONG, Tile
+
+# The rule chooses among the first, and the tuner among all. Any valid tile can be set by hand.
+RULE_TILES = (
+    Tile(128, 256, 64, 2, 1, COOPERATIVE),
+    Tile(128, 192, 64, 2, 1, PINGPONG),
+    Tile(192, 96, 64, 1, 2, PINGPONG),
+    Tile(128, 128, 64, 1, 1, COOPERATIVE),
+    Tile(64, 128, 64, 1, 1, PINGPONG),
+    Tile(64, 64, 128, 1, 1, PINGPONG),
+    Tile(64, 32, 128, 1, 1, PINGPONG),
+    Tile(64, 16, 256, 1, 1, PINGPONG),
+)
+TUNER_TILES = (
+    *RULE_TILES,
+    Tile(128, 256, 64, 1, 1, COOPERATIVE),
+    Tile(128, 224, 64, 2, 1, COOPERATIVE),
+    Tile(192, 128, 64, 1, 2, PINGPONG),
+    Tile(128, 128, 64, 2, 1, PINGPONG),
+    Tile(128, 96, 64, 2, 1, PINGPONG),
+    Tile(128, 96, 64, 1, 1, COOPERATIVE),
+    Tile(128, 96, 64, 1, 2, COOPERATIVE),
+)
+SPLITS = (1, 2, 3, 4, 5, 6, 7, 8, 10, 11, 12, 14, 16, 22, 26, 32, 44, 64)
+
+# A fit to 3,800 timings on an H100. The first three are microseconds, and the rest picoseconds.
+_LAUNCH, _CLUSTER, _SECOND_LAUNCH = 2.0, 0.24, 0.6
+_STEP, _MULTIPLY = 14_400, 0.253  # a stage, and one multiplication in a block
+_BLOCK_BYTE, _CACHE_BYTE, _MEMORY_BYTE, _PARTIAL_BYTE = 2.8, 0.055, 0.334, 0.35
+_STORE, _TRANSPOSE, _INSTRUCTION = 28.0, 21.0, 10.5  # for each element of a tile
+_NARROWEST = 52  # a narrower tile waits for shared memory, and is no faster
+_OFF_LINE = 2.5  # how much dearer a load is whose rows do not start on 128-byte lines
+_UNHIDDEN = 0.65  # of a pingpong tile's epilogue
+_SHARPNESS = 2.4  # of a maximum among costs that overlap only in part
+
+
+@dataclass(frozen=True)
+class Tiling:
+    tile: Tile
+    is_swapped: bool
+    splits: int
+
+
+@dataclass(frozen=True)
+class Costs:
+    product: Product
+    instructions: int  # of the epilogue, for each element
+    other_bytes: int  # that the epilogue reads and writes
+    multiprocessors: int
+
+    def ranked(self, tiles: Sequence[Tile]) -> list[tuple[float, Tiling]]:
+        """With each one's microseconds, the fastest first."""
+        return sorted(((self._estimate(t), t) for t in self._tilings(tiles)), key=lambda e: e[0])
+
+    def _tilings(self, tiles: Sequence[Tile]) -> Iterator[Tiling]:
+        for tile in tiles:
+            for is_swapped in (False, True)[: 1 + (self.product.m < self.product.n)]:
+                count = self._count(Tiling(tile, is_swapped, 1))
+                most = min(self.product.steps(tile) // 2, 3 * self.multiprocessors // count)
+                yield from (Tiling(tile, is_swapped, n) for n in SPLITS if n <= max(most, 1))
+
+    def _sides(self, tiling: Tiling) -> tuple[Matrix, Matrix]:
+        a, b = self.product.a, self.product.b
+        return (b, a) if tiling.is_swapped else (a, b)
+
+    def _count(self, tiling: Tiling) -> int:
+        (a, b), tile = self._sides(tiling), tiling.tile
+        rows = ceil_div(a.size, tile.tile_m * tile.cluster_m) * tile.cluster_m
+        columns = ceil_div(b.size, tile.tile_n * tile.cluster_n) * tile.cluster_n
+        return rows * columns * self.product.batch * tiling.splits
+
+    def _estimate(self, tiling: Tiling) -> float:
+        product, tile, (a, b) = self.product, tiling.tile, self._sides(tiling)
+        count, steps = self._count(tiling), ceil_div(product.steps(tile), tiling.splits)
+        waves, is_split = ceil_div(count, self.multiprocessors), tiling.splits > 1
+        row_a, row_b = (  # the bytes, as they count, of one row of a stage
+            2
+            * tile.tile_k
+            * (_OFF_LINE if each.leading_stride * product.dtype.itemsize % 128 else 1)
+            for each in (a, b)
+        )
+        step = _overlapped(
+            _STEP + _MULTIPLY * tile.tile_m * max(tile.tile_n, _NARROWEST) * tile.tile_k,
+            _BLOCK_BYTE * (tile.tile_m * row_a + tile.tile_n * row_b),
+        )
+        work = _STORE if is_split else _INSTRUCTION * self.instructions
+        epilogue = tile.tile_m * tile.tile_n * (_STORE + _TRANSPOSE * tiling.is_swapped + work)
+        between = epilogue * (_UNHIDDEN if tile.schedule == PINGPONG else 1)
+        from_cache = min(tile.tile_m, a.size) * row_a / tile.cluster_n
+        from_cache += min(tile.tile_n, b.size) * row_b / tile.cluster_m
+        picoseconds = epilogue + _overlapped(
+            waves * steps * step + (waves - 1) * between,
+            _CACHE_BYTE * count * steps * from_cache,
+            _MEMORY_BYTE * (a.tensor.distinct_bytes + b.tensor.distinct_bytes + self.other_bytes),
+        )
+        if is_split:
+            picoseconds += _PARTIAL_BYTE * 4 * tiling.splits * a.size * b.size * product.batch
+        fixed = _CLUSTER * (tile.cluster_m * tile.cluster_n > 1) + _SECOND_LAUNCH * is_split
+        return _LAUNCH + fixed + picoseconds / 1e6
+
+
+def _overlapped(*costs: float) -> float:
+    return math.pow(sum(math.pow(cost, _SHARPNESS) for cost in costs), 1 / _SHARPNESS)

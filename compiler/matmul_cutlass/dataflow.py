@@ -1,0 +1,149 @@
+"""Takes a segment apart at its product, and follows each element of that to the outputs."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from compiler.ir.access import reshape_groups
+from compiler.ir.domain import IterDomain
+from compiler.ir.dtypes import DataType
+from compiler.ir.graph import Allocation, Fusion, Operation, Tensor, Value, operations_for
+from compiler.ir.index import ZERO, Index, Variable
+from compiler.ir.layout import allocate
+from compiler.ir.operations import apply_to_tensors, cast_tensor, viewed
+from compiler.ir.pointwise import POINTWISE
+from compiler.ir.products import PRODUCTS
+from compiler.ir.replay import as_input, extract, replay
+from compiler.ir.sizes import Dynamic
+from compiler.ir.solver import flatten, unflatten
+from compiler.matmul_cutlass.layouts import UnsupportedError
+
+Position = tuple[Index, ...]
+
+_IN_PLACE = (*POINTWISE, "cast", "update", "contiguous", "stride_order", "expand")
+
+
+def only_product(fusion: Fusion) -> tuple[Operation, Tensor]:
+    """The product and its result, if all else in the segment can be its epilogue."""
+    operations = fusion.operations()
+    products = [op for op in operations if op.name in PRODUCTS]
+    if len(products) != 1:
+        count = len(products) or "no"
+        raise UnsupportedError(f"the segment has {count} matmuls or linears, and not one")
+    (product,), result = products, products[0].output
+    assert isinstance(result, Tensor)
+    sources = [viewed(operand) for operand in product.tensor_inputs]
+    if any(source.definition for source in sources):
+        raise UnsupportedError("an operand is computed in the same segment")
+    if any(target in sources for target in fusion.updates().values()):
+        raise UnsupportedError("an operand is updated in place")
+    if any(tensor.is_reduction for tensor in fusion.tensors()):
+        raise UnsupportedError("an epilogue cannot hold a reduction")
+    if any(output.is_view for output in fusion.outputs):
+        raise UnsupportedError("an output is a view")
+    return product, result
+
+
+def follow(fusion: Fusion, source: Tensor, start: Position) -> dict[Tensor, Position]:
+    """The one element of each later tensor that the element of `source` at `start` goes into."""
+    found = {source: _on(source, start)}
+    for op in fusion.operations():
+        if operands := [v for v in op.read_inputs if isinstance(v, Tensor) and v in found]:
+            assert isinstance(op.output, Tensor)
+            places = {_on(op.output, _moved(op, each, found[each])) for each in operands}
+            if len(places) > 1:
+                raise UnsupportedError(f"{op.name} takes two different elements of the product")
+            found[op.output] = places.pop()
+    if not all(output in found for output in fusion.outputs):
+        raise UnsupportedError("an output does not depend on the product")
+    return found
+
+
+def runs_along_m(fusion: Fusion, result: Tensor) -> bool:
+    """Whether the last output is consecutive in memory down the product's columns."""
+    lane = Variable("lane", 2, is_lane=True)
+    start = [Index.of(Variable(str(n), axis.known_size)) for n, axis in enumerate(result.axes)]
+    follow(fusion, result, tuple(start))
+    output, steps = fusion.outputs[-1], []
+    for place in (result.rank - 2, result.rank - 1):
+        index = tuple(Index.of(lane) if n == place else ZERO for n in range(result.rank))
+        pairs = zip(follow(fusion, result, index)[output], output.strides, strict=True)
+        steps.append(sum((each * stride for each, stride in pairs), ZERO).terms.get(lane))
+    return steps[0] == 1 != steps[1]
+
+
+def _on(tensor: Tensor, index: Sequence[Index]) -> Position:
+    padded = [ZERO] * (tensor.rank - len(index)) + list(index)
+    return tuple(ZERO if a.is_unit else i for a, i in zip(tensor.axes, padded, strict=True))
+
+
+def _moved(op: Operation, operand: Tensor, index: Position) -> Sequence[Index]:
+    output = op.output
+    assert isinstance(output, Tensor)
+    if output.size != operand.size:
+        raise UnsupportedError(f"{op.name} does not make one element of each of the product's")
+    if op.name in _IN_PLACE:
+        return index
+    if op.name == "permute":
+        return [index[axis] for axis in op.dims]
+    if op.name not in ("reshape", "broadcast", "squeeze"):
+        raise UnsupportedError(f"{op.name} of the product is not elementwise")
+    moved = [ZERO] * output.rank
+    for old, new in reshape_groups(operand.axes, output.axes):
+        moved[new] = unflatten(flatten(index[old], operand.axes[old]), output.axes[new], {})
+    return moved
+
+
+def sums_like(result: Tensor, dtype: DataType, splits: int = 1, along_m: bool = False) -> Tensor:
+    """Stands for a product's accumulators. With a split K, there is a first axis for the splits."""
+    axes = list(as_tensor(as_input(result)).axes)
+    if splits > 1:
+        axes.insert(0, IterDomain(Dynamic(splits)))
+    order = [*axes[:-2], axes[-1], axes[-2]] if along_m else axes
+    return Tensor(dtype, tuple(axes), allocation=Allocation.dense(order))
+
+
+def after_sums(fusion: Fusion, product: Operation, sums: Tensor, adds_bias: bool) -> Fusion:
+    """The segment with `sums` for a last input, in place of the product's multiplications."""
+    result, total = as_tensor(product.output), sums
+    if sums.rank > result.rank:
+        total, *others = (
+            apply_to_tensors("select", [sums], sums.dtype, [0], [split])
+            for split in range(sums.shape[0])
+        )
+        for term in others:
+            total = apply_to_tensors("add", [total, term], sums.dtype)
+    for bias in product.tensor_inputs[2:] if adds_bias else ():
+        total = apply_to_tensors("add", [total, cast_tensor(bias, sums.dtype)], sums.dtype)
+    total = copy_of(sums) if total is sums else total
+    total = _allocated(cast_tensor(total, result.dtype))
+    same: dict[Value, Value] = {value: value for value in fusion.inputs}
+    outputs = replay(same | {result: total}, fusion.outputs).outputs
+    for old, new in zip(fusion.outputs, outputs, strict=True):
+        new.allocation = old.layout.on(dict(zip(old.axes, new.axes, strict=True)))
+        new.is_view = False
+    return extract([*fusion.inputs, sums], outputs)
+
+
+def paired_bias(fusion: Fusion, product: Operation) -> tuple[int, int] | None:
+    """A linear's bias as an input's place and an offset in that, if it can be loaded in pairs."""
+    for bias in product.tensor_inputs[2:]:
+        is_even = bias.size % 2 == 0 and bias.layout.alignment % (2 * bias.dtype.itemsize) == 0
+        if is_even and bias.strides == (1,):
+            return fusion.inputs.index(viewed(bias)), int(bias.layout.offset)
+    return None
+
+
+def copy_of(tensor: Tensor) -> Tensor:
+    return _allocated(apply_to_tensors("set", [tensor], tensor.dtype))
+
+
+def as_tensor(value: Value) -> Tensor:
+    assert isinstance(value, Tensor)
+    return value
+
+
+def _allocated(tensor: Tensor) -> Tensor:
+    for op in operations_for([tensor], lambda value: as_tensor(value).allocation is not None):
+        allocate(as_tensor(op.output), op)
+    return tensor

@@ -1,0 +1,223 @@
+"""Generates what a mainloop does with each finished tile, as a pointwise nest over its vectors."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from compiler.codegen.accumulate import Totals
+from compiler.codegen.elements import Element, plan_elements
+from compiler.codegen.kernel import declarations
+from compiler.codegen.lowering import Lowered
+from compiler.codegen.nests import NestWriter
+from compiler.codegen.prelude import prelude
+from compiler.codegen.stages import Loop, Stage
+from compiler.codegen.transfer import Place
+from compiler.codegen.values import TileValues
+from compiler.codegen.writer import Writer
+from compiler.ir.domain import BLOCK, GRID, IterDomain, LoopDomain, ParallelType
+from compiler.ir.dtypes import DataType
+from compiler.ir.graph import Fusion
+from compiler.ir.index import Guard, Index, Variable
+from compiler.ir.pointwise import instructions
+from compiler.ir.printer import value_names
+from compiler.ir.sizes import Dynamic, ceil_div
+from compiler.ir.solver import Solution, unflatten
+from compiler.matmul_cutlass.dataflow import as_tensor, follow
+from compiler.matmul_cutlass.tiles import COOPERATIVE, WARP_SCRATCH_BYTES, Tile
+
+MOST_UNROLLED = 64  # instructions an element; with more, the parts are a loop, which links faster
+_LONG_OPS = ("cos", "sin", "tan", "lgamma", "erfinv", "erfcinv", "fmod", "mod", "remainder", "gcd")
+_REGISTERS = 192  # for accumulators and loads, which leaves the arithmetic 40
+_LINE_BYTES = 128
+_OVERHANG = 512  # the most by which a cluster's tiles pass the product's edge
+
+
+@dataclass(frozen=True)
+class Epilogue:
+    """Two functions, `prepare` and `finish`. Both take the inputs, the outputs, and `integers`."""
+
+    source: str
+    integers: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Orientation:
+    """How a mainloop's tiles lie in the tensor of sums."""
+
+    is_tall: bool  # the batch axes are rows
+    is_split: bool  # the first axis counts the splits of K
+    is_swapped: bool  # the mainloop's M is the product's N
+    along_m: bool  # vectors run down the product's columns
+    bias: tuple[int, int] | None = None  # if it goes straight to the accumulators: `paired_bias`
+
+
+def instruction_count(fusion: Fusion) -> int:
+    """About how many the epilogue takes for an element."""
+    return sum(
+        MOST_UNROLLED + 1
+        if op.name in _LONG_OPS or op.output.dtype is DataType.Double
+        else instructions(op.name) // (1 + op.is_rough)
+        for op in fusion.operations()
+    )
+
+
+def generate_epilogue(fusion: Fusion, tile: Tile, orientation: Orientation) -> Epilogue:
+    """The fusion's last input stands for the accumulators, and is no argument."""
+    generator = _Generator(fusion, tile, orientation)
+    writer, bodies = generator.writer, {}
+    for name, write in (("prepare", generator.prefetches), ("finish", generator.parts)):
+        writer.lines = []
+        write()
+        bodies[name] = "\n".join(writer.lines)
+    integers = writer.parameters()
+    arguments = Fusion(fusion.inputs[:-1], fusion.outputs)
+    parameters = ",\n    ".join([*declarations(arguments, generator.names, True), *integers])
+    text = f"using Fragments = {generator.fragments};\n" + "".join(
+        f'\nextern "C" __global__ void {name}(\n    {parameters}) {{\n{body}\n}}\n'
+        for name, body in bodies.items()
+    )
+    fragments = Path(__file__).with_name("fragments.cuh").read_text()
+    headers = prelude(f"ft::arena ft::Vector {text}")
+    source = f"using index_t = {writer.index_type};\n\n{headers}{fragments}\n{text}"
+    return Epilogue(source, tuple(integers.values()))
+
+
+class _Generator:
+    """A thread takes its share of a tile in parts, each a few vectors down the output's rows."""
+
+    def __init__(self, fusion: Fusion, tile: Tile, orientation: Orientation) -> None:
+        self.fusion, self.tile, self.orientation = fusion, tile, orientation
+        self.sums, self.names, self.writer = (
+            as_tensor(fusion.inputs[-1]),
+            value_names(fusion),
+            Writer(),
+        )
+        self.is_transposed = orientation.is_swapped != orientation.along_m
+        is_wide = any(output.dtype.itemsize > 2 for output in fusion.outputs)
+        lanes = 4 if self.is_transposed or is_wide or tile.tile_n % 32 else 8
+        self.across = 4 if self.is_transposed else math.gcd(tile.tile_n // lanes, 8)  # threads
+        rows = math.gcd(tile.tile_n // 8, 4) if self.is_transposed else self.across // 2
+        self.down, self.lane = Variable("u0", rows), Variable("v1", lanes, is_lane=True)
+        self.loops = [Loop(self.down, ParallelType.unroll), Loop(self.lane, ParallelType.vectorize)]
+
+    @property
+    def fragments(self) -> str:
+        tile, groups = self.tile, 1 + (self.tile.schedule == COOPERATIVE)
+        return (
+            f"ft::Fragments<{self.sums.dtype.cuda}, {tile.tile_m}, {tile.tile_n}, {groups}, "
+            f"{str(self.is_transposed).lower()}, {self.lane.extent}, {self.across}, "
+            f"{self.down.extent}, {WARP_SCRATCH_BYTES}>"
+        )
+
+    def prefetches(self) -> None:
+        """The loading warp brings what the epilogue will read to L2, a line at a time."""
+        writer, stage = self.writer, self._stage("")
+        for element in self._loads(stage):
+            place = Place.of(element, self.names[element.tensor])
+            if element.mask or place.address.lookups or place.address.slope(self.lane) != 1:
+                continue
+            has_rows = str(self.down in place.address.variables).lower()
+            step = _LINE_BYTES // (self.lane.extent * place.dtype.itemsize)
+            visit = "[&](index_t row, index_t vector)"
+            with writer.block(f"Fragments::sample<{has_rows}, {step}>({visit}", "});"):
+                writer.line("const index_t matrix = ft::hook_matrix(), u0 = 0, v1 = 0;")
+                with writer.guarded(stage.solution.guards):
+                    writer.line(f"ft::prefetch<2>({place.pointer} + ({place.offset(writer)}));")
+
+    def parts(self) -> None:
+        """Two warps a scheduler hide no waits, so loads start as early as there are registers."""
+        writer, elements = self.writer, self.down.extent * self.lane.extent
+        count = self.tile.accumulators // elements
+        writer.line("Fragments tile;")
+        if (bias := self.orientation.bias) is None:
+            writer.line("tile.read();")
+        else:
+            pointer, offset = self.names[self.fusion.inputs[bias[0]]], bias[1] and Dynamic(bias[1])
+            size = writer.integer(self.sums.axes[-1].known_size)
+            writer.line(f"tile.read<true>({pointer} + {writer.integer(offset)}, {size});")
+        loads = self._loads(self._stage(""))
+        if self.sums.dtype.is_narrow and any(self.down in each.address.variables for each in loads):
+            writer.line(
+                "tile.fence();  // or loads would move ahead of the rounding that makes room"
+            )
+        writer.line("const index_t matrix = ft::hook_matrix();")
+        if instruction_count(self.fusion) > MOST_UNROLLED:
+            writer.line("#pragma unroll 1")
+            with writer.block(f"for (int part = 0; part < {count}; ++part)"):
+                self._finish("part", *self._load("part"))
+            return
+        loaded = sum(
+            (elements if self.down in each.address.variables else self.lane.extent)
+            * each.tensor.dtype.itemsize
+            for each in loads
+        )
+        started: list[tuple[Stage, TileValues]] = []
+        for part in range(count):
+            spare = 4 * _REGISTERS - (count - part) * elements * self.sums.dtype.itemsize
+            ahead = min(part + max(spare // max(loaded, 1), 1), count)
+            started += (self._load(str(number)) for number in range(len(started), ahead))
+            self._finish(str(part), *started[part])
+
+    def _load(self, part: str) -> tuple[Stage, TileValues]:
+        stage = self._stage(f"_{part}")
+        self.writer.line(
+            f"const index_t row_{part} = tile.row({part}), vector_{part} = tile.vector({part});"
+        )
+        values = TileValues(self.writer, self.names, stage, self.loops, list(stage.solution.guards))
+        # However the way back spells its index, `follow` has shown that the element is ours.
+        own = (step.element for step in stage.steps if step.element.tensor is self.sums)
+        values.loaded.update(dict.fromkeys(own, f"sums_{part}[u0 * {self.lane.extent} + v1]"))
+        values.load(stage.steps)
+        return stage, values
+
+    def _finish(self, part: str, stage: Stage, values: TileValues) -> None:
+        writer, dimensions = self.writer, dict.fromkeys(GRID + BLOCK, 1)
+        writer.line(f"auto sums_{part} = tile.take({part});")
+        nests = NestWriter(self.fusion, Lowered([stage], dimensions, 1, 0), writer)
+        totals = Totals(writer, self.names, dimensions, stage)
+        with writer.loops(self.loops[:1]):
+            nests.vector(stage, totals, values, self.loops[1:], list(stage.solution.guards))
+
+    def _loads(self, stage: Stage) -> list[Element]:
+        read = (step.element for step in stage.steps if step.is_read)
+        return [element for element in read if element.tensor is not self.sums]
+
+    def _stage(self, suffix: str) -> Stage:
+        """The nest for one part, which starts at `row` and `vector`, with this suffix."""
+        sums, orientation, lanes = self.sums, self.orientation, self.lane.extent
+        splits, axes = sums.axes[: orientation.is_split], sums.axes[orientation.is_split :]
+        first_row = 0 if orientation.is_tall else len(axes) - 2
+        matrices, sides = (*axes[:first_row], *splits), [axes[first_row:-1], axes[-1:]]
+        tall, wide = sides[::-1] if orientation.along_m else sides
+
+        def coordinate(name: str, axes: Sequence[IterDomain], step: int = 1) -> Index:
+            extent = Dynamic(ceil_div(_size(axes) + _OVERHANG, step))
+            return Index.of(Variable(name, extent)) * step
+
+        row = coordinate(f"row{suffix}", tall) + Index.of(self.down) * (32 // self.across)
+        column = coordinate(f"vector{suffix}", wide, lanes) + Index.of(self.lane)
+        indices: dict[IterDomain, Index] = {}
+        for index, group in (
+            (coordinate("matrix", matrices), matrices),
+            (row, tall),
+            (column, wide),
+        ):
+            indices.update(zip(group, unflatten(index, group, {}), strict=True))
+        guards = {
+            Guard.below(row, _size(tall)): tall[-1],
+            Guard.below(column, _size(wide)): wide[-1],
+        }
+        solution = Solution({}, guards)
+
+        found = follow(self.fusion, sums, tuple(indices[axis] for axis in sums.axes))
+        stores = [Element(output, found[output]) for output in self.fusion.outputs]
+        solutions = dict.fromkeys(self.fusion.outputs, solution)
+        steps = plan_elements(stores, solution)
+        return Stage(LoopDomain.over(()), solutions, self.loops, steps=steps, stores=stores)
+
+
+def _size(axes: Sequence[IterDomain]) -> int:
+    return math.prod(axis.known_size for axis in axes)

@@ -1,0 +1,125 @@
+// Turns a tile's accumulators, which the tensor cores leave scattered over a warp, into vectors that
+// lie along the output's rows. From there on, an epilogue is an ordinary pointwise loop nest.
+namespace ft {
+
+#ifdef __CUDACC__
+// The registers that mainloop.cuh fills.
+#define READ_HOOK(name) \
+  __device__ __forceinline__ int hook_##name() { int value; asm volatile("mov.b32 %0, hook_" #name ";" : "=r"(value)); return value; }
+READ_HOOK(row) READ_HOOK(column) READ_HOOK(matrix)
+template <int Place> __device__ __forceinline__ float hook_sum() {
+  float value;
+  asm volatile("mov.b32 %0, hook_sum%1;" : "=f"(value) : "n"(Place));
+  return value;
+}
+#endif
+
+// `Groups` warpgroups share the tile, in slabs of 64 rows, of which a warp has 16. If `Transposed`,
+// those are columns of the output. A thread takes a part at a time, which is `Rows` vectors.
+template <class T, int TileM, int TileN, int Groups, bool Transposed, int Lanes, int Across, int Rows, int Scratch>
+struct Fragments {
+  static constexpr int Width = Across * Lanes, RowStep = 32 / Across, Slabs = TileM / 64 / Groups;
+  static constexpr int Stretch = Transposed ? Rows * RowStep : Width, PartsASlab = TileN / Stretch;
+  // Eight rows cross at a time. A vector of 32 bytes lies in two pieces, so that no banks clash.
+  static constexpr int Piece = Lanes * sizeof(T) > 16 ? Lanes / 2 : Lanes, Pieces = Lanes / Piece;
+  static constexpr int Pitch = sizeof(T) == 2 || Pieces == 2 ? 72 : 40;
+  static_assert(8 * Pitch * sizeof(T) <= Scratch && TileN % Stretch == 0);
+
+  struct Part {
+    Vector<Piece, T> pieces[Rows * Pieces];
+    __device__ __forceinline__ T operator[](int place) { return pieces[place / Piece][place % Piece]; }
+  };
+
+  const int lane = threadIdx.x % 32, warp = threadIdx.x / 32 - 4;
+  Vector<2, T> pairs[Slabs * TileN / 4];
+
+  // Rounds the accumulators. A linear's bias, along the tile's N, is added first.
+  template <bool HasBias = false> __device__ __forceinline__ void read(const T* bias = nullptr, int length = 0) {
+    // ptxas might else move a rounding ahead of the wait for the tensor cores, and then mend that by
+    // waiting after each of their instructions.
+    if (hook_row() < 0) __trap();
+    float sums[Slabs * TileN / 2];
+    copy<0, Slabs * TileN / 2>(sums);
+    Vector<2, T> terms[TileN / 8] = {};
+    const int first = hook_column() * TileN + lane % 4 * 2;
+#pragma unroll
+    for (int j = 0; j < TileN / 8; ++j)
+      if (HasBias && 8 * j < length - first) terms[j] = load<2>(bias + first + 8 * j);
+#pragma unroll
+    for (int n = 0; n < Slabs * TileN / 4; ++n) {
+      T pair[2];
+#pragma unroll
+      for (int e = 0; e < 2; ++e) pair[e] = T(HasBias ? sums[2 * n + e] + float(terms[n / 2 % (TileN / 8)][e]) : sums[2 * n + e]);
+      pairs[n] = pack<2>(pair);
+    }
+  }
+
+  // Like the branch above, this one is never taken, and only keeps ptxas from moving code across it.
+  __device__ __forceinline__ void fence() const {
+    if (hook_column() < 0) __trap();
+  }
+
+  // Where this thread's first vector of a part lies in the output.
+  __device__ __forceinline__ int row(int part) const { return corner(part, Transposed) + lane / Across; }
+  __device__ __forceinline__ int vector(int part) const { return unsigned(corner(part, !Transposed)) / Lanes + lane % Across; }
+
+  // For the loading warp: every `Step`th vector of the tile's rows, or of its first alone.
+  template <bool AllRows, int Step, class Visit> static __device__ __forceinline__ void sample(Visit visit) {
+    constexpr int Height = Transposed ? TileN : TileM, Length = (Transposed ? TileM : TileN) / Lanes;
+    constexpr int Samples = (Length + Step - 1) / Step;
+    const int top = (Transposed ? hook_column() : hook_row()) * Height;
+    const int left = (Transposed ? hook_row() : hook_column()) * Length;
+#pragma unroll 4
+    for (unsigned place = threadIdx.x; place < (AllRows ? Height : 1) * Samples; place += 32)
+      visit(top + place / Samples, left + place % Samples * Step);
+  }
+
+  __device__ __forceinline__ Part take(int wanted) {
+    Part part;
+#pragma unroll
+    for (int number = 0; number < Slabs * PartsASlab; ++number) {
+      if (number != wanted) continue;  // registers have no run-time index
+#pragma unroll
+      for (int first = 0; first < Rows; first += 8 / RowStep) {
+        scatter(pairs + number * Stretch / 4, first * RowStep / 8);
+        __syncwarp();
+#pragma unroll
+        for (int piece = 0; piece < 8 / RowStep * Pieces; ++piece) {
+          const int row = piece / Pieces * RowStep + lane / Across;
+          part.pieces[first * Pieces + piece] = load<Piece>(slot(row, lane % Across * Lanes + piece % Pieces * Piece));
+        }
+        __syncwarp();
+      }
+    }
+    return part;
+  }
+
+ private:
+  template <int First, int Count> static __device__ __forceinline__ void copy(float* sums) {
+    if constexpr (Count == 1) sums[First] = hook_sum<First>();
+    else copy<First, Count / 2>(sums), copy<First + Count / 2, Count - Count / 2>(sums);
+  }
+
+  __device__ __forceinline__ int corner(int part, bool along_n) const {
+    if (along_n) return hook_column() * TileN + part % PartsASlab * Stretch;
+    return hook_row() * TileM + part / PartsASlab * 64 * Groups + warp % (4 * Groups) * 16;
+  }
+
+  __device__ __forceinline__ T* slot(int row, int column) const {
+    return (T*)(arena() + warp * Scratch) + row * Pitch + column % Lanes / Piece * 36 + column / Lanes * Piece + column % Piece;
+  }
+
+  // Pair 2 * j + h is in row lane / 4 + 8 * h of the warp's 16, at column 8 * j + 2 * (lane % 4).
+  __device__ __forceinline__ void scatter(Vector<2, T>* own, int eighth) const {
+    if constexpr (Transposed) {
+#pragma unroll
+      for (int n = 0; n < 4; ++n) *slot(lane % 4 * 2 + n % 2, lane / 4 + n / 2 * 8) = own[2 * eighth + n / 2][n % 2];
+    } else {
+      T* const first = slot(lane / 4, lane % 4 * 2);
+#pragma unroll
+      for (int j = 0; j < Width / 8; ++j) *as_vector<2>(first + 8 / Pieces * j) = own[2 * j + eighth];
+    }
+  }
+};
+
+}  // namespace ft

@@ -1,0 +1,61 @@
+"""Links an epilogue into a built mainloop, by pasting its PTX where mainloop.cuh left hooks.
+
+A call would not do: ptxas does not inline one, and link-time optimization takes many seconds.
+"""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+
+from compiler.errors import BuildError
+from compiler.matmul_cutlass.instantiate import ENTRY
+
+_FUNCTION = re.compile(
+    r"^\.visible \.entry (\w+)\((.*?)\)\s*^\{\n(.*?)^\}$", re.DOTALL | re.MULTILINE
+)
+_VERSION = re.compile(r"^\.version (\d+)\.(\d+)", re.MULTILINE)
+_HEADER_END = ".address_size 64"
+
+
+@dataclass(frozen=True)
+class TensorMapSlot:
+    """Where a mainloop's first parameter holds an operand's tensor map, and what that must cut."""
+
+    offset: int
+    box: tuple[int, int]  # the innermost axis first, before a cluster's blocks divide it
+    swizzle_bytes: int
+
+
+def parameter_layout(mainloop: str) -> tuple[int, list[TensorMapSlot]]:
+    """The size of the first parameter, and A's and B's places in it."""
+    (size,) = re.findall(rf"\.b8 {ENTRY}_param_0\[(\d+)\]", mainloop)
+    found = (map(int, each) for each in re.findall(r"// OPERAND (\d+) (\d+) (\d+) (\d+)", mainloop))
+    return int(size), [TensorMapSlot(at, (inner, outer), span) for at, inner, outer, span in found]
+
+
+def splice(mainloop: str, epilogue: str) -> str:
+    """The kernel gains the epilogue's parameters after its own."""
+    functions = {name: (parameters, body) for name, parameters, body in _FUNCTION.findall(epilogue)}
+    if set(functions) != {"prepare", "finish"} or "// HOOK finish" not in mainloop:
+        raise BuildError("this compiler's PTX is not of the form that an epilogue is linked in")
+    sites = iter(range(mainloop.count("// HOOK")))
+
+    def paste(hook: re.Match[str]) -> str:
+        own, body = f"hook{next(sites)}", functions[hook[1]][1]
+        # Braces would hide the mainloop's names, but a label or a local array must be unique.
+        body = body.replace("$L__", f"$L__{own}_").replace("__local_depot", f"__{own}_depot")
+        body = re.sub(r"\bret;", f"bra $L__{own}_end;", body).replace(
+            "prepare_param", "finish_param"
+        )
+        return f"{{\n{body}\n$L__{own}_end:\n}}"
+
+    # The epilogue's tables and helper functions, and its name for the same shared memory.
+    shared = _FUNCTION.sub("", epilogue).partition(_HEADER_END)[2]
+    shared = re.sub(r"^\.extern \.shared .*\bmemory\[\];", "", shared, flags=re.MULTILINE)
+    version = min((int(a), int(b)) for a, b in _VERSION.findall(mainloop + "\n" + epilogue))
+    kernel = re.sub(
+        rf"{ENTRY}_param_1\[\d+\]", lambda own: f"{own[0]},{functions['finish'][0]}", mainloop
+    )
+    kernel = _VERSION.sub(".version {}.{}".format(*version), kernel)
+    return re.sub(r"// HOOK (\w+)", paste, kernel).replace(_HEADER_END, _HEADER_END + shared, 1)

@@ -1,0 +1,72 @@
+"""A host device that plans as an H100 does, and runs real epilogues behind a plain mainloop."""
+
+import ctypes
+import struct
+from dataclasses import replace
+from pathlib import Path
+
+from compiler.codegen.prelude import prelude
+from compiler.heuristics.problem import H100
+from compiler.matmul_cutlass import gemm as gemm_module
+from compiler.matmul_cutlass.gemm import Gemm
+from compiler.matmul_cutlass.tiles import COOPERATIVE, SCRATCH_BYTES, THREADS
+from compiler.runtime import host, toolchains
+from compiler.runtime.device import integer_slots, slot_formats
+
+_HOOKS = """
+inline void __trap() { __builtin_trap(); }
+inline void __syncwarp() { host::wait(host::WARP); }
+namespace ft {
+struct Hooks { int row, column, matrix; float sums[192]; };
+static thread_local Hooks hooks[384];
+inline int hook_row() { return hooks[threadIdx.x].row; }
+inline int hook_column() { return hooks[threadIdx.x].column; }
+inline int hook_matrix() { return hooks[threadIdx.x].matrix; }
+template <int Place> float hook_sum() { return hooks[threadIdx.x].sums[Place]; }
+}
+"""
+
+
+class HopperStandIn(host.HostDevice):
+    target = replace(H100, name="stand-in", multiprocessors=4)  # so a block gets several tiles
+
+    def load(self, implementation):
+        if not isinstance(gemm := implementation, Gemm):
+            return super().load(implementation)
+        run = ctypes.CDLL(str(toolchains.library_recipe(_source(gemm)).fetch())).launch
+        pack = struct.Struct(f"<{slot_formats(gemm)}").pack
+        shape = struct.pack("8I", *gemm.grid, THREADS, 1, 1, SCRATCH_BYTES, 1)
+
+        def launch(stream, *arguments):
+            maps = (
+                struct.pack(
+                    "<7q",
+                    arguments[each.argument] + each.offset,
+                    *(*each.sizes, *each.strides, matrix.is_transposed),
+                )
+                for each, matrix in zip(
+                    gemm.operands, (gemm.product.a, gemm.product.b), strict=True
+                )
+            )
+            slots = pack(*arguments) + integer_slots(gemm.epilogue.integers)
+            assert run(slots, shape, b"".join(maps) + gemm.schedule) == 0
+
+        return launch
+
+
+def _source(gemm):
+    tile, element, epilogue = gemm.tile, gemm.product.dtype.cuda, gemm.epilogue.source
+    return "\n".join(
+        [
+            _HOOKS,
+            epilogue,
+            "" if "struct bfloat16" in epilogue else prelude(element),
+            f"using Element = {element};",
+            f"constexpr int TileM = {tile.tile_m}, TileN = {tile.tile_n};",
+            f"constexpr int ClusterM = {tile.cluster_m}, ClusterN = {tile.cluster_n};",
+            f"constexpr int Groups = {1 + (tile.schedule == COOPERATIVE)};",
+            f"constexpr int Step = {gemm.mainloop.step};",
+            Path(gemm_module.__file__).with_name("work.cuh").read_text(),
+            Path(__file__).with_name("stand_in.h").read_text(),
+        ]
+    )

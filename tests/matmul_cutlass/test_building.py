@@ -1,0 +1,101 @@
+"""Real mainloops are built with nvcc and linked with epilogues, all without a GPU."""
+
+import json
+import re
+import shutil
+import subprocess
+import time
+
+import pytest
+
+from autotune.cli import main
+from compiler import counters, fuse, ops
+from compiler.heuristics.choose import by_name
+from compiler.matmul_cutlass.splice import parameter_layout
+from compiler.runtime import background, toolchains
+from tests.matmul_cutlass.running import PINGPONG, assert_exact, dense, product_of
+from tests.tensors import problem_for
+
+EPILOGUES = [
+    lambda x, w, bias, r: ops.linear(x, w),
+    lambda x, w, bias, r: (ops.gelu(before := ops.linear(x, w, bias)), before),
+    lambda x, w, bias, r: r + ops.linear(x, w, bias),
+    lambda x, w, bias, r: ops.sin(ops.linear(x, w)),
+]
+
+
+def test_one_mainloop_serves_every_epilogue_and_moves_to_a_machine_without_nvcc(
+    empty_home, tmp_path, monkeypatch
+):
+    arguments = dense(512, 64), dense(384, 64), dense(384), dense(512, 384)
+    problems = (problem_for(each, *arguments) for each in EPILOGUES)
+    gemms = [by_name(problem, "matmul", PINGPONG).implementation for problem in problems]
+    reports, run = [], subprocess.run
+
+    def reporting(command, **options):
+        is_ptxas = command[0].endswith("ptxas")
+        result = run([*command, *["-v"] * is_ptxas], **options)
+        reports.extend([result.stderr] * is_ptxas)
+        return result
+
+    monkeypatch.setattr(subprocess, "run", reporting)
+    before = counters().compiles
+    for gemm in gemms[:3]:
+        cubin = toolchains.gemm_recipe(gemm).content()
+        assert cubin.startswith(b"\x7fELF")
+        assert b"fusetune_cutlass_gemm" in cubin
+    assert counters().compiles == before + 1 + 3
+    spills = [int(re.search(r"(\d+) bytes spill stores", each)[1]) for each in reports]
+    assert (len(spills), spills[0], max(spills) <= 64) == (3, 0, True)
+    assert not any("serialized" in each for each in reports)
+
+    _, slots = parameter_layout(toolchains.mainloop_recipe(gemms[0].mainloop).content().decode())
+    assert [(each.box, each.swizzle_bytes) for each in slots] == [
+        ((64, 128), 128),
+        ((64, 192), 128),
+    ]
+
+    shutil.copytree(empty_home, tmp_path / "elsewhere")
+    monkeypatch.setenv("FUSETUNE_HOME", str(tmp_path / "elsewhere"))
+    monkeypatch.setattr(toolchains, "find_nvcc", None)
+    assert toolchains.gemm_recipe(gemms[3]).content().startswith(b"\x7fELF")
+
+
+@pytest.mark.parametrize("device", ["cpu"])
+def test_a_call_builds_its_mainloop_for_the_next_process(hopper, empty_home, monkeypatch):
+    monkeypatch.delenv(background.SETTING)
+    a, b = dense(40, 64), dense(64, 48)
+    fused = fuse(lambda a, b: ops.relu(a @ b))
+    assert "starts its build in the background" in fused.explain(a, b).segments[0].fallback
+    assert_exact(fused(a, b), product_of(a, b).relu())
+    assert not list(empty_home.glob("kernels/*/*.ptx"))
+
+    deadline = time.monotonic() + 600
+    while not list(empty_home.glob("kernels/*/*.ptx")) and time.monotonic() < deadline:
+        assert not list(empty_home.rglob("*.log"))
+        time.sleep(1)
+    (only,) = fuse(lambda a, b: ops.relu(a @ b)).explain(a, b).segments
+    assert (only.params["kernel"], only.fallback) == ("cutlass", None)
+
+
+def autotune_build(capsys, *words):
+    with pytest.raises(SystemExit) as stop:
+        main(["build", *map(str, words)])
+    return stop.value.code, *capsys.readouterr()
+
+
+def test_autotune_build_needs_no_gpu(empty_home, capsys, monkeypatch):
+    monkeypatch.setattr("compiler.heuristics.matmul._MAINLOOPS_SEARCHED", 1)
+    status, out, err = autotune_build(capsys, "gpt2_out_1", "--arch", "sm_90a", "--json")
+    report = json.loads(out)
+    assert (status, len(report["built"]), report["linked"]) == (0, 1, 1)
+    assert "[1/1] bfloat16 TN" in err
+    assert "0 mainloops built, 1 already built" in autotune_build(capsys, "gpt2_out_1")[1]
+
+    report = json.loads(autotune_build(capsys, "--time-limit", "0", "--json")[1])
+    assert (len(report["already_built"]), len(report["not_reached"])) == (1, 8 * 9 - 1)
+
+
+def test_autotune_build_refuses_another_architecture(capsys):
+    status, _, err = autotune_build(capsys, "--arch", "sm_80")
+    assert (status, "only for --arch sm_90a" in err) == (2, True)
