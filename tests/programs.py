@@ -34,7 +34,7 @@ class Program:
     steps: list = field(default_factory=list)  # for each value: None for an input, or its op
     outputs: list = field(default_factory=list)
     updates: dict = field(default_factory=dict)  # from an input to its new value
-    indices: tuple = ()  # the inputs that hold positions, which no other op may take
+    indices: tuple = ()  # the inputs that no other op may take, such as those that hold positions
 
     def pick(self, options):
         return self.draw(st.sampled_from(list(options)))
@@ -322,7 +322,28 @@ def programs(draw, device="cpu", rules=(*ONE_KERNEL, _product), in_place=False):
     while math.prod(shape) > MOST_ELEMENTS // 4:
         shape.pop(0)
     p.input(shape)
-    for _ in range(p.between(1, 8)):
+    return _grown(p, rules, 8, in_place)
+
+
+@st.composite
+def epilogues(draw, device):
+    """A product that CUTLASS can read, and then mostly ops that an epilogue can hold."""
+    p = Program(draw, draw(st.sampled_from([torch.bfloat16, torch.float16])), device)
+    *rows, n = (p.pick([2, 3, 8, 1, 16, 24, 33, 70]) for _ in range(p.pick([2, 3, 2, 4])))
+    rows[:-1] = (min(size, 3) for size in rows[:-1])
+    x, w = (
+        p.add(laid_out(s, range(len(s)), dtype=p.dtype).sign()) for s in ([*rows, 264], [n, 264])
+    )
+    biases = [p.input([n])] if p.between(0, 1) else []
+    exact = functional.linear(*(p[each].double() for each in (x, w, *biases)))
+    p.op(exact.to(p.dtype), "linear", x, w, *biases)
+    p.indices = (x.number, w.number)
+    elementwise = (_binary, _binary, _binary, _permute, _reshape, _stride_order, _squeeze)
+    return _grown(p, (*elementwise * 3, *ONE_KERNEL), 6, in_place=True)
+
+
+def _grown(p, rules, most_ops, in_place):
+    for _ in range(p.between(1, most_ops)):
         small = [ref for ref in p.tensors() if p[ref].numel() <= MOST_ELEMENTS and p[ref].ndim < 6]
         ref = small[-1] if p.between(0, 3) < 3 else p.pick(small)
         p.pick(rules)(p, ref, p[ref])

@@ -75,8 +75,8 @@ class Inputs:
         seed: int = 0,
         library: Library | None = None,
     ) -> None:
-        """Given a `library` on a GPU, that does any products that would keep the CPU for long."""
-        by_library = library and library.gpu is not None and _has_large_product(fusion)
+        """If a `library` is given, it does any products that would keep the evaluator for long."""
+        by_library = _has_large_product(fusion) and not fusion.seed
         self._is_written, ranges = bool(fusion.updates()), _index_ranges(fusion)
         # Signed values test more, but a root or a logarithm would turn half of them into NaN.
         for positive in (False, True):
@@ -87,7 +87,7 @@ class Inputs:
                 else each
                 for value, each in zip(fusion.inputs, arguments, strict=True)
             ]
-            if library and by_library and not fusion.seed:
+            if library and by_library:
                 self._expected = _unfused(fusion, library)(*self.on(library))
                 samples = [library.download(each.reshape(-1)[:_PERIOD]) for each in self._expected]
             else:

@@ -60,6 +60,7 @@ class _Analysis:
 def _analyze(fusion: Fusion) -> _Analysis:
     operation, result = dataflow.only_product(fusion)
     product = analyze_product(operation)
+    dataflow.check_elementwise(fusion, result)
     return _Analysis(operation, result, product, dataflow.runs_along_m(fusion, result))
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from compiler.codegen.elements import Element, plan_elements
 from compiler.ir.access import reshape_groups
 from compiler.ir.domain import IterDomain
 from compiler.ir.dtypes import DataType
@@ -15,7 +16,7 @@ from compiler.ir.pointwise import POINTWISE
 from compiler.ir.products import PRODUCTS
 from compiler.ir.replay import as_input, extract, replay
 from compiler.ir.sizes import Dynamic
-from compiler.ir.solver import flatten, unflatten
+from compiler.ir.solver import Solution, flatten, unflatten
 from compiler.matmul_cutlass.layouts import UnsupportedError
 
 Position = tuple[Index, ...]
@@ -59,11 +60,21 @@ def follow(fusion: Fusion, source: Tensor, start: Position) -> dict[Tensor, Posi
     return found
 
 
+def check_elementwise(fusion: Fusion, result: Tensor) -> None:
+    """The thread that has an element of the product must be able to do all that depends on it."""
+    start = (Index.of(Variable(str(n), axis.known_size)) for n, axis in enumerate(result.axes))
+    found = follow(fusion, result, tuple(start))
+    stores = {output: Element(output, found[output]) for output in fusion.outputs}
+    for update, target in fusion.updates().items():
+        others = [each for each in stores.values() if each.tensor is not result]
+        for step in plan_elements(others, Solution({}), buffered=[result]):
+            if step.element.tensor is target and step.element.address != stores[update].address:
+                raise UnsupportedError("an input is updated in place, and read by another thread")
+
+
 def runs_along_m(fusion: Fusion, result: Tensor) -> bool:
     """Whether the last output is consecutive in memory down the product's columns."""
     lane = Variable("lane", 2, is_lane=True)
-    start = [Index.of(Variable(str(n), axis.known_size)) for n, axis in enumerate(result.axes)]
-    follow(fusion, result, tuple(start))
     output, steps = fusion.outputs[-1], []
     for place in (result.rank - 2, result.rank - 1):
         index = tuple(Index.of(lane) if n == place else ZERO for n in range(result.rank))

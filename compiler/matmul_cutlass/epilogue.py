@@ -28,7 +28,7 @@ from compiler.ir.solver import Solution, unflatten
 from compiler.matmul_cutlass.dataflow import as_tensor, follow
 from compiler.matmul_cutlass.tiles import COOPERATIVE, WARP_SCRATCH_BYTES, Tile
 
-MOST_UNROLLED = 64  # instructions an element; with more, the parts are a loop, which links faster
+_MOST_UNROLLED = 64  # instructions an element; with more, the parts are a loop, which links faster
 _LONG_OPS = ("cos", "sin", "tan", "lgamma", "erfinv", "erfcinv", "fmod", "mod", "remainder", "gcd")
 _REGISTERS = 192  # for accumulators and loads, which leaves the arithmetic 40
 _LINE_BYTES = 128
@@ -57,7 +57,7 @@ class Orientation:
 def instruction_count(fusion: Fusion) -> int:
     """About how many the epilogue takes for an element."""
     return sum(
-        MOST_UNROLLED + 1
+        _MOST_UNROLLED + 1
         if op.name in _LONG_OPS or op.output.dtype is DataType.Double
         else instructions(op.name) // (1 + op.is_rough)
         for op in fusion.operations()
@@ -90,11 +90,8 @@ class _Generator:
 
     def __init__(self, fusion: Fusion, tile: Tile, orientation: Orientation) -> None:
         self.fusion, self.tile, self.orientation = fusion, tile, orientation
-        self.sums, self.names, self.writer = (
-            as_tensor(fusion.inputs[-1]),
-            value_names(fusion),
-            Writer(),
-        )
+        self.sums, self.names = as_tensor(fusion.inputs[-1]), value_names(fusion)
+        self.writer = Writer()
         self.is_transposed = orientation.is_swapped != orientation.along_m
         is_wide = any(output.dtype.itemsize > 2 for output in fusion.outputs)
         lanes = 4 if self.is_transposed or is_wide or tile.tile_n % 32 else 8
@@ -144,7 +141,7 @@ class _Generator:
                 "tile.fence();  // or loads would move ahead of the rounding that makes room"
             )
         writer.line("const index_t matrix = ft::hook_matrix();")
-        if instruction_count(self.fusion) > MOST_UNROLLED:
+        if instruction_count(self.fusion) > _MOST_UNROLLED:
             writer.line("#pragma unroll 1")
             with writer.block(f"for (int part = 0; part < {count}; ++part)"):
                 self._finish("part", *self._load("part"))
@@ -200,11 +197,8 @@ class _Generator:
         row = coordinate(f"row{suffix}", tall) + Index.of(self.down) * (32 // self.across)
         column = coordinate(f"vector{suffix}", wide, lanes) + Index.of(self.lane)
         indices: dict[IterDomain, Index] = {}
-        for index, group in (
-            (coordinate("matrix", matrices), matrices),
-            (row, tall),
-            (column, wide),
-        ):
+        matrix = coordinate("matrix", matrices)
+        for index, group in ((matrix, matrices), (row, tall), (column, wide)):
             indices.update(zip(group, unflatten(index, group, {}), strict=True))
         guards = {
             Guard.below(row, _size(tall)): tall[-1],

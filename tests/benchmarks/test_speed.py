@@ -18,6 +18,7 @@ from autotune.workloads.suites import suites
 from autotune.workloads.workload import least_bytes
 from compiler import FusionDefinition, counters, fuse, ops
 from compiler.runtime.libraries import PyTorch
+from tests.matmul_cutlass.running import PINGPONG, dense
 from tests.tensors import randn
 
 
@@ -83,6 +84,22 @@ def test_first_call_of_a_new_fusion(benchmark, device, empty_home):
         return counters().compiles - before
 
     assert benchmark.pedantic(first_call, rounds=9) == 1
+
+
+@pytest.mark.gpu
+@pytest.mark.benchmark(group="first call")
+def test_first_call_of_a_new_epilogue(benchmark):
+    """On the largest tile, whose mainloop is built."""
+    x, w, bias = (dense(*shape, device="cuda") for shape in [(512, 64), (384, 64), (384,)])
+
+    def first_call():
+        scale, before = random.random(), counters().compiles
+        layer = fuse(lambda x, w, bias: ops.gelu(ops.linear(x, w, bias)) * scale)
+        layer.with_params({0: PINGPONG})(x, w, bias).cpu()
+        return counters().compiles - before
+
+    first_call()
+    assert benchmark.pedantic(first_call, rounds=5) == 1
 
 
 FIRST_IN_A_PROCESS = """

@@ -4,7 +4,9 @@ import itertools
 
 import pytest
 import torch
-import torch.nn.functional as functional
+from hypothesis import given, note
+from hypothesis import strategies as st
+from torch.nn import functional
 
 from compiler import DataType, FusionDefinition, counters, fuse, ops
 from tests.matmul_cutlass.running import (
@@ -18,6 +20,7 @@ from tests.matmul_cutlass.running import (
     product_of,
     run_fused,
 )
+from tests.programs import epilogues
 from tests.tensors import laid_out, randn
 
 WAYS = {
@@ -196,6 +199,23 @@ def test_a_gradient_is_accumulated_in_place(way, hopper):
     assert_exact(total, expected)
 
 
+def test_an_update_waits_if_another_thread_reads_the_old_value(hopper):
+    with FusionDefinition() as fd:
+        a, b, old = (fd.define_tensor([-1, -1], dtype=DataType.BFloat16) for _ in range(3))
+        c = fd.ops.matmul(a, b)
+        fd.add_output(fd.ops.add(c, old))
+        fd.add_output(fd.ops.permute(c, [1, 0]), old)
+    a, b, old = (
+        matrix(136, 136, letter, offset=n, device=hopper)
+        for n, letter in [(0, "T"), (8, "N"), (16, "T")]
+    )
+    c, before = product_of(a, b), old.double()
+    assert "update" not in fd.explain([a, b, old]).segments[0].ops
+    (total,) = fd.execute([a, b, old], params={0: SMALL})
+    assert_exact(total, c + before)
+    assert_exact(old, c.T)
+
+
 def test_dropout_draws_the_same_numbers_as_a_pointwise_kernel(hopper):
     def program(a, b):
         c = a @ b.T
@@ -209,3 +229,20 @@ def test_dropout_draws_the_same_numbers_as_a_pointwise_kernel(hopper):
     kept = results[0] != 0
     assert 0.7 < kept.float().mean() < 0.8
     assert_exact(results[0][kept], product_of(a, b.T)[kept])
+
+
+@given(data=st.data())
+def test_a_random_program_after_a_product(data, hopper):
+    program = data.draw(epilogues(hopper))
+    (fd, _), arguments = program.definition(), program.arguments()
+    way = data.draw(st.sampled_from(["small", "narrow", "swapped", "split", "library"]))
+    segments = enumerate(fd.explain(arguments).segments)
+    params = {n: WAYS[way] for n, each in segments if "matmul" not in each.refusals}
+    note(params)
+    for result, expected in zip(
+        fd.execute(arguments, params=params), program.expected, strict=True
+    ):
+        assert_exact(result.cpu(), expected)
+    inputs = [number for number, step in enumerate(program.steps) if not step]
+    for target, new in program.updates.items():
+        assert_exact(arguments[inputs.index(target.number)].cpu(), program[new])
