@@ -33,13 +33,14 @@ TUNER_TILES = (
 )
 SPLITS = (1, 2, 3, 4, 5, 6, 7, 8, 10, 11, 12, 14, 16, 22, 26, 32, 44, 64)
 
-# A fit to 3,800 timings on an H100. The first three are microseconds, and the rest picoseconds.
+# Fitted to timings on an H100. The first three are microseconds, and the other times picoseconds.
 _LAUNCH, _CLUSTER, _SECOND_LAUNCH = 2.0, 0.24, 0.6
 _STEP, _MULTIPLY = 14_400, 0.253  # a stage, and one multiplication in a block
 _BLOCK_BYTE, _CACHE_BYTE, _MEMORY_BYTE, _PARTIAL_BYTE = 2.8, 0.055, 0.334, 0.35
 _STORE, _TRANSPOSE, _INSTRUCTION = 28.0, 21.0, 10.5  # for each element of a tile
 _NARROWEST = 52  # a narrower tile waits for shared memory, and is no faster
 _OFF_LINE = 2.5  # how much dearer a load is whose rows do not start on 128-byte lines
+_SHORT = 1.5  # and one that takes only a part of each line
 _UNHIDDEN = 0.65  # of a pingpong tile's epilogue
 _SHARPNESS = 2.4  # of a maximum among costs that overlap only in part
 
@@ -79,16 +80,18 @@ class Costs:
         columns = ceil_div(b.size, tile.tile_n * tile.cluster_n) * tile.cluster_n
         return rows * columns * self.product.batch * tiling.splits
 
+    def _row_bytes(self, operand: Matrix, side: int, tile: Tile) -> float:
+        """What one row of a stage counts as. TMA is fastest on whole lines of 128 bytes."""
+        itemsize = self.product.dtype.itemsize
+        is_off_line = operand.leading_stride * itemsize % 128 != 0
+        is_short = operand.is_transposed and side * itemsize % 128 != 0
+        return 2 * tile.tile_k * (_OFF_LINE if is_off_line else 1) * (_SHORT if is_short else 1)
+
     def _estimate(self, tiling: Tiling) -> float:
         product, tile, (a, b) = self.product, tiling.tile, self._sides(tiling)
         count, steps = self._count(tiling), ceil_div(product.steps(tile), tiling.splits)
         waves, is_split = ceil_div(count, self.multiprocessors), tiling.splits > 1
-        row_a, row_b = (  # the bytes, as they count, of one row of a stage
-            2
-            * tile.tile_k
-            * (_OFF_LINE if each.leading_stride * product.dtype.itemsize % 128 else 1)
-            for each in (a, b)
-        )
+        row_a, row_b = self._row_bytes(a, tile.tile_m, tile), self._row_bytes(b, tile.tile_n, tile)
         step = _overlapped(
             _STEP + _MULTIPLY * tile.tile_m * max(tile.tile_n, _NARROWEST) * tile.tile_k,
             _BLOCK_BYTE * (tile.tile_m * row_a + tile.tile_n * row_b),

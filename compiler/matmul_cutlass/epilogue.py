@@ -28,7 +28,8 @@ from compiler.ir.solver import Solution, unflatten
 from compiler.matmul_cutlass.dataflow import as_tensor, follow
 from compiler.matmul_cutlass.tiles import COOPERATIVE, WARP_SCRATCH_BYTES, Tile
 
-_MOST_UNROLLED = 64  # instructions an element; with more, the parts are a loop, which links faster
+_MOST_UNROLLED = 20  # instructions an element; more would miss their cache, and be slow to link
+_LONG_INSTRUCTIONS = 100
 _LONG_OPS = ("cos", "sin", "tan", "lgamma", "erfinv", "erfcinv", "fmod", "mod", "remainder", "gcd")
 _REGISTERS = 192  # for accumulators and loads, which leaves the arithmetic 40
 _LINE_BYTES = 128
@@ -57,7 +58,7 @@ class Orientation:
 def instruction_count(fusion: Fusion) -> int:
     """About how many the epilogue takes for an element."""
     return sum(
-        _MOST_UNROLLED + 1
+        _LONG_INSTRUCTIONS
         if op.name in _LONG_OPS or op.output.dtype is DataType.Double
         else instructions(op.name) // (1 + op.is_rough)
         for op in fusion.operations()
@@ -125,9 +126,7 @@ class _Generator:
                     writer.line(f"ft::prefetch<2>({place.pointer} + ({place.offset(writer)}));")
 
     def parts(self) -> None:
-        """Two warps a scheduler hide no waits, so loads start as early as there are registers."""
         writer, elements = self.writer, self.down.extent * self.lane.extent
-        count = self.tile.accumulators // elements
         writer.line("Fragments tile;")
         if (bias := self.orientation.bias) is None:
             writer.line("tile.read();")
@@ -138,41 +137,40 @@ class _Generator:
         loads = self._loads(self._stage(""))
         if self.sums.dtype.is_narrow and any(self.down in each.address.variables for each in loads):
             writer.line(
-                "tile.fence();  // or loads would move ahead of the rounding that makes room"
-            )
+                "tile.fence();"
+            )  # or loads would move ahead of the rounding that makes room
         writer.line("const index_t matrix = ft::hook_matrix();")
-        if instruction_count(self.fusion) > _MOST_UNROLLED:
-            writer.line("#pragma unroll 1")
-            with writer.block(f"for (int part = 0; part < {count}; ++part)"):
-                self._finish("part", *self._load("part"))
-            return
+
+        count = self.tile.accumulators // elements
+        unrolled = count if instruction_count(self.fusion) <= _MOST_UNROLLED else 1
+        sizes = (elements if self.down in e.address.variables else self.lane.extent for e in loads)
         loaded = sum(
-            (elements if self.down in each.address.variables else self.lane.extent)
-            * each.tensor.dtype.itemsize
-            for each in loads
+            size * each.tensor.dtype.itemsize for size, each in zip(sizes, loads, strict=True)
         )
         started: list[tuple[Stage, TileValues]] = []
-        for part in range(count):
-            spare = 4 * _REGISTERS - (count - part) * elements * self.sums.dtype.itemsize
-            ahead = min(part + max(spare // max(loaded, 1), 1), count)
-            started += (self._load(str(number)) for number in range(len(started), ahead))
-            self._finish(str(part), *started[part])
+        writer.line("#pragma unroll 1")
+        with writer.block(f"for (int first = 0; first < {count}; first += {unrolled})"):
+            # Two warps a scheduler hide no waits, so loads start as early as there are registers.
+            for part in range(unrolled):
+                spare = 4 * _REGISTERS - (count - part) * elements * self.sums.dtype.itemsize
+                ahead = min(part + max(spare // max(loaded, 1), 1), unrolled)
+                started += map(self._load, range(len(started), ahead))
+                self._finish(part, *started[part])
 
-    def _load(self, part: str) -> tuple[Stage, TileValues]:
-        stage = self._stage(f"_{part}")
-        self.writer.line(
-            f"const index_t row_{part} = tile.row({part}), vector_{part} = tile.vector({part});"
-        )
-        values = TileValues(self.writer, self.names, stage, self.loops, list(stage.solution.guards))
+    def _load(self, part: int) -> tuple[Stage, TileValues]:
+        stage, writer = self._stage(str(part)), self.writer
+        for name in ("row", "vector"):
+            writer.line(f"const index_t {name}{part} = tile.{name}(first + {part});")
+        values = TileValues(writer, self.names, stage, self.loops, list(stage.solution.guards))
         # However the way back spells its index, `follow` has shown that the element is ours.
         own = (step.element for step in stage.steps if step.element.tensor is self.sums)
-        values.loaded.update(dict.fromkeys(own, f"sums_{part}[u0 * {self.lane.extent} + v1]"))
+        values.loaded.update(dict.fromkeys(own, f"sums{part}[u0 * {self.lane.extent} + v1]"))
         values.load(stage.steps)
         return stage, values
 
-    def _finish(self, part: str, stage: Stage, values: TileValues) -> None:
+    def _finish(self, part: int, stage: Stage, values: TileValues) -> None:
         writer, dimensions = self.writer, dict.fromkeys(GRID + BLOCK, 1)
-        writer.line(f"auto sums_{part} = tile.take({part});")
+        writer.line(f"auto sums{part} = tile.take(first + {part});")
         nests = NestWriter(self.fusion, Lowered([stage], dimensions, 1, 0), writer)
         totals = Totals(writer, self.names, dimensions, stage)
         with writer.loops(self.loops[:1]):
