@@ -29,8 +29,6 @@ from compiler.passes.concretize import ArraySpec
 from compiler.runtime.executor import Definition, Executor
 from compiler.runtime.libraries import Array, Library, PyTorch
 
-_ROUNDS = 15
-
 
 class Peer(enum.StrEnum):
     eager = "eager"
@@ -69,7 +67,7 @@ class Comparison:
 
 
 def bench(
-    workload: Workload, placement: Placement, peers: Collection[Peer], seed: int
+    workload: Workload, placement: Placement, peers: Collection[Peer], seed: int, rounds: int
 ) -> Comparison:
     target, fusion = placement.device.target, workload.concretized()
     library = placement.library or default_library(target.arch is not None, prefer_torch=True)
@@ -84,7 +82,7 @@ def bench(
     timers: dict[str | int, timing.Timer] = dict(enumerate(limit_timers))
     for name, contender in contenders.items():
         timers[name] = timing.device_timer(library, contender, rotation)
-    samples = timing.interleave(timers, _ROUNDS, seed)
+    samples = timing.interleave(timers, rounds, seed)
     times = {name: statistics.median(each) for name, each in samples.items()}
     limit_us = combine([times[number] for number in range(len(limit_timers))])
     host = {
@@ -168,7 +166,8 @@ def _peers(
         try:
             if peer in _INDUCTOR_MODES:
                 # Dynamo counts compilations by code object, and runs eagerly after a few.
-                own = types.FunctionType(function.__code__.replace(), function.__globals__)
+                code, defaults = function.__code__.replace(), function.__defaults__
+                own = types.FunctionType(code, function.__globals__, argdefs=defaults)
                 function = torch.compile(
                     own, mode=_INDUCTOR_MODES[peer], dynamic=False, fullgraph=True
                 )

@@ -112,6 +112,7 @@ def bench(
         list[Peer] | None,
         typer.Option(help="Time only this peer; may be repeated. By default, all."),
     ] = None,
+    rounds: Annotated[int, typer.Option(min=1, help="Samples of each contender.")] = 15,
     time_limit: TimeLimit = None,
     seed: Seed = 0,
     as_json: Json = False,
@@ -132,7 +133,7 @@ def bench(
         )
         try:
             with contextlib.redirect_stdout(sys.stderr):  # Inductor reports on its own tuning
-                rows.append(bench_workload(workload, where, peer or list(Peer), seed))
+                rows.append(bench_workload(workload, where, peer or list(Peer), seed, rounds))
         except RunError as error:
             failures.append(str(error))
         else:

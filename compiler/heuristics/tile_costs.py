@@ -30,6 +30,7 @@ TUNER_TILES = (
     Tile(128, 96, 64, 2, 1, PINGPONG),
     Tile(128, 96, 64, 1, 1, COOPERATIVE),
     Tile(128, 96, 64, 1, 2, COOPERATIVE),
+    Tile(64, 96, 128, 1, 1, PINGPONG),
 )
 SPLITS = (1, 2, 3, 4, 5, 6, 7, 8, 10, 11, 12, 14, 16, 22, 26, 32, 44, 64)
 

@@ -45,12 +45,16 @@ def nvrtc_version() -> str:
     return f"{major}.{minor}"
 
 
+def _cuda_tool(name: str) -> str | None:
+    """From NVIDIA's wheel if that is installed, else from the toolkit."""
+    found = pathfinder.find_nvidia_binary_utility(name) or shutil.which(name)
+    return None if found is None else str(found)
+
+
 def find_nvcc() -> str:
-    """NVIDIA's wheel if it is installed, else the toolkit's."""
-    found = pathfinder.find_nvidia_binary_utility("nvcc") or shutil.which("nvcc")
-    if found is None:
+    if (found := _cuda_tool("nvcc")) is None:
         raise ToolchainError(f"nvcc, which builds CUTLASS kernels, was not found: {_GET_CUDA}")
-    return str(found)
+    return found
 
 
 def find_cxx() -> list[str]:
@@ -131,10 +135,9 @@ def gemm_recipe(gemm: Gemm) -> Recipe:
     def build() -> bytes:
         epilogue = _nvrtc(source, "an epilogue", "compute_90a").decode()
         linked = splice(mainloop.content().decode(), epilogue)
-        ptxas = pathfinder.find_nvidia_binary_utility("ptxas") or shutil.which("ptxas")
-        if ptxas is None:
+        if (ptxas := _cuda_tool("ptxas")) is None:
             return linked.encode() + b"\0"  # the driver assembles it as it loads it
-        return _build_file([str(ptxas), "-arch=sm_90a"], linked, "gemm.ptx")
+        return _build_file([ptxas, "-arch=sm_90a"], linked, "gemm.ptx")
 
     return Recipe((mainloop.file_name, source, *_NVRTC_FLAGS, nvrtc_version()), ".cubin", build)
 

@@ -1,6 +1,7 @@
 """Real mainloops are built with nvcc and linked with epilogues, all without a GPU."""
 
 import json
+import random
 import re
 import shutil
 import subprocess
@@ -13,7 +14,7 @@ from compiler import counters, fuse, ops
 from compiler.heuristics.choose import by_name
 from compiler.matmul_cutlass.splice import parameter_layout
 from compiler.runtime import background, toolchains
-from tests.matmul_cutlass.running import PINGPONG, assert_exact, dense, product_of
+from tests.matmul_cutlass.running import PINGPONG, assert_exact, dense, product_of, run_fused
 from tests.tensors import problem_for
 
 EPILOGUES = [
@@ -76,6 +77,18 @@ def test_a_call_builds_its_mainloop_for_the_next_process(hopper, empty_home, mon
         time.sleep(1)
     (only,) = fuse(lambda a, b: ops.relu(a @ b)).explain(a, b).segments
     assert (only.params["kernel"], only.fallback) == ("cutlass", None)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("device", ["cuda"])
+def test_with_no_toolkit_the_driver_assembles_a_new_epilogue(hopper, monkeypatch):
+    x, w = dense(200, 64, device=hopper), dense(392, 64, device=hopper)
+    run_fused(lambda x, w: ops.linear(x, w), x, w, params=PINGPONG)
+    monkeypatch.setattr(toolchains, "_cuda_tool", lambda name: None)
+    unseen, before = float(random.randrange(2**20)), counters().compiles
+    result = run_fused(lambda x, w: ops.linear(x, w) + unseen, x, w, params=PINGPONG)
+    assert counters().compiles == before + 1
+    assert_exact(result, product_of(x, w.T) + unseen)
 
 
 def autotune_build(capsys, *words):
