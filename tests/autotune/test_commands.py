@@ -56,8 +56,16 @@ def test_bench_times_the_peer_and_the_limit_and_keeps_a_table(autotune):
     assert table.inductor_us.isna().all()
 
 
+def test_bench_keeps_a_compiled_peers_default_arguments(autotune, monkeypatch):
+    monkeypatch.setattr(torch, "compile", lambda function, **options: function)
+    (row,) = autotune("bench", "llama_out_1", "--peer", "inductor", "--rounds", 2, "--json")[1]
+    assert row["inductor_us"] > 0
+
+
 @pytest.mark.parametrize(
-    "workload", suites()["pointwise"] + suites()["movement"], ids=lambda each: each.name
+    "workload",
+    suites()["pointwise"] + suites()["movement"] + suites()["epilogue"][8:],
+    ids=lambda each: each.name,
 )
 def test_a_peer_computes_what_its_workload_does(workload):
     def small(spec):

@@ -1,4 +1,4 @@
-"""The reduction suites' programs, at small sizes, beside the peers that they are timed against."""
+"""The suites: their problems, and their programs at small sizes beside their peers."""
 
 from dataclasses import replace
 
@@ -65,3 +65,11 @@ def test_a_workload_builds_for_an_h100_and_keeps_no_copy_of_its_input(workload):
             threads = kernel.grid[0] * kernel.grid[1] * kernel.grid[2] * kernel.block[0]
             partials = [output for output in kernel.fusion.outputs if output.is_partial]
             assert all(partial.size <= 16 * threads for partial in partials)
+
+
+def test_the_general_problems_are_spread_over_sizes_and_layouts():
+    problems = suites()["matmul_general"]
+    sizes = [(*each.arguments[0].shape, each.arguments[1].shape[1]) for each in problems]
+    assert all(size % 8 == 0 and 8 <= size <= 200_000 for each in sizes for size in each)
+    assert sum(k > 8 * max(m, n) for m, k, n in sizes) * 3 == len(problems)
+    assert len({tuple(x.strides[1] == 1 for x in each.arguments) for each in problems}) == 4
