@@ -29,8 +29,8 @@ def only_product(fusion: Fusion) -> tuple[Operation, Tensor]:
     operations = fusion.operations()
     products = [op for op in operations if op.name in PRODUCTS]
     if len(products) != 1:
-        count = len(products) or "no"
-        raise UnsupportedError(f"the segment has {count} matmuls or linears, and not one")
+        count = "more than one" if products else "no"
+        raise UnsupportedError(f"the segment has {count} matmul or linear")
     (product,), result = products, products[0].output
     assert isinstance(result, Tensor)
     sources = [viewed(operand) for operand in product.tensor_inputs]
