@@ -19,12 +19,11 @@ from compiler.ir.graph import Scalar, Tensor, Value
 from compiler.ir.operations import cast, update
 from compiler.passes.concretize import ArraySpec, concretize
 from compiler.passes.segment import single_segment
-from compiler.passes.specialize import specialize
 from compiler.runtime.arguments import describe_call, device_of
 from compiler.runtime.executor import Definition, Executor
 from compiler.runtime.explanation import Explanation
 from compiler.runtime.libraries import Array, as_dtype
-from compiler.runtime.pipeline import AS_SCHEDULED, SegmentParams
+from compiler.runtime.pipeline import AS_SCHEDULED, SegmentParams, prepare
 
 _NESTED = frozenset((list, tuple))
 
@@ -230,7 +229,7 @@ def _validated(
 ) -> list[Array]:
     arguments = _flatten(inputs)
     definition = executor.define(arguments)
-    fusion = specialize(concretize(definition.fusion, describe_call(arguments).arguments))
+    fusion = prepare(definition.fusion, describe_call(arguments).arguments)
     if references is None:  # which also checks the inputs that were written over
         every, expected = executor.run_beside_evaluator(arguments)
         validate(every, expected, fusion)

@@ -17,6 +17,7 @@ from compiler.heuristics.space import Knob, Params, Space
 from compiler.heuristics.tile_costs import RULE_TILES, SPLITS, TUNER_TILES, Costs, Tiling
 from compiler.ir.dtypes import DataType
 from compiler.ir.graph import Fusion, Operation, Tensor
+from compiler.ir.layout import copy_of
 from compiler.ir.operations import viewed
 from compiler.ir.replay import extract
 from compiler.matmul_cutlass import dataflow
@@ -115,11 +116,7 @@ def _shortlist(problem: Problem) -> list[Params]:
         if is_likely and splits_tried < _SPLITS_SEARCHED and tiling != by_rule:
             tilings, built = [*tilings, tiling], wider
     points = [_params(tiling) for tiling in tilings]
-    operands = (costs.product.a.tensor, costs.product.b.tensor)
-    if (
-        sum(each.distinct_bytes for each in operands) + costs.other_bytes
-        > problem.target.cache_bytes / 2
-    ):
+    if costs.least_bytes > problem.target.cache_bytes / 2:
         whole = [point for point in points if point["split_k"] == 1][:3]
         points += ({**point, "raster": r, "swizzle": s} for point in whole for r, s in _ORDERS)
     return points
@@ -168,7 +165,7 @@ def schedule(problem: Problem, params: Params) -> Gemm | Chain:
 
 def _in_two_launches(gemm: Gemm, sums: Tensor, result: Tensor) -> Chain:
     """The splits are added in one order, so that every run gives the same bits."""
-    fusion, partials = gemm.fusion, dataflow.copy_of(sums)
+    fusion, partials = gemm.fusion, copy_of(sums)
     storing = extract([*fusion.inputs, sums], [partials])
     first = replace(gemm, fusion=Fusion(fusion.inputs, [partials]), after=storing)
     walk: Params = {

@@ -60,6 +60,11 @@ class Costs:
     other_bytes: int  # that the epilogue reads and writes
     multiprocessors: int
 
+    @property
+    def least_bytes(self) -> int:
+        operands = (self.product.a.tensor, self.product.b.tensor)
+        return sum(each.distinct_bytes for each in operands) + self.other_bytes
+
     def ranked(self, tiles: Sequence[Tile]) -> list[tuple[float, Tiling]]:
         """With each one's microseconds, the fastest first."""
         return sorted(((self._estimate(t), t) for t in self._tilings(tiles)), key=lambda e: e[0])
@@ -71,15 +76,12 @@ class Costs:
                 most = min(self.product.steps(tile) // 2, 3 * self.multiprocessors // count)
                 yield from (Tiling(tile, is_swapped, n) for n in SPLITS if n <= max(most, 1))
 
-    def _sides(self, tiling: Tiling) -> tuple[Matrix, Matrix]:
-        a, b = self.product.a, self.product.b
-        return (b, a) if tiling.is_swapped else (a, b)
+    def _oriented(self, tiling: Tiling) -> Product:
+        return self.product.swapped() if tiling.is_swapped else self.product
 
     def _count(self, tiling: Tiling) -> int:
-        (a, b), tile = self._sides(tiling), tiling.tile
-        rows = ceil_div(a.size, tile.tile_m * tile.cluster_m) * tile.cluster_m
-        columns = ceil_div(b.size, tile.tile_n * tile.cluster_n) * tile.cluster_n
-        return rows * columns * self.product.batch * tiling.splits
+        tile, clusters = tiling.tile, math.prod(self._oriented(tiling).clusters(tiling.tile))
+        return clusters * tile.cluster_m * tile.cluster_n * self.product.batch * tiling.splits
 
     def _row_bytes(self, operand: Matrix, side: int, tile: Tile) -> float:
         """What one row of a stage counts as. TMA is fastest on whole lines of 128 bytes."""
@@ -89,7 +91,8 @@ class Costs:
         return 2 * tile.tile_k * (_OFF_LINE if is_off_line else 1) * (_SHORT if is_short else 1)
 
     def _estimate(self, tiling: Tiling) -> float:
-        product, tile, (a, b) = self.product, tiling.tile, self._sides(tiling)
+        product, tile = self._oriented(tiling), tiling.tile
+        a, b = product.a, product.b
         count, steps = self._count(tiling), ceil_div(product.steps(tile), tiling.splits)
         waves, is_split = ceil_div(count, self.multiprocessors), tiling.splits > 1
         row_a, row_b = self._row_bytes(a, tile.tile_m, tile), self._row_bytes(b, tile.tile_n, tile)
@@ -105,7 +108,7 @@ class Costs:
         picoseconds = epilogue + _overlapped(
             waves * steps * step + (waves - 1) * between,
             _CACHE_BYTE * count * steps * from_cache,
-            _MEMORY_BYTE * (a.tensor.distinct_bytes + b.tensor.distinct_bytes + self.other_bytes),
+            _MEMORY_BYTE * self.least_bytes,
         )
         if is_split:
             picoseconds += _PARTIAL_BYTE * 4 * tiling.splits * a.size * b.size * product.batch

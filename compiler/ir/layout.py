@@ -10,6 +10,7 @@ from compiler.ir.domain import IterDomain
 from compiler.ir.graph import Allocation, Operation, Tensor
 from compiler.ir.index import ZERO, Index, Variable
 from compiler.ir.movement import MAYBE_VIEWS, MOVEMENTS
+from compiler.ir.operations import apply_to_tensors
 from compiler.ir.products import PRODUCTS
 from compiler.ir.solver import flatten
 
@@ -29,6 +30,14 @@ def allocate(tensor: Tensor, definition: Operation) -> None:
         tensor.allocation, tensor.is_view = view, True
     else:
         tensor.allocation = Allocation.dense(_order(tensor, definition))
+
+
+def copy_of(tensor: Tensor) -> Tensor:
+    """A copy in a concretized graph, with memory of its own."""
+    copy = apply_to_tensors("set", [tensor], tensor.dtype)
+    assert copy.definition is not None
+    allocate(copy, copy.definition)
+    return copy
 
 
 def make_dense(tensor: Tensor) -> None:

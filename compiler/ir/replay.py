@@ -61,7 +61,7 @@ def extract(
     """Part of a concretized graph, as a fusion of its own."""
     fusion = replay({value: as_input(value) for value in inputs}, outputs, None, keep_schedule)
     for old, new in zip(outputs, fusion.outputs, strict=True):
-        new.allocation, new.is_view = _same_layout(old, new), old.is_view
+        new.allocation, new.is_view = same_layout(old, new), old.is_view
     return fusion
 
 
@@ -98,11 +98,11 @@ def as_input(value: Value) -> Value:
     # The graph has been checked, so any axis of size 1 may now stretch.
     axes = (IterDomain.new_broadcast() if axis.is_unit else axis.copy() for axis in value.axes)
     tensor = Tensor(value.dtype, tuple(axes))
-    tensor.allocation = replace(_same_layout(value, tensor), offset=0)
+    tensor.allocation = replace(same_layout(value, tensor), offset=0)
     return tensor
 
 
-def _same_layout(old: Tensor, new: Tensor) -> Allocation:
+def same_layout(old: Tensor, new: Tensor) -> Allocation:
     return old.layout.on(dict(zip(old.axes, new.axes, strict=True)))
 
 

@@ -10,11 +10,11 @@ from compiler.ir.domain import IterDomain
 from compiler.ir.dtypes import DataType
 from compiler.ir.graph import Allocation, Fusion, Operation, Tensor, Value, operations_for
 from compiler.ir.index import ZERO, Index, Variable
-from compiler.ir.layout import allocate
+from compiler.ir.layout import allocate, copy_of
 from compiler.ir.operations import apply_to_tensors, cast_tensor, viewed
 from compiler.ir.pointwise import POINTWISE
 from compiler.ir.products import PRODUCTS
-from compiler.ir.replay import as_input, extract, replay
+from compiler.ir.replay import as_input, extract, replay, same_layout
 from compiler.ir.sizes import Dynamic
 from compiler.ir.solver import Solution, flatten, unflatten
 from compiler.matmul_cutlass.layouts import UnsupportedError
@@ -105,7 +105,7 @@ def _moved(op: Operation, operand: Tensor, index: Position) -> Sequence[Index]:
     return moved
 
 
-def sums_like(result: Tensor, dtype: DataType, splits: int = 1, along_m: bool = False) -> Tensor:
+def sums_like(result: Tensor, dtype: DataType, splits: int, along_m: bool) -> Tensor:
     """Stands for a product's accumulators. With a split K, there is a first axis for the splits."""
     axes = list(as_tensor(as_input(result)).axes)
     if splits > 1:
@@ -131,8 +131,7 @@ def after_sums(fusion: Fusion, product: Operation, sums: Tensor, adds_bias: bool
     same: dict[Value, Value] = {value: value for value in fusion.inputs}
     outputs = replay(same | {result: total}, fusion.outputs).outputs
     for old, new in zip(fusion.outputs, outputs, strict=True):
-        new.allocation = old.layout.on(dict(zip(old.axes, new.axes, strict=True)))
-        new.is_view = False
+        new.allocation, new.is_view = same_layout(old, new), False
     return extract([*fusion.inputs, sums], outputs)
 
 
@@ -143,10 +142,6 @@ def paired_bias(fusion: Fusion, product: Operation) -> tuple[int, int] | None:
         if is_even and bias.strides == (1,):
             return fusion.inputs.index(viewed(bias)), int(bias.layout.offset)
     return None
-
-
-def copy_of(tensor: Tensor) -> Tensor:
-    return _allocated(apply_to_tensors("set", [tensor], tensor.dtype))
 
 
 def as_tensor(value: Value) -> Tensor:

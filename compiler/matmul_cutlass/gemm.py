@@ -10,7 +10,6 @@ from functools import cached_property
 from compiler.codegen.writer import reciprocal
 from compiler.ir.graph import Fusion
 from compiler.ir.operations import viewed
-from compiler.ir.sizes import ceil_div
 from compiler.matmul_cutlass.epilogue import Epilogue, Orientation, generate_epilogue
 from compiler.matmul_cutlass.instantiate import Mainloop
 from compiler.matmul_cutlass.layouts import MOST_BATCH_AXES, Matrix, Product
@@ -64,13 +63,12 @@ class Gemm:
         """A cluster along x and y, and as many of them as the GPU holds at once."""
         tile = self.tile
         room = max(self.multiprocessors // (tile.cluster_m * tile.cluster_n), 1)
-        work = math.prod(self._clusters) * self.splits * self.product.batch
-        return tile.cluster_m, tile.cluster_n, min(work, room)
+        return tile.cluster_m, tile.cluster_n, min(self._work, room)
 
     @property
     def schedule(self) -> bytes:
         """The `Schedule` of work.cuh."""
-        product, (rows, columns) = self.product, self._clusters
+        product, (rows, columns) = self.product, self.product.clusters(self.tile)
         along_m = rows < columns if self.raster == "auto" else self.raster == "along_m"
         length, breadth = (rows, columns) if along_m else (columns, rows)
         width = min(self.swizzle, breadth)
@@ -80,7 +78,7 @@ class Gemm:
 
         divisors = [rows * columns, width * length, width, breadth % width or width, self.splits]
         divisors += innermost_first(product.batches, 1)
-        fields = [rows * columns * self.splits * product.batch, along_m, breadth // width]
+        fields = [self._work, along_m, breadth // width]
         fields += divmod(product.steps(self.tile), self.splits)
         fields += [*(field for each in divisors for field in (each, *reciprocal(each))), length]
         for strides in (product.a.batch_strides, product.b.batch_strides):
@@ -88,12 +86,9 @@ class Gemm:
         return struct.pack(f"<{len(fields)}I", *fields)
 
     @property
-    def _clusters(self) -> tuple[int, int]:
-        tile = self.tile
-        return (
-            ceil_div(self.product.m, tile.tile_m * tile.cluster_m),
-            ceil_div(self.product.n, tile.tile_n * tile.cluster_n),
-        )
+    def _work(self) -> int:
+        """The tiles of a cluster's size, over all splits and batches."""
+        return math.prod(self.product.clusters(self.tile)) * self.splits * self.product.batch
 
     def _operand(self, matrix: Matrix, sharers: int) -> Operand:
         """TMA has one batch axis, whose stride divides all the operand's own."""

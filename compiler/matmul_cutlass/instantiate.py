@@ -12,15 +12,8 @@ from compiler.matmul_cutlass.tiles import PINGPONG, SCRATCH_BYTES, Tile
 
 ENTRY = "fusetune_cutlass_gemm"
 TMA_BYTES = 16
-_USUAL_WIDTHS = (
-    16,
-    32,
-    64,
-    96,
-    128,
-    192,
-    256,
-)  # the others' instructions are in a very long header
+# The instructions for other widths are in a very long header.
+_USUAL_WIDTHS = (16, 32, 64, 96, 128, 192, 256)
 
 
 @dataclass(frozen=True)

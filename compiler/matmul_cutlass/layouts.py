@@ -70,6 +70,13 @@ class Product:
         """The stages that it takes to go along K."""
         return ceil_div(self.k * self.dtype.itemsize, 2 * tile.tile_k)
 
+    def clusters(self, tile: Tile) -> tuple[int, int]:
+        """How many it takes to cover one result, down and across."""
+        return (
+            ceil_div(self.m, tile.tile_m * tile.cluster_m),
+            ceil_div(self.n, tile.tile_n * tile.cluster_n),
+        )
+
     def swapped(self) -> Product:
         """The product whose result is the transpose of this one's."""
         return replace(self, a=self.b, b=self.a)

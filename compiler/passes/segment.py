@@ -18,8 +18,8 @@ from compiler.heuristics import matmul
 from compiler.heuristics.choose import accepting
 from compiler.heuristics.problem import HOST, Problem, Target
 from compiler.ir.graph import Fusion, Scalar, Tensor, Value, operations_for
-from compiler.ir.layout import allocate, make_dense
-from compiler.ir.operations import apply_to_tensors, viewed
+from compiler.ir.layout import copy_of, make_dense
+from compiler.ir.operations import viewed
 from compiler.ir.products import PRODUCTS
 from compiler.ir.replay import extract
 from compiler.passes.storage import MOST_SOURCES, choose_storage
@@ -86,15 +86,8 @@ def _settle_outputs(fusion: Fusion) -> None:
 def _copy_old_values(fusion: Fusion) -> None:
     """An output that would share memory with an updated input keeps the values from before."""
     targets = set(fusion.updates().values())
-    copies = {output: _copy(output) for output in fusion.outputs if viewed(output) in targets}
+    copies = {output: copy_of(output) for output in fusion.outputs if viewed(output) in targets}
     fusion.outputs = [copies.get(output, output) for output in fusion.outputs]
-
-
-def _copy(tensor: Tensor) -> Tensor:
-    copy = apply_to_tensors("set", [tensor], tensor.dtype)
-    assert copy.definition is not None
-    allocate(copy, copy.definition)
-    return copy
 
 
 def _is_product(value: Value) -> bool:
@@ -240,7 +233,7 @@ class _Segmenter:
                 for update in batch:
                     definition = update.definition
                     assert definition is not None
-                    copy = _copy(definition.tensor_inputs[0])
+                    copy = copy_of(definition.tensor_inputs[0])
                     definition.inputs = (copy, self.updates[update])
                     self.anchors[copy] = None
                     self.cuts.add(copy)

@@ -14,9 +14,8 @@ from compiler.errors import InputError, ScheduleError
 from compiler.ir.evaluate import evaluate
 from compiler.ir.graph import Fusion
 from compiler.ir.reference import Values
-from compiler.passes.concretize import ArraySpec, concretize, sizing_inputs
+from compiler.passes.concretize import ArraySpec, sizing_inputs
 from compiler.passes.precision import float32_products
-from compiler.passes.specialize import specialize
 from compiler.runtime import background, pipeline
 from compiler.runtime.arguments import SIGNATURES, Call, describe_call, device_of
 from compiler.runtime.explanation import Explanation, explain
@@ -95,7 +94,7 @@ class Executor:
         """All of the graph's outputs, from the kernels and from the evaluator, with one seed."""
         call = describe_call(arguments, self._device)
         definition, library = replace(self._define(call.arguments), finish=list), call.library
-        fusion = specialize(concretize(definition.fusion, call.arguments))
+        fusion = pipeline.prepare(definition.fusion, call.arguments)
         seed = library.draw_seed() if fusion.seed else None
         values = [
             library.download(argument) if isinstance(described, ArraySpec) else described
