@@ -31,5 +31,5 @@ $(BIN)/pip:
 
 .venv/dev: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install --quiet $(TORCH)
-	$(BIN)/pip install --quiet --editable ".[dev,$(or $(CUDA),compilers)]"
+	$(BIN)/pip install --quiet --editable ".[dev,postgresql,$(or $(CUDA),compilers)]"
 	touch $@ .venv/base

@@ -64,20 +64,29 @@ def run(
     ] = 32,
     time_limit: TimeLimit = None,
     storage: Annotated[
-        str | None, typer.Option(metavar="URL", help="Keep Optuna's studies in this database too.")
+        str | None,
+        typer.Option(
+            metavar="URL",
+            envvar="FUSETUNE_STORAGE",
+            help="A database for Optuna's studies, which runs on other machines may share.",
+        ),
     ] = None,
+    jobs: Annotated[
+        int, typer.Option(min=1, max=64, help="Problems at a time on each GPU, timed in turns.")
+    ] = 1,
     seed: Seed = 0,
     as_json: Json = False,
 ) -> None:
     """Tune, record every trial, and make the winners your parameters."""
+    from autotune.lane import Settings
     from autotune.run import run as run_tuning
-    from autotune.search import open_storage
-    from autotune.tune import Settings
 
-    deadline = _deadline(time_limit)
-    settings = Settings(trials, seed, None if storage is None else open_storage(storage))
-    workloads = _workloads(context, words, device, time_limit)
-    outcome = run_tuning(workloads, device, results, settings, deadline)
+    settings = Settings(results, trials, seed, storage, _deadline(time_limit))
+    if storage is not None:
+        from autotune.studies import Database
+
+        Database(storage)  # to refuse it before a script has run for minutes
+    outcome = run_tuning(_workloads(context, words, device, time_limit), device, settings, jobs)
     if as_json:
         display.print_json(asdict(outcome))
     elif outcome.winners:

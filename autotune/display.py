@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Iterable, Sequence
+from urllib.parse import unquote
 
 from rich import box
 from rich.console import Console
@@ -14,8 +16,24 @@ from rich.table import Table
 _MESSAGES = Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)
 
 
+_secrets: set[str] = set()
+
+
 def say(message: str) -> None:
-    _MESSAGES.print(message)
+    _MESSAGES.print(without_secrets(message))
+
+
+def keep_secret(url: str) -> None:
+    """A driver's message may quote any part of a URL, even where it misread a password."""
+    passwords = [*re.findall(r"://[^:/]*:(.+)@", url), *re.findall(r"password=([^&]+)", url)]
+    pieces = {piece for each in passwords for piece in re.split("[@/?:]", each) if len(piece) > 2}
+    _secrets.update(passwords, pieces, map(unquote, passwords))
+
+
+def without_secrets(text: str) -> str:
+    for secret in sorted(_secrets, key=len, reverse=True):
+        text = re.sub(rf"(?<![^\W_]){re.escape(secret)}(?![^\W_])", "***", text)
+    return re.sub(r"(://[^:/\s]*:)\S+@", r"\1***@", text)
 
 
 def progress() -> Progress:

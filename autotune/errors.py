@@ -7,3 +7,7 @@ class UsageError(Exception):
 
 class RunError(Exception):
     """The work itself failed: exit status 1."""
+
+
+class DatabaseError(RunError):
+    """The `--storage` database failed. No other problem would fare better, so the run ends."""

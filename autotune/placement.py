@@ -7,8 +7,9 @@ from dataclasses import dataclass
 
 from autotune.errors import UsageError
 from autotune.workloads.workload import Workload
+from compiler.heuristics.problem import HOST, Target
 from compiler.runtime.arguments import device_of
-from compiler.runtime.cuda import cuda_device, why_no_gpu
+from compiler.runtime.cuda import cuda_device, gpu_count, why_no_gpu
 from compiler.runtime.device import Device
 from compiler.runtime.host import HostDevice
 from compiler.runtime.libraries import Library
@@ -38,3 +39,17 @@ def place(workload: Workload, kind: DeviceKind | None) -> Placement:
     if kind is DeviceKind.host or (kind is None and why_no_gpu()):
         return Placement(HostDevice(), None)
     return Placement(cuda_device(0), None)
+
+
+def targets_for(placement: Placement) -> list[Target]:
+    """What is to be tuned on no GPU in particular is tuned on every kind that is visible."""
+    if placement.library is None and placement.device.target != HOST:
+        return list(dict.fromkeys(cuda_device(gpu).target for gpu in range(gpu_count())))
+    return [placement.device.target]
+
+
+def gpus_of(target: Target) -> list[int | None]:
+    """The visible ones of a kind. None stands for the host."""
+    if target == HOST:
+        return [None]
+    return [gpu for gpu in range(gpu_count()) if cuda_device(gpu).target == target]

@@ -1,33 +1,32 @@
-"""The results folder: trials, winners and benchmark tables, as CSV files for each device.
-
-Every file is replaced whole, so it parses at any moment. docs/formats.md lists the columns.
-"""
+"""A run's view of a results folder: trials, winners and benchmark tables, for each device."""
 
 from __future__ import annotations
 
+import functools
 import json
 import math
 import uuid
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
 
-import pandas as pd
 from filelock import FileLock
 
 import compiler
+from autotune import locks, tables
 from autotune.errors import UsageError
-from compiler.files import write_atomically
+from autotune.tables import Row
 from compiler.heuristics.problem import Problem, Target
+from compiler.heuristics.scheduler import Features
+from compiler.heuristics.sketch import Sketch
+from compiler.heuristics.space import Params, Point
 from compiler.heuristics.tuned import Tuned
 from compiler.runtime.cuda import driver_version
 from compiler.runtime.toolchains import cxx_version, nvrtc_version
 
-FORMAT = 1
 OK = "ok"
-
-Row = Mapping[str, object]
 
 
 @dataclass(frozen=True)
@@ -38,15 +37,30 @@ class Trial(Tuned):
     time_us: float | None = None
     detail: str = ""
 
+    @staticmethod
+    def of(row: Row) -> Trial:
+        time_us = float(row["time_us"]) if row["status"] == OK else None
+        if time_us is not None and not 0 < time_us < math.inf:
+            raise ValueError(f"time_us is {time_us}")
+        version, params = int(row["scheduler_version"]), params_of(row["params"])
+        return Trial(row["scheduler"], version, params, row["status"], time_us, row["detail"])
+
+
+@functools.lru_cache(maxsize=2**14)
+def params_of(cell: str) -> Params:
+    params = dict(json.loads(cell))
+    if not all(type(value) in (int, str) for value in params.values()):
+        raise ValueError(f"the parameters are {cell}")
+    return params
+
 
 class Records:
-    """One run's view of one device's folder."""
+    """One device's folder."""
 
     def __init__(self, results: Path, target: Target) -> None:
         self.folder = results / target.folder
-        # Each run writes trial files of its own, so runs need no lock, and folders can be merged.
+        # Each run writes trial files of its own, so that folders can be merged by their names.
         self._run = uuid.uuid4().hex[:8]
-        self._written: dict[str, list[Row]] = {}
         self._versions = {
             "device": target.name,
             "fusetune": compiler.__version__,
@@ -58,17 +72,34 @@ class Records:
         except OSError as error:
             raise UsageError(f"cannot make the results folder {self.folder}: {error}") from None
 
+    def claim(self, problem: Problem) -> AbstractContextManager[None]:
+        return locks.claim(self.folder / ".claims", problem.key)
+
     def trials(self, problem: Problem) -> list[Trial]:
         """All that any run has recorded."""
-        trials = []
-        for path in sorted((self.folder / "trials").glob(f"*-{problem.key}.*.csv")):
+        trials: list[Trial] = []
+        for path in self._trial_files(problem):
             try:
-                trials += [_trial(row) for row in _read(path).to_dict("records")]
+                trials += map(Trial.of, tables.read(path))
             except (KeyError, ValueError, TypeError) as error:
-                raise _damaged(path, error) from None
+                raise tables.damaged(path, error) from None
         return trials
 
-    def add_trial(self, problem: Problem, workload: str, trial: Trial) -> None:
+    def describe(self, problem: Problem, about: Mapping[str, object]) -> None:
+        """Bring the description in each of a claimed problem's files up to date."""
+        cell = tables.cells({"about": about})
+        for path in self._trial_files(problem):
+            rows = tables.read(path)
+            is_torn = not path.read_bytes().endswith(b"\n")
+            if rows and (is_torn or rows[0].get("about") != cell["about"]):
+                last = {"format": rows[0].pop("format")}
+                tables.write(path, [rows[0] | cell | last, *rows[1:]])
+
+    def add_trial(
+        self, problem: Problem, workload: str, trial: Trial, about: Mapping[str, object]
+    ) -> None:
+        path = self.folder / "trials" / f"{problem.name}.{self._run}.csv"
+        rows = tables.read(path)
         row = {
             "problem": problem.name,
             "workload": workload,
@@ -78,58 +109,43 @@ class Records:
             "status": trial.status,
             "time_us": trial.time_us,
             "detail": " ".join(trial.detail.split())[:300],
+            "about": None if rows else about,
         }
-        rows = self._written.setdefault(problem.key, [])
-        rows.append(self._stamped(row))
-        _write(self.folder / "trials" / f"{problem.name}.{self._run}.csv", rows)
+        tables.write(path, [*rows, self._stamped(row)])
 
-    def update_table(self, name: str, key: str, row: Row) -> None:
+    def tuned_problems(self) -> list[tuple[Features, Point]]:
+        """The features of each, and its winner."""
+        found: list[tuple[Features, Point]] = []
+        for row in tables.read(self.folder / "winners.csv"):
+            with suppress(KeyError, ValueError, TypeError):  # an older row has no features
+                winner = Point(row["scheduler"], params_of(row["params"]))
+                found.append((dict(json.loads(row["features"])), winner))
+        return found
+
+    def update_table(self, name: str, key: str, values: Mapping[str, object]) -> None:
         """Put a row in a table, in place of any with the same value in the column `key`."""
-        path, row = self.folder / f"{name}.csv", self._stamped(row)
-        with FileLock(self.folder / ".lock"):
-            old = _read(path).to_dict("records") if path.exists() else []
-            blank = dict.fromkeys(row, "")  # an older table may lack some columns
-            rows = {each.get(key): blank | {str(k): v for k, v in each.items()} for each in old}
-            _write(path, list((rows | {row[key]: row}).values()))
+        path, row = self.folder / f"{name}.csv", self._stamped(values)
+        with table_lock(self.folder):
+            rows = {each.get(key): each for each in tables.read(path)}
+            tables.write(path, list((rows | {row[key]: row}).values()))
 
-    def _stamped(self, row: Row) -> Row:
+    def _trial_files(self, problem: Problem) -> list[Path]:
+        return sorted((self.folder / "trials").glob(f"*-{problem.key}.*.csv"))
+
+    def _stamped(self, values: Mapping[str, object]) -> Row:
         when = datetime.now(UTC).isoformat(timespec="seconds")
-        cells = {**row, **self._versions, "recorded": when, "format": FORMAT}
-        return {column: _cell(value) for column, value in cells.items()}
+        return tables.cells({**values, **self._versions, "recorded": when, "format": tables.FORMAT})
 
 
-def _cell(value: object) -> object:
-    if isinstance(value, float):
-        return float(f"{value:.5g}")
-    if isinstance(value, dict):
-        return json.dumps(value)
-    # A script's name is the user's text, which a spreadsheet must not run as a formula.
-    return f"'{value}" if isinstance(value, str) and value.startswith(tuple("=+-@\t\r")) else value
+def table_lock(folder: Path) -> FileLock:
+    return FileLock(folder / ".lock")
 
 
-def _write(path: Path, rows: Sequence[Row]) -> None:
-    write_atomically(path, pd.DataFrame(rows, dtype=object).to_csv(index=False).encode())
-
-
-def _read(path: Path) -> pd.DataFrame:
-    try:
-        table = pd.read_csv(path, dtype=str, keep_default_na=False)
-        newest = max(map(int, table["format"]), default=FORMAT)
-    except (KeyError, ValueError) as error:
-        raise _damaged(path, error) from None
-    if newest > FORMAT:
-        raise UsageError(f"{path} has format {newest}, from a later fusetune: upgrade to read it")
-    return table
-
-
-def _trial(row: Mapping[object, str]) -> Trial:
-    time_us = float(row["time_us"]) if row["status"] == OK else None
-    if time_us is not None and not 0 < time_us < math.inf:
-        raise ValueError(f"time_us is {time_us}")
-    params = dict(json.loads(row["params"]))
-    version = int(row["scheduler_version"])
-    return Trial(row["scheduler"], version, params, row["status"], time_us, row["detail"])
-
-
-def _damaged(path: Path, error: Exception) -> UsageError:
-    return UsageError(f"{path} is damaged ({error!r}): mend it, or move it out of that folder")
+def about(problem: Problem, sketch: Sketch, candidates: int) -> dict[str, object]:
+    """All that learning needs of a problem, which it cannot make again from a name."""
+    return {
+        "arch": problem.target.arch,
+        "candidates": candidates,
+        "defaults": sketch.defaults,
+        "features": sketch.features,
+    }

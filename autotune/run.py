@@ -1,20 +1,32 @@
-"""`autotune run`: tunes every distinct problem of some workloads."""
+"""`autotune run`: deals the distinct problems of some workloads to a lane on each device."""
 
 from __future__ import annotations
 
 import functools
 import time
-from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field
-from pathlib import Path
+from collections import deque
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from contextlib import ExitStack
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING
+
+from rich.progress import Progress
 
 from autotune import display
-from autotune.errors import RunError
-from autotune.measure.worker import Worker
-from autotune.placement import DeviceKind, Placement, place
-from autotune.records import Records, Trial
-from autotune.tune import Settings, Tuning, Winner
-from autotune.workloads.workload import Job, Workload
+from autotune.errors import DatabaseError, RunError
+from autotune.lane import Lane, Settings, Task
+from autotune.locks import BusyError
+from autotune.placement import DeviceKind, gpus_of, place, targets_for
+from autotune.records import Trial
+from autotune.remote import LostError, Remote
+from autotune.workloads.workload import Workload
+from compiler.heuristics.problem import Problem, Target
+
+if TYPE_CHECKING:
+    from autotune.tune import Winner
+
+_RETRY_SECONDS = 0.2
 
 
 @dataclass
@@ -25,55 +37,108 @@ class Outcome:
 
 
 def run(
-    workloads: Sequence[Workload],
-    kind: DeviceKind | None,
-    results: Path,
-    settings: Settings,
-    deadline: float,
+    workloads: Sequence[Workload], kind: DeviceKind | None, settings: Settings, jobs: int
 ) -> Outcome:
-    jobs = _distinct_jobs(workloads, kind)
-    if not jobs:
+    """`jobs` is the number of lanes for each GPU, or for the host."""
+    queues = _tasks(workloads, kind)
+    if not queues:
         display.say("there is nothing to tune: these fusions make only views and empty arrays")
-    records_for = functools.cache(functools.partial(Records, results))
-    outcome = Outcome()
-    with Worker() as worker, display.progress() as progress:
-        task = progress.add_task("", total=len(jobs) * settings.trials)
-        for number, (job, placement) in enumerate(jobs):
-            now, problem = time.monotonic(), job.problem
-            if number and now > deadline:
-                outcome.not_reached.append(problem.name)
-                continue
-            heading = f"[{number + 1}/{len(jobs)}] {job.workload} on {problem.target.name}"
-
-            def show(trials: Sequence[Trial], number: int = number, heading: str = heading) -> None:
-                times = [trial.time_us for trial in trials if trial.time_us]
-                text = f"{heading}: best {min(times):,.1f} µs" if times else heading
-                progress.update(
-                    task, completed=number * settings.trials + len(trials), description=text
-                )
-
-            records = records_for(problem.target)
-            try:
-                tuning = Tuning(job, placement, records, worker, settings)
-                tuning.search(now + (deadline - now) / (len(jobs) - number), show)
-                winner = tuning.confirm(deadline)
-            except RunError as error:
-                outcome.failures.append(f"{job.workload} ({problem.name}): {error}")
-                continue
-            records.update_table("winners", "problem", asdict(winner))
-            outcome.winners.append(winner)
-            display.say(f"{heading}: {winner.best_us:,.1f} µs after {winner.trials} trials")
-    return outcome
+    lanes = [
+        (queue, gpu)
+        for target, queue in queues.items()
+        for gpu in (gpus_of(target) * jobs)[: len(queue)]
+    ]
+    with display.progress() as progress, ThreadPoolExecutor(len(lanes) + 1) as threads:
+        dealer = _Dealer([task for queue in queues.values() for task in queue], settings, progress)
+        with ExitStack() as running:  # the lanes are stopped first, which ends the threads
+            if len(lanes) == 1:
+                lane = Lane(lanes[0][1], settings)
+                running.callback(lane.stop)
+                dealer.deal(lanes[0][0], 1, functools.partial(lane.tune, show=dealer.show))
+                return dealer.outcome()
+            deals = []
+            for queue, gpu in lanes:
+                remote = Remote(functools.partial(Lane, gpu, settings))
+                running.callback(remote.stop)
+                tune = functools.partial(_tune_remotely, remote)
+                sharers = sum(each is queue for each, _ in lanes)
+                deals.append(threads.submit(dealer.deal, queue, sharers, tune))
+            for each in as_completed(deals):
+                each.result()
+    return dealer.outcome()
 
 
-def _distinct_jobs(
-    workloads: Sequence[Workload], kind: DeviceKind | None
-) -> list[tuple[Job, Placement]]:
-    jobs: dict[tuple[str, str], tuple[Job, Placement]] = {}
+def _tune_remotely(remote: Remote[Lane], task: Task, deadline: float) -> Winner:
+    return remote.call(None, Lane.tune, task, deadline)
+
+
+def _tasks(workloads: Sequence[Workload], kind: DeviceKind | None) -> dict[Target, deque[Task]]:
+    tasks: dict[Target, dict[str, Task]] = {}
     for workload in workloads:
         placement = place(workload, kind)
-        for job in workload.jobs(placement.device.target):
-            fusion = job.problem.fusion
-            if any(output.size and not output.is_view for output in fusion.outputs):
-                jobs.setdefault((job.problem.target.name, job.problem.key), (job, placement))
-    return list(jobs.values())
+        for job in (job for target in targets_for(placement) for job in workload.jobs(target)):
+            problem = job.problem
+            if any(output.size and not output.is_view for output in problem.fusion.outputs):
+                by_key = tasks.setdefault(problem.target, {})
+                by_key.setdefault(problem.key, Task(job, placement.library))
+    return {target: deque(by_key.values()) for target, by_key in tasks.items()}
+
+
+class _Dealer:
+    """Hands out the tasks and the time, and gathers what comes of them."""
+
+    def __init__(self, tasks: Sequence[Task], settings: Settings, progress: Progress) -> None:
+        self._order = {task.job.problem: place for place, task in enumerate(tasks)}
+        self._settings, self._progress = settings, progress
+        self._bar = progress.add_task("", total=len(tasks))
+        self._winners: dict[int, Winner] = {}
+        self._others, self._heading, self._busy = Outcome(), "", set[Problem]()
+
+    def outcome(self) -> Outcome:
+        return replace(self._others, winners=[w for _, w in sorted(self._winners.items())])
+
+    def deal(self, queue: deque[Task], sharers: int, tune: Callable[[Task, float], Winner]) -> None:
+        """A problem that another run has claimed goes to the end, until that run lets it go."""
+        while task := _pop(queue):
+            now, deadline, problem = time.monotonic(), self._settings.deadline, task.job.problem
+            if now > deadline and (self._order[problem] or problem in self._busy):
+                self._others.not_reached.append(problem.name)
+                continue
+            heading = self._heading = f"{task.job.workload} on {problem.target.name}"
+            self.show([])
+            try:
+                winner = tune(task, now + (deadline - now) / (len(queue) // sharers + 1))
+            except BusyError:
+                queue.append(task)
+                if problem in self._busy:
+                    time.sleep(_RETRY_SECONDS)
+                else:
+                    self._busy.add(problem)
+                    display.say(f"{heading}: another run is at it, so it is left for later")
+            except LostError as error:
+                raise RunError(f"{heading}: {error}; the same command goes on from here") from None
+            except DatabaseError:
+                raise
+            except RunError as error:
+                self._others.failures.append(f"{task.job.workload} ({problem.name}): {error}")
+            else:
+                self._winners[self._order[problem]] = winner
+                result = f"{winner.best_us:,.1f} µs after {winner.trials} trials"
+                display.say(f"[{self._done}/{len(self._order)}] {heading}: {result}")
+
+    def show(self, trials: Sequence[Trial]) -> None:
+        times = [trial.time_us for trial in trials if trial.time_us]
+        text = f"{self._heading}: best {min(times):,.1f} µs" if times else self._heading
+        completed = self._done + len(trials) / self._settings.trials
+        self._progress.update(self._bar, completed=completed, description=text)
+
+    @property
+    def _done(self) -> int:
+        return len(self._winners) + len(self._others.failures)
+
+
+def _pop(queue: deque[Task]) -> Task | None:
+    try:
+        return queue.popleft()
+    except IndexError:  # another thread may take the last one at any moment
+        return None

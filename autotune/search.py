@@ -1,116 +1,134 @@
-"""Chooses which points of one scheduler's space to measure, with Optuna's TPE sampler."""
+"""Chooses which of a problem's candidates to measure next, and never one twice."""
 
 from __future__ import annotations
 
-import contextlib
-import hashlib
+import functools
+import itertools
 import math
-import re
-import time
+from collections.abc import Iterable, Sequence
 
 import optuna
-from optuna.distributions import BaseDistribution, CategoricalDistribution, IntDistribution
-from optuna.storages import BaseStorage
 
-from autotune.errors import UsageError
-from compiler.heuristics.problem import Problem
-from compiler.heuristics.scheduler import Scheduler
-from compiler.heuristics.space import Params, Setting
+from autotune.studies import Encoding
+from compiler.heuristics.scheduler import Features
+from compiler.heuristics.sketch import Sketch
+from compiler.heuristics.space import Params, Point
 
-_RANDOM_START = 8
-
-optuna.logging.set_verbosity(optuna.logging.WARNING)
-
-
-def open_storage(url: str) -> BaseStorage:
-    with contextlib.suppress(Exception):
-        return optuna.storages.RDBStorage(url)
-    time.sleep(1)  # another run may be creating the same database's tables
-    try:
-        return optuna.storages.RDBStorage(url)
-    except Exception as error:  # SQLAlchemy and each database driver have errors of their own
-        cause = str(error).partition("\n")[0]
-        for password in re.findall(r"://[^:/]*:(.+)@", url):
-            cause = cause.replace(password, "***")
-        raise UsageError(f"cannot open the --storage database: {cause}") from None
+AHEAD = 8  # candidates proposed before their turn, to be built; fixed, so a seed means one search
+_NEIGHBOURS = 3
+_CONTENDER = 1.25  # times the best; a scheduler that is slower yet waits until the others are done
 
 
 class Search:
-    """Proposes the default and the baselines first, and never a point twice or an invalid one.
+    """After the first points, three sources take turns.
 
-    TPE knows nothing of constraints, and repeats itself. So what it suggests is moved to the
-    nearest point that is still untried, and the study is told of that point.
+    They are a model's ranking, the points nearest to the best so far, and Optuna's TPE sampler.
     """
 
     def __init__(
-        self, problem: Problem, scheduler: Scheduler, seed: int, storage: BaseStorage | None = None
+        self, points: Sequence[Point], first: Iterable[Point], ranking: Sequence[Point], seed: int
     ) -> None:
-        self.scheduler = scheduler
-        default, space = scheduler.default(problem), scheduler.space(problem)
-        self._first = [default, *(point for point in space.baselines if point != default)]
-        self._untried = [*self._first, *(p for p in space.points() if p not in self._first)]
-        self._values: dict[str, list[Setting]] = {
-            knob.name: [v for v in knob.values if any(p[knob.name] == v for p in self._untried)]
-            for knob in space.knobs
-        }
-        # An ordered knob is searched by its position, which lets TPE use the order.
-        self._distributions: dict[str, BaseDistribution] = {
-            name: IntDistribution(0, len(values) - 1)
-            if isinstance(values[0], int)
-            else CategoricalDistribution(values)
-            for name, values in self._values.items()
-        }
-        sampler = optuna.samplers.TPESampler(seed=seed, n_startup_trials=_RANDOM_START)
-        self._study = optuna.create_study(sampler=sampler)
-        self._copy = None
-        if storage is not None:
-            # A study's distributions can never change, so they are part of its name.
-            shape = hashlib.sha256(repr(self._values).encode()).hexdigest()[:8]
-            name = f"{problem.target.folder}/{problem.name}/{scheduler.NAME}-v{scheduler.VERSION}"
-            self._copy = optuna.create_study(
-                storage=storage, study_name=f"{name}-{shape}", load_if_exists=True
-            )
-        self._copied = [trial.params for trial in self._copy.trials] if self._copy else []
+        self._first, self._ranking, self._seed = list(first), ranking, seed
+        self._untried = dict.fromkeys([*self._first, *ranking, *points])
+        self._points = list(self._untried)
+        self._times: dict[Point, float] = {}
+        sources = [self._next_ranked] * bool(ranking) + [self._near_the_best, self._sampled]
+        self._sources = itertools.cycle(sources)
+        self._sampler = functools.cache(self._new_sampler)
 
-    @property
-    def is_exhausted(self) -> bool:
-        return not self._untried
-
-    def propose(self) -> Params:
-        point = self._untried[0]
-        if point not in self._first:
-            trial = self._study.ask(self._distributions)
-            self._study.tell(trial, state=optuna.trial.TrialState.FAIL)  # TPE ignores these
-            point = min(self._untried, key=lambda point: self._distance(point, trial.params))
-        self._untried.remove(point)
+    def propose(self, room: int) -> Point | None:
+        """`room` is how many more may be measured. If all of them may, none need be chosen."""
+        if not self._untried or room <= 0:
+            return None
+        point = next(iter(self._untried))
+        if point not in self._first and len(self._untried) > room:
+            point = next(self._sources)()
+        del self._untried[point]
         return point
 
-    def tell(self, params: Params, time_us: float | None) -> None:
+    def tell(self, point: Point, time_us: float | None) -> None:
         """Add a measurement, whether new or from the records. None is a failure."""
-        if params in self._untried:
-            self._untried.remove(params)
-        if not all(params.get(name) in values for name, values in self._values.items()):
-            return
-        trial = optuna.trial.create_trial(
-            params=self._encode(params),
-            distributions=self._distributions,
-            value=math.inf if time_us is None else time_us,
-            user_attrs=dict(params),
-        )
-        self._study.add_trial(trial)
-        if self._copy is not None and trial.params not in self._copied:
-            self._copy.add_trial(trial)
+        self._untried.pop(point, None)
+        self._times[point] = time_us or math.inf
 
-    def _encode(self, params: Params) -> dict[str, Setting]:
+    def leave_out(self, scheduler: str) -> None:
+        self._untried = {point: None for point in self._untried if point.scheduler != scheduler}
+
+    def _next_ranked(self) -> Point:
+        return next(iter(self._untried))
+
+    def _near_the_best(self) -> Point:
+        open_schedulers = {point.scheduler for point in self._untried}
+        known = [point for point in self._times if point.scheduler in open_schedulers]
+        if not known:
+            return self._sampled()
+        return nearest(min(known, key=self._times.__getitem__), self._untried)
+
+    def _sampled(self) -> Point:
+        """TPE knows no constraints and repeats itself, so the nearest untried point stands in."""
+        names = dict.fromkeys(point.scheduler for point in self._untried)
+        name = min(names, key=self._backlog)
+        suggested = self._sampler(name).suggest(self._times)
+        return nearest(Point(name, suggested), self._untried)
+
+    def _backlog(self, scheduler: str) -> tuple[bool, int]:
+        times = [time for point, time in self._times.items() if point.scheduler == scheduler]
+        is_behind = bool(times) and min(times) > _CONTENDER * min(self._times.values())
+        return is_behind, len(times)
+
+    def _new_sampler(self, scheduler: str) -> _Sampler:
+        return _Sampler(
+            [point for point in self._points if point.scheduler == scheduler], self._seed
+        )
+
+
+class _Sampler:
+    """For one scheduler."""
+
+    def __init__(self, points: Sequence[Point], seed: int) -> None:
+        self._untold, self._encoding = set(points), Encoding([each.params for each in points])
+        sampler = optuna.samplers.TPESampler(seed=seed, n_startup_trials=AHEAD)
+        self._study = optuna.create_study(sampler=sampler)
+
+    def suggest(self, times: dict[Point, float]) -> Params:
+        for point in (point for point in times if point in self._untold):
+            self._untold.remove(point)
+            self._study.add_trials(filter(None, [self._encoding.trial(point.params, times[point])]))
+        trial = self._study.ask(self._encoding.distributions)
+        self._study.tell(trial, state=optuna.trial.TrialState.FAIL)  # TPE ignores these
         return {
-            name: values.index(params[name]) if isinstance(values[0], int) else params[name]
-            for name, values in self._values.items()
+            name: self._encoding.values[name][value] if isinstance(value, int) else value
+            for name, value in trial.params.items()
         }
 
-    def _distance(self, point: Params, suggested: Params) -> int:
+
+def opening(
+    sketch: Sketch,
+    points: Sequence[Point],
+    ranking: Sequence[Point],
+    baselines: Iterable[Point],
+    tuned: Iterable[tuple[Features, Point]],
+) -> list[Point]:
+    """The default, each rule's choice, and what won on the problems that are most like this one."""
+    rules = [Point(*each) for each in sketch.defaults.items()]
+    alike = ((sketch.distance(features), winner) for features, winner in tuned)
+    closest = sorted((each for each in alike if each[0] < math.inf), key=lambda each: each[0])
+    borrowed = [nearest(winner, points) for _, winner in closest[:_NEIGHBOURS]]
+    return list(dict.fromkeys([*ranking[:1], *rules, *baselines, *borrowed]))
+
+
+def nearest(wanted: Point, points: Iterable[Point]) -> Point:
+    """The first of those that are the fewest doublings and changes away."""
+
+    def distance(point: Point) -> float:
+        if point.scheduler != wanted.scheduler:
+            return math.inf
+        pairs = ((value, wanted.params.get(name, value)) for name, value in point.params.items())
         return sum(
-            abs(value - int(suggested[name]))
-            if isinstance(value, int)
-            else value != suggested[name]
-            for name, value in self._encode(point).items()
+            abs(math.log2((ours or 0.5) / (theirs or 0.5)))
+            if isinstance(ours, int) and isinstance(theirs, int)
+            else ours != theirs
+            for ours, theirs in pairs
         )
+
+    return min(points, key=distance)

@@ -4,47 +4,31 @@ from __future__ import annotations
 
 import contextlib
 import math
-import os
 import statistics
 import time
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass
 
-from optuna.storages import BaseStorage
-
+from autotune.builder import Builder, NoMainloopError
 from autotune.display import say
 from autotune.errors import RunError
 from autotune.measure.worker import CandidateError, Worker
-from autotune.placement import Placement
-from autotune.records import OK, Records, Trial
-from autotune.search import Search
+from autotune.records import OK, Records, Trial, about
+from autotune.search import AHEAD, Search, opening
+from autotune.studies import Database
 from autotune.workloads.workload import Job
 from compiler.errors import BuildError, ScheduleError, ToolchainError
 from compiler.heuristics import tuned
-from compiler.heuristics.choose import SCHEDULERS, accepting, why_unusable
-from compiler.heuristics.scheduler import Implementation, Scheduler, built_parts, mainloops
-from compiler.heuristics.space import Params
-from compiler.matmul_cutlass.instantiate import Mainloop
-from compiler.runtime.cache import Recipe
-from compiler.runtime.toolchains import mainloop_recipe
+from compiler.heuristics.choose import predictions, why_unusable
+from compiler.heuristics.registry import SCHEDULERS, accepting, candidates, is_current
+from compiler.heuristics.scheduler import Implementation
+from compiler.heuristics.sketch import Sketch
+from compiler.heuristics.space import Params, Point
 
-_BATCH = 8  # candidates proposed and built together; fixed, so that a seed means one search
 _FINALISTS = 3
 _LEAST_GAIN = 0.005
-_MAINLOOP_SECONDS = 45
-
-
-class _NoMainloopError(ToolchainError):
-    """This candidate is passed over, but its scheduler may have others."""
-
-
-@dataclass(frozen=True)
-class Settings:
-    trials: int
-    seed: int
-    storage: BaseStorage | None
 
 
 @dataclass(frozen=True)
@@ -54,7 +38,7 @@ class Winner:
     problem: str
     workload: str
     trials: int
-    default_us: float | None  # None if the default failed
+    default_us: float | None  # of what runs without tuning; None if that failed
     best_us: float
     gain: float | None
     scheduler: str
@@ -63,162 +47,141 @@ class Winner:
 
 
 class Tuning:
-    def __init__(
-        self, job: Job, placement: Placement, records: Records, worker: Worker, settings: Settings
-    ) -> None:
-        self._job, self._problem, self._device = job, job.problem, placement.device
-        self._records, self._worker, self._settings = records, worker, settings
-        self._searches = {
-            each.NAME: Search(job.problem, each, settings.seed, settings.storage)
-            for each in accepting(job.problem)
-        }
-        self._announced: dict[Mainloop, Recipe] = {}  # several candidates wait for one build
-        self._said: set[str] = set()
-        self._trials: list[Trial] = []
-        for trial in records.trials(job.problem):
-            if self._is_new(trial, self._trials):
-                self._remember(trial)
-        worker.turn_to(job, placement.library, settings.seed)
+    """The caller has claimed the problem, and has turned the worker to it."""
 
-    def search(self, deadline: float, show: Callable[[Sequence[Trial]], None]) -> None:
-        """Measure until the trials or the time are spent. The default is measured in any case."""
-        searches = deque(self._searches.values())
-        with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as builders:
-            while (room := min(self._settings.trials - len(self._trials), _BATCH)) > 0:
-                batch = list(_propose(searches, room))
-                builds = [builders.submit(self._build, s.scheduler, p, deadline) for s, p in batch]
-                for (search, params), build in zip(batch, builds, strict=True):
-                    show(self._trials)
-                    if self._trials and time.monotonic() > deadline:
-                        break
-                    try:
-                        self._try(search.scheduler, params, build.result)
-                    except _NoMainloopError as error:
-                        if str(error) not in self._said:
-                            self._said.add(str(error))
-                            say(f"leaving out the CUTLASS kernels that are not built: {error}")
-                    except ToolchainError as error:
-                        if len(self._searches) == 1:
-                            raise
-                        if search in searches:
-                            searches.remove(search)
-                            say(f"leaving out the {search.scheduler.NAME} scheduler: {error}")
-                if not batch or time.monotonic() > deadline:
-                    builders.shutdown(cancel_futures=True)
-                    return
+    def __init__(
+        self,
+        job: Job,
+        builder: Builder,
+        worker: Worker,
+        records: Records,
+        database: Database | None,
+        seed: int,
+    ) -> None:
+        problem = self._problem = job.problem
+        self._workload, self._builder, self._worker = job.workload, builder, worker
+        sketch, points, ranking = Sketch.of(problem), candidates(problem), predictions(problem)
+        self.features, self._defaults = sketch.features, [*ranking[:1], sketch.rule]
+        self._records, self._about = records, about(problem, sketch, len(points))
+        self._studies = database and database.studies(problem, points)
+
+        recorded = records.trials(problem)
+        records.describe(problem, self._about)
+        outdated = [t for t in recorded if not is_current(t.scheduler, t.scheduler_version)]
+        hints = [(sketch.features, each.point) for each in _fastest_first(outdated)]
+        baselines = [
+            Point(s.NAME, p) for s in accepting(problem) for p in s.space(problem).baselines
+        ]
+        first = opening(sketch, points, ranking, baselines, [*hints, *records.tuned_problems()])
+        self._search = Search(points, first, ranking, seed)
+        self._trials: dict[Point, Trial] = {}
+        for trial in (*recorded, *(self._studies.trials if self._studies else ())):
+            if trial.point not in self._trials and why_unusable(problem, trial) is None:
+                self._remember(trial)
+
+    def search(self, trials: int, deadline: float, show: Callable[[Sequence[Trial]], None]) -> None:
+        """Measure until the trials or the time are spent. One is measured in any case."""
+        ahead: deque[tuple[Point, Future[Implementation]]] = deque()
+        refusal = None
+        while not (self._trials and time.monotonic() > deadline):
+            while len(ahead) < AHEAD and (
+                point := self._search.propose(trials - len(self._trials) - len(ahead))
+            ):
+                ahead.append((point, self._builder.start(self._problem, point, deadline)))
+            if not ahead:
+                break
+            show(list(self._trials.values()))
+            point, build = ahead.popleft()
+            try:
+                self._try(point, build)
+            except NoMainloopError as error:
+                self._builder.say_once(f"leaving out the CUTLASS kernels not built: {error}")
+            except ToolchainError as error:
+                refusal = error
+                self._search.leave_out(point.scheduler)
+                self._builder.say_once(f"leaving out the {point.scheduler} scheduler: {error}")
+        for _, build in ahead:
+            build.cancel()
+        if refusal and not self._trials:
+            raise refusal
 
     def confirm(self, deadline: float) -> Winner:
         """The best of many noisy trials flatters itself, so the finalists are timed again."""
         finalists = self._finalists(deadline)
         try:
-            samples = self._worker.compare([implementation for _, implementation in finalists])
+            samples = self._worker.compare(list(finalists.values()))
         except CandidateError as error:
             raise RunError(f"a finalist failed when it was run again: {error.detail}") from None
-        trials, times = [trial for trial, _ in finalists], list(map(statistics.median, samples))
+        points, times = list(finalists), list(map(statistics.median, samples))
         best = times.index(min(times))
-        default_us = times[0] if self._is_default(trials[0]) else None
+        default_us = times[0] if points[0] in self._defaults else None
         if default_us is not None and not beats(samples[best], samples[0]):
             best = 0
-        winner = trials[best]
-        tuned.save(
-            self._problem, tuned.Tuned(winner.scheduler, winner.scheduler_version, winner.params)
-        )
-        slowest_first = sorted(zip(times, (t.scheduler for t in trials), strict=True), reverse=True)
+        problem, winner = self._problem, points[best]
+        stored = tuned.Tuned(winner.scheduler, SCHEDULERS[winner.scheduler].VERSION, winner.params)
+        tuned.save(problem, stored)
+        slowest_first = sorted(zip(times, (p.scheduler for p in points), strict=True), reverse=True)
         return Winner(
-            *(self._problem.name, self._job.workload, len(self._trials)),
+            *(problem.name, self._workload, len(self._trials)),
             *(default_us, times[best], default_us and default_us / times[best]),
             *(winner.scheduler, dict(winner.params)),
             {scheduler: round(time_us, 2) for time_us, scheduler in slowest_first},
         )
 
-    def _finalists(self, deadline: float) -> list[tuple[Trial, Implementation]]:
+    def _finalists(self, deadline: float) -> dict[Point, Implementation]:
         """The default, the fastest few, the fastest of each scheduler, and any earlier winner."""
-        ranked = sorted((t for t in self._trials if t.time_us), key=lambda t: t.time_us or 0)
-        leaders = {trial.scheduler: trial for trial in reversed(ranked)}.values()
-        chosen = [
-            t for t in ranked if t in ranked[:_FINALISTS] or t in leaders or self._is_default(t)
-        ]
-        chosen += self._earlier_winner(chosen)
-        chosen.sort(key=self._is_default, reverse=True)
-        with ThreadPoolExecutor() as builders:
-            builds = [
-                builders.submit(self._build, SCHEDULERS[trial.scheduler], trial.params, deadline)
-                for trial in chosen
-            ]
-        finalists = []
-        for trial, build in zip(chosen, builds, strict=True):
+        ranked = [trial.point for trial in _fastest_first(list(self._trials.values()))]
+        leaders = {point.scheduler: point for point in reversed(ranked)}.values()
+        defaults = [point for point in self._defaults if point in ranked]
+        chosen = dict.fromkeys([*defaults, *ranked[:_FINALISTS], *leaders, *self._earlier_winner()])
+        builds = {point: self._builder.start(self._problem, point, deadline) for point in chosen}
+        finalists = {}
+        for point, build in builds.items():
             try:
-                finalists.append((trial, build.result()))
+                finalists[point] = build.result()
             except ToolchainError as error:
-                say(f"{self._job.workload}: leaving out a recorded finalist: {error}")
+                say(f"{self._workload}: leaving out a recorded finalist: {error}")
         if not finalists:
-            first = self._trials[0]
+            first = next(iter(self._trials.values()))
             raise RunError(f"no candidate worked; the first was {first.status}: {first.detail}")
         return finalists
 
-    def _earlier_winner(self, chosen: Sequence[Trial]) -> list[Trial]:
+    def _earlier_winner(self) -> list[Point]:
         """It may come from a longer search, whose records are in another results folder."""
         with contextlib.suppress(tuned.UnreadableError):
-            if stored := tuned.load(self._problem):
-                trial = Trial(stored.scheduler, stored.scheduler_version, stored.params, OK)
-                failed = [each for each in self._trials if each.status != OK]
-                if self._is_new(trial, [*chosen, *failed]):
-                    return [trial]
+            stored = tuned.load(self._problem)
+            if stored and why_unusable(self._problem, stored) is None:
+                trial = self._trials.get(stored.point)
+                return [stored.point] if trial is None or trial.status == OK else []
         return []
 
-    def _build(self, scheduler: Scheduler, params: Params, deadline: float) -> Implementation:
-        implementation = scheduler.schedule(self._problem, params)
-        for mainloop in mainloops(implementation):
-            if not (recipe := mainloop_recipe(mainloop)).cached():
-                if deadline - time.monotonic() < _MAINLOOP_SECONDS:
-                    raise _NoMainloopError("the time limit leaves too little for a build")
-                if self._announced.setdefault(mainloop, recipe) is recipe:
-                    say(f"building a CUTLASS mainloop, which takes about 20 s: {mainloop}")
-                try:
-                    recipe.fetch()
-                except ToolchainError as error:
-                    raise _NoMainloopError(str(error)) from None
-        for part in built_parts(implementation):
-            self._device.recipe(part).fetch()
-        return implementation
-
-    def _try(
-        self, scheduler: Scheduler, params: Params, built: Callable[[], Implementation]
-    ) -> None:
+    def _try(self, point: Point, build: Future[Implementation]) -> None:
         status, time_us, detail = OK, None, ""
         try:
-            time_us = self._worker.measure(built())
+            samples = self._worker.measure(build.result())
+            time_us, detail = statistics.median(samples), "one sample" * (len(samples) == 1)
         except CandidateError as error:
             status, detail = error.status, error.detail
         except (BuildError, ScheduleError) as error:
             status, detail = "build_failed", str(error)
-        trial = Trial(scheduler.NAME, scheduler.VERSION, params, status, time_us, detail)
-        self._records.add_trial(self._problem, self._job.workload, trial)
-        self._remember(trial)
+        if "No space left on device" in detail:  # which says nothing of the candidate
+            raise OSError(f"a kernel cannot be built on a full disk: {detail}")
+        version = SCHEDULERS[point.scheduler].VERSION
+        trial = Trial(point.scheduler, version, point.params, status, time_us, detail)
+        try:
+            self._remember(trial)  # the database first, so that no other machine repeats it
+        finally:
+            self._records.add_trial(self._problem, self._workload, trial, self._about)
 
     def _remember(self, trial: Trial) -> None:
-        self._trials.append(trial)
-        self._searches[trial.scheduler].tell(trial.params, trial.time_us)
-
-    def _is_new(self, trial: Trial, known: Sequence[Trial]) -> bool:
-        """Whether a stored trial is a further point of a scheduler as it is now."""
-        return why_unusable(self._problem, trial) is None and all(
-            (t.scheduler, t.params) != (trial.scheduler, trial.params) for t in known
-        )
-
-    def _is_default(self, trial: Trial) -> bool:
-        rule = next(iter(self._searches.values())).scheduler
-        return trial.scheduler == rule.NAME and trial.params == rule.default(self._problem)
+        self._trials[trial.point] = trial
+        self._search.tell(trial.point, trial.time_us)
+        if self._studies:
+            self._studies.add(trial)
 
 
-def _propose(searches: deque[Search], count: int) -> Iterator[tuple[Search, Params]]:
-    """Up to `count` points, from each scheduler in turn."""
-    while count and searches:
-        search = searches.popleft()
-        if not search.is_exhausted:
-            searches.append(search)
-            count -= 1
-            yield search, search.propose()
+def _fastest_first(trials: Sequence[Trial]) -> list[Trial]:
+    return sorted((each for each in trials if each.time_us), key=lambda each: each.time_us or 0)
 
 
 def beats(challenger: Sequence[float], default: Sequence[float]) -> bool:

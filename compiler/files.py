@@ -15,7 +15,15 @@ def cache_directory() -> Path:
 
 
 def tuned_directory() -> Path:
-    return (_home() if _is_moved() else platformdirs.user_data_path("fusetune")) / "tuned"
+    return _data_directory() / "tuned"
+
+
+def learned_directory() -> Path:
+    return _data_directory() / "learned"
+
+
+def _data_directory() -> Path:
+    return _home() if _is_moved() else platformdirs.user_data_path("fusetune")
 
 
 def _is_moved() -> bool:

@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 from compiler import DataType, FusionDefinition, MemoryType, ParallelType
 from compiler.errors import ScheduleError
 from compiler.frontend.fuse import trace
-from compiler.heuristics.choose import accepting
 from compiler.heuristics.problem import HOST, Problem
+from compiler.heuristics.registry import accepting
 from compiler.ir.evaluate import evaluate
 from compiler.passes.concretize import concretize
 from compiler.passes.segment import segment

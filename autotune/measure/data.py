@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import importlib.util
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 
 import numpy as np
 
+from autotune.locks import Turn
 from compiler.errors import DeviceError
 from compiler.heuristics.choose import by_rule
 from compiler.heuristics.problem import Problem
@@ -74,6 +76,7 @@ class Inputs:
         arguments: Sequence[object],
         seed: int = 0,
         library: Library | None = None,
+        turn: Turn = nullcontext,
     ) -> None:
         """If a `library` is given, it does any products that would keep the evaluator for long."""
         by_library = _has_large_product(fusion) and not fusion.seed
@@ -88,8 +91,10 @@ class Inputs:
                 for value, each in zip(fusion.inputs, arguments, strict=True)
             ]
             if library and by_library:
-                self._expected = _unfused(fusion, library)(*self.on(library))
-                samples = [library.download(each.reshape(-1)[:_PERIOD]) for each in self._expected]
+                unfused = _unfused(fusion, library)
+                with turn():
+                    self._expected = unfused(*self.on(library))
+                    samples = [library.download(e.reshape(-1)[:_PERIOD]) for e in self._expected]
             else:
                 self._expected = evaluate(fusion, self.on(NumPy(None)) + [seed] * bool(fusion.seed))
                 samples = [each.flat[:_PERIOD] for each in self._expected]

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import math
 import statistics
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 
+from autotune.locks import Turn
 from autotune.measure.check import Checker, poisoning
 from autotune.measure.data import Inputs, follow_tf32, uses_tf32
-from autotune.measure.timing import Timer, device_timer, interleave, release_memory
+from autotune.measure.timing import Timer, device_timer, interleave, release_memory, synchronize
 from autotune.workloads.workload import Job, least_bytes
 from compiler.heuristics.choose import Choice
 from compiler.heuristics.scheduler import Implementation
@@ -18,6 +21,7 @@ from compiler.runtime.link import link
 from compiler.runtime.pipeline import Plan
 
 _SEARCH_SAMPLES = 5
+_HOPELESS = 1.25  # times the best so far
 _CONFIRM_ROUNDS = 21
 
 
@@ -26,17 +30,25 @@ class WrongResultError(Exception):
 
 
 class Rig:
-    def __init__(self, job: Job, library: Library, seed: int) -> None:
+    def __init__(self, job: Job, library: Library, seed: int, turn: Turn = nullcontext) -> None:
         fusion, target = job.problem.fusion, job.problem.target
         follow_tf32(fusion, library)
-        self._inputs, self._library = Inputs(fusion, job.arguments, seed, library), library
-        self._checker = Checker(self._inputs.expected(), library, uses_tf32(fusion))
-        self._rotation = self._inputs.rotation(library, least_bytes(fusion), target.cache_bytes)
+        self._inputs, self._library = Inputs(fusion, job.arguments, seed, library, turn), library
+        self._best_us: float | None = None
+        with turn():
+            release_memory(library)
+            self._checker = Checker(self._inputs.expected(), library, uses_tf32(fusion))
+            self._rotation = self._inputs.rotation(library, least_bytes(fusion), target.cache_bytes)
+            synchronize(library)
 
-    def measure(self, implementation: Implementation) -> float:
-        release_memory(self._library)
+    def measure(self, implementation: Implementation) -> list[float]:
+        """Its samples, of which a candidate that is far behind the best gets only one."""
         timer = self.checked_timer(implementation)
-        return statistics.median(timer() for _ in range(_SEARCH_SAMPLES))
+        samples = [timer()]
+        if self._best_us is None or samples[0] < _HOPELESS * self._best_us:
+            samples += (timer() for _ in range(_SEARCH_SAMPLES - 1))
+            self._best_us = min(statistics.median(samples), self._best_us or math.inf)
+        return samples
 
     def compare(self, implementations: Sequence[Implementation]) -> list[list[float]]:
         """Samples of each, taken in the same rounds."""
@@ -49,7 +61,8 @@ class Rig:
         outputs = self._link(implementation, poisoning(self._library))(*arguments)
         if reason := self._checker.why_wrong(outputs):
             raise WrongResultError(reason)
-        return device_timer(self._library, self._link(implementation), self._rotation)
+        function = self._link(implementation)
+        return device_timer(self._library, function, self._rotation, self._best_us)
 
     def _link(
         self, implementation: Implementation, allocator: Allocator | None = None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import functools
 import itertools
 import math
 import random
@@ -22,7 +23,10 @@ _HOST_SAMPLE_SECONDS = 2e-3
 
 
 def device_timer(
-    library: Library, function: Callable[..., Array], rotation: Sequence[Sequence[Array]]
+    library: Library,
+    function: Callable[..., Array],
+    rotation: Sequence[Sequence[Array]],
+    likely_us: float | None = None,
 ) -> Timer:
     """Successive calls take successive sets of arguments, and write to different outputs."""
     if library.gpu is None:
@@ -36,9 +40,8 @@ def device_timer(
         sampler = kind(library, run_all)
         return lambda: sampler.milliseconds() * 1e3 / len(calls)
 
-    once = timer(rotation)
-    repeats = min(_CALLS_PER_SAMPLE, _LONG_SAMPLE_MICROSECONDS / once()) / len(rotation)
-    return once if repeats <= 1 else timer(list(rotation) * math.ceil(repeats))
+    calls = min(_CALLS_PER_SAMPLE, _LONG_SAMPLE_MICROSECONDS / (likely_us or timer(rotation)()))
+    return timer(list(rotation) * math.ceil(calls / len(rotation)))
 
 
 def interleave(timers: Mapping[Name, Timer], rounds: int, seed: int = 0) -> dict[Name, list[float]]:
@@ -77,10 +80,11 @@ def synchronize(library: Library) -> None:
 
 
 def release_memory(library: Library) -> None:
-    """Give back the memory of discarded graphs, each of which had a pool to itself."""
+    """Give back the memory of discarded graphs and arrays."""
     if library.gpu is None:
         return
     if isinstance(library, PyTorch):
+        _workspace.cache_clear()
         library.module.cuda.empty_cache()
     else:
         library.module.get_default_memory_pool().free_all_blocks()
@@ -98,6 +102,18 @@ def _clock_timer(function: Callable[..., Array], arguments: Sequence[Array]) -> 
     return sample
 
 
+@functools.cache
+def _workspace(library: Library) -> tuple[Array, Array]:
+    """A stream, and a graph whose pool the others share, as a pool of its own is slow to get."""
+    torch = library.module
+    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream(library.gpu)
+    with torch.cuda.stream(stream):
+        graph.capture_begin()
+        torch.zeros(1, device=f"cuda:{library.gpu}")
+        graph.capture_end()
+    return stream, graph
+
+
 class _TorchGraph:
     """Each sample replays twice and times the second, so that the first hides the launch.
 
@@ -106,12 +122,12 @@ class _TorchGraph:
 
     def __init__(self, library: Library, run_all: Callable[[], object]) -> None:
         cuda = self._cuda = library.module.cuda
-        self._graph, self._stream = cuda.CUDAGraph(), cuda.Stream(library.gpu)
+        self._graph, (self._stream, owner) = cuda.CUDAGraph(), _workspace(library)
         synchronize(library)
         with cuda.stream(self._stream):
             run_all()  # whatever is done once, such as compiling, must not be captured
             synchronize(library)
-            self._graph.capture_begin()
+            self._graph.capture_begin(owner.pool())
             try:
                 self._alive = run_all, run_all()
             finally:

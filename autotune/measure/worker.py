@@ -5,26 +5,29 @@ A kernel that faults ruins its process's CUDA context for good, so nothing less 
 
 from __future__ import annotations
 
-import multiprocessing
-import signal
+import contextlib
+import functools
+import os
 import time
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from multiprocessing.connection import Connection
-from multiprocessing.process import BaseProcess
-from typing import Self, TypeVar
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from typing import TypeVar
 
 from autotune.errors import RunError
+from autotune.locks import gpu_turn
 from autotune.measure.data import default_library
 from autotune.measure.rig import Rig, WrongResultError
+from autotune.remote import LostError, OverdueError, Remote
 from autotune.workloads.workload import Job
 from compiler.heuristics.scheduler import Implementation
+from compiler.runtime.cuda import cuda_device
 from compiler.runtime.libraries import Library
 
 Argument = TypeVar("Argument")
 Result = TypeVar("Result")
 
-PATIENCE_SECONDS = 30.0  # for one candidate, beyond 20 times what the problem's first one took
+# For one candidate, beyond 20 times what the problem's first one took, or else its set-up.
+PATIENCE_SECONDS = 30.0
 _SETUP_SECONDS = 900.0
 
 
@@ -36,103 +39,102 @@ class CandidateError(Exception):
         self.status, self.detail = status, detail
 
 
-@dataclass(frozen=True)
-class _Setup:
-    job: Job
-    library: Library | None
-    seed: int
-
-
 class Worker:
-    def __init__(self) -> None:
-        self._running: tuple[BaseProcess, Connection] | None = None
-        self._setup: _Setup | None = None
-        self._is_set_up = False
+    def __init__(self, gpu: int | None) -> None:
+        self._uuid = None if gpu is None else cuda_device(gpu).uuid
+        self._environment = {} if gpu is None else _only_visible(gpu)
+        self._process: Remote[_Bench] | None = self._start()  # PyTorch takes seconds to import
+        self._task: tuple[Job, Library | None, int] | None = None
+        self._setup_seconds: float | None = None  # None until the worker has the task's data
         self._usual_seconds: float | None = None
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self._stop()
-
     def turn_to(self, job: Job, library: Library | None, seed: int) -> None:
-        self._setup, self._is_set_up, self._usual_seconds = _Setup(job, library, seed), False, None
+        if library is not None and library.gpu is not None:
+            library = replace(library, gpu=0)  # the only one that the worker sees
+        self._task, self._setup_seconds, self._usual_seconds = (job, library, seed), None, None
 
-    def measure(self, implementation: Implementation) -> float:
+    def measure(self, implementation: Implementation) -> list[float]:
         return self._call(Rig.measure, implementation, weight=1)
 
     def compare(self, implementations: Sequence[Implementation]) -> list[list[float]]:
         return self._call(Rig.compare, implementations, weight=4 * len(implementations))
 
+    def stop(self) -> None:
+        if self._process is not None:
+            self._process.stop()
+        self._process, self._setup_seconds = None, None
+
+    def _start(self) -> Remote[_Bench]:
+        return Remote(functools.partial(_Bench, self._uuid), self._environment)
+
     def _call(
         self, method: Callable[[Rig, Argument], Result], argument: Argument, weight: int
     ) -> Result:
-        if not self._is_set_up:
-            try:
-                self._exchange(self._setup, _SETUP_SECONDS)
-            except CandidateError as error:
-                raise RunError(f"cannot prepare its inputs: {error.detail}") from None
-            self._is_set_up = True
-        usual, start = self._usual_seconds, time.monotonic()
-        patience = _SETUP_SECONDS if usual is None else weight * (PATIENCE_SECONDS + 20 * usual)
-        result: Result = self._exchange((method, argument), patience)  # type: ignore[assignment]
-        self._usual_seconds = usual or (time.monotonic() - start) / weight
+        process = self._process = self._process or self._start()
+        self._setup_seconds = self._setup_seconds or self._set_up(process)
+        patience = weight * (PATIENCE_SECONDS + 20 * (self._usual_seconds or self._setup_seconds))
+        with gpu_turn(self._uuid), self._replacing():
+            start = time.monotonic()
+            result = process.call(patience, _Bench.apply, method, argument)
+        self._usual_seconds = self._usual_seconds or (time.monotonic() - start) / weight
         return result
 
-    def _exchange(self, request: object, seconds: float) -> object:
-        process, connection = self._running = self._running or _start()
+    def _set_up(self, process: Remote[_Bench]) -> float:
+        assert self._task is not None
         try:
-            connection.send(request)
-            if connection.poll(seconds):
-                reply = connection.recv()
-            else:
-                reply = CandidateError("timeout", f"no answer in {seconds:.0f} s")
-        except (EOFError, OSError):
-            process.join(5)
-            reply = CandidateError("crashed", f"the worker died with status {process.exitcode}")
-        if not isinstance(reply, CandidateError):
-            return reply
-        if reply.status != "wrong_result":
-            self._stop()
-        raise reply
+            with self._replacing():
+                return process.call(_SETUP_SECONDS, _Bench.set_up, *self._task)
+        except CandidateError as error:
+            raise RunError(f"cannot prepare its inputs: {error.detail}") from None
 
-    def _stop(self) -> None:
-        if self._running is not None:
-            process, connection = self._running
-            process.kill()
-            process.join()
-            connection.close()
-        self._running, self._is_set_up = None, False
+    @contextlib.contextmanager
+    def _replacing(self) -> Iterator[None]:
+        """Only a wrong result leaves the worker fit for more."""
+        try:
+            yield
+        except (LostError, OverdueError) as error:
+            self.stop()
+            status = "timeout" if isinstance(error, OverdueError) else "crashed"
+            raise CandidateError(status, str(error)) from None
+        except CandidateError as error:
+            if error.status != "wrong_result":
+                self.stop()
+            raise
 
 
-def _start() -> tuple[BaseProcess, Connection]:
-    context = multiprocessing.get_context("spawn")  # CUDA does not survive a fork
-    ours, theirs = context.Pipe()
-    process = context.Process(target=_serve, args=(theirs,), daemon=True)
-    process.start()
-    theirs.close()
-    return process, ours
+def _only_visible(gpu: int) -> dict[str, str]:
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    return {"CUDA_VISIBLE_DEVICES": visible.split(",")[gpu] if visible else str(gpu)}
 
 
-def _serve(connection: Connection) -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the parent to act on
-    rig = None
+class _Bench:
+    """The worker's side."""
+
+    def __init__(self, uuid: str | None) -> None:
+        self._uuid = uuid
+        self._rig: Rig | None = None
+        with _as_candidate_error():
+            self._library = default_library(on_gpu=uuid is not None)
+
+    def set_up(self, job: Job, library: Library | None, seed: int) -> float:
+        """The seconds that it took."""
+        self._rig, start = None, time.monotonic()  # the last problem's arrays are freed first
+        with _as_candidate_error():
+            self._rig = Rig(job, library or self._library, seed, lambda: gpu_turn(self._uuid))
+        return time.monotonic() - start
+
+    def apply(self, method: Callable[[Rig, Argument], Result], argument: Argument) -> Result:
+        assert self._rig is not None
+        with _as_candidate_error():
+            return method(self._rig, argument)
+
+
+@contextlib.contextmanager
+def _as_candidate_error() -> Iterator[None]:
     try:
-        while True:
-            request, reply = connection.recv(), None
-            try:
-                if isinstance(request, _Setup):
-                    rig = None  # free the last problem's arrays first
-                    on_gpu = request.job.problem.target.arch is not None
-                    rig = Rig(request.job, request.library or default_library(on_gpu), request.seed)
-                else:
-                    method, argument = request
-                    reply = method(rig, argument)
-            except WrongResultError as error:
-                reply = CandidateError("wrong_result", str(error))
-            except Exception as error:
-                reply = CandidateError("crashed", f"{type(error).__name__}: {error}")
-            connection.send(reply)
-    except (EOFError, OSError):  # the parent is gone
-        return
+        yield
+    except WrongResultError as error:
+        raise CandidateError("wrong_result", str(error)) from None
+    except Exception as error:  # PyTorch and CuPy each have their own for a lack of memory
+        status = "out_of_memory" if "MemoryError" in type(error).__name__ else "crashed"
+        raise CandidateError(status, f"{type(error).__name__}: {error}") from None

@@ -30,8 +30,8 @@ def matmul_workload(
     if name is None:
         batches = f"{batch}x" if batch > 1 else ""
         name = f"matmul_{batches}{m}x{n}x{k}_{layout}_{dtype.value}"
-    return Workload.of(name, _product, _product, matrix(m, k, layout[0]), matrix(k, n, layout[1]))
+    return Workload.of(name, product, product, matrix(m, k, layout[0]), matrix(k, n, layout[1]))
 
 
-def _product(a: Array, b: Array) -> Array:
+def product(a: Array, b: Array) -> Array:
     return a @ b

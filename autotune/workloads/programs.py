@@ -84,6 +84,10 @@ def transposing_add(x: Array, y: Array) -> Array:
     return x + y.T
 
 
+def transposed(x: Array) -> Array:
+    return x.T.contiguous()
+
+
 def to_channels_last(x: Traced) -> Traced:
     return ops.silu(x).permute(0, 2, 3, 1).contiguous()
 

@@ -10,6 +10,7 @@ from autotune.errors import UsageError
 from autotune.workloads.matmul_csv import read_matmul_csv
 from autotune.workloads.scripts import script_workloads
 from autotune.workloads.suites import suites
+from autotune.workloads.sweeps import SWEEPS, sweep
 from autotune.workloads.workload import Workload
 
 
@@ -17,10 +18,12 @@ def resolve(
     words: Sequence[str], script_arguments: Sequence[str] = (), script_seconds: float | None = None
 ) -> list[Workload]:
     built_in = suites() | {each.name: [each] for suite in suites().values() for each in suite}
-    words = list(dict.fromkeys(words))
+    words = list(dict.fromkeys(each for w in words for each in (SWEEPS if w == "sweep" else [w])))
+    for name in (name for name in SWEEPS if any(word.startswith(name) for word in words)):
+        built_in |= {name: sweep(name)} | {each.name: [each] for each in sweep(name)}
     for word in words:  # all of them first, since a script may run for a long time
         if word not in built_in:
-            _check_file(word, list(built_in))
+            _check_file(word, [*built_in, "sweep", *SWEEPS])
     if script_arguments and not any(Path(word).suffix.lower() == ".py" for word in words):
         raise UsageError("what follows `--` is for a script, and no script was named")
     workloads = []

@@ -10,8 +10,8 @@ from types import SimpleNamespace
 from compiler.errors import InputError, ScheduleError
 from compiler.frontend.handles import Graph, TensorView, tensor_of
 from compiler.frontend.script import Script
-from compiler.heuristics.choose import SCHEDULERS
 from compiler.heuristics.problem import Problem
+from compiler.heuristics.registry import SCHEDULERS
 from compiler.ir import scheduling
 from compiler.ir.domain import IterDomain, ParallelType
 from compiler.ir.graph import Tensor

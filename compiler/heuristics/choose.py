@@ -1,37 +1,21 @@
-"""The schedulers in their order, and where a segment's parameters come from."""
+"""Decides where a segment's parameters come from: a person, the tuner, a model or the rule."""
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Literal
 
 from compiler.errors import ScheduleError
-from compiler.heuristics import (
-    expr_eval,
-    matmul,
-    no_op,
-    normalization,
-    pointwise,
-    reduction,
-    transpose,
-    tuned,
-)
+from compiler.heuristics import learned, tuned
 from compiler.heuristics.problem import Problem
-from compiler.heuristics.scheduler import Implementation, Scheduler, mainloops
-from compiler.heuristics.space import Params
+from compiler.heuristics.registry import SCHEDULERS, accepting, candidates, refusals
+from compiler.heuristics.scheduler import Implementation, mainloops
+from compiler.heuristics.sketch import Sketch
+from compiler.heuristics.space import Params, Point
 from compiler.matmul_cutlass.instantiate import Mainloop
 
-# The first to accept a segment is the rule's choice. The tuner tries all that accept.
-SCHEDULERS: dict[str, Scheduler] = {
-    scheduler.NAME: scheduler
-    for scheduler in tuple[Scheduler, ...](
-        (expr_eval, no_op, matmul, transpose, pointwise, reduction, normalization)
-    )
-}
-
-Origin = Literal["manual", "tuned", "rule"]
+Origin = Literal["manual", "tuned", "learned", "rule"]
 
 
 @dataclass(frozen=True)
@@ -40,17 +24,8 @@ class Choice:
     params: Params
     origin: Origin
     implementation: Implementation
-    fallback: str | None = None  # why tuned parameters exist, yet are not the ones used
+    fallback: str | None = None  # why stored parameters or a model are not what was used
     awaits: Mainloop | None = None  # which a better choice needs, and which is not built
-
-
-def refusals(problem: Problem) -> dict[str, str]:
-    reasons = {name: scheduler.why_declined(problem) for name, scheduler in SCHEDULERS.items()}
-    return {name: reason for name, reason in reasons.items() if reason is not None}
-
-
-def accepting(problem: Problem) -> list[Scheduler]:
-    return [each for each in SCHEDULERS.values() if each.why_declined(problem) is None]
 
 
 def why_unusable(problem: Problem, stored: tuned.Tuned) -> str | None:
@@ -63,28 +38,47 @@ def why_unusable(problem: Problem, stored: tuned.Tuned) -> str | None:
 
 
 def choose(problem: Problem, manual: Params | None, is_built: Callable[[Mainloop], bool]) -> Choice:
-    """Parameters set by hand, else tuned ones, else the rule's. Only the first wait for CUTLASS."""
+    """The most preferred that can run at once. Only parameters set by hand wait for CUTLASS."""
     if manual is not None:
         return _by_hand(problem, manual)
+    troubles: list[str] = []
+    awaited = None
+    for choice in _preferences(problem, troubles.append):
+        missing = [each for each in mainloops(choice.implementation) if not is_built(each)]
+        if not missing:
+            return replace(choice, fallback="; ".join(troubles) or None, awaits=awaited)
+        awaited = awaited or missing[0]
+    raise AssertionError("one candidate for a product is the library, which needs no build")
+
+
+def _preferences(problem: Problem, report: Callable[[str], None]) -> Iterator[Choice]:
     try:
-        choice = _as_tuned(problem) or by_rule(problem)
+        yield from _as_tuned(problem)
     except tuned.UnreadableError as error:
-        choice = replace(by_rule(problem), fallback=f"{error}; `autotune run` writes it anew")
-    for wanted in itertools.filterfalse(is_built, mainloops(choice.implementation)):
-        ready = (
-            each
-            for each in every_choice(problem)
-            if all(map(is_built, mainloops(each.implementation)))
-        )
-        return replace(next(ready), fallback=choice.fallback, awaits=wanted)
-    return choice
+        report(f"{error}; `autotune run` writes it anew")
+    for point in predictions(problem, report):
+        try:
+            yield _make(problem, point, "learned")
+        except ScheduleError as error:
+            report(f"a learned prediction does not fit: {error.cause}")
+    yield by_rule(problem)
+    yield from every_choice(problem)
+
+
+def predictions(problem: Problem, report: Callable[[str], None] = lambda _: None) -> list[Point]:
+    """A model's ranking of the valid candidates, or nothing if there is no model."""
+    if not (learned.exist_for(problem.target) and accepting(problem)):
+        return []
+    sketch = Sketch.of(problem)
+    model, trouble = learned.model_for(problem.target, sketch)
+    if trouble:
+        report(trouble)
+    return model.rank(sketch, candidates(problem)) if model else []
 
 
 def every_choice(problem: Problem) -> Iterator[Choice]:
-    """From the rule's first choice to its last. One of them is the library."""
-    for scheduler in accepting(problem):
-        for params in scheduler.space(problem).points():
-            yield _make(problem, scheduler, params, "rule")
+    """From the rule's first choice to its last."""
+    return (_make(problem, point, "rule") for point in candidates(problem))
 
 
 def by_name(problem: Problem, name: str, manual: Params) -> Choice:
@@ -96,29 +90,30 @@ def by_name(problem: Problem, name: str, manual: Params) -> Choice:
     params = space.complete(manual) if space.complete else {**scheduler.default(problem), **manual}
     if reason := space.why_invalid(params):
         raise ScheduleError(f"{name} cannot take these parameters: {reason}")
-    return _make(problem, scheduler, params, "manual")
+    return _make(problem, Point(name, params), "manual")
 
 
-def _make(problem: Problem, scheduler: Scheduler, params: Params, origin: Origin) -> Choice:
-    return Choice(scheduler.NAME, params, origin, scheduler.schedule(problem, params))
+def _make(problem: Problem, point: Point, origin: Origin) -> Choice:
+    implementation = SCHEDULERS[point.scheduler].schedule(problem, point.params)
+    return Choice(point.scheduler, point.params, origin, implementation)
 
 
 def by_rule(problem: Problem) -> Choice:
     for scheduler in accepting(problem):
-        return _make(problem, scheduler, scheduler.default(problem), "rule")
+        return _make(problem, Point(scheduler.NAME, scheduler.default(problem)), "rule")
     reasons = [f"{name} declined: {reason}" for name, reason in refusals(problem).items()]
     raise ScheduleError("no scheduler takes this segment:\n  " + "\n  ".join(reasons))
 
 
-def _as_tuned(problem: Problem) -> Choice | None:
+def _as_tuned(problem: Problem) -> list[Choice]:
     stored = tuned.load(problem)
     if stored is None:
-        return None
+        return []
     if reason := why_unusable(problem, stored):
         raise tuned.UnreadableError(
             f"{tuned.path_for(problem)} was tuned for {stored.scheduler}, but {reason}"
         )
-    return _make(problem, SCHEDULERS[stored.scheduler], stored.params, "tuned")
+    return [_make(problem, stored.point, "tuned")]
 
 
 def _by_hand(problem: Problem, manual: Params) -> Choice:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from compiler.heuristics.problem import Problem
-from compiler.heuristics.scheduler import LibraryCall
+from compiler.heuristics.scheduler import Features, LibraryCall, Traits
 from compiler.heuristics.space import Params, Space
 from compiler.ir.graph import Fusion, Tensor
 from compiler.ir.products import PRODUCTS
@@ -41,3 +41,11 @@ def default(problem: Problem) -> Params:
 
 def schedule(problem: Problem, params: Params) -> LibraryCall:
     return LibraryCall(problem.fusion)
+
+
+def features(problem: Problem) -> Features:
+    return {}
+
+
+def traits(features: Features, params: Params) -> Traits:
+    return {}

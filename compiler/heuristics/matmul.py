@@ -12,7 +12,15 @@ from dataclasses import asdict, dataclass, fields, replace
 from compiler.codegen.kernel import Order, generate
 from compiler.heuristics import pointwise, transpose
 from compiler.heuristics.problem import Problem
-from compiler.heuristics.scheduler import Chain, LibraryCall, Link, Scheduler
+from compiler.heuristics.scheduler import (
+    NEEDS_BUILD,
+    Chain,
+    Features,
+    LibraryCall,
+    Link,
+    Scheduler,
+    Traits,
+)
 from compiler.heuristics.space import Knob, Params, Space
 from compiler.heuristics.tile_costs import RULE_TILES, SPLITS, TUNER_TILES, Costs, Tiling
 from compiler.ir.dtypes import DataType
@@ -20,6 +28,7 @@ from compiler.ir.graph import Fusion, Operation, Tensor
 from compiler.ir.layout import copy_of
 from compiler.ir.operations import viewed
 from compiler.ir.replay import extract
+from compiler.ir.sizes import ceil_div
 from compiler.matmul_cutlass import dataflow
 from compiler.matmul_cutlass.epilogue import Orientation, instruction_count
 from compiler.matmul_cutlass.gemm import RASTERS, Gemm
@@ -129,7 +138,36 @@ def _costs(problem: Problem) -> Costs:
     streams = sum(each.size == analysis.result.size for each in (*read, *fusion.outputs[1:]))
     instructions = instruction_count(fusion) + 4 * streams + len(analysis.operation.inputs) - 2
     other_bytes = sum(each.distinct_bytes for each in (*read, *fusion.outputs))
-    return Costs(analysis.product, instructions, other_bytes, problem.target.multiprocessors)
+    return Costs.of(analysis.product, instructions, other_bytes, problem.target.multiprocessors)
+
+
+def features(problem: Problem) -> Features:
+    costs = _costs(problem)
+    return asdict(costs) | {
+        "shorter_side": min(costs.m, costs.n),
+        "multiplications": costs.m * costs.n * costs.k * costs.batch,
+        "rule_ns": round(1000 * costs.ranked(RULE_TILES)[0][0]),
+    }
+
+
+def traits(features: Features, params: Params) -> Traits:
+    if params["kernel"] == LIBRARY:
+        return {}
+    costs = Costs(*(features[field.name] for field in fields(Costs)))
+    tile, splits = _tile(params), int(params["split_k"])
+    tiling = Tiling(tile, bool(params["swap_operands"]), splits)
+    blocks, multiprocessors = costs.blocks(tiling), costs.multiprocessors
+    area = tile.tile_m * tile.tile_n
+    return {
+        NEEDS_BUILD: 1,
+        "estimate/rule": 1000 * costs.estimate(tiling) / features["rule_ns"],
+        "tile_area": area,
+        "cluster": tile.cluster_m * tile.cluster_n,
+        "steps": ceil_div(costs.steps(tile), splits),
+        "busy_share": costs.m * costs.n * costs.batch * splits / (blocks * area),
+        "blocks_per_sm": blocks / multiprocessors,
+        "wave_share": blocks / multiprocessors / ceil_div(blocks, multiprocessors),
+    }
 
 
 def schedule(problem: Problem, params: Params) -> Gemm | Chain:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from compiler.heuristics.problem import Problem
-from compiler.heuristics.scheduler import NoWork
+from compiler.heuristics.scheduler import Features, NoWork, Traits
 from compiler.heuristics.space import Params, Space
 
 NAME = "no_op"
@@ -26,3 +26,11 @@ def default(problem: Problem) -> Params:
 
 def schedule(problem: Problem, params: Params) -> NoWork:
     return NoWork(problem.fusion)
+
+
+def features(problem: Problem) -> Features:
+    return {}
+
+
+def traits(features: Features, params: Params) -> Traits:
+    return {}

@@ -17,6 +17,7 @@ from compiler.codegen.kernel import Kernel, generate
 from compiler.codegen.lowering import lower
 from compiler.errors import ScheduleError
 from compiler.heuristics.problem import Problem
+from compiler.heuristics.scheduler import Features, Traits
 from compiler.heuristics.space import Knob, Params, Space, every_combination
 from compiler.heuristics.walk import Walk, walks
 from compiler.ir.domain import LoopDomain, ParallelType
@@ -24,7 +25,7 @@ from compiler.ir.graph import MAX_ALIGNMENT, Fusion
 from compiler.ir.products import PRODUCTS
 from compiler.ir.reductions import REDUCTIONS
 from compiler.ir.replay import extract
-from compiler.ir.sizes import Opaque
+from compiler.ir.sizes import Opaque, power_dividing, round_up
 
 NAME = "pointwise"
 VERSION = 1
@@ -69,6 +70,9 @@ def space(problem: Problem) -> Space:
         widest = 2 * full_vector(problem.fusion)
         with_rows = [walk for walk in walks(problem.fusion) if len(walk.sizes) > 1]
 
+        # Where `transpose` is the likely winner, a few points are enough to show that.
+        is_crossed = any(walk.sizes[-1] >= 8 and walk.crossing_loads for walk in with_rows)
+
         def differs_from_flat(grid: object, vector: int) -> bool:
             return any(grid == "rows" or walk.is_ragged(vector) for walk in with_rows)
 
@@ -77,6 +81,7 @@ def space(problem: Problem) -> Space:
             for point in every_combination(_KNOBS)
             if (vector := int(point["vector"])) <= widest
             and (point["grid"] == "flat" or differs_from_flat(point["grid"], vector))
+            and (not is_crossed or (point["block"] == 128 and point["unroll"] in (1, 4)))
         ]
 
     return Space(_KNOBS, shortlist=shortlist)
@@ -105,6 +110,44 @@ def default(problem: Problem) -> Params:
 
 def schedule(problem: Problem, params: Params) -> Kernel:
     return generate(scheduled(problem.fusion, params))
+
+
+def features(problem: Problem) -> Features:
+    fusion = problem.fusion
+    walk = max(walks(fusion), key=lambda each: math.prod(each.sizes), default=None)
+    if walk is None:
+        return {"elements": 1, "row": 1, "full_vector": 1}
+    vector, streamed = full_vector(fusion), [load for load in walk.loads if load.is_streamed]
+    tensors = [*fusion.outputs, *(load.tensor for load in streamed)]
+    return {
+        "elements": math.prod(walk.sizes),
+        "row": walk.sizes[-1],
+        "runs": len(walk.sizes),
+        "row_alignment": power_dividing(walk.sizes[-1], *walk.strides[:-1]),
+        "full_vector": vector,
+        "narrowest_itemsize": min(tensor.dtype.itemsize for tensor in tensors),
+        "broken_rows": _has_broken_rows(walk, vector),
+        "outputs": len(fusion.outputs),
+        "streamed_loads": len(streamed),
+        "row_loads": sum(not load.is_streamed and load.slopes[-1] != 0 for load in walk.loads),
+        "column_loads": sum(load.slopes[-1] == 0 for load in walk.loads),
+        "strided_loads": sum(load.slopes[-1] not in (0, 1) for load in walk.loads),
+        "gathers": sum(load.is_gathered for load in walk.loads),
+    }
+
+
+def traits(features: Features, params: Params) -> Traits:
+    vector, unroll, block = (int(params[name]) for name in ("vector", "unroll", "block"))
+    row, width = features["row"], vector * block if params["grid"] == "rows" else 1
+    blocks = features["elements"] * round_up(row, width) / row / (vector * unroll * block)
+    return {
+        "vector_bytes": MAX_ALIGNMENT * vector / features["full_vector"],
+        "thread_bytes": MAX_ALIGNMENT * vector * unroll / features["full_vector"],
+        "busy_share": row / round_up(row, width),
+        "blocks_per_sm": blocks / features["multiprocessors"],
+        "threads_per_sm": blocks * block / features["multiprocessors"],
+        "ragged": row % vector != 0 and row < features["elements"],
+    }
 
 
 def scheduled(original: Fusion, params: Params) -> Fusion:

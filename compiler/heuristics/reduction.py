@@ -8,9 +8,9 @@ from __future__ import annotations
 
 from compiler.codegen.kernel import Kernel
 from compiler.heuristics.problem import Problem
-from compiler.heuristics.scheduler import Chain
+from compiler.heuristics.scheduler import Chain, Features, Traits
 from compiler.heuristics.space import Params, Space
-from compiler.heuristics.sweeps import kernels
+from compiler.heuristics.sweeps import counts, kernels
 from compiler.heuristics.sweeps.products import with_integer_product_summed
 from compiler.heuristics.sweeps.survey import accepted, survey
 from compiler.heuristics.sweeps.tiling import KNOBS, Tiling
@@ -36,3 +36,11 @@ def default(problem: Problem) -> Params:
 def schedule(problem: Problem, params: Params) -> Kernel | Chain:
     fusion = with_integer_product_summed(problem).fusion
     return kernels.implement(fusion, Tiling.of(params), problem.target)
+
+
+def features(problem: Problem) -> Features:
+    return counts.features(accepted(with_integer_product_summed(problem)).rows)
+
+
+def traits(features: Features, params: Params) -> Traits:
+    return counts.traits(features, Tiling.of(params))

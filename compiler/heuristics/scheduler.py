@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Protocol, TypeAlias
 
@@ -65,6 +66,11 @@ def mainloops(implementation: Implementation) -> list[Mainloop]:
     return [part.mainloop for part in built_parts(implementation) if isinstance(part, Gemm)]
 
 
+Features: TypeAlias = Mapping[str, int]
+Traits: TypeAlias = Mapping[str, float]
+NEEDS_BUILD = "needs_mainloop"  # the trait of a candidate that an empty cache rules out
+
+
 class Scheduler(Protocol):
     """A module with these names."""
 
@@ -78,3 +84,9 @@ class Scheduler(Protocol):
     def default(self, problem: Problem) -> Params: ...
 
     def schedule(self, problem: Problem, params: Params) -> Implementation: ...
+
+    def features(self, problem: Problem) -> Features:
+        """The counts, none negative, that the best parameters depend on."""
+
+    def traits(self, features: Features, params: Params) -> Traits:
+        """What the parameters come to on such a problem, such as the share of idle threads."""

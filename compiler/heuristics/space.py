@@ -12,6 +12,17 @@ Params: TypeAlias = Mapping[str, Setting]
 
 
 @dataclass(frozen=True)
+class Point:
+    """One candidate for a problem."""
+
+    scheduler: str
+    params: Params
+
+    def __hash__(self) -> int:
+        return hash((self.scheduler, frozenset(self.params.items())))
+
+
+@dataclass(frozen=True)
 class Knob:
     """One parameter. Integers are listed in order, so that neighbours behave alike."""
 

@@ -6,8 +6,8 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from compiler.ir.sizes import ceil_div
-from compiler.matmul_cutlass.layouts import Matrix, Product
+from compiler.ir.sizes import ceil_div, round_up
+from compiler.matmul_cutlass.layouts import Product
 from compiler.matmul_cutlass.tiles import COOPERATIVE, PINGPONG, Tile
 
 # The rule chooses among the first, and the tuner among all. Any valid tile can be set by hand.
@@ -55,63 +55,84 @@ class Tiling:
 
 @dataclass(frozen=True)
 class Costs:
-    product: Product
-    instructions: int  # of the epilogue, for each element
-    other_bytes: int  # that the epilogue reads and writes
+    """Its fields are the scheduler's features, so that records can be estimated too."""
+
+    m: int
+    n: int
+    k: int
+    batch: int
+    itemsize: int
+    a_transposed: int
+    b_transposed: int
+    a_off_line: int  # whether its rows do not all start on 128-byte lines
+    b_off_line: int
+    epilogue_instructions: int  # for each element
+    least_bytes: int
     multiprocessors: int
 
-    @property
-    def least_bytes(self) -> int:
-        operands = (self.product.a.tensor, self.product.b.tensor)
-        return sum(each.distinct_bytes for each in operands) + self.other_bytes
+    @staticmethod
+    def of(product: Product, instructions: int, other_bytes: int, multiprocessors: int) -> Costs:
+        """`other_bytes` are those that the epilogue reads and writes."""
+        operands, itemsize = (product.a, product.b), product.dtype.itemsize
+        counts = (
+            *(product.m, product.n, product.k, product.batch, itemsize),
+            *(each.is_transposed for each in operands),
+            *(each.leading_stride * itemsize % 128 != 0 for each in operands),
+            instructions,
+            sum(each.tensor.distinct_bytes for each in operands) + other_bytes,
+            multiprocessors,
+        )
+        return Costs(*map(int, counts))
 
     def ranked(self, tiles: Sequence[Tile]) -> list[tuple[float, Tiling]]:
         """With each one's microseconds, the fastest first."""
-        return sorted(((self._estimate(t), t) for t in self._tilings(tiles)), key=lambda e: e[0])
+        return sorted(((self.estimate(t), t) for t in self._tilings(tiles)), key=lambda e: e[0])
 
     def _tilings(self, tiles: Sequence[Tile]) -> Iterator[Tiling]:
         for tile in tiles:
-            for is_swapped in (False, True)[: 1 + (self.product.m < self.product.n)]:
-                count = self._count(Tiling(tile, is_swapped, 1))
-                most = min(self.product.steps(tile) // 2, 3 * self.multiprocessors // count)
+            for is_swapped in (False, True)[: 1 + (self.m < self.n)]:
+                count = self.blocks(Tiling(tile, is_swapped, 1))
+                most = min(self.steps(tile) // 2, 3 * self.multiprocessors // count)
                 yield from (Tiling(tile, is_swapped, n) for n in SPLITS if n <= max(most, 1))
 
-    def _oriented(self, tiling: Tiling) -> Product:
-        return self.product.swapped() if tiling.is_swapped else self.product
+    def steps(self, tile: Tile) -> int:
+        return ceil_div(self.k * self.itemsize, 2 * tile.tile_k)
 
-    def _count(self, tiling: Tiling) -> int:
-        tile, clusters = tiling.tile, math.prod(self._oriented(tiling).clusters(tiling.tile))
-        return clusters * tile.cluster_m * tile.cluster_n * self.product.batch * tiling.splits
+    def blocks(self, tiling: Tiling) -> int:
+        tile, (m, n) = tiling.tile, (self.n, self.m) if tiling.is_swapped else (self.m, self.n)
+        down = round_up(ceil_div(m, tile.tile_m), tile.cluster_m)
+        across = round_up(ceil_div(n, tile.tile_n), tile.cluster_n)
+        return down * across * self.batch * tiling.splits
 
-    def _row_bytes(self, operand: Matrix, side: int, tile: Tile) -> float:
+    def _row_bytes(self, is_transposed: int, is_off_line: int, side: int, tile: Tile) -> float:
         """What one row of a stage counts as. TMA is fastest on whole lines of 128 bytes."""
-        itemsize = self.product.dtype.itemsize
-        is_off_line = operand.leading_stride * itemsize % 128 != 0
-        is_short = operand.is_transposed and side * itemsize % 128 != 0
+        is_short = is_transposed and side * self.itemsize % 128 != 0
         return 2 * tile.tile_k * (_OFF_LINE if is_off_line else 1) * (_SHORT if is_short else 1)
 
-    def _estimate(self, tiling: Tiling) -> float:
-        product, tile = self._oriented(tiling), tiling.tile
-        a, b = product.a, product.b
-        count, steps = self._count(tiling), ceil_div(product.steps(tile), tiling.splits)
+    def estimate(self, tiling: Tiling) -> float:
+        tile, a = tiling.tile, (self.m, self.a_transposed, self.a_off_line)
+        b = (self.n, self.b_transposed, self.b_off_line)
+        a, b = (b, a) if tiling.is_swapped else (a, b)
+        count, steps = self.blocks(tiling), ceil_div(self.steps(tile), tiling.splits)
         waves, is_split = ceil_div(count, self.multiprocessors), tiling.splits > 1
-        row_a, row_b = self._row_bytes(a, tile.tile_m, tile), self._row_bytes(b, tile.tile_n, tile)
+        row_a = self._row_bytes(*a[1:], tile.tile_m, tile)
+        row_b = self._row_bytes(*b[1:], tile.tile_n, tile)
         step = _overlapped(
             _STEP + _MULTIPLY * tile.tile_m * max(tile.tile_n, _NARROWEST) * tile.tile_k,
             _BLOCK_BYTE * (tile.tile_m * row_a + tile.tile_n * row_b),
         )
-        work = _STORE if is_split else _INSTRUCTION * self.instructions
+        work = _STORE if is_split else _INSTRUCTION * self.epilogue_instructions
         epilogue = tile.tile_m * tile.tile_n * (_STORE + _TRANSPOSE * tiling.is_swapped + work)
         between = epilogue * (_UNHIDDEN if tile.schedule == PINGPONG else 1)
-        from_cache = min(tile.tile_m, a.size) * row_a / tile.cluster_n
-        from_cache += min(tile.tile_n, b.size) * row_b / tile.cluster_m
+        from_cache = min(tile.tile_m, a[0]) * row_a / tile.cluster_n
+        from_cache += min(tile.tile_n, b[0]) * row_b / tile.cluster_m
         picoseconds = epilogue + _overlapped(
             waves * steps * step + (waves - 1) * between,
             _CACHE_BYTE * count * steps * from_cache,
             _MEMORY_BYTE * self.least_bytes,
         )
         if is_split:
-            picoseconds += _PARTIAL_BYTE * 4 * tiling.splits * a.size * b.size * product.batch
+            picoseconds += _PARTIAL_BYTE * 4 * tiling.splits * self.m * self.n * self.batch
         fixed = _CLUSTER * (tile.cluster_m * tile.cluster_n > 1) + _SECOND_LAUNCH * is_split
         return _LAUNCH + fixed + picoseconds / 1e6
 

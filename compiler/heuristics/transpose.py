@@ -10,6 +10,7 @@ tile that holds whole rows is stored as one stretch, and longer rows are best st
 
 from __future__ import annotations
 
+import functools
 import math
 from collections import Counter
 from dataclasses import dataclass
@@ -18,12 +19,13 @@ from compiler.codegen.kernel import Kernel, generate
 from compiler.codegen.limits import MAX_BYTES
 from compiler.heuristics import pointwise
 from compiler.heuristics.problem import Problem
+from compiler.heuristics.scheduler import Features, Traits
 from compiler.heuristics.space import Knob, Params, Space, every_combination
 from compiler.heuristics.walk import Load, Walk, walks
 from compiler.ir.domain import LoopDomain, ParallelType
 from compiler.ir.graph import MAX_ALIGNMENT, Detour, MemoryType, Tensor
 from compiler.ir.replay import extract
-from compiler.ir.sizes import Opaque, ceil_power, clamp, round_up
+from compiler.ir.sizes import Opaque, ceil_div, ceil_power, clamp, power_dividing, round_up
 
 NAME = "transpose"
 VERSION = 1
@@ -59,23 +61,24 @@ def why_declined(problem: Problem) -> str | None:
 def space(problem: Problem) -> Space:
     def shortlist() -> list[Params]:
         rule, vector = default(problem), pointwise.full_vector(problem.fusion)
+        tile_in, tile_out = (
+            Knob(name, tuple(side for side in _SIDES if 0.5 <= side / int(rule[name]) <= 2))
+            for name in ("tile_in", "tile_out")
+        )
         return [
             point
-            for point in every_combination(_KNOBS)
-            if all(
-                0.5 <= int(point[name]) / int(rule[name]) <= 2 for name in ("tile_in", "tile_out")
-            )
-            and point["vector_in"] in (1, rule["vector_in"], vector)
+            for point in every_combination((tile_in, tile_out, *_KNOBS[2:]))
+            if point["vector_in"] in (1, rule["vector_in"], vector)
             and point["vector_out"] in (1, min(vector, int(point["tile_out"])))
             and 8 <= int(point["tile_in"]) * int(point["tile_out"]) / int(point["threads"]) <= 64
         ]
 
-    return Space(_KNOBS, lambda params: _why_invalid(problem, params), shortlist)
+    return Space(_KNOBS, functools.partial(_why_invalid, _crossings(problem)), shortlist)
 
 
 def default(problem: Problem) -> Params:
     crossings = _crossings(problem)
-    main = max(crossings, key=lambda each: sum(load.tensor.distinct_bytes for load in each.loads))
+    main = _heaviest(crossings)
     if math.prod(main.walk.sizes) < pointwise.LARGE:
         return {"tile_in": 32, "tile_out": 32, "vector_in": 1, "vector_out": 1, "threads": 128}
     itemsize = max(load.tensor.dtype.itemsize for load in main.loads)
@@ -123,6 +126,38 @@ def schedule(problem: Problem, params: Params) -> Kernel:
             else:
                 pointwise.spread(walk.start(output), walk, plain)
     return generate(fusion)
+
+
+def features(problem: Problem) -> Features:
+    main = _heaviest(_crossings(problem))
+    along, across = main.walk.sizes[main.run], main.walk.sizes[-1]
+    return {
+        "along": along,
+        "across": across,
+        "along_alignment": power_dividing(along),
+        "rows_adjoin": main.walk.strides[main.run] == across,
+        "crossing_loads": len(main.loads),
+        "crossing_itemsize": max(load.tensor.dtype.itemsize for load in main.loads),
+    }
+
+
+def traits(features: Features, params: Params) -> Traits:
+    tile_in, tile_out, vector_in, vector_out, threads = (int(params[k.name]) for k in _KNOBS)
+    along, across, itemsize = features["along"], features["across"], features["crossing_itemsize"]
+    tiles = ceil_div(along, tile_in) * ceil_div(across, tile_out)
+    blocks = tiles * features["elements"] / (along * across) / features["multiprocessors"]
+    return {
+        "thread_elements": tile_in * tile_out / threads,
+        "tile_bytes": tile_in * tile_out * itemsize * features["crossing_loads"],
+        "tile_in_bytes": tile_in * itemsize,
+        "tile_out_bytes": MAX_ALIGNMENT * tile_out / features["full_vector"],
+        "busy_share": along * across / (tiles * tile_in * tile_out),
+        "blocks_per_sm": blocks,
+        "threads_per_sm": blocks * threads,
+        "whole_rows": tile_out >= across,
+        "ragged_in": along % vector_in != 0,
+        "ragged": across % vector_out != 0,
+    }
 
 
 def _tile(output: Tensor, number: int, crossing: _Crossing, params: Params) -> None:
@@ -199,6 +234,10 @@ def _crossings(problem: Problem) -> list[_Crossing]:
     return crossings
 
 
+def _heaviest(crossings: list[_Crossing]) -> _Crossing:
+    return max(crossings, key=lambda each: sum(load.tensor.distinct_bytes for load in each.loads))
+
+
 def _innermost_run(load: Load) -> int | None:
     """The run along which a load is closest together, unless that is the output's innermost."""
     steps = {run: abs(slope) for run, slope in enumerate(load.slopes) if slope}
@@ -216,14 +255,14 @@ def _side(size: int) -> int:
     return clamp(ceil_power(size), _SIDES[0], _SIDES[-1])
 
 
-def _why_invalid(problem: Problem, params: Params) -> str | None:
+def _why_invalid(crossings: list[_Crossing], params: Params) -> str | None:
     tile_in, tile_out, vector_in, vector_out, threads = (int(params[k.name]) for k in _KNOBS)
     if vector_in > tile_in or vector_out > tile_out:
         return "a vector is longer than the tile's side"
     if tile_in * tile_out > 128 * threads:
         return "a thread would take over 128 elements"
     gaps = tile_out // vector_out * _gap_bytes(params)
-    loads = [load for each in _crossings(problem) for load in each.loads]
+    loads = [load for each in crossings for load in each.loads]
     size = sum(
         tile_in * max(tile_out, 16) * load.tensor.dtype.itemsize + 2 * gaps for load in loads
     )

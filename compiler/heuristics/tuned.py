@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from compiler.files import tuned_directory, write_atomically
 from compiler.heuristics.problem import Problem
-from compiler.heuristics.space import Params
+from compiler.heuristics.space import Params, Point
 
 FORMAT = 1
 # For a scheduler's earlier version: the next, and the values that its new parameters then had.
@@ -18,7 +19,7 @@ _UPGRADES: dict[tuple[str, int], tuple[int, Params]] = {
 
 
 class UnreadableError(Exception):
-    """A file of tuned parameters that cannot be used. The message says why."""
+    """A file of tuned parameters, or a model, that cannot be used. The message says why."""
 
 
 @dataclass(frozen=True)
@@ -27,14 +28,27 @@ class Tuned:
     scheduler_version: int
     params: Params
 
+    @property
+    def point(self) -> Point:
+        return Point(self.scheduler, self.params)
+
 
 def path_for(problem: Problem) -> Path:
-    return tuned_directory() / problem.target.folder / f"{problem.key}.json"
+    return _path(problem.target.folder, problem.key)
+
+
+def _path(device: str, key: str) -> Path:
+    return tuned_directory() / device / f"{key}.json"
 
 
 def save(problem: Problem, tuned: Tuned) -> None:
-    content = {"format": FORMAT, **asdict(tuned), "problem": problem.description}
-    write_atomically(path_for(problem), json.dumps(content, indent=1).encode())
+    install(problem.target.folder, problem.key, tuned, problem.description)
+
+
+def install(device: str, key: str, tuned: Tuned, description: Sequence[str]) -> None:
+    """`device` is a target's folder, and `description` tells people what the problem is."""
+    content = {"format": FORMAT, **asdict(tuned), "problem": description}
+    write_atomically(_path(device, key), json.dumps(content, indent=1).encode())
 
 
 def load(problem: Problem) -> Tuned | None:

@@ -44,6 +44,11 @@ class Walk:
     def sizes(self) -> list[int]:
         return [axis.known_size for axis in self.runs.axes]
 
+    @property
+    def crossing_loads(self) -> list[Load]:
+        """Those that are contiguous along an outer run, and not along the innermost."""
+        return [load for load in self.loads if load.slopes[-1] and 1 in load.slopes[:-1]]
+
     def is_ragged(self, vector: int) -> bool:
         """Whether some row of the output does not start and end on a vector's boundary."""
         return any(size % vector for size in (self.sizes[-1], *self.strides[:-1]))

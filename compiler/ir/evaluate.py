@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -16,6 +17,8 @@ from compiler.ir.pointwise import POINTWISE
 from compiler.ir.products import PRODUCTS, operand_orders
 from compiler.ir.reductions import REDUCTIONS
 from compiler.ir.reference import Values
+
+_SLICE, _THREADS = 2**19, 8
 
 
 def evaluate(fusion: Fusion, arguments: Sequence[object]) -> list[Values]:
@@ -45,9 +48,31 @@ def evaluate_values(results: Sequence[Value], given: Mapping[Value, object]) -> 
 
     with np.errstate(all="ignore"):
         for operation in operations:
-            result = np.asarray(_compute(operation, [use(value) for value in operation.inputs]))
-            known[operation.output] = reference.cast(result, operation.output.dtype)
+            known[operation.output] = _result(operation, [use(value) for value in operation.inputs])
         return [use(value) for value in results]
+
+
+def _result(operation: Operation, operands: list[Values]) -> Values:
+    """NumPy uses one core, so a large elementwise op is done in slices, by several threads."""
+
+    def compute(operands: list[Values]) -> Values:
+        with np.errstate(all="ignore"):
+            return reference.cast(np.asarray(_compute(operation, operands)), operation.output.dtype)
+
+    is_elementwise = operation.name in POINTWISE or operation.name == "cast"
+    if not is_elementwise or max(each.size for each in operands) < 4 * _SLICE:
+        return compute(operands)
+    shape = np.broadcast_shapes(*(each.shape for each in operands))
+    result, axis = np.empty(shape, operation.output.dtype.numpy), shape.index(max(shape))
+    step = max(shape[axis] * _SLICE // max(result.size, 1), 1)
+
+    def fill(start: int) -> None:
+        part = (*[slice(None)] * axis, slice(start, start + step))
+        result[part] = compute([np.broadcast_to(a, shape)[part] if a.ndim else a for a in operands])
+
+    with ThreadPoolExecutor(_THREADS) as threads:
+        list(threads.map(fill, range(0, shape[axis], step)))
+    return result
 
 
 def _compute(operation: Operation, operands: list[Values]) -> ArrayLike:

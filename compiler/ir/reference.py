@@ -30,7 +30,7 @@ def on_floats(rounding: Callable[[Values], Values]) -> Callable[[Values], Values
 
 
 def cast(a: Values, dtype: DataType) -> Values:
-    if dtype.is_narrow:
+    if dtype.is_narrow and a.dtype != dtype.numpy:
         a = a.astype(np.float32)  # PyTorch also rounds a float64 twice
     elif a.dtype.kind not in "biu" and dtype in (DataType.Int8, DataType.UInt8, DataType.Int16):
         a = a.astype(np.int64)

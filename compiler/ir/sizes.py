@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import operator
 from collections.abc import Callable
 from fractions import Fraction
@@ -118,3 +119,8 @@ def clamp(number: int, least: int, most: int) -> int:
 def ceil_power(number: int) -> int:
     """The least power of two that is no less."""
     return 1 << max(number - 1, 0).bit_length()
+
+
+def power_dividing(*numbers: int) -> int:
+    """The largest power of two, up to 64, that divides them all."""
+    return math.gcd(64, *numbers)

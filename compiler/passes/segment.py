@@ -15,8 +15,8 @@ from dataclasses import dataclass, field, replace
 
 from compiler.errors import ScheduleError
 from compiler.heuristics import matmul
-from compiler.heuristics.choose import accepting
 from compiler.heuristics.problem import HOST, Problem, Target
+from compiler.heuristics.registry import accepting
 from compiler.ir.graph import Fusion, Scalar, Tensor, Value, operations_for
 from compiler.ir.layout import copy_of, make_dense
 from compiler.ir.operations import viewed

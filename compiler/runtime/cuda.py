@@ -65,6 +65,10 @@ def cuda_device(index: int) -> CudaDevice:
     return CudaDevice(index)
 
 
+def gpu_count() -> int:
+    return 0 if why_no_gpu() else int(checked(driver.cuDeviceGetCount()))
+
+
 def driver_version() -> str:
     """The newest CUDA that the driver supports."""
     version = checked(driver.cuDriverGetVersion())
@@ -96,6 +100,10 @@ class CudaDevice:
         self.target = Target(
             name, self._arch, multiprocessors, cache_bytes, shared_bytes, has_clusters=major >= 9
         )
+
+    @property
+    def uuid(self) -> str:
+        return bytes(checked(driver.cuDeviceGetUuid(self._handle)).bytes).hex()
 
     @functools.cached_property
     def _context(self) -> driver.CUcontext:

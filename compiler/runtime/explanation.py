@@ -7,8 +7,9 @@ from dataclasses import dataclass, field
 
 from compiler.codegen.kernel import Kernel
 from compiler.heuristics import matmul
-from compiler.heuristics.choose import Choice, refusals
+from compiler.heuristics.choose import Choice
 from compiler.heuristics.problem import Problem
+from compiler.heuristics.registry import refusals
 from compiler.heuristics.scheduler import Chain, Implementation, LibraryCall, built_parts
 from compiler.heuristics.space import Setting, format_params
 from compiler.ir.printer import format_fusion

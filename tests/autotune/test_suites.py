@@ -10,7 +10,7 @@ from autotune.workloads.suites import suites
 from autotune.workloads.workload import dense
 from compiler import fuse
 from compiler.frontend.fuse import trace
-from compiler.heuristics.choose import accepting
+from compiler.heuristics.registry import accepting
 from compiler.heuristics.scheduler import built_parts
 from compiler.passes.concretize import ArraySpec, concretize
 from compiler.runtime.libraries import PyTorch

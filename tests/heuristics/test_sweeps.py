@@ -13,8 +13,8 @@ from torch.nn import functional
 from autotune.workloads.workload import dense
 from compiler import FusionError, counters, fuse, ops
 from compiler.codegen.kernel import Kernel
-from compiler.heuristics.choose import accepting
 from compiler.heuristics.problem import Target
+from compiler.heuristics.registry import accepting
 from compiler.heuristics.scheduler import built_parts
 from compiler.runtime.arguments import describe_call
 from compiler.runtime.libraries import as_dtype

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from compiler import DataType, FusionDefinition, fuse, ops
 from compiler.frontend.fuse import trace
 from compiler.heuristics import matmul
-from compiler.heuristics.choose import accepting
+from compiler.heuristics.registry import accepting
 from compiler.runtime.arguments import describe_call
 from tests.tensors import H100, laid_out, problem_for, problems_for, randn
 

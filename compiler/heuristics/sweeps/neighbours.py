@@ -26,6 +26,8 @@ def neighbours(rows: Rows, target: Target, rule: Tiling, may_hold: bool) -> Iter
     is_few = units(rows, rule.vector)[0] * rule.cluster < target.multiprocessors * rule.rows
     if rule.hold == "nothing" or (rule.cluster > 1 and is_few):
         yield from _streaming(rows, rules.streaming(rows, target))
+    if rule.hold == "nothing":
+        yield from _shared_otherwise(rows, target, rule)
     if may_hold and rule.hold != "nothing":
         for cluster in dict.fromkeys([rule.cluster, max(rule.cluster // 2, 1), rule.cluster * 2]):
             tiling = replace(rule, cluster=cluster)
@@ -45,6 +47,24 @@ def _streaming(rows: Rows, rule: Tiling) -> Iterator[Tiling]:
         if rule.unroll // 2 <= unroll <= min(rule.unroll * 2, ceil_div(length, threads)):
             tiling = replace(rule, threads=threads, rows=1, unroll=unroll, split=split)
             yield filled(tiling, count, 128 if rows.is_inner else 256)
+
+
+def _shared_otherwise(rows: Rows, target: Target, rule: Tiling) -> Iterator[Tiling]:
+    """Other shapes of block, and other ways for several blocks to share a row."""
+    count, length = units(rows, rule.vector)
+    for threads, wider in ((1, 0.5), (1, 2), (2, 0.5), (4, 0.5), (0.5, 2), (2, 1), (4, 1)):
+        tiling = replace(rule, threads=int(rule.threads * threads), rows=int(rule.rows * wider))
+        if tiling.block >= 64 and tiling.rows < 2 * count and tiling.threads < 2 * length:
+            yield tiling
+    if rule.vector > 1:
+        yield replace(rule, vector=rule.vector // 2)
+    if ceil_div(count, rule.rows) < 2 * target.multiprocessors:
+        for cluster, threads in itertools.product((1, 2, 4, 8), (rule.threads, 2 * rule.threads)):
+            if 1 <= (each := length // (cluster * threads)) <= 128:
+                unroll = min(ceil_power(each), 8)
+                yield replace(rule, threads=threads, unroll=unroll, cluster=cluster, split=0)
+        if length >= 8 * rule.threads:
+            yield from (replace(rule, cluster=1, split=split) for split in (1, 2))
 
 
 def _in_registers(rows: Rows, rule: Tiling) -> Iterator[Tiling]:

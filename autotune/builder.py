@@ -1,0 +1,53 @@
+"""Builds candidates in threads, while earlier ones are timed."""
+
+from __future__ import annotations
+
+import os
+import time
+from concurrent.futures import Future, ThreadPoolExecutor
+
+from autotune.display import say
+from compiler.errors import ToolchainError
+from compiler.heuristics.problem import Problem
+from compiler.heuristics.registry import SCHEDULERS
+from compiler.heuristics.scheduler import Implementation, built_parts, mainloops
+from compiler.heuristics.space import Point
+from compiler.runtime.device import Device
+from compiler.runtime.toolchains import mainloop_recipe
+
+_MAINLOOP_SECONDS = 45
+
+
+class NoMainloopError(ToolchainError):
+    """This candidate is passed over, but its scheduler may have others."""
+
+
+class Builder:
+    def __init__(self, device: Device) -> None:
+        self._device, self._said = device, dict[str, object]()
+        self._threads = ThreadPoolExecutor(len(os.sched_getaffinity(0)))
+
+    def start(self, problem: Problem, point: Point, deadline: float) -> Future[Implementation]:
+        return self._threads.submit(self._build, problem, point, deadline)
+
+    def stop(self) -> None:
+        self._threads.shutdown(cancel_futures=True)
+
+    def say_once(self, message: str) -> None:
+        if self._said.setdefault(message, mark := object()) is mark:
+            say(message)
+
+    def _build(self, problem: Problem, point: Point, deadline: float) -> Implementation:
+        implementation = SCHEDULERS[point.scheduler].schedule(problem, point.params)
+        for mainloop in mainloops(implementation):
+            if not (recipe := mainloop_recipe(mainloop)).cached():
+                if deadline - time.monotonic() < _MAINLOOP_SECONDS:
+                    raise NoMainloopError("the time limit leaves too little for a build")
+                self.say_once(f"building a CUTLASS mainloop, which takes about 20 s: {mainloop}")
+                try:
+                    recipe.fetch()
+                except ToolchainError as error:
+                    raise NoMainloopError(str(error)) from None
+        for part in built_parts(implementation):
+            self._device.recipe(part).fetch()
+        return implementation

@@ -1,0 +1,73 @@
+"""A lane tunes one problem after another on one device, with a worker of its own."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from autotune.builder import Builder
+from autotune.measure.worker import Worker
+from autotune.records import Records, Trial
+from autotune.workloads.workload import Job
+from compiler.heuristics.registry import SCHEDULERS
+from compiler.runtime.cuda import cuda_device
+from compiler.runtime.host import HostDevice
+from compiler.runtime.libraries import Library
+
+if TYPE_CHECKING:
+    from autotune.tune import Winner
+
+
+@dataclass(frozen=True)
+class Settings:
+    results: Path
+    trials: int
+    seed: int
+    storage: str | None = field(repr=False)  # a URL, which may hold a password
+    deadline: float
+
+
+@dataclass(frozen=True)
+class Task:
+    job: Job
+    library: Library | None  # None leaves the choice of arrays open
+
+
+class Lane:
+    def __init__(self, gpu: int | None, settings: Settings) -> None:
+        device = HostDevice() if gpu is None else cuda_device(gpu)
+        self._settings, self._records = settings, Records(settings.results, device.target)
+        self._builder, self._worker = Builder(device), Worker(gpu)
+        from autotune.studies import Database  # Optuna is imported while the worker starts
+
+        self._database = None if settings.storage is None else Database(settings.storage)
+
+    def tune(
+        self, task: Task, deadline: float, show: Callable[[Sequence[Trial]], None] = lambda _: None
+    ) -> Winner:
+        """The search ends by `deadline`. Raises `BusyError` if another process has the problem."""
+        from autotune.tune import Tuning
+
+        job, problem, settings = task.job, task.job.problem, self._settings
+        with ExitStack() as claims:
+            claims.enter_context(self._records.claim(problem))
+            if self._database:
+                name = f"{problem.target.folder}/{problem.key}"
+                claims.enter_context(self._database.claim(name))
+            self._worker.turn_to(job, task.library, settings.seed)
+            tuning = Tuning(
+                job, self._builder, self._worker, self._records, self._database, settings.seed
+            )
+            tuning.search(settings.trials, deadline, show)
+            winner = tuning.confirm(settings.deadline)
+            version = SCHEDULERS[winner.scheduler].VERSION
+            row = asdict(winner) | {"scheduler_version": version, "features": tuning.features}
+            self._records.update_table("winners", "problem", row)
+        return winner
+
+    def stop(self) -> None:
+        self._worker.stop()
+        self._builder.stop()

@@ -1,0 +1,160 @@
+"""Optuna's studies: how a scheduler's points are encoded, and the database that may keep them."""
+
+from __future__ import annotations
+
+import hashlib
+import math
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from importlib.util import find_spec
+
+import optuna
+import sqlalchemy
+from optuna.distributions import BaseDistribution, CategoricalDistribution, IntDistribution
+from optuna.trial import FrozenTrial
+
+from autotune import display
+from autotune.errors import DatabaseError, UsageError
+from autotune.locks import BusyError, number_for
+from autotune.records import OK, Trial
+from compiler.heuristics.problem import Problem
+from compiler.heuristics.registry import SCHEDULERS
+from compiler.heuristics.space import Knob, Params, Point, Setting
+
+_CONNECT_SECONDS = 10
+_FAILED = "the --storage database failed"
+
+optuna.logging.set_verbosity(optuna.logging.WARNING)
+
+
+class Encoding:
+    """An ordered parameter is encoded by its position, which lets a sampler use the order."""
+
+    def __init__(self, points: Sequence[Params], knobs: Sequence[Knob] = ()) -> None:
+        """The `knobs` give the order of parameters and of their values."""
+        order = {knob.name: knob.values.index for knob in knobs}
+        self.values = {
+            name: sorted({point[name] for point in points}, key=order.get(name))
+            for name in order or points[0]
+        }
+        self.distributions: dict[str, BaseDistribution] = {
+            name: IntDistribution(0, len(values) - 1)
+            if isinstance(values[0], int)
+            else CategoricalDistribution(values)
+            for name, values in self.values.items()
+        }
+
+    def encode(self, params: Params) -> dict[str, Setting]:
+        return {
+            name: values.index(params[name]) if isinstance(values[0], int) else params[name]
+            for name, values in self.values.items()
+        }
+
+    def trial(self, params: Params, time_us: float | None) -> FrozenTrial | None:
+        """None for a point that the distributions do not reach."""
+        if not all(params.get(name) in values for name, values in self.values.items()):
+            return None
+        return optuna.trial.create_trial(
+            params=self.encode(params),
+            distributions=self.distributions,
+            value=math.inf if time_us is None else time_us,
+            user_attrs=dict(params),
+        )
+
+
+class Database:
+    """What `--storage` names."""
+
+    def __init__(self, url: str) -> None:
+        display.keep_secret(url)
+        try:
+            address = sqlalchemy.make_url(url)
+        except (sqlalchemy.exc.ArgumentError, ValueError):
+            raise UsageError(
+                "--storage must be a URL, such as sqlite:///studies.db or postgresql://host/name"
+            ) from None
+        if address.drivername in ("postgres", "postgresql"):
+            if not (find_spec("psycopg") or find_spec("psycopg2")):
+                raise UsageError(
+                    'PostgreSQL needs its driver: run `pip install ".[postgresql]"` in the '
+                    "fusetune folder"
+                )
+            driver = "psycopg" if find_spec("psycopg") else "psycopg2"
+            address = address.set(drivername=f"postgresql+{driver}")
+        self._has_locks = address.get_backend_name() == "postgresql"
+        if self._has_locks and "connect_timeout" not in address.query:
+            address = address.update_query_dict({"connect_timeout": str(_CONNECT_SECONDS)})
+        with _translated(UsageError, "cannot open the --storage database"):
+            self._engine = sqlalchemy.create_engine(address, poolclass=sqlalchemy.NullPool)
+            with self.claim("the tables", wait=True):
+                self._storage = _open(address.render_as_string(hide_password=False))
+
+    @contextmanager
+    def claim(self, name: str, wait: bool = False) -> Iterator[None]:
+        """PostgreSQL holds it for as long as the connection lasts. Other databases hold nothing."""
+        with ExitStack() as held:
+            if self._has_locks:
+                lock = "pg_advisory_lock" if wait else "pg_try_advisory_lock"
+                with _translated():
+                    engine = self._engine.execution_options(isolation_level="AUTOCOMMIT")
+                    connection = held.enter_context(engine.connect())
+                    query = sqlalchemy.text(f"select {lock}(:number)")
+                    if connection.scalar(query, {"number": number_for(name)}) is False:
+                        raise BusyError
+            yield
+
+    def studies(self, problem: Problem, points: Sequence[Point]) -> Studies:
+        return Studies(self._storage, problem, points)
+
+
+class Studies:
+    """One claimed problem's, one for each scheduler."""
+
+    def __init__(
+        self, storage: optuna.storages.BaseStorage, problem: Problem, points: Sequence[Point]
+    ) -> None:
+        self._studies: dict[str, tuple[optuna.Study, Encoding]] = {}
+        self.trials: list[Trial] = []  # that any worker has finished
+        for name in dict.fromkeys(point.scheduler for point in points):
+            own = [point.params for point in points if point.scheduler == name]
+            encoding = Encoding(own, SCHEDULERS[name].space(problem).knobs)
+            # A study's distributions can never change, so they are part of its name.
+            shape = hashlib.sha256(repr(encoding.values).encode()).hexdigest()[:8]
+            version = SCHEDULERS[name].VERSION
+            title = f"{problem.target.folder}/{problem.name}/{name}-v{version}-{shape}"
+            with _translated():
+                study = optuna.create_study(storage=storage, study_name=title, load_if_exists=True)
+                finished = study.get_trials(states=[optuna.trial.TrialState.COMPLETE])
+            self._studies[name] = study, encoding
+            for each in finished:
+                time_us = each.value if each.value != math.inf else None
+                status = OK if time_us else "failed"
+                self.trials.append(Trial(name, version, each.user_attrs, status, time_us))
+
+    def add(self, trial: Trial) -> None:
+        study, encoding = self._studies[trial.scheduler]
+        is_new = all(each.point != trial.point for each in self.trials)
+        if is_new and (encoded := encoding.trial(trial.params, trial.time_us)):
+            with _translated():
+                study.add_trial(encoded)
+            self.trials.append(trial)
+
+
+def _open(url: str) -> optuna.storages.RDBStorage:
+    try:
+        return optuna.storages.RDBStorage(url)
+    except sqlalchemy.exc.DBAPIError:
+        time.sleep(1)  # another run may be creating the same SQLite file's tables
+        return optuna.storages.RDBStorage(url)
+
+
+@contextmanager
+def _translated(kind: type[Exception] = DatabaseError, heading: str = _FAILED) -> Iterator[None]:
+    try:
+        yield
+    except BusyError:
+        raise
+    except Exception as error:  # Optuna, SQLAlchemy and each driver have errors of their own
+        cause = display.without_secrets(str(error).removeprefix(f"{_FAILED}: ")).partition("\n")[0]
+        raise kind(f"{heading}: {cause}") from None

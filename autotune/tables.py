@@ -1,0 +1,72 @@
+"""Reads and writes the CSV files of a results folder. docs/formats.md lists their columns."""
+
+from __future__ import annotations
+
+import csv
+import io
+import json
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import TypeAlias
+
+from autotune.errors import UsageError
+from compiler.files import write_atomically
+
+FORMAT = 1
+Row: TypeAlias = dict[str, str]
+
+_FORMULA_STARTS = tuple("=+-@\t\r")
+
+
+def cells(values: Mapping[str, object]) -> Row:
+    return {column: _cell(value) for column, value in values.items()}
+
+
+def _cell(value: object) -> str:
+    if isinstance(value, float):
+        return str(float(f"{value:.5g}"))
+    if isinstance(value, dict):
+        return json.dumps(value)
+    # A script's name is the user's text, which a spreadsheet must not run as a formula.
+    if isinstance(value, str) and value.startswith(_FORMULA_STARTS):
+        return f"'{value}"
+    return "" if value is None else str(value)
+
+
+def text_of(cell: str) -> str:
+    """As it was before it was guarded from spreadsheets."""
+    return cell[1:] if cell.startswith("'") and cell[1:].startswith(_FORMULA_STARTS) else cell
+
+
+def write(path: Path, rows: Sequence[Row]) -> None:
+    """The file is replaced whole, so it parses at any moment."""
+    widest = max(rows, key=len)  # older rows may lack some columns
+    columns = dict.fromkeys(column for row in (widest, *rows) for column in row)
+    writer = csv.DictWriter(text := io.StringIO(), list(columns), lineterminator="\n")
+    writer.writeheader()
+    writer.writerows(rows)
+    try:
+        write_atomically(path, text.getvalue().encode(errors="backslashreplace"))
+    except OSError as error:
+        raise OSError(error.errno, f"cannot write {path}: {error.strerror}") from None
+
+
+def read(path: Path) -> list[Row]:
+    """Without a last line that was cut short, as by a copy that was interrupted."""
+    try:
+        text = path.read_text(encoding="utf-8-sig", errors="replace")
+        rows = list(csv.DictReader(io.StringIO(text)))
+        if rows and not text.endswith("\n") and not rows[-1].get("format"):
+            rows.pop()
+        newest = max((int(row["format"]) for row in rows), default=FORMAT)
+    except FileNotFoundError:
+        return []
+    except (KeyError, ValueError, TypeError, csv.Error) as error:
+        raise damaged(path, error) from None
+    if newest > FORMAT:
+        raise UsageError(f"{path} has format {newest}, from a later fusetune: upgrade to read it")
+    return rows
+
+
+def damaged(path: Path, error: Exception) -> UsageError:
+    return UsageError(f"{path} is damaged ({error!r}): mend it, or move it out of that folder")
