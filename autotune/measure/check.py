@@ -25,6 +25,7 @@ _TF32_TOLERANCE = 2**-7  # its operands keep 11 bits
 _OUTLIERS = 1e-3
 # Likewise where terms as large as the inputs cancel, and leave little but their rounding errors.
 _NOISE_ULPS = 16
+_SUBNORMAL_STEP = 2**-24  # of float16, in which small gradients have only a few bits
 
 
 def poisoning(library: Library) -> Allocator:
@@ -78,6 +79,7 @@ class Checker:
         error = abs(actual - expected)
         # As a ratio, so that an infinite expected value does not make the tolerance infinite.
         close = error / (abs(expected) + scale) <= max(_TOLERANCES[dtype], self._least_tolerance)
+        close |= error <= _SUBNORMAL_STEP * (dtype is DataType.Half)
         if self._outliers:
             close |= error <= _NOISE_ULPS * float(np.finfo(dtype.widened.value).eps)
         right = close | (actual == expected) | (is_nan & should_be_nan)

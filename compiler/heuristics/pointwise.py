@@ -67,22 +67,23 @@ def why_declined(problem: Problem) -> str | None:
 
 def space(problem: Problem) -> Space:
     def shortlist() -> list[Params]:
-        widest = 2 * full_vector(problem.fusion)
+        full = full_vector(problem.fusion)
         with_rows = [walk for walk in walks(problem.fusion) if len(walk.sizes) > 1]
+        crossed = [walk for walk in with_rows if walk.sizes[-1] >= 8 and walk.crossing_loads]
+        if any(math.prod(walk.sizes) >= 4 * LARGE for walk in crossed):
+            return [default(problem)]  # `transpose` wins by far
 
-        # Where `transpose` is the likely winner, a few points are enough to show that.
-        is_crossed = any(walk.sizes[-1] >= 8 and walk.crossing_loads for walk in with_rows)
+        def is_promising(point: Params) -> bool:
+            vector, unroll, block = (int(point[name]) for name in ("vector", "unroll", "block"))
+            if vector > 2 * full or not full <= 4 * vector * unroll <= 16 * full:
+                return False
+            if crossed and (block != 128 or unroll not in (1, 4)):
+                return False
+            if point["grid"] == "rows":  # a block takes a part of one row
+                return any(2 * walk.sizes[-1] > vector * block for walk in with_rows)
+            return point["grid"] == "flat" or any(walk.is_ragged(vector) for walk in with_rows)
 
-        def differs_from_flat(grid: object, vector: int) -> bool:
-            return any(grid == "rows" or walk.is_ragged(vector) for walk in with_rows)
-
-        return [
-            point
-            for point in every_combination(_KNOBS)
-            if (vector := int(point["vector"])) <= widest
-            and (point["grid"] == "flat" or differs_from_flat(point["grid"], vector))
-            and (not is_crossed or (point["block"] == 128 and point["unroll"] in (1, 4)))
-        ]
+        return list(filter(is_promising, every_combination(_KNOBS)))
 
     return Space(_KNOBS, shortlist=shortlist)
 

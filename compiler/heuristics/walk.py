@@ -47,7 +47,8 @@ class Walk:
     @property
     def crossing_loads(self) -> list[Load]:
         """Those that are contiguous along an outer run, and not along the innermost."""
-        return [load for load in self.loads if load.slopes[-1] and 1 in load.slopes[:-1]]
+        direct = (load for load in self.loads if not load.is_gathered)
+        return [load for load in direct if load.slopes[-1] and 1 in load.slopes[:-1]]
 
     def is_ragged(self, vector: int) -> bool:
         """Whether some row of the output does not start and end on a vector's boundary."""
