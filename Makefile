@@ -7,7 +7,7 @@ BIN := .venv/bin
 DRIVER := $(shell nvidia-smi 2>/dev/null | sed -n 's/.*CUDA Version: *\([0-9]*\).*/\1/p')
 CUDA := $(if $(DRIVER),$(if $(filter 12,$(DRIVER)),cuda12,cuda13))
 
-.PHONY: demo test lint
+.PHONY: demo test lint defaults
 
 demo: .venv/base
 	$(BIN)/autotune run demo --trials 12
@@ -21,6 +21,9 @@ lint: .venv/dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+defaults: .venv/base
+	$(BIN)/python -m autotune.learning.ship results
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

@@ -24,7 +24,7 @@ from autotune.workloads.resolve import resolve
 from autotune.workloads.suites import suites
 from autotune.workloads.workload import Workload
 from compiler.errors import FusionError
-from compiler.files import cache_directory
+from compiler.files import cache_directory, tuned_directory
 from compiler.heuristics.space import format_params
 from compiler.runtime.explanation import explain as explain_plan
 
@@ -109,6 +109,72 @@ def run(
         display.say(f"the time ran out with {len(outcome.not_reached)} problems left: run it again")
     if outcome.failures:
         raise RunError("\n".join(outcome.failures))
+
+
+@app.command()
+def learn(
+    device: Annotated[DeviceKind | None, typer.Option(help="By default, all recorded.")] = None,
+    results: Results = Path("results"),
+    rules: Annotated[int, typer.Option(min=0, help="How many of each model's to print.")] = 12,
+    as_json: Json = False,
+) -> None:
+    """Turn the records into heuristics, and say how well they do on withheld shapes."""
+    from autotune.learning import learn as learning
+    from autotune.learning.printing import print_lessons
+
+    on_host = None if device is None else device is DeviceKind.host
+    lessons = list(learning.learn(learning.folders_in(results, on_host)))
+    for lesson in lessons:
+        learning.install(lesson)
+    if not lessons:
+        display.say(f"too few records in {results} to learn from: `autotune run` makes them")
+    if as_json:
+        texts = ([str(rule).strip() for rule in e.model.rules] if e.model else [] for e in lessons)
+        display.print_json(
+            [e.summary() | {"rules": t} for e, t in zip(lessons, texts, strict=True)]
+        )
+    else:
+        print_lessons(lessons, rules)
+
+
+@app.command()
+def report(results: Results = Path("results"), as_json: Json = False) -> None:
+    """Write report.html in the results folder."""
+    from autotune.report.page import write_report
+
+    path = write_report(results)
+    _tell({"report": str(path)}, str(path), as_json)
+
+
+@app.command()
+def merge(
+    sources: Annotated[list[Path], typer.Argument(metavar="DIR...")],
+    results: Results = Path("results"),
+    as_json: Json = False,
+) -> None:
+    """Add other results folders' records to this one."""
+    from autotune import share
+
+    count = share.merge(sources, results)
+    _tell({"trials": count}, f"{results} gained {count:,} trials", as_json)
+
+
+@app.command()
+def export(file: Path, results: Results = Path("results"), as_json: Json = False) -> None:
+    """Write the winners of a results folder to one file."""
+    from autotune import share
+
+    count = share.export(results, file)
+    _tell({"winners": count}, f"{file} has {count:,} winners", as_json)
+
+
+@app.command("import")
+def import_winners(file: Path, as_json: Json = False) -> None:
+    """Make the winners in an exported file your parameters."""
+    from autotune import share
+
+    count = share.install(file)
+    _tell({"winners": count}, f"{count:,} winners are now in {tuned_directory()}", as_json)
 
 
 @app.command()
@@ -252,6 +318,13 @@ def doctor(as_json: Json = False) -> None:
         return
     rows = ([f.name, "found" if f.found else "missing", f.needed_for, f.detail] for f in findings)
     display.print_table(["", "", "needed for", ""], rows)
+
+
+def _tell(content: object, text: str, as_json: bool) -> None:
+    if as_json:
+        display.print_json(content)
+    else:
+        print(text)
 
 
 def _deadline(time_limit: float | None) -> float:

@@ -89,7 +89,7 @@ def _serve(connection: Connection) -> None:
         while True:
             method, arguments, options = connection.recv()
             try:
-                served = served or create()
+                served = create() if served is None else served
                 reply = None, method(served, *arguments, **options)
             except Exception as error:
                 reply = error.with_traceback(None), None  # type: ignore[assignment]

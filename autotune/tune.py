@@ -159,7 +159,7 @@ class Tuning:
         status, time_us, detail = OK, None, ""
         try:
             samples = self._worker.measure(build.result())
-            time_us, detail = statistics.median(samples), "one sample" * (len(samples) == 1)
+            time_us, detail = statistics.median(samples), "dropped early" * (len(samples) == 1)
         except CandidateError as error:
             status, detail = error.status, error.detail
         except (BuildError, ScheduleError) as error:

@@ -42,12 +42,16 @@ class Rig:
             synchronize(library)
 
     def measure(self, implementation: Implementation) -> list[float]:
-        """Its samples, of which a candidate that is far behind the best gets only one."""
+        """Its samples. A candidate that is far behind the best is dropped after two.
+
+        One would not do, as a stalled CPU can make it many times too long. The shorter is kept.
+        """
         timer = self.checked_timer(implementation)
-        samples = [timer()]
-        if self._best_us is None or samples[0] < _HOPELESS * self._best_us:
-            samples += (timer() for _ in range(_SEARCH_SAMPLES - 1))
-            self._best_us = min(statistics.median(samples), self._best_us or math.inf)
+        samples = [timer(), timer()]
+        if min(samples) > _HOPELESS * (self._best_us or math.inf):
+            return [min(samples)]
+        samples += (timer() for _ in range(_SEARCH_SAMPLES - len(samples)))
+        self._best_us = min(statistics.median(samples), self._best_us or math.inf)
         return samples
 
     def compare(self, implementations: Sequence[Implementation]) -> list[list[float]]:

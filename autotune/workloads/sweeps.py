@@ -167,9 +167,9 @@ def _columns_first(x: ArraySpec) -> ArraySpec:
 # For each scheduler, its programs and the number of workloads.
 SWEEPS: dict[str, tuple[Callable[[_Draw], Iterator[_Call]], int]] = {
     "sweep_pointwise": (_pointwise, 60),
-    "sweep_transpose": (_transpose, 100),
-    "sweep_reduction": (_reduction, 280),
-    "sweep_normalization": (_normalization, 560),
+    "sweep_transpose": (_transpose, 85),
+    "sweep_reduction": (_reduction, 160),
+    "sweep_normalization": (_normalization, 503),
     "sweep_matmul": (_matmul, 306),
 }
 

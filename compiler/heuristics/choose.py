@@ -46,7 +46,9 @@ def choose(problem: Problem, manual: Params | None, is_built: Callable[[Mainloop
     for choice in _preferences(problem, troubles.append):
         missing = [each for each in mainloops(choice.implementation) if not is_built(each)]
         if not missing:
-            return replace(choice, fallback="; ".join(troubles) or None, awaits=awaited)
+            return replace(
+                choice, fallback="; ".join(dict.fromkeys(troubles)) or None, awaits=awaited
+            )
         awaited = awaited or missing[0]
     raise AssertionError("one candidate for a product is the library, which needs no build")
 

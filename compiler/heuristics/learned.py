@@ -10,28 +10,26 @@ import functools
 import json
 import operator
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
 
 from compiler.files import learned_directory
 from compiler.heuristics.problem import Target
 from compiler.heuristics.registry import is_current
 from compiler.heuristics.scheduler import Features
-from compiler.heuristics.sketch import Sketch
+from compiler.heuristics.sketch import Sketch, Table
 from compiler.heuristics.space import Point
 from compiler.heuristics.tuned import UnreadableError
 
 FORMAT = 1
 SHIPPED = Path(__file__).with_name("defaults")
 
-COMPARISONS: dict[str, Callable[[Any, Any], bool]] = {
-    "<=": operator.le,
-    ">": operator.gt,
-    "is": operator.eq,
-    "is not": operator.ne,
-}
+_COMPARISONS = {"<=": operator.le, ">": operator.gt, "is": operator.eq}
 
 
 class Condition(NamedTuple):
@@ -43,11 +41,13 @@ class Condition(NamedTuple):
         value = self.value if isinstance(self.value, str) else f"{self.value:,.12g}"
         return f"{self.name} {self.comparison} {value}"
 
-    def holds(self, facts: Mapping[str, object]) -> bool:
-        """Never, of a candidate that has no such trait."""
-        fact = facts.get(self.name)
-        is_alike = fact is not None and isinstance(fact, str) == isinstance(self.value, str)
-        return is_alike and COMPARISONS[self.comparison](fact, self.value)
+    def holds(self, table: Table) -> NDArray[np.bool_] | bool:
+        """For each candidate. Never for one that has no such trait."""
+        column = table.get(self.name)
+        if column is None or (column.dtype == object) != (self.comparison == "is"):
+            return False
+        met: NDArray[np.bool_] = _COMPARISONS[self.comparison](column, self.value)
+        return met
 
 
 @dataclass(frozen=True)
@@ -73,19 +73,20 @@ class Model:
             for name, (low, high) in self.ranges.items()
         )
 
+    def costs(self, table: Table) -> NDArray[np.float64]:
+        total = np.zeros(len(table["scheduler"]))
+        for rule in self.rules:
+            total += rule.cost * functools.reduce(
+                operator.and_, (condition.holds(table) for condition in rule.conditions)
+            )
+        return total.round(3)
+
     def rank(self, sketch: Sketch, points: Sequence[Point]) -> list[Point]:
-        """The best first. Equals keep their order."""
-        features, rules = sketch.features, []
-        for rule in self.rules:  # most are decided by the problem alone
-            if all(each.holds(features) for each in rule.conditions if each.name in features):
-                rules.append((rule.cost, [c for c in rule.conditions if c.name not in features]))
-
-        def cost(point: Point) -> float:
-            traits = sketch.traits(point)
-            met = (cost for cost, others in rules if all(c.holds(traits) for c in others))
-            return round(sum(met), 3)
-
-        return sorted((point for point in points if point.scheduler in self.versions), key=cost)
+        """The best first, of the schedulers that it has seen. Equals keep their order."""
+        known = [point for point in points if point.scheduler in self.versions]
+        if not known:
+            return []
+        return [known[place] for place in self.costs(sketch.table(known)).argsort(kind="stable")]
 
     def as_json(self) -> bytes:
         """With a line for each rule, so that a change can be read."""
@@ -149,14 +150,14 @@ def _parse(text: bytes) -> Model:
     if content["format"] != FORMAT:
         raise UnreadableError(f"has format {content['format']}: upgrade fusetune")
     rules = tuple(
-        Rule(float(cost), tuple(_condition(*each) for each in conditions))
-        for cost, *conditions in content["rules"]
+        Rule(float(cost), tuple(_condition(*each) for each in (first, *others)))
+        for cost, first, *others in content["rules"]
     )
     ranges = {name: (int(low), int(high)) for name, (low, high) in content["ranges"].items()}
     return Model(dict(content["versions"]), int(content["problems"]), ranges, rules)
 
 
 def _condition(name: str, comparison: str, value: float | str) -> Condition:
-    if comparison not in COMPARISONS:
+    if comparison not in _COMPARISONS:
         raise ValueError(f"there is no comparison {comparison!r}")
-    return Condition(str(name), comparison, value if isinstance(value, str) else float(value))
+    return Condition(str(name), comparison, str(value) if comparison == "is" else float(value))

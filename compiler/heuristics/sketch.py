@@ -3,15 +3,21 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any, TypeAlias, TypeGuard
+
+import numpy as np
+from numpy.typing import NDArray
 
 from compiler.heuristics.problem import Problem
 from compiler.heuristics.registry import SCHEDULERS, accepting
 from compiler.heuristics.scheduler import Features
-from compiler.heuristics.space import Params, Point, Setting
+from compiler.heuristics.space import Params, Point
 from compiler.ir.graph import Tensor
 from compiler.ir.pointwise import instructions
+
+Table: TypeAlias = Mapping[str, NDArray[Any]]
 
 
 @dataclass(frozen=True)
@@ -42,18 +48,35 @@ class Sketch:
         """The scheduler whose model decides: the first that has parameters."""
         return next((name for name, params in self.defaults.items() if params), self.rule.scheduler)
 
-    def traits(self, point: Point) -> dict[str, Setting | float]:
-        """A candidate's parameters, how they differ from the rule's, and what follows from them."""
-        default = self.defaults[point.scheduler]
-        traits: dict[str, Setting | float] = {"scheduler": point.scheduler, **point.params}
-        for name, value in point.params.items():
-            if isinstance(value, int) and isinstance(usual := default.get(name), int):
-                traits[f"{name}/rule"] = (value or 0.5) / (usual or 0.5)
-        traits["changes"] = sum(value != default.get(name) for name, value in point.params.items())
-        return traits | dict(SCHEDULERS[point.scheduler].traits(self.features, point.params))
+    def table(self, points: Sequence[Point]) -> Table:
+        """The problem's features and each point's traits, as columns. NaN stands for none."""
+        usual = {name: self._traits(Point(name, own)) for name, own in self.defaults.items()}
+        rows = []
+        for point in points:
+            row, rule = self._traits(point), usual[point.scheduler]
+            for name, value in list(row.items()):
+                theirs = rule.get(name)
+                if _is_amount(value) and _is_amount(theirs) and "/" not in name:
+                    row[f"{name}/rule"] = (value or 0.5) / (theirs or 0.5)
+            changes = sum(value != rule.get(name) for name, value in point.params.items())
+            row["changes"] = changes + (point.scheduler != self.rule.scheduler)
+            rows.append(row)
+        table = {name: np.full(len(rows), float(n)) for name, n in self.features.items()}
+        for name, sample in {name: v for row in rows for name, v in row.items()}.items():
+            kind = object if isinstance(sample, str) else float
+            table[name] = np.array([row.get(name, math.nan) for row in rows], kind)
+        return table
+
+    def _traits(self, point: Point) -> dict[str, str | float]:
+        derived = SCHEDULERS[point.scheduler].traits(self.features, point.params)
+        return {"scheduler": point.scheduler, **point.params, **derived}
 
     def distance(self, other: Features) -> float:
         """From another problem's features, in doublings."""
         if other.keys() != self.features.keys():
             return math.inf
         return sum(abs(math.log2((1 + a) / (1 + other[name]))) for name, a in self.features.items())
+
+
+def _is_amount(value: object) -> TypeGuard[float]:
+    return type(value) in (int, float)

@@ -46,3 +46,11 @@ def test_made_up_inputs_have_the_problems_strides_and_alignment(library, strides
     spec = ArraySpec(DataType.BFloat16, (4, 6), strides, alignment=4)
     (array,) = Inputs(trace(lambda x: -x, [spec]).fusion, [spec]).on(library)
     assert library.describe(array) == spec
+
+
+def test_one_step_among_float16s_subnormals_is_no_error():
+    expected = np.full(100, 12 * 2.0**-24, np.float16)
+    checker = Checker([expected], NumPy(None))
+    assert checker.why_wrong([expected]) is None
+    assert checker.why_wrong([expected + np.float16(2**-24)]) is None
+    assert checker.why_wrong([expected + np.float16(2**-23)]) is not None

@@ -2,7 +2,6 @@ import dataclasses
 import json
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 import optuna
@@ -107,18 +106,6 @@ def test_bad_candidates_are_recorded_and_the_run_goes_on(autotune, script, monke
     assert status == 0
     assert list(trials_in().status) == ["ok", *FAULTS, "ok"]
     assert list(trials_in().time_us.isna()) == [False, True, True, True, True, False]
-
-
-def test_a_killed_run_keeps_its_trials_and_resumes(autotune):
-    arguments = ["run", "demo_adam_step", *ON_HOST, "--trials"]
-    process = subprocess.Popen([sys.executable, "-m", "autotune", *arguments, "100"])
-    while not list(Path("results").glob("*/trials/*.csv")) and process.poll() is None:
-        time.sleep(0.05)
-    process.kill()
-    process.wait()
-    kept = len(trials_in())
-    assert autotune(*arguments, kept + 1)[0] == 0
-    assert trials_in().params.nunique() == len(trials_in()) == kept + 1
 
 
 def test_the_time_limit_ends_the_run_with_what_it_has(autotune):

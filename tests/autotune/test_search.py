@@ -1,35 +1,100 @@
 import math
+import random
+from pathlib import Path
 
-from autotune.search import Search
-from compiler.heuristics import matmul, pointwise
-from tests.tensors import problem_for, randn
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from autotune.history import histories
+from autotune.learning.examples import by_scheduler
+from autotune.learning.validate import withheld_costs
+from autotune.search import AHEAD, Search, nearest, opening
+from compiler.heuristics.registry import candidates
+from compiler.heuristics.sketch import Sketch
+from compiler.heuristics.space import Point
+from tests.tensors import H100, problem_for, randn
+
+RESULTS = Path(__file__).parents[2] / "results"
 
 
-def test_the_search_starts_at_the_default_and_visits_each_point_once():
-    problem = problem_for(lambda a, b: a @ b, *[randn(256, 256).half()] * 2)
-    search, visited = Search(problem, matmul, seed=0), []
-    while not search.is_exhausted:
-        visited.append(search.propose())
-        search.tell(visited[-1], None if len(visited) % 3 == 0 else 1.0)
-    assert visited[0] == matmul.default(problem)
-    assert sorted(map(str, visited)) == sorted(map(str, matmul.space(problem).points()))
+def measured(search, time_of, budget):
+    """The points in their order, with proposals ahead of the measurements as in a real run."""
+    ahead, done = [], []
+    while True:
+        while len(ahead) < AHEAD and (point := search.propose(budget - len(done) - len(ahead))):
+            ahead.append(point)
+        if not ahead:
+            return done
+        done.append(ahead.pop(0))
+        search.tell(done[-1], time_of(done[-1]))
 
 
-def test_the_search_finds_the_bottom_of_a_bowl_in_a_quarter_of_the_space():
-    problem = problem_for(lambda x, bias: x + bias, randn(64, 64), randn(64))
+@settings(max_examples=15)
+@given(budget=st.integers(1, 150), seed=st.integers(0, 99), has_model=st.booleans())
+def test_no_point_is_visited_twice_and_every_scheduler_is_tried(budget, seed, has_model):
+    problem = problem_for(lambda x, y: x + y.T, randn(64, 96), randn(96, 64))
+    points, rng = candidates(problem), random.Random(seed)
+    ranking = rng.sample(points, len(points)) if has_model else []
+    first = opening(Sketch.of(problem), points, ranking, [], [])
+    search = Search(points, first, ranking, seed)
+    visited = measured(search, lambda _: rng.choice([None, 1.0, 2.0, 9.0]), budget)
+    assert len(set(visited)) == len(visited) == min(budget, len(points))
+    assert set(visited) <= set(points)
+    assert visited[0] == (ranking or points)[0]
+    assert budget < 3 or {each.scheduler for each in visited} == {"transpose", "pointwise"}
+
+
+def test_the_search_starts_from_the_winners_of_the_nearest_problems():
+    def sketch(size):
+        return Sketch.of(problem_for(lambda x: -x, randn(size)))
+
+    def point(block, vector=4):
+        return Point("pointwise", {"vector": vector, "unroll": 2, "block": block, "grid": "flat"})
+
+    points = candidates(problem_for(lambda x: -x, randn(5000)))
+    winners = {10**6: point(64), 4000: point(256, 16), 9000: point(512), 100: point(1024)}
+    tuned = [(sketch(size).features, winner) for size, winner in winners.items()]
+    first = opening(sketch(5000), points, [], [], [({"m": 5000}, point(128)), *tuned])
+    assert first == [points[0], point(256, 8), point(512), point(1024)]
+    assert nearest(point(256), [Point("other", {}), point(1024)]) == point(1024)
+
+
+def test_with_no_model_the_search_finds_the_bottom_of_a_bowl_in_a_quarter_of_the_space():
+    points = candidates(problem_for(lambda x, bias: x + bias, randn(8, 4096), randn(4096)))
     bottom = {"vector": 2, "unroll": 4, "block": 512}
 
-    def time_us(params):
-        distance = sum(abs(math.log2(params[name] / best)) for name, best in bottom.items())
-        return 1 + distance + (params["grid"] != "rows")
+    def time_us(point):
+        distance = sum(abs(math.log2(point.params[name] / best)) for name, best in bottom.items())
+        return 1 + distance + (point.params["grid"] != "rows")
 
     def best_found(seed):
-        search, times = Search(problem, pointwise, seed), []
-        for _ in range(40):
-            params = search.propose()
-            times.append(time_us(params))
-            search.tell(params, times[-1])
-        return min(times)
+        search = Search(points, points[:1], [], seed)
+        return min(map(time_us, measured(search, time_us, len(points) // 4)))
 
     # Random search would find it in one run of four.
     assert [best_found(seed) for seed in range(8)].count(1) >= 6
+
+
+@pytest.mark.parametrize("scheduler", ["pointwise", "transpose", "reduction", "normalization"])
+def test_a_replay_of_the_h100s_sweeps_comes_within_2_percent_in_30_measurements(scheduler):
+    """Neither a problem's model nor its neighbours have seen its shape. `pytest -s` prints more."""
+    examples = by_scheduler(histories(RESULTS / H100.folder))[scheduler]
+    all_costs, ours, by_chance = withheld_costs(examples, lambda each: each.shape), [], []
+    for example, costs in zip(examples, all_costs, strict=True):
+        points, history = example.points, example.history
+        if not len(points) >= history.candidates > 30:
+            continue  # not exhausted, or else 30 measurements exhaust it
+        ranking = [points[place] for place in costs.argsort(kind="stable")]
+        others = (each for each in examples if each.history.shape != history.shape)
+        tuned = [(each.sketch.features, each.points[each.lost.argmin()]) for each in others]
+        search = Search(points, opening(example.sketch, points, ranking, [], tuned), ranking, 0)
+        near = {point for point in points if history.times[point] <= 1.02 * history.best_us}
+        ours.append(not near.isdisjoint(measured(search, history.times.get, 30)))
+        misses = math.comb(len(points) - len(near), 30) / math.comb(len(points), 30)
+        by_chance.append(1 - misses)
+    print(f"\n{scheduler}: {sum(ours)} of {len(ours)}, and {sum(by_chance):.1f} at random")
+    assert len(ours) >= 20
+    assert np.mean(ours) >= 0.9
+    assert np.mean(ours) > np.mean(by_chance)

@@ -1,6 +1,7 @@
 """What earlier releases stored must be found, and must open. Its keys are part of its format."""
 
 import json
+import shutil
 from pathlib import Path
 
 import pandas as pd
@@ -13,6 +14,7 @@ from compiler.heuristics.problem import HOST
 from tests.tensors import H100
 
 RESULTS = Path(__file__).parents[2] / "results"
+EARLIER = Path(__file__).with_name("earlier_results")  # with no descriptions, and fewer columns
 SUITES = ("pointwise", "movement", "reduction", "normalization", "backward", "matmul")
 SUITES += ("matmul_backward", "matmul_general", "epilogue", "epilogue_few_tokens")
 WORKLOADS = {each.name: each for name in SUITES for each in suites()[name]}
@@ -62,3 +64,27 @@ def test_a_table_gains_a_column_in_its_place_and_keeps_its_rows(tmp_path):
     table = pd.read_csv(store.folder / "bench.csv", dtype=str, keep_default_na=False)
     assert table.iloc[:, :3].to_numpy().tolist() == [["old", "2.5", ""], ["new", "3.5", "1.5"]]
     assert table.columns[-1] == "format"
+
+
+def test_earlier_results_are_merged_exported_reported_and_learned_from(autotune):
+    shutil.copytree(EARLIER, "old")
+    count = sum(len(pd.read_csv(path)) for path in EARLIER.glob("*/trials/*.csv"))
+    assert autotune("merge", "old", "--json")[1] == {"trials": count}
+    assert autotune("export", "team.json")[0] == autotune("import", "team.json")[0] == 0
+    for name in ("gpt2_mlp_up", "row_sums"):
+        (job,) = WORKLOADS[name].jobs(H100)
+        assert choose(job.problem, None, lambda _: True).origin == "tuned"
+    assert autotune("report")[0] == 0
+    assert f"{count} trials" in Path("results/report.html").read_text()
+    status, _, messages = autotune("learn")
+    assert (status, "2 problems count once `autotune run` describes them" in messages) == (0, True)
+
+
+def test_a_run_describes_earlier_trials_and_measures_none_again(autotune, script):
+    autotune("run", script, "--trials", 3, "--", 8)
+    (path,) = Path("results/host/trials").glob("*.csv")
+    described = pd.read_csv(path)
+    described.drop(columns="about").to_csv(path, index=False)
+    autotune("run", script, "--trials", 3, "--", 8)
+    assert list(Path("results/host/trials").glob("*.csv")) == [path]
+    pd.testing.assert_frame_equal(pd.read_csv(path), described, check_like=True)

@@ -35,9 +35,12 @@ def features(rows: Rows) -> Features:
 
 
 def traits(features: Features, tiling: Tiling) -> Traits:
-    count, length, is_inner = features["row_count"], features["row_length"], features["inner"]
-    length = max(length, 1)
-    vector, multiprocessors = tiling.vector, features["multiprocessors"]
+    count, length = features["row_count"], max(features["row_length"], 1)
+    vector, is_inner, multiprocessors = (
+        tiling.vector,
+        features["inner"],
+        features["multiprocessors"],
+    )
     if is_inner:
         length = ceil_div(length, vector)
     else:
@@ -50,50 +53,46 @@ def traits(features: Features, tiling: Tiling) -> Traits:
     elif tiling.split:
         parts = max(multiprocessors * tiling.split // blocks, 2)
         blocks, turns = blocks * parts, ceil_div(turns, parts)
+
     itemsize, elements = MAX_ALIGNMENT / features["full_vector"], turns * vector
     is_unrolled = tiling.hold == "registers" or features["column_reductions"]
-    in_flight = (turns if is_unrolled else min(turns, tiling.unroll)) * vector
+    in_flight = elements if is_unrolled else min(turns, tiling.unroll) * vector
     thread_bytes = elements * features["held_itemsize"]
     totals = features["row_reductions"] * (1 if is_inner else vector)
-    registers = 24 + totals + elements * features["column_reductions"]
-    registers += (
-        in_flight
-        * (features["held_itemsize"] + tiling.preload * features["weights"] * itemsize)
-        / 4
-    )
-    shared = thread_bytes * tiling.block if tiling.hold == "shared" else 0
-    resident = min(
-        32,
-        2048 // tiling.block,
-        _REGISTERS // (round_up(int(registers), 8) * tiling.block),
-        _SHARED_BYTES // (shared + 1024),
-    )
-    resident = max(resident, 1)
-    turns_of_sm = ceil_div(blocks, multiprocessors)
-    waves = blocks / (multiprocessors * resident)
-    neighbours = min(tiling.threads, length) if is_inner else min(tiling.rows, count)
+    loaded = features["held_itemsize"] + tiling.preload * features["weights"] * itemsize
+    registers = 24 + totals + elements * features["column_reductions"] + in_flight * loaded / 4
+    resident = _resident_blocks(tiling, int(registers), thread_bytes)
+    each, waves = ceil_div(blocks, multiprocessors), blocks / (multiprocessors * resident)
+    side_by_side = min(tiling.threads, length) if is_inner else min(tiling.rows, count)
     return {
         "block": tiling.block,
-        "even_threads": tiling.threads.bit_count() == 1,
+        "threads_power_of_2": tiling.threads.bit_count() == 1,
         "sharers": sharers,
         "thread_vectors": turns,
         "thread_elements": elements,
         "thread_bytes": thread_bytes,
         "block_bytes": thread_bytes * tiling.block,
-        "bytes_in_flight": in_flight * itemsize,
         "vector_bytes": vector * itemsize,
-        "stretch_bytes": neighbours * vector * itemsize,
+        "stretch_bytes": side_by_side * vector * itemsize,
+        "bytes_in_flight": in_flight * itemsize,
+        "sm_bytes_in_flight": min(resident, each) * tiling.block * in_flight * itemsize,
         "round_trips": ceil_div(elements, in_flight) * math.ceil(waves),
+        "exchanges": totals * sharers.bit_length() / elements,
         "registers": registers,
-        "resident_threads": min(resident, turns_of_sm) * tiling.block,
-        "sm_bytes_in_flight": min(resident, turns_of_sm) * tiling.block * in_flight * itemsize,
-        "exchanges": totals * math.log2(2 * sharers) / elements,
+        "resident_threads": min(resident, each) * tiling.block,
         "busy_share": busy_share,
-        "unrolled_share": turns * vector / round_up(elements, in_flight),
+        "unrolled_share": elements / round_up(elements, in_flight),
         "blocks_per_sm": blocks / multiprocessors,
         "threads_per_sm": blocks * tiling.block / multiprocessors,
-        "sm_elements": turns_of_sm * tiling.block * elements,
+        "sm_elements": each * tiling.block * elements,
         "waves": waves,
         "wave_share": waves / math.ceil(waves),
         "ragged": features["run_alignment"] % vector != 0,
     }
+
+
+def _resident_blocks(tiling: Tiling, registers: int, thread_bytes: int) -> int:
+    """About how many a multiprocessor holds at once."""
+    shared = thread_bytes * tiling.block if tiling.hold == "shared" else 0
+    by_registers = _REGISTERS // (round_up(registers, 8) * tiling.block)
+    return max(min(32, 2048 // tiling.block, by_registers, _SHARED_BYTES // (shared + 1024)), 1)

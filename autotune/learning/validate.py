@@ -1,0 +1,68 @@
+"""Measures a model's loss on problems that it was not fitted to."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from autotune.history import History
+from autotune.learning.examples import Batch, Example, Floats, scrambled
+from autotune.learning.fit import fit
+from compiler.heuristics.learned import Model
+from compiler.heuristics.scheduler import NEEDS_BUILD
+
+FOLDS = 5
+
+
+@dataclass(frozen=True)
+class Loss:
+    """How much longer than the best known parameters, in percent."""
+
+    mean: float  # geometric
+    p95: float
+
+    @staticmethod
+    def of(lost: Sequence[float]) -> Loss:
+        figures = (np.mean(lost), np.quantile(lost, 0.95))
+        return Loss(*(round(100 * math.expm1(each / 100), 2) for each in figures))
+
+
+def withheld_costs(
+    examples: Sequence[Example], group_of: Callable[[History], str]
+) -> list[Floats] | None:
+    """Each problem's costs, by a model that saw nothing of its group. None if all are one group."""
+    groups = sorted({group_of(each.history) for each in examples}, key=scrambled)
+    if len(groups) < 2:
+        return None
+    fold_of = {group: place % FOLDS for place, group in enumerate(groups)}
+    folds, found = [fold_of[group_of(each.history)] for each in examples], dict[int, Floats]()
+    for fold in set(folds):
+        model = fit([each for each, own in zip(examples, folds, strict=True) if own != fold])
+        places = [place for place, own in enumerate(folds) if own == fold]
+        found |= dict(zip(places, costs(model, [examples[n] for n in places]), strict=True))
+    return [found[place] for place in range(len(examples))]
+
+
+def costs(model: Model, examples: Sequence[Example]) -> list[Floats]:
+    batch = Batch(examples)
+    is_known = np.isin(batch.table["scheduler"], list(model.versions))
+    return np.split(np.where(is_known, model.costs(batch.table), math.inf), batch.starts[1:])
+
+
+def lost_by(examples: Sequence[Example], all_costs: Sequence[Floats]) -> list[float]:
+    return [each.lost[own.argmin()] for each, own in zip(examples, all_costs, strict=True)]
+
+
+def lost_with_an_empty_cache(
+    examples: Sequence[Example], all_costs: Sequence[Floats]
+) -> Iterator[float]:
+    """For the problems with candidates that must wait for CUTLASS, and one that need not."""
+    for each, own in zip(examples, all_costs, strict=True):
+        if (
+            NEEDS_BUILD in each.table
+            and (ready := np.flatnonzero(each.table[NEEDS_BUILD] != 1)).size
+        ):
+            yield each.lost[ready[own[ready].argmin()]]

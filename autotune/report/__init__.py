@@ -1,0 +1,1 @@
+"""`autotune report`: one HTML page from a results folder."""

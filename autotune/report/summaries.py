@@ -1,0 +1,97 @@
+"""The report's figures for one device, as pandas tables."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+from autotune import tables
+from autotune.history import History
+from autotune.records import params_of
+from compiler.heuristics.space import format_params
+
+PEERS = {
+    "fusetune_us": "fusetune",
+    "eager_us": "eager",
+    "inductor_us": "Inductor",
+    "max_autotune_us": "max-autotune",
+    "liger_us": "Liger",
+    "cublaslt_us": "cuBLASLt",
+}
+_TRIALS_SHOWN = 64
+
+
+def table(path: Path, texts: Sequence[str], numbers: Sequence[str]) -> pd.DataFrame:
+    """These columns, which are empty where the file lacks them."""
+    frame = pd.DataFrame(tables.read(path)).reindex(columns=[*texts, *numbers])
+    for column in texts:
+        frame[column] = frame[column].fillna("").astype(str).map(tables.text_of)
+    for column in numbers:
+        values = pd.to_numeric(frame[column], errors="coerce")
+        frame[column] = values.where(np.isfinite(values) & (values >= 0))
+    return frame
+
+
+def geometric_mean(ratios: Iterable[float]) -> float:
+    logs = [math.log(each) for each in ratios if each > 0]
+    return math.exp(sum(logs) / len(logs)) if logs else math.nan
+
+
+@dataclass
+class Searches:
+    """Gathered one problem at a time."""
+
+    trials: int = 0
+    failed: int = 0
+    outdated: int = 0
+    _curves: list[tuple[str, list[float]]] = field(default_factory=list)
+    _held: list[tuple[str, str, float]] = field(default_factory=list)
+
+    def add(self, history: History) -> None:
+        times, best = history.times, history.best_us
+        self.trials, self.outdated = self.trials + len(times), self.outdated + history.outdated
+        self.failed += sum(time is None for time in times.values())
+        if best is None or len(times) < 2:
+            return
+        sketch, first = history.sketch, next(iter(times))
+        so_far = np.fmin.accumulate([(time or math.nan) / best for time in times.values()])
+        curve = [*so_far[:_TRIALS_SHOWN], *[so_far[-1]] * (_TRIALS_SHOWN - len(so_far))]
+        lead = sketch.lead if sketch else first.scheduler
+        self._curves.append((lead, curve))
+        own = [(p.params, time) for p, time in times.items() if time and p.scheduler == lead]
+        for name, value in (sketch.defaults[lead] if sketch else first.params).items():
+            kept = [time for params, time in own if params.get(name) == value]
+            if 0 < len(kept) < len(own):
+                self._held.append((lead, name, min(kept) / min(time for _, time in own)))
+
+    def progress(self) -> pd.DataFrame:
+        """The percent that is lost to each problem's best, by trials so far and by scheduler."""
+        names, curves = ([each[n] for each in self._curves] for n in range(2))
+        logs = pd.DataFrame(curves, columns=range(1, _TRIALS_SHOWN + 1), dtype=float).map(math.log)
+        return logs.groupby(np.array(names)).mean().map(math.expm1).T * 100
+
+    def importance(self) -> pd.DataFrame:
+        """The percent that is lost if one parameter keeps the rule's value."""
+        frame = pd.DataFrame(self._held, columns=["scheduler", "parameter", "ratio"])
+        ratios = frame.groupby(["scheduler", "parameter"])["ratio"]
+        lost = pd.DataFrame({"mean": ratios.agg(geometric_mean), "most": ratios.max()})
+        counted = ((lost - 1) * 100).assign(problems=ratios.size()).reset_index()
+        return counted.sort_values(["scheduler", "mean"], ascending=[True, False])
+
+
+def winners(folder: Path) -> pd.DataFrame:
+    numbers = ["trials", "default_us", "best_us", "gain"]
+    frame = table(folder / "winners.csv", ["workload", "scheduler", "params"], numbers)
+    return frame.assign(params=frame["params"].map(_readable)).sort_values("gain", ascending=False)
+
+
+def _readable(cell: str) -> str:
+    try:
+        return format_params(params_of(cell))
+    except (ValueError, TypeError):
+        return cell

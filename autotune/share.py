@@ -1,0 +1,124 @@
+"""Moves results between machines: merges folders, and carries their winners in one file."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from autotune import tables
+from autotune.errors import UsageError
+from autotune.history import device_folders
+from autotune.records import Trial, params_of, table_lock
+from autotune.tables import Row
+from compiler.files import write_atomically
+from compiler.heuristics import tuned
+from compiler.heuristics.space import Point
+from compiler.heuristics.tuned import Tuned
+
+FORMAT = 1
+MOST_BYTES = 64 * 2**20
+
+
+def merge(sources: Sequence[Path], results: Path) -> int:
+    """The number of trials that `results` gains. Merging again changes nothing."""
+    gained = 0
+    for folder in [folder for source in sources for folder in _folders(source)]:
+        target = results / folder.name
+        target.mkdir(parents=True, exist_ok=True)
+        for path in sorted(folder.glob("trials/*.csv")):
+            theirs, ours = tables.read(path), tables.read(target / "trials" / path.name)
+            if len(theirs) > len(ours):  # a run only ever adds to its own file
+                tables.write(target / "trials" / path.name, theirs)
+                gained += len(theirs) - len(ours)
+        for name, key in (("winners.csv", "problem"), ("bench.csv", "workload")):
+            with table_lock(target):
+                rows: dict[str, Row] = {}
+                for row in (*tables.read(target / name), *tables.read(folder / name)):
+                    rows[row.get(key, "")] = max(rows.get(row.get(key, ""), row), row, key=_rank)
+                if rows:
+                    tables.write(target / name, list(rows.values()))
+    return gained
+
+
+def _rank(row: Row) -> tuple[str, str, str]:
+    """A winner of a later scheduler, then that of the longer search, and else the later row."""
+    version, trials = (row.get(name, "").zfill(9) for name in ("scheduler_version", "trials"))
+    return version, trials, row.get("recorded", "")
+
+
+def export(results: Path, path: Path) -> int:
+    """The number of winners written."""
+    if path.exists() and not _holds_winners(path):
+        raise UsageError(f"{path} exists, and is no file of winners: give another name")
+    winners = [winner for folder in _folders(results) for winner in _winners(folder)]
+    if not winners:
+        raise UsageError(f"{results} has no winners: `autotune run` finds them")
+    lines = ",\n".join(map(json.dumps, winners))
+    write_atomically(path, f'{{"format": {FORMAT}, "winners": [\n{lines}\n]}}\n'.encode())
+    return len(winners)
+
+
+def _holds_winners(path: Path) -> bool:
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return b'"winners"' in file.read(64)
+
+
+def _winners(folder: Path) -> Iterator[dict[str, object]]:
+    for row in tables.read(path := folder / "winners.csv"):
+        try:
+            point = Point(row["scheduler"], params_of(row["params"]))
+            version = int(row.get("scheduler_version") or _version_in_trials(folder, row, point))
+            yield {
+                "device": folder.name,
+                "problem": row["problem"],
+                "scheduler": point.scheduler,
+                "scheduler_version": version,
+                "params": point.params,
+            }
+        except (KeyError, ValueError, TypeError) as error:
+            raise tables.damaged(path, error) from None
+
+
+def _version_in_trials(folder: Path, winner: Row, point: Point) -> int:
+    """A row from before winners had that column. Every scheduler began at 1."""
+    paths = folder.glob(f"trials/*-{winner['problem'][-16:]}.*.csv")
+    trials = (Trial.of(row) for path in paths for row in tables.read(path))
+    return max((t.scheduler_version for t in trials if t.scheduler == point.scheduler), default=1)
+
+
+def install(path: Path) -> int:
+    """Make a file's winners this user's parameters, all or none. Gives their number."""
+    if not path.is_file():
+        raise UsageError(f"there is no file {path}")
+    if path.stat().st_size > MOST_BYTES:
+        raise UsageError(f"{path} is over {MOST_BYTES // 2**20} MiB, which is the most")
+    try:
+        content = json.loads(path.read_bytes())
+        if content["format"] != FORMAT:
+            raise UsageError(f"{path} has format {content['format']!r}: upgrade fusetune")
+        winners = [_checked(**each) for each in content["winners"]]
+    except (KeyError, ValueError, TypeError, RecursionError) as error:
+        raise UsageError(f"{path} is not as `autotune export` writes it: {error!r}") from None
+    for device, problem, stored in winners:
+        tuned.install(device, problem[-16:], stored, [problem])
+    return len(winners)
+
+
+def _checked(
+    device: str, problem: str, scheduler: str, scheduler_version: int, params: object
+) -> tuple[str, str, Tuned]:
+    """The first two become a path."""
+    if not (re.fullmatch(r"[\w-]{1,200}", device) and re.fullmatch(r".*-[0-9a-f]{16}", problem)):
+        raise ValueError(f"{device!r} is no device's folder, or {problem!r} no problem's name")
+    stored = Tuned(str(scheduler), int(scheduler_version), params_of(json.dumps(params)))
+    return device, problem, stored
+
+
+def _folders(results: Path) -> list[Path]:
+    if folders := device_folders(results):
+        return folders
+    raise UsageError(f"{results} is no results folder: it has no <device>/trials or tables")

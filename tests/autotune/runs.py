@@ -1,0 +1,28 @@
+"""Starts the command in a process of its own, and reads what it has recorded so far."""
+
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pandas as pd
+
+
+def start(*arguments, **options):
+    command, pipe = [sys.executable, "-m", "autotune", *map(str, arguments)], subprocess.PIPE
+    return subprocess.Popen(command, stdout=pipe, stderr=pipe, text=True, **options)
+
+
+def recorded(results="results"):
+    """By pandas, as a user would read them."""
+    frames = map(pd.read_csv, sorted(Path().glob(f"{results}/*/trials/*.csv")))
+    columns = ["problem", "params", "status", "time_us"]
+    return [row for frame in frames for row in frame[columns].itertuples(index=False)]
+
+
+def wait_for(is_ready, process=None):
+    deadline = time.monotonic() + 120
+    while not is_ready():
+        assert time.monotonic() < deadline
+        assert process is None or process.poll() is None, process.communicate()
+        time.sleep(0.02)
