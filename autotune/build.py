@@ -16,7 +16,7 @@ from compiler.heuristics import matmul
 from compiler.heuristics.choose import choose, every_choice
 from compiler.heuristics.problem import H100, Target
 from compiler.heuristics.scheduler import built_parts, mainloops
-from compiler.heuristics.tile_costs import RULE_TILES
+from compiler.heuristics.tile_costs import TUNER_TILES
 from compiler.ir.dtypes import DataType
 from compiler.matmul_cutlass.gemm import Gemm
 from compiler.matmul_cutlass.instantiate import Mainloop
@@ -51,7 +51,7 @@ def needed(workloads: Sequence[Workload], target: Target) -> tuple[list[Mainloop
             (each, layout) for each in (DataType.BFloat16, DataType.Half) for layout in LAYOUTS
         ]
         kinds.append((DataType.Float, "TN"))
-        return [Mainloop(*kind, tile) for kind in kinds for tile in RULE_TILES], []
+        return [Mainloop(*kind, tile) for kind in kinds for tile in TUNER_TILES], []
     problems = [job.problem for workload in workloads for job in workload.jobs(target)]
     problems = [problem for problem in problems if matmul.why_declined(problem) is None]
     chosen = [choose(problem, None, lambda _: True).implementation for problem in problems]

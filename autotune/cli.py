@@ -22,6 +22,7 @@ from autotune.errors import RunError, UsageError
 from autotune.placement import DeviceKind
 from autotune.workloads.resolve import resolve
 from autotune.workloads.suites import suites
+from autotune.workloads.sweeps import SWEEPS
 from autotune.workloads.workload import Workload
 from compiler.errors import FusionError
 from compiler.files import cache_directory, tuned_directory
@@ -245,7 +246,7 @@ def build(
     context: typer.Context,
     words: Annotated[
         list[str] | None,
-        typer.Argument(metavar="[WORKLOAD...]", help="By default, all that the rule may choose."),
+        typer.Argument(metavar="[WORKLOAD...]", help="By default, all that a call may choose."),
     ] = None,
     arch: Annotated[
         str | None, typer.Option(metavar="sm_90a", help="Build for this, whatever GPU is here.")
@@ -305,7 +306,8 @@ def list_suites(as_json: Json = False) -> None:
     if as_json:
         display.print_json({name: [w.name for w in suite] for name, suite in suites().items()})
         return
-    rows = ([name, each.name, each.summary] for name, suite in suites().items() for each in suite)
+    rows = [[name, each.name, each.summary] for name, suite in suites().items() for each in suite]
+    rows += (["sweep", name, f"{count} at random sizes"] for name, (_, count) in SWEEPS.items())
     display.print_table(["suite", "workload", "inputs"], rows)
 
 

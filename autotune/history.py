@@ -3,15 +3,20 @@
 from __future__ import annotations
 
 import json
+import math
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from autotune import tables
 from autotune.records import Trial
+from compiler.heuristics import expr_eval
 from compiler.heuristics.registry import SCHEDULERS, is_current
 from compiler.heuristics.sketch import Sketch
 from compiler.heuristics.space import Point
+
+_LIBRARY = Point(expr_eval.NAME, {})
 
 
 @dataclass
@@ -56,6 +61,19 @@ class History:
                     self.sketch = Sketch(about["defaults"], features)
                 self.candidates, self.arch = int(about["candidates"]), about["arch"]
 
+    def place_the_library(self, winner: tables.Row) -> None:
+        """Give it the ratio to our best that it had when the finalists were timed side by side.
+
+        It is measured first, on a cool GPU, and sustained load slows it more than our kernels.
+        """
+        ours = [time for point, time in self.times.items() if time and point != _LIBRARY]
+        with suppress(KeyError, ValueError, TypeError, AttributeError, ZeroDivisionError):
+            confirmed = json.loads(winner["best_us_by_scheduler"])
+            ratio = confirmed.pop(_LIBRARY.scheduler) / min(confirmed.values())
+            is_of_these = int(winner["trials"]) == len(self.times) and not self.outdated
+            if is_of_these and self.times[_LIBRARY] and 0 < ratio < math.inf:
+                self.times[_LIBRARY] = ratio * min(ours)
+
 
 def device_folders(results: Path) -> list[Path]:
     parts = ("trials", "winners.csv", "bench.csv")
@@ -63,10 +81,11 @@ def device_folders(results: Path) -> list[Path]:
 
 
 def histories(folder: Path) -> Iterator[History]:
-    """A device's, by their names. Only one problem's rows are in memory at a time."""
+    """A device's, by their names. Only one problem's trials are in memory at a time."""
     by_problem: dict[str, list[Path]] = {}
     for path in sorted(folder.glob("trials/*.csv")):
         by_problem.setdefault(path.name.partition(".")[0], []).append(path)
+    winners = {row.get("problem"): row for row in tables.read(folder / "winners.csv")}
     for paths in by_problem.values():
         found: dict[str, History] = {}
         files = [(path, rows) for path in paths if (rows := tables.read(path))]
@@ -76,4 +95,6 @@ def histories(folder: Path) -> Iterator[History]:
                 found.setdefault(name, History(name, workload)).add(rows)
             except (KeyError, ValueError, TypeError, AttributeError) as error:
                 raise tables.damaged(path, error) from None
-        yield from found.values()
+        for history in found.values():
+            history.place_the_library(winners.get(history.problem, {}))
+            yield history

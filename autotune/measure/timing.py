@@ -40,8 +40,10 @@ def device_timer(
         sampler = kind(library, run_all)
         return lambda: sampler.milliseconds() * 1e3 / len(calls)
 
-    calls = min(_CALLS_PER_SAMPLE, _LONG_SAMPLE_MICROSECONDS / (likely_us or timer(rotation)()))
-    return timer(list(rotation) * math.ceil(calls / len(rotation)))
+    once = functools.cache(lambda: timer(rotation))
+    calls = min(_CALLS_PER_SAMPLE, _LONG_SAMPLE_MICROSECONDS / (likely_us or once()()))
+    repeats = math.ceil(calls / len(rotation))
+    return once() if repeats == 1 else timer(list(rotation) * repeats)
 
 
 def interleave(timers: Mapping[Name, Timer], rounds: int, seed: int = 0) -> dict[Name, list[float]]:

@@ -14,10 +14,12 @@ from autotune.learning.validate import Loss
 from compiler import fuse
 from compiler.heuristics import learned, pointwise
 from compiler.heuristics.registry import SCHEDULERS
+from compiler.heuristics.space import Point
 from tests.autotune.made_up import SIZES, double, negate, record
 from tests.tensors import H100, randn
 
 RESULTS = Path(__file__).parents[2] / "results"
+EARLIER = Path(__file__).with_name("earlier_results")
 WITH_PARAMETERS = ["matmul", "normalization", "pointwise", "reduction", "transpose"]
 
 
@@ -122,3 +124,9 @@ def test_a_prediction_imports_nothing_heavy():
     )
     output = subprocess.check_output([sys.executable, "-c", program], text=True)
     assert output.split() == ["learned", "set()"]
+
+
+def test_the_library_is_placed_by_the_comparison_of_the_finalists():
+    times = {h.workload: h.times for h in histories(EARLIER / H100.folder)}["gpt2_mlp_up"]
+    library = times.pop(Point("expr_eval", {}))
+    assert library == pytest.approx(min(times.values()) * 70.86 / 59.9)  # as winners.csv has them

@@ -1,6 +1,6 @@
 """Device time of the built-in workloads, and the cost of a first and of a warm call.
 
-Run `pytest tests/benchmarks`. They use the rule's parameters, and not what the user has tuned.
+Run `pytest tests/benchmarks`. They use the shipped defaults, and not what the user has tuned.
 """
 
 import itertools
