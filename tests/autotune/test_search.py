@@ -54,7 +54,7 @@ def test_the_search_starts_from_the_winners_of_the_nearest_problems():
         return Point("pointwise", {"vector": vector, "unroll": 2, "block": block, "grid": "flat"})
 
     points = candidates(problem_for(lambda x: -x, randn(5000)))
-    winners = {10**6: point(64), 4000: point(256, 16), 9000: point(512), 100: point(1024)}
+    winners = {10**6: point(64), 4040: point(256, 16), 9000: point(512), 100: point(1024)}
     tuned = [(sketch(size).features, winner) for size, winner in winners.items()]
     first = opening(sketch(5000), points, [], [], [({"m": 5000}, point(128)), *tuned])
     assert first == [points[0], point(256, 8), point(512), point(1024)]

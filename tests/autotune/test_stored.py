@@ -29,7 +29,8 @@ def test_the_h100s_records_and_winners_open(name, monkeypatch, empty_home):
     folder.mkdir(parents=True)
     for job in WORKLOADS[name].jobs(H100):
         winner = winners.loc[job.problem.name]
-        assert len(records.Records(RESULTS, H100).trials(job.problem)) == winner.trials
+        trials = records.Records(RESULTS, H100).trials(job.problem)
+        assert len({each.point for each in trials}) == winner.trials
 
         scheduler, params = winner.scheduler, json.loads(winner.params)
         version = RECORDED_VERSIONS.get(scheduler, 1)

@@ -6,7 +6,7 @@ from autotune.workloads.workload import dense
 from compiler import DataType, fuse, ops
 from compiler.frontend.fuse import trace
 from compiler.heuristics import matmul
-from compiler.heuristics.choose import choose
+from compiler.heuristics.choose import by_rule, choose
 from compiler.heuristics.problem import H100, Problem, Target
 from compiler.heuristics.scheduler import mainloops
 from compiler.passes.segment import segment
@@ -23,7 +23,7 @@ def segments_of(function, *specs, target=H100, allows_tf32=False):
 
 def decisions(function, *specs, target=H100, allows_tf32=False):
     segments = segments_of(function, *specs, target=target, allows_tf32=allows_tf32)
-    return [choose(Problem(each.fusion, target), None, lambda _: True) for each in segments]
+    return [by_rule(Problem(each.fusion, target)) for each in segments]
 
 
 def schedulers(function, *specs, **options):
@@ -37,6 +37,18 @@ def linear_gelu(x, w):
 def test_a_lone_product_goes_to_the_library_and_one_with_an_epilogue_to_cutlass():
     assert schedulers(lambda x, w, bias: ops.linear(x, w, bias), X, W, BIAS) == ["expr_eval"]
     assert schedulers(linear_gelu, X, W) == ["matmul"]
+
+
+def test_a_lone_product_that_is_predicted_to_gain_keeps_to_the_library_until_its_build():
+    (only,) = segments_of(lambda x, w: ops.linear(x, w), dense(96, 6000), dense(80, 6000))
+    problem = Problem(only.fusion, H100)
+    ready, waiting = (choose(problem, None, lambda _, built=built: built) for built in (1, 0))
+    assert (ready.origin, ready.scheduler, ready.params["split_k"] > 1) == (
+        "learned",
+        "matmul",
+        True,
+    )
+    assert (waiting.scheduler, [waiting.awaits]) == ("expr_eval", mainloops(ready.implementation))
 
 
 def test_a_transformers_feed_forward_block_is_a_norm_and_its_products():
