@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
 from compiler.errors import ScheduleError
-from compiler.heuristics import learned, tuned
+from compiler.heuristics import learned, pointwise, tuned
 from compiler.heuristics.problem import Problem
 from compiler.heuristics.registry import SCHEDULERS, accepting, candidates, refusals
-from compiler.heuristics.scheduler import Implementation, mainloops
+from compiler.heuristics.scheduler import Implementation, built_parts, mainloops
 from compiler.heuristics.sketch import Sketch
 from compiler.heuristics.space import Params, Point
 from compiler.matmul_cutlass.instantiate import Mainloop
@@ -37,13 +37,21 @@ def why_unusable(problem: Problem, stored: tuned.Tuned) -> str | None:
     return "that scheduler has changed"
 
 
-def choose(problem: Problem, manual: Params | None, is_built: Callable[[Mainloop], bool]) -> Choice:
-    """The most preferred that can run at once. Only parameters set by hand wait for CUTLASS."""
+def choose(
+    problem: Problem,
+    manual: Params | None,
+    is_built: Callable[[Mainloop], bool],
+    first: Sequence[Choice] = (),
+) -> Choice:
+    """The most preferred that can run at once. Only parameters set by hand wait for CUTLASS.
+
+    `first` is what the same fusion ran at its first sizes, if it has run.
+    """
     if manual is not None:
         return _by_hand(problem, manual)
     troubles: list[str] = []
     awaited = None
-    for choice in _preferences(problem, troubles.append):
+    for choice in _preferences(problem, first, troubles.append):
         missing = [each for each in mainloops(choice.implementation) if not is_built(each)]
         if not missing:
             return replace(
@@ -53,18 +61,32 @@ def choose(problem: Problem, manual: Params | None, is_built: Callable[[Mainloop
     raise AssertionError("one candidate for a product is the library, which needs no build")
 
 
-def _preferences(problem: Problem, report: Callable[[str], None]) -> Iterator[Choice]:
+def _preferences(
+    problem: Problem, first: Sequence[Choice], report: Callable[[str], None]
+) -> Iterator[Choice]:
     try:
         yield from _as_tuned(problem)
     except tuned.UnreadableError as error:
         report(f"{error}; `autotune run` writes it anew")
     for point in predictions(problem, report):
         try:
-            yield _make(problem, point, "learned")
+            if first and _is_another_variant(problem, point, first):
+                report("a slightly faster kernel is predicted, but not built for each new shape")
+            else:
+                yield _make(problem, point, "learned")
         except ScheduleError as error:
             report(f"a learned prediction does not fit: {error.cause}")
     yield by_rule(problem)
     yield from every_choice(problem)
+
+
+def _is_another_variant(problem: Problem, point: Point, first: Sequence[Choice]) -> bool:
+    """A pointwise kernel serves most shapes, so a model may add only one to the rule's few."""
+    if point.scheduler != pointwise.NAME or point.params == pointwise.default(problem):
+        return False
+    twins = (each.implementation for each in first if each.params == point.params)
+    sources = [part.source for each in twins for part in built_parts(each)]
+    return not sources or pointwise.schedule(problem, point.params).source not in sources
 
 
 def predictions(problem: Problem, report: Callable[[str], None] = lambda _: None) -> list[Point]:

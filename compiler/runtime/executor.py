@@ -68,6 +68,7 @@ class Executor:
         self._params = _checked_copy({} if params is None else params)
         self._whole, self._device = whole, device
         self._linked: dict[Hashable, _Linked] = {}
+        self._first_plans: dict[Hashable, pipeline.Plan] = {}
         self._latest: _Linked = (never, list)
 
     def run(self, arguments: Sequence[object]) -> Array:
@@ -108,8 +109,9 @@ class Executor:
         fusion, device = definition.fusion, device_of(call.library)
         if self._whole is None:
             params = {} if may_overlap else self._params  # which number other segments
+            first = self._first_plans.get(_without_sizes(call))
             return pipeline.plan(
-                fusion, call.arguments, device, params, may_overlap, call.allows_tf32
+                fusion, call.arguments, device, params, may_overlap, call.allows_tf32, first
             )
         if may_overlap:
             raise InputError("an input that is updated in place overlaps another: use execute")
@@ -140,6 +142,7 @@ class Executor:
         @functools.cache
         def linked(may_overlap: bool, allows_tf32: bool) -> Callable[..., Array]:
             plan = planned(may_overlap, allows_tf32)
+            self._first_plans.setdefault(_without_sizes(call), plan)
             for wanted in (choice.awaits for _, choice in plan.steps if choice.awaits):
                 background.start(wanted)
             return link(plan, library, definition.finish, draw_seed=draw_seed)
@@ -175,6 +178,10 @@ class Executor:
             return found(*arguments)
 
         return dispatch
+
+
+def _without_sizes(call: Call) -> Hashable:
+    return call.library, *(each.dtype for each in call.arguments if isinstance(each, ArraySpec))
 
 
 def _remember(plans: dict[Hashable, T], key: Hashable, plan: T) -> None:

@@ -53,7 +53,9 @@ def plan(
     params: SegmentParams,
     may_overlap: bool = False,
     allows_tf32: bool = False,
+    first: Plan | None = None,
 ) -> Plan:
+    """`first` is the same fusion's plan for the first sizes that it ran on."""
     fusion = prepare(fusion, arguments, allows_tf32)
     segments = segment(fusion, device.target, may_overlap)
     for output in (output for each in segments for output in each.outputs if not output.is_view):
@@ -70,8 +72,9 @@ def plan(
     def is_built(mainloop: Mainloop) -> bool:
         return mainloop_recipe(mainloop).cached() is not None
 
+    earlier = [choice for _, choice in first.steps] if first else []
     steps = [
-        (each, choose(Problem(each.fusion, device.target), params.get(index), is_built))
+        (each, choose(Problem(each.fusion, device.target), params.get(index), is_built, earlier))
         for index, each in enumerate(segments)
     ]
     return Plan(fusion, device, steps)

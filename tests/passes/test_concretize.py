@@ -7,7 +7,8 @@ import torch
 from torch.nn.functional import pad
 
 from compiler import DataType, FusionDefinition, FusionError, counters, fuse, ops
-from tests.tensors import randn
+from compiler.runtime.host import HostDevice
+from tests.tensors import H100, randn
 
 
 def padded_product(a_shape, b_shape, widths, swap=False, returns_padded=False):
@@ -123,12 +124,15 @@ def test_a_size_in_arithmetic_is_no_new_kernel(empty_home):
     ],
     ids=["alike", "row", "column"],
 )
-def test_200_shapes_build_at_most_6_kernels(function, other, empty_home):
+@pytest.mark.parametrize("has_model", [False, True])
+def test_200_shapes_build_at_most_6_kernels(function, other, has_model, empty_home, monkeypatch):
+    if has_model:
+        monkeypatch.setattr(HostDevice, "target", H100)
     rng, shapes = random.Random(0), {(1, 1), (1, 7), (1, 64), (9, 1), (64, 1), (8, 8), (1100, 1001)}
     while len(shapes) < 200:
         shapes.add((rng.randint(1, 130), rng.randint(1, 130)))
     fused, before = fuse(function), counters().compiles
-    for shape in sorted(shapes):
+    for shape in sorted(shapes, reverse=has_model):
         x, y = randn(*shape), randn(*other(*shape))
         torch.testing.assert_close(fused(x, y), (x * y).relu() + 1)
     assert counters().compiles - before <= 6
