@@ -5,6 +5,7 @@ import errno
 import json
 import os
 import random
+import shutil
 import signal
 import subprocess
 import sys
@@ -38,22 +39,25 @@ ON_THE_GPU = [pytest.param("cuda", seed, marks=pytest.mark.gpu) for seed in rang
 
 @pytest.mark.parametrize(("kind", "seed"), [("host", 0), *ON_THE_GPU])
 def test_five_kills_at_random_moments_lose_and_repeat_no_trial(autotune, kind, seed):
-    arguments = ["run", "demo_adam_step", "demo_bias_gelu", "--device", kind, "--trials"]
-    rng, marks, rows = random.Random(seed), Path("begun"), []
-    for _ in range(5):
+    arguments = ["run", "demo", "--device", kind, "--trials", {"host": "4", "cuda": "20"}[kind]]
+    rng, marks, rows, kills = random.Random(seed), Path("begun"), [], 0
+    while kills < 5:
         marks.write_text("")
-        run = subprocess.Popen([sys.executable, "-c", MARKING, *arguments, "999"])
+        run = subprocess.Popen([sys.executable, "-c", MARKING, *arguments])
         if rng.random() < 0.8:  # and else while it starts
-            wait_for(lambda: len(marks.read_text()) > 1, run)
+            wait_for(lambda run=run: len(marks.read_text()) > 1 or run.poll() is not None)
         time.sleep(rng.random())
         run.kill()
-        assert run.wait() == -signal.SIGKILL
-        earlier, rows = rows, recorded()
+        if run.wait() == 0:  # too late, so start anew
+            shutil.rmtree("results")
+            rows = []
+            continue
+        assert run.returncode == -signal.SIGKILL
+        earlier, rows, kills = rows, recorded(), kills + 1
         assert set(earlier) <= set(rows)
         assert len(rows) - len(earlier) >= len(marks.read_text()) - 1  # all but the one under way
-    most = pd.Series([row.problem for row in rows]).value_counts().max()
-    status, output, _ = autotune(*arguments, min(most + 1, 40), "--json")
-    assert (status, len(output["winners"])) == (0, 2)
+    status, output, _ = autotune(*arguments, "--json")
+    assert (status, len(output["winners"])) == (0, 4)
     assert set(rows) <= set(recorded())
     assert len({(row.problem, row.params) for row in recorded()}) == len(recorded())
 
