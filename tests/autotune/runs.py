@@ -1,5 +1,6 @@
 """Starts the command in a process of its own, and reads what it has recorded so far."""
 
+import signal
 import subprocess
 import sys
 import time
@@ -10,7 +11,12 @@ import pandas as pd
 
 def start(*arguments, **options):
     command, pipe = [sys.executable, "-m", "autotune", *map(str, arguments)], subprocess.PIPE
-    return subprocess.Popen(command, stdout=pipe, stderr=pipe, text=True, **options)
+    # A shell's background job ignores Ctrl-C, and so would its children.
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        return subprocess.Popen(command, stdout=pipe, stderr=pipe, text=True, **options)
+    finally:
+        signal.signal(signal.SIGINT, inherited)
 
 
 def recorded(results="results"):

@@ -140,6 +140,8 @@ LINKS = {
 @pytest.mark.parametrize("kind", LINKS)
 def test_planning_time(benchmark, kind, length):
     """From the trace to the source, with no build. Each link has four ops."""
+    if benchmark.disabled and length > 500:
+        pytest.skip("only its time differs from the shorter chain's")
 
     def chain(x):
         for _ in range(length // 4):
