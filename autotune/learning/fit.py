@@ -15,6 +15,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
+from threadpoolctl import threadpool_limits
 
 from autotune.learning.examples import Batch, Example, Floats
 from compiler.heuristics.learned import Condition, Model, Rule
@@ -35,18 +36,24 @@ _Conjunction = tuple[int, ...]  # the numbers of its conditions
 
 
 def fit(examples: Sequence[Example]) -> Model:
-    booster = _Booster(Batch(examples))
-    for step in range(min(_MOST_RULES, _RULES_A_PROBLEM * len(examples))):
-        booster.add_rule()
-        if (step + 1) % _REFIT_EVERY == 0:
-            booster.refit()
     schedulers = sorted({point.scheduler for each in examples for point in each.points})
     features: dict[str, list[int]] = {}
     for name, value in (pair for each in examples for pair in each.sketch.features.items()):
         features.setdefault(name, []).append(value)
     ranges = {name: (min(values), max(values)) for name, values in sorted(features.items())}
     versions = {name: SCHEDULERS[name].VERSION for name in schedulers}
-    return Model(versions, len(examples), ranges, (*booster.rules(), *_cautions(ranges)))
+    return Model(versions, len(examples), ranges, (*_boosted(examples), *_cautions(ranges)))
+
+
+def _boosted(examples: Sequence[Example]) -> tuple[Rule, ...]:
+    booster = _Booster(Batch(examples))
+    # On a busy machine, BLAS's threads spin for each other and make a fit ten times as slow.
+    with threadpool_limits(1, "blas"):
+        for step in range(min(_MOST_RULES, _RULES_A_PROBLEM * len(examples))):
+            booster.add_rule()
+            if (step + 1) % _REFIT_EVERY == 0:
+                booster.refit()
+        return booster.rules()
 
 
 def _cautions(ranges: Mapping[str, tuple[int, int]]) -> Iterator[Rule]:
