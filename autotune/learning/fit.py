@@ -109,7 +109,7 @@ class _Booster:
         """The one that matters most comes first."""
         costs, effects = self.refit()
         return tuple(
-            Rule(float(costs[n]), tuple(self._conditions[each] for each in self._chosen[n]))
+            Rule(float(costs[n]), _tightest([self._conditions[each] for each in self._chosen[n]]))
             for n in np.argsort(-effects, kind="stable")
             if costs[n]
         )
@@ -178,6 +178,15 @@ def _conditions(batch: Batch) -> Iterator[Condition]:
             )
         for cut in sorted({_rounded_up(cut) for cut in cuts if cut < values[-1]}):
             yield from (Condition(name, comparison, cut) for comparison in ("<=", ">"))
+
+
+def _tightest(conditions: Sequence[Condition]) -> tuple[Condition, ...]:
+    """Without those that another implies."""
+    kept: dict[tuple[str, str], Condition] = {}
+    for each in conditions:
+        tighter = max if each.comparison == ">" else min
+        kept[each[:2]] = tighter(each, kept.get(each[:2], each))
+    return tuple(kept.values())
 
 
 def _rounded_up(value: float) -> float:
