@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from autotune import tables
 from autotune.errors import UsageError
 from autotune.history import device_folders
 from autotune.records import Trial, params_of, table_lock
 from autotune.tables import Row
-from compiler.files import write_atomically
+from compiler.files import flaw, write_atomically
 from compiler.heuristics import tuned
 from compiler.heuristics.space import Point
 from compiler.heuristics.tuned import Tuned
@@ -98,23 +99,23 @@ def install(path: Path) -> int:
         raise UsageError(f"{path} is over {MOST_BYTES // 2**20} MiB, which is the most")
     try:
         content = json.loads(path.read_bytes())
-        if content["format"] != FORMAT:
-            raise UsageError(f"{path} has format {content['format']!r}: upgrade fusetune")
-        winners = [_checked(**each) for each in content["winners"]]
-    except (KeyError, ValueError, TypeError, RecursionError) as error:
-        raise UsageError(f"{path} is not as `autotune export` writes it: {error!r}") from None
+        if int(content["format"]) > FORMAT:
+            raise UsageError(f"{path} has format {content['format']}: upgrade fusetune")
+        winners = list(map(_checked, content["winners"]))
+    except (KeyError, ValueError, TypeError, OverflowError, RecursionError) as error:
+        raise UsageError(f"{path} is not as `autotune export` writes it: {flaw(error)}") from None
     for device, problem, stored in winners:
         tuned.install(device, problem[-16:], stored, [problem])
     return len(winners)
 
 
-def _checked(
-    device: str, problem: str, scheduler: str, scheduler_version: int, params: object
-) -> tuple[str, str, Tuned]:
-    """The first two become a path."""
+def _checked(winner: Mapping[str, Any]) -> tuple[str, str, Tuned]:
+    """Its device and its problem become a path."""
+    device, problem = winner["device"], winner["problem"]
     if not (re.fullmatch(r"[\w-]{1,200}", device) and re.fullmatch(r".*-[0-9a-f]{16}", problem)):
         raise ValueError(f"{device!r} is no device's folder, or {problem!r} no problem's name")
-    stored = Tuned(str(scheduler), int(scheduler_version), params_of(json.dumps(params)))
+    params = params_of(json.dumps(winner["params"]))
+    stored = Tuned(str(winner["scheduler"]), int(winner["scheduler_version"]), params)
     return device, problem, stored
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TypeAlias
 
 from autotune.errors import UsageError
-from compiler.files import write_atomically
+from compiler.files import flaw, write_atomically
 
 FORMAT = 1
 Row: TypeAlias = dict[str, str]
@@ -69,4 +69,4 @@ def read(path: Path) -> list[Row]:
 
 
 def damaged(path: Path, error: Exception) -> UsageError:
-    return UsageError(f"{path} is damaged ({error!r}): mend it, or move it out of that folder")
+    return UsageError(f"{path} is damaged ({flaw(error)}): mend it, or move it out of that folder")

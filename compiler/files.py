@@ -43,3 +43,9 @@ def write_atomically(path: Path, content: bytes) -> None:
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
+
+
+def flaw(error: Exception) -> str:
+    """Why a file did not parse, in a line. An error's `repr` may hold the whole file."""
+    text = f"it has no {error}" if isinstance(error, KeyError) else str(error)
+    return text if len(text) <= 200 else f"{text[:200]}..."

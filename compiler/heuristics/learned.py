@@ -18,7 +18,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from compiler.files import learned_directory
+from compiler.files import flaw, learned_directory
 from compiler.heuristics.problem import Target
 from compiler.heuristics.registry import is_current
 from compiler.heuristics.scheduler import Features
@@ -137,7 +137,7 @@ def load(path: Path) -> Model | None:
     except UnreadableError as error:
         raise UnreadableError(f"{path} {error}") from None
     except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
-        raise UnreadableError(f"{path} cannot be read ({error!r})") from None
+        raise UnreadableError(f"{path} cannot be read ({flaw(error)})") from None
     for name, version in model.versions.items():
         if not is_current(name, version):
             raise UnreadableError(f"{path} was learned for another version of {name}")

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from compiler.files import tuned_directory, write_atomically
+from compiler.files import flaw, tuned_directory, write_atomically
 from compiler.heuristics.problem import Problem
 from compiler.heuristics.space import Params, Point
 
@@ -63,4 +63,4 @@ def load(problem: Problem) -> Tuned | None:
     except (FileNotFoundError, NotADirectoryError):
         return None
     except (OSError, ValueError, KeyError, TypeError) as error:
-        raise UnreadableError(f"{path} cannot be read ({error!r})") from None
+        raise UnreadableError(f"{path} cannot be read ({flaw(error)})") from None

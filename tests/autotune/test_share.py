@@ -51,6 +51,8 @@ def test_an_export_replaces_no_other_file_and_a_merge_needs_records(autotune, sc
     ("content", "cause"),
     [
         ({"format": 2, "winners": []}, "upgrade"),
+        ({"format": "n/a", "winners": []}, "not as `autotune export` writes it"),
+        ({"format": 1, "winners": [{"device": "host"}]}, "it has no 'problem'"),
         ([], "not as `autotune export` writes it"),
         ({"format": 1, "winners": [WINNER, WINNER | {"device": "../../x"}]}, "no device's folder"),
         ({"format": 1, "winners": [WINNER, WINNER | {"problem": "x-../../../../ab"}]}, "problem"),
@@ -61,3 +63,14 @@ def test_a_bad_file_of_winners_installs_none(autotune, untuned_home, content, ca
     Path("team.json").write_text(json.dumps(content))
     status, _, messages = autotune("import", "team.json")
     assert (status, cause in messages, (untuned_home / "tuned").exists()) == (2, True, False)
+
+
+@pytest.mark.parametrize(
+    "content",
+    [b"SQLite\xa0" * 9999, json.dumps({"format": "x" * 9999}).encode()],
+    ids=["binary", "a long value"],
+)
+def test_another_kind_of_file_is_refused_in_a_line(autotune, content):
+    Path("other").write_bytes(content)
+    status, _, messages = autotune("import", "other")
+    assert (status, "other is not as" in messages, len(messages) < 300) == (2, True, True)
