@@ -13,8 +13,9 @@ demo: .venv/base
 	$(BIN)/autotune run demo --trials 12
 	$(BIN)/autotune explain demo_bias_gelu
 
+# There is a test process for each core, so the math libraries' own threads would only compete.
 test: .venv/dev
-	$(BIN)/pytest --numprocesses auto --maxprocesses 8 --benchmark-disable
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 8 --benchmark-disable
 
 lint: .venv/dev
 	$(BIN)/ruff check .
