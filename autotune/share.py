@@ -99,8 +99,10 @@ def install(path: Path) -> int:
         raise UsageError(f"{path} is over {MOST_BYTES // 2**20} MiB, which is the most")
     try:
         content = json.loads(path.read_bytes())
-        if int(content["format"]) > FORMAT:
-            raise UsageError(f"{path} has format {content['format']}: upgrade fusetune")
+        if not isinstance(version := content["format"], int):
+            raise ValueError(f"its format is {version!r}")
+        if version != FORMAT:
+            raise UsageError(f"{path} has format {version}: upgrade fusetune")
         winners = list(map(_checked, content["winners"]))
     except (KeyError, ValueError, TypeError, OverflowError, RecursionError) as error:
         raise UsageError(f"{path} is not as `autotune export` writes it: {flaw(error)}") from None

@@ -51,6 +51,8 @@ def test_an_export_replaces_no_other_file_and_a_merge_needs_records(autotune, sc
     ("content", "cause"),
     [
         ({"format": 2, "winners": []}, "upgrade"),
+        ({"format": 0, "winners": [WINNER]}, "has format 0"),
+        ({"format": 1.5, "winners": [WINNER]}, "its format is 1.5"),
         ({"format": "n/a", "winners": []}, "not as `autotune export` writes it"),
         ({"format": 1, "winners": [{"device": "host"}]}, "it has no 'problem'"),
         ([], "not as `autotune export` writes it"),
