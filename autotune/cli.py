@@ -307,7 +307,8 @@ def list_suites(as_json: Json = False) -> None:
         display.print_json({name: [w.name for w in suite] for name, suite in suites().items()})
         return
     rows = [[name, each.name, each.summary] for name, suite in suites().items() for each in suite]
-    rows += (["sweep", name, f"{count} at random sizes"] for name, (_, count) in SWEEPS.items())
+    for name, counts in SWEEPS.items():
+        rows.append(["sweep", name, f"{sum(counts.values()):,} at random sizes"])
     display.print_table(["suite", "workload", "inputs"], rows)
 
 

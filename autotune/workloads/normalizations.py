@@ -16,26 +16,26 @@ EPSILON = 1e-5
 Gradients = tuple[Traced, ...]
 
 
-def _wide(x: Traced) -> Traced:
+def widened(x: Traced) -> Traced:
     return x.to(DataType.Float)
 
 
-def _mean(x: Traced, dims: list[int]) -> Traced:
+def mean_over(x: Traced, dims: list[int]) -> Traced:
     return ops.sum(x, dims, True) * (1 / math.prod(x.shape[dim] for dim in dims))
 
 
-def _standardized(x: Traced, dims: list[int]) -> tuple[Traced, Traced, Traced]:
+def standardized(x: Traced, dims: list[int]) -> tuple[Traced, Traced, Traced]:
     variance, mean = ops.var_mean(x, dims, 0, True)
     rstd = ops.rsqrt(variance + EPSILON)
     return (x - mean) * rstd, mean, rstd
 
 
 def _through_standardizing(grad: Traced, unit: Traced, rstd: Traced, dims: list[int]) -> Traced:
-    return (grad - _mean(grad, dims) - unit * _mean(grad * unit, dims)) * rstd
+    return (grad - mean_over(grad, dims) - unit * mean_over(grad * unit, dims)) * rstd
 
 
 def layer_norm(x: Traced, weight: Traced, bias: Traced) -> Traced:
-    unit, _, _ = _standardized(_wide(x), [-1])
+    unit, _, _ = standardized(widened(x), [-1])
     return (unit * weight + bias).to(x.dtype)
 
 
@@ -46,7 +46,7 @@ def torch_layer_norm(x: Array, weight: Array, bias: Array) -> Array:
 def layer_norm_backward(
     grad: Traced, x: Traced, weight: Traced, mean: Traced, rstd: Traced
 ) -> Gradients:
-    dy, unit = _wide(grad), (x - mean) * rstd
+    dy, unit = widened(grad), (x - mean) * rstd
     dx = _through_standardizing(dy * weight, unit, rstd, [-1])
     return tuple(each.to(x.dtype) for each in (dx, ops.sum(dy * unit, 0), ops.sum(dy, 0)))
 
@@ -57,8 +57,8 @@ def torch_layer_norm_backward(grad: Array, x: Array, weight: Array, *saved: Arra
 
 
 def rms_norm(x: Traced, weight: Traced) -> Traced:
-    wide = _wide(x)
-    return (wide * ops.rsqrt(_mean(wide * wide, [-1]) + EPSILON) * weight).to(x.dtype)
+    wide = widened(x)
+    return (wide * ops.rsqrt(mean_over(wide * wide, [-1]) + EPSILON) * weight).to(x.dtype)
 
 
 def torch_rms_norm(x: Array, weight: Array) -> Array:
@@ -66,9 +66,9 @@ def torch_rms_norm(x: Array, weight: Array) -> Array:
 
 
 def _rms_gradients(grad: Traced, x: Traced, weight: Traced, rstd: Traced) -> tuple[Traced, Traced]:
-    dy, unit = _wide(grad), x * rstd
+    dy, unit = widened(grad), x * rstd
     scaled = dy * weight
-    return (scaled - unit * _mean(scaled * unit, [-1])) * rstd, ops.sum(dy * unit, 0)
+    return (scaled - unit * mean_over(scaled * unit, [-1])) * rstd, ops.sum(dy * unit, 0)
 
 
 def rms_norm_backward(grad: Traced, x: Traced, weight: Traced, rstd: Traced) -> Gradients:
@@ -137,7 +137,7 @@ def torch_dropout_add_layer_norm_backward(
 
 
 def batch_norm(x: Traced, weight: Traced, bias: Traced) -> tuple[Traced, Traced, Traced]:
-    unit, mean, rstd = _standardized(_wide(x), [0, 2, 3])
+    unit, mean, rstd = standardized(widened(x), [0, 2, 3])
     y = unit * weight[:, None, None] + bias[:, None, None]
     return y.to(x.dtype), mean.reshape(-1), rstd.reshape(-1)
 
@@ -150,7 +150,7 @@ def batch_norm_backward(
     grad: Traced, x: Traced, weight: Traced, mean: Traced, rstd: Traced
 ) -> Gradients:
     weight, mean, rstd = (each[:, None, None] for each in (weight, mean, rstd))
-    dy, unit, share = _wide(grad), (x - mean) * rstd, x.shape[1] / math.prod(x.shape)
+    dy, unit, share = widened(grad), (x - mean) * rstd, x.shape[1] / math.prod(x.shape)
     dw, db = (ops.sum(each, [0, 2, 3], True) for each in (dy * unit, dy))
     dx = (dy - db * share - unit * (dw * share)) * (weight * rstd)
     return dx.to(x.dtype), dw.reshape(-1), db.reshape(-1)
@@ -166,7 +166,7 @@ def _grouped(x: Traced, groups: int) -> Traced:
 
 
 def group_norm_silu(x: Traced, weight: Traced, bias: Traced, groups: tuple[int]) -> Traced:
-    unit, _, _ = _standardized(_wide(_grouped(x, *groups)), [-1])
+    unit, _, _ = standardized(widened(_grouped(x, *groups)), [-1])
     y = unit.reshape(*x.shape) * weight[:, None, None] + bias[:, None, None]
     return ops.silu(y).to(x.dtype)
 
@@ -222,7 +222,7 @@ def torch_masked_softmax(scores: Array, mask: Array, scale: float) -> Array:
 
 
 def softmax_backward(grad: Traced, y: Traced, dim: tuple[int]) -> Traced:
-    dy = _wide(grad)
+    dy = widened(grad)
     return (y * (dy - ops.sum(dy * y, *dim, True))).to(y.dtype)
 
 
@@ -231,7 +231,7 @@ def torch_softmax_backward(grad: Array, y: Array, dim: tuple[int]) -> Array:
 
 
 def cross_entropy(logits: Traced, labels: Traced) -> Traced:
-    x = _wide(logits)
+    x = widened(logits)
     peak = ops.max(x, -1, True)
     total = ops.sum(ops.exp(x - peak), -1, True)
     return (ops.log(total) + (peak - ops.take_along_axis(x, labels[:, None], 1)))[:, 0]
@@ -243,7 +243,7 @@ def torch_cross_entropy(logits: Array, labels: Array) -> Array:
 
 def cross_entropy_with_gradient(logits: Traced, labels: Traced) -> tuple[Traced, Traced]:
     """The losses, and the gradient of their mean, as a training step computes both at once."""
-    x, (tokens, words) = _wide(logits), logits.shape
+    x, (tokens, words) = widened(logits), logits.shape
     peak = ops.max(x, -1, True)
     powers = ops.exp(x - peak)
     total = ops.sum(powers, -1, True)
@@ -261,7 +261,7 @@ def torch_cross_entropy_with_gradient(logits: Array, labels: Array) -> Array:
 
 
 def bias_gelu_backward(grad: Traced, x: Traced, bias: Traced) -> Gradients:
-    z = _wide(x) + bias
+    z = widened(x) + bias
     below = 0.5 + 0.5 * ops.erf(z * math.sqrt(0.5))
     dx = grad * (below + z * ops.exp(z * z * -0.5) * (1 / math.sqrt(math.tau)))
     return dx.to(x.dtype), ops.sum(dx, 0).to(x.dtype)

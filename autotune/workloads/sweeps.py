@@ -1,71 +1,30 @@
-"""The sweeps that the shipped defaults are learned from: the suites' programs at random sizes.
-
-Sizes are spread evenly in their logarithms, since a default must serve small problems as well as
-large ones. Most widths are those that models have, and the others are any number.
-"""
+"""The sweeps that the shipped defaults are learned from: many programs, at random sizes."""
 
 from __future__ import annotations
 
 import functools
-import math
-import random
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from typing import Any, TypeAlias
 
+from autotune.workloads import everyday, programs, projections
 from autotune.workloads import normalizations as norms
-from autotune.workloads import programs, projections
 from autotune.workloads.matmuls import LAYOUTS, product
+from autotune.workloads.sizes import Draw
 from autotune.workloads.workload import Workload, dense
 from compiler.frontend.fuse import trace
 from compiler.ir.dtypes import DataType
 from compiler.passes.concretize import ArraySpec
 
 _Call: TypeAlias = tuple[Any, ...]  # a program and its arguments
+_Calls: TypeAlias = Callable[[Draw], Iterator[_Call]]
 
 _FLOAT, _BOOL = DataType.Float, DataType.Bool
-_ELEMENTS = (2**15, 2**26)
 _MULTIPLICATIONS, _MOST_IN_A_MATRIX = (2**22, 2**36), 2**26
+_WORDS = 8192
 
 
-class _Draw(random.Random):
-    """Draws sizes, and for each problem one dtype."""
-
-    def start(self) -> None:
-        self.dtype = self.choice([DataType.BFloat16] * 5 + [DataType.Half] + [_FLOAT] * 3)
-
-    def array(self, *shape: int) -> ArraySpec:
-        return dense(*shape, dtype=self.dtype)
-
-    def between(self, low: float, high: float) -> int:
-        return round(low * math.pow(high / low, self.random()))
-
-    def width(self, low: int, high: int, odd_share: float = 0.2) -> int:
-        size = self.between(low, high)
-        if self.random() < odd_share:
-            return size
-        unit = max(2 ** (size.bit_length() - self.choice([1, 2, 3, 4])), min(low, 8))
-        return max(size // unit, 1) * unit
-
-    def count(self, each: int) -> int:
-        """Of things of so many elements."""
-        wanted = self.between(max(_ELEMENTS[0], each), max(_ELEMENTS[1], each)) // each
-        return wanted if self.random() < 0.5 else 2 ** (wanted.bit_length() - 1)
-
-    def matrix(self, low: int = 16, high: int = 2**15) -> ArraySpec:
-        width = self.width(low, high)
-        return self.array(self.count(width), width)
-
-    def images(self, may_be_channels_last: bool = True) -> ArraySpec:
-        channels = 32 * self.width(1, 32, 0)
-        side = self.choice([7, 8, 13, 14, 16, 28, 32, 55, 56, 64, 112])
-        x = self.array(min(self.count(channels * side * side), 256), channels, side, side)
-        if may_be_channels_last and self.random() < 0.5:
-            return replace(x, strides=(side * side * channels, 1, side * channels, channels))
-        return x
-
-
-def _pointwise(d: _Draw) -> Iterator[_Call]:
+def _pointwise(d: Draw) -> Iterator[_Call]:
     x, images, heads = d.matrix(), d.images(), d.width(32, 256, 0)
     (rows, width), channels = x.shape, d.array(images.shape[1])
     yield programs.bias_gelu, x, d.array(width), d.choice(["none", "tanh"])
@@ -80,7 +39,22 @@ def _pointwise(d: _Draw) -> Iterator[_Call]:
     yield programs.cat, x, *[d.array(rows, d.width(4, width))] * 2
 
 
-def _transpose(d: _Draw) -> Iterator[_Call]:
+def _everyday_pointwise(d: Draw) -> Iterator[_Call]:
+    x, wide, size = d.matrix(), d.matrix(128, 2**13), d.width(32, 256, 0)
+    (rows, width), heads, tokens = wide.shape, d.width(4, 32, 0), d.width(16, 1024)
+    batch = d.count(heads * tokens * size)
+    yield everyday.add, x, x
+    yield everyday.narrowed, dense(*x.shape, dtype=_FLOAT)
+    yield everyday.silu_gate_backward, x, x, x
+    yield everyday.packed_gate, d.array(rows, width // 2 * 2)
+    yield everyday.masked_fill, x, dense(x.shape[1], dtype=_BOOL)
+    yield everyday.merged_heads, d.array(batch, heads, tokens, size)
+    yield everyday.repeated_heads, d.array(batch, heads // 4, tokens, size), (4,)
+    yield everyday.embedded, d.array(_WORDS, width), dense(rows, dtype=DataType.Int), wide
+    yield everyday.dropout, x, 0.1
+
+
+def _transpose(d: Draw) -> Iterator[_Call]:
     x = d.matrix(8)
     across = d.array(*reversed(x.shape))
     yield programs.transposing_add, x, across
@@ -89,7 +63,18 @@ def _transpose(d: _Draw) -> Iterator[_Call]:
     yield programs.transposed, d.choice([x, across])
 
 
-def _reduction(d: _Draw) -> Iterator[_Call]:
+def _everyday_transpose(d: Draw) -> Iterator[_Call]:
+    x, images = d.matrix(8), d.images(may_be_channels_last=False)
+    (batch, channels, *sides), size = images.shape, d.width(32, 256, 0)
+    tokens = d.width(32, 4096)
+    yield everyday.to_channels_first, d.array(batch, *sides, channels), d.array(channels)
+    yield everyday.tokens_onto_image, d.array(batch, sides[0] * sides[1], channels), images
+    yield everyday.narrowed_and_transposed, dense(*x.shape, dtype=_FLOAT)
+    yield everyday.transposed_keys, d.array(d.count(tokens * size), tokens, size), 0.125
+    yield everyday.transposed_gate, x, x
+
+
+def _reduction(d: Draw) -> Iterator[_Call]:
     x, wide, logits = d.matrix(4, 2**18), d.matrix(256), d.matrix(256, 2**18)
     yield norms.total, x, (1,)
     yield norms.total, d.matrix(8), (0,)
@@ -101,7 +86,21 @@ def _reduction(d: _Draw) -> Iterator[_Call]:
     yield norms.bias_gelu_backward, wide, wide, d.array(wide.shape[1])
 
 
-def _normalization(d: _Draw) -> Iterator[_Call]:
+def _everyday_reduction(d: Draw) -> Iterator[_Call]:
+    x, wide = d.matrix(4, 2**18), d.matrix(32)
+    width, tokens, experts = d.width(128, 4096), d.width(16, 1024), d.choice([2, 4, 6, 8])
+    batch, routed = d.count(tokens * width), d.count(experts * width)
+    yield everyday.peak, x, (d.choice([0, 1, 1]),)
+    yield everyday.squared_norm, wide
+    yield everyday.mean_squared_error, wide, wide
+    yield everyday.dot, x, x, (1,)
+    yield everyday.dot, wide, wide, (0,)
+    yield everyday.masked_mean, d.array(batch, tokens, width), dense(batch, tokens, dtype=_BOOL)
+    yield everyday.logsumexp, d.matrix(16, 2**18)
+    yield everyday.mixed_experts, d.array(routed, experts, width), d.array(routed, experts)
+
+
+def _normalization(d: Draw) -> Iterator[_Call]:
     x, long, logits = d.matrix(32, 2**14), d.matrix(16, 2**18), d.matrix(256, 2**18)
     weight, saved = d.array(x.shape[1]), dense(x.shape[0], 1, dtype=_FLOAT)
     images, latents, tokens = d.images(), d.images(may_be_channels_last=False), d.width(32, 1024)
@@ -123,7 +122,27 @@ def _normalization(d: _Draw) -> Iterator[_Call]:
     yield norms.batch_norm_backward, images, images, channels, channels, channels
 
 
-def _matmul(d: _Draw) -> Iterator[_Call]:
+def _everyday_normalization(d: Draw) -> Iterator[_Call]:
+    x, long, images = d.matrix(32, 2**14), d.matrix(16, 2**18), d.images()
+    weight, channels = d.array(x.shape[1]), d.array(images.shape[1])
+    width, tokens = d.width(128, 4096), d.width(32, 1024)
+    batch, table = d.count(tokens * width), d.array(_WORDS, width)
+    scores = d.array(d.count(4 * tokens**2), 4, tokens, tokens)
+    ids = dense(batch * tokens, dtype=DataType.Int)
+    yield everyday.unit_length, x
+    yield everyday.log_softmax, long
+    yield everyday.log_softmax_backward, long, long
+    yield everyday.modulated_norm, d.array(batch, tokens, width), *[d.array(batch, 1, width)] * 2
+    yield everyday.add_layer_norm, x, x, weight, weight
+    yield everyday.channel_norm, images, channels, channels
+    yield everyday.scaled_to_its_peak, x
+    yield everyday.instance_norm, images, channels, channels
+    yield everyday.biased_softmax, scores, d.array(4, tokens, tokens), 0.125
+    yield everyday.embedded_norm, table, ids, *[d.array(width)] * 2
+    yield everyday.gated_rms_norm, x, x, weight
+
+
+def _matmul(d: Draw) -> Iterator[_Call]:
     """All in bfloat16, which is as fast as float16, so that there are fewer mainloops to build."""
     m, n, k = _product_sizes(lambda: (d.width(1, 2**15), *_layer(d)))
     x, w, hidden, bias = dense(m, k), dense(n, k), dense(m, n), dense(n)
@@ -148,7 +167,18 @@ def _matmul(d: _Draw) -> Iterator[_Call]:
         yield product, a, b
 
 
-def _layer(d: _Draw) -> tuple[int, int]:
+def _everyday_matmul(d: Draw) -> Iterator[_Call]:
+    m, n, k = _product_sizes(lambda: (d.width(1, 2**15), *_layer(d)))
+    x, w, bias = dense(m, k), dense(n, k), dense(n)
+    tokens, size = 8 * d.width(8, 128), d.choice([64, 80, 128])
+    heads = dense(max(d.count(tokens**2), 2), tokens, size)
+    yield everyday.linear_relu, x, w, bias
+    yield projections.scaled_residual, x, w, dense(m, n), bias, bias
+    yield everyday.wide_logits, x, w
+    yield everyday.attention_scores, heads, heads, 0.125
+
+
+def _layer(d: Draw) -> tuple[int, int]:
     return d.width(128, 2**14, 0), d.width(128, 2**14, 0)
 
 
@@ -164,25 +194,27 @@ def _columns_first(x: ArraySpec) -> ArraySpec:
     return replace(x, strides=(*x.strides[:-2], 1, x.shape[-2]))
 
 
-# For each scheduler, its programs and the number of workloads.
-SWEEPS: dict[str, tuple[Callable[[_Draw], Iterator[_Call]], int]] = {
-    "sweep_pointwise": (_pointwise, 60),
-    "sweep_transpose": (_transpose, 85),
-    "sweep_reduction": (_reduction, 160),
-    "sweep_normalization": (_normalization, 503),
-    "sweep_matmul": (_matmul, 306),
+# For each scheduler, its sets of programs, with the number of workloads from each.
+SWEEPS: dict[str, dict[_Calls, int]] = {
+    "sweep_pointwise": {_pointwise: 90, _everyday_pointwise: 72},
+    "sweep_transpose": {_transpose: 105, _everyday_transpose: 40},
+    "sweep_reduction": {_reduction: 400, _everyday_reduction: 200},
+    "sweep_normalization": {_normalization: 1120, _everyday_normalization: 385},
+    "sweep_matmul": {_matmul: 900, _everyday_matmul: 160},
 }
 
 
 @functools.cache
 def sweep(name: str, seed: int = 0) -> list[Workload]:
-    """Its programs take turns, each at sizes of its own."""
-    (calls_of, count), draw, workloads = SWEEPS[name], _Draw(f"{name} {seed}"), []
-    for number in range(count):
-        draw.start()
-        calls = list(calls_of(draw))
-        function, *arguments = calls[number % len(calls)]
-        fusion = trace(function, arguments).fusion
-        label = f"{name}_{number}_{function.__name__}"
-        workloads.append(Workload(label, fusion, tuple(arguments), function))
+    """A set's programs take turns, each at sizes of its own, which a higher count leaves alone."""
+    workloads = []
+    for place, (calls_of, count) in enumerate(SWEEPS[name].items()):
+        draw = Draw(f"{name} {seed}" + "+" * place)
+        for number in range(count):
+            draw.start()
+            calls = list(calls_of(draw))
+            function, *arguments = calls[number % len(calls)]
+            fusion = trace(function, arguments).fusion
+            label = f"{name}_{number}_{function.__name__}"
+            workloads.append(Workload(label, fusion, tuple(arguments), function))
     return workloads
