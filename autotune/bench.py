@@ -14,7 +14,7 @@ from autotune.display import say
 from autotune.errors import RunError
 from autotune.measure import timing
 from autotune.measure.check import Checker
-from autotune.measure.data import Inputs, default_library, follow_tf32, uses_tf32
+from autotune.measure.data import Inputs, default_library, follow_tf32
 from autotune.measure.rig import Rig
 from autotune.placement import Placement
 from autotune.workloads.workload import Workload, dense, least_bytes
@@ -133,7 +133,7 @@ def checked_inputs(workload: Workload, library: Library, seed: int) -> Inputs:
         outputs, expected = executor.run(inputs.on(library)), inputs.expected()
     else:
         outputs, expected = executor.run_beside_evaluator(inputs.on(library))
-    if reason := Checker(expected, library, uses_tf32(fusion)).why_wrong(outputs):
+    if reason := Checker(fusion, expected, library).why_wrong(outputs):
         raise RunError(f"{workload.name} is not timed, because {reason}")
     return inputs
 

@@ -9,6 +9,8 @@ import numpy as np
 
 from autotune.measure.data import upload
 from compiler.ir.dtypes import DataType
+from compiler.ir.graph import Fusion, Value
+from compiler.ir.products import PRODUCTS
 from compiler.ir.reference import Values
 from compiler.passes.concretize import ArraySpec
 from compiler.runtime.libraries import Allocator, Array, Library, PyTorch, as_dtype
@@ -44,14 +46,27 @@ def poisoning(library: Library) -> Allocator:
     return allocator
 
 
+def _tolerances(fusion: Fusion) -> list[float]:
+    """For each output, that of the coarsest rounding which the order of a sum can tip.
+
+    So `(x @ w).to(Float)` of bfloat16 operands is only as exact as bfloat16.
+    """
+    inherited: dict[Value, float] = {}
+    for op in fusion.operations():
+        upstream = [inherited[each] for each in op.inputs if each in inherited]
+        if op.name in PRODUCTS and op.is_rough:
+            upstream.append(_TF32_TOLERANCE)
+        if upstream or op.name in (*PRODUCTS, "sum", "prod"):
+            inherited[op.output] = max([_TOLERANCES.get(op.output.dtype, 0), *upstream])
+    return [inherited.get(each, _TOLERANCES.get(each.dtype, 0)) for each in fusion.outputs]
+
+
 class Checker:
     """Holds the first result to the evaluator's, and each later one to that first."""
 
-    def __init__(
-        self, expected: Sequence[Array], library: Library, uses_tf32: bool = False
-    ) -> None:
+    def __init__(self, fusion: Fusion, expected: Sequence[Array], library: Library) -> None:
         """`expected` has NumPy's arrays, or the library's own."""
-        self._library, self._least_tolerance = library, _TF32_TOLERANCE * uses_tf32
+        self._library, self._tolerances = library, _tolerances(fusion)
         self._expected = [upload(e, library) if isinstance(e, np.ndarray) else e for e in expected]
         flat = (each.reshape(-1) for each in self._expected)
         samples = (library.download(each[:: max(len(each) // 9973, 1)]) for each in flat)
@@ -59,10 +74,10 @@ class Checker:
         self._outliers = _OUTLIERS
 
     def why_wrong(self, outputs: Sequence[Array]) -> str | None:
-        cases = zip(outputs, self._expected, self._scales, strict=True)
-        for number, (actual, expected, scale) in enumerate(cases):
+        cases = zip(outputs, self._expected, self._scales, self._tolerances, strict=True)
+        for number, (actual, expected, scale, tolerance) in enumerate(cases):
             with np.errstate(all="ignore"):
-                different, unwritten = self._count(actual, expected, scale)
+                different, unwritten = self._count(actual, expected, scale, tolerance)
             size = math.prod(expected.shape)
             if unwritten or different > self._outliers * size:
                 return f"{different:,} of the {size:,} elements of output {number} are wrong"
@@ -70,7 +85,9 @@ class Checker:
             self._expected, self._outliers = list(outputs), 0
         return None
 
-    def _count(self, actual: Array, expected: Array, scale: float) -> tuple[int, int]:
+    def _count(
+        self, actual: Array, expected: Array, scale: float, tolerance: float
+    ) -> tuple[int, int]:
         dtype = as_dtype(expected.dtype)
         if not dtype.is_floating:
             return int((actual != expected).sum()), 0
@@ -78,7 +95,7 @@ class Checker:
         is_nan, should_be_nan = actual != actual, expected != expected
         error = abs(actual - expected)
         # As a ratio, so that an infinite expected value does not make the tolerance infinite.
-        close = error / (abs(expected) + scale) <= max(_TOLERANCES[dtype], self._least_tolerance)
+        close = error / (abs(expected) + scale) <= tolerance
         close |= error <= _SUBNORMAL_STEP * (dtype is DataType.Half)
         if self._outliers:
             close |= error <= _NOISE_ULPS * float(np.finfo(dtype.widened.value).eps)

@@ -117,15 +117,11 @@ class Inputs:
         return [self.on(library) for _ in range(count if cache_bytes else 1)]
 
 
-def uses_tf32(fusion: Fusion) -> bool:
-    return any(product.is_rough for product in float32_products(fusion))
-
-
 def follow_tf32(fusion: Fusion, library: Library) -> None:
     """Let PyTorch do as it did in the script that ran the fusion. CuPy reads the environment."""
     is_torch = isinstance(library, PyTorch) and library.gpu is not None
-    if is_torch and float32_products(fusion):
-        library.module.backends.cuda.matmul.allow_tf32 = uses_tf32(fusion)
+    if is_torch and (products := float32_products(fusion)):
+        library.module.backends.cuda.matmul.allow_tf32 = any(each.is_rough for each in products)
 
 
 def _has_large_product(fusion: Fusion) -> bool:

@@ -9,7 +9,7 @@ from contextlib import nullcontext
 
 from autotune.locks import Turn
 from autotune.measure.check import Checker, poisoning
-from autotune.measure.data import Inputs, follow_tf32, uses_tf32
+from autotune.measure.data import Inputs, follow_tf32
 from autotune.measure.timing import Timer, device_timer, interleave, release_memory, synchronize
 from autotune.workloads.workload import Job, least_bytes
 from compiler.heuristics.choose import Choice
@@ -37,7 +37,7 @@ class Rig:
         self._best_us: float | None = None
         with turn():
             release_memory(library)
-            self._checker = Checker(self._inputs.expected(), library, uses_tf32(fusion))
+            self._checker = Checker(fusion, self._inputs.expected(), library)
             self._rotation = self._inputs.rotation(library, least_bytes(fusion), target.cache_bytes)
             synchronize(library)
 
