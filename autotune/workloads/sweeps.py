@@ -196,11 +196,11 @@ def _columns_first(x: ArraySpec) -> ArraySpec:
 
 # For each scheduler, its sets of programs, with the number of workloads from each.
 SWEEPS: dict[str, dict[_Calls, int]] = {
-    "sweep_pointwise": {_pointwise: 90, _everyday_pointwise: 72},
-    "sweep_transpose": {_transpose: 105, _everyday_transpose: 40},
-    "sweep_reduction": {_reduction: 400, _everyday_reduction: 200},
-    "sweep_normalization": {_normalization: 1120, _everyday_normalization: 385},
-    "sweep_matmul": {_matmul: 900, _everyday_matmul: 160},
+    "sweep_pointwise": {_pointwise: 75, _everyday_pointwise: 36},
+    "sweep_transpose": {_transpose: 95, _everyday_transpose: 20},
+    "sweep_reduction": {_reduction: 280, _everyday_reduction: 100},
+    "sweep_normalization": {_normalization: 810, _everyday_normalization: 190},
+    "sweep_matmul": {_matmul: 600, _everyday_matmul: 80},
 }
 
 

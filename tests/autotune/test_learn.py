@@ -1,4 +1,5 @@
 import json
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -10,6 +11,7 @@ import torch
 from autotune.history import histories
 from autotune.learning.examples import by_scheduler
 from autotune.learning.fit import fit
+from autotune.learning.ship import shorten
 from autotune.learning.validate import Loss
 from compiler import fuse
 from compiler.heuristics import learned, pointwise
@@ -130,3 +132,15 @@ def test_the_library_is_placed_by_the_comparison_of_the_finalists():
     times = {h.workload: h.times for h in histories(EARLIER / H100.folder)}["gpt2_mlp_up"]
     library = times.pop(Point("expr_eval", {}))
     assert library == pytest.approx(min(times.values()) * 70.86 / 59.9)  # as winners.csv has them
+
+
+def test_shortened_trials_are_smaller_and_read_the_same(tmp_path):
+    folder = shutil.copytree(EARLIER / H100.folder, tmp_path / "short")
+    for path in folder.glob("trials/*.csv"):
+        whole, size = pd.read_csv(path), path.stat().st_size
+        shorten(path)
+        short = pd.read_csv(path)
+        assert path.stat().st_size < 0.8 * size
+        assert short.drop(columns="params").iloc[0].equals(whole.drop(columns="params").iloc[0])
+        assert list(map(json.loads, short.params)) == list(map(json.loads, whole.params))
+    assert list(histories(folder)) == list(histories(EARLIER / H100.folder))

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from autotune.history import histories
-from autotune.learning.examples import by_scheduler
+from autotune.learning.examples import by_scheduler, scrambled
 from autotune.learning.validate import withheld_costs
 from autotune.search import AHEAD, Search, nearest, opening
 from compiler.heuristics.registry import candidates
@@ -81,7 +81,8 @@ def test_with_no_model_the_search_finds_the_bottom_of_a_bowl_in_a_quarter_of_the
 def test_a_replay_of_the_h100s_sweeps_comes_within_2_percent_in_30_measurements(scheduler):
     """Neither a problem's model nor its neighbours have seen its shape. `pytest -s` prints more."""
     examples = by_scheduler(histories(RESULTS / H100.folder))[scheduler]
-    all_costs, ours, by_chance = withheld_costs(examples, lambda each: each.shape), [], []
+    all_costs = withheld_costs(examples, lambda each: str(scrambled(each.shape)[0] % 2))  # halves
+    ours, by_chance = [], []
     for example, costs in zip(examples, all_costs, strict=True):
         points, history = example.points, example.history
         if not len(points) >= history.candidates > 30:
