@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import enum
-import operator
 import statistics
 import types
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from importlib.util import find_spec
 
 from autotune.display import say
@@ -15,17 +14,15 @@ from autotune.errors import RunError
 from autotune.measure import timing
 from autotune.measure.check import Checker
 from autotune.measure.data import Inputs, default_library, follow_tf32
-from autotune.measure.rig import Rig
+from autotune.measure.limit import limit_of
+from autotune.measure.rotation import rotation
 from autotune.placement import Placement
-from autotune.workloads.workload import Workload, dense, least_bytes
-from compiler import DataType, fuse
-from compiler.frontend.fuse import trace
+from autotune.workloads.workload import Workload, least_bytes
+from compiler import fuse
 from compiler.heuristics.choose import Choice
-from compiler.heuristics.scheduler import LibraryCall, built_parts
-from compiler.ir.graph import Operation
-from compiler.ir.products import PRODUCTS, operand_orders
+from compiler.heuristics.scheduler import built_parts
+from compiler.ir.products import PRODUCTS
 from compiler.matmul_cutlass.gemm import Gemm
-from compiler.passes.concretize import ArraySpec
 from compiler.runtime.executor import Definition, Executor
 from compiler.runtime.libraries import Array, Library, PyTorch
 
@@ -73,20 +70,21 @@ def bench(
     library = placement.library or default_library(target.arch is not None, prefer_torch=True)
     timing.release_memory(library)
     follow_tf32(fusion, library)
-    rotation = checked_inputs(workload, library, seed).rotation(
-        library, least_bytes(fusion), target.cache_bytes
+    sets = rotation(
+        checked_inputs(workload, library, seed).on(library), library, least_bytes(fusion)
     )
     ours = runnable(workload)
-    contenders = {"fusetune": ours} | _peers(workload, library, peers, rotation[0])
-    limit, limit_timers, combine = _limit(workload, placement, library)
+    contenders = {"fusetune": ours} | _peers(workload, library, peers, sets[0])
+    limit = limit_of(fusion, library)
+    limit_timers = limit.timers()
     timers: dict[str | int, timing.Timer] = dict(enumerate(limit_timers))
     for name, contender in contenders.items():
-        timers[name] = timing.device_timer(library, contender, rotation)
+        timers[name] = timing.device_timer(library, contender, sets)
     samples = timing.interleave(timers, rounds, seed)
     times = {name: statistics.median(each) for name, each in samples.items()}
-    limit_us = combine([times[number] for number in range(len(limit_timers))])
+    limit_us = limit.combine([times[number] for number in range(len(limit_timers))])
     host = {
-        name: timing.host_microseconds(library, contender, rotation[0])
+        name: timing.host_microseconds(library, contender, sets[0])
         for name, contender in contenders.items()
         if library.gpu is not None and name in ("fusetune", Peer.eager, Peer.inductor)
     }
@@ -95,9 +93,9 @@ def bench(
         workload=workload.name,
         megabytes=least_bytes(fusion) / 1e6,
         schedulers="+".join(choice.scheduler for choice in choices),
-        implementation="; ".join(filter(None, (_multiplier(choice, limit) for choice in choices))),
+        implementation="; ".join(filter(None, (_multiplier(each, limit.name) for each in choices))),
         params_from="+".join(dict.fromkeys(choice.origin for choice in choices)),
-        limit=limit,
+        limit=limit.name,
         limit_us=limit_us,
         over_limit=times["fusetune"] / limit_us,
         fusetune_us=times["fusetune"],
@@ -177,35 +175,3 @@ def _peers(
         else:
             peers[str(peer)] = function
     return peers
-
-
-def _limit(
-    workload: Workload, placement: Placement, library: Library
-) -> tuple[str, list[timing.Timer], Callable[[list[float]], float]]:
-    """The library's own bare products one after another, or else the faster of two ways to copy."""
-    target = placement.device.target
-    products = [
-        Rig(job, library, seed=0).checked_timer(LibraryCall(job.problem.fusion))
-        for op in workload.concretized().operations()
-        if op.name in PRODUCTS
-        for job in _bare_product(op).jobs(target)
-    ]
-    if products:
-        return "cuBLAS" if target.arch else "BLAS", products, sum
-    traffic = least_bytes(workload.concretized())
-    half = (dense(max(traffic // 8, 1), dtype=DataType.Float),)
-    rotation = Inputs(trace(operator.neg, half).fusion, half).rotation(
-        library, traffic, target.cache_bytes
-    )
-    memcpy = operator.methodcaller("clone" if isinstance(library, PyTorch) else "copy")
-    return "copy", [timing.device_timer(library, c, rotation) for c in (memcpy, operator.neg)], min
-
-
-def _bare_product(product: Operation) -> Workload:
-    a, b, *_ = product.tensor_inputs
-    specs = []
-    for each, order in zip((a, b), operand_orders(product.name, a.rank, b.rank), strict=True):
-        shape, strides = (tuple(part[n] for n in order) for part in (each.shape, each.strides))
-        specs.append(replace(ArraySpec.of(each), shape=shape, strides=strides))
-    bare = Workload.of(product.name, operator.matmul, operator.matmul, *specs)
-    return replace(bare, allows_tf32=product.is_rough)

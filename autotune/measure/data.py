@@ -10,6 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from autotune.locks import Turn
+from autotune.measure.rotation import flat_array, strided
 from compiler.errors import DeviceError
 from compiler.heuristics.choose import by_rule
 from compiler.heuristics.problem import Problem
@@ -21,7 +22,6 @@ from compiler.ir.operations import viewed
 from compiler.ir.products import PRODUCTS
 from compiler.ir.reference import Values
 from compiler.ir.replay import extract
-from compiler.ir.sizes import ceil_div, clamp
 from compiler.passes.concretize import ArraySpec
 from compiler.passes.precision import float32_products
 from compiler.passes.segment import segment
@@ -30,7 +30,6 @@ from compiler.runtime.libraries import Array, CuPy, Library, NumPy, PyTorch
 from compiler.runtime.link import link
 from compiler.runtime.pipeline import Plan
 
-MAX_SETS = 64
 _LARGE_MATRIX = 2**22  # elements
 _PERIOD = 1_000_003  # values repeat after this many; a prime, so a wrong index still shows
 
@@ -53,22 +52,39 @@ def default_library(on_gpu: bool, prefer_torch: bool = False) -> Library:
 
 @dataclass(frozen=True)
 class _Storage:
-    """The memory behind one array, whose first element is at `offset`."""
+    """The memory behind one array: `block` again and again. Its first element is at `offset`."""
 
     spec: ArraySpec
-    elements: Values
+    block: Values
+    length: int
     offset: int
 
-    def on(self, library: Library, is_own: bool) -> Array:
-        spec, flat = self.spec, upload(self.elements.copy() if is_own else self.elements, library)
-        if isinstance(library, PyTorch):
-            return flat.as_strided(spec.shape, spec.strides, self.offset)
-        strides = [stride * spec.dtype.itemsize for stride in spec.strides]
-        return library.module.lib.stride_tricks.as_strided(flat[self.offset :], spec.shape, strides)
+    def on(self, library: Library) -> Array:
+        block, rest = upload(self.block, library), self.length % len(self.block)
+        flat = flat_array(self.length, self.spec.dtype, library)
+        flat[: self.length - rest].reshape(-1, len(block))[...] = block
+        flat[self.length - rest :] = block[:rest]
+        return strided(flat, self.spec, self.offset, library)
+
+
+class Draw:
+    """One draw of a fusion's arguments, which can be placed on a device many times."""
+
+    def __init__(
+        self, fusion: Fusion, arguments: Sequence[object], seed: int, positive: bool
+    ) -> None:
+        rng, ranges = np.random.default_rng(seed), _index_ranges(fusion)
+        self._arguments = [
+            _draw(each, rng, positive, ranges.get(value)) if isinstance(each, ArraySpec) else each
+            for value, each in zip(fusion.inputs, arguments, strict=True)
+        ]
+
+    def on(self, library: Library) -> list[Array]:
+        return [a.on(library) if isinstance(a, _Storage) else a for a in self._arguments]
 
 
 class Inputs:
-    """One draw of a fusion's arguments, which can be placed on a device many times."""
+    """A draw on which a fusion's results are finite if they can be, and those results."""
 
     def __init__(
         self,
@@ -80,16 +96,9 @@ class Inputs:
     ) -> None:
         """If a `library` is given, it does any products that would keep the evaluator for long."""
         by_library = _has_large_product(fusion) and not fusion.seed
-        self._is_written, ranges = bool(fusion.updates()), _index_ranges(fusion)
         # Signed values test more, but a root or a logarithm would turn half of them into NaN.
         for positive in (False, True):
-            rng = np.random.default_rng(seed)
-            self._arguments = [
-                _draw(each, rng, positive, ranges.get(value))
-                if isinstance(each, ArraySpec)
-                else each
-                for value, each in zip(fusion.inputs, arguments, strict=True)
-            ]
+            self._draw = Draw(fusion, arguments, seed, positive)
             if library and by_library:
                 unfused = _unfused(fusion, library)
                 with turn():
@@ -106,15 +115,11 @@ class Inputs:
         return self._expected
 
     def on(self, library: Library) -> list[Array]:
-        return [
-            a.on(library, self._is_written) if isinstance(a, _Storage) else a
-            for a in self._arguments
-        ]
+        return self._draw.on(library)
 
-    def rotation(self, library: Library, traffic: int, cache_bytes: int) -> list[list[Array]]:
-        """Enough copies that a pass over them all moves twice the device's cache."""
-        count = clamp(ceil_div(2 * cache_bytes, max(traffic, 1)), 2, MAX_SETS)
-        return [self.on(library) for _ in range(count if cache_bytes else 1)]
+
+def random_array(spec: ArraySpec, library: Library) -> Array:
+    return _draw(spec, np.random.default_rng(0), positive=False, below=None).on(library)
 
 
 def follow_tf32(fusion: Fusion, library: Library) -> None:
@@ -172,4 +177,4 @@ def _draw(spec: ArraySpec, rng: np.random.Generator, positive: bool, below: int 
         block = rng.uniform(0.1, 0.9, count) if positive else rng.standard_normal(count)
     else:
         block = rng.integers(1 if positive or spec.dtype.numpy.kind == "u" else -9, 10, count)
-    return _Storage(spec, np.resize(block.astype(spec.dtype.numpy), length), offset)
+    return _Storage(spec, block.astype(spec.dtype.numpy), length, offset)

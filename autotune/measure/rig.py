@@ -10,6 +10,7 @@ from contextlib import nullcontext
 from autotune.locks import Turn
 from autotune.measure.check import Checker, poisoning
 from autotune.measure.data import Inputs, follow_tf32
+from autotune.measure.rotation import rotation
 from autotune.measure.timing import Timer, device_timer, interleave, release_memory, synchronize
 from autotune.workloads.workload import Job, least_bytes
 from compiler.heuristics.choose import Choice
@@ -31,14 +32,14 @@ class WrongResultError(Exception):
 
 class Rig:
     def __init__(self, job: Job, library: Library, seed: int, turn: Turn = nullcontext) -> None:
-        fusion, target = job.problem.fusion, job.problem.target
+        fusion = job.problem.fusion
         follow_tf32(fusion, library)
         self._inputs, self._library = Inputs(fusion, job.arguments, seed, library, turn), library
         self._best_us: float | None = None
         with turn():
             release_memory(library)
             self._checker = Checker(fusion, self._inputs.expected(), library)
-            self._rotation = self._inputs.rotation(library, least_bytes(fusion), target.cache_bytes)
+            self._rotation = rotation(self._inputs.on(library), library, least_bytes(fusion))
             synchronize(library)
 
     def measure(self, implementation: Implementation) -> list[float]:
@@ -62,18 +63,17 @@ class Rig:
     def checked_timer(self, implementation: Implementation) -> Timer:
         is_in_place = bool(implementation.fusion.updates())  # then timing changes the inputs
         arguments = self._inputs.on(self._library) if is_in_place else self._rotation[0]
-        outputs = self._link(implementation, poisoning(self._library))(*arguments)
+        outputs = linked(implementation, self._library, poisoning(self._library))(*arguments)
         if reason := self._checker.why_wrong(outputs):
             raise WrongResultError(reason)
-        function = self._link(implementation)
+        function = linked(implementation, self._library)
         return device_timer(self._library, function, self._rotation, self._best_us)
 
-    def _link(
-        self, implementation: Implementation, allocator: Allocator | None = None
-    ) -> Callable[..., Array]:
-        fusion = implementation.fusion
-        step = (
-            Segment(fusion, fusion.inputs, fusion.outputs),
-            Choice("", {}, "manual", implementation),
-        )
-        return link(Plan(fusion, device_of(self._library), [step]), self._library, list, allocator)
+
+def linked(
+    implementation: Implementation, library: Library, allocator: Allocator | None = None
+) -> Callable[..., Array]:
+    """A function that runs it alone."""
+    fusion = implementation.fusion
+    step = Segment(fusion, fusion.inputs, fusion.outputs), Choice("", {}, "manual", implementation)
+    return link(Plan(fusion, device_of(library), [step]), library, list, allocator)

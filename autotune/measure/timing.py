@@ -30,7 +30,7 @@ def device_timer(
 ) -> Timer:
     """Successive calls take successive sets of arguments, and write to different outputs."""
     if library.gpu is None:
-        return _clock_timer(function, rotation[0])
+        return clock_timer(function, rotation[0], time.perf_counter)
     kind = _TorchGraph if isinstance(library, PyTorch) else _CuPyQueue
 
     def timer(calls: Sequence[Sequence[Array]]) -> Timer:
@@ -92,10 +92,12 @@ def release_memory(library: Library) -> None:
         library.module.get_default_memory_pool().free_all_blocks()
 
 
-def _clock_timer(function: Callable[..., Array], arguments: Sequence[Array]) -> Timer:
+def clock_timer(
+    function: Callable[..., Array], arguments: Sequence[Array], clock: Callable[[], float]
+) -> Timer:
     def sample() -> float:
-        start, calls = time.perf_counter(), 0
-        while (elapsed := time.perf_counter() - start) < _HOST_SAMPLE_SECONDS or not calls:
+        start, calls = clock(), 0
+        while (elapsed := clock() - start) < _HOST_SAMPLE_SECONDS or not calls:
             function(*arguments)
             calls += 1
         return elapsed * 1e6 / calls

@@ -1,0 +1,95 @@
+"""The hardware's limit for a fusion: its bare products by the library, or a copy of its bytes."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+from autotune.measure.data import random_array
+from autotune.measure.rig import linked
+from autotune.measure.rotation import rotation
+from autotune.measure.timing import Timer, device_timer
+from autotune.workloads.workload import Workload, dense, least_bytes
+from compiler.heuristics.scheduler import LibraryCall
+from compiler.ir.dtypes import DataType
+from compiler.ir.graph import Fusion, Operation, Tensor
+from compiler.ir.products import PRODUCTS, operand_orders
+from compiler.passes.concretize import ArraySpec
+from compiler.runtime.arguments import device_of
+from compiler.runtime.libraries import Array, Library, PyTorch
+
+
+@dataclass(frozen=True)
+class Limit:
+    name: str
+    description: str  # which differs if its work does
+    timers: Callable[[], list[Timer]]  # on new memory each time
+    combine: Callable[[Sequence[float]], float]  # the timers' readings, into its time
+
+
+def limit_of(fusion: Fusion, library: Library) -> Limit:
+    """`fusion` is concretized."""
+    products = [_bare(op) for op in fusion.operations() if op.name in PRODUCTS]
+    return _multiplying(products, library) if products else _copying(least_bytes(fusion), library)
+
+
+def operations_of(fusion: Fusion) -> int:
+    """The multiplications and additions of its products."""
+    count = 0
+    for op in fusion.operations():
+        if op.name in PRODUCTS and isinstance(op.output, Tensor):
+            count += 2 * _operands(op)[0].shape[-1] * op.output.size
+    return count
+
+
+def _copying(traffic: int, library: Library) -> Limit:
+    """The faster of a memcpy and a one-op kernel."""
+    half = random_array(dense(max(traffic // 8, 1), dtype=DataType.Float), library)
+    memcpy = operator.methodcaller("clone" if isinstance(library, PyTorch) else "copy")
+
+    def timers() -> list[Timer]:
+        sets = rotation([half], library, traffic)
+        return [device_timer(library, each, sets) for each in (memcpy, operator.neg)]
+
+    return Limit("copy", f"a copy that moves {traffic:,} bytes", timers, min)
+
+
+def _multiplying(products: Sequence[Workload], library: Library) -> Limit:
+    """One after another."""
+    target, makers = device_of(library).target, []
+    for job in (job for product in products for job in product.jobs(target)):
+        specs = (each for each in job.arguments if isinstance(each, ArraySpec))
+        operands = [random_array(spec, library) for spec in specs]
+        makers.append(functools.partial(_product_timer, job.problem.fusion, operands, library))
+    name = "cuBLAS" if target.arch else "BLAS"
+    work = "; ".join(map(_in_words, products))
+    description = f"{name} of {library.name} {library.module.__version__} on {work}"
+    return Limit(name, description, lambda: [make() for make in makers], sum)
+
+
+def _in_words(product: Workload) -> str:
+    strides = (list(each.strides) for each in product.arguments if isinstance(each, ArraySpec))
+    words = f"{product.summary} with strides {' and '.join(map(str, strides))}"
+    return words + " in TF32" * product.allows_tf32
+
+
+def _product_timer(fusion: Fusion, operands: Sequence[Array], library: Library) -> Timer:
+    sets = rotation(operands, library, least_bytes(fusion))
+    return device_timer(library, linked(LibraryCall(fusion), library), sets)
+
+
+def _operands(product: Operation) -> list[ArraySpec]:
+    """As `torch.matmul` would take them."""
+    a, b, *_ = product.tensor_inputs
+    specs = []
+    for each, order in zip((a, b), operand_orders(product.name, a.rank, b.rank), strict=True):
+        shape, strides = (tuple(part[n] for n in order) for part in (each.shape, each.strides))
+        specs.append(replace(ArraySpec.of(each), shape=shape, strides=strides))
+    return specs
+
+
+def _bare(product: Operation) -> Workload:
+    bare = Workload.of(product.name, operator.matmul, operator.matmul, *_operands(product))
+    return replace(bare, allows_tf32=product.is_rough)
