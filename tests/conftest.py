@@ -8,6 +8,8 @@ from compiler.runtime.cuda import why_no_gpu
 
 
 def pytest_configure(config):
+    if not config.pluginmanager.has_plugin("fusetune"):  # in a checkout that is not installed
+        config.pluginmanager.import_plugin("autotune.pytest_plugin")
     settings.register_profile(
         "seeded",
         derandomize=config.getoption("--hypothesis-seed") is None,

@@ -177,6 +177,12 @@ class FusionDefinition:
     ) -> list[Array]:
         return _validated(self._manual_executor(None), inputs, reference_outputs)
 
+    def _bind(
+        self, *inputs: object, device: object = None, params: SegmentParams | None = None
+    ) -> tuple[Executor, Sequence[object]]:
+        """What `execute` would run, and on what. The inputs may also come as one list."""
+        return self._executor(params, device), _flatten(_flatten(inputs))
+
     def _manual_executor(self, given: HeuristicParams | None) -> Executor:
         params = dict(vars(given or self.sched._applied or HeuristicParams(scheduler=AS_SCHEDULED)))
         scheduler = params.pop("scheduler")

@@ -58,6 +58,10 @@ class Fused:
         twin._executor = Executor(functools.partial(trace, self._function), params)
         return twin
 
+    def _bind(self, *args: object, **kwargs: object) -> tuple[Executor, Sequence[object]]:
+        """What a call would run, and on what."""
+        return self._executor, _flatten(args, kwargs) if kwargs else args
+
 
 def fuse(function: Callable[..., object]) -> Fused:
     """Compile a function that is written with operators and `ops`.

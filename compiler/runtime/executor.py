@@ -19,7 +19,7 @@ from compiler.passes.precision import float32_products
 from compiler.runtime import background, pipeline
 from compiler.runtime.arguments import SIGNATURES, Call, describe_call, device_of
 from compiler.runtime.explanation import Explanation, explain
-from compiler.runtime.libraries import Array
+from compiler.runtime.libraries import Array, Library
 from compiler.runtime.link import Finish, link
 from compiler.runtime.overlap import overlap_check
 from compiler.runtime.repeat import Recognizer, never, recognizer
@@ -83,10 +83,15 @@ class Executor:
 
     def explain(self, arguments: Sequence[object]) -> Explanation:
         with _without_full_collections():
-            call = describe_call(arguments, self._device)
-            definition = self._define(call.arguments)
-            overlaps = overlap_check(definition.fusion, call, definition.is_read_after)
-            return explain(self._plan(definition, call, bool(overlaps and overlaps(arguments))))
+            return explain(self.planned(arguments)[0])
+
+    def planned(self, arguments: Sequence[object]) -> tuple[pipeline.Plan, Library, Finish]:
+        """All that `link` needs, for a call with these arguments and the caches as they are now."""
+        call = describe_call(arguments, self._device)
+        definition = self._define(call.arguments)
+        overlaps = overlap_check(definition.fusion, call, definition.is_read_after)
+        plan = self._plan(definition, call, bool(overlaps and overlaps(arguments)))
+        return plan, call.library, definition.finish
 
     def define(self, arguments: Sequence[object]) -> Definition:
         return self._define(describe_call(arguments, self._device).arguments)

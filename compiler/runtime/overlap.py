@@ -32,7 +32,7 @@ def overlap_check(
     }
     if not targets or len(specs) < 2:
         return None
-    ranges = [(place, *_byte_range(spec)) for place, spec in specs.items()]
+    ranges = [(place, *byte_range(spec)) for place, spec in specs.items()]
     written = {place for place in specs if fusion.inputs[place] in targets}
     address, is_read_after = call.library.address_reader(), functools.cache(is_read_after)
 
@@ -55,7 +55,8 @@ def overlap_check(
     return overlaps
 
 
-def _byte_range(spec: ArraySpec) -> tuple[int, int]:
+def byte_range(spec: ArraySpec) -> tuple[int, int]:
+    """From the address of its first element."""
     low, high = span_of(spec.shape, spec.strides)
     return low * spec.dtype.itemsize, high * spec.dtype.itemsize
 

@@ -1,0 +1,1 @@
+"""Regression tracking on pytest-benchmark. Only `calls` imports the compiler."""

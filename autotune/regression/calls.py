@@ -1,0 +1,125 @@
+"""A user's call of a fusion, as the subject of a benchmark."""
+
+from __future__ import annotations
+
+import functools
+import statistics
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+
+from threadpoolctl import ThreadpoolController
+
+import compiler
+from autotune.locks import gpu_turn
+from autotune.measure import processor, timing
+from autotune.measure.limit import Limit, limit_of, operations_of
+from autotune.measure.rotation import rotation
+from autotune.regression.saved import Clock
+from autotune.regression.takes import Subject, Take, Work
+from autotune.workloads.workload import least_bytes
+from compiler.errors import ToolchainError
+from compiler.frontend.definition import FusionDefinition
+from compiler.frontend.fuse import Fused
+from compiler.matmul_cutlass.instantiate import Mainloop
+from compiler.runtime.cuda import cuda_device, driver_version
+from compiler.runtime.executor import Executor
+from compiler.runtime.explanation import explain
+from compiler.runtime.libraries import Array, CuPy, Library
+from compiler.runtime.link import link
+from compiler.runtime.pipeline import Plan
+from compiler.runtime.toolchains import cxx_version, mainloop_recipe, nvrtc_version
+
+_ROUNDS = 5  # of a take
+
+
+def bind(
+    fused: object, args: Sequence[object], kwargs: Mapping[str, object]
+) -> tuple[Executor, Sequence[object]]:
+    if not isinstance(fused, Fused | FusionDefinition):
+        raise TypeError(
+            "fusion_benchmark takes a `fuse` function or a FusionDefinition, and then its "
+            f"arguments, not a {type(fused).__name__}"
+        )
+    binder: Callable[..., tuple[Executor, Sequence[object]]] = fused._bind
+    return binder(*args, **kwargs)
+
+
+@dataclass(frozen=True)
+class BuiltCall:
+    plan: Plan
+    library: Library
+    run: Callable[..., Array]
+    arguments: Sequence[object]
+
+    @staticmethod
+    def of(executor: Executor, arguments: Sequence[object]) -> BuiltCall:
+        """This waits for CUTLASS, or else the state of the cache would decide what is timed."""
+        plan, library, finish = executor.planned(arguments)
+        fetched: set[Mainloop] = set()
+        with suppress(ToolchainError):  # then the entry has the fallback, and its reason
+            while awaited := {c.awaits for _, c in plan.steps if c.awaits} - fetched:
+                for mainloop in awaited:
+                    mainloop_recipe(mainloop).fetch()
+                fetched |= awaited
+                plan, library, finish = executor.planned(arguments)
+        return BuiltCall(plan, library, link(plan, library, finish), arguments)
+
+    def subject(self) -> Subject:
+        """Its device time, on copies of the arguments."""
+        work = work_of(self.plan, self.library)
+        with _turn(self.library):
+            timing.release_memory(self.library)
+            limit = limit_of(self.plan.fusion, self.library)
+        if self.library.gpu is None:
+            take = functools.partial(self._take_on_host, limit, ThreadpoolController())
+            return Subject(work, Clock.host, processor.REFERENCE, limit.name, take)
+        return Subject(work, Clock.gpu, limit.description, limit.name, lambda: self._take(limit))
+
+    def _take(self, limit: Limit) -> Take:
+        with _turn(self.library):
+            timer = timing.device_timer(self.library, self.run, self._copies())
+            times, *parts = _rounds(timer, *limit.timers())
+        limits = list(map(limit.combine, zip(*parts, strict=True)))
+        return Take(times, limits, statistics.median(limits))
+
+    def _take_on_host(self, limit: Limit, pools: ThreadpoolController) -> Take:
+        """The kernels use one core, so BLAS gets no more, however many the machine has."""
+        with pools.limit(limits=1):
+            timer = timing.clock_timer(self.run, self._copies()[0], processor.own_clock())
+            times, references = _rounds(timer, processor.reference_timer())
+            return Take(times, references, limit.combine([each() for each in limit.timers()]))
+
+    def _copies(self) -> list[list[Array]]:
+        return rotation(self.arguments, self.library, least_bytes(self.plan.fusion))
+
+
+def _rounds(*timers: timing.Timer) -> list[list[float]]:
+    return list(timing.interleave(dict(enumerate(timers)), _ROUNDS).values())
+
+
+def work_of(plan: Plan, library: Library) -> Work:
+    segments: list[dict[str, object]] = [
+        {"scheduler": each.scheduler, "params": each.params, "params_from": each.params_from}
+        | ({"fallback": each.fallback} if each.fallback else {})
+        for each in explain(plan).segments
+    ]
+    device, software = plan.device.target.name, [f"fusetune {compiler.__version__}"]
+    software.append(f"{library.name} {library.module.__version__}")
+    if library.gpu is None:
+        device, software = f"{device} ({processor.processor_name()})", [*software, cxx_version()]
+    else:
+        software += [f"CUDA {driver_version()}", f"NVRTC {nvrtc_version()}"]
+    fusion = plan.fusion
+    return Work(device, ", ".join(software), least_bytes(fusion), operations_of(fusion), segments)
+
+
+@contextmanager
+def _turn(library: Library) -> Iterator[None]:
+    """With the arrays' GPU current, and no tuner at work on it."""
+    with ExitStack() as stack:
+        if library.gpu is not None:
+            stack.enter_context(gpu_turn(cuda_device(library.gpu).uuid))
+        if isinstance(library, CuPy):
+            stack.enter_context(library.module.cuda.Device(library.gpu))
+        yield

@@ -1,0 +1,84 @@
+"""Decides whether a benchmark is slower than its baseline. docs/regressions.md has the reasons."""
+
+from __future__ import annotations
+
+import json
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from pytest_benchmark.utils import RegressionCheck
+
+from autotune.regression.saved import Clock, Entry
+
+_STANDARD_ERRORS = 3
+# What differs between processes and between machines, and so shows in no run's own takes.
+_UNSEEN = {Clock.gpu: 0.01, Clock.host: 0.1, Clock.call: 0.25}
+_UNSEEN_GPU_MICROSECONDS = 0.2
+
+
+@dataclass(frozen=True)
+class Verdict:
+    now: Entry
+    then: Entry
+    checks: Sequence[RegressionCheck]  # those of `--benchmark-compare-fail`
+
+    @property
+    def has_same_reference(self) -> bool:
+        """If not, a ratio would hide a slowdown that comes with more bytes or a larger product."""
+        return self.now.details.reference == self.then.details.reference
+
+    @property
+    def expected(self) -> dict[str, float]:
+        """The baseline's seconds, as they would be on a device in this state."""
+        drift = self.now.details.reference_us / self.then.details.reference_us
+        scale = drift if self.has_same_reference else 1
+        return {name: seconds * scale for name, seconds in self.then.seconds.items()}
+
+    @property
+    def change(self) -> float:
+        return self.now.seconds["median"] / self.expected["median"] - 1
+
+    @property
+    def noise(self) -> float:
+        """The largest `change` that is put down to chance."""
+        clock = self.now.details.clock
+        launch = _UNSEEN_GPU_MICROSECONDS / self.then.microseconds if clock is Clock.gpu else 0
+        seen = _STANDARD_ERRORS * math.hypot(self.now.details.spread, self.then.details.spread)
+        return _UNSEEN[clock] + launch + seen
+
+    @property
+    def is_suspect(self) -> bool:
+        """Past a threshold, though it may be by chance."""
+        return any(self._exceeded())
+
+    @property
+    def is_slower(self) -> bool:
+        expected, now = self.expected, self.now.seconds
+        chance = self.noise * expected["median"]
+        return any(now[name] - expected[name] > chance for name in self._exceeded())
+
+    def _exceeded(self) -> Iterator[str]:
+        return (each.field for each in self.checks if each.fails(self.now.seconds, self.expected))
+
+    def account(self) -> str:
+        """What was measured, and what else has changed."""
+        now, then, expected = self.now.details, self.then.details, self.expected
+        lines = [
+            f"its {name} is {self.now.seconds[name] * 1e6:,.2f} µs, "
+            f"where {expected[name] * 1e6:,.2f} µs was expected"
+            for name in dict.fromkeys(self._exceeded())
+        ]
+        lines.append(f"the median changed by {self.change:+.1%}, and the noise is {self.noise:.1%}")
+        if self.has_same_reference:
+            times = f"{now.reference_us:,.2f} µs now, and {then.reference_us:,.2f} µs then"
+            lines.append(f"the reference, {now.reference}, took {times}")
+        else:
+            change = f"was {then.reference}, and is {now.reference}"
+            lines.append(f"plain times are compared, because the reference {change}")
+        if now.software != then.software:
+            lines.append(f"the software was {then.software}, and is {now.software}")
+        if now.segments != then.segments:
+            lines.append(f"it ran as {json.dumps(then.segments)}")
+            lines.append(f"it runs as {json.dumps(now.segments)}")
+        return "\n".join(lines)

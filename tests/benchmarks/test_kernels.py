@@ -1,0 +1,49 @@
+"""Device time of every built-in workload, with the shipped defaults and nothing that is tuned."""
+
+import pytest
+import torch
+
+from autotune.measure.check import Checker
+from autotune.measure.data import Draw, follow_tf32
+from autotune.workloads.suites import suites
+from compiler import fuse
+from compiler.runtime.libraries import PyTorch
+
+WORKLOADS = {workload.name: workload for suite in suites().values() for workload in suite}
+NAMES = [
+    pytest.param(
+        workload.name,
+        marks=[pytest.mark.benchmark(group=suite), *[pytest.mark.gpu] * (suite != "demo")],
+    )
+    for suite, workloads in suites().items()
+    for workload in workloads
+]
+
+
+def listed(results):
+    return list(results) if isinstance(results, tuple | list) else [results]
+
+
+def by_pytorch(workload, arguments):
+    """In float32, so that only our own rounding is left."""
+    wide = [e.float() if torch.is_tensor(e) and e.is_floating_point() else e for e in arguments]
+    return listed(workload.peer(*wide))
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_device_time(fusion_benchmark, name, device):
+    workload = WORKLOADS[name]
+    fusion, fused = workload.concretized(), fuse(workload.function)
+    library = PyTorch(0 if device == "cuda" else None)
+    follow_tf32(fusion, library)
+    for positive in (False, True):  # a root of signed values is half NaN
+        arguments = Draw(fusion, workload.arguments, 0, positive).on(library)
+        # PyTorch draws other random numbers, so a dropout is checked at a rate of 0.
+        checked = [0.0 if fusion.seed and isinstance(each, float) else each for each in arguments]
+        expected = by_pytorch(workload, checked)
+        if all(each.isfinite().all() for each in expected):
+            break
+    results = fusion_benchmark(fused, *arguments)
+    results = listed(fused(*checked) if fusion.seed else results)
+    expected = [e.to(result.dtype) for e, result in zip(expected, results, strict=True)]
+    assert Checker(fusion, expected, library).why_wrong(results) is None
