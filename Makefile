@@ -7,7 +7,7 @@ BIN := .venv/bin
 DRIVER := $(shell nvidia-smi 2>/dev/null | sed -n 's/.*CUDA Version: *\([0-9]*\).*/\1/p')
 CUDA := $(if $(DRIVER),$(if $(filter 12,$(DRIVER)),cuda12,cuda13))
 
-.PHONY: demo test lint defaults
+.PHONY: demo test lint defaults baseline compare
 
 demo: .venv/base
 	$(BIN)/autotune run demo --trials 12
@@ -25,6 +25,15 @@ lint: .venv/dev
 
 defaults: .venv/base
 	$(BIN)/python -m autotune.learning.ship results
+
+BENCHMARKS := $(BIN)/pytest tests/benchmarks --benchmark-quiet -rfE
+
+baseline: .venv/dev
+	$(BENCHMARKS) --benchmark-save=baseline
+
+compare: .venv/dev
+	$(BENCHMARKS) --benchmark-compare --benchmark-compare-fail=median:3% \
+		--junitxml=build/benchmarks.xml
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

@@ -139,11 +139,23 @@ def learn(
 
 
 @app.command()
-def report(results: Results = Path("results"), as_json: Json = False) -> None:
+def report(
+    results: Results = Path("results"),
+    benchmarks: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="DIR",
+            exists=True,
+            file_okay=False,
+            help="More of pytest's saved runs to plot. By default, those in .benchmarks.",
+        ),
+    ] = None,
+    as_json: Json = False,
+) -> None:
     """Write report.html in the results folder."""
     from autotune.report.page import write_report
 
-    path = write_report(results)
+    path = write_report(results, benchmarks or Path(".benchmarks"))
     _tell({"report": str(path)}, str(path), as_json)
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import statistics
+import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
@@ -30,7 +31,8 @@ from compiler.runtime.link import link
 from compiler.runtime.pipeline import Plan
 from compiler.runtime.toolchains import cxx_version, mainloop_recipe, nvrtc_version
 
-_ROUNDS = 5  # of a take
+_ROUNDS = 3  # of a take
+_REST = 1
 
 
 def bind(
@@ -79,7 +81,7 @@ class BuiltCall:
     def _take(self, limit: Limit) -> Take:
         with _turn(self.library):
             timer = timing.device_timer(self.library, self.run, self._copies())
-            times, *parts = _rounds(timer, *limit.timers())
+            times, *parts = _rounds(*map(_rested, [timer, *limit.timers()]))
         limits = list(map(limit.combine, zip(*parts, strict=True)))
         return Take(times, limits, statistics.median(limits))
 
@@ -92,6 +94,17 @@ class BuiltCall:
 
     def _copies(self) -> list[list[Array]]:
         return rotation(self.arguments, self.library, least_bytes(self.plan.fusion))
+
+
+def _rested(timer: timing.Timer) -> timing.Timer:
+    """Some 40 ms of products reach a GPU's power limit, which slows no two kernels alike."""
+
+    def sample() -> float:
+        start, microseconds = time.perf_counter(), timer()
+        time.sleep(_REST * (time.perf_counter() - start))
+        return microseconds
+
+    return sample
 
 
 def _rounds(*timers: timing.Timer) -> list[list[float]]:

@@ -92,7 +92,8 @@ def _entry(benchmark: Mapping[str, Any]) -> Entry:
     entry = Entry({name: benchmark["stats"][name] for name in STATISTICS}, Details(**info))
     # A NaN is never beyond a threshold, so it would pass every comparison.
     times = (entry.microseconds, entry.details.reference_us)
-    others = (*entry.seconds.values(), entry.details.spread, entry.details.share_of_limit)
+    speeds = (info["share_of_limit"], info["gigabytes_per_s"], info["teraflop_per_s"] or 0)
+    others = (*entry.seconds.values(), entry.details.spread, *speeds)
     if 0 in times or not all(0 <= each < math.inf for each in (*times, *others)):
         raise ValueError(f"a figure of {benchmark['fullname']} is no positive number")
     return entry

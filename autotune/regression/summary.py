@@ -23,8 +23,8 @@ def summary(entries: Mapping[str, Entry], verdicts: Mapping[str, Verdict] | None
 def speed(entry: Entry) -> str:
     details = entry.details
     if details.teraflop_per_s is None:
-        return f"{details.gigabytes_per_s:,.4g} GB/s"
-    return f"{details.teraflop_per_s:,.4g} TFLOP/s"
+        return f"{details.gigabytes_per_s:,.2f} GB/s"
+    return f"{details.teraflop_per_s:,.2f} TFLOP/s"
 
 
 def _outcome(verdict: Verdict | None) -> str:

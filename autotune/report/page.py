@@ -7,9 +7,11 @@ from pathlib import Path
 
 import jinja2
 
+from autotune.display import say
 from autotune.history import device_folders, histories
 from autotune.learning.learn import LOSSES, model_path
 from autotune.report import plots, summaries
+from autotune.report.saved_runs import Series, find_series
 from autotune.report.summaries import PEERS, Searches, geometric_mean
 from compiler.files import write_atomically
 from compiler.heuristics import learned
@@ -17,7 +19,7 @@ from compiler.heuristics.registry import SCHEDULERS
 from compiler.heuristics.tuned import UnreadableError
 
 
-def write_report(results: Path) -> Path:
+def write_report(results: Path, benchmarks: Path) -> Path:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__, "."),
         autoescape=True,
@@ -26,7 +28,15 @@ def write_report(results: Path) -> Path:
     )
     environment.filters["number"] = _number
     devices = [_device(folder) for folder in device_folders(results)]
-    page = environment.get_template("page.html").render(devices=devices, losses=LOSSES)
+    found, refusals = find_series([results, benchmarks])
+    for refusal in refusals:
+        say(refusal)
+    page = environment.get_template("page.html").render(
+        devices=devices,
+        losses=LOSSES,
+        saved={device: _saved(series) for device, series in found.items()},
+        refusals=refusals,
+    )
     write_atomically(path := results / "report.html", page.encode(errors="backslashreplace"))
     return path
 
@@ -66,6 +76,16 @@ def _bench(folder: Path) -> dict[str, object] | None:
     ]
     rows = frame.to_dict("records")
     return {"peers": peers, "means": means, "rows": rows, "plot": plots.peers(over_limit)}
+
+
+def _saved(series: Series) -> dict[str, object]:
+    over_limit = series.over_limit()
+    return {
+        "runs": series.runs,
+        "rows": series.rows(),
+        "limit_plot": None if over_limit.empty else plots.peers(over_limit),
+        "changes_plot": plots.changes(series.changes()) if len(series.runs) > 1 else None,
+    }
 
 
 def _lessons(folder: Path) -> list[dict[str, object]]:

@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
+from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormatter
 
 
 def peers(over_limit: pd.DataFrame) -> str:
@@ -43,6 +43,16 @@ def progress(lost: pd.DataFrame) -> str:
     for name in lost:
         axes.plot(lost.index, lost[name], label=str(name))
     axes.set_ylim(bottom=0)
+    axes.legend(frameon=False)
+    return _image(figure)
+
+
+def changes(percents: pd.DataFrame) -> str:
+    """A line for each column, and their median."""
+    figure, axes = _canvas("saved run", "slower than at first, %")
+    axes.plot(percents.index, percents.to_numpy(), ".-", color="gray", alpha=0.4, linewidth=0.7)
+    axes.plot(percents.index, percents.median(axis=1), ".-", label="the median")
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     axes.legend(frameon=False)
     return _image(figure)
 

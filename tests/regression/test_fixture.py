@@ -1,0 +1,95 @@
+"""`fusion_benchmark` on real kernels. No assertion here depends on how fast they ran."""
+
+import subprocess
+import sys
+
+import pytest
+
+HEADER = """
+import numpy as np, pytest, torch
+from compiler import FusionDefinition, fuse, ops
+add = fuse(lambda x, y: x + y)
+x, y = (torch.arange(n * 64.0, device={device!r}).reshape(n, 64) % 7 for n in (32, 1))
+"""
+CALLS = """
+def test_fuse(fusion_benchmark):
+    assert torch.equal(fusion_benchmark(add, x, y=y), x + y)
+
+@pytest.mark.parametrize("inputs", [(x, y), ([x, y],)], ids=["spread", "listed"])
+def test_definition(fusion_benchmark, inputs):
+    with FusionDefinition() as fd:
+        fd.add_output(fd.ops.add(fd.from_pytorch(x), fd.from_pytorch(y)))
+    (result,) = fusion_benchmark(fd, *inputs)
+    assert torch.equal(result, x + y)
+
+def test_in_place(fusion_benchmark):
+    with FusionDefinition() as fd:
+        state = fd.from_pytorch(x)
+        fd.add_output(fd.ops.add(state, fd.from_pytorch(y)), alias_input=state)
+    own = x.clone()
+    fusion_benchmark(fd, own, y)
+    assert torch.equal(own, x + y)
+
+def test_view(fusion_benchmark):
+    assert torch.equal(fusion_benchmark(fuse(lambda x: x.T), x), x.T)
+
+def test_empty(fusion_benchmark):
+    assert fusion_benchmark(add, x[:0], y).shape == (0, 64)
+
+def test_product(fusion_benchmark):
+    assert torch.equal(fusion_benchmark(fuse(lambda a, b: a @ b.T), x, x[:16]), x @ x[:16].T)
+
+def test_params(fusion_benchmark):
+    fusion_benchmark(add.with_params({0: {"block": 64}}), x, y)
+
+def test_other_arrays(fusion_benchmark):
+    module = __import__("cupy") if x.is_cuda else np
+    a = module.arange(96, dtype="f4").reshape(8, 12)[::-1]
+    assert (fusion_benchmark(fuse(lambda a: a @ a.T + 1), a) == a @ a.T + 1).all()
+"""
+
+
+def scale(factor):
+    return lambda entry: entry["stats"].update(median=entry["stats"]["median"] * factor)
+
+
+def test_each_kind_of_call_gives_its_result_and_an_entry(project, device):
+    project.write(HEADER.format(device=device) + CALLS)
+    assert project.run("--benchmark-disable").status == 0
+    project.save()
+    entries = project.entries()
+    assert len(entries) == 9
+
+    def amount(name, rate):
+        return entries[name]["extra_info"][rate] * entries[name]["stats"]["median"]
+
+    assert amount("test_fuse", "gigabytes_per_s") * 1e9 == pytest.approx((2 * 32 + 1) * 64 * 4)
+    assert amount("test_product", "teraflop_per_s") * 1e12 == pytest.approx(2 * 32 * 16 * 64)
+    (segment,) = entries["test_params"]["extra_info"]["segments"]
+    assert (segment["scheduler"], segment["params"]["block"]) == ("pointwise", 64)
+    assert entries["test_fuse"]["extra_info"]["device"].startswith("host") == (device == "cpu")
+
+
+def test_it_is_compared_with_its_baseline(project, device):
+    project.write(HEADER.format(device=device) + CALLS.partition("\n\n")[0])
+    project.save()
+    project.edit(scale(1e3))
+    assert project.compare().status == 0
+    project.edit(scale(1e-6))
+    assert "is slower than in the baseline" in project.compare().failures["test_fuse"]
+    project.edit(lambda entry: entry["extra_info"].update(device="NVIDIA T4"))
+    assert "another device" in project.compare().failures["test_fuse"]
+
+
+def test_anything_but_a_fusion_is_refused(project):
+    project.write("def test_it(fusion_benchmark):\n    fusion_benchmark(abs, 1)")
+    assert "takes a `fuse` function or a FusionDefinition" in project.run().failures["test_it"]
+
+
+def test_the_plugin_imports_nothing_until_it_is_used():
+    program = (
+        "import pytest, sys; before = set(sys.modules); import autotune.pytest_plugin;"
+        "print(*sorted(set(sys.modules) - before))"
+    )
+    imported = subprocess.check_output([sys.executable, "-c", program], text=True)
+    assert imported.split() == ["autotune", "autotune.pytest_plugin"]
