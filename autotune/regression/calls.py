@@ -32,7 +32,6 @@ from compiler.runtime.pipeline import Plan
 from compiler.runtime.toolchains import cxx_version, mainloop_recipe, nvrtc_version
 
 _ROUNDS = 3  # of a take
-_REST = 1
 
 
 def bind(
@@ -97,11 +96,11 @@ class BuiltCall:
 
 
 def _rested(timer: timing.Timer) -> timing.Timer:
-    """Some 40 ms of products reach a GPU's power limit, which slows no two kernels alike."""
+    """Idle for half the time, or the power limit would soon slow each kernel by its own amount."""
 
     def sample() -> float:
         start, microseconds = time.perf_counter(), timer()
-        time.sleep(_REST * (time.perf_counter() - start))
+        time.sleep(time.perf_counter() - start)
         return microseconds
 
     return sample

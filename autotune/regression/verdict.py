@@ -13,8 +13,9 @@ from autotune.regression.saved import Clock, Entry
 
 _STANDARD_ERRORS = 3
 # What differs between processes and between machines, and so shows in no run's own takes.
-_UNSEEN = {Clock.gpu: 0.01, Clock.host: 0.1, Clock.call: 0.25}
+_UNSEEN = {Clock.gpu: 0.01, Clock.host: 0.1, Clock.call: 0.2}
 _UNSEEN_GPU_MICROSECONDS = 0.2
+_CUBLAS_BY_CARD = 0.15  # by how much one shape can be faster on a card where no other kernel is
 
 
 @dataclass(frozen=True)
@@ -31,8 +32,10 @@ class Verdict:
     @property
     def expected(self) -> dict[str, float]:
         """The baseline's seconds, as they would be on a device in this state."""
-        drift = self.now.details.reference_us / self.then.details.reference_us
-        scale = drift if self.has_same_reference else 1
+        now, then = self.now.details, self.then.details
+        scale = now.reference_us / then.reference_us if self.has_same_reference else 1
+        if scale < 1 and now.limit == "cuBLAS":
+            scale = min(scale * (1 + _CUBLAS_BY_CARD), 1)
         return {name: seconds * scale for name, seconds in self.then.seconds.items()}
 
     @property

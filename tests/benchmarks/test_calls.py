@@ -6,6 +6,7 @@ import os
 import random
 import statistics
 import sys
+import timeit
 from concurrent.futures import ProcessPoolExecutor
 
 import pytest
@@ -115,6 +116,10 @@ LENGTHS = [int(each) for each in os.environ.get("FUSETUNE_TEST_CHAINS", "100").s
 NESTED = [[{"a": [n, n + 0.5]} for n in range(100)] for _ in range(30)]
 
 
+def copy_nested():
+    return copy.deepcopy(NESTED)
+
+
 @pytest.mark.benchmark(group="planning a chain")
 @pytest.mark.parametrize("length", LENGTHS)
 @pytest.mark.parametrize("kind", LINKS)
@@ -130,7 +135,7 @@ def test_planning_time(track, kind, length, device):
         assert sum(len(segment.ops) for segment in fuse(chain).explain(x).segments) >= length
 
     def sample():
-        return microseconds(plan), microseconds(copy.deepcopy, NESTED)
+        return microseconds(plan), min(timeit.repeat(copy_nested, number=1, repeat=3)) * 1e6
 
     x = randn(64, 64, device=device)
     reference = f"a deep copy by Python {sys.version_info.major}.{sys.version_info.minor}"
