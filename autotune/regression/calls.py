@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import hashlib
 import statistics
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -111,19 +112,29 @@ def _rounds(*timers: timing.Timer) -> list[list[float]]:
 
 
 def work_of(plan: Plan, library: Library) -> Work:
-    segments: list[dict[str, object]] = [
+    device, card = plan.device.target.name, ""
+    software = [f"fusetune {compiler.__version__}", f"{library.name} {library.module.__version__}"]
+    if library.gpu is None:
+        device = f"{device} ({processor.processor_name()})"
+        software.append(cxx_version())
+    else:
+        card = _digest(cuda_device(library.gpu).uuid)
+        software += [f"CUDA {driver_version()}", f"NVRTC {nvrtc_version()}"]
+    amounts = least_bytes(plan.fusion), operations_of(plan.fusion)
+    return Work(device, card, ", ".join(software), *amounts, _segments(plan))
+
+
+def _segments(plan: Plan) -> list[dict[str, object]]:
+    return [
         {"scheduler": each.scheduler, "params": each.params, "params_from": each.params_from}
+        | ({"source": _digest(each.source)} if each.source else {})
         | ({"fallback": each.fallback} if each.fallback else {})
         for each in explain(plan).segments
     ]
-    device, software = plan.device.target.name, [f"fusetune {compiler.__version__}"]
-    software.append(f"{library.name} {library.module.__version__}")
-    if library.gpu is None:
-        device, software = f"{device} ({processor.processor_name()})", [*software, cxx_version()]
-    else:
-        software += [f"CUDA {driver_version()}", f"NVRTC {nvrtc_version()}"]
-    fusion = plan.fusion
-    return Work(device, ", ".join(software), least_bytes(fusion), operations_of(fusion), segments)
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:8]
 
 
 @contextmanager

@@ -29,6 +29,7 @@ class Details:
     """What pytest-benchmark does not know of a benchmark, and keeps as its `extra_info`."""
 
     device: str
+    card: str  # which differs between GPUs of one kind
     clock: Clock
     reference: str  # which differs if the reference's work does
     reference_us: float
@@ -37,7 +38,7 @@ class Details:
     share_of_limit: float
     gigabytes_per_s: float
     teraflop_per_s: float | None
-    segments: list[dict[str, object]]  # the scheduler and the parameters of each
+    segments: list[dict[str, object]]  # each one's scheduler, parameters and hash of its source
     software: str
 
     def extra_info(self) -> dict[str, object]:

@@ -38,6 +38,7 @@ class Work:
     """What one call does, and where."""
 
     device: str
+    card: str
     software: str
     least_bytes: int
     operations: int  # of its products
@@ -62,6 +63,7 @@ def entry_of(subject: Subject, takes: Sequence[Take]) -> Entry:
     deviation = statistics.median(abs(take.ratio / ratio - 1) for take in takes)
     details = Details(
         device=work.device,
+        card=work.card,
         clock=subject.clock,
         reference=subject.reference,
         reference_us=time_us / ratio,  # since clocks drift, the ratio is of each round's own pair

@@ -15,6 +15,7 @@ _STANDARD_ERRORS = 3
 # What differs between processes and between machines, and so shows in no run's own takes.
 _UNSEEN = {Clock.gpu: 0.01, Clock.host: 0.1, Clock.call: 0.2}
 _UNSEEN_GPU_MICROSECONDS = 0.2
+_KERNEL_BY_CARD = 0.05  # by how much one kernel's ratio can differ between cards
 _CUBLAS_BY_CARD = 0.15  # by how much one shape can be faster on a card where no other kernel is
 
 
@@ -45,10 +46,13 @@ class Verdict:
     @property
     def noise(self) -> float:
         """The largest `change` that is put down to chance."""
-        clock = self.now.details.clock
-        launch = _UNSEEN_GPU_MICROSECONDS / self.then.microseconds if clock is Clock.gpu else 0
-        seen = _STANDARD_ERRORS * math.hypot(self.now.details.spread, self.then.details.spread)
-        return _UNSEEN[clock] + launch + seen
+        now, then = self.now.details, self.then.details
+        noise = _UNSEEN[now.clock] + _STANDARD_ERRORS * math.hypot(now.spread, then.spread)
+        if now.clock is Clock.gpu:
+            noise += _UNSEEN_GPU_MICROSECONDS / self.then.microseconds
+            # Of a kernel that has changed, the change is a likelier cause than the card.
+            noise += _KERNEL_BY_CARD * (now.card != then.card and now.segments == then.segments)
+        return noise
 
     @property
     def is_suspect(self) -> bool:
@@ -79,6 +83,8 @@ class Verdict:
         else:
             change = f"was {then.reference}, and is {now.reference}"
             lines.append(f"plain times are compared, because the reference {change}")
+        if now.card != then.card:
+            lines.append(f"the baseline is another card's, which can explain {_KERNEL_BY_CARD:.0%}")
         if now.software != then.software:
             lines.append(f"the software was {then.software}, and is {now.software}")
         if now.segments != then.segments:

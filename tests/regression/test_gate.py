@@ -15,9 +15,10 @@ from autotune.regression.takes import Subject, Take, Work
 
 @pytest.fixture
 def took(request, benchmark):
-    def track(*times, reference=80.0, device="GPU A", words="a copy", block=128, limit="copy"):
+    def track(*times, reference=80.0, device="GPU A", words="a copy", block=128, limit="copy",
+              card="a"):
         gate, each = gate_of(request.config), itertools.cycle(times)
-        work = Work(device, "v1", 4_000_000, 0, [{"params": {"block": block}}])
+        work = Work(device, card, "v1", 4_000_000, 0, [{"params": {"block": block}}])
         take = lambda: Take([next(each)] * 3, [reference] * 3, reference)
         if gate.is_timing():
             gate.track(benchmark, Subject(work, Clock.gpu, words, limit, take))
@@ -69,6 +70,9 @@ def test_five_percent_fails_by_name_and_says_what_changed(saved):
         ("took(100, reference=72, limit='cuBLAS')", "median:3%", 0),  # only cuBLAS is faster
         ("took(105, reference=72, limit='cuBLAS')", "median:3%", 1),
         ("took(100, reference=64, limit='cuBLAS')", "median:3%", 1),
+        ("took(105, card='b')", "median:3%", 0),  # the same kernel on another card
+        ("took(107, card='b')", "median:3%", 1),
+        ("took(104, card='b', block=64)", "median:3%", 1),
         ("took(200, reference=160, words='a longer copy')", "median:3%", 1),
         ("took(100, reference=40, words='a shorter copy')", "median:3%", 0),
         ("took(85, 95, 105, 115, 125)", "median:3%", 0),  # within its own noise
