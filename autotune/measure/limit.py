@@ -30,8 +30,9 @@ class Limit:
 
 
 def limit_of(fusion: Fusion, library: Library) -> Limit:
-    """`fusion` is concretized."""
-    products = [_bare(op) for op in fusion.operations() if op.name in PRODUCTS]
+    """`fusion` is concretized. No BLAS multiplies integers."""
+    floating = (op for op in fusion.operations() if op.output.dtype.is_floating)
+    products = [_bare(op) for op in floating if op.name in PRODUCTS]
     return _multiplying(products, library) if products else _copying(least_bytes(fusion), library)
 
 

@@ -39,6 +39,10 @@ def test_empty(fusion_benchmark):
 def test_product(fusion_benchmark):
     assert torch.equal(fusion_benchmark(fuse(lambda a, b: a @ b.T), x, x[:16]), x @ x[:16].T)
 
+def test_integer_product(fusion_benchmark):
+    result = fusion_benchmark(fuse(lambda a, b: a @ b.T), x.int(), y.int())
+    assert torch.equal(result, (x @ y.T).int())
+
 def test_params(fusion_benchmark):
     fusion_benchmark(add.with_params({0: {"block": 64}}), x, y)
 
@@ -58,7 +62,8 @@ def test_each_kind_of_call_gives_its_result_and_an_entry(project, device):
     assert project.run("--benchmark-disable").status == 0
     project.save()
     entries = project.entries()
-    assert len(entries) == 9
+    assert len(entries) == 10
+    assert entries["test_integer_product"]["extra_info"]["limit"] == "copy"
 
     def amount(name, rate):
         return entries[name]["extra_info"][rate] * entries[name]["stats"]["median"]
