@@ -1,20 +1,21 @@
 import json
+import sys
 from dataclasses import dataclass
 from xml.etree import ElementTree
 
 import pytest
 
-import autotune.regression.calls  # before pytester, which forgets the modules that its runs import
-import autotune.regression.gate
-import autotune.report.page  # noqa: F401
 
-QUICK = """
-def pytest_benchmark_generate_machine_info():
-    return {"node": "here"}
+class Quick:
+    """pytest-benchmark takes a second to learn these."""
 
-def pytest_benchmark_generate_commit_info():
-    return {}
-"""
+    @pytest.hookimpl(tryfirst=True, optionalhook=True)
+    def pytest_benchmark_generate_machine_info(self):
+        return {"node": "here"}
+
+    @pytest.hookimpl(tryfirst=True, optionalhook=True)
+    def pytest_benchmark_generate_commit_info(self):
+        return {}
 
 
 @dataclass
@@ -27,23 +28,29 @@ class Outcome:
 class Project:
     """A user's folder of tests."""
 
-    def __init__(self, pytester):
-        self.pytester, self.path = pytester, pytester.path
-        pytester.makeconftest(QUICK)
+    def __init__(self, path, capsys):
+        self.path, self.capsys = path, capsys
+        self.files = set()
 
     def write(self, source, name="test_model"):
+        self.files.add(name)
         (self.path / f"{name}.py").write_text(source)
 
     def run(self, *flags):
         report = self.path / "junit.xml"
         report.unlink(missing_ok=True)
-        plugins = ["-p", "pytest_benchmark.plugin", "-p", "autotune.pytest_plugin"]
-        result = self.pytester.runpytest(*plugins, f"--junitxml={report}", "-q", *flags)
+        plugins = ["-ppytest_benchmark.plugin", "-pautotune.pytest_plugin"]
+        plugins.append("-pno:unraisableexception")  # whose garbage collections are slow
+        try:  # pytester would forget every module that the run imports, which PyTorch cannot bear
+            status = pytest.main([*plugins, f"--junitxml={report}", "-q", *flags], [Quick()])
+        finally:
+            for each in self.files:
+                sys.modules.pop(each, None)
         cases = ElementTree.parse(report).iter("testcase") if report.exists() else []
         failures = {
             c.get("name"): f.text for c in cases for f in c if f.tag in ("failure", "error")
         }
-        return Outcome(result.ret, f"{result.stdout}\n{result.stderr}", failures)
+        return Outcome(status, "".join(self.capsys.readouterr()), failures)
 
     def save(self, name="base"):
         assert self.run(f"--benchmark-save={name}").status == 0
@@ -69,8 +76,11 @@ class Project:
 
 
 @pytest.fixture
-def project(pytester, monkeypatch):
+def project(tmp_path, capsys, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.delenv("PYTEST_ADDOPTS", raising=False)
     monkeypatch.delenv("PYTEST_XDIST_WORKER", raising=False)  # which would turn timing off
     monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")
     monkeypatch.setattr("sys.dont_write_bytecode", True)  # a file may change twice in a second
-    return Project(pytester)
+    return Project(tmp_path, capsys)

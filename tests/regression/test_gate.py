@@ -1,6 +1,7 @@
 """Whole pytest runs, on benchmarks whose samples are given and not timed."""
 
 import pytest
+from pytest_benchmark.session import PerformanceRegression
 
 from autotune.cli import main
 from tests.autotune.test_report import NAME, Page
@@ -201,9 +202,9 @@ def test_ordinary_benchmarks_keep_pytest_benchmarks_own_comparison(project):
     write(project, norm="took(100)", plain="benchmark.pedantic(int, iterations=99)")
     project.save()
     project.edit(lambda entry: entry["extra_info"] or entry["stats"].update(median=1e-15))
-    outcome = project.compare()
-    assert outcome.status != 0
-    assert "test_plain (0001_base) - Field 'median' has failed" in outcome.output
+    with pytest.raises(PerformanceRegression):
+        project.compare()
+    assert "test_plain (0001_base) - Field 'median' has failed" in project.capsys.readouterr().err
 
 
 def test_the_report_plots_the_saved_runs_and_names_stay_text(saved):
