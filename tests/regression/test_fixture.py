@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -84,6 +85,13 @@ def test_it_is_compared_with_its_baseline(project, device):
     assert "is slower than in the baseline" in project.compare().failures["test_fuse"]
     project.edit(lambda entry: entry["extra_info"].update(device="NVIDIA T4"))
     assert "another device" in project.compare().failures["test_fuse"]
+
+
+def test_the_manuals_example_is_saved(project):
+    page = (Path(__file__).parents[2] / "docs/regressions.md").read_text()
+    project.write(page.split("```py\n")[1].split("```")[0])
+    project.save()
+    assert list(project.entries()) == ["test_bias_gelu[64]", "test_bias_gelu[2048]"]
 
 
 def test_anything_but_a_fusion_is_refused(project):
