@@ -17,6 +17,7 @@ from autotune.regression.takes import Subject, Take, entry_of
 from autotune.regression.verdict import Verdict
 
 _CLOSER_LOOK = 3  # times the takes
+_TIMING_OFF = "timing is off: run without xdist (-n 0) and without --benchmark-disable"
 
 
 class Gate:
@@ -35,11 +36,7 @@ class Gate:
     def is_timing(self) -> bool:
         session = self._session
         if session.disabled and (session.compare_fail or session.save):
-            pytest.fail(
-                "nothing can be saved or compared, because timing is off: "
-                "run without xdist (-n 0) and without --benchmark-disable",
-                pytrace=False,
-            )
+            pytest.fail(f"nothing can be saved or compared, because {_TIMING_OFF}", pytrace=False)
         return not session.disabled
 
     def track(self, benchmark: BenchmarkFixture, subject: Subject) -> None:
@@ -93,7 +90,8 @@ class Gate:
     @pytest.hookimpl(wrapper=True)
     def pytest_runtestloop(self, session: pytest.Session) -> Generator[None, object, object]:
         result = yield
-        is_gate = self._session.compare_fail and not self._session.disabled
+        is_worker = hasattr(session.config, "workerinput")  # of xdist: it saw only its own share
+        is_gate = self._session.compare_fail and not is_worker
         if is_gate and not session.config.getoption("collectonly"):
             missing = dict(self._missing())
             session.testscollected += len(missing)
@@ -115,8 +113,9 @@ class Gate:
             for name in run.entries:
                 cause = causes.get(self._outcomes.get(name))
                 if cause and name not in self._entries and name in self._scope:
-                    advice = "restore it, or save a new baseline"
-                    yield name, f"{name} of {run.path.name} is missing: {cause}: {advice}"
+                    advised = f"{cause}: restore it, or save a new baseline"
+                    why = _TIMING_OFF if self._session.disabled else advised
+                    yield name, f"{name} of {run.path.name} is missing: {why}"
 
     def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
         if self._entries:

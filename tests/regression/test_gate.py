@@ -189,6 +189,10 @@ def test_a_gate_cannot_pass_with_timing_off(saved, off):
     outcome = saved.compare(*off)
     assert outcome.status == 1
     assert "timing is off" in outcome.failures["test_norm"]
+    write(saved, other="pass")
+    outcome = saved.compare(*off)
+    assert (outcome.status, sorted(outcome.failures)) == (1, ["test_gelu", "test_norm"])
+    assert "timing is off" in outcome.failures["test_norm"]
 
 
 def test_a_failed_tests_time_is_not_saved(project):
