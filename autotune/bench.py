@@ -22,7 +22,6 @@ from compiler import fuse
 from compiler.heuristics.choose import Choice
 from compiler.heuristics.scheduler import built_parts
 from compiler.ir.products import PRODUCTS
-from compiler.matmul_cutlass.gemm import Gemm
 from compiler.runtime.executor import Definition, Executor
 from compiler.runtime.libraries import Array, Library, PyTorch
 
@@ -113,14 +112,15 @@ def bench(
 
 def _multiplier(choice: Choice, library: str) -> str | None:
     """What computes a segment's product, if it has one."""
-    implementation = choice.implementation
-    for gemm in (part for part in built_parts(implementation) if isinstance(part, Gemm)):
-        notes = [", swapped"] * gemm.orientation.is_swapped
-        notes += [f", K in {gemm.splits}"] * (gemm.splits > 1)
-        return f"CUTLASS {gemm.tile}{''.join(notes)}"
-    if not any(op.name in PRODUCTS for op in implementation.fusion.operations()):
+    fusion, parts = choice.implementation.fusion, built_parts(choice.implementation)
+    for place, part in enumerate(parts):
+        if part.multiplier:
+            return part.multiplier + ", after a copy" * (place > 0)
+    if choice.params.get("kernel") == "reduction":
+        return "a reduction"
+    if not any(op.name in PRODUCTS for op in fusion.operations()):
         return None
-    return f"{library} and a kernel" if built_parts(implementation) else library
+    return f"{library} and a kernel" if parts else library
 
 
 def checked_inputs(workload: Workload, library: Library, seed: int) -> Inputs:

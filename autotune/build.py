@@ -15,8 +15,8 @@ from autotune.workloads.workload import Workload
 from compiler.heuristics import matmul
 from compiler.heuristics.choose import choose, every_choice
 from compiler.heuristics.problem import H100, Target
+from compiler.heuristics.products.cutlass_costs import TUNER_TILES
 from compiler.heuristics.scheduler import built_parts, mainloops
-from compiler.heuristics.tile_costs import TUNER_TILES
 from compiler.ir.dtypes import DataType
 from compiler.matmul_cutlass.gemm import Gemm
 from compiler.matmul_cutlass.instantiate import Mainloop

@@ -12,11 +12,11 @@ import optuna
 from autotune.studies import Encoding
 from compiler.heuristics.scheduler import Features
 from compiler.heuristics.sketch import Sketch
-from compiler.heuristics.space import Params, Point
+from compiler.heuristics.space import Family, Params, Point
 
 AHEAD = 8  # candidates proposed before their turn, to be built; fixed, so a seed means one search
 _NEIGHBOURS = 3
-_CONTENDER = 1.25  # times the best; a scheduler that is slower yet waits until the others are done
+_CONTENDER = 1.25  # times the best; a family that is slower yet waits until the others are done
 
 
 class Search:
@@ -58,32 +58,29 @@ class Search:
         return next(iter(self._untried))
 
     def _near_the_best(self) -> Point:
-        open_schedulers = {point.scheduler for point in self._untried}
-        known = [point for point in self._times if point.scheduler in open_schedulers]
+        open_families = {point.family for point in self._untried}
+        known = [point for point in self._times if point.family in open_families]
         if not known:
             return self._sampled()
         return nearest(min(known, key=self._times.__getitem__), self._untried)
 
     def _sampled(self) -> Point:
         """TPE knows no constraints and repeats itself, so the nearest untried point stands in."""
-        names = dict.fromkeys(point.scheduler for point in self._untried)
-        name = min(names, key=self._backlog)
-        suggested = self._sampler(name).suggest(self._times)
-        return nearest(Point(name, suggested), self._untried)
+        family = min(dict.fromkeys(point.family for point in self._untried), key=self._backlog)
+        suggested = self._sampler(family).suggest(self._times)
+        return nearest(Point(family[0], suggested), self._untried)
 
-    def _backlog(self, scheduler: str) -> tuple[bool, int]:
-        times = [time for point, time in self._times.items() if point.scheduler == scheduler]
+    def _backlog(self, family: Family) -> tuple[bool, int]:
+        times = [time for point, time in self._times.items() if point.family == family]
         is_behind = bool(times) and min(times) > _CONTENDER * min(self._times.values())
         return is_behind, len(times)
 
-    def _new_sampler(self, scheduler: str) -> _Sampler:
-        return _Sampler(
-            [point for point in self._points if point.scheduler == scheduler], self._seed
-        )
+    def _new_sampler(self, family: Family) -> _Sampler:
+        return _Sampler([point for point in self._points if point.family == family], self._seed)
 
 
 class _Sampler:
-    """For one scheduler."""
+    """For one family of points."""
 
     def __init__(self, points: Sequence[Point], seed: int) -> None:
         self._untold, self._encoding = set(points), Encoding([each.params for each in points])
@@ -121,9 +118,9 @@ def nearest(wanted: Point, points: Iterable[Point]) -> Point:
     """The first of those that are the fewest doublings and changes away."""
 
     def distance(point: Point) -> float:
-        if point.scheduler != wanted.scheduler:
+        if point.family != wanted.family:
             return math.inf
-        pairs = ((value, wanted.params.get(name, value)) for name, value in point.params.items())
+        pairs = ((value, wanted.params[name]) for name, value in point.params.items())
         return sum(
             abs(math.log2((ours or 0.5) / (theirs or 0.5)))
             if isinstance(ours, int) and isinstance(theirs, int)

@@ -20,7 +20,7 @@ from autotune.locks import BusyError, number_for
 from autotune.records import OK, Trial
 from compiler.heuristics.problem import Problem
 from compiler.heuristics.registry import SCHEDULERS
-from compiler.heuristics.space import Knob, Params, Point, Setting
+from compiler.heuristics.space import Family, Knob, Params, Point, Setting
 
 _CONNECT_SECONDS = 10
 _FAILED = "the --storage database failed"
@@ -109,16 +109,16 @@ class Database:
 
 
 class Studies:
-    """One claimed problem's, one for each scheduler."""
+    """One claimed problem's, one for each family of points."""
 
     def __init__(
         self, storage: optuna.storages.BaseStorage, problem: Problem, points: Sequence[Point]
     ) -> None:
-        self._studies: dict[str, tuple[optuna.Study, Encoding]] = {}
+        self._studies: dict[Family, tuple[optuna.Study, Encoding]] = {}
         self.trials: list[Trial] = []  # that any worker has finished
-        for name in dict.fromkeys(point.scheduler for point in points):
-            own = [point.params for point in points if point.scheduler == name]
-            encoding = Encoding(own, SCHEDULERS[name].space(problem).knobs)
+        for family in dict.fromkeys(point.family for point in points):
+            (name, _), own = family, [point.params for point in points if point.family == family]
+            encoding = Encoding(own, SCHEDULERS[name].space(problem).knobs_for(own[0]))
             # A study's distributions can never change, so they are part of its name.
             shape = hashlib.sha256(repr(encoding.values).encode()).hexdigest()[:8]
             version = SCHEDULERS[name].VERSION
@@ -126,14 +126,16 @@ class Studies:
             with _translated():
                 study = optuna.create_study(storage=storage, study_name=title, load_if_exists=True)
                 finished = study.get_trials(states=[optuna.trial.TrialState.COMPLETE])
-            self._studies[name] = study, encoding
+            self._studies[family] = study, encoding
             for each in finished:
                 time_us = each.value if each.value != math.inf else None
                 status = OK if time_us else "failed"
                 self.trials.append(Trial(name, version, each.user_attrs, status, time_us))
 
     def add(self, trial: Trial) -> None:
-        study, encoding = self._studies[trial.scheduler]
+        if trial.point.family not in self._studies:
+            return  # an earlier run's, of a kind that this one does not search
+        study, encoding = self._studies[trial.point.family]
         is_new = all(each.point != trial.point for each in self.trials)
         if is_new and (encoded := encoding.trial(trial.params, trial.time_us)):
             with _translated():

@@ -63,15 +63,15 @@ class Tuning:
         sketch, points, ranking = Sketch.of(problem), candidates(problem), predictions(problem)
         self.features, self._defaults = sketch.features, [*ranking[:1], sketch.rule]
         self._records, self._about = records, about(problem, sketch, len(points))
-        self._studies = database and database.studies(problem, points)
+        baselines = [
+            Point(s.NAME, p) for s in accepting(problem) for p in s.space(problem).baselines()
+        ]
+        self._studies = database and database.studies(problem, [*points, *baselines])
 
         recorded = records.trials(problem)
         records.describe(problem, self._about)
         outdated = [t for t in recorded if not is_current(t.scheduler, t.scheduler_version)]
         hints = [(sketch.features, each.point) for each in _fastest_first(outdated)]
-        baselines = [
-            Point(s.NAME, p) for s in accepting(problem) for p in s.space(problem).baselines
-        ]
         first = opening(sketch, points, ranking, baselines, [*hints, *records.tuned_problems()])
         self._search = Search(points, first, ranking, seed)
         self._trials: dict[Point, Trial] = {}
@@ -129,9 +129,9 @@ class Tuning:
         )
 
     def _finalists(self, deadline: float) -> dict[Point, Implementation]:
-        """The default, the fastest few, the fastest of each scheduler, and any earlier winner."""
+        """The default, the fastest few, the fastest of each family, and any earlier winner."""
         ranked = [trial.point for trial in _fastest_first(list(self._trials.values()))]
-        leaders = {point.scheduler: point for point in reversed(ranked)}.values()
+        leaders = {point.family: point for point in reversed(ranked)}.values()
         defaults = [point for point in self._defaults if point in ranked]
         chosen = dict.fromkeys([*defaults, *ranked[:_FINALISTS], *leaders, *self._earlier_winner()])
         builds = {point: self._builder.start(self._problem, point, deadline) for point in chosen}

@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 from threadpoolctl import threadpool_limits
 
 from autotune.learning.examples import Batch, Example, Floats
-from compiler.heuristics.learned import Condition, Model, Rule
+from compiler.heuristics.learned import KERNEL, Condition, Model, Rule
 from compiler.heuristics.registry import SCHEDULERS
 
 _MOST_RULES, _RULES_A_PROBLEM, _MOST_CONDITIONS = 800, 16, 3
@@ -42,7 +42,11 @@ def fit(examples: Sequence[Example]) -> Model:
         features.setdefault(name, []).append(value)
     ranges = {name: (min(values), max(values)) for name, values in sorted(features.items())}
     versions = {name: SCHEDULERS[name].VERSION for name in schedulers}
-    return Model(versions, len(examples), ranges, (*_boosted(examples), *_cautions(ranges)))
+    kernels = {
+        str(p.params[KERNEL]) for each in examples for p in each.points if KERNEL in p.params
+    }
+    rules = (*_boosted(examples), *_cautions(ranges))
+    return Model(versions, len(examples), ranges, rules, tuple(sorted(kernels)))
 
 
 def _boosted(examples: Sequence[Example]) -> tuple[Rule, ...]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import importlib.util
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -13,7 +13,7 @@ from autotune.locks import Turn
 from autotune.measure.rotation import flat_array, strided
 from compiler.errors import DeviceError
 from compiler.heuristics.choose import by_rule
-from compiler.heuristics.problem import Problem
+from compiler.heuristics.problem import HOST, Problem
 from compiler.ir.dtypes import DataType
 from compiler.ir.evaluate import evaluate
 from compiler.ir.graph import MAX_ALIGNMENT, Fusion, Tensor, Value, span_of
@@ -140,7 +140,8 @@ def _has_large_product(fusion: Fusion) -> bool:
 def _unfused(fusion: Fusion, library: Library) -> Callable[..., list[Array]]:
     """With each product a call of the library, and the rule's kernels between them."""
     fusion, device = extract(fusion.inputs, fusion.outputs), device_of(library)
-    steps = [(each, by_rule(Problem(each.fusion, device.target))) for each in segment(fusion)]
+    segments = segment(fusion, replace(HOST, has_mma=False))
+    steps = [(each, by_rule(Problem(each.fusion, device.target))) for each in segments]
     return link(Plan(fusion, device, steps), library, list)
 
 

@@ -32,6 +32,7 @@ class Kernel:
     shared_bytes: int = 0  # of dynamic shared memory
     cluster: int = 1  # its blocks along y
     starts_early: bool = False  # before the last launch has ended, which it then waits for itself
+    multiplier: str | None = None  # how it computes a product on tensor cores, in words
 
 
 @dataclass(frozen=True)
@@ -58,20 +59,28 @@ def declarations(fusion: Fusion, names: Mapping[Value, str], starts_early: bool)
     return inputs + [declare(output, "") for output in fusion.outputs]
 
 
-def generate(fusion: Fusion, suffix: str = "", order: Order | None = None) -> Kernel:
-    lowered, order = lower(fusion), order or Order()
-    assert not (order.goes_backward and lowered.held_bytes), "shared memory is filled forward"
-    writer = Writer(lowered.held_bytes, order.goes_backward)
-    NestWriter(fusion, lowered, writer).write()
-    body = "\n".join(writer.lines)
-
+def signature(
+    fusion: Fusion, names: Mapping[Value, str], writer: Writer, starts_early: bool
+) -> tuple[str, tuple[int, ...]]:
+    """All of a written kernel's parameters, and the values of those that are sizes."""
     integers = writer.parameters()
-    parameters = [*declarations(fusion, value_names(fusion), order.starts_early), *integers]
+    parameters = [*declarations(fusion, names, starts_early), *integers]
     if len(parameters) > MAX_ARGUMENTS:
         raise ScheduleError(
             f"one kernel would take {len(parameters)} tensors, scalars and sizes, and at most "
             f"{MAX_ARGUMENTS} fit: divide the fusion"
         )
+    return ",\n".join(f"    {each}" for each in parameters), tuple(integers.values())
+
+
+def generate(fusion: Fusion, suffix: str = "", order: Order | None = None) -> Kernel:
+    lowered, order = lower(fusion), order or Order()
+    assert not (order.goes_backward and lowered.held_bytes), "shared memory is filled forward"
+    writer = Writer(lowered.held_bytes, order.goes_backward)
+    NestWriter(value_names(fusion), lowered, writer).write()
+    body = "\n".join(writer.lines)
+
+    parameters, sizes = signature(fusion, value_names(fusion), writer, order.starts_early)
     grid = tuple(lowered.dimensions[parallel] for parallel in GRID)
     block = tuple(lowered.dimensions[parallel] for parallel in BLOCK)
     name = f"fused_{fusion_label(fusion)}{suffix}"
@@ -80,7 +89,7 @@ def generate(fusion: Fusion, suffix: str = "", order: Order | None = None) -> Ke
         attributes += f" __cluster_dims__(1, {lowered.cluster}, 1)"
     lines = [
         f'extern "C" __global__ void {attributes} {name}(',
-        ",\n".join(f"    {parameter}" for parameter in parameters) + ") {",
+        f"{parameters}) {{",
         *(
             f"  const index_t {coordinate} = {parallel.value};"
             for parallel, coordinate in COORDINATES.items()
@@ -93,7 +102,6 @@ def generate(fusion: Fusion, suffix: str = "", order: Order | None = None) -> Ke
     ]
     text = "\n".join(lines)
     source = f"using index_t = {writer.index_type};\n\n{prelude(text)}{text}"
-    sizes = tuple(integers.values())
     shared_bytes = int(writer.arena_bytes)
     return Kernel(
         fusion, name, source, grid, block, sizes, shared_bytes, lowered.cluster, order.starts_early

@@ -5,7 +5,7 @@ Guards enclose loads and stores, never a stage: a barrier under a guard would ha
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
 from compiler.codegen.accumulate import Totals
@@ -25,17 +25,16 @@ from compiler.codegen.transfer import Place, lane_test, store
 from compiler.codegen.values import TileValues
 from compiler.codegen.writer import Writer
 from compiler.ir.domain import BLOCK, GRID, ParallelType, Peel
-from compiler.ir.graph import MAX_ALIGNMENT, Fusion, MemoryType, Tensor
+from compiler.ir.graph import MAX_ALIGNMENT, MemoryType, Tensor, Value
 from compiler.ir.index import Guard
-from compiler.ir.printer import value_names
 from compiler.ir.sizes import round_up
 
 
 class NestWriter:
     """For a tensor T3 of the printed IR, `T3` is its global memory and `t3` one of its elements."""
 
-    def __init__(self, fusion: Fusion, lowered: Lowered, writer: Writer) -> None:
-        self.names = value_names(fusion)
+    def __init__(self, names: Mapping[Value, str], lowered: Lowered, writer: Writer) -> None:
+        self.names = names
         self.stages = lowered.stages
         self.dimensions = lowered.dimensions
         self.writer = writer

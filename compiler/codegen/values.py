@@ -28,24 +28,29 @@ class TileValues:
         tile: Sequence[Loop],
         guards: Sequence[Guard],
     ) -> None:
-        self._writer, self._names, self._stage = writer, names, stage
+        self._writer, self.names, self._stage = writer, names, stage
         self._tile, self._guards = tile, guards
         self.loaded: dict[Element, str] = {}
         self._looked_up: set[Lookup] = set()
+        self._unfinished: list[tuple[Sequence[Loop], str]] = []
 
     def load(self, steps: Sequence[Step]) -> None:
         """Read all that these steps need from global memory, the positions of gathers first."""
+        self.start_loads(steps)
+        self.finish_loads()
+
+    def start_loads(self, steps: Sequence[Step]) -> None:
+        """Only a gather waits here, for its positions."""
         writer = self._writer
         for step in steps:
             for index in step.element.expressions:
                 for lookup in index.lookups:
                     self._look_up(lookup)
-        unfinished = []
         for element in (step.element for step in steps if step.is_read):
             if element in self.loaded or element in self._stage.reads:
                 continue
             if (held := self._stage.held.get(element)) is None:
-                place = Place.of(element, self._names[element.tensor])
+                place = Place.of(element, self.names[element.tensor])
                 guards = [*self._guards, *element.mask]
                 loaded = load(writer, place, self._tile, guards, self._is_weight(place))
             elif held.slot is not None:
@@ -55,10 +60,13 @@ class TileValues:
             self.loaded[element] = loaded.value
             if loaded.vector and (self._stage.held or self._stage.fills):
                 self.loaded[element] = unpacked(loaded.vector, self._tile[-1])
-            unfinished += [loaded.unfinished] if loaded.unfinished else []
-        for loops, line in unfinished:
-            with writer.loops(loops):
-                writer.line(line)
+            self._unfinished += [loaded.unfinished] if loaded.unfinished else []
+
+    def finish_loads(self) -> None:
+        for loops, line in self._unfinished:
+            with self._writer.loops(loops):
+                self._writer.line(line)
+        self._unfinished = []
 
     def _is_weight(self, place: Place) -> bool:
         """Whether a nest with a held row reads all of this again for other rows."""
@@ -73,7 +81,7 @@ class TileValues:
             element = step.element
             if element not in values:
                 value = self._value(step, values, unchecked)
-                values[element] = self._writer.fresh(self._names[element.tensor].lower())
+                values[element] = self._writer.fresh(self.names[element.tensor].lower())
                 self._writer.line(f"const {element.tensor.dtype.cuda} {values[element]} = {value};")
         return values
 
@@ -128,7 +136,7 @@ class TileValues:
 
     def _scalar(self, scalar: Scalar) -> str:
         if scalar.constant is None:
-            return self._names[scalar]
+            return self.names[scalar]
         return literal(scalar.constant, scalar.dtype)
 
     def _look_up(self, lookup: Lookup) -> None:
@@ -142,7 +150,7 @@ class TileValues:
         guards = list(self._guards)
         for loop in self._tile:
             guards = guards if loop in loops else hold_somewhere(guards, loop.variable)
-        name = writer.fresh(f"{self._names[element.tensor]}_position")
+        name = writer.fresh(f"{self.names[element.tensor]}_position")
         writer.line(f"index_t {name}{extents(loops)};")
         with writer.loops(loops):
             value, size = self.compute(steps, guards)[element], writer.integer(lookup.extent)

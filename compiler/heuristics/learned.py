@@ -29,6 +29,9 @@ from compiler.heuristics.tuned import UnreadableError
 FORMAT = 1
 SHIPPED = Path(__file__).with_name("defaults")
 
+KERNEL = "kernel"
+
+_FIRST_KERNELS = ("cutlass", "library")  # all that a `matmul` model which lists none has seen
 _COMPARISONS = {"<=": operator.le, ">": operator.gt, "is": operator.eq}
 
 
@@ -65,6 +68,11 @@ class Model:
     problems: int  # how many those were of
     ranges: Mapping[str, Sequence[int]]  # the least and the most of each of their features
     rules: tuple[Rule, ...]
+    kernels: tuple[str, ...] = ()  # the values of the parameter `kernel` among its trials
+
+    def knows(self, point: Point) -> bool:
+        kernel = point.params.get(KERNEL)
+        return point.scheduler in self.versions and (kernel is None or kernel in self.kernels)
 
     def covers(self, features: Features) -> bool:
         """Whether no feature is more than a factor of two beyond those that it has seen."""
@@ -82,8 +90,8 @@ class Model:
         return total.round(3)
 
     def rank(self, sketch: Sketch, points: Sequence[Point]) -> list[Point]:
-        """The best first, of the schedulers that it has seen. Equals keep their order."""
-        known = [point for point in points if point.scheduler in self.versions]
+        """The best first, of the kinds that it has seen. Equals keep their order."""
+        known = [point for point in points if self.knows(point)]
         if not known:
             return []
         return [known[place] for place in self.costs(sketch.table(known)).argsort(kind="stable")]
@@ -91,6 +99,7 @@ class Model:
     def as_json(self) -> bytes:
         """With a line for each rule, so that a change can be read."""
         head = {"format": FORMAT, "versions": self.versions, "problems": self.problems}
+        head |= {"kernels": self.kernels} if self.kernels else {}
         fields = [f"{json.dumps(name)}: {json.dumps(value)}" for name, value in head.items()]
         rules = ",\n  ".join(json.dumps([rule.cost, *rule.conditions]) for rule in self.rules)
         fields += [f'"ranges": {json.dumps(self.ranges)}', f'"rules": [\n  {rules}\n ]']
@@ -125,6 +134,8 @@ def model_for(target: Target, sketch: Sketch) -> tuple[Model | None, str | None]
             models += filter(None, [load(path)])
         except UnreadableError as error:
             trouble = f"{error}; `autotune learn` writes it anew"
+    rules = [Point(*each) for each in sketch.defaults.items() if KERNEL in each[1]]
+    models = [each for each in models if all(map(each.knows, rules))]
     covering = (each for each in models if each is models[-1] or each.covers(sketch.features))
     return next(covering, None), trouble
 
@@ -154,7 +165,9 @@ def _parse(text: bytes) -> Model:
         for cost, first, *others in content["rules"]
     )
     ranges = {name: (int(low), int(high)) for name, (low, high) in content["ranges"].items()}
-    return Model(dict(content["versions"]), int(content["problems"]), ranges, rules)
+    versions = dict(content["versions"])
+    kernels = tuple(content.get("kernels", _FIRST_KERNELS if "matmul" in versions else ()))
+    return Model(versions, int(content["problems"]), ranges, rules, kernels)
 
 
 def _condition(name: str, comparison: str, value: float | str) -> Condition:

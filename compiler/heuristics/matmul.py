@@ -1,249 +1,161 @@
-"""Runs a product and its epilogue as one CUTLASS kernel, reading each operand where it lies.
+"""Runs a product with the elementwise work before and after it. `kernel` says how.
 
-With `split_k`, that leaves partial sums, and a pointwise kernel adds them and does the epilogue.
-With `kernel=library`, the vendor library multiplies, and a pointwise kernel does the rest.
+| kernel | in `products/` | is |
+| --- | --- | --- |
+| `cutlass` | `cutlass.py` | a CUTLASS mainloop with our epilogue, on Hopper |
+| `library` | `cutlass.py` | the vendor library, between pointwise kernels |
+| `mma` | `mma.py` | a generated tensor-core kernel |
+| `reduction` | `sweep.py` | a generated reduction, for a few rows |
 """
 
 from __future__ import annotations
 
-import functools
-from dataclasses import asdict, dataclass, fields, replace
+from typing import Protocol
 
-from compiler.codegen.kernel import Order, generate
-from compiler.heuristics import pointwise, transpose
+from compiler.errors import ScheduleError
+from compiler.heuristics import expr_eval, pointwise
 from compiler.heuristics.problem import Problem
-from compiler.heuristics.scheduler import (
-    NEEDS_BUILD,
-    Chain,
-    Features,
-    LibraryCall,
-    Link,
-    Scheduler,
-    Traits,
-)
-from compiler.heuristics.space import Knob, Params, Space
-from compiler.heuristics.tile_costs import RULE_TILES, SPLITS, TUNER_TILES, Costs, Tiling
-from compiler.ir.dtypes import DataType
-from compiler.ir.graph import Fusion, Operation, Tensor
-from compiler.ir.layout import copy_of
-from compiler.ir.operations import viewed
-from compiler.ir.replay import extract
-from compiler.ir.sizes import ceil_div
-from compiler.matmul_cutlass import dataflow
-from compiler.matmul_cutlass.epilogue import Orientation, instruction_count
-from compiler.matmul_cutlass.gemm import RASTERS, Gemm
-from compiler.matmul_cutlass.layouts import Product, UnsupportedError, analyze_product
-from compiler.matmul_cutlass.tiles import AS_MANY_AS_FIT, COOPERATIVE, PINGPONG, Tile
+from compiler.heuristics.products import cutlass, launches, mma, sweep
+from compiler.heuristics.products.analysis import analyze
+from compiler.heuristics.scheduler import Features, Implementation, Traits
+from compiler.heuristics.space import Knob, Params, Setting, Space
+from compiler.matmul_analysis.dataflow import only_product
+from compiler.matmul_analysis.layouts import UnsupportedError
+from compiler.matmul_cutlass import tma
 
 NAME = "matmul"
 VERSION = 2
 
-CUTLASS, LIBRARY = "cutlass", "library"
-_KNOBS = (
-    Knob("kernel", (CUTLASS, LIBRARY)),
-    Knob("tile_m", (64, 128, 192, 256)),
-    Knob("tile_n", (16, 32, 64, 96, 128, 144, 160, 192, 224, 256)),
-    Knob("tile_k", (64, 128, 256)),
-    Knob("cluster_m", (1, 2)),
-    Knob("cluster_n", (1, 2)),
-    Knob("schedule", (COOPERATIVE, PINGPONG)),
-    Knob("stages", (AS_MANY_AS_FIT, 2, 3, 4, 5, 6, 7, 8)),
-    Knob("swap_operands", (0, 1)),
-    Knob("split_k", SPLITS),
-    Knob("raster", RASTERS),
-    Knob("swizzle", (1, 2, 4, 8, 16)),
-)
-_TILE_KNOBS = [field.name for field in fields(Tile)]
-_MAINLOOPS_SEARCHED, _SPLITS_SEARCHED, _MOST_SLOWDOWN = 6, 3, 1.3
-_ORDERS = (("along_n", 1), ("along_n", 4), ("along_m", 4))
+_SMALL = 2**28  # multiplications, which take a few microseconds on any tile
+_HOPELESS = 1.5  # times CUTLASS's estimate, beyond which the generated kernel gets few trials
+_LIBRARY_US, _BYTES_A_US = 3.0, 2.7e6  # that another launch adds
 
 
-@dataclass(frozen=True)
-class _Analysis:
-    operation: Operation
-    result: Tensor
-    product: Product
-    along_m: bool
+class _Kind(Protocol):
+    """A module in `products/`."""
+
+    @property
+    def KNOBS(self) -> tuple[Knob, ...]: ...  # noqa: N802
+
+    def why_invalid(self, problem: Problem, params: Params) -> str | None: ...
+
+    def complete(self, problem: Problem, manual: Params) -> Params: ...
+
+    def schedule(self, problem: Problem, params: Params) -> Implementation: ...
 
 
-@functools.lru_cache(maxsize=8)
-def _analyze(fusion: Fusion) -> _Analysis:
-    operation, result = dataflow.only_product(fusion)
-    product = analyze_product(operation)
-    dataflow.check_elementwise(fusion, result)
-    return _Analysis(operation, result, product, dataflow.runs_along_m(fusion, result))
+_KINDS: dict[Setting, _Kind] = {
+    name: kind for kind in tuple[_Kind, ...]((cutlass, mma, sweep)) for name in kind.KNOBS[0].values
+}
 
 
 def why_declined(problem: Problem) -> str | None:
     try:
-        result = _analyze(problem.fusion).result
+        analysis = analyze(problem.fusion)
     except UnsupportedError as reason:
         return str(reason)
-    if problem.target.arch != "sm_90a":
-        return f"the CUTLASS kernels need a Hopper GPU (sm_90a), and this is {problem.target.name}"
-    return pointwise.why_declined(_rest(problem, result)) if problem.fusion.updates() else None
+    generated = mma.why_unusable(problem)
+    has_vector = analysis.fusion is not problem.fusion
+    if has_vector and (generated or _is_alone(problem)):
+        return "an operand is a vector, which leaves a tile almost empty"
+    if generated and (prebuilt := _why_not_in_place(problem)):
+        return f"{prebuilt}; {generated}"
+    if problem.fusion.updates():
+        return pointwise.why_declined(launches.after_product(problem))
+    return None
 
 
-def space(problem: Problem) -> Space:
-    analysis = _analyze(problem.fusion)
+def _is_alone(problem: Problem) -> bool:
+    """Then the library's call is `expr_eval`'s to make."""
+    return (
+        expr_eval.work(problem.fusion)
+        == problem.fusion.outputs
+        == [only_product(problem.fusion)[1]]
+    )
 
-    def why_invalid(params: Params) -> str | None:
-        tile = _tile(params)
-        if int(params["split_k"]) > (steps := analysis.product.steps(tile)):
-            return f"K is {steps} steps of this tile, too few for {params['split_k']} splits"
-        return tile.why_invalid()
 
-    def complete(manual: Params) -> Params:
-        """A tile that is set by hand runs as it is, whatever the rule does with its own."""
-        if not manual.keys() & _TILE_KNOBS:
-            return {**default(problem), **manual}
-        plain = [t for _, t in _costs(problem).ranked(RULE_TILES) if t == Tiling(t.tile, False, 1)]
-        points = [{**_params(tiling), **manual} for tiling in plain]
-        return next((point for point in points if not why_invalid(point)), points[0])
+def _why_not_in_place(problem: Problem) -> str | None:
+    """Why CUTLASS cannot run it without copies."""
+    return tma.why_unreadable(analyze(problem.fusion).product) or cutlass.why_not_hopper(problem)
 
-    # Without an epilogue, the library's call is `expr_eval`'s to make.
-    is_alone = problem.fusion.outputs == [analysis.result]
-    library = () if is_alone else ({**default(problem), "kernel": LIBRARY},)
-    return Space(_KNOBS, why_invalid, lambda: [*_shortlist(problem), *library], complete, library)
+
+def fallback(problem: Problem) -> str | None:
+    """For `explain`: why a Hopper GPU's fastest kernels cannot read these operands."""
+    if cutlass.why_not_hopper(problem) or analyze(problem.fusion).has_prologue:
+        return None
+    reason = _why_not_in_place(problem)
+    return reason and f"CUTLASS cannot read the operands where they lie, because {reason}"
+
+
+def gains_from_prologue(problem: Problem) -> bool:
+    """Whether the generated kernel should beat a faster one that reads its operands from memory."""
+    is_small = analyze(problem.fusion).product.multiplications <= _SMALL
+    return is_small or mma.estimate(problem) < cutlass.estimate(problem)
 
 
 def default(problem: Problem) -> Params:
-    return _params(_costs(problem).ranked(RULE_TILES)[0][1])
+    analysis = analyze(problem.fusion)
+    if _why_not_in_place(problem) is None:
+        return cutlass.default(problem)
+    if analysis.has_prologue or gains_from_prologue(problem):
+        return mma.default(problem)
+    if cutlass.why_unusable(problem) is None:
+        return cutlass.default(problem)
+    unfused = cutlass.estimate(problem) + _LIBRARY_US + analysis.epilogue_bytes / _BYTES_A_US
+    return mma.default(problem) if mma.estimate(problem) < unfused else _library(problem)
 
 
-def _shortlist(problem: Problem) -> list[Params]:
-    """The likeliest first. They need few mainloops, and the order of tiles needs no build."""
-    costs = _costs(problem)
-    best, by_rule = costs.ranked(RULE_TILES)[0]
-    tilings, built = [by_rule], {(by_rule.tile, by_rule.is_swapped)}
-    for estimate, tiling in costs.ranked(TUNER_TILES):
-        wider = built | {(tiling.tile, tiling.is_swapped)}
-        is_likely = estimate < _MOST_SLOWDOWN * best and len(wider) <= _MAINLOOPS_SEARCHED
-        splits_tried = sum(
-            (t.tile, t.is_swapped) == (tiling.tile, tiling.is_swapped) for t in tilings
-        )
-        if is_likely and splits_tried < _SPLITS_SEARCHED and tiling != by_rule:
-            tilings, built = [*tilings, tiling], wider
-    points = [_params(tiling) for tiling in tilings]
-    if costs.least_bytes > problem.target.cache_bytes / 2:
-        whole = [point for point in points if point["split_k"] == 1][:3]
-        points += ({**point, "raster": r, "swizzle": s} for point in whole for r, s in _ORDERS)
-    return points
+def _library(problem: Problem) -> Params:
+    return {**cutlass.default(problem), "kernel": cutlass.LIBRARY}
 
 
-def _costs(problem: Problem) -> Costs:
-    fusion, analysis = problem.fusion, _analyze(problem.fusion)
-    sources = set(map(viewed, analysis.operation.tensor_inputs[:2]))
-    read = [each for each in fusion.inputs if isinstance(each, Tensor) and each not in sources]
-    streams = sum(each.size == analysis.result.size for each in (*read, *fusion.outputs[1:]))
-    instructions = instruction_count(fusion) + 4 * streams + len(analysis.operation.inputs) - 2
-    other_bytes = sum(each.distinct_bytes for each in (*read, *fusion.outputs))
-    return Costs.of(analysis.product, instructions, other_bytes, problem.target.multiprocessors)
+def space(problem: Problem) -> Space:
+    has_prologue = analyze(problem.fusion).has_prologue
+    library = [] if _is_alone(problem) else [_library(problem)]
+
+    def prebuilt() -> list[Params]:
+        return [] if cutlass.why_unusable(problem) else cutlass.shortlist(problem)
+
+    def generated() -> list[Params]:
+        if mma.why_unusable(problem):
+            return []
+        is_hopeless = mma.estimate(problem) > _HOPELESS * cutlass.estimate(problem)
+        has_rival = not has_prologue and cutlass.why_unusable(problem) is None
+        return mma.shortlist(problem)[: 2 if is_hopeless and has_rival else None]
+
+    def shortlist() -> list[Params]:
+        """Only a measurement may put a prologue's result into memory."""
+        return generated() if has_prologue else [*prebuilt(), *library, *generated()]
+
+    def baselines() -> list[Params]:
+        rivals = prebuilt()[:2] if has_prologue else generated()[:1]
+        return [*library, *rivals, *sweep.shortlist(problem)]
+
+    def complete(manual: Params) -> Params:
+        """Without `kernel`, the names decide, and then the rule."""
+        if "kernel" in manual and str(manual["kernel"]) not in _KINDS:
+            raise ScheduleError(f"kernel must be one of {list(_KINDS)}, not {manual['kernel']!r}")
+        kernels = [default(problem)["kernel"], mma.NAME, cutlass.NAME, sweep.NAME]
+        fitting = (k for k in kernels if manual.keys() <= {knob.name for knob in _KINDS[k].KNOBS})
+        kernel = manual.get("kernel", next(fitting, kernels[0]))
+        return _KINDS[kernel].complete(problem, {"kernel": kernel, **manual})
+
+    def why_invalid(params: Params) -> str | None:
+        return _KINDS[params["kernel"]].why_invalid(problem, params)
+
+    variants = (mma.KNOBS, sweep.KNOBS)
+    return Space(cutlass.KNOBS, why_invalid, shortlist, complete, baselines, variants)
+
+
+def schedule(problem: Problem, params: Params) -> Implementation:
+    return _KINDS[params["kernel"]].schedule(problem, params)
 
 
 def features(problem: Problem) -> Features:
-    costs = _costs(problem)
-    return asdict(costs) | {
-        "shorter_side": min(costs.m, costs.n),
-        "multiplications": costs.m * costs.n * costs.k * costs.batch,
-        "rule_ns": round(1000 * costs.ranked(RULE_TILES)[0][0]),
-    }
+    return {**cutlass.features(problem), **mma.features(problem)}
 
 
 def traits(features: Features, params: Params) -> Traits:
-    if params["kernel"] == LIBRARY:
-        return {}
-    costs = Costs(*(features[field.name] for field in fields(Costs)))
-    tile, splits = _tile(params), int(params["split_k"])
-    tiling = Tiling(tile, bool(params["swap_operands"]), splits)
-    blocks, multiprocessors = costs.blocks(tiling), costs.multiprocessors
-    area = tile.tile_m * tile.tile_n
-    return {
-        NEEDS_BUILD: 1,
-        "estimate/rule": 1000 * costs.estimate(tiling) / features["rule_ns"],
-        "tile_area": area,
-        "cluster": tile.cluster_m * tile.cluster_n,
-        "steps": ceil_div(costs.steps(tile), splits),
-        "busy_share": costs.m * costs.n * costs.batch * splits / (blocks * area),
-        "blocks_per_sm": blocks / multiprocessors,
-        "wave_share": blocks / multiprocessors / ceil_div(blocks, multiprocessors),
-    }
-
-
-def schedule(problem: Problem, params: Params) -> Gemm | Chain:
-    fusion, analysis = problem.fusion, _analyze(problem.fusion)
-    operation, result, product = analysis.operation, analysis.result, analysis.product
-    if params["kernel"] == LIBRARY:
-        return _by_library(problem, result)
-    tile, splits, is_swapped = _tile(params), int(params["split_k"]), bool(params["swap_operands"])
-
-    # A linear's bias comes before the rounding. Where the wait for it is hidden, it is added at
-    # once, so that the sums take half the registers and half the time to rearrange.
-    is_hidden = splits == 1 and tile.schedule == PINGPONG and not is_swapped
-    early_bias = dataflow.paired_bias(fusion, operation) if is_hidden else None
-    is_rounded = splits == 1 and (len(operation.inputs) == 2 or early_bias is not None)
-    dtype = result.dtype if is_rounded else DataType.Float
-    sums = dataflow.sums_like(result, dtype, splits, analysis.along_m)
-    after = dataflow.after_sums(fusion, operation, sums, adds_bias=early_bias is None)
-    gemm = Gemm(
-        fusion=fusion,
-        product=product.swapped() if is_swapped else product,
-        after=after,
-        orientation=Orientation(
-            product.is_tall, splits > 1, is_swapped, analysis.along_m, early_bias
-        ),
-        tile=tile,
-        splits=splits,
-        raster=str(params["raster"]),
-        swizzle=int(params["swizzle"]),
-        multiprocessors=problem.target.multiprocessors,
-    )
-    return gemm if splits == 1 else _in_two_launches(gemm, sums, result)
-
-
-def _in_two_launches(gemm: Gemm, sums: Tensor, result: Tensor) -> Chain:
-    """The splits are added in one order, so that every run gives the same bits."""
-    fusion, partials = gemm.fusion, copy_of(sums)
-    storing = extract([*fusion.inputs, sums], [partials])
-    first = replace(gemm, fusion=Fusion(fusion.inputs, [partials]), after=storing)
-    walk: Params = {
-        "vector": 4 if result.size >= 2**16 else 1,
-        "unroll": 1,
-        "block": 128,
-        "grid": "flat",
-    }
-    order = Order(starts_early=True, is_followed=True)
-    second = generate(pointwise.scheduled(gemm.after, walk), order=order)
-    links = (
-        Link(first, tuple(fusion.inputs), (partials,)),
-        Link(second, (*fusion.inputs, partials), tuple(fusion.outputs)),
-    )
-    return Chain(fusion, links)
-
-
-def _by_library(problem: Problem, result: Tensor) -> Chain:
-    fusion = problem.fusion
-    inputs = tuple(fusion.inputs)
-    links = [Link(LibraryCall(extract(inputs, [result])), inputs, (result,))]
-    if others := tuple(output for output in fusion.outputs if output is not result):
-        rest = _rest(problem, result)
-        walker: Scheduler = pointwise if transpose.why_declined(rest) else transpose
-        links.append(Link(walker.schedule(rest, walker.default(rest)), (*inputs, result), others))
-    return Chain(fusion, tuple(links))
-
-
-def _rest(problem: Problem, result: Tensor) -> Problem:
-    """What is left to do once the product is in memory."""
-    outputs = [output for output in problem.fusion.outputs if output is not result]
-    return Problem(extract([*problem.fusion.inputs, result], outputs), problem.target)
-
-
-def _params(tiling: Tiling) -> Params:
-    order = {"raster": "auto", "swizzle": 8}
-    division = {"swap_operands": int(tiling.is_swapped), "split_k": tiling.splits}
-    return {"kernel": CUTLASS, **asdict(tiling.tile), **division, **order}
-
-
-def _tile(params: Params) -> Tile:
-    m, n, k, cluster_m, cluster_n = (int(params[name]) for name in _TILE_KNOBS[:5])
-    return Tile(m, n, k, cluster_m, cluster_n, str(params["schedule"]), int(params["stages"]))
+    if params["kernel"] == mma.NAME:
+        return mma.traits(features, params)
+    return cutlass.traits(features, params) if params["kernel"] == cutlass.NAME else {}

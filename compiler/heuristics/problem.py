@@ -23,6 +23,7 @@ class Target:
     cache_bytes: int = 0
     shared_bytes: int = 227 * 1024  # the most that a block may have
     has_clusters: bool = True
+    has_mma: bool = True  # the instructions of the generated matmul kernel
 
     @property
     def folder(self) -> str:

@@ -9,6 +9,7 @@ from typing import TypeAlias
 
 Setting: TypeAlias = int | str
 Params: TypeAlias = Mapping[str, Setting]
+Family: TypeAlias = tuple[str, frozenset[str]]  # a scheduler, and the names of some parameters
 
 
 @dataclass(frozen=True)
@@ -20,6 +21,11 @@ class Point:
 
     def __hash__(self) -> int:
         return hash((self.scheduler, frozenset(self.params.items())))
+
+    @property
+    def family(self) -> Family:
+        """Points of one family differ only in their values."""
+        return self.scheduler, frozenset(self.params)
 
 
 @dataclass(frozen=True)
@@ -36,25 +42,36 @@ class Space:
     constraint: Callable[[Params], str | None] = lambda _: None  # why a combination is invalid
     shortlist: Callable[[], list[Params]] | None = None  # the points to search, if not all of them
     complete: Callable[[Params], Params] | None = None  # fills in, if not from the default
-    baselines: tuple[Params, ...] = ()  # measured right after the default, so that none is lost to
+    # The tuner measures these right after the default, even if they are not on the shortlist.
+    baselines: Callable[[], list[Params]] = list
+    variants: tuple[tuple[Knob, ...], ...] = ()  # knobs for other values of the first one
 
     @property
     def names(self) -> list[str]:
-        return [knob.name for knob in self.knobs]
+        every = (knob.name for knobs in (self.knobs, *self.variants) for knob in knobs)
+        return list(dict.fromkeys(every))
+
+    def knobs_for(self, params: Params) -> tuple[Knob, ...]:
+        chosen = (knobs for knobs in self.variants if params.get(knobs[0].name) in knobs[0].values)
+        return next(chosen, self.knobs)
 
     def why_invalid(self, params: Params) -> str | None:
-        if set(params) != set(self.names):
-            return f"the parameters are {self.names}, not {list(params)}"
-        for knob in self.knobs:
-            value = params[knob.name]
-            if type(value) not in (int, str) or value not in knob.values:
-                return f"{knob.name} must be one of {list(knob.values)}, not {value!r}"
-        return self.constraint(params)
+        return why_out_of_range(self.knobs_for(params), params) or self.constraint(params)
 
     def points(self) -> list[Params]:
         """The valid points that a search should choose from."""
         points = self.shortlist() if self.shortlist else every_combination(self.knobs)
         return [point for point in points if self.why_invalid(point) is None]
+
+
+def why_out_of_range(knobs: tuple[Knob, ...], params: Params) -> str | None:
+    if set(params) != set(names := [knob.name for knob in knobs]):
+        return f"the parameters are {names}, not {list(params)}"
+    for knob in knobs:
+        value = params[knob.name]
+        if type(value) not in (int, str) or value not in knob.values:
+            return f"{knob.name} must be one of {list(knob.values)}, not {value!r}"
+    return None
 
 
 def format_params(params: Params) -> str:

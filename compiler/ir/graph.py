@@ -202,6 +202,7 @@ class Operation:
     combines_parts: bool = False
     is_rough: bool = False  # whether its faster, less exact form will do
     generic: Generic | None = None
+    instruction: str | None = None  # of a load that a matmul kernel makes
     note: str | None = None  # a decision about it, for `explain`
     location: str | None = field(default_factory=user_location)
 

@@ -60,6 +60,9 @@ def _notes(tensor: Tensor, in_memory: bool, names: Mapping[Value, str]) -> list[
         notes.append(f"strides={list(tensor.strides)}")
     if tensor.memory is not None:
         notes.append(f"memory={tensor.memory.value}")
+    if tensor.definition is not None and tensor.definition.instruction:
+        order = [tensor.axes.index(axis) for axis in tensor.layout.axes]
+        notes.append(f"allocation={order}  ({tensor.definition.instruction})")
     staged = tensor.definition is not None and (in_memory or tensor.memory or tensor.is_reduction)
     parallel = any(axis.parallel is not ParallelType.serial for axis in tensor.loop.axes)
     if staged and (parallel or tuple(tensor.loop.axes) != tensor.logical):

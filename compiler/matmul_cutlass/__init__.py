@@ -1,1 +1,1 @@
-"""Matmuls on CUTLASS's Hopper kernels: operand layouts, tiles, and the source to build."""
+"""Matmuls on CUTLASS's Hopper kernels: what TMA can read, the tiles, and the source to build."""

@@ -3,37 +3,34 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from compiler.codegen.accumulate import Totals
-from compiler.codegen.elements import Element, plan_elements
+from compiler.codegen.elements import Element
 from compiler.codegen.kernel import declarations
-from compiler.codegen.lowering import Lowered
-from compiler.codegen.nests import NestWriter
 from compiler.codegen.prelude import prelude
 from compiler.codegen.stages import Loop, Stage
 from compiler.codegen.transfer import Place
 from compiler.codegen.values import TileValues
 from compiler.codegen.writer import Writer
-from compiler.ir.domain import BLOCK, GRID, IterDomain, LoopDomain, ParallelType
-from compiler.ir.dtypes import DataType
+from compiler.ir.domain import ParallelType
 from compiler.ir.graph import Fusion
-from compiler.ir.index import Guard, Index, Variable
-from compiler.ir.pointwise import instructions
+from compiler.ir.index import Index, Variable
 from compiler.ir.printer import value_names
-from compiler.ir.sizes import Dynamic, ceil_div
-from compiler.ir.solver import Solution, unflatten
-from compiler.matmul_cutlass.dataflow import as_tensor, follow
+from compiler.ir.sizes import Dynamic
+from compiler.matmul_analysis.dataflow import as_tensor
+from compiler.matmul_analysis.sums import (
+    Orientation,
+    epilogue_stage,
+    instruction_count,
+    take_sums,
+    write_vectors,
+)
 from compiler.matmul_cutlass.tiles import COOPERATIVE, WARP_SCRATCH_BYTES, Tile
 
 _MOST_UNROLLED = 20  # instructions an element; more would miss their cache, and be slow to link
-_LONG_INSTRUCTIONS = 100
-_LONG_OPS = ("cos", "sin", "tan", "lgamma", "erfinv", "erfcinv", "fmod", "mod", "remainder", "gcd")
 _REGISTERS = 192  # for accumulators and loads, which leaves the arithmetic 40
 _LINE_BYTES = 128
-_OVERHANG = 512  # the most by which a cluster's tiles pass the product's edge
 
 
 @dataclass(frozen=True)
@@ -42,27 +39,6 @@ class Epilogue:
 
     source: str
     integers: tuple[int, ...]
-
-
-@dataclass(frozen=True)
-class Orientation:
-    """How a mainloop's tiles lie in the tensor of sums."""
-
-    is_tall: bool  # the batch axes are rows
-    is_split: bool  # the first axis counts the splits of K
-    is_swapped: bool  # the mainloop's M is the product's N
-    along_m: bool  # vectors run down the product's columns
-    bias: tuple[int, int] | None = None  # if it goes straight to the accumulators: `paired_bias`
-
-
-def instruction_count(fusion: Fusion) -> int:
-    """About how many the epilogue takes for an element."""
-    return sum(
-        _LONG_INSTRUCTIONS
-        if op.name in _LONG_OPS or op.output.dtype is DataType.Double
-        else instructions(op.name) // (1 + op.is_rough)
-        for op in fusion.operations()
-    )
 
 
 def generate_epilogue(fusion: Fusion, tile: Tile, orientation: Orientation) -> Epilogue:
@@ -93,7 +69,7 @@ class _Generator:
         self.fusion, self.tile, self.orientation = fusion, tile, orientation
         self.sums, self.names = as_tensor(fusion.inputs[-1]), value_names(fusion)
         self.writer = Writer()
-        self.is_transposed = orientation.is_swapped != orientation.along_m
+        self.is_transposed = orientation.is_transposed
         is_wide = any(output.dtype.itemsize > 2 for output in fusion.outputs)
         lanes = 4 if self.is_transposed or is_wide or tile.tile_n % 32 else 8
         self.across = 4 if self.is_transposed else math.gcd(tile.tile_n // lanes, 8)  # threads
@@ -142,7 +118,7 @@ class _Generator:
         writer.line("const index_t matrix = ft::hook_matrix();")
 
         count = self.tile.accumulators // elements
-        unrolled = count if instruction_count(self.fusion) <= _MOST_UNROLLED else 1
+        unrolled = count if instruction_count(self.fusion.operations()) <= _MOST_UNROLLED else 1
         sizes = (elements if self.down in e.address.variables else self.lane.extent for e in loads)
         loaded = sum(
             size * each.tensor.dtype.itemsize for size, each in zip(sizes, loads, strict=True)
@@ -162,19 +138,13 @@ class _Generator:
         for name in ("row", "vector"):
             writer.line(f"const index_t {name}{part} = tile.{name}(first + {part});")
         values = TileValues(writer, self.names, stage, self.loops, list(stage.solution.guards))
-        # However the way back spells its index, `follow` has shown that the element is ours.
-        own = (step.element for step in stage.steps if step.element.tensor is self.sums)
-        values.loaded.update(dict.fromkeys(own, f"sums{part}[u0 * {self.lane.extent} + v1]"))
+        take_sums(self.fusion, stage, values, f"sums{part}[u0 * {self.lane.extent} + v1]")
         values.load(stage.steps)
         return stage, values
 
     def _finish(self, part: int, stage: Stage, values: TileValues) -> None:
-        writer, dimensions = self.writer, dict.fromkeys(GRID + BLOCK, 1)
-        writer.line(f"auto sums{part} = tile.take(first + {part});")
-        nests = NestWriter(self.fusion, Lowered([stage], dimensions, 1, 0), writer)
-        totals = Totals(writer, self.names, dimensions, stage)
-        with writer.loops(self.loops[:1]):
-            nests.vector(stage, totals, values, self.loops[1:], list(stage.solution.guards))
+        self.writer.line(f"auto sums{part} = tile.take(first + {part});")
+        write_vectors(stage, values, self.writer)
 
     def _loads(self, stage: Stage) -> list[Element]:
         read = (step.element for step in stage.steps if step.is_read)
@@ -182,34 +152,5 @@ class _Generator:
 
     def _stage(self, suffix: str) -> Stage:
         """The nest for one part, which starts at `row` and `vector`, with this suffix."""
-        sums, orientation, lanes = self.sums, self.orientation, self.lane.extent
-        splits, axes = sums.axes[: orientation.is_split], sums.axes[orientation.is_split :]
-        first_row = 0 if orientation.is_tall else len(axes) - 2
-        matrices, sides = (*axes[:first_row], *splits), [axes[first_row:-1], axes[-1:]]
-        tall, wide = sides[::-1] if orientation.along_m else sides
-
-        def coordinate(name: str, axes: Sequence[IterDomain], step: int = 1) -> Index:
-            extent = Dynamic(ceil_div(_size(axes) + _OVERHANG, step))
-            return Index.of(Variable(name, extent)) * step
-
-        row = coordinate(f"row{suffix}", tall) + Index.of(self.down) * (32 // self.across)
-        column = coordinate(f"vector{suffix}", wide, lanes) + Index.of(self.lane)
-        indices: dict[IterDomain, Index] = {}
-        matrix = coordinate("matrix", matrices)
-        for index, group in ((matrix, matrices), (row, tall), (column, wide)):
-            indices.update(zip(group, unflatten(index, group, {}), strict=True))
-        guards = {
-            Guard.below(row, _size(tall)): tall[-1],
-            Guard.below(column, _size(wide)): wide[-1],
-        }
-        solution = Solution({}, guards)
-
-        found = follow(self.fusion, sums, tuple(indices[axis] for axis in sums.axes))
-        stores = [Element(output, found[output]) for output in self.fusion.outputs]
-        solutions = dict.fromkeys(self.fusion.outputs, solution)
-        steps = plan_elements(stores, solution)
-        return Stage(LoopDomain.over(()), solutions, self.loops, steps=steps, stores=stores)
-
-
-def _size(axes: Sequence[IterDomain]) -> int:
-    return math.prod(axis.known_size for axis in axes)
+        down = Index.of(self.down) * (32 // self.across)
+        return epilogue_stage(self.fusion, self.orientation, self.loops, down, suffix)

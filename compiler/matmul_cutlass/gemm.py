@@ -10,10 +10,13 @@ from functools import cached_property
 from compiler.codegen.writer import reciprocal
 from compiler.ir.graph import Fusion
 from compiler.ir.operations import viewed
-from compiler.matmul_cutlass.epilogue import Epilogue, Orientation, generate_epilogue
+from compiler.ir.sizes import ceil_div
+from compiler.matmul_analysis.layouts import Matrix, Product
+from compiler.matmul_analysis.sums import Orientation
+from compiler.matmul_cutlass.epilogue import Epilogue, generate_epilogue
 from compiler.matmul_cutlass.instantiate import Mainloop
-from compiler.matmul_cutlass.layouts import MOST_BATCH_AXES, Matrix, Product
 from compiler.matmul_cutlass.tiles import Tile
+from compiler.matmul_cutlass.tma import MOST_BATCH_AXES
 
 RASTERS = ("auto", "along_m", "along_n")
 
@@ -45,6 +48,10 @@ class Gemm:
     def mainloop(self) -> Mainloop:
         return Mainloop(self.product.dtype, self.product.layout, self.tile)
 
+    @property
+    def multiplier(self) -> str:
+        return f"CUTLASS {self.tile}{self.orientation.words(self.splits)}"
+
     @cached_property
     def epilogue(self) -> Epilogue:
         return generate_epilogue(self.after, self.tile, self.orientation)
@@ -68,7 +75,7 @@ class Gemm:
     @property
     def schedule(self) -> bytes:
         """The `Schedule` of work.cuh."""
-        product, (rows, columns) = self.product, self.product.clusters(self.tile)
+        product, (rows, columns) = self.product, self._clusters
         along_m = rows < columns if self.raster == "auto" else self.raster == "along_m"
         length, breadth = (rows, columns) if along_m else (columns, rows)
         width = min(self.swizzle, breadth)
@@ -79,16 +86,25 @@ class Gemm:
         divisors = [rows * columns, width * length, width, breadth % width or width, self.splits]
         divisors += innermost_first(product.batches, 1)
         fields = [self._work, along_m, breadth // width]
-        fields += divmod(product.steps(self.tile), self.splits)
+        fields += divmod(self.tile.steps(product.k * product.dtype.itemsize), self.splits)
         fields += [*(field for each in divisors for field in (each, *reciprocal(each))), length]
         for strides in (product.a.batch_strides, product.b.batch_strides):
             fields += (each // (math.gcd(*strides) or 1) for each in innermost_first(strides, 0))
         return struct.pack(f"<{len(fields)}I", *fields)
 
     @property
+    def _clusters(self) -> tuple[int, int]:
+        """How many it takes to cover one result, down and across."""
+        product, tile = self.product, self.tile
+        return (
+            ceil_div(product.m, tile.tile_m * tile.cluster_m),
+            ceil_div(product.n, tile.tile_n * tile.cluster_n),
+        )
+
+    @property
     def _work(self) -> int:
         """The tiles of a cluster's size, over all splits and batches."""
-        return math.prod(self.product.clusters(self.tile)) * self.splits * self.product.batch
+        return math.prod(self._clusters) * self.splits * self.product.batch
 
     def _operand(self, matrix: Matrix, sharers: int) -> Operand:
         """TMA has one batch axis, whose stride divides all the operand's own."""

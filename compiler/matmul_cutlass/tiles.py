@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from compiler.ir.sizes import ceil_div
+
 COOPERATIVE = "cooperative"
 PINGPONG = "pingpong"
 AS_MANY_AS_FIT = 0
@@ -57,6 +59,10 @@ class Tile:
     @property
     def shared_bytes(self) -> int:
         return SCRATCH_BYTES + self.depth * self.stage_bytes + _BARRIER_BYTES
+
+    def steps(self, row_bytes: int) -> int:
+        """The stages that it takes to go along so long a K."""
+        return ceil_div(row_bytes, 2 * self.tile_k)
 
     def why_invalid(self) -> str | None:
         if self.schedule == COOPERATIVE and self.tile_m % 128:

@@ -5,23 +5,25 @@ and what `storage` adds. Each joins the existing segment that shares the most by
 scheduler takes the two together, and else starts a new one. All other tensors are computed again in
 each segment that needs them. An anchor never joins a segment before those that it reads, so the
 segments make no cycle. Elementwise work joins the last product that it reads, as its epilogue.
+An operand that is computed from inputs alone may stop being an anchor, and is then a prologue.
 """
 
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 
 from compiler.errors import ScheduleError
 from compiler.heuristics import matmul
 from compiler.heuristics.problem import HOST, Problem, Target
 from compiler.heuristics.registry import accepting
-from compiler.ir.graph import Fusion, Scalar, Tensor, Value, operations_for
+from compiler.ir.graph import Fusion, Operation, Scalar, Tensor, Value, operations_for
 from compiler.ir.layout import copy_of, make_dense
 from compiler.ir.operations import viewed
 from compiler.ir.products import PRODUCTS
 from compiler.ir.replay import extract
+from compiler.matmul_analysis.dataflow import as_tensor
 from compiler.passes.storage import MOST_SOURCES, choose_storage
 
 _MOST_ARGUMENTS = 2 * MOST_SOURCES
@@ -33,16 +35,19 @@ class Segment:
     fusion: Fusion  # a copy, which stands alone
     inputs: list[Value]  # the same values in the whole graph
     outputs: list[Tensor]
-    fallback: str | None = None  # why its work is not part of an earlier segment's
+    fallback: str | None = None  # why its work is not part of another segment's
 
 
-def segment(fusion: Fusion, target: Target = HOST, may_overlap: bool = False) -> list[Segment]:
+def segment(
+    fusion: Fusion, target: Target = HOST, may_overlap: bool = False, all_prologues: bool = False
+) -> list[Segment]:
     """The segments, each after those whose outputs it reads.
 
     If an input that is updated in place `may_overlap` another, all reads come before any update.
+    With `all_prologues`, a product takes even those that are faster as kernels of their own.
     """
     _settle_outputs(fusion)
-    segments = _Segmenter(fusion, target).run(may_overlap)
+    segments = _Segmenter(fusion, target, all_prologues).run(may_overlap)
     views = [output for output in dict.fromkeys(fusion.outputs) if output.is_view]
     return segments + ([_cut(views, lambda value: not value.is_view)] if views else [])
 
@@ -106,7 +111,7 @@ class _Group:
 
 
 class _Segmenter:
-    def __init__(self, fusion: Fusion, target: Target) -> None:
+    def __init__(self, fusion: Fusion, target: Target, all_prologues: bool) -> None:
         self.fusion, self.target, self.updates = fusion, target, fusion.updates()
         operations = fusion.operations()
         results = [op.output for op in operations if isinstance(op.output, Tensor)]
@@ -125,10 +130,45 @@ class _Segmenter:
         self.reads: dict[Value, frozenset[Value]] = {}
         for tensor in results:
             self._note_reads(tensor)
+        self.apart: dict[Tensor, str] = {}  # why each is no prologue
+        stored = {*map(viewed, fusion.outputs), *self.cuts, *storage.kept}
+        if self._take_prologues(operations, stored, all_prologues):
+            for tensor in results:
+                self._note_reads(tensor)
         self.groups: list[_Group] = []
         self.fallbacks: dict[int, str] = {}
         self.home: dict[Value, int] = {}
         self.last_read: dict[Value, int] = {}
+
+    def _take_prologues(
+        self, operations: Sequence[Operation], stored: Container[Tensor], takes_all: bool
+    ) -> bool:
+        """Work that follows another kernel's is left to join that one, which saves as much."""
+        taken, refused = set[Tensor](), set[Tensor]()
+        for product in (op for op in operations if op.name in PRODUCTS):
+            sources = {viewed(each) for each in product.tensor_inputs} & self.anchors.keys()
+            own = {
+                t for t in sources if t not in stored and not t.is_reduction and self._is_early(t)
+            }
+            if not own or not product.inputs[0].dtype.is_narrow:
+                refused |= sources
+                continue
+            result = as_tensor(product.output)
+            problem = Problem(self._cut([result], [result, *own]).fusion, self.target)
+            reason = matmul.why_declined(problem)
+            if not (reason or takes_all or matmul.gains_from_prologue(problem)):
+                reason = "the product is large enough for a faster kernel to repay the copy"
+            if reason:
+                self.apart.update(
+                    dict.fromkeys(own, f"this is no product's prologue, because {reason}")
+                )
+            (refused if reason else taken).update(own)
+        for tensor in taken - refused:
+            del self.anchors[tensor]
+        return bool(taken - refused)
+
+    def _is_early(self, tensor: Tensor) -> bool:
+        return all(v.definition is None or isinstance(v, Scalar) for v in self.reads[tensor])
 
     def run(self, may_overlap: bool) -> list[Segment]:
         anchors = [anchor for anchor in self.anchors if anchor not in self.updates]
@@ -196,10 +236,11 @@ class _Segmenter:
         refusal = None
         if allowed and (first := self.groups[allowed[0]]).has_product:
             is_reader = any(self.home.get(value) == allowed[0] for value in reads)
-            if is_reader and has_room(first) and self._takes_epilogues(first):
+            if is_reader and has_room(first):
                 refusal = self._why_no_epilogue([*first.anchors, *anchors])
                 if refusal is None:
                     return join(allowed[0], is_sure=False)
+                refusal = refusal if self._takes_epilogues(first) else None
             allowed = allowed[1:]
         nearest = dict.fromkeys([*allowed[:_NEAREST], *allowed[-_NEAREST:]])
         for place in [*sorted(nearest, key=lambda place: -shared_bytes(place)), new]:
@@ -262,7 +303,8 @@ class _Segmenter:
         for place, group in enumerate(self.groups):
             outputs = [a for a in group.anchors if a in visible or self.last_read.get(a, 0) > place]
             cut = self._cut(sorted(outputs, key=numbers.__getitem__), group.anchors)
-            segments.append(replace(cut, fallback=self.fallbacks.get(place)))
+            reasons = [self.fallbacks.get(place), *map(self.apart.get, group.anchors)]
+            segments.append(replace(cut, fallback=next(filter(None, reasons), None)))
         return segments
 
     def _cut(self, outputs: Sequence[Tensor], anchors: Sequence[Tensor]) -> Segment:

@@ -98,7 +98,9 @@ class CudaDevice:
         name = checked(driver.cuDeviceGetName(256, self._handle)).split(b"\0")[0].decode()
         self._arch = "sm_90a" if (major, minor) == (9, 0) else f"sm_{major}{minor}"
         self.target = Target(
-            name, self._arch, multiprocessors, cache_bytes, shared_bytes, has_clusters=major >= 9
+            *(name, self._arch, multiprocessors, cache_bytes, shared_bytes),
+            has_clusters=major >= 9,
+            has_mma=major >= 8,
         )
 
     @property

@@ -66,6 +66,8 @@ def _explain(problem: Problem, choice: Choice, fallback: str | None) -> SegmentE
     parts = [] if choice.scheduler == matmul.NAME else built_parts(implementation)
     fusions = [part.fusion for part in parts] or [implementation.fusion]
     notes = dict.fromkeys(operation.note for operation in problem.fusion.operations())
+    awkward = None if matmul.why_declined(problem) else matmul.fallback(problem)
+    reasons = (*notes, fallback, awkward, choice.fallback, _waiting(choice))
     return SegmentExplanation(
         choice.scheduler,
         tuple(operation.name for operation in problem.fusion.operations()),
@@ -75,7 +77,7 @@ def _explain(problem: Problem, choice: Choice, fallback: str | None) -> SegmentE
         (implementation.source or None)
         if isinstance(implementation, Kernel | Chain | Gemm)
         else None,
-        "; ".join(filter(None, (*notes, fallback, choice.fallback, _waiting(choice)))) or None,
+        "; ".join(filter(None, reasons)) or None,
         _describe_launch(implementation),
         "\n\n".join(map(format_fusion, fusions)),
     )
@@ -94,7 +96,8 @@ def _describe_launch(implementation: Implementation) -> str:
     if isinstance(kernel := implementation, Kernel):
         cluster = f", clusters of {kernel.cluster}" * (kernel.cluster > 1)
         shared = f", {kernel.shared_bytes:,} bytes shared" * bool(kernel.shared_bytes)
-        return f"{kernel.name}, grid {kernel.grid}, block {kernel.block}{cluster}{shared}"
+        name = f"{kernel.name} ({kernel.multiplier})" if kernel.multiplier else kernel.name
+        return f"{name}, grid {kernel.grid}, block {kernel.block}{cluster}{shared}"
     if isinstance(implementation, Gemm):
         product = implementation.product
         sizes = f"M={product.m} N={product.n} K={product.k} batch={product.batch}"

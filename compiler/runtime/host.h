@@ -14,6 +14,8 @@ extern "C" __attribute__((noreturn)) void _longjmp(void*, int);
 #define memcpy __builtin_memcpy
 #define __shared__ static thread_local
 
+inline void* operator new(__SIZE_TYPE__, void* place) { return place; }
+
 struct Dim3 {
   unsigned x, y, z;
 };
@@ -116,14 +118,44 @@ inline Dim3 coordinates(unsigned long long number, Dim3 shape) {
 // What a thread waits for. None is under a guard, so all that wait together wait for the same.
 enum Scope { WARP, BLOCK, CLUSTER, END };
 
+// A thread's asynchronous copies. The target of one holds NaN until the thread waits for it.
+struct Copies {
+  struct Copy {
+    void* target;
+    const void* source;
+    unsigned bytes, group;
+  }* pending;
+  unsigned count, room, groups;
+
+  void start(void* target, const void* source, unsigned bytes) {
+    require_alignment(target, 16), require_alignment(source, 16);
+    if (count == room) pending = (Copy*)__builtin_realloc(pending, (room = 2 * room + 16) * sizeof(Copy));
+    pending[count++] = {__builtin_memset(target, 0xff, 16), source, bytes, groups};
+  }
+
+  void wait(unsigned latest) {
+    unsigned kept = 0;
+    for (unsigned n = 0; n < count; ++n) {
+      const Copy copy = pending[n];
+      if (copy.group + latest >= groups) pending[kept++] = copy;
+      else __builtin_memcpy(__builtin_memset(copy.target, 0, 16), copy.source, copy.bytes);
+    }
+    count = kept;
+  }
+};
+
 // One thread of a kernel that has barriers or shuffles. It runs until it meets one, and gives way.
 struct Fiber {
   alignas(16) char registers[1024];  // a jmp_buf
   Scope waits_for;
-  unsigned shuffles, offered[2];  // one lane may offer its next word before another has read the last
+  Copies copies;
+  unsigned exchanges;
+  alignas(16) char offered[2][48];  // one lane may make its next offer before another has read the last
   alignas(16) char stack[256 * 1024];
 };
 static thread_local Fiber* running;
+static thread_local Copies lone_copies;  // of a kernel that needs no fibers
+inline Copies& copies() { return running ? running->copies : lone_copies; }
 static thread_local const void* thread_body;
 alignas(16) static thread_local char scheduler[sizeof(Fiber::registers)];
 
@@ -143,6 +175,53 @@ inline void wait(Scope scope) {
   pass(running->registers, scheduler);
 }
 
+inline int lane() { return ((threadIdx.z * blockDim.y + threadIdx.y) * blockDim.x + threadIdx.x) % 32; }
+
+// Waits for the warp. The result gives what any lane has offered.
+template <class T> auto exchange(const T& offer) {
+  static_assert(sizeof(T) <= sizeof(Fiber::offered[0]));
+  Fiber* const first = running - lane();
+  const unsigned turn = running->exchanges++ % 2;
+  __builtin_memcpy(running->offered[turn], &offer, sizeof offer);
+  wait(WARP);
+  return [=](int lane) -> const T& { return *(const T*)first[lane].offered[turn]; };
+}
+
+// The warp's matrix instructions. Lane 4 * g + t has row g of an 8x8 matrix, at columns 2 * t and
+// 2 * t + 1, as in the PTX manual's figures.
+
+// Lane 8 * i + r gives the address of row r of matrix i.
+template <int Count> void load_matrices(unsigned* words, const void* row, bool transposes) {
+  require_alignment(row, 16);
+  const auto rows = exchange((const unsigned short*)row);
+  const int g = lane() / 4, t = lane() % 4;
+  for (int i = 0; i < Count; ++i) {
+    const auto at = [&](int column) -> unsigned { return transposes ? rows(8 * i + column)[g] : rows(8 * i + g)[column]; };
+    words[i] = at(2 * t) | at(2 * t + 1) << 16;
+  }
+}
+
+// A is 16x16, with its upper and lower left quarters first. B has the two halves of K, and the row
+// g of each is the result's column. The sums are the upper half's two, and then the lower's.
+template <bool IsBfloat> void multiply_add(float* sums, const unsigned* a, const unsigned* b) {
+  struct { float pairs[6][2]; } own;
+  for (int n = 0; n < 12; ++n) {
+    const unsigned bits = (n < 8 ? a[n / 2] : b[n / 2 - 4]) >> n % 2 * 16 & 0xffff;
+    own.pairs[n / 2][n % 2] = IsBfloat ? __uint_as_float(bits << 16) : widen_float16(bits);
+  }
+  const auto lanes = exchange(own);
+  const int g = lane() / 4, t = lane() % 4;
+  for (int n = 0; n < 4; ++n) {
+    float total = 0;
+    for (int pair = 0; pair < 8; ++pair) {
+      const float* left = lanes(4 * g + pair % 4).pairs[n / 2 + pair / 4 * 2];
+      const float* right = lanes(4 * (2 * t + n % 2) + pair % 4).pairs[4 + pair / 4];
+      total += left[0] * right[0] + left[1] * right[1];
+    }
+    sums[n] += total;
+  }
+}
+
 template <class Body> void serve() {
   while (true) {
     wait(END);
@@ -156,7 +235,7 @@ template <class Body> __attribute__((noinline)) void start(Fiber* fiber) {
   context.uc_stack.ss_sp = fiber->stack;
   context.uc_stack.ss_size = sizeof fiber->stack;
   makecontext(&context, serve<Body>, 0);
-  fiber->shuffles = 0;
+  fiber->exchanges = 0, fiber->copies = {};
   running = fiber;
   if (!_setjmp(scheduler)) setcontext(&context);
 }
@@ -213,6 +292,7 @@ template <bool Waits, class... Parameters> int launch(void (*kernel)(Parameters.
   const auto body = [=] {
     const char* cursor = arguments;
     Call<Parameters...>{kernel, next_argument<Parameters>(cursor)...};  // braces evaluate in order
+    copies().count = 0;
   };
   const Dim3 block = blockDim = shape.block, clusters = {shape.grid.x, shape.grid.y / shape.cluster, shape.grid.z};
   const unsigned threads = block.x * block.y * block.z, count = Waits ? threads * shape.cluster : 0;
@@ -231,6 +311,8 @@ template <bool Waits, class... Parameters> int launch(void (*kernel)(Parameters.
           for (unsigned x = 0; x < block.x; ++x) threadIdx = {x, y, z}, body();
     }
   }
+  for (unsigned n = 0; n < count; ++n) __builtin_free(fibers[n].copies.pending);
+  __builtin_free(lone_copies.pending), lone_copies = {};
   __builtin_free(fibers);
   return 0;
 }
@@ -239,11 +321,4 @@ template <bool Waits, class... Parameters> int launch(void (*kernel)(Parameters.
 
 inline void __syncthreads() { host::wait(host::BLOCK); }
 
-inline unsigned __shfl_xor_sync(unsigned, unsigned word, int distance) {
-  host::Fiber* const own = host::running;
-  const unsigned turn = own->shuffles++ % 2;
-  const int lane = ((threadIdx.z * blockDim.y + threadIdx.y) * blockDim.x + threadIdx.x) % 32;
-  own->offered[turn] = word;
-  host::wait(host::WARP);
-  return own[(lane ^ distance) - lane].offered[turn];
-}
+inline unsigned __shfl_xor_sync(unsigned, unsigned word, int distance) { return host::exchange(word)(host::lane() ^ distance); }

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TypeAlias
 
 from compiler.codegen.kernel import generate
@@ -14,6 +14,7 @@ from compiler.heuristics.problem import Problem
 from compiler.heuristics.scheduler import NoWork
 from compiler.heuristics.space import Params
 from compiler.ir.graph import Fusion
+from compiler.ir.products import PRODUCTS
 from compiler.ir.scheduling import reduce_within_blocks
 from compiler.matmul_cutlass.instantiate import Mainloop
 from compiler.passes.concretize import concretize
@@ -56,8 +57,33 @@ def plan(
     first: Plan | None = None,
 ) -> Plan:
     """`first` is the same fusion's plan for the first sizes that it ran on."""
-    fusion = prepare(fusion, arguments, allows_tf32)
-    segments = segment(fusion, device.target, may_overlap)
+    # Parameters that are set by hand may be meant for more fused around a product, or for less.
+    cuts = [
+        (device.target, False),
+        (device.target, True),
+        (replace(device.target, has_mma=False), False),
+    ]
+    errors = []
+    for target, all_prologues in cuts:
+        prepared = prepare(fusion, arguments, allows_tf32)
+        has_product = any(op.name in PRODUCTS for op in prepared.operations())
+        try:
+            segments = segment(prepared, target, may_overlap, all_prologues)
+            return _implement(prepared, segments, device, params, first)
+        except ScheduleError as error:
+            errors.append(error)
+            if not (params and has_product):
+                break
+    raise errors[0]
+
+
+def _implement(
+    fusion: Fusion,
+    segments: Sequence[Segment],
+    device: Device,
+    params: SegmentParams,
+    first: Plan | None,
+) -> Plan:
     for output in (output for each in segments for output in each.outputs if not output.is_view):
         if output.size > MAX_STORED:
             raise ShapeError(f"a result of size {output.shape} is over 2^36 elements")

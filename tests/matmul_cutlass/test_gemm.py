@@ -13,7 +13,7 @@ from compiler.errors import ScheduleError
 from compiler.heuristics import matmul
 from compiler.heuristics.choose import by_name
 from compiler.heuristics.problem import Target
-from compiler.heuristics.tile_costs import TUNER_TILES
+from compiler.heuristics.products.cutlass_costs import TUNER_TILES
 from compiler.matmul_cutlass.gemm import RASTERS
 from tests.matmul_cutlass.running import (
     PINGPONG,

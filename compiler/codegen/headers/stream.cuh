@@ -10,8 +10,17 @@ __device__ __forceinline__ void copy_async(void* shared, const void* global) {
 #elif defined(__CUDACC__)
   *(uint4*)shared = *(const uint4*)global;
 #else
-  host::require_alignment(shared, 16), host::require_alignment(global, 16);
-  memcpy(shared, global, 16);
+  host::copies().start(shared, global, 16);
+#endif
+}
+
+// The same for the first so many bytes, with zeros for the rest. It needs sm_80.
+__device__ __forceinline__ void copy_async(void* shared, const void* global, int bytes) {
+#if __CUDA_ARCH__ >= 800
+  const unsigned address = __cvta_generic_to_shared(shared);
+  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(address), "l"(__cvta_generic_to_global(global)), "r"(bytes) : "memory");
+#elif !defined(__CUDACC__)
+  host::copies().start(shared, global, bytes);
 #endif
 }
 
@@ -19,6 +28,8 @@ __device__ __forceinline__ void copy_async(void* shared, const void* global) {
 __device__ __forceinline__ void end_copies() {
 #if __CUDA_ARCH__ >= 800
   asm volatile("cp.async.commit_group;" ::: "memory");
+#elif !defined(__CUDACC__)
+  ++host::copies().groups;
 #endif
 }
 
@@ -26,6 +37,8 @@ __device__ __forceinline__ void end_copies() {
 template <int Latest> __device__ __forceinline__ void wait_for_copies() {
 #if __CUDA_ARCH__ >= 800
   asm volatile("cp.async.wait_group %0;" ::"n"(Latest) : "memory");
+#elif !defined(__CUDACC__)
+  host::copies().wait(Latest);
 #endif
 }
 

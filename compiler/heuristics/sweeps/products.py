@@ -1,12 +1,12 @@
-"""An integer product as a broadcast-multiply-sum, since cuBLAS has no such kernel."""
+"""A product as a broadcast-multiply-sum. One of integers must be, as cuBLAS has no such kernel."""
 
 from __future__ import annotations
 
 import functools
 
 from compiler.heuristics.problem import Problem
-from compiler.ir.graph import Tensor
-from compiler.ir.operations import apply_to_tensors
+from compiler.ir.graph import Operation, Tensor
+from compiler.ir.operations import apply_to_tensors, cast_tensor
 from compiler.ir.products import PRODUCTS, operand_orders
 from compiler.ir.replay import as_input, replay
 
@@ -18,11 +18,17 @@ def with_integer_product_summed(problem: Problem) -> Problem:
     op = fusion.outputs[0].definition
     if len(fusion.outputs) > 1 or not op or op.name not in PRODUCTS or op.output.dtype.is_floating:
         return problem
+    return Problem(replay({x: as_input(x) for x in fusion.inputs}, [as_sum(op)]), problem.target)
+
+
+def as_sum(op: Operation) -> Tensor:
+    """Its result, from new ops on the same operands."""
+    dtype = op.output.dtype.widened
 
     def make(name: str, *operands: Tensor, dims: tuple[int, ...] = ()) -> Tensor:
-        return apply_to_tensors(name, operands, op.output.dtype, dims)
+        return apply_to_tensors(name, operands, dtype, dims)
 
-    a, b, *biases = op.tensor_inputs
+    a, b, *biases = (cast_tensor(each, dtype) for each in op.tensor_inputs)
     order_a, order_b = operand_orders(op.name, a.rank, b.rank)
     a, b = make("permute", a, dims=tuple(order_a)), make("permute", b, dims=tuple(order_b))
     has_columns = b.rank > 1
@@ -33,4 +39,4 @@ def with_integer_product_summed(problem: Problem) -> Problem:
     total = make("sum", terms, dims=(terms.rank - 1 - has_columns,))
     for bias in biases:
         total = make("add", total, bias)
-    return Problem(replay({x: as_input(x) for x in fusion.inputs}, [total]), problem.target)
+    return cast_tensor(total, op.output.dtype)

@@ -5,9 +5,10 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 from compiler.ir.sizes import ceil_div, round_up
-from compiler.matmul_cutlass.layouts import Product
+from compiler.matmul_analysis.layouts import Product
 from compiler.matmul_cutlass.tiles import COOPERATIVE, PINGPONG, Tile
 
 # The rule chooses among the first, and the tuner among all. Any valid tile can be set by hand.
@@ -84,6 +85,10 @@ class Costs:
         )
         return Costs(*map(int, counts))
 
+    @cached_property
+    def by_rule(self) -> tuple[float, Tiling]:
+        return self.ranked(RULE_TILES)[0]
+
     def ranked(self, tiles: Sequence[Tile]) -> list[tuple[float, Tiling]]:
         """With each one's microseconds, the fastest first."""
         return sorted(((self.estimate(t), t) for t in self._tilings(tiles)), key=lambda e: e[0])
@@ -96,7 +101,7 @@ class Costs:
                 yield from (Tiling(tile, is_swapped, n) for n in SPLITS if n <= max(most, 1))
 
     def steps(self, tile: Tile) -> int:
-        return ceil_div(self.k * self.itemsize, 2 * tile.tile_k)
+        return tile.steps(self.k * self.itemsize)
 
     def blocks(self, tiling: Tiling) -> int:
         tile, (m, n) = tiling.tile, (self.n, self.m) if tiling.is_swapped else (self.m, self.n)

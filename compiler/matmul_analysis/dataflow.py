@@ -17,7 +17,7 @@ from compiler.ir.products import PRODUCTS
 from compiler.ir.replay import as_input, extract, replay, same_layout
 from compiler.ir.sizes import Dynamic
 from compiler.ir.solver import Solution, flatten, unflatten
-from compiler.matmul_cutlass.layouts import UnsupportedError
+from compiler.matmul_analysis.layouts import UnsupportedError
 
 Position = tuple[Index, ...]
 
@@ -25,7 +25,7 @@ _IN_PLACE = (*POINTWISE, "cast", "update", "contiguous", "stride_order", "expand
 
 
 def only_product(fusion: Fusion) -> tuple[Operation, Tensor]:
-    """The product and its result, if all else in the segment can be its epilogue."""
+    """The product and its result, if all else in the segment is a prologue or its epilogue."""
     operations = fusion.operations()
     products = [op for op in operations if op.name in PRODUCTS]
     if len(products) != 1:
@@ -33,16 +33,46 @@ def only_product(fusion: Fusion) -> tuple[Operation, Tensor]:
         raise UnsupportedError(f"the segment has {count} matmul or linear")
     (product,), result = products, products[0].output
     assert isinstance(result, Tensor)
-    sources = [viewed(operand) for operand in product.tensor_inputs]
-    if any(source.definition for source in sources):
-        raise UnsupportedError("an operand is computed in the same segment")
-    if any(target in sources for target in fusion.updates().values()):
+    if any(target in sources_of(product) for target in fusion.updates().values()):
         raise UnsupportedError("an operand is updated in place")
     if any(tensor.is_reduction for tensor in fusion.tensors()):
         raise UnsupportedError("an epilogue cannot hold a reduction")
     if any(output.is_view for output in fusion.outputs):
         raise UnsupportedError("an output is a view")
     return product, result
+
+
+def sources_of(product: Operation) -> set[Value]:
+    """All that its operands are computed from, and they themselves."""
+    before = operations_for(product.tensor_inputs)
+    return {value for op in (*before, product) for value in op.inputs}
+
+
+def with_matrices(fusion: Fusion, product: Operation) -> Fusion:
+    """The same segment, in which an operand that is a vector has one row or one column."""
+    (a, b, *biases), result = product.tensor_inputs, as_tensor(product.output)
+    if a.rank > 1 and b.rank > 1:
+        return fusion
+    if a.rank == b.rank:
+        raise UnsupportedError("both operands are vectors, which leaves a tile almost empty")
+    if a.rank == 1:
+        a = apply_to_tensors("broadcast", [a], a.dtype, [0])
+    else:
+        b = apply_to_tensors("broadcast", [b], b.dtype, [int(not PRODUCTS[product.name].b)])
+    wide = apply_to_tensors(product.name, [a, b, *biases], result.dtype)
+    assert wide.definition is not None
+    wide.definition.is_rough = product.is_rough
+    added = wide.rank - 1 - (product.tensor_inputs[0].rank == 1)
+    return replacing(fusion, result, apply_to_tensors("squeeze", [wide], wide.dtype, [added]))
+
+
+def replacing(fusion: Fusion, old: Tensor, new: Tensor, *more_inputs: Tensor) -> Fusion:
+    """A copy in which `new`, which is computed from the inputs or is one more, stands for `old`."""
+    same: dict[Value, Value] = {value: value for value in fusion.inputs}
+    outputs = replay(same | {old: allocated(new)}, fusion.outputs).outputs
+    for before, after in zip(fusion.outputs, outputs, strict=True):
+        after.allocation, after.is_view = same_layout(before, after), False
+    return extract([*fusion.inputs, *more_inputs], outputs)
 
 
 def follow(fusion: Fusion, source: Tensor, start: Position) -> dict[Tensor, Position]:
@@ -127,19 +157,14 @@ def after_sums(fusion: Fusion, product: Operation, sums: Tensor, adds_bias: bool
     for bias in product.tensor_inputs[2:] if adds_bias else ():
         total = apply_to_tensors("add", [total, cast_tensor(bias, sums.dtype)], sums.dtype)
     total = copy_of(sums) if total is sums else total
-    total = _allocated(cast_tensor(total, result.dtype))
-    same: dict[Value, Value] = {value: value for value in fusion.inputs}
-    outputs = replay(same | {result: total}, fusion.outputs).outputs
-    for old, new in zip(fusion.outputs, outputs, strict=True):
-        new.allocation, new.is_view = same_layout(old, new), False
-    return extract([*fusion.inputs, sums], outputs)
+    return replacing(fusion, result, cast_tensor(total, result.dtype), sums)
 
 
 def paired_bias(fusion: Fusion, product: Operation) -> tuple[int, int] | None:
     """A linear's bias as an input's place and an offset in that, if it can be loaded in pairs."""
     for bias in product.tensor_inputs[2:]:
         is_even = bias.size % 2 == 0 and bias.layout.alignment % (2 * bias.dtype.itemsize) == 0
-        if is_even and bias.strides == (1,):
+        if is_even and bias.strides == (1,) and viewed(bias).definition is None:
             return fusion.inputs.index(viewed(bias)), int(bias.layout.offset)
     return None
 
@@ -149,7 +174,8 @@ def as_tensor(value: Value) -> Tensor:
     return value
 
 
-def _allocated(tensor: Tensor) -> Tensor:
+def allocated(tensor: Tensor) -> Tensor:
+    """Gives new tensors of a concretized graph their allocation domains."""
     for op in operations_for([tensor], lambda value: as_tensor(value).allocation is not None):
         allocate(as_tensor(op.output), op)
     return tensor

@@ -6,20 +6,18 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from compiler.ir.domain import IterDomain
 from compiler.ir.dtypes import DataType
-from compiler.ir.graph import Operation, Tensor
+from compiler.ir.graph import MAX_ALIGNMENT, Operation, Tensor
+from compiler.ir.operations import viewed
 from compiler.ir.products import operand_orders
-from compiler.ir.sizes import ceil_div, round_up
-from compiler.matmul_cutlass.instantiate import TMA_BYTES
-from compiler.matmul_cutlass.tiles import Tile
+from compiler.ir.sizes import round_up
+from compiler.matmul_analysis.loads import Loads
 
-MOST_BATCH_AXES = 3  # that do not merge
-_MAX_SIZE = 2**30
+MAX_SIZE = 2**30
 
 
 class UnsupportedError(Exception):
-    """CUTLASS cannot run this segment as it lies in memory. The message says why."""
+    """A matmul kernel cannot run this segment as it lies in memory. The message says why."""
 
 
 @dataclass(frozen=True)
@@ -27,12 +25,26 @@ class Matrix:
     """An operand: a batch of matrices of `size` by K elements. Strides count elements."""
 
     tensor: Tensor
+    place: int  # among the product's inputs
+    own: int  # the place of its axis of M or N
+    summed: int
     size: int
-    # Its first load, to shared memory, keeps its allocation domain. The matrix instruction wants K
-    # innermost, so the second load is a transposed one if another axis is.
-    is_transposed: bool
+    is_transposed: bool  # as its `Loads` say
     leading_stride: int
     batch_strides: tuple[int, ...]
+
+    @property
+    def name(self) -> str:
+        return "AB"[self.place]
+
+    @property
+    def inner(self) -> int:
+        """The place of the axis that is innermost in memory."""
+        return self.own if self.is_transposed else self.summed
+
+    @property
+    def has_prologue(self) -> bool:
+        return viewed(self.tensor).definition is not None
 
 
 @dataclass(frozen=True)
@@ -62,20 +74,13 @@ class Product:
         return math.prod(self.batches)
 
     @property
+    def multiplications(self) -> int:
+        return self.m * self.n * self.k * self.batch
+
+    @property
     def layout(self) -> str:
         """For A and then B: T is row-major, and N column-major."""
         return "TN"[self.a.is_transposed] + "NT"[self.b.is_transposed]
-
-    def steps(self, tile: Tile) -> int:
-        """The stages that it takes to go along K."""
-        return ceil_div(self.k * self.dtype.itemsize, 2 * tile.tile_k)
-
-    def clusters(self, tile: Tile) -> tuple[int, int]:
-        """How many it takes to cover one result, down and across."""
-        return (
-            ceil_div(self.m, tile.tile_m * tile.cluster_m),
-            ceil_div(self.n, tile.tile_n * tile.cluster_n),
-        )
 
     def swapped(self) -> Product:
         """The product whose result is the transpose of this one's."""
@@ -83,6 +88,7 @@ class Product:
 
 
 def analyze_product(operation: Operation) -> Product:
+    """Both operands have two axes or more."""
     (a, b, *_), output = operation.tensor_inputs, operation.output
     assert isinstance(output, Tensor)
     if a.dtype is DataType.Float and not operation.is_rough:
@@ -91,26 +97,22 @@ def analyze_product(operation: Operation) -> Product:
         raise UnsupportedError(f"the operands are {a.dtype.value}, and not a 16- or 32-bit float")
     if output.dtype not in (a.dtype, DataType.Float):
         raise UnsupportedError(f"the result is {output.dtype.value}, and tensor cores add float32")
-    if a.rank < 2 or b.rank < 2:
-        raise UnsupportedError("an operand is a vector, which leaves a tile almost empty")
     if a.size == 0 or b.size == 0:
         raise UnsupportedError("an operand is empty")
     *batch_shape, m, n = output.shape
     order_a, order_b = operand_orders(operation.name, a.rank, b.rank)
     k = a.shape[order_a[-1]]
-    if max(m * math.prod(batch_shape), n, k) > _MAX_SIZE or output.size > 2**36:
+    if max(m * math.prod(batch_shape), n, k) > MAX_SIZE or output.size > 2**36:
         raise UnsupportedError("a size is over 2^30, or the result over 2^36 elements")
 
     batches, strides_a, strides_b = _merge_batch_axes(batch_shape, a, b)
-    left = _matrix("A", a, a.axes[order_a[-2]], a.axes[order_a[-1]], batches, strides_a)
-    right = _matrix("B", b, b.axes[order_b[-1]], b.axes[order_b[-2]], batches, strides_b)
-    if a.dtype is DataType.Float and (left.is_transposed or right.is_transposed):
-        raise UnsupportedError("only 16-bit elements have a transposed load, so TF32 needs TN")
+    left = _matrix(a, 0, order_a[-2], order_a[-1], strides_a)
+    right = _matrix(b, 1, order_b[-1], order_b[-2], strides_b)
     if right.batch_strides == (0,) and not left.is_transposed:
         # One tall product fills its tiles better than many short ones.
         row_stride = left.batch_strides[0] if m == 1 else left.leading_stride
         if left.batch_strides == (m * row_stride,) and row_stride >= k:
-            left = Matrix(a, m * batches[0], False, row_stride, ())
+            left = replace(left, size=m * batches[0], leading_stride=row_stride, batch_strides=())
             return Product(left, replace(right, batch_strides=()), k, (), is_tall=True)
     return Product(left, right, k, batches)
 
@@ -123,39 +125,14 @@ def _merge_batch_axes(shape: Sequence[int], a: Tensor, b: Tensor) -> list[tuple[
         if axes and axes[-1][1:] == (size * step_a, size * step_b):
             size *= axes.pop()[0]
         axes.append((size, step_a, step_b))
-    if len(axes) > MOST_BATCH_AXES:
-        raise UnsupportedError(f"{len(axes)} batch axes do not merge, and {MOST_BATCH_AXES} may")
     return [tuple(axis[part] for axis in axes) for part in range(3)]
 
 
 def _matrix(
-    name: str,
-    tensor: Tensor,
-    own: IterDomain,
-    summed: IterDomain,
-    batches: Sequence[int],
-    batch_strides: tuple[int, ...],
+    tensor: Tensor, place: int, own: int, summed: int, batch_strides: tuple[int, ...]
 ) -> Matrix:
-    layout, elements = tensor.layout, TMA_BYTES // tensor.dtype.itemsize
-    candidates = [axis for axis in (summed, own) if axis.size != 1 and layout.stride(axis) == 1]
-    candidates += [axis for axis in (summed, own) if axis.size == 1]
-    if not candidates:
-        raise UnsupportedError(f"neither the rows nor the columns of {name} are contiguous")
-    inner, outer = (summed, own) if candidates[0] is summed else (own, summed)
-    lines = "rows" if (inner is summed) == (name == "A") else "columns"
-    length = int(inner.known_size)
-    leading = round_up(length, elements) if outer.size == 1 else int(layout.stride(outer))
-    if leading < length or min(batch_strides, default=0) < 0:
-        raise UnsupportedError(f"{name}'s {lines} overlap, or run backward")
-    for what, stride in ((lines, leading), *(("batches", each) for each in batch_strides)):
-        if stride % elements:
-            raise UnsupportedError(
-                f"{name}'s {what} are {stride * tensor.dtype.itemsize:,} bytes apart, and TMA "
-                f"needs a multiple of {TMA_BYTES}"
-            )
-    if layout.alignment % TMA_BYTES:
-        raise UnsupportedError(f"{name} does not start on the 16-byte boundary that TMA needs")
-    reach = sum((size - 1) * step for size, step in zip(batches, batch_strides, strict=True))
-    if reach > _MAX_SIZE * math.gcd(*batch_strides):
-        raise UnsupportedError(f"{name}'s batches lie too far apart for TMA to count")
-    return Matrix(tensor, int(own.known_size), inner is own, leading, batch_strides)
+    is_transposed, shape = Loads.of(tensor, own, summed).is_transposed, tensor.shape
+    inner, outer = (own, summed) if is_transposed else (summed, own)
+    one_line = round_up(shape[inner], MAX_ALIGNMENT // tensor.dtype.itemsize)
+    leading = one_line if shape[outer] == 1 else tensor.strides[outer]
+    return Matrix(tensor, place, own, summed, shape[own], is_transposed, leading, batch_strides)

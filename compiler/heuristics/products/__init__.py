@@ -1,0 +1,1 @@
+"""The kernels that the `matmul` scheduler chooses among, and their costs."""

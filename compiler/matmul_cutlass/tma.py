@@ -1,0 +1,45 @@
+"""Which operands TMA, the copy engine that feeds CUTLASS's mainloops, can read where they lie."""
+
+from __future__ import annotations
+
+import math
+
+from compiler.ir.dtypes import DataType
+from compiler.matmul_analysis.layouts import MAX_SIZE, Matrix, Product
+from compiler.matmul_cutlass.instantiate import TMA_BYTES
+
+MOST_BATCH_AXES = 3  # that do not merge
+
+
+def why_unreadable(product: Product) -> str | None:
+    if (count := len(product.batches)) > MOST_BATCH_AXES:
+        return f"{count} batch axes do not merge, and {MOST_BATCH_AXES} may"
+    if reason := why_not_in_place(product, product.a) or why_not_in_place(product, product.b):
+        return reason
+    if product.dtype is DataType.Float and (product.a.is_transposed or product.b.is_transposed):
+        return "only 16-bit elements have a transposed load, so TF32 needs TN"
+    return None
+
+
+def why_not_in_place(product: Product, matrix: Matrix) -> str | None:
+    tensor, name, batch_strides = matrix.tensor, matrix.name, matrix.batch_strides
+    if matrix.has_prologue:
+        return f"{name} is computed in the same segment"
+    length, itemsize = tensor.shape[matrix.inner], tensor.dtype.itemsize
+    if length != 1 and tensor.strides[matrix.inner] != 1:
+        return f"neither the rows nor the columns of {name} are contiguous"
+    lines = "rows" if matrix.is_transposed == (name == "B") else "columns"
+    if matrix.leading_stride < length or min(batch_strides, default=0) < 0:
+        return f"{name}'s {lines} overlap, or run backward"
+    for what, stride in ((lines, matrix.leading_stride), *(("batches", s) for s in batch_strides)):
+        if stride * itemsize % TMA_BYTES:
+            return (
+                f"{name}'s {what} are {stride * itemsize:,} bytes apart, and TMA needs a multiple "
+                f"of {TMA_BYTES}"
+            )
+    if tensor.layout.alignment % TMA_BYTES:
+        return f"{name} does not start on the 16-byte boundary that TMA needs"
+    pairs = zip(product.batches, batch_strides, strict=True)
+    if sum((size - 1) * step for size, step in pairs) > MAX_SIZE * math.gcd(*batch_strides):
+        return f"{name}'s batches lie too far apart for TMA to count"
+    return None

@@ -1,0 +1,63 @@
+// Hands a tile's sums to the epilogue, in vectors that lie along the output's rows. They cross shared
+// memory, where those of a block's slices of K, and of a cluster's blocks, are added in a fixed order.
+namespace ft {
+
+// If `Crosswise`, the output's rows are the tile's columns. `start(row, vector)` makes the epilogue's
+// own loads, and gives a closure that takes the sums.
+template <class Tiles, bool Crosswise, int Lanes, int Batch, class Start>
+__device__ __forceinline__ void finish(const Work& work, const Sums<Tiles>& sums, Start start) {
+  constexpr int Lines = Crosswise ? Tiles::TileN : Tiles::TileM, Length = Crosswise ? Tiles::TileM : Tiles::TileN;
+  constexpr int Pitch = Length + (Crosswise ? 4 : 8), Vectors = Length / Lanes, Count = Lines * Vectors;
+  constexpr int Stride = Tiles::Threads * Tiles::Cluster, Piece = Lanes < 4 ? Lanes : 4;
+  float* const tile = (float*)ft::arena();
+
+  const int row = Tiles::warp_row() + threadIdx.x % 32 / 4, column = Tiles::warp_column() + threadIdx.x % 4 * 2;
+  float* const corner = tile + Tiles::slice() * Lines * Pitch + (Crosswise ? column * Pitch + row : row * Pitch + column);
+#pragma unroll
+  for (int i = 0; i < Tiles::WarpM / 8; ++i) {
+#pragma unroll
+    for (int j = 0; j < Tiles::WarpN / 8; ++j) {
+      const float* pair = sums.blocks[i / 2][j] + i % 2 * 2;
+      if constexpr (Crosswise) corner[8 * j * Pitch + 8 * i] = pair[0], corner[(8 * j + 1) * Pitch + 8 * i] = pair[1];
+      else ft::store<2>(corner + 8 * i * Pitch + 8 * j, pair);
+    }
+  }
+  if constexpr (Tiles::Cluster > 1) ft::sync_cluster();
+  else __syncthreads();
+
+  const int top = (Crosswise ? work.column : work.row) * Lines, left = (Crosswise ? work.row : work.column) * Vectors;
+  // The blocks of a cluster take turns by the warp, so that all have a share of even a small tile.
+  const unsigned own = (threadIdx.x / 32 * Tiles::Cluster + blockIdx.y) * 32 + threadIdx.x % 32;
+#pragma unroll 1
+  for (unsigned first = own; first < Count; first += Batch * Stride) {
+    Pending<decltype(start(0, 0))> epilogues[Batch];
+    float totals[Batch][Lanes] = {};
+#pragma unroll
+    for (int turn = 0; turn < Batch; ++turn) {
+      const unsigned number = first + turn * Stride, line = number / Vectors, vector = number % Vectors;
+      if (Count % (Batch * Stride) && number >= Count) continue;
+      epilogues[turn] = start(top + line, left + vector);
+#pragma unroll
+      for (int part = 0; part < Tiles::Cluster * Tiles::Slices; ++part) {
+        const float* terms = tile + (part % Tiles::Slices * Lines + line) * Pitch + vector * Lanes;
+        if constexpr (Tiles::Cluster > 1) terms = ft::in_block(terms, part / Tiles::Slices);
+#pragma unroll
+        for (int piece = 0; piece < Lanes; piece += Piece) {
+          auto loaded = ft::load<Piece>(terms + piece);
+#pragma unroll
+          for (int lane = 0; lane < Piece; ++lane) totals[turn][piece + lane] = part ? totals[turn][piece + lane] + loaded[lane] : loaded[lane];
+        }
+      }
+    }
+#pragma unroll
+    for (int turn = 0; turn < Batch; ++turn) {
+      if (Count % (Batch * Stride) && first + turn * Stride >= Count) continue;
+      // A block that has ended cannot be read. Storing what came of the reads makes a barrier wait for them.
+      if constexpr (Tiles::Cluster > 1) ((volatile float*)tile)[Tiles::Slices * Lines * Pitch + threadIdx.x] = totals[turn][0] + totals[turn][Lanes - 1];
+      epilogues[turn].finish(totals[turn]);
+    }
+  }
+  if constexpr (Tiles::Cluster > 1) ft::sync_cluster();
+}
+
+}  // namespace ft

@@ -1,0 +1,101 @@
+// An operand's second load: from its panel to the registers of the matrix instruction, 16 of K at a
+// time. Lane 4 * g + t has a word for each 8x8 block: row g, at 2 * t and 2 * t + 1 along K.
+namespace ft {
+
+// Of 16-bit elements, by a warp-wide `Load`.
+template <class P, class Load> struct Matrices {
+  using Side = typename P::Side;
+  using Read = typename Side::Fragments;
+
+  __device__ __forceinline__ void fetch(int, int) {}
+  __device__ __forceinline__ void advance() {}
+  __device__ __forceinline__ Read finish(const Read& read, int, int) { return read; }
+
+  __device__ __forceinline__ Read read(const char* stage, int sixteenth) const {
+    Read read;
+#pragma unroll
+    for (int first = 0; first + 1 < Side::Eighths; first += 2) Load::template matrices<4>(read.words + 2 * first, stage + place(first, sixteenth, 4));
+    if constexpr (Side::Eighths % 2) Load::template matrices<2>(read.words + 2 * Side::Eighths - 2, stage + place(Side::Eighths - 1, sixteenth, 2));
+    return read;
+  }
+
+  // Lane 8 * i + r points at line r of the block that goes into word i.
+  static __device__ __forceinline__ int place(int first, int sixteenth, int count) {
+    const int block = threadIdx.x / 8 % count, line = threadIdx.x % 8;
+    const int eighth = Side::warp_row() / 8 + (Side::IsLeft ? block % 2 : block / 2);
+    const int half = P::Tiles::slice() * (P::Tiles::WarpK / 8) + (Side::IsLeft ? block / 2 : block % 2);
+    return P::Crosswise ? P::offset(line, eighth + first, half + 2 * sixteenth) : P::offset(line, half + 2 * sixteenth, eighth + first);
+  }
+};
+
+// Of 8-bit elements, by ordinary loads, with the prologue done here. `start(row, chunk)` loads what a
+// `Chunk` of K shares, such as a scale, and gives a closure for each element. A `Chunk` of 0 is all of K.
+template <class P, int Chunk, bool IsRagged, class Start> struct Bytes {
+  using Side = typename P::Side;
+  using Tiles = typename P::Tiles;
+  using Element = typename P::Element;
+  static constexpr int Chunks = Chunk ? Tiles::WarpK / Chunk : 1, Span = Tiles::WarpK / Chunks;
+  struct Read { unsigned words[2 * Side::Eighths][1 + P::Crosswise]; };
+
+  Start start;
+  int depth;  // K
+  bool has_started = false;
+  Pending<decltype(start(0, 0))> current[Side::Eighths * Chunks], next[Side::Eighths * Chunks];
+
+  __device__ __forceinline__ void fetch(int first_row, int step) {
+    const int row = first_row + Side::warp_row() + threadIdx.x % 32 / 4, chunk = Chunk ? (step * Tiles::Slices + Tiles::slice()) * Chunks : 0;
+    if (!Chunk && has_started) return;
+    has_started = true;
+#pragma unroll
+    for (int n = 0; n < Side::Eighths * Chunks; ++n) next[n] = start(row + n / Chunks * 8, chunk + n % Chunks);
+  }
+
+  __device__ __forceinline__ void advance() {
+#pragma unroll
+    for (int n = 0; n < Side::Eighths * Chunks; ++n) current[n] = next[n].finish;
+  }
+
+  __device__ __forceinline__ Read read(const char* stage, int sixteenth) const {
+    const int g = threadIdx.x % 32 / 4, t = threadIdx.x % 4, vector = Tiles::slice() * (Tiles::WarpK / 16) + sixteenth;
+    Read read;
+#pragma unroll
+    for (int n = 0; n < 2 * Side::Eighths; ++n) {
+      const int eighth = Side::warp_row() / 8 + n / 2, half = n % 2;
+      if constexpr (P::Crosswise) {
+#pragma unroll
+        for (int e = 0; e < 2; ++e) read.words[n][e] = *(const unsigned char*)(stage + P::offset(2 * t + e, eighth / 2, 2 * vector + half) + eighth % 2 * 8 + g);
+      } else {
+        read.words[n][0] = *(const unsigned short*)(stage + P::offset(g, vector, eighth) + 8 * half + 2 * t);
+      }
+    }
+    return read;
+  }
+
+  __device__ __forceinline__ typename Side::Fragments finish(const Read& read, int step, int sixteenth) {
+    typename Side::Fragments fragments;
+#pragma unroll
+    for (int n = 0; n < 2 * Side::Eighths; ++n) {
+      auto& prologue = current[n / 2 * Chunks + sixteenth * 16 / Span].finish;
+      decltype(prologue(0, 0)) pair[2];
+#pragma unroll
+      for (int e = 0; e < 2; ++e) {
+        const unsigned word = read.words[n][P::Crosswise ? e : 0], shift = P::Crosswise ? 0 : 8 * e;
+        pair[e] = prologue(Element(word >> shift), widened(word, shift));
+      }
+      // The prologue has turned the zeros beyond K into something else.
+      const int left = depth - step * Tiles::TileK - Tiles::slice() * Tiles::WarpK - 16 * sixteenth - n % 2 * 8 - int(threadIdx.x % 4) * 2;
+      fragments.words[Side::word(n / 2, n % 2)] = ft::pack<2>(pair).words[0] & (!IsRagged || left > 1 ? ~0u : left > 0 ? 0xffff : 0);
+    }
+    return fragments;
+  }
+
+  // A byte as a float. It is put where its last bit counts 1, since the conversion instruction is slow.
+  static __device__ __forceinline__ float widened(unsigned word, int shift) {
+    const unsigned zero = (shift ? 0x47000000 : 0x4b000000) | (Element(-1) < 0) * 128 << shift;
+    return __uint_as_float((word & 255 << shift) ^ zero) - __uint_as_float(zero);
+  }
+};
+
+template <class P, int Chunk, bool IsRagged, class Start> __device__ __forceinline__ Bytes<P, Chunk, IsRagged, Start> bytes(int depth, Start start) { return {start, depth}; }
+
+}  // namespace ft

@@ -1,0 +1,90 @@
+// An operand's first load: from global memory to a panel in shared memory, in the same order.
+namespace ft {
+
+// One stage of an operand, in lines that run along K, or along its own rows if `Crosswise`.
+template <class S, class T, bool IsCrosswise> struct Panel {
+  using Side = S;
+  using Tiles = typename S::Tiles;
+  using Element = T;
+  static constexpr bool Crosswise = IsCrosswise;
+  static constexpr int Lanes = 16 / sizeof(T), Lines = Crosswise ? Tiles::TileK : S::Rows;
+  static constexpr int Vectors = (Crosswise ? S::Rows : Tiles::TileK) / Lanes, Bytes = 16 * Lines * Vectors;
+  static constexpr int Turns = (Lines * Vectors + Tiles::Threads - 1) / Tiles::Threads;  // of a thread, to fill it
+  static constexpr int Mixed = Vectors % 8 == 0 ? 8 : Vectors % 4 == 0 ? 4 : Vectors % 2 == 0 ? 2 : 1;
+
+  // The swizzle puts the same vector of eight lines into different banks. `eighths` more leave it as it is.
+  static __device__ __forceinline__ int offset(unsigned line, unsigned vector, int eighths = 0) {
+    return 16 * (line * Vectors + (vector ^ (line / (8 / Mixed) % Mixed))) + eighths * 128 * Vectors;
+  }
+
+  // Gives this thread's vector of a turn: its place here, and its line and its number in the operand.
+  template <class Visit> static __device__ __forceinline__ void visit(int first_row, int step, int turn, Visit visit) {
+    constexpr bool IsRegular = Tiles::Threads % (8 * Vectors) == 0;  // so that turns differ by constants
+    const unsigned number = threadIdx.x + turn * Tiles::Threads * !IsRegular, line = number / Vectors, vector = number % Vectors;
+    const int lower = turn * Tiles::Threads / Vectors * IsRegular, k = step * Tiles::TileK;
+    if ((turn + 1) * Tiles::Threads <= Lines * Vectors || line + lower < Lines)
+      visit(offset(line, vector, lower / 8), (Crosswise ? k : first_row) + int(line) + lower, int(unsigned(Crosswise ? first_row : k) / Lanes + vector));
+  }
+};
+
+struct Source {
+  const void* first;
+  int bytes;
+};
+
+__device__ __forceinline__ int bytes_in_vector(index_t elements, int size) { return elements <= 0 ? 0 : elements >= 16 / size ? 16 : elements * size; }
+
+// With zeros for all but its first lanes. A prologue turns the padding of a tile into something else.
+template <class Packed> __device__ __forceinline__ Packed first_of(Packed vector, index_t lanes) {
+  if (lanes >= 8) return vector;
+#pragma unroll
+  for (int n = 0; n < 4; ++n) vector.words[n] &= lanes > 2 * n + 1 ? ~0u : lanes > 2 * n ? 0xffff : 0;
+  return vector;
+}
+
+// Copies are some stages ahead. `locate(line, vector)` gives a `Source`.
+template <class P, class Locate> struct Copied {
+  using Panel = P;
+  static constexpr int Stages = P::Tiles::Stages;
+  Locate locate;
+
+  // One of several parts, which the main loop spreads among its multiplications.
+  __device__ __forceinline__ void copy(char* stage, int first_row, int step, int part, int parts) {
+#pragma unroll
+    for (int turn = 0; turn < P::Turns; ++turn) {
+      if (turn * parts / P::Turns != part) continue;
+      P::visit(first_row, step, turn, [&](int offset, int line, int vector) {
+        const Source source = locate(line, vector);
+        ft::copy_async(stage + offset, source.first, source.bytes);
+      });
+    }
+  }
+  __device__ __forceinline__ void fetch(int, int) {}
+  __device__ __forceinline__ void put(char*) {}
+};
+
+// Ordinary loads are one step ahead. `start(line, vector)` makes them, and gives a closure for the rest of the prologue.
+template <class P, class Start> struct Computed {
+  using Panel = P;
+  static constexpr int Stages = 2;
+  Start start;
+  Pending<decltype(start(0, 0))> vectors[P::Turns];
+
+  __device__ __forceinline__ void copy(char*, int, int, int, int) {}
+
+  __device__ __forceinline__ void fetch(int first_row, int step) {
+#pragma unroll
+    for (int turn = 0; turn < P::Turns; ++turn) P::visit(first_row, step, turn, [&](int, int line, int vector) { vectors[turn] = start(line, vector); });
+  }
+
+  __device__ __forceinline__ void put(char* stage) {
+#pragma unroll
+    for (int turn = 0; turn < P::Turns; ++turn)
+      P::visit(0, 0, turn, [&](int offset, int, int) { *ft::as_vector<P::Lanes>((typename P::Element*)(stage + offset)) = vectors[turn].finish(); });
+  }
+};
+
+template <class P, class Locate> __device__ __forceinline__ Copied<P, Locate> copied(Locate locate) { return {locate}; }
+template <class P, class Start> __device__ __forceinline__ Computed<P, Start> computed(Start start) { return {start}; }
+
+}  // namespace ft
