@@ -92,7 +92,12 @@ template <class P, int Chunk, bool IsRagged, class Start> struct Bytes {
   // A byte as a float. It is put where its last bit counts 1, since the conversion instruction is slow.
   static __device__ __forceinline__ float widened(unsigned word, int shift) {
     const unsigned zero = (shift ? 0x47000000 : 0x4b000000) | (Element(-1) < 0) * 128 << shift;
-    return __uint_as_float((word & 255 << shift) ^ zero) - __uint_as_float(zero);
+#ifdef __CUDACC__
+    asm("lop3.b32 %0, %0, %1, %2, 0x6a;" : "+r"(word) : "r"(255 << shift), "r"(zero));  // the compiler would take two
+#else
+    word = (word & 255 << shift) ^ zero;
+#endif
+    return __uint_as_float(word) - __uint_as_float(zero);
   }
 };
 

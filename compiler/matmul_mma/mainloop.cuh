@@ -7,15 +7,20 @@ template <int Start, class First, class Second> struct Operand {
   First first;
   Second second;
   int first_row, reading = 0, copying = 0;
+  typename Second::Read next;
 
   static __device__ __forceinline__ int after(int stage) { return stage == (First::Stages - 1) * Panel::Bytes ? 0 : stage + Panel::Bytes; }
   static __device__ __forceinline__ char* at(int stage) { return ft::arena() + Start + stage; }
 
-  __device__ __forceinline__ void copy(int step, int part, int parts) {
+  __device__ __forceinline__ void copy(int step, int part = 0, int parts = 1) {
     first.copy(at(copying), first_row, step, part, parts);
     if (part == parts - 1) copying = after(copying);
   }
-  __device__ __forceinline__ auto read(int sixteenth) const { return second.read(at(reading), sixteenth); }
+  __device__ __forceinline__ void fetch(int step) { first.fetch(first_row, step); }
+  __device__ __forceinline__ void put() { first.put(at(reading)); }
+  __device__ __forceinline__ void fetch_scales(int step) { second.fetch(first_row, step); }
+  __device__ __forceinline__ void turn() { reading = after(reading); }
+  __device__ __forceinline__ void read(int sixteenth) { next = second.read(at(reading), sixteenth); }
 };
 
 template <int Start, class First, class Second> __device__ __forceinline__ Operand<Start, First, Second> operand(const Work& work, First first, Second second) {
@@ -37,47 +42,51 @@ template <bool IsBfloat> __device__ __forceinline__ void multiply_add(float* sum
 #endif
 }
 
+// A warp's part of one step, from some sixteenth of its K on. `#pragma unroll` gives up on long ones.
+template <class Tiles, bool IsBfloat, int Sixteenth, class A, class B>
+__device__ __forceinline__ void multiply_step(const Work& work, int step, A& a, B& b, Sums<Tiles>& sums) {
+  constexpr int Count = Tiles::WarpK / 16, Parts = Count > 1 ? Count - 1 : 1, Ahead = Tiles::Stages - 1;
+  const auto read_a = a.next;
+  const auto read_b = b.next;
+  // These overwrite the last step's stage, which all warps had read before its barrier.
+  if (Sixteenth < Parts) a.copy(work.step(step + Ahead), Sixteenth, Parts), b.copy(work.step(step + Ahead), Sixteenth, Parts);
+  if (Sixteenth == Count - 1) {
+    ft::end_copies();
+    a.turn(), b.turn();
+    if (step + 1 < work.end) a.put(), a.fetch(work.step(step + 2)), b.put(), b.fetch(work.step(step + 2));
+    ft::wait_for_copies<Ahead - 1>();
+    __syncthreads();
+  }
+  a.read((Sixteenth + 1) % Count), b.read((Sixteenth + 1) % Count);
+  const auto left = a.second.finish(read_a, step, Sixteenth);
+  const auto right = b.second.finish(read_b, step, Sixteenth);
+#pragma unroll
+  for (int i = 0; i < Tiles::WarpM / 16; ++i) {
+#pragma unroll
+    for (int j = 0; j < Tiles::WarpN / 8; ++j) multiply_add<IsBfloat>(sums.blocks[i][j], left.words + 4 * i, right.words + 2 * j);
+  }
+  if constexpr (Sixteenth + 1 < Count) multiply_step<Tiles, IsBfloat, Sixteenth + 1>(work, step, a, b, sums);
+}
+
 template <class Tiles, bool IsBfloat, class A, class B> __device__ __forceinline__ Sums<Tiles> multiply(const Work& work, A a, B b) {
-  constexpr int Sixteenths = Tiles::WarpK / 16, Parts = Sixteenths > 1 ? Sixteenths - 1 : 1, Ahead = Tiles::Stages - 1;
-  const auto both = [&](auto act) { act(a), act(b); };
-  both([&](auto& x) { x.first.fetch(x.first_row, work.step(work.first)), x.second.fetch(x.first_row, work.step(work.first)); });
+  constexpr int Ahead = Tiles::Stages - 1;
+  a.fetch(work.step(work.first)), b.fetch(work.step(work.first));
+  a.fetch_scales(work.step(work.first)), b.fetch_scales(work.step(work.first));
 #pragma unroll 1
   for (int stage = 0; stage < Ahead; ++stage) {
-    both([&](auto& x) { x.copy(work.step(work.first + stage), 0, 1); });
+    a.copy(work.step(work.first + stage)), b.copy(work.step(work.first + stage));
     ft::end_copies();
   }
-  both([&](auto& x) { x.first.put(x.at(0)), x.first.fetch(x.first_row, work.step(work.first + 1)); });
+  a.put(), a.fetch(work.step(work.first + 1)), b.put(), b.fetch(work.step(work.first + 1));
   ft::wait_for_copies<Ahead - 1>();
   __syncthreads();
 
   Sums<Tiles> sums = {};
-  auto next_a = a.read(0);
-  auto next_b = b.read(0);
+  a.read(0), b.read(0);
 #pragma unroll 1
   for (int step = work.first; step < work.end; ++step) {
-    both([&](auto& x) { x.second.advance(), x.second.fetch(x.first_row, work.step(step + 1)); });
-#pragma unroll
-    for (int sixteenth = 0; sixteenth < Sixteenths; ++sixteenth) {
-      const auto read_a = next_a;
-      const auto read_b = next_b;
-      // These overwrite the last step's stage, which all warps had read before its barrier.
-      if (sixteenth < Parts) both([&](auto& x) { x.copy(work.step(step + Ahead), sixteenth, Parts); });
-      if (sixteenth == Sixteenths - 1) {
-        ft::end_copies();
-        both([&](auto& x) { x.reading = x.after(x.reading); });
-        if (step + 1 < work.end) both([&](auto& x) { x.first.put(x.at(x.reading)), x.first.fetch(x.first_row, work.step(step + 2)); });
-        ft::wait_for_copies<Ahead - 1>();
-        __syncthreads();
-      }
-      next_a = a.read((sixteenth + 1) % Sixteenths), next_b = b.read((sixteenth + 1) % Sixteenths);
-      const auto left = a.second.finish(read_a, step, sixteenth);
-      const auto right = b.second.finish(read_b, step, sixteenth);
-#pragma unroll
-      for (int i = 0; i < Tiles::WarpM / 16; ++i) {
-#pragma unroll
-        for (int j = 0; j < Tiles::WarpN / 8; ++j) multiply_add<IsBfloat>(sums.blocks[i][j], left.words + 4 * i, right.words + 2 * j);
-      }
-    }
+    a.second.advance(), a.fetch_scales(work.step(step + 1)), b.second.advance(), b.fetch_scales(work.step(step + 1));
+    multiply_step<Tiles, IsBfloat, 0>(work, step, a, b, sums);
   }
   ft::wait_for_copies<0>();
   __syncthreads();  // the arena is now free
