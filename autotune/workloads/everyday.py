@@ -167,3 +167,16 @@ def wide_logits(x: Traced, w: Traced) -> Traced:
 
 def attention_scores(queries: Traced, keys: Traced, scale: float) -> Traced:
     return (queries @ keys.permute(0, 2, 1)) * scale
+
+
+def shifted_linear(x: Traced, w: Traced, scale: Traced, shift: Traced) -> Traced:
+    return ops.linear(x * scale + shift, w)
+
+
+def gated_linear(gate: Traced, up: Traced, w: Traced) -> Traced:
+    return ops.linear(ops.silu(gate) * up, w)
+
+
+def narrowed_linear(x: Traced, w: Traced) -> Traced:
+    """As under autocast."""
+    return ops.linear(x, w.to(x.dtype))

@@ -34,3 +34,8 @@ def int8_linear(name: str, tokens: int, n: int, k: int, group: int | None = None
     if group is None:
         return Workload.of(name, per_channel, torch_per_channel, x, w, dense(n))
     return Workload.of(name, per_group, torch_per_group, x, w, dense(n, k // group))
+
+
+def scaled_after(x: Traced, w: Traced, scales: Traced) -> Traced:
+    """The weights lie with K outermost."""
+    return (x @ w.to(x.dtype)) * scales

@@ -11,12 +11,13 @@ from compiler.codegen.elements import Element, plan_elements
 from compiler.codegen.lowering import Lowered
 from compiler.codegen.nests import NestWriter
 from compiler.codegen.stages import Loop, Stage
+from compiler.codegen.transfer import Place
 from compiler.codegen.values import TileValues
 from compiler.codegen.writer import Writer
-from compiler.ir.domain import BLOCK, GRID, IterDomain, LoopDomain
+from compiler.ir.domain import BLOCK, GRID, IterDomain, LoopDomain, ParallelType
 from compiler.ir.dtypes import DataType
 from compiler.ir.graph import Fusion, Operation
-from compiler.ir.index import Guard, Index, Variable
+from compiler.ir.index import ZERO, Guard, Index, Variable
 from compiler.ir.pointwise import instructions
 from compiler.ir.sizes import Dynamic, ceil_div
 from compiler.ir.solver import Solution, unflatten
@@ -95,6 +96,21 @@ def epilogue_stage(
     solutions = dict.fromkeys(after.outputs, solution)
     steps = plan_elements(stores, solution)
     return Stage(LoopDomain.over(()), solutions, loops, steps=steps, stores=stores)
+
+
+def vector_stage(after: Fusion, orientation: Orientation, lanes: int) -> Stage:
+    loop = Loop(Variable("v0", lanes, is_lane=True), ParallelType.vectorize)
+    return epilogue_stage(after, orientation, [loop], ZERO)
+
+
+def aligned_lanes(after: Fusion, orientation: Orientation, most: int) -> int:
+    """How many one store of the last output can take. With few, threads had better interleave."""
+    while most > 1:
+        stage = vector_stage(after, orientation, most)
+        if Place.of(stage.stores[-1], "").aligned_width(stage.loops[-1].variable) == most:
+            break
+        most //= 2
+    return most
 
 
 def take_sums(after: Fusion, stage: Stage, values: TileValues, registers: str) -> None:

@@ -21,6 +21,7 @@ from compiler.ir.sizes import Dynamic
 from compiler.matmul_analysis.dataflow import as_tensor
 from compiler.matmul_analysis.sums import (
     Orientation,
+    aligned_lanes,
     epilogue_stage,
     instruction_count,
     take_sums,
@@ -73,6 +74,8 @@ class _Generator:
         is_wide = any(output.dtype.itemsize > 2 for output in fusion.outputs)
         lanes = 4 if self.is_transposed or is_wide or tile.tile_n % 32 else 8
         self.across = 4 if self.is_transposed else math.gcd(tile.tile_n // lanes, 8)  # threads
+        if not self.is_transposed and aligned_lanes(fusion, orientation, lanes) <= 2:
+            lanes, self.across = 1, math.gcd(tile.tile_n, 32)
         rows = math.gcd(tile.tile_n // 8, 4) if self.is_transposed else self.across // 2
         self.down, self.lane = Variable("u0", rows), Variable("v1", lanes, is_lane=True)
         self.loops = [Loop(self.down, ParallelType.unroll), Loop(self.lane, ParallelType.vectorize)]

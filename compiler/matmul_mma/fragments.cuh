@@ -7,26 +7,57 @@ template <class P, class Load> struct Matrices {
   using Side = typename P::Side;
   using Read = typename Side::Fragments;
 
-  __device__ __forceinline__ void fetch(int, int) {}
-  __device__ __forceinline__ void advance() {}
+  __device__ __forceinline__ void fetch(int, int, bool) {}
   __device__ __forceinline__ Read finish(const Read& read, int, int) { return read; }
 
-  __device__ __forceinline__ Read read(const char* stage, int sixteenth) const {
+  __device__ __forceinline__ Read read(char* stage, int sixteenth) const {
     Read read;
 #pragma unroll
-    for (int first = 0; first + 1 < Side::Eighths; first += 2) Load::template matrices<4>(read.words + 2 * first, stage + place(first, sixteenth, 4));
-    if constexpr (Side::Eighths % 2) Load::template matrices<2>(read.words + 2 * Side::Eighths - 2, stage + place(Side::Eighths - 1, sixteenth, 2));
+    for (int first = 0; first + 1 < Side::Eighths; first += 2) Load::template matrices<4>(read.words + 2 * first, place(stage, first, sixteenth, 4));
+    if constexpr (Side::Eighths % 2) Load::template matrices<2>(read.words + 2 * Side::Eighths - 2, place(stage, Side::Eighths - 1, sixteenth, 2));
     return read;
   }
 
   // Lane 8 * i + r points at line r of the block that goes into word i.
-  static __device__ __forceinline__ int place(int first, int sixteenth, int count) {
-    const int block = threadIdx.x / 8 % count, line = threadIdx.x % 8;
-    const int eighth = Side::warp_row() / 8 + (Side::IsLeft ? block % 2 : block / 2);
-    const int half = P::Tiles::slice() * (P::Tiles::WarpK / 8) + (Side::IsLeft ? block / 2 : block % 2);
-    return P::Crosswise ? P::offset(line, eighth + first, half + 2 * sixteenth) : P::offset(line, half + 2 * sixteenth, eighth + first);
+  static __device__ __forceinline__ char* place(char* stage, int first, int sixteenth, int count) {
+    const unsigned block = threadIdx.x / 8 % count, line = threadIdx.x % 8;
+    const unsigned eighth = Side::warp_row() / 8 + (Side::IsLeft ? block % 2 : block / 2);
+    const unsigned half = P::Tiles::slice() * (P::Tiles::WarpK / 8) + (Side::IsLeft ? block / 2 : block % 2);
+    if (P::Crosswise) return P::at(stage, 8 * half + line, eighth + first) + 2 * sixteenth * P::Eighth;
+    return P::at(stage, 8 * eighth + line, half + 2 * sixteenth) + first * P::Eighth;
   }
 };
+
+// A value that is loaded long before its use. Moving a short one to another register would wait for
+// the load, so it is kept as a whole word.
+template <class T> struct Early {
+  Vector<(sizeof(T) + 3) / 4, unsigned> kept;
+  __device__ __forceinline__ T value() { return *(T*)kept.words; }
+};
+
+template <class T> __device__ __forceinline__ Early<T> load_early(const T* global) {
+  Early<T> early;
+#ifdef __CUDACC__
+  const auto address = __cvta_generic_to_global(global);
+  if constexpr (sizeof(T) == 1) asm volatile("ld.global.L2::128B.u8 %0, [%1];" : "=r"(early.kept.words[0]) : "l"(address) : "memory");
+  else if constexpr (sizeof(T) == 2) asm volatile("ld.global.L2::128B.u16 %0, [%1];" : "=r"(early.kept.words[0]) : "l"(address) : "memory");
+  else
+#endif
+    *(T*)early.kept.words = *global;
+  return early;
+}
+
+// Likewise, from shared memory.
+template <class T> __device__ __forceinline__ unsigned load_as_word(const char* shared) {
+#ifdef __CUDACC__
+  unsigned word, address = __cvta_generic_to_shared(shared);
+  if constexpr (sizeof(T) == 1) asm volatile("ld.shared.u8 %0, [%1];" : "=r"(word) : "r"(address) : "memory");
+  else asm volatile("ld.shared.u16 %0, [%1];" : "=r"(word) : "r"(address) : "memory");
+  return word;
+#else
+  return *(const T*)shared;
+#endif
+}
 
 // Of 8-bit elements, by ordinary loads, with the prologue done here. `start(row, chunk)` loads what a
 // `Chunk` of K shares, such as a scale, and gives a closure for each element. A `Chunk` of 0 is all of K.
@@ -39,33 +70,30 @@ template <class P, int Chunk, bool IsRagged, class Start> struct Bytes {
 
   Start start;
   int depth;  // K
-  bool has_started = false;
   Pending<decltype(start(0, 0))> current[Side::Eighths * Chunks], next[Side::Eighths * Chunks];
 
-  __device__ __forceinline__ void fetch(int first_row, int step) {
+  // Moves on to the step that was fetched last, and fetches this one.
+  __device__ __forceinline__ void fetch(int first_row, int step, bool is_first) {
     const int row = first_row + Side::warp_row() + threadIdx.x % 32 / 4, chunk = Chunk ? (step * Tiles::Slices + Tiles::slice()) * Chunks : 0;
-    if (!Chunk && has_started) return;
-    has_started = true;
 #pragma unroll
-    for (int n = 0; n < Side::Eighths * Chunks; ++n) next[n] = start(row + n / Chunks * 8, chunk + n % Chunks);
+    for (int n = 0; n < Side::Eighths * Chunks; ++n) {
+      if (!is_first) current[n] = next[n].finish;
+      if (is_first || Chunk) next[n] = start(row + n / Chunks * 8, chunk + n % Chunks);
+    }
   }
 
-  __device__ __forceinline__ void advance() {
-#pragma unroll
-    for (int n = 0; n < Side::Eighths * Chunks; ++n) current[n] = next[n].finish;
-  }
-
-  __device__ __forceinline__ Read read(const char* stage, int sixteenth) const {
-    const int g = threadIdx.x % 32 / 4, t = threadIdx.x % 4, vector = Tiles::slice() * (Tiles::WarpK / 16) + sixteenth;
+  __device__ __forceinline__ Read read(char* stage, int sixteenth) const {
+    const unsigned g = threadIdx.x % 32 / 4, t = threadIdx.x % 4, k = Tiles::slice() * Tiles::WarpK;
     Read read;
 #pragma unroll
     for (int n = 0; n < 2 * Side::Eighths; ++n) {
-      const int eighth = Side::warp_row() / 8 + n / 2, half = n % 2;
+      const int eighth = n / 2, half = n % 2;
       if constexpr (P::Crosswise) {
+        const unsigned row = Side::warp_row() + 8 * eighth + g;
 #pragma unroll
-        for (int e = 0; e < 2; ++e) read.words[n][e] = *(const unsigned char*)(stage + P::offset(2 * t + e, eighth / 2, 2 * vector + half) + eighth % 2 * 8 + g);
+        for (int e = 0; e < 2; ++e) read.words[n][e] = load_as_word<unsigned char>(P::at(stage, k + 2 * t + e, row / 16, row % 16) + (2 * sixteenth + half) * P::Eighth);
       } else {
-        read.words[n][0] = *(const unsigned short*)(stage + P::offset(g, vector, eighth) + 8 * half + 2 * t);
+        read.words[n][0] = load_as_word<unsigned short>(P::at(stage, Side::warp_row() + g, k / 16 + sixteenth, 2 * t) + eighth * P::Eighth + 8 * half);
       }
     }
     return read;

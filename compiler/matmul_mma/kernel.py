@@ -9,22 +9,19 @@ from pathlib import Path
 
 from compiler.codegen.kernel import Kernel, signature
 from compiler.codegen.prelude import prelude
-from compiler.codegen.stages import Loop, Stage
-from compiler.codegen.transfer import Place
 from compiler.codegen.values import TileValues
 from compiler.codegen.writer import Writer
-from compiler.ir.domain import ParallelType
 from compiler.ir.dtypes import DataType
 from compiler.ir.graph import MAX_ALIGNMENT, Fusion, Value
-from compiler.ir.index import ZERO, Variable
 from compiler.ir.printer import fusion_label, value_names
 from compiler.ir.sizes import Dynamic, ceil_div, clamp
 from compiler.matmul_analysis.layouts import Product
 from compiler.matmul_analysis.sums import (
     Orientation,
-    epilogue_stage,
+    aligned_lanes,
     instruction_count,
     take_sums,
+    vector_stage,
     write_vectors,
 )
 from compiler.matmul_mma.feeds import Feed, Route
@@ -127,8 +124,11 @@ def _epilogue_names(mma: Mma) -> dict[Value, str]:
 
 def _write_epilogue(writer: Writer, names: Mapping[Value, str], mma: Mma) -> None:
     after, tile = mma.after, mma.tile
-    stage = _widest_stage(mma)
-    lanes = stage.loops[-1].variable.extent
+    lanes = MAX_ALIGNMENT // max(2, *(output.dtype.itemsize for output in after.outputs))
+    while lanes > 2 and tile.tile_m * tile.tile_n < lanes * tile.threads * mma.cluster:
+        lanes //= 2
+    lanes = aligned_lanes(after, mma.orientation, lanes)
+    stage = vector_stage(after, mma.orientation, lanes)
     turns = ceil_div(tile.tile_m * tile.tile_n, lanes * tile.threads * mma.cluster)
     work = lanes * (instruction_count(after.operations()) + tile.slices * mma.cluster)
     batch = clamp(_BATCHED_INSTRUCTIONS // work, 1, min(turns, _MOST_BATCHED))
@@ -141,17 +141,3 @@ def _write_epilogue(writer: Writer, names: Mapping[Value, str], mma: Mma) -> Non
         with writer.block("return [=](const float* totals) mutable", "};"):
             values.finish_loads()
             write_vectors(stage, values, writer)
-
-
-def _widest_stage(mma: Mma) -> Stage:
-    """Where rows are not aligned, neighbouring threads store neighbouring elements instead."""
-    tile, outputs = mma.tile, mma.after.outputs
-    lanes = MAX_ALIGNMENT // max(2, *(output.dtype.itemsize for output in outputs))
-    while lanes > 2 and tile.tile_m * tile.tile_n < lanes * tile.threads * mma.cluster:
-        lanes //= 2
-    while True:
-        loop = Loop(Variable("v0", lanes, is_lane=True), ParallelType.vectorize)
-        stage = epilogue_stage(mma.after, mma.orientation, [loop], ZERO)
-        if Place.of(stage.stores[-1], "").aligned_width(loop.variable) == lanes:
-            return stage
-        lanes //= 2

@@ -18,7 +18,7 @@ template <int Start, class First, class Second> struct Operand {
   }
   __device__ __forceinline__ void fetch(int step) { first.fetch(first_row, step); }
   __device__ __forceinline__ void put() { first.put(at(reading)); }
-  __device__ __forceinline__ void fetch_scales(int step) { second.fetch(first_row, step); }
+  __device__ __forceinline__ void fetch_scales(int step, bool is_first = false) { second.fetch(first_row, step, is_first); }
   __device__ __forceinline__ void turn() { reading = after(reading); }
   __device__ __forceinline__ void read(int sixteenth) { next = second.read(at(reading), sixteenth); }
 };
@@ -46,20 +46,19 @@ template <bool IsBfloat> __device__ __forceinline__ void multiply_add(float* sum
 template <class Tiles, bool IsBfloat, int Sixteenth, class A, class B>
 __device__ __forceinline__ void multiply_step(const Work& work, int step, A& a, B& b, Sums<Tiles>& sums) {
   constexpr int Count = Tiles::WarpK / 16, Parts = Count > 1 ? Count - 1 : 1, Ahead = Tiles::Stages - 1;
-  const auto read_a = a.next;
-  const auto read_b = b.next;
+  const auto left = a.second.finish(a.next, step, Sixteenth);
+  const auto right = b.second.finish(b.next, step, Sixteenth);
   // These overwrite the last step's stage, which all warps had read before its barrier.
   if (Sixteenth < Parts) a.copy(work.step(step + Ahead), Sixteenth, Parts), b.copy(work.step(step + Ahead), Sixteenth, Parts);
   if (Sixteenth == Count - 1) {
     ft::end_copies();
     a.turn(), b.turn();
+    a.fetch_scales(work.step(step + 2)), b.fetch_scales(work.step(step + 2));  // no load moves past a barrier
     if (step + 1 < work.end) a.put(), a.fetch(work.step(step + 2)), b.put(), b.fetch(work.step(step + 2));
     ft::wait_for_copies<Ahead - 1>();
     __syncthreads();
   }
   a.read((Sixteenth + 1) % Count), b.read((Sixteenth + 1) % Count);
-  const auto left = a.second.finish(read_a, step, Sixteenth);
-  const auto right = b.second.finish(read_b, step, Sixteenth);
 #pragma unroll
   for (int i = 0; i < Tiles::WarpM / 16; ++i) {
 #pragma unroll
@@ -71,23 +70,21 @@ __device__ __forceinline__ void multiply_step(const Work& work, int step, A& a, 
 template <class Tiles, bool IsBfloat, class A, class B> __device__ __forceinline__ Sums<Tiles> multiply(const Work& work, A a, B b) {
   constexpr int Ahead = Tiles::Stages - 1;
   a.fetch(work.step(work.first)), b.fetch(work.step(work.first));
-  a.fetch_scales(work.step(work.first)), b.fetch_scales(work.step(work.first));
+  a.fetch_scales(work.step(work.first), true), b.fetch_scales(work.step(work.first), true);
 #pragma unroll 1
   for (int stage = 0; stage < Ahead; ++stage) {
     a.copy(work.step(work.first + stage)), b.copy(work.step(work.first + stage));
     ft::end_copies();
   }
   a.put(), a.fetch(work.step(work.first + 1)), b.put(), b.fetch(work.step(work.first + 1));
+  a.fetch_scales(work.step(work.first + 1)), b.fetch_scales(work.step(work.first + 1));
   ft::wait_for_copies<Ahead - 1>();
   __syncthreads();
 
   Sums<Tiles> sums = {};
   a.read(0), b.read(0);
 #pragma unroll 1
-  for (int step = work.first; step < work.end; ++step) {
-    a.second.advance(), a.fetch_scales(work.step(step + 1)), b.second.advance(), b.fetch_scales(work.step(step + 1));
-    multiply_step<Tiles, IsBfloat, 0>(work, step, a, b, sums);
-  }
+  for (int step = work.first; step < work.end; ++step) multiply_step<Tiles, IsBfloat, 0>(work, step, a, b, sums);
   ft::wait_for_copies<0>();
   __syncthreads();  // the arena is now free
   return sums;

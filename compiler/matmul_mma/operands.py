@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from compiler.codegen.elements import Element
+from compiler.codegen.tiles import hold_somewhere
 from compiler.codegen.transfer import Place
 from compiler.codegen.values import TileValues
 from compiler.codegen.writer import Writer
@@ -90,7 +91,14 @@ def _from_bytes(writer: Writer, names: Mapping[Value, str], feed: Feed, walk: Wa
     same = _equal_to(next(each for each in walk.reads if each.tensor is feed.source), walk)
     values.loaded[same[0]] = "byte"
     values.loaded.update((each, "wide") for each in same if each.tensor.dtype is DataType.Float)
-    values.load(stage.steps)
+    wanted = hold_somewhere(guards, walk.lane)
+    for element in (each for each in walk.reads if each.tensor is not feed.source):
+        place = Place.of(element, names[element.tensor])
+        name, offset = writer.fresh(f"{place.pointer}_early"), place.offset(writer)
+        own = writer.condition(g for g in wanted if g.index.variables & place.address.variables)
+        offset = f"{own} ? {offset} : 0" if own else offset
+        writer.line(f"auto {name} = ft::load_early({place.pointer} + ({offset}));")
+        values.loaded[element] = f"{name}.value()"
     with writer.block(f"return [=]({feed.source.dtype.cuda} byte, float wide) mutable", "};"):
         for each in (each for each in same if each.tensor.dtype.is_narrow):
             values.loaded[each] = f"{each.tensor.dtype.cuda}(wide)"

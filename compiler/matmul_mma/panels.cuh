@@ -1,6 +1,18 @@
 // An operand's first load: from global memory to a panel in shared memory, in the same order.
 namespace ft {
 
+// Hides what an address in shared memory is made of. Constants that are added to it then go into
+// the instructions that use it, and not into a register each.
+__device__ __forceinline__ char* settled(char* shared) {
+#ifdef __CUDACC__
+  unsigned address = __cvta_generic_to_shared(shared);
+  asm("" : "+r"(address));
+  return (char*)__cvta_shared_to_generic(address);
+#else
+  return shared;
+#endif
+}
+
 // One stage of an operand, in lines that run along K, or along its own rows if `Crosswise`.
 template <class S, class T, bool IsCrosswise> struct Panel {
   using Side = S;
@@ -12,18 +24,20 @@ template <class S, class T, bool IsCrosswise> struct Panel {
   static constexpr int Turns = (Lines * Vectors + Tiles::Threads - 1) / Tiles::Threads;  // of a thread, to fill it
   static constexpr int Mixed = Vectors % 8 == 0 ? 8 : Vectors % 4 == 0 ? 4 : Vectors % 2 == 0 ? 2 : 1;
 
-  // The swizzle puts the same vector of eight lines into different banks. `eighths` more leave it as it is.
-  static __device__ __forceinline__ int offset(unsigned line, unsigned vector, int eighths = 0) {
-    return 16 * (line * Vectors + (vector ^ (line / (8 / Mixed) % Mixed))) + eighths * 128 * Vectors;
+  static constexpr int Eighth = 128 * Vectors;  // the bytes of eight lines, after which the swizzle repeats
+
+  // The swizzle puts the same vector of eight lines into different banks.
+  static __device__ __forceinline__ char* at(char* stage, unsigned line, unsigned vector, unsigned byte = 0) {
+    return settled(stage + (16 * (line * Vectors + (vector ^ (line / (8 / Mixed) % Mixed))) + byte));
   }
 
   // Gives this thread's vector of a turn: its place here, and its line and its number in the operand.
-  template <class Visit> static __device__ __forceinline__ void visit(int first_row, int step, int turn, Visit visit) {
+  template <class Visit> static __device__ __forceinline__ void visit(char* stage, int first_row, int step, int turn, Visit visit) {
     constexpr bool IsRegular = Tiles::Threads % (8 * Vectors) == 0;  // so that turns differ by constants
     const unsigned number = threadIdx.x + turn * Tiles::Threads * !IsRegular, line = number / Vectors, vector = number % Vectors;
     const int lower = turn * Tiles::Threads / Vectors * IsRegular, k = step * Tiles::TileK;
     if ((turn + 1) * Tiles::Threads <= Lines * Vectors || line + lower < Lines)
-      visit(offset(line, vector, lower / 8), (Crosswise ? k : first_row) + int(line) + lower, int(unsigned(Crosswise ? first_row : k) / Lanes + vector));
+      visit(at(stage, line, vector) + lower / 8 * Eighth, (Crosswise ? k : first_row) + int(line) + lower, int(unsigned(Crosswise ? first_row : k) / Lanes + vector));
   }
 };
 
@@ -53,9 +67,9 @@ template <class P, class Locate> struct Copied {
 #pragma unroll
     for (int turn = 0; turn < P::Turns; ++turn) {
       if (turn * parts / P::Turns != part) continue;
-      P::visit(first_row, step, turn, [&](int offset, int line, int vector) {
+      P::visit(stage, first_row, step, turn, [&](char* place, int line, int vector) {
         const Source source = locate(line, vector);
-        ft::copy_async(stage + offset, source.first, source.bytes);
+        ft::copy_async(place, source.first, source.bytes);
       });
     }
   }
@@ -74,13 +88,13 @@ template <class P, class Start> struct Computed {
 
   __device__ __forceinline__ void fetch(int first_row, int step) {
 #pragma unroll
-    for (int turn = 0; turn < P::Turns; ++turn) P::visit(first_row, step, turn, [&](int, int line, int vector) { vectors[turn] = start(line, vector); });
+    for (int turn = 0; turn < P::Turns; ++turn) P::visit(ft::arena(), first_row, step, turn, [&](char*, int line, int vector) { vectors[turn] = start(line, vector); });
   }
 
   __device__ __forceinline__ void put(char* stage) {
 #pragma unroll
     for (int turn = 0; turn < P::Turns; ++turn)
-      P::visit(0, 0, turn, [&](int offset, int, int) { *ft::as_vector<P::Lanes>((typename P::Element*)(stage + offset)) = vectors[turn].finish(); });
+      P::visit(stage, 0, 0, turn, [&](char* place, int, int) { *ft::as_vector<P::Lanes>((typename P::Element*)place) = vectors[turn].finish(); });
   }
 };
 

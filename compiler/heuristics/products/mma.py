@@ -146,7 +146,10 @@ def _costs(problem: Problem) -> Costs:
     product = analysis.product
     known = {
         **features(problem),
-        "m": product.m, "n": product.n, "k": product.k, "batch": product.batch,
+        "m": product.m,
+        "n": product.n,
+        "k": product.k,
+        "batch": product.batch,
         "a_transposed": product.a.is_transposed,
         "b_transposed": product.b.is_transposed,
         "epilogue_instructions": analysis.epilogue_instructions,
