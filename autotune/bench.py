@@ -125,7 +125,7 @@ def _multiplier(choice: Choice, library: str) -> str | None:
 
 def checked_inputs(workload: Workload, library: Library, seed: int) -> Inputs:
     """Inputs on which the workload has been seen to give the evaluator's results."""
-    executor, fusion = Executor(lambda _: Definition(workload.fusion, list)), workload.concretized()
+    executor, fusion = _executor(workload), workload.concretized()
     inputs = Inputs(fusion, workload.arguments, seed, library)
     if fusion.seed is None:
         outputs, expected = executor.run(inputs.on(library)), inputs.expected()
@@ -139,9 +139,13 @@ def checked_inputs(workload: Workload, library: Library, seed: int) -> Inputs:
 def runnable(workload: Workload) -> Callable[..., Array]:
     """The workload as its user would call it."""
     if workload.function is not None:
-        return fuse(workload.function)
-    executor = Executor(lambda _: Definition(workload.fusion, list))
+        return fuse(workload.function).with_params(workload.params)
+    executor = _executor(workload)
     return lambda *arguments: executor.run(arguments)
+
+
+def _executor(workload: Workload) -> Executor:
+    return Executor(lambda _: Definition(workload.fusion, list), workload.params)
 
 
 def _peers(

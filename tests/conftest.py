@@ -4,7 +4,9 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from compiler.files import cache_directory
-from compiler.runtime.cuda import why_no_gpu
+from compiler.runtime import executor
+from compiler.runtime.cuda import cuda_device, why_no_gpu
+from tests.matmul_cutlass.stand_in import HopperStandIn
 
 
 def pytest_configure(config):
@@ -59,3 +61,13 @@ def untuned_home(own_home, empty_home):
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
     return request.param
+
+
+@pytest.fixture
+def hopper(device, monkeypatch):
+    """Where to put arrays, so that they run on CUTLASS or on its stand-in."""
+    if device == "cpu":
+        monkeypatch.setattr(executor, "device_of", lambda _: HopperStandIn())
+    elif cuda_device(0).target.arch != "sm_90a":
+        pytest.skip("needs a Hopper GPU")
+    return device

@@ -7,10 +7,11 @@ import random
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from autotune.workloads import projections
+from autotune.workloads import projections, quantized
 from autotune.workloads.matmuls import LAYOUTS, matmul_workload
 from autotune.workloads.workload import Workload, dense
 
+_LONG_K = ((280, 480, 11256), (136, 1312, 52624))
 _GENERAL_SEED, _GENERAL_COUNT = 0, 24
 _MOST_OPERATIONS, _MOST_ELEMENTS = 2**38, 2**28  # of a general problem, and of one of its matrices
 
@@ -94,8 +95,39 @@ def general() -> list[Workload]:
         fits = 2 * m * n * k <= _MOST_OPERATIONS and max(m * n, m * k, n * k) <= _MOST_ELEMENTS
         if fits and (k > 8 * max(m, n)) == (number % 3 == 0):
             layout = LAYOUTS[number % len(LAYOUTS)]
-            found.append(matmul_workload(m, n, k, layout, name=f"general_{m}x{n}x{k}_{layout}"))
+            found.append(_named("general", m, n, k, layout))
     return found
+
+
+def int8_weights() -> list[Workload]:
+    """Llama's projections, with a scale for each channel, and for each group of 128."""
+    return [
+        quantized.int8_linear(f"llama_{name}_{kind}_{tokens}", tokens, n, k, group)
+        for kind, group in (("int8", None), ("int8_groups", 128))
+        for tokens in (1, 16, 64)
+        for name, (n, k) in _MODELS[-1].shapes.items()
+    ]
+
+
+def awkward() -> list[Workload]:
+    """Small outputs with a long K, and then rows of odd length, as for GPT-2's vocabulary."""
+    problems = [
+        *((*sizes, "TN") for sizes in _LONG_K),
+        *((tokens, 50257, 768, layout) for tokens in (16, 2048) for layout in ("TN", "TT")),
+        (2048, 768, 50257, "TT"),
+        *((tokens, 4096, 4097, "TN") for tokens in (16, 512, 4096)),
+    ]
+    return [_named("awkward", *each) for each in problems]
+
+
+def generated() -> list[Workload]:
+    """The generated kernel, on products that CUTLASS would otherwise take."""
+    problems = [*((4096, 4096, 4096, each) for each in LAYOUTS), *((*s, "TN") for s in _LONG_K)]
+    return [replace(_named("mma", *each), params={0: {"kernel": "mma"}}) for each in problems]
+
+
+def _named(prefix: str, m: int, n: int, k: int, layout: str) -> Workload:
+    return matmul_workload(m, n, k, layout, name=f"{prefix}_{m}x{n}x{k}_{layout}")
 
 
 def _forward(model: _Model, tokens: int) -> Iterator[Workload]:

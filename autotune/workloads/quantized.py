@@ -1,4 +1,4 @@
-"""Linear layers with int8 weights, each followed by the same in PyTorch."""
+"""Linear layers with int8 weights. Those of the suite are followed by the same in PyTorch."""
 
 from __future__ import annotations
 
@@ -37,5 +37,4 @@ def int8_linear(name: str, tokens: int, n: int, k: int, group: int | None = None
 
 
 def scaled_after(x: Traced, w: Traced, scales: Traced) -> Traced:
-    """The weights lie with K outermost."""
     return (x @ w.to(x.dtype)) * scales

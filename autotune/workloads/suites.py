@@ -22,6 +22,9 @@ def suites() -> dict[str, list[Workload]]:
         "matmul": matmul_suites.bare(),
         "matmul_backward": matmul_suites.gradients(),
         "matmul_general": matmul_suites.general(),
+        "matmul_awkward": matmul_suites.awkward(),
+        "matmul_generated": matmul_suites.generated(),
+        "matmul_int8": matmul_suites.int8_weights(),
         "epilogue": matmul_suites.epilogue(),
         "epilogue_few_tokens": matmul_suites.few_tokens(),
     }
@@ -32,7 +35,7 @@ def _demo() -> list[Workload]:
         _bias_gelu("demo_bias_gelu", 1024, 1024, "none"),
         _silu_gate("demo_silu_gate", 1024, 1024),
         _adam_step("demo_adam_step", 512, 1024),
-        matmul_workload(512, 512, 512, name="demo_matmul"),
+        matmul_workload(64, 128, 256, name="demo_matmul"),
     ]
 
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from typing import Any, TypeAlias
 
-from autotune.workloads import everyday, programs, projections
+from autotune.workloads import everyday, programs, projections, quantized
 from autotune.workloads import normalizations as norms
 from autotune.workloads.matmuls import LAYOUTS, product
 from autotune.workloads.sizes import Draw
@@ -20,7 +20,7 @@ _Call: TypeAlias = tuple[Any, ...]  # a program and its arguments
 _Calls: TypeAlias = Callable[[Draw], Iterator[_Call]]
 
 _FLOAT, _BOOL = DataType.Float, DataType.Bool
-_MULTIPLICATIONS, _MOST_IN_A_MATRIX = (2**22, 2**36), 2**26
+_FEWEST_MULTIPLICATIONS, _MOST_IN_A_MATRIX = 2**22, 2**26
 _WORDS = 8192
 
 
@@ -178,15 +178,44 @@ def _everyday_matmul(d: Draw) -> Iterator[_Call]:
     yield everyday.attention_scores, heads, heads, 0.125
 
 
+def _prologue_matmul(d: Draw) -> Iterator[_Call]:
+    """Weights have a prologue where tokens are few, and tokens where the product is small."""
+    m, n, k = _product_sizes(lambda: (d.width(1, 128), *(128 * d.width(2, 128) for _ in range(2))))
+    x, weights, group = dense(m, k), dense(n, k, dtype=DataType.Int8), d.choice([32, 64, 128])
+    yield quantized.per_channel, x, weights, dense(n)
+    yield quantized.per_group, x, weights, dense(n, k // group)
+    across = dense(k, n, dtype=DataType.Int8)
+    yield quantized.scaled_after, x, d.choice([across, _columns_first(across)]), dense(n)
+    m, n, k = _product_sizes(lambda: (d.width(1, 2**10), *_layer(d)), most=2**28)
+    x, w = dense(m, k), dense(n, k)
+    yield d.choice(
+        [
+            (everyday.shifted_linear, x, w, dense(k), dense(k)),
+            (everyday.gated_linear, x, x, w),
+            (everyday.narrowed_linear, x, dense(n, k, dtype=_FLOAT)),
+        ]
+    )
+
+
+def _odd_matmul(d: Draw) -> Iterator[_Call]:
+    m, n, k = _product_sizes(lambda: (d.width(1, 2**13), *_layer(d)))
+    n, k = d.choice([(n + 1, k), (n, k + 1), (n + 2, k + 4), (n - 3, k - 1)])
+    yield product, dense(m, k), _columns_first(dense(k, n))
+    yield product, d.choice([dense(m, k), _columns_first(dense(m, k))]), dense(k, n)
+    yield projections.residual, dense(m, k), dense(n, k), dense(m, n), dense(n)
+
+
 def _layer(d: Draw) -> tuple[int, int]:
     return d.width(128, 2**14, 0), d.width(128, 2**14, 0)
 
 
-def _product_sizes(draw: Callable[[], Iterable[int]]) -> tuple[int, int, int]:
-    low, high = _MULTIPLICATIONS
+def _product_sizes(draw: Callable[[], Iterable[int]], most: int = 2**36) -> tuple[int, int, int]:
     while True:
         m, n, k = draw()
-        if low <= m * n * k <= high and max(m * n, m * k, n * k) <= _MOST_IN_A_MATRIX:
+        if (
+            _FEWEST_MULTIPLICATIONS <= m * n * k <= most
+            and max(m * n, m * k, n * k) <= _MOST_IN_A_MATRIX
+        ):
             return m, n, k
 
 
@@ -200,7 +229,7 @@ SWEEPS: dict[str, dict[_Calls, int]] = {
     "sweep_transpose": {_transpose: 95, _everyday_transpose: 20},
     "sweep_reduction": {_reduction: 280, _everyday_reduction: 100},
     "sweep_normalization": {_normalization: 810, _everyday_normalization: 190},
-    "sweep_matmul": {_matmul: 600, _everyday_matmul: 80},
+    "sweep_matmul": {_matmul: 600, _everyday_matmul: 80, _prologue_matmul: 120, _odd_matmul: 75},
 }
 
 

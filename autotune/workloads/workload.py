@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from autotune.errors import UsageError
 from compiler.frontend.fuse import trace
@@ -19,7 +19,7 @@ from compiler.passes.concretize import ArraySpec
 from compiler.passes.segment import segment
 from compiler.runtime.device import Device
 from compiler.runtime.libraries import Array, Library
-from compiler.runtime.pipeline import Plan, plan, prepare
+from compiler.runtime.pipeline import Plan, SegmentParams, plan, prepare
 
 MAX_BYTES = 16 * 2**30
 
@@ -35,6 +35,7 @@ class Workload:
     liger: Callable[..., Array] | None = None  # the same, by Liger-Kernel
     cublaslt: Callable[..., Array] | None = None  # the same, as one call of cuBLASLt
     allows_tf32: bool = False
+    params: SegmentParams = field(default_factory=dict)  # set by hand, so tuning changes nothing
 
     @staticmethod
     def of(
@@ -57,7 +58,7 @@ class Workload:
         return fusion
 
     def planned(self, device: Device) -> Plan:
-        return plan(self.fusion, self.arguments, device, {}, allows_tf32=self.allows_tf32)
+        return plan(self.fusion, self.arguments, device, self.params, allows_tf32=self.allows_tf32)
 
     def jobs(self, target: Target) -> list[Job]:
         fusion = self.concretized()

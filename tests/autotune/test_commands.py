@@ -51,7 +51,8 @@ def test_bench_times_the_peer_and_the_limit_and_keeps_a_table(autotune):
         assert autotune("bench", name, "--peer", "eager", "--device", "host")[0] == 0
     table = pd.read_csv("results/host/bench.csv")
     assert list(table.limit) == ["copy", "BLAS"]
-    assert list(table.megabytes) == pytest.approx([3 * 2 * 1.024**2, 3 * 2 * 0.512**2], rel=1e-3)
+    elements = [3 * 1024**2, 64 * 256 + 256 * 128 + 64 * 128]
+    assert list(table.megabytes) == pytest.approx([2e-6 * each for each in elements], rel=1e-3)
     assert (table[["fusetune_us", "eager_us", "limit_us"]] > 0).all(axis=None)
     assert table.inductor_us.isna().all()
 

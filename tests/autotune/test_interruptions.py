@@ -92,8 +92,8 @@ def test_a_signal_to_the_terminals_group_leaves_no_process_and_no_false_failure(
 def test_two_runs_share_a_results_folder(autotune):
     runs = [start("run", "demo", "--device", "host", "--trials", 3, "--json") for _ in range(2)]
     outputs = [json.loads(run.communicate()[0]) for run in runs]
-    assert [[w["trials"] for w in each["winners"]] for each in outputs] == [[3, 3, 3, 1]] * 2
-    assert len({(row.problem, row.params) for row in recorded()}) == len(recorded()) == 10
+    assert [[w["trials"] for w in each["winners"]] for each in outputs] == [[3, 3, 3, 3]] * 2
+    assert len({(row.problem, row.params) for row in recorded()}) == len(recorded()) == 12
     assert len(pd.read_csv("results/host/winners.csv")) == 4
 
 

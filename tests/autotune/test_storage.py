@@ -75,17 +75,17 @@ def test_three_workers_share_the_studies_and_one_is_killed(autotune, postgresql)
     texts = [each.communicate() for each in (*others, killed)]
     assert [each.returncode for each in others] == [0, 0], texts
     for output, _ in texts[:2]:
-        assert [winner["trials"] for winner in json.loads(output)["winners"]] == [5, 5, 5, 1]
+        assert [winner["trials"] for winner in json.loads(output)["winners"]] == [5, 5, 5, 5]
 
     storage = optuna.storages.RDBStorage(postgresql.url.replace("://", "+psycopg://"))
     names = optuna.get_all_study_names(storage)
     studies = [optuna.load_study(study_name=name, storage=storage).trials for name in names]
-    assert sorted(len({str(t.params) for t in each}) for each in studies) == [1, 5, 5, 5]
-    assert sum(map(len, studies)) == 16
+    assert sorted(len({str(t.params) for t in each}) for each in studies) == [1, 4, 5, 5, 5]
+    assert sum(map(len, studies)) == 20
 
     assert autotune("merge", "results0", "results1", "results2")[0] == 0
     rows = recorded()
-    assert len({(row.problem, row.params) for row in rows}) == len(rows) >= 15  # it was killed
+    assert len({(row.problem, row.params) for row in rows}) == len(rows) >= 19  # it was killed
     assert_secret_is_kept(*(text for pair in texts for text in pair))
 
 

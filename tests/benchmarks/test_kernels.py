@@ -33,7 +33,7 @@ def by_pytorch(workload, arguments):
 @pytest.mark.parametrize("name", NAMES)
 def test_device_time(fusion_benchmark, name, device):
     workload = WORKLOADS[name]
-    fusion, fused = workload.concretized(), fuse(workload.function)
+    fusion, fused = workload.concretized(), fuse(workload.function).with_params(workload.params)
     library = PyTorch(0 if device == "cuda" else None)
     follow_tf32(fusion, library)
     for positive in (False, True):  # a root of signed values is half NaN

@@ -101,6 +101,6 @@ def test_bad_parameters_are_refused(params, message):
 
 
 def test_a_segment_that_no_scheduler_takes_gives_each_reason():
-    uncut = trace(lambda x: (x @ x.T) + 1, [dense(4, 8)]).fusion
+    uncut = trace(lambda x: x @ x.T @ x, [dense(4, 8)]).fusion
     with pytest.raises(FusionError, match="reduction declined: the segment has a matmul"):
         choose(Problem(concretize(uncut, [dense(4, 8)]), HOST), None, lambda _: False)

@@ -7,7 +7,7 @@ import torch
 from compiler import fuse
 from compiler.errors import ScheduleError
 from compiler.heuristics import learned, matmul, pointwise
-from compiler.heuristics.choose import choose
+from compiler.heuristics.choose import choose, predictions
 from compiler.heuristics.learned import Condition, Rule
 from compiler.heuristics.problem import HOST, Target
 from compiler.heuristics.registry import candidates
@@ -128,3 +128,18 @@ def test_a_product_runs_on_the_best_that_is_built(empty_home):
 def test_a_rule_reads_as_a_sentence():
     conditions = Condition("bytes", ">", 1250000), Condition("hold", "is", "shared")
     assert str(Rule(-2.5, conditions)) == "  -2.5%  if bytes > 1,250,000 and hold is shared"
+
+
+def test_a_model_that_has_not_seen_the_generated_matmul_kernel_never_ranks_it(empty_home):
+    """Such a file lists no kernels. Its rule would favour the generated kernel's small tiles."""
+    content = {"format": 1, "versions": {"expr_eval": 1, "matmul": 2}, "problems": 9, "ranges": {}}
+    content["rules"] = [[-50.0, ["tile_m", "<=", 64]], [-50.0, ["tile_m", "<=", 48]]]
+    path = learned.own_path(H100.folder, "matmul")
+    path.parent.mkdir(parents=True)
+    path.write_text(json.dumps(content))
+    x = randn(128, 256, dtype=torch.half)
+    plain = predictions(problem_for(lambda x: x @ x.T, x))
+    assert plain[0].params["tile_m"] == 64
+    assert {point.params.get("kernel") for point in plain} == {"cutlass", None}
+    with_prologue = predictions(problem_for(lambda x: (x + 1) @ x.T, x))  # by the shipped model
+    assert {point.params["kernel"] for point in with_prologue} == {"mma"}

@@ -99,7 +99,7 @@ def autotune_build(capsys, *words):
 
 
 def test_autotune_build_needs_no_gpu(empty_home, capsys, monkeypatch):
-    monkeypatch.setattr("compiler.heuristics.matmul._MAINLOOPS_SEARCHED", 1)
+    monkeypatch.setattr("compiler.heuristics.products.cutlass._MAINLOOPS_SEARCHED", 1)
     status, out, err = autotune_build(capsys, "gpt2_out_1", "--arch", "sm_90a", "--json")
     report = json.loads(out)
     assert (status, len(report["built"]), report["linked"]) == (0, 1, 1)

@@ -11,7 +11,7 @@ from compiler.heuristics.problem import H100, Problem, Target
 from compiler.heuristics.scheduler import mainloops
 from compiler.passes.segment import segment
 from compiler.runtime.pipeline import prepare
-from tests.matmul_cutlass.running import assert_exact, product_of
+from tests.matmul_cutlass.running import assert_exact, product_of, run_fused
 from tests.matmul_cutlass.running import dense as tensor
 
 X, W, BIAS = dense(2048, 1024), dense(1024, 1024), dense(1024)
@@ -39,7 +39,7 @@ def test_a_lone_product_goes_to_the_library_and_one_with_an_epilogue_to_cutlass(
     assert schedulers(linear_gelu, X, W) == ["matmul"]
 
 
-def test_a_lone_product_that_is_predicted_to_gain_keeps_to_the_library_until_its_build():
+def test_a_lone_product_that_is_predicted_to_gain_runs_another_kernel_until_its_build():
     (only,) = segments_of(lambda x, w: ops.linear(x, w), dense(96, 6000), dense(80, 6000))
     problem = Problem(only.fusion, H100)
     ready, waiting = (choose(problem, None, lambda _, built=built: built) for built in (1, 0))
@@ -48,7 +48,8 @@ def test_a_lone_product_that_is_predicted_to_gain_keeps_to_the_library_until_its
         "matmul",
         True,
     )
-    assert (waiting.scheduler, [waiting.awaits]) == ("expr_eval", mainloops(ready.implementation))
+    assert not mainloops(waiting.implementation)
+    assert [waiting.awaits] == mainloops(ready.implementation)
 
 
 def test_a_transformers_feed_forward_block_is_a_norm_and_its_products():
@@ -81,11 +82,9 @@ def test_what_is_no_epilogue_says_why(after, reason):
     assert reason in rest.fallback
 
 
-def test_other_gpus_keep_the_library_and_a_kernel():
-    assert schedulers(linear_gelu, X, W, target=Target("A100", "sm_80")) == [
-        "expr_eval",
-        "pointwise",
-    ]
+def test_a_gpu_before_sm_80_keeps_the_library_and_a_kernel():
+    volta = Target("V100", "sm_70", has_mma=False)
+    assert schedulers(linear_gelu, X, W, target=volta) == ["expr_eval", "pointwise"]
 
 
 def test_float32_needs_leave_and_is_tuned_apart():
@@ -146,7 +145,7 @@ def test_a_call_does_not_wait_for_a_mainloop(hopper, empty_home):
     a, b = tensor(40, 64), tensor(64, 48)
     fused = fuse(lambda a, b: ops.relu(a @ b))
     (only,) = fused.explain(a, b).segments
-    assert (only.scheduler, only.params["kernel"]) == ("matmul", "library")
+    assert (only.scheduler, only.params["kernel"]) == ("matmul", "mma")
     assert "is not built" in only.fallback
     assert "FUSETUNE_BACKGROUND_BUILDS turns background builds off" in only.fallback
     assert_exact(fused(a, b), product_of(a, b).relu())
@@ -154,7 +153,9 @@ def test_a_call_does_not_wait_for_a_mainloop(hopper, empty_home):
 
 
 @pytest.mark.parametrize("device", ["cpu"])
-def test_a_vector_operand_says_why_its_epilogue_is_apart(hopper):
-    segments = fuse(linear_gelu).explain(tensor(64), tensor(48, 64)).segments
-    assert [each.scheduler for each in segments] == ["expr_eval", "pointwise"]
-    assert "a vector" in segments[0].refusals["matmul"]
+def test_a_vector_operand_takes_an_epilogue_and_alone_goes_to_the_library(hopper):
+    x, w = tensor(64), tensor(48, 64)
+    (alone,) = fuse(ops.linear).explain(x, w).segments
+    assert "a vector" in alone.refusals["matmul"]
+    result = run_fused(lambda x, w: ops.relu(ops.linear(x, w)), x, w)
+    assert_exact(result, product_of(x, w.T).relu())

@@ -1,4 +1,4 @@
-"""The values of fused epilogues: on a GPU, and behind the stand-in mainloop without one."""
+"""The values of fused epilogues: of each kernel. Without a GPU, CUTLASS has a stand-in."""
 
 import itertools
 
@@ -20,6 +20,7 @@ from tests.matmul_cutlass.running import (
     product_of,
     run_fused,
 )
+from tests.matmul_mma.running import SLICED, SQUARE
 from tests.programs import epilogues
 from tests.tensors import laid_out, randn
 
@@ -33,11 +34,13 @@ WAYS = {
     "split": SMALL | {"split_k": 3},
     "swapped_split": NARROW | {"swap_operands": 1, "split_k": 2},
     "library": {"kernel": "library"},
+    "mma": SQUARE,
+    "mma_cluster": SLICED | {"cluster_k": 2},
+    "mma_split": SLICED | {"split_k": 2},
 }
 each_way = pytest.mark.parametrize("params", WAYS.values(), ids=WAYS)
-some_ways = pytest.mark.parametrize(
-    "params", [WAYS[name] for name in ("small", "swapped_split")], ids=["small", "swapped_split"]
-)
+_SOME = ["small", "swapped_split", "mma", "mma_cluster"]
+some_ways = pytest.mark.parametrize("params", [WAYS[name] for name in _SOME], ids=_SOME)
 
 
 @each_way
@@ -235,7 +238,9 @@ def test_dropout_draws_the_same_numbers_as_a_pointwise_kernel(hopper):
 def test_a_random_program_after_a_product(data, hopper):
     program = data.draw(epilogues(hopper))
     (fd, _), arguments = program.definition(), program.arguments()
-    way = data.draw(st.sampled_from(["small", "narrow", "swapped", "split", "library"]))
+    way = data.draw(
+        st.sampled_from([name for name in WAYS if "wide" not in name and name != "pingpong"])
+    )
     segments = enumerate(fd.explain(arguments).segments)
     params = {n: WAYS[way] for n, each in segments if "matmul" not in each.refusals}
     note(params)

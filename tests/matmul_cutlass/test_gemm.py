@@ -12,7 +12,6 @@ from compiler import counters, fuse, ops
 from compiler.errors import ScheduleError
 from compiler.heuristics import matmul
 from compiler.heuristics.choose import by_name
-from compiler.heuristics.problem import Target
 from compiler.heuristics.products.cutlass_costs import TUNER_TILES
 from compiler.matmul_cutlass.gemm import RASTERS
 from tests.matmul_cutlass.running import (
@@ -72,13 +71,9 @@ def test_the_batches_of_a_linear_become_rows():
         (dense(2, 1, 2, 1, 8, 8), dense(2, 1, 2, 8, 8), "4 batch axes do not merge"),
     ],
 )
-def test_what_cutlass_cannot_read_is_declined_with_the_reason(a, b, reason):
-    assert reason in matmul.why_declined(problem_for(product, a, b))
-
-
-def test_other_gpus_are_declined():
-    problem = problem_for(product, matrix(8, 8), matrix(8, 8), target=Target("A100", "sm_80"))
-    assert "need a Hopper GPU" in matmul.why_declined(problem)
+def test_what_cutlass_cannot_read_is_told_with_the_reason(a, b, reason):
+    problem = problem_for(product, a, b)
+    assert reason in (matmul.why_declined(problem) or matmul.fallback(problem))
 
 
 @pytest.mark.parametrize(
@@ -144,8 +139,8 @@ def test_batched_operands_in_every_stride_order(order, hopper):
         for shape in [(2, 3, 40, 24), (2, 3, 24, 16)]
     )
     if order[-1] < 2:  # TMA needs a matrix's own axis innermost
-        assert "are contiguous" in matmul.why_declined(problem_for(product, a, b))
-        assert_exact(fuse(product)(a, b), product_of(a, b))
+        assert "are contiguous" in matmul.fallback(problem_for(product, a, b))
+        assert_exact(fuse(product).with_params({0: SMALL})(a, b), product_of(a, b))
     else:
         assert_exact(run_fused(product, a, b), product_of(a, b))
 

@@ -44,7 +44,7 @@ _NARROWEST = 52  # a narrower tile waits for shared memory, and is no faster
 _OFF_LINE = 2.5  # how much dearer a load is whose rows do not start on 128-byte lines
 _SHORT = 1.5  # and one that takes only a part of each line
 _UNHIDDEN = 0.65  # of a pingpong tile's epilogue
-_SHARPNESS = 2.4  # of a maximum among costs that overlap only in part
+_SHARPNESS = 2.4
 
 
 @dataclass(frozen=True)
@@ -122,7 +122,8 @@ class Costs:
         waves, is_split = ceil_div(count, self.multiprocessors), tiling.splits > 1
         row_a = self._row_bytes(*a[1:], tile.tile_m, tile)
         row_b = self._row_bytes(*b[1:], tile.tile_n, tile)
-        step = _overlapped(
+        step = overlapped(
+            _SHARPNESS,
             _STEP + _MULTIPLY * tile.tile_m * max(tile.tile_n, _NARROWEST) * tile.tile_k,
             _BLOCK_BYTE * (tile.tile_m * row_a + tile.tile_n * row_b),
         )
@@ -131,7 +132,8 @@ class Costs:
         between = epilogue * (_UNHIDDEN if tile.schedule == PINGPONG else 1)
         from_cache = min(tile.tile_m, a[0]) * row_a / tile.cluster_n
         from_cache += min(tile.tile_n, b[0]) * row_b / tile.cluster_m
-        picoseconds = epilogue + _overlapped(
+        picoseconds = epilogue + overlapped(
+            _SHARPNESS,
             waves * steps * step + (waves - 1) * between,
             _CACHE_BYTE * count * steps * from_cache,
             _MEMORY_BYTE * self.least_bytes,
@@ -142,5 +144,6 @@ class Costs:
         return _LAUNCH + fixed + picoseconds / 1e6
 
 
-def _overlapped(*costs: float) -> float:
-    return math.pow(sum(math.pow(cost, _SHARPNESS) for cost in costs), 1 / _SHARPNESS)
+def overlapped(sharpness: float, *costs: float) -> float:
+    """A soft maximum, of costs that overlap only in part."""
+    return math.pow(sum(math.pow(cost, sharpness) for cost in costs), 1 / sharpness)

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import functools
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from compiler.ir.sizes import ceil_div
+from compiler.heuristics.products.cutlass_costs import SPLITS, overlapped
+from compiler.ir.sizes import ceil_div, round_up
 from compiler.matmul_mma.feeds import Route
 from compiler.matmul_mma.kernel import shared_bytes
 from compiler.matmul_mma.tiles import Tile
@@ -17,6 +20,25 @@ TILES = (
     Tile(32, 8, 256, 16, 8, 64, 4),
 )
 CLUSTERS = (1, 2, 3, 4, 6, 8)
+
+# Fitted to timings on an H100. The first four are microseconds, and the other times picoseconds.
+_LAUNCH, _ROUND, _CLUSTER, _SECOND_LAUNCH = 0.464, 1.68, 0.741, 1.19
+_MULTIPLY, _FRAGMENT = 0.36, 11.6  # for each multiplication, and each element that a warp loads
+_COPIED, _BYTE, _COMPUTED, _MISALIGNED, _INSTRUCTION = (
+    3.0,
+    15.0,
+    10.0,
+    30.0,
+    4.0,
+)  # for each element
+_CROSSWISE_BYTE, _SPILL = 1.3, 0.00824  # as factors, the second for each register
+_BARRIER, _COPY_WAIT, _LOAD_WAIT = 31_900, 431_000, 380_000  # of a step
+_LONE_WARP = 3.38  # how many times slower than a whole multiprocessor
+_CACHE_BYTE, _MEMORY_BYTE, _PARTIAL_BYTE = 0.0395, 0.317, 0.133
+_STORE, _EXCHANGE, _EPILOGUE = 20.8, 118.0, 5.0  # for each element of a tile
+_SHARPNESS = 2.72
+_CLUSTERED_SHARE = 0.9  # of the multiprocessors, that clusters of over two blocks can fill
+_SHARED_BYTES, _REGISTERS = 227 * 1024, 2**16  # of a multiprocessor
 
 
 @dataclass(frozen=True)
@@ -62,7 +84,69 @@ class Costs:
         return tiles * self.batch * tiling.splits * tiling.cluster
 
     def divisions(self, whole: Tiling, has_clusters: bool) -> Iterator[Tiling]:
-        yield whole
+        """Of K, into about as many parts as give each multiprocessor one, two or three blocks."""
+        blocks, steps = self.blocks(whole), ceil_div(self.k, whole.tile.tile_k)
+        found = {(1, 1): None}
+        for wanted in (min(n * self.multiprocessors // blocks, steps // 2) for n in (1, 2, 3)):
+            for cluster in (n for n in (CLUSTERS if has_clusters else [1]) if n <= wanted):
+                splits = max(n for n in SPLITS if n * cluster <= wanted)
+                if cluster <= 2 or splits == 1:
+                    found[splits, cluster] = None
+        return (Tiling(whole.tile, whole.is_swapped, *each) for each in found)
 
     def estimate(self, tiling: Tiling) -> float:
-        return self.blocks(tiling) * tiling.tile.tile_m * tiling.tile.tile_n * 1e-3
+        """In microseconds."""
+        tile, (left, right), blocks = tiling.tile, self.sides(tiling), self.blocks(tiling)
+        step, waiting, resident = _step(tile, left, right)
+        steps = ceil_div(ceil_div(self.k, tile.tile_k), tiling.splits * tiling.cluster)
+        usable = self.multiprocessors * (_CLUSTERED_SHARE if tiling.cluster > 2 else 1)
+        turns = math.ceil(blocks / usable)  # of the busiest multiprocessor
+        rounds, area = ceil_div(turns, resident), tile.tile_m * tile.tile_n
+        warps = min(turns, resident) * tile.threads // 32
+        step *= round_up(warps, 4) / warps  # it has four schedulers
+
+        work = _STORE + _EPILOGUE * self.epilogue_instructions * (tiling.splits == 1)
+        finish = area * (work / tiling.cluster + _EXCHANGE * tile.slices)
+        from_cache = left.bytes * ceil_div(right.size, tile.tile_n)
+        from_cache += right.bytes * ceil_div(left.size, tile.tile_m)
+        results = left.size * right.size * self.batch
+        picoseconds = finish + overlapped(
+            _SHARPNESS,
+            turns * steps * step + (turns - 1) * finish,
+            rounds * steps * waiting,
+            _CACHE_BYTE * from_cache,
+            _MEMORY_BYTE * (left.bytes + right.bytes + 2 * results),
+        )
+        fixed = _LAUNCH + rounds * (_ROUND + _CLUSTER * (tiling.cluster > 1))
+        if tiling.splits > 1:
+            fixed += _SECOND_LAUNCH
+            picoseconds += _PARTIAL_BYTE * 4 * tiling.splits * results
+        return fixed + picoseconds / 1e6
+
+
+@functools.lru_cache(maxsize=8)
+def _step(tile: Tile, left: Side, right: Side) -> tuple[float, float, int]:
+    """A step's time on a busy multiprocessor and on an idle one, and the blocks that one holds."""
+    down, across = tile.tile_m // tile.warp_m, tile.tile_n // tile.warp_n
+    loading = fragments = 0.0
+    registers, wait = 36 + tile.accumulators + (tile.warp_m + tile.warp_n) // 2, 0.0
+    for side, rows, readers in ((left, tile.tile_m, across), (right, tile.tile_n, down)):
+        elements, prologue = rows * tile.tile_k, _INSTRUCTION * side.instructions
+        fragments += _FRAGMENT * elements * readers
+        if side.route == Route.COMPUTED:
+            loading += elements * (_COMPUTED + (prologue or _MISALIGNED))
+            registers += 10 * ceil_div(elements, 8 * tile.threads)
+        else:
+            loading += elements * _COPIED
+        if side.route == Route.BYTES:
+            each = _BYTE * (_CROSSWISE_BYTE if side.is_transposed else 1) + prologue
+            loading += elements * readers * each
+        is_computed = side.route == Route.COMPUTED
+        wait = max(wait, _LOAD_WAIT if is_computed else _COPY_WAIT / (tile.stages - 1))
+
+    multiplying = _MULTIPLY * tile.tile_m * tile.tile_n * tile.tile_k
+    step = overlapped(_SHARPNESS, multiplying + loading, fragments)
+    step *= 1 + _SPILL * max(registers - min(_REGISTERS // tile.threads, 255), 0)
+    alone = overlapped(_SHARPNESS, _BARRIER + step * _LONE_WARP * 32 / tile.threads, wait)
+    room = _SHARED_BYTES // (shared_bytes(tile, Route(left.route), Route(right.route)) + 1024)
+    return step, alone, max(min(room, _REGISTERS // (registers * tile.threads)), 1)
