@@ -180,3 +180,15 @@ def gated_linear(gate: Traced, up: Traced, w: Traced) -> Traced:
 def narrowed_linear(x: Traced, w: Traced) -> Traced:
     """As under autocast."""
     return ops.linear(x, w.to(x.dtype))
+
+
+def logits(x: Traced, table: Traced) -> Traced:
+    return ops.linear(x, table)
+
+
+def added_logits(x: Traced, table: Traced, others: Traced) -> Traced:
+    return ops.linear(x, table) + others
+
+
+def times_rows(x: Traced, table: Traced) -> Traced:
+    return x @ table

@@ -200,9 +200,10 @@ def _prologue_matmul(d: Draw) -> Iterator[_Call]:
 def _odd_matmul(d: Draw) -> Iterator[_Call]:
     m, n, k = _product_sizes(lambda: (d.width(1, 2**13), *_layer(d)))
     n, k = d.choice([(n + 1, k), (n, k + 1), (n + 2, k + 4), (n - 3, k - 1)])
-    yield product, dense(m, k), _columns_first(dense(k, n))
-    yield product, d.choice([dense(m, k), _columns_first(dense(m, k))]), dense(k, n)
-    yield projections.residual, dense(m, k), dense(n, k), dense(m, n), dense(n)
+    x = dense(m, k)
+    yield everyday.logits, x, dense(n, k)
+    yield everyday.times_rows, d.choice([x, _columns_first(x)]), dense(k, n)
+    yield everyday.added_logits, x, dense(n, k), dense(m, n)
 
 
 def _layer(d: Draw) -> tuple[int, int]:

@@ -27,7 +27,7 @@ NAME = "matmul"
 VERSION = 2
 
 _SMALL = 2**28  # multiplications, which take a few microseconds on any tile
-_HOPELESS = 1.5  # times CUTLASS's estimate, beyond which the generated kernel gets few trials
+_RIVALS, _HOPELESS = 4, 1.5
 _LIBRARY_US, _BYTES_A_US = 3.0, 2.7e6  # that another launch adds
 
 
@@ -87,17 +87,20 @@ def fallback(problem: Problem) -> str | None:
     return reason and f"CUTLASS cannot read the operands where they lie, because {reason}"
 
 
-def gains_from_prologue(problem: Problem) -> bool:
-    """Whether the generated kernel should beat a faster one that reads its operands from memory."""
-    is_small = analyze(problem.fusion).product.multiplications <= _SMALL
-    return is_small or mma.estimate(problem) < cutlass.estimate(problem)
+def is_small(problem: Problem) -> bool:
+    return analyze(problem.fusion).product.multiplications <= _SMALL
+
+
+def prologue_gain(problem: Problem) -> float:
+    """The microseconds by which the generated kernel should beat copies and a faster one."""
+    return cutlass.estimate(problem) - mma.estimate(problem)
 
 
 def default(problem: Problem) -> Params:
     analysis = analyze(problem.fusion)
     if _why_not_in_place(problem) is None:
         return cutlass.default(problem)
-    if analysis.has_prologue or gains_from_prologue(problem):
+    if analysis.has_prologue or is_small(problem) or prologue_gain(problem) > 0:
         return mma.default(problem)
     if cutlass.why_unusable(problem) is None:
         return cutlass.default(problem)
@@ -109,19 +112,30 @@ def _library(problem: Problem) -> Params:
     return {**cutlass.default(problem), "kernel": cutlass.LIBRARY}
 
 
+def _as_rivals(points: list[Params], slowdown: float) -> list[Params]:
+    """The few that are tried of the kernel which suits the operands less."""
+    return points[: _RIVALS // 2 if slowdown > _HOPELESS else _RIVALS]
+
+
 def space(problem: Problem) -> Space:
     has_prologue = analyze(problem.fusion).has_prologue
     library = [] if _is_alone(problem) else [_library(problem)]
 
     def prebuilt() -> list[Params]:
-        return [] if cutlass.why_unusable(problem) else cutlass.shortlist(problem)
+        if cutlass.why_unusable(problem):
+            return []
+        if _why_not_in_place(problem) is None:
+            return cutlass.shortlist(problem)
+        return _as_rivals(
+            cutlass.shortlist(problem), cutlass.estimate(problem) / mma.estimate(problem)
+        )
 
     def generated() -> list[Params]:
         if mma.why_unusable(problem):
             return []
-        is_hopeless = mma.estimate(problem) > _HOPELESS * cutlass.estimate(problem)
-        has_rival = not has_prologue and cutlass.why_unusable(problem) is None
-        return mma.shortlist(problem)[: 2 if is_hopeless and has_rival else None]
+        if _why_not_in_place(problem):
+            return mma.shortlist(problem)
+        return _as_rivals(mma.shortlist(problem), mma.estimate(problem) / cutlass.estimate(problem))
 
     def shortlist() -> list[Params]:
         """Only a measurement may put a prologue's result into memory."""

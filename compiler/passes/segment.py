@@ -11,7 +11,7 @@ An operand that is computed from inputs alone may stop being an anchor, and is t
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Container, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 
 from compiler.errors import ScheduleError
@@ -24,6 +24,7 @@ from compiler.ir.operations import viewed
 from compiler.ir.products import PRODUCTS
 from compiler.ir.replay import extract
 from compiler.matmul_analysis.dataflow import as_tensor
+from compiler.passes.prologues import choose_prologues
 from compiler.passes.storage import MOST_SOURCES, choose_storage
 
 _MOST_ARGUMENTS = 2 * MOST_SOURCES
@@ -128,47 +129,26 @@ class _Segmenter:
             t: None for t in results if t in required or t in self.cuts or t in storage.kept
         }
         self.reads: dict[Value, frozenset[Value]] = {}
-        for tensor in results:
-            self._note_reads(tensor)
-        self.apart: dict[Tensor, str] = {}  # why each is no prologue
+        self._note_reads(*results)
         stored = {*map(viewed, fusion.outputs), *self.cuts, *storage.kept}
-        if self._take_prologues(operations, stored, all_prologues):
-            for tensor in results:
-                self._note_reads(tensor)
+        offered = {t for t in self.anchors if t not in stored and self._follows_no_kernel(t)}
+        products = (op for op in operations if op.name in PRODUCTS)
+        self.prologues = choose_prologues(products, offered, self._with_prologues, all_prologues)
+        if self.prologues.taken:
+            self.anchors = {t: None for t in self.anchors if t not in self.prologues.taken}
+            self._note_reads(*results)
         self.groups: list[_Group] = []
         self.fallbacks: dict[int, str] = {}
         self.home: dict[Value, int] = {}
         self.last_read: dict[Value, int] = {}
 
-    def _take_prologues(
-        self, operations: Sequence[Operation], stored: Container[Tensor], takes_all: bool
-    ) -> bool:
-        """Work that follows another kernel's is left to join that one, which saves as much."""
-        taken, refused = set[Tensor](), set[Tensor]()
-        for product in (op for op in operations if op.name in PRODUCTS):
-            sources = {viewed(each) for each in product.tensor_inputs} & self.anchors.keys()
-            own = {
-                t for t in sources if t not in stored and not t.is_reduction and self._is_early(t)
-            }
-            if not own or not product.inputs[0].dtype.is_narrow:
-                refused |= sources
-                continue
-            result = as_tensor(product.output)
-            problem = Problem(self._cut([result], [result, *own]).fusion, self.target)
-            reason = matmul.why_declined(problem)
-            if not (reason or takes_all or matmul.gains_from_prologue(problem)):
-                reason = "the product is large enough for a faster kernel to repay the copy"
-            if reason:
-                self.apart.update(
-                    dict.fromkeys(own, f"this is no product's prologue, because {reason}")
-                )
-            (refused if reason else taken).update(own)
-        for tensor in taken - refused:
-            del self.anchors[tensor]
-        return bool(taken - refused)
+    def _follows_no_kernel(self, tensor: Tensor) -> bool:
+        """Work that follows another kernel's can join that one, which saves as much."""
+        return not tensor.is_reduction and not any(v in self.anchors for v in self.reads[tensor])
 
-    def _is_early(self, tensor: Tensor) -> bool:
-        return all(v.definition is None or isinstance(v, Scalar) for v in self.reads[tensor])
+    def _with_prologues(self, product: Operation, operands: Sequence[Tensor]) -> Problem:
+        result = as_tensor(product.output)
+        return Problem(self._cut([result], [result, *operands]).fusion, self.target)
 
     def run(self, may_overlap: bool) -> list[Segment]:
         anchors = [anchor for anchor in self.anchors if anchor not in self.updates]
@@ -188,8 +168,8 @@ class _Segmenter:
         self._place_updates(may_overlap)
         return self._segments()
 
-    def _note_reads(self, tensor: Tensor) -> None:
-        """The anchors, inputs and run-time scalars that a tensor is computed from."""
+    def _note_reads(self, *tensors: Tensor) -> None:
+        """The anchors, inputs and run-time scalars that each is computed from."""
 
         def sources(value: Value) -> Iterable[Value]:
             if isinstance(value, Scalar):
@@ -198,8 +178,9 @@ class _Segmenter:
                 [value] if value.definition is None or value in self.anchors else self.reads[value]
             )
 
-        assert tensor.definition is not None
-        self.reads[tensor] = frozenset[Value]().union(*map(sources, tensor.definition.inputs))
+        for tensor in tensors:
+            assert tensor.definition is not None
+            self.reads[tensor] = frozenset[Value]().union(*map(sources, tensor.definition.inputs))
 
     def _earliest(self, anchors: Sequence[Tensor]) -> int:
         """The first segment that they may join, which may be that of a product that they read."""
@@ -278,8 +259,7 @@ class _Segmenter:
                     definition.inputs = (copy, self.updates[update])
                     self.anchors[copy] = None
                     self.cuts.add(copy)
-                    self._note_reads(copy)
-                    self._note_reads(update)
+                    self._note_reads(copy, update)
                     self._place([copy])
         cause = "another input overlaps it" if may_overlap else "its old values are read elsewhere"
         for update in deferred:
@@ -303,8 +283,9 @@ class _Segmenter:
         for place, group in enumerate(self.groups):
             outputs = [a for a in group.anchors if a in visible or self.last_read.get(a, 0) > place]
             cut = self._cut(sorted(outputs, key=numbers.__getitem__), group.anchors)
-            reasons = [self.fallbacks.get(place), *map(self.apart.get, group.anchors)]
-            segments.append(replace(cut, fallback=next(filter(None, reasons), None)))
+            refusals = filter(None, map(self.prologues.refused.get, group.anchors))
+            apart = next((f"this is no product's prologue, because {r}" for r in refusals), None)
+            segments.append(replace(cut, fallback=self.fallbacks.get(place, apart)))
         return segments
 
     def _cut(self, outputs: Sequence[Tensor], anchors: Sequence[Tensor]) -> Segment:

@@ -39,6 +39,16 @@ def test_weights_are_dequantized_in_the_kernel_for_few_tokens_and_once_for_many(
     assert schedulers(int8_linear(8192, target)) == ["pointwise", "expr_eval"]
 
 
+def test_a_long_prologue_of_the_tokens_runs_once_while_that_of_the_weights_is_fused():
+    def program(x, w, scales):
+        return quantized.per_channel(ops.sin(x), w, scales)
+
+    specs = dense(64, 4096), dense(14336, 4096, dtype=DataType.Int8), dense(14336)
+    tokens, product = problems_for(program, specs)
+    assert schedulers([tokens, product]) == ["pointwise", "matmul"]
+    assert tokens.fusion.outputs[0].shape == (64, 4096)
+
+
 def test_only_the_tuner_may_put_a_prologue_into_memory():
     (only,) = int8_linear(4)
     space = matmul.space(only)

@@ -40,7 +40,7 @@ def test_more_steps_than_stages_and_more_tiles_than_a_band(params, device):
 @pytest.mark.gpu
 @pytest.mark.parametrize("usual", mma_costs.TILES, ids=str)
 def test_each_tile_of_the_tuner(usual):
-    a, b = matrix(520, 2104, device="cuda"), matrix(2104, 264, device="cuda")
+    a, b = matrix(520, 2104, device="cuda"), matrix(2104, 264, "N", device="cuda")
     params = vars(usual) | {"kernel": "mma", "cluster_k": 2}
     assert_exact(run_mma(product, a, b, params=params), product_of(a, b))
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from compiler.heuristics.products.cutlass_costs import SPLITS, overlapped
 from compiler.ir.sizes import ceil_div, round_up
@@ -13,11 +13,41 @@ from compiler.matmul_mma.feeds import Route
 from compiler.matmul_mma.kernel import shared_bytes
 from compiler.matmul_mma.tiles import Tile
 
-TILES = (
-    Tile(32, 32, 64, 16, 16, 64, 4),
-    Tile(64, 64, 64, 32, 32, 64, 4),
-    Tile(128, 128, 64, 64, 64, 64, 3),
+# The rule and the tuner choose among these. Any valid tile can be set by hand.
+_FOR_FEW_COLUMNS = (
+    Tile(16, 8, 512, 16, 8, 128, 3),
     Tile(32, 8, 256, 16, 8, 64, 4),
+    Tile(32, 8, 512, 32, 8, 64, 3),
+    Tile(48, 8, 256, 16, 8, 64, 4),
+    Tile(64, 8, 128, 16, 8, 64, 4),
+    Tile(64, 8, 128, 32, 8, 64, 4),
+    Tile(64, 8, 256, 32, 8, 64, 4),
+    Tile(128, 8, 128, 32, 8, 64, 4),
+)
+TILES = (
+    Tile(64, 64, 64, 32, 32, 32, 4),
+    *(replace(tile, tile_n=n, warp_n=n) for n in (8, 16, 32) for tile in _FOR_FEW_COLUMNS),
+    Tile(16, 16, 256, 16, 16, 64, 3),
+    Tile(32, 32, 32, 16, 16, 32, 2),
+    Tile(32, 32, 128, 32, 32, 32, 3),
+    Tile(64, 32, 128, 32, 32, 32, 4),
+    Tile(64, 48, 128, 32, 48, 64, 4),
+    Tile(64, 64, 64, 32, 32, 64, 4),
+    Tile(64, 64, 128, 32, 64, 64, 4),
+    Tile(64, 64, 256, 32, 64, 64, 3),
+    Tile(96, 64, 128, 48, 64, 32, 4),
+    Tile(128, 64, 64, 64, 32, 64, 4),
+    Tile(128, 64, 128, 32, 64, 64, 4),
+    Tile(128, 64, 128, 64, 64, 64, 4),
+    Tile(96, 160, 64, 48, 40, 64, 4),
+    Tile(144, 96, 64, 48, 48, 64, 3),
+    Tile(144, 128, 64, 48, 64, 64, 4),
+    Tile(128, 128, 32, 64, 64, 32, 4),
+    Tile(128, 128, 64, 16, 128, 64, 4),
+    Tile(128, 128, 64, 64, 32, 64, 4),
+    Tile(128, 256, 32, 64, 64, 32, 4),
+    Tile(128, 256, 64, 64, 64, 64, 3),
+    Tile(256, 128, 32, 64, 64, 32, 4),
 )
 CLUSTERS = (1, 2, 3, 4, 6, 8)
 

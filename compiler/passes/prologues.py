@@ -1,0 +1,52 @@
+"""Decides which computed operands never reach memory, as their products' kernels compute them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Iterable, Sequence
+from dataclasses import dataclass, field
+
+from compiler.heuristics import matmul
+from compiler.heuristics.problem import Problem
+from compiler.ir.graph import Operation, Tensor
+from compiler.ir.operations import viewed
+
+_SLOWER = "the product is large enough for a faster kernel to repay the copy"
+
+
+@dataclass
+class Prologues:
+    taken: set[Tensor] = field(default_factory=set)
+    refused: dict[Tensor, str] = field(default_factory=dict)  # with the reason
+
+
+def choose_prologues(
+    products: Iterable[Operation],
+    offered: Collection[Tensor],
+    problem_of: Callable[[Operation, Sequence[Tensor]], Problem],
+    takes_all: bool,
+) -> Prologues:
+    """Of the tensors offered. `problem_of` gives a product with some of them in its segment."""
+    found, stored = Prologues(), set[Tensor]()
+    for product in products:
+        own = [
+            each for each in dict.fromkeys(map(viewed, product.tensor_inputs)) if each in offered
+        ]
+        if not own or not product.inputs[0].dtype.is_narrow:
+            stored.update(own)
+            continue
+        whole, taken = problem_of(product, own), own
+        if reason := matmul.why_declined(whole):
+            taken = []
+        elif not (takes_all or matmul.is_small(whole)):
+            # A small operand's prologue is repeated for each tile of the large one.
+            largest = [max(own, key=lambda each: each.size)]
+            gains = [
+                0,
+                matmul.prologue_gain(whole),
+                matmul.prologue_gain(problem_of(product, largest)),
+            ]
+            taken = ([], own, largest)[gains.index(max(gains))]
+        found.taken.update(taken)
+        found.refused |= {each: reason or _SLOWER for each in own if each not in taken}
+    found.taken -= {*stored, *found.refused}
+    return found
