@@ -19,6 +19,9 @@ def test_list_shows_the_suites(autotune):
         "matmul",
         "matmul_backward",
         "matmul_general",
+        "matmul_awkward",
+        "matmul_generated",
+        "matmul_int8",
         "epilogue",
         "epilogue_few_tokens",
     }
