@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import importlib.util
-from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -101,7 +101,7 @@ class Inputs:
             self._draw = Draw(fusion, arguments, seed, positive)
             if library and by_library:
                 unfused = _unfused(fusion, library)
-                with turn():
+                with turn(), _summing_in_float32(library):
                     self._expected = unfused(*self.on(library))
                     samples = [library.download(e.reshape(-1)[:_PERIOD]) for e in self._expected]
             else:
@@ -127,6 +127,18 @@ def follow_tf32(fusion: Fusion, library: Library) -> None:
     is_torch = isinstance(library, PyTorch) and library.gpu is not None
     if is_torch and (products := float32_products(fusion)):
         library.module.backends.cuda.matmul.allow_tf32 = any(each.is_rough for each in products)
+
+
+@contextmanager
+def _summing_in_float32(library: Library) -> Iterator[None]:
+    """By default, PyTorch lets cuBLAS round the parts of a split K to 16 bits."""
+    names = [f"allow_{kind}_reduced_precision_reduction" for kind in ("bf16", "fp16")]
+    with ExitStack() as restoring:
+        for name in names if isinstance(library, PyTorch) else ():
+            flags = library.module.backends.cuda.matmul
+            restoring.callback(setattr, flags, name, getattr(flags, name))
+            setattr(flags, name, False)
+        yield
 
 
 def _has_large_product(fusion: Fusion) -> bool:

@@ -121,9 +121,16 @@ def awkward() -> list[Workload]:
 
 
 def generated() -> list[Workload]:
-    """The generated kernel, on products that CUTLASS would otherwise take."""
-    problems = [*((4096, 4096, 4096, each) for each in LAYOUTS), *((*s, "TN") for s in _LONG_K)]
-    return [replace(_named("mma", *each), params={0: {"kernel": "mma"}}) for each in problems]
+    """The generated kernel at its best tile, on products that CUTLASS would otherwise take."""
+    squares = [((4096, 4096, 4096, layout), dict[str, int]()) for layout in LAYOUTS]
+    long = [
+        ((*sizes, "TN"), {"tile_m": 144, "tile_n": 128, "split_k": splits, "cluster_k": 2})
+        for sizes, splits in zip(_LONG_K, (8, 6), strict=True)
+    ]
+    return [
+        replace(_named("mma", *problem), params={0: {"kernel": "mma", **params}})
+        for problem, params in (*squares, *long)
+    ]
 
 
 def _named(prefix: str, m: int, n: int, k: int, layout: str) -> Workload:

@@ -52,12 +52,13 @@ def write_operand(
 def _located(writer: Writer, names: Mapping[Value, str], feed: Feed) -> None:
     walk, element = feed.copied()
     place, guards = Place.of(element, names[element.tensor]), list(walk.stage.solution.guards)
-    count = str(MAX_ALIGNMENT)
+    first, count, end = place.offset(writer, walk.lane), str(MAX_ALIGNMENT), ""
     for ragged in [guard for guard in guards if walk.lane in guard.index.variables]:
         guards.remove(ragged)
         count = f"ft::bytes_in_vector({_lanes_left(writer, walk, ragged)}, {place.dtype.itemsize})"
-    first, wanted = place.offset(writer, walk.lane), writer.condition(guards)
-    writer.line(f"return ft::Source{{{place.pointer} + ({first}), {wanted} ? {count} : 0}};")
+        end = f", {first} > {writer.integer(place.span[1])} - {walk.lane.extent}"
+    size = f"{writer.condition(guards)} ? {count} : 0"
+    writer.line(f"return ft::Source{{{place.pointer} + ({first}), {size}{end}}};")
 
 
 def _lanes_left(writer: Writer, walk: Walk, guard: Guard) -> str:

@@ -44,6 +44,7 @@ template <class S, class T, bool IsCrosswise> struct Panel {
 struct Source {
   const void* first;
   int bytes;
+  bool overhangs = false;  // the tensor's end, where compute-sanitizer would count all 16 bytes as read
 };
 
 __device__ __forceinline__ int bytes_in_vector(index_t elements, int size) { return elements <= 0 ? 0 : elements >= 16 / size ? 16 : elements * size; }
@@ -69,7 +70,9 @@ template <class P, class Locate> struct Copied {
       if (turn * parts / P::Turns != part) continue;
       P::visit(stage, first_row, step, turn, [&](char* place, int line, int vector) {
         const Source source = locate(line, vector);
-        ft::copy_async(place, source.first, source.bytes);
+        if (!source.overhangs || !source.bytes) return ft::copy_async(place, source.first, source.bytes);
+#pragma unroll 1
+        for (int n = 0; n < 16; ++n) place[n] = n < source.bytes ? ((const char*)source.first)[n] : 0;
       });
     }
   }

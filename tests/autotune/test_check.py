@@ -43,6 +43,14 @@ def test_later_results_must_match_the_first_in_every_element(place):
     assert strict.why_wrong(changed(place, 5)) is not None
 
 
+def test_the_first_results_own_outlier_is_not_held_against_later_ones():
+    lenient = checker()
+    assert lenient.why_wrong(changed(7, 5)) is None
+    assert lenient.why_wrong([RIGHT]) is None
+    assert lenient.why_wrong(changed(7, 5)) is None
+    assert lenient.why_wrong(changed(7, 9)) is not None
+
+
 @pytest.mark.parametrize(
     ("library", "strides"), [(NumPy(None), (-1, 9)), (NumPy(None), (0, 2)), (PyTorch(None), (1, 9))]
 )

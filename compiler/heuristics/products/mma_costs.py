@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
@@ -52,22 +51,17 @@ TILES = (
 CLUSTERS = (1, 2, 3, 4, 6, 8)
 
 # Fitted to timings on an H100. The first four are microseconds, and the other times picoseconds.
-_LAUNCH, _ROUND, _CLUSTER, _SECOND_LAUNCH = 0.464, 1.68, 0.741, 1.19
-_MULTIPLY, _FRAGMENT = 0.36, 11.6  # for each multiplication, and each element that a warp loads
-_COPIED, _BYTE, _COMPUTED, _MISALIGNED, _INSTRUCTION = (
-    3.0,
-    15.0,
-    10.0,
-    30.0,
-    4.0,
-)  # for each element
-_CROSSWISE_BYTE, _SPILL = 1.3, 0.00824  # as factors, the second for each register
-_BARRIER, _COPY_WAIT, _LOAD_WAIT = 31_900, 431_000, 380_000  # of a step
-_LONE_WARP = 3.38  # how many times slower than a whole multiprocessor
-_CACHE_BYTE, _MEMORY_BYTE, _PARTIAL_BYTE = 0.0395, 0.317, 0.133
-_STORE, _EXCHANGE, _EPILOGUE = 20.8, 118.0, 5.0  # for each element of a tile
-_SHARPNESS = 2.72
-_CLUSTERED_SHARE = 0.9  # of the multiprocessors, that clusters of over two blocks can fill
+_LAUNCH, _ROUND, _CLUSTER, _SECOND_LAUNCH = 0.923, 1.26, 0.615, 0.994
+_MULTIPLY, _FRAGMENT = 0.228, 12.2  # for each multiplication, and each element that a warp loads
+_BYTE, _COMPUTED = 11.5, 50.3  # for each element, by its route
+_MISALIGNED, _INSTRUCTION = 38.5, 5.21  # likewise
+_CROSSWISE_BYTE, _SPILL = 1.86, 0.00963  # as factors, the second for each register
+_BARRIER, _COPY_WAIT, _LOAD_WAIT = 2_940, 315_000, 335_000  # of a step
+_LONE_WARP = 4.51  # how many times slower than a whole multiprocessor
+_CACHE_BYTE, _MEMORY_BYTE, _PARTIAL_BYTE = 0.0656, 0.33, 0.27
+_EXCHANGE, _EPILOGUE = 97.6, 10.4  # for each element of a tile
+_SHARPNESS = 2.21
+_GROUP, _GROUPED_SHARE = 16, 0.91  # the multiprocessors of a group, and those in whole groups
 _SHARED_BYTES, _REGISTERS = 227 * 1024, 2**16  # of a multiprocessor
 
 
@@ -129,13 +123,16 @@ class Costs:
         tile, (left, right), blocks = tiling.tile, self.sides(tiling), self.blocks(tiling)
         step, waiting, resident = _step(tile, left, right)
         steps = ceil_div(ceil_div(self.k, tile.tile_k), tiling.splits * tiling.cluster)
-        usable = self.multiprocessors * (_CLUSTERED_SHARE if tiling.cluster > 2 else 1)
-        turns = math.ceil(blocks / usable)  # of the busiest multiprocessor
+        usable = self.multiprocessors
+        if tiling.cluster > 2:  # each must fit into one group of multiprocessors
+            places = _GROUP * resident
+            usable = round(usable * _GROUPED_SHARE * (1 - places % tiling.cluster / places)) or 1
+        turns = ceil_div(blocks, usable)  # of the busiest multiprocessor
         rounds, area = ceil_div(turns, resident), tile.tile_m * tile.tile_n
         warps = min(turns, resident) * tile.threads // 32
         step *= round_up(warps, 4) / warps  # it has four schedulers
 
-        work = _STORE + _EPILOGUE * self.epilogue_instructions * (tiling.splits == 1)
+        work = _EPILOGUE * self.epilogue_instructions * (tiling.splits == 1)
         finish = area * (work / tiling.cluster + _EXCHANGE * tile.slices)
         from_cache = left.bytes * ceil_div(right.size, tile.tile_n)
         from_cache += right.bytes * ceil_div(left.size, tile.tile_m)
@@ -166,8 +163,6 @@ def _step(tile: Tile, left: Side, right: Side) -> tuple[float, float, int]:
         if side.route == Route.COMPUTED:
             loading += elements * (_COMPUTED + (prologue or _MISALIGNED))
             registers += 10 * ceil_div(elements, 8 * tile.threads)
-        else:
-            loading += elements * _COPIED
         if side.route == Route.BYTES:
             each = _BYTE * (_CROSSWISE_BYTE if side.is_transposed else 1) + prologue
             loading += elements * readers * each
