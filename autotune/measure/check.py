@@ -62,10 +62,7 @@ def _tolerances(fusion: Fusion) -> list[float]:
 
 
 class Checker:
-    """Holds the first result to the evaluator's, and each element of a later one to either.
-
-    The first may be the library's, which can round the parts of a long sum to 16 bits.
-    """
+    """Holds the first result to the evaluator's, and each later one to that first."""
 
     def __init__(self, fusion: Fusion, expected: Sequence[Array], library: Library) -> None:
         """`expected` has NumPy's arrays, or the library's own."""
@@ -74,27 +71,28 @@ class Checker:
         flat = (each.reshape(-1) for each in self._expected)
         samples = (library.download(each[:: max(len(each) // 9973, 1)]) for each in flat)
         self._scales = list(map(_typical_size, samples))
-        self._outliers, self._first = _OUTLIERS, self._expected
+        self._outliers = _OUTLIERS
 
-    def why_wrong(self, outputs: Sequence[Array]) -> str | None:
-        for number, (actual, first) in enumerate(zip(outputs, self._first, strict=True)):
+    def why_wrong(self, outputs: Sequence[Array], by_library: bool = False) -> str | None:
+        """cuBLAS may round the parts of a long sum to 16 bits, so no result is held to its own."""
+        outliers = _OUTLIERS if by_library else self._outliers
+        cases = zip(outputs, self._expected, self._scales, self._tolerances, strict=True)
+        for number, (actual, expected, scale, tolerance) in enumerate(cases):
             with np.errstate(all="ignore"):
-                wrong, unwritten = self._compare(number, actual, first)
-                if not self._outliers and wrong.any():
-                    wrong &= self._compare(number, actual, self._expected[number])[0]
-            size, different = math.prod(first.shape), int(wrong.sum())
-            if unwritten or different > self._outliers * size:
+                different, unwritten = self._count(actual, expected, scale, tolerance)
+            size = math.prod(expected.shape)
+            if unwritten or different > outliers * size:
                 return f"{different:,} of the {size:,} elements of output {number} are wrong"
-        if self._outliers:
-            self._first, self._outliers = list(outputs), 0
+        if self._outliers and not by_library:
+            self._expected, self._outliers = list(outputs), 0
         return None
 
-    def _compare(self, number: int, actual: Array, expected: Array) -> tuple[Array, int]:
-        """Where an output differs, and how many of its elements were left unwritten."""
-        scale, tolerance = self._scales[number], self._tolerances[number]
+    def _count(
+        self, actual: Array, expected: Array, scale: float, tolerance: float
+    ) -> tuple[int, int]:
         dtype = as_dtype(expected.dtype)
         if not dtype.is_floating:
-            return actual != expected, 0
+            return int((actual != expected).sum()), 0
         actual, expected = (self._widen(array, dtype.widened) for array in (actual, expected))
         is_nan, should_be_nan = actual != actual, expected != expected
         error = abs(actual - expected)
@@ -104,7 +102,7 @@ class Checker:
         if self._outliers:
             close |= error <= _NOISE_ULPS * float(np.finfo(dtype.widened.value).eps)
         right = close | (actual == expected) | (is_nan & should_be_nan)
-        return ~right, int((is_nan & ~should_be_nan).sum())
+        return int((~right).sum()), int((is_nan & ~should_be_nan).sum())
 
     def _widen(self, array: Array, dtype: DataType) -> Array:
         if isinstance(self._library, PyTorch):

@@ -14,7 +14,7 @@ from autotune.measure.rotation import rotation
 from autotune.measure.timing import Timer, device_timer, interleave, release_memory, synchronize
 from autotune.workloads.workload import Job, least_bytes
 from compiler.heuristics.choose import Choice
-from compiler.heuristics.scheduler import Implementation
+from compiler.heuristics.scheduler import Implementation, calls_library
 from compiler.passes.segment import Segment
 from compiler.runtime.arguments import device_of
 from compiler.runtime.libraries import Allocator, Array, Library
@@ -64,7 +64,7 @@ class Rig:
         is_in_place = bool(implementation.fusion.updates())  # then timing changes the inputs
         arguments = self._inputs.on(self._library) if is_in_place else self._rotation[0]
         outputs = linked(implementation, self._library, poisoning(self._library))(*arguments)
-        if reason := self._checker.why_wrong(outputs):
+        if reason := self._checker.why_wrong(outputs, calls_library(implementation)):
             raise WrongResultError(reason)
         function = linked(implementation, self._library)
         return device_timer(self._library, function, self._rotation, self._best_us)

@@ -61,6 +61,12 @@ def built_parts(implementation: Implementation) -> list[Kernel | Gemm]:
     return [implementation] if isinstance(implementation, Kernel | Gemm) else []
 
 
+def calls_library(implementation: Implementation) -> bool:
+    if isinstance(implementation, Chain):
+        return any(calls_library(link.kernel) for link in implementation.links)
+    return isinstance(implementation, LibraryCall)
+
+
 def mainloops(implementation: Implementation) -> list[Mainloop]:
     """Those of its parts that are too slow to build for a call to wait."""
     return [part.mainloop for part in built_parts(implementation) if isinstance(part, Gemm)]

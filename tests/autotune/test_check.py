@@ -43,12 +43,13 @@ def test_later_results_must_match_the_first_in_every_element(place):
     assert strict.why_wrong(changed(place, 5)) is not None
 
 
-def test_the_first_results_own_outlier_is_not_held_against_later_ones():
-    lenient = checker()
-    assert lenient.why_wrong(changed(7, 5)) is None
-    assert lenient.why_wrong([RIGHT]) is None
-    assert lenient.why_wrong(changed(7, 5)) is None
-    assert lenient.why_wrong(changed(7, 9)) is not None
+def test_the_librarys_few_outliers_pass_in_any_order_and_are_held_against_no_kernel():
+    mixed = checker()
+    for _ in range(2):
+        assert mixed.why_wrong(changed(7, 5), by_library=True) is None
+        assert mixed.why_wrong([RIGHT]) is None
+    assert mixed.why_wrong(changed(7, 5)) is not None
+    assert mixed.why_wrong(changed(slice(100), 0), by_library=True) is not None
 
 
 @pytest.mark.parametrize(
