@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from compiler.errors import ScheduleError
-from compiler.heuristics import learned, pointwise, tuned
+from compiler.heuristics import learned, matmul, pointwise, tuned
 from compiler.heuristics.problem import Problem
 from compiler.heuristics.registry import SCHEDULERS, accepting, candidates, refusals
 from compiler.heuristics.scheduler import Implementation, built_parts, mainloops
@@ -97,7 +97,8 @@ def predictions(problem: Problem, report: Callable[[str], None] = lambda _: None
     model, trouble = learned.model_for(problem.target, sketch)
     if trouble:
         report(trouble)
-    return model.rank(sketch, candidates(problem)) if model else []
+    ranking = model.rank(sketch, candidates(problem)) if model else []
+    return sorted(ranking, key=lambda point: matmul.is_slow_library(problem, point))
 
 
 def every_choice(problem: Problem) -> Iterator[Choice]:

@@ -18,7 +18,7 @@ from compiler.heuristics.problem import Problem
 from compiler.heuristics.products import cutlass, launches, mma, sweep
 from compiler.heuristics.products.analysis import analyze
 from compiler.heuristics.scheduler import Features, Implementation, Traits
-from compiler.heuristics.space import Knob, Params, Setting, Space
+from compiler.heuristics.space import Knob, Params, Point, Setting, Space
 from compiler.matmul_analysis.dataflow import only_product
 from compiler.matmul_analysis.layouts import UnsupportedError
 from compiler.matmul_cutlass import tma
@@ -27,6 +27,7 @@ NAME = "matmul"
 VERSION = 2
 
 _SMALL = 2**28  # multiplications, which take a few microseconds on any tile
+_FEWEST_MEASURED = 2**22
 _RIVALS, _HOPELESS = 4, 1.5
 _LIBRARY_US, _BYTES_A_US = 3.0, 2.7e6  # that another launch adds
 
@@ -94,6 +95,20 @@ def is_small(problem: Problem) -> bool:
 def prologue_gain(problem: Problem) -> float:
     """The microseconds by which the generated kernel should beat copies and a faster one."""
     return cutlass.estimate(problem) - mma.estimate(problem)
+
+
+def is_slow_library(problem: Problem, point: Point) -> bool:
+    """On rows of odd length, cuBLAS lost all of 68 problems on an H100, and some by six times.
+
+    No feature shows that of the result's rows, so a model would not know.
+    """
+    is_library = point.scheduler == expr_eval.NAME or point.params.get("kernel") == cutlass.LIBRARY
+    if not is_library or cutlass.why_not_hopper(problem) or why_declined(problem):
+        return False
+    product = analyze(problem.fusion).product
+    lines = (product.a.leading_stride, product.b.leading_stride, product.n)
+    is_measured = product.multiplications >= _FEWEST_MEASURED and min(product.m, product.n) > 1
+    return is_measured and product.dtype.is_narrow and any(length % 2 for length in lines)
 
 
 def default(problem: Problem) -> Params:

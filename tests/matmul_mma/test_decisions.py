@@ -90,6 +90,13 @@ def test_odd_rows_are_padded_for_a_large_product_and_read_in_place_for_a_small_o
     assert rule(4096, A100).params["kernel"] == "library"
 
 
+@pytest.mark.parametrize(("m", "n", "k"), [(2175, 833, 1792), (1024, 32001, 4096)])
+def test_untuned_a_result_with_odd_rows_is_not_left_to_cublas(m, n, k):
+    (only,) = problems_for(ops.linear, [dense(m, k), dense(n, k)])
+    built, unbuilt = (choose(only, None, lambda _, has=has: has) for has in (True, False))
+    assert (built.scheduler, unbuilt.params["kernel"]) == ("matmul", "mma")
+
+
 @pytest.mark.parametrize("params", [SMALL | {"kernel": "cutlass"}, {"kernel": "library"}], ids=str)
 def test_copies_let_other_kernels_take_prologues_and_odd_rows(params, hopper):
     def program(x, w, bias):
