@@ -161,10 +161,10 @@ def space(problem: Problem) -> Space:
         return [*library, *rivals, *sweep.shortlist(problem)]
 
     def complete(manual: Params) -> Params:
-        """Without `kernel`, the names decide, and then the rule."""
+        """Without `kernel`, the names decide between the tiled ones, and then the rule."""
         if "kernel" in manual and str(manual["kernel"]) not in _KINDS:
             raise ScheduleError(f"kernel must be one of {list(_KINDS)}, not {manual['kernel']!r}")
-        kernels = [default(problem)["kernel"], mma.NAME, cutlass.NAME, sweep.NAME]
+        kernels = [default(problem)["kernel"], mma.NAME, cutlass.NAME]
         fitting = (k for k in kernels if manual.keys() <= {knob.name for knob in _KINDS[k].KNOBS})
         kernel = manual.get("kernel", next(fitting, kernels[0]))
         return _KINDS[kernel].complete(problem, {"kernel": kernel, **manual})

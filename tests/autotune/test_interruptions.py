@@ -95,6 +95,7 @@ def test_two_runs_share_a_results_folder(autotune):
     assert [[w["trials"] for w in each["winners"]] for each in outputs] == [[3, 3, 3, 3]] * 2
     assert len({(row.problem, row.params) for row in recorded()}) == len(recorded()) == 12
     assert len(pd.read_csv("results/host/winners.csv")) == 4
+    assert [row.status for row in recorded() if '"mma"' in row.params] == ["ok"] * 2
 
 
 @pytest.mark.parametrize("cut", [2, 40, 150])

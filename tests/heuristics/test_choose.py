@@ -10,6 +10,7 @@ from compiler.frontend.fuse import trace
 from compiler.heuristics import matmul, tuned
 from compiler.heuristics.choose import choose
 from compiler.heuristics.problem import HOST, Problem
+from compiler.heuristics.scheduler import mainloops
 from compiler.passes.concretize import concretize
 from tests.tensors import problem_for, randn
 
@@ -81,7 +82,7 @@ def test_a_call_does_not_wait_for_a_tuned_cutlass_kernel_to_build(empty_home):
     tuned.save(problem, tuned.Tuned("matmul", matmul.VERSION, matmul.default(problem)))
     assert choose(problem, None, lambda _: True).scheduler == "matmul"
     choice = choose(problem, None, lambda _: False)
-    assert (choice.scheduler, choice.awaits.layout) == ("expr_eval", "TT")
+    assert (mainloops(choice.implementation), choice.awaits.layout) == ([], "TT")
 
 
 @pytest.mark.parametrize(

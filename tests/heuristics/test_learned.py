@@ -121,7 +121,7 @@ def test_a_product_runs_on_the_best_that_is_built(empty_home):
     second, last = (
         choose(problem, None, is_built) for is_built in (wanted.__ne__, lambda _: False)
     )
-    assert (second.awaits, last.awaits, last.scheduler) == (wanted, wanted, "expr_eval")
+    assert (second.awaits, last.awaits, last.params["kernel"]) == (wanted, wanted, "mma")
     assert wanted not in mainloops(second.implementation)
 
 

@@ -131,6 +131,8 @@ def test_parameters_for_separate_kernels_around_a_product_still_apply(device):
     apart = fused.with_params({0: {"unroll": 2}, 2: {"block": 64}})
     assert [each.scheduler for each in apart.explain(a, b).segments][::2] == ["pointwise"] * 2
     assert_exact(apart(a, b), product_of(a + 1, b).relu())
+    first, *_ = fused.with_params({0: {"unroll": 2}}).explain(a[:4], b).segments
+    assert first.scheduler == "pointwise"
     with pytest.raises(ScheduleError, match="this fusion has 1"):
         fused.with_params({3: {"unroll": 2}})(a, b)
 
