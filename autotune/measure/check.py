@@ -62,7 +62,7 @@ def _tolerances(fusion: Fusion) -> list[float]:
 
 
 class Checker:
-    """Holds the first result to the evaluator's, and each later one to that first."""
+    """Holds results to the evaluator's until one of our own kernels passes, and then to that."""
 
     def __init__(self, fusion: Fusion, expected: Sequence[Array], library: Library) -> None:
         """`expected` has NumPy's arrays, or the library's own."""

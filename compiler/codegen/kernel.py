@@ -73,23 +73,26 @@ def signature(
     return ",\n".join(f"    {each}" for each in parameters), tuple(integers.values())
 
 
+def heading(name: str, threads: int, cluster: int, parameters: str) -> str:
+    attributes = f"__launch_bounds__({threads})"
+    if cluster > 1:
+        attributes += f" __cluster_dims__(1, {cluster}, 1)"
+    return f'extern "C" __global__ void {attributes} {name}(\n{parameters})'
+
+
 def generate(fusion: Fusion, suffix: str = "", order: Order | None = None) -> Kernel:
     lowered, order = lower(fusion), order or Order()
     assert not (order.goes_backward and lowered.held_bytes), "shared memory is filled forward"
-    writer = Writer(lowered.held_bytes, order.goes_backward)
-    NestWriter(value_names(fusion), lowered, writer).write()
+    writer, names = Writer(lowered.held_bytes, order.goes_backward), value_names(fusion)
+    NestWriter(names, lowered, writer).write()
     body = "\n".join(writer.lines)
 
-    parameters, sizes = signature(fusion, value_names(fusion), writer, order.starts_early)
+    parameters, sizes = signature(fusion, names, writer, order.starts_early)
     grid = tuple(lowered.dimensions[parallel] for parallel in GRID)
     block = tuple(lowered.dimensions[parallel] for parallel in BLOCK)
     name = f"fused_{fusion_label(fusion)}{suffix}"
-    attributes = f"__launch_bounds__({math.prod(block)})"
-    if lowered.cluster > 1:
-        attributes += f" __cluster_dims__(1, {lowered.cluster}, 1)"
     lines = [
-        f'extern "C" __global__ void {attributes} {name}(',
-        f"{parameters}) {{",
+        f"{heading(name, math.prod(block), lowered.cluster, parameters)} {{",
         *(
             f"  const index_t {coordinate} = {parallel.value};"
             for parallel, coordinate in COORDINATES.items()

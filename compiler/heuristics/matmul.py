@@ -29,7 +29,7 @@ VERSION = 2
 _SMALL = 2**28  # multiplications, which take a few microseconds on any tile
 _FEWEST_MEASURED = 2**22
 _RIVALS, _HOPELESS = 4, 1.5
-_LIBRARY_US, _BYTES_A_US = 3.0, 2.7e6  # that another launch adds
+_LIBRARY_US = 3.0  # that another launch adds
 
 
 class _Kind(Protocol):
@@ -82,9 +82,9 @@ def _why_not_in_place(problem: Problem) -> str | None:
 
 def fallback(problem: Problem) -> str | None:
     """For `explain`: why a Hopper GPU's fastest kernels cannot read these operands."""
-    if cutlass.why_not_hopper(problem) or analyze(problem.fusion).has_prologue:
+    if cutlass.why_not_hopper(problem) or why_declined(problem):
         return None
-    reason = _why_not_in_place(problem)
+    reason = None if analyze(problem.fusion).has_prologue else _why_not_in_place(problem)
     return reason and f"CUTLASS cannot read the operands where they lie, because {reason}"
 
 
@@ -119,7 +119,8 @@ def default(problem: Problem) -> Params:
         return mma.default(problem)
     if cutlass.why_unusable(problem) is None:
         return cutlass.default(problem)
-    unfused = cutlass.estimate(problem) + _LIBRARY_US + analysis.epilogue_bytes / _BYTES_A_US
+    epilogue_us = analysis.epilogue_bytes / launches.BYTES_A_US
+    unfused = cutlass.estimate(problem) + _LIBRARY_US + epilogue_us
     return mma.default(problem) if mma.estimate(problem) < unfused else _library(problem)
 
 

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from compiler.codegen.kernel import Kernel, signature
+from compiler.codegen.kernel import Kernel, heading, signature
 from compiler.codegen.prelude import prelude
 from compiler.codegen.values import TileValues
 from compiler.codegen.writer import Writer
@@ -87,10 +87,8 @@ def generate_mma(mma: Mma, arguments: Fusion) -> Kernel:
     launched = Fusion(after.inputs[:-1], after.outputs)
     parameters, integers = signature(launched, own, writer, mma.starts_early)
     name = f"fused_{fusion_label(mma.fusion)}"
-    attributes = f"__launch_bounds__({tile.threads})"
-    attributes += f" __cluster_dims__(1, {mma.cluster}, 1)" * (mma.cluster > 1)
     body = "\n".join(writer.lines)
-    head = f'extern "C" __global__ void {attributes} {name}(\n{parameters})'
+    head = heading(name, tile.threads, mma.cluster, parameters)
     text = f"{_headers()}{head} {{\n{body}\n}}\n"
     source = f"using index_t = {writer.index_type};\n\n{prelude(text)}{text}"
     return Kernel(

@@ -38,14 +38,11 @@ def choose_prologues(
         if reason := matmul.why_declined(whole):
             taken = []
         elif not (takes_all or matmul.is_small(whole)):
-            # A small operand's prologue is repeated for each tile of the large one.
-            largest = [max(own, key=lambda each: each.size)]
-            gains = [
-                0,
-                matmul.prologue_gain(whole),
-                matmul.prologue_gain(problem_of(product, largest)),
-            ]
-            taken = ([], own, largest)[gains.index(max(gains))]
+            options = [(0.0, []), (matmul.prologue_gain(whole), own)]
+            if len(own) > 1:  # A small operand's prologue repeats for each tile of the large one.
+                largest = [max(own, key=lambda each: each.size)]
+                options.append((matmul.prologue_gain(problem_of(product, largest)), largest))
+            _, taken = max(options, key=lambda option: option[0])
         found.taken.update(taken)
         found.refused |= {each: reason or _SLOWER for each in own if each not in taken}
     found.taken -= {*stored, *found.refused}

@@ -66,8 +66,7 @@ def _explain(problem: Problem, choice: Choice, fallback: str | None) -> SegmentE
     parts = [] if choice.scheduler == matmul.NAME else built_parts(implementation)
     fusions = [part.fusion for part in parts] or [implementation.fusion]
     notes = dict.fromkeys(operation.note for operation in problem.fusion.operations())
-    awkward = None if matmul.why_declined(problem) else matmul.fallback(problem)
-    reasons = (*notes, fallback, awkward, choice.fallback, _waiting(choice))
+    reasons = (*notes, fallback, matmul.fallback(problem), choice.fallback, _waiting(choice))
     return SegmentExplanation(
         choice.scheduler,
         tuple(operation.name for operation in problem.fusion.operations()),

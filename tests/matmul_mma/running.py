@@ -1,6 +1,9 @@
 """Runs a program as one generated tensor-core kernel."""
 
 from compiler import counters, fuse
+from compiler.heuristics.problem import Target
+
+A100 = Target("A100", "sm_80", 108, 40 * 2**20, 163 * 1024, has_clusters=False)
 
 
 def tile(block, warp, stages=3, **others):

@@ -9,13 +9,12 @@ from compiler import DataType, counters, fuse, ops
 from compiler.errors import ScheduleError
 from compiler.heuristics import matmul
 from compiler.heuristics.choose import by_name, by_rule, choose
-from compiler.heuristics.problem import H100, HOST, Problem, Target
+from compiler.heuristics.problem import H100, HOST, Problem
 from compiler.heuristics.scheduler import built_parts
 from tests.matmul_cutlass.running import SMALL, assert_exact, product_of
 from tests.matmul_cutlass.running import dense as tensor
+from tests.matmul_mma.running import A100
 from tests.tensors import problems_for
-
-A100 = Target("A100", "sm_80", 108, 40 * 2**20, 163 * 1024, has_clusters=False)
 
 
 def int8_linear(tokens, target=H100):

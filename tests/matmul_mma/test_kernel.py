@@ -14,10 +14,9 @@ from compiler.heuristics.products import mma_costs
 from compiler.heuristics.scheduler import built_parts
 from compiler.runtime.toolchains import cubin_recipe
 from tests.matmul_cutlass.running import assert_exact, dense, matrix, product_of
-from tests.matmul_mma.running import SLICED, SQUARE, TILES, explained, run_mma, tile
+from tests.matmul_mma.running import A100, SLICED, SQUARE, TILES, explained, run_mma, tile
 from tests.tensors import problem_for, randn
 
-A100 = Target("A100", "sm_80", 108, 40 * 2**20, 163 * 1024, has_clusters=False)
 RTX_5090 = Target("RTX 5090", "sm_120", 170, 96 * 2**20, 99 * 1024)
 
 

@@ -14,6 +14,7 @@ from compiler.heuristics.products.cutlass_costs import (
     TUNER_TILES,
     Costs,
     Tiling,
+    filling,
 )
 from compiler.heuristics.scheduler import NEEDS_BUILD, Features, Implementation, Traits
 from compiler.heuristics.space import Knob, Params, why_out_of_range
@@ -21,6 +22,7 @@ from compiler.ir.dtypes import DataType
 from compiler.ir.graph import Fusion
 from compiler.ir.sizes import ceil_div
 from compiler.matmul_analysis import dataflow
+from compiler.matmul_analysis.layouts import Matrix
 from compiler.matmul_cutlass import tma
 from compiler.matmul_cutlass.gemm import RASTERS, Gemm
 from compiler.matmul_cutlass.tiles import AS_MANY_AS_FIT, COOPERATIVE, PINGPONG, Tile
@@ -43,14 +45,18 @@ KNOBS = (
 _TILE_KNOBS = [field.name for field in fields(Tile)]
 _MAINLOOPS_SEARCHED, _SPLITS_SEARCHED, _MOST_SLOWDOWN = 6, 3, 1.3
 _ORDERS = (("along_n", 1), ("along_n", 4), ("along_m", 4))
-_COPY_US, _COPY_BYTES_A_US = 2.0, 2.7e6
+_COPY_US = 2.0
+
+
+def _awkward(analysis: Analysis) -> list[Matrix]:
+    return [each for each in analysis.matrices if tma.why_not_in_place(analysis.product, each)]
 
 
 @functools.lru_cache(maxsize=16)
 def _staging(fusion: Fusion) -> launches.Staging:
     analysis = analyze(fusion)
-    awkward = (each for each in analysis.matrices if tma.why_not_in_place(analysis.product, each))
-    return launches.Staging.of(analysis.fusion, {m.place: launches.padded(m) for m in awkward})
+    copies = {each.place: launches.padded(each) for each in _awkward(analysis)}
+    return launches.Staging.of(analysis.fusion, copies)
 
 
 def _staged(problem: Problem) -> Analysis:
@@ -119,9 +125,9 @@ def estimate(problem: Problem) -> float:
 
 def _copying_us(problem: Problem) -> float:
     analysis, copies = analyze(problem.fusion), _staging(problem.fusion).copies
-    copied = (each for each in analysis.matrices if tma.why_not_in_place(analysis.product, each))
-    moved = sum(map(analysis.source_bytes, copied)) + sum(each.distinct_bytes for each in copies)
-    return len(copies) * _COPY_US + moved / _COPY_BYTES_A_US
+    read = sum(map(analysis.source_bytes, _awkward(analysis)))
+    written = sum(each.distinct_bytes for each in copies)
+    return len(copies) * _COPY_US + (read + written) / launches.BYTES_A_US
 
 
 @functools.lru_cache(maxsize=16)
@@ -145,7 +151,7 @@ def traits(features: Features, params: Params) -> Traits:
     costs = Costs(*(features[field.name] for field in fields(Costs)))
     tile, splits = _tile(params), int(params["split_k"])
     tiling = Tiling(tile, bool(params["swap_operands"]), splits)
-    blocks, multiprocessors = costs.blocks(tiling), costs.multiprocessors
+    sums = costs.m * costs.n * costs.batch * splits
     area, nanoseconds = tile.tile_m * tile.tile_n, 1000 * costs.estimate(tiling)
     return {
         NEEDS_BUILD: 1,
@@ -153,9 +159,7 @@ def traits(features: Features, params: Params) -> Traits:
         "tile_area": area,
         "cluster": tile.cluster_m * tile.cluster_n,
         "steps": ceil_div(costs.steps(tile), splits),
-        "busy_share": costs.m * costs.n * costs.batch * splits / (blocks * area),
-        "blocks_per_sm": blocks / multiprocessors,
-        "wave_share": blocks / multiprocessors / ceil_div(blocks, multiprocessors),
+        **filling(sums, area, costs.blocks(tiling), costs.multiprocessors),
     }
 
 

@@ -144,6 +144,15 @@ class Costs:
         return _LAUNCH + fixed + picoseconds / 1e6
 
 
+def filling(sums: int, area: int, blocks: int, multiprocessors: int) -> dict[str, float]:
+    """The traits that say how well the sums fill their tiles, and the tiles fill the GPU."""
+    return {
+        "busy_share": sums / (blocks * area),
+        "blocks_per_sm": blocks / multiprocessors,
+        "wave_share": blocks / multiprocessors / ceil_div(blocks, multiprocessors),
+    }
+
+
 def overlapped(sharpness: float, *costs: float) -> float:
     """A soft maximum, of costs that overlap only in part."""
     return math.pow(sum(math.pow(cost, sharpness) for cost in costs), 1 / sharpness)

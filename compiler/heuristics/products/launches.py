@@ -18,6 +18,7 @@ from compiler.ir.sizes import round_up
 from compiler.matmul_analysis.dataflow import allocated, as_tensor, only_product
 from compiler.matmul_analysis.layouts import Matrix
 
+BYTES_A_US = 2.7e6  # that such a launch moves on an H100
 _LINE_BYTES = 128
 
 

@@ -9,7 +9,7 @@ from dataclasses import astuple, fields
 from compiler.heuristics.problem import Problem
 from compiler.heuristics.products import launches
 from compiler.heuristics.products.analysis import Analysis, analyze
-from compiler.heuristics.products.cutlass_costs import SPLITS
+from compiler.heuristics.products.cutlass_costs import SPLITS, filling
 from compiler.heuristics.products.mma_costs import CLUSTERS, TILES, Costs, Side, Tiling
 from compiler.heuristics.scheduler import Features, Implementation, Traits
 from compiler.heuristics.space import Knob, Params, every_combination, why_out_of_range
@@ -169,15 +169,13 @@ def _costs_of(known: Features) -> Costs:
 
 def traits(features: Features, params: Params) -> Traits:
     costs, tiling = _costs_of(features), _tiling(params)
-    blocks, multiprocessors = costs.blocks(tiling), costs.multiprocessors
     area, parts = tiling.tile.tile_m * tiling.tile.tile_n, tiling.splits * tiling.cluster
+    sums = costs.a.size * costs.b.size * costs.batch * parts
     return {
         "estimate/rule": 1000 * costs.estimate(tiling) / features["rule_ns"],
         "tile_area": area,
         "steps": ceil_div(ceil_div(costs.k, tiling.tile.tile_k), parts),
-        "busy_share": costs.a.size * costs.b.size * costs.batch * parts / (blocks * area),
-        "blocks_per_sm": blocks / multiprocessors,
-        "wave_share": blocks / multiprocessors / ceil_div(blocks, multiprocessors),
+        **filling(sums, area, costs.blocks(tiling), costs.multiprocessors),
     }
 
 

@@ -160,13 +160,13 @@ def _step(tile: Tile, left: Side, right: Side) -> tuple[float, float, int]:
     for side, rows, readers in ((left, tile.tile_m, across), (right, tile.tile_n, down)):
         elements, prologue = rows * tile.tile_k, _INSTRUCTION * side.instructions
         fragments += _FRAGMENT * elements * readers
-        if side.route == Route.COMPUTED:
+        is_computed = side.route == Route.COMPUTED
+        if is_computed:
             loading += elements * (_COMPUTED + (prologue or _MISALIGNED))
             registers += 10 * ceil_div(elements, 8 * tile.threads)
         if side.route == Route.BYTES:
             each = _BYTE * (_CROSSWISE_BYTE if side.is_transposed else 1) + prologue
             loading += elements * readers * each
-        is_computed = side.route == Route.COMPUTED
         wait = max(wait, _LOAD_WAIT if is_computed else _COPY_WAIT / (tile.stages - 1))
 
     multiplying = _MULTIPLY * tile.tile_m * tile.tile_n * tile.tile_k
