@@ -6,6 +6,7 @@ import contextlib
 import math
 import sys
 import time
+from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
@@ -15,11 +16,13 @@ import typer
 from autotune import display, placement
 from autotune.bench import Comparison, Peer
 from autotune.bench import bench as bench_workload
+from autotune.bench_models import Race, bench_models, print_steps
 from autotune.build import build as build_kernels
 from autotune.build import target_for
 from autotune.doctor import examine
 from autotune.errors import RunError, UsageError
 from autotune.placement import DeviceKind
+from autotune.workloads.models import SUITE, Model, models_named
 from autotune.workloads.resolve import resolve
 from autotune.workloads.suites import suites
 from autotune.workloads.sweeps import SWEEPS
@@ -201,6 +204,9 @@ def bench(
         typer.Option(help="Time only this peer; may be repeated. By default, all."),
     ] = None,
     rounds: Annotated[int, typer.Option(min=1, help="Samples of each contender.")] = 15,
+    jobs: Annotated[
+        int, typer.Option(min=1, max=16, help="Models that compile at once. They are timed alone.")
+    ] = 1,
     time_limit: TimeLimit = None,
     seed: Seed = 0,
     as_json: Json = False,
@@ -209,7 +215,11 @@ def bench(
     from autotune.records import Records
 
     deadline, rows, failures = _deadline(time_limit), [], []
-    workloads = _workloads(context, words, device, time_limit)
+    models = list(dict.fromkeys(model for word in words for model in models_named(word)))
+    others = [word for word in words if not models_named(word)]
+    workloads = _workloads(context, others, device, time_limit)
+    for model in models:
+        model.require()
     for number, workload in enumerate(workloads):
         if number and time.monotonic() > deadline:
             display.say(f"the time ran out with {len(workloads) - number} workloads left")
@@ -226,10 +236,13 @@ def bench(
             failures.append(str(error))
         else:
             records.update_table("bench", "workload", asdict(rows[-1]))
+    race = Race(placement.uses_gpu(device), peer or list(Peer), rounds, jobs, deadline)
+    steps = bench_models(models, race, results, failures)
     if as_json:
-        display.print_json([asdict(row) for row in rows])
-    elif rows:
+        display.print_json([*map(asdict, rows), *map(asdict, steps)])
+    else:
         _print_comparisons(rows)
+        print_steps(steps)
     if failures:
         raise RunError("\n".join(failures))
 
@@ -250,7 +263,8 @@ def _print_comparisons(rows: list[Comparison]) -> None:
         "over limit": "over_limit",
         "runs on": "implementation",
     }
-    display.print_table(list(columns), ([getattr(r, f) for f in columns.values()] for r in rows))
+    if rows:
+        display.print_records(columns, rows)
 
 
 @app.command()
@@ -315,10 +329,11 @@ def explain(
 @app.command("list")
 def list_suites(as_json: Json = False) -> None:
     """List the built-in suites and their workloads."""
+    listed: dict[str, Sequence[Workload | Model]] = {**suites(), SUITE: models_named(SUITE)}
     if as_json:
-        display.print_json({name: [w.name for w in suite] for name, suite in suites().items()})
+        display.print_json({name: [w.name for w in suite] for name, suite in listed.items()})
         return
-    rows = [[name, each.name, each.summary] for name, suite in suites().items() for each in suite]
+    rows = [[name, each.name, each.summary] for name, suite in listed.items() for each in suite]
     for name, counts in SWEEPS.items():
         rows.append(["sweep", name, f"{sum(counts.values()):,} at random sizes"])
     display.print_table(["suite", "workload", "inputs"], rows)
@@ -350,7 +365,8 @@ def _workloads(
     context: typer.Context, words: list[str], device: DeviceKind | None, time_limit: float | None
 ) -> list[Workload]:
     placement.require(device)
-    return resolve(words, context.obj or [], None if time_limit is None else time_limit / 2)
+    seconds = None if time_limit is None else time_limit / 2
+    return resolve(words, context.obj or [], seconds, placement.uses_gpu(device))
 
 
 def main(arguments: list[str] | None = None) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from urllib.parse import unquote
 
 from rich import box
@@ -57,6 +57,11 @@ def print_table(columns: Sequence[str], rows: Iterable[Sequence[str | float | No
     if not console.is_terminal:
         console.width = 400  # a log has no edge to wrap at
     console.print(table)
+
+
+def print_records(columns: Mapping[str, str], records: Iterable[object]) -> None:
+    """`columns` gives each heading's attribute."""
+    print_table(list(columns), ([getattr(r, name) for name in columns.values()] for r in records))
 
 
 def _cell(value: str | float | None) -> str:

@@ -34,6 +34,7 @@ class Settings:
 class Task:
     job: Job
     library: Library | None  # None leaves the choice of arrays open
+    step_us: float = 0  # its likely part of a compiled model's step, if it is part of one
 
 
 class Lane:

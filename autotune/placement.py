@@ -31,14 +31,16 @@ def require(kind: DeviceKind | None) -> None:
         raise UsageError(f"--device cuda needs a GPU, but {reason}: use --device host")
 
 
+def uses_gpu(kind: DeviceKind | None) -> bool:
+    return kind is DeviceKind.cuda or (kind is None and not why_no_gpu())
+
+
 def place(workload: Workload, kind: DeviceKind | None) -> Placement:
     """Unless told otherwise, a script's fusions stay where it ran them, so that it gains."""
     seen = workload.library
     if seen is not None and (kind is None or (kind is DeviceKind.host) == (seen.gpu is None)):
         return Placement(device_of(seen), seen)
-    if kind is DeviceKind.host or (kind is None and why_no_gpu()):
-        return Placement(HostDevice(), None)
-    return Placement(cuda_device(0), None)
+    return Placement(cuda_device(0) if uses_gpu(kind) else HostDevice(), None)
 
 
 def targets_for(placement: Placement) -> list[Target]:

@@ -17,6 +17,7 @@ from autotune import display
 from autotune.errors import DatabaseError, RunError
 from autotune.lane import Lane, Settings, Task
 from autotune.locks import BusyError
+from autotune.measure.limit import likely_us
 from autotune.placement import DeviceKind, gpus_of, place, targets_for
 from autotune.records import Trial
 from autotune.remote import LostError, Remote
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
     from autotune.tune import Winner
 
 _RETRY_SECONDS = 0.2
+_WORTHWHILE_SECONDS = 3  # less would measure hardly more than the default
 
 
 @dataclass
@@ -80,8 +82,21 @@ def _tasks(workloads: Sequence[Workload], kind: DeviceKind | None) -> dict[Targe
             problem = job.problem
             if any(output.size and not output.is_view for output in problem.fusion.outputs):
                 by_key = tasks.setdefault(problem.target, {})
-                by_key.setdefault(problem.key, Task(job, placement.library))
-    return {target: deque(by_key.values()) for target, by_key in tasks.items()}
+                task = by_key.get(problem.key, Task(job, placement.library))
+                step_us = workload.uses and workload.uses * likely_us(problem.fusion)
+                by_key[problem.key] = replace(task, step_us=task.step_us + step_us)
+    return {
+        target: deque(sorted(by_key.values(), key=lambda task: -task.step_us))
+        for target, by_key in tasks.items()
+    }
+
+
+def _seconds_for(task: Task, waiting: Sequence[Task], sharers: int, left: float) -> float:
+    """Equal shares, but a model's fusions share by their times, and the least may get none."""
+    if not task.step_us:
+        return left / (len(waiting) // sharers + 1)
+    share = sharers * task.step_us / sum(each.step_us for each in (task, *waiting))
+    return min(max(left * share, _WORTHWHILE_SECONDS), left)
 
 
 class _Dealer:
@@ -107,7 +122,7 @@ class _Dealer:
             heading = self._heading = f"{task.job.workload} on {problem.target.name}"
             self.show([])
             try:
-                winner = tune(task, now + (deadline - now) / (len(queue) // sharers + 1))
+                winner = tune(task, now + _seconds_for(task, list(queue), sharers, deadline - now))
             except BusyError:
                 queue.append(task)
                 if problem in self._busy:

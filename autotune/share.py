@@ -20,6 +20,7 @@ from compiler.heuristics.tuned import Tuned
 
 FORMAT = 1
 MOST_BYTES = 64 * 2**20
+_TABLES = {"winners.csv": "problem", "bench.csv": "workload", "models.csv": "workload"}  # and keys
 
 
 def merge(sources: Sequence[Path], results: Path) -> int:
@@ -33,7 +34,7 @@ def merge(sources: Sequence[Path], results: Path) -> int:
             if len(theirs) > len(ours):  # a run only ever adds to its own file
                 tables.write(target / "trials" / path.name, theirs)
                 gained += len(theirs) - len(ours)
-        for name, key in (("winners.csv", "problem"), ("bench.csv", "workload")):
+        for name, key in _TABLES.items():
             with table_lock(target):
                 rows: dict[str, Row] = {}
                 for row in (*tables.read(target / name), *tables.read(folder / name)):

@@ -45,6 +45,11 @@ def operations_of(fusion: Fusion) -> int:
     return count
 
 
+def likely_us(fusion: Fusion) -> float:
+    """From its bytes and its products, at an H100's rates. That is enough to rank fusions."""
+    return 2 + max(least_bytes(fusion) / 3e6, operations_of(fusion) / 7e8)
+
+
 def _copying(traffic: int, library: Library) -> Limit:
     """The faster of a memcpy and a one-op kernel."""
     half = random_array(dense(max(traffic // 8, 1), dtype=DataType.Float), library)

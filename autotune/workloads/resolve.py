@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from autotune.errors import UsageError
+from autotune.workloads import models
 from autotune.workloads.matmul_csv import read_matmul_csv
 from autotune.workloads.scripts import script_workloads
 from autotune.workloads.suites import suites
@@ -15,21 +16,30 @@ from autotune.workloads.workload import Workload
 
 
 def resolve(
-    words: Sequence[str], script_arguments: Sequence[str] = (), script_seconds: float | None = None
+    words: Sequence[str],
+    script_arguments: Sequence[str] = (),
+    script_seconds: float | None = None,
+    on_gpu: bool = False,
 ) -> list[Workload]:
     built_in = suites() | {each.name: [each] for suite in suites().values() for each in suite}
     words = list(dict.fromkeys(each for w in words for each in (SWEEPS if w == "sweep" else [w])))
     for name in (name for name in SWEEPS if any(word.startswith(name) for word in words)):
         built_in |= {name: sweep(name)} | {each.name: [each] for each in sweep(name)}
     for word in words:  # all of them first, since a script may run for a long time
-        if word not in built_in:
-            _check_file(word, [*built_in, "sweep", *SWEEPS])
+        for model in models.models_named(word):
+            model.require()
+        if word not in built_in and not models.models_named(word):
+            _check_file(word, [*built_in, "sweep", *SWEEPS, models.SUITE, *models.MODELS])
     if script_arguments and not any(Path(word).suffix.lower() == ".py" for word in words):
         raise UsageError("what follows `--` is for a script, and no script was named")
     workloads = []
     for word in words:
         if word in built_in:
             workloads += built_in[word]
+        elif named := models.models_named(word):
+            for name in (model.name for model in named):
+                arguments = [name, "cuda" if on_gpu else "cpu"]
+                workloads += script_workloads(Path(models.__file__), arguments, None, name)
         elif Path(word).suffix.lower() == ".py":
             workloads += script_workloads(Path(word), script_arguments, script_seconds)
         else:

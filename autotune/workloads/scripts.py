@@ -7,6 +7,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from autotune.display import say
@@ -20,7 +21,9 @@ from compiler.runtime.arguments import Call
 _STANDARD_ERROR = 2
 
 
-def script_workloads(path: Path, arguments: Sequence[str], seconds: float | None) -> list[Workload]:
+def script_workloads(
+    path: Path, arguments: Sequence[str], seconds: float | None, label: str | None = None
+) -> list[Workload]:
     with tempfile.TemporaryDirectory(prefix="fusetune-") as folder:
         record = Path(folder, "calls")
         record.touch()
@@ -41,11 +44,13 @@ def script_workloads(path: Path, arguments: Sequence[str], seconds: float | None
 
     workloads: dict[object, Workload] = {}
     for fusion, call in (item for item in items if not isinstance(item, str)):
-        name = f"{path.name}:{len(workloads)}"
+        name = f"{label or path.name}:{len(workloads)}"
         workload = Workload(
             name, fusion, call.arguments, library=call.library, allows_tf32=call.allows_tf32
         )
-        workloads.setdefault((Problem(workload.concretized(), HOST).key, call.library), workload)
+        key = Problem(workload.concretized(), HOST).key, call.library
+        known = workloads.get(key, workload)
+        workloads[key] = replace(known, uses=known.uses + call.uses)
     if not workloads:
         raise UsageError(f"the script {path} executed no fusion, so there is nothing to measure")
     return list(workloads.values())

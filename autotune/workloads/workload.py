@@ -36,6 +36,7 @@ class Workload:
     cublaslt: Callable[..., Array] | None = None  # the same, as one call of cuBLASLt
     allows_tf32: bool = False
     params: SegmentParams = field(default_factory=dict)  # set by hand, so tuning changes nothing
+    uses: int = 0  # in each step of a compiled model, if it is part of one
 
     @staticmethod
     def of(

@@ -76,7 +76,7 @@ def fuse(function: Callable[..., object]) -> Fused:
 
 def trace(function: Callable[..., object], arguments: Sequence[object]) -> Definition:
     """The graph of a function, for arguments that have an `ArraySpec` in place of each array."""
-    pairs = list(map(_stand_in, arguments))
+    pairs = list(map(stand_in_for, arguments))
     inputs, stand_ins = [value for value, _ in pairs], [stand_in for _, stand_in in pairs]
     args, kwargs = list(stand_ins), {}
     if args and isinstance(keywords := args[-1], _Keywords):
@@ -127,7 +127,7 @@ def _flatten(args: Sequence[object], kwargs: Mapping[str, object]) -> tuple[obje
     return (*args, *kwargs.values(), _Keywords(tuple(kwargs)))
 
 
-def _stand_in(argument: object) -> tuple[Value, object]:
+def stand_in_for(argument: object) -> tuple[Value, object]:
     """The fusion's input for an argument, and what the function gets in its place."""
     value: Value
     if isinstance(argument, ArraySpec):

@@ -40,6 +40,7 @@ class Call:
     library: Library
     arguments: tuple[object, ...]
     allows_tf32: bool = False
+    uses: int = 0  # in each step of a compiled model, if it is part of one
 
 
 def describe_call(arguments: Sequence[object], device: object = None) -> Call:

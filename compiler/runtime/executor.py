@@ -44,7 +44,7 @@ class Definition:
 
 
 @contextmanager
-def _without_full_collections() -> Iterator[None]:
+def without_full_collections() -> Iterator[None]:
     """A graph is many objects that stay alive, and scanning them all would outgrow its size."""
     young, middle, oldest = gc.get_threshold()
     gc.set_threshold(young, middle, _NEVER)
@@ -82,7 +82,7 @@ class Executor:
         return run(*arguments)
 
     def explain(self, arguments: Sequence[object]) -> Explanation:
-        with _without_full_collections():
+        with without_full_collections():
             return explain(self.planned(arguments)[0])
 
     def planned(self, arguments: Sequence[object]) -> tuple[pipeline.Plan, Library, Finish]:
@@ -125,14 +125,14 @@ class Executor:
         )
 
     def _link(self, arguments: Sequence[object]) -> _Linked:
-        with _without_full_collections():
+        with without_full_collections():
             call = describe_call(arguments, self._device)
             definition = self._define(call.arguments)
             run = self._build(definition, call)
         if places := sizing_inputs(definition.fusion):
             run = self._by_sizes(definition, operator.itemgetter(*places), arguments, run)
         linked = recognizer(arguments, call), run
-        _remember(self._linked, tuple(SIGNATURES[type(each)](each) for each in arguments), linked)
+        remember(self._linked, tuple(SIGNATURES[type(each)](each) for each in arguments), linked)
         return linked
 
     def _build(
@@ -179,7 +179,7 @@ class Executor:
             found = runs.get(key := sizes(arguments))
             if found is None:
                 found = self._build(definition, describe_call(arguments, self._device))
-                _remember(runs, key, found)
+                remember(runs, key, found)
             return found(*arguments)
 
         return dispatch
@@ -189,7 +189,7 @@ def _without_sizes(call: Call) -> Hashable:
     return call.library, *(each.dtype for each in call.arguments if isinstance(each, ArraySpec))
 
 
-def _remember(plans: dict[Hashable, T], key: Hashable, plan: T) -> None:
+def remember(plans: dict[Hashable, T], key: Hashable, plan: T) -> None:
     if len(plans) >= MAX_PLANS:
         plans.pop(next(iter(plans)), None)
     plans[key] = plan

@@ -8,12 +8,13 @@ from dataclasses import dataclass, field
 from compiler.codegen.kernel import Kernel
 from compiler.heuristics import matmul
 from compiler.heuristics.choose import Choice
-from compiler.heuristics.problem import Problem
+from compiler.heuristics.problem import Problem, Target
 from compiler.heuristics.registry import refusals
 from compiler.heuristics.scheduler import Chain, Implementation, LibraryCall, built_parts
 from compiler.heuristics.space import Setting, format_params
 from compiler.ir.printer import format_fusion
 from compiler.matmul_cutlass.gemm import Gemm
+from compiler.passes.segment import Segment
 from compiler.runtime import background
 from compiler.runtime.pipeline import AS_SCHEDULED, Plan
 
@@ -55,18 +56,13 @@ class Explanation:
 
 def explain(plan: Plan) -> Explanation:
     target = plan.device.target
-    segments = [
-        _explain(Problem(each.fusion, target), choice, each.fallback) for each, choice in plan.steps
-    ]
-    return Explanation(target.name, segments)
+    return Explanation(target.name, [_explain(*step, target) for step in plan.steps])
 
 
-def _explain(problem: Problem, choice: Choice, fallback: str | None) -> SegmentExplanation:
-    implementation = choice.implementation
+def _explain(segment: Segment, choice: Choice, target: Target) -> SegmentExplanation:
+    problem, implementation = Problem(segment.fusion, target), choice.implementation
     parts = [] if choice.scheduler == matmul.NAME else built_parts(implementation)
     fusions = [part.fusion for part in parts] or [implementation.fusion]
-    notes = dict.fromkeys(operation.note for operation in problem.fusion.operations())
-    reasons = (*notes, fallback, matmul.fallback(problem), choice.fallback, _waiting(choice))
     return SegmentExplanation(
         choice.scheduler,
         tuple(operation.name for operation in problem.fusion.operations()),
@@ -76,10 +72,18 @@ def _explain(problem: Problem, choice: Choice, fallback: str | None) -> SegmentE
         (implementation.source or None)
         if isinstance(implementation, Kernel | Chain | Gemm)
         else None,
-        "; ".join(filter(None, reasons)) or None,
+        fallback_of(segment, choice, target),
         _describe_launch(implementation),
         "\n\n".join(map(format_fusion, fusions)),
     )
+
+
+def fallback_of(segment: Segment, choice: Choice, target: Target) -> str | None:
+    """Why it does not run in the best way that there is."""
+    notes = dict.fromkeys(operation.note for operation in segment.fusion.operations())
+    unreadable = matmul.fallback(Problem(segment.fusion, target))
+    reasons = (*notes, segment.fallback, unreadable, choice.fallback, _waiting(choice))
+    return "; ".join(filter(None, reasons)) or None
 
 
 def _waiting(choice: Choice) -> str | None:

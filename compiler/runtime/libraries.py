@@ -319,10 +319,14 @@ class PyTorch(Library):
     def product(self, a: Array, b: Array, bias: Array | None, out: Array) -> None:
         torch = self.module
         # No fusion records gradients. With `out=`, autocast leaves the dtype alone.
-        a, b = a.detach() if a.requires_grad else a, b.detach() if b.requires_grad else b
-        if bias is not None:
+        if torch.is_grad_enabled():
+            a, b = a.detach() if a.requires_grad else a, b.detach() if b.requires_grad else b
+            bias = None if bias is None else bias.detach()
+        if bias is not None and a.ndim == 2:
+            torch.addmm(bias, a, b, out=out)
+        elif bias is not None:
             rows = math.prod(out.shape[:-1])
-            torch.addmm(bias.detach(), a.reshape(rows, len(b)), b, out=out.view(rows, len(bias)))
+            torch.addmm(bias, a.reshape(rows, len(b)), b, out=out.view(rows, len(bias)))
         elif out.dtype != a.dtype and self.gpu is None:
             torch.matmul(a.float(), b.float(), out=out)
         elif out.dtype != a.dtype:

@@ -1,0 +1,198 @@
+"""`autotune bench models`: a model's step, first call and memory, beside eager and Inductor."""
+
+from __future__ import annotations
+
+import functools
+import statistics
+import tempfile
+import time
+from collections.abc import Collection, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from autotune import display
+from autotune.bench import Peer
+from autotune.errors import RunError
+from autotune.measure.contender import Contender
+from autotune.measure.timing import interleave
+from autotune.records import Records
+from autotune.remote import Remote
+from autotune.workloads.models import Model
+from compiler.heuristics.problem import HOST
+from compiler.runtime import background
+from compiler.runtime.cuda import cuda_device
+
+# "fusetune" has the user's kernel cache and parameters, and "cold" has none.
+_OURS = ("fusetune", "cold")
+_LEAST_ALLOWED_ERROR = 0.05
+
+
+@dataclass(frozen=True)
+class Race:
+    on_gpu: bool
+    peers: Collection[Peer]
+    rounds: int
+    jobs: int  # how many models compile at once
+    deadline: float
+
+
+@dataclass(frozen=True)
+class StepComparison:
+    workload: str
+    inputs: str
+    fusetune_ms: float
+    cold_ms: float
+    eager_ms: float
+    inductor_ms: float | None
+    speed: float | None  # Inductor's time over fusetune's
+    fusetune_first_s: float
+    cold_first_s: float
+    inductor_first_s: float | None
+    fusetune_mb: float | None
+    cold_mb: float | None
+    eager_mb: float | None
+    inductor_mb: float | None
+    fusetune_error: float
+    inductor_error: float | None
+    fused_share: float
+    jobs: int
+    library: str
+
+
+def bench_models(
+    models: Sequence[Model], race: Race, results: Path, failures: list[str]
+) -> list[StepComparison]:
+    """Each row goes to `models.csv` as soon as it is known."""
+    rows: list[StepComparison] = []
+    for start in range(0, len(models), race.jobs):
+        if start and time.monotonic() > race.deadline:
+            display.say(f"the time ran out with {len(models) - start} models left")
+            break
+        records = Records(results, cuda_device(0).target if race.on_gpu else HOST)
+        with ExitStack() as running:
+            heats = [_Heat(model, race, running) for model in models[start : start + race.jobs]]
+            display.say(f"compiling {', '.join(each.model.name for each in heats)}")
+            _compile(heats)
+            for heat in heats:
+                try:
+                    rows.append(heat.finish())
+                except Exception as error:  # such as a GPU's memory running out
+                    failures.append(f"{heat.model.name}: {type(error).__name__}: {error}")
+                else:
+                    records.update_table("models", "workload", asdict(rows[-1]))
+                heat.stop()
+    return rows
+
+
+def _compile(heats: Sequence[_Heat]) -> None:
+    """No process is still importing when a first call begins, or compiling when a step is timed."""
+    entrants = [(heat, name) for heat in heats for name in heat.contenders]
+    for heat, name in entrants:
+        heat.start(name)
+    with ThreadPoolExecutor(len(entrants)) as threads:
+        list(threads.map(lambda each: each[0].compile(each[1]), entrants))
+
+
+class _Heat:
+    """One model's contenders."""
+
+    def __init__(self, model: Model, race: Race, running: ExitStack) -> None:
+        self.model, self._race = model, race
+        self._firsts: dict[str, float] = {}
+        self._library, self._failure = "", list[Exception]()
+        empty = Path(running.enter_context(tempfile.TemporaryDirectory(prefix="fusetune-")))
+        caches = {"TORCHINDUCTOR_CACHE_DIR": "inductor", "TRITON_CACHE_DIR": "triton"}
+        self.contenders: dict[str, Remote[Contender]] = {}
+        for name in (*_OURS, *[Peer.inductor] * (Peer.inductor in race.peers)):
+            folders = caches | ({"FUSETUNE_HOME": "home"} if name == "cold" else {})
+            settings = {key: str(empty / name / each) for key, each in folders.items()}
+            backend = "fusetune" if name in _OURS else "inductor"
+            self.contenders[name] = Remote(
+                functools.partial(Contender, model, backend, race.on_gpu),
+                settings | {background.SETTING: "0"},
+            )
+        running.callback(self.stop)
+
+    def start(self, name: str) -> None:
+        try:
+            self._library = self.contenders[name].call(None, Contender.start)
+        except Exception as error:
+            self._failure.append(error)
+
+    def compile(self, name: str) -> None:
+        try:
+            self._firsts[name] = self.contenders[name].call(None, Contender.first_call_seconds)
+        except Exception as error:
+            self._failure.append(error)
+
+    def finish(self) -> StepComparison:
+        for error in self._failure:
+            raise error
+        own = self.contenders["fusetune"]
+        runners = {name: (remote, False) for name, remote in self.contenders.items()}
+        runners[Peer.eager] = own, True
+        prints = {n: r.call(None, Contender.footprint, eager) for n, (r, eager) in runners.items()}
+        errors = {name: each.error for name, each in prints.items()}
+        _check(errors)
+        timers = {
+            name: functools.partial(remote.call, None, Contender.step_milliseconds, eager)
+            for name, (remote, eager) in runners.items()
+        }
+        samples = interleave(timers, self._race.rounds)
+        times = {name: statistics.median(each) for name, each in samples.items()}
+        memory = {name: each.megabytes for name, each in prints.items()}
+        theirs = times.get(Peer.inductor)
+        return StepComparison(
+            workload=self.model.name,
+            inputs=self.model.summary if self._race.on_gpu else "small",
+            fusetune_ms=times["fusetune"],
+            cold_ms=times["cold"],
+            eager_ms=times[Peer.eager],
+            inductor_ms=theirs,
+            speed=theirs and theirs / times["fusetune"],
+            fusetune_first_s=self._firsts["fusetune"],
+            cold_first_s=self._firsts["cold"],
+            inductor_first_s=self._firsts.get(Peer.inductor),
+            fusetune_mb=memory["fusetune"],
+            cold_mb=memory["cold"],
+            eager_mb=memory[Peer.eager],
+            inductor_mb=memory.get(Peer.inductor),
+            fusetune_error=errors["fusetune"],
+            inductor_error=errors.get(Peer.inductor),
+            fused_share=own.call(None, Contender.fused_share),
+            jobs=self._race.jobs,
+            library=self._library,
+        )
+
+    def stop(self) -> None:
+        for remote in self.contenders.values():
+            remote.stop()
+
+
+def _check(errors: Mapping[str, float]) -> None:
+    """Dropout makes eager differ from itself, and a deep network magnifies any rounding."""
+    allowed = max(_LEAST_ALLOWED_ERROR, 2 * errors[Peer.eager], 2 * errors.get(Peer.inductor, 0))
+    for name in (name for name in _OURS if not errors[name] <= allowed):
+        raise RunError(f"it is not timed, because it is {errors[name]:.1%} away from eager")
+
+
+def print_steps(rows: Sequence[StepComparison]) -> None:
+    columns = {
+        "workload": "workload",
+        "fusetune ms": "fusetune_ms",
+        "cold ms": "cold_ms",
+        "eager ms": "eager_ms",
+        "Inductor ms": "inductor_ms",
+        "speed": "speed",
+        "first s": "fusetune_first_s",
+        "cold first s": "cold_first_s",
+        "Inductor first s": "inductor_first_s",
+        "MB": "fusetune_mb",
+        "eager MB": "eager_mb",
+        "Inductor MB": "inductor_mb",
+        "fused": "fused_share",
+    }
+    if rows:
+        display.print_records(columns, rows)

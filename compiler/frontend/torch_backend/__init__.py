@@ -1,0 +1,42 @@
+"""`torch.compile(model, backend="fusetune")`. Importing this registers it, as an install does."""
+
+from __future__ import annotations
+
+import functools
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+
+import torch
+import torch._dynamo
+
+from compiler.errors import InputError
+from compiler.frontend.torch_backend.graph import CompiledGraph
+from compiler.frontend.torch_backend.summaries import summary
+from compiler.frontend.torch_backend.tracing import trace
+from compiler.runtime.executor import without_full_collections
+
+__all__ = ["backend", "summary"]
+
+_NAME = "fusetune"
+
+
+def backend(
+    module: torch.fx.GraphModule,
+    inputs: Sequence[object],
+    mode: str | None = None,
+    options: Mapping[str, object] | None = None,
+) -> Callable[..., object]:
+    """With `options={"strict": True}`, a fusion that fails to build raises its error."""
+    others = dict(options or {})
+    strict = others.pop("strict", False)
+    if others or not isinstance(strict, bool):
+        raise InputError(f'fusetune has one option, {{"strict": True}}, and got {options}')
+    if mode is not None:
+        warnings.warn(f"fusetune has no modes, and ignores {mode!r}", stacklevel=1)
+    with without_full_collections():
+        return trace(module, inputs, functools.partial(CompiledGraph, strict=strict))
+
+
+# Dynamo registers an entry point itself once it has imported this, and refuses a name twice.
+if _NAME not in torch.compiler.list_backends():
+    torch._dynamo.register_backend(backend, _NAME)

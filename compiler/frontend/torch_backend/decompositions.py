@@ -1,0 +1,99 @@
+"""The ops that the trace breaks into others, all of which are in the table.
+
+An op that would leave pieces for PyTorch is not listed, since its own kernel is then faster.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+
+import torch
+from torch._decomp import get_decompositions
+
+from compiler.frontend.torch_backend import pooling
+from compiler.frontend.torch_backend.program import Argument
+from compiler.frontend.torch_backend.table import TABLE, overloads
+
+aten = torch.ops.aten
+
+_BY_PYTORCH = """
+    _fused_rms_norm _fused_rms_norm_backward _log_softmax _log_softmax_backward_data _prelu_kernel
+    _prelu_kernel_backward _safe_softmax binary_cross_entropy binary_cross_entropy_backward
+    binary_cross_entropy_with_logits celu deg2rad elu elu_backward eye glu glu_backward hardshrink
+    hardsigmoid hardsigmoid_backward hardswish hardswish_backward hardtanh hardtanh_backward
+    huber_loss huber_loss_backward leaky_relu leaky_relu_backward linalg_vector_norm
+    log_sigmoid_backward log_sigmoid_forward logaddexp logit logit_backward logsumexp mish
+    mish_backward mse_loss mse_loss_backward nan_to_num native_group_norm native_group_norm_backward
+    nll_loss_forward rad2deg smooth_l1_loss smooth_l1_loss_backward softplus softplus_backward
+    softshrink stack std.correction std_mean.correction threshold_backward tril triu xlogy
+"""
+_FOR_EACH = """
+    abs add addcdiv.Scalar addcdiv.ScalarList addcmul.Scalar addcmul.ScalarList clamp_max clamp_min
+    copy div exp lerp log maximum minimum mul neg norm pow reciprocal rsqrt sigmoid sign sqrt sub
+"""
+_ON_ONE: dict[str, Callable[..., Argument]] = {
+    "addcdiv": lambda x, a, b, value=1: torch.addcdiv(x, a, b, value=value),
+    "addcmul": lambda x, a, b, value=1: torch.addcmul(x, a, b, value=value),
+    "copy": aten.copy,
+    "maximum": torch.clamp_min,
+    "minimum": torch.clamp_max,
+    "norm": torch.linalg.vector_norm,
+}
+_MEAN = 1  # of ATen's ways to reduce a loss
+
+
+@functools.cache
+def decompositions() -> dict[object, Callable[..., Argument]]:
+    theirs = get_decompositions([op for name in _BY_PYTORCH.split() for op in overloads(name)])
+    for name in _FOR_EACH.split():
+        own = name.partition(".")[0]
+        each = functools.partial(_for_each, _ON_ONE.get(own) or getattr(torch, own))
+        theirs |= dict.fromkeys(overloads(f"_foreach_{name}"), each)
+    return {op: function for op, function in theirs.items() if op not in TABLE} | {
+        aten.nll_loss_backward.default: _nll_loss_backward,
+        aten.native_batch_norm_backward.default: _without_running_statistics,
+        aten.max_pool2d_with_indices.default: pooling.max_pool,
+        aten.max_pool2d_with_indices_backward.default: pooling.max_pool_backward,
+        aten.repeat.default: _repeat,
+    }
+
+
+def _for_each(function: Callable[..., Argument], *args: Argument, **kwargs: Argument) -> Argument:
+    length = next(len(each) for each in args if isinstance(each, list | tuple))
+    columns = (each if isinstance(each, list | tuple) else [each] * length for each in args)
+    return [function(*row, **kwargs) for row in zip(*columns, strict=True)]
+
+
+def _nll_loss_backward(
+    grad: torch.Tensor,
+    scores: torch.Tensor,
+    target: torch.Tensor,
+    weight: torch.Tensor | None,
+    reduction: int,
+    ignored: int,
+    total_weight: torch.Tensor,
+) -> torch.Tensor:
+    """With a comparison, where PyTorch's has a scatter."""
+    is_counted = target != ignored
+    grad = -(grad / total_weight if reduction == _MEAN else grad)
+    if weight is not None:
+        grad = grad * weight[torch.where(is_counted, target, 0).long()]
+    grad = torch.where(is_counted, grad, 0)
+    classes = torch.arange(scores.shape[-1], device=scores.device)
+    hits = torch.where(classes == target.unsqueeze(-1), grad.unsqueeze(-1), 0)
+    return hits if scores.ndim == 2 else hits.reshape(scores.shape)
+
+
+def _without_running_statistics(*args: Argument) -> Argument:
+    """Training does not read them, so the forward pass need not save them."""
+    if not args[7] or args[3] is None:
+        return NotImplemented
+    return aten.native_batch_norm_backward(*args[:3], None, None, *args[5:])
+
+
+def _repeat(x: torch.Tensor, repeats: list[int]) -> torch.Tensor:
+    pairs = list(zip(repeats, [1] * (len(repeats) - x.ndim) + list(x.shape), strict=True))
+    spread = x.reshape([n for _, size in pairs for n in (1, size)])
+    copies = spread.expand([n for pair in pairs for n in pair])
+    return copies.clone(memory_format=torch.contiguous_format).view([a * b for a, b in pairs])

@@ -1,0 +1,218 @@
+"""ATen's elementwise ops, reductions and data movement, where one of our ops is not enough.
+
+Each takes ATen's own arguments. Its result is then cast to the dtype that PyTorch gives it.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import TypeAlias
+
+from compiler.frontend.torch_backend.program import Geometry
+from compiler.frontend.traced import Traced, ops
+from compiler.ir.dtypes import DataType, Number
+from compiler.ir.operations import apply
+from compiler.ir.sizes import Dynamic
+
+Operand: TypeAlias = Traced | Number
+Dims: TypeAlias = int | Sequence[int] | None
+
+
+def wide(x: Traced) -> Traced:
+    return x.to(x.dtype.widened)
+
+
+def sizes(x: Traced) -> list[int]:
+    return [int(size) for size in x.shape]
+
+
+def count(x: Traced, dims: Sequence[int] | None) -> int:
+    """As a run-time number, so that other sizes share the kernel."""
+    return Dynamic(math.prod(sizes(x) if dims is None else (sizes(x)[dim] for dim in dims)))
+
+
+def scaled(x: Operand, alpha: Operand) -> Operand:
+    return x if type(alpha) in (bool, int, float) and alpha == 1 else ops.mul(x, alpha)
+
+
+def divide(a: Operand, b: Operand, rounding_mode: str | None = None) -> Traced:
+    if rounding_mode == "floor":
+        return ops.floor_divide(a, b)
+    if rounding_mode is None:
+        return ops.truediv(a, b)
+    rest = ops.fmod(a, b)
+    if rest.dtype.is_floating:
+        return ops.trunc(ops.truediv(a, b).to(rest.dtype))
+    return ops.floor_divide(ops.sub(a, rest), b)
+
+
+def power(a: Operand, b: Operand) -> Traced:
+    """Small whole powers are products, as in PyTorch."""
+    if isinstance(a, Traced) and type(b) in (int, float) and b in (1, 2, 3):
+        return a if b == 1 else a * a if b == 2 else a * a * a
+    return ops.pow(a, b)
+
+
+def gelu_backward(grad: Traced, x: Traced, approximate: str = "none") -> Traced:
+    x = wide(x)
+    if approximate == "none":
+        density = ops.exp(x * x * -0.5) * (1 / math.sqrt(math.tau))
+        return grad * (ops.erf(x * math.sqrt(0.5)) * 0.5 + 0.5 + x * density)
+    # (1 + tanh(u)) / 2 is sigmoid(2 u), which takes fewer instructions.
+    square, scale = x * x, 2 * math.sqrt(2 / math.pi)
+    share = ops.sigmoid(x * (square * (0.044715 * scale) + scale))
+    slope = square * (3 * 0.044715 * scale) + scale
+    return grad * (share + x * (share - share * share) * slope)
+
+
+def silu_backward(grad: Traced, x: Traced) -> Traced:
+    share = ops.sigmoid(x := wide(x))
+    return grad * share * (1 + x * (1 - share))
+
+
+def dropout(x: Traced, p: float, train: bool | None) -> tuple[Traced, Traced]:
+    if train is False:
+        return ops.set(x), ops.full(sizes(x), True, DataType.Bool)
+    kept = ops._result(apply("philox", [], DataType.Float, (), sizes(x))) >= p
+    return x * kept * (0.0 if p == 1 else 1 / (1 - p)), kept
+
+
+def axes(x: Traced, dims: Dims) -> list[int] | None:
+    """To ATen, no axes mean all of them."""
+    return None if not x.ndim else [dims] if isinstance(dims, int) else list(dims or ()) or None
+
+
+def reduction(name: str) -> Callable[..., Traced]:
+    def reduce(x: Traced, dim: Dims = None, keepdim: bool = False, dtype: object = None) -> Traced:
+        result: Traced = getattr(ops, name)(x, axes(x, dim), keepdim, dtype)
+        return result
+
+    return reduce
+
+
+def truth(name: str) -> Callable[..., Traced]:
+    return lambda x, dim=None, keepdim=False: (
+        x.to(DataType.Bool)
+        if dim == []
+        else reduction(name)(x.to(DataType.Bool).to(DataType.Int32), dim, keepdim)
+    )
+
+
+def mean(x: Traced, dim: Dims = None, keepdim: bool = False, dtype: object = None) -> Traced:
+    x = wide(x if dtype is None else x.to(dtype))
+    return ops.sum(x, axes(x, dim), keepdim) / count(x, axes(x, dim))
+
+
+def moments(
+    x: Traced, dim: Dims = None, correction: float | None = None, keepdim: bool = False
+) -> tuple[Traced, Traced]:
+    return ops.var_mean(x, axes(x, dim), 1 if correction is None else correction, keepdim)
+
+
+def extreme(name: str) -> Callable[..., tuple[Traced, Traced]]:
+    return lambda x, dim, keepdim=False: (
+        reduction(name)(x, dim, keepdim),
+        getattr(ops, f"arg{name}")(x, dim, keepdim),
+    )
+
+
+def reshaped(x: Traced, shape: Sequence[int]) -> Traced:
+    """Axes that stay whole keep their identity, by which the schedulers match them."""
+    old = sizes(x)
+    if old == list(shape):
+        return x
+    if [n for n in old if n != 1] != [n for n in shape if n != 1]:
+        return x.reshape(shape)
+    x = ops.squeeze(x, [axis for axis, n in enumerate(old) if n == 1])
+    return ops.broadcast(x, [n == 1 for n in shape])
+
+
+def expanded(x: Traced, shape: Sequence[int]) -> Traced:
+    return x if sizes(x) == list(shape) else ops.expand(x, shape)
+
+
+def transposed(x: Traced, first: int = 0, second: int = -1) -> Traced:
+    order = list(range(x.ndim))
+    if x.ndim > 1:
+        order[first], order[second] = order[second], order[first]
+    return x.permute(order) if x.ndim > 1 else x
+
+
+def sliced(
+    x: Traced, dim: int = 0, start: int | None = None, end: int | None = None, step: int = 1
+) -> Traced:
+    return x[(slice(None),) * (dim % x.ndim) + (slice(start, end, step),)]
+
+
+def pieces(x: Traced, lengths: int | Sequence[int], dim: int = 0) -> list[Traced]:
+    if isinstance(lengths, int):
+        lengths = [lengths] * math.ceil(sizes(x)[dim] / lengths)
+    starts = (sum(lengths[:place]) for place in range(len(lengths)))
+    return [sliced(x, dim, start, start + n) for start, n in zip(starts, lengths, strict=True)]
+
+
+def along(x: Traced, dim: int, rank: int) -> Traced:
+    """A vector, as that axis of a tensor of this rank."""
+    return ops.broadcast(x, [axis != dim % rank for axis in range(rank)])
+
+
+def arange(result: Geometry, *bounds: Number) -> Traced:
+    start, step = bounds[0] if len(bounds) > 1 else None, bounds[2] if len(bounds) > 2 else None
+    is_whole = not any(isinstance(each, float) for each in (start, step))
+    return ops.iota(result.shape[0], start, step, DataType.Int if is_whole else DataType.Double)
+
+
+def spread_slice(
+    part: Traced, shape: Sequence[int], dim: int, start: int | None, end: int | None, step: int
+) -> Traced:
+    """The part where a slice would find it, with zeros around it. The step is 1."""
+    dim, (first, _, _) = dim % part.ndim, slice(start, end).indices(shape[dim])
+    after = shape[dim] - first - sizes(part)[dim]
+    return ops.pad(part, [0, 0] * (part.ndim - 1 - dim) + [first, after])
+
+
+def spread_selection(part: Traced, shape: Sequence[int], dim: int, index: int) -> Traced:
+    part = ops.broadcast(part, [axis == dim % len(shape) for axis in range(len(shape))])
+    return spread_slice(part, shape, dim, index, None, 1)
+
+
+def with_slice(
+    x: Traced,
+    part: Traced,
+    dim: int = 0,
+    start: int | None = None,
+    end: int | None = None,
+    step: int = 1,
+) -> Traced:
+    first, last, _ = slice(start, end).indices(sizes(x)[dim])
+    parts = [sliced(x, dim, 0, first), part.to(x.dtype), sliced(x, dim, last)]
+    return ops.cat([each for each in parts if sizes(each)[dim]], dim)
+
+
+def with_selection(x: Traced, part: Traced, dim: int, index: int) -> Traced:
+    part = ops.broadcast(part, [axis == dim % x.ndim for axis in range(x.ndim)])
+    return with_slice(x, part, dim, index, index % sizes(x)[dim] + 1)
+
+
+def flipped(x: Traced, dims: Sequence[int]) -> Traced:
+    for dim in dims if x.ndim else ():
+        x = ops.index_select(x, ops.iota(sizes(x)[dim], count(x, [dim]) - 1, -1), dim)
+    return x
+
+
+def indexed(x: Traced, indices: Sequence[Traced | None]) -> Traced:
+    """`x[i, :, j]`. Axes that are not neighbours give their result's axes first."""
+    given = {dim: index for dim, index in enumerate(indices) if index is not None}
+    position: Traced | None = None
+    for dim, index in given.items():
+        index, length = index.to(DataType.Int), count(x, [dim])
+        index = ops.where(index < 0, index + length, index)
+        position = index if position is None else position * length + index
+    assert position is not None
+    first = min(given) if max(given) - min(given) < len(given) else 0
+    if len(given) > 1:
+        others = [dim for dim in range(x.ndim) if dim not in given]
+        x = x.permute([*others[:first], *given, *others[first:]])
+        x = x.reshape([*sizes(x)[:first], -1, *sizes(x)[first + len(given) :]])
+    return ops._take(x, position, first)

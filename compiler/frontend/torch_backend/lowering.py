@@ -1,0 +1,154 @@
+"""Makes a fusion of a region, whose outputs have the strides that they are to be stored with."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+import torch
+
+from compiler.frontend.fuse import stand_in_for
+from compiler.frontend.torch_backend.formulas import expanded, reshaped, sizes
+from compiler.frontend.torch_backend.program import Argument, Call, Kind, Var, map_vars, order_of
+from compiler.frontend.torch_backend.regions import Region
+from compiler.frontend.torch_backend.table import TABLE, is_number
+from compiler.frontend.traced import Traced, ops
+from compiler.heuristics.pointwise import LARGE
+from compiler.ir.dtypes import DataType
+from compiler.ir.graph import Fusion, Tensor, Value
+from compiler.ir.movement import MAYBE_VIEWS
+from compiler.ir.operations import apply_to_tensors, constant, update
+from compiler.passes.concretize import ArraySpec
+from compiler.runtime.libraries import as_dtype
+
+_SEED = ArraySpec(DataType.Int, (), (), alignment=8)
+_REUSES = 8  # of each element of a stored table
+_LONG = 40  # calls, which are too many for each of a normalization's sweeps
+
+
+@dataclass(frozen=True)
+class Lowered:
+    """Its inputs are the region's, then a buffer for each padded output, then any seed."""
+
+    fusion: Fusion
+    arguments: tuple[object, ...]
+
+
+def is_padded(var: Var) -> bool:
+    return var.size > 0 and not replace(var.geometry, strides=var.strides).is_dense
+
+
+def is_random(region: Region) -> bool:
+    return any(call.kind is Kind.RANDOM for call in region.calls)
+
+
+def describe(var: Var, device: torch.device) -> object:
+    """An `ArraySpec`, or a number of the right type."""
+    if var.number:
+        return 1.0 if var.number is float else 1
+    if is_number(var, device):
+        return 1.0 if var.geometry.dtype.is_floating_point else 1
+    return ArraySpec(as_dtype(var.geometry.dtype), var.geometry.shape, var.strides, var.alignment)
+
+
+def lower(region: Region, device: torch.device) -> Lowered:
+    padded = list(filter(is_padded, region.outputs))
+    arguments = [describe(var, device) for var in (*region.inputs, *padded)]
+    arguments += [_SEED] * is_random(region)
+    pairs = list(map(stand_in_for, arguments))
+    inputs = [value for value, _ in pairs]
+    values: dict[Var, Argument] = {
+        var: each for var, (_, each) in zip(region.inputs, pairs, strict=False)
+    }
+    updates, apart = [], _set_apart(region)
+    for call in region.calls:
+        for var, result in zip(call.results, _results(call, values), strict=False):
+            if var in region.outputs:  # all that read a stored tensor see the same rounded values
+                result = result.to(var.geometry.dtype)
+            values[var] = ops.segment_set(result) if var in apart else result
+        if call.kind is Kind.UPDATE:
+            updates.append(update(_tensor(values[call.result]), _tensor(values[call.args[0]])))
+
+    buffers = dict(zip(padded, pairs[len(region.inputs) :], strict=False))
+    outputs: list[Tensor] = []
+    for var in region.outputs:
+        tensor = _tensor(values[var])
+        is_padding = var in buffers
+        outputs.append(
+            update(tensor, _tensor(buffers[var][1]))
+            if is_padding
+            else _stored(tensor, var, outputs)
+        )
+    fusion = Fusion(inputs, outputs + updates)
+    _seed(fusion, inputs[-1:])
+    return Lowered(fusion, tuple(arguments))
+
+
+def _set_apart(region: Region) -> set[Var]:
+    """The results whose readers should be in a later kernel, where they would else be repeated."""
+    apart: set[Var] = set()
+    before: dict[Var, set[Call]] = {}
+    for call in region.calls:
+        sources = [before.get(each, set()) for each in call.operands]
+        before.update(dict.fromkeys(call.results, {call}.union(*sources)))
+        if call.kind is Kind.NORMALIZATION and len(sources[0]) > _LONG:
+            apart.add(call.operands[0])
+    kinds = {call.kind for call in region.calls}
+    if kinds.isdisjoint((Kind.REDUCTION, Kind.NORMALIZATION)):  # as RoPE's cosines are
+        largest = max(var.size for call in region.calls for var in call.results)
+        apart.update(var for var in region.outputs if largest >= max(LARGE, _REUSES * var.size))
+    return apart
+
+
+def _results(call: Call, values: dict[Var, Argument]) -> list[Traced]:
+    row, like = TABLE[call.op][1], call.result.eager
+    args, kwargs = map_vars((call.args, call.kwargs), values.__getitem__)
+    if row.takes_result:
+        found = row.lower(like, *args)
+    else:
+        if call.kind is Kind.POINTWISE and like and like.dtype.is_floating_point:
+            args = _as_floats(args, like.dtype)
+        found = row.lower(*args, **kwargs)
+    results = list(found) if call.is_unpacked else [found]
+    for place, (var, result) in enumerate(zip(call.results, results, strict=False)):
+        if var.size and result is not None:
+            results[place] = _as_eager(result, var)
+        elif var.eager:
+            results[place] = ops.full(var.eager.shape, 0, var.eager.dtype)
+    return results
+
+
+def _as_floats(args: tuple[Argument, ...], dtype: torch.dtype) -> tuple[Argument, ...]:
+    """Integers become PyTorch's default float, which need not be ours."""
+    tensors = [each for each in args if isinstance(each, Traced) and each._is_tensor]
+    if any(each.dtype.is_floating for each in tensors):
+        return args
+    return tuple(each.to(dtype) if isinstance(each, Traced) else each for each in args)
+
+
+def _as_eager(result: Traced, var: Var) -> Traced:
+    wanted = var.geometry
+    if not result._is_tensor:
+        return ops.full(wanted.shape, result, wanted.dtype)
+    if result.dtype != wanted.dtype:
+        result = result.to(wanted.dtype)
+    if sizes(result) == list(wanted.shape):
+        return result
+    return (reshaped if _tensor(result).size == wanted.size else expanded)(result, wanted.shape)
+
+
+def _tensor(value: Argument) -> Tensor:
+    return ops._stored("a stored value", value)
+
+
+def _stored(tensor: Tensor, var: Var, others: list[Tensor]) -> Tensor:
+    """In memory of its own, which shares none with an input or another output."""
+    definition = tensor.definition
+    if definition is None or definition.name in MAYBE_VIEWS or tensor in others:
+        tensor = apply_to_tensors("set", [tensor], tensor.dtype)
+    tensor.order = order_of(var.strides)
+    return tensor
+
+
+def _seed(fusion: Fusion, seed: list[Value]) -> None:
+    for stream, draw in enumerate(op for op in fusion.operations() if op.name == "philox"):
+        draw.inputs = (*seed, constant(stream))

@@ -1,0 +1,201 @@
+"""Cuts a program into regions, each of which becomes a fusion, and PyTorch's calls between them.
+
+PyTorch's calls and the products keep their order, and are the boundaries. Stage n is the work
+before boundary n. A region is a connected part of a stage, so a model's layers give equal ones.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+
+from compiler.frontend.torch_backend.program import Call, Kind, Program, Var, readers_of
+
+_BOUNDARIES = (Kind.PYTORCH, Kind.PRODUCT)
+_NEAR = 4  # stages by which work may move to share a kernel. Further would cost memory.
+
+
+@dataclass(eq=False)
+class Region:
+    calls: list[Call]  # with the views and the sources that they read, which others may have too
+    inputs: list[Var]
+    outputs: list[Var]
+
+
+@dataclass(eq=False)
+class _Group:
+    stage: int
+    calls: list[Call] = field(default_factory=list)
+
+    @property
+    def bases(self) -> dict[Var, None]:
+        return {operand.base: None for call in self.calls for operand in call.operands}
+
+    @property
+    def size(self) -> int:
+        return max(var.size for call in self.calls for var in (*call.operands, *call.results))
+
+
+def cut(program: Program) -> list[Region | Call]:
+    """In the order in which they run."""
+    return _Cutter(program).steps()
+
+
+def _is_source(var: Var) -> bool:
+    return var.call is not None and var.call.kind is Kind.SOURCE
+
+
+class _Cutter:
+    def __init__(self, program: Program) -> None:
+        self.places = {call: place for place, call in enumerate(program.calls)}
+        self.readers, self.returned = readers_of(program.calls), set[Var]()
+        self.returned.update(each.base for each in program.returned())
+        self.boundaries = [call for call in program.calls if call.kind in _BOUNDARIES]
+        self.stages = {call: stage for stage, call in enumerate(self.boundaries)}
+        self.work = [
+            call
+            for call in program.calls
+            if call.kind not in (*_BOUNDARIES, Kind.VIEW)
+            and (call.kind is not Kind.SOURCE or self._is_stored(call.result))
+        ]
+        self.writers = {each.memory: call for call in program.calls for each in call.written}
+        self.earlier_readers: dict[Call, list[Call]] = {call: [] for call in self.writers.values()}
+        for call in (*self.boundaries, *self.work):
+            for writer in self._later_writers(call):
+                self.earlier_readers[writer].append(call)
+        self._assign_stages(program)
+
+    def _is_stored(self, source: Var) -> bool:
+        readers = self.readers.get(source, ())
+        return source in self.returned or any(each.kind in _BOUNDARIES for each in readers)
+
+    def _later_writers(self, call: Call) -> list[Call]:
+        writers = filter(None, (self.writers.get(each.memory) for each in call.operands))
+        return [each for each in writers if self.places[each] > self.places[call]]
+
+    def _earliest(self, call: Call, among: Iterable[Call] = ()) -> int:
+        makers = (each.base.call for each in call.operands if not _is_source(each.base))
+        before = {*filter(None, makers), *self.earlier_readers.get(call, ())}.difference(among)
+        return max((self.stages[each] + (each.kind in _BOUNDARIES) for each in before), default=0)
+
+    def _assign_stages(self, program: Program) -> None:
+        """Elementwise work waits for its first reader, with which it may then share a kernel."""
+        stages, position, positions = self.stages, 0, {}
+        for call in program.calls:
+            positions[call], position = position, position + (call.kind in _BOUNDARIES)
+
+        def latest(call: Call) -> int | None:
+            readers = (each for result in call.results for each in self.readers.get(result, ()))
+            followers = (*readers, *self._later_writers(call))
+            return min((stages[each] for each in followers if each in stages), default=None)
+
+        for call in reversed(self.work):
+            if (stage := latest(call)) is not None:
+                stages[call] = min(stage, positions[call]) if call.kind is Kind.REDUCTION else stage
+        # What no boundary needs goes as early as it can, which frees its operands.
+        loose = [call for call in self.work if call not in stages]
+        for call in loose:
+            stages[call] = self._earliest(call)
+        for call in reversed(loose):
+            is_wanted = not self.returned.isdisjoint(call.results)
+            if not is_wanted and call.kind not in (Kind.REDUCTION, Kind.UPDATE):
+                stages[call] = latest(call) or stages[call]
+
+    def _connected(self) -> list[_Group]:
+        """Calls of one stage are joined by a result, or by an operand with several elements."""
+        groups: dict[Call, _Group] = {}
+        holders: dict[tuple[int, Var], Call] = {}
+        for call in self.work:
+            stage = self.stages[call]
+            own = groups[call] = _Group(stage, [call])
+            bases = (each.base for each in call.operands if not _is_source(each.base))
+            shared = [each for each in bases if each.size > 1 or each.memory in self.writers]
+            made = (each.base.call for each in call.operands if not _is_source(each.base))
+            others = [holders.setdefault((stage, each.memory), call) for each in shared]
+            for other in (groups.get(each) for each in (*others, *made) if each):
+                if other and other is not own and other.stage == stage:
+                    own, other = sorted((own, other), key=lambda each: -len(each.calls))
+                    own.calls += other.calls
+                    groups.update(dict.fromkeys(other.calls, own))
+        return sorted(dict.fromkeys(groups.values()), key=lambda group: group.stage)
+
+    def _join_siblings(self, groups: list[_Group]) -> list[_Group]:
+        """Two gradients of one product, say, are wanted at different times but read the same."""
+        holders: dict[Var, _Group] = {}
+        joined = []
+        for group in groups:
+            large = [each for each in group.bases if 2 * each.size > group.size > 1]
+            earliest = max(self._earliest(call, group.calls) for call in group.calls)
+            first = max(earliest, group.stage - _NEAR)
+            others = (holders.get(each) for each in large if not _is_source(each))
+            other = next((each for each in others if each and first <= each.stage), None)
+            if other and self._follows_only(group, other):
+                other.calls += group.calls
+                self.stages.update(dict.fromkeys(group.calls, other.stage))
+            else:
+                joined.append(other := group)
+            results = (each for call in group.calls for each in call.results)
+            holders.update(dict.fromkeys([*large, *results], other))
+        return joined
+
+    def _follows_only(self, group: _Group, other: _Group) -> bool:
+        """Whether it needs nothing of the other regions of that one's stage."""
+        own = {*group.calls, *other.calls}
+        return all(self._earliest_after(call, own) <= other.stage for call in group.calls)
+
+    def _earliest_after(self, call: Call, among: set[Call]) -> int:
+        makers = (each.base.call for each in call.operands if not _is_source(each.base))
+        before = {*filter(None, makers), *self.earlier_readers.get(call, ())} - among
+        return max((self.stages[each] + 1 for each in before), default=0)
+
+    def _take_product(self, group: _Group) -> Call | None:
+        """The last product that an elementwise region reads, which may then do its work too."""
+        products = [v.call for v in group.bases if v.call and v.call.kind is Kind.PRODUCT]
+        if not products or any(call.kind is not Kind.POINTWISE for call in group.calls):
+            return None
+        product = max(products, key=self.stages.__getitem__)
+        others = [each for each in self.readers[product.result] if each not in group.calls]
+        is_free = all(self.stages[r] + (r.kind in _BOUNDARIES) > group.stage for r in others)
+        is_near = group.stage - self.stages[product] <= _NEAR and not self._later_writers(product)
+        return product if is_free and is_near and group.size == product.result.size else None
+
+    def steps(self) -> list[Region | Call]:
+        groups = self._join_siblings(self._connected())
+        taken = set()
+        for group in reversed(groups):
+            if (product := self._take_product(group)) and product not in taken:
+                taken.add(product)
+                group.calls.append(product)
+                self.stages[product] = group.stage
+        groups += [
+            _Group(self.stages[call], [call]) for call in self.boundaries if call not in taken
+        ]
+        return [
+            group.calls[0] if group.calls[0].kind is Kind.PYTORCH else self._region(group)
+            for group in sorted(groups, key=lambda group: group.stage)
+        ]
+
+    def _region(self, group: _Group) -> Region:
+        own, calls, inputs = set(group.calls), dict[Call, None](), dict[Var, None]()
+
+        def reach(var: Var, is_factor: bool) -> Iterator[Call]:
+            """A product takes a view as it is, and any other call takes what that is a view of."""
+            if var.viewed and var.call and not (is_factor and var.is_as_eager):
+                yield from reach(var.viewed, is_factor)
+                yield var.call
+            elif var.call and _is_source(var) and not is_factor:
+                yield var.call
+            elif var.call not in own:
+                inputs[var] = None
+
+        for call in sorted(own, key=self.places.__getitem__):
+            for operand in call.operands:
+                calls.update(dict.fromkeys(reach(operand, call.kind is Kind.PRODUCT)))
+            calls[call] = None
+        outputs = [
+            result
+            for call in calls
+            for result in (call.results if call in own else ())
+            if result in self.returned or not own.issuperset(self.readers.get(result, ()))
+        ]
+        return Region(list(calls), list(inputs), outputs)

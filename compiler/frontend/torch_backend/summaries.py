@@ -1,0 +1,116 @@
+"""What `summary()` returns: what was fused in each compiled graph, what was not, and why."""
+
+from __future__ import annotations
+
+import itertools
+import re
+import weakref
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import torch
+
+from compiler.frontend.torch_backend.building import Built
+from compiler.frontend.torch_backend.program import Call, Kind
+from compiler.frontend.torch_backend.regions import Region
+from compiler.frontend.torch_backend.table import TABLE
+from compiler.heuristics.scheduler import built_parts, calls_library
+from compiler.runtime.explanation import fallback_of
+
+_FUSIBLE_NAMES = re.compile(r"pool|norm|softmax|loss|dropout|cum|_foreach_")
+_records: weakref.WeakValueDictionary[int, Record] = weakref.WeakValueDictionary()
+_numbers = itertools.count()
+
+
+@dataclass(frozen=True)
+class GraphSummary:
+    """One step of a graph, at the sizes that it was last compiled for."""
+
+    role: str  # "inference", "forward" or "backward"
+    fused: dict[str, int]  # how often each op runs in our fusions, views apart
+    left: dict[tuple[str, str], int]  # how often PyTorch runs an op, for each reason
+    fallbacks: dict[str, int]  # why some segments do not run in the best way that there is
+    launches: int  # of our kernels
+    kernels: int  # how many different ones those are
+    library_products: int
+    fusible: int  # the pointwise ops and reductions, fused or left
+    fusible_left: int
+
+    def __str__(self) -> str:
+        names = ", ".join(f"{n} {name}" for name, n in Counter(self.fused).most_common())
+        lines = [
+            f"{self.role}: {self.launches} launches of {self.kernels} kernels, "
+            f"{self.library_products} library products, {sum(self.left.values())} PyTorch calls",
+            *[f"fused: {names}"] * bool(names),
+            *(
+                f"left to PyTorch: {n} {name}, because {why}"
+                for (name, why), n in self.left.items()
+            ),
+            *(f"fallback in {n}: {why}" for why, n in self.fallbacks.items()),
+        ]
+        return "\n  ".join(lines)
+
+
+@dataclass(frozen=True)
+class Summary:
+    graphs: list[GraphSummary]
+
+    @property
+    def fused_share(self) -> float:
+        """Of the pointwise ops and reductions, from 0 to 1."""
+        total = sum(each.fusible for each in self.graphs)
+        return 1 - sum(each.fusible_left for each in self.graphs) / max(total, 1)
+
+    def __str__(self) -> str:
+        if not self.graphs:
+            return "fusetune has run no graph"
+        share = f"{self.fused_share:.1%} of the pointwise ops and reductions run in our kernels"
+        return "\n".join([*(f"graph {n}, {each}" for n, each in enumerate(self.graphs)), share])
+
+
+def summary() -> Summary:
+    """Of the graphs that have run in this process, and that torch.compile still holds."""
+    return Summary([each.summary() for _, each in sorted(_records.items()) if each.has_run])
+
+
+class Record:
+    def __init__(self, role: str) -> None:
+        self._role, self.has_run = role, False
+        self._steps: Sequence[Region | Call] = ()
+        self._built: Mapping[Region, Built] = {}
+        _records[next(_numbers)] = self
+
+    def update(self, steps: Sequence[Region | Call], built: Mapping[Region, Built]) -> None:
+        self._steps, self._built, self.has_run = steps, built, True
+
+    def summary(self) -> GraphSummary:
+        reasons = {step: step.refusal for step in self._steps if isinstance(step, Call)}
+        for region, built in self._built.items():
+            failure = built.failure and f"its fusion failed to build: {built.failure}"
+            reasons |= {call: failure for call in region.calls if call.kind is not Kind.VIEW}
+        reasons = {call: reason for call, reason in reasons.items() if not call.is_added}
+        plans = filter(None, (built.plan for built in self._built.values()))
+        steps = [(step, plan.device.target) for plan in plans for step in plan.steps]
+        implementations = [choice.implementation for (_, choice), _ in steps]
+        parts = [part for each in implementations for part in built_parts(each)]
+        fusible = list(filter(_is_fusible, reasons))
+        return GraphSummary(
+            self._role,
+            dict(Counter(call.name for call, reason in reasons.items() if not reason)),
+            dict(Counter((call.name, reason) for call, reason in reasons.items() if reason)),
+            dict(Counter(filter(None, (fallback_of(*step, target) for step, target in steps)))),
+            len(parts),
+            len({part.source for part in parts}),
+            sum(map(calls_library, implementations)),
+            len(fusible),
+            sum(bool(reasons[call]) for call in fusible),
+        )
+
+
+def _is_fusible(call: Call) -> bool:
+    """By PyTorch's own tags, by our table, or by a name such as `max_pool2d`'s."""
+    if call.op in TABLE:
+        return TABLE[call.op][0] not in (Kind.VIEW, Kind.PRODUCT, Kind.MOVEMENT, Kind.SOURCE)
+    tags = {torch.Tag.pointwise, getattr(torch.Tag, "reduction", None)}
+    return bool(tags.intersection(getattr(call.op, "tags", ())) or _FUSIBLE_NAMES.search(call.name))

@@ -1,0 +1,67 @@
+"""Turns Dynamo's graph into graphs of ATen ops, forward and backward, through AOTAutograd."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Protocol
+
+import torch
+from torch import fx
+from torch._dynamo.backends.common import aot_autograd
+from torch._functorch.partitioners import min_cut_rematerialization_partition
+
+from compiler.frontend.torch_backend.decompositions import decompositions
+from compiler.frontend.torch_backend.program import Argument
+
+
+class Compiler(Protocol):
+    def __call__(self, module: fx.GraphModule, role: str, visible: int | None) -> object:
+        """`visible` counts the outputs that reach the user, unless all do."""
+
+
+def trace(
+    module: fx.GraphModule, inputs: Sequence[object], compiler: Compiler
+) -> Callable[..., object]:
+    if module.graph.find_nodes(op="call_function", target=torch.tanh):
+        fx.replace_pattern(module, _spelled_gelu, _gelu)
+    compiled: Callable[..., object] = aot_autograd(**settings(compiler))(module, inputs)
+    return compiled
+
+
+def settings(compiler: Compiler) -> dict[str, object]:
+    """AOTAutograd's, for one graph."""
+    visible = None
+
+    def partition(joint: fx.GraphModule, inputs: object, **options: Argument) -> object:
+        nonlocal visible
+        visible = options["num_fwd_outputs"]
+        _skip_aliases(joint.graph)
+        return min_cut_rematerialization_partition(joint, inputs, **options)
+
+    return {
+        "inference_compiler": lambda graph, _: compiler(graph, "inference", None),
+        "fw_compiler": lambda graph, _: compiler(graph, "forward", visible),
+        "bw_compiler": lambda graph, _: compiler(graph, "backward", None),
+        "partition_fn": partition,
+        "decompositions": decompositions(),
+        "keep_inference_input_mutations": True,
+    }
+
+
+def _skip_aliases(graph: fx.Graph) -> None:
+    """Autograd detaches what it saves, and the partitioner would not compute that again."""
+    for node in graph.find_nodes(op="call_function", target=torch.ops.aten.detach.default):
+        node.replace_all_uses_with(node.args[0], lambda user: user.op != "output")
+        if not node.users:
+            graph.erase_node(node)
+
+
+def _spelled_gelu(x: torch.Tensor) -> torch.Tensor:
+    """As GPT-2 and its heirs write it. Autograd would make a dozen ops of its gradient."""
+    inner = math.sqrt(2.0 / math.pi) * (x + 0.044715 * torch.pow(x, 3.0))
+    return 0.5 * x * (1.0 + torch.tanh(inner))
+
+
+def _gelu(x: torch.Tensor) -> torch.Tensor:
+    return torch.nn.functional.gelu(x * 1.0, approximate="tanh")  # the product makes ints floats
