@@ -45,4 +45,5 @@ $(BIN)/pip:
 .venv/dev: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install --quiet $(TORCH)
 	$(BIN)/pip install --quiet --editable ".[dev,postgresql,$(or $(CUDA),compilers)]"
+	$(BIN)/pip install --quiet --no-deps timm  # with torchvision, it would replace PyTorch
 	touch $@ .venv/base

@@ -11,7 +11,7 @@ import torch._dynamo
 
 from compiler.errors import InputError
 from compiler.frontend.torch_backend.graph import CompiledGraph
-from compiler.frontend.torch_backend.summaries import summary
+from compiler.frontend.torch_backend.summaries import forget, summary
 from compiler.frontend.torch_backend.tracing import trace
 from compiler.runtime.executor import without_full_collections
 
@@ -36,6 +36,8 @@ def backend(
     with without_full_collections():
         return trace(module, inputs, functools.partial(CompiledGraph, strict=strict))
 
+
+vars(backend)["reset"] = forget  # which `torch.compiler.reset()` calls
 
 # Dynamo registers an entry point itself once it has imported this, and refuses a name twice.
 if _NAME not in torch.compiler.list_backends():

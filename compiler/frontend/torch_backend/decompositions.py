@@ -78,7 +78,8 @@ def _nll_loss_backward(
     is_counted = target != ignored
     grad = -(grad / total_weight if reduction == _MEAN else grad)
     if weight is not None:
-        grad = grad * weight[torch.where(is_counted, target, 0).long()]
+        rows = torch.where(is_counted, target, 0).long().reshape(-1)
+        grad = grad * weight.index_select(0, rows).reshape(target.shape)
     grad = torch.where(is_counted, grad, 0)
     classes = torch.arange(scores.shape[-1], device=scores.device)
     hits = torch.where(classes == target.unsqueeze(-1), grad.unsqueeze(-1), 0)

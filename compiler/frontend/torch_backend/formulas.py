@@ -159,6 +159,8 @@ def along(x: Traced, dim: int, rank: int) -> Traced:
 
 def arange(result: Geometry, *bounds: Number) -> Traced:
     start, step = bounds[0] if len(bounds) > 1 else None, bounds[2] if len(bounds) > 2 else None
+    if not result.dtype.is_floating_point:  # PyTorch drops their fractions first
+        start, step = (int(each) if isinstance(each, float) else each for each in (start, step))
     is_whole = not any(isinstance(each, float) for each in (start, step))
     return ops.iota(result.shape[0], start, step, DataType.Int if is_whole else DataType.Double)
 

@@ -37,14 +37,8 @@ class CompiledGraph:
         return run(arguments)
 
     def _find(self, arguments: Sequence[Array]) -> Run:
-        signature: Hashable = tuple(
-            PyTorch.signature(each)
-            if reading.is_plain(each)
-            else each
-            if place in self._sizing
-            else type(each)
-            for place, each in enumerate(arguments)
-        )
+        sizes = (arguments[place] for place in self._sizing)
+        signature: Hashable = (*map(_signature, arguments), *sizes)
         with self._lock:
             if signature not in self._known:
                 with without_full_collections():
@@ -62,6 +56,10 @@ class CompiledGraph:
         built = self._builder.build([each for each in steps if isinstance(each, regions.Region)])
         self._record.update(steps, built)
         return assemble(program, steps, built)
+
+
+def _signature(argument: Array) -> Hashable:
+    return PyTorch.signature(argument) if reading.is_plain(argument) else str(type(argument))
 
 
 def _recognizer(arguments: Sequence[Array], sizing: set[int]) -> Recognizer:

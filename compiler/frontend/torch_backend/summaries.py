@@ -70,8 +70,12 @@ class Summary:
 
 
 def summary() -> Summary:
-    """Of the graphs that have run in this process, and that torch.compile still holds."""
+    """Of the graphs that have run in this process, since any `torch.compiler.reset()`."""
     return Summary([each.summary() for _, each in sorted(_records.items()) if each.has_run])
+
+
+def forget() -> None:
+    _records.clear()
 
 
 class Record:

@@ -238,6 +238,8 @@ def _why_refused(call: Call, device: torch.device) -> str | None:
             return f"a tensor is on {var.eager.device}, and the rest of the graph on {device}"
         if var.eager.dtype not in _DTYPES:
             return f"fusetune has no {var.eager.dtype}"
+        if var.alignment % var.eager.dtype.itemsize:
+            return "a tensor is not aligned to its elements, as in a mapped file: clone it"
         if not var.size:
             return "a tensor is empty"
     if kind is Kind.UPDATE and operands[0].call is not None:

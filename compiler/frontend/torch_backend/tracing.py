@@ -23,6 +23,7 @@ class Compiler(Protocol):
 def trace(
     module: fx.GraphModule, inputs: Sequence[object], compiler: Compiler
 ) -> Callable[..., object]:
+    _skip_idle_dropouts(module)
     if module.graph.find_nodes(op="call_function", target=torch.tanh):
         fx.replace_pattern(module, _spelled_gelu, _gelu)
     compiled: Callable[..., object] = aot_autograd(**settings(compiler))(module, inputs)
@@ -47,6 +48,17 @@ def settings(compiler: Compiler) -> dict[str, object]:
         "decompositions": decompositions(),
         "keep_inference_input_mutations": True,
     }
+
+
+def _skip_idle_dropouts(module: fx.GraphModule) -> None:
+    """Eager's gives its operand back, where the trace would copy it."""
+    for node in module.graph.find_nodes(op="call_function", target=torch.nn.functional.dropout):
+        given = dict(zip(("input", "p", "training"), node.args, strict=False)) | node.kwargs
+        is_idle = given.get("training") is False or given.get("p") == 0
+        if is_idle and not any(user.op == "output" for user in node.users):
+            node.replace_all_uses_with(given["input"])
+            module.graph.erase_node(node)
+    module.recompile()
 
 
 def _skip_aliases(graph: fx.Graph) -> None:

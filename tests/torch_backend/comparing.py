@@ -1,0 +1,33 @@
+import copy
+
+import torch
+from torch.utils import _pytree as pytree
+
+from compiler.frontend.torch_backend import summary
+
+
+def strict(function, **settings):
+    return torch.compile(function, backend="fusetune", options={"strict": True}, **settings)
+
+
+def sharing(tensors):
+    """Which of them share memory, as each one's first sharer."""
+    places = [each.untyped_storage().data_ptr() for each in tensors]
+    return [places.index(each) for each in places]
+
+
+def assert_like_eager(function, *arguments, compiled=None, **tolerances):
+    """In results, strides, aliasing, and what becomes of the arguments."""
+    outcomes = []
+    for each in (compiled or strict(function, fullgraph=True), function):
+        own = copy.deepcopy(arguments)
+        leaves = pytree.tree_leaves((each(*own), own))
+        outcomes.append([leaf for leaf in leaves if isinstance(leaf, torch.Tensor)])
+    found, expected = outcomes
+    torch.testing.assert_close(found, expected, check_stride=True, equal_nan=True, **tolerances)
+    assert sharing(found) == sharing(expected)
+
+
+def left_to_pytorch(graphs=1):
+    """The ops of the latest graphs that PyTorch ran."""
+    return {name for graph in summary().graphs[-graphs:] for name, _ in graph.left}

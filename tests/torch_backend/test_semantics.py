@@ -1,0 +1,334 @@
+import copy
+import operator
+
+import pytest
+import torch
+import torch.nn.functional as F  # noqa: N812
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from compiler import FusionError, counters
+from compiler.frontend.torch_backend import summary
+from tests.torch_backend.comparing import assert_like_eager, left_to_pytorch, strict
+
+
+def swap(a, b):
+    old = a.clone()
+    a.copy_(b)
+    b.copy_(old)
+
+
+def read_around_a_write(x, w):
+    before = x @ w
+    x.mul_(2)
+    return before, (x @ w).cumsum(0) + x[:, :1]
+
+
+def write_rows(cache, rows, new):
+    total = cache.sum(0)
+    cache.index_copy_(0, rows, new)
+    return total, cache * 2
+
+
+def write_parts(x, y):
+    x[1:3] += y[:2]
+    x[:, 0] = 7
+    return x[2]
+
+
+def two_views_of_one_result(x):
+    y = x.sin()
+    return y.t(), y[1:, ::2], y
+
+
+PROGRAMS = {
+    "an input and its views": lambda a, b: (a, a.t(), b[1], a[None].expand(3, -1, -1)),
+    "copies are not views": lambda a, b: (a.clone(), a.clone(), a * 1, a.t().contiguous()),
+    "transposed operands": lambda a, b: (a.t() + b.t(), a.t() * 2 + b, (a.t() * 2).sum(0)),
+    "strided operands": lambda a, b: a[::2, 1:] * b[1::2, :-1] + a[0, 1:],
+    "two views of one result": lambda a, b: two_views_of_one_result(a),
+    "views that we do not know": lambda a, b: (a * 2).diagonal(1).exp() + b.unfold(1, 5, 1)[1, 0],
+    "bits of a float": lambda a, b: ((a + b).view(torch.int32) >> 23) << 1,
+    "complex numbers between": lambda a, b: torch.fft.rfft(a * 2).abs() + 1,
+    "a swap": swap,
+    "reads around a write": read_around_a_write,
+    "writes to parts": write_parts,
+    "a write of the transpose": lambda a, b: a.copy_(a.t() + b),
+    "a write that broadcasts": lambda a, b: a.copy_(b[0].to(torch.int32)),
+    "empty tensors": lambda a, b: (torch.cat([a[:0], b]) * 2, a[:0].sum(), a[:, :0] + 1),
+    "constants": lambda a, b: a * torch.tensor([1.0, 2, 3, 4, 5, 6], device=a.device),
+    "pieces": lambda a, b: [
+        p * q for p, q in zip(a.split(4), b.chunk(2), strict=True) if len(p) > 4
+    ],
+    "a branch": lambda a, b: torch.cond(a.sum() > 0, torch.sin, torch.cos, (a + b,)) * 2,
+    "several indices": lambda a, b: a[(b[0] > 0).long() - 1, b.argmax(0)],
+    "pooling": lambda a, b: F.max_pool2d(a[None, None], 3, 2, 1, return_indices=True),
+}
+
+
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_results_strides_and_aliases_are_eagers(name, device):
+    assert_like_eager(PROGRAMS[name], *(torch.randn(6, 6, device=device) for _ in range(2)))
+
+
+def test_a_cache_is_written_in_place_and_not_copied(device):
+    cache, new = torch.randn(9, 4, device=device), torch.randn(2, 4, device=device)
+    assert_like_eager(write_rows, cache, torch.tensor([7, 2], device=device), new)
+    assert left_to_pytorch() == {"aten.index_copy_"}
+    assert "aten.copy_" not in summary().graphs[-1].fused
+
+
+def test_the_same_graph_takes_an_input_at_any_address(device):
+    compiled, memory = strict(lambda x: x * 2 + x.sum()), torch.randn(70, device=device)
+    for start in (0, 1, 0, 2, 3, 1):
+        x = memory[start : start + 64]
+        torch.testing.assert_close(compiled(x), x * 2 + x.sum())
+
+
+def test_a_tensor_at_an_odd_address_is_left_to_pytorch():
+    x = torch.frombuffer(bytearray(70), dtype=torch.float32, offset=1, count=16).normal_()
+    torch.testing.assert_close(strict(lambda x: (x[2:] * 2).sin())(x), (x[2:] * 2).sin())
+    assert left_to_pytorch() == {"aten.slice", "aten.mul"}
+
+
+def test_overlapping_inputs_see_each_others_writes(device):
+    def shift(a, b):
+        a.add_(1)
+        return b * 2
+
+    found, expected = (torch.arange(8.0, device=device) for _ in range(2))
+    torch.testing.assert_close(
+        strict(shift)(found[1:], found[:-1]), shift(expected[1:], expected[:-1])
+    )
+    torch.testing.assert_close(found, expected)
+
+
+def test_a_number_may_come_from_a_tensor_on_the_cpu(device):
+    def scale(x, rate):
+        return x * (rate * 2) + rate
+
+    compiled, x = strict(scale), torch.randn(33, device=device)
+    for rate in (0.5, -3.0):
+        assert_like_eager(scale, x, torch.tensor(rate), compiled=compiled)
+
+
+def test_sizes_that_depend_on_the_data_stay_pytorchs(device):
+    def positives(x):
+        return (x[x > 0] * 2).sum() + x * x.max().item()
+
+    assert_like_eager(positives, torch.randn(20, device=device))
+    assert any("depends on the data" in reason for _, reason in summary().graphs[-1].left)
+
+
+def test_integers_divide_into_the_default_dtype(device):
+    torch.set_default_dtype(torch.float64)
+    try:
+        x = torch.arange(1, 9, device=device) * (2**40 + 1)
+        assert_like_eager(lambda x: (x / 3, x.sqrt(), x * 0.1), x, rtol=1e-14, atol=0)
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
+@pytest.mark.parametrize(
+    "look_up", [F.embedding, lambda i, x: x[i], lambda i, x: F.cross_entropy(x[:2].t()[:2], i)]
+)
+def test_an_index_out_of_range_is_an_error(look_up):
+    compiled, x = strict(look_up), torch.randn(4, 3)
+    torch.testing.assert_close(compiled(torch.tensor([1, 0]), x), look_up(torch.tensor([1, 0]), x))
+    for wrong in (4, -5):
+        with pytest.raises(RuntimeError, match="out of range"):
+            compiled(torch.tensor([1, wrong]), x)
+
+
+def gradients(module, called, *inputs):
+    module.zero_grad()
+    result = called(*inputs)
+    result.float().square().sum().backward()
+    return [result, *(each.grad for each in module.parameters())]
+
+
+def block(device):
+    layers = nn.Linear(16, 32), nn.GELU(), nn.LayerNorm(32), nn.Linear(32, 8), nn.Softmax(-1)
+    return nn.Sequential(*layers).to(device)
+
+
+def test_other_sizes_need_no_new_trace_and_no_new_kernel(device):
+    module = block(device)
+    compiled = strict(module, dynamic=True)
+    gradients(module, compiled, torch.randn(4, 6, 16, device=device))
+    for shape in [(3, 7, 16), (4, 6, 16), (9, 2, 16)]:
+        x = torch.randn(shape, device=device)
+        with torch.compiler.set_stance("fail_on_recompile"):
+            found = gradients(module, compiled, x)
+        torch.testing.assert_close(found, gradients(module, module, x), rtol=1e-4, atol=1e-4)
+
+    def scaled(x):
+        return x[1:] / x.shape[0] + torch.arange(x.shape[0] - 1, device=x.device)
+
+    compiled = strict(scaled, dynamic=True)
+    assert_like_eager(scaled, torch.randn(41, device=device), compiled=compiled)
+    before = counters().compiles
+    assert_like_eager(scaled, torch.randn(73, device=device), compiled=compiled)
+    assert counters().compiles == before
+
+
+def test_numbers_that_change_build_nothing_more(device):
+    def blend(x, step, rate):
+        return x * rate + step
+
+    compiled, x = strict(blend), torch.randn(16, device=device)
+    for step in range(2, 7):
+        before = counters().compiles
+        assert_like_eager(blend, x, step, 0.3 * step, compiled=compiled)
+        assert step < 4 or counters().compiles == before
+
+
+def test_autocast_gives_eagers_dtypes_and_gradients(device):
+    module, x = block(device), torch.randn(8, 16, device=device)
+
+    def under_autocast(called):
+        return lambda x: torch.autocast(device, torch.bfloat16)(called.__call__)(x)
+
+    found, expected = (gradients(module, under_autocast(m), x) for m in (strict(module), module))
+    torch.testing.assert_close(found, expected, rtol=5e-2, atol=2e-2)
+
+
+def test_dropout_follows_the_seed_and_its_gradient_follows_the_mask(device):
+    compiled = strict(
+        lambda x: (F.dropout(x, 0.25).cumsum(0) * 0 + F.dropout(x, 0.25), F.dropout(x))
+    )
+    x = torch.ones(20_000, device=device, requires_grad=True)
+    runs = []
+    for seed in (1, 1, 2):
+        torch.manual_seed(seed)
+        runs.append(compiled(x))
+    (first, other), (again, _), (different, _) = runs
+    assert torch.equal(first, again)
+    assert not torch.equal(first, different)
+    assert not torch.equal(first, compiled(x)[0])
+    assert first.unique().tolist() == pytest.approx([0, 4 / 3])
+    assert (first > 0).float().mean().item() == pytest.approx(0.75, abs=0.02)
+    assert ((first > 0) & (other > 0)).float().mean().item() == pytest.approx(0.375, abs=0.02)
+    assert torch.equal(torch.autograd.grad(first.sum(), x)[0], first)
+
+
+def test_a_checkpoint_draws_the_same_mask_again(device):
+    def dropped(x):
+        return checkpoint(lambda y: F.dropout(y * y, 0.5), x, use_reentrant=False)
+
+    x = torch.ones(500, device=device, requires_grad=True)
+    y = strict(dropped)(x)
+    assert torch.equal(torch.autograd.grad(y.sum(), x)[0], 2 * y)
+
+
+@pytest.mark.parametrize("channels_last", [False, True])
+def test_convolutions_turn_their_channels_last_and_no_one_can_tell(channels_last, device):
+    class Network(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.first, self.norm = nn.Conv2d(3, 8, 3, padding=1), nn.BatchNorm2d(8)
+            self.second = nn.Conv2d(8, 8, 3)
+
+        def forward(self, x):
+            hidden = self.norm(self.first(x)).relu()
+            last = self.second(F.avg_pool2d(hidden, 2))
+            return hidden, hidden[:, 1:], last, last.flatten(1).cumsum(1), hidden.sort(1)[0]
+
+    layout = torch.channels_last if channels_last else torch.contiguous_format
+    ours = Network().to(device, torch.bfloat16, memory_format=layout)
+    theirs = copy.deepcopy(ours)
+    x = torch.randn(2, 3, 8, 8).to(device, torch.bfloat16, memory_format=layout)
+    outcomes = []
+    for module, called in ((ours, strict(ours)), (theirs, theirs)):
+        results = called(x)
+        (grad,) = torch.autograd.grad(results[2].float().mean(), module.first.weight)
+        outcomes.append([*results, grad, *module.buffers()])
+    torch.testing.assert_close(*outcomes, rtol=5e-2, atol=8e-2, check_stride=True)
+
+
+def test_a_vocabularys_odd_rows_are_padded_for_its_products(device):
+    def loss(x, weight, labels):
+        return F.cross_entropy((x @ weight.t()).float(), labels, ignore_index=3)
+
+    def bare(x, weight, labels):
+        return x @ weight.t()
+
+    x, weight = (torch.randn(n, 8, device=device).bfloat16().requires_grad_() for n in (1024, 1027))
+    labels = torch.arange(1024, device=device)
+    for function in (loss, bare):
+        results = [each(x, weight, labels) for each in (strict(function), function)]
+        given = torch.randn_like(results[0]) / 32
+        found, expected = (torch.autograd.grad(each, (x, weight), given) for each in results)
+        for a, b in zip(found, expected, strict=True):
+            assert (a - b).norm() < 0.01 * b.norm()
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings"),
+    [(torch.optim.AdamW, {"foreach": True}), (torch.optim.SGD, {"momentum": 0.9, "lr": 0.1})],
+)
+def test_a_compiled_optimizer_takes_eagers_steps(kind, settings, device):
+    ours = block(device)
+    theirs = copy.deepcopy(ours)
+    optimizers = [kind(each.parameters(), **settings) for each in (ours, theirs)]
+    step = strict(lambda: optimizers[0].step())
+    for _ in range(3):
+        for a, b in zip(ours.parameters(), theirs.parameters(), strict=True):
+            a.grad = torch.randn_like(a)
+            b.grad = a.grad.clone()
+        step()
+        optimizers[1].step()
+    torch.testing.assert_close(list(ours.parameters()), list(theirs.parameters()))
+    assert "aten.copy_" in summary().graphs[-1].fused
+    assert device == "cuda" or not left_to_pytorch()
+
+
+def test_gradients_are_clipped_in_our_kernels(device):
+    def clip(tensors):
+        norm = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(tensors)))
+        torch._foreach_mul_(tensors, (1 / norm).clamp(max=1))
+
+    assert_like_eager(clip, [torch.randn(n, 3, device=device) for n in (2, 5, 5)])
+    assert not left_to_pytorch()
+
+
+@torch.library.custom_op("fusetune_tests::mislaid", mutates_args=())
+def mislaid(x: torch.Tensor, rows: int) -> torch.Tensor:
+    return (x * 2).t().contiguous().t()[:rows]
+
+
+mislaid.register_fake(lambda x, rows: torch.empty_like(x))
+
+
+def test_a_result_that_breaks_its_fake_kernels_promise_is_never_misread(device):
+    x = torch.randn(4, 6, device=device)
+    torch.testing.assert_close(strict(lambda x: mislaid(x, 4) + 1)(x), x * 2 + 1)
+    with pytest.raises(FusionError, match=r"mislaid gave .* \[3, 6\].* promised .* \[4, 6\]"):
+        strict(lambda x: mislaid(x, 3) + 1)(x)
+
+
+@pytest.mark.parametrize("dtype", [torch.int64, torch.int8])
+@pytest.mark.parametrize("op", [operator.lshift, operator.rshift])
+def test_shifts_which_have_no_samples_are_eagers(op, dtype, device):
+    x = torch.arange(-4, 4, device=device, dtype=dtype)
+    assert_like_eager(lambda x: (op(x, 2), op(x, x.abs())), x)
+
+
+@pytest.mark.gpu
+def test_a_step_is_captured_in_a_cuda_graph_and_draws_anew_at_each_replay():
+    module = nn.Sequential(block("cuda"), nn.Dropout(0.5))
+    compiled, x = strict(module), torch.randn(64, 16, device="cuda")
+    with torch.cuda.stream(side := torch.cuda.Stream()):
+        side.wait_stream(torch.cuda.default_stream())
+        gradients(module, compiled, x)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), stream=side):
+        y, *found = gradients(module, compiled, x)
+    masks = []
+    for _ in range(2):
+        x.normal_()
+        graph.replay()
+        masks.append(y != 0)
+        twin = copy.deepcopy(module[0])
+        expected = gradients(twin, lambda x, twin=twin: twin(x) * masks[-1] * 2, x)
+        torch.testing.assert_close([y, *found], expected, rtol=1e-4, atol=1e-4)
+    assert not torch.equal(*masks)
