@@ -189,8 +189,8 @@ def _without_sizes(call: Call) -> Hashable:
     return call.library, *(each.dtype for each in call.arguments if isinstance(each, ArraySpec))
 
 
-def remember(plans: dict[Hashable, T], key: Hashable, plan: T) -> None:
-    if len(plans) >= MAX_PLANS:
+def remember(plans: dict[Hashable, T], key: Hashable, plan: T, most: int | None = None) -> None:
+    if len(plans) >= (most or MAX_PLANS):
         plans.pop(next(iter(plans)), None)
     plans[key] = plan
 

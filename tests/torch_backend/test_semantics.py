@@ -8,7 +8,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from compiler import FusionError, counters
-from compiler.frontend.torch_backend import summary
+from compiler.frontend.torch_backend import reading, summary
 from tests.torch_backend.comparing import assert_like_eager, left_to_pytorch, strict
 
 
@@ -117,7 +117,7 @@ def test_sizes_that_depend_on_the_data_stay_pytorchs(device):
         return (x[x > 0] * 2).sum() + x * x.max().item()
 
     assert_like_eager(positives, torch.randn(20, device=device))
-    assert any("depends on the data" in reason for _, reason in summary().graphs[-1].left)
+    assert any("not known until it runs" in reason for _, reason in summary().graphs[-1].left)
 
 
 def test_integers_divide_into_the_default_dtype(device):
@@ -172,6 +172,21 @@ def test_other_sizes_need_no_new_trace_and_no_new_kernel(device):
     assert counters().compiles == before
 
 
+def test_a_growing_cache_soon_needs_no_plan_for_each_length(device, monkeypatch):
+    def step(cache, x):
+        cache = torch.cat([cache, (x.sin() + cache.shape[0]).cos()[None]])
+        return cache, (cache.cumsum(0)[-1].clone().exp() + x).tanh().softmax(0) * 2 + 1
+
+    plans, read = [], reading.read
+    monkeypatch.setattr(reading, "read", lambda *given: plans.append(0) or read(*given))
+    compiled, x = strict(step), torch.randn(8, device=device)
+    for length in range(9, 19):
+        assert_like_eager(step, torch.randn(length, 8, device=device), x, compiled=compiled)
+    assert len(plans) == 5  # one static, three for one length each, and the last
+    assert "aten.cat" in left_to_pytorch()
+    assert "aten._softmax" in summary().graphs[-1].fused
+
+
 def test_numbers_that_change_build_nothing_more(device):
     def blend(x, step, rate):
         return x * rate + step
@@ -210,6 +225,18 @@ def test_dropout_follows_the_seed_and_its_gradient_follows_the_mask(device):
     assert (first > 0).float().mean().item() == pytest.approx(0.75, abs=0.02)
     assert ((first > 0) & (other > 0)).float().mean().item() == pytest.approx(0.375, abs=0.02)
     assert torch.equal(torch.autograd.grad(first.sum(), x)[0], first)
+
+
+def test_random_tensors_have_their_distributions(device):
+    def draw(x):
+        shape = {"size": x.shape, "device": x.device}
+        return torch.rand(**shape), torch.rand_like(x), torch.randn(**shape), torch.randn_like(x)
+
+    draws = torch.stack(strict(draw)(torch.empty(40_000, device=device)))
+    assert not left_to_pytorch()
+    assert draws.mean(1).tolist() == pytest.approx([0.5, 0.5, 0, 0], abs=0.03)
+    assert draws.var(1).tolist() == pytest.approx([1 / 12, 1 / 12, 1, 1], rel=0.05)
+    assert (draws.corrcoef().cpu() - torch.eye(4)).abs().max() < 0.03
 
 
 def test_a_checkpoint_draws_the_same_mask_again(device):

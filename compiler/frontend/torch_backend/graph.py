@@ -8,7 +8,7 @@ from collections.abc import Callable, Hashable, Sequence
 import torch
 from torch import fx
 
-from compiler.frontend.torch_backend import layouts, reading, regions, rewrites, summaries
+from compiler.frontend.torch_backend import layouts, reading, regions, rewrites, summaries, symbols
 from compiler.frontend.torch_backend.building import Builder
 from compiler.frontend.torch_backend.steps import Run, assemble
 from compiler.ir.graph import MAX_ALIGNMENT
@@ -17,13 +17,17 @@ from compiler.runtime.libraries import Array, PyTorch
 from compiler.runtime.repeat import Recognizer, never
 from compiler.runtime.straight_line import define
 
+# After so many, the few ops that depend on a changing size stay PyTorch's, and one plan serves all.
+_FEW_SIZES = 3
+_MOST_SIZES = 1024  # beyond this, the oldest plan is dropped
+
 
 class CompiledGraph:
     def __init__(self, module: fx.GraphModule, role: str, visible: int | None, strict: bool):
         self._module, self._role, self._visible, self._strict = module, role, visible, strict
         # Tells AOTAutograd to pass one list. Its wrappers copy only an instance's attributes.
         self._boxed_call = True
-        self._sizing = reading.sizing_places(module)
+        self._fixed = symbols.fixed_places(module)
         self._builder: Builder | None = None
         self._known: dict[Hashable, tuple[Recognizer, Run]] = {}
         self._latest: tuple[Recognizer, Run] = (never, list)
@@ -37,18 +41,23 @@ class CompiledGraph:
         return run(arguments)
 
     def _find(self, arguments: Sequence[Array]) -> Run:
-        sizes = (arguments[place] for place in self._sizing)
-        signature: Hashable = (*map(_signature, arguments), *sizes)
         with self._lock:
-            if signature not in self._known:
+            if self._signature(arguments) not in self._known:
+                if len(self._known) == _FEW_SIZES and self._role == "inference":
+                    minor = symbols.minor_symbols(self._module)
+                    self._fixed = symbols.fixed_places(self._module, minor)
                 with without_full_collections():
-                    run = self._compile(arguments)
-                remember(self._known, signature, (_recognizer(arguments, self._sizing), run))
-            _, run = self._latest = self._known[signature]
+                    found = _recognizer(arguments, self._fixed), self._compile(arguments)
+                remember(self._known, self._signature(arguments), found, _MOST_SIZES)
+            _, run = self._latest = self._known[self._signature(arguments)]
         return run
 
+    def _signature(self, arguments: Sequence[Array]) -> Hashable:
+        fixed = (arguments[place] for place in sorted(self._fixed))
+        return (*(each if isinstance(each, int) else PyTorch.signature(each) for each in fixed),)
+
     def _compile(self, arguments: Sequence[object]) -> Run:
-        program = reading.read(self._module, arguments, self._sizing, self._visible)
+        program = reading.read(self._module, arguments, self._fixed, self._visible)
         rewrites.rewrite(program)
         layouts.arrange(program)
         steps = regions.cut(program)
@@ -58,19 +67,17 @@ class CompiledGraph:
         return assemble(program, steps, built)
 
 
-def _signature(argument: Array) -> Hashable:
-    return PyTorch.signature(argument) if reading.is_plain(argument) else str(type(argument))
-
-
-def _recognizer(arguments: Sequence[Array], sizing: set[int]) -> Recognizer:
+def _recognizer(arguments: Sequence[Array], fixed: set[int]) -> Recognizer:
     """Dynamo has checked much of this, but neither addresses nor what a forward pass saved."""
-    tensors = {f"a{n}": each for n, each in enumerate(arguments) if reading.is_plain(each)}
+    given = {f"a{place}": arguments[place] for place in sorted(fixed)}
+    tensors = {name: each for name, each in given.items() if not isinstance(each, int)}
     same: Callable[..., bool] | None = PyTorch(None).layout_check(list(tensors.values()))
     if same is None or not arguments:
         return never
     rests = {name: each.data_ptr() % MAX_ALIGNMENT for name, each in tensors.items()}
     aligned = [f"address({name})" for name, rest in rests.items() if not rest]
-    tests = [f"same({', '.join(tensors)})", *(f"a{n} == {arguments[n]}" for n in sorted(sizing))]
+    tests = [f"{name} == {int(each)}" for name, each in given.items() if name not in tensors]
+    tests.append(f"same({', '.join(tensors)})")
     # In runs, since Python's compiler recurses through a long expression.
     runs = (" | ".join(aligned[start : start + 32]) for start in range(0, len(aligned), 32))
     tests += [f"not ({each}) % {MAX_ALIGNMENT}" for each in runs]

@@ -7,57 +7,31 @@ import operator
 from collections.abc import Sequence
 from dataclasses import replace
 
-import sympy
 import torch
 from torch import fx
 
 from compiler.frontend.torch_backend.program import Argument, Call, Geometry, Kind, Program, Var
+from compiler.frontend.torch_backend.symbols import NUMBERS, UNKNOWN, Bindings, is_plain
 from compiler.frontend.torch_backend.table import classify
 from compiler.ir.graph import MAX_ALIGNMENT
-from compiler.ir.sizes import Dynamic
-
-_SYMBOLIC = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
-_UNKNOWN = object()
-
-
-def sizing_places(module: fx.GraphModule) -> set[int]:
-    """The places of the int arguments on which some tensor's sizes or strides depend."""
-    symbols: set[object] = set()
-    for node in module.graph.nodes:
-        traced = node.meta.get("val")
-        for each in traced if isinstance(traced, tuple | list) else [traced]:
-            for size in _sizes(each) if is_plain(each) else ():
-                symbols |= size.node.expr.free_symbols if isinstance(size, torch.SymInt) else set()
-    inputs = (node.meta.get("val") for node in module.graph.find_nodes(op="placeholder"))
-    return {
-        place
-        for place, traced in enumerate(inputs)
-        if isinstance(traced, torch.SymInt) and traced.node.expr.free_symbols <= symbols
-    }
-
-
-def is_plain(tensor: Argument) -> bool:
-    return (
-        isinstance(tensor, torch.Tensor)
-        and tensor.layout is torch.strided
-        and not (tensor.is_nested or tensor.is_neg() or tensor.is_conj() or tensor.is_quantized)
-    )
 
 
 def read(
-    module: fx.GraphModule, arguments: Sequence[object], sizing: set[int], visible: int | None
+    module: fx.GraphModule, arguments: Sequence[object], fixed: set[int], visible: int | None
 ) -> Program:
+    """The program holds for any arguments that are like these at the `fixed` places."""
     nodes = module.graph.find_nodes(op="placeholder")
-    sizes = _Sizes()
-    for place, (node, argument) in enumerate(zip(nodes, arguments, strict=True)):
-        if place in sizing or is_plain(argument):
-            sizes.bind(node.meta.get("val"), argument)
+    traced, sizes = [node.meta.get("val") for node in nodes], Bindings()
+    for place in fixed:
+        sizes.bind(traced[place], arguments[place])
     inputs = [
-        _given(argument, sizes.geometry(node.meta.get("val")))
-        for node, argument in zip(nodes, arguments, strict=True)
+        _given(each, sizes.geometry(traced[place]))
+        if place in fixed
+        else Var(number=type(each) if type(each) in NUMBERS.values() else None)
+        for place, each in enumerate(arguments)
     ]
     known: dict[fx.Node, Argument] = dict(zip(nodes, inputs, strict=True))
-    known |= {nodes[place]: sizes.value(nodes[place].meta["val"]) for place in sizing}
+    known |= {nodes[n]: sizes.value(traced[n]) for n in fixed if type(traced[n]) in NUMBERS}
 
     program = Program(_device_of(module), inputs, {}, [], [], 0)
     for node in module.graph.nodes:
@@ -84,7 +58,7 @@ def _device_of(module: fx.GraphModule) -> torch.device:
 def _given(argument: Argument, traced: Geometry | None) -> Var:
     """What the forward pass saved may lie otherwise than it did in the trace."""
     if not is_plain(argument):
-        return Var(number=type(argument) if type(argument) in _SYMBOLIC.values() else None)
+        return Var()
     actual = eager = Geometry.of(argument)
     if traced is not None and traced.shape == actual.shape:
         eager = replace(actual, strides=traced.strides, offset=traced.offset)
@@ -93,12 +67,12 @@ def _given(argument: Argument, traced: Geometry | None) -> Var:
 
 
 def _results(
-    program: Program, node: fx.Node, args: Argument, kwargs: Argument, sizes: _Sizes
+    program: Program, node: fx.Node, args: Argument, kwargs: Argument, sizes: Bindings
 ) -> Argument:
     traced = node.meta.get("val")
     if node.target is operator.getitem and isinstance(args[0], list):
         return args[0][args[1]]
-    if type(traced) in _SYMBOLIC and (number := sizes.value(traced)) is not _UNKNOWN:
+    if type(traced) in NUMBERS and (number := sizes.value(traced)) is not UNKNOWN:
         return number
     if node.target is torch.ops.aten._assert_tensor_metadata.default or (
         node.target is torch.ops.aten._assert_scalar.default and args[0] is True
@@ -106,7 +80,7 @@ def _results(
         return None
     is_unpacked = isinstance(traced, tuple | list)
     results = [
-        Var(sizes.geometry(each), number=_SYMBOLIC.get(type(each)))
+        Var(sizes.geometry(each), number=NUMBERS.get(type(each)))
         for each in (traced if is_unpacked else [traced])
     ]
     call = Call(node.target, args, kwargs, results, is_unpacked)
@@ -134,50 +108,3 @@ def _note_sharing(call: Call) -> None:
             result.alignment = math.gcd(operand.alignment, first - second)
         elif result.eager:
             result.alignment = result.eager.dtype.itemsize
-
-
-def _sizes(tensor: torch.Tensor) -> tuple[Argument, ...]:
-    return *tensor.shape, *tensor.stride(), tensor.storage_offset()
-
-
-class _Sizes:
-    """The values of a trace's symbols in one call."""
-
-    def __init__(self) -> None:
-        self._bound: dict[object, object] = {}
-        self._known: dict[object, object] = {}
-
-    def bind(self, traced: Argument, actual: Argument) -> None:
-        """Sizes come before strides, which a saved tensor need not have kept."""
-        pairs = [(traced, actual)]
-        if is_plain(traced):
-            pairs = list(zip(_sizes(traced), _sizes(actual), strict=False))
-        for place, (size, value) in enumerate(pairs):
-            is_size = not is_plain(traced) or place < traced.ndim
-            if isinstance(size, torch.SymInt) and (expression := size.node.expr).free_symbols:
-                if is_size:
-                    self._bound[expression] = sympy.Integer(value)
-                elif expression.is_Symbol:
-                    self._bound.setdefault(expression, sympy.Integer(value))
-
-    def value(self, traced: Argument) -> Argument:
-        """An int that varies is `Dynamic`, so that its other values share the kernels."""
-        if type(traced) not in _SYMBOLIC:
-            return traced
-        expression = traced.node.expr
-        if expression not in self._known:
-            number = expression.xreplace(self._bound)
-            kind = Dynamic if type(traced) is torch.SymInt else _SYMBOLIC[type(traced)]
-            is_known = not getattr(number, "free_symbols", None)
-            self._known[expression] = kind(number) if is_known else _UNKNOWN
-        return self._known[expression]
-
-    def geometry(self, traced: Argument) -> Geometry | None:
-        if not is_plain(traced):
-            return None
-        values = list(map(self.value, _sizes(traced)))
-        if any(each is _UNKNOWN for each in values):
-            return None
-        *sizes, offset = map(int, values)
-        shape, strides = tuple(sizes[: traced.ndim]), tuple(sizes[traced.ndim :])
-        return Geometry(traced.dtype, traced.device, shape, strides, offset)

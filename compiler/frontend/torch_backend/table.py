@@ -124,7 +124,7 @@ _ROWS: dict[Kind, list[Row]] = {
         Row("slice_scatter", f.with_slice, refuses=_stepped),
         Row("select_scatter", f.with_selection),
         Row("embedding", lambda weight, index, *_: ops._take(weight, index, 0)),
-        Row("index.Tensor _unsafe_index", f.indexed, refuses=_masked),
+        Row("index.Tensor", f.indexed, refuses=_masked),
         Row(
             "index_select.default", lambda x, dim, i: ops.index_select(x, i, dim), refuses=_no_axes
         ),
@@ -233,7 +233,7 @@ def _why_refused(call: Call, device: torch.device) -> str | None:
         results = [each for each in results if each.eager]
     for var in (*operands, *results):
         if var.eager is None:
-            return "a size or a number depends on the data, or a tensor is not a plain one"
+            return "a size or a number is not known until it runs, or a tensor is not a plain one"
         if var.eager.device != device:
             return f"a tensor is on {var.eager.device}, and the rest of the graph on {device}"
         if var.eager.dtype not in _DTYPES:
