@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from compiler.codegen.limits import MAX_ARGUMENTS
 from compiler.codegen.lowering import lower
@@ -33,6 +33,7 @@ class Kernel:
     cluster: int = 1  # its blocks along y
     starts_early: bool = False  # before the last launch has ended, which it then waits for itself
     multiplier: str | None = None  # how it computes a product on tensor cores, in words
+    overwrites: Mapping[int, int] = field(default_factory=dict)  # an input, by an output's place
 
 
 @dataclass(frozen=True)

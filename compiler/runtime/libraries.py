@@ -288,6 +288,11 @@ class PyTorch(Library):
         current = torch._C._cuda_getDevice
         return lambda: here() if current() == gpu else anywhere()
 
+    def viewer(self) -> Callable[..., Array]:
+        """Takes a tensor, sizes, strides and an offset from its start. Inductor uses it too."""
+        view: Callable[..., Array] = self.module._C._dynamo.guards._reinterpret_tensor
+        return view
+
     def allows_tf32(self) -> bool:
         settings = self.module.backends.cuda.matmul
         # Reading the older setting is an error once the newer one, of PyTorch 2.9, has been used.

@@ -10,7 +10,7 @@ def run(v0, v1):
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 
 from compiler.codegen.kernel import Kernel
 from compiler.heuristics.scheduler import Chain, Implementation, LibraryCall, NoWork
@@ -20,7 +20,7 @@ from compiler.matmul_cutlass.gemm import Gemm
 from compiler.passes.concretize import ArraySpec
 from compiler.passes.segment import Segment
 from compiler.runtime.counters import TOTALS
-from compiler.runtime.libraries import Allocator, Array, Library
+from compiler.runtime.libraries import Allocator, Array, Library, PyTorch
 from compiler.runtime.pipeline import Plan
 from compiler.runtime.scalars import ScalarProgram
 from compiler.runtime.straight_line import define
@@ -85,14 +85,21 @@ class _Linker:
         elif isinstance(implementation, Chain):
             self.chain(segment, implementation)
         else:
-            self.allocate(segment.outputs)
+            spent = implementation.overwrites if isinstance(implementation, Kernel) else {}
+            self.allocate(segment.outputs, {n: segment.inputs[m] for n, m in spent.items()})
             if not isinstance(implementation, NoWork):
                 self.launch(implementation, [*segment.inputs, *segment.outputs])
 
-    def allocate(self, outputs: Iterable[Tensor]) -> None:
-        for output in outputs:
+    def allocate(self, outputs: Iterable[Tensor], spent: Mapping[int, Value]) -> None:
+        for place, output in enumerate(outputs):
             if output in self.updates:
                 memory = self.spell([self.updates[output]])
+            elif place in spent:
+                assert isinstance(self.library, PyTorch), "only compiled models reuse memory"
+                view = self.bind("view", self.library.viewer())
+                memory = (
+                    f"{view}({self.spell([spent[place]])}, {output.shape}, {output.strides}, 0)"
+                )
             else:
                 memory = f"{self.bind('allocate', self.allocator(ArraySpec.of(output)))}()"
             self.lines.append(f"{self.spell([output])} = {memory}")

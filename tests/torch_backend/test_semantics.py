@@ -1,5 +1,6 @@
 import copy
 import operator
+from unittest import mock
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 from compiler import FusionError, counters
 from compiler.frontend.torch_backend import reading, summary
+from compiler.runtime import link
 from tests.torch_backend.comparing import assert_like_eager, left_to_pytorch, strict
 
 
@@ -76,6 +78,28 @@ def test_a_cache_is_written_in_place_and_not_copied(device):
     assert_like_eager(write_rows, cache, torch.tensor([7, 2], device=device), new)
     assert left_to_pytorch() == {"aten.index_copy_"}
     assert "aten.copy_" not in summary().graphs[-1].fused
+
+
+@pytest.mark.parametrize(
+    ("function", "reuses"),
+    [
+        (lambda t, x: t.relu() + x, True),
+        (lambda t, x: (t.view(2, 3, 6) * 2).flatten(), True),
+        (lambda t, x: t + t.t(), False),
+        (lambda t, x: torch.cat([x[:1], t[:-1]]), False),
+        (lambda t, x: t - t[0], False),
+        (lambda t, x: ((t + 1).cumsum(1), t.cumsum(0)), False),
+        (lambda t, x: (t.diagonal(), t + 1), False),
+    ],
+)
+def test_a_temporary_is_written_over_only_where_nothing_needs_it(function, reuses, device):
+    def program(x):
+        return function(x.cumsum(0), x)
+
+    with mock.patch.object(link, "define", wraps=link.define) as define:
+        assert_like_eager(program, torch.randn(6, 6, device=device))
+    lines = [line for call in define.call_args_list for line in call.args[1]]
+    assert any("= view" in line for line in lines) == reuses
 
 
 def test_the_same_graph_takes_an_input_at_any_address(device):

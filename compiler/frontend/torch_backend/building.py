@@ -23,6 +23,7 @@ from compiler.runtime import background, executor, pipeline
 from compiler.runtime.arguments import Call, device_of
 from compiler.runtime.libraries import Array, PyTorch
 from compiler.runtime.link import link
+from compiler.runtime.reuse import reusing
 
 _warned: set[str] = set()
 
@@ -33,6 +34,7 @@ class Built:
     strides: Sequence[Strides | None] = ()  # that it gives each output, if that is known
     lowered: Lowered | None = None
     plan: pipeline.Plan | None = None
+    fresh: pipeline.Plan | None = None  # the same, before it reused memory
     failure: str | None = None  # then PyTorch runs it, on the region's inputs alone
 
 
@@ -61,7 +63,7 @@ class Builder:
                     self._guarded(region, found[key], self._link, builds[key])
         for key, region in new.items():
             executor.remember(self._built, key, found[key])
-            if plan := found[key].plan:
+            if plan := found[key].fresh:
                 self._first_plans.setdefault(_without_sizes(region), plan)
         for lowered in (found[key].lowered for key in keys.values()):
             for observe in executor.OBSERVERS if lowered else ():
@@ -77,14 +79,12 @@ class Builder:
         started: dict[str, Future[Path]],
     ) -> list[Future[Path]]:
         device, lowered = device_of(self.library), lower(region, self._device)
-        built.lowered, built.plan = (
-            lowered,
-            pipeline.plan(
-                *(lowered.fusion, lowered.arguments, device, {}),
-                allows_tf32=self.library.allows_tf32(),
-                first=self._first_plans.get(_without_sizes(region)),
-            ),
+        plan = pipeline.plan(
+            *(lowered.fusion, lowered.arguments, device, {}),
+            allows_tf32=self.library.allows_tf32(),
+            first=self._first_plans.get(_without_sizes(region)),
         )
+        built.lowered, built.plan, built.fresh = lowered, reusing(plan, region.donated), plan
         parts = (part for _, each in built.plan.steps for part in built_parts(each.implementation))
         recipes = {recipe.file_name: recipe for recipe in map(device.recipe, parts)}
         for name in recipes.keys() - started.keys():

@@ -6,6 +6,8 @@ before boundary n. A region is a connected part of a stage, so a model's layers 
 
 from __future__ import annotations
 
+import itertools
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
@@ -20,6 +22,7 @@ class Region:
     calls: list[Call]  # with the views and the sources that they read, which others may have too
     inputs: list[Var]
     outputs: list[Var]
+    donated: tuple[int, ...] = ()  # the places of inputs that it may write over
 
 
 @dataclass(eq=False)
@@ -38,7 +41,28 @@ class _Group:
 
 def cut(program: Program) -> list[Region | Call]:
     """In the order in which they run."""
-    return _Cutter(program).steps()
+    steps = _Cutter(program).steps()
+    _donate(steps, program)
+    return steps
+
+
+def reads(step: Region | Call) -> list[Var]:
+    return step.inputs if isinstance(step, Region) else step.operands
+
+
+def _donate(steps: list[Region | Call], program: Program) -> None:
+    """A temporary goes to its last reader. Only ATen's schemas tell truly who else may hold it."""
+    held = {each.memory for each in (*program.inputs, *program.constants, *program.returned())}
+    for call in program.calls:
+        held.update(each.memory for each in call.results if each.aliased)
+        if getattr(call.op, "namespace", None) not in ("aten", "prims"):
+            held.update(each.memory for each in (*call.operands, *call.results))
+    for step in reversed(steps):
+        uses = Counter(each.memory for each in reads(step))
+        if isinstance(step, Region) and all(call.kind is not Kind.PRODUCT for call in step.calls):
+            is_spent = (uses[each] == 1 and each not in held for each in step.inputs)
+            step.donated = tuple(itertools.compress(itertools.count(), is_spent))
+        held.update(uses)
 
 
 def _is_source(var: Var) -> bool:

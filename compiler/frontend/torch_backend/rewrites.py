@@ -162,10 +162,12 @@ def _check_indices(program: Program, call: Call) -> Iterator[Call]:
 def _merge_repeats(program: Program) -> None:
     """Such as a mask that each layer converts, or the copy that dropout is outside training.
 
-    What is returned or changed keeps its own memory.
+    What the user gets, or a call changes, keeps its own memory.
     """
     changed = {each.memory for call in program.calls for each in call.written}
-    kept = changed | {each.memory for each in program.returned()}
+    kept = changed | {each.memory for each in program.returned(visible_only=True)}
+    saved = {each.memory for each in program.returned()}
+    outside = {*kept, *program.inputs}  # which the user may change before the backward pass
     twins: dict[Var, Var] = {}
     first: dict[object, Call] = {}
     calls, program.calls = program.calls, []
@@ -179,13 +181,16 @@ def _merge_repeats(program: Program) -> None:
         if call.kind in _PURE and is_steady and kept.isdisjoint(call.results):
             text = repr(map_vars((call.args, call.kwargs), lambda var: Text(id(var))))
             earlier = first.setdefault((call.op, text, call.result.eager), call)
-            if _changes_nothing(call):
+            if _changes_nothing(call) and (
+                call.result not in saved or call.operands[0].memory not in outside
+            ):
                 twins[call.result] = call.operands[0]
                 continue
             if earlier is not call:
                 twins.update(zip(call.results, earlier.results, strict=True))
                 continue
         program.calls.append(call)
+    program.outputs = map_vars(program.outputs, lambda var: twins.get(var, var))
 
 
 def _changes_nothing(call: Call) -> bool:

@@ -20,14 +20,14 @@ from compiler.errors import FusionError
 from compiler.frontend.torch_backend.building import Built
 from compiler.frontend.torch_backend.lowering import is_padded, is_random
 from compiler.frontend.torch_backend.program import Argument, Call, Geometry, Program, Strides, Var
-from compiler.frontend.torch_backend.regions import Region
+from compiler.frontend.torch_backend.regions import Region, reads
 from compiler.frontend.torch_backend.table import is_number
+from compiler.runtime.libraries import PyTorch
 from compiler.runtime.straight_line import define
 
 Run = Callable[[list[object]], list[object]]  # empties its list, so that it can free the tensors
 
-# What Inductor uses. `as_strided` takes four times as long, and needs the offset from the storage.
-_view = torch._C._dynamo.guards._reinterpret_tensor
+_view = PyTorch(None).viewer()
 
 
 def assemble(
@@ -66,12 +66,12 @@ class _Assembler:
         self.lines = [f"{self.targets(program.inputs)} = arguments"] * bool(program.inputs)
         self.lines.append("arguments.clear()")
         self.seeds = 0
-        reads = [step.inputs if isinstance(step, Region) else step.operands for step in steps]
-        self.last_use = {each.base: place for place, own in enumerate(reads) for each in own}
+        read = list(map(reads, steps))
+        self.last_use = {each.base: place for place, own in enumerate(read) for each in own}
         self.last_use |= dict.fromkeys((each.base for each in program.returned()), len(steps))
         # Where these lie is written into our kernels and views.
         self.addressed = {v.base for s in steps if isinstance(s, Region) for v in s.inputs}
-        used = (*program.returned(), *(each for own in reads for each in own))
+        used = (*program.returned(), *(each for own in read for each in own))
         self.addressed.update(each.base for each in used if each.viewed)
         self.addressed.update([each.aliased.base for each in self.addressed if each.aliased])
 

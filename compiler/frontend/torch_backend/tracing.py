@@ -9,6 +9,7 @@ from typing import Protocol
 import torch
 from torch import fx
 from torch._dynamo.backends.common import aot_autograd
+from torch._functorch import config
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 
 from compiler.frontend.torch_backend.decompositions import decompositions
@@ -38,7 +39,9 @@ def settings(compiler: Compiler) -> dict[str, object]:
         nonlocal visible
         visible = options["num_fwd_outputs"]
         _skip_aliases(joint.graph)
-        return min_cut_rematerialization_partition(joint, inputs, **options)
+        # Its own search for repeats imports most of Inductor, and `rewrites` finds them too.
+        with config.patch(cse=False):
+            return min_cut_rematerialization_partition(joint, inputs, **options)
 
     return {
         "inference_compiler": lambda graph, _: compiler(graph, "inference", None),
