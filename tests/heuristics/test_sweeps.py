@@ -16,6 +16,7 @@ from compiler.codegen.kernel import Kernel
 from compiler.heuristics.problem import Target
 from compiler.heuristics.registry import accepting
 from compiler.heuristics.scheduler import built_parts
+from compiler.heuristics.sweeps.rows import Rows
 from compiler.runtime.arguments import describe_call
 from compiler.runtime.libraries import as_dtype
 from compiler.runtime.toolchains import cubin_recipe
@@ -420,3 +421,14 @@ def test_a_gathered_row_and_a_dropped_one_are_normalized(hold, device):
 def test_a_tiling_that_does_not_fit_says_why(params, cause):
     with pytest.raises(FusionError, match=cause):
         fuse(standardized).with_params({0: params}).explain(randn(1, 100_000))
+
+
+def test_a_sum_that_reads_no_rows_walks_them_as_its_output_lies(device):
+    def smoothed(x, target):
+        weights = ops.where(ops.iota(x.shape[1]) == target, 0.9, 0.1)
+        return weights - ops.exp(x) * ops.sum(weights, 1, keepdim=True)
+
+    x, target = randn(40, 300, device=device), torch.arange(40, device=device)[:, None]
+    weights = torch.nn.functional.one_hot(target[:, 0], 300) * 0.8 + 0.1
+    torch.testing.assert_close(fuse(smoothed)(x, target), weights - x.exp() * 30.8)
+    assert Rows.of(problem_for(smoothed, x, target).fusion).is_inner

@@ -12,8 +12,8 @@ from compiler.errors import ScheduleError
 from compiler.heuristics.sweeps.align import Aligner, Alignment
 from compiler.heuristics.walk import split_a_flattened_axis
 from compiler.ir.domain import LoopDomain, real_axes
-from compiler.ir.graph import MAX_ALIGNMENT, Fusion, Tensor, Value
-from compiler.ir.index import Index, Variable
+from compiler.ir.graph import MAX_ALIGNMENT, Allocation, Fusion, Tensor, Value
+from compiler.ir.index import ZERO, Index, Variable
 from compiler.ir.solver import solve_from_loops
 
 
@@ -46,10 +46,10 @@ class Rows:
                     "the reductions are neither over the same axes nor opposite ones"
                 )
             across += [each] if is_alike == {False} else []
-        rows = Rows(fusion, first, *_runs(first, reductions), aligner, tuple(across))
+        rows = Rows(fusion, first, *_runs(first, reductions, fusion), aligner, tuple(across))
         if across and not rows.is_inner:
             others = tuple(each for each in reductions if each not in across)
-            rows = Rows(fusion, across[0], *_runs(across[0], reductions), aligner, others)
+            rows = Rows(fusion, across[0], *_runs(across[0], reductions, fusion), aligner, others)
         if across and not rows.is_inner:
             raise ScheduleError("the reductions are over opposite axes of differing layouts")
         return rows
@@ -130,7 +130,9 @@ class Rows:
         return MAX_ALIGNMENT // max((each.dtype.itemsize for each in streamed), default=4)
 
 
-def _runs(reference: Tensor, reductions: list[Tensor]) -> tuple[LoopDomain, tuple[int | None, ...]]:
+def _runs(
+    reference: Tensor, reductions: list[Tensor], fusion: Fusion
+) -> tuple[LoopDomain, tuple[int | None, ...]]:
     runs = LoopDomain(reference.logical, list(real_axes(reference.logical)))
     while True:
         variables = [Variable(str(place), axis.known_size) for place, axis in enumerate(runs.axes)]
@@ -141,6 +143,9 @@ def _runs(reference: Tensor, reductions: list[Tensor]) -> tuple[LoopDomain, tupl
         loads = [s.element for s in steps if s.is_read and s.element.tensor.definition is None]
         largest = max(loads, key=lambda load: load.tensor.distinct_bytes, default=None)
         address = largest.address if largest else Index()
+        if leading := _leading_strides(reference, largest and largest.tensor, fusion):
+            pairs = zip(reference.logical, leading, strict=True)
+            address = sum((solution.indices.get(a, ZERO) * stride for a, stride in pairs), ZERO)
         if not split_a_flattened_axis(runs, variables, [address]):
             break
     strides = {axis: address.slope(each) for axis, each in zip(runs.axes, variables, strict=True)}
@@ -154,3 +159,19 @@ def _runs(reference: Tensor, reductions: list[Tensor]) -> tuple[LoopDomain, tupl
             break
         strides[runs.merge_axes([outer, inner])] = step
     return runs, tuple(strides[axis] for axis in runs.axes)
+
+
+def _leading_strides(reference: Tensor, read: Tensor | None, fusion: Fusion) -> list[int] | None:
+    """An output's, if the reduction reads next to nothing, as a sum of a one-hot row does."""
+    shape = tuple(int(axis.known_size) for axis in reference.logical)
+    if read and read.distinct_bytes > reference.size * read.dtype.itemsize:
+        return None
+    for output in (
+        each for each in fusion.outputs if each.size == math.prod(shape) > reference.size
+    ):
+        layout = output.layout
+        if output.shape == shape:
+            return [layout.stride(axis) for axis in output.axes]
+        if layout.moving_axes == real_axes(output.axes):
+            return list(Allocation.dense(reference.logical).strides)
+    return None
