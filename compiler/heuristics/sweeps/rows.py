@@ -143,7 +143,7 @@ def _runs(
         loads = [s.element for s in steps if s.is_read and s.element.tensor.definition is None]
         largest = max(loads, key=lambda load: load.tensor.distinct_bytes, default=None)
         address = largest.address if largest else Index()
-        if leading := _leading_strides(reference, largest and largest.tensor, fusion):
+        if leading := _leading_strides(reference, largest.tensor if largest else None, fusion):
             pairs = zip(reference.logical, leading, strict=True)
             address = sum((solution.indices.get(a, ZERO) * stride for a, stride in pairs), ZERO)
         if not split_a_flattened_axis(runs, variables, [address]):
