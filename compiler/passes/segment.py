@@ -16,10 +16,12 @@ from dataclasses import dataclass, field, replace
 
 from compiler.errors import ScheduleError
 from compiler.heuristics import matmul
+from compiler.heuristics.choose import by_rule
 from compiler.heuristics.problem import HOST, Problem, Target
 from compiler.heuristics.registry import accepting
 from compiler.ir.graph import Fusion, Operation, Scalar, Tensor, Value, operations_for
 from compiler.ir.layout import copy_of, make_dense
+from compiler.ir.movement import LOOKUPS
 from compiler.ir.operations import viewed
 from compiler.ir.products import PRODUCTS
 from compiler.ir.replay import extract
@@ -244,7 +246,13 @@ class _Segmenter:
         return matmul.why_declined(Problem(self._cut(anchors, anchors).fusion, self.target))
 
     def _fits(self, anchors: Sequence[Tensor]) -> bool:
-        return bool(accepting(Problem(self._cut(anchors, anchors).fusion, HOST)))
+        fusion = self._cut(anchors, anchors).fusion
+        if not accepting(Problem(fusion, HOST)):
+            return False
+        try:
+            return not _moves_totals(fusion) or bool(by_rule(Problem(fusion, self.target)))
+        except ScheduleError:
+            return False
 
     def _place_updates(self, may_overlap: bool) -> None:
         """An update that would race with a read is computed into a copy, and written later."""
@@ -291,6 +299,17 @@ class _Segmenter:
     def _cut(self, outputs: Sequence[Tensor], anchors: Sequence[Tensor]) -> Segment:
         own = set(anchors)
         return _cut(outputs, lambda t: t.definition is None or (t in self.anchors and t not in own))
+
+
+def _moves_totals(fusion: Fusion) -> bool:
+    """Then whether a row's totals stay in their block may depend on the tiling, as after a flip."""
+    after = {each for each in fusion.tensors() if each.is_reduction}
+    for op in fusion.operations():
+        if isinstance(op.output, Tensor) and after.intersection(op.inputs):
+            if op.name in ("permute", "slice", "select", "pad", "cat", *LOOKUPS):
+                return True
+            after.add(op.output)
+    return False
 
 
 def _is_view(value: Value) -> bool:
