@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import enum
+import importlib
 from typing import TypeAlias
 
-import ml_dtypes
 import numpy as np
 
 Number: TypeAlias = bool | int | float
@@ -52,7 +52,9 @@ class DataType(enum.Enum):
 
     @property
     def numpy(self) -> np.dtype[np.generic]:
-        kind: type[np.generic] = getattr(ml_dtypes if self is DataType.BFloat16 else np, self.value)
+        # ml_dtypes can take most of a second to import, and PyTorch's tensors seldom need it.
+        module = importlib.import_module("ml_dtypes") if self is DataType.BFloat16 else np
+        kind: type[np.generic] = getattr(module, self.value)
         return np.dtype(kind)
 
     @property
@@ -61,7 +63,7 @@ class DataType(enum.Enum):
 
     @property
     def itemsize(self) -> int:
-        return self.numpy.itemsize
+        return 2 if self.is_narrow else self.numpy.itemsize
 
     @property
     def category(self) -> Category:
