@@ -26,7 +26,8 @@ from compiler.runtime.cuda import cuda_device
 
 # "fusetune" has the user's kernel cache and parameters, and "cold" has none.
 _OURS = ("fusetune", "cold")
-_LEAST_ALLOWED_ERROR = 0.05
+# Rounding to bfloat16 alone moves Llama's logits by 3%, and ResNet's gradients by 20%.
+_LOGITS_ERROR, _GRADIENTS_ERROR = 0.1, 0.3
 
 
 @dataclass(frozen=True)
@@ -135,7 +136,7 @@ class _Heat:
         runners[Peer.eager] = own, True
         prints = {n: r.call(None, Contender.footprint, eager) for n, (r, eager) in runners.items()}
         errors = {name: each.error for name, each in prints.items()}
-        _check(errors)
+        _check(errors, _GRADIENTS_ERROR if self.model.mode == "training" else _LOGITS_ERROR)
         timers = {
             name: functools.partial(remote.call, None, Contender.step_milliseconds, eager)
             for name, (remote, eager) in runners.items()
@@ -171,9 +172,9 @@ class _Heat:
             remote.stop()
 
 
-def _check(errors: Mapping[str, float]) -> None:
-    """Dropout makes eager differ from itself, and a deep network magnifies any rounding."""
-    allowed = max(_LEAST_ALLOWED_ERROR, 2 * errors[Peer.eager], 2 * errors.get(Peer.inductor, 0))
+def _check(errors: Mapping[str, float], least: float) -> None:
+    """Dropout makes eager differ from itself, by much the same each time."""
+    allowed = max(least, 1.1 * errors[Peer.eager])
     for name in (name for name in _OURS if not errors[name] <= allowed):
         raise RunError(f"it is not timed, because it is {errors[name]:.1%} away from eager")
 

@@ -81,9 +81,11 @@ class Model:
             tokens = torch.randint(module.config.vocab_size, (batch, length))
         if self.mode == "decode":
             return _decoder(module, tokens, library.StaticCache(module.config, 2 * length))
+        # Compiled without a mask, BERT makes one that sends its attention down the slowest path.
+        options = {"attention_mask": torch.ones_like(tokens)} if self.family == "bert" else {}
         if self.mode == "training":
-            return Instance(module, lambda called: called(tokens, labels=tokens).loss)
-        options = {"use_cache": True, "logits_to_keep": 1} if self.mode == "prefill" else {}
+            return Instance(module, lambda called: called(tokens, labels=tokens, **options).loss)
+        options |= {"use_cache": True, "logits_to_keep": 1} if self.mode == "prefill" else {}
         return Instance(module, lambda called: called(tokens, **options).logits)
 
 
@@ -143,9 +145,13 @@ def _vit(timm: Any, is_small: bool) -> Module:
 
 
 def _resnet50(timm: Any, is_small: bool) -> Module:
-    """With the usual zeros in each block's last scale, most of its gradients would be zeros."""
+    """timm starts each block's last scale at 0, which would make most gradients 0."""
     small = {"layers": (2, 1, 1, 1), "channels": (8, 8, 8, 8), "num_classes": 10}
-    return timm.create_model("resnet50", zero_init_last=False, **(small if is_small else {}))
+    module = timm.create_model("resnet50", **(small if is_small else {}))
+    for name, scale in module.named_parameters():
+        if name.endswith("bn3.weight"):
+            scale.data.fill_(0.1)
+    return module
 
 
 _FAMILIES = {"gpt2": _gpt2, "bert": _bert, "llama": _llama, "vit": _vit, "resnet50": _resnet50}

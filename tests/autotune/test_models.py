@@ -12,8 +12,8 @@ from autotune.workloads import models
 
 TRAINING = """
 import torch
-import compiler.frontend.torch_backend as fusetune
-from compiler.heuristics import choose, tuned
+import compiler.frontend.torch_backend
+from compiler.heuristics import tuned
 
 origins, load = [], tuned.load
 tuned.load = lambda problem: origins.append(load(problem) is not None) or load(problem)
@@ -25,7 +25,7 @@ def model(x, small):
     return (x * 2).cumsum(1), small
 
 torch.compile(model, backend="fusetune")(torch.ones(512, 2048), torch.ones(8))
-print(origins)
+print(len(origins) >= 3, all(origins))
 """
 
 
@@ -36,7 +36,7 @@ def test_a_models_longest_fusions_are_tuned_first_and_its_next_run_uses_them(aut
     order = [winner["problem"].split("-")[0] for winner in output["winners"]]
     assert order == ["sin", "mul", "cos"]  # three large ones, one large one, and a small one
     again = subprocess.run([sys.executable, script], capture_output=True, text=True, check=True)
-    assert again.stdout.strip() == "[True, True, True]"
+    assert again.stdout.strip() == "True True"
 
 
 def test_a_time_limit_goes_mostly_to_the_longest_fusions():
@@ -57,12 +57,12 @@ def test_bench_reports_a_models_step_and_first_call(autotune):
     assert stored.eager_ms.tolist() == [pytest.approx(row["eager_ms"], rel=1e-3)]
 
 
-def test_a_model_that_is_further_from_eager_than_its_peers_is_not_timed():
-    errors = {"fusetune": 0.2, "cold": 0.01, "eager": 0.0}
-    bench_models._check(errors | {"inductor": 0.15})
-    for wrong in (0.2, float("nan")):
+def test_a_model_that_is_further_from_eager_than_dropout_explains_is_not_timed():
+    errors = {"fusetune": 0.86, "cold": 0.01, "eager": 0.85}
+    bench_models._check(errors, 0.3)
+    for wrong in ({"fusetune": 1.0}, {"cold": float("nan")}, {"eager": 0.0}):
         with pytest.raises(RunError, match="away from eager"):
-            bench_models._check(errors | {"fusetune": wrong, "inductor": 0.02})
+            bench_models._check(errors | wrong, 0.3)
 
 
 def test_a_missing_package_is_named_before_anything_runs(autotune, monkeypatch):

@@ -1,4 +1,5 @@
 import copy
+import math
 import operator
 from unittest import mock
 
@@ -9,7 +10,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from compiler import FusionError, counters
-from compiler.frontend.torch_backend import reading, summary
+from compiler.frontend.torch_backend import cuts, pieces, reading, summary
 from compiler.runtime import link
 from tests.torch_backend.comparing import assert_like_eager, left_to_pytorch, strict
 
@@ -54,6 +55,11 @@ PROGRAMS = {
     "complex numbers between": lambda a, b: torch.fft.rfft(a * 2).abs() + 1,
     "a swap": swap,
     "reads around a write": read_around_a_write,
+    "a write beside PyTorch's view": lambda a, b: (a.diagonal() + a, a.sub_(a.diagonal().clone())),
+    "pieces that hide their sharing": lambda a, b: (
+        a.unsafe_chunk(2)[0] * 2,
+        (b * 2).unsafe_chunk(2)[1].cumsum(0),
+    ),
     "writes to parts": write_parts,
     "a write of the transpose": lambda a, b: a.copy_(a.t() + b),
     "a write that broadcasts": lambda a, b: a.copy_(b[0].to(torch.int32)),
@@ -383,3 +389,100 @@ def test_a_step_is_captured_in_a_cuda_graph_and_draws_anew_at_each_replay():
         expected = gradients(twin, lambda x, twin=twin: twin(x) * masks[-1] * 2, x)
         torch.testing.assert_close([y, *found], expected, rtol=1e-4, atol=1e-4)
     assert not torch.equal(*masks)
+
+
+def test_inputs_may_overlap_only_in_a_later_call(device):
+    compiled = strict(lambda a, b: a.copy_(b * 2))
+    compiled(torch.randn(4, 4, device=device), torch.randn(4, 4, device=device).t())
+    square = torch.randn(4, 4, device=device)
+    expected = square.t() * 2
+    with torch.compiler.set_stance("fail_on_recompile"):
+        compiled(square, square.t())
+    torch.testing.assert_close(square, expected)
+
+
+def test_a_seed_gives_the_same_masks_with_and_without_gradients(device):
+    def dropped(x, w):
+        return F.dropout(x, 0.5) + F.dropout(x @ w, 0.5) * F.dropout(w, 0.5).sum(0)
+
+    compiled, results = strict(dropped), []
+    x, w = (torch.randn(8, 8, device=device, requires_grad=True) for _ in range(2))
+    for has_gradients in (False, True):
+        torch.manual_seed(3)
+        with torch.set_grad_enabled(has_gradients):
+            results.append(compiled(x, w))
+    torch.testing.assert_close(*results)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda wide, byte: wide.float().add(byte, alpha=2),
+        lambda wide, byte: wide.long().sub(byte, alpha=2),
+        lambda wide, byte: torch.rsub(byte, wide, alpha=3),
+        lambda wide, byte: torch.addcmul(wide, byte, byte, value=2),
+        lambda wide, byte: torch.addcdiv(wide, byte.float(), byte.float() + 2),
+        lambda wide, byte: byte.bfloat16() * 5 % 0.1,
+        lambda wide, byte: wide * 2**63,
+    ],
+)
+def test_operands_are_promoted_before_any_arithmetic(function, device):
+    wide = torch.tensor([0.1, 3], dtype=torch.float64, device=device)
+    byte = torch.tensor([1, 200], dtype=torch.uint8, device=device)
+    assert_like_eager(function, wide, byte, rtol=1e-14, atol=0)
+
+
+@pytest.mark.parametrize("disturbs", [False, True])
+def test_a_spelled_out_gelu_is_one_op_unless_something_comes_between(disturbs, device):
+    def gelu(x):
+        inner = math.sqrt(2.0 / math.pi) * (x + 0.044715 * torch.pow(x, 3.0))
+        if disturbs:
+            x.add_(1)
+        return 0.5 * x * (1.0 + torch.tanh(inner))
+
+    assert_like_eager(gelu, torch.randn(9, device=device))
+    assert ("aten.gelu" in summary().graphs[-1].fused) != disturbs
+
+
+def test_rows_that_move_after_a_normalization_are_right(device):
+    def flipped(x, weight):
+        return F.layer_norm(x.flip(0), (128,), weight).square()
+
+    x, weight = (torch.randn(n, device=device, requires_grad=True) for n in ((8, 64, 128), 128))
+    found, expected = (
+        torch.autograd.grad(each(x, weight).sum(), (x, weight))
+        for each in (strict(flipped), flipped)
+    )
+    torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
+    assert_like_eager(
+        lambda x: torch.cat(F.normalize(x, dim=3).chunk(2)[::-1]) * 2,
+        torch.randn(8, 4, 4, 2, device=device).permute(3, 2, 1, 0),
+    )
+
+
+def test_a_large_residual_network_is_cut_where_work_would_repeat(device, monkeypatch):
+    monkeypatch.setattr(cuts, "LARGE", 64)
+
+    class Network(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.norms = nn.ModuleList(nn.BatchNorm2d(8) for _ in range(2))
+
+        def forward(self, x):
+            pooled = F.max_pool2d(self.norms[0](x).relu(), 3, 2, 1).cumsum(0)
+            joined = (self.norms[1](pooled) + pooled.cumsum(2)).relu()
+            return joined.cumsum(3) + joined.cumsum(0)
+
+    module = Network().to(device)
+    x = torch.randn(2, 8, 10, 10, device=device).to(memory_format=torch.channels_last)
+    found, expected = (gradients(module, each, x) for each in (strict(module), module))
+    torch.testing.assert_close(found, expected, rtol=1e-3, atol=1e-3)
+
+
+@pytest.mark.parametrize(("n", "k"), [(37, 16), (42, 16), (44, 16), (24, 21)])
+@pytest.mark.parametrize("has_bias", [False, True])
+def test_a_product_in_aligned_pieces_is_the_whole_product(n, k, has_bias, device):
+    a, b, bias = (torch.randn(each, device=device) for each in ((19, k), (n, k), n))
+    out = torch.full((19, n), torch.nan, device=device)
+    pieces.InPieces(None).product(a, b.t(), bias if has_bias else None, out)
+    torch.testing.assert_close(out, a @ b.t() + bias * has_bias)

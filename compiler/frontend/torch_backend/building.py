@@ -14,7 +14,8 @@ import torch
 
 from compiler.errors import BuildError
 from compiler.files import cache_directory, write_atomically
-from compiler.frontend.torch_backend.lowering import Lowered, is_padded, lower
+from compiler.frontend.torch_backend import pieces
+from compiler.frontend.torch_backend.lowering import Lowered, lower
 from compiler.frontend.torch_backend.program import Strides
 from compiler.frontend.torch_backend.regions import Region
 from compiler.frontend.torch_backend.source import function_text, key_of, script_text
@@ -84,7 +85,11 @@ class Builder:
             allows_tf32=self.library.allows_tf32(),
             first=self._first_plans.get(_without_sizes(region)),
         )
-        built.lowered, built.plan, built.fresh = lowered, reusing(plan, region.donated), plan
+        built.lowered, built.plan, built.fresh = (
+            lowered,
+            reusing(pieces.chosen(plan), region.donated),
+            plan,
+        )
         parts = (part for _, each in built.plan.steps for part in built_parts(each.implementation))
         recipes = {recipe.file_name: recipe for recipe in map(device.recipe, parts)}
         for name in recipes.keys() - started.keys():
@@ -95,9 +100,9 @@ class Builder:
         assert built.plan is not None
         for each in builds:
             each.result()
-        built.run = link(built.plan, self.library, _as_they_are)
+        built.run = link(built.plan, pieces.library_for(built.plan, self.library.gpu), _as_they_are)
         outputs = zip(region.outputs, built.plan.fusion.outputs, strict=False)
-        built.strides = [var.strides if is_padded(var) else own.strides for var, own in outputs]
+        built.strides = [var.strides if var.is_padded else own.strides for var, own in outputs]
         for wanted in (choice.awaits for _, choice in built.plan.steps if choice.awaits):
             background.start(wanted)
 

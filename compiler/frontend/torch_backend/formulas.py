@@ -5,6 +5,7 @@ Each takes ATen's own arguments. Its result is then cast to the dtype that PyTor
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import TypeAlias
@@ -14,6 +15,7 @@ from compiler.frontend.traced import Traced, ops
 from compiler.ir.dtypes import DataType, Number
 from compiler.ir.operations import apply
 from compiler.ir.sizes import Dynamic
+from compiler.runtime.libraries import as_dtype
 
 Operand: TypeAlias = Traced | Number
 Dims: TypeAlias = int | Sequence[int] | None
@@ -32,8 +34,39 @@ def count(x: Traced, dims: Sequence[int] | None) -> int:
     return Dynamic(math.prod(sizes(x) if dims is None else (sizes(x)[dim] for dim in dims)))
 
 
-def scaled(x: Operand, alpha: Operand) -> Operand:
-    return x if type(alpha) in (bool, int, float) and alpha == 1 else ops.mul(x, alpha)
+def plus(a: Operand, sign: Callable[..., Traced], alpha: Operand, *factors: Operand) -> Traced:
+    """`a + alpha * b * c`, or with a minus. All of it is in the result's type."""
+    if type(alpha) not in (bool, int, float) or alpha != 1:
+        factors = (factors[0], alpha, *factors[1:])
+    if len(factors) > 1:
+        a, *promoted = alike(a, *factors)
+        factors = (functools.reduce(ops.mul, promoted),)
+    return sign(a, *factors)
+
+
+def alike(*operands: Operand) -> list[Operand]:
+    dtype = ops._promote(list(map(ops._operand, operands)), has_tensor=True)
+    is_other = (isinstance(each, Traced) and each.dtype is not dtype for each in operands)
+    pairs = zip(operands, is_other, strict=True)
+    return [ops.cast(each, dtype.widened) if other else each for each, other in pairs]
+
+
+def add_quotient(x: Traced, a: Traced, b: Traced, value: Operand = 1) -> Traced:
+    _, dividend, divisor = alike(x, a, b)
+    return plus(x, ops.add, value, ops.truediv(dividend, divisor))
+
+
+def rest(name: str) -> Callable[[Operand, Operand], Traced]:
+    """A number is first rounded to a 16-bit tensor's type."""
+
+    def compute(a: Operand, b: Operand) -> Traced:
+        dtype = ops._promote([ops._operand(a), ops._operand(b)], has_tensor=True)
+        result: Traced = getattr(ops, name)(
+            *(ops.cast(x, dtype) if dtype.is_narrow else x for x in (a, b))
+        )
+        return result
+
+    return compute
 
 
 def divide(a: Operand, b: Operand, rounding_mode: str | None = None) -> Traced:
@@ -41,10 +74,10 @@ def divide(a: Operand, b: Operand, rounding_mode: str | None = None) -> Traced:
         return ops.floor_divide(a, b)
     if rounding_mode is None:
         return ops.truediv(a, b)
-    rest = ops.fmod(a, b)
-    if rest.dtype.is_floating:
-        return ops.trunc(ops.truediv(a, b).to(rest.dtype))
-    return ops.floor_divide(ops.sub(a, rest), b)
+    left = ops.fmod(a, b)
+    if left.dtype.is_floating:
+        return ops.trunc(ops.truediv(a, b).to(left.dtype))
+    return ops.floor_divide(ops.sub(a, left), b)
 
 
 def power(a: Operand, b: Operand) -> Traced:
@@ -155,6 +188,10 @@ def pieces(x: Traced, lengths: int | Sequence[int], dim: int = 0) -> list[Traced
 def along(x: Traced, dim: int, rank: int) -> Traced:
     """A vector, as that axis of a tensor of this rank."""
     return ops.broadcast(x, [axis != dim % rank for axis in range(rank)])
+
+
+def filled(result: Geometry, value: Operand) -> Traced:
+    return ops.full(result.shape, value, as_dtype(result.dtype).widened)
 
 
 def arange(result: Geometry, *bounds: Number) -> Traced:

@@ -11,6 +11,7 @@ from torch import fx
 from compiler.frontend.torch_backend import layouts, reading, regions, rewrites, summaries, symbols
 from compiler.frontend.torch_backend.building import Builder
 from compiler.frontend.torch_backend.steps import Run, assemble
+from compiler.frontend.torch_backend.written import Written
 from compiler.ir.graph import MAX_ALIGNMENT
 from compiler.runtime.executor import remember, without_full_collections
 from compiler.runtime.libraries import Array, PyTorch
@@ -28,6 +29,7 @@ class CompiledGraph:
         # Tells AOTAutograd to pass one list. Its wrappers copy only an instance's attributes.
         self._boxed_call = True
         self._fixed = symbols.fixed_places(module)
+        self._written = Written.of(module)
         self._builder: Builder | None = None
         self._known: dict[Hashable, tuple[Recognizer, Run]] = {}
         self._latest: tuple[Recognizer, Run] = (never, list)
@@ -35,6 +37,8 @@ class CompiledGraph:
         self._record = summaries.Record(role)
 
     def __call__(self, arguments: list[object]) -> list[object]:
+        if self._written:
+            self._written.separate(arguments)
         is_repeat, run = self._latest
         if not is_repeat(arguments):
             run = self._find(arguments)

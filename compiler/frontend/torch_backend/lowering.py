@@ -2,43 +2,37 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import torch
 
 from compiler.frontend.fuse import stand_in_for
+from compiler.frontend.torch_backend.cuts import set_apart
 from compiler.frontend.torch_backend.formulas import expanded, reshaped, sizes
 from compiler.frontend.torch_backend.program import Argument, Call, Kind, Var, map_vars, order_of
 from compiler.frontend.torch_backend.regions import Region
 from compiler.frontend.torch_backend.table import TABLE, is_number
 from compiler.frontend.traced import Traced, ops
-from compiler.heuristics.pointwise import LARGE
 from compiler.ir.dtypes import DataType
-from compiler.ir.graph import Fusion, Tensor, Value
+from compiler.ir.graph import Fusion, Tensor, Value, operations_for
 from compiler.ir.movement import MAYBE_VIEWS
 from compiler.ir.operations import apply_to_tensors, constant, update
 from compiler.passes.concretize import ArraySpec
 from compiler.runtime.libraries import as_dtype
 
 _SEED = ArraySpec(DataType.Int, (), (), alignment=8)
-_REUSES = 8  # of each element of a stored table
-_LONG = 40  # calls, which are too many for each of a normalization's sweeps
 
 
 @dataclass(frozen=True)
 class Lowered:
-    """Its inputs are the region's, then a buffer for each padded output, then any seed."""
+    """Its inputs are the region's, then a buffer for each padded output, then each draw's seed."""
 
     fusion: Fusion
     arguments: tuple[object, ...]
 
 
-def is_padded(var: Var) -> bool:
-    return var.size > 0 and not replace(var.geometry, strides=var.strides).is_dense
-
-
-def is_random(region: Region) -> bool:
-    return any(call.kind is Kind.RANDOM for call in region.calls)
+def draws(region: Region) -> list[Call]:
+    return [call for call in region.calls if call.kind is Kind.RANDOM]
 
 
 def describe(var: Var, device: torch.device) -> object:
@@ -51,20 +45,22 @@ def describe(var: Var, device: torch.device) -> object:
 
 
 def lower(region: Region, device: torch.device) -> Lowered:
-    padded = list(filter(is_padded, region.outputs))
+    padded = [var for var in region.outputs if var.is_padded]
     arguments = [describe(var, device) for var in (*region.inputs, *padded)]
-    arguments += [_SEED] * is_random(region)
+    arguments += [_SEED] * len(draws(region))
     pairs = list(map(stand_in_for, arguments))
     inputs = [value for value, _ in pairs]
     values: dict[Var, Argument] = {
         var: each for var, (_, each) in zip(region.inputs, pairs, strict=False)
     }
-    updates, apart = [], _set_apart(region)
+    updates, apart, seeds = [], set_apart(region), inputs[len(region.inputs) + len(padded) :]
     for call in region.calls:
-        for var, result in zip(call.results, _results(call, values), strict=False):
+        for var, result in zip(call.results, _results(call, values, call in apart), strict=False):
             if var in region.outputs:  # all that read a stored tensor see the same rounded values
                 result = result.to(var.geometry.dtype)
             values[var] = ops.segment_set(result) if var in apart else result
+        if call.kind is Kind.RANDOM:
+            _seed([values[each] for each in call.results], seeds.pop(0))
         if call.kind is Kind.UPDATE:
             updates.append(update(_tensor(values[call.result]), _tensor(values[call.args[0]])))
 
@@ -78,28 +74,10 @@ def lower(region: Region, device: torch.device) -> Lowered:
             if is_padding
             else _stored(tensor, var, outputs)
         )
-    fusion = Fusion(inputs, outputs + updates)
-    _seed(fusion, inputs[-1:])
-    return Lowered(fusion, tuple(arguments))
+    return Lowered(Fusion(inputs, outputs + updates), tuple(arguments))
 
 
-def _set_apart(region: Region) -> set[Var]:
-    """The results whose readers should be in a later kernel, where they would else be repeated."""
-    apart: set[Var] = set()
-    before: dict[Var, set[Call]] = {}
-    for call in region.calls:
-        sources = [before.get(each, set()) for each in call.operands]
-        before.update(dict.fromkeys(call.results, {call}.union(*sources)))
-        if call.kind is Kind.NORMALIZATION and len(sources[0]) > _LONG:
-            apart.add(call.operands[0])
-    kinds = {call.kind for call in region.calls}
-    if kinds.isdisjoint((Kind.REDUCTION, Kind.NORMALIZATION)):  # as RoPE's cosines are
-        largest = max(var.size for call in region.calls for var in call.results)
-        apart.update(var for var in region.outputs if largest >= max(LARGE, _REUSES * var.size))
-    return apart
-
-
-def _results(call: Call, values: dict[Var, Argument]) -> list[Traced]:
+def _results(call: Call, values: dict[Var, Argument], is_apart: bool) -> list[Traced]:
     row, like = TABLE[call.op][1], call.result.eager
     args, kwargs = map_vars((call.args, call.kwargs), values.__getitem__)
     if row.takes_result:
@@ -107,7 +85,7 @@ def _results(call: Call, values: dict[Var, Argument]) -> list[Traced]:
     else:
         if call.kind is Kind.POINTWISE and like and like.dtype.is_floating_point:
             args = _as_floats(args, like.dtype)
-        found = row.lower(*args, **kwargs)
+        found = row.lower(*args, **kwargs, **({"in_two_steps": True} if is_apart else {}))
     results = list(found) if call.is_unpacked else [found]
     for place, (var, result) in enumerate(zip(call.results, results, strict=False)):
         if var.size and result is not None:
@@ -149,6 +127,8 @@ def _stored(tensor: Tensor, var: Var, others: list[Tensor]) -> Tensor:
     return tensor
 
 
-def _seed(fusion: Fusion, seed: list[Value]) -> None:
-    for stream, draw in enumerate(op for op in fusion.operations() if op.name == "philox"):
-        draw.inputs = (*seed, constant(stream))
+def _seed(results: list[Traced], seed: Value) -> None:
+    """One call's own, so that its numbers do not depend on what it is fused with."""
+    operations = operations_for(map(_tensor, results))
+    for draw in (op for op in operations if op.name == "philox" and not op.inputs):
+        draw.inputs = (seed, constant(0))

@@ -88,7 +88,9 @@ def batch_norm_backward(
     training: bool,
     eps: float,
     wanted: Sequence[bool],
+    in_two_steps: bool = False,
 ) -> Results:
+    """In two steps, the sums are one segment, which may store `grad` for the other to read."""
     if not training:
         mean, rstd = running_mean, ops.rsqrt(wide(running_variance) + eps)
     grad, mean, rstd, dims = wide(grad), wide(mean), wide(rstd), _all_but_channels(x)
@@ -96,6 +98,8 @@ def batch_norm_backward(
     total, moment = ops.sum(grad, dims), ops.sum(grad * centred, dims)
     if training:
         drift, slope = total / count(x, dims), moment * rstd * rstd / count(x, dims)
+        if in_two_steps:
+            drift, slope = ops.segment_set(drift), ops.segment_set(slope)
         grad = grad - along(drift, 1, x.ndim) - centred * along(slope, 1, x.ndim)
     return grad * along(_affine(rstd, weight, None), 1, x.ndim), moment * rstd, total
 

@@ -95,6 +95,11 @@ class Var:
         return self.eager.size if self.eager else 0
 
     @property
+    def is_padded(self) -> bool:
+        """Whether we have put gaps between its rows."""
+        return not self.is_as_eager and not replace(self.geometry, strides=self.strides).is_dense
+
+    @property
     def is_as_eager(self) -> bool:
         base = self.base
         return base.eager is None or base.eager.matches(base.strides)
@@ -123,6 +128,7 @@ class Call:
     kind: Kind = Kind.PYTORCH
     refusal: str | None = None  # why PyTorch runs it
     is_added: bool = False  # by us, and so none of the user's ops
+    draw: int = 0  # a random op's place among the program's, which picks its seed
     operands: list[Var] = field(init=False)
 
     def __post_init__(self) -> None:

@@ -12,7 +12,7 @@ from torch import fx
 
 from compiler.frontend.torch_backend.program import Argument, Call, Geometry, Kind, Program, Var
 from compiler.frontend.torch_backend.symbols import NUMBERS, UNKNOWN, Bindings, is_plain
-from compiler.frontend.torch_backend.table import classify
+from compiler.frontend.torch_backend.table import TABLE, classify
 from compiler.ir.graph import MAX_ALIGNMENT
 
 
@@ -44,6 +44,8 @@ def read(
             known[node] = _results(program, node, args, kwargs, sizes)
         elif node.op == "output":
             program.outputs = list(fx.node.map_arg(node.args[0], known.__getitem__))
+    for draw, call in enumerate(each for each in program.calls if each.kind is Kind.RANDOM):
+        call.draw = draw
     program.visible = len(program.outputs) if visible is None else visible
     return program
 
@@ -93,7 +95,8 @@ def _results(
 def _note_sharing(call: Call) -> None:
     schema = getattr(call.op, "_schema", None)
     is_alias = schema is not None and any(each.alias_info for each in schema.returns)
-    if not call.operands or not (is_alias or call.kind is Kind.VIEW):
+    is_view = call.op in TABLE and TABLE[call.op][0] is Kind.VIEW  # an "unsafe" one's schema lies
+    if not call.operands or not (is_alias or is_view):
         return
     operand = next(iter(call.written or call.operands))
     for result in call.results:

@@ -14,6 +14,8 @@ from dataclasses import dataclass, field
 from compiler.frontend.torch_backend.program import Call, Kind, Program, Var, readers_of
 
 _BOUNDARIES = (Kind.PYTORCH, Kind.PRODUCT)
+_FRESH = ("convolution", "attention", "embedding", "pool", "upsample", "cum")  # in their results
+_MOST_COUNTERS = 16  # in one kernel
 _NEAR = 4  # stages by which work may move to share a kernel. Further would cost memory.
 
 
@@ -51,12 +53,14 @@ def reads(step: Region | Call) -> list[Var]:
 
 
 def _donate(steps: list[Region | Call], program: Program) -> None:
-    """A temporary goes to its last reader. Only ATen's schemas tell truly who else may hold it."""
+    """A temporary goes to its last reader. An op that we do not know may keep it, or share it."""
     held = {each.memory for each in (*program.inputs, *program.constants, *program.returned())}
     for call in program.calls:
         held.update(each.memory for each in call.results if each.aliased)
         if getattr(call.op, "namespace", None) not in ("aten", "prims"):
             held.update(each.memory for each in (*call.operands, *call.results))
+        elif call.kind is Kind.PYTORCH and not any(name in call.name for name in _FRESH):
+            held.update(each.memory for each in call.results)
     for step in reversed(steps):
         uses = Counter(each.memory for each in reads(step))
         if isinstance(step, Region) and all(call.kind is not Kind.PRODUCT for call in step.calls):
@@ -67,6 +71,21 @@ def _donate(steps: list[Region | Call], program: Program) -> None:
 
 def _is_source(var: Var) -> bool:
     return var.call is not None and var.call.kind is Kind.SOURCE
+
+
+def _join_counters(groups: list[_Group]) -> list[_Group]:
+    """Each BatchNorm counts its batches, which is not worth a launch of its own."""
+    joined, latest = [], dict[int, tuple[_Group, int]]()
+    for group in groups:
+        is_counter = group.size == 1 and any(each.kind is Kind.UPDATE for each in group.calls)
+        other, count = latest.get(group.stage, (group, _MOST_COUNTERS))
+        if is_counter and count < _MOST_COUNTERS:
+            other.calls += group.calls
+            latest[group.stage] = other, count + 1
+            continue
+        joined.append(group)
+        latest |= {group.stage: (group, 1)} if is_counter else {}
+    return joined
 
 
 class _Cutter:
@@ -97,10 +116,20 @@ class _Cutter:
         writers = filter(None, (self.writers.get(each.memory) for each in call.operands))
         return [each for each in writers if self.places[each] > self.places[call]]
 
-    def _earliest(self, call: Call, among: Iterable[Call] = ()) -> int:
+    def _before(self, call: Call, among: Iterable[Call] = ()) -> set[Call]:
+        """What it must follow, but for those."""
         makers = (each.base.call for each in call.operands if not _is_source(each.base))
-        before = {*filter(None, makers), *self.earlier_readers.get(call, ())}.difference(among)
-        return max((self.stages[each] + (each.kind in _BOUNDARIES) for each in before), default=0)
+        return {*filter(None, makers), *self.earlier_readers.get(call, ())}.difference(among)
+
+    def _earliest(self, call: Call, among: Iterable[Call] = ()) -> int:
+        """Padded rows are quicker to read again than odd ones are to sum on the way."""
+        return max(
+            (
+                self.stages[each] + (each.kind in _BOUNDARIES or each.result.is_padded)
+                for each in self._before(call, among)
+            ),
+            default=0,
+        )
 
     def _assign_stages(self, program: Program) -> None:
         """Elementwise work waits for its first reader, with which it may then share a kernel."""
@@ -165,12 +194,8 @@ class _Cutter:
     def _follows_only(self, group: _Group, other: _Group) -> bool:
         """Whether it needs nothing of the other regions of that one's stage."""
         own = {*group.calls, *other.calls}
-        return all(self._earliest_after(call, own) <= other.stage for call in group.calls)
-
-    def _earliest_after(self, call: Call, among: set[Call]) -> int:
-        makers = (each.base.call for each in call.operands if not _is_source(each.base))
-        before = {*filter(None, makers), *self.earlier_readers.get(call, ())} - among
-        return max((self.stages[each] + 1 for each in before), default=0)
+        before = (each for call in group.calls for each in self._before(call, own))
+        return all(self.stages[each] < other.stage for each in before)
 
     def _take_product(self, group: _Group) -> Call | None:
         """The last product that an elementwise region reads, which may then do its work too."""
@@ -184,7 +209,7 @@ class _Cutter:
         return product if is_free and is_near and group.size == product.result.size else None
 
     def steps(self) -> list[Region | Call]:
-        groups = self._join_siblings(self._connected())
+        groups = _join_counters(self._join_siblings(self._connected()))
         taken = set()
         for group in reversed(groups):
             if (product := self._take_product(group)) and product not in taken:

@@ -36,6 +36,7 @@ _PURE = (Kind.VIEW, Kind.SOURCE, Kind.POINTWISE, Kind.MOVEMENT, Kind.REDUCTION, 
 
 def rewrite(program: Program) -> None:
     _write_in_place(program)
+    _leave_shared_writes(program)
     checks: list[Call] = []
     calls, program.calls = program.calls, []
     for call in calls:
@@ -87,6 +88,14 @@ def _write_in_place(program: Program) -> None:
     program.calls = [call for call in program.calls if call not in dropped]
     for copy in dropped:
         copy.result.viewed = copy.args[0]
+
+
+def _leave_shared_writes(program: Program) -> None:
+    """A fusion could not tell that it reads what it writes, if PyTorch has made the view."""
+    shared = {each.memory for call in program.calls for each in call.results if each.aliased}
+    for call in program.calls:
+        if call.kind is Kind.UPDATE and call.args[0] in shared:
+            call.kind, call.refusal = Kind.PYTORCH, "PyTorch has made a view of what it writes"
 
 
 def _as_linear(program: Program, call: Call) -> None:

@@ -18,8 +18,16 @@ import torch
 
 from compiler.errors import FusionError
 from compiler.frontend.torch_backend.building import Built
-from compiler.frontend.torch_backend.lowering import is_padded, is_random
-from compiler.frontend.torch_backend.program import Argument, Call, Geometry, Program, Strides, Var
+from compiler.frontend.torch_backend.lowering import draws
+from compiler.frontend.torch_backend.program import (
+    Argument,
+    Call,
+    Geometry,
+    Kind,
+    Program,
+    Strides,
+    Var,
+)
 from compiler.frontend.torch_backend.regions import Region, reads
 from compiler.frontend.torch_backend.table import is_number
 from compiler.runtime.libraries import PyTorch
@@ -45,10 +53,10 @@ def conform(tensor: torch.Tensor, wanted: Geometry, strides: Strides, maker: str
         )
     if tensor.data_ptr() % 16 == 0 and Geometry.of(tensor).matches(strides):
         return _view(tensor, wanted.shape, strides, 0)
-    return _copied(tensor, strides)
+    return copied(tensor, strides)
 
 
-def _copied(tensor: torch.Tensor, strides: Strides) -> torch.Tensor:
+def copied(tensor: torch.Tensor, strides: Strides) -> torch.Tensor:
     copy = torch.empty_strided(tensor.shape, strides, dtype=tensor.dtype, device=tensor.device)
     distinct = tuple(slice(None) if stride else slice(1) for stride in strides)
     copy[distinct] = tensor[distinct]
@@ -61,11 +69,10 @@ class _Assembler:
     ) -> None:
         self.program, self.steps, self.built = program, steps, built
         self.names = {var: f"v{place}" for place, var in enumerate(program.inputs)}
-        self.scope: dict[str, object] = {"view": _view, "conform": conform, "copied": _copied}
+        self.scope: dict[str, object] = {"view": _view, "conform": conform, "copied": copied}
         self.names |= {var: self.bind("constant", each) for var, each in program.constants.items()}
         self.lines = [f"{self.targets(program.inputs)} = arguments"] * bool(program.inputs)
         self.lines.append("arguments.clear()")
-        self.seeds = 0
         read = list(map(reads, steps))
         self.last_use = {each.base: place for place, own in enumerate(read) for each in own}
         self.last_use |= dict.fromkeys((each.base for each in program.returned()), len(steps))
@@ -76,8 +83,7 @@ class _Assembler:
         self.addressed.update([each.aliased.base for each in self.addressed if each.aliased])
 
     def function(self) -> Run:
-        regions = (step for step in self.steps if isinstance(step, Region))
-        if count := sum(is_random(each) and not self.built[each].failure for each in regions):
+        if count := sum(call.kind is Kind.RANDOM for call in self.program.calls):
             draw = self.bind("draw", torch.randint)  # on the device, for CUDA graphs' sake
             device = self.bind("device", self.program.device)
             self.lines.append(f"seeds = {draw}({2**63 - 1}, ({count},), device={device})")
@@ -151,13 +157,11 @@ class _Assembler:
         if built.failure is None:
             for place, var in enumerate(region.inputs):
                 given[place] += ".item()" * bool(var.eager and is_number(var, self.program.device))
-            for var in filter(is_padded, region.outputs):
+            for var in (each for each in region.outputs if each.is_padded):
                 own, empty = var.geometry, self.bind("empty", torch.empty_strided)
                 kind = f"dtype={self.spell(own.dtype)}, device={self.spell(own.device)}"
                 given.append(f"{empty}({own.shape}, {var.strides}, {kind})")
-            if is_random(region):
-                given.append(f"view(seeds, (), (), {self.seeds})")
-                self.seeds += 1
+            given += [f"view(seeds, (), (), {call.draw})" for call in draws(region)]
         text = f"{self.bind('region', built.run)}({', '.join(given)})"
         count = len(built.plan.fusion.outputs) if built.plan else 0
         rest = f"[:{len(region.outputs)}]" * (count > len(region.outputs))

@@ -36,7 +36,7 @@ def _made(names: str, lower: Callable[..., Argument]) -> Row:
 
 
 def _filled(names: str, value: Callable[..., Argument]) -> Row:
-    return _made(names, lambda like, *args: ops.full(like.shape, value(*args), like.dtype))
+    return _made(names, lambda like, *args: f.filled(like, value(*args)))
 
 
 def _stepped(*args: Argument, step: int = 1, **_: Argument) -> str | None:
@@ -76,7 +76,7 @@ _ROWS: dict[Kind, list[Row]] = {
         Row("t.default transpose.int", f.transposed),
         Row("slice.Tensor", f.sliced),
         Row("select.int", lambda x, dim, index: ops.select(x, index, dim)),
-        Row("split.Tensor split_with_sizes", f.pieces),
+        Row("split.Tensor split_with_sizes unsafe_split.Tensor unsafe_split_with_sizes", f.pieces),
         Row("unbind.int", lambda x, dim=0: [ops.select(x, n, dim) for n in range(f.sizes(x)[dim])]),
     ],
     Kind.SOURCE: [
@@ -94,15 +94,17 @@ _ROWS: dict[Kind, list[Row]] = {
         *_same("logical_not logical_and logical_or bitwise_not bitwise_and bitwise_or bitwise_xor"),
         *_same("bitwise_left_shift __lshift__:bitwise_left_shift"),
         *_same("bitwise_right_shift __rshift__:bitwise_right_shift"),
-        *_same("mul floor_divide fmod remainder atan2 gcd lerp minimum maximum where.self"),
+        *_same("mul floor_divide atan2 gcd lerp minimum maximum where.self"),
         *_same("clamp_min:maximum clamp_max:minimum threshold"),
-        Row("add", lambda a, b, alpha=1: ops.add(a, f.scaled(b, alpha))),
-        Row("sub", lambda a, b, alpha=1: ops.sub(a, f.scaled(b, alpha))),
-        Row("rsub", lambda a, b, alpha=1: ops.sub(b, f.scaled(a, alpha))),
+        Row("add", lambda a, b, alpha=1: f.plus(a, ops.add, alpha, b)),
+        Row("sub", lambda a, b, alpha=1: f.plus(a, ops.sub, alpha, b)),
+        Row("rsub", lambda a, b, alpha=1: f.plus(b, ops.sub, alpha, a)),
         Row("div", f.divide),
+        Row("fmod", f.rest("fmod")),
+        Row("remainder", f.rest("remainder")),
         Row("pow", f.power),
-        Row("addcmul", lambda x, a, b, value=1: x + f.scaled(a, value) * b),
-        Row("addcdiv", lambda x, a, b, value=1: x + f.scaled(a / b, value)),
+        Row("addcmul", lambda x, a, b, value=1: f.plus(x, ops.add, value, a, b)),
+        Row("addcdiv", f.add_quotient),
         Row("clamp", lambda x, min=None, max=None: ops.clamp(x, min, max)),
         Row("logical_xor", lambda a, b: a.to(DataType.Bool) ^ b.to(DataType.Bool)),
         Row("masked_fill", lambda x, mask, value: ops.where(mask, ops.cast(value, x.dtype), x)),
@@ -242,6 +244,8 @@ def _why_refused(call: Call, device: torch.device) -> str | None:
             return "a tensor is not aligned to its elements, as in a mapped file: clone it"
         if not var.size:
             return "a tensor is empty"
+    if any(type(each) is int and not -(2**63) <= each < 2**63 for each in call.args):
+        return "a number does not fit in int64"
     if kind is Kind.UPDATE and operands[0].call is not None:
         return "it writes to a part of an input"
     if kind not in (Kind.VIEW, Kind.UPDATE) and not all(each.geometry.is_dense for each in results):

@@ -11,6 +11,8 @@ from torch import fx
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch import config
 from torch._functorch.partitioners import min_cut_rematerialization_partition
+from torch.fx.passes.utils.matcher_utils import InternalMatch
+from torch.fx.subgraph_rewriter import replace_pattern_with_filters
 
 from compiler.frontend.torch_backend.decompositions import decompositions
 from compiler.frontend.torch_backend.program import Argument
@@ -26,7 +28,7 @@ def trace(
 ) -> Callable[..., object]:
     _skip_idle_dropouts(module)
     if module.graph.find_nodes(op="call_function", target=torch.tanh):
-        fx.replace_pattern(module, _spelled_gelu, _gelu)
+        replace_pattern_with_filters(module, _spelled_gelu, _gelu, [_is_undisturbed])
     compiled: Callable[..., object] = aot_autograd(**settings(compiler))(module, inputs)
     return compiled
 
@@ -79,4 +81,15 @@ def _spelled_gelu(x: torch.Tensor) -> torch.Tensor:
 
 
 def _gelu(x: torch.Tensor) -> torch.Tensor:
-    return torch.nn.functional.gelu(x * 1.0, approximate="tanh")  # the product makes ints floats
+    return torch.nn.functional.gelu(x, approximate="tanh")
+
+
+def _is_undisturbed(match: InternalMatch, *_: fx.Graph) -> bool:
+    """Whether it is on floats, and nothing comes between its ops, such as a write to `x`."""
+    (x,), (node,) = match.placeholder_nodes, match.returning_nodes
+    own = {each for each in match.nodes_map.values() if each is not x}
+    while node in own:
+        own.remove(node)
+        node = node.prev
+    example = x.meta.get("example_value") if isinstance(x, fx.Node) else None
+    return not own and isinstance(example, torch.Tensor) and example.is_floating_point()

@@ -1,0 +1,66 @@
+"""Where a region's fusion should be cut, since its kernels would else repeat much work."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator
+
+import torch
+
+from compiler.frontend.torch_backend.program import Call, Kind, Var
+from compiler.frontend.torch_backend.regions import Region
+from compiler.heuristics.pointwise import LARGE
+
+aten = torch.ops.aten
+
+_REUSES = 8  # of each element of a stored table
+_LONG = 24  # calls, which are too many for each of a normalization's sweeps
+_MOVES = (aten.constant_pad_nd.default, aten.clone.default)
+
+
+def set_apart(region: Region) -> set[Var | Call]:
+    """The results whose readers go in a later kernel, and the BatchNorms to run in two steps."""
+    if max(var.size for call in region.calls for var in call.results) < LARGE:
+        return set()
+    return {*_tables(region), *_windowed(region), *_before_sweeps(region)}
+
+
+def _tables(region: Region) -> Iterator[Var]:
+    """Such as RoPE's cosines, which are stored for later layers in any case."""
+    if all(
+        call.kind not in (Kind.REDUCTION, Kind.NORMALIZATION, Kind.PRODUCT) for call in region.calls
+    ):
+        largest = max(var.size for call in region.calls for var in call.results)
+        yield from (var for var in region.outputs if largest >= _REUSES * var.size)
+
+
+def _windowed(region: Region) -> Iterator[Var]:
+    """What a pool's windows read, each element several times over."""
+    reads: Counter[Var] = Counter()
+    for call in region.calls:
+        if call.op in (aten.slice.Tensor, aten.constant_pad_nd.default) and call.result.size:
+            is_read = any(
+                call.result in each.operands and each.kind is not Kind.VIEW for each in region.calls
+            )
+            reads[call.operands[0].base] += call.result.size * is_read
+    for var in (var for var, count in reads.items() if count >= 2 * var.size >= LARGE):
+        while var.call in region.calls and var.call and var.call.op in _MOVES:
+            var = var.call.operands[0].base
+        if var.call in region.calls and var.call and var.call.kind is not Kind.SOURCE:
+            yield var
+
+
+def _before_sweeps(region: Region) -> Iterator[Var | Call]:
+    """With its channels last, a BatchNorm reads all that its operands come from twice."""
+    before: dict[Var, set[Call]] = {}
+    for call in region.calls:
+        sources = [before.get(each, set()) for each in call.operands]
+        before.update(dict.fromkeys(call.results, {call}.union(*sources)))
+        if call.kind is not Kind.NORMALIZATION:
+            continue
+        operand = call.operands[0]
+        streams = {var for each in sources[0] for var in each.operands if var in region.inputs}
+        if len(sources[0]) > _LONG:
+            yield operand
+        elif call.op is aten.native_batch_norm_backward.default and operand.strides[1] == 1:
+            yield from [call] * (sum(each.size == operand.size for each in streams) > 2)
