@@ -27,7 +27,7 @@ print(compiler.counters().compiles)
 
 
 def python(code, folder):
-    environment = os.environ | {"PYTHONPATH": str(ROOT)}
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(ROOT), *sys.path[1:]])}
     command = [sys.executable, *code]
     return subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
 

@@ -337,6 +337,7 @@ def test_a_compiled_optimizer_takes_eagers_steps(kind, settings, device):
         optimizers[1].step()
     torch.testing.assert_close(list(ours.parameters()), list(theirs.parameters()))
     assert "aten.copy_" in summary().graphs[-1].fused
+    assert summary().graphs[-1].launches <= 7  # one for each parameter, and one for their steps
     assert device == "cuda" or not left_to_pytorch()
 
 

@@ -85,11 +85,8 @@ class Builder:
             allows_tf32=self.library.allows_tf32(),
             first=self._first_plans.get(_without_sizes(region)),
         )
-        built.lowered, built.plan, built.fresh = (
-            lowered,
-            reusing(pieces.chosen(plan), region.donated),
-            plan,
-        )
+        built.lowered, built.fresh = lowered, plan
+        built.plan = reusing(pieces.chosen(plan), region.donated)
         parts = (part for _, each in built.plan.steps for part in built_parts(each.implementation))
         recipes = {recipe.file_name: recipe for recipe in map(device.recipe, parts)}
         for name in recipes.keys() - started.keys():
@@ -100,7 +97,7 @@ class Builder:
         assert built.plan is not None
         for each in builds:
             each.result()
-        built.run = link(built.plan, pieces.library_for(built.plan, self.library.gpu), _as_they_are)
+        built.run = link(built.plan, pieces.library_for(built.plan, self.library.gpu), list)
         outputs = zip(region.outputs, built.plan.fusion.outputs, strict=False)
         built.strides = [var.strides if var.is_padded else own.strides for var, own in outputs]
         for wanted in (choice.awaits for _, choice in built.plan.steps if choice.awaits):
@@ -128,10 +125,6 @@ class Builder:
         built.run, built.strides = scope["region"], [None] * len(region.outputs)
         built.lowered, built.plan, built.failure = None, None, f"{first_line} ({script})"
         return None
-
-
-def _as_they_are(arrays: list[Array]) -> list[Array]:
-    return arrays
 
 
 def _without_sizes(region: Region) -> object:

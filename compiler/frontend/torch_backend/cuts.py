@@ -15,6 +15,7 @@ aten = torch.ops.aten
 
 _REUSES = 8  # of each element of a stored table
 _LONG = 24  # calls, which are too many for each of a normalization's sweeps
+_SUMMING = (Kind.REDUCTION, Kind.NORMALIZATION, Kind.PRODUCT)
 _MOVES = (aten.constant_pad_nd.default, aten.clone.default)
 
 
@@ -27,22 +28,18 @@ def set_apart(region: Region) -> set[Var | Call]:
 
 def _tables(region: Region) -> Iterator[Var]:
     """Such as RoPE's cosines, which are stored for later layers in any case."""
-    if all(
-        call.kind not in (Kind.REDUCTION, Kind.NORMALIZATION, Kind.PRODUCT) for call in region.calls
-    ):
+    if {call.kind for call in region.calls}.isdisjoint(_SUMMING):
         largest = max(var.size for call in region.calls for var in call.results)
         yield from (var for var in region.outputs if largest >= _REUSES * var.size)
 
 
 def _windowed(region: Region) -> Iterator[Var]:
     """What a pool's windows read, each element several times over."""
+    read = {each for call in region.calls if call.kind is not Kind.VIEW for each in call.operands}
     reads: Counter[Var] = Counter()
     for call in region.calls:
-        if call.op in (aten.slice.Tensor, aten.constant_pad_nd.default) and call.result.size:
-            is_read = any(
-                call.result in each.operands and each.kind is not Kind.VIEW for each in region.calls
-            )
-            reads[call.operands[0].base] += call.result.size * is_read
+        if call.op in (aten.slice.Tensor, aten.constant_pad_nd.default) and call.result in read:
+            reads[call.operands[0].base] += call.result.size
     for var in (var for var, count in reads.items() if count >= 2 * var.size >= LARGE):
         while var.call in region.calls and var.call and var.call.op in _MOVES:
             var = var.call.operands[0].base

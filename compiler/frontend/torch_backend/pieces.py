@@ -9,6 +9,7 @@ import math
 from dataclasses import replace
 
 import torch
+from torch.nn.functional import pad
 
 from compiler.heuristics import expr_eval
 from compiler.heuristics.choose import Choice
@@ -20,8 +21,10 @@ from compiler.runtime.libraries import PyTorch
 from compiler.runtime.pipeline import Plan
 
 _LINE = 8  # 16-bit elements in 16 bytes
+_STEP = 64  # along K
 _LEAST_SIZE = 256  # of each of M, N and K
 _LEAST_WORK = 2**33  # multiplications, which hide the further calls
+_NOTE = "cuBLAS multiplies in aligned pieces"
 
 
 class Compiled(PyTorch):
@@ -39,18 +42,17 @@ class InPieces(Compiled):
             torch.addmm(out, a[:, :even], b[:even], out=out)
             return
 
-        def multiply(rows: slice, columns: slice) -> None:
-            whole(
-                a[rows], b[:, columns], None if bias is None else bias[columns], out[rows, columns]
-            )
-
+        if bias is not None:  # as one more term, or PyTorch would first copy it to every row
+            a = torch.cat([a, a.new_ones(1, 1).expand(len(a), _STEP)], 1)
+            b = torch.cat([b.T, pad(bias[:, None], (0, _STEP - 1))], 1).T
+        for edge in (slice(_LINE), slice(-_LINE, None)):
+            whole(a, b[:, edge], None, out[:, edge])
         # Rows that are `period` apart lie alike, so they are a matrix with an aligned stride.
         period = _LINE // math.gcd(n, _LINE)
-        multiply(slice(None), slice(_LINE))
-        multiply(slice(None), slice(-_LINE, None))
         for row in range(period):
             first = -row * n % _LINE
-            multiply(slice(row, None, period), slice(first, n - (n - first) % _LINE))
+            rows, columns = slice(row, None, period), slice(first, n - (n - first) % _LINE)
+            whole(a[rows], b[:, columns], None, out[rows, columns])
 
 
 def chosen(plan: Plan) -> Plan:
@@ -65,9 +67,6 @@ def chosen(plan: Plan) -> Plan:
     call = LibraryCall(segment.fusion)
     pieces = Choice(expr_eval.NAME, {}, "rule", call, _NOTE, choice.awaits)
     return replace(plan, steps=[(segment, pieces)])
-
-
-_NOTE = "cuBLAS multiplies in aligned pieces"
 
 
 def library_for(plan: Plan, gpu: int | None) -> PyTorch:

@@ -74,7 +74,7 @@ def _is_source(var: Var) -> bool:
 
 
 def _join_counters(groups: list[_Group]) -> list[_Group]:
-    """Each BatchNorm counts its batches, which is not worth a launch of its own."""
+    """Each BatchNorm counts its batches, and Adam its steps. One count is not worth a launch."""
     joined, latest = [], dict[int, tuple[_Group, int]]()
     for group in groups:
         is_counter = group.size == 1 and any(each.kind is Kind.UPDATE for each in group.calls)
@@ -148,7 +148,9 @@ class _Cutter:
         # What no boundary needs goes as early as it can, which frees its operands.
         loose = [call for call in self.work if call not in stages]
         for call in loose:
-            stages[call] = self._earliest(call)
+            # Counters go last, where they can share a kernel.
+            is_counter = call.kind is Kind.UPDATE and call.result.size == 1
+            stages[call] = len(self.boundaries) + 1 if is_counter else self._earliest(call)
         for call in reversed(loose):
             is_wanted = not self.returned.isdisjoint(call.results)
             if not is_wanted and call.kind not in (Kind.REDUCTION, Kind.UPDATE):

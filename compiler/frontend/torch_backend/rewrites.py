@@ -91,11 +91,16 @@ def _write_in_place(program: Program) -> None:
 
 
 def _leave_shared_writes(program: Program) -> None:
-    """A fusion could not tell that it reads what it writes, if PyTorch has made the view."""
+    """A fusion takes its inputs for distinct tensors, and reads only their old values."""
     shared = {each.memory for call in program.calls for each in call.results if each.aliased}
+    read = {operand for call in program.calls for operand in call.operands}
     for call in program.calls:
-        if call.kind is Kind.UPDATE and call.args[0] in shared:
-            call.kind, call.refusal = Kind.PYTORCH, "PyTorch has made a view of what it writes"
+        if call.kind is Kind.UPDATE and (call.args[0] in shared or call.result in read):
+            call.kind, call.refusal = (
+                Kind.PYTORCH,
+                "another tensor shares the memory that it writes",
+            )
+            call.result.viewed, call.result.aliased = None, call.args[0]
 
 
 def _as_linear(program: Program, call: Call) -> None:
