@@ -13,9 +13,15 @@ from torch._functorch import config
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch.fx.passes.utils.matcher_utils import InternalMatch
 from torch.fx.subgraph_rewriter import replace_pattern_with_filters
+from torch.utils.checkpoint import CheckpointPolicy
 
 from compiler.frontend.torch_backend.decompositions import decompositions
-from compiler.frontend.torch_backend.program import Argument
+from compiler.frontend.torch_backend.program import Argument, Kind
+from compiler.frontend.torch_backend.table import TABLE
+
+aten = torch.ops.aten
+
+_EXTREMES = (aten.amax.default, aten.amin.default, aten.max.default, aten.min.default)
 
 
 class Compiler(Protocol):
@@ -41,6 +47,7 @@ def settings(compiler: Compiler) -> dict[str, object]:
         nonlocal visible
         visible = options["num_fwd_outputs"]
         _skip_aliases(joint.graph)
+        _save_extremes(joint.graph)
         # Its own search for repeats imports most of Inductor, and `rewrites` finds them too.
         with config.patch(cse=False):
             return min_cut_rematerialization_partition(joint, inputs, **options)
@@ -68,10 +75,26 @@ def _skip_idle_dropouts(module: fx.GraphModule) -> None:
 
 def _skip_aliases(graph: fx.Graph) -> None:
     """Autograd detaches what it saves, and the partitioner would not compute that again."""
-    for node in graph.find_nodes(op="call_function", target=torch.ops.aten.detach.default):
+    for node in graph.find_nodes(op="call_function", target=aten.detach.default):
         node.replace_all_uses_with(node.args[0], lambda user: user.op != "output")
         if not node.users:
             graph.erase_node(node)
+
+
+def _save_extremes(graph: fx.Graph) -> None:
+    """A maximum's gradient goes where `x == max`. With x computed again, that may be nowhere."""
+
+    def viewed(node: Argument) -> Argument:
+        while isinstance(node, fx.Node) and TABLE.get(node.target, [None])[0] is Kind.VIEW:
+            node = node.args[0]
+        return node
+
+    for node in graph.find_nodes(op="call_function", target=aten.eq.Tensor):
+        for extreme in map(viewed, node.all_input_nodes):
+            if extreme.target in _EXTREMES:
+                sources = (viewed(each) for each in (*node.all_input_nodes, extreme.args[0]))
+                for each in sources:
+                    each.meta.setdefault("recompute", CheckpointPolicy.MUST_SAVE)
 
 
 def _spelled_gelu(x: torch.Tensor) -> torch.Tensor:
