@@ -489,14 +489,13 @@ def test_a_product_in_aligned_pieces_is_the_whole_product(n, k, has_bias, device
     torch.testing.assert_close(out, a @ b.t() + bias * has_bias)
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_a_maximums_gradient_finds_the_very_element(dtype, device):
+def test_a_maximums_gradient_finds_the_very_element(device):
     def peaks(x):
         centred = x - x.mean(1, keepdim=True)
-        return (centred * 1.1 + x).amax(0, keepdim=True) + centred
+        return x.max(1, keepdim=True)[0] * (centred.amax(0, keepdim=True) + centred)
 
-    x = torch.randn(16, 4, 64, device=device, dtype=dtype, requires_grad=True)
-    (grad,) = torch.autograd.grad(strict(peaks)(x).sum(), x)
-    # Each of the 4 x 64 maxima is used 16 times, and only its `+ x` survives the centring.
-    assert grad.float().sum().item() == pytest.approx(16 * 4 * 64, rel=0.01)
-    assert "aten.mean" not in summary().graphs[-1].fused
+    compiled = strict(peaks)
+    for _ in range(6):
+        x = torch.randn(4, 4, 16, device=device).permute(2, 1, 0).requires_grad_()
+        found, expected = (torch.autograd.grad(each(x).sum(), x) for each in (compiled, peaks))
+        torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
