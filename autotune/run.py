@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from autotune.tune import Winner
 
 _RETRY_SECONDS = 0.2
+_STARTING_SECONDS = 6  # for a worker to import PyTorch, which the longest fusion should not pay for
 _WORTHWHILE_SECONDS = 3  # less would measure hardly more than the default
 
 
@@ -91,12 +92,14 @@ def _tasks(workloads: Sequence[Workload], kind: DeviceKind | None) -> dict[Targe
     }
 
 
-def _seconds_for(task: Task, waiting: Sequence[Task], sharers: int, left: float) -> float:
+def _seconds_for(
+    task: Task, waiting: Sequence[Task], sharers: int, left: float, is_first: bool = False
+) -> float:
     """Equal shares, but a model's fusions share by their times, and the least may get none."""
     if not task.step_us:
         return left / (len(waiting) // sharers + 1)
     share = sharers * task.step_us / sum(each.step_us for each in (task, *waiting))
-    return min(max(left * share, _WORTHWHILE_SECONDS), left)
+    return min(max(left * share, _WORTHWHILE_SECONDS) + _STARTING_SECONDS * is_first, left)
 
 
 class _Dealer:
@@ -122,7 +125,9 @@ class _Dealer:
             heading = self._heading = f"{task.job.workload} on {problem.target.name}"
             self.show([])
             try:
-                winner = tune(task, now + _seconds_for(task, list(queue), sharers, deadline - now))
+                is_first = self._order[problem] < sharers
+                seconds = _seconds_for(task, list(queue), sharers, deadline - now, is_first)
+                winner = tune(task, now + seconds)
             except BusyError:
                 queue.append(task)
                 if problem in self._busy:

@@ -42,6 +42,7 @@ def test_a_models_longest_fusions_are_tuned_first_and_its_next_run_uses_them(aut
 def test_a_time_limit_goes_mostly_to_the_longest_fusions():
     long, *others = (Task(None, None, step_us) for step_us in (900, 99, 1))
     assert run._seconds_for(long, deque(others), 1, 100) == 90
+    assert run._seconds_for(long, deque(others), 1, 100, is_first=True) == 96
     assert run._seconds_for(others[1], deque([long]), 1, 100) == 3
     assert run._seconds_for(others[1], deque([long]), 1, 2) == 2
     assert run._seconds_for(Task(None, None), deque(others), 1, 90) == 30

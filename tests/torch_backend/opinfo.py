@@ -18,6 +18,7 @@ from torch.utils import _pytree as pytree
 
 from compiler.frontend.torch_backend.decompositions import decompositions
 from compiler.frontend.torch_backend.graph import CompiledGraph
+from compiler.frontend.torch_backend.program import Kind
 from compiler.frontend.torch_backend.table import TABLE
 from compiler.frontend.torch_backend.tracing import settings
 
@@ -33,6 +34,8 @@ INDIRECT = """
 NAMES = {op.overloadpacket.__name__ for op in (*TABLE, *decompositions())} | {*INDIRECT.split()}
 INFOS = {info.full_name: info for info in op_db if info.name.rpartition(".")[2] in NAMES}
 INFOS = {name: info for name, info in INFOS.items() if not name.startswith(("masked.", "sparse."))}
+VIEWS = {op.overloadpacket.__name__ for op, (kind, _) in TABLE.items() if kind is Kind.VIEW}
+VIEWS |= {"__getitem__", "chunk", "narrow", "reshape"}
 UNSPECIFIED = ("empty", "rand", "dropout")  # whose values are not eager's
 CASES = [
     (name, dtype)
@@ -98,7 +101,9 @@ def check(info, sample):
     def function(*given):
         own = dict(enumerate(leaves)) | dict(zip(places, given, strict=True))
         first, args, kwargs = pytree.tree_unflatten(list(own.values()), tree)
-        return info.op(first, *args, **kwargs)
+        results = pytree.tree_leaves(info.op(first, *args, **kwargs))
+        # A view is only index arithmetic once a kernel reads it.
+        return results + [each * 3 for each in results if info.name in VIEWS]
 
     def copies(kind=lambda t: t.dtype):  # some ops update their running statistics
         return [t.to(kind(t), copy=t.ndim == 1) for t in tensors]

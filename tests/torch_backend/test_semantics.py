@@ -1,6 +1,5 @@
 import copy
 import math
-import operator
 from unittest import mock
 
 import pytest
@@ -366,10 +365,29 @@ def test_a_result_that_breaks_its_fake_kernels_promise_is_never_misread(device):
 
 
 @pytest.mark.parametrize("dtype", [torch.int64, torch.int8])
-@pytest.mark.parametrize("op", [operator.lshift, operator.rshift])
-def test_shifts_which_have_no_samples_are_eagers(op, dtype, device):
+def test_integer_ops_that_no_sample_reaches_are_eagers(dtype, device):
+    def function(x, odd):
+        shifts = x << 2, x >> 2, x << odd, x >> odd, 9 << odd, 99 >> odd
+        named = torch.bitwise_left_shift(x, 1), torch.bitwise_right_shift(x, 1)
+        bits = x & 5, x | 5, x ^ 5, torch.bitwise_and(5, x), torch.bitwise_or(5, x)
+        return shifts, named, bits, torch.bitwise_xor(5, x), 2**odd
+
     x = torch.arange(-4, 4, device=device, dtype=dtype)
-    assert_like_eager(lambda x: (op(x, 2), op(x, x.abs())), x)
+    assert_like_eager(function, x, x.abs() | 1)
+    assert not left_to_pytorch()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.int64])
+def test_overloads_that_no_sample_reaches_are_eagers(dtype, device):
+    def function(x):
+        aten, column = torch.ops.aten, x[:, None]
+        quotients = [aten.div.Scalar_mode(x, 3, rounding_mode=each) for each in ("floor", "trunc")]
+        rests = aten.floor_divide.Scalar(x, -3), x.fmod(-3), x % -3, torch.remainder(7, x * 2 + 1)
+        others = x.clamp_max(1), column.squeeze() + x.detach(), aten.fill.Tensor(x, x[1])
+        return quotients, rests, others, torch.ops.prims.convert_element_type(x, torch.int16)
+
+    assert_like_eager(function, torch.arange(-4, 4, device=device, dtype=dtype))
+    assert not left_to_pytorch()
 
 
 @pytest.mark.gpu
