@@ -58,6 +58,7 @@ PROGRAMS = {
     "pieces that hide their sharing": lambda a, b: (
         a.unsafe_chunk(2)[0] * 2,
         (b * 2).unsafe_chunk(2)[1].cumsum(0),
+        a.unsafe_split_with_sizes([1, 5])[1] + 1,
     ),
     "writes to parts": write_parts,
     "a write of the transpose": lambda a, b: a.copy_(a.t() + b),
@@ -105,6 +106,18 @@ def test_a_temporary_is_written_over_only_where_nothing_needs_it(function, reuse
         assert_like_eager(program, torch.randn(6, 6, device=device))
     lines = [line for call in define.call_args_list for line in call.args[1]]
     assert any("= view" in line for line in lines) == reuses
+
+
+def test_one_of_two_copies_of_an_input_is_saved_for_the_gradient(device):
+    def program(a, w):
+        return (a.clone() * 2).sum(), a.clone() @ w
+
+    a, w = (torch.randn(6, 6, device=device, requires_grad=True) for _ in range(2))
+    outcomes = []
+    for each in (strict(program), program):
+        total, product = each(a, w)
+        outcomes.append((total, product, torch.autograd.grad(total + product.sum(), (a, w))))
+    torch.testing.assert_close(*outcomes)
 
 
 def test_the_same_graph_takes_an_input_at_any_address(device):

@@ -193,13 +193,13 @@ def _merge_repeats(program: Program) -> None:
                 result.aliased = result.aliased and twins.get(result.aliased, result.aliased)
         is_steady = all(each.memory not in changed for each in call.operands)
         if call.kind in _PURE and is_steady and kept.isdisjoint(call.results):
-            text = repr(map_vars((call.args, call.kwargs), lambda var: Text(id(var))))
-            earlier = first.setdefault((call.op, text, call.result.eager), call)
             if _changes_nothing(call) and (
                 call.result not in saved or call.operands[0].memory not in outside
             ):
                 twins[call.result] = call.operands[0]
                 continue
+            text = repr(map_vars((call.args, call.kwargs), lambda var: Text(id(var))))
+            earlier = first.setdefault((call.op, text, call.result.eager), call)
             if earlier is not call:
                 twins.update(zip(call.results, earlier.results, strict=True))
                 continue
