@@ -195,5 +195,4 @@ def print_steps(rows: Sequence[StepComparison]) -> None:
         "Inductor MB": "inductor_mb",
         "fused": "fused_share",
     }
-    if rows:
-        display.print_records(columns, rows)
+    display.print_records(columns, rows)

@@ -263,8 +263,7 @@ def _print_comparisons(rows: list[Comparison]) -> None:
         "over limit": "over_limit",
         "runs on": "implementation",
     }
-    if rows:
-        display.print_records(columns, rows)
+    display.print_records(columns, rows)
 
 
 @app.command()

@@ -59,9 +59,11 @@ def print_table(columns: Sequence[str], rows: Iterable[Sequence[str | float | No
     console.print(table)
 
 
-def print_records(columns: Mapping[str, str], records: Iterable[object]) -> None:
-    """`columns` gives each heading's attribute."""
-    print_table(list(columns), ([getattr(r, name) for name in columns.values()] for r in records))
+def print_records(columns: Mapping[str, str], records: Sequence[object]) -> None:
+    """`columns` gives each heading's attribute. Without records there is no table."""
+    if records:
+        rows = ([getattr(each, name) for name in columns.values()] for each in records)
+        print_table(list(columns), rows)
 
 
 def _cell(value: str | float | None) -> str:

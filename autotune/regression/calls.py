@@ -60,7 +60,7 @@ class BuiltCall:
         plan, library, finish = executor.planned(arguments)
         fetched: set[Mainloop] = set()
         with suppress(ToolchainError):  # then the entry has the fallback, and its reason
-            while awaited := {c.awaits for _, c in plan.steps if c.awaits} - fetched:
+            while awaited := set(plan.awaited) - fetched:
                 for mainloop in awaited:
                     mainloop_recipe(mainloop).fetch()
                 fetched |= awaited

@@ -25,10 +25,11 @@ def resolve(
     words = list(dict.fromkeys(each for w in words for each in (SWEEPS if w == "sweep" else [w])))
     for name in (name for name in SWEEPS if any(word.startswith(name) for word in words)):
         built_in |= {name: sweep(name)} | {each.name: [each] for each in sweep(name)}
+    named = {word: models.models_named(word) for word in words}
     for word in words:  # all of them first, since a script may run for a long time
-        for model in models.models_named(word):
+        for model in named[word]:
             model.require()
-        if word not in built_in and not models.models_named(word):
+        if word not in built_in and not named[word]:
             _check_file(word, [*built_in, "sweep", *SWEEPS, models.SUITE, *models.MODELS])
     if script_arguments and not any(Path(word).suffix.lower() == ".py" for word in words):
         raise UsageError("what follows `--` is for a script, and no script was named")
@@ -36,8 +37,8 @@ def resolve(
     for word in words:
         if word in built_in:
             workloads += built_in[word]
-        elif named := models.models_named(word):
-            for name in (model.name for model in named):
+        elif named[word]:
+            for name in (model.name for model in named[word]):
                 arguments = [name, "cuda" if on_gpu else "cpu"]
                 workloads += script_workloads(Path(models.__file__), arguments, None, name)
         elif Path(word).suffix.lower() == ".py":

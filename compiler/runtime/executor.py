@@ -148,7 +148,7 @@ class Executor:
         def linked(may_overlap: bool, allows_tf32: bool) -> Callable[..., Array]:
             plan = planned(may_overlap, allows_tf32)
             self._first_plans.setdefault(_without_sizes(call), plan)
-            for wanted in (choice.awaits for _, choice in plan.steps if choice.awaits):
+            for wanted in plan.awaited:
                 background.start(wanted)
             return link(plan, library, definition.finish, draw_seed=draw_seed)
 

@@ -38,6 +38,11 @@ class Plan:
     device: Device
     steps: list[tuple[Segment, Choice]]
 
+    @property
+    def awaited(self) -> list[Mainloop]:
+        """What a better plan needs, and is not built."""
+        return [choice.awaits for _, choice in self.steps if choice.awaits]
+
 
 def prepare(fusion: Fusion, arguments: Sequence[object], allows_tf32: bool = False) -> Fusion:
     """The graph for one call, ready to be segmented."""

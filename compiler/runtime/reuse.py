@@ -9,6 +9,7 @@ from compiler.codegen.kernel import Kernel
 from compiler.heuristics import pointwise
 from compiler.heuristics.scheduler import Chain, LibraryCall
 from compiler.heuristics.walk import walks
+from compiler.ir.generic import dependents
 from compiler.ir.graph import MAX_ALIGNMENT, Fusion, Tensor, Value
 from compiler.ir.movement import MOVEMENTS
 from compiler.ir.printer import value_names
@@ -61,12 +62,10 @@ def _only_reader(fusion: Fusion, source: Value) -> int | None:
     """The one output that reads it, if each element is read just where that one's is stored."""
     if not isinstance(source, Tensor) or source.layout.alignment < MAX_ALIGNMENT:
         return None
-    readers: set[Value] = {source}
-    for op in fusion.operations():
-        if readers.intersection(op.inputs):
-            if op.name in MOVEMENTS and op.name not in _SHIFTLESS:
-                return None
-            readers.add(op.output)
+    readers = dependents(fusion.outputs, [source])
+    names = {op.name for op in fusion.operations() if op.output in readers}
+    if any(name in MOVEMENTS and name not in _SHIFTLESS for name in names):
+        return None
     outputs = [place for place, each in enumerate(fusion.outputs) if each in readers]
     if len(outputs) != 1 or source.layout.span != (0, source.size):
         return None

@@ -66,9 +66,8 @@ class Builder:
             executor.remember(self._built, key, found[key])
             if plan := found[key].fresh:
                 self._first_plans.setdefault(_without_sizes(region), plan)
-        for lowered in (found[key].lowered for key in keys.values()):
-            for observe in executor.OBSERVERS if lowered else ():
-                assert lowered is not None
+        for lowered in filter(None, (found[key].lowered for key in keys.values())):
+            for observe in executor.OBSERVERS:
                 observe(lowered.fusion, Call(self.library, lowered.arguments, allows_tf32, uses=1))
         return {region: found[key] for region, key in keys.items()}
 
@@ -100,7 +99,7 @@ class Builder:
         built.run = link(built.plan, pieces.library_for(built.plan, self.library.gpu), list)
         outputs = zip(region.outputs, built.plan.fusion.outputs, strict=False)
         built.strides = [var.strides if var.is_padded else own.strides for var, own in outputs]
-        for wanted in (choice.awaits for _, choice in built.plan.steps if choice.awaits):
+        for wanted in built.plan.awaited:
             background.start(wanted)
 
     def _guarded(

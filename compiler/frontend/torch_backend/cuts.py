@@ -21,15 +21,15 @@ _MOVES = (aten.constant_pad_nd.default, aten.clone.default)
 
 def set_apart(region: Region) -> set[Var | Call]:
     """The results whose readers go in a later kernel, and the BatchNorms to run in two steps."""
-    if max(var.size for call in region.calls for var in call.results) < LARGE:
+    largest = max(var.size for call in region.calls for var in call.results)
+    if largest < LARGE:
         return set()
-    return {*_tables(region), *_windowed(region), *_before_sweeps(region)}
+    return {*_tables(region, largest), *_windowed(region), *_before_sweeps(region)}
 
 
-def _tables(region: Region) -> Iterator[Var]:
+def _tables(region: Region, largest: int) -> Iterator[Var]:
     """Such as RoPE's cosines, which are stored for later layers in any case."""
     if {call.kind for call in region.calls}.isdisjoint(_SUMMING):
-        largest = max(var.size for call in region.calls for var in call.results)
         yield from (var for var in region.outputs if largest >= _REUSES * var.size)
 
 

@@ -166,10 +166,11 @@ def expanded(x: Traced, shape: Sequence[int]) -> Traced:
 
 
 def transposed(x: Traced, first: int = 0, second: int = -1) -> Traced:
+    if x.ndim < 2:
+        return x
     order = list(range(x.ndim))
-    if x.ndim > 1:
-        order[first], order[second] = order[second], order[first]
-    return x.permute(order) if x.ndim > 1 else x
+    order[first], order[second] = order[second], order[first]
+    return x.permute(order)
 
 
 def sliced(

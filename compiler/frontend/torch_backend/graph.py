@@ -46,14 +46,16 @@ class CompiledGraph:
 
     def _find(self, arguments: Sequence[Array]) -> Run:
         with self._lock:
-            if self._signature(arguments) not in self._known:
+            signature = self._signature(arguments)
+            if signature not in self._known:
                 if len(self._known) == _FEW_SIZES and self._role == "inference":
                     minor = symbols.minor_symbols(self._module)
                     self._fixed = symbols.fixed_places(self._module, minor)
+                    signature = self._signature(arguments)
                 with without_full_collections():
                     found = _recognizer(arguments, self._fixed), self._compile(arguments)
-                remember(self._known, self._signature(arguments), found, _MOST_SIZES)
-            _, run = self._latest = self._known[self._signature(arguments)]
+                remember(self._known, signature, found, _MOST_SIZES)
+            _, run = self._latest = self._known[signature]
         return run
 
     def _signature(self, arguments: Sequence[Array]) -> Hashable:

@@ -177,6 +177,10 @@ class Program:
         map_vars(self.outputs[: self.visible] if visible_only else self.outputs, found.append)
         return found
 
+    def shared(self) -> set[Var]:
+        """The memory that PyTorch's calls give under another name."""
+        return {each.memory for call in self.calls for each in call.results if each.aliased}
+
 
 def map_vars(argument: Argument, function: Callable[[Var], object]) -> Argument:
     if isinstance(argument, Var):

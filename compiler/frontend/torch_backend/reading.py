@@ -12,7 +12,7 @@ from torch import fx
 
 from compiler.frontend.torch_backend.program import Argument, Call, Geometry, Kind, Program, Var
 from compiler.frontend.torch_backend.symbols import NUMBERS, UNKNOWN, Bindings, is_plain
-from compiler.frontend.torch_backend.table import TABLE, classify
+from compiler.frontend.torch_backend.table import classify, kind_of
 from compiler.ir.graph import MAX_ALIGNMENT
 
 
@@ -95,7 +95,7 @@ def _results(
 def _note_sharing(call: Call) -> None:
     schema = getattr(call.op, "_schema", None)
     is_alias = schema is not None and any(each.alias_info for each in schema.returns)
-    is_view = call.op in TABLE and TABLE[call.op][0] is Kind.VIEW  # an "unsafe" one's schema lies
+    is_view = kind_of(call.op) is Kind.VIEW  # an "unsafe" one's schema lies
     if not call.operands or not (is_alias or is_view):
         return
     operand = next(iter(call.written or call.operands))

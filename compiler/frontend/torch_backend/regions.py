@@ -55,8 +55,8 @@ def reads(step: Region | Call) -> list[Var]:
 def _donate(steps: list[Region | Call], program: Program) -> None:
     """A temporary goes to its last reader. An op that we do not know may keep it, or share it."""
     held = {each.memory for each in (*program.inputs, *program.constants, *program.returned())}
+    held |= program.shared()
     for call in program.calls:
-        held.update(each.memory for each in call.results if each.aliased)
         if getattr(call.op, "namespace", None) not in ("aten", "prims"):
             held.update(each.memory for each in (*call.operands, *call.results))
         elif call.kind is Kind.PYTORCH and not any(name in call.name for name in _FRESH):
@@ -163,9 +163,9 @@ class _Cutter:
         for call in self.work:
             stage = self.stages[call]
             own = groups[call] = _Group(stage, [call])
-            bases = (each.base for each in call.operands if not _is_source(each.base))
+            bases = [each.base for each in call.operands if not _is_source(each.base)]
             shared = [each for each in bases if each.size > 1 or each.memory in self.writers]
-            made = (each.base.call for each in call.operands if not _is_source(each.base))
+            made = (each.call for each in bases)
             others = [holders.setdefault((stage, each.memory), call) for each in shared]
             for other in (groups.get(each) for each in (*others, *made) if each):
                 if other and other is not own and other.stage == stage:

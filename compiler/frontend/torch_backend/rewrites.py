@@ -18,7 +18,8 @@ from compiler.frontend.torch_backend.program import (
     map_vars,
     readers_of,
 )
-from compiler.frontend.torch_backend.table import TABLE, classify
+from compiler.frontend.torch_backend.table import classify, kind_of
+from compiler.ir.graph import MAX_ALIGNMENT
 from compiler.ir.sizes import Dynamic
 
 aten = torch.ops.aten
@@ -69,7 +70,7 @@ def _write_in_place(program: Program) -> None:
     """The trace makes `cache[i] = x` a changed copy of the whole cache, and copies that back."""
     readers, returned = readers_of(program.calls), {each.memory for each in program.returned()}
     places = {call: place for place, call in enumerate(program.calls)}
-    shared = {r.memory for call in program.calls for r in call.results if r.aliased}
+    shared = program.shared()
     dropped = set()
     for copy in (call for call in program.calls if call.op is aten.copy_.default):
         target, changed = copy.args[:2]
@@ -92,7 +93,7 @@ def _write_in_place(program: Program) -> None:
 
 def _leave_shared_writes(program: Program) -> None:
     """A fusion takes its inputs for distinct tensors, and reads only their old values."""
-    shared = {each.memory for call in program.calls for each in call.results if each.aliased}
+    shared = program.shared()
     read = {operand for call in program.calls for operand in call.operands}
     for call in program.calls:
         if call.kind is Kind.UPDATE and (call.args[0] in shared or call.result in read):
@@ -113,10 +114,10 @@ def _as_linear(program: Program, call: Call) -> None:
     _become(call, aten.linear.default, x, view, bias)
 
 
-def _args_of(var: Argument, *ops: object) -> Argument:
-    """The arguments of the call that made it, if that is one of these ops."""
+def _args_of(var: Argument, op: object) -> Argument:
+    """The arguments of the call that made it, if that is this op."""
     call = var.call if isinstance(var, Var) else None
-    return call.args if call and call.op in ops and not call.refusal else None
+    return call.args if call and call.op is op and not call.refusal else None
 
 
 def _sum_one_hot(program: Program, call: Call) -> None:
@@ -208,17 +209,16 @@ def _merge_repeats(program: Program) -> None:
 
 
 def _changes_nothing(call: Call) -> bool:
-    is_copy = call.op in (aten.clone.default, aten._to_copy.default)
-    return (
-        is_copy and call.result.eager == call.operands[0].eager and call.operands[0].alignment == 16
-    )
+    if call.op not in (aten.clone.default, aten._to_copy.default):
+        return False
+    source = call.operands[0]
+    return call.result.eager == source.eager and source.alignment == MAX_ALIGNMENT
 
 
 def _drop_unused(program: Program) -> None:
     used, calls = set(program.returned()), []
     for call in reversed(program.calls):
-        is_pure = call.op in TABLE and TABLE[call.op][0] in _PURE
-        if not is_pure or not used.isdisjoint(call.results):
+        if kind_of(call.op) not in _PURE or not used.isdisjoint(call.results):
             used.update(call.operands)
             calls.append(call)
     program.calls = calls[::-1]

@@ -9,6 +9,7 @@ import torch
 
 from compiler.frontend.torch_backend.program import Argument, Call, Kind, Text, Var, order_of
 from compiler.frontend.torch_backend.regions import Region
+from compiler.ir.graph import MAX_ALIGNMENT
 
 aten = torch.ops.aten
 
@@ -63,7 +64,7 @@ def script_text(region: Region) -> str:
         if var.eager is None:
             return "1.0" if var.number is float else "1"
         own = var.eager
-        offset = var.alignment % 16 // own.dtype.itemsize
+        offset = var.alignment % MAX_ALIGNMENT // own.dtype.itemsize
         return f"tensor{_literal((own.shape, var.strides, offset, own.dtype, own.device), {})}"
 
     inputs = "\n".join(f"    {example(each)}," for each in region.inputs)

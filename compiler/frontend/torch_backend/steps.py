@@ -30,6 +30,7 @@ from compiler.frontend.torch_backend.program import (
 )
 from compiler.frontend.torch_backend.regions import Region, reads
 from compiler.frontend.torch_backend.table import is_number
+from compiler.ir.graph import MAX_ALIGNMENT
 from compiler.runtime.libraries import PyTorch
 from compiler.runtime.straight_line import define
 
@@ -51,7 +52,7 @@ def conform(tensor: torch.Tensor, wanted: Geometry, strides: Strides, maker: str
             f"{maker} gave {tensor.dtype} {list(tensor.shape)} on {tensor.device}, but its fake "
             f"kernel promised {wanted.dtype} {list(wanted.shape)} on {wanted.device}"
         )
-    if tensor.data_ptr() % 16 == 0 and Geometry.of(tensor).matches(strides):
+    if tensor.data_ptr() % MAX_ALIGNMENT == 0 and Geometry.of(tensor).matches(strides):
         return _view(tensor, wanted.shape, strides, 0)
     return copied(tensor, strides)
 
@@ -148,7 +149,8 @@ class _Assembler:
             if result in self.addressed and result.size and not result.aliased:
                 name, own = self.names[result], result.geometry
                 tests = [f"{name}.stride() != {result.strides}", f"{name}.shape != {own.shape}"]
-                tests += [f"{name}.dtype is not {self.spell(own.dtype)}", f"{name}.data_ptr() % 16"]
+                tests.append(f"{name}.dtype is not {self.spell(own.dtype)}")
+                tests.append(f"{name}.data_ptr() % {MAX_ALIGNMENT}")
                 wanted = f"{self.spell(own)}, {result.strides}, {self.spell(call.name)}"
                 self.lines.append(f"if {' or '.join(tests)}: {name} = conform({name}, {wanted})")
 

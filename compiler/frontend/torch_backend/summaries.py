@@ -14,7 +14,7 @@ import torch
 from compiler.frontend.torch_backend.building import Built
 from compiler.frontend.torch_backend.program import Call, Kind
 from compiler.frontend.torch_backend.regions import Region
-from compiler.frontend.torch_backend.table import TABLE
+from compiler.frontend.torch_backend.table import kind_of
 from compiler.heuristics.scheduler import built_parts, calls_library
 from compiler.runtime.explanation import fallback_of
 
@@ -114,7 +114,7 @@ class Record:
 
 def _is_fusible(call: Call) -> bool:
     """By PyTorch's own tags, by our table, or by a name such as `max_pool2d`'s."""
-    if call.op in TABLE:
-        return TABLE[call.op][0] not in (Kind.VIEW, Kind.PRODUCT, Kind.MOVEMENT, Kind.SOURCE)
+    if (kind := kind_of(call.op)) is not Kind.PYTORCH:
+        return kind not in (Kind.VIEW, Kind.PRODUCT, Kind.MOVEMENT, Kind.SOURCE)
     tags = {torch.Tag.pointwise, getattr(torch.Tag, "reduction", None)}
     return bool(tags.intersection(getattr(call.op, "tags", ())) or _FUSIBLE_NAMES.search(call.name))

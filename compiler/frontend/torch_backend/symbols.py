@@ -10,7 +10,7 @@ import torch
 from torch import fx
 
 from compiler.frontend.torch_backend.program import Argument, Geometry, Kind
-from compiler.frontend.torch_backend.table import TABLE
+from compiler.frontend.torch_backend.table import kind_of
 from compiler.ir.sizes import Dynamic
 
 NUMBERS = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
@@ -42,9 +42,7 @@ def fixed_places(module: fx.GraphModule, left_open: Set[object] = frozenset()) -
 def minor_symbols(module: fx.GraphModule) -> set[object]:
     """Those that few ops depend on, such as the length of a cache that grows by a token a call."""
     work = [
-        node
-        for node in module.graph.nodes
-        if node.target in TABLE and TABLE[node.target][0] is not Kind.VIEW
+        node for node in module.graph.nodes if kind_of(node.target) not in (Kind.PYTORCH, Kind.VIEW)
     ]
     uses = Counter(
         symbol

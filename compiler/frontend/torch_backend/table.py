@@ -206,6 +206,11 @@ TABLE = {
 }
 
 
+def kind_of(op: object) -> Kind:
+    """By the op alone. PyTorch may yet get a call of it, for its arguments."""
+    return TABLE[op][0] if op in TABLE else Kind.PYTORCH
+
+
 def classify(call: Call, device: torch.device) -> None:
     """Give a call its kind, or the reason why PyTorch runs it."""
     if call.op is torch.ops.aten.cat.default:
@@ -213,7 +218,7 @@ def classify(call: Call, device: torch.device) -> None:
         call.args = (parts or call.args[0], *call.args[1:])
         call.substitute(lambda var: var)
     call.refusal = _why_refused(call, device)
-    call.kind = Kind.PYTORCH if call.refusal else TABLE[call.op][0]
+    call.kind = Kind.PYTORCH if call.refusal else kind_of(call.op)
     if call.operands and (call.kind is Kind.SOURCE or "rand" in call.name) and not call.refusal:
         call.args, call.operands = (None, *call.args[1:]), []  # which only lent its sizes
 

@@ -17,7 +17,7 @@ from torch.utils.checkpoint import CheckpointPolicy
 
 from compiler.frontend.torch_backend.decompositions import decompositions
 from compiler.frontend.torch_backend.program import Argument, Kind
-from compiler.frontend.torch_backend.table import TABLE
+from compiler.frontend.torch_backend.table import kind_of
 
 aten = torch.ops.aten
 
@@ -85,7 +85,7 @@ def _save_extremes(graph: fx.Graph) -> None:
     """A maximum's gradient goes where `x == max`. With x computed again, that may be nowhere."""
 
     def viewed(node: Argument) -> Argument:
-        while isinstance(node, fx.Node) and TABLE.get(node.target, [None])[0] is Kind.VIEW:
+        while isinstance(node, fx.Node) and kind_of(node.target) is Kind.VIEW:
             node = node.args[0]
         return node
 
