@@ -23,6 +23,7 @@ from autotune.records import Trial
 from autotune.remote import LostError, Remote
 from autotune.workloads.workload import Workload
 from compiler.heuristics.problem import Problem, Target
+from compiler.ir.delegated import DELEGATED
 
 if TYPE_CHECKING:
     from autotune.tune import Winner
@@ -45,7 +46,9 @@ def run(
     """`jobs` is the number of lanes for each GPU, or for the host."""
     queues = _tasks(workloads, kind)
     if not queues:
-        display.say("there is nothing to tune: these fusions make only views and empty arrays")
+        display.say(
+            "there is nothing to tune: these fusions make only views, empty arrays, scans and sorts"
+        )
     lanes = [
         (queue, gpu)
         for target, queue in queues.items()
@@ -81,7 +84,7 @@ def _tasks(workloads: Sequence[Workload], kind: DeviceKind | None) -> dict[Targe
         placement = place(workload, kind)
         for job in (job for target in targets_for(placement) for job in workload.jobs(target)):
             problem = job.problem
-            if any(output.size and not output.is_view for output in problem.fusion.outputs):
+            if _has_a_choice(problem):
                 by_key = tasks.setdefault(problem.target, {})
                 task = by_key.get(problem.key, Task(job, placement.library))
                 step_us = workload.uses and workload.uses * likely_us(problem.fusion)
@@ -90,6 +93,12 @@ def _tasks(workloads: Sequence[Workload], kind: DeviceKind | None) -> dict[Targe
         target: deque(sorted(by_key.values(), key=lambda task: -task.step_us))
         for target, by_key in tasks.items()
     }
+
+
+def _has_a_choice(problem: Problem) -> bool:
+    if any(operation.name in DELEGATED for operation in problem.fusion.operations()):
+        return False
+    return any(output.size and not output.is_view for output in problem.fusion.outputs)
 
 
 def _seconds_for(

@@ -1,10 +1,15 @@
 """fusetune's compiler: fuses tensor programs into GPU kernels. `__all__` is all that is public."""
 
+from typing import TYPE_CHECKING
+
+from compiler import pytorch_utils
 from compiler.errors import FusionError
 from compiler.frontend.declarations import compute_tensor_descriptor
 from compiler.frontend.definition import FusionDefinition
+from compiler.frontend.executors import LRUCache, LruFusionCache
 from compiler.frontend.fuse import fuse
 from compiler.frontend.handles import CacheOp, LoadStoreOpType, TensorView, Val
+from compiler.frontend.missing import no_attribute
 from compiler.frontend.sched import SchedulerType
 from compiler.frontend.traced import ops
 from compiler.ir.domain import IterDomain, ParallelType
@@ -20,7 +25,9 @@ __all__ = [
     "FusionDefinition",
     "FusionError",
     "IterDomain",
+    "LRUCache",
     "LoadStoreOpType",
+    "LruFusionCache",
     "MemoryType",
     "ParallelType",
     "SchedulerType",
@@ -31,4 +38,16 @@ __all__ = [
     "counters",
     "fuse",
     "ops",
+    "pytorch_utils",
+    "version",
 ]
+
+
+def version() -> str:
+    return __version__
+
+
+if not TYPE_CHECKING:  # which would then accept any name
+
+    def __getattr__(name):
+        no_attribute("nvfuser_direct", name, f"module 'compiler' has no attribute {name!r}")

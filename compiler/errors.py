@@ -44,6 +44,26 @@ class InputError(ProgramError):
     """Arguments that do not fit the fusion, or that lie on different devices."""
 
 
+class ArgumentTypeError(ProgramError, TypeError):
+    """An argument of the wrong Python type, or a scalar in a tensor's place."""
+
+
+class PlacementError(InputError, ValueError):
+    """An array on a kind of device that no kernel runs on."""
+
+
+class OrderError(ProgramError, AssertionError):
+    """A call that the calls before it rule out."""
+
+
+class MissingError(ProgramError, NotImplementedError):
+    """A part of nvFuser's frontend that fusetune lacks."""
+
+
+class MissingAttributeError(MissingError, AttributeError):
+    """The same, in a form that `hasattr` understands."""
+
+
 class ScheduleError(ProgramError):
     """A manual schedule, or parameters set by hand, that cannot be carried out."""
 

@@ -137,7 +137,7 @@ class Program:
             inputs = [
                 fd.define_tensor([1 if n == 1 else -1 for n in x.shape], dtype=x.dtype)
                 if isinstance(x, torch.Tensor)
-                else fd.define_scalar(DataType.Int)
+                else fd.define_scalar(DataType.of_number(x))
                 for x, step in zip(self.values, self.steps, strict=True)
                 if not step
             ]
@@ -227,7 +227,7 @@ def _pad(p, ref, x):
         before = p.pick([1, 0, 8, 3, -min(size, 1)])
         widths += [before, p.pick([1, 0, 8, 2, -min(size + min(before, 0), 2)])]
     fill = p.pick([0, 5])
-    given = p.amounts(widths), *p.amounts([fill])
+    given = p.amounts(widths), *p.amounts([float(fill) if p.dtype.is_floating_point else fill])
     return p.op(functional.pad(x, widths, value=fill), "pad", ref, *given)
 
 
@@ -296,6 +296,36 @@ def _product(p, ref, x):
     return p.op(p[a] @ p[b], "matmul", a, b)
 
 
+def _scan(p, ref, x, dim):
+    name = p.pick(["cumsum", "cummax", "cummin"])
+    if name != "cumsum":
+        return p.op(getattr(torch, name)(x, dim).values, name, ref, dim)
+    clamped = p.op(x.clamp(-9, 9), "clamp", ref, -9, 9)
+    total = p[clamped].double().cumsum(dim)
+    total = total if p.dtype.is_floating_point else total.long()
+    return p.op(total.to(p.dtype), name, clamped, dim)
+
+
+def _sort(p, ref, x, dim):
+    descending = bool(p.between(0, 1))
+    places = x.argsort(dim=dim, descending=descending, stable=True)
+    return p.op(places.to(p.dtype), "argsort", ref, dim, descending)
+
+
+def _scatter(p, ref, x, dim):
+    """On a CPU, PyTorch's last write to a place stays too."""
+    shape = [
+        p.pick([1, 3, 8] if n == dim else [size, size, size // 2]) for n, size in enumerate(x.shape)
+    ]
+    index, source = p.index(shape, x.shape[dim]), p.partner(lambda s: list(s) == shape, shape)
+    return p.op(x.scatter(dim, p[index].long(), p[source]), "scatter", ref, index, source, dim)
+
+
+def _triu(p, ref, x):
+    diagonal = p.between(-2, 2)
+    return p.op(x.triu(diagonal), "triu", ref, diagonal) if x.ndim > 1 else ref
+
+
 def _on_an_axis(rule, needs_elements):
     def apply(p, ref, x):
         dims = [n for n, size in enumerate(x.shape) if size or not needs_elements]
@@ -315,8 +345,11 @@ ONE_KERNEL = (
 )
 
 
+_ORDERING = (_on_an_axis(_scan, False), _on_an_axis(_sort, False), _on_an_axis(_scatter, True))
+
+
 @st.composite
-def programs(draw, device="cpu", rules=(*ONE_KERNEL, _product), in_place=False):
+def programs(draw, device="cpu", rules=(*ONE_KERNEL, _product, *_ORDERING, _triu), in_place=False):
     p = Program(draw, draw(st.sampled_from(DTYPES)), device)
     shape = [p.pick(SIZES) for _ in range(p.pick([2, 3, 1, 2, 4, 0]))]
     while math.prod(shape) > MOST_ELEMENTS // 4:

@@ -80,6 +80,9 @@ def test_repr_makes_the_same_definition(program):
         scope["nvfuser_fusion"](rebuilt)
     arguments = program.arguments()
     assert str(rebuilt.explain(arguments)) == str(fd.explain(arguments))
+    results, first = rebuilt.execute(arguments), fd.execute(program.arguments())
+    assert_equal(results, program.expected)
+    assert [each.stride() for each in results] == [each.stride() for each in first]
 
 
 @given(data=st.data())

@@ -16,10 +16,15 @@ from compiler.passes.concretize import ArraySpec
 from compiler.runtime.libraries import Allocator, Array, Library, PyTorch, as_dtype
 
 _TOLERANCES = {
+    DataType.Float8_e8m0fnu: 1,
+    DataType.Float8_e5m2: 2**-2,
+    DataType.Float8_e4m3fn: 2**-3,
     DataType.BFloat16: 2**-6,
     DataType.Half: 2**-9,
     DataType.Float: 1e-4,
     DataType.Double: 1e-9,
+    DataType.ComplexFloat: 1e-4,
+    DataType.ComplexDouble: 1e-9,
 }
 _TF32_TOLERANCE = 2**-7  # its operands keep 11 bits
 # NumPy's sin and the device's differ in the last bit, and a comparison after it can turn that into
@@ -38,7 +43,7 @@ def poisoning(library: Library) -> Allocator:
 
         def poisoned() -> Array:
             array = allocate()
-            array[...] = math.nan if spec.dtype.is_floating else 113
+            array[...] = math.nan if spec.dtype.is_inexact else 113
             return array
 
         return poisoned
@@ -56,7 +61,7 @@ def _tolerances(fusion: Fusion) -> list[float]:
         upstream = [inherited[each] for each in op.inputs if each in inherited]
         if op.name in PRODUCTS and op.is_rough:
             upstream.append(_TF32_TOLERANCE)
-        if upstream or op.name in (*PRODUCTS, "sum", "prod"):
+        if upstream or op.name in (*PRODUCTS, "sum", "prod", "cumsum", "cumprod"):
             inherited[op.output] = max([_TOLERANCES.get(op.output.dtype, 0), *upstream])
     return [inherited.get(each, _TOLERANCES.get(each.dtype, 0)) for each in fusion.outputs]
 
@@ -91,7 +96,7 @@ class Checker:
         self, actual: Array, expected: Array, scale: float, tolerance: float
     ) -> tuple[int, int]:
         dtype = as_dtype(expected.dtype)
-        if not dtype.is_floating:
+        if not dtype.is_inexact:
             return int((actual != expected).sum()), 0
         actual, expected = (self._widen(array, dtype.widened) for array in (actual, expected))
         is_nan, should_be_nan = actual != actual, expected != expected
@@ -112,6 +117,6 @@ class Checker:
 
 def _typical_size(values: Values) -> float:
     """Errors near a zero crossing are judged against this, and not against the tiny value there."""
-    sample = np.abs(values.astype(np.float64))
+    sample = np.abs(values.astype(np.complex128 if values.dtype.kind == "c" else np.float64))
     sample = sample[np.isfinite(sample) & (sample > 0)]
     return float(np.median(sample)) if sample.size else 1e-30

@@ -162,7 +162,8 @@ def upload(values: Values, library: Library) -> Array:
     if not isinstance(library, PyTorch):
         return library.module.asarray(values)
     torch = library.module
-    raw = torch.from_numpy(np.ascontiguousarray(values).reshape(-1).view(f"i{values.itemsize}"))
+    word = f"i{min(values.itemsize, 8)}"
+    raw = torch.from_numpy(np.ascontiguousarray(values).reshape(-1).view(word))
     return raw.to(library.device).view(getattr(torch, values.dtype.name)).reshape(values.shape)
 
 
@@ -186,6 +187,8 @@ def _draw(spec: ArraySpec, rng: np.random.Generator, positive: bool, below: int 
         block = rng.integers(0, below, count)
     elif spec.dtype is DataType.Bool:
         block = rng.random(count) < 0.5
+    elif spec.dtype.is_complex:
+        block = rng.standard_normal(count) + 1j * rng.standard_normal(count)
     elif spec.dtype.is_floating:
         block = rng.uniform(0.1, 0.9, count) if positive else rng.standard_normal(count)
     else:

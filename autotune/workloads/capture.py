@@ -19,6 +19,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import BinaryIO
 
+import compiler
 from compiler import counters
 from compiler.ir.graph import Fusion
 from compiler.passes.concretize import ArraySpec
@@ -28,6 +29,7 @@ from compiler.runtime.executor import OBSERVERS
 REPEATING_SECONDS = 10  # a script that only repeats known calls for this long is stopped
 IDLE_SECONDS = 120  # and so is one that has made some calls, and then none for this long
 STOPPED = 75  # the exit status that says so
+_NVFUSER = ("nvfuser_direct", "nvfuser")  # a script that imports one of these gets `compiler`
 
 
 class _Recorder:
@@ -57,6 +59,8 @@ class _Recorder:
 
 def _portable(argument: object) -> object:
     """Without the script's own classes. What only the trace saw is in the graph by now."""
+    if isinstance(argument, complex):
+        return complex(argument)
     if isinstance(argument, int | float):
         return float(argument) if isinstance(argument, float) else int(argument)
     return argument if isinstance(argument, ArraySpec) else None
@@ -73,6 +77,8 @@ def main(record_path: str, script: str, *arguments: str) -> None:
         recorder = _Recorder(record)
         OBSERVERS.append(recorder.observe)
         threading.Thread(target=recorder.stop_when_nothing_is_new, daemon=True).start()
+        for name in _NVFUSER:
+            sys.modules.update({name: compiler, f"{name}.pytorch_utils": compiler.pytorch_utils})
         sys.argv = [script, *arguments]
         sys.path.insert(0, str(Path(script).resolve().parent))
         try:

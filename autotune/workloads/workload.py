@@ -10,10 +10,10 @@ from dataclasses import dataclass, field
 from autotune.errors import UsageError
 from compiler.frontend.fuse import trace
 from compiler.heuristics.problem import Problem, Target
-from compiler.ir.dtypes import DataType
+from compiler.ir.delegated import IN_MEMORY
+from compiler.ir.dtypes import DataType, Number
 from compiler.ir.evaluate import evaluate_values
 from compiler.ir.graph import Fusion, Scalar, Tensor, Value
-from compiler.ir.products import PRODUCTS
 from compiler.ir.reductions import REDUCTIONS
 from compiler.passes.concretize import ArraySpec
 from compiler.passes.segment import segment
@@ -66,7 +66,7 @@ class Workload:
         numbers = {
             value: argument
             for value, argument in zip(fusion.inputs, self.arguments, strict=True)
-            if isinstance(argument, int | float)
+            if isinstance(argument, Number)
         }
 
         def argument_for(value: Value) -> object:
@@ -94,7 +94,7 @@ def least_bytes(fusion: Fusion) -> int:
     needed: Counter[Value] = Counter({output: output.size for output in fusion.outputs})
     for op in reversed(fusion.operations()):
         for operand in (value for value in op.read_inputs if isinstance(value, Tensor)):
-            reads_all = op.name in (*PRODUCTS, *REDUCTIONS)
+            reads_all = op.name in (*IN_MEMORY, *REDUCTIONS)
             wanted = operand.size if reads_all else needed[op.output]  # a slice takes only a part
             needed[operand] = min(needed[operand] + wanted, operand.size)
     inputs = [value for value in fusion.inputs if isinstance(value, Tensor)]

@@ -9,7 +9,7 @@ import numpy as np
 
 from compiler.ir.dtypes import DataType, Number
 from compiler.ir.graph import Operation, Scalar
-from compiler.ir.pointwise import POINTWISE, ROUGH
+from compiler.ir.pointwise import COMPLEX, POINTWISE, ROUGH
 
 
 def expression(operation: Operation, operands: Sequence[str]) -> str:
@@ -28,6 +28,8 @@ def expression(operation: Operation, operands: Sequence[str]) -> str:
 
 def pointwise(name: str, dtype: DataType, operands: Sequence[str]) -> str:
     row = POINTWISE[name]
+    if dtype.is_complex:
+        return _filled(COMPLEX[name], operands)
     return _filled(row.cuda if dtype.is_floating else row.cuda_integer or row.cuda, operands)
 
 
@@ -38,6 +40,13 @@ def _filled(template: str, operands: Sequence[str]) -> str:
 def convert(value: str, source: DataType, target: DataType) -> str:
     if source is target:
         return value
+    if target.is_complex:
+        return (
+            f"{target.cuda}({value if source.is_complex else convert(value, source, target.real)})"
+        )
+    if source.is_complex:
+        is_test = target is DataType.Bool
+        return f"({value} != 0)" if is_test else convert(f"{value}.re", source.real, target)
     if source is DataType.Bool and target is DataType.Float:
         return f"({value} ? 1.0f : 0.0f)"  # a conversion instruction is four times slower
     if source.is_narrow or target.is_narrow:
@@ -50,6 +59,9 @@ def convert(value: str, source: DataType, target: DataType) -> str:
 
 
 def literal(value: Number, dtype: DataType) -> str:
+    if dtype.is_complex:
+        return f"{dtype.cuda}({literal(value.real, dtype.real)}, {literal(value.imag, dtype.real)})"
+    assert not isinstance(value, complex)
     if dtype is DataType.Bool:
         return "true" if value else "false"
     if dtype.is_narrow:

@@ -6,8 +6,9 @@ import functools
 import re
 from pathlib import Path
 
+# A struct's members are indented, and are no names of the namespace.
 _DEFINITION = re.compile(
-    r"__device__ [^(\n]*?(\w+)\(|struct (?:alignas\(.*\) )?(\w+) \{", re.MULTILINE
+    r"^(?! ).*?(?:__device__ [^(\n]*?(\w+)\(|struct (?:alignas\(.*\) )?(\w+) \{)", re.MULTILINE
 )
 
 

@@ -80,9 +80,10 @@ def plan_total(tensor: Tensor, name: str, stage: Stage) -> Total:
     (term,) = operands[Element.at(tensor, stage.solution.indices)]
     assert isinstance(term, Element)
     operation, dtype = tensor.definition.name, tensor.dtype.widened
-    is_float_sum, product = operation == "sum" and dtype.is_floating, term.tensor.definition
+    is_float_sum, product = operation == "sum" and dtype.is_inexact, term.tensor.definition
     factors = tuple(each for each in operands[term] if isinstance(each, Element))
-    if not (is_float_sum and product and product.name == "mul" and len(factors) == 2):
+    is_product = product and product.name == "mul" and len(factors) == 2
+    if not (is_float_sum and dtype.is_floating and is_product):
         factors = ()
     is_reduced = [axis.is_reduction() for axis in serial_axes(tensor.loop)]
     depth = min([*(n for n, each in enumerate(is_reduced) if each), stage.tile_start])

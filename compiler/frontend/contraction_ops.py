@@ -6,7 +6,7 @@ import inspect
 from collections import Counter
 from collections.abc import Callable, Sequence
 
-from compiler.errors import DTypeError, ProgramError, ShapeError
+from compiler.errors import ArgumentTypeError, DTypeError, ProgramError, ShapeError
 from compiler.frontend.elementwise_ops import Handle
 from compiler.frontend.equation import Labels, parse_equation
 from compiler.frontend.movement_ops import spread
@@ -146,7 +146,7 @@ def _check_generic(ins: object, maps: object, iterator_types: object) -> None:
         and isinstance(maps, list | tuple)
         and isinstance(iterator_types, list | tuple)
     ):
-        raise TypeError("generic takes its ins, indexing_maps and iterator_types as lists")
+        raise ArgumentTypeError("generic takes its ins, indexing_maps and iterator_types as lists")
     if len(maps) != len(ins) + 1:
         raise ProgramError(
             f"generic needs a map for each of {len(ins)} inputs and one for the output, but got "
@@ -158,7 +158,7 @@ def _check_generic(ins: object, maps: object, iterator_types: object) -> None:
 
 def _check_arity(role: str, function: Callable[..., object], count: int, each: str) -> None:
     if not callable(function):
-        raise TypeError(f"{role} must be a function, not a {type(function).__name__}")
+        raise ArgumentTypeError(f"{role} must be a function, not a {type(function).__name__}")
     try:
         inspect.signature(function).bind(*range(count))
     except TypeError:

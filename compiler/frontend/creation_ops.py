@@ -32,17 +32,22 @@ class CreationOps(MovementOps[Handle]):
         dtype: object = DataType.Int,
     ) -> Handle:
         wanted = as_dtype(dtype)
-        if wanted is DataType.Bool:
-            raise DTypeError("iota counts in integers or floats, not in bools")
+        if wanted is DataType.Bool or wanted.is_complex:
+            raise DTypeError(f"iota counts in integers or floats, not in {wanted.value}")
+        if (
+            given_type := self._scalar("iota's length", length).dtype
+        ).category is not Category.INTEGER:
+            raise DTypeError(f"iota's length must be an integer, not {given_type.value}")
         working = wanted.widened if wanted.is_floating else DataType.Int
         values = cast(apply("iota", [], DataType.Int, amounts=[self._amount(length)]), working)
         for name, role, given in (("mul", "step", step), ("add", "start", start)):
             if given is None:
                 continue
             scalar = self._scalar(f"iota's {role}", given)
-            if scalar.dtype.is_floating and not wanted.is_floating:
-                raise DTypeError(f"iota's {role} is a float, and its dtype is {wanted.value}")
-            number = 1 if scalar.constant is None else scalar.constant
+            if not self._suits(given, wanted):
+                kind = "a float" if scalar.dtype.is_floating else scalar.dtype.value
+                raise DTypeError(f"iota's {role} is {kind}, and its dtype is {wanted.value}")
+            number = 1 if scalar.constant is None else scalar.constant.real
             if not math.isfinite(number) or (role, number) == ("step", 0):
                 raise ProgramError(f"iota's {role} cannot be {number}")
             values = apply(name, [values, cast(scalar, working)], working)
@@ -110,7 +115,7 @@ class CreationOps(MovementOps[Handle]):
 
     def _require_order(self, low_name: str, low: object, high: object, high_name: str) -> None:
         lower, higher = self._scalar(low_name, low).constant, self._scalar(high_name, high).constant
-        if lower is not None and higher is not None and not lower <= higher:
+        if lower is not None and higher is not None and not lower.real <= higher.real:
             raise ProgramError(f"{high_name} is {higher}, which is below {lower}")
 
     def _stream(self, seed: object, offset: object) -> list[Value]:
@@ -121,7 +126,7 @@ class CreationOps(MovementOps[Handle]):
             raise DTypeError("rng_seed and rng_offset must be integers")
         return [cast(scalar, DataType.Int) for scalar in given]
 
-    def _sizes_of(self, arg: Handle) -> list[Amount]:
+    def _sizes_of(self, arg: object) -> list[Amount]:
         tensor = self._tensor("a random op", arg)
         sizes = enumerate(axis.size for axis in tensor.axes)
         return [size_of(tensor, place) if size is None else size for place, size in sizes]

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from compiler.errors import InputError, ShapeError
+from compiler.errors import ArgumentTypeError, InputError, ShapeError
 from compiler.ir.domain import IterDomain
 from compiler.ir.dtypes import DataType
 from compiler.ir.graph import Tensor
@@ -34,6 +34,10 @@ def compute_tensor_descriptor(
     return contiguity, [rank - 1 - order.index(axis) for axis in range(rank)]
 
 
+def _is_int64(number: object) -> bool:
+    return isinstance(number, int) and not isinstance(number, bool) and abs(number) < 2**63
+
+
 @dataclass(frozen=True)
 class Declaration:
     dtype: DataType
@@ -48,8 +52,9 @@ class Declaration:
         stride_order: Sequence[int],
     ) -> Declaration:
         rank = len(shape)
-        if not all(isinstance(size, int) and not isinstance(size, bool) for size in shape):
-            raise TypeError(f"a shape holds ints, not {list(shape)}")
+        for name, numbers in (("shape", shape), ("stride_order", stride_order)):
+            if not all(map(_is_int64, numbers)):
+                raise ArgumentTypeError(f"a {name} holds ints of 64 bits, not {list(numbers)}")
         if any(size < ANY_SIZE for size in shape):
             raise ShapeError(f"a size is -1 for any, or else 0 or more, but got {list(shape)}")
         stride_order = list(stride_order or range(rank)[::-1])
@@ -58,6 +63,8 @@ class Declaration:
         outward = [stride_order.index(place) for place in range(rank)]
         if isinstance(contiguity, bool):
             contiguity = [None if shape[axis] == 1 else contiguity for axis in reversed(outward)]
+        if any(each not in (None, True, False) for each in contiguity):
+            raise ArgumentTypeError(f"contiguity holds bools and None, not {list(contiguity)}")
         if len(contiguity) != rank:
             raise ShapeError(f"contiguity has {len(contiguity)} entries for {rank} axes")
         return Declaration(dtype, tuple(shape), dict(zip(outward, contiguity[::-1], strict=True)))
@@ -70,6 +77,14 @@ class Declaration:
             for axis, size in enumerate(self.shape)
         )
         return Tensor(self.dtype, tuple(axes))
+
+    def example(self, size: int) -> ArraySpec:
+        """An array that fits, with this size wherever any will do."""
+        shape = tuple(size if each == ANY_SIZE else each for each in self.shape)
+        strides, packed = [0] * len(shape), 1
+        for axis in (axis for axis, is_packed in self.contiguity.items() if is_packed is not None):
+            strides[axis], packed = packed, packed * shape[axis]
+        return ArraySpec(self.dtype, shape, tuple(strides))
 
     def check(self, place: int, spec: object) -> None:
         if not isinstance(spec, ArraySpec):

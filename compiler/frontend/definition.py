@@ -5,27 +5,29 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Self
 
-from compiler.errors import InputError, ScheduleError
+from compiler.errors import ArgumentTypeError, InputError, OrderError, ScheduleError, ShapeError
 from compiler.frontend.declarations import ANY_SIZE, Declaration, compute_tensor_descriptor
 from compiler.frontend.elementwise_ops import number_operand
-from compiler.frontend.handles import Graph, TensorView, Val, tensor_of
+from compiler.frontend.executors import ExecutorCache
+from compiler.frontend.graph_handle import Graph
+from compiler.frontend.handles import TensorView, Val, tensor_of
+from compiler.frontend.interface import Interface, flatten
 from compiler.frontend.nvfuser_ops import RecordedOperators
+from compiler.frontend.repro import Input, described, repro_script
 from compiler.frontend.sched import HeuristicParams, Sched
 from compiler.frontend.script import Script
-from compiler.frontend.validation import validate
+from compiler.frontend.validation import validated
 from compiler.heuristics.problem import Problem
 from compiler.ir.dtypes import DataType, Number
 from compiler.ir.graph import Scalar, Tensor, Value
 from compiler.ir.operations import cast, update
-from compiler.passes.concretize import ArraySpec, concretize
+from compiler.passes.concretize import concretize
 from compiler.passes.segment import single_segment
 from compiler.runtime.arguments import describe_call, device_of
-from compiler.runtime.executor import Definition, Executor
+from compiler.runtime.executor import Executor
 from compiler.runtime.explanation import Explanation
 from compiler.runtime.libraries import Array, as_dtype
-from compiler.runtime.pipeline import AS_SCHEDULED, SegmentParams, prepare
-
-_NESTED = frozenset((list, tuple))
+from compiler.runtime.pipeline import AS_SCHEDULED, SegmentParams
 
 
 class FusionDefinition:
@@ -34,23 +36,38 @@ class FusionDefinition:
     def __init__(self) -> None:
         self._script = Script()
         self._fusion = self._script.fusion
-        self._declarations: dict[Value, Declaration] = {}
-        self._returned: list[int] = []  # the places of the outputs that `execute` gives back
+        self._interface = Interface(self._fusion)
         self._written: dict[Tensor, Tensor] = {}  # each is returned as the input that it overwrites
-        self._executors: dict[object, Executor] = {}
+        self._runs_by: str | None = None  # `execute` or `manual_execute`, once one has run
+        self._saved_inputs: list[Input] | None = None
         self.ops = RecordedOperators(self._script)
         self.sched = Sched(self._script, self._as_problem)
-        self.fusion = Graph(self._script)
+        self.fusion = Graph(self._script, self._interface)
+        self._forget_plans()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self._executors.clear()
+        self._forget_plans()
 
     def __repr__(self) -> str:
         """The source of a function that makes the same definition, without any schedule."""
         return str(self._script)
+
+    @property
+    def fec(self) -> ExecutorCache:
+        """The executor, once `execute` has run. An `LRUCache`'s may be stored here."""
+        if self._runs_by != "execute":
+            raise AttributeError("fd.fec is there only after execute")
+        return self._automatic
+
+    @fec.setter
+    def fec(self, executor: ExecutorCache) -> None:
+        if not isinstance(executor, ExecutorCache):
+            raise ArgumentTypeError(f"fd.fec holds an executor, not a {type(executor).__name__}")
+        self._check_order("execute")
+        self._automatic, self._runs_by = executor, "execute"
 
     def define_tensor(
         self,
@@ -67,25 +84,35 @@ class FusionDefinition:
         """An input, from `shape` (-1 for any size, 1 to broadcast) or `sizes` and `strides`."""
         if shape is None:
             if sizes is None or strides is None:
-                raise TypeError("define_tensor needs a shape, or both sizes and strides")
+                raise ArgumentTypeError("define_tensor needs a shape, or both sizes and strides")
             contiguity, stride_order = compute_tensor_descriptor(sizes, strides)
             shape = [size if static_sizes or size == 1 else ANY_SIZE for size in sizes]
         declaration = Declaration.parse(shape, contiguity, as_dtype(dtype), stride_order)
+        if is_cpu and shape:
+            raise ShapeError(f"only a 0-d tensor can be is_cpu, and this has shape {list(shape)}")
         tensor = declaration.tensor()
-        self._declarations[tensor] = declaration
+        self._interface.declarations[tensor] = declaration
+        self._interface.on_cpu += [len(self._fusion.inputs)] if is_cpu else []
         self._add_input(tensor)
         handle = TensorView(self._script, tensor)
         keywords = {"shape": shape, "contiguity": contiguity, "dtype": declaration.dtype}
+        keywords |= {"is_cpu": True} if is_cpu else {}
         keywords |= {"stride_order": stride_order} if stride_order else {}
         self._script.record("define_tensor", [], keywords, handle)
         return handle
 
     def from_pytorch(self, tensor: Array, static_sizes: bool = False) -> TensorView:
         """An input with the rank, dtype and memory order of this array."""
-        (spec,) = describe_call([tensor]).arguments
-        assert isinstance(spec, ArraySpec)
+        (found,) = described([tensor])
+        if not isinstance(found, tuple):
+            raise ArgumentTypeError(f"from_pytorch takes a tensor, not {tensor!r}")
+        library, spec = found
         return self.define_tensor(
-            sizes=spec.shape, strides=spec.strides, dtype=spec.dtype, static_sizes=static_sizes
+            sizes=spec.shape,
+            strides=spec.strides,
+            dtype=spec.dtype,
+            static_sizes=static_sizes,
+            is_cpu=library.gpu is None and not spec.shape,
         )
 
     def define_scalar(
@@ -94,6 +121,7 @@ class FusionDefinition:
         """A constant, or without a value, a scalar input."""
         if isinstance(value, DataType):
             value, dtype = None, value
+        dtype = None if dtype is DataType.Null else dtype
         scalar: Value
         if value is None:
             scalar = Scalar(as_dtype(dtype or DataType.Double))
@@ -101,31 +129,33 @@ class FusionDefinition:
         elif operand := number_operand(value):
             scalar = cast(operand.value, as_dtype(dtype or operand.dtype))
         else:
-            raise TypeError(f"a scalar's value is a bool, an int or a float, not {value!r}")
+            raise ArgumentTypeError(f"a scalar's value is a bool or a number, not {value!r}")
         handle = Val(self._script, scalar)
         self._script.record("define_scalar", [value], {"dtype": scalar.dtype}, handle)
         return handle
 
     def define_vector(self, size: int) -> list[Val]:
         """So many int64 scalar inputs, as for a shape."""
+        if size < 0:
+            raise ShapeError(f"a vector cannot have {size} elements")
         return [self.define_scalar(DataType.Int) for _ in range(size)]
 
     def add_output(self, output: Val, alias_input: Val | None = None) -> None:
         """Return a tensor, or else write it over an input, once all have read the old values."""
         tensor, outputs = tensor_of(self._script, output), self._fusion.outputs
         if alias_input is None:
-            self._returned.append(len(outputs))
+            self._interface.returned.append(len(outputs))
             outputs.append(self._written.get(tensor, tensor))
         else:
             target = tensor_of(self._script, alias_input)
-            if target not in self._declarations or target in self._fusion.updates().values():
+            if target.definition or target in self._fusion.updates().values():
                 raise InputError("alias_input must be an input that nothing else is written over")
             outputs.append(update(tensor, target))
             if tensor.dtype is target.dtype:
                 self._written.setdefault(tensor, outputs[-1])
                 outputs[:] = [self._written.get(each, each) for each in outputs]
         self._script.record("add_output", [output, alias_input][: 1 + bool(alias_input)], {})
-        self._executors.clear()
+        self._forget_plans()
 
     def execute(
         self,
@@ -133,9 +163,16 @@ class FusionDefinition:
         *,
         device: object = None,
         params: SegmentParams | None = None,
+        save_repro_inputs: bool = False,
+        _enable_options: Sequence[str] = (),
+        _disable_options: Sequence[str] = (),
     ) -> list[Array]:
         """Run on these arrays and numbers. `params` is `{segment index: {name: value}}`."""
-        outputs: list[Array] = self._executor(params, device).run(_flatten(inputs))
+        if self._runs_by != "execute" or save_repro_inputs or _enable_options or _disable_options:
+            self._before_execute(inputs, save_repro_inputs, _enable_options, _disable_options)
+        executor, arguments = self._automatic._bind(inputs, device, params)
+        outputs: list[Array] = executor.run(arguments)
+        self._runs_by = "execute"
         return outputs
 
     def explain(
@@ -146,7 +183,7 @@ class FusionDefinition:
         params: SegmentParams | None = None,
     ) -> Explanation:
         """How `execute` would run. It builds and launches nothing."""
-        return self._executor(params, device).explain(_flatten(inputs))
+        return Executor.explain(*self._automatic._bind(inputs, device, params))
 
     def validate(
         self,
@@ -155,42 +192,79 @@ class FusionDefinition:
         device: object = None,
         *,
         params: SegmentParams | None = None,
+        save_repro_inputs: bool = False,
+        _enable_options: Sequence[str] = (),
+        _disable_options: Sequence[str] = (),
     ) -> list[Array]:
         """Execute, and raise unless the outputs match the references, or else the evaluator's."""
-        return _validated(self._executor(params, device), inputs, reference_outputs)
+        self._before_execute(inputs, save_repro_inputs, _enable_options, _disable_options)
+        outputs = validated(*self._automatic._bind(inputs, device, params), reference_outputs)
+        self._runs_by = "execute"
+        return outputs
 
     def manual_execute(
         self, inputs: Sequence[object], heuristic_params: HeuristicParams | None = None
     ) -> list[Array]:
         """Run as one kernel, in the loops that the tensors had when this first saw such inputs."""
-        outputs: list[Array] = self._manual_executor(heuristic_params).run(_flatten(inputs))
+        self._check_order("manual_execute")
+        outputs: list[Array] = Executor.run(*self._bind_manual(inputs, heuristic_params))
+        self._runs_by = "manual_execute"
         return outputs
 
     def manual_explain(
         self, inputs: Sequence[object], heuristic_params: HeuristicParams | None = None
     ) -> Explanation:
         """How `manual_execute` would run."""
-        return self._manual_executor(heuristic_params).explain(_flatten(inputs))
+        return Executor.explain(*self._bind_manual(inputs, heuristic_params))
 
     def manual_validate(
         self, inputs: Sequence[object], reference_outputs: Sequence[Array] | None = None
     ) -> list[Array]:
-        return _validated(self._manual_executor(None), inputs, reference_outputs)
+        self._check_order("manual_execute")
+        outputs = validated(*self._bind_manual(inputs, None), reference_outputs)
+        self._runs_by = "manual_execute"
+        return outputs
+
+    def repro_script_for(self, inputs: Sequence[object] | None = None) -> str:
+        """A script that makes this definition, and runs it on random inputs like these."""
+        return repro_script(self._script, None if inputs is None else described(flatten(inputs)))
+
+    def last_repro_script(self) -> str:
+        if self._saved_inputs is None:
+            raise OrderError("no inputs were saved: call execute with save_repro_inputs=True")
+        return repro_script(self._script, self._saved_inputs)
+
+    def _before_execute(self, inputs: Sequence[object], saves: bool, *options: object) -> None:
+        """The options switch parts of nvFuser's own compiler, and change nothing here."""
+        for each in options:
+            if not isinstance(each, list | tuple) or not all(isinstance(o, str) for o in each):
+                raise ArgumentTypeError(f"options come as a list of strings, not {each!r}")
+        self._check_order("execute")
+        if saves:
+            self._saved_inputs = described(flatten(inputs))
+
+    def _check_order(self, method: str) -> None:
+        if self._runs_by not in (None, method):
+            raise OrderError(
+                f"{method} cannot follow {self._runs_by} on one definition: make another for it"
+            )
 
     def _bind(
         self, *inputs: object, device: object = None, params: SegmentParams | None = None
     ) -> tuple[Executor, Sequence[object]]:
         """What `execute` would run, and on what. The inputs may also come as one list."""
-        return self._executor(params, device), _flatten(_flatten(inputs))
+        return self._automatic._bind(flatten(inputs), device, params)
 
-    def _manual_executor(self, given: HeuristicParams | None) -> Executor:
+    def _bind_manual(
+        self, inputs: Sequence[object], given: HeuristicParams | None
+    ) -> tuple[Executor, Sequence[object]]:
         params = dict(vars(given or self.sched._applied or HeuristicParams(scheduler=AS_SCHEDULED)))
         scheduler = params.pop("scheduler")
-        return self._executor({0: params} if params else None, whole=scheduler)
+        return self._manual._bind(inputs, None, {0: params} if params else None, scheduler)
 
     def _as_problem(self, inputs: Sequence[object]) -> Problem:
-        call = describe_call(_flatten(inputs))
-        fusion = concretize(self._check_inputs(call.arguments).fusion, call.arguments)
+        call = describe_call(self._interface.arguments(inputs))
+        fusion = concretize(self._interface.define(call.arguments).fusion, call.arguments)
         segments = single_segment(fusion, keep_schedule=False)
         if not segments:
             raise ScheduleError("there is nothing to schedule: the outputs are inputs")
@@ -198,56 +272,8 @@ class FusionDefinition:
 
     def _add_input(self, value: Value) -> None:
         self._fusion.inputs.append(value)
-        self._executors.clear()
+        self._forget_plans()
 
-    def _executor(
-        self, params: SegmentParams | None, device: object = None, whole: str | None = None
-    ) -> Executor:
-        key = whole if params is None and device is None else repr((params, device, whole))
-        if key not in self._executors:
-            if not self._fusion.outputs:
-                raise NotImplementedError("this definition has no outputs: call add_output first")
-            self._executors[key] = Executor(self._check_inputs, params, whole, device)
-        return self._executors[key]
-
-    def _check_inputs(self, arguments: Sequence[object]) -> Definition:
-        inputs = self._fusion.inputs
-        if len(arguments) != len(inputs):
-            raise InputError(f"the definition has {len(inputs)} inputs, but got {len(arguments)}")
-        for place, (value, argument) in enumerate(zip(inputs, arguments, strict=True)):
-            if value in self._declarations:
-                self._declarations[value].check(place, argument)
-            elif (
-                not isinstance(argument, int | float)
-                or DataType.of_number(argument).category > value.dtype.category
-            ):
-                raise InputError(
-                    f"input {place} was defined as a scalar of dtype {value.dtype.value}, but got "
-                    + (repr(argument) if isinstance(argument, int | float) else "no number")
-                )
-        if len(places := list(self._returned)) == len(self._fusion.outputs):
-            return Definition(self._fusion, list)
-        return Definition(self._fusion, lambda outputs: [outputs[place] for place in places])
-
-
-def _validated(
-    executor: Executor, inputs: Sequence[object], references: Sequence[Array] | None
-) -> list[Array]:
-    arguments = _flatten(inputs)
-    definition = executor.define(arguments)
-    fusion = prepare(definition.fusion, describe_call(arguments).arguments)
-    if references is None:  # which also checks the inputs that were written over
-        every, expected = executor.run_beside_evaluator(arguments)
-        validate(every, expected, fusion)
-        return list(definition.finish(every))
-    outputs: list[Array] = executor.run(arguments)
-    validate(outputs, references, fusion)
-    return outputs
-
-
-def _flatten(inputs: Sequence[object]) -> Sequence[object]:
-    if not isinstance(inputs, (list, tuple)):
-        raise TypeError(f"inputs must be a list, not a {type(inputs).__name__}: write [x]")
-    if _NESTED.isdisjoint(map(type, inputs)):
-        return inputs
-    return [x for item in inputs for x in (item if isinstance(item, list | tuple) else [item])]
+    def _forget_plans(self) -> None:
+        self._automatic = ExecutorCache(self.fusion, self._interface)
+        self._manual = ExecutorCache(self.fusion, self._interface)

@@ -9,7 +9,8 @@ from typing import Generic, TypeVar
 
 import numpy as np
 
-from compiler.errors import DTypeError, ProgramError
+from compiler.errors import ArgumentTypeError, DTypeError, ProgramError
+from compiler.frontend.missing import no_attribute
 from compiler.frontend.promotion import operand_type, promote
 from compiler.ir import operations
 from compiler.ir.dtypes import Category, DataType, Number
@@ -33,14 +34,18 @@ class Operand:
         dtype = dtype or value.dtype
         return Operand(value, dtype, operations.cast(value, dtype))
 
+    @property
+    def is_tensor(self) -> bool:
+        return isinstance(self.value, Tensor)
+
 
 def number_operand(number: object) -> Operand | None:
     if isinstance(number, np.generic):
         number = number.item()
-    if not isinstance(number, int | float):
+    if not isinstance(number, Number):
         return None
     if isinstance(number, int) and not -(2**63) <= number < 2**63:
-        raise TypeError(f"the number {number} does not fit in int64")
+        raise ArgumentTypeError(f"the number {number} does not fit in int64")
     return Operand.of(operations.constant(number))
 
 
@@ -61,7 +66,7 @@ class ElementwiseOps(ABC, Generic[Handle]):
 
     def __getattr__(self, name: str) -> Callable[..., Handle]:
         if name not in POINTWISE:
-            raise AttributeError(f"there is no op named {name!r}: docs/library.md lists them")
+            no_attribute("ops", name, f"there is no op named {name!r}: docs/library.md lists them")
         return lambda *arguments: self._pointwise(POINTWISE[name], *arguments)
 
     def __dir__(self) -> list[str]:
@@ -88,7 +93,34 @@ class ElementwiseOps(ABC, Generic[Handle]):
         return self.where(self.le(x, threshold), self.cast(value, self._operand(x).dtype), x)
 
     def addcmul(self, a: Handle, b: Handle, c: Handle, scalar: Handle | Number) -> Handle:
-        return self.add(a, self.mul(self.mul(scalar, b), c))
+        operands = [self._operand(each) for each in (a, b, c, scalar)]
+        dtype = self._promote(operands, any(operand.is_tensor for operand in operands))
+        a, b, c, scalar = (self._result(self._converted(each, dtype, False)) for each in operands)
+        total = self._operand(self.add(a, self.mul(self.mul(scalar, b), c))).value
+        return self._handle(self._narrow_result(total, dtype, keeps_type=False))
+
+    def real(self, x: Handle | Number, /) -> Handle:
+        dtype = self._operand(x).dtype
+        return self.cast(x, dtype.real) if dtype.is_complex else self.set(x)
+
+    def imag(self, x: Handle | Number, /) -> Handle:
+        if not (dtype := self._operand(x).dtype).is_complex:
+            raise DTypeError(f"imag takes a complex operand, not {dtype.value}")
+        return self._pointwise(POINTWISE["imag"], x)
+
+    def isreal(self, x: Handle | Number, /) -> Handle:
+        if self._operand(x).dtype.is_complex:
+            return self.eq(self.imag(x), 0)
+        return self.logical_or(x, True)
+
+    def complex(self, re: Handle | Number, im: Handle | Number, /) -> Handle:
+        parts = [self._operand(each) for each in (re, im)]
+        dtype = parts[0].dtype
+        if parts[1].dtype is not dtype or not dtype.is_floating:
+            names = " and ".join(part.dtype.value for part in parts)
+            raise DTypeError(f"complex takes two floats of one dtype, not {names}")
+        values = [operations.cast(part.rounded, dtype.widened) for part in parts]
+        return self._result(operations.apply("complex", values, dtype.complex))
 
     def matmul(self, arg1: Handle, arg2: Handle) -> Handle:
         return self._product("matmul", [arg1, arg2])
@@ -102,7 +134,7 @@ class ElementwiseOps(ABC, Generic[Handle]):
     def _tensor(self, name: str, argument: object) -> Tensor:
         value = self._operand(argument).value
         if not isinstance(value, Tensor):
-            raise TypeError(f"{name} takes a tensor, not a number")
+            raise ArgumentTypeError(f"{name} takes a tensor, not a number")
         return value
 
     def _stored(self, name: str, argument: object) -> Tensor:
@@ -113,13 +145,18 @@ class ElementwiseOps(ABC, Generic[Handle]):
 
     def _product(self, name: str, arguments: Sequence[Handle]) -> Handle:
         values = [self._stored(name, argument) for argument in arguments]
-        return self._result(operations.apply(name, values, values[0].dtype))
+        dtype = values[0].dtype
+        if dtype.is_float8 and all(value.dtype is dtype for value in values):
+            values = [operations.cast_tensor(value, dtype.widened) for value in values]
+        return self._result(operations.cast(operations.apply(name, values, values[0].dtype), dtype))
 
     def _pointwise(self, row: PointwiseOp, *arguments: object) -> Handle:
         if len(arguments) != row.arity:
-            raise TypeError(f"{row.name} takes {row.arity} operands, but got {len(arguments)}")
+            raise ArgumentTypeError(
+                f"{row.name} takes {row.arity} operands, but got {len(arguments)}"
+            )
         operands = [self._operand(argument) for argument in arguments]
-        has_tensor = any(isinstance(operand.value, Tensor) for operand in operands)
+        has_tensor = any(operand.is_tensor for operand in operands)
         conditions = [operands.pop(0).value] if row.typing is Typing.SELECT else []
         if conditions and conditions[0].dtype is not DataType.Bool:
             raise DTypeError(f"{row.name} needs a bool condition: compare it with 0 first")
@@ -133,10 +170,11 @@ class ElementwiseOps(ABC, Generic[Handle]):
             _refuse_wrapping(row.name, operands, dtype)
         values = [self._converted(operand, dtype, is_predicate) for operand in operands]
         result_type = DataType.Bool if is_predicate else dtype.widened
+        result_type = result_type.real if row.name in ("abs", "imag") else result_type
         result = operations.apply(row.name, conditions + values, result_type)
         if is_predicate or not dtype.is_narrow:
             return self._result(result)
-        keeps_type = row.typing in (Typing.SAME, Typing.SELECT, Typing.FLOAT_ONLY)
+        keeps_type = row.typing in (Typing.SAME, Typing.SELECT) or row.name == "silu"
         return self._handle(self._narrow_result(result, dtype, keeps_type))
 
     def _promote(self, operands: Sequence[Operand], has_tensor: bool) -> DataType:
@@ -144,11 +182,15 @@ class ElementwiseOps(ABC, Generic[Handle]):
         for operand in operands:
             value, dtype = operand.value, operand.dtype
             if isinstance(value, Scalar):
-                replaced = has_tensor and dtype.is_floating and self._scalar_float
-                scalars.append(replaced or dtype)
+                if has_tensor and dtype.is_inexact and (width := self._scalar_float):
+                    dtype = width.complex if dtype.is_complex else width
+                scalars.append(dtype)
             else:
-                (ranked if value.rank else zero_d).append(dtype)
+                (ranked if self._is_ranked(value) else zero_d).append(dtype)
         return promote(ranked, zero_d, scalars)
+
+    def _is_ranked(self, tensor: Tensor) -> bool:
+        return tensor.rank > 0
 
     def _converted(self, operand: Operand, dtype: DataType, is_compared: bool) -> Value:
         """An operand as a `dtype`, held in the type that arithmetic on `dtype` is done in."""
@@ -156,7 +198,8 @@ class ElementwiseOps(ABC, Generic[Handle]):
         # `half * 0.1` multiplies by the float32 0.1, but `half == 0.1` compares two halves.
         is_exact = operand.dtype is dtype or operand.dtype.itemsize == 1
         is_single = not isinstance(value, Tensor) or value.rank == 0
-        if dtype.is_narrow and (is_compared or not (is_exact or is_single)):
+        is_rounded = is_compared or not (is_exact or is_single)
+        if (dtype.is_float16 and is_rounded) or (is_compared and operand.dtype is dtype):
             value = operations.cast(value, dtype)
         return operations.cast(value, dtype.widened)
 
@@ -166,5 +209,5 @@ def _refuse_wrapping(name: str, operands: Sequence[Operand], dtype: DataType) ->
         return
     limits = np.iinfo(dtype.value)
     for value in (operand.value for operand in operands):
-        if isinstance(value, Scalar) and not limits.min <= (value.constant or 0) <= limits.max:
+        if isinstance(value, Scalar) and not limits.min <= (value.constant or 0).real <= limits.max:
             raise DTypeError(f"{name} got {value.constant}, which does not fit in {dtype.value}")

@@ -14,7 +14,7 @@ from compiler.errors import InputError, ProgramError
 from compiler.frontend.elementwise_ops import Operand
 from compiler.frontend.traced import Traced
 from compiler.ir.domain import AxisKind, IterDomain
-from compiler.ir.dtypes import DataType
+from compiler.ir.dtypes import DataType, Number
 from compiler.ir.graph import Fusion, Scalar, Tensor, Value, operations_for
 from compiler.ir.movement import VIEWS
 from compiler.ir.operations import apply_to_tensors, update
@@ -133,7 +133,7 @@ def stand_in_for(argument: object) -> tuple[Value, object]:
     if isinstance(argument, ArraySpec):
         kinds = [AxisKind.BROADCAST if size == 1 else AxisKind.ITERATION for size in argument.shape]
         value = Tensor(argument.dtype, tuple(map(IterDomain, argument.shape, kinds)))
-    elif isinstance(argument, int | float) and not isinstance(argument, bool | enum.Enum):
+    elif isinstance(argument, Number) and not isinstance(argument, bool | enum.Enum):
         value = Scalar(DataType.of_number(argument))
     elif _is_static(argument):
         return Scalar(DataType.Bool), argument  # an input that nothing reads
@@ -148,7 +148,7 @@ def stand_in_for(argument: object) -> tuple[Value, object]:
 def _is_static(argument: object) -> bool:
     if isinstance(argument, tuple | list):
         return all(map(_is_static, argument))
-    is_plain = isinstance(argument, int | float | str | enum.Enum | _Keywords | None)
+    is_plain = isinstance(argument, Number | str | enum.Enum | _Keywords | None)
     return is_plain or DataType.named(argument) is not None
 
 

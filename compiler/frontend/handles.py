@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import enum
 from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING
 
-from compiler.errors import InputError
+from compiler.errors import ArgumentTypeError, InputError
+from compiler.frontend.missing import explain_missing_members, no_attribute
 from compiler.frontend.script import Named, Script
 from compiler.ir import borrow, scheduling
-from compiler.ir.domain import IterDomain, LoopDomain, position
+from compiler.ir.domain import IterDomain, LoopDomain, ParallelType, position
 from compiler.ir.dtypes import DataType
 from compiler.ir.graph import MemoryType, Operation, Scalar, Tensor, Value
 from compiler.ir.operations import size_of
-from compiler.ir.printer import format_fusion
 from compiler.ir.shapes import format_shape
 
 _RESHAPING = ("reshape", "permute", "slice", "pad")
@@ -32,6 +33,9 @@ class CacheOp(enum.Enum):
     all_levels = enum.auto()
     streaming = enum.auto()
     vars()["global"] = enum.auto()  # a Python keyword, which programs reach by getattr
+
+
+explain_missing_members(DataType, LoadStoreOpType, MemoryType, ParallelType)
 
 
 class Val(Named):
@@ -70,6 +74,11 @@ class TensorView(Val):
 
     def __repr__(self) -> str:
         return f"TensorView({self.dtype().value}, {format_shape(self._value.axes)})"
+
+    if not TYPE_CHECKING:  # which would then accept any name
+
+        def __getattr__(self, name):
+            no_attribute("TensorView", name)
 
     @property
     def ndim(self) -> int:
@@ -162,6 +171,7 @@ class TensorView(Val):
     ) -> None:
         """Its order in memory, outermost first. It is dense, which suits either contiguity."""
         scheduling.set_allocation_domain(self._value, new_allocation_domain)
+        self._script.record_order(self._value)
 
     def _staged(self, tensor: Tensor, *hints: enum.Enum) -> TensorView:
         self._script.alias(tensor, self._value)
@@ -170,36 +180,15 @@ class TensorView(Val):
         return TensorView(self._script, tensor)
 
 
-class Graph:
-    """`fd.fusion`."""
-
-    def __init__(self, script: Script) -> None:
-        self._script = script
-
-    def __str__(self) -> str:
-        return format_fusion(self._script.fusion)
-
-    def inputs(self) -> list[Val]:
-        return [handle_for(self._script, value) for value in self._script.fusion.inputs]
-
-    def outputs(self) -> list[Val]:
-        return [handle_for(self._script, value) for value in self._script.fusion.outputs]
-
-    def vals(self) -> list[Val]:
-        computed = (operation.output for operation in self._script.fusion.operations())
-        return [*self.inputs(), *(handle_for(self._script, value) for value in computed)]
-
-    def print_math(self) -> str:
-        return str(self)
-
-
 def handle_for(script: Script, value: Value) -> Val:
     return (TensorView if isinstance(value, Tensor) else Val)(script, value)
 
 
 def value_of(script: Script, handle: object) -> Value:
     if not isinstance(handle, Val):
-        raise TypeError(f"expected a tensor or scalar of this definition, not {type(handle)}")
+        raise ArgumentTypeError(
+            f"expected a tensor or scalar of this definition, not {type(handle)}"
+        )
     if handle._script is not script:
         raise InputError("this tensor or scalar belongs to another FusionDefinition")
     return handle._value
@@ -208,5 +197,5 @@ def value_of(script: Script, handle: object) -> Value:
 def tensor_of(script: Script, handle: object) -> Tensor:
     value = value_of(script, handle)
     if not isinstance(value, Tensor):
-        raise TypeError("expected a tensor, not a scalar")
+        raise ArgumentTypeError("expected a tensor, not a scalar")
     return value

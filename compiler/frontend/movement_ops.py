@@ -8,7 +8,7 @@ from typing import TypeAlias, TypeVar
 
 import numpy as np
 
-from compiler.errors import DTypeError, ProgramError, ShapeError
+from compiler.errors import ArgumentTypeError, DTypeError, ProgramError, ShapeError
 from compiler.frontend.elementwise_ops import ElementwiseOps, Handle, Operand
 from compiler.ir.domain import position, positions
 from compiler.ir.dtypes import Category, DataType, Number
@@ -127,7 +127,7 @@ class MovementOps(ElementwiseOps[Handle]):
 
     def cat(self, tensors: Sequence[Handle], dim: int = 0, manual_padding: bool = False) -> Handle:
         if not isinstance(tensors, Sequence):
-            raise TypeError(f"cat takes a list of tensors, not a {type(tensors).__name__}")
+            raise ArgumentTypeError(f"cat takes a list of tensors, not a {type(tensors).__name__}")
         parts = [self._tensor("cat", each) for each in tensors]
         dtypes = list(dict.fromkeys(self._operand(each).dtype for each in tensors))
         if not parts or len({part.rank for part in parts}) > 1 or parts[0].rank == 0:
@@ -173,9 +173,7 @@ class MovementOps(ElementwiseOps[Handle]):
         return self.take_along_axis(source, spread, dim + count - 1)
 
     def _look_up(self, name: str, arg: Handle, index: Handle, dim: int) -> Handle:
-        source, positions = self._tensor(name, arg), self._tensor(name, index)
-        if positions.dtype not in (DataType.Int, DataType.Int32):
-            raise DTypeError(f"an index must be int64 or int32, not {positions.dtype.value}")
+        source, positions = self._tensor(name, arg), self._indices(name, index)
         if source.rank != positions.rank:
             raise ShapeError(
                 f"{name} needs an index with its source's {source.rank} axes, not {positions.rank}"
@@ -183,6 +181,12 @@ class MovementOps(ElementwiseOps[Handle]):
         dims = [position(dim, source.rank)]
         taken = apply_to_tensors(name, [source, positions], source.dtype, dims)
         return self._handle(Operand.of(taken, self._operand(arg).dtype))
+
+    def _indices(self, name: str, index: Handle) -> Tensor:
+        tensor = self._tensor(name, index)
+        if tensor.dtype not in (DataType.Int, DataType.Int32):
+            raise DTypeError(f"an index must be int64 or int32, not {tensor.dtype.value}")
+        return tensor
 
     def _check_bounds(self, start: Amount, end: Amount, step: Amount) -> None:
         """Refuse the slices that this front door does not have."""
@@ -203,28 +207,34 @@ class MovementOps(ElementwiseOps[Handle]):
     def _scalar(self, role: str, argument: object) -> Scalar:
         value = self._operand(argument).value
         if not isinstance(value, Scalar):
-            raise TypeError(f"{role} must be a number or a scalar, not a tensor")
+            raise ArgumentTypeError(f"{role} must be a number or a scalar, not a tensor")
         return value
 
     def _fill(self, role: str, argument: object, dtype: DataType) -> Scalar:
         scalar = self._scalar(role, argument)
         if dtype.category is Category.INTEGER and scalar.constant is not None:
             limits = np.iinfo(dtype.value)
-            if not -limits.max - 1 <= scalar.constant <= limits.max:  # PyTorch wraps a uint8 -1
+            if (
+                not -limits.max - 1 <= scalar.constant.real <= limits.max
+            ):  # PyTorch wraps a uint8 -1
                 raise DTypeError(f"{role} {scalar.constant} does not fit in {dtype.value}")
         return scalar
 
+    def _suits(self, scalar: Handle | Number, dtype: DataType) -> bool:
+        """Whether it may stand among the elements of such a tensor."""
+        return self._operand(scalar).dtype.category <= dtype.category
+
     def _amounts(self, numbers: object) -> list[Amount]:
         if not isinstance(numbers, Sequence) or isinstance(numbers, str):
-            raise TypeError(f"sizes, bounds and widths come in a list, not {numbers!r}")
+            raise ArgumentTypeError(f"sizes, bounds and widths come in a list, not {numbers!r}")
         return list(map(self._amount, numbers))
 
     def _amount(self, number: object) -> Amount:
-        if isinstance(number, bool | float | str | None):
-            raise TypeError(f"a size, a bound or a width must be an int, not {number!r}")
+        if isinstance(number, bool | float | complex | str | None):
+            raise ArgumentTypeError(f"a size, a bound or a width must be an int, not {number!r}")
         scalar = cast(self._scalar("a size, a bound or a width", number), DataType.Int)
         assert isinstance(scalar, Scalar)
-        return scalar if scalar.constant is None else int(scalar.constant)
+        return scalar if scalar.constant is None else int(scalar.constant.real)
 
 
 def spread(arguments: Sequence[T | Sequence[T]]) -> list[T]:

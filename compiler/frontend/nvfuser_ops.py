@@ -6,7 +6,7 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from compiler.errors import DTypeError, ProgramError, ShapeError
+from compiler.errors import ArgumentTypeError, DTypeError, ProgramError, ShapeError
 from compiler.frontend.elementwise_ops import Operand, number_operand
 from compiler.frontend.handles import Val, handle_for, value_of
 from compiler.frontend.movement_ops import Size
@@ -15,7 +15,7 @@ from compiler.frontend.reduction_ops import Dims
 from compiler.frontend.script import Function, Script
 from compiler.ir import operations
 from compiler.ir.dtypes import DataType, Number
-from compiler.ir.graph import Amount, Value
+from compiler.ir.graph import Amount, Tensor, Value
 
 
 class NvFuserOperators(Operators[Val]):
@@ -27,13 +27,18 @@ class NvFuserOperators(Operators[Val]):
         self._script = script
 
     def clamp(self, x: Val, lo: Val | Number | None = None, hi: Val | Number | None = None) -> Val:
-        return self.cast(super().clamp(x, lo, hi), self._operand(x).dtype)
+        dtype, clamped = self._operand(x).dtype, super().clamp(x, lo, hi)
+        result = self.cast(clamped, dtype)
+        if dtype.is_floating or not self._operand(clamped).dtype.is_floating:
+            return result
+        return self.where(self.eq(clamped, x), x, result)  # a float may not hold a large integer
 
     def pad(
         self, arg: Val, pad_widths: Sequence[Size[Val]], value: Val | Number | None = None
     ) -> Val:
         dtype = self._operand(arg).dtype
-        if value is not None and (given := self._operand(value).dtype).category > dtype.category:
+        if value is not None and not self._suits(value, dtype):
+            given = self._operand(value).dtype
             raise DTypeError(f"a {given.value} value cannot pad a tensor of {dtype.value}")
         return super().pad(arg, pad_widths, value)
 
@@ -41,7 +46,7 @@ class NvFuserOperators(Operators[Val]):
         self, arg: Val, dims: Dims, correction: float = 1, keepdim: bool = False
     ) -> tuple[Val, Val]:
         if not isinstance(dims, Sequence):
-            raise TypeError(f"var_mean takes a list of axes, not {dims!r}")
+            raise ArgumentTypeError(f"var_mean takes a list of axes, not {dims!r}")
         if (dtype := self._operand(arg).dtype).is_narrow:
             raise DTypeError(f"var_mean does not take {dtype.value}: cast it to float32")
         return super().var_mean(arg, dims, correction, keepdim)
@@ -53,6 +58,19 @@ class NvFuserOperators(Operators[Val]):
         if known != sorted(known):
             shown = (bound if isinstance(bound, int) else "a scalar" for bound in (start, end))
             raise ShapeError("a slice needs 0 <= start <= end, but got {} and {}".format(*shown))
+
+    def _suits(self, scalar: Val | Number, dtype: DataType) -> bool:
+        """A handle has a declared type, which must be of the same category."""
+        if isinstance(scalar, Val):
+            return scalar.dtype().category is dtype.category
+        return super()._suits(scalar, dtype)
+
+    def _is_ranked(self, tensor: Tensor) -> bool:
+        return tensor.rank > 0 or tensor.is_reduction
+
+    def _converted(self, operand: Operand, dtype: DataType, is_compared: bool) -> Value:
+        """A result in float32 loses nothing of an integer operand."""
+        return super()._converted(operand, dtype if is_compared else dtype.widened, is_compared)
 
     def _operand(self, argument: object) -> Operand:
         return number_operand(argument) or Operand.of(value_of(self._script, argument))

@@ -6,12 +6,12 @@ import math
 
 from compiler.errors import ShapeError
 from compiler.frontend.contraction_ops import ContractionOps
-from compiler.frontend.creation_ops import CreationOps
 from compiler.frontend.elementwise_ops import Handle
+from compiler.frontend.ordering_ops import OrderingOps
 from compiler.ir.dtypes import Number
 
 
-class Operators(ContractionOps[Handle], CreationOps[Handle]):
+class Operators(ContractionOps[Handle], OrderingOps[Handle]):
     def embedding_fwd(
         self,
         input: Handle,
@@ -40,7 +40,7 @@ class Operators(ContractionOps[Handle], CreationOps[Handle]):
 
     def _norm(self, sizes: Handle, power: Handle | Number) -> Handle:
         """Along the last axis. Three powers are limits, which the formula does not give."""
-        limits = {
+        limits: dict[Number | None, Handle] = {
             math.inf: self.max(sizes, -1, True),
             -math.inf: self.min(sizes, -1, True),
             0: self.sum(self.sign(sizes), -1, True),

@@ -6,7 +6,7 @@ import functools
 from collections.abc import Sequence
 from typing import TypeAlias
 
-from compiler.errors import DTypeError, ProgramError, ShapeError
+from compiler.errors import ArgumentTypeError, DTypeError, ProgramError, ShapeError
 from compiler.frontend.elementwise_ops import Handle
 from compiler.frontend.movement_ops import MovementOps
 from compiler.ir.domain import positions
@@ -81,6 +81,13 @@ class ReductionOps(MovementOps[Handle]):
     ) -> tuple[Handle, Handle]:
         return self._moments("var_mean", arg, dims, correction, keepdim)
 
+    def welford(self, arg: Handle, dims: Dims) -> tuple[Handle, Handle, Handle]:
+        """The mean, the sum of the squared deviations from it, and the count."""
+        squares, mean, count = _spread("welford", self._floats("welford", arg), dims)
+        shape = [size_of(mean, axis) for axis in range(mean.rank)]
+        counts = self._result(apply("full", [count], DataType.Int, (), shape))
+        return self._float_result(mean, arg), self._float_result(squares, arg), counts
+
     def argmax(self, x: Handle, dim: int | None = None, keepdim: bool = False) -> Handle:
         return self._position_of("max", x, dim, keepdim)
 
@@ -105,10 +112,13 @@ class ReductionOps(MovementOps[Handle]):
     ) -> Handle:
         if isinstance(dims, DataType):
             dims, dtype = None, dims
+        dtype = None if dtype is DataType.Null else dtype
         given, is_extreme = self._operand(arg).dtype, name in ("max", "min")
+        if is_extreme and given.is_complex:
+            raise DTypeError(f"{name} does not take {given.value}, which has no order")
         if is_extreme and dtype is not None:
             raise DTypeError(f"{name} keeps its operand's dtype: cast that, or the result")
-        keeps_type = is_extreme or given.is_floating
+        keeps_type = is_extreme or given.is_inexact
         result_type = (
             as_dtype(dtype) if dtype is not None else given if keeps_type else DataType.Int
         )
@@ -123,43 +133,26 @@ class ReductionOps(MovementOps[Handle]):
     def _moments(
         self, name: str, arg: Handle, dims: Dims, correction: float, keepdim: bool
     ) -> tuple[Handle, Handle]:
-        """Two passes. The second also sums the deviations, which takes out the mean's own error."""
         if isinstance(correction, bool) or not isinstance(correction, int | float):
-            raise TypeError(f"correction must be a number, not {correction!r}")
+            raise ArgumentTypeError(f"correction must be a number, not {correction!r}")
         if not correction >= 0:
             raise ProgramError(f"correction must be 0 or more, not {correction}")
         original = self._floats(name, arg)
-        x, axes = _with_axes(name, original, dims)
-        sizes: list[Value] = [size_of(x, axis) for axis in axes]
-        count = cast(functools.reduce(functools.partial(compute, "mul"), sizes), DataType.Double)
-        freedom = compute(
-            "maximum", compute("sub", count, constant(float(correction))), constant(0.0)
-        )
-        count, freedom, zero = (cast(each, x.dtype) for each in (count, freedom, constant(0)))
-
-        mean = compute("truediv", _reduce("sum", x, axes), count)
-        deviations = compute("sub", x, _kept(mean, axes))
-        drift, squares = (
-            _reduce("sum", d, axes) for d in (deviations, compute("mul", deviations, deviations))
-        )
-        error = compute("truediv", drift, count)
-        is_finite = apply("isfinite", [error], DataType.Bool)
-        mean = compute("add", mean, compute("where", is_finite, error, zero))
-        excess = compute("mul", error, drift)
-        # Where the squares overflow, so does the excess, and their difference would be NaN.
-        excess = compute("where", apply("isinf", [squares], DataType.Bool), zero, excess)
-        variance = compute(
-            "truediv", compute("maximum", compute("sub", squares, excess), zero), freedom
-        )
+        squares, mean, count = _spread(name, original, dims)
+        freedom = compute("sub", cast(count, DataType.Double), constant(float(correction)))
+        freedom = cast(compute("maximum", freedom, constant(0.0)), squares.dtype)
+        results = [compute("truediv", squares, freedom), mean]
         if keepdim and original.rank:
-            variance, mean = _kept(variance, axes), _kept(mean, axes)
-        return self._float_result(variance, arg), self._float_result(mean, arg)
+            results = [_kept(each, _axes(name, original.rank, dims)) for each in results]
+        return self._float_result(results[0], arg), self._float_result(results[1], arg)
 
     def _position_of(self, name: str, x: Handle, dim: int | None, keepdim: bool) -> Handle:
         """The first position of the extreme. As in PyTorch, NaN is more extreme than any number."""
         rank, rounded = self._tensor(f"arg{name}", x).rank, self._operand(x).rounded
         if dim is not None and not hasattr(dim, "__index__"):
-            raise TypeError(f"arg{name} takes one axis, not {dim!r}")
+            raise ArgumentTypeError(f"arg{name} takes one axis, not {dim!r}")
+        if rounded.dtype.is_complex:
+            raise DTypeError(f"arg{name} does not take {rounded.dtype.value}, which has no order")
         values, axes = _with_axes(name, _tensor_of(cast(rounded, rounded.dtype.widened)), dim)
         extreme = _kept(apply(name, [values], values.dtype, axes, [1]), axes)
         is_nan = apply("isnan", [values], DataType.Bool)
@@ -171,12 +164,43 @@ class ReductionOps(MovementOps[Handle]):
 
     def _floats(self, name: str, arg: Handle) -> Tensor:
         tensor = self._tensor(name, arg)
-        if not tensor.dtype.is_floating:
+        if not (tensor.dtype.is_floating if name == "softmax" else tensor.dtype.is_inexact):
             raise DTypeError(f"{name} takes floats, not {tensor.dtype.value}: cast them")
         return cast_tensor(tensor, tensor.dtype.widened)
 
     def _float_result(self, value: Value, arg: Handle) -> Handle:
-        return self._handle(self._narrow_result(value, self._operand(arg).dtype, keeps_type=False))
+        dtype = self._operand(arg).dtype
+        dtype = dtype if dtype.is_narrow else value.dtype
+        return self._handle(self._narrow_result(value, dtype, keeps_type=False))
+
+
+def _spread(name: str, tensor: Tensor, dims: Dims) -> tuple[Value, Tensor, Value]:
+    """The sum of the squared deviations, the mean and the count.
+
+    The second of two passes also sums the deviations, which takes out the mean's own error.
+    """
+    if tensor.dtype.is_complex:
+        parts = (apply_to_tensors(each, [tensor], tensor.dtype.real) for each in ("cast", "imag"))
+        (first, re, count), (second, im, _) = (_spread(name, part, dims) for part in parts)
+        both = apply_to_tensors("complex", [re, im], tensor.dtype)
+        return compute("add", first, second), both, count
+    x, axes = _with_axes(name, tensor, dims)
+    sizes: list[Value] = [size_of(x, axis) for axis in axes]
+    count = functools.reduce(functools.partial(compute, "mul"), sizes)
+    divisor, zero = (cast(each, x.dtype) for each in (cast(count, DataType.Double), constant(0)))
+
+    mean = compute("truediv", _reduce("sum", x, axes), divisor)
+    deviations = compute("sub", x, _kept(mean, axes))
+    drift, squares = (
+        _reduce("sum", d, axes) for d in (deviations, compute("mul", deviations, deviations))
+    )
+    error = compute("truediv", drift, divisor)
+    is_finite = apply("isfinite", [error], DataType.Bool)
+    mean = compute("add", mean, compute("where", is_finite, error, zero))
+    excess = compute("mul", error, drift)
+    # Where the squares overflow, so does the excess, and their difference would be NaN.
+    excess = compute("where", apply("isinf", [squares], DataType.Bool), zero, excess)
+    return compute("maximum", compute("sub", squares, excess), zero), _tensor_of(mean), count
 
 
 def _with_axes(name: str, tensor: Tensor, dims: Dims) -> tuple[Tensor, list[int]]:
@@ -184,10 +208,14 @@ def _with_axes(name: str, tensor: Tensor, dims: Dims) -> tuple[Tensor, list[int]
     if tensor.rank == 0:
         tensor = apply_to_tensors("broadcast", [tensor], tensor.dtype, [0])
         dims = dims or None
-    axes = range(tensor.rank) if dims is None else dims if isinstance(dims, Sequence) else [dims]
+    return tensor, _axes(name, tensor.rank, dims)
+
+
+def _axes(name: str, rank: int, dims: Dims) -> list[int]:
+    axes = range(rank) if dims is None else dims if isinstance(dims, Sequence) else [dims]
     if not axes:
         raise ShapeError(f"{name} got an empty list of axes: pass None for all of them")
-    return tensor, sorted(positions(axes, tensor.rank))
+    return sorted(positions(axes, rank))
 
 
 def _reduce(name: str, value: Value, axes: Sequence[int]) -> Value:

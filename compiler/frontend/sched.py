@@ -6,9 +6,12 @@ import enum
 import sys
 from collections.abc import Callable, Collection, Sequence
 from types import SimpleNamespace
+from typing import NoReturn
 
 from compiler.errors import InputError, ScheduleError
-from compiler.frontend.handles import Graph, TensorView, tensor_of
+from compiler.frontend.graph_handle import Graph
+from compiler.frontend.handles import TensorView, tensor_of
+from compiler.frontend.missing import no_attribute
 from compiler.frontend.script import Script
 from compiler.heuristics.problem import Problem
 from compiler.heuristics.registry import SCHEDULERS
@@ -42,6 +45,9 @@ class Sched:
         self._script, self._fusion, self._as_problem = script, script.fusion, as_problem
         self._applied: HeuristicParams | None = None
 
+    def __getattr__(self, name: str) -> NoReturn:
+        no_attribute("sched", name)
+
     def can_schedule(
         self, fusion: Graph, scheduler_type: SchedulerType, inputs: Sequence[object]
     ) -> tuple[bool, str]:
@@ -74,9 +80,12 @@ class Sched:
         self,
         fusion: Graph,
         scheduler_type: SchedulerType,
-        inputs: Sequence[object] | HeuristicParams,
+        inputs: Sequence[object] | HeuristicParams = (),
+        *,
+        heuristic_params: HeuristicParams | None = None,
     ) -> HeuristicParams:
         """Have `manual_execute` use a scheduler, with these parameters or its rule's for inputs."""
+        inputs = heuristic_params or inputs
         if not isinstance(inputs, HeuristicParams):
             inputs = self.compute_heuristics(fusion, scheduler_type, inputs)
         if inputs.scheduler != _STAND_INS.get(scheduler_type.name, scheduler_type.name):

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 
 import numpy as np
 
+from compiler.ir.dtypes import DataType, Number
 from compiler.ir.graph import Fusion, Tensor, Value
 from compiler.runtime.libraries import as_dtype
 
@@ -32,6 +33,7 @@ class Script:
         self.fusion = Fusion()
         self._lines: list[str] = []
         self._names: dict[Value, str] = {}
+        self._staged: set[Value] = set()
         self._count = 0
         self.depth = 0  # of the functions that are being written down
 
@@ -69,6 +71,15 @@ class Script:
     def alias(self, staged: Value, original: Value) -> None:
         """A schedule is not written down, so a tensor that one adds goes by its original's name."""
         self._names[staged] = self._names[original]
+        self._staged.add(staged)
+
+    def record_order(self, tensor: Tensor) -> None:
+        """Unlike the rest of a schedule, an allocation domain shows in an output's strides."""
+        if tensor.order and tensor in self._names and tensor not in self._staged:
+            name = self._names[tensor]
+            places = [tensor.logical.index(tensor.axes[place]) for place in tensor.order]
+            axes = f"[{name}.get_logical_domain()[n] for n in {places}]"
+            self._write(f"{name}.set_allocation_domain({axes}, True)")
 
     def _write(self, line: str) -> None:
         self._lines.append("    " * self.depth + line)
@@ -81,14 +92,8 @@ class Script:
 
     def _spell(self, argument: object) -> str:
         argument = argument.item() if isinstance(argument, np.generic) else argument
-        if isinstance(argument, bool | None):
-            return repr(argument)
-        if isinstance(argument, float):
-            return (
-                repr(float(argument)) if math.isfinite(argument) else f'float("{float(argument)}")'
-            )
-        if isinstance(argument, int):
-            return repr(int(argument))
+        if argument is None or isinstance(argument, Number):
+            return "None" if argument is None else spell_number(argument)
         if isinstance(argument, str):
             return str.__repr__(argument)
         if isinstance(argument, Sequence | np.ndarray):
@@ -97,4 +102,14 @@ class Script:
             return argument.name
         if isinstance(argument, Named):
             return self._names[argument._value]
-        return f"DataType.{as_dtype(argument).name}"
+        return (
+            f"DataType.{(argument if isinstance(argument, DataType) else as_dtype(argument)).name}"
+        )
+
+
+def spell_number(number: Number) -> str:
+    if isinstance(number, complex):
+        return f"complex({spell_number(number.real)}, {spell_number(number.imag)})"
+    if isinstance(number, float):
+        return repr(float(number)) if math.isfinite(number) else f'float("{float(number)}")'
+    return repr(number if isinstance(number, bool) else int(number))

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import NoReturn
 
-from compiler.errors import InputError, ProgramError, ShapeError
+from compiler.errors import DTypeError, InputError, ProgramError, ShapeError
 from compiler.frontend.elementwise_ops import Operand, number_operand
 from compiler.frontend.movement_ops import Size, spread
 from compiler.frontend.operators import Operators
@@ -187,7 +187,7 @@ class TorchOperators(Operators[Traced]):
     """The ops of a `fuse` function: the signatures of `fd.ops`, and PyTorch's dtypes and values."""
 
     _scalar_float = DataType.Float
-    _extremes_need_elements = True
+    _extremes_need_elements = _scans_widen = True
 
     def cast(self, arg: Traced | Number, dtype: object) -> Traced:
         result = super().cast(arg, dtype)
@@ -211,6 +211,12 @@ class TorchOperators(Operators[Traced]):
         if isinstance(b, float) and abs(b) == 0.5:  # these differ from `pow` at -0.0 and -inf
             return self.sqrt(a) if b > 0 else self.rsqrt(a)
         return self._pointwise(POINTWISE["pow"], a, b)
+
+    def nextafter(self, a: Traced | Number, b: Traced | Number) -> Traced:
+        result = self._pointwise(POINTWISE["nextafter"], a, b)
+        if result.dtype.is_narrow:
+            raise DTypeError(f"nextafter does not take {result.dtype.value}: cast it to float32")
+        return result
 
     def _index(self, arg: Traced, parts: Sequence[object]) -> Traced:
         """`arg[parts]`, where every axis has a part."""

@@ -12,9 +12,15 @@ from compiler.ir.dtypes import DataType
 from compiler.ir.graph import Fusion, Operation
 from compiler.ir.products import PRODUCTS
 from compiler.ir.reference import Values
+from compiler.runtime.arguments import describe_call
+from compiler.runtime.executor import Executor
 from compiler.runtime.libraries import Array, as_dtype, library_of
+from compiler.runtime.pipeline import prepare
 
 _TOLERANCES = {
+    DataType.Float8_e8m0fnu: 1,
+    DataType.Float8_e5m2: 2**-2,
+    DataType.Float8_e4m3fn: 2**-3,
     DataType.BFloat16: 2**-6,
     DataType.Half: 2**-9,
     DataType.Float: 1e-5,
@@ -22,12 +28,27 @@ _TOLERANCES = {
 }
 
 
-def validate(outputs: Sequence[Array], references: Sequence[Array], fusion: Fusion) -> None:
+def validated(
+    executor: Executor, arguments: Sequence[object], references: Sequence[Array] | None
+) -> list[Array]:
+    """A call's outputs, if they match the references, or else the evaluator's results."""
+    definition = executor.define(arguments)
+    fusion = prepare(definition.fusion, describe_call(arguments).arguments)
+    if references is None:  # which also checks the inputs that were written over
+        every, expected = executor.run_beside_evaluator(arguments)
+        _compare(every, expected, fusion)
+        return list(definition.finish(every))
+    outputs: list[Array] = executor.run(arguments)
+    _compare(outputs, references, fusion)
+    return outputs
+
+
+def _compare(outputs: Sequence[Array], references: Sequence[Array], fusion: Fusion) -> None:
     """`fusion` is the concretized graph, whose dtypes and longest sum set the tolerance."""
     if len(outputs) != len(references):
         raise ValidationError(f"there are {len(outputs)} outputs and {len(references)} references")
     # One flipped rounding of a narrow intermediate shows in a wide result too.
-    computed = [op.output.dtype for op in fusion.operations() if op.tensor_inputs]
+    computed = [op.output.dtype.real for op in fusion.operations() if op.tensor_inputs]
     longest = max(map(_terms, fusion.operations()), default=1)
     for number, pair in enumerate(zip(outputs, references, strict=True)):
         actual, expected = map(_in_numpy, pair)
@@ -36,12 +57,13 @@ def validate(outputs: Sequence[Array], references: Sequence[Array], fusion: Fusi
                 f"output {number} has size {actual.shape}, and its reference {expected.shape}"
             )
         dtype = as_dtype(actual.dtype)
-        if dtype.is_floating:
-            rounding = max(_TOLERANCES.get(each, 0) for each in (dtype, *computed))
-            tolerance = rounding + _TOLERANCES[dtype.widened] * math.sqrt(longest) / 8
-            is_right = _are_close(
-                actual.astype(np.float64), expected.astype(np.float64), tolerance, longest > 1
-            )
+        if dtype.is_inexact:
+            rounding = max(_TOLERANCES.get(each, 0) for each in (dtype.real, *computed))
+            tolerance = rounding + _TOLERANCES[dtype.real.widened] * math.sqrt(longest) / 8
+            wide = np.complex128 if "c" in (actual.dtype.kind, expected.dtype.kind) else np.float64
+            with np.errstate(invalid="ignore"):  # a signalling NaN
+                actual, expected = actual.astype(wide), expected.astype(wide)
+            is_right = _are_close(actual, expected, tolerance, longest > 1)
         else:
             is_right = np.asarray(actual == expected)
         if not is_right.all():
@@ -68,7 +90,7 @@ def _terms(operation: Operation) -> int:
     """How many elements go into one of the result's."""
     if operation.name in PRODUCTS:
         return operation.tensor_inputs[0].shape[-1 - PRODUCTS[operation.name].a]
-    if operation.name in ("sum", "prod"):
+    if operation.name in ("sum", "prod", "cumsum", "cumprod"):
         return math.prod(operation.tensor_inputs[0].shape[axis] for axis in operation.dims)
     return 1
 

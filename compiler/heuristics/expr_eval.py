@@ -1,10 +1,11 @@
-"""Hands a lone matmul or linear to the vendor library, and makes views without a kernel."""
+"""Hands a lone product, scan, sort or scatter to the array library, and makes views there too."""
 
 from __future__ import annotations
 
 from compiler.heuristics.problem import Problem
 from compiler.heuristics.scheduler import Features, LibraryCall, Traits
 from compiler.heuristics.space import Params, Space
+from compiler.ir.delegated import IN_MEMORY
 from compiler.ir.graph import Fusion, Tensor
 from compiler.ir.products import PRODUCTS
 
@@ -16,12 +17,11 @@ def why_declined(problem: Problem) -> str | None:
     if any(output.size == 0 for output in problem.fusion.outputs):
         return "the output is empty"
     computed = work(problem.fusion)
-    is_product = (
-        computed == problem.fusion.outputs and problem.fusion.operations()[-1].name in PRODUCTS
-    )
-    if computed and not (len(computed) == 1 and is_product):
-        return "the segment is neither a lone matmul or linear, nor only a view"
-    if computed and problem.target.arch and not computed[0].dtype.is_floating:
+    last = problem.fusion.operations()[-1].name
+    is_lone = len(computed) == 1 and computed == problem.fusion.outputs and last in IN_MEMORY
+    if computed and not is_lone:
+        return "the segment is neither a lone product, scan, sort or scatter, nor only a view"
+    if computed and last in PRODUCTS and problem.target.arch and not computed[0].dtype.is_inexact:
         return f"cuBLAS does not multiply {computed[0].dtype.value} matrices"
     return None
 

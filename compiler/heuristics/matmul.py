@@ -108,7 +108,7 @@ def is_slow_library(problem: Problem, point: Point) -> bool:
     product = analyze(problem.fusion).product
     lines = (product.a.leading_stride, product.b.leading_stride, product.n)
     is_measured = product.multiplications >= _FEWEST_MEASURED and min(product.m, product.n) > 1
-    return is_measured and product.dtype.is_narrow and any(length % 2 for length in lines)
+    return is_measured and product.dtype.is_float16 and any(length % 2 for length in lines)
 
 
 def default(problem: Problem) -> Params:

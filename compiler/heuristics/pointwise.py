@@ -20,9 +20,9 @@ from compiler.heuristics.problem import Problem
 from compiler.heuristics.scheduler import Features, Traits
 from compiler.heuristics.space import Knob, Params, Space, every_combination
 from compiler.heuristics.walk import Walk, walks
+from compiler.ir.delegated import IN_MEMORY
 from compiler.ir.domain import LoopDomain, ParallelType
 from compiler.ir.graph import MAX_ALIGNMENT, Fusion
-from compiler.ir.products import PRODUCTS
 from compiler.ir.reductions import REDUCTIONS
 from compiler.ir.replay import extract
 from compiler.ir.sizes import Opaque, power_dividing, round_up
@@ -46,7 +46,7 @@ def why_declined(problem: Problem) -> str | None:
     if not any(output.size for output in fusion.outputs):
         return "the output is empty"
     for operation in fusion.operations():
-        if operation.name in (*PRODUCTS, *REDUCTIONS):
+        if operation.name in (*IN_MEMORY, *REDUCTIONS):
             return f"{operation.name} is not elementwise"
     if all(output.is_view for output in fusion.outputs):
         return "a view needs no kernel"

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import enum
 import importlib
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-Number: TypeAlias = bool | int | float
+Real: TypeAlias = bool | int | float
+Number: TypeAlias = bool | int | float | complex
 
 
 class Category(enum.IntEnum):
@@ -17,6 +18,7 @@ class Category(enum.IntEnum):
     BOOL = 0
     INTEGER = 1
     FLOATING = 2
+    COMPLEX = 3
 
 
 class DataType(enum.Enum):
@@ -30,10 +32,16 @@ class DataType(enum.Enum):
     Int = "int64"
     Index = "int64"  # noqa: PIE796 (the type of sizes is another name for Int)
     UInt64 = "uint64"
+    Float8_e4m3fn = "float8_e4m3fn"
+    Float8_e5m2 = "float8_e5m2"
+    Float8_e8m0fnu = "float8_e8m0fnu"
     Half = "float16"
     BFloat16 = "bfloat16"
     Float = "float32"
     Double = "float64"
+    ComplexFloat = "complex64"
+    ComplexDouble = "complex128"
+    Null = "null"  # an argument that is not given. No value has this type.
 
     def __eq__(self, other: object) -> bool:
         """It equals the libraries' own names, so that a trace can ask `x.dtype == torch.half`."""
@@ -47,61 +55,100 @@ class DataType(enum.Enum):
         """Our name for a NumPy or PyTorch element type, if it is one that we have."""
         if isinstance(dtype, type) and issubclass(dtype, np.generic):
             dtype = np.dtype(dtype)
-        name = str(dtype).removeprefix("torch.")
-        return next((each for each in DataType if each is dtype or each.value == name), None)
+        name = dtype.value if isinstance(dtype, DataType) else str(dtype).removeprefix("torch.")
+        return DataType(name) if name in _STORAGE else None
 
     @property
     def numpy(self) -> np.dtype[np.generic]:
         # ml_dtypes can take most of a second to import, and PyTorch's tensors seldom need it.
-        module = importlib.import_module("ml_dtypes") if self is DataType.BFloat16 else np
+        module = np if self.value in vars(np) else importlib.import_module("ml_dtypes")
         kind: type[np.generic] = getattr(module, self.value)
         return np.dtype(kind)
 
     @property
     def cuda(self) -> str:
-        return _CUDA_NAMES[self]
+        return _STORAGE[self._value_].cuda
 
     @property
     def itemsize(self) -> int:
-        return 2 if self.is_narrow else self.numpy.itemsize
+        return _STORAGE[self._value_].itemsize
 
     @property
     def category(self) -> Category:
-        if self is DataType.Bool:
-            return Category.BOOL
-        return Category.FLOATING if "float" in self.value else Category.INTEGER
+        return _STORAGE[self._value_].category
 
     @property
     def is_floating(self) -> bool:
         return self.category is Category.FLOATING
 
     @property
+    def is_complex(self) -> bool:
+        return self.category is Category.COMPLEX
+
+    @property
+    def is_inexact(self) -> bool:
+        return self.category >= Category.FLOATING
+
+    @property
     def is_narrow(self) -> bool:
         """Whether this is a float that is only stored, and computed with as float32."""
-        return self in (DataType.Half, DataType.BFloat16)
+        return self.is_floating and self.itemsize < 4
+
+    @property
+    def is_float16(self) -> bool:
+        """Of either kind. These are the narrow floats that a product may have."""
+        return self.is_floating and self.itemsize == 2
+
+    @property
+    def is_float8(self) -> bool:
+        return self.is_floating and self.itemsize == 1
 
     @property
     def widened(self) -> DataType:
         """The type in which arithmetic on this one is done."""
         return DataType.Float if self.is_narrow else self
 
+    @property
+    def real(self) -> DataType:
+        """The type of a complex number's parts. Any other type is its own."""
+        if not self.is_complex:
+            return self
+        return DataType.Float if self is DataType.ComplexFloat else DataType.Double
+
+    @property
+    def complex(self) -> DataType:
+        """The complex type whose parts hold this float."""
+        return DataType.ComplexDouble if self.real is DataType.Double else DataType.ComplexFloat
+
     @staticmethod
     def of_number(number: Number) -> DataType:
-        if isinstance(number, bool):
-            return DataType.Bool
-        return DataType.Int if isinstance(number, int) else DataType.Double
+        if isinstance(number, int):
+            return DataType.Bool if isinstance(number, bool) else DataType.Int
+        return DataType.Double if isinstance(number, float) else DataType.ComplexDouble
 
 
-_CUDA_NAMES = {
-    DataType.Bool: "bool",
-    DataType.Int8: "signed char",
-    DataType.UInt8: "unsigned char",
-    DataType.Int16: "short",
-    DataType.Int32: "int",
-    DataType.Int: "long long",
-    DataType.UInt64: "unsigned long long",
-    DataType.Half: "ft::float16",
-    DataType.BFloat16: "ft::bfloat16",
-    DataType.Float: "float",
-    DataType.Double: "double",
+class _Storage(NamedTuple):
+    cuda: str
+    itemsize: int
+    category: Category
+
+
+_STORAGE = {
+    "bool": _Storage("bool", 1, Category.BOOL),
+    "int8": _Storage("signed char", 1, Category.INTEGER),
+    "uint8": _Storage("unsigned char", 1, Category.INTEGER),
+    "int16": _Storage("short", 2, Category.INTEGER),
+    "int32": _Storage("int", 4, Category.INTEGER),
+    "int64": _Storage("long long", 8, Category.INTEGER),
+    "uint64": _Storage("unsigned long long", 8, Category.INTEGER),
+    "float8_e4m3fn": _Storage("ft::float8_e4m3fn", 1, Category.FLOATING),
+    "float8_e5m2": _Storage("ft::float8_e5m2", 1, Category.FLOATING),
+    "float8_e8m0fnu": _Storage("ft::float8_e8m0fnu", 1, Category.FLOATING),
+    "float16": _Storage("ft::float16", 2, Category.FLOATING),
+    "bfloat16": _Storage("ft::bfloat16", 2, Category.FLOATING),
+    "float32": _Storage("float", 4, Category.FLOATING),
+    "float64": _Storage("double", 8, Category.FLOATING),
+    "complex64": _Storage("ft::Complex<float>", 8, Category.COMPLEX),
+    "complex128": _Storage("ft::Complex<double>", 16, Category.COMPLEX),
 }
+DTYPES = tuple(map(DataType, _STORAGE))  # that a value may have

@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from compiler.ir import reference
+from compiler.ir.delegated import SCANS
 from compiler.ir.dtypes import Number
 from compiler.ir.graph import Fusion, Operation, Scalar, Tensor, Value, operations_for
 from compiler.ir.pointwise import POINTWISE
@@ -79,8 +80,12 @@ def _compute(operation: Operation, operands: list[Values]) -> ArrayLike:
     name, dtype = operation.name, operation.output.dtype
     if name in POINTWISE:
         return POINTWISE[name].numpy(*operands)
-    if name in (*REDUCTIONS, *PRODUCTS) and dtype.is_floating:
-        operands = [operand.astype(np.float64) for operand in operands]
+    if name in (*REDUCTIONS, *PRODUCTS, *SCANS) and dtype.is_inexact:
+        operands = [each.astype(np.complex128 if dtype.is_complex else float) for each in operands]
+    if name in SCANS:
+        combine = POINTWISE[SCANS[name]].numpy
+        assert isinstance(combine, np.ufunc)
+        return combine.accumulate(operands[0], operation.dims[0], operands[0].dtype)
     if name in REDUCTIONS:
         row = REDUCTIONS[name]
         return row.numpy(operands[0], operation.dims, initial=row.identity(dtype))
@@ -125,6 +130,11 @@ def _move(
             return reference.take_along_axis(x[tuple(corner)], index, dims[0])
         case "take_along_axis", [x, index]:
             return reference.take_along_axis(x, index, dims[0])
+        case "argsort", [x]:
+            order = reference.argsort(x, dims[0], numbers[0] > 0)
+            return order.take(range(shape[dims[0]]), dims[0])
+        case "scatter_max", [index, values]:
+            return reference.scatter_max(index, values, dims[0], shape)
         case "iota", []:
             return np.arange(math.prod(shape)).reshape(shape)
         case "philox", [seed, offset]:

@@ -6,12 +6,12 @@ import math
 
 from compiler.errors import InputError
 from compiler.ir.access import access, feeding_axes
+from compiler.ir.delegated import IN_MEMORY
 from compiler.ir.domain import IterDomain
 from compiler.ir.graph import Allocation, Operation, Tensor
 from compiler.ir.index import ZERO, Index, Variable
 from compiler.ir.movement import MAYBE_VIEWS, MOVEMENTS
 from compiler.ir.operations import apply_to_tensors
-from compiler.ir.products import PRODUCTS
 from compiler.ir.solver import flatten
 
 
@@ -74,7 +74,7 @@ def _order(tensor: Tensor, definition: Operation) -> list[IterDomain]:
     parts = (tensor for tensor in definition.tensor_inputs if tensor.rank)  # not a pad's fill
     if name in ("pad", "cat") and len(axes) > 3 and all(map(_is_channels_last, parts)):
         return [axes[0], *axes[2:], axes[1]]
-    if tensor.is_reduction or name in PRODUCTS or name in MOVEMENTS or definition.generic:
+    if tensor.is_reduction or name in IN_MEMORY or name in MOVEMENTS or definition.generic:
         return axes
     # A pointwise result is in the order of its first full-sized operand.
     moving = [axis for axis in axes if axis.size != 1]

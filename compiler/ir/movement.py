@@ -31,7 +31,7 @@ TO_THE_END = 2**63 - 1  # a slice's end that is past any size
 MAX_ELEMENTS = 2**62
 
 
-def _new_axis(size: Amount | None, start: int = 0) -> IterDomain:
+def new_axis(size: Amount | None, start: int = 0) -> IterDomain:
     if not isinstance(size, int):
         return IterDomain(None, AxisKind.SYMBOLIC)
     if int(size) == 1:
@@ -39,21 +39,23 @@ def _new_axis(size: Amount | None, start: int = 0) -> IterDomain:
     return IterDomain(size if int(size) else 0, start=start)
 
 
-def _format(amounts: Sequence[Amount]) -> str:
+def format_amounts(amounts: Sequence[Amount]) -> str:
     return format_shape([IterDomain(n if isinstance(n, int) else None) for n in amounts])
 
 
 def _check_sizes(request: Request, lowest: int) -> None:
     sizes = [int(size) for size in request.amounts if isinstance(size, int)]
     if any(size < lowest for size in sizes):
-        raise ShapeError(f"{request.name} got a negative size in {_format(request.amounts)}")
+        raise ShapeError(f"{request.name} got a negative size in {format_amounts(request.amounts)}")
     if math.prod(size for size in sizes if size > 0) > MAX_ELEMENTS:
-        raise ShapeError(f"{request.name} to {_format(request.amounts)} is over 2^62 elements")
+        raise ShapeError(
+            f"{request.name} to {format_amounts(request.amounts)} is over 2^62 elements"
+        )
 
 
 def _made(request: Request) -> Axes:
     _check_sizes(request, 0)
-    return tuple(map(_new_axis, request.amounts))
+    return tuple(map(new_axis, request.amounts))
 
 
 def _permute(request: Request) -> Axes:
@@ -87,7 +89,7 @@ def _expand(request: Request) -> Axes:
     for place, (axis, size) in enumerate(
         zip(request.tensors[0].axes, request.amounts, strict=True)
     ):
-        wanted = _new_axis(size)
+        wanted = new_axis(size)
         if wanted.extent() == -1 or (axis.size is not None and axis.extent() == wanted.extent()):
             axes.append(axis.copy())
         elif axis.size in (None, 1):
@@ -97,8 +99,8 @@ def _expand(request: Request) -> Axes:
             axes.append(axis.copy())
         else:
             raise ShapeError(
-                f"cannot expand {request.shapes} to {_format(request.amounts)}: axis {place} has "
-                f"size {axis.size}, and only a size of 1 stretches"
+                f"cannot expand {request.shapes} to {format_amounts(request.amounts)}: axis "
+                f"{place} has size {axis.size}, and only a size of 1 stretches"
             )
     return tuple(axes)
 
@@ -106,12 +108,12 @@ def _expand(request: Request) -> Axes:
 def _reshape(request: Request) -> Axes:
     _check_sizes(request, -1)
     shape, old = request.amounts, [axis.size for axis in request.tensors[0].axes]
-    error = f"cannot reshape {request.shapes} to {_format(shape)}"
-    unknown = [place for place, size in enumerate(shape) if _new_axis(size).extent() == -1]
+    error = f"cannot reshape {request.shapes} to {format_amounts(shape)}"
+    unknown = [place for place, size in enumerate(shape) if new_axis(size).extent() == -1]
     if len(unknown) > 1:
         raise ShapeError(f"{error}: only one size may be -1")
     if None in old or any(isinstance(size, Scalar) for size in shape):
-        return tuple(_new_axis(None if place in unknown else n) for place, n in enumerate(shape))
+        return tuple(new_axis(None if place in unknown else n) for place, n in enumerate(shape))
     count = math.prod(size for size in old if size is not None)
     given = math.prod(size for size in shape if isinstance(size, int) and size >= 0)
     if unknown and int(given) == 0:
@@ -120,7 +122,7 @@ def _reshape(request: Request) -> Axes:
         raise ShapeError(f"{error}: it has {count} elements")
     for place in unknown:
         shape[place] = count // given
-    return tuple(map(_new_axis, shape))
+    return tuple(map(new_axis, shape))
 
 
 def _slice(request: Request) -> Axes:
@@ -134,14 +136,14 @@ def _slice(request: Request) -> Axes:
         elif axis.size is None or not (
             isinstance(start, int) and isinstance(end, int) and isinstance(step, int)
         ):
-            axes.append(_new_axis(None))
+            axes.append(new_axis(None))
         else:
             first, last, _ = slice(int(start), int(end)).indices(int(axis.size))
             start = with_value(start, first)
             to_the_end = last == int(axis.size) and not isinstance(end, Opaque)
             end = axis.size if to_the_end else with_value(end, last)
             request.amounts[3 * place : 3 * place + 2] = start, TO_THE_END if to_the_end else end
-            axes.append(_new_axis(ceil_div(end - start, step) if last > first else 0, start))
+            axes.append(new_axis(ceil_div(end - start, step) if last > first else 0, start))
     return tuple(axes)
 
 
@@ -162,14 +164,14 @@ def _pad(request: Request) -> Axes:
         if (before, after) == (0, 0):
             axes.append(axis.copy())
         elif axis.size is None or isinstance(before, Scalar) or isinstance(after, Scalar):
-            axes.append(_new_axis(None))
+            axes.append(new_axis(None))
         elif not 0 <= (size := before + axis.size + after) <= MAX_ELEMENTS:
             raise ShapeError(
                 f"pad by ({before}, {after}) leaves axis {place} of {request.shapes} "
                 f"with a size of {size}"
             )
         else:
-            axes.append(_new_axis(size, -before))
+            axes.append(new_axis(size, -before))
     return tuple(axes)
 
 
@@ -181,7 +183,7 @@ def _cat(request: Request) -> Axes:
         sizes = [part.size for part in parts if part.size is not None]
         chosen = next((part for part in parts if part.size is not None), parts[0])
         if place == dim:
-            axes.append(_new_axis(sum(sizes) if len(sizes) == len(parts) else None))
+            axes.append(new_axis(sum(sizes) if len(sizes) == len(parts) else None))
         elif any(differ(chosen, part) for part in parts):
             raise ShapeError(
                 f"cat along axis {dim} needs equal sizes on axis {place}, but got {request.shapes}"

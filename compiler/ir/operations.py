@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from compiler.ir.delegated import DELEGATED
 from compiler.ir.dtypes import DataType, Number
 from compiler.ir.evaluate import evaluate_scalar
 from compiler.ir.graph import Amount, Operation, Scalar, Tensor, Value
@@ -19,11 +20,13 @@ def apply(
     amounts: Sequence[Amount] = (),
 ) -> Value:
     """The result of one operation. Arithmetic on constants is done at once."""
+    if name == "full" or any(isinstance(value, Tensor) for value in inputs):
+        inputs = list(map(_for_a_kernel, inputs))
     tensors = [value for value in inputs if isinstance(value, Tensor)]
     request = Request(name, tensors, tuple(dims), list(amounts))
     result: Value = Scalar(dtype)
-    if name in MOVEMENTS:
-        result = Tensor(dtype, MOVEMENTS[name](request))
+    if rule := MOVEMENTS.get(name) or DELEGATED.get(name):
+        result = Tensor(dtype, rule(request))
     elif tensors and name != "size":
         result = Tensor(dtype, result_axes(request))
     result.definition = Operation(name, tuple(inputs), result, request.dims, tuple(request.amounts))
@@ -31,6 +34,14 @@ def apply(
     if isinstance(result, Scalar) and inputs and all(is_constant):
         return Scalar(dtype, evaluate_scalar(result))
     return result
+
+
+def _for_a_kernel(value: Value) -> Value:
+    """A kernel takes a complex run-time number as its two parts."""
+    if isinstance(value, Tensor) or value.constant is not None or not value.dtype.is_complex:
+        return value
+    parts = (apply(name, [value], value.dtype.real) for name in ("cast", "imag"))
+    return apply("complex", [apply("full", [each], each.dtype) for each in parts], value.dtype)
 
 
 def apply_to_tensors(

@@ -30,6 +30,7 @@ class Typing(enum.Enum):
     PREDICATE = enum.auto()  # promoted, and gives bool
     LOGICAL = enum.auto()  # each operand becomes bool
     SELECT = enum.auto()  # a bool, then operands that are promoted and keep their type
+    PARTS = enum.auto()  # between a complex number and its parts
 
 
 @dataclass(frozen=True)
@@ -66,11 +67,11 @@ _ROWS = (
     Op("lgamma", T.FLOATING, "lgamma({a})", reference.lgamma),
     Op("log", T.FLOATING, "log({a})", np.log),
     Op("log10", T.FLOATING, "log10({a})", np.log10),
-    Op("log1p", T.FLOATING, "log1p({a})", np.log1p),
+    Op("log1p", T.FLOATING, "log1p({a})", reference.log1p),
     Op("log2", T.FLOATING, "log2({a})", np.log2),
     Op("reciprocal", T.FLOATING, "1 / {a}", np.reciprocal),
     Op("rsqrt", T.FLOATING, "rsqrt({a})", lambda a: 1 / np.sqrt(a)),
-    Op("sigmoid", T.FLOATING, "ft::sigmoid({a})", special("expit")),
+    Op("sigmoid", T.FLOATING, "ft::sigmoid({a})", reference.sigmoid),
     Op("sin", T.FLOATING, "sin({a})", np.sin),
     Op("sinh", T.FLOATING, "sinh({a})", np.sinh),
     Op("sqrt", T.FLOATING, "sqrt({a})", np.sqrt),
@@ -89,7 +90,7 @@ _ROWS = (
     Op("frac", T.SAME, "{a} - trunc({a})", reference.frac, "0"),
     Op("relu", T.SAME, "{a} < 0 ? 0 : {a}", lambda a: np.maximum(a, np.zeros_like(a))),
     Op("sign", T.SAME, "({a} > 0) - ({a} < 0)", lambda a: 1 * (a > 0) - 1 * (a < 0)),
-    Op("silu", T.FLOAT_ONLY, "{a} * ft::sigmoid({a})", lambda a: a * special("expit")(a)),
+    Op("silu", T.FLOAT_ONLY, "{a} * ft::sigmoid({a})", lambda a: a * reference.sigmoid(a)),
     Op("bitwise_not", T.BITWISE, "ft::bitwise_not({a})", np.invert),
     Op("isfinite", T.PREDICATE, "isfinite({a})", np.isfinite, "true"),
     Op("isinf", T.PREDICATE, "isinf({a})", np.isinf, "false"),
@@ -117,6 +118,7 @@ _ROWS = (
     Op("minimum", T.PROMOTED, "{a} < {b} || {a} != {a} ? {a} : {b}", np.minimum),
     Op("maximum", T.PROMOTED, "{a} > {b} || {a} != {a} ? {a} : {b}", np.maximum),
     Op("atan2", T.FLOATING, "atan2({a}, {b})", np.arctan2),
+    Op("nextafter", T.FLOAT_ONLY, "nextafter({a}, {b})", np.nextafter),
     Op("eq", T.PREDICATE, "{a} == {b}", np.equal),
     Op("ne", T.PREDICATE, "{a} != {b}", np.not_equal),
     Op("lt", T.PREDICATE, "{a} < {b}", np.less),
@@ -134,16 +136,32 @@ _ROWS = (
     Op("gcd", T.INTEGER, "ft::gcd({a}, {b})", np.gcd),
     Op("where", T.SELECT, "{a} ? {b} : {c}", np.where),
     Op("lerp", T.FLOATING, "ft::lerp({a}, {b}, {c})", reference.lerp),
+    Op("imag", T.PARTS, "{a}.im", np.imag),
+    Op("complex", T.PARTS, "ft::from_parts({a}, {b})", reference.from_parts),
 )
 
 POINTWISE = {row.name: row for row in _ROWS}
+
+# The ops that take complex operands, each with its expression for them.
+COMPLEX = {
+    name: POINTWISE[name].cuda
+    for name in (
+        *("acos", "acosh", "asin", "asinh", "atan", "atanh", "cos", "cosh", "sin", "sinh", "tan"),
+        *("tanh", "exp", "exp2", "expm1", "log", "log10", "log1p", "log2", "rsqrt", "sqrt"),
+        *("sigmoid", "silu", "neg", "reciprocal", "add", "sub", "mul", "div", "truediv", "abs"),
+        *("imag", "isfinite", "isinf", "isnan", "eq", "ne", "where", "set", "segment_set"),
+    )
+} | {
+    "pow": "pow({a}, {b})",
+    "lerp": "fabs({c}) < 0.5f ? {a} + {c} * ({b} - {a}) : {b} - ({b} - {a}) * (1 - {c})",
+}
 
 
 def instructions(name: str) -> int:
     """About how many an op takes for one element."""
     if name == "philox":
         return 16
-    if name not in POINTWISE:
+    if name not in POINTWISE or POINTWISE[name].typing is Typing.PARTS:
         return 0
     if name in ("div", "truediv", "reciprocal", "sqrt", "rsqrt", "exp", "exp2", "lerp"):
         return 6

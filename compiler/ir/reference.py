@@ -30,11 +30,37 @@ def on_floats(rounding: Callable[[Values], Values]) -> Callable[[Values], Values
 
 
 def cast(a: Values, dtype: DataType) -> Values:
+    if a.dtype.kind == "c" and not dtype.is_complex:
+        a = np.asarray(a != 0 if dtype is DataType.Bool else a.real)
+    elif a.dtype.kind == "V" and a.dtype != dtype.numpy:
+        a = a.astype(np.float32)  # ml_dtypes cannot convert between all of its types
     if dtype.is_narrow and a.dtype != dtype.numpy:
         a = a.astype(np.float32)  # PyTorch also rounds a float64 twice
+        if dtype is DataType.Float8_e4m3fn:
+            a = np.asarray(a.clip(-448, 448))
+        elif dtype is DataType.Float8_e8m0fnu:
+            a = np.asarray(np.maximum(np.abs(a), np.float32(2.0**-127)))
     elif a.dtype.kind not in "biu" and dtype in (DataType.Int8, DataType.UInt8, DataType.Int16):
         a = a.astype(np.int64)
     return a.astype(dtype.numpy, copy=False)
+
+
+def from_parts(re: Values, im: Values) -> Values:
+    """`re + 1j * im` would make NaN of an infinity."""
+    result = np.empty(np.broadcast_shapes(re.shape, im.shape), np.result_type(re, np.complex64))
+    result.real, result.imag = re, im
+    return result
+
+
+def sigmoid(a: Values) -> Values:
+    return np.asarray(1 / (1 + np.exp(-a))) if a.dtype.kind == "c" else special("expit")(a)
+
+
+def log1p(a: Values) -> Values:
+    """NumPy's own loses a small complex number."""
+    if a.dtype.kind != "c":
+        return np.asarray(np.log1p(a))
+    return np.where(np.abs(a) < 0.5, special("log1p")(a), np.log(from_parts(1 + a.real, a.imag)))
 
 
 def frac(a: Values) -> Values:
@@ -51,7 +77,7 @@ def gelu_tanh(a: Values) -> Values:
 
 def div(a: Values, b: Values) -> Values:
     """Division that truncates integers toward zero."""
-    return np.asarray(a / b if a.dtype.kind == "f" else (a - np.fmod(a, b)) // b)
+    return np.asarray(a / b if a.dtype.kind in "fc" else (a - np.fmod(a, b)) // b)
 
 
 def power(a: Values, b: Values) -> Values:
@@ -89,6 +115,21 @@ def take_along_axis(a: Values, index: Values, axis: int) -> Values:
     is_inside = (index >= -size) & (index < size)
     taken = np.take_along_axis(a, np.where(is_inside, index, 0), axis)
     return np.where(is_inside, taken, np.zeros((), a.dtype))
+
+
+def argsort(a: Values, axis: int, descending: bool) -> Values:
+    """Stable. NaN is larger than any number."""
+    _, ranks = np.unique(a.astype(float) if a.dtype.kind == "V" else a, return_inverse=True)
+    return np.argsort(ranks.reshape(a.shape) * (-1 if descending else 1), axis, kind="stable")
+
+
+def scatter_max(index: Values, values: Values, axis: int, shape: Sequence[int]) -> Values:
+    """The writes go from the least value to the largest, so the last to each place stays."""
+    places: list[Values] = list(np.indices(index.shape))
+    places[axis] = index
+    order, result = np.argsort(values, None), np.zeros(shape, values.dtype)
+    result[tuple(each.ravel()[order] for each in places)] = values.ravel()[order]
+    return result
 
 
 def philox(counter: Sequence[Values], key: tuple[int, int]) -> list[Values]:

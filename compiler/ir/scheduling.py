@@ -11,6 +11,7 @@ from collections.abc import Sequence
 
 from compiler.errors import ScheduleError
 from compiler.ir.access import feeding_axes
+from compiler.ir.delegated import IN_MEMORY
 from compiler.ir.domain import (
     GRID,
     AxisKind,
@@ -25,7 +26,6 @@ from compiler.ir.domain import (
 )
 from compiler.ir.graph import Fusion, MemoryType, Operation, Tensor, operations_for
 from compiler.ir.operations import apply_to_tensors
-from compiler.ir.products import PRODUCTS
 
 
 def set_memory_type(fusion: Fusion, tensor: Tensor, memory: MemoryType) -> None:
@@ -215,7 +215,7 @@ def _counterparts(
     links: dict[Tensor, list[tuple[Tensor, AxisPairs]]] = {reference: []}
     for operation in fusion.operations():
         result = operation.output
-        if isinstance(result, Tensor) and operation.name not in PRODUCTS and not operation.generic:
+        if isinstance(result, Tensor) and operation.name not in IN_MEMORY and not operation.generic:
             for place, operand in enumerate(operation.inputs):
                 if not isinstance(operand, Tensor):
                     continue

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from compiler.codegen.elements import Element, plan_elements
 from compiler.ir.access import reshape_groups
+from compiler.ir.delegated import DELEGATED
 from compiler.ir.domain import IterDomain
 from compiler.ir.dtypes import DataType
 from compiler.ir.graph import Allocation, Fusion, Operation, Tensor, Value, operations_for
@@ -37,6 +38,8 @@ def only_product(fusion: Fusion) -> tuple[Operation, Tensor]:
         raise UnsupportedError("an operand is updated in place")
     if any(tensor.is_reduction for tensor in fusion.tensors()):
         raise UnsupportedError("an epilogue cannot hold a reduction")
+    if any(op.name in DELEGATED for op in operations):
+        raise UnsupportedError("the segment has a scan, a sort or a scatter")
     if any(output.is_view for output in fusion.outputs):
         raise UnsupportedError("an output is a view")
     return product, result

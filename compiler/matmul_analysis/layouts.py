@@ -93,7 +93,7 @@ def analyze_product(operation: Operation) -> Product:
     assert isinstance(output, Tensor)
     if a.dtype is DataType.Float and not operation.is_rough:
         raise UnsupportedError("tensor cores take float32 only as TF32, which is not allowed here")
-    if not a.dtype.is_narrow and a.dtype is not DataType.Float:
+    if not a.dtype.is_float16 and a.dtype is not DataType.Float:
         raise UnsupportedError(f"the operands are {a.dtype.value}, and not a 16- or 32-bit float")
     if output.dtype not in (a.dtype, DataType.Float):
         raise UnsupportedError(f"the result is {output.dtype.value}, and tensor cores add float32")

@@ -56,7 +56,7 @@ def concretize(fusion: Fusion, arguments: Sequence[object], keep_schedule: bool 
             inputs[value] = _concrete_input(value, argument)
         else:
             inputs[value] = Scalar(value.dtype)
-            if isinstance(argument, int | float):
+            if isinstance(argument, Number):
                 numbers[inputs[value]] = argument
     concrete = replay(inputs, fusion.outputs, _Amounts(numbers).measure, keep_schedule)
     _seed(concrete)

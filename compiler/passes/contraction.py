@@ -7,10 +7,11 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
+from compiler.ir.delegated import IN_MEMORY
 from compiler.ir.dtypes import DataType
 from compiler.ir.graph import Tensor, Value, operations_for
 from compiler.ir.operations import apply_to_tensors, cast_tensor
-from compiler.ir.products import PRODUCTS, UNNAMED
+from compiler.ir.products import UNNAMED
 
 Loops: TypeAlias = Sequence[int]  # for each axis of a tensor, the loop that runs along it
 
@@ -134,7 +135,7 @@ def _outgrows_its_sources(tensor: Tensor, room: int) -> bool:
     def is_stored(value: Value) -> bool:
         op = value.definition
         return (
-            op is None or op.name in PRODUCTS or (isinstance(value, Tensor) and value.is_reduction)
+            op is None or op.name in IN_MEMORY or (isinstance(value, Tensor) and value.is_reduction)
         )
 
     if tensor.size <= room or is_stored(tensor):
@@ -172,7 +173,12 @@ def _product(
 def _before_widening(tensor: Tensor) -> Tensor:
     """Tensor cores multiply 16-bit floats exactly, and add in float32."""
     op = tensor.definition
-    if op and op.name == "cast" and tensor.dtype is DataType.Float and op.inputs[0].dtype.is_narrow:
+    if (
+        op
+        and op.name == "cast"
+        and tensor.dtype is DataType.Float
+        and op.inputs[0].dtype.is_float16
+    ):
         return op.tensor_inputs[0]
     return tensor
 

@@ -31,7 +31,7 @@ def choose_prologues(
         own = [
             each for each in dict.fromkeys(map(viewed, product.tensor_inputs)) if each in offered
         ]
-        if not own or not product.inputs[0].dtype.is_narrow:
+        if not own or not product.inputs[0].dtype.is_float16:
             stored.update(own)
             continue
         whole, taken = problem_of(product, own), own

@@ -19,6 +19,7 @@ from compiler.heuristics import matmul
 from compiler.heuristics.choose import by_rule
 from compiler.heuristics.problem import HOST, Problem, Target
 from compiler.heuristics.registry import accepting
+from compiler.ir.delegated import IN_MEMORY
 from compiler.ir.graph import Fusion, Operation, Scalar, Tensor, Value, operations_for
 from compiler.ir.layout import copy_of, make_dense
 from compiler.ir.movement import LOOKUPS
@@ -60,7 +61,7 @@ def single_segment(fusion: Fusion, keep_schedule: bool) -> list[Segment]:
     for operation in fusion.operations():
         if operation.generic:
             raise ScheduleError(f"only execute can schedule {operation.generic.name}")
-        if keep_schedule and operation.name in PRODUCTS:
+        if keep_schedule and operation.name in IN_MEMORY:
             raise ScheduleError(f"a manual schedule cannot hold a {operation.name}: use execute")
     _copy_old_values(fusion)
     outputs = [output for output in dict.fromkeys(fusion.outputs) if output.definition]
@@ -71,7 +72,7 @@ def single_segment(fusion: Fusion, keep_schedule: bool) -> list[Segment]:
 
 def _in_memory(fusion: Fusion) -> list[Tensor]:
     """The outputs, and the operands of products."""
-    products = (op for op in fusion.operations() if op.name in PRODUCTS)
+    products = (op for op in fusion.operations() if op.name in IN_MEMORY)
     return list(dict.fromkeys([*fusion.outputs, *(t for op in products for t in op.tensor_inputs)]))
 
 
@@ -83,7 +84,7 @@ def _settle_outputs(fusion: Fusion) -> None:
     for tensor in (tensor for tensor in wanted if tensor.is_view):
         base = viewed(tensor)
         is_fused = base.definition is not None and base.definition.name not in (
-            *PRODUCTS,
+            *IN_MEMORY,
             "segment_set",
         )
         is_expanded = tensor.distinct_bytes < tensor.size * tensor.dtype.itemsize
@@ -99,7 +100,8 @@ def _copy_old_values(fusion: Fusion) -> None:
 
 
 def _is_product(value: Value) -> bool:
-    return value.definition is not None and value.definition.name in PRODUCTS
+    """A scan, a sort or a scatter is placed like a product that takes no epilogue."""
+    return value.definition is not None and value.definition.name in IN_MEMORY
 
 
 @dataclass(eq=False)

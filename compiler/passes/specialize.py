@@ -10,7 +10,7 @@ from collections import Counter
 
 from compiler.errors import ProgramError
 from compiler.ir.dtypes import DataType
-from compiler.ir.graph import Fusion, Operation, Tensor, Value
+from compiler.ir.graph import Fusion, Operation, Scalar, Tensor, Value
 from compiler.ir.operations import apply_to_tensors
 from compiler.ir.products import PRODUCTS
 from compiler.ir.replay import as_input, replay
@@ -47,13 +47,15 @@ def specialize(fusion: Fusion) -> Fusion:
 
 
 def _rounds_a_sum(op: Operation) -> bool:
-    source = op.inputs[0].definition if op.name == "cast" and op.output.dtype.is_narrow else None
+    source = op.inputs[0].definition if op.name == "cast" and op.output.dtype.is_float16 else None
     return source is not None and source.name == "sum" and source.output.dtype is DataType.Float
 
 
 def _replacement(op: Operation, result: Tensor, rounded: set[Value]) -> Tensor | None:
     if op.generic is not None:
         return spell_out(op.generic, op.inputs)
+    if op.name == "scatter_max" and op.tensor_inputs[0].shape[op.dims[0]] == 1:
+        return _lone_write(op, result)
     total = op.inputs[0] if op.name == "cast" and op.inputs[0] in rounded else result
     if result in rounded or total.definition is None or total.definition.name != "sum":
         return None
@@ -61,3 +63,19 @@ def _replacement(op: Operation, result: Tensor, rounded: set[Value]) -> Tensor |
     if product is None or (product.definition and product.definition.name in PRODUCTS):
         return product
     return apply_to_tensors("contiguous", [product], product.dtype)  # as the sum would be
+
+
+def _lone_write(op: Operation, result: Tensor) -> Tensor:
+    """With one write to each row, as for a one-hot target, a scatter is a comparison."""
+    (index, values), (dim,) = op.tensor_inputs, op.dims
+    shape = [axis.known_size if place == dim else 1 for place, axis in enumerate(result.axes)]
+    places = apply_to_tensors("iota", [], DataType.Int, (), shape)
+    index, values = (_stretching(each, dim) for each in (index, values))
+    is_hit = apply_to_tensors("eq", [index, places], DataType.Bool)
+    return apply_to_tensors("where", [is_hit, values, Scalar(values.dtype, 0)], values.dtype)
+
+
+def _stretching(tensor: Tensor, dim: int) -> Tensor:
+    """An axis of size 1 stretches only if it is declared to."""
+    squeezed = apply_to_tensors("squeeze", [tensor], tensor.dtype, [dim])
+    return apply_to_tensors("broadcast", [squeezed], tensor.dtype, [dim])

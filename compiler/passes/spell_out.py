@@ -118,7 +118,7 @@ class _Nest:
             index = indices[axis]
             stretches = index in loops and tensor.shape[axis] != int(self.sizes[index])
             if stretches or index.constant is not None:
-                at = [int(indices.pop(axis).constant or 0)]
+                at = [int((indices.pop(axis).constant or 0).real)]
                 tensor = apply_to_tensors("select", [tensor], tensor.dtype, [axis], at)
         direct = [indices.index(loop) for loop in loops if loop in indices]
         computed = [axis for axis in range(tensor.rank) if axis not in direct]
@@ -144,7 +144,8 @@ class _Nest:
         for name, expression in fold:
             term = part = self._filled(instantiate(expression, given), self.loops)
             # Several terms may cancel, so only a lone one is rounded before it is added.
-            rounded = dtype if len(fold) == 1 and term.dtype is dtype.widened else term.dtype
+            is_lone = len(fold) == 1 and term.dtype is dtype.widened and not dtype.is_float8
+            rounded = dtype if is_lone else term.dtype
             is_sum = self.gathers[name] == "sum"
             if product := is_sum and as_product(term, axes, rounded, self.operands, reason):
                 part = product

@@ -9,10 +9,10 @@ import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
 
+from compiler.ir.delegated import IN_MEMORY
 from compiler.ir.graph import Operation, Scalar, Tensor, Value
 from compiler.ir.movement import LOOKUPS, MOVEMENTS
 from compiler.ir.pointwise import instructions
-from compiler.ir.products import PRODUCTS
 
 MOST_SOURCES = 96  # tensors and run-time scalars that one result may be computed from in a kernel
 _MOST_INDICES = 32  # at which a kernel may compute one tensor
@@ -62,7 +62,7 @@ def choose_storage(
         if not isinstance(tensor, Tensor):
             continue
         origin, own = origins[tensor], list(uses.pop(tensor, {}))
-        is_barrier = tensor.is_reduction or operation.name in PRODUCTS or tensor in storage.cuts
+        is_barrier = tensor.is_reduction or operation.name in IN_MEMORY or tensor in storage.cuts
         if own and not is_barrier and tensor not in views:
             is_tangled = len(own) > _MOST_INDICES or max(use.depth for use in own) > _DEEPEST
             if is_tangled or (not tensor.is_view and _is_worth_a_kernel(tensor, origin, own)):
@@ -74,7 +74,7 @@ def choose_storage(
         if tensor in required or tensor in storage.cuts or tensor in storage.kept:
             shape = tuple(int(axis.known_size) for axis in tensor.logical)
             own = [_Use(0, origin.level, shape), *(replace(u, level=origin.level) for u in own)]
-        for place, operand in enumerate(() if operation.name in PRODUCTS else operation.inputs):
+        for place, operand in enumerate(() if operation.name in IN_MEMORY else operation.inputs):
             moved = (_through(operation, place, use, paths) for use in own)
             uses.setdefault(operand, {}).update(dict.fromkeys(moved))
     return storage
@@ -91,7 +91,7 @@ def _origins(
         if value.definition is None:
             return _Origin(frozenset([value]))
         origin = origins[value]
-        if value.is_reduction or value.definition.name in PRODUCTS or value in storage.cuts:
+        if value.is_reduction or value.definition.name in IN_MEMORY or value in storage.cuts:
             return _Origin(frozenset([value]), level=origin.level + 1)
         return replace(origin, sources=frozenset([value])) if value in required else origin
 

@@ -24,7 +24,9 @@ class _Signatures(dict[type, Callable[[object], Hashable]]):
         signature: Callable[[object], Hashable] = repr  # a flag, which a trace may branch on
         if library := library_of(kind):
             signature = library.signature
-        elif issubclass(kind, (int, float, np.number)) and not issubclass(kind, (bool, Enum)):
+        elif issubclass(kind, (int, float, complex, np.number)) and not issubclass(
+            kind, (bool, Enum)
+        ):
             signature = type
         self[kind] = signature
         return signature
@@ -55,7 +57,7 @@ def describe_call(arguments: Sequence[object], device: object = None) -> Call:
         else:
             described.append(argument.item() if isinstance(argument, np.generic) else argument)
     if not holders:
-        return Call(_library_on(device), tuple(described))
+        return Call(library_on(device), tuple(described))
     if len(holders) > 1:
         found = ", and ".join(
             f"argument {place} is {library}" for library, place in holders.items()
@@ -76,7 +78,7 @@ def _gpu_number(device: object, current: int) -> int | None:
     raise InputError(f"a device is a GPU's number, 'cuda', 'cuda:N' or 'cpu', not {device!r}")
 
 
-def _library_on(device: object) -> Library:
+def library_on(device: object) -> Library:
     """PyTorch if it is installed and has that device, else CuPy or NumPy. A GPU if there is one."""
     torch = PyTorch(None).module if importlib.util.find_spec("torch") else None
     if torch is not None and torch.cuda.is_available():

@@ -81,6 +81,9 @@ class Executor:
             _, run = self._latest = linked or self._link(arguments)
         return run(*arguments)
 
+    def has_linked(self, arguments: Sequence[object]) -> bool:
+        return tuple(SIGNATURES[type(each)](each) for each in arguments) in self._linked
+
     def explain(self, arguments: Sequence[object]) -> Explanation:
         with without_full_collections():
             return explain(self.planned(arguments)[0])

@@ -12,6 +12,8 @@ from compiler.heuristics.problem import Problem, Target
 from compiler.heuristics.registry import refusals
 from compiler.heuristics.scheduler import Chain, Implementation, LibraryCall, built_parts
 from compiler.heuristics.space import Setting, format_params
+from compiler.ir.delegated import DELEGATED
+from compiler.ir.graph import Operation
 from compiler.ir.printer import format_fusion
 from compiler.matmul_cutlass.gemm import Gemm
 from compiler.passes.segment import Segment
@@ -80,10 +82,16 @@ def _explain(segment: Segment, choice: Choice, target: Target) -> SegmentExplana
 
 def fallback_of(segment: Segment, choice: Choice, target: Target) -> str | None:
     """Why it does not run in the best way that there is."""
-    notes = dict.fromkeys(operation.note for operation in segment.fusion.operations())
+    notes = dict.fromkeys(map(_note, segment.fusion.operations()))
     unreadable = matmul.fallback(Problem(segment.fusion, target))
     reasons = (*notes, segment.fallback, unreadable, choice.fallback, _waiting(choice))
     return "; ".join(filter(None, reasons)) or None
+
+
+def _note(operation: Operation) -> str | None:
+    if operation.name in DELEGATED:
+        return f"{operation.name} has no generated kernel, so the array library computes it"
+    return operation.note
 
 
 def _waiting(choice: Choice) -> str | None:

@@ -34,7 +34,7 @@ UNARY(acos) UNARY(acosh) UNARY(asin) UNARY(asinh) UNARY(atan) UNARY(atanh) UNARY
 UNARY(cosh) UNARY(erf) UNARY(erfc) UNARY(exp) UNARY(exp2) UNARY(expm1) UNARY(fabs) UNARY(floor)
 UNARY(lgamma) UNARY(log) UNARY(log10) UNARY(log1p) UNARY(log2) UNARY(rint) UNARY(sin) UNARY(sinh)
 UNARY(sqrt) UNARY(tan) UNARY(tanh) UNARY(trunc)
-BINARY(atan2) BINARY(copysign) BINARY(fmod) BINARY(pow)
+BINARY(atan2) BINARY(copysign) BINARY(fmod) BINARY(hypot) BINARY(nextafter) BINARY(pow)
 
 extern "C" double fma(double, double, double);
 extern "C" float fmaf(float, float, float);
@@ -55,6 +55,7 @@ template <class To, class From> To same_bits(From from) {
   return to;
 }
 inline float __uint_as_float(unsigned bits) { return same_bits<float>(bits); }
+inline unsigned __float_as_uint(float value) { return same_bits<unsigned>(value); }
 
 // The least x in [0, 28] at which `is_past(x)` holds. Positive doubles sort as their bits do.
 template <class Test> double bisect(Test is_past) {

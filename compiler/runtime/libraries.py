@@ -18,8 +18,8 @@ from typing import Any, ClassVar, TypeAlias
 
 import numpy as np
 
-from compiler.errors import DTypeError, InputError
-from compiler.ir.dtypes import DataType
+from compiler.errors import DTypeError, InputError, PlacementError
+from compiler.ir.dtypes import DTYPES, DataType, Number
 from compiler.ir.graph import MAX_ALIGNMENT
 from compiler.ir.reference import Values
 from compiler.passes.concretize import ArraySpec
@@ -35,7 +35,7 @@ def as_dtype(dtype: object) -> DataType:
         dtype = np.dtype(dtype)  # `float` is float64
     if known := DataType.named(dtype):
         return known
-    supported = ", ".join(each.value for each in DataType)
+    supported = ", ".join(each.value for each in DTYPES)
     raise DTypeError(f"the dtype {dtype} is not supported: use one of {supported}")
 
 
@@ -100,6 +100,12 @@ class Library(ABC):
 
         `out` may be float32 for 16-bit operands, which then have the same batch axes and no bias.
         """
+
+    def filled(self, number: Number, dtype: DataType) -> Array:
+        """A 0-d array, made with no copy to a GPU."""
+        array = self.allocator(ArraySpec(dtype, (), ()))()
+        (array.fill_ if isinstance(self, PyTorch) else array.fill)(number)
+        return array
 
     def layout_check(self, arrays: Sequence[Array]) -> Callable[..., bool] | None:
         """Any quicker way to see that others have these arrays' signatures, but for alignment."""
@@ -236,17 +242,19 @@ class PyTorch(Library):
     @classmethod
     def holding(cls, array: Array) -> Library:
         if array.device.type not in ("cpu", "cuda"):
-            raise InputError(f"tensors on {array.device} are not supported: use cpu or cuda")
+            raise PlacementError(f"tensors on {array.device} are not supported: use cpu or cuda")
         if str(array.layout) != "torch.strided" or array.is_nested:
             raise InputError("sparse and nested tensors are not supported: make this one dense")
         if array.is_neg():
             raise InputError("this tensor's negation is still pending: pass its resolve_neg()")
+        if array.is_conj():
+            raise InputError("this tensor's conjugation is still pending: pass its resolve_conj()")
         return cls(array.device.index if array.is_cuda else None)
 
     @staticmethod
     def signature(array: Array) -> Hashable:
-        alignment = array.data_ptr() % 16
-        return array.shape, array.stride(), array.dtype, array.device, alignment, array.is_neg()
+        alignment, is_pending = array.data_ptr() % 16, array.is_neg() or array.is_conj()
+        return array.shape, array.stride(), array.dtype, array.device, alignment, is_pending
 
     def layout_check(self, arrays: Sequence[Array]) -> Callable[..., bool] | None:
         try:  # what torch.compile guards its graphs with, which a later PyTorch may drop

@@ -14,12 +14,14 @@ from collections.abc import Callable, Iterable, Mapping
 
 from compiler.codegen.kernel import Kernel
 from compiler.heuristics.scheduler import Chain, Implementation, LibraryCall, NoWork
+from compiler.ir.delegated import DELEGATED
 from compiler.ir.graph import Fusion, Operation, Scalar, Tensor, Value
 from compiler.ir.products import PRODUCTS, operand_orders
 from compiler.matmul_cutlass.gemm import Gemm
 from compiler.passes.concretize import ArraySpec
 from compiler.passes.segment import Segment
 from compiler.runtime.counters import TOTALS
+from compiler.runtime.delegates import delegate
 from compiler.runtime.libraries import Allocator, Array, Library, PyTorch
 from compiler.runtime.pipeline import Plan
 from compiler.runtime.scalars import ScalarProgram
@@ -130,7 +132,7 @@ class _Linker:
         self.free(each for link in chain.links for each in link.outputs if each not in outputs)
 
     def library_call(self, segment: Segment) -> None:
-        """Views and at most one product, by the caller's array library."""
+        """Views and at most one other op, by the caller's array library."""
         inner = segment.fusion
         self.share_names(inner, segment)
         for op in inner.operations():
@@ -142,6 +144,10 @@ class _Linker:
                 allocate = self.bind("allocate", self.allocator(ArraySpec.of(inner.outputs[0])))
                 product = self.bind("product", self.library.product)
                 self.lines.append(f"{product}({operands}, {result} := {allocate}())")
+                self.launches += 1
+            elif op.name in DELEGATED:
+                function = self.bind(op.name, delegate(op, self.library))
+                self.lines.append(f"{result} = {function}({self.spell(op.inputs)})")
                 self.launches += 1
             else:
                 self.lines.append(f"{result} = {self.view(op, self.spell([first]))}")

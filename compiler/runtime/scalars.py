@@ -11,8 +11,8 @@ import operator
 import struct
 from collections.abc import Callable, Sequence
 
-from compiler.errors import InputError
-from compiler.ir.dtypes import DataType, Number
+from compiler.errors import ArgumentTypeError, InputError
+from compiler.ir.dtypes import DataType, Number, Real
 from compiler.ir.evaluate import evaluate_scalar, evaluate_values
 from compiler.ir.graph import Scalar, Value, operations_for
 from compiler.runtime.straight_line import define
@@ -38,18 +38,18 @@ _EXACTLY: dict[str, Callable[..., Number | None]] = {
 }
 
 
-def _as_float32(number: Number) -> float:
+def _as_float32(number: Real) -> float:
     rounded: float = _FLOAT32.unpack(_FLOAT32.pack(number))[0]
     return rounded
 
 
-def _as_int64(number: Number) -> int:
+def _as_int64(number: Real) -> int:
     if not -(2**63) <= number < 2**63:
         raise OverflowError
     return int(number)
 
 
-_ROUNDINGS: dict[DataType, Callable[[Number], Number]] = {
+_ROUNDINGS: dict[DataType, Callable[[Real], Real]] = {
     DataType.Double: float,
     DataType.Float: _as_float32,
     DataType.Int: _as_int64,
@@ -68,15 +68,20 @@ class ScalarProgram:
             if isinstance(value, Scalar) and value.definition is None and value.constant is None
         ]
         codes = ("d" if s.dtype.is_floating else _CODES.get(s.dtype, "q") for s in self.inputs)
-        self._pack = struct.Struct("".join(codes)).pack  # unlike ==, it tells 0.0 from -0.0
-        self._last: tuple[bytes | None, list[Number]] = (None, [])
+        # Unlike ==, these keys tell 0.0 from -0.0.
+        self._pack: Callable[..., object] = struct.Struct("".join(codes)).pack
+        if any(scalar.dtype.is_complex for scalar in self.inputs):
+            self._pack = lambda *numbers: repr(numbers)
+        self._last: tuple[object, list[Number]] = (None, [])
         self._in_python = _in_python(self.inputs, results) or self._in_numpy
 
     def run(self, *numbers: Number) -> list[Number]:
         try:
             key = self._pack(*numbers)
         except (struct.error, OverflowError):
-            raise InputError(f"a number among {list(numbers)} does not fit in int64") from None
+            raise ArgumentTypeError(
+                f"a number among {list(numbers)} does not fit in int64"
+            ) from None
         last = self._last
         if last[0] != key:
             try:

@@ -94,4 +94,4 @@ def test_a_definition_checks_its_indices_at_each_call():
     with pytest.raises(FusionError, match=r"reaches index 5 on axis 0 of \(5,\)"):
         fd.execute([x, w, torch.zeros(5)])
     with pytest.raises(FusionError, match="only execute can schedule generic"):
-        fd.manual_execute([x, w, torch.zeros(4)])
+        fd.manual_explain([x, w, torch.zeros(4)])

@@ -61,7 +61,8 @@ def names_for(dtype):
     refused = [Typing.BITWISE, Typing.INTEGER] if dtype.is_floating_point else [Typing.FLOAT_ONLY]
     if dtype is torch.bool:
         refused += [Typing.NUMERIC, Typing.INTEGER, Typing.SAME]
-    return [name for name, row in POINTWISE.items() if row.typing not in refused]
+    names = [name for name, row in POINTWISE.items() if row.typing not in (*refused, Typing.PARTS)]
+    return [name for name in names if name != "nextafter" or dtype.itemsize > 2]
 
 
 def operands(dtype):

@@ -76,7 +76,7 @@ def library_for(plan: Plan, gpu: int | None) -> PyTorch:
 def _is_ragged(fusion: Fusion) -> bool:
     """Whether the operands' rows are aligned, and just one of N and K is not."""
     product = fusion.operations()[-1]
-    if product.name not in PRODUCTS or not product.output.dtype.is_narrow:
+    if product.name not in PRODUCTS or not product.output.dtype.is_float16:
         return False
     a, b, *_ = product.tensor_inputs
     if (a.rank, b.rank) != (2, 2):

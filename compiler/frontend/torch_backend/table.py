@@ -11,9 +11,13 @@ from compiler.frontend.torch_backend import formulas as f
 from compiler.frontend.torch_backend import normalizations as norms
 from compiler.frontend.torch_backend.program import Argument, Call, Kind, Var
 from compiler.frontend.traced import ops
-from compiler.ir.dtypes import DataType
+from compiler.ir.dtypes import DTYPES, DataType
 
-_DTYPES = frozenset(getattr(torch, each.value) for each in DataType) - {torch.uint64}
+_DTYPES = frozenset(
+    getattr(torch, each.value)
+    for each in DTYPES
+    if not (each is DataType.UInt64 or each.is_float8 or each.is_complex)
+)
 
 
 @dataclass(frozen=True)

@@ -44,7 +44,7 @@ _MOST_SEARCHED, _DIVISIONS_SEARCHED, _MOST_SLOWDOWN = 10, 2, 1.4
 
 def why_unusable(problem: Problem) -> str | None:
     product, target = analyze(problem.fusion).product, problem.target
-    if not product.dtype.is_narrow:
+    if not product.dtype.is_float16:
         return f"the generated kernel takes float16 and bfloat16, and not {product.dtype.value}"
     if not target.has_mma:
         return f"the generated kernel needs sm_80 or later, and this is {target.name}"

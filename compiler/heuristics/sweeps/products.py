@@ -16,7 +16,7 @@ def with_integer_product_summed(problem: Problem) -> Problem:
     """Any other segment stays as it is."""
     fusion = problem.fusion
     op = fusion.outputs[0].definition
-    if len(fusion.outputs) > 1 or not op or op.name not in PRODUCTS or op.output.dtype.is_floating:
+    if len(fusion.outputs) > 1 or not op or op.name not in PRODUCTS or op.output.dtype.is_inexact:
         return problem
     return Problem(replay({x: as_input(x) for x in fusion.inputs}, [as_sum(op)]), problem.target)
 

@@ -15,6 +15,7 @@ from compiler.heuristics.sweeps import kernels, online, rules
 from compiler.heuristics.sweeps.neighbours import neighbours
 from compiler.heuristics.sweeps.rows import Rows
 from compiler.heuristics.sweeps.tiling import HOLD, Tiling, units
+from compiler.ir.delegated import DELEGATED
 from compiler.ir.graph import operations_for
 from compiler.ir.products import PRODUCTS
 from compiler.ir.replay import extract
@@ -88,6 +89,8 @@ def survey(problem: Problem) -> Survey | str:
         return "the output is empty"
     if any(operation.name in PRODUCTS for operation in fusion.operations()):
         return "the segment has a matmul or linear"
+    if any(operation.name in DELEGATED for operation in fusion.operations()):
+        return "the segment has a scan, a sort or a scatter"
     if sum(tensor.is_reduction for tensor in fusion.tensors()) > MOST_REDUCTIONS:
         return f"the segment has over {MOST_REDUCTIONS} reductions"
     try:

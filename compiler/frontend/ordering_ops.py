@@ -1,0 +1,154 @@
+"""The scans, sorts and scatter of both front doors, around the ops of `ir/delegated.py`."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Sequence
+
+from compiler.errors import ArgumentTypeError, DTypeError, ShapeError
+from compiler.frontend.creation_ops import CreationOps
+from compiler.frontend.elementwise_ops import Handle
+from compiler.frontend.movement_ops import Size
+from compiler.ir.delegated import SCANS
+from compiler.ir.domain import position
+from compiler.ir.dtypes import DataType, Number
+from compiler.ir.graph import Amount, Value
+from compiler.ir.operations import apply, cast, compute, constant
+
+
+class OrderingOps(CreationOps[Handle]):
+    _scans_widen = False  # whether a running sum or product of integers is an int64
+
+    def cumsum(self, arg: Handle, dim: int, init: Handle | Number | None = None) -> Handle:
+        return self._scan("cumsum", arg, dim, init)
+
+    def cumprod(self, arg: Handle, dim: int, init: Handle | Number | None = None) -> Handle:
+        return self._scan("cumprod", arg, dim, init)
+
+    def cummax(self, arg: Handle, dim: int, init: Handle | Number | None = None) -> Handle:
+        return self._scan("cummax", arg, dim, init)
+
+    def cummin(self, arg: Handle, dim: int, init: Handle | Number | None = None) -> Handle:
+        return self._scan("cummin", arg, dim, init)
+
+    def argsort(
+        self, arg: Handle, dim: int, descending: bool = False, stable: bool = False
+    ) -> Handle:
+        """It is always stable."""
+        if self._tensor("argsort", arg).rank == 0:
+            return self.squeeze(self.argsort(self.broadcast(arg, [True]), dim), [0])
+        return self._positions("argsort", arg, dim, [int(bool(descending))])
+
+    def topk(
+        self,
+        arg: Handle,
+        k: Size[Handle],
+        dim: int = -1,
+        largest: bool = True,
+        sorted: bool = False,
+    ) -> tuple[Handle, Handle]:
+        """The values and their positions, which are always sorted, with ties in order."""
+        if self._tensor("topk", arg).rank == 0:
+            values, places = self.topk(self.broadcast(arg, [True]), k, dim)
+            return self.squeeze(values, [0]), self.squeeze(places, [0])
+        places = self._positions("topk", arg, dim, [int(bool(largest)), self._amount(k)])
+        return self.gather(arg, places, dim), places
+
+    def scatter(self, arg: Handle, index: Handle, src: Handle | Number, dim: int) -> Handle:
+        """The library finds which write to each place is the last, and a gather does the rest."""
+        rank, dtype = self._tensor("scatter", arg).rank, self._operand(arg).dtype
+        has_source = self._operand(src).is_tensor
+        ranks = [self._tensor("scatter", each).rank for each in (arg, index, src)[: 2 + has_source]]
+        if len(set(ranks)) > 1:
+            raise ShapeError(f"scatter needs tensors of one rank, but got the ranks {ranks}")
+        if has_source and (given := self._operand(src).dtype) is not dtype:
+            raise DTypeError(f"scatter cannot write {given.value} into {dtype.value}: cast it")
+        if rank == 0:
+            arg, index = (self.broadcast(each, [True]) for each in (arg, index))
+            src = self.reshape(src, [1]) if has_source else src  # type: ignore[arg-type]
+            return self.squeeze(self.scatter(arg, index, src, dim), [0])
+
+        dim = position(dim, rank)
+        sizes = [*self._sizes_of(arg), *(self._sizes_of(src) if has_source else ())]
+        writes = self._last_writes(index, dim, sizes)
+        rest: list[Size[Handle]] = []  # of the target, where the index is smaller
+        for axis in reversed(range(rank)):
+            rest += 0, 0 if axis == dim else self.sub(self.size(arg, axis), self.size(index, axis))
+        if has_source:
+            shifted = self.pad(src, [0, 0] * (rank - 1 - dim) + [1, 0])  # type: ignore[arg-type]
+            src = self.pad(self.gather(shifted, writes, dim), rest)
+        else:
+            src = self.cast(self._result(self._fill("scatter's value", src, dtype)), dtype)
+        written = self.where(self.gt(self.pad(writes, rest), 0), src, arg)
+        return self._move("contiguous", written)
+
+    def triu(self, arg: Handle, diagonal: int = 0) -> Handle:
+        if (rank := self._tensor("triu", arg).rank) < 2:
+            raise ShapeError(f"triu needs a tensor with 2 or more axes, and this one has {rank}")
+        if isinstance(diagonal, bool) or not hasattr(diagonal, "__index__"):
+            raise ArgumentTypeError(f"triu's diagonal must be an int, not {diagonal!r}")
+        rows, columns = (self._counting(arg, dim) for dim in (rank - 2, rank - 1))
+        return self.where(self.ge(self.sub(columns, rows), operator.index(diagonal)), arg, False)
+
+    def _scan(self, name: str, arg: Handle, dim: int, init: Handle | Number | None) -> Handle:
+        tensor, dtype = self._tensor(name, arg), self._operand(arg).dtype
+        if tensor.rank == 0:
+            raise ShapeError(f"{name} needs a tensor with an axis to scan")
+        dims, is_extreme = [position(dim, tensor.rank)], name in ("cummax", "cummin")
+        if self._scans_widen and not (is_extreme or dtype.is_inexact):
+            dtype = DataType.Int
+        values = cast(tensor, dtype.widened)
+        if dtype is DataType.Bool:  # whose sum is its maximum, and whose product is its minimum
+            name, is_extreme = "cummax" if name in ("cumsum", "cummax") else "cummin", True
+        if is_extreme:
+            keys = _sortable(name, values)
+            scanned = _unsortable(apply(name, [keys], keys.dtype, dims), values.dtype)
+        else:
+            signed = cast(values, DataType.Int) if dtype is DataType.UInt64 else values
+            scanned = cast(apply(name, [signed], signed.dtype, dims), values.dtype)
+        if init is not None:
+            first = cast(self._fill(f"{name}'s init", init, dtype), values.dtype)
+            scanned = compute(SCANS[name], scanned, first)
+        return self._result(cast(scanned, dtype))
+
+    def _positions(self, name: str, arg: Handle, dim: int, amounts: Sequence[Amount]) -> Handle:
+        tensor = self._stored(name, arg)
+        keys = _sortable(name, cast(tensor, DataType.Float) if tensor.dtype.is_float8 else tensor)
+        dims = [position(dim, tensor.rank)]
+        return self._result(apply("argsort", [keys], DataType.Int, dims, amounts))
+
+    def _last_writes(self, index: Handle, dim: int, sizes: Sequence[Amount]) -> Handle:
+        """For each place, the number from 1 of the last index that names it, or else 0."""
+        self._indices("scatter", index)
+        size = sizes[dim]
+        length = size if isinstance(size, int) else self._result(size)
+        places = self.cast(index, DataType.Int)
+        places = self.where(self.lt(places, 0), self.add(places, length), places)
+        is_inside = self.logical_and(self.ge(places, 0), self.lt(places, length))
+        numbers = self.cast(self.add(self._counting(index, dim), 1), DataType.Int32)
+        operands = [
+            self._operand(self.where(is_inside, each, 0)).value for each in (places, numbers)
+        ]
+        return self._result(apply("scatter_max", operands, DataType.Int32, [dim], sizes))
+
+    def _counting(self, arg: Handle, dim: int) -> Handle:
+        """The positions along one of its axes, which broadcast along the later ones."""
+        sizes = self._sizes_of(arg)[dim:]
+        return self._result(
+            apply("iota", [], DataType.Int, (), [sizes[0], *[1] * (len(sizes) - 1)])
+        )
+
+
+def _sortable(name: str, value: Value) -> Value:
+    """In the same order, and of a type that every library can compare."""
+    if value.dtype.is_complex:
+        raise DTypeError(f"{name} does not take {value.dtype.value}, which has no order")
+    if value.dtype is DataType.UInt64:
+        return compute("bitwise_xor", cast(value, DataType.Int), constant(-(2**63)))
+    return cast(value, DataType.UInt8) if value.dtype is DataType.Bool else value
+
+
+def _unsortable(value: Value, dtype: DataType) -> Value:
+    if dtype is DataType.UInt64:
+        value = compute("bitwise_xor", value, constant(-(2**63)))
+    return cast(value, dtype)
