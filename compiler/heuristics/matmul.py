@@ -88,6 +88,10 @@ def fallback(problem: Problem) -> str | None:
     return reason and f"CUTLASS cannot read the operands where they lie, because {reason}"
 
 
+def are_for_a_product(params: Params) -> bool:
+    return any(knob.name in params for knob in (*cutlass.KNOBS, *mma.KNOBS))
+
+
 def is_small(problem: Problem) -> bool:
     return analyze(problem.fusion).product.multiplications <= _SMALL
 

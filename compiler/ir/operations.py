@@ -62,7 +62,16 @@ def compute(name: str, *operands: Value) -> Value:
 
 
 def cast(value: Value, dtype: DataType) -> Value:
-    return value if value.dtype is dtype else apply("cast", [value], dtype)
+    if value.dtype is dtype:
+        return value
+    if (
+        isinstance(value, Scalar)
+        and value.constant == 0
+        and dtype.is_floating
+        and not dtype.is_float8
+    ):
+        return Scalar(dtype, float(value.constant.real))  # so that a pad need not import ml_dtypes
+    return apply("cast", [value], dtype)
 
 
 def cast_tensor(tensor: Tensor, dtype: DataType) -> Tensor:

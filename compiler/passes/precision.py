@@ -9,7 +9,7 @@ decided for the whole graph, so two kernels that both compute a tensor get the s
 from __future__ import annotations
 
 from compiler.ir.dtypes import DataType
-from compiler.ir.graph import Fusion, Operation, Tensor, Value
+from compiler.ir.graph import Fusion, Operation, Scalar, Tensor, Value
 from compiler.ir.movement import MOVEMENTS
 from compiler.ir.pointwise import ROUGH
 from compiler.ir.products import PRODUCTS
@@ -25,6 +25,7 @@ def mark_rough(fusion: Fusion) -> None:
         own = allowed.get(op.output, 0.0) if op.output.dtype is DataType.Float else 0.0
         if op.name in ROUGH and ROUGH[op.name].error <= own and _gains(op):
             op.is_rough, own = True, own - ROUGH[op.name].error
+        op.is_rough |= _ends_a_sigmoid(op)
         if op.name == "cast":
             passed = _ALLOWANCES.get(op.output.dtype, 0.0)
         elif op.name in _PRODUCTS:
@@ -48,6 +49,23 @@ def _gains(operation: Operation) -> bool:
         return False
     is_shared = divisor.distinct_bytes < result.size * divisor.dtype.itemsize
     return len(operation.inputs) == 1 or is_shared
+
+
+def _ends_a_sigmoid(operation: Operation) -> bool:
+    """1 / (1 + exp(x)), as Thunder spells it, divides as `sigmoid` itself does."""
+    if operation.name not in ("reciprocal", "div", "truediv"):
+        return False
+    *dividend, divisor = operation.inputs
+    total = divisor.definition if isinstance(divisor, Tensor) else None
+    if not (total and total.name == "add" and divisor.dtype is DataType.Float):
+        return False
+    power, one = sorted(total.inputs, key=_is_one)
+    is_power = power.definition is not None and power.definition.name == "exp"
+    return is_power and all(map(_is_one, (one, *dividend)))
+
+
+def _is_one(value: Value) -> bool:
+    return isinstance(value, Scalar) and value.constant == 1
 
 
 def _sums_exponentials(operation: Operation) -> bool:

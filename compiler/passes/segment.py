@@ -11,7 +11,7 @@ An operand that is computed from inputs alone may stop being an anchor, and is t
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 
 from compiler.errors import ScheduleError
@@ -31,7 +31,9 @@ from compiler.passes.prologues import choose_prologues
 from compiler.passes.storage import MOST_SOURCES, choose_storage
 
 _MOST_ARGUMENTS = 2 * MOST_SOURCES
-_NEAREST = 3  # an anchor tries so many segments from either end of those that it may join
+_NEAREST = 3  # an anchor tries so many of its first segments, its last, and those with its data
+_STRANGER = 16  # two parts of a kernel that share less than one byte in so many are unrelated
+_LIGHT_BYTES, _LIGHT_READS = 2**20, 8  # within these, unrelated parts are worth one launch less
 
 
 @dataclass(frozen=True)
@@ -43,15 +45,20 @@ class Segment:
 
 
 def segment(
-    fusion: Fusion, target: Target = HOST, may_overlap: bool = False, all_prologues: bool = False
+    fusion: Fusion,
+    target: Target = HOST,
+    may_overlap: bool = False,
+    all_prologues: bool = False,
+    bare: Collection[Value] = (),
 ) -> list[Segment]:
     """The segments, each after those whose outputs it reads.
 
     If an input that is updated in place `may_overlap` another, all reads come before any update.
     With `all_prologues`, a product takes even those that are faster as kernels of their own.
+    The products in `bare` take no epilogue.
     """
     _settle_outputs(fusion)
-    segments = _Segmenter(fusion, target, all_prologues).run(may_overlap)
+    segments = _Segmenter(fusion, target, all_prologues, bare).run(may_overlap)
     views = [output for output in dict.fromkeys(fusion.outputs) if output.is_view]
     return segments + ([_cut(views, lambda value: not value.is_view)] if views else [])
 
@@ -116,7 +123,9 @@ class _Group:
 
 
 class _Segmenter:
-    def __init__(self, fusion: Fusion, target: Target, all_prologues: bool) -> None:
+    def __init__(
+        self, fusion: Fusion, target: Target, all_prologues: bool, bare: Collection[Value]
+    ) -> None:
         self.fusion, self.target, self.updates = fusion, target, fusion.updates()
         operations = fusion.operations()
         results = [op.output for op in operations if isinstance(op.output, Tensor)]
@@ -132,6 +141,7 @@ class _Segmenter:
         self.anchors = {
             t: None for t in results if t in required or t in self.cuts or t in storage.kept
         }
+        self.optional = storage.kept - required - self.cuts
         self.reads: dict[Value, frozenset[Value]] = {}
         self._note_reads(*results)
         stored = {*map(viewed, fusion.outputs), *self.cuts, *storage.kept}
@@ -141,7 +151,11 @@ class _Segmenter:
         if self.prologues.taken:
             self.anchors = {t: None for t in self.anchors if t not in self.prologues.taken}
             self._note_reads(*results)
-        self.groups: list[_Group] = []
+        self.readers: dict[Value, list[Tensor]] = {}
+        for anchor in self.anchors:
+            for value in self.reads[anchor]:
+                self.readers.setdefault(value, []).append(anchor)
+        self.bare, self.groups = bare, list[_Group]()
         self.fallbacks: dict[int, str] = {}
         self.home: dict[Value, int] = {}
         self.last_read: dict[Value, int] = {}
@@ -156,21 +170,36 @@ class _Segmenter:
 
     def run(self, may_overlap: bool) -> list[Segment]:
         anchors = [anchor for anchor in self.anchors if anchor not in self.updates]
-        needed = {value for anchor in self.anchors for value in self.reads[anchor]}
-        stages: dict[Value, int] = {}
-        for anchor in anchors:
-            after = (stages.get(each, 0) + (each in self.cuts) for each in self.reads[anchor])
-            stages[anchor] = max(after, default=0)
         # What nothing reads goes last, when it has the most segments to choose from.
-        leaves = {a: None for a in anchors if not (a in needed or a.is_reduction or _is_product(a))}
-        inner = [anchor for anchor in anchors if anchor not in leaves]
-        # Products come after all the other work of their stage, which may then share a kernel.
-        for anchor in sorted(inner, key=lambda anchor: (stages[anchor], _is_product(anchor))):
+        leaves = {
+            a: None for a in anchors if not (a in self.readers or a.is_reduction or _is_product(a))
+        }
+        for anchor in self._in_turn([anchor for anchor in anchors if anchor not in leaves]):
             self._place([anchor])
         for anchor in sorted(leaves, key=lambda leaf: -self._earliest([leaf])):
             self._place([anchor])
         self._place_updates(may_overlap)
         return self._segments()
+
+    def _in_turn(self, anchors: Sequence[Tensor]) -> list[Tensor]:
+        """First what some product waits for, stage by stage, and then the rest.
+
+        Products come after all the other work of their stage, which may then share a kernel. The
+        last of them has the most readers, so that one epilogue can do all of that work.
+        """
+        stages, urgent = dict[Value, int](), set[Value]()
+        for anchor in anchors:
+            after = (stages.get(each, 0) + (each in self.cuts) for each in self.reads[anchor])
+            stages[anchor] = max(after, default=0)
+        for anchor in reversed(anchors):
+            if _is_product(anchor) or anchor in urgent:
+                urgent.update([anchor, *self.reads[anchor]])
+
+        def turn(anchor: Tensor) -> tuple[int, ...]:
+            readers = len(self.readers.get(anchor, ())) if _is_product(anchor) else -1
+            return anchor not in urgent, stages[anchor], readers
+
+        return sorted(anchors, key=turn)
 
     def _note_reads(self, *tensors: Tensor) -> None:
         """The anchors, inputs and run-time scalars that each is computed from."""
@@ -202,11 +231,6 @@ class _Segmenter:
             new if is_alone or _is_product(anchors[0]) else self._earliest(anchors), new
         )
 
-        def shared_bytes(place: int) -> int:
-            group = self.groups[place]
-            shared = (v for v in reads if v in group.reads or self.home.get(v) == place)
-            return sum(value.distinct_bytes for value in shared if isinstance(value, Tensor))
-
         def join(place: int, is_sure: bool) -> bool:
             group = self.groups[place] if place < new else _Group()
             joined = _Group([*group.anchors, *anchors], group.reads | reads, is_sure)
@@ -220,25 +244,50 @@ class _Segmenter:
 
         refusal = None
         if allowed and (first := self.groups[allowed[0]]).has_product:
-            is_reader = any(self.home.get(value) == allowed[0] for value in reads)
-            if is_reader and has_room(first):
+            own = [value for value in reads if self.home.get(value) == allowed[0]]
+            # A value that is only worth keeping would be one more to store beside the product.
+            is_extra = anchors[0] in self.optional and all(
+                len(self.readers[each]) > 1 for each in own
+            )
+            if own and first.anchors[0] in self.bare:
+                refusal = "the product's kernel is not built"
+            elif own and has_room(first) and not is_extra:
                 refusal = self._why_no_epilogue([*first.anchors, *anchors])
                 if refusal is None:
                     return join(allowed[0], is_sure=False)
                 refusal = refusal if self._takes_epilogues(first) else None
             allowed = allowed[1:]
-        nearest = dict.fromkeys([*allowed[:_NEAREST], *allowed[-_NEAREST:]])
-        for place in [*sorted(nearest, key=lambda place: -shared_bytes(place)), new]:
+        related = (known.get(v, -1) for known in (self.home, self.last_read) for v in reads)
+        latest = sorted({place for place in related if place in allowed})[-_NEAREST:]
+        nearest = dict.fromkeys([*allowed[:_NEAREST], *allowed[-_NEAREST:], *latest])
+        for place in [*sorted(nearest, key=lambda place: -self._shared_bytes(reads, place)), new]:
             group = self.groups[place] if place < new else _Group()
             if group.has_product or not has_room(group):
                 continue
             is_sure = is_elementwise and group.is_elementwise
+            may_ride = place == new or (is_sure and anchors[0] not in self.optional)
+            if not may_ride and self._is_unrelated(anchors, reads, place):
+                continue
             is_fresh = place == new and anchors[0] not in self.updates
             if is_sure or is_fresh or self._fits([*group.anchors, *anchors]):
                 if refusal and is_elementwise:
                     self.fallbacks[place] = f"this is no product's epilogue, because {refusal}"
                 return join(place, is_sure)
         return False
+
+    def _shared_bytes(self, reads: Iterable[Value], place: int) -> int:
+        group = self.groups[place]
+        return _bytes(v for v in reads if v in group.reads or self.home.get(v) == place)
+
+    def _is_unrelated(self, anchors: Sequence[Tensor], reads: set[Value], place: int) -> bool:
+        """Sweeps over unrelated data would share only a launch, and a tiling that suits neither."""
+        readers = (reader for anchor in anchors for reader in self.readers.get(anchor, ()))
+        if any(self.home.get(value) == place for each in readers for value in self.reads[each]):
+            return False
+        theirs = self.groups[place].reads
+        smaller = min(_bytes(reads), _bytes(theirs))
+        is_light = smaller <= _LIGHT_BYTES and len(theirs) <= _LIGHT_READS
+        return not is_light and _STRANGER * self._shared_bytes(reads, place) < smaller
 
     def _takes_epilogues(self, group: _Group) -> bool:
         """If not, the product's own segment says why."""
@@ -312,6 +361,10 @@ def _moves_totals(fusion: Fusion) -> bool:
                 return True
             after.add(op.output)
     return False
+
+
+def _bytes(values: Iterable[Value]) -> int:
+    return sum(value.distinct_bytes for value in values if isinstance(value, Tensor))
 
 
 def _is_view(value: Value) -> bool:

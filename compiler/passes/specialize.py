@@ -1,7 +1,7 @@
 """Turns each `generic` into other ops, and each sum of products into a matmul if it is one.
 
 A generic is first spelled out as a broadcast, its body and a reduction. So it meets an einsum and
-a broadcast-multiply-sum in `contraction.py`.
+a broadcast-multiply-sum in `contraction.py`. Some sums and scatters become elementwise ops.
 """
 
 from __future__ import annotations
@@ -11,10 +11,11 @@ from collections import Counter
 from compiler.errors import ProgramError
 from compiler.ir.dtypes import DataType
 from compiler.ir.graph import Fusion, Operation, Scalar, Tensor, Value
-from compiler.ir.operations import apply_to_tensors
+from compiler.ir.operations import apply_to_tensors, cast_tensor
 from compiler.ir.products import PRODUCTS
 from compiler.ir.replay import as_input, replay
 from compiler.passes.contraction import as_product
+from compiler.passes.short_sums import as_additions, short_sums
 from compiler.passes.spell_out import spell_out
 
 
@@ -24,12 +25,15 @@ def specialize(fusion: Fusion) -> Fusion:
     uses = Counter([*fusion.outputs, *(value for op in operations for value in op.inputs)])
     # A sum that is only rounded is matched at its cast, so that the product does the rounding.
     rounded = {op.inputs[0] for op in operations if _rounds_a_sum(op) and uses[op.inputs[0]] == 1}
+    short = short_sums(operations)
     replaced: dict[Value, Tensor] = {}
     for op in operations:
         if replaced:
             op.inputs = tuple(replaced.get(value, value) for value in op.inputs)
         try:
-            if isinstance(op.output, Tensor) and (new := _replacement(op, op.output, rounded)):
+            if isinstance(op.output, Tensor) and (
+                new := _replacement(op, op.output, rounded, short)
+            ):
                 order = op.output.order
                 replaced[op.output] = (
                     apply_to_tensors("stride_order", [new], new.dtype, order) if order else new
@@ -51,7 +55,9 @@ def _rounds_a_sum(op: Operation) -> bool:
     return source is not None and source.name == "sum" and source.output.dtype is DataType.Float
 
 
-def _replacement(op: Operation, result: Tensor, rounded: set[Value]) -> Tensor | None:
+def _replacement(
+    op: Operation, result: Tensor, rounded: set[Value], short: set[Value]
+) -> Tensor | None:
     if op.generic is not None:
         return spell_out(op.generic, op.inputs)
     if op.name == "scatter_max" and op.tensor_inputs[0].shape[op.dims[0]] == 1:
@@ -60,6 +66,8 @@ def _replacement(op: Operation, result: Tensor, rounded: set[Value]) -> Tensor |
     if result in rounded or total.definition is None or total.definition.name != "sum":
         return None
     product = as_product(total.definition.tensor_inputs[0], total.definition.dims, result.dtype)
+    if product is None and total in short:
+        return cast_tensor(as_additions(total.definition), result.dtype)
     if product is None or (product.definition and product.definition.name in PRODUCTS):
         return product
     return apply_to_tensors("contiguous", [product], product.dtype)  # as the sum would be

@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeAlias
 
 from compiler.codegen.kernel import generate
 from compiler.errors import ScheduleError, ShapeError
+from compiler.heuristics import matmul
 from compiler.heuristics.choose import Choice, by_name, choose
-from compiler.heuristics.problem import Problem
-from compiler.heuristics.scheduler import NoWork
+from compiler.heuristics.problem import Problem, Target
+from compiler.heuristics.scheduler import NoWork, calls_library
 from compiler.heuristics.space import Params
-from compiler.ir.graph import Fusion
+from compiler.ir.graph import Fusion, Operation, Value, operations_for
 from compiler.ir.products import PRODUCTS
 from compiler.ir.scheduling import reduce_within_blocks
 from compiler.matmul_cutlass.instantiate import Mainloop
@@ -62,19 +63,22 @@ def plan(
     first: Plan | None = None,
 ) -> Plan:
     """`first` is the same fusion's plan for the first sizes that it ran on."""
-    # Parameters that are set by hand may be meant for more fused around a product, or for less.
-    cuts = [
-        (device.target, False),
-        (device.target, True),
-        (replace(device.target, has_mma=False), False),
-    ]
+    prepared = functools.partial(prepare, fusion, arguments, allows_tf32)
+    planner = _Planner(prepared, device, may_overlap, [c for _, c in first.steps] if first else [])
+    usual = planner.cut(device.target)
+    has_product = bool(_products(usual.fusion.operations()))
+    is_by_hand = any(map(matmul.are_for_a_product, params.values()))
     errors = []
-    for target, all_prologues in cuts:
-        prepared = prepare(fusion, arguments, allows_tf32)
-        has_product = any(op.name in PRODUCTS for op in prepared.operations())
+    # Parameters that are set by hand may be meant for more fused around a product, or for less.
+    cuts: list[Callable[[], _Cut]] = [
+        lambda: usual if is_by_hand else planner.for_now(usual),
+        lambda: usual,
+        lambda: planner.cut(device.target, all_prologues=True),
+        lambda: planner.cut(replace(device.target, has_mma=False)),
+    ]
+    for cut in cuts:
         try:
-            segments = segment(prepared, target, may_overlap, all_prologues)
-            return _implement(prepared, segments, device, params, first)
+            return planner.implement(cut(), params)
         except ScheduleError as error:
             errors.append(error)
             if not (params and has_product):
@@ -82,33 +86,84 @@ def plan(
     raise errors[0]
 
 
-def _implement(
-    fusion: Fusion,
-    segments: Sequence[Segment],
-    device: Device,
-    params: SegmentParams,
-    first: Plan | None,
-) -> Plan:
-    for output in (output for each in segments for output in each.outputs if not output.is_view):
-        if output.size > MAX_STORED:
-            raise ShapeError(f"a result of size {output.shape} is over 2^36 elements")
-    for index in params:
-        if index not in range(len(segments)):
-            raise ScheduleError(
-                f"parameters were given for segment {index}, but this fusion has {len(segments)}, "
-                "numbered from 0"
-            )
+@dataclass(frozen=True)
+class _Cut:
+    fusion: Fusion
+    segments: list[Segment]
+    awaited: Mapping[Value, Mainloop]  # by the products that go without their epilogues until then
 
-    @functools.cache
-    def is_built(mainloop: Mainloop) -> bool:
-        return mainloop_recipe(mainloop).cached() is not None
 
-    earlier = [choice for _, choice in first.steps] if first else []
-    steps = [
-        (each, choose(Problem(each.fusion, device.target), params.get(index), is_built, earlier))
-        for index, each in enumerate(segments)
-    ]
-    return Plan(fusion, device, steps)
+class _Planner:
+    def __init__(
+        self,
+        prepared: Callable[[], Fusion],
+        device: Device,
+        may_overlap: bool,
+        earlier: Sequence[Choice],
+    ) -> None:
+        self._prepared, self._device, self._may_overlap = prepared, device, may_overlap
+        self._is_built = functools.cache(lambda each: mainloop_recipe(each).cached() is not None)
+        self._earlier, self._chosen = earlier, dict[Fusion, Choice]()
+
+    def cut(
+        self, target: Target, all_prologues: bool = False, waits: Sequence[Mainloop | None] = ()
+    ) -> _Cut:
+        """`waits` has what each product, in order, waits for."""
+        fusion = self._prepared()
+        pairs = zip(_products(fusion.operations()), waits, strict=False)
+        awaited = {product: mainloop for product, mainloop in pairs if mainloop}
+        return _Cut(
+            fusion, segment(fusion, target, self._may_overlap, all_prologues, awaited), awaited
+        )
+
+    def for_now(self, usual: _Cut) -> _Cut:
+        """After the library's product, an epilogue is a launch, which other work may share."""
+        waits: dict[Value, Mainloop | None] = dict.fromkeys(_products(usual.fusion.operations()))
+        for each in usual.segments if len(usual.segments) > 1 else ():
+            for product in _products_in(each):
+                choice = self._choose(each, None)
+                is_apart = calls_library(choice.implementation) and each.outputs != [product]
+                waits[product] = choice.awaits if is_apart else None
+        if not (apart := sum(map(bool, waits.values()))):
+            return usual
+        other = self.cut(self._device.target, waits=list(waits.values()))
+        return other if len(other.segments) < len(usual.segments) + apart else usual
+
+    def implement(self, cut: _Cut, params: SegmentParams) -> Plan:
+        outputs = (output for each in cut.segments for output in each.outputs)
+        for output in (output for output in outputs if not output.is_view):
+            if output.size > MAX_STORED:
+                raise ShapeError(f"a result of size {output.shape} is over 2^36 elements")
+        for index in params:
+            if index not in range(len(cut.segments)):
+                raise ScheduleError(
+                    f"parameters were given for segment {index}, but this fusion has "
+                    f"{len(cut.segments)}, numbered from 0"
+                )
+        steps = []
+        for index, each in enumerate(cut.segments):
+            choice = self._choose(each, params.get(index))
+            for product in cut.awaited.keys() & each.outputs:
+                choice = replace(choice, awaits=cut.awaited[product])
+            steps.append((each, choice))
+        return Plan(cut.fusion, self._device, steps)
+
+    def _choose(self, segment: Segment, manual: Params | None) -> Choice:
+        problem = Problem(segment.fusion, self._device.target)
+        if manual is not None:
+            return choose(problem, manual, self._is_built)
+        if segment.fusion not in self._chosen:
+            self._chosen[segment.fusion] = choose(problem, None, self._is_built, self._earlier)
+        return self._chosen[segment.fusion]
+
+
+def _products(operations: Iterable[Operation]) -> list[Value]:
+    return [op.output for op in operations if op.name in PRODUCTS]
+
+
+def _products_in(segment: Segment) -> list[Value]:
+    """As values of the whole graph."""
+    return _products(operations_for(segment.outputs, set(segment.inputs).__contains__))
 
 
 def plan_whole(

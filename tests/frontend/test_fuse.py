@@ -177,7 +177,7 @@ def test_an_error_gives_the_users_line():
         ),
         (lambda x: operator.iadd(x.T, 1), [randn(1)], "cannot be changed in place"),
         (lambda x: operator.iadd(x > 0, 1.5), [randn(1)], "in place cannot store"),
-        (lambda x: x + 1, [np.ones(1, complex)], "complex128 is not supported"),
+        (lambda x: x + 1, [np.ones(1, np.uint16)], "uint16 is not supported"),
         (lambda x: x + 1, [np.ones(1, ">f4")], ">f4 is not supported"),
         (lambda x: x + 1, [np.ma.ones(2)], "mask"),
         (lambda x: x + 1, [torch.ones(1, device="meta")], "tensors on meta"),

@@ -79,7 +79,10 @@ IN_TORCH = {
 }
 IN_NUMPY = {
     **{name: getattr(np, name) for name in ANALYTIC.split() if hasattr(np, name)},
-    "add": np.add, "sub": np.subtract, "mul": np.multiply, "pow": np.power,
+    "add": np.add,
+    "sub": np.subtract,
+    "mul": np.multiply,
+    "pow": np.power,
     **dict.fromkeys(("div", "truediv"), np.divide),
     "rsqrt": lambda z: 1 / np.sqrt(z),
     "sigmoid": lambda z: 1 / (1 + np.exp(-z)),

@@ -30,10 +30,15 @@ template <int Place> float hook_sum() { return hooks[threadIdx.x].sums[Place]; }
 class HopperStandIn(host.HostDevice):
     target = replace(H100, name="stand-in", multiprocessors=4)  # so a block gets several tiles
 
+    def recipe(self, implementation):
+        if isinstance(implementation, Gemm):
+            return toolchains.library_recipe(_source(implementation))
+        return super().recipe(implementation)
+
     def load(self, implementation):
         if not isinstance(gemm := implementation, Gemm):
             return super().load(implementation)
-        run = ctypes.CDLL(str(toolchains.library_recipe(_source(gemm)).fetch())).launch
+        run = ctypes.CDLL(str(self.recipe(gemm).fetch())).launch
         pack = struct.Struct(f"<{slot_formats(gemm)}").pack
         shape = struct.pack("8I", *gemm.grid, THREADS, 1, 1, SCRATCH_BYTES, 1)
 

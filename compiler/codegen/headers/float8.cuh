@@ -26,8 +26,8 @@ struct float8_e4m3fn {
 #endif
   }
   __device__ explicit operator float() const {
-    const float value = __uint_as_float(unsigned(bits >> 7) << 31 | (bits & 0x7f) << 20) * 0x1p120f;
-    return fabs(value) > 448 ? __uint_as_float(0x7fc00000u) : value;
+    const unsigned moved = unsigned(bits >> 7) << 31 | (bits & 0x7f) << 20;
+    return (bits & 0x7f) == 0x7f ? __uint_as_float(moved | 0x7f800000u) : __uint_as_float(moved) * 0x1p120f;
   }
 };
 
