@@ -22,6 +22,7 @@ from autotune.build import target_for
 from autotune.doctor import examine
 from autotune.errors import RunError, UsageError
 from autotune.placement import DeviceKind
+from autotune.workloads import llama_layer
 from autotune.workloads.models import SUITE, Model, models_named
 from autotune.workloads.resolve import resolve
 from autotune.workloads.suites import suites
@@ -328,7 +329,11 @@ def explain(
 @app.command("list")
 def list_suites(as_json: Json = False) -> None:
     """List the built-in suites and their workloads."""
-    listed: dict[str, Sequence[Workload | Model]] = {**suites(), SUITE: models_named(SUITE)}
+    listed: dict[str, Sequence[Workload | Model]] = {
+        **suites(),
+        llama_layer.SUITE: llama_layer.suite(),
+        SUITE: models_named(SUITE),
+    }
     if as_json:
         display.print_json({name: [w.name for w in suite] for name, suite in listed.items()})
         return

@@ -6,6 +6,7 @@ from unittest import mock
 import pytest
 
 from compiler import ops
+from compiler.frontend.missing import MISSING
 from compiler.ir.printer import format_fusion
 from compiler.runtime import link, pipeline
 from compiler.runtime.arguments import describe_call
@@ -29,6 +30,13 @@ def test_the_manual_lists_every_op():
     section = (ROOT / "docs/library.md").read_text().split("## Ops")[1].split("The dtypes")[0]
     listed = set(re.findall(r"`(\w+)`", section[section.index("|") :]))
     assert listed == {name for name in dir(ops) if not name.startswith("_")}
+
+
+def test_the_manual_lists_all_that_is_missing_of_nvfuser():
+    section = (ROOT / "docs/nvfuser.md").read_text().split("## What is missing")[1]
+    listed = set(re.findall(r"`([\w.]+)` ", section[section.index("|") :]))
+    names = (f"{owner}.{name}" for owner, own in MISSING.items() for name in own)
+    assert listed == {name.removeprefix("nvfuser_direct.") for name in names}
 
 
 def stages_of(code):

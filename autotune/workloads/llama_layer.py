@@ -14,6 +14,7 @@ from compiler import DataType, FusionDefinition, Val
 from compiler.passes.concretize import ArraySpec
 from compiler.runtime.libraries import Array
 
+SUITE = "definition"
 _EPSILON = 1e-5
 
 
@@ -53,9 +54,11 @@ LAYERS = {
 }
 
 
-def workload(name: str) -> Workload:
-    layer = LAYERS[name]
-    return Workload(name, define(layer)._fusion, tuple(layer.arguments()), peer=in_pytorch)
+def suite() -> list[Workload]:
+    return [
+        Workload(name, define(layer)._fusion, tuple(layer.arguments()), peer=in_pytorch)
+        for name, layer in LAYERS.items()
+    ]
 
 
 def in_pytorch(*arguments: Array) -> tuple[Array, ...]:

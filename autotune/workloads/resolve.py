@@ -7,12 +7,21 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from autotune.errors import UsageError
-from autotune.workloads import models
+from autotune.workloads import llama_layer, models
 from autotune.workloads.matmul_csv import read_matmul_csv
 from autotune.workloads.scripts import script_workloads
 from autotune.workloads.suites import suites
 from autotune.workloads.sweeps import SWEEPS, sweep
 from autotune.workloads.workload import Workload
+
+_MADE_ON_DEMAND = (
+    "sweep",
+    *SWEEPS,
+    models.SUITE,
+    *models.MODELS,
+    llama_layer.SUITE,
+    *llama_layer.LAYERS,
+)
 
 
 def resolve(
@@ -25,12 +34,15 @@ def resolve(
     words = list(dict.fromkeys(each for w in words for each in (SWEEPS if w == "sweep" else [w])))
     for name in (name for name in SWEEPS if any(word.startswith(name) for word in words)):
         built_in |= {name: sweep(name)} | {each.name: [each] for each in sweep(name)}
+    if not {llama_layer.SUITE, *llama_layer.LAYERS}.isdisjoint(words):
+        layers = llama_layer.suite()
+        built_in |= {llama_layer.SUITE: layers} | {each.name: [each] for each in layers}
     named = {word: models.models_named(word) for word in words}
     for word in words:  # all of them first, since a script may run for a long time
         for model in named[word]:
             model.require()
         if word not in built_in and not named[word]:
-            _check_file(word, [*built_in, "sweep", *SWEEPS, models.SUITE, *models.MODELS])
+            _check_file(word, [*built_in, *_MADE_ON_DEMAND])
     if script_arguments and not any(Path(word).suffix.lower() == ".py" for word in words):
         raise UsageError("what follows `--` is for a script, and no script was named")
     workloads = []

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 
-from autotune.workloads import llama_layer, matmul_suites, normalization_suites, programs
+from autotune.workloads import matmul_suites, normalization_suites, programs
 from autotune.workloads.matmuls import matmul_workload
 from autotune.workloads.workload import Workload, dense
 from compiler.ir.dtypes import DataType
@@ -27,7 +27,6 @@ def suites() -> dict[str, list[Workload]]:
         "matmul_int8": matmul_suites.int8_weights(),
         "epilogue": matmul_suites.epilogue(),
         "epilogue_few_tokens": matmul_suites.few_tokens(),
-        "definition": list(map(llama_layer.workload, llama_layer.LAYERS)),
     }
 
 

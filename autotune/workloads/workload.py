@@ -47,7 +47,8 @@ class Workload:
     @property
     def summary(self) -> str:
         arrays = [each for each in self.arguments if isinstance(each, ArraySpec)]
-        return ", ".join(f"{array.dtype.value}{list(array.shape)}" for array in arrays)
+        named = [f"{array.dtype.value}{list(array.shape)}" for array in arrays]
+        return ", ".join(named if len(named) <= 8 else [*named[:2], f"and {len(named) - 2} more"])
 
     def concretized(self) -> Fusion:
         fusion = prepare(self.fusion, self.arguments, self.allows_tf32)

@@ -284,9 +284,10 @@ class _Segmenter:
         readers = (reader for anchor in anchors for reader in self.readers.get(anchor, ()))
         if any(self.home.get(value) == place for each in readers for value in self.reads[each]):
             return False
-        theirs = self.groups[place].reads
-        smaller = min(_bytes(reads), _bytes(theirs))
-        is_light = smaller <= _LIGHT_BYTES and len(theirs) <= _LIGHT_READS
+        group = self.groups[place]
+        smaller = min(_bytes(reads), _bytes(group.reads))
+        is_heavy = len(group.reads) > _LIGHT_READS and any(a.is_reduction for a in group.anchors)
+        is_light = smaller <= _LIGHT_BYTES and not is_heavy
         return not is_light and _STRANGER * self._shared_bytes(reads, place) < smaller
 
     def _takes_epilogues(self, group: _Group) -> bool:

@@ -175,3 +175,29 @@ def test_a_fusion_that_updates_gathers_and_draws_is_tuned_on_arrays_of_its_own(a
     (trials,) = map(pd.read_csv, Path("results/host/trials").glob("*.csv"))
     assert list(trials.status) == ["ok"] * 3
     assert Path("state.npy").read_bytes() == Path("after.npy").read_bytes()
+
+
+FOR_NVFUSER = """
+import torch
+from nvfuser_direct import DataType, FusionDefinition
+from nvfuser_direct.pytorch_utils import torch_dtype_to_nvfuser_dtype
+
+with FusionDefinition() as fd:
+    z = fd.define_tensor([-1, -1], True, torch_dtype_to_nvfuser_dtype(torch.complex128))
+    sizes = fd.ops.abs(fd.ops.mul(z, fd.define_scalar(DataType.ComplexDouble)))
+    _, places = fd.ops.topk(sizes, 3)
+    fd.add_output(fd.ops.cast(fd.ops.scatter(sizes, places, 0.0, 1), DataType.Float8_e4m3fn))
+inputs = [torch.ones(16, 40, dtype=torch.complex128), 2j]
+fd.execute(inputs)
+print(*(each.params_from for each in fd.explain(inputs).segments if each.source))
+"""
+
+
+def test_a_script_for_nvfuser_is_tuned_as_it_stands(autotune):
+    Path("theirs.py").write_text(FOR_NVFUSER)
+    status, _, messages = autotune("run", "theirs.py", "--trials", 2)
+    assert status == 0, messages
+    assert set(trials_in().status) == {"ok"}
+    assert autotune("bench", "theirs.py", "--rounds", 1)[0] == 0
+    Path("ours.py").write_text(FOR_NVFUSER.replace("nvfuser_direct", "compiler"))
+    assert run_python("ours.py").split() == ["tuned"] * 3

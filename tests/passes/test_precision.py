@@ -68,3 +68,15 @@ def test_every_16_bit_number_is_within_the_stated_bound(name, dtype, device):
         least += 2 * 2e-7 * x.double().abs()
     allowed = (rounded - exact).abs() + 2 * ROUGH[name].error * exact.abs() + least
     assert ((result - exact).abs() <= allowed)[is_finite].all()
+
+
+def test_a_sigmoid_that_is_spelled_out_divides_as_sigmoid_does(device):
+    def spelled_out(x):
+        return 1 / (1 + ops.exp(-x))
+
+    assert rough_calls(spelled_out, torch.float32) == {"divide"}
+    assert rough_calls(lambda x: 1 / (ops.exp(x) - 1), torch.float32) == set()
+    x = torch.cat([torch.linspace(-88, 88, 5001), torch.tensor([-torch.inf, torch.inf, torch.nan])])
+    expected = x.double().sigmoid().float()
+    result = fuse(spelled_out)(x.to(device)).cpu()
+    torch.testing.assert_close(result, expected, rtol=2**-21, atol=2**-147, equal_nan=True)

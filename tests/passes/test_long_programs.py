@@ -1,0 +1,102 @@
+"""How programs with several products and normalizations are cut, up to a whole Llama layer."""
+
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from autotune.workloads.llama_layer import LAYERS, Layer, define, in_pytorch
+from autotune.workloads.workload import dense
+from compiler import DataType, fuse, ops
+from compiler.frontend.fuse import trace
+from compiler.heuristics.problem import H100
+from compiler.heuristics.scheduler import built_parts
+from compiler.runtime import pipeline
+from compiler.runtime.explanation import explain
+from compiler.runtime.toolchains import cubin_recipe
+from tests.tensors import problems_for, randn
+
+
+@pytest.mark.parametrize(("dtype", "error"), [(DataType.BFloat16, 0.015), (DataType.Float, 1e-5)])
+def test_a_llama_layer_gives_pytorchs_values_and_gradients(dtype, error, device):
+    layer, generator = Layer(2, 9, 64, 96, 4, 2, dtype), torch.Generator().manual_seed(0)
+    inputs = [
+        torch.empty_strided(each.shape, each.strides).normal_(generator=generator)
+        for each in layer.arguments()
+    ]
+    inputs = [(x / 8 if x.ndim == 2 else x).to(device, getattr(torch, dtype.value)) for x in inputs]
+    expected = in_pytorch(*(each.double() for each in inputs))
+    for result, wanted in zip(define(layer).execute(inputs), expected, strict=True):
+        assert (result.shape, result.dtype) == (wanted.shape, inputs[0].dtype)
+        assert (result - wanted).norm() < error * wanted.norm()
+
+
+@pytest.fixture
+def planned(monkeypatch, empty_home):
+    """For an H100, with every CUTLASS mainloop built or none."""
+
+    def plan(fusion, arguments, is_built, params=()):
+        recipe = SimpleNamespace(cached=lambda: is_built or None)
+        monkeypatch.setattr(pipeline, "mainloop_recipe", lambda _: recipe)
+        return pipeline.plan(fusion, arguments, SimpleNamespace(target=H100), dict(params))
+
+    return plan
+
+
+def test_a_llama_layer_does_its_gate_once_and_builds_for_an_h100(planned):
+    layer = LAYERS["llama_1b_layer"]
+    for is_built, scheduler in [(True, "matmul"), (False, "pointwise")]:
+        plan = planned(define(layer)._fusion, layer.arguments(), is_built)
+        segments = explain(plan).segments
+        assert [each.scheduler for each in segments if "exp" in each.ops] == [scheduler]
+        assert sum(each.scheduler not in ("matmul", "expr_eval") for each in segments) <= 6
+    for kernel in (part for _, each in plan.steps for part in built_parts(each.implementation)):
+        assert cubin_recipe(kernel, "sm_90a").build().startswith(b"\x7fELF")
+
+
+def residual_norm(x, w, residual):
+    total = (residual + ops.linear(x, w)).to(x.dtype)
+    return total * ops.rsqrt(ops.sum(total * total, -1, keepdim=True)), total
+
+
+def test_an_epilogue_joins_the_next_kernel_until_its_product_is_built(planned):
+    arguments = dense(4096, 4096), dense(4096, 4096), dense(4096, 4096)
+    fusion = trace(residual_norm, arguments).fusion
+    built, bare = (planned(fusion, arguments, is_built) for is_built in (True, False))
+    assert ["add" in each.ops for each in explain(built).segments] == [True, False]
+    product, rest = explain(bare).segments
+    assert (product.ops, rest.scheduler) == (("linear",), "normalization")
+    assert bare.awaited == [built.steps[0][1].implementation.mainloop]
+    assert "which is not built" in product.fallback
+    assert "no product's epilogue" in rest.fallback
+
+    by_hand = planned(fusion, arguments, False, {1: {**rest.params, "vector": 2}})
+    assert [each.ops for each in explain(by_hand).segments] == [product.ops, rest.ops]
+    tiled = planned(fusion, arguments, False, {0: built.steps[0][1].params})
+    assert "add" in explain(tiled).segments[0].ops
+
+
+def test_large_unrelated_reductions_are_kernels_of_their_own():
+    def apart(x, y):
+        return ops.sum(x, 1), ops.max(y, 1)
+
+    def together(x, y):
+        return x * ops.sum(x, 1, True) + y * ops.max(y, 1, True)
+
+    small, large = [dense(64, 256)] * 2, [dense(8192, 4096)] * 2
+    cases = (apart, small), (apart, large), (together, large)
+    assert [len(problems_for(*each)) for each in cases] == [1, 2, 1]
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+def test_a_short_sum_that_is_then_moved_needs_no_kernel_of_its_own(dtype, device):
+    def joined(x):
+        total = ops.sum(x, 2)
+        return total.permute(0, 2, 1, 3).reshape(2 * 130, -1)
+
+    x = randn(2, 130, 4, 3, 64).mul(8).round().to(device, dtype).permute(0, 2, 3, 1, 4)
+    fused = fuse(joined)
+    assert [each.scheduler for each in fused.explain(x).segments] == ["pointwise"]
+    torch.testing.assert_close(fused(x), x.sum(2).permute(0, 2, 1, 3).reshape(260, -1))
+    (bare,) = fuse(lambda x: ops.sum(x, 2)).explain(x).segments
+    assert bare.scheduler == "reduction"
