@@ -52,16 +52,16 @@ def _gains(operation: Operation) -> bool:
 
 
 def _ends_a_sigmoid(operation: Operation) -> bool:
-    """1 / (1 + exp(x)), as Thunder spells it, divides as `sigmoid` itself does."""
+    """A division by 1 + exp(x), as Thunder spells `sigmoid` and `silu`, is as exact as those."""
     if operation.name not in ("reciprocal", "div", "truediv"):
         return False
-    *dividend, divisor = operation.inputs
+    divisor = operation.inputs[-1]
     total = divisor.definition if isinstance(divisor, Tensor) else None
     if not (total and total.name == "add" and divisor.dtype is DataType.Float):
         return False
     power, one = sorted(total.inputs, key=_is_one)
     is_power = power.definition is not None and power.definition.name == "exp"
-    return is_power and all(map(_is_one, (one, *dividend)))
+    return is_power and _is_one(one)
 
 
 def _is_one(value: Value) -> bool:

@@ -157,6 +157,7 @@ class _Segmenter:
                 self.readers.setdefault(value, []).append(anchor)
         self.bare, self.groups = bare, list[_Group]()
         self.fallbacks: dict[int, str] = {}
+        self.floors: dict[Value, int] = {}  # the first segment worth joining
         self.home: dict[Value, int] = {}
         self.last_read: dict[Value, int] = {}
 
@@ -174,15 +175,20 @@ class _Segmenter:
         leaves = {
             a: None for a in anchors if not (a in self.readers or a.is_reduction or _is_product(a))
         }
-        for anchor in self._in_turn([anchor for anchor in anchors if anchor not in leaves]):
+        urgent, loose = self._in_turn([anchor for anchor in anchors if anchor not in leaves])
+        for anchor in urgent:
+            self._place([anchor])
+        if urgent:
+            loose = self._put_off([*loose, *leaves], leaves)
+        for anchor in loose:
             self._place([anchor])
         for anchor in sorted(leaves, key=lambda leaf: -self._earliest([leaf])):
             self._place([anchor])
         self._place_updates(may_overlap)
         return self._segments()
 
-    def _in_turn(self, anchors: Sequence[Tensor]) -> list[Tensor]:
-        """First what some product waits for, stage by stage, and then the rest.
+    def _in_turn(self, anchors: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+        """What some product waits for, and the rest, each stage by stage.
 
         Products come after all the other work of their stage, which may then share a kernel. The
         last of them has the most readers, so that one epilogue can do all of that work.
@@ -195,11 +201,25 @@ class _Segmenter:
             if _is_product(anchor) or anchor in urgent:
                 urgent.update([anchor, *self.reads[anchor]])
 
-        def turn(anchor: Tensor) -> tuple[int, ...]:
-            readers = len(self.readers.get(anchor, ())) if _is_product(anchor) else -1
-            return anchor not in urgent, stages[anchor], readers
+        def turn(anchor: Tensor) -> tuple[int, int]:
+            return stages[anchor], len(self.readers.get(anchor, ())) if _is_product(anchor) else -1
 
-        return sorted(anchors, key=turn)
+        ordered = sorted(anchors, key=turn)
+        return [a for a in ordered if a in urgent], [a for a in ordered if a not in urgent]
+
+    def _put_off(self, waiting: Sequence[Tensor], leaves: Collection[Tensor]) -> list[Tensor]:
+        """Each waits for its first reader, with which it may then share a kernel.
+
+        A weight's gradient has no reader to wait for, so it goes last, and follows its data.
+        """
+        for anchor in reversed(waiting):
+            readers = (self.floors.get(each, 0) for each in self.readers.get(anchor, ()))
+            self.floors[anchor] = max(self._earliest([anchor]), min(readers, default=0))
+
+        def is_final(anchor: Tensor) -> bool:
+            return all(r in leaves and r.size <= anchor.size for r in self.readers.get(anchor, ()))
+
+        return sorted((anchor for anchor in waiting if anchor not in leaves), key=is_final)
 
     def _note_reads(self, *tensors: Tensor) -> None:
         """The anchors, inputs and run-time scalars that each is computed from."""
@@ -220,7 +240,7 @@ class _Segmenter:
         reads = [value for anchor in anchors for value in self.reads[anchor] if value in self.home]
         places = [self.home[v] + (v in self.cuts and not _is_product(v)) for v in reads]
         places += [self.last_read.get(self.updates[a], 0) for a in anchors if a in self.updates]
-        return max(places, default=0)
+        return max([*places, *(self.floors.get(anchor, 0) for anchor in anchors)])
 
     def _place(self, anchors: Sequence[Tensor], is_alone: bool = False) -> bool:
         """Add anchors to a segment. Only updates in place can fail to fit even in a new one."""

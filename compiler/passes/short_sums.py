@@ -1,12 +1,15 @@
-"""Writes a sum of a few large slices as additions, where its result is then moved about.
+"""Writes sums of very few terms as elementwise ops, where a reduction would cost a kernel.
 
-A reduction's kernel cannot permute or slice its totals, so they would be stored and read again. The
-gradient of grouped-query attention's repeated heads is such a sum.
+- A reduction's kernel cannot permute or slice its totals, so they would be stored and read again.
+  The gradient of grouped-query attention's repeated heads is such a sum.
+- Thunder undoes a broadcast with a sum of one term, which would cut a normalization in two.
 """
 
 from __future__ import annotations
 
 import functools
+import itertools
+import math
 from collections.abc import Sequence
 
 from compiler.ir.graph import Operation, Tensor, Value
@@ -20,28 +23,37 @@ _CARRIERS = (*POINTWISE, "cast", "reshape", "broadcast", "squeeze")
 
 
 def short_sums(operations: Sequence[Operation]) -> set[Value]:
-    moved = set[Value]()
+    moved, read = set[Value](), set[Value]()
     for op in reversed(operations):
+        read.update(op.inputs)
         if op.name in _MOVES or (op.name in _CARRIERS and op.output in moved):
             moved.update(op.inputs)
-    return {op.output for op in operations if op.output in moved and _is_short(op)}
+    sums = (op for op in operations if op.name == "sum" and op.output in read)
+    return {op.output for op in sums if _terms(op) == 1 or (op.output in moved and _is_short(op))}
 
 
 def as_additions(op: Operation) -> Tensor:
     (operand,), dtype = op.tensor_inputs, op.output.dtype
-    wide = cast_tensor(operand, dtype.widened)
-    terms = (
-        apply_to_tensors("select", [wide], wide.dtype, op.dims, [place])
-        for place in range(operand.shape[op.dims[0]])
-    )
-    total = functools.reduce(lambda a, b: apply_to_tensors("add", [a, b], wide.dtype), terms)
-    return apply_to_tensors("contiguous", [cast_tensor(total, dtype)], dtype)  # as the sum would be
+
+    def term(point: Sequence[int]) -> Tensor:
+        part = cast_tensor(operand, dtype.widened)
+        for dim, place in sorted(zip(op.dims, point, strict=True), reverse=True):
+            name, at = ("squeeze", []) if part.shape[dim] == 1 else ("select", [place])
+            part = apply_to_tensors(name, [part], part.dtype, [dim], at)
+        return part
+
+    terms = map(term, itertools.product(*(range(operand.shape[dim]) for dim in op.dims)))
+    total = functools.reduce(lambda a, b: apply_to_tensors("add", [a, b], a.dtype), terms)
+    # Like the sum, it is row-major and has memory of its own.
+    return apply_to_tensors("stride_order", [cast_tensor(total, dtype)], dtype, range(total.rank))
+
+
+def _terms(op: Operation) -> int:
+    return math.prod(op.tensor_inputs[0].shape[dim] for dim in op.dims)
 
 
 def _is_short(op: Operation) -> bool:
-    if op.name != "sum" or len(op.dims) != 1 or not op.output.dtype.is_floating:
-        return False
-    (operand,), (dim,) = op.tensor_inputs, op.dims
-    count = operand.shape[dim]
+    (operand,), count = op.tensor_inputs, _terms(op)
     is_large = operand.size >= count * _LEAST_RESULTS
-    return 1 < count <= _MOST_TERMS and is_large and operand.strides[dim] > 1
+    is_inner = any(operand.strides[dim] == 1 for dim in op.dims)
+    return 0 < count <= _MOST_TERMS and is_large and not is_inner and operand.dtype.is_floating
