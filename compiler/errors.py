@@ -64,6 +64,10 @@ class MissingAttributeError(MissingError, AttributeError):
     """The same, in a form that `hasattr` understands."""
 
 
+class MissingImportError(MissingError, ImportError):
+    """The same, for an import statement."""
+
+
 class ScheduleError(ProgramError):
     """A manual schedule, or parameters set by hand, that cannot be carried out."""
 

@@ -102,6 +102,11 @@ class Program:
     def expected(self):
         return [self[ref] for ref in self.outputs]
 
+    def returned(self, handles):
+        """By a definition, in which an updated input comes back with its new values."""
+        written = {handles[target.number]: new for target, new in self.updates.items()}
+        return [self[written.get(handles[ref.number], ref)] for ref in self.outputs]
+
     def arguments(self):
         """Fresh copies of the inputs, with the same strides."""
         inputs = (value for value, step in zip(self.values, self.steps, strict=True) if not step)
@@ -345,6 +350,10 @@ ONE_KERNEL = (
 )
 
 
+JOINING = (
+    *(_with_axes(_pad), _on_an_axis(_cat, False), _binary, _reshape) * 2,
+    *(_permute, _stride_order, _expand, _squeeze, _slice),
+)
 _ORDERING = (_on_an_axis(_scan, False), _on_an_axis(_sort, False), _on_an_axis(_scatter, True))
 
 

@@ -60,10 +60,10 @@ def test_a_fused_function_gives_pytorchs_values(device, data):
 @given(data=st.data())
 def test_a_definition_is_right_with_any_parameters_and_updates_in_place(device, data):
     program = data.draw(programs(device, in_place=True))
-    (fd, _), arguments = program.definition(), program.arguments()
+    (fd, handles), arguments = program.definition(), program.arguments()
     params = draw_params(data.draw, fd._fusion, arguments)
     note(params)
-    assert_equal(fd.validate(arguments, params=params), program.expected)
+    assert_equal(fd.validate(arguments, params=params), program.returned(handles))
     inputs = [number for number, step in enumerate(program.steps) if not step]
     for target, new in program.updates.items():
         assert_equal([arguments[inputs.index(target.number)]], [program[new]])
@@ -71,7 +71,7 @@ def test_a_definition_is_right_with_any_parameters_and_updates_in_place(device, 
 
 @given(program=programs(in_place=True))
 def test_repr_makes_the_same_definition(program):
-    (fd, _), scope = (
+    (fd, handles), scope = (
         program.definition(),
         {"FusionDefinition": FusionDefinition, "DataType": DataType},
     )
@@ -81,7 +81,7 @@ def test_repr_makes_the_same_definition(program):
     arguments = program.arguments()
     assert str(rebuilt.explain(arguments)) == str(fd.explain(arguments))
     results, first = rebuilt.execute(arguments), fd.execute(program.arguments())
-    assert_equal(results, program.expected)
+    assert_equal(results, program.returned(handles))
     assert [each.stride() for each in results] == [each.stride() for each in first]
 
 

@@ -6,9 +6,8 @@ import functools
 import re
 from pathlib import Path
 
-# A struct's members are indented, and are no names of the namespace.
-_DEFINITION = re.compile(
-    r"^(?! ).*?(?:__device__ [^(\n]*?(\w+)\(|struct (?:alignas\(.*\) )?(\w+) \{)", re.MULTILINE
+_DEFINITION = re.compile(  # a friend is found by its argument, and never as `ft::name`
+    r"(?<!friend )__device__ [^(\n]*?(\w+)\(|struct (?:alignas\(.*\) )?(\w+) \{", re.MULTILINE
 )
 
 

@@ -63,8 +63,8 @@ class Declaration:
         outward = [stride_order.index(place) for place in range(rank)]
         if isinstance(contiguity, bool):
             contiguity = [None if shape[axis] == 1 else contiguity for axis in reversed(outward)]
-        if any(each not in (None, True, False) for each in contiguity):
-            raise ArgumentTypeError(f"contiguity holds bools and None, not {list(contiguity)}")
+        if contiguity is None or any(each not in (None, True, False) for each in contiguity):
+            raise ArgumentTypeError(f"contiguity holds bools and None, not {contiguity}")
         if len(contiguity) != rank:
             raise ShapeError(f"contiguity has {len(contiguity)} entries for {rank} axes")
         return Declaration(dtype, tuple(shape), dict(zip(outward, contiguity[::-1], strict=True)))

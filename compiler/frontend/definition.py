@@ -2,10 +2,18 @@
 
 from __future__ import annotations
 
+import cmath
 from collections.abc import Sequence
 from typing import Self
 
-from compiler.errors import ArgumentTypeError, InputError, OrderError, ScheduleError, ShapeError
+from compiler.errors import (
+    ArgumentTypeError,
+    DTypeError,
+    InputError,
+    OrderError,
+    ScheduleError,
+    ShapeError,
+)
 from compiler.frontend.declarations import ANY_SIZE, Declaration, compute_tensor_descriptor
 from compiler.frontend.elementwise_ops import number_operand
 from compiler.frontend.executors import ExecutorCache
@@ -18,7 +26,7 @@ from compiler.frontend.sched import HeuristicParams, Sched
 from compiler.frontend.script import Script
 from compiler.frontend.validation import validated
 from compiler.heuristics.problem import Problem
-from compiler.ir.dtypes import DataType, Number
+from compiler.ir.dtypes import Category, DataType, Number
 from compiler.ir.graph import Scalar, Tensor, Value
 from compiler.ir.operations import cast, update
 from compiler.passes.concretize import concretize
@@ -37,7 +45,7 @@ class FusionDefinition:
         self._script = Script()
         self._fusion = self._script.fusion
         self._interface = Interface(self._fusion)
-        self._written: dict[Tensor, Tensor] = {}  # each is returned as the input that it overwrites
+        self._written: dict[Tensor, Tensor] = {}  # what is returned for each: an input, updated
         self._runs_by: str | None = None  # `execute` or `manual_execute`, once one has run
         self._saved_inputs: list[Input] | None = None
         self.ops = RecordedOperators(self._script)
@@ -85,6 +93,8 @@ class FusionDefinition:
         if shape is None:
             if sizes is None or strides is None:
                 raise ArgumentTypeError("define_tensor needs a shape, or both sizes and strides")
+            if any(size < 0 for size in sizes):
+                raise ShapeError(f"sizes cannot be negative, but got {list(sizes)}")
             contiguity, stride_order = compute_tensor_descriptor(sizes, strides)
             shape = [size if static_sizes or size == 1 else ANY_SIZE for size in sizes]
         declaration = Declaration.parse(shape, contiguity, as_dtype(dtype), stride_order)
@@ -127,7 +137,10 @@ class FusionDefinition:
             scalar = Scalar(as_dtype(dtype or DataType.Double))
             self._add_input(scalar)
         elif operand := number_operand(value):
-            scalar = cast(operand.value, as_dtype(dtype or operand.dtype))
+            wanted = as_dtype(dtype or operand.dtype)
+            if wanted.category is Category.INTEGER and not cmath.isfinite(value):
+                raise DTypeError(f"{value} does not fit in {wanted.value}")
+            scalar = cast(operand.value, wanted)
         else:
             raise ArgumentTypeError(f"a scalar's value is a bool or a number, not {value!r}")
         handle = Val(self._script, scalar)
@@ -151,9 +164,10 @@ class FusionDefinition:
             if target.definition or target in self._fusion.updates().values():
                 raise InputError("alias_input must be an input that nothing else is written over")
             outputs.append(update(tensor, target))
-            if tensor.dtype is target.dtype:
+            if tensor.dtype is target.dtype and tensor.definition:
                 self._written.setdefault(tensor, outputs[-1])
-                outputs[:] = [self._written.get(each, each) for each in outputs]
+            self._written[target] = outputs[-1]
+            outputs[:] = [self._written.get(each, each) for each in outputs]
         self._script.record("add_output", [output, alias_input][: 1 + bool(alias_input)], {})
         self._forget_plans()
 

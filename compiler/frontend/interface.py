@@ -9,6 +9,7 @@ from compiler.errors import ArgumentTypeError, InputError
 from compiler.frontend.declarations import Declaration
 from compiler.ir.dtypes import DataType, Number
 from compiler.ir.graph import Amount, Fusion, Scalar, Tensor, Value
+from compiler.passes.concretize import ArraySpec
 from compiler.runtime.arguments import library_on
 from compiler.runtime.executor import Definition
 from compiler.runtime.libraries import library_of
@@ -95,7 +96,7 @@ class Interface:
             ):
                 raise InputError(
                     f"input {place} was defined as a scalar of dtype {value.dtype.value}, but got "
-                    + (repr(argument) if isinstance(argument, Number) else "no number")
+                    + ("a tensor" if isinstance(argument, ArraySpec) else f"{argument!r:.40}")
                 )
         if len(places := list(self.returned)) == len(self.fusion.outputs):
             return Definition(self.fusion, list)

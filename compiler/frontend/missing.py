@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import enum
+import sys
 from typing import Any, NoReturn
 
-from compiler.errors import MissingAttributeError, MissingError
+from compiler.errors import MissingAttributeError, MissingImportError
 
 _ATTENTION = "attention: call PyTorch's between two definitions"
 _SCALED = "fp4, block-scaled and grouped matmuls"
@@ -44,8 +45,9 @@ MISSING = {
 def no_attribute(owner: str, name: str, otherwise: str | None = None) -> NoReturn:
     if name not in MISSING[owner]:
         raise AttributeError(otherwise or f"{owner} has no attribute {name!r}")
-    # An import statement would replace the message of an AttributeError with its own.
-    error = MissingError if owner == "nvfuser_direct" else MissingAttributeError
+    # An import statement asks first through importlib, and would drop an AttributeError's message.
+    is_import = "importlib" in sys._getframe(2).f_code.co_filename
+    error = MissingImportError if is_import else MissingAttributeError
     raise error(
         f"nvFuser's {owner}.{name} is not supported: fusetune is missing {MISSING[owner][name]}. "
         "docs/nvfuser.md lists what is missing"

@@ -178,6 +178,9 @@ class MovementOps(ElementwiseOps[Handle]):
             raise ShapeError(
                 f"{name} needs an index with its source's {source.rank} axes, not {positions.rank}"
             )
+        if source.rank == 0:
+            arg, index = (self.broadcast(each, [True]) for each in (arg, index))
+            return self.squeeze(self._look_up(name, arg, index, dim), [0])
         dims = [position(dim, source.rank)]
         taken = apply_to_tensors(name, [source, positions], source.dtype, dims)
         return self._handle(Operand.of(taken, self._operand(arg).dtype))

@@ -15,7 +15,8 @@ from compiler.frontend.reduction_ops import Dims
 from compiler.frontend.script import Function, Script
 from compiler.ir import operations
 from compiler.ir.dtypes import DataType, Number
-from compiler.ir.graph import Amount, Tensor, Value
+from compiler.ir.graph import Amount, Scalar, Tensor, Value
+from compiler.ir.pointwise import POINTWISE, PointwiseOp
 
 
 class NvFuserOperators(Operators[Val]):
@@ -32,6 +33,18 @@ class NvFuserOperators(Operators[Val]):
         if dtype.is_floating or not self._operand(clamped).dtype.is_floating:
             return result
         return self.where(self.eq(clamped, x), x, result)  # a float may not hold a large integer
+
+    def pow(self, a: Val | Number, b: Val | Number, /) -> Val:
+        base, exponent = self._operand(a), self._operand(b).value
+        power = exponent.constant if isinstance(exponent, Scalar) else None
+        if (
+            base.is_tensor
+            and base.dtype.is_floating
+            and isinstance(power, float)
+            and abs(power) == 0.5
+        ):
+            return self.sqrt(a) if power > 0 else self.rsqrt(a)  # as in PyTorch, at -0.0 and -inf
+        return self._pointwise(POINTWISE["pow"], a, b)
 
     def pad(
         self, arg: Val, pad_widths: Sequence[Size[Val]], value: Val | Number | None = None
@@ -64,6 +77,12 @@ class NvFuserOperators(Operators[Val]):
         if isinstance(scalar, Val):
             return scalar.dtype().category is dtype.category
         return super()._suits(scalar, dtype)
+
+    def _pointwise(self, row: PointwiseOp, *arguments: object) -> Val:
+        result = super()._pointwise(row, *arguments)
+        if isinstance(scalar := result._value, Scalar) and scalar.definition is not None:
+            scalar.definition.is_rough = True
+        return result
 
     def _is_ranked(self, tensor: Tensor) -> bool:
         return tensor.rank > 0 or tensor.is_reduction

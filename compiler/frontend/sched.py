@@ -15,6 +15,7 @@ from compiler.frontend.missing import no_attribute
 from compiler.frontend.script import Script
 from compiler.heuristics.problem import Problem
 from compiler.heuristics.registry import SCHEDULERS
+from compiler.heuristics.sweeps.survey import Survey, survey
 from compiler.ir import scheduling
 from compiler.ir.domain import IterDomain, ParallelType
 from compiler.ir.graph import Tensor
@@ -63,7 +64,12 @@ class Sched:
     def find_compatible_schedulers(
         self, fusion: Graph, inputs: Sequence[object]
     ) -> list[SchedulerType]:
-        own = (each for each in SchedulerType if each.name in SCHEDULERS)
+        """Of the three persistent ones, only that which fits the reduced axes is listed."""
+        names = set(SCHEDULERS)
+        if isinstance(found := survey(self._as_problem(inputs)), Survey):
+            side = "inner" if found.rows.is_inner else "outer"
+            names.add(f"{'inner_outer' if found.rows.column_reductions else side}_persistent")
+        own = (each for each in SchedulerType if each.name in names)
         return [each for each in own if self.can_schedule(fusion, each, inputs)[0]]
 
     def compute_heuristics(

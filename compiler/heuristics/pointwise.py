@@ -16,8 +16,9 @@ import math
 from compiler.codegen.kernel import Kernel, generate
 from compiler.codegen.lowering import lower
 from compiler.errors import ScheduleError
+from compiler.heuristics.parts import in_parts
 from compiler.heuristics.problem import Problem
-from compiler.heuristics.scheduler import Features, Traits
+from compiler.heuristics.scheduler import Chain, Features, Link, NoWork, Traits
 from compiler.heuristics.space import Knob, Params, Space, every_combination
 from compiler.heuristics.walk import Walk, walks
 from compiler.ir.delegated import IN_MEMORY
@@ -109,8 +110,13 @@ def default(problem: Problem) -> Params:
     return {"vector": vector, "unroll": unroll, "block": 128, "grid": grid}
 
 
-def schedule(problem: Problem, params: Params) -> Kernel:
-    return generate(scheduled(problem.fusion, params))
+def schedule(problem: Problem, params: Params) -> Kernel | Chain:
+    fusion = problem.fusion
+    if (parts := in_parts(fusion)) is None:
+        return generate(scheduled(fusion, params))
+    kernel = Link(generate(scheduled(parts.fusion, params)), tuple(fusion.inputs), parts.places)
+    wholes = tuple(output for output in fusion.outputs if output not in parts.places)
+    return Chain(fusion, (Link(NoWork(fusion), (), wholes), kernel))
 
 
 def features(problem: Problem) -> Features:

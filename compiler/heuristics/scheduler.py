@@ -23,7 +23,7 @@ class LibraryCall:
 
 @dataclass(frozen=True)
 class NoWork:
-    """The outputs are empty, so allocating them is all there is to do."""
+    """The outputs are empty, or a later link writes them, so they are only allocated."""
 
     fusion: Fusion
 
@@ -34,7 +34,7 @@ class Link:
 
     kernel: Implementation
     inputs: tuple[Value, ...]
-    outputs: tuple[Tensor, ...]
+    outputs: tuple[Tensor, ...]  # a view is written in the memory of the output that it views
 
 
 @dataclass(frozen=True)

@@ -162,8 +162,8 @@ class Peel(Step):
 
 def position(axis: int, rank: int) -> int:
     """An axis number, which may count from the end, as a position from the start."""
-    if isinstance(axis, bool) or not hasattr(axis, "__index__"):
-        raise TypeError(f"an axis must be an int, not {axis!r}")
+    if isinstance(axis, bool) or not hasattr(axis, "__index__") or abs(axis) >= 2**63:
+        raise TypeError(f"an axis must be an int of 64 bits, not {axis!r}")
     if not -rank <= axis < rank:
         raise ShapeError(f"axis {axis} is out of range for {rank} axes")
     return int(axis) % rank

@@ -200,7 +200,7 @@ class Operation:
     # An rfactor makes two reductions of one: the first leaves parts, and the second combines them.
     leaves_parts: bool = False
     combines_parts: bool = False
-    is_rough: bool = False  # whether its faster, less exact form will do
+    is_rough: bool = False  # whether a less exact form will do: a faster one, or an int that wraps
     generic: Generic | None = None
     instruction: str | None = None  # of a load that a matmul kernel makes
     note: str | None = None  # a decision about it, for `explain`

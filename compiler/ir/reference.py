@@ -82,7 +82,8 @@ def div(a: Values, b: Values) -> Values:
 
 def power(a: Values, b: Values) -> Values:
     if a.dtype.kind != "i":
-        return np.asarray(np.power(a, b))
+        # For a single exponent of 0.5, NumPy would take a root.
+        return np.asarray(np.power(a, np.broadcast_arrays(a, b)[1].copy()))
     # NumPy refuses a negative integer exponent. Only the bases 1 and -1 survive one.
     return np.where(b >= 0, a ** np.maximum(b, 0), np.where(np.abs(a) == 1, a ** (b & 1), 0))
 

@@ -34,7 +34,7 @@ def set_memory_type(fusion: Fusion, tensor: Tensor, memory: MemoryType) -> None:
         raise TypeError(f"expected a MemoryType, not {memory!r}")
     if memory is MemoryType["global"]:
         if tensor.definition is not None and tensor not in fusion.outputs:
-            raise ScheduleError("only inputs and outputs lie in global memory: add it as an output")
+            tensor.stand_ins += ("stays on the chip, unless it is an output",)
         tensor.memory = None
     elif tensor.definition is None:
         raise ScheduleError("an input stays in global memory: stage its cache_after() instead")
@@ -142,7 +142,13 @@ def transform_like(fusion: Fusion, reference: Tensor, selected: Sequence[Tensor]
         tensor.loop = LoopDomain.over(tensor.logical)
         for axis in tensor.logical:
             axis.parallel = ParallelType.serial
-        tensor.loop.follow(reference.loop, paired)
+        try:
+            tensor.loop.follow(reference.loop, paired)
+        except ScheduleError as error:
+            name = tensor.definition.name if tensor.definition else "an input"
+            raise ScheduleError(
+                f"{name} cannot follow: {error.cause}; select other tensors"
+            ) from None
 
 
 def parallelize_like(

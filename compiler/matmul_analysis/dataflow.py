@@ -11,7 +11,7 @@ from compiler.ir.domain import IterDomain
 from compiler.ir.dtypes import DataType
 from compiler.ir.graph import Allocation, Fusion, Operation, Tensor, Value, operations_for
 from compiler.ir.index import ZERO, Index, Variable
-from compiler.ir.layout import allocate, copy_of
+from compiler.ir.layout import allocated, copy_of
 from compiler.ir.operations import apply_to_tensors, cast_tensor, viewed
 from compiler.ir.pointwise import POINTWISE
 from compiler.ir.products import PRODUCTS
@@ -175,10 +175,3 @@ def paired_bias(fusion: Fusion, product: Operation) -> tuple[int, int] | None:
 def as_tensor(value: Value) -> Tensor:
     assert isinstance(value, Tensor)
     return value
-
-
-def allocated(tensor: Tensor) -> Tensor:
-    """Gives new tensors of a concretized graph their allocation domains."""
-    for op in operations_for([tensor], lambda value: as_tensor(value).allocation is not None):
-        allocate(as_tensor(op.output), op)
-    return tensor

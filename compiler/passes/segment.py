@@ -19,7 +19,7 @@ from compiler.heuristics import matmul
 from compiler.heuristics.choose import by_rule
 from compiler.heuristics.problem import HOST, Problem, Target
 from compiler.heuristics.registry import accepting
-from compiler.ir.delegated import IN_MEMORY
+from compiler.ir.delegated import DELEGATED, IN_MEMORY
 from compiler.ir.graph import Fusion, Operation, Scalar, Tensor, Value, operations_for
 from compiler.ir.layout import copy_of, make_dense
 from compiler.ir.movement import LOOKUPS
@@ -68,7 +68,11 @@ def single_segment(fusion: Fusion, keep_schedule: bool) -> list[Segment]:
     for operation in fusion.operations():
         if operation.generic:
             raise ScheduleError(f"only execute can schedule {operation.generic.name}")
-        if keep_schedule and operation.name in IN_MEMORY:
+        if keep_schedule and operation.name in DELEGATED:
+            raise ScheduleError(
+                "a manual schedule cannot hold a scan, sort or scatter: use execute"
+            )
+        if keep_schedule and operation.name in PRODUCTS:
             raise ScheduleError(f"a manual schedule cannot hold a {operation.name}: use execute")
     _copy_old_values(fusion)
     outputs = [output for output in dict.fromkeys(fusion.outputs) if output.definition]

@@ -10,7 +10,7 @@ from compiler.heuristics import matmul
 from compiler.heuristics.choose import Choice
 from compiler.heuristics.problem import Problem, Target
 from compiler.heuristics.registry import refusals
-from compiler.heuristics.scheduler import Chain, Implementation, LibraryCall, built_parts
+from compiler.heuristics.scheduler import Chain, Implementation, LibraryCall, NoWork, built_parts
 from compiler.heuristics.space import Setting, format_params
 from compiler.ir.delegated import DELEGATED
 from compiler.ir.graph import Operation
@@ -103,7 +103,8 @@ def _waiting(choice: Choice) -> str | None:
 
 def _describe_launch(implementation: Implementation) -> str:
     if isinstance(implementation, Chain):
-        return ", then ".join(_describe_launch(link.kernel) for link in implementation.links)
+        launches = (link.kernel for link in implementation.links)
+        return ", then ".join(_describe_launch(e) for e in launches if not isinstance(e, NoWork))
     if isinstance(kernel := implementation, Kernel):
         cluster = f", clusters of {kernel.cluster}" * (kernel.cluster > 1)
         shared = f", {kernel.shared_bytes:,} bytes shared" * bool(kernel.shared_bytes)

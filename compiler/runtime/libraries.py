@@ -18,7 +18,7 @@ from typing import Any, ClassVar, TypeAlias
 
 import numpy as np
 
-from compiler.errors import DTypeError, InputError, PlacementError
+from compiler.errors import ArgumentTypeError, DTypeError, InputError, PlacementError
 from compiler.ir.dtypes import DTYPES, DataType, Number
 from compiler.ir.graph import MAX_ALIGNMENT
 from compiler.ir.reference import Values
@@ -31,6 +31,8 @@ _import = functools.cache(importlib.import_module)
 
 
 def as_dtype(dtype: object) -> DataType:
+    if dtype is None or isinstance(dtype, Number):
+        raise ArgumentTypeError(f"expected a dtype, not {dtype}")
     if isinstance(dtype, type):
         dtype = np.dtype(dtype)  # `float` is float64
     if known := DataType.named(dtype):

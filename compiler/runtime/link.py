@@ -18,6 +18,7 @@ from compiler.codegen.kernel import Kernel
 from compiler.heuristics.scheduler import Chain, Implementation, LibraryCall, NoWork, built_parts
 from compiler.ir.delegated import DELEGATED
 from compiler.ir.graph import Fusion, Operation, Scalar, Tensor, Value
+from compiler.ir.operations import viewed
 from compiler.ir.products import PRODUCTS, operand_orders
 from compiler.matmul_cutlass.gemm import Gemm
 from compiler.passes.concretize import ArraySpec
@@ -70,6 +71,7 @@ class _Linker:
     def __init__(self, plan: Plan, library: Library, allocator: Allocator) -> None:
         self.plan, self.library, self.allocator = plan, library, allocator
         self.names = {value: f"v{place}" for place, value in enumerate(plan.fusion.inputs)}
+        self.addresses: dict[Value, str] = {}  # of the views that kernels write
         self.lines = ["stream = current_stream()"]
         self.launches, self.updates = 0, plan.fusion.updates()
         self.scope: dict[str, object] = {
@@ -107,6 +109,8 @@ class _Linker:
 
     def allocate(self, outputs: Iterable[Tensor], spent: Mapping[int, Value]) -> None:
         for place, output in enumerate(outputs):
+            if output in self.addresses:
+                continue
             if output in self.updates:
                 memory = self.spell([self.updates[output]])
             elif place in spent:
@@ -121,7 +125,9 @@ class _Linker:
 
     def launch(self, implementation: Kernel | Gemm, values: Iterable[Value]) -> None:
         arguments = [
-            f"address({self.names[value]})" if isinstance(value, Tensor) else self.names[value]
+            self.addresses.get(value) or f"address({self.names[value]})"
+            if isinstance(value, Tensor)
+            else self.names[value]
             for value in values
         ]
         launch = self.bind("launch", self.plan.device.load(implementation))
@@ -138,11 +144,15 @@ class _Linker:
         outputs = dict(zip(chain.fusion.outputs, segment.outputs, strict=True))
         outer = dict(zip(chain.fusion.inputs, segment.inputs, strict=True))
         outer.update(outputs.items())
+        made = [each for link in chain.links for each in link.outputs if each not in outputs]
+        for view in (each for each in made if each.is_view):
+            offset = view.layout.offset * view.dtype.itemsize
+            self.addresses[view] = f"address({self.spell([outputs[viewed(view)]])}) + {offset}"
         for link in chain.links:
             read = [outer.get(value, value) for value in link.inputs]
             written = [outputs.get(output, output) for output in link.outputs]
             self.step(Segment(link.kernel.fusion, read, written), link.kernel)
-        self.free(each for link in chain.links for each in link.outputs if each not in outputs)
+        self.free(each for each in made if not each.is_view)
 
     def library_call(self, segment: Segment) -> None:
         """Views and at most one other op, by the caller's array library."""

@@ -149,6 +149,12 @@ def test_a_sum_broadcast_back_over_a_row_that_stays_in_registers(device):
     assert fd.manual_explain([x]).segments[0].source.count("= T0[") == 1
 
 
+def unscheduled(fd, *inputs):
+    """What `execute` gives, which may not itself be mixed with `manual_execute`."""
+    executor, arguments = fd._bind(*inputs)
+    return executor.run(arguments)
+
+
 def run_unless_too_large(fd, inputs):
     try:
         return fd.manual_execute(inputs)
@@ -209,7 +215,7 @@ def test_any_schedule_of_a_sum_counts_each_element_once(device, data, shape, dim
     x = laid_out(shape, range(3), device=device)
     (total,) = run_unless_too_large(fd, [x])
     torch.testing.assert_close(total, (x + 1).sum(dims), rtol=0, atol=0)
-    torch.testing.assert_close(fd.execute([x])[0], total, rtol=0, atol=0)
+    torch.testing.assert_close(unscheduled(fd, x)[0], total, rtol=0, atol=0)
 
 
 def test_rfactor_of_a_whole_axis_and_then_again(device):
@@ -219,7 +225,7 @@ def test_rfactor_of_a_whole_axis_and_then_again(device):
         largest.rfactor([2])
     x = randn(2, 3, 4, 5, device=device)
     torch.testing.assert_close(
-        [*fd.manual_validate([x]), *fd.execute([x])], [x.amax([1, 2, 3])] * 2
+        [*fd.manual_validate([x]), *unscheduled(fd, x)], [x.amax([1, 2, 3])] * 2
     )
 
 
@@ -272,7 +278,7 @@ def test_an_allocation_domain_sets_an_outputs_strides_and_a_hint_is_owned_up_to(
         out.set_allocation_domain(out.get_logical_domain()[::-1], True)
         x.cache_after(LoadStoreOpType.cp_async)
     x = randn(3, 5)
-    for (result,) in (fd.execute([x]), fd.manual_execute([x])):
+    for (result,) in (unscheduled(fd, x), fd.manual_execute([x])):
         torch.testing.assert_close(result, (-x).T.contiguous().T, check_stride=True)
     assert "plain loads and stores stand in for cp_async" in str(fd.manual_explain([x]))
 

@@ -69,17 +69,18 @@ def test_inputs_that_overlap_only_in_a_later_call(device):
         torch.testing.assert_close(x, expected)
 
 
-def test_a_result_that_is_also_returned_is_the_inputs_memory_and_the_input_is_its_old_value():
+def test_a_result_that_is_also_returned_is_the_inputs_memory_and_so_is_the_input():
     with FusionDefinition() as fd:
         x = fd.define_tensor([-1])
         new = fd.ops.add(x, 1.0)
         fd.add_output(new)
         fd.add_output(new, x)
         fd.add_output(x)
+        fd.add_output(fd.ops.permute(x, [0]))
         fd.add_output(new)
     x = torch.zeros(3)
-    first, old, last = fd.execute([x])
-    assert first is x is last
+    first, itself, old, last = fd.execute([x])
+    assert first is itself is x is last
     assert (x.tolist(), old.tolist()) == ([1] * 3, [0] * 3)
 
 

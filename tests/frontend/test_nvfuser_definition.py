@@ -99,6 +99,10 @@ def test_mistakes_have_nvfusers_types():
         fd.define_tensor([2], is_cpu=True)
     with pytest.raises(TypeError, match="ints of 64 bits"):
         fd.define_tensor([2**63])
+    with pytest.raises(RuntimeError, match="cannot be negative"):
+        fd.define_tensor(sizes=[-2], strides=[1])
+    with pytest.raises(RuntimeError, match="nan does not fit in int64"):
+        fd.define_scalar(float("nan"), D.Int)
     with pytest.raises(ValueError, match="on meta are not supported"):
         fd.from_pytorch(torch.empty(2, device="meta"))
     with pytest.raises(TypeError, match="not a scalar"):
@@ -181,7 +185,7 @@ def test_what_is_missing_says_so(owner):
     for name in MISSING[owner]:
         with pytest.raises(NotImplementedError, match=f"{name} is not supported: .* is missing"):
             getattr(holder, name)
-        assert holder is compiler or not hasattr(holder, name)
+        assert not hasattr(holder, name)
     with pytest.raises(AttributeError, match="misspelt"):
         holder.misspelt  # noqa: B018
 
@@ -189,3 +193,34 @@ def test_what_is_missing_says_so(owner):
 def test_importing_what_is_missing_says_so():
     with pytest.raises(FusionError, match="missing fusions over several GPUs"):
         from compiler import multidevice  # noqa: F401
+
+
+def test_run_time_integers_follow_the_rules_of_tensors():
+    def build(ops, a, b):
+        return [ops.full([], each(a, b), D.Int) for each in (ops.pow, ops.remainder, ops.mul)]
+
+    fd = define(build, 1, 1)
+    for pair, expected in [((2, -1), [0, 0, -2]), ((7, 0), [1, 0, 0]), ((2**62, 4), [0, 0, 0])]:
+        assert [each.item() for each in fd.execute(list(pair))] == expected
+
+
+def test_a_root_as_a_power_is_pytorchs_at_minus_infinity():
+    x = torch.tensor([-torch.inf, 4.0])
+    fd = define(lambda ops, x, half: [ops.pow(x, 0.5), ops.pow(x, half)], x, 0.5)
+    expected = [x**0.5, x ** torch.full_like(x, 0.5)]
+    torch.testing.assert_close(fd.validate([x, 0.5]), expected, equal_nan=True)
+
+
+@pytest.mark.parametrize(("dim", "name"), [(1, "inner_persistent"), (0, "outer_persistent")])
+def test_a_normalization_lists_the_persistent_scheduler_of_its_axes(dim, name):
+    x = randn(10, 70)
+    fd = define(lambda ops, x: ops.sub(x, ops.sum(x, [dim], True)), x)
+    assert [each.name for each in fd.sched.find_compatible_schedulers(fd.fusion, [x])] == [name]
+
+
+def test_global_memory_for_an_intermediate_changes_no_value():
+    x = randn(9)
+    fd = define(lambda ops, x: ops.neg(ops.exp(x)), x)
+    fd.fusion.vals()[1].set_memory_type(getattr(compiler.MemoryType, "global"))
+    assert "stays on the chip" in str(fd.manual_explain([x]))
+    torch.testing.assert_close(fd.manual_execute([x]), [-x.exp()])

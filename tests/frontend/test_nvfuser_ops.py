@@ -225,7 +225,7 @@ def test_explain_shows_what_the_library_computes(device):
     segments = fd.explain([x]).segments
     assert [each.scheduler for each in segments] == ["pointwise", "expr_eval", "pointwise"]
     assert "cumsum has no generated kernel" in segments[1].fallback
-    with pytest.raises(FusionError, match="cannot hold a cumsum"):
+    with pytest.raises(FusionError, match="cannot hold a scan"):
         fd.manual_explain([x])
 
 
@@ -239,12 +239,12 @@ def test_topk_takes_its_count_at_run_time(device):
             fd.execute([x, k])
 
 
-def test_a_0d_tensor_sorts_and_scatters(device):
-    x, zero = torch.tensor(2.5, device=device), torch.tensor(0, device=device)
-    results = run(
-        lambda ops, x, i: [ops.argsort(x, 0), *ops.topk(x, 1), ops.scatter(x, i, 7, 0)], x, zero
-    )
-    assert [each.tolist() for each in results] == [0, 2.5, 0, 7]
+def test_a_0d_tensor_sorts_gathers_and_scatters(device):
+    def build(ops, x, i):
+        return ops.argsort(x, 0), *ops.topk(x, 1), ops.gather(x, i, 0), ops.scatter(x, i, 7, 0)
+
+    results = run(build, torch.tensor(2.5, device=device), torch.tensor(0, device=device))
+    assert [each.tolist() for each in results] == [0, 2.5, 0, 2.5, 7]
 
 
 def test_scatter_keeps_the_last_write_and_drops_one_out_of_range(device):
@@ -300,6 +300,8 @@ def test_a_scatter_of_one_element_a_row_is_one_kernel(device):
         ("iota(3, dtype=D.ComplexFloat)", RuntimeError, "not in complex64"),
         ("uniform(0, 1, [2], dtype=D.ComplexFloat)", RuntimeError, "makes floats"),
         ("cast(x, D.Null)", RuntimeError, "is not supported"),
+        ("cast(x, None)", TypeError, "expected a dtype"),
+        ("sum(x, [2**64])", TypeError, "an int of 64 bits"),
         ("add(x, 2**63)", TypeError, "does not fit in int64"),
         ("add(x, b=x)", TypeError, "keyword"),
         ("sum(x, axis=0)", TypeError, "keyword"),

@@ -5,17 +5,17 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from compiler.codegen.kernel import Kernel, Order, generate
+from compiler.codegen.kernel import Order, generate
 from compiler.heuristics import pointwise, transpose
 from compiler.heuristics.problem import Problem, Target
 from compiler.heuristics.scheduler import Chain, Implementation, LibraryCall, Link, Scheduler
 from compiler.heuristics.space import Params
 from compiler.ir.graph import Allocation, Fusion, Scalar, Tensor
-from compiler.ir.layout import copy_of
+from compiler.ir.layout import allocated, copy_of
 from compiler.ir.operations import apply_to_tensors, viewed
 from compiler.ir.replay import as_input, extract
 from compiler.ir.sizes import round_up
-from compiler.matmul_analysis.dataflow import allocated, as_tensor, only_product
+from compiler.matmul_analysis.dataflow import as_tensor, only_product
 from compiler.matmul_analysis.layouts import Matrix
 
 BYTES_A_US = 2.7e6  # that such a launch moves on an H100
@@ -112,8 +112,6 @@ def adding_splits(fusion: Fusion, first: Implementation, after: Fusion, target: 
     return Chain(fusion, links)
 
 
-def _elementwise(problem: Problem) -> Kernel:
+def _elementwise(problem: Problem) -> Implementation:
     walker: Scheduler = pointwise if transpose.why_declined(problem) else transpose
-    kernel = walker.schedule(problem, walker.default(problem))
-    assert isinstance(kernel, Kernel)
-    return kernel
+    return walker.schedule(problem, walker.default(problem))
