@@ -68,8 +68,8 @@ def why_declined(problem: Problem) -> str | None:
 
 def space(problem: Problem) -> Space:
     def shortlist() -> list[Params]:
-        full = full_vector(problem.fusion)
-        with_rows = [walk for walk in walks(problem.fusion) if len(walk.sizes) > 1]
+        full = full_vector(fusion := _walked(problem))
+        with_rows = [walk for walk in walks(fusion) if len(walk.sizes) > 1]
         crossed = [walk for walk in with_rows if walk.sizes[-1] >= 8 and walk.crossing_loads]
         if any(math.prod(walk.sizes) >= 4 * LARGE for walk in crossed):
             return [default(problem)]  # `transpose` wins by far
@@ -90,7 +90,7 @@ def space(problem: Problem) -> Space:
 
 
 def default(problem: Problem) -> Params:
-    fusion = problem.fusion
+    fusion = _walked(problem)
     vector, unroll, grid = full_vector(fusion), 1, "flat"
     large = [walk for walk in walks(fusion) if math.prod(walk.sizes) >= LARGE]
     broken = [walk for walk in large if _has_broken_rows(walk, vector)]
@@ -120,7 +120,7 @@ def schedule(problem: Problem, params: Params) -> Kernel | Chain:
 
 
 def features(problem: Problem) -> Features:
-    fusion = problem.fusion
+    fusion = _walked(problem)
     walk = max(walks(fusion), key=lambda each: math.prod(each.sizes), default=None)
     if walk is None:
         return {"elements": 1, "row": 1, "full_vector": 1}
@@ -194,6 +194,11 @@ def full_vector(fusion: Fusion) -> int:
     loads = [load for walk in walks(fusion) for load in walk.loads]
     streamed = [*fusion.outputs, *(load.tensor for load in loads if load.is_streamed)]
     return MAX_ALIGNMENT // max(tensor.dtype.itemsize for tensor in streamed)
+
+
+def _walked(problem: Problem) -> Fusion:
+    parts = in_parts(problem.fusion)
+    return parts.fusion if parts else problem.fusion
 
 
 def _has_broken_rows(walk: Walk, vector: int) -> bool:

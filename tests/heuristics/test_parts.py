@@ -51,3 +51,16 @@ def test_any_program_gives_pytorchs_values_in_parts(device, data):
         results = program.fused()(*program.arguments())
     for result, expected in zip(results, program.expected, strict=True):
         torch.testing.assert_close(result.cpu(), expected, rtol=0, atol=0)
+
+
+def test_parts_serve_before_and_after_the_librarys_product(device):
+    def program(x, w, cat):
+        joined = cat([x * x, x + x], 1)
+        return joined @ w + joined
+
+    x, w = (
+        laid_out(s, range(2), dtype=torch.half, device=device).sign()
+        for s in [(8192, 16), (32, 32)]
+    )
+    fused = fuse(lambda x, w: program(x, w, ops.cat)).with_params({0: {"kernel": "library"}})
+    torch.testing.assert_close(fused(x, w), program(x, w, torch.cat), rtol=0, atol=0)
