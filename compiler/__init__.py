@@ -6,9 +6,9 @@ from compiler import pytorch_utils
 from compiler.errors import FusionError
 from compiler.frontend.declarations import compute_tensor_descriptor
 from compiler.frontend.definition import FusionDefinition
-from compiler.frontend.executors import LRUCache, LruFusionCache
 from compiler.frontend.fuse import fuse
 from compiler.frontend.handles import CacheOp, LoadStoreOpType, TensorView, Val
+from compiler.frontend.lru import LRUCache, LruFusionCache
 from compiler.frontend.missing import no_attribute
 from compiler.frontend.sched import SchedulerType
 from compiler.frontend.traced import ops

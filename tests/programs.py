@@ -168,7 +168,8 @@ def _binary(p, ref, x):
         )
 
     own = [p.pick([n, n, n, 1]) for n in x.shape][p.pick([0, 0, x.ndim // 2]) :]
-    other, name = p.partner(fits, own), p.pick(["add", "sub", "maximum"])
+    names = ["add", "sub", "maximum"][: 3 - p.dtype.is_complex]
+    other, name = p.partner(fits, own), p.pick(names)
     return p.op(getattr(torch, name)(x, p[other]), name, ref, other)
 
 
@@ -232,7 +233,7 @@ def _pad(p, ref, x):
         before = p.pick([1, 0, 8, 3, -min(size, 1)])
         widths += [before, p.pick([1, 0, 8, 2, -min(size + min(before, 0), 2)])]
     fill = p.pick([0, 5])
-    given = p.amounts(widths), *p.amounts([float(fill) if p.dtype.is_floating_point else fill])
+    given = p.amounts(widths), *p.amounts([torch.tensor(fill, dtype=p.dtype).item()])
     return p.op(functional.pad(x, widths, value=fill), "pad", ref, *given)
 
 
@@ -354,12 +355,23 @@ JOINING = (
     *(_with_axes(_pad), _on_an_axis(_cat, False), _binary, _reshape) * 2,
     *(_permute, _stride_order, _expand, _squeeze, _slice),
 )
+UNORDERED = (
+    *JOINING,
+    *(_on_an_axis(_look_up, True), _on_an_axis(_select, True), _on_an_axis(_scatter, True), _triu),
+    *[_on_an_axis(lambda p, ref, x, dim: p.op(x.sum(dim, True), "sum", ref, dim, True), False)] * 4,
+)
 _ORDERING = (_on_an_axis(_scan, False), _on_an_axis(_sort, False), _on_an_axis(_scatter, True))
 
 
 @st.composite
-def programs(draw, device="cpu", rules=(*ONE_KERNEL, _product, *_ORDERING, _triu), in_place=False):
-    p = Program(draw, draw(st.sampled_from(DTYPES)), device)
+def programs(
+    draw,
+    device="cpu",
+    rules=(*ONE_KERNEL, _product, *_ORDERING, _triu),
+    in_place=False,
+    dtypes=DTYPES,
+):
+    p = Program(draw, draw(st.sampled_from(dtypes)), device)
     shape = [p.pick(SIZES) for _ in range(p.pick([2, 3, 1, 2, 4, 0]))]
     while math.prod(shape) > MOST_ELEMENTS // 4:
         shape.pop(0)

@@ -23,6 +23,7 @@ def laid_out(shape, order, padding=0, offset=0, step=1, dtype=torch.float32, dev
         stride = stride * max(shape[axis], 1) + padding
     generator = torch.Generator().manual_seed(stride + offset)
     memory = torch.randint(-9, 10, (stride + offset,), generator=generator)
+    memory = memory + 1j * memory.flip(0) if dtype.is_complex else memory
     return memory.to(dtype).to(device).as_strided(shape, strides, offset)
 
 

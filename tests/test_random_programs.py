@@ -18,7 +18,7 @@ from compiler.passes.segment import segment
 from compiler.passes.specialize import specialize
 from compiler.runtime.arguments import describe_call
 from compiler.runtime.libraries import PyTorch
-from tests.programs import ONE_KERNEL, programs
+from tests.programs import ONE_KERNEL, UNORDERED, programs
 from tests.schedules import shuffle_loops, spread_loops
 
 
@@ -67,6 +67,15 @@ def test_a_definition_is_right_with_any_parameters_and_updates_in_place(device, 
     inputs = [number for number, step in enumerate(program.steps) if not step]
     for target, new in program.updates.items():
         assert_equal([arguments[inputs.index(target.number)]], [program[new]])
+
+
+@given(data=st.data())
+def test_complex_numbers_are_moved_and_summed_with_any_parameters(device, data):
+    program = data.draw(programs(device, UNORDERED, dtypes=[torch.complex64, torch.complex128]))
+    (fd, _), arguments = program.definition(), program.arguments()
+    params = draw_params(data.draw, fd._fusion, arguments)
+    note(params)
+    assert_equal(fd.validate(arguments, params=params), program.expected)
 
 
 @given(program=programs(in_place=True))

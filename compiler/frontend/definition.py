@@ -147,11 +147,15 @@ class FusionDefinition:
         self._script.record("define_scalar", [value], {"dtype": scalar.dtype}, handle)
         return handle
 
-    def define_vector(self, size: int) -> list[Val]:
-        """So many int64 scalar inputs, as for a shape."""
+    def define_vector(
+        self, size: int | Sequence[Val | int], dtype: DataType = DataType.Int
+    ) -> list[Val]:
+        """So many scalar inputs, as for a shape. Older scripts list its scalars here instead."""
+        if isinstance(size, Sequence):
+            return [n if isinstance(n, Val) else self.define_scalar(n, dtype) for n in size]
         if size < 0:
             raise ShapeError(f"a vector cannot have {size} elements")
-        return [self.define_scalar(DataType.Int) for _ in range(size)]
+        return [self.define_scalar(dtype) for _ in range(size)]
 
     def add_output(self, output: Val, alias_input: Val | None = None) -> None:
         """Return a tensor, or else write it over an input, once all have read the old values."""

@@ -1,16 +1,13 @@
 """Cuts a concretized fusion into segments, each of which some scheduler accepts.
 
-The tensors that may reach memory are the anchors: outputs, reductions, products and their operands,
-and what `storage` adds. Each joins the existing segment that shares the most bytes with it, if a
-scheduler takes the two together, and else starts a new one. All other tensors are computed again in
-each segment that needs them. An anchor never joins a segment before those that it reads, so the
-segments make no cycle. Elementwise work joins the last product that it reads, as its epilogue.
-An operand that is computed from inputs alone may stop being an anchor, and is then a prologue.
+Each of the tensors in `anchors.py` joins the existing segment that shares the most bytes with it,
+if a scheduler takes the two together, and else starts a new one. An anchor never joins a segment
+before those that it reads, so the segments make no cycle. Elementwise work joins the last product
+that it reads, as its epilogue.
 """
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 
@@ -19,16 +16,15 @@ from compiler.heuristics import matmul
 from compiler.heuristics.choose import by_rule
 from compiler.heuristics.problem import HOST, Problem, Target
 from compiler.heuristics.registry import accepting
-from compiler.ir.delegated import DELEGATED, IN_MEMORY
-from compiler.ir.graph import Fusion, Operation, Scalar, Tensor, Value, operations_for
+from compiler.ir.delegated import DELEGATED
+from compiler.ir.graph import Fusion, Tensor, Value
 from compiler.ir.layout import copy_of, make_dense
 from compiler.ir.movement import LOOKUPS
 from compiler.ir.operations import viewed
 from compiler.ir.products import PRODUCTS
 from compiler.ir.replay import extract
-from compiler.matmul_analysis.dataflow import as_tensor
-from compiler.passes.prologues import choose_prologues
-from compiler.passes.storage import MOST_SOURCES, choose_storage
+from compiler.passes.anchors import Anchors, copy_old_values, inputs_of, is_product, settle_outputs
+from compiler.passes.storage import MOST_SOURCES
 
 _MOST_ARGUMENTS = 2 * MOST_SOURCES
 _NEAREST = 3  # an anchor tries so many of its first segments, its last, and those with its data
@@ -57,7 +53,7 @@ def segment(
     With `all_prologues`, a product takes even those that are faster as kernels of their own.
     The products in `bare` take no epilogue.
     """
-    _settle_outputs(fusion)
+    settle_outputs(fusion)
     segments = _Segmenter(fusion, target, all_prologues, bare).run(may_overlap)
     views = [output for output in dict.fromkeys(fusion.outputs) if output.is_view]
     return segments + ([_cut(views, lambda value: not value.is_view)] if views else [])
@@ -74,45 +70,11 @@ def single_segment(fusion: Fusion, keep_schedule: bool) -> list[Segment]:
             )
         if keep_schedule and operation.name in PRODUCTS:
             raise ScheduleError(f"a manual schedule cannot hold a {operation.name}: use execute")
-    _copy_old_values(fusion)
+    copy_old_values(fusion)
     outputs = [output for output in dict.fromkeys(fusion.outputs) if output.definition]
     for output in (output for output in outputs if output.is_view):
         make_dense(output)
     return [_cut(outputs, lambda value: value.definition is None, keep_schedule)] if outputs else []
-
-
-def _in_memory(fusion: Fusion) -> list[Tensor]:
-    """The outputs, and the operands of products."""
-    products = (op for op in fusion.operations() if op.name in IN_MEMORY)
-    return list(dict.fromkeys([*fusion.outputs, *(t for op in products for t in op.tensor_inputs)]))
-
-
-def _settle_outputs(fusion: Fusion) -> None:
-    """Let a kernel write an output directly, if it is the only view of an intermediate."""
-    _copy_old_values(fusion)
-    wanted = _in_memory(fusion)
-    viewers = Counter(map(viewed, wanted))
-    for tensor in (tensor for tensor in wanted if tensor.is_view):
-        base = viewed(tensor)
-        is_fused = base.definition is not None and base.definition.name not in (
-            *IN_MEMORY,
-            "segment_set",
-        )
-        is_expanded = tensor.distinct_bytes < tensor.size * tensor.dtype.itemsize
-        if is_fused and viewers[base] == 1 and not is_expanded:
-            make_dense(tensor)
-
-
-def _copy_old_values(fusion: Fusion) -> None:
-    """An output that would share memory with an updated input keeps the values from before."""
-    targets = set(fusion.updates().values())
-    copies = {output: copy_of(output) for output in fusion.outputs if viewed(output) in targets}
-    fusion.outputs = [copies.get(output, output) for output in fusion.outputs]
-
-
-def _is_product(value: Value) -> bool:
-    """A scan, a sort or a scatter is placed like a product that takes no epilogue."""
-    return value.definition is not None and value.definition.name in IN_MEMORY
 
 
 @dataclass(eq=False)
@@ -123,61 +85,25 @@ class _Group:
 
     @property
     def has_product(self) -> bool:
-        return bool(self.anchors) and _is_product(self.anchors[0])
+        return bool(self.anchors) and is_product(self.anchors[0])
 
 
-class _Segmenter:
+class _Segmenter(Anchors):
     def __init__(
         self, fusion: Fusion, target: Target, all_prologues: bool, bare: Collection[Value]
     ) -> None:
-        self.fusion, self.target, self.updates = fusion, target, fusion.updates()
-        operations = fusion.operations()
-        results = [op.output for op in operations if isinstance(op.output, Tensor)]
-        wanted = _in_memory(fusion)
-        views = {op.output for op in operations_for(wanted, lambda v: not _is_view(v))}
-        required = {*map(viewed, wanted), *(t for t in results if t.is_reduction or _is_product(t))}
-        storage = choose_storage(operations, required, {t for t in results if t in views})
-        # A view that must stay one is cut at the tensor that it views.
-        self.cuts = {viewed(cut) if cut in views else cut for cut in storage.cuts}
-        for cut in (cut for cut in self.cuts if cut.is_view):
-            make_dense(cut)
-        self.cuts.update(filter(_is_product, results))
-        self.anchors = {
-            t: None for t in results if t in required or t in self.cuts or t in storage.kept
-        }
-        self.optional = storage.kept - required - self.cuts
-        self.reads: dict[Value, frozenset[Value]] = {}
-        self._note_reads(*results)
-        stored = {*map(viewed, fusion.outputs), *self.cuts, *storage.kept}
-        offered = {t for t in self.anchors if t not in stored and self._follows_no_kernel(t)}
-        products = (op for op in operations if op.name in PRODUCTS)
-        self.prologues = choose_prologues(products, offered, self._with_prologues, all_prologues)
-        if self.prologues.taken:
-            self.anchors = {t: None for t in self.anchors if t not in self.prologues.taken}
-            self._note_reads(*results)
-        self.readers: dict[Value, list[Tensor]] = {}
-        for anchor in self.anchors:
-            for value in self.reads[anchor]:
-                self.readers.setdefault(value, []).append(anchor)
+        super().__init__(fusion, target, all_prologues)
         self.bare, self.groups = bare, list[_Group]()
         self.fallbacks: dict[int, str] = {}
         self.floors: dict[Value, int] = {}  # the first segment worth joining
         self.home: dict[Value, int] = {}
         self.last_read: dict[Value, int] = {}
 
-    def _follows_no_kernel(self, tensor: Tensor) -> bool:
-        """Work that follows another kernel's can join that one, which saves as much."""
-        return not tensor.is_reduction and not any(v in self.anchors for v in self.reads[tensor])
-
-    def _with_prologues(self, product: Operation, operands: Sequence[Tensor]) -> Problem:
-        result = as_tensor(product.output)
-        return Problem(self._cut([result], [result, *operands]).fusion, self.target)
-
     def run(self, may_overlap: bool) -> list[Segment]:
         anchors = [anchor for anchor in self.anchors if anchor not in self.updates]
         # What nothing reads goes last, when it has the most segments to choose from.
         leaves = {
-            a: None for a in anchors if not (a in self.readers or a.is_reduction or _is_product(a))
+            a: None for a in anchors if not (a in self.readers or a.is_reduction or is_product(a))
         }
         urgent, loose = self._in_turn([anchor for anchor in anchors if anchor not in leaves])
         for anchor in urgent:
@@ -190,26 +116,6 @@ class _Segmenter:
             self._place([anchor])
         self._place_updates(may_overlap)
         return self._segments()
-
-    def _in_turn(self, anchors: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
-        """What some product waits for, and the rest, each stage by stage.
-
-        Products come after all the other work of their stage, which may then share a kernel. The
-        last of them has the most readers, so that one epilogue can do all of that work.
-        """
-        stages, urgent = dict[Value, int](), set[Value]()
-        for anchor in anchors:
-            after = (stages.get(each, 0) + (each in self.cuts) for each in self.reads[anchor])
-            stages[anchor] = max(after, default=0)
-        for anchor in reversed(anchors):
-            if _is_product(anchor) or anchor in urgent:
-                urgent.update([anchor, *self.reads[anchor]])
-
-        def turn(anchor: Tensor) -> tuple[int, int]:
-            return stages[anchor], len(self.readers.get(anchor, ())) if _is_product(anchor) else -1
-
-        ordered = sorted(anchors, key=turn)
-        return [a for a in ordered if a in urgent], [a for a in ordered if a not in urgent]
 
     def _put_off(self, waiting: Sequence[Tensor], leaves: Collection[Tensor]) -> list[Tensor]:
         """Each waits for its first reader, with which it may then share a kernel.
@@ -225,24 +131,10 @@ class _Segmenter:
 
         return sorted((anchor for anchor in waiting if anchor not in leaves), key=is_final)
 
-    def _note_reads(self, *tensors: Tensor) -> None:
-        """The anchors, inputs and run-time scalars that each is computed from."""
-
-        def sources(value: Value) -> Iterable[Value]:
-            if isinstance(value, Scalar):
-                return [value] if value.constant is None else []
-            return (
-                [value] if value.definition is None or value in self.anchors else self.reads[value]
-            )
-
-        for tensor in tensors:
-            assert tensor.definition is not None
-            self.reads[tensor] = frozenset[Value]().union(*map(sources, tensor.definition.inputs))
-
     def _earliest(self, anchors: Sequence[Tensor]) -> int:
         """The first segment that they may join, which may be that of a product that they read."""
         reads = [value for anchor in anchors for value in self.reads[anchor] if value in self.home]
-        places = [self.home[v] + (v in self.cuts and not _is_product(v)) for v in reads]
+        places = [self.home[v] + (v in self.cuts and not is_product(v)) for v in reads]
         places += [self.last_read.get(self.updates[a], 0) for a in anchors if a in self.updates]
         return max([*places, *(self.floors.get(anchor, 0) for anchor in anchors)])
 
@@ -251,9 +143,7 @@ class _Segmenter:
         reads = {value for anchor in anchors for value in self.reads[anchor]}
         is_elementwise = not any(each.is_reduction or each in self.updates for each in anchors)
         new = len(self.groups)
-        allowed = range(
-            new if is_alone or _is_product(anchors[0]) else self._earliest(anchors), new
-        )
+        allowed = range(new if is_alone or is_product(anchors[0]) else self._earliest(anchors), new)
 
         def join(place: int, is_sure: bool) -> bool:
             group = self.groups[place] if place < new else _Group()
@@ -373,8 +263,7 @@ class _Segmenter:
         return segments
 
     def _cut(self, outputs: Sequence[Tensor], anchors: Sequence[Tensor]) -> Segment:
-        own = set(anchors)
-        return _cut(outputs, lambda t: t.definition is None or (t in self.anchors and t not in own))
+        return _cut(outputs, self._stored_besides(anchors))
 
 
 def _moves_totals(fusion: Fusion) -> bool:
@@ -392,16 +281,8 @@ def _bytes(values: Iterable[Value]) -> int:
     return sum(value.distinct_bytes for value in values if isinstance(value, Tensor))
 
 
-def _is_view(value: Value) -> bool:
-    return isinstance(value, Tensor) and value.is_view
-
-
 def _cut(
     outputs: Sequence[Tensor], is_available: Callable[[Tensor], bool], keep_schedule: bool = False
 ) -> Segment:
-    def is_input(value: Value) -> bool:
-        return value.constant is None if isinstance(value, Scalar) else is_available(value)
-
-    read = (value for op in operations_for(outputs, is_input) for value in op.inputs)
-    inputs = list(dict.fromkeys(value for value in read if is_input(value)))
+    inputs = inputs_of(outputs, is_available)
     return Segment(extract(inputs, outputs, keep_schedule), inputs, list(outputs))

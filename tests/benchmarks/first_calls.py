@@ -1,5 +1,6 @@
 """Times a first call, and the least that one can cost. A new process imports this too."""
 
+import os
 import random
 import statistics
 import time
@@ -7,7 +8,10 @@ from types import SimpleNamespace
 
 import torch
 
+from autotune.measure.data import random_array
+from autotune.workloads import llama_layer
 from compiler import counters, fuse, ops
+from compiler.runtime.libraries import PyTorch
 from compiler.runtime.toolchains import cubin_recipe, library_recipe
 from tests.tensors import randn, target_of
 
@@ -45,3 +49,19 @@ def empty_build(device):
 def first_in_this_process(device):
     """Which also loads the compiler."""
     return first_call(new_fusion(), small_arguments(device)), empty_build(device)
+
+
+def layer_arguments(name):
+    return [random_array(each, PyTorch(0)) for each in llama_layer.LAYERS[name].arguments()]
+
+
+def first_layer_in_this_process(name, home):
+    """From its first defining call to its results. It also loads the compiler and cuBLAS."""
+    os.environ["FUSETUNE_HOME"], arguments = str(home), layer_arguments(name)
+
+    def first():
+        llama_layer.define(llama_layer.LAYERS[name]).execute(arguments)
+        torch.cuda.synchronize()
+
+    torch.cuda.synchronize()
+    return microseconds(first), empty_build("cuda")

@@ -17,6 +17,7 @@ from autotune.pytest_plugin import gate_of
 from autotune.regression.calls import BuiltCall, bind, work_of
 from autotune.regression.saved import Clock
 from autotune.regression.takes import Subject, Take
+from autotune.workloads.llama_layer import LAYERS, define
 from compiler import FusionDefinition, fuse, ops
 from compiler.runtime.libraries import PyTorch
 from tests.benchmarks import first_calls
@@ -64,6 +65,13 @@ def test_warm_call(track, caller, device):
 EMPTY_BUILD = "a build of an empty kernel"
 
 
+def in_a_new_process(function, *arguments):
+    processes = multiprocessing.get_context("forkserver")
+    processes.set_forkserver_preload([first_calls.__name__])
+    with ProcessPoolExecutor(1, processes) as process:
+        return process.submit(function, *arguments).result()
+
+
 @pytest.mark.benchmark(group="first call")
 def test_first_call_of_a_new_fusion(track, device, empty_home):
     arguments = first_calls.small_arguments(device)
@@ -78,12 +86,8 @@ def test_first_call_of_a_new_fusion(track, device, empty_home):
 @pytest.mark.gpu
 @pytest.mark.benchmark(group="first call")
 def test_first_call_in_a_new_process(track, device, empty_home):
-    processes = multiprocessing.get_context("forkserver")
-    processes.set_forkserver_preload([first_calls.__name__])
-
     def sample():
-        with ProcessPoolExecutor(1, processes) as process:
-            return process.submit(first_calls.first_in_this_process, device).result()
+        return in_a_new_process(first_calls.first_in_this_process, device)
 
     arguments = first_calls.small_arguments(device)
     track(first_calls.new_fusion(), arguments, EMPTY_BUILD, sample, takes=3)
@@ -105,6 +109,17 @@ def test_first_call_of_a_new_epilogue(track, device):
 
     BuiltCall.of(*bind(new_layer(), arguments, {}))
     track(new_layer(), arguments, EMPTY_BUILD, sample, takes=3)
+
+
+@pytest.mark.gpu
+@pytest.mark.benchmark(group="first call")
+@pytest.mark.parametrize("name", LAYERS)
+def test_first_call_of_a_long_definition(track, name, tmp_path_factory):
+    def sample():
+        home = tmp_path_factory.mktemp("home")
+        return in_a_new_process(first_calls.first_layer_in_this_process, name, home)
+
+    track(define(LAYERS[name]), first_calls.layer_arguments(name), EMPTY_BUILD, sample, takes=3)
 
 
 LINKS = {

@@ -224,3 +224,10 @@ def test_global_memory_for_an_intermediate_changes_no_value():
     fd.fusion.vals()[1].set_memory_type(getattr(compiler.MemoryType, "global"))
     assert "stays on the chip" in str(fd.manual_explain([x]))
     torch.testing.assert_close(fd.manual_execute([x]), [-x.exp()])
+
+
+def test_a_vector_is_new_inputs_or_as_older_scripts_have_it_a_list():
+    with FusionDefinition() as fd:
+        x, (rows,) = fd.define_tensor([-1]), fd.define_vector(1)
+        fd.add_output(fd.ops.reshape(x, new_shape=fd.define_vector([rows, -1], dtype=D.Int)))
+    assert rebuilt(fd).execute([randn(12), [3]])[0].shape == (3, 4)
