@@ -66,12 +66,15 @@ def plan(
     prepared = functools.partial(prepare, fusion, arguments, allows_tf32)
     planner = _Planner(prepared, device, may_overlap, [c for _, c in first.steps] if first else [])
     usual = planner.cut(device.target)
-    has_product = bool(_products(usual.fusion.operations()))
-    is_by_hand = any(map(matmul.are_for_a_product, params.values()))
+    now, has_product = planner.for_now(usual), bool(_products(usual.fusion.operations()))
+    # Segments are numbered as `explain` has them now. A tile that is set by hand is waited for, so
+    # its product gets its epilogue back, unless that would give the number to another product.
+    tiled = [index for index, each in params.items() if matmul.are_for_a_product(each)]
+    is_waited_for = tiled and all(now.product_at(n) == usual.product_at(n) for n in tiled)
     errors = []
     # Parameters that are set by hand may be meant for more fused around a product, or for less.
     cuts: list[Callable[[], _Cut]] = [
-        lambda: usual if is_by_hand else planner.for_now(usual),
+        lambda: usual if is_waited_for else now,
         lambda: usual,
         lambda: planner.cut(device.target, all_prologues=True),
         lambda: planner.cut(replace(device.target, has_mma=False)),
@@ -91,6 +94,13 @@ class _Cut:
     fusion: Fusion
     segments: list[Segment]
     awaited: Mapping[Value, Mainloop]  # by the products that go without their epilogues until then
+
+    def product_at(self, index: int) -> list[int]:
+        """The number of that segment's product, if it has one."""
+        own = (
+            each for segment in self.segments[index : index + 1] for each in _products_in(segment)
+        )
+        return list(map(_products(self.fusion.operations()).index, own))
 
 
 class _Planner:

@@ -11,6 +11,7 @@ from compiler.runtime.cuda import why_no_gpu
 def test_list_shows_the_suites(autotune):
     assert set(autotune("list", "--json")[1]) == {
         "demo",
+        "definition",
         "models",
         "pointwise",
         "movement",

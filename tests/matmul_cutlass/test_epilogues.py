@@ -237,7 +237,7 @@ def test_dropout_draws_the_same_numbers_as_a_pointwise_kernel(hopper):
 @given(data=st.data())
 def test_a_random_program_after_a_product(data, hopper):
     program = data.draw(epilogues(hopper))
-    (fd, _), arguments = program.definition(), program.arguments()
+    (fd, handles), arguments = program.definition(), program.arguments()
     way = data.draw(
         st.sampled_from([name for name in WAYS if "wide" not in name and name != "pingpong"])
     )
@@ -245,7 +245,7 @@ def test_a_random_program_after_a_product(data, hopper):
     params = {n: WAYS[way] for n, each in segments if "matmul" not in each.refusals}
     note(params)
     for result, expected in zip(
-        fd.execute(arguments, params=params), program.expected, strict=True
+        fd.execute(arguments, params=params), program.returned(handles), strict=True
     ):
         assert_exact(result.cpu(), expected)
     inputs = [number for number, step in enumerate(program.steps) if not step]

@@ -11,6 +11,7 @@ from compiler import DataType, fuse, ops
 from compiler.frontend.fuse import trace
 from compiler.heuristics.problem import H100
 from compiler.heuristics.scheduler import built_parts
+from compiler.ir.printer import format_fusion
 from compiler.runtime import pipeline
 from compiler.runtime.explanation import explain
 from compiler.runtime.toolchains import cubin_recipe
@@ -74,6 +75,17 @@ def test_an_epilogue_joins_the_next_kernel_until_its_product_is_built(planned):
     assert [each.ops for each in explain(by_hand).segments] == [product.ops, rest.ops]
     tiled = planned(fusion, arguments, False, {0: built.steps[0][1].params})
     assert "add" in explain(tiled).segments[0].ops
+
+
+def test_a_tile_goes_to_the_product_that_explain_shows_at_its_index(planned):
+    layer = LAYERS["llama_1b_layer"]
+    fusion, arguments = define(layer)._fusion, layer.arguments()
+    plan = planned(fusion, arguments, False)
+    index = max(n for n, (_, choice) in enumerate(plan.steps) if choice.awaits)
+    tiled = planned(fusion, arguments, False, {index: {"tile_m": 128, "tile_n": 128}})
+    (wanted, _), (found, choice) = plan.steps[index], tiled.steps[index]
+    assert choice.origin == "manual"
+    assert format_fusion(found.fusion) == format_fusion(wanted.fusion)
 
 
 def test_large_unrelated_reductions_are_kernels_of_their_own():
