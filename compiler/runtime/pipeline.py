@@ -122,9 +122,11 @@ class _Planner:
         fusion = self._prepared()
         pairs = zip(_products(fusion.operations()), waits, strict=False)
         awaited = {product: mainloop for product, mainloop in pairs if mainloop}
-        return _Cut(
-            fusion, segment(fusion, target, self._may_overlap, all_prologues, awaited), awaited
-        )
+        segments = segment(fusion, target, self._may_overlap, all_prologues, awaited)
+        for output in (output for each in segments for output in each.outputs):
+            if output.size > MAX_STORED and not output.is_view:
+                raise ShapeError(f"a result of size {output.shape} is over 2^36 elements")
+        return _Cut(fusion, segments, awaited)
 
     def for_now(self, usual: _Cut) -> _Cut:
         """After the library's product, an epilogue is a launch, which other work may share."""
@@ -140,10 +142,6 @@ class _Planner:
         return other if len(other.segments) < len(usual.segments) + apart else usual
 
     def implement(self, cut: _Cut, params: SegmentParams) -> Plan:
-        outputs = (output for each in cut.segments for output in each.outputs)
-        for output in (output for output in outputs if not output.is_view):
-            if output.size > MAX_STORED:
-                raise ShapeError(f"a result of size {output.shape} is over 2^36 elements")
         for index in params:
             if index not in range(len(cut.segments)):
                 raise ScheduleError(
