@@ -45,7 +45,7 @@ class Comparison:
     workload: str
     megabytes: float
     schedulers: str
-    implementation: str  # of each product
+    implementation: str  # of its products
     params_from: str
     limit: str
     limit_us: float
@@ -88,11 +88,12 @@ def bench(
         if library.gpu is not None and name in ("fusetune", Peer.eager, Peer.inductor)
     }
     choices = [c for _, c in workload.planned(placement.device).steps]
+    multipliers = dict.fromkeys(_multiplier(each, limit.name) for each in choices)
     return Comparison(
         workload=workload.name,
         megabytes=least_bytes(fusion) / 1e6,
         schedulers="+".join(choice.scheduler for choice in choices),
-        implementation="; ".join(filter(None, (_multiplier(each, limit.name) for each in choices))),
+        implementation="; ".join(filter(None, multipliers)),
         params_from="+".join(dict.fromkeys(choice.origin for choice in choices)),
         limit=limit.name,
         limit_us=limit_us,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import operator
 from collections.abc import Sequence
 
@@ -113,7 +114,12 @@ class OrderingOps(CreationOps[Handle]):
 
     def _positions(self, name: str, arg: Handle, dim: int, amounts: Sequence[Amount]) -> Handle:
         tensor = self._stored(name, arg)
-        keys = _sortable(name, cast(tensor, DataType.Float) if tensor.dtype.is_float8 else tensor)
+        keys = _sortable(name, tensor)
+        if keys.dtype.is_floating:  # a GPU's radix sort would put a NaN with a sign bit first
+            wide = cast(keys, keys.dtype.widened)
+            is_nan = apply("isnan", [wide], DataType.Bool)
+            wide = compute("where", is_nan, cast(constant(math.nan), wide.dtype), wide)
+            keys = wide if keys.dtype.is_float8 else cast(wide, keys.dtype)
         dims = [position(dim, tensor.rank)]
         return self._result(apply("argsort", [keys], DataType.Int, dims, amounts))
 

@@ -202,6 +202,8 @@ class CuPy(NumPy):
         return lambda: int(current_stream(gpu).ptr)
 
     def allocator(self, spec: ArraySpec) -> Callable[[], Array]:
+        if spec.dtype.is_float8:
+            raise DTypeError(f"CuPy cannot hold {spec.dtype.value}: pass PyTorch's tensors")
         allocate, cuda, gpu = super().allocator(spec), self.module.cuda, self.gpu
 
         def allocate_on_gpu() -> Array:

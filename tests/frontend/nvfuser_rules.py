@@ -32,7 +32,7 @@ def special_values(dtype):
         parts = torch.tensor([0.0, -0.0, math.inf, -math.inf, math.nan, 1e-3, 1, -1, -2.5, 0.4])
         return torch.complex(*torch.cartesian_prod(parts, parts).T).to(dtype)
     values = [0.0, -0.0, math.inf, -math.inf, math.nan, 0.1, 0.5, -0.5, 1, -1, 1.5, 2, 2.5, 3, -7]
-    return torch.tensor([*values, 20, -60, 0.75], dtype=torch.float64).to(dtype)
+    return torch.tensor([*values, 20, -60, -math.nan], dtype=torch.float64).to(dtype)
 
 
 def on(device, x, layout=LAYOUTS["dense"]):

@@ -218,6 +218,22 @@ def test_numpy_and_cupy_compute_the_same(xp, dtype):
         np.testing.assert_array_equal(result.tolist(), np.asarray(expected).tolist())
 
 
+@pytest.mark.gpu
+def test_cupy_says_that_it_holds_no_8_bit_floats():
+    with pytest.raises(FusionError, match="CuPy cannot hold float8_e5m2"):
+        fuse(lambda x: x.to(D.Float8_e5m2))(pytest.importorskip("cupy").ones(3, "f4"))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.float64], ids=str)
+@pytest.mark.parametrize("length", [5, 6000])
+def test_a_nan_of_either_sign_sorts_last_and_zeros_tie(dtype, length, device):
+    x = torch.ones(length, dtype=dtype)
+    x[:4] = torch.tensor([torch.nan, 0.0, -0.0, -torch.inf])
+    x[0] = x[0].copysign(-x[4])
+    (order,) = run(lambda ops, x: ops.argsort(x, 0), x.to(device))
+    assert order.tolist() == [3, 1, 2, *range(4, length), 0]
+
+
 def test_explain_shows_what_the_library_computes(device):
     x = randn(4, 9, device=device)
     fd = define(lambda ops, x: ops.exp(ops.cumsum(ops.neg(x), 1)), x)
