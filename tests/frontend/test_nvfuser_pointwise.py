@@ -151,6 +151,8 @@ def assert_as_in_torch(results, inputs):
             actual, given = actual[is_safe], [each[is_safe] for each in given]
         expected = (IN_TORCH.get(name) or getattr(torch, name))(*given)
         settled = is_settled(name, expected, given)
+        if name == "signbit" and dtype in NARROW:  # widening may drop a NaN's sign, in PyTorch too
+            settled = ~given[0].isnan()
         if dtype in NARROW and name in KEEPING and expected.is_floating_point():
             expected = narrowed(expected, dtype)
         assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape), name
