@@ -115,8 +115,9 @@ class OrderingOps(CreationOps[Handle]):
     def _positions(self, name: str, arg: Handle, dim: int, amounts: Sequence[Amount]) -> Handle:
         tensor = self._stored(name, arg)
         keys = _sortable(name, tensor)
-        if keys.dtype.is_floating:  # a GPU's radix sort would put a NaN with a sign bit first
+        if keys.dtype.is_floating:  # a GPU's radix sort sees the sign bit of a NaN, and may of a 0
             wide = cast(keys, keys.dtype.widened)
+            wide = compute("add", wide, cast(constant(0.0), wide.dtype))
             is_nan = apply("isnan", [wide], DataType.Bool)
             wide = compute("where", is_nan, cast(constant(math.nan), wide.dtype), wide)
             keys = wide if keys.dtype.is_float8 else cast(wide, keys.dtype)
