@@ -60,7 +60,7 @@ class FusionDefinition:
         self._forget_plans()
 
     def __repr__(self) -> str:
-        """The source of a function that makes the same definition, without any schedule."""
+        """The source of a function that makes the same definition, without its loops."""
         return str(self._script)
 
     @property
