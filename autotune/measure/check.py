@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from autotune.measure.data import upload
+from compiler.frontend.validation import NARROW_TOLERANCES
 from compiler.ir.dtypes import DataType
 from compiler.ir.graph import Fusion, Value
 from compiler.ir.products import PRODUCTS
@@ -15,12 +16,7 @@ from compiler.ir.reference import Values
 from compiler.passes.concretize import ArraySpec
 from compiler.runtime.libraries import Allocator, Array, Library, PyTorch, as_dtype
 
-_TOLERANCES = {
-    DataType.Float8_e8m0fnu: 1,
-    DataType.Float8_e5m2: 2**-2,
-    DataType.Float8_e4m3fn: 2**-3,
-    DataType.BFloat16: 2**-6,
-    DataType.Half: 2**-9,
+_TOLERANCES = NARROW_TOLERANCES | {
     DataType.Float: 1e-4,
     DataType.Double: 1e-9,
     DataType.ComplexFloat: 1e-4,

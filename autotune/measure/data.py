@@ -16,7 +16,7 @@ from compiler.heuristics.choose import by_rule
 from compiler.heuristics.problem import HOST, Problem
 from compiler.ir.dtypes import DataType
 from compiler.ir.evaluate import evaluate
-from compiler.ir.graph import MAX_ALIGNMENT, Fusion, Tensor, Value, span_of
+from compiler.ir.graph import Fusion, Tensor, Value
 from compiler.ir.movement import LOOKUPS
 from compiler.ir.operations import viewed
 from compiler.ir.products import PRODUCTS
@@ -178,9 +178,7 @@ def _index_ranges(fusion: Fusion) -> dict[Value, int]:
 
 
 def _draw(spec: ArraySpec, rng: np.random.Generator, positive: bool, below: int | None) -> _Storage:
-    (low, high), itemsize = span_of(spec.shape, spec.strides), spec.dtype.itemsize
-    offset = -low + (spec.alignment + low * itemsize) % MAX_ALIGNMENT // itemsize
-    length = offset + high
+    offset, length = spec.room
     count = min(length, _PERIOD)
     block: Values
     if below:  # a few small positions would all be found in the cache

@@ -67,7 +67,7 @@ class Interface:
             for place, (kind, each) in enumerate(zip(kinds, arguments, strict=True))
             if kind and place not in self.on_cpu
         )
-        library = next(others, None if device is None else library_on(device))
+        library = next(others, None) or (None if device is None else library_on(device))
         if library is None or library.gpu is None:
             return arguments
         moved = list(arguments)

@@ -10,11 +10,12 @@ from compiler.errors import ArgumentTypeError, DTypeError, ShapeError
 from compiler.frontend.creation_ops import CreationOps
 from compiler.frontend.elementwise_ops import Handle
 from compiler.frontend.movement_ops import Size
+from compiler.frontend.promotion import require_order
 from compiler.ir.delegated import SCANS
 from compiler.ir.domain import position
 from compiler.ir.dtypes import DataType, Number
 from compiler.ir.graph import Amount, Value
-from compiler.ir.operations import apply, cast, compute, constant
+from compiler.ir.operations import apply, cast, compute, constant, iota_along
 
 
 class OrderingOps(CreationOps[Handle]):
@@ -141,15 +142,12 @@ class OrderingOps(CreationOps[Handle]):
     def _counting(self, arg: Handle, dim: int) -> Handle:
         """The positions along one of its axes, which broadcast along the later ones."""
         sizes = self._sizes_of(arg)[dim:]
-        return self._result(
-            apply("iota", [], DataType.Int, (), [sizes[0], *[1] * (len(sizes) - 1)])
-        )
+        return self._result(iota_along(sizes[0], 0, len(sizes)))
 
 
 def _sortable(name: str, value: Value) -> Value:
     """In the same order, and of a type that every library can compare."""
-    if value.dtype.is_complex:
-        raise DTypeError(f"{name} does not take {value.dtype.value}, which has no order")
+    require_order(name, value.dtype)
     if value.dtype is DataType.UInt64:
         return compute("bitwise_xor", cast(value, DataType.Int), constant(-(2**63)))
     return cast(value, DataType.UInt8) if value.dtype is DataType.Bool else value

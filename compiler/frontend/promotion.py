@@ -35,6 +35,11 @@ def promote(*tiers: Sequence[DataType]) -> DataType:
     return highest
 
 
+def require_order(name: str, dtype: DataType) -> None:
+    if dtype.is_complex:
+        raise DTypeError(f"{name} does not take {dtype.value}, which has no order")
+
+
 def operand_type(row: PointwiseOp, promoted: DataType, default_float: DataType) -> DataType:
     """The type to which an op converts operands that promote to `promoted`."""
     if row.typing is Typing.LOGICAL:

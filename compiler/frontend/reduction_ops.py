@@ -9,6 +9,7 @@ from typing import TypeAlias
 from compiler.errors import ArgumentTypeError, DTypeError, ProgramError, ShapeError
 from compiler.frontend.elementwise_ops import Handle
 from compiler.frontend.movement_ops import MovementOps
+from compiler.frontend.promotion import require_order
 from compiler.ir.domain import positions
 from compiler.ir.dtypes import DataType
 from compiler.ir.graph import Tensor, Value
@@ -114,8 +115,8 @@ class ReductionOps(MovementOps[Handle]):
             dims, dtype = None, dims
         dtype = None if dtype is DataType.Null else dtype
         given, is_extreme = self._operand(arg).dtype, name in ("max", "min")
-        if is_extreme and given.is_complex:
-            raise DTypeError(f"{name} does not take {given.value}, which has no order")
+        if is_extreme:
+            require_order(name, given)
         if is_extreme and dtype is not None:
             raise DTypeError(f"{name} keeps its operand's dtype: cast that, or the result")
         keeps_type = is_extreme or given.is_inexact
@@ -151,8 +152,7 @@ class ReductionOps(MovementOps[Handle]):
         rank, rounded = self._tensor(f"arg{name}", x).rank, self._operand(x).rounded
         if dim is not None and not hasattr(dim, "__index__"):
             raise ArgumentTypeError(f"arg{name} takes one axis, not {dim!r}")
-        if rounded.dtype.is_complex:
-            raise DTypeError(f"arg{name} does not take {rounded.dtype.value}, which has no order")
+        require_order(f"arg{name}", rounded.dtype)
         values, axes = _with_axes(name, _tensor_of(cast(rounded, rounded.dtype.widened)), dim)
         extreme = _kept(apply(name, [values], values.dtype, axes, [1]), axes)
         is_nan = apply("isnan", [values], DataType.Bool)

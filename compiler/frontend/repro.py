@@ -9,7 +9,6 @@ import numpy as np
 from compiler.errors import ArgumentTypeError
 from compiler.frontend.script import Script, spell_number
 from compiler.ir.dtypes import Category, DataType, Number
-from compiler.ir.graph import MAX_ALIGNMENT, span_of
 from compiler.passes.concretize import ArraySpec
 from compiler.runtime.libraries import Library, PyTorch, library_of
 
@@ -52,9 +51,8 @@ def _is_exotic(dtype: DataType) -> bool:
 
 def _array(library: Library, spec: ArraySpec) -> str:
     """With the same alignment too. Floats lie in [0, 1), and integers in [0, 10)."""
-    (low, high), dtype, name = span_of(spec.shape, spec.strides), spec.dtype, library.name
-    start = -low + (spec.alignment + low * dtype.itemsize) % MAX_ALIGNMENT // dtype.itemsize
-    count, top = start + high, {Category.BOOL: 2, Category.INTEGER: 10}.get(dtype.category)
+    (start, count), dtype, name = spec.room, spec.dtype, library.name
+    top = {Category.BOOL: 2, Category.INTEGER: 10}.get(dtype.category)
     if isinstance(library, PyTorch):
         drawn = f"randint({top}, ({count},)" if top else f"rand({count}"
         drawn += f", dtype=torch.{dtype.value}" * dtype.is_complex

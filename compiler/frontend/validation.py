@@ -17,15 +17,14 @@ from compiler.runtime.executor import Executor
 from compiler.runtime.libraries import Array, as_dtype, library_of
 from compiler.runtime.pipeline import prepare
 
-_TOLERANCES = {
+NARROW_TOLERANCES = {
     DataType.Float8_e8m0fnu: 1,
     DataType.Float8_e5m2: 2**-2,
     DataType.Float8_e4m3fn: 2**-3,
     DataType.BFloat16: 2**-6,
     DataType.Half: 2**-9,
-    DataType.Float: 1e-5,
-    DataType.Double: 1e-12,
 }
+_TOLERANCES = NARROW_TOLERANCES | {DataType.Float: 1e-5, DataType.Double: 1e-12}
 
 
 def validated(

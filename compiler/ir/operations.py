@@ -89,6 +89,12 @@ def size_of(tensor: Tensor, place: int) -> Scalar:
     return size
 
 
+def iota_along(size: Amount, axis: int, rank: int) -> Tensor:
+    """The positions along one axis, with a size of 1 on the others."""
+    shape = [size if place == axis else 1 for place in range(rank)]
+    return apply_to_tensors("iota", [], DataType.Int, (), shape)
+
+
 def update(value: Tensor, target: Tensor) -> Tensor:
     """An output that writes `value` over the input `target`, once all have read the old values."""
     return apply_to_tensors("update", [cast(value, target.dtype), target], target.dtype)

@@ -18,6 +18,7 @@ from compiler.ir.graph import (
     Tensor,
     Value,
     operations_for,
+    span_of,
 )
 from compiler.ir.operations import constant
 from compiler.ir.replay import replay
@@ -44,6 +45,13 @@ class ArraySpec:
     @staticmethod
     def of(tensor: Tensor) -> ArraySpec:
         return ArraySpec(tensor.dtype, tensor.shape, tensor.strides, tensor.layout.alignment)
+
+    @property
+    def room(self) -> tuple[int, int]:
+        """In an aligned buffer that holds such an array: its first element, and the length."""
+        (low, high), itemsize = span_of(self.shape, self.strides), self.dtype.itemsize
+        first = -low + (self.alignment + low * itemsize) % MAX_ALIGNMENT // itemsize
+        return first, first + high
 
 
 def concretize(fusion: Fusion, arguments: Sequence[object], keep_schedule: bool = False) -> Fusion:

@@ -11,7 +11,7 @@ from collections import Counter
 from compiler.errors import ProgramError
 from compiler.ir.dtypes import DataType
 from compiler.ir.graph import Fusion, Operation, Scalar, Tensor, Value
-from compiler.ir.operations import apply_to_tensors, cast_tensor
+from compiler.ir.operations import apply_to_tensors, cast_tensor, iota_along
 from compiler.ir.products import PRODUCTS
 from compiler.ir.replay import as_input, replay
 from compiler.passes.contraction import as_product
@@ -76,8 +76,7 @@ def _replacement(
 def _lone_write(op: Operation, result: Tensor) -> Tensor:
     """With one write to each row, as for a one-hot target, a scatter is a comparison."""
     (index, values), (dim,) = op.tensor_inputs, op.dims
-    shape = [axis.known_size if place == dim else 1 for place, axis in enumerate(result.axes)]
-    places = apply_to_tensors("iota", [], DataType.Int, (), shape)
+    places = iota_along(result.axes[dim].known_size, dim, result.rank)
     index, values = (_stretching(each, dim) for each in (index, values))
     is_hit = apply_to_tensors("eq", [index, places], DataType.Bool)
     return apply_to_tensors("where", [is_hit, values, Scalar(values.dtype, 0)], values.dtype)

@@ -11,7 +11,7 @@ from compiler.errors import ProgramError
 from compiler.ir.dtypes import DataType
 from compiler.ir.generic import dependents, indexed_operands, instantiate, loop_axes
 from compiler.ir.graph import Generic, Scalar, Tensor, Value
-from compiler.ir.operations import apply, apply_to_tensors, cast, cast_tensor, compute
+from compiler.ir.operations import apply, apply_to_tensors, cast, cast_tensor, compute, iota_along
 from compiler.passes.contraction import as_product, factors_of, unnamed_note, why_unnamed
 
 MOST_STEPS = 256  # of a body that is no reduction, and so is repeated for each
@@ -128,7 +128,7 @@ class _Nest:
             tensor = apply_to_tensors("broadcast", [tensor], tensor.dtype, missing)
         for axis in reversed(computed):
             counters: dict[Value, Value] = {
-                loop: _iota(self.sizes[loop], n, tensor.rank) for n, loop in enumerate(loops)
+                loop: iota_along(self.sizes[loop], n, tensor.rank) for n, loop in enumerate(loops)
             }
             positions, last = instantiate(indices[axis], counters), [tensor.rank - 1]
             tensor = apply_to_tensors("take_along_axis", [tensor, positions], tensor.dtype, last)
@@ -205,7 +205,7 @@ class _Nest:
         firsts = [indices.index(loop) for loop in self.kept]
         if not (others := [axis for axis in range(out.rank) if axis not in firsts]):
             return total
-        counters = [_iota(axis.known_size, n, out.rank) for n, axis in enumerate(out.axes)]
+        counters = [iota_along(axis.known_size, n, out.rank) for n, axis in enumerate(out.axes)]
         total = apply_to_tensors("broadcast", [total], total.dtype, others)
         new, old = (cast(each, out.dtype.widened) for each in (total, out))
         for axis in others:
@@ -214,11 +214,6 @@ class _Nest:
             new = compute("where", apply("eq", [counters[axis], wanted], DataType.Bool), new, old)
         assert isinstance(new, Tensor)
         return cast_tensor(new, out.dtype)
-
-
-def _iota(size: int, axis: int, rank: int) -> Tensor:
-    shape = [size if place == axis else 1 for place in range(rank)]
-    return apply_to_tensors("iota", [], DataType.Int, (), shape)
 
 
 def _uncast(value: Value) -> Value:

@@ -82,7 +82,7 @@ class Executor:
         return run(*arguments)
 
     def has_linked(self, arguments: Sequence[object]) -> bool:
-        return tuple(SIGNATURES[type(each)](each) for each in arguments) in self._linked
+        return _signature(arguments) in self._linked
 
     def explain(self, arguments: Sequence[object]) -> Explanation:
         with without_full_collections():
@@ -135,7 +135,7 @@ class Executor:
         if places := sizing_inputs(definition.fusion):
             run = self._by_sizes(definition, operator.itemgetter(*places), arguments, run)
         linked = recognizer(arguments, call), run
-        remember(self._linked, tuple(SIGNATURES[type(each)](each) for each in arguments), linked)
+        remember(self._linked, _signature(arguments), linked)
         return linked
 
     def _build(
@@ -186,6 +186,11 @@ class Executor:
             return found(*arguments)
 
         return dispatch
+
+
+def _signature(arguments: Sequence[object]) -> Hashable:
+    """`run` spells this out, which saves it a call."""
+    return tuple(SIGNATURES[type(each)](each) for each in arguments)
 
 
 def _without_sizes(call: Call) -> Hashable:
