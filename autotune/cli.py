@@ -14,9 +14,9 @@ from typing import Annotated
 import typer
 
 from autotune import display, placement
-from autotune.bench import Comparison, Peer
-from autotune.bench import bench as bench_workload
-from autotune.bench_models import Race, bench_models, print_steps
+from autotune.bench.kernels import Comparison, Peer
+from autotune.bench.kernels import bench as bench_workload
+from autotune.bench.models import Race, bench_models, print_steps
 from autotune.build import build as build_kernels
 from autotune.build import target_for
 from autotune.doctor import examine
@@ -83,12 +83,12 @@ def run(
     as_json: Json = False,
 ) -> None:
     """Tune, record every trial, and make the winners your parameters."""
-    from autotune.lane import Settings
-    from autotune.run import run as run_tuning
+    from autotune.tuning.lane import Settings
+    from autotune.tuning.run import run as run_tuning
 
     settings = Settings(results, trials, seed, storage, _deadline(time_limit))
     if storage is not None:
-        from autotune.studies import Database
+        from autotune.tuning.studies import Database
 
         Database(storage)  # to refuse it before a script has run for minutes
     outcome = run_tuning(_workloads(context, words, device, time_limit), device, settings, jobs)
@@ -170,7 +170,7 @@ def merge(
     as_json: Json = False,
 ) -> None:
     """Add other results folders' records to this one."""
-    from autotune import share
+    from autotune.records import share
 
     count = share.merge(sources, results)
     _tell({"trials": count}, f"{results} gained {count:,} trials", as_json)
@@ -179,7 +179,7 @@ def merge(
 @app.command()
 def export(file: Path, results: Results = Path("results"), as_json: Json = False) -> None:
     """Write the winners of a results folder to one file."""
-    from autotune import share
+    from autotune.records import share
 
     count = share.export(results, file)
     _tell({"winners": count}, f"{file} has {count:,} winners", as_json)
@@ -188,7 +188,7 @@ def export(file: Path, results: Results = Path("results"), as_json: Json = False
 @app.command("import")
 def import_winners(file: Path, as_json: Json = False) -> None:
     """Make the winners in an exported file your parameters."""
-    from autotune import share
+    from autotune.records import share
 
     count = share.install(file)
     _tell({"winners": count}, f"{count:,} winners are now in {tuned_directory()}", as_json)
@@ -213,7 +213,7 @@ def bench(
     as_json: Json = False,
 ) -> None:
     """Time fusetune beside PyTorch, Inductor, Liger-Kernel, cuBLASLt and the hardware's limit."""
-    from autotune.records import Records
+    from autotune.records.folder import Records
 
     deadline, rows, failures = _deadline(time_limit), [], []
     models = list(dict.fromkeys(model for word in words for model in models_named(word)))

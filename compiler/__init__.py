@@ -4,13 +4,13 @@ from typing import TYPE_CHECKING
 
 from compiler import pytorch_utils
 from compiler.errors import FusionError
-from compiler.frontend.declarations import compute_tensor_descriptor
-from compiler.frontend.definition import FusionDefinition
 from compiler.frontend.fuse import fuse
-from compiler.frontend.handles import CacheOp, LoadStoreOpType, TensorView, Val
-from compiler.frontend.lru import LRUCache, LruFusionCache
 from compiler.frontend.missing import no_attribute
-from compiler.frontend.sched import SchedulerType
+from compiler.frontend.nvfuser.declarations import compute_tensor_descriptor
+from compiler.frontend.nvfuser.definition import FusionDefinition
+from compiler.frontend.nvfuser.handles import CacheOp, LoadStoreOpType, TensorView, Val
+from compiler.frontend.nvfuser.lru import LRUCache, LruFusionCache
+from compiler.frontend.nvfuser.sched import SchedulerType
 from compiler.frontend.traced import ops
 from compiler.ir.domain import IterDomain, ParallelType
 from compiler.ir.dtypes import DataType

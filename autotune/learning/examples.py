@@ -13,7 +13,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from autotune.history import History
+from autotune.records.history import History
 from compiler.heuristics.sketch import Sketch, Table
 from compiler.heuristics.space import Point
 

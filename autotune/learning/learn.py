@@ -7,8 +7,7 @@ from dataclasses import asdict, dataclass, field
 from operator import attrgetter
 from pathlib import Path
 
-from autotune import display, tables
-from autotune.history import device_folders, histories
+from autotune import display
 from autotune.learning.examples import Example, by_scheduler
 from autotune.learning.fit import fit
 from autotune.learning.validate import (
@@ -18,6 +17,8 @@ from autotune.learning.validate import (
     lost_with_an_empty_cache,
     withheld_costs,
 )
+from autotune.records import tables
+from autotune.records.history import device_folders, histories
 from compiler.files import write_atomically
 from compiler.heuristics import learned
 from compiler.heuristics.learned import Model

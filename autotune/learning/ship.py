@@ -9,9 +9,9 @@ import json
 import sys
 from pathlib import Path
 
-from autotune import tables
 from autotune.learning.learn import folders_in, learn
 from autotune.learning.printing import print_lessons
+from autotune.records import tables
 from compiler.files import write_atomically
 from compiler.heuristics.learned import shipped_path
 

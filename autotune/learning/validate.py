@@ -8,9 +8,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from autotune.history import History
 from autotune.learning.examples import Batch, Example, Floats, scrambled
 from autotune.learning.fit import fit
+from autotune.records.history import History
 from compiler.heuristics.learned import Model
 from compiler.heuristics.scheduler import NEEDS_BUILD
 

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from autotune.measure.data import upload
-from compiler.frontend.validation import NARROW_TOLERANCES
+from compiler.frontend.nvfuser.validation import NARROW_TOLERANCES
 from compiler.ir.dtypes import DataType
 from compiler.ir.graph import Fusion, Value
 from compiler.ir.products import PRODUCTS

@@ -21,8 +21,8 @@ from autotune.regression.saved import Clock
 from autotune.regression.takes import Subject, Take, Work
 from autotune.workloads.workload import least_bytes
 from compiler.errors import ToolchainError
-from compiler.frontend.definition import FusionDefinition
 from compiler.frontend.fuse import Fused
+from compiler.frontend.nvfuser.definition import FusionDefinition
 from compiler.matmul_cutlass.instantiate import Mainloop
 from compiler.runtime.cuda import cuda_device, driver_version
 from compiler.runtime.executor import Executor

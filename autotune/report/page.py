@@ -8,8 +8,8 @@ from pathlib import Path
 import jinja2
 
 from autotune.display import say
-from autotune.history import device_folders, histories
 from autotune.learning.learn import LOSSES, model_path
+from autotune.records.history import device_folders, histories
 from autotune.report import plots, summaries
 from autotune.report.saved_runs import Series, find_series
 from autotune.report.summaries import PEERS, Searches, geometric_mean

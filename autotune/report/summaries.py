@@ -10,9 +10,9 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from autotune import tables
-from autotune.history import History
-from autotune.records import params_of
+from autotune.records import tables
+from autotune.records.folder import params_of
+from autotune.records.history import History
 from compiler.heuristics.space import format_params
 
 PEERS = {

@@ -11,7 +11,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 
 from compiler.errors import InputError, ProgramError
-from compiler.frontend.elementwise_ops import Operand
+from compiler.frontend.ops.elementwise import Operand
 from compiler.frontend.traced import Traced
 from compiler.ir.domain import AxisKind, IterDomain
 from compiler.ir.dtypes import DataType, Number

@@ -7,10 +7,10 @@ from dataclasses import replace
 from typing import NoReturn
 
 from compiler.errors import DTypeError, InputError, ProgramError, ShapeError
-from compiler.frontend.elementwise_ops import Operand, number_operand
-from compiler.frontend.movement_ops import Size, spread
-from compiler.frontend.operators import Operators
-from compiler.frontend.promotion import promote
+from compiler.frontend.ops.elementwise import Operand, number_operand
+from compiler.frontend.ops.movement import Size, spread
+from compiler.frontend.ops.operators import Operators
+from compiler.frontend.ops.promotion import promote
 from compiler.ir import operations
 from compiler.ir.dtypes import DataType, Number
 from compiler.ir.graph import Amount, Scalar, Tensor, Value, operations_for

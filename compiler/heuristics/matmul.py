@@ -5,7 +5,7 @@
 | `cutlass` | `cutlass.py` | a CUTLASS mainloop with our epilogue, on Hopper |
 | `library` | `cutlass.py` | the vendor library, between pointwise kernels |
 | `mma` | `mma.py` | a generated tensor-core kernel |
-| `reduction` | `sweep.py` | a generated reduction, for a few rows |
+| `reduction` | `summed.py` | a generated reduction, for a few rows |
 """
 
 from __future__ import annotations
@@ -15,7 +15,7 @@ from typing import Protocol
 from compiler.errors import ScheduleError
 from compiler.heuristics import expr_eval, pointwise
 from compiler.heuristics.problem import Problem
-from compiler.heuristics.products import cutlass, launches, mma, sweep
+from compiler.heuristics.products import cutlass, launches, mma, summed
 from compiler.heuristics.products.analysis import analyze
 from compiler.heuristics.scheduler import Features, Implementation, Traits
 from compiler.heuristics.space import Knob, Params, Point, Setting, Space
@@ -46,7 +46,9 @@ class _Kind(Protocol):
 
 
 _KINDS: dict[Setting, _Kind] = {
-    name: kind for kind in tuple[_Kind, ...]((cutlass, mma, sweep)) for name in kind.KNOBS[0].values
+    name: kind
+    for kind in tuple[_Kind, ...]((cutlass, mma, summed))
+    for name in kind.KNOBS[0].values
 }
 
 
@@ -163,7 +165,7 @@ def space(problem: Problem) -> Space:
 
     def baselines() -> list[Params]:
         rivals = prebuilt()[:2] if has_prologue else generated()[:1]
-        return [*library, *rivals, *sweep.shortlist(problem)]
+        return [*library, *rivals, *summed.shortlist(problem)]
 
     def complete(manual: Params) -> Params:
         """Without `kernel`, the names decide between the tiled ones, and then the rule."""
@@ -177,7 +179,7 @@ def space(problem: Problem) -> Space:
     def why_invalid(params: Params) -> str | None:
         return _KINDS[params["kernel"]].why_invalid(problem, params)
 
-    variants = (mma.KNOBS, sweep.KNOBS)
+    variants = (mma.KNOBS, summed.KNOBS)
     return Space(cutlass.KNOBS, why_invalid, shortlist, complete, baselines, variants)
 
 

@@ -11,7 +11,7 @@ from compiler.heuristics.problem import Problem
 from compiler.heuristics.scheduler import Chain, Features, Traits
 from compiler.heuristics.space import Params, Space
 from compiler.heuristics.sweeps import counts, kernels
-from compiler.heuristics.sweeps.products import with_integer_product_summed
+from compiler.heuristics.sweeps.product_sums import with_integer_product_summed
 from compiler.heuristics.sweeps.survey import accepted, survey
 from compiler.heuristics.sweeps.tiling import KNOBS, Tiling
 

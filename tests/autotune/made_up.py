@@ -1,6 +1,6 @@
 """Records of times that follow a formula, so that the right answer is known."""
 
-from autotune.records import OK, Records, Trial, about
+from autotune.records.folder import OK, Records, Trial, about
 from compiler.heuristics import pointwise
 from compiler.heuristics.problem import HOST
 from compiler.heuristics.registry import candidates

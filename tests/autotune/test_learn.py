@@ -8,11 +8,11 @@ import pandas as pd
 import pytest
 import torch
 
-from autotune.history import histories
 from autotune.learning.examples import by_scheduler
 from autotune.learning.fit import fit
 from autotune.learning.ship import shorten
 from autotune.learning.validate import Loss
+from autotune.records.history import histories
 from compiler import fuse
 from compiler.heuristics import learned, pointwise
 from compiler.heuristics.registry import SCHEDULERS

@@ -5,9 +5,10 @@ from collections import deque
 import pandas as pd
 import pytest
 
-from autotune import bench_models, run
+from autotune.bench import models as bench_models
 from autotune.errors import RunError
-from autotune.lane import Task
+from autotune.tuning import run
+from autotune.tuning.lane import Task
 from autotune.workloads import models
 
 TRAINING = """

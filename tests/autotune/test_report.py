@@ -1,7 +1,7 @@
 from html.parser import HTMLParser
 from pathlib import Path
 
-from autotune.records import Records
+from autotune.records.folder import Records
 from compiler.heuristics.problem import HOST
 from tests.autotune.made_up import record
 

@@ -9,7 +9,7 @@ import pandas as pd
 import pytest
 
 from autotune.measure import worker
-from autotune.tune import beats
+from autotune.tuning.tune import beats
 from compiler.heuristics import pointwise
 from compiler.heuristics.problem import HOST
 from tests.tensors import H100

@@ -7,10 +7,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from autotune.history import histories
 from autotune.learning.examples import by_scheduler, scrambled
 from autotune.learning.validate import withheld_costs
-from autotune.search import AHEAD, Search, nearest, opening
+from autotune.records.history import histories
+from autotune.tuning.search import AHEAD, Search, nearest, opening
 from compiler.heuristics.registry import candidates
 from compiler.heuristics.sketch import Sketch
 from compiler.heuristics.space import Point

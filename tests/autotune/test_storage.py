@@ -14,9 +14,10 @@ from urllib.parse import quote
 import optuna
 import pytest
 
-from autotune import placement, run
+from autotune import placement
 from autotune.measure import worker
-from autotune.studies import Database
+from autotune.tuning import run
+from autotune.tuning.studies import Database
 from autotune.workloads.suites import suites
 from compiler.heuristics.registry import candidates
 from tests.autotune.runs import recorded, start, wait_for

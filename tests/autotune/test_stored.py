@@ -7,7 +7,7 @@ from pathlib import Path
 import pandas as pd
 import pytest
 
-from autotune import records
+from autotune.records import folder as records
 from autotune.workloads.suites import suites
 from compiler.heuristics.choose import choose
 from compiler.heuristics.problem import HOST

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Sequence
 
 import optuna
 
-from autotune.studies import Encoding
+from autotune.tuning.studies import Encoding
 from compiler.heuristics.scheduler import Features
 from compiler.heuristics.sketch import Sketch
 from compiler.heuristics.space import Family, Params, Point

@@ -13,11 +13,11 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from autotune import display
-from autotune.bench import Peer
+from autotune.bench.contender import Contender
+from autotune.bench.kernels import Peer
 from autotune.errors import RunError
-from autotune.measure.contender import Contender
 from autotune.measure.timing import interleave
-from autotune.records import Records
+from autotune.records.folder import Records
 from autotune.remote import Remote
 from autotune.workloads.models import Model
 from compiler.heuristics.problem import HOST

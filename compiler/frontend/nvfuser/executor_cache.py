@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from compiler.frontend.graph_handle import Graph
-from compiler.frontend.interface import Interface
+from compiler.frontend.nvfuser.graph_handle import Graph
+from compiler.frontend.nvfuser.interface import Interface
 from compiler.runtime.executor import Executor
 from compiler.runtime.libraries import Array
 from compiler.runtime.pipeline import SegmentParams

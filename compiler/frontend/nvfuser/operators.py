@@ -7,12 +7,12 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from compiler.errors import ArgumentTypeError, DTypeError, ProgramError, ShapeError
-from compiler.frontend.elementwise_ops import Operand, number_operand
-from compiler.frontend.handles import Val, handle_for, value_of
-from compiler.frontend.movement_ops import Size
-from compiler.frontend.operators import Operators
-from compiler.frontend.reduction_ops import Dims
-from compiler.frontend.script import Function, Script
+from compiler.frontend.nvfuser.handles import Val, handle_for, value_of
+from compiler.frontend.nvfuser.script import Function, Script
+from compiler.frontend.ops.elementwise import Operand, number_operand
+from compiler.frontend.ops.movement import Size
+from compiler.frontend.ops.operators import Operators
+from compiler.frontend.ops.reduction import Dims
 from compiler.ir import operations
 from compiler.ir.dtypes import DataType, Number
 from compiler.ir.graph import Amount, Scalar, Tensor, Value

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from compiler.errors import ArgumentTypeError, InputError
 from compiler.frontend.missing import explain_missing_members, no_attribute
-from compiler.frontend.script import Named, Script
+from compiler.frontend.nvfuser.script import Named, Script
 from compiler.ir import borrow, scheduling
 from compiler.ir.domain import IterDomain, LoopDomain, ParallelType, position
 from compiler.ir.dtypes import DataType

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from typing import TypeAlias
 
 from compiler.errors import ArgumentTypeError, DTypeError, ProgramError, ShapeError
-from compiler.frontend.elementwise_ops import Handle
-from compiler.frontend.movement_ops import MovementOps
-from compiler.frontend.promotion import require_order
+from compiler.frontend.ops.elementwise import Handle
+from compiler.frontend.ops.movement import MovementOps
+from compiler.frontend.ops.promotion import require_order
 from compiler.ir.domain import positions
 from compiler.ir.dtypes import DataType
 from compiler.ir.graph import Tensor, Value

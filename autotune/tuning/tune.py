@@ -11,13 +11,13 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
 
-from autotune.builder import Builder, NoMainloopError
 from autotune.display import say
 from autotune.errors import RunError
 from autotune.measure.worker import CandidateError, Worker
-from autotune.records import OK, Records, Trial, about
-from autotune.search import AHEAD, Search, opening
-from autotune.studies import Database
+from autotune.records.folder import OK, Records, Trial, about
+from autotune.tuning.builder import Builder, NoMainloopError
+from autotune.tuning.search import AHEAD, Search, opening
+from autotune.tuning.studies import Database
 from autotune.workloads.workload import Job
 from compiler.errors import BuildError, ScheduleError, ToolchainError
 from compiler.heuristics import tuned

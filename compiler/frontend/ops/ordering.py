@@ -7,10 +7,10 @@ import operator
 from collections.abc import Sequence
 
 from compiler.errors import ArgumentTypeError, DTypeError, ShapeError
-from compiler.frontend.creation_ops import CreationOps
-from compiler.frontend.elementwise_ops import Handle
-from compiler.frontend.movement_ops import Size
-from compiler.frontend.promotion import require_order
+from compiler.frontend.ops.creation import CreationOps
+from compiler.frontend.ops.elementwise import Handle
+from compiler.frontend.ops.movement import Size
+from compiler.frontend.ops.promotion import require_order
 from compiler.ir.delegated import SCANS
 from compiler.ir.domain import position
 from compiler.ir.dtypes import DataType, Number

@@ -8,9 +8,9 @@ from collections.abc import Callable, Hashable
 from typing import Any
 
 from compiler.errors import ArgumentTypeError, ProgramError
-from compiler.frontend.definition import FusionDefinition
-from compiler.frontend.executors import ExecutorCache
-from compiler.frontend.graph_handle import Graph
+from compiler.frontend.nvfuser.definition import FusionDefinition
+from compiler.frontend.nvfuser.executor_cache import ExecutorCache
+from compiler.frontend.nvfuser.graph_handle import Graph
 
 
 class LRUCache:

@@ -15,18 +15,18 @@ from rich.progress import Progress
 
 from autotune import display
 from autotune.errors import DatabaseError, RunError
-from autotune.lane import Lane, Settings, Task
 from autotune.locks import BusyError
 from autotune.measure.limit import likely_us
 from autotune.placement import DeviceKind, gpus_of, place, targets_for
-from autotune.records import Trial
+from autotune.records.folder import Trial
 from autotune.remote import LostError, Remote
+from autotune.tuning.lane import Lane, Settings, Task
 from autotune.workloads.workload import Workload
 from compiler.heuristics.problem import Problem, Target
 from compiler.ir.delegated import DELEGATED
 
 if TYPE_CHECKING:
-    from autotune.tune import Winner
+    from autotune.tuning.tune import Winner
 
 _RETRY_SECONDS = 0.2
 _STARTING_SECONDS = 6  # for a worker to import PyTorch, which the longest fusion should not pay for

@@ -10,7 +10,7 @@ from compiler.heuristics.products.analysis import analyze
 from compiler.heuristics.scheduler import Implementation
 from compiler.heuristics.space import Knob, Params
 from compiler.heuristics.sweeps import tiling
-from compiler.heuristics.sweeps.products import as_sum
+from compiler.heuristics.sweeps.product_sums import as_sum
 from compiler.matmul_analysis.dataflow import only_product, replacing
 
 NAME = "reduction"

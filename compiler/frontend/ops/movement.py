@@ -9,7 +9,7 @@ from typing import TypeAlias, TypeVar
 import numpy as np
 
 from compiler.errors import ArgumentTypeError, DTypeError, ProgramError, ShapeError
-from compiler.frontend.elementwise_ops import ElementwiseOps, Handle, Operand
+from compiler.frontend.ops.elementwise import ElementwiseOps, Handle, Operand
 from compiler.ir.domain import position, positions
 from compiler.ir.dtypes import Category, DataType, Number
 from compiler.ir.graph import Amount, Scalar, Tensor, Value

@@ -14,17 +14,17 @@ from compiler.errors import (
     ScheduleError,
     ShapeError,
 )
-from compiler.frontend.declarations import ANY_SIZE, Declaration, compute_tensor_descriptor
-from compiler.frontend.elementwise_ops import number_operand
-from compiler.frontend.executors import ExecutorCache
-from compiler.frontend.graph_handle import Graph
-from compiler.frontend.handles import TensorView, Val, tensor_of
-from compiler.frontend.interface import Interface, flatten
-from compiler.frontend.nvfuser_ops import RecordedOperators
-from compiler.frontend.repro import Input, described, repro_script
-from compiler.frontend.sched import HeuristicParams, Sched
-from compiler.frontend.script import Script
-from compiler.frontend.validation import validated
+from compiler.frontend.nvfuser.declarations import ANY_SIZE, Declaration, compute_tensor_descriptor
+from compiler.frontend.nvfuser.executor_cache import ExecutorCache
+from compiler.frontend.nvfuser.graph_handle import Graph
+from compiler.frontend.nvfuser.handles import TensorView, Val, tensor_of
+from compiler.frontend.nvfuser.interface import Interface, flatten
+from compiler.frontend.nvfuser.operators import RecordedOperators
+from compiler.frontend.nvfuser.repro import Input, described, repro_script
+from compiler.frontend.nvfuser.sched import HeuristicParams, Sched
+from compiler.frontend.nvfuser.script import Script
+from compiler.frontend.nvfuser.validation import validated
+from compiler.frontend.ops.elementwise import number_operand
 from compiler.heuristics.problem import Problem
 from compiler.ir.dtypes import Category, DataType, Number
 from compiler.ir.graph import Scalar, Tensor, Value

@@ -15,9 +15,10 @@ from pathlib import Path
 from filelock import FileLock
 
 import compiler
-from autotune import locks, tables
+from autotune import locks
 from autotune.errors import UsageError
-from autotune.tables import Row
+from autotune.records import tables
+from autotune.records.tables import Row
 from compiler.heuristics.problem import Problem, Target
 from compiler.heuristics.scheduler import Features
 from compiler.heuristics.sketch import Sketch

@@ -8,9 +8,9 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from autotune.builder import Builder
 from autotune.measure.worker import Worker
-from autotune.records import Records, Trial
+from autotune.records.folder import Records, Trial
+from autotune.tuning.builder import Builder
 from autotune.workloads.workload import Job
 from compiler.heuristics.registry import SCHEDULERS
 from compiler.runtime.cuda import cuda_device
@@ -18,7 +18,7 @@ from compiler.runtime.host import HostDevice
 from compiler.runtime.libraries import Library
 
 if TYPE_CHECKING:
-    from autotune.tune import Winner
+    from autotune.tuning.tune import Winner
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ class Lane:
         device = HostDevice() if gpu is None else cuda_device(gpu)
         self._settings, self._records = settings, Records(settings.results, device.target)
         self._builder, self._worker = Builder(device), Worker(gpu)
-        from autotune.studies import Database  # Optuna is imported while the worker starts
+        from autotune.tuning.studies import Database  # Optuna is imported while the worker starts
 
         self._database = None if settings.storage is None else Database(settings.storage)
 
@@ -50,7 +50,7 @@ class Lane:
         self, task: Task, deadline: float, show: Callable[[Sequence[Trial]], None] = lambda _: None
     ) -> Winner:
         """The search ends by `deadline`. Raises `BusyError` if another process has the problem."""
-        from autotune.tune import Tuning
+        from autotune.tuning.tune import Tuning
 
         job, problem, settings = task.job, task.job.problem, self._settings
         with ExitStack() as claims:

@@ -11,7 +11,7 @@ import numpy as np
 
 from compiler.errors import ArgumentTypeError, DTypeError, ProgramError
 from compiler.frontend.missing import no_attribute
-from compiler.frontend.promotion import operand_type, promote
+from compiler.frontend.ops.promotion import operand_type, promote
 from compiler.ir import operations
 from compiler.ir.dtypes import Category, DataType, Number
 from compiler.ir.graph import Scalar, Tensor, Value

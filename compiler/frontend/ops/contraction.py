@@ -7,11 +7,11 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 
 from compiler.errors import ArgumentTypeError, DTypeError, ProgramError, ShapeError
-from compiler.frontend.elementwise_ops import Handle
-from compiler.frontend.equation import Labels, parse_equation
-from compiler.frontend.movement_ops import spread
-from compiler.frontend.promotion import promote
-from compiler.frontend.reduction_ops import ReductionOps
+from compiler.frontend.ops.elementwise import Handle
+from compiler.frontend.ops.equation import Labels, parse_equation
+from compiler.frontend.ops.movement import spread
+from compiler.frontend.ops.promotion import promote
+from compiler.frontend.ops.reduction import ReductionOps
 from compiler.ir.dtypes import DataType
 from compiler.ir.evaluate import evaluate_scalar
 from compiler.ir.generic import apply_generic, dependents, instantiate

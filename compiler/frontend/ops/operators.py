@@ -5,9 +5,9 @@ from __future__ import annotations
 import math
 
 from compiler.errors import ShapeError
-from compiler.frontend.contraction_ops import ContractionOps
-from compiler.frontend.elementwise_ops import Handle
-from compiler.frontend.ordering_ops import OrderingOps
+from compiler.frontend.ops.contraction import ContractionOps
+from compiler.frontend.ops.elementwise import Handle
+from compiler.frontend.ops.ordering import OrderingOps
 from compiler.ir.dtypes import Number
 
 

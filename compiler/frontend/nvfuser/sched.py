@@ -9,10 +9,10 @@ from types import SimpleNamespace
 from typing import NoReturn
 
 from compiler.errors import InputError, ScheduleError
-from compiler.frontend.graph_handle import Graph
-from compiler.frontend.handles import TensorView, tensor_of
 from compiler.frontend.missing import no_attribute
-from compiler.frontend.script import Script
+from compiler.frontend.nvfuser.graph_handle import Graph
+from compiler.frontend.nvfuser.handles import TensorView, tensor_of
+from compiler.frontend.nvfuser.script import Script
 from compiler.heuristics.problem import Problem
 from compiler.heuristics.registry import SCHEDULERS
 from compiler.heuristics.sweeps.survey import Survey, survey

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from compiler.errors import ArgumentTypeError
-from compiler.frontend.script import Script, spell_number
+from compiler.frontend.nvfuser.script import Script, spell_number
 from compiler.ir.dtypes import Category, DataType, Number
 from compiler.passes.concretize import ArraySpec
 from compiler.runtime.libraries import Library, PyTorch, library_of

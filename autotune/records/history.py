@@ -9,8 +9,8 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from autotune import tables
-from autotune.records import Trial
+from autotune.records import tables
+from autotune.records.folder import Trial
 from compiler.heuristics import expr_eval
 from compiler.heuristics.registry import SCHEDULERS, is_current
 from compiler.heuristics.sketch import Sketch

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from compiler.errors import ProgramError
-from compiler.frontend.handles import Val, handle_for
-from compiler.frontend.interface import Interface
-from compiler.frontend.script import Script
+from compiler.frontend.nvfuser.handles import Val, handle_for
+from compiler.frontend.nvfuser.interface import Interface
+from compiler.frontend.nvfuser.script import Script
 from compiler.ir.printer import format_fusion
 from compiler.runtime.explanation import explain
 from compiler.runtime.host import HostDevice

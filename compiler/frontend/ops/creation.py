@@ -6,8 +6,8 @@ import math
 from collections.abc import Sequence
 
 from compiler.errors import DTypeError, ProgramError
-from compiler.frontend.elementwise_ops import Handle
-from compiler.frontend.movement_ops import MovementOps, Size
+from compiler.frontend.ops.elementwise import Handle
+from compiler.frontend.ops.movement import MovementOps, Size
 from compiler.ir.dtypes import Category, DataType, Number
 from compiler.ir.graph import Amount, Value
 from compiler.ir.operations import apply, cast, compute, constant, size_of

@@ -8,11 +8,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from autotune import tables
 from autotune.errors import UsageError
-from autotune.history import device_folders
-from autotune.records import Trial, params_of, table_lock
-from autotune.tables import Row
+from autotune.records import tables
+from autotune.records.folder import Trial, params_of, table_lock
+from autotune.records.history import device_folders
+from autotune.records.tables import Row
 from compiler.files import flaw, write_atomically
 from compiler.heuristics import tuned
 from compiler.heuristics.space import Point

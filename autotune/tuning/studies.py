@@ -17,7 +17,7 @@ from optuna.trial import FrozenTrial
 from autotune import display
 from autotune.errors import DatabaseError, UsageError
 from autotune.locks import BusyError, number_for
-from autotune.records import OK, Trial
+from autotune.records.folder import OK, Trial
 from compiler.heuristics.problem import Problem
 from compiler.heuristics.registry import SCHEDULERS
 from compiler.heuristics.space import Family, Knob, Params, Point, Setting

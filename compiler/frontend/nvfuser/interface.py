@@ -6,7 +6,7 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 
 from compiler.errors import ArgumentTypeError, InputError
-from compiler.frontend.declarations import Declaration
+from compiler.frontend.nvfuser.declarations import Declaration
 from compiler.ir.dtypes import DataType, Number
 from compiler.ir.graph import Amount, Fusion, Scalar, Tensor, Value
 from compiler.passes.concretize import ArraySpec

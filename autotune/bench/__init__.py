@@ -1,0 +1,1 @@
+"""`autotune bench`: fusetune beside its peers and the hardware's limit."""

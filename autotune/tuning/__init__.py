@@ -1,0 +1,1 @@
+"""`autotune run`: the search for each problem's parameters, on every device at once."""

@@ -1,0 +1,1 @@
+"""`FusionDefinition`, with all of nvFuser's spellings and quirks."""
