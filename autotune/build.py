@@ -1,4 +1,4 @@
-"""`autotune build`: builds CUTLASS kernels ahead of time, which needs nvcc and no GPU."""
+"""`autotune build`: builds CUTLASS kernels ahead of time, which needs no GPU."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ from compiler.matmul_cutlass.gemm import Gemm
 from compiler.matmul_cutlass.instantiate import Mainloop
 from compiler.runtime.cache import Recipe
 from compiler.runtime.cuda import cuda_device, why_no_gpu
-from compiler.runtime.toolchains import gemm_recipe, mainloop_recipe
+from compiler.runtime.recipes import gemm_recipe, mainloop_recipe
 
 
 @dataclass

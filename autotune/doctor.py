@@ -12,7 +12,17 @@ from dataclasses import dataclass
 from compiler.errors import DeviceError, FusionError, ToolchainError
 from compiler.files import cache_directory, tuned_directory
 from compiler.runtime.cuda import cuda_device, driver_version, why_no_gpu
-from compiler.runtime.toolchains import cxx_version, find_nvcc, nvrtc_version, version_of
+from compiler.runtime.toolchains import (
+    GET_CUDA,
+    cuda_headers,
+    cxx_version,
+    find_ptxas,
+    nvrtc_version,
+    version_of,
+)
+
+_GET_CUTLASS = "run `pip install nvidia-cutlass==4.2.0.0`"
+_GET_TORCH = "run `pip install torch`"
 
 
 @dataclass(frozen=True)
@@ -24,17 +34,19 @@ class Finding:
 
 
 def examine() -> list[Finding]:
-    package = functools.partial(functools.partial, _package)
     return [
         _finding("GPU", "the cuda device", _gpu),
-        _finding("C++ compiler", "the host device, and nvcc", cxx_version),
-        _finding("NVRTC", "generated kernels on a GPU", nvrtc_version),
-        _finding("nvcc", "building CUTLASS kernels", _nvcc),
+        _finding("C++ compiler", "the host device", cxx_version),
+        _finding("NVRTC", "kernels on a GPU", nvrtc_version),
+        _finding("CUDA headers", "building CUTLASS kernels", _headers),
+        _finding("ptxas", "linking their epilogues", _ptxas),
+        _finding("CUTLASS", "matmul kernels", lambda: _package("cutlass_library", _GET_CUTLASS)),
+        _finding("CuPy", "GPU arrays without PyTorch", lambda: _package("cupy", GET_CUDA)),
         _finding(
-            "CUTLASS", "matmul kernels", package("cutlass_library", "nvidia-cutlass==4.2.0.0")
+            "PyTorch",
+            "torch.compile, and the peers of autotune bench",
+            lambda: _package("torch", _GET_TORCH),
         ),
-        _finding("CuPy", "GPU arrays without PyTorch", package("cupy", '".[cuda13]"')),
-        _finding("PyTorch", "the peers of autotune bench", package("torch", "torch")),
         _finding("kernel cache", "built kernels", lambda: str(cache_directory())),
         _finding("tuned parameters", "the winners of autotune run", lambda: str(tuned_directory())),
     ]
@@ -54,14 +66,19 @@ def _gpu() -> str:
     return f"{target.name}, {target.arch}, driver for CUDA {driver_version()}"
 
 
-def _nvcc() -> str:
-    path = find_nvcc()
+def _headers() -> str:
+    return ", ".join(map(str, cuda_headers()))
+
+
+def _ptxas() -> str:
+    if (path := find_ptxas()) is None:
+        raise ToolchainError(f"without it, the driver assembles them as they load: {GET_CUDA}")
     return " ".join([*re.findall(r"release ([\d.]+)", version_of(path)), path])
 
 
-def _package(module: str, requirement: str) -> str:
+def _package(module: str, advice: str) -> str:
     if importlib.util.find_spec(module) is None:
-        raise ToolchainError(f"not installed: run `pip install {requirement}`")
+        raise ToolchainError(f"not installed: {advice}")
     names = dict.fromkeys(_distributions().get(module, [module]))
     return ", ".join(f"{name} {importlib.metadata.version(name)}" for name in names)
 

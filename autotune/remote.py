@@ -11,8 +11,9 @@ import sys
 import threading
 from collections.abc import Callable, Mapping
 from multiprocessing.connection import Connection
-from pathlib import Path
 from typing import Concatenate, Generic, ParamSpec, TypeVar
+
+from compiler.runtime.processes import module_command, same_packages
 
 Served = TypeVar("Served")
 Arguments = ParamSpec("Arguments")
@@ -33,13 +34,12 @@ class Remote(Generic[Served]):
     ) -> None:
         """It returns at once, while the other process imports what it needs and calls `create`."""
         ours, theirs = socket.socketpair()
-        path = os.pathsep.join([str(Path(__file__).parents[1]), *filter(None, sys.path[1:])])
         with theirs:
             self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", __name__, str(theirs.fileno())],
+                [*module_command(__name__), str(theirs.fileno())],
                 stdin=subprocess.PIPE,
                 stdout=2,  # standard output is for results
-                env={**os.environ, "PYTHONPATH": path, **(environment or {})},
+                env={**same_packages(), **(environment or {})},
                 pass_fds=[theirs.fileno()],
                 start_new_session=True,  # Ctrl-C is for this process to act on
             )

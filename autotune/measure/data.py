@@ -29,6 +29,7 @@ from compiler.runtime.arguments import device_of
 from compiler.runtime.libraries import Array, CuPy, Library, NumPy, PyTorch
 from compiler.runtime.link import link
 from compiler.runtime.pipeline import Plan
+from compiler.runtime.toolchains import GET_CUDA
 
 _LARGE_MATRIX = 2**22  # elements
 _PERIOD = 1_000_003  # values repeat after this many; a prime, so a wrong index still shows
@@ -44,10 +45,7 @@ def default_library(on_gpu: bool, prefer_torch: bool = False) -> Library:
         return NumPy(None)
     if importlib.util.find_spec("cupy"):
         return CuPy(0)
-    raise DeviceError(
-        "measuring on a GPU needs CuPy or a CUDA build of PyTorch: "
-        'run `pip install ".[cuda13]"` in the fusetune folder'
-    )
+    raise DeviceError(f"measuring on a GPU needs CuPy or a CUDA build of PyTorch: {GET_CUDA}")
 
 
 @dataclass(frozen=True)

@@ -30,7 +30,8 @@ from compiler.runtime.explanation import explain
 from compiler.runtime.libraries import Array, CuPy, Library
 from compiler.runtime.link import link
 from compiler.runtime.pipeline import Plan
-from compiler.runtime.toolchains import cxx_version, mainloop_recipe, nvrtc_version
+from compiler.runtime.recipes import mainloop_recipe
+from compiler.runtime.toolchains import cxx_version, nvrtc_version
 
 _ROUNDS = 3  # of a take
 

@@ -13,7 +13,7 @@ from compiler.heuristics.registry import SCHEDULERS
 from compiler.heuristics.scheduler import Implementation, built_parts, mainloops
 from compiler.heuristics.space import Point
 from compiler.runtime.device import Device
-from compiler.runtime.toolchains import mainloop_recipe
+from compiler.runtime.recipes import mainloop_recipe
 
 _MAINLOOP_SECONDS = 45
 

@@ -4,6 +4,9 @@
 // The kernel stores nothing. It leaves a tile in registers named `hook_...`, and splice.py puts an
 // epilogue's PTX at each HOOK comment.
 
+// NVRTC's `offsetof` is no constant expression.
+#define OFFSET_OF(Type, member) size_t(__INTADDR__(&((Type*)0)->member))
+
 using Pipeline = Mainloop::MainloopPipeline;
 using Params = Mainloop::Params;
 
@@ -12,7 +15,7 @@ struct Shared {
   alignas(1024) Mainloop::TensorStorage tensors;
   Mainloop::PipelineStorage pipeline;
 };
-static_assert(offsetof(Shared, pipeline) + sizeof(Mainloop::PipelineStorage) <= SharedBytes);
+static_assert(OFFSET_OF(Shared, pipeline) + sizeof(Mainloop::PipelineStorage) <= SharedBytes);
 
 // Says in the PTX where an operand's tensor map goes, and how CUTLASS expects it to cut tiles.
 template <int Offset, class Operation, class Bits, class Aux>
@@ -20,7 +23,7 @@ __device__ void describe(const cute::Copy_Traits<Operation, Bits, Aux>& traits) 
   using Box = cute::remove_cvref_t<typename Aux::TmaGmemBasis>;
   using Swizzle = cute::remove_cvref_t<typename Aux::TmaSwizzle>;
   static_assert(cute::is_static_v<typename Aux::GmemStrides> && cute::rank(Box{}) == 3);
-  static_assert(offsetof(cute::remove_cvref_t<decltype(traits)>, tma_desc_) == 0);
+  static_assert(OFFSET_OF(cute::remove_cvref_t<decltype(traits)>, tma_desc_) == 0);
   asm volatile("// OPERAND %0 %1 %2 %3" ::"n"(Offset), "n"(int(cute::size<0>(Box{}))),
                "n"(int(cute::size<1>(Box{}))), "n"(16 << Swizzle::num_bits));
 }
@@ -33,7 +36,9 @@ __device__ void announce(const Work& work) {
 __device__ void produce(const Params& params, const Schedule& schedule, Pipeline pipeline, Shared& shared) {
   using namespace cute;
   // TMA knows the true sizes, and gives zeros beyond them.
-  const auto [a, b] = Mainloop().load_init(make_shape(INT_MAX / 2, INT_MAX / 2, INT_MAX / 2, INT_MAX), params);
+  const auto tiled = Mainloop().load_init(make_shape(INT_MAX / 2, INT_MAX / 2, INT_MAX / 2, INT_MAX), params);
+  const auto a = get<0>(tiled);  // under NVRTC, a CuTe tuple has no structured binding
+  const auto b = get<1>(tiled);
   auto state = cutlass::make_producer_start_state<Pipeline>();
   for (int number = blockIdx.z; number < schedule.total; number += gridDim.z) {
     const Work work = schedule[number];
@@ -89,8 +94,8 @@ void fusetune_cutlass_gemm(__grid_constant__ const Params params, __grid_constan
   Shared& shared = *reinterpret_cast<Shared*>(memory);
   const int warp = cutlass::canonical_warp_idx_sync();
   asm volatile(".reg .b32 hook_row, hook_column, hook_matrix, hook_sum<192>;");
-  describe<offsetof(Params, tma_load_a)>(params.tma_load_a);
-  describe<offsetof(Params, tma_load_b)>(params.tma_load_b);
+  describe<OFFSET_OF(Params, tma_load_a)>(params.tma_load_a);
+  describe<OFFSET_OF(Params, tma_load_b)>(params.tma_load_b);
   if (threadIdx.x == 32) Mainloop::prefetch_tma_descriptors(params);
 
   Pipeline::Params role;

@@ -15,6 +15,7 @@ _FUNCTION = re.compile(
     r"^\.visible \.entry (\w+)\((.*?)\)\s*^\{\n(.*?)^\}$", re.DOTALL | re.MULTILINE
 )
 _VERSION = re.compile(r"^\.version (\d+)\.(\d+)", re.MULTILINE)
+_GLOBAL = re.compile(r"^\.global (?:\.\w+ (?:\d+ )?)+([\w$]+).*;\n", re.MULTILINE)
 _HEADER_END = ".address_size 64"
 
 
@@ -25,6 +26,12 @@ class TensorMapSlot:
     offset: int
     box: tuple[int, int]  # the innermost axis first, before a cluster's blocks divide it
     swizzle_bytes: int
+
+
+def without_unused_globals(mainloop: str) -> str:
+    """NVRTC defines one for each of CUTLASS's constants, which is nine tenths of the text."""
+    used = set(re.findall(r"[\w$]+", _GLOBAL.sub("", mainloop)))
+    return _GLOBAL.sub(lambda line: line[0] if line[1] in used else "", mainloop)
 
 
 def parameter_layout(mainloop: str) -> tuple[int, list[TensorMapSlot]]:

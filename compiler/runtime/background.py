@@ -21,7 +21,9 @@ from compiler.ir.dtypes import DataType
 from compiler.matmul_cutlass.instantiate import Mainloop
 from compiler.matmul_cutlass.tiles import Tile
 from compiler.runtime.cache import is_writable, lock_path
-from compiler.runtime.toolchains import find_cxx, find_nvcc, mainloop_recipe
+from compiler.runtime.processes import module_command, same_packages
+from compiler.runtime.recipes import mainloop_recipe
+from compiler.runtime.toolchains import cuda_headers, nvrtc_version
 
 SETTING = "FUSETUNE_BACKGROUND_BUILDS"
 _CORES_A_BUILD = 4  # so that most of the machine is left alone
@@ -33,7 +35,7 @@ def why_not_started() -> str | None:
     if os.environ.get(SETTING, "").strip().lower() in ("0", "false", "no", "off"):
         return f"{SETTING} turns background builds off"
     try:
-        find_nvcc(), find_cxx()
+        nvrtc_version(), cuda_headers()
     except ToolchainError as error:
         return str(error)
     return None if is_writable() else "the kernel cache cannot be written"
@@ -53,16 +55,13 @@ def start(mainloop: Mainloop) -> None:
         return
     _started.add(log)
     request = json.dumps([mainloop.dtype.value, mainloop.layout, *astuple(mainloop.tile)])
-    # It finds the packages that this process does, and none that lie in the user's folder.
-    root = str(Path(__file__).parents[2])
-    path = os.pathsep.join([root, *(each for each in sys.path[1:] if each)])
     try:
         process = subprocess.Popen(
-            [sys.executable, "-P", "-m", __name__, request],
+            [*module_command(__name__), request],
             stdin=subprocess.DEVNULL,
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,
-            env=os.environ | {"PYTHONPATH": path},
+            env=same_packages(),
             start_new_session=True,
         )
     except OSError as error:

@@ -24,7 +24,7 @@ from compiler.matmul_cutlass.splice import TensorMapSlot, parameter_layout
 from compiler.matmul_cutlass.tiles import THREADS
 from compiler.runtime.cache import Recipe
 from compiler.runtime.device import SLOT_BYTES, Launch, integer_slots, slot_formats
-from compiler.runtime.toolchains import cubin_recipe, gemm_recipe, mainloop_recipe
+from compiler.runtime.recipes import cubin_recipe, gemm_recipe, mainloop_recipe
 
 T = TypeVar("T")
 

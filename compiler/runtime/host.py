@@ -13,7 +13,7 @@ from compiler.ir.dtypes import Number
 from compiler.matmul_cutlass.gemm import Gemm
 from compiler.runtime.cache import Recipe
 from compiler.runtime.device import Launch, integer_slots, slot_formats
-from compiler.runtime.toolchains import host_recipe
+from compiler.runtime.recipes import host_recipe
 
 
 class HostDevice:

@@ -23,7 +23,7 @@ from compiler.passes.precision import float32_products
 from compiler.passes.segment import Segment, segment, single_segment
 from compiler.passes.specialize import specialize
 from compiler.runtime.device import Device
-from compiler.runtime.toolchains import mainloop_recipe
+from compiler.runtime.recipes import mainloop_recipe
 
 SegmentParams: TypeAlias = Mapping[int, Params]
 

@@ -14,7 +14,7 @@ from compiler.heuristics.registry import accepting
 from compiler.heuristics.scheduler import built_parts
 from compiler.passes.concretize import ArraySpec, concretize
 from compiler.runtime.libraries import PyTorch
-from compiler.runtime.toolchains import cubin_recipe
+from compiler.runtime.recipes import cubin_recipe
 from tests.tensors import H100
 
 WORKLOADS = [each for name in ("reduction", "normalization", "backward") for each in suites()[name]]

@@ -19,7 +19,7 @@ from compiler import (
 from compiler.codegen import kernel
 from compiler.errors import ScheduleError
 from compiler.runtime import pipeline
-from compiler.runtime.toolchains import cubin_recipe
+from compiler.runtime.recipes import cubin_recipe
 from tests.schedules import shuffle_loops, spread_loops
 from tests.tensors import laid_out, randn
 

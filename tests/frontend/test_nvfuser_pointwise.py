@@ -13,7 +13,7 @@ from compiler.ir.evaluate import evaluate
 from compiler.runtime.arguments import describe_call
 from compiler.runtime.libraries import PyTorch
 from compiler.runtime.pipeline import prepare
-from compiler.runtime.toolchains import cubin_recipe
+from compiler.runtime.recipes import cubin_recipe
 from tests.frontend.nvfuser_rules import (
     BYTES,
     COMPLEX,

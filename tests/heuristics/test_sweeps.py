@@ -19,7 +19,7 @@ from compiler.heuristics.scheduler import built_parts
 from compiler.heuristics.sweeps.rows import Rows
 from compiler.runtime.arguments import describe_call
 from compiler.runtime.libraries import as_dtype
-from compiler.runtime.toolchains import cubin_recipe
+from compiler.runtime.recipes import cubin_recipe
 from tests.heuristics.test_accuracy import standardized
 from tests.tensors import H100, laid_out, problem_for, problems_for, randn, target_of
 

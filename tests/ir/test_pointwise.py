@@ -12,7 +12,7 @@ from compiler.heuristics import pointwise
 from compiler.ir.evaluate import evaluate
 from compiler.ir.pointwise import POINTWISE, Typing
 from compiler.runtime.arguments import describe_call
-from compiler.runtime.toolchains import cubin_recipe
+from compiler.runtime.recipes import cubin_recipe
 from tests.tensors import problem_for
 
 F = torch.nn.functional

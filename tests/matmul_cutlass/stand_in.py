@@ -10,7 +10,7 @@ from compiler.heuristics.problem import H100
 from compiler.matmul_cutlass import gemm as gemm_module
 from compiler.matmul_cutlass.gemm import Gemm
 from compiler.matmul_cutlass.tiles import COOPERATIVE, SCRATCH_BYTES, THREADS
-from compiler.runtime import host, toolchains
+from compiler.runtime import host, recipes
 from compiler.runtime.device import integer_slots, slot_formats
 
 _HOOKS = """
@@ -32,7 +32,7 @@ class HopperStandIn(host.HostDevice):
 
     def recipe(self, implementation):
         if isinstance(implementation, Gemm):
-            return toolchains.library_recipe(_source(implementation))
+            return recipes.library_recipe(_source(implementation))
         return super().recipe(implementation)
 
     def load(self, implementation):

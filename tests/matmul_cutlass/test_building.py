@@ -1,4 +1,4 @@
-"""Real mainloops are built with nvcc and linked with epilogues, all without a GPU."""
+"""Real mainloops are built and linked with epilogues, all without a GPU."""
 
 import json
 import random
@@ -13,7 +13,7 @@ from autotune.cli import main
 from compiler import counters, fuse, ops
 from compiler.heuristics.choose import by_name
 from compiler.matmul_cutlass.splice import parameter_layout
-from compiler.runtime import background, toolchains
+from compiler.runtime import background, recipes
 from tests.matmul_cutlass.running import PINGPONG, assert_exact, dense, product_of, run_fused
 from tests.tensors import problem_for
 
@@ -25,7 +25,7 @@ EPILOGUES = [
 ]
 
 
-def test_one_mainloop_serves_every_epilogue_and_moves_to_a_machine_without_nvcc(
+def test_one_mainloop_serves_every_epilogue_and_moves_to_a_machine_without_headers(
     empty_home, tmp_path, monkeypatch
 ):
     arguments = dense(512, 64), dense(384, 64), dense(384), dense(512, 384)
@@ -40,9 +40,10 @@ def test_one_mainloop_serves_every_epilogue_and_moves_to_a_machine_without_nvcc(
         return result
 
     monkeypatch.setattr(subprocess, "run", reporting)
+    monkeypatch.setenv("PATH", "")  # as on a machine with only a driver
     before = counters().compiles
     for gemm in gemms[:3]:
-        cubin = toolchains.gemm_recipe(gemm).content()
+        cubin = recipes.gemm_recipe(gemm).content()
         assert cubin.startswith(b"\x7fELF")
         assert b"fusetune_cutlass_gemm" in cubin
     assert counters().compiles == before + 1 + 3
@@ -51,7 +52,7 @@ def test_one_mainloop_serves_every_epilogue_and_moves_to_a_machine_without_nvcc(
     assert max(spills) <= 128  # a few registers, and not the accumulators
     assert not any("serialized" in each for each in reports)
 
-    _, slots = parameter_layout(toolchains.mainloop_recipe(gemms[0].mainloop).content().decode())
+    _, slots = parameter_layout(recipes.mainloop_recipe(gemms[0].mainloop).content().decode())
     assert [(each.box, each.swizzle_bytes) for each in slots] == [
         ((64, 128), 128),
         ((64, 192), 128),
@@ -59,8 +60,8 @@ def test_one_mainloop_serves_every_epilogue_and_moves_to_a_machine_without_nvcc(
 
     shutil.copytree(empty_home, tmp_path / "elsewhere")
     monkeypatch.setenv("FUSETUNE_HOME", str(tmp_path / "elsewhere"))
-    monkeypatch.setattr(toolchains, "find_nvcc", None)
-    assert toolchains.gemm_recipe(gemms[3]).content().startswith(b"\x7fELF")
+    monkeypatch.setattr(recipes, "cuda_headers", None)
+    assert recipes.gemm_recipe(gemms[3]).content().startswith(b"\x7fELF")
 
 
 @pytest.mark.parametrize("device", ["cpu"])
@@ -85,7 +86,7 @@ def test_a_call_builds_its_mainloop_for_the_next_process(hopper, empty_home, mon
 def test_with_no_toolkit_the_driver_assembles_a_new_epilogue(hopper, monkeypatch):
     x, w = dense(200, 64, device=hopper), dense(392, 64, device=hopper)
     run_fused(lambda x, w: ops.linear(x, w), x, w, params=PINGPONG)
-    monkeypatch.setattr(toolchains, "_cuda_tool", lambda name: None)
+    monkeypatch.setattr(recipes, "find_ptxas", lambda: None)
     unseen, before = float(random.randrange(2**20)), counters().compiles
     result = run_fused(lambda x, w: ops.linear(x, w) + unseen, x, w, params=PINGPONG)
     assert counters().compiles == before + 1

@@ -12,7 +12,7 @@ from compiler.heuristics.choose import by_name, by_rule
 from compiler.heuristics.problem import H100, Target
 from compiler.heuristics.products import mma_costs
 from compiler.heuristics.scheduler import built_parts
-from compiler.runtime.toolchains import cubin_recipe
+from compiler.runtime.recipes import cubin_recipe
 from tests.matmul_cutlass.running import assert_exact, dense, matrix, product_of
 from tests.matmul_mma.running import A100, SLICED, SQUARE, TILES, explained, run_mma, tile
 from tests.tensors import problem_for, randn

@@ -14,7 +14,7 @@ from compiler.heuristics.scheduler import built_parts
 from compiler.ir.printer import format_fusion
 from compiler.runtime import pipeline
 from compiler.runtime.explanation import explain
-from compiler.runtime.toolchains import cubin_recipe
+from compiler.runtime.recipes import cubin_recipe
 from tests.tensors import problems_for, randn
 
 
