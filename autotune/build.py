@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import time
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
@@ -20,6 +19,7 @@ from compiler.heuristics.scheduler import built_parts, mainloops
 from compiler.ir.dtypes import DataType
 from compiler.matmul_cutlass.gemm import Gemm
 from compiler.matmul_cutlass.instantiate import Mainloop
+from compiler.runtime.builds import core_count
 from compiler.runtime.cache import Recipe
 from compiler.runtime.cuda import cuda_device, why_no_gpu
 from compiler.runtime.recipes import gemm_recipe, mainloop_recipe
@@ -67,7 +67,7 @@ def build(
     recipes = {mainloop: mainloop_recipe(mainloop) for mainloop in wanted}
     missing = [mainloop for mainloop in wanted if not recipes[mainloop].cached()]
     report.already_built = [str(mainloop) for mainloop in wanted if mainloop not in missing]
-    jobs = jobs or len(os.sched_getaffinity(0))
+    jobs = jobs or core_count()
     if missing:
         display.say(f"building {len(missing)} mainloops, {jobs} at a time, in about 20 s each")
     builders = ThreadPoolExecutor(jobs)

@@ -7,14 +7,13 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from autotune.measure.data import upload
 from compiler.frontend.nvfuser.validation import NARROW_TOLERANCES
 from compiler.ir.dtypes import DataType
 from compiler.ir.graph import Fusion, Value
 from compiler.ir.products import PRODUCTS
 from compiler.ir.reference import Values
 from compiler.passes.concretize import ArraySpec
-from compiler.runtime.libraries import Allocator, Array, Library, PyTorch, as_dtype
+from compiler.runtime.libraries import Allocator, Array, Library, as_dtype
 
 _TOLERANCES = NARROW_TOLERANCES | {
     DataType.Float: 1e-4,
@@ -68,7 +67,7 @@ class Checker:
     def __init__(self, fusion: Fusion, expected: Sequence[Array], library: Library) -> None:
         """`expected` has NumPy's arrays, or the library's own."""
         self._library, self._tolerances = library, _tolerances(fusion)
-        self._expected = [upload(e, library) if isinstance(e, np.ndarray) else e for e in expected]
+        self._expected = [library.upload(e) if isinstance(e, np.ndarray) else e for e in expected]
         flat = (each.reshape(-1) for each in self._expected)
         samples = (library.download(each[:: max(len(each) // 9973, 1)]) for each in flat)
         self._scales = list(map(_typical_size, samples))
@@ -94,7 +93,9 @@ class Checker:
         dtype = as_dtype(expected.dtype)
         if not dtype.is_inexact:
             return int((actual != expected).sum()), 0
-        actual, expected = (self._widen(array, dtype.widened) for array in (actual, expected))
+        actual, expected = (
+            self._library.cast(array, dtype.widened) for array in (actual, expected)
+        )
         is_nan, should_be_nan = actual != actual, expected != expected
         error = abs(actual - expected)
         # As a ratio, so that an infinite expected value does not make the tolerance infinite.
@@ -104,11 +105,6 @@ class Checker:
             close |= error <= _NOISE_ULPS * float(np.finfo(dtype.widened.value).eps)
         right = close | (actual == expected) | (is_nan & should_be_nan)
         return int((~right).sum()), int((is_nan & ~should_be_nan).sum())
-
-    def _widen(self, array: Array, dtype: DataType) -> Array:
-        if isinstance(self._library, PyTorch):
-            return array.to(getattr(self._library.module, dtype.value))
-        return array.astype(dtype.numpy, copy=False)
 
 
 def _typical_size(values: Values) -> float:

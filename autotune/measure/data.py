@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from autotune.locks import Turn
-from autotune.measure.rotation import flat_array, strided
+from autotune.measure.rotation import flat_array
 from compiler.errors import DeviceError
 from compiler.heuristics.choose import by_rule
 from compiler.heuristics.problem import HOST, Problem
@@ -58,11 +58,11 @@ class _Storage:
     offset: int
 
     def on(self, library: Library) -> Array:
-        block, rest = upload(self.block, library), self.length % len(self.block)
+        block, rest = library.upload(self.block), self.length % len(self.block)
         flat = flat_array(self.length, self.spec.dtype, library)
         flat[: self.length - rest].reshape(-1, len(block))[...] = block
         flat[self.length - rest :] = block[:rest]
-        return strided(flat, self.spec, self.offset, library)
+        return library.strided(flat, self.spec, self.offset)
 
 
 class Draw:
@@ -153,16 +153,6 @@ def _unfused(fusion: Fusion, library: Library) -> Callable[..., list[Array]]:
     segments = segment(fusion, replace(HOST, has_mma=False))
     steps = [(each, by_rule(Problem(each.fusion, device.target))) for each in segments]
     return link(Plan(fusion, device, steps), library, list)
-
-
-def upload(values: Values, library: Library) -> Array:
-    """A contiguous array of this library. On the CPU it may share memory with `values`."""
-    if not isinstance(library, PyTorch):
-        return library.module.asarray(values)
-    torch = library.module
-    word = f"i{min(values.itemsize, 8)}"
-    raw = torch.from_numpy(np.ascontiguousarray(values).reshape(-1).view(word))
-    return raw.to(library.device).view(getattr(torch, values.dtype.name)).reshape(values.shape)
 
 
 def _index_ranges(fusion: Fusion) -> dict[Value, int]:

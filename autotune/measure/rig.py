@@ -11,7 +11,7 @@ from autotune.locks import Turn
 from autotune.measure.check import Checker, poisoning
 from autotune.measure.data import Inputs, follow_tf32
 from autotune.measure.rotation import rotation
-from autotune.measure.timing import Timer, device_timer, interleave, release_memory, synchronize
+from autotune.measure.timing import Timer, device_timer, interleave, release_memory
 from autotune.workloads.workload import Job, least_bytes
 from compiler.heuristics.choose import Choice
 from compiler.heuristics.scheduler import Implementation, calls_library
@@ -40,7 +40,7 @@ class Rig:
             release_memory(library)
             self._checker = Checker(fusion, self._inputs.expected(), library)
             self._rotation = rotation(self._inputs.on(library), library, least_bytes(fusion))
-            synchronize(library)
+            library.synchronize()
 
     def measure(self, implementation: Implementation) -> list[float]:
         """Its samples. A candidate that is far behind the best is dropped after two.

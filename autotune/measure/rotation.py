@@ -59,14 +59,6 @@ def flat_array(length: int, dtype: DataType, library: Library) -> Array:
     return library.allocator(ArraySpec(dtype, (length,), (1,)))()
 
 
-def strided(flat: Array, spec: ArraySpec, offset: int, library: Library) -> Array:
-    """A view of a 1-d array, whose first element is at `offset`."""
-    if isinstance(library, PyTorch):
-        return flat.as_strided(spec.shape, spec.strides, offset)
-    strides = [stride * spec.dtype.itemsize for stride in spec.strides]
-    return library.module.lib.stride_tricks.as_strided(flat[offset:], spec.shape, strides)
-
-
 def _stretches(specs: Mapping[int, ArraySpec], addresses: Mapping[int, int]) -> Iterator[_Stretch]:
     ranges = sorted(
         (*(addresses[place] + end for end in byte_range(spec)), place)
@@ -87,7 +79,7 @@ def _copy_into(
     spec = library.describe(array)
     size = spec.dtype.itemsize
     stacked = ArraySpec(spec.dtype, (count, *spec.shape), (pitch // size, *spec.strides))
-    copies = strided(memory.view(array.dtype), stacked, start // size, library)
+    copies = library.strided(memory.view(array.dtype), stacked, start // size)
     # PyTorch refuses to write to an expanded axis.
     distinct = tuple(slice(None if stride else 1) for stride in spec.strides)
     source = array.detach() if isinstance(library, PyTorch) else array

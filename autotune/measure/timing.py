@@ -63,22 +63,13 @@ def host_microseconds(
     """The time for which a warm call holds the CPU, in bursts too short to fill the GPU's queue."""
     samples = []
     for _ in range(15):
-        synchronize(library)
+        library.synchronize()
         start = time.perf_counter()
         for _ in range(50):
             function(*arguments)
         samples.append((time.perf_counter() - start) * 1e6 / 50)
-    synchronize(library)
+    library.synchronize()
     return statistics.median(samples)
-
-
-def synchronize(library: Library) -> None:
-    if library.gpu is None:
-        return
-    if isinstance(library, PyTorch):
-        library.module.cuda.synchronize(library.gpu)
-    else:
-        library.module.cuda.Device(library.gpu).synchronize()
 
 
 def release_memory(library: Library) -> None:
@@ -127,10 +118,10 @@ class _TorchGraph:
     def __init__(self, library: Library, run_all: Callable[[], object]) -> None:
         cuda = self._cuda = library.module.cuda
         self._graph, (self._stream, owner) = cuda.CUDAGraph(), _workspace(library)
-        synchronize(library)
+        library.synchronize()
         with cuda.stream(self._stream):
             run_all()  # whatever is done once, such as compiling, must not be captured
-            synchronize(library)
+            library.synchronize()
             self._graph.capture_begin(owner.pool())
             try:
                 self._alive = run_all, run_all()

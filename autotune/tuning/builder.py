@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import time
 from concurrent.futures import Future, ThreadPoolExecutor
 
@@ -12,6 +11,7 @@ from compiler.heuristics.problem import Problem
 from compiler.heuristics.registry import SCHEDULERS
 from compiler.heuristics.scheduler import Implementation, built_parts, mainloops
 from compiler.heuristics.space import Point
+from compiler.runtime.builds import core_count
 from compiler.runtime.device import Device
 from compiler.runtime.recipes import mainloop_recipe
 
@@ -25,7 +25,7 @@ class NoMainloopError(ToolchainError):
 class Builder:
     def __init__(self, device: Device) -> None:
         self._device, self._said = device, dict[str, object]()
-        self._threads = ThreadPoolExecutor(len(os.sched_getaffinity(0)))
+        self._threads = ThreadPoolExecutor(core_count())
 
     def start(self, problem: Problem, point: Point, deadline: float) -> Future[Implementation]:
         return self._threads.submit(self._build, problem, point, deadline)

@@ -28,7 +28,7 @@ class Search:
     def __init__(
         self, points: Sequence[Point], first: Iterable[Point], ranking: Sequence[Point], seed: int
     ) -> None:
-        self._first, self._ranking, self._seed = list(first), ranking, seed
+        self._first, self._seed = list(first), seed
         self._untried = dict.fromkeys([*self._first, *ranking, *points])
         self._points = list(self._untried)
         self._times: dict[Point, float] = {}

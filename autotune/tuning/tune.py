@@ -122,10 +122,15 @@ class Tuning:
         tuned.save(problem, stored)
         slowest_first = sorted(zip(times, (p.scheduler for p in points), strict=True), reverse=True)
         return Winner(
-            *(problem.name, self._workload, len(self._trials)),
-            *(default_us, times[best], default_us and default_us / times[best]),
-            *(winner.scheduler, dict(winner.params)),
-            {scheduler: round(time_us, 2) for time_us, scheduler in slowest_first},
+            problem=problem.name,
+            workload=self._workload,
+            trials=len(self._trials),
+            default_us=default_us,
+            best_us=times[best],
+            gain=default_us and default_us / times[best],
+            scheduler=winner.scheduler,
+            params=dict(winner.params),
+            best_us_by_scheduler={name: round(time_us, 2) for time_us, name in slowest_first},
         )
 
     def _finalists(self, deadline: float) -> dict[Point, Implementation]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from compiler.codegen.limits import MAX_ARGUMENTS
 from compiler.codegen.lowering import lower
@@ -17,6 +17,8 @@ from compiler.errors import ScheduleError
 from compiler.ir.domain import BLOCK, GRID
 from compiler.ir.graph import Fusion, Scalar, Value
 from compiler.ir.printer import fusion_label, value_names
+
+_RESTRICTED = "* __restrict__"
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,14 @@ class Kernel:
     starts_early: bool = False  # before the last launch has ended, which it then waits for itself
     multiplier: str | None = None  # how it computes a product on tensor cores, in words
     overwrites: Mapping[int, int] = field(default_factory=dict)  # an input, by an output's place
+
+    def overwriting(self, inputs: Mapping[int, int]) -> Kernel:
+        """With some outputs in their inputs' memory, whose pointers are then not restricted."""
+        fusion, source, names = self.fusion, self.source, value_names(self.fusion)
+        for output, place in inputs.items():
+            for value in (fusion.outputs[output], fusion.inputs[place]):
+                source = re.sub(rf"{re.escape(_RESTRICTED)}(?= {names[value]}\b)", "*", source)
+        return replace(self, source=source, overwrites=inputs)
 
 
 @dataclass(frozen=True)
@@ -53,7 +63,7 @@ def declarations(fusion: Fusion, names: Mapping[Value, str], starts_early: bool)
         if isinstance(value, Scalar):
             return f"{value.dtype.cuda} {names[value]}"
         # A compiler may move the loads of what it takes for constant ahead of any wait.
-        pointer = "*" if value in aliased or starts_early else "* __restrict__"
+        pointer = "*" if value in aliased or starts_early else _RESTRICTED
         return f"{qualifier}{value.dtype.cuda}{pointer} {names[value]}"
 
     inputs = [declare(value, "const ") for value in fusion.inputs]

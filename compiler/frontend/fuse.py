@@ -48,6 +48,15 @@ class Fused:
             return self._function(*args, **kwargs)
         return self._executor.run(_flatten(args, kwargs) if kwargs else args)
 
+    def __get__(self, instance: object, owner: type | None = None) -> Fused:
+        code = getattr(self._function, "__code__", None)
+        if instance is not None and code and code.co_varnames[:1] == ("self",):
+            raise ProgramError(
+                "a method cannot be fused, since `self` is no array: fuse a function or a "
+                "staticmethod, and pass it the object's arrays"
+            )
+        return self
+
     def explain(self, *args: object, **kwargs: object) -> Explanation:
         """How a call with these arguments would run. It builds and launches nothing."""
         return self._executor.explain(_flatten(args, kwargs) if kwargs else args)

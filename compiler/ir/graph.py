@@ -169,6 +169,11 @@ Value = Scalar | Tensor
 Amount = int | Scalar
 
 
+def as_tensor(value: Value) -> Tensor:
+    assert isinstance(value, Tensor)
+    return value
+
+
 @dataclass(frozen=True, eq=False)
 class Generic:
     """A loop nest that folds elements of its inputs into an output, as `linalg.generic` does."""
@@ -200,7 +205,8 @@ class Operation:
     # An rfactor makes two reductions of one: the first leaves parts, and the second combines them.
     leaves_parts: bool = False
     combines_parts: bool = False
-    is_rough: bool = False  # whether a less exact form will do: a faster one, or an int that wraps
+    is_rough: bool = False  # whether a faster and less exact form will do, such as TF32
+    may_wrap: bool = False  # of arithmetic on scalar ints: whether an overflow is no error
     generic: Generic | None = None
     instruction: str | None = None  # of a load that a matmul kernel makes
     note: str | None = None  # a decision about it, for `explain`

@@ -83,7 +83,7 @@ def _copy(
     )
     assert new.definition is not None
     new.definition.location, new.definition.is_rough = operation.location, operation.is_rough
-    new.definition.note = operation.note
+    new.definition.may_wrap, new.definition.note = operation.may_wrap, operation.note
     new.definition.leaves_parts = keep_schedule and operation.leaves_parts
     if isinstance(old, Tensor) and isinstance(new, Tensor):
         new.order = old.order

@@ -7,16 +7,11 @@ from collections.abc import Sequence
 from compiler.codegen.elements import Element, plan_elements
 from compiler.ir.access import reshape_groups
 from compiler.ir.delegated import DELEGATED
-from compiler.ir.domain import IterDomain
-from compiler.ir.dtypes import DataType
-from compiler.ir.graph import Allocation, Fusion, Operation, Tensor, Value, operations_for
+from compiler.ir.graph import Fusion, Operation, Tensor, Value, operations_for
 from compiler.ir.index import ZERO, Index, Variable
-from compiler.ir.layout import allocated, copy_of
-from compiler.ir.operations import apply_to_tensors, cast_tensor, viewed
+from compiler.ir.operations import viewed
 from compiler.ir.pointwise import POINTWISE
 from compiler.ir.products import PRODUCTS
-from compiler.ir.replay import as_input, extract, replay, same_layout
-from compiler.ir.sizes import Dynamic
 from compiler.ir.solver import Solution, flatten, unflatten
 from compiler.matmul_analysis.layouts import UnsupportedError
 
@@ -49,33 +44,6 @@ def sources_of(product: Operation) -> set[Value]:
     """All that its operands are computed from, and they themselves."""
     before = operations_for(product.tensor_inputs)
     return {value for op in (*before, product) for value in op.inputs}
-
-
-def with_matrices(fusion: Fusion, product: Operation) -> Fusion:
-    """The same segment, in which an operand that is a vector has one row or one column."""
-    (a, b, *biases), result = product.tensor_inputs, as_tensor(product.output)
-    if a.rank > 1 and b.rank > 1:
-        return fusion
-    if a.rank == b.rank:
-        raise UnsupportedError("both operands are vectors, which leaves a tile almost empty")
-    if a.rank == 1:
-        a = apply_to_tensors("broadcast", [a], a.dtype, [0])
-    else:
-        b = apply_to_tensors("broadcast", [b], b.dtype, [int(not PRODUCTS[product.name].b)])
-    wide = apply_to_tensors(product.name, [a, b, *biases], result.dtype)
-    assert wide.definition is not None
-    wide.definition.is_rough = product.is_rough
-    added = wide.rank - 1 - (product.tensor_inputs[0].rank == 1)
-    return replacing(fusion, result, apply_to_tensors("squeeze", [wide], wide.dtype, [added]))
-
-
-def replacing(fusion: Fusion, old: Tensor, new: Tensor, *more_inputs: Tensor) -> Fusion:
-    """A copy in which `new`, which is computed from the inputs or is one more, stands for `old`."""
-    same: dict[Value, Value] = {value: value for value in fusion.inputs}
-    outputs = replay(same | {old: allocated(new)}, fusion.outputs).outputs
-    for before, after in zip(fusion.outputs, outputs, strict=True):
-        after.allocation, after.is_view = same_layout(before, after), False
-    return extract([*fusion.inputs, *more_inputs], outputs)
 
 
 def follow(fusion: Fusion, source: Tensor, start: Position) -> dict[Tensor, Position]:
@@ -138,31 +106,6 @@ def _moved(op: Operation, operand: Tensor, index: Position) -> Sequence[Index]:
     return moved
 
 
-def sums_like(result: Tensor, dtype: DataType, splits: int, along_m: bool) -> Tensor:
-    """Stands for a product's accumulators. With a split K, there is a first axis for the splits."""
-    axes = list(as_tensor(as_input(result)).axes)
-    if splits > 1:
-        axes.insert(0, IterDomain(Dynamic(splits)))
-    order = [*axes[:-2], axes[-1], axes[-2]] if along_m else axes
-    return Tensor(dtype, tuple(axes), allocation=Allocation.dense(order))
-
-
-def after_sums(fusion: Fusion, product: Operation, sums: Tensor, adds_bias: bool) -> Fusion:
-    """The segment with `sums` for a last input, in place of the product's multiplications."""
-    result, total = as_tensor(product.output), sums
-    if sums.rank > result.rank:
-        total, *others = (
-            apply_to_tensors("select", [sums], sums.dtype, [0], [split])
-            for split in range(sums.shape[0])
-        )
-        for term in others:
-            total = apply_to_tensors("add", [total, term], sums.dtype)
-    for bias in product.tensor_inputs[2:] if adds_bias else ():
-        total = apply_to_tensors("add", [total, cast_tensor(bias, sums.dtype)], sums.dtype)
-    total = copy_of(sums) if total is sums else total
-    return replacing(fusion, result, cast_tensor(total, result.dtype), sums)
-
-
 def paired_bias(fusion: Fusion, product: Operation) -> tuple[int, int] | None:
     """A linear's bias as an input's place and an offset in that, if it can be loaded in pairs."""
     for bias in product.tensor_inputs[2:]:
@@ -170,8 +113,3 @@ def paired_bias(fusion: Fusion, product: Operation) -> tuple[int, int] | None:
         if is_even and bias.strides == (1,) and viewed(bias).definition is None:
             return fusion.inputs.index(viewed(bias)), int(bias.layout.offset)
     return None
-
-
-def as_tensor(value: Value) -> Tensor:
-    assert isinstance(value, Tensor)
-    return value

@@ -16,12 +16,12 @@ from compiler.codegen.values import TileValues
 from compiler.codegen.writer import Writer
 from compiler.ir.domain import BLOCK, GRID, IterDomain, LoopDomain, ParallelType
 from compiler.ir.dtypes import DataType
-from compiler.ir.graph import Fusion, Operation
+from compiler.ir.graph import Fusion, Operation, as_tensor
 from compiler.ir.index import ZERO, Guard, Index, Variable
 from compiler.ir.pointwise import instructions
 from compiler.ir.sizes import Dynamic, ceil_div
 from compiler.ir.solver import Solution, unflatten
-from compiler.matmul_analysis.dataflow import as_tensor, follow
+from compiler.matmul_analysis.dataflow import follow
 
 _LONG_INSTRUCTIONS = 100
 _LONG_OPS = ("cos", "sin", "tan", "lgamma", "erfinv", "erfcinv", "fmod", "mod", "remainder", "gcd")

@@ -14,11 +14,10 @@ from compiler.codegen.transfer import Place
 from compiler.codegen.values import TileValues
 from compiler.codegen.writer import Writer
 from compiler.ir.domain import ParallelType
-from compiler.ir.graph import Fusion
+from compiler.ir.graph import Fusion, as_tensor
 from compiler.ir.index import Index, Variable
 from compiler.ir.printer import value_names
 from compiler.ir.sizes import Dynamic
-from compiler.matmul_analysis.dataflow import as_tensor
 from compiler.matmul_analysis.sums import (
     Orientation,
     aligned_lanes,
@@ -115,9 +114,8 @@ class _Generator:
             writer.line(f"tile.read<true>({pointer} + {writer.integer(offset)}, {size});")
         loads = self._loads(self._stage(""))
         if self.sums.dtype.is_narrow and any(self.down in each.address.variables for each in loads):
-            writer.line(
-                "tile.fence();"
-            )  # or loads would move ahead of the rounding that makes room
+            # Loads would else move ahead of the rounding that makes room for them.
+            writer.line("tile.fence();")
         writer.line("const index_t matrix = ft::hook_matrix();")
 
         count = self.tile.accumulators // elements

@@ -11,10 +11,9 @@ from compiler.codegen.stages import Loop, Stage
 from compiler.codegen.transfer import Place
 from compiler.ir.domain import Axes, LoopDomain, ParallelType
 from compiler.ir.dtypes import DataType
-from compiler.ir.graph import MAX_ALIGNMENT, Operation, Tensor
+from compiler.ir.graph import MAX_ALIGNMENT, Operation, Tensor, as_tensor
 from compiler.ir.index import ZERO, Guard, Index, Variable
 from compiler.ir.solver import Solution, unflatten
-from compiler.matmul_analysis.dataflow import as_tensor
 from compiler.matmul_analysis.layouts import Matrix, Product
 from compiler.matmul_analysis.loads import Loads
 from compiler.matmul_analysis.sums import coordinate, size_of

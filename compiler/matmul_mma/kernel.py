@@ -92,8 +92,15 @@ def generate_mma(mma: Mma, arguments: Fusion) -> Kernel:
     text = f"{_headers()}{head} {{\n{body}\n}}\n"
     source = f"using index_t = {writer.index_type};\n\n{prelude(text)}{text}"
     return Kernel(
-        *(arguments, name, source, mma.grid, (tile.threads, 1, 1), integers),
-        *(shared_bytes(tile, *routes), mma.cluster, mma.starts_early),
+        fusion=arguments,
+        name=name,
+        source=source,
+        grid=mma.grid,
+        block=(tile.threads, 1, 1),
+        integers=integers,
+        shared_bytes=shared_bytes(tile, *routes),
+        cluster=mma.cluster,
+        starts_early=mma.starts_early,
         multiplier=f"mma.sync {tile}{mma.orientation.words(mma.splits * mma.cluster)}",
     )
 

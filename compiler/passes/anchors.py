@@ -12,12 +12,11 @@ from collections.abc import Callable, Iterable, Sequence
 
 from compiler.heuristics.problem import Problem, Target
 from compiler.ir.delegated import IN_MEMORY
-from compiler.ir.graph import Fusion, Operation, Scalar, Tensor, Value, operations_for
+from compiler.ir.graph import Fusion, Operation, Scalar, Tensor, Value, as_tensor, operations_for
 from compiler.ir.layout import copy_of, make_dense
 from compiler.ir.operations import viewed
 from compiler.ir.products import PRODUCTS
 from compiler.ir.replay import extract
-from compiler.matmul_analysis.dataflow import as_tensor
 from compiler.passes.prologues import choose_prologues
 from compiler.passes.storage import choose_storage
 
@@ -43,14 +42,14 @@ class Anchors:
         }
         self.optional = storage.kept - required - self.cuts
         self.reads: dict[Value, frozenset[Value]] = {}
-        self._note_reads(*results)
+        self.note_reads(*results)
         stored = {*map(viewed, fusion.outputs), *self.cuts, *storage.kept}
         offered = {t for t in self.anchors if t not in stored and self._follows_no_kernel(t)}
         products = (op for op in operations if op.name in PRODUCTS)
         self.prologues = choose_prologues(products, offered, self._with_prologues, all_prologues)
         if self.prologues.taken:
             self.anchors = {t: None for t in self.anchors if t not in self.prologues.taken}
-            self._note_reads(*results)
+            self.note_reads(*results)
         self.readers: dict[Value, list[Tensor]] = {}
         for anchor in self.anchors:
             for value in self.reads[anchor]:
@@ -62,14 +61,14 @@ class Anchors:
 
     def _with_prologues(self, product: Operation, operands: Sequence[Tensor]) -> Problem:
         result = as_tensor(product.output)
-        inputs = inputs_of([result], self._stored_besides([result, *operands]))
+        inputs = inputs_of([result], self.stored_besides([result, *operands]))
         return Problem(extract(inputs, [result]), self.target)
 
-    def _stored_besides(self, anchors: Sequence[Tensor]) -> Callable[[Tensor], bool]:
+    def stored_besides(self, anchors: Sequence[Tensor]) -> Callable[[Tensor], bool]:
         own = set(anchors)
         return lambda each: each.definition is None or (each in self.anchors and each not in own)
 
-    def _note_reads(self, *tensors: Tensor) -> None:
+    def note_reads(self, *tensors: Tensor) -> None:
         """The anchors, inputs and run-time scalars that each is computed from."""
 
         def sources(value: Value) -> Iterable[Value]:
@@ -83,7 +82,7 @@ class Anchors:
             assert tensor.definition is not None
             self.reads[tensor] = frozenset[Value]().union(*map(sources, tensor.definition.inputs))
 
-    def _in_turn(self, anchors: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+    def in_turn(self, anchors: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
         """What some product waits for, and the rest, each stage by stage.
 
         Products come after all the other work of their stage, which may then share a kernel. The

@@ -105,7 +105,7 @@ class _Segmenter(Anchors):
         leaves = {
             a: None for a in anchors if not (a in self.readers or a.is_reduction or is_product(a))
         }
-        urgent, loose = self._in_turn([anchor for anchor in anchors if anchor not in leaves])
+        urgent, loose = self.in_turn([anchor for anchor in anchors if anchor not in leaves])
         for anchor in urgent:
             self._place([anchor])
         if urgent:
@@ -233,7 +233,7 @@ class _Segmenter(Anchors):
                     definition.inputs = (copy, self.updates[update])
                     self.anchors[copy] = None
                     self.cuts.add(copy)
-                    self._note_reads(copy, update)
+                    self.note_reads(copy, update)
                     self._place([copy])
         cause = "another input overlaps it" if may_overlap else "its old values are read elsewhere"
         for update in deferred:
@@ -263,7 +263,7 @@ class _Segmenter(Anchors):
         return segments
 
     def _cut(self, outputs: Sequence[Tensor], anchors: Sequence[Tensor]) -> Segment:
-        return _cut(outputs, self._stored_besides(anchors))
+        return _cut(outputs, self.stored_besides(anchors))
 
 
 def _moves_totals(fusion: Fusion) -> bool:

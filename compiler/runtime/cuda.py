@@ -98,7 +98,11 @@ class CudaDevice:
         name = checked(driver.cuDeviceGetName(256, self._handle)).split(b"\0")[0].decode()
         self._arch = "sm_90a" if (major, minor) == (9, 0) else f"sm_{major}{minor}"
         self.target = Target(
-            *(name, self._arch, multiprocessors, cache_bytes, shared_bytes),
+            name,
+            self._arch,
+            multiprocessors,
+            cache_bytes,
+            shared_bytes,
             has_clusters=major >= 9,
             has_mma=major >= 8,
         )
@@ -196,8 +200,12 @@ class CudaDevice:
             maps.append((operand.argument, operand.offset, place, ctypes.c_void_p()))
         shape = (*gemm.grid, THREADS, 1, 1, gemm.tile.shared_bytes)
         start_kernel = self._launcher(
-            *(self._function(path, ENTRY, True), shape, True, slot_formats(gemm)),
-            *(gemm.epilogue.integers, (start, start + size)),
+            self._function(path, ENTRY, uses_shared_memory=True),
+            shape,
+            starts_early=True,
+            formats=slot_formats(gemm),
+            integers=gemm.epilogue.integers,
+            leading=(start, start + size),
         )
         point, lock = libcuda().cuTensorMapReplaceAddress, threading.Lock()
 
@@ -223,7 +231,10 @@ def _encode_tensor_map(
     if dtype is DataType.Float:
         kind = kinds.CU_TENSOR_MAP_DATA_TYPE_TFLOAT32  # which TMA rounds to as it loads
     status = libcuda().cuTensorMapEncodeTiled(
-        *(place, int(kind), 3, ctypes.c_void_p(_MAP_BYTES)),
+        place,
+        int(kind),
+        3,  # axes
+        ctypes.c_void_p(_MAP_BYTES),
         (ctypes.c_uint64 * 3)(*operand.sizes),
         (ctypes.c_uint64 * 2)(*operand.strides),
         (ctypes.c_uint32 * 3)(slot.box[0], slot.box[1] // operand.sharers, 1),

@@ -10,12 +10,10 @@ def run(v0, v1):
 
 from __future__ import annotations
 
-import os
 from collections.abc import Callable, Iterable, Mapping
-from concurrent.futures import ThreadPoolExecutor
 
 from compiler.codegen.kernel import Kernel
-from compiler.heuristics.scheduler import Chain, Implementation, LibraryCall, NoWork, built_parts
+from compiler.heuristics.scheduler import Chain, Implementation, LibraryCall, NoWork
 from compiler.ir.delegated import DELEGATED
 from compiler.ir.graph import Fusion, Operation, Scalar, Tensor, Value
 from compiler.ir.operations import viewed
@@ -23,7 +21,7 @@ from compiler.ir.products import PRODUCTS, operand_orders
 from compiler.matmul_cutlass.gemm import Gemm
 from compiler.passes.concretize import ArraySpec
 from compiler.passes.segment import Segment
-from compiler.runtime.cache import Recipe
+from compiler.runtime.builds import Builds
 from compiler.runtime.counters import TOTALS
 from compiler.runtime.delegates import delegate
 from compiler.runtime.libraries import Allocator, Array, Library, PyTorch
@@ -41,7 +39,10 @@ def link(
     allocator: Allocator | None = None,
     draw_seed: Callable[[], Array] | None = None,
 ) -> Callable[..., Array]:
-    _build_at_once(plan)
+    if len(plan.parts) > 1:
+        with Builds() as builds:
+            for each in builds.start(plan):
+                each.result()
     linker = _Linker(plan, library, allocator or library.allocator)
     linker.scalars()
     if plan.fusion.seed is not None:
@@ -56,15 +57,6 @@ def link(
         linker.step(segment, choice.implementation)
         linker.free(v for v in segment.inputs if last_reader[v] is segment and v not in returned)
     return linker.function(finish)
-
-
-def _build_at_once(plan: Plan) -> None:
-    """The compilers let go of the GIL. Loading a kernel then finds it in the cache."""
-    parts = [part for _, each in plan.steps for part in built_parts(each.implementation)]
-    if len(parts) > 1:
-        with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as threads:
-            missing = (each for each in map(plan.device.recipe, parts) if not each.cached())
-            list(threads.map(Recipe.fetch, {each.file_name: each for each in missing}.values()))
 
 
 class _Linker:

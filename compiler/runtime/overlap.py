@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from types import SimpleNamespace
 
 import numpy as np
@@ -38,21 +38,27 @@ def overlap_check(
 
     def overlaps(arguments: Sequence[object]) -> bool:
         starts = {place: address(arguments[place]) for place in specs}
-        placed = sorted((starts[n] + low, starts[n] + high, n) for n, low, high in ranges)
         found = False
-        for number, (_, end, first) in enumerate(placed):
-            for later in range(number + 1, len(placed)):
-                start, _, second = placed[later]
-                if start >= end:
-                    break
-                for read, target in ((first, second), (second, first)):
-                    if target in written:
-                        found = True
-                        if read in written or is_read_after(read, target):
-                            _require_apart(target, read, specs, starts)
+        for pair in overlapping((starts[n] + low, starts[n] + high, n) for n, low, high in ranges):
+            for read, target in (pair, pair[::-1]):
+                if target in written:
+                    found = True
+                    if read in written or is_read_after(read, target):
+                        _require_apart(target, read, specs, starts)
         return found
 
     return overlaps
+
+
+def overlapping(ranges: Iterable[tuple[int, int, int]]) -> Iterator[tuple[int, int]]:
+    """Each range is a start, an end and a number. Gives the numbers of each two that overlap."""
+    ordered = sorted(ranges)
+    for place, (_, end, first) in enumerate(ordered):
+        for later in range(place + 1, len(ordered)):
+            start, _, second = ordered[later]
+            if start >= end:
+                break
+            yield first, second
 
 
 def byte_range(spec: ArraySpec) -> tuple[int, int]:

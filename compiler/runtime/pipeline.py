@@ -7,16 +7,17 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeAlias
 
-from compiler.codegen.kernel import generate
+from compiler.codegen.kernel import Kernel, generate
 from compiler.errors import ScheduleError, ShapeError
 from compiler.heuristics import matmul
 from compiler.heuristics.choose import Choice, by_name, choose
 from compiler.heuristics.problem import Problem, Target
-from compiler.heuristics.scheduler import NoWork, calls_library
+from compiler.heuristics.scheduler import NoWork, built_parts, calls_library
 from compiler.heuristics.space import Params
 from compiler.ir.graph import Fusion, Operation, Value, operations_for
 from compiler.ir.products import PRODUCTS
 from compiler.ir.scheduling import reduce_within_blocks
+from compiler.matmul_cutlass.gemm import Gemm
 from compiler.matmul_cutlass.instantiate import Mainloop
 from compiler.passes.concretize import concretize
 from compiler.passes.precision import float32_products
@@ -40,6 +41,11 @@ class Plan:
     steps: list[tuple[Segment, Choice]]
 
     @property
+    def parts(self) -> list[Kernel | Gemm]:
+        """What must be built before it can run."""
+        return [part for _, choice in self.steps for part in built_parts(choice.implementation)]
+
+    @property
     def awaited(self) -> list[Mainloop]:
         """What a better plan needs, and is not built."""
         return [choice.awaits for _, choice in self.steps if choice.awaits]
@@ -53,6 +59,10 @@ def prepare(fusion: Fusion, arguments: Sequence[object], allows_tf32: bool = Fal
     return fusion
 
 
+def is_cached(mainloop: Mainloop) -> bool:
+    return mainloop_recipe(mainloop).cached() is not None
+
+
 def plan(
     fusion: Fusion,
     arguments: Sequence[object],
@@ -61,10 +71,12 @@ def plan(
     may_overlap: bool = False,
     allows_tf32: bool = False,
     first: Plan | None = None,
+    is_built: Callable[[Mainloop], bool] = is_cached,
 ) -> Plan:
     """`first` is the same fusion's plan for the first sizes that it ran on."""
     prepared = functools.partial(prepare, fusion, arguments, allows_tf32)
-    planner = _Planner(prepared, device, may_overlap, [c for _, c in first.steps] if first else [])
+    earlier = [choice for _, choice in first.steps] if first else []
+    planner = _Planner(prepared, device, may_overlap, earlier, is_built)
     usual = planner.cut(device.target)
     now, has_product = planner.for_now(usual), bool(_products(usual.fusion.operations()))
     # Segments are numbered as `explain` has them now. A tile that is set by hand is waited for, so
@@ -110,9 +122,10 @@ class _Planner:
         device: Device,
         may_overlap: bool,
         earlier: Sequence[Choice],
+        is_built: Callable[[Mainloop], bool],
     ) -> None:
         self._prepared, self._device, self._may_overlap = prepared, device, may_overlap
-        self._is_built = functools.cache(lambda each: mainloop_recipe(each).cached() is not None)
+        self._is_built = functools.cache(is_built)
         self._earlier, self._chosen = earlier, dict[Fusion, Choice]()
 
     def cut(

@@ -12,9 +12,11 @@ from collections.abc import Callable, Sequence
 from compiler.ir.graph import MAX_ALIGNMENT
 from compiler.passes.concretize import ArraySpec
 from compiler.runtime.arguments import SIGNATURES, Call
+from compiler.runtime.libraries import Library
 from compiler.runtime.straight_line import define
 
 Recognizer = Callable[[Sequence[object]], bool]
+_LONGEST_OR = 32  # operands, since Python's compiler recurses through a long expression
 
 
 def never(arguments: Sequence[object]) -> bool:
@@ -22,23 +24,55 @@ def never(arguments: Sequence[object]) -> bool:
 
 
 def recognizer(arguments: Sequence[object], call: Call) -> Recognizer:
-    specs = {n: each for n, each in enumerate(call.arguments) if isinstance(each, ArraySpec)}
-    same = call.library.layout_check([arguments[place] for place in specs]) if specs else None
-    if same is None or any(spec.alignment < MAX_ALIGNMENT for spec in specs.values()):
+    """For a fusion, whose plan depends on each number's type and each flag's value."""
+    arrays = [place for place, each in enumerate(call.arguments) if isinstance(each, ArraySpec)]
+    if not arrays:
         return never
-    scope: dict[str, object] = {"same": same, "address": call.library.address_reader()}
-    tests = [f"same({', '.join(f'a{place}' for place in specs)})"]
-    tests.append(f"not ({' | '.join(f'address(a{place})' for place in specs)}) % {MAX_ALIGNMENT}")
+    tests, scope = [], dict[str, object]()
     for place, argument in enumerate(arguments):
-        if place not in specs:
+        if place not in arrays:
             scope[f"kind{place}"] = type(argument)
             tests.append(f"type(a{place}) is kind{place}")
             if SIGNATURES[type(argument)] is repr:
                 scope[f"text{place}"] = repr(argument)
                 tests.append(f"repr(a{place}) == text{place}")
+    return _recognizer(arguments, arrays, call.library, tests, scope)
+
+
+def graph_recognizer(
+    arguments: Sequence[object], fixed: Sequence[int], library: Library
+) -> Recognizer:
+    """For a compiled graph, whose plan depends on the arrays and the ints at some places."""
+    sizes = {place: int(each) for place in fixed if isinstance(each := arguments[place], int)}
+    tests = [f"a{place} == {size}" for place, size in sizes.items()]
+    return _recognizer(
+        arguments, [place for place in fixed if place not in sizes], library, tests, {}
+    )
+
+
+def _recognizer(
+    arguments: Sequence[object],
+    arrays: Sequence[int],
+    library: Library,
+    other_tests: Sequence[str],
+    scope: dict[str, object],
+) -> Recognizer:
+    """The arguments are `a0`, `a1` and so on to `other_tests`, which may also name `scope`."""
+    same, address = library.layout_check([arguments[n] for n in arrays]), library.address_reader()
+    if same is None or not arguments:
+        return never
+    rests = {f"address(a{n})": address(arguments[n]) % MAX_ALIGNMENT for n in arrays}
+    aligned = [each for each, rest in rests.items() if not rest]
+    groups = (aligned[start : start + _LONGEST_OR] for start in range(0, len(aligned), _LONGEST_OR))
+    tests = [
+        f"same({', '.join(f'a{place}' for place in arrays)})",
+        *(f"not ({' | '.join(group)}) % {MAX_ALIGNMENT}" for group in groups),
+        *(f"{each} % {MAX_ALIGNMENT} == {rest}" for each, rest in rests.items() if rest),
+        *other_tests,
+    ]
     lines = [
         f"if len(arguments) != {len(arguments)}: return False",
         f"{', '.join(f'a{place}' for place in range(len(arguments)))}, = arguments",
         f"return {' and '.join(tests)}",
     ]
-    return define("arguments", lines, scope)
+    return define("arguments", lines, scope | {"same": same, "address": address})

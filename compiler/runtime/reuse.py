@@ -12,7 +12,6 @@ from compiler.heuristics.walk import walks
 from compiler.ir.generic import dependents
 from compiler.ir.graph import MAX_ALIGNMENT, Fusion, Tensor, Value
 from compiler.ir.movement import MOVEMENTS
-from compiler.ir.printer import value_names
 from compiler.ir.replay import extract
 from compiler.runtime.pipeline import Plan
 
@@ -50,12 +49,7 @@ def _overwriting(kernel: Kernel, inputs: Sequence[Value], spent: Collection[Valu
     for place in (place for place, value in enumerate(inputs) if value in spent):
         if (output := _only_reader(plain, plain.inputs[place])) is not None:
             pairs.setdefault(output, place)
-    names, source = value_names(fusion), kernel.source
-    for output, place in pairs.items():
-        for name in (names[fusion.outputs[output]], names[fusion.inputs[place]]):
-            for end in ",)":
-                source = source.replace(f"* __restrict__ {name}{end}", f"* {name}{end}")
-    return replace(kernel, source=source, overwrites=pairs)
+    return kernel.overwriting(pairs)
 
 
 def _only_reader(fusion: Fusion, source: Value) -> int | None:

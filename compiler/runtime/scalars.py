@@ -95,7 +95,7 @@ class ScalarProgram:
         on_integers = [
             op
             for op in operations_for(self._results)
-            if op.name in _EXACTLY and op.output.dtype is DataType.Int and not op.is_rough
+            if op.name in _EXACTLY and op.output.dtype is DataType.Int and not op.may_wrap
         ]
         wanted = [*self._results, *(v for op in on_integers for v in (*op.inputs, op.output))]
         values = evaluate_values(wanted, dict(zip(self.inputs, numbers, strict=True)))

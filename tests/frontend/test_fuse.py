@@ -187,3 +187,16 @@ def test_an_error_gives_the_users_line():
 def test_bad_input_gets_a_message_that_names_the_cause(function, arguments, message):
     with pytest.raises(FusionError, match=rf"^test_fuse.py:\d+: .*{message}"):
         fuse(function)(*arguments)
+
+
+def test_a_fused_method_is_refused_and_a_class_may_hold_a_fused_function():
+    class Layer:
+        double = fuse(lambda x: x * 2)
+
+        @fuse
+        def method(self, x):
+            return x * 2
+
+    np.testing.assert_array_equal(Layer().double(np.ones(2)), [2, 2])
+    with pytest.raises(FusionError, match="a method cannot be fused"):
+        Layer().method(np.ones(2))

@@ -33,13 +33,12 @@ def test_a_llama_layer_gives_pytorchs_values_and_gradients(dtype, error, device)
 
 
 @pytest.fixture
-def planned(monkeypatch, empty_home):
+def planned(empty_home):
     """For an H100, with every CUTLASS mainloop built or none."""
 
     def plan(fusion, arguments, is_built, params=()):
-        recipe = SimpleNamespace(cached=lambda: is_built or None)
-        monkeypatch.setattr(pipeline, "mainloop_recipe", lambda _: recipe)
-        return pipeline.plan(fusion, arguments, SimpleNamespace(target=H100), dict(params))
+        device = SimpleNamespace(target=H100)
+        return pipeline.plan(fusion, arguments, device, dict(params), is_built=lambda _: is_built)
 
     return plan
 

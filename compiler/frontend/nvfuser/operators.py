@@ -81,7 +81,7 @@ class NvFuserOperators(Operators[Val]):
     def _pointwise(self, row: PointwiseOp, *arguments: object) -> Val:
         result = super()._pointwise(row, *arguments)
         if isinstance(scalar := result._value, Scalar) and scalar.definition is not None:
-            scalar.definition.is_rough = True
+            scalar.definition.may_wrap = True
         return result
 
     def _is_ranked(self, tensor: Tensor) -> bool:

@@ -216,10 +216,8 @@ class MovementOps(ElementwiseOps[Handle]):
     def _fill(self, role: str, argument: object, dtype: DataType) -> Scalar:
         scalar = self._scalar(role, argument)
         if dtype.category is Category.INTEGER and scalar.constant is not None:
-            limits = np.iinfo(dtype.value)
-            if (
-                not -limits.max - 1 <= scalar.constant.real <= limits.max
-            ):  # PyTorch wraps a uint8 -1
+            highest = np.iinfo(dtype.value).max
+            if not -highest - 1 <= scalar.constant.real <= highest:  # PyTorch wraps a uint8 -1
                 raise DTypeError(f"{role} {scalar.constant} does not fit in {dtype.value}")
         return scalar
 

@@ -12,7 +12,7 @@ from compiler.frontend.ops.movement import MovementOps
 from compiler.frontend.ops.promotion import require_order
 from compiler.ir.domain import positions
 from compiler.ir.dtypes import DataType
-from compiler.ir.graph import Tensor, Value
+from compiler.ir.graph import Tensor, Value, as_tensor
 from compiler.ir.operations import (
     apply,
     apply_to_tensors,
@@ -153,7 +153,7 @@ class ReductionOps(MovementOps[Handle]):
         if dim is not None and not hasattr(dim, "__index__"):
             raise ArgumentTypeError(f"arg{name} takes one axis, not {dim!r}")
         require_order(f"arg{name}", rounded.dtype)
-        values, axes = _with_axes(name, _tensor_of(cast(rounded, rounded.dtype.widened)), dim)
+        values, axes = _with_axes(name, as_tensor(cast(rounded, rounded.dtype.widened)), dim)
         extreme = _kept(apply(name, [values], values.dtype, axes, [1]), axes)
         is_nan = apply("isnan", [values], DataType.Bool)
         is_hit = compute("logical_or", apply("eq", [values, extreme], DataType.Bool), is_nan)
@@ -200,7 +200,7 @@ def _spread(name: str, tensor: Tensor, dims: Dims) -> tuple[Value, Tensor, Value
     excess = compute("mul", error, drift)
     # Where the squares overflow, so does the excess, and their difference would be NaN.
     excess = compute("where", apply("isinf", [squares], DataType.Bool), zero, excess)
-    return compute("maximum", compute("sub", squares, excess), zero), _tensor_of(mean), count
+    return compute("maximum", compute("sub", squares, excess), zero), as_tensor(mean), count
 
 
 def _with_axes(name: str, tensor: Tensor, dims: Dims) -> tuple[Tensor, list[int]]:
@@ -224,8 +224,3 @@ def _reduce(name: str, value: Value, axes: Sequence[int]) -> Value:
 
 def _kept(value: Value, axes: Sequence[int]) -> Value:
     return apply("broadcast", [value], value.dtype, axes)
-
-
-def _tensor_of(value: Value) -> Tensor:
-    assert isinstance(value, Tensor)
-    return value

@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import hashlib
-import os
 import warnings
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -19,9 +18,9 @@ from compiler.frontend.torch_backend.lowering import Lowered, lower
 from compiler.frontend.torch_backend.program import Strides
 from compiler.frontend.torch_backend.regions import Region
 from compiler.frontend.torch_backend.source import function_text, key_of, script_text
-from compiler.heuristics.scheduler import built_parts
 from compiler.runtime import background, executor, pipeline
 from compiler.runtime.arguments import Call, device_of
+from compiler.runtime.builds import Builds
 from compiler.runtime.libraries import Array, PyTorch
 from compiler.runtime.link import link
 from compiler.runtime.reuse import reusing
@@ -53,15 +52,14 @@ class Builder:
         keys = {region: (key_of(region), allows_tf32) for region in regions}
         new = {key: region for region, key in keys.items() if key not in self._built}
         found = {key: self._built.get(key) or Built() for key in keys.values()}
-        with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as threads:
-            started: dict[str, Future[Path]] = {}
-            builds = {
-                key: self._guarded(region, found[key], self._plan, threads, started)
+        with Builds() as builds:
+            started = {
+                key: self._guarded(region, found[key], self._plan, builds)
                 for key, region in new.items()
             }
             for key, region in new.items():
                 if found[key].failure is None:
-                    self._guarded(region, found[key], self._link, builds[key])
+                    self._guarded(region, found[key], self._link, started[key])
         for key, region in new.items():
             executor.remember(self._built, key, found[key])
             if plan := found[key].fresh:
@@ -71,30 +69,23 @@ class Builder:
                 observe(lowered.fusion, Call(self.library, lowered.arguments, allows_tf32, uses=1))
         return {region: found[key] for region, key in keys.items()}
 
-    def _plan(
-        self,
-        region: Region,
-        built: Built,
-        threads: ThreadPoolExecutor,
-        started: dict[str, Future[Path]],
-    ) -> list[Future[Path]]:
+    def _plan(self, region: Region, built: Built, builds: Builds) -> list[Future[Path]]:
         device, lowered = device_of(self.library), lower(region, self._device)
         plan = pipeline.plan(
-            *(lowered.fusion, lowered.arguments, device, {}),
+            lowered.fusion,
+            lowered.arguments,
+            device,
+            params={},
             allows_tf32=self.library.allows_tf32(),
             first=self._first_plans.get(_without_sizes(region)),
         )
         built.lowered, built.fresh = lowered, plan
         built.plan = reusing(pieces.chosen(plan), region.donated)
-        parts = (part for _, each in built.plan.steps for part in built_parts(each.implementation))
-        recipes = {recipe.file_name: recipe for recipe in map(device.recipe, parts)}
-        for name in recipes.keys() - started.keys():
-            started[name] = threads.submit(recipes[name].fetch)
-        return [started[name] for name in recipes]
+        return builds.start(built.plan)
 
-    def _link(self, region: Region, built: Built, builds: list[Future[Path]]) -> None:
+    def _link(self, region: Region, built: Built, started: list[Future[Path]]) -> None:
         assert built.plan is not None
-        for each in builds:
+        for each in started:
             each.result()
         built.run = link(built.plan, pieces.library_for(built.plan, self.library.gpu), list)
         outputs = zip(region.outputs, built.plan.fusion.outputs, strict=False)

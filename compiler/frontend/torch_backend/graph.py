@@ -3,20 +3,17 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 
-import torch
 from torch import fx
 
 from compiler.frontend.torch_backend import layouts, reading, regions, rewrites, summaries, symbols
 from compiler.frontend.torch_backend.building import Builder
 from compiler.frontend.torch_backend.steps import Run, assemble
 from compiler.frontend.torch_backend.written import Written
-from compiler.ir.graph import MAX_ALIGNMENT
 from compiler.runtime.executor import remember, without_full_collections
 from compiler.runtime.libraries import Array, PyTorch
-from compiler.runtime.repeat import Recognizer, never
-from compiler.runtime.straight_line import define
+from compiler.runtime.repeat import Recognizer, graph_recognizer, never
 
 # After so many, the few ops that depend on a changing size stay PyTorch's, and one plan serves all.
 _FEW_SIZES = 3
@@ -52,8 +49,10 @@ class CompiledGraph:
                     minor = symbols.minor_symbols(self._module)
                     self._fixed = symbols.fixed_places(self._module, minor)
                     signature = self._signature(arguments)
+                # Dynamo checks neither addresses nor what a forward pass saved.
+                is_repeat = graph_recognizer(arguments, sorted(self._fixed), PyTorch(None))
                 with without_full_collections():
-                    found = _recognizer(arguments, self._fixed), self._compile(arguments)
+                    found = is_repeat, self._compile(arguments)
                 remember(self._known, signature, found, _MOST_SIZES)
             _, run = self._latest = self._known[signature]
         return run
@@ -71,25 +70,3 @@ class CompiledGraph:
         built = self._builder.build([each for each in steps if isinstance(each, regions.Region)])
         self._record.update(steps, built)
         return assemble(program, steps, built)
-
-
-def _recognizer(arguments: Sequence[Array], fixed: set[int]) -> Recognizer:
-    """Dynamo has checked much of this, but neither addresses nor what a forward pass saved."""
-    given = {f"a{place}": arguments[place] for place in sorted(fixed)}
-    tensors = {name: each for name, each in given.items() if not isinstance(each, int)}
-    same: Callable[..., bool] | None = PyTorch(None).layout_check(list(tensors.values()))
-    if same is None or not arguments:
-        return never
-    rests = {name: each.data_ptr() % MAX_ALIGNMENT for name, each in tensors.items()}
-    aligned = [f"address({name})" for name, rest in rests.items() if not rest]
-    tests = [f"{name} == {int(each)}" for name, each in given.items() if name not in tensors]
-    tests.append(f"same({', '.join(tensors)})")
-    # In runs, since Python's compiler recurses through a long expression.
-    runs = (" | ".join(aligned[start : start + 32]) for start in range(0, len(aligned), 32))
-    tests += [f"not ({each}) % {MAX_ALIGNMENT}" for each in runs]
-    tests += [f"address({name}) % {MAX_ALIGNMENT} == {n}" for name, n in rests.items() if n]
-    lines = [
-        f"{', '.join(f'a{place}' for place in range(len(arguments)))}, = arguments",
-        f"return {' and '.join(tests)}",
-    ]
-    return define("arguments", lines, {"same": same, "address": torch.Tensor.data_ptr})

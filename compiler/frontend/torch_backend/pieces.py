@@ -27,6 +27,10 @@ _LEAST_WORK = 2**33  # multiplications, which hide the further calls
 _NOTE = "cuBLAS multiplies in aligned pieces"
 
 
+class _CallInPieces(LibraryCall):
+    """A lone product, which `InPieces` is to compute."""
+
+
 class Compiled(PyTorch):
     def claim_for_writing(self, array: torch.Tensor) -> None:
         """AOTAutograd tells autograd of a graph's writes."""
@@ -64,13 +68,13 @@ def chosen(plan: Plan) -> Plan:
     is_lone = expr_eval.why_declined(Problem(segment.fusion, plan.device.target)) is None
     if not (is_open and is_lone and _is_ragged(segment.fusion)):
         return plan
-    call = LibraryCall(segment.fusion)
-    pieces = Choice(expr_eval.NAME, {}, "rule", call, _NOTE, choice.awaits)
+    pieces = Choice(expr_eval.NAME, {}, "rule", _CallInPieces(segment.fusion), _NOTE, choice.awaits)
     return replace(plan, steps=[(segment, pieces)])
 
 
 def library_for(plan: Plan, gpu: int | None) -> PyTorch:
-    return (InPieces if any(each.fallback == _NOTE for _, each in plan.steps) else Compiled)(gpu)
+    has_pieces = any(isinstance(each.implementation, _CallInPieces) for _, each in plan.steps)
+    return InPieces(gpu) if has_pieces else Compiled(gpu)
 
 
 def _is_ragged(fusion: Fusion) -> bool:

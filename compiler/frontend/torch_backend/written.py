@@ -14,6 +14,7 @@ from compiler.frontend.torch_backend.steps import copied
 from compiler.frontend.torch_backend.symbols import is_plain
 from compiler.ir.graph import span_of
 from compiler.runtime.libraries import Array
+from compiler.runtime.overlap import overlapping
 
 _REMEMBERED = 64  # sets of addresses
 
@@ -41,14 +42,9 @@ class Written:
         if key in self._apart:
             return
         places = itertools.compress(itertools.count(), self._tensors)
-        ranges = sorted((*_range(arguments[n]), n) for n in places if arguments[n].numel())
-        readers, reaching = set(), list[tuple[int, int]]()
-        for start, end, place in ranges:
-            reaching = [(far, other) for far, other in reaching if far > start]
-            for _, other in reaching:
-                if (place in self._written) != (other in self._written):
-                    readers.add(other if place in self._written else place)
-            reaching.append((end, place))
+        ranges = ((*_range(arguments[n]), n) for n in places if arguments[n].numel())
+        unwritten = (set(pair) - self._written for pair in overlapping(ranges))
+        readers = {each.pop() for each in unwritten if len(each) == 1}
         for place in readers:
             arguments[place] = copied(arguments[place], arguments[place].stride())
         if not readers:

@@ -8,7 +8,7 @@ from functools import cached_property
 
 from compiler.ir.graph import Fusion, Operation, Tensor, operations_for
 from compiler.ir.operations import viewed
-from compiler.matmul_analysis import dataflow
+from compiler.matmul_analysis import dataflow, rewrites
 from compiler.matmul_analysis.layouts import Matrix, Product, analyze_product
 from compiler.matmul_analysis.sums import Orientation, instruction_count
 from compiler.matmul_mma.feeds import Feed, feed_of
@@ -25,7 +25,7 @@ class Analysis:
     @staticmethod
     def of(fusion: Fusion) -> Analysis:
         """Raises `UnsupportedError` if no kernel can take it."""
-        fusion = dataflow.with_matrices(fusion, dataflow.only_product(fusion)[0])
+        fusion = rewrites.with_matrices(fusion, dataflow.only_product(fusion)[0])
         operation, result = dataflow.only_product(fusion)
         product = analyze_product(operation)
         dataflow.check_elementwise(fusion, result)

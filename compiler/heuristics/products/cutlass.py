@@ -21,7 +21,7 @@ from compiler.heuristics.space import Knob, Params, why_out_of_range
 from compiler.ir.dtypes import DataType
 from compiler.ir.graph import Fusion
 from compiler.ir.sizes import ceil_div
-from compiler.matmul_analysis import dataflow
+from compiler.matmul_analysis import dataflow, rewrites
 from compiler.matmul_analysis.layouts import Matrix
 from compiler.matmul_cutlass import tma
 from compiler.matmul_cutlass.gemm import RASTERS, Gemm
@@ -176,8 +176,8 @@ def schedule(problem: Problem, params: Params) -> Implementation:
     early_bias = dataflow.paired_bias(fusion, operation) if is_hidden else None
     is_rounded = splits == 1 and (len(operation.inputs) == 2 or early_bias is not None)
     dtype = analysis.result.dtype if is_rounded else DataType.Float
-    sums = dataflow.sums_like(analysis.result, dtype, splits, analysis.along_m)
-    after = dataflow.after_sums(fusion, operation, sums, adds_bias=early_bias is None)
+    sums = rewrites.sums_like(analysis.result, dtype, splits, analysis.along_m)
+    after = rewrites.after_sums(fusion, operation, sums, adds_bias=early_bias is None)
     gemm = Gemm(
         fusion=fusion,
         product=product.swapped() if is_swapped else product,

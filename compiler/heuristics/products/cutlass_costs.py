@@ -74,16 +74,21 @@ class Costs:
     @staticmethod
     def of(product: Product, instructions: int, other_bytes: int, multiprocessors: int) -> Costs:
         """`other_bytes` are those that the epilogue reads and writes."""
-        operands, itemsize = (product.a, product.b), product.dtype.itemsize
-        counts = (
-            *(product.m, product.n, product.k, product.batch, itemsize),
-            *(each.is_transposed for each in operands),
-            *(each.leading_stride * itemsize % 128 != 0 for each in operands),
-            instructions,
-            sum(each.tensor.distinct_bytes for each in operands) + other_bytes,
-            multiprocessors,
+        a, b, itemsize = product.a, product.b, product.dtype.itemsize
+        return Costs(
+            m=int(product.m),
+            n=int(product.n),
+            k=int(product.k),
+            batch=int(product.batch),
+            itemsize=itemsize,
+            a_transposed=int(a.is_transposed),
+            b_transposed=int(b.is_transposed),
+            a_off_line=int(a.leading_stride * itemsize % 128 != 0),
+            b_off_line=int(b.leading_stride * itemsize % 128 != 0),
+            epilogue_instructions=int(instructions),
+            least_bytes=int(a.tensor.distinct_bytes + b.tensor.distinct_bytes + other_bytes),
+            multiprocessors=multiprocessors,
         )
-        return Costs(*map(int, counts))
 
     @cached_property
     def by_rule(self) -> tuple[float, Tiling]:

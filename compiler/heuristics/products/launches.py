@@ -10,12 +10,12 @@ from compiler.heuristics import pointwise, transpose
 from compiler.heuristics.problem import Problem, Target
 from compiler.heuristics.scheduler import Chain, Implementation, LibraryCall, Link, Scheduler
 from compiler.heuristics.space import Params
-from compiler.ir.graph import Allocation, Fusion, Scalar, Tensor
+from compiler.ir.graph import Allocation, Fusion, Scalar, Tensor, as_tensor
 from compiler.ir.layout import allocated, copy_of
 from compiler.ir.operations import apply_to_tensors, viewed
 from compiler.ir.replay import as_input, extract
 from compiler.ir.sizes import round_up
-from compiler.matmul_analysis.dataflow import as_tensor, only_product
+from compiler.matmul_analysis.dataflow import only_product
 from compiler.matmul_analysis.layouts import Matrix
 
 BYTES_A_US = 2.7e6  # that such a launch moves on an H100

@@ -17,7 +17,7 @@ from compiler.ir.dtypes import DataType
 from compiler.ir.graph import Fusion, operations_for
 from compiler.ir.replay import extract
 from compiler.ir.sizes import ceil_div
-from compiler.matmul_analysis import dataflow
+from compiler.matmul_analysis import rewrites
 from compiler.matmul_analysis.sums import instruction_count
 from compiler.matmul_mma.feeds import Route
 from compiler.matmul_mma.kernel import Mma, generate_mma
@@ -183,8 +183,8 @@ def schedule(problem: Problem, params: Params) -> Implementation:
     tiling, target = _tiling(params), problem.target
     analysis = Analysis.of(extract(problem.fusion.inputs, problem.fusion.outputs))
     fusion, product, splits = analysis.fusion, analysis.product, tiling.splits
-    sums = dataflow.sums_like(analysis.result, DataType.Float, splits, analysis.along_m)
-    after = dataflow.after_sums(fusion, analysis.operation, sums, adds_bias=True)
+    sums = rewrites.sums_like(analysis.result, DataType.Float, splits, analysis.along_m)
+    after = rewrites.after_sums(fusion, analysis.operation, sums, adds_bias=True)
     own = after if splits == 1 else launches.storing(fusion, sums)
     a, b = analysis.feeds
     a.insert_loads()

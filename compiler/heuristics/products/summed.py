@@ -11,7 +11,8 @@ from compiler.heuristics.scheduler import Implementation
 from compiler.heuristics.space import Knob, Params
 from compiler.heuristics.sweeps import tiling
 from compiler.heuristics.sweeps.product_sums import as_sum
-from compiler.matmul_analysis.dataflow import only_product, replacing
+from compiler.matmul_analysis.dataflow import only_product
+from compiler.matmul_analysis.rewrites import replacing
 
 NAME = "reduction"
 KNOBS = (Knob("kernel", (NAME,)), *tiling.KNOBS)
