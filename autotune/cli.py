@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import math
 import sys
 import time
@@ -14,9 +13,10 @@ from typing import Annotated
 import typer
 
 from autotune import display, placement
-from autotune.bench.kernels import Comparison, Peer
-from autotune.bench.kernels import bench as bench_workload
-from autotune.bench.models import Race, bench_models, print_steps
+from autotune.bench.kernels import bench_kernels, print_comparisons
+from autotune.bench.models import bench_models, print_steps
+from autotune.bench.peers import Peer
+from autotune.bench.settings import Settings as BenchSettings
 from autotune.build import build as build_kernels
 from autotune.build import target_for
 from autotune.doctor import examine
@@ -206,65 +206,30 @@ def bench(
     ] = None,
     rounds: Annotated[int, typer.Option(min=1, help="Samples of each contender.")] = 15,
     jobs: Annotated[
-        int, typer.Option(min=1, max=16, help="Models that compile at once. They are timed alone.")
+        int,
+        typer.Option(min=1, max=16, help="Workloads that compile at once. Each is timed alone."),
     ] = 1,
     time_limit: TimeLimit = None,
     seed: Seed = 0,
     as_json: Json = False,
 ) -> None:
     """Time fusetune beside PyTorch, Inductor, Liger-Kernel, cuBLASLt and the hardware's limit."""
-    from autotune.records.folder import Records
-
-    deadline, rows, failures = _deadline(time_limit), [], []
+    settings = BenchSettings(
+        results, device, peer or list(Peer), rounds, jobs, seed, _deadline(time_limit)
+    )
     models = list(dict.fromkeys(model for word in words for model in models_named(word)))
-    others = [word for word in words if not models_named(word)]
-    workloads = _workloads(context, others, device, time_limit)
     for model in models:
         model.require()
-    for number, workload in enumerate(workloads):
-        if number and time.monotonic() > deadline:
-            display.say(f"the time ran out with {len(workloads) - number} workloads left")
-            break
-        where = placement.place(workload, device)
-        records = Records(results, where.device.target)
-        display.say(
-            f"[{number + 1}/{len(workloads)}] {workload.name} on {where.device.target.name}"
-        )
-        try:
-            with contextlib.redirect_stdout(sys.stderr):  # Inductor reports on its own tuning
-                rows.append(bench_workload(workload, where, peer or list(Peer), seed, rounds))
-        except RunError as error:
-            failures.append(str(error))
-        else:
-            records.update_table("bench", "workload", asdict(rows[-1]))
-    race = Race(placement.uses_gpu(device), peer or list(Peer), rounds, jobs, deadline)
-    steps = bench_models(models, race, results, failures)
+    others, failures = [word for word in words if not models_named(word)], list[str]()
+    rows = bench_kernels(_workloads(context, others, device, time_limit), settings, failures)
+    steps = bench_models(models, settings, failures)
     if as_json:
         display.print_json([*map(asdict, rows), *map(asdict, steps)])
     else:
-        _print_comparisons(rows)
+        print_comparisons(rows)
         print_steps(steps)
     if failures:
         raise RunError("\n".join(failures))
-
-
-def _print_comparisons(rows: list[Comparison]) -> None:
-    columns = {
-        "workload": "workload",
-        "MB": "megabytes",
-        "params": "params_from",
-        "fusetune µs": "fusetune_us",
-        "eager µs": "eager_us",
-        "Inductor µs": "inductor_us",
-        "max-autotune µs": "max_autotune_us",
-        "Liger µs": "liger_us",
-        "cuBLASLt µs": "cublaslt_us",
-        "limit µs": "limit_us",
-        "limit": "limit",
-        "over limit": "over_limit",
-        "runs on": "implementation",
-    }
-    display.print_records(columns, rows)
 
 
 @app.command()

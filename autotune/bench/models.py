@@ -5,8 +5,7 @@ from __future__ import annotations
 import functools
 import statistics
 import tempfile
-import time
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass
@@ -14,9 +13,11 @@ from pathlib import Path
 
 from autotune import display
 from autotune.bench.contender import Contender
-from autotune.bench.kernels import Peer
+from autotune.bench.peers import Peer
+from autotune.bench.settings import Settings
 from autotune.errors import RunError
 from autotune.measure.timing import interleave
+from autotune.placement import uses_gpu
 from autotune.records.folder import Records
 from autotune.remote import Remote
 from autotune.workloads.models import Model
@@ -28,15 +29,6 @@ from compiler.runtime.cuda import cuda_device
 _OURS = ("fusetune", "cold")
 # Rounding to bfloat16 alone moves Llama's logits by 3%, and ResNet's gradients by 20%.
 _LOGITS_ERROR, _GRADIENTS_ERROR = 0.1, 0.3
-
-
-@dataclass(frozen=True)
-class Race:
-    on_gpu: bool
-    peers: Collection[Peer]
-    rounds: int
-    jobs: int  # how many models compile at once
-    deadline: float
 
 
 @dataclass(frozen=True)
@@ -63,56 +55,55 @@ class StepComparison:
 
 
 def bench_models(
-    models: Sequence[Model], race: Race, results: Path, failures: list[str]
+    models: Sequence[Model], settings: Settings, failures: list[str]
 ) -> list[StepComparison]:
     """Each row goes to `models.csv` as soon as it is known."""
     rows: list[StepComparison] = []
-    for start in range(0, len(models), race.jobs):
-        if start and time.monotonic() > race.deadline:
-            display.say(f"the time ran out with {len(models) - start} models left")
-            break
-        records = Records(results, cuda_device(0).target if race.on_gpu else HOST)
+    for batch in settings.batches(models, "models"):
+        records = Records(
+            settings.results, cuda_device(0).target if uses_gpu(settings.device) else HOST
+        )
         with ExitStack() as running:
-            heats = [_Heat(model, race, running) for model in models[start : start + race.jobs]]
-            display.say(f"compiling {', '.join(each.model.name for each in heats)}")
-            _compile(heats)
-            for heat in heats:
+            groups = [_Contenders(model, settings, running) for model in batch]
+            display.say(f"compiling {', '.join(each.model.name for each in groups)}")
+            _compile(groups)
+            for group in groups:
                 try:
-                    rows.append(heat.finish())
+                    rows.append(group.compare())
                 except Exception as error:  # such as a GPU's memory running out
-                    failures.append(f"{heat.model.name}: {type(error).__name__}: {error}")
+                    failures.append(f"{group.model.name}: {type(error).__name__}: {error}")
                 else:
                     records.update_table("models", "workload", asdict(rows[-1]))
-                heat.stop()
+                group.stop()
     return rows
 
 
-def _compile(heats: Sequence[_Heat]) -> None:
+def _compile(groups: Sequence[_Contenders]) -> None:
     """No process is still importing when a first call begins, or compiling when a step is timed."""
-    entrants = [(heat, name) for heat in heats for name in heat.contenders]
-    for heat, name in entrants:
-        heat.start(name)
+    entrants = [(group, name) for group in groups for name in group.contenders]
+    for group, name in entrants:
+        group.start(name)
     with ThreadPoolExecutor(len(entrants)) as threads:
         list(threads.map(lambda each: each[0].compile(each[1]), entrants))
 
 
-class _Heat:
-    """One model's contenders."""
+class _Contenders:
+    """Those of one model."""
 
-    def __init__(self, model: Model, race: Race, running: ExitStack) -> None:
-        self.model, self._race = model, race
+    def __init__(self, model: Model, settings: Settings, running: ExitStack) -> None:
+        self.model, self._settings = model, settings
         self._firsts: dict[str, float] = {}
         self._library, self._failure = "", list[Exception]()
         empty = Path(running.enter_context(tempfile.TemporaryDirectory(prefix="fusetune-")))
         caches = {"TORCHINDUCTOR_CACHE_DIR": "inductor", "TRITON_CACHE_DIR": "triton"}
         self.contenders: dict[str, Remote[Contender]] = {}
-        for name in (*_OURS, *[Peer.inductor] * (Peer.inductor in race.peers)):
+        for name in (*_OURS, *[Peer.inductor] * (Peer.inductor in settings.peers)):
             folders = caches | ({"FUSETUNE_HOME": "home"} if name == "cold" else {})
-            settings = {key: str(empty / name / each) for key, each in folders.items()}
+            environment = {key: str(empty / name / each) for key, each in folders.items()}
             backend = "fusetune" if name in _OURS else "inductor"
             self.contenders[name] = Remote(
-                functools.partial(Contender, model, backend, race.on_gpu),
-                settings | {background.SETTING: "0"},
+                functools.partial(Contender, model, backend, uses_gpu(settings.device)),
+                environment | {background.SETTING: "0"},
             )
         running.callback(self.stop)
 
@@ -128,7 +119,7 @@ class _Heat:
         except Exception as error:
             self._failure.append(error)
 
-    def finish(self) -> StepComparison:
+    def compare(self) -> StepComparison:
         for error in self._failure:
             raise error
         own = self.contenders["fusetune"]
@@ -141,13 +132,13 @@ class _Heat:
             name: functools.partial(remote.call, None, Contender.step_milliseconds, eager)
             for name, (remote, eager) in runners.items()
         }
-        samples = interleave(timers, self._race.rounds)
+        samples = interleave(timers, self._settings.rounds)
         times = {name: statistics.median(each) for name, each in samples.items()}
         memory = {name: each.megabytes for name, each in prints.items()}
         theirs = times.get(Peer.inductor)
         return StepComparison(
             workload=self.model.name,
-            inputs=self.model.summary if self._race.on_gpu else "small",
+            inputs=self.model.summary if uses_gpu(self._settings.device) else "small",
             fusetune_ms=times["fusetune"],
             cold_ms=times["cold"],
             eager_ms=times[Peer.eager],
@@ -163,7 +154,7 @@ class _Heat:
             fusetune_error=errors["fusetune"],
             inductor_error=errors.get(Peer.inductor),
             fused_share=own.call(None, Contender.fused_share),
-            jobs=self._race.jobs,
+            jobs=self._settings.jobs,
             library=self._library,
         )
 

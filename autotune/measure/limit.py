@@ -97,5 +97,5 @@ def _operands(product: Operation) -> list[ArraySpec]:
 
 
 def _bare(product: Operation) -> Workload:
-    bare = Workload.of(product.name, operator.matmul, operator.matmul, *_operands(product))
+    bare = Workload.of(product.name, operator.matmul, *_operands(product))
     return replace(bare, allows_tf32=product.is_rough)

@@ -76,7 +76,7 @@ class History:
 
 
 def device_folders(results: Path) -> list[Path]:
-    parts = ("trials", "winners.csv", "bench.csv")
+    parts = ("trials", "winners.csv", "bench.csv", "models.csv")
     return sorted({path.parent for part in parts for path in results.glob(f"*/{part}")})
 
 

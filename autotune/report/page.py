@@ -50,6 +50,7 @@ def _device(folder: Path) -> dict[str, object]:
         "name": folder.name,
         "searches": searches,
         "bench": _bench(folder),
+        "models": summaries.models(folder).to_dict("records"),
         "winners": winners.to_dict("records"),
         "mean_gain": geometric_mean(winners["gain"]),
         "gains_plot": plots.gains(winners["gain"]) if winners["gain"].count() else None,

@@ -17,6 +17,7 @@ from compiler.heuristics.space import format_params
 
 PEERS = {
     "fusetune_us": "fusetune",
+    "cold_us": "before CUTLASS is built",
     "eager_us": "eager",
     "inductor_us": "Inductor",
     "max_autotune_us": "max-autotune",
@@ -82,6 +83,13 @@ class Searches:
         lost = pd.DataFrame({"mean": ratios.agg(geometric_mean), "most": ratios.max()})
         counted = ((lost - 1) * 100).assign(problems=ratios.size()).reset_index()
         return counted.sort_values(["scheduler", "mean"], ascending=[True, False])
+
+
+def models(folder: Path) -> pd.DataFrame:
+    steps = ["fusetune_ms", "cold_ms", "eager_ms", "inductor_ms", "speed"]
+    return table(
+        folder / "models.csv", ["workload", "inputs"], [*steps, "cold_first_s", "inductor_first_s"]
+    )
 
 
 def winners(folder: Path) -> pd.DataFrame:

@@ -50,9 +50,8 @@ def add_rms_norm_backward(
 ) -> Array:
     backward = _module("fused_add_rms_norm").fused_add_rms_norm_backward
     tensors = grad, residual_grad, total, weight, rstd.view(-1)
-    return backward(*tensors, 0.0, _LLAMA_CASTS, *_settings(total), num_stages=2, in_place=False)[
-        1:
-    ]
+    found = backward(*tensors, 0.0, _LLAMA_CASTS, *_settings(total), num_stages=2, in_place=False)
+    return found[1:]
 
 
 def softmax(x: Array, dim: tuple[int]) -> Array:

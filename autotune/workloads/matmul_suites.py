@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import random
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
 from autotune.workloads import projections, quantized
@@ -52,9 +52,9 @@ def epilogue() -> list[Workload]:
     grad, down, before = dense(8192, 768), dense(768, 3072), dense(8192, 3072)
     return [
         *(each for m in _MODELS for tokens in m.many_tokens for each in _forward(m, tokens)),
-        _up(gpt2, 8192, "training_gelu", "up_training"),
-        _up(bert, 16384, "training_gelu", "up_training"),
-        _of("gpt2_down_gelu_grad_8192", "gelu_gradient", grad, down, before),
+        _up(gpt2, 8192, projections.training_gelu, "up_training"),
+        _up(bert, 16384, projections.training_gelu, "up_training"),
+        Workload.of("gpt2_down_gelu_grad_8192", projections.gelu_gradient, grad, down, before),
     ]
 
 
@@ -147,22 +147,23 @@ def _forward(model: _Model, tokens: int) -> Iterator[Workload]:
         )
         biases = [vector] if model.approximate else []
         if name == "qkv":
-            yield from (_of(label, "biased", x, w, bias) for bias in biases)  # else it is bare
+            yield from (
+                Workload.of(label, projections.biased, x, w, bias) for bias in biases
+            )  # else it is bare
         elif name == "up" and model.approximate:
-            yield replace(_up(model, tokens, "gelu", name), cublaslt=projections.cublaslt_gelu)
+            yield replace(
+                _up(model, tokens, projections.gelu, name), cublaslt=projections.cublaslt_gelu
+            )
         elif name == "up":
-            yield _of(label, "swiglu", x, w, w)
+            yield Workload.of(label, projections.swiglu, x, w, w)
         elif model.has_layer_scale:
-            yield _of(label, "scaled_residual", x, w, dense(tokens, n), vector, vector)
+            yield Workload.of(
+                label, projections.scaled_residual, x, w, dense(tokens, n), vector, vector
+            )
         else:
-            yield _of(label, "residual", x, w, dense(tokens, n), *biases)
+            yield Workload.of(label, projections.residual, x, w, dense(tokens, n), *biases)
 
 
-def _up(model: _Model, tokens: int, program: str, name: str) -> Workload:
+def _up(model: _Model, tokens: int, program: Callable[..., object], name: str) -> Workload:
     arrays = dense(tokens, model.width), dense(model.hidden, model.width), dense(model.hidden)
-    return _of(f"{model.name}_{name}_{tokens}", program, *arrays, model.approximate)
-
-
-def _of(name: str, program: str, *arguments: object) -> Workload:
-    functions = (getattr(projections, f"{prefix}{program}") for prefix in ("", "torch_"))
-    return Workload.of(name, next(functions), next(functions), *arguments)
+    return Workload.of(f"{model.name}_{name}_{tokens}", program, *arrays, model.approximate)

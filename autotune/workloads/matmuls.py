@@ -30,7 +30,7 @@ def matmul_workload(
     if name is None:
         batches = f"{batch}x" if batch > 1 else ""
         name = f"matmul_{batches}{m}x{n}x{k}_{layout}_{dtype.value}"
-    return Workload.of(name, product, product, matrix(m, k, layout[0]), matrix(k, n, layout[1]))
+    return Workload.of(name, product, matrix(m, k, layout[0]), matrix(k, n, layout[1]))
 
 
 def product(a: Array, b: Array) -> Array:

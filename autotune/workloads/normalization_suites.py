@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import replace
 
-from autotune.workloads import liger, normalizations
+from autotune.workloads import liger
+from autotune.workloads import normalizations as norms
 from autotune.workloads.workload import Workload, dense
 from compiler.ir.dtypes import DataType
 from compiler.passes.concretize import ArraySpec
@@ -14,12 +16,12 @@ _FLOAT, _BOOL = DataType.Float, DataType.Bool
 
 def reduction() -> list[Workload]:
     return [
-        _of("bias_gradient", "total", dense(16384, 3072), (0,)),
-        _of("row_sums", "total", dense(8192, 4096, dtype=_FLOAT), (1,)),
-        _of("whole_sum", "total", dense(4096, 8192), (0, 1)),
-        _of("channel_variance", "variance", dense(64, 128, 56, 56), (0, 2, 3)),
+        _of("bias_gradient", norms.total, dense(16384, 3072), (0,)),
+        _of("row_sums", norms.total, dense(8192, 4096, dtype=_FLOAT), (1,)),
+        _of("whole_sum", norms.total, dense(4096, 8192), (0, 1)),
+        _of("channel_variance", norms.variance, dense(64, 128, 56, 56), (0, 2, 3)),
         *(
-            _of(f"{model}_cross_entropy", "cross_entropy", *_logits(tokens, words))
+            _of(f"{model}_cross_entropy", norms.cross_entropy, *_logits(tokens, words))
             for model, tokens, words in _VOCABULARIES
         ),
     ]
@@ -33,26 +35,38 @@ def normalization() -> list[Workload]:
         _layer_norm("layer_norm_65536x32", 65536, 32),
         _layer_norm("layer_norm_4096x4099", 4096, 4099),
         _layer_norm("layer_norm_48x8192", 48, 8192),
-        _of("llama_rms_norm", "rms_norm", tokens, dense(4096)),
-        _of("llama_decode_rms_norm", "rms_norm", dense(1, 4096), dense(4096)),
-        _of("qwen_head_rms_norm", "rms_norm", dense(65536, 128), dense(128)),
-        _of("llama_add_rms_norm", "add_rms_norm", *[dense(4096, 5120)] * 2, dense(5120)),
+        _of("llama_rms_norm", norms.rms_norm, tokens, dense(4096)),
+        _of("llama_decode_rms_norm", norms.rms_norm, dense(1, 4096), dense(4096)),
+        _of("qwen_head_rms_norm", norms.rms_norm, dense(65536, 128), dense(128)),
+        _of("llama_add_rms_norm", norms.add_rms_norm, *[dense(4096, 5120)] * 2, dense(5120)),
         _of(
             "bert_dropout_add_layer_norm",
-            "dropout_add_layer_norm",
-            *(*[dense(16384, 1024)] * 2, *[dense(1024)] * 2, 0.1),
+            norms.dropout_add_layer_norm,
+            *[dense(16384, 1024)] * 2,
+            *[dense(1024)] * 2,
+            0.1,
         ),
-        _of("softmax_8192x4096", "softmax", tokens, (-1,)),
-        _of("vit_softmax", "softmax", dense(65536, 197), (-1,)),
-        _of("softmax_128x262144", "softmax", dense(128, 262144), (-1,)),
-        _of("softmax_1x262144", "softmax", dense(1, 262144, dtype=_FLOAT), (-1,)),
+        _of("softmax_8192x4096", norms.softmax, tokens, (-1,)),
+        _of("vit_softmax", norms.softmax, dense(65536, 197), (-1,)),
+        _of("softmax_128x262144", norms.softmax, dense(128, 262144), (-1,)),
+        _of("softmax_1x262144", norms.softmax, dense(1, 262144, dtype=_FLOAT), (-1,)),
         _of(
-            "bert_masked_softmax", "masked_softmax", heads, dense(8, 1, 1, 512, dtype=_BOOL), 0.125
+            "bert_masked_softmax",
+            norms.masked_softmax,
+            heads,
+            dense(8, 1, 1, 512, dtype=_BOOL),
+            0.125,
         ),
-        replace(_of("outer_softmax", "softmax", dense(4096, 8192), (0,)), liger=None),
-        _of("resnet_batch_norm", "batch_norm", dense(*_IMAGES), *_per_channel(2)),
-        _of("resnet_batch_norm_channels_last", "batch_norm", _CHANNELS_LAST, *_per_channel(2)),
-        _of("unet_group_norm_silu", "group_norm_silu", dense(*_LATENTS), *[dense(320)] * 2, (32,)),
+        replace(_of("outer_softmax", norms.softmax, dense(4096, 8192), (0,)), liger=None),
+        _of("resnet_batch_norm", norms.batch_norm, dense(*_IMAGES), *_per_channel(2)),
+        _of("resnet_batch_norm_channels_last", norms.batch_norm, _CHANNELS_LAST, *_per_channel(2)),
+        _of(
+            "unet_group_norm_silu",
+            norms.group_norm_silu,
+            dense(*_LATENTS),
+            *[dense(320)] * 2,
+            (32,),
+        ),
     ]
 
 
@@ -60,34 +74,63 @@ def backward() -> list[Workload]:
     tokens, wide, hidden = dense(8192, 4096), dense(4096, 5120), dense(16384, 1024)
     images, latents, groups = dense(*_IMAGES), dense(*_LATENTS), dense(16, 32, dtype=_FLOAT)
     return [
-        _of("gpt2_layer_norm_backward", "layer_norm_backward", *_saved(32768, 768, 2)),
-        _of("gpt3_layer_norm_backward", "layer_norm_backward", *_saved(2048, 12288, 2)),
-        _of("layer_norm_backward_256x1024", "layer_norm_backward", *_saved(256, 1024, 2)),
-        _of("llama_rms_norm_backward", "rms_norm_backward", *_saved(8192, 4096, 1)),
-        _of("llama_add_rms_norm_backward", "add_rms_norm_backward", wide, *_saved(4096, 5120, 1)),
+        _of("gpt2_layer_norm_backward", norms.layer_norm_backward, *_saved(32768, 768, 2)),
+        _of("gpt3_layer_norm_backward", norms.layer_norm_backward, *_saved(2048, 12288, 2)),
+        _of("layer_norm_backward_256x1024", norms.layer_norm_backward, *_saved(256, 1024, 2)),
+        _of("llama_rms_norm_backward", norms.rms_norm_backward, *_saved(8192, 4096, 1)),
+        _of(
+            "llama_add_rms_norm_backward", norms.add_rms_norm_backward, wide, *_saved(4096, 5120, 1)
+        ),
         _of(
             "bert_dropout_add_layer_norm_backward",
-            "dropout_add_layer_norm_backward",
-            *(hidden, dense(16384, 1024, dtype=_BOOL), 0.1, *_saved(16384, 1024, 2)[1:]),
+            norms.dropout_add_layer_norm_backward,
+            hidden,
+            dense(16384, 1024, dtype=_BOOL),
+            0.1,
+            *_saved(16384, 1024, 2)[1:],
         ),
-        _of("softmax_backward_8192x4096", "softmax_backward", tokens, tokens, (-1,)),
-        replace(_of("outer_softmax_backward", "softmax_backward", wide, wide, (0,)), liger=None),
+        _of("softmax_backward_8192x4096", norms.softmax_backward, tokens, tokens, (-1,)),
+        replace(
+            _of("outer_softmax_backward", norms.softmax_backward, wide, wide, (0,)), liger=None
+        ),
         *(
-            _of(f"{model}_cross_entropy_backward", "cross_entropy_with_gradient", *_logits(*sizes))
+            _of(
+                f"{model}_cross_entropy_backward",
+                norms.cross_entropy_with_gradient,
+                *_logits(*sizes),
+            )
             for model, *sizes in _VOCABULARIES
         ),
-        _of("resnet_batch_norm_backward", "batch_norm_backward", images, images, *_per_channel(3)),
+        _of(
+            "resnet_batch_norm_backward",
+            norms.batch_norm_backward,
+            images,
+            images,
+            *_per_channel(3),
+        ),
         _of(
             "resnet_batch_norm_channels_last_backward",
-            "batch_norm_backward",
-            *(_CHANNELS_LAST, _CHANNELS_LAST, *_per_channel(3)),
+            norms.batch_norm_backward,
+            _CHANNELS_LAST,
+            _CHANNELS_LAST,
+            *_per_channel(3),
         ),
         _of(
             "unet_group_norm_silu_backward",
-            "group_norm_silu_backward",
-            *(latents, latents, dense(320), dense(320), groups, groups),
+            norms.group_norm_silu_backward,
+            latents,
+            latents,
+            dense(320),
+            dense(320),
+            groups,
+            groups,
         ),
-        _of("bert_bias_gelu_backward", "bias_gelu_backward", *[dense(8192, 3072)] * 2, dense(3072)),
+        _of(
+            "bert_bias_gelu_backward",
+            norms.bias_gelu_backward,
+            *[dense(8192, 3072)] * 2,
+            dense(3072),
+        ),
     ]
 
 
@@ -96,13 +139,13 @@ _IMAGES, _LATENTS = (64, 512, 28, 28), (16, 320, 64, 64)
 _CHANNELS_LAST = replace(dense(*_IMAGES), strides=(28 * 28 * 512, 1, 28 * 512, 512))
 
 
-def _of(name: str, program: str, *arguments: object) -> Workload:
-    ours, peer = (getattr(normalizations, prefix + program) for prefix in ("", "torch_"))
-    return replace(Workload.of(name, ours, peer, *arguments), liger=getattr(liger, program, None))
+def _of(name: str, program: Callable[..., object], *arguments: object) -> Workload:
+    workload = Workload.of(name, program, *arguments)
+    return replace(workload, liger=getattr(liger, program.__name__, None))
 
 
 def _layer_norm(name: str, rows: int, width: int) -> Workload:
-    return _of(name, "layer_norm", dense(rows, width), dense(width), dense(width))
+    return _of(name, norms.layer_norm, dense(rows, width), dense(width), dense(width))
 
 
 def _saved(rows: int, width: int, statistics: int) -> list[ArraySpec]:

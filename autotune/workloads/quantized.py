@@ -32,8 +32,8 @@ def int8_linear(name: str, tokens: int, n: int, k: int, group: int | None = None
     """With a scale for each `group` weights along K, or else for each row."""
     x, w = dense(tokens, k), dense(n, k, dtype=DataType.Int8)
     if group is None:
-        return Workload.of(name, per_channel, torch_per_channel, x, w, dense(n))
-    return Workload.of(name, per_group, torch_per_group, x, w, dense(n, k // group))
+        return Workload.of(name, per_channel, x, w, dense(n))
+    return Workload.of(name, per_group, x, w, dense(n, k // group))
 
 
 def scaled_after(x: Traced, w: Traced, scales: Traced) -> Traced:

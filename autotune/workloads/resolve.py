@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import difflib
+import functools
+import re
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -14,14 +16,8 @@ from autotune.workloads.suites import suites
 from autotune.workloads.sweeps import SWEEPS, sweep
 from autotune.workloads.workload import Workload
 
-_MADE_ON_DEMAND = (
-    "sweep",
-    *SWEEPS,
-    models.SUITE,
-    *models.MODELS,
-    llama_layer.SUITE,
-    *llama_layer.LAYERS,
-)
+# These take long to make, so each is made only if a word names it.
+_ON_DEMAND = ("sweep", *SWEEPS, llama_layer.SUITE, *llama_layer.LAYERS)
 
 
 def resolve(
@@ -30,44 +26,70 @@ def resolve(
     script_seconds: float | None = None,
     on_gpu: bool = False,
 ) -> list[Workload]:
-    built_in = suites() | {each.name: [each] for suite in suites().values() for each in suite}
     words = list(dict.fromkeys(each for w in words for each in (SWEEPS if w == "sweep" else [w])))
-    for name in (name for name in SWEEPS if any(word.startswith(name) for word in words)):
-        built_in |= {name: sweep(name)} | {each.name: [each] for each in sweep(name)}
-    if not {llama_layer.SUITE, *llama_layer.LAYERS}.isdisjoint(words):
-        layers = llama_layer.suite()
-        built_in |= {llama_layer.SUITE: layers} | {each.name: [each] for each in layers}
-    named = {word: models.models_named(word) for word in words}
-    for word in words:  # all of them first, since a script may run for a long time
-        for model in named[word]:
-            model.require()
-        if word not in built_in and not named[word]:
-            _check_file(word, [*built_in, *_MADE_ON_DEMAND])
-    if script_arguments and not any(Path(word).suffix.lower() == ".py" for word in words):
+    built_in, sources = _built_in(words), [_source_of(word)[0] for word in words]
+    for source in sources:  # all of them first, since a script may run for a long time
+        _check(source, [*built_in])
+    if script_arguments and not any(map(_is_script, sources)):
         raise UsageError("what follows `--` is for a script, and no script was named")
+
+    @functools.cache
+    def workloads_of(source: str) -> list[Workload]:
+        if source in built_in:
+            return built_in[source]
+        if named := models.models_named(source):
+            return [each for model in named for each in _model_workloads(model, on_gpu)]
+        if _is_script(source):
+            return script_workloads(Path(source), script_arguments, script_seconds)
+        return read_matmul_csv(Path(source))
+
     workloads = []
-    for word in words:
-        if word in built_in:
-            workloads += built_in[word]
-        elif named[word]:
-            for name in (model.name for model in named[word]):
-                arguments = [name, "cuda" if on_gpu else "cpu"]
-                workloads += script_workloads(Path(models.__file__), arguments, None, name)
-        elif Path(word).suffix.lower() == ".py":
-            workloads += script_workloads(Path(word), script_arguments, script_seconds)
-        else:
-            workloads += read_matmul_csv(Path(word))
+    for source, number in map(_source_of, words):
+        found = workloads_of(source)
+        if number is not None and number >= len(found):
+            raise UsageError(f"{source} has {len(found)} workloads, from 0, and none is {number}")
+        workloads += found if number is None else [found[number]]
     return workloads
 
 
-def _check_file(word: str, known: Sequence[str]) -> None:
-    path = Path(word)
-    if path.suffix.lower() in (".py", ".csv", ".tsv", ".txt"):
-        if not path.is_file():
-            raise UsageError(f"there is no file {word}")
+def _built_in(words: Sequence[str]) -> dict[str, list[Workload]]:
+    """Each suite and each of its workloads, by name."""
+    named = dict(suites())
+    named |= {name: sweep(name) for name in SWEEPS if any(w.startswith(name) for w in words)}
+    if not {llama_layer.SUITE, *llama_layer.LAYERS}.isdisjoint(words):
+        named[llama_layer.SUITE] = llama_layer.suite()
+    return named | {each.name: [each] for suite in named.values() for each in suite}
+
+
+def _source_of(word: str) -> tuple[str, int | None]:
+    """`train.py:2` is the third workload of a script, as the commands print its name."""
+    found = re.fullmatch(r"(.+):([0-9]{1,9})", word)
+    is_numbered = found is not None and (_is_script(found[1]) or found[1] in models.MODELS)
+    return (found[1], int(found[2])) if found and is_numbered else (word, None)
+
+
+def _is_script(source: str) -> bool:
+    return Path(source).suffix.lower() == ".py"
+
+
+def _model_workloads(model: models.Model, on_gpu: bool) -> list[Workload]:
+    arguments = [model.name, "cuda" if on_gpu else "cpu"]
+    return script_workloads(Path(models.__file__), arguments, None, model.name)
+
+
+def _check(source: str, built_in: Sequence[str]) -> None:
+    for model in (named := models.models_named(source)):
+        model.require()
+    if named or source in built_in:
         return
-    close = difflib.get_close_matches(word, known, n=1)
+    if Path(source).suffix.lower() in (".py", ".csv", ".tsv", ".txt"):
+        if not Path(source).is_file():
+            raise UsageError(f"there is no file {source}")
+        return
+    known = [*built_in, *_ON_DEMAND, models.SUITE, *models.MODELS]
+    close = difflib.get_close_matches(source, known, n=1)
+    hint = f" (did you mean {close[0]}?)" if close else ""
     raise UsageError(
-        f"unknown workload {word!r}{f' (did you mean {close[0]}?)' if close else ''}: give a name "
-        "from `autotune list`, a .csv of matmuls, or a .py script"
+        f"unknown workload {source!r}{hint}: give a name from `autotune list`, a .csv of matmuls, "
+        "or a .py script"
     )

@@ -49,24 +49,25 @@ def _pointwise() -> list[Workload]:
         _silu_gate("llama_silu_gate", 4096, 14336),
         Workload.of(
             "dit_residual_scale_shift",
-            *(programs.residual_scale_shift, programs.residual_scale_shift),
-            *(tokens, tokens, per_image, per_image),
+            programs.residual_scale_shift,
+            tokens,
+            tokens,
+            per_image,
+            per_image,
         ),
         Workload.of(
             "bert_bias_dropout_add",
-            *(programs.bias_dropout_add, programs.bias_dropout_add),
-            *(hidden, dense(768), dense(8192, 768, dtype=DataType.Bool), hidden, 0.1),
+            programs.bias_dropout_add,
+            hidden,
+            dense(768),
+            dense(8192, 768, dtype=DataType.Bool),
+            hidden,
+            0.1,
         ),
         Workload.of(
-            "resnet_scale_shift_relu",
-            *(programs.scale_shift_relu, programs.torch_scale_shift_relu),
-            *(images, per_channel, per_channel),
+            "resnet_scale_shift_relu", programs.scale_shift_relu, images, per_channel, per_channel
         ),
-        Workload.of(
-            "gemma_logit_softcap",
-            *(programs.logit_softcap, programs.torch_logit_softcap),
-            *(dense(128, 256000), 30.0),
-        ),
+        Workload.of("gemma_logit_softcap", programs.logit_softcap, dense(128, 256000), 30.0),
         _adam_step("llama_adam_step", 4096, 4096),
     ]
 
@@ -90,38 +91,37 @@ def _movement() -> list[Workload]:
 
 def _bias_gelu(name: str, tokens: int, width: int, approximate: str) -> Workload:
     arguments = (dense(tokens, width), dense(width), approximate)
-    return Workload.of(name, programs.bias_gelu, programs.torch_bias_gelu, *arguments)
+    return Workload.of(name, programs.bias_gelu, *arguments)
 
 
 def _silu_gate(name: str, tokens: int, width: int) -> Workload:
     half = dense(tokens, width)
-    return Workload.of(name, programs.silu_gate, programs.torch_silu_gate, half, half)
+    return Workload.of(name, programs.silu_gate, half, half)
 
 
 def _adam_step(name: str, rows: int, columns: int) -> Workload:
     state = [dense(rows, columns, dtype=DataType.Float)] * 4
-    return Workload.of(name, programs.adam_step, programs.adam_step, *state, 1e-3, 10)
+    return Workload.of(name, programs.adam_step, *state, 1e-3, 10)
 
 
 def _rope(name: str, batch: int, heads: int, tokens: int, width: int) -> Workload:
     x, table = dense(batch, heads, tokens, width), dense(tokens, width)
-    return Workload.of(name, programs.rope, programs.torch_rope, x, table, table)
+    return Workload.of(name, programs.rope, x, table, table)
 
 
 def _transposing_add(name: str, rows: int, columns: int) -> Workload:
     arguments = dense(rows, columns), dense(columns, rows)
-    return Workload.of(name, programs.transposing_add, programs.transposing_add, *arguments)
+    return Workload.of(name, programs.transposing_add, *arguments)
 
 
 def _to_channels_last(name: str, *shape: int) -> Workload:
-    functions = programs.to_channels_last, programs.torch_to_channels_last
-    return Workload.of(name, *functions, dense(*shape))
+    return Workload.of(name, programs.to_channels_last, dense(*shape))
 
 
 def _pad(name: str, widths: tuple[int, ...], *shape: int) -> Workload:
-    return Workload.of(name, programs.pad, programs.torch_pad, dense(*shape), widths)
+    return Workload.of(name, programs.pad, dense(*shape), widths)
 
 
 def _cat(name: str, rows: int, *widths: int) -> Workload:
     parts = (dense(rows, width) for width in widths)
-    return Workload.of(name, programs.cat, programs.torch_cat, *parts)
+    return Workload.of(name, programs.cat, *parts)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import sys
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -15,11 +16,12 @@ from compiler.ir.dtypes import DataType, Number
 from compiler.ir.evaluate import evaluate_values
 from compiler.ir.graph import Fusion, Scalar, Tensor, Value
 from compiler.ir.reductions import REDUCTIONS
+from compiler.matmul_cutlass.instantiate import Mainloop
 from compiler.passes.concretize import ArraySpec
 from compiler.passes.segment import segment
 from compiler.runtime.device import Device
 from compiler.runtime.libraries import Array, Library
-from compiler.runtime.pipeline import Plan, SegmentParams, plan, prepare
+from compiler.runtime.pipeline import Plan, SegmentParams, is_cached, plan, prepare
 
 MAX_BYTES = 16 * 2**30
 
@@ -39,9 +41,9 @@ class Workload:
     uses: int = 0  # in each step of a compiled model, if it is part of one
 
     @staticmethod
-    def of(
-        name: str, function: Callable[..., object], peer: Callable[..., Array], *arguments: object
-    ) -> Workload:
+    def of(name: str, function: Callable[..., object], *arguments: object) -> Workload:
+        """The peer of `f` is `torch_f` in the same module, or else `f` itself."""
+        peer = getattr(sys.modules[function.__module__], f"torch_{function.__name__}", function)
         return Workload(name, trace(function, arguments).fusion, arguments, function, peer)
 
     @property
@@ -59,8 +61,15 @@ class Workload:
             )
         return fusion
 
-    def planned(self, device: Device) -> Plan:
-        return plan(self.fusion, self.arguments, device, self.params, allows_tf32=self.allows_tf32)
+    def planned(self, device: Device, is_built: Callable[[Mainloop], bool] = is_cached) -> Plan:
+        return plan(
+            self.fusion,
+            self.arguments,
+            device,
+            self.params,
+            allows_tf32=self.allows_tf32,
+            is_built=is_built,
+        )
 
     def jobs(self, target: Target) -> list[Job]:
         fusion = self.concretized()

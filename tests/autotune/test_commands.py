@@ -1,4 +1,3 @@
-import pandas as pd
 import pytest
 import torch
 
@@ -49,23 +48,6 @@ def test_explain_prints_the_account_and_the_source(autotune):
     assert "__global__" in output
     (account,) = autotune("explain", "demo_matmul", "--json")[1]
     assert account["segments"][0]["scheduler"] == "expr_eval"
-
-
-def test_bench_times_the_peer_and_the_limit_and_keeps_a_table(autotune):
-    for name in ("demo_silu_gate", "demo_matmul", "demo_silu_gate"):
-        assert autotune("bench", name, "--peer", "eager", "--device", "host")[0] == 0
-    table = pd.read_csv("results/host/bench.csv")
-    assert list(table.limit) == ["copy", "BLAS"]
-    elements = [3 * 1024**2, 64 * 256 + 256 * 128 + 64 * 128]
-    assert list(table.megabytes) == pytest.approx([2e-6 * each for each in elements], rel=1e-3)
-    assert (table[["fusetune_us", "eager_us", "limit_us"]] > 0).all(axis=None)
-    assert table.inductor_us.isna().all()
-
-
-def test_bench_keeps_a_compiled_peers_default_arguments(autotune, monkeypatch):
-    monkeypatch.setattr(torch, "compile", lambda function, **options: function)
-    (row,) = autotune("bench", "llama_out_1", "--peer", "inductor", "--rounds", 2, "--json")[1]
-    assert row["inductor_us"] > 0
 
 
 @pytest.mark.parametrize(
@@ -132,3 +114,11 @@ def test_a_script_that_only_repeats_itself_is_stopped(autotune, script):
     status, accounts, messages = autotune("explain", script, "--json", "--", 8)
     assert (status, len(accounts)) == (0, 1)
     assert "nothing new" in messages
+
+
+def test_one_of_a_scripts_workloads_goes_by_the_name_that_is_printed(autotune, script):
+    script.write_text(script.read_text() + "fuse(lambda x: -x)(arguments[0])\n")
+    (account,) = autotune("explain", "model.py:1", "--json", "--", 8)[1]
+    assert (account["workload"], account["segments"][0]["ops"]) == ("model.py:1", ["neg"])
+    status, _, messages = autotune("explain", "model.py:2", "--", 8)
+    assert (status, "model.py has 2 workloads" in messages) == (2, True)

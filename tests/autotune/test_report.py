@@ -52,3 +52,10 @@ def test_the_report_has_each_figure_and_names_stay_text(autotune):
 def test_a_folder_with_no_records_gets_a_page_that_says_so(autotune):
     assert autotune("report")[0] == 0
     assert "no records" in Page().text
+
+
+def test_a_folder_with_only_whole_models_is_reported_and_merged(autotune):
+    step = {"workload": NAME, "inputs": "small", "fusetune_ms": 4, "inductor_ms": 5, "speed": 1.25}
+    Records(Path("elsewhere"), HOST).update_table("models", "workload", step)
+    assert autotune("merge", "elsewhere")[0] == autotune("report")[0] == 0
+    assert [NAME, "small", "4.00", "5.00", "1.25"] in Page().rows

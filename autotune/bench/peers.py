@@ -1,0 +1,89 @@
+"""What fusetune is timed beside: the same workload, by PyTorch, Inductor and others."""
+
+from __future__ import annotations
+
+import enum
+import types
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager
+from importlib.util import find_spec
+
+from autotune.display import say
+from autotune.locks import Turn
+from autotune.workloads.workload import Workload
+from compiler.runtime.libraries import Array, Library, PyTorch
+
+
+class Peer(enum.StrEnum):
+    eager = "eager"
+    inductor = "inductor"
+    max_autotune = "max_autotune"
+    liger = "liger"
+    cublaslt = "cublaslt"
+
+
+# The timer captures its own graphs, so Inductor must not.
+_INDUCTOR_MODES = {Peer.inductor: "default", Peer.max_autotune: "max-autotune-no-cudagraphs"}
+
+
+def peers_of(
+    workload: Workload,
+    library: Library,
+    wanted: Collection[Peer],
+    arguments: Sequence[Array],
+    turn: Turn,
+) -> dict[str, Callable[..., Array]]:
+    """Each has been called once. Any that cannot run is left out, with a message."""
+    if workload.peer is None or not isinstance(library, PyTorch):
+        cause = "it has no PyTorch version" if workload.peer is None else "PyTorch is missing here"
+        say(f"{workload.name}: no peers, because {cause}")
+        return {}
+    special, peers = {Peer.liger: workload.liger, Peer.cublaslt: workload.cublaslt}, {}
+    for peer in wanted:
+        function = special.get(peer, workload.peer)
+        if function is None or (peer is Peer.cublaslt and library.gpu is None):
+            continue
+        if peer is Peer.liger and (library.gpu is None or not find_spec("liger_kernel")):
+            say(f"{workload.name}: leaving out liger, which needs a GPU and liger-kernel")
+            continue
+        try:
+            if peer in _INDUCTOR_MODES:
+                function = _by_inductor(function, _INDUCTOR_MODES[peer], library)
+            with _inductor_in_turns(turn) if peer in _INDUCTOR_MODES else turn():
+                function(*arguments)
+        except Exception as error:  # whatever is wrong with one peer, the others can be timed
+            cause = str(error).partition("\n")[0] or type(error).__name__
+            say(f"{workload.name}: leaving out {peer}, which failed: {cause}")
+        else:
+            peers[str(peer)] = function
+    return peers
+
+
+def _by_inductor(
+    function: Callable[..., Array], mode: str, library: PyTorch
+) -> Callable[..., Array]:
+    """Of a copy, since Dynamo counts compilations by code object, and runs eagerly after a few."""
+    code, defaults = function.__code__.replace(), function.__defaults__
+    own = types.FunctionType(code, function.__globals__, argdefs=defaults)
+    compiled: Callable[..., Array] = library.module.compile(
+        own, mode=mode, dynamic=False, fullgraph=True
+    )
+    return compiled
+
+
+@contextmanager
+def _inductor_in_turns(turn: Turn) -> Iterator[None]:
+    """It compiles while others use the GPU, but has that to itself to time its own candidates."""
+    from torch._inductor.runtime.benchmarking import benchmarker
+
+    time_candidate = benchmarker.benchmark_gpu
+
+    def in_turn(*args: object, **kwargs: object) -> object:
+        with turn():
+            return time_candidate(*args, **kwargs)
+
+    benchmarker.benchmark_gpu = in_turn
+    try:
+        yield
+    finally:
+        del benchmarker.benchmark_gpu
