@@ -7,7 +7,7 @@ BIN := .venv/bin
 DRIVER := $(shell nvidia-smi 2>/dev/null | sed -n 's/.*CUDA Version: *\([0-9]*\).*/\1/p')
 CUDA := $(if $(DRIVER),$(if $(filter 12,$(DRIVER)),cuda12,cuda13))
 
-.PHONY: demo test lint defaults baseline compare
+.PHONY: demo test lint defaults figures baseline compare
 
 demo: .venv/base
 	$(BIN)/autotune run demo --trials 12
@@ -25,6 +25,9 @@ lint: .venv/dev
 
 defaults: .venv/base
 	$(BIN)/python -m autotune.learning.ship results
+
+figures: .venv/base
+	$(BIN)/python -m autotune.report.headline results/NVIDIA_H100_80GB_HBM3 docs/speed.svg
 
 BENCHMARKS := $(BIN)/pytest tests/benchmarks --benchmark-quiet -rfE
 

@@ -1,8 +1,10 @@
+import json
 import os
 
 import pytest
 from hypothesis import HealthCheck, settings
 
+from autotune.cli import main
 from compiler.files import cache_directory
 from compiler.runtime import executor
 from compiler.runtime.cuda import cuda_device, why_no_gpu
@@ -71,3 +73,17 @@ def hopper(device, monkeypatch):
     elif cuda_device(0).target.arch != "sm_90a":
         pytest.skip("needs a Hopper GPU")
     return device
+
+
+@pytest.fixture
+def autotune(capfd, tmp_path, monkeypatch, untuned_home):
+    """Runs the command in a folder of its own, and gives its status, output and messages."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(*arguments):
+        with pytest.raises(SystemExit) as ending:
+            main([str(each) for each in arguments])
+        output, messages = capfd.readouterr()
+        return ending.value.code, json.loads(output) if "--json" in arguments else output, messages
+
+    return run

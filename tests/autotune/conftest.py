@@ -1,22 +1,4 @@
-import json
-
 import pytest
-
-from autotune.cli import main
-
-
-@pytest.fixture
-def autotune(capfd, tmp_path, monkeypatch, untuned_home):
-    """Runs the command in a folder of its own, and gives its status, output and messages."""
-    monkeypatch.chdir(tmp_path)
-
-    def run(*arguments):
-        with pytest.raises(SystemExit) as ending:
-            main([str(each) for each in arguments])
-        output, messages = capfd.readouterr()
-        return ending.value.code, json.loads(output) if "--json" in arguments else output, messages
-
-    return run
 
 
 @pytest.fixture

@@ -2,9 +2,10 @@
 
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
+
+from tests.manual import blocks, commands
 
 HEADER = """
 import numpy as np, pytest, torch
@@ -87,11 +88,20 @@ def test_it_is_compared_with_its_baseline(project, device):
     assert "another device" in project.compare().failures["test_fuse"]
 
 
-def test_the_manuals_example_is_saved(project):
-    page = (Path(__file__).parents[2] / "docs/regressions.md").read_text()
-    project.write(page.split("```py\n")[1].split("```")[0])
-    project.save()
+def test_the_manuals_example_is_saved_and_compared_by_its_commands(project):
+    page = "docs/regressions.md"
+    (project.path / "benchmarks").mkdir()
+    project.write(*blocks(page, "py"), name="benchmarks/test_fusions")
+    project.files.add("test_fusions")
+    (_, *save), (_, *compare) = commands("".join(blocks(page, "sh")[:2]))
+    assert project.run(*save).status == 0
     assert list(project.entries()) == ["test_bias_gelu[64]", "test_bias_gelu[2048]"]
+
+    project.edit(lambda entry: entry["stats"].update(median=1000 * entry["stats"]["median"]))
+    assert project.run(*compare).status == 0
+    assert "test_bias_gelu[2048]" in (project.path / "speed.xml").read_text()
+    (workflow,) = blocks(page, "yaml")
+    assert set(workflow.split(".venv/bin/pytest")[1].split("- uses")[0].split()) == set(compare)
 
 
 def test_anything_but_a_fusion_is_refused(project):
