@@ -166,3 +166,10 @@ def test_a_remote_object_answers_raises_and_can_be_lost():
     with pytest.raises(OverdueError):
         asleep.call(0.1, len)
     asleep.stop()
+
+
+def test_ctrl_c_while_the_command_starts_prints_no_traceback(tmp_path):
+    (tmp_path / "typer.py").write_text("raise KeyboardInterrupt")
+    command, path = [sys.executable, "-m", "autotune", "list"], {"PYTHONPATH": str(tmp_path)}
+    ended = subprocess.run(command, env=os.environ | path, capture_output=True, text=True)
+    assert (ended.returncode, ended.stderr) == (130, "")

@@ -11,9 +11,10 @@ import pytest
 
 from autotune.cli import main
 from compiler import counters, fuse, ops
+from compiler.errors import ToolchainError
 from compiler.heuristics.choose import by_name
 from compiler.matmul_cutlass.splice import parameter_layout
-from compiler.runtime import background, recipes
+from compiler.runtime import background, recipes, toolchains
 from tests.matmul_cutlass.running import PINGPONG, assert_exact, dense, product_of, run_fused
 from tests.tensors import problem_for
 
@@ -114,3 +115,25 @@ def test_autotune_build_needs_no_gpu(empty_home, capsys, monkeypatch):
 def test_autotune_build_refuses_another_architecture(capsys):
     status, _, err = autotune_build(capsys, "--arch", "sm_80")
     assert (status, "only for --arch sm_90a" in err) == (2, True)
+
+
+def test_headers_come_from_wheels_and_a_toolkit_and_a_missing_one_is_named(tmp_path, monkeypatch):
+    wheel, toolkit = tmp_path / "wheel", tmp_path / "toolkit/include"
+    for header in (
+        wheel / "cuda_bf16.h",
+        toolkit / "cccl/cuda/std/version",
+        toolkit / "crt/host_defines.h",
+    ):
+        header.parent.mkdir(parents=True)
+        header.touch()
+    monkeypatch.setattr(
+        toolchains.pathfinder, "find_nvidia_header_directory", {"cudart": wheel}.get
+    )
+    monkeypatch.setattr(toolchains, "find_ptxas", lambda: tmp_path / "toolkit/bin/ptxas")
+    assert toolchains.cuda_headers() == [wheel, toolkit, toolkit / "cccl"]
+
+    monkeypatch.setattr(toolchains, "find_ptxas", lambda: None)
+    monkeypatch.delenv(background.SETTING)
+    with pytest.raises(ToolchainError, match=r"cuda/std/version, which was not found: .*cuda13"):
+        toolchains.cuda_headers()
+    assert "cuda/std/version" in background.why_not_started()
