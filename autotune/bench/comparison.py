@@ -143,7 +143,7 @@ def _multiplier(choice: Choice, library: str) -> str | None:
     fusion, parts = choice.implementation.fusion, built_parts(choice.implementation)
     for place, part in enumerate(parts):
         if part.multiplier:
-            return part.multiplier + ", after a copy" * (place > 0)
+            return f"{part.multiplier}, after a copy" if place else part.multiplier
     if choice.params.get("kernel") == "reduction":
         return "a reduction"
     if not any(op.name in PRODUCTS for op in fusion.operations()):

@@ -120,8 +120,8 @@ class _Contenders:
             self._failure.append(error)
 
     def compare(self) -> StepComparison:
-        for error in self._failure:
-            raise error
+        if self._failure:
+            raise self._failure[0]
         own = self.contenders["fusetune"]
         runners = {name: (remote, False) for name, remote in self.contenders.items()}
         runners[Peer.eager] = own, True
@@ -166,8 +166,9 @@ class _Contenders:
 def _check(errors: Mapping[str, float], least: float) -> None:
     """Dropout makes eager differ from itself, by much the same each time."""
     allowed = max(least, 1.1 * errors[Peer.eager])
-    for name in (name for name in _OURS if not errors[name] <= allowed):
-        raise RunError(f"it is not timed, because it is {errors[name]:.1%} away from eager")
+    for name in _OURS:
+        if not errors[name] <= allowed:  # so that NaN fails too
+            raise RunError(f"it is not timed, because it is {errors[name]:.1%} away from eager")
 
 
 def print_steps(rows: Sequence[StepComparison]) -> None:

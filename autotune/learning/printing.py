@@ -24,4 +24,6 @@ def print_lessons(lessons: Sequence[Lesson], most_rules: int) -> None:
         rules = each.model.rules
         print(f"installed: {len(rules)} rules, by which the cheapest candidate is chosen")
         print("".join(f"{rule}\n" for rule in rules[:most_rules]), end="")
-        print(f"and {len(rules) - most_rules} that matter less\n" * (len(rules) > most_rules > 0))
+        if len(rules) > most_rules > 0:
+            print(f"and {len(rules) - most_rules} that matter less")
+        print()

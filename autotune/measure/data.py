@@ -103,7 +103,8 @@ class Inputs:
                     self._expected = unfused(*self.on(library))
                     samples = [library.download(e.reshape(-1)[:_PERIOD]) for e in self._expected]
             else:
-                self._expected = evaluate(fusion, self.on(NumPy(None)) + [seed] * bool(fusion.seed))
+                seeds = [seed] if fusion.seed else []
+                self._expected = evaluate(fusion, [*self.on(NumPy(None)), *seeds])
                 samples = [each.flat[:_PERIOD] for each in self._expected]
             if all(np.isfinite(each).all() for each in samples):
                 break

@@ -78,7 +78,7 @@ def _multiplying(products: Sequence[Workload], library: Library) -> Limit:
 def _in_words(product: Workload) -> str:
     strides = (list(each.strides) for each in product.arguments if isinstance(each, ArraySpec))
     words = f"{product.summary} with strides {' and '.join(map(str, strides))}"
-    return words + " in TF32" * product.allows_tf32
+    return f"{words} in TF32" if product.allows_tf32 else words
 
 
 def _product_timer(fusion: Fusion, operands: Sequence[Array], library: Library) -> Timer:

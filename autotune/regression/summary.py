@@ -30,7 +30,9 @@ def speed(entry: Entry) -> str:
 def _outcome(verdict: Verdict | None) -> str:
     if verdict is None:
         return "  not compared: no baseline has it"
-    notes = ["SLOWER"] * verdict.is_slower
-    notes += ["within the noise"] * (verdict.is_suspect and not verdict.is_slower)
-    notes += ["by plain times: its reference has changed"] * (not verdict.has_same_reference)
+    notes = []
+    if verdict.is_suspect:
+        notes.append("SLOWER" if verdict.is_slower else "within the noise")
+    if not verdict.has_same_reference:
+        notes.append("by plain times: its reference has changed")
     return f"{verdict.change:+8.1%} {verdict.noise:6.1%}  {', '.join(notes)}"

@@ -32,8 +32,8 @@ class Search:
         self._untried = dict.fromkeys([*self._first, *ranking, *points])
         self._points = list(self._untried)
         self._times: dict[Point, float] = {}
-        sources = [self._next_ranked] * bool(ranking) + [self._near_the_best, self._sampled]
-        self._sources = itertools.cycle(sources)
+        ranked = [self._next_ranked] if ranking else []
+        self._sources = itertools.cycle([*ranked, self._near_the_best, self._sampled])
         self._sampler = functools.cache(self._new_sampler)
 
     def propose(self, room: int) -> Point | None:

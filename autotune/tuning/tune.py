@@ -164,7 +164,10 @@ class Tuning:
         status, time_us, detail = OK, None, ""
         try:
             samples = self._worker.measure(build.result())
-            time_us, detail = statistics.median(samples), "dropped early" * (len(samples) == 1)
+            time_us, detail = (
+                statistics.median(samples),
+                "dropped early" if len(samples) == 1 else "",
+            )
         except CandidateError as error:
             status, detail = error.status, error.detail
         except (BuildError, ScheduleError) as error:

@@ -62,8 +62,9 @@ class Model:
         return f"{self.batch} x {'1 token after ' * (self.mode == 'decode')}{self.length} tokens"
 
     def require(self) -> None:
-        for package in (each for each in ("torch", self.package) if not find_spec(each)):
-            raise UsageError(f"{self.name} needs {package}: run `pip install {package}`")
+        for package in ("torch", self.package):
+            if not find_spec(package):
+                raise UsageError(f"{self.name} needs {package}: run `pip install {package}`")
 
     def make(self, device: str, dtype: str = "bfloat16", is_small: bool = False) -> Instance:
         """The same weights and inputs each time. A small one has two thin layers and few inputs."""

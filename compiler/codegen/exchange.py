@@ -62,7 +62,7 @@ def _through_slots(writer: Writer, totals: Sequence[Total], exchange: _Exchange)
     """As many totals at once as there is room for, since each round takes two barriers."""
     team = exchange.team
     room = {total: round_up(exchange.slots * total.size, MAX_ALIGNMENT) for total in totals}
-    receipts = round_up(exchange.slots * 4, MAX_ALIGNMENT) * exchange.is_remote
+    receipts = round_up(exchange.slots * 4, MAX_ALIGNMENT) if exchange.is_remote else 0
     fits = receipts + sum(room[each] * iterations(each.kept) for each in totals) <= SCRATCH_BYTES
     if not fits and len(totals) > 1:
         for total in totals:
@@ -71,7 +71,7 @@ def _through_slots(writer: Writer, totals: Sequence[Total], exchange: _Exchange)
     slots, used = {}, receipts
     for total in totals:
         loops = total.kept if fits else ()
-        offsets = [str(used)] * bool(used) + offset_terms(loops, room[total])
+        offsets = ([str(used)] if used else []) + offset_terms(loops, room[total])
         used += room[total] * iterations(loops)
         slots[total] = f"({total.kind}*)({' + '.join([writer.scratch(used), *offsets])})"
     with writer.loops(() if fits else totals[0].kept):

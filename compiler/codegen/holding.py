@@ -126,7 +126,7 @@ def write_fills(writer: Writer, names: Mapping[Value, str], stage: Stage) -> lis
         prefetch(writer, Place.of(element, names[element.tensor]), stage.loops[0], tile, guards, 1)
     if stage.fills[0].slot is None or not stage.tile_start:
         is_copying = _fill_tile(writer, names, stage)
-        return ["ft::end_copies();", "ft::wait_for_copies<0>();"] * is_copying
+        return ["ft::end_copies();", "ft::wait_for_copies<0>();"] if is_copying else []
 
     assert stage.tile_start == 1, "a sweep has one serial loop"
     turn = stage.loops[0].variable

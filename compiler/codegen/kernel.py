@@ -109,12 +109,12 @@ def generate(fusion: Fusion, suffix: str = "", order: Order | None = None) -> Ke
             for parallel, coordinate in COORDINATES.items()
             if re.search(rf"\b{coordinate}\b", body)
         ),
-        *["  ft::let_next_launch_start();"] * order.is_followed,
-        *["  ft::wait_for_last_launch();"] * order.starts_early,
-        body,
-        "}\n",
     ]
-    text = "\n".join(lines)
+    if order.is_followed:
+        lines.append("  ft::let_next_launch_start();")
+    if order.starts_early:
+        lines.append("  ft::wait_for_last_launch();")
+    text = "\n".join([*lines, body, "}\n"])
     source = f"using index_t = {writer.index_type};\n\n{prelude(text)}{text}"
     shared_bytes = int(writer.arena_bytes)
     return Kernel(

@@ -53,7 +53,7 @@ class NestWriter:
         is_shared = any(buffer.memory is MemoryType.shared for buffer in stage.keeps.values())
         for element, buffer in stage.keeps.items():
             dtype, size = element.tensor.dtype, buffer.size
-            qualifiers = f"alignas({MAX_ALIGNMENT}) __shared__ " * is_shared
+            qualifiers = f"alignas({MAX_ALIGNMENT}) __shared__ " if is_shared else ""
             if is_shared:  # the compiler may widen a read of its last elements to an aligned vector
                 size = round_up(size, MAX_ALIGNMENT // dtype.itemsize)
             self.writer.line(f"{qualifiers}{dtype.cuda} {buffer.name}[{size}];")

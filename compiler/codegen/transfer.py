@@ -97,7 +97,7 @@ def load(
     outer, lanes = split_lanes(loops)
     name, element = writer.fresh(f"{place.pointer}_tile"), place.dtype.cuda
     whole, by_lane = split_guards(guards, lanes)
-    value, cleared = name + subscripts(loops), " = {}" * bool(guards)
+    value, cleared = name + subscripts(loops), " = {}" if guards else ""
     if lanes and place.is_consecutive(lane := lanes[0].variable):
         vector, shift = name + subscripts(outer), place.shift(lane, lane.extent)
         if shift == 0 and not by_lane:

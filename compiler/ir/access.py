@@ -81,13 +81,17 @@ def access(
             for n, axis in enumerate(axes):
                 before, after = numbers[2 * n : 2 * n + 2]
                 read[n] += -before
-                guards += [Guard.not_negative(read[n])] * _may_be_positive(before)
-                guards += [Guard.below(read[n], axis.known_size)] * _may_be_positive(after)
+                if _may_be_positive(before):
+                    guards.append(Guard.not_negative(read[n]))
+                if _may_be_positive(after):
+                    guards.append(Guard.below(read[n], axis.known_size))
         case "cat":
             (dim,), tensors = operation.dims, operation.tensor_inputs
             read[dim] = index[dim] + -sum(each.axes[dim].known_size for each in tensors[:place])
-            guards += [Guard.not_negative(read[dim])] * (place > 0)
-            guards += [Guard.below(read[dim], axes[dim].known_size)] * (place < len(tensors) - 1)
+            if place > 0:
+                guards.append(Guard.not_negative(read[dim]))
+            if place < len(tensors) - 1:
+                guards.append(Guard.below(read[dim], axes[dim].known_size))
         case name if name in LOOKUPS and place == 0:
             read[operation.dims[0]] = looked_up
             guards = [Guard(looked_up, axes[operation.dims[0]].known_size)]

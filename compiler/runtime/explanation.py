@@ -106,8 +106,8 @@ def _describe_launch(implementation: Implementation) -> str:
         launches = (link.kernel for link in implementation.links)
         return ", then ".join(_describe_launch(e) for e in launches if not isinstance(e, NoWork))
     if isinstance(kernel := implementation, Kernel):
-        cluster = f", clusters of {kernel.cluster}" * (kernel.cluster > 1)
-        shared = f", {kernel.shared_bytes:,} bytes shared" * bool(kernel.shared_bytes)
+        cluster = f", clusters of {kernel.cluster}" if kernel.cluster > 1 else ""
+        shared = f", {kernel.shared_bytes:,} bytes shared" if kernel.shared_bytes else ""
         name = f"{kernel.name} ({kernel.multiplier})" if kernel.multiplier else kernel.name
         return f"{name}, grid {kernel.grid}, block {kernel.block}{cluster}{shared}"
     if isinstance(implementation, Gemm):

@@ -3,6 +3,7 @@ import math
 import os
 from contextlib import contextmanager
 from dataclasses import replace
+from unittest import mock
 
 import pandas as pd
 import pytest
@@ -15,6 +16,7 @@ from autotune.placement import DeviceKind, Placement
 from autotune.workloads import projections
 from autotune.workloads.resolve import resolve
 from autotune.workloads.workload import Workload, dense
+from compiler.runtime.host import HostDevice
 from compiler.runtime.libraries import PyTorch
 from tests.matmul_cutlass.stand_in import HopperStandIn
 
@@ -116,3 +118,14 @@ def test_inductor_has_the_gpu_to_itself_only_while_it_times_a_candidate(monkeypa
     assert events == ["compile", "take", "time", "leave"]
     found["inductor"]()
     assert events[4:] == ["compile", "time"]
+
+
+def test_a_host_time_is_that_of_the_call_that_a_user_makes():
+    (workload,) = resolve(["demo_matmul"])
+    contenders = comparison.Contenders(
+        workload, Placement(HostDevice(), None), [peers.Peer.eager], 0
+    )
+    with mock.patch.object(comparison.timing, "host_microseconds", lambda _, call, __: call):
+        called = contenders._host_times()
+    assert called.keys() == {"fusetune", "eager"}
+    assert (called["fusetune"].__wrapped__, called["eager"]) == (workload.function, workload.peer)

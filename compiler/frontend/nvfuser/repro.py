@@ -55,7 +55,8 @@ def _array(library: Library, spec: ArraySpec) -> str:
     top = {Category.BOOL: 2, Category.INTEGER: 10}.get(dtype.category)
     if isinstance(library, PyTorch):
         drawn = f"randint({top}, ({count},)" if top else f"rand({count}"
-        drawn += f", dtype=torch.{dtype.value}" * dtype.is_complex
+        if dtype.is_complex:
+            drawn += f", dtype=torch.{dtype.value}"
         memory = f"torch.{drawn}, device={str(library.device)!r}).to(torch.{dtype.value})"
         return f"{memory}.as_strided({spec.shape}, {spec.strides}, {start})"
     drawn = f"randint({top}, size={count})" if top else f"rand({count})"

@@ -152,8 +152,9 @@ def _check_generic(ins: object, maps: object, iterator_types: object) -> None:
             f"generic needs a map for each of {len(ins)} inputs and one for the output, but got "
             f"{len(maps)}"
         )
-    for kind in (kind for kind in iterator_types if kind not in _ITERATOR_TYPES):
-        raise ProgramError(f'an iterator type is "parallel" or "reduction", not {kind!r}')
+    for kind in iterator_types:
+        if kind not in _ITERATOR_TYPES:
+            raise ProgramError(f'an iterator type is "parallel" or "reduction", not {kind!r}')
 
 
 def _check_arity(role: str, function: Callable[..., object], count: int, each: str) -> None:

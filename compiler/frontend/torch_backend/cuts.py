@@ -60,4 +60,6 @@ def _before_sweeps(region: Region) -> Iterator[Var | Call]:
         if len(sources[0]) > _LONG:
             yield operand
         elif call.op is aten.native_batch_norm_backward.default and operand.strides[1] == 1:
-            yield from [call] * (sum(each.size == operand.size for each in streams) > 2)
+            full_streams = sum(each.size == operand.size for each in streams)
+            if full_streams > 2:
+                yield call

@@ -72,7 +72,7 @@ class _Assembler:
         self.names = {var: f"v{place}" for place, var in enumerate(program.inputs)}
         self.scope: dict[str, object] = {"view": _view, "conform": conform, "copied": copied}
         self.names |= {var: self.bind("constant", each) for var, each in program.constants.items()}
-        self.lines = [f"{self.targets(program.inputs)} = arguments"] * bool(program.inputs)
+        self.lines = [f"{self.targets(program.inputs)} = arguments"] if program.inputs else []
         self.lines.append("arguments.clear()")
         read = list(map(reads, steps))
         self.last_use = {each.base: place for place, own in enumerate(read) for each in own}
@@ -158,7 +158,8 @@ class _Assembler:
         given = list(map(self.spell, region.inputs))
         if built.failure is None:
             for place, var in enumerate(region.inputs):
-                given[place] += ".item()" * bool(var.eager and is_number(var, self.program.device))
+                if var.eager and is_number(var, self.program.device):
+                    given[place] += ".item()"
             for var in (each for each in region.outputs if each.is_padded):
                 own, empty = var.geometry, self.bind("empty", torch.empty_strided)
                 kind = f"dtype={self.spell(own.dtype)}, device={self.spell(own.device)}"
@@ -166,7 +167,7 @@ class _Assembler:
             given += [f"view(seeds, (), (), {call.draw})" for call in draws(region)]
         text = f"{self.bind('region', built.run)}({', '.join(given)})"
         count = len(built.plan.fusion.outputs) if built.plan else 0
-        rest = f"[:{len(region.outputs)}]" * (count > len(region.outputs))
+        rest = f"[:{len(region.outputs)}]" if count > len(region.outputs) else ""
         self.lines.append(
             f"{self.targets(region.outputs)}= {text}{rest}" if region.outputs else text
         )

@@ -42,7 +42,7 @@ class GraphSummary:
         lines = [
             f"{self.role}: {self.launches} launches of {self.kernels} kernels, "
             f"{self.library_products} library products, {sum(self.left.values())} PyTorch calls",
-            *[f"fused: {names}"] * bool(names),
+            *([f"fused: {names}"] if names else []),
             *(
                 f"left to PyTorch: {n} {name}, because {why}"
                 for (name, why), n in self.left.items()

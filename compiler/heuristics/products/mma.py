@@ -126,7 +126,8 @@ def shortlist(problem: Problem) -> list[Params]:
         alike = sum((t.tile, t.is_swapped) == (tiling.tile, tiling.is_swapped) for t in chosen)
         if time > _MOST_SLOWDOWN * estimate(problem) or len(chosen) == _MOST_SEARCHED:
             break
-        chosen += [tiling] * (alike < _DIVISIONS_SEARCHED)
+        if alike < _DIVISIONS_SEARCHED:
+            chosen.append(tiling)
     return list(map(_params, chosen))
 
 

@@ -71,7 +71,9 @@ def _in_registers(rows: Rows, rule: Tiling) -> Iterator[Tiling]:
     vectors = [rule.vector]
     if rows.is_ragged(rule.vector):
         vectors += [max(rule.vector // 2, 1), min(rule.vector * 2, rows.vector), 1]
-    shares = [4, 3, 2, 1, 6, 8] + [0.5, 0.25] * (rule.threads < 16)  # of the widest vectors
+    shares: list[float] = [4, 3, 2, 1, 6, 8]  # of the widest vectors
+    if rule.threads < 16:
+        shares += [0.5, 0.25]
     for vector, share in itertools.product(vectors, shares):
         count, length = units(rows, vector)
         wanted = math.ceil(length * vector / (rule.cluster * share * rows.vector))
