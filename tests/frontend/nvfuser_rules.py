@@ -43,7 +43,8 @@ def on(device, x, layout=LAYOUTS["dense"]):
 
 
 def widened(x):
-    return x.float() if torch.is_tensor(x) and x.dtype in NARROW else x
+    """The product quiets float8_e8m0fnu's NaN, or 1 ** NaN would differ from lane to lane."""
+    return x.float() * 1 if torch.is_tensor(x) and x.dtype in NARROW else x
 
 
 def narrowed(x, dtype):
