@@ -64,40 +64,42 @@ def bench_models(
             settings.results, cuda_device(0).target if uses_gpu(settings.device) else HOST
         )
         with ExitStack() as running:
-            groups = [_Contenders(model, settings, running) for model in batch]
-            display.say(f"compiling {', '.join(each.model.name for each in groups)}")
-            _compile(groups)
-            for group in groups:
+            contests = [_Contest(model, settings, running) for model in batch]
+            display.say(f"compiling {', '.join(each.model.name for each in contests)}")
+            _compile(contests)
+            for contest in contests:
                 try:
-                    rows.append(group.compare())
+                    rows.append(contest.compare())
                 except Exception as error:  # such as a GPU's memory running out
-                    failures.append(f"{group.model.name}: {type(error).__name__}: {error}")
+                    failures.append(f"{contest.model.name}: {type(error).__name__}: {error}")
                 else:
                     records.update_table("models", "workload", asdict(rows[-1]))
-                group.stop()
+                contest.stop()
     return rows
 
 
-def _compile(groups: Sequence[_Contenders]) -> None:
+def _compile(contests: Sequence[_Contest]) -> None:
     """No process is still importing when a first call begins, or compiling when a step is timed."""
-    entrants = [(group, name) for group in groups for name in group.contenders]
-    for group, name in entrants:
-        group.start(name)
+    entrants = [(contest, name) for contest in contests for name in contest.contenders]
+    for contest, name in entrants:
+        contest.start(name)
     with ThreadPoolExecutor(len(entrants)) as threads:
         list(threads.map(lambda each: each[0].compile(each[1]), entrants))
 
 
-class _Contenders:
-    """Those of one model."""
+class _Contest:
+    """The contenders for one model, each in a process of its own."""
 
     def __init__(self, model: Model, settings: Settings, running: ExitStack) -> None:
         self.model, self._settings = model, settings
         self._firsts: dict[str, float] = {}
-        self._library, self._failure = "", list[Exception]()
+        self._failures: list[Exception] = []
+        self._library = ""
         empty = Path(running.enter_context(tempfile.TemporaryDirectory(prefix="fusetune-")))
         caches = {"TORCHINDUCTOR_CACHE_DIR": "inductor", "TRITON_CACHE_DIR": "triton"}
         self.contenders: dict[str, Remote[Contender]] = {}
-        for name in (*_OURS, *[Peer.inductor] * (Peer.inductor in settings.peers)):
+        names = (*_OURS, Peer.inductor) if Peer.inductor in settings.peers else _OURS
+        for name in names:
             folders = caches | ({"FUSETUNE_HOME": "home"} if name == "cold" else {})
             environment = {key: str(empty / name / each) for key, each in folders.items()}
             backend = "fusetune" if name in _OURS else "inductor"
@@ -111,17 +113,17 @@ class _Contenders:
         try:
             self._library = self.contenders[name].call(None, Contender.start)
         except Exception as error:
-            self._failure.append(error)
+            self._failures.append(error)
 
     def compile(self, name: str) -> None:
         try:
             self._firsts[name] = self.contenders[name].call(None, Contender.first_call_seconds)
         except Exception as error:
-            self._failure.append(error)
+            self._failures.append(error)
 
     def compare(self) -> StepComparison:
-        if self._failure:
-            raise self._failure[0]
+        if self._failures:
+            raise self._failures[0]
         own = self.contenders["fusetune"]
         runners = {name: (remote, False) for name, remote in self.contenders.items()}
         runners[Peer.eager] = own, True

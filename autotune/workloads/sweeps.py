@@ -161,7 +161,8 @@ def _matmul(d: Draw) -> Iterator[_Call]:
         if d.random() < 0.5:
             m, n, k = _product_sizes(lambda: (*_layer(d), d.width(128, 2**15, 0)))
             m, k = (m, k) if layout == "NT" else (k, m)
-        batch = [d.between(2, 128)] * (m * n * k < 2**28 and d.random() < 0.5)
+        count = d.between(2, 128)
+        batch = [count] if m * n * k < 2**28 and d.random() < 0.5 else []
         a, b = dense(*batch, m, k), dense(*batch, k, n)
         a, b = (e if t == "T" else _columns_first(e) for e, t in zip((a, b), layout, strict=True))
         yield product, a, b
