@@ -164,10 +164,8 @@ class Tuning:
         status, time_us, detail = OK, None, ""
         try:
             samples = self._worker.measure(build.result())
-            time_us, detail = (
-                statistics.median(samples),
-                "dropped early" if len(samples) == 1 else "",
-            )
+            time_us = statistics.median(samples)
+            detail = "dropped early" if len(samples) == 1 else ""
         except CandidateError as error:
             status, detail = error.status, error.detail
         except (BuildError, ScheduleError) as error:

@@ -147,9 +147,8 @@ def _forward(model: _Model, tokens: int) -> Iterator[Workload]:
         )
         biases = [vector] if model.approximate else []
         if name == "qkv":
-            yield from (
-                Workload.of(label, projections.biased, x, w, bias) for bias in biases
-            )  # else it is bare
+            if biases:  # else it is bare
+                yield Workload.of(label, projections.biased, x, w, *biases)
         elif name == "up" and model.approximate:
             yield replace(
                 _up(model, tokens, projections.gelu, name), cublaslt=projections.cublaslt_gelu

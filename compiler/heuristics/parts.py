@@ -14,7 +14,15 @@ from dataclasses import dataclass, replace
 from fractions import Fraction
 
 from compiler.ir.access import fed_places, reshape_groups
-from compiler.ir.graph import MAX_ALIGNMENT, Fusion, Operation, Tensor, Value, operations_for
+from compiler.ir.graph import (
+    MAX_ALIGNMENT,
+    Fusion,
+    Operation,
+    Tensor,
+    Value,
+    as_tensor,
+    operations_for,
+)
 from compiler.ir.layout import allocated
 from compiler.ir.movement import TO_THE_END
 from compiler.ir.operations import apply_to_tensors
@@ -113,8 +121,7 @@ class _Cutter:
 
     def _seams_of(self, op: Operation, axis: int) -> Iterator[int]:
         for place, (own, start, scale) in _sources(op, axis).items():
-            operand = op.inputs[place]
-            assert isinstance(operand, Tensor)
+            operand = as_tensor(op.inputs[place])
             for seam in (0, *self._seams.get((operand, own), ()), operand.shape[own]):
                 if (at := start + seam * scale).denominator == 1:
                     yield int(at)
@@ -126,8 +133,8 @@ class _Cutter:
         shape[axis] = Dynamic(end - start)
         operands, amounts, parts = list(op.inputs), list(op.amounts), []
         for place, (own, first, scale) in _sources(op, axis).items():
-            operand, (low, high) = op.inputs[place], ((n - first) / scale for n in (start, end))
-            assert isinstance(operand, Tensor)
+            operand = as_tensor(op.inputs[place])
+            low, high = (start - first) / scale, (end - first) / scale
             if high <= 0 or low >= operand.shape[own]:
                 continue
             if low.denominator > 1 or high.denominator > 1 or low < 0 or high > operand.shape[own]:
@@ -149,8 +156,7 @@ class _Cutter:
 
 def _sources(op: Operation, axis: int) -> dict[int, tuple[int, int, Fraction]]:
     """For each operand that runs along an axis of the result: its axis, its start and its step."""
-    result, found, start = op.output, {}, 0
-    assert isinstance(result, Tensor)
+    result, found, start = as_tensor(op.output), {}, 0
     for place, operand in enumerate(op.inputs):
         if not isinstance(operand, Tensor) or not operand.rank:
             continue
@@ -166,7 +172,8 @@ def _sources(op: Operation, axis: int) -> dict[int, tuple[int, int, Fraction]]:
         elif op.name in _JOINS:
             start = int(op.numbers[2 * axis]) if op.name == "pad" else start
             found[place] = axis, start, Fraction(1)
-            start += operand.shape[axis] * (op.dims == (axis,))
+            if op.dims == (axis,):
+                start += operand.shape[axis]
         elif op.name in _PASSING:
             for own, fed in enumerate(fed_places(op, place)):
                 if fed == axis and operand.shape[own] == result.shape[axis]:

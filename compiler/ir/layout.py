@@ -8,7 +8,7 @@ from compiler.errors import InputError
 from compiler.ir.access import access, feeding_axes
 from compiler.ir.delegated import IN_MEMORY
 from compiler.ir.domain import IterDomain
-from compiler.ir.graph import Allocation, Operation, Scalar, Tensor, operations_for
+from compiler.ir.graph import Allocation, Operation, Scalar, Tensor, as_tensor, operations_for
 from compiler.ir.index import ZERO, Index, Variable
 from compiler.ir.movement import MAYBE_VIEWS, MOVEMENTS
 from compiler.ir.operations import apply_to_tensors
@@ -35,8 +35,7 @@ def allocate(tensor: Tensor, definition: Operation) -> None:
 def allocated(tensor: Tensor) -> Tensor:
     """Gives new tensors of a concretized graph their allocation domains."""
     for op in operations_for([tensor], lambda v: isinstance(v, Scalar) or v.allocation is not None):
-        assert isinstance(op.output, Tensor)
-        allocate(op.output, op)
+        allocate(as_tensor(op.output), op)
     return tensor
 
 
