@@ -104,7 +104,8 @@ class Stage:
 
 
 def coordinate(parallel: ParallelType, extent: int) -> Index:
-    return Index.of(Variable(COORDINATES[parallel], extent))
+    """A block's shape is part of the source, so index arithmetic may rely on it."""
+    return Index.of(Variable(COORDINATES[parallel], int(extent) if parallel in BLOCK else extent))
 
 
 def thread_number(dimensions: Mapping[ParallelType, int]) -> Index:

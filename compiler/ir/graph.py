@@ -133,6 +133,11 @@ class Tensor:
         return len(self.axes)
 
     @property
+    def term_count(self) -> int:
+        """How many elements go into all of a reduction's results."""
+        return math.prod(int(axis.known_size) for axis in self.logical)
+
+    @property
     def is_reduction(self) -> bool:
         return self.definition is not None and self.definition.name in REDUCING
 

@@ -93,9 +93,9 @@ def _undo(step: Step, solution: Solution) -> None:
         guards[Guard.not_negative(index)] = guards[Guard.below(index, source.known_size)] = source
     elif isinstance(step, Merge) and not source.is_unit:
         # With no bound: a surplus iteration's quotient must still show that it is out of range.
-        indices[source], indices[step.sources[1]] = divmod(
-            index, max(step.sources[1].known_size, 1)
-        )
+        size = max(step.sources[1].known_size, 1)
+        known = solution.parts.get((index, source.known_size, size))
+        indices[source], indices[step.sources[1]] = known or divmod(index, size)
         return
     indices.update(zip(step.sources, unflatten(index, step.sources, {}), strict=True))
 

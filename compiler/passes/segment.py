@@ -17,7 +17,7 @@ from compiler.heuristics.choose import by_rule
 from compiler.heuristics.problem import HOST, Problem, Target
 from compiler.heuristics.registry import accepting
 from compiler.ir.delegated import DELEGATED
-from compiler.ir.graph import Fusion, Tensor, Value
+from compiler.ir.graph import Fusion, Tensor, Value, as_tensor
 from compiler.ir.layout import copy_of, make_dense
 from compiler.ir.movement import LOOKUPS
 from compiler.ir.operations import viewed
@@ -94,6 +94,7 @@ class _Segmenter(Anchors):
     ) -> None:
         super().__init__(fusion, target, all_prologues)
         self.bare, self.groups = bare, list[_Group]()
+        self.numbers = {anchor: n for n, anchor in enumerate(self.anchors)}  # in graph order
         self.fallbacks: dict[int, str] = {}
         self.floors: dict[Value, int] = {}  # the first segment worth joining
         self.home: dict[Value, int] = {}
@@ -107,15 +108,58 @@ class _Segmenter(Anchors):
         }
         urgent, loose = self.in_turn([anchor for anchor in anchors if anchor not in leaves])
         for anchor in urgent:
-            self._place([anchor])
+            self._place_in_turn(anchor)
         if urgent:
             loose = self._put_off([*loose, *leaves], leaves)
         for anchor in loose:
-            self._place([anchor])
+            self._place_in_turn(anchor)
         for anchor in sorted(leaves, key=lambda leaf: -self._earliest([leaf])):
-            self._place([anchor])
+            self._place_in_turn(anchor)
         self._place_updates(may_overlap)
         return self._segments()
+
+    def _place_in_turn(self, anchor: Tensor) -> None:
+        if anchor not in self.home and not self._joins_with_its_reader(anchor):
+            self._place([anchor])
+
+    def _joins_with_its_reader(self, anchor: Tensor) -> bool:
+        """A reduction of a sweep's results joins that sweep only to go back over its rows."""
+        place = max((self.home.get(value, -1) for value in self.reads[anchor]), default=-1)
+        if place < 0 or not anchor.is_reduction:
+            return False
+        group, terms = self.groups[place], anchor.term_count
+        if not any(each.is_reduction and each.size == terms for each in group.anchors):
+            return False
+        near = self.readers.get(anchor, [])
+        far = [reader for each in near for reader in self.readers.get(each, ())]
+        for reader in [each for each in (*near, *far) if each.size > terms][:_NEAREST]:
+            batch = self._with_unplaced_reads(reader)
+            reads = {value for each in batch for value in self.reads[each]}
+            is_apart = self.updates.keys() & batch or self.cuts.intersection(batch[1:])
+            if is_apart or self._earliest(batch) != place or not _has_room(group, batch, reads):
+                continue
+            if self._fits([*group.anchors, *batch]):
+                return self._join(batch, reads, place, is_elementwise=False)
+        return False
+
+    def _with_unplaced_reads(self, anchor: Tensor) -> list[Tensor]:
+        """It, and the anchors that it still waits for, until they are too many for a kernel."""
+        found = [anchor]
+        for each in found:
+            waited = (v for v in self.reads[each] if v in self.anchors and v not in self.home)
+            if len(found) <= _MOST_ARGUMENTS:
+                found += sorted({*map(as_tensor, waited)} - {*found}, key=self.numbers.__getitem__)
+        return found
+
+    def _join(
+        self, anchors: Sequence[Tensor], reads: set[Value], place: int, is_elementwise: bool
+    ) -> bool:
+        group = self.groups[place] if place < len(self.groups) else _Group()
+        joined = _Group([*group.anchors, *anchors], group.reads | reads, is_elementwise)
+        self.groups[place : place + 1] = [joined]
+        self.home.update(dict.fromkeys(anchors, place))
+        self.last_read.update({v: max(self.last_read.get(v, 0), place) for v in reads})
+        return True
 
     def _put_off(self, waiting: Sequence[Tensor], leaves: Collection[Tensor]) -> list[Tensor]:
         """Each waits for its first reader, with which it may then share a kernel.
@@ -145,17 +189,6 @@ class _Segmenter(Anchors):
         new = len(self.groups)
         allowed = range(new if is_alone or is_product(anchors[0]) else self._earliest(anchors), new)
 
-        def join(place: int, is_sure: bool) -> bool:
-            group = self.groups[place] if place < new else _Group()
-            joined = _Group([*group.anchors, *anchors], group.reads | reads, is_sure)
-            self.groups[place : place + 1] = [joined]
-            self.home.update(dict.fromkeys(anchors, place))
-            self.last_read.update({v: max(self.last_read.get(v, 0), place) for v in reads})
-            return True
-
-        def has_room(group: _Group) -> bool:
-            return len(group.anchors) + len(anchors) + len(group.reads | reads) <= _MOST_ARGUMENTS
-
         refusal = None
         if allowed and (first := self.groups[allowed[0]]).has_product:
             own = [value for value in reads if self.home.get(value) == allowed[0]]
@@ -165,10 +198,10 @@ class _Segmenter(Anchors):
             )
             if own and first.anchors[0] in self.bare:
                 refusal = "the product's kernel is not built"
-            elif own and has_room(first) and not is_extra:
+            elif own and _has_room(first, anchors, reads) and not is_extra:
                 refusal = self._why_no_epilogue([*first.anchors, *anchors])
                 if refusal is None:
-                    return join(allowed[0], is_sure=False)
+                    return self._join(anchors, reads, allowed[0], is_elementwise=False)
                 refusal = refusal if self._takes_epilogues(first) else None
             allowed = allowed[1:]
         related = (known.get(v, -1) for known in (self.home, self.last_read) for v in reads)
@@ -176,7 +209,7 @@ class _Segmenter(Anchors):
         nearest = dict.fromkeys([*allowed[:_NEAREST], *allowed[-_NEAREST:], *latest])
         for place in [*sorted(nearest, key=lambda place: -self._shared_bytes(reads, place)), new]:
             group = self.groups[place] if place < new else _Group()
-            if group.has_product or not has_room(group):
+            if group.has_product or not _has_room(group, anchors, reads):
                 continue
             is_sure = is_elementwise and group.is_elementwise
             may_ride = place == new or (is_sure and anchors[0] not in self.optional)
@@ -186,7 +219,7 @@ class _Segmenter(Anchors):
             if is_sure or is_fresh or self._fits([*group.anchors, *anchors]):
                 if refusal and is_elementwise:
                     self.fallbacks[place] = f"this is no product's epilogue, because {refusal}"
-                return join(place, is_sure)
+                return self._join(anchors, reads, place, is_sure)
         return False
 
     def _shared_bytes(self, reads: Iterable[Value], place: int) -> int:
@@ -231,7 +264,7 @@ class _Segmenter(Anchors):
                     assert definition is not None
                     copy = copy_of(definition.tensor_inputs[0])
                     definition.inputs = (copy, self.updates[update])
-                    self.anchors[copy] = None
+                    self.anchors[copy], self.numbers[copy] = None, len(self.numbers)
                     self.cuts.add(copy)
                     self.note_reads(copy, update)
                     self._place([copy])
@@ -252,11 +285,10 @@ class _Segmenter(Anchors):
 
     def _segments(self) -> list[Segment]:
         visible = set(map(viewed, self.fusion.outputs))
-        numbers = {anchor: number for number, anchor in enumerate(self.anchors)}  # graph order
         segments = []
         for place, group in enumerate(self.groups):
             outputs = [a for a in group.anchors if a in visible or self.last_read.get(a, 0) > place]
-            cut = self._cut(sorted(outputs, key=numbers.__getitem__), group.anchors)
+            cut = self._cut(sorted(outputs, key=self.numbers.__getitem__), group.anchors)
             refusals = filter(None, map(self.prologues.refused.get, group.anchors))
             apart = next((f"this is no product's prologue, because {r}" for r in refusals), None)
             segments.append(replace(cut, fallback=self.fallbacks.get(place, apart)))
@@ -264,6 +296,10 @@ class _Segmenter(Anchors):
 
     def _cut(self, outputs: Sequence[Tensor], anchors: Sequence[Tensor]) -> Segment:
         return _cut(outputs, self.stored_besides(anchors))
+
+
+def _has_room(group: _Group, anchors: Sequence[Tensor], reads: set[Value]) -> bool:
+    return len(group.anchors) + len(anchors) + len(group.reads | reads) <= _MOST_ARGUMENTS
 
 
 def _moves_totals(fusion: Fusion) -> bool:

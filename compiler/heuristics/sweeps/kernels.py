@@ -13,7 +13,7 @@ from compiler.heuristics.scheduler import Chain, Link
 from compiler.heuristics.sweeps import online, rules
 from compiler.heuristics.sweeps.rows import Rows
 from compiler.heuristics.sweeps.tiling import Loops, Tiling, make_loops
-from compiler.ir.domain import IterDomain
+from compiler.ir.domain import IterDomain, LoopDomain, ParallelType, real_axes
 from compiler.ir.graph import Allocation, Fusion, Hold, MemoryType, Tensor, Value, operations_for
 from compiler.ir.replay import extract
 from compiler.ir.scheduling import rfactor
@@ -72,7 +72,12 @@ def _give_loops(rows: Rows, loops: Loops) -> dict[Tensor, IterDomain]:
     is_two_way = bool(rows.column_reductions) and loops.parts is not None
     finished = rows.readers_of(rows.column_reductions if is_two_way else ())
     outputs = [each for each in fusion.outputs if each.size and each not in finished]
-    for tensor in dict.fromkeys([*rows.row_reductions, *rows.column_reductions, *outputs]):
+    for tensor in dict.fromkeys(
+        [*rows.row_reductions, *rows.column_reductions, *rows.group_reductions, *outputs]
+    ):
+        if rows.group > 1 and tensor.size * rows.group == rows.count:
+            _one_for_each_block(tensor)
+            continue
         alignment = rows.align(tensor)
         if alignment is None or (
             is_two_way and not tensor.is_reduction and tensor.size != rows.size
@@ -98,6 +103,14 @@ def _give_loops(rows: Rows, loops: Loops) -> dict[Tensor, IterDomain]:
             tensor.loop, tensor.inlined, tensor.memory = alignment[0], sys.maxsize, MemoryType.local
             tensor.loop.imitate(loops.domain, alignment[1])
     return parts
+
+
+def _one_for_each_block(tensor: Tensor) -> None:
+    """Loops for what has an element for each group of rows."""
+    tensor.loop, tensor.inlined = LoopDomain.over(tensor.logical), sys.maxsize
+    for is_reduced, parallel in ((False, ParallelType.grid_x), (True, ParallelType.block_y)):
+        if axes := [a for a in real_axes(tensor.logical) if a.is_reduction() == is_reduced]:
+            tensor.loop.merge_axes(axes).parallel = parallel
 
 
 def _hold(rows: Rows, tensors: Sequence[Tensor], tiling: Tiling) -> None:

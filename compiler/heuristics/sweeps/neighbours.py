@@ -23,6 +23,9 @@ def neighbours(rows: Rows, target: Target, rule: Tiling, may_hold: bool) -> Iter
         if rule.threads > 512:
             yield from _two_way(rows, replace(rule, cluster=2 * rule.cluster))
         return
+    if rows.group > 1:
+        yield from _grouped(rows, rule)
+        return
     is_few = units(rows, rule.vector)[0] * rule.cluster < target.multiprocessors * rule.rows
     if rule.hold == "nothing" or (rule.cluster > 1 and is_few):
         yield from _streaming(rows, rules.streaming(rows, target))
@@ -108,3 +111,16 @@ def _two_way(rows: Rows, rule: Tiling) -> Iterator[Tiling]:
             yield tiling
             if split == 1 and tiling.block > 256:  # no other block hides the wait for a row
                 yield replace(tiling, hold="shared")
+
+
+def _grouped(rows: Rows, rule: Tiling) -> Iterator[Tiling]:
+    length = units(rows, rule.vector)[1]
+    for threads, cluster in itertools.product((2**n for n in range(9)), (1, 2, 4, 8)):
+        tiling = replace(rule, threads=threads, cluster=cluster, unroll=1)
+        if tiling.block >= 64 and threads * cluster < 2 * length:
+            each = ceil_div(length, threads * cluster)
+            if each <= 8:
+                yield replace(tiling, hold="registers")
+            if 2 <= each <= 16:
+                yield replace(tiling, hold="shared", unroll=2)
+                yield replace(tiling, hold="nothing", unroll=2)

@@ -27,6 +27,7 @@ class Rows:
     strides: tuple[int | None, ...]  # that input's, along each run, or None where they vary
     aligner: Aligner
     column_reductions: tuple[Tensor, ...]  # over just the axes that the reference keeps
+    group_reductions: tuple[Tensor, ...] = ()  # of the results of a few neighbouring rows
 
     @staticmethod
     def of(fusion: Fusion) -> Rows:
@@ -35,6 +36,10 @@ class Rows:
         if not reductions:
             raise ScheduleError("the segment has no reduction")
         aligner, first = Aligner(fusion), reductions[0]
+        nested = tuple(
+            each for each in reductions if each.term_count == first.size < first.term_count
+        )
+        reductions = [each for each in reductions if each not in nested]
         axes = real_axes(first.logical)
         across = []
         for each in reductions[1:]:
@@ -46,13 +51,32 @@ class Rows:
                     "the reductions are neither over the same axes nor opposite ones"
                 )
             across += [each] if is_alike == {False} else []
-        rows = Rows(fusion, first, *_runs(first, reductions, fusion), aligner, tuple(across))
+        runs = _runs(first, reductions, fusion)
+        rows = Rows(fusion, first, *runs, aligner, tuple(across), nested)
+        if nested and (reason := rows._why_ungrouped()):
+            raise ScheduleError(reason)
         if across and not rows.is_inner:
             others = tuple(each for each in reductions if each not in across)
             rows = Rows(fusion, across[0], *_runs(across[0], reductions, fusion), aligner, others)
         if across and not rows.is_inner:
             raise ScheduleError("the reductions are over opposite axes of differing layouts")
         return rows
+
+    def _why_ungrouped(self) -> str | None:
+        nested = self.group_reductions
+        if not self.readers_of(nested).intersection(self.full_outputs):
+            return "the rows' results are reduced again, and that goes back over no row"
+        if self.column_reductions or not self.is_inner or len({each.size for each in nested}) > 1:
+            return "the rows' results are reduced again, but not in groups of whole rows"
+        kept = [axis for axis in self.runs.axes if not axis.is_reduction()]
+        if self.group == 1 or kept[-1].known_size % self.group:
+            return "the rows whose results are reduced again are not neighbours"
+        return None
+
+    @property
+    def group(self) -> int:
+        """How many rows' results go into each of a group reduction's."""
+        return self.count // self.group_reductions[0].size if self.group_reductions else 1
 
     @property
     def count(self) -> int:
@@ -104,7 +128,8 @@ class Rows:
     @cached_property
     def row_reductions(self) -> list[Tensor]:
         reductions = (each for each in self.fusion.tensors() if each.is_reduction and each.size)
-        return [each for each in reductions if each not in self.column_reductions]
+        others = (*self.column_reductions, *self.group_reductions)
+        return [each for each in reductions if each not in others]
 
     @property
     def full_outputs(self) -> list[Tensor]:

@@ -60,6 +60,8 @@ def holding(rows: Rows, target: Target) -> Tiling:
     """The nearest memory that holds a row: registers, shared memory, or that of a cluster."""
     if rows.column_reductions:
         return _two_way(rows, target)
+    if rows.group > 1:
+        return _grouped(rows, target)
     vector = _held_vector(rows)
     count, length = units(rows, vector)
     strip = 4 * rows.vector // vector  # two sectors of each line
@@ -135,6 +137,17 @@ def _two_way(rows: Rows, target: Target) -> Tiling:
     turn_bytes = tiling.rows * rows.length * held_bytes(tiling.held(rows)) // cluster
     split = min(round(24 * _KB / max(turn_bytes, 1)), 640 // tiling.block)  # more only add partials
     return replace(tiling, split=clamp(split, 1, 4))
+
+
+def _grouped(rows: Rows, target: Target) -> Tiling:
+    """A block has a part of each of a group's rows, and a thread two vectors of one."""
+    vector = _held_vector(rows)
+    threads, cluster = ceil_power(ceil_div(units(rows, vector)[1] * vector, 16)), 1
+    while threads * rows.group > 512 and threads > 1:
+        threads, cluster = threads // 2, min(2 * cluster, most_cluster(target))
+    is_held = rows.length <= 64 * threads * cluster
+    hold, unroll = ("registers", 1) if is_held else ("nothing", 2)
+    return Tiling(threads, rows.group, vector, unroll, cluster, hold=hold)
 
 
 def shared_bytes(rows: Rows, tiling: Tiling) -> int:

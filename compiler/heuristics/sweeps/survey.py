@@ -23,6 +23,7 @@ from compiler.ir.sizes import ceil_div
 
 MOST_REDUCTIONS = 8
 LONGEST_TWO_WAY = 2**15  # of a row whose columns are summed too, each in some thread's registers
+MOST_IN_A_GROUP, GROUP_SIZES = 128, range(2**9, 2**17 + 1)  # in rows, and in elements
 _MOST_IN_A_TILE = 128  # elements for a thread; unrolling more takes long to build
 
 
@@ -35,6 +36,8 @@ class Survey:
     @cached_property
     def why_unsplittable(self) -> str | None:
         fusion = self.problem.fusion
+        if self.rows.group > 1:
+            return "the rows of a group exchange their totals, and so cannot be split"
         for update, target in fusion.updates().items():
             others = [each for each in fusion.tensors() if each.is_reduction]
             others += [output for output in fusion.outputs if output is not update]
@@ -55,6 +58,10 @@ class Survey:
             tilings = neighbours(self.rows, self.problem.target, self.rule(), HOLD in knobs)
             return [tiling.params(knobs) for tiling in dict.fromkeys(tilings)]
 
+        if self.rows.group > 1:
+            knobs = tuple(
+                Knob(k.name, (self.rows.group,)) if k.name == "rows" else k for k in knobs
+            )
         return Space(knobs, lambda params: self._why_invalid(Tiling.of(params)), shortlist)
 
     def _why_invalid(self, tiling: Tiling) -> str | None:
@@ -105,6 +112,10 @@ def survey(problem: Problem) -> Survey | str:
             return f"rows of over {LONGEST_TWO_WAY:,} are too long to sum down their columns too"
         if rows.count > 1 and (reason := _why_not_two_way(rows) or found.why_unsplittable):
             return reason
+    if rows.group > 1 and (
+        rows.group > MOST_IN_A_GROUP or rows.group * rows.length not in GROUP_SIZES
+    ):
+        return "a group of rows is too small to fill a block, or too large for a cluster to hold"
     return _why_refused(problem, _trial(rows)) or found
 
 
@@ -131,7 +142,7 @@ def _trial(rows: Rows) -> Tiling:
     """Which threads need which results does not depend on the tiling, so one stands for all."""
     if rows.column_reductions:
         return Tiling(threads=512, rows=2, vector=2, split=1, hold="registers")
-    return Tiling(threads=4, rows=4, vector=2)
+    return Tiling(threads=4, rows=rows.group if rows.group > 1 else 4, vector=2)
 
 
 def _why_refused(problem: Problem, tiling: Tiling) -> str | None:

@@ -121,7 +121,16 @@ def make_loops(rows: Rows, tiling: Tiling, target: Target) -> Loops:
             parts = made[-1]
         rest.parallel = ParallelType.unroll if is_one_tile else ParallelType.serial
         made.append(rest)
-    if kept:
+    if rows.group > 1:  # a block has one group
+        if kept[-1].known_size == rows.group:
+            made.append(kept.pop())
+            made[-1].parallel = far
+        else:
+            kept[-1] = take(kept[-1], rows.group, far)
+        if kept:
+            made.append(loop.merge_axes(kept))
+            made[-1].parallel = ParallelType.grid_x
+    elif kept:
         rest = take(loop.merge_axes(kept), tiling.rows, far if rows.is_inner else near)
         if rows.column_reductions:  # a block goes through many rows, and sums down its columns
             rest = take(rest, _even_share(blocks, max(room, 1)), ParallelType.grid_x)
