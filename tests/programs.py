@@ -385,6 +385,8 @@ def epilogues(draw, device):
     p = Program(draw, draw(st.sampled_from([torch.bfloat16, torch.float16])), device)
     *rows, n = (p.pick([2, 3, 8, 1, 16, 24, 33, 70]) for _ in range(p.pick([2, 3, 2, 4])))
     rows[:-1] = (min(size, 3) for size in rows[:-1])
+    if math.prod(rows) * n > MOST_ELEMENTS:
+        rows.pop(0)
     x, w = (
         p.add(laid_out(s, range(len(s)), dtype=p.dtype).sign()) for s in ([*rows, 264], [n, 264])
     )
