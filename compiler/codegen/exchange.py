@@ -86,3 +86,12 @@ def _through_slots(writer: Writer, totals: Sequence[Total], exchange: _Exchange)
                 if receipts:
                     writer.line(f"{team}.acknowledge({total.value}, {writer.scratch(used)});")
         writer.line(exchange.barrier)
+        is_final = exchange.is_remote and writer.is_outermost
+        writer.final_barrier = len(writer.lines) - 1 if is_final else None
+
+
+def put_off_the_final_wait(writer: Writer) -> None:
+    """If no slot is used again, a block need only outlast the other blocks' reads of its own."""
+    if (place := writer.final_barrier) is not None:
+        writer.lines[place] = writer.lines[place].replace("sync_cluster", "arrive_in_cluster")
+        writer.line("ft::wait_for_cluster();")

@@ -7,6 +7,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
+from compiler.codegen.exchange import put_off_the_final_wait
 from compiler.codegen.limits import MAX_ARGUMENTS
 from compiler.codegen.lowering import lower
 from compiler.codegen.nests import NestWriter
@@ -96,6 +97,7 @@ def generate(fusion: Fusion, suffix: str = "", order: Order | None = None) -> Ke
     assert not (order.goes_backward and lowered.held_bytes), "shared memory is filled forward"
     writer, names = Writer(lowered.held_bytes, order.goes_backward), value_names(fusion)
     NestWriter(names, lowered, writer).write()
+    put_off_the_final_wait(writer)
     body = "\n".join(writer.lines)
 
     parameters, sizes = signature(fusion, names, writer, order.starts_early)

@@ -29,6 +29,7 @@ class Writer:
         self._goes_backward = goes_backward
         self.arena_bytes = self._held_bytes = held_bytes
         self.lines: list[str] = []
+        self.final_barrier: int | None = None  # the line of a cluster's, if no exchange follows it
         self.lookups: dict[Lookup, str] = {}  # the registers that hold each
         self._sizes: dict[int, str] = {}
         self._inverses: dict[int, str] = {}
@@ -37,6 +38,10 @@ class Writer:
 
     def line(self, text: str) -> None:
         self.lines.append("  " * len(self._scopes) + text)
+
+    @property
+    def is_outermost(self) -> bool:
+        return len(self._scopes) == 1
 
     def arena(self, start: int) -> str:
         """A place in dynamic shared memory."""

@@ -11,17 +11,23 @@ __device__ __forceinline__ char* arena() {
 #endif
 }
 
-// It waits for each block's accesses to its own shared memory, and for no others.
-__device__ __forceinline__ void sync_cluster() {
+// The two halves of a barrier, which waits for each block's accesses to its own shared memory, and for no others.
+__device__ __forceinline__ void arrive_in_cluster() {
 #if __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1208 && __CUDA_ARCH__ >= 900
   // A plain arrival would first wait for all the block's writes to global memory.
-  asm volatile("fence.release.sync_restrict::shared::cta.cluster;\n\tbarrier.cluster.arrive.relaxed;\n\tbarrier.cluster.wait;" ::: "memory");
+  asm volatile("fence.release.sync_restrict::shared::cta.cluster;\n\tbarrier.cluster.arrive.relaxed;" ::: "memory");
 #elif defined(__CUDACC__)
-  asm volatile("barrier.cluster.arrive;\n\tbarrier.cluster.wait;" ::: "memory");
+  asm volatile("barrier.cluster.arrive;" ::: "memory");
+#endif
+}
+__device__ __forceinline__ void wait_for_cluster() {
+#ifdef __CUDACC__
+  asm volatile("barrier.cluster.wait;" ::: "memory");
 #else
   host::wait(host::CLUSTER);
 #endif
 }
+__device__ __forceinline__ void sync_cluster() { arrive_in_cluster(), wait_for_cluster(); }
 
 // The same place in the shared memory of another block of the cluster.
 template <class T> __device__ __forceinline__ const T* in_block(const T* memory, int rank) {

@@ -72,9 +72,8 @@ def _give_loops(rows: Rows, loops: Loops) -> dict[Tensor, IterDomain]:
     is_two_way = bool(rows.column_reductions) and loops.parts is not None
     finished = rows.readers_of(rows.column_reductions if is_two_way else ())
     outputs = [each for each in fusion.outputs if each.size and each not in finished]
-    for tensor in dict.fromkeys(
-        [*rows.row_reductions, *rows.column_reductions, *rows.group_reductions, *outputs]
-    ):
+    reductions = (*rows.row_reductions, *rows.column_reductions, *rows.group_reductions)
+    for tensor in dict.fromkeys([*reductions, *outputs]):
         if rows.group > 1 and tensor.size * rows.group == rows.count:
             _one_for_each_block(tensor)
             continue

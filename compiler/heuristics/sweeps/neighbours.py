@@ -114,13 +114,12 @@ def _two_way(rows: Rows, rule: Tiling) -> Iterator[Tiling]:
 
 
 def _grouped(rows: Rows, rule: Tiling) -> Iterator[Tiling]:
+    """A thread has 2 to 8 vectors. Shared memory loses to registers, or to reading them again."""
     length = units(rows, rule.vector)[1]
-    for threads, cluster in itertools.product((2**n for n in range(9)), (1, 2, 4, 8)):
-        tiling = replace(rule, threads=threads, cluster=cluster, unroll=1)
-        if tiling.block >= 64 and threads * cluster < 2 * length:
-            each = ceil_div(length, threads * cluster)
-            if each <= 8:
-                yield replace(tiling, hold="registers")
-            if 2 <= each <= 16:
-                yield replace(tiling, hold="shared", unroll=2)
-                yield replace(tiling, hold="nothing", unroll=2)
+    for threads, cluster in itertools.product((2**n for n in range(2, 9)), (1, 2, 4, 8)):
+        tiling = replace(rule, threads=threads, cluster=cluster, unroll=1, hold="registers")
+        each = ceil_div(length, threads * cluster)
+        if 2 <= each <= 8 and 128 <= tiling.block <= 640:
+            yield from (replace(tiling, preload=n) for n in range(1 + bool(weights(rows))))
+            if each > 2 and cluster > 1:
+                yield replace(tiling, hold="nothing", unroll=2, preload=0)

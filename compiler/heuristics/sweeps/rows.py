@@ -36,9 +36,7 @@ class Rows:
         if not reductions:
             raise ScheduleError("the segment has no reduction")
         aligner, first = Aligner(fusion), reductions[0]
-        nested = tuple(
-            each for each in reductions if each.term_count == first.size < first.term_count
-        )
+        nested = tuple(t for t in reductions if t.term_count == first.size < first.term_count)
         reductions = [each for each in reductions if each not in nested]
         axes = real_axes(first.logical)
         across = []

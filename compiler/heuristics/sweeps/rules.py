@@ -140,14 +140,18 @@ def _two_way(rows: Rows, target: Target) -> Tiling:
 
 
 def _grouped(rows: Rows, target: Target) -> Tiling:
-    """A block has a part of each of a group's rows, and a thread two vectors of one."""
+    """A group takes one block if it can, or else a cluster of small ones, which pack better."""
     vector = _held_vector(rows)
-    threads, cluster = ceil_power(ceil_div(units(rows, vector)[1] * vector, 16)), 1
-    while threads * rows.group > 512 and threads > 1:
-        threads, cluster = threads // 2, min(2 * cluster, most_cluster(target))
-    is_held = rows.length <= 64 * threads * cluster
-    hold, unroll = ("registers", 1) if is_held else ("nothing", 2)
-    return Tiling(threads, rows.group, vector, unroll, cluster, hold=hold)
+    length = units(rows, vector)[1]
+    threads, cluster = ceil_power(ceil_div(length, clamp(16 // vector, 1, 8))), 1
+    if threads * rows.group > 640:
+        sharers, threads = threads, max(256 // ceil_power(rows.group), 4)
+        cluster = clamp(sharers // threads, 1, most_cluster(target))
+    tiling = Tiling(threads, rows.group, vector, cluster=cluster)
+    if length * vector > 32 * threads * cluster:  # the second sweep then finds the rows in L2
+        return replace(tiling, threads=2 * threads, unroll=2)
+    # A cluster's barrier empties L1, so weights that are loaded after it come from L2.
+    return replace(tiling, hold="registers", preload=int(bool(weights(rows))))
 
 
 def shared_bytes(rows: Rows, tiling: Tiling) -> int:

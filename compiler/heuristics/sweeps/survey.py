@@ -23,7 +23,7 @@ from compiler.ir.sizes import ceil_div
 
 MOST_REDUCTIONS = 8
 LONGEST_TWO_WAY = 2**15  # of a row whose columns are summed too, each in some thread's registers
-MOST_IN_A_GROUP, GROUP_SIZES = 128, range(2**9, 2**17 + 1)  # in rows, and in elements
+_MOST_IN_A_GROUP, _GROUP_SIZES = 128, range(2**9, 2**17 + 1)  # in rows, and in elements
 _MOST_IN_A_TILE = 128  # elements for a thread; unrolling more takes long to build
 
 
@@ -59,9 +59,8 @@ class Survey:
             return [tiling.params(knobs) for tiling in dict.fromkeys(tilings)]
 
         if self.rows.group > 1:
-            knobs = tuple(
-                Knob(k.name, (self.rows.group,)) if k.name == "rows" else k for k in knobs
-            )
+            only = Knob("rows", (self.rows.group,))
+            knobs = tuple(only if knob.name == only.name else knob for knob in knobs)
         return Space(knobs, lambda params: self._why_invalid(Tiling.of(params)), shortlist)
 
     def _why_invalid(self, tiling: Tiling) -> str | None:
@@ -112,10 +111,10 @@ def survey(problem: Problem) -> Survey | str:
             return f"rows of over {LONGEST_TWO_WAY:,} are too long to sum down their columns too"
         if rows.count > 1 and (reason := _why_not_two_way(rows) or found.why_unsplittable):
             return reason
-    if rows.group > 1 and (
-        rows.group > MOST_IN_A_GROUP or rows.group * rows.length not in GROUP_SIZES
-    ):
-        return "a group of rows is too small to fill a block, or too large for a cluster to hold"
+    if rows.group > 1 and rows.group * rows.length not in _GROUP_SIZES:
+        return "a group of rows is too small to fill a block, or too large for a cluster"
+    if rows.group > _MOST_IN_A_GROUP:
+        return f"a block cannot take a group of over {_MOST_IN_A_GROUP} rows"
     return _why_refused(problem, _trial(rows)) or found
 
 
