@@ -14,7 +14,7 @@ from autotune.workloads.workload import dense
 from compiler.ir.dtypes import DataType
 from compiler.passes.concretize import ArraySpec
 
-_ELEMENTS = (2**15, 2**26)
+_LEAST, _MOST = 2**15, 2**26  # elements
 
 
 class Draw(random.Random):
@@ -36,19 +36,19 @@ class Draw(random.Random):
         unit = max(2 ** (size.bit_length() - self.choice([1, 2, 3, 4])), min(low, 8))
         return max(size // unit, 1) * unit
 
-    def count(self, each: int) -> int:
+    def count(self, each: int, least: int = _LEAST) -> int:
         """Of things of so many elements."""
-        wanted = self.between(max(_ELEMENTS[0], each), max(_ELEMENTS[1], each)) // each
+        wanted = self.between(max(least, each), max(_MOST, each)) // each
         return wanted if self.random() < 0.5 else 2 ** (wanted.bit_length() - 1)
 
     def matrix(self, low: int = 16, high: int = 2**15) -> ArraySpec:
         width = self.width(low, high)
         return self.array(self.count(width), width)
 
-    def images(self, may_be_channels_last: bool = True) -> ArraySpec:
+    def images(self, may_be_channels_last: bool = True, least: int = _LEAST) -> ArraySpec:
         channels = 32 * self.width(1, 32, 0)
         side = self.choice([7, 8, 13, 14, 16, 28, 32, 55, 56, 64, 112])
-        x = self.array(min(self.count(channels * side * side), 256), channels, side, side)
+        x = self.array(min(self.count(channels * side * side, least), 256), channels, side, side)
         if may_be_channels_last and self.random() < 0.5:
             return replace(x, strides=(side * side * channels, 1, side * channels, channels))
         return x

@@ -21,7 +21,7 @@ _Calls: TypeAlias = Callable[[Draw], Iterator[_Call]]
 
 _FLOAT, _BOOL = DataType.Float, DataType.Bool
 _FEWEST_MULTIPLICATIONS, _MOST_IN_A_MATRIX = 2**22, 2**26
-_WORDS = 8192
+_WORDS, _LARGE = 8192, 2**23
 
 
 def _pointwise(d: Draw) -> Iterator[_Call]:
@@ -52,6 +52,10 @@ def _everyday_pointwise(d: Draw) -> Iterator[_Call]:
     yield everyday.repeated_heads, d.array(batch, heads // 4, tokens, size), (4,)
     yield everyday.embedded, d.array(_WORDS, width), dense(rows, dtype=DataType.Int), wide
     yield everyday.dropout, x, 0.1
+
+
+def _padded_images(d: Draw) -> Iterator[_Call]:
+    yield programs.pad, d.images(may_be_channels_last=False, least=_LARGE), (d.between(1, 3),) * 4
 
 
 def _transpose(d: Draw) -> Iterator[_Call]:
@@ -142,6 +146,24 @@ def _everyday_normalization(d: Draw) -> Iterator[_Call]:
     yield everyday.gated_rms_norm, x, x, weight
 
 
+def _large_normalization(d: Draw) -> Iterator[_Call]:
+    """Kinds that the other sets seldom draw at a size that fills the GPU."""
+    width, images = d.width(2**12, 2**15, 0), d.images(least=_LARGE)
+    x, channels = d.array(d.count(width, _LARGE), width), dense(images.shape[1], dtype=_FLOAT)
+    saved = dense(x.shape[0], 1, dtype=_FLOAT)
+    yield norms.layer_norm_backward, x, x, d.array(width), saved, saved
+    yield norms.rms_norm_backward, x, x, d.array(width), saved
+    yield norms.batch_norm, images, channels, channels
+    yield norms.batch_norm_backward, images, images, channels, channels, channels
+
+
+def _grouped_normalization(d: Draw) -> Iterator[_Call]:
+    channels, side = 32 * d.width(2, 32, 0), d.choice([14, 16, 28, 32, 32, 56, 64])
+    x = d.array(min(d.count(channels * side * side, _LARGE // 4), 256), channels, side, side)
+    weight, saved = d.array(channels), dense(x.shape[0], 32, dtype=_FLOAT)
+    yield norms.group_norm_silu_backward, x, x, weight, weight, saved, saved
+
+
 def _matmul(d: Draw) -> Iterator[_Call]:
     """All in bfloat16, which is as fast as float16, so that there are fewer mainloops to build."""
     m, n, k = _product_sizes(lambda: (d.width(1, 2**15), *_layer(d)))
@@ -227,10 +249,15 @@ def _columns_first(x: ArraySpec) -> ArraySpec:
 
 # For each scheduler, its sets of programs, with the number of workloads from each.
 SWEEPS: dict[str, dict[_Calls, int]] = {
-    "sweep_pointwise": {_pointwise: 75, _everyday_pointwise: 36},
+    "sweep_pointwise": {_pointwise: 75, _everyday_pointwise: 36, _padded_images: 8},
     "sweep_transpose": {_transpose: 95, _everyday_transpose: 20},
     "sweep_reduction": {_reduction: 280, _everyday_reduction: 100},
-    "sweep_normalization": {_normalization: 810, _everyday_normalization: 190},
+    "sweep_normalization": {
+        _normalization: 810,
+        _everyday_normalization: 190,
+        _large_normalization: 48,
+        _grouped_normalization: 20,
+    },
     "sweep_matmul": {_matmul: 600, _everyday_matmul: 80, _prologue_matmul: 120, _odd_matmul: 75},
 }
 
@@ -238,7 +265,7 @@ SWEEPS: dict[str, dict[_Calls, int]] = {
 @functools.cache
 def sweep(name: str, seed: int = 0) -> list[Workload]:
     """A set's programs take turns, each at sizes of its own, which a higher count leaves alone."""
-    workloads = []
+    workloads: dict[str, Workload] = {}
     for place, (calls_of, count) in enumerate(SWEEPS[name].items()):
         draw = Draw(f"{name} {seed}" + "+" * place)
         for number in range(count):
@@ -247,5 +274,6 @@ def sweep(name: str, seed: int = 0) -> list[Workload]:
             function, *arguments = calls[number % len(calls)]
             fusion = trace(function, arguments).fusion
             label = f"{name}_{number}_{function.__name__}"
-            workloads.append(Workload(label, fusion, tuple(arguments), function))
-    return workloads
+            label += f"_{place}" * (label in workloads)
+            workloads[label] = Workload(label, fusion, tuple(arguments), function)
+    return list(workloads.values())
