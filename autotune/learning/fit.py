@@ -31,6 +31,8 @@ _RIDGE = 10.0  # as if so many more problems had shown that a rule makes no diff
 # In percent: where losses begin to count for less, and what is "fast" in truth and to the model.
 _KNEE, _FAST, _FAVOURED = 60.0, 15.0, 8.0
 _LEAST_GAIN, _VETO = 1.0, 100.0
+# Past so many bytes the rule is close to a copy, and so much more gain is as often a loss.
+_STREAMED_BYTES, _DOUBTFUL_GAIN = 2**24, 3.0
 
 _Conjunction = tuple[int, ...]  # the numbers of its conditions
 
@@ -45,7 +47,7 @@ def fit(examples: Sequence[Example]) -> Model:
     kernels = {
         str(p.params[KERNEL]) for each in examples for p in each.points if KERNEL in p.params
     }
-    rules = (*_boosted(examples), *_cautions(ranges))
+    rules = (*_boosted(examples), *_cautions(ranges, is_product=bool(kernels)))
     return Model(versions, len(examples), ranges, rules, tuple(sorted(kernels)))
 
 
@@ -60,10 +62,12 @@ def _boosted(examples: Sequence[Example]) -> tuple[Rule, ...]:
         return booster.rules()
 
 
-def _cautions(ranges: Mapping[str, tuple[int, int]]) -> Iterator[Rule]:
+def _cautions(ranges: Mapping[str, tuple[int, int]], is_product: bool) -> Iterator[Rule]:
     """Keep to the rule for a small gain, which would cost a build, and on unknown ground."""
     differs = Condition("changes", ">", 0)
     yield Rule(_LEAST_GAIN, (differs,))
+    if not is_product:
+        yield Rule(_DOUBTFUL_GAIN, (differs, Condition("bytes", ">", _STREAMED_BYTES)))
     yield Rule(_VETO, (differs, Condition("bytes", "<=", ranges["bytes"][0] // 2)))
     for name, (low, high) in ranges.items():
         if low == high and name != "multiprocessors":

@@ -74,9 +74,15 @@ def space(problem: Problem) -> Space:
         if any(math.prod(walk.sizes) >= 4 * LARGE for walk in crossed):
             return [default(problem)]  # `transpose` wins by far
 
+        large = (walk for walk in with_rows if math.prod(walk.sizes) >= 4 * LARGE)
+        short = (walk for walk in large if walk.sizes[-1] < 16 * full)
+        even = [walk for walk in short if _has_broken_rows(walk, full) and _even_lanes(walk, full)]
+
         def is_promising(point: Params) -> bool:
             vector, unroll, block = (int(point[name]) for name in ("vector", "unroll", "block"))
             if vector > 2 * full or not full <= 4 * vector * unroll <= 16 * full:
+                return False
+            if any(walk.is_ragged(vector) for walk in even):
                 return False
             if crossed and (block != 128 or unroll not in (1, 4)):
                 return False
@@ -100,9 +106,8 @@ def default(problem: Problem) -> Params:
     elif broken:
         # A part of a vector is slow to store, so short rows are loaded lane by lane. With fewer
         # lanes, each such load of a warp touches fewer cache lines.
-        lanes = max(vector // 4, 2)
-        is_even = not broken[0].is_ragged(lanes)
-        vector, unroll = (lanes, 2 * vector // lanes) if is_even else (max(vector // 2, 1), 2)
+        lanes = _even_lanes(broken[0], vector)
+        vector, unroll = (lanes, 2 * vector // lanes) if lanes else (max(vector // 2, 1), 2)
     elif any(load.tensor.dtype.itemsize * vector > MAX_ALIGNMENT for load in tables):
         unroll = 2  # to wait for a wide table, in the L2 cache, and for memory at once
     elif vector == 8 and any(op.name in _LONG_OPS for op in fusion.operations()):
@@ -199,6 +204,12 @@ def full_vector(fusion: Fusion) -> int:
 def _walked(problem: Problem) -> Fusion:
     parts = in_parts(problem.fusion)
     return parts.fusion if parts else problem.fusion
+
+
+def _even_lanes(walk: Walk, vector: int) -> int | None:
+    """A half or a quarter of a vector, if no row ends inside one."""
+    fewer = (max(vector // 2, 2), max(vector // 4, 2))
+    return next((lanes for lanes in fewer if not walk.is_ragged(lanes)), None)
 
 
 def _has_broken_rows(walk: Walk, vector: int) -> bool:
