@@ -82,8 +82,8 @@ def space(problem: Problem) -> Space:
             vector, unroll, block = (int(point[name]) for name in ("vector", "unroll", "block"))
             if vector > 2 * full or not full <= 4 * vector * unroll <= 16 * full:
                 return False
-            if any(walk.is_ragged(vector) for walk in even):
-                return False
+            if any(walk.is_ragged(vector) or vector * unroll < 2 * full for walk in even):
+                return False  # lanes that are loaded one by one need more on their way at once
             if crossed and (block != 128 or unroll not in (1, 4)):
                 return False
             if point["grid"] == "rows":  # a block takes a part of one row
