@@ -155,20 +155,20 @@ def test_the_readmes_figures_are_the_records():
     epilogues = of_suite(rows, "epilogue")
     shown = (" ".join(list(row.values())[::-1]) for row in tables("README.md") if "Inductor" in row)
     figures = [re.findall(r"(?<![\w-])\d+(?:\.\d+)?", each) for each in shown]
-    steps, tuned = models.inductor_ms, sum(large.params_from == "tuned")
+    steps, cold = models.inductor_ms, epilogues.cold_us / epilogues.limit_us
     assert figures == [
         [str(len(models)), mean(steps / models.fusetune_ms), mean(steps / models.cold_ms), "1"],
         [mean(models.cold_first_s / models.inductor_first_s), "1"],
-        [str(len(large)), "32", str(tuned), mean(large.ours), mean(large.theirs)],
-        [str(len(epilogues)), mean(epilogues.ours), mean(epilogues.theirs)],
+        [str(len(large)), "32", mean(large.ours), mean(large.theirs)],
+        [str(len(epilogues)), mean(epilogues.ours), mean(cold), mean(epilogues.theirs)],
     ]
-    assert set(epilogues.params_from) == {"tuned"}
+    assert not rows.params_from.str.contains("tuned").any()
     lost, text = (
         pd.read_csv(RECORDS / "learned.csv").shapes_mean,
         " ".join(text_of("README.md").split()),
     )
     assert f"lose {lost.min():.1f} to {lost.max():.1f}%" in text
-    twice = large.ours.filter(regex="batch_norm_channels_last|group_norm_silu_backward")
+    twice = large.ours.filter(like="batch_norm_channels_last")
     assert f"take {twice.min():.1f} to {twice.max():.1f} times a copy's" in text
 
 
@@ -206,13 +206,15 @@ COLUMNS = {
     "over the copy": "over_limit",
     "over bare": "over_limit",
     "step, ms": "fusetune_ms",
-    "cold": "cold_ms",
+    "cold": "cold_us",
 }
 
 
 def test_the_benchmarks_tables_are_the_records():
     models = pd.read_csv(RECORDS / "models.csv", index_col="workload")
-    records = pd.concat([kernel_records(), models.assign(eager_us=models.eager_ms)])
+    records = pd.concat(
+        [kernel_records(), models.assign(eager_us=models.eager_ms, cold_us=models.cold_ms)]
+    )
     rows = [row for row in tables("docs/benchmarks.md") if row.get("workload", "").startswith("`")]
     cells = [(row["workload"], h, row[h]) for row in rows for h in COLUMNS if row.get(h)]
     assert len(cells) > 300

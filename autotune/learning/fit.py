@@ -31,7 +31,7 @@ _RIDGE = 10.0  # as if so many more problems had shown that a rule makes no diff
 # In percent: where losses begin to count for less, and what is "fast" in truth and to the model.
 _KNEE, _FAST, _FAVOURED = 60.0, 15.0, 8.0
 _LEAST_GAIN, _VETO = 1.0, 100.0
-# Past so many bytes the rule is close to a copy, and so much more gain is as often a loss.
+# Past so many bytes the rule is close to a copy, and a small predicted gain is as often a loss.
 _STREAMED_BYTES, _DOUBTFUL_GAIN = 2**24, 3.0
 
 _Conjunction = tuple[int, ...]  # the numbers of its conditions

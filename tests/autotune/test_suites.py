@@ -57,7 +57,7 @@ def test_a_program_computes_what_its_peer_does(workload, device):
 @pytest.mark.parametrize("workload", WORKLOADS, ids=lambda workload: workload.name)
 def test_a_workload_builds_for_an_h100_and_keeps_no_copy_of_its_input(workload):
     jobs = workload.jobs(H100)
-    assert len(jobs) == (4 if workload.name == "unet_group_norm_silu_backward" else 1)
+    assert len(jobs) == (2 if workload.name == "unet_group_norm_silu_backward" else 1)
     for problem in (job.problem for job in jobs):
         scheduler = accepting(problem)[0]
         for kernel in built_parts(scheduler.schedule(problem, scheduler.default(problem))):
