@@ -60,6 +60,16 @@ def test_lost_time_is_minimized_and_not_the_number_of_misses(autotune):
     assert blocks == [512] * 5
 
 
+@pytest.mark.parametrize(("fastest", "blocks"), [(9.7, [256, 128]), (9.0, [256, 256])])
+def test_on_large_data_only_a_clear_gain_displaces_the_rule(autotune, fastest, blocks):
+    def time_of(_, params):
+        return {128: 10.0, 256: fastest}.get(params["block"], 12.0)
+
+    record(Path("results"), time_of, sizes=[*SIZES, *(size + 4 for size in SIZES)])
+    assert "installed: " in autotune("learn")[1]
+    assert [segment_for(size).params["block"] for size in (10**6, 2**22)] == blocks
+
+
 def test_a_model_that_does_worse_than_the_rule_is_not_installed(autotune, untuned_home):
     def time_of(size, params):
         """Each size's neighbours mislead."""
