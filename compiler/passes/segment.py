@@ -46,15 +46,16 @@ def segment(
     may_overlap: bool = False,
     all_prologues: bool = False,
     bare: Collection[Value] = (),
+    groups_rows: bool = True,
 ) -> list[Segment]:
     """The segments, each after those whose outputs it reads.
 
     If an input that is updated in place `may_overlap` another, all reads come before any update.
     With `all_prologues`, a product takes even those that are faster as kernels of their own.
-    The products in `bare` take no epilogue.
+    The products in `bare` take no epilogue. Only with `groups_rows` may a sweep sum its sums.
     """
     settle_outputs(fusion)
-    segments = _Segmenter(fusion, target, all_prologues, bare).run(may_overlap)
+    segments = _Segmenter(fusion, target, all_prologues, bare, groups_rows).run(may_overlap)
     views = [output for output in dict.fromkeys(fusion.outputs) if output.is_view]
     return segments + ([_cut(views, lambda value: not value.is_view)] if views else [])
 
@@ -90,10 +91,15 @@ class _Group:
 
 class _Segmenter(Anchors):
     def __init__(
-        self, fusion: Fusion, target: Target, all_prologues: bool, bare: Collection[Value]
+        self,
+        fusion: Fusion,
+        target: Target,
+        all_prologues: bool,
+        bare: Collection[Value],
+        groups_rows: bool,
     ) -> None:
         super().__init__(fusion, target, all_prologues)
-        self.bare, self.groups = bare, list[_Group]()
+        self.bare, self.groups_rows, self.groups = bare, groups_rows, list[_Group]()
         self.numbers = {anchor: n for n, anchor in enumerate(self.anchors)}  # in graph order
         self.fallbacks: dict[int, str] = {}
         self.floors: dict[Value, int] = {}  # the first segment worth joining
@@ -125,7 +131,7 @@ class _Segmenter(Anchors):
     def _joins_with_its_reader(self, anchor: Tensor) -> bool:
         """A reduction of a sweep's results joins that sweep only to go back over its rows."""
         place = max((self.home.get(value, -1) for value in self.reads[anchor]), default=-1)
-        if place < 0 or not anchor.is_reduction:
+        if place < 0 or not (self.groups_rows and anchor.is_reduction):
             return False
         group, terms = self.groups[place], anchor.term_count
         if not any(each.is_reduction and each.size == terms for each in group.anchors):

@@ -84,20 +84,21 @@ def plan(
     tiled = [index for index, each in params.items() if matmul.are_for_a_product(each)]
     is_waited_for = tiled and all(now.product_at(n) == usual.product_at(n) for n in tiled)
     errors = []
-    # Parameters that are set by hand may be meant for more fused around a product, or for less.
-    cuts: list[Callable[[], _Cut]] = [
-        lambda: usual if is_waited_for else now,
-        lambda: usual,
-        lambda: planner.cut(device.target, all_prologues=True),
-        lambda: planner.cut(replace(device.target, has_mma=False)),
-    ]
+    # Parameters that are set by hand may be meant for more to be fused, or for less.
+    cuts: list[Callable[[], _Cut]] = [lambda: usual if is_waited_for else now]
+    if params and has_product:
+        cuts += [
+            lambda: usual,
+            lambda: planner.cut(device.target, all_prologues=True),
+            lambda: planner.cut(replace(device.target, has_mma=False)),
+        ]
+    if params:
+        cuts.append(lambda: planner.cut(device.target, groups_rows=False))
     for cut in cuts:
         try:
             return planner.implement(cut(), params)
         except ScheduleError as error:
             errors.append(error)
-            if not (params and has_product):
-                break
     raise errors[0]
 
 
@@ -129,13 +130,17 @@ class _Planner:
         self._earlier, self._chosen = earlier, dict[Fusion, Choice]()
 
     def cut(
-        self, target: Target, all_prologues: bool = False, waits: Sequence[Mainloop | None] = ()
+        self,
+        target: Target,
+        all_prologues: bool = False,
+        waits: Sequence[Mainloop | None] = (),
+        groups_rows: bool = True,
     ) -> _Cut:
         """`waits` has what each product, in order, waits for."""
         fusion = self._prepared()
         pairs = zip(_products(fusion.operations()), waits, strict=False)
         awaited = {product: mainloop for product, mainloop in pairs if mainloop}
-        segments = segment(fusion, target, self._may_overlap, all_prologues, awaited)
+        segments = segment(fusion, target, self._may_overlap, all_prologues, awaited, groups_rows)
         for output in (output for each in segments for output in each.outputs):
             if output.size > MAX_STORED and not output.is_view:
                 raise ShapeError(f"a result of size {output.shape} is over 2^36 elements")

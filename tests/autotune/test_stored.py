@@ -10,7 +10,8 @@ import pytest
 from autotune.records import folder as records
 from autotune.workloads.suites import suites
 from compiler.heuristics.choose import choose
-from compiler.heuristics.problem import HOST
+from compiler.heuristics.problem import HOST, Problem
+from compiler.passes.segment import segment
 from tests.tensors import H100
 
 RESULTS = Path(__file__).parents[2] / "results"
@@ -27,9 +28,11 @@ def test_the_h100s_records_and_winners_open(name, monkeypatch, empty_home):
     monkeypatch.setattr(records, "driver_version", lambda: "13.0")
     folder = empty_home / "tuned" / H100.folder
     folder.mkdir(parents=True)
-    for job in WORKLOADS[name].jobs(H100):
-        winner = winners.loc[job.problem.name]
-        trials = records.Records(RESULTS, H100).trials(job.problem)
+    # GroupNorm's backward pass was tuned as four segments.
+    for part in segment(WORKLOADS[name].concretized(), H100, groups_rows=False):
+        problem = Problem(part.fusion, H100)
+        winner = winners.loc[problem.name]
+        trials = records.Records(RESULTS, H100).trials(problem)
         assert len({each.point for each in trials}) == winner.trials
 
         scheduler, params = winner.scheduler, json.loads(winner.params)
@@ -41,7 +44,7 @@ def test_the_h100s_records_and_winners_open(name, monkeypatch, empty_home):
             "params": params,
         }
         (folder / f"{winner.problem[-16:]}.json").write_text(json.dumps(stored))
-        choice = choose(job.problem, None, lambda _: True)
+        choice = choose(problem, None, lambda _: True)
         assert (choice.origin, choice.scheduler, choice.params) == ("tuned", scheduler, params)
 
 

@@ -109,7 +109,11 @@ def test_group_norms_gradients_read_their_inputs_in_one_kernel(device):
     schedulers = [each.scheduler for each in backward.explain(*arguments).segments]
     assert schedulers == ["normalization", "reduction"]  # the second adds up the images' sums
     with pytest.raises(FusionError, match=r"rows must be one of \[10\]"):
-        backward.with_params({0: {"rows": 4}}).explain(*arguments)
+        backward.with_params({0: {"rows": 4, "hold": "shared"}}).explain(*arguments)
+    for params in ({0: {"rows": 4}}, {3: {"block": 256}}):  # which are meant for four segments
+        apart = backward.with_params(params)
+        assert len(apart.explain(*arguments).segments) == 4
+        torch.testing.assert_close(list(apart(*arguments)), expected, rtol=1e-4, atol=1e-4)
 
 
 @pytest.mark.parametrize("program", [by_channel, in_steps])
