@@ -93,9 +93,7 @@ def _undo(step: Step, solution: Solution) -> None:
         guards[Guard.not_negative(index)] = guards[Guard.below(index, source.known_size)] = source
     elif isinstance(step, Merge) and not source.is_unit:
         # With no bound: a surplus iteration's quotient must still show that it is out of range.
-        size = max(step.sources[1].known_size, 1)
-        known = solution.parts.get((index, source.known_size, size))
-        indices[source], indices[step.sources[1]] = known or divmod(index, size)
+        indices.update(_divided(index, step.sources, solution.parts))
         return
     indices.update(zip(step.sources, unflatten(index, step.sources, {}), strict=True))
 
@@ -115,11 +113,16 @@ def solve_for_loops(
         assert not isinstance(step, Peel), "only outputs and reduced axes are peeled"
         index = flatten([indices[axis] for axis in step.sources], step.sources)
         if isinstance(step, Split):
-            outer, inner = step.results
-            size = max(inner.known_size, 1)
-            known = parts.get((index, outer.known_size, size))
-            indices[outer], indices[inner] = known or divmod(index, size)
+            indices.update(_divided(index, step.results, parts))
         else:
             index += step.offset if isinstance(step, Resize) else 0
             indices.update(zip(step.results, unflatten(index, step.results, parts), strict=True))
     return {axis: indices[axis] for axis in domain.axes if axis in indices}
+
+
+def _divided(index: Index, axes: Sequence[IterDomain], parts: Parts) -> dict[IterDomain, Index]:
+    """Between an outer axis and an inner one, with no division if a split made it of those."""
+    outer, inner = axes
+    size = max(inner.known_size, 1)
+    quotient, remainder = parts.get((index, outer.known_size, size)) or divmod(index, size)
+    return {outer: quotient, inner: remainder}
