@@ -86,7 +86,7 @@ class Rows:
 
     @property
     def size(self) -> int:
-        return self.count * self.length
+        return self.reference.term_count
 
     @property
     def is_inner(self) -> bool:
