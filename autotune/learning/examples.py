@@ -7,7 +7,6 @@ import zlib
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -16,6 +15,7 @@ from numpy.typing import NDArray
 from autotune.records.history import History
 from compiler.heuristics.sketch import Sketch, Table
 from compiler.heuristics.space import Point
+from compiler.lazy import cached_property
 
 Floats: TypeAlias = NDArray[np.float64]
 

@@ -6,11 +6,11 @@ import hashlib
 import json
 import re
 from dataclasses import dataclass
-from functools import cached_property
 
 from compiler.ir.graph import Fusion, Scalar, Tensor, Value
 from compiler.ir.printer import fusion_label
 from compiler.ir.products import PRODUCTS
+from compiler.lazy import cached_property
 
 
 @dataclass(frozen=True)

@@ -10,9 +10,9 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
-from functools import cached_property
 
 from compiler.ir.sizes import is_one, is_static
+from compiler.lazy import cached_property
 
 INT32_LIMIT = 2**31 - 64  # a vector may start a few elements from the end
 

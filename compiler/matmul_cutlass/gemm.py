@@ -5,12 +5,12 @@ from __future__ import annotations
 import math
 import struct
 from dataclasses import dataclass
-from functools import cached_property
 
 from compiler.codegen.writer import reciprocal
 from compiler.ir.graph import Fusion
 from compiler.ir.operations import viewed
 from compiler.ir.sizes import ceil_div
+from compiler.lazy import cached_property
 from compiler.matmul_analysis.layouts import Matrix, Product
 from compiler.matmul_analysis.sums import Orientation
 from compiler.matmul_cutlass.epilogue import Epilogue, generate_epilogue

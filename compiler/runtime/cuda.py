@@ -18,6 +18,7 @@ from compiler.errors import DeviceError
 from compiler.heuristics.problem import Target
 from compiler.ir.dtypes import DataType, Number
 from compiler.ir.sizes import round_up
+from compiler.lazy import cached_property
 from compiler.matmul_cutlass.gemm import Gemm, Operand
 from compiler.matmul_cutlass.instantiate import ENTRY
 from compiler.matmul_cutlass.splice import TensorMapSlot, parameter_layout
@@ -111,7 +112,7 @@ class CudaDevice:
     def uuid(self) -> str:
         return bytes(checked(driver.cuDeviceGetUuid(self._handle)).bytes).hex()
 
-    @functools.cached_property
+    @cached_property
     def _context(self) -> driver.CUcontext:
         return checked(driver.cuDevicePrimaryCtxRetain(self._handle))
 

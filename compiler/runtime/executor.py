@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import gc
 import operator
+import threading
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -29,6 +30,7 @@ _Linked = tuple[Recognizer, Callable[..., Array]]
 
 MAX_PLANS = 4096  # beyond this, the oldest plan is dropped; its kernels stay loaded
 _NEVER = 2**31 - 1
+_REMEMBERING = threading.Lock()
 
 # Told of each new kind of call before it runs. This is how the tuner sees a script's fusions.
 OBSERVERS: list[Callable[[Fusion, Call], None]] = []
@@ -53,6 +55,9 @@ def without_full_collections() -> Iterator[None]:
     finally:
         if oldest != _NEVER:  # else another thread is planning too, and will put it back
             gc.set_threshold(young, middle, oldest)
+            # The collector runs only as objects are made, which a loop of calls may do only here.
+            # These give it a turn, or dropped plans would never be freed.
+            _ = [[place] for place in range(young + 1)]
 
 
 class Executor:
@@ -198,9 +203,10 @@ def _without_sizes(call: Call) -> Hashable:
 
 
 def remember(plans: dict[Hashable, T], key: Hashable, plan: T, most: int | None = None) -> None:
-    if len(plans) >= (most or MAX_PLANS):
-        plans.pop(next(iter(plans)), None)
-    plans[key] = plan
+    with _REMEMBERING:
+        if len(plans) >= (most or MAX_PLANS):
+            del plans[next(iter(plans))]
+        plans[key] = plan
 
 
 def _checked_copy(params: pipeline.SegmentParams) -> pipeline.SegmentParams:

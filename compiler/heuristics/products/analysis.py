@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import functools
 from dataclasses import dataclass
-from functools import cached_property
 
 from compiler.ir.graph import Fusion, Operation, Tensor, operations_for
 from compiler.ir.operations import viewed
+from compiler.lazy import cached_property
 from compiler.matmul_analysis import dataflow, rewrites
 from compiler.matmul_analysis.layouts import Matrix, Product, analyze_product
 from compiler.matmul_analysis.sums import Orientation, instruction_count

@@ -5,9 +5,9 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 
 from compiler.ir.sizes import ceil_div, round_up
+from compiler.lazy import cached_property
 from compiler.matmul_analysis.layouts import Product
 from compiler.matmul_cutlass.tiles import COOPERATIVE, PINGPONG, Tile
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 
 from compiler.codegen.elements import Element, plan_elements
 from compiler.errors import ScheduleError
@@ -15,6 +14,7 @@ from compiler.ir.domain import LoopDomain, real_axes
 from compiler.ir.graph import MAX_ALIGNMENT, Allocation, Fusion, Tensor, Value
 from compiler.ir.index import ZERO, Index, Variable
 from compiler.ir.solver import solve_from_loops
+from compiler.lazy import cached_property
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 from dataclasses import dataclass, replace
-from functools import cached_property
 
 from compiler.codegen.limits import MAX_THREADS, SCRATCH_BYTES
 from compiler.codegen.lowering import lower
@@ -20,6 +19,7 @@ from compiler.ir.graph import operations_for
 from compiler.ir.products import PRODUCTS
 from compiler.ir.replay import extract
 from compiler.ir.sizes import ceil_div
+from compiler.lazy import cached_property
 
 MOST_REDUCTIONS = 8
 LONGEST_TWO_WAY = 2**15  # of a row whose columns are summed too, each in some thread's registers
