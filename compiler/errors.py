@@ -6,11 +6,13 @@ import os
 import sys
 from types import FrameType
 
+_LIBRARIES = ("compiler.", "torch.")
+
 
 def user_location() -> str | None:
-    """The `file:line` of the innermost call from outside this package."""
+    """The `file:line` of the innermost call from outside this package and PyTorch."""
     frame: FrameType | None = sys._getframe(1)
-    while frame is not None and frame.f_globals.get("__name__", "").startswith("compiler."):
+    while frame is not None and frame.f_globals.get("__name__", "").startswith(_LIBRARIES):
         frame = frame.f_back
     if frame is None:
         return None
@@ -50,6 +52,14 @@ class ArgumentTypeError(ProgramError, TypeError):
 
 class PlacementError(InputError, ValueError):
     """An array on a kind of device that no kernel runs on."""
+
+
+class OutOfRangeError(InputError, IndexError):
+    """An index tensor with a value that lies outside its axis."""
+
+
+class ZeroDivisorError(InputError, ZeroDivisionError):
+    """An integer that is divided by zero."""
 
 
 class OrderError(ProgramError, AssertionError):

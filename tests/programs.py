@@ -79,7 +79,13 @@ class Program:
         positions = (laid_out(shape, range(len(shape)), dtype=torch.int64) * 7 + 3) % size
         ref = self.add(positions.to(self.pick([torch.int64, torch.int32])))
         self.indices = (*self.indices, ref.number)
-        return ref
+        return self.shifted(ref) if self.between(0, 1) else ref
+
+    def shifted(self, index):
+        """The same positions, computed so that a lane which loaded no index would be far out."""
+        far = self.add(self[index] + 1000)
+        self.indices = (*self.indices, far.number, far.number + 1)
+        return self.op(self[index], "sub", far, 1000)
 
     def __getitem__(self, ref):
         return self.values[ref.number]

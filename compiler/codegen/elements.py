@@ -74,7 +74,8 @@ def step_for(element: Element, solution: Solution) -> Step:
         position, _ = reads = read(1)
         assert isinstance(position, Element)
         size = operation.tensor_inputs[0].axes[operation.dims[0]].known_size
-        lookup = Lookup(position, size, _variables(position, solution.guards))
+        variables = _variables(position, solution.guards)
+        lookup = Lookup(position, size, variables, operation.counts_from_end)
         found = [read(0, Index.of(lookup)), reads]
     else:
         found = [read(n) for n in range(len(operation.read_inputs))]

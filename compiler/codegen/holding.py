@@ -182,7 +182,7 @@ def _put_away(
         for held in fills:
             writer.line(f"{held.element.tensor.dtype.cuda} {held.name}_result{extents(lanes)};")
         with writer.loops(lanes):
-            computed = values.compute(steps, [])
+            computed = values.compute(steps, list(stage.solution.guards))
             for held in fills:
                 writer.line(f"{held.name}_result{subscripts(lanes)} = {computed[held.element]};")
         for held in fills:

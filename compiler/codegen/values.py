@@ -13,7 +13,7 @@ from compiler.codegen.tiles import extents, hold_somewhere, subscripts
 from compiler.codegen.transfer import Loaded, Place, load, unpacked
 from compiler.codegen.writer import Writer
 from compiler.ir.dtypes import DataType
-from compiler.ir.graph import Scalar, Value
+from compiler.ir.graph import Scalar, Tensor, Value
 from compiler.ir.index import Guard, Lookup
 from compiler.ir.movement import LOOKUPS
 from compiler.ir.solver import flatten
@@ -118,9 +118,17 @@ class TileValues:
             condition = writer.condition(step.conditions[0])
             otherwise = operands[1] if operation.name == "pad" else zero
             return f"{condition} ? {operands[0]} : {otherwise}" if condition else operands[0]
+        if isinstance(operation.integer_divisor, Tensor):  # a scalar is checked before the launch
+            is_nonzero = self._where_used(f"{operands[1]} != 0", element, unchecked)
+            writer.line(f"ft::check_divisor({is_nonzero});")
         if (wide := self._before_rounding(step)) and wide in values:
             return f"ft::round_as_bfloat16({values[wide]})"
         return expression(operation, operands)
+
+    def _where_used(self, test: str, element: Element, unchecked: Sequence[Guard]) -> str:
+        """A test that an element passes in any case where it is surplus, or masked by a pad."""
+        is_used = self._writer.condition([*unchecked, *element.mask])
+        return f"!({is_used}) || {test}" if is_used else test
 
     def _before_rounding(self, step: Step) -> Element | None:
         """The float32 that this step gives back, if it widens a bfloat16 that is not stored."""
@@ -151,11 +159,17 @@ class TileValues:
         for loop in self._tile:
             guards = guards if loop in loops else hold_somewhere(guards, loop.variable)
         name = writer.fresh(f"{self.names[element.tensor]}_position")
+        position, in_range = name + subscripts(loops), writer.fresh(f"{name}_in_range")
         writer.line(f"index_t {name}{extents(loops)};")
+        writer.line(f"bool {in_range} = true;")
         with writer.loops(loops):
             value, size = self.compute(steps, guards)[element], writer.integer(lookup.extent)
-            writer.line(f"{name}{subscripts(loops)} = ft::position({value}, {size});")
-        writer.lookups[lookup] = name + subscripts(loops)
+            from_end = str(lookup.counts_from_end).lower()
+            writer.line(f"{position} = ft::position<{from_end}>({value}, {size});")
+            test = self._where_used(f"{position} < {size}", element, guards)
+            writer.line(f"{in_range} &= {test};")
+        writer.line(f"ft::check_indices({in_range});")
+        writer.lookups[lookup] = position
         self._looked_up.add(lookup)
 
     def steps_for(self, elements: Sequence[Element]) -> list[Step]:

@@ -13,7 +13,8 @@ from numpy.typing import ArrayLike
 from compiler.ir import reference
 from compiler.ir.delegated import SCANS
 from compiler.ir.dtypes import Number
-from compiler.ir.graph import Fusion, Operation, Scalar, Tensor, Value, operations_for
+from compiler.ir.graph import Fusion, Operation, Scalar, Tensor, Value, as_tensor, operations_for
+from compiler.ir.movement import LOOKUPS, out_of_range
 from compiler.ir.pointwise import POINTWISE
 from compiler.ir.products import PRODUCTS, operand_orders
 from compiler.ir.reductions import REDUCTIONS
@@ -99,8 +100,20 @@ def _compute(operation: Operation, operands: list[Values]) -> ArrayLike:
         case "cast" | "contiguous" | "stride_order" | "update":
             return operands[0]
     assert isinstance(operation.output, Tensor)
+    if name in LOOKUPS:
+        return _look_up(operation, *operands)
     numbers = list(map(int, operation.numbers))
     return _move(name, operands, operation.dims, numbers, operation.output.shape)
+
+
+def _look_up(operation: Operation, x: Values, index: Values) -> Values:
+    (dim,), size = operation.dims, x.shape[operation.dims[0]]
+    if operation.name == "gather":
+        x = x[tuple(slice(None if axis == dim else n) for axis, n in enumerate(index.shape))]
+    lowest = -size if operation.counts_from_end else 0
+    if as_tensor(operation.output).size and not lowest <= index.min() <= index.max() < size:
+        raise out_of_range([operation])
+    return np.take_along_axis(x, index, dim)
 
 
 def _move(
@@ -125,11 +138,6 @@ def _move(
             return reference.pad(x, list(zip(numbers[::2], numbers[1::2], strict=True)), fill)
         case "cat", _:
             return np.concatenate(operands, dims[0])
-        case "gather", [x, index]:
-            corner = (slice(None if n in dims else size) for n, size in enumerate(index.shape))
-            return reference.take_along_axis(x[tuple(corner)], index, dims[0])
-        case "take_along_axis", [x, index]:
-            return reference.take_along_axis(x, index, dims[0])
         case "argsort", [x]:
             order = reference.argsort(x, dims[0], numbers[0] > 0)
             return order.take(range(shape[dims[0]]), dims[0])

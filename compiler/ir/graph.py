@@ -212,6 +212,8 @@ class Operation:
     combines_parts: bool = False
     is_rough: bool = False  # whether a faster and less exact form will do, such as TF32
     may_wrap: bool = False  # of arithmetic on scalar ints: whether an overflow is no error
+    counts_from_end: bool = True  # of a gather: whether a negative index does, or is an error
+    is_rescaling: bool = False  # of a `mul`: whether it only keeps its first operand from overflow
     generic: Generic | None = None
     instruction: str | None = None  # of a load that a matmul kernel makes
     note: str | None = None  # a decision about it, for `explain`
@@ -225,6 +227,12 @@ class Operation:
     def read_inputs(self) -> tuple[Value, ...]:
         """An update only writes its target."""
         return self.inputs[:1] if self.name == "update" else self.inputs
+
+    @property
+    def integer_divisor(self) -> Value | None:
+        """The operand that must not be zero, if this divides integers."""
+        divides = self.name in ("div", "floor_divide", "mod", "fmod", "remainder")
+        return self.inputs[1] if divides and not self.output.dtype.is_inexact else None
 
     @property
     def numbers(self) -> list[int]:

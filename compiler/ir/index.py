@@ -50,6 +50,7 @@ class Lookup:
     element: Hashable
     extent: int
     variables: frozenset[Variable]  # those that it may depend on
+    counts_from_end: bool = True  # whether a negative one does, or is out of range
 
     @property
     def maximum(self) -> int:

@@ -19,11 +19,11 @@ concretization, on all of them.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
-from compiler.errors import ShapeError
+from compiler.errors import OutOfRangeError, ShapeError
 from compiler.ir.domain import Axes, AxisKind, IterDomain
-from compiler.ir.graph import Amount, Scalar
+from compiler.ir.graph import Amount, Operation, Scalar
 from compiler.ir.shapes import Request, broadcast_together, differ, format_shape
 from compiler.ir.sizes import Opaque, ceil_div, with_value
 
@@ -215,6 +215,15 @@ def _checked_lookup(request: Request, axes: Axes) -> Axes:
     if request.tensors[0].axes[dim].size == 0 and all(axis.size for axis in axes):
         raise ShapeError(f"cannot look up elements along axis {dim}, which is empty")
     return axes
+
+
+def out_of_range(lookups: Iterable[Operation]) -> OutOfRangeError:
+    """The error for an index that one of these ops has met."""
+    axes = dict.fromkeys(
+        f"of size {op.tensor_inputs[0].shape[op.dims[0]]} (indexed at {op.location})"
+        for op in lookups
+    )
+    return OutOfRangeError(f"an index is out of range for an axis {' or '.join(axes)}")
 
 
 MOVEMENTS: dict[str, Callable[[Request], Axes]] = {

@@ -110,14 +110,6 @@ def pad(a: Values, widths: Sequence[tuple[int, int]], fill: Values) -> Values:
     return a
 
 
-def take_along_axis(a: Values, index: Values, axis: int) -> Values:
-    """A negative index counts from the end, and one that is out of range gives 0."""
-    size, index = a.shape[axis], index.astype(np.int64)
-    is_inside = (index >= -size) & (index < size)
-    taken = np.take_along_axis(a, np.where(is_inside, index, 0), axis)
-    return np.where(is_inside, taken, np.zeros((), a.dtype))
-
-
 def argsort(a: Values, axis: int, descending: bool) -> Values:
     """Stable. NaN is larger than any number."""
     _, ranks = np.unique(a.astype(float) if a.dtype.kind == "V" else a, return_inverse=True)

@@ -84,6 +84,8 @@ def _copy(
     assert new.definition is not None
     new.definition.location, new.definition.is_rough = operation.location, operation.is_rough
     new.definition.may_wrap, new.definition.note = operation.may_wrap, operation.note
+    new.definition.counts_from_end = operation.counts_from_end
+    new.definition.is_rescaling = operation.is_rescaling
     new.definition.leaves_parts = keep_schedule and operation.leaves_parts
     if isinstance(old, Tensor) and isinstance(new, Tensor):
         new.order = old.order

@@ -31,6 +31,8 @@ from compiler.matmul_cutlass.tiles import COOPERATIVE, WARP_SCRATCH_BYTES, Tile
 _MOST_UNROLLED = 20  # instructions an element; more would miss their cache, and be slow to link
 _REGISTERS = 192  # for accumulators and loads, which leaves the arithmetic 40
 _LINE_BYTES = 128
+# Any call, such as an assert's, would make ptxas run the mainloop's multiplications one at a time.
+_NO_CALLS = "#define FT_NO_CALLS\n"
 
 
 @dataclass(frozen=True)
@@ -57,7 +59,7 @@ def generate_epilogue(fusion: Fusion, tile: Tile, orientation: Orientation) -> E
         for name, body in bodies.items()
     )
     fragments = Path(__file__).with_name("fragments.cuh").read_text()
-    headers = prelude(f"ft::arena ft::Vector {text}")
+    headers = _NO_CALLS + prelude(f"ft::arena ft::Vector {text}")
     source = f"using index_t = {writer.index_type};\n\n{headers}{fragments}\n{text}"
     return Epilogue(source, tuple(integers.values()))
 

@@ -94,4 +94,6 @@ def library_on(device: object) -> Library:
 
 
 def device_of(library: Library) -> Device:
-    return HostDevice() if library.gpu is None else cuda_device(library.gpu)
+    if library.gpu is None:
+        return HostDevice(library.report_zero_divisor)
+    return cuda_device(library.gpu)

@@ -288,7 +288,11 @@ struct Shape {
   unsigned shared_bytes, cluster;
 };
 
-// Returns 0, or 1 if there is no memory for the threads' stacks.
+// What went wrong in a launch, as bits. host.py has the same ones.
+enum { NO_MEMORY = 1, INDEX_OUT_OF_RANGE = 2, DIVISION_BY_ZERO = 4 };
+static thread_local int status;
+
+// Returns the status.
 template <bool Waits, class... Parameters> int launch(void (*kernel)(Parameters...), const char* arguments, Shape shape) {
   const auto body = [=] {
     const char* cursor = arguments;
@@ -299,7 +303,8 @@ template <bool Waits, class... Parameters> int launch(void (*kernel)(Parameters.
   const unsigned threads = block.x * block.y * block.z, count = Waits ? threads * shape.cluster : 0;
   arena_bytes = shape.shared_bytes;
   Fiber* fibers = static_cast<Fiber*>(__builtin_malloc(count * sizeof(Fiber) + shape.cluster * arena_bytes + 1));
-  if (!fibers) return 1;
+  if (!fibers) return NO_MEMORY;
+  status = 0;
   arenas = reinterpret_cast<char*>(fibers + count), rank = 0, thread_body = &body;
   for (unsigned n = 0; n < count; ++n) start<decltype(body)>(fibers + n);
   for (unsigned long long number = 0; number < 1ull * clusters.x * clusters.y * clusters.z; ++number) {
@@ -315,7 +320,7 @@ template <bool Waits, class... Parameters> int launch(void (*kernel)(Parameters.
   for (unsigned n = 0; n < count; ++n) __builtin_free(fibers[n].copies.pending);
   __builtin_free(lone_copies.pending), lone_copies = {};
   __builtin_free(fibers);
-  return 0;
+  return status;
 }
 
 }  // namespace host

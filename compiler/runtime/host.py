@@ -5,19 +5,28 @@ from __future__ import annotations
 import ctypes
 import functools
 import struct
+from collections.abc import Callable
 from pathlib import Path
 
 from compiler.codegen.kernel import Kernel
 from compiler.heuristics.problem import HOST
 from compiler.ir.dtypes import Number
+from compiler.ir.movement import LOOKUPS, out_of_range
 from compiler.matmul_cutlass.gemm import Gemm
 from compiler.runtime.cache import Recipe
 from compiler.runtime.device import Launch, integer_slots, slot_formats
+from compiler.runtime.libraries import NumPy
 from compiler.runtime.recipes import host_recipe
+
+# The bits of a launch's status, as in host.h.
+_NO_MEMORY, _INDEX_OUT_OF_RANGE, _DIVISION_BY_ZERO = 1, 2, 4
 
 
 class HostDevice:
     target = HOST
+
+    def __init__(self, report_zero_divisor: Callable[[], None] = NumPy.report_zero_divisor) -> None:
+        self._report_zero_divisor = report_zero_divisor
 
     def recipe(self, implementation: Kernel | Gemm) -> Recipe:
         assert isinstance(implementation, Kernel), "the matmul scheduler declines on the host"
@@ -32,10 +41,18 @@ class HostDevice:
         shape = struct.pack("8I", *implementation.grid, *implementation.block, *on_chip)
 
         def launch(stream: int, *arguments: Number) -> None:
-            if run(pack(*arguments) + integers, shape):
-                raise MemoryError(f"no memory for the threads of {implementation.name}")
+            if status := run(pack(*arguments) + integers, shape):
+                self._report(status, implementation)
 
         return launch
+
+    def _report(self, status: int, kernel: Kernel | Gemm) -> None:
+        if status & _NO_MEMORY:
+            raise MemoryError("there is no memory for the threads of a kernel")
+        if status & _INDEX_OUT_OF_RANGE:
+            raise out_of_range(op for op in kernel.fusion.operations() if op.name in LOOKUPS)
+        if status & _DIVISION_BY_ZERO:
+            self._report_zero_divisor()
 
 
 @functools.cache

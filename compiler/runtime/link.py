@@ -45,6 +45,7 @@ def link(
                 each.result()
     linker = _Linker(plan, library, allocator or library.allocator)
     linker.scalars()
+    linker.check_divisors()
     if plan.fusion.seed is not None:
         draw = linker.bind("draw_seed", draw_seed or library.draw_seed)
         linker.lines.append(f"{linker.spell([plan.fusion.seed])} = {draw}()")
@@ -87,6 +88,18 @@ class _Linker:
             program = ScalarProgram(results)
             call = f"{self.bind('scalars', program.run)}({self.spell(program.inputs)})"
             self.lines.append(f"{self.spell(results)}, = {call}")
+
+    def check_divisors(self) -> None:
+        """Of the integer tensors that are divided by a number."""
+        divisors = dict.fromkeys(
+            op.integer_divisor
+            for op in self.plan.fusion.operations()
+            if isinstance(op.output, Tensor) and op.output.size
+        )
+        for divisor in (e for e in divisors if isinstance(e, Scalar) and not e.constant):
+            report = self.bind("report_zero_divisor", self.library.report_zero_divisor)
+            number = self.spell([divisor]) if divisor.constant is None else 0
+            self.lines.append(f"if not {number}: {report}()")
 
     def step(self, segment: Segment, implementation: Implementation) -> None:
         if isinstance(implementation, LibraryCall):

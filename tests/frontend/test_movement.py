@@ -154,26 +154,6 @@ def test_an_embeddings_norm_may_be_any_constant_or_scalar(power):
     torch.testing.assert_close(fuse(embed)(INDEX, table, power), expected)
 
 
-@pytest.mark.parametrize("dtype", [torch.int32, torch.int64])
-@pytest.mark.parametrize("width", [1, 7, 16])
-def test_an_index_out_of_range_gives_zero_and_reads_nothing_outside(dtype, width, device):
-    memory = torch.full((12, width), float("nan"), device=device)
-    table = memory[4:8]
-    table.copy_(randn(4, width))
-    limits = torch.iinfo(dtype)
-    index = torch.tensor([1, 4, -1, -5, limits.max, limits.min, limits.max // 2 + 2], dtype=dtype)
-    expected = torch.zeros(7, width, device=device)
-    expected[0], expected[2] = table[1], table[-1]
-
-    @fuse
-    def lookups(table, index):
-        columns = ops.expand(index[:, None], [7, width])
-        others = ops.gather(table, columns, 0), ops.take_along_axis(table, index[:, None], 0)
-        return ops.index_select(table, index, 0), ops.embedding_fwd(index, table), *others
-
-    torch.testing.assert_close(lookups(table, index.to(device)), (expected,) * 4)
-
-
 def test_positions_may_be_computed_and_gathered_in_the_same_kernel(device):
     x, order = randn(6, 8, device=device), torch.tensor([3, 0, 5, 1, 1, 2], device=device)
     twice = fuse(lambda x, i: ops.index_select(x, ops.index_select(i, 5 - ops.iota(6), 0), 0))

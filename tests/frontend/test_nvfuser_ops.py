@@ -263,12 +263,12 @@ def test_a_0d_tensor_sorts_gathers_and_scatters(device):
     assert [each.tolist() for each in results] == [0, 2.5, 0, 2.5, 7]
 
 
-def test_scatter_keeps_the_last_write_and_drops_one_out_of_range(device):
+def test_scatter_keeps_the_last_write(device):
     x, source = torch.zeros(3, 4, device=device), torch.arange(1.0, 19, device=device).view(3, 6)
-    index = torch.tensor([[1, 1, 9, -1, 1], [-5, 0, 0, 2, 4]], dtype=torch.int32, device=device)
+    index = torch.tensor([[1, 1, 1, -1, 1], [-4, 0, 0, 2, 2]], dtype=torch.int32, device=device)
     fd = define(lambda ops, *all: ops.scatter(*all, 1), x, index, source)
     (result,) = fd.validate([x, index, source])
-    assert result.tolist() == [[0, 5, 0, 4], [9, 0, 10, 0], [0] * 4]
+    assert result.tolist() == [[0, 5, 0, 4], [9, 0, 11, 0], [0] * 4]
     torch.testing.assert_close(
         fd.execute([x, index[:, :0].contiguous(), source[:, :0].contiguous()]), [x]
     )

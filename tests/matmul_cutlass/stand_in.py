@@ -54,7 +54,7 @@ class HopperStandIn(host.HostDevice):
                 )
             )
             slots = pack(*arguments) + integer_slots(gemm.epilogue.integers)
-            assert run(slots, shape, b"".join(maps) + gemm.schedule) == 0
+            self._report(run(slots, shape, b"".join(maps) + gemm.schedule), gemm)
 
         return launch
 

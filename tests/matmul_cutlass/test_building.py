@@ -21,7 +21,7 @@ from tests.tensors import problem_for
 EPILOGUES = [
     lambda x, w, bias, r: ops.linear(x, w),
     lambda x, w, bias, r: (ops.gelu(before := ops.linear(x, w, bias)), before),
-    lambda x, w, bias, r: r + ops.linear(x, w, bias),
+    lambda x, w, bias, r: r[ops.iota(512, 511, -1)] + ops.linear(x, w, bias),
     lambda x, w, bias, r: ops.sin(ops.linear(x, w)),
 ]
 

@@ -171,17 +171,6 @@ def test_integers_divide_into_the_default_dtype(device):
         torch.set_default_dtype(torch.float32)
 
 
-@pytest.mark.parametrize(
-    "look_up", [F.embedding, lambda i, x: x[i], lambda i, x: F.cross_entropy(x[:2].t()[:2], i)]
-)
-def test_an_index_out_of_range_is_an_error(look_up):
-    compiled, x = strict(look_up), torch.randn(4, 3)
-    torch.testing.assert_close(compiled(torch.tensor([1, 0]), x), look_up(torch.tensor([1, 0]), x))
-    for wrong in (4, -5):
-        with pytest.raises(RuntimeError, match="out of range"):
-            compiled(torch.tensor([1, wrong]), x)
-
-
 def gradients(module, called, *inputs):
     module.zero_grad()
     result = called(*inputs)

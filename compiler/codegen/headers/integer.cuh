@@ -1,4 +1,5 @@
-// Integer ops that are defined for every input: overflow wraps, and division by zero gives 0.
+// Integer ops that are defined for every input: overflow wraps, and division by zero gives 0,
+// as in NumPy. check.cuh reports that.
 namespace ft {
 
 using Bits = unsigned long long;  // signed overflow is undefined, so arithmetic is done in this

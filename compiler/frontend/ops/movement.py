@@ -22,6 +22,8 @@ _PARTS_A_CAT = 32  # more are joined in two steps, so that the segmenter can cut
 
 
 class MovementOps(ElementwiseOps[Handle]):
+    _indices_count_from_end = True  # else a negative one in an index tensor is out of range
+
     def size(self, arg: Handle, dim: int) -> Handle:
         tensor = self._tensor("size", arg)
         return self._result(size_of(tensor, position(dim, tensor.rank)))
@@ -183,6 +185,8 @@ class MovementOps(ElementwiseOps[Handle]):
             return self.squeeze(self._look_up(name, arg, index, dim), [0])
         dims = [position(dim, source.rank)]
         taken = apply_to_tensors(name, [source, positions], source.dtype, dims)
+        assert taken.definition is not None
+        taken.definition.counts_from_end = self._indices_count_from_end
         return self._handle(Operand.of(taken, self._operand(arg).dtype))
 
     def _indices(self, name: str, index: Handle) -> Tensor:

@@ -130,13 +130,10 @@ class OrderingOps(CreationOps[Handle]):
         self._indices("scatter", index)
         size = sizes[dim]
         length = size if isinstance(size, int) else self._result(size)
-        places = self.cast(index, DataType.Int)
-        places = self.where(self.lt(places, 0), self.add(places, length), places)
-        is_inside = self.logical_and(self.ge(places, 0), self.lt(places, length))
+        places = self._take(self.iota(length), index, 0)  # checked, and counted from the start
         numbers = self.cast(self.add(self._counting(index, dim), 1), DataType.Int32)
-        operands = [
-            self._operand(self.where(is_inside, each, 0)).value for each in (places, numbers)
-        ]
+        numbers = self.expand(numbers, self.shape(index))
+        operands = [self._operand(self.set(each)).value for each in (places, numbers)]
         return self._result(apply("scatter_max", operands, DataType.Int32, [dim], sizes))
 
     def _counting(self, arg: Handle, dim: int) -> Handle:

@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
 from compiler.frontend.torch_backend.program import Geometry
-from compiler.frontend.traced import Traced, ops
+from compiler.frontend.traced import TorchOperators, Traced, ops
 from compiler.ir.dtypes import DataType, Number
 from compiler.ir.operations import apply
 from compiler.ir.sizes import Dynamic
@@ -19,6 +19,15 @@ from compiler.runtime.libraries import as_dtype
 
 Operand: TypeAlias = Traced | Number
 Dims: TypeAlias = int | Sequence[int] | None
+
+
+class _Lookups(TorchOperators):
+    """ATen's gathers, for which a negative index is out of range."""
+
+    _indices_count_from_end = False
+
+
+lookups = _Lookups()
 
 
 def wide(x: Traced) -> Traced:
@@ -245,14 +254,18 @@ def indexed(x: Traced, indices: Sequence[Traced | None]) -> Traced:
     """`x[i, :, j]`. Axes that are not neighbours give their result's axes first."""
     given = {dim: index for dim, index in enumerate(indices) if index is not None}
     position: Traced | None = None
+    are_inside: Traced | bool = True
     for dim, index in given.items():
         index, length = index.to(DataType.Int), count(x, [dim])
         index = ops.where(index < 0, index + length, index)
         position = index if position is None else position * length + index
+        if len(given) > 1:  # one that is out of range could add up to another element's position
+            are_inside = are_inside & (index >= 0) & (index < length)
     assert position is not None
     first = min(given) if max(given) - min(given) < len(given) else 0
-    if len(given) > 1:
+    if isinstance(are_inside, Traced):
+        position = ops.where(are_inside, position, -1)
         others = [dim for dim in range(x.ndim) if dim not in given]
         x = x.permute([*others[:first], *given, *others[first:]])
         x = x.reshape([*sizes(x)[:first], -1, *sizes(x)[first + len(given) :]])
-    return ops._take(x, position, first)
+    return lookups._take(x, position, first)

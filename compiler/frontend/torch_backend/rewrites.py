@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import replace
 
 import torch
@@ -38,17 +38,13 @@ _PURE = (Kind.VIEW, Kind.SOURCE, Kind.POINTWISE, Kind.MOVEMENT, Kind.REDUCTION, 
 def rewrite(program: Program) -> None:
     _write_in_place(program)
     _leave_shared_writes(program)
-    checks: list[Call] = []
     calls, program.calls = program.calls, []
     for call in calls:
         if call.kind is Kind.PRODUCT and call.op is aten.addmm.default:
             _as_linear(program, call)
         elif call.op is aten.sum.dim_IntList and call.kind is Kind.REDUCTION:
             _sum_one_hot(program, call)
-        elif call.kind is Kind.MOVEMENT:
-            checks += _check_indices(program, call)
         program.calls.append(call)
-    program.calls += checks
     _merge_repeats(program)
     _drop_unused(program)
 
@@ -146,32 +142,6 @@ def _within(program: Program, index: Var, low: int, high: int) -> Var:
     above = added(program, aten.ge.Scalar, (index, Dynamic(low)), flags)
     below = added(program, aten.lt.Scalar, (index, Dynamic(high)), flags)
     return added(program, aten.logical_and.default, (above, below), flags)
-
-
-def _check_indices(program: Program, call: Call) -> Iterator[Call]:
-    """Our lookups give 0 out of range, where PyTorch's fail. These calls fail in their place."""
-    if call.op is aten.embedding.default:
-        ranges = [(call.args[1], 0, call.args[0].geometry.shape[0])]
-    elif call.op in (aten.gather.default, aten.index_select.default):
-        ranges = [(call.args[2], 0, call.args[0].geometry.shape[call.args[1]])]
-    elif call.op is aten.index.Tensor:
-        pairs = zip(call.args[1], call.args[0].geometry.shape, strict=False)
-        ranges = [(index, -size, size) for index, size in pairs if index is not None]
-    else:
-        return
-    for index, low, high in ranges:
-        maker = index.base.call
-        if (
-            maker
-            and maker.op is aten.arange.default
-            and index.base.eager
-            and index.base.size <= high
-        ):
-            continue
-        flags = _within(program, index, low, high)
-        is_valid = added(program, aten.all.default, (flags,), flags.geometry.contiguous(()))
-        message = f"an index is out of range in {call.name}, on an axis of size {high}"
-        yield Call(aten._assert_async.msg, (is_valid, message), {}, [], is_added=True)
 
 
 def _merge_repeats(program: Program) -> None:

@@ -129,14 +129,16 @@ _ROWS: dict[Kind, list[Row]] = {
         Row("select_backward", f.spread_selection),
         Row("slice_scatter", f.with_slice, refuses=_stepped),
         Row("select_scatter", f.with_selection),
-        Row("embedding", lambda weight, index, *_: ops._take(weight, index, 0)),
+        Row("embedding", lambda weight, index, *_: f.lookups._take(weight, index, 0)),
         Row("index.Tensor", f.indexed, refuses=_masked),
         Row(
-            "index_select.default", lambda x, dim, i: ops.index_select(x, i, dim), refuses=_no_axes
+            "index_select.default",
+            lambda x, dim, i: f.lookups.index_select(x, i, dim),
+            refuses=_no_axes,
         ),
         Row(
             "gather.default",
-            lambda x, dim, i, **_: ops.gather(x, i if i.ndim else i[None], dim),
+            lambda x, dim, i, **_: f.lookups.gather(x, i if i.ndim else i[None], dim),
             refuses=_no_axes,
         ),
     ],

@@ -87,6 +87,11 @@ class Library(ABC):
     def claim_for_writing(self, array: Array) -> None:
         """Called before an array is updated in place."""
 
+    @staticmethod
+    @abstractmethod
+    def report_zero_divisor() -> None:
+        """Raises or warns, as this library does when an integer is divided by zero."""
+
     @abstractmethod
     def download(self, array: Array) -> Values:
         """A NumPy copy."""

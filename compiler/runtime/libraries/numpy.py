@@ -61,6 +61,10 @@ class NumPy(Library):
         if not array.flags.writeable:
             raise InputError("an array that is updated in place is read-only: pass a copy")
 
+    @staticmethod
+    def report_zero_divisor() -> None:
+        np.floor_divide(1, 0)  # which warns, raises or does nothing, as `np.errstate` says
+
     def download(self, array: Array) -> Values:
         return np.array(array)
 

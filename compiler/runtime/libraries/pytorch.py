@@ -8,7 +8,7 @@ from collections.abc import Callable, Hashable, Sequence
 
 import numpy as np
 
-from compiler.errors import InputError, PlacementError
+from compiler.errors import InputError, PlacementError, ZeroDivisorError
 from compiler.ir.dtypes import DataType, Number
 from compiler.ir.reference import Values
 from compiler.passes.concretize import ArraySpec
@@ -102,6 +102,10 @@ class PyTorch(Library):
     def claim_for_writing(self, array: Array) -> None:
         if not array.is_inference():
             self.module.autograd.graph.increment_version(array)  # autograd may have saved it
+
+    @staticmethod
+    def report_zero_divisor() -> None:
+        raise ZeroDivisorError("ZeroDivisionError: an integer tensor is divided by zero")
 
     def download(self, array: Array) -> Values:
         dtype = as_dtype(array.dtype)
