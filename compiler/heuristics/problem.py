@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from compiler.ir.graph import Fusion, Scalar, Tensor, Value
 from compiler.ir.printer import fusion_label
 from compiler.ir.products import PRODUCTS
+from compiler.ir.rescaling import unscaled, without_rescaling
 from compiler.lazy import cached_property
 
 
@@ -51,7 +52,7 @@ class Problem:
         def refer(value: Value) -> str:
             if isinstance(value, Scalar) and value.constant is not None:
                 return f"{value.dtype.value}({value.constant!r})"
-            return f"%{numbers.setdefault(value, len(numbers))}"
+            return f"%{numbers.setdefault(unscaled(value), len(numbers))}"
 
         def in_memory(value: Value) -> str:
             text = f"{refer(value)} {value.dtype.value}"
@@ -60,7 +61,7 @@ class Problem:
             return text
 
         lines = [f"input {in_memory(value)}" for value in self.fusion.inputs]
-        for op in self.fusion.operations():
+        for op in without_rescaling(self.fusion):
             operands = " ".join(refer(value) for value in op.inputs)
             dims = f" {list(op.dims)}" if op.dims else ""
             dims += f" by {op.numbers}" if op.amounts else ""

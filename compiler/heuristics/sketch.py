@@ -16,6 +16,7 @@ from compiler.heuristics.scheduler import Features
 from compiler.heuristics.space import Params, Point
 from compiler.ir.graph import Tensor
 from compiler.ir.pointwise import instructions
+from compiler.ir.rescaling import without_rescaling
 
 Table: TypeAlias = Mapping[str, NDArray[Any]]
 
@@ -31,7 +32,7 @@ class Sketch:
         read = [each for each in fusion.inputs if isinstance(each, Tensor)]
         features = {
             "bytes": sum(each.distinct_bytes for each in (*read, *fusion.outputs)),
-            "instructions": sum(instructions(op.name) for op in fusion.operations()),
+            "instructions": sum(instructions(op.name) for op in without_rescaling(fusion)),
             "multiprocessors": problem.target.multiprocessors,
         }
         for scheduler in schedulers:

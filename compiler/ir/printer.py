@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from compiler.ir.domain import IterDomain, ParallelType
 from compiler.ir.graph import Amount, Fusion, Scalar, Tensor, Value
 from compiler.ir.movement import TO_THE_END
+from compiler.ir.rescaling import without_rescaling
 
 
 def value_names(fusion: Fusion) -> dict[Value, str]:
@@ -89,6 +90,6 @@ def _format_axes(axes: Sequence[IterDomain], show_parallel: bool = False) -> str
 
 def fusion_label(fusion: Fusion) -> str:
     """A short identifier from the first few ops that say most about it, such as `add_gelu`."""
-    names = dict.fromkeys(operation.name for operation in fusion.operations())
+    names = dict.fromkeys(op.name for op in without_rescaling(fusion) or fusion.operations())
     telling = [name for name in names if name not in ("cast", "set", "broadcast", "permute")]
     return "_".join((telling or list(names))[:3])

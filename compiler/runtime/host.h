@@ -84,11 +84,6 @@ namespace host {
 
 // Conversions, which round to the nearest even value
 
-inline unsigned short round_to_bfloat16(float value) {
-  const unsigned bits = same_bits<unsigned>(value);
-  return value != value ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
-}
-
 inline unsigned short round_to_float16(float value) {
   const unsigned sign = same_bits<unsigned>(value) >> 16 & 0x8000;
   const float size = fabs(value);

@@ -122,6 +122,30 @@ def test_a_variance_that_overflows_is_infinite_and_a_constant_has_none(split, de
 
 
 @every_form
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64], ids=str)
+def test_a_constant_of_any_size_has_no_variance(form, dtype, device):
+    top = torch.finfo(dtype).max
+    constants = torch.tensor([1.1e25, -7.3e30, top / 3, -top / 1.1, top**0.7], dtype=dtype)
+    x = constants[:, None].repeat(1, 2999).to(device)
+
+    def moments(x):
+        variance, mean = ops.var_mean(x, [1], 0, True)
+        return variance, x - mean
+
+    for result in run(moments, form, x):
+        assert not result.any()
+    assert not fuse(lambda x: ops.var(x.T, 0))(x).any()
+    assert not fuse(lambda x: ops.var(x, 0))(x.T.contiguous()).any()
+
+
+@every_form
+def test_a_spread_about_a_huge_mean_is_measured(form, device):
+    x = 4e20 + randn(4, 3000, device=device) * 1e17
+    expected = functional.layer_norm(x.double(), [3000])
+    assert (run(standardized, form, x) - expected).abs().max() < 2e-3  # 4 ulp of the mean
+
+
+@every_form
 def test_every_run_gives_the_same_bits(form, device):
     x = randn(24, 3000, device=device)
     first, *others = (run(standardized, form, x) for _ in range(4))

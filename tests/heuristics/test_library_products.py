@@ -95,3 +95,27 @@ def test_autocast_and_gradients_change_nothing():
 def test_a_bad_product_says_what_is_wrong(arguments, message):
     with pytest.raises(FusionError, match=message):
         linear(*arguments)
+
+
+@pytest.mark.parametrize(
+    "total",
+    [
+        lambda ops, a, b: ops.linear(a, b),
+        lambda ops, a, b: ops.einsum("mk,nk->mn", a, b),
+        lambda ops, a, b: ops.permute(ops.matmul(b, ops.permute(a, [1, 0])), [1, 0]),
+        lambda ops, a, b: ops.sum(a, [1], True),
+        lambda ops, a, b: ops.slice(ops.cumsum(a, 1), [0, 1023], [4, 1024]),
+    ],
+)
+def test_a_sum_of_8_bit_floats_is_scaled_before_it_is_rounded(total, device):
+    a, b = (torch.full((4, 1024), n, device=device).to(torch.float8_e4m3fn) for n in (200.0, 1.0))
+
+    def scaled(ops, a, b):
+        return ops.mul(ops.cast(total(ops, a, b), torch.float32), 0.5)
+
+    with FusionDefinition() as fd:
+        fd.add_output(scaled(fd.ops, fd.from_pytorch(a), fd.from_pytorch(b)))
+    for result in (fuse(lambda a, b: scaled(ops, a, b))(a, b), *fd.execute([a, b])):
+        assert (result == a.float()[0].sum() / 2).all()
+    stored = fuse(lambda a, b: total(ops, a, b))(a, b)
+    assert (stored.dtype, stored.float().unique().tolist()) == (a.dtype, [448])

@@ -5,10 +5,11 @@ struct bfloat16 {
   unsigned short bits;
   bfloat16() = default;
   __device__ explicit bfloat16(float value) {
-#ifdef __CUDACC__
+#if __CUDA_ARCH__ >= 800
     asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(bits) : "f"(value));
-#else
-    bits = host::round_to_bfloat16(value);
+#else  // to the nearest, and a tie to the even one
+    const unsigned word = __float_as_uint(value);
+    bits = value != value ? 0x7fff : (word + 0x7fff + (word >> 16 & 1)) >> 16;
 #endif
   }
   __device__ explicit operator float() const {

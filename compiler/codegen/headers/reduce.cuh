@@ -1,5 +1,5 @@
-// What a reduction accumulates. Each merge gives the same bits whichever operand comes first, so
-// threads that exchange their totals end with one value.
+// What a reduction accumulates. Threads that exchange their totals must end with one value, so what
+// combines them gives the same bits whichever operand comes first.
 namespace ft {
 
 // Kahan's sum: what one addition loses to rounding goes into the next.
@@ -67,6 +67,7 @@ template <class T, class Combine, class All> __device__ __forceinline__ Exponent
 
 // The sums of x - centre and of its square. Any centre would be right; one near the mean keeps them
 // from cancelling. Unlike Welford's mean, it need not be exact, so its rounding costs nothing.
+// A new centre is a step from an old one, so a constant's stays exact however large it is.
 template <class T> struct Moments {
   T count = 0, centre = 0, drift = 0, squares = 0;
 };
@@ -78,7 +79,8 @@ template <class T> __device__ __forceinline__ Moments<T> recentred(Moments<T> a,
 
 template <class T> __device__ __forceinline__ Moments<T> merge(Moments<T> a, Moments<T> b) {
   const T count = a.count + b.count, share = __fdividef(1.0f, count > 0 ? float(count) : 1.0f);
-  const T centre = (a.centre * (a.count * share) + b.centre * (b.count * share)) + (a.drift + b.drift) * share;
+  const T old = a.count > 0 ? a.centre : b.centre;
+  const T centre = fma(b.centre - old, b.count * share, fma(a.drift + b.drift, share, old));
   a = recentred(a, centre), b = recentred(b, centre);
   return {count, centre, a.drift + b.drift, a.squares + b.squares};
 }
@@ -89,7 +91,9 @@ template <class T> __device__ __forceinline__ Moments<T> take(Moments<T> a, T x)
 template <class T, class Combine, class All> __device__ __forceinline__ Moments<T> pooled(Moments<T> a, Combine, All all) {
   const auto sum = [=](T term) { return all(term, [](T x, T y) { return x + y; }); };
   const T count = sum(a.count), share = __fdividef(1.0f, count > 0 ? float(count) : 1.0f);
-  a = recentred(a, sum(fma(a.centre, a.count * share, a.drift * share)));
+  const T highest = all(a.count > 0 ? a.centre : Exponentials<T>{}.peak, [](T x, T y) { return greater(x, y); });
+  const T old = count > 0 ? highest : 0;
+  a = recentred(a, old + sum(fma(a.centre - old, a.count * share, a.drift * share)));
   return {count, a.centre, sum(a.drift), sum(a.squares)};
 }
 

@@ -26,6 +26,7 @@ class NvFuserOperators(Operators[Val]):
 
     def __init__(self, script: Script) -> None:
         self._script = script
+        self._unrounded: dict[Value, Operand] = {}  # the 8-bit floats that are held in float32
 
     def clamp(self, x: Val, lo: Val | Number | None = None, hi: Val | Number | None = None) -> Val:
         dtype, clamped = self._operand(x).dtype, super().clamp(x, lo, hi)
@@ -92,10 +93,15 @@ class NvFuserOperators(Operators[Val]):
         return super()._converted(operand, dtype if is_compared else dtype.widened, is_compared)
 
     def _operand(self, argument: object) -> Operand:
-        return number_operand(argument) or Operand.of(value_of(self._script, argument))
+        if number := number_operand(argument):
+            return number
+        value = value_of(self._script, argument)
+        return self._unrounded.get(value) or Operand.of(value)
 
     def _handle(self, operand: Operand) -> Val:
-        return (Element if self._script.depth else handle_for)(self._script, operand.value)
+        if operand.rounded is not operand.value:
+            self._unrounded[operand.rounded] = operand
+        return (Element if self._script.depth else handle_for)(self._script, operand.rounded)
 
     def _narrow_result(self, value: Value, dtype: DataType, keeps_type: bool) -> Operand:
         return Operand.of(operations.cast(value, dtype) if keeps_type else value)

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 
 from compiler.errors import ArgumentTypeError, DTypeError, ProgramError, ShapeError
-from compiler.frontend.ops.elementwise import Handle
+from compiler.frontend.ops.elementwise import Handle, accumulated_type
 from compiler.frontend.ops.equation import Labels, parse_equation
 from compiler.frontend.ops.movement import spread
 from compiler.frontend.ops.promotion import promote
@@ -121,7 +121,8 @@ class ContractionOps(ReductionOps[Handle]):
 
     def _contract(self, terms: Sequence[tuple[Handle, Labels]], output: Labels) -> Handle:
         """The generic that multiplies one or two operands, and sums what `output` leaves out."""
-        dtype = promote([self._operand(operand).dtype for operand, _ in terms])
+        given = promote([self._operand(operand).dtype for operand, _ in terms])
+        dtype = accumulated_type(given)
         labels = tuple(dict.fromkeys([*output, *(label for _, own in terms for label in own)]))
         loops = {label: Scalar(DataType.Int) for label in labels}
         elements = [Tensor(dtype, ()) for _ in range(len(terms) + 1)]
@@ -137,7 +138,7 @@ class ContractionOps(ReductionOps[Handle]):
             is_einsum=True,
         )
         operands = [self._stored("einsum", self.cast(operand, dtype)) for operand, _ in terms]
-        return self._result(apply_generic(generic, operands))
+        return self._accumulated(apply_generic(generic, operands), given)
 
 
 def _check_generic(ins: object, maps: object, iterator_types: object) -> None:

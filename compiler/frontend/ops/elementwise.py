@@ -39,6 +39,11 @@ class Operand:
         return isinstance(self.value, Tensor)
 
 
+def accumulated_type(dtype: DataType) -> DataType:
+    """A sum soon outgrows an 8-bit float, so it is rounded to one only where it is stored."""
+    return dtype.widened if dtype.is_float8 else dtype
+
+
 def number_operand(number: object) -> Operand | None:
     if isinstance(number, np.generic):
         number = number.item()
@@ -146,9 +151,13 @@ class ElementwiseOps(ABC, Generic[Handle]):
     def _product(self, name: str, arguments: Sequence[Handle]) -> Handle:
         values = [self._stored(name, argument) for argument in arguments]
         dtype = values[0].dtype
-        if dtype.is_float8 and all(value.dtype is dtype for value in values):
-            values = [operations.cast_tensor(value, dtype.widened) for value in values]
-        return self._result(operations.cast(operations.apply(name, values, values[0].dtype), dtype))
+        if all(value.dtype is dtype for value in values):
+            values = [operations.cast_tensor(value, accumulated_type(dtype)) for value in values]
+        return self._accumulated(operations.apply(name, values, values[0].dtype), dtype)
+
+    def _accumulated(self, total: Value, dtype: DataType) -> Handle:
+        """The result of a sum or a matmul of `dtype`, whose readers see its `accumulated_type`."""
+        return self._handle(Operand.of(operations.cast(total, accumulated_type(dtype)), dtype))
 
     def _pointwise(self, row: PointwiseOp, *arguments: object) -> Handle:
         if len(arguments) != row.arity:

@@ -111,7 +111,7 @@ class OrderingOps(CreationOps[Handle]):
         if init is not None:
             first = cast(self._fill(f"{name}'s init", init, dtype), values.dtype)
             scanned = compute(SCANS[name], scanned, first)
-        return self._result(cast(scanned, dtype))
+        return self._accumulated(scanned, dtype)
 
     def _positions(self, name: str, arg: Handle, dim: int, amounts: Sequence[Amount]) -> Handle:
         tensor = self._stored(name, arg)

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import TypeAlias
 
 from compiler.errors import ArgumentTypeError, DTypeError, ProgramError, ShapeError
-from compiler.frontend.ops.elementwise import Handle
+from compiler.frontend.ops.elementwise import Handle, accumulated_type
 from compiler.frontend.ops.movement import MovementOps
 from compiler.frontend.ops.promotion import require_order
 from compiler.ir.domain import positions
@@ -22,9 +22,12 @@ from compiler.ir.operations import (
     constant,
     size_of,
 )
+from compiler.ir.rescaling import deviation_scale, rescaled
 from compiler.runtime.libraries import as_dtype
 
 Dims: TypeAlias = int | Sequence[int] | None
+
+_MOST_TERMS = 2.0**40  # a mean's terms are divided by this, so that their sum cannot overflow
 
 
 class ReductionOps(MovementOps[Handle]):
@@ -128,8 +131,9 @@ class ReductionOps(MovementOps[Handle]):
         original = self._tensor(name, arg)
         tensor, axes = _with_axes(name, original, dims)
         least = [1] if is_extreme and self._extremes_need_elements else []
-        result = apply(name, [tensor], result_type, axes, least)
-        return self._result(_kept(result, axes) if keepdim and original.rank else result)
+        result = apply(name, [tensor], accumulated_type(result_type), axes, least)
+        result = _kept(result, axes) if keepdim and original.rank else result
+        return self._accumulated(result, result_type)
 
     def _moments(
         self, name: str, arg: Handle, dims: Dims, correction: float, keepdim: bool
@@ -189,18 +193,22 @@ def _spread(name: str, tensor: Tensor, dims: Dims) -> tuple[Value, Tensor, Value
     count = functools.reduce(functools.partial(compute, "mul"), sizes)
     divisor, zero = (cast(each, x.dtype) for each in (cast(count, DataType.Double), constant(0)))
 
-    mean = compute("truediv", _reduce("sum", x, axes), divisor)
-    deviations = compute("sub", x, _kept(mean, axes))
-    drift, squares = (
-        _reduce("sum", d, axes) for d in (deviations, compute("mul", deviations, deviations))
-    )
+    total = _reduce("sum", rescaled(x, 1 / _MOST_TERMS), axes)
+    mean = rescaled(compute("truediv", total, divisor), _MOST_TERMS)
+    centre = _kept(mean, axes)
+    deviations = compute("sub", x, centre)
+    scaled = rescaled(deviations, deviation_scale(centre))
+    drift, squares = (_reduce("sum", d, axes) for d in (deviations, compute("mul", scaled, scaled)))
     error = compute("truediv", drift, divisor)
     is_finite = apply("isfinite", [error], DataType.Bool)
-    mean = compute("add", mean, compute("where", is_finite, error, zero))
-    excess = compute("mul", error, drift)
+    corrected = compute("add", mean, compute("where", is_finite, error, zero))
+
+    scale, inverse = deviation_scale(mean), deviation_scale(mean, inverse=True)
+    excess = compute("mul", rescaled(error, scale), rescaled(drift, scale))
     # Where the squares overflow, so does the excess, and their difference would be NaN.
     excess = compute("where", apply("isinf", [squares], DataType.Bool), zero, excess)
-    return compute("maximum", compute("sub", squares, excess), zero), as_tensor(mean), count
+    squares = compute("maximum", compute("sub", squares, excess), zero)
+    return rescaled(rescaled(squares, inverse), inverse), as_tensor(corrected), count
 
 
 def _with_axes(name: str, tensor: Tensor, dims: Dims) -> tuple[Tensor, list[int]]:

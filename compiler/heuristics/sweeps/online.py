@@ -15,6 +15,7 @@ from compiler.ir.dtypes import DataType
 from compiler.ir.graph import Allocation, Fusion, Operation, Scalar, Tensor, Value, operations_for
 from compiler.ir.operations import apply, apply_to_tensors, compute
 from compiler.ir.reductions import STATES
+from compiler.ir.rescaling import deviation_scale, unscaled
 
 _UNCHANGING = ("cast", "set", "broadcast", "expand", "squeeze", "reshape", "contiguous")
 _Fields = dict[object, dict[str, Tensor]]  # for each state of each tensor, over some axes
@@ -28,13 +29,14 @@ class Follower:
     function: str  # of x - centre: "exp", "square" or "sub"
     centre: Value  # with the axes of the sum's result
     fields: Mapping[str, Tensor]
+    is_rescaled: bool  # whether x - centre is multiplied by its `deviation_scale` first
 
     def define(self, parts: Mapping[str, Tensor] | None = None) -> None:
         """Compute the sum from its fields, or from theirs for each part, along one more axis."""
         centre, last = self.centre, [self.tensor.rank]
         if parts:
             centre = apply("broadcast", [centre], centre.dtype, last)
-        value = _moved(self.function, parts or self.fields, centre)
+        value = _moved(self.function, parts or self.fields, centre, self.is_rescaled)
         if parts:
             value = apply_to_tensors("sum", [value], value.dtype, last)
             value.allocation = Allocation.dense(value.axes)
@@ -72,7 +74,8 @@ def _match(operation: Operation, made: _Fields) -> Follower | None:
 
     # About any other centre, an infinite x would give NaN where the two sweeps give infinity.
     def leads(op: Operation, name: str) -> bool:
-        return op.name == name and op.dims == dims and _stored(op.inputs[0]) is _stored(x)
+        is_alike = op.name == name and op.dims == dims
+        return is_alike and _stored(unscaled(op.inputs[0])) is _stored(x)
 
     if function == "exp":
         leader = _through(centre, _UNCHANGING).definition
@@ -86,14 +89,17 @@ def _match(operation: Operation, made: _Fields) -> Follower | None:
     names = STATES["Exponentials" if function == "exp" else "Moments"]
     fields = {name: apply_to_tensors(name, [x], x.dtype, dims) for name in names}
     fields = made.setdefault((names, _stored(x), dims), fields)
-    return Follower(result, function, apply("squeeze", [centre], centre.dtype, dims), fields)
+    term = operation.inputs[0].definition
+    is_rescaled = term is not None and any(unscaled(each) is not each for each in term.inputs)
+    centre = apply("squeeze", [centre], centre.dtype, dims)
+    return Follower(result, function, centre, fields, is_rescaled)
 
 
 def _function_of(term: Value) -> tuple[str, Operation | None]:
     """Which function a term is of a difference, with the subtraction if there is one."""
 
     def subtraction(value: Value) -> Operation | None:
-        definition = value.definition
+        definition = unscaled(value).definition
         return definition if definition and definition.name == "sub" else None
 
     op = term.definition
@@ -108,7 +114,7 @@ def _function_of(term: Value) -> tuple[str, Operation | None]:
     return "sub", subtraction(term)
 
 
-def _moved(function: str, fields: Mapping[str, Value], centre: Value) -> Value:
+def _moved(function: str, fields: Mapping[str, Value], centre: Value, is_rescaled: bool) -> Value:
     add, sub, mul = (partial(compute, name) for name in ("add", "sub", "mul"))
     if function == "exp":
         return mul(fields["exponentials"], compute("exp", sub(fields["peak"], centre)))
@@ -116,8 +122,11 @@ def _moved(function: str, fields: Mapping[str, Value], centre: Value) -> Value:
     drift = add(fields["drift"], mul(fields["count"], shift))
     if function == "sub":
         return drift
-    squares = fields["squares"]
-    moved = compute("abs", add(squares, mul(shift, add(fields["drift"], drift))))
+    squares, drifts = fields["squares"], add(fields["drift"], drift)
+    if is_rescaled:
+        scaled = partial(mul, deviation_scale(centre))
+        squares, shift, drifts = scaled(scaled(squares)), scaled(shift), scaled(drifts)
+    moved = compute("abs", add(squares, mul(shift, drifts)))
     return compute("where", apply("isinf", [squares], DataType.Bool), squares, moved)
 
 

@@ -54,7 +54,7 @@ class CuPy(NumPy):
     def claim_for_writing(self, array: Array) -> None:
         pass
 
-    def allows_tf32(self) -> bool:
+    def _asks_for_tf32(self) -> bool:
         return os.environ.get("CUPY_TF32", "0") not in ("", "0")
 
     def download(self, array: Array) -> Values:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import importlib
 import math
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
@@ -128,6 +129,9 @@ class Library(ABC):
 
     def allows_tf32(self) -> bool:
         """Whether the user lets this library round a float32 product's operands to 11 bits."""
+        return self._asks_for_tf32() and os.environ.get("NVIDIA_TF32_OVERRIDE") != "0"
+
+    def _asks_for_tf32(self) -> bool:
         return False
 
     def describe(self, array: Array) -> ArraySpec:

@@ -80,7 +80,7 @@ class PyTorch(Library):
         view: Callable[..., Array] = self.module._C._dynamo.guards._reinterpret_tensor
         return view
 
-    def allows_tf32(self) -> bool:
+    def _asks_for_tf32(self) -> bool:
         settings = self.module.backends.cuda.matmul
         # Reading the older setting is an error once the newer one, of PyTorch 2.9, has been used.
         precision = getattr(settings, "fp32_precision", None)
