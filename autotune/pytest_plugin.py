@@ -36,7 +36,7 @@ def fusion_benchmark(
         if not gate.is_timing():
             return benchmark(executor.run, arguments)
         call = BuiltCall.of(executor, arguments)
-        result = call.run(*arguments)
+        result = call.run(*call.arguments)
         gate.track(benchmark, call.subject())
         return result
 

@@ -86,6 +86,10 @@ class ValidationError(FusionError, AssertionError):
     """A result that differs from its reference."""
 
 
+class NoGradientError(FusionError, NotImplementedError):
+    """A backward pass that has reached the result of a fusion."""
+
+
 class DeviceError(FusionError):
     """A GPU that is missing, or that refused a call."""
 

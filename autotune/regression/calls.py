@@ -58,15 +58,16 @@ class BuiltCall:
     @staticmethod
     def of(executor: Executor, arguments: Sequence[object]) -> BuiltCall:
         """This waits for CUTLASS, or else the state of the cache would decide what is timed."""
-        plan, library, finish = executor.planned(arguments)
+        plan, library, definition = executor.planned(arguments)
         fetched: set[Mainloop] = set()
         with suppress(ToolchainError):  # then the entry has the fallback, and its reason
             while awaited := set(plan.awaited) - fetched:
                 for mainloop in awaited:
                     mainloop_recipe(mainloop).fetch()
                 fetched |= awaited
-                plan, library, finish = executor.planned(arguments)
-        return BuiltCall(plan, library, link(plan, library, finish), arguments)
+                plan, library, definition = executor.planned(arguments)
+        run = link(plan, library, definition.finish)
+        return BuiltCall(plan, library, run, (*arguments, *definition.numbers))
 
     def subject(self) -> Subject:
         """Its device time, on copies of the arguments."""

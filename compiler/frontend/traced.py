@@ -2,24 +2,41 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar
 from dataclasses import replace
-from typing import NoReturn
+from typing import TYPE_CHECKING, NoReturn, TypeVar
 
 from compiler.errors import DTypeError, InputError, ProgramError, ShapeError
+from compiler.frontend import autocast
 from compiler.frontend.ops.elementwise import Operand, number_operand
+from compiler.frontend.ops.equation import Labels
 from compiler.frontend.ops.movement import Size, spread
 from compiler.frontend.ops.operators import Operators
 from compiler.frontend.ops.promotion import promote
+from compiler.frontend.ops.reduction import Dims
 from compiler.ir import operations
-from compiler.ir.dtypes import DataType, Number
+from compiler.ir.dtypes import Category, DataType, Number
 from compiler.ir.graph import Amount, Scalar, Tensor, Value, operations_for
 from compiler.ir.movement import MAYBE_VIEWS, TO_THE_END
 from compiler.ir.pointwise import POINTWISE, PointwiseOp
 from compiler.ir.shapes import differ, format_shape
 from compiler.ir.sizes import Dynamic
+from compiler.runtime.arguments import Call
+from compiler.runtime.libraries import PyTorch
+
+T = TypeVar("T")
+
+TRACED_CALL: ContextVar[Call | None] = ContextVar("traced_call", default=None)
 
 _ARITHMETIC = ("add", "sub", "mul", "neg", "pow", "floor_divide", "remainder")
+_NUMBERS = dict(zip(Category, (bool, int, float, complex), strict=True))
+
+
+def _is_asked_by_the_user() -> bool:
+    """Whether the caller's caller is outside the compiler, whose own code must see what is so."""
+    return not sys._getframe(2).f_globals.get("__name__", "").startswith("compiler.")
 
 
 def _unary(name: str) -> Callable[[Traced], Traced]:
@@ -71,6 +88,34 @@ class Traced:
         self._held, self._is_argument = operand, is_argument
         self._first_write: Operand | None = None
         self._base: tuple[Traced, Operand] | None = None  # of a view, with what that held then
+        self._real_class: type | None = None  # of an argument
+
+    def _stands_for(self) -> type:
+        """The class that it would have if the function ran on real arrays and numbers."""
+        if self._real_class is not None:
+            return self._real_class
+        if not self._is_tensor:
+            return _NUMBERS[self._held.dtype.category]
+        return call.library.array_class if (call := TRACED_CALL.get()) else Traced
+
+    if not TYPE_CHECKING:  # which would then accept any attribute
+
+        @property
+        def __class__(self):
+            """What `isinstance` asks."""
+            return self._stands_for() if _is_asked_by_the_user() else Traced
+
+        def __getattr__(self, name):
+            """An AttributeError for what the real one has would mislead `hasattr`."""
+            if name.startswith("_") or not hasattr(real := self._stands_for(), name):
+                kind = "stand-in" if name.startswith("_") else real.__name__
+                raise AttributeError(f"{kind!r} object has no attribute {name!r}")
+            raise ProgramError(
+                f"a fused function cannot use .{name} of a {real.__name__}: use operators and ops"
+            )
+
+    def _is_a_plain_number(self) -> bool:
+        return not self._is_tensor and not hasattr(self._stands_for(), "shape")
 
     @property
     def _operand(self) -> Operand:
@@ -88,11 +133,15 @@ class Traced:
 
     @property
     def dtype(self) -> DataType:
+        if self._is_a_plain_number() and _is_asked_by_the_user():
+            raise AttributeError
         return self._operand.dtype
 
     @property
     def shape(self) -> tuple[int | Traced, ...]:
         """Ints that ops take at run time. One that a number argument decides is such a number."""
+        if self._is_a_plain_number() and _is_asked_by_the_user():
+            raise AttributeError
         value = self._operand.value
         sizes = [axis.size for axis in value.axes] if isinstance(value, Tensor) else []
         return tuple(
@@ -101,6 +150,8 @@ class Traced:
 
     @property
     def ndim(self) -> int:
+        if self._is_a_plain_number() and _is_asked_by_the_user():
+            raise AttributeError
         value = self._operand.value
         return value.rank if isinstance(value, Tensor) else 0
 
@@ -166,7 +217,7 @@ class Traced:
     __add__, __radd__, __iadd__ = _all_ways("add")
     __sub__, __rsub__, __isub__ = _all_ways("sub")
     __mul__, __rmul__, __imul__ = _all_ways("mul")
-    __truediv__, __rtruediv__, __itruediv__ = _all_ways("truediv")
+    __truediv__, __itruediv__ = _binary("truediv"), _in_place("truediv")
     __floordiv__, __rfloordiv__, __ifloordiv__ = _all_ways("floor_divide")
     __mod__, __rmod__, __imod__ = _all_ways("remainder")
     __pow__, __rpow__, __ipow__ = _all_ways("pow")
@@ -182,12 +233,22 @@ class Traced:
     def __pos__(self) -> Traced:
         return self
 
+    def __rtruediv__(self, other: Number) -> Traced:
+        return ops.truediv(other, ops._autocast("reciprocal", self))  # as PyTorch spells it
+
+    def __imatmul__(self, other: object) -> Traced:
+        if (call := TRACED_CALL.get()) is None or not isinstance(call.library, PyTorch):
+            return _in_place("matmul")(self, other)
+        if (self._base[0] if self._base else self)._is_argument:
+            raise ProgramError("PyTorch's `a @= b` does not change a in place: write `a = a @ b`")
+        return self @ other
+
 
 class TorchOperators(Operators[Traced]):
     """The ops of a `fuse` function: the signatures of `fd.ops`, and PyTorch's dtypes and values."""
 
     _scalar_float = DataType.Float
-    _extremes_need_elements = _scans_widen = True
+    _extremes_need_elements = _scans_widen = _holds_sums_wide = True
 
     def cast(self, arg: Traced | Number, dtype: object) -> Traced:
         result = super().cast(arg, dtype)
@@ -208,6 +269,7 @@ class TorchOperators(Operators[Traced]):
         return self.truediv(a, b)
 
     def pow(self, a: Traced | Number, b: Traced | Number) -> Traced:
+        a = self._autocast("pow", a)
         if isinstance(b, float) and abs(b) == 0.5:  # these differ from `pow` at -0.0 and -inf
             return self.sqrt(a) if b > 0 else self.rsqrt(a)
         return self._pointwise(POINTWISE["pow"], a, b)
@@ -217,6 +279,35 @@ class TorchOperators(Operators[Traced]):
         if result.dtype.is_narrow:
             raise DTypeError(f"nextafter does not take {result.dtype.value}: cast it to float32")
         return result
+
+    def softmax(self, x: Traced, dim: int) -> Traced:
+        return super().softmax(self._autocast("softmax", x), dim)
+
+    def einsum(self, equation: str, *operands: Traced | Sequence[Traced]) -> Traced:
+        return super().einsum(equation, [self._autocast("einsum", e) for e in spread(operands)])
+
+    def _autocast(self, name: str, arg: T) -> T | Traced:
+        """An op's operand, as `torch.autocast` would hand it on."""
+        if not (isinstance(arg, Traced) and arg._is_tensor and (call := TRACED_CALL.get())):
+            return arg
+        dtype = autocast.operand_type(name, arg.dtype, call.library)
+        return arg if dtype is arg.dtype else self.cast(arg, dtype)
+
+    def _product(self, name: str, arguments: Sequence[Traced]) -> Traced:
+        return super()._product(name, [self._autocast(name, each) for each in arguments])
+
+    def _contract(self, terms: Sequence[tuple[Traced, Labels]], output: Labels) -> Traced:
+        is_matmul = any(label not in output for _, labels in terms for label in labels)
+        terms = [(self._autocast("matmul", x) if is_matmul else x, own) for x, own in terms]
+        return super()._contract(terms, output)
+
+    def _reduction(
+        self, name: str, arg: Traced, dims: Dims, keepdim: bool, dtype: object
+    ) -> Traced:
+        return super()._reduction(name, self._autocast(name, arg), dims, keepdim, dtype)
+
+    def _scan(self, name: str, arg: Traced, dim: int, init: Traced | Number | None) -> Traced:
+        return super()._scan(name, self._autocast(name, arg), dim, init)
 
     def _index(self, arg: Traced, parts: Sequence[object]) -> Traced:
         """`arg[parts]`, where every axis has a part."""
@@ -260,6 +351,7 @@ class TorchOperators(Operators[Traced]):
         return result
 
     def _pointwise(self, row: PointwiseOp, *arguments: object) -> Traced:
+        arguments = tuple(self._autocast(row.name, each) for each in arguments)
         operands = list(map(self._operand, arguments))
         if row.name in _ARITHMETIC and not any(isinstance(o.value, Tensor) for o in operands):
             arguments = tuple(  # in Python, True + True is 2

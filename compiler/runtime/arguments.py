@@ -43,6 +43,7 @@ class Call:
     arguments: tuple[object, ...]
     allows_tf32: bool = False
     uses: int = 0  # in each step of a compiled model, if it is part of one
+    classes: tuple[type, ...] = ()  # of the real arguments
 
 
 def describe_call(arguments: Sequence[object], device: object = None) -> Call:
@@ -56,8 +57,9 @@ def describe_call(arguments: Sequence[object], device: object = None) -> Call:
             described.append(library.describe(argument))
         else:
             described.append(argument.item() if isinstance(argument, np.generic) else argument)
+    classes = tuple(map(type, arguments))
     if not holders:
-        return Call(library_on(device), tuple(described))
+        return Call(library_on(device), tuple(described), classes=classes)
     if len(holders) > 1:
         found = ", and ".join(
             f"argument {place} is {library}" for library, place in holders.items()
@@ -66,7 +68,7 @@ def describe_call(arguments: Sequence[object], device: object = None) -> Call:
     (library,) = holders
     if device is not None and _gpu_number(device, library.gpu or 0) != library.gpu:
         raise InputError(f"the device {device} was asked for, but the arrays are {library}")
-    return Call(library, tuple(described), library.allows_tf32())
+    return Call(library, tuple(described), library.allows_tf32(), classes=classes)
 
 
 def _gpu_number(device: object, current: int) -> int | None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import gc
 import operator
@@ -12,6 +13,7 @@ from dataclasses import dataclass, replace
 from typing import TypeVar
 
 from compiler.errors import InputError, ScheduleError
+from compiler.ir.dtypes import Number
 from compiler.ir.evaluate import evaluate
 from compiler.ir.graph import Fusion
 from compiler.ir.reference import Values
@@ -19,14 +21,19 @@ from compiler.passes.concretize import ArraySpec, sizing_inputs
 from compiler.passes.precision import float32_products
 from compiler.runtime import background, pipeline
 from compiler.runtime.arguments import SIGNATURES, Call, describe_call, device_of
+from compiler.runtime.capture import capturable
+from compiler.runtime.dynamo import untraced
 from compiler.runtime.explanation import Explanation, explain
-from compiler.runtime.libraries import Array, Library
+from compiler.runtime.gradients import refusing_gradients
+from compiler.runtime.libraries import Array, CuPy, Library
 from compiler.runtime.link import Finish, link
 from compiler.runtime.overlap import overlap_check
 from compiler.runtime.repeat import Recognizer, never, recognizer
 
 T = TypeVar("T")
 _Linked = tuple[Recognizer, Callable[..., Array]]
+# A kind of call: how to read its library's mode, and what runs it in each mode.
+_Kind = tuple[Callable[[Sequence[object]], Hashable], dict[Hashable, _Linked]]
 
 MAX_PLANS = 4096  # beyond this, the oldest plan is dropped; its kernels stay loaded
 _NEVER = 2**31 - 1
@@ -34,15 +41,19 @@ _REMEMBERING = threading.Lock()
 
 # Told of each new kind of call before it runs. This is how the tuner sees a script's fusions.
 OBSERVERS: list[Callable[[Fusion, Call], None]] = []
+# Run as each call starts, if they were here when it was linked. This is how it stops the script.
+BEFORE_CALLS: list[Callable[[], None]] = []
 
 
 @dataclass(frozen=True)
 class Definition:
-    """A fusion with one input for each of a call's arguments."""
+    """A fusion with one input for each of a call's arguments, and then for each of `numbers`."""
 
     fusion: Fusion
     finish: Finish
     is_read_after: Callable[[int, int], bool] = lambda read, written: False  # by argument's place
+    numbers: tuple[Number, ...] = ()
+    key: Hashable = None  # the same if the graph and `finish` are, for the same kind of call
 
 
 @contextmanager
@@ -63,7 +74,7 @@ def without_full_collections() -> Iterator[None]:
 class Executor:
     def __init__(
         self,
-        define: Callable[[Sequence[object]], Definition],
+        define: Callable[[Call], Definition],
         params: pipeline.SegmentParams | None = None,
         whole: str | None = None,
         device: object = None,
@@ -72,42 +83,54 @@ class Executor:
         self._define = define
         self._params = _checked_copy({} if params is None else params)
         self._whole, self._device = whole, device
-        self._linked: dict[Hashable, _Linked] = {}
+        self._kinds: dict[Hashable, _Kind] = {}  # by signature
         self._first_plans: dict[Hashable, pipeline.Plan] = {}
+        self._built: dict[Hashable, Callable[..., Array]] = {}  # by signature and graph
         self._latest: _Linked = (never, list)
 
+    def redefined(self, define: Callable[[Call], Definition]) -> Executor:
+        """For a program that may have changed. A graph that comes out the same keeps its plan."""
+        twin = copy.copy(self)
+        twin._define, twin._kinds, twin._latest = define, {}, (never, list)
+        return twin
+
+    @untraced
     def run(self, arguments: Sequence[object]) -> Array:
         is_repeat, run = self._latest
         if not is_repeat(arguments):
             try:
-                linked = self._linked[(*[SIGNATURES[type(each)](each) for each in arguments],)]
+                mode, by_mode = self._kinds[(*[SIGNATURES[type(a)](a) for a in arguments],)]
+                linked = by_mode[mode(arguments)]
             except (KeyError, RuntimeError):  # a sparse tensor has no strides, for one
                 linked = None
             _, run = self._latest = linked or self._link(arguments)
         return run(*arguments)
 
     def has_linked(self, arguments: Sequence[object]) -> bool:
-        return _signature(arguments) in self._linked
+        return _signature(arguments) in self._kinds
 
     def explain(self, arguments: Sequence[object]) -> Explanation:
         with without_full_collections():
             return explain(self.planned(arguments)[0])
 
-    def planned(self, arguments: Sequence[object]) -> tuple[pipeline.Plan, Library, Finish]:
+    def planned(self, arguments: Sequence[object]) -> tuple[pipeline.Plan, Library, Definition]:
         """All that `link` needs, for a call with these arguments and the caches as they are now."""
-        call = describe_call(arguments, self._device)
-        definition = self._define(call.arguments)
+        definition, call = self.define(arguments)
         overlaps = overlap_check(definition.fusion, call, definition.is_read_after)
         plan = self._plan(definition, call, bool(overlaps and overlaps(arguments)))
-        return plan, call.library, definition.finish
+        return plan, call.library, definition
 
-    def define(self, arguments: Sequence[object]) -> Definition:
-        return self._define(describe_call(arguments, self._device).arguments)
+    def define(self, arguments: Sequence[object]) -> tuple[Definition, Call]:
+        """The graph for these arguments, and the call that it gets."""
+        call = describe_call(arguments, self._device)
+        call.library.mode_reader()(arguments)  # which refuses a tracer
+        definition = self._define(call)
+        return definition, replace(call, arguments=(*call.arguments, *definition.numbers))
 
     def run_beside_evaluator(self, arguments: Sequence[object]) -> tuple[list[Array], list[Values]]:
         """All of the graph's outputs, from the kernels and from the evaluator, with one seed."""
-        call = describe_call(arguments, self._device)
-        definition, library = replace(self._define(call.arguments), finish=list), call.library
+        definition, call = self.define(arguments)
+        definition, library = replace(definition, finish=list), call.library
         fusion = pipeline.prepare(definition.fusion, call.arguments)
         seed = library.draw_seed() if fusion.seed else None
         values = [
@@ -116,7 +139,7 @@ class Executor:
         ]
         values += [] if seed is None else [library.download(seed)]
         expected = evaluate(fusion, values)
-        return self._build(definition, call, lambda: seed)(*arguments), expected
+        return self._runner(definition, call, arguments, lambda: seed)(*arguments), expected
 
     def _plan(self, definition: Definition, call: Call, may_overlap: bool = False) -> pipeline.Plan:
         fusion, device = definition.fusion, device_of(call.library)
@@ -134,14 +157,35 @@ class Executor:
 
     def _link(self, arguments: Sequence[object]) -> _Linked:
         with without_full_collections():
-            call = describe_call(arguments, self._device)
-            definition = self._define(call.arguments)
-            run = self._build(definition, call)
+            definition, call = self.define(arguments)
+            signature, numbers = _signature(arguments), definition.numbers
+            if (built := self._built.get(key := (signature, definition.key))) is None:
+                built = self._runner(definition, call, (*arguments, *numbers))
+                remember(self._built, key, built)
+        run = (lambda *given: built(*given, *numbers)) if numbers else built
+        linked = recognizer(arguments, call), with_hooks(run)
+        mode, by_mode = self._kinds.get(signature) or (call.library.mode_reader(), {})
+        remember(self._kinds, signature, (mode, by_mode | {mode(arguments): linked}))
+        return linked
+
+    def _runner(
+        self,
+        definition: Definition,
+        call: Call,
+        arguments: Sequence[object],
+        draw_seed: Callable[[], Array] | None = None,
+    ) -> Callable[..., Array]:
+        """What runs any call with the signature of this one."""
+        tracked = [n for n, each in enumerate(arguments) if getattr(each, "requires_grad", False)]
+        finish = definition.finish
+        definition = replace(definition, finish=list) if tracked else definition
+        run = self._build(definition, call, draw_seed)
         if places := sizing_inputs(definition.fusion):
             run = self._by_sizes(definition, operator.itemgetter(*places), arguments, run)
-        linked = recognizer(arguments, call), run
-        remember(self._linked, _signature(arguments), linked)
-        return linked
+        if not tracked:
+            return run
+        run = refusing_gradients(run, definition.fusion, tracked, call.library.module)
+        return lambda *given: finish(run(*given))
 
     def _build(
         self, definition: Definition, call: Call, draw_seed: Callable[[], Array] | None = None
@@ -158,7 +202,8 @@ class Executor:
             self._first_plans.setdefault(_without_sizes(call), plan)
             for wanted in plan.awaited:
                 background.start(wanted)
-            return link(plan, library, definition.finish, draw_seed=draw_seed)
+            run = link(plan, library, definition.finish, draw_seed=draw_seed)
+            return capturable(run, plan, library) if isinstance(library, CuPy) else run
 
         run = linked(False, call.allows_tf32)
         overlaps = overlap_check(definition.fusion, call, definition.is_read_after)
@@ -191,6 +236,15 @@ class Executor:
             return found(*arguments)
 
         return dispatch
+
+
+def with_hooks(run: Callable[..., T]) -> Callable[..., T]:
+    def run_after_hooks(*arguments: object) -> T:
+        for hook in BEFORE_CALLS:
+            hook()
+        return run(*arguments)
+
+    return run_after_hooks if BEFORE_CALLS else run
 
 
 def _signature(arguments: Sequence[object]) -> Hashable:

@@ -1,6 +1,6 @@
 """Tells whether a call is like an earlier one, faster than by working out its signature.
 
-    same(a0, a1) and not (address(a0) | address(a1)) % 16 and type(a2) is kind2
+    same(a0) and ((p0 := address(a0)) > 2**40 or has_memory(a0)) and not p0 % 16 and same_mode()
 
 It may say no to a call that is alike, which then finds its plan by its signature.
 """
@@ -13,6 +13,7 @@ from compiler.ir.graph import MAX_ALIGNMENT
 from compiler.passes.concretize import ArraySpec
 from compiler.runtime.arguments import SIGNATURES, Call
 from compiler.runtime.libraries import Library
+from compiler.runtime.libraries.pytorch import PAST_ANY_OFFSET, has_memory
 from compiler.runtime.straight_line import define
 
 Recognizer = Callable[[Sequence[object]], bool]
@@ -28,7 +29,7 @@ def recognizer(arguments: Sequence[object], call: Call) -> Recognizer:
     arrays = [place for place, each in enumerate(call.arguments) if isinstance(each, ArraySpec)]
     if not arrays:
         return never
-    tests, scope = [], dict[str, object]()
+    tests, scope = ["same_mode()"], dict[str, object](same_mode=call.library.mode_check())
     for place, argument in enumerate(arguments):
         if place not in arrays:
             scope[f"kind{place}"] = type(argument)
@@ -59,13 +60,14 @@ def _recognizer(
 ) -> Recognizer:
     """The arguments are `a0`, `a1` and so on to `other_tests`, which may also name `scope`."""
     same, address = library.layout_check([arguments[n] for n in arrays]), library.address_reader()
-    if same is None or not arguments:
+    if same is None or not arguments or not all(has_memory(arguments[n]) for n in arrays):
         return never
-    rests = {f"address(a{n})": address(arguments[n]) % MAX_ALIGNMENT for n in arrays}
+    rests = {f"p{n}": address(arguments[n]) % MAX_ALIGNMENT for n in arrays}
     aligned = [each for each, rest in rests.items() if not rest]
     groups = (aligned[start : start + _LONGEST_OR] for start in range(0, len(aligned), _LONGEST_OR))
     tests = [
         f"same({', '.join(f'a{place}' for place in arrays)})",
+        *(f"((p{n} := address(a{n})) > {PAST_ANY_OFFSET} or has_memory(a{n}))" for n in arrays),
         *(f"not ({' | '.join(group)}) % {MAX_ALIGNMENT}" for group in groups),
         *(f"{each} % {MAX_ALIGNMENT} == {rest}" for each, rest in rests.items() if rest),
         *other_tests,
@@ -75,4 +77,5 @@ def _recognizer(
         f"{', '.join(f'a{place}' for place in range(len(arguments)))}, = arguments",
         f"return {' and '.join(tests)}",
     ]
-    return define("arguments", lines, scope | {"same": same, "address": address})
+    helpers = {"same": same, "address": address, "has_memory": has_memory}
+    return define("arguments", lines, scope | helpers)

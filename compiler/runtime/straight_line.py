@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterable
+from types import CodeType
 from typing import Any
 
 
@@ -10,7 +12,12 @@ def define(parameters: str, lines: Iterable[str], scope: dict[str, object]) -> C
     """The text must hold only our own names. Whatever came from the user belongs in `scope`."""
     scope["__name__"] = __name__  # so that an error looks past this frame for the user's line
     source = "\n    ".join([f"def run({parameters}):", *lines])
-    exec(compile(source, "<fusetune>", "exec"), scope)
+    exec(_compiled(source), scope)
     function = scope["run"]
     assert callable(function)
     return function
+
+
+@functools.lru_cache(maxsize=64)
+def _compiled(source: str) -> CodeType:
+    return compile(source, "<fusetune>", "exec")

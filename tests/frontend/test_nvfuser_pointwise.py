@@ -171,6 +171,8 @@ def assert_as_in_torch(results, inputs):
 def test_kernels_agree_with_pytorch(dtype, layout, device):
     inputs = operands(dtype, device, layout)
     fd = define(every_op(dtype), *inputs)
+    if dtype in INTEGERS and device == "cpu":  # where a division by zero is an error
+        inputs[1].masked_fill_(inputs[1] == 0, 3)
     params = None if layout == "empty" else {0: {"vector": 1, "unroll": 1}}  # quick to build
     assert_as_in_torch([each.cpu() for each in fd.execute(inputs, params=params)], inputs)
 

@@ -76,11 +76,13 @@ def test_numpy_products_keep_their_dtype(dtype):
     assert result.tolist() == [[6, 15, 24, 33], [15, 51, 87, 123]]
 
 
-def test_autocast_and_gradients_change_nothing():
+def test_autocast_changes_nothing_in_a_definition_which_has_its_own_dtypes():
     a = randn(4, 4).requires_grad_()
+    with FusionDefinition() as fd:
+        fd.add_output(fd.ops.matmul(*[fd.define_tensor([4, 4])] * 2))
     with torch.autocast("cpu"):
-        result = matmul(a, a)
-    torch.testing.assert_close(result, (a @ a).detach())
+        (result,) = fd.execute([a])
+    torch.testing.assert_close(result, a @ a)
 
 
 @pytest.mark.parametrize(
@@ -103,11 +105,9 @@ def test_a_bad_product_says_what_is_wrong(arguments, message):
         lambda ops, a, b: ops.linear(a, b),
         lambda ops, a, b: ops.einsum("mk,nk->mn", a, b),
         lambda ops, a, b: ops.permute(ops.matmul(b, ops.permute(a, [1, 0])), [1, 0]),
-        lambda ops, a, b: ops.sum(a, [1], True),
-        lambda ops, a, b: ops.slice(ops.cumsum(a, 1), [0, 1023], [4, 1024]),
     ],
 )
-def test_a_sum_of_8_bit_floats_is_scaled_before_it_is_rounded(total, device):
+def test_a_matmul_of_8_bit_floats_is_scaled_before_it_is_rounded(total, device):
     a, b = (torch.full((4, 1024), n, device=device).to(torch.float8_e4m3fn) for n in (200.0, 1.0))
 
     def scaled(ops, a, b):
@@ -119,3 +119,9 @@ def test_a_sum_of_8_bit_floats_is_scaled_before_it_is_rounded(total, device):
         assert (result == a.float()[0].sum() / 2).all()
     stored = fuse(lambda a, b: total(ops, a, b))(a, b)
     assert (stored.dtype, stored.float().unique().tolist()) == (a.dtype, [448])
+
+
+def test_a_sum_of_8_bit_floats_is_scaled_before_it_is_rounded(device):
+    halves = fuse(lambda a: (ops.sum(a).to(torch.float32) / 2, (ops.cumsum(a, 0) / 64)[-1]))
+    results = halves(torch.full([16], 256.0, device=device).to(torch.float8_e4m3fn))
+    assert [each.item() for each in results] == [2048, 64]

@@ -32,6 +32,7 @@ from compiler.ir.operations import cast, update
 from compiler.passes.concretize import concretize
 from compiler.passes.segment import single_segment
 from compiler.runtime.arguments import describe_call, device_of
+from compiler.runtime.dynamo import tell_dynamo, untraced
 from compiler.runtime.executor import Executor
 from compiler.runtime.explanation import Explanation
 from compiler.runtime.libraries import Array, as_dtype
@@ -51,6 +52,7 @@ class FusionDefinition:
         self.ops = RecordedOperators(self._script)
         self.sched = Sched(self._script, self._as_problem)
         self.fusion = Graph(self._script, self._interface)
+        tell_dynamo()
         self._forget_plans()
 
     def __enter__(self) -> Self:
@@ -175,6 +177,7 @@ class FusionDefinition:
         self._script.record("add_output", [output, alias_input][: 1 + bool(alias_input)], {})
         self._forget_plans()
 
+    @untraced
     def execute(
         self,
         inputs: Sequence[object],
@@ -220,6 +223,7 @@ class FusionDefinition:
         self._runs_by = "execute"
         return outputs
 
+    @untraced
     def manual_execute(
         self, inputs: Sequence[object], heuristic_params: HeuristicParams | None = None
     ) -> list[Array]:
@@ -282,7 +286,7 @@ class FusionDefinition:
 
     def _as_problem(self, inputs: Sequence[object]) -> Problem:
         call = describe_call(self._interface.arguments(inputs))
-        fusion = concretize(self._interface.define(call.arguments).fusion, call.arguments)
+        fusion = concretize(self._interface.define(call).fusion, call.arguments)
         segments = single_segment(fusion, keep_schedule=False)
         if not segments:
             raise ScheduleError("there is nothing to schedule: the outputs are inputs")

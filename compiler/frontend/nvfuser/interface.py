@@ -8,9 +8,10 @@ from dataclasses import dataclass, field
 from compiler.errors import ArgumentTypeError, InputError
 from compiler.frontend.nvfuser.declarations import Declaration
 from compiler.ir.dtypes import DataType, Number
-from compiler.ir.graph import Amount, Fusion, Scalar, Tensor, Value
+from compiler.ir.graph import Fusion, Value
+from compiler.ir.structure import structure
 from compiler.passes.concretize import ArraySpec
-from compiler.runtime.arguments import library_on
+from compiler.runtime.arguments import Call, library_on
 from compiler.runtime.executor import Definition
 from compiler.runtime.libraries import library_of
 
@@ -31,30 +32,8 @@ class Interface:
 
     def structure(self) -> Hashable:
         """Equal for definitions with the same graph, however their calls were spelled."""
-        numbers: dict[Value, int] = {}
-
-        def refer(value: Value | Amount) -> Hashable:
-            if isinstance(value, int):
-                return value
-            if isinstance(value, Scalar) and value.constant is not None:
-                return value.dtype, repr(value.constant)
-            order = value.order if isinstance(value, Tensor) else None
-            return numbers.setdefault(value, len(numbers)), value.dtype, order
-
-        return (
-            tuple((refer(each), repr(self.declarations.get(each))) for each in self.fusion.inputs),
-            tuple(
-                (
-                    op.name,
-                    op.dims,
-                    op.generic,
-                    *map(refer, (op.output, *op.inputs, -1, *op.amounts)),
-                )
-                for op in self.fusion.operations()
-            ),
-            tuple(map(refer, self.fusion.outputs)),
-            (*self.returned, -1, *self.on_cpu),
-        )
+        declared = tuple(repr(self.declarations.get(each)) for each in self.fusion.inputs)
+        return structure(self.fusion), declared, tuple(self.returned), tuple(self.on_cpu)
 
     def arguments(self, inputs: Sequence[object], device: object = None) -> Sequence[object]:
         """A call's inputs as one list, with its 0-d CPU tensors beside its other arrays."""
@@ -82,9 +61,9 @@ class Interface:
                 moved[place] = library.filled(own.download(array).item(), spec.dtype)
         return moved
 
-    def define(self, arguments: Sequence[object]) -> Definition:
-        """Checks a call, whose arguments have an `ArraySpec` in place of each array."""
-        inputs = self.fusion.inputs
+    def define(self, call: Call) -> Definition:
+        """Checks that the call fits the inputs."""
+        inputs, arguments = self.fusion.inputs, call.arguments
         if len(arguments) != len(inputs):
             raise InputError(f"the definition has {len(inputs)} inputs, but got {len(arguments)}")
         for place, (value, argument) in enumerate(zip(inputs, arguments, strict=True)):

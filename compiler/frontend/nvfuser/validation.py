@@ -12,7 +12,6 @@ from compiler.ir.dtypes import DataType
 from compiler.ir.graph import Fusion, Operation
 from compiler.ir.products import PRODUCTS
 from compiler.ir.reference import Values
-from compiler.runtime.arguments import describe_call
 from compiler.runtime.executor import Executor
 from compiler.runtime.libraries import Array, as_dtype, library_of
 from compiler.runtime.pipeline import prepare
@@ -31,8 +30,8 @@ def validated(
     executor: Executor, arguments: Sequence[object], references: Sequence[Array] | None
 ) -> list[Array]:
     """A call's outputs, if they match the references, or else the evaluator's results."""
-    definition = executor.define(arguments)
-    fusion = prepare(definition.fusion, describe_call(arguments).arguments)
+    definition, call = executor.define(arguments)
+    fusion = prepare(definition.fusion, call.arguments)
     if references is None:  # which also checks the inputs that were written over
         every, expected = executor.run_beside_evaluator(arguments)
         _compare(every, expected, fusion)

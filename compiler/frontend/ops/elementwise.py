@@ -58,6 +58,7 @@ class ElementwiseOps(ABC, Generic[Handle]):
     """Every row of the pointwise table is a method too, with positional operands."""
 
     _scalar_float: DataType | None  # what a floating scalar makes of an integer tensor
+    _holds_sums_wide = False  # whether reductions and scans have an `accumulated_type` too
 
     @abstractmethod
     def _operand(self, argument: object) -> Operand: ...
@@ -156,7 +157,7 @@ class ElementwiseOps(ABC, Generic[Handle]):
         return self._accumulated(operations.apply(name, values, values[0].dtype), dtype)
 
     def _accumulated(self, total: Value, dtype: DataType) -> Handle:
-        """The result of a sum or a matmul of `dtype`, whose readers see its `accumulated_type`."""
+        """The result of a matmul of `dtype`, whose readers see its `accumulated_type`."""
         return self._handle(Operand.of(operations.cast(total, accumulated_type(dtype)), dtype))
 
     def _pointwise(self, row: PointwiseOp, *arguments: object) -> Handle:

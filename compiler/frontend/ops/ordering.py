@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from compiler.errors import ArgumentTypeError, DTypeError, ShapeError
 from compiler.frontend.ops.creation import CreationOps
-from compiler.frontend.ops.elementwise import Handle
+from compiler.frontend.ops.elementwise import Handle, Operand, accumulated_type
 from compiler.frontend.ops.movement import Size
 from compiler.frontend.ops.promotion import require_order
 from compiler.ir.delegated import SCANS
@@ -111,7 +111,8 @@ class OrderingOps(CreationOps[Handle]):
         if init is not None:
             first = cast(self._fill(f"{name}'s init", init, dtype), values.dtype)
             scanned = compute(SCANS[name], scanned, first)
-        return self._accumulated(scanned, dtype)
+        held = accumulated_type(dtype) if self._holds_sums_wide else dtype
+        return self._handle(Operand.of(cast(scanned, held), dtype))
 
     def _positions(self, name: str, arg: Handle, dim: int, amounts: Sequence[Amount]) -> Handle:
         tensor = self._stored(name, arg)

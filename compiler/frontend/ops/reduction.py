@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import TypeAlias
 
 from compiler.errors import ArgumentTypeError, DTypeError, ProgramError, ShapeError
-from compiler.frontend.ops.elementwise import Handle, accumulated_type
+from compiler.frontend.ops.elementwise import Handle, Operand, accumulated_type
 from compiler.frontend.ops.movement import MovementOps
 from compiler.frontend.ops.promotion import require_order
 from compiler.ir.domain import positions
@@ -131,9 +131,10 @@ class ReductionOps(MovementOps[Handle]):
         original = self._tensor(name, arg)
         tensor, axes = _with_axes(name, original, dims)
         least = [1] if is_extreme and self._extremes_need_elements else []
-        result = apply(name, [tensor], accumulated_type(result_type), axes, least)
+        held = accumulated_type(result_type) if self._holds_sums_wide else result_type
+        result = apply(name, [tensor], held, axes, least)
         result = _kept(result, axes) if keepdim and original.rank else result
-        return self._accumulated(result, result_type)
+        return self._handle(Operand.of(result, result_type))
 
     def _moments(
         self, name: str, arg: Handle, dims: Dims, correction: float, keepdim: bool

@@ -91,8 +91,8 @@ def _match(operation: Operation, made: _Fields) -> Follower | None:
     fields = made.setdefault((names, _stored(x), dims), fields)
     term = operation.inputs[0].definition
     is_rescaled = term is not None and any(unscaled(each) is not each for each in term.inputs)
-    centre = apply("squeeze", [centre], centre.dtype, dims)
-    return Follower(result, function, centre, fields, is_rescaled)
+    squeezed = apply("squeeze", [centre], centre.dtype, dims)
+    return Follower(result, function, squeezed, fields, is_rescaled)
 
 
 def _function_of(term: Value) -> tuple[str, Operation | None]:

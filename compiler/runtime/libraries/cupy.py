@@ -49,7 +49,8 @@ class CuPy(NumPy):
 
     def draw_seed(self) -> Array:
         with self.module.cuda.Device(self.gpu):
-            return self.module.random.randint(0, 2**31 - 1, 2, np.int32).view(np.int64).reshape(())
+            # A float's bits, since `randint` waits for the GPU to see if it must draw again.
+            return self.module.random.random_sample(1).view(np.int64).reshape(())
 
     def claim_for_writing(self, array: Array) -> None:
         pass

@@ -123,6 +123,23 @@ class Library(ABC):
         `out` may be float32 for 16-bit operands, which then have the same batch axes and no bias.
         """
 
+    @property
+    def array_class(self) -> type:
+        kind: type = self.module.ndarray
+        return kind
+
+    def mode_reader(self) -> Callable[[Sequence[object]], Hashable]:
+        """Gives what the thread has switched on that changes a call, or raises if none can run."""
+        return lambda arguments: None
+
+    def mode_check(self) -> Callable[[], bool]:
+        """Beside `layout_check`, tells quickly that the mode is still the same."""
+        return lambda: True
+
+    def autocast_dtype(self) -> DataType | None:
+        """What autocast makes of a matmul's operands, if it is on."""
+        return None
+
     def layout_check(self, arrays: Sequence[Array]) -> Callable[..., bool] | None:
         """Any quicker way to see that others have these arrays' signatures, but for alignment."""
         return None
@@ -136,8 +153,7 @@ class Library(ABC):
 
     def describe(self, array: Array) -> ArraySpec:
         dtype, strides = as_dtype(array.dtype), self.strides(array)
-        address = self.address_reader()(array)
-        alignment = math.gcd(address, MAX_ALIGNMENT)
-        if 0 not in array.shape and (address == 0 or alignment % dtype.itemsize):
-            raise InputError("this array has no memory, or is not aligned to its elements: copy it")
+        alignment = math.gcd(self.address_reader()(array), MAX_ALIGNMENT)
+        if 0 not in array.shape and alignment % dtype.itemsize:
+            raise InputError("this array is not aligned to its elements: copy it")
         return ArraySpec(dtype, tuple(array.shape), strides, alignment)

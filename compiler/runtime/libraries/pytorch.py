@@ -4,15 +4,43 @@ from __future__ import annotations
 
 import functools
 import math
+import sys
 from collections.abc import Callable, Hashable, Sequence
+from types import ModuleType
 
 import numpy as np
 
 from compiler.errors import InputError, PlacementError, ZeroDivisorError
 from compiler.ir.dtypes import DataType, Number
+from compiler.ir.graph import span_of
 from compiler.ir.reference import Values
 from compiler.passes.concretize import ArraySpec
 from compiler.runtime.libraries.library import Array, Library, as_dtype
+
+# A view of a storage that was freed has its offset for an address. Real ones are mostly higher.
+PAST_ANY_OFFSET = 2**40
+
+
+def has_memory(tensor: Array) -> bool:
+    """Whether its elements lie at its address, where a kernel can read them."""
+    torch = sys.modules["torch"]
+    if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+        return False
+    try:
+        storage = tensor.untyped_storage()
+        start, size = storage.data_ptr(), storage.nbytes()
+    except (RuntimeError, NotImplementedError):  # as for the wrappers of vmap and grad
+        return False
+    end = tensor.storage_offset() + span_of(tensor.shape, tensor.stride())[1]
+    return not tensor.numel() or bool(start and end * tensor.itemsize <= size)
+
+
+def _is_traced(core: ModuleType) -> bool:
+    """Whether one of the modes that are on is a tracer's, and does not only watch."""
+    keys = core._TorchDispatchModeKey
+    is_before_dispatch = core._dispatch_tls_is_dispatch_key_included(core.DispatchKey.PreDispatch)
+    modes = map(core._get_dispatch_mode, (keys.PROXY, keys.FAKE, keys.FUNCTIONAL))
+    return bool(is_before_dispatch or any(modes))
 
 
 class PyTorch(Library):
@@ -24,6 +52,11 @@ class PyTorch(Library):
             raise PlacementError(f"tensors on {array.device} are not supported: use cpu or cuda")
         if str(array.layout) != "torch.strided" or array.is_nested:
             raise InputError("sparse and nested tensors are not supported: make this one dense")
+        if not has_memory(array):
+            raise InputError(
+                f"this {type(array).__name__} has no memory of its own, as a tracer's, a DTensor "
+                "or one whose storage was freed: pass a plain tensor, such as its to_local()"
+            )
         if array.is_neg():
             raise InputError("this tensor's negation is still pending: pass its resolve_neg()")
         if array.is_conj():
@@ -32,8 +65,65 @@ class PyTorch(Library):
 
     @staticmethod
     def signature(array: Array) -> Hashable:
-        alignment, is_pending = array.data_ptr() % 16, array.is_neg() or array.is_conj()
-        return array.shape, array.stride(), array.dtype, array.device, alignment, is_pending
+        address = array.data_ptr()
+        return (
+            array.__class__,
+            array.shape,
+            array.stride(),
+            array.dtype,
+            array.is_cuda and array.get_device() + 1,  # quicker to hash than its device
+            array.requires_grad,
+            address % 16,
+            address > PAST_ANY_OFFSET or has_memory(array),
+            array.is_neg() or array.is_conj(),
+        )
+
+    @property
+    def array_class(self) -> type:
+        kind: type = self.module.Tensor
+        return kind
+
+    def mode_reader(self) -> Callable[[Sequence[object]], Hashable]:
+        torch, core = self.module, self.module._C
+        forward, may_autocast = torch.autograd.forward_ad, core._is_any_autocast_enabled
+        dispatch_modes, function_modes = (
+            core._len_torch_dispatch_stack,
+            core._len_torch_function_stack,
+        )
+        is_jit_tracing = core._is_tracing
+
+        def read(arguments: Sequence[object]) -> Hashable:
+            if is_jit_tracing() or ((dispatch_modes() or function_modes()) and _is_traced(core)):
+                raise InputError(
+                    "a fusion cannot run under a tracer or a fake mode, such as make_fx, jit.trace "
+                    'or export, which would miss its kernels: use torch.compile(backend="fusetune")'
+                )
+            if forward._current_level >= 0:
+                tensors = (each for each in arguments if isinstance(each, torch.Tensor))
+                if any(forward.unpack_dual(each).tangent is not None for each in tensors):
+                    raise InputError("a fusion has no forward-mode derivative: pass the primal")
+            return self._autocast() if may_autocast() else None
+
+        return read
+
+    def mode_check(self) -> Callable[[], bool]:
+        """`layout_check` compares dispatch keys, which show autocast and jit.trace going on."""
+        forward, autocast = self.module.autograd.forward_ad, self._autocast()
+        dispatch_modes = self.module._C._len_torch_dispatch_stack
+
+        def is_same() -> bool:
+            if forward._current_level >= 0 or dispatch_modes():
+                return False
+            return autocast is None or self._autocast() is autocast
+
+        return is_same
+
+    def autocast_dtype(self) -> DataType | None:
+        return DataType.named(self._autocast())
+
+    def _autocast(self) -> object:
+        torch, kind = self.module, "cpu" if self.gpu is None else "cuda"
+        return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
 
     def layout_check(self, arrays: Sequence[Array]) -> Callable[..., bool] | None:
         try:  # what torch.compile guards its graphs with, which a later PyTorch may drop

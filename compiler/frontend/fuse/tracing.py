@@ -1,31 +1,25 @@
-"""`@fuse`: traces a plain function over arrays and numbers, once for each kind of call."""
+"""Runs a function on stand-ins for its arguments, which gives its graph."""
 
 from __future__ import annotations
 
-import copy
 import enum
-import functools
 import operator
 from collections.abc import Callable, Mapping, Sequence
-from contextvars import ContextVar
 from dataclasses import dataclass
 
 from compiler.errors import InputError, ProgramError
 from compiler.frontend.ops.elementwise import Operand
-from compiler.frontend.traced import Traced
+from compiler.frontend.traced import TRACED_CALL, Traced
 from compiler.ir.domain import AxisKind, IterDomain
 from compiler.ir.dtypes import DataType, Number
 from compiler.ir.graph import Fusion, Scalar, Tensor, Value, operations_for
 from compiler.ir.movement import VIEWS
 from compiler.ir.operations import apply_to_tensors, update
 from compiler.passes.concretize import ArraySpec
-from compiler.runtime.executor import Definition, Executor
-from compiler.runtime.explanation import Explanation
-from compiler.runtime.libraries import Array
+from compiler.runtime.arguments import Call
+from compiler.runtime.executor import Definition
+from compiler.runtime.libraries import NumPy
 from compiler.runtime.link import Finish
-from compiler.runtime.pipeline import SegmentParams
-
-_IS_TRACING = ContextVar("is_tracing", default=False)
 
 
 @dataclass(frozen=True)
@@ -35,67 +29,28 @@ class _Keywords:
     names: tuple[str, ...]
 
 
-class Fused:
-    """A function that runs as fused kernels. It takes and returns NumPy, CuPy or PyTorch arrays."""
+def trace(
+    function: Callable[..., object], arguments: Sequence[object], call: Call | None = None
+) -> Definition:
+    """The graph of a function, for arguments that have an `ArraySpec` in place of each array.
 
-    def __init__(self, function: Callable[..., object]) -> None:
-        functools.update_wrapper(self, function, updated=())
-        self._function = function
-        self._executor = Executor(functools.partial(trace, function))
-
-    def __call__(self, *args: object, **kwargs: object) -> Array:
-        if _IS_TRACING.get():  # called by another fused function, of which it becomes a part
-            return self._function(*args, **kwargs)
-        return self._executor.run(_flatten(args, kwargs) if kwargs else args)
-
-    def __get__(self, instance: object, owner: type | None = None) -> Fused:
-        code = getattr(self._function, "__code__", None)
-        if instance is not None and code and code.co_varnames[:1] == ("self",):
-            raise ProgramError(
-                "a method cannot be fused, since `self` is no array: fuse a function or a "
-                "staticmethod, and pass it the object's arrays"
-            )
-        return self
-
-    def explain(self, *args: object, **kwargs: object) -> Explanation:
-        """How a call with these arguments would run. It builds and launches nothing."""
-        return self._executor.explain(_flatten(args, kwargs) if kwargs else args)
-
-    def with_params(self, params: SegmentParams) -> Fused:
-        """The same function, with parameters set by hand as `{segment index: {name: value}}`."""
-        twin = copy.copy(self)
-        twin._executor = Executor(functools.partial(trace, self._function), params)
-        return twin
-
-    def _bind(self, *args: object, **kwargs: object) -> tuple[Executor, Sequence[object]]:
-        """What a call would run, and on what."""
-        return self._executor, _flatten(args, kwargs) if kwargs else args
-
-
-def fuse(function: Callable[..., object]) -> Fused:
-    """Compile a function that is written with operators and `ops`.
-
-    An int or float argument is a run-time value, so changing it compiles nothing. A bool, a string,
-    None, an enum, a dtype or a tuple is seen by the trace, which may branch on it.
+    Without a real `call` that they describe, the arrays count as NumPy's.
     """
-    if not callable(function):
-        raise TypeError(f"fuse takes a function, not a {type(function).__name__}")
-    return Fused(function)
-
-
-def trace(function: Callable[..., object], arguments: Sequence[object]) -> Definition:
-    """The graph of a function, for arguments that have an `ArraySpec` in place of each array."""
+    call = call or Call(NumPy(None), tuple(arguments))
     pairs = list(map(stand_in_for, arguments))
     inputs, stand_ins = [value for value, _ in pairs], [stand_in for _, stand_in in pairs]
+    for stand_in, real_class in zip(stand_ins, call.classes, strict=False):
+        if isinstance(stand_in, Traced):
+            stand_in._real_class = real_class
     args, kwargs = list(stand_ins), {}
     if args and isinstance(keywords := args[-1], _Keywords):
         first = len(args) - 1 - len(keywords.names)
         args, kwargs = args[:first], dict(zip(keywords.names, args[first:-1], strict=True))
-    token = _IS_TRACING.set(True)
+    token = TRACED_CALL.set(call)
     try:
         result = function(*args, **kwargs)
     finally:
-        _IS_TRACING.reset(token)
+        TRACED_CALL.reset(token)
     updates = {  # the arguments that `+=` or its like changed
         final: update(final, target)
         for target, stand_in in pairs
@@ -132,7 +87,8 @@ def _in_updated_memory(output: Tensor, updates: Mapping[Tensor, Tensor]) -> Tens
     return output
 
 
-def _flatten(args: Sequence[object], kwargs: Mapping[str, object]) -> tuple[object, ...]:
+def flatten(args: Sequence[object], kwargs: Mapping[str, object]) -> tuple[object, ...]:
+    """A call's arguments as one tuple, from which `trace` makes the call again."""
     return (*args, *kwargs.values(), _Keywords(tuple(kwargs)))
 
 

@@ -1,0 +1,24 @@
+"""What `torch.autocast` makes of each op's operands. It has other rules on the CPU than on CUDA."""
+
+from __future__ import annotations
+
+from compiler.ir.dtypes import DataType
+from compiler.runtime.libraries import Library
+
+_NARROWED = ("matmul", "linear")
+_WIDENED_ON_THE_CPU = ("prod",)
+_WIDENED_ON_CUDA = (
+    *("acos", "asin", "cosh", "erfinv", "exp", "expm1", "log", "log10", "log1p", "log2", "pow"),
+    *("reciprocal", "rsqrt", "sinh", "tan", "cumprod", "cumsum", "prod", "softmax", "sum"),
+)
+
+
+def operand_type(name: str, dtype: DataType, library: Library) -> DataType:
+    """The type that a tensor of `dtype` is cast to for this op, as autocast stands now."""
+    on_cuda = library.gpu is not None
+    is_narrowed = name in _NARROWED or (name == "einsum" and on_cuda)
+    is_widened = name in (_WIDENED_ON_CUDA if on_cuda else _WIDENED_ON_THE_CPU)
+    if not (is_narrowed or is_widened) or not dtype.is_floating or dtype is DataType.Double:
+        return dtype
+    narrow = library.autocast_dtype()
+    return dtype if narrow is None else narrow if is_narrowed else DataType.Float

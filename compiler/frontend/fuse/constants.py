@@ -1,0 +1,70 @@
+"""Turns a graph's constants into run-time scalars, once two traces have differed in them.
+
+With `lambda p, g: p - math.sqrt(lr) * g`, each new `lr` is traced again, so Python does whatever it
+likes with the number. From the second trace on, the root is an input, and the kernel is the same.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from dataclasses import dataclass, replace
+
+from compiler.ir.graph import Fusion, Operation, Scalar, Value
+from compiler.ir.structure import structure
+from compiler.runtime.executor import Definition, remember
+
+
+@dataclass(frozen=True)
+class _Seen:
+    """The last trace that had some sequence of ops."""
+
+    state: object
+    constants: list[str]
+    changing: frozenset[int]  # the places in that list which have ever differed
+
+
+class ChangingConstants:
+    """What one function's traces have shown of its constants."""
+
+    def __init__(self) -> None:
+        self._seen: dict[Hashable, _Seen] = {}
+
+    def lift(self, definition: Definition, state: object) -> Definition:
+        """The definition with an input for each constant that changes. It uses up the graph.
+
+        `state` stands for the values of all that the function names. Within one state, constants
+        differ only with the arguments' sizes, and stay constants.
+        """
+        operations = definition.fusion.operations()
+        uses = [(op, n) for op in operations for n, each in enumerate(op.inputs) if _can_lift(each)]
+        constants = [repr(_constant(*use).constant) for use in uses]
+        outline = tuple((op.name, *map(_can_lift, op.inputs)) for op in operations)
+        last = self._seen.get(outline, _Seen(state, constants, frozenset()))
+        changing = last.changing
+        if last.state is not state:
+            changing |= {n for n, each in enumerate(constants) if each != last.constants[n]}
+        remember(self._seen, outline, _Seen(state, constants, changing))
+
+        inputs, numbers = list(definition.fusion.inputs), []
+        for op, place in (uses[n] for n in sorted(changing)):
+            constant = _constant(op, place)
+            assert constant.constant is not None
+            inputs.append(Scalar(constant.dtype))
+            numbers.append(constant.constant)
+            op.inputs = (*op.inputs[:place], inputs[-1], *op.inputs[place + 1 :])
+        fusion = Fusion(inputs, definition.fusion.outputs)
+        returned = repr(definition.finish(list(range(len(fusion.outputs)))))
+        key = structure(fusion), returned
+        return replace(definition, fusion=fusion, numbers=tuple(numbers), key=key)
+
+
+def _can_lift(value: Value) -> bool:
+    """Whether it is a constant of a type that a kernel takes as an argument."""
+    is_constant = isinstance(value, Scalar) and value.constant is not None
+    return is_constant and not (value.dtype.is_narrow or value.dtype.is_complex)
+
+
+def _constant(operation: Operation, place: int) -> Scalar:
+    constant = operation.inputs[place]
+    assert isinstance(constant, Scalar)
+    return constant

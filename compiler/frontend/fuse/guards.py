@@ -1,0 +1,257 @@
+"""Writes the guard that tells whether all that a function names is as it was.
+
+    g0["ops"] is v1 and ((found := g0["config"].rate) is v2 or is_same(found, v2))
+
+A chain is followed from its global or closure variable for as long as its steps are known, and the
+guard compares the value at its end. The user's functions among those values are read in turn. Any
+other object there may reach a local variable, so it is guarded in each attribute that the code
+reads of any local. A guard that fails without need costs one trace, and builds nothing.
+"""
+
+from __future__ import annotations
+
+import functools
+import importlib.util
+import inspect
+import keyword
+import os
+import sys
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from types import BuiltinMethodType, FunctionType, MethodType, ModuleType
+from typing import Any, NamedTuple
+
+from compiler.errors import ProgramError
+from compiler.frontend.fuse import values
+from compiler.frontend.fuse.bytecode import (
+    Attribute,
+    Chain,
+    Invocation,
+    Item,
+    Root,
+    Step,
+    chains_in,
+    strings_in,
+)
+from compiler.runtime.libraries import CuPy, library_of
+from compiler.runtime.straight_line import define
+
+MAX_TESTS = 10_000
+
+_NO_ARRAYS = "an array that is not among its arguments: pass every array as an argument"
+# With one of these, code can read an attribute that its bytecode does not name.
+_REFLECTIVE = {"getattr", "hasattr", "vars", "attrgetter", "asdict", "astuple", "__dict__"}
+_ONLY_WRITING = ("append", "add", "extend")  # methods that tell nothing of their container
+_OUTLINE = ("shape", "ndim", "dtype", "device", "size", "dim", "numel", "itemsize")  # of an array
+_HELPERS = (values.is_same, values.has_items, values.outline, values.contents, values.fails)
+_OF_MODULES = ("forward", "_modules")  # what PyTorch reads of a module that is called or iterated
+
+
+def guard_for(function: Callable[..., object]) -> Callable[[], bool]:
+    """Raises a `ProgramError` if the function reads something that no guard can follow."""
+    writer = _GuardWriter(function)
+    lines = [
+        "try:",
+        f"    return {' and '.join(writer.tests) or True}",
+        "except Exception:",  # a name, an attribute or a key has gone
+        "    return False",
+    ]
+    return define("", lines, writer.scope)
+
+
+class _LocalChain(NamedTuple):
+    """Steps from a value that the bytecode does not give. The first is an attribute."""
+
+    steps: tuple[Step, ...]
+    reads_contents: bool
+
+
+class _GuardWriter:
+    def __init__(self, function: Callable[..., object]) -> None:
+        self.tests: dict[str, None] = {}
+        self.scope: dict[str, object] = {each.__name__: each for each in _HELPERS}
+        self._names: dict[int, str] = {}
+        self._packages = {values.package_of(inspect.unwrap(function))}  # that are read in any case
+        self._pending: deque[tuple[object, str]] = deque()  # each with the line that leads to it
+        self._entered: set[int] = set()
+        self._objects: list[tuple[object, str]] = []  # that may have reached a local variable
+        self._local_chains = dict.fromkeys(_LocalChain((Attribute(n),), True) for n in _OF_MODULES)
+        self._strings: dict[str, None] = {}
+        self._is_reflective, self._location = False, ""
+
+        self._enter(function)
+        followed: set[tuple[int, _LocalChain]] = set()
+        while self._pending:
+            while self._pending:
+                value, self._location = self._pending.popleft()
+                self._look_inside(value)
+            for holder, location in self._objects:
+                self._location = location
+                for chain in self._chains_for(holder):
+                    if (id(holder), chain) not in followed:
+                        followed.add((id(holder), chain))
+                        self._follow(holder, *chain)
+
+    def _name(self, value: object) -> str:
+        name = self._names.setdefault(id(value), f"v{len(self._names)}")
+        self.scope[name] = value
+        return name
+
+    def _test(self, test: str) -> None:
+        self.tests[test] = None
+        if len(self.tests) > MAX_TESTS:
+            raise self._refusal(f"over {MAX_TESTS:,} outside values: pass those that it needs")
+
+    def _refusal(self, what: str) -> ProgramError:
+        error = ProgramError(f"a fused function cannot read {what}")
+        error.location = self._location or error.location
+        return error
+
+    def _enter(self, value: object) -> None:
+        """Guard what is inside a value too, unless that is done already."""
+        if id(value) not in self._entered and not values.is_plain(value):
+            self._entered.add(id(value))
+            self._name(value)  # which keeps its id its own
+            self._pending.append((value, self._location))
+
+    def _read_function(self, function: FunctionType) -> None:
+        code = function.__code__
+        self._test(f"{self._name(function)}.__code__ is {self._name(code)}")
+        for default in (*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()):
+            self._enter(default)
+        self._strings |= dict.fromkeys(strings_in(code))
+        for chain in chains_in(code):
+            self._location = f"{os.path.basename(code.co_filename)}:{chain.line}"
+            attributes = (step.name for step in chain.steps if isinstance(step, Attribute))
+            self._is_reflective |= not _REFLECTIVE.isdisjoint([chain.name, *attributes])
+            self._local_chains |= dict.fromkeys(_local_parts(chain))
+            if chain.tests_a_type:
+                raise self._refusal("an argument's type(): use isinstance")
+            if chain.root is not Root.OTHER:
+                self._follow_from_root(function, chain)
+
+    def _follow_from_root(self, function: FunctionType, chain: Chain) -> None:
+        holder: object
+        if chain.root is Root.CLOSURE:
+            holder = (function.__closure__ or ())[function.__code__.co_freevars.index(chain.name)]
+            first: Step = Attribute("cell_contents")
+        else:
+            holder, name = function.__globals__, chain.name
+            if chain.root is Root.IMPORT:
+                package = function.__globals__.get("__package__")
+                holder, name = sys.modules, importlib.util.resolve_name(name, package)
+            if name not in holder:  # a builtin, or not there yet
+                self._test(f"{self._name(name)} not in {self._name(holder)}")
+                return
+            first = Item(name)
+        self._follow(holder, (first, *chain.steps), chain.reads_contents)
+
+    def _follow(self, value: Any, steps: Sequence[Step], reads_contents: bool) -> None:
+        text = self._name(value)  # the guard's expression for it
+        for step in steps:
+            if values.is_array(value):
+                reads_contents = not (isinstance(step, Attribute) and step.name in _OUTLINE)
+                break
+            if _is_ours(value) or (isinstance(step, Invocation) and not values.is_query(value)):
+                break
+            longer, take = self._step(text, step)
+            try:
+                value, text = take(value), longer
+            except Exception:  # the function may catch that too, or never get there
+                self._test(f"fails(lambda: {longer})")
+                return
+        if values.is_array(value) and reads_contents:
+            raise self._refusal(_NO_ARRAYS)
+        if what := values.why_unguardable(value):
+            raise self._refusal(f"{what}: pass its value as an argument")
+        if values.is_array(value):
+            self._test(f"outline({text}) == {self._name(values.outline(value))}")
+        else:
+            name = self._name(value)
+            self._test(f"((found := {text}) is {name} or is_same(found, {name}))")
+            self._enter(value)
+
+    def _step(self, text: str, step: Step) -> tuple[str, Callable[[Any], object]]:
+        """The expression after a step, and the function that takes the step."""
+        match step:
+            case Attribute(name):
+                is_safe = name.isascii() and name.isidentifier() and not keyword.iskeyword(name)
+                longer = f"{text}.{name}" if is_safe else f"getattr({text}, {self._name(name)})"
+                return longer, lambda value: getattr(value, name)
+            case Item(key):
+                return f"{text}[{self._name(key)}]", lambda value: value[key]
+            case Invocation(arguments):
+                return f"{text}(*{self._name(arguments)})", lambda value: value(*arguments)
+
+    def _look_inside(self, value: Any) -> None:
+        name = self._name(value)
+        if library_of(type(value)) is CuPy:
+            raise self._refusal(_NO_ARRAYS)
+        if values.is_array(value):  # in a container, where the bytecode does not show its use
+            self._test(f"contents({name}) == {self._name(values.contents(value))}")
+        elif _is_ours(value):
+            if (fused := inspect.unwrap(value)) is not value:
+                self._packages.add(values.package_of(fused))
+                self._enter(fused)
+        elif isinstance(value, FunctionType) and self._is_own(value):
+            self._read_function(value)
+        else:
+            if values.is_container(value) and not isinstance(value, tuple):
+                self._test(f"has_items({name}, {self._name(values.items_of(value))})")
+            for part in self._parts(value):
+                self._enter(part)
+            if self._is_own(value) or not isinstance(value, ModuleType | type | FunctionType):
+                self._objects.append((value, self._location))
+
+    def _parts(self, value: Any) -> Iterator[object]:
+        """What using a value may use, though no bytecode names it."""
+        if values.is_container(value):
+            yield from values.items_of(value)
+        if isinstance(value, MethodType):
+            yield from (value.__func__, value.__self__)
+        elif isinstance(value, BuiltinMethodType):
+            yield None if value.__name__ in _ONLY_WRITING else value.__self__
+        elif isinstance(value, functools.partial):
+            yield from (value.func, value.args, value.keywords)
+        elif isinstance(value, FunctionType):  # another package's decorator
+            yield getattr(value, "__wrapped__", None)
+        elif isinstance(value, property):
+            yield value.fget
+        elif isinstance(value, type):
+            for base in filter(self._is_own, value.__mro__):
+                special = (each for name, each in vars(base).items() if name.startswith("__"))
+                yield from (base, *(each for each in special if isinstance(each, FunctionType)))
+        elif self._is_own(type(value)):
+            yield type(value)
+
+    def _chains_for(self, holder: object) -> Iterator[_LocalChain]:
+        """The local chains that could start at an object."""
+        chains = list(self._local_chains)
+        if self._is_reflective and hasattr(holder, "__dict__"):
+            self._test(f"len(vars({self._name(holder)})) == {len(vars(holder))}")
+            public = (name for name in vars(holder) if not name.startswith("_"))
+            chains += (_LocalChain((Attribute(name),), False) for name in public)
+        if self._is_reflective:
+            chains += (_LocalChain((Attribute(name),), True) for name in self._strings)
+        for chain in chains:
+            first = chain.steps[0]
+            assert isinstance(first, Attribute)
+            if not values.fails(functools.partial(getattr, holder, first.name)):
+                yield chain
+
+    def _is_own(self, value: object) -> bool:
+        package = values.package_of(value)
+        return package in self._packages or not values.is_installed(package)
+
+
+def _is_ours(value: object) -> bool:
+    return values.package_of(value) == "compiler"
+
+
+def _local_parts(chain: Chain) -> Iterator[_LocalChain]:
+    """All of a chain that starts at a local, and what follows each call in any chain."""
+    is_unknown = chain.root is Root.OTHER
+    for place, step in enumerate(chain.steps):
+        if is_unknown and isinstance(step, Attribute):
+            yield _LocalChain(chain.steps[place:], chain.reads_contents)
+        is_unknown = isinstance(step, Invocation) or (is_unknown and isinstance(step, Item))

@@ -1,0 +1,128 @@
+"""Sorts the Python values that a fused function may name, and compares them for its guard."""
+
+from __future__ import annotations
+
+import enum
+import functools
+import inspect
+import io
+import numbers
+import operator
+import re
+import sys
+from collections.abc import Callable, Iterator, Mapping, MutableSequence, Set
+from pathlib import PurePath
+from types import BuiltinMethodType, FunctionType, MethodType, ModuleType
+from typing import Any
+
+import numpy as np
+
+from compiler.runtime.libraries import CuPy, PyTorch, library_of
+
+_PLAIN = (numbers.Number, np.generic, np.dtype, str, bytes, enum.Enum, range, slice, PurePath)
+_INSTALLED = re.compile(r"[/\\](site|dist)-packages[/\\]")
+_UNREPEATABLE = re.compile(  # by qualified name: what gives another value each time
+    r"(_?random|secrets|uuid|numpy\.random|cupy\.random)(\..*)?"
+    r"|time\.(time|monotonic|perf_counter|process_time)(_ns)?|datetime\..*(now|today)"
+    r"|torch\.(rand\w*|normal|bernoulli|multinomial|poisson)|posix\.urandom|builtins\.input"
+)
+
+
+def is_array(value: object) -> bool:
+    return library_of(type(value)) is not None
+
+
+def is_plain(value: object) -> bool:
+    """Whether it never changes, and its `repr` tells it from any other."""
+    is_from_pytorch = qualified_name(type(value)) in ("torch.dtype", "torch.device")
+    return value is None or issubclass(type(value), _PLAIN) or is_from_pytorch
+
+
+def is_container(value: object) -> bool:
+    return isinstance(value, Mapping | MutableSequence | Set | tuple)
+
+
+def is_query(function: object) -> bool:
+    """Whether it only looks something up, so that a guard may call it too."""
+    name, owner = getattr(function, "__name__", ""), getattr(function, "__self__", None)
+    if package_of(function) == "torch":
+        return name.startswith(("get_", "is_"))
+    return name == "getenv" or (name == "get" and isinstance(owner, Mapping))
+
+
+def why_unguardable(value: object) -> str | None:
+    if isinstance(value, Iterator) and not isinstance(value, io.IOBase):
+        return "an iterator"
+    name = qualified_name(value)
+    return f"{name}, which gives new values each time" if _UNREPEATABLE.fullmatch(name) else None
+
+
+def qualified_name(value: Any) -> str:
+    """Of a module, a class or a function, and else of the value's class."""
+    if isinstance(value, ModuleType):
+        return value.__name__
+    if isinstance(value, FunctionType):  # whose `__module__` a decorator may have copied
+        return f"{value.__globals__.get('__name__', '')}.{value.__name__}"
+    if isinstance(value, type):
+        return f"{value.__module__}.{value.__name__}"
+    if isinstance(value, MethodType | BuiltinMethodType):
+        owner = value.__module__ if value.__self__ is None else qualified_name(value.__self__)
+        return f"{owner}.{value.__name__}"
+    return qualified_name(value.func if isinstance(value, functools.partial) else type(value))
+
+
+def package_of(value: object) -> str:
+    return qualified_name(value.__func__ if inspect.ismethod(value) else value).partition(".")[0]
+
+
+def is_installed(package: str) -> bool:
+    """Whether it is Python's own or a library, and not one of the user's files."""
+    module = sys.modules.get(package)
+    places = [getattr(module, "__file__", None) or "", *getattr(module, "__path__", ())]
+    is_known = package in sys.stdlib_module_names or package in ("numpy", "cupy", "torch")
+    return is_known or any(map(_INSTALLED.search, places))
+
+
+def items_of(container: Any) -> list[object]:
+    """A mapping's are its keys and then its values."""
+    return [*container, *container.values()] if isinstance(container, Mapping) else [*container]
+
+
+def is_same(found: object, known: object) -> bool:
+    """Whether a trace would take them alike. Unlike `==`, it tells 1 from 1.0, and 0 from -0."""
+    if found is known or type(found) is not type(known):
+        return found is known
+    if isinstance(known, MethodType | BuiltinMethodType):  # which are made anew at each use
+        return found == known
+    if is_container(known):
+        return has_items(found, items_of(known))
+    return is_plain(known) and repr(found) == repr(known)
+
+
+def has_items(container: object, known: list[object]) -> bool:
+    found = items_of(container)
+    if len(found) != len(known):
+        return False
+    return all(map(operator.is_, found, known)) or all(map(is_same, found, known))
+
+
+def outline(array: Any) -> object:
+    """What a function may read of any array."""
+    return type(array), array.shape, array.dtype, array.device
+
+
+def contents(array: Any) -> object:
+    """Differs once an array has been written to."""
+    library = library_of(type(array))
+    assert library is not CuPy, "which counts no writes, and would have to be downloaded"
+    if library is not PyTorch:
+        return outline(array), array.tobytes()
+    return outline(array), array.tolist() if array.is_inference() else array._version
+
+
+def fails(step: Callable[[], object]) -> bool:
+    try:
+        step()
+    except Exception:
+        return True
+    return False

@@ -1,0 +1,100 @@
+"""Lets a call on CuPy's arrays be captured in a CUDA graph.
+
+A graph holds only addresses, and CuPy's pool knows nothing of graphs. So all that a captured call
+allocates is kept from the pool until the graph is destroyed.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import threading
+import time
+from collections.abc import Callable
+
+from cuda.bindings import driver
+
+from compiler.errors import InputError
+from compiler.heuristics.scheduler import calls_library
+from compiler.ir.products import PRODUCTS
+from compiler.runtime.cuda import check, libcuda
+from compiler.runtime.libraries import Array, CuPy
+from compiler.runtime.pipeline import Plan
+
+_SEMAPHORE_BYTES = 64
+_libc = ctypes.CDLL(None)
+_libc.calloc.restype = ctypes.c_void_p
+
+_held: dict[int, list[object]] = {}  # memory, by the semaphore that its graph posts as it ends
+_lock = threading.Lock()
+_next_release = 0.0
+
+
+def capturable(run: Callable[..., Array], plan: Plan, library: CuPy) -> Callable[..., Array]:
+    current_stream, cuda, refusal = library.stream_reader(), library.module.cuda, _refusal(plan)
+
+    def run_or_capture(*arguments: object) -> Array:
+        if _held and time.monotonic() > _next_release:
+            _release_unused()
+        if not (stream := current_stream()) or not (graph := _graph_capturing(stream)):
+            return run(*arguments)
+        if refusal:
+            raise InputError(f"this call cannot be captured in a CUDA graph: {refusal}")
+        allocate, memory = cuda.get_allocator(), _kept_for(graph)
+
+        def allocate_and_keep(size: int) -> object:
+            memory.append(allocate(size))
+            return memory[-1]
+
+        with cuda.using_allocator(allocate_and_keep):
+            return run(*arguments)
+
+    return run_or_capture
+
+
+def _refusal(plan: Plan) -> str | None:
+    if plan.fusion.seed is not None:
+        return "CuPy cannot capture the draw of its random seed. PyTorch's tensors can"
+    for segment, choice in plan.steps:
+        names = {op.name for op in segment.fusion.operations()}
+        if "argsort" in names:
+            return "CuPy's sort waits for the GPU. PyTorch's tensors can be captured"
+        if calls_library(choice.implementation) and not names.isdisjoint(PRODUCTS):
+            return (
+                "cuBLAS computes its matmul, and CuPy cannot capture that. Use PyTorch's tensors, "
+                'or for 16-bit floats the parameter kernel="mma"'
+            )
+    return None
+
+
+def _graph_capturing(stream: int) -> int | None:
+    status, graph = ctypes.c_int(), ctypes.c_void_p()
+    found = ctypes.byref(status), None, ctypes.byref(graph), None, None
+    check(libcuda().cuStreamGetCaptureInfo_v2(ctypes.c_void_p(stream), *found))
+    return graph.value if status.value else None
+
+
+def _kept_for(graph: int) -> list[object]:
+    """A list that lives as long as the graph, and any executable graph that is made of it.
+
+    The driver's thread must not run Python, so it says that they have gone by a semaphore.
+    """
+    semaphore, owner = ctypes.c_void_p(_libc.calloc(1, _SEMAPHORE_BYTES)), ctypes.c_void_p()
+    _libc.sem_init(semaphore, 0, 0)
+    unsynchronized = int(driver.CUuserObject_flags.CU_USER_OBJECT_NO_DESTRUCTOR_SYNC)
+    moved = int(driver.CUuserObjectRetain_flags.CU_GRAPH_USER_OBJECT_MOVE)
+    create, retain = libcuda().cuUserObjectCreate, libcuda().cuGraphRetainUserObject
+    check(create(ctypes.byref(owner), semaphore, _libc.sem_post, 1, unsynchronized))
+    check(retain(ctypes.c_void_p(graph), owner, 1, moved))
+    assert semaphore.value is not None
+    return _held.setdefault(semaphore.value, [])
+
+
+def _release_unused() -> None:
+    """At most ten times a second, since a process may hold the memory of many graphs."""
+    global _next_release
+    with _lock:
+        _next_release = time.monotonic() + 0.1
+        for semaphore in map(ctypes.c_void_p, list(_held)):
+            if _libc.sem_trywait(semaphore) == 0:
+                del _held[semaphore.value or 0]
+                _libc.free(semaphore)
