@@ -40,6 +40,7 @@ _ON_ONE: dict[str, Callable[..., Argument]] = {
     "minimum": torch.clamp_max,
     "norm": torch.linalg.vector_norm,
 }
+_SOFTMAX_GRADIENTS = (aten._softmax_backward_data.default, aten._log_softmax_backward_data.default)
 _MEAN = 1  # of ATen's ways to reduce a loss
 
 
@@ -56,7 +57,13 @@ def decompositions() -> dict[object, Callable[..., Argument]]:
         aten.max_pool2d_with_indices.default: pooling.max_pool,
         aten.max_pool2d_with_indices_backward.default: pooling.max_pool_backward,
         aten.repeat.default: _repeat,
+        **{op: _with_its_real_dtype(op, theirs.get(op)) for op in _SOFTMAX_GRADIENTS},
     }
+
+
+@functools.cache
+def decomposed_names() -> frozenset[str]:
+    return frozenset(map(str, decompositions()))
 
 
 def _for_each(function: Callable[..., Argument], *args: Argument, **kwargs: Argument) -> Argument:
@@ -91,6 +98,17 @@ def _without_running_statistics(*args: Argument) -> Argument:
     if not args[7] or args[3] is None:
         return NotImplemented
     return aten.native_batch_norm_backward(*args[:3], None, None, *args[5:])
+
+
+def _with_its_real_dtype(op: Argument, decomposition: Argument) -> Callable[..., Argument]:
+    """The fake kernel gives `input_dtype`. The real one does so only from float32 to float16."""
+
+    def gradient(grad: torch.Tensor, output: torch.Tensor, dim: int, dtype: object) -> Argument:
+        if dtype != grad.dtype and (grad.dtype, dtype) != (torch.float32, torch.float16):
+            return op(grad, output, dim, grad.dtype)
+        return decomposition(grad, output, dim, dtype) if decomposition else NotImplemented
+
+    return gradient
 
 
 def _repeat(x: torch.Tensor, repeats: list[int]) -> torch.Tensor:

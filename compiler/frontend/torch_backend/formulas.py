@@ -13,7 +13,7 @@ from typing import TypeAlias
 from compiler.frontend.torch_backend.program import Geometry
 from compiler.frontend.traced import TorchOperators, Traced, ops
 from compiler.ir.dtypes import DataType, Number
-from compiler.ir.operations import apply
+from compiler.ir.operations import apply, constant
 from compiler.ir.sizes import Dynamic
 from compiler.runtime.libraries import as_dtype
 
@@ -32,6 +32,10 @@ lookups = _Lookups()
 
 def wide(x: Traced) -> Traced:
     return x.to(x.dtype.widened)
+
+
+def narrowed(x: Traced, dtype: object) -> Traced:
+    return ops._handle(ops._narrow_result(x._operand.value, as_dtype(dtype), keeps_type=True))
 
 
 def sizes(x: Traced) -> list[int]:
@@ -113,10 +117,13 @@ def silu_backward(grad: Traced, x: Traced) -> Traced:
     return grad * share * (1 + x * (1 - share))
 
 
-def dropout(x: Traced, p: float, train: bool | None) -> tuple[Traced, Traced]:
+def dropout(
+    x: Traced, p: float, train: bool | None, seed: Traced | None = None
+) -> tuple[Traced, Traced]:
     if train is False:
         return ops.set(x), ops.full(sizes(x), True, DataType.Bool)
-    kept = ops._result(apply("philox", [], DataType.Float, (), sizes(x))) >= p
+    stream = [] if seed is None else [seed._operand.value, constant(0)]
+    kept = ops._result(apply("philox", stream, DataType.Float, (), sizes(x))) >= p
     return x * kept * (0.0 if p == 1 else 1 / (1 - p)), kept
 
 

@@ -11,7 +11,7 @@ from compiler.frontend.torch_backend import layouts, reading, regions, rewrites,
 from compiler.frontend.torch_backend.building import Builder
 from compiler.frontend.torch_backend.steps import Run, assemble
 from compiler.frontend.torch_backend.written import Written
-from compiler.runtime.executor import remember, without_full_collections
+from compiler.runtime.executor import remember, with_hooks, without_full_collections
 from compiler.runtime.libraries import Array, PyTorch
 from compiler.runtime.repeat import Recognizer, graph_recognizer, never
 
@@ -31,7 +31,7 @@ class CompiledGraph:
         self._known: dict[Hashable, tuple[Recognizer, Run]] = {}
         self._latest: tuple[Recognizer, Run] = (never, list)
         self._lock = threading.Lock()
-        self._record = summaries.Record(role)
+        self._record = summaries.Record(role, module)
 
     def __call__(self, arguments: list[object]) -> list[object]:
         if self._written:
@@ -52,7 +52,7 @@ class CompiledGraph:
                 # Dynamo checks neither addresses nor what a forward pass saved.
                 is_repeat = graph_recognizer(arguments, sorted(self._fixed), PyTorch(None))
                 with without_full_collections():
-                    found = is_repeat, self._compile(arguments)
+                    found = is_repeat, with_hooks(self._compile(arguments))
                 remember(self._known, signature, found, _MOST_SIZES)
             _, run = self._latest = self._known[signature]
         return run

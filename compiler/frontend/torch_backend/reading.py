@@ -10,10 +10,14 @@ from dataclasses import replace
 import torch
 from torch import fx
 
+from compiler.frontend.torch_backend.decompositions import decomposed_names
 from compiler.frontend.torch_backend.program import Argument, Call, Geometry, Kind, Program, Var
 from compiler.frontend.torch_backend.symbols import NUMBERS, UNKNOWN, Bindings, is_plain
 from compiler.frontend.torch_backend.table import classify, kind_of
 from compiler.ir.graph import MAX_ALIGNMENT
+from compiler.runtime.libraries.pytorch import has_memory
+
+_CASTS = (torch.ops.aten._to_copy.default, torch.ops.prims.convert_element_type.default)
 
 
 def read(
@@ -59,7 +63,7 @@ def _device_of(module: fx.GraphModule) -> torch.device:
 
 def _given(argument: Argument, traced: Geometry | None) -> Var:
     """What the forward pass saved may lie otherwise than it did in the trace."""
-    if not is_plain(argument):
+    if not is_plain(argument) or not has_memory(argument):  # a ZeroTensor has none, for one
         return Var()
     actual = eager = Geometry.of(argument)
     if traced is not None and traced.shape == actual.shape:
@@ -86,10 +90,22 @@ def _results(
         for each in (traced if is_unpacked else [traced])
     ]
     call = Call(node.target, args, kwargs, results, is_unpacked)
+    if _ends_a_decomposition(node):
+        call = Call(torch.ops.fusetune.narrowed.default, (args[0], traced.dtype), {}, results)
     classify(call, program.device)
     _note_sharing(call)
     program.calls.append(call)
     return results if is_unpacked else results[0]
+
+
+def _ends_a_decomposition(node: fx.Node) -> bool:
+    """Whether it is the cast back to 16 bits of an op that was spelled out in float32."""
+    # By name, since the trace holds a copy of the op.
+    if node.target not in _CASTS or str(node.meta.get("original_aten")) not in decomposed_names():
+        return False
+    source, result = node.args[0].meta["val"], node.meta["val"]
+    is_narrowed = source.dtype is torch.float32 and result.dtype in (torch.half, torch.bfloat16)
+    return is_narrowed and node.kwargs.keys() <= {"dtype"}
 
 
 def _note_sharing(call: Call) -> None:

@@ -32,6 +32,7 @@ from compiler.frontend.torch_backend.regions import Region, reads
 from compiler.frontend.torch_backend.table import is_number
 from compiler.ir.graph import MAX_ALIGNMENT
 from compiler.runtime.libraries import PyTorch
+from compiler.runtime.libraries.pytorch import has_memory
 from compiler.runtime.straight_line import define
 
 Run = Callable[[list[object]], list[object]]  # empties its list, so that it can free the tensors
@@ -52,7 +53,8 @@ def conform(tensor: torch.Tensor, wanted: Geometry, strides: Strides, maker: str
             f"{maker} gave {tensor.dtype} {list(tensor.shape)} on {tensor.device}, but its fake "
             f"kernel promised {wanted.dtype} {list(wanted.shape)} on {wanted.device}"
         )
-    if tensor.data_ptr() % MAX_ALIGNMENT == 0 and Geometry.of(tensor).matches(strides):
+    is_aligned = has_memory(tensor) and tensor.data_ptr() % MAX_ALIGNMENT == 0
+    if is_aligned and Geometry.of(tensor).matches(strides):
         return _view(tensor, wanted.shape, strides, 0)
     return copied(tensor, strides)
 
@@ -150,7 +152,7 @@ class _Assembler:
                 name, own = self.names[result], result.geometry
                 tests = [f"{name}.stride() != {result.strides}", f"{name}.shape != {own.shape}"]
                 tests.append(f"{name}.dtype is not {self.spell(own.dtype)}")
-                tests.append(f"{name}.data_ptr() % {MAX_ALIGNMENT}")
+                tests.append(f"({name}.data_ptr() or 1) % {MAX_ALIGNMENT}")  # a ZeroTensor's is 0
                 wanted = f"{self.spell(own)}, {result.strides}, {self.spell(call.name)}"
                 self.lines.append(f"if {' or '.join(tests)}: {name} = conform({name}, {wanted})")
 

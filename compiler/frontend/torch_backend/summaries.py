@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import itertools
+import operator
 import re
 import weakref
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
+from torch import fx
 
 from compiler.frontend.torch_backend.building import Built
 from compiler.frontend.torch_backend.program import Call, Kind
@@ -79,8 +81,8 @@ def forget() -> None:
 
 
 class Record:
-    def __init__(self, role: str) -> None:
-        self._role, self.has_run = role, False
+    def __init__(self, role: str, module: fx.GraphModule) -> None:
+        self._role, self._module, self.has_run = role, module, False
         self._steps: Sequence[Region | Call] = ()
         self._built: Mapping[Region, Built] = {}
         _records[next(_numbers)] = self
@@ -90,6 +92,9 @@ class Record:
 
     def summary(self) -> GraphSummary:
         reasons = {step: step.refusal for step in self._steps if isinstance(step, Call)}
+        reasons |= dict.fromkeys(
+            _calls_in_bodies(self._module), "it is in a higher-order op's body"
+        )
         for region, built in self._built.items():
             failure = built.failure and f"its fusion failed to build: {built.failure}"
             reasons |= {call: failure for call in region.calls if call.kind is not Kind.VIEW}
@@ -110,6 +115,17 @@ class Record:
             len(fusible),
             sum(bool(reasons[call]) for call in fusible),
         )
+
+
+def _calls_in_bodies(module: fx.GraphModule, is_body: bool = False) -> Iterator[Call]:
+    """Those of the subgraphs that ops such as `torch.cond` run, once for each use."""
+    for node in (each for each in module.graph.nodes if each.op == "call_function"):
+        is_op = isinstance(node.target, torch._ops.OperatorBase)
+        if is_body and is_op and kind_of(node.target) is not Kind.VIEW:
+            yield Call(node.target, (), {}, [])
+        for operand in (each for each in node.all_input_nodes if each.op == "get_attr"):
+            if isinstance(body := operator.attrgetter(operand.target)(module), fx.GraphModule):
+                yield from _calls_in_bodies(body, is_body=True)
 
 
 def _is_fusible(call: Call) -> bool:

@@ -9,6 +9,7 @@ import torch
 
 from compiler.frontend.torch_backend import formulas as f
 from compiler.frontend.torch_backend import normalizations as norms
+from compiler.frontend.torch_backend import own_ops  # noqa: F401 (it registers them)
 from compiler.frontend.torch_backend.program import Argument, Call, Kind, Var
 from compiler.frontend.traced import ops
 from compiler.ir.dtypes import DTYPES, DataType
@@ -116,6 +117,8 @@ _ROWS: dict[Kind, list[Row]] = {
         Row("silu_backward", f.silu_backward),
         Row("sigmoid_backward", lambda grad, y: grad * (1 - y) * y),
         Row("tanh_backward", lambda grad, y: grad * (1 - y * y)),
+        Row("fusetune.narrowed.default", f.narrowed),
+        Row("fusetune.seeded_dropout.default", lambda x, p, seed: f.dropout(x, p, True, seed)),
         Row("native_dropout_backward", lambda grad, kept, scale: grad * kept * scale),
         _made("clone lift_fresh_copy", lambda _, x: x),
         _made("_to_copy prims.convert_element_type", lambda like, x, *_: x.to(like.dtype)),
@@ -195,7 +198,7 @@ _ROWS: dict[Kind, list[Row]] = {
 def overloads(name: str) -> list[Argument]:
     """None, for an op that this PyTorch lacks."""
     parts = name.split(".")
-    namespace = getattr(torch.ops, parts.pop(0) if parts[0] == "prims" else "aten")
+    namespace = getattr(torch.ops, parts.pop(0) if parts[0] in ("prims", "fusetune") else "aten")
     packet = getattr(namespace, parts[0], None)
     found = [getattr(packet, each) for each in (parts[1:] or packet.overloads())] if packet else []
     # TorchScript has overloads for numbers and lists, which the dispatcher does not know.

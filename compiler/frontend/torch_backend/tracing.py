@@ -10,11 +10,11 @@ import torch
 from torch import fx
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch import config
-from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch.fx.passes.utils.matcher_utils import InternalMatch
 from torch.fx.subgraph_rewriter import replace_pattern_with_filters
 from torch.utils.checkpoint import CheckpointPolicy
 
+from compiler.frontend.torch_backend import recomputing
 from compiler.frontend.torch_backend.decompositions import decompositions
 from compiler.frontend.torch_backend.program import Argument, Kind
 from compiler.frontend.torch_backend.table import kind_of
@@ -35,7 +35,10 @@ def trace(
     _skip_idle_dropouts(module)
     if module.graph.find_nodes(op="call_function", target=torch.tanh):
         replace_pattern_with_filters(module, _spelled_gelu, _gelu, [_is_undisturbed])
-    compiled: Callable[..., object] = aot_autograd(**settings(compiler))(module, inputs)
+    # As PyTorch advises, `backward` is called outside autocast, unless the user has said otherwise.
+    assumed = config.backward_pass_autocast
+    with config.patch(backward_pass_autocast="off" if assumed == "same_as_forward" else assumed):
+        compiled: Callable[..., object] = aot_autograd(**settings(compiler))(module, inputs)
     return compiled
 
 
@@ -48,9 +51,7 @@ def settings(compiler: Compiler) -> dict[str, object]:
         visible = options["num_fwd_outputs"]
         _skip_aliases(joint.graph)
         _save_extremes(joint.graph)
-        # Its own search for repeats imports most of Inductor, and `rewrites` finds them too.
-        with config.patch(cse=False):
-            return min_cut_rematerialization_partition(joint, inputs, **options)
+        return recomputing.partition(joint, inputs, **options)
 
     return {
         "inference_compiler": lambda graph, _: compiler(graph, "inference", None),
