@@ -11,7 +11,6 @@ from autotune.bench.peers import Peer, peers_of
 from autotune.errors import RunError
 from autotune.locks import gpu_turn
 from autotune.measure import timing
-from autotune.measure.check import Checker
 from autotune.measure.data import Inputs, default_library, follow_tf32
 from autotune.measure.limit import limit_of
 from autotune.measure.rotation import rotation
@@ -86,8 +85,7 @@ class Contenders:
     def _checked(self, plan: Plan, condition: str = "") -> Callable[..., Array]:
         library, inputs = self._library, self._inputs
         run = link(plan, library, list, draw_seed=lambda: library.filled(self._seed, DataType.Int))
-        checker = Checker(self._fusion, inputs.expected(), library)
-        if reason := checker.why_wrong(run(*inputs.on(library))):
+        if reason := inputs.checker(library).why_wrong(run(*inputs.on(library))):
             raise RunError(f"{self._workload.name} is not timed, because {condition}{reason}")
         return link(plan, library, list)
 

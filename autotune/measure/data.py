@@ -9,16 +9,16 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from autotune.errors import RunError
 from autotune.locks import Turn
 from autotune.measure.rotation import flat_array
-from compiler.errors import DeviceError
+from compiler.errors import DeviceError, OutOfRangeError
 from compiler.heuristics.choose import by_rule
 from compiler.heuristics.problem import HOST, Problem
-from compiler.ir.dtypes import DataType
-from compiler.ir.evaluate import evaluate
-from compiler.ir.graph import Fusion, Tensor, Value
+from compiler.ir.dtypes import Category, DataType
+from compiler.ir.evaluate import evaluate, evaluate_values, inputs_of, is_in_range
+from compiler.ir.graph import Fusion, Tensor, Value, operations_for
 from compiler.ir.movement import LOOKUPS
-from compiler.ir.operations import viewed
 from compiler.ir.products import PRODUCTS
 from compiler.ir.reference import Values
 from compiler.ir.replay import extract
@@ -26,6 +26,7 @@ from compiler.passes.concretize import ArraySpec
 from compiler.passes.precision import float32_products
 from compiler.passes.segment import segment
 from compiler.runtime.arguments import device_of
+from compiler.runtime.checking import Checker
 from compiler.runtime.libraries import Array, CuPy, Library, NumPy, PyTorch
 from compiler.runtime.link import link
 from compiler.runtime.pipeline import Plan
@@ -69,9 +70,17 @@ class Draw:
     """One draw of a fusion's arguments, which can be placed on a device many times."""
 
     def __init__(
-        self, fusion: Fusion, arguments: Sequence[object], seed: int, positive: bool
+        self,
+        fusion: Fusion,
+        arguments: Sequence[object],
+        seed: int,
+        positive: bool,
+        reach: float = 1.0,
     ) -> None:
-        rng, ranges = np.random.default_rng(seed), _index_ranges(fusion)
+        """Indices lie in the first part of their axes, whose share is `reach`."""
+        rng = np.random.default_rng(seed)
+        ranges = {each: max(int(size * reach), 1) for each, size in _index_ranges(fusion).items()}
+        self._seeds = [seed] if fusion.seed else []
         self._arguments = [
             _draw(each, rng, positive, ranges.get(value)) if isinstance(each, ArraySpec) else each
             for value, each in zip(fusion.inputs, arguments, strict=True)
@@ -79,6 +88,9 @@ class Draw:
 
     def on(self, library: Library) -> list[Array]:
         return [a.on(library) if isinstance(a, _Storage) else a for a in self._arguments]
+
+    def for_the_evaluator(self) -> list[object]:
+        return [*self.on(NumPy(None)), *self._seeds]
 
 
 class Inputs:
@@ -93,28 +105,58 @@ class Inputs:
         turn: Turn = nullcontext,
     ) -> None:
         """If a `library` is given, it does any products that would keep the evaluator for long."""
-        by_library = _has_large_product(fusion) and not fusion.seed
-        # Signed values test more, but a root or a logarithm would turn half of them into NaN.
-        for positive in (False, True):
-            self._draw = Draw(fusion, arguments, seed, positive)
+        self._fusion, by_library = fusion, _has_large_product(fusion) and not fusion.seed
+        for draw in _valid_draws(fusion, arguments, seed):
+            self._draw = draw
             if library and by_library:
                 unfused = _unfused(fusion, library)
                 with turn(), _summing_in_float32(library):
                     self._expected = unfused(*self.on(library))
                     samples = [library.download(e.reshape(-1)[:_PERIOD]) for e in self._expected]
             else:
-                seeds = [seed] if fusion.seed else []
-                self._expected = evaluate(fusion, [*self.on(NumPy(None)), *seeds])
+                self._expected = evaluate(fusion, self._draw.for_the_evaluator())
                 samples = [each.flat[:_PERIOD] for each in self._expected]
             if all(np.isfinite(each).all() for each in samples):
                 break
 
-    def expected(self) -> list[Array]:
-        """The evaluator's results, or the library's."""
-        return self._expected
+    def checker(self, library: Library) -> Checker:
+        """It holds results to the evaluator's, or to the library's."""
+        return Checker(self._fusion, self._expected, library, self._draw.for_the_evaluator)
 
     def on(self, library: Library) -> list[Array]:
         return self._draw.on(library)
+
+
+def _valid_draws(fusion: Fusion, arguments: Sequence[object], seed: int) -> Iterator[Draw]:
+    """One of signed values, which test more, and a positive one, for roots and integer divisors.
+
+    A program may add to an index, so ever smaller ones are tried until all stay in range.
+    """
+    operations, is_found = fusion.operations(), False
+    lookups = [op for op in operations if op.name in LOOKUPS]
+    divisors = [each for op in operations if isinstance(each := op.integer_divisor, Tensor)]
+
+    def is_valid(draw: Draw, divisors: Sequence[Value]) -> bool:
+        if not (needed := [*(op.inputs[1] for op in lookups), *divisors]):
+            return True
+        try:
+            values = evaluate_values(needed, inputs_of(fusion, draw.for_the_evaluator()))
+        except OutOfRangeError:
+            return False
+        are_inside = all(map(is_in_range, lookups, values))
+        return are_inside and all(each.all() for each in values[len(lookups) :])
+
+    for positive in (False, True):
+        draws = (Draw(fusion, arguments, seed, positive, reach) for reach in (1, 1 / 2, 1 / 16, 0))
+        if draw := next(
+            (each for each in draws if is_valid(each, [] if positive else divisors)), None
+        ):
+            is_found = True
+            yield draw
+    if not is_found:
+        raise RunError(
+            "it computes indices that are out of range for all the inputs that were tried"
+        )
 
 
 def random_array(spec: ArraySpec, library: Library) -> Array:
@@ -157,12 +199,15 @@ def _unfused(fusion: Fusion, library: Library) -> Callable[..., list[Array]]:
 
 
 def _index_ranges(fusion: Fusion) -> dict[Value, int]:
-    """For each input that a gather takes its positions from, the size of the axis."""
+    """For each integer tensor that a gather's index comes from, the size of the shortest axis."""
     ranges: dict[Value, int] = {}
     for operation in fusion.operations():
         if operation.name in LOOKUPS:
             source, index = operation.tensor_inputs
-            ranges[viewed(index)] = source.shape[operation.dims[0]]
+            size, earlier = source.shape[operation.dims[0]], operations_for([index])
+            for each in (index, *(value for op in earlier for value in op.tensor_inputs)):
+                if each.dtype.category is Category.INTEGER:
+                    ranges[each] = min(size, ranges.get(each, size))
     return ranges
 
 

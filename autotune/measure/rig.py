@@ -8,13 +8,13 @@ from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 
 from autotune.locks import Turn
-from autotune.measure.check import Checker, poisoning
 from autotune.measure.data import Inputs, follow_tf32
 from autotune.measure.rotation import rotation
 from autotune.measure.timing import Timer, device_timer, interleave, release_memory
 from autotune.workloads.workload import Job, least_bytes
 from compiler.heuristics.choose import Choice
-from compiler.heuristics.scheduler import Implementation, calls_library
+from compiler.heuristics.scheduler import Implementation
+from compiler.passes.concretize import ArraySpec
 from compiler.passes.segment import Segment
 from compiler.runtime.arguments import device_of
 from compiler.runtime.libraries import Allocator, Array, Library
@@ -38,7 +38,7 @@ class Rig:
         self._best_us: float | None = None
         with turn():
             release_memory(library)
-            self._checker = Checker(fusion, self._inputs.expected(), library)
+            self._checker = self._inputs.checker(library)
             self._rotation = rotation(self._inputs.on(library), library, least_bytes(fusion))
             library.synchronize()
 
@@ -64,10 +64,26 @@ class Rig:
         is_in_place = bool(implementation.fusion.updates())  # then timing changes the inputs
         arguments = self._inputs.on(self._library) if is_in_place else self._rotation[0]
         outputs = linked(implementation, self._library, poisoning(self._library))(*arguments)
-        if reason := self._checker.why_wrong(outputs, calls_library(implementation)):
+        if reason := self._checker.why_wrong(outputs):
             raise WrongResultError(reason)
         function = linked(implementation, self._library)
         return device_timer(self._library, function, self._rotation, self._best_us)
+
+
+def poisoning(library: Library) -> Allocator:
+    """Allocates outputs that show an element left unwritten, and never holds an earlier result."""
+
+    def allocator(spec: ArraySpec) -> Callable[[], Array]:
+        allocate = library.allocator(spec)
+
+        def poisoned() -> Array:
+            array = allocate()
+            array[...] = math.nan if spec.dtype.is_inexact else 113
+            return array
+
+        return poisoned
+
+    return allocator
 
 
 def linked(

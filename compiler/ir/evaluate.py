@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -20,13 +21,19 @@ from compiler.ir.products import PRODUCTS, operand_orders
 from compiler.ir.reductions import REDUCTIONS
 from compiler.ir.reference import Values
 
+T = TypeVar("T")
+
 _SLICE, _THREADS = 2**19, 8
 
 
 def evaluate(fusion: Fusion, arguments: Sequence[object]) -> list[Values]:
     """The outputs of a specialized fusion. If it has a seed, that is the last argument."""
+    return evaluate_values(fusion.outputs, inputs_of(fusion, arguments))
+
+
+def inputs_of(fusion: Fusion, arguments: Sequence[object]) -> dict[Value, object]:
     inputs = [*fusion.inputs, fusion.seed] if fusion.seed else fusion.inputs
-    return evaluate_values(fusion.outputs, dict(zip(inputs, arguments, strict=True)))
+    return dict(zip(inputs, arguments, strict=True))
 
 
 def evaluate_scalar(scalar: Value) -> Number:
@@ -36,30 +43,49 @@ def evaluate_scalar(scalar: Value) -> Number:
 
 
 def evaluate_values(results: Sequence[Value], given: Mapping[Value, object]) -> list[Values]:
+    return interpret(results, given, lambda value: values_of(value, given), compute_rounded)
+
+
+def values_of(value: Value, given: Mapping[Value, object]) -> Values:
+    """Of a constant or an input."""
+    constant = value.constant if isinstance(value, Scalar) else None
+    return reference.cast(np.asarray(given[value] if constant is None else constant), value.dtype)
+
+
+def interpret(
+    results: Sequence[Value],
+    given: Container[Value],
+    start: Callable[[Value], T],
+    step: Callable[[Operation, list[T]], T],
+) -> list[T]:
+    """Takes a `step` for each op, from what `start` makes of constants and given values."""
     operations = operations_for(results, given.__contains__)
     uses = Counter([*results, *(value for op in operations for value in op.inputs)])
-    known: dict[Value, Values] = {}
+    known: dict[Value, T] = {}
 
-    def use(value: Value) -> Values:
-        if isinstance(value, Scalar) and value.constant is not None:
-            return reference.cast(np.asarray(value.constant), value.dtype)
+    def use(value: Value) -> T:
         if value not in known:
-            known[value] = reference.cast(np.asarray(given[value]), value.dtype)
+            known[value] = start(value)
         uses[value] -= 1
         return known[value] if uses[value] else known.pop(value)
 
     with np.errstate(all="ignore"):
         for operation in operations:
-            known[operation.output] = _result(operation, [use(value) for value in operation.inputs])
+            known[operation.output] = step(operation, [use(value) for value in operation.inputs])
         return [use(value) for value in results]
 
 
-def _result(operation: Operation, operands: list[Values]) -> Values:
-    """NumPy uses one core, so a large elementwise op is done in slices, by several threads."""
+def compute_exactly(operation: Operation, operands: list[Values]) -> Values:
+    """An op's result, before it is rounded to its dtype."""
+    return np.asarray(_compute(operation, operands))
+
+
+def compute_rounded(operation: Operation, operands: list[Values]) -> Values:
+    """An op's result. NumPy uses one core, so threads share out a large elementwise op."""
 
     def compute(operands: list[Values]) -> Values:
         with np.errstate(all="ignore"):
-            return reference.cast(np.asarray(_compute(operation, operands)), operation.output.dtype)
+            return reference.cast(compute_exactly(operation, operands), operation.output.dtype)
 
     is_elementwise = operation.name in POINTWISE or operation.name == "cast"
     if not is_elementwise or max(each.size for each in operands) < 4 * _SLICE:
@@ -106,13 +132,18 @@ def _compute(operation: Operation, operands: list[Values]) -> ArrayLike:
     return _move(name, operands, operation.dims, numbers, operation.output.shape)
 
 
+def is_in_range(lookup: Operation, index: Values) -> bool:
+    size = lookup.tensor_inputs[0].shape[lookup.dims[0]]
+    lowest = -size if lookup.counts_from_end else 0
+    return not as_tensor(lookup.output).size or bool(lowest <= index.min() <= index.max() < size)
+
+
 def _look_up(operation: Operation, x: Values, index: Values) -> Values:
-    (dim,), size = operation.dims, x.shape[operation.dims[0]]
+    if not is_in_range(operation, index):
+        raise out_of_range([operation])
+    (dim,) = operation.dims
     if operation.name == "gather":
         x = x[tuple(slice(None if axis == dim else n) for axis, n in enumerate(index.shape))]
-    lowest = -size if operation.counts_from_end else 0
-    if as_tensor(operation.output).size and not lowest <= index.min() <= index.max() < size:
-        raise out_of_range([operation])
     return np.take_along_axis(x, index, dim)
 
 

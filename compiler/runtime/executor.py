@@ -14,9 +14,7 @@ from typing import TypeVar
 
 from compiler.errors import InputError, ScheduleError
 from compiler.ir.dtypes import Number
-from compiler.ir.evaluate import evaluate
 from compiler.ir.graph import Fusion
-from compiler.ir.reference import Values
 from compiler.passes.concretize import ArraySpec, sizing_inputs
 from compiler.passes.precision import float32_products
 from compiler.runtime import background, pipeline
@@ -127,19 +125,21 @@ class Executor:
         definition = self._define(call)
         return definition, replace(call, arguments=(*call.arguments, *definition.numbers))
 
-    def run_beside_evaluator(self, arguments: Sequence[object]) -> tuple[list[Array], list[Values]]:
-        """All of the graph's outputs, from the kernels and from the evaluator, with one seed."""
+    def run_for_checking(
+        self, arguments: Sequence[object]
+    ) -> tuple[Fusion, Finish, list[object], list[Array]]:
+        """The call's graph, its `finish`, the evaluator's arguments, and all of its outputs."""
         definition, call = self.define(arguments)
-        definition, library = replace(definition, finish=list), call.library
-        fusion = pipeline.prepare(definition.fusion, call.arguments)
+        library = call.library
+        fusion = pipeline.prepare(definition.fusion, call.arguments, call.allows_tf32)
         seed = library.draw_seed() if fusion.seed else None
-        values = [
+        inputs = [
             library.download(argument) if isinstance(described, ArraySpec) else described
             for argument, described in zip(arguments, call.arguments, strict=True)
         ]
-        values += [] if seed is None else [library.download(seed)]
-        expected = evaluate(fusion, values)
-        return self._runner(definition, call, arguments, lambda: seed)(*arguments), expected
+        inputs += [] if seed is None else [library.download(seed)]
+        run = self._runner(replace(definition, finish=list), call, arguments, lambda: seed)
+        return fusion, definition.finish, inputs, run(*arguments)
 
     def _plan(self, definition: Definition, call: Call, may_overlap: bool = False) -> pipeline.Plan:
         fusion, device = definition.fusion, device_of(call.library)

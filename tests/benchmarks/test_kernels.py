@@ -3,10 +3,10 @@
 import pytest
 import torch
 
-from autotune.measure.check import Checker
 from autotune.measure.data import Draw, follow_tf32
 from autotune.workloads.suites import suites
 from compiler import fuse
+from compiler.runtime.checking import Checker
 from compiler.runtime.libraries import PyTorch
 
 WORKLOADS = {workload.name: workload for suite in suites().values() for workload in suite}
@@ -46,4 +46,9 @@ def test_device_time(fusion_benchmark, name, device):
     results = fusion_benchmark(fused, *arguments)
     results = listed(fused(*checked) if fusion.seed else results)
     expected = [e.to(result.dtype) for e, result in zip(expected, results, strict=True)]
-    assert Checker(fusion, expected, library).why_wrong(results) is None
+
+    def inputs():
+        drawn = Draw(fusion, workload.arguments, 0, positive).for_the_evaluator()
+        return [0.0 if fusion.seed and isinstance(each, float) else each for each in drawn]
+
+    assert Checker(fusion, expected, library, inputs).why_wrong(results) is None

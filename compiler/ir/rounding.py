@@ -1,0 +1,277 @@
+"""How far rounding may move each element of a graph's results: a running error analysis.
+
+Beside each of the evaluator's values goes a bound on how far another right computation may be from
+it. An op passes on its operands' errors, as strongly as it depends on them there, and adds its own
+rounding. Independent errors add in quadrature, with a margin: each rounding counts at least
+twice its largest size. Where a comparison could go either way, both outcomes are allowed.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from compiler.ir import reference
+from compiler.ir.delegated import SCANS
+from compiler.ir.dtypes import DataType
+from compiler.ir.evaluate import compute_exactly, compute_rounded, inputs_of, interpret, values_of
+from compiler.ir.graph import Fusion, Operation, Scalar, Value, as_tensor
+from compiler.ir.movement import LOOKUPS
+from compiler.ir.pointwise import POINTWISE, ROUGH
+from compiler.ir.products import PRODUCTS
+from compiler.ir.reductions import REDUCTIONS
+from compiler.ir.reference import Values
+
+# What one rounding may change a value by, as a share of it.
+ROUNDING = {
+    DataType.Float8_e8m0fnu: 1.0,
+    DataType.Float8_e5m2: 2**-2,
+    DataType.Float8_e4m3fn: 2**-3,
+    DataType.BFloat16: 2**-7,
+    DataType.Half: 2**-10,
+    DataType.Float: 2**-20,
+    DataType.Double: 2**-49,
+}
+TF32_ROUNDING = 2**-8  # of both operands, which keep 11 bits
+_SUMS = ("sum", "cumsum", *PRODUCTS)
+_EXACT = ("neg", "abs", "set", "segment_set", "relu", "sign", "minimum", "maximum", "where")
+_WHOLE = ("ceil", "floor", "round", "trunc", "floor_divide")
+_COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
+_CANCELLING = ("gelu", "gelu_tanh", "lerp", "lgamma")  # these round terms as large as the operands
+_NONE = np.zeros(())
+
+
+class _Uncertain(NamedTuple):
+    value: Values
+    error: Values = _NONE  # of the value's shape, unless there is none
+
+    @property
+    def wide(self) -> Values:
+        """Floats as float64, in which the analysis is done."""
+        kind = self.value.dtype.kind
+        return self.value if kind in "biu" else self.value.astype(complex if kind == "c" else float)
+
+    @property
+    def errors(self) -> Values:
+        return np.broadcast_to(self.error, self.value.shape)
+
+
+def rounding_errors(fusion: Fusion, arguments: Sequence[object]) -> list[Values]:
+    """A bound for each element of each output. It takes the same arguments as `evaluate`."""
+    given = inputs_of(fusion, arguments)
+    outputs = interpret(fusion.outputs, given, lambda v: _Uncertain(values_of(v, given)), _step)
+    return [each.errors for each in outputs]
+
+
+def summing_error(operation: Operation) -> float:
+    """What the order of its additions may change a sum by, as a share of a typical sum."""
+    if operation.name not in (*_SUMS, "prod", "cumprod") or not operation.output.dtype.is_inexact:
+        return 0.0
+    first = operation.tensor_inputs[0]
+    if operation.name in PRODUCTS:
+        terms = first.shape[-1 - PRODUCTS[operation.name].a] if first.rank > 1 else first.size
+    else:
+        terms = math.prod(first.shape[axis] for axis in operation.dims)
+    # No kernel or library adds more than so many terms one after another.
+    return ROUNDING[operation.output.dtype.real.widened] * math.sqrt(min(terms, 2**16))
+
+
+def _step(op: Operation, operands: list[_Uncertain]) -> _Uncertain:
+    value = compute_rounded(op, [each.value for each in operands])
+    if isinstance(op.output, Scalar) or not value.size:
+        return _Uncertain(value)
+    size = np.abs(_Uncertain(value).wide).astype(float)
+    passed, own = _passed_on(op, operands), _own_rounding(op, operands, size)
+    error = np.hypot(passed, np.where(np.isfinite(size), own, 0))
+    if not error.any():
+        return _Uncertain(value)
+    return _Uncertain(value, np.broadcast_to(np.where(np.isnan(error), np.inf, error), value.shape))
+
+
+def _own_rounding(op: Operation, operands: Sequence[_Uncertain], size: Values) -> Values | float:
+    dtype = op.output.dtype
+    if not dtype.is_inexact:
+        return 0.0
+    share = ROUNDING[dtype.real] * (16 if dtype.is_complex else 1)
+    least: Values | float = _least_step(dtype.real)
+    if op.name in _SUMS:
+        # A library may round the parts of a matmul's sum, which are as large as a typical sum.
+        coarse = max(TF32_ROUNDING * op.is_rough, share) if op.name in PRODUCTS else 0.0
+        typical = np.sqrt(compute_exactly(op, [np.abs(each.wide) ** 2.0 for each in operands]))
+        of_parts = (coarse + summing_error(op)) * np.maximum(size, typical)
+        return np.maximum(share * size + least, of_parts)
+    if op.name == "cast":
+        source = operands[0]
+        is_exact = (source.wide == _Uncertain(reference.cast(source.value, dtype)).wide) & (
+            source.error == 0
+        )
+        may_overflow = np.abs(np.abs(source.wide) - _largest(dtype)) < source.error
+        is_widened = dtype.real.itemsize > op.inputs[0].dtype.real.itemsize
+        own = np.where(is_exact | is_widened, 0, share * size + least)
+        return own if dtype is DataType.Float8_e4m3fn else np.where(may_overflow, np.inf, own)
+    if op.name in (*_EXACT, *_WHOLE) or op.name not in (*POINTWISE, "prod", "cumprod"):
+        return 0.0
+    if op.name in _CANCELLING:
+        terms = sum(np.abs(each.wide) for each in operands) + 4 * (op.name == "lgamma")
+        least = least + share / 4 * terms
+    rough = 2 * ROUGH[op.name].error if op.is_rough else 0.0
+    return (share + rough + summing_error(op)) * size + least
+
+
+def _least_step(dtype: DataType) -> float:
+    """Among the tiniest numbers, which a fast instruction may flush to 0."""
+    if dtype is DataType.Double:
+        return 2.0**-1022
+    steps = {
+        DataType.Half: 2.0**-24,
+        DataType.Float8_e5m2: 2.0**-16,
+        DataType.Float8_e4m3fn: 2.0**-9,
+    }
+    return steps.get(dtype, 2.0**-126)
+
+
+def _largest(dtype: DataType) -> float:
+    limits = {DataType.Half: 65520.0, DataType.Float8_e5m2: 61440.0, DataType.Double: math.inf}
+    return limits.get(dtype.real, 2.0**128)
+
+
+def _passed_on(op: Operation, operands: Sequence[_Uncertain]) -> Values:
+    """The error that a result has from its operands."""
+    if not any(each.error.any() for each in operands):
+        return _NONE
+    run = functools.partial(compute_exactly, op)
+    first, dims = operands[0], op.dims
+    if op.name in _SUMS:
+        return _of_a_sum(op, operands)
+    if op.name in ("prod", "cumprod"):
+        sizes = np.abs(first.wide).astype(float)
+        return _distance(_in_floats(op, sizes + first.error), _in_floats(op, sizes))
+    if op.name in ("max", "min", *SCANS):
+        moved = (first.wide + sign * first.error for sign in (1, -1, 0))
+        high, low, middle = (_in_floats(op, each) for each in moved)
+        return np.maximum(_distance(high, middle), _distance(low, middle))
+    if op.name in _COMPARISONS:
+        return _of_a_comparison(op, *operands)
+    if op.name in POINTWISE or op.name == "cast":
+        return _of_a_function(op, operands)
+    if op.name in LOOKUPS:
+        return run([first.errors, operands[1].value]) + np.where(operands[1].error, np.inf, 0)
+    if op.name == "argsort":
+        return _of_a_sort(op, first)
+    if op.name == "scatter_max":
+        return np.where(first.errors.any(dims[0], keepdims=True), np.inf, 0)
+    return run([each.errors for each in operands])  # it only moves data
+
+
+def _in_floats(op: Operation, values: Values) -> Values:
+    """A reduction or a scan with no initial value, which an integer's would not suit."""
+    combine = POINTWISE[SCANS.get(op.name) or REDUCTIONS[op.name].combine].numpy
+    assert isinstance(combine, np.ufunc)
+    if op.name in SCANS:
+        return combine.accumulate(values, op.dims[0])
+    return np.asarray(combine.reduce(values, op.dims))
+
+
+def _of_a_sum(op: Operation, operands: Sequence[_Uncertain]) -> Values:
+    """Of a matmul too. Errors that share a cause, such as one rounded mean, add up linearly."""
+
+    def total(*terms: Values) -> Values:
+        return compute_exactly(op, [np.asarray(each, float) for each in terms])
+
+    sizes = [np.nan_to_num(np.abs(each.wide), posinf=0) for each in operands]
+    if op.name in PRODUCTS:
+        a, b, *biases = operands
+        from_a = total(a.errors**2, (sizes[1] + b.error) ** 2) if a.error.any() else 0
+        from_b = total(sizes[0] ** 2, b.errors**2) if b.error.any() else 0
+        scattered = np.sqrt(from_a + from_b) + sum(each.error for each in biases)
+        typical, shared = np.sqrt(total(sizes[0] ** 2, sizes[1] ** 2)), _NONE
+    else:
+        errors = operands[0].errors
+        scattered, typical = np.sqrt(total(errors**2)), np.sqrt(total(sizes[0] ** 2))
+        if not op.output.dtype.is_inexact:
+            return total(errors)
+        fine = 64 * ROUNDING[op.output.dtype.real.widened]
+        shared = np.minimum(total(errors), fine * total(sizes[0]))
+    result = np.nan_to_num(np.abs(compute_exactly(op, [e.wide for e in operands])), posinf=0)
+    # All the terms may be off by the same share, as when one rounded factor scales them.
+    share = np.where(typical > 0, np.minimum(scattered / typical, ROUNDING[DataType.BFloat16]), 0)
+    return np.asarray(np.hypot(scattered, share * result) + shared)
+
+
+def _of_a_comparison(op: Operation, a: _Uncertain, b: _Uncertain) -> Values:
+    reach = a.error + b.error
+    is_open = (_distance(a.wide * 1.0, b.wide * 1.0) <= reach) & (reach > 0)
+    if dims := _dims_of_own_extreme(*op.inputs):  # as in argmax, where some element is the one
+        is_open &= is_open.sum(dims, keepdims=True) > 1
+    return np.asarray(is_open, float)
+
+
+def _dims_of_own_extreme(values: Value, other: Value) -> tuple[int, ...]:
+    kept = other.definition
+    extreme = kept.inputs[0].definition if kept and kept.name == "broadcast" else None
+    is_own = extreme is not None and extreme.name in ("max", "min") and extreme.inputs[0] is values
+    return extreme.dims if extreme and is_own else ()
+
+
+def _of_a_function(op: Operation, operands: Sequence[_Uncertain]) -> Values:
+    """Each operand in turn goes to the ends of its range, and to 0 if that lies inside."""
+    function: Callable[..., object] = (
+        POINTWISE[op.name].numpy if op.name in POINTWISE else _cast_to(op.output.dtype)
+    )
+    values = [each.wide for each in operands]
+    middle, error = np.asarray(function(*values)), _NONE
+    for place, (value, own) in enumerate(zip(values, (e.error for e in operands), strict=True)):
+        if not own.any():
+            continue
+        if value.dtype.kind in "iu":  # which some functions take only as integers
+            is_kept = op.name in ("cast", *_EXACT)
+            error = error + (own if is_kept else np.where(own, np.inf, 0))
+            continue
+        if value.dtype.kind == "b":
+            ends: list[Values] = [value ^ (own > 0)]
+        else:
+            ways = (1, -1, 1j, -1j) if value.dtype.kind == "c" else (1, -1)
+            ends = [*(value + way * own for way in ways), np.where(np.abs(value) < own, 0, value)]
+        results = (np.asarray(function(*values[:place], e, *values[place + 1 :])) for e in ends)
+        error = error + functools.reduce(np.maximum, (_distance(e * 1.0, middle) for e in results))
+    if op.name == "mul":  # which is all that is left where both factors are near 0
+        error = error + operands[0].error * operands[1].error
+    if op.name in ("sin", "cos", "tan"):  # whose range may hold a whole wave, or a pole
+        steepness = np.abs(middle) if op.name == "tan" else 0
+        error = np.where(operands[0].error * (1 + steepness) > 1, np.inf, error)
+    return error
+
+
+def _cast_to(dtype: DataType) -> Callable[[Values], Values]:
+    """A cast, less its rounding to a float."""
+    if dtype is DataType.Bool:
+        return lambda x: np.asarray(x != 0)
+    if dtype.is_inexact:
+        return lambda x: x if dtype.is_complex else np.real(x)
+    return lambda x: np.trunc(np.real(x) * 1.0)
+
+
+def _of_a_sort(op: Operation, keys: _Uncertain) -> Values:
+    """A place is open if its key's range meets that of any other."""
+    (dim,), is_descending = op.dims, op.numbers[0] > 0
+    order = reference.argsort(keys.value, dim, is_descending)
+    ordered, errors = (np.take_along_axis(e, order, dim) for e in (keys.wide * 1.0, keys.errors))
+    ordered, errors = (
+        np.moveaxis(e, dim, 0) for e in (-ordered if is_descending else ordered, errors)
+    )
+    highest = np.maximum.accumulate(ordered + errors)[:-1]
+    lowest = np.minimum.accumulate((ordered - errors)[::-1])[::-1][1:]
+    may_swap, is_open = highest > lowest, np.zeros(ordered.shape, bool)
+    is_open[:-1] |= may_swap
+    is_open[1:] |= may_swap
+    return np.moveaxis(is_open[: as_tensor(op.output).shape[dim]] * float(len(ordered)), 0, dim)
+
+
+def _distance(a: Values, b: Values) -> Values:
+    """0 between two NaNs or equal infinities, and infinite between one of those and a number."""
+    is_same = (a == b) | ((a != a) & (b != b))
+    return np.where(is_same, 0, np.nan_to_num(np.abs(a - b), nan=np.inf, posinf=np.inf))
