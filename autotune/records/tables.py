@@ -5,10 +5,12 @@ from __future__ import annotations
 import csv
 import io
 import json
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TypeAlias
 
+from autotune import spreadsheets
 from autotune.errors import UsageError
 from compiler.files import flaw, write_atomically
 
@@ -54,18 +56,33 @@ def write(path: Path, rows: Sequence[Row]) -> None:
 def read(path: Path) -> list[Row]:
     """Without a last line that was cut short, as by a copy that was interrupted."""
     try:
-        text = path.read_text(encoding="utf-8-sig", errors="replace")
-        rows = list(csv.DictReader(io.StringIO(text)))
-        if rows and not text.endswith("\n") and not rows[-1].get("format"):
-            rows.pop()
-        newest = max((int(row["format"]) for row in rows), default=FORMAT)
+        text = spreadsheets.read_text(path)
     except FileNotFoundError:
         return []
-    except (KeyError, ValueError, TypeError, csv.Error) as error:
-        raise damaged(path, error) from None
-    if newest > FORMAT:
-        raise UsageError(f"{path} has format {newest}, from a later fusetune: upgrade to read it")
+    if (sheet := spreadsheets.parse(path, text, lambda cells: "format" in cells)) is None:
+        if "\n" not in text.strip():  # cut short in its header
+            return []
+        raise damaged(path, ValueError("it has no header line with the column format"))
+    rows = []
+    for line in sheet.rows:
+        cells = line.cells if sheet.delimiter == "," else map(_with_a_point, line.cells)
+        row = {name: cell for name, cell in zip(sheet.header.cells, cells, strict=False) if name}
+        version = row.get("format", "")
+        if not version and line is sheet.rows[-1] and not text.endswith("\n"):
+            break
+        if not version.isdecimal():
+            raise damaged(path, ValueError(f"line {line.number} has {version!r} for its format"))
+        if int(version) > FORMAT:
+            raise UsageError(
+                f"{path} has format {version}, from a later fusetune: upgrade to read it"
+            )
+        rows.append(row)
     return rows
+
+
+def _with_a_point(cell: str) -> str:
+    """A spreadsheet that separates with semicolons writes 1.5 as 1,5."""
+    return cell.replace(",", ".") if re.fullmatch(r"-?\d+,\d+([eE][-+]?\d+)?", cell) else cell
 
 
 def damaged(path: Path, error: Exception) -> UsageError:

@@ -27,6 +27,10 @@ def test_layout_batch_and_dtype_decide_the_operands(tmp_path):
         "\ufeffM,N,K\r\n4096,64,8\r\n",
         "My problems\n\nk;note;m;n\n8;a, b;4096,0;64\n;;;\n",
         'M, N, K\n "4,096" , 64.0, 8\n# the end\n',
+        "#,M,N,K\n#1,4096,64,8\n",
+        "# M,N,K\n#8,8,8\n4096,64,8\n",
+        'M,N,K,type,note\n4096,64,8,forward,"two\nlines"\n',
+        "M,N,K\n4096,64,8\nK,M,N\n8,4096,64\n",
         "M\tN\tK\n4 096\t6.4e1\t8".encode("utf-16"),
     ],
 )
@@ -47,6 +51,13 @@ def test_files_are_read_as_people_save_them(tmp_path, content):
         ("M,N,K\n8.5,8,8\n", "whole number"),
         ("M,N,K\n4,096,8,8\n", "4 cells under 3 columns"),
         ("M;N;K\n4.000;8;8\n", "may mark thousands"),
+        ("M;N;K\n4,000;8;8\n", "may mark thousands"),
+        ("M,N,K,note\n4,096,64,64\n", "line 2: 4,096 may be one number or two"),
+        ("M,N,K,why\n8,8,8,small\n1,152,64,64\n", "line 3: 1,152 may be one number or two"),
+        ('M,N,K,note\n64,64,64,"5 inch\n32,32,32,x\n', "line 2: a quote is not closed"),
+        ("name,M,N,K\n#old,8,8,8\n", "line 2: '#old' may be a name or a comment"),
+        ("M,N,K,batch,batch_size\n8,8,8,1,2\n", "line 1: both 'batch' and 'batch_size'"),
+        ("M,N,K,transa,transb\n8,8,8,1,0\n", "layout is '10'"),
         ("M,N,K,layout\n8,8,8,XX\n", "layout is 'XX'"),
         ("M,N,K,dtype\n8,8,8,int4\n", "dtype is 'int4'"),
     ],
@@ -60,3 +71,25 @@ def test_a_problem_too_large_to_measure_is_refused(tmp_path):
     (workload,) = read(tmp_path, "M,N,K\n1000000,1000000,8\n")
     with pytest.raises(UsageError, match="at most 16 GiB"):
         workload.concretized()
+
+
+@pytest.mark.parametrize(
+    "header", ["M,N,K,batch_size,precision", "m,n,k,Batch Count,Data Type", "M,N,K,B,type"]
+)
+def test_a_columns_usual_names_are_understood(tmp_path, header, capfd):
+    (only,) = read(tmp_path, f"{header}\n64,64,64,8,fp32\n")
+    assert (only.name, capfd.readouterr().err) == ("matmul_8x64x64x64_TN_float32", "")
+
+
+def test_blas_flags_give_the_layout(tmp_path):
+    assert read(tmp_path, "m,n,k,transA,transB\n8,8,8,n,t\n")[0].name == "matmul_8x8x8_NT_bfloat16"
+
+
+@pytest.mark.parametrize("last", ["Total,96,96,96", "Grand total:,,,", ",96,96,96"])
+def test_ignored_columns_and_a_row_of_totals_are_each_named_once(tmp_path, last, capfd):
+    found = read(tmp_path, f"name,M,N,K,TFLOPS\nup,64,64,64,1.5\ndown,32,32,32,2\n{last}\n")
+    assert [each.arguments[0].shape for each in found] == [(64, 64), (32, 32)]
+    assert [line.partition("problems.csv")[2] for line in capfd.readouterr().err.splitlines()] == [
+        ", line 4: leaving out a row of totals",
+        ": ignoring the columns 'name', 'TFLOPS'",
+    ]

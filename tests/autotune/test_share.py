@@ -1,3 +1,4 @@
+import csv
 import json
 import shutil
 import subprocess
@@ -7,6 +8,8 @@ from pathlib import Path
 import pandas as pd
 import pytest
 
+from autotune.errors import UsageError
+from autotune.records import tables
 from tests.autotune.runs import recorded
 
 WINNER = {
@@ -76,3 +79,16 @@ def test_another_kind_of_file_is_refused_in_a_line(autotune, content):
     Path("other").write_bytes(content)
     status, _, messages = autotune("import", "other")
     assert (status, "other is not as" in messages, len(messages) < 300) == (2, True, True)
+
+
+@pytest.mark.parametrize("delimiter", [",", ";"])
+def test_records_that_a_spreadsheet_saved_read_as_they_were(tmp_path, delimiter):
+    rows = [{"problem": "a", "params": '{"x": 1, "y": 2}', "time_us": "12.5", "format": "1"}]
+    decimal = "." if delimiter == "," else ","
+    with (path := tmp_path / "winners.csv").open("w", encoding="utf-8-sig", newline="") as file:
+        cells = [each.replace(".", decimal) for each in rows[0].values()]
+        csv.writer(file, delimiter=delimiter).writerows([rows[0], cells, [""] * 4, []])
+    assert tables.read(path) == rows
+    path.write_text("problem,format\na,1\nTotal,\n")
+    with pytest.raises(UsageError, match="line 3 has '' for its format"):
+        tables.read(path)
