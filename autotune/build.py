@@ -19,9 +19,10 @@ from compiler.heuristics.scheduler import built_parts, mainloops
 from compiler.ir.dtypes import DataType
 from compiler.matmul_cutlass.gemm import Gemm
 from compiler.matmul_cutlass.instantiate import Mainloop
-from compiler.runtime.builds import core_count
+from compiler.runtime.builds import abandon, core_count
 from compiler.runtime.cache import Recipe
-from compiler.runtime.cuda import cuda_device, why_no_gpu
+from compiler.runtime.cuda import cuda_device
+from compiler.runtime.driver import why_no_gpu
 from compiler.runtime.recipes import gemm_recipe, mainloop_recipe
 
 
@@ -86,5 +87,5 @@ def build(
         links = [gemm_recipe(gemm) for gemm in gemms if recipes[gemm.mainloop].cached()]
         report.linked = len(set(builders.map(Recipe.fetch, links)))
     finally:
-        builders.shutdown(cancel_futures=True)
+        abandon(builders)
     return report

@@ -1,25 +1,24 @@
-"""`autotune doctor`: what was found on this machine, and how to get what was not."""
+"""`autotune doctor`: what this machine has, whether the parts suit each other, and what to get."""
 
 from __future__ import annotations
 
 import functools
 import importlib.metadata
 import importlib.util
-import re
 from collections.abc import Callable
 from dataclasses import dataclass
 
 from compiler.errors import DeviceError, FusionError, ToolchainError
 from compiler.files import cache_directory, tuned_directory
-from compiler.runtime.cuda import cuda_device, driver_version, why_no_gpu
+from compiler.runtime.cuda import cuda_device
+from compiler.runtime.driver import driver_version, gpu_count, why_no_gpu
 from compiler.runtime.toolchains import (
     GET_CUDA,
     cuda_headers,
     cxx_version,
-    find_ptxas,
     nvrtc_version,
-    version_of,
 )
+from compiler.runtime.versions import assembler, check_nvrtc, matching_ptxas, ptxas_version
 
 _GET_CUTLASS = "run `pip install nvidia-cutlass==4.2.0.0`"
 _GET_TORCH = "run `pip install torch`"
@@ -29,7 +28,7 @@ _GET_TORCH = "run `pip install torch`"
 class Finding:
     name: str
     needed_for: str
-    found: bool
+    found: bool  # and fit for use
     detail: str
 
 
@@ -37,7 +36,7 @@ def examine() -> list[Finding]:
     return [
         _finding("GPU", "the cuda device", _gpu),
         _finding("C++ compiler", "the host device", cxx_version),
-        _finding("NVRTC", "kernels on a GPU", nvrtc_version),
+        _finding("NVRTC", "kernels on a GPU", _nvrtc),
         _finding("CUDA headers", "building CUTLASS kernels", _headers),
         _finding("ptxas", "linking their epilogues", _ptxas),
         _finding("CUTLASS", "matmul kernels", lambda: _package("cutlass_library", _GET_CUTLASS)),
@@ -70,10 +69,19 @@ def _headers() -> str:
     return ", ".join(map(str, cuda_headers()))
 
 
+def _nvrtc() -> str:
+    for gpu in range(gpu_count()):
+        check_nvrtc(cuda_device(gpu).target.arch or "")
+    return nvrtc_version()
+
+
 def _ptxas() -> str:
-    if (path := find_ptxas()) is None:
-        raise ToolchainError(f"without it, the driver assembles them as they load: {GET_CUDA}")
-    return " ".join([*re.findall(r"release ([\d.]+)", version_of(path)), path])
+    try:
+        path = matching_ptxas()
+    except ToolchainError as error:
+        assembler()  # which raises if the driver cannot stand in
+        raise ToolchainError(f"the driver assembles them as they load, since {error}") from None
+    return f"{ptxas_version(path)} {path}"
 
 
 def _package(module: str, advice: str) -> str:

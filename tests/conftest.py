@@ -7,13 +7,14 @@ from hypothesis import HealthCheck, settings
 from autotune.cli import main
 from compiler.files import cache_directory
 from compiler.runtime import executor
-from compiler.runtime.cuda import cuda_device, why_no_gpu
+from compiler.runtime.cuda import cuda_device
+from compiler.runtime.driver import why_no_gpu
 from tests.matmul_cutlass.stand_in import HopperStandIn
 
 
 def pytest_configure(config):
     if not config.pluginmanager.has_plugin("fusetune"):  # in a checkout that is not installed
-        config.pluginmanager.import_plugin("autotune.pytest_plugin")
+        config.pluginmanager.import_plugin("fusetune.pytest_plugin")
     settings.register_profile(
         "seeded",
         derandomize=config.getoption("--hypothesis-seed") is None,

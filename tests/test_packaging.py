@@ -13,7 +13,7 @@ import pytest
 
 from tests.manual import ROOT, blocks
 
-PACKAGES = ("compiler", "autotune")
+PACKAGES = ("compiler", "autotune", "fusetune")
 
 
 def run(*command, **options):

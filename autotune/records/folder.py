@@ -24,10 +24,10 @@ from compiler.heuristics.scheduler import Features
 from compiler.heuristics.sketch import Sketch
 from compiler.heuristics.space import Params, Point
 from compiler.heuristics.tuned import Tuned
-from compiler.runtime.cuda import driver_version
+from compiler.runtime.driver import driver_version
 from compiler.runtime.toolchains import cxx_version, nvrtc_version
 
-OK = "ok"
+OK, WRONG_RESULT = "ok", "wrong_result"
 
 
 @dataclass(frozen=True)
@@ -37,6 +37,11 @@ class Trial(Tuned):
     status: str
     time_us: float | None = None
     detail: str = ""
+
+    @property
+    def may_pass(self) -> bool:
+        """Whether it failed in a way that another try may not, as for want of memory or time."""
+        return self.status not in (OK, WRONG_RESULT)
 
     @staticmethod
     def of(row: Row) -> Trial:

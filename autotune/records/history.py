@@ -47,11 +47,11 @@ class History:
         return min(filter(None, self.times.values()), default=None)
 
     def add(self, rows: list[tables.Row]) -> None:
-        """One run's file. Where two runs measured a point, the earlier one counts."""
+        """One run's file. Where two runs timed a point, the earlier one counts."""
         for row in rows:
             trial = Trial.of(row)
             if is_current(trial.scheduler, trial.scheduler_version):
-                self.times.setdefault(trial.point, trial.time_us)
+                self.times[trial.point] = self.times.get(trial.point) or trial.time_us
             else:
                 self.outdated += 1
             if row.get("about"):

@@ -24,7 +24,8 @@ from compiler.errors import ToolchainError
 from compiler.frontend.fuse import Fused
 from compiler.frontend.nvfuser.definition import FusionDefinition
 from compiler.matmul_cutlass.instantiate import Mainloop
-from compiler.runtime.cuda import cuda_device, driver_version
+from compiler.runtime.cuda import cuda_device
+from compiler.runtime.driver import driver_version
 from compiler.runtime.executor import Executor
 from compiler.runtime.explanation import explain
 from compiler.runtime.libraries import Array, CuPy, Library

@@ -11,9 +11,10 @@ from compiler.heuristics.problem import Problem
 from compiler.heuristics.registry import SCHEDULERS
 from compiler.heuristics.scheduler import Implementation, built_parts, mainloops
 from compiler.heuristics.space import Point
-from compiler.runtime.builds import core_count
+from compiler.runtime.builds import abandon, core_count
 from compiler.runtime.device import Device
 from compiler.runtime.recipes import mainloop_recipe
+from compiler.runtime.versions import why_cutlass_cannot_run
 
 _MAINLOOP_SECONDS = 45
 
@@ -31,7 +32,7 @@ class Builder:
         return self._threads.submit(self._build, problem, point, deadline)
 
     def stop(self) -> None:
-        self._threads.shutdown(cancel_futures=True)
+        abandon(self._threads)
 
     def say_once(self, message: str) -> None:
         if self._said.setdefault(message, mark := object()) is mark:
@@ -40,6 +41,8 @@ class Builder:
     def _build(self, problem: Problem, point: Point, deadline: float) -> Implementation:
         implementation = SCHEDULERS[point.scheduler].schedule(problem, point.params)
         for mainloop in mainloops(implementation):
+            if reason := why_cutlass_cannot_run():
+                raise NoMainloopError(reason)
             if not (recipe := mainloop_recipe(mainloop)).cached():
                 if deadline - time.monotonic() < _MAINLOOP_SECONDS:
                     raise NoMainloopError("the time limit leaves too little for a build")

@@ -136,7 +136,9 @@ class Studies:
         if trial.point.family not in self._studies:
             return  # an earlier run's, of a kind that this one does not search
         study, encoding = self._studies[trial.point.family]
-        is_new = all(each.point != trial.point for each in self.trials)
+        # A success is news after a failure.
+        known = [each.time_us for each in self.trials if each.point == trial.point]
+        is_new = not known or (trial.time_us and not any(known))
         if is_new and (encoded := encoding.trial(trial.params, trial.time_us)):
             with _translated():
                 study.add_trial(encoded)

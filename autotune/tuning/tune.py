@@ -73,10 +73,13 @@ class Tuning:
         outdated = [t for t in recorded if not is_current(t.scheduler, t.scheduler_version)]
         hints = [(sketch.features, each.point) for each in _fastest_first(outdated)]
         first = opening(sketch, points, ranking, baselines, [*hints, *records.tuned_problems()])
-        self._search = Search(points, first, ranking, seed)
+        earlier = (*recorded, *(self._studies.trials if self._studies else ()))
+        usable = [trial for trial in earlier if why_unusable(problem, trial) is None]
+        again = [trial.point for trial in usable if trial.may_pass]
+        self._search = Search(points, [*first[:1], *again, *first[1:]], ranking, seed)
         self._trials: dict[Point, Trial] = {}
-        for trial in (*recorded, *(self._studies.trials if self._studies else ())):
-            if trial.point not in self._trials and why_unusable(problem, trial) is None:
+        for trial in usable:
+            if not trial.may_pass and trial.point not in self._trials:
                 self._remember(trial)
 
     def search(self, trials: int, deadline: float, show: Callable[[Sequence[Trial]], None]) -> None:
@@ -107,6 +110,7 @@ class Tuning:
 
     def confirm(self, deadline: float) -> Winner:
         """The best of many noisy trials flatters itself, so the finalists are timed again."""
+        self._require_the_default(deadline)
         finalists = self._finalists(deadline)
         try:
             samples = self._worker.compare(list(finalists.values()))
@@ -132,6 +136,17 @@ class Tuning:
             params=dict(winner.params),
             best_us_by_scheduler={name: round(time_us, 2) for time_us, name in slowest_first},
         )
+
+    def _require_the_default(self, deadline: float) -> None:
+        """A winner that has not met the default could be slower than it."""
+        default = self._defaults[0]
+        if default in self._trials and self._trials[default].may_pass:
+            self._try(default, self._builder.start(self._problem, default, deadline))
+            if (trial := self._trials[default]).may_pass:
+                raise RunError(
+                    f"no winner is installed, because the default could not be measured "
+                    f"({trial.status}: {trial.detail}); the same command tries it again"
+                )
 
     def _finalists(self, deadline: float) -> dict[Point, Implementation]:
         """The default, the fastest few, the fastest of each family, and any earlier winner."""

@@ -1,60 +1,94 @@
 """Runs a user's script in this process, and writes down each new call that its fusions get.
 
-    python -m autotune.workloads.capture RECORD SCRIPT [ARGUMENT...]
+    python -m autotune.workloads.capture FOLDER PIPE DEADLINE SCRIPT [ARGUMENT...]
 
-RECORD receives a series of pickles: a (fusion, call) pair for each call, and a string if the script
-fails.
+It leaves the files that are named below in FOLDER. The file descriptor PIPE closes when the command
+has ended, and DEADLINE is a time of `time.monotonic`.
 """
 
 from __future__ import annotations
 
+import atexit
 import os
 import pickle
 import runpy
+import signal
 import sys
 import threading
 import time
 import traceback
 from dataclasses import replace
+from importlib.machinery import PathFinder
 from pathlib import Path
-from typing import BinaryIO
 
 import compiler
-from compiler import counters
 from compiler.ir.graph import Fusion
 from compiler.passes.concretize import ArraySpec
 from compiler.runtime.arguments import Call
-from compiler.runtime.executor import OBSERVERS
+from compiler.runtime.executor import BEFORE_CALLS, OBSERVERS
+
+CALLS = (
+    "calls"  # pickles: a (fusion, call) pair for each new call, and a string if the script fails
+)
+LAST_CALL = "last_call"  # touched at the script's calls, until it is stopped
+STOPPED = "stopped"  # says why
 
 REPEATING_SECONDS = 10  # a script that only repeats known calls for this long is stopped
-IDLE_SECONDS = 120  # and so is one that has made some calls, and then none for this long
-STOPPED = 75  # the exit status that says so
+GRACE_SECONDS = 120  # for a script to end in, once it has been interrupted
+OUT_OF_TIME = "at half the time limit"
 _NVFUSER = ("nvfuser_direct", "nvfuser")  # a script that imports one of these gets `compiler`
 
 
+class Stopped(SystemExit):
+    """Raised as a compiled call starts, where no file is half written. `finally` blocks run."""
+
+
 class _Recorder:
-    def __init__(self, record: BinaryIO) -> None:
-        self._record = record
-        self._lock = threading.Lock()
-        self._last_news: float | None = None
+    def __init__(self, folder: Path, deadline: float) -> None:
+        self._folder, self._deadline, self._lock = folder, deadline, threading.Lock()
+        self._is_new, self._is_stopped, self._last_touch = False, False, -1.0
+        self._first_repeat: float | None = None  # since the last new call
 
     def write(self, item: object) -> None:
-        with self._lock:
-            self._record.write(pickle.dumps(item))
-            self._record.flush()
+        with self._lock, (self._folder / CALLS).open("ab") as record:
+            record.write(pickle.dumps(item))
 
     def observe(self, fusion: Fusion, call: Call) -> None:
-        self.write((fusion, replace(call, arguments=tuple(map(_portable, call.arguments)))))
-        self._last_news = time.monotonic()
+        arguments = tuple(map(_portable, call.arguments))
+        self.write((fusion, replace(call, arguments=arguments, classes=())))
+        self._is_new, self._first_repeat = True, None
 
-    def stop_when_nothing_is_new(self) -> None:
-        while True:
-            launches = counters().launches
-            time.sleep(0.5)
-            patience = REPEATING_SECONDS if counters().launches > launches else IDLE_SECONDS
-            if self._last_news is not None and time.monotonic() - self._last_news > patience:
-                with self._lock:
-                    os._exit(STOPPED)
+    def before_call(self) -> None:
+        now = time.monotonic()
+        if not self._is_stopped:
+            if now > self._last_touch + 1:
+                self._last_touch = now
+                (self._folder / LAST_CALL).touch()
+            if not self._is_new and self._first_repeat is None:
+                self._first_repeat = now
+            self._is_new = False
+            if reason := self._why_stop(now):
+                self._is_stopped = True
+                (self._folder / STOPPED).write_text(reason)
+        if self._is_stopped and not _is_cleaning_up():
+            raise Stopped
+
+    def _why_stop(self, now: float) -> str | None:
+        if now - (self._first_repeat or now) > REPEATING_SECONDS:
+            return "which was showing nothing new"
+        return OUT_OF_TIME if now > self._deadline else None
+
+
+def _is_cleaning_up() -> bool:
+    """Whether this thread is in a `finally` or an `except` block, which should run to its end."""
+    return sys.exception() is not None
+
+
+def _end_with_the_command(pipe: int) -> None:
+    os.read(pipe, 1)  # nothing is ever written, so this returns when the command has been killed
+    os.killpg(0, signal.SIGINT)
+    time.sleep(GRACE_SECONDS)
+    os.killpg(0, signal.SIGKILL)
 
 
 def _portable(argument: object) -> object:
@@ -72,21 +106,35 @@ def _describe(error: BaseException, script: str) -> str:
     return f"failed{where} with {type(error).__name__}: {error}"
 
 
-def main(record_path: str, script: str, *arguments: str) -> None:
-    with open(record_path, "wb") as record:
-        recorder = _Recorder(record)
-        OBSERVERS.append(recorder.observe)
-        threading.Thread(target=recorder.stop_when_nothing_is_new, daemon=True).start()
-        for name in _NVFUSER:
-            sys.modules.update({name: compiler, f"{name}.pytorch_utils": compiler.pytorch_utils})
-        sys.argv = [script, *arguments]
-        sys.path.insert(0, str(Path(script).resolve().parent))
-        try:
-            runpy.run_path(script, run_name="__main__")
-        except Exception as error:
-            recorder.write(_describe(error, script))
-        except KeyboardInterrupt:  # the command got it too
-            sys.exit(130)
+def _make_way_for(folder: str) -> None:
+    """Let the script import what lies beside it, as it would if Python ran it."""
+    sys.path.insert(0, folder)
+    if (own := PathFinder.find_spec("autotune", [folder])) and own.origin:
+        for name in [each for each in sys.modules if each.partition(".")[0] == "autotune"]:
+            del sys.modules[name]
+    own = PathFinder.find_spec("compiler", [folder])
+    if own and own.origin and not Path(own.origin).samefile(compiler.__file__):
+        raise ImportError(f"{own.origin} hides fusetune's own package `compiler`: rename it")
+    for name in _NVFUSER:
+        sys.modules.update({name: compiler, f"{name}.pytorch_utils": compiler.pytorch_utils})
+
+
+def main(folder: str, pipe: str, deadline: str, script: str, *arguments: str) -> None:
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # which a background job ignores
+    threading.Thread(target=_end_with_the_command, args=[int(pipe)], daemon=True).start()
+    recorder = _Recorder(Path(folder), float(deadline))
+    OBSERVERS.append(recorder.observe)
+    BEFORE_CALLS.append(recorder.before_call)
+    sys.argv = [script, *arguments]
+    try:
+        _make_way_for(str(Path(script).resolve().parent))
+        runpy.run_path(script, run_name="__main__")
+    except Exception as error:
+        recorder.write(_describe(error, script))
+    except KeyboardInterrupt:
+        sys.exit(130)
+    finally:
+        atexit.register(BEFORE_CALLS.clear)  # which runs before the script's own handlers
 
 
 if __name__ == "__main__":

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import pickle
-import subprocess
-import sys
 import tempfile
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -13,33 +11,25 @@ from pathlib import Path
 from autotune.display import say
 from autotune.errors import UsageError
 from autotune.workloads import capture
+from autotune.workloads.supervise import run_script
 from autotune.workloads.workload import Workload
 from compiler.heuristics.problem import HOST, Problem
 from compiler.ir.graph import Fusion
 from compiler.runtime.arguments import Call
-
-_STANDARD_ERROR = 2
 
 
 def script_workloads(
     path: Path, arguments: Sequence[str], seconds: float | None, label: str | None = None
 ) -> list[Workload]:
     with tempfile.TemporaryDirectory(prefix="fusetune-") as folder:
-        record = Path(folder, "calls")
-        record.touch()
-        command = [sys.executable, "-u", "-m", capture.__name__, str(record), str(path), *arguments]
-        try:
-            # Standard output is kept for the command's own results.
-            status = subprocess.run(command, stdout=_STANDARD_ERROR, timeout=seconds).returncode
-        except subprocess.TimeoutExpired:
-            status = 0
-            say(f"stopped {path} at half the time limit")
+        (record := Path(folder, capture.CALLS)).touch()
+        status = run_script(Path(folder), path, arguments, seconds)
         items = list(_read(record))
-    if items and isinstance(items[-1], str):
-        raise UsageError(f"the script {path} {items[-1]}")
-    if status == capture.STOPPED:
-        say(f"stopped {path}, which was showing nothing new")
-    elif status != 0:
+    for failure in (item for item in items if isinstance(item, str)):
+        if status is not None:
+            raise UsageError(f"the script {path} {failure}")
+        say(f"as it ended, the script {path} {failure}")
+    if status:
         raise UsageError(f"the script {path} exited with status {status}")
 
     workloads: dict[object, Workload] = {}

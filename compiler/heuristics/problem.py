@@ -25,6 +25,18 @@ class Target:
     shared_bytes: int = 227 * 1024  # the most that a block may have
     has_clusters: bool = True
     has_mma: bool = True  # the instructions of the generated matmul kernel
+    largest_cluster: int = 8  # of blocks, if it has clusters
+
+    @property
+    def cluster_limit(self) -> int:
+        return self.largest_cluster if self.has_clusters else 1
+
+    def why_no_cluster(self, blocks: int) -> str | None:
+        if blocks <= self.cluster_limit:
+            return None
+        if not self.has_clusters:
+            return f"{self.name} has no thread-block clusters"
+        return f"a cluster on {self.name} has at most {self.largest_cluster} blocks"
 
     @property
     def folder(self) -> str:

@@ -7,11 +7,19 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
 from compiler.runtime.pipeline import Plan
+from compiler.runtime.processes import kill_tethered
 
 
 def core_count() -> int:
     """Of those that this process may use."""
     return len(os.sched_getaffinity(0))
+
+
+def abandon(builders: ThreadPoolExecutor) -> None:
+    """Drops the builds that wait, and kills the compilers that run, which may take 20 s."""
+    builders.shutdown(wait=False, cancel_futures=True)
+    kill_tethered()
+    builders.shutdown()
 
 
 class Builds(ThreadPoolExecutor):

@@ -18,11 +18,14 @@ from pathlib import Path
 
 from filelock import FileLock
 
+from compiler.errors import BuildError
 from compiler.files import cache_directory, write_atomically
 from compiler.runtime.counters import TOTALS
 
 FORMAT = 1
 _CHECKSUM_BYTES = 32
+
+_stand_ins: dict[Path, Path] = {}  # by the cache's folder
 
 
 @dataclass(frozen=True)
@@ -38,20 +41,37 @@ class Recipe:
         return hashlib.sha256("\0".join(self.ingredients).encode()).hexdigest()[:32] + self.suffix
 
     def cached(self) -> Path | None:
-        path = _directory() / self.file_name
-        return path if _is_intact(path) else None
+        folders = filter(None, [_directory(), _stand_ins.get(_directory())])
+        return next(filter(_is_intact, (each / self.file_name for each in folders)), None)
 
     def fetch(self) -> Path:
         """The built file. Of several processes that want it at once, one builds it."""
         if path := self.cached():
             return path
-        directory = _writable(_directory())
+        build = functools.cache(self._build_and_count)
+        try:
+            return self._fetch_into(_directory(), build)
+        except OSError as error:  # a folder that is read-only, or a disk that is full
+            reason = f"cannot write the kernel cache {_directory()} ({error.strerror})"
+        try:
+            return self._fetch_into(_stand_in(reason), build)
+        except OSError as error:
+            raise BuildError(
+                f"{reason}, nor a temporary folder ({error.strerror}): make room, or set "
+                "FUSETUNE_HOME to another folder"
+            ) from None
+
+    def _build_and_count(self) -> bytes:
+        binary = self.build()
+        TOTALS.compiles += 1
+        return binary
+
+    def _fetch_into(self, directory: Path, build: Callable[[], bytes]) -> Path:
         path = directory / self.file_name
+        (directory / "locks").mkdir(parents=True, exist_ok=True)
         with FileLock(directory / "locks" / self.file_name):
             if not _is_intact(path):
-                binary = self.build()
-                TOTALS.compiles += 1
-                write_atomically(path, binary + hashlib.sha256(binary).digest())
+                write_atomically(path, build() + hashlib.sha256(build()).digest())
         return path
 
     def content(self) -> bytes:
@@ -64,7 +84,12 @@ def lock_path(name: str) -> Path:
 
 
 def is_writable() -> bool:
-    return _why_unwritable(_directory()) is None
+    try:
+        (_directory() / "locks").mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=_directory()).close()
+    except OSError:
+        return False
+    return True
 
 
 def _directory() -> Path:
@@ -79,27 +104,14 @@ def _is_intact(path: Path) -> bool:
     return hashlib.sha256(content[:-_CHECKSUM_BYTES]).digest() == content[-_CHECKSUM_BYTES:]
 
 
-def _why_unwritable(directory: Path) -> str | None:
-    try:
-        (directory / "locks").mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=directory).close()
-    except OSError as error:
-        return str(error.strerror)
-    return None
-
-
-def _writable(directory: Path) -> Path:
-    reason = _why_unwritable(directory)
-    return _stand_in(directory, reason) if reason else directory
-
-
-@functools.cache
-def _stand_in(directory: Path, reason: str) -> Path:
-    warnings.warn(
-        f"cannot write the kernel cache {directory} ({reason}), so new kernels last only as long "
-        "as this process: set FUSETUNE_HOME to a writable folder",
-        stacklevel=1,
-    )
-    temporary = Path(tempfile.mkdtemp(prefix="fusetune-"))
-    atexit.register(shutil.rmtree, temporary, ignore_errors=True)
-    return _writable(temporary)
+def _stand_in(reason: str) -> Path:
+    """A temporary folder, for the kernels that the cache cannot take."""
+    if _directory() not in _stand_ins:
+        temporary = _stand_ins[_directory()] = Path(tempfile.mkdtemp(prefix="fusetune-"))
+        atexit.register(shutil.rmtree, temporary, ignore_errors=True)
+        warnings.warn(
+            f"{reason}, so new kernels last only as long as this process: set FUSETUNE_HOME to a "
+            "writable folder",
+            stacklevel=1,
+        )
+    return _stand_ins[_directory()]

@@ -16,7 +16,7 @@ from cuda.bindings import driver
 from compiler.errors import InputError
 from compiler.heuristics.scheduler import calls_library
 from compiler.ir.products import PRODUCTS
-from compiler.runtime.cuda import check, libcuda
+from compiler.runtime.driver import check, libcuda
 from compiler.runtime.libraries import Array, CuPy
 from compiler.runtime.pipeline import Plan
 

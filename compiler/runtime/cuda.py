@@ -7,9 +7,8 @@ import functools
 import struct
 import threading
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import TypeVar
 
 from cuda.bindings import driver
 
@@ -17,7 +16,7 @@ from compiler.codegen.kernel import Kernel
 from compiler.errors import DeviceError
 from compiler.heuristics.problem import Target
 from compiler.ir.dtypes import DataType, Number
-from compiler.ir.sizes import round_up
+from compiler.ir.sizes import clamp, round_up
 from compiler.lazy import cached_property
 from compiler.matmul_cutlass.gemm import Gemm, Operand
 from compiler.matmul_cutlass.instantiate import ENTRY
@@ -25,38 +24,21 @@ from compiler.matmul_cutlass.splice import TensorMapSlot, parameter_layout
 from compiler.matmul_cutlass.tiles import THREADS
 from compiler.runtime.cache import Recipe
 from compiler.runtime.device import SLOT_BYTES, Launch, integer_slots, slot_formats
+from compiler.runtime.driver import check, checked, libcuda, why_no_gpu
 from compiler.runtime.recipes import cubin_recipe, gemm_recipe, mainloop_recipe
-
-T = TypeVar("T")
+from compiler.runtime.versions import check_gpu, check_nvrtc
 
 # The driver's CUlaunchConfig: grid, block, shared bytes, stream, and a list of attributes.
 _CONFIG = struct.Struct("<7I4xQ16x")
 _STREAM_OFFSET = 32
 _MAP_BYTES = 128  # of a tensor map, and of its alignment
+_PORTABLE_CLUSTER = 8
+_EMPTY_KERNEL = (
+    b".version 7.8\n.target sm_90\n.address_size 64\n.visible .entry empty() { ret; }\n\0"
+)
 _EARLY_START = driver.CUlaunchAttribute()
 _EARLY_START.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
 _EARLY_START.value.programmaticStreamSerializationAllowed = 1
-
-
-def check(status: driver.CUresult | int) -> None:
-    if status:
-        raise DeviceError(f"the CUDA driver reports {driver.CUresult(status).name}")
-
-
-def checked(result: tuple[driver.CUresult, T]) -> T:
-    check(result[0])
-    return result[1]
-
-
-@functools.cache
-def why_no_gpu() -> str | None:
-    try:
-        check(driver.cuInit(0)[0])
-    except DeviceError as error:
-        return str(error)
-    except (RuntimeError, OSError):
-        return "no NVIDIA driver is installed"
-    return None
 
 
 @functools.cache
@@ -66,27 +48,11 @@ def cuda_device(index: int) -> CudaDevice:
     return CudaDevice(index)
 
 
-def gpu_count() -> int:
-    return 0 if why_no_gpu() else int(checked(driver.cuDeviceGetCount()))
-
-
-def driver_version() -> str:
-    """The newest CUDA that the driver supports."""
-    version = checked(driver.cuDriverGetVersion())
-    return f"{version // 1000}.{version % 1000 // 10}"
-
-
-@functools.cache
-def libcuda() -> ctypes.CDLL:
-    """For the calls on a launch's way, which take less time by ctypes."""
-    return ctypes.CDLL("libcuda.so.1")
-
-
 class CudaDevice:
     def __init__(self, index: int) -> None:
         self._handle = checked(driver.cuDeviceGet(index))
         self._functions: dict[Path, driver.CUfunction] = {}
-        major, minor, multiprocessors, cache_bytes, shared_bytes = (
+        major, minor, multiprocessors, cache_bytes, shared_bytes, has_clusters = (
             checked(driver.cuDeviceGetAttribute(attribute, self._handle))
             for attribute in (
                 driver.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR,
@@ -94,19 +60,42 @@ class CudaDevice:
                 driver.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT,
                 driver.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE,
                 driver.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN,
+                driver.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_CLUSTER_LAUNCH,
             )
         )
         name = checked(driver.cuDeviceGetName(256, self._handle)).split(b"\0")[0].decode()
         self._arch = "sm_90a" if (major, minor) == (9, 0) else f"sm_{major}{minor}"
+        check_gpu(self._arch)
         self.target = Target(
             name,
             self._arch,
             multiprocessors,
             cache_bytes,
             shared_bytes,
-            has_clusters=major >= 9,
+            has_clusters=bool(has_clusters),
             has_mma=major >= 8,
+            largest_cluster=self._largest_cluster(shared_bytes) if has_clusters else 1,
         )
+
+    def _largest_cluster(self, shared_bytes: int) -> int:
+        """For blocks that each fill a multiprocessor. A MIG slice or a small GPU has under 8."""
+        names, config = driver.CUfunction_attribute, driver.CUlaunchConfig()
+        config.gridDimX, config.gridDimY, config.gridDimZ = _PORTABLE_CLUSTER, 1, 1
+        config.blockDimX, config.blockDimY, config.blockDimZ = 1024, 1, 1
+        config.sharedMemBytes = shared_bytes
+        # A command that only plans keeps no context, which would take memory from its workers.
+        with ExitStack() as stack:
+            context = checked(driver.cuDevicePrimaryCtxRetain(self._handle))
+            stack.callback(driver.cuDevicePrimaryCtxRelease, self._handle)
+            check(driver.cuCtxPushCurrent(context)[0])
+            stack.callback(driver.cuCtxPopCurrent)
+            module = checked(driver.cuModuleLoadData(_EMPTY_KERNEL))
+            stack.callback(driver.cuModuleUnload, module)
+            function = checked(driver.cuModuleGetFunction(module, b"empty"))
+            most = names.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+            check(driver.cuFuncSetAttribute(function, most, shared_bytes)[0])
+            size = checked(driver.cuOccupancyMaxPotentialClusterSize(function, config))
+        return clamp(int(size), 1, _PORTABLE_CLUSTER)
 
     @property
     def uuid(self) -> str:
@@ -125,6 +114,7 @@ class CudaDevice:
             driver.cuCtxPopCurrent()
 
     def recipe(self, implementation: Kernel | Gemm) -> Recipe:
+        check_nvrtc(self._arch)
         if isinstance(implementation, Gemm):
             return gemm_recipe(implementation)
         return cubin_recipe(implementation, self._arch)

@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import os
 import struct
 from collections.abc import Callable
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from compiler.codegen.kernel import Kernel
+from compiler.errors import BuildError
 from compiler.heuristics.problem import HOST
 from compiler.ir.dtypes import Number
 from compiler.ir.movement import LOOKUPS, out_of_range
@@ -57,4 +60,22 @@ class HostDevice:
 
 @functools.cache
 def _library(path: Path) -> ctypes.CDLL:
-    return ctypes.CDLL(str(path))
+    try:
+        return ctypes.CDLL(str(path))
+    except OSError:  # as on a disk that is mounted noexec
+        return _library_from_memory(path)
+
+
+def _library_from_memory(path: Path) -> ctypes.CDLL:
+    try:
+        with open(os.memfd_create(path.name), "wb") as copy, TemporaryDirectory() as folder:
+            copy.write(path.read_bytes())
+            copy.flush()
+            # The loader knows libraries by their names, and a descriptor's number comes again.
+            Path(folder, path.name).symlink_to(f"/proc/self/fd/{copy.fileno()}")
+            return ctypes.CDLL(str(Path(folder, path.name)))
+    except OSError as error:
+        raise BuildError(
+            f"cannot load the kernel {path} ({error}): set FUSETUNE_HOME to a folder from which "
+            "programs may run"
+        ) from None

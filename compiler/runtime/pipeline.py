@@ -25,6 +25,7 @@ from compiler.passes.segment import Segment, segment, single_segment
 from compiler.passes.specialize import specialize
 from compiler.runtime.device import Device
 from compiler.runtime.recipes import mainloop_recipe
+from compiler.runtime.versions import why_cutlass_cannot_run
 
 SegmentParams: TypeAlias = Mapping[int, Params]
 
@@ -60,7 +61,8 @@ def prepare(fusion: Fusion, arguments: Sequence[object], allows_tf32: bool = Fal
 
 
 def is_cached(mainloop: Mainloop) -> bool:
-    return mainloop_recipe(mainloop).cached() is not None
+    """Whether a call can run it with no long wait."""
+    return mainloop_recipe(mainloop).cached() is not None and not why_cutlass_cannot_run()
 
 
 def plan(

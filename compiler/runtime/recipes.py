@@ -15,11 +15,11 @@ from compiler.runtime.toolchains import (
     build_file,
     cuda_headers,
     find_cxx,
-    find_ptxas,
     nvrtc_version,
     run_nvrtc,
     version_of,
 )
+from compiler.runtime.versions import assembler, matching_ptxas
 
 # Left to contract a * b + c, a compiler rounds the same product differently in different places.
 _NVRTC_FLAGS = ("--std=c++17", "--fmad=false")
@@ -68,11 +68,16 @@ def mainloop_recipe(mainloop: Mainloop) -> Recipe:
 def gemm_recipe(gemm: Gemm) -> Recipe:
     mainloop, source = mainloop_recipe(gemm.mainloop), gemm.epilogue.source
 
-    def build() -> bytes:
-        epilogue = run_nvrtc(source, "an epilogue", (*_NVRTC_FLAGS, _HOPPER_PTX)).decode()
-        linked = splice(mainloop.content().decode(), epilogue)
-        if (ptxas := find_ptxas()) is None:
-            return linked.encode() + b"\0"  # the driver assembles it as it loads it
-        return build_file([ptxas, "-arch=sm_90a"], linked, "gemm.ptx")
+    ingredients = (mainloop.file_name, source, *_NVRTC_FLAGS, nvrtc_version())
 
-    return Recipe((mainloop.file_name, source, *_NVRTC_FLAGS, nvrtc_version()), ".cubin", build)
+    def linked() -> str:
+        epilogue = run_nvrtc(source, "an epilogue", (*_NVRTC_FLAGS, _HOPPER_PTX)).decode()
+        return splice(mainloop.content().decode(), epilogue)
+
+    def assembled() -> bytes:
+        return build_file([matching_ptxas(), "-arch=sm_90a"], linked(), "gemm.ptx")
+
+    cubin = Recipe(ingredients, ".cubin", assembled)
+    if cubin.cached() or assembler():
+        return cubin
+    return Recipe(ingredients, ".jit", lambda: linked().encode() + b"\0")  # PTX, for the driver

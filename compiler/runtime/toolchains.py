@@ -6,7 +6,6 @@ import functools
 import os
 import shlex
 import shutil
-import subprocess
 import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -15,10 +14,13 @@ from cuda import pathfinder
 from cuda.bindings import nvrtc
 
 from compiler.errors import BuildError, ToolchainError
+from compiler.runtime.processes import run_tethered
 
 GET_CUDA = (
     'run `pip install ".[cuda13]"` in the fusetune folder, or ".[cuda12]" for an older driver'
 )
+
+_NOT_RUNNABLE = (126, 127)  # a shell's statuses
 
 # For each part of CUDA whose headers CUTLASS includes: its name to pathfinder, and one header.
 _HEADERS = {"cudart": "cuda_bf16.h", "cccl": "cuda/std/version", "nvcc": "crt/host_defines.h"}
@@ -97,23 +99,25 @@ def build_file(
     file_name: str,
     environment: Mapping[str, str] | None = None,
 ) -> bytes:
-    with tempfile.TemporaryDirectory(prefix="fusetune-") as folder:
-        source_path, built_path = Path(folder, file_name), Path(folder, "built")
-        source_path.write_text(source)
-        _run([*command, str(source_path), "-o", str(built_path)], environment)
-        return built_path.read_bytes()
+    try:
+        with tempfile.TemporaryDirectory(prefix="fusetune-") as folder:
+            source_path, built_path = Path(folder, file_name), Path(folder, "built")
+            source_path.write_text(source)
+            _run([*command, str(source_path), "-o", str(built_path)], environment)
+            return built_path.read_bytes()
+    except OSError as error:
+        raise BuildError(f"cannot build in a temporary folder ({error}): set TMPDIR") from None
 
 
 def _run(command: Sequence[str], environment: Mapping[str, str] | None = None) -> str:
     try:
-        result = subprocess.run(
-            command, env=environment, capture_output=True, text=True, errors="replace"
-        )
-    except OSError as error:
-        raise ToolchainError(f"the compiler {command[0]} cannot be run: {error}") from None
+        result = run_tethered(command, environment)
+    except OSError as error:  # no memory for another process, for one
+        raise BuildError(f"the compiler {command[0]} could not be started: {error}") from None
+    if result.returncode in _NOT_RUNNABLE:
+        raise ToolchainError(f"the compiler {command[0]} cannot be run: {result.stderr.strip()}")
     if result.returncode != 0:
-        raise BuildError(
-            f"the compiler {command[0]} failed with status {result.returncode}\n"
-            f"{result.stderr[-4000:]}".strip()
-        )
+        is_killed = not 0 < result.returncode < 128
+        ending = "was killed" if is_killed else f"failed with status {result.returncode}"
+        raise BuildError(f"the compiler {command[0]} {ending}\n{result.stderr[-4000:]}".strip())
     return result.stdout

@@ -4,7 +4,7 @@ import torch
 from autotune.workloads.suites import suites
 from compiler import fuse
 from compiler.passes.concretize import ArraySpec
-from compiler.runtime.cuda import why_no_gpu
+from compiler.runtime.driver import why_no_gpu
 
 
 def test_list_shows_the_suites(autotune):

@@ -1,6 +1,5 @@
 """Runs that are killed, run out of room, or share their results with another."""
 
-import contextlib
 import errno
 import json
 import os
@@ -19,7 +18,7 @@ from autotune.measure import rig, worker
 from autotune.remote import LostError, OverdueError, Remote
 from compiler.errors import BuildError
 from compiler.runtime.cache import Recipe
-from tests.autotune.runs import recorded, start, wait_for
+from tests.autotune.runs import descendants, is_running, recorded, start, wait_for
 
 # The command, but for a mark that it leaves as each measurement begins.
 MARKING = """
@@ -62,26 +61,13 @@ def test_five_kills_at_random_moments_lose_and_repeat_no_trial(autotune, kind, s
     assert len({(row.problem, row.params) for row in recorded()}) == len(recorded())
 
 
-def descendants(pid):
-    files = Path(f"/proc/{pid}/task").glob("*/children")
-    children = [int(word) for file in files for word in file.read_text().split()]
-    return children + [each for child in children for each in descendants(child)]
-
-
-def is_running(pid):
-    with contextlib.suppress(OSError):
-        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
-    return False
-
-
 @pytest.mark.parametrize(("number", "jobs"), [(signal.SIGINT, 1), (signal.SIGINT, 2), (9, 2)])
 def test_a_signal_to_the_terminals_group_leaves_no_process_and_no_false_failure(
     autotune, number, jobs
 ):
     run = start("run", "demo", "--device", "host", "--jobs", jobs, start_new_session=True)
     wait_for(recorded, run)
-    with contextlib.suppress(OSError):  # a compiler may end as it is looked at
-        family = descendants(run.pid)
+    family = descendants(run.pid)
     os.killpg(run.pid, number)
     _, messages = run.communicate(timeout=60)
     assert (run.returncode != 0, "Traceback" in messages) == (True, False)

@@ -3,7 +3,7 @@
 import pytest
 import pytest_benchmark.session
 
-from compiler.runtime.cuda import why_no_gpu
+from compiler.runtime.driver import why_no_gpu
 from tests.tensors import target_of
 
 DEVICE = "cpu" if why_no_gpu() else "cuda"

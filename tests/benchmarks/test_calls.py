@@ -13,13 +13,13 @@ import pytest
 import torch
 
 from autotune.measure import timing
-from autotune.pytest_plugin import gate_of
 from autotune.regression.calls import BuiltCall, bind, work_of
 from autotune.regression.saved import Clock
 from autotune.regression.takes import Subject, Take
 from autotune.workloads.llama_layer import LAYERS, define
 from compiler import FusionDefinition, fuse, ops
 from compiler.runtime.libraries import PyTorch
+from fusetune.pytest_plugin import gate_of
 from tests.benchmarks import first_calls
 from tests.benchmarks.first_calls import empty_build, first_call, microseconds
 from tests.matmul_cutlass.running import PINGPONG, dense

@@ -4,7 +4,6 @@ import json
 import random
 import re
 import shutil
-import subprocess
 import time
 
 import pytest
@@ -14,7 +13,7 @@ from compiler import counters, fuse, ops
 from compiler.errors import ToolchainError
 from compiler.heuristics.choose import by_name
 from compiler.matmul_cutlass.splice import parameter_layout
-from compiler.runtime import background, recipes, toolchains
+from compiler.runtime import background, recipes, toolchains, versions
 from tests.matmul_cutlass.running import PINGPONG, assert_exact, dense, product_of, run_fused
 from tests.tensors import problem_for
 
@@ -32,15 +31,15 @@ def test_one_mainloop_serves_every_epilogue_and_moves_to_a_machine_without_heade
     arguments = dense(512, 64), dense(384, 64), dense(384), dense(512, 384)
     problems = (problem_for(each, *arguments) for each in EPILOGUES)
     gemms = [by_name(problem, "matmul", PINGPONG).implementation for problem in problems]
-    reports, run = [], subprocess.run
+    reports, run = [], toolchains.run_tethered
 
-    def reporting(command, **options):
-        is_ptxas = command[0].endswith("ptxas")
-        result = run([*command, *["-v"] * is_ptxas], **options)
+    def reporting(command, environment):
+        is_ptxas = command[0].endswith("ptxas") and "--version" not in command
+        result = run([*command, *["-v"] * is_ptxas], environment)
         reports.extend([result.stderr] * is_ptxas)
         return result
 
-    monkeypatch.setattr(subprocess, "run", reporting)
+    monkeypatch.setattr(toolchains, "run_tethered", reporting)
     monkeypatch.setenv("PATH", "")  # as on a machine with only a driver
     before = counters().compiles
     for gemm in gemms[:3]:
@@ -87,7 +86,7 @@ def test_a_call_builds_its_mainloop_for_the_next_process(hopper, empty_home, mon
 def test_with_no_toolkit_the_driver_assembles_a_new_epilogue(hopper, monkeypatch):
     x, w = dense(200, 64, device=hopper), dense(392, 64, device=hopper)
     run_fused(lambda x, w: ops.linear(x, w), x, w, params=PINGPONG)
-    monkeypatch.setattr(recipes, "find_ptxas", lambda: None)
+    monkeypatch.setattr(versions, "find_ptxas", lambda: None)
     unseen, before = float(random.randrange(2**20)), counters().compiles
     result = run_fused(lambda x, w: ops.linear(x, w) + unseen, x, w, params=PINGPONG)
     assert counters().compiles == before + 1

@@ -39,7 +39,7 @@ class Project:
     def run(self, *flags):
         report = self.path / "junit.xml"
         report.unlink(missing_ok=True)
-        plugins = ["-ppytest_benchmark.plugin", "-pautotune.pytest_plugin"]
+        plugins = ["-ppytest_benchmark.plugin", "-pfusetune.pytest_plugin"]
         plugins.append("-pno:unraisableexception")  # whose garbage collections are slow
         try:  # pytester would forget every module that the run imports, which PyTorch cannot bear
             status = pytest.main([*plugins, f"--junitxml={report}", "-q", *flags], [Quick()])

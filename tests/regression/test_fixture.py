@@ -111,8 +111,8 @@ def test_anything_but_a_fusion_is_refused(project):
 
 def test_the_plugin_imports_nothing_until_it_is_used():
     program = (
-        "import pytest, sys; before = set(sys.modules); import autotune.pytest_plugin;"
+        "import pytest, sys; before = set(sys.modules); import fusetune.pytest_plugin;"
         "print(*sorted(set(sys.modules) - before))"
     )
     imported = subprocess.check_output([sys.executable, "-c", program], text=True)
-    assert imported.split() == ["autotune", "autotune.pytest_plugin"]
+    assert imported.split() == ["fusetune", "fusetune.pytest_plugin"]

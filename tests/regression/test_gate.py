@@ -10,7 +10,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::pytest_benchmark.logger.PytestB
 
 HEADER = """
 import itertools, pytest
-from autotune.pytest_plugin import gate_of
+from fusetune.pytest_plugin import gate_of
 from autotune.regression.saved import Clock
 from autotune.regression.takes import Subject, Take, Work
 

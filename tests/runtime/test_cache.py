@@ -1,5 +1,9 @@
+import ctypes
+import errno
+import os
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -57,3 +61,34 @@ def test_a_missing_compiler_is_named(monkeypatch, variable, value):
     monkeypatch.setenv(variable, value)
     with pytest.raises(FusionError, match=r"a C\+\+ compiler is needed.*install g\+\+"):
         fuse(lambda x: x * 9)(X)
+
+
+def test_a_full_disk_gives_a_warning_and_still_works(empty_home, monkeypatch):
+    write, is_full_everywhere = Path.write_bytes, False
+
+    def filling(path, content):
+        if path.is_relative_to(empty_home) or is_full_everywhere:
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        return write(path, content)
+
+    monkeypatch.setattr(Path, "write_bytes", filling)
+    before = counters().compiles
+    with pytest.warns(UserWarning, match=r"cannot write the kernel cache .*No space left"):
+        results = [fuse(lambda x: x * 11)(X).tolist() for _ in range(2)]
+    assert (results, counters().compiles) == ([[0, 11, 22, 33]] * 2, before + 1)
+    is_full_everywhere = True
+    with pytest.raises(FusionError, match=r"nor a temporary folder .*FUSETUNE_HOME"):
+        fuse(lambda x: x * 13)(X)
+
+
+def test_kernels_run_from_a_disk_that_is_mounted_noexec(empty_home, monkeypatch):
+    load = ctypes.CDLL
+
+    def refusing(name):
+        if Path(name).resolve().is_relative_to(empty_home):
+            raise OSError(f"{name}: failed to map segment from shared object")
+        return load(name)
+
+    monkeypatch.setattr(ctypes, "CDLL", refusing)
+    assert fuse(lambda x: x * 17)(X).tolist() == [0, 17, 34, 51]
+    assert fuse(lambda x: x * 19)(X).tolist() == [0, 19, 38, 57]

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from compiler import FusionDefinition, FusionError, fuse, ops
+from tests.autotune.runs import wait_for
 from tests.tensors import randn
 
 pytestmark = pytest.mark.gpu
@@ -120,3 +121,72 @@ def test_cupy_arrays_are_contracted_into_their_outputs_dtype(given, wanted):
     x = np.arange(2 * 30 * 4).reshape(2, 30, 4)  # the sums are past float16's range
     result = gram(cupy.asarray(x.astype(given)), cupy.ones((2, 4, 4), wanted))
     np.testing.assert_array_equal(result.get(), (x.swapaxes(1, 2) @ x + 1).astype(wanted))
+
+
+def captured(cupy, function, *arguments):
+    """A graph of one warm call, and the call's result."""
+    with cupy.cuda.Stream(non_blocking=True) as stream:
+        function(*arguments)
+        stream.synchronize()
+        stream.begin_capture()
+        try:
+            result = function(*arguments)
+        finally:
+            graph = stream.end_capture()
+    return graph, result, stream
+
+
+def test_a_captured_cupy_call_keeps_its_temporaries_for_as_long_as_its_graph(cupy):
+    pool, x = cupy.get_default_memory_pool(), cupy.ones(2**20, "f4")
+    cupy.cuda.Device().synchronize()
+    before, two_steps = pool.used_bytes(), fuse(lambda x: ops.segment_set(x + 1) * 2)
+    graph, result, stream = captured(cupy, two_steps, x)
+    with stream:
+        others = [cupy.full(2**20, 7, "f4") for _ in range(4)]
+        graph.launch(stream)
+        assert [(each.min(), each.max()) for each in (result, *others)] == [(4, 4), *[(7, 7)] * 4]
+    del graph, result, others
+    wait_for(lambda: two_steps(x[:8]).nbytes and pool.used_bytes() < before + 2**20)
+
+
+@pytest.mark.parametrize(
+    ("function", "cause"),
+    [
+        (lambda x: x @ x, "cuBLAS"),
+        (lambda x: ops.rand_like(x), "random seed"),
+        (lambda x: ops.argsort(x, 1), "sort"),
+    ],
+)
+def test_what_cupy_cannot_capture_is_refused_with_the_reason(cupy, function, cause):
+    with pytest.raises(FusionError, match=f"cannot be captured in a CUDA graph: .*{cause}"):
+        captured(cupy, fuse(function), cupy.ones((8, 8), "f4"))
+
+
+def test_cupy_captures_scans_and_scatters(cupy):
+    x, index = cupy.ones((8, 8), "f4"), cupy.zeros((8, 2), "i8")
+    cupy.cuda.Device().synchronize()
+    program = fuse(lambda x, i: ops.scatter(ops.cummax(ops.cumsum(x, 1), 1), i, 9.0, 1))
+    graph, result, stream = captured(cupy, program, x, index)
+    with stream:
+        x += 1
+        graph.launch(stream)
+        assert result.tolist() == [[9, 4, 6, 8, 10, 12, 14, 16]] * 8
+
+
+def test_a_random_op_on_cupy_arrays_does_not_wait_for_the_gpu(cupy):
+    noise, x = fuse(lambda x: ops.rand_like(x)), cupy.ones(64, "f4")
+    with cupy.cuda.Stream(non_blocking=True) as stream:
+        first = noise(x)
+        with torch.cuda.stream(torch.cuda.ExternalStream(stream.ptr)):
+            torch.cuda._sleep(1_000_000_000)
+        second = noise(x)
+        assert not stream.done
+        assert (first != second).any()
+
+
+def test_nvidias_override_turns_tf32_off(monkeypatch):
+    monkeypatch.setattr(torch.backends.cuda.matmul, "allow_tf32", True)
+    x, fused = randn(1024, 1024, device="cuda"), fuse(lambda x: ops.relu(x @ x.T))
+    assert len(fused.explain(x).segments) == 1
+    monkeypatch.setenv("NVIDIA_TF32_OVERRIDE", "0")
+    assert [each.scheduler for each in fused.explain(x).segments] == ["expr_eval", "pointwise"]

@@ -81,7 +81,8 @@ def why_invalid(problem: Problem, params: Params) -> str | None:
     tile = _tile(params)
     if int(params["split_k"]) > (steps := _costs(problem).steps(tile)):
         return f"K is {steps} steps of this tile, too few for {params['split_k']} splits"
-    return tile.why_invalid()
+    blocks = tile.cluster_m * tile.cluster_n if params["kernel"] == NAME else 1
+    return tile.why_invalid() or problem.target.why_no_cluster(blocks)
 
 
 def default(problem: Problem) -> Params:

@@ -63,8 +63,8 @@ def _why_unfit(problem: Problem, tiling: Tiling) -> str | None:
     costs, target, tile = _costs(problem), problem.target, tiling.tile
     if reason := tile.why_invalid():
         return reason
-    if tiling.cluster > 1 and not target.has_clusters:
-        return f"{target.name} has no thread-block clusters"
+    if reason := target.why_no_cluster(tiling.cluster):
+        return reason
     if (size := costs.shared_bytes(tiling)) > target.shared_bytes:
         return f"this tile takes {size:,} bytes of shared memory, and {target.shared_bytes:,} fit"
     right = costs.sides(tiling)[1]
@@ -82,7 +82,7 @@ def _ranked(problem: Problem) -> list[tuple[float, Tiling]]:
         tiling
         for whole in wholes
         if _why_unfit(problem, whole) is None
-        for tiling in costs.divisions(whole, problem.target.has_clusters)
+        for tiling in costs.divisions(whole, problem.target.cluster_limit)
     )
     return sorted(((costs.estimate(each), each) for each in tilings), key=lambda each: each[0])
 

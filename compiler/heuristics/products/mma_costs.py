@@ -107,12 +107,12 @@ class Costs:
         tiles = ceil_div(left.size, tile.tile_m) * ceil_div(right.size, tile.tile_n)
         return tiles * self.batch * tiling.splits * tiling.cluster
 
-    def divisions(self, whole: Tiling, has_clusters: bool) -> Iterator[Tiling]:
+    def divisions(self, whole: Tiling, cluster_limit: int) -> Iterator[Tiling]:
         """Of K, into about as many parts as give each multiprocessor one, two or three blocks."""
         blocks, steps = self.blocks(whole), ceil_div(self.k, whole.tile.tile_k)
         found = {(1, 1): None}
         for wanted in (min(n * self.multiprocessors // blocks, steps // 2) for n in (1, 2, 3)):
-            for cluster in (n for n in (CLUSTERS if has_clusters else [1]) if n <= wanted):
+            for cluster in (n for n in CLUSTERS if n <= min(wanted, cluster_limit)):
                 splits = max(n for n in SPLITS if n * cluster <= wanted)
                 if cluster <= 2 or splits == 1:
                     found[splits, cluster] = None

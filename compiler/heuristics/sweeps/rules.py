@@ -14,7 +14,6 @@ from compiler.ir.sizes import ceil_div, ceil_power, clamp, round_up
 
 _BUSY_THREADS = 1024  # on each multiprocessor, to keep enough loads on their way
 _REGISTER_BYTES = 64  # that a thread holds by default
-_MOST_CLUSTER = 8
 _SHORT_WAIT = 16  # vectors for a thread; fewer take less time than another launch would
 _KB = 1024
 
@@ -206,4 +205,5 @@ def filled(tiling: Tiling, count: int, block: int) -> Tiling:
 
 
 def most_cluster(target: Target) -> int:
-    return _MOST_CLUSTER if target.has_clusters else 1
+    """The largest power of two that the device allows."""
+    return 1 << (target.cluster_limit.bit_length() - 1)

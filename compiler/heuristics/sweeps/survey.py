@@ -68,8 +68,8 @@ class Survey:
         is_two_way, is_held = bool(rows.column_reductions), tiling.hold != "nothing"
         if tiling.block > MAX_THREADS:
             return "threads times rows is over the 1,024 that a block may have"
-        if tiling.cluster > 1 and not target.has_clusters:
-            return f"{target.name} has no thread-block clusters"
+        if reason := target.why_no_cluster(tiling.cluster):
+            return reason
         if is_two_way and not is_held:
             return "summing along rows and down columns at once needs the row to be held"
         if tiling.split and not is_two_way:

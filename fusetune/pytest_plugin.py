@@ -7,6 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 import pytest
 
+from fusetune import require_ours
+
 if TYPE_CHECKING:
     from pytest_benchmark.fixture import BenchmarkFixture
 
@@ -15,6 +17,7 @@ if TYPE_CHECKING:
 __all__ = ["fusion_benchmark"]
 
 _GATE = pytest.StashKey["Gate"]()
+_HAS_BASELINE = pytest.StashKey[bool]()  # whether a run that is compared with has entries of ours
 
 
 @pytest.fixture
@@ -27,9 +30,8 @@ def fusion_benchmark(
     timed ones run on copies. Save with `--benchmark-save=NAME`, and compare with
     `--benchmark-compare --benchmark-compare-fail=median:3%`.
     """
-    from autotune.regression.calls import BuiltCall, bind
-
     gate = gate_of(request.config)
+    from autotune.regression.calls import BuiltCall, bind
 
     def run(fused: object, /, *args: object, **kwargs: object) -> Any:
         executor, arguments = bind(fused, args, kwargs)
@@ -45,6 +47,7 @@ def fusion_benchmark(
 
 def gate_of(config: pytest.Config) -> Gate:
     if _GATE not in config.stash:
+        require_ours("autotune", "compiler")
         from autotune.regression.gate import Gate
 
         config.stash[_GATE] = Gate(config)
@@ -54,18 +57,19 @@ def gate_of(config: pytest.Config) -> Gate:
 
 def pytest_sessionstart(session: pytest.Session) -> None:
     """A comparison needs the gate even if every test that used the fixture has gone."""
-    if session.config.getoption("benchmark_compare", None):
+    if session.config.stash.get(_HAS_BASELINE, False):
         gate_of(session.config)
 
 
 @pytest.hookimpl(optionalhook=True, tryfirst=True)
 def pytest_benchmark_compare_machine_info(
-    machine_info: dict[str, Any], compared_benchmark: dict[str, Any]
+    config: pytest.Config, machine_info: dict[str, Any], compared_benchmark: dict[str, Any]
 ) -> None:
     """Keep our entries from pytest-benchmark's own comparison, which is of plain times."""
-    from autotune.regression.saved import is_ours
-
-    others = [each for each in compared_benchmark["benchmarks"] if not is_ours(each)]
+    entries = compared_benchmark["benchmarks"]
+    others = [each for each in entries if "fusetune_format" not in each.get("extra_info", ())]
+    if len(others) < len(entries):
+        config.stash[_HAS_BASELINE] = True
     compared_benchmark["benchmarks"] = others
     if not others:  # or it would warn of each change of host name and clock speed
         compared_benchmark["machine_info"] = machine_info
