@@ -127,7 +127,11 @@ def test_links_and_file_names_lead_somewhere(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", e).lower().replace(" ", "-") for e in headings]
-    files = [str(f) for top in ("compiler", "autotune", "tests") for f in (ROOT / top).rglob("*")]
+    files = [
+        str(f)
+        for top in ("compiler", "autotune", "fusetune", "tests")
+        for f in (ROOT / top).rglob("*")
+    ]
     users = {"example.py", "benchmarks/test_fusions.py"}
     for name in set(re.findall(r"`([\w/]+\.(?:py|cuh))`", text_of(page))) - users:
         assert any(each.endswith(f"/{name}") for each in files), name

@@ -132,7 +132,7 @@ def test_a_changed_value_is_seen_by_the_next_call(spelling, world):
 @pytest.mark.parametrize("spelling", SPELLINGS)
 def test_a_guard_holds_while_nothing_changes(spelling, world):
     world.set_rate(0.5)
-    assert guards.guard_for(SPELLINGS[spelling](world))()
+    assert guards.guard_for(SPELLINGS[spelling](world)).holds()
 
 
 def test_a_decaying_rate_compiles_nothing_at_any_size(device, empty_home):
@@ -229,6 +229,18 @@ def test_what_cannot_be_guarded_is_refused_at_its_line(function, cause):
     line = function.__code__.co_firstlineno
     with pytest.raises(FusionError, match=f"test_fuse_names.py:{line}: .*{cause}"):
         fuse(function)(X)
+
+
+def test_a_line_that_does_not_run_is_not_refused():
+    @fuse
+    def scaled(x, is_noisy):
+        if is_noisy:
+            x = x * random.random()
+        return x * 2
+
+    assert scaled(X, False).tolist() == (2 * X).tolist()
+    with pytest.raises(FusionError, match="random"):
+        scaled(X, True)
 
 
 def test_too_many_outside_values_are_refused(monkeypatch):

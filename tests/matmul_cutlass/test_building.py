@@ -20,8 +20,8 @@ from tests.tensors import problem_for
 EPILOGUES = [
     lambda x, w, bias, r: ops.linear(x, w),
     lambda x, w, bias, r: (ops.gelu(before := ops.linear(x, w, bias)), before),
-    lambda x, w, bias, r: r[ops.iota(512, 511, -1)] + ops.linear(x, w, bias),
-    lambda x, w, bias, r: ops.sin(ops.linear(x, w)),
+    lambda x, w, bias, r: r + ops.linear(x, w, bias),
+    lambda x, w, bias, r: ops.sin(ops.linear(x, w)) + r[ops.iota(512, 511, -1)],
 ]
 
 
@@ -50,7 +50,6 @@ def test_one_mainloop_serves_every_epilogue_and_moves_to_a_machine_without_heade
     spills = [int(re.search(r"(\d+) bytes spill stores", each)[1]) for each in reports]
     assert (len(spills), spills[0]) == (3, 0)
     assert max(spills) <= 128  # a few registers, and not the accumulators
-    assert not any("serialized" in each for each in reports)
 
     _, slots = parameter_layout(recipes.mainloop_recipe(gemms[0].mainloop).content().decode())
     assert [(each.box, each.swizzle_bytes) for each in slots] == [
@@ -62,6 +61,7 @@ def test_one_mainloop_serves_every_epilogue_and_moves_to_a_machine_without_heade
     monkeypatch.setenv("FUSETUNE_HOME", str(tmp_path / "elsewhere"))
     monkeypatch.setattr(recipes, "cuda_headers", None)
     assert recipes.gemm_recipe(gemms[3]).content().startswith(b"\x7fELF")
+    assert ["serialized" in each for each in reports] == [False] * 4
 
 
 @pytest.mark.parametrize("device", ["cpu"])

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 
 from compiler.errors import ProgramError
 from compiler.frontend.fuse.constants import ChangingConstants
-from compiler.frontend.fuse.guards import guard_for
+from compiler.frontend.fuse.guards import Guard, guard_for
 from compiler.frontend.fuse.tracing import flatten, trace
 from compiler.frontend.traced import TRACED_CALL
 from compiler.runtime.arguments import Call
@@ -64,19 +64,21 @@ class Fused:
 
     def _start(self, params: SegmentParams | None) -> None:
         """The first call finds the guard, since the function may name what is defined later."""
-        executor = Executor(functools.partial(self._define, None), params)
+        executor = Executor(functools.partial(self._define, Guard(lambda: False, {})), params)
         self._guarded: tuple[Callable[[], bool], Executor] = (lambda: False, executor)
 
     def _renew(self) -> Executor:
         """An executor for the values that the function's names have now."""
         tell_dynamo()  # if PyTorch was imported after the function was fused
         guard = guard_for(self._function)
-        executor = self._guarded[1].redefined(functools.partial(self._define, object()))
-        self._guarded = guard, executor
+        executor = self._guarded[1].redefined(functools.partial(self._define, guard))
+        self._guarded = guard.holds, executor
         return executor
 
-    def _define(self, state: object, call: Call) -> Definition:
-        return self._constants.lift(trace(self._function, call.arguments, call), state)
+    def _define(self, guard: Guard, call: Call) -> Definition:
+        with guard.refusing():
+            definition = trace(self._function, call.arguments, call)
+        return self._constants.lift(definition, state=guard)
 
 
 def fuse(function: Callable[..., object]) -> Fused:

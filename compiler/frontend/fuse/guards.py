@@ -17,8 +17,10 @@ import keyword
 import os
 import sys
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
-from types import BuiltinMethodType, FunctionType, MethodType, ModuleType
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from types import BuiltinMethodType, FrameType, FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
 from compiler.errors import ProgramError
@@ -47,8 +49,37 @@ _HELPERS = (values.is_same, values.has_items, values.outline, values.contents, v
 _OF_MODULES = ("forward", "_modules")  # what PyTorch reads of a module that is called or iterated
 
 
-def guard_for(function: Callable[..., object]) -> Callable[[], bool]:
-    """Raises a `ProgramError` if the function reads something that no guard can follow."""
+Location = tuple[str, int]  # a file and a line
+
+
+@dataclass(frozen=True)
+class Guard:
+    holds: Callable[[], bool]
+    unguarded: Mapping[Location, str]  # the lines that read what no guard can follow, and what
+
+    @contextmanager
+    def refusing(self) -> Iterator[None]:
+        """Around a trace. It raises if one of those lines has run, since most never do."""
+        files, reached, earlier = {file for file, _ in self.unguarded}, [], sys.gettrace()
+
+        def watch(frame: FrameType, event: str, _: object) -> Any:
+            location = frame.f_code.co_filename, frame.f_lineno
+            if event == "line" and location in self.unguarded:
+                reached.append(location)
+            return watch if location[0] in files else None
+
+        if files:
+            sys.settrace(watch)
+        try:
+            yield
+        finally:
+            if files:
+                sys.settrace(earlier)
+            if reached:  # which is the cause of any other error too
+                raise _refusal(self.unguarded[reached[0]], reached[0]) from None
+
+
+def guard_for(function: Callable[..., object]) -> Guard:
     writer = _GuardWriter(function)
     lines = [
         "try:",
@@ -56,7 +87,14 @@ def guard_for(function: Callable[..., object]) -> Callable[[], bool]:
         "except Exception:",  # a name, an attribute or a key has gone
         "    return False",
     ]
-    return define("", lines, writer.scope)
+    return Guard(define("", lines, writer.scope), writer.unguarded)
+
+
+def _refusal(what: str, location: Location | None) -> ProgramError:
+    error = ProgramError(f"a fused function cannot read {what}")
+    if location is not None:
+        error.location = f"{os.path.basename(location[0])}:{location[1]}"
+    return error
 
 
 class _LocalChain(NamedTuple):
@@ -64,20 +102,25 @@ class _LocalChain(NamedTuple):
 
     steps: tuple[Step, ...]
     reads_contents: bool
+    location: Location | None = None  # unless no line spells it out
 
 
 class _GuardWriter:
     def __init__(self, function: Callable[..., object]) -> None:
         self.tests: dict[str, None] = {}
+        self.unguarded: dict[Location, str] = {}
         self.scope: dict[str, object] = {each.__name__: each for each in _HELPERS}
         self._names: dict[int, str] = {}
         self._packages = {values.package_of(inspect.unwrap(function))}  # that are read in any case
-        self._pending: deque[tuple[object, str]] = deque()  # each with the line that leads to it
+        self._pending: deque[tuple[object, Location | None]] = (
+            deque()
+        )  # with the line that names it
         self._entered: set[int] = set()
-        self._objects: list[tuple[object, str]] = []  # that may have reached a local variable
+        self._objects: list[tuple[object, Location | None]] = []  # that may reach a local
         self._local_chains = dict.fromkeys(_LocalChain((Attribute(n),), True) for n in _OF_MODULES)
         self._strings: dict[str, None] = {}
-        self._is_reflective, self._location = False, ""
+        self._is_reflective = False
+        self._location: Location | None = None
 
         self._enter(function)
         followed: set[tuple[int, _LocalChain]] = set()
@@ -86,11 +129,11 @@ class _GuardWriter:
                 value, self._location = self._pending.popleft()
                 self._look_inside(value)
             for holder, location in self._objects:
-                self._location = location
                 for chain in self._chains_for(holder):
                     if (id(holder), chain) not in followed:
                         followed.add((id(holder), chain))
-                        self._follow(holder, *chain)
+                        self._location = chain.location or location
+                        self._follow(holder, chain.steps, chain.reads_contents)
 
     def _name(self, value: object) -> str:
         name = self._names.setdefault(id(value), f"v{len(self._names)}")
@@ -100,12 +143,13 @@ class _GuardWriter:
     def _test(self, test: str) -> None:
         self.tests[test] = None
         if len(self.tests) > MAX_TESTS:
-            raise self._refusal(f"over {MAX_TESTS:,} outside values: pass those that it needs")
+            what = f"over {MAX_TESTS:,} outside values: pass those that it needs as arguments"
+            raise _refusal(what, self._location)
 
-    def _refusal(self, what: str) -> ProgramError:
-        error = ProgramError(f"a fused function cannot read {what}")
-        error.location = self._location or error.location
-        return error
+    def _refuse(self, what: str) -> None:
+        if self._location is None:
+            raise _refusal(what, None)
+        self.unguarded[self._location] = what
 
     def _enter(self, value: object) -> None:
         """Guard what is inside a value too, unless that is done already."""
@@ -121,12 +165,12 @@ class _GuardWriter:
             self._enter(default)
         self._strings |= dict.fromkeys(strings_in(code))
         for chain in chains_in(code):
-            self._location = f"{os.path.basename(code.co_filename)}:{chain.line}"
+            self._location = code.co_filename, chain.line
             attributes = (step.name for step in chain.steps if isinstance(step, Attribute))
             self._is_reflective |= not _REFLECTIVE.isdisjoint([chain.name, *attributes])
-            self._local_chains |= dict.fromkeys(_local_parts(chain))
+            self._local_chains |= dict.fromkeys(_local_parts(chain, self._location))
             if chain.tests_a_type:
-                raise self._refusal("an argument's type(): use isinstance")
+                self._refuse("an argument's type(): use isinstance")
             if chain.root is not Root.OTHER:
                 self._follow_from_root(function, chain)
 
@@ -161,10 +205,10 @@ class _GuardWriter:
                 self._test(f"fails(lambda: {longer})")
                 return
         if values.is_array(value) and reads_contents:
-            raise self._refusal(_NO_ARRAYS)
-        if what := values.why_unguardable(value):
-            raise self._refusal(f"{what}: pass its value as an argument")
-        if values.is_array(value):
+            self._refuse(_NO_ARRAYS)
+        elif what := values.why_unguardable(value):
+            self._refuse(f"{what}: pass its value as an argument")
+        elif values.is_array(value):
             self._test(f"outline({text}) == {self._name(values.outline(value))}")
         else:
             name = self._name(value)
@@ -186,8 +230,8 @@ class _GuardWriter:
     def _look_inside(self, value: Any) -> None:
         name = self._name(value)
         if library_of(type(value)) is CuPy:
-            raise self._refusal(_NO_ARRAYS)
-        if values.is_array(value):  # in a container, where the bytecode does not show its use
+            self._refuse(_NO_ARRAYS)
+        elif values.is_array(value):  # in a container, where the bytecode does not show its use
             self._test(f"contents({name}) == {self._name(values.contents(value))}")
         elif _is_ours(value):
             if (fused := inspect.unwrap(value)) is not value:
@@ -248,10 +292,10 @@ def _is_ours(value: object) -> bool:
     return values.package_of(value) == "compiler"
 
 
-def _local_parts(chain: Chain) -> Iterator[_LocalChain]:
+def _local_parts(chain: Chain, location: Location) -> Iterator[_LocalChain]:
     """All of a chain that starts at a local, and what follows each call in any chain."""
     is_unknown = chain.root is Root.OTHER
     for place, step in enumerate(chain.steps):
         if is_unknown and isinstance(step, Attribute):
-            yield _LocalChain(chain.steps[place:], chain.reads_contents)
+            yield _LocalChain(chain.steps[place:], chain.reads_contents, location)
         is_unknown = isinstance(step, Invocation) or (is_unknown and isinstance(step, Item))
