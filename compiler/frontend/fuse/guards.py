@@ -16,11 +16,19 @@ import inspect
 import keyword
 import os
 import sys
+from argparse import Namespace
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from types import BuiltinMethodType, FrameType, FunctionType, MethodType, ModuleType
+from types import (
+    BuiltinMethodType,
+    FrameType,
+    FunctionType,
+    MethodType,
+    ModuleType,
+    SimpleNamespace,
+)
 from typing import Any, NamedTuple
 
 from compiler.errors import ProgramError
@@ -271,16 +279,17 @@ class _GuardWriter:
     def _chains_for(self, holder: object) -> Iterator[_LocalChain]:
         """The local chains that could start at an object."""
         chains = list(self._local_chains)
-        if self._is_reflective and hasattr(holder, "__dict__"):
+        is_config = isinstance(holder, SimpleNamespace | Namespace) or self._is_own(holder)
+        if self._is_reflective and is_config and hasattr(holder, "__dict__"):
             self._test(f"len(vars({self._name(holder)})) == {len(vars(holder))}")
-            public = (name for name in vars(holder) if not name.startswith("_"))
-            chains += (_LocalChain((Attribute(name),), False) for name in public)
-        if self._is_reflective:
+            data = (name for name, each in vars(holder).items() if not callable(each))
+            chains += (_LocalChain((Attribute(e),), False) for e in data if not e.startswith("_"))
             chains += (_LocalChain((Attribute(name),), True) for name in self._strings)
         for chain in chains:
             first = chain.steps[0]
             assert isinstance(first, Attribute)
-            if not values.fails(functools.partial(getattr, holder, first.name)):
+            read = functools.partial(getattr, holder, first.name)
+            if not first.name.startswith("__") and not values.fails(read):
                 yield chain
 
     def _is_own(self, value: object) -> bool:
