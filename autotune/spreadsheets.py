@@ -5,6 +5,7 @@ from __future__ import annotations
 import csv
 import io
 import json
+import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,6 +13,7 @@ from pathlib import Path
 from autotune.errors import UsageError
 
 _DELIMITERS = ",;\t|"
+_TOTAL = re.compile(r"((grand|sub)\W?)?(totals?|sum|average|mean)\W*", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -25,6 +27,11 @@ class Sheet:
     header: Line
     rows: list[Line]  # those under it that are not empty
     delimiter: str
+
+
+def is_total(line: Line) -> bool:
+    """Whether its first cell that is filled says that it sums up the others."""
+    return bool(_TOTAL.fullmatch(next(filter(None, line.cells))))
 
 
 def read_text(path: Path) -> str:

@@ -28,6 +28,7 @@ from compiler.runtime.driver import driver_version
 from compiler.runtime.toolchains import cxx_version, nvrtc_version
 
 OK, WRONG_RESULT = "ok", "wrong_result"
+_STATUSES = (OK, WRONG_RESULT, "build_failed", "crashed", "out_of_memory", "timeout")
 
 
 @dataclass(frozen=True)
@@ -45,6 +46,10 @@ class Trial(Tuned):
 
     @staticmethod
     def of(row: Row) -> Trial:
+        if row["status"] not in _STATUSES:
+            raise ValueError(
+                f"a status is {row['status']!r}, and not one of {', '.join(_STATUSES)}"
+            )
         time_us = float(row["time_us"]) if row["status"] == OK else None
         if time_us is not None and not 0 < time_us < math.inf:
             raise ValueError(f"time_us is {time_us}")

@@ -59,14 +59,17 @@ def read(path: Path) -> list[Row]:
         text = spreadsheets.read_text(path)
     except FileNotFoundError:
         return []
-    if (sheet := spreadsheets.parse(path, text, lambda cells: "format" in cells)) is None:
+    sheet = spreadsheets.parse(path, text, lambda cells: "format" in map(str.lower, cells))
+    if sheet is None:
         if "\n" not in text.strip():  # cut short in its header
             return []
         raise damaged(path, ValueError("it has no header line with the column format"))
-    rows = []
+    rows, names = [], [name.lower() for name in sheet.header.cells]
     for line in sheet.rows:
+        if spreadsheets.is_total(line):
+            raise damaged(path, ValueError(f"line {line.number} is a row of totals"))
         cells = line.cells if sheet.delimiter == "," else map(_with_a_point, line.cells)
-        row = {name: cell for name, cell in zip(sheet.header.cells, cells, strict=False) if name}
+        row = {name: cell for name, cell in zip(names, cells, strict=False) if name}
         version = row.get("format", "")
         if not version and line is sheet.rows[-1] and not text.endswith("\n"):
             break

@@ -35,7 +35,6 @@ _DTYPES = {
     **dict.fromkeys(("float64", "fp64", "f64", "double"), DataType.Double),
 }
 _COMMENT = re.compile(r"#(?!(N/A|[A-Z/0]+[!?])$)")  # a spreadsheet's #REF! is no comment
-_TOTAL = re.compile(r"((grand|sub)\W?)?(totals?|sum|average|mean)\W*", re.IGNORECASE)
 _REMARKS = re.compile(r"notes?|comments?|remarks?|description|name|label")
 _ROW_OF_SIZES = re.compile(r"\d\s*[,;\t|]\s*\d+\s*[,;\t|]\s*\d")
 
@@ -130,7 +129,7 @@ class _Reader:
             raise ValueError('a quote is not closed, and takes in the next rows: write " as ""')
         if self._is_comment(cells, row):
             return None
-        if _TOTAL.fullmatch(next(filter(None, cells))) or self._is_unnamed_total(line):
+        if spreadsheets.is_total(line) or self._is_unnamed_total(line):
             say(f"{self._path}, line {line.number}: leaving out a row of totals")
             return None
         self._check_commas(cells)

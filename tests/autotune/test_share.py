@@ -89,6 +89,6 @@ def test_records_that_a_spreadsheet_saved_read_as_they_were(tmp_path, delimiter)
         cells = [each.replace(".", decimal) for each in rows[0].values()]
         csv.writer(file, delimiter=delimiter).writerows([rows[0], cells, [""] * 4, []])
     assert tables.read(path) == rows
-    path.write_text("problem,format\na,1\nTotal,\n")
+    path.write_text("problem,format\na,1\nb,\n")
     with pytest.raises(UsageError, match="line 3 has '' for its format"):
         tables.read(path)
