@@ -7,13 +7,13 @@ from contextlib import contextmanager
 
 from compiler.codegen.elements import Element
 from compiler.codegen.exchange import exchange_totals
-from compiler.codegen.expressions import convert
+from compiler.codegen.expressions import convert, literal
 from compiler.codegen.stages import Loop, Stage
 from compiler.codegen.tiles import extents, iterations, offset_terms, subscripts
 from compiler.codegen.totals import Total, plan_total
 from compiler.codegen.writer import Writer
 from compiler.ir.domain import BLOCK, CLUSTER, ParallelType
-from compiler.ir.graph import Tensor, Value
+from compiler.ir.graph import Scalar, Tensor, Value
 
 
 class Totals:
@@ -69,7 +69,7 @@ class Totals:
             value = f"{total.name}_lanes" if total.sums_lanes else total.turn_value
             new = f"ft::take({value}, {term})" if total.state else total.combined(value, term)
             if total.factors:
-                new = f"fma({', '.join(values[each] for each in total.factors)}, {value})"
+                new = f"fma({', '.join(_spelled(each, values) for each in total.factors)}, {value})"
             if total.batch is not None:
                 value, new = f"{value}.terms[{' + '.join(offset_terms(total.batch, 1)) or 0}]", term
             self._writer.line(f"{value} = {new};")
@@ -109,3 +109,10 @@ class Totals:
         self._writer.line(f"{total.kind} {name}{extents(loops)};")
         with self._writer.loops(loops):
             self._writer.line(f"{name}{subscripts(loops)} = {total.identity};")
+
+
+def _spelled(factor: Element | Scalar, values: Mapping[Element, str]) -> str:
+    if isinstance(factor, Element):
+        return values[factor]
+    assert factor.constant is not None, "only a rescaling has a scalar factor"
+    return literal(factor.constant, factor.dtype)

@@ -10,7 +10,7 @@ from compiler.codegen.stages import Loop, Stage, serial_axes, spread_axes
 from compiler.codegen.tiles import iterations, subscripts
 from compiler.ir.domain import ParallelType
 from compiler.ir.dtypes import DataType
-from compiler.ir.graph import Tensor
+from compiler.ir.graph import Scalar, Tensor
 from compiler.ir.reductions import REDUCTIONS, STATES
 
 _MOST_PLAIN_ADDITIONS = 256  # that a thread makes to a float total, one after another
@@ -26,7 +26,7 @@ class Total:
     operation: str
     dtype: DataType
     term: Element
-    factors: tuple[Element, ...]  # if it sums a product of floats, which then need not be rounded
+    factors: tuple[Element | Scalar, ...]  # if it sums a float product, which need not be rounded
     depth: int  # at which it starts and ends: outside its first reduced loop
     kept: tuple[Loop, ...]  # the loops inside that, each of whose iterations has its own total
     turn: tuple[Loop, ...] | None  # the kept loops of a tile, if that is first summed on its own
@@ -81,8 +81,9 @@ def plan_total(tensor: Tensor, name: str, stage: Stage) -> Total:
     assert isinstance(term, Element)
     operation, dtype = tensor.definition.name, tensor.dtype.widened
     is_float_sum, product = operation == "sum" and dtype.is_inexact, term.tensor.definition
-    factors = tuple(each for each in operands[term] if isinstance(each, Element))
-    is_product = product and product.name == "mul" and len(factors) == 2
+    factors, is_rescaled = operands[term], product is not None and product.is_rescaling
+    are_tensors = [isinstance(each, Element) for each in factors] == [True, True]
+    is_product = product and product.name == "mul" and factors and (are_tensors or is_rescaled)
     if not (is_float_sum and dtype.is_floating and is_product):
         factors = ()
     is_reduced = [axis.is_reduction() for axis in serial_axes(tensor.loop)]
@@ -102,7 +103,8 @@ def plan_total(tensor: Tensor, name: str, stage: Stage) -> Total:
     turn = loops(stage.tile_start, None, False) if has_turns else None
     shared_by = tuple(axis.parallel for axis in spread_axes(tensor.loop) if axis.is_reduction())
     kept = loops(depth, None, False)
-    sums_lanes = is_float_sum and not factors and any(loop.variable.is_lane for loop in in_tile)
+    has_lanes = any(loop.variable.is_lane for loop in in_tile)
+    sums_lanes = is_float_sum and has_lanes and (is_rescaled or not factors)
     return Total(
         name, operation, dtype, term, factors, depth, kept, turn, batch, sums_lanes, shared_by
     )

@@ -32,6 +32,8 @@ class TileValues:
         self._tile, self._guards = tile, guards
         self.loaded: dict[Element, str] = {}
         self._looked_up: set[Lookup] = set()
+        # The factors of each rescaling, which needs no instruction of its own before a `sub`.
+        self._exact_products: dict[Element | Scalar, str] = {}
         self._unfinished: list[tuple[Sequence[Loop], str]] = []
 
     def load(self, steps: Sequence[Step]) -> None:
@@ -76,7 +78,7 @@ class TileValues:
 
     def compute(self, steps: Sequence[Step], unchecked: Sequence[Guard]) -> dict[Element, str]:
         """Write one iteration's arithmetic, where the guards in `unchecked` may not hold."""
-        values = dict(self.loaded)
+        values, self._exact_products = dict(self.loaded), {}
         for step in steps:
             element = step.element
             if element not in values:
@@ -121,6 +123,10 @@ class TileValues:
         if isinstance(operation.integer_divisor, Tensor):  # a scalar is checked before the launch
             is_nonzero = self._where_used(f"{operands[1]} != 0", element, unchecked)
             writer.line(f"ft::check_divisor({is_nonzero});")
+        if operation.is_rescaling:
+            self._exact_products[element] = ", ".join(operands)
+        if operation.name == "sub" and (factors := self._exact_products.get(step.operands[0])):
+            return f"fma({factors}, -{operands[1]})"
         if (wide := self._before_rounding(step)) and wide in values:
             return f"ft::round_as_bfloat16({values[wide]})"
         return expression(operation, operands)

@@ -1,6 +1,6 @@
 """Tells whether a call is like an earlier one, faster than by working out its signature.
 
-    same(a0) and ((p0 := address(a0)) > 2**40 or has_memory(a0)) and not p0 % 16 and same_mode()
+    same(a0) and ((p0 := address(a0)) > 2**40 or has_memory(a0)) and not p0 % 16 and ...
 
 It may say no to a call that is alike, which then finds its plan by its signature.
 """
@@ -29,7 +29,7 @@ def recognizer(arguments: Sequence[object], call: Call) -> Recognizer:
     arrays = [place for place, each in enumerate(call.arguments) if isinstance(each, ArraySpec)]
     if not arrays:
         return never
-    tests, scope = ["same_mode()"], dict[str, object](same_mode=call.library.mode_check())
+    tests, scope = call.library.mode_tests()
     for place, argument in enumerate(arguments):
         if place not in arrays:
             scope[f"kind{place}"] = type(argument)

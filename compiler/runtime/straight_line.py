@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterable
-from types import CodeType
+from types import CodeType, FunctionType
 from typing import Any
 
 
@@ -14,7 +14,8 @@ def define(parameters: str, lines: Iterable[str], scope: dict[str, object]) -> C
     source = "\n    ".join([f"def run({parameters}):", *lines])
     exec(_compiled(source), scope)
     function = scope["run"]
-    assert callable(function)
+    assert isinstance(function, FunctionType)
+    function.__code__ = function.__code__.replace()  # Python specializes code for one scope
     return function
 
 

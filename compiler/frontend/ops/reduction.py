@@ -197,15 +197,15 @@ def _spread(name: str, tensor: Tensor, dims: Dims) -> tuple[Value, Tensor, Value
     total = _reduce("sum", rescaled(x, 1 / _MOST_TERMS), axes)
     mean = rescaled(compute("truediv", total, divisor), _MOST_TERMS)
     centre = _kept(mean, axes)
-    deviations = compute("sub", x, centre)
-    scaled = rescaled(deviations, deviation_scale(centre))
-    drift, squares = (_reduce("sum", d, axes) for d in (deviations, compute("mul", scaled, scaled)))
+    scale, inverse = deviation_scale(centre), deviation_scale(mean, inverse=True)
+    deviations = compute("sub", rescaled(x, scale), rescaled(centre, scale))
+    drift, squares = (
+        _reduce("sum", d, axes) for d in (deviations, compute("mul", deviations, deviations))
+    )
     error = compute("truediv", drift, divisor)
     is_finite = apply("isfinite", [error], DataType.Bool)
-    corrected = compute("add", mean, compute("where", is_finite, error, zero))
-
-    scale, inverse = deviation_scale(mean), deviation_scale(mean, inverse=True)
-    excess = compute("mul", rescaled(error, scale), rescaled(drift, scale))
+    corrected = compute("add", mean, rescaled(compute("where", is_finite, error, zero), inverse))
+    excess = compute("mul", error, drift)
     # Where the squares overflow, so does the excess, and their difference would be NaN.
     excess = compute("where", apply("isinf", [squares], DataType.Bool), zero, excess)
     squares = compute("maximum", compute("sub", squares, excess), zero)

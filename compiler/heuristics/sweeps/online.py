@@ -12,7 +12,16 @@ from functools import partial
 
 from compiler.ir.domain import LoopDomain
 from compiler.ir.dtypes import DataType
-from compiler.ir.graph import Allocation, Fusion, Operation, Scalar, Tensor, Value, operations_for
+from compiler.ir.graph import (
+    Allocation,
+    Fusion,
+    Operation,
+    Scalar,
+    Tensor,
+    Value,
+    as_tensor,
+    operations_for,
+)
 from compiler.ir.operations import apply, apply_to_tensors, compute
 from compiler.ir.reductions import STATES
 from compiler.ir.rescaling import deviation_scale, unscaled
@@ -63,7 +72,8 @@ def _match(operation: Operation, made: _Fields) -> Follower | None:
     function, difference = _function_of(operation.inputs[0])
     if difference is None or not all(isinstance(each, Tensor) for each in difference.inputs):
         return None
-    (x, centre), dims = difference.tensor_inputs, operation.dims
+    (x, centre), dims = (as_tensor(unscaled(e)) for e in difference.inputs), operation.dims
+    is_rescaled = x is not difference.inputs[0]
     while centre.definition and centre.definition.name == "expand":
         centre = centre.definition.tensor_inputs[0]
     kept = tuple(1 if place in dims else size for place, size in enumerate(x.shape))
@@ -89,8 +99,6 @@ def _match(operation: Operation, made: _Fields) -> Follower | None:
     names = STATES["Exponentials" if function == "exp" else "Moments"]
     fields = {name: apply_to_tensors(name, [x], x.dtype, dims) for name in names}
     fields = made.setdefault((names, _stored(x), dims), fields)
-    term = operation.inputs[0].definition
-    is_rescaled = term is not None and any(unscaled(each) is not each for each in term.inputs)
     squeezed = apply("squeeze", [centre], centre.dtype, dims)
     return Follower(result, function, squeezed, fields, is_rescaled)
 
@@ -99,7 +107,7 @@ def _function_of(term: Value) -> tuple[str, Operation | None]:
     """Which function a term is of a difference, with the subtraction if there is one."""
 
     def subtraction(value: Value) -> Operation | None:
-        definition = unscaled(value).definition
+        definition = value.definition
         return definition if definition and definition.name == "sub" else None
 
     op = term.definition
@@ -120,12 +128,12 @@ def _moved(function: str, fields: Mapping[str, Value], centre: Value, is_rescale
         return mul(fields["exponentials"], compute("exp", sub(fields["peak"], centre)))
     shift = sub(fields["centre"], centre)
     drift = add(fields["drift"], mul(fields["count"], shift))
-    if function == "sub":
-        return drift
     squares, drifts = fields["squares"], add(fields["drift"], drift)
     if is_rescaled:
         scaled = partial(mul, deviation_scale(centre))
-        squares, shift, drifts = scaled(scaled(squares)), scaled(shift), scaled(drifts)
+        squares, shift, drift, drifts = map(scaled, (scaled(squares), shift, drift, drifts))
+    if function == "sub":
+        return drift
     moved = compute("abs", add(squares, mul(shift, drifts)))
     return compute("where", apply("isinf", [squares], DataType.Bool), squares, moved)
 

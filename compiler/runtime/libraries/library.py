@@ -132,9 +132,9 @@ class Library(ABC):
         """Gives what the thread has switched on that changes a call, or raises if none can run."""
         return lambda arguments: None
 
-    def mode_check(self) -> Callable[[], bool]:
-        """Beside `layout_check`, tells quickly that the mode is still the same."""
-        return lambda: True
+    def mode_tests(self) -> tuple[list[str], dict[str, object]]:
+        """Python that tells, beside `layout_check`, that the mode is as now; and what it names."""
+        return [], {}
 
     def autocast_dtype(self) -> DataType | None:
         """What autocast makes of a matmul's operands, if it is on."""

@@ -106,17 +106,16 @@ class PyTorch(Library):
 
         return read
 
-    def mode_check(self) -> Callable[[], bool]:
+    def mode_tests(self) -> tuple[list[str], dict[str, object]]:
         """`layout_check` compares dispatch keys, which show autocast and jit.trace going on."""
-        forward, autocast = self.module.autograd.forward_ad, self._autocast()
-        dispatch_modes = self.module._C._len_torch_dispatch_stack
-
-        def is_same() -> bool:
-            if forward._current_level >= 0 or dispatch_modes():
-                return False
-            return autocast is None or self._autocast() is autocast
-
-        return is_same
+        scope = {
+            "forward_ad": self.module.autograd.forward_ad,
+            "dispatch_modes": self.module._C._len_torch_dispatch_stack,
+            "autocast": self._autocast,
+            "autocast_dtype": self._autocast(),
+        }
+        tests = ["forward_ad._current_level < 0", "not dispatch_modes()"]
+        return tests + ["autocast() is autocast_dtype"] * bool(self._autocast()), scope
 
     def autocast_dtype(self) -> DataType | None:
         return DataType.named(self._autocast())
