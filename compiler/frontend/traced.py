@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from dataclasses import replace
-from typing import TYPE_CHECKING, NoReturn, TypeVar
+from typing import NoReturn, TypeVar
 
 from compiler.errors import DTypeError, InputError, ProgramError, ShapeError
 from compiler.frontend import autocast
+from compiler.frontend.disguise import Disguised, new_array, new_number
 from compiler.frontend.ops.elementwise import Operand, number_operand
 from compiler.frontend.ops.equation import Labels
 from compiler.frontend.ops.movement import Size, spread
@@ -34,11 +34,6 @@ _ARITHMETIC = ("add", "sub", "mul", "neg", "pow", "floor_divide", "remainder")
 _NUMBERS = dict(zip(Category, (bool, int, float, complex), strict=True))
 
 
-def _is_asked_by_the_user() -> bool:
-    """Whether the caller's caller is outside the compiler, whose own code must see what is so."""
-    return not sys._getframe(2).f_globals.get("__name__", "").startswith("compiler.")
-
-
 def _unary(name: str) -> Callable[[Traced], Traced]:
     return lambda self: getattr(ops, name)(self)
 
@@ -61,7 +56,7 @@ def _in_place(name: str) -> Callable[[Traced, object], Traced]:
         old, new = self._operand.value, result._operand.value
         if not isinstance(old, Tensor):
             return result
-        if self._base is not None and self._base[0]._is_argument:
+        if self._viewed is not None and self._viewed[0]._is_argument:
             raise ProgramError(
                 "a view of an argument cannot be changed in place: write `x = x + y` for `x += y`"
             )
@@ -71,55 +66,39 @@ def _in_place(name: str) -> Callable[[Traced, object], Traced]:
             raise ProgramError(f"{name} in place cannot store a {result} in a {self}")
         self._held = (result if result.dtype is self.dtype else result.to(self.dtype))._operand
         self._first_write = self._first_write or self._held
-        if self._base is not None:  # the tensor that it views is now as stale as its other views
-            (base, before), self._base = self._base, None
-            base._base, base._held = (base, before), replace(before)
+        self._is_tracked |= result._is_tracked
+        if self._viewed is not None:  # the tensor that it views is now as stale as its other views
+            (base, before), self._viewed = self._viewed, None
+            base._viewed, base._held = (base, before), replace(before)
         return self
 
     return method
 
 
-class Traced:
+class Traced(Disguised):
     """An array or a run-time number, while its function is being traced."""
 
     __array_ufunc__ = None  # so that `numpy_array + traced` reaches our error, and not NumPy's
+    _is_tracked: bool  # whether autograd would have recorded the op that made it
+
+    def __new__(cls, operand: Operand, is_argument: bool = False) -> Traced:
+        call = TRACED_CALL.get()
+        made: Traced = (
+            new_array(Traced, operand.dtype, call.library if call else None)
+            if isinstance(operand.value, Tensor)
+            else new_number(Traced, _NUMBERS[operand.dtype.category])
+        )
+        made._is_tracked = bool(call and not is_argument and call.library.tracks_gradients())
+        return made
 
     def __init__(self, operand: Operand, is_argument: bool = False) -> None:
         self._held, self._is_argument = operand, is_argument
         self._first_write: Operand | None = None
-        self._base: tuple[Traced, Operand] | None = None  # of a view, with what that held then
-        self._real_class: type | None = None  # of an argument
-
-    def _stands_for(self) -> type:
-        """The class that it would have if the function ran on real arrays and numbers."""
-        if self._real_class is not None:
-            return self._real_class
-        if not self._is_tensor:
-            return _NUMBERS[self._held.dtype.category]
-        return call.library.array_class if (call := TRACED_CALL.get()) else Traced
-
-    if not TYPE_CHECKING:  # which would then accept any attribute
-
-        @property
-        def __class__(self):
-            """What `isinstance` asks."""
-            return self._stands_for() if _is_asked_by_the_user() else Traced
-
-        def __getattr__(self, name):
-            """An AttributeError for what the real one has would mislead `hasattr`."""
-            if name.startswith("_") or not hasattr(real := self._stands_for(), name):
-                kind = "stand-in" if name.startswith("_") else real.__name__
-                raise AttributeError(f"{kind!r} object has no attribute {name!r}")
-            raise ProgramError(
-                f"a fused function cannot use .{name} of a {real.__name__}: use operators and ops"
-            )
-
-    def _is_a_plain_number(self) -> bool:
-        return not self._is_tensor and not hasattr(self._stands_for(), "shape")
+        self._viewed: tuple[Traced, Operand] | None = None  # by a view, with what that held then
 
     @property
     def _operand(self) -> Operand:
-        if self._base is not None and self._base[0]._held is not self._base[1]:
+        if self._viewed is not None and self._viewed[0]._held is not self._viewed[1]:
             raise ProgramError(
                 "this shares memory with a tensor that was since changed in place: take the view "
                 "again, or write `x = x + y` for `x += y`"
@@ -133,15 +112,11 @@ class Traced:
 
     @property
     def dtype(self) -> DataType:
-        if self._is_a_plain_number() and _is_asked_by_the_user():
-            raise AttributeError
         return self._operand.dtype
 
     @property
     def shape(self) -> tuple[int | Traced, ...]:
         """Ints that ops take at run time. One that a number argument decides is such a number."""
-        if self._is_a_plain_number() and _is_asked_by_the_user():
-            raise AttributeError
         value = self._operand.value
         sizes = [axis.size for axis in value.axes] if isinstance(value, Tensor) else []
         return tuple(
@@ -150,8 +125,6 @@ class Traced:
 
     @property
     def ndim(self) -> int:
-        if self._is_a_plain_number() and _is_asked_by_the_user():
-            raise AttributeError
         value = self._operand.value
         return value.rank if isinstance(value, Tensor) else 0
 
@@ -192,6 +165,9 @@ class Traced:
 
     def __iter__(self) -> Iterator[Traced]:
         return (self[place] for place in range(len(self)))
+
+    def __reversed__(self) -> Iterator[Traced]:
+        return reversed(list(self))
 
     def __setitem__(self, index: object, value: object) -> NoReturn:
         raise ProgramError("a part of a tensor cannot be assigned to: use ops.cat or ops.where")
@@ -239,7 +215,7 @@ class Traced:
     def __imatmul__(self, other: object) -> Traced:
         if (call := TRACED_CALL.get()) is None or not isinstance(call.library, PyTorch):
             return _in_place("matmul")(self, other)
-        if (self._base[0] if self._base else self)._is_argument:
+        if (self._viewed[0] if self._viewed else self)._is_argument:
             raise ProgramError("PyTorch's `a @= b` does not change a in place: write `a = a @ b`")
         return self @ other
 
@@ -347,7 +323,7 @@ class TorchOperators(Operators[Traced]):
         self, name: str, arg: Traced, dims: Sequence[int] = (), amounts: Sequence[Amount] = ()
     ) -> Traced:
         result = super()._move(name, arg, dims, amounts)
-        result._base = (arg._base or (arg, arg._held)) if name in MAYBE_VIEWS else None
+        result._viewed = (arg._viewed or (arg, arg._held)) if name in MAYBE_VIEWS else None
         return result
 
     def _pointwise(self, row: PointwiseOp, *arguments: object) -> Traced:

@@ -50,6 +50,7 @@ class Definition:
     fusion: Fusion
     finish: Finish
     is_read_after: Callable[[int, int], bool] = lambda read, written: False  # by argument's place
+    is_detached: bool = False  # whether the program itself switches gradients off
     numbers: tuple[Number, ...] = ()
     key: Hashable = None  # the same if the graph and `finish` are, for the same kind of call
 
@@ -177,6 +178,7 @@ class Executor:
     ) -> Callable[..., Array]:
         """What runs any call with the signature of this one."""
         tracked = [n for n, each in enumerate(arguments) if getattr(each, "requires_grad", False)]
+        tracked = [] if definition.is_detached else tracked
         finish = definition.finish
         definition = replace(definition, finish=list) if tracked else definition
         run = self._build(definition, call, draw_seed)

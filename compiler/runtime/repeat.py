@@ -29,7 +29,7 @@ def recognizer(arguments: Sequence[object], call: Call) -> Recognizer:
     arrays = [place for place, each in enumerate(call.arguments) if isinstance(each, ArraySpec)]
     if not arrays:
         return never
-    tests, scope = call.library.mode_tests()
+    tests, scope = call.library.mode_tests(arguments)
     for place, argument in enumerate(arguments):
         if place not in arrays:
             scope[f"kind{place}"] = type(argument)

@@ -1,12 +1,17 @@
 """A fused function means what its Python means, whatever outside values it names."""
 
+import contextvars
+import enum
 import functools
+import itertools
 import math
 import os
 import random
 import sys
 import time
+from collections.abc import Iterable, Sized
 from dataclasses import asdict, dataclass
+from pathlib import Path
 from types import ModuleType, SimpleNamespace
 
 import numpy as np
@@ -40,6 +45,25 @@ class Derived(Config):
         return super().apply(x) + 1
 
 
+class Mode(enum.Enum):
+    SLOW = 1
+
+    def rate(self):
+        return RATE
+
+
+class Slotted:
+    __slots__ = ("_rate",)
+
+
+@functools.singledispatch
+def rate_for(_):
+    return 1.0
+
+
+rate_for.register(str, lambda _: RATE)
+
+
 def by_the_global(x):
     return x * RATE
 
@@ -55,13 +79,20 @@ def world(monkeypatch):
     w.layers = torch.nn.ModuleList([torch.nn.Dropout()])
     w.optimizer = torch.optim.SGD([torch.zeros(1, requires_grad=True)], lr=1)
     w.arrays = [np.zeros(1), torch.zeros(1)]
+    w.slotted, w.variable, w.key = Slotted(), contextvars.ContextVar("rate"), "RATE"
+    w.with_default = lambda x, rate=0: x * rate
+    w.module.inner = ModuleType("settings.inner")
     monkeypatch.setitem(sys.modules, "settings", w.module)
+    monkeypatch.setitem(sys.modules, "settings.inner", w.module.inner)
 
     def set_rate(rate):
         monkeypatch.setitem(globals(), "RATE", rate)
         monkeypatch.setenv("RATE", str(rate))
         w.config.rate = w.table["rate"] = w.module.rate = w.layers[0].p = rate
-        w.optimizer.param_groups[0]["lr"] = w.arrays[0][0] = w.arrays[1][0] = rate
+        w.optimizer.param_groups[0]["lr"] = w.arrays[0][0] = w.arrays[1].data[0] = rate
+        w.module.inner.rate = w.slotted._rate = rate
+        w.with_default.__defaults__ = (rate,)
+        w.variable.set(rate)
         w.rates[:] = [rate, rate]
 
     w.set_rate = set_rate
@@ -80,6 +111,12 @@ def imported(x):
     from settings import rate
 
     return x * rate
+
+
+def imported_with_a_dot(x):
+    import settings.inner
+
+    return x * settings.inner.rate
 
 
 def nested(_):
@@ -112,6 +149,15 @@ SPELLINGS = {
     "an optimizer": lambda w: lambda x: x * w.optimizer.param_groups[0]["lr"],
     "a module": lambda w: lambda x: x * w.module.rate,
     "an import": lambda w: imported,
+    "an import with a dot": lambda w: imported_with_a_dot,
+    "a changed default": lambda w: w.with_default,
+    "a context variable": lambda w: lambda x: x * w.variable.get(),
+    "getattr of a library's object": lambda w: lambda x: x * getattr(w.layers[0], "p", 1),
+    "getattr of a slot": lambda w: lambda x, name="rate": x * getattr(w.slotted, "_" + name),
+    "an enum's method": lambda w: lambda x, mode=Mode.SLOW: x * mode.rate(),
+    "singledispatch": lambda w: lambda x: x * rate_for("a"),
+    "a variable's name in a variable": lambda w: lambda x: x * float(os.getenv(w.key)),
+    "the type of a global": lambda w: lambda x: x * (RATE if type(RATE) is float else 1),
     "the environment": lambda w: lambda x: x * float(os.getenv("RATE")),
     "arrays in a list": lambda w: lambda x: x * sum(float(each[0]) for each in w.arrays),
     "math": lambda w: lambda x: x * math.sqrt(1 - RATE**2),
@@ -222,6 +268,12 @@ TENSOR, NUMBERS, GENERATOR = torch.ones(1), iter([1, 2]), np.random.default_rng(
         (lambda x: x * torch.rand(1).item(), "torch.rand"),
         (lambda x: x * time.time(), "time.time"),
         (lambda x: x if type(x) is np.ndarray else -x, "use isinstance"),
+        (lambda x: x * {np.ndarray: 2}.get(type(x), 3), "use isinstance"),
+        (lambda *xs: xs[0] * len([type(x) for x in xs]), "use isinstance"),
+        (lambda x: x * globals()["RATE"], "globals"),
+        (lambda x: x * torch.empty(1).uniform_().item(), "uniform_"),
+        (lambda x: x * torch.distributions.Beta(1, 1).sample().item(), "torch.distributions"),
+        (lambda x: x * len(Path(__file__).read_text()), "read_text"),
         (lambda x: x * 2 if hasattr(x, "strides") else x, r"\.strides of a ndarray"),
     ],
 )
@@ -253,7 +305,10 @@ def test_too_many_outside_values_are_refused(monkeypatch):
 def kind(value):
     classes = (torch.nn.Parameter, torch.Tensor, np.ndarray, np.floating, bool, int, float)
     found = next(n for n, each in enumerate(classes) if isinstance(value, each))
-    return found + 10 * hasattr(value, "shape") + 100 * torch.is_tensor(value)
+    is_sequence = isinstance(value, Iterable) or isinstance(value, Sized)  # noqa: SIM101
+    is_typed = isinstance(value, torch.FloatTensor)
+    flags = [hasattr(value, "shape"), torch.is_tensor(value), is_sequence, is_typed]
+    return found + sum(flag * 10 ** (1 + place) for place, flag in enumerate(flags))
 
 
 @pytest.mark.parametrize("x", [X, torch.ones(3)], ids=["numpy", "torch"])
@@ -266,6 +321,30 @@ def test_isinstance_answers_as_for_the_real_argument(x):
     for other in (x, 2, 2.0, np.float32(2), True, *parameters, x):
         for result, expected in zip(fused(x, other), function(x, other), strict=True):
             assert result.tolist() == expected.tolist()
+
+
+@pytest.mark.parametrize(
+    "function",
+    [torch.relu, torch.nn.GELU(), torch.tensor, torch.Tensor, lambda x: torch.cat([x + 1, x])],
+)
+@pytest.mark.filterwarnings("ignore:To copy construct")
+def test_pytorchs_own_functions_are_refused(function):
+    with pytest.raises(FusionError, match=r"test_fuse_names.py:\d+: .*use operators and ops"):
+        fuse(lambda x: function(x))(torch.ones(2))
+
+
+def test_an_iterator_in_a_container_moves_on():
+    counters = [itertools.count(1)]
+    fused = fuse(lambda x: x * sum(map(next, counters)))
+    assert [fused(X)[0] for _ in range(3)] == [1, 2, 3]
+
+
+def test_a_modules_new_hook_is_seen():
+    layer = torch.nn.Identity()
+    fused = fuse(lambda x: layer(x) + 1)
+    assert fused(X)[0] == 2
+    layer.register_forward_hook(lambda _, __, result: 3 * result)
+    assert fused(X)[0] == 4
 
 
 def test_a_matmul_in_place_changes_numpys_argument_and_is_refused_for_pytorchs():

@@ -217,3 +217,16 @@ def test_autocast_may_be_turned_off_inside_a_function(device):
     with torch.autocast(device, torch.bfloat16):
         results = both(randn(4, 4, device=device))
     assert [each.dtype for each in results] == [torch.float32, torch.bfloat16]
+
+
+@pytest.mark.parametrize("is_first_on", [False, True])
+def test_a_function_that_switches_gradients_off_gives_a_constant(is_first_on, device):
+    constant, tracked = fuse(torch.no_grad()(lambda x: x * x)), fuse(lambda x: x * x)
+    x = torch.full((4,), 3.0, device=device, requires_grad=True)
+    with torch.set_grad_enabled(is_first_on):
+        for _ in range(2):
+            constant(x), tracked(x)
+    (constant(x) * x).sum().backward()
+    assert x.grad.tolist() == [9] * 4
+    with pytest.raises(FusionError, match="no gradient"):
+        (tracked(x) * x).sum().backward()

@@ -5,14 +5,12 @@ from __future__ import annotations
 import dis
 import enum
 import functools
-import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from types import CodeType
 
 _ATTRIBUTES = ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR", "IMPORT_FROM")
 _CONSTANTS = ("LOAD_CONST", "LOAD_SMALL_INT")
-_ARGUMENT_TYPES = ("int", "float", "complex", "ndarray", "Tensor", "Parameter")
 _IDLE = ("EXTENDED_ARG", "NOP", "PRECALL", "PUSH_NULL")
 
 
@@ -51,7 +49,7 @@ class Chain:
     name: str  # of the variable or the module
     steps: tuple[Step, ...]
     reads_contents: bool  # false if only its length, its type or its identity is asked for
-    tests_a_type: bool  # whether it is the `type` of `type(x) is float`
+    argument: str | None  # the variable that it is called on, as `x` is in `type(x)`
     line: int
 
 
@@ -81,15 +79,16 @@ def _chains(code: CodeType, closure: frozenset[str]) -> Iterator[Chain]:
             elif first.opname.endswith("DEREF") and "LOAD" in first.opname:
                 root, name = (Root.CLOSURE if first.argval in closure else root), first.argval
             elif first.opname == "IMPORT_NAME":
-                root, name = Root.IMPORT, "." * block[place - 2].argval + first.argval
+                level, names = block[place - 2].argval, block[place - 1].argval
+                module = first.argval if names else first.argval.partition(".")[0]
+                root, name = Root.IMPORT, "." * level + module
             elif first.opname not in _ATTRIBUTES:
                 place += 1
                 continue
             steps, end = _steps(block, place + (first.opname not in _ATTRIBUTES))
             reads_contents = not _is_only_inspected(block[place - 1 : place], block[end:])
             line = (first.positions.lineno if first.positions else None) or code.co_firstlineno
-            tests_a_type = (root, name) == (Root.GLOBAL, "type") and _tests_a_type(block[end:])
-            yield Chain(root, name, steps, reads_contents, tests_a_type, line)
+            yield Chain(root, name, steps, reads_contents, _argument(block[end:]), line)
             place = end
     for inner in code.co_consts:
         if isinstance(inner, CodeType):
@@ -137,11 +136,7 @@ def _is_only_inspected(before: Sequence[dis.Instruction], after: Sequence[dis.In
     return following == "IS_OP" or following.endswith("_NONE")
 
 
-def _tests_a_type(after: Sequence[dis.Instruction]) -> bool:
-    """Whether a call on one variable follows, and is compared with a class that a trace hides."""
-    if len(after) < 2 or after[1].opname != "CALL":
-        return False
-    loads = list(itertools.takewhile(lambda e: e.opname.startswith(("LOAD", "BUILD")), after[2:]))
-    use = [each.opname for each in after[2 + len(loads) :][:1]]
-    is_compared = use in (["IS_OP"], ["COMPARE_OP"], ["CONTAINS_OP"])
-    return is_compared and any(each.argval in _ARGUMENT_TYPES for each in loads)
+def _argument(after: Sequence[dis.Instruction]) -> str | None:
+    is_called = len(after) > 1 and after[1].opname == "CALL" and after[1].arg == 1
+    is_variable = is_called and after[0].opname.startswith(("LOAD_FAST", "LOAD_DEREF"))
+    return after[0].argval if is_variable else None

@@ -54,7 +54,7 @@ class ChangingConstants:
             op.inputs = (*op.inputs[:place], inputs[-1], *op.inputs[place + 1 :])
         fusion = Fusion(inputs, definition.fusion.outputs)
         returned = repr(definition.finish(list(range(len(fusion.outputs)))))
-        key = structure(fusion), returned
+        key = structure(fusion), returned, definition.is_detached
         return replace(definition, fusion=fusion, numbers=tuple(numbers), key=key)
 
 

@@ -10,6 +10,7 @@ from compiler.errors import ProgramError
 from compiler.frontend.fuse.constants import ChangingConstants
 from compiler.frontend.fuse.guards import Guard, guard_for
 from compiler.frontend.fuse.tracing import flatten, trace
+from compiler.frontend.fuse.unguarded import Unguarded
 from compiler.frontend.traced import TRACED_CALL
 from compiler.runtime.arguments import Call
 from compiler.runtime.dynamo import tell_dynamo, untraced
@@ -64,7 +65,9 @@ class Fused:
 
     def _start(self, params: SegmentParams | None) -> None:
         """The first call finds the guard, since the function may name what is defined later."""
-        executor = Executor(functools.partial(self._define, Guard(lambda: False, {})), params)
+        executor = Executor(
+            functools.partial(self._define, Guard(lambda: False, Unguarded())), params
+        )
         self._guarded: tuple[Callable[[], bool], Executor] = (lambda: False, executor)
 
     def _renew(self) -> Executor:
@@ -76,7 +79,7 @@ class Fused:
         return executor
 
     def _define(self, guard: Guard, call: Call) -> Definition:
-        with guard.refusing():
+        with guard.unguarded.refusing():
             definition = trace(self._function, call.arguments, call)
         return self._constants.lift(definition, state=guard)
 

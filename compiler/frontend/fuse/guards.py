@@ -1,6 +1,6 @@
 """Writes the guard that tells whether all that a function names is as it was.
 
-    g0["ops"] is v1 and ((found := g0["config"].rate) is v2 or is_same(found, v2))
+    ((found := v0["config"].rate) is v1 or is_same(found, v1)) and ...
 
 A chain is followed from its global or closure variable for as long as its steps are known, and the
 guard compares the value at its end. The user's functions among those values are read in turn. Any
@@ -10,6 +10,8 @@ reads of any local. A guard that fails without need costs one trace, and builds 
 
 from __future__ import annotations
 
+import builtins
+import enum
 import functools
 import importlib.util
 import inspect
@@ -18,12 +20,10 @@ import os
 import sys
 from argparse import Namespace
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from types import (
     BuiltinMethodType,
-    FrameType,
     FunctionType,
     MethodType,
     ModuleType,
@@ -31,7 +31,6 @@ from types import (
 )
 from typing import Any, NamedTuple
 
-from compiler.errors import ProgramError
 from compiler.frontend.fuse import values
 from compiler.frontend.fuse.bytecode import (
     Attribute,
@@ -43,6 +42,7 @@ from compiler.frontend.fuse.bytecode import (
     chains_in,
     strings_in,
 )
+from compiler.frontend.fuse.unguarded import Location, Unguarded, refusal
 from compiler.runtime.libraries import CuPy, library_of
 from compiler.runtime.straight_line import define
 
@@ -54,37 +54,14 @@ _REFLECTIVE = {"getattr", "hasattr", "vars", "attrgetter", "asdict", "astuple", 
 _ONLY_WRITING = ("append", "add", "extend")  # methods that tell nothing of their container
 _OUTLINE = ("shape", "ndim", "dtype", "device", "size", "dim", "numel", "itemsize")  # of an array
 _HELPERS = (values.is_same, values.has_items, values.outline, values.contents, values.fails)
-_OF_MODULES = ("forward", "_modules")  # what PyTorch reads of a module that is called or iterated
-
-
-Location = tuple[str, int]  # a file and a line
+# What PyTorch reads of a module that is called or iterated.
+_OF_MODULES = ("forward", "_modules", "_forward_hooks", "_forward_pre_hooks")
 
 
 @dataclass(frozen=True)
 class Guard:
     holds: Callable[[], bool]
-    unguarded: Mapping[Location, str]  # the lines that read what no guard can follow, and what
-
-    @contextmanager
-    def refusing(self) -> Iterator[None]:
-        """Around a trace. It raises if one of those lines has run, since most never do."""
-        files, reached, earlier = {file for file, _ in self.unguarded}, [], sys.gettrace()
-
-        def watch(frame: FrameType, event: str, _: object) -> Any:
-            location = frame.f_code.co_filename, frame.f_lineno
-            if event == "line" and location in self.unguarded:
-                reached.append(location)
-            return watch if location[0] in files else None
-
-        if files:
-            sys.settrace(watch)
-        try:
-            yield
-        finally:
-            if files:
-                sys.settrace(earlier)
-            if reached:  # which is the cause of any other error too
-                raise _refusal(self.unguarded[reached[0]], reached[0]) from None
+    unguarded: Unguarded
 
 
 def guard_for(function: Callable[..., object]) -> Guard:
@@ -98,13 +75,6 @@ def guard_for(function: Callable[..., object]) -> Guard:
     return Guard(define("", lines, writer.scope), writer.unguarded)
 
 
-def _refusal(what: str, location: Location | None) -> ProgramError:
-    error = ProgramError(f"a fused function cannot read {what}")
-    if location is not None:
-        error.location = f"{os.path.basename(location[0])}:{location[1]}"
-    return error
-
-
 class _LocalChain(NamedTuple):
     """Steps from a value that the bytecode does not give. The first is an attribute."""
 
@@ -116,13 +86,11 @@ class _LocalChain(NamedTuple):
 class _GuardWriter:
     def __init__(self, function: Callable[..., object]) -> None:
         self.tests: dict[str, None] = {}
-        self.unguarded: dict[Location, str] = {}
+        self.unguarded = Unguarded()
         self.scope: dict[str, object] = {each.__name__: each for each in _HELPERS}
         self._names: dict[int, str] = {}
         self._packages = {values.package_of(inspect.unwrap(function))}  # that are read in any case
-        self._pending: deque[tuple[object, Location | None]] = (
-            deque()
-        )  # with the line that names it
+        self._pending = deque[tuple[object, Location | None]]()  # with the line that names it
         self._entered: set[int] = set()
         self._objects: list[tuple[object, Location | None]] = []  # that may reach a local
         self._local_chains = dict.fromkeys(_LocalChain((Attribute(n),), True) for n in _OF_MODULES)
@@ -152,16 +120,17 @@ class _GuardWriter:
         self.tests[test] = None
         if len(self.tests) > MAX_TESTS:
             what = f"over {MAX_TESTS:,} outside values: pass those that it needs as arguments"
-            raise _refusal(what, self._location)
+            raise refusal(what, self._location)
 
     def _refuse(self, what: str) -> None:
         if self._location is None:
-            raise _refusal(what, None)
-        self.unguarded[self._location] = what
+            raise refusal(what, None)
+        self.unguarded.reads[self._location] = what
 
     def _enter(self, value: object) -> None:
         """Guard what is inside a value too, unless that is done already."""
-        if id(value) not in self._entered and not values.is_plain(value):
+        has_inside = isinstance(value, enum.Enum) or not values.is_plain(value)
+        if has_inside and id(value) not in self._entered:
             self._entered.add(id(value))
             self._name(value)  # which keeps its id its own
             self._pending.append((value, self._location))
@@ -169,16 +138,21 @@ class _GuardWriter:
     def _read_function(self, function: FunctionType) -> None:
         code = function.__code__
         self._test(f"{self._name(function)}.__code__ is {self._name(code)}")
-        for default in (*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()):
-            self._enter(default)
+        for name in ("__defaults__", "__kwdefaults__"):
+            if getattr(function, name):
+                self._follow(function, [Attribute(name)], reads_contents=True)
         self._strings |= dict.fromkeys(strings_in(code))
         for chain in chains_in(code):
             self._location = code.co_filename, chain.line
-            attributes = (step.name for step in chain.steps if isinstance(step, Attribute))
+            attributes = [step.name for step in chain.steps if isinstance(step, Attribute)]
             self._is_reflective |= not _REFLECTIVE.isdisjoint([chain.name, *attributes])
             self._local_chains |= dict.fromkeys(_local_parts(chain, self._location))
-            if chain.tests_a_type:
-                self._refuse("an argument's type(): use isinstance")
+            for name in filter(values.is_unrepeatable, attributes):
+                self._refuse(
+                    f".{name}(), which may give new values each time: pass them as arguments"
+                )
+            if chain.argument and (chain.root, chain.name) == (Root.GLOBAL, "type"):
+                self.unguarded.types.setdefault(self._location, set()).add(chain.argument)
             if chain.root is not Root.OTHER:
                 self._follow_from_root(function, chain)
 
@@ -194,6 +168,8 @@ class _GuardWriter:
                 holder, name = sys.modules, importlib.util.resolve_name(name, package)
             if name not in holder:  # a builtin, or not there yet
                 self._test(f"{self._name(name)} not in {self._name(holder)}")
+                if what := values.why_unguardable(getattr(builtins, name, None)):
+                    self._refuse(f"{what}: pass its value as an argument")
                 return
             first = Item(name)
         self._follow(holder, (first, *chain.steps), chain.reads_contents)
@@ -241,6 +217,8 @@ class _GuardWriter:
             self._refuse(_NO_ARRAYS)
         elif values.is_array(value):  # in a container, where the bytecode does not show its use
             self._test(f"contents({name}) == {self._name(values.contents(value))}")
+        elif values.is_iterator(value):  # likewise
+            self._test("False")
         elif _is_ours(value):
             if (fused := inspect.unwrap(value)) is not value:
                 self._packages.add(values.package_of(fused))
@@ -265,10 +243,15 @@ class _GuardWriter:
             yield None if value.__name__ in _ONLY_WRITING else value.__self__
         elif isinstance(value, functools.partial):
             yield from (value.func, value.args, value.keywords)
-        elif isinstance(value, FunctionType):  # another package's decorator
+        elif value is os.getenv:
+            yield os.environ
+        elif isinstance(value, FunctionType | functools._lru_cache_wrapper):  # a decorator's
             yield getattr(value, "__wrapped__", None)
+            yield getattr(value, "registry", None)  # of singledispatch
         elif isinstance(value, property):
             yield value.fget
+        elif isinstance(value, functools.cached_property):  # noqa: TID251
+            yield value.func
         elif isinstance(value, type):
             for base in filter(self._is_own, value.__mro__):
                 special = (each for name, each in vars(base).items() if name.startswith("__"))
@@ -279,12 +262,13 @@ class _GuardWriter:
     def _chains_for(self, holder: object) -> Iterator[_LocalChain]:
         """The local chains that could start at an object."""
         chains = list(self._local_chains)
-        is_config = isinstance(holder, SimpleNamespace | Namespace) or self._is_own(holder)
-        if self._is_reflective and is_config and hasattr(holder, "__dict__"):
-            self._test(f"len(vars({self._name(holder)})) == {len(vars(holder))}")
-            data = (name for name, each in vars(holder).items() if not callable(each))
-            chains += (_LocalChain((Attribute(e),), False) for e in data if not e.startswith("_"))
+        if self._is_reflective and not values.is_container(holder):
             chains += (_LocalChain((Attribute(name),), True) for name in self._strings)
+            if hasattr(holder, "__dict__"):
+                self._test(f"len(vars({self._name(holder)})) == {len(vars(holder))}")
+            is_config = isinstance(holder, SimpleNamespace | Namespace) or self._is_own(holder)
+            data = values.data_attributes(holder, only_plain=not is_config)
+            chains += (_LocalChain((Attribute(name),), False) for name in data)
         for chain in chains:
             first = chain.steps[0]
             assert isinstance(first, Attribute)

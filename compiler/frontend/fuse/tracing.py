@@ -37,6 +37,14 @@ def trace(
     Without a real `call` that they describe, the arrays count as NumPy's.
     """
     call = call or Call(NumPy(None), tuple(arguments))
+    token = TRACED_CALL.set(call)
+    try:
+        return _trace(function, arguments, call)
+    finally:
+        TRACED_CALL.reset(token)
+
+
+def _trace(function: Callable[..., object], arguments: Sequence[object], call: Call) -> Definition:
     pairs = list(map(stand_in_for, arguments))
     inputs, stand_ins = [value for value, _ in pairs], [stand_in for _, stand_in in pairs]
     for stand_in, real_class in zip(stand_ins, call.classes, strict=False):
@@ -46,21 +54,19 @@ def trace(
     if args and isinstance(keywords := args[-1], _Keywords):
         first = len(args) - 1 - len(keywords.names)
         args, kwargs = args[:first], dict(zip(keywords.names, args[first:-1], strict=True))
-    token = TRACED_CALL.set(call)
-    try:
-        result = function(*args, **kwargs)
-    finally:
-        TRACED_CALL.reset(token)
+    result = function(*args, **kwargs)
     updates = {  # the arguments that `+=` or its like changed
         final: update(final, target)
         for target, stand_in in pairs
         if isinstance(target, Tensor) and isinstance(stand_in, Traced)
         if isinstance(final := stand_in._operand.rounded, Tensor) and final is not target
     }
-    outputs: list[Tensor] = []
-    finish = (lambda _: None) if result is None and updates else _collect_outputs(result, outputs)
-    outputs = [_in_updated_memory(output, updates) for output in outputs]
+    returned: list[Traced] = []
+    finish = (lambda _: None) if result is None and updates else _collect_outputs(result, returned)
+    outputs = [_in_updated_memory(each, updates) for each in returned]
     fusion = Fusion(inputs, [*outputs, *updates.values()])
+    is_tracked = any(isinstance(e, Traced) and e._is_tracked for e in (*returned, *stand_ins))
+    is_detached = call.library.tracks_gradients() and not is_tracked
 
     def is_read_after(read: int, written: int) -> bool:
         """Whether an argument may be read once another has changed, as eager code would see."""
@@ -70,11 +76,13 @@ def trace(
         later = operations_for(fusion.outputs, {stand_in._first_write.value}.__contains__)
         return any(inputs[read] in operation.inputs for operation in later)
 
-    return Definition(fusion, finish, is_read_after)
+    return Definition(fusion, finish, is_read_after, is_detached)
 
 
-def _in_updated_memory(output: Tensor, updates: Mapping[Tensor, Tensor]) -> Tensor:
+def _in_updated_memory(result: Traced, updates: Mapping[Tensor, Tensor]) -> Tensor:
     """An argument's new value, or a view of that, is returned in the argument's own memory."""
+    output = result._operand.rounded
+    assert isinstance(output, Tensor)
     views, base = [], output
     while base not in updates and (view := base.definition) and view.name in VIEWS:
         views.append(view)
@@ -117,10 +125,10 @@ def _is_static(argument: object) -> bool:
     return is_plain or DataType.named(argument) is not None
 
 
-def _collect_outputs(result: object, outputs: list[Tensor]) -> Finish:
+def _collect_outputs(result: object, outputs: list[Traced]) -> Finish:
     """Append the tensors in `result`, and return what puts arrays in their places."""
-    if isinstance(result, Traced) and isinstance(tensor := result._operand.rounded, Tensor):
-        outputs.append(tensor)
+    if isinstance(result, Traced) and result._is_tensor:
+        outputs.append(result)
         return operator.itemgetter(len(outputs) - 1)
     if isinstance(result, dict) and result:
         entries = {key: _collect_outputs(value, outputs) for key, value in result.items()}

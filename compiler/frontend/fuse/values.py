@@ -10,7 +10,8 @@ import numbers
 import operator
 import re
 import sys
-from collections.abc import Callable, Iterator, Mapping, MutableSequence, Set
+from collections.abc import Callable, Iterator, Mapping, MutableSequence, Set, ValuesView
+from contextvars import ContextVar
 from pathlib import PurePath
 from types import BuiltinMethodType, FunctionType, MethodType, ModuleType
 from typing import Any
@@ -21,11 +22,16 @@ from compiler.runtime.libraries import CuPy, PyTorch, library_of
 
 _PLAIN = (numbers.Number, np.generic, np.dtype, str, bytes, enum.Enum, range, slice, PurePath)
 _INSTALLED = re.compile(r"[/\\](site|dist)-packages[/\\]")
-_UNREPEATABLE = re.compile(  # by qualified name: what gives another value each time
-    r"(_?random|secrets|uuid|numpy\.random|cupy\.random)(\..*)?"
+_UNREPEATABLE = re.compile(  # by qualified name: what may give another value each time
+    r"(_?random|secrets|uuid|(numpy|cupy)\.random|torch\.distributions)(\..*)?"
     r"|time\.(time|monotonic|perf_counter|process_time)(_ns)?|datetime\..*(now|today)"
-    r"|torch\.(rand\w*|normal|bernoulli|multinomial|poisson)|posix\.urandom|builtins\.input"
+    r"|torch\.(rand\w*|normal|bernoulli|multinomial|poisson)|posix\.urandom"
+    r"|builtins\.(input|globals|eval|exec)|_?io\.open"
 )
+_UNREPEATABLE_METHODS = re.compile(  # likewise, whatever they belong to
+    r"(uniform|normal|random|bernoulli|exponential)_|rvs|rsample|read_(text|bytes)"
+)
+_FEW_ELEMENTS = 64
 
 
 def is_array(value: object) -> bool:
@@ -39,7 +45,7 @@ def is_plain(value: object) -> bool:
 
 
 def is_container(value: object) -> bool:
-    return isinstance(value, Mapping | MutableSequence | Set | tuple)
+    return isinstance(value, Mapping | MutableSequence | Set | ValuesView | tuple)
 
 
 def is_query(function: object) -> bool:
@@ -47,14 +53,24 @@ def is_query(function: object) -> bool:
     name, owner = getattr(function, "__name__", ""), getattr(function, "__self__", None)
     if package_of(function) == "torch":
         return name.startswith(("get_", "is_"))
-    return name == "getenv" or (name == "get" and isinstance(owner, Mapping))
+    return name in ("getenv", "is_set") or (
+        name == "get" and isinstance(owner, Mapping | ContextVar)
+    )
+
+
+def is_iterator(value: object) -> bool:
+    return isinstance(value, Iterator) and not isinstance(value, io.IOBase)
 
 
 def why_unguardable(value: object) -> str | None:
-    if isinstance(value, Iterator) and not isinstance(value, io.IOBase):
+    if is_iterator(value):
         return "an iterator"
     name = qualified_name(value)
-    return f"{name}, which gives new values each time" if _UNREPEATABLE.fullmatch(name) else None
+    return f"{name}, which may give new values each time" if _UNREPEATABLE.fullmatch(name) else None
+
+
+def is_unrepeatable(method: str) -> bool:
+    return bool(_UNREPEATABLE_METHODS.fullmatch(method))
 
 
 def qualified_name(value: Any) -> str:
@@ -88,6 +104,15 @@ def items_of(container: Any) -> list[object]:
     return [*container, *container.values()] if isinstance(container, Mapping) else [*container]
 
 
+def data_attributes(holder: object, only_plain: bool) -> Iterator[str]:
+    """The names that a `getattr` may ask for. Of private ones, only those with plain values."""
+    slots = (name for base in type(holder).__mro__ for name in vars(base).get("__slots__", ()))
+    for name in (*getattr(holder, "__dict__", ()), *slots):
+        value = getattr(holder, name, None)
+        if is_plain(value) or not (only_plain or name.startswith("_") or callable(value)):
+            yield name
+
+
 def is_same(found: object, known: object) -> bool:
     """Whether a trace would take them alike. Unlike `==`, it tells 1 from 1.0, and 0 from -0."""
     if found is known or type(found) is not type(known):
@@ -117,7 +142,9 @@ def contents(array: Any) -> object:
     assert library is not CuPy, "which counts no writes, and would have to be downloaded"
     if library is not PyTorch:
         return outline(array), array.tobytes()
-    return outline(array), array.tolist() if array.is_inference() else array._version
+    # A write through `.data` is not counted, so values are compared where that costs little.
+    is_read = array.is_inference() or (array.is_cpu and array.numel() <= _FEW_ELEMENTS)
+    return outline(array), array.tolist() if is_read else array._version
 
 
 def fails(step: Callable[[], object]) -> bool:

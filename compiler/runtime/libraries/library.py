@@ -132,9 +132,12 @@ class Library(ABC):
         """Gives what the thread has switched on that changes a call, or raises if none can run."""
         return lambda arguments: None
 
-    def mode_tests(self) -> tuple[list[str], dict[str, object]]:
+    def mode_tests(self, arguments: Sequence[object]) -> tuple[list[str], dict[str, object]]:
         """Python that tells, beside `layout_check`, that the mode is as now; and what it names."""
         return [], {}
+
+    def tracks_gradients(self) -> bool:
+        return False
 
     def autocast_dtype(self) -> DataType | None:
         """What autocast makes of a matmul's operands, if it is on."""

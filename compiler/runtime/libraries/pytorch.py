@@ -90,7 +90,7 @@ class PyTorch(Library):
             core._len_torch_dispatch_stack,
             core._len_torch_function_stack,
         )
-        is_jit_tracing = core._is_tracing
+        is_jit_tracing, tracks_gradients = core._is_tracing, core.is_grad_enabled
 
         def read(arguments: Sequence[object]) -> Hashable:
             if is_jit_tracing() or ((dispatch_modes() or function_modes()) and _is_traced(core)):
@@ -102,20 +102,26 @@ class PyTorch(Library):
                 tensors = (each for each in arguments if isinstance(each, torch.Tensor))
                 if any(forward.unpack_dual(each).tangent is not None for each in tensors):
                     raise InputError("a fusion has no forward-mode derivative: pass the primal")
-            return self._autocast() if may_autocast() else None
+            return (self._autocast(), tracks_gradients()) if may_autocast() else tracks_gradients()
 
         return read
 
-    def mode_tests(self) -> tuple[list[str], dict[str, object]]:
+    def mode_tests(self, arguments: Sequence[object]) -> tuple[list[str], dict[str, object]]:
         """`layout_check` compares dispatch keys, which show autocast and jit.trace going on."""
         scope = {
             "forward_ad": self.module.autograd.forward_ad,
             "dispatch_modes": self.module._C._len_torch_dispatch_stack,
             "autocast": self._autocast,
             "autocast_dtype": self._autocast(),
+            "tracks_gradients": self.module.is_grad_enabled,
         }
         tests = ["forward_ad._current_level < 0", "not dispatch_modes()"]
+        if any(getattr(each, "requires_grad", False) for each in arguments):
+            tests.append(f"tracks_gradients() is {self.tracks_gradients()}")
         return tests + ["autocast() is autocast_dtype"] * bool(self._autocast()), scope
+
+    def tracks_gradients(self) -> bool:
+        return bool(self.module.is_grad_enabled())
 
     def autocast_dtype(self) -> DataType | None:
         return DataType.named(self._autocast())

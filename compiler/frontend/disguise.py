@@ -1,0 +1,94 @@
+"""Makes a stand-in answer `isinstance` and `hasattr` as the real array or number would."""
+
+from __future__ import annotations
+
+import functools
+import sys
+from types import ModuleType
+from typing import TYPE_CHECKING, Any, NoReturn
+
+from compiler.errors import ProgramError
+from compiler.ir.dtypes import DataType
+from compiler.runtime.libraries import Library, PyTorch
+
+
+def _is_asked_by_the_user() -> bool:
+    """Whether the question comes from outside the compiler, whose own code must see what is so."""
+    frame = sys._getframe(2)
+    while frame.f_globals is globals() and frame.f_back:
+        frame = frame.f_back
+    return not frame.f_globals.get("__name__", "").startswith("compiler.")
+
+
+class Disguised:
+    """What claims to be of its `_real_class`. Make one with `new_array` or `new_number`."""
+
+    _real_class: type
+
+    if not TYPE_CHECKING:  # which would then accept any attribute
+
+        @property
+        def __class__(self):
+            """What `isinstance` asks."""
+            return self._real_class if _is_asked_by_the_user() else type(self)
+
+        def __getattr__(self, name):
+            """An AttributeError for what the real one has would mislead `hasattr`."""
+            kind = self._real_class.__name__
+            if name.startswith("_") or not hasattr(self._real_class, name):
+                raise AttributeError(f"{kind!r} object has no attribute {name!r}")
+            raise ProgramError(
+                f"a fused function cannot use .{name} of a {kind}: use operators and ops"
+            )
+
+
+def new_array(base: type, dtype: DataType, library: Library | None) -> Any:
+    """An instance of `base`, not yet initialized, that passes for one of a library's arrays."""
+    if isinstance(library, PyTorch):
+        torch = library.module
+        made = torch.Tensor._make_wrapper_subclass(
+            _tensor_class(base, torch), (), dtype=getattr(torch, dtype.value), device=library.device
+        )
+    else:
+        made = object.__new__(base)
+    made._real_class = base if library is None else library.array_class
+    return made
+
+
+def new_number(base: type, real_class: type) -> Any:
+    made: Any = object.__new__(_number_class(base))
+    made._real_class = real_class
+    return made
+
+
+@functools.cache
+def _tensor_class(base: type, torch: ModuleType) -> type:
+    """PyTorch's C++ reads the memory of whatever `isinstance` calls a tensor, so it must be one."""
+
+    class TracedTensor(base, torch.Tensor):  # type: ignore[misc, name-defined]
+        __format__ = object.__format__
+
+        @classmethod
+        def __torch_function__(cls, function: Any, *_: object, **__: object) -> NoReturn:
+            name = (torch.overrides.resolve_name(function) or str(function)).removesuffix(
+                ".__get__"
+            )
+            raise ProgramError(f"a fused function cannot use {name}: use operators and ops")
+
+        __torch_dispatch__ = __torch_function__
+
+    return TracedTensor
+
+
+@functools.cache
+def _number_class(base: type) -> type:
+    class TracedNumber(base):  # type: ignore[misc]
+        __len__ = __iter__ = None
+
+        def __getattribute__(self, name: str) -> object:
+            is_for_arrays = name in ("shape", "ndim", "dtype", "__len__", "__iter__")
+            if is_for_arrays and _is_asked_by_the_user() and not hasattr(self._real_class, name):
+                raise AttributeError
+            return super().__getattribute__(name)
+
+    return TracedNumber
