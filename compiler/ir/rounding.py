@@ -40,6 +40,7 @@ TF32_ROUNDING = 2**-8  # of both operands, which keep 11 bits
 _SUMS = ("sum", "cumsum", *PRODUCTS)
 _EXACT = ("neg", "abs", "set", "segment_set", "relu", "sign", "minimum", "maximum", "where")
 _WHOLE = ("ceil", "floor", "round", "trunc", "floor_divide")
+_ARITHMETIC = ("add", "sub", "mul")
 _COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
 _CANCELLING = ("gelu", "gelu_tanh", "lerp", "lgamma")  # these round terms as large as the operands
 _NONE = np.zeros(())
@@ -101,7 +102,7 @@ def _own_rounding(op: Operation, operands: Sequence[_Uncertain], size: Values) -
     if op.name in _SUMS:
         # A library may round the parts of a matmul's sum, which are as large as a typical sum.
         coarse = max(TF32_ROUNDING * op.is_rough, share) if op.name in PRODUCTS else 0.0
-        typical = np.sqrt(compute_exactly(op, [np.abs(each.wide) ** 2.0 for each in operands]))
+        typical = np.sqrt(_total(op, *(np.abs(each.wide) ** 2.0 for each in operands)))
         of_parts = (coarse + summing_error(op)) * np.maximum(size, typical)
         return np.maximum(share * size + least, of_parts)
     if op.name == "cast":
@@ -153,18 +154,27 @@ def _passed_on(op: Operation, operands: Sequence[_Uncertain]) -> Values:
     if op.name in ("max", "min", *SCANS):
         moved = (first.wide + sign * first.error for sign in (1, -1, 0))
         high, low, middle = (_in_floats(op, each) for each in moved)
-        return np.maximum(_distance(high, middle), _distance(low, middle))
+        most = first.value.size / middle.size - 1 if _is_a_position(op) else np.inf
+        return np.minimum(np.maximum(_distance(high, middle), _distance(low, middle)), most)
     if op.name in _COMPARISONS:
         return _of_a_comparison(op, *operands)
     if op.name in POINTWISE or op.name == "cast":
         return _of_a_function(op, operands)
     if op.name in LOOKUPS:
-        return run([first.errors, operands[1].value]) + np.where(operands[1].error, np.inf, 0)
+        any_other = 2 * np.max(np.abs(first.wide) + first.error) * 1.0
+        return run([first.errors, operands[1].value]) + np.where(operands[1].error, any_other, 0)
     if op.name == "argsort":
         return _of_a_sort(op, first)
     if op.name == "scatter_max":
         return np.where(first.errors.any(dims[0], keepdims=True), np.inf, 0)
     return run([each.errors for each in operands])  # it only moves data
+
+
+def _is_a_position(op: Operation) -> bool:
+    """Whether it is argmax's last step, which takes the first place that holds the extreme."""
+    choice = op.inputs[0].definition
+    places = choice.inputs[1].definition if choice and choice.name == "where" else None
+    return op.name == "min" and places is not None and places.name == "iota"
 
 
 def _in_floats(op: Operation, values: Values) -> Values:
@@ -176,12 +186,14 @@ def _in_floats(op: Operation, values: Values) -> Values:
     return np.asarray(combine.reduce(values, op.dims))
 
 
+def _total(op: Operation, *terms: Values) -> Values:
+    """A sum or a matmul of real terms, even if the op's own are complex."""
+    return np.real(compute_exactly(op, [np.asarray(each, float) for each in terms]))
+
+
 def _of_a_sum(op: Operation, operands: Sequence[_Uncertain]) -> Values:
     """Of a matmul too. Errors that share a cause, such as one rounded mean, add up linearly."""
-
-    def total(*terms: Values) -> Values:
-        return compute_exactly(op, [np.asarray(each, float) for each in terms])
-
+    total = functools.partial(_total, op)
     sizes = [np.nan_to_num(np.abs(each.wide), posinf=0) for each in operands]
     if op.name in PRODUCTS:
         a, b, *biases = operands
@@ -227,7 +239,7 @@ def _of_a_function(op: Operation, operands: Sequence[_Uncertain]) -> Values:
     for place, (value, own) in enumerate(zip(values, (e.error for e in operands), strict=True)):
         if not own.any():
             continue
-        if value.dtype.kind in "iu":  # which some functions take only as integers
+        if value.dtype.kind in "iu" and op.name not in _ARITHMETIC:  # it may take no floats
             is_kept = op.name in ("cast", *_EXACT)
             error = error + (own if is_kept else np.where(own, np.inf, 0))
             continue

@@ -183,3 +183,19 @@ def test_a_program_so_chaotic_that_anything_would_pass_must_match_closely():
     check, right = checker(lambda x: ops.tan(ops.exp(x + 20)), randn(64).numpy())
     assert check([right]) is None
     assert "one rounding can change it at will" in check([right * 0])
+
+
+def test_a_near_tie_allows_another_place_and_no_wild_value():
+    x, table = np.float32([[1, 3, 3.0000002], [1, 3, 2]]), np.float32([5, 6, 7])
+    check, _ = checker(lambda x: ops.argmax(ops.log(x), 1) + 10, x)
+    assert [check([np.array([e, 11])]) is None for e in (11, 12, 10**6)] == [True, True, False]
+    check, _ = checker(lambda x, table: table[ops.argmax(ops.log(x), 1)], x, table)
+    verdicts = [check([np.float32([e, 6])]) is None for e in (6, 7, 1e9, np.nan)]
+    assert verdicts == [True, True, False, False]
+
+
+@pytest.mark.parametrize("function", [lambda z: ops.sum(z * z, 1), lambda z: (z * z) @ z])
+def test_complex_sums_are_checked(function):
+    check, right = checker(function, randn(32, 32).numpy() * np.complex64(1 + 2j))
+    assert check([right]) is None
+    assert check([right * np.complex64(1.1)]) is not None
