@@ -11,7 +11,6 @@ from __future__ import annotations
 import atexit
 import os
 import pickle
-import runpy
 import signal
 import sys
 import threading
@@ -20,6 +19,7 @@ import traceback
 from dataclasses import replace
 from importlib.machinery import PathFinder
 from pathlib import Path
+from types import ModuleType
 
 import compiler
 from compiler.ir.graph import Fusion
@@ -37,10 +37,6 @@ REPEATING_SECONDS = 10  # a script that only repeats known calls for this long i
 GRACE_SECONDS = 120  # for a script to end in, once it has been interrupted
 OUT_OF_TIME = "at half the time limit"
 _NVFUSER = ("nvfuser_direct", "nvfuser")  # a script that imports one of these gets `compiler`
-
-
-class Stopped(SystemExit):
-    """Raised as a compiled call starts, where no file is half written. `finally` blocks run."""
 
 
 class _Recorder:
@@ -71,7 +67,7 @@ class _Recorder:
                 self._is_stopped = True
                 (self._folder / STOPPED).write_text(reason)
         if self._is_stopped and not _is_cleaning_up():
-            raise Stopped
+            raise SystemExit  # here, between the script's own steps, and `finally` blocks run
 
     def _why_stop(self, now: float) -> str | None:
         if now - (self._first_repeat or now) > REPEATING_SECONDS:
@@ -119,6 +115,13 @@ def _make_way_for(folder: str) -> None:
         sys.modules.update({name: compiler, f"{name}.pytorch_utils": compiler.pytorch_utils})
 
 
+def _run_as_main(script: str) -> None:
+    """Unlike `runpy`, it leaves the module in place, for exit handlers that pickle its classes."""
+    module = sys.modules["__main__"] = ModuleType("__main__")
+    module.__file__ = script
+    exec(compile(Path(script).read_bytes(), script, "exec", dont_inherit=True), vars(module))
+
+
 def main(folder: str, pipe: str, deadline: str, script: str, *arguments: str) -> None:
     signal.signal(signal.SIGINT, signal.default_int_handler)  # which a background job ignores
     threading.Thread(target=_end_with_the_command, args=[int(pipe)], daemon=True).start()
@@ -128,7 +131,7 @@ def main(folder: str, pipe: str, deadline: str, script: str, *arguments: str) ->
     sys.argv = [script, *arguments]
     try:
         _make_way_for(str(Path(script).resolve().parent))
-        runpy.run_path(script, run_name="__main__")
+        _run_as_main(script)
     except Exception as error:
         recorder.write(_describe(error, script))
     except KeyboardInterrupt:

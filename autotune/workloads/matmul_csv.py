@@ -76,7 +76,7 @@ def _column(name: str) -> str | None:
 
 def _fits(name: str, cells: Sequence[str]) -> bool:
     """`type` and `B` have other meanings too, so they count only over cells of the right kind."""
-    pattern = {"type": r"(torch\.)?(b?f(p|loat)?|u?int|tf)\d|half|float|double", "b": r"\d"}
+    pattern = {"type": r"(torch\.)?(b?f(p|loat)?|u?int|tf)\d|half|float|single|double", "b": r"\d"}
     wanted = pattern.get(_letters(name))
     return wanted is None or any(re.match(wanted, cell.lower()) for cell in cells)
 
@@ -186,6 +186,9 @@ class _Reader:
 
 def _layout(row: Mapping[str, str]) -> str:
     letters = row.get("transa", "") + row.get("transb", "")
+    if letters and letters.upper() not in LAYOUTS:
+        found = f"{row.get('transa', '')!r} and {row.get('transb', '')!r}"
+        raise ValueError(f"transa and transb are {found}, and each must be T or N")
     layout = row.get("layout") or letters or "TN"
     if layout.upper() not in LAYOUTS:
         raise ValueError(f"layout is {layout!r}, and must be one of {', '.join(LAYOUTS)}")

@@ -57,7 +57,7 @@ def test_files_are_read_as_people_save_them(tmp_path, content):
         ('M,N,K,note\n64,64,64,"5 inch\n32,32,32,x\n', "line 2: a quote is not closed"),
         ("name,M,N,K\n#old,8,8,8\n", "line 2: '#old' may be a name or a comment"),
         ("M,N,K,batch,batch_size\n8,8,8,1,2\n", "line 1: both 'batch' and 'batch_size'"),
-        ("M,N,K,transa,transb\n8,8,8,1,0\n", "layout is '10'"),
+        ("M,N,K,transa,transb\n8,8,8,1,0\n", "each must be T or N"),
         ("M,N,K,layout\n8,8,8,XX\n", "layout is 'XX'"),
         ("M,N,K,dtype\n8,8,8,int4\n", "dtype is 'int4'"),
     ],

@@ -61,6 +61,17 @@ def test_a_script_is_stopped_in_its_next_call_so_its_checkpoint_is_whole(autotun
     assert_it_ended_well()
 
 
+def test_an_exit_handler_may_pickle_the_scripts_own_class(autotune):
+    Path("train.py").write_text(
+        "import atexit, pathlib, pickle, numpy, compiler\n"
+        "class State: pass\n"
+        "atexit.register(lambda: pathlib.Path('state').write_bytes(pickle.dumps(State())))\n"
+        "compiler.fuse(lambda x: x * 2)(numpy.ones(8))\n"
+    )
+    assert autotune("explain", "train.py")[0] == 0
+    assert b"State" in Path("state").read_bytes()
+
+
 def test_a_compiled_model_is_stopped_as_a_step_starts(autotune):
     Path("model.py").write_text(
         "import torch\n"
