@@ -50,7 +50,7 @@ def new_array(base: type, dtype: DataType, library: Library | None) -> Any:
             _tensor_class(base, torch), (), dtype=getattr(torch, dtype.value), device=library.device
         )
     else:
-        made = object.__new__(base)
+        made = object.__new__(_array_class(base))
     made._real_class = base if library is None else library.array_class
     return made
 
@@ -59,6 +59,12 @@ def new_number(base: type, real_class: type) -> Any:
     made: Any = object.__new__(_number_class(base))
     made._real_class = real_class
     return made
+
+
+@functools.cache
+def _array_class(base: type) -> type:
+    """If a number's class were derived from an array's, Python would turn `x < s` into `s > x`."""
+    return type("TracedArray", (base,), {})
 
 
 @functools.cache
