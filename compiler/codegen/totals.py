@@ -104,7 +104,7 @@ def plan_total(tensor: Tensor, name: str, stage: Stage) -> Total:
     shared_by = tuple(axis.parallel for axis in spread_axes(tensor.loop) if axis.is_reduction())
     kept = loops(depth, None, False)
     has_lanes = any(loop.variable.is_lane for loop in in_tile)
-    sums_lanes = is_float_sum and has_lanes and (is_rescaled or not factors)
+    sums_lanes = is_float_sum and has_lanes and not factors
     return Total(
         name, operation, dtype, term, factors, depth, kept, turn, batch, sums_lanes, shared_by
     )
