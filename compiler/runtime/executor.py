@@ -85,25 +85,28 @@ class Executor:
         self._kinds: dict[Hashable, _Kind] = {}  # by signature
         self._first_plans: dict[Hashable, pipeline.Plan] = {}
         self._built: dict[Hashable, Callable[..., Array]] = {}  # by signature and graph
-        self._latest: _Linked = (never, list)
+        self.latest: _Linked = (never, list)
 
     def redefined(self, define: Callable[[Call], Definition]) -> Executor:
         """For a program that may have changed. A graph that comes out the same keeps its plan."""
         twin = copy.copy(self)
-        twin._define, twin._kinds, twin._latest = define, {}, (never, list)
+        twin._define, twin._kinds, twin.latest = define, {}, (never, list)
         return twin
 
     @untraced
     def run(self, arguments: Sequence[object]) -> Array:
-        is_repeat, run = self._latest
-        if not is_repeat(arguments):
-            try:
-                mode, by_mode = self._kinds[(*[SIGNATURES[type(a)](a) for a in arguments],)]
-                linked = by_mode[mode(arguments)]
-            except (KeyError, RuntimeError):  # a sparse tensor has no strides, for one
-                linked = None
-            _, run = self._latest = linked or self._link(arguments)
-        return run(*arguments)
+        is_repeat, run = self.latest
+        return (run if is_repeat(arguments) else self.find(arguments))(*arguments)
+
+    def find(self, arguments: Sequence[object]) -> Callable[..., Array]:
+        """What runs a call that is not like the latest."""
+        try:
+            mode, by_mode = self._kinds[(*[SIGNATURES[type(a)](a) for a in arguments],)]
+            linked = by_mode[mode(arguments)]
+        except (KeyError, RuntimeError):  # a sparse tensor has no strides, for one
+            linked = None
+        _, run = self.latest = linked or self._link(arguments)
+        return run
 
     def has_linked(self, arguments: Sequence[object]) -> bool:
         return _signature(arguments) in self._kinds
@@ -250,7 +253,7 @@ def with_hooks(run: Callable[..., T]) -> Callable[..., T]:
 
 
 def _signature(arguments: Sequence[object]) -> Hashable:
-    """`run` spells this out, which saves it a call."""
+    """`find` spells this out, which saves it a call."""
     return tuple(SIGNATURES[type(each)](each) for each in arguments)
 
 

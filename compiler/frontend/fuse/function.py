@@ -36,7 +36,10 @@ class Fused:
         is_unchanged, executor = self._guarded
         if not is_unchanged():
             executor = self._renew()
-        return executor.run(flatten(args, kwargs) if kwargs else args)
+        if kwargs:
+            args = flatten(args, kwargs)
+        is_repeat, run = executor.latest  # `Executor.run` spelled out, which saves a call
+        return (run if is_repeat(args) else executor.find(args))(*args)
 
     def __get__(self, instance: object, owner: type | None = None) -> Fused:
         code = getattr(self._function, "__code__", None)
