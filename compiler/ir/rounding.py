@@ -85,18 +85,27 @@ def _step(op: Operation, operands: list[_Uncertain]) -> _Uncertain:
     value = compute_rounded(op, [each.value for each in operands])
     if isinstance(op.output, Scalar) or not value.size:
         return _Uncertain(value)
-    size = np.abs(_Uncertain(value).wide).astype(float)
-    passed, own = _passed_on(op, operands), _own_rounding(op, operands, size)
-    error = np.hypot(passed, np.where(np.isfinite(size), own, 0))
+    error = _passed_on(op, operands)
+    if _rounds(op):
+        size = np.abs(_Uncertain(value).wide)
+        own = np.where(np.isfinite(size), _own_rounding(op, operands, size), 0)
+        error = np.hypot(error, own) if error.any() else own
     if not error.any():
         return _Uncertain(value)
     return _Uncertain(value, np.broadcast_to(np.where(np.isnan(error), np.inf, error), value.shape))
 
 
+def _rounds(op: Operation) -> bool:
+    dtype = op.output.dtype
+    if not dtype.is_inexact or op.name in (*_EXACT, *_WHOLE):
+        return False
+    if op.name == "cast":
+        return dtype.real.itemsize <= op.inputs[0].dtype.real.itemsize
+    return op.name in (*POINTWISE, *_SUMS, "prod", "cumprod")
+
+
 def _own_rounding(op: Operation, operands: Sequence[_Uncertain], size: Values) -> Values | float:
     dtype = op.output.dtype
-    if not dtype.is_inexact:
-        return 0.0
     share = ROUNDING[dtype.real] * (16 if dtype.is_complex else 1)
     least: Values | float = _least_step(dtype.real)
     if op.name in _SUMS:
@@ -111,11 +120,8 @@ def _own_rounding(op: Operation, operands: Sequence[_Uncertain], size: Values) -
             source.error == 0
         )
         may_overflow = np.abs(np.abs(source.wide) - _largest(dtype)) < source.error
-        is_widened = dtype.real.itemsize > op.inputs[0].dtype.real.itemsize
-        own = np.where(is_exact | is_widened, 0, share * size + least)
+        own = np.where(is_exact, 0, share * size + least)
         return own if dtype is DataType.Float8_e4m3fn else np.where(may_overflow, np.inf, own)
-    if op.name in (*_EXACT, *_WHOLE) or op.name not in (*POINTWISE, "prod", "cumprod"):
-        return 0.0
     if op.name in _CANCELLING:
         terms = sum(np.abs(each.wide) for each in operands) + 4 * (op.name == "lgamma")
         least = least + share / 4 * terms
@@ -158,6 +164,8 @@ def _passed_on(op: Operation, operands: Sequence[_Uncertain]) -> Values:
         return np.minimum(np.maximum(_distance(high, middle), _distance(low, middle)), most)
     if op.name in _COMPARISONS:
         return _of_a_comparison(op, *operands)
+    if op.name == "cast" and op.inputs[0].dtype.is_floating and op.output.dtype.is_floating:
+        return np.where(np.isfinite(first.wide) | np.isinf(first.error), first.error, 0)
     if op.name in POINTWISE or op.name == "cast":
         return _of_a_function(op, operands)
     if op.name in LOOKUPS:
