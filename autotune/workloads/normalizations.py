@@ -117,7 +117,8 @@ def dropout_add_layer_norm(
 def torch_dropout_add_layer_norm(
     x: Array, residual: Array, weight: Array, bias: Array, rate: float
 ) -> Array:
-    dropped, keep = torch().native_dropout(x, rate, True)
+    # `F.dropout` skips a rate of 0 too, where PyTorch's GPU kernel would still drop one in 2²⁵.
+    dropped, keep = torch().native_dropout(x, rate, rate > 0)
     total = dropped + residual
     return torch_layer_norm(total, weight, bias), total, keep
 

@@ -42,7 +42,8 @@ def test_five_kills_at_random_moments_lose_and_repeat_no_trial(autotune, kind, s
     rng, marks, rows, kills = random.Random(seed), Path("begun"), [], 0
     while kills < 5:
         marks.write_text("")
-        run = subprocess.Popen([sys.executable, "-c", MARKING, *arguments])
+        command = [sys.executable, "-c", MARKING, *arguments]
+        run = subprocess.Popen(command, stdout=subprocess.DEVNULL)  # it may get to its table
         if rng.random() < 0.8:  # and else while it starts
             wait_for(lambda run=run: len(marks.read_text()) > 1 or run.poll() is not None)
         time.sleep(rng.random())
