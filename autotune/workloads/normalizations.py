@@ -117,8 +117,10 @@ def dropout_add_layer_norm(
 def torch_dropout_add_layer_norm(
     x: Array, residual: Array, weight: Array, bias: Array, rate: float
 ) -> Array:
-    # `F.dropout` skips a rate of 0 too, where PyTorch's GPU kernel would still drop one in 2²⁵.
-    dropped, keep = torch().native_dropout(x, rate, rate > 0)
+    if rate:
+        dropped, keep = torch().native_dropout(x, rate, True)
+    else:  # `F.dropout` skips this too, since the GPU's kernel would drop about one in 2²⁵
+        dropped, keep = x, torch().ones_like(x, dtype=torch().bool)
     total = dropped + residual
     return torch_layer_norm(total, weight, bias), total, keep
 
