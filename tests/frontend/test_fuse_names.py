@@ -283,6 +283,24 @@ def test_what_cannot_be_guarded_is_refused_at_its_line(function, cause):
         fuse(function)(X)
 
 
+def test_a_function_that_is_reloaded_in_place_is_traced_again():
+    def helper(x, scale=2, *, shift=1):
+        return x * scale + shift
+
+    def edited(x, scale, *, shift):
+        return x * scale - shift
+
+    fused = fuse(lambda x: helper(x))
+    np.testing.assert_array_equal(fused(X), X * 2 + 1)
+    helper.__code__ = edited.__code__
+    np.testing.assert_array_equal(fused(X), X * 2 - 1)
+    helper.__kwdefaults__ = {"shift": 3}
+    np.testing.assert_array_equal(fused(X), X * 2 - 3)
+    helper.__defaults__ = None
+    with pytest.raises(TypeError, match="scale"):
+        fused(X)
+
+
 def test_a_line_that_does_not_run_is_not_refused():
     @fuse
     def scaled(x, is_noisy):

@@ -137,10 +137,12 @@ class _GuardWriter:
 
     def _read_function(self, function: FunctionType) -> None:
         code = function.__code__
-        self._test(f"{self._name(function)}.__code__ is {self._name(code)}")
+        field = values.field_of(function, "__code__")
+        self._test(f"{self._name(field)}.value is {self._name(code)}")
         for name in ("__defaults__", "__kwdefaults__"):
             if getattr(function, name):
-                self._follow(function, [Attribute(name)], reads_contents=True)
+                field = values.field_of(function, name)
+                self._follow(field, [Attribute("value")], reads_contents=True)
         self._strings |= dict.fromkeys(strings_in(code))
         for chain in chains_in(code):
             self._location = code.co_filename, chain.line

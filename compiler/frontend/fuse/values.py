@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import enum
 import functools
 import inspect
@@ -145,6 +146,18 @@ def contents(array: Any) -> object:
     # A write through `.data` is not counted, so values are compared where that costs little.
     is_read = array.is_inference() or (array.is_cpu and array.numel() <= _FEW_ELEMENTS)
     return outline(array), array.tolist() if is_read else array._version
+
+
+def field_of(function: FunctionType, name: str) -> ctypes.py_object[Any]:
+    """A view whose `value` is what the function's `__code__` or `__defaults__` is at that moment.
+
+    Reading those attributes runs every audit hook. filelock, which PyTorch imports, adds one that
+    would double what guards cost a warm call. The caller must keep the function alive.
+    """
+    width = ctypes.sizeof(ctypes.c_void_p)
+    fields = (ctypes.c_void_p * (FunctionType.__basicsize__ // width)).from_address(id(function))
+    place = list(fields).index(id(getattr(function, name)))
+    return ctypes.py_object.from_address(id(function) + width * place)
 
 
 def fails(step: Callable[[], object]) -> bool:
