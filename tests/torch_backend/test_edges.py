@@ -73,6 +73,16 @@ def test_pytorch_runs_a_seeded_dropout_with_our_kernels_numbers(device):
     assert_like_eager(lambda x, seed: own_ops.seeded_dropout(x, 0.3, seed), x, seed)
 
 
+def captured(step):
+    """A CUDA graph of a step that has been warmed up, and the results that each replay rewrites."""
+    with torch.cuda.stream(torch.cuda.Stream()):
+        step()
+    torch.cuda.synchronize()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        results = step()
+    return graph, results
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("noise", NOISES)
 def test_checkpointed_noise_is_captured_in_a_cuda_graph(noise):
@@ -83,11 +93,7 @@ def test_checkpointed_noise_is_captured_in_a_cuda_graph(noise):
         y = step(own := x.detach().requires_grad_(), w)
         return y.detach(), *torch.autograd.grad(y.sum(), own)
 
-    with torch.cuda.stream(torch.cuda.Stream()):
-        train()
-    torch.cuda.synchronize()
-    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-        y, grad = train()
+    graph, (y, grad) = captured(train)
     masks = []
     for _ in range(2):
         graph.replay()
@@ -109,11 +115,7 @@ def test_checkpointed_attention_is_captured_in_a_cuda_graph(p):
         y = step(q, own := v.detach().requires_grad_())
         return y.detach(), *torch.autograd.grad(y.sum(), own)
 
-    with torch.cuda.stream(torch.cuda.Stream()):
-        train()
-    torch.cuda.synchronize()
-    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-        y, grad = train()
+    graph, (y, grad) = captured(train)
     graph.replay()  # y is linear in v, so one mask in both passes makes these sums equal
     torch.testing.assert_close(y.float().sum(), (grad.float() * v).sum(), rtol=0, atol=1)
 
