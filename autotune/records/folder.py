@@ -40,7 +40,7 @@ class Trial(Tuned):
     detail: str = ""
 
     @property
-    def may_pass(self) -> bool:
+    def is_transient(self) -> bool:
         """Whether it failed in a way that another try may not, as for want of memory or time."""
         return self.status not in (OK, WRONG_RESULT)
 

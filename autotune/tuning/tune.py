@@ -75,11 +75,11 @@ class Tuning:
         first = opening(sketch, points, ranking, baselines, [*hints, *records.tuned_problems()])
         earlier = (*recorded, *(self._studies.trials if self._studies else ()))
         usable = [trial for trial in earlier if why_unusable(problem, trial) is None]
-        again = [trial.point for trial in usable if trial.may_pass]
+        again = [trial.point for trial in usable if trial.is_transient]
         self._search = Search(points, [*first[:1], *again, *first[1:]], ranking, seed)
         self._trials: dict[Point, Trial] = {}
         for trial in usable:
-            if not trial.may_pass and trial.point not in self._trials:
+            if not trial.is_transient and trial.point not in self._trials:
                 self._remember(trial)
 
     def search(self, trials: int, deadline: float, show: Callable[[Sequence[Trial]], None]) -> None:
@@ -140,9 +140,9 @@ class Tuning:
     def _require_the_default(self, deadline: float) -> None:
         """A winner that has not met the default could be slower than it."""
         default = self._defaults[0]
-        if default in self._trials and self._trials[default].may_pass:
+        if default in self._trials and self._trials[default].is_transient:
             self._try(default, self._builder.start(self._problem, default, deadline))
-            if (trial := self._trials[default]).may_pass:
+            if (trial := self._trials[default]).is_transient:
                 raise RunError(
                     f"no winner is installed, because the default could not be measured "
                     f"({trial.status}: {trial.detail}); the same command tries it again"
