@@ -14,12 +14,10 @@ from pathlib import Path
 def require_ours(*packages: str) -> None:
     """Raises an ImportError if another module hides one of these packages."""
     for package in packages:
-        spec = getattr(sys.modules.get(package), "__spec__", None) or importlib.util.find_spec(
-            package
-        )
+        loaded = getattr(sys.modules.get(package), "__spec__", None)
+        spec = loaded or importlib.util.find_spec(package)
         ours = Path(__file__).resolve().parents[1] / package / "__init__.py"
-        places = [spec.origin] if spec and spec.origin else []
-        if spec and [Path(each).resolve() for each in places] != [ours]:
+        if spec and (not spec.origin or Path(spec.origin).resolve() != ours):
             found = spec.origin or next(iter(spec.submodule_search_locations or ()), package)
             raise ImportError(f"{found} hides fusetune's own package `{package}`: rename it")
 

@@ -27,9 +27,7 @@ from compiler.passes.concretize import ArraySpec
 from compiler.runtime.arguments import Call
 from compiler.runtime.executor import BEFORE_CALLS, OBSERVERS
 
-CALLS = (
-    "calls"  # pickles: a (fusion, call) pair for each new call, and a string if the script fails
-)
+CALLS = "calls"  # pickles: (fusion, call) for each new call, and a string if the script fails
 LAST_CALL = "last_call"  # touched at the script's calls, until it is stopped
 STOPPED = "stopped"  # says why
 

@@ -48,7 +48,7 @@ class Recipe:
         """The built file. Of several processes that want it at once, one builds it."""
         if path := self.cached():
             return path
-        build = functools.cache(self._build_and_count)
+        build = functools.cache(self._build_and_count)  # a write that fails costs no second build
         try:
             return self._fetch_into(_directory(), build)
         except OSError as error:  # a folder that is read-only, or a disk that is full
@@ -71,7 +71,8 @@ class Recipe:
         (directory / "locks").mkdir(parents=True, exist_ok=True)
         with FileLock(directory / "locks" / self.file_name):
             if not _is_intact(path):
-                write_atomically(path, build() + hashlib.sha256(build()).digest())
+                binary = build()
+                write_atomically(path, binary + hashlib.sha256(binary).digest())
         return path
 
     def content(self) -> bytes:
