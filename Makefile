@@ -27,7 +27,7 @@ defaults: .venv/base
 	$(BIN)/python -m autotune.learning.ship results
 
 figures: .venv/base
-	$(BIN)/python -m autotune.report.headline results/NVIDIA_H100_80GB_HBM3 docs/speed.svg
+	$(BIN)/python -m autotune.report.manual results/NVIDIA_H100_80GB_HBM3
 
 BENCHMARKS := $(BIN)/pytest tests/benchmarks --benchmark-quiet -rfE
 

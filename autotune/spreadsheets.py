@@ -34,8 +34,7 @@ def is_total(line: Line) -> bool:
     return bool(_TOTAL.fullmatch(next(filter(None, line.cells))))
 
 
-def read_text(path: Path) -> str:
-    content = path.read_bytes()
+def decoded(content: bytes) -> str:
     return content.decode(json.detect_encoding(content), errors="replace")  # UTF-8, 16 or 32
 
 

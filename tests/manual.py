@@ -33,11 +33,3 @@ def commands(script):
     )
     lines = subprocess.check_output(["bash", "-euc", f"PATH=\n{stubs}{script}"], text=True)
     return [line.split("\t")[:-1] for line in lines.splitlines()]
-
-
-def tables(page):
-    """Each row of each table, as a dict by its headings. Of two equal ones, the first counts."""
-    for table in re.findall(r"(?:^\|.*\n)+", text_of(page), re.MULTILINE):
-        rows = (re.split(r"(?<!\\)\|", line)[1:-1] for line in table.splitlines())
-        headings, _, *body = ([cell.strip() for cell in row] for row in rows)
-        yield from (dict(zip(headings[::-1], row[::-1], strict=True)) for row in body)

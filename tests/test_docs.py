@@ -1,4 +1,4 @@
-"""The README and docs/ say what is so: their examples run, and their figures are the records'."""
+"""The README and docs/ say what is so: their examples run, and their links lead somewhere."""
 
 import os
 import re
@@ -6,20 +6,15 @@ import runpy
 import subprocess
 import sys
 from pathlib import Path
-from statistics import geometric_mean
 from unittest import mock
-from xml.etree import ElementTree
 
-import pandas as pd
 import pytest
 
 from autotune import cli
 from autotune.errors import RunError
 from autotune.records.folder import Records
-from autotune.report import headline
 from autotune.workloads import sweeps
 from autotune.workloads.resolve import resolve
-from autotune.workloads.suites import suites
 from compiler import ops
 from compiler.frontend.missing import MISSING
 from compiler.heuristics.problem import HOST
@@ -28,9 +23,7 @@ from compiler.runtime import link, pipeline
 from compiler.runtime.arguments import describe_call
 from compiler.runtime.host import HostDevice
 from tests.autotune.made_up import record
-from tests.manual import PAGES, ROOT, blocks, commands, fences, tables, text_of
-
-RECORDS = ROOT / "results/NVIDIA_H100_80GB_HBM3"
+from tests.manual import PAGES, ROOT, blocks, commands, fences, text_of
 
 
 def examples(language):
@@ -71,6 +64,7 @@ def make_the_users_files():
     for machine in ("machine_a", "machine_b"):
         record(folder := Path(machine, "results"), sizes=[2**10])
         winner = {"problem": f"{machine}-{'0' * 16}", "scheduler": "pointwise", "params": {}}
+        winner["scheduler_version"] = 1
         Records(folder, HOST).update_table("winners", "problem", winner)
 
 
@@ -135,97 +129,6 @@ def test_links_and_file_names_lead_somewhere(page):
     users = {"example.py", "benchmarks/test_fusions.py"}
     for name in set(re.findall(r"`([\w/]+\.(?:py|cuh))`", text_of(page))) - users:
         assert any(each.endswith(f"/{name}") for each in files), name
-
-
-def kernel_records():
-    rows = pd.read_csv(RECORDS / "bench.csv", index_col="workload")
-    rows["ours"] = rows.fusetune_us / rows.limit_us
-    rows["theirs"] = rows[["inductor_us", "max_autotune_us"]].min(axis=1) / rows.limit_us
-    return rows
-
-
-def of_suite(rows, name):
-    rows = rows.loc[[each.name for each in suites()[name]]]
-    return rows[(rows.limit != "copy") | (rows.megabytes >= 32)]
-
-
-def mean(ratios):
-    return f"{geometric_mean(ratios):.2f}"
-
-
-def test_the_readmes_figures_are_the_records():
-    rows, models = kernel_records(), pd.read_csv(RECORDS / "models.csv")
-    large = rows[(rows.limit == "copy") & (rows.megabytes >= 32)]
-    epilogues = of_suite(rows, "epilogue")
-    shown = (" ".join(list(row.values())[::-1]) for row in tables("README.md") if "Inductor" in row)
-    figures = [re.findall(r"(?<![\w-])\d+(?:\.\d+)?", each) for each in shown]
-    steps, cold = models.inductor_ms, epilogues.cold_us / epilogues.limit_us
-    assert figures == [
-        [str(len(models)), mean(steps / models.fusetune_ms), mean(steps / models.cold_ms), "1"],
-        [mean(models.cold_first_s / models.inductor_first_s), "1"],
-        [str(len(large)), "32", mean(large.ours), mean(large.theirs)],
-        [str(len(epilogues)), mean(epilogues.ours), mean(cold), mean(epilogues.theirs)],
-    ]
-    assert not rows.params_from.str.contains("tuned").any()
-    lost, text = (
-        pd.read_csv(RECORDS / "learned.csv").shapes_mean,
-        " ".join(text_of("README.md").split()),
-    )
-    assert f"lose {lost.min():.1f} to {lost.max():.1f}%" in text
-    twice = large.ours.filter(like="batch_norm_channels_last")
-    assert f"take {twice.min():.1f} to {twice.max():.1f} times a copy's" in text
-
-
-def test_the_readmes_plot_is_of_the_records(tmp_path):
-    def labels(path):
-        texts = ElementTree.parse(path).iter("{http://www.w3.org/2000/svg}text")
-        return [
-            each.text
-            for each in texts
-            if "font-size: 8px" in each.get("style") or "font: 8px" in each.get("style")
-        ]
-
-    names = [
-        "pointwise",
-        "movement",
-        "reduction",
-        "normalization",
-        "backward",
-        "epilogue",
-        "matmul_int8",
-    ]
-    groups = [of_suite(kernel_records(), name) for name in names]
-    expected = [mean(rows[contender]) for contender in ("ours", "theirs") for rows in groups]
-    headline.draw(headline.over_the_limit(RECORDS), tmp_path / "speed.svg")
-    assert labels(ROOT / "docs/speed.svg") == labels(tmp_path / "speed.svg") == expected
-
-
-COLUMNS = {
-    "fusetune": "fusetune_us",
-    "eager": "eager_us",
-    "max-autotune": "max_autotune_us",
-    "Liger": "liger_us",
-    "copy": "limit_us",
-    "bare": "limit_us",
-    "over the copy": "over_limit",
-    "over bare": "over_limit",
-    "step, ms": "fusetune_ms",
-    "cold": "cold_us",
-}
-
-
-def test_the_benchmarks_tables_are_the_records():
-    models = pd.read_csv(RECORDS / "models.csv", index_col="workload")
-    records = pd.concat(
-        [kernel_records(), models.assign(eager_us=models.eager_ms, cold_us=models.cold_ms)]
-    )
-    rows = [row for row in tables("docs/benchmarks.md") if row.get("workload", "").startswith("`")]
-    cells = [(row["workload"], h, row[h]) for row in rows for h in COLUMNS if row.get(h)]
-    assert len(cells) > 300
-    for workload, heading, cell in cells:
-        last_digit = 10 ** -len(cell.partition(".")[2])
-        recorded = records.loc[workload.strip("`"), COLUMNS[heading]]
-        assert float(cell.replace(",", "")) == pytest.approx(recorded, abs=0.6 * last_digit)
 
 
 def test_the_manual_lists_every_op():

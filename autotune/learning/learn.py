@@ -69,7 +69,7 @@ def learn(folders: Sequence[Path], rivals_shipped: bool = True) -> Iterator[Less
             display.say(f"{folder}: {outdated:,} trials of other scheduler versions do not count")
         used = {each.history.problem for examples in groups.values() for each in examples}
         if unused := sum(len(each.times) > 1 and each.problem not in used for each in recorded):
-            display.say(f"{folder}: {unused:,} problems count once `autotune run` describes them")
+            display.say(f"{folder}: {unused:,} problems lack some features, and do not count")
         for scheduler, examples in groups.items():
             lesson = _lesson(folder.name, scheduler, examples, rivals_shipped)
             if lesson.model:

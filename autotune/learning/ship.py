@@ -5,23 +5,21 @@ python -m autotune.learning.ship results
 
 from __future__ import annotations
 
-import json
 import sys
+from collections import defaultdict
 from pathlib import Path
 
 from autotune.learning.learn import folders_in, learn
 from autotune.learning.printing import print_lessons
-from autotune.records import tables
+from autotune.records.trial_files import ARCHIVE_SUFFIX, TrialFile, trial_files, write_archive
 from compiler.files import write_atomically
 from compiler.heuristics.learned import shipped_path
-
-_OF_THE_RUN = ("workload", "device", "fusetune", "driver", "compiler", "recorded")
 
 
 def ship(results: Path) -> None:
     folders = folders_in(results, on_host=False)
-    for path in (path for folder in folders for path in folder.glob("trials/*.csv")):
-        shorten(path)
+    for folder in folders:
+        pack(folder)
     lessons = list(learn(folders, rivals_shipped=False))
     # Of several devices of one architecture, that with the most problems comes last, and stays.
     for lesson in sorted(lessons, key=lambda each: each.problems):
@@ -33,15 +31,20 @@ def ship(results: Path) -> None:
     print_lessons(lessons, most_rules=0)
 
 
-def shorten(path: Path) -> None:
-    """Leave what describes the run to a trial file's first row, which saves a third of it."""
-    rows = tables.read(path)
-    for row in rows[1:]:
-        row |= dict.fromkeys(_OF_THE_RUN, "")
-    for row in rows:
-        row["params"] = json.dumps(json.loads(row["params"]), separators=(",", ":"))
-    if rows:
-        tables.write(path, rows)
+def pack(folder: Path) -> None:
+    """Moves a device's trial files into an archive for each scheduler.
+
+    A file goes by the scheduler of its last trial, so a new sweep changes few of the archives.
+    """
+    loose = list(folder.glob("trials/*.csv"))
+    by_scheduler: dict[str, list[TrialFile]] = defaultdict(list)
+    for file in trial_files(folder):
+        for row in file.rows()[-1:]:
+            by_scheduler[row["scheduler"]].append(file)
+    for scheduler, files in by_scheduler.items():
+        write_archive(folder / "trials" / f"{scheduler}{ARCHIVE_SUFFIX}", files)
+    for path in loose:
+        path.unlink()
 
 
 if __name__ == "__main__":

@@ -19,6 +19,7 @@ from autotune import locks
 from autotune.errors import UsageError
 from autotune.records import tables
 from autotune.records.tables import Row
+from autotune.records.trial_files import trial_files
 from compiler.heuristics.problem import Problem, Target
 from compiler.heuristics.scheduler import Features
 from compiler.heuristics.sketch import Sketch
@@ -89,22 +90,12 @@ class Records:
     def trials(self, problem: Problem) -> list[Trial]:
         """All that any run has recorded."""
         trials: list[Trial] = []
-        for path in self._trial_files(problem):
+        for file in trial_files(self.folder, problem.key):
             try:
-                trials += map(Trial.of, tables.read(path))
+                trials += map(Trial.of, file.rows())
             except (KeyError, ValueError, TypeError) as error:
-                raise tables.damaged(path, error) from None
+                raise tables.damaged(file.path, error) from None
         return trials
-
-    def describe(self, problem: Problem, about: Mapping[str, object]) -> None:
-        """Bring the description in each of a claimed problem's files up to date."""
-        cell = tables.cells({"about": about})
-        for path in self._trial_files(problem):
-            rows = tables.read(path)
-            is_torn = not path.read_bytes().endswith(b"\n")
-            if rows and (is_torn or rows[0].get("about") != cell["about"]):
-                last = {"format": rows[0].pop("format")}
-                tables.write(path, [rows[0] | cell | last, *rows[1:]])
 
     def add_trial(
         self, problem: Problem, workload: str, trial: Trial, about: Mapping[str, object]
@@ -128,7 +119,7 @@ class Records:
         """The features of each, and its winner."""
         found: list[tuple[Features, Point]] = []
         for row in tables.read(self.folder / "winners.csv"):
-            with suppress(KeyError, ValueError, TypeError):  # an older row has no features
+            with suppress(KeyError, ValueError, TypeError):  # a damaged row is only a lost hint
                 winner = Point(row["scheduler"], params_of(row["params"]))
                 found.append((dict(json.loads(row["features"])), winner))
         return found
@@ -139,9 +130,6 @@ class Records:
         with table_lock(self.folder):
             rows = {each.get(key): each for each in tables.read(path)}
             tables.write(path, list((rows | {row[key]: row}).values()))
-
-    def _trial_files(self, problem: Problem) -> list[Path]:
-        return sorted((self.folder / "trials").glob(f"*-{problem.key}.*.csv"))
 
     def _stamped(self, values: Mapping[str, object]) -> Row:
         when = datetime.now(UTC).isoformat(timespec="seconds")

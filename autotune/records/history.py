@@ -11,6 +11,7 @@ from pathlib import Path
 
 from autotune.records import tables
 from autotune.records.folder import Trial
+from autotune.records.trial_files import TrialFile, trial_files
 from compiler.heuristics import expr_eval
 from compiler.heuristics.registry import SCHEDULERS, is_current
 from compiler.heuristics.sketch import Sketch
@@ -28,7 +29,7 @@ class History:
     # In the order of their trials, for the schedulers as they are now. None is a failure.
     times: dict[Point, float | None] = field(default_factory=dict)
     outdated: int = 0  # trials of other versions
-    sketch: Sketch | None = None  # None if no run has described it
+    sketch: Sketch | None = None  # None if the first row of its files has been lost
     candidates: int = 0  # measured or not
     arch: str | None = None
 
@@ -81,14 +82,14 @@ def device_folders(results: Path) -> list[Path]:
 
 
 def histories(folder: Path) -> Iterator[History]:
-    """A device's, by their names. Only one problem's trials are in memory at a time."""
-    by_problem: dict[str, list[Path]] = {}
-    for path in sorted(folder.glob("trials/*.csv")):
-        by_problem.setdefault(path.name.partition(".")[0], []).append(path)
+    """A device's histories, by their names. Only one problem's trials are parsed at a time."""
+    by_problem: dict[str, list[TrialFile]] = {}
+    for file in trial_files(folder):
+        by_problem.setdefault(file.problem, []).append(file)
     winners = {row.get("problem"): row for row in tables.read(folder / "winners.csv")}
-    for paths in by_problem.values():
+    for own in by_problem.values():
         found: dict[str, History] = {}
-        files = [(path, rows) for path in paths if (rows := tables.read(path))]
+        files = [(file.path, rows) for file in own if (rows := file.rows())]
         for path, rows in sorted(files, key=lambda file: file[1][0].get("recorded", "")):
             try:
                 name, workload = rows[0]["problem"], tables.text_of(rows[0]["workload"])

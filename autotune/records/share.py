@@ -8,14 +8,15 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from autotune import display
 from autotune.errors import UsageError
 from autotune.records import tables
-from autotune.records.folder import Trial, params_of, table_lock
+from autotune.records.folder import params_of, table_lock
 from autotune.records.history import device_folders
 from autotune.records.tables import Row
+from autotune.records.trial_files import trial_files
 from compiler.files import flaw, write_atomically
 from compiler.heuristics import tuned
-from compiler.heuristics.space import Point
 from compiler.heuristics.tuned import Tuned
 
 FORMAT = 1
@@ -29,10 +30,12 @@ def merge(sources: Sequence[Path], results: Path) -> int:
     for folder in [folder for source in sources for folder in _folders(source)]:
         target = results / folder.name
         target.mkdir(parents=True, exist_ok=True)
-        for path in sorted(folder.glob("trials/*.csv")):
-            theirs, ours = tables.read(path), tables.read(target / "trials" / path.name)
+        known = {file.path.name: file for file in trial_files(target)}
+        for file in trial_files(folder):
+            name = file.path.name
+            theirs, ours = file.rows(), known[name].rows() if name in known else []
             if len(theirs) > len(ours):  # a run only ever adds to its own file
-                tables.write(target / "trials" / path.name, theirs)
+                tables.write(target / "trials" / name, theirs)
                 gained += len(theirs) - len(ours)
         for name, key in _TABLES.items():
             with table_lock(target):
@@ -72,24 +75,18 @@ def _holds_winners(path: Path) -> bool:
 def _winners(folder: Path) -> Iterator[dict[str, object]]:
     for row in tables.read(path := folder / "winners.csv"):
         try:
-            point = Point(row["scheduler"], params_of(row["params"]))
-            version = int(row.get("scheduler_version") or _version_in_trials(folder, row, point))
+            if not row.get("scheduler_version"):
+                display.say(f"{path}: leaving out {row['problem']}, which has no scheduler_version")
+                continue
             yield {
                 "device": folder.name,
                 "problem": row["problem"],
-                "scheduler": point.scheduler,
-                "scheduler_version": version,
-                "params": point.params,
+                "scheduler": row["scheduler"],
+                "scheduler_version": int(row["scheduler_version"]),
+                "params": params_of(row["params"]),
             }
         except (KeyError, ValueError, TypeError) as error:
             raise tables.damaged(path, error) from None
-
-
-def _version_in_trials(folder: Path, winner: Row, point: Point) -> int:
-    """A row from before winners had that column. Every scheduler began at 1."""
-    paths = folder.glob(f"trials/*-{winner['problem'][-16:]}.*.csv")
-    trials = (Trial.of(row) for path in paths for row in tables.read(path))
-    return max((t.scheduler_version for t in trials if t.scheduler == point.scheduler), default=1)
 
 
 def install(path: Path) -> int:

@@ -42,7 +42,7 @@ def text_of(cell: str) -> str:
 
 def write(path: Path, rows: Sequence[Row]) -> None:
     """The file is replaced whole, so it parses at any moment."""
-    widest = max(rows, key=len)  # older rows may lack some columns
+    widest = max(rows, key=len)  # a row may lack the columns of peers that it did not time
     columns = dict.fromkeys(column for row in (widest, *rows) for column in row)
     writer = csv.DictWriter(text := io.StringIO(), list(columns), lineterminator="\n")
     writer.writeheader()
@@ -54,11 +54,16 @@ def write(path: Path, rows: Sequence[Row]) -> None:
 
 
 def read(path: Path) -> list[Row]:
-    """Without a last line that was cut short, as by a copy that was interrupted."""
+    """A file's rows, or none if there is no such file."""
     try:
-        text = spreadsheets.read_text(path)
+        return parse(path, path.read_bytes())
     except FileNotFoundError:
         return []
+
+
+def parse(path: Path, content: bytes) -> list[Row]:
+    """The rows of a file, without a last line that was cut short, as by an interrupted copy."""
+    text = spreadsheets.decoded(content)
     sheet = spreadsheets.parse(path, text, lambda cells: "format" in map(str.lower, cells))
     if sheet is None:
         if "\n" not in text.strip():  # cut short in its header

@@ -31,7 +31,7 @@ def table(path: Path, texts: Sequence[str], numbers: Sequence[str]) -> pd.DataFr
     """These columns, which are empty where the file lacks them."""
     frame = pd.DataFrame(tables.read(path)).reindex(columns=[*texts, *numbers])
     for column in texts:
-        frame[column] = frame[column].fillna("").astype(str).map(tables.text_of)
+        frame[column] = frame[column].astype(object).fillna("").astype(str).map(tables.text_of)
     for column in numbers:
         values = pd.to_numeric(frame[column], errors="coerce")
         frame[column] = values.where(np.isfinite(values) & (values >= 0))

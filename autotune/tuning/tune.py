@@ -69,7 +69,6 @@ class Tuning:
         self._studies = database and database.studies(problem, [*points, *baselines])
 
         recorded = records.trials(problem)
-        records.describe(problem, self._about)
         outdated = [t for t in recorded if not is_current(t.scheduler, t.scheduler_version)]
         hints = [(sketch.features, each.point) for each in _fastest_first(outdated)]
         first = opening(sketch, points, ranking, baselines, [*hints, *records.tuned_problems()])

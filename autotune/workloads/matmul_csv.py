@@ -42,7 +42,9 @@ _ROW_OF_SIZES = re.compile(r"\d\s*[,;\t|]\s*\d+\s*[,;\t|]\s*\d")
 def read_matmul_csv(path: Path) -> list[Workload]:
     if path.stat().st_size > MAX_FILE_BYTES:
         raise UsageError(f"{path} is over {MAX_FILE_BYTES // 2**20} MiB, the limit for a CSV")
-    if (sheet := spreadsheets.parse(path, spreadsheets.read_text(path), _is_header)) is None:
+    if (
+        sheet := spreadsheets.parse(path, spreadsheets.decoded(path.read_bytes()), _is_header)
+    ) is None:
         raise UsageError(f"{path} has no header line with the columns M, N and K")
     workloads, ignored = dict[str, Workload](), dict[str, None]()
     for table in _tables(sheet):

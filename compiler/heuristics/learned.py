@@ -31,7 +31,6 @@ SHIPPED = Path(__file__).with_name("defaults")
 
 KERNEL = "kernel"
 
-_FIRST_KERNELS = ("cutlass", "library")  # all that a `matmul` model which lists none has seen
 _COMPARISONS = {"<=": operator.le, ">": operator.gt, "is": operator.eq}
 
 
@@ -134,8 +133,6 @@ def model_for(target: Target, sketch: Sketch) -> tuple[Model | None, str | None]
             models += filter(None, [load(path)])
         except UnreadableError as error:
             trouble = f"{error}; `autotune learn` writes it anew"
-    rules = [Point(*each) for each in sketch.defaults.items() if KERNEL in each[1]]
-    models = [each for each in models if all(map(each.knows, rules))]
     covering = (each for each in models if each is models[-1] or each.covers(sketch.features))
     return next(covering, None), trouble
 
@@ -165,8 +162,7 @@ def _parse(text: bytes) -> Model:
         for cost, first, *others in content["rules"]
     )
     ranges = {name: (int(low), int(high)) for name, (low, high) in content["ranges"].items()}
-    versions = dict(content["versions"])
-    kernels = tuple(content.get("kernels", _FIRST_KERNELS if "matmul" in versions else ()))
+    versions, kernels = dict(content["versions"]), tuple(content.get("kernels", ()))
     return Model(versions, int(content["problems"]), ranges, rules, kernels)
 
 

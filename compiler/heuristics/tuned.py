@@ -12,10 +12,6 @@ from compiler.heuristics.problem import Problem
 from compiler.heuristics.space import Params, Point
 
 FORMAT = 1
-# For a scheduler's earlier version: the next, and the values that its new parameters then had.
-_UPGRADES: dict[tuple[str, int], tuple[int, Params]] = {
-    ("matmul", 1): (2, {"kernel": "cutlass", "swap_operands": 0, "split_k": 1}),
-}
 
 
 class UnreadableError(Exception):
@@ -57,9 +53,7 @@ def load(problem: Problem) -> Tuned | None:
         content = json.loads(path.read_bytes())
         if content["format"] != FORMAT:
             raise UnreadableError(f"{path} has format {content['format']}: upgrade fusetune")
-        scheduler, version = content["scheduler"], content["scheduler_version"]
-        version, added = _UPGRADES.get((scheduler, version), (version, {}))
-        return Tuned(scheduler, version, {**added, **content["params"]})
+        return Tuned(content["scheduler"], content["scheduler_version"], dict(content["params"]))
     except (FileNotFoundError, NotADirectoryError):
         return None
     except (OSError, ValueError, KeyError, TypeError) as error:

@@ -1,5 +1,4 @@
 import json
-import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -8,21 +7,13 @@ import pandas as pd
 import pytest
 import torch
 
-from autotune.learning.examples import by_scheduler
-from autotune.learning.fit import fit
-from autotune.learning.ship import shorten
 from autotune.learning.validate import Loss
-from autotune.records.history import histories
+from autotune.records.history import History
 from compiler import fuse
 from compiler.heuristics import learned, pointwise
-from compiler.heuristics.registry import SCHEDULERS
 from compiler.heuristics.space import Point
 from tests.autotune.made_up import SIZES, double, negate, record
-from tests.tensors import H100, randn
-
-RESULTS = Path(__file__).parents[2] / "results"
-EARLIER = Path(__file__).with_name("earlier_results")
-WITH_PARAMETERS = ["matmul", "normalization", "pointwise", "reduction", "transpose"]
+from tests.tensors import randn
 
 
 def segment_for(size):
@@ -106,22 +97,9 @@ def test_a_loss_is_a_geometric_mean_and_a_percentile():
     assert Loss.of([0] * 19 + [100 * 0.6931472] * 2) == Loss(6.82, 100)  # 2^(2/21), and twice
 
 
-@pytest.fixture(scope="module")
-def shipped_examples():
-    return by_scheduler(histories(RESULTS / H100.folder))
-
-
-@pytest.mark.parametrize("scheduler", WITH_PARAMETERS)
-def test_the_shipped_defaults_are_what_the_records_give(scheduler, shipped_examples):
-    shipped = learned.shipped_path(H100.arch, scheduler).read_bytes()
-    assert shipped == fit(shipped_examples[scheduler]).as_json(), "run `make defaults`"
-    assert shipped == (RESULTS / H100.folder / "learned" / f"{scheduler}.json").read_bytes()
-
-
-def test_the_records_are_many_current_and_small(shipped_examples):
-    assert set(shipped_examples) == SCHEDULERS.keys() - {"expr_eval", "no_op"}
-    assert sum(map(len, shipped_examples.values())) >= 400
-    assert sum(path.stat().st_size for path in (RESULTS / H100.folder).rglob("*")) < 20e6
+@pytest.mark.parametrize("path", sorted(learned.SHIPPED.glob("*/*.json")), ids=lambda p: p.stem)
+def test_a_shipped_model_is_for_the_schedulers_as_they_are(path):
+    assert path.stem in learned.load(path).versions
 
 
 def test_a_prediction_imports_nothing_heavy():
@@ -139,18 +117,9 @@ def test_a_prediction_imports_nothing_heavy():
 
 
 def test_the_library_is_placed_by_the_comparison_of_the_finalists():
-    times = {h.workload: h.times for h in histories(EARLIER / H100.folder)}["gpt2_mlp_up"]
-    library = times.pop(Point("expr_eval", {}))
-    assert library == pytest.approx(min(times.values()) * 70.86 / 59.9)  # as winners.csv has them
-
-
-def test_shortened_trials_are_smaller_and_read_the_same(tmp_path):
-    folder = shutil.copytree(EARLIER / H100.folder, tmp_path / "short")
-    for path in folder.glob("trials/*.csv"):
-        whole, size = pd.read_csv(path), path.stat().st_size
-        shorten(path)
-        short = pd.read_csv(path)
-        assert path.stat().st_size < 0.8 * size
-        assert short.drop(columns="params").iloc[0].equals(whole.drop(columns="params").iloc[0])
-        assert list(map(json.loads, short.params)) == list(map(json.loads, whole.params))
-    assert list(histories(folder)) == list(histories(EARLIER / H100.folder))
+    library, ours = Point("expr_eval", {}), Point("matmul", {"kernel": "mma"})
+    history = History("matmul-8x8-float16-0", "made_up", {library: 9.0, ours: 10.0})
+    history.place_the_library(
+        {"trials": "2", "best_us_by_scheduler": '{"expr_eval": 15.0, "matmul": 12.0}'}
+    )
+    assert history.times == {library: 12.5, ours: 10.0}

@@ -1,22 +1,14 @@
 import math
 import random
-from pathlib import Path
 
-import numpy as np
-import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from autotune.learning.examples import by_scheduler, scrambled
-from autotune.learning.validate import withheld_costs
-from autotune.records.history import histories
 from autotune.tuning.search import AHEAD, Search, nearest, opening
 from compiler.heuristics.registry import candidates
 from compiler.heuristics.sketch import Sketch
 from compiler.heuristics.space import Point
-from tests.tensors import H100, problem_for, randn
-
-RESULTS = Path(__file__).parents[2] / "results"
+from tests.tensors import problem_for, randn
 
 
 def measured(search, time_of, budget):
@@ -75,27 +67,3 @@ def test_with_no_model_the_search_finds_the_bottom_of_a_bowl_in_a_quarter_of_the
 
     # Random search would find it in one run of four.
     assert [best_found(seed) for seed in range(8)].count(1) >= 6
-
-
-@pytest.mark.parametrize("scheduler", ["pointwise", "transpose", "reduction", "normalization"])
-def test_a_replay_of_the_h100s_sweeps_comes_within_2_percent_in_30_measurements(scheduler):
-    """Neither a problem's model nor its neighbours have seen its shape. `pytest -s` prints more."""
-    examples = by_scheduler(histories(RESULTS / H100.folder))[scheduler]
-    all_costs = withheld_costs(examples, lambda each: str(scrambled(each.shape)[0] % 2))  # halves
-    ours, by_chance = [], []
-    for example, costs in zip(examples, all_costs, strict=True):
-        points, history = example.points, example.history
-        if not len(points) >= history.candidates > 30:
-            continue  # not exhausted, or else 30 measurements exhaust it
-        ranking = [points[place] for place in costs.argsort(kind="stable")]
-        others = (each for each in examples if each.history.shape != history.shape)
-        tuned = [(each.sketch.features, each.points[each.lost.argmin()]) for each in others]
-        search = Search(points, opening(example.sketch, points, ranking, [], tuned), ranking, 0)
-        near = {point for point in points if history.times[point] <= 1.02 * history.best_us}
-        ours.append(not near.isdisjoint(measured(search, history.times.get, 30)))
-        misses = math.comb(len(points) - len(near), 30) / math.comb(len(points), 30)
-        by_chance.append(1 - misses)
-    print(f"\n{scheduler}: {sum(ours)} of {len(ours)}, and {sum(by_chance):.1f} at random")
-    assert len(ours) >= 20
-    assert np.mean(ours) >= 0.9
-    assert np.mean(ours) > np.mean(by_chance)

@@ -1,94 +1,82 @@
-"""What earlier releases stored must be found, and must open. Its keys are part of its format."""
+"""What release 0.1.0 stored must be found, and must open. A problem's key is part of its format."""
 
 import json
+import runpy
 import shutil
 from pathlib import Path
 
 import pandas as pd
 import pytest
 
-from autotune.records import folder as records
-from autotune.workloads.suites import suites
+from autotune.records.folder import Records
+from autotune.records.history import histories
+from compiler import fuse
 from compiler.heuristics.choose import choose
-from compiler.heuristics.problem import HOST, Problem
-from compiler.passes.segment import segment
-from tests.tensors import H100
+from compiler.heuristics.problem import H100, HOST
+from tests.tensors import problem_for, randn
 
-RESULTS = Path(__file__).parents[2] / "results"
-EARLIER = Path(__file__).with_name("earlier_results")  # with no descriptions, and fewer columns
-SUITES = ("pointwise", "movement", "reduction", "normalization", "backward", "matmul")
-SUITES += ("matmul_backward", "matmul_general", "epilogue", "epilogue_few_tokens")
-WORKLOADS = {each.name: each for name in SUITES for each in suites()[name]}
-RECORDED_VERSIONS = {"reduction": 2, "matmul": 2}  # of the schedulers; the others were at 1
+STORED = Path(__file__).with_name("stored_by_0_1_0")
+PROGRAMS = runpy.run_path(str(STORED / "programs.py"))
+WINNERS = pd.read_csv(STORED / "results/host/winners.csv")
 
 
-@pytest.mark.parametrize("name", WORKLOADS)
-def test_the_h100s_records_and_winners_open(name, monkeypatch, empty_home):
-    winners = pd.read_csv(RESULTS / H100.folder / "winners.csv").set_index("problem", drop=False)
-    monkeypatch.setattr(records, "driver_version", lambda: "13.0")
-    folder = empty_home / "tuned" / H100.folder
-    folder.mkdir(parents=True)
-    # GroupNorm's backward pass was tuned as four segments.
-    for part in segment(WORKLOADS[name].concretized(), H100, groups_rows=False):
-        problem = Problem(part.fusion, H100)
-        winner = winners.loc[problem.name]
-        trials = records.Records(RESULTS, H100).trials(problem)
-        assert len({each.point for each in trials}) == winner.trials
-
-        scheduler, params = winner.scheduler, json.loads(winner.params)
-        version = RECORDED_VERSIONS.get(scheduler, 1)
-        stored = {
-            "format": 1,
-            "scheduler": scheduler,
-            "scheduler_version": version,
-            "params": params,
-        }
-        (folder / f"{winner.problem[-16:]}.json").write_text(json.dumps(stored))
-        choice = choose(problem, None, lambda _: True)
-        assert (choice.origin, choice.scheduler, choice.params) == ("tuned", scheduler, params)
+def assert_every_winner_applies():
+    for number, (function, *arguments) in enumerate(PROGRAMS["CALLS"]):
+        winners = WINNERS[WINNERS.workload == f"programs.py:{number}"]
+        expected = [("tuned", w.scheduler, json.loads(w.params)) for w in winners.itertuples()]
+        segments = fuse(function).explain(*arguments).segments
+        assert [(s.params_from, s.scheduler, s.params) for s in segments] == expected
 
 
-def test_a_matmuls_parameters_of_version_1_are_upgraded(empty_home):
-    (job,) = WORKLOADS["gpt2_mlp_up"].jobs(H100)
-    params = {"tile_m": 128, "tile_n": 128, "tile_k": 64, "cluster_m": 2, "cluster_n": 1}
-    params |= {"schedule": "pingpong", "stages": 4, "raster": "along_n", "swizzle": 2}
-    path = empty_home / "tuned" / H100.folder / "7c89096e7479bb30.json"
-    path.parent.mkdir(parents=True)
-    stored = {"format": 1, "scheduler": "matmul", "scheduler_version": 1, "params": params}
-    path.write_text(json.dumps(stored))
-    choice = choose(job.problem, None, lambda _: True)
-    assert (choice.origin, choice.scheduler) == ("tuned", "matmul")
-    assert choice.params == params | {"kernel": "cutlass", "swap_operands": 0, "split_k": 1}
+def test_tuned_parameters_apply(empty_home):
+    shutil.copytree(STORED / "home", empty_home)
+    assert_every_winner_applies()
+
+
+@pytest.mark.parametrize("call", PROGRAMS["ON_AN_H100"])
+def test_tuned_parameters_apply_on_an_h100(call, empty_home):
+    shutil.copytree(STORED / "home", empty_home)
+    problem = problem_for(*call)
+    stored = json.loads((empty_home / "tuned" / H100.folder / f"{problem.key}.json").read_text())
+    choice = choose(problem, None, lambda _: True)
+    assert (choice.origin, choice.params) == ("tuned", stored["params"])
+
+
+def test_a_learned_model_applies(empty_home):
+    """It was fitted to made-up times, in which blocks of 512 are best for many elements."""
+    shutil.copytree(STORED / "home", empty_home)
+    (segment,) = fuse(lambda x: -x).explain(randn(700_001)).segments
+    assert (segment.params_from, segment.params["block"]) == ("learned", 512)
+
+
+def test_exported_winners_are_imported(autotune):
+    assert autotune("import", STORED / "winners.json")[0] == 0
+    assert_every_winner_applies()
+
+
+def test_results_are_merged_exported_reported_and_learned_from(autotune):
+    count = WINNERS.trials.sum()
+    assert autotune("merge", STORED / "results", "--json")[1] == {"trials": count}
+    assert autotune("export", "team.json")[0] == 0
+    assert Path("team.json").read_text() == (STORED / "winners.json").read_text()
+    assert autotune("report")[0] == 0
+    assert f"{count} trials" in Path("results/report.html").read_text()
+    learned = pd.read_csv(STORED / "results/host/learned.csv")
+    lessons = autotune("learn", "--json")[1]
+    assert [each["rule_mean"] for each in lessons] == pytest.approx(list(learned.rule_mean), 1e-4)
+
+
+def test_a_run_measures_no_recorded_trial_again(autotune):
+    shutil.copytree(STORED / "results", "results")
+    before = list(histories(Path("results/host")))
+    assert autotune("run", f"{STORED / 'programs.py'}:6", "--trials", 3)[0] == 0
+    assert list(histories(Path("results/host"))) == before
 
 
 def test_a_table_gains_a_column_in_its_place_and_keeps_its_rows(tmp_path):
-    store = records.Records(tmp_path, HOST)
+    store = Records(tmp_path, HOST)
     store.update_table("bench", "workload", {"workload": "old", "eager_us": 2.5})
     store.update_table("bench", "workload", {"workload": "new", "eager_us": 3.5, "liger_us": 1.5})
     table = pd.read_csv(store.folder / "bench.csv", dtype=str, keep_default_na=False)
     assert table.iloc[:, :3].to_numpy().tolist() == [["old", "2.5", ""], ["new", "3.5", "1.5"]]
     assert table.columns[-1] == "format"
-
-
-def test_earlier_results_are_merged_exported_reported_and_learned_from(autotune):
-    shutil.copytree(EARLIER, "old")
-    count = sum(len(pd.read_csv(path)) for path in EARLIER.glob("*/trials/*.csv"))
-    assert autotune("merge", "old", "--json")[1] == {"trials": count}
-    assert autotune("export", "team.json")[0] == autotune("import", "team.json")[0] == 0
-    for name in ("gpt2_mlp_up", "row_sums"):
-        (job,) = WORKLOADS[name].jobs(H100)
-        assert choose(job.problem, None, lambda _: True).origin == "tuned"
-    assert autotune("report")[0] == 0
-    assert f"{count} trials" in Path("results/report.html").read_text()
-    status, _, messages = autotune("learn")
-    assert (status, "2 problems count once `autotune run` describes them" in messages) == (0, True)
-
-
-def test_a_run_describes_earlier_trials_and_measures_none_again(autotune, script):
-    autotune("run", script, "--trials", 3, "--", 8)
-    (path,) = Path("results/host/trials").glob("*.csv")
-    described = pd.read_csv(path)
-    described.drop(columns="about").to_csv(path, index=False)
-    autotune("run", script, "--trials", 3, "--", 8)
-    assert list(Path("results/host/trials").glob("*.csv")) == [path]
-    pd.testing.assert_frame_equal(pd.read_csv(path), described, check_like=True)

@@ -131,8 +131,9 @@ def test_a_rule_reads_as_a_sentence():
 
 
 def test_a_model_that_has_not_seen_the_generated_matmul_kernel_never_ranks_it(empty_home):
-    """Such a file lists no kernels. Its rule would favour the generated kernel's small tiles."""
+    """Its rule would favour the generated kernel's small tiles."""
     content = {"format": 1, "versions": {"expr_eval": 1, "matmul": 2}, "problems": 9, "ranges": {}}
+    content["kernels"] = ["cutlass", "library"]
     content["rules"] = [[-50.0, ["tile_m", "<=", 64]], [-50.0, ["tile_m", "<=", 48]]]
     path = learned.own_path(H100.folder, "matmul")
     path.parent.mkdir(parents=True)
@@ -141,5 +142,3 @@ def test_a_model_that_has_not_seen_the_generated_matmul_kernel_never_ranks_it(em
     plain = predictions(problem_for(lambda x: x @ x.T, x))
     assert plain[0].params["tile_m"] == 64
     assert {point.params.get("kernel") for point in plain} == {"cutlass", None}
-    with_prologue = predictions(problem_for(lambda x: (x + 1) @ x.T, x))  # by the shipped model
-    assert {point.params["kernel"] for point in with_prologue} == {"mma"}

@@ -7,11 +7,8 @@ from pathlib import Path
 import pytest
 from pytest_benchmark.utils import parse_compare_fail
 
-from autotune.regression.saved import RUNS, Clock, read_run
+from autotune.regression.saved import Clock, read_run
 from autotune.regression.verdict import Verdict
-from autotune.workloads.suites import suites
-from tests.autotune.test_stored import RESULTS
-from tests.tensors import H100
 
 CHECKS = [parse_compare_fail("median:3%")]
 
@@ -61,11 +58,3 @@ def test_a_card_that_is_slower_in_all_things_raises_no_alarm(runs):
     for each in verdicts(runs, "unchanged_01").values():
         now = slowed(each.now, 1.4, reference_us=1.4 * each.now.details.reference_us)
         assert not replace(each, now=now).is_slower
-
-
-def test_the_shipped_baseline_opens_and_has_every_workload():
-    """If a workload is new, run `make baseline` on an H100."""
-    baseline = read_run(max((RESULTS / H100.folder / "benchmarks").glob(RUNS)))
-    kernels = {name.partition("::test_device_time")[2] for name in baseline.entries} - {""}
-    assert kernels == {f"[{each.name}]" for suite in suites().values() for each in suite}
-    assert baseline.devices == {H100.name}

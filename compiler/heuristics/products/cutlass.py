@@ -156,7 +156,7 @@ def traits(features: Features, params: Params) -> Traits:
     area, nanoseconds = tile.tile_m * tile.tile_n, 1000 * costs.estimate(tiling)
     return {
         NEEDS_BUILD: 1,
-        "estimate/rule": (nanoseconds + features.get("copying_ns", 0)) / features["rule_ns"],
+        "estimate/rule": (nanoseconds + features["copying_ns"]) / features["rule_ns"],
         "tile_area": area,
         "cluster": tile.cluster_m * tile.cluster_n,
         "steps": ceil_div(costs.steps(tile), splits),

@@ -1,0 +1,217 @@
+"""The tables of the README and of docs/benchmarks.md, computed from one device's records."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import TypeAlias
+
+import pandas as pd
+
+from autotune.report.speed_plot import LEAST_MEGABYTES, MEMORY_BOUND
+from autotune.report.summaries import PEERS, geometric_mean, table
+from autotune.workloads import llama_layer, models
+from autotune.workloads.suites import suites
+
+Table: TypeAlias = list[list[str]]  # the headings, and then the rows
+
+# The columns of the tables that have a row for each workload, with their headings.
+_MODEL_COLUMNS = {
+    "inputs": "inputs",
+    "fusetune_ms": "step, ms",
+    "cold_ms": "cold",
+    "eager_ms": "eager",
+    "inductor_ms": "Inductor",
+    "speed": "speed",
+    "cold_speed": "cold speed",
+    "cold_first_s": "cold first call, s",
+    "inductor_first_s": "Inductor's",
+    "fusetune_mb": "peak MB",
+    "eager_mb": "eager's",
+    "inductor_mb": "Inductor's",
+    "fused_percent": "fused, %",
+}
+_TIMES = PEERS | {"cold_us": "cold"}
+_MEMORY_COLUMNS = {
+    "megabytes": "MB",
+    **_TIMES,
+    "limit_us": "copy",
+    "over_limit": "over the copy",
+    "speed": "speed",
+}
+_MATMUL_COLUMNS = {**_TIMES, "limit_us": "bare", "over_limit": "over bare", "speed": "speed"}
+_LOSSES = {"rule": "the rule", "shapes": "withheld shapes", "workloads": "withheld workloads"}
+
+
+def manual_tables(folder: Path) -> dict[str, Table]:
+    """Each table by its name. A suite's own table has the suite's name."""
+    kernels, steps = _kernel_records(folder), _model_records(folder)
+    names = {suite: [each.name for each in workloads] for suite, workloads in suites().items()}
+    names[llama_layer.SUITE] = list(llama_layer.LAYERS)
+    of = {
+        suite: kernels.loc[[n for n in own if n in kernels.index]] for suite, own in names.items()
+    }
+    large = pd.concat([of[suite] for suite in MEMORY_BOUND])
+    large = large[large["megabytes"] >= LEAST_MEGABYTES]
+    bare = {suite: of[suite] for suite in ("matmul", "matmul_backward", "matmul_general")}
+    fused = {suite: of[suite] for suite in ("epilogue", "epilogue_few_tokens", "matmul_int8")}
+    with_kernels = {"implementation": "runs", **_MATMUL_COLUMNS}
+    return {
+        "headline": _headline(steps, large, of["epilogue"]),
+        "models": _by_workload(steps, _MODEL_COLUMNS),
+        "models_summary": _models_summary(steps),
+        "memory_summary": _memory_summary(large),
+        **{suite: _by_workload(of[suite], _MEMORY_COLUMNS) for suite in MEMORY_BOUND},
+        "matmul_summary": _matmul_summary(fused | bare | {"all bare": pd.concat(bare.values())}),
+        **{s: _by_workload(of[s], _MATMUL_COLUMNS) for s in (*fused, llama_layer.SUITE)},
+        **{s: _by_workload(of[s], with_kernels) for s in ("matmul_awkward", "matmul_generated")},
+        "host_time": _host_time(kernels.drop(index=of[llama_layer.SUITE].index)),
+        "learned": _learned(folder),
+    }
+
+
+def _kernel_records(folder: Path) -> pd.DataFrame:
+    hosts = [f"{each}_host_us" for each in ("fusetune", "eager", "inductor")]
+    numbers = ["megabytes", "limit_us", "over_limit", *PEERS, *hosts]
+    texts = ["workload", "implementation", "limit"]
+    rows = table(folder / "bench.csv", texts, numbers).set_index("workload")
+    peers = [column for column in PEERS if column not in ("fusetune_us", "cold_us")]
+    rows["speed"] = rows[peers].min(axis=1) / rows["fusetune_us"]
+    rows["better_inductor_us"] = rows[["inductor_us", "max_autotune_us"]].min(axis=1)
+    rows["cold_over_limit"] = rows["cold_us"].fillna(rows["fusetune_us"]) / rows["limit_us"]
+    return rows
+
+
+def _model_records(folder: Path) -> pd.DataFrame:
+    numbers = [*list(_MODEL_COLUMNS)[1:], "cold_mb", "fused_share"]
+    rows = table(folder / "models.csv", ["workload", "inputs"], numbers).set_index("workload")
+    rows["cold_speed"] = rows["inductor_ms"] / rows["cold_ms"]
+    rows["fused_percent"] = 100 * rows["fused_share"]
+    return rows.loc[[name for name in models.MODELS if name in rows.index]]
+
+
+def _by_workload(rows: pd.DataFrame, columns: Mapping[str, str]) -> Table:
+    """A row for each workload. A column in which nothing was measured is left out."""
+    shown = [column for column in columns if rows[column].notna().any()]
+    body = ([f"`{name}`", *map(_cell, row[shown])] for name, row in rows.iterrows())
+    return [["workload", *(columns[column] for column in shown)], *body]
+
+
+def _headline(steps: pd.DataFrame, large: pd.DataFrame, epilogues: pd.DataFrame) -> Table:
+    cold = "{}, or {} before CUTLASS is built".format
+    return [
+        ["untuned on an H100, as [geometric means](docs/benchmarks.md)", "fusetune", "Inductor"],
+        [
+            f"{len(steps)} steps of GPT-2, BERT, Llama, ViT and ResNet-50: speed",
+            cold(_mean(steps["speed"]), _mean(steps["cold_speed"])),
+            "1",
+        ],
+        [
+            "their first calls, with empty caches: time",
+            _mean(steps["cold_first_s"] / steps["inductor_first_s"]),
+            "1",
+        ],
+        [
+            f"{len(large)} memory-bound workloads of {LEAST_MEGABYTES} MB or more: time over a "
+            "copy's",
+            _mean(large["over_limit"]),
+            _mean(large["better_inductor_us"] / large["limit_us"]),
+        ],
+        [
+            f"{len(epilogues)} matmuls with an epilogue: time over cuBLAS's bare matmul",
+            cold(_mean(epilogues["over_limit"]), _mean(epilogues["cold_over_limit"])),
+            _mean(epilogues["better_inductor_us"] / epilogues["limit_us"]),
+        ],
+    ]
+
+
+def _models_summary(steps: pd.DataFrame) -> Table:
+    costs = {
+        "time of a cold first call": steps["cold_first_s"] / steps["inductor_first_s"],
+        "peak memory": steps["fusetune_mb"] / steps["inductor_mb"],
+        "peak memory when cold": steps["cold_mb"] / steps["inductor_mb"],
+    }
+    speeds = {"speed": steps["speed"], "cold speed": steps["cold_speed"]}
+    return [
+        ["beside Inductor", "geometric mean", "worst"],
+        *([name, _mean(ratios), _cell(ratios.min())] for name, ratios in speeds.items()),
+        *([name, _mean(ratios), _cell(ratios.max())] for name, ratios in costs.items()),
+    ]
+
+
+def _memory_summary(large: pd.DataFrame) -> Table:
+    speeds = large["better_inductor_us"] / large["fusetune_us"]
+    return [
+        [f"the {len(large)} of at least {LEAST_MEGABYTES} MB", "geometric mean", "worst"],
+        ["time over the copy", _mean(large["over_limit"]), _cell(large["over_limit"].max())],
+        ["speed against Inductor's better mode", _mean(speeds), _cell(speeds.min())],
+    ]
+
+
+def _matmul_summary(groups: Mapping[str, pd.DataFrame]) -> Table:
+    headings = ["suite", "workloads", "on our kernels", "over bare", "least", "most", "cold"]
+    rows = [
+        [
+            f"`{name}`" if name.isidentifier() else name,
+            str(len(own)),
+            str(sum(~own["implementation"].str.startswith("cuBLAS"))),
+            _mean(own["over_limit"]),
+            _cell(own["over_limit"].min()),
+            _cell(own["over_limit"].max()),
+            _mean(own["cold_over_limit"]),
+            _mean(own["better_inductor_us"] / own["fusetune_us"]),
+        ]
+        for name, own in groups.items()
+    ]
+    return [[*headings, "Inductor over fusetune"], *rows]
+
+
+def _host_time(kernels: pd.DataFrame) -> Table:
+    is_library = kernels["implementation"].str.contains("cuBLAS")
+    groups = {
+        "a memory-bound workload": kernels[kernels["limit"] == "copy"],
+        "a matmul on our kernels": kernels[(kernels["limit"] != "copy") & ~is_library],
+        "a matmul on cuBLAS": kernels[is_library],
+    }
+    rows = [
+        [
+            name,
+            str(len(own)),
+            _cell(own["fusetune_host_us"].median()),
+            _cell(own["fusetune_host_us"].max()),
+            _cell(own["eager_host_us"].median()),
+            _cell(own["inductor_host_us"].dropna().median()),
+        ]
+        for name, own in groups.items()
+    ]
+    headings = ["a warm call of", "workloads", "median", "most", "eager's median", "Inductor's"]
+    return [headings, *rows]
+
+
+def _learned(folder: Path) -> Table:
+    caches, figures = {"": "", "_empty_cache": ", with an empty CUTLASS cache"}, ("mean", "p95")
+    losses = [f"{loss}{cache}_{each}" for loss in _LOSSES for cache in caches for each in figures]
+    records = table(folder / "learned.csv", ["scheduler"], ["problems", "exhausted", *losses])
+    rows = [["scheduler", "problems", "with every candidate measured", *_LOSSES.values()]]
+    for _, record in records.iterrows():
+        counts = [f"{record[column]:,.0f}" for column in ("problems", "exhausted")]
+        for cache, remark in caches.items():
+            pairs = ([record[f"{loss}{cache}_{each}"] for each in figures] for loss in _LOSSES)
+            cells = ["" if math.isnan(mean) else f"{mean:.1f}, {p95:.1f}" for mean, p95 in pairs]
+            if any(cells):
+                rows.append([f"`{record['scheduler']}`{remark}", *counts, *cells])
+    return rows
+
+
+def _mean(ratios: Iterable[float]) -> str:
+    return _cell(geometric_mean(ratios))
+
+
+def _cell(value: str | float) -> str:
+    """Text as it is, and a number with about three digits."""
+    if isinstance(value, str):
+        return value
+    return (
+        "" if math.isnan(value) else f"{value:,.{2 if value < 10 else 1 if value < 1000 else 0}f}"
+    )

@@ -1,0 +1,59 @@
+"""`make figures` writes the manual's tables from a results folder."""
+
+import re
+
+import pytest
+
+from autotune.errors import UsageError
+from autotune.records.folder import Records
+from autotune.report.manual import filled, rewrite_manual
+from autotune.report.manual_tables import manual_tables
+from compiler.heuristics.problem import HOST
+from tests.manual import PAGES, text_of
+
+
+@pytest.fixture
+def folder(tmp_path):
+    records = Records(tmp_path, HOST)
+    for name, ours in (("llama_silu_gate", 200.0), ("bert_bias_gelu", 50.0)):
+        times = {"fusetune_us": ours, "inductor_us": 400.0, "max_autotune_us": 300.0}
+        limit = {"limit": "copy", "limit_us": 25.0, "over_limit": ours / 25}
+        records.update_table(
+            "bench", "workload", {"workload": name, "megabytes": 64} | times | limit
+        )
+    return records.folder
+
+
+def test_a_marked_table_is_rewritten_and_the_rest_of_the_page_stays(folder, tmp_path):
+    (tmp_path / "docs").mkdir()
+    page = tmp_path / "README.md"
+    marks = (
+        f"<!-- table: {name} -->\nold\n<!-- end -->\n" for name in ("pointwise", "memory_summary")
+    )
+    page.write_text("Before.\n{}Between.\n{}".format(*marks))
+    rewrite_manual(folder, tmp_path)
+    assert page.read_text().splitlines() == [
+        "Before.",
+        "<!-- table: pointwise -->",
+        "| workload | MB | fusetune | Inductor | max-autotune | copy | over the copy | speed |",
+        "| --- | --: | --: | --: | --: | --: | --: | --: |",
+        "| `bert_bias_gelu` | 64.0 | 50.0 | 400.0 | 300.0 | 25.0 | 2.00 | 6.00 |",
+        "| `llama_silu_gate` | 64.0 | 200.0 | 400.0 | 300.0 | 25.0 | 8.00 | 1.50 |",
+        "<!-- end -->",
+        "Between.",
+        "<!-- table: memory_summary -->",
+        "| the 2 of at least 32 MB | geometric mean | worst |",
+        "| --- | --: | --: |",
+        "| time over the copy | 4.00 | 8.00 |",
+        "| speed against Inductor's better mode | 3.00 | 1.50 |",
+        "<!-- end -->",
+    ]
+    labels = re.findall(r">([\d.]+)</text>", (tmp_path / "docs/speed.svg").read_text())
+    assert {"4.00", "12.00"} <= set(labels)
+
+
+def test_every_table_that_the_manual_marks_exists(folder):
+    tables = manual_tables(folder)
+    assert any(filled(text_of(page), tables) != text_of(page) for page in PAGES)
+    with pytest.raises(UsageError, match="there is no table 'modles'"):
+        filled("<!-- table: modles -->\n<!-- end -->", tables)
