@@ -11,19 +11,19 @@ from autotune import display
 from autotune.errors import UsageError
 from autotune.workloads.matmuls import LAYOUTS
 from autotune.workloads.workload import Workload
-from compiler.heuristics import matmul
 from compiler.heuristics.choose import choose, every_choice
 from compiler.heuristics.problem import H100, Target
-from compiler.heuristics.products.cutlass_costs import TUNER_TILES
 from compiler.heuristics.scheduler import built_parts, mainloops
+from compiler.heuristics.schedulers.matmul import front as matmul
+from compiler.heuristics.schedulers.matmul.cutlass_costs import TUNER_TILES
 from compiler.ir.dtypes import DataType
 from compiler.matmul_cutlass.gemm import Gemm
 from compiler.matmul_cutlass.instantiate import Mainloop
-from compiler.runtime.builds import abandon, core_count
-from compiler.runtime.cache import Recipe
+from compiler.runtime.build.cache import Recipe
+from compiler.runtime.build.recipes import gemm_recipe, mainloop_recipe
+from compiler.runtime.build.threads import abandon, core_count
 from compiler.runtime.cuda import cuda_device
 from compiler.runtime.driver import why_no_gpu
-from compiler.runtime.recipes import gemm_recipe, mainloop_recipe
 
 
 @dataclass

@@ -10,7 +10,7 @@ from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import TypeAlias
 
-from compiler.runtime.cache import is_writable, lock_path
+from compiler.runtime.build.cache import is_writable, lock_path
 
 Turn: TypeAlias = Callable[[], AbstractContextManager[object]]
 

@@ -9,11 +9,11 @@ from autotune.errors import UsageError
 from autotune.workloads.workload import Workload
 from compiler.heuristics.problem import HOST, Target
 from compiler.runtime.arguments import device_of
+from compiler.runtime.arrays import Library
 from compiler.runtime.cuda import cuda_device
 from compiler.runtime.device import Device
 from compiler.runtime.driver import gpu_count, why_no_gpu
 from compiler.runtime.host import HostDevice
-from compiler.runtime.libraries import Library
 
 
 class DeviceKind(enum.StrEnum):

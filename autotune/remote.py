@@ -13,7 +13,7 @@ from collections.abc import Callable, Mapping
 from multiprocessing.connection import Connection
 from typing import Concatenate, Generic, ParamSpec, TypeVar
 
-from compiler.runtime.processes import module_command, same_packages
+from compiler.runtime.build.processes import module_command, same_packages
 
 Served = TypeVar("Served")
 Arguments = ParamSpec("Arguments")

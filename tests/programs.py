@@ -119,7 +119,7 @@ class Program:
         return [_copy(x, self.device) if isinstance(x, torch.Tensor) else x for x in inputs]
 
     def apply(self, front, inputs):
-        """Every value, made with a front door's ops."""
+        """Every value, made with a frontend's ops."""
         handles, inputs = [], iter(inputs)
 
         def resolve(each):
@@ -297,7 +297,7 @@ def _position(p, ref, x, dim):
     return p.op(getattr(torch, name)(x, dim, True).to(p.dtype), name, ref, dim, True)
 
 
-def _product(p, ref, x):
+def _matmul(p, ref, x):
     if x.ndim == 0 or p.dtype not in (torch.float32, torch.float64):
         return ref
     other = p.partner(lambda s: len(s) == 2 and s[0] == x.shape[-1], [x.shape[-1], p.pick(SIZES)])
@@ -373,7 +373,7 @@ _ORDERING = (_on_an_axis(_scan, False), _on_an_axis(_sort, False), _on_an_axis(_
 def programs(
     draw,
     device="cpu",
-    rules=(*ONE_KERNEL, _product, *_ORDERING, _triu),
+    rules=(*ONE_KERNEL, _matmul, *_ORDERING, _triu),
     in_place=False,
     dtypes=DTYPES,
 ):

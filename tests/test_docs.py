@@ -15,11 +15,11 @@ from autotune.errors import RunError
 from autotune.records.folder import Records
 from autotune.workloads import sweeps
 from autotune.workloads.resolve import resolve
-from compiler import ops
+from compiler import ops, pipeline
 from compiler.frontend.missing import MISSING
 from compiler.heuristics.problem import HOST
 from compiler.ir.printer import format_fusion
-from compiler.runtime import link, pipeline
+from compiler.runtime import link
 from compiler.runtime.arguments import describe_call
 from compiler.runtime.host import HostDevice
 from tests.autotune.made_up import record

@@ -10,7 +10,7 @@ from compiler.heuristics.choose import choose, every_choice
 from compiler.heuristics.problem import H100, Target
 from compiler.heuristics.scheduler import built_parts
 from compiler.ir.pointwise import POINTWISE, Typing
-from compiler.runtime.recipes import cubin_recipe
+from compiler.runtime.build.recipes import cubin_recipe
 
 MB, KB = 2**20, 1024
 GPUS = [
@@ -28,10 +28,17 @@ BYTES = (DataType.Float8_e4m3fn, DataType.Float8_e5m2, DataType.Float8_e8m0fnu)
 
 def every_dtype(x, integers):
     halves = x.to(DataType.Half)
-    rough = ops.tanh(x), ops.gelu(x), ops.silu(x), ops.gelu_tanh(x) / x[:, :1]
+    approximate = ops.tanh(x), ops.gelu(x), ops.silu(x), ops.gelu_tanh(x) / x[:, :1]
     narrow = [(x * 2).to(each) for each in BYTES]
     widened = sum(each.to(FLOAT) for each in (*narrow, halves))
-    return *rough, *narrow, halves, widened, ops.exp(ops.complex(widened, widened)), 7 // integers
+    return (
+        *approximate,
+        *narrow,
+        halves,
+        widened,
+        ops.exp(ops.complex(widened, widened)),
+        7 // integers,
+    )
 
 
 def every_op(x):

@@ -17,7 +17,7 @@ from compiler.passes.concretize import concretize
 from compiler.passes.segment import segment
 from compiler.passes.specialize import specialize
 from compiler.runtime.arguments import describe_call
-from compiler.runtime.libraries import PyTorch
+from compiler.runtime.arrays import PyTorch
 from tests.programs import ONE_KERNEL, UNORDERED, programs
 from tests.schedules import shuffle_loops, spread_loops
 

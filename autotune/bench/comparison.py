@@ -20,12 +20,12 @@ from compiler import fuse
 from compiler.heuristics.choose import Choice
 from compiler.heuristics.scheduler import built_parts, mainloops
 from compiler.ir.dtypes import DataType
-from compiler.ir.products import PRODUCTS
+from compiler.ir.matmuls import MATMULS
+from compiler.pipeline import Plan
+from compiler.runtime.arrays import Array
 from compiler.runtime.cuda import cuda_device
 from compiler.runtime.executor import Definition, Executor
-from compiler.runtime.libraries import Array
 from compiler.runtime.link import link
-from compiler.runtime.pipeline import Plan
 
 _OURS, _COLD = "fusetune", "cold"
 
@@ -37,7 +37,7 @@ class Comparison:
     workload: str
     megabytes: float
     schedulers: str
-    implementation: str  # of its products
+    implementation: str  # of its matmuls
     params_from: str
     limit: str
     limit_us: float
@@ -137,14 +137,14 @@ class Contenders:
 
 
 def _multiplier(choice: Choice, library: str) -> str | None:
-    """What computes a segment's product, if it has one."""
+    """What computes a segment's matmul, if it has one."""
     fusion, parts = choice.implementation.fusion, built_parts(choice.implementation)
     for place, part in enumerate(parts):
         if part.multiplier:
             return f"{part.multiplier}, after a copy" if place else part.multiplier
     if choice.params.get("kernel") == "reduction":
         return "a reduction"
-    if not any(op.name in PRODUCTS for op in fusion.operations()):
+    if not any(op.name in MATMULS for op in fusion.operations()):
         return None
     return f"{library} and a kernel" if parts else library
 

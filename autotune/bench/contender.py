@@ -7,7 +7,7 @@ import time
 from dataclasses import dataclass
 
 from autotune.workloads.models import Model, Module
-from compiler.runtime.libraries import Array
+from compiler.runtime.arrays import Array
 
 _SAMPLE_SECONDS = 0.06
 _WARM_STEPS = 3

@@ -22,7 +22,7 @@ from autotune.records.folder import Records
 from autotune.remote import Remote
 from autotune.workloads.models import Model
 from compiler.heuristics.problem import HOST
-from compiler.runtime import background
+from compiler.runtime.build import background
 from compiler.runtime.cuda import cuda_device
 
 # "fusetune" has the user's kernel cache and parameters, and "cold" has none.

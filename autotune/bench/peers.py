@@ -11,7 +11,7 @@ from importlib.util import find_spec
 from autotune.display import say
 from autotune.locks import Turn
 from autotune.workloads.workload import Workload
-from compiler.runtime.libraries import Array, Library, PyTorch
+from compiler.runtime.arrays import Array, Library, PyTorch
 
 
 class Peer(enum.StrEnum):

@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from autotune.records.history import History
-from compiler.heuristics.sketch import Sketch, Table
+from compiler.heuristics.features import ProblemFeatures, Table
 from compiler.heuristics.space import Point
 from compiler.lazy import cached_property
 
@@ -27,7 +27,7 @@ class Example:
     """One problem. The rule's choice is its first point."""
 
     history: History
-    sketch: Sketch
+    features: ProblemFeatures
     points: list[Point]
     lost: Floats  # by each point: 100 times the logarithm of its time over the best
     table: Table
@@ -35,23 +35,23 @@ class Example:
     @staticmethod
     def of(history: History) -> Example | None:
         """None unless it is described as the schedulers now do, and its rule has a rival."""
-        sketch, times, best = history.sketch, history.times, history.best_us
-        if sketch is None or best is None or sketch.rule not in times or len(times) < 2:
+        features, times, best = history.features, history.times, history.best_us
+        if features is None or best is None or features.rule not in times or len(times) < 2:
             return None
-        points = [sketch.rule, *(point for point in times if point != sketch.rule)]
+        points = [features.rule, *(point for point in times if point != features.rule)]
         try:
-            table = sketch.table(points)
+            table = features.table(points)
         except (KeyError, ValueError, TypeError, ZeroDivisionError):
             return None
         lost = [100 * math.log((times[point] or _FAILURE * best) / best) for point in points]
-        return Example(history, sketch, points, np.array(lost), table)
+        return Example(history, features, points, np.array(lost), table)
 
 
 def by_scheduler(histories: Iterable[History]) -> dict[str, list[Example]]:
     """Each list is shuffled, in the same way wherever this runs."""
     found = defaultdict(list)
     for example in filter(None, map(Example.of, histories)):
-        found[example.sketch.lead].append(example)
+        found[example.features.lead].append(example)
     return {
         name: sorted(examples, key=lambda each: scrambled(each.history.problem))
         for name, examples in sorted(found.items())

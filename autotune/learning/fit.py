@@ -40,14 +40,14 @@ _Conjunction = tuple[int, ...]  # the numbers of its conditions
 def fit(examples: Sequence[Example]) -> Model:
     schedulers = sorted({point.scheduler for each in examples for point in each.points})
     features: dict[str, list[int]] = {}
-    for name, value in (pair for each in examples for pair in each.sketch.features.items()):
+    for name, value in (pair for each in examples for pair in each.features.counts.items()):
         features.setdefault(name, []).append(value)
     ranges = {name: (min(values), max(values)) for name, values in sorted(features.items())}
     versions = {name: SCHEDULERS[name].VERSION for name in schedulers}
     kernels = {
         str(p.params[KERNEL]) for each in examples for p in each.points if KERNEL in p.params
     }
-    rules = (*_boosted(examples), *_cautions(ranges, is_product=bool(kernels)))
+    rules = (*_boosted(examples), *_cautions(ranges, is_matmul=bool(kernels)))
     return Model(versions, len(examples), ranges, rules, tuple(sorted(kernels)))
 
 
@@ -62,11 +62,11 @@ def _boosted(examples: Sequence[Example]) -> tuple[Rule, ...]:
         return booster.rules()
 
 
-def _cautions(ranges: Mapping[str, tuple[int, int]], is_product: bool) -> Iterator[Rule]:
+def _cautions(ranges: Mapping[str, tuple[int, int]], is_matmul: bool) -> Iterator[Rule]:
     """Keep to the rule for a small gain, which would cost a build, and on unknown ground."""
     differs = Condition("changes", ">", 0)
     yield Rule(_LEAST_GAIN, (differs,))
-    if not is_product:
+    if not is_matmul:
         yield Rule(_DOUBTFUL_GAIN, (differs, Condition("bytes", ">", _STREAMED_BYTES)))
     yield Rule(_VETO, (differs, Condition("bytes", "<=", ranges["bytes"][0] // 2)))
     for name, (low, high) in ranges.items():
@@ -79,8 +79,8 @@ class _Booster:
         self._batch, self._random = batch, np.random.RandomState(0)
         self._conditions = list(_conditions(batch))
         self._met = np.array([each.holds(batch.table) for each in self._conditions])
-        features = {name for each in batch.examples for name in each.sketch.features}
-        self._is_of_trait = np.array([each.name not in features for each in self._conditions])
+        features = {name for each in batch.examples for name in each.features.counts}
+        self._is_of_candidate = np.array([each.name not in features for each in self._conditions])
         self._wanted = _KNEE * np.log1p(batch.lost / _KNEE)
         self._fixed_weights = 0.35 * batch.shares(-self._wanted / _FAST)
         self._fixed_weights += 0.15 * batch.shares(0 * self._wanted)
@@ -146,7 +146,7 @@ class _Booster:
         beam: list[_Conjunction] = [()]
         best: tuple[float, _Conjunction] = (0, ())
         for depth in range(_MOST_CONDITIONS):
-            offered = self._offer(must_be_of_trait=depth == 0)
+            offered = self._offer(must_be_of_candidate=depth == 0)
             inside = np.array([self._mask(each, rows) for each in beam]) * whole[:, None]
             pull, weight = (inside @ self._met[offered, rows].T.astype("f4")).astype(float)
             spread = np.maximum(weight - weight**2 / (_UNIT * len(starts)), 0)  # at most
@@ -164,9 +164,9 @@ class _Booster:
                 break
         return best[1]
 
-    def _offer(self, must_be_of_trait: bool) -> NDArray[np.int64]:
+    def _offer(self, must_be_of_candidate: bool) -> NDArray[np.int64]:
         """A condition on the problem alone would add the same to every candidate."""
-        allowed = np.flatnonzero(self._is_of_trait | (not must_be_of_trait))
+        allowed = np.flatnonzero(self._is_of_candidate | (not must_be_of_candidate))
         return np.sort(self._random.permutation(allowed)[:_OFFERED])
 
 

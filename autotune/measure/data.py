@@ -18,19 +18,19 @@ from compiler.heuristics.problem import HOST, Problem
 from compiler.ir.dtypes import Category, DataType
 from compiler.ir.evaluate import evaluate, evaluate_values, inputs_of, is_in_range
 from compiler.ir.graph import Fusion, Tensor, Value, operations_for
+from compiler.ir.matmuls import MATMULS
 from compiler.ir.movement import LOOKUPS
-from compiler.ir.products import PRODUCTS
 from compiler.ir.reference import Values
 from compiler.ir.replay import extract
 from compiler.passes.concretize import ArraySpec
-from compiler.passes.precision import float32_products
+from compiler.passes.precision import float32_matmuls
 from compiler.passes.segment import segment
+from compiler.pipeline import Plan
 from compiler.runtime.arguments import device_of
+from compiler.runtime.arrays import Array, CuPy, Library, NumPy, PyTorch
+from compiler.runtime.build.toolchains import GET_CUDA
 from compiler.runtime.checking import Checker
-from compiler.runtime.libraries import Array, CuPy, Library, NumPy, PyTorch
 from compiler.runtime.link import link
-from compiler.runtime.pipeline import Plan
-from compiler.runtime.toolchains import GET_CUDA
 
 _LARGE_MATRIX = 2**22  # elements
 _PERIOD = 1_000_003  # values repeat after this many; a prime, so a wrong index still shows
@@ -104,8 +104,8 @@ class Inputs:
         library: Library | None = None,
         turn: Turn = nullcontext,
     ) -> None:
-        """If a `library` is given, it does any products that would keep the evaluator for long."""
-        self._fusion, by_library = fusion, _has_large_product(fusion) and not fusion.seed
+        """If a `library` is given, it does any matmuls that would keep the evaluator for long."""
+        self._fusion, by_library = fusion, _has_large_matmul(fusion) and not fusion.seed
         for draw in _valid_draws(fusion, arguments, seed):
             self._draw = draw
             if library and by_library:
@@ -166,8 +166,10 @@ def random_array(spec: ArraySpec, library: Library) -> Array:
 def follow_tf32(fusion: Fusion, library: Library) -> None:
     """Let PyTorch do as it did in the script that ran the fusion. CuPy reads the environment."""
     is_torch = isinstance(library, PyTorch) and library.gpu is not None
-    if is_torch and (products := float32_products(fusion)):
-        library.module.backends.cuda.matmul.allow_tf32 = any(each.is_rough for each in products)
+    if is_torch and (matmuls := float32_matmuls(fusion)):
+        library.module.backends.cuda.matmul.allow_tf32 = any(
+            each.is_approximate for each in matmuls
+        )
 
 
 @contextmanager
@@ -182,16 +184,16 @@ def _summing_in_float32(library: Library) -> Iterator[None]:
         yield
 
 
-def _has_large_product(fusion: Fusion) -> bool:
-    products = (op for op in fusion.operations() if op.name in PRODUCTS)
+def _has_large_matmul(fusion: Fusion) -> bool:
+    matmuls = (op for op in fusion.operations() if op.name in MATMULS)
     tensors = (
-        value for op in products for value in (*op.inputs, op.output) if isinstance(value, Tensor)
+        value for op in matmuls for value in (*op.inputs, op.output) if isinstance(value, Tensor)
     )
     return any(each.dtype.is_floating and each.size > _LARGE_MATRIX for each in tensors)
 
 
 def _unfused(fusion: Fusion, library: Library) -> Callable[..., list[Array]]:
-    """With each product a call of the library, and the rule's kernels between them."""
+    """With each matmul a call of the library, and the rule's kernels between them."""
     fusion, device = extract(fusion.inputs, fusion.outputs), device_of(library)
     segments = segment(fusion, replace(HOST, has_mma=False))
     steps = [(each, by_rule(Problem(each.fusion, device.target))) for each in segments]

@@ -1,4 +1,4 @@
-"""The hardware's limit for a fusion: its bare products by the library, or a copy of its bytes."""
+"""The hardware's limit for a fusion: its bare matmuls by the library, or a copy of its bytes."""
 
 from __future__ import annotations
 
@@ -15,10 +15,10 @@ from autotune.workloads.workload import Workload, dense, least_bytes
 from compiler.heuristics.scheduler import LibraryCall
 from compiler.ir.dtypes import DataType
 from compiler.ir.graph import Fusion, Operation, Tensor
-from compiler.ir.products import PRODUCTS, operand_orders
+from compiler.ir.matmuls import MATMULS, operand_orders
 from compiler.passes.concretize import ArraySpec
 from compiler.runtime.arguments import device_of
-from compiler.runtime.libraries import Array, Library, PyTorch
+from compiler.runtime.arrays import Array, Library, PyTorch
 
 
 @dataclass(frozen=True)
@@ -32,21 +32,21 @@ class Limit:
 def limit_of(fusion: Fusion, library: Library) -> Limit:
     """`fusion` is concretized. No BLAS multiplies integers."""
     floating = (op for op in fusion.operations() if op.output.dtype.is_floating)
-    products = [_bare(op) for op in floating if op.name in PRODUCTS]
-    return _multiplying(products, library) if products else _copying(least_bytes(fusion), library)
+    matmuls = [_bare(op) for op in floating if op.name in MATMULS]
+    return _multiplying(matmuls, library) if matmuls else _copying(least_bytes(fusion), library)
 
 
 def operations_of(fusion: Fusion) -> int:
-    """The multiplications and additions of its products."""
+    """The multiplications and additions of its matmuls."""
     count = 0
     for op in fusion.operations():
-        if op.name in PRODUCTS and isinstance(op.output, Tensor):
+        if op.name in MATMULS and isinstance(op.output, Tensor):
             count += 2 * _operands(op)[0].shape[-1] * op.output.size
     return count
 
 
 def likely_us(fusion: Fusion) -> float:
-    """From its bytes and its products, at an H100's rates. That is enough to rank fusions."""
+    """From its bytes and its matmuls, at an H100's rates. That is enough to rank fusions."""
     return 2 + max(least_bytes(fusion) / 3e6, operations_of(fusion) / 7e8)
 
 
@@ -62,40 +62,40 @@ def _copying(traffic: int, library: Library) -> Limit:
     return Limit("copy", f"a copy that moves {traffic:,} bytes", timers, min)
 
 
-def _multiplying(products: Sequence[Workload], library: Library) -> Limit:
+def _multiplying(matmuls: Sequence[Workload], library: Library) -> Limit:
     """One after another."""
     target, makers = device_of(library).target, []
-    for job in (job for product in products for job in product.jobs(target)):
+    for job in (job for matmul in matmuls for job in matmul.jobs(target)):
         specs = (each for each in job.arguments if isinstance(each, ArraySpec))
         operands = [random_array(spec, library) for spec in specs]
-        makers.append(functools.partial(_product_timer, job.problem.fusion, operands, library))
+        makers.append(functools.partial(_matmul_timer, job.problem.fusion, operands, library))
     name = "cuBLAS" if target.arch else "BLAS"
-    work = "; ".join(map(_in_words, products))
+    work = "; ".join(map(_in_words, matmuls))
     description = f"{name} of {library.name} {library.module.__version__} on {work}"
     return Limit(name, description, lambda: [make() for make in makers], sum)
 
 
-def _in_words(product: Workload) -> str:
-    strides = (list(each.strides) for each in product.arguments if isinstance(each, ArraySpec))
-    words = f"{product.summary} with strides {' and '.join(map(str, strides))}"
-    return f"{words} in TF32" if product.allows_tf32 else words
+def _in_words(matmul: Workload) -> str:
+    strides = (list(each.strides) for each in matmul.arguments if isinstance(each, ArraySpec))
+    words = f"{matmul.summary} with strides {' and '.join(map(str, strides))}"
+    return f"{words} in TF32" if matmul.allows_tf32 else words
 
 
-def _product_timer(fusion: Fusion, operands: Sequence[Array], library: Library) -> Timer:
+def _matmul_timer(fusion: Fusion, operands: Sequence[Array], library: Library) -> Timer:
     sets = rotation(operands, library, least_bytes(fusion))
     return device_timer(library, linked(LibraryCall(fusion), library), sets)
 
 
-def _operands(product: Operation) -> list[ArraySpec]:
+def _operands(matmul: Operation) -> list[ArraySpec]:
     """As `torch.matmul` would take them."""
-    a, b, *_ = product.tensor_inputs
+    a, b, *_ = matmul.tensor_inputs
     specs = []
-    for each, order in zip((a, b), operand_orders(product.name, a.rank, b.rank), strict=True):
+    for each, order in zip((a, b), operand_orders(matmul.name, a.rank, b.rank), strict=True):
         shape, strides = (tuple(part[n] for n in order) for part in (each.shape, each.strides))
         specs.append(replace(ArraySpec.of(each), shape=shape, strides=strides))
     return specs
 
 
-def _bare(product: Operation) -> Workload:
-    bare = Workload.of(product.name, operator.matmul, *_operands(product))
-    return replace(bare, allows_tf32=product.is_rough)
+def _bare(matmul: Operation) -> Workload:
+    bare = Workload.of(matmul.name, operator.matmul, *_operands(matmul))
+    return replace(bare, allows_tf32=matmul.is_approximate)

@@ -16,10 +16,10 @@ from compiler.heuristics.choose import Choice
 from compiler.heuristics.scheduler import Implementation
 from compiler.passes.concretize import ArraySpec
 from compiler.passes.segment import Segment
+from compiler.pipeline import Plan
 from compiler.runtime.arguments import device_of
-from compiler.runtime.libraries import Allocator, Array, Library
+from compiler.runtime.arrays import Allocator, Array, Library
 from compiler.runtime.link import link
-from compiler.runtime.pipeline import Plan
 
 _SEARCH_SAMPLES = 5
 _HOPELESS = 1.25  # times the best so far

@@ -10,7 +10,7 @@ from compiler.ir.graph import MAX_ALIGNMENT
 from compiler.ir.sizes import ceil_div, clamp, round_up
 from compiler.passes.concretize import ArraySpec
 from compiler.runtime.arguments import describe_call, device_of
-from compiler.runtime.libraries import Array, Library, PyTorch
+from compiler.runtime.arrays import Array, Library, PyTorch
 from compiler.runtime.overlap import byte_range
 
 MAX_SETS = 64

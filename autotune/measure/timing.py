@@ -12,7 +12,7 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import TypeAlias, TypeVar
 
-from compiler.runtime.libraries import Array, Library, PyTorch
+from compiler.runtime.arrays import Array, Library, PyTorch
 
 Timer: TypeAlias = Callable[[], float]  # takes one sample: microseconds per call
 Name = TypeVar("Name")

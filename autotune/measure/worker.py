@@ -20,8 +20,8 @@ from autotune.measure.rig import Rig, WrongResultError
 from autotune.remote import LostError, OverdueError, Remote
 from autotune.workloads.workload import Job
 from compiler.heuristics.scheduler import Implementation
+from compiler.runtime.arrays import Library
 from compiler.runtime.cuda import cuda_device
-from compiler.runtime.libraries import Library
 
 Argument = TypeVar("Argument")
 Result = TypeVar("Result")

@@ -20,13 +20,13 @@ from autotune.errors import UsageError
 from autotune.records import tables
 from autotune.records.tables import Row
 from autotune.records.trial_files import trial_files
+from compiler.heuristics.features import ProblemFeatures
 from compiler.heuristics.problem import Problem, Target
 from compiler.heuristics.scheduler import Features
-from compiler.heuristics.sketch import Sketch
 from compiler.heuristics.space import Params, Point
 from compiler.heuristics.tuned import Tuned
+from compiler.runtime.build.toolchains import cxx_version, nvrtc_version
 from compiler.runtime.driver import driver_version
-from compiler.runtime.toolchains import cxx_version, nvrtc_version
 
 OK, WRONG_RESULT = "ok", "wrong_result"
 _STATUSES = (OK, WRONG_RESULT, "build_failed", "crashed", "out_of_memory", "timeout")
@@ -140,11 +140,11 @@ def table_lock(folder: Path) -> FileLock:
     return FileLock(folder / ".lock")
 
 
-def about(problem: Problem, sketch: Sketch, candidates: int) -> dict[str, object]:
+def about(problem: Problem, features: ProblemFeatures, candidates: int) -> dict[str, object]:
     """All that learning needs of a problem, which it cannot make again from a name."""
     return {
         "arch": problem.target.arch,
         "candidates": candidates,
-        "defaults": sketch.defaults,
-        "features": sketch.features,
+        "defaults": features.defaults,
+        "features": features.counts,
     }

@@ -12,9 +12,9 @@ from pathlib import Path
 from autotune.records import tables
 from autotune.records.folder import Trial
 from autotune.records.trial_files import TrialFile, trial_files
-from compiler.heuristics import expr_eval
+from compiler.heuristics.features import ProblemFeatures
 from compiler.heuristics.registry import SCHEDULERS, is_current
-from compiler.heuristics.sketch import Sketch
+from compiler.heuristics.schedulers import expr_eval
 from compiler.heuristics.space import Point
 
 _LIBRARY = Point(expr_eval.NAME, {})
@@ -29,7 +29,7 @@ class History:
     # In the order of their trials, for the schedulers as they are now. None is a failure.
     times: dict[Point, float | None] = field(default_factory=dict)
     outdated: int = 0  # trials of other versions
-    sketch: Sketch | None = None  # None if the first row of its files has been lost
+    features: ProblemFeatures | None = None  # None if the first row of its files has been lost
     candidates: int = 0  # measured or not
     arch: str | None = None
 
@@ -59,7 +59,7 @@ class History:
                 about = json.loads(row["about"])
                 features = {name: int(value) for name, value in about["features"].items()}
                 if about["defaults"] and about["defaults"].keys() <= SCHEDULERS.keys():
-                    self.sketch = Sketch(about["defaults"], features)
+                    self.features = ProblemFeatures(about["defaults"], features)
                 self.candidates, self.arch = int(about["candidates"]), about["arch"]
 
     def place_the_library(self, winner: tables.Row) -> None:

@@ -24,15 +24,15 @@ from compiler.errors import ToolchainError
 from compiler.frontend.fuse import Fused
 from compiler.frontend.nvfuser.definition import FusionDefinition
 from compiler.matmul_cutlass.instantiate import Mainloop
+from compiler.pipeline import Plan
+from compiler.runtime.arrays import Array, CuPy, Library
+from compiler.runtime.build.recipes import mainloop_recipe
+from compiler.runtime.build.toolchains import cxx_version, nvrtc_version
 from compiler.runtime.cuda import cuda_device
 from compiler.runtime.driver import driver_version
 from compiler.runtime.executor import Executor
 from compiler.runtime.explanation import explain
-from compiler.runtime.libraries import Array, CuPy, Library
 from compiler.runtime.link import link
-from compiler.runtime.pipeline import Plan
-from compiler.runtime.recipes import mainloop_recipe
-from compiler.runtime.toolchains import cxx_version, nvrtc_version
 
 _ROUNDS = 3  # of a take
 

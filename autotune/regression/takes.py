@@ -41,7 +41,7 @@ class Work:
     card: str
     software: str
     least_bytes: int
-    operations: int  # of its products
+    operations: int  # of its matmuls
     segments: list[dict[str, object]]
 
 

@@ -27,7 +27,7 @@ class Verdict:
 
     @property
     def has_same_reference(self) -> bool:
-        """If not, a ratio would hide a slowdown that comes with more bytes or a larger product."""
+        """If not, a ratio would hide a slowdown that comes with more bytes or a larger matmul."""
         return self.now.details.reference == self.then.details.reference
 
     @property

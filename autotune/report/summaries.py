@@ -59,13 +59,13 @@ class Searches:
         self.failed += sum(time is None for time in times.values())
         if best is None or len(times) < 2:
             return
-        sketch, first = history.sketch, next(iter(times))
+        features, first = history.features, next(iter(times))
         so_far = np.fmin.accumulate([(time or math.nan) / best for time in times.values()])
         curve = [*so_far[:_TRIALS_SHOWN], *[so_far[-1]] * (_TRIALS_SHOWN - len(so_far))]
-        lead = sketch.lead if sketch else first.scheduler
+        lead = features.lead if features else first.scheduler
         self._curves.append((lead, curve))
         own = [(p.params, time) for p, time in times.items() if time and p.scheduler == lead]
-        for name, value in (sketch.defaults[lead] if sketch else first.params).items():
+        for name, value in (features.defaults[lead] if features else first.params).items():
             kept = [time for params, time in own if params.get(name) == value]
             if 0 < len(kept) < len(own):
                 self._held.append((lead, name, min(kept) / min(time for _, time in own)))

@@ -11,10 +11,10 @@ from compiler.heuristics.problem import Problem
 from compiler.heuristics.registry import SCHEDULERS
 from compiler.heuristics.scheduler import Implementation, built_parts, mainloops
 from compiler.heuristics.space import Point
-from compiler.runtime.builds import abandon, core_count
+from compiler.runtime.build.recipes import mainloop_recipe
+from compiler.runtime.build.threads import abandon, core_count
+from compiler.runtime.build.versions import why_cutlass_cannot_run
 from compiler.runtime.device import Device
-from compiler.runtime.recipes import mainloop_recipe
-from compiler.runtime.versions import why_cutlass_cannot_run
 
 _MAINLOOP_SECONDS = 45
 

@@ -13,9 +13,9 @@ from autotune.records.folder import Records, Trial
 from autotune.tuning.builder import Builder
 from autotune.workloads.workload import Job
 from compiler.heuristics.registry import SCHEDULERS
+from compiler.runtime.arrays import Library
 from compiler.runtime.cuda import cuda_device
 from compiler.runtime.host import HostDevice
-from compiler.runtime.libraries import Library
 
 if TYPE_CHECKING:
     from autotune.tuning.tune import Winner

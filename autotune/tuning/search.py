@@ -10,8 +10,8 @@ from collections.abc import Iterable, Sequence
 import optuna
 
 from autotune.tuning.studies import Encoding
+from compiler.heuristics.features import ProblemFeatures
 from compiler.heuristics.scheduler import Features
-from compiler.heuristics.sketch import Sketch
 from compiler.heuristics.space import Family, Params, Point
 
 AHEAD = 8  # candidates proposed before their turn, to be built; fixed, so a seed means one search
@@ -100,15 +100,15 @@ class _Sampler:
 
 
 def opening(
-    sketch: Sketch,
+    features: ProblemFeatures,
     points: Sequence[Point],
     ranking: Sequence[Point],
     baselines: Iterable[Point],
     tuned: Iterable[tuple[Features, Point]],
 ) -> list[Point]:
     """The default, each rule's choice, and what won on the problems that are most like this one."""
-    rules = [Point(*each) for each in sketch.defaults.items()]
-    alike = ((sketch.distance(features), winner) for features, winner in tuned)
+    rules = [Point(*each) for each in features.defaults.items()]
+    alike = ((features.distance(counts), winner) for counts, winner in tuned)
     closest = sorted((each for each in alike if each[0] < math.inf), key=lambda each: each[0])
     borrowed = [nearest(winner, points) for _, winner in closest[:_NEIGHBOURS]]
     return list(dict.fromkeys([*ranking[:1], *rules, *baselines, *borrowed]))

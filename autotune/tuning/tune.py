@@ -22,9 +22,9 @@ from autotune.workloads.workload import Job
 from compiler.errors import BuildError, ScheduleError, ToolchainError
 from compiler.heuristics import tuned
 from compiler.heuristics.choose import predictions, why_unusable
+from compiler.heuristics.features import ProblemFeatures
 from compiler.heuristics.registry import SCHEDULERS, accepting, candidates, is_current
 from compiler.heuristics.scheduler import Implementation
-from compiler.heuristics.sketch import Sketch
 from compiler.heuristics.space import Params, Point
 
 _FINALISTS = 3
@@ -60,9 +60,13 @@ class Tuning:
     ) -> None:
         problem = self._problem = job.problem
         self._workload, self._builder, self._worker = job.workload, builder, worker
-        sketch, points, ranking = Sketch.of(problem), candidates(problem), predictions(problem)
-        self.features, self._defaults = sketch.features, [*ranking[:1], sketch.rule]
-        self._records, self._about = records, about(problem, sketch, len(points))
+        features, points, ranking = (
+            ProblemFeatures.of(problem),
+            candidates(problem),
+            predictions(problem),
+        )
+        self.features, self._defaults = features.counts, [*ranking[:1], features.rule]
+        self._records, self._about = records, about(problem, features, len(points))
         baselines = [
             Point(s.NAME, p) for s in accepting(problem) for p in s.space(problem).baselines()
         ]
@@ -70,8 +74,8 @@ class Tuning:
 
         recorded = records.trials(problem)
         outdated = [t for t in recorded if not is_current(t.scheduler, t.scheduler_version)]
-        hints = [(sketch.features, each.point) for each in _fastest_first(outdated)]
-        first = opening(sketch, points, ranking, baselines, [*hints, *records.tuned_problems()])
+        hints = [(features.counts, each.point) for each in _fastest_first(outdated)]
+        first = opening(features, points, ranking, baselines, [*hints, *records.tuned_problems()])
         earlier = (*recorded, *(self._studies.trials if self._studies else ()))
         usable = [trial for trial in earlier if why_unusable(problem, trial) is None]
         again = [trial.point for trial in usable if trial.is_transient]

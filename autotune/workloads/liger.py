@@ -9,7 +9,7 @@ from __future__ import annotations
 import importlib
 
 from autotune.workloads.normalizations import EPSILON
-from compiler.runtime.libraries import Array
+from compiler.runtime.arrays import Array
 
 _LLAMA_CASTS = 0  # it computes in float32, as we do
 

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from autotune.workloads.workload import Workload, dense
 from compiler import DataType, FusionDefinition, Val
 from compiler.passes.concretize import ArraySpec
-from compiler.runtime.libraries import Array
+from compiler.runtime.arrays import Array
 
 SUITE = "definition"
 _EPSILON = 1e-5

@@ -1,4 +1,4 @@
-"""The suites of products. A name gives the model, the projection, and the tokens."""
+"""The suites of matmuls. A name gives the model, the projection, and the tokens."""
 
 from __future__ import annotations
 
@@ -77,7 +77,7 @@ def bare() -> list[Workload]:
 
 
 def gradients() -> list[Workload]:
-    """Each projection's two backward products."""
+    """Each projection's two backward matmuls."""
     return [
         matmul_workload(*sizes, layout, name=f"{model.name}_{name}_{of}_grad_{tokens}")
         for model in _MODELS
@@ -121,7 +121,7 @@ def awkward() -> list[Workload]:
 
 
 def generated() -> list[Workload]:
-    """The generated kernel at its best tile, on products that CUTLASS would otherwise take."""
+    """The generated kernel at its best tile, on matmuls that CUTLASS would otherwise take."""
     squares = [((4096, 4096, 4096, layout), dict[str, int]()) for layout in LAYOUTS]
     long = [
         ((*sizes, "TN"), {"tile_m": 144, "tile_n": 128, "split_k": splits, "cluster_k": 2})

@@ -5,7 +5,7 @@ from __future__ import annotations
 from autotune.workloads.workload import Workload
 from compiler.ir.dtypes import DataType
 from compiler.passes.concretize import ArraySpec
-from compiler.runtime.libraries import Array
+from compiler.runtime.arrays import Array
 
 LAYOUTS = ("TN", "TT", "NT", "NN")
 
@@ -30,8 +30,8 @@ def matmul_workload(
     if name is None:
         batches = f"{batch}x" if batch > 1 else ""
         name = f"matmul_{batches}{m}x{n}x{k}_{layout}_{dtype.value}"
-    return Workload.of(name, product, matrix(m, k, layout[0]), matrix(k, n, layout[1]))
+    return Workload.of(name, matmul, matrix(m, k, layout[0]), matrix(k, n, layout[1]))
 
 
-def product(a: Array, b: Array) -> Array:
+def matmul(a: Array, b: Array) -> Array:
     return a @ b

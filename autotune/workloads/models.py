@@ -15,7 +15,7 @@ from importlib.util import find_spec
 from typing import Any, TypeAlias
 
 from autotune.errors import UsageError
-from compiler.runtime.libraries import Array
+from compiler.runtime.arrays import Array
 
 SUITE = "models"
 

@@ -10,7 +10,7 @@ import math
 from autotune.workloads.programs import functional, torch
 from compiler import DataType, ops
 from compiler.frontend.traced import Traced
-from compiler.runtime.libraries import Array
+from compiler.runtime.arrays import Array
 
 EPSILON = 1e-5
 Gradients = tuple[Traced, ...]

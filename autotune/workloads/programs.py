@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from compiler import DataType, ops
 from compiler.frontend.traced import Traced
-from compiler.runtime.libraries import Array
+from compiler.runtime.arrays import Array
 
 
 def torch() -> Array:

@@ -7,7 +7,7 @@ import math
 from autotune.workloads.programs import functional, torch
 from compiler import ops
 from compiler.frontend.traced import Traced
-from compiler.runtime.libraries import Array
+from compiler.runtime.arrays import Array
 
 
 def biased(x: Traced, w: Traced, bias: Traced) -> Traced:

@@ -7,7 +7,7 @@ from autotune.workloads.workload import Workload, dense
 from compiler import ops
 from compiler.frontend.traced import Traced
 from compiler.ir.dtypes import DataType
-from compiler.runtime.libraries import Array
+from compiler.runtime.arrays import Array
 
 
 def per_channel(x: Traced, w: Traced, scales: Traced) -> Traced:

@@ -17,7 +17,7 @@ from pathlib import Path
 
 from autotune.display import say
 from autotune.workloads import capture
-from compiler.runtime.processes import module_command, same_packages
+from compiler.runtime.build.processes import module_command, same_packages
 
 IDLE_SECONDS = 120  # with no compiled call, once it has made one
 OVERTIME_SECONDS = 30  # past its deadline, in which it may still come to a compiled call

@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 
 from autotune.workloads import everyday, programs, projections, quantized
 from autotune.workloads import normalizations as norms
-from autotune.workloads.matmuls import LAYOUTS, product
+from autotune.workloads.matmuls import LAYOUTS, matmul
 from autotune.workloads.sizes import Draw
 from autotune.workloads.workload import Workload, dense
 from compiler.frontend.fuse import trace
@@ -166,7 +166,7 @@ def _grouped_normalization(d: Draw) -> Iterator[_Call]:
 
 def _matmul(d: Draw) -> Iterator[_Call]:
     """All in bfloat16, which is as fast as float16, so that there are fewer mainloops to build."""
-    m, n, k = _product_sizes(lambda: (d.width(1, 2**15), *_layer(d)))
+    m, n, k = _matmul_sizes(lambda: (d.width(1, 2**15), *_layer(d)))
     x, w, hidden, bias = dense(m, k), dense(n, k), dense(m, n), dense(n)
     yield projections.biased, x, w, bias
     yield projections.gelu, x, w, bias, d.choice(["none", "tanh"])
@@ -177,21 +177,21 @@ def _matmul(d: Draw) -> Iterator[_Call]:
             (projections.gelu_gradient, x, dense(k, n), hidden),
         ]
     )
-    yield product, x, _columns_first(dense(k, n))
+    yield matmul, x, _columns_first(dense(k, n))
     for layout in LAYOUTS:
-        m, n, k = _product_sizes(lambda: (8 * d.width(1, 2**13, 0.5) for _ in range(3)))
+        m, n, k = _matmul_sizes(lambda: (8 * d.width(1, 2**13, 0.5) for _ in range(3)))
         if d.random() < 0.5:
-            m, n, k = _product_sizes(lambda: (*_layer(d), d.width(128, 2**15, 0)))
+            m, n, k = _matmul_sizes(lambda: (*_layer(d), d.width(128, 2**15, 0)))
             m, k = (m, k) if layout == "NT" else (k, m)
         count = d.between(2, 128)
         batch = [count] if m * n * k < 2**28 and d.random() < 0.5 else []
         a, b = dense(*batch, m, k), dense(*batch, k, n)
         a, b = (e if t == "T" else _columns_first(e) for e, t in zip((a, b), layout, strict=True))
-        yield product, a, b
+        yield matmul, a, b
 
 
 def _everyday_matmul(d: Draw) -> Iterator[_Call]:
-    m, n, k = _product_sizes(lambda: (d.width(1, 2**15), *_layer(d)))
+    m, n, k = _matmul_sizes(lambda: (d.width(1, 2**15), *_layer(d)))
     x, w, bias = dense(m, k), dense(n, k), dense(n)
     tokens, size = 8 * d.width(8, 128), d.choice([64, 80, 128])
     heads = dense(max(d.count(tokens**2), 2), tokens, size)
@@ -202,14 +202,14 @@ def _everyday_matmul(d: Draw) -> Iterator[_Call]:
 
 
 def _prologue_matmul(d: Draw) -> Iterator[_Call]:
-    """Weights have a prologue where tokens are few, and tokens where the product is small."""
-    m, n, k = _product_sizes(lambda: (d.width(1, 128), *(128 * d.width(2, 128) for _ in range(2))))
+    """Weights have a prologue where tokens are few, and tokens where the matmul is small."""
+    m, n, k = _matmul_sizes(lambda: (d.width(1, 128), *(128 * d.width(2, 128) for _ in range(2))))
     x, weights, group = dense(m, k), dense(n, k, dtype=DataType.Int8), d.choice([32, 64, 128])
     yield quantized.per_channel, x, weights, dense(n)
     yield quantized.per_group, x, weights, dense(n, k // group)
     across = dense(k, n, dtype=DataType.Int8)
     yield quantized.scaled_after, x, d.choice([across, _columns_first(across)]), dense(n)
-    m, n, k = _product_sizes(lambda: (d.width(1, 2**10), *_layer(d)), most=2**28)
+    m, n, k = _matmul_sizes(lambda: (d.width(1, 2**10), *_layer(d)), most=2**28)
     x, w = dense(m, k), dense(n, k)
     yield d.choice(
         [
@@ -221,7 +221,7 @@ def _prologue_matmul(d: Draw) -> Iterator[_Call]:
 
 
 def _odd_matmul(d: Draw) -> Iterator[_Call]:
-    m, n, k = _product_sizes(lambda: (d.width(1, 2**13), *_layer(d)))
+    m, n, k = _matmul_sizes(lambda: (d.width(1, 2**13), *_layer(d)))
     n, k = d.choice([(n + 1, k), (n, k + 1), (n + 2, k + 4), (n - 3, k - 1)])
     x = dense(m, k)
     yield everyday.logits, x, dense(n, k)
@@ -233,7 +233,7 @@ def _layer(d: Draw) -> tuple[int, int]:
     return d.width(128, 2**14, 0), d.width(128, 2**14, 0)
 
 
-def _product_sizes(draw: Callable[[], Iterable[int]], most: int = 2**36) -> tuple[int, int, int]:
+def _matmul_sizes(draw: Callable[[], Iterable[int]], most: int = 2**36) -> tuple[int, int, int]:
     while True:
         m, n, k = draw()
         if (

@@ -19,9 +19,9 @@ from compiler.ir.reductions import REDUCTIONS
 from compiler.matmul_cutlass.instantiate import Mainloop
 from compiler.passes.concretize import ArraySpec
 from compiler.passes.segment import segment
+from compiler.pipeline import Plan, SegmentParams, is_cached, plan, prepare
+from compiler.runtime.arrays import Array, Library
 from compiler.runtime.device import Device
-from compiler.runtime.libraries import Array, Library
-from compiler.runtime.pipeline import Plan, SegmentParams, is_cached, plan, prepare
 
 MAX_BYTES = 16 * 2**30
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from compiler.ir.access import access
 from compiler.ir.domain import IterDomain
 from compiler.ir.graph import Scalar, Tensor, Value, operations_for
-from compiler.ir.index import ZERO, Guard, Index, Lookup, Variable
+from compiler.ir.index import ZERO, Index, Lookup, Predicate, Variable
 from compiler.ir.movement import LOOKUPS
 from compiler.ir.solver import Solution
 
@@ -22,7 +22,7 @@ class Element:
 
     tensor: Tensor
     index: tuple[Index, ...]
-    mask: tuple[Guard, ...] = ()
+    mask: tuple[Predicate, ...] = ()
 
     @staticmethod
     def at(tensor: Tensor, indices: Mapping[IterDomain, Index]) -> Element:
@@ -40,7 +40,7 @@ class Element:
 
     @property
     def expressions(self) -> tuple[Index, ...]:
-        return (*self.index, *(guard.index for guard in self.mask))
+        return (*self.index, *(predicate.index for predicate in self.mask))
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ class Step:
     element: Element
     is_read: bool = False
     operands: tuple[Element | Scalar, ...] = ()
-    conditions: tuple[tuple[Guard, ...], ...] = ()  # for each operand: where it gives the value
+    conditions: tuple[tuple[Predicate, ...], ...] = ()  # for each operand: where it gives the value
     reader: tuple[Element, int] | None = None  # the first to need it, and as which operand
 
 
@@ -62,19 +62,19 @@ def step_for(element: Element, solution: Solution) -> Step:
     if tensor.is_reduction:
         index = tuple(solution.indices[root] for root in tensor.loop.roots)
 
-    def read(place: int, looked_up: Index = ZERO) -> tuple[Element | Scalar, tuple[Guard, ...]]:
+    def read(place: int, looked_up: Index = ZERO) -> tuple[Element | Scalar, tuple[Predicate, ...]]:
         value = operation.inputs[place]
         if isinstance(value, Scalar):
             return value, ()
         found = access(operation, place, index, solution.parts, looked_up)
-        mask = tuple(dict.fromkeys(element.mask + found.guards))
-        return Element(value, found.index, mask), found.guards
+        mask = tuple(dict.fromkeys(element.mask + found.predicates))
+        return Element(value, found.index, mask), found.predicates
 
     if operation.name in LOOKUPS:
         position, _ = reads = read(1)
         assert isinstance(position, Element)
         size = operation.tensor_inputs[0].axes[operation.dims[0]].known_size
-        variables = _variables(position, solution.guards)
+        variables = _variables(position, solution.predicates)
         lookup = Lookup(position, size, variables, operation.counts_from_end)
         found = [read(0, Index.of(lookup)), reads]
     else:
@@ -82,17 +82,19 @@ def step_for(element: Element, solution: Solution) -> Step:
     return Step(element, False, tuple(each for each, _ in found), tuple(each for _, each in found))
 
 
-def _variables(element: Element, guards: Iterable[Guard]) -> frozenset[Variable]:
-    """The loops in which an element must be loaded anew, since it or its guards change."""
+def _variables(element: Element, predicates: Iterable[Predicate]) -> frozenset[Variable]:
+    """The loops in which an element must be loaded anew, since it or its predicates change."""
     own = (index.variables for index in element.expressions)
-    return frozenset[Variable]().union(*own, *(guard.index.nonlinear for guard in guards))
+    return frozenset[Variable]().union(
+        *own, *(predicate.index.nonlinear for predicate in predicates)
+    )
 
 
 def plan_elements(
     results: Sequence[Element],
     solution: Solution,
     buffered: Container[Value] = (),
-    is_held: Callable[[Element], bool] = lambda _: False,
+    is_persistent: Callable[[Element], bool] = lambda _: False,
 ) -> list[Step]:
     """The steps that compute the results, each after its operands and each only once."""
     wanted: dict[Tensor, dict[Element, tuple[Element, int] | None]] = {}
@@ -109,7 +111,7 @@ def plan_elements(
         tensor = operation.output
         assert isinstance(tensor, Tensor), "a kernel's scalars are computed before its launch"
         for element, reader in wanted.pop(tensor, {}).items():
-            if is_held(element):
+            if is_persistent(element):
                 steps.append(Step(element, is_read=True, reader=reader))
                 continue
             step = step_for(element, solution)

@@ -9,7 +9,7 @@ import numpy as np
 
 from compiler.ir.dtypes import DataType, Number
 from compiler.ir.graph import Operation, Scalar
-from compiler.ir.pointwise import COMPLEX, POINTWISE, ROUGH
+from compiler.ir.pointwise import APPROXIMATIONS, COMPLEX, POINTWISE
 
 
 def expression(operation: Operation, operands: Sequence[str]) -> str:
@@ -18,8 +18,8 @@ def expression(operation: Operation, operands: Sequence[str]) -> str:
         return convert(operands[0], source, operation.output.dtype)
     if operation.name not in POINTWISE or operation.name in ("set", "segment_set"):
         return operands[0]  # it only moves data, which the operand's index has seen to
-    if operation.is_rough:
-        return _filled(ROUGH[operation.name].cuda, operands)
+    if operation.is_approximate:
+        return _filled(APPROXIMATIONS[operation.name].cuda, operands)
     divides = operation.name in ("div", "truediv") and source is DataType.Float
     if divides and isinstance(operation.inputs[1], Scalar):
         return f"ft::divide_by_scalar({', '.join(operands)})"

@@ -7,7 +7,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
-from compiler.codegen.exchange import put_off_the_final_wait
+from compiler.codegen.all_reduce import put_off_the_final_wait
 from compiler.codegen.limits import MAX_ARGUMENTS
 from compiler.codegen.lowering import lower
 from compiler.codegen.nests import NestWriter
@@ -34,8 +34,10 @@ class Kernel:
     integers: tuple[int, ...]
     shared_bytes: int = 0  # of dynamic shared memory
     cluster: int = 1  # its blocks along y
-    starts_early: bool = False  # before the last launch has ended, which it then waits for itself
-    multiplier: str | None = None  # how it computes a product on tensor cores, in words
+    is_dependent_launch: bool = (
+        False  # before the last launch has ended, which it then waits for itself
+    )
+    multiplier: str | None = None  # how it computes a matmul on tensor cores, in words
     overwrites: Mapping[int, int] = field(default_factory=dict)  # an input, by an output's place
 
     def overwriting(self, inputs: Mapping[int, int]) -> Kernel:
@@ -51,12 +53,14 @@ class Kernel:
 class Order:
     """How a kernel fits among the launches around it."""
 
-    starts_early: bool = False
-    is_followed: bool = False  # by a launch that may start as soon as there is room
+    is_dependent_launch: bool = False
+    launches_dependents: bool = False  # by a launch that may start as soon as there is room
     goes_backward: bool = False  # in its serial loops, to begin with what the last one left in L2
 
 
-def declarations(fusion: Fusion, names: Mapping[Value, str], starts_early: bool) -> list[str]:
+def declarations(
+    fusion: Fusion, names: Mapping[Value, str], is_dependent_launch: bool
+) -> list[str]:
     """The parameters for a fusion's inputs and outputs."""
     aliased = {tensor for pair in fusion.updates().items() for tensor in pair}
 
@@ -64,7 +68,7 @@ def declarations(fusion: Fusion, names: Mapping[Value, str], starts_early: bool)
         if isinstance(value, Scalar):
             return f"{value.dtype.cuda} {names[value]}"
         # A compiler may move the loads of what it takes for constant ahead of any wait.
-        pointer = "*" if value in aliased or starts_early else _RESTRICTED
+        pointer = "*" if value in aliased or is_dependent_launch else _RESTRICTED
         return f"{qualifier}{value.dtype.cuda}{pointer} {names[value]}"
 
     inputs = [declare(value, "const ") for value in fusion.inputs]
@@ -72,11 +76,11 @@ def declarations(fusion: Fusion, names: Mapping[Value, str], starts_early: bool)
 
 
 def signature(
-    fusion: Fusion, names: Mapping[Value, str], writer: Writer, starts_early: bool
+    fusion: Fusion, names: Mapping[Value, str], writer: Writer, is_dependent_launch: bool
 ) -> tuple[str, tuple[int, ...]]:
     """All of a written kernel's parameters, and the values of those that are sizes."""
     integers = writer.parameters()
-    parameters = [*declarations(fusion, names, starts_early), *integers]
+    parameters = [*declarations(fusion, names, is_dependent_launch), *integers]
     if len(parameters) > MAX_ARGUMENTS:
         raise ScheduleError(
             f"one kernel would take {len(parameters)} tensors, scalars and sizes, and at most "
@@ -94,13 +98,13 @@ def heading(name: str, threads: int, cluster: int, parameters: str) -> str:
 
 def generate(fusion: Fusion, suffix: str = "", order: Order | None = None) -> Kernel:
     lowered, order = lower(fusion), order or Order()
-    assert not (order.goes_backward and lowered.held_bytes), "shared memory is filled forward"
-    writer, names = Writer(lowered.held_bytes, order.goes_backward), value_names(fusion)
+    assert not (order.goes_backward and lowered.persistent_bytes), "shared memory is filled forward"
+    writer, names = Writer(lowered.persistent_bytes, order.goes_backward), value_names(fusion)
     NestWriter(names, lowered, writer).write()
     put_off_the_final_wait(writer)
     body = "\n".join(writer.lines)
 
-    parameters, sizes = signature(fusion, names, writer, order.starts_early)
+    parameters, sizes = signature(fusion, names, writer, order.is_dependent_launch)
     grid = tuple(lowered.dimensions[parallel] for parallel in GRID)
     block = tuple(lowered.dimensions[parallel] for parallel in BLOCK)
     name = f"fused_{fusion_label(fusion)}{suffix}"
@@ -112,13 +116,21 @@ def generate(fusion: Fusion, suffix: str = "", order: Order | None = None) -> Ke
             if re.search(rf"\b{coordinate}\b", body)
         ),
     ]
-    if order.is_followed:
-        lines.append("  ft::let_next_launch_start();")
-    if order.starts_early:
-        lines.append("  ft::wait_for_last_launch();")
+    if order.launches_dependents:
+        lines.append("  ft::launch_dependents();")
+    if order.is_dependent_launch:
+        lines.append("  ft::wait_for_prior_launch();")
     text = "\n".join([*lines, body, "}\n"])
     source = f"using index_t = {writer.index_type};\n\n{prelude(text)}{text}"
     shared_bytes = int(writer.arena_bytes)
     return Kernel(
-        fusion, name, source, grid, block, sizes, shared_bytes, lowered.cluster, order.starts_early
+        fusion,
+        name,
+        source,
+        grid,
+        block,
+        sizes,
+        shared_bytes,
+        lowered.cluster,
+        order.is_dependent_launch,
     )

@@ -16,7 +16,7 @@ MAX_ARGUMENTS = 4000  # of 8 bytes each
 _MAX_DIMENSIONS = dict(zip(GRID + BLOCK, (2**31 - 1, 65535, 65535, 1024, 1024, 64), strict=True))
 # A block's arrays may take 48 KB. With the reductions' scratch, they fit any GPU's 64 KB.
 MAX_BYTES = {MemoryType.shared: 39 * 1024, MemoryType.local: 32 * 1024}
-SCRATCH_BYTES = 24 * 1024  # past this, totals take turns in it
+SCRATCH_BYTES = 24 * 1024  # past this, accumulators take turns in it
 
 
 def launch_dimensions(spread: Iterable[IterDomain]) -> dict[ParallelType, int]:

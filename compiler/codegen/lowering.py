@@ -12,8 +12,8 @@ from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass
 
 from compiler.codegen.elements import Element, Step, follow_path
-from compiler.codegen.holding import Holdings
 from compiler.codegen.limits import check_buffers, check_unrolling, launch_dimensions
+from compiler.codegen.persistence import PersistentBuffers
 from compiler.codegen.stages import (
     COORDINATES,
     Buffer,
@@ -36,7 +36,7 @@ from compiler.ir.domain import (
     real_axes,
 )
 from compiler.ir.graph import Fusion, MemoryType, Tensor
-from compiler.ir.index import ZERO, Guard, Index, Variable
+from compiler.ir.index import ZERO, Index, Predicate, Variable
 from compiler.ir.printer import value_names
 from compiler.ir.solver import Solution, solve_for_loops, solve_from_loops
 
@@ -48,7 +48,7 @@ class Lowered:
     stages: list[Stage]  # each after those that it reads
     dimensions: dict[ParallelType, int]  # of the launch
     cluster: int
-    held_bytes: int  # of shared memory
+    persistent_bytes: int  # of shared memory
 
 
 class _MisplacedError(ScheduleError):
@@ -82,14 +82,14 @@ class _Lowering:
         read = {value for operation in operations for value in operation.inputs}
         computed = [op.output for op in operations if isinstance(op.output, Tensor)]
         computed = [tensor for tensor in computed if tensor.size]
-        held = (t for t in computed if t.is_reduction or (t.memory and t not in on_demand))
-        self.buffered = {t: None for t in held if t in read}
+        persistent = (t for t in computed if t.is_reduction or (t.memory and t not in on_demand))
+        self.buffered = {t: None for t in persistent if t in read}
         self.outputs = [t for t in computed if t in self.stored and t not in self.buffered]
         staged = [*self.buffered, *self.outputs]
         for tensor in staged:
             _check(self.names[tensor], tensor.loop)
         self.dimensions = launch_dimensions(axis for t in staged for axis in spread_axes(t.loop))
-        self.holdings = Holdings(self.names, self.dimensions)
+        self.persistent_buffers = PersistentBuffers(self.names, self.dimensions)
         self.readers: dict[Stage, list[Stage]] = {}  # for every stage, those that must follow it
 
     def run(self) -> Lowered:
@@ -98,10 +98,12 @@ class _Lowering:
                 self.readers[self._stage(output, output.loop)] = []
         for stage in list(self.readers):
             self._plan(stage)
-            self.readers.update((detour, [stage]) for detour in self._detour(stage))
+            self.readers.update(
+                (shared_transpose, [stage]) for shared_transpose in self._transpose_stage(stage)
+            )
         for tensor in reversed(self.buffered):
             self._buffer(tensor)
-        self.readers = self.holdings.stages(list(self.readers)) | self.readers
+        self.readers = self.persistent_buffers.stages(list(self.readers)) | self.readers
         check_buffers(
             (buffer.memory, buffer.size * element.tensor.dtype.itemsize)
             for stage in self.readers
@@ -116,7 +118,9 @@ class _Lowering:
         spread = (axis for s in self.readers for t in s.reductions for axis in spread_axes(t.loop))
         is_clustered = any(axis.is_reduction() and axis.parallel is CLUSTER for axis in spread)
         cluster = self.dimensions[CLUSTER] if is_clustered else 1
-        return Lowered(list(order.static_order()), self.dimensions, cluster, self.holdings.bytes)
+        return Lowered(
+            list(order.static_order()), self.dimensions, cluster, self.persistent_buffers.bytes
+        )
 
     def _stage(self, tensor: Tensor, domain: LoopDomain, borrowed: Sequence[Loop] = ()) -> Stage:
         loops = list(borrowed)
@@ -130,19 +134,19 @@ class _Lowering:
 
     def _solve(self, domain: LoopDomain, loops: Sequence[Loop]) -> Solution:
         indices = dict.fromkeys(domain.axes, ZERO)
-        guards = {}
+        predicates = {}
         for axis, loop in zip(serial_axes(domain), loops, strict=True):
             indices[axis] = Index.of(loop.variable)
         for axis in spread_axes(domain):
             indices[axis] = coordinate(axis.parallel, axis.known_size)
             if axis.known_size < self.dimensions[axis.parallel]:
-                guards[Guard(indices[axis], axis.known_size)] = axis
+                predicates[Predicate(indices[axis], axis.known_size)] = axis
         solution = solve_from_loops(domain, indices)
-        return Solution(solution.indices, guards | solution.guards, solution.parts)
+        return Solution(solution.indices, predicates | solution.predicates, solution.parts)
 
     def _plan(self, stage: Stage) -> None:
         results = [Element.at(tensor, each.indices) for tensor, each in stage.solutions.items()]
-        stage.steps = self.holdings.plan(stage, results, self.buffered)
+        stage.steps = self.persistent_buffers.plan(stage, results, self.buffered)
         stage.stores = [result for result in results if result.tensor in self.stored]
 
     def _join(self, stage: Stage, tensor: Tensor) -> bool:
@@ -152,29 +156,35 @@ class _Lowering:
             return [(axis.size, axis.parallel) for axis in real_axes(tensor.loop.axes)]
 
         members = [*stage.solutions, tensor]
-        if outline(tensor) != outline(stage.tensor) or tensor.hold != stage.tensor.hold:
+        if (
+            outline(tensor) != outline(stage.tensor)
+            or tensor.persistence != stage.tensor.persistence
+        ):
             return False
         if any(each.is_reduction for each in members) and self.updates.keys() & members:
-            return False  # an update comes after every sweep that reads the old values
+            return False  # an update comes after every pass that reads the old values
         solution = self._solve(tensor.loop, stage.loops)
-        if solution.guards.keys() != stage.solution.guards.keys():
+        if solution.predicates.keys() != stage.solution.predicates.keys():
             return False
         stage.solutions[tensor] = solution
         return True
 
-    def _detour(self, reader: Stage) -> list[Stage]:
+    def _transpose_stage(self, reader: Stage) -> list[Stage]:
         """The stage, if any, that makes some of a nest's loads in other loops."""
         stages: list[Stage] = []
         for output, near in reader.solutions.items():
-            if (detour := output.detour) is None:
+            if (shared_transpose := output.shared_transpose) is None:
                 continue
-            stage = self._stage(output, detour.loop)
-            for path in detour.paths:
+            stage = self._stage(output, shared_transpose.loop)
+            for path in shared_transpose.paths:
                 wanted, loaded = (follow_path(output, path, s) for s in (near, stage.solution))
                 if wanted not in reader.reads:
-                    name = f"{self.names[loaded.tensor]}_crossing{next(self.numbers)}"
+                    name = f"{self.names[loaded.tensor]}_transposed{next(self.numbers)}"
                     buffer = stage.keeps.setdefault(
-                        loaded, Buffer(name, MemoryType.shared, detour.tile, detour.skew)
+                        loaded,
+                        Buffer(
+                            name, MemoryType.shared, shared_transpose.tile, shared_transpose.skew
+                        ),
                     )
                     reader.reads[wanted] = buffer, buffer.offset(near.indices)
             stage.steps = [Step(element, is_read=True) for element in stage.keeps]
@@ -189,7 +199,7 @@ class _Lowering:
             if (element := step.element).tensor is tensor
         ]
         if not reads and tensor not in self.stored:
-            return  # only an empty tensor reads it, or one that is held
+            return  # only an empty tensor reads it, or one that is persistent
         readers = [reader for reader, _, _ in reads]
         borrowed = _common_loops(tensor, [(reader, where) for reader, _, where in reads])
         companions = self._independent_of(readers, borrowed) if tensor.is_reduction else []
@@ -199,13 +209,13 @@ class _Lowering:
         self._plan(stage)
 
         memory = tensor.memory or MemoryType.local
-        held = serial_axes(tensor.loop)[len(borrowed) :]
+        persistent = serial_axes(tensor.loop)[len(borrowed) :]
         for axis in spread_axes(tensor.loop):
             if memory is MemoryType.shared and axis.parallel in BLOCK:
-                held.append(axis)
+                persistent.append(axis)
             elif not axis.is_reduction():
                 self._require_same_owner(tensor, axis, [where[axis] for _, _, where in reads])
-        axes = (axis for axis in tensor.loop.axes if axis in held and not axis.is_reduction())
+        axes = (axis for axis in tensor.loop.axes if axis in persistent and not axis.is_reduction())
         buffer = Buffer(
             f"{self.names[tensor]}_buffer", memory, tuple((a, int(a.known_size)) for a in axes)
         )
@@ -251,23 +261,25 @@ class _Lowering:
         spread = {axis.parallel for axis in spread_axes(writer.domain)}
         is_unshared = all(size == 1 or each in spread for each, size in self.dimensions.items())
         for stage in self.readers:
-            is_earlier_sweep = (
+            is_earlier_pass = (
                 bool(stage.reductions or stage.fills)
                 and stage.loops[: stage.borrowed] == writer.loops[: stage.borrowed]
                 and is_unshared
-                and stage.solution.guards.keys() == writer.solution.guards.keys()
+                and stage.solution.predicates.keys() == writer.solution.predicates.keys()
                 and output not in self.buffered
             )
             for element in (step.element for step in stage.steps if step.element.tensor is target):
-                if element.address != written or not (stage is writer or is_earlier_sweep):
+                if element.address != written or not (stage is writer or is_earlier_pass):
                     raise _MisplacedError(
                         f"{self.names[target]} is updated in place, and its old values are read "
                         "elsewhere than where each is written: run it with execute",
                         stage.tensor,
                     )
                 self.readers[stage] += [writer] if stage is not writer else []
-                if stage.fills and not writer.held:  # it fills as the first of its readers goes
-                    for reader in (each for each in self.readers if each.held):
+                if (
+                    stage.fills and not writer.persistent
+                ):  # it fills as the first of its readers goes
+                    for reader in (each for each in self.readers if each.persistent):
                         self.readers[reader].append(writer)
 
 

@@ -1,6 +1,6 @@
 """Writes the stages of a kernel as nested loops.
 
-Guards enclose loads and stores, never a stage: a barrier under a guard would hang.
+Predicates enclose loads and stores, never a stage: a barrier under a predicate would hang.
 """
 
 from __future__ import annotations
@@ -8,17 +8,17 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
-from compiler.codegen.accumulate import Totals
 from compiler.codegen.elements import Element
-from compiler.codegen.holding import write_fills
 from compiler.codegen.lowering import Lowered
+from compiler.codegen.persistence import write_fills
+from compiler.codegen.reductions import Accumulators
 from compiler.codegen.stages import Buffer, Loop, Stage, coordinate, spread_axes
 from compiler.codegen.tiles import (
     extents,
     hold_throughout,
     split_at_vectors,
-    split_guards,
     split_lanes,
+    split_predicates,
     subscripts,
 )
 from compiler.codegen.transfer import Place, lane_test, store
@@ -26,7 +26,7 @@ from compiler.codegen.values import TileValues
 from compiler.codegen.writer import Writer
 from compiler.ir.domain import BLOCK, GRID, ParallelType, Peel
 from compiler.ir.graph import MAX_ALIGNMENT, MemoryType, Tensor, Value
-from compiler.ir.index import Guard
+from compiler.ir.index import Predicate
 from compiler.ir.sizes import round_up
 
 
@@ -38,7 +38,9 @@ class NestWriter:
         self.stages = lowered.stages
         self.dimensions = lowered.dimensions
         self.writer = writer
-        self._before_held: list[str] = []  # lines for the first tile that reads what is held
+        self._before_persistent: list[
+            str
+        ] = []  # lines for the first tile that reads what is persistent
 
     def write(self, inside: Loop | None = None) -> None:
         """Write the stages that lie directly in a loop, or those that lie in none."""
@@ -48,7 +50,7 @@ class NestWriter:
 
     def _stage(self, stage: Stage) -> None:
         if stage.fills:
-            self._before_held = write_fills(self.writer, self.names, stage)
+            self._before_persistent = write_fills(self.writer, self.names, stage)
             return
         is_shared = any(buffer.memory is MemoryType.shared for buffer in stage.keeps.values())
         for element, buffer in stage.keeps.items():
@@ -59,118 +61,131 @@ class NestWriter:
             self.writer.line(f"{qualifiers}{dtype.cuda} {buffer.name}[{size}];")
         if is_shared and stage.borrowed:
             self.writer.line("__syncthreads();  // the last iteration's readers are done")
-        self._nest(stage, Totals(self.writer, self.names, self.dimensions, stage), stage.borrowed)
+        self._nest(
+            stage, Accumulators(self.writer, self.names, self.dimensions, stage), stage.borrowed
+        )
         if is_shared:
             self.writer.line("__syncthreads();")
 
-    def _nest(self, stage: Stage, totals: Totals, depth: int) -> None:
-        totals.start(depth)
+    def _nest(self, stage: Stage, accumulators: Accumulators, depth: int) -> None:
+        accumulators.start(depth)
         if depth == stage.tile_start:
-            while stage.held and self._before_held:
-                self.writer.line(self._before_held.pop(0))
-            totals.start_turn()
-            self._tile(stage, totals)
-            totals.finish_turn()
+            while stage.persistent and self._before_persistent:
+                self.writer.line(self._before_persistent.pop(0))
+            accumulators.start_iteration()
+            self._tile(stage, accumulators)
+            accumulators.finish_iteration()
         else:
             is_serial = stage.loops[depth].parallel is ParallelType.serial
             if is_serial and stage.tile_start < len(stage.loops):
                 self.writer.line("#pragma unroll 1")  # the schedule has said how far to unroll
             with self.writer.loops([stage.loops[depth]]):
                 self.write(inside=stage.loops[depth])
-                self._nest(stage, totals, depth + 1)
-        for tensor, value in totals.finish(depth).items():
-            self._write_result(stage, tensor, value, totals.of[tensor].kept)
+                self._nest(stage, accumulators, depth + 1)
+        for tensor, value in accumulators.finish(depth).items():
+            self._write_result(stage, tensor, value, accumulators.of[tensor].kept)
 
-    def _tile(self, stage: Stage, totals: Totals) -> None:
-        """The trailing unrolled loops, with a copy free of guards for the threads that need none.
+    def _tile(self, stage: Stage, accumulators: Accumulators) -> None:
+        """The trailing unrolled loops, with a copy free of predicates for the threads that need
+        none.
 
         A tile that is a whole peeled row gets no such copy: many warps would run both.
         """
         tile = stage.loops[stage.tile_start :]
         is_peeled = stage.tile_start == 0 and any(isinstance(s, Peel) for s in stage.domain.steps)
-        if stage.held and stage.tile_start == stage.borrowed:
-            self._held_row(stage, totals, tile, is_peeled)
+        if stage.persistent and stage.tile_start == stage.borrowed:
+            self._persistent_row(stage, accumulators, tile, is_peeled)
             return
-        whole, varying = split_guards(list(stage.solution.guards), tile)
-        with self.writer.guarded(whole):
-            write = partial(self._guarded_tile, stage, totals, tile)
+        whole, varying = split_predicates(list(stage.solution.predicates), tile)
+        with self.writer.predicated(whole):
+            write = partial(self._predicated_tile, stage, accumulators, tile)
             self._with_and_without(varying, tile, write, is_worthwhile=not is_peeled)
 
-    def _held_row(
-        self, stage: Stage, totals: Totals, tile: Sequence[Loop], is_peeled: bool
+    def _persistent_row(
+        self, stage: Stage, accumulators: Accumulators, tile: Sequence[Loop], is_peeled: bool
     ) -> None:
         """Only weights are left to load, from a cache, so one vector of them at a time is enough.
 
-        A peeled row is short of time and not of registers. Without branches, its sweeps share work.
+        A peeled row is short of time and not of registers. Without branches, its passes share work.
         """
-        writer, guards, (outer, lanes) = self.writer, list(stage.solution.guards), split_lanes(tile)
-        branches, unchecked = ([], guards) if is_peeled else split_at_vectors(guards, lanes)
-        whole, varying = split_guards(branches, outer)
-        with writer.guarded(whole), writer.loops(outer), writer.guarded(varying):
+        writer, predicates, (outer, lanes) = (
+            self.writer,
+            list(stage.solution.predicates),
+            split_lanes(tile),
+        )
+        branches, unchecked = ([], predicates) if is_peeled else split_at_vectors(predicates, lanes)
+        whole, varying = split_predicates(branches, outer)
+        with writer.predicated(whole), writer.loops(outer), writer.predicated(varying):
             values = TileValues(writer, self.names, stage, lanes, unchecked)
             values.load(stage.steps)
-            self.vector(stage, totals, values, lanes, unchecked)
+            self.vector(stage, accumulators, values, lanes, unchecked)
 
     def _with_and_without(
         self,
-        guards: Sequence[Guard],
+        predicates: Sequence[Predicate],
         loops: Sequence[Loop],
-        write: Callable[[Sequence[Guard]], None],
+        write: Callable[[Sequence[Predicate]], None],
         is_worthwhile: bool,
     ) -> None:
-        """Write some loops twice, if one test tells whether guards hold throughout them."""
-        throughout = hold_throughout(guards, loops) if guards and is_worthwhile else None
+        """Write some loops twice, if one test tells whether predicates hold throughout them."""
+        throughout = hold_throughout(predicates, loops) if predicates and is_worthwhile else None
         if throughout is None or not self.writer.condition(throughout):
-            write(guards)
+            write(predicates)
             return
-        with self.writer.guarded(throughout):
+        with self.writer.predicated(throughout):
             write([])
         with self.writer.block("else"):
-            write(guards)
+            write(predicates)
 
-    def _guarded_tile(
-        self, stage: Stage, totals: Totals, tile: Sequence[Loop], guards: Sequence[Guard]
+    def _predicated_tile(
+        self,
+        stage: Stage,
+        accumulators: Accumulators,
+        tile: Sequence[Loop],
+        predicates: Sequence[Predicate],
     ) -> None:
         """All the loads, then the arithmetic."""
-        writer, values = self.writer, TileValues(self.writer, self.names, stage, tile, guards)
+        writer, values = self.writer, TileValues(self.writer, self.names, stage, tile, predicates)
         values.load(stage.steps)
         outer, lanes = split_lanes(tile)
-        branches, by_lane = split_at_vectors(guards, lanes)
-        with writer.loops(outer), writer.guarded(branches):
-            write = partial(self.vector, stage, totals, values, lanes)
-            has_states = any(total.state for total in totals.of.values())
+        branches, by_lane = split_at_vectors(predicates, lanes)
+        with writer.loops(outer), writer.predicated(branches):
+            write = partial(self.vector, stage, accumulators, values, lanes)
+            has_states = any(accumulator.state for accumulator in accumulators.of.values())
             self._with_and_without(by_lane, lanes, write, is_worthwhile=has_states)
 
     def vector(
         self,
         stage: Stage,
-        totals: Totals,
+        accumulators: Accumulators,
         values: TileValues,
         lanes: Sequence[Loop],
-        guards: Sequence[Guard],
+        predicates: Sequence[Predicate],
     ) -> None:
         """A surplus lane computes too, and keeps nothing."""
         writer = self.writer
-        steps = [step for step in stage.steps if step.element.tensor not in totals.of]
-        results = [e for e in (*stage.stores, *stage.keeps) if e.tensor not in totals.of]
+        steps = [step for step in stage.steps if step.element.tensor not in accumulators.of]
+        results = [e for e in (*stage.stores, *stage.keeps) if e.tensor not in accumulators.of]
         registers = {each: self._declare_result(each, lanes) for each in dict.fromkeys(results)}
-        test, others = lane_test(writer, guards if totals.of else [], lanes)
-        with totals.vector(), writer.loops(lanes):
-            computed = values.compute(steps, guards)
+        test, others = lane_test(writer, predicates if accumulators.of else [], lanes)
+        with accumulators.vector(), writer.loops(lanes):
+            computed = values.compute(steps, predicates)
             for element, name in registers.items():
                 writer.line(f"{name}{subscripts(lanes)} = {computed[element]};")
-            with writer.guarded(others, test):
-                totals.accumulate(computed)
-        self._write_out(stage, registers, lanes, guards)
+            with writer.predicated(others, test):
+                accumulators.accumulate(computed)
+        self._write_out(stage, registers, lanes, predicates)
 
     def _write_result(self, stage: Stage, tensor: Tensor, value: str, kept: Sequence[Loop]) -> None:
         """Keep or store a finished reduction."""
         writer, solution = self.writer, stage.solutions[tensor]
         outer, lanes = split_lanes(kept)
         element = Element.at(tensor, solution.indices)
-        guards = [guard for guard, axis in solution.guards.items() if not axis.is_reduction()]
-        whole, by_lane = split_guards(guards, lanes)
-        with writer.loops(outer), writer.guarded(whole):
+        predicates = [
+            predicate for predicate, axis in solution.predicates.items() if not axis.is_reduction()
+        ]
+        whole, by_lane = split_predicates(predicates, lanes)
+        with writer.loops(outer), writer.predicated(whole):
             register = self._declare_result(element, lanes) if lanes else value
             if lanes:
                 with writer.loops(lanes):
@@ -187,28 +202,28 @@ class NestWriter:
         stage: Stage,
         registers: dict[Element, str],
         lanes: Sequence[Loop],
-        guards: Sequence[Guard],
+        predicates: Sequence[Predicate],
     ) -> None:
         writer = self.writer
         for element, register in registers.items():
             if buffer := stage.keeps.get(element):
                 sharers = BLOCK if buffer.memory is MemoryType.shared else ()
-                with writer.guarded(self._one_writer(stage, element.tensor, sharers)):
-                    store(writer, _place(buffer, element, stage), register, lanes, guards)
+                with writer.predicated(self._one_writer(stage, element.tensor, sharers)):
+                    store(writer, _place(buffer, element, stage), register, lanes, predicates)
         if stored := [element for element in stage.stores if element in registers]:
-            with writer.guarded(self._one_writer(stage, stored[0].tensor, GRID + BLOCK)):
+            with writer.predicated(self._one_writer(stage, stored[0].tensor, GRID + BLOCK)):
                 for element in stored:
                     place = Place.of(element, self.names[element.tensor])
-                    store(writer, place, registers[element], lanes, guards)
+                    store(writer, place, registers[element], lanes, predicates)
 
     def _one_writer(
         self, stage: Stage, tensor: Tensor, sharers: Sequence[ParallelType]
-    ) -> list[Guard]:
+    ) -> list[Predicate]:
         """Of the threads or blocks that hold the same value, let only the first write it."""
         axes = spread_axes(tensor.loop if tensor.is_reduction else stage.domain)
         used = {axis.parallel for axis in axes if not (tensor.is_reduction and axis.is_reduction())}
         return [
-            Guard(coordinate(parallel, self.dimensions[parallel]), 1)
+            Predicate(coordinate(parallel, self.dimensions[parallel]), 1)
             for parallel in sharers
             if parallel not in used and self.dimensions[parallel] > 1
         ]

@@ -54,7 +54,7 @@ class Buffer:
 
 
 @dataclass(eq=False)
-class Held:
+class PersistentBuffer:
     """An element for each iteration of a nest, which only the thread that got it reads again."""
 
     element: Element
@@ -77,8 +77,9 @@ class Stage:
     stores: list[Element] = field(default_factory=list)  # to global memory
     keeps: dict[Element, Buffer] = field(default_factory=dict)
     reads: dict[Element, tuple[Buffer, Index]] = field(default_factory=dict)  # from others' keeps
-    fills: list[Held] = field(default_factory=list)  # a nest that does this computes nothing else
-    held: dict[Element, Held] = field(default_factory=dict)  # from others' fills
+    # A nest that does this computes nothing else.
+    fills: list[PersistentBuffer] = field(default_factory=list)
+    persistent: dict[Element, PersistentBuffer] = field(default_factory=dict)  # from others' fills
     upcoming: list[Element] = field(default_factory=list)  # what their readers load for themselves
 
     @property
@@ -87,10 +88,12 @@ class Stage:
 
     @property
     def solution(self) -> Solution:
-        """Its tensors have the same guards, and what one knows of a split holds for all."""
+        """Its tensors have the same predicates, and what one knows of a split holds for all."""
         first, *others = self.solutions.values()
         for other in others:
-            first = Solution(other.indices | first.indices, first.guards, other.parts | first.parts)
+            first = Solution(
+                other.indices | first.indices, first.predicates, other.parts | first.parts
+            )
         return first
 
     @property

@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterable, Sequence
 
 from compiler.codegen.stages import Loop
-from compiler.ir.index import Guard, Index, Quotient, Variable
+from compiler.ir.index import Index, Predicate, Quotient, Variable
 from compiler.ir.sizes import Opaque, is_static
 
 
@@ -15,38 +15,46 @@ def split_lanes(loops: Sequence[Loop]) -> tuple[Sequence[Loop], Sequence[Loop]]:
     return (loops[:-1], loops[-1:]) if loops and loops[-1].variable.is_lane else (loops, ())
 
 
-def split_guards(guards: Sequence[Guard], loops: Sequence[Loop]) -> tuple[list[Guard], list[Guard]]:
-    """The guards that are the same in every iteration of these loops, and the others."""
-    varying = [g for g in guards if any(loop.variable in g.index.variables for loop in loops)]
-    return [guard for guard in guards if guard not in varying], varying
+def split_predicates(
+    predicates: Sequence[Predicate], loops: Sequence[Loop]
+) -> tuple[list[Predicate], list[Predicate]]:
+    """The predicates that are the same in every iteration of these loops, and the others."""
+    varying = [g for g in predicates if any(loop.variable in g.index.variables for loop in loops)]
+    return [predicate for predicate in predicates if predicate not in varying], varying
 
 
-def hold_throughout(guards: Sequence[Guard], loops: Sequence[Loop]) -> list[Guard] | None:
-    """Guards that hold if these do in every iteration, or None if that cannot be told at once."""
+def hold_throughout(
+    predicates: Sequence[Predicate], loops: Sequence[Loop]
+) -> list[Predicate] | None:
+    """Predicates that hold if these do in every iteration, or None if there are no such."""
     for loop in loops:
-        if not _are_linear(guards, loop.variable):
+        if not _are_linear(predicates, loop.variable):
             return None
-        guards = [_at_extreme(guard, loop.variable, highest=True) for guard in guards]
-    return list(guards)
+        predicates = [
+            _at_extreme(predicate, loop.variable, highest=True) for predicate in predicates
+        ]
+    return list(predicates)
 
 
-def hold_somewhere(guards: Iterable[Guard], variable: Variable) -> list[Guard]:
-    """Guards that hold if these do in any iteration. Those that cannot be told are left out."""
-    return [_at_extreme(g, variable, highest=False) for g in guards if _are_linear([g], variable)]
+def hold_somewhere(predicates: Iterable[Predicate], variable: Variable) -> list[Predicate]:
+    """Predicates that hold if these do in any iteration. Those that cannot be told are left out."""
+    return [
+        _at_extreme(g, variable, highest=False) for g in predicates if _are_linear([g], variable)
+    ]
 
 
 def split_at_vectors(
-    guards: Sequence[Guard], lanes: Sequence[Loop]
-) -> tuple[list[Guard], list[Guard]]:
-    """The guards that leave out whole vectors, and those that each lane must then still test."""
-    whole, by_lane = split_guards(guards, lanes)
+    predicates: Sequence[Predicate], lanes: Sequence[Loop]
+) -> tuple[list[Predicate], list[Predicate]]:
+    """The predicates that leave out whole vectors, and those that each lane must still test."""
+    whole, by_lane = split_predicates(predicates, lanes)
     return whole + (hold_somewhere(by_lane, lanes[0].variable) if lanes else []), by_lane
 
 
-def safe_iterations(guard: Guard, variable: Variable) -> list[int]:
-    """The first or last values of a variable, at which a guard holds in every thread."""
-    index = guard.index
-    for atom, factor in guard.index.terms.items():
+def safe_iterations(predicate: Predicate, variable: Variable) -> list[int]:
+    """The first or last values of a variable, at which a predicate holds in every thread."""
+    index = predicate.index
+    for atom, factor in predicate.index.terms.items():
         if isinstance(atom, Quotient) and is_static(factor) and abs(factor) == atom.divisor:
             remainder = atom.dividend + Index.of(atom) * -atom.divisor  # as a peel subtracts
             index += remainder if factor > 0 else remainder * -1 + (atom.divisor - 1)
@@ -55,34 +63,37 @@ def safe_iterations(guard: Guard, variable: Variable) -> list[int]:
         for atom, factor in index.terms.items()
     )
     slope = index.slope(variable)
-    if not slope or not is_fixed or isinstance(guard.limit, Opaque):
+    if not slope or not is_fixed or isinstance(predicate.limit, Opaque):
         return []
     highest = index.at(variable, 0).maximum + min(index.constant, 0)
-    safe = [n for n in range(variable.extent) if highest + slope * n < guard.limit]
-    # If only an aligned row's last load has a guard, the compiler starts it after the others end.
-    return safe if len(safe) == variable.extent or index != guard.index else []
+    safe = [n for n in range(variable.extent) if highest + slope * n < predicate.limit]
+    # If only an aligned row's last load has a predicate, the compiler starts it after the others
+    # end.
+    return safe if len(safe) == variable.extent or index != predicate.index else []
 
 
 def loops_that_matter(
-    address: Index, guards: Sequence[Guard], loops: Sequence[Loop]
-) -> tuple[list[Loop], list[Guard]]:
+    address: Index, predicates: Sequence[Predicate], loops: Sequence[Loop]
+) -> tuple[list[Loop], list[Predicate]]:
     """Leave out the loops along which a load would repeat, as a bias's does down the rows."""
     kept = []
     for loop in loops:
-        if address.slope(loop.variable) == 0 and _are_linear(guards, loop.variable):
-            guards = hold_somewhere(guards, loop.variable)
+        if address.slope(loop.variable) == 0 and _are_linear(predicates, loop.variable):
+            predicates = hold_somewhere(predicates, loop.variable)
         else:
             kept.append(loop)
-    return kept, list(guards)
+    return kept, list(predicates)
 
 
-def _are_linear(guards: Sequence[Guard], variable: Variable) -> bool:
-    return all(guard.index.slope(variable) is not None for guard in guards)
+def _are_linear(predicates: Sequence[Predicate], variable: Variable) -> bool:
+    return all(predicate.index.slope(variable) is not None for predicate in predicates)
 
 
-def _at_extreme(guard: Guard, variable: Variable, highest: bool) -> Guard:
-    rises = (guard.index.slope(variable) or 0) > 0
-    return Guard(guard.index.at(variable, variable.maximum * (rises == highest)), guard.limit)
+def _at_extreme(predicate: Predicate, variable: Variable, highest: bool) -> Predicate:
+    rises = (predicate.index.slope(variable) or 0) > 0
+    return Predicate(
+        predicate.index.at(variable, variable.maximum * (rises == highest)), predicate.limit
+    )
 
 
 def subscripts(loops: Sequence[Loop]) -> str:

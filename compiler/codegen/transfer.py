@@ -6,21 +6,21 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from compiler.codegen.elements import Element
-from compiler.codegen.stages import Held, Loop
+from compiler.codegen.stages import Loop, PersistentBuffer
 from compiler.codegen.tiles import (
     extents,
     hold_somewhere,
     hold_throughout,
     loops_that_matter,
     split_at_vectors,
-    split_guards,
     split_lanes,
+    split_predicates,
     subscripts,
 )
 from compiler.codegen.writer import Writer
 from compiler.ir.dtypes import DataType
 from compiler.ir.graph import MAX_ALIGNMENT
-from compiler.ir.index import Guard, Index, Variable
+from compiler.ir.index import Index, Predicate, Variable
 from compiler.ir.sizes import Opaque, is_one
 
 _LEAST_WINDOW_BYTES = 8
@@ -44,9 +44,15 @@ class Place:
         return Place(pointer, element.address, element.tensor.dtype, layout.alignment, layout.span)
 
     @staticmethod
-    def holding(held: Held) -> Place:
-        assert held.slot is not None
-        return Place(held.name, held.slot, held.element.tensor.dtype, MAX_ALIGNMENT, (0, held.size))
+    def holding(persistent: PersistentBuffer) -> Place:
+        assert persistent.slot is not None
+        return Place(
+            persistent.name,
+            persistent.slot,
+            persistent.element.tensor.dtype,
+            MAX_ALIGNMENT,
+            (0, persistent.size),
+        )
 
     def is_consecutive(self, lane: Variable) -> bool:
         return lane.extent.bit_count() == 1 and self.address.slope(lane) == 1
@@ -86,23 +92,23 @@ def load(
     writer: Writer,
     place: Place,
     tile: Sequence[Loop],
-    guards: Sequence[Guard],
+    predicates: Sequence[Predicate],
     is_weight: bool = False,
 ) -> Loaded:
     """Start the loads of a whole tile. Nothing here waits for one, so all are in flight at once.
 
     Every row reaches both ends of a weight, where a misaligned window is slow.
     """
-    loops, guards = loops_that_matter(place.address, guards, tile)
+    loops, predicates = loops_that_matter(place.address, predicates, tile)
     outer, lanes = split_lanes(loops)
     name, element = writer.fresh(f"{place.pointer}_tile"), place.dtype.cuda
-    whole, by_lane = split_guards(guards, lanes)
-    value, cleared = name + subscripts(loops), " = {}" if guards else ""
+    whole, by_lane = split_predicates(predicates, lanes)
+    value, cleared = name + subscripts(loops), " = {}" if predicates else ""
     if lanes and place.is_consecutive(lane := lanes[0].variable):
         vector, shift = name + subscripts(outer), place.shift(lane, lane.extent)
         if shift == 0 and not by_lane:
             writer.line(f"ft::Vector<{lane.extent}, {element}> {name}{extents(outer)}{cleared};")
-            with writer.loops(outer), writer.guarded(whole):
+            with writer.loops(outer), writer.predicated(whole):
                 first = f"{place.pointer} + ({place.offset(writer, lane)})"
                 writer.line(f"{vector} = ft::load<{lane.extent}>({first});")
             return Loaded(value, vector)
@@ -111,7 +117,7 @@ def load(
             kind = f"ft::Window<{lane.extent}, {element}, {-1 if shift is None else shift}>"
             writer.line(f"{kind} {name}{extents(outer)};")
             with writer.loops(outer):
-                wanted = writer.condition(hold_somewhere(guards, lane)) or "true"
+                wanted = writer.condition(hold_somewhere(predicates, lane)) or "true"
                 span = ", ".join(map(writer.integer, place.span))
                 offset = place.offset(writer, lane)
                 if shift == 0 and (is_whole := _all_unneeded(writer, by_lane)):
@@ -121,7 +127,7 @@ def load(
     writer.line(f"{element} {name}{extents(loops)};")
     with writer.loops(loops):
         # An unwanted lane reads the first element, since branches here multiply in the compiler.
-        wanted, offset = writer.condition(guards), place.offset(writer)
+        wanted, offset = writer.condition(predicates), place.offset(writer)
         writer.line(
             f"{value} = {place.pointer}[{f'{wanted} ? {offset} : 0' if wanted else offset}];"
         )
@@ -129,20 +135,20 @@ def load(
 
 
 def lane_test(
-    writer: Writer, guards: Sequence[Guard], lanes: Sequence[Loop]
-) -> tuple[str, list[Guard]]:
-    """Before a vector's loop: a bit test for the guards that cut off its ends, and the others."""
-    whole, by_lane = split_guards(writer.unknown(guards), lanes)
+    writer: Writer, predicates: Sequence[Predicate], lanes: Sequence[Loop]
+) -> tuple[str, list[Predicate]]:
+    """A bit test for the predicates that cut off a vector's ends, and the other predicates."""
+    whole, by_lane = split_predicates(writer.unknown(predicates), lanes)
     ends, masks = [], []
-    for guard in by_lane if lanes and lanes[0].variable.extent <= _MOST_MASKED else ():
-        slope = guard.index.slope(lanes[0].variable)
+    for predicate in by_lane if lanes and lanes[0].variable.extent <= _MOST_MASKED else ():
+        slope = predicate.index.slope(lanes[0].variable)
         if slope and is_one(slope * slope):
-            room = guard.index.at(lanes[0].variable, 0) * -1 + guard.limit
+            room = predicate.index.at(lanes[0].variable, 0) * -1 + predicate.limit
             count = writer.index(room if slope > 0 else room * -1 + 1)
-            ends.append(guard)
+            ends.append(predicate)
             masks.append(f"{'~' * (slope < 0)}ft::first_lanes({count})")
     if not ends:
-        return "", list(guards)
+        return "", list(predicates)
     name, wanted = writer.fresh("wanted"), writer.condition(whole)
     some, every = (f"({wanted} ? {m} : 0)" if wanted else m for m in (" & ".join(masks), "~0u"))
     is_whole = _all_unneeded(writer, ends)
@@ -151,8 +157,8 @@ def lane_test(
     return f"{name} & 1 << {lanes[0].variable.name}", [g for g in by_lane if g not in ends]
 
 
-def _all_unneeded(writer: Writer, guards: Sequence[Guard]) -> str:
-    conditions = list(map(writer.unneeded, guards))
+def _all_unneeded(writer: Writer, predicates: Sequence[Predicate]) -> str:
+    conditions = list(map(writer.unneeded, predicates))
     return " && ".join(conditions) if all(conditions) else ""
 
 
@@ -161,17 +167,21 @@ def unpacked(vector: str, lanes: Loop) -> str:
 
 
 def store(
-    writer: Writer, place: Place, registers: str, lanes: Sequence[Loop], guards: Sequence[Guard]
+    writer: Writer,
+    place: Place,
+    registers: str,
+    lanes: Sequence[Loop],
+    predicates: Sequence[Predicate],
 ) -> None:
     """Write one vector, whose lanes `registers` holds, or else one element."""
 
     def by_lane(value: str = registers + subscripts(lanes)) -> None:
-        test, others = lane_test(writer, guards, lanes)
-        with writer.loops(lanes), writer.guarded(others, test):
+        test, others = lane_test(writer, predicates, lanes)
+        with writer.loops(lanes), writer.predicated(others, test):
             memory = f"{place.pointer}[{place.offset(writer)}]"
             writer.line(f"{memory} = {value};")
 
-    throughout, lane = hold_throughout(guards, lanes), lanes[0].variable if lanes else None
+    throughout, lane = hold_throughout(predicates, lanes), lanes[0].variable if lanes else None
     if lane is None or throughout is None or (width := place.aligned_width(lane)) == 1:
         by_lane()
         return
@@ -180,12 +190,12 @@ def store(
     if is_partial and width == lane.extent and place.dtype.itemsize == 2:
         packed = writer.fresh(f"{registers}_packed")  # so that they are rounded in pairs
         writer.line(f"auto {packed} = ft::pack<{width}>({registers});")
-        with writer.guarded(throughout):
+        with writer.predicated(throughout):
             writer.line(f"*ft::as_vector<{width}>({first}) = {packed};")
         with writer.block("else"):
             by_lane(unpacked(packed, lanes[0]))
         return
-    with writer.guarded(throughout):
+    with writer.predicated(throughout):
         for start in range(0, lane.extent, width):
             skip = f" + {start}" if start else ""
             writer.line(f"ft::store<{width}>({first}{skip}, {registers}{skip});")
@@ -195,21 +205,25 @@ def store(
 
 
 def copy_async(
-    writer: Writer, source: Place, target: Place, tile: Sequence[Loop], guards: Sequence[Guard]
+    writer: Writer,
+    source: Place,
+    target: Place,
+    tile: Sequence[Loop],
+    predicates: Sequence[Predicate],
 ) -> bool:
     """Start copying a tile to shared memory, if its vectors are aligned ones of 16 bytes.
 
     Unwanted lanes are copied too, unless they lie outside the tensor's span.
     """
     outer, lanes = split_lanes(tile)
-    whole, by_lane = split_at_vectors(guards, lanes)
+    whole, by_lane = split_at_vectors(predicates, lanes)
     if not lanes or hold_throughout(by_lane, lanes) is None:
         return False
     lane = lanes[0].variable
     is_aligned = source.aligned_width(lane) == lane.extent
     if not is_aligned or lane.extent * source.dtype.itemsize != MAX_ALIGNMENT:
         return False
-    with writer.loops(outer), writer.guarded(whole):
+    with writer.loops(outer), writer.predicated(whole):
         first, slot = source.offset(writer, lane), target.offset(writer, lane)
         line = f"ft::copy_async({target.pointer} + ({slot}), {source.pointer} + ({first}));"
         if not by_lane:
@@ -218,7 +232,7 @@ def copy_async(
         low, high = map(writer.integer, source.span)
         with writer.block(f"if ({first} >= {low} && {first} <= {high} - {lane.extent})"):
             writer.line(line)
-        with writer.block("else"), writer.loops(lanes), writer.guarded(by_lane):
+        with writer.block("else"), writer.loops(lanes), writer.predicated(by_lane):
             sides = (f"{each.pointer}[{each.offset(writer)}]" for each in (target, source))
             writer.line(f"{' = '.join(sides)};")
     return True
@@ -229,14 +243,14 @@ def prefetch(
     place: Place,
     loop: Loop,
     tile: Sequence[Loop],
-    guards: Sequence[Guard],
+    predicates: Sequence[Predicate],
     level: int = 2,
 ) -> None:
     """Bring into a cache the tile that the next iteration of `loop` will load."""
     variable = loop.variable
     outer, lanes = split_lanes(tile)
-    guards = [*guards, Guard(Index.of(variable), variable.extent)]
-    indices = [place.address, *(guard.index for guard in guards)]
+    predicates = [*predicates, Predicate(Index.of(variable), variable.extent)]
+    indices = [place.address, *(predicate.index for predicate in predicates)]
     if not place.address.slope(variable) or any(
         index.lookups or {variable, *(each.variable for each in lanes)} & index.nonlinear
         for index in indices
@@ -245,7 +259,10 @@ def prefetch(
     for lane in lanes:
         indices = [index.at(lane.variable, 0) for index in indices]
     address, *bounded = (index + (index.slope(variable) or 0) for index in indices)
-    ahead = [Guard(index, guard.limit) for index, guard in zip(bounded, guards, strict=True)]
-    with writer.loops(outer), writer.guarded(ahead):
+    ahead = [
+        Predicate(index, predicate.limit)
+        for index, predicate in zip(bounded, predicates, strict=True)
+    ]
+    with writer.loops(outer), writer.predicated(ahead):
         offset = replace(place, address=address).offset(writer)
         writer.line(f"ft::prefetch<{level}>({place.pointer} + ({offset}));")

@@ -14,7 +14,7 @@ from compiler.codegen.transfer import Loaded, Place, load, unpacked
 from compiler.codegen.writer import Writer
 from compiler.ir.dtypes import DataType
 from compiler.ir.graph import Scalar, Tensor, Value
-from compiler.ir.index import Guard, Lookup
+from compiler.ir.index import Lookup, Predicate
 from compiler.ir.movement import LOOKUPS
 from compiler.ir.solver import flatten
 
@@ -26,10 +26,10 @@ class TileValues:
         names: Mapping[Value, str],
         stage: Stage,
         tile: Sequence[Loop],
-        guards: Sequence[Guard],
+        predicates: Sequence[Predicate],
     ) -> None:
         self._writer, self.names, self._stage = writer, names, stage
-        self._tile, self._guards = tile, guards
+        self._tile, self._predicates = tile, predicates
         self.loaded: dict[Element, str] = {}
         self._looked_up: set[Lookup] = set()
         # The factors of each rescaling, which needs no instruction of its own before a `sub`.
@@ -51,16 +51,16 @@ class TileValues:
         for element in (step.element for step in steps if step.is_read):
             if element in self.loaded or element in self._stage.reads:
                 continue
-            if (held := self._stage.held.get(element)) is None:
+            if (persistent := self._stage.persistent.get(element)) is None:
                 place = Place.of(element, self.names[element.tensor])
-                guards = [*self._guards, *element.mask]
-                loaded = load(writer, place, self._tile, guards, self._is_weight(place))
-            elif held.slot is not None:
-                loaded = load(writer, Place.holding(held), self._tile, [])
+                predicates = [*self._predicates, *element.mask]
+                loaded = load(writer, place, self._tile, predicates, self._is_weight(place))
+            elif persistent.slot is not None:
+                loaded = load(writer, Place.holding(persistent), self._tile, [])
             else:
-                loaded = Loaded(held.register)
+                loaded = Loaded(persistent.register)
             self.loaded[element] = loaded.value
-            if loaded.vector and (self._stage.held or self._stage.fills):
+            if loaded.vector and (self._stage.persistent or self._stage.fills):
                 self.loaded[element] = unpacked(loaded.vector, self._tile[-1])
             self._unfinished += [loaded.unfinished] if loaded.unfinished else []
 
@@ -71,13 +71,13 @@ class TileValues:
         self._unfinished = []
 
     def _is_weight(self, place: Place) -> bool:
-        """Whether a nest with a held row reads all of this again for other rows."""
+        """Whether a nest with a persistent row reads all of this again for other rows."""
         stage, (low, high) = self._stage, place.span
         size = math.prod(int(axis.known_size) for axis in stage.domain.roots)
-        return bool(stage.held or stage.fills) and 2 * int(high - low) <= size
+        return bool(stage.persistent or stage.fills) and 2 * int(high - low) <= size
 
-    def compute(self, steps: Sequence[Step], unchecked: Sequence[Guard]) -> dict[Element, str]:
-        """Write one iteration's arithmetic, where the guards in `unchecked` may not hold."""
+    def compute(self, steps: Sequence[Step], unchecked: Sequence[Predicate]) -> dict[Element, str]:
+        """Write one iteration's arithmetic, where the predicates in `unchecked` may not hold."""
         values, self._exact_products = dict(self.loaded), {}
         for step in steps:
             element = step.element
@@ -87,7 +87,9 @@ class TileValues:
                 self._writer.line(f"const {element.tensor.dtype.cuda} {values[element]} = {value};")
         return values
 
-    def _value(self, step: Step, values: Mapping[Element, str], unchecked: Sequence[Guard]) -> str:
+    def _value(
+        self, step: Step, values: Mapping[Element, str], unchecked: Sequence[Predicate]
+    ) -> str:
         writer, element, tensor = self._writer, step.element, step.element.tensor
         zero = literal(0, tensor.dtype)
         if tensor.size == 0:
@@ -131,7 +133,7 @@ class TileValues:
             return f"ft::round_as_bfloat16({values[wide]})"
         return expression(operation, operands)
 
-    def _where_used(self, test: str, element: Element, unchecked: Sequence[Guard]) -> str:
+    def _where_used(self, test: str, element: Element, unchecked: Sequence[Predicate]) -> str:
         """A test that an element passes in any case where it is surplus, or masked by a pad."""
         is_used = self._writer.condition([*unchecked, *element.mask])
         return f"!({is_used}) || {test}" if is_used else test
@@ -161,18 +163,18 @@ class TileValues:
         steps = self.steps_for([element])
         self.load(steps)
         loops = [loop for loop in self._tile if loop.variable in lookup.variables]
-        guards = list(self._guards)
+        predicates = list(self._predicates)
         for loop in self._tile:
-            guards = guards if loop in loops else hold_somewhere(guards, loop.variable)
+            predicates = predicates if loop in loops else hold_somewhere(predicates, loop.variable)
         name = writer.fresh(f"{self.names[element.tensor]}_position")
         position, in_range = name + subscripts(loops), writer.fresh(f"{name}_in_range")
         writer.line(f"index_t {name}{extents(loops)};")
         writer.line(f"bool {in_range} = true;")
         with writer.loops(loops):
-            value, size = self.compute(steps, guards)[element], writer.integer(lookup.extent)
+            value, size = self.compute(steps, predicates)[element], writer.integer(lookup.extent)
             from_end = str(lookup.counts_from_end).lower()
             writer.line(f"{position} = ft::position<{from_end}>({value}, {size});")
-            test = self._where_used(f"{position} < {size}", element, guards)
+            test = self._where_used(f"{position} < {size}", element, predicates)
             writer.line(f"{in_range} &= {test};")
         writer.line(f"ft::check_indices({in_range});")
         writer.lookups[lookup] = position

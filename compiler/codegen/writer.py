@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from compiler.codegen.stages import Loop
 from compiler.codegen.tiles import safe_iterations
 from compiler.ir.domain import ParallelType
-from compiler.ir.index import INT32_LIMIT, Atom, Guard, Index, Lookup, Quotient, Variable
+from compiler.ir.index import INT32_LIMIT, Atom, Index, Lookup, Predicate, Quotient, Variable
 from compiler.ir.sizes import Dynamic, Opaque, ceil_div, is_one
 
 
@@ -19,15 +19,15 @@ class _Scope:
     """What one C++ block has declared, and knows."""
 
     names: set[str] = field(default_factory=set)
-    guards: list[Guard] = field(default_factory=list)  # that hold in it
+    predicates: list[Predicate] = field(default_factory=list)  # that hold in it
     unrolled: Variable | None = None  # the counter, if it is such a loop's body
     named: dict[Quotient | Index, str] = field(default_factory=dict)
 
 
 class Writer:
-    def __init__(self, held_bytes: int = 0, goes_backward: bool = False) -> None:
+    def __init__(self, persistent_bytes: int = 0, goes_backward: bool = False) -> None:
         self._goes_backward = goes_backward
-        self.arena_bytes = self._held_bytes = held_bytes
+        self.arena_bytes = self._persistent_bytes = persistent_bytes
         self.lines: list[str] = []
         self.final_barrier: int | None = None  # the line of a cluster's, if no exchange follows it
         self.lookups: dict[Lookup, str] = {}  # the registers that hold each
@@ -49,8 +49,8 @@ class Writer:
 
     def scratch(self, size: int) -> str:
         """Where threads may exchange so many bytes. All exchanges take turns there."""
-        self.arena_bytes = max(self.arena_bytes, self._held_bytes + size)
-        return self.arena(self._held_bytes)
+        self.arena_bytes = max(self.arena_bytes, self._persistent_bytes + size)
+        return self.arena(self._persistent_bytes)
 
     def fresh(self, stem: str) -> str:
         """A name to declare in the current block, which hides no other."""
@@ -83,40 +83,40 @@ class Writer:
             yield
 
     @contextmanager
-    def guarded(self, guards: Iterable[Guard], test: str = "") -> Iterator[None]:
+    def predicated(self, predicates: Iterable[Predicate], test: str = "") -> Iterator[None]:
         """`test` is any further condition, in C++."""
-        guards = list(guards)
-        condition = " && ".join(filter(None, [test, self.condition(guards)]))
+        predicates = list(predicates)
+        condition = " && ".join(filter(None, [test, self.condition(predicates)]))
         with ExitStack() as stack:
             if condition:
                 stack.enter_context(self.block(f"if ({condition})"))
-                self._scopes[-1].guards = guards
+                self._scopes[-1].predicates = predicates
             yield
 
-    def condition(self, guards: Iterable[Guard]) -> str:
-        return " && ".join(map(self._guard, self.unknown(guards)))
+    def condition(self, predicates: Iterable[Predicate]) -> str:
+        return " && ".join(map(self._predicate, self.unknown(predicates)))
 
-    def unknown(self, guards: Iterable[Guard]) -> list[Guard]:
+    def unknown(self, predicates: Iterable[Predicate]) -> list[Predicate]:
         """Those that no enclosing block has tested."""
-        return [guard for guard in dict.fromkeys(guards) if not self._holds(guard)]
+        return [predicate for predicate in dict.fromkeys(predicates) if not self._holds(predicate)]
 
-    def unneeded(self, guard: Guard) -> str:
-        """C++ for the iterations of an unrolled loop in which the compiler may drop a guard."""
+    def unneeded(self, predicate: Predicate) -> str:
+        """C++ for the iterations of an unrolled loop in which the compiler may drop a predicate."""
         for variable in (scope.unrolled for scope in self._scopes if scope.unrolled):
-            if safe := safe_iterations(guard, variable):
+            if safe := safe_iterations(predicate, variable):
                 bound = f"<= {safe[-1]}" if safe[0] == 0 else f">= {safe[0]}"
                 return f"{variable.name} {bound}"
         return ""
 
-    def _holds(self, guard: Guard) -> bool:
-        return any(guard in scope.guards for scope in self._scopes)
+    def _holds(self, predicate: Predicate) -> bool:
+        return any(predicate in scope.predicates for scope in self._scopes)
 
-    def _guard(self, guard: Guard) -> str:
-        if is_one(guard.limit) and next(iter(guard.index.terms.values()), 0) < 0:
-            test = f"{self.index(guard.index * -1)} >= 0"
+    def _predicate(self, predicate: Predicate) -> str:
+        if is_one(predicate.limit) and next(iter(predicate.index.terms.values()), 0) < 0:
+            test = f"{self.index(predicate.index * -1)} >= 0"
         else:
-            test = f"{self.index(guard.index)} < {self.integer(guard.limit)}"
-        return f"({known} || {test})" if (known := self.unneeded(guard)) else test
+            test = f"{self.index(predicate.index)} < {self.integer(predicate.limit)}"
+        return f"({known} || {test})" if (known := self.unneeded(predicate)) else test
 
     def integer(self, value: int) -> str:
         self._largest = max(self._largest, abs(int(value)))
@@ -130,8 +130,8 @@ class Writer:
     def index(self, index: Index, bound: int | None = None) -> str:
         """An index as C++. Its quotients and any long sum are first declared in the current block.
 
-        Where its guards hold, its absolute value is at most `bound`. If only that fits in 32 bits,
-        the terms are left to wrap around.
+        Where its predicates hold, its absolute value is at most `bound`. If only that fits in 32
+        bits, the terms are left to wrap around.
         """
         wraps = bound is not None and bound < INT32_LIMIT < index.magnitude
         if not wraps:
@@ -188,7 +188,7 @@ class Writer:
                 is_plain = (
                     not first.nonlinear and min(first.constant, 0, *first.terms.values()) >= 0
                 )
-                if lane.extent <= 16 and (is_plain or self._holds(Guard(first * -1, 1))):
+                if lane.extent <= 16 and (is_plain or self._holds(Predicate(first * -1, 1))):
                     return lane
         return None
 

@@ -1,1 +1,1 @@
-"""The front doors: `FusionDefinition` with nvFuser's rules, and `fuse` with PyTorch's."""
+"""The frontends: `FusionDefinition` with nvFuser's rules, and `fuse` with PyTorch's."""

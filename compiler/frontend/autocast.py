@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from compiler.ir.dtypes import DataType
-from compiler.runtime.libraries import Library
+from compiler.runtime.arrays import Library
 
 _NARROWED = ("matmul", "linear")
 _WIDENED_ON_THE_CPU = ("prod",)

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 from compiler.errors import ProgramError
 from compiler.ir.dtypes import DataType
-from compiler.runtime.libraries import Library, PyTorch
+from compiler.runtime.arrays import Library, PyTorch
 
 
 def _is_asked_by_the_user() -> bool:

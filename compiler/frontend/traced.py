@@ -24,7 +24,7 @@ from compiler.ir.pointwise import POINTWISE, PointwiseOp
 from compiler.ir.shapes import differ, format_shape
 from compiler.ir.sizes import Dynamic
 from compiler.runtime.arguments import Call
-from compiler.runtime.libraries import PyTorch
+from compiler.runtime.arrays import PyTorch
 
 T = TypeVar("T")
 
@@ -269,8 +269,8 @@ class TorchOperators(Operators[Traced]):
         dtype = autocast.operand_type(name, arg.dtype, call.library)
         return arg if dtype is arg.dtype else self.cast(arg, dtype)
 
-    def _product(self, name: str, arguments: Sequence[Traced]) -> Traced:
-        return super()._product(name, [self._autocast(name, each) for each in arguments])
+    def _matmul(self, name: str, arguments: Sequence[Traced]) -> Traced:
+        return super()._matmul(name, [self._autocast(name, each) for each in arguments])
 
     def _contract(self, terms: Sequence[tuple[Traced, Labels]], output: Labels) -> Traced:
         is_matmul = any(label not in output for _, labels in terms for label in labels)

@@ -7,11 +7,13 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from compiler.errors import ScheduleError
-from compiler.heuristics import learned, matmul, pointwise, tuned
+from compiler.heuristics import learned, tuned
+from compiler.heuristics.features import ProblemFeatures
 from compiler.heuristics.problem import Problem
 from compiler.heuristics.registry import SCHEDULERS, accepting, candidates, refusals
 from compiler.heuristics.scheduler import Implementation, built_parts, mainloops
-from compiler.heuristics.sketch import Sketch
+from compiler.heuristics.schedulers import pointwise
+from compiler.heuristics.schedulers.matmul import front as matmul
 from compiler.heuristics.space import Params, Point
 from compiler.matmul_cutlass.instantiate import Mainloop
 
@@ -58,7 +60,7 @@ def choose(
                 choice, fallback="; ".join(dict.fromkeys(troubles)) or None, awaits=awaited
             )
         awaited = awaited or missing[0]
-    raise AssertionError("one candidate for a product is the library, which needs no build")
+    raise AssertionError("one candidate for a matmul is the library, which needs no build")
 
 
 def _preferences(
@@ -93,11 +95,11 @@ def predictions(problem: Problem, report: Callable[[str], None] = lambda _: None
     """A model's ranking of the valid candidates, or nothing if there is no model."""
     if not (learned.exist_for(problem.target) and accepting(problem)):
         return []
-    sketch = Sketch.of(problem)
-    model, trouble = learned.model_for(problem.target, sketch)
+    features = ProblemFeatures.of(problem)
+    model, trouble = learned.model_for(problem.target, features)
     if trouble:
         report(trouble)
-    ranking = model.rank(sketch, candidates(problem)) if model else []
+    ranking = model.rank(features, candidates(problem)) if model else []
     return sorted(ranking, key=lambda point: matmul.is_slow_library(problem, point))
 
 

@@ -19,10 +19,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from compiler.files import flaw, learned_directory
+from compiler.heuristics.features import ProblemFeatures, Table
 from compiler.heuristics.problem import Target
 from compiler.heuristics.registry import is_current
 from compiler.heuristics.scheduler import Features
-from compiler.heuristics.sketch import Sketch, Table
 from compiler.heuristics.space import Point
 from compiler.heuristics.tuned import UnreadableError
 
@@ -88,12 +88,12 @@ class Model:
             )
         return total.round(3)
 
-    def rank(self, sketch: Sketch, points: Sequence[Point]) -> list[Point]:
+    def rank(self, features: ProblemFeatures, points: Sequence[Point]) -> list[Point]:
         """The best first, of the kinds that it has seen. Equals keep their order."""
         known = [point for point in points if self.knows(point)]
         if not known:
             return []
-        return [known[place] for place in self.costs(sketch.table(known)).argsort(kind="stable")]
+        return [known[place] for place in self.costs(features.table(known)).argsort(kind="stable")]
 
     def as_json(self) -> bytes:
         """With a line for each rule, so that a change can be read."""
@@ -120,20 +120,20 @@ def exist_for(target: Target) -> bool:
     )
 
 
-def model_for(target: Target, sketch: Sketch) -> tuple[Model | None, str | None]:
+def model_for(target: Target, features: ProblemFeatures) -> tuple[Model | None, str | None]:
     """The user's own, unless the problem is unlike all that it saw and there is a shipped one.
 
     With it comes the reason why any was passed over that cannot be used.
     """
-    paths = [own_path(target.folder, sketch.lead)]
-    paths += [shipped_path(target.arch, sketch.lead)] if target.arch else []
+    paths = [own_path(target.folder, features.lead)]
+    paths += [shipped_path(target.arch, features.lead)] if target.arch else []
     models, trouble = list[Model](), None
     for path in paths:
         try:
             models += filter(None, [load(path)])
         except UnreadableError as error:
             trouble = f"{error}; `autotune learn` writes it anew"
-    covering = (each for each in models if each is models[-1] or each.covers(sketch.features))
+    covering = (each for each in models if each is models[-1] or each.covers(features.counts))
     return next(covering, None), trouble
 
 

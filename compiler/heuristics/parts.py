@@ -1,7 +1,7 @@
 """Computes a concatenation, or a sum of pads, part by part.
 
 An element of such an output would else compute every part, and keep one. The gradient of a fused
-QKV or gate-and-up product is one. Each part becomes an output of its own, in the whole's memory.
+QKV or gate-and-up matmul is one. Each part becomes an output of its own, in the whole's memory.
 """
 
 from __future__ import annotations
@@ -150,7 +150,7 @@ class _Cutter:
         amounts = list(shape) if op.name == "reshape" else amounts
         result = apply_to_tensors(op.name, operands, tensor.dtype, op.dims, amounts)
         assert result.definition is not None
-        result.definition.is_rough = op.is_rough
+        result.definition.is_approximate = op.is_approximate
         return result
 
 

@@ -8,8 +8,8 @@ import re
 from dataclasses import dataclass
 
 from compiler.ir.graph import Fusion, Scalar, Tensor, Value
+from compiler.ir.matmuls import MATMULS
 from compiler.ir.printer import fusion_label
-from compiler.ir.products import PRODUCTS
 from compiler.ir.rescaling import unscaled, without_rescaling
 from compiler.lazy import cached_property
 
@@ -77,7 +77,7 @@ class Problem:
             operands = " ".join(refer(value) for value in op.inputs)
             dims = f" {list(op.dims)}" if op.dims else ""
             dims += f" by {op.numbers}" if op.amounts else ""
-            dims += " in tf32" if op.is_rough and op.name in PRODUCTS else ""
+            dims += " in tf32" if op.is_approximate and op.name in MATMULS else ""
             lines.append(f"{refer(op.output)} {op.output.dtype.value} = {op.name} {operands}{dims}")
         return lines + [f"output {in_memory(output)}" for output in self.fusion.outputs]
 

@@ -2,17 +2,11 @@
 
 from __future__ import annotations
 
-from compiler.heuristics import (
-    expr_eval,
-    matmul,
-    no_op,
-    normalization,
-    pointwise,
-    reduction,
-    transpose,
-)
 from compiler.heuristics.problem import Problem
 from compiler.heuristics.scheduler import Scheduler
+from compiler.heuristics.schedulers import expr_eval, no_op, pointwise, transpose
+from compiler.heuristics.schedulers.matmul import front as matmul
+from compiler.heuristics.schedulers.reduction import normalization, reduction
 from compiler.heuristics.space import Point
 
 # The first to accept a segment is the rule's choice. The tuner tries all that accept.

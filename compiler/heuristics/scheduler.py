@@ -73,7 +73,7 @@ def mainloops(implementation: Implementation) -> list[Mainloop]:
 
 
 Features: TypeAlias = Mapping[str, int]
-Traits: TypeAlias = Mapping[str, float]
+CandidateFeatures: TypeAlias = Mapping[str, float]
 NEEDS_BUILD = "needs_mainloop"  # the trait of a candidate that an empty cache rules out
 
 
@@ -94,5 +94,5 @@ class Scheduler(Protocol):
     def features(self, problem: Problem) -> Features:
         """The counts, none negative, that the best parameters depend on."""
 
-    def traits(self, features: Features, params: Params) -> Traits:
+    def candidate_features(self, features: Features, params: Params) -> CandidateFeatures:
         """What the parameters come to on such a problem, such as the share of idle threads."""

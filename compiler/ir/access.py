@@ -1,6 +1,6 @@
 """Which element of its operand an op reads for an element of its result, and whether it does.
 
-This is all that data movement amounts to: no op copies anything. It is not for products.
+This is all that data movement amounts to: no op copies anything. It is not for matmuls.
 """
 
 from __future__ import annotations
@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 from compiler.ir.domain import Axes, AxisPairs
 from compiler.ir.graph import Operation, Tensor
-from compiler.ir.index import ZERO, Guard, Index
+from compiler.ir.index import ZERO, Index, Predicate
 from compiler.ir.movement import LOOKUPS, SOURCES
 from compiler.ir.sizes import Opaque
 from compiler.ir.solver import Parts, flatten, unflatten
@@ -20,7 +20,7 @@ from compiler.ir.solver import Parts, flatten, unflatten
 @dataclass(frozen=True)
 class Access:
     index: tuple[Index, ...]
-    guards: tuple[Guard, ...] = ()  # where one fails, the op takes its value from elsewhere
+    predicates: tuple[Predicate, ...] = ()  # where one fails, the op takes its value from elsewhere
 
 
 def fed_places(operation: Operation, place: int) -> list[int | None]:
@@ -68,7 +68,7 @@ def access(
     assert isinstance(output, Tensor)
     axes, numbers = operand.axes, operation.numbers
     read = [ZERO if fed is None else index[fed] for fed in fed_places(operation, place)]
-    guards = []
+    predicates = []
     match operation.name:
         case "reshape":
             for old, new in reshape_groups(axes, output.axes):
@@ -82,22 +82,22 @@ def access(
                 before, after = numbers[2 * n : 2 * n + 2]
                 read[n] += -before
                 if _may_be_positive(before):
-                    guards.append(Guard.not_negative(read[n]))
+                    predicates.append(Predicate.not_negative(read[n]))
                 if _may_be_positive(after):
-                    guards.append(Guard.below(read[n], axis.known_size))
+                    predicates.append(Predicate.below(read[n], axis.known_size))
         case "cat":
             (dim,), tensors = operation.dims, operation.tensor_inputs
             read[dim] = index[dim] + -sum(each.axes[dim].known_size for each in tensors[:place])
             if place > 0:
-                guards.append(Guard.not_negative(read[dim]))
+                predicates.append(Predicate.not_negative(read[dim]))
             if place < len(tensors) - 1:
-                guards.append(Guard.below(read[dim], axes[dim].known_size))
+                predicates.append(Predicate.below(read[dim], axes[dim].known_size))
         case name if name in LOOKUPS and place == 0:
             read[operation.dims[0]] = looked_up
-            guards = [Guard(looked_up, axes[operation.dims[0]].known_size)]
+            predicates = [Predicate(looked_up, axes[operation.dims[0]].known_size)]
     return Access(
         tuple(ZERO if axis.is_unit else i for axis, i in zip(axes, read, strict=True)),
-        tuple(guards),
+        tuple(predicates),
     )
 
 

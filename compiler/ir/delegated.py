@@ -17,8 +17,8 @@ from collections.abc import Callable
 
 from compiler.errors import ShapeError
 from compiler.ir.domain import Axes, IterDomain
+from compiler.ir.matmuls import MATMULS
 from compiler.ir.movement import format_amounts, new_axis
-from compiler.ir.products import PRODUCTS
 from compiler.ir.shapes import Request, format_shape
 
 SCANS = {"cumsum": "add", "cumprod": "mul", "cummax": "maximum", "cummin": "minimum"}
@@ -68,4 +68,4 @@ DELEGATED: dict[str, Callable[[Request], Axes]] = {
     "argsort": _argsort,
     "scatter_max": _scatter_max,
 }
-IN_MEMORY = frozenset((*PRODUCTS, *DELEGATED))  # ops whose operands and results are stored
+IN_MEMORY = frozenset((*MATMULS, *DELEGATED))  # ops whose operands and results are stored

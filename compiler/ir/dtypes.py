@@ -96,7 +96,7 @@ class DataType(enum.Enum):
 
     @property
     def is_float16(self) -> bool:
-        """Of either kind. These are the narrow floats that a product may have."""
+        """Of either kind. These are the narrow floats that a matmul may have."""
         return self.is_floating and self.itemsize == 2
 
     @property

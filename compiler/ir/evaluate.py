@@ -15,9 +15,9 @@ from compiler.ir import reference
 from compiler.ir.delegated import SCANS
 from compiler.ir.dtypes import Number
 from compiler.ir.graph import Fusion, Operation, Scalar, Tensor, Value, as_tensor, operations_for
+from compiler.ir.matmuls import MATMULS, operand_orders
 from compiler.ir.movement import LOOKUPS, out_of_range
 from compiler.ir.pointwise import POINTWISE
-from compiler.ir.products import PRODUCTS, operand_orders
 from compiler.ir.reductions import REDUCTIONS
 from compiler.ir.reference import Values
 
@@ -107,7 +107,7 @@ def _compute(operation: Operation, operands: list[Values]) -> ArrayLike:
     name, dtype = operation.name, operation.output.dtype
     if name in POINTWISE:
         return POINTWISE[name].numpy(*operands)
-    if name in (*REDUCTIONS, *PRODUCTS, *SCANS) and dtype.is_inexact:
+    if name in (*REDUCTIONS, *MATMULS, *SCANS) and dtype.is_inexact:
         operands = [each.astype(np.complex128 if dtype.is_complex else float) for each in operands]
     if name in SCANS:
         combine = POINTWISE[SCANS[name]].numpy
@@ -116,7 +116,7 @@ def _compute(operation: Operation, operands: list[Values]) -> ArrayLike:
     if name in REDUCTIONS:
         row = REDUCTIONS[name]
         return row.numpy(operands[0], operation.dims, initial=row.identity(dtype))
-    if name in PRODUCTS:
+    if name in MATMULS:
         a, b, *biases = operands
         order_a, order_b = operand_orders(name, a.ndim, b.ndim)
         return np.asarray(sum(biases, a.transpose(order_a) @ b.transpose(order_b)))

@@ -76,7 +76,7 @@ class Allocation:
 
 
 @dataclass(frozen=True)
-class Detour:
+class SharedTranspose:
     """Loads of an output's nest that are made in other loops, and cross over in shared memory."""
 
     loop: LoopDomain  # a branch of the output's own, made after it was split into tiles
@@ -86,12 +86,14 @@ class Detour:
 
 
 @dataclass(frozen=True)
-class Hold:
+class Persistence:
     """Tensors that several nests with the same loops need, and that each thread gets only once."""
 
     tensors: tuple[Tensor, ...]
     memory: MemoryType
-    depth: int = 0  # they are held for one iteration of this many loops, which the nests share
+    depth: int = (
+        0  # they are persistent for one iteration of this many loops, which the nests share
+    )
 
 
 @dataclass(eq=False, repr=False)
@@ -112,8 +114,8 @@ class Tensor:
     loop: LoopDomain = field(init=False)
     memory: MemoryType | None = None  # None: computed where it is used, unless it is a reduction
     inlined: int = 0  # how many of its leading loops it may share with its readers, if staged
-    detour: Detour | None = None
-    hold: Hold | None = None
+    shared_transpose: SharedTranspose | None = None
+    persistence: Persistence | None = None
     order: tuple[int, ...] | None = None  # its axes in memory, outermost first, if that is asked
     stand_ins: tuple[str, ...] = ()  # where it does not run as a manual schedule asked
     is_view: bool = False  # whether its allocation lies in its operand's memory
@@ -210,7 +212,7 @@ class Operation:
     # An rfactor makes two reductions of one: the first leaves parts, and the second combines them.
     leaves_parts: bool = False
     combines_parts: bool = False
-    is_rough: bool = False  # whether a faster and less exact form will do, such as TF32
+    is_approximate: bool = False  # whether a faster and less exact form will do, such as TF32
     may_wrap: bool = False  # of arithmetic on scalar ints: whether an overflow is no error
     counts_from_end: bool = True  # of a gather: whether a negative index does, or is an error
     is_rescaling: bool = False  # of a `mul`: whether it only keeps its first operand from overflow

@@ -3,7 +3,7 @@
 There is no remainder: `m % n` is `m - n * (m // n)`. So when merged axes are contiguous in memory,
 `n * (m // n) + m % n` cancels to `m` by addition alone, and no division reaches the kernel.
 
-An index means something only where its guards hold, and there no dividend is negative.
+An index means something only where its predicates hold, and there no dividend is negative.
 """
 
 from __future__ import annotations
@@ -201,25 +201,27 @@ ZERO = Index()
 
 
 @dataclass(frozen=True)
-class Guard:
+class Predicate:
     """The condition `index < limit`."""
 
     index: Index
     limit: int
 
     @staticmethod
-    def below(index: Index, limit: int) -> Guard:
+    def below(index: Index, limit: int) -> Predicate:
         """With m >= 0, `m // n + i < limit` is `m + i * n < limit * n`, which is linear in m."""
         for atom, coefficient in index.terms.items():
             if isinstance(atom, Quotient) and is_one(coefficient) and atom.bound is None:
                 rest = index + Index.of(atom) * -1
                 if _has_lane(atom.dividend) and not _has_lane(rest):
-                    return Guard.below(atom.dividend + rest * atom.divisor, limit * atom.divisor)
-        return Guard(index.without_lane(limit), limit)
+                    return Predicate.below(
+                        atom.dividend + rest * atom.divisor, limit * atom.divisor
+                    )
+        return Predicate(index.without_lane(limit), limit)
 
     @staticmethod
-    def not_negative(index: Index) -> Guard:
-        return Guard(index.without_lane(0) * -1, 1)
+    def not_negative(index: Index) -> Predicate:
+        return Predicate(index.without_lane(0) * -1, 1)
 
 
 def _has_lane(index: Index) -> bool:

@@ -1,6 +1,6 @@
-"""The pointwise op table. One row is all that an op needs to reach both front doors.
+"""The pointwise op table. One row is all that an op needs to reach both frontends.
 
-The operands of an op in the IR share one type, which is never a narrow float: the front doors
+The operands of an op in the IR share one type, which is never a narrow float: the frontends
 insert the casts. Functions named `ft::...` are defined in codegen/headers.
 """
 
@@ -169,21 +169,21 @@ def instructions(name: str) -> int:
 
 
 @dataclass(frozen=True)
-class RoughForm:
+class Approximation:
     """A faster float32 form of an op, which passes/precision.py may choose."""
 
     cuda: str
     error: float  # at most, as a share of the result
 
 
-ROUGH = {
-    "exp": RoughForm("ft::rough_exp({a})", 2**-16),
-    "sigmoid": RoughForm("ft::rough_sigmoid({a})", 2**-16),
-    "silu": RoughForm("{a} * ft::rough_sigmoid({a})", 2**-16),
-    "gelu": RoughForm("ft::rough_gelu({a})", 2**-16),
-    "gelu_tanh": RoughForm("ft::rough_gelu_tanh({a})", 2**-15),
-    "tanh": RoughForm("ft::rough_tanh({a})", 2**-11),
-    "div": RoughForm("ft::rough_divide({a}, {b})", 2**-22),
-    "truediv": RoughForm("ft::rough_divide({a}, {b})", 2**-22),
-    "reciprocal": RoughForm("ft::rough_divide(1, {a})", 2**-22),
+APPROXIMATIONS = {
+    "exp": Approximation("ft::approx_exp({a})", 2**-16),
+    "sigmoid": Approximation("ft::approx_sigmoid({a})", 2**-16),
+    "silu": Approximation("{a} * ft::approx_sigmoid({a})", 2**-16),
+    "gelu": Approximation("ft::approx_gelu({a})", 2**-16),
+    "gelu_tanh": Approximation("ft::approx_gelu_tanh({a})", 2**-15),
+    "tanh": Approximation("ft::approx_tanh({a})", 2**-11),
+    "div": Approximation("ft::approx_divide({a}, {b})", 2**-22),
+    "truediv": Approximation("ft::approx_divide({a}, {b})", 2**-22),
+    "reciprocal": Approximation("ft::approx_divide(1, {a})", 2**-22),
 }

@@ -69,13 +69,15 @@ def _notes(tensor: Tensor, in_memory: bool, names: Mapping[Value, str]) -> list[
     if staged and (parallel or tuple(tensor.loop.axes) != tensor.logical):
         notes.append(f"loop={_format_axes(tensor.loop.axes, show_parallel=True)}")
     notes += (f"({note})" for note in tensor.stand_ins)
-    if tensor.hold is not None:
-        held = ", ".join(names[each] for each in tensor.hold.tensors)
-        notes.append(f"holds={tensor.hold.memory.value}[{held}]")
-    if tensor.definition is not None and tensor.definition.is_rough:
-        notes.append("(rough)")
-    if tensor.detour is not None:
-        notes.append(f"detour={_format_axes(tensor.detour.loop.axes, show_parallel=True)}")
+    if tensor.persistence is not None:
+        persistent = ", ".join(names[each] for each in tensor.persistence.tensors)
+        notes.append(f"persistent={tensor.persistence.memory.value}[{persistent}]")
+    if tensor.definition is not None and tensor.definition.is_approximate:
+        notes.append("(approximate)")
+    if tensor.shared_transpose is not None:
+        notes.append(
+            f"transposed_in={_format_axes(tensor.shared_transpose.loop.axes, show_parallel=True)}"
+        )
     return notes
 
 

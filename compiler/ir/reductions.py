@@ -1,4 +1,4 @@
-"""The reduction op table. Variances and arg-extremes are composed from these by the front doors."""
+"""The reduction op table. Variances and arg-extremes are composed from these by the frontends."""
 
 from __future__ import annotations
 
@@ -39,7 +39,7 @@ REDUCTIONS = {
 }
 
 # A scheduler may also reduce to a field of one of these, which codegen/headers/reduce.cuh defines.
-# They let one sweep do the work of two. No front door makes them, so the evaluator needs none.
+# They let one pass do the work of two. No frontend makes them, so the evaluator needs none.
 STATES = {
     "Exponentials": ("peak", "exponentials"),
     "Moments": ("count", "centre", "drift", "squares"),

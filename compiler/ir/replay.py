@@ -82,7 +82,10 @@ def _copy(
         else apply(name, operands, old.dtype, dims, amounts)
     )
     assert new.definition is not None
-    new.definition.location, new.definition.is_rough = operation.location, operation.is_rough
+    new.definition.location, new.definition.is_approximate = (
+        operation.location,
+        operation.is_approximate,
+    )
     new.definition.may_wrap, new.definition.note = operation.may_wrap, operation.note
     new.definition.counts_from_end = operation.counts_from_end
     new.definition.is_rescaling = operation.is_rescaling

@@ -20,9 +20,9 @@ from compiler.ir.delegated import SCANS
 from compiler.ir.dtypes import DataType
 from compiler.ir.evaluate import compute_exactly, compute_rounded, inputs_of, interpret, values_of
 from compiler.ir.graph import Fusion, Operation, Scalar, Value, as_tensor
+from compiler.ir.matmuls import MATMULS
 from compiler.ir.movement import LOOKUPS
-from compiler.ir.pointwise import POINTWISE, ROUGH
-from compiler.ir.products import PRODUCTS
+from compiler.ir.pointwise import APPROXIMATIONS, POINTWISE
 from compiler.ir.reductions import REDUCTIONS
 from compiler.ir.reference import Values
 
@@ -37,7 +37,7 @@ ROUNDING = {
     DataType.Double: 2**-49,
 }
 TF32_ROUNDING = 2**-8  # of both operands, which keep 11 bits
-_SUMS = ("sum", "cumsum", *PRODUCTS)
+_SUMS = ("sum", "cumsum", *MATMULS)
 _EXACT = ("neg", "abs", "set", "segment_set", "relu", "sign", "minimum", "maximum", "where")
 _WHOLE = ("ceil", "floor", "round", "trunc", "floor_divide")
 _ARITHMETIC = ("add", "sub", "mul")
@@ -73,8 +73,8 @@ def summing_error(operation: Operation) -> float:
     if operation.name not in (*_SUMS, "prod", "cumprod") or not operation.output.dtype.is_inexact:
         return 0.0
     first = operation.tensor_inputs[0]
-    if operation.name in PRODUCTS:
-        terms = first.shape[-1 - PRODUCTS[operation.name].a] if first.rank > 1 else first.size
+    if operation.name in MATMULS:
+        terms = first.shape[-1 - MATMULS[operation.name].a] if first.rank > 1 else first.size
     else:
         terms = math.prod(first.shape[axis] for axis in operation.dims)
     # No kernel or library adds more than so many terms one after another.
@@ -110,7 +110,7 @@ def _own_rounding(op: Operation, operands: Sequence[_Uncertain], size: Values) -
     least: Values | float = _least_step(dtype.real)
     if op.name in _SUMS:
         # A library may round the parts of a matmul's sum, which are as large as a typical sum.
-        coarse = max(TF32_ROUNDING * op.is_rough, share) if op.name in PRODUCTS else 0.0
+        coarse = max(TF32_ROUNDING * op.is_approximate, share) if op.name in MATMULS else 0.0
         typical = np.sqrt(_total(op, *(np.abs(each.wide) ** 2.0 for each in operands)))
         of_parts = (coarse + summing_error(op)) * np.maximum(size, typical)
         return np.maximum(share * size + least, of_parts)
@@ -125,8 +125,8 @@ def _own_rounding(op: Operation, operands: Sequence[_Uncertain], size: Values) -
     if op.name in _CANCELLING:
         terms = sum(np.abs(each.wide) for each in operands) + 4 * (op.name == "lgamma")
         least = least + share / 4 * terms
-    rough = 2 * ROUGH[op.name].error if op.is_rough else 0.0
-    return (share + rough + summing_error(op)) * size + least
+    approximate = 2 * APPROXIMATIONS[op.name].error if op.is_approximate else 0.0
+    return (share + approximate + summing_error(op)) * size + least
 
 
 def _least_step(dtype: DataType) -> float:
@@ -203,7 +203,7 @@ def _of_a_sum(op: Operation, operands: Sequence[_Uncertain]) -> Values:
     """Of a matmul too. Errors that share a cause, such as one rounded mean, add up linearly."""
     total = functools.partial(_total, op)
     sizes = [np.nan_to_num(np.abs(each.wide), posinf=0) for each in operands]
-    if op.name in PRODUCTS:
+    if op.name in MATMULS:
         a, b, *biases = operands
         from_a = total(a.errors**2, (sizes[1] + b.error) ** 2) if a.error.any() else 0
         from_b = total(sizes[0] ** 2, b.errors**2) if b.error.any() else 0

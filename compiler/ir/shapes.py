@@ -1,4 +1,4 @@
-"""Checks the operands of pointwise ops, reductions and products, and works out their axes."""
+"""Checks the operands of pointwise ops, reductions and matmuls, and works out their axes."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from compiler.errors import DTypeError, ShapeError
 from compiler.ir.domain import Axes, AxisKind, IterDomain
 from compiler.ir.dtypes import DataType
 from compiler.ir.graph import Amount, Tensor
-from compiler.ir.products import PRODUCTS, operand_orders
+from compiler.ir.matmuls import MATMULS, operand_orders
 from compiler.ir.reductions import REDUCING
 from compiler.ir.sizes import Opaque
 
@@ -95,7 +95,7 @@ def _updated_axes(request: Request) -> Axes:
 
 
 def _factor_axes(request: Request) -> tuple[Axes, Axes]:
-    """The axes of a product's operands, as `torch.matmul` would take them."""
+    """The axes of a matmul's operands, as `torch.matmul` would take them."""
     name, (a, b, *_) = request.name, request.tensors
     shapes = f"{format_shape(a.axes)} and {format_shape(b.axes)}"
     if any(tensor.dtype is not a.dtype for tensor in request.tensors):
@@ -139,7 +139,7 @@ def _linear_axes(request: Request) -> Axes:
 
 
 _SPECIAL = {
-    **dict.fromkeys(PRODUCTS, _matmul_axes),
+    **dict.fromkeys(MATMULS, _matmul_axes),
     "linear": _linear_axes,
     "update": _updated_axes,
 }

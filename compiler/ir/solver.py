@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from compiler.ir.domain import IterDomain, LoopDomain, Merge, Peel, Resize, Split, Step
-from compiler.ir.index import ZERO, Guard, Index
+from compiler.ir.index import ZERO, Index, Predicate
 
 # For an index and the two sizes that it was split into: what dividing it gives.
 Parts = Mapping[tuple[Index, int, int], tuple[Index, Index]]
@@ -19,8 +19,8 @@ class Solution:
     """Where one iteration of a loop domain stands."""
 
     indices: dict[IterDomain, Index]  # of every axis, from the loops to the roots
-    # All hold unless the iteration is a surplus one. Each comes with the axis that it guards.
-    guards: dict[Guard, IterDomain] = field(default_factory=dict)
+    # All hold unless the iteration is a surplus one. Each comes with the axis that it predicates.
+    predicates: dict[Predicate, IterDomain] = field(default_factory=dict)
     parts: dict[tuple[Index, int, int], tuple[Index, Index]] = field(default_factory=dict)
 
 
@@ -65,7 +65,7 @@ def solve_from_loops(domain: LoopDomain, loops: Mapping[IterDomain, Index]) -> S
 
 
 def _undo(step: Step, solution: Solution) -> None:
-    indices, guards, source = solution.indices, solution.guards, step.sources[0]
+    indices, predicates, source = solution.indices, solution.predicates, step.sources[0]
     index = flatten([indices[axis] for axis in step.results], step.results)
     if isinstance(step, Split):
         outer, inner = step.results
@@ -76,21 +76,24 @@ def _undo(step: Step, solution: Solution) -> None:
         # which a sum would then count twice.
         if not step.is_exact:
             if outer.kind is source.kind:  # not so for the loops that rfactor keeps
-                implied = Guard.below(indices[outer], outer.known_size)
-                if guards.get(implied) is outer:
-                    del guards[implied]
-            guards[Guard.below(index, source.known_size)] = source
+                implied = Predicate.below(indices[outer], outer.known_size)
+                if predicates.get(implied) is outer:
+                    del predicates[implied]
+            predicates[Predicate.below(index, source.known_size)] = source
     elif isinstance(step, Resize):
         index += -step.offset
         if step.offset:
-            guards[Guard.not_negative(index)] = source
+            predicates[Predicate.not_negative(index)] = source
         if step.offset + source.known_size != step.results[0].size:
-            guards[Guard.below(index, source.known_size)] = source
+            predicates[Predicate.below(index, source.known_size)] = source
     elif isinstance(step, Peel):
         address = sum((indices[axis] * stride for axis, stride in step.strides), ZERO)
-        guards.pop(Guard.below(index, step.results[0].known_size), None)  # implied by the next two
+        # Implied by the next two.
+        predicates.pop(Predicate.below(index, step.results[0].known_size), None)
         index += divmod(address, step.width)[1] * -1
-        guards[Guard.not_negative(index)] = guards[Guard.below(index, source.known_size)] = source
+        predicates[Predicate.not_negative(index)] = predicates[
+            Predicate.below(index, source.known_size)
+        ] = source
     elif isinstance(step, Merge) and not source.is_unit:
         # With no bound: a surplus iteration's quotient must still show that it is out of range.
         indices.update(_divided(index, step.sources, solution.parts))

@@ -8,6 +8,14 @@ from pathlib import Path
 
 from compiler.codegen.elements import Element
 from compiler.codegen.kernel import declarations
+from compiler.codegen.matmul.epilogue import (
+    Orientation,
+    aligned_lanes,
+    epilogue_stage,
+    instruction_count,
+    take_accumulators,
+    write_vectors,
+)
 from compiler.codegen.prelude import prelude
 from compiler.codegen.stages import Loop, Stage
 from compiler.codegen.transfer import Place
@@ -18,14 +26,6 @@ from compiler.ir.graph import Fusion, as_tensor
 from compiler.ir.index import Index, Variable
 from compiler.ir.printer import value_names
 from compiler.ir.sizes import Dynamic
-from compiler.matmul_analysis.sums import (
-    Orientation,
-    aligned_lanes,
-    epilogue_stage,
-    instruction_count,
-    take_sums,
-    write_vectors,
-)
 from compiler.matmul_cutlass.tiles import COOPERATIVE, WARP_SCRATCH_BYTES, Tile
 
 _MOST_UNROLLED = 20  # instructions an element; more would miss their cache, and be slow to link
@@ -69,7 +69,7 @@ class _Generator:
 
     def __init__(self, fusion: Fusion, tile: Tile, orientation: Orientation) -> None:
         self.fusion, self.tile, self.orientation = fusion, tile, orientation
-        self.sums, self.names = as_tensor(fusion.inputs[-1]), value_names(fusion)
+        self.accumulators, self.names = as_tensor(fusion.inputs[-1]), value_names(fusion)
         self.writer = Writer()
         self.is_transposed = orientation.is_transposed
         is_wide = any(output.dtype.itemsize > 2 for output in fusion.outputs)
@@ -85,8 +85,8 @@ class _Generator:
     def fragments(self) -> str:
         tile, groups = self.tile, 1 + (self.tile.schedule == COOPERATIVE)
         return (
-            f"ft::Fragments<{self.sums.dtype.cuda}, {tile.tile_m}, {tile.tile_n}, {groups}, "
-            f"{str(self.is_transposed).lower()}, {self.lane.extent}, {self.across}, "
+            f"ft::Fragments<{self.accumulators.dtype.cuda}, {tile.tile_m}, {tile.tile_n}, "
+            f"{groups}, {str(self.is_transposed).lower()}, {self.lane.extent}, {self.across}, "
             f"{self.down.extent}, {WARP_SCRATCH_BYTES}>"
         )
 
@@ -102,7 +102,7 @@ class _Generator:
             visit = "[&](index_t row, index_t vector)"
             with writer.block(f"Fragments::sample<{has_rows}, {step}>({visit}", "});"):
                 writer.line("const index_t matrix = ft::hook_matrix(), u0 = 0, v1 = 0;")
-                with writer.guarded(stage.solution.guards):
+                with writer.predicated(stage.solution.predicates):
                     writer.line(f"ft::prefetch<2>({place.pointer} + ({place.offset(writer)}));")
 
     def parts(self) -> None:
@@ -112,10 +112,12 @@ class _Generator:
             writer.line("tile.read();")
         else:
             pointer, offset = self.names[self.fusion.inputs[bias[0]]], bias[1] and Dynamic(bias[1])
-            size = writer.integer(self.sums.axes[-1].known_size)
+            size = writer.integer(self.accumulators.axes[-1].known_size)
             writer.line(f"tile.read<true>({pointer} + {writer.integer(offset)}, {size});")
         loads = self._loads(self._stage(""))
-        if self.sums.dtype.is_narrow and any(self.down in each.address.variables for each in loads):
+        if self.accumulators.dtype.is_narrow and any(
+            self.down in each.address.variables for each in loads
+        ):
             # Loads would else move ahead of the rounding that makes room for them.
             writer.line("tile.fence();")
         writer.line("const index_t matrix = ft::hook_matrix();")
@@ -131,7 +133,9 @@ class _Generator:
         with writer.block(f"for (int first = 0; first < {count}; first += {unrolled})"):
             # Two warps a scheduler hide no waits, so loads start as early as there are registers.
             for part in range(unrolled):
-                spare = 4 * _REGISTERS - (count - part) * elements * self.sums.dtype.itemsize
+                spare = (
+                    4 * _REGISTERS - (count - part) * elements * self.accumulators.dtype.itemsize
+                )
                 ahead = min(part + max(spare // max(loaded, 1), 1), unrolled)
                 started += map(self._load, range(len(started), ahead))
                 self._finish(part, *started[part])
@@ -140,8 +144,8 @@ class _Generator:
         stage, writer = self._stage(str(part)), self.writer
         for name in ("row", "vector"):
             writer.line(f"const index_t {name}{part} = tile.{name}(first + {part});")
-        values = TileValues(writer, self.names, stage, self.loops, list(stage.solution.guards))
-        take_sums(self.fusion, stage, values, f"sums{part}[u0 * {self.lane.extent} + v1]")
+        values = TileValues(writer, self.names, stage, self.loops, list(stage.solution.predicates))
+        take_accumulators(self.fusion, stage, values, f"sums{part}[u0 * {self.lane.extent} + v1]")
         values.load(stage.steps)
         return stage, values
 
@@ -151,7 +155,7 @@ class _Generator:
 
     def _loads(self, stage: Stage) -> list[Element]:
         read = (step.element for step in stage.steps if step.is_read)
-        return [element for element in read if element.tensor is not self.sums]
+        return [element for element in read if element.tensor is not self.accumulators]
 
     def _stage(self, suffix: str) -> Stage:
         """The nest for one part, which starts at `row` and `vector`, with this suffix."""

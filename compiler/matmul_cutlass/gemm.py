@@ -1,4 +1,4 @@
-"""A product bound to a mainloop and an epilogue, with the numbers to launch them with."""
+"""A matmul bound to a mainloop and an epilogue, with the numbers to launch them with."""
 
 from __future__ import annotations
 
@@ -6,13 +6,13 @@ import math
 import struct
 from dataclasses import dataclass
 
+from compiler.codegen.matmul.epilogue import Orientation
+from compiler.codegen.matmul.operands import MatmulOperands, Matrix
 from compiler.codegen.writer import reciprocal
 from compiler.ir.graph import Fusion
 from compiler.ir.operations import viewed
 from compiler.ir.sizes import ceil_div
 from compiler.lazy import cached_property
-from compiler.matmul_analysis.layouts import Matrix, Product
-from compiler.matmul_analysis.sums import Orientation
 from compiler.matmul_cutlass.epilogue import Epilogue, generate_epilogue
 from compiler.matmul_cutlass.instantiate import Mainloop
 from compiler.matmul_cutlass.tiles import Tile
@@ -35,7 +35,7 @@ class Operand:
 @dataclass(frozen=True)
 class Gemm:
     fusion: Fusion  # its inputs and outputs are the launch's arguments
-    product: Product  # as the mainloop sees it, after any swap
+    matmul: MatmulOperands  # as the mainloop sees it, after any swap
     after: Fusion  # from the accumulators on
     orientation: Orientation
     tile: Tile
@@ -46,7 +46,7 @@ class Gemm:
 
     @property
     def mainloop(self) -> Mainloop:
-        return Mainloop(self.product.dtype, self.product.layout, self.tile)
+        return Mainloop(self.matmul.dtype, self.matmul.layout, self.tile)
 
     @property
     def multiplier(self) -> str:
@@ -62,8 +62,8 @@ class Gemm:
 
     @property
     def operands(self) -> list[Operand]:
-        product, tile = self.product, self.tile
-        return [self._operand(product.a, tile.cluster_n), self._operand(product.b, tile.cluster_m)]
+        matmul, tile = self.matmul, self.tile
+        return [self._operand(matmul.a, tile.cluster_n), self._operand(matmul.b, tile.cluster_m)]
 
     @property
     def grid(self) -> tuple[int, int, int]:
@@ -75,7 +75,7 @@ class Gemm:
     @property
     def schedule(self) -> bytes:
         """The `Schedule` of work.cuh."""
-        product, (rows, columns) = self.product, self._clusters
+        matmul, (rows, columns) = self.matmul, self._clusters
         along_m = rows < columns if self.raster == "auto" else self.raster == "along_m"
         length, breadth = (rows, columns) if along_m else (columns, rows)
         width = min(self.swizzle, breadth)
@@ -84,33 +84,33 @@ class Gemm:
             return [*values[::-1], *[fill] * MOST_BATCH_AXES][:MOST_BATCH_AXES]
 
         divisors = [rows * columns, width * length, width, breadth % width or width, self.splits]
-        divisors += innermost_first(product.batches, 1)
+        divisors += innermost_first(matmul.batches, 1)
         fields = [self._work, along_m, breadth // width]
-        fields += divmod(self.tile.steps(product.k * product.dtype.itemsize), self.splits)
+        fields += divmod(self.tile.steps(matmul.k * matmul.dtype.itemsize), self.splits)
         fields += [*(field for each in divisors for field in (each, *reciprocal(each))), length]
-        for strides in (product.a.batch_strides, product.b.batch_strides):
+        for strides in (matmul.a.batch_strides, matmul.b.batch_strides):
             fields += (each // (math.gcd(*strides) or 1) for each in innermost_first(strides, 0))
         return struct.pack(f"<{len(fields)}I", *fields)
 
     @property
     def _clusters(self) -> tuple[int, int]:
         """How many it takes to cover one result, down and across."""
-        product, tile = self.product, self.tile
+        matmul, tile = self.matmul, self.tile
         return (
-            ceil_div(product.m, tile.tile_m * tile.cluster_m),
-            ceil_div(product.n, tile.tile_n * tile.cluster_n),
+            ceil_div(matmul.m, tile.tile_m * tile.cluster_m),
+            ceil_div(matmul.n, tile.tile_n * tile.cluster_n),
         )
 
     @property
     def _work(self) -> int:
         """The tiles of a cluster's size, over all splits and batches."""
-        return math.prod(self._clusters) * self.splits * self.product.batch
+        return math.prod(self._clusters) * self.splits * self.matmul.batch
 
     def _operand(self, matrix: Matrix, sharers: int) -> Operand:
         """TMA has one batch axis, whose stride divides all the operand's own."""
-        tensor, k, itemsize = matrix.tensor, self.product.k, self.product.dtype.itemsize
+        tensor, k, itemsize = matrix.tensor, self.matmul.k, self.matmul.dtype.itemsize
         step = math.gcd(*matrix.batch_strides) or matrix.leading_stride
-        pairs = zip(self.product.batches, matrix.batch_strides, strict=True)
+        pairs = zip(self.matmul.batches, matrix.batch_strides, strict=True)
         count = sum((size - 1) * stride for size, stride in pairs) // step + 1
         return Operand(
             self.fusion.inputs.index(viewed(tensor)),

@@ -4,24 +4,24 @@ from __future__ import annotations
 
 import math
 
+from compiler.codegen.matmul.operands import MAX_SIZE, MatmulOperands, Matrix
 from compiler.ir.dtypes import DataType
-from compiler.matmul_analysis.layouts import MAX_SIZE, Matrix, Product
 from compiler.matmul_cutlass.instantiate import TMA_BYTES
 
 MOST_BATCH_AXES = 3  # that do not merge
 
 
-def why_unreadable(product: Product) -> str | None:
-    if (count := len(product.batches)) > MOST_BATCH_AXES:
+def why_unreadable(matmul: MatmulOperands) -> str | None:
+    if (count := len(matmul.batches)) > MOST_BATCH_AXES:
         return f"{count} batch axes do not merge, and {MOST_BATCH_AXES} may"
-    if reason := why_not_in_place(product, product.a) or why_not_in_place(product, product.b):
+    if reason := why_not_in_place(matmul, matmul.a) or why_not_in_place(matmul, matmul.b):
         return reason
-    if product.dtype is DataType.Float and (product.a.is_transposed or product.b.is_transposed):
+    if matmul.dtype is DataType.Float and (matmul.a.is_transposed or matmul.b.is_transposed):
         return "only 16-bit elements have a transposed load, so TF32 needs TN"
     return None
 
 
-def why_not_in_place(product: Product, matrix: Matrix) -> str | None:
+def why_not_in_place(matmul: MatmulOperands, matrix: Matrix) -> str | None:
     tensor, name, batch_strides = matrix.tensor, matrix.name, matrix.batch_strides
     if matrix.has_prologue:
         return f"{name} is computed in the same segment"
@@ -39,7 +39,7 @@ def why_not_in_place(product: Product, matrix: Matrix) -> str | None:
             )
     if tensor.layout.alignment % TMA_BYTES:
         return f"{name} does not start on the 16-byte boundary that TMA needs"
-    pairs = zip(product.batches, batch_strides, strict=True)
+    pairs = zip(matmul.batches, batch_strides, strict=True)
     if sum((size - 1) * step for size, step in pairs) > MAX_SIZE * math.gcd(*batch_strides):
         return f"{name}'s batches lie too far apart for TMA to count"
     return None

@@ -23,7 +23,7 @@ from compiler.ir.graph import (
 from compiler.ir.operations import constant
 from compiler.ir.replay import replay
 from compiler.ir.sizes import Dynamic, Opaque
-from compiler.passes.precision import mark_rough
+from compiler.passes.precision import mark_approximations
 
 _EXACT: dict[str, Callable[..., int]] = {
     "add": operator.add,
@@ -68,7 +68,7 @@ def concretize(fusion: Fusion, arguments: Sequence[object], keep_schedule: bool 
                 numbers[inputs[value]] = argument
     concrete = replay(inputs, fusion.outputs, _Amounts(numbers).measure, keep_schedule)
     _seed(concrete)
-    mark_rough(concrete)
+    mark_approximations(concrete)
     return concrete
 
 
@@ -107,7 +107,7 @@ class _Amounts:
             else:
                 self._evaluate(op.output, dict(zip(op.inputs, operands, strict=True)))
         size = self._value(amount)
-        assert isinstance(size, int), "the front doors cast an amount to int64"
+        assert isinstance(size, int), "the frontends cast an amount to int64"
         return size if isinstance(size, Opaque) else self.measure(int(size))
 
     def _value(self, scalar: Value) -> Number:

@@ -10,8 +10,8 @@ from typing import TypeAlias
 from compiler.ir.delegated import IN_MEMORY
 from compiler.ir.dtypes import DataType
 from compiler.ir.graph import Tensor, Value, operations_for
+from compiler.ir.matmuls import UNNAMED
 from compiler.ir.operations import apply_to_tensors, cast_tensor
-from compiler.ir.products import UNNAMED
 
 Loops: TypeAlias = Sequence[int]  # for each axis of a tensor, the loop that runs along it
 
@@ -78,14 +78,14 @@ class _Factor:
     loops: list[int]
 
 
-def as_product(
+def as_matmul(
     term: Tensor,
     summed: Sequence[int],
     dtype: DataType,
     operands: Collection[Value] = (),
     reason: str | None = None,
 ) -> Tensor | None:
-    """The sum of `term` over some axes as one product, if it has an m, an n and a k.
+    """The sum of `term` over some axes as one matmul, if it has an m, an n and a k.
 
     A generic passes its `operands`, which are taken as they are, and any `reason` for no name.
     """
@@ -105,11 +105,11 @@ def as_product(
     reason = reason or why_unnamed(a.loops, b.loops, kept)
     # A factor that is only a vector gains nothing from tensor cores, and a sum fuses better.
     has_vector = any(all(term.shape[loop] == 1 for loop in side) for side in (roles.m, roles.n))
-    return None if reason and has_vector else _product(a, b, kept, term, dtype, reason)
+    return None if reason and has_vector else _matmul(a, b, kept, term, dtype, reason)
 
 
 def _factor(tensor: Tensor, term: Tensor, operands: Collection[Value]) -> _Factor:
-    """Looks through the views that line a tensor up with the product's loops."""
+    """Looks through the views that line a tensor up with the matmul's loops."""
     loops, casts = list(range(term.rank - tensor.rank, term.rank)), list[DataType]()
     while (op := tensor.definition) is not None and tensor not in operands:
         if op.name == "cast":
@@ -130,7 +130,7 @@ def _factor(tensor: Tensor, term: Tensor, operands: Collection[Value]) -> _Facto
 
 
 def _outgrows_its_sources(tensor: Tensor, room: int) -> bool:
-    """A product's operand is stored, as the exp(x - y) of all pairs need not be for a sum."""
+    """A matmul's operand is stored, as the exp(x - y) of all pairs need not be for a sum."""
 
     def is_stored(value: Value) -> bool:
         op = value.definition
@@ -144,7 +144,7 @@ def _outgrows_its_sources(tensor: Tensor, room: int) -> bool:
     return not any(is_stored(value) and value.size >= tensor.size for value in read)
 
 
-def _product(
+def _matmul(
     a: _Factor, b: _Factor, kept: Loops, term: Tensor, dtype: DataType, reason: str | None
 ) -> Tensor:
     roles = Roles.of(a.loops, b.loops, kept)
@@ -161,13 +161,13 @@ def _product(
     sizes, batch = [axis.known_size for axis in term.axes], [[loop] for loop in roles.batch]
     left = _regroup(operands[0], a.loops, [*batch, roles.m, roles.k], sizes)
     right = _regroup(operands[1], b.loops, [*batch, roles.k, roles.n], sizes)
-    product = apply_to_tensors(UNNAMED, [left, right], computed)
-    assert product.definition is not None
-    product.definition.note = unnamed_note(reason)
+    matmul = apply_to_tensors(UNNAMED, [left, right], computed)
+    assert matmul.definition is not None
+    matmul.definition.note = unnamed_note(reason)
     loops = [*roles.batch, *roles.m, *roles.n]
-    if len(loops) > product.rank:
-        product = apply_to_tensors("reshape", [product], computed, (), [sizes[n] for n in loops])
-    return cast_tensor(_regroup(product, loops, [[loop] for loop in kept], sizes), dtype)
+    if len(loops) > matmul.rank:
+        matmul = apply_to_tensors("reshape", [matmul], computed, (), [sizes[n] for n in loops])
+    return cast_tensor(_regroup(matmul, loops, [[loop] for loop in kept], sizes), dtype)
 
 
 def _before_widening(tensor: Tensor) -> Tensor:

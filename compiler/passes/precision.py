@@ -1,6 +1,7 @@
-"""Marks the ops whose rough form is as good as the exact one, since the result is cut to 16 bits.
+"""Marks the ops whose approximate form is as good as the exact one, since the result is cut to 16
+bits.
 
-Together, the rough ops before a cast may add a quarter of the error that its own rounding can
+Together, the approximate ops before a cast may add a quarter of the error that its own rounding can
 make. That allowance goes back only through ops that do not magnify a relative error, so a sum
 with terms of either sign, a comparison or a float32 output keeps all before it exact. It is
 decided for the whole graph, so two kernels that both compute a tensor get the same bits.
@@ -10,22 +11,22 @@ from __future__ import annotations
 
 from compiler.ir.dtypes import DataType
 from compiler.ir.graph import Fusion, Operation, Scalar, Tensor, Value
+from compiler.ir.matmuls import MATMULS
 from compiler.ir.movement import MOVEMENTS
-from compiler.ir.pointwise import ROUGH
-from compiler.ir.products import PRODUCTS
+from compiler.ir.pointwise import APPROXIMATIONS
 
 _ALLOWANCES = {DataType.BFloat16: 2**-11, DataType.Half: 2**-14}
 _PRODUCTS = ("mul", "div", "truediv", "reciprocal")  # their operands' errors add up
 _CARRIERS = (*MOVEMENTS, "set", "segment_set", "neg", "abs", "where")
 
 
-def mark_rough(fusion: Fusion) -> None:
+def mark_approximations(fusion: Fusion) -> None:
     allowed: dict[Value, float] = dict.fromkeys(fusion.outputs, 0.0)
     for op in reversed(fusion.operations()):
         own = allowed.get(op.output, 0.0) if op.output.dtype is DataType.Float else 0.0
-        if op.name in ROUGH and ROUGH[op.name].error <= own and _gains(op):
-            op.is_rough, own = True, own - ROUGH[op.name].error
-        op.is_rough |= _ends_a_sigmoid(op)
+        if op.name in APPROXIMATIONS and APPROXIMATIONS[op.name].error <= own and _gains(op):
+            op.is_approximate, own = True, own - APPROXIMATIONS[op.name].error
+        op.is_approximate |= _ends_a_sigmoid(op)
         if op.name == "cast":
             passed = _ALLOWANCES.get(op.output.dtype, 0.0)
         elif op.name in _PRODUCTS:
@@ -36,10 +37,10 @@ def mark_rough(fusion: Fusion) -> None:
             allowed[operand] = min(allowed.get(operand, passed), passed)
 
 
-def float32_products(fusion: Fusion) -> list[Operation]:
-    """Their rough form is TF32, which only the user can allow."""
-    products = (op for op in fusion.operations() if op.name in PRODUCTS)
-    return [op for op in products if op.inputs[0].dtype is DataType.Float]
+def float32_matmuls(fusion: Fusion) -> list[Operation]:
+    """Their approximate form is TF32, which only the user can allow."""
+    matmuls = (op for op in fusion.operations() if op.name in MATMULS)
+    return [op for op in matmuls if op.inputs[0].dtype is DataType.Float]
 
 
 def _gains(operation: Operation) -> bool:

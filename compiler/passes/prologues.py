@@ -1,16 +1,16 @@
-"""Decides which computed operands never reach memory, as their products' kernels compute them."""
+"""Decides which computed operands never reach memory, as their matmuls' kernels compute them."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 
-from compiler.heuristics import matmul
 from compiler.heuristics.problem import Problem
+from compiler.heuristics.schedulers.matmul import front
 from compiler.ir.graph import Operation, Tensor
 from compiler.ir.operations import viewed
 
-_SLOWER = "the product is large enough for a faster kernel to repay the copy"
+_SLOWER = "the matmul is large enough for a faster kernel to repay the copy"
 
 
 @dataclass
@@ -20,28 +20,26 @@ class Prologues:
 
 
 def choose_prologues(
-    products: Iterable[Operation],
+    matmuls: Iterable[Operation],
     offered: Collection[Tensor],
     problem_of: Callable[[Operation, Sequence[Tensor]], Problem],
     takes_all: bool,
 ) -> Prologues:
-    """Of the tensors offered. `problem_of` gives a product with some of them in its segment."""
+    """Of the tensors offered. `problem_of` gives a matmul with some of them in its segment."""
     found, stored = Prologues(), set[Tensor]()
-    for product in products:
-        own = [
-            each for each in dict.fromkeys(map(viewed, product.tensor_inputs)) if each in offered
-        ]
-        if not own or not product.inputs[0].dtype.is_float16:
+    for matmul in matmuls:
+        own = [each for each in dict.fromkeys(map(viewed, matmul.tensor_inputs)) if each in offered]
+        if not own or not matmul.inputs[0].dtype.is_float16:
             stored.update(own)
             continue
-        whole, taken = problem_of(product, own), own
-        if reason := matmul.why_declined(whole):
+        whole, taken = problem_of(matmul, own), own
+        if reason := front.why_declined(whole):
             taken = []
-        elif not (takes_all or matmul.is_small(whole)):
-            options = [(0.0, []), (matmul.prologue_gain(whole), own)]
+        elif not (takes_all or front.is_small(whole)):
+            options = [(0.0, []), (front.prologue_gain(whole), own)]
             if len(own) > 1:  # A small operand's prologue repeats for each tile of the large one.
                 largest = [max(own, key=lambda each: each.size)]
-                options.append((matmul.prologue_gain(problem_of(product, largest)), largest))
+                options.append((front.prologue_gain(problem_of(matmul, largest)), largest))
             _, taken = max(options, key=lambda option: option[0])
         found.taken.update(taken)
         found.refused |= {each: reason or _SLOWER for each in own if each not in taken}

@@ -2,7 +2,7 @@
 
 Each of the tensors in `anchors.py` joins the existing segment that shares the most bytes with it,
 if a scheduler takes the two together, and else starts a new one. An anchor never joins a segment
-before those that it reads, so the segments make no cycle. Elementwise work joins the last product
+before those that it reads, so the segments make no cycle. Elementwise work joins the last matmul
 that it reads, as its epilogue.
 """
 
@@ -12,23 +12,31 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 
 from compiler.errors import ScheduleError
-from compiler.heuristics import matmul
 from compiler.heuristics.choose import by_rule
 from compiler.heuristics.problem import HOST, Problem, Target
 from compiler.heuristics.registry import accepting
+from compiler.heuristics.schedulers.matmul import front as matmul
 from compiler.ir.delegated import DELEGATED
 from compiler.ir.graph import Fusion, Tensor, Value, as_tensor
 from compiler.ir.layout import copy_of, make_dense
+from compiler.ir.matmuls import MATMULS
 from compiler.ir.movement import LOOKUPS
 from compiler.ir.operations import viewed
-from compiler.ir.products import PRODUCTS
 from compiler.ir.replay import extract
-from compiler.passes.anchors import Anchors, copy_old_values, inputs_of, is_product, settle_outputs
+from compiler.passes.materialize import (
+    Materialization,
+    copy_old_values,
+    inputs_of,
+    is_matmul,
+    settle_outputs,
+)
 from compiler.passes.storage import MOST_SOURCES
 
 _MOST_ARGUMENTS = 2 * MOST_SOURCES
 _NEAREST = 3  # an anchor tries so many of its first segments, its last, and those with its data
-_STRANGER = 16  # two parts of a kernel that share less than one byte in so many are unrelated
+_UNRELATED_RATIO = (
+    16  # two parts of a kernel that share less than one byte in so many are unrelated
+)
 _LIGHT_BYTES, _LIGHT_READS = 2**20, 8  # within these, unrelated parts are worth one launch less
 
 
@@ -51,8 +59,8 @@ def segment(
     """The segments, each after those whose outputs it reads.
 
     If an input that is updated in place `may_overlap` another, all reads come before any update.
-    With `all_prologues`, a product takes even those that are faster as kernels of their own.
-    The products in `bare` take no epilogue. Only with `groups_rows` may a sweep sum its sums.
+    With `all_prologues`, a matmul takes even those that are faster as kernels of their own.
+    The matmuls in `bare` take no epilogue. Only with `groups_rows` may a pass sum its sums.
     """
     settle_outputs(fusion)
     segments = _Segmenter(fusion, target, all_prologues, bare, groups_rows).run(may_overlap)
@@ -69,7 +77,7 @@ def single_segment(fusion: Fusion, keep_schedule: bool) -> list[Segment]:
             raise ScheduleError(
                 "a manual schedule cannot hold a scan, sort or scatter: use execute"
             )
-        if keep_schedule and operation.name in PRODUCTS:
+        if keep_schedule and operation.name in MATMULS:
             raise ScheduleError(f"a manual schedule cannot hold a {operation.name}: use execute")
     copy_old_values(fusion)
     outputs = [output for output in dict.fromkeys(fusion.outputs) if output.definition]
@@ -85,11 +93,11 @@ class _Group:
     is_elementwise: bool = True  # with no reduction and no update, so that `pointwise` takes it
 
     @property
-    def has_product(self) -> bool:
-        return bool(self.anchors) and is_product(self.anchors[0])
+    def has_matmul(self) -> bool:
+        return bool(self.anchors) and is_matmul(self.anchors[0])
 
 
-class _Segmenter(Anchors):
+class _Segmenter(Materialization):
     def __init__(
         self,
         fusion: Fusion,
@@ -110,7 +118,7 @@ class _Segmenter(Anchors):
         anchors = [anchor for anchor in self.anchors if anchor not in self.updates]
         # What nothing reads goes last, when it has the most segments to choose from.
         leaves = {
-            a: None for a in anchors if not (a in self.readers or a.is_reduction or is_product(a))
+            a: None for a in anchors if not (a in self.readers or a.is_reduction or is_matmul(a))
         }
         urgent, loose = self.in_turn([anchor for anchor in anchors if anchor not in leaves])
         for anchor in urgent:
@@ -129,7 +137,7 @@ class _Segmenter(Anchors):
             self._place([anchor])
 
     def _joins_with_its_reader(self, anchor: Tensor) -> bool:
-        """A reduction of a sweep's results joins that sweep only to go back over its rows."""
+        """A reduction of a pass's results joins that pass only to go back over its rows."""
         place = max((self.home.get(value, -1) for value in self.reads[anchor]), default=-1)
         if place < 0 or not (self.groups_rows and anchor.is_reduction):
             return False
@@ -182,9 +190,9 @@ class _Segmenter(Anchors):
         return sorted((anchor for anchor in waiting if anchor not in leaves), key=is_final)
 
     def _earliest(self, anchors: Sequence[Tensor]) -> int:
-        """The first segment that they may join, which may be that of a product that they read."""
+        """The first segment that they may join, which may be that of a matmul that they read."""
         reads = [value for anchor in anchors for value in self.reads[anchor] if value in self.home]
-        places = [self.home[v] + (v in self.cuts and not is_product(v)) for v in reads]
+        places = [self.home[v] + (v in self.cuts and not is_matmul(v)) for v in reads]
         places += [self.last_read.get(self.updates[a], 0) for a in anchors if a in self.updates]
         return max([*places, *(self.floors.get(anchor, 0) for anchor in anchors)])
 
@@ -193,17 +201,17 @@ class _Segmenter(Anchors):
         reads = {value for anchor in anchors for value in self.reads[anchor]}
         is_elementwise = not any(each.is_reduction or each in self.updates for each in anchors)
         new = len(self.groups)
-        allowed = range(new if is_alone or is_product(anchors[0]) else self._earliest(anchors), new)
+        allowed = range(new if is_alone or is_matmul(anchors[0]) else self._earliest(anchors), new)
 
         refusal = None
-        if allowed and (first := self.groups[allowed[0]]).has_product:
+        if allowed and (first := self.groups[allowed[0]]).has_matmul:
             own = [value for value in reads if self.home.get(value) == allowed[0]]
-            # A value that is only worth keeping would be one more to store beside the product.
+            # A value that is only worth keeping would be one more to store beside the matmul.
             is_extra = anchors[0] in self.optional and all(
                 len(self.readers[each]) > 1 for each in own
             )
             if own and first.anchors[0] in self.bare:
-                refusal = "the product's kernel is not built"
+                refusal = "the matmul's kernel is not built"
             elif own and _has_room(first, anchors, reads) and not is_extra:
                 refusal = self._why_no_epilogue([*first.anchors, *anchors])
                 if refusal is None:
@@ -215,7 +223,7 @@ class _Segmenter(Anchors):
         nearest = dict.fromkeys([*allowed[:_NEAREST], *allowed[-_NEAREST:], *latest])
         for place in [*sorted(nearest, key=lambda place: -self._shared_bytes(reads, place)), new]:
             group = self.groups[place] if place < new else _Group()
-            if group.has_product or not _has_room(group, anchors, reads):
+            if group.has_matmul or not _has_room(group, anchors, reads):
                 continue
             is_sure = is_elementwise and group.is_elementwise
             may_ride = place == new or (is_sure and anchors[0] not in self.optional)
@@ -224,7 +232,7 @@ class _Segmenter(Anchors):
             is_fresh = place == new and anchors[0] not in self.updates
             if is_sure or is_fresh or self._fits([*group.anchors, *anchors]):
                 if refusal and is_elementwise:
-                    self.fallbacks[place] = f"this is no product's epilogue, because {refusal}"
+                    self.fallbacks[place] = f"this is no matmul's epilogue, because {refusal}"
                 return self._join(anchors, reads, place, is_sure)
         return False
 
@@ -233,7 +241,7 @@ class _Segmenter(Anchors):
         return _bytes(v for v in reads if v in group.reads or self.home.get(v) == place)
 
     def _is_unrelated(self, anchors: Sequence[Tensor], reads: set[Value], place: int) -> bool:
-        """Sweeps over unrelated data would share only a launch, and a tiling that suits neither."""
+        """Passes over unrelated data would share only a launch, and a tiling that suits neither."""
         readers = (reader for anchor in anchors for reader in self.readers.get(anchor, ()))
         if any(self.home.get(value) == place for each in readers for value in self.reads[each]):
             return False
@@ -241,10 +249,10 @@ class _Segmenter(Anchors):
         smaller = min(_bytes(reads), _bytes(group.reads))
         is_heavy = len(group.reads) > _LIGHT_READS and any(a.is_reduction for a in group.anchors)
         is_light = smaller <= _LIGHT_BYTES and not is_heavy
-        return not is_light and _STRANGER * self._shared_bytes(reads, place) < smaller
+        return not is_light and _UNRELATED_RATIO * self._shared_bytes(reads, place) < smaller
 
     def _takes_epilogues(self, group: _Group) -> bool:
-        """If not, the product's own segment says why."""
+        """If not, the matmul's own segment says why."""
         return len(group.anchors) > 1 or self._why_no_epilogue(group.anchors) is None
 
     def _why_no_epilogue(self, anchors: Sequence[Tensor]) -> str | None:
@@ -296,7 +304,7 @@ class _Segmenter(Anchors):
             outputs = [a for a in group.anchors if a in visible or self.last_read.get(a, 0) > place]
             cut = self._cut(sorted(outputs, key=self.numbers.__getitem__), group.anchors)
             refusals = filter(None, map(self.prologues.refused.get, group.anchors))
-            apart = next((f"this is no product's prologue, because {r}" for r in refusals), None)
+            apart = next((f"this is no matmul's prologue, because {r}" for r in refusals), None)
             segments.append(replace(cut, fallback=self.fallbacks.get(place, apart)))
         return segments
 

@@ -11,10 +11,10 @@ from collections import Counter
 from compiler.errors import ProgramError
 from compiler.ir.dtypes import DataType
 from compiler.ir.graph import Fusion, Operation, Scalar, Tensor, Value
+from compiler.ir.matmuls import MATMULS
 from compiler.ir.operations import apply_to_tensors, cast_tensor, iota_along
-from compiler.ir.products import PRODUCTS
 from compiler.ir.replay import as_input, replay
-from compiler.passes.contraction import as_product
+from compiler.passes.contraction import as_matmul
 from compiler.passes.short_sums import as_additions, short_sums
 from compiler.passes.spell_out import spell_out
 
@@ -23,7 +23,7 @@ def specialize(fusion: Fusion) -> Fusion:
     """Takes a concretized fusion, which it uses up."""
     operations = fusion.operations()
     uses = Counter([*fusion.outputs, *(value for op in operations for value in op.inputs)])
-    # A sum that is only rounded is matched at its cast, so that the product does the rounding.
+    # A sum that is only rounded is matched at its cast, so that the matmul does the rounding.
     rounded = {op.inputs[0] for op in operations if _rounds_a_sum(op) and uses[op.inputs[0]] == 1}
     short = short_sums(operations)
     replaced: dict[Value, Tensor] = {}
@@ -65,12 +65,12 @@ def _replacement(
     total = op.inputs[0] if op.name == "cast" and op.inputs[0] in rounded else result
     if result in rounded or total.definition is None or total.definition.name != "sum":
         return None
-    product = as_product(total.definition.tensor_inputs[0], total.definition.dims, result.dtype)
-    if product is None and total in short:
+    matmul = as_matmul(total.definition.tensor_inputs[0], total.definition.dims, result.dtype)
+    if matmul is None and total in short:
         return cast_tensor(as_additions(total.definition), result.dtype)
-    if product is None or (product.definition and product.definition.name in PRODUCTS):
-        return product
-    return apply_to_tensors("contiguous", [product], product.dtype)  # as the sum would be
+    if matmul is None or (matmul.definition and matmul.definition.name in MATMULS):
+        return matmul
+    return apply_to_tensors("contiguous", [matmul], matmul.dtype)  # as the sum would be
 
 
 def _lone_write(op: Operation, result: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""Writes a concretized `generic` as data movement, its body, and reductions or a product."""
+"""Writes a concretized `generic` as data movement, its body, and reductions or a matmul."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from compiler.ir.dtypes import DataType
 from compiler.ir.generic import dependents, indexed_operands, instantiate, loop_axes
 from compiler.ir.graph import Generic, Scalar, Tensor, Value
 from compiler.ir.operations import apply, apply_to_tensors, cast, cast_tensor, compute, iota_along
-from compiler.passes.contraction import as_product, factors_of, unnamed_note, why_unnamed
+from compiler.passes.contraction import as_matmul, factors_of, unnamed_note, why_unnamed
 
 MOST_STEPS = 256  # of a body that is no reduction, and so is repeated for each
 
@@ -147,8 +147,8 @@ class _Nest:
             is_lone = len(fold) == 1 and term.dtype is dtype.widened and not dtype.is_float8
             rounded = dtype if is_lone else term.dtype
             is_sum = self.gathers[name] == "sum"
-            if product := is_sum and as_product(term, axes, rounded, self.operands, reason):
-                part = product
+            if matmul := is_sum and as_matmul(term, axes, rounded, self.operands, reason):
+                part = matmul
             elif axes:
                 part = self._noted(
                     apply_to_tensors(self.gathers[name], [term], term.dtype, axes), reason

@@ -35,7 +35,7 @@ class _Origin:
 
     sources: frozenset[Value]
     instructions: float = 0  # for one element
-    level: int = 0  # how many reductions, products and cuts lie before it
+    level: int = 0  # how many reductions, matmuls and cuts lie before it
 
 
 @dataclass(frozen=True)
@@ -143,5 +143,5 @@ def _is_worth_keeping(tensor: Tensor, origin: _Origin, uses: Sequence[_Use]) -> 
     extra = max(origin.instructions - _HIDDEN_INSTRUCTIONS, 0) * _BYTES_AN_INSTRUCTION
     own = tensor.size * tensor.dtype.itemsize
     saved = len(later) * (read + extra * tensor.size - own) - own
-    rides_along = any(use.level == first and use.shape == tensor.shape for use in uses)
-    return saved > (0 if rides_along else _LAUNCH_BYTES)
+    shares_a_kernel = any(use.level == first and use.shape == tensor.shape for use in uses)
+    return saved > (0 if shares_a_kernel else _LAUNCH_BYTES)

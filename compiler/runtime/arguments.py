@@ -11,10 +11,10 @@ from enum import Enum
 import numpy as np
 
 from compiler.errors import InputError
+from compiler.runtime.arrays import CuPy, Library, NumPy, PyTorch, library_of
 from compiler.runtime.cuda import cuda_device
 from compiler.runtime.device import Device
 from compiler.runtime.host import HostDevice
-from compiler.runtime.libraries import CuPy, Library, NumPy, PyTorch, library_of
 
 
 class _Signatures(dict[type, Callable[[object], Hashable]]):

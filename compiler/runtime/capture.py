@@ -15,10 +15,10 @@ from cuda.bindings import driver
 
 from compiler.errors import InputError
 from compiler.heuristics.scheduler import calls_library
-from compiler.ir.products import PRODUCTS
+from compiler.ir.matmuls import MATMULS
+from compiler.pipeline import Plan
+from compiler.runtime.arrays import Array, CuPy
 from compiler.runtime.driver import check, libcuda
-from compiler.runtime.libraries import Array, CuPy
-from compiler.runtime.pipeline import Plan
 
 _SEMAPHORE_BYTES = 64
 _libc = ctypes.CDLL(None)
@@ -58,7 +58,7 @@ def _refusal(plan: Plan) -> str | None:
         names = {op.name for op in segment.fusion.operations()}
         if "argsort" in names:
             return "CuPy's sort waits for the GPU. PyTorch's tensors can be captured"
-        if calls_library(choice.implementation) and not names.isdisjoint(PRODUCTS):
+        if calls_library(choice.implementation) and not names.isdisjoint(MATMULS):
             return (
                 "cuBLAS computes its matmul, and CuPy cannot capture that. Use PyTorch's tensors, "
                 'or for 16-bit floats the parameter kernel="mma"'

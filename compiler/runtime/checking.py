@@ -14,11 +14,11 @@ import numpy as np
 
 from compiler.ir.dtypes import DataType
 from compiler.ir.graph import Fusion, Value
-from compiler.ir.products import PRODUCTS
+from compiler.ir.matmuls import MATMULS
 from compiler.ir.reference import Values
 from compiler.ir.rounding import ROUNDING, TF32_ROUNDING, rounding_errors, summing_error
 from compiler.lazy import cached_property
-from compiler.runtime.libraries import Array, Library, as_dtype
+from compiler.runtime.arrays import Array, Library, as_dtype
 
 _SHARES = ROUNDING | {
     DataType.BFloat16: 2**-6,
@@ -102,7 +102,7 @@ def _shares(fusion: Fusion) -> list[float]:
     inherited: dict[Value, float] = {}
     for op in fusion.operations():
         upstream = [inherited[each] for each in op.inputs if each in inherited]
-        if op.name in PRODUCTS and op.is_rough:
+        if op.name in MATMULS and op.is_approximate:
             upstream.append(TF32_ROUNDING)
         if upstream or summing_error(op):
             inherited[op.output] = max([of_dtype(op.output.dtype) + summing_error(op), *upstream])

@@ -22,11 +22,11 @@ from compiler.matmul_cutlass.gemm import Gemm, Operand
 from compiler.matmul_cutlass.instantiate import ENTRY
 from compiler.matmul_cutlass.splice import TensorMapSlot, parameter_layout
 from compiler.matmul_cutlass.tiles import THREADS
-from compiler.runtime.cache import Recipe
+from compiler.runtime.build.cache import Recipe
+from compiler.runtime.build.recipes import cubin_recipe, gemm_recipe, mainloop_recipe
+from compiler.runtime.build.versions import check_gpu, check_nvrtc
 from compiler.runtime.device import SLOT_BYTES, Launch, integer_slots, slot_formats
 from compiler.runtime.driver import check, checked, libcuda, why_no_gpu
-from compiler.runtime.recipes import cubin_recipe, gemm_recipe, mainloop_recipe
-from compiler.runtime.versions import check_gpu, check_nvrtc
 
 # The driver's CUlaunchConfig: grid, block, shared bytes, stream, and a list of attributes.
 _CONFIG = struct.Struct("<7I4xQ16x")
@@ -36,9 +36,11 @@ _PORTABLE_CLUSTER = 8
 _EMPTY_KERNEL = (
     b".version 7.8\n.target sm_90\n.address_size 64\n.visible .entry empty() { ret; }\n\0"
 )
-_EARLY_START = driver.CUlaunchAttribute()
-_EARLY_START.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
-_EARLY_START.value.programmaticStreamSerializationAllowed = 1
+_DEPENDENT_LAUNCH = driver.CUlaunchAttribute()
+_DEPENDENT_LAUNCH.id = (
+    driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+)
+_DEPENDENT_LAUNCH.value.programmaticStreamSerializationAllowed = 1
 
 
 @functools.cache
@@ -128,7 +130,9 @@ class CudaDevice:
             function = self._function(path, kernel.name, bool(kernel.shared_bytes))
             shape = (*kernel.grid, *kernel.block, kernel.shared_bytes)
             formats = slot_formats(kernel)
-            return self._launcher(function, shape, kernel.starts_early, formats, kernel.integers)
+            return self._launcher(
+                function, shape, kernel.is_dependent_launch, formats, kernel.integers
+            )
 
     def _function(self, path: Path, name: str, uses_shared_memory: bool) -> driver.CUfunction:
         if path not in self._functions:
@@ -142,7 +146,7 @@ class CudaDevice:
         self,
         loaded: driver.CUfunction,
         shape: tuple[int, ...],
-        starts_early: bool,
+        is_dependent_launch: bool,
         formats: str,
         integers: tuple[int, ...],
         leading: Sequence[int] = (),
@@ -151,7 +155,9 @@ class CudaDevice:
         # One buffer holds the launch's configuration and then its arguments, so that a call
         # rewrites all that changes, from the stream to the last output, in one step.
         changing, function = struct.Struct(f"<Q16s{formats}"), ctypes.c_void_p(int(loaded))
-        attributes = struct.pack("<QI", _EARLY_START.getPtr(), 1) if starts_early else b""
+        attributes = (
+            struct.pack("<QI", _DEPENDENT_LAUNCH.getPtr(), 1) if is_dependent_launch else b""
+        )
         buffer = ctypes.create_string_buffer(
             _CONFIG.pack(*shape, 0)[:_STREAM_OFFSET]
             + bytes(changing.size)
@@ -187,13 +193,13 @@ class CudaDevice:
         maps = []
         for operand, slot in zip(gemm.operands, slots, strict=True):
             place = ctypes.c_void_p(start + slot.offset)
-            _encode_tensor_map(place, gemm.product.dtype, operand, slot)
+            _encode_tensor_map(place, gemm.matmul.dtype, operand, slot)
             maps.append((operand.argument, operand.offset, place, ctypes.c_void_p()))
         shape = (*gemm.grid, THREADS, 1, 1, gemm.tile.shared_bytes)
         start_kernel = self._launcher(
             self._function(path, ENTRY, uses_shared_memory=True),
             shape,
-            starts_early=True,
+            is_dependent_launch=True,
             formats=slot_formats(gemm),
             integers=gemm.epilogue.integers,
             leading=(start, start + size),

@@ -11,7 +11,7 @@ import numpy as np
 from compiler.ir.delegated import SCANS
 from compiler.ir.dtypes import DataType
 from compiler.ir.graph import Operation, Tensor
-from compiler.runtime.libraries import Array, CuPy, Library, PyTorch
+from compiler.runtime.arrays import Array, CuPy, Library, PyTorch
 
 
 def delegate(operation: Operation, library: Library) -> Callable[..., Array]:

@@ -11,7 +11,7 @@ from compiler.heuristics.problem import Target
 from compiler.ir.dtypes import DataType
 from compiler.ir.graph import Scalar, Value
 from compiler.matmul_cutlass.gemm import Gemm
-from compiler.runtime.cache import Recipe
+from compiler.runtime.build.cache import Recipe
 
 # Takes a stream, then an address or a number for each of the fusion's inputs and outputs.
 Launch: TypeAlias = Callable[..., None]

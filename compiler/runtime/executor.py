@@ -12,24 +12,25 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import TypeVar
 
+from compiler import pipeline
 from compiler.errors import InputError, ScheduleError
 from compiler.ir.dtypes import Number
 from compiler.ir.graph import Fusion
 from compiler.passes.concretize import ArraySpec, sizing_inputs
-from compiler.passes.precision import float32_products
-from compiler.runtime import background, pipeline
+from compiler.passes.precision import float32_matmuls
 from compiler.runtime.arguments import SIGNATURES, Call, describe_call, device_of
+from compiler.runtime.arrays import Array, CuPy, Library
+from compiler.runtime.build import background
 from compiler.runtime.capture import capturable
 from compiler.runtime.dynamo import untraced
 from compiler.runtime.explanation import Explanation, explain
 from compiler.runtime.gradients import refusing_gradients
-from compiler.runtime.libraries import Array, CuPy, Library
+from compiler.runtime.guards import CallGuard, call_guard, never
 from compiler.runtime.link import Finish, link
 from compiler.runtime.overlap import overlap_check
-from compiler.runtime.repeat import Recognizer, never, recognizer
 
 T = TypeVar("T")
-_Linked = tuple[Recognizer, Callable[..., Array]]
+_Linked = tuple[CallGuard, Callable[..., Array]]
 # A kind of call: how to read its library's mode, and what runs it in each mode.
 _Kind = tuple[Callable[[Sequence[object]], Hashable], dict[Hashable, _Linked]]
 
@@ -95,8 +96,8 @@ class Executor:
 
     @untraced
     def run(self, arguments: Sequence[object]) -> Array:
-        is_repeat, run = self.latest
-        return (run if is_repeat(arguments) else self.find(arguments))(*arguments)
+        guard, run = self.latest
+        return (run if guard(arguments) else self.find(arguments))(*arguments)
 
     def find(self, arguments: Sequence[object]) -> Callable[..., Array]:
         """What runs a call that is not like the latest."""
@@ -167,7 +168,7 @@ class Executor:
                 built = self._runner(definition, call, (*arguments, *numbers))
                 remember(self._built, key, built)
         run = (lambda *given: built(*given, *numbers)) if numbers else built
-        linked = recognizer(arguments, call), with_hooks(run)
+        linked = call_guard(arguments, call), with_hooks(run)
         mode, by_mode = self._kinds.get(signature) or (call.library.mode_reader(), {})
         remember(self._kinds, signature, (mode, by_mode | {mode(arguments): linked}))
         return linked
@@ -214,7 +215,7 @@ class Executor:
         overlaps = overlap_check(definition.fusion, call, definition.is_read_after)
         for observe in () if self._whole else OBSERVERS:
             observe(definition.fusion, call)
-        has_floats = bool(float32_products(planned(False, call.allows_tf32).fusion))
+        has_floats = bool(float32_matmuls(planned(False, call.allows_tf32).fusion))
         if overlaps is None and not (has_floats and library.gpu is not None):
             return run
         # The user may allow TF32, or stop allowing it, between any two calls.

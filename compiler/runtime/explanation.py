@@ -6,19 +6,19 @@ import textwrap
 from dataclasses import dataclass, field
 
 from compiler.codegen.kernel import Kernel
-from compiler.heuristics import matmul
 from compiler.heuristics.choose import Choice
 from compiler.heuristics.problem import Problem, Target
 from compiler.heuristics.registry import refusals
 from compiler.heuristics.scheduler import Chain, Implementation, LibraryCall, NoWork, built_parts
+from compiler.heuristics.schedulers.matmul import front as matmul
 from compiler.heuristics.space import Setting, format_params
 from compiler.ir.delegated import DELEGATED
 from compiler.ir.graph import Operation
 from compiler.ir.printer import format_fusion
 from compiler.matmul_cutlass.gemm import Gemm
 from compiler.passes.segment import Segment
-from compiler.runtime import background
-from compiler.runtime.pipeline import AS_SCHEDULED, Plan
+from compiler.pipeline import AS_SCHEDULED, Plan
+from compiler.runtime.build import background
 
 
 @dataclass(frozen=True)
@@ -111,7 +111,7 @@ def _describe_launch(implementation: Implementation) -> str:
         name = f"{kernel.name} ({kernel.multiplier})" if kernel.multiplier else kernel.name
         return f"{name}, grid {kernel.grid}, block {kernel.block}{cluster}{shared}"
     if isinstance(implementation, Gemm):
-        product = implementation.product
-        sizes = f"M={product.m} N={product.n} K={product.k} batch={product.batch}"
+        matmul = implementation.matmul
+        sizes = f"M={matmul.m} N={matmul.n} K={matmul.k} batch={matmul.batch}"
         return f"a CUTLASS kernel ({implementation.mainloop}), {sizes}, grid {implementation.grid}"
     return "a call to the array library" if isinstance(implementation, LibraryCall) else "no work"

@@ -13,7 +13,7 @@ from typing import Any, NoReturn
 from compiler.errors import InputError, NoGradientError, user_location
 from compiler.ir.graph import Fusion, Value
 from compiler.ir.movement import MAYBE_VIEWS
-from compiler.runtime.libraries import Array
+from compiler.runtime.arrays import Array
 
 
 def refusing_gradients(

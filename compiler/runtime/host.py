@@ -16,10 +16,10 @@ from compiler.heuristics.problem import HOST
 from compiler.ir.dtypes import Number
 from compiler.ir.movement import LOOKUPS, out_of_range
 from compiler.matmul_cutlass.gemm import Gemm
-from compiler.runtime.cache import Recipe
+from compiler.runtime.arrays import NumPy
+from compiler.runtime.build.cache import Recipe
+from compiler.runtime.build.recipes import host_recipe
 from compiler.runtime.device import Launch, integer_slots, slot_formats
-from compiler.runtime.libraries import NumPy
-from compiler.runtime.recipes import host_recipe
 
 # The bits of a launch's status, as in host.h.
 _NO_MEMORY, _INDEX_OUT_OF_RANGE, _DIVISION_BY_ZERO = 1, 2, 4

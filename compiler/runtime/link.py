@@ -16,16 +16,16 @@ from compiler.codegen.kernel import Kernel
 from compiler.heuristics.scheduler import Chain, Implementation, LibraryCall, NoWork
 from compiler.ir.delegated import DELEGATED
 from compiler.ir.graph import Fusion, Operation, Scalar, Tensor, Value
+from compiler.ir.matmuls import MATMULS, operand_orders
 from compiler.ir.operations import viewed
-from compiler.ir.products import PRODUCTS, operand_orders
 from compiler.matmul_cutlass.gemm import Gemm
 from compiler.passes.concretize import ArraySpec
 from compiler.passes.segment import Segment
-from compiler.runtime.builds import Builds
+from compiler.pipeline import Plan
+from compiler.runtime.arrays import Allocator, Array, Library, PyTorch
+from compiler.runtime.build.threads import Builds
 from compiler.runtime.counters import TOTALS
 from compiler.runtime.delegates import delegate
-from compiler.runtime.libraries import Allocator, Array, Library, PyTorch
-from compiler.runtime.pipeline import Plan
 from compiler.runtime.scalars import ScalarProgram
 from compiler.runtime.straight_line import define
 
@@ -165,13 +165,13 @@ class _Linker:
         self.share_names(inner, segment)
         for op in inner.operations():
             result, (first, *others) = self.spell([op.output]), op.tensor_inputs
-            if op.name in PRODUCTS:
+            if op.name in MATMULS:
                 orders = operand_orders(op.name, first.rank, others[0].rank)
                 factors = ", ".join(map(self.permuted, op.tensor_inputs, orders))
                 operands = f"{factors}, {self.spell(others[1:]) or None}"
                 allocate = self.bind("allocate", self.allocator(ArraySpec.of(inner.outputs[0])))
-                product = self.bind("product", self.library.product)
-                self.lines.append(f"{product}({operands}, {result} := {allocate}())")
+                matmul = self.bind("matmul", self.library.matmul)
+                self.lines.append(f"{matmul}({operands}, {result} := {allocate}())")
                 self.launches += 1
             elif op.name in DELEGATED:
                 function = self.bind(op.name, delegate(op, self.library))

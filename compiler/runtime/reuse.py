@@ -6,14 +6,14 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 from compiler.codegen.kernel import Kernel
-from compiler.heuristics import pointwise
 from compiler.heuristics.scheduler import Chain, LibraryCall
-from compiler.heuristics.walk import walks
+from compiler.heuristics.schedulers import pointwise
+from compiler.heuristics.schedulers.walk import walks
 from compiler.ir.generic import dependents
 from compiler.ir.graph import MAX_ALIGNMENT, Fusion, Tensor, Value
 from compiler.ir.movement import MOVEMENTS
 from compiler.ir.replay import extract
-from compiler.runtime.pipeline import Plan
+from compiler.pipeline import Plan
 
 _SHIFTLESS = ("broadcast", "squeeze", "reshape", "permute", "contiguous")
 
@@ -21,7 +21,7 @@ _SHIFTLESS = ("broadcast", "squeeze", "reshape", "permute", "contiguous")
 def reusing(plan: Plan, donated: Collection[int]) -> Plan:
     """`donated` has the places of inputs that share no memory, and that the caller is done with.
 
-    A library's product is such a tensor too, for the kernel that follows it.
+    A library's matmul is such a tensor too, for the kernel that follows it.
     """
     last_reader = {value: segment for segment, _ in plan.steps for value in segment.inputs}
     steps = []
@@ -32,18 +32,18 @@ def reusing(plan: Plan, donated: Collection[int]) -> Plan:
             spent = [each for each in given if last_reader.get(each) is segment]
             work = _overwriting(work, segment.inputs, spent)
         elif isinstance(work, Chain) and len(work.links) > 1:
-            *others, product, last = work.links
-            if isinstance(product.kernel, LibraryCall) and isinstance(last.kernel, Kernel):
-                spent = [each for each in product.outputs if each not in work.fusion.outputs]
+            *others, matmul, last = work.links
+            if isinstance(matmul.kernel, LibraryCall) and isinstance(last.kernel, Kernel):
+                spent = [each for each in matmul.outputs if each not in work.fusion.outputs]
                 last = replace(last, kernel=_overwriting(last.kernel, last.inputs, spent))
-                work = replace(work, links=(*others, product, last))
+                work = replace(work, links=(*others, matmul, last))
         steps.append((segment, replace(choice, implementation=work)))
     return replace(plan, steps=steps)
 
 
 def _overwriting(kernel: Kernel, inputs: Sequence[Value], spent: Collection[Value]) -> Kernel:
     fusion = kernel.fusion
-    if not spent or fusion.updates() or any(each.detour for each in fusion.outputs):
+    if not spent or fusion.updates() or any(each.shared_transpose for each in fusion.outputs):
         return kernel
     plain, pairs = extract(fusion.inputs, fusion.outputs), dict[int, int]()
     for place in (place for place, value in enumerate(inputs) if value in spent):

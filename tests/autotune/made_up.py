@@ -1,10 +1,10 @@
 """Records of times that follow a formula, so that the right answer is known."""
 
 from autotune.records.folder import OK, Records, Trial, about
-from compiler.heuristics import pointwise
+from compiler.heuristics.features import ProblemFeatures
 from compiler.heuristics.problem import HOST
 from compiler.heuristics.registry import candidates
-from compiler.heuristics.sketch import Sketch
+from compiler.heuristics.schedulers import pointwise
 from tests.tensors import problem_for, randn
 
 
@@ -31,7 +31,7 @@ def record(results, time_of=by_size, sizes=SIZES, programs=(negate, double), wor
         points = [
             p for p in candidates(problem) if (p.params["vector"], p.params["unroll"]) == (4, 1)
         ]
-        description = about(problem, Sketch.of(problem), len(candidates(problem)))
+        description = about(problem, ProblemFeatures.of(problem), len(candidates(problem)))
         for point in points:
             trial = Trial(
                 "pointwise", pointwise.VERSION, point.params, OK, time_of(size, point.params)

@@ -16,8 +16,8 @@ from autotune.placement import DeviceKind, Placement
 from autotune.workloads import projections
 from autotune.workloads.resolve import resolve
 from autotune.workloads.workload import Workload, dense
+from compiler.runtime.arrays import PyTorch
 from compiler.runtime.host import HostDevice
-from compiler.runtime.libraries import PyTorch
 from tests.matmul_cutlass.stand_in import HopperStandIn
 
 

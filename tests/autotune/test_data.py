@@ -9,7 +9,7 @@ from autotune.workloads.workload import Workload, dense
 from compiler import DataType, ops
 from compiler.frontend.fuse import trace
 from compiler.passes.concretize import ArraySpec
-from compiler.runtime.libraries import NumPy, PyTorch
+from compiler.runtime.arrays import NumPy, PyTorch
 
 
 @pytest.mark.parametrize(

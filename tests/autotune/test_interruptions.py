@@ -17,7 +17,7 @@ import pytest
 from autotune.measure import rig, worker
 from autotune.remote import LostError, OverdueError, Remote
 from compiler.errors import BuildError
-from compiler.runtime.cache import Recipe
+from compiler.runtime.build.cache import Recipe
 from tests.autotune.runs import descendants, is_running, recorded, start, wait_for
 
 # The command, but for a mark that it leaves as each measurement begins.

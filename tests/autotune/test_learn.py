@@ -10,7 +10,8 @@ import torch
 from autotune.learning.validate import Loss
 from autotune.records.history import History
 from compiler import fuse
-from compiler.heuristics import learned, pointwise
+from compiler.heuristics import learned
+from compiler.heuristics.schedulers import pointwise
 from compiler.heuristics.space import Point
 from tests.autotune.made_up import SIZES, double, negate, record
 from tests.tensors import randn

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from autotune.measure.rotation import rotation
 from compiler.runtime.arguments import describe_call
-from compiler.runtime.libraries import PyTorch
+from compiler.runtime.arrays import PyTorch
 
 SLICES = st.builds(slice, st.integers(0, 5), st.integers(0, 12), st.integers(1, 3))
 

@@ -10,8 +10,8 @@ import pytest
 
 from autotune.measure import worker
 from autotune.tuning.tune import beats
-from compiler.heuristics import pointwise
 from compiler.heuristics.problem import HOST
+from compiler.heuristics.schedulers import pointwise
 from tests.tensors import H100
 
 ON_HOST = ("--device", "host")

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from autotune.workloads import capture, supervise
-from compiler.runtime import background
+from compiler.runtime.build import background
 from tests.autotune.runs import command_line, descendants, is_running, recorded, start, wait_for
 from tests.manual import ROOT
 
@@ -148,7 +148,7 @@ def test_a_compiler_that_was_killed_is_tried_again_by_the_next_run(autotune, mon
 def test_no_compiler_outlives_its_command(autotune, monkeypatch, words, number):
     def compilers():
         words = {word for each in descendants(run.pid) for word in command_line(each)}
-        return words & {"compiler.runtime.nvrtc_process", "777"}
+        return words & {"compiler.runtime.build.nvrtc_process", "777"}
 
     monkeypatch.setenv("FUSETUNE_HOME", str(Path("new home").absolute()))
     fake_compiler(monkeypatch, "sleep 777")
@@ -162,9 +162,9 @@ def test_no_compiler_outlives_its_command(autotune, monkeypatch, words, number):
 
 RANK = """
 from compiler import DataType
-from compiler.heuristics.products.cutlass_costs import RULE_TILES
+from compiler.heuristics.schedulers.matmul.cutlass_costs import RULE_TILES
 from compiler.matmul_cutlass.instantiate import Mainloop
-from compiler.runtime import background
+from compiler.runtime.build import background
 
 for tile in RULE_TILES[:4]:
     background.start(Mainloop(DataType.BFloat16, "TN", tile))
@@ -184,10 +184,12 @@ def test_eight_ranks_that_want_four_mainloops_share_one_queue(empty_home, monkey
     monkeypatch.delenv(background.SETTING)
     ranks = [subprocess.Popen([sys.executable, "-c", RANK], cwd=ROOT) for _ in range(8)]
     assert [each.wait() for each in ranks] == [0] * 8
-    (queue,) = processes(b"compiler.runtime.background")
+    (queue,) = processes(b"compiler.runtime.build.background")
     try:
-        wait_for(lambda: processes(b"compiler.runtime.nvrtc_process"))
-        assert len(processes(b"compiler.runtime.nvrtc_process")) <= max(os.cpu_count() // 4, 1)
+        wait_for(lambda: processes(b"compiler.runtime.build.nvrtc_process"))
+        assert len(processes(b"compiler.runtime.build.nvrtc_process")) <= max(
+            os.cpu_count() // 4, 1
+        )
         requests = empty_home.glob("kernels/*/locks/queue-*/*.json")
         assert [json.loads(each.read_text())[1] for each in requests] == ["TN"] * 4
     finally:

@@ -5,8 +5,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from autotune.tuning.search import AHEAD, Search, nearest, opening
+from compiler.heuristics.features import ProblemFeatures
 from compiler.heuristics.registry import candidates
-from compiler.heuristics.sketch import Sketch
 from compiler.heuristics.space import Point
 from tests.tensors import problem_for, randn
 
@@ -29,7 +29,7 @@ def test_no_point_is_visited_twice_and_every_scheduler_is_tried(budget, seed, ha
     problem = problem_for(lambda x, y: x + y.T, randn(64, 96), randn(96, 64))
     points, rng = candidates(problem), random.Random(seed)
     ranking = rng.sample(points, len(points)) if has_model else []
-    first = opening(Sketch.of(problem), points, ranking, [], [])
+    first = opening(ProblemFeatures.of(problem), points, ranking, [], [])
     search = Search(points, first, ranking, seed)
     visited = measured(search, lambda _: rng.choice([None, 1.0, 2.0, 9.0]), budget)
     assert len(set(visited)) == len(visited) == min(budget, len(points))
@@ -39,16 +39,16 @@ def test_no_point_is_visited_twice_and_every_scheduler_is_tried(budget, seed, ha
 
 
 def test_the_search_starts_from_the_winners_of_the_nearest_problems():
-    def sketch(size):
-        return Sketch.of(problem_for(lambda x: -x, randn(size)))
+    def features(size):
+        return ProblemFeatures.of(problem_for(lambda x: -x, randn(size)))
 
     def point(block, vector=4):
         return Point("pointwise", {"vector": vector, "unroll": 2, "block": block, "grid": "flat"})
 
     points = candidates(problem_for(lambda x: -x, randn(5000)))
     winners = {10**6: point(64), 4040: point(256, 16), 9000: point(512), 100: point(1024)}
-    tuned = [(sketch(size).features, winner) for size, winner in winners.items()]
-    first = opening(sketch(5000), points, [], [], [({"m": 5000}, point(128)), *tuned])
+    tuned = [(features(size).counts, winner) for size, winner in winners.items()]
+    first = opening(features(5000), points, [], [], [({"m": 5000}, point(128)), *tuned])
     assert first == [points[0], point(256, 8), point(512), point(1024)]
     assert nearest(point(256), [Point("other", {}), point(1024)]) == point(1024)
 

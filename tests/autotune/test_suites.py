@@ -13,8 +13,8 @@ from compiler.frontend.fuse import trace
 from compiler.heuristics.registry import accepting
 from compiler.heuristics.scheduler import built_parts
 from compiler.passes.concretize import ArraySpec, concretize
-from compiler.runtime.libraries import PyTorch
-from compiler.runtime.recipes import cubin_recipe
+from compiler.runtime.arrays import PyTorch
+from compiler.runtime.build.recipes import cubin_recipe
 from tests.tensors import H100
 
 WORKLOADS = [each for name in ("reduction", "normalization", "backward") for each in suites()[name]]

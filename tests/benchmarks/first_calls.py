@@ -11,8 +11,8 @@ import torch
 from autotune.measure.data import random_array
 from autotune.workloads import llama_layer
 from compiler import counters, fuse, ops
-from compiler.runtime.libraries import PyTorch
-from compiler.runtime.recipes import cubin_recipe, library_recipe
+from compiler.runtime.arrays import PyTorch
+from compiler.runtime.build.recipes import cubin_recipe, library_recipe
 from tests.tensors import randn, target_of
 
 

@@ -31,8 +31,8 @@ def test_a_replay_of_the_h100s_sweeps_comes_within_2_percent_in_30_measurements(
             continue  # not exhausted, or else 30 measurements exhaust it
         ranking = [points[place] for place in costs.argsort(kind="stable")]
         others = (each for each in examples if each.history.shape != history.shape)
-        tuned = [(each.sketch.features, each.points[each.lost.argmin()]) for each in others]
-        search = Search(points, opening(example.sketch, points, ranking, [], tuned), ranking, 0)
+        tuned = [(each.features.counts, each.points[each.lost.argmin()]) for each in others]
+        search = Search(points, opening(example.features, points, ranking, [], tuned), ranking, 0)
         near = {point for point in points if history.times[point] <= 1.02 * history.best_us}
         ours.append(not near.isdisjoint(measured(search, history.times.get, 30)))
         misses = math.comb(len(points) - len(near), 30) / math.comb(len(points), 30)

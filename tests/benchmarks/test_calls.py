@@ -18,7 +18,7 @@ from autotune.regression.saved import Clock
 from autotune.regression.takes import Subject, Take
 from autotune.workloads.llama_layer import LAYERS, define
 from compiler import FusionDefinition, fuse, ops
-from compiler.runtime.libraries import PyTorch
+from compiler.runtime.arrays import PyTorch
 from fusetune.pytest_plugin import gate_of
 from tests.benchmarks import first_calls
 from tests.benchmarks.first_calls import empty_build, first_call, microseconds

@@ -6,8 +6,8 @@ import torch
 from autotune.measure.data import Draw, follow_tf32
 from autotune.workloads.suites import suites
 from compiler import fuse
+from compiler.runtime.arrays import PyTorch
 from compiler.runtime.checking import Checker
-from compiler.runtime.libraries import PyTorch
 
 WORKLOADS = {workload.name: workload for suite in suites().values() for workload in suite}
 NAMES = [

@@ -12,8 +12,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from compiler import counters, fuse, ops
-from compiler.heuristics import pointwise
-from compiler.runtime.recipes import cubin_recipe
+from compiler.heuristics.schedulers import pointwise
+from compiler.runtime.build.recipes import cubin_recipe
 from tests.tensors import laid_out, problem_for, randn
 
 SIZES = st.sampled_from([1, 2, 3, 8, 12, 16, 33])

@@ -15,11 +15,11 @@ from compiler import (
     ParallelType,
     SchedulerType,
     counters,
+    pipeline,
 )
 from compiler.codegen import kernel
 from compiler.errors import ScheduleError
-from compiler.runtime import pipeline
-from compiler.runtime.recipes import cubin_recipe
+from compiler.runtime.build.recipes import cubin_recipe
 from tests.schedules import shuffle_loops, spread_loops
 from tests.tensors import laid_out, randn
 

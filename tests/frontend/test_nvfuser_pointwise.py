@@ -7,13 +7,13 @@ import pytest
 import torch
 
 from compiler import DataType, FusionDefinition, FusionError, fuse, ops
-from compiler.heuristics import pointwise
 from compiler.heuristics.problem import H100, Problem
+from compiler.heuristics.schedulers import pointwise
 from compiler.ir.evaluate import evaluate
+from compiler.pipeline import prepare
 from compiler.runtime.arguments import describe_call
-from compiler.runtime.libraries import PyTorch
-from compiler.runtime.pipeline import prepare
-from compiler.runtime.recipes import cubin_recipe
+from compiler.runtime.arrays import PyTorch
+from compiler.runtime.build.recipes import cubin_recipe
 from tests.frontend.nvfuser_rules import (
     BYTES,
     COMPLEX,

@@ -7,10 +7,11 @@ import torch
 from autotune.workloads.workload import dense
 from compiler import FusionError, fuse
 from compiler.frontend.fuse import trace
-from compiler.heuristics import matmul, tuned
+from compiler.heuristics import tuned
 from compiler.heuristics.choose import choose
 from compiler.heuristics.problem import HOST, Problem
 from compiler.heuristics.scheduler import mainloops
+from compiler.heuristics.schedulers.matmul import front as matmul
 from compiler.passes.concretize import concretize
 from tests.tensors import problem_for, randn
 

@@ -11,10 +11,10 @@ from torch.nn import functional
 from autotune.workloads import normalizations as norms
 from autotune.workloads.workload import dense
 from compiler import FusionError, fuse
-from compiler.heuristics import normalization
 from compiler.heuristics.scheduler import built_parts
+from compiler.heuristics.schedulers.reduction import normalization
 from compiler.runtime.arguments import describe_call
-from tests.heuristics.test_sweeps import OLDER, Ours, Theirs, draw_point
+from tests.heuristics.test_normalization import OLDER, Ours, Theirs, draw_point
 from tests.tensors import H100, laid_out, problems_for, randn, target_of
 
 

@@ -6,12 +6,14 @@ import torch
 
 from compiler import fuse
 from compiler.errors import ScheduleError
-from compiler.heuristics import learned, matmul, pointwise
+from compiler.heuristics import learned
 from compiler.heuristics.choose import choose, predictions
 from compiler.heuristics.learned import Condition, Rule
 from compiler.heuristics.problem import HOST, Target
 from compiler.heuristics.registry import candidates
 from compiler.heuristics.scheduler import mainloops
+from compiler.heuristics.schedulers import pointwise
+from compiler.heuristics.schedulers.matmul import front as matmul
 from tests.tensors import H100, problem_for, randn
 
 # Format 1, as it must open in every later release.

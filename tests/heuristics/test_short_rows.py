@@ -4,7 +4,7 @@ import pytest
 
 from autotune.workloads.workload import dense
 from compiler import ops
-from compiler.heuristics import pointwise
+from compiler.heuristics.schedulers import pointwise
 from tests.tensors import problems_for
 
 

@@ -6,8 +6,8 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 
 from compiler import fuse, ops
-from compiler.heuristics import pointwise, transpose
-from compiler.runtime.recipes import cubin_recipe
+from compiler.heuristics.schedulers import pointwise, transpose
+from compiler.runtime.build.recipes import cubin_recipe
 from tests.tensors import laid_out, problem_for, randn
 
 SIZES = st.sampled_from([64, 8, 9, 33, 67, 72, 130, 3, 531])

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from compiler.codegen.tiles import safe_iterations
 from compiler.ir.domain import IterDomain, LoopDomain
-from compiler.ir.index import Guard, Index, Variable
+from compiler.ir.index import Index, Predicate, Variable
 from compiler.ir.sizes import Dynamic
 from compiler.ir.solver import solve_for_loops, solve_from_loops
 
@@ -71,7 +71,7 @@ def test_loops_reach_each_element_once_and_the_solver_finds_the_way_back(domain)
     visits = np.zeros([root.size for root in domain.roots], int)
     for iteration in itertools.product(*(range(variable.extent) for variable in variables)):
         point = dict(zip(variables, iteration, strict=True))
-        if all(value(guard.index, point) < guard.limit for guard in solution.guards):
+        if all(value(guard.index, point) < guard.limit for guard in solution.predicates):
             visits[tuple(value(index, point) for index in element.values())] += 1
             for back in ways_back:
                 assert tuple(value(back[axis], point) for axis in domain.axes) == iteration
@@ -95,6 +95,6 @@ def test_a_guard_is_dropped_only_from_iterations_in_which_it_holds(
         return Index.of(turn) * a + Index.of(thread) * b + c
 
     index = line(*factors) + line(*inner) // divisor * (sign * divisor)
-    safe = safe_iterations(Guard(index, limit), turn)
+    safe = safe_iterations(Predicate(index, limit), turn)
     assert safe in (list(range(len(safe))), list(range(4 - len(safe), 4)))
     assert all(value(index, {turn: u, thread: t}) < limit for u in safe for t in range(5))

@@ -8,11 +8,11 @@ import torch
 
 from compiler import DataType, FusionError, fuse, ops
 from compiler.frontend.fuse import trace
-from compiler.heuristics import pointwise
+from compiler.heuristics.schedulers import pointwise
 from compiler.ir.evaluate import evaluate
 from compiler.ir.pointwise import POINTWISE, Typing
 from compiler.runtime.arguments import describe_call
-from compiler.runtime.recipes import cubin_recipe
+from compiler.runtime.build.recipes import cubin_recipe
 from tests.tensors import problem_for
 
 F = torch.nn.functional

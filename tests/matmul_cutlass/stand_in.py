@@ -10,7 +10,8 @@ from compiler.heuristics.problem import H100
 from compiler.matmul_cutlass import gemm as gemm_module
 from compiler.matmul_cutlass.gemm import Gemm
 from compiler.matmul_cutlass.tiles import COOPERATIVE, SCRATCH_BYTES, THREADS
-from compiler.runtime import host, recipes
+from compiler.runtime import host
+from compiler.runtime.build import recipes
 from compiler.runtime.device import integer_slots, slot_formats
 
 _HOOKS = """
@@ -49,9 +50,7 @@ class HopperStandIn(host.HostDevice):
                     arguments[each.argument] + each.offset,
                     *(*each.sizes, *each.strides, matrix.is_transposed),
                 )
-                for each, matrix in zip(
-                    gemm.operands, (gemm.product.a, gemm.product.b), strict=True
-                )
+                for each, matrix in zip(gemm.operands, (gemm.matmul.a, gemm.matmul.b), strict=True)
             )
             slots = pack(*arguments) + integer_slots(gemm.epilogue.integers)
             self._report(run(slots, shape, b"".join(maps) + gemm.schedule), gemm)
@@ -60,7 +59,7 @@ class HopperStandIn(host.HostDevice):
 
 
 def _source(gemm):
-    tile, element, epilogue = gemm.tile, gemm.product.dtype.cuda, gemm.epilogue.source
+    tile, element, epilogue = gemm.tile, gemm.matmul.dtype.cuda, gemm.epilogue.source
     return "\n".join(
         [
             _HOOKS,

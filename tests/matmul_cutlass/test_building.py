@@ -13,7 +13,7 @@ from compiler import counters, fuse, ops
 from compiler.errors import ToolchainError
 from compiler.heuristics.choose import by_name
 from compiler.matmul_cutlass.splice import parameter_layout
-from compiler.runtime import background, recipes, toolchains, versions
+from compiler.runtime.build import background, recipes, toolchains, versions
 from tests.matmul_cutlass.running import PINGPONG, assert_exact, dense, product_of, run_fused
 from tests.tensors import problem_for
 
@@ -100,7 +100,7 @@ def autotune_build(capsys, *words):
 
 
 def test_autotune_build_needs_no_gpu(empty_home, capsys, monkeypatch):
-    monkeypatch.setattr("compiler.heuristics.products.cutlass._MAINLOOPS_SEARCHED", 1)
+    monkeypatch.setattr("compiler.heuristics.schedulers.matmul.cutlass._MAINLOOPS_SEARCHED", 1)
     status, out, err = autotune_build(capsys, "gpt2_out_1", "--arch", "sm_90a", "--json")
     report = json.loads(out)
     assert (status, len(report["built"]), report["linked"]) == (0, 1, 1)

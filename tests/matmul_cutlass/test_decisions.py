@@ -5,12 +5,12 @@ import pytest
 from autotune.workloads.workload import dense
 from compiler import DataType, fuse, ops
 from compiler.frontend.fuse import trace
-from compiler.heuristics import matmul
 from compiler.heuristics.choose import by_rule, choose
 from compiler.heuristics.problem import H100, Problem, Target
 from compiler.heuristics.scheduler import mainloops
+from compiler.heuristics.schedulers.matmul import front as matmul
 from compiler.passes.segment import segment
-from compiler.runtime.pipeline import prepare
+from compiler.pipeline import prepare
 from tests.matmul_cutlass.running import assert_exact, product_of, run_fused
 from tests.matmul_cutlass.running import dense as tensor
 
@@ -93,12 +93,12 @@ def test_float32_needs_leave_and_is_tuned_apart():
     (choice,) = decisions(linear_gelu, x, w, allows_tf32=True)
     assert "float, cutlass::layout::RowMajor, 4" in choice.implementation.source
 
-    exact, rough = (
+    exact, approximate = (
         Problem(segments_of(lambda x, w: x @ w, x, w, allows_tf32=leave)[0].fusion, H100)
         for leave in (False, True)
     )
-    assert exact.key != rough.key
-    assert "TF32 needs TN" in matmul.why_declined(rough)
+    assert exact.key != approximate.key
+    assert "TF32 needs TN" in matmul.why_declined(approximate)
 
 
 def rule_for(m, n, k):

@@ -10,9 +10,9 @@ from hypothesis import strategies as st
 
 from compiler import counters, fuse, ops
 from compiler.errors import ScheduleError
-from compiler.heuristics import matmul
 from compiler.heuristics.choose import by_name
-from compiler.heuristics.products.cutlass_costs import TUNER_TILES
+from compiler.heuristics.schedulers.matmul import front as matmul
+from compiler.heuristics.schedulers.matmul.cutlass_costs import TUNER_TILES
 from compiler.matmul_cutlass.gemm import RASTERS
 from tests.matmul_cutlass.running import (
     PINGPONG,
@@ -40,7 +40,7 @@ def gemm_for(function, *arguments):
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_layouts_come_from_the_allocation_domains(layout):
     gemm = gemm_for(product, matrix(16, 24, layout[0], padding=8), matrix(24, 40, layout[1]))
-    a, b = gemm.product.a, gemm.product.b
+    a, b = gemm.matmul.a, gemm.matmul.b
     assert a.leading_stride == {"T": 32, "N": 24}[layout[0]]
     assert (a.is_transposed, b.is_transposed) == (layout[0] == "N", layout[1] == "T")
     tags = [f"cutlass::layout::{'Row' if letter == 'T' else 'Column'}Major, 8" for letter in layout]
@@ -49,12 +49,12 @@ def test_layouts_come_from_the_allocation_domains(layout):
 
 def test_a_logical_transpose_of_a_column_major_tensor_is_row_major():
     gemm = gemm_for(lambda a, b: a.T @ b.T, matrix(24, 16, "N"), matrix(40, 24, "T"))
-    assert gemm.product.layout == "TN"
+    assert gemm.matmul.layout == "TN"
 
 
 def test_the_batches_of_a_linear_become_rows():
     x, w = dense(3, 5, 16, dtype=torch.half), matrix(8, 16, dtype=torch.half)
-    made = gemm_for(lambda x, w: ops.linear(x, w), x, w).product
+    made = gemm_for(lambda x, w: ops.linear(x, w), x, w).matmul
     assert (made.m, made.n, made.k, made.batch, made.layout) == (15, 8, 16, 1, "TN")
 
 

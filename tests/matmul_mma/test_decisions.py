@@ -7,10 +7,10 @@ from autotune.workloads import quantized
 from autotune.workloads.workload import dense
 from compiler import DataType, counters, fuse, ops
 from compiler.errors import ScheduleError
-from compiler.heuristics import matmul
 from compiler.heuristics.choose import by_name, by_rule, choose
 from compiler.heuristics.problem import H100, HOST, Problem
 from compiler.heuristics.scheduler import built_parts
+from compiler.heuristics.schedulers.matmul import front as matmul
 from tests.matmul_cutlass.running import SMALL, assert_exact, product_of
 from tests.matmul_cutlass.running import dense as tensor
 from tests.matmul_mma.running import A100

@@ -10,9 +10,9 @@ from compiler import counters, fuse, ops
 from compiler.errors import ScheduleError
 from compiler.heuristics.choose import by_name, by_rule
 from compiler.heuristics.problem import H100, Target
-from compiler.heuristics.products import mma_costs
 from compiler.heuristics.scheduler import built_parts
-from compiler.runtime.recipes import cubin_recipe
+from compiler.heuristics.schedulers.matmul import mma_costs
+from compiler.runtime.build.recipes import cubin_recipe
 from tests.matmul_cutlass.running import assert_exact, dense, matrix, product_of
 from tests.matmul_mma.running import A100, SLICED, SQUARE, TILES, explained, run_mma, tile
 from tests.tensors import problem_for, randn

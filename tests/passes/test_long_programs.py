@@ -7,14 +7,13 @@ import torch
 
 from autotune.workloads.llama_layer import LAYERS, Layer, define, in_pytorch
 from autotune.workloads.workload import dense
-from compiler import DataType, fuse, ops
+from compiler import DataType, fuse, ops, pipeline
 from compiler.frontend.fuse import trace
 from compiler.heuristics.problem import H100
 from compiler.heuristics.scheduler import built_parts
 from compiler.ir.printer import format_fusion
-from compiler.runtime import pipeline
+from compiler.runtime.build.recipes import cubin_recipe
 from compiler.runtime.explanation import explain
-from compiler.runtime.recipes import cubin_recipe
 from tests.tensors import problems_for, randn
 
 

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from compiler import fuse, ops
-from compiler.ir.pointwise import ROUGH
+from compiler.ir.pointwise import APPROXIMATIONS
 from tests.tensors import randn
 
 
@@ -66,7 +66,7 @@ def test_every_16_bit_number_is_within_the_stated_bound(name, dtype, device):
         least = max(least, 2**-126 * 128)
     if name == "gelu":
         least += 2 * 2e-7 * x.double().abs()
-    allowed = (rounded - exact).abs() + 2 * ROUGH[name].error * exact.abs() + least
+    allowed = (rounded - exact).abs() + 2 * APPROXIMATIONS[name].error * exact.abs() + least
     assert ((result - exact).abs() <= allowed)[is_finite].all()
 
 

@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 
 from compiler import DataType, FusionDefinition, fuse, ops
 from compiler.frontend.fuse import trace
-from compiler.heuristics import matmul
 from compiler.heuristics.registry import accepting
+from compiler.heuristics.schedulers.matmul import front as matmul
 from compiler.runtime.arguments import describe_call
 from tests.tensors import H100, laid_out, problem_for, problems_for, randn
 
@@ -125,7 +125,7 @@ def test_an_integer_product_wraps_before_it_is_widened():
 
 @pytest.mark.parametrize("written", [as_generic, as_einsum])
 @pytest.mark.parametrize(
-    ("equation", "reason", "is_product"),
+    ("equation", "reason", "is_matmul"),
     [
         ("km,nk->mn", "both operands are transposed", True),
         ("mk,kn->nm", "its output is flipped", True),
@@ -142,14 +142,14 @@ def test_an_integer_product_wraps_before_it_is_widened():
         ("abmk,abkn->abmn", "it has 2 batch axes", True),
     ],
 )
-def test_other_maps_get_a_reason_and_no_name(equation, reason, is_product, written, device):
+def test_other_maps_get_a_reason_and_no_name(equation, reason, is_matmul, written, device):
     fused, operands = fuse(written(equation)), arrays(equation, device=device)
     assert_contracts(fused(*operands), equation, *operands)
     explanation = fused.explain(*operands)
     assert not names(explanation)
     assert reason in reasons(explanation)
     used = {name for each in explanation.segments for name in each.ops}
-    assert ("contraction" in used, "mul" in used) == (is_product, not is_product)
+    assert ("contraction" in used, "mul" in used) == (is_matmul, not is_matmul)
 
 
 @pytest.mark.parametrize("written", [as_generic, as_einsum, as_sum])
@@ -157,7 +157,7 @@ def test_other_maps_get_a_reason_and_no_name(equation, reason, is_product, writt
 def test_cutlass_takes_any_matmul_up_to_views_with_no_copy(equation, written):
     described = describe_call(arrays(equation, dtype=torch.bfloat16)).arguments
     (first,) = problems_for(written(equation), described)
-    product = matmul.schedule(first, matmul.default(first)).product
+    product = matmul.schedule(first, matmul.default(first)).matmul
     assert ({product.m, product.n}, product.k) == ({8, 16}, 24)
 
 

@@ -12,10 +12,10 @@ from autotune.workloads.workload import Workload, dense
 from compiler import DataType, FusionDefinition, fuse, ops
 from compiler.frontend.fuse import trace
 from compiler.ir.evaluate import evaluate
+from compiler.pipeline import prepare
 from compiler.runtime.arguments import describe_call
+from compiler.runtime.arrays import NumPy, PyTorch
 from compiler.runtime.checking import Checker
-from compiler.runtime.libraries import NumPy, PyTorch
-from compiler.runtime.pipeline import prepare
 from tests.tensors import randn
 
 F = torch.nn.functional

@@ -5,12 +5,12 @@ from types import SimpleNamespace
 import pytest
 
 from autotune import doctor
-from compiler import ops
+from compiler import ops, pipeline
 from compiler.errors import ToolchainError
 from compiler.heuristics.choose import by_name
 from compiler.heuristics.problem import Target
-from compiler.runtime import background, pipeline, recipes, versions
-from compiler.runtime.cache import Recipe
+from compiler.runtime.build import background, recipes, versions
+from compiler.runtime.build.cache import Recipe
 from tests.matmul_cutlass.running import PINGPONG, dense
 from tests.tensors import problem_for
 

@@ -29,9 +29,9 @@ __device__ __forceinline__ float divide_by_scalar(float a, float b) {
 #else
   const float inverse = 1 / b;
 #endif
-  const float rough = a * inverse;
-  const float refined = fmaf(fmaf(-rough, b, a), inverse, rough);
-  return fabs(refined) > 0 ? refined : rough;  // the step loses an infinity, and the sign of a zero
+  const float approximate = a * inverse;
+  const float refined = fmaf(fmaf(-approximate, b, a), inverse, approximate);
+  return fabs(refined) > 0 ? refined : approximate;  // the step loses an infinity, and the sign of a zero
 }
 
 // With a constant exponent, only one of these lines is compiled.

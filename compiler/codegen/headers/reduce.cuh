@@ -1,12 +1,12 @@
-// What a reduction accumulates. Threads that exchange their totals must end with one value, so what
+// What a reduction accumulates. Threads that exchange their accumulators must end with one value, so what
 // combines them gives the same bits whichever operand comes first.
 namespace ft {
 
 // Kahan's sum: what one addition loses to rounding goes into the next.
-template <class T> __device__ __forceinline__ void add_compensated(T& total, T& lost, T term) {
-  const T addend = term + lost, sum = total + addend;
-  lost = isfinite(sum) ? addend - (sum - total) : 0;
-  total = sum;
+template <class T> __device__ __forceinline__ void add_compensated(T& accumulator, T& lost, T term) {
+  const T addend = term + lost, sum = accumulator + addend;
+  lost = isfinite(sum) ? addend - (sum - accumulator) : 0;
+  accumulator = sum;
 }
 
 // NaN wins, and +0 is above -0.

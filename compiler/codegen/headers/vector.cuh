@@ -5,7 +5,7 @@ template <int Bytes> struct Word { using Type = unsigned; };
 template <> struct Word<1> { using Type = unsigned char; };
 template <> struct Word<2> { using Type = unsigned short; };
 
-// It holds whole words, so that a load under a guard is not followed there by unpacking, which
+// It holds whole words, so that a load under a predicate is not followed there by unpacking, which
 // would wait for it.
 template <int N, class T> struct alignas(N * sizeof(T) < 16 ? N * sizeof(T) : 16) Vector {
   typename Word<N * sizeof(T)>::Type words[(N * sizeof(T) + 3) / 4];
@@ -28,7 +28,7 @@ template <int N, class T> __device__ __forceinline__ Vector<N, T> pack(const T* 
   return vector;
 }
 
-// A lane of a vector that is loaded under one guard and used under another. With `[]`, the compiler
+// A lane of a vector that is loaded under one predicate and used under another. With `[]`, the compiler
 // first moves each 16-bit lane to a register of its own.
 template <class Packed> __device__ __forceinline__ auto unpack(Packed& vector, int lane) {
 #ifdef __CUDACC__

@@ -12,12 +12,12 @@ from compiler.frontend.fuse.guards import Guard, guard_for
 from compiler.frontend.fuse.tracing import flatten, trace
 from compiler.frontend.fuse.unguarded import Unguarded
 from compiler.frontend.traced import TRACED_CALL
+from compiler.pipeline import SegmentParams
 from compiler.runtime.arguments import Call
+from compiler.runtime.arrays import Array
 from compiler.runtime.dynamo import tell_dynamo, untraced
 from compiler.runtime.executor import Definition, Executor
 from compiler.runtime.explanation import Explanation
-from compiler.runtime.libraries import Array
-from compiler.runtime.pipeline import SegmentParams
 
 
 class Fused:
@@ -38,8 +38,8 @@ class Fused:
             executor = self._renew()
         if kwargs:
             args = flatten(args, kwargs)
-        is_repeat, run = executor.latest  # `Executor.run` spelled out, which saves a call
-        return (run if is_repeat(args) else executor.find(args))(*args)
+        guard, run = executor.latest  # `Executor.run` spelled out, which saves a call
+        return (run if guard(args) else executor.find(args))(*args)
 
     def __get__(self, instance: object, owner: type | None = None) -> Fused:
         code = getattr(self._function, "__code__", None)

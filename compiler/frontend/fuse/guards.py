@@ -43,7 +43,7 @@ from compiler.frontend.fuse.bytecode import (
     strings_in,
 )
 from compiler.frontend.fuse.unguarded import Location, Unguarded, refusal
-from compiler.runtime.libraries import CuPy, library_of
+from compiler.runtime.arrays import CuPy, library_of
 from compiler.runtime.straight_line import define
 
 MAX_TESTS = 10_000

@@ -17,8 +17,8 @@ from compiler.ir.movement import VIEWS
 from compiler.ir.operations import apply_to_tensors, update
 from compiler.passes.concretize import ArraySpec
 from compiler.runtime.arguments import Call
+from compiler.runtime.arrays import NumPy
 from compiler.runtime.executor import Definition
-from compiler.runtime.libraries import NumPy
 from compiler.runtime.link import Finish
 
 

@@ -19,7 +19,7 @@ from typing import Any
 
 import numpy as np
 
-from compiler.runtime.libraries import CuPy, PyTorch, library_of
+from compiler.runtime.arrays import CuPy, PyTorch, library_of
 
 _PLAIN = (numbers.Number, np.generic, np.dtype, str, bytes, enum.Enum, range, slice, PurePath)
 _INSTALLED = re.compile(r"[/\\](site|dist)-packages[/\\]")

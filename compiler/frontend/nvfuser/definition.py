@@ -31,12 +31,12 @@ from compiler.ir.graph import Scalar, Tensor, Value
 from compiler.ir.operations import cast, update
 from compiler.passes.concretize import concretize
 from compiler.passes.segment import single_segment
+from compiler.pipeline import AS_SCHEDULED, SegmentParams
 from compiler.runtime.arguments import describe_call, device_of
+from compiler.runtime.arrays import Array, as_dtype
 from compiler.runtime.dynamo import tell_dynamo, untraced
 from compiler.runtime.executor import Executor
 from compiler.runtime.explanation import Explanation
-from compiler.runtime.libraries import Array, as_dtype
-from compiler.runtime.pipeline import AS_SCHEDULED, SegmentParams
 
 
 class FusionDefinition:

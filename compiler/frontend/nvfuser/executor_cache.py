@@ -6,9 +6,9 @@ from collections.abc import Sequence
 
 from compiler.frontend.nvfuser.graph_handle import Graph
 from compiler.frontend.nvfuser.interface import Interface
+from compiler.pipeline import SegmentParams
+from compiler.runtime.arrays import Array
 from compiler.runtime.executor import Executor
-from compiler.runtime.libraries import Array
-from compiler.runtime.pipeline import SegmentParams
 
 
 class ExecutorCache:

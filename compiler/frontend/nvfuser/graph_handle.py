@@ -7,9 +7,9 @@ from compiler.frontend.nvfuser.handles import Val, handle_for
 from compiler.frontend.nvfuser.interface import Interface
 from compiler.frontend.nvfuser.script import Script
 from compiler.ir.printer import format_fusion
+from compiler.pipeline import AS_SCHEDULED, plan_whole
 from compiler.runtime.explanation import explain
 from compiler.runtime.host import HostDevice
-from compiler.runtime.pipeline import AS_SCHEDULED, plan_whole
 
 _EXAMPLE_SIZE = 64
 

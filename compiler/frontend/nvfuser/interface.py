@@ -12,8 +12,8 @@ from compiler.ir.graph import Fusion, Value
 from compiler.ir.structure import structure
 from compiler.passes.concretize import ArraySpec
 from compiler.runtime.arguments import Call, library_on
+from compiler.runtime.arrays import library_of
 from compiler.runtime.executor import Definition
-from compiler.runtime.libraries import library_of
 
 _NESTED = frozenset((list, tuple))
 

@@ -10,7 +10,7 @@ from compiler.errors import ArgumentTypeError
 from compiler.frontend.nvfuser.script import Script, spell_number
 from compiler.ir.dtypes import Category, DataType, Number
 from compiler.passes.concretize import ArraySpec
-from compiler.runtime.libraries import Library, PyTorch, library_of
+from compiler.runtime.arrays import Library, PyTorch, library_of
 
 Input = tuple[Library, ArraySpec] | Number
 

@@ -15,7 +15,7 @@ from compiler.frontend.nvfuser.handles import TensorView, tensor_of
 from compiler.frontend.nvfuser.script import Script
 from compiler.heuristics.problem import Problem
 from compiler.heuristics.registry import SCHEDULERS
-from compiler.heuristics.sweeps.survey import Survey, survey
+from compiler.heuristics.schedulers.reduction.survey import Survey, survey
 from compiler.ir import scheduling
 from compiler.ir.domain import IterDomain, ParallelType
 from compiler.ir.graph import Tensor

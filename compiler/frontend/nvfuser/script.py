@@ -10,7 +10,7 @@ import numpy as np
 
 from compiler.ir.dtypes import DataType, Number
 from compiler.ir.graph import Fusion, Tensor, Value
-from compiler.runtime.libraries import as_dtype
+from compiler.runtime.arrays import as_dtype
 
 
 class Named:

@@ -10,9 +10,9 @@ import numpy as np
 from compiler.errors import ValidationError
 from compiler.ir.evaluate import evaluate
 from compiler.ir.reference import Values
+from compiler.runtime.arrays import Array, NumPy, library_of
 from compiler.runtime.checking import Checker
 from compiler.runtime.executor import Executor
-from compiler.runtime.libraries import Array, NumPy, library_of
 
 
 def validated(

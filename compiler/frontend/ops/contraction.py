@@ -1,4 +1,4 @@
-"""`generic` and `einsum`, for both front doors. `passes/specialize.py` decides how each runs."""
+"""`generic` and `einsum`, for both frontends. `passes/specialize.py` decides how each runs."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The ops of both front doors that make a tensor from numbers, random ones among them."""
+"""The ops of both frontends that make a tensor from numbers, random ones among them."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from compiler.frontend.ops.movement import MovementOps, Size
 from compiler.ir.dtypes import Category, DataType, Number
 from compiler.ir.graph import Amount, Value
 from compiler.ir.operations import apply, cast, compute, constant, size_of
-from compiler.runtime.libraries import as_dtype
+from compiler.runtime.arrays import as_dtype
 
 
 class CreationOps(MovementOps[Handle]):

@@ -1,4 +1,4 @@
-"""The elementwise ops and products of both front doors, with the casts that they insert."""
+"""The elementwise ops and matmuls of both frontends, with the casts that they insert."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from compiler.ir import operations
 from compiler.ir.dtypes import Category, DataType, Number
 from compiler.ir.graph import Scalar, Tensor, Value
 from compiler.ir.pointwise import POINTWISE, PointwiseOp, Typing
-from compiler.runtime.libraries import as_dtype
+from compiler.runtime.arrays import as_dtype
 
 Handle = TypeVar("Handle")
 
@@ -129,10 +129,10 @@ class ElementwiseOps(ABC, Generic[Handle]):
         return self._result(operations.apply("complex", values, dtype.complex))
 
     def matmul(self, arg1: Handle, arg2: Handle) -> Handle:
-        return self._product("matmul", [arg1, arg2])
+        return self._matmul("matmul", [arg1, arg2])
 
     def linear(self, arg1: Handle, arg2: Handle, bias: Handle | None = None) -> Handle:
-        return self._product("linear", [arg1, arg2] if bias is None else [arg1, arg2, bias])
+        return self._matmul("linear", [arg1, arg2] if bias is None else [arg1, arg2, bias])
 
     def _result(self, value: Value) -> Handle:
         return self._handle(Operand.of(value))
@@ -149,7 +149,7 @@ class ElementwiseOps(ABC, Generic[Handle]):
         assert isinstance(rounded, Tensor)
         return rounded
 
-    def _product(self, name: str, arguments: Sequence[Handle]) -> Handle:
+    def _matmul(self, name: str, arguments: Sequence[Handle]) -> Handle:
         values = [self._stored(name, argument) for argument in arguments]
         dtype = values[0].dtype
         if all(value.dtype is dtype for value in values):

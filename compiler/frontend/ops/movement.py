@@ -1,4 +1,4 @@
-"""The ops of both front doors that move data: views, pads, concatenations and gathers."""
+"""The ops of both frontends that move data: views, pads, concatenations and gathers."""
 
 from __future__ import annotations
 
@@ -196,7 +196,7 @@ class MovementOps(ElementwiseOps[Handle]):
         return tensor
 
     def _check_bounds(self, start: Amount, end: Amount, step: Amount) -> None:
-        """Refuse the slices that this front door does not have."""
+        """Refuse the slices that this frontend does not have."""
 
     def _move(
         self, name: str, arg: Handle, dims: Sequence[int] = (), amounts: Sequence[Amount] = ()

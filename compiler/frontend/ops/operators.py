@@ -1,4 +1,4 @@
-"""All the ops that both front doors offer."""
+"""All the ops that both frontends offer."""
 
 from __future__ import annotations
 

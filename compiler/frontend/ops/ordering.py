@@ -1,4 +1,4 @@
-"""The scans, sorts and scatter of both front doors, around the ops of `ir/delegated.py`."""
+"""The scans, sorts and scatter of both frontends, around the ops of `ir/delegated.py`."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Type promotion. Both front doors use PyTorch's, and differ only in the type of a scalar."""
+"""Type promotion. Both frontends use PyTorch's, and differ only in the type of a scalar."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The reductions of both front doors. All but sum, prod, max and min are composed of those."""
+"""The reductions of both frontends. All but sum, prod, max and min are composed of those."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ from compiler.ir.operations import (
     size_of,
 )
 from compiler.ir.rescaling import deviation_scale, rescaled
-from compiler.runtime.libraries import as_dtype
+from compiler.runtime.arrays import as_dtype
 
 Dims: TypeAlias = int | Sequence[int] | None
 

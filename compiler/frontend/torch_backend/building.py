@@ -11,6 +11,7 @@ from pathlib import Path
 
 import torch
 
+from compiler import pipeline
 from compiler.errors import BuildError
 from compiler.files import cache_directory, write_atomically
 from compiler.frontend.torch_backend import pieces
@@ -18,10 +19,11 @@ from compiler.frontend.torch_backend.lowering import Lowered, lower
 from compiler.frontend.torch_backend.program import Strides
 from compiler.frontend.torch_backend.regions import Region
 from compiler.frontend.torch_backend.source import function_text, key_of, script_text
-from compiler.runtime import background, executor, pipeline
+from compiler.runtime import executor
 from compiler.runtime.arguments import Call, device_of
-from compiler.runtime.builds import Builds
-from compiler.runtime.libraries import Array, PyTorch
+from compiler.runtime.arrays import Array, PyTorch
+from compiler.runtime.build import background
+from compiler.runtime.build.threads import Builds
 from compiler.runtime.link import link
 from compiler.runtime.reuse import reusing
 

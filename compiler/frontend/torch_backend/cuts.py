@@ -9,13 +9,13 @@ import torch
 
 from compiler.frontend.torch_backend.program import Call, Kind, Var
 from compiler.frontend.torch_backend.regions import Region
-from compiler.heuristics.pointwise import LARGE
+from compiler.heuristics.schedulers.pointwise import LARGE
 
 aten = torch.ops.aten
 
 _REUSES = 8  # of each element of a stored table
-_LONG = 24  # calls, which are too many for each of a normalization's sweeps
-_SUMMING = (Kind.REDUCTION, Kind.NORMALIZATION, Kind.PRODUCT)
+_LONG = 24  # calls, which are too many for each of a normalization's passes
+_SUMMING = (Kind.REDUCTION, Kind.NORMALIZATION, Kind.MATMUL)
 _MOVES = (aten.constant_pad_nd.default, aten.clone.default)
 
 
@@ -24,7 +24,7 @@ def set_apart(region: Region) -> set[Var | Call]:
     largest = max(var.size for call in region.calls for var in call.results)
     if largest < LARGE:
         return set()
-    return {*_tables(region, largest), *_windowed(region), *_before_sweeps(region)}
+    return {*_tables(region, largest), *_windowed(region), *_before_normalizations(region)}
 
 
 def _tables(region: Region, largest: int) -> Iterator[Var]:
@@ -47,7 +47,7 @@ def _windowed(region: Region) -> Iterator[Var]:
             yield var
 
 
-def _before_sweeps(region: Region) -> Iterator[Var | Call]:
+def _before_normalizations(region: Region) -> Iterator[Var | Call]:
     """With its channels last, a BatchNorm reads all that its operands come from twice."""
     before: dict[Var, set[Call]] = {}
     for call in region.calls:

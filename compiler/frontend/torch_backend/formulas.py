@@ -15,7 +15,7 @@ from compiler.frontend.traced import TorchOperators, Traced, ops
 from compiler.ir.dtypes import DataType, Number
 from compiler.ir.operations import apply, constant
 from compiler.ir.sizes import Dynamic
-from compiler.runtime.libraries import as_dtype
+from compiler.runtime.arrays import as_dtype
 
 Operand: TypeAlias = Traced | Number
 Dims: TypeAlias = int | Sequence[int] | None

@@ -11,9 +11,9 @@ from compiler.frontend.torch_backend import layouts, reading, regions, rewrites,
 from compiler.frontend.torch_backend.building import Builder
 from compiler.frontend.torch_backend.steps import Run, assemble
 from compiler.frontend.torch_backend.written import Written
+from compiler.runtime.arrays import Array, PyTorch
 from compiler.runtime.executor import remember, with_hooks, without_full_collections
-from compiler.runtime.libraries import Array, PyTorch
-from compiler.runtime.repeat import Recognizer, graph_recognizer, never
+from compiler.runtime.guards import CallGuard, graph_guard, never
 
 # After so many, the few ops that depend on a changing size stay PyTorch's, and one plan serves all.
 _FEW_SIZES = 3
@@ -28,16 +28,16 @@ class CompiledGraph:
         self._fixed = symbols.fixed_places(module)
         self._written = Written.of(module)
         self._builder: Builder | None = None
-        self._known: dict[Hashable, tuple[Recognizer, Run]] = {}
-        self._latest: tuple[Recognizer, Run] = (never, list)
+        self._known: dict[Hashable, tuple[CallGuard, Run]] = {}
+        self._latest: tuple[CallGuard, Run] = (never, list)
         self._lock = threading.Lock()
         self._record = summaries.Record(role, module)
 
     def __call__(self, arguments: list[object]) -> list[object]:
         if self._written:
             self._written.separate(arguments)
-        is_repeat, run = self._latest
-        if not is_repeat(arguments):
+        guard, run = self._latest
+        if not guard(arguments):
             run = self._find(arguments)
         return run(arguments)
 
@@ -50,9 +50,9 @@ class CompiledGraph:
                     self._fixed = symbols.fixed_places(self._module, minor)
                     signature = self._signature(arguments)
                 # Dynamo checks neither addresses nor what a forward pass saved.
-                is_repeat = graph_recognizer(arguments, sorted(self._fixed), PyTorch(None))
+                guard = graph_guard(arguments, sorted(self._fixed), PyTorch(None))
                 with without_full_collections():
-                    found = is_repeat, with_hooks(self._compile(arguments))
+                    found = guard, with_hooks(self._compile(arguments))
                 remember(self._known, signature, found, _MOST_SIZES)
             _, run = self._latest = self._known[signature]
         return run

@@ -1,6 +1,6 @@
 """Stores some tensors otherwise than eager PyTorch does, where no one can tell.
 
-Convolutions on tensor cores want their channels last, and products want aligned rows. Whatever
+Convolutions on tensor cores want their channels last, and matmuls want aligned rows. Whatever
 reaches the user or another PyTorch call has eager's strides, by a copy if need be.
 """
 
@@ -88,7 +88,7 @@ class _Arranger:
         for call in calls:
             if call.kind is Kind.PYTORCH:
                 self._arrange_operands(call)
-            elif call.kind is Kind.PRODUCT:
+            elif call.kind is Kind.MATMUL:
                 call.substitute(self._with_aligned_rows)
             elif call.kind not in (Kind.VIEW, Kind.UPDATE):
                 for result in (each for each in call.results if each.size):
@@ -116,14 +116,14 @@ class _Arranger:
             is_led = any(_is_turned(each) and _is_image(each) for each in call.operands)
             if (is_wanted or is_led) and all(map(_takes_channels_last, outside)):
                 return geometry.in_order(_CHANNELS_LAST)
-        is_factor = not outside and any(each.kind is Kind.PRODUCT for each in readers)
+        is_factor = not outside and any(each.kind is Kind.MATMUL for each in readers)
         return (is_factor and result not in self._returned and _padded(result)) or geometry.strides
 
     def _with_aligned_rows(self, var: Var) -> Var:
-        """A product pads an operand by itself, but several can share one copy."""
+        """A matmul pads an operand by itself, but several can share one copy."""
         base = var.base
-        products = [each for each in self._readers.get(base, ()) if each.kind is Kind.PRODUCT]
-        if len(products) < 2 or not base.is_as_eager or not (strides := _padded(base)):
+        matmuls = [each for each in self._readers.get(base, ()) if each.kind is Kind.MATMUL]
+        if len(matmuls) < 2 or not base.is_as_eager or not (strides := _padded(base)):
             return var
         if var.viewed is None:
             copy = self._copy(var, var.geometry.strides)

@@ -18,7 +18,7 @@ from compiler.ir.graph import Fusion, Tensor, Value, operations_for
 from compiler.ir.movement import MAYBE_VIEWS
 from compiler.ir.operations import apply_to_tensors, constant, update
 from compiler.passes.concretize import ArraySpec
-from compiler.runtime.libraries import as_dtype
+from compiler.runtime.arrays import as_dtype
 
 _SEED = ArraySpec(DataType.Int, (), (), alignment=8)
 

@@ -1,4 +1,4 @@
-"""Gives cuBLAS a vocabulary's products in aligned pieces, where CUTLASS is not there to take them.
+"""Gives cuBLAS a vocabulary's matmuls in aligned pieces, where CUTLASS is not there to take them.
 
 A size such as 50,257 sends cuBLAS to kernels that are three to six times slower.
 """
@@ -11,14 +11,14 @@ from dataclasses import replace
 import torch
 from torch.nn.functional import pad
 
-from compiler.heuristics import expr_eval
 from compiler.heuristics.choose import Choice
 from compiler.heuristics.problem import Problem
 from compiler.heuristics.scheduler import LibraryCall, mainloops
+from compiler.heuristics.schedulers import expr_eval
 from compiler.ir.graph import Fusion
-from compiler.ir.products import PRODUCTS, operand_orders
-from compiler.runtime.libraries import PyTorch
-from compiler.runtime.pipeline import Plan
+from compiler.ir.matmuls import MATMULS, operand_orders
+from compiler.pipeline import Plan
+from compiler.runtime.arrays import PyTorch
 
 _LINE = 8  # 16-bit elements in 16 bytes
 _STEP = 64  # along K
@@ -28,7 +28,7 @@ _NOTE = "cuBLAS multiplies in aligned pieces"
 
 
 class _CallInPieces(LibraryCall):
-    """A lone product, which `InPieces` is to compute."""
+    """A lone matmul, which `InPieces` is to compute."""
 
 
 class Compiled(PyTorch):
@@ -37,10 +37,10 @@ class Compiled(PyTorch):
 
 
 class InPieces(Compiled):
-    def product(
+    def matmul(
         self, a: torch.Tensor, b: torch.Tensor, bias: torch.Tensor | None, out: torch.Tensor
     ) -> None:
-        (k, n), whole = b.shape, super().product
+        (k, n), whole = b.shape, super().matmul
         if even := k % _LINE and k - k % _LINE:  # the few last terms first, so the sum rounds once
             whole(a[:, even:], b[even:], bias, out)
             torch.addmm(out, a[:, :even], b[:even], out=out)
@@ -79,13 +79,13 @@ def library_for(plan: Plan, gpu: int | None) -> PyTorch:
 
 def _is_ragged(fusion: Fusion) -> bool:
     """Whether the operands' rows are aligned, and just one of N and K is not."""
-    product = fusion.operations()[-1]
-    if product.name not in PRODUCTS or not product.output.dtype.is_float16:
+    matmul = fusion.operations()[-1]
+    if matmul.name not in MATMULS or not matmul.output.dtype.is_float16:
         return False
-    a, b, *_ = product.tensor_inputs
+    a, b, *_ = matmul.tensor_inputs
     if (a.rank, b.rank) != (2, 2):
         return False
-    (m, k), (_, columns) = a.shape, operand_orders(product.name, 2, 2)[1]
+    (m, k), (_, columns) = a.shape, operand_orders(matmul.name, 2, 2)[1]
     n, strides = b.shape[columns], (*a.strides, *b.strides)
     is_aligned = all(stride == 1 or stride % _LINE == 0 for stride in strides)
     is_large = min(m, n, k) >= _LEAST_SIZE and m * n * k >= _LEAST_WORK

@@ -113,7 +113,7 @@ class Kind(enum.Enum):
     RANDOM = enum.auto()
     REDUCTION = enum.auto()
     NORMALIZATION = enum.auto()
-    PRODUCT = enum.auto()
+    MATMUL = enum.auto()
     UPDATE = enum.auto()  # of an input, in place
     PYTORCH = enum.auto()  # which we do not generate
 

@@ -15,7 +15,7 @@ from compiler.frontend.torch_backend.program import Argument, Call, Geometry, Ki
 from compiler.frontend.torch_backend.symbols import NUMBERS, UNKNOWN, Bindings, is_plain
 from compiler.frontend.torch_backend.table import classify, kind_of
 from compiler.ir.graph import MAX_ALIGNMENT
-from compiler.runtime.libraries.pytorch import has_memory
+from compiler.runtime.arrays.pytorch import has_memory
 
 _CASTS = (torch.ops.aten._to_copy.default, torch.ops.prims.convert_element_type.default)
 

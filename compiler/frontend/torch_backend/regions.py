@@ -1,6 +1,6 @@
 """Cuts a program into regions, each of which becomes a fusion, and PyTorch's calls between them.
 
-PyTorch's calls and the products keep their order, and are the boundaries. Stage n is the work
+PyTorch's calls and the matmuls keep their order, and are the boundaries. Stage n is the work
 before boundary n. A region is a connected part of a stage, so a model's layers give equal ones.
 """
 
@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 
 from compiler.frontend.torch_backend.program import Call, Kind, Program, Var, readers_of
 
-_BOUNDARIES = (Kind.PYTORCH, Kind.PRODUCT)
+_BOUNDARIES = (Kind.PYTORCH, Kind.MATMUL)
 _FRESH = ("convolution", "attention", "embedding", "pool", "upsample", "cum")  # in their results
 _MOST_COUNTERS = 16  # in one kernel
 _NEAR = 4  # stages by which work may move to share a kernel. Further would cost memory.
@@ -63,7 +63,7 @@ def _donate(steps: list[Region | Call], program: Program) -> None:
             held.update(each.memory for each in call.results)
     for step in reversed(steps):
         uses = Counter(each.memory for each in reads(step))
-        if isinstance(step, Region) and all(call.kind is not Kind.PRODUCT for call in step.calls):
+        if isinstance(step, Region) and all(call.kind is not Kind.MATMUL for call in step.calls):
             is_spent = (uses[each] == 1 and each not in held for each in step.inputs)
             step.donated = tuple(itertools.compress(itertools.count(), is_spent))
         held.update(uses)
@@ -175,7 +175,7 @@ class _Cutter:
         return sorted(dict.fromkeys(groups.values()), key=lambda group: group.stage)
 
     def _join_siblings(self, groups: list[_Group]) -> list[_Group]:
-        """Two gradients of one product, say, are wanted at different times but read the same."""
+        """Two gradients of one matmul, say, are wanted at different times but read the same."""
         holders: dict[Var, _Group] = {}
         joined = []
         for group in groups:
@@ -199,25 +199,25 @@ class _Cutter:
         before = (each for call in group.calls for each in self._before(call, own))
         return all(self.stages[each] < other.stage for each in before)
 
-    def _take_product(self, group: _Group) -> Call | None:
-        """The last product that an elementwise region reads, which may then do its work too."""
-        products = [v.call for v in group.bases if v.call and v.call.kind is Kind.PRODUCT]
-        if not products or any(call.kind is not Kind.POINTWISE for call in group.calls):
+    def _take_matmul(self, group: _Group) -> Call | None:
+        """The last matmul that an elementwise region reads, which may then do its work too."""
+        matmuls = [v.call for v in group.bases if v.call and v.call.kind is Kind.MATMUL]
+        if not matmuls or any(call.kind is not Kind.POINTWISE for call in group.calls):
             return None
-        product = max(products, key=self.stages.__getitem__)
-        others = [each for each in self.readers[product.result] if each not in group.calls]
+        matmul = max(matmuls, key=self.stages.__getitem__)
+        others = [each for each in self.readers[matmul.result] if each not in group.calls]
         is_free = all(self.stages[r] + (r.kind in _BOUNDARIES) > group.stage for r in others)
-        is_near = group.stage - self.stages[product] <= _NEAR and not self._later_writers(product)
-        return product if is_free and is_near and group.size == product.result.size else None
+        is_near = group.stage - self.stages[matmul] <= _NEAR and not self._later_writers(matmul)
+        return matmul if is_free and is_near and group.size == matmul.result.size else None
 
     def steps(self) -> list[Region | Call]:
         groups = _join_counters(self._join_siblings(self._connected()))
         taken = set()
         for group in reversed(groups):
-            if (product := self._take_product(group)) and product not in taken:
-                taken.add(product)
-                group.calls.append(product)
-                self.stages[product] = group.stage
+            if (matmul := self._take_matmul(group)) and matmul not in taken:
+                taken.add(matmul)
+                group.calls.append(matmul)
+                self.stages[matmul] = group.stage
         groups += [
             _Group(self.stages[call], [call]) for call in self.boundaries if call not in taken
         ]
@@ -230,7 +230,7 @@ class _Cutter:
         own, calls, inputs = set(group.calls), dict[Call, None](), dict[Var, None]()
 
         def reach(var: Var, is_factor: bool) -> Iterator[Call]:
-            """A product takes a view as it is, and any other call takes what that is a view of."""
+            """A matmul takes a view as it is, and any other call takes what that is a view of."""
             if var.viewed and var.call and not (is_factor and var.is_as_eager):
                 yield from reach(var.viewed, is_factor)
                 yield var.call
@@ -241,7 +241,7 @@ class _Cutter:
 
         for call in sorted(own, key=self.places.__getitem__):
             for operand in call.operands:
-                calls.update(dict.fromkeys(reach(operand, call.kind is Kind.PRODUCT)))
+                calls.update(dict.fromkeys(reach(operand, call.kind is Kind.MATMUL)))
             calls[call] = None
         outputs = [
             result

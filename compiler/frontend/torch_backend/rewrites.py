@@ -40,7 +40,7 @@ def rewrite(program: Program) -> None:
     _leave_shared_writes(program)
     calls, program.calls = program.calls, []
     for call in calls:
-        if call.kind is Kind.PRODUCT and call.op is aten.addmm.default:
+        if call.kind is Kind.MATMUL and call.op is aten.addmm.default:
             _as_linear(program, call)
         elif call.op is aten.sum.dim_IntList and call.kind is Kind.REDUCTION:
             _sum_one_hot(program, call)
@@ -101,7 +101,7 @@ def _leave_shared_writes(program: Program) -> None:
 
 
 def _as_linear(program: Program, call: Call) -> None:
-    """So that the weight reaches the product as it lies, with no view to undo at each call."""
+    """So that the weight reaches the matmul as it lies, with no view to undo at each call."""
     bias, x, weight = call.args
     own = weight.geometry
     flipped = replace(own, shape=own.shape[::-1], strides=own.strides[::-1])
@@ -117,7 +117,7 @@ def _args_of(var: Argument, op: object) -> Argument:
 
 
 def _sum_one_hot(program: Program, call: Call) -> None:
-    """`where(arange(n) == target, g, 0).sum(1)` needs no sweep. Cross-entropy's gradient has it."""
+    """`where(arange(n) == target, g, 0).sum(1)` needs no pass. Cross-entropy's gradient has it."""
     terms, result = call.args[0], call.result.geometry
     hits = (_args_of(terms, aten._to_copy.default) or [terms])[0]
     is_hit, value, zero = _args_of(hits, aten.where.self) or [None] * 3

@@ -31,8 +31,8 @@ from compiler.frontend.torch_backend.program import (
 from compiler.frontend.torch_backend.regions import Region, reads
 from compiler.frontend.torch_backend.table import is_number
 from compiler.ir.graph import MAX_ALIGNMENT
-from compiler.runtime.libraries import PyTorch
-from compiler.runtime.libraries.pytorch import has_memory
+from compiler.runtime.arrays import PyTorch
+from compiler.runtime.arrays.pytorch import has_memory
 from compiler.runtime.straight_line import define
 
 Run = Callable[[list[object]], list[object]]  # empties its list, so that it can free the tensors

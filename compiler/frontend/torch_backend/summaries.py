@@ -43,7 +43,7 @@ class GraphSummary:
         names = ", ".join(f"{n} {name}" for name, n in Counter(self.fused).most_common())
         lines = [
             f"{self.role}: {self.launches} launches of {self.kernels} kernels, "
-            f"{self.library_products} library products, {sum(self.left.values())} PyTorch calls",
+            f"{self.library_products} library matmuls, {sum(self.left.values())} PyTorch calls",
             *([f"fused: {names}"] if names else []),
             *(
                 f"left to PyTorch: {n} {name}, because {why}"
@@ -131,6 +131,6 @@ def _calls_in_bodies(module: fx.GraphModule, is_body: bool = False) -> Iterator[
 def _is_fusible(call: Call) -> bool:
     """By PyTorch's own tags, by our table, or by a name such as `max_pool2d`'s."""
     if (kind := kind_of(call.op)) is not Kind.PYTORCH:
-        return kind not in (Kind.VIEW, Kind.PRODUCT, Kind.MOVEMENT, Kind.SOURCE)
+        return kind not in (Kind.VIEW, Kind.MATMUL, Kind.MOVEMENT, Kind.SOURCE)
     tags = {torch.Tag.pointwise, getattr(torch.Tag, "reduction", None)}
     return bool(tags.intersection(getattr(call.op, "tags", ())) or _FUSIBLE_NAMES.search(call.name))

@@ -186,7 +186,7 @@ _ROWS: dict[Kind, list[Row]] = {
         ),
         Row("native_batch_norm_backward", norms.batch_norm_backward),
     ],
-    Kind.PRODUCT: [
+    Kind.MATMUL: [
         Row("mm.default bmm.default", ops.matmul, refuses=_on_integers),
         Row("addmm.default", lambda c, a, b, **_: ops.linear(a, b.T, c), refuses=_unlike_linear),
         Row("linear.default", ops.linear),

@@ -13,7 +13,7 @@ from torch import fx
 from compiler.frontend.torch_backend.steps import copied
 from compiler.frontend.torch_backend.symbols import is_plain
 from compiler.ir.graph import span_of
-from compiler.runtime.libraries import Array
+from compiler.runtime.arrays import Array
 from compiler.runtime.overlap import overlapping
 
 _REMEMBERED = 64  # sets of addresses

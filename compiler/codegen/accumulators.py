@@ -1,0 +1,120 @@
+"""Decides how a thread accumulates one reduction."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from compiler.codegen.elements import Element
+from compiler.codegen.expressions import literal, pointwise
+from compiler.codegen.stages import Loop, Stage, serial_axes, spread_axes
+from compiler.codegen.tiles import iterations, subscripts
+from compiler.ir.domain import ParallelType
+from compiler.ir.dtypes import DataType
+from compiler.ir.graph import Scalar, Tensor
+from compiler.ir.reductions import REDUCTIONS, STATES
+
+_MOST_PLAIN_ADDITIONS = 256  # that a thread makes to a float accumulator, one after another
+_MOST_SUMMED_DIRECTLY = 64  # terms for one accumulator
+_EXTREMES = {"maximum": "ft::greater", "minimum": "ft::lesser"}
+
+
+@dataclass(frozen=True)
+class Accumulator:
+    """What a thread accumulates for a reduction, or for several that are fields of one state."""
+
+    name: str
+    operation: str
+    dtype: DataType
+    term: Element
+    factors: tuple[Element | Scalar, ...]  # if it sums a float product, which need not be rounded
+    depth: int  # at which it starts and ends: outside its first reduced loop
+    # The loops inside that, each of whose iterations has its own accumulator.
+    kept: tuple[Loop, ...]
+    # The kept loops of a tile, if that is first summed on its own.
+    iteration: tuple[Loop, ...] | None
+    batch: tuple[Loop, ...] | None  # the tile's other loops, if its terms are only collected
+    sums_lanes: bool  # whether each vector is first summed on its own
+    shared_by: tuple[ParallelType, ...]
+
+    @property
+    def state(self) -> str | None:
+        return next((name for name, fields in STATES.items() if self.operation in fields), None)
+
+    @property
+    def kind(self) -> str:
+        return f"ft::{self.state}<{self.dtype.cuda}>" if self.state else self.dtype.cuda
+
+    @property
+    def size(self) -> int:
+        return self.dtype.itemsize * (len(STATES[self.state]) if self.state else 1)
+
+    @property
+    def identity(self) -> str:
+        if self.state:
+            return f"{self.kind}{{}}"
+        return literal(REDUCTIONS[self.operation].identity(self.dtype), self.dtype)
+
+    @property
+    def value(self) -> str:
+        return f"{self.name}_acc{subscripts(self.kept)}"
+
+    @property
+    def iteration_value(self) -> str:
+        return (
+            self.value
+            if self.iteration is None
+            else f"{self.name}_iteration{subscripts(self.iteration)}"
+        )
+
+    @property
+    def combiner(self) -> str:
+        """The C++ lambda that does what `combined` does."""
+        return f"{self.name}_combine"
+
+    def combined(self, a: str, b: str) -> str:
+        if self.state:
+            return f"ft::merge({a}, {b})"
+        name = REDUCTIONS[self.operation].combine
+        if name in _EXTREMES and self.dtype.is_floating:
+            return f"{_EXTREMES[name]}({a}, {b})"
+        return pointwise(name, self.dtype, [a, b])
+
+
+def plan_accumulator(tensor: Tensor, name: str, stage: Stage) -> Accumulator:
+    assert tensor.definition is not None
+    operands = {step.element: step.operands for step in stage.steps}
+    (term,) = operands[Element.at(tensor, stage.solution.indices)]
+    assert isinstance(term, Element)
+    operation, dtype = tensor.definition.name, tensor.dtype.widened
+    is_float_sum, product = operation == "sum" and dtype.is_inexact, term.tensor.definition
+    factors, is_rescaled = operands[term], product is not None and product.is_rescaling
+    are_tensors = [isinstance(each, Element) for each in factors] == [True, True]
+    is_product = product and product.name == "mul" and factors and (are_tensors or is_rescaled)
+    if not (is_float_sum and dtype.is_floating and is_product):
+        factors = ()
+    is_reduced = [axis.is_reduction() for axis in serial_axes(tensor.loop)]
+    depth = min([*(n for n, each in enumerate(is_reduced) if each), stage.tile_start])
+
+    def loops(start: int, stop: int | None, reduced: bool) -> tuple[Loop, ...]:
+        pairs = list(zip(stage.loops, is_reduced, strict=True))[start:stop]
+        return tuple(loop for loop, each in pairs if each == reduced)
+
+    # Rounding errors pile up along a serial loop, so each iteration of one is summed on its own
+    # first.
+    serial, in_tile = loops(0, stage.tile_start, True), loops(stage.tile_start, None, True)
+    is_long = bool(in_tile) or iterations(serial) > _MOST_PLAIN_ADDITIONS
+    sums_each_iteration = (
+        is_float_sum and is_long and iterations([*serial, *in_tile]) > _MOST_SUMMED_DIRECTLY
+    )
+    # Whose centre is only as good as its first term.
+    sums_each_iteration |= operation in STATES["Moments"]
+    batch = in_tile if operation in STATES["Exponentials"] else None
+    sums_each_iteration = batch is not None or (sums_each_iteration and bool(serial))
+    iteration = loops(stage.tile_start, None, False) if sums_each_iteration else None
+    shared_by = tuple(axis.parallel for axis in spread_axes(tensor.loop) if axis.is_reduction())
+    kept = loops(depth, None, False)
+    has_lanes = any(loop.variable.is_lane for loop in in_tile)
+    sums_lanes = is_float_sum and has_lanes and not factors
+    return Accumulator(
+        name, operation, dtype, term, factors, depth, kept, iteration, batch, sums_lanes, shared_by
+    )

@@ -1,0 +1,103 @@
+"""Writes an all-reduce across the threads of a block, or across the blocks of a cluster."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from compiler.codegen.accumulators import Accumulator
+from compiler.codegen.limits import SCRATCH_BYTES
+from compiler.codegen.stages import thread_number
+from compiler.codegen.tiles import iterations, offset_terms
+from compiler.codegen.writer import Writer
+from compiler.ir.domain import BLOCK, CLUSTER, ParallelType
+from compiler.ir.graph import MAX_ALIGNMENT
+from compiler.ir.sizes import round_up
+
+_WARP = 32
+
+
+@dataclass(frozen=True)
+class _AllReduce:
+    team: str
+    slots: int  # for one accumulator
+    collect: str  # the team's method
+    is_remote: bool  # whether the slots of other blocks are read
+
+    @property
+    def barrier(self) -> str:
+        return "ft::sync_cluster();" if self.is_remote else "__syncthreads();"
+
+
+def write_all_reduce(
+    writer: Writer,
+    dimensions: Mapping[ParallelType, int],
+    accumulators: Sequence[Accumulator],
+    parallel: ParallelType,
+) -> None:
+    """Shuffles within warps, and then slots in shared memory between warps or blocks."""
+    block = [dimensions[each] for each in BLOCK]
+    along: ParallelType | None = parallel
+    if parallel is CLUSTER:  # threads that already agree share out the reads
+        along = next((p for p in BLOCK if all(p in each.shared_by for each in accumulators)), None)
+    place, threads = BLOCK.index(along or BLOCK[0]), math.prod(block)
+    extent, stride = block[place] if along else 1, math.prod(block[:place])
+    has_warps = threads % _WARP == 0 and _WARP % stride == 0
+    lanes = math.gcd(extent, _WARP // stride) if has_warps else 1
+    team, number = writer.fresh("team"), writer.index(thread_number(dimensions))
+    writer.line(f"const ft::Team<{extent}, {stride}, {lanes}> {team}{{unsigned({number})}};")
+    if parallel is CLUSTER:
+        collect = f"over_cluster<{dimensions[CLUSTER]}>"
+        _through_slots(writer, accumulators, _AllReduce(team, threads // lanes, collect, True))
+        return
+    for acc in accumulators if lanes > 1 else ():
+        with writer.loops(acc.kept):
+            writer.line(f"{acc.value} = {team}.over_group({acc.value}, {acc.combiner});")
+    if lanes < extent:
+        _through_slots(
+            writer, accumulators, _AllReduce(team, threads // lanes, "over_block", False)
+        )
+
+
+def _through_slots(
+    writer: Writer, accumulators: Sequence[Accumulator], all_reduce: _AllReduce
+) -> None:
+    """All-reduces through shared memory, as many at once as fit: a round takes two barriers."""
+    team = all_reduce.team
+    room = {acc: round_up(all_reduce.slots * acc.size, MAX_ALIGNMENT) for acc in accumulators}
+    receipts = round_up(all_reduce.slots * 4, MAX_ALIGNMENT) if all_reduce.is_remote else 0
+    fits = (
+        receipts + sum(room[each] * iterations(each.kept) for each in accumulators) <= SCRATCH_BYTES
+    )
+    if not fits and len(accumulators) > 1:
+        for acc in accumulators:
+            _through_slots(writer, [acc], all_reduce)
+        return
+    slots, used = {}, receipts
+    for acc in accumulators:
+        loops = acc.kept if fits else ()
+        offsets = ([str(used)] if used else []) + offset_terms(loops, room[acc])
+        used += room[acc] * iterations(loops)
+        slots[acc] = f"({acc.kind}*)({' + '.join([writer.scratch(used), *offsets])})"
+    with writer.loops(() if fits else accumulators[0].kept):
+        for acc in accumulators:
+            with writer.loops(acc.kept if fits else ()):
+                writer.line(f"{team}.post({acc.value}, {slots[acc]});")
+        writer.line(all_reduce.barrier)
+        for acc in accumulators:
+            arguments = f"{slots[acc]}, {acc.identity}, {acc.combiner}"
+            with writer.loops(acc.kept if fits else ()):
+                writer.line(f"{acc.value} = {team}.{all_reduce.collect}({arguments});")
+                if receipts:
+                    writer.line(f"{team}.acknowledge({acc.value}, {writer.scratch(used)});")
+        writer.line(all_reduce.barrier)
+        is_final = all_reduce.is_remote and writer.is_outermost
+        writer.final_barrier = len(writer.lines) - 1 if is_final else None
+
+
+def put_off_the_final_wait(writer: Writer) -> None:
+    """If no slot is used again, a block need only outlast the other blocks' reads of its own."""
+    if (place := writer.final_barrier) is not None:
+        writer.lines[place] = writer.lines[place].replace("sync_cluster", "arrive_in_cluster")
+        writer.line("ft::wait_for_cluster();")

@@ -1,0 +1,66 @@
+// Float32 math for results that are then rounded to 16 bits. ir/pointwise.py has each one's bound.
+// All treat NaN, infinities and subnormal numbers as the exact functions do.
+namespace ft {
+
+// Squaring the root reaches the subnormal results, which the instruction itself flushes to 0.
+__device__ __forceinline__ float approx_exp(float x) {
+  float root = x * 0.72134752f;
+#ifdef __CUDACC__
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(root));
+#else
+  root = exp2(root);
+#endif
+  return root * root;
+}
+
+// 1 / (1 + 2^value)
+__device__ __forceinline__ float rough_logistic(float value) {
+#ifdef __CUDACC__
+  asm("ex2.approx.ftz.f32 %0, %0;\n\tadd.f32 %0, %0, 1.0;\n\trcp.approx.ftz.f32 %0, %0;" : "+f"(value));
+  return value;
+#else
+  return 1 / (1 + exp2(value));
+#endif
+}
+
+__device__ __forceinline__ float approx_sigmoid(float x) { return rough_logistic(x * -1.44269504f); }
+
+__device__ __forceinline__ float approx_gelu_tanh(float x) {
+  return x * rough_logistic(x * fmaf(x * x, -0.102943240f, -2.30220820f));
+}
+
+// As `gelu`, with a shorter fit. Its bound comes on top of that one's 2e-7 in the probability.
+__device__ __forceinline__ float approx_gelu(float x) {
+  const float t = fabs(x);
+  float tail = fmaf(-4.90332524e-4f, t, 7.2102204e-3f);
+  tail = fmaf(tail, t, -5.21665168e-2f);
+  tail = fmaf(tail, t, -0.459584662f);
+  tail = fmaf(tail, t, -1.15099631f);
+  tail = fmaf(tail, t, -1.00000471f);
+#ifdef __CUDACC__
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(tail));
+#else
+  tail = exp2(tail);
+#endif
+  return x * fabs((x > 0 ? 1.0f : 0.0f) - tail);
+}
+
+__device__ __forceinline__ float approx_divide(float a, float b) {
+#ifdef __CUDACC__
+  asm("div.full.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+#else
+  return a / b;
+#endif
+}
+
+__device__ __forceinline__ float approx_tanh(float x) {
+#if __CUDA_ARCH__ >= 750
+  asm("tanh.approx.f32 %0, %0;" : "+f"(x));
+  return x;
+#else
+  return tanh(x);
+#endif
+}
+
+}  // namespace ft

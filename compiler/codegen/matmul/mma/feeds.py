@@ -1,0 +1,194 @@
+"""Decides how an operand reaches the tensor cores, and where its prologue runs."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from compiler.codegen.elements import Element, Step, plan_elements
+from compiler.codegen.matmul.epilogue import coordinate, size_of
+from compiler.codegen.matmul.loads import Loads
+from compiler.codegen.matmul.operands import MatmulOperands, Matrix
+from compiler.codegen.stages import Loop, Stage
+from compiler.codegen.transfer import Place
+from compiler.ir.domain import Axes, LoopDomain, ParallelType
+from compiler.ir.dtypes import DataType
+from compiler.ir.graph import MAX_ALIGNMENT, Operation, Tensor, as_tensor
+from compiler.ir.index import ZERO, Index, Predicate, Variable
+from compiler.ir.solver import Solution, unflatten
+
+ALL_OF_K = 0
+_CHUNKS = (128, 64, 32, 16)
+
+
+class Route(enum.IntEnum):
+    """Records hold these numbers."""
+
+    COPIED = 0  # by cp.async, and then by ldmatrix
+    BYTES = 1  # by cp.async, and then by ordinary loads, with the prologue after them
+    COMPUTED = 2  # by ordinary loads, with any prologue after them, and then by ldmatrix
+
+    def stage_bytes(self, elements: int, stages: int) -> int:
+        """Of all the stages of a panel."""
+        return elements * (2 * stages, stages, 2 * 2)[self]
+
+
+@dataclass(frozen=True)
+class Walk:
+    """An operand at the C++ variables `member`, `line` and `vector`, with a vector's lanes `v0`."""
+
+    stage: Stage
+    own: Index
+    summed: Index
+    own_size: int
+    depth: int
+
+    @property
+    def lane(self) -> Variable:
+        return self.stage.loops[-1].variable
+
+    @property
+    def reads(self) -> list[Element]:
+        return [step.element for step in self.stage.steps if step.is_read]
+
+    @property
+    def result(self) -> Element:
+        return self.stage.stores[0]
+
+
+@dataclass(frozen=True)
+class Feed:
+    operation: Operation  # the matmul
+    matrix: Matrix
+    is_tall: bool
+    route: Route = Route.COMPUTED
+    source: Tensor | None = None  # what is copied, if anything is
+    chunk: int = ALL_OF_K  # of bytes: how much of K shares all else that the prologue reads
+
+    def walk(self, lanes: int, along_k: bool | None = None) -> Walk:
+        """The lanes run as the operand lies in memory, unless told otherwise."""
+        matrix, tensor = self.matrix, self.matrix.tensor
+        along_k = not matrix.is_transposed if along_k is None else along_k
+        batch, lane = as_tensor(self.operation.output).axes[:-2], Variable("v0", lanes, True)
+        has_batch_rows = self.is_tall and matrix.place == 0
+        rows: Axes = (*(batch if has_batch_rows else ()), tensor.axes[matrix.own])
+        depth = (tensor.axes[matrix.summed],)
+
+        across = coordinate("line", rows if along_k else depth)
+        along = coordinate("vector", depth if along_k else rows, lanes) + Index.of(lane)
+        own, summed = (across, along) if along_k else (along, across)
+        *members, row = unflatten(own, rows, {})
+        if not has_batch_rows:
+            member = ZERO if self.is_tall else coordinate("member", batch)
+            members = unflatten(member, batch, {})
+        index = [*members, ZERO, ZERO][-tensor.rank :]
+        index[matrix.own], index[matrix.summed] = row, summed
+        index = [ZERO if size == 1 else i for size, i in zip(tensor.shape, index, strict=True)]
+
+        sizes = size_of(rows), size_of(depth)
+        predicates = {
+            Predicate.below(own, sizes[0]): rows[-1],
+            Predicate.below(summed, sizes[1]): depth[0],
+        }
+        solution, result = Solution({}, predicates), Element(tensor, tuple(index))
+        stage = Stage(
+            LoopDomain.over(()),
+            {tensor: solution},
+            [Loop(lane, ParallelType.vectorize)],
+            steps=plan_elements([result], solution),
+            stores=[result],
+        )
+        return Walk(stage, own, summed, *sizes)
+
+    def copied(self) -> tuple[Walk, Element]:
+        """A vector of `source`."""
+        assert self.source is not None
+        walk = self.walk(MAX_ALIGNMENT // self.source.dtype.itemsize)
+        return walk, next(each for each in walk.reads if each.tensor is self.source)
+
+    def insert_loads(self) -> None:
+        """Put its two loads into the graph, for people to read."""
+        matrix = self.matrix
+        first = "ordinary loads" if self.route is Route.COMPUTED else "cp.async"
+        if self.route is Route.BYTES:
+            walk, element = self.copied()
+            (reader, place), loads = _reader(walk, element), _loads_of_bytes(walk, element)
+            assert loads is not None
+            loads.insert(reader, place, first, "ordinary loads")
+        else:
+            loads = Loads.of(matrix.tensor, matrix.own, matrix.summed)
+            loads.insert(
+                self.operation, matrix.place, first, "ldmatrix" + ".trans" * loads.is_transposed
+            )
+
+
+def feed_of(operation: Operation, matmul: MatmulOperands, matrix: Matrix) -> Feed:
+    plain = Feed(operation, matrix, matmul.is_tall)
+    if not matrix.has_prologue:
+        walk = plain.walk(MAX_ALIGNMENT // matrix.tensor.dtype.itemsize)
+        (element,) = walk.reads
+        if _is_one_copy(walk, element):
+            return Feed(operation, matrix, matmul.is_tall, Route.COPIED, element.tensor)
+    elif found := _bytes(plain):
+        return Feed(operation, matrix, matmul.is_tall, Route.BYTES, *found)
+    return plain
+
+
+def _is_one_copy(walk: Walk, element: Element) -> bool:
+    """Whether cp.async can take each vector: whole, from an aligned address."""
+    address, lane = element.address, walk.lane
+    if lane not in address.variables and _inner_size(walk) == 1:
+        address += Index.of(lane)  # only the first lane is ever read
+    place = Place("", address, element.tensor.dtype, element.tensor.layout.alignment, (0, 0))
+    return place.aligned_width(lane) == lane.extent
+
+
+def _inner_size(walk: Walk) -> int:
+    return walk.depth if walk.lane in walk.summed.variables else walk.own_size
+
+
+def _bytes(plain: Feed) -> tuple[Tensor, int] | None:
+    """An 8-bit tensor that alone varies within a chunk of K, and that chunk."""
+    walk = plain.walk(MAX_ALIGNMENT)
+    if not all(map(_needs_no_index, walk.stage.steps)):
+        return None
+    copies = (e for e in walk.reads if e.tensor.dtype in (DataType.Int8, DataType.UInt8))
+    element = max(copies, key=lambda each: each.tensor.distinct_bytes, default=None)
+    if element is None or not _is_one_copy(walk, element):
+        return None
+    loads = _loads_of_bytes(walk, element)
+    if loads is None or loads.is_transposed != plain.matrix.is_transposed:
+        return None
+    if sum(each.tensor is element.tensor for each in walk.reads) > 1:
+        return None
+    for chunk in _CHUNKS:
+        along = plain.walk(chunk, along_k=True)
+        others = [each.address for each in along.reads if each.tensor is not element.tensor]
+        if not any(along.lane in address.variables for address in others):
+            varies = any(address.variables & along.summed.variables for address in others)
+            return element.tensor, chunk if varies else ALL_OF_K
+    return None
+
+
+def _needs_no_index(step: Step) -> bool:
+    """Unlike a pad, a gather or an iota."""
+    operation = step.element.tensor.definition
+    return not any(step.conditions) and not (operation and operation.name in ("iota", "philox"))
+
+
+def _loads_of_bytes(walk: Walk, element: Element) -> Loads | None:
+    """A reshape may have given the source other axes. Its last that each index moves will do."""
+
+    def last_moved_by(index: Index) -> Sequence[int]:
+        return [n for n, each in enumerate(element.index) if each.variables & index.variables][-1:]
+
+    places = [*last_moved_by(walk.own), *last_moved_by(walk.summed)]
+    return Loads.of(element.tensor, *places) if len(places) == 2 else None
+
+
+def _reader(walk: Walk, element: Element) -> tuple[Operation, int]:
+    found = next(step.reader for step in walk.stage.steps if step.element == element)
+    assert found is not None
+    assert found[0].tensor.definition is not None
+    return found[0].tensor.definition, found[1]

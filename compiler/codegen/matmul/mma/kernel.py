@@ -1,0 +1,148 @@
+"""A matmul as one generated kernel: fixed building blocks, around closures made from the graph."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from compiler.codegen.kernel import Kernel, heading, signature
+from compiler.codegen.matmul.epilogue import (
+    Orientation,
+    aligned_lanes,
+    instruction_count,
+    take_accumulators,
+    vector_stage,
+    write_vectors,
+)
+from compiler.codegen.matmul.mma.closures import write_operand
+from compiler.codegen.matmul.mma.feeds import Feed, Route
+from compiler.codegen.matmul.mma.tiles import Tile
+from compiler.codegen.matmul.operands import MatmulOperands
+from compiler.codegen.prelude import prelude
+from compiler.codegen.values import TileValues
+from compiler.codegen.writer import Writer
+from compiler.ir.dtypes import DataType
+from compiler.ir.graph import MAX_ALIGNMENT, Fusion, Value
+from compiler.ir.printer import fusion_label, value_names
+from compiler.ir.sizes import Dynamic, ceil_div, clamp
+
+_HEADERS = ("tiling", "panels", "fragments", "mainloop", "finish")
+_BATCHED_INSTRUCTIONS, _MOST_BATCHED = 120, 4  # of an epilogue's vectors whose loads go together
+
+
+@dataclass(frozen=True)
+class Mma:
+    """All that a kernel is generated from."""
+
+    fusion: Fusion  # its inputs are the first arguments, and its loads are in the graph
+    matmul: MatmulOperands  # as the kernel sees it, after any swap
+    feeds: tuple[Feed, Feed]  # likewise
+    after: Fusion  # from the sums on
+    orientation: Orientation
+    tile: Tile
+    splits: int
+    cluster: int
+    is_dependent_launch: bool
+
+    @property
+    def grid(self) -> tuple[int, int, int]:
+        matmul, tile = self.matmul, self.tile
+        tiles = ceil_div(matmul.m, tile.tile_m) * ceil_div(matmul.n, tile.tile_n)
+        return tiles * matmul.batch * self.splits, self.cluster, 1
+
+
+def panel_bytes(tile: Tile, left: Route, right: Route) -> tuple[int, int]:
+    return (
+        left.stage_bytes(tile.tile_m * tile.tile_k, tile.stages),
+        right.stage_bytes(tile.tile_n * tile.tile_k, tile.stages),
+    )
+
+
+def shared_bytes(tile: Tile, left: Route, right: Route) -> int:
+    return max(sum(panel_bytes(tile, left, right)), tile.accumulator_bytes)
+
+
+def generate_mma(mma: Mma, arguments: Fusion) -> Kernel:
+    """The kernel takes the inputs and outputs of `arguments`, in the places of those of `after`."""
+    writer, tile, after, matmul = Writer(), mma.tile, mma.after, mma.matmul
+    routes = [feed.route for feed in mma.feeds]
+    names, own = value_names(mma.fusion), _epilogue_names(mma)
+    sizes = ", ".join(map(str, (*vars(tile).values(), mma.cluster)))
+    m, n, k, splits = (writer.integer(size) for size in _sizes(mma))
+    writer.line(f"using Tiles = ft::Tiling<{sizes}>;")
+    writer.line(f"const ft::Work work = Tiles::work({m}, {n}, {k}, {splits});")
+    writer.line(f"const index_t matrix = work.matrix, member = matrix / {splits};")
+    left = write_operand(writer, names, mma.feeds[0], tile, True, 0)
+    right = write_operand(writer, names, mma.feeds[1], tile, False, panel_bytes(tile, *routes)[0])
+    if mma.is_dependent_launch:
+        writer.line("ft::wait_for_prior_launch();")
+    is_bfloat = str(matmul.dtype is DataType.BFloat16).lower()
+    writer.line(f"const auto sums = ft::multiply<Tiles, {is_bfloat}>(work, {left}, {right});")
+    if mma.is_dependent_launch:
+        writer.line("ft::launch_dependents();")
+    _write_epilogue(writer, own, mma)
+
+    launched = Fusion(after.inputs[:-1], after.outputs)
+    parameters, integers = signature(launched, own, writer, mma.is_dependent_launch)
+    name = f"fused_{fusion_label(mma.fusion)}"
+    body = "\n".join(writer.lines)
+    head = heading(name, tile.threads, mma.cluster, parameters)
+    text = f"{_headers()}{head} {{\n{body}\n}}\n"
+    source = f"using index_t = {writer.index_type};\n\n{prelude(text)}{text}"
+    return Kernel(
+        fusion=arguments,
+        name=name,
+        source=source,
+        grid=mma.grid,
+        block=(tile.threads, 1, 1),
+        integers=integers,
+        shared_bytes=shared_bytes(tile, *routes),
+        cluster=mma.cluster,
+        is_dependent_launch=mma.is_dependent_launch,
+        multiplier=f"mma.sync {tile}{mma.orientation.words(mma.splits * mma.cluster)}",
+    )
+
+
+def _sizes(mma: Mma) -> list[int]:
+    """Any splits share a kernel."""
+    matmul = mma.matmul
+    splits = Dynamic(mma.splits) if mma.splits > 1 else 1
+    return [*map(Dynamic, (matmul.m, matmul.n, matmul.k)), splits]
+
+
+@functools.cache
+def _headers() -> str:
+    return "".join(f"{Path(__file__).with_name(f'{n}.cuh').read_text()}\n" for n in _HEADERS)
+
+
+def _epilogue_names(mma: Mma) -> dict[Value, str]:
+    """Outputs are named as in the printed segment."""
+    printed, names = value_names(mma.fusion), value_names(mma.after)
+    if mma.splits == 1:
+        names.update(
+            zip(mma.after.outputs, map(printed.__getitem__, mma.fusion.outputs), strict=True)
+        )
+    return names
+
+
+def _write_epilogue(writer: Writer, names: Mapping[Value, str], mma: Mma) -> None:
+    after, tile = mma.after, mma.tile
+    lanes = MAX_ALIGNMENT // max(2, *(output.dtype.itemsize for output in after.outputs))
+    while lanes > 2 and tile.tile_m * tile.tile_n < lanes * tile.threads * mma.cluster:
+        lanes //= 2
+    lanes = aligned_lanes(after, mma.orientation, lanes)
+    stage = vector_stage(after, mma.orientation, lanes)
+    turns = ceil_div(tile.tile_m * tile.tile_n, lanes * tile.threads * mma.cluster)
+    work = lanes * (instruction_count(after.operations()) + tile.slices * mma.cluster)
+    batch = clamp(_BATCHED_INSTRUCTIONS // work, 1, min(turns, _MOST_BATCHED))
+    is_crosswise = str(mma.orientation.is_transposed).lower()
+    opening = f"ft::finish<Tiles, {is_crosswise}, {lanes}, {batch}>(work, sums"
+    with writer.block(f"{opening}, [=](index_t row, index_t vector)", "});"):
+        values = TileValues(writer, names, stage, stage.loops, list(stage.solution.predicates))
+        take_accumulators(after, stage, values, "totals[v0]")
+        values.start_loads(stage.steps)
+        with writer.block("return [=](const float* totals) mutable", "};"):
+            values.finish_loads()
+            write_vectors(stage, values, writer)

@@ -1,0 +1,138 @@
+"""Reads a matmul's sizes and operand layouts from its tensors' allocation domains."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from compiler.codegen.matmul.loads import Loads
+from compiler.ir.dtypes import DataType
+from compiler.ir.graph import MAX_ALIGNMENT, Operation, Tensor
+from compiler.ir.matmuls import operand_orders
+from compiler.ir.operations import viewed
+from compiler.ir.sizes import round_up
+
+MAX_SIZE = 2**30
+
+
+class UnsupportedError(Exception):
+    """A matmul kernel cannot run this segment as it lies in memory. The message says why."""
+
+
+@dataclass(frozen=True)
+class Matrix:
+    """An operand: a batch of matrices of `size` by K elements. Strides count elements."""
+
+    tensor: Tensor
+    place: int  # among the matmul's inputs
+    own: int  # the place of its axis of M or N
+    summed: int
+    size: int
+    is_transposed: bool  # as its `Loads` say
+    leading_stride: int
+    batch_strides: tuple[int, ...]
+
+    @property
+    def name(self) -> str:
+        return "AB"[self.place]
+
+    @property
+    def inner(self) -> int:
+        """The place of the axis that is innermost in memory."""
+        return self.own if self.is_transposed else self.summed
+
+    @property
+    def has_prologue(self) -> bool:
+        return viewed(self.tensor).definition is not None
+
+
+@dataclass(frozen=True)
+class MatmulOperands:
+    """An (m, k) matrix A by a (k, n) matrix B, for each member of a batch."""
+
+    a: Matrix
+    b: Matrix
+    k: int
+    batches: tuple[int, ...]  # the sizes of the batch axes, merged as far as both operands allow
+    is_tall: bool = False  # whether the result's batch axes have all become rows of A
+
+    @property
+    def dtype(self) -> DataType:
+        return self.a.tensor.dtype
+
+    @property
+    def m(self) -> int:
+        return self.a.size
+
+    @property
+    def n(self) -> int:
+        return self.b.size
+
+    @property
+    def batch(self) -> int:
+        return math.prod(self.batches)
+
+    @property
+    def multiplications(self) -> int:
+        return self.m * self.n * self.k * self.batch
+
+    @property
+    def layout(self) -> str:
+        """For A and then B: T is row-major, and N column-major."""
+        return "TN"[self.a.is_transposed] + "NT"[self.b.is_transposed]
+
+    def swapped(self) -> MatmulOperands:
+        """The matmul whose result is the transpose of this one's."""
+        return replace(self, a=self.b, b=self.a)
+
+
+def analyze_matmul(operation: Operation) -> MatmulOperands:
+    """Both operands have two axes or more."""
+    (a, b, *_), output = operation.tensor_inputs, operation.output
+    assert isinstance(output, Tensor)
+    if a.dtype is DataType.Float and not operation.is_approximate:
+        raise UnsupportedError("tensor cores take float32 only as TF32, which is not allowed here")
+    if not a.dtype.is_float16 and a.dtype is not DataType.Float:
+        raise UnsupportedError(f"the operands are {a.dtype.value}, and not a 16- or 32-bit float")
+    if output.dtype not in (a.dtype, DataType.Float):
+        raise UnsupportedError(f"the result is {output.dtype.value}, and tensor cores add float32")
+    if a.size == 0 or b.size == 0:
+        raise UnsupportedError("an operand is empty")
+    *batch_shape, m, n = output.shape
+    order_a, order_b = operand_orders(operation.name, a.rank, b.rank)
+    k = a.shape[order_a[-1]]
+    if max(m * math.prod(batch_shape), n, k) > MAX_SIZE or output.size > 2**36:
+        raise UnsupportedError("a size is over 2^30, or the result over 2^36 elements")
+
+    batches, strides_a, strides_b = _merge_batch_axes(batch_shape, a, b)
+    left = _matrix(a, 0, order_a[-2], order_a[-1], strides_a)
+    right = _matrix(b, 1, order_b[-1], order_b[-2], strides_b)
+    if right.batch_strides == (0,) and not left.is_transposed:
+        # One tall matmul fills its tiles better than many short ones.
+        row_stride = left.batch_strides[0] if m == 1 else left.leading_stride
+        if left.batch_strides == (m * row_stride,) and row_stride >= k:
+            left = replace(left, size=m * batches[0], leading_stride=row_stride, batch_strides=())
+            return MatmulOperands(left, replace(right, batch_strides=()), k, (), is_tall=True)
+    return MatmulOperands(left, right, k, batches)
+
+
+def _merge_batch_axes(shape: Sequence[int], a: Tensor, b: Tensor) -> list[tuple[int, ...]]:
+    """The sizes, A's strides and B's strides. An operand that is shared has a stride of 0."""
+    strides = (((0,) * len(shape) + each.strides)[-2 - len(shape) : -2] for each in (a, b))
+    axes: list[tuple[int, int, int]] = []
+    for size, step_a, step_b in (axis for axis in zip(shape, *strides, strict=True) if axis[0] > 1):
+        if axes and axes[-1][1:] == (size * step_a, size * step_b):
+            size *= axes.pop()[0]
+        axes.append((size, step_a, step_b))
+    return [tuple(axis[part] for axis in axes) for part in range(3)]
+
+
+def _matrix(
+    tensor: Tensor, place: int, own: int, summed: int, batch_strides: tuple[int, ...]
+) -> Matrix:
+    is_transposed, shape = Loads.of(tensor, own, summed).is_transposed, tensor.shape
+    inner, outer = (own, summed) if is_transposed else (summed, own)
+    one_line = round_up(shape[inner], MAX_ALIGNMENT // tensor.dtype.itemsize)
+    leading = one_line if shape[outer] == 1 else tensor.strides[outer]
+    return Matrix(tensor, place, own, summed, shape[own], is_transposed, leading, batch_strides)

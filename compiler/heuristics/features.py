@@ -1,0 +1,85 @@
+"""What learning knows of a problem and its candidates: plain numbers, which records can hold."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias, TypeGuard
+
+import numpy as np
+from numpy.typing import NDArray
+
+from compiler.heuristics.problem import Problem
+from compiler.heuristics.registry import SCHEDULERS, accepting
+from compiler.heuristics.scheduler import Features
+from compiler.heuristics.space import Params, Point
+from compiler.ir.graph import Tensor
+from compiler.ir.pointwise import instructions
+from compiler.ir.rescaling import without_rescaling
+
+Table: TypeAlias = Mapping[str, NDArray[Any]]
+
+
+@dataclass(frozen=True)
+class ProblemFeatures:
+    defaults: Mapping[str, Params]  # of each scheduler that accepts it, in their order
+    counts: Features
+
+    @staticmethod
+    def of(problem: Problem) -> ProblemFeatures:
+        fusion, schedulers = problem.fusion, accepting(problem)
+        read = [each for each in fusion.inputs if isinstance(each, Tensor)]
+        features = {
+            "bytes": sum(each.distinct_bytes for each in (*read, *fusion.outputs)),
+            "instructions": sum(instructions(op.name) for op in without_rescaling(fusion)),
+            "multiprocessors": problem.target.multiprocessors,
+        }
+        for scheduler in schedulers:
+            features |= scheduler.features(problem)
+        defaults = {each.NAME: each.default(problem) for each in schedulers}
+        return ProblemFeatures(defaults, {name: int(value) for name, value in features.items()})
+
+    @property
+    def rule(self) -> Point:
+        return Point(*next(iter(self.defaults.items())))
+
+    @property
+    def lead(self) -> str:
+        """The scheduler whose model decides: the first that has parameters."""
+        return next((name for name, params in self.defaults.items() if params), self.rule.scheduler)
+
+    def table(self, points: Sequence[Point]) -> Table:
+        """The problem's features and each point's traits, as columns. NaN stands for none."""
+        usual = {
+            name: self._candidate_features(Point(name, own)) for name, own in self.defaults.items()
+        }
+        rows = []
+        for point in points:
+            row, rule = self._candidate_features(point), usual[point.scheduler]
+            for name, value in list(row.items()):
+                theirs = rule.get(name)
+                if _is_amount(value) and _is_amount(theirs) and "/" not in name:
+                    row[f"{name}/rule"] = (value or 0.5) / (theirs or 0.5)
+            changes = sum(value != rule.get(name) for name, value in point.params.items())
+            row["changes"] = changes + (point.scheduler != self.rule.scheduler)
+            rows.append(row)
+        table = {name: np.full(len(rows), float(n)) for name, n in self.counts.items()}
+        for name, sample in {name: v for row in rows for name, v in row.items()}.items():
+            kind = object if isinstance(sample, str) else float
+            table[name] = np.array([row.get(name, math.nan) for row in rows], kind)
+        return table
+
+    def _candidate_features(self, point: Point) -> dict[str, str | float]:
+        derived = SCHEDULERS[point.scheduler].candidate_features(self.counts, point.params)
+        return {"scheduler": point.scheduler, **point.params, **derived}
+
+    def distance(self, other: Features) -> float:
+        """From another problem's features, in doublings."""
+        if other.keys() != self.counts.keys():
+            return math.inf
+        return sum(abs(math.log2((1 + a) / (1 + other[name]))) for name, a in self.counts.items())
+
+
+def _is_amount(value: object) -> TypeGuard[float]:
+    return type(value) in (int, float)

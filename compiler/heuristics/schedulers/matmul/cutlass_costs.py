@@ -1,0 +1,165 @@
+"""Estimates a matmul's time on each way to tile it, so that few mainloops need to be built."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from compiler.codegen.matmul.operands import MatmulOperands
+from compiler.ir.sizes import ceil_div, round_up
+from compiler.lazy import cached_property
+from compiler.matmul_cutlass.tiles import COOPERATIVE, PINGPONG, Tile
+
+# The rule chooses among the first, and the tuner among all. Any valid tile can be set by hand.
+RULE_TILES = (
+    Tile(128, 256, 64, 2, 1, COOPERATIVE),
+    Tile(128, 192, 64, 2, 1, PINGPONG),
+    Tile(192, 96, 64, 1, 2, PINGPONG),
+    Tile(128, 128, 64, 1, 1, COOPERATIVE),
+    Tile(64, 128, 64, 1, 1, PINGPONG),
+    Tile(64, 64, 128, 1, 1, PINGPONG),
+    Tile(64, 32, 128, 1, 1, PINGPONG),
+    Tile(64, 16, 256, 1, 1, PINGPONG),
+)
+TUNER_TILES = (
+    *RULE_TILES,
+    Tile(128, 256, 64, 1, 1, COOPERATIVE),
+    Tile(128, 224, 64, 2, 1, COOPERATIVE),
+    Tile(192, 128, 64, 1, 2, PINGPONG),
+    Tile(128, 128, 64, 2, 1, PINGPONG),
+    Tile(128, 96, 64, 2, 1, PINGPONG),
+    Tile(128, 96, 64, 1, 1, COOPERATIVE),
+    Tile(128, 96, 64, 1, 2, COOPERATIVE),
+    Tile(64, 96, 128, 1, 1, PINGPONG),
+)
+SPLITS = (1, 2, 3, 4, 5, 6, 7, 8, 10, 11, 12, 14, 16, 22, 26, 32, 44, 64)
+
+# Fitted to timings on an H100. The first three are microseconds, and the other times picoseconds.
+_LAUNCH, _CLUSTER, _SECOND_LAUNCH = 2.0, 0.24, 0.6
+_STEP, _MULTIPLY = 14_400, 0.253  # a stage, and one multiplication in a block
+_BLOCK_BYTE, _CACHE_BYTE, _MEMORY_BYTE, _PARTIAL_BYTE = 2.8, 0.055, 0.334, 0.35
+_STORE, _TRANSPOSE, _INSTRUCTION = 28.0, 21.0, 10.5  # for each element of a tile
+_NARROWEST = 52  # a narrower tile waits for shared memory, and is no faster
+_OFF_LINE = 2.5  # how much dearer a load is whose rows do not start on 128-byte lines
+_SHORT = 1.5  # and one that takes only a part of each line
+_UNHIDDEN = 0.65  # of a pingpong tile's epilogue
+_SHARPNESS = 2.4
+
+
+@dataclass(frozen=True)
+class CutlassConfig:
+    tile: Tile
+    is_swapped: bool
+    splits: int
+
+
+@dataclass(frozen=True)
+class Costs:
+    """Its fields are the scheduler's features, so that records can be estimated too."""
+
+    m: int
+    n: int
+    k: int
+    batch: int
+    itemsize: int
+    a_transposed: int
+    b_transposed: int
+    a_off_line: int  # whether its rows do not all start on 128-byte lines
+    b_off_line: int
+    epilogue_instructions: int  # for each element
+    least_bytes: int
+    multiprocessors: int
+
+    @staticmethod
+    def of(
+        matmul: MatmulOperands, instructions: int, other_bytes: int, multiprocessors: int
+    ) -> Costs:
+        """`other_bytes` are those that the epilogue reads and writes."""
+        a, b, itemsize = matmul.a, matmul.b, matmul.dtype.itemsize
+        return Costs(
+            m=int(matmul.m),
+            n=int(matmul.n),
+            k=int(matmul.k),
+            batch=int(matmul.batch),
+            itemsize=itemsize,
+            a_transposed=int(a.is_transposed),
+            b_transposed=int(b.is_transposed),
+            a_off_line=int(a.leading_stride * itemsize % 128 != 0),
+            b_off_line=int(b.leading_stride * itemsize % 128 != 0),
+            epilogue_instructions=int(instructions),
+            least_bytes=int(a.tensor.distinct_bytes + b.tensor.distinct_bytes + other_bytes),
+            multiprocessors=multiprocessors,
+        )
+
+    @cached_property
+    def by_rule(self) -> tuple[float, CutlassConfig]:
+        return self.ranked(RULE_TILES)[0]
+
+    def ranked(self, tiles: Sequence[Tile]) -> list[tuple[float, CutlassConfig]]:
+        """With each one's microseconds, the fastest first."""
+        return sorted(((self.estimate(t), t) for t in self._configs(tiles)), key=lambda e: e[0])
+
+    def _configs(self, tiles: Sequence[Tile]) -> Iterator[CutlassConfig]:
+        for tile in tiles:
+            for is_swapped in (False, True)[: 1 + (self.m < self.n)]:
+                count = self.blocks(CutlassConfig(tile, is_swapped, 1))
+                most = min(self.steps(tile) // 2, 3 * self.multiprocessors // count)
+                yield from (CutlassConfig(tile, is_swapped, n) for n in SPLITS if n <= max(most, 1))
+
+    def steps(self, tile: Tile) -> int:
+        return tile.steps(self.k * self.itemsize)
+
+    def blocks(self, config: CutlassConfig) -> int:
+        tile, (m, n) = config.tile, (self.n, self.m) if config.is_swapped else (self.m, self.n)
+        down = round_up(ceil_div(m, tile.tile_m), tile.cluster_m)
+        across = round_up(ceil_div(n, tile.tile_n), tile.cluster_n)
+        return down * across * self.batch * config.splits
+
+    def _row_bytes(self, is_transposed: int, is_off_line: int, side: int, tile: Tile) -> float:
+        """What one row of a stage counts as. TMA is fastest on whole lines of 128 bytes."""
+        is_short = is_transposed and side * self.itemsize % 128 != 0
+        return 2 * tile.tile_k * (_OFF_LINE if is_off_line else 1) * (_SHORT if is_short else 1)
+
+    def estimate(self, config: CutlassConfig) -> float:
+        tile, a = config.tile, (self.m, self.a_transposed, self.a_off_line)
+        b = (self.n, self.b_transposed, self.b_off_line)
+        a, b = (b, a) if config.is_swapped else (a, b)
+        count, steps = self.blocks(config), ceil_div(self.steps(tile), config.splits)
+        waves, is_split = ceil_div(count, self.multiprocessors), config.splits > 1
+        row_a = self._row_bytes(*a[1:], tile.tile_m, tile)
+        row_b = self._row_bytes(*b[1:], tile.tile_n, tile)
+        step = overlapped(
+            _SHARPNESS,
+            _STEP + _MULTIPLY * tile.tile_m * max(tile.tile_n, _NARROWEST) * tile.tile_k,
+            _BLOCK_BYTE * (tile.tile_m * row_a + tile.tile_n * row_b),
+        )
+        work = _STORE if is_split else _INSTRUCTION * self.epilogue_instructions
+        epilogue = tile.tile_m * tile.tile_n * (_STORE + _TRANSPOSE * config.is_swapped + work)
+        between = epilogue * (_UNHIDDEN if tile.schedule == PINGPONG else 1)
+        from_cache = min(tile.tile_m, a[0]) * row_a / tile.cluster_n
+        from_cache += min(tile.tile_n, b[0]) * row_b / tile.cluster_m
+        picoseconds = epilogue + overlapped(
+            _SHARPNESS,
+            waves * steps * step + (waves - 1) * between,
+            _CACHE_BYTE * count * steps * from_cache,
+            _MEMORY_BYTE * self.least_bytes,
+        )
+        if is_split:
+            picoseconds += _PARTIAL_BYTE * 4 * config.splits * self.m * self.n * self.batch
+        fixed = _CLUSTER * (tile.cluster_m * tile.cluster_n > 1) + _SECOND_LAUNCH * is_split
+        return _LAUNCH + fixed + picoseconds / 1e6
+
+
+def filling(accumulators: int, area: int, blocks: int, multiprocessors: int) -> dict[str, float]:
+    """The traits that say how well the sums fill their tiles, and the tiles fill the GPU."""
+    return {
+        "busy_share": accumulators / (blocks * area),
+        "blocks_per_sm": blocks / multiprocessors,
+        "wave_share": blocks / multiprocessors / ceil_div(blocks, multiprocessors),
+    }
+
+
+def overlapped(sharpness: float, *costs: float) -> float:
+    """A soft maximum, of costs that overlap only in part."""
+    return math.pow(sum(math.pow(cost, sharpness) for cost in costs), 1 / sharpness)

@@ -1,0 +1,177 @@
+"""Estimates the generated kernel's time on each way to tile a matmul."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from compiler.codegen.matmul.mma.feeds import Route
+from compiler.codegen.matmul.mma.kernel import shared_bytes
+from compiler.codegen.matmul.mma.tiles import Tile
+from compiler.heuristics.schedulers.matmul.cutlass_costs import SPLITS, overlapped
+from compiler.ir.sizes import ceil_div, round_up
+
+# The rule and the tuner choose among these. Any valid tile can be set by hand.
+_FOR_FEW_COLUMNS = (
+    Tile(16, 8, 512, 16, 8, 128, 3),
+    Tile(32, 8, 256, 16, 8, 64, 4),
+    Tile(32, 8, 512, 32, 8, 64, 3),
+    Tile(48, 8, 256, 16, 8, 64, 4),
+    Tile(64, 8, 128, 16, 8, 64, 4),
+    Tile(64, 8, 128, 32, 8, 64, 4),
+    Tile(64, 8, 256, 32, 8, 64, 4),
+    Tile(128, 8, 128, 32, 8, 64, 4),
+)
+TILES = (
+    Tile(64, 64, 64, 32, 32, 32, 4),
+    *(replace(tile, tile_n=n, warp_n=n) for n in (8, 16, 32) for tile in _FOR_FEW_COLUMNS),
+    Tile(16, 16, 256, 16, 16, 64, 3),
+    Tile(32, 32, 32, 16, 16, 32, 2),
+    Tile(32, 32, 128, 32, 32, 32, 3),
+    Tile(64, 32, 128, 32, 32, 32, 4),
+    Tile(64, 48, 128, 32, 48, 64, 4),
+    Tile(64, 64, 64, 32, 32, 64, 4),
+    Tile(64, 64, 128, 32, 64, 64, 4),
+    Tile(64, 64, 256, 32, 64, 64, 3),
+    Tile(96, 64, 128, 48, 64, 32, 4),
+    Tile(128, 64, 64, 64, 32, 64, 4),
+    Tile(128, 64, 128, 32, 64, 64, 4),
+    Tile(128, 64, 128, 64, 64, 64, 4),
+    Tile(96, 160, 64, 48, 40, 64, 4),
+    Tile(144, 96, 64, 48, 48, 64, 3),
+    Tile(144, 128, 64, 48, 64, 64, 4),
+    Tile(128, 128, 32, 64, 64, 32, 4),
+    Tile(128, 128, 64, 16, 128, 64, 4),
+    Tile(128, 128, 64, 64, 32, 64, 4),
+    Tile(128, 256, 32, 64, 64, 32, 4),
+    Tile(128, 256, 64, 64, 64, 64, 3),
+    Tile(256, 128, 32, 64, 64, 32, 4),
+)
+CLUSTERS = (1, 2, 3, 4, 6, 8)
+
+# Fitted to timings on an H100. The first four are microseconds, and the other times picoseconds.
+_LAUNCH, _ROUND, _CLUSTER, _SECOND_LAUNCH = 0.923, 1.26, 0.615, 0.994
+_MULTIPLY, _FRAGMENT = 0.228, 12.2  # for each multiplication, and each element that a warp loads
+_BYTE, _COMPUTED = 11.5, 50.3  # for each element, by its route
+_MISALIGNED, _INSTRUCTION = 38.5, 5.21  # likewise
+_CROSSWISE_BYTE, _SPILL = 1.86, 0.00963  # as factors, the second for each register
+_BARRIER, _COPY_WAIT, _LOAD_WAIT = 2_940, 315_000, 335_000  # of a step
+_LONE_WARP = 4.51  # how many times slower than a whole multiprocessor
+_CACHE_BYTE, _MEMORY_BYTE, _PARTIAL_BYTE = 0.0656, 0.33, 0.27
+_ALL_REDUCE, _EPILOGUE = 97.6, 10.4  # for each element of a tile
+_SHARPNESS = 2.21
+_GROUP, _GROUPED_SHARE = 16, 0.91  # the multiprocessors of a group, and those in whole groups
+_SHARED_BYTES, _REGISTERS = 227 * 1024, 2**16  # of a multiprocessor
+
+
+@dataclass(frozen=True)
+class MmaConfig:
+    tile: Tile
+    is_swapped: bool
+    splits: int = 1  # of K, which a second launch adds
+    cluster: int = 1  # parts of each split, which a cluster adds
+
+
+@dataclass(frozen=True)
+class Side:
+    size: int
+    is_transposed: int
+    route: int
+    instructions: int  # of its prologue, for each element
+    bytes: int  # that it is read from
+
+
+@dataclass(frozen=True)
+class Costs:
+    a: Side
+    b: Side
+    k: int
+    batch: int
+    epilogue_instructions: int
+    multiprocessors: int
+
+    @property
+    def orientations(self) -> tuple[bool, ...]:
+        return (False, True)[: 1 + (self.a.size < self.b.size)]
+
+    def sides(self, config: MmaConfig) -> tuple[Side, Side]:
+        return (self.b, self.a) if config.is_swapped else (self.a, self.b)
+
+    def shared_bytes(self, config: MmaConfig) -> int:
+        left, right = self.sides(config)
+        return shared_bytes(config.tile, Route(left.route), Route(right.route))
+
+    def blocks(self, config: MmaConfig) -> int:
+        (left, right), tile = self.sides(config), config.tile
+        tiles = ceil_div(left.size, tile.tile_m) * ceil_div(right.size, tile.tile_n)
+        return tiles * self.batch * config.splits * config.cluster
+
+    def divisions(self, whole: MmaConfig, cluster_limit: int) -> Iterator[MmaConfig]:
+        """Of K, into about as many parts as give each multiprocessor one, two or three blocks."""
+        blocks, steps = self.blocks(whole), ceil_div(self.k, whole.tile.tile_k)
+        found = {(1, 1): None}
+        for wanted in (min(n * self.multiprocessors // blocks, steps // 2) for n in (1, 2, 3)):
+            for cluster in (n for n in CLUSTERS if n <= min(wanted, cluster_limit)):
+                splits = max(n for n in SPLITS if n * cluster <= wanted)
+                if cluster <= 2 or splits == 1:
+                    found[splits, cluster] = None
+        return (MmaConfig(whole.tile, whole.is_swapped, *each) for each in found)
+
+    def estimate(self, config: MmaConfig) -> float:
+        """In microseconds."""
+        tile, (left, right), blocks = config.tile, self.sides(config), self.blocks(config)
+        step, waiting, resident = _step(tile, left, right)
+        steps = ceil_div(ceil_div(self.k, tile.tile_k), config.splits * config.cluster)
+        usable = self.multiprocessors
+        if config.cluster > 2:  # each must fit into one group of multiprocessors
+            places = _GROUP * resident
+            usable = round(usable * _GROUPED_SHARE * (1 - places % config.cluster / places)) or 1
+        turns = ceil_div(blocks, usable)  # of the busiest multiprocessor
+        rounds, area = ceil_div(turns, resident), tile.tile_m * tile.tile_n
+        warps = min(turns, resident) * tile.threads // 32
+        step *= round_up(warps, 4) / warps  # it has four schedulers
+
+        work = _EPILOGUE * self.epilogue_instructions * (config.splits == 1)
+        finish = area * (work / config.cluster + _ALL_REDUCE * tile.slices)
+        from_cache = left.bytes * ceil_div(right.size, tile.tile_n)
+        from_cache += right.bytes * ceil_div(left.size, tile.tile_m)
+        results = left.size * right.size * self.batch
+        picoseconds = finish + overlapped(
+            _SHARPNESS,
+            turns * steps * step + (turns - 1) * finish,
+            rounds * steps * waiting,
+            _CACHE_BYTE * from_cache,
+            _MEMORY_BYTE * (left.bytes + right.bytes + 2 * results),
+        )
+        fixed = _LAUNCH + rounds * (_ROUND + _CLUSTER * (config.cluster > 1))
+        if config.splits > 1:
+            fixed += _SECOND_LAUNCH
+            picoseconds += _PARTIAL_BYTE * 4 * config.splits * results
+        return fixed + picoseconds / 1e6
+
+
+@functools.lru_cache(maxsize=8)
+def _step(tile: Tile, left: Side, right: Side) -> tuple[float, float, int]:
+    """A step's time on a busy multiprocessor and on an idle one, and the blocks that one holds."""
+    down, across = tile.tile_m // tile.warp_m, tile.tile_n // tile.warp_n
+    loading = fragments = 0.0
+    registers, wait = 36 + tile.accumulators + (tile.warp_m + tile.warp_n) // 2, 0.0
+    for side, rows, readers in ((left, tile.tile_m, across), (right, tile.tile_n, down)):
+        elements, prologue = rows * tile.tile_k, _INSTRUCTION * side.instructions
+        fragments += _FRAGMENT * elements * readers
+        is_computed = side.route == Route.COMPUTED
+        if is_computed:
+            loading += elements * (_COMPUTED + (prologue or _MISALIGNED))
+            registers += 10 * ceil_div(elements, 8 * tile.threads)
+        if side.route == Route.BYTES:
+            each = _BYTE * (_CROSSWISE_BYTE if side.is_transposed else 1) + prologue
+            loading += elements * readers * each
+        wait = max(wait, _LOAD_WAIT if is_computed else _COPY_WAIT / (tile.stages - 1))
+
+    multiplying = _MULTIPLY * tile.tile_m * tile.tile_n * tile.tile_k
+    step = overlapped(_SHARPNESS, multiplying + loading, fragments)
+    step *= 1 + _SPILL * max(registers - min(_REGISTERS // tile.threads, 255), 0)
+    alone = overlapped(_SHARPNESS, _BARRIER + step * _LONE_WARP * 32 / tile.threads, wait)
+    room = _SHARED_BYTES // (shared_bytes(tile, Route(left.route), Route(right.route)) + 1024)
+    return step, alone, max(min(room, _REGISTERS // (registers * tile.threads)), 1)

@@ -1,0 +1,36 @@
+"""Takes a segment none of whose outputs has an element."""
+
+from __future__ import annotations
+
+from compiler.heuristics.problem import Problem
+from compiler.heuristics.scheduler import CandidateFeatures, Features, NoWork
+from compiler.heuristics.space import Params, Space
+
+NAME = "no_op"
+VERSION = 1
+
+
+def why_declined(problem: Problem) -> str | None:
+    if any(output.size > 0 for output in problem.fusion.outputs):
+        return "an output has elements"
+    return None
+
+
+def space(problem: Problem) -> Space:
+    return Space()
+
+
+def default(problem: Problem) -> Params:
+    return {}
+
+
+def schedule(problem: Problem, params: Params) -> NoWork:
+    return NoWork(problem.fusion)
+
+
+def features(problem: Problem) -> Features:
+    return {}
+
+
+def candidate_features(features: Features, params: Params) -> CandidateFeatures:
+    return {}

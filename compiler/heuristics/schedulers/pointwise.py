@@ -1,0 +1,220 @@
+"""One kernel for elementwise ops and data movement, with a loop nest for each shape of output.
+
+Each thread handles `unroll` vectors of `vector` elements, in blocks of `block` threads.
+
+| grid | walks the output |
+| --- | --- |
+| `flat` | as one long row |
+| `rows` | with unrolling down the rows, so that a bias is loaded once for all of them |
+| `peeled` | with each row's vectors on aligned addresses, and a part of one at either end |
+"""
+
+from __future__ import annotations
+
+import math
+
+from compiler.codegen.kernel import Kernel, generate
+from compiler.codegen.lowering import lower
+from compiler.errors import ScheduleError
+from compiler.heuristics.parts import in_parts
+from compiler.heuristics.problem import Problem
+from compiler.heuristics.scheduler import CandidateFeatures, Chain, Features, Link, NoWork
+from compiler.heuristics.schedulers.walk import Walk, walks
+from compiler.heuristics.space import Knob, Params, Space, every_combination
+from compiler.ir.delegated import IN_MEMORY
+from compiler.ir.domain import LoopDomain, ParallelType
+from compiler.ir.graph import MAX_ALIGNMENT, Fusion
+from compiler.ir.reductions import REDUCTIONS
+from compiler.ir.replay import extract
+from compiler.ir.sizes import Opaque, power_dividing, round_up
+
+NAME = "pointwise"
+VERSION = 1
+
+_KNOBS = (
+    Knob("vector", (1, 2, 4, 8, 16)),
+    Knob("unroll", (1, 2, 4, 8)),
+    Knob("block", (64, 128, 256, 512, 1024)),
+    Knob("grid", ("flat", "rows", "peeled")),
+)
+# On 16-bit data these take about as long as the memory does, so a thread's set-up begins to show.
+_LONG_OPS = ("acosh", "asinh", "atanh", "erf", "expm1", "log", "log10", "log1p", "log2")
+LARGE = 2**20  # elements; fewer take little longer than a launch, and so all get the same kernel
+
+
+def why_declined(problem: Problem) -> str | None:
+    fusion = problem.fusion
+    if not any(output.size for output in fusion.outputs):
+        return "the output is empty"
+    for operation in fusion.operations():
+        if operation.name in (*IN_MEMORY, *REDUCTIONS):
+            return f"{operation.name} is not elementwise"
+    if all(output.is_view for output in fusion.outputs):
+        return "a view needs no kernel"
+    for update, target in fusion.updates().items():
+        # Nests over different shapes are joined only with some parameters, so none may rely on it.
+        others = (
+            walk for walk in walks(fusion) if fusion.outputs.index(update) not in walk.outputs
+        )
+        if any(load.tensor is target for walk in others for load in walk.loads):
+            return "an input is updated in place, and an output of another shape or order reads it"
+    if fusion.updates():
+        try:
+            lower(scheduled(fusion, default(problem)))
+        except ScheduleError as error:
+            return error.cause
+    return None
+
+
+def space(problem: Problem) -> Space:
+    def shortlist() -> list[Params]:
+        full = full_vector(fusion := _walked(problem))
+        with_rows = [walk for walk in walks(fusion) if len(walk.sizes) > 1]
+        crossed = [walk for walk in with_rows if walk.sizes[-1] >= 8 and walk.crossing_loads]
+        if any(math.prod(walk.sizes) >= 4 * LARGE for walk in crossed):
+            return [default(problem)]  # `transpose` wins by far
+
+        large = (walk for walk in with_rows if math.prod(walk.sizes) >= 4 * LARGE)
+        short = (walk for walk in large if walk.sizes[-1] < 16 * full)
+        even = [walk for walk in short if _has_broken_rows(walk, full) and _even_lanes(walk, full)]
+
+        def is_promising(point: Params) -> bool:
+            vector, unroll, block = (int(point[name]) for name in ("vector", "unroll", "block"))
+            if vector > 2 * full or not full <= 4 * vector * unroll <= 16 * full:
+                return False
+            if any(walk.is_ragged(vector) or vector * unroll < 2 * full for walk in even):
+                return False  # lanes that are loaded one by one need more on their way at once
+            if crossed and (block != 128 or unroll not in (1, 4)):
+                return False
+            if point["grid"] == "rows":  # a block takes a part of one row
+                return any(2 * walk.sizes[-1] > vector * block for walk in with_rows)
+            return point["grid"] == "flat" or any(walk.is_ragged(vector) for walk in with_rows)
+
+        return list(filter(is_promising, every_combination(_KNOBS)))
+
+    return Space(_KNOBS, shortlist=shortlist)
+
+
+def default(problem: Problem) -> Params:
+    fusion = _walked(problem)
+    vector, unroll, grid = full_vector(fusion), 1, "flat"
+    large = [walk for walk in walks(fusion) if math.prod(walk.sizes) >= LARGE]
+    broken = [walk for walk in large if _has_broken_rows(walk, vector)]
+    tables = (load for walk in large for load in walk.loads if load.slopes[-1] == 1)
+    if any(walk.sizes[-1] >= 16 * vector for walk in broken):
+        grid = "peeled"
+    elif broken:
+        # A part of a vector is slow to store, so short rows are loaded lane by lane. With fewer
+        # lanes, each such load of a warp touches fewer cache lines.
+        lanes = _even_lanes(broken[0], vector)
+        vector, unroll = (lanes, 2 * vector // lanes) if lanes else (max(vector // 2, 1), 2)
+    elif any(load.tensor.dtype.itemsize * vector > MAX_ALIGNMENT for load in tables):
+        unroll = 2  # to wait for a wide table, in the L2 cache, and for memory at once
+    elif vector == 8 and any(op.name in _LONG_OPS for op in fusion.operations()):
+        vector = 16
+    return {"vector": vector, "unroll": unroll, "block": 128, "grid": grid}
+
+
+def schedule(problem: Problem, params: Params) -> Kernel | Chain:
+    fusion = problem.fusion
+    if (parts := in_parts(fusion)) is None:
+        return generate(scheduled(fusion, params))
+    kernel = Link(generate(scheduled(parts.fusion, params)), tuple(fusion.inputs), parts.places)
+    wholes = tuple(output for output in fusion.outputs if output not in parts.places)
+    return Chain(fusion, (Link(NoWork(fusion), (), wholes), kernel))
+
+
+def features(problem: Problem) -> Features:
+    fusion = _walked(problem)
+    walk = max(walks(fusion), key=lambda each: math.prod(each.sizes), default=None)
+    if walk is None:
+        return {"elements": 1, "row": 1, "full_vector": 1}
+    vector, streamed = full_vector(fusion), [load for load in walk.loads if load.is_streamed]
+    tensors = [*fusion.outputs, *(load.tensor for load in streamed)]
+    return {
+        "elements": math.prod(walk.sizes),
+        "row": walk.sizes[-1],
+        "runs": len(walk.sizes),
+        "row_alignment": power_dividing(walk.sizes[-1], *walk.strides[:-1]),
+        "full_vector": vector,
+        "narrowest_itemsize": min(tensor.dtype.itemsize for tensor in tensors),
+        "broken_rows": _has_broken_rows(walk, vector),
+        "outputs": len(fusion.outputs),
+        "streamed_loads": len(streamed),
+        "row_loads": sum(not load.is_streamed and load.slopes[-1] != 0 for load in walk.loads),
+        "column_loads": sum(load.slopes[-1] == 0 for load in walk.loads),
+        "strided_loads": sum(load.slopes[-1] not in (0, 1) for load in walk.loads),
+        "gathers": sum(load.is_gathered for load in walk.loads),
+    }
+
+
+def candidate_features(features: Features, params: Params) -> CandidateFeatures:
+    vector, unroll, block = (int(params[name]) for name in ("vector", "unroll", "block"))
+    row, width = features["row"], vector * block if params["grid"] == "rows" else 1
+    blocks = features["elements"] * round_up(row, width) / row / (vector * unroll * block)
+    return {
+        "vector_bytes": MAX_ALIGNMENT * vector / features["full_vector"],
+        "thread_bytes": MAX_ALIGNMENT * vector * unroll / features["full_vector"],
+        "busy_share": row / round_up(row, width),
+        "blocks_per_sm": blocks / features["multiprocessors"],
+        "threads_per_sm": blocks * block / features["multiprocessors"],
+        "ragged": row % vector != 0 and row < features["elements"],
+    }
+
+
+def scheduled(original: Fusion, params: Params) -> Fusion:
+    fusion = extract(original.inputs, original.outputs)
+    for walk in walks(original):
+        for number in walk.outputs:
+            spread(walk.start(fusion.outputs[number]), walk, params)
+    return fusion
+
+
+def spread(loop: LoopDomain, walk: Walk, params: Params) -> None:
+    """Turn the loops over an output's runs into blocks, unrolling, threads and vectors."""
+    vector, grid = int(params["vector"]), params["grid"] if len(loop.axes) > 1 else "flat"
+    if grid == "peeled" and not walk.is_ragged(vector):
+        grid = "flat"
+    if grid == "peeled":
+        loop.peel(-1, vector, dict(zip(loop.axes[:-1], walk.strides, strict=False)))
+    while len(loop.axes) > (1 if grid == "flat" else 2):
+        loop.merge(0, 1)
+    if grid == "flat" and (len(walk.sizes) == 1 or walk.is_ragged(vector)):
+        # One kernel for every length, whether or not that is a whole number of vectors.
+        loop.axis(0).size = Opaque.numbered(-1, loop.axis(0).known_size)
+    loop.split(-1, vector)
+    if grid == "peeled":
+        loop.merge(0, 1)
+    loop.split(-2, int(params["block"]))
+    loop.split(0, int(params["unroll"]))
+    if grid == "rows":
+        loop.merge(0, 2)  # grid_y would stop at 65,535 rows
+    kinds = (ParallelType.grid_x, ParallelType.unroll, ParallelType.block_x, ParallelType.vectorize)
+    for axis, kind in zip(loop.axes, kinds, strict=True):
+        axis.parallelize(kind)
+
+
+def full_vector(fusion: Fusion) -> int:
+    """The elements in 16 bytes of the widest tensor that is streamed and not reused."""
+    loads = [load for walk in walks(fusion) for load in walk.loads]
+    streamed = [*fusion.outputs, *(load.tensor for load in loads if load.is_streamed)]
+    return MAX_ALIGNMENT // max(tensor.dtype.itemsize for tensor in streamed)
+
+
+def _walked(problem: Problem) -> Fusion:
+    parts = in_parts(problem.fusion)
+    return parts.fusion if parts else problem.fusion
+
+
+def _even_lanes(walk: Walk, vector: int) -> int | None:
+    """A half or a quarter of a vector, if no row ends inside one."""
+    fewer = (max(vector // 2, 2), max(vector // 4, 2))
+    return next((lanes for lanes in fewer if not walk.is_ragged(lanes)), None)
+
+
+def _has_broken_rows(walk: Walk, vector: int) -> bool:
+    """Whether a vector that spans two rows would not be one stretch of some streamed tensor."""
+    if len(walk.sizes) == 1 or not walk.is_ragged(vector):
+        return False
+    streams = [walk.strides, *(load.slopes for load in walk.loads if load.is_streamed)]
+    return any(slopes[-2:] != (walk.sizes[-1], 1) for slopes in streams)

@@ -1,0 +1,1 @@
+"""What the `reduction` and `normalization` schedulers share: kernels that pass over rows."""

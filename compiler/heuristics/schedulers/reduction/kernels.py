@@ -1,0 +1,179 @@
+"""Schedules a segment with a tiling, as one kernel, or as several if it leaves partial results."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from compiler.codegen.kernel import Kernel, Order, generate
+from compiler.errors import ScheduleError
+from compiler.heuristics.problem import Target
+from compiler.heuristics.scheduler import Chain, Link
+from compiler.heuristics.schedulers.reduction import online, rules
+from compiler.heuristics.schedulers.reduction.rows import Rows
+from compiler.heuristics.schedulers.reduction.tiling import Loops, Tiling, make_loops
+from compiler.ir.domain import IterDomain, LoopDomain, ParallelType, real_axes
+from compiler.ir.graph import (
+    Allocation,
+    Fusion,
+    MemoryType,
+    Persistence,
+    Tensor,
+    Value,
+    operations_for,
+)
+from compiler.ir.replay import extract
+from compiler.ir.scheduling import rfactor
+
+
+@dataclass(frozen=True)
+class Launch:
+    """A scheduled fusion, with the values of the whole segment that it reads and writes."""
+
+    fusion: Fusion
+    inputs: Sequence[Value]
+    outputs: Sequence[Tensor]
+
+
+def implement(original: Fusion, tiling: Tiling, target: Target) -> Kernel | Chain:
+    fusion, launches = schedule(original, tiling, target)
+    overlap = target.has_clusters  # both came with Hopper
+    if len(launches) == 1:
+        return generate(fusion, order=Order(is_dependent_launch=overlap))
+    links = []
+    for number, each in enumerate(launches):
+        # A pass whose blocks took places as they fell free would be spread unevenly.
+        launches_dependents = overlap and number == 0 and len(launches) == 2
+        order = Order(overlap, launches_dependents, goes_backward=number % 4 == 2)
+        kernel = generate(each.fusion, f"_{number}", order)
+        links.append(Link(kernel, tuple(each.inputs), tuple(each.outputs)))
+    return Chain(fusion, tuple(links))
+
+
+def schedule(original: Fusion, tiling: Tiling, target: Target) -> tuple[Fusion, list[Launch]]:
+    """A scheduled copy, and its launches."""
+    fusion = extract(original.inputs, original.outputs)
+    rows = Rows.of(fusion)
+    persistent = tiling.persistent(rows)
+    followers = [] if tiling.is_one_tile(rows) else online.rewrite(fusion)
+    rows = Rows.of(fusion) if followers else rows
+    loops = make_loops(rows, tiling, target)
+    parts = _give_loops(rows, loops)
+    _persist(rows, [tensor for tensor in fusion.tensors() if tensor in persistent], tiling)
+    if not parts:
+        return fusion, [Launch(fusion, fusion.inputs, fusion.outputs)]
+
+    swept = [] if rows.column_reductions else rows.full_outputs
+    partials = {tensor: _leave_parts(tensor, axis, rows) for tensor, axis in parts.items()}
+    for each in followers:
+        each.define(
+            {name: partials[field] for name, field in each.fields.items() if field in parts}
+        )
+
+    return fusion, list(_launches(fusion, swept, target))
+
+
+def _give_loops(rows: Rows, loops: Loops) -> dict[Tensor, IterDomain]:
+    """Returns the reductions that are to leave partial results, each with its axis of parts."""
+    fusion, parts = rows.fusion, {}
+    is_two_way = bool(rows.column_reductions) and loops.parts is not None
+    finished = rows.readers_of(rows.column_reductions if is_two_way else ())
+    outputs = [each for each in fusion.outputs if each.size and each not in finished]
+    reductions = (*rows.row_reductions, *rows.column_reductions, *rows.group_reductions)
+    for tensor in dict.fromkeys([*reductions, *outputs]):
+        if rows.group > 1 and tensor.size * rows.group == rows.count:
+            _one_for_each_block(tensor)
+            continue
+        alignment = rows.align(tensor)
+        if alignment is None or (
+            is_two_way and not tensor.is_reduction and tensor.size != rows.size
+        ):
+            raise ScheduleError(
+                f"an output of size {tensor.shape} is neither a row's result nor all the rows"
+            )
+        tensor.loop, tensor.inlined = alignment[0], sys.maxsize
+        paired = tensor.loop.imitate(loops.domain, alignment[1])
+        if loops.parts in paired and tensor.is_reduction and paired[loops.parts].is_reduction():
+            parts[tensor] = paired[loops.parts]
+
+    # What a row's elements all use is computed once a thread, before the pass.
+    spread = (
+        operand
+        for op in fusion.operations()
+        if isinstance(op.output, Tensor) and op.output.size == rows.size > rows.count
+        for operand in op.tensor_inputs
+        if operand.size == rows.count and operand.definition and not operand.is_reduction
+    )
+    for tensor in dict.fromkeys(spread):
+        if tensor not in finished and tensor not in outputs and (alignment := rows.align(tensor)):
+            tensor.loop, tensor.inlined, tensor.memory = alignment[0], sys.maxsize, MemoryType.local
+            tensor.loop.imitate(loops.domain, alignment[1])
+    return parts
+
+
+def _one_for_each_block(tensor: Tensor) -> None:
+    """Loops for what has an element for each group of rows."""
+    tensor.loop, tensor.inlined = LoopDomain.over(tensor.logical), sys.maxsize
+    for is_reduced, parallel in ((False, ParallelType.grid_x), (True, ParallelType.block_y)):
+        if axes := [a for a in real_axes(tensor.logical) if a.is_reduction() == is_reduced]:
+            tensor.loop.merge_axes(axes).parallel = parallel
+
+
+def _persist(rows: Rows, tensors: Sequence[Tensor], tiling: Tiling) -> None:
+    memory = MemoryType.local if tiling.hold == "registers" else MemoryType.shared
+    hold = Persistence(
+        tuple(tensors), memory, depth=int(bool(rows.column_reductions) and rows.count > 1)
+    )
+    for tensor in (*rows.row_reductions, *rows.column_reductions, *rows.full_outputs):
+        tensor.persistence = hold if tensors else None
+
+
+def _leave_parts(tensor: Tensor, parts: IterDomain, rows: Rows) -> Tensor:
+    """The partial results of a reduction, which becomes an ordinary one over those."""
+    others = [n for n, a in enumerate(tensor.loop.axes) if a.is_reduction() and a is not parts]
+    partial = rfactor(tensor, others)
+    assert tensor.definition is not None
+    tensor.definition.combines_parts, partial.persistence = False, tensor.persistence
+    tensor.allocation = tensor.allocation or Allocation.dense(tensor.axes)
+    # A block's results lie side by side, if its threads have different ones.
+    is_wide = bool(rows.column_reductions) or not rows.is_inner
+    partial.allocation = Allocation.dense([parts, *partial.axes[:-1]] if is_wide else partial.axes)
+    return partial
+
+
+def _launches(fusion: Fusion, swept: Sequence[Tensor], target: Target) -> Iterator[Launch]:
+    """Passes, and between them the kernels that combine one's partial results for the next."""
+    launch_of: dict[Value, int] = {}  # of the launch that can first compute each: even for a pass
+    tensors = [tensor for tensor in fusion.tensors() if tensor.definition]
+    for tensor in tensors:
+        assert tensor.definition is not None
+        operands = tensor.definition.tensor_inputs
+        launch = max((launch_of.get(each, 0) + each.is_partial for each in operands), default=0)
+        launch_of[tensor] = launch + launch % 2 if tensor.is_partial or tensor in swept else launch
+    combined = [t for t in tensors if t.is_reduction and not t.is_partial and launch_of[t] % 2]
+    later = {t: launch_of[t] for t in (*fusion.outputs, *(t for t in tensors if t.is_partial))}
+
+    available: list[Value] = list(fusion.inputs)
+    for launch in range(max(later.values()) + 1):
+        ahead = [tensor for tensor, own in later.items() if own > launch]
+        given = {
+            *available,
+            *(t for t in (*combined, *later) if launch_of[t] == launch and t.is_reduction),
+        }
+        read = {v for op in operations_for(ahead, given.__contains__) for v in op.inputs}
+        outputs = [tensor for tensor, own in later.items() if own == launch]
+        outputs += [
+            t for t in combined if launch_of[t] == launch and t in read and t not in outputs
+        ]
+        needed = operations_for(outputs, set(available).__contains__)
+        inputs = [value for value in available if any(value in op.inputs for op in needed)]
+        if launch == 0:
+            yield Launch(Fusion(inputs, outputs), inputs, outputs)
+        elif outputs:
+            own = extract(inputs, outputs, keep_schedule=launch % 2 == 0)
+            if launch % 2:
+                tiling = rules.streaming(Rows.of(own), target, may_split=False)
+                own, _ = schedule(own, tiling, target)
+            yield Launch(own, inputs, outputs)
+        available += [tensor for tensor in outputs if tensor.is_reduction]

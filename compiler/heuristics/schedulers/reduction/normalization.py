@@ -1,0 +1,50 @@
+"""Reductions whose results go back over their rows, and sums down the columns of those rows.
+
+| hold | between the passes, a row |
+| --- | --- |
+| `registers` | stays in the registers of its threads, in one block or a cluster |
+| `shared` | stays in their shared memory |
+| `nothing` | is read again, after one online pass for as many reductions as allow it |
+"""
+
+from __future__ import annotations
+
+from compiler.codegen.kernel import Kernel
+from compiler.heuristics.problem import Problem
+from compiler.heuristics.scheduler import CandidateFeatures, Chain, Features
+from compiler.heuristics.schedulers.reduction import features as counts
+from compiler.heuristics.schedulers.reduction import kernels
+from compiler.heuristics.schedulers.reduction.survey import accepted, survey
+from compiler.heuristics.schedulers.reduction.tiling import HOLD, KNOBS, PRELOAD, Tiling
+from compiler.heuristics.space import Params, Space
+
+NAME = "normalization"
+VERSION = 1
+
+_KNOBS = (*KNOBS, HOLD, PRELOAD)
+
+
+def why_declined(problem: Problem) -> str | None:
+    if isinstance(found := survey(problem), str):
+        return found
+    return None if found.needs_rows_again else "one pass is enough, so no row need be persistent"
+
+
+def space(problem: Problem) -> Space:
+    return accepted(problem).space(_KNOBS)
+
+
+def default(problem: Problem) -> Params:
+    return accepted(problem).rule().params(_KNOBS)
+
+
+def schedule(problem: Problem, params: Params) -> Kernel | Chain:
+    return kernels.implement(problem.fusion, Tiling.of(params), problem.target)
+
+
+def features(problem: Problem) -> Features:
+    return counts.features(accepted(problem).rows)
+
+
+def candidate_features(features: Features, params: Params) -> CandidateFeatures:
+    return counts.candidate_features(features, Tiling.of(params))

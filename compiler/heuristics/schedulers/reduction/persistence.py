@@ -1,0 +1,82 @@
+"""Chooses what a normalization holds of each row: its inputs, or what it first makes of them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+
+from compiler.heuristics.schedulers.reduction.rows import Rows
+from compiler.ir.graph import Tensor, Value
+from compiler.ir.movement import LOOKUPS, MAYBE_VIEWS
+from compiler.ir.pointwise import instructions
+
+_LONG = 12  # instructions, which no pass should repeat
+
+
+def choose_persistent(rows: Rows, all_inputs: bool) -> tuple[Tensor, ...]:
+    """The tensors to keep. `all_inputs` adds those that one pass reads, to load them early."""
+    operations, passes = rows.fusion.operations(), _passes_needing(rows)
+    later = rows.readers_of([*rows.row_reductions, *rows.column_reductions])
+    early = [tensor for tensor in rows.fusion.tensors() if tensor in passes and tensor not in later]
+    sources = [tensor for tensor in early if _is_source(tensor, rows)]
+    streamed = set[Value](sources)
+    for op in operations:
+        if op.name == "philox" or streamed.intersection(op.read_inputs):
+            streamed.add(op.output)
+    shared = {
+        tensor: None
+        for tensor, needing in passes.items()
+        if len(needing) > 1 and tensor in streamed and tensor not in later
+    }
+    last = [v for op in operations if op.output not in shared for v in op.read_inputs]
+    last += rows.full_outputs
+    latest = dict.fromkeys(_narrowest(t) for t in last if isinstance(t, Tensor) and t in shared)
+    earliest = [tensor for tensor in sources if tensor in shared]
+    work = sum(instructions(op.name) for op in operations if op.output in shared)
+    # Repeating a few instructions in each pass is worse than holding one float32.
+    room = math.inf if work >= _LONG else max(persistent_bytes(earliest), 4 * (work >= 2))
+    persistent = latest if persistent_bytes(latest) <= room else earliest
+    return (*persistent, *(tensor for tensor in sources if all_inputs and tensor not in shared))
+
+
+def weights(rows: Rows) -> tuple[Tensor, ...]:
+    """The inputs that the passes read, but that are too small to be persistent for their bytes'
+    sake.
+    """
+    needed = _passes_needing(rows)
+    inputs = (each for each in rows.fusion.inputs if isinstance(each, Tensor))
+    return tuple(each for each in inputs if each in needed and not rows.is_streamed(each))
+
+
+def persistent_bytes(tensors: Iterable[Tensor]) -> int:
+    """For one element of a row."""
+    return sum(tensor.dtype.itemsize for tensor in tensors)
+
+
+def _passes_needing(rows: Rows) -> dict[Tensor, set[int]]:
+    last = [*rows.full_outputs, *rows.column_reductions]
+    needing = {tensor: {rows.passes} for tensor in last}
+    for op in reversed(rows.fusion.operations()):
+        result = op.output
+        assert isinstance(result, Tensor)
+        own = {rows.levels[result]} if result in rows.row_reductions else needing.get(result)
+        for operand in op.read_inputs if own and op.name not in LOOKUPS else ():
+            if isinstance(operand, Tensor) and not operand.is_reduction and operand.size:
+                needing.setdefault(operand, set()).update(own or ())
+    return needing
+
+
+def _is_source(tensor: Tensor, rows: Rows) -> bool:
+    if tensor.definition is None:
+        return rows.is_streamed(tensor)
+    return tensor.definition.name in LOOKUPS and tensor.size == rows.size
+
+
+def _narrowest(tensor: Tensor) -> Tensor:
+    while (op := tensor.definition) is not None and op.tensor_inputs:
+        operand = op.tensor_inputs[0]
+        is_widening = op.name == "cast" and operand.dtype.itemsize <= tensor.dtype.itemsize
+        if not (is_widening or (op.name in MAYBE_VIEWS and operand.size == tensor.size)):
+            break
+        tensor = operand
+    return tensor

@@ -1,0 +1,167 @@
+"""The parameters of a pass, and the loops that they make of a segment's rows."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from compiler.heuristics.problem import Target
+from compiler.heuristics.schedulers.reduction.persistence import choose_persistent, weights
+from compiler.heuristics.schedulers.reduction.rows import Rows
+from compiler.heuristics.space import Knob, Params
+from compiler.ir.domain import CLUSTER, IterDomain, LoopDomain, ParallelType
+from compiler.ir.graph import Tensor
+from compiler.ir.sizes import Dynamic, ceil_div, ceil_power
+
+_POWERS = tuple(2**n for n in range(11))
+# Rows of 768, 5,120 or 7,168 would leave some of a power of two of threads idle.
+THREADS = tuple(sorted({*_POWERS, *(n * 2**k for n in (96, 160, 224) for k in range(3)), 768}))
+KNOBS = (
+    Knob("threads", THREADS),
+    Knob("rows", _POWERS),
+    Knob("vector", (1, 2, 4, 8, 16)),
+    Knob("unroll", (1, 2, 4, 8)),
+    Knob("cluster", (1, 2, 4, 8)),
+    Knob("split", (0, 1, 2, 3, 4, 8)),
+)
+HOLD = Knob("hold", ("registers", "shared", "nothing"))
+PRELOAD = Knob("preload", (0, 1))
+_SHORTEST_PEELED = 16  # vectors in a run; a shorter one would lose too much to its two ends
+_PEELS_IN_A_RUN = 64  # at least, if they are wider than a vector
+
+
+@dataclass(frozen=True)
+class Tiling:
+    threads: int  # of a block, that share a row
+    rows: int  # of a block, that have rows of their own; or vectors of rows, if those lie across
+    vector: int
+    unroll: int = 1  # vectors in each iteration of a thread's loop, if it has one
+    cluster: int = 1  # blocks that share a row, and exchange their accumulators
+    split: int = 0  # if not 0, so many blocks for each multiprocessor leave partial results
+    hold: str = "nothing"
+    preload: int = 0  # if 1, a row in registers has its weights there too, from before any pass
+
+    @staticmethod
+    def of(params: Params) -> Tiling:
+        threads, rows, vector, unroll, cluster, split = (int(params[k.name]) for k in KNOBS)
+        hold, preload = str(params.get(HOLD.name, "nothing")), int(params.get(PRELOAD.name, 0))
+        return Tiling(threads, rows, vector, unroll, cluster, split, hold, preload)
+
+    @property
+    def block(self) -> int:
+        return self.threads * self.rows
+
+    def is_one_tile(self, rows: Rows) -> bool:
+        """Whether a thread's share of a row is all unrolled, as registers need."""
+        return self.hold == "registers" or bool(rows.column_reductions)
+
+    def persistent(self, rows: Rows) -> tuple[Tensor, ...]:
+        if self.hold == "nothing":
+            return ()
+        early = weights(rows) if self.preload and self.hold == "registers" else ()
+        return (*choose_persistent(rows, self.is_one_tile(rows)), *early)
+
+    def params(self, knobs: tuple[Knob, ...]) -> Params:
+        return {knob.name: getattr(self, knob.name) for knob in knobs}
+
+
+@dataclass(frozen=True)
+class Loops:
+    """A tiling's loops, on the reference's axes. Every staged tensor imitates them."""
+
+    domain: LoopDomain
+    parts: IterDomain | None  # along which partial results are left
+
+
+def units(rows: Rows, vector: int) -> tuple[int, int]:
+    """How many rows there are, and elements in each. Whichever lie innermost count in vectors."""
+    run = int(rows.runs.axes[-1].known_size) if rows.runs.axes else 1
+    inner = rows.length if rows.is_inner else rows.count
+    vectors = ceil_div(inner, vector)
+    if rows.is_ragged(vector) and run:
+        early = _peel_width(rows, vector) - 1 if is_peeled(rows, vector) else 0
+        vectors = inner // run * ceil_div(run + early, vector)
+    return (rows.count, vectors) if rows.is_inner else (vectors, rows.length)
+
+
+def make_loops(rows: Rows, tiling: Tiling, target: Target) -> Loops:
+    loop, parts = rows.runs.branch(), None
+    kept = [axis for axis in loop.axes if not axis.is_reduction()]
+    along = [axis for axis in loop.axes if axis.is_reduction()]
+    count, length = units(rows, tiling.vector)
+    blocks = ceil_div(count, tiling.rows)
+    room = target.multiprocessors * tiling.split // tiling.cluster
+    made: list[IterDomain] = []  # innermost first
+
+    def take(axis: IterDomain, size: int, parallel: ParallelType) -> IterDomain:
+        rest, taken = loop.split_axis(axis, size)
+        taken.parallel = parallel
+        made.append(taken)
+        return rest
+
+    if inner := along if rows.is_inner else kept:
+        if is_peeled(rows, tiling.vector):
+            strides = zip(loop.axes[:-1], rows.strides, strict=False)
+            width = _peel_width(rows, tiling.vector)
+            loop.peel(-1, width, {axis: stride or 0 for axis, stride in strides})
+            inner[-1] = loop.axes[-1]
+        elif not rows.is_ragged(tiling.vector):
+            inner[:] = [loop.merge_axes(inner)]
+        inner[-1] = take(inner[-1], tiling.vector, ParallelType.vectorize)
+
+    near, far = ParallelType.block_x, ParallelType.block_y
+    if along:
+        rest = take(loop.merge_axes(along), tiling.threads, near if rows.is_inner else far)
+        is_one_tile = tiling.is_one_tile(rows)
+        if not is_one_tile:
+            rest = take(rest, tiling.unroll, ParallelType.unroll)
+        rest = take(rest, tiling.cluster, CLUSTER)
+        if tiling.split and not rows.column_reductions:
+            iterations = ceil_div(length, tiling.threads * tiling.unroll * tiling.cluster)
+            rest = take(rest, _even_share(iterations, max(room // blocks, 2)), ParallelType.grid_z)
+            parts = made[-1]
+        rest.parallel = ParallelType.unroll if is_one_tile else ParallelType.serial
+        made.append(rest)
+    if rows.group > 1:  # a block has one group
+        if kept[-1].known_size == rows.group:
+            made.append(kept.pop())
+            made[-1].parallel = far
+        else:
+            kept[-1] = take(kept[-1], rows.group, far)
+        if kept:
+            made.append(loop.merge_axes(kept))
+            made[-1].parallel = ParallelType.grid_x
+    elif kept:
+        rest = take(loop.merge_axes(kept), tiling.rows, far if rows.is_inner else near)
+        if rows.column_reductions:  # a block goes through many rows, and sums down its columns
+            rest = take(rest, _even_share(blocks, max(room, 1)), ParallelType.grid_x)
+            parts = made[-1]
+        else:
+            rest.parallel = ParallelType.grid_x
+        made.append(rest)
+    loop.axes = made[::-1]
+    return Loops(loop, parts)
+
+
+def _even_share(iterations: int, most: int) -> int:
+    """The fewest parts, of at most `most`, that take no more iterations than that many would."""
+    return (
+        Dynamic(ceil_div(iterations, ceil_div(iterations, most)))
+        if min(iterations, most) > 1
+        else 1
+    )
+
+
+def _peel_width(rows: Rows, vector: int) -> int:
+    """A long run starts at a cache line, so that no two warps share a sector."""
+    line, run = 8 * rows.vector, int(rows.runs.axes[-1].known_size)
+    return max(min(line, ceil_power(run) // _PEELS_IN_A_RUN), vector)
+
+
+def is_peeled(rows: Rows, vector: int) -> bool:
+    """Whether long runs start out of line. Columns that are summed must stay with their threads."""
+    *strides, step = rows.strides or (None,)
+    if not rows.is_inner or rows.column_reductions or step != 1:
+        return False
+    known = [stride for stride in strides if stride is not None and stride >= 0]
+    is_long = rows.runs.axes[-1].known_size >= _SHORTEST_PEELED * vector
+    return is_long and known == strides and any(stride % vector for stride in known)

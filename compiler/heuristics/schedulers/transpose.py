@@ -1,0 +1,277 @@
+"""One kernel for elementwise work whose operands and output disagree on the innermost axis.
+
+A block takes a tile of `tile_in` elements along the operands' innermost axis by `tile_out` along
+the output's. Its `threads` load those operands in vectors of `vector_in` and leave them in shared
+memory. Then they compute and store in vectors of `vector_out`.
+
+A part of a vector is slow to store. So where the output's rows are no whole number of vectors, a
+tile that holds whole rows is stored as one stretch, and longer rows are best stored lane by lane.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections import Counter
+from dataclasses import dataclass
+
+from compiler.codegen.kernel import Kernel, generate
+from compiler.codegen.limits import MAX_BYTES
+from compiler.heuristics.problem import Problem
+from compiler.heuristics.scheduler import CandidateFeatures, Features
+from compiler.heuristics.schedulers import pointwise
+from compiler.heuristics.schedulers.walk import Load, Walk, walks
+from compiler.heuristics.space import Knob, Params, Space, every_combination
+from compiler.ir.domain import LoopDomain, ParallelType
+from compiler.ir.graph import MAX_ALIGNMENT, MemoryType, SharedTranspose, Tensor
+from compiler.ir.replay import extract
+from compiler.ir.sizes import Opaque, ceil_div, ceil_power, clamp, power_dividing, round_up
+
+NAME = "transpose"
+VERSION = 1
+
+_SIDES = (2, 4, 8, 16, 32, 64, 128, 256, 512, 1024)
+_KNOBS = (
+    Knob("tile_in", _SIDES),
+    Knob("tile_out", _SIDES),
+    Knob("vector_in", (1, 2, 4, 8, 16)),
+    Knob("vector_out", (1, 2, 4, 8, 16)),
+    Knob("threads", (64, 128, 256, 512)),
+)
+_SHARED_BYTES = 32 * 1024  # for the tiles, before their skew
+_MOST_BYTES_AN_ELEMENT = 32  # over all the loads that cross; any others are read directly
+_SHORTEST_ROW = 8  # with shorter ones, a warp that walks the output reads whole sectors anyway
+
+
+@dataclass(frozen=True)
+class _Crossing:
+    walk: Walk
+    run: int  # along which the loads are contiguous
+    loads: tuple[Load, ...]
+
+
+def why_declined(problem: Problem) -> str | None:
+    if reason := pointwise.why_declined(problem):
+        return reason
+    if not _crossings(problem):
+        return "no operand lies across the output's rows, or those are too short for it to matter"
+    return None
+
+
+def space(problem: Problem) -> Space:
+    def shortlist() -> list[Params]:
+        rule, vector = default(problem), pointwise.full_vector(problem.fusion)
+        tile_in, tile_out = (
+            Knob(name, tuple(side for side in _SIDES if 0.5 <= side / int(rule[name]) <= 2))
+            for name in ("tile_in", "tile_out")
+        )
+        return [
+            point
+            for point in every_combination((tile_in, tile_out, *_KNOBS[2:]))
+            if point["vector_in"] in (1, rule["vector_in"], vector)
+            and point["vector_out"] in (1, min(vector, int(point["tile_out"])))
+            and 8 <= int(point["tile_in"]) * int(point["tile_out"]) / int(point["threads"]) <= 64
+        ]
+
+    return Space(_KNOBS, functools.partial(_why_invalid, _crossings(problem)), shortlist)
+
+
+def default(problem: Problem) -> Params:
+    crossings = _crossings(problem)
+    main = _heaviest(crossings)
+    if math.prod(main.walk.sizes) < pointwise.LARGE:
+        return {"tile_in": 32, "tile_out": 32, "vector_in": 1, "vector_out": 1, "threads": 128}
+    itemsize = max(load.tensor.dtype.itemsize for load in main.loads)
+    vector_in, vector_out = MAX_ALIGNMENT // itemsize, pointwise.full_vector(problem.fusion)
+    walk, along, across = main.walk, main.walk.sizes[main.run], main.walk.sizes[-1]
+    tile_in, tile_out, per_thread = 64, min(_side(across), 64), 16
+    if walk.is_ragged(vector_out) and across <= 512 and walk.strides[main.run] == across:
+        tile_out = _side(across)
+        tile_in = 64 if across <= 32 else max(8192 // tile_out, 32)
+        per_thread = 32 if 4 * across > 3 * tile_out else 64  # about 32 that are really there
+        vector_in = vector_in if across <= 64 else 1  # lanes go to shared memory singly anyway
+    elif walk.is_ragged(vector_out):
+        vector_out = 1
+        if sum(load.is_streamed for load in walk.loads) == len(main.loads):
+            tile_in, tile_out, per_thread = 32, 256, 32  # fewer sectors are written in two parts
+    elif along < 64:
+        tile_in, per_thread = min(_side(along), 32), 32
+        tile_out = min(_side(across), 4096 // tile_in)
+    tile_in = clamp(tile_in, 2048 // tile_out, _side(along))
+    while tile_in * max(tile_out, 16) * _bytes_an_element(crossings) > _SHARED_BYTES:
+        tile_in, tile_out = (tile_in // 2, tile_out) if tile_in > 16 else (tile_in, tile_out // 2)
+    return {
+        "tile_in": tile_in,
+        "tile_out": tile_out,
+        "vector_in": vector_in if min(along, tile_in) >= vector_in else 1,
+        "vector_out": min(vector_out, tile_out),
+        "threads": clamp(tile_in * tile_out // per_thread, 64, 512),
+    }
+
+
+def schedule(problem: Problem, params: Params) -> Kernel:
+    fusion = extract(problem.fusion.inputs, problem.fusion.outputs)
+    crossings = {each.walk.outputs: each for each in _crossings(problem)}
+    plain = {
+        "vector": params["vector_out"],
+        "unroll": 1,
+        "block": params["threads"],
+        "grid": "flat",
+    }
+    for walk in walks(problem.fusion):
+        for number in walk.outputs:
+            output = fusion.outputs[number]
+            if walk.outputs in crossings:
+                _tile(output, number, crossings[walk.outputs], params)
+            else:
+                pointwise.spread(walk.start(output), walk, plain)
+    return generate(fusion)
+
+
+def features(problem: Problem) -> Features:
+    main = _heaviest(_crossings(problem))
+    along, across = main.walk.sizes[main.run], main.walk.sizes[-1]
+    return {
+        "along": along,
+        "across": across,
+        "along_alignment": power_dividing(along),
+        "rows_adjoin": main.walk.strides[main.run] == across,
+        "crossing_loads": len(main.loads),
+        "crossing_itemsize": max(load.tensor.dtype.itemsize for load in main.loads),
+    }
+
+
+def candidate_features(features: Features, params: Params) -> CandidateFeatures:
+    tile_in, tile_out, vector_in, vector_out, threads = (int(params[k.name]) for k in _KNOBS)
+    along, across, itemsize = features["along"], features["across"], features["crossing_itemsize"]
+    tiles = ceil_div(along, tile_in) * ceil_div(across, tile_out)
+    blocks = tiles * features["elements"] / (along * across) / features["multiprocessors"]
+    return {
+        "thread_elements": tile_in * tile_out / threads,
+        "tile_bytes": tile_in * tile_out * itemsize * features["crossing_loads"],
+        "tile_in_bytes": tile_in * itemsize,
+        "tile_out_bytes": MAX_ALIGNMENT * tile_out / features["full_vector"],
+        "busy_share": along * across / (tiles * tile_in * tile_out),
+        "blocks_per_sm": blocks,
+        "threads_per_sm": blocks * threads,
+        "whole_rows": tile_out >= across,
+        "ragged_in": along % vector_in != 0,
+        "ragged": across % vector_out != 0,
+    }
+
+
+def _tile(output: Tensor, number: int, crossing: _Crossing, params: Params) -> None:
+    tile_in, tile_out, vector_in, vector_out, threads = (int(params[k.name]) for k in _KNOBS)
+    walk, loop = crossing.walk, crossing.walk.start(output)
+    row_strides = dict(zip(loop.axes[:-1], walk.strides, strict=False))
+    length, is_ragged = walk.sizes[-1], vector_out > 1 and walk.is_ragged(vector_out)
+    is_one_stretch = is_ragged and length <= tile_out and walk.strides[crossing.run] == length
+    loop.reorder({crossing.run: -2})
+    run = loop.axis(-2)
+    loop.split(-2, tile_in)
+    tiles_along = loop.axis(-3)
+    if not is_one_stretch:
+        loop.split(-1, tile_out)
+        loop.reorder({-3: -2})
+    if vector_in == vector_out == 1:  # nothing needs aligning, so the tile counts need not show
+        for unknown, tiles in enumerate(loop.axes[-4:-2]):
+            tiles.size = Opaque.numbered(-2 - unknown, tiles.known_size)
+    while len(loop.axes) > 3:
+        loop.merge(0, 1)
+    _, along, across = loop.axes
+
+    if paths := tuple(load.path for load in crossing.loads if load.output == number):
+        reader = loop.branch()
+        if is_one_stretch:  # it lies in shared memory as it will in the output
+            reader.widen(2, min(round_up(int(length), 16), tile_out))
+            output.shared_transpose = SharedTranspose(
+                reader, ((along, tile_in), (across, length)), paths
+            )
+        else:
+            itemsize = max(load.tensor.dtype.itemsize for load in crossing.loads)
+            skew = vector_out, max(_gap_bytes(params) // itemsize, 1)
+            output.shared_transpose = SharedTranspose(
+                reader, ((across, tile_out), (along, tile_in)), paths, skew
+            )
+        reader.reorder({1: 2})
+        _share_out(reader, vector_in, threads, ParallelType.unroll)
+    if is_one_stretch:
+        loop.merge(1, 2)
+        row_strides[tiles_along] = row_strides.pop(run) * tile_in
+    if is_ragged:
+        loop.peel(-1, vector_out, row_strides)
+    _share_out(
+        loop, vector_out, threads, ParallelType.serial if is_one_stretch else ParallelType.unroll
+    )
+
+
+def _share_out(loop: LoopDomain, vector: int, threads: int, iterations: ParallelType) -> None:
+    """Deal a tile's vectors to a block's threads, along its rows, in as many iterations as it
+    takes.
+    """
+    loop.split(-1, vector)
+    if len(loop.axes) > 3:
+        loop.merge(1, 2)
+    loop.split(1, threads)
+    kinds = (ParallelType.grid_x, iterations, ParallelType.block_x, ParallelType.vectorize)
+    for axis, kind in zip(loop.axes, kinds, strict=True):
+        axis.parallelize(kind)
+
+
+def _gap_bytes(params: Params) -> int:
+    """A warp reads one element from each of several rows, which must lie in different banks."""
+    return 4 if int(params["tile_out"]) // int(params["vector_out"]) >= 32 else 16
+
+
+def _crossings(problem: Problem) -> list[_Crossing]:
+    crossings: list[_Crossing] = []
+    for walk in (walk for walk in walks(problem.fusion) if walk.sizes[-1] >= _SHORTEST_ROW):
+        runs = [(load, run) for load in walk.loads if (run := _innermost_run(load)) is not None]
+        traffic: Counter[int] = Counter()
+        for load, run in runs:
+            traffic[run] += load.tensor.distinct_bytes
+        for best, _ in traffic.most_common(1):
+            room = _MOST_BYTES_AN_ELEMENT - _bytes_an_element(crossings)
+            loads = []
+            for load in (load for load, run in runs if run == best):
+                room -= load.tensor.dtype.itemsize
+                loads += [load] if room >= 0 else []
+            crossings += [_Crossing(walk, best, tuple(loads))] if loads else []
+    return crossings
+
+
+def _heaviest(crossings: list[_Crossing]) -> _Crossing:
+    return max(crossings, key=lambda each: sum(load.tensor.distinct_bytes for load in each.loads))
+
+
+def _innermost_run(load: Load) -> int | None:
+    """The run along which a load is closest together, unless that is the output's innermost."""
+    steps = {run: abs(slope) for run, slope in enumerate(load.slopes) if slope}
+    if load.is_gathered or not load.slopes[-1]:
+        return None
+    run = min(reversed(steps), key=steps.__getitem__)
+    return None if run == len(load.slopes) - 1 else run
+
+
+def _bytes_an_element(crossings: list[_Crossing]) -> int:
+    return sum(load.tensor.dtype.itemsize for each in crossings for load in each.loads)
+
+
+def _side(size: int) -> int:
+    return clamp(ceil_power(size), _SIDES[0], _SIDES[-1])
+
+
+def _why_invalid(crossings: list[_Crossing], params: Params) -> str | None:
+    tile_in, tile_out, vector_in, vector_out, threads = (int(params[k.name]) for k in _KNOBS)
+    if vector_in > tile_in or vector_out > tile_out:
+        return "a vector is longer than the tile's side"
+    if tile_in * tile_out > 128 * threads:
+        return "a thread would take over 128 elements"
+    gaps = tile_out // vector_out * _gap_bytes(params)
+    loads = [load for each in crossings for load in each.loads]
+    size = sum(
+        tile_in * max(tile_out, 16) * load.tensor.dtype.itemsize + 2 * gaps for load in loads
+    )
+    if size > (most := MAX_BYTES[MemoryType.shared]):
+        return f"the tiles take {size:,} bytes of shared memory, and at most {most:,} fit"
+    return None

@@ -1,0 +1,154 @@
+"""Finds the runs in which an elementwise kernel can walk its outputs, and how loads move on them.
+
+A run is a stretch of the output's axes, in memory order, along which every address and every
+bound moves by a constant step. It is found from the index arithmetic, whichever ops made that.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from compiler.codegen.elements import Element, Step, path_to, plan_elements
+from compiler.ir.domain import IterDomain, LoopDomain
+from compiler.ir.graph import Fusion, Tensor
+from compiler.ir.index import ZERO, Index, Quotient, Variable
+from compiler.ir.solver import flatten, solve_from_loops
+
+
+@dataclass(frozen=True)
+class Load:
+    tensor: Tensor
+    output: int  # the number of an output that needs it
+    path: tuple[int, ...]  # from that output: the operand to take at each op
+    slopes: tuple[int | None, ...]  # its stride along each run, or None where that varies
+    is_gathered: bool
+
+    @property
+    def is_streamed(self) -> bool:
+        """Whether it has an element for each of the output's, unlike a bias."""
+        return 0 not in self.slopes
+
+
+@dataclass(frozen=True)
+class Walk:
+    """Outputs of one shape and one order in memory, which share a loop nest."""
+
+    outputs: tuple[int, ...]  # their numbers in the fusion
+    runs: LoopDomain  # outermost first, on the first output's axes
+    strides: tuple[int, ...]  # the first output's, along each run
+    loads: tuple[Load, ...]
+
+    @property
+    def sizes(self) -> list[int]:
+        return [axis.known_size for axis in self.runs.axes]
+
+    @property
+    def crossing_loads(self) -> list[Load]:
+        """Those that are contiguous along an outer run, and not along the innermost."""
+        direct = (load for load in self.loads if not load.is_gathered)
+        return [load for load in direct if load.slopes[-1] and 1 in load.slopes[:-1]]
+
+    def is_ragged(self, vector: int) -> bool:
+        """Whether some row of the output does not start and end on a vector's boundary."""
+        return any(size % vector for size in (self.sizes[-1], *self.strides[:-1]))
+
+    def start(self, output: Tensor) -> LoopDomain:
+        """Give one of the outputs, or a copy of it, a loop for each run."""
+        output.loop.follow(self.runs, dict(zip(self.runs.roots, output.logical, strict=True)))
+        return output.loop
+
+
+@functools.lru_cache(maxsize=8)
+def walks(fusion: Fusion) -> list[Walk]:
+    """An output of one element or none needs no loop, and is in no walk."""
+    groups: dict[object, list[int]] = {}
+    for number, output in enumerate(fusion.outputs):
+        if output.size > 1:
+            order = tuple(map(output.axes.index, output.layout.moving_axes))
+            groups.setdefault((output.shape, order), []).append(number)
+    return [_walk(fusion, numbers) for numbers in groups.values()]
+
+
+def _walk(fusion: Fusion, numbers: Sequence[int]) -> Walk:
+    outputs = [fusion.outputs[number] for number in numbers]
+    runs = LoopDomain.over(outputs[0].logical)
+    runs.axes = list(outputs[0].layout.axes)
+    while True:
+        variables = [Variable(str(place), axis.known_size) for place, axis in enumerate(runs.axes)]
+        steps, stores = _plan(outputs, runs, variables)
+        forms = [*stores, *(form for step in steps for form in _forms(step))]
+        if not split_a_flattened_axis(runs, variables, forms):
+            break
+
+    innermost = [each for each in variables if each.extent != 1][-1:]  # of each run, going outward
+    for place in reversed(range(len(variables) - 1)):
+        outer, inner = variables[place], innermost[-1]
+        size = runs.axes[place + 1].known_size
+        if 1 in (outer.extent, size) or all(_continues(form, outer, inner, size) for form in forms):
+            runs.merge(place, place + 1)
+        else:
+            innermost.append(outer)
+    innermost.reverse()
+
+    by_element = {step.element: step for step in steps}
+    loads = []
+    for step in (step for step in steps if step.is_read):
+        element, (output, path) = step.element, path_to(step, by_element)
+        slopes = tuple(map(element.address.slope, innermost))
+        is_gathered = any(index.lookups for index in element.expressions)
+        number = fusion.outputs.index(output)
+        loads.append(Load(element.tensor, number, path, slopes, is_gathered))
+    strides = tuple(stores[0].terms[variable] for variable in innermost)
+    return Walk(tuple(numbers), runs, strides, tuple(loads))
+
+
+def _plan(
+    outputs: Sequence[Tensor], runs: LoopDomain, variables: Sequence[Variable]
+) -> tuple[list[Step], list[Index]]:
+    """The steps with a variable for each run, and the outputs' addresses."""
+    loops: dict[IterDomain, Index] = {
+        axis: ZERO if axis.is_unit else Index.of(variable)
+        for axis, variable in zip(runs.axes, variables, strict=True)
+    }
+    solution = solve_from_loops(runs, loops)
+    for output in outputs[1:]:
+        roots = (solution.indices[root] for root in runs.roots)
+        solution.indices.update(zip(output.axes, roots, strict=True))
+    results = [Element.at(output, solution.indices) for output in outputs]
+    return plan_elements(results, solution), [result.address for result in results]
+
+
+def _forms(step: Step) -> list[Index]:
+    """The index expressions that a step puts in the kernel."""
+    element, operation = step.element, step.element.tensor.definition
+    forms = [predicate.index for predicates in step.conditions for predicate in predicates]
+    if step.is_read:
+        forms.append(element.address)
+    elif operation is not None and operation.name in ("iota", "philox"):
+        forms.append(flatten(element.index, element.tensor.axes))
+    return forms
+
+
+def split_a_flattened_axis(
+    runs: LoopDomain, variables: Sequence[Variable], forms: Sequence[Index]
+) -> bool:
+    """Undo a reshape that merged axes which are not contiguous in some operand."""
+    quotients = [atom for form in forms for atom in form.terms if isinstance(atom, Quotient)]
+    for place, variable in enumerate(variables):
+        divisors = [
+            each.divisor
+            for each in quotients
+            if each.dividend == Index.of(variable) and not variable.extent % each.divisor
+        ]
+        if divisors and 1 < min(divisors) < variable.extent:
+            runs.split(place, min(divisors))
+            return True
+    return False
+
+
+def _continues(form: Index, outer: Variable, inner: Variable, size: int) -> bool:
+    """Whether a step of `outer` moves an expression as far as `size` steps of `inner` do."""
+    far, near = form.slope(outer), form.slope(inner)
+    return far == near if far is None or near is None or near == 0 else far == near * size

@@ -1,1 +1,0 @@
-"""What the `reduction` and `normalization` schedulers share: kernels that sweep over rows."""

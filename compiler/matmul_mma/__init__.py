@@ -1,1 +1,0 @@
-"""Generates a tensor-core kernel for a product, with its prologues and its epilogue."""

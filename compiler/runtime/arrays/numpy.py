@@ -1,0 +1,93 @@
+"""NumPy's arrays, which run on the host."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Callable, Hashable, Sequence
+
+import numpy as np
+
+from compiler.errors import InputError
+from compiler.ir.dtypes import DataType, Number
+from compiler.ir.reference import Values
+from compiler.passes.concretize import ArraySpec
+from compiler.runtime.arrays.library import Array, Library
+
+
+class NumPy(Library):
+    name = "numpy"
+
+    @classmethod
+    def holding(cls, array: Array) -> Library:
+        if hasattr(array, "mask"):
+            raise InputError("a masked array's mask would be ignored: pass its filled() values")
+        return cls(None)
+
+    @staticmethod
+    def signature(array: Array) -> Hashable:
+        return array.__class__, array.shape, array.strides, array.dtype, array.ctypes.data % 16
+
+    def address_reader(self) -> Callable[[Array], int]:
+        return operator.attrgetter("ctypes.data")
+
+    def stream_reader(self) -> Callable[[], int]:
+        return lambda: 0
+
+    def allocator(self, spec: ArraySpec) -> Callable[[], Array]:
+        order = sorted(range(len(spec.shape)), key=lambda n: (-spec.strides[n], spec.shape[n] == 1))
+        shape = tuple(spec.shape[axis] for axis in order)
+        empty = functools.partial(self.module.empty, shape, spec.dtype.numpy)
+        if order == sorted(order):
+            return empty
+        back = tuple(order.index(axis) for axis in range(len(order)))
+        return lambda: empty().transpose(back)
+
+    def strides(self, array: Array) -> tuple[int, ...]:
+        if any(stride % array.itemsize for stride in array.strides):
+            raise InputError("this array's strides are not whole elements: copy it")
+        return tuple(stride // array.itemsize for stride in array.strides)
+
+    def permute(self, array: Array, dims: Sequence[int]) -> Array:
+        return array.transpose(dims)
+
+    def expand(self, array: Array, shape: Sequence[int]) -> Array:
+        return self.module.broadcast_to(array, shape)
+
+    def draw_seed(self) -> Array:
+        return np.array(np.random.randint(2**63, dtype=np.int64))
+
+    def claim_for_writing(self, array: Array) -> None:
+        if not array.flags.writeable:
+            raise InputError("an array that is updated in place is read-only: pass a copy")
+
+    @staticmethod
+    def report_zero_divisor() -> None:
+        np.floor_divide(1, 0)  # which warns, raises or does nothing, as `np.errstate` says
+
+    def download(self, array: Array) -> Values:
+        return np.array(array)
+
+    def upload(self, values: Values) -> Array:
+        return self.module.asarray(values)
+
+    def cast(self, array: Array, dtype: DataType) -> Array:
+        return array.astype(dtype.numpy, copy=False)
+
+    def strided(self, flat: Array, spec: ArraySpec, offset: int) -> Array:
+        strides = [stride * spec.dtype.itemsize for stride in spec.strides]
+        return self.module.lib.stride_tricks.as_strided(flat[offset:], spec.shape, strides)
+
+    def filled(self, number: Number, dtype: DataType) -> Array:
+        array = self.allocator(ArraySpec(dtype, (), ()))()
+        array.fill(number)
+        return array
+
+    def synchronize(self) -> None:
+        pass
+
+    def matmul(self, a: Array, b: Array, bias: Array | None, out: Array) -> None:
+        if a.dtype.kind not in "iu" and a.itemsize == 2:  # NumPy has no fast 16-bit matmul
+            a, b = a.astype(np.float32), b.astype(np.float32)
+        with np.errstate(all="ignore"):
+            out[...] = a @ b if bias is None else a @ b + bias.astype(a.dtype)

@@ -1,0 +1,250 @@
+"""PyTorch's tensors, on a GPU or on the CPU."""
+
+from __future__ import annotations
+
+import functools
+import math
+import sys
+from collections.abc import Callable, Hashable, Sequence
+from types import ModuleType
+
+import numpy as np
+
+from compiler.errors import InputError, PlacementError, ZeroDivisorError
+from compiler.ir.dtypes import DataType, Number
+from compiler.ir.graph import span_of
+from compiler.ir.reference import Values
+from compiler.passes.concretize import ArraySpec
+from compiler.runtime.arrays.library import Array, Library, as_dtype
+
+# A view of a storage that was freed has its offset for an address. Real ones are mostly higher.
+PAST_ANY_OFFSET = 2**40
+
+
+def has_memory(tensor: Array) -> bool:
+    """Whether its elements lie at its address, where a kernel can read them."""
+    torch = sys.modules["torch"]
+    if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+        return False
+    try:
+        storage = tensor.untyped_storage()
+        start, size = storage.data_ptr(), storage.nbytes()
+    except (RuntimeError, NotImplementedError):  # as for the wrappers of vmap and grad
+        return False
+    end = tensor.storage_offset() + span_of(tensor.shape, tensor.stride())[1]
+    return not tensor.numel() or bool(start and end * tensor.itemsize <= size)
+
+
+def _is_traced(core: ModuleType) -> bool:
+    """Whether one of the modes that are on is a tracer's, and does not only watch."""
+    keys = core._TorchDispatchModeKey
+    is_before_dispatch = core._dispatch_tls_is_dispatch_key_included(core.DispatchKey.PreDispatch)
+    modes = map(core._get_dispatch_mode, (keys.PROXY, keys.FAKE, keys.FUNCTIONAL))
+    return bool(is_before_dispatch or any(modes))
+
+
+class PyTorch(Library):
+    name = "torch"
+
+    @classmethod
+    def holding(cls, array: Array) -> Library:
+        if array.device.type not in ("cpu", "cuda"):
+            raise PlacementError(f"tensors on {array.device} are not supported: use cpu or cuda")
+        if str(array.layout) != "torch.strided" or array.is_nested:
+            raise InputError("sparse and nested tensors are not supported: make this one dense")
+        if not has_memory(array):
+            raise InputError(
+                f"this {type(array).__name__} has no memory of its own, as a tracer's, a DTensor "
+                "or one whose storage was freed: pass a plain tensor, such as its to_local()"
+            )
+        if array.is_neg():
+            raise InputError("this tensor's negation is still pending: pass its resolve_neg()")
+        if array.is_conj():
+            raise InputError("this tensor's conjugation is still pending: pass its resolve_conj()")
+        return cls(array.device.index if array.is_cuda else None)
+
+    @staticmethod
+    def signature(array: Array) -> Hashable:
+        address = array.data_ptr()
+        return (
+            array.__class__,
+            array.shape,
+            array.stride(),
+            array.dtype,
+            array.is_cuda and array.get_device() + 1,  # quicker to hash than its device
+            array.requires_grad,
+            address % 16,
+            address > PAST_ANY_OFFSET or has_memory(array),
+            array.is_neg() or array.is_conj(),
+        )
+
+    @property
+    def array_class(self) -> type:
+        kind: type = self.module.Tensor
+        return kind
+
+    def mode_reader(self) -> Callable[[Sequence[object]], Hashable]:
+        torch, core = self.module, self.module._C
+        forward, may_autocast = torch.autograd.forward_ad, core._is_any_autocast_enabled
+        dispatch_modes, function_modes = (
+            core._len_torch_dispatch_stack,
+            core._len_torch_function_stack,
+        )
+        is_jit_tracing, tracks_gradients = core._is_tracing, core.is_grad_enabled
+
+        def read(arguments: Sequence[object]) -> Hashable:
+            if is_jit_tracing() or ((dispatch_modes() or function_modes()) and _is_traced(core)):
+                raise InputError(
+                    "a fusion cannot run under a tracer or a fake mode, such as make_fx, jit.trace "
+                    'or export, which would miss its kernels: use torch.compile(backend="fusetune")'
+                )
+            if forward._current_level >= 0:
+                tensors = (each for each in arguments if isinstance(each, torch.Tensor))
+                if any(forward.unpack_dual(each).tangent is not None for each in tensors):
+                    raise InputError("a fusion has no forward-mode derivative: pass the primal")
+            return (self._autocast(), tracks_gradients()) if may_autocast() else tracks_gradients()
+
+        return read
+
+    def mode_tests(self, arguments: Sequence[object]) -> tuple[list[str], dict[str, object]]:
+        """`layout_check` compares dispatch keys, which show autocast and jit.trace going on."""
+        scope = {
+            "forward_ad": self.module.autograd.forward_ad,
+            "dispatch_modes": self.module._C._len_torch_dispatch_stack,
+            "autocast": self._autocast,
+            "autocast_dtype": self._autocast(),
+            "tracks_gradients": self.module.is_grad_enabled,
+        }
+        tests = ["forward_ad._current_level < 0", "not dispatch_modes()"]
+        if any(getattr(each, "requires_grad", False) for each in arguments):
+            tests.append(f"tracks_gradients() is {self.tracks_gradients()}")
+        return tests + ["autocast() is autocast_dtype"] * bool(self._autocast()), scope
+
+    def tracks_gradients(self) -> bool:
+        return bool(self.module.is_grad_enabled())
+
+    def autocast_dtype(self) -> DataType | None:
+        return DataType.named(self._autocast())
+
+    def _autocast(self) -> object:
+        torch, kind = self.module, "cpu" if self.gpu is None else "cuda"
+        return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
+
+    def layout_check(self, arrays: Sequence[Array]) -> Callable[..., bool] | None:
+        try:  # what torch.compile guards its graphs with, which a later PyTorch may drop
+            guards = self.module._C._dynamo.guards.TensorGuards(
+                *arrays, dynamic_dims_sizes=None, dynamic_dims_strides=None
+            )
+        except (AttributeError, TypeError):
+            return None
+        check: Callable[..., bool] = guards.check
+        return check
+
+    @property
+    def device(self) -> object:
+        return self.module.device("cpu" if self.gpu is None else f"cuda:{self.gpu}")
+
+    def address_reader(self) -> Callable[[Array], int]:
+        read: Callable[[Array], int] = self.module.Tensor.data_ptr
+        return read
+
+    def stream_reader(self) -> Callable[[], int]:
+        if self.gpu is None:
+            return lambda: 0
+        # What Triton and Inductor use. The public call builds an object, at ten times the cost.
+        return functools.partial(self.module._C._cuda_getCurrentRawStream, self.gpu)
+
+    def allocator(self, spec: ArraySpec) -> Callable[[], Array]:
+        torch = self.module
+        dtype = getattr(torch, spec.dtype.value)
+        shape, strides, gpu = tuple(map(int, spec.shape)), tuple(map(int, spec.strides)), self.gpu
+        anywhere = functools.partial(
+            torch.empty_strided, shape, strides, dtype=dtype, device=self.device
+        )
+        if gpu is None:
+            return anywhere
+        # What Inductor uses, at half the cost. It allocates on whichever GPU is current.
+        here = functools.partial(torch._C._dynamo.guards._empty_strided_cuda, shape, strides, dtype)
+        if torch.cuda.device_count() == 1:
+            return here
+        current = torch._C._cuda_getDevice
+        return lambda: here() if current() == gpu else anywhere()
+
+    def viewer(self) -> Callable[..., Array]:
+        """Takes a tensor, sizes, strides and an offset from its start. Inductor uses it too."""
+        view: Callable[..., Array] = self.module._C._dynamo.guards._reinterpret_tensor
+        return view
+
+    def _asks_for_tf32(self) -> bool:
+        settings = self.module.backends.cuda.matmul
+        # Reading the older setting is an error once the newer one, of PyTorch 2.9, has been used.
+        precision = getattr(settings, "fp32_precision", None)
+        return self.gpu is not None and (precision == "tf32" if precision else settings.allow_tf32)
+
+    def strides(self, array: Array) -> tuple[int, ...]:
+        return tuple(array.stride())
+
+    def permute(self, array: Array, dims: Sequence[int]) -> Array:
+        return array.permute(dims)
+
+    def expand(self, array: Array, shape: Sequence[int]) -> Array:
+        return array.expand(shape)
+
+    def draw_seed(self) -> Array:
+        # Drawn on the device, so that each replay of a CUDA graph gets a new one.
+        return self.module.randint(2**63 - 1, (), dtype=self.module.int64, device=self.device)
+
+    def claim_for_writing(self, array: Array) -> None:
+        if not array.is_inference():
+            self.module.autograd.graph.increment_version(array)  # autograd may have saved it
+
+    @staticmethod
+    def report_zero_divisor() -> None:
+        raise ZeroDivisorError("ZeroDivisionError: an integer tensor is divided by zero")
+
+    def download(self, array: Array) -> Values:
+        dtype = as_dtype(array.dtype)
+        widened = self.cast(array.detach().cpu(), dtype.widened)
+        return np.asarray(widened.numpy().astype(dtype.numpy))
+
+    def upload(self, values: Values) -> Array:
+        torch, word = self.module, f"i{min(values.itemsize, 8)}"
+        raw = torch.from_numpy(np.ascontiguousarray(values).reshape(-1).view(word))
+        return raw.to(self.device).view(getattr(torch, values.dtype.name)).reshape(values.shape)
+
+    def cast(self, array: Array, dtype: DataType) -> Array:
+        return array.to(getattr(self.module, dtype.value))
+
+    def strided(self, flat: Array, spec: ArraySpec, offset: int) -> Array:
+        return flat.as_strided(spec.shape, spec.strides, offset)
+
+    def filled(self, number: Number, dtype: DataType) -> Array:
+        return self.allocator(ArraySpec(dtype, (), ()))().fill_(number)
+
+    def synchronize(self) -> None:
+        if self.gpu is not None:
+            self.module.cuda.synchronize(self.gpu)
+
+    def matmul(self, a: Array, b: Array, bias: Array | None, out: Array) -> None:
+        torch = self.module
+        # No fusion records gradients. With `out=`, autocast leaves the dtype alone.
+        if torch.is_grad_enabled():
+            a, b = a.detach() if a.requires_grad else a, b.detach() if b.requires_grad else b
+            bias = None if bias is None else bias.detach()
+        if bias is not None and a.ndim == 2:
+            torch.addmm(bias, a, b, out=out)
+        elif bias is not None:
+            rows = math.prod(out.shape[:-1])
+            torch.addmm(bias, a.reshape(rows, len(b)), b, out=out.view(rows, len(bias)))
+        elif out.dtype != a.dtype and self.gpu is None:
+            torch.matmul(a.float(), b.float(), out=out)
+        elif out.dtype != a.dtype:
+            count = math.prod(out.shape[:-2])
+            a, b, out = (each.reshape(count, *each.shape[-2:]) for each in (a, b, out))
+            torch.bmm(a, b, out.dtype, out=out)
+        elif a.ndim == b.ndim == 2:
+            torch.mm(a, b, out=out)
+        elif a.ndim == 1 and b.ndim == 2:  # for this, `matmul` would resize `out`
+            torch.mv(b.T, a, out=out)
+        else:
+            torch.matmul(a, b, out=out)

@@ -1,0 +1,136 @@
+"""The machine's queue of CUTLASS mainloops to build, whose one process outlives those that ask.
+
+A request is a file in the queue's folder. Whoever leaves one and finds the queue's lock free starts
+`python -m compiler.runtime.build.background`, and hands it the lock.
+"""
+
+from __future__ import annotations
+
+import fcntl
+import json
+import os
+import platform
+import subprocess
+import sys
+import threading
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from contextlib import suppress
+from dataclasses import astuple
+from pathlib import Path
+
+from compiler.errors import FusionError, ToolchainError
+from compiler.files import write_atomically
+from compiler.ir.dtypes import DataType
+from compiler.matmul_cutlass.instantiate import Mainloop
+from compiler.matmul_cutlass.tiles import Tile
+from compiler.runtime.build.cache import is_writable, lock_path
+from compiler.runtime.build.processes import module_command, same_packages
+from compiler.runtime.build.recipes import mainloop_recipe
+from compiler.runtime.build.toolchains import cuda_headers, nvrtc_version
+from compiler.runtime.build.versions import why_cutlass_cannot_run
+
+SETTING = "FUSETUNE_BACKGROUND_BUILDS"
+_CORES_A_BUILD = 4  # so that most of the machine is left alone
+
+_started: set[Path] = set()
+
+
+def why_not_started() -> str | None:
+    if os.environ.get(SETTING, "").strip().lower() in ("0", "false", "no", "off"):
+        return f"{SETTING} turns background builds off"
+    try:
+        nvrtc_version(), cuda_headers()
+    except ToolchainError as error:
+        return str(error)
+    return None if is_writable() else "the kernel cache cannot be written"
+
+
+def outlook(mainloop: Mainloop) -> str:
+    """What will become of a mainloop that is not built, for `explain`."""
+    if reason := why_cutlass_cannot_run():
+        return f"it could not be used, because {reason}"
+    if reason := why_not_started():
+        return f"`autotune build` builds it, and a call does not, because {reason}"
+    log = _log_path(mainloop)
+    failure = f" (the last such build failed: see {log})" if log.exists() else ""
+    return f"a call starts its build in the background, for the next process{failure}"
+
+
+def start(mainloop: Mainloop) -> None:
+    if (log := _log_path(mainloop)) in _started or why_not_started() or why_cutlass_cannot_run():
+        return
+    _started.add(log)
+    request = json.dumps([mainloop.dtype.value, mainloop.layout, *astuple(mainloop.tile)])
+    try:
+        write_atomically(_queue() / f"{log.stem}.json", request.encode())
+        with (_queue() / "lock").open("a") as lock:
+            if not _take(lock.fileno()):
+                return
+            process = subprocess.Popen(
+                [*module_command(__name__), str(lock.fileno())],
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.DEVNULL,
+                env=same_packages(),
+                pass_fds=[lock.fileno()],
+                start_new_session=True,
+            )
+    except OSError as error:
+        with suppress(OSError):  # on a full disk, the cache's own warning says so
+            write_atomically(log, str(error).encode())
+    else:
+        threading.Thread(target=process.wait, daemon=True).start()  # or it would stay a zombie
+
+
+def _queue() -> Path:
+    return lock_path(f"queue-{platform.node()}")
+
+
+def _log_path(mainloop: Mainloop) -> Path:
+    return lock_path(f"{mainloop_recipe(mainloop).file_name}.log")
+
+
+def _take(lock: int) -> bool:
+    try:
+        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True
+
+
+def _serve(lock: int) -> None:
+    os.nice(19)
+    while True:
+        _build_all()
+        fcntl.flock(lock, fcntl.LOCK_UN)
+        # Whoever left a request just now may have found the lock taken.
+        if not any(_queue().glob("*.json")) or not _take(lock):
+            return
+
+
+def _build_all() -> None:
+    """Requests that come in meanwhile too."""
+    builds: dict[Path, Future[None]] = {}
+    with ThreadPoolExecutor(max((os.cpu_count() or 1) // _CORES_A_BUILD, 1)) as threads:
+        while True:
+            for path in [path for path, each in builds.items() if each.done()]:
+                builds.pop(path).result()
+            for path in sorted(set(_queue().glob("*.json")) - builds.keys()):
+                builds[path] = threads.submit(_build, path)
+            if not builds:
+                return
+            wait(builds.values(), timeout=1, return_when=FIRST_COMPLETED)
+
+
+def _build(request: Path) -> None:
+    try:
+        dtype, layout, *tile = json.loads(request.read_text())
+        mainloop_recipe(Mainloop(DataType(dtype), layout, Tile(*tile))).fetch()
+    except (FusionError, OSError, ValueError, TypeError) as error:
+        write_atomically(lock_path(f"{request.stem}.log"), str(error).encode())
+    finally:
+        request.unlink(missing_ok=True)
+
+
+if __name__ == "__main__":
+    _serve(int(sys.argv[1]))

@@ -1,0 +1,77 @@
+"""Tells whether a call is like an earlier one, faster than by working out its signature.
+
+    same(a0) and ((p0 := address(a0)) > 2**40 or has_memory(a0)) and not p0 % 16 and ...
+
+It may say no to a call that is alike, which then finds its plan by its signature.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from compiler.ir.graph import MAX_ALIGNMENT
+from compiler.passes.concretize import ArraySpec
+from compiler.runtime.arguments import SIGNATURES, Call
+from compiler.runtime.arrays import Library
+from compiler.runtime.arrays.pytorch import PAST_ANY_OFFSET, has_memory
+from compiler.runtime.straight_line import define
+
+CallGuard = Callable[[Sequence[object]], bool]
+_LONGEST_OR = 32  # operands, since Python's compiler recurses through a long expression
+
+
+def never(arguments: Sequence[object]) -> bool:
+    return False
+
+
+def call_guard(arguments: Sequence[object], call: Call) -> CallGuard:
+    """For a fusion, whose plan depends on each number's type and each flag's value."""
+    arrays = [place for place, each in enumerate(call.arguments) if isinstance(each, ArraySpec)]
+    if not arrays:
+        return never
+    tests, scope = call.library.mode_tests(arguments)
+    for place, argument in enumerate(arguments):
+        if place not in arrays:
+            scope[f"kind{place}"] = type(argument)
+            tests.append(f"type(a{place}) is kind{place}")
+            if SIGNATURES[type(argument)] is repr:
+                scope[f"text{place}"] = repr(argument)
+                tests.append(f"repr(a{place}) == text{place}")
+    return _guard(arguments, arrays, call.library, tests, scope)
+
+
+def graph_guard(arguments: Sequence[object], fixed: Sequence[int], library: Library) -> CallGuard:
+    """For a compiled graph, whose plan depends on the arrays and the ints at some places."""
+    sizes = {place: int(each) for place in fixed if isinstance(each := arguments[place], int)}
+    tests = [f"a{place} == {size}" for place, size in sizes.items()]
+    return _guard(arguments, [place for place in fixed if place not in sizes], library, tests, {})
+
+
+def _guard(
+    arguments: Sequence[object],
+    arrays: Sequence[int],
+    library: Library,
+    other_tests: Sequence[str],
+    scope: dict[str, object],
+) -> CallGuard:
+    """The arguments are `a0`, `a1` and so on to `other_tests`, which may also name `scope`."""
+    same, address = library.layout_check([arguments[n] for n in arrays]), library.address_reader()
+    if same is None or not arguments or not all(has_memory(arguments[n]) for n in arrays):
+        return never
+    rests = {f"p{n}": address(arguments[n]) % MAX_ALIGNMENT for n in arrays}
+    aligned = [each for each, rest in rests.items() if not rest]
+    groups = (aligned[start : start + _LONGEST_OR] for start in range(0, len(aligned), _LONGEST_OR))
+    tests = [
+        f"same({', '.join(f'a{place}' for place in arrays)})",
+        *(f"((p{n} := address(a{n})) > {PAST_ANY_OFFSET} or has_memory(a{n}))" for n in arrays),
+        *(f"not ({' | '.join(group)}) % {MAX_ALIGNMENT}" for group in groups),
+        *(f"{each} % {MAX_ALIGNMENT} == {rest}" for each, rest in rests.items() if rest),
+        *other_tests,
+    ]
+    lines = [
+        f"if len(arguments) != {len(arguments)}: return False",
+        f"{', '.join(f'a{place}' for place in range(len(arguments)))}, = arguments",
+        f"return {' and '.join(tests)}",
+    ]
+    helpers = {"same": same, "address": address, "has_memory": has_memory}
+    return define("arguments", lines, scope | helpers)
