@@ -11,10 +11,10 @@ from autotune import display
 from autotune.errors import UsageError
 from autotune.workloads.matmuls import LAYOUTS
 from autotune.workloads.workload import Workload
-from compiler.heuristics.choose import choose, every_choice
+from compiler.heuristics.choose import choose, mainloop_of
 from compiler.heuristics.problem import H100, Target
-from compiler.heuristics.scheduler import built_parts, mainloops
-from compiler.heuristics.schedulers.matmul import front as matmul
+from compiler.heuristics.registry import candidates
+from compiler.heuristics.schedulers.matmul import support
 from compiler.heuristics.schedulers.matmul.cutlass_costs import TUNER_TILES
 from compiler.ir.dtypes import DataType
 from compiler.matmul_cutlass.gemm import Gemm
@@ -54,11 +54,11 @@ def needed(workloads: Sequence[Workload], target: Target) -> tuple[list[Mainloop
         kinds.append((DataType.Float, "TN"))
         return [Mainloop(*kind, tile) for kind in kinds for tile in TUNER_TILES], []
     problems = [job.problem for workload in workloads for job in workload.jobs(target)]
-    problems = [problem for problem in problems if matmul.why_declined(problem) is None]
-    chosen = [choose(problem, None, lambda _: True).implementation for problem in problems]
-    tried = [choice.implementation for problem in problems for choice in every_choice(problem)]
-    gemms = [part for each in chosen for part in built_parts(each) if isinstance(part, Gemm)]
-    return list(dict.fromkeys(loop for each in chosen + tried for loop in mainloops(each))), gemms
+    problems = [problem for problem in problems if support.why_no_kernel(problem) is None]
+    chosen = [choose(problem, None, lambda _: True).program for problem in problems]
+    gemms = [kernel for each in chosen for kernel in each.kernels if isinstance(kernel, Gemm)]
+    tried = (mainloop_of(problem, point) for problem in problems for point in candidates(problem))
+    return list(dict.fromkeys([*(each.mainloop for each in gemms), *filter(None, tried)])), gemms
 
 
 def build(

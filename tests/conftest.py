@@ -6,7 +6,7 @@ from hypothesis import HealthCheck, settings
 
 from autotune.cli import main
 from compiler.files import cache_directory
-from compiler.runtime import executor
+from compiler.runtime import arguments
 from compiler.runtime.cuda import cuda_device
 from compiler.runtime.driver import why_no_gpu
 from tests.matmul_cutlass.stand_in import HopperStandIn
@@ -70,7 +70,7 @@ def device(request):
 def hopper(device, monkeypatch):
     """Where to put arrays, so that they run on CUTLASS or on its stand-in."""
     if device == "cpu":
-        monkeypatch.setattr(executor, "device_of", lambda _: HopperStandIn())
+        monkeypatch.setattr(arguments, "HostDevice", lambda _: HopperStandIn())
     elif cuda_device(0).target.arch != "sm_90a":
         pytest.skip("needs a Hopper GPU")
     return device
@@ -81,10 +81,10 @@ def autotune(capfd, tmp_path, monkeypatch, untuned_home):
     """Runs the command in a folder of its own, and gives its status, output and messages."""
     monkeypatch.chdir(tmp_path)
 
-    def run(*arguments):
+    def run(*words):
         with pytest.raises(SystemExit) as ending:
-            main([str(each) for each in arguments])
+            main([str(each) for each in words])
         output, messages = capfd.readouterr()
-        return ending.value.code, json.loads(output) if "--json" in arguments else output, messages
+        return ending.value.code, json.loads(output) if "--json" in words else output, messages
 
     return run

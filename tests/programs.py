@@ -361,19 +361,48 @@ JOINING = (
     *(_with_axes(_pad), _on_an_axis(_cat, False), _binary, _reshape) * 2,
     *(_permute, _stride_order, _expand, _squeeze, _slice),
 )
+
+
+def _spread_back(p, ref, x):
+    """A reduction that is moved about, and then meets its operand again."""
+    if x.ndim < 2 or not x.numel():
+        return ref
+    dims = sorted(p.draw(st.sets(st.integers(0, x.ndim - 1), min_size=1, max_size=x.ndim - 1)))
+    result = p.op(x.amax(dims, True), "max", ref, dims, True)
+    shape = list(p[result].shape)
+    for rule in p.draw(st.lists(st.sampled_from([_permute, _reshape, _rolled]), max_size=2)):
+        result = rule(p, result, p[result])
+    result = p.op(p[result].reshape(shape), "reshape", result, shape)
+    return p.op(x - p[result], "sub", ref, result)
+
+
+def _rolled(p, ref, x):
+    if not x.ndim:
+        return ref
+    dim = p.between(0, x.ndim - 1)
+    cut = p.between(0, x.shape[dim])
+    starts, ends = [0] * x.ndim, list(x.shape)
+    head = p.op(x.narrow(dim, 0, cut), "slice", ref, starts, [*ends[:dim], cut, *ends[dim + 1 :]])
+    rest = x.narrow(dim, cut, x.shape[dim] - cut)
+    tail = p.op(rest, "slice", ref, [*starts[:dim], cut, *starts[dim + 1 :]], ends)
+    return p.op(torch.cat([p[tail], p[head]], dim), "cat", [tail, head], dim)
+
+
+AROUND_REDUCTIONS = (*ONE_KERNEL, *(_spread_back, _reduce, _binary) * 4, _permute, _reshape)
 UNORDERED = (
     *JOINING,
     *(_on_an_axis(_look_up, True), _on_an_axis(_select, True), _on_an_axis(_scatter, True), _triu),
     *[_on_an_axis(lambda p, ref, x, dim: p.op(x.sum(dim, True), "sum", ref, dim, True), False)] * 4,
 )
 _ORDERING = (_on_an_axis(_scan, False), _on_an_axis(_sort, False), _on_an_axis(_scatter, True))
+ANY = (*ONE_KERNEL, _matmul, *_ORDERING, _triu)
 
 
 @st.composite
 def programs(
     draw,
     device="cpu",
-    rules=(*ONE_KERNEL, _matmul, *_ORDERING, _triu),
+    rules=ANY,
     in_place=False,
     dtypes=DTYPES,
 ):

@@ -1,13 +1,17 @@
 """Test inputs, and the device that tests can plan for without having it."""
 
+from types import SimpleNamespace
+
 import torch
 
 from compiler.frontend.fuse import trace
+from compiler.heuristics.fusion_rules import SchedulerRules
 from compiler.heuristics.problem import H100, Problem
-from compiler.passes.concretize import concretize
+from compiler.passes.materialize import Materialization
 from compiler.passes.segment import segment
-from compiler.passes.specialize import specialize
+from compiler.pipeline import prepare
 from compiler.runtime.arguments import describe_call, device_of
+from compiler.runtime.build.recipes import cubin_recipe
 
 
 def randn(*shape, dtype=torch.float32, device="cpu"):
@@ -27,9 +31,19 @@ def laid_out(shape, order, padding=0, offset=0, step=1, dtype=torch.float32, dev
     return memory.to(dtype).to(device).as_strided(shape, strides, offset)
 
 
+def segments_of(fusion, described, target=H100, allows_tf32=False):
+    rules = SchedulerRules(target)
+    return segment(Materialization(prepare(fusion, described, allows_tf32), rules), rules)
+
+
 def problems_for(function, described, target=H100):
-    segments = segment(specialize(concretize(trace(function, described).fusion, described)), target)
+    segments = segments_of(trace(function, described).fusion, described, target)
     return [Problem(each.fusion, target) for each in segments]
+
+
+def cubin_of(source):
+    """Builds the text that `explain` shows for a segment."""
+    return cubin_recipe(SimpleNamespace(source=source, name="whole"), "sm_90a").build()
 
 
 def problem_for(function, *arguments, target=H100):

@@ -19,9 +19,7 @@ from compiler import ops, pipeline
 from compiler.frontend.missing import MISSING
 from compiler.heuristics.problem import HOST
 from compiler.ir.printer import format_fusion
-from compiler.runtime import link
-from compiler.runtime.arguments import describe_call
-from compiler.runtime.host import HostDevice
+from compiler.launch.printer import format_program
 from tests.autotune.made_up import record
 from tests.manual import PAGES, ROOT, blocks, commands, fences, text_of
 
@@ -132,7 +130,7 @@ def test_links_and_file_names_lead_somewhere(page):
 
 
 def test_the_manual_lists_every_op():
-    section = (ROOT / "docs/library.md").read_text().split("## Ops")[1].split("The dtypes")[0]
+    section = (ROOT / "docs/reference.md").read_text().split("## Ops")[1].split("The dtypes")[0]
     listed = set(re.findall(r"`(\w+)`", section[section.index("|") :]))
     assert listed == {name for name in dir(ops) if not name.startswith("_")}
 
@@ -144,25 +142,30 @@ def test_the_manual_lists_all_that_is_missing_of_nvfuser():
     assert listed == {name.removeprefix("nvfuser_direct.") for name in names}
 
 
-def stages_of(code):
-    scope = {}
-    with mock.patch.object(link, "define", wraps=link.define) as define:
-        exec(code, scope)
-    parameters, lines, _ = define.call_args.args
-    fd = scope["fd"]
-    plan = pipeline.plan(fd._fusion, describe_call(scope["inputs"]).arguments, HostDevice(), {})
-    kernel = plan.steps[0][1].implementation
-    return [
-        fd.fusion.print_math(),
-        format_fusion(plan.fusion),
-        "\n\n".join(format_fusion(segment.fusion) for segment, _ in plan.steps),
-        format_fusion(kernel.fusion).splitlines()[-2],
-        kernel.source[kernel.source.index('extern "C"') :].rstrip(),
-        "\n    ".join([f"def run({parameters}):", *lines]),
-    ]
+def listings_for(code):
+    """What the architecture page may show of the example's one call."""
+    with mock.patch.object(pipeline, "plan", wraps=pipeline.plan) as planning:
+        exec(code, {})
+    traced, plan = planning.call_args.args[0], pipeline.plan(*planning.call_args.args)
+    (kernel,) = plan.program.kernels
+    return {
+        "traced": format_fusion(traced),
+        "prepared": format_fusion(plan.fusion),
+        "segments": "\n\n".join(format_fusion(each.fusion) for each in plan.segments),
+        "loops": "\n".join(re.findall(".*loop=.*", format_fusion(kernel.fusion))),
+        "source": kernel.source[kernel.source.index('extern "C"') :].rstrip(),
+        "program": format_program(plan.program),
+    }
 
 
-def test_the_architecture_page_shows_what_the_compiler_really_gives(untuned_home):
-    page = (ROOT / "docs/architecture.md").read_text()
-    code, *listings = re.findall(r"```(?:python|text|cuda)\n(.*?)\n```", page, re.DOTALL)
-    assert listings == stages_of(code)
+@pytest.mark.parametrize(
+    ("heading", "shown"),
+    [
+        ("One fusion", ["traced", "prepared", "segments", "loops", "source", "program"]),
+        ("A reduction", ["prepared", "loops", "source"]),
+    ],
+)
+def test_the_architecture_page_shows_what_the_compiler_really_gives(heading, shown, untuned_home):
+    section = text_of("docs/architecture.md").split(f"\n## {heading}")[1].split("\n## ")[0]
+    code, *listings = re.findall(r"```(?:python|text|cuda)\n(.*?)\n```", section, re.DOTALL)
+    assert listings == list(map(listings_for(code).get, shown))

@@ -6,10 +6,11 @@ import pytest
 
 from autotune.workloads.workload import Workload, dense
 from compiler import DataType, ops
-from compiler.heuristics.choose import choose, every_choice
+from compiler.heuristics.choose import choose
 from compiler.heuristics.problem import H100, Target
-from compiler.heuristics.scheduler import built_parts
-from compiler.ir.pointwise import POINTWISE, Typing
+from compiler.heuristics.registry import candidates
+from compiler.ir.ops.pointwise import POINTWISE
+from compiler.ir.ops.record import Typing
 from compiler.runtime.build.recipes import cubin_recipe
 
 MB, KB = 2**20, 1024
@@ -93,7 +94,7 @@ def test_a_sample_of_every_kind_of_kernel_builds(gpu):
         for problem in problems_of(function, arguments, gpu):
             choice = choose(problem, params, lambda _: False)
             schedulers.add(choice.scheduler)
-            for kernel in built_parts(choice.implementation):
+            for kernel in choice.program.kernels:
                 assert cubin_recipe(kernel, gpu.arch).build().startswith(b"\x7fELF")
                 assert kernel.shared_bytes <= gpu.shared_bytes
                 assert kernel.cluster <= gpu.cluster_limit
@@ -108,7 +109,7 @@ def test_no_candidate_has_a_larger_cluster_than_the_device_allows(largest):
         *problems_of(lambda x: ops.softmax(x, 1), [dense(2, 2**18)], small),
         *problems_of(gelu_linear, [dense(16, 8192), dense(16, 8192, dtype=DataType.Int8)], small),
     ]
-    choices = [each for problem in problems for each in every_choice(problem)]
+    choices = [each for problem in problems for each in candidates(problem)]
     choices += [choose(problem, None, lambda _: False) for problem in problems]
     sizes = {each.params.get(name, 1) for each in choices for name in ("cluster", "cluster_k")}
     assert largest // 2 < max(sizes) <= largest

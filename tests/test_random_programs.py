@@ -3,6 +3,7 @@
 import re
 
 import numpy as np
+import pytest
 import torch
 from hypothesis import assume, given, note
 from hypothesis import strategies as st
@@ -14,12 +15,11 @@ from compiler.heuristics.problem import HOST, Problem
 from compiler.heuristics.registry import accepting
 from compiler.ir.evaluate import evaluate
 from compiler.passes.concretize import concretize
-from compiler.passes.segment import segment
-from compiler.passes.specialize import specialize
 from compiler.runtime.arguments import describe_call
 from compiler.runtime.arrays import PyTorch
-from tests.programs import ONE_KERNEL, UNORDERED, programs
+from tests.programs import ANY, AROUND_REDUCTIONS, ONE_KERNEL, UNORDERED, programs
 from tests.schedules import shuffle_loops, spread_loops
+from tests.tensors import segments_of
 
 
 def assert_equal(results, expected):
@@ -30,8 +30,7 @@ def assert_equal(results, expected):
 def draw_params(draw, fusion, arguments):
     """For each segment, any point of any scheduler that takes it."""
     params = {}
-    fusion = specialize(concretize(fusion, describe_call(arguments).arguments))
-    for number, each in enumerate(segment(fusion)):
+    for number, each in enumerate(segments_of(fusion, describe_call(arguments).arguments, HOST)):
         problem = Problem(each.fusion, HOST)
         scheduler = draw(st.sampled_from(accepting(problem)))
         space = scheduler.space(problem)
@@ -57,9 +56,10 @@ def test_a_fused_function_gives_pytorchs_values(device, data):
     assert_equal(program.fused()(*program.arguments()), program.expected)
 
 
+@pytest.mark.parametrize("rules", [ANY, AROUND_REDUCTIONS], ids=["any", "reductions"])
 @given(data=st.data())
-def test_a_definition_is_right_with_any_parameters_and_updates_in_place(device, data):
-    program = data.draw(programs(device, in_place=True))
+def test_a_definition_is_right_with_any_parameters_and_updates_in_place(rules, device, data):
+    program = data.draw(programs(device, rules, in_place=True))
     (fd, handles), arguments = program.definition(), program.arguments()
     params = draw_params(data.draw, fd._fusion, arguments)
     note(params)

@@ -18,14 +18,12 @@ from autotune.placement import Placement
 from autotune.workloads.workload import Workload, least_bytes
 from compiler import fuse
 from compiler.heuristics.choose import Choice
-from compiler.heuristics.scheduler import built_parts, mainloops
 from compiler.ir.dtypes import DataType
-from compiler.ir.matmuls import MATMULS
 from compiler.pipeline import Plan
 from compiler.runtime.arrays import Array
 from compiler.runtime.cuda import cuda_device
 from compiler.runtime.executor import Definition, Executor
-from compiler.runtime.link import link
+from compiler.runtime.runner import link
 
 _OURS, _COLD = "fusetune", "cold"
 
@@ -73,9 +71,7 @@ class Contenders:
         with self._turn():
             timing.release_memory(library)
             self._functions = {_OURS: self._checked(self._plan)}
-            if not workload.params and any(
-                mainloops(each.implementation) for _, each in self._plan.steps
-            ):
+            if not workload.params and bool(self._plan.program.mainloops):
                 cold = workload.planned(placement.device, is_built=lambda _: False)
                 self._functions[_COLD] = self._checked(cold, "without CUTLASS, ")
             self._sets = rotation(self._inputs.on(library), library, least_bytes(self._fusion))
@@ -84,10 +80,12 @@ class Contenders:
 
     def _checked(self, plan: Plan, condition: str = "") -> Callable[..., Array]:
         library, inputs = self._library, self._inputs
-        run = link(plan, library, list, draw_seed=lambda: library.filled(self._seed, DataType.Int))
+        run = link(
+            plan.program, library, draw_seed=lambda: library.filled(self._seed, DataType.Int)
+        )
         if reason := inputs.checker(library).why_wrong(run(*inputs.on(library))):
             raise RunError(f"{self._workload.name} is not timed, because {condition}{reason}")
-        return link(plan, library, list)
+        return link(plan.program, library)
 
     def compare(self, rounds: int) -> Comparison:
         library, fusion = self._library, self._fusion
@@ -101,7 +99,7 @@ class Contenders:
             host = {} if library.gpu is None else self._host_times()
         times = {name: statistics.median(each) for name, each in samples.items()}
         limit_us = limit.combine([times[number] for number in range(len(limit_timers))])
-        choices = [choice for _, choice in self._plan.steps]
+        choices = self._plan.choices
         multipliers = dict.fromkeys(_multiplier(each, limit.name) for each in choices)
         return Comparison(
             workload=self._workload.name,
@@ -138,13 +136,13 @@ class Contenders:
 
 def _multiplier(choice: Choice, library: str) -> str | None:
     """What computes a segment's matmul, if it has one."""
-    fusion, parts = choice.implementation.fusion, built_parts(choice.implementation)
+    parts = choice.program.kernels
     for place, part in enumerate(parts):
         if part.multiplier:
             return f"{part.multiplier}, after a copy" if place else part.multiplier
     if choice.params.get("kernel") == "reduction":
         return "a reduction"
-    if not any(op.name in MATMULS for op in fusion.operations()):
+    if not any(step.is_matmul for step in choice.program.externs):
         return None
     return f"{library} and a kernel" if parts else library
 

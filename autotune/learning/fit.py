@@ -18,8 +18,8 @@ from numpy.typing import NDArray
 from threadpoolctl import threadpool_limits
 
 from autotune.learning.examples import Batch, Example, Floats
-from compiler.heuristics.learned import KERNEL, Condition, Model, Rule
-from compiler.heuristics.registry import SCHEDULERS
+from compiler.heuristics.learned import Condition, Model, Rule
+from compiler.heuristics.registry import version_of
 
 _MOST_RULES, _RULES_A_PROBLEM, _MOST_CONDITIONS = 800, 16, 3
 _THRESHOLDS = 10  # for each feature or trait
@@ -43,10 +43,8 @@ def fit(examples: Sequence[Example]) -> Model:
     for name, value in (pair for each in examples for pair in each.features.counts.items()):
         features.setdefault(name, []).append(value)
     ranges = {name: (min(values), max(values)) for name, values in sorted(features.items())}
-    versions = {name: SCHEDULERS[name].VERSION for name in schedulers}
-    kernels = {
-        str(p.params[KERNEL]) for each in examples for p in each.points if KERNEL in p.params
-    }
+    versions = {name: version_of(name) for name in schedulers}
+    kernels = {str(p.kernel) for each in examples for p in each.points if p.kernel}
     rules = (*_boosted(examples), *_cautions(ranges, is_matmul=bool(kernels)))
     return Model(versions, len(examples), ranges, rules, tuple(sorted(kernels)))
 

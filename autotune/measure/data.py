@@ -14,23 +14,25 @@ from autotune.locks import Turn
 from autotune.measure.rotation import flat_array
 from compiler.errors import DeviceError, OutOfRangeError
 from compiler.heuristics.choose import by_rule
+from compiler.heuristics.fusion_rules import SchedulerRules
 from compiler.heuristics.problem import HOST, Problem
+from compiler.ir.array_spec import ArraySpec
 from compiler.ir.dtypes import Category, DataType
-from compiler.ir.evaluate import evaluate, evaluate_values, inputs_of, is_in_range
+from compiler.ir.evaluate import evaluate, evaluate_values, inputs_of
 from compiler.ir.graph import Fusion, Tensor, Value, operations_for
-from compiler.ir.matmuls import MATMULS
-from compiler.ir.movement import LOOKUPS
+from compiler.ir.ops.indexing import is_in_range
 from compiler.ir.reference import Values
 from compiler.ir.replay import extract
-from compiler.passes.concretize import ArraySpec
+from compiler.launch.assemble import assemble
+from compiler.launch.memory import plan_memory
+from compiler.passes.materialize import Materialization
 from compiler.passes.precision import float32_matmuls
 from compiler.passes.segment import segment
-from compiler.pipeline import Plan
 from compiler.runtime.arguments import device_of
 from compiler.runtime.arrays import Array, CuPy, Library, NumPy, PyTorch
 from compiler.runtime.build.toolchains import GET_CUDA
 from compiler.runtime.checking import Checker
-from compiler.runtime.link import link
+from compiler.runtime.runner import link
 
 _LARGE_MATRIX = 2**22  # elements
 _PERIOD = 1_000_003  # values repeat after this many; a prime, so a wrong index still shows
@@ -133,7 +135,7 @@ def _valid_draws(fusion: Fusion, arguments: Sequence[object], seed: int) -> Iter
     A program may add to an index, so ever smaller ones are tried until all stay in range.
     """
     operations, is_found = fusion.operations(), False
-    lookups = [op for op in operations if op.name in LOOKUPS]
+    lookups = [op for op in operations if op.is_gather]
     divisors = [each for op in operations if isinstance(each := op.integer_divisor, Tensor)]
 
     def is_valid(draw: Draw, divisors: Sequence[Value]) -> bool:
@@ -185,7 +187,7 @@ def _summing_in_float32(library: Library) -> Iterator[None]:
 
 
 def _has_large_matmul(fusion: Fusion) -> bool:
-    matmuls = (op for op in fusion.operations() if op.name in MATMULS)
+    matmuls = (op for op in fusion.operations() if op.is_matmul)
     tensors = (
         value for op in matmuls for value in (*op.inputs, op.output) if isinstance(value, Tensor)
     )
@@ -194,17 +196,20 @@ def _has_large_matmul(fusion: Fusion) -> bool:
 
 def _unfused(fusion: Fusion, library: Library) -> Callable[..., list[Array]]:
     """With each matmul a call of the library, and the rule's kernels between them."""
-    fusion, device = extract(fusion.inputs, fusion.outputs), device_of(library)
-    segments = segment(fusion, replace(HOST, has_mma=False))
-    steps = [(each, by_rule(Problem(each.fusion, device.target))) for each in segments]
-    return link(Plan(fusion, device, steps), library, list)
+    fusion, rules = (
+        extract(fusion.inputs, fusion.outputs),
+        SchedulerRules(replace(HOST, has_mma=False)),
+    )
+    segments, target = segment(Materialization(fusion, rules), rules), device_of(library).target
+    parts = [(each, by_rule(Problem(each.fusion, target)).program) for each in segments]
+    return link(plan_memory(assemble(fusion, parts)), library)
 
 
 def _index_ranges(fusion: Fusion) -> dict[Value, int]:
     """For each integer tensor that a gather's index comes from, the size of the shortest axis."""
     ranges: dict[Value, int] = {}
     for operation in fusion.operations():
-        if operation.name in LOOKUPS:
+        if operation.is_gather:
             source, index = operation.tensor_inputs
             size, earlier = source.shape[operation.dims[0]], operations_for([index])
             for each in (index, *(value for op in earlier for value in op.tensor_inputs)):

@@ -8,17 +8,18 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from autotune.measure.data import random_array
-from autotune.measure.rig import linked
 from autotune.measure.rotation import rotation
 from autotune.measure.timing import Timer, device_timer
 from autotune.workloads.workload import Workload, dense, least_bytes
-from compiler.heuristics.scheduler import LibraryCall
+from compiler.heuristics.problem import HOST, Problem
+from compiler.heuristics.schedulers import expr_eval
+from compiler.ir.array_spec import ArraySpec
 from compiler.ir.dtypes import DataType
 from compiler.ir.graph import Fusion, Operation, Tensor
-from compiler.ir.matmuls import MATMULS, operand_orders
-from compiler.passes.concretize import ArraySpec
+from compiler.ir.ops.matmuls import operand_orders
 from compiler.runtime.arguments import device_of
 from compiler.runtime.arrays import Array, Library, PyTorch
+from compiler.runtime.runner import link
 
 
 @dataclass(frozen=True)
@@ -31,8 +32,8 @@ class Limit:
 
 def limit_of(fusion: Fusion, library: Library) -> Limit:
     """`fusion` is concretized. No BLAS multiplies integers."""
-    floating = (op for op in fusion.operations() if op.output.dtype.is_floating)
-    matmuls = [_bare(op) for op in floating if op.name in MATMULS]
+    floating = (op for op in fusion.operations() if op.outputs[0].dtype.is_floating)
+    matmuls = [_bare(op) for op in floating if op.is_matmul]
     return _multiplying(matmuls, library) if matmuls else _copying(least_bytes(fusion), library)
 
 
@@ -40,7 +41,7 @@ def operations_of(fusion: Fusion) -> int:
     """The multiplications and additions of its matmuls."""
     count = 0
     for op in fusion.operations():
-        if op.name in MATMULS and isinstance(op.output, Tensor):
+        if op.is_matmul and isinstance(op.output, Tensor):
             count += 2 * _operands(op)[0].shape[-1] * op.output.size
     return count
 
@@ -83,14 +84,15 @@ def _in_words(matmul: Workload) -> str:
 
 def _matmul_timer(fusion: Fusion, operands: Sequence[Array], library: Library) -> Timer:
     sets = rotation(operands, library, least_bytes(fusion))
-    return device_timer(library, linked(LibraryCall(fusion), library), sets)
+    whole = expr_eval.schedule(Problem(fusion, HOST), {})  # in one call, as eager code makes it
+    return device_timer(library, link(whole, library), sets)
 
 
 def _operands(matmul: Operation) -> list[ArraySpec]:
     """As `torch.matmul` would take them."""
     a, b, *_ = matmul.tensor_inputs
     specs = []
-    for each, order in zip((a, b), operand_orders(matmul.name, a.rank, b.rank), strict=True):
+    for each, order in zip((a, b), operand_orders(matmul), strict=True):
         shape, strides = (tuple(part[n] for n in order) for part in (each.shape, each.strides))
         specs.append(replace(ArraySpec.of(each), shape=shape, strides=strides))
     return specs

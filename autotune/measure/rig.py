@@ -1,4 +1,4 @@
-"""One problem's data on its device, against which implementations are checked and timed."""
+"""One problem's data on its device, against which programs are checked and timed."""
 
 from __future__ import annotations
 
@@ -12,14 +12,10 @@ from autotune.measure.data import Inputs, follow_tf32
 from autotune.measure.rotation import rotation
 from autotune.measure.timing import Timer, device_timer, interleave, release_memory
 from autotune.workloads.workload import Job, least_bytes
-from compiler.heuristics.choose import Choice
-from compiler.heuristics.scheduler import Implementation
-from compiler.passes.concretize import ArraySpec
-from compiler.passes.segment import Segment
-from compiler.pipeline import Plan
-from compiler.runtime.arguments import device_of
+from compiler.ir.array_spec import ArraySpec
+from compiler.launch.program import Program
 from compiler.runtime.arrays import Allocator, Array, Library
-from compiler.runtime.link import link
+from compiler.runtime.runner import link
 
 _SEARCH_SAMPLES = 5
 _HOPELESS = 1.25  # times the best so far
@@ -27,12 +23,12 @@ _CONFIRM_ROUNDS = 21
 
 
 class WrongResultError(Exception):
-    """An implementation ran, and computed something else."""
+    """A program ran, and computed something else."""
 
 
 class Rig:
     def __init__(self, job: Job, library: Library, seed: int, turn: Turn = nullcontext) -> None:
-        fusion = job.problem.fusion
+        fusion = job.problem.as_written
         follow_tf32(fusion, library)
         self._inputs, self._library = Inputs(fusion, job.arguments, seed, library, turn), library
         self._best_us: float | None = None
@@ -42,12 +38,12 @@ class Rig:
             self._rotation = rotation(self._inputs.on(library), library, least_bytes(fusion))
             library.synchronize()
 
-    def measure(self, implementation: Implementation) -> list[float]:
+    def measure(self, program: Program) -> list[float]:
         """Its samples. A candidate that is far behind the best is dropped after two.
 
         One would not do, as a stalled CPU can make it many times too long. The shorter is kept.
         """
-        timer = self.checked_timer(implementation)
+        timer = self.checked_timer(program)
         samples = [timer(), timer()]
         if min(samples) > _HOPELESS * (self._best_us or math.inf):
             return [min(samples)]
@@ -55,18 +51,18 @@ class Rig:
         self._best_us = min(statistics.median(samples), self._best_us or math.inf)
         return samples
 
-    def compare(self, implementations: Sequence[Implementation]) -> list[list[float]]:
+    def compare(self, programs: Sequence[Program]) -> list[list[float]]:
         """Samples of each, taken in the same rounds."""
-        timers = dict(enumerate(map(self.checked_timer, implementations)))
+        timers = dict(enumerate(map(self.checked_timer, programs)))
         return list(interleave(timers, _CONFIRM_ROUNDS if len(timers) > 1 else 3).values())
 
-    def checked_timer(self, implementation: Implementation) -> Timer:
-        is_in_place = bool(implementation.fusion.updates())  # then timing changes the inputs
+    def checked_timer(self, program: Program) -> Timer:
+        is_in_place = bool(program.updated)  # then timing changes the inputs
         arguments = self._inputs.on(self._library) if is_in_place else self._rotation[0]
-        outputs = linked(implementation, self._library, poisoning(self._library))(*arguments)
+        outputs = link(program, self._library, allocator=poisoning(self._library))(*arguments)
         if reason := self._checker.why_wrong(outputs):
             raise WrongResultError(reason)
-        function = linked(implementation, self._library)
+        function = link(program, self._library)
         return device_timer(self._library, function, self._rotation, self._best_us)
 
 
@@ -84,12 +80,3 @@ def poisoning(library: Library) -> Allocator:
         return poisoned
 
     return allocator
-
-
-def linked(
-    implementation: Implementation, library: Library, allocator: Allocator | None = None
-) -> Callable[..., Array]:
-    """A function that runs it alone."""
-    fusion = implementation.fusion
-    step = Segment(fusion, fusion.inputs, fusion.outputs), Choice("", {}, "manual", implementation)
-    return link(Plan(fusion, device_of(library), [step]), library, list, allocator)

@@ -5,13 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
+from compiler.ir.array_spec import ArraySpec
 from compiler.ir.dtypes import DataType
 from compiler.ir.graph import MAX_ALIGNMENT
 from compiler.ir.sizes import ceil_div, clamp, round_up
-from compiler.passes.concretize import ArraySpec
 from compiler.runtime.arguments import describe_call, device_of
 from compiler.runtime.arrays import Array, Library, PyTorch
-from compiler.runtime.overlap import byte_range
 
 MAX_SETS = 64
 _MOST_BYTES = 2**31  # for more than two sets: a thin slice of a large array is mostly gaps
@@ -61,7 +60,7 @@ def flat_array(length: int, dtype: DataType, library: Library) -> Array:
 
 def _stretches(specs: Mapping[int, ArraySpec], addresses: Mapping[int, int]) -> Iterator[_Stretch]:
     ranges = sorted(
-        (*(addresses[place] + end for end in byte_range(spec)), place)
+        (*(addresses[place] + end for end in spec.byte_range), place)
         for place, spec in specs.items()
     )
     last = None

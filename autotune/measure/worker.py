@@ -19,7 +19,7 @@ from autotune.measure.data import default_library
 from autotune.measure.rig import Rig, WrongResultError
 from autotune.remote import LostError, OverdueError, Remote
 from autotune.workloads.workload import Job
-from compiler.heuristics.scheduler import Implementation
+from compiler.launch.program import Program
 from compiler.runtime.arrays import Library
 from compiler.runtime.cuda import cuda_device
 
@@ -53,11 +53,11 @@ class Worker:
             library = replace(library, gpu=0)  # the only one that the worker sees
         self._task, self._setup_seconds, self._usual_seconds = (job, library, seed), None, None
 
-    def measure(self, implementation: Implementation) -> list[float]:
-        return self._call(Rig.measure, implementation, weight=1)
+    def measure(self, program: Program) -> list[float]:
+        return self._call(Rig.measure, program, weight=1)
 
-    def compare(self, implementations: Sequence[Implementation]) -> list[list[float]]:
-        return self._call(Rig.compare, implementations, weight=4 * len(implementations))
+    def compare(self, programs: Sequence[Program]) -> list[list[float]]:
+        return self._call(Rig.compare, programs, weight=4 * len(programs))
 
     def stop(self) -> None:
         if self._process is not None:

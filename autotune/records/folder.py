@@ -97,6 +97,12 @@ class Records:
                 raise tables.damaged(file.path, error) from None
         return trials
 
+    def mend(self, problem: Problem) -> None:
+        """Drops any last line that was cut short from a claimed problem's files."""
+        for file in trial_files(self.folder, problem.key):
+            if file.packed is None and not file.content().endswith(b"\n") and (rows := file.rows()):
+                tables.write(file.path, rows)
+
     def add_trial(
         self, problem: Problem, workload: str, trial: Trial, about: Mapping[str, object]
     ) -> None:

@@ -13,7 +13,7 @@ from autotune.records import tables
 from autotune.records.folder import Trial
 from autotune.records.trial_files import TrialFile, trial_files
 from compiler.heuristics.features import ProblemFeatures
-from compiler.heuristics.registry import SCHEDULERS, is_current
+from compiler.heuristics.registry import is_current, names
 from compiler.heuristics.schedulers import expr_eval
 from compiler.heuristics.space import Point
 
@@ -58,7 +58,7 @@ class History:
             if row.get("about"):
                 about = json.loads(row["about"])
                 features = {name: int(value) for name, value in about["features"].items()}
-                if about["defaults"] and about["defaults"].keys() <= SCHEDULERS.keys():
+                if about["defaults"] and about["defaults"].keys() <= {*names()}:
                     self.features = ProblemFeatures(about["defaults"], features)
                 self.candidates, self.arch = int(about["candidates"]), about["arch"]
 

@@ -32,7 +32,7 @@ from compiler.runtime.cuda import cuda_device
 from compiler.runtime.driver import driver_version
 from compiler.runtime.executor import Executor
 from compiler.runtime.explanation import explain
-from compiler.runtime.link import link
+from compiler.runtime.runner import link
 
 _ROUNDS = 3  # of a take
 
@@ -67,7 +67,7 @@ class BuiltCall:
                     mainloop_recipe(mainloop).fetch()
                 fetched |= awaited
                 plan, library, definition = executor.planned(arguments)
-        run = link(plan, library, definition.finish)
+        run = link(plan.program, library, definition.finish)
         return BuiltCall(plan, library, run, (*arguments, *definition.numbers))
 
     def subject(self) -> Subject:
@@ -115,7 +115,7 @@ def _rounds(*timers: timing.Timer) -> list[list[float]]:
 
 
 def work_of(plan: Plan, library: Library) -> Work:
-    device, card = plan.device.target.name, ""
+    device, card = plan.target.name, ""
     software = [f"fusetune {compiler.__version__}", f"{library.name} {library.module.__version__}"]
     if library.gpu is None:
         device = f"{device} ({processor.processor_name()})"

@@ -15,7 +15,7 @@ from autotune.report.saved_runs import Series, find_series
 from autotune.report.summaries import PEERS, Searches, geometric_mean
 from compiler.files import write_atomically
 from compiler.heuristics import learned
-from compiler.heuristics.registry import SCHEDULERS
+from compiler.heuristics.registry import names
 from compiler.heuristics.tuned import UnreadableError
 
 
@@ -95,7 +95,7 @@ def _lessons(folder: Path) -> list[dict[str, object]]:
         folder / "learned.csv", ["scheduler", "refusal"], ["problems", *figures]
     )
     lessons = []
-    for row in frame[frame["scheduler"].isin(SCHEDULERS)].to_dict("records"):
+    for row in frame[frame["scheduler"].isin(names())].to_dict("records"):
         note, model = row["refusal"], None
         try:
             model = None if note else learned.load(model_path(folder, row["scheduler"]))

@@ -7,10 +7,11 @@ from concurrent.futures import Future, ThreadPoolExecutor
 
 from autotune.display import say
 from compiler.errors import ToolchainError
+from compiler.heuristics.choose import schedule
 from compiler.heuristics.problem import Problem
-from compiler.heuristics.registry import SCHEDULERS
-from compiler.heuristics.scheduler import Implementation, built_parts, mainloops
 from compiler.heuristics.space import Point
+from compiler.launch.memory import plan_memory
+from compiler.launch.program import Program
 from compiler.runtime.build.recipes import mainloop_recipe
 from compiler.runtime.build.threads import abandon, core_count
 from compiler.runtime.build.versions import why_cutlass_cannot_run
@@ -28,7 +29,7 @@ class Builder:
         self._device, self._said = device, dict[str, object]()
         self._threads = ThreadPoolExecutor(core_count())
 
-    def start(self, problem: Problem, point: Point, deadline: float) -> Future[Implementation]:
+    def start(self, problem: Problem, point: Point, deadline: float) -> Future[Program]:
         return self._threads.submit(self._build, problem, point, deadline)
 
     def stop(self) -> None:
@@ -38,9 +39,9 @@ class Builder:
         if self._said.setdefault(message, mark := object()) is mark:
             say(message)
 
-    def _build(self, problem: Problem, point: Point, deadline: float) -> Implementation:
-        implementation = SCHEDULERS[point.scheduler].schedule(problem, point.params)
-        for mainloop in mainloops(implementation):
+    def _build(self, problem: Problem, point: Point, deadline: float) -> Program:
+        program = plan_memory(schedule(problem, point))
+        for mainloop in program.mainloops:
             if reason := why_cutlass_cannot_run():
                 raise NoMainloopError(reason)
             if not (recipe := mainloop_recipe(mainloop)).cached():
@@ -51,6 +52,6 @@ class Builder:
                     recipe.fetch()
                 except ToolchainError as error:
                     raise NoMainloopError(str(error)) from None
-        for part in built_parts(implementation):
-            self._device.recipe(part).fetch()
-        return implementation
+        for kernel in program.kernels:
+            self._device.recipe(kernel).fetch()
+        return program

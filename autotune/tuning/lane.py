@@ -12,7 +12,7 @@ from autotune.measure.worker import Worker
 from autotune.records.folder import Records, Trial
 from autotune.tuning.builder import Builder
 from autotune.workloads.workload import Job
-from compiler.heuristics.registry import SCHEDULERS
+from compiler.heuristics.registry import version_of
 from compiler.runtime.arrays import Library
 from compiler.runtime.cuda import cuda_device
 from compiler.runtime.host import HostDevice
@@ -64,7 +64,7 @@ class Lane:
             )
             tuning.search(settings.trials, deadline, show)
             winner = tuning.confirm(settings.deadline)
-            version = SCHEDULERS[winner.scheduler].VERSION
+            version = version_of(winner.scheduler)
             row = asdict(winner) | {"scheduler_version": version, "features": tuning.features}
             self._records.update_table("winners", "problem", row)
         return winner

@@ -23,7 +23,6 @@ from autotune.remote import LostError, Remote
 from autotune.tuning.lane import Lane, Settings, Task
 from autotune.workloads.workload import Workload
 from compiler.heuristics.problem import Problem, Target
-from compiler.ir.delegated import DELEGATED
 
 if TYPE_CHECKING:
     from autotune.tuning.tune import Winner
@@ -96,7 +95,7 @@ def _tasks(workloads: Sequence[Workload], kind: DeviceKind | None) -> dict[Targe
 
 
 def _has_a_choice(problem: Problem) -> bool:
-    if any(operation.name in DELEGATED for operation in problem.fusion.operations()):
+    if any(operation.is_extern for operation in problem.fusion.operations()):
         return False
     return any(output.size and not output.is_view for output in problem.fusion.outputs)
 

@@ -19,7 +19,7 @@ from autotune.errors import DatabaseError, UsageError
 from autotune.locks import BusyError, number_for
 from autotune.records.folder import OK, Trial
 from compiler.heuristics.problem import Problem
-from compiler.heuristics.registry import SCHEDULERS
+from compiler.heuristics.registry import scheduler_of, version_of
 from compiler.heuristics.space import Family, Knob, Params, Point, Setting
 
 _CONNECT_SECONDS = 10
@@ -118,10 +118,10 @@ class Studies:
         self.trials: list[Trial] = []  # that any worker has finished
         for family in dict.fromkeys(point.family for point in points):
             (name, _), own = family, [point.params for point in points if point.family == family]
-            encoding = Encoding(own, SCHEDULERS[name].space(problem).knobs_for(own[0]))
+            encoding = Encoding(own, scheduler_of(Point(name, own[0])).space(problem).knobs)
             # A study's distributions can never change, so they are part of its name.
             shape = hashlib.sha256(repr(encoding.values).encode()).hexdigest()[:8]
-            version = SCHEDULERS[name].VERSION
+            version = version_of(name)
             title = f"{problem.target.folder}/{problem.name}/{name}-v{version}-{shape}"
             with _translated():
                 study = optuna.create_study(storage=storage, study_name=title, load_if_exists=True)

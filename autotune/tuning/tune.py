@@ -23,9 +23,9 @@ from compiler.errors import BuildError, ScheduleError, ToolchainError
 from compiler.heuristics import tuned
 from compiler.heuristics.choose import predictions, why_unusable
 from compiler.heuristics.features import ProblemFeatures
-from compiler.heuristics.registry import SCHEDULERS, accepting, candidates, is_current
-from compiler.heuristics.scheduler import Implementation
+from compiler.heuristics.registry import accepting, candidates, is_current, version_of
 from compiler.heuristics.space import Params, Point
+from compiler.launch.program import Program
 
 _FINALISTS = 3
 _LEAST_GAIN = 0.005
@@ -73,6 +73,7 @@ class Tuning:
         self._studies = database and database.studies(problem, [*points, *baselines])
 
         recorded = records.trials(problem)
+        records.mend(problem)
         outdated = [t for t in recorded if not is_current(t.scheduler, t.scheduler_version)]
         hints = [(features.counts, each.point) for each in _fastest_first(outdated)]
         first = opening(features, points, ranking, baselines, [*hints, *records.tuned_problems()])
@@ -87,7 +88,7 @@ class Tuning:
 
     def search(self, trials: int, deadline: float, show: Callable[[Sequence[Trial]], None]) -> None:
         """Measure until the trials or the time are spent. One is measured in any case."""
-        ahead: deque[tuple[Point, Future[Implementation]]] = deque()
+        ahead: deque[tuple[Point, Future[Program]]] = deque()
         refusal = None
         while not (self._trials and time.monotonic() > deadline):
             while len(ahead) < AHEAD and (
@@ -125,7 +126,7 @@ class Tuning:
         if default_us is not None and not beats(samples[best], samples[0]):
             best = 0
         problem, winner = self._problem, points[best]
-        stored = tuned.Tuned(winner.scheduler, SCHEDULERS[winner.scheduler].VERSION, winner.params)
+        stored = tuned.Tuned(winner.scheduler, version_of(winner.scheduler), winner.params)
         tuned.save(problem, stored)
         slowest_first = sorted(zip(times, (p.scheduler for p in points), strict=True), reverse=True)
         return Winner(
@@ -151,7 +152,7 @@ class Tuning:
                     f"({trial.status}: {trial.detail}); the same command tries it again"
                 )
 
-    def _finalists(self, deadline: float) -> dict[Point, Implementation]:
+    def _finalists(self, deadline: float) -> dict[Point, Program]:
         """The default, the fastest few, the fastest of each family, and any earlier winner."""
         ranked = [trial.point for trial in _fastest_first(list(self._trials.values()))]
         leaders = {point.family: point for point in reversed(ranked)}.values()
@@ -178,7 +179,7 @@ class Tuning:
                 return [stored.point] if trial is None or trial.status == OK else []
         return []
 
-    def _try(self, point: Point, build: Future[Implementation]) -> None:
+    def _try(self, point: Point, build: Future[Program]) -> None:
         status, time_us, detail = OK, None, ""
         try:
             samples = self._worker.measure(build.result())
@@ -190,7 +191,7 @@ class Tuning:
             status, detail = "build_failed", str(error)
         if "No space left on device" in detail:  # which says nothing of the candidate
             raise OSError(f"a kernel cannot be built on a full disk: {detail}")
-        version = SCHEDULERS[point.scheduler].VERSION
+        version = version_of(point.scheduler)
         trial = Trial(point.scheduler, version, point.params, status, time_us, detail)
         try:
             self._remember(trial)  # the database first, so that no other machine repeats it

@@ -22,10 +22,10 @@ from pathlib import Path
 from types import ModuleType
 
 import compiler
+from compiler.ir.array_spec import ArraySpec
 from compiler.ir.graph import Fusion
-from compiler.passes.concretize import ArraySpec
 from compiler.runtime.arguments import Call
-from compiler.runtime.executor import BEFORE_CALLS, OBSERVERS
+from compiler.runtime.plan_cache import BEFORE_CALLS, OBSERVERS
 
 CALLS = "calls"  # pickles: (fusion, call) for each new call, and a string if the script fails
 LAST_CALL = "last_call"  # touched at the script's calls, until it is stopped

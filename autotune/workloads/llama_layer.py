@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 from autotune.workloads.workload import Workload, dense
 from compiler import DataType, FusionDefinition, Val
-from compiler.passes.concretize import ArraySpec
+from compiler.ir.array_spec import ArraySpec
 from compiler.runtime.arrays import Array
 
 SUITE = "definition"

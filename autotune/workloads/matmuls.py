@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from autotune.workloads.workload import Workload
+from compiler.ir.array_spec import ArraySpec
 from compiler.ir.dtypes import DataType
-from compiler.passes.concretize import ArraySpec
 from compiler.runtime.arrays import Array
 
 LAYOUTS = ("TN", "TT", "NT", "NN")

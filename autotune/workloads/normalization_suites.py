@@ -8,8 +8,8 @@ from dataclasses import replace
 from autotune.workloads import liger
 from autotune.workloads import normalizations as norms
 from autotune.workloads.workload import Workload, dense
+from compiler.ir.array_spec import ArraySpec
 from compiler.ir.dtypes import DataType
-from compiler.passes.concretize import ArraySpec
 
 _FLOAT, _BOOL = DataType.Float, DataType.Bool
 

@@ -11,8 +11,8 @@ import random
 from dataclasses import replace
 
 from autotune.workloads.workload import dense
+from compiler.ir.array_spec import ArraySpec
 from compiler.ir.dtypes import DataType
-from compiler.passes.concretize import ArraySpec
 
 _LEAST, _MOST = 2**15, 2**26  # elements
 

@@ -13,8 +13,8 @@ from autotune.workloads.matmuls import LAYOUTS, matmul
 from autotune.workloads.sizes import Draw
 from autotune.workloads.workload import Workload, dense
 from compiler.frontend.fuse import trace
+from compiler.ir.array_spec import ArraySpec
 from compiler.ir.dtypes import DataType
-from compiler.passes.concretize import ArraySpec
 
 _Call: TypeAlias = tuple[Any, ...]  # a program and its arguments
 _Calls: TypeAlias = Callable[[Draw], Iterator[_Call]]

@@ -10,17 +10,19 @@ from dataclasses import dataclass, field
 
 from autotune.errors import UsageError
 from compiler.frontend.fuse import trace
+from compiler.heuristics.fusion_rules import SchedulerRules
 from compiler.heuristics.problem import Problem, Target
-from compiler.ir.delegated import IN_MEMORY
+from compiler.heuristics.scheduling import SegmentParams
+from compiler.ir.array_spec import ArraySpec
 from compiler.ir.dtypes import DataType, Number
 from compiler.ir.evaluate import evaluate_values
 from compiler.ir.graph import Fusion, Scalar, Tensor, Value
-from compiler.ir.reductions import REDUCTIONS
 from compiler.matmul_cutlass.instantiate import Mainloop
-from compiler.passes.concretize import ArraySpec
+from compiler.passes.materialize import Materialization
 from compiler.passes.segment import segment
-from compiler.pipeline import Plan, SegmentParams, is_cached, plan, prepare
+from compiler.pipeline import Plan, plan, prepare
 from compiler.runtime.arrays import Array, Library
+from compiler.runtime.build.background import is_cached
 from compiler.runtime.device import Device
 
 MAX_BYTES = 16 * 2**30
@@ -63,16 +65,11 @@ class Workload:
 
     def planned(self, device: Device, is_built: Callable[[Mainloop], bool] = is_cached) -> Plan:
         return plan(
-            self.fusion,
-            self.arguments,
-            device,
-            self.params,
-            allows_tf32=self.allows_tf32,
-            is_built=is_built,
+            self.fusion, self.arguments, device.target, self.params, is_built, self.allows_tf32
         )
 
     def jobs(self, target: Target) -> list[Job]:
-        fusion = self.concretized()
+        fusion, rules = self.concretized(), SchedulerRules(target)
         numbers = {
             value: argument
             for value, argument in zip(fusion.inputs, self.arguments, strict=True)
@@ -86,7 +83,7 @@ class Workload:
 
         return [
             Job(self.name, Problem(each.fusion, target), tuple(map(argument_for, each.inputs)))
-            for each in segment(fusion, target)
+            for each in segment(Materialization(fusion, rules), rules)
         ]
 
 
@@ -104,8 +101,9 @@ def least_bytes(fusion: Fusion) -> int:
     needed: Counter[Value] = Counter({output: output.size for output in fusion.outputs})
     for op in reversed(fusion.operations()):
         for operand in (value for value in op.read_inputs if isinstance(value, Tensor)):
-            reads_all = op.name in (*IN_MEMORY, *REDUCTIONS)
-            wanted = operand.size if reads_all else needed[op.output]  # a slice takes only a part
+            reads_all = op.is_opaque or op.is_reduction
+            # A slice takes only a part.
+            wanted = operand.size if reads_all else needed[op.outputs[0]]
             needed[operand] = min(needed[operand] + wanted, operand.size)
     inputs = [value for value in fusion.inputs if isinstance(value, Tensor)]
     read = sum(min(each.distinct_bytes, needed[each] * each.dtype.itemsize) for each in inputs)

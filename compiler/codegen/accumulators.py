@@ -4,14 +4,15 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from compiler.codegen.elements import Element
 from compiler.codegen.expressions import literal, pointwise
 from compiler.codegen.stages import Loop, Stage, serial_axes, spread_axes
 from compiler.codegen.tiles import iterations, subscripts
 from compiler.ir.domain import ParallelType
 from compiler.ir.dtypes import DataType
+from compiler.ir.elements import Element
 from compiler.ir.graph import Scalar, Tensor
-from compiler.ir.reductions import REDUCTIONS, STATES
+from compiler.ir.ops.pointwise import POINTWISE
+from compiler.ir.ops.record import OnlineField, OpDef, Reduction
 
 _MOST_PLAIN_ADDITIONS = 256  # that a thread makes to a float accumulator, one after another
 _MOST_SUMMED_DIRECTLY = 64  # terms for one accumulator
@@ -23,7 +24,7 @@ class Accumulator:
     """What a thread accumulates for a reduction, or for several that are fields of one state."""
 
     name: str
-    operation: str
+    op: OpDef
     dtype: DataType
     term: Element
     factors: tuple[Element | Scalar, ...]  # if it sums a float product, which need not be rounded
@@ -38,7 +39,7 @@ class Accumulator:
 
     @property
     def state(self) -> str | None:
-        return next((name for name, fields in STATES.items() if self.operation in fields), None)
+        return self.op.state if isinstance(self.op, OnlineField) else None
 
     @property
     def kind(self) -> str:
@@ -46,13 +47,15 @@ class Accumulator:
 
     @property
     def size(self) -> int:
-        return self.dtype.itemsize * (len(STATES[self.state]) if self.state else 1)
+        return self.dtype.itemsize * (
+            len(self.op.fields) if isinstance(self.op, OnlineField) else 1
+        )
 
     @property
     def identity(self) -> str:
-        if self.state:
+        if not isinstance(self.op, Reduction):
             return f"{self.kind}{{}}"
-        return literal(REDUCTIONS[self.operation].identity(self.dtype), self.dtype)
+        return literal(self.op.identity(self.dtype), self.dtype)
 
     @property
     def value(self) -> str:
@@ -72,12 +75,12 @@ class Accumulator:
         return f"{self.name}_combine"
 
     def combined(self, a: str, b: str) -> str:
-        if self.state:
+        if not isinstance(self.op, Reduction):
             return f"ft::merge({a}, {b})"
-        name = REDUCTIONS[self.operation].combine
+        name = self.op.combine
         if name in _EXTREMES and self.dtype.is_floating:
             return f"{_EXTREMES[name]}({a}, {b})"
-        return pointwise(name, self.dtype, [a, b])
+        return pointwise(POINTWISE[name], self.dtype, [a, b])
 
 
 def plan_accumulator(tensor: Tensor, name: str, stage: Stage) -> Accumulator:
@@ -85,8 +88,9 @@ def plan_accumulator(tensor: Tensor, name: str, stage: Stage) -> Accumulator:
     operands = {step.element: step.operands for step in stage.steps}
     (term,) = operands[Element.at(tensor, stage.solution.indices)]
     assert isinstance(term, Element)
-    operation, dtype = tensor.definition.name, tensor.dtype.widened
-    is_float_sum, product = operation == "sum" and dtype.is_inexact, term.tensor.definition
+    op, dtype = tensor.definition.kind, tensor.dtype.widened
+    state = op.state if isinstance(op, OnlineField) else None
+    is_float_sum, product = op.name == "sum" and dtype.is_inexact, term.tensor.definition
     factors, is_rescaled = operands[term], product is not None and product.is_rescaling
     are_tensors = [isinstance(each, Element) for each in factors] == [True, True]
     is_product = product and product.name == "mul" and factors and (are_tensors or is_rescaled)
@@ -107,8 +111,8 @@ def plan_accumulator(tensor: Tensor, name: str, stage: Stage) -> Accumulator:
         is_float_sum and is_long and iterations([*serial, *in_tile]) > _MOST_SUMMED_DIRECTLY
     )
     # Whose centre is only as good as its first term.
-    sums_each_iteration |= operation in STATES["Moments"]
-    batch = in_tile if operation in STATES["Exponentials"] else None
+    sums_each_iteration |= state == "Moments"
+    batch = in_tile if state == "Exponentials" else None
     sums_each_iteration = batch is not None or (sums_each_iteration and bool(serial))
     iteration = loops(stage.tile_start, None, False) if sums_each_iteration else None
     shared_by = tuple(axis.parallel for axis in spread_axes(tensor.loop) if axis.is_reduction())
@@ -116,5 +120,5 @@ def plan_accumulator(tensor: Tensor, name: str, stage: Stage) -> Accumulator:
     has_lanes = any(loop.variable.is_lane for loop in in_tile)
     sums_lanes = is_float_sum and has_lanes and not factors
     return Accumulator(
-        name, operation, dtype, term, factors, depth, kept, iteration, batch, sums_lanes, shared_by
+        name, op, dtype, term, factors, depth, kept, iteration, batch, sums_lanes, shared_by
     )

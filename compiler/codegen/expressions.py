@@ -9,27 +9,27 @@ import numpy as np
 
 from compiler.ir.dtypes import DataType, Number
 from compiler.ir.graph import Operation, Scalar
-from compiler.ir.pointwise import APPROXIMATIONS, COMPLEX, POINTWISE
+from compiler.ir.ops.record import Pointwise
 
 
 def expression(operation: Operation, operands: Sequence[str]) -> str:
     source = operation.inputs[-1].dtype
     if operation.name == "cast":
         return convert(operands[0], source, operation.output.dtype)
-    if operation.name not in POINTWISE or operation.name in ("set", "segment_set"):
+    if not isinstance(operation.kind, Pointwise) or operation.name in ("set", "segment_set"):
         return operands[0]  # it only moves data, which the operand's index has seen to
-    if operation.is_approximate:
-        return _filled(APPROXIMATIONS[operation.name].cuda, operands)
+    if operation.approximation:
+        return _filled(operation.approximation.cuda, operands)
     divides = operation.name in ("div", "truediv") and source is DataType.Float
     if divides and isinstance(operation.inputs[1], Scalar):
         return f"ft::divide_by_scalar({', '.join(operands)})"
-    return pointwise(operation.name, source, operands)
+    return pointwise(operation.kind, source, operands)
 
 
-def pointwise(name: str, dtype: DataType, operands: Sequence[str]) -> str:
-    row = POINTWISE[name]
+def pointwise(row: Pointwise, dtype: DataType, operands: Sequence[str]) -> str:
     if dtype.is_complex:
-        return _filled(COMPLEX[name], operands)
+        assert row.cuda_complex is not None
+        return _filled(row.cuda_complex, operands)
     return _filled(row.cuda if dtype.is_floating else row.cuda_integer or row.cuda, operands)
 
 

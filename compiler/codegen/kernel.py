@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 
 from compiler.codegen.all_reduce import put_off_the_final_wait
 from compiler.codegen.limits import MAX_ARGUMENTS
@@ -18,58 +18,92 @@ from compiler.errors import ScheduleError
 from compiler.ir.domain import BLOCK, GRID
 from compiler.ir.graph import Fusion, Scalar, Value
 from compiler.ir.printer import fusion_label, value_names
-
-_RESTRICTED = "* __restrict__"
+from compiler.lazy import cached_property
 
 
 @dataclass(frozen=True)
+class Parameter:
+    """One parameter of a kernel, in C++."""
+
+    type: str
+    name: str
+    is_restricted: bool = False  # whether it is a pointer that no other parameter aliases
+
+    def __str__(self) -> str:
+        return f"{self.type}{' __restrict__' * self.is_restricted} {self.name}"
+
+
+@dataclass(frozen=True, eq=False)
 class Kernel:
-    """Its arguments are the fusion's inputs, then its outputs, then `integers`."""
+    """A CUDA kernel. Its arguments are the fusion's inputs, then its outputs, then `integers`."""
 
     fusion: Fusion
     name: str
-    source: str
+    preamble: str  # all that comes before the function
+    parameters: tuple[Parameter, ...]
+    body: str
     grid: tuple[int, ...]
     block: tuple[int, ...]
     integers: tuple[int, ...]
     shared_bytes: int = 0  # of dynamic shared memory
     cluster: int = 1  # its blocks along y
-    is_dependent_launch: bool = (
-        False  # before the last launch has ended, which it then waits for itself
-    )
+    is_dependent_launch: bool = False  # whether it may start before the last kernel has ended
     multiplier: str | None = None  # how it computes a matmul on tensor cores, in words
-    overwrites: Mapping[int, int] = field(default_factory=dict)  # an input, by an output's place
+    # Each pair has the place of an output, and that of an input whose memory it could take.
+    may_overwrite: tuple[tuple[int, int], ...] = ()
 
-    def overwriting(self, inputs: Mapping[int, int]) -> Kernel:
-        """With some outputs in their inputs' memory, whose pointers are then not restricted."""
-        fusion, source, names = self.fusion, self.source, value_names(self.fusion)
-        for output, place in inputs.items():
-            for value in (fusion.outputs[output], fusion.inputs[place]):
-                source = re.sub(rf"{re.escape(_RESTRICTED)}(?= {names[value]}\b)", "*", source)
-        return replace(self, source=source, overwrites=inputs)
+    @cached_property
+    def source(self) -> str:
+        attributes = f"__launch_bounds__({math.prod(self.block)})"
+        if self.cluster > 1:
+            attributes += f" __cluster_dims__(1, {self.cluster}, 1)"
+        parameters = ",\n".join(f"    {each}" for each in self.parameters)
+        heading = f'extern "C" __global__ void {attributes} {self.name}(\n{parameters})'
+        return f"{self.preamble}{heading} {{\n{self.body}\n}}\n"
+
+    def overwriting(self, pairs: tuple[tuple[int, int], ...]) -> Kernel:
+        """The kernel for some of the pairs in `may_overwrite`, whose pointers are then aliases."""
+        if pairs not in self._variants:
+            first_output = len(self.fusion.inputs)
+            aliased = {place for out, source in pairs for place in (source, first_output + out)}
+            parameters = tuple(
+                replace(each, is_restricted=False) if place in aliased else each
+                for place, each in enumerate(self.parameters)
+            )
+            self._variants[pairs] = replace(self, parameters=parameters, may_overwrite=())
+        return self._variants[pairs]
+
+    @cached_property
+    def _variants(self) -> dict[tuple[tuple[int, int], ...], Kernel]:
+        """A model's layers ask for the same ones, which are then built and loaded only once."""
+        return {}
 
 
 @dataclass(frozen=True)
 class Order:
-    """How a kernel fits among the launches around it."""
+    """How a kernel fits among the launches around it.
+
+    Under programmatic dependent launch, which came with Hopper, a kernel starts while the one
+    before it still runs, and waits for that before it touches memory. This hides about 0.3 µs.
+    """
 
     is_dependent_launch: bool = False
-    launches_dependents: bool = False  # by a launch that may start as soon as there is room
+    launches_dependents: bool = False  # whether the next kernel may start as soon as there is room
     goes_backward: bool = False  # in its serial loops, to begin with what the last one left in L2
 
 
-def declarations(
+def fusion_parameters(
     fusion: Fusion, names: Mapping[Value, str], is_dependent_launch: bool
-) -> list[str]:
+) -> list[Parameter]:
     """The parameters for a fusion's inputs and outputs."""
     aliased = {tensor for pair in fusion.updates().items() for tensor in pair}
 
-    def declare(value: Value, qualifier: str) -> str:
+    def declare(value: Value, qualifier: str) -> Parameter:
         if isinstance(value, Scalar):
-            return f"{value.dtype.cuda} {names[value]}"
+            return Parameter(value.dtype.cuda, names[value])
         # A compiler may move the loads of what it takes for constant ahead of any wait.
-        pointer = "*" if value in aliased or is_dependent_launch else _RESTRICTED
-        return f"{qualifier}{value.dtype.cuda}{pointer} {names[value]}"
+        is_restricted = value not in aliased and not is_dependent_launch
+        return Parameter(f"{qualifier}{value.dtype.cuda}*", names[value], is_restricted)
 
     inputs = [declare(value, "const ") for value in fusion.inputs]
     return inputs + [declare(output, "") for output in fusion.outputs]
@@ -77,27 +111,33 @@ def declarations(
 
 def signature(
     fusion: Fusion, names: Mapping[Value, str], writer: Writer, is_dependent_launch: bool
-) -> tuple[str, tuple[int, ...]]:
+) -> tuple[tuple[Parameter, ...], tuple[int, ...]]:
     """All of a written kernel's parameters, and the values of those that are sizes."""
     integers = writer.parameters()
-    parameters = [*declarations(fusion, names, is_dependent_launch), *integers]
+    sizes = (Parameter(kind, name) for kind, name in integers)
+    parameters = (*fusion_parameters(fusion, names, is_dependent_launch), *sizes)
     if len(parameters) > MAX_ARGUMENTS:
         raise ScheduleError(
             f"one kernel would take {len(parameters)} tensors, scalars and sizes, and at most "
             f"{MAX_ARGUMENTS} fit: divide the fusion"
         )
-    return ",\n".join(f"    {each}" for each in parameters), tuple(integers.values())
+    return parameters, tuple(integers.values())
 
 
-def heading(name: str, threads: int, cluster: int, parameters: str) -> str:
-    attributes = f"__launch_bounds__({threads})"
-    if cluster > 1:
-        attributes += f" __cluster_dims__(1, {cluster}, 1)"
-    return f'extern "C" __global__ void {attributes} {name}(\n{parameters})'
+def preamble(writer: Writer, code: str, parameters: Sequence[Parameter]) -> str:
+    """The type of indices, and the headers that a kernel's code and parameters need.
+
+    They are pasted in, so that NVRTC opens no file and the `host` device runs the same text.
+    """
+    used = " ".join([code, *(each.type for each in parameters)])
+    return f"using index_t = {writer.index_type};\n\n{prelude(used)}"
 
 
-def generate(fusion: Fusion, suffix: str = "", order: Order | None = None) -> Kernel:
-    lowered, order = lower(fusion), order or Order()
+def generate(
+    fusion: Fusion, suffix: str = "", order: Order | None = None, is_manual: bool = False
+) -> Kernel:
+    """Lowers a scheduled fusion and writes its kernel. A manual schedule is checked on the way."""
+    lowered, order = lower(fusion, is_proven=not is_manual), order or Order()
     assert not (order.goes_backward and lowered.persistent_bytes), "shared memory is filled forward"
     writer, names = Writer(lowered.persistent_bytes, order.goes_backward), value_names(fusion)
     NestWriter(names, lowered, writer).write()
@@ -107,30 +147,26 @@ def generate(fusion: Fusion, suffix: str = "", order: Order | None = None) -> Ke
     parameters, sizes = signature(fusion, names, writer, order.is_dependent_launch)
     grid = tuple(lowered.dimensions[parallel] for parallel in GRID)
     block = tuple(lowered.dimensions[parallel] for parallel in BLOCK)
-    name = f"fused_{fusion_label(fusion)}{suffix}"
     lines = [
-        f"{heading(name, math.prod(block), lowered.cluster, parameters)} {{",
-        *(
-            f"  const index_t {coordinate} = {parallel.value};"
-            for parallel, coordinate in COORDINATES.items()
-            if re.search(rf"\b{coordinate}\b", body)
-        ),
+        f"  const index_t {coordinate} = {parallel.value};"
+        for parallel, coordinate in COORDINATES.items()
+        if re.search(rf"\b{coordinate}\b", body)
     ]
     if order.launches_dependents:
         lines.append("  ft::launch_dependents();")
     if order.is_dependent_launch:
         lines.append("  ft::wait_for_prior_launch();")
-    text = "\n".join([*lines, body, "}\n"])
-    source = f"using index_t = {writer.index_type};\n\n{prelude(text)}{text}"
-    shared_bytes = int(writer.arena_bytes)
+    body = "\n".join([*lines, body])
     return Kernel(
-        fusion,
-        name,
-        source,
-        grid,
-        block,
-        sizes,
-        shared_bytes,
-        lowered.cluster,
-        order.is_dependent_launch,
+        fusion=fusion,
+        name=f"fused_{fusion_label(fusion)}{suffix}",
+        preamble=preamble(writer, body, parameters),
+        parameters=parameters,
+        body=body,
+        grid=grid,
+        block=block,
+        integers=sizes,
+        shared_bytes=int(writer.arena_bytes),
+        cluster=lowered.cluster,
+        is_dependent_launch=order.is_dependent_launch,
     )

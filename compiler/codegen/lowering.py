@@ -8,10 +8,9 @@ from __future__ import annotations
 
 import graphlib
 import itertools
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from compiler.codegen.elements import Element, Step, follow_path
 from compiler.codegen.limits import check_buffers, check_unrolling, launch_dimensions
 from compiler.codegen.persistence import PersistentBuffers
 from compiler.codegen.stages import (
@@ -35,7 +34,8 @@ from compiler.ir.domain import (
     Resize,
     real_axes,
 )
-from compiler.ir.graph import Fusion, MemoryType, Tensor
+from compiler.ir.elements import Element, Step, follow_path
+from compiler.ir.graph import Fusion, MemoryType, Tensor, Value
 from compiler.ir.index import ZERO, Index, Predicate, Variable
 from compiler.ir.printer import value_names
 from compiler.ir.solver import Solution, solve_for_loops, solve_from_loops
@@ -51,39 +51,30 @@ class Lowered:
     persistent_bytes: int  # of shared memory
 
 
-class _MisplacedError(ScheduleError):
-    """A tensor cannot be staged where its schedule puts it."""
+def lower(fusion: Fusion, is_proven: bool) -> Lowered:
+    """`is_proven` says that the axis map has shown each thread to need only its own elements.
 
-    def __init__(self, message: str, tensor: Tensor) -> None:
-        super().__init__(message)
-        self.tensor = tensor
-
-
-def lower(fusion: Fusion) -> Lowered:
-    """An inlined tensor whose own loops do not suit its readers is computed in theirs."""
-    on_demand: set[Tensor] = set()
-    while True:
-        try:
-            return _Lowering(fusion, on_demand).run()
-        except _MisplacedError as error:
-            tensor = error.tensor
-            is_movable = tensor.inlined and tensor.memory and not tensor.is_reduction
-            if not is_movable or tensor in on_demand:
-                raise ScheduleError(error.cause) from None
-            on_demand.add(tensor)
-            tensor.stand_ins += ("computed where it is used",)
+    A scheduler knows that before it makes any loops. In a manual schedule it is checked here.
+    """
+    return _Lowering(fusion, is_proven).run()
 
 
 class _Lowering:
-    def __init__(self, fusion: Fusion, on_demand: Container[Tensor]) -> None:
-        self.names = value_names(fusion)
+    def __init__(self, fusion: Fusion, is_proven: bool) -> None:
+        self.names, self.is_proven = value_names(fusion), is_proven
         self.numbers, self.updates = itertools.count(), fusion.updates()
         operations, self.stored = fusion.operations(), set(fusion.outputs)
         read = {value for operation in operations for value in operation.inputs}
         computed = [op.output for op in operations if isinstance(op.output, Tensor)]
         computed = [tensor for tensor in computed if tensor.size]
-        persistent = (t for t in computed if t.is_reduction or (t.memory and t not in on_demand))
-        self.buffered = {t: None for t in persistent if t in read}
+        self.buffered = {t: None for t in computed if (t.is_reduction or t.memory) and t in read}
+        # Old values may be read only in the nest that writes over them.
+        old = set[Value](() if is_proven else self.updates.values())
+        for op in operations if old else ():
+            if old.intersection(op.read_inputs) and not op.is_reduction:
+                old.add(op.output)
+        for tensor in [each for each in self.buffered if each in old and _is_movable(each)]:
+            self._compute_where_used(tensor)
         self.outputs = [t for t in computed if t in self.stored and t not in self.buffered]
         staged = [*self.buffered, *self.outputs]
         for tensor in staged:
@@ -93,15 +84,8 @@ class _Lowering:
         self.readers: dict[Stage, list[Stage]] = {}  # for every stage, those that must follow it
 
     def run(self) -> Lowered:
-        for output in self.outputs:
-            if not any(self._join(stage, output) for stage in self.readers):
-                self.readers[self._stage(output, output.loop)] = []
-        for stage in list(self.readers):
-            self._plan(stage)
-            self.readers.update(
-                (shared_transpose, [stage]) for shared_transpose in self._transpose_stage(stage)
-            )
-        for tensor in reversed(self.buffered):
+        self._add_outputs(self.outputs)
+        for tensor in reversed([*self.buffered]):
             self._buffer(tensor)
         self.readers = self.persistent_buffers.stages(list(self.readers)) | self.readers
         check_buffers(
@@ -121,6 +105,21 @@ class _Lowering:
         return Lowered(
             list(order.static_order()), self.dimensions, cluster, self.persistent_buffers.bytes
         )
+
+    def _add_outputs(self, outputs: Sequence[Tensor]) -> None:
+        stages: list[Stage] = []
+        for output in outputs:
+            if not any(self._join(stage, output) for stage in stages):
+                stages.append(self._stage(output, output.loop))
+        self.readers.update((stage, []) for stage in stages)
+        for stage in stages:
+            self._plan(stage)
+            self.readers.update((loads, [stage]) for loads in self._transpose_stage(stage))
+
+    def _compute_where_used(self, tensor: Tensor) -> None:
+        """Stops staging an inlined tensor whose own loops do not suit its readers."""
+        del self.buffered[tensor]
+        tensor.stand_ins += ("computed where it is used",)
 
     def _stage(self, tensor: Tensor, domain: LoopDomain, borrowed: Sequence[Loop] = ()) -> Stage:
         loops = list(borrowed)
@@ -193,7 +192,7 @@ class _Lowering:
 
     def _buffer(self, tensor: Tensor) -> None:
         reads = [
-            (reader, element, solve_for_loops(tensor.loop, element.on_axes, reader.solution.parts))
+            (reader, element, self._where(element, reader))
             for reader in self.readers
             for step in reader.steps
             if (element := step.element).tensor is tensor
@@ -201,6 +200,14 @@ class _Lowering:
         if not reads and tensor not in self.stored:
             return  # only an empty tensor reads it, or one that is persistent
         readers = [reader for reader, _, _ in reads]
+        if reason := self._why_out_of_reach(tensor, [where for _, _, where in reads]):
+            if not _is_movable(tensor):
+                raise ScheduleError(reason)
+            self._compute_where_used(tensor)
+            for reader in readers:
+                self._plan(reader)
+            self._add_outputs([tensor] if tensor in self.stored else [])
+            return
         borrowed = _common_loops(tensor, [(reader, where) for reader, _, where in reads])
         companions = self._independent_of(readers, borrowed) if tensor.is_reduction else []
         stage = next((each for each in companions if self._join(each, tensor)), None)
@@ -210,11 +217,8 @@ class _Lowering:
 
         memory = tensor.memory or MemoryType.local
         persistent = serial_axes(tensor.loop)[len(borrowed) :]
-        for axis in spread_axes(tensor.loop):
-            if memory is MemoryType.shared and axis.parallel in BLOCK:
-                persistent.append(axis)
-            elif not axis.is_reduction():
-                self._require_same_owner(tensor, axis, [where[axis] for _, _, where in reads])
+        if memory is MemoryType.shared:
+            persistent += (axis for axis in spread_axes(tensor.loop) if axis.parallel in BLOCK)
         axes = (axis for axis in tensor.loop.axes if axis in persistent and not axis.is_reduction())
         buffer = Buffer(
             f"{self.names[tensor]}_buffer", memory, tuple((a, int(a.known_size)) for a in axes)
@@ -237,20 +241,34 @@ class _Lowering:
             if all(element.tensor.is_reduction for element in stage.keeps)
         ]
 
-    def _require_same_owner(self, tensor: Tensor, axis: IterDomain, read: Sequence[Index]) -> None:
-        """Refuse unless each element is read where it was computed, as far as `axis` decides."""
-        for index in read:
-            match list(index.terms.items()), index.constant:
-                case [(Variable(name), 1)], 0 if name == COORDINATES[axis.parallel]:
-                    continue
+    def _where(self, element: Element, reader: Stage) -> Mapping[IterDomain, Index]:
+        """The iteration of its tensor's loops that computes an element."""
+        domain = element.tensor.loop
+        if not self.is_proven:
+            return solve_for_loops(domain, element.on_axes, reader.solution.parts)
+        loops = {loop.parallel: Index.of(loop.variable) for loop in reversed(reader.loops)}
+        spread = {axis: coordinate(axis.parallel, axis.known_size) for axis in spread_axes(domain)}
+        own = {a: loops[a.parallel] for a in serial_axes(domain) if not a.is_reduction()}
+        return dict.fromkeys(domain.axes, ZERO) | spread | own
+
+    def _why_out_of_reach(
+        self, tensor: Tensor, reads: Sequence[Mapping[IterDomain, Index]]
+    ) -> str | None:
+        """Why some element is read where the memory in which it was computed cannot be seen."""
+        for axis in spread_axes(tensor.loop):
+            is_shared = tensor.memory is MemoryType.shared and axis.parallel in BLOCK
+            if is_shared or axis.is_reduction():
+                continue
+            if all(_is_coordinate(where[axis], axis.parallel) for where in reads):
+                continue
             owner, advice = "thread", "put it in shared memory"
             if axis.parallel in GRID:
                 owner, advice = "block", "blocks share no memory, so schedule it like its readers"
-            raise _MisplacedError(
+            return (
                 f"{self.names[tensor]} is computed by one {owner} and read by another, along "
-                f"{axis.parallel.name}: {advice}",
-                tensor,
+                f"{axis.parallel.name}: {advice}"
             )
+        return None
 
     def _require_no_race(self, output: Tensor, target: Tensor) -> None:
         """An element that is written over may be read only by the thread that writes it, before."""
@@ -269,18 +287,27 @@ class _Lowering:
                 and output not in self.buffered
             )
             for element in (step.element for step in stage.steps if step.element.tensor is target):
-                if element.address != written or not (stage is writer or is_earlier_pass):
-                    raise _MisplacedError(
+                is_own = self.is_proven or element.address == written
+                if not is_own or not (stage is writer or is_earlier_pass):
+                    raise ScheduleError(
                         f"{self.names[target]} is updated in place, and its old values are read "
-                        "elsewhere than where each is written: run it with execute",
-                        stage.tensor,
+                        "elsewhere than where each is written: run it with execute"
                     )
                 self.readers[stage] += [writer] if stage is not writer else []
-                if (
-                    stage.fills and not writer.persistent
-                ):  # it fills as the first of its readers goes
+                if stage.fills and not writer.persistent:  # it fills as its first reader goes
                     for reader in (each for each in self.readers if each.persistent):
                         self.readers[reader].append(writer)
+
+
+def _is_coordinate(index: Index, parallel: ParallelType) -> bool:
+    match list(index.terms.items()), index.constant:
+        case [(Variable(name), 1)], 0:
+            return name == COORDINATES[parallel]
+    return False
+
+
+def _is_movable(tensor: Tensor) -> bool:
+    return bool(tensor.inlined) and not tensor.is_reduction
 
 
 def _check(name: str, domain: LoopDomain) -> None:

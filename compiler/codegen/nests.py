@@ -8,7 +8,6 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
-from compiler.codegen.elements import Element
 from compiler.codegen.lowering import Lowered
 from compiler.codegen.persistence import write_fills
 from compiler.codegen.reductions import Accumulators
@@ -25,6 +24,7 @@ from compiler.codegen.transfer import Place, lane_test, store
 from compiler.codegen.values import TileValues
 from compiler.codegen.writer import Writer
 from compiler.ir.domain import BLOCK, GRID, ParallelType, Peel
+from compiler.ir.elements import Element
 from compiler.ir.graph import MAX_ALIGNMENT, MemoryType, Tensor, Value
 from compiler.ir.index import Predicate
 from compiler.ir.sizes import round_up

@@ -10,13 +10,13 @@ import math
 from collections.abc import Container, Hashable, Mapping, Sequence
 from dataclasses import replace
 
-from compiler.codegen.elements import Element, Step, plan_elements
 from compiler.codegen.stages import PersistentBuffer, Stage, thread_number
 from compiler.codegen.tiles import extents, loops_that_matter, split_lanes, subscripts
 from compiler.codegen.transfer import Place, copy_async, prefetch, store, unpacked
 from compiler.codegen.values import TileValues
 from compiler.codegen.writer import Writer
 from compiler.ir.domain import BLOCK, ParallelType
+from compiler.ir.elements import Element, Step, plan_elements
 from compiler.ir.graph import MAX_ALIGNMENT, MemoryType, Tensor, Value
 from compiler.ir.index import ZERO, Index
 

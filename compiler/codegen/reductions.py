@@ -7,12 +7,12 @@ from contextlib import contextmanager
 
 from compiler.codegen.accumulators import Accumulator, plan_accumulator
 from compiler.codegen.all_reduce import write_all_reduce
-from compiler.codegen.elements import Element
 from compiler.codegen.expressions import convert, literal
 from compiler.codegen.stages import Loop, Stage
 from compiler.codegen.tiles import extents, iterations, offset_terms, subscripts
 from compiler.codegen.writer import Writer
 from compiler.ir.domain import BLOCK, CLUSTER, ParallelType
+from compiler.ir.elements import Element
 from compiler.ir.graph import Scalar, Tensor, Value
 
 
@@ -31,7 +31,7 @@ class Accumulators:
             tensor: plan_accumulator(tensor, names[tensor], stage) for tensor in stage.reductions
         }
         for tensor, acc in sorted(accumulators.items(), key=lambda item: not item[1].state):
-            state = "Exponentials" if acc.operation == "max" else acc.state
+            state = "Exponentials" if acc.op.name == "max" else acc.state
             key = (state, acc.term, acc.kept, acc.shared_by)
             is_field = acc.state or key in shared  # a maximum may be a state's peak
             self.of[tensor] = shared.setdefault(key if is_field else tensor, acc)

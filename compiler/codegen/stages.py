@@ -6,8 +6,8 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from compiler.codegen.elements import Element, Step
 from compiler.ir.domain import BLOCK, GRID, IterDomain, LoopDomain, ParallelType, real_axes
+from compiler.ir.elements import Element, Step
 from compiler.ir.graph import MemoryType, Tensor
 from compiler.ir.index import ZERO, Index, Variable
 from compiler.ir.sizes import is_static, round_up

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from compiler.codegen.elements import Element
 from compiler.codegen.stages import Loop, PersistentBuffer
 from compiler.codegen.tiles import (
     extents,
@@ -19,6 +18,7 @@ from compiler.codegen.tiles import (
 )
 from compiler.codegen.writer import Writer
 from compiler.ir.dtypes import DataType
+from compiler.ir.elements import Element
 from compiler.ir.graph import MAX_ALIGNMENT
 from compiler.ir.index import Index, Predicate, Variable
 from compiler.ir.sizes import Opaque, is_one

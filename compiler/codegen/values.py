@@ -6,16 +6,15 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from compiler.codegen.elements import Element, Step
 from compiler.codegen.expressions import expression, literal
 from compiler.codegen.stages import Loop, Stage
 from compiler.codegen.tiles import extents, hold_somewhere, subscripts
 from compiler.codegen.transfer import Loaded, Place, load, unpacked
 from compiler.codegen.writer import Writer
 from compiler.ir.dtypes import DataType
+from compiler.ir.elements import Element, Step
 from compiler.ir.graph import Scalar, Tensor, Value
 from compiler.ir.index import Lookup, Predicate
-from compiler.ir.movement import LOOKUPS
 from compiler.ir.solver import flatten
 
 
@@ -118,7 +117,7 @@ class TileValues:
             choices = zip(step.conditions[:-1], operands, strict=False)
             chosen = (f"{writer.condition(ends[-1:]) or 'true'} ? {x} : " for ends, x in choices)
             return "".join(chosen) + operands[-1]
-        if operation.name == "pad" or operation.name in LOOKUPS:
+        if operation.name == "pad" or operation.is_gather:
             condition = writer.condition(step.conditions[0])
             otherwise = operands[1] if operation.name == "pad" else zero
             return f"{condition} ? {operands[0]} : {otherwise}" if condition else operands[0]

@@ -205,10 +205,10 @@ class Writer:
         """The narrowest type that holds every index written so far."""
         return "int" if self._largest < INT32_LIMIT else "long long"
 
-    def parameters(self) -> dict[str, int]:
-        """The declaration of each launch-time integer, with its value for this launch."""
-        sizes = {f"index_t {name}": int(value) for value, name in self._sizes.items()}
-        inverses = {f"ft::Inverse {name}": _inverse(int(d)) for d, name in self._inverses.items()}
+    def parameters(self) -> dict[tuple[str, str], int]:
+        """The type and name of each launch-time integer, with its value for this launch."""
+        sizes = {("index_t", name): int(value) for value, name in self._sizes.items()}
+        inverses = {("ft::Inverse", name): _inverse(int(d)) for d, name in self._inverses.items()}
         return sizes | inverses
 
 

@@ -19,8 +19,10 @@ from compiler.frontend.ops.reduction import Dims
 from compiler.ir import operations
 from compiler.ir.dtypes import Category, DataType, Number
 from compiler.ir.graph import Amount, Scalar, Tensor, Value, operations_for
-from compiler.ir.movement import MAYBE_VIEWS, TO_THE_END
-from compiler.ir.pointwise import POINTWISE, PointwiseOp
+from compiler.ir.ops.catalog import OPS
+from compiler.ir.ops.pointwise import POINTWISE
+from compiler.ir.ops.record import Movement, Pointwise, Viewing
+from compiler.ir.ops.views import TO_THE_END
 from compiler.ir.shapes import differ, format_shape
 from compiler.ir.sizes import Dynamic
 from compiler.runtime.arguments import Call
@@ -323,10 +325,12 @@ class TorchOperators(Operators[Traced]):
         self, name: str, arg: Traced, dims: Sequence[int] = (), amounts: Sequence[Amount] = ()
     ) -> Traced:
         result = super()._move(name, arg, dims, amounts)
-        result._viewed = (arg._viewed or (arg, arg._held)) if name in MAYBE_VIEWS else None
+        kind = OPS[name]
+        may_view = isinstance(kind, Movement) and kind.viewing is not Viewing.NEVER
+        result._viewed = (arg._viewed or (arg, arg._held)) if may_view else None
         return result
 
-    def _pointwise(self, row: PointwiseOp, *arguments: object) -> Traced:
+    def _pointwise(self, row: Pointwise, *arguments: object) -> Traced:
         arguments = tuple(self._autocast(row.name, each) for each in arguments)
         operands = list(map(self._operand, arguments))
         if row.name in _ARITHMETIC and not any(isinstance(o.value, Tensor) for o in operands):

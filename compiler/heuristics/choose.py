@@ -2,96 +2,130 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
-from typing import Literal
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Literal, TypeAlias
 
 from compiler.errors import ScheduleError
 from compiler.heuristics import learned, tuned
 from compiler.heuristics.features import ProblemFeatures
 from compiler.heuristics.problem import Problem
-from compiler.heuristics.registry import SCHEDULERS, accepting, candidates, refusals
-from compiler.heuristics.scheduler import Implementation, built_parts, mainloops
+from compiler.heuristics.registry import (
+    accepting,
+    candidates,
+    defaults,
+    is_current,
+    named,
+    refusals,
+    scheduler_of,
+)
+from compiler.heuristics.scheduler import Scheduler
 from compiler.heuristics.schedulers import pointwise
-from compiler.heuristics.schedulers.matmul import front as matmul
-from compiler.heuristics.space import Params, Point
+from compiler.heuristics.schedulers.matmul import policy, support
+from compiler.heuristics.space import KERNEL_PARAMETER, Params, Point
+from compiler.launch.program import Program
 from compiler.matmul_cutlass.instantiate import Mainloop
 
 Origin = Literal["manual", "tuned", "learned", "rule"]
+IsBuilt: TypeAlias = Callable[[Mainloop], bool]
+_Report: TypeAlias = Callable[[str], None]
 
 
 @dataclass(frozen=True)
 class Choice:
+    """How one segment runs."""
+
     scheduler: str
     params: Params
     origin: Origin
-    implementation: Implementation
+    program: Program
     fallback: str | None = None  # why stored parameters or a model are not what was used
     awaits: Mainloop | None = None  # which a better choice needs, and which is not built
-
-
-def why_unusable(problem: Problem, stored: tuned.Tuned) -> str | None:
-    """Why stored parameters no longer fit their scheduler as it is now."""
-    wanted = (stored.scheduler, stored.scheduler_version)
-    for scheduler in accepting(problem):
-        if wanted == (scheduler.NAME, scheduler.VERSION):
-            return scheduler.space(problem).why_invalid(stored.params)
-    return "that scheduler has changed"
+    refusals: Mapping[str, str] = field(default_factory=dict)  # why other schedulers declined
 
 
 def choose(
-    problem: Problem,
-    manual: Params | None,
-    is_built: Callable[[Mainloop], bool],
-    first: Sequence[Choice] = (),
+    problem: Problem, manual: Params | None, is_built: IsBuilt, first: Sequence[Choice] = ()
 ) -> Choice:
-    """The most preferred that can run at once. Only parameters set by hand wait for CUTLASS.
+    """The most preferred choice that can run at once. Only one made by hand waits for CUTLASS.
 
     `first` is what the same fusion ran at its first sizes, if it has run.
     """
     if manual is not None:
-        return _by_hand(problem, manual)
+        return by_name(problem, _name_for(problem, manual), manual)
     troubles: list[str] = []
-    awaited = None
-    for choice in _preferences(problem, first, troubles.append):
-        missing = [each for each in mainloops(choice.implementation) if not is_built(each)]
-        if not missing:
-            return replace(
-                choice, fallback="; ".join(dict.fromkeys(troubles)) or None, awaits=awaited
-            )
-        awaited = awaited or missing[0]
+    for point, origin, awaited in _runnable(problem, is_built, troubles.append):
+        try:
+            if origin == "learned" and first:
+                program = _without_a_new_kernel(problem, point, first)
+            else:
+                program = schedule(problem, point)
+        except ScheduleError as error:
+            if origin != "learned":
+                raise
+            troubles.append(f"a learned prediction does not fit: {error.cause}")
+            continue
+        if program is not None:
+            fallback = "; ".join(dict.fromkeys(troubles)) or None
+            return Choice(point.scheduler, point.params, origin, program, fallback, awaited)
+        troubles.append("a slightly faster kernel is predicted, but not built for each new shape")
     raise AssertionError("one candidate for a matmul is the library, which needs no build")
 
 
-def _preferences(
-    problem: Problem, first: Sequence[Choice], report: Callable[[str], None]
-) -> Iterator[Choice]:
+def library_stands_in_for(problem: Problem, is_built: IsBuilt) -> Mainloop | None:
+    """The mainloop that a segment waits for, if the library multiplies until that is built."""
+    point, _, awaited = next(_runnable(problem, is_built, lambda _: None))
+    return awaited if point.kernel == support.LIBRARY else None
+
+
+def schedule(problem: Problem, point: Point) -> Program:
+    return scheduler_of(point).schedule(problem, point.params)
+
+
+def mainloop_of(problem: Problem, point: Point) -> Mainloop | None:
+    return scheduler_of(point).space(problem).mainloop(point.params)
+
+
+def _runnable(
+    problem: Problem, is_built: IsBuilt, report: _Report
+) -> Iterator[tuple[Point, Origin, Mainloop | None]]:
+    """The candidates that need no build, the best first, each with what a better one waits for."""
+    awaited = None
+    for point, origin in _preferences(problem, report):
+        if (mainloop := mainloop_of(problem, point)) is None or is_built(mainloop):
+            yield point, origin, awaited
+        else:
+            awaited = awaited or mainloop
+
+
+def _preferences(problem: Problem, report: _Report) -> Iterator[tuple[Point, Origin]]:
     try:
-        yield from _as_tuned(problem)
+        if stored := _tuned(problem):
+            yield stored, "tuned"
     except tuned.UnreadableError as error:
         report(f"{error}; `autotune run` writes it anew")
-    for point in predictions(problem, report):
-        try:
-            if first and _is_another_variant(problem, point, first):
-                report("a slightly faster kernel is predicted, but not built for each new shape")
-            else:
-                yield _make(problem, point, "learned")
-        except ScheduleError as error:
-            report(f"a learned prediction does not fit: {error.cause}")
-    yield by_rule(problem)
-    yield from every_choice(problem)
+    yield from ((point, "learned") for point in predictions(problem, report))
+    yield _rule(problem), "rule"
+    yield from ((point, "rule") for point in candidates(problem))
 
 
-def _is_another_variant(problem: Problem, point: Point, first: Sequence[Choice]) -> bool:
-    """A pointwise kernel serves most shapes, so a model may add only one to the rule's few."""
+def _without_a_new_kernel(
+    problem: Problem, point: Point, first: Sequence[Choice]
+) -> Program | None:
+    """A predicted point's program, unless it is a pointwise kernel that the fusion has not built.
+
+    One such kernel serves most shapes, so a model may add only one to the few that the rule uses.
+    """
     if point.scheduler != pointwise.NAME or point.params == pointwise.default(problem):
-        return False
-    twins = (each.implementation for each in first if each.params == point.params)
-    sources = [part.source for each in twins for part in built_parts(each)]
-    return not sources or pointwise.schedule(problem, point.params).source not in sources
+        return schedule(problem, point)
+    twins = (each.program for each in first if each.params == point.params)
+    if not (sources := [kernel.source for each in twins for kernel in each.kernels]):
+        return None
+    program = schedule(problem, point)
+    return program if all(kernel.source in sources for kernel in program.kernels) else None
 
 
-def predictions(problem: Problem, report: Callable[[str], None] = lambda _: None) -> list[Point]:
+def predictions(problem: Problem, report: _Report = lambda _: None) -> list[Point]:
     """A model's ranking of the valid candidates, or nothing if there is no model."""
     if not (learned.exist_for(problem.target) and accepting(problem)):
         return []
@@ -100,56 +134,81 @@ def predictions(problem: Problem, report: Callable[[str], None] = lambda _: None
     if trouble:
         report(trouble)
     ranking = model.rank(features, candidates(problem)) if model else []
-    return sorted(ranking, key=lambda point: matmul.is_slow_library(problem, point))
-
-
-def every_choice(problem: Problem) -> Iterator[Choice]:
-    """From the rule's first choice to its last."""
-    return (_make(problem, point, "rule") for point in candidates(problem))
-
-
-def by_name(problem: Problem, name: str, manual: Params) -> Choice:
-    """That scheduler, whose rule fills in the parameters that are left out."""
-    scheduler = SCHEDULERS[name]
-    if reason := scheduler.why_declined(problem):
-        raise ScheduleError(f"{name} declined: {reason}")
-    space = scheduler.space(problem)
-    params = space.complete(manual) if space.complete else {**scheduler.default(problem), **manual}
-    if reason := space.why_invalid(params):
-        raise ScheduleError(f"{name} cannot take these parameters: {reason}")
-    return _make(problem, Point(name, params), "manual")
-
-
-def _make(problem: Problem, point: Point, origin: Origin) -> Choice:
-    implementation = SCHEDULERS[point.scheduler].schedule(problem, point.params)
-    return Choice(point.scheduler, point.params, origin, implementation)
+    return policy.with_known_losers_last(problem, ranking)
 
 
 def by_rule(problem: Problem) -> Choice:
-    for scheduler in accepting(problem):
-        return _make(problem, Point(scheduler.NAME, scheduler.default(problem)), "rule")
-    reasons = [f"{name} declined: {reason}" for name, reason in refusals(problem).items()]
-    raise ScheduleError("no scheduler takes this segment:\n  " + "\n  ".join(reasons))
+    point = _rule(problem)
+    return Choice(point.scheduler, point.params, "rule", schedule(problem, point))
 
 
-def _as_tuned(problem: Problem) -> list[Choice]:
+def _rule(problem: Problem) -> Point:
+    for name, params in defaults(problem).items():
+        return Point(name, params)
+    raise ScheduleError("no scheduler takes this segment:\n  " + "\n  ".join(_declines(problem)))
+
+
+def _tuned(problem: Problem) -> Point | None:
     stored = tuned.load(problem)
-    if stored is None:
-        return []
-    if reason := why_unusable(problem, stored):
+    if stored and (reason := why_unusable(problem, stored)):
         raise tuned.UnreadableError(
             f"{tuned.path_for(problem)} was tuned for {stored.scheduler}, but {reason}"
         )
-    return [_make(problem, stored.point, "tuned")]
+    return stored.point if stored else None
 
 
-def _by_hand(problem: Problem, manual: Params) -> Choice:
-    """The parameters' names pick the scheduler."""
-    for scheduler in accepting(problem):
-        if set(manual) <= set(scheduler.space(problem).names):
-            return by_name(problem, scheduler.NAME, manual)
-    offers = [f"{s.NAME} takes {s.space(problem).names or 'none'}" for s in accepting(problem)]
-    offers += [f"{name} declined: {reason}" for name, reason in refusals(problem).items()]
+def why_unusable(problem: Problem, stored: tuned.Tuned) -> str | None:
+    """Why stored parameters no longer fit their scheduler as it is now."""
+    if not is_current(stored.scheduler, stored.scheduler_version):
+        return "that scheduler has changed"
+    try:
+        scheduler = scheduler_of(stored.point)
+    except ScheduleError as error:
+        return error.cause
+    return scheduler.why_declined(problem) or scheduler.space(problem).why_invalid(stored.params)
+
+
+def by_name(problem: Problem, name: str, manual: Params) -> Choice:
+    """The scheduler with this name, whose rule fills in the parameters that are left out."""
+    if reason := refusals(problem).get(name):
+        raise ScheduleError(f"{name} declined: {reason}")
+    scheduler = _meant_by(problem, name, manual)
+    if not (reason := scheduler.why_declined(problem)):
+        space = scheduler.space(problem)
+        params = (
+            space.complete(manual) if space.complete else {**scheduler.default(problem), **manual}
+        )
+        reason = space.why_invalid(params)
+    if reason:
+        raise ScheduleError(f"{name} cannot take these parameters: {reason}")
+    return Choice(name, params, "manual", scheduler.schedule(problem, params))
+
+
+def _meant_by(problem: Problem, name: str, manual: Params) -> Scheduler:
+    """Of the schedulers with one name: `kernel` decides, or else the other names, then the rule."""
+    if KERNEL_PARAMETER in manual:
+        return scheduler_of(Point(name, manual))
+    by_rule = scheduler_of(Point(name, defaults(problem)[name]))
+    return next((each for each in (by_rule, *named(name)) if _has_all(each, manual)), by_rule)
+
+
+def _name_for(problem: Problem, manual: Params) -> str:
+    """The name of the first scheduler that accepts a problem, and has all of these parameters."""
+    offers = []
+    for name in defaults(problem):
+        own = list(dict.fromkeys(knob.name for each in named(name) for knob in each.KNOBS))
+        if set(manual) <= set(own):
+            return name
+        offers.append(f"{name} takes {own or 'none'}")
     raise ScheduleError(
-        f"no scheduler of this segment has the parameters {list(manual)}:\n  " + "\n  ".join(offers)
+        f"no scheduler of this segment has the parameters {list(manual)}:\n  "
+        + "\n  ".join(offers + _declines(problem))
     )
+
+
+def _has_all(scheduler: Scheduler, manual: Params) -> bool:
+    return set(manual) <= {knob.name for knob in scheduler.KNOBS}
+
+
+def _declines(problem: Problem) -> list[str]:
+    return [f"{name} declined: {reason}" for name, reason in refusals(problem).items()]

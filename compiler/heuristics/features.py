@@ -11,11 +11,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from compiler.heuristics.problem import Problem
-from compiler.heuristics.registry import SCHEDULERS, accepting
+from compiler.heuristics.registry import accepting, defaults, scheduler_of
 from compiler.heuristics.scheduler import Features
 from compiler.heuristics.space import Params, Point
 from compiler.ir.graph import Tensor
-from compiler.ir.pointwise import instructions
 from compiler.ir.rescaling import without_rescaling
 
 Table: TypeAlias = Mapping[str, NDArray[Any]]
@@ -28,17 +27,18 @@ class ProblemFeatures:
 
     @staticmethod
     def of(problem: Problem) -> ProblemFeatures:
-        fusion, schedulers = problem.fusion, accepting(problem)
+        fusion = problem.fusion
         read = [each for each in fusion.inputs if isinstance(each, Tensor)]
         features = {
             "bytes": sum(each.distinct_bytes for each in (*read, *fusion.outputs)),
-            "instructions": sum(instructions(op.name) for op in without_rescaling(fusion)),
+            "instructions": sum(op.kind.instructions for op in without_rescaling(fusion)),
             "multiprocessors": problem.target.multiprocessors,
         }
-        for scheduler in schedulers:
+        for scheduler in accepting(problem):
             features |= scheduler.features(problem)
-        defaults = {each.NAME: each.default(problem) for each in schedulers}
-        return ProblemFeatures(defaults, {name: int(value) for name, value in features.items()})
+        return ProblemFeatures(
+            defaults(problem), {name: int(value) for name, value in features.items()}
+        )
 
     @property
     def rule(self) -> Point:
@@ -71,7 +71,7 @@ class ProblemFeatures:
         return table
 
     def _candidate_features(self, point: Point) -> dict[str, str | float]:
-        derived = SCHEDULERS[point.scheduler].candidate_features(self.counts, point.params)
+        derived = scheduler_of(point).candidate_features(self.counts, point.params)
         return {"scheduler": point.scheduler, **point.params, **derived}
 
     def distance(self, other: Features) -> float:

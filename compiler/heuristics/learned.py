@@ -29,7 +29,6 @@ from compiler.heuristics.tuned import UnreadableError
 FORMAT = 1
 SHIPPED = Path(__file__).with_name("defaults")
 
-KERNEL = "kernel"
 
 _COMPARISONS = {"<=": operator.le, ">": operator.gt, "is": operator.eq}
 
@@ -70,8 +69,7 @@ class Model:
     kernels: tuple[str, ...] = ()  # the values of the parameter `kernel` among its trials
 
     def knows(self, point: Point) -> bool:
-        kernel = point.params.get(KERNEL)
-        return point.scheduler in self.versions and (kernel is None or kernel in self.kernels)
+        return point.scheduler in self.versions and point.kernel in (None, *self.kernels)
 
     def covers(self, features: Features) -> bool:
         """Whether no feature is more than a factor of two beyond those that it has seen."""

@@ -8,10 +8,12 @@ import re
 from dataclasses import dataclass
 
 from compiler.ir.graph import Fusion, Scalar, Tensor, Value
-from compiler.ir.matmuls import MATMULS
 from compiler.ir.printer import fusion_label
 from compiler.ir.rescaling import unscaled, without_rescaling
 from compiler.lazy import cached_property
+from compiler.passes.cse import merge_repeated_arithmetic
+from compiler.passes.matmul_rewrites import as_reduction
+from compiler.passes.split_outputs import Parts, split_outputs
 
 
 @dataclass(frozen=True)
@@ -49,8 +51,23 @@ H100 = Target("NVIDIA H100 80GB HBM3", "sm_90a", 132, 50 * 2**20)
 
 @dataclass(frozen=True)
 class Problem:
-    fusion: Fusion
+    """A segment on a target, with the rewritten forms of it that schedulers work on."""
+
+    as_written: Fusion  # the segment as it was cut, which gives the problem its key
     target: Target
+
+    @cached_property
+    def fusion(self) -> Fusion:
+        return merge_repeated_arithmetic(self.as_written)
+
+    @cached_property
+    def parts(self) -> Parts | None:
+        return split_outputs(self.fusion)
+
+    @cached_property
+    def as_reduction(self) -> Problem:
+        """For a segment with a matmul: the same with a sum in its place."""
+        return Problem(as_reduction(self.fusion), self.target)
 
     @cached_property
     def description(self) -> list[str]:
@@ -72,14 +89,15 @@ class Problem:
                 text += f" {list(value.shape)} {list(value.strides)} align={value.layout.alignment}"
             return text
 
-        lines = [f"input {in_memory(value)}" for value in self.fusion.inputs]
-        for op in without_rescaling(self.fusion):
+        lines = [f"input {in_memory(value)}" for value in self.as_written.inputs]
+        for op in without_rescaling(self.as_written):
             operands = " ".join(refer(value) for value in op.inputs)
             dims = f" {list(op.dims)}" if op.dims else ""
             dims += f" by {op.numbers}" if op.amounts else ""
-            dims += " in tf32" if op.is_approximate and op.name in MATMULS else ""
-            lines.append(f"{refer(op.output)} {op.output.dtype.value} = {op.name} {operands}{dims}")
-        return lines + [f"output {in_memory(output)}" for output in self.fusion.outputs]
+            dims += " in tf32" if op.is_approximate and op.is_matmul else ""
+            results = ", ".join(f"{refer(each)} {each.dtype.value}" for each in op.outputs)
+            lines.append(f"{results} = {op.name} {operands}{dims}")
+        return lines + [f"output {in_memory(output)}" for output in self.as_written.outputs]
 
     @cached_property
     def key(self) -> str:
@@ -88,6 +106,6 @@ class Problem:
     @property
     def name(self) -> str:
         """The key, with a hint for people in front of it."""
-        output = self.fusion.outputs[0]
+        output = self.as_written.outputs[0]
         shape = "x".join(map(str, output.shape)) or "scalar"
-        return f"{fusion_label(self.fusion)}-{shape}-{output.dtype.value}-{self.key}"
+        return f"{fusion_label(self.as_written)}-{shape}-{output.dtype.value}-{self.key}"

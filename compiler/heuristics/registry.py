@@ -2,40 +2,79 @@
 
 from __future__ import annotations
 
+from compiler.errors import ScheduleError
 from compiler.heuristics.problem import Problem
 from compiler.heuristics.scheduler import Scheduler
 from compiler.heuristics.schedulers import expr_eval, no_op, pointwise, transpose
-from compiler.heuristics.schedulers.matmul import front as matmul
+from compiler.heuristics.schedulers.matmul import cutlass, library, matvec, mma
 from compiler.heuristics.schedulers.reduction import normalization, reduction
-from compiler.heuristics.space import Point
+from compiler.heuristics.space import KERNEL_PARAMETER, Params, Point
 
-# The first to accept a segment is the rule's choice. The tuner tries all that accept.
-SCHEDULERS: dict[str, Scheduler] = {
-    scheduler.NAME: scheduler
-    for scheduler in tuple[Scheduler, ...](
-        (expr_eval, no_op, matmul, transpose, pointwise, reduction, normalization)
-    )
-}
+# The rule picks the first that accepts a segment, and is preferred. The tuner tries all that
+# accept.
+SCHEDULERS: tuple[Scheduler, ...] = (
+    expr_eval,
+    no_op,
+    cutlass,
+    library,
+    mma,
+    matvec,
+    transpose,
+    pointwise,
+    reduction,
+    normalization,
+)
 
 
-def refusals(problem: Problem) -> dict[str, str]:
-    reasons = {name: scheduler.why_declined(problem) for name, scheduler in SCHEDULERS.items()}
-    return {name: reason for name, reason in reasons.items() if reason is not None}
+def named(name: str) -> list[Scheduler]:
+    """The schedulers behind a public name. Only `matmul` has several."""
+    return [each for each in SCHEDULERS if name == each.NAME]
 
 
-def accepting(problem: Problem) -> list[Scheduler]:
-    return [each for each in SCHEDULERS.values() if each.why_declined(problem) is None]
+def names() -> list[str]:
+    return list(dict.fromkeys(each.NAME for each in SCHEDULERS))
+
+
+def version_of(name: str) -> int:
+    return named(name)[0].VERSION
 
 
 def is_current(name: str, version: int) -> bool:
-    return name in SCHEDULERS and version == SCHEDULERS[name].VERSION
+    return any(version == each.VERSION for each in named(name))
+
+
+def scheduler_of(point: Point) -> Scheduler:
+    """The one that a point's parameters are for."""
+    group = named(point.scheduler)
+    for scheduler in group:
+        if scheduler.KERNEL in (None, point.kernel):
+            return scheduler
+    kernels = [each.KERNEL for each in group]
+    raise ScheduleError(f"{KERNEL_PARAMETER} must be one of {kernels}, not {point.kernel!r}")
+
+
+def accepting(problem: Problem) -> list[Scheduler]:
+    return [each for each in SCHEDULERS if each.why_declined(problem) is None]
+
+
+def refusals(problem: Problem) -> dict[str, str]:
+    """For each name whose schedulers all decline, the reason of the first."""
+    reasons = {name: [each.why_declined(problem) for each in named(name)] for name in names()}
+    return {name: own[0] for name, own in reasons.items() if own[0] and all(own)}
+
+
+def defaults(problem: Problem) -> dict[str, Params]:
+    """The rule's parameters for each name that accepts a problem. The first is the default."""
+    preferred = (each for each in accepting(problem) if each.space(problem).is_preferred)
+    return {each.NAME: each.default(problem) for each in preferred}
 
 
 def candidates(problem: Problem) -> list[Point]:
     """All that the tuner and a learned model choose from, with the rule's choice first."""
+    rules = defaults(problem)
     points = (
         Point(scheduler.NAME, params)
         for scheduler in accepting(problem)
-        for params in (scheduler.default(problem), *scheduler.space(problem).points())
+        for params in (rules[scheduler.NAME], *scheduler.space(problem).points())
     )
     return list(dict.fromkeys(points))

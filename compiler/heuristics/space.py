@@ -7,6 +7,9 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import TypeAlias
 
+from compiler.matmul_cutlass.instantiate import Mainloop
+
+KERNEL_PARAMETER = "kernel"  # which tells apart the schedulers that share a name
 Setting: TypeAlias = int | str
 Params: TypeAlias = Mapping[str, Setting]
 Family: TypeAlias = tuple[str, frozenset[str]]  # a scheduler, and the names of some parameters
@@ -21,6 +24,10 @@ class Point:
 
     def __hash__(self) -> int:
         return hash((self.scheduler, frozenset(self.params.items())))
+
+    @property
+    def kernel(self) -> Setting | None:
+        return self.params.get(KERNEL_PARAMETER)
 
     @property
     def family(self) -> Family:
@@ -38,25 +45,21 @@ class Knob:
 
 @dataclass(frozen=True)
 class Space:
+    """One scheduler's parameters, for one problem."""
+
     knobs: tuple[Knob, ...] = ()
     constraint: Callable[[Params], str | None] = lambda _: None  # why a combination is invalid
     shortlist: Callable[[], list[Params]] | None = None  # the points to search, if not all of them
-    complete: Callable[[Params], Params] | None = None  # fills in, if not from the default
+    # Fills in the parameters that a user left out, if the default's values would not do.
+    complete: Callable[[Params], Params] | None = None
     # The tuner measures these right after the default, even if they are not on the shortlist.
     baselines: Callable[[], list[Params]] = list
-    variants: tuple[tuple[Knob, ...], ...] = ()  # knobs for other values of the first one
-
-    @property
-    def names(self) -> list[str]:
-        every = (knob.name for knobs in (self.knobs, *self.variants) for knob in knobs)
-        return list(dict.fromkeys(every))
-
-    def knobs_for(self, params: Params) -> tuple[Knob, ...]:
-        chosen = (knobs for knobs in self.variants if params.get(knobs[0].name) in knobs[0].values)
-        return next(chosen, self.knobs)
+    # What some parameters need that is too slow to build for a call to wait.
+    mainloop: Callable[[Params], Mainloop | None] = lambda _: None
+    is_preferred: bool = True  # by the rule, over the other schedulers of the same name
 
     def why_invalid(self, params: Params) -> str | None:
-        return why_out_of_range(self.knobs_for(params), params) or self.constraint(params)
+        return why_out_of_range(self.knobs, params) or self.constraint(params)
 
     def points(self) -> list[Params]:
         """The valid points that a search should choose from."""

@@ -10,11 +10,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from compiler.ir.domain import Axes, AxisPairs
-from compiler.ir.graph import Operation, Tensor
+from compiler.ir.graph import Operation, Tensor, as_tensor
 from compiler.ir.index import ZERO, Index, Predicate
-from compiler.ir.movement import LOOKUPS, SOURCES
-from compiler.ir.sizes import Opaque
-from compiler.ir.solver import Parts, flatten, unflatten
+from compiler.ir.solver import Parts
 
 
 @dataclass(frozen=True)
@@ -23,27 +21,36 @@ class Access:
     predicates: tuple[Predicate, ...] = ()  # where one fails, the op takes its value from elsewhere
 
 
+@dataclass(frozen=True)
+class Read:
+    """The question that an op's `index` rule answers: what does this element of the result read?"""
+
+    operation: Operation
+    place: int  # of the operand
+    result_index: Sequence[Index]  # on the result's root axes
+    parts: Parts
+    looked_up: Index  # for a gather's source: the position that its other operand holds
+
+    @property
+    def operand(self) -> Tensor:
+        return as_tensor(self.operation.inputs[self.place])
+
+    @property
+    def mapped(self) -> list[Index]:
+        """The operand's index as far as the axis map decides it, and 0 on its other axes."""
+        fed = fed_places(self.operation, self.place)
+        return [ZERO if axis is None else self.result_index[axis] for axis in fed]
+
+
 def fed_places(operation: Operation, place: int) -> list[int | None]:
     """For each axis of an operand, the result's axis that alone decides its index, if any does."""
-    operand, output, dims = operation.inputs[place], operation.output, operation.dims
-    assert isinstance(operand, Tensor)
-    assert isinstance(output, Tensor)
-    own, rank = range(operand.rank), len(output.loop.roots)
-    match operation.name:
-        case "permute":
-            return [dims.index(axis) for axis in own]
-        case "broadcast":
-            return [axis for axis in range(rank) if axis not in dims]
-        case "squeeze" | "select":
-            kept = iter(range(rank))
-            return [None if axis in dims else next(kept) for axis in own]
-        case name if name == "reshape" or name in SOURCES:
-            return [None for _ in own]
-        case name if name == "cat" or (name in LOOKUPS and place == 0):
-            return [None if axis in dims else axis for axis in own]
-        case "slice":
-            return [axis if operation.amounts[3 * axis + 2] == 1 else None for axis in own]
-    return list(range(rank - operand.rank, rank))
+    return (operation.kind.axis_map or aligned_from_the_right)(operation, place)
+
+
+def aligned_from_the_right(operation: Operation, place: int) -> list[int | None]:
+    """The axis map of broadcasting: an operand's last axes feed the result's last ones."""
+    rank = len(as_tensor(operation.output).loop.roots)
+    return list(range(rank - as_tensor(operation.inputs[place]).rank, rank))
 
 
 def feeding_axes(operation: Operation, place: int) -> AxisPairs:
@@ -62,47 +69,11 @@ def access(
     parts: Parts,
     looked_up: Index = ZERO,
 ) -> Access:
-    """`index` is on the result's root axes. A gather's source is read at `looked_up`."""
-    operand, output = operation.inputs[place], operation.output
-    assert isinstance(operand, Tensor)
-    assert isinstance(output, Tensor)
-    axes, numbers = operand.axes, operation.numbers
-    read = [ZERO if fed is None else index[fed] for fed in fed_places(operation, place)]
-    predicates = []
-    match operation.name:
-        case "reshape":
-            for old, new in reshape_groups(axes, output.axes):
-                read[old] = unflatten(flatten(index[new], output.axes[new]), axes[old], parts)
-        case "select":
-            read[operation.dims[0]] += numbers[0]
-        case "slice":
-            read = [i * numbers[3 * n + 2] + numbers[3 * n] for n, i in enumerate(index)]
-        case "pad" if place == 0:
-            for n, axis in enumerate(axes):
-                before, after = numbers[2 * n : 2 * n + 2]
-                read[n] += -before
-                if _may_be_positive(before):
-                    predicates.append(Predicate.not_negative(read[n]))
-                if _may_be_positive(after):
-                    predicates.append(Predicate.below(read[n], axis.known_size))
-        case "cat":
-            (dim,), tensors = operation.dims, operation.tensor_inputs
-            read[dim] = index[dim] + -sum(each.axes[dim].known_size for each in tensors[:place])
-            if place > 0:
-                predicates.append(Predicate.not_negative(read[dim]))
-            if place < len(tensors) - 1:
-                predicates.append(Predicate.below(read[dim], axes[dim].known_size))
-        case name if name in LOOKUPS and place == 0:
-            read[operation.dims[0]] = looked_up
-            predicates = [Predicate(looked_up, axes[operation.dims[0]].known_size)]
-    return Access(
-        tuple(ZERO if axis.is_unit else i for axis, i in zip(axes, read, strict=True)),
-        tuple(predicates),
-    )
-
-
-def _may_be_positive(width: int) -> bool:
-    return isinstance(width, Opaque) or width > 0
+    """The element of one operand that the result reads at `index`, which is on its root axes."""
+    read, rule = Read(operation, place, index, parts, looked_up), operation.kind.index
+    found = rule(read) if rule else Access(tuple(read.mapped))
+    axes = zip(read.operand.axes, found.index, strict=True)
+    return Access(tuple([ZERO if axis.is_unit else i for axis, i in axes]), found.predicates)
 
 
 def reshape_groups(old: Axes, new: Axes) -> Iterator[tuple[slice, slice]]:

@@ -7,7 +7,6 @@ from collections.abc import Collection, Sequence
 
 from compiler.errors import ScheduleError
 from compiler.ir.access import feeding_axes
-from compiler.ir.delegated import IN_MEMORY
 from compiler.ir.domain import Axes, IterDomain, LoopDomain, Regroup, Resize, Step, position
 from compiler.ir.graph import Fusion, Operation, Tensor, operations_for
 
@@ -93,7 +92,7 @@ class _Bridges:
         self._links: dict[IterDomain, list[tuple[IterDomain, _Path]]] = {}
         self._reshapes: list[tuple[Axes, Axes]] = []
         for op in operations:
-            if not isinstance(op.output, Tensor) or op.name in IN_MEMORY or op.generic:
+            if op.is_opaque or op.generic or not isinstance(op.output, Tensor):
                 continue
             if op.name == "reshape":
                 old, new = op.tensor_inputs[0].axes, op.output.axes

@@ -2,23 +2,16 @@
 
 from __future__ import annotations
 
-import math
 from collections import Counter
 from collections.abc import Callable, Container, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
-from numpy.typing import ArrayLike
 
 from compiler.ir import reference
-from compiler.ir.delegated import SCANS
 from compiler.ir.dtypes import Number
-from compiler.ir.graph import Fusion, Operation, Scalar, Tensor, Value, as_tensor, operations_for
-from compiler.ir.matmuls import MATMULS, operand_orders
-from compiler.ir.movement import LOOKUPS, out_of_range
-from compiler.ir.pointwise import POINTWISE
-from compiler.ir.reductions import REDUCTIONS
+from compiler.ir.graph import Fusion, Operation, Scalar, Value, operations_for
 from compiler.ir.reference import Values
 
 T = TypeVar("T")
@@ -43,7 +36,7 @@ def evaluate_scalar(scalar: Value) -> Number:
 
 
 def evaluate_values(results: Sequence[Value], given: Mapping[Value, object]) -> list[Values]:
-    return interpret(results, given, lambda value: values_of(value, given), compute_rounded)
+    return interpret(results, given, lambda value: values_of(value, given), compute_results)
 
 
 def values_of(value: Value, given: Mapping[Value, object]) -> Values:
@@ -56,7 +49,7 @@ def interpret(
     results: Sequence[Value],
     given: Container[Value],
     start: Callable[[Value], T],
-    step: Callable[[Operation, list[T]], T],
+    step: Callable[[Operation, list[T]], Sequence[T]],
 ) -> list[T]:
     """Takes a `step` for each op, from what `start` makes of constants and given values."""
     operations = operations_for(results, given.__contains__)
@@ -71,24 +64,37 @@ def interpret(
 
     with np.errstate(all="ignore"):
         for operation in operations:
-            known[operation.output] = step(operation, [use(value) for value in operation.inputs])
+            found = step(operation, [use(value) for value in operation.inputs])
+            known.update(zip(operation.outputs, found, strict=True))
         return [use(value) for value in results]
 
 
 def compute_exactly(operation: Operation, operands: list[Values]) -> Values:
     """An op's result, before it is rounded to its dtype."""
-    return np.asarray(_compute(operation, operands))
+    return np.asarray(_reference(operation, operands))
 
 
-def compute_rounded(operation: Operation, operands: list[Values]) -> Values:
+def _reference(operation: Operation, operands: list[Values]) -> Any:
+    assert operation.kind.reference is not None, f"{operation.name} has no meaning of its own"
+    return operation.kind.reference(operation, *operands)
+
+
+def compute_results(operation: Operation, operands: list[Values]) -> list[Values]:
+    """Each of an op's results, rounded to its dtype."""
+    if len(operation.outputs) == 1:
+        return [_compute_rounded(operation, operands)]
+    results = zip(_reference(operation, operands), operation.outputs, strict=True)
+    return [reference.cast(np.asarray(values), output.dtype) for values, output in results]
+
+
+def _compute_rounded(operation: Operation, operands: list[Values]) -> Values:
     """An op's result. NumPy uses one core, so threads share out a large elementwise op."""
 
     def compute(operands: list[Values]) -> Values:
         with np.errstate(all="ignore"):
             return reference.cast(compute_exactly(operation, operands), operation.output.dtype)
 
-    is_elementwise = operation.name in POINTWISE or operation.name == "cast"
-    if not is_elementwise or max(each.size for each in operands) < 4 * _SLICE:
+    if not operation.is_elementwise or max(each.size for each in operands) < 4 * _SLICE:
         return compute(operands)
     shape = np.broadcast_shapes(*(each.shape for each in operands))
     result, axis = np.empty(shape, operation.output.dtype.numpy), shape.index(max(shape))
@@ -101,81 +107,3 @@ def compute_rounded(operation: Operation, operands: list[Values]) -> Values:
     with ThreadPoolExecutor(_THREADS) as threads:
         list(threads.map(fill, range(0, shape[axis], step)))
     return result
-
-
-def _compute(operation: Operation, operands: list[Values]) -> ArrayLike:
-    name, dtype = operation.name, operation.output.dtype
-    if name in POINTWISE:
-        return POINTWISE[name].numpy(*operands)
-    if name in (*REDUCTIONS, *MATMULS, *SCANS) and dtype.is_inexact:
-        operands = [each.astype(np.complex128 if dtype.is_complex else float) for each in operands]
-    if name in SCANS:
-        combine = POINTWISE[SCANS[name]].numpy
-        assert isinstance(combine, np.ufunc)
-        return combine.accumulate(operands[0], operation.dims[0], operands[0].dtype)
-    if name in REDUCTIONS:
-        row = REDUCTIONS[name]
-        return row.numpy(operands[0], operation.dims, initial=row.identity(dtype))
-    if name in MATMULS:
-        a, b, *biases = operands
-        order_a, order_b = operand_orders(name, a.ndim, b.ndim)
-        return np.asarray(sum(biases, a.transpose(order_a) @ b.transpose(order_b)))
-    match name:
-        case "size":
-            return int(operation.numbers[0])
-        case "cast" | "contiguous" | "stride_order" | "update":
-            return operands[0]
-    assert isinstance(operation.output, Tensor)
-    if name in LOOKUPS:
-        return _look_up(operation, *operands)
-    numbers = list(map(int, operation.numbers))
-    return _move(name, operands, operation.dims, numbers, operation.output.shape)
-
-
-def is_in_range(lookup: Operation, index: Values) -> bool:
-    size = lookup.tensor_inputs[0].shape[lookup.dims[0]]
-    lowest = -size if lookup.counts_from_end else 0
-    return not as_tensor(lookup.output).size or bool(lowest <= index.min() <= index.max() < size)
-
-
-def _look_up(operation: Operation, x: Values, index: Values) -> Values:
-    if not is_in_range(operation, index):
-        raise out_of_range([operation])
-    (dim,) = operation.dims
-    if operation.name == "gather":
-        x = x[tuple(slice(None if axis == dim else n) for axis, n in enumerate(index.shape))]
-    return np.take_along_axis(x, index, dim)
-
-
-def _move(
-    name: str,
-    operands: list[Values],
-    dims: tuple[int, ...],
-    numbers: list[int],
-    shape: tuple[int, ...],
-) -> ArrayLike:
-    match name, operands:
-        case "permute", [x]:
-            return x.transpose(dims)
-        case "broadcast" | "squeeze" | "reshape", [x]:
-            return x.reshape(shape)
-        case "expand" | "full", [x]:
-            return np.broadcast_to(x, shape)
-        case "slice", [x]:
-            return x[tuple(slice(*numbers[n : n + 3]) for n in range(0, len(numbers), 3))]
-        case "select", [x]:
-            return np.asarray(x.take(numbers[0], dims[0]))
-        case "pad", [x, fill]:
-            return reference.pad(x, list(zip(numbers[::2], numbers[1::2], strict=True)), fill)
-        case "cat", _:
-            return np.concatenate(operands, dims[0])
-        case "argsort", [x]:
-            order = reference.argsort(x, dims[0], numbers[0] > 0)
-            return order.take(range(shape[dims[0]]), dims[0])
-        case "scatter_max", [index, values]:
-            return reference.scatter_max(index, values, dims[0], shape)
-        case "iota", []:
-            return np.arange(math.prod(shape)).reshape(shape)
-        case "philox", [seed, offset]:
-            return reference.uniform(int(seed), int(offset), math.prod(shape)).reshape(shape)
-    raise AssertionError(f"the op {name} has no definition")

@@ -12,6 +12,7 @@ from compiler.ir.domain import IterDomain
 from compiler.ir.evaluate import evaluate_values
 from compiler.ir.graph import Generic, Operation, Scalar, Tensor, Value, operations_for
 from compiler.ir.operations import apply
+from compiler.ir.ops.catalog import OPS
 from compiler.ir.shapes import differ, format_shape
 
 MOST_INDICES_CHECKED = 2**24
@@ -29,7 +30,7 @@ def apply_generic(generic: Generic, inputs: Sequence[Value]) -> Tensor:
     else:
         axes = list(operands[-1].axes)
     result = Tensor(generic.dtype, tuple(IterDomain(axis.size, axis.kind) for axis in axes))
-    result.definition = Operation("generic", tuple(inputs), result, generic=generic)
+    result.definition = Operation(OPS["generic"], tuple(inputs), (result,), generic=generic)
     return result
 
 
@@ -79,7 +80,7 @@ def dependents(results: Sequence[Value], sources: Sequence[Value]) -> set[Value]
     found = set(sources)
     for op in operations_for(results):
         if not found.isdisjoint(op.inputs):
-            found.add(op.output)
+            found.update(op.outputs)
     return found
 
 

@@ -8,9 +8,22 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from compiler.errors import user_location
-from compiler.ir.domain import IterDomain, LoopDomain
+from compiler.ir.domain import AxisKind, IterDomain, LoopDomain
 from compiler.ir.dtypes import DataType, Number
-from compiler.ir.reductions import REDUCING
+from compiler.ir.ops.record import (
+    Approximation,
+    Elementwise,
+    Extern,
+    Gather,
+    Matmul,
+    Movement,
+    OnlineField,
+    OpDef,
+    Pointwise,
+    Reduction,
+    Viewing,
+)
+from compiler.lazy import cached_property
 
 MAX_ALIGNMENT = 16
 
@@ -91,9 +104,7 @@ class Persistence:
 
     tensors: tuple[Tensor, ...]
     memory: MemoryType
-    depth: int = (
-        0  # they are persistent for one iteration of this many loops, which the nests share
-    )
+    depth: int = 0  # they last for one iteration of this many loops, which the nests share
 
 
 @dataclass(eq=False, repr=False)
@@ -126,9 +137,9 @@ class Tensor:
     @property
     def axes(self) -> tuple[IterDomain, ...]:
         """The axes that its readers see."""
-        if not self.is_reduction:
+        if self.definition is None or not self.definition.is_reduction:
             return self.logical
-        return tuple(axis for axis in self.logical if not axis.is_reduction())
+        return tuple([axis for axis in self.logical if axis.kind is not AxisKind.REDUCTION])
 
     @property
     def rank(self) -> int:
@@ -141,7 +152,7 @@ class Tensor:
 
     @property
     def is_reduction(self) -> bool:
-        return self.definition is not None and self.definition.name in REDUCING
+        return self.definition is not None and self.definition.is_reduction
 
     @property
     def is_partial(self) -> bool:
@@ -204,9 +215,11 @@ class Generic:
 
 @dataclass(eq=False, repr=False)
 class Operation:
-    name: str
+    """One use of an op in a graph."""
+
+    kind: OpDef
     inputs: tuple[Value, ...]
-    output: Value
+    outputs: tuple[Value, ...]  # only an extern op has several
     dims: tuple[int, ...] = ()  # the axes that it acts on
     amounts: tuple[Amount, ...] = ()  # its sizes, widths or bounds; all ints once concretized
     # An rfactor makes two reductions of one: the first leaves parts, and the second combines them.
@@ -222,6 +235,50 @@ class Operation:
     location: str | None = field(default_factory=user_location)
 
     @property
+    def name(self) -> str:
+        return self.kind.name
+
+    @property
+    def output(self) -> Value:
+        """The result of an op that has only one."""
+        (result,) = self.outputs
+        return result
+
+    @property
+    def is_elementwise(self) -> bool:
+        return isinstance(self.kind, Elementwise)
+
+    @property
+    def is_movement(self) -> bool:
+        return isinstance(self.kind, Movement)
+
+    @property
+    def may_view(self) -> bool:
+        """Whether its result shares its operand's memory, at least where the strides allow it."""
+        return isinstance(self.kind, Movement) and self.kind.viewing is not Viewing.NEVER
+
+    @property
+    def is_gather(self) -> bool:
+        return isinstance(self.kind, Gather)
+
+    @cached_property
+    def is_reduction(self) -> bool:
+        return isinstance(self.kind, (Reduction, OnlineField))
+
+    @property
+    def is_matmul(self) -> bool:
+        return isinstance(self.kind, Matmul)
+
+    @property
+    def is_extern(self) -> bool:
+        return isinstance(self.kind, Extern)
+
+    @property
+    def is_opaque(self) -> bool:
+        """Whether it works on whole tensors, as a matmul does, so that no index goes through it."""
+        return isinstance(self.kind, (Matmul, Extern))
+
+    @property
     def tensor_inputs(self) -> list[Tensor]:
         return [value for value in self.inputs if isinstance(value, Tensor)]
 
@@ -231,9 +288,16 @@ class Operation:
         return self.inputs[:1] if self.name == "update" else self.inputs
 
     @property
+    def approximation(self) -> Approximation | None:
+        """The faster form that a pointwise op is computed in, if one was chosen."""
+        if self.is_approximate and isinstance(self.kind, Pointwise):
+            return self.kind.approximation
+        return None
+
+    @property
     def integer_divisor(self) -> Value | None:
         """The operand that must not be zero, if this divides integers."""
-        divides = self.name in ("div", "floor_divide", "mod", "fmod", "remainder")
+        divides = isinstance(self.kind, Pointwise) and self.kind.divides
         return self.inputs[1] if divides and not self.output.dtype.is_inexact else None
 
     @property
@@ -256,7 +320,7 @@ class Fusion:
         return operations_for(self.outputs)
 
     def tensors(self) -> list[Tensor]:
-        values = [*self.inputs, *(operation.output for operation in self.operations())]
+        values = [*self.inputs, *(each for op in self.operations() for each in op.outputs)]
         return [value for value in values if isinstance(value, Tensor)]
 
     def updates(self) -> dict[Tensor, Tensor]:
@@ -292,6 +356,9 @@ def operations_for(
         elif item not in seen:
             seen.add(item)
             if (definition := item.definition) is not None and not is_given(item):
-                pending += [definition, *reversed(definition.inputs)]
-                pending += [amount for amount in definition.amounts if isinstance(amount, Scalar)]
+                seen.update(definition.outputs)
+                pending.append(definition)
+                pending += definition.inputs[::-1]
+                if definition.amounts:
+                    pending += [each for each in definition.amounts if isinstance(each, Scalar)]
     return ordered

@@ -6,11 +6,9 @@ import math
 
 from compiler.errors import InputError
 from compiler.ir.access import access, feeding_axes
-from compiler.ir.delegated import IN_MEMORY
 from compiler.ir.domain import IterDomain
 from compiler.ir.graph import Allocation, Operation, Scalar, Tensor, as_tensor, operations_for
 from compiler.ir.index import ZERO, Index, Variable
-from compiler.ir.movement import MAYBE_VIEWS, MOVEMENTS
 from compiler.ir.operations import apply_to_tensors
 from compiler.ir.solver import flatten
 
@@ -24,9 +22,7 @@ def allocate(tensor: Tensor, definition: Operation) -> None:
                 "updated in place, because its elements share memory: copy it first"
             )
         tensor.allocation = target.layout.on(dict(zip(target.axes, tensor.axes, strict=True)))
-    elif (
-        definition.name in MAYBE_VIEWS and not tensor.order and (view := _view(tensor, definition))
-    ):
+    elif definition.may_view and not tensor.order and (view := _view(tensor, definition)):
         tensor.allocation, tensor.is_view = view, True
     else:
         tensor.allocation = Allocation.dense(_order(tensor, definition))
@@ -35,7 +31,8 @@ def allocate(tensor: Tensor, definition: Operation) -> None:
 def allocated(tensor: Tensor) -> Tensor:
     """Gives new tensors of a concretized graph their allocation domains."""
     for op in operations_for([tensor], lambda v: isinstance(v, Scalar) or v.allocation is not None):
-        allocate(as_tensor(op.output), op)
+        for output in op.outputs:
+            allocate(as_tensor(output), op)
     return tensor
 
 
@@ -81,7 +78,7 @@ def _order(tensor: Tensor, definition: Operation) -> list[IterDomain]:
     parts = (tensor for tensor in definition.tensor_inputs if tensor.rank)  # not a pad's fill
     if name in ("pad", "cat") and len(axes) > 3 and all(map(_is_channels_last, parts)):
         return [axes[0], *axes[2:], axes[1]]
-    if tensor.is_reduction or name in IN_MEMORY or name in MOVEMENTS or definition.generic:
+    if not definition.is_elementwise:
         return axes
     # A pointwise result is in the order of its first full-sized operand.
     moving = [axis for axis in axes if axis.size != 1]

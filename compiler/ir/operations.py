@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from compiler.ir.delegated import DELEGATED
+from compiler.errors import user_location
 from compiler.ir.dtypes import DataType, Number
 from compiler.ir.evaluate import evaluate_scalar
 from compiler.ir.graph import Amount, Operation, Scalar, Tensor, Value
-from compiler.ir.movement import MOVEMENTS
-from compiler.ir.shapes import Request, result_axes
+from compiler.ir.ops import catalog
+from compiler.ir.ops.record import OpDef, Source
+from compiler.ir.shapes import Request
 
 
 def apply(
@@ -19,21 +20,36 @@ def apply(
     dims: Sequence[int] = (),
     amounts: Sequence[Amount] = (),
 ) -> Value:
-    """The result of one operation. Arithmetic on constants is done at once."""
-    if name == "full" or any(isinstance(value, Tensor) for value in inputs):
+    """The result of the op with this name. Arithmetic on constants is done at once."""
+    return apply_op(catalog.OPS[name], inputs, [dtype], dims, amounts, user_location())[0]
+
+
+def apply_op(
+    kind: OpDef,
+    inputs: Sequence[Value],
+    dtypes: Sequence[DataType],
+    dims: Sequence[int] = (),
+    amounts: Sequence[Amount] = (),
+    location: str | None = None,
+) -> tuple[Value, ...]:
+    """The results of any op, one for each of `dtypes`. `location` is the user's line."""
+    is_source = isinstance(kind, Source)
+    if is_source or any(isinstance(value, Tensor) for value in inputs):
         inputs = list(map(_for_a_kernel, inputs))
-    tensors = [value for value in inputs if isinstance(value, Tensor)]
-    request = Request(name, tensors, tuple(dims), list(amounts))
-    result: Value = Scalar(dtype)
-    if rule := MOVEMENTS.get(name) or DELEGATED.get(name):
-        result = Tensor(dtype, rule(request))
-    elif tensors and name != "size":
-        result = Tensor(dtype, result_axes(request))
-    result.definition = Operation(name, tuple(inputs), result, request.dims, tuple(request.amounts))
-    is_constant = [isinstance(value, Scalar) and value.constant is not None for value in inputs]
-    if isinstance(result, Scalar) and inputs and all(is_constant):
-        return Scalar(dtype, evaluate_scalar(result))
-    return result
+    tensors, dims, amounts = [v for v in inputs if isinstance(v, Tensor)], tuple(dims), [*amounts]
+    results = tuple(
+        Tensor(dtype, kind.axes(Request(kind.name, tensors, dims, amounts, number)))
+        if kind.axes and (tensors or is_source)
+        else Scalar(dtype)
+        for number, dtype in enumerate(dtypes)
+    )
+    operation = Operation(kind, tuple(inputs), results, dims, tuple(amounts), location=location)
+    for result in results:
+        result.definition = operation
+    is_constant = (isinstance(value, Scalar) and value.constant is not None for value in inputs)
+    if isinstance(results[0], Scalar) and inputs and all(is_constant):
+        return (Scalar(dtypes[0], evaluate_scalar(results[0])),)
+    return results
 
 
 def _for_a_kernel(value: Value) -> Value:

@@ -6,13 +6,13 @@ from collections.abc import Mapping, Sequence
 
 from compiler.ir.domain import IterDomain, ParallelType
 from compiler.ir.graph import Amount, Fusion, Scalar, Tensor, Value
-from compiler.ir.movement import TO_THE_END
+from compiler.ir.ops.views import TO_THE_END
 from compiler.ir.rescaling import without_rescaling
 
 
 def value_names(fusion: Fusion) -> dict[Value, str]:
     """T0, T1, ... for tensors and s2, s3, ... for scalars, numbered in one sequence."""
-    values = [*fusion.inputs, *(operation.output for operation in fusion.operations())]
+    values = [*fusion.inputs, *(each for op in fusion.operations() for each in op.outputs)]
     return {
         value: f"{'T' if isinstance(value, Tensor) else 's'}{number}"
         for number, value in enumerate(values)
@@ -44,7 +44,9 @@ def format_fusion(fusion: Fusion) -> str:
             arguments += [f"dims={list(definition.dims)}"] if definition.dims else []
             if definition.amounts:
                 arguments.append(f"[{', '.join(map(amount, definition.amounts))}]")
-            source = f"{definition.name}({', '.join(arguments)})"
+            source = f"{'extern ' * definition.is_extern}{definition.name}({', '.join(arguments)})"
+            if len(definition.outputs) > 1:
+                source += f"[{definition.outputs.index(value)}]"
         if isinstance(value, Scalar):
             lines.append(f"{name}: {value.dtype.value} = {source}")
             continue

@@ -45,6 +45,11 @@ def cast(a: Values, dtype: DataType) -> Values:
     return a.astype(dtype.numpy, copy=False)
 
 
+def widest(a: Values, result: DataType) -> Values:
+    """The terms of a long sum in double precision, unless its `result` is an integer."""
+    return a.astype(np.complex128 if result.is_complex else float) if result.is_inexact else a
+
+
 def from_parts(re: Values, im: Values) -> Values:
     """`re + 1j * im` would make NaN of an infinity."""
     result = np.empty(np.broadcast_shapes(re.shape, im.shape), np.result_type(re, np.complex64))

@@ -8,9 +8,19 @@ from dataclasses import replace
 from compiler.errors import InputError, ProgramError, ScheduleError
 from compiler.ir.domain import AxisPairs, IterDomain
 from compiler.ir.generic import apply_generic
-from compiler.ir.graph import Allocation, Fusion, Operation, Scalar, Tensor, Value, operations_for
+from compiler.ir.graph import (
+    Allocation,
+    Fusion,
+    Operation,
+    Scalar,
+    Tensor,
+    Value,
+    as_tensor,
+    operations_for,
+)
 from compiler.ir.layout import allocate
-from compiler.ir.operations import apply
+from compiler.ir.operations import apply_op
+from compiler.ir.ops.catalog import OPS
 
 
 def replay(
@@ -41,7 +51,8 @@ def replay(
                 for each in operation.amounts
             ]
             operands = list(map(copy_of, operation.inputs))
-            copies[operation.output] = _copy(operation, operands, amounts, keep_schedule)
+            results = _copy(operation, operands, amounts, keep_schedule)
+            copies.update(zip(operation.outputs, results, strict=True))
         except ProgramError as error:
             error.location = operation.location
             raise
@@ -49,10 +60,9 @@ def replay(
             _copy_schedule(operation.output, copies[operation.output], _twins(copies))
     if keep_schedule:  # last, since a loop domain may borrow the axes of a later tensor
         twins = _twins(copies)
-        for old in (operation.output for operation in operations if not operation.leaves_parts):
+        for old in (each for op in operations if not op.leaves_parts for each in op.outputs):
             _copy_schedule(old, copies[old], twins)
-    results = [copy for output in outputs if isinstance(copy := copy_of(output), Tensor)]
-    return Fusion(list(inputs.values()), results)
+    return Fusion(list(inputs.values()), [as_tensor(copy_of(output)) for output in outputs])
 
 
 def extract(
@@ -70,30 +80,29 @@ def _copy(
     operands: Sequence[Value],
     amounts: Sequence[int | Scalar],
     keep_schedule: bool,
-) -> Value:
-    old, name, dims = operation.output, operation.name, operation.dims
-    if name == "size" and operands and isinstance(tensor := operands[0], Tensor):
+) -> Sequence[Value]:
+    """The results of the same operation on other operands."""
+    kind, dims = operation.kind, operation.dims
+    if kind.name == "size" and operands and isinstance(tensor := operands[0], Tensor):
         operands, amounts, dims = [], [tensor.axes[dims[0]].known_size], ()
     elif not keep_schedule and operation.combines_parts:
-        name, dims, amounts = "cast", (), ()  # with no rfactor, the first reduction does it all
-    new = (
-        apply_generic(operation.generic, operands)
+        kind, dims, amounts = OPS["cast"], (), ()  # without rfactor, one reduction does it all
+    results: Sequence[Value] = (
+        [apply_generic(operation.generic, operands)]
         if operation.generic
-        else apply(name, operands, old.dtype, dims, amounts)
+        else apply_op(kind, operands, [each.dtype for each in operation.outputs], dims, amounts)
     )
-    assert new.definition is not None
-    new.definition.location, new.definition.is_approximate = (
-        operation.location,
-        operation.is_approximate,
-    )
-    new.definition.may_wrap, new.definition.note = operation.may_wrap, operation.note
-    new.definition.counts_from_end = operation.counts_from_end
-    new.definition.is_rescaling = operation.is_rescaling
-    new.definition.leaves_parts = keep_schedule and operation.leaves_parts
-    if isinstance(old, Tensor) and isinstance(new, Tensor):
-        new.order = old.order
-        allocate(new, new.definition)
-    return new
+    copy = results[0].definition
+    assert copy is not None
+    copy.location, copy.note = operation.location, operation.note
+    copy.is_approximate, copy.is_rescaling = operation.is_approximate, operation.is_rescaling
+    copy.may_wrap, copy.counts_from_end = operation.may_wrap, operation.counts_from_end
+    copy.leaves_parts = keep_schedule and operation.leaves_parts
+    for old, new in zip(operation.outputs, results, strict=True):
+        if isinstance(old, Tensor) and isinstance(new, Tensor):
+            new.order = old.order
+            allocate(new, copy)
+    return results
 
 
 def as_input(value: Value) -> Value:

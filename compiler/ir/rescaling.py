@@ -41,7 +41,7 @@ def without_rescaling(fusion: Fusion) -> list[Operation]:
     """Its operations, less the rescalings and those that only compute their factors."""
     needed, kept = set(map(unscaled, fusion.outputs)), []
     for op in reversed(fusion.operations()):
-        if op.output in needed:
+        if not needed.isdisjoint(op.outputs):
             needed.update(map(unscaled, op.inputs))
             kept.append(op)
     return kept[::-1]

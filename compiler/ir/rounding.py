@@ -16,14 +16,11 @@ from typing import NamedTuple
 import numpy as np
 
 from compiler.ir import reference
-from compiler.ir.delegated import SCANS
 from compiler.ir.dtypes import DataType
-from compiler.ir.evaluate import compute_exactly, compute_rounded, inputs_of, interpret, values_of
+from compiler.ir.evaluate import compute_exactly, compute_results, inputs_of, interpret, values_of
 from compiler.ir.graph import Fusion, Operation, Scalar, Value, as_tensor
-from compiler.ir.matmuls import MATMULS
-from compiler.ir.movement import LOOKUPS
-from compiler.ir.pointwise import APPROXIMATIONS, POINTWISE
-from compiler.ir.reductions import REDUCTIONS
+from compiler.ir.ops.pointwise import POINTWISE
+from compiler.ir.ops.record import Extern, Matmul, Pointwise, Reduction, Rounding
 from compiler.ir.reference import Values
 
 # What one rounding may change a value by, as a share of it.
@@ -37,12 +34,8 @@ ROUNDING = {
     DataType.Double: 2**-49,
 }
 TF32_ROUNDING = 2**-8  # of both operands, which keep 11 bits
-_SUMS = ("sum", "cumsum", *MATMULS)
-_EXACT = ("neg", "abs", "set", "segment_set", "relu", "sign", "minimum", "maximum", "where")
-_WHOLE = ("ceil", "floor", "round", "trunc", "floor_divide")
 _ARITHMETIC = ("add", "sub", "mul")
 _COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
-_CANCELLING = ("gelu", "gelu_tanh", "lerp", "lgamma")  # these round terms as large as the operands
 _NONE = np.zeros(())
 
 
@@ -70,20 +63,36 @@ def rounding_errors(fusion: Fusion, arguments: Sequence[object]) -> list[Values]
 
 def summing_error(operation: Operation) -> float:
     """What the order of its additions may change a sum by, as a share of a typical sum."""
-    if operation.name not in (*_SUMS, "prod", "cumprod") or not operation.output.dtype.is_inexact:
+    if _combiner(operation) not in ("add", "mul") or not operation.output.dtype.is_inexact:
         return 0.0
     first = operation.tensor_inputs[0]
-    if operation.name in MATMULS:
-        terms = first.shape[-1 - MATMULS[operation.name].a] if first.rank > 1 else first.size
+    if isinstance(operation.kind, Matmul):
+        terms = first.shape[-1 - operation.kind.transposes_a] if first.rank > 1 else first.size
     else:
         terms = math.prod(first.shape[axis] for axis in operation.dims)
     # No kernel or library adds more than so many terms one after another.
     return ROUNDING[operation.output.dtype.real.widened] * math.sqrt(min(terms, 2**16))
 
 
-def _step(op: Operation, operands: list[_Uncertain]) -> _Uncertain:
-    value = compute_rounded(op, [each.value for each in operands])
-    if isinstance(op.output, Scalar) or not value.size:
+def _combiner(op: Operation) -> str | None:
+    """The pointwise op with which a reduction, a scan or a matmul folds in its terms."""
+    match op.kind:
+        case Reduction(combine=name) | Extern(scan=name):
+            return name
+    return "add" if op.is_matmul else None
+
+
+def _rounding(op: Operation) -> Rounding | None:
+    return op.kind.rounding if isinstance(op.kind, Pointwise) else None
+
+
+def _step(op: Operation, operands: list[_Uncertain]) -> list[_Uncertain]:
+    values = compute_results(op, [each.value for each in operands])
+    return [_with_error(op, operands, value) for value in values]
+
+
+def _with_error(op: Operation, operands: list[_Uncertain], value: Values) -> _Uncertain:
+    if isinstance(op.outputs[0], Scalar) or not value.size:
         return _Uncertain(value)
     error = _passed_on(op, operands)
     if _rounds(op):
@@ -96,21 +105,21 @@ def _step(op: Operation, operands: list[_Uncertain]) -> _Uncertain:
 
 
 def _rounds(op: Operation) -> bool:
-    dtype = op.output.dtype
-    if not dtype.is_inexact or op.name in (*_EXACT, *_WHOLE):
+    dtype = op.outputs[0].dtype
+    if not dtype.is_inexact or _rounding(op) in (Rounding.NONE, Rounding.WHOLE):
         return False
     if op.name == "cast":
         return dtype.real.itemsize <= op.inputs[0].dtype.real.itemsize
-    return op.name in (*POINTWISE, *_SUMS, "prod", "cumprod")
+    return op.is_elementwise or _combiner(op) in ("add", "mul")
 
 
 def _own_rounding(op: Operation, operands: Sequence[_Uncertain], size: Values) -> Values | float:
     dtype = op.output.dtype
     share = ROUNDING[dtype.real] * (16 if dtype.is_complex else 1)
     least: Values | float = _least_step(dtype.real)
-    if op.name in _SUMS:
+    if _combiner(op) == "add":
         # A library may round the parts of a matmul's sum, which are as large as a typical sum.
-        coarse = max(TF32_ROUNDING * op.is_approximate, share) if op.name in MATMULS else 0.0
+        coarse = max(TF32_ROUNDING * op.is_approximate, share) if op.is_matmul else 0.0
         typical = np.sqrt(_total(op, *(np.abs(each.wide) ** 2.0 for each in operands)))
         of_parts = (coarse + summing_error(op)) * np.maximum(size, typical)
         return np.maximum(share * size + least, of_parts)
@@ -122,10 +131,10 @@ def _own_rounding(op: Operation, operands: Sequence[_Uncertain], size: Values) -
         may_overflow = np.abs(np.abs(source.wide) - _largest(dtype)) < source.error
         own = np.where(is_exact, 0, share * size + least)
         return own if dtype is DataType.Float8_e4m3fn else np.where(may_overflow, np.inf, own)
-    if op.name in _CANCELLING:
+    if _rounding(op) is Rounding.OF_OPERANDS:
         terms = sum(np.abs(each.wide) for each in operands) + 4 * (op.name == "lgamma")
         least = least + share / 4 * terms
-    approximate = 2 * APPROXIMATIONS[op.name].error if op.is_approximate else 0.0
+    approximate = 2 * op.approximation.error if op.approximation else 0.0
     return (share + approximate + summing_error(op)) * size + least
 
 
@@ -152,12 +161,12 @@ def _passed_on(op: Operation, operands: Sequence[_Uncertain]) -> Values:
         return _NONE
     run = functools.partial(compute_exactly, op)
     first, dims = operands[0], op.dims
-    if op.name in _SUMS:
+    if _combiner(op) == "add":
         return _of_a_sum(op, operands)
-    if op.name in ("prod", "cumprod"):
+    if _combiner(op) == "mul":
         sizes = np.abs(first.wide).astype(float)
         return _distance(_in_floats(op, sizes + first.error), _in_floats(op, sizes))
-    if op.name in ("max", "min", *SCANS):
+    if _combiner(op):
         moved = (first.wide + sign * first.error for sign in (1, -1, 0))
         high, low, middle = (_in_floats(op, each) for each in moved)
         most = first.value.size / middle.size - 1 if _is_a_position(op) else np.inf
@@ -166,15 +175,17 @@ def _passed_on(op: Operation, operands: Sequence[_Uncertain]) -> Values:
         return _of_a_comparison(op, *operands)
     if op.name == "cast" and op.inputs[0].dtype.is_floating and op.output.dtype.is_floating:
         return np.where(np.isfinite(first.wide) | np.isinf(first.error), first.error, 0)
-    if op.name in POINTWISE or op.name == "cast":
+    if op.is_elementwise:
         return _of_a_function(op, operands)
-    if op.name in LOOKUPS:
+    if op.is_gather:
         any_other = 2 * np.max(np.abs(first.wide) + first.error) * 1.0
         return run([first.errors, operands[1].value]) + np.where(operands[1].error, any_other, 0)
     if op.name == "argsort":
         return _of_a_sort(op, first)
     if op.name == "scatter_max":
         return np.where(first.errors.any(dims[0], keepdims=True), np.inf, 0)
+    if op.is_extern:  # nothing is known of how it passes errors on
+        return np.asarray(np.inf)
     return run([each.errors for each in operands])  # it only moves data
 
 
@@ -187,9 +198,9 @@ def _is_a_position(op: Operation) -> bool:
 
 def _in_floats(op: Operation, values: Values) -> Values:
     """A reduction or a scan with no initial value, which an integer's would not suit."""
-    combine = POINTWISE[SCANS.get(op.name) or REDUCTIONS[op.name].combine].numpy
+    combine = POINTWISE[_combiner(op) or ""].numpy
     assert isinstance(combine, np.ufunc)
-    if op.name in SCANS:
+    if op.is_extern:
         return combine.accumulate(values, op.dims[0])
     return np.asarray(combine.reduce(values, op.dims))
 
@@ -203,7 +214,7 @@ def _of_a_sum(op: Operation, operands: Sequence[_Uncertain]) -> Values:
     """Of a matmul too. Errors that share a cause, such as one rounded mean, add up linearly."""
     total = functools.partial(_total, op)
     sizes = [np.nan_to_num(np.abs(each.wide), posinf=0) for each in operands]
-    if op.name in MATMULS:
+    if op.is_matmul:
         a, b, *biases = operands
         from_a = total(a.errors**2, (sizes[1] + b.error) ** 2) if a.error.any() else 0
         from_b = total(sizes[0] ** 2, b.errors**2) if b.error.any() else 0
@@ -240,7 +251,7 @@ def _dims_of_own_extreme(values: Value, other: Value) -> tuple[int, ...]:
 def _of_a_function(op: Operation, operands: Sequence[_Uncertain]) -> Values:
     """Each operand in turn goes to the ends of its range, and to 0 if that lies inside."""
     function: Callable[..., object] = (
-        POINTWISE[op.name].numpy if op.name in POINTWISE else _cast_to(op.output.dtype)
+        op.kind.numpy if isinstance(op.kind, Pointwise) else _cast_to(op.output.dtype)
     )
     values = [each.wide for each in operands]
     middle, error = np.asarray(function(*values)), _NONE
@@ -248,7 +259,7 @@ def _of_a_function(op: Operation, operands: Sequence[_Uncertain]) -> Values:
         if not own.any():
             continue
         if value.dtype.kind in "iu" and op.name not in _ARITHMETIC:  # it may take no floats
-            is_kept = op.name in ("cast", *_EXACT)
+            is_kept = op.name == "cast" or _rounding(op) is Rounding.NONE
             error = error + (own if is_kept else np.where(own, np.inf, 0))
             continue
         if value.dtype.kind == "b":

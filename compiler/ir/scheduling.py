@@ -11,7 +11,6 @@ from collections.abc import Sequence
 
 from compiler.errors import ScheduleError
 from compiler.ir.access import feeding_axes
-from compiler.ir.delegated import IN_MEMORY
 from compiler.ir.domain import (
     GRID,
     AxisKind,
@@ -105,7 +104,7 @@ def _hand_over_computation(tensor: Tensor, definition: Operation) -> Tensor:
     """A new tensor that takes over this one's definition and domains."""
     producer = Tensor(tensor.dtype, tensor.logical, definition, tensor.allocation)
     producer.loop = tensor.loop
-    definition.output = producer
+    definition.outputs = (producer,)
     return producer
 
 
@@ -118,7 +117,7 @@ def _redefine(
     assert fresh.definition is not None
     paired = fresh.loop.imitate(producer.loop, dict(zip(producer.axes, fresh.logical, strict=True)))
     tensor.logical, tensor.loop, tensor.definition = fresh.logical, fresh.loop, fresh.definition
-    tensor.definition.output = tensor
+    tensor.definition.outputs = (tensor,)
     if producer.allocation is not None:
         tensor.allocation = producer.allocation.on(paired)
 
@@ -211,7 +210,7 @@ def _pair_step(model: Step, domain: LoopDomain, paired: AxisPairs) -> None:
 def producers(tensor: Tensor, boundary: Sequence[Tensor]) -> list[Tensor]:
     """The tensors that this one is computed from, back to but not including `boundary`."""
     operations = operations_for([tensor], set(boundary).__contains__)[:-1]
-    return [op.output for op in operations if isinstance(op.output, Tensor)]
+    return [each for op in operations for each in op.outputs if isinstance(each, Tensor)]
 
 
 def _counterparts(
@@ -220,8 +219,8 @@ def _counterparts(
     """For each tensor connected to the reference, its axes that stand for the reference's."""
     links: dict[Tensor, list[tuple[Tensor, AxisPairs]]] = {reference: []}
     for operation in fusion.operations():
-        result = operation.output
-        if isinstance(result, Tensor) and operation.name not in IN_MEMORY and not operation.generic:
+        result = operation.outputs[0]
+        if isinstance(result, Tensor) and not operation.is_opaque and not operation.generic:
             for place, operand in enumerate(operation.inputs):
                 if not isinstance(operand, Tensor):
                     continue

@@ -27,10 +27,10 @@ def _structure(inputs: Sequence[Value], results: Sequence[Value]) -> Hashable:
         tuple(map(refer, inputs)),
         tuple(
             (
-                op.name,
+                op.kind,
                 op.dims,
                 op.generic and _of_generic(op.generic),
-                *map(refer, (op.output, *op.inputs, -1, *op.amounts)),
+                *map(refer, (*op.outputs, *op.inputs, -1, *op.amounts)),
             )
             for op in operations_for(results)
         ),

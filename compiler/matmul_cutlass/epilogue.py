@@ -6,8 +6,7 @@ import math
 from dataclasses import dataclass
 from pathlib import Path
 
-from compiler.codegen.elements import Element
-from compiler.codegen.kernel import declarations
+from compiler.codegen.kernel import fusion_parameters
 from compiler.codegen.matmul.epilogue import (
     Orientation,
     aligned_lanes,
@@ -22,6 +21,7 @@ from compiler.codegen.transfer import Place
 from compiler.codegen.values import TileValues
 from compiler.codegen.writer import Writer
 from compiler.ir.domain import ParallelType
+from compiler.ir.elements import Element
 from compiler.ir.graph import Fusion, as_tensor
 from compiler.ir.index import Index, Variable
 from compiler.ir.printer import value_names
@@ -53,7 +53,8 @@ def generate_epilogue(fusion: Fusion, tile: Tile, orientation: Orientation) -> E
         bodies[name] = "\n".join(writer.lines)
     integers = writer.parameters()
     arguments = Fusion(fusion.inputs[:-1], fusion.outputs)
-    parameters = ",\n    ".join([*declarations(arguments, generator.names, True), *integers])
+    pointers = fusion_parameters(arguments, generator.names, is_dependent_launch=True)
+    parameters = ",\n    ".join([*map(str, pointers), *map(" ".join, integers)])
     text = f"using Fragments = {generator.fragments};\n" + "".join(
         f'\nextern "C" __global__ void {name}(\n    {parameters}) {{\n{body}\n}}\n'
         for name, body in bodies.items()

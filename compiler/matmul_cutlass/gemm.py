@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import struct
 from dataclasses import dataclass
+from typing import ClassVar
 
 from compiler.codegen.matmul.epilogue import Orientation
 from compiler.codegen.matmul.operands import MatmulOperands, Matrix
@@ -32,7 +33,7 @@ class Operand:
     sharers: int  # the blocks that each load a share of its tile, for all of them
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Gemm:
     fusion: Fusion  # its inputs and outputs are the launch's arguments
     matmul: MatmulOperands  # as the mainloop sees it, after any swap
@@ -43,6 +44,7 @@ class Gemm:
     raster: str
     swizzle: int
     multiprocessors: int
+    may_overwrite: ClassVar[tuple[tuple[int, int], ...]] = ()  # as for a `Kernel`
 
     @property
     def mainloop(self) -> Mainloop:

@@ -1,4 +1,9 @@
-"""The C++ source of one CUTLASS mainloop, in the types that the nvidia-cutlass package names."""
+"""One CUTLASS mainloop, as the nvidia-cutlass package describes it, and its C++ source.
+
+CUTLASS gives only the mainloop, and the kernel around it, in mainloop.cuh, is ours. So NVRTC can
+build it, in a third of nvcc's time for a whole CUTLASS GEMM, and it needs no host library. Splits,
+swaps, and the dtypes and layouts of results then need no other build.
+"""
 
 from __future__ import annotations
 
@@ -6,9 +11,13 @@ import functools
 import importlib.metadata
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from compiler.ir.dtypes import DataType
 from compiler.matmul_cutlass.tiles import PINGPONG, SCRATCH_BYTES, Tile
+
+if TYPE_CHECKING:
+    from cutlass_library.gemm_operation import GemmOperation
 
 ENTRY = "fusetune_cutlass_gemm"
 TMA_BYTES = 16
@@ -25,7 +34,12 @@ class Mainloop:
     tile: Tile
 
     def __str__(self) -> str:
-        return f"{self.dtype.value} {self.layout} {self.tile}"
+        return self.name
+
+    @property
+    def name(self) -> str:
+        """CUTLASS's own name for it, which gives its types, tile, cluster, stages and layouts."""
+        return str(_describe(self).procedural_name())
 
     @property
     def step(self) -> int:
@@ -38,48 +52,79 @@ class Mainloop:
 
 
 @functools.cache
-def _source(mainloop: Mainloop) -> str:
-    from cutlass_library import library  # slow to import, and seldom needed
+def _describe(mainloop: Mainloop) -> GemmOperation:
+    """CUTLASS's description of it. It stores nothing, so its C and D are `void`."""
+    from cutlass_library import gemm_operation, library  # slow to import, and seldom needed
 
     tile, types, schedules = mainloop.tile, library.DataType, library.KernelScheduleType
-    element = {DataType.Half: types.f16, DataType.BFloat16: types.bf16}.get(
-        mainloop.dtype, types.f32
-    )
+    elements = {DataType.Half: types.f16, DataType.BFloat16: types.bf16, DataType.Float: types.f32}
     layouts = {"T": library.LayoutType.RowMajor, "N": library.LayoutType.ColumnMajor}
+    element, alignment = elements[mainloop.dtype], TMA_BYTES // mainloop.dtype.itemsize
     a, b = (
-        f"{library.DataTypeTag[element]}, {library.LayoutTag[layouts[letter]]}, "
-        f"{TMA_BYTES // mainloop.dtype.itemsize}"
-        for letter in mainloop.layout
+        library.TensorDescription(element, layouts[each], alignment) for each in mainloop.layout
     )
-    is_pingpong = tile.schedule == PINGPONG
-    schedule = library.KernelScheduleTag[
-        schedules.TmaWarpSpecializedPingpong
-        if is_pingpong
-        else schedules.TmaWarpSpecializedCooperative
-    ]
-    is_clustered = tile.cluster_m * tile.cluster_n > 1
+    wgmma = library.MathInstruction(
+        [64, tile.tile_n, 2 * alignment], element, element, types.f32, library.OpcodeClass.TensorOp
+    )
+    tiling = library.TileDescription(
+        threadblock_shape=[tile.tile_m, tile.tile_n, mainloop.step],
+        stages=tile.depth,
+        warp_count=[4, 1, 1],
+        math_instruction=wgmma,
+        min_compute=90,
+        max_compute=90,
+        cluster_shape=[tile.cluster_m, tile.cluster_n, 1],
+    )
+    return gemm_operation.GemmOperation(
+        gemm_kind=library.GemmKind.Universal3x,
+        arch=90,
+        tile_description=tiling,
+        A=a,
+        B=b,
+        C=library.TensorDescription(types.void, layouts["T"]),
+        element_epilogue=types.f32,
+        kernel_schedule=schedules.TmaWarpSpecializedPingpong
+        if tile.schedule == PINGPONG
+        else schedules.TmaWarpSpecializedCooperative,
+    )
+
+
+@functools.cache
+def _source(mainloop: Mainloop) -> str:
+    """Built mainloops are cached by this text, so any change to it costs users 20 s for each."""
+    from cutlass_library import library
+
+    operation = _describe(mainloop)
+    tiling, schedule = operation.tile_description, operation.kernel_schedule
+    (m, n, k), (cluster_m, cluster_n, _) = tiling.tile_shape, tiling.cluster_shape
+    a, b = (
+        f"{library.DataTypeTag[each.element]}, {library.LayoutTag[each.layout]}, {each.alignment}"
+        for each in (operation.A, operation.B)
+    )
+    unit = library.OpcodeClassTag[tiling.math_instruction.opcode_class]
+    is_pingpong = schedule is library.KernelScheduleType.TmaWarpSpecializedPingpong
     work, kernel = (Path(__file__).with_name(f"{n}.cuh").read_text() for n in ("work", "mainloop"))
     return f"""// CUTLASS {importlib.metadata.version("nvidia-cutlass")}
-{"#define CUTE_SM90_EXTENDED_MMA_SHAPES_ENABLED" * (tile.tile_n not in _USUAL_WIDTHS)}
+{"#define CUTE_SM90_EXTENDED_MMA_SHAPES_ENABLED" * (n not in _USUAL_WIDTHS)}
 #include "cute/tensor.hpp"
 #include "cutlass/arch/reg_reconfig.h"
 #include "cutlass/gemm/collective/builders/sm90_gmma_builder.inl"
 #include "cutlass/gemm/collective/sm90_mma_tma_gmma_ss_warpspecialized.hpp"
 
-constexpr int ClusterM = {tile.cluster_m}, ClusterN = {tile.cluster_n};
-constexpr int ScratchBytes = {SCRATCH_BYTES}, SharedBytes = {tile.shared_bytes};
+constexpr int ClusterM = {cluster_m}, ClusterN = {cluster_n};
+constexpr int ScratchBytes = {SCRATCH_BYTES}, SharedBytes = {mainloop.tile.shared_bytes};
 constexpr bool IsPingpong = {str(is_pingpong).lower()};
-#define CLUSTER_DIMS {"__cluster_dims__(ClusterM, ClusterN, 1)" * is_clustered}
+#define CLUSTER_DIMS {"__cluster_dims__(ClusterM, ClusterN, 1)" * (cluster_m * cluster_n > 1)}
 
 using Mainloop = cutlass::gemm::collective::CollectiveBuilder<
-    cutlass::arch::Sm90, {library.OpcodeClassTag[library.OpcodeClass.TensorOp]},
+    cutlass::arch::Sm{operation.arch}, {unit},
     {a},
     {b},
-    float,
-    cute::Shape<cute::Int<{tile.tile_m}>, cute::Int<{tile.tile_n}>, cute::Int<{mainloop.step}>>,
+    {library.DataTypeTag[operation.accumulator_type()]},
+    cute::Shape<cute::Int<{m}>, cute::Int<{n}>, cute::Int<{k}>>,
     cute::Shape<cute::Int<ClusterM>, cute::Int<ClusterN>, cute::_1>,
-    cutlass::gemm::collective::StageCount<{tile.depth}>,
-    {schedule}>::CollectiveOp;
+    cutlass::gemm::collective::StageCount<{tiling.stages}>,
+    {library.KernelScheduleTag[schedule]}>::CollectiveOp;
 
 {work}
 {kernel}"""

@@ -5,25 +5,22 @@ from __future__ import annotations
 import itertools
 import operator
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
 
+from compiler.ir.array_spec import ArraySpec
 from compiler.ir.domain import IterDomain
 from compiler.ir.dtypes import DataType, Number
 from compiler.ir.evaluate import evaluate_values
 from compiler.ir.graph import (
-    MAX_ALIGNMENT,
     Allocation,
     Fusion,
     Scalar,
     Tensor,
     Value,
     operations_for,
-    span_of,
 )
 from compiler.ir.operations import constant
 from compiler.ir.replay import replay
 from compiler.ir.sizes import Dynamic, Opaque
-from compiler.passes.precision import mark_approximations
 
 _EXACT: dict[str, Callable[..., int]] = {
     "add": operator.add,
@@ -31,27 +28,6 @@ _EXACT: dict[str, Callable[..., int]] = {
     "mul": operator.mul,
     "neg": operator.neg,
 }
-
-
-@dataclass(frozen=True)
-class ArraySpec:
-    """All that the compiler knows of an array."""
-
-    dtype: DataType
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]  # in elements
-    alignment: int = MAX_ALIGNMENT  # of its first element, in bytes
-
-    @staticmethod
-    def of(tensor: Tensor) -> ArraySpec:
-        return ArraySpec(tensor.dtype, tensor.shape, tensor.strides, tensor.layout.alignment)
-
-    @property
-    def room(self) -> tuple[int, int]:
-        """In an aligned buffer that holds such an array: its first element, and the length."""
-        (low, high), itemsize = span_of(self.shape, self.strides), self.dtype.itemsize
-        first = -low + (self.alignment + low * itemsize) % MAX_ALIGNMENT // itemsize
-        return first, first + high
 
 
 def concretize(fusion: Fusion, arguments: Sequence[object], keep_schedule: bool = False) -> Fusion:
@@ -68,7 +44,6 @@ def concretize(fusion: Fusion, arguments: Sequence[object], keep_schedule: bool 
                 numbers[inputs[value]] = argument
     concrete = replay(inputs, fusion.outputs, _Amounts(numbers).measure, keep_schedule)
     _seed(concrete)
-    mark_approximations(concrete)
     return concrete
 
 

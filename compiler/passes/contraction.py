@@ -7,11 +7,10 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from compiler.ir.delegated import IN_MEMORY
 from compiler.ir.dtypes import DataType
 from compiler.ir.graph import Tensor, Value, operations_for
-from compiler.ir.matmuls import UNNAMED
 from compiler.ir.operations import apply_to_tensors, cast_tensor
+from compiler.ir.ops.matmuls import UNNAMED
 
 Loops: TypeAlias = Sequence[int]  # for each axis of a tensor, the loop that runs along it
 
@@ -134,9 +133,7 @@ def _outgrows_its_sources(tensor: Tensor, room: int) -> bool:
 
     def is_stored(value: Value) -> bool:
         op = value.definition
-        return (
-            op is None or op.name in IN_MEMORY or (isinstance(value, Tensor) and value.is_reduction)
-        )
+        return op is None or op.is_opaque or (isinstance(value, Tensor) and value.is_reduction)
 
     if tensor.size <= room or is_stored(tensor):
         return False

@@ -11,35 +11,41 @@ from __future__ import annotations
 
 from compiler.ir.dtypes import DataType
 from compiler.ir.graph import Fusion, Operation, Scalar, Tensor, Value
-from compiler.ir.matmuls import MATMULS
-from compiler.ir.movement import MOVEMENTS
-from compiler.ir.pointwise import APPROXIMATIONS
+from compiler.ir.ops.record import Pointwise, RelativeError
 
 _ALLOWANCES = {DataType.BFloat16: 2**-11, DataType.Half: 2**-14}
-_PRODUCTS = ("mul", "div", "truediv", "reciprocal")  # their operands' errors add up
-_CARRIERS = (*MOVEMENTS, "set", "segment_set", "neg", "abs", "where")
 
 
-def mark_approximations(fusion: Fusion) -> None:
+def mark_approximations(fusion: Fusion) -> Fusion:
+    """Marks the graph's own operations, and returns it."""
     allowed: dict[Value, float] = dict.fromkeys(fusion.outputs, 0.0)
     for op in reversed(fusion.operations()):
-        own = allowed.get(op.output, 0.0) if op.output.dtype is DataType.Float else 0.0
-        if op.name in APPROXIMATIONS and APPROXIMATIONS[op.name].error <= own and _gains(op):
-            op.is_approximate, own = True, own - APPROXIMATIONS[op.name].error
+        result, kind = op.outputs[0], op.kind if isinstance(op.kind, Pointwise) else None
+        own = allowed.get(result, 0.0) if result.dtype is DataType.Float else 0.0
+        if kind and kind.approximation and kind.approximation.error <= own and _gains(op):
+            op.is_approximate, own = True, own - kind.approximation.error
         op.is_approximate |= _ends_a_sigmoid(op)
         if op.name == "cast":
-            passed = _ALLOWANCES.get(op.output.dtype, 0.0)
-        elif op.name in _PRODUCTS:
+            passed = _ALLOWANCES.get(result.dtype, 0.0)
+        elif kind and kind.relative_error is RelativeError.ADDED:
             passed = own / max(len(op.tensor_inputs), 1)
         else:
-            passed = own if op.name in _CARRIERS or _sums_exponentials(op) else 0.0
+            keeps = op.is_movement or (kind and kind.relative_error is RelativeError.KEPT)
+            passed = own if keeps or _sums_exponentials(op) else 0.0
         for operand in op.inputs:
             allowed[operand] = min(allowed.get(operand, passed), passed)
+    return fusion
+
+
+def mark_tf32(fusion: Fusion, is_allowed: bool) -> Fusion:
+    """Marks the float32 matmuls as approximate, if the user allows that, and returns the graph."""
+    for matmul in float32_matmuls(fusion):
+        matmul.is_approximate = is_allowed
+    return fusion
 
 
 def float32_matmuls(fusion: Fusion) -> list[Operation]:
-    """Their approximate form is TF32, which only the user can allow."""
-    matmuls = (op for op in fusion.operations() if op.name in MATMULS)
+    matmuls = (op for op in fusion.operations() if op.is_matmul)
     return [op for op in matmuls if op.inputs[0].dtype is DataType.Float]
 
 

@@ -5,12 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 
-from compiler.heuristics.problem import Problem
-from compiler.heuristics.schedulers.matmul import front
-from compiler.ir.graph import Operation, Tensor
+from compiler.ir.graph import Fusion, Operation, Tensor
 from compiler.ir.operations import viewed
+from compiler.passes.segments import FusionRules
 
-_SLOWER = "the matmul is large enough for a faster kernel to repay the copy"
+SLOWER = "the matmul is large enough for a faster kernel to repay the copy"
 
 
 @dataclass
@@ -22,26 +21,27 @@ class Prologues:
 def choose_prologues(
     matmuls: Iterable[Operation],
     offered: Collection[Tensor],
-    problem_of: Callable[[Operation, Sequence[Tensor]], Problem],
-    takes_all: bool,
+    with_prologues: Callable[[Operation, Sequence[Tensor]], Fusion],
+    rules: FusionRules,
 ) -> Prologues:
-    """Of the tensors offered. `problem_of` gives a matmul with some of them in its segment."""
+    """Chooses among the `offered` tensors. One is taken only if every matmul that reads it agrees.
+
+    `with_prologues` gives the segment in which a matmul computes some of them.
+    """
     found, stored = Prologues(), set[Tensor]()
     for matmul in matmuls:
         own = [each for each in dict.fromkeys(map(viewed, matmul.tensor_inputs)) if each in offered]
         if not own or not matmul.inputs[0].dtype.is_float16:
             stored.update(own)
             continue
-        whole, taken = problem_of(matmul, own), own
-        if reason := front.why_declined(whole):
-            taken = []
-        elif not (takes_all or front.is_small(whole)):
-            options = [(0.0, []), (front.prologue_gain(whole), own)]
+        whole, taken = with_prologues(matmul, own), list[Tensor]()
+        if not (reason := rules.why_no_matmul_kernel(whole)):
+            options = [(0.0, taken), (rules.prologue_gain(whole), own)]
             if len(own) > 1:  # A small operand's prologue repeats for each tile of the large one.
                 largest = [max(own, key=lambda each: each.size)]
-                options.append((front.prologue_gain(problem_of(matmul, largest)), largest))
+                options.append((rules.prologue_gain(with_prologues(matmul, largest)), largest))
             _, taken = max(options, key=lambda option: option[0])
         found.taken.update(taken)
-        found.refused |= {each: reason or _SLOWER for each in own if each not in taken}
+        found.refused |= {each: reason or SLOWER for each in own if each not in taken}
     found.taken -= {*stored, *found.refused}
     return found

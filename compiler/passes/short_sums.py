@@ -14,19 +14,19 @@ from collections.abc import Sequence
 
 from compiler.ir.graph import Operation, Tensor, Value
 from compiler.ir.operations import apply_to_tensors, cast_tensor
-from compiler.ir.pointwise import POINTWISE
 
 _MOST_TERMS = 8
 _LEAST_RESULTS = 2**16
 _MOVES = ("permute", "slice", "pad", "cat")
-_CARRIERS = (*POINTWISE, "cast", "reshape", "broadcast", "squeeze")
+_CARRIERS = ("reshape", "broadcast", "squeeze")
 
 
 def short_sums(operations: Sequence[Operation]) -> set[Value]:
     moved, read = set[Value](), set[Value]()
     for op in reversed(operations):
         read.update(op.inputs)
-        if op.name in _MOVES or (op.name in _CARRIERS and op.output in moved):
+        carries = op.is_elementwise or op.name in _CARRIERS
+        if op.name in _MOVES or (carries and op.output in moved):
             moved.update(op.inputs)
     sums = (op for op in operations if op.name == "sum" and op.output in read)
     return {op.output for op in sums if _terms(op) == 1 or (op.output in moved and _is_short(op))}

@@ -6,13 +6,10 @@ Costs are in bytes of memory traffic, or the time that such traffic would take o
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
-from compiler.ir.delegated import IN_MEMORY
 from compiler.ir.graph import Operation, Scalar, Tensor, Value
-from compiler.ir.movement import LOOKUPS, MOVEMENTS
-from compiler.ir.pointwise import instructions
 
 MOST_SOURCES = 96  # tensors and run-time scalars that one result may be computed from in a kernel
 _MOST_INDICES = 32  # at which a kernel may compute one tensor
@@ -57,12 +54,9 @@ def choose_storage(
     origins = _origins(operations, required, storage)
     uses: dict[Value, dict[_Use, None]] = {}
     paths: dict[object, int] = {}
-    for operation in reversed(operations):
-        tensor = operation.output
-        if not isinstance(tensor, Tensor):
-            continue
+    for operation, tensor in reversed(list(_results(operations))):
         origin, own = origins[tensor], list(uses.pop(tensor, {}))
-        is_barrier = tensor.is_reduction or operation.name in IN_MEMORY or tensor in storage.cuts
+        is_barrier = tensor.is_reduction or operation.is_opaque or tensor in storage.cuts
         if own and not is_barrier and tensor not in views:
             is_tangled = len(own) > _MOST_INDICES or max(use.depth for use in own) > _DEEPEST
             if is_tangled or (not tensor.is_view and _is_worth_a_kernel(tensor, origin, own)):
@@ -74,10 +68,14 @@ def choose_storage(
         if tensor in required or tensor in storage.cuts or tensor in storage.kept:
             shape = tuple(int(axis.known_size) for axis in tensor.logical)
             own = [_Use(0, origin.level, shape), *(replace(u, level=origin.level) for u in own)]
-        for place, operand in enumerate(() if operation.name in IN_MEMORY else operation.inputs):
+        for place, operand in enumerate(() if operation.is_opaque else operation.inputs):
             moved = (_through(operation, place, use, paths) for use in own)
             uses.setdefault(operand, {}).update(dict.fromkeys(moved))
     return storage
+
+
+def _results(operations: Sequence[Operation]) -> Iterator[tuple[Operation, Tensor]]:
+    return ((op, each) for op in operations for each in op.outputs if isinstance(each, Tensor))
 
 
 def _origins(
@@ -91,13 +89,11 @@ def _origins(
         if value.definition is None:
             return _Origin(frozenset([value]))
         origin = origins[value]
-        if value.is_reduction or value.definition.name in IN_MEMORY or value in storage.cuts:
+        if value.is_reduction or value.definition.is_opaque or value in storage.cuts:
             return _Origin(frozenset([value]), level=origin.level + 1)
         return replace(origin, sources=frozenset([value])) if value in required else origin
 
-    for operation in operations:
-        if not isinstance(tensor := operation.output, Tensor):
-            continue
+    for operation, tensor in _results(operations):
         while True:
             operands = [as_operand(value) for value in dict.fromkeys(operation.inputs)]
             sources = frozenset[Value]().union(*(operand.sources for operand in operands))
@@ -109,16 +105,16 @@ def _origins(
         # The longest chain, since a sum over the operands would count shared work many times.
         before = max((operand.instructions for operand in operands), default=0)
         level = max((operand.level for operand in operands), default=0)
-        origins[tensor] = _Origin(sources, before + instructions(operation.name), level)
+        origins[tensor] = _Origin(sources, before + operation.kind.instructions, level)
     return origins
 
 
 def _through(operation: Operation, place: int, use: _Use, paths: dict[object, int]) -> _Use:
     name = operation.name
-    if name not in MOVEMENTS or name in ("contiguous", "stride_order"):
+    if not operation.is_movement or name in ("contiguous", "stride_order"):
         return use
     key = (use.path, name, place, operation.dims, operation.amounts)
-    depth = {"pad": 1, "cat": 1, "reshape": 4 * use.is_reordered}.get(name, 4 * (name in LOOKUPS))
+    depth = {"pad": 1, "cat": 1, "reshape": 4 * use.is_reordered}.get(name, 4 * operation.is_gather)
     is_reordered = name != "reshape" and (use.is_reordered or name not in ("broadcast", "squeeze"))
     path = paths.setdefault(key, len(paths) + 1)
     return _Use(path, use.level, use.shape, use.depth + depth, is_reordered)

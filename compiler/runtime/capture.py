@@ -14,9 +14,9 @@ from collections.abc import Callable
 from cuda.bindings import driver
 
 from compiler.errors import InputError
-from compiler.heuristics.scheduler import calls_library
-from compiler.ir.matmuls import MATMULS
-from compiler.pipeline import Plan
+from compiler.ir.graph import Operation
+from compiler.ir.ops.record import Extern
+from compiler.launch.program import Program, Routine
 from compiler.runtime.arrays import Array, CuPy
 from compiler.runtime.driver import check, libcuda
 
@@ -29,8 +29,8 @@ _lock = threading.Lock()
 _next_release = 0.0
 
 
-def capturable(run: Callable[..., Array], plan: Plan, library: CuPy) -> Callable[..., Array]:
-    current_stream, cuda, refusal = library.stream_reader(), library.module.cuda, _refusal(plan)
+def capturable(run: Callable[..., Array], program: Program, library: CuPy) -> Callable[..., Array]:
+    current_stream, cuda, refusal = library.stream_reader(), library.module.cuda, _refusal(program)
 
     def run_or_capture(*arguments: object) -> Array:
         if _held and time.monotonic() > _next_release:
@@ -51,14 +51,15 @@ def capturable(run: Callable[..., Array], plan: Plan, library: CuPy) -> Callable
     return run_or_capture
 
 
-def _refusal(plan: Plan) -> str | None:
-    if plan.fusion.seed is not None:
-        return "CuPy cannot capture the draw of its random seed. PyTorch's tensors can"
-    for segment, choice in plan.steps:
-        names = {op.name for op in segment.fusion.operations()}
-        if "argsort" in names:
-            return "CuPy's sort waits for the GPU. PyTorch's tensors can be captured"
-        if calls_library(choice.implementation) and not names.isdisjoint(MATMULS):
+def _refusal(program: Program) -> str | None:
+    """Why CuPy cannot capture some call in the program."""
+    for step in program.externs:
+        kind = step.callee.kind if isinstance(step.callee, Operation) else None
+        if step.callee is Routine.DRAW_SEED:
+            return "CuPy cannot capture the draw of its random seed. PyTorch's tensors can"
+        if isinstance(kind, Extern) and kind.waits_for_gpu:
+            return f"CuPy's {kind.name} waits for the GPU. PyTorch's tensors can be captured"
+        if step.is_matmul:
             return (
                 "cuBLAS computes its matmul, and CuPy cannot capture that. Use PyTorch's tensors, "
                 'or for 16-bit floats the parameter kernel="mma"'

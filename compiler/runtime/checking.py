@@ -14,7 +14,6 @@ import numpy as np
 
 from compiler.ir.dtypes import DataType
 from compiler.ir.graph import Fusion, Value
-from compiler.ir.matmuls import MATMULS
 from compiler.ir.reference import Values
 from compiler.ir.rounding import ROUNDING, TF32_ROUNDING, rounding_errors, summing_error
 from compiler.lazy import cached_property
@@ -102,10 +101,11 @@ def _shares(fusion: Fusion) -> list[float]:
     inherited: dict[Value, float] = {}
     for op in fusion.operations():
         upstream = [inherited[each] for each in op.inputs if each in inherited]
-        if op.name in MATMULS and op.is_approximate:
+        if op.is_matmul and op.is_approximate:
             upstream.append(TF32_ROUNDING)
         if upstream or summing_error(op):
-            inherited[op.output] = max([of_dtype(op.output.dtype) + summing_error(op), *upstream])
+            for output in op.outputs:
+                inherited[output] = max([of_dtype(output.dtype) + summing_error(op), *upstream])
     return [inherited.get(each, of_dtype(each.dtype)) for each in fusion.outputs]
 
 

@@ -12,11 +12,11 @@ from pathlib import Path
 
 from cuda.bindings import driver
 
-from compiler.codegen.kernel import Kernel
 from compiler.errors import DeviceError
 from compiler.heuristics.problem import Target
 from compiler.ir.dtypes import DataType, Number
 from compiler.ir.sizes import clamp, round_up
+from compiler.launch.program import Launchable
 from compiler.lazy import cached_property
 from compiler.matmul_cutlass.gemm import Gemm, Operand
 from compiler.matmul_cutlass.instantiate import ENTRY
@@ -25,7 +25,7 @@ from compiler.matmul_cutlass.tiles import THREADS
 from compiler.runtime.build.cache import Recipe
 from compiler.runtime.build.recipes import cubin_recipe, gemm_recipe, mainloop_recipe
 from compiler.runtime.build.versions import check_gpu, check_nvrtc
-from compiler.runtime.device import SLOT_BYTES, Launch, integer_slots, slot_formats
+from compiler.runtime.device import SLOT_BYTES, Launcher, integer_slots, slot_formats
 from compiler.runtime.driver import check, checked, libcuda, why_no_gpu
 
 # The driver's CUlaunchConfig: grid, block, shared bytes, stream, and a list of attributes.
@@ -115,18 +115,17 @@ class CudaDevice:
         finally:
             driver.cuCtxPopCurrent()
 
-    def recipe(self, implementation: Kernel | Gemm) -> Recipe:
+    def recipe(self, kernel: Launchable) -> Recipe:
         check_nvrtc(self._arch)
-        if isinstance(implementation, Gemm):
-            return gemm_recipe(implementation)
-        return cubin_recipe(implementation, self._arch)
+        if isinstance(kernel, Gemm):
+            return gemm_recipe(kernel)
+        return cubin_recipe(kernel, self._arch)
 
-    def load(self, implementation: Kernel | Gemm) -> Launch:
-        path = self.recipe(implementation).fetch()
+    def load(self, kernel: Launchable) -> Launcher:
+        path = self.recipe(kernel).fetch()
         with self.current():
-            if isinstance(implementation, Gemm):
-                return self._load_gemm(implementation, path)
-            kernel = implementation
+            if isinstance(kernel, Gemm):
+                return self._load_gemm(kernel, path)
             function = self._function(path, kernel.name, bool(kernel.shared_bytes))
             shape = (*kernel.grid, *kernel.block, kernel.shared_bytes)
             formats = slot_formats(kernel)
@@ -150,7 +149,7 @@ class CudaDevice:
         formats: str,
         integers: tuple[int, ...],
         leading: Sequence[int] = (),
-    ) -> Launch:
+    ) -> Launcher:
         """`leading` has the addresses of any parameters that come before the fusion's."""
         # One buffer holds the launch's configuration and then its arguments, so that a call
         # rewrites all that changes, from the stream to the last output, in one step.
@@ -185,7 +184,7 @@ class CudaDevice:
         most = names.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
         check(driver.cuFuncSetAttribute(function, most, self.target.shared_bytes - checked(own))[0])
 
-    def _load_gemm(self, gemm: Gemm, path: Path) -> Launch:
+    def _load_gemm(self, gemm: Gemm, path: Path) -> Launcher:
         size, slots = parameter_layout(mainloop_recipe(gemm.mainloop).content().decode())
         memory = ctypes.create_string_buffer(_MAP_BYTES + size + len(gemm.schedule))
         start = round_up(ctypes.addressof(memory), _MAP_BYTES)

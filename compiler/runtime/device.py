@@ -6,15 +6,14 @@ import struct
 from collections.abc import Callable
 from typing import Protocol, TypeAlias
 
-from compiler.codegen.kernel import Kernel
 from compiler.heuristics.problem import Target
 from compiler.ir.dtypes import DataType
 from compiler.ir.graph import Scalar, Value
-from compiler.matmul_cutlass.gemm import Gemm
+from compiler.launch.program import Launchable
 from compiler.runtime.build.cache import Recipe
 
 # Takes a stream, then an address or a number for each of the fusion's inputs and outputs.
-Launch: TypeAlias = Callable[..., None]
+Launcher: TypeAlias = Callable[..., None]
 
 SLOT_BYTES = 8
 
@@ -23,13 +22,13 @@ class Device(Protocol):
     @property
     def target(self) -> Target: ...
 
-    def recipe(self, implementation: Kernel | Gemm) -> Recipe: ...
+    def recipe(self, kernel: Launchable) -> Recipe: ...
 
-    def load(self, implementation: Kernel | Gemm) -> Launch:
+    def load(self, kernel: Launchable) -> Launcher:
         """Build it unless it is cached, and make it ready to launch."""
 
 
-def slot_formats(kernel: Kernel | Gemm) -> str:
+def slot_formats(kernel: Launchable) -> str:
     """The `struct` codes of the inputs and outputs. A short value lies at the start of its slot."""
     return "".join(map(_slot_format, [*kernel.fusion.inputs, *kernel.fusion.outputs]))
 

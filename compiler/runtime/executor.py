@@ -1,47 +1,44 @@
-"""Runs a program on whatever arguments it is given, planning once for each kind of call."""
+"""Runs a fused function or a definition on any arguments, planning once for each kind of call."""
 
 from __future__ import annotations
 
 import copy
 import functools
-import gc
 import operator
-import threading
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import TypeVar
 
 from compiler import pipeline
-from compiler.errors import InputError, ScheduleError
+from compiler.errors import ScheduleError
+from compiler.heuristics.scheduling import SegmentParams
+from compiler.ir.array_spec import ArraySpec
 from compiler.ir.dtypes import Number
 from compiler.ir.graph import Fusion
-from compiler.passes.concretize import ArraySpec, sizing_inputs
+from compiler.launch.copies import with_copied_inputs
+from compiler.launch.memory import plan_memory
+from compiler.launch.program import Program
+from compiler.passes.concretize import sizing_inputs
 from compiler.passes.precision import float32_matmuls
 from compiler.runtime.arguments import SIGNATURES, Call, describe_call, device_of
 from compiler.runtime.arrays import Array, CuPy, Library
-from compiler.runtime.build import background
 from compiler.runtime.capture import capturable
 from compiler.runtime.dynamo import untraced
 from compiler.runtime.explanation import Explanation, explain
 from compiler.runtime.gradients import refusing_gradients
-from compiler.runtime.guards import CallGuard, call_guard, never
-from compiler.runtime.link import Finish, link
-from compiler.runtime.overlap import overlap_check
+from compiler.runtime.guards import call_guard
+from compiler.runtime.overlap import OverlapCheck
+from compiler.runtime.plan_cache import (
+    Linked,
+    PlanCache,
+    Planner,
+    announce,
+    remember,
+    with_hooks,
+    without_full_collections,
+)
+from compiler.runtime.runner import Finish, Run, link
 
-T = TypeVar("T")
-_Linked = tuple[CallGuard, Callable[..., Array]]
-# A kind of call: how to read its library's mode, and what runs it in each mode.
-_Kind = tuple[Callable[[Sequence[object]], Hashable], dict[Hashable, _Linked]]
-
-MAX_PLANS = 4096  # beyond this, the oldest plan is dropped; its kernels stay loaded
-_NEVER = 2**31 - 1
-_REMEMBERING = threading.Lock()
-
-# Told of each new kind of call before it runs. This is how the tuner sees a script's fusions.
-OBSERVERS: list[Callable[[Fusion, Call], None]] = []
-# Run as each call starts, if they were here when it was linked. This is how it stops the script.
-BEFORE_CALLS: list[Callable[[], None]] = []
+_NO_COPIES: frozenset[int] = frozenset()
 
 
 @dataclass(frozen=True)
@@ -56,61 +53,31 @@ class Definition:
     key: Hashable = None  # the same if the graph and `finish` are, for the same kind of call
 
 
-@contextmanager
-def without_full_collections() -> Iterator[None]:
-    """A graph is many objects that stay alive, and scanning them all would outgrow its size."""
-    young, middle, oldest = gc.get_threshold()
-    gc.set_threshold(young, middle, _NEVER)
-    try:
-        yield
-    finally:
-        if oldest != _NEVER:  # else another thread is planning too, and will put it back
-            gc.set_threshold(young, middle, oldest)
-            # The collector runs only as objects are made, which a loop of calls may do only here.
-            # These give it a turn, or dropped plans would never be freed.
-            _ = [[place] for place in range(young + 1)]
-
-
 class Executor:
     def __init__(
         self,
         define: Callable[[Call], Definition],
-        params: pipeline.SegmentParams | None = None,
+        params: SegmentParams | None = None,
         whole: str | None = None,
         device: object = None,
     ) -> None:
         """`whole` names the scheduler that is to take the fusion as one segment, if one is."""
         self._define = define
         self._params = _checked_copy({} if params is None else params)
-        self._whole, self._device = whole, device
-        self._kinds: dict[Hashable, _Kind] = {}  # by signature
-        self._first_plans: dict[Hashable, pipeline.Plan] = {}
-        self._built: dict[Hashable, Callable[..., Array]] = {}  # by signature and graph
-        self.latest: _Linked = (never, list)
+        self._whole, self._device, self._planner = whole, device, Planner()
+        self._built: dict[Hashable, Run] = {}  # by signature and graph
+        self.plans = PlanCache(_signature, self._link)
 
     def redefined(self, define: Callable[[Call], Definition]) -> Executor:
-        """For a program that may have changed. A graph that comes out the same keeps its plan."""
+        """An executor for a program that may have changed. An equal graph keeps its plan."""
         twin = copy.copy(self)
-        twin._define, twin._kinds, twin.latest = define, {}, (never, list)
+        twin._define, twin.plans = define, PlanCache(_signature, twin._link)
         return twin
 
     @untraced
     def run(self, arguments: Sequence[object]) -> Array:
-        guard, run = self.latest
-        return (run if guard(arguments) else self.find(arguments))(*arguments)
-
-    def find(self, arguments: Sequence[object]) -> Callable[..., Array]:
-        """What runs a call that is not like the latest."""
-        try:
-            mode, by_mode = self._kinds[(*[SIGNATURES[type(a)](a) for a in arguments],)]
-            linked = by_mode[mode(arguments)]
-        except (KeyError, RuntimeError):  # a sparse tensor has no strides, for one
-            linked = None
-        _, run = self.latest = linked or self._link(arguments)
-        return run
-
-    def has_linked(self, arguments: Sequence[object]) -> bool:
-        return _signature(arguments) in self._kinds
+        guard, run = self.plans.latest
+        return (run if guard(arguments) else self.plans.find(arguments))(*arguments)
 
     def explain(self, arguments: Sequence[object]) -> Explanation:
         with without_full_collections():
@@ -119,9 +86,10 @@ class Executor:
     def planned(self, arguments: Sequence[object]) -> tuple[pipeline.Plan, Library, Definition]:
         """All that `link` needs, for a call with these arguments and the caches as they are now."""
         definition, call = self.define(arguments)
-        overlaps = overlap_check(definition.fusion, call, definition.is_read_after)
-        plan = self._plan(definition, call, bool(overlaps and overlaps(arguments)))
-        return plan, call.library, definition
+        plan = self._plan(definition, call)
+        overlaps = _overlap_check(plan, definition, call)
+        copied = overlaps(arguments) if overlaps.is_needed else _NO_COPIES
+        return replace(plan, program=_program(plan, copied)), call.library, definition
 
     def define(self, arguments: Sequence[object]) -> tuple[Definition, Call]:
         """The graph for these arguments, and the call that it gets."""
@@ -146,32 +114,20 @@ class Executor:
         run = self._runner(replace(definition, finish=list), call, arguments, lambda: seed)
         return fusion, definition.finish, inputs, run(*arguments)
 
-    def _plan(self, definition: Definition, call: Call, may_overlap: bool = False) -> pipeline.Plan:
-        fusion, device = definition.fusion, device_of(call.library)
+    def _plan(self, definition: Definition, call: Call) -> pipeline.Plan:
         if self._whole is None:
-            params = {} if may_overlap else self._params  # which number other segments
-            first = self._first_plans.get(_without_sizes(call))
-            return pipeline.plan(
-                fusion, call.arguments, device, params, may_overlap, call.allows_tf32, first
-            )
-        if may_overlap:
-            raise InputError("an input that is updated in place overlaps another: use execute")
-        return pipeline.plan_whole(
-            fusion, call.arguments, device, self._whole, self._params.get(0, {})
-        )
+            return self._planner.plan(definition.fusion, call, _family(call), self._params)
+        target, params = device_of(call.library).target, self._params.get(0, {})
+        return pipeline.plan_whole(definition.fusion, call.arguments, target, self._whole, params)
 
-    def _link(self, arguments: Sequence[object]) -> _Linked:
-        with without_full_collections():
-            definition, call = self.define(arguments)
-            signature, numbers = _signature(arguments), definition.numbers
-            if (built := self._built.get(key := (signature, definition.key))) is None:
-                built = self._runner(definition, call, (*arguments, *numbers))
-                remember(self._built, key, built)
+    def _link(self, arguments: Sequence[object]) -> Linked:
+        definition, call = self.define(arguments)
+        key, numbers = (_signature(arguments), definition.key), definition.numbers
+        if (built := self._built.get(key)) is None:
+            built = self._runner(definition, call, (*arguments, *numbers))
+            remember(self._built, key, built)
         run = (lambda *given: built(*given, *numbers)) if numbers else built
-        linked = call_guard(arguments, call), with_hooks(run)
-        mode, by_mode = self._kinds.get(signature) or (call.library.mode_reader(), {})
-        remember(self._kinds, signature, (mode, by_mode | {mode(arguments): linked}))
-        return linked
+        return Linked(with_hooks(run), call_guard(arguments, call), call.library.mode_reader())
 
     def _runner(
         self,
@@ -179,7 +135,7 @@ class Executor:
         call: Call,
         arguments: Sequence[object],
         draw_seed: Callable[[], Array] | None = None,
-    ) -> Callable[..., Array]:
+    ) -> Run:
         """What runs any call with the signature of this one."""
         tracked = [n for n, each in enumerate(arguments) if getattr(each, "requires_grad", False)]
         tracked = [] if definition.is_detached else tracked
@@ -187,7 +143,7 @@ class Executor:
         definition = replace(definition, finish=list) if tracked else definition
         run = self._build(definition, call, draw_seed)
         if places := sizing_inputs(definition.fusion):
-            run = self._by_sizes(definition, operator.itemgetter(*places), arguments, run)
+            run = self._by_sizes(definition, places, arguments, run)
         if not tracked:
             return run
         run = refusing_gradients(run, definition.fusion, tracked, call.library.module)
@@ -195,81 +151,73 @@ class Executor:
 
     def _build(
         self, definition: Definition, call: Call, draw_seed: Callable[[], Array] | None = None
-    ) -> Callable[..., Array]:
+    ) -> Run:
         library = call.library
 
         @functools.cache
-        def planned(may_overlap: bool, allows_tf32: bool) -> pipeline.Plan:
-            return self._plan(definition, replace(call, allows_tf32=allows_tf32), may_overlap)
+        def planned(allows_tf32: bool) -> pipeline.Plan:
+            plan = self._plan(definition, replace(call, allows_tf32=allows_tf32))
+            self._planner.adopt(plan, _family(call))
+            return plan
 
         @functools.cache
-        def linked(may_overlap: bool, allows_tf32: bool) -> Callable[..., Array]:
-            plan = planned(may_overlap, allows_tf32)
-            self._first_plans.setdefault(_without_sizes(call), plan)
-            for wanted in plan.awaited:
-                background.start(wanted)
-            run = link(plan, library, definition.finish, draw_seed=draw_seed)
-            return capturable(run, plan, library) if isinstance(library, CuPy) else run
+        def linked(allows_tf32: bool, copied: frozenset[int]) -> Run:
+            program = _program(planned(allows_tf32), copied)
+            run = link(program, library, definition.finish, draw_seed=draw_seed)
+            return capturable(run, program, library) if isinstance(library, CuPy) else run
 
-        run = linked(False, call.allows_tf32)
-        overlaps = overlap_check(definition.fusion, call, definition.is_read_after)
-        for observe in () if self._whole else OBSERVERS:
-            observe(definition.fusion, call)
-        has_floats = bool(float32_matmuls(planned(False, call.allows_tf32).fusion))
-        if overlaps is None and not (has_floats and library.gpu is not None):
-            return run
+        run, plan = linked(call.allows_tf32, _NO_COPIES), planned(call.allows_tf32)
+        if self._whole is None:
+            announce(definition.fusion, call)
+        overlaps = _overlap_check(plan, definition, call)
+        may_overlap = overlaps.is_needed
         # The user may allow TF32, or stop allowing it, between any two calls.
+        follows_tf32 = library.gpu is not None and bool(float32_matmuls(plan.fusion))
+        if not (may_overlap or follows_tf32):
+            return run
         return lambda *arguments: linked(
-            bool(overlaps and overlaps(arguments)),
-            library.allows_tf32() if has_floats else call.allows_tf32,
+            library.allows_tf32() if follows_tf32 else call.allows_tf32,
+            overlaps(arguments) if may_overlap else _NO_COPIES,
         )(*arguments)
 
     def _by_sizes(
-        self,
-        definition: Definition,
-        sizes: Callable[[Sequence[object]], Hashable],
-        first: Sequence[object],
-        run: Callable[..., Array],
-    ) -> Callable[..., Array]:
-        """Where scalar inputs decide sizes, each set of their values has a plan of its own."""
-        runs = {sizes(first): run}
+        self, definition: Definition, places: Sequence[int], first: Sequence[object], run: Run
+    ) -> Run:
+        """Where the scalars at `places` decide sizes, each set of their values has its own plan."""
+        sizes = operator.itemgetter(*places)
+        first_sizes = sizes(first)
 
-        def dispatch(*arguments: object) -> Array:
-            found = runs.get(key := sizes(arguments))
-            if found is None:
-                found = self._build(definition, describe_call(arguments, self._device))
-                remember(runs, key, found)
-            return found(*arguments)
+        def compile_for(arguments: Sequence[object]) -> Linked:
+            if sizes(arguments) == first_sizes:
+                return Linked(run)
+            return Linked(self._build(definition, describe_call(arguments, self._device)))
 
-        return dispatch
-
-
-def with_hooks(run: Callable[..., T]) -> Callable[..., T]:
-    def run_after_hooks(*arguments: object) -> T:
-        for hook in BEFORE_CALLS:
-            hook()
-        return run(*arguments)
-
-    return run_after_hooks if BEFORE_CALLS else run
+        plans = PlanCache(sizes, compile_for)
+        return lambda *arguments: plans.find(arguments)(*arguments)
 
 
 def _signature(arguments: Sequence[object]) -> Hashable:
-    """`find` spells this out, which saves it a call."""
-    return tuple(SIGNATURES[type(each)](each) for each in arguments)
+    return (*[SIGNATURES[type(each)](each) for each in arguments],)
 
 
-def _without_sizes(call: Call) -> Hashable:
+def _family(call: Call) -> Hashable:
     return call.library, *(each.dtype for each in call.arguments if isinstance(each, ArraySpec))
 
 
-def remember(plans: dict[Hashable, T], key: Hashable, plan: T, most: int | None = None) -> None:
-    with _REMEMBERING:
-        if len(plans) >= (most or MAX_PLANS):
-            del plans[next(iter(plans))]
-        plans[key] = plan
+def _program(plan: pipeline.Plan, copied: frozenset[int]) -> Program:
+    return plan_memory(with_copied_inputs(plan.assembled, copied)) if copied else plan.program
 
 
-def _checked_copy(params: pipeline.SegmentParams) -> pipeline.SegmentParams:
+def _overlap_check(plan: pipeline.Plan, definition: Definition, call: Call) -> OverlapCheck:
+    @functools.cache
+    def must_be_apart(other: int, written: int) -> bool:
+        return other in plan.program.updated or definition.is_read_after(other, written)
+
+    arrays = [place for place, each in enumerate(call.arguments) if isinstance(each, ArraySpec)]
+    return OverlapCheck(plan.program, arrays, call.library, must_be_apart)
+
+
+def _checked_copy(params: SegmentParams) -> SegmentParams:
     if not isinstance(params, Mapping) or not all(
         type(index) is int and isinstance(each, Mapping) for index, each in params.items()
     ):

@@ -2,23 +2,26 @@
 
 from __future__ import annotations
 
+import itertools
 import textwrap
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 
 from compiler.codegen.kernel import Kernel
 from compiler.heuristics.choose import Choice
 from compiler.heuristics.problem import Problem, Target
-from compiler.heuristics.registry import refusals
-from compiler.heuristics.scheduler import Chain, Implementation, LibraryCall, NoWork, built_parts
-from compiler.heuristics.schedulers.matmul import front as matmul
+from compiler.heuristics.schedulers.matmul import support
+from compiler.heuristics.scheduling import AS_SCHEDULED
 from compiler.heuristics.space import Setting, format_params
-from compiler.ir.delegated import DELEGATED
 from compiler.ir.graph import Operation
 from compiler.ir.printer import format_fusion
-from compiler.matmul_cutlass.gemm import Gemm
-from compiler.passes.segment import Segment
-from compiler.pipeline import AS_SCHEDULED, Plan
+from compiler.launch.printer import format_program
+from compiler.launch.program import Extern, Launch, Launchable, Program, Routine, Step
+from compiler.passes.segments import Segment
+from compiler.pipeline import Plan
 from compiler.runtime.build import background
+
+_READS_COPIES = "an input is updated from a copy, because another input overlaps it"
 
 
 @dataclass(frozen=True)
@@ -48,6 +51,7 @@ class SegmentExplanation:
 class Explanation:
     device: str
     segments: list[SegmentExplanation]
+    program: str = field(repr=False)  # the launch program, with a line for each step
 
     def __str__(self) -> str:
         count = len(self.segments)
@@ -57,39 +61,62 @@ class Explanation:
 
 
 def explain(plan: Plan) -> Explanation:
-    target = plan.device.target
-    return Explanation(target.name, [_explain(*step, target) for step in plan.steps])
+    # The memory planner may have changed a kernel, so they are taken from the final program.
+    kernels, segments = iter(plan.program.kernels), []
+    is_copying = any(step.callee is Routine.COPY for step in plan.program.externs)
+    for segment, choice in zip(plan.segments, plan.choices, strict=True):
+        own = list(itertools.islice(kernels, len(choice.program.kernels)))
+        if is_copying and choice.program.updated:
+            segment = replace(segment, fallback=_READS_COPIES)
+        segments.append(_explain(segment, choice, own, plan.target))
+    return Explanation(plan.target.name, segments, format_program(plan.program))
 
 
-def _explain(segment: Segment, choice: Choice, target: Target) -> SegmentExplanation:
-    problem, implementation = Problem(segment.fusion, target), choice.implementation
-    parts = [] if choice.scheduler == matmul.NAME else built_parts(implementation)
-    fusions = [part.fusion for part in parts] or [implementation.fusion]
+def _explain(
+    segment: Segment, choice: Choice, kernels: Sequence[Launchable], target: Target
+) -> SegmentExplanation:
+    problem, is_manual = Problem(segment.fusion, target), choice.scheduler == AS_SCHEDULED
+    computed = segment.fusion if is_manual else problem.fusion
+    idle = "a view by the array library" if choice.program.externs else "no work"
+    fusions = [kernel.fusion for kernel in kernels]
+    if choice.scheduler == support.NAME:  # whose launches are not fusions that stand alone
+        fusions = fusions if _is_one_kernel(choice.program) else []
     return SegmentExplanation(
         choice.scheduler,
-        tuple(operation.name for operation in problem.fusion.operations()),
+        tuple(op.name for op in computed.operations()),
         dict(choice.params),
         choice.origin,
-        {} if choice.scheduler == AS_SCHEDULED else refusals(problem),
-        (implementation.source or None)
-        if isinstance(implementation, Kernel | Chain | Gemm)
-        else None,
+        dict(choice.refusals),
+        _source(kernels),
         fallback_of(segment, choice, target),
-        _describe_launch(implementation),
-        "\n\n".join(map(format_fusion, fusions)),
+        ", then ".join(filter(None, map(_describe, choice.program.steps))) or idle,
+        "\n\n".join(map(format_fusion, fusions or [computed])),
     )
 
 
+def _is_one_kernel(program: Program) -> bool:
+    return len(program.kernels) == 1 and not program.library_calls
+
+
+def _source(kernels: Sequence[Launchable]) -> str | None:
+    """Several kernels have the same headers, so each gets a namespace."""
+    if len(kernels) < 2:
+        return kernels[0].source if kernels else None
+    return "\n".join(f"namespace launch{n} {{\n{k.source}}}\n" for n, k in enumerate(kernels))
+
+
 def fallback_of(segment: Segment, choice: Choice, target: Target) -> str | None:
-    """Why it does not run in the best way that there is."""
+    """Why a segment does not run in the best way that there is."""
     notes = dict.fromkeys(map(_note, segment.fusion.operations()))
-    unreadable = matmul.fallback(Problem(segment.fusion, target))
-    reasons = (*notes, segment.fallback, unreadable, choice.fallback, _waiting(choice))
+    unreadable = support.fallback(Problem(segment.fusion, target))
+    has_pieces = any(step.callee is Routine.MATMUL_IN_PIECES for step in choice.program.externs)
+    pieces = "cuBLAS multiplies in aligned pieces" if has_pieces else None
+    reasons = (*notes, segment.fallback, unreadable, pieces, choice.fallback, _waiting(choice))
     return "; ".join(filter(None, reasons)) or None
 
 
 def _note(operation: Operation) -> str | None:
-    if operation.name in DELEGATED:
+    if operation.is_extern:
         return f"{operation.name} has no generated kernel, so the array library computes it"
     return operation.note
 
@@ -101,17 +128,17 @@ def _waiting(choice: Choice) -> str | None:
     return f"{cause}: {background.outlook(choice.awaits)}"
 
 
-def _describe_launch(implementation: Implementation) -> str:
-    if isinstance(implementation, Chain):
-        launches = (link.kernel for link in implementation.links)
-        return ", then ".join(_describe_launch(e) for e in launches if not isinstance(e, NoWork))
-    if isinstance(kernel := implementation, Kernel):
+def _describe(step: Step) -> str | None:
+    """A launch or a library's call, in words."""
+    if isinstance(step, Extern):
+        return None if step.is_view else "a call to the array library"
+    if not isinstance(step, Launch):
+        return None
+    if isinstance(kernel := step.kernel, Kernel):
         cluster = f", clusters of {kernel.cluster}" if kernel.cluster > 1 else ""
         shared = f", {kernel.shared_bytes:,} bytes shared" if kernel.shared_bytes else ""
         name = f"{kernel.name} ({kernel.multiplier})" if kernel.multiplier else kernel.name
         return f"{name}, grid {kernel.grid}, block {kernel.block}{cluster}{shared}"
-    if isinstance(implementation, Gemm):
-        matmul = implementation.matmul
-        sizes = f"M={matmul.m} N={matmul.n} K={matmul.k} batch={matmul.batch}"
-        return f"a CUTLASS kernel ({implementation.mainloop}), {sizes}, grid {implementation.grid}"
-    return "a call to the array library" if isinstance(implementation, LibraryCall) else "no work"
+    matmul = kernel.matmul
+    sizes = f"M={matmul.m} N={matmul.n} K={matmul.k} batch={matmul.batch}"
+    return f"a CUTLASS kernel ({kernel.mainloop}), {sizes}, grid {kernel.grid}"

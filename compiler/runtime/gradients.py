@@ -12,7 +12,6 @@ from typing import Any, NoReturn
 
 from compiler.errors import InputError, NoGradientError, user_location
 from compiler.ir.graph import Fusion, Value
-from compiler.ir.movement import MAYBE_VIEWS
 from compiler.runtime.arrays import Array
 
 
@@ -61,13 +60,13 @@ def _sources(fusion: Fusion, tracked: Iterable[int]) -> dict[Value, set[int]]:
     """For each value, the tracked inputs that a gradient would reach from it."""
     sources = {fusion.inputs[place]: {place} for place in tracked}
     for op in fusion.operations():
-        operands = op.inputs if op.output.dtype.is_inexact else ()
-        sources[op.output] = set[int]().union(*(sources.get(each, ()) for each in operands))
+        reached = set[int]().union(*(sources.get(each, ()) for each in op.inputs))
+        sources |= {each: reached if each.dtype.is_inexact else set() for each in op.outputs}
     return sources
 
 
 def _base(value: Value) -> Value:
-    while value.definition is not None and value.definition.name in MAYBE_VIEWS:
+    while value.definition is not None and value.definition.may_view:
         value = value.definition.inputs[0]
     return value
 

@@ -9,8 +9,8 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
+from compiler.ir.array_spec import ArraySpec
 from compiler.ir.graph import MAX_ALIGNMENT
-from compiler.passes.concretize import ArraySpec
 from compiler.runtime.arguments import SIGNATURES, Call
 from compiler.runtime.arrays import Library
 from compiler.runtime.arrays.pytorch import PAST_ANY_OFFSET, has_memory

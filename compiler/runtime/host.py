@@ -14,12 +14,12 @@ from compiler.codegen.kernel import Kernel
 from compiler.errors import BuildError
 from compiler.heuristics.problem import HOST
 from compiler.ir.dtypes import Number
-from compiler.ir.movement import LOOKUPS, out_of_range
-from compiler.matmul_cutlass.gemm import Gemm
+from compiler.ir.ops.indexing import out_of_range
+from compiler.launch.program import Launchable
 from compiler.runtime.arrays import NumPy
 from compiler.runtime.build.cache import Recipe
 from compiler.runtime.build.recipes import host_recipe
-from compiler.runtime.device import Launch, integer_slots, slot_formats
+from compiler.runtime.device import Launcher, integer_slots, slot_formats
 
 # The bits of a launch's status, as in host.h.
 _NO_MEMORY, _INDEX_OUT_OF_RANGE, _DIVISION_BY_ZERO = 1, 2, 4
@@ -31,29 +31,29 @@ class HostDevice:
     def __init__(self, report_zero_divisor: Callable[[], None] = NumPy.report_zero_divisor) -> None:
         self._report_zero_divisor = report_zero_divisor
 
-    def recipe(self, implementation: Kernel | Gemm) -> Recipe:
-        assert isinstance(implementation, Kernel), "the matmul scheduler declines on the host"
-        return host_recipe(implementation)
+    def recipe(self, kernel: Launchable) -> Recipe:
+        assert isinstance(kernel, Kernel), "the matmul scheduler declines on the host"
+        return host_recipe(kernel)
 
-    def load(self, implementation: Kernel | Gemm) -> Launch:
-        assert isinstance(implementation, Kernel)
-        run = _library(self.recipe(implementation).fetch()).launch
-        pack = struct.Struct(f"<{slot_formats(implementation)}").pack
-        integers = integer_slots(implementation.integers)
-        on_chip = implementation.shared_bytes, implementation.cluster
-        shape = struct.pack("8I", *implementation.grid, *implementation.block, *on_chip)
+    def load(self, kernel: Launchable) -> Launcher:
+        assert isinstance(kernel, Kernel)
+        run = _library(self.recipe(kernel).fetch()).launch
+        pack = struct.Struct(f"<{slot_formats(kernel)}").pack
+        integers = integer_slots(kernel.integers)
+        on_chip = kernel.shared_bytes, kernel.cluster
+        shape = struct.pack("8I", *kernel.grid, *kernel.block, *on_chip)
 
         def launch(stream: int, *arguments: Number) -> None:
             if status := run(pack(*arguments) + integers, shape):
-                self._report(status, implementation)
+                self._report(status, kernel)
 
         return launch
 
-    def _report(self, status: int, kernel: Kernel | Gemm) -> None:
+    def _report(self, status: int, kernel: Launchable) -> None:
         if status & _NO_MEMORY:
             raise MemoryError("there is no memory for the threads of a kernel")
         if status & _INDEX_OUT_OF_RANGE:
-            raise out_of_range(op for op in kernel.fusion.operations() if op.name in LOOKUPS)
+            raise out_of_range(op for op in kernel.fusion.operations() if op.is_gather)
         if status & _DIVISION_BY_ZERO:
             self._report_zero_divisor()
 

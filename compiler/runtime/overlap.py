@@ -1,56 +1,98 @@
-"""Tells whether an input that is updated in place may share memory with another input."""
+"""Keeps a call's writes to its arguments from changing what it reads of other arguments.
+
+Each call compares the arguments' address ranges. One that is only read, and may share memory with
+a written one, is read through a copy.
+"""
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from types import SimpleNamespace
 
 import numpy as np
 
 from compiler.errors import InputError
-from compiler.ir.graph import Fusion, span_of
-from compiler.passes.concretize import ArraySpec
-from compiler.runtime.arguments import Call
+from compiler.launch.program import Program
+from compiler.runtime.arrays import Array, Library
 
 _MOST_WORK = 100_000  # for NumPy's exact test, which can take exponential time
+_REMEMBERED = 64  # sets of addresses that were found to be apart
+_NONE: frozenset[int] = frozenset()
 
 
-def overlap_check(
-    fusion: Fusion, call: Call, is_read_after: Callable[[int, int], bool]
-) -> Callable[[Sequence[object]], bool] | None:
-    """A test of address ranges for each call of this kind, or None if none is needed.
+class OverlapCheck:
+    """Gives the places of the arguments that one call of a program must read through copies."""
 
-    Updating from copies lets every read see the old values. The test raises where that would not
-    do: if two inputs that share an element are both written, or one is read after the other is.
-    """
-    targets = set(fusion.updates().values())
-    specs = {
-        place: spec
-        for place, spec in enumerate(call.arguments)
-        if isinstance(spec, ArraySpec) and 0 not in spec.shape
-    }
-    if not targets or len(specs) < 2:
-        return None
-    ranges = [(place, *byte_range(spec)) for place, spec in specs.items()]
-    written = {place for place in specs if fusion.inputs[place] in targets}
-    address, is_read_after = call.library.address_reader(), functools.cache(is_read_after)
+    def __init__(
+        self,
+        program: Program,
+        arrays: Sequence[int],
+        library: Library,
+        must_be_apart: Callable[[int, int], bool],
+    ) -> None:
+        """`arrays` has the places of the array arguments.
 
-    def overlaps(arguments: Sequence[object]) -> bool:
-        starts = {place: address(arguments[place]) for place in specs}
-        found = False
-        for pair in overlapping((starts[n] + low, starts[n] + high, n) for n, low, high in ranges):
-            for read, target in (pair, pair[::-1]):
-                if target in written:
-                    found = True
-                    if read in written or is_read_after(read, target):
-                        _require_apart(target, read, specs, starts)
-        return found
+        `must_be_apart` takes the places of an argument and of a written one, and says whether a
+        copy would give other results than eager code does. If those share an element, a call
+        raises.
+        """
+        self._arrays, self._written, self._library = arrays, program.updated, library
+        self._address, self._must_be_apart = library.address_reader(), must_be_apart
+        specs = {place: program.inputs[place].spec for place in arrays}
+        self._ranges = {n: spec.byte_range for n, spec in specs.items() if spec and all(spec.shape)}
+        self._varying = [place for place in arrays if place not in self._ranges]
+        self._apart: set[object] = set()
 
-    return overlaps
+    @property
+    def is_needed(self) -> bool:
+        return bool(self._written) and len(self._arrays) > 1
+
+    def __call__(self, arguments: Sequence[Array]) -> frozenset[int]:
+        starts = (*map(self._address, map(arguments.__getitem__, self._arrays)),)
+        varying = {place: self._library.byte_range(arguments[place]) for place in self._varying}
+        if (key := (starts, *varying.values())) in self._apart:
+            return _NONE
+        bounds = zip(
+            self._arrays, starts, map((self._ranges | varying).get, self._arrays), strict=True
+        )
+        ranges = ((start + own[0], start + own[1], n) for n, start, own in bounds if own and own[1])
+        copied = set()
+        for pair in _overlapping(ranges):
+            for other, target in (pair, pair[::-1]):
+                if target in self._written:
+                    copied.add(other)
+                    if self._must_be_apart(other, target):
+                        self._require_apart(target, other, arguments)
+        if not copied:
+            self._apart = self._apart | {key} if len(self._apart) < _REMEMBERED else {key}
+        return frozenset(copied - self._written)
+
+    def _require_apart(self, target: int, other: int, arguments: Sequence[Array]) -> None:
+        """Ranges also overlap for the column blocks of one matrix, which share no element."""
+        outlines = (self._outline(arguments[place]) for place in (target, other))
+        try:
+            is_shared = np.shares_memory(*outlines, max_work=_MOST_WORK)  # type: ignore[arg-type, misc, unused-ignore]
+        except np.exceptions.TooHardError:
+            is_shared = True
+        if is_shared:
+            raise InputError(
+                f"argument {target} is updated in place, and shares memory with argument {other}, "
+                "which is then read or updated too: pass a copy of one"
+            )
+
+    def _outline(self, array: Array) -> np.ndarray[tuple[int, ...], np.dtype[np.generic]]:
+        """A NumPy array at the same addresses. It is never read, so they may be a GPU's."""
+        interface = {
+            "shape": tuple(array.shape),
+            "strides": tuple(stride * array.itemsize for stride in self._library.strides(array)),
+            "typestr": f"|V{array.itemsize}",
+            "data": (self._address(array), True),
+            "version": 3,
+        }
+        return np.asarray(SimpleNamespace(__array_interface__=interface))
 
 
-def overlapping(ranges: Iterable[tuple[int, int, int]]) -> Iterator[tuple[int, int]]:
+def _overlapping(ranges: Iterable[tuple[int, int, int]]) -> Iterator[tuple[int, int]]:
     """Each range is a start, an end and a number. Gives the numbers of each two that overlap."""
     ordered = sorted(ranges)
     for place, (_, end, first) in enumerate(ordered):
@@ -59,37 +101,3 @@ def overlapping(ranges: Iterable[tuple[int, int, int]]) -> Iterator[tuple[int, i
             if start >= end:
                 break
             yield first, second
-
-
-def byte_range(spec: ArraySpec) -> tuple[int, int]:
-    """From the address of its first element."""
-    low, high = span_of(spec.shape, spec.strides)
-    return low * spec.dtype.itemsize, high * spec.dtype.itemsize
-
-
-def _require_apart(
-    target: int, other: int, specs: dict[int, ArraySpec], starts: dict[int, int]
-) -> None:
-    """Ranges also overlap for the column blocks of one matrix, which share no element."""
-
-    def outline(place: int) -> np.ndarray[tuple[int, ...], np.dtype[np.generic]]:
-        """An array that is never read, so its memory may be a GPU's."""
-        spec, itemsize = specs[place], specs[place].dtype.itemsize
-        interface = {
-            "shape": spec.shape,
-            "strides": tuple(stride * itemsize for stride in spec.strides),
-            "typestr": f"<u{itemsize}",
-            "data": (starts[place], True),
-            "version": 3,
-        }
-        return np.asarray(SimpleNamespace(__array_interface__=interface))
-
-    try:
-        is_shared = np.shares_memory(outline(target), outline(other), max_work=_MOST_WORK)  # type: ignore[arg-type, unused-ignore]
-    except np.exceptions.TooHardError:
-        is_shared = True
-    if is_shared:
-        raise InputError(
-            f"argument {target} is updated in place, and shares memory with argument {other}, "
-            "which is then read or updated too: pass a copy of one"
-        )

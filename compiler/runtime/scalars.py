@@ -59,14 +59,8 @@ _ROUNDINGS: dict[DataType, Callable[[Real], Real]] = {
 class ScalarProgram:
     """Computes `results` from the values of `inputs`, and remembers its last answer."""
 
-    def __init__(self, results: Sequence[Scalar]) -> None:
-        self._results = results
-        involved = [*results, *(value for op in operations_for(results) for value in op.inputs)]
-        self.inputs = [
-            value
-            for value in dict.fromkeys(involved)
-            if isinstance(value, Scalar) and value.definition is None and value.constant is None
-        ]
+    def __init__(self, inputs: Sequence[Scalar], results: Sequence[Scalar]) -> None:
+        self.inputs, self._results = inputs, results
         codes = ("d" if s.dtype.is_floating else _CODES.get(s.dtype, "q") for s in self.inputs)
         # Unlike ==, these keys tell 0.0 from -0.0.
         self._pack: Callable[..., object] = struct.Struct("".join(codes)).pack

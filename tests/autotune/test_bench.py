@@ -70,6 +70,7 @@ class _Fatal:
 def on_cutlass(monkeypatch, untuned_home):
     """A linear with a residual, as on an H100 whose mainloops are all built."""
     monkeypatch.setattr(Workload.planned, "__defaults__", (lambda _: True,))
+    monkeypatch.setattr("compiler.runtime.arguments.HostDevice", lambda _: HopperStandIn())
     arguments = dense(128, 64), dense(256, 64), dense(128, 256)
     workload = Workload.of("layer", projections.residual, *arguments)
     return functools.partial(
@@ -86,9 +87,9 @@ def test_a_workload_on_cutlass_is_also_timed_without_it(on_cutlass):
 def test_a_wrong_result_without_cutlass_is_not_timed(on_cutlass, monkeypatch):
     link = comparison.link
 
-    def wrong_when_cold(plan, *others, **options):
-        run = link(plan, *others, **options)
-        return (lambda *arrays: [each + 1 for each in run(*arrays)]) if plan.awaited else run
+    def wrong_when_cold(program, *others, **options):
+        run = link(program, *others, **options)
+        return run if program.mainloops else lambda *arrays: [each + 1 for each in run(*arrays)]
 
     monkeypatch.setattr(comparison, "link", wrong_when_cold)
     with pytest.raises(RunError, match="layer is not timed, because without CUTLASS, "):

@@ -3,7 +3,7 @@ import torch
 
 from autotune.workloads.suites import suites
 from compiler import fuse
-from compiler.passes.concretize import ArraySpec
+from compiler.ir.array_spec import ArraySpec
 from compiler.runtime.driver import why_no_gpu
 
 

@@ -8,7 +8,7 @@ from autotune.measure.data import Inputs
 from autotune.workloads.workload import Workload, dense
 from compiler import DataType, ops
 from compiler.frontend.fuse import trace
-from compiler.passes.concretize import ArraySpec
+from compiler.ir.array_spec import ArraySpec
 from compiler.runtime.arrays import NumPy, PyTorch
 
 

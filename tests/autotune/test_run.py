@@ -12,6 +12,7 @@ from autotune.measure import worker
 from autotune.tuning.tune import beats
 from compiler.heuristics.problem import HOST
 from compiler.heuristics.schedulers import pointwise
+from compiler.launch.builder import single_launch
 from tests.tensors import H100
 
 ON_HOST = ("--device", "host")
@@ -62,7 +63,7 @@ def test_a_script_with_its_own_classes_and_terms_that_cancel(autotune, tmp_path)
 
 def test_a_shorter_run_elsewhere_keeps_a_faster_earlier_winner(autotune, script, monkeypatch):
     def compare(self, implementations):
-        return [[2.0 if each.block[0] == 128 else 1.0] * 4 for each in implementations]
+        return [[2.0 if each.kernels[0].block[0] == 128 else 1.0] * 4 for each in implementations]
 
     monkeypatch.setattr(worker.Worker, "compare", compare)
     first = autotune("run", script, "--trials", 6, "--json", "--", 8)[1]
@@ -96,8 +97,9 @@ def test_bad_candidates_are_recorded_and_the_run_goes_on(autotune, script, monke
         if str(params) not in faults:
             faults[str(params)] = FAULTS.get(next(statuses), "")
         first_line = "  const index_t bid_x"
-        source = made.source.replace(first_line, faults[str(params)] + first_line)
-        return dataclasses.replace(made, source=source)
+        (kernel,) = made.kernels
+        body = kernel.body.replace(first_line, faults[str(params)] + first_line)
+        return single_launch(dataclasses.replace(kernel, body=body))
 
     monkeypatch.setattr(pointwise, "schedule", sabotaged)
     monkeypatch.setattr("os.sched_getaffinity", lambda _: {0})  # builds go in order

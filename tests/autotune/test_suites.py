@@ -11,8 +11,8 @@ from autotune.workloads.workload import dense
 from compiler import fuse
 from compiler.frontend.fuse import trace
 from compiler.heuristics.registry import accepting
-from compiler.heuristics.scheduler import built_parts
-from compiler.passes.concretize import ArraySpec, concretize
+from compiler.ir.array_spec import ArraySpec
+from compiler.passes.concretize import concretize
 from compiler.runtime.arrays import PyTorch
 from compiler.runtime.build.recipes import cubin_recipe
 from tests.tensors import H100
@@ -60,7 +60,7 @@ def test_a_workload_builds_for_an_h100_and_keeps_no_copy_of_its_input(workload):
     assert len(jobs) == (2 if workload.name == "unet_group_norm_silu_backward" else 1)
     for problem in (job.problem for job in jobs):
         scheduler = accepting(problem)[0]
-        for kernel in built_parts(scheduler.schedule(problem, scheduler.default(problem))):
+        for kernel in scheduler.schedule(problem, scheduler.default(problem)).kernels:
             assert cubin_recipe(kernel, "sm_90a").build().startswith(b"\x7fELF")
             threads = kernel.grid[0] * kernel.grid[1] * kernel.grid[2] * kernel.block[0]
             partials = [output for output in kernel.fusion.outputs if output.is_partial]

@@ -127,7 +127,9 @@ def test_more_than_two_billion_elements():
 @pytest.mark.parametrize("grid", ["flat", "rows"])
 def test_kernels_with_tails_and_broadcasts_compile_for_sm_90a(grid):
     problem = problem_for(lambda x, b: x + b, randn(9, 1001, dtype=torch.half), randn(9, 1))
-    kernel = pointwise.schedule(problem, {"vector": 8, "unroll": 2, "block": 64, "grid": grid})
+    (kernel,) = pointwise.schedule(
+        problem, {"vector": 8, "unroll": 2, "block": 64, "grid": grid}
+    ).kernels
     assert cubin_recipe(kernel, "sm_90a").build().startswith(b"\x7fELF")
 
 

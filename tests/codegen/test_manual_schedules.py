@@ -15,13 +15,12 @@ from compiler import (
     ParallelType,
     SchedulerType,
     counters,
-    pipeline,
 )
 from compiler.codegen import kernel
 from compiler.errors import ScheduleError
-from compiler.runtime.build.recipes import cubin_recipe
+from compiler.heuristics import scheduling
 from tests.schedules import shuffle_loops, spread_loops
-from tests.tensors import laid_out, randn
+from tests.tensors import cubin_of, laid_out, randn
 
 P = ParallelType
 
@@ -99,11 +98,11 @@ def test_registers_cannot_pass_a_value_between_threads():
 
 
 def test_the_host_device_notices_a_missing_barrier(monkeypatch):
-    def without_barrier(fusion):
-        made = kernel.generate(fusion)
-        return dataclasses.replace(made, source=made.source.replace("__syncthreads();", ""))
+    def without_barrier(fusion, **options):
+        made = kernel.generate(fusion, **options)
+        return dataclasses.replace(made, body=made.body.replace("__syncthreads();", ""))
 
-    monkeypatch.setattr(pipeline, "generate", without_barrier)
+    monkeypatch.setattr(scheduling, "generate", without_barrier)
     x = randn(64, 64)
     (out,) = transpose_through(MemoryType.shared).manual_execute([x])
     assert not torch.allclose(out, x.T * 2)
@@ -124,8 +123,7 @@ def test_half_precision_partial_sums_stay_in_float32(device):
 def test_both_schedules_compile_for_sm_90a():
     for fd in (transpose_through(MemoryType.shared), row_sums()):
         source = fd.manual_explain([randn(100, 1000)]).segments[0].source
-        made = kernel.Kernel(None, "manual", source, (), (), ())
-        assert cubin_recipe(made, "sm_90a").build().startswith(b"\x7fELF")
+        assert cubin_of(source).startswith(b"\x7fELF")
 
 
 def test_a_sum_broadcast_back_over_a_row_that_stays_in_registers(device):

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from compiler import DataType, FusionDefinition, FusionError, compute_tensor_descriptor
-from compiler.ir.pointwise import POINTWISE
+from compiler.ir.ops.catalog import OPS
 from tests.tensors import randn
 
 D = DataType
@@ -175,7 +175,7 @@ def test_validate_returns_the_outputs_and_notices_a_wrong_reference(device):
 
 
 def test_validate_notices_a_kernel_that_disagrees_with_the_evaluator(monkeypatch):
-    monkeypatch.setitem(POINTWISE, "cosh", dataclasses.replace(POINTWISE["cosh"], cuda="sinh({a})"))
+    monkeypatch.setitem(OPS, "cosh", dataclasses.replace(OPS["cosh"], cuda="sinh({a})"))
     with FusionDefinition() as fd:
         fd.add_output(fd.ops.cosh(fd.define_tensor([-1])))
     with pytest.raises(FusionError, match=r"output 0 differs in 2 of 2 elements: at \(0,\)"):

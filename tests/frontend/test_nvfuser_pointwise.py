@@ -185,9 +185,9 @@ def test_the_evaluator_agrees_with_pytorch_and_each_op_compiles_for_sm_90a(dtype
     wide = (each.astype(np.float32) if D.named(each.dtype).is_narrow else each for each in results)
     dtypes = (getattr(torch, each.dtype.value) for each in fusion.outputs)
     assert_as_in_torch([torch.tensor(x).to(t) for x, t in zip(wide, dtypes, strict=True)], inputs)
-    kernel = pointwise.schedule(
+    (kernel,) = pointwise.schedule(
         Problem(fusion, H100), {"vector": 1, "unroll": 1, "block": 128, "grid": "flat"}
-    )
+    ).kernels
     assert cubin_recipe(kernel, "sm_90a").build().startswith(b"\x7fELF")
 
 

@@ -10,8 +10,7 @@ from compiler.frontend.fuse import trace
 from compiler.heuristics import tuned
 from compiler.heuristics.choose import choose
 from compiler.heuristics.problem import HOST, Problem
-from compiler.heuristics.scheduler import mainloops
-from compiler.heuristics.schedulers.matmul import front as matmul
+from compiler.heuristics.schedulers.matmul import cutlass
 from compiler.passes.concretize import concretize
 from tests.tensors import problem_for, randn
 
@@ -80,10 +79,10 @@ def test_an_unusable_file_falls_to_the_rule_and_explain_says_why(empty_home, tex
 
 def test_a_call_does_not_wait_for_a_tuned_cutlass_kernel_to_build(empty_home):
     problem = problem_for(lambda a, b: a @ b, *[randn(64, 64, dtype=torch.half)] * 2)
-    tuned.save(problem, tuned.Tuned("matmul", matmul.VERSION, matmul.default(problem)))
+    tuned.save(problem, tuned.Tuned("matmul", cutlass.VERSION, cutlass.default(problem)))
     assert choose(problem, None, lambda _: True).scheduler == "matmul"
     choice = choose(problem, None, lambda _: False)
-    assert (mainloops(choice.implementation), choice.awaits.layout) == ([], "TT")
+    assert (choice.program.mainloops, choice.awaits.layout) == ([], "TT")
 
 
 @pytest.mark.parametrize(
@@ -93,7 +92,7 @@ def test_a_call_does_not_wait_for_a_tuned_cutlass_kernel_to_build(empty_home):
         ({0: {"vector": True}}, "vector must be one of"),
         ({0: {"grid": "flat); abort("}}, "grid must be one of"),
         ({0: {"tile_m": 128}}, r"pointwise takes \['vector'"),
-        ({1: {"vector": 2}}, "segment 1, but this fusion has 1"),
+        ({1: {"vector": 2}}, r"segment 1, but .* are these 1.*\n  segment 0 \(pointwise\): mul"),
         ({"vector": 2}, "dict of dicts"),
     ],
 )

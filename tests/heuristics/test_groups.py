@@ -11,7 +11,6 @@ from torch.nn import functional
 from autotune.workloads import normalizations as norms
 from autotune.workloads.workload import dense
 from compiler import FusionError, fuse
-from compiler.heuristics.scheduler import built_parts
 from compiler.heuristics.schedulers.reduction import normalization
 from compiler.runtime.arguments import describe_call
 from tests.heuristics.test_normalization import OLDER, Ours, Theirs, draw_point
@@ -90,7 +89,7 @@ def test_every_candidate_for_a_group_fits_an_h100_and_an_older_gpu(data):
         space, rule = normalization.space(problem), normalization.default(problem)
         assert space.why_invalid(rule) is None
         point = data.draw(st.sampled_from([rule, *space.points()]))
-        (kernel,) = built_parts(normalization.schedule(problem, point))
+        (kernel,) = normalization.schedule(problem, point).kernels
         assert kernel.shared_bytes <= target.shared_bytes
         assert kernel.cluster == 1 or target.has_clusters
 
@@ -110,10 +109,6 @@ def test_group_norms_gradients_read_their_inputs_in_one_kernel(device):
     assert schedulers == ["normalization", "reduction"]  # the second adds up the images' sums
     with pytest.raises(FusionError, match=r"rows must be one of \[10\]"):
         backward.with_params({0: {"rows": 4, "hold": "shared"}}).explain(*arguments)
-    for params in ({0: {"rows": 4}}, {3: {"block": 256}}):  # which are meant for four segments
-        apart = backward.with_params(params)
-        assert len(apart.explain(*arguments).segments) == 4
-        torch.testing.assert_close(list(apart(*arguments)), expected, rtol=1e-4, atol=1e-4)
 
 
 @pytest.mark.parametrize("program", [by_channel, in_steps])

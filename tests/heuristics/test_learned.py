@@ -11,9 +11,7 @@ from compiler.heuristics.choose import choose, predictions
 from compiler.heuristics.learned import Condition, Rule
 from compiler.heuristics.problem import HOST, Target
 from compiler.heuristics.registry import candidates
-from compiler.heuristics.scheduler import mainloops
 from compiler.heuristics.schedulers import pointwise
-from compiler.heuristics.schedulers.matmul import front as matmul
 from tests.tensors import H100, problem_for, randn
 
 # Format 1, as it must open in every later release.
@@ -118,13 +116,13 @@ def test_a_product_runs_on_the_best_that_is_built(empty_home):
     a, b = (randn(*shape, dtype=torch.bfloat16) for shape in ((64, 16384), (16384, 64)))
     problem = problem_for(lambda a, b: a @ b, a, b)
     best = choose(problem, None, lambda _: True)
-    assert (best.origin, best.scheduler) == ("learned", matmul.NAME)
-    (wanted,) = mainloops(best.implementation)
+    assert (best.origin, best.scheduler) == ("learned", "matmul")
+    (wanted,) = best.program.mainloops
     second, last = (
         choose(problem, None, is_built) for is_built in (wanted.__ne__, lambda _: False)
     )
     assert (second.awaits, last.awaits, last.params["kernel"]) == (wanted, wanted, "mma")
-    assert wanted not in mainloops(second.implementation)
+    assert wanted not in second.program.mainloops
 
 
 def test_a_rule_reads_as_a_sentence():

@@ -12,16 +12,13 @@ from torch.nn import functional
 
 from autotune.workloads.workload import dense
 from compiler import FusionError, counters, fuse, ops
-from compiler.codegen.kernel import Kernel
 from compiler.heuristics.problem import Target
 from compiler.heuristics.registry import accepting
-from compiler.heuristics.scheduler import built_parts
 from compiler.heuristics.schedulers.reduction.rows import Rows
 from compiler.runtime.arguments import describe_call
 from compiler.runtime.arrays import as_dtype
-from compiler.runtime.build.recipes import cubin_recipe
 from tests.heuristics.test_accuracy import standardized
-from tests.tensors import H100, laid_out, problem_for, problems_for, randn, target_of
+from tests.tensors import H100, cubin_of, laid_out, problem_for, problems_for, randn, target_of
 
 TOKENS = [6, 0, 3, 3, 1]
 OLDER = Target("older", "sm_86", 82, 6 * 2**20, 99 * 1024, has_clusters=False)
@@ -154,7 +151,7 @@ def test_the_rule_and_the_search_fit_an_h100_and_an_older_gpu_at_any_size(data):
         space, rule = scheduler.space(problem), scheduler.default(problem)
         assert space.why_invalid(rule) is None
         for point in (rule, data.draw(st.sampled_from([rule, *space.points()]))):
-            for kernel in built_parts(scheduler.schedule(problem, point)):
+            for kernel in scheduler.schedule(problem, point).kernels:
                 assert kernel.shared_bytes <= target.shared_bytes
                 assert kernel.cluster == 1 or target.has_clusters
 
@@ -194,7 +191,7 @@ def test_reshapes_around_reductions_whose_sizes_coincide_with_the_tiling(device,
     specs = describe_call([x]).arguments
     for number, problem in enumerate(problems_for(function, specs, target_of(device))):
         space = accepting(problem)[0].space(problem)
-        if "split" in space.names:
+        if any(knob.name == "split" for knob in space.knobs):
             alike = {name: draw(st.sampled_from(middle)) for name in ("threads", "rows")}
             point = draw_point(draw, space) | {"split": 0} | alike
             params |= {} if space.why_invalid(point) else {number: point}
@@ -316,7 +313,7 @@ def test_a_split_takes_a_launch_for_each_sweep_and_each_set_of_partial_results()
 def test_a_kernel_that_starts_early_waits_before_it_touches_memory(shape, target):
     (problem,) = problems_for(lambda x: ops.softmax(x, 1), [dense(*shape)], target)
     scheduler = accepting(problem)[0]
-    for kernel in built_parts(scheduler.schedule(problem, scheduler.default(problem))):
+    for kernel in scheduler.schedule(problem, scheduler.default(problem)).kernels:
         head, body = kernel.source.split('extern "C"')[1].split(") {\n", 1)
         is_waiting = "wait_for_prior_launch" in re.split(r"\bT\d", body)[0]
         may_hoist_loads = "__restrict__" in head
@@ -358,8 +355,7 @@ def test_a_row_is_updated_in_place_after_many_turns_of_filling(device):
 def test_the_source_of_several_launches_builds_as_one_file():
     split = {0: {"threads": 32, "split": 4, "cluster": 2, "hold": "nothing"}}
     (segment,) = fuse(standardized).with_params(split).explain(randn(2, 5000)).segments
-    whole = Kernel(None, "chain", segment.source, (), (), ())
-    assert cubin_recipe(whole, "sm_90a").build().startswith(b"\x7fELF")
+    assert cubin_of(segment.source).startswith(b"\x7fELF")
 
 
 @pytest.mark.parametrize("grouped", [(4, 3, -1), (12, -1), (4, 3, 2, 5, 8)], ids=str)
@@ -415,7 +411,7 @@ def test_a_gathered_row_and_a_dropped_one_are_normalized(hold, device):
         ({"threads": 1024, "rows": 2}, "over the 1,024"),
         ({"threads": 2, "hold": "registers"}, "elements in registers"),
         ({"cluster": 1, "hold": "shared"}, "bytes in shared memory"),
-        ({"split": 2, "hold": "shared"}, "cannot be held"),
+        ({"split": 2, "hold": "shared"}, "cannot be persistent"),
     ],
 )
 def test_a_tiling_that_does_not_fit_says_why(params, cause):

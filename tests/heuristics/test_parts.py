@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from torch.nn import functional
 
 from compiler import counters, fuse, ops
-from compiler.heuristics import parts
+from compiler.passes import split_outputs as parts
 from tests.programs import JOINING, programs
 from tests.tensors import laid_out
 

@@ -76,5 +76,5 @@ def test_more_transposed_operands_than_shared_memory_holds(device):
 @pytest.mark.parametrize("shape", [(1024, 1024), (129, 9001), (1001, 1067)])
 def test_it_compiles_for_sm_90a(shape):
     problem = problem_for(lambda x: x.T.contiguous(), randn(*shape, dtype=torch.half))
-    kernel = transpose.schedule(problem, transpose.default(problem))
+    (kernel,) = transpose.schedule(problem, transpose.default(problem)).kernels
     assert cubin_recipe(kernel, "sm_90a").build().startswith(b"\x7fELF")

@@ -10,7 +10,8 @@ from compiler import DataType, FusionError, fuse, ops
 from compiler.frontend.fuse import trace
 from compiler.heuristics.schedulers import pointwise
 from compiler.ir.evaluate import evaluate
-from compiler.ir.pointwise import POINTWISE, Typing
+from compiler.ir.ops.pointwise import POINTWISE
+from compiler.ir.ops.record import Typing
 from compiler.runtime.arguments import describe_call
 from compiler.runtime.build.recipes import cubin_recipe
 from tests.tensors import problem_for
@@ -145,7 +146,7 @@ def test_evaluator_agrees_with_pytorch(dtype):
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_every_op_compiles_for_sm_90a(dtype):
     problem = problem_for(all_ops, *operands(dtype), names_for(dtype))
-    kernel = pointwise.schedule(problem, {**pointwise.default(problem), "vector": 1})
+    (kernel,) = pointwise.schedule(problem, {**pointwise.default(problem), "vector": 1}).kernels
     assert cubin_recipe(kernel, "sm_90a").build().startswith(b"\x7fELF")
 
 

@@ -30,7 +30,7 @@ def test_one_mainloop_serves_every_epilogue_and_moves_to_a_machine_without_heade
 ):
     arguments = dense(512, 64), dense(384, 64), dense(384), dense(512, 384)
     problems = (problem_for(each, *arguments) for each in EPILOGUES)
-    gemms = [by_name(problem, "matmul", PINGPONG).implementation for problem in problems]
+    gemms = [by_name(problem, "matmul", PINGPONG).program.kernels[0] for problem in problems]
     reports, run = [], toolchains.run_tethered
 
     def reporting(command, environment):
@@ -104,7 +104,7 @@ def test_autotune_build_needs_no_gpu(empty_home, capsys, monkeypatch):
     status, out, err = autotune_build(capsys, "gpt2_out_1", "--arch", "sm_90a", "--json")
     report = json.loads(out)
     assert (status, len(report["built"]), report["linked"]) == (0, 1, 1)
-    assert "[1/1] bfloat16 TN" in err
+    assert "[1/1] cutlass3x_sm90_tensorop_gemm_bf16_bf16_f32" in err
     assert "0 mainloops built, 1 already built" in autotune_build(capsys, "gpt2_out_1")[1]
 
     report = json.loads(autotune_build(capsys, "--time-limit", "0", "--json")[1])

@@ -5,12 +5,11 @@ import pytest
 from autotune.workloads.workload import dense
 from compiler import DataType, fuse, ops
 from compiler.frontend.fuse import trace
-from compiler.heuristics.choose import by_rule, choose
+from compiler.heuristics.choose import by_rule, choose, schedule
 from compiler.heuristics.problem import H100, Problem, Target
-from compiler.heuristics.scheduler import mainloops
-from compiler.heuristics.schedulers.matmul import front as matmul
-from compiler.passes.segment import segment
-from compiler.pipeline import prepare
+from compiler.heuristics.registry import candidates
+from compiler.heuristics.schedulers.matmul import cutlass
+from tests import tensors
 from tests.matmul_cutlass.running import assert_exact, product_of, run_fused
 from tests.matmul_cutlass.running import dense as tensor
 
@@ -18,7 +17,7 @@ X, W, BIAS = dense(2048, 1024), dense(1024, 1024), dense(1024)
 
 
 def segments_of(function, *specs, target=H100, allows_tf32=False):
-    return segment(prepare(trace(function, specs).fusion, specs, allows_tf32), target)
+    return tensors.segments_of(trace(function, specs).fusion, specs, target, allows_tf32)
 
 
 def decisions(function, *specs, target=H100, allows_tf32=False):
@@ -48,8 +47,8 @@ def test_a_lone_product_that_is_predicted_to_gain_runs_another_kernel_until_its_
         "matmul",
         True,
     )
-    assert not mainloops(waiting.implementation)
-    assert [waiting.awaits] == mainloops(ready.implementation)
+    assert not waiting.program.mainloops
+    assert [waiting.awaits] == ready.program.mainloops
 
 
 def test_a_transformers_feed_forward_block_is_a_norm_and_its_products():
@@ -71,7 +70,7 @@ def test_a_residual_that_is_kept_is_fused_and_the_norm_after_it_is_not():
 @pytest.mark.parametrize(
     ("after", "reason"),
     [
-        (lambda c: c + c.T, "add takes two different elements of the product"),
+        (lambda c: c + c.T, "add takes two different elements of the matmul"),
         (lambda c: c[:, :512] * c[:, 512:], "slice does not make one element of each"),
         (lambda c: c[:, :, None] * ops.iota(3), "mul does not make one element of each"),
     ],
@@ -91,14 +90,14 @@ def test_float32_needs_leave_and_is_tuned_apart():
     x, w = dense(2048, 1024, dtype=DataType.Float), dense(1024, 1024, dtype=DataType.Float)
     assert schedulers(linear_gelu, x, w) == ["expr_eval", "pointwise"]
     (choice,) = decisions(linear_gelu, x, w, allows_tf32=True)
-    assert "float, cutlass::layout::RowMajor, 4" in choice.implementation.source
+    assert "float, cutlass::layout::RowMajor, 4" in choice.program.kernels[0].source
 
     exact, approximate = (
         Problem(segments_of(lambda x, w: x @ w, x, w, allows_tf32=leave)[0].fusion, H100)
         for leave in (False, True)
     )
     assert exact.key != approximate.key
-    assert "TF32 needs TN" in matmul.why_declined(approximate)
+    assert "TF32 needs TN" in cutlass.why_declined(approximate)
 
 
 def rule_for(m, n, k):
@@ -126,18 +125,18 @@ def test_a_tile_is_chosen_to_fill_the_last_wave():
 
 def test_the_search_has_the_library_and_needs_few_mainloops():
     problem = Problem(segments_of(linear_gelu, X, W)[0].fusion, H100)
-    points = matmul.space(problem).points()
-    assert [point["kernel"] for point in points].count("library") == 1
-    needed = {loop for point in points for loop in mainloops(matmul.schedule(problem, point))}
+    points = candidates(problem)
+    assert [point.kernel for point in points].count("library") == 1
+    needed = {loop for point in points for loop in schedule(problem, point).mainloops}
     assert 2 <= len(needed) <= 6
 
 
 def test_a_missing_mainloop_gives_way_to_the_next_that_is_built():
     problem = Problem(segments_of(linear_gelu, X, W)[0].fusion, H100)
-    (best,) = mainloops(choose(problem, None, lambda _: True).implementation)
+    (best,) = choose(problem, None, lambda _: True).program.mainloops
     second = choose(problem, None, lambda mainloop: mainloop != best)
     assert (second.params["kernel"], second.awaits) == ("cutlass", best)
-    assert best not in mainloops(second.implementation)
+    assert best not in second.program.mainloops
 
 
 @pytest.mark.parametrize("device", ["cpu"])

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from compiler import counters, fuse, ops
 from compiler.errors import ScheduleError
 from compiler.heuristics.choose import by_name
-from compiler.heuristics.schedulers.matmul import front as matmul
+from compiler.heuristics.schedulers.matmul import support
 from compiler.heuristics.schedulers.matmul.cutlass_costs import TUNER_TILES
 from compiler.matmul_cutlass.gemm import RASTERS
 from tests.matmul_cutlass.running import (
@@ -34,7 +34,7 @@ def product(a, b):
 
 
 def gemm_for(function, *arguments):
-    return by_name(problem_for(function, *arguments), "matmul", WIDE).implementation
+    return by_name(problem_for(function, *arguments), "matmul", WIDE).program.kernels[0]
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
@@ -73,7 +73,7 @@ def test_the_batches_of_a_linear_become_rows():
 )
 def test_what_cutlass_cannot_read_is_told_with_the_reason(a, b, reason):
     problem = problem_for(product, a, b)
-    assert reason in (matmul.why_declined(problem) or matmul.fallback(problem))
+    assert reason in (support.why_no_kernel(problem) or support.fallback(problem))
 
 
 @pytest.mark.parametrize(
@@ -139,7 +139,7 @@ def test_batched_operands_in_every_stride_order(order, hopper):
         for shape in [(2, 3, 40, 24), (2, 3, 24, 16)]
     )
     if order[-1] < 2:  # TMA needs a matrix's own axis innermost
-        assert "are contiguous" in matmul.fallback(problem_for(product, a, b))
+        assert "are contiguous" in support.fallback(problem_for(product, a, b))
         assert_exact(fuse(product).with_params({0: SMALL})(a, b), product_of(a, b))
     else:
         assert_exact(run_fused(product, a, b), product_of(a, b))
@@ -182,7 +182,9 @@ def test_an_einsum_runs_on_cutlass(equation, hopper):
 def test_a_prologue_gives_the_same_before_and_after_a_transpose(hopper):
     a, b = dense(40, 24, device=hopper), dense(16, 24, device=hopper)
     programs = (lambda a, b: a @ ops.sin(b).T, lambda a, b: a @ ops.sin(b.T))
-    first, second = (fuse(each).with_params({1: SMALL})(a, b) for each in programs)
+    first, second = (
+        fuse(each).with_params({0: SMALL | {"kernel": "cutlass"}})(a, b) for each in programs
+    )
     assert_exact(first, second)
     expected = a.double() @ b.float().sin().bfloat16().double().T
     torch.testing.assert_close(first.double(), expected, rtol=2**-7, atol=1e-4)

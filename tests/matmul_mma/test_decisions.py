@@ -5,12 +5,13 @@ import torch
 
 from autotune.workloads import quantized
 from autotune.workloads.workload import dense
-from compiler import DataType, counters, fuse, ops
+from compiler import DataType, counters, fuse, ops, pipeline
 from compiler.errors import ScheduleError
+from compiler.frontend.fuse import trace
 from compiler.heuristics.choose import by_name, by_rule, choose
 from compiler.heuristics.problem import H100, HOST, Problem
-from compiler.heuristics.scheduler import built_parts
-from compiler.heuristics.schedulers.matmul import front as matmul
+from compiler.heuristics.schedulers.matmul import cutlass, library, matvec, mma
+from compiler.launch.program import Routine
 from tests.matmul_cutlass.running import SMALL, assert_exact, product_of
 from tests.matmul_cutlass.running import dense as tensor
 from tests.matmul_mma.running import A100
@@ -50,9 +51,10 @@ def test_a_long_prologue_of_the_tokens_runs_once_while_that_of_the_weights_is_fu
 
 def test_only_the_tuner_may_put_a_prologue_into_memory():
     (only,) = int8_linear(4)
-    space = matmul.space(only)
-    assert kernels(space.points()) == {"mma"}
-    assert kernels(space.baselines()) == {"library", "cutlass", "reduction"}
+    spaces = [each.space(only) for each in (cutlass, library, matvec, mma)]
+    assert kernels(point for each in spaces for point in each.points()) == {"mma"}
+    baselines = (point for each in spaces for point in each.baselines())
+    assert kernels(baselines) == {"library", "cutlass", "reduction"}
 
 
 def test_work_that_can_join_an_earlier_kernel_is_no_prologue():
@@ -73,7 +75,7 @@ def test_an_operand_that_is_returned_or_set_apart_is_no_prologue():
 def test_the_host_leaves_a_large_product_to_its_library_and_says_why():
     a, b = torch.empty(1024, 512, dtype=torch.half), torch.empty(512, 520, dtype=torch.half)
     before, product, _ = fuse(lambda a, b: ops.relu((a + 1) @ b)).explain(a, b).segments
-    assert "no product's prologue" in before.fallback
+    assert "no matmul's prologue" in before.fallback
     assert "at most 2^28 multiplications" in product.refusals["matmul"]
 
 
@@ -84,16 +86,21 @@ def test_odd_rows_are_padded_for_a_large_product_and_read_in_place_for_a_small_o
         return by_rule(only)
 
     assert rule(16).params["kernel"] == "mma"
-    labels = [part.multiplier or "copy" for part in built_parts(rule(4096).implementation)]
+    labels = [part.multiplier or "copy" for part in rule(4096).program.kernels]
     assert [label.split()[0] for label in labels] == ["copy", "copy", "CUTLASS"]
     assert rule(4096, A100).params["kernel"] == "library"
 
 
-@pytest.mark.parametrize(("m", "n", "k"), [(2175, 833, 1792), (1024, 32001, 4096)])
-def test_untuned_a_result_with_odd_rows_is_not_left_to_cublas(m, n, k):
-    (only,) = problems_for(ops.linear, [dense(m, k), dense(n, k)])
-    built, unbuilt = (choose(only, None, lambda _, has=has: has) for has in (True, False))
+def test_untuned_a_result_with_odd_rows_is_not_left_to_cublas_whole():
+    def choices(m, n, k):
+        (only,) = problems_for(ops.linear, [dense(m, k), dense(n, k)])
+        return (choose(only, None, lambda _, has=has: has) for has in (True, False))
+
+    built, unbuilt = choices(2175, 833, 1792)
     assert (built.scheduler, unbuilt.params["kernel"]) == ("matmul", "mma")
+    built, unbuilt = choices(1024, 32001, 4096)
+    (call,) = unbuilt.program.library_calls
+    assert (built.params["kernel"], call.callee) == ("cutlass", Routine.MATMUL_IN_PIECES)
 
 
 @pytest.mark.parametrize("params", [SMALL | {"kernel": "cutlass"}, {"kernel": "library"}], ids=str)
@@ -124,16 +131,21 @@ def test_a_reduction_can_multiply_a_few_rows(tokens, device):
     assert_exact(result, product_of(x, (w * scales[:, None]).T, bias).relu())
 
 
-def test_parameters_for_separate_kernels_around_a_product_still_apply(device):
-    a, b = tensor(40, 25, device=device), tensor(25, 16, device=device)
-    fused = fuse(lambda a, b: ops.relu((a + 1) @ b))
-    apart = fused.with_params({0: {"unroll": 2}, 2: {"block": 64}})
-    assert [each.scheduler for each in apart.explain(a, b).segments][::2] == ["pointwise"] * 2
-    assert_exact(apart(a, b), product_of(a + 1, b).relu())
-    first, *_ = fused.with_params({0: {"unroll": 2}}).explain(a[:4], b).segments
-    assert first.scheduler == "pointwise"
-    with pytest.raises(ScheduleError, match="this fusion has 1"):
-        fused.with_params({3: {"unroll": 2}})(a, b)
+@pytest.mark.parametrize("params", [{0: {"grid": "flat"}}, {2: {"block": 64}}], ids=str)
+def test_parameters_that_fit_no_segment_get_a_list_of_the_segments(params):
+    fused = fuse(lambda a, b: ops.relu((a + 1) @ b)).with_params(params)
+    with pytest.raises(ScheduleError, match=r"segment 0 \(matmul\): cast, add, matmul, relu"):
+        fused(tensor(40, 25), tensor(25, 16))
+
+
+def test_asking_for_the_generated_kernel_fuses_a_prologue():
+    specs = dense(8192, 4096), dense(4096, 4096, dtype=DataType.Int8), dense(4096)
+    fusion = trace(quantized.per_channel, specs).fusion
+    apart, fused = (
+        pipeline.plan(fusion, specs, H100, params, lambda _: False).choices
+        for params in ({}, {0: {"kernel": "mma"}})
+    )
+    assert (len(apart), [each.params["kernel"] for each in fused]) == (2, ["mma"])
 
 
 @pytest.mark.gpu

@@ -10,7 +10,6 @@ from compiler import counters, fuse, ops
 from compiler.errors import ScheduleError
 from compiler.heuristics.choose import by_name, by_rule
 from compiler.heuristics.problem import H100, Target
-from compiler.heuristics.scheduler import built_parts
 from compiler.heuristics.schedulers.matmul import mma_costs
 from compiler.runtime.build.recipes import cubin_recipe
 from tests.matmul_cutlass.running import assert_exact, dense, matrix, product_of
@@ -124,7 +123,7 @@ def test_the_rules_kernel_builds_for_sm_80_and_later(target):
         (lambda a, b: ops.gelu(ops.sin(a) @ b), (dense(33, 5001), dense(5001, 72))),
     ]:
         choice = by_rule(problem_for(function, *arguments, target=target))
-        kernel, *_ = built_parts(choice.implementation)
+        kernel, *_ = choice.program.kernels
         assert kernel.multiplier.startswith("mma.sync")
         assert kernel.shared_bytes <= target.shared_bytes
         assert cubin_recipe(kernel, target.arch).content().startswith(b"\x7fELF")

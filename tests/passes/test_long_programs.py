@@ -1,7 +1,5 @@
 """How programs with several products and normalizations are cut, up to a whole Llama layer."""
 
-from types import SimpleNamespace
-
 import pytest
 import torch
 
@@ -10,8 +8,6 @@ from autotune.workloads.workload import dense
 from compiler import DataType, fuse, ops, pipeline
 from compiler.frontend.fuse import trace
 from compiler.heuristics.problem import H100
-from compiler.heuristics.scheduler import built_parts
-from compiler.ir.printer import format_fusion
 from compiler.runtime.build.recipes import cubin_recipe
 from compiler.runtime.explanation import explain
 from tests.tensors import problems_for, randn
@@ -36,20 +32,19 @@ def planned(empty_home):
     """For an H100, with every CUTLASS mainloop built or none."""
 
     def plan(fusion, arguments, is_built, params=()):
-        device = SimpleNamespace(target=H100)
-        return pipeline.plan(fusion, arguments, device, dict(params), is_built=lambda _: is_built)
+        return pipeline.plan(fusion, arguments, H100, dict(params), is_built=lambda _: is_built)
 
     return plan
 
 
 def test_a_llama_layer_does_its_gate_once_and_builds_for_an_h100(planned):
     layer = LAYERS["llama_1b_layer"]
-    for is_built, scheduler in [(True, "matmul"), (False, "pointwise")]:
+    for is_built, kernel in [(True, "cutlass"), (False, "library")]:
         plan = planned(define(layer)._fusion, layer.arguments(), is_built)
         segments = explain(plan).segments
-        assert [each.scheduler for each in segments if "exp" in each.ops] == [scheduler]
+        assert [each.params["kernel"] for each in segments if "exp" in each.ops] == [kernel]
         assert sum(each.scheduler not in ("matmul", "expr_eval") for each in segments) <= 6
-    for kernel in (part for _, each in plan.steps for part in built_parts(each.implementation)):
+    for kernel in plan.program.kernels:
         assert cubin_recipe(kernel, "sm_90a").build().startswith(b"\x7fELF")
 
 
@@ -65,13 +60,13 @@ def test_an_epilogue_joins_the_next_kernel_until_its_product_is_built(planned):
     assert ["add" in each.ops for each in explain(built).segments] == [True, False]
     product, rest = explain(bare).segments
     assert (product.ops, rest.scheduler) == (("linear",), "normalization")
-    assert bare.awaited == [built.steps[0][1].implementation.mainloop]
+    assert bare.awaited == built.program.mainloops
     assert "which is not built" in product.fallback
-    assert "no product's epilogue" in rest.fallback
+    assert "no matmul's epilogue" in rest.fallback
 
     by_hand = planned(fusion, arguments, False, {1: {**rest.params, "vector": 2}})
     assert [each.ops for each in explain(by_hand).segments] == [product.ops, rest.ops]
-    tiled = planned(fusion, arguments, False, {0: built.steps[0][1].params})
+    tiled = planned(fusion, arguments, False, {0: built.choices[0].params})
     assert "add" in explain(tiled).segments[0].ops
 
 
@@ -79,11 +74,18 @@ def test_a_tile_goes_to_the_product_that_explain_shows_at_its_index(planned):
     layer = LAYERS["llama_1b_layer"]
     fusion, arguments = define(layer)._fusion, layer.arguments()
     plan = planned(fusion, arguments, False)
-    index = max(n for n, (_, choice) in enumerate(plan.steps) if choice.awaits)
+    index = max(n for n, choice in enumerate(plan.choices) if choice.awaits)
     tiled = planned(fusion, arguments, False, {index: {"tile_m": 128, "tile_n": 128}})
-    (wanted, _), (found, choice) = plan.steps[index], tiled.steps[index]
-    assert choice.origin == "manual"
-    assert format_fusion(found.fusion) == format_fusion(wanted.fusion)
+    assert tiled.choices[index].origin == "manual"
+    shapes = ([each.shape for each in p.segments[index].inputs] for p in (plan, tiled))
+    assert set(next(shapes)) <= set(next(shapes))  # it may gain an epilogue, which reads more
+    assert len(tiled.segments) == len(plan.segments)
+
+
+def test_an_epilogue_that_nothing_reads_joins_a_kernel_with_the_same_input(planned):
+    layer = LAYERS["llama_1b_layer"]
+    program = planned(define(layer)._fusion, layer.arguments(), False).program
+    assert len(program.kernels) == 7
 
 
 def test_large_unrelated_reductions_are_kernels_of_their_own():

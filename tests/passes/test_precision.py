@@ -2,26 +2,26 @@ import pytest
 import torch
 
 from compiler import fuse, ops
-from compiler.ir.pointwise import APPROXIMATIONS
+from compiler.ir.ops.pointwise import POINTWISE
 from tests.tensors import randn
 
 
-def rough_calls(function, dtype=torch.bfloat16):
+def approximations(function, dtype=torch.bfloat16):
     segments = fuse(function).explain(randn(8, 64, dtype=dtype)).segments
     bodies = [each.source[each.source.index('extern "C"') :] for each in segments]
     names = ("exp", "tanh", "sigmoid", "divide")
-    return {name for name in names if any(f"ft::rough_{name}" in body for body in bodies)}
+    return {name for name in names if any(f"ft::approx_{name}" in body for body in bodies)}
 
 
-def test_a_softmax_is_rough_only_in_16_bits():
+def test_a_softmax_is_approximate_only_in_16_bits():
     for dtype in (torch.bfloat16, torch.float16):
-        assert rough_calls(lambda x: ops.softmax(x, 1), dtype) == {"exp", "divide"}
-    assert rough_calls(lambda x: ops.softmax(x, 1), torch.float32) == set()
+        assert approximations(lambda x: ops.softmax(x, 1), dtype) == {"exp", "divide"}
+    assert approximations(lambda x: ops.softmax(x, 1), torch.float32) == set()
 
 
-def test_a_rough_tanh_is_good_enough_for_bfloat16_alone():
-    assert rough_calls(lambda x: ops.tanh(x) * 30) == {"tanh"}
-    assert rough_calls(lambda x: ops.tanh(x) * 30, torch.float16) == set()
+def test_an_approximate_tanh_is_good_enough_for_bfloat16_alone():
+    assert approximations(lambda x: ops.tanh(x) * 30) == {"tanh"}
+    assert approximations(lambda x: ops.tanh(x) * 30, torch.float16) == set()
 
 
 @pytest.mark.parametrize(
@@ -38,7 +38,7 @@ def test_a_rough_tanh_is_good_enough_for_bfloat16_alone():
     ids=["cancels", "compared", "floored", "signed sum", "wide", "own divisors", "also wide"],
 )
 def test_an_error_that_could_show_is_not_made(function):
-    assert rough_calls(function) == set()
+    assert approximations(function) == set()
 
 
 EXACT = {
@@ -66,7 +66,9 @@ def test_every_16_bit_number_is_within_the_stated_bound(name, dtype, device):
         least = max(least, 2**-126 * 128)
     if name == "gelu":
         least += 2 * 2e-7 * x.double().abs()
-    allowed = (rounded - exact).abs() + 2 * APPROXIMATIONS[name].error * exact.abs() + least
+    allowed = (
+        (rounded - exact).abs() + 2 * POINTWISE[name].approximation.error * exact.abs() + least
+    )
     assert ((result - exact).abs() <= allowed)[is_finite].all()
 
 
@@ -74,8 +76,8 @@ def test_a_sigmoid_that_is_spelled_out_divides_as_sigmoid_does(device):
     def spelled_out(x):
         return 1 / (1 + ops.exp(-x))
 
-    assert rough_calls(spelled_out, torch.float32) == {"divide"}
-    assert rough_calls(lambda x: 1 / (ops.exp(x) - 1), torch.float32) == set()
+    assert approximations(spelled_out, torch.float32) == {"divide"}
+    assert approximations(lambda x: 1 / (ops.exp(x) - 1), torch.float32) == set()
     x = torch.cat([torch.linspace(-88, 88, 5001), torch.tensor([-torch.inf, torch.inf, torch.nan])])
     expected = x.double().sigmoid().float()
     result = fuse(spelled_out)(x.to(device)).cpu()

@@ -8,7 +8,7 @@ import numpy as np
 
 from compiler import fuse
 from compiler.ir.graph import Fusion
-from compiler.runtime import executor
+from compiler.runtime import plan_cache
 
 PLANNING = """
 import sys
@@ -39,7 +39,7 @@ def test_plans_that_are_dropped_are_freed(monkeypatch):
     def graphs():
         return sum(type(each) is Fusion for each in gc.get_objects())
 
-    monkeypatch.setattr(executor, "MAX_PLANS", 10)
+    monkeypatch.setattr(plan_cache, "MAX_PLANS", 10)
     gc.freeze()  # or a full collection would wait for a quarter of all that the tests have made
     try:
         gc.collect()

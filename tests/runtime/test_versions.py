@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 
 from autotune import doctor
-from compiler import ops, pipeline
+from compiler import ops
 from compiler.errors import ToolchainError
 from compiler.heuristics.choose import by_name
 from compiler.heuristics.problem import Target
@@ -58,7 +58,7 @@ def test_doctor_compares_the_parts_and_says_what_to_install(machine, parts, unfi
 @pytest.fixture
 def gemm(empty_home):
     problem = problem_for(lambda x, w: ops.relu(ops.linear(x, w)), dense(512, 64), dense(384, 64))
-    return by_name(problem, "matmul", PINGPONG).implementation
+    return by_name(problem, "matmul", PINGPONG).program.kernels[0]
 
 
 @pytest.mark.parametrize("ptxas", [None, "12.4"])
@@ -72,9 +72,9 @@ def test_ptx_for_the_driver_is_never_taken_for_machine_code(machine, gemm, ptxas
 def test_cutlass_is_not_chosen_where_nothing_can_assemble_it(machine, gemm, monkeypatch):
     monkeypatch.setattr(Recipe, "cached", lambda recipe: recipe.suffix == ".ptx" or None)
     machine()
-    assert pipeline.is_cached(gemm.mainloop)
+    assert background.is_cached(gemm.mainloop)
     machine(nvrtc="12.9", driver="12.4", ptxas="12.4")
-    assert not pipeline.is_cached(gemm.mainloop)
+    assert not background.is_cached(gemm.mainloop)
     assert "/cuda/ptxas is of CUDA 12.4, and NVRTC of 12.9" in background.outlook(gemm.mainloop)
     with pytest.raises(ToolchainError, match="pip install"):
         recipes.gemm_recipe(gemm)

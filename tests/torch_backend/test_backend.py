@@ -10,7 +10,7 @@ import pytest
 import torch
 from torch import nn
 
-from compiler import FusionError, counters
+from compiler import FusionError, counters, pipeline
 from compiler.frontend.torch_backend import building, summary
 from tests.torch_backend.comparing import assert_like_eager, strict
 
@@ -53,10 +53,8 @@ def layers(count):
 
 
 def test_layers_share_their_kernels_and_each_is_planned_once(empty_home, monkeypatch):
-    planned, plan = [], building.pipeline.plan
-    monkeypatch.setattr(
-        building.pipeline, "plan", lambda *a, **k: planned.append(a) or plan(*a, **k)
-    )
+    planned, plan = [], pipeline.plan
+    monkeypatch.setattr(pipeline, "plan", lambda *a, **k: planned.append(a) or plan(*a, **k))
     model, before = layers(5), counters()
     assert_like_eager(model, torch.randn(3, 8))
     (graph,) = summary().graphs
@@ -71,7 +69,7 @@ def test_the_summary_says_what_was_left_and_why():
     assert str(summary()) == "fusetune has run no graph"
     strict(lambda x: (x.exp() + 1).digamma().sort()[0] * x.to(torch.complex64))(torch.ones(3))
     assert str(summary()).splitlines() == [
-        "graph 0, inference: 1 launches of 1 kernels, 0 library products, 4 PyTorch calls",
+        "graph 0, inference: 1 launches of 1 kernels, 0 library matmuls, 4 PyTorch calls",
         "  fused: 1 aten.exp, 1 aten.add",
         "  left to PyTorch: 1 aten.digamma, because fusetune does not generate this op",
         "  left to PyTorch: 1 aten.sort, because fusetune does not generate this op",

@@ -9,8 +9,9 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from compiler import FusionError, counters
-from compiler.frontend.torch_backend import cuts, pieces, reading, summary
-from compiler.runtime import link
+from compiler.frontend.torch_backend import cuts, graph, reading, summary
+from compiler.launch.program import Allocate
+from compiler.runtime.arrays import PyTorch
 from tests.torch_backend.comparing import assert_like_eager, left_to_pytorch, strict
 
 
@@ -102,10 +103,10 @@ def test_a_temporary_is_written_over_only_where_nothing_needs_it(function, reuse
     def program(x):
         return function(x.cumsum(0), x)
 
-    with mock.patch.object(link, "define", wraps=link.define) as define:
+    with mock.patch.object(graph, "link", wraps=graph.link) as link:
         assert_like_eager(program, torch.randn(6, 6, device=device))
-    lines = [line for call in define.call_args_list for line in call.args[1]]
-    assert any("= view" in line for line in lines) == reuses
+    steps = link.call_args.args[0].steps
+    assert any(isinstance(step, Allocate) and step.reuses for step in steps) == reuses
 
 
 def test_one_of_two_copies_of_an_input_is_saved_for_the_gradient(device):
@@ -505,7 +506,7 @@ def test_a_large_residual_network_is_cut_where_work_would_repeat(device, monkeyp
 def test_a_product_in_aligned_pieces_is_the_whole_product(n, k, has_bias, device):
     a, b, bias = (torch.randn(each, device=device) for each in ((19, k), (n, k), n))
     out = torch.full((19, n), torch.nan, device=device)
-    pieces.InPieces(None).matmul(a, b.t(), bias if has_bias else None, out)
+    PyTorch(None).matmul_in_pieces(a, b.t(), bias if has_bias else None, out)
     torch.testing.assert_close(out, a @ b.t() + bias * has_bias)
 
 

@@ -14,7 +14,7 @@ __device__ __forceinline__ float approx_exp(float x) {
 }
 
 // 1 / (1 + 2^value)
-__device__ __forceinline__ float rough_logistic(float value) {
+__device__ __forceinline__ float approx_logistic(float value) {
 #ifdef __CUDACC__
   asm("ex2.approx.ftz.f32 %0, %0;\n\tadd.f32 %0, %0, 1.0;\n\trcp.approx.ftz.f32 %0, %0;" : "+f"(value));
   return value;
@@ -23,10 +23,10 @@ __device__ __forceinline__ float rough_logistic(float value) {
 #endif
 }
 
-__device__ __forceinline__ float approx_sigmoid(float x) { return rough_logistic(x * -1.44269504f); }
+__device__ __forceinline__ float approx_sigmoid(float x) { return approx_logistic(x * -1.44269504f); }
 
 __device__ __forceinline__ float approx_gelu_tanh(float x) {
-  return x * rough_logistic(x * fmaf(x * x, -0.102943240f, -2.30220820f));
+  return x * approx_logistic(x * fmaf(x * x, -0.102943240f, -2.30220820f));
 }
 
 // As `gelu`, with a shorter fit. Its bound comes on top of that one's 2e-7 in the probability.

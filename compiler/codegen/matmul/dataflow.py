@@ -4,26 +4,23 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from compiler.codegen.elements import Element, plan_elements
 from compiler.codegen.matmul.operands import UnsupportedError
 from compiler.ir.access import reshape_groups
-from compiler.ir.delegated import DELEGATED
+from compiler.ir.elements import Element, plan_elements
 from compiler.ir.graph import Fusion, Operation, Tensor, Value, operations_for
 from compiler.ir.index import ZERO, Index, Variable
-from compiler.ir.matmuls import MATMULS
 from compiler.ir.operations import viewed
-from compiler.ir.pointwise import POINTWISE
 from compiler.ir.solver import Solution, flatten, unflatten
 
 Position = tuple[Index, ...]
 
-_IN_PLACE = (*POINTWISE, "cast", "update", "contiguous", "stride_order", "expand")
+_IN_PLACE = ("update", "contiguous", "stride_order", "expand")
 
 
 def only_matmul(fusion: Fusion) -> tuple[Operation, Tensor]:
     """The matmul and its result, if all else in the segment is a prologue or its epilogue."""
     operations = fusion.operations()
-    matmuls = [op for op in operations if op.name in MATMULS]
+    matmuls = [op for op in operations if op.is_matmul]
     if len(matmuls) != 1:
         count = "more than one" if matmuls else "no"
         raise UnsupportedError(f"the segment has {count} matmul or linear")
@@ -33,7 +30,7 @@ def only_matmul(fusion: Fusion) -> tuple[Operation, Tensor]:
         raise UnsupportedError("an operand is updated in place")
     if any(tensor.is_reduction for tensor in fusion.tensors()):
         raise UnsupportedError("an epilogue cannot hold a reduction")
-    if any(op.name in DELEGATED for op in operations):
+    if any(op.is_extern for op in operations):
         raise UnsupportedError("the segment has a scan, a sort or a scatter")
     if any(output.is_view for output in fusion.outputs):
         raise UnsupportedError("an output is a view")
@@ -94,7 +91,7 @@ def _moved(op: Operation, operand: Tensor, index: Position) -> Sequence[Index]:
     assert isinstance(output, Tensor)
     if output.size != operand.size:
         raise UnsupportedError(f"{op.name} does not make one element of each of the matmul's")
-    if op.name in _IN_PLACE:
+    if op.is_elementwise or op.name in _IN_PLACE:
         return index
     if op.name == "permute":
         return [index[axis] for axis in op.dims]

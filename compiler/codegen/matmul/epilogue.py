@@ -6,7 +6,6 @@ import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from compiler.codegen.elements import Element, plan_elements
 from compiler.codegen.lowering import Lowered
 from compiler.codegen.matmul.dataflow import follow
 from compiler.codegen.nests import NestWriter
@@ -17,14 +16,14 @@ from compiler.codegen.values import TileValues
 from compiler.codegen.writer import Writer
 from compiler.ir.domain import BLOCK, GRID, IterDomain, LoopDomain, ParallelType
 from compiler.ir.dtypes import DataType
+from compiler.ir.elements import Element, plan_elements
 from compiler.ir.graph import Fusion, Operation, as_tensor
 from compiler.ir.index import ZERO, Index, Predicate, Variable
-from compiler.ir.pointwise import instructions
+from compiler.ir.ops.record import Pointwise
 from compiler.ir.sizes import Dynamic, ceil_div
 from compiler.ir.solver import Solution, unflatten
 
 _LONG_INSTRUCTIONS = 100
-_LONG_OPS = ("cos", "sin", "tan", "lgamma", "erfinv", "erfcinv", "fmod", "mod", "remainder", "gcd")
 _OVERHANG = 1024  # the most by which a kernel's tiles pass an edge
 
 
@@ -52,8 +51,9 @@ def instruction_count(operations: Iterable[Operation]) -> int:
     """About how many they take for an element."""
     return sum(
         _LONG_INSTRUCTIONS
-        if op.name in _LONG_OPS or op.output.dtype is DataType.Double
-        else instructions(op.name) // (1 + op.is_approximate)
+        if (isinstance(op.kind, Pointwise) and op.kind.has_slow_path)
+        or op.output.dtype is DataType.Double
+        else op.kind.instructions // (1 + op.is_approximate)
         for op in operations
     )
 

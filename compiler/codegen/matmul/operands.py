@@ -9,8 +9,8 @@ from dataclasses import dataclass, replace
 from compiler.codegen.matmul.loads import Loads
 from compiler.ir.dtypes import DataType
 from compiler.ir.graph import MAX_ALIGNMENT, Operation, Tensor
-from compiler.ir.matmuls import operand_orders
 from compiler.ir.operations import viewed
+from compiler.ir.ops.matmuls import operand_orders
 from compiler.ir.sizes import round_up
 
 MAX_SIZE = 2**30
@@ -100,7 +100,7 @@ def analyze_matmul(operation: Operation) -> MatmulOperands:
     if a.size == 0 or b.size == 0:
         raise UnsupportedError("an operand is empty")
     *batch_shape, m, n = output.shape
-    order_a, order_b = operand_orders(operation.name, a.rank, b.rank)
+    order_a, order_b = operand_orders(operation)
     k = a.shape[order_a[-1]]
     if max(m * math.prod(batch_shape), n, k) > MAX_SIZE or output.size > 2**36:
         raise UnsupportedError("a size is over 2^30, or the result over 2^36 elements")

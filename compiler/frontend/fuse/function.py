@@ -12,7 +12,7 @@ from compiler.frontend.fuse.guards import Guard, guard_for
 from compiler.frontend.fuse.tracing import flatten, trace
 from compiler.frontend.fuse.unguarded import Unguarded
 from compiler.frontend.traced import TRACED_CALL
-from compiler.pipeline import SegmentParams
+from compiler.heuristics.scheduling import SegmentParams
 from compiler.runtime.arguments import Call
 from compiler.runtime.arrays import Array
 from compiler.runtime.dynamo import tell_dynamo, untraced
@@ -38,8 +38,8 @@ class Fused:
             executor = self._renew()
         if kwargs:
             args = flatten(args, kwargs)
-        guard, run = executor.latest  # `Executor.run` spelled out, which saves a call
-        return (run if guard(args) else executor.find(args))(*args)
+        guard, run = executor.plans.latest  # `Executor.run` spelled out, which saves a call
+        return (run if guard(args) else executor.plans.find(args))(*args)
 
     def __get__(self, instance: object, owner: type | None = None) -> Fused:
         code = getattr(self._function, "__code__", None)

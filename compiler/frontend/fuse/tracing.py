@@ -10,16 +10,16 @@ from dataclasses import dataclass
 from compiler.errors import InputError, ProgramError
 from compiler.frontend.ops.elementwise import Operand
 from compiler.frontend.traced import TRACED_CALL, Traced
+from compiler.ir.array_spec import ArraySpec
 from compiler.ir.domain import AxisKind, IterDomain
 from compiler.ir.dtypes import DataType, Number
-from compiler.ir.graph import Fusion, Scalar, Tensor, Value, operations_for
-from compiler.ir.movement import VIEWS
+from compiler.ir.graph import Fusion, Operation, Scalar, Tensor, Value, operations_for
 from compiler.ir.operations import apply_to_tensors, update
-from compiler.passes.concretize import ArraySpec
+from compiler.ir.ops.record import Movement, Viewing
 from compiler.runtime.arguments import Call
 from compiler.runtime.arrays import NumPy
 from compiler.runtime.executor import Definition
-from compiler.runtime.link import Finish
+from compiler.runtime.runner import Finish
 
 
 @dataclass(frozen=True)
@@ -84,7 +84,7 @@ def _in_updated_memory(result: Traced, updates: Mapping[Tensor, Tensor]) -> Tens
     output = result._operand.rounded
     assert isinstance(output, Tensor)
     views, base = [], output
-    while base not in updates and (view := base.definition) and view.name in VIEWS:
+    while base not in updates and (view := base.definition) and _always_views(view):
         views.append(view)
         base = view.tensor_inputs[0]
     if base not in updates:
@@ -93,6 +93,10 @@ def _in_updated_memory(result: Traced, updates: Mapping[Tensor, Tensor]) -> Tens
     for view in reversed(views):
         output = apply_to_tensors(view.name, [output], output.dtype, view.dims, view.amounts)
     return output
+
+
+def _always_views(op: Operation) -> bool:
+    return isinstance(op.kind, Movement) and op.kind.viewing is Viewing.ALWAYS
 
 
 def flatten(args: Sequence[object], kwargs: Mapping[str, object]) -> tuple[object, ...]:

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from compiler.errors import ArgumentTypeError, InputError, ShapeError
+from compiler.ir.array_spec import ArraySpec
 from compiler.ir.domain import IterDomain
 from compiler.ir.dtypes import DataType
 from compiler.ir.graph import Tensor
-from compiler.passes.concretize import ArraySpec
 
 ANY_SIZE = -1
 

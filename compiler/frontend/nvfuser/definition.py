@@ -26,12 +26,13 @@ from compiler.frontend.nvfuser.script import Script
 from compiler.frontend.nvfuser.validation import validated
 from compiler.frontend.ops.elementwise import number_operand
 from compiler.heuristics.problem import Problem
+from compiler.heuristics.scheduling import AS_SCHEDULED, SegmentParams
 from compiler.ir.dtypes import Category, DataType, Number
 from compiler.ir.graph import Scalar, Tensor, Value
 from compiler.ir.operations import cast, update
 from compiler.passes.concretize import concretize
-from compiler.passes.segment import single_segment
-from compiler.pipeline import AS_SCHEDULED, SegmentParams
+from compiler.passes.precision import mark_approximations
+from compiler.passes.segments import single_segment
 from compiler.runtime.arguments import describe_call, device_of
 from compiler.runtime.arrays import Array, as_dtype
 from compiler.runtime.dynamo import tell_dynamo, untraced
@@ -287,7 +288,7 @@ class FusionDefinition:
     def _as_problem(self, inputs: Sequence[object]) -> Problem:
         call = describe_call(self._interface.arguments(inputs))
         fusion = concretize(self._interface.define(call).fusion, call.arguments)
-        segments = single_segment(fusion, keep_schedule=False)
+        segments = single_segment(mark_approximations(fusion), keep_schedule=False)
         if not segments:
             raise ScheduleError("there is nothing to schedule: the outputs are inputs")
         return Problem(segments[0].fusion, device_of(call.library).target)

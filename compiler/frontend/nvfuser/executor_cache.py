@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from compiler.frontend.nvfuser.graph_handle import Graph
 from compiler.frontend.nvfuser.interface import Interface
-from compiler.pipeline import SegmentParams
+from compiler.heuristics.scheduling import SegmentParams
 from compiler.runtime.arrays import Array
 from compiler.runtime.executor import Executor
 
@@ -29,7 +29,7 @@ class ExecutorCache:
     def is_compiled(self, inputs: Sequence[object], device: object = None) -> bool:
         """Whether a call with such inputs has run."""
         arguments = self._interface.arguments(inputs, device)
-        return any(executor.has_linked(arguments) for executor in self._executors.values())
+        return any(arguments in executor.plans for executor in self._executors.values())
 
     def get_cuda_kernel(self, inputs: Sequence[object], device: object = None) -> str:
         """The source of each segment that has some."""

@@ -6,10 +6,11 @@ from compiler.errors import ProgramError
 from compiler.frontend.nvfuser.handles import Val, handle_for
 from compiler.frontend.nvfuser.interface import Interface
 from compiler.frontend.nvfuser.script import Script
+from compiler.heuristics.problem import HOST
+from compiler.heuristics.scheduling import AS_SCHEDULED
 from compiler.ir.printer import format_fusion
-from compiler.pipeline import AS_SCHEDULED, plan_whole
+from compiler.pipeline import plan_whole
 from compiler.runtime.explanation import explain
-from compiler.runtime.host import HostDevice
 
 _EXAMPLE_SIZE = 64
 
@@ -28,7 +29,7 @@ class Graph:
         return [handle_for(self._script, value) for value in self._script.fusion.outputs]
 
     def vals(self) -> list[Val]:
-        computed = (operation.output for operation in self._script.fusion.operations())
+        computed = (each for op in self._script.fusion.operations() for each in op.outputs)
         return [*self.inputs(), *(handle_for(self._script, value) for value in computed)]
 
     def print_math(self) -> str:
@@ -42,7 +43,7 @@ class Graph:
             for each in fusion.inputs
         ]
         try:
-            plan = plan_whole(fusion, arguments, HostDevice(), AS_SCHEDULED, {})
+            plan = plan_whole(fusion, arguments, HOST, AS_SCHEDULED, {})
         except ProgramError as error:
             return f"// no single kernel, so see fd.explain(inputs): {error.cause}\n{self}"
         return "".join(each.source or "" for each in explain(plan).segments) or "// no work\n"

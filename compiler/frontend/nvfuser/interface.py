@@ -7,10 +7,10 @@ from dataclasses import dataclass, field
 
 from compiler.errors import ArgumentTypeError, InputError
 from compiler.frontend.nvfuser.declarations import Declaration
+from compiler.ir.array_spec import ArraySpec
 from compiler.ir.dtypes import DataType, Number
 from compiler.ir.graph import Fusion, Value
 from compiler.ir.structure import structure
-from compiler.passes.concretize import ArraySpec
 from compiler.runtime.arguments import Call, library_on
 from compiler.runtime.arrays import library_of
 from compiler.runtime.executor import Definition

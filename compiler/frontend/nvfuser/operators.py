@@ -16,7 +16,8 @@ from compiler.frontend.ops.reduction import Dims
 from compiler.ir import operations
 from compiler.ir.dtypes import DataType, Number
 from compiler.ir.graph import Amount, Scalar, Tensor, Value
-from compiler.ir.pointwise import POINTWISE, PointwiseOp
+from compiler.ir.ops.pointwise import POINTWISE
+from compiler.ir.ops.record import Pointwise
 
 
 class NvFuserOperators(Operators[Val]):
@@ -79,7 +80,7 @@ class NvFuserOperators(Operators[Val]):
             return scalar.dtype().category is dtype.category
         return super()._suits(scalar, dtype)
 
-    def _pointwise(self, row: PointwiseOp, *arguments: object) -> Val:
+    def _pointwise(self, row: Pointwise, *arguments: object) -> Val:
         result = super()._pointwise(row, *arguments)
         if isinstance(scalar := result._value, Scalar) and scalar.definition is not None:
             scalar.definition.may_wrap = True

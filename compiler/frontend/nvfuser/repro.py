@@ -8,8 +8,8 @@ import numpy as np
 
 from compiler.errors import ArgumentTypeError
 from compiler.frontend.nvfuser.script import Script, spell_number
+from compiler.ir.array_spec import ArraySpec
 from compiler.ir.dtypes import Category, DataType, Number
-from compiler.passes.concretize import ArraySpec
 from compiler.runtime.arrays import Library, PyTorch, library_of
 
 Input = tuple[Library, ArraySpec] | Number

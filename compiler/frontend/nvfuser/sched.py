@@ -14,7 +14,7 @@ from compiler.frontend.nvfuser.graph_handle import Graph
 from compiler.frontend.nvfuser.handles import TensorView, tensor_of
 from compiler.frontend.nvfuser.script import Script
 from compiler.heuristics.problem import Problem
-from compiler.heuristics.registry import SCHEDULERS
+from compiler.heuristics.registry import defaults, names, refusals
 from compiler.heuristics.schedulers.reduction.survey import Survey, survey
 from compiler.ir import scheduling
 from compiler.ir.domain import IterDomain, ParallelType
@@ -56,20 +56,20 @@ class Sched:
         if not isinstance(fusion, Graph) or fusion._script is not self._script:
             raise InputError("pass this definition's own fd.fusion")
         name = SchedulerType(scheduler_type).name
-        if (scheduler := SCHEDULERS.get(_STAND_INS.get(name, name))) is None:
+        if (own := _STAND_INS.get(name, name)) not in names():
             return False, f"{name} is no scheduler"
-        reason = scheduler.why_declined(self._as_problem(inputs))
+        reason = refusals(self._as_problem(inputs)).get(own)
         return reason is None, reason or ""
 
     def find_compatible_schedulers(
         self, fusion: Graph, inputs: Sequence[object]
     ) -> list[SchedulerType]:
         """Of the three persistent ones, only that which fits the reduced axes is listed."""
-        names = set(SCHEDULERS)
+        known = set(names())
         if isinstance(found := survey(self._as_problem(inputs)), Survey):
             side = "inner" if found.rows.is_inner else "outer"
-            names.add(f"{'inner_outer' if found.rows.column_reductions else side}_persistent")
-        own = (each for each in SchedulerType if each.name in names)
+            known.add(f"{'inner_outer' if found.rows.column_reductions else side}_persistent")
+        own = (each for each in SchedulerType if each.name in known)
         return [each for each in own if self.can_schedule(fusion, each, inputs)[0]]
 
     def compute_heuristics(
@@ -78,9 +78,8 @@ class Sched:
         is_taken, reason = self.can_schedule(fusion, scheduler_type, inputs)
         if not is_taken:
             raise ScheduleError(f"{scheduler_type.name} declined: {reason}")
-        scheduler = SCHEDULERS[_STAND_INS.get(scheduler_type.name, scheduler_type.name)]
-        params = scheduler.default(self._as_problem(inputs))
-        return HeuristicParams(scheduler=scheduler.NAME, **params)
+        name = _STAND_INS.get(scheduler_type.name, scheduler_type.name)
+        return HeuristicParams(scheduler=name, **defaults(self._as_problem(inputs))[name])
 
     def schedule(
         self,

@@ -1,4 +1,4 @@
-"""`generic` and `einsum`, for both frontends. `passes/specialize.py` decides how each runs."""
+"""`generic` and `einsum`, for both frontends. `passes/canonicalize.py` decides how each runs."""
 
 from __future__ import annotations
 
@@ -17,7 +17,6 @@ from compiler.ir.evaluate import evaluate_scalar
 from compiler.ir.generic import apply_generic, dependents, instantiate
 from compiler.ir.graph import Generic, Scalar, Tensor, Value, operations_for
 from compiler.ir.operations import cast, compute
-from compiler.ir.pointwise import POINTWISE
 from compiler.ir.shapes import differ
 
 _ITERATOR_TYPES = ("parallel", "reduction")
@@ -192,7 +191,7 @@ def _captured_by(result: Value, parameters: Sequence[Value]) -> list[Value]:
     own = dependents([result], parameters)
     operations = operations_for([result], lambda value: value not in own)
     for op in operations:
-        if op.name not in (*POINTWISE, "cast") or op.name == "segment_set":
+        if not op.is_elementwise or op.name == "segment_set":
             raise ProgramError(f"generic's functions take only elementwise ops, and not {op.name}")
     read = dict.fromkeys([result, *(value for op in operations for value in op.inputs)])
     captured = [v for v in read if v not in own and (isinstance(v, Tensor) or v.constant is None)]

@@ -15,7 +15,8 @@ from compiler.frontend.ops.promotion import operand_type, promote
 from compiler.ir import operations
 from compiler.ir.dtypes import Category, DataType, Number
 from compiler.ir.graph import Scalar, Tensor, Value
-from compiler.ir.pointwise import POINTWISE, PointwiseOp, Typing
+from compiler.ir.ops.pointwise import POINTWISE
+from compiler.ir.ops.record import Pointwise, Typing
 from compiler.runtime.arrays import as_dtype
 
 Handle = TypeVar("Handle")
@@ -72,7 +73,9 @@ class ElementwiseOps(ABC, Generic[Handle]):
 
     def __getattr__(self, name: str) -> Callable[..., Handle]:
         if name not in POINTWISE:
-            no_attribute("ops", name, f"there is no op named {name!r}: docs/library.md lists them")
+            no_attribute(
+                "ops", name, f"there is no op named {name!r}: docs/reference.md lists them"
+            )
         return lambda *arguments: self._pointwise(POINTWISE[name], *arguments)
 
     def __dir__(self) -> list[str]:
@@ -160,7 +163,7 @@ class ElementwiseOps(ABC, Generic[Handle]):
         """The result of a matmul of `dtype`, whose readers see its `accumulated_type`."""
         return self._handle(Operand.of(operations.cast(total, accumulated_type(dtype)), dtype))
 
-    def _pointwise(self, row: PointwiseOp, *arguments: object) -> Handle:
+    def _pointwise(self, row: Pointwise, *arguments: object) -> Handle:
         if len(arguments) != row.arity:
             raise ArgumentTypeError(
                 f"{row.name} takes {row.arity} operands, but got {len(arguments)}"

@@ -1,4 +1,4 @@
-"""The scans, sorts and scatter of both frontends, around the ops of `ir/delegated.py`."""
+"""The scans, sorts and scatter of both frontends, around the ops of `ir/ops/extern.py`."""
 
 from __future__ import annotations
 
@@ -11,11 +11,11 @@ from compiler.frontend.ops.creation import CreationOps
 from compiler.frontend.ops.elementwise import Handle, Operand, accumulated_type
 from compiler.frontend.ops.movement import Size
 from compiler.frontend.ops.promotion import require_order
-from compiler.ir.delegated import SCANS
 from compiler.ir.domain import position
 from compiler.ir.dtypes import DataType, Number
 from compiler.ir.graph import Amount, Value
 from compiler.ir.operations import apply, cast, compute, constant, iota_along
+from compiler.ir.ops.extern import SCANS
 
 
 class OrderingOps(CreationOps[Handle]):

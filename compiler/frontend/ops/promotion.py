@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from compiler.errors import DTypeError
 from compiler.ir.dtypes import Category, DataType
-from compiler.ir.pointwise import COMPLEX, PointwiseOp, Typing
+from compiler.ir.ops.record import Pointwise, Typing
 
 _CATEGORY, _ITEMSIZE = operator.attrgetter("category"), operator.attrgetter("itemsize")
 
@@ -40,12 +40,12 @@ def require_order(name: str, dtype: DataType) -> None:
         raise DTypeError(f"{name} does not take {dtype.value}, which has no order")
 
 
-def operand_type(row: PointwiseOp, promoted: DataType, default_float: DataType) -> DataType:
+def operand_type(row: Pointwise, promoted: DataType, default_float: DataType) -> DataType:
     """The type to which an op converts operands that promote to `promoted`."""
     if row.typing is Typing.LOGICAL:
         return DataType.Bool
     if promoted.is_complex:
-        if row.name not in COMPLEX:
+        if row.cuda_complex is None:
             raise DTypeError(f"{row.name} does not take {promoted.value}: take its real part")
         return promoted
     if row.typing is Typing.FLOATING and not promoted.is_floating:

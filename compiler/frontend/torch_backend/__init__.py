@@ -13,7 +13,7 @@ from compiler.errors import InputError
 from compiler.frontend.torch_backend.graph import CompiledGraph
 from compiler.frontend.torch_backend.summaries import forget, summary
 from compiler.frontend.torch_backend.tracing import trace
-from compiler.runtime.executor import without_full_collections
+from compiler.runtime.plan_cache import without_full_collections
 
 __all__ = ["backend", "summary"]
 

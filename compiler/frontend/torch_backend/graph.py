@@ -2,18 +2,28 @@
 
 from __future__ import annotations
 
+import functools
 import threading
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 
 from torch import fx
 
+from compiler.dump import dump
 from compiler.frontend.torch_backend import layouts, reading, regions, rewrites, summaries, symbols
-from compiler.frontend.torch_backend.building import Builder
-from compiler.frontend.torch_backend.steps import Run, assemble
-from compiler.frontend.torch_backend.written import Written
+from compiler.frontend.torch_backend.building import Planned, RegionPlanner
+from compiler.frontend.torch_backend.program import Call, Program
+from compiler.frontend.torch_backend.regions import Region
+from compiler.frontend.torch_backend.steps import assemble
+from compiler.launch import program as launch
+from compiler.launch.copies import with_copied_inputs
+from compiler.launch.memory import plan_memory
+from compiler.runtime.arguments import device_of
 from compiler.runtime.arrays import Array, PyTorch
-from compiler.runtime.executor import remember, with_hooks, without_full_collections
-from compiler.runtime.guards import CallGuard, graph_guard, never
+from compiler.runtime.build.threads import Loader
+from compiler.runtime.guards import graph_guard
+from compiler.runtime.overlap import OverlapCheck
+from compiler.runtime.plan_cache import Linked, PlanCache, with_hooks
+from compiler.runtime.runner import Run, link
 
 # After so many, the few ops that depend on a changing size stay PyTorch's, and one plan serves all.
 _FEW_SIZES = 3
@@ -26,47 +36,78 @@ class CompiledGraph:
         # Tells AOTAutograd to pass one list. Its wrappers copy only an instance's attributes.
         self._boxed_call = True
         self._fixed = symbols.fixed_places(module)
-        self._written = Written.of(module)
-        self._builder: Builder | None = None
-        self._known: dict[Hashable, tuple[CallGuard, Run]] = {}
-        self._latest: tuple[CallGuard, Run] = (never, list)
+        self._planner: RegionPlanner | None = None
+        self._plans = PlanCache(self._signature, self._compile, _MOST_SIZES)
         self._lock = threading.Lock()
         self._record = summaries.Record(role, module)
 
     def __call__(self, arguments: list[object]) -> list[object]:
-        if self._written:
-            self._written.separate(arguments)
-        guard, run = self._latest
+        guard, run = self._plans.latest
         if not guard(arguments):
-            run = self._find(arguments)
-        return run(arguments)
-
-    def _find(self, arguments: Sequence[Array]) -> Run:
-        with self._lock:
-            signature = self._signature(arguments)
-            if signature not in self._known:
-                if len(self._known) == _FEW_SIZES and self._role == "inference":
-                    minor = symbols.minor_symbols(self._module)
-                    self._fixed = symbols.fixed_places(self._module, minor)
-                    signature = self._signature(arguments)
-                # Dynamo checks neither addresses nor what a forward pass saved.
-                guard = graph_guard(arguments, sorted(self._fixed), PyTorch(None))
-                with without_full_collections():
-                    found = guard, with_hooks(self._compile(arguments))
-                remember(self._known, signature, found, _MOST_SIZES)
-            _, run = self._latest = self._known[signature]
-        return run
+            with self._lock:
+                run = self._plans.find(arguments)
+        outputs: list[object] = run(arguments)
+        return outputs
 
     def _signature(self, arguments: Sequence[Array]) -> Hashable:
         fixed = (arguments[place] for place in sorted(self._fixed))
         return (*(each if isinstance(each, int) else PyTorch.signature(each) for each in fixed),)
 
-    def _compile(self, arguments: Sequence[object]) -> Run:
+    def _compile(self, arguments: Sequence[object]) -> Linked:
+        if len(self._plans) == _FEW_SIZES and self._role == "inference":
+            self._fixed = symbols.fixed_places(self._module, symbols.minor_symbols(self._module))
         program = reading.read(self._module, arguments, self._fixed, self._visible)
         rewrites.rewrite(program)
         layouts.arrange(program)
         steps = regions.cut(program)
-        self._builder = self._builder or Builder(program.device, self._strict)
-        built = self._builder.build([each for each in steps if isinstance(each, regions.Region)])
-        self._record.update(steps, built)
-        return assemble(program, steps, built)
+        planner = self._planner = self._planner or RegionPlanner(program.device, self._strict)
+        with Loader(device_of(planner.library)) as loader:
+            planned = planner.plan([each for each in steps if isinstance(each, Region)], loader)
+            assembled, final = _built(program, steps, planned, planner, loader)
+            run = link(final, planner.library, loader=loader, takes_list=True)
+        self._record.update(steps, planned, final)
+        arrays = [place for place, each in enumerate(arguments) if symbols.is_plain(each)]
+        run = _checking_overlap(run, assembled, arrays, planner.library)
+        # Dynamo checks neither addresses nor what a forward pass saved.
+        return Linked(with_hooks(run), graph_guard(arguments, sorted(self._fixed), PyTorch(None)))
+
+
+def _built(
+    program: Program,
+    steps: Sequence[Region | Call],
+    planned: Mapping[Region, Planned],
+    planner: RegionPlanner,
+    loader: Loader,
+) -> tuple[launch.Program, launch.Program]:
+    """The graph's launch program before and after memory planning, with its kernels loaded.
+
+    If some fail to build, it is written again with PyTorch's calls for their regions.
+    """
+    assembled = assemble(program, steps, planned)
+    final = dump("plan the graph's memory", plan_memory(assembled, frees_inputs=True))
+    owners = {k.fusion: p for p in planned.values() if p.plan for k in p.plan.assembled.kernels}
+    for step in (lambda kernel: loader.start([kernel]), loader.load):
+        for kernel in dict.fromkeys(final.kernels):
+            if (owner := owners[kernel.fusion]).failure is None:
+                with planner.standing_in(owner):
+                    step(kernel)
+    if any(owner.failure for owner in owners.values()):
+        return _built(program, steps, planned, planner, loader)
+    return assembled, final
+
+
+def _checking_overlap(
+    run: Run, program: launch.Program, arrays: list[int], library: PyTorch
+) -> Run:
+    """AOTAutograd sees to inputs that overlap in the call that it traces, but not in later ones."""
+    overlaps = OverlapCheck(program, arrays, library, must_be_apart=lambda other, written: False)
+
+    @functools.cache
+    def copying(places: frozenset[int]) -> Run:
+        with_copies = plan_memory(with_copied_inputs(program, places), frees_inputs=True)
+        return link(with_copies, library, takes_list=True)
+
+    def checked(arguments: list[object]) -> Array:
+        return (copying(places) if (places := overlaps(arguments)) else run)(arguments)
+
+    return checked if overlaps.is_needed else run

@@ -21,7 +21,7 @@ from compiler.frontend.torch_backend.program import (
     readers_of,
 )
 from compiler.frontend.torch_backend.rewrites import added
-from compiler.ir.sizes import round_up
+from compiler.matmul_cutlass.tma import padded_length
 
 aten = torch.ops.aten
 
@@ -29,7 +29,7 @@ _CHANNELS_LAST = (0, 2, 3, 1)
 _GROUPS = {aten.convolution.default: 8, aten.convolution_backward.default: 9}  # its place
 # These take either order, and give their results in the same one.
 _RESAMPLERS = ("max_pool2d", "avg_pool2d", "upsample_nearest2d", "upsample_bilinear2d")
-_ROW_BYTES = 128
+_SHORTEST_PADDED = 1024  # elements in a row
 _WORTH_PADDING = 2**20  # elements
 
 
@@ -69,10 +69,10 @@ def _padded(var: Var) -> Strides | None:
     if var.size < _WORTH_PADDING or geometry.dtype.itemsize != 2 or len(geometry.shape) < 2:
         return None
     *outer, row = geometry.shape
-    is_ragged = row % 8 and row > 8 * _ROW_BYTES
+    is_ragged = row % 8 and row > _SHORTEST_PADDED
     if not is_ragged or not geometry.matches(geometry.contiguous(geometry.shape).strides):
         return None
-    return geometry.contiguous([*outer, round_up(row, _ROW_BYTES // 2)]).strides
+    return geometry.contiguous([*outer, padded_length(row, geometry.dtype.itemsize)]).strides
 
 
 class _Arranger:

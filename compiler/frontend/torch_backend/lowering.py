@@ -13,14 +13,13 @@ from compiler.frontend.torch_backend.program import Argument, Call, Kind, Var, m
 from compiler.frontend.torch_backend.regions import Region
 from compiler.frontend.torch_backend.table import TABLE, is_number
 from compiler.frontend.traced import Traced, ops
+from compiler.ir.array_spec import ArraySpec
 from compiler.ir.dtypes import DataType
 from compiler.ir.graph import Fusion, Tensor, Value, operations_for
-from compiler.ir.movement import MAYBE_VIEWS
 from compiler.ir.operations import apply_to_tensors, constant, update
-from compiler.passes.concretize import ArraySpec
 from compiler.runtime.arrays import as_dtype
 
-_SEED = ArraySpec(DataType.Int, (), (), alignment=8)
+SEED = ArraySpec(DataType.Int, (), (), alignment=8)
 
 
 @dataclass(frozen=True)
@@ -47,7 +46,7 @@ def describe(var: Var, device: torch.device) -> object:
 def lower(region: Region, device: torch.device) -> Lowered:
     padded = [var for var in region.outputs if var.is_padded]
     arguments = [describe(var, device) for var in (*region.inputs, *padded)]
-    arguments += [_SEED] * len(draws(region))
+    arguments += [SEED] * len(draws(region))
     pairs = list(map(stand_in_for, arguments))
     inputs = [value for value, _ in pairs]
     values: dict[Var, Argument] = {
@@ -121,7 +120,7 @@ def _tensor(value: Argument) -> Tensor:
 def _stored(tensor: Tensor, var: Var, others: list[Tensor]) -> Tensor:
     """In memory of its own, which shares none with an input or another output."""
     definition = tensor.definition
-    if definition is None or definition.name in MAYBE_VIEWS or tensor in others:
+    if definition is None or definition.may_view or tensor in others:
         tensor = apply_to_tensors("set", [tensor], tensor.dtype)
     tensor.order = order_of(var.strides)
     return tensor

@@ -6,15 +6,12 @@ before boundary n. A region is a connected part of a stage, so a model's layers 
 
 from __future__ import annotations
 
-import itertools
-from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
 from compiler.frontend.torch_backend.program import Call, Kind, Program, Var, readers_of
 
 _BOUNDARIES = (Kind.PYTORCH, Kind.MATMUL)
-_FRESH = ("convolution", "attention", "embedding", "pool", "upsample", "cum")  # in their results
 _MOST_COUNTERS = 16  # in one kernel
 _NEAR = 4  # stages by which work may move to share a kernel. Further would cost memory.
 
@@ -24,7 +21,6 @@ class Region:
     calls: list[Call]  # with the views and the sources that they read, which others may have too
     inputs: list[Var]
     outputs: list[Var]
-    donated: tuple[int, ...] = ()  # the places of inputs that it may write over
 
 
 @dataclass(eq=False)
@@ -42,31 +38,8 @@ class _Group:
 
 
 def cut(program: Program) -> list[Region | Call]:
-    """In the order in which they run."""
-    steps = _Cutter(program).steps()
-    _donate(steps, program)
-    return steps
-
-
-def reads(step: Region | Call) -> list[Var]:
-    return step.inputs if isinstance(step, Region) else step.operands
-
-
-def _donate(steps: list[Region | Call], program: Program) -> None:
-    """A temporary goes to its last reader. An op that we do not know may keep it, or share it."""
-    held = {each.memory for each in (*program.inputs, *program.constants, *program.returned())}
-    held |= program.shared()
-    for call in program.calls:
-        if getattr(call.op, "namespace", None) not in ("aten", "prims"):
-            held.update(each.memory for each in (*call.operands, *call.results))
-        elif call.kind is Kind.PYTORCH and not any(name in call.name for name in _FRESH):
-            held.update(each.memory for each in call.results)
-    for step in reversed(steps):
-        uses = Counter(each.memory for each in reads(step))
-        if isinstance(step, Region) and all(call.kind is not Kind.MATMUL for call in step.calls):
-            is_spent = (uses[each] == 1 and each not in held for each in step.inputs)
-            step.donated = tuple(itertools.compress(itertools.count(), is_spent))
-        held.update(uses)
+    """The regions and PyTorch's calls, in the order in which they run."""
+    return _Cutter(program).steps()
 
 
 def _is_source(var: Var) -> bool:

@@ -56,7 +56,7 @@ def key_of(region: Region) -> tuple[object, ...]:
         (each.eager and replace(each.eager, strides=each.strides, offset=0), each.alignment)
         for each in in_memory
     )
-    return function_text(region), region.donated, *layouts, *(each.number for each in region.inputs)
+    return function_text(region), *layouts, *(each.number for each in region.inputs)
 
 
 def script_text(region: Region) -> str:

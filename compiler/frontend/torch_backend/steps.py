@@ -1,52 +1,179 @@
-"""Strings a program's regions and PyTorch calls into one straight-line function.
-
-def run(arguments):
-    v0, v1, = arguments
-    arguments.clear()
-    v2, = region3(v0, view(v1, (64, 32), (1, 64), 0))
-    del v0, v1
-    v4 = call5(v2, constant6)
-    del v2
-    return [v4]
-"""
+"""Writes one launch program for a whole graph: its regions' own, and PyTorch's calls between."""
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Mapping, Sequence
 
 import torch
 
 from compiler.errors import FusionError
-from compiler.frontend.torch_backend.building import Built
-from compiler.frontend.torch_backend.lowering import draws
+from compiler.frontend.torch_backend.building import Planned
+from compiler.frontend.torch_backend.lowering import SEED, draws
 from compiler.frontend.torch_backend.program import (
-    Argument,
     Call,
     Geometry,
     Kind,
     Program,
     Strides,
     Var,
+    map_vars,
 )
-from compiler.frontend.torch_backend.regions import Region, reads
+from compiler.frontend.torch_backend.regions import Region
 from compiler.frontend.torch_backend.table import is_number
+from compiler.ir.array_spec import ArraySpec
+from compiler.ir.dtypes import DataType
 from compiler.ir.graph import MAX_ALIGNMENT
+from compiler.launch import program as launch
+from compiler.launch.program import Allocate, Extern, Routine, Slot, View
 from compiler.runtime.arrays import PyTorch
-from compiler.runtime.arrays.pytorch import has_memory
-from compiler.runtime.straight_line import define
+from compiler.runtime.arrays.pytorch import copy_into, has_memory
 
-Run = Callable[[list[object]], list[object]]  # empties its list, so that it can free the tensors
-
+# ATen ops with these words in their names are known to give results with memory of their own.
+_FRESH = ("convolution", "attention", "embedding", "pool", "upsample", "cum")
 _view = PyTorch(None).viewer()
 
 
 def assemble(
-    program: Program, steps: Sequence[Region | Call], built: Mapping[Region, Built]
-) -> Run:
-    return _Assembler(program, steps, built).function()
+    program: Program, steps: Sequence[Region | Call], planned: Mapping[Region, Planned]
+) -> launch.Program:
+    assembler = _Assembler(program, steps)
+    for step in steps:
+        if isinstance(step, Call):
+            assembler.call(step)
+        elif plan := planned[step].plan:
+            assembler.region(step, plan.assembled)
+        else:
+            assembler.failed_region(step, planned[step])
+    return assembler.finish()
 
 
-def conform(tensor: torch.Tensor, wanted: Geometry, strides: Strides, maker: str) -> torch.Tensor:
+class _Assembler:
+    def __init__(self, program: Program, steps: Sequence[Region | Call]) -> None:
+        self._program, self._steps = program, list[launch.Step]()
+        self._slots = {var: _slot_for(var) for var in (*program.inputs, *program.constants)}
+        self._inputs = tuple(self._slots[var] for var in program.inputs)
+
+        # Where these lie is written into our kernels and views.
+        self._addressed = {v.base for s in steps if isinstance(s, Region) for v in s.inputs}
+        used = [*program.returned(), *(v for s in steps if isinstance(s, Call) for v in s.operands)]
+        self._addressed.update(each.base for each in used if each.viewed)
+        self._addressed.update([each.aliased.base for each in self._addressed if each.aliased])
+
+        self._seeds = Slot()
+        if count := sum(call.kind is Kind.RANDOM for call in program.calls):
+            # They are drawn on the device, so that each replay of a CUDA graph gets new ones.
+            limits, device = (2**63 - 1, (count,)), {"device": program.device}
+            self._steps.append(Extern(torch.randint, limits, (self._seeds,), device))
+
+    def finish(self) -> launch.Program:
+        program = self._program
+        # An output that is a view of all its base is still another tensor.
+        outputs = map_vars(program.outputs, lambda v: self._view(v) if v.viewed else self._slot(v))
+        written = {each.memory for call in program.calls for each in call.written}
+        updated = frozenset(place for place, var in enumerate(program.inputs) if var in written)
+        constants = {self._slots[var]: value for var, value in program.constants.items()}
+        return launch.Program(self._inputs, tuple(self._steps), tuple(outputs), updated, constants)
+
+    def call(self, call: Call) -> None:
+        args, kwargs = map_vars((call.args, dict(call.kwargs)), self._slot)
+        results = tuple(map(self._assign, call.results))
+        shared = [each.aliased for each in call.results if each.aliased]
+        pins = tuple(self._slots[each.base] for each in shared)
+        if getattr(call.op, "namespace", None) not in ("aten", "prims"):  # it may keep anything
+            pins += (*launch.slots_in((args, kwargs)), *results)
+        elif shared or not any(word in call.name for word in _FRESH):
+            pins += results
+        # An overload's own `__call__` is a Python function around this one.
+        function = call.op._op if type(call.op) is torch._ops.OpOverload else call.op
+        self._steps.append(Extern(function, args, results, kwargs, call.is_unpacked, pins=pins))
+
+        for var, given in zip(call.results, results, strict=True):
+            if var in self._addressed and var.size and not var.aliased:
+                checked = (self._assign(var),)
+                conform = _conforming(var.geometry, var.strides, call.name)
+                self._steps.append(
+                    Extern(conform, (given,), checked, pins=checked * (given in pins))
+                )
+
+    def region(self, region: Region, own: launch.Program) -> None:
+        """The operands of its program are as `Lowered` says."""
+        operands = list(map(self._operand, region.inputs))
+        for var in (each for each in region.outputs if each.is_padded):
+            operands.append(_slot_for(var))
+            self._steps.append(Allocate(operands[-1]))
+        for call in draws(region):
+            operands.append(Slot(SEED))
+            self._steps.append(View(operands[-1], self._seeds, call.draw))
+
+        steps, results = own.inlined(operands)
+        # AOTAutograd tells autograd of a graph's writes.
+        self._steps += (
+            s for s in steps if getattr(s, "callee", None) is not Routine.CLAIM_FOR_WRITING
+        )
+        for var, result in zip(region.outputs, results, strict=False):
+            self._slots[var] = result
+            if result.spec.strides != var.strides:  # as it may on an axis of size 1
+                self._steps.append(View(self._assign(var), result, 0))
+
+    def failed_region(self, region: Region, planned: Planned) -> None:
+        assert planned.in_pytorch is not None
+        operands, results = map(self._slot, region.inputs), tuple(Slot() for _ in region.outputs)
+        self._steps.append(Extern(planned.in_pytorch, (*operands,), results, returns_sequence=True))
+        for var, result in zip(region.outputs, results, strict=True):
+            self._steps.append(Extern(_copied, (result, var.strides), (self._assign(var),)))
+
+    def _assign(self, var: Var) -> Slot:
+        self._slots[var] = _slot_for(var)
+        return self._slots[var]
+
+    def _slot(self, var: Var) -> Slot:
+        is_whole = var.viewed is None or var.eager == var.base.eager
+        return self._slots[var.base] if is_whole else self._view(var)
+
+    def _view(self, var: Var) -> Slot:
+        own, base = var.geometry, var.base
+        slot = Slot(_spec(own, own.strides, var.alignment))
+        self._steps.append(View(slot, self._slots[base], own.offset - base.geometry.offset))
+        return slot
+
+    def _operand(self, var: Var) -> Slot:
+        """What a region's program takes for an input. A 0-d tensor on the CPU is a number to it."""
+        slot = self._slot(var)
+        if var.eager and is_number(var, self._program.device):
+            self._steps.append(Extern(operator.methodcaller("item"), (slot,), (slot := Slot(),)))
+        return slot
+
+
+def _slot_for(var: Var) -> Slot:
+    return Slot(_spec(var.eager, var.strides, var.alignment) if var.eager else None)
+
+
+def _spec(geometry: Geometry, strides: Strides, alignment: int) -> ArraySpec | None:
+    """None for a dtype that we lack. Only PyTorch's calls then touch the tensor."""
+    dtype = DataType.named(geometry.dtype)
+    return dtype and ArraySpec(dtype, geometry.shape, tuple(strides), alignment)
+
+
+def _conforming(wanted: Geometry, strides: Strides, maker: str) -> Callable[..., torch.Tensor]:
+    """A check of a PyTorch call's result, for each step in which our kernels read that.
+
+    A fake kernel may promise other strides than the real one gives.
+    """
+    shape, dtype = wanted.shape, wanted.dtype
+
+    def conform(tensor: torch.Tensor) -> torch.Tensor:
+        is_alike = tensor.stride() == strides and tensor.shape == shape and tensor.dtype is dtype
+        if is_alike and not (tensor.data_ptr() or 1) % MAX_ALIGNMENT:  # a ZeroTensor's address is 0
+            return tensor
+        return _conformed(tensor, wanted, strides, maker)
+
+    return conform
+
+
+def _conformed(
+    tensor: torch.Tensor, wanted: Geometry, strides: Strides, maker: str
+) -> torch.Tensor:
     """The same values with these strides, at an aligned address, as our kernels expect them."""
     if (tensor.shape, tensor.dtype, tensor.device) != (wanted.shape, wanted.dtype, wanted.device):
         raise FusionError(
@@ -56,126 +183,9 @@ def conform(tensor: torch.Tensor, wanted: Geometry, strides: Strides, maker: str
     is_aligned = has_memory(tensor) and tensor.data_ptr() % MAX_ALIGNMENT == 0
     if is_aligned and Geometry.of(tensor).matches(strides):
         return _view(tensor, wanted.shape, strides, 0)
-    return copied(tensor, strides)
+    return _copied(tensor, strides)
 
 
-def copied(tensor: torch.Tensor, strides: Strides) -> torch.Tensor:
+def _copied(tensor: torch.Tensor, strides: Strides) -> torch.Tensor:
     copy = torch.empty_strided(tensor.shape, strides, dtype=tensor.dtype, device=tensor.device)
-    distinct = tuple(slice(None) if stride else slice(1) for stride in strides)
-    copy[distinct] = tensor[distinct]
-    return copy
-
-
-class _Assembler:
-    def __init__(
-        self, program: Program, steps: Sequence[Region | Call], built: Mapping[Region, Built]
-    ) -> None:
-        self.program, self.steps, self.built = program, steps, built
-        self.names = {var: f"v{place}" for place, var in enumerate(program.inputs)}
-        self.scope: dict[str, object] = {"view": _view, "conform": conform, "copied": copied}
-        self.names |= {var: self.bind("constant", each) for var, each in program.constants.items()}
-        self.lines = [f"{self.targets(program.inputs)} = arguments"] if program.inputs else []
-        self.lines.append("arguments.clear()")
-        read = list(map(reads, steps))
-        self.last_use = {each.base: place for place, own in enumerate(read) for each in own}
-        self.last_use |= dict.fromkeys((each.base for each in program.returned()), len(steps))
-        # Where these lie is written into our kernels and views.
-        self.addressed = {v.base for s in steps if isinstance(s, Region) for v in s.inputs}
-        used = (*program.returned(), *(each for own in read for each in own))
-        self.addressed.update(each.base for each in used if each.viewed)
-        self.addressed.update([each.aliased.base for each in self.addressed if each.aliased])
-
-    def function(self) -> Run:
-        if count := sum(call.kind is Kind.RANDOM for call in self.program.calls):
-            draw = self.bind("draw", torch.randint)  # on the device, for CUDA graphs' sake
-            device = self.bind("device", self.program.device)
-            self.lines.append(f"seeds = {draw}({2**63 - 1}, ({count},), device={device})")
-        self.free([each for each in self.program.inputs if each not in self.last_use], -1)
-        for place, step in enumerate(self.steps):
-            if isinstance(step, Region):
-                self.region(step, self.built[step])
-                self.free([*step.inputs, *step.outputs], place)
-            else:
-                self.call(step)
-                self.free([*step.operands, *step.results], place)
-        outputs = [
-            self.view(each) if isinstance(each, Var) and each.viewed else self.spell(each)
-            for each in self.program.outputs
-        ]
-        return define("arguments", [*self.lines, f"return [{', '.join(outputs)}]"], self.scope)
-
-    def bind(self, role: str, value: object) -> str:
-        name = f"{role}{len(self.scope)}"
-        self.scope[name] = value
-        return name
-
-    def targets(self, variables: Sequence[Var]) -> str:
-        return "".join(f"{self.names.setdefault(v, f'v{len(self.names)}')}, " for v in variables)
-
-    def spell(self, argument: Argument) -> str:
-        if isinstance(argument, Var):
-            is_whole = argument.viewed is None or argument.eager == argument.base.eager
-            return self.names[argument.base] if is_whole else self.view(argument)
-        if isinstance(argument, list | tuple):
-            items = "".join(f"{self.spell(each)}, " for each in argument)
-            return f"[{items}]" if isinstance(argument, list) else f"({items})"
-        if isinstance(argument, dict):
-            pairs = (f"{self.spell(key)}: {self.spell(each)}" for key, each in argument.items())
-            return f"{{{', '.join(pairs)}}}"
-        is_plain = argument is None or isinstance(argument, int)
-        return repr(argument) if is_plain else self.bind("constant", argument)
-
-    def view(self, var: Var) -> str:
-        own, base = var.geometry, var.base
-        offset = own.offset - base.geometry.offset
-        return f"view({self.names[base]}, {own.shape}, {own.strides}, {offset})"
-
-    def free(self, variables: Sequence[Var], place: int) -> None:
-        bases = dict.fromkeys(each.base for each in variables)
-        done = (each for each in bases if self.last_use.get(each, place) == place)
-        if names := [self.names[each] for each in done if each not in self.program.constants]:
-            self.lines.append(f"del {', '.join(names)}")
-
-    def call(self, call: Call) -> None:
-        given = list(map(self.spell, call.args))
-        if call.kwargs:
-            given.append(f"**{self.spell(dict(call.kwargs))}")
-        # An overload's own `__call__` is a Python function around this one.
-        function = call.op._op if type(call.op) is torch._ops.OpOverload else call.op
-        text = f"{self.bind('call', function)}({', '.join(given)})"
-        targets = self.targets(call.results)
-        self.lines.append(
-            f"{targets if call.is_unpacked else targets[:-2]} = {text}" if targets else text
-        )
-        for result in call.results:
-            if result in self.addressed and result.size and not result.aliased:
-                name, own = self.names[result], result.geometry
-                tests = [f"{name}.stride() != {result.strides}", f"{name}.shape != {own.shape}"]
-                tests.append(f"{name}.dtype is not {self.spell(own.dtype)}")
-                tests.append(f"({name}.data_ptr() or 1) % {MAX_ALIGNMENT}")  # a ZeroTensor's is 0
-                wanted = f"{self.spell(own)}, {result.strides}, {self.spell(call.name)}"
-                self.lines.append(f"if {' or '.join(tests)}: {name} = conform({name}, {wanted})")
-
-    def region(self, region: Region, built: Built) -> None:
-        given = list(map(self.spell, region.inputs))
-        if built.failure is None:
-            for place, var in enumerate(region.inputs):
-                if var.eager and is_number(var, self.program.device):
-                    given[place] += ".item()"
-            for var in (each for each in region.outputs if each.is_padded):
-                own, empty = var.geometry, self.bind("empty", torch.empty_strided)
-                kind = f"dtype={self.spell(own.dtype)}, device={self.spell(own.device)}"
-                given.append(f"{empty}({own.shape}, {var.strides}, {kind})")
-            given += [f"view(seeds, (), (), {call.draw})" for call in draws(region)]
-        text = f"{self.bind('region', built.run)}({', '.join(given)})"
-        count = len(built.plan.fusion.outputs) if built.plan else 0
-        rest = f"[:{len(region.outputs)}]" if count > len(region.outputs) else ""
-        self.lines.append(
-            f"{self.targets(region.outputs)}= {text}{rest}" if region.outputs else text
-        )
-        for var, strides in zip(region.outputs, built.strides, strict=True):
-            name = self.names[var]
-            if strides is None:
-                self.lines.append(f"{name} = copied({name}, {var.strides})")
-            elif strides != var.strides:  # as it may on an axis of size 1
-                self.lines.append(f"{name} = view({name}, {var.geometry.shape}, {var.strides}, 0)")
+    return copy_into(copy, tensor)

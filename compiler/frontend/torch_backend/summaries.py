@@ -13,11 +13,11 @@ from dataclasses import dataclass
 import torch
 from torch import fx
 
-from compiler.frontend.torch_backend.building import Built
+from compiler.frontend.torch_backend.building import Planned
 from compiler.frontend.torch_backend.program import Call, Kind
 from compiler.frontend.torch_backend.regions import Region
 from compiler.frontend.torch_backend.table import kind_of
-from compiler.heuristics.scheduler import built_parts, calls_library
+from compiler.launch import program as launch
 from compiler.runtime.explanation import fallback_of
 
 _FUSIBLE_NAMES = re.compile(r"pool|norm|softmax|loss|dropout|cum|_foreach_")
@@ -84,34 +84,41 @@ class Record:
     def __init__(self, role: str, module: fx.GraphModule) -> None:
         self._role, self._module, self.has_run = role, module, False
         self._steps: Sequence[Region | Call] = ()
-        self._built: Mapping[Region, Built] = {}
+        self._planned: Mapping[Region, Planned] = {}
+        self._program = launch.Program((), (), ())
         _records[next(_numbers)] = self
 
-    def update(self, steps: Sequence[Region | Call], built: Mapping[Region, Built]) -> None:
-        self._steps, self._built, self.has_run = steps, built, True
+    def update(
+        self,
+        steps: Sequence[Region | Call],
+        planned: Mapping[Region, Planned],
+        program: launch.Program,
+    ) -> None:
+        self._steps, self._planned, self._program, self.has_run = steps, planned, program, True
 
     def summary(self) -> GraphSummary:
         reasons = {step: step.refusal for step in self._steps if isinstance(step, Call)}
         reasons |= dict.fromkeys(
             _calls_in_bodies(self._module), "it is in a higher-order op's body"
         )
-        for region, built in self._built.items():
-            failure = built.failure and f"its fusion failed to build: {built.failure}"
+        for region, planned in self._planned.items():
+            failure = planned.failure and f"its fusion failed to build: {planned.failure}"
             reasons |= {call: failure for call in region.calls if call.kind is not Kind.VIEW}
         reasons = {call: reason for call, reason in reasons.items() if not call.is_added}
-        plans = filter(None, (built.plan for built in self._built.values()))
-        steps = [(step, plan.device.target) for plan in plans for step in plan.steps]
-        implementations = [choice.implementation for (_, choice), _ in steps]
-        parts = [part for each in implementations for part in built_parts(each)]
+        fallbacks = (
+            fallback_of(segment, choice, plan.target)
+            for plan in filter(None, (planned.plan for planned in self._planned.values()))
+            for segment, choice in zip(plan.segments, plan.choices, strict=True)
+        )
         fusible = list(filter(_is_fusible, reasons))
         return GraphSummary(
             self._role,
             dict(Counter(call.name for call, reason in reasons.items() if not reason)),
             dict(Counter((call.name, reason) for call, reason in reasons.items() if reason)),
-            dict(Counter(filter(None, (fallback_of(*step, target) for step, target in steps)))),
-            len(parts),
-            len({part.source for part in parts}),
-            sum(map(calls_library, implementations)),
+            dict(Counter(filter(None, fallbacks))),
+            len(self._program.kernels),
+            len({kernel.source for kernel in self._program.kernels}),
+            sum(step.is_matmul for step in self._program.externs),
             len(fusible),
             sum(bool(reasons[call]) for call in fusible),
         )

@@ -1,27 +1,33 @@
-"""Hands a lone matmul, scan, sort or scatter to the array library, and makes views there too."""
+"""Hands a lone matmul or extern op to the array library, and makes views there too."""
 
 from __future__ import annotations
 
 from compiler.heuristics.problem import Problem
-from compiler.heuristics.scheduler import CandidateFeatures, Features, LibraryCall
+from compiler.heuristics.scheduler import CandidateFeatures, Features
 from compiler.heuristics.space import Params, Space
-from compiler.ir.delegated import IN_MEMORY
-from compiler.ir.graph import Fusion, Tensor
-from compiler.ir.matmuls import MATMULS
+from compiler.ir.graph import Fusion, Operation, Tensor
+from compiler.ir.ops.matmuls import operand_orders
+from compiler.launch.builder import ProgramBuilder
+from compiler.launch.program import Program
 
-NAME = "expr_eval"
+NAME, KERNEL = "expr_eval", None
 VERSION = 1
+KNOBS = ()
+
+_LINE = 8  # 16-bit elements in 16 bytes
+_LEAST_SIZE = 256  # of each of M, N and K, for a matmul in pieces
+_LEAST_WORK = 2**33  # multiplications, which hide the further calls
 
 
 def why_declined(problem: Problem) -> str | None:
-    if any(output.size == 0 for output in problem.fusion.outputs):
+    fusion = problem.fusion
+    if any(output.size == 0 for output in fusion.outputs):
         return "the output is empty"
-    computed = work(problem.fusion)
-    last = problem.fusion.operations()[-1].name
-    is_lone = len(computed) == 1 and computed == problem.fusion.outputs and last in IN_MEMORY
+    computed, last = work(fusion), fusion.operations()[-1]
+    is_lone = last.is_opaque and {*fusion.outputs} <= {*computed} == {*last.outputs}
     if computed and not is_lone:
         return "the segment is neither a lone matmul, scan, sort or scatter, nor only a view"
-    if computed and last in MATMULS and problem.target.arch and not computed[0].dtype.is_inexact:
+    if computed and last.is_matmul and problem.target.arch and not computed[0].dtype.is_inexact:
         return f"cuBLAS does not multiply {computed[0].dtype.value} matrices"
     return None
 
@@ -39,8 +45,12 @@ def default(problem: Problem) -> Params:
     return {}
 
 
-def schedule(problem: Problem, params: Params) -> LibraryCall:
-    return LibraryCall(problem.fusion)
+def schedule(problem: Problem, params: Params) -> Program:
+    """This is the one way in which a fusion's work reaches the library."""
+    builder = ProgramBuilder(problem.fusion.inputs)
+    for op in problem.fusion.operations():
+        builder.by_library(op, in_pieces=bool(problem.target.arch) and suits_pieces(op))
+    return builder.finish(problem.fusion.outputs)
 
 
 def features(problem: Problem) -> Features:
@@ -49,3 +59,24 @@ def features(problem: Problem) -> Features:
 
 def candidate_features(features: Features, params: Params) -> CandidateFeatures:
     return {}
+
+
+def suits_pieces(matmul: Operation) -> bool:
+    """Whether this is a large 16-bit matmul whose operands' rows are aligned, but not N or K.
+
+    A size such as a vocabulary's 50,257 sends cuBLAS to kernels that are three to six times slower.
+    So it is given aligned pieces of the matmul, one at a time.
+    """
+    if not matmul.is_matmul or not matmul.output.dtype.is_float16:
+        return False
+    a, b, *_ = matmul.tensor_inputs
+    if (a.rank, b.rank) != (2, 2):
+        return False
+    (rows, a_depth), (b_depth, columns) = operand_orders(matmul)
+    m, n, k = a.shape[rows], b.shape[columns], a.shape[a_depth]
+    is_aligned = all(stride == 1 or stride % _LINE == 0 for stride in (*a.strides, *b.strides))
+    is_large = min(m, n, k) >= _LEAST_SIZE and m * n * k >= _LEAST_WORK
+    if not (is_aligned and is_large and min(a.layout.alignment, b.layout.alignment) == 16):
+        return False
+    lies_along_k = a.strides[a_depth] == b.strides[b_depth] == 1
+    return bool(k % _LINE) != bool(n % _LINE) and (lies_along_k or n % _LINE == 0)

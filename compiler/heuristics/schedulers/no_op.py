@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 from compiler.heuristics.problem import Problem
-from compiler.heuristics.scheduler import CandidateFeatures, Features, NoWork
+from compiler.heuristics.scheduler import CandidateFeatures, Features
 from compiler.heuristics.space import Params, Space
+from compiler.launch.builder import no_work
+from compiler.launch.program import Program
 
-NAME = "no_op"
+NAME, KERNEL = "no_op", None
 VERSION = 1
+KNOBS = ()
 
 
 def why_declined(problem: Problem) -> str | None:
@@ -24,8 +27,8 @@ def default(problem: Problem) -> Params:
     return {}
 
 
-def schedule(problem: Problem, params: Params) -> NoWork:
-    return NoWork(problem.fusion)
+def schedule(problem: Problem, params: Params) -> Program:
+    return no_work(problem.fusion)
 
 
 def features(problem: Problem) -> Features:

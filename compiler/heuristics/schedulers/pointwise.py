@@ -12,33 +12,31 @@ Each thread handles `unroll` vectors of `vector` elements, in blocks of `block` 
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 
-from compiler.codegen.kernel import Kernel, generate
-from compiler.codegen.lowering import lower
-from compiler.errors import ScheduleError
-from compiler.heuristics.parts import in_parts
+from compiler.codegen.kernel import generate
 from compiler.heuristics.problem import Problem
-from compiler.heuristics.scheduler import CandidateFeatures, Chain, Features, Link, NoWork
+from compiler.heuristics.scheduler import CandidateFeatures, Features
+from compiler.heuristics.schedulers.in_place import overwritable
 from compiler.heuristics.schedulers.walk import Walk, walks
 from compiler.heuristics.space import Knob, Params, Space, every_combination
-from compiler.ir.delegated import IN_MEMORY
 from compiler.ir.domain import LoopDomain, ParallelType
-from compiler.ir.graph import MAX_ALIGNMENT, Fusion
-from compiler.ir.reductions import REDUCTIONS
+from compiler.ir.graph import MAX_ALIGNMENT, Fusion, Operation, Tensor, operations_for
+from compiler.ir.ops.record import Pointwise
 from compiler.ir.replay import extract
 from compiler.ir.sizes import Opaque, power_dividing, round_up
+from compiler.launch.builder import ProgramBuilder, single_launch
+from compiler.launch.program import Program
 
-NAME = "pointwise"
+NAME, KERNEL = "pointwise", None
 VERSION = 1
 
-_KNOBS = (
+KNOBS = (
     Knob("vector", (1, 2, 4, 8, 16)),
     Knob("unroll", (1, 2, 4, 8)),
     Knob("block", (64, 128, 256, 512, 1024)),
     Knob("grid", ("flat", "rows", "peeled")),
 )
-# On 16-bit data these take about as long as the memory does, so a thread's set-up begins to show.
-_LONG_OPS = ("acosh", "asinh", "atanh", "erf", "expm1", "log", "log10", "log1p", "log2")
 LARGE = 2**20  # elements; fewer take little longer than a launch, and so all get the same kernel
 
 
@@ -47,22 +45,13 @@ def why_declined(problem: Problem) -> str | None:
     if not any(output.size for output in fusion.outputs):
         return "the output is empty"
     for operation in fusion.operations():
-        if operation.name in (*IN_MEMORY, *REDUCTIONS):
+        if operation.is_opaque or operation.is_reduction:
             return f"{operation.name} is not elementwise"
     if all(output.is_view for output in fusion.outputs):
         return "a view needs no kernel"
     for update, target in fusion.updates().items():
-        # Nests over different shapes are joined only with some parameters, so none may rely on it.
-        others = (
-            walk for walk in walks(fusion) if fusion.outputs.index(update) not in walk.outputs
-        )
-        if any(load.tensor is target for walk in others for load in walk.loads):
-            return "an input is updated in place, and an output of another shape or order reads it"
-    if fusion.updates():
-        try:
-            lower(scheduled(fusion, default(problem)))
-        except ScheduleError as error:
-            return error.cause
+        if _would_race(fusion, update, target):
+            return "an input is updated in place, and its old values are read elsewhere"
     return None
 
 
@@ -90,9 +79,9 @@ def space(problem: Problem) -> Space:
                 return any(2 * walk.sizes[-1] > vector * block for walk in with_rows)
             return point["grid"] == "flat" or any(walk.is_ragged(vector) for walk in with_rows)
 
-        return list(filter(is_promising, every_combination(_KNOBS)))
+        return list(filter(is_promising, every_combination(KNOBS)))
 
-    return Space(_KNOBS, shortlist=shortlist)
+    return Space(KNOBS, shortlist=shortlist)
 
 
 def default(problem: Problem) -> Params:
@@ -110,18 +99,19 @@ def default(problem: Problem) -> Params:
         vector, unroll = (lanes, 2 * vector // lanes) if lanes else (max(vector // 2, 1), 2)
     elif any(load.tensor.dtype.itemsize * vector > MAX_ALIGNMENT for load in tables):
         unroll = 2  # to wait for a wide table, in the L2 cache, and for memory at once
-    elif vector == 8 and any(op.name in _LONG_OPS for op in fusion.operations()):
-        vector = 16
+    elif vector == 8 and any(map(_rivals_memory, fusion.operations())):
+        vector = 16  # or a thread's set-up would begin to show
     return {"vector": vector, "unroll": unroll, "block": 128, "grid": grid}
 
 
-def schedule(problem: Problem, params: Params) -> Kernel | Chain:
-    fusion = problem.fusion
-    if (parts := in_parts(fusion)) is None:
-        return generate(scheduled(fusion, params))
-    kernel = Link(generate(scheduled(parts.fusion, params)), tuple(fusion.inputs), parts.places)
-    wholes = tuple(output for output in fusion.outputs if output not in parts.places)
-    return Chain(fusion, (Link(NoWork(fusion), (), wholes), kernel))
+def schedule(problem: Problem, params: Params) -> Program:
+    fusion, parts = problem.fusion, problem.parts
+    if parts is None:
+        kernel = generate(scheduled(fusion, params))
+        return single_launch(replace(kernel, may_overwrite=overwritable(fusion)))
+    builder = ProgramBuilder(fusion.inputs)
+    builder.launch(generate(scheduled(parts.fusion, params)), fusion.inputs, parts.places)
+    return builder.finish(fusion.outputs)
 
 
 def features(problem: Problem) -> Features:
@@ -201,9 +191,30 @@ def full_vector(fusion: Fusion) -> int:
     return MAX_ALIGNMENT // max(tensor.dtype.itemsize for tensor in streamed)
 
 
+def _would_race(fusion: Fusion, update: Tensor, target: Tensor) -> bool:
+    """Whether anything reads an input other than in the iteration that writes over that element.
+
+    Nests over different shapes are joined only with some parameters, so none may rely on that.
+    """
+    number = fusion.outputs.index(update)
+    return any(
+        load.tensor is target and number not in load.stored_over
+        for walk in walks(fusion)
+        for load in walk.loads
+    ) or (update.size > 1 and any(target in op.inputs for op in operations_for(_single(fusion))))
+
+
+def _single(fusion: Fusion) -> list[Tensor]:
+    """The outputs of one element, which are in no walk."""
+    return [each for each in fusion.outputs if each.size == 1]
+
+
 def _walked(problem: Problem) -> Fusion:
-    parts = in_parts(problem.fusion)
-    return parts.fusion if parts else problem.fusion
+    return problem.parts.fusion if problem.parts else problem.fusion
+
+
+def _rivals_memory(op: Operation) -> bool:
+    return isinstance(op.kind, Pointwise) and op.kind.rivals_memory
 
 
 def _even_lanes(walk: Walk, vector: int) -> int | None:

@@ -15,7 +15,7 @@ import math
 from collections import Counter
 from dataclasses import dataclass
 
-from compiler.codegen.kernel import Kernel, generate
+from compiler.codegen.kernel import generate
 from compiler.codegen.limits import MAX_BYTES
 from compiler.heuristics.problem import Problem
 from compiler.heuristics.scheduler import CandidateFeatures, Features
@@ -26,12 +26,14 @@ from compiler.ir.domain import LoopDomain, ParallelType
 from compiler.ir.graph import MAX_ALIGNMENT, MemoryType, SharedTranspose, Tensor
 from compiler.ir.replay import extract
 from compiler.ir.sizes import Opaque, ceil_div, ceil_power, clamp, power_dividing, round_up
+from compiler.launch.builder import single_launch
+from compiler.launch.program import Program
 
-NAME = "transpose"
+NAME, KERNEL = "transpose", None
 VERSION = 1
 
 _SIDES = (2, 4, 8, 16, 32, 64, 128, 256, 512, 1024)
-_KNOBS = (
+KNOBS = (
     Knob("tile_in", _SIDES),
     Knob("tile_out", _SIDES),
     Knob("vector_in", (1, 2, 4, 8, 16)),
@@ -67,13 +69,13 @@ def space(problem: Problem) -> Space:
         )
         return [
             point
-            for point in every_combination((tile_in, tile_out, *_KNOBS[2:]))
+            for point in every_combination((tile_in, tile_out, *KNOBS[2:]))
             if point["vector_in"] in (1, rule["vector_in"], vector)
             and point["vector_out"] in (1, min(vector, int(point["tile_out"])))
             and 8 <= int(point["tile_in"]) * int(point["tile_out"]) / int(point["threads"]) <= 64
         ]
 
-    return Space(_KNOBS, functools.partial(_why_invalid, _crossings(problem)), shortlist)
+    return Space(KNOBS, functools.partial(_why_invalid, _crossings(problem)), shortlist)
 
 
 def default(problem: Problem) -> Params:
@@ -109,7 +111,7 @@ def default(problem: Problem) -> Params:
     }
 
 
-def schedule(problem: Problem, params: Params) -> Kernel:
+def schedule(problem: Problem, params: Params) -> Program:
     fusion = extract(problem.fusion.inputs, problem.fusion.outputs)
     crossings = {each.walk.outputs: each for each in _crossings(problem)}
     plain = {
@@ -125,7 +127,7 @@ def schedule(problem: Problem, params: Params) -> Kernel:
                 _tile(output, number, crossings[walk.outputs], params)
             else:
                 pointwise.spread(walk.start(output), walk, plain)
-    return generate(fusion)
+    return single_launch(generate(fusion))
 
 
 def features(problem: Problem) -> Features:
@@ -142,7 +144,7 @@ def features(problem: Problem) -> Features:
 
 
 def candidate_features(features: Features, params: Params) -> CandidateFeatures:
-    tile_in, tile_out, vector_in, vector_out, threads = (int(params[k.name]) for k in _KNOBS)
+    tile_in, tile_out, vector_in, vector_out, threads = (int(params[k.name]) for k in KNOBS)
     along, across, itemsize = features["along"], features["across"], features["crossing_itemsize"]
     tiles = ceil_div(along, tile_in) * ceil_div(across, tile_out)
     blocks = tiles * features["elements"] / (along * across) / features["multiprocessors"]
@@ -161,7 +163,7 @@ def candidate_features(features: Features, params: Params) -> CandidateFeatures:
 
 
 def _tile(output: Tensor, number: int, crossing: _Crossing, params: Params) -> None:
-    tile_in, tile_out, vector_in, vector_out, threads = (int(params[k.name]) for k in _KNOBS)
+    tile_in, tile_out, vector_in, vector_out, threads = (int(params[k.name]) for k in KNOBS)
     walk, loop = crossing.walk, crossing.walk.start(output)
     row_strides = dict(zip(loop.axes[:-1], walk.strides, strict=False))
     length, is_ragged = walk.sizes[-1], vector_out > 1 and walk.is_ragged(vector_out)
@@ -262,7 +264,7 @@ def _side(size: int) -> int:
 
 
 def _why_invalid(crossings: list[_Crossing], params: Params) -> str | None:
-    tile_in, tile_out, vector_in, vector_out, threads = (int(params[k.name]) for k in _KNOBS)
+    tile_in, tile_out, vector_in, vector_out, threads = (int(params[k.name]) for k in KNOBS)
     if vector_in > tile_in or vector_out > tile_out:
         return "a vector is longer than the tile's side"
     if tile_in * tile_out > 128 * threads:

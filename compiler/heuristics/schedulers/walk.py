@@ -10,8 +10,8 @@ import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from compiler.codegen.elements import Element, Step, path_to, plan_elements
 from compiler.ir.domain import IterDomain, LoopDomain
+from compiler.ir.elements import Element, Step, path_to, plan_elements
 from compiler.ir.graph import Fusion, Tensor
 from compiler.ir.index import ZERO, Index, Quotient, Variable
 from compiler.ir.solver import flatten, solve_from_loops
@@ -24,6 +24,7 @@ class Load:
     path: tuple[int, ...]  # from that output: the operand to take at each op
     slopes: tuple[int | None, ...]  # its stride along each run, or None where that varies
     is_gathered: bool
+    stored_over: tuple[int, ...]  # the numbers of the outputs that are stored at the same offset
 
     @property
     def is_streamed(self) -> bool:
@@ -99,7 +100,8 @@ def _walk(fusion: Fusion, numbers: Sequence[int]) -> Walk:
         slopes = tuple(map(element.address.slope, innermost))
         is_gathered = any(index.lookups for index in element.expressions)
         number = fusion.outputs.index(output)
-        loads.append(Load(element.tensor, number, path, slopes, is_gathered))
+        alike = (n for n, at in zip(numbers, stores, strict=True) if at == element.address)
+        loads.append(Load(element.tensor, number, path, slopes, is_gathered, tuple(alike)))
     strides = tuple(stores[0].terms[variable] for variable in innermost)
     return Walk(tuple(numbers), runs, strides, tuple(loads))
 

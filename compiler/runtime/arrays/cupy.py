@@ -6,13 +6,14 @@ import math
 import operator
 import os
 from collections.abc import Callable, Hashable
+from contextlib import AbstractContextManager
 
 import numpy as np
 
 from compiler.errors import DTypeError
+from compiler.ir.array_spec import ArraySpec
 from compiler.ir.dtypes import DataType
 from compiler.ir.reference import Values
-from compiler.passes.concretize import ArraySpec
 from compiler.runtime.arrays.library import Array, Library
 from compiler.runtime.arrays.numpy import NumPy
 
@@ -47,8 +48,23 @@ class CuPy(NumPy):
 
         return allocate if cuda.runtime.getDeviceCount() == 1 else allocate_on_gpu
 
+    def _view(
+        self, base: Array, shape: tuple[int, ...], strides: tuple[int, ...], offset: int
+    ) -> Array:
+        size = base.itemsize
+        steps = tuple(each * size for each in strides)
+        return self.module.ndarray(shape, base.dtype, base.data + offset * size, steps)
+
+    def _on_its_device(self) -> AbstractContextManager[object]:
+        device: AbstractContextManager[object] = self.module.cuda.Device(self.gpu)
+        return device
+
+    def matmul_in_pieces(self, a: Array, b: Array, bias: Array | None, out: Array) -> None:
+        with self._on_its_device():
+            super().matmul_in_pieces(a, b, bias, out)
+
     def draw_seed(self) -> Array:
-        with self.module.cuda.Device(self.gpu):
+        with self._on_its_device():
             # A float's bits, since `randint` waits for the GPU to see if it must draw again.
             return self.module.random.random_sample(1).view(np.int64).reshape(())
 
@@ -65,7 +81,10 @@ class CuPy(NumPy):
         self.module.cuda.Device(self.gpu).synchronize()
 
     def matmul(self, a: Array, b: Array, bias: Array | None, out: Array) -> None:
-        with self.module.cuda.Device(self.gpu):
+        with self._on_its_device():
+            if bias is out:
+                out += a @ b
+                return
             if a.ndim > 2 and b.ndim == 2:
                 rows = math.prod(out.shape[:-1])
                 a, out = a.reshape(rows, len(b)), out.reshape(rows, b.shape[1])

@@ -15,14 +15,16 @@ from typing import Any, ClassVar, TypeAlias
 import numpy as np
 
 from compiler.errors import ArgumentTypeError, DTypeError, InputError
+from compiler.ir.array_spec import ArraySpec
 from compiler.ir.dtypes import DTYPES, DataType, Number
-from compiler.ir.graph import MAX_ALIGNMENT
+from compiler.ir.graph import MAX_ALIGNMENT, Operation, span_of
 from compiler.ir.reference import Values
-from compiler.passes.concretize import ArraySpec
 
 Array: TypeAlias = Any  # of NumPy, CuPy or PyTorch, which share no type and need not be installed
 Allocator: TypeAlias = Callable[[ArraySpec], Callable[[], Array]]
 
+_LINE = 8  # 16-bit elements in 16 bytes
+_STEP = 64  # along K
 _import = functools.cache(importlib.import_module)
 
 
@@ -75,6 +77,18 @@ class Library(ABC):
     def strides(self, array: Array) -> tuple[int, ...]: ...
 
     @abstractmethod
+    def viewer(self) -> Callable[[Array, tuple[int, ...], tuple[int, ...], int], Array]:
+        """A function that views an array's memory with any sizes, strides and offset."""
+
+    @abstractmethod
+    def copy(self, array: Array) -> Array:
+        """A copy with the same strides and alignment, which the same kernels can therefore read."""
+
+    @abstractmethod
+    def extern(self, op: Operation) -> Callable[..., Sequence[Array]]:
+        """A function from an extern op's operands to its results, each of which is row-major."""
+
+    @abstractmethod
     def permute(self, array: Array, dims: Sequence[int]) -> Array: ...
 
     @abstractmethod
@@ -120,8 +134,40 @@ class Library(ABC):
     def matmul(self, a: Array, b: Array, bias: Array | None, out: Array) -> None:
         """Writes `a @ b + bias` to a row-major `out`. With a bias, `b` is 2-d.
 
-        `out` may be float32 for 16-bit operands, which then have the same batch axes and no bias.
+        The bias is one row, or else `out` itself. `out` may be float32 for 16-bit operands, which
+        then have the same batch axes and no bias.
         """
+
+    def matmul_in_pieces(self, a: Array, b: Array, bias: Array | None, out: Array) -> None:
+        """`matmul` for 16-bit matrices with an unaligned N or K, as matmuls that are aligned."""
+        (k, n), join = b.shape, self.module.concatenate
+        if even := k % _LINE and k - k % _LINE:  # the few last terms first, so the sum rounds once
+            self.matmul(a[:, even:], b[even:], bias, out)
+            self.matmul(a[:, :even], b[:even], out, out)
+            return
+        if bias is not None:  # as one more term, or PyTorch would first copy it to every row
+            dtype = as_dtype(a.dtype)
+            one, zero = self.filled(1, dtype), self.filled(0, dtype)
+            a = join([a, self.expand(one, (len(a), _STEP))], 1)
+            b = join([b.T, bias[:, None], self.expand(zero, (n, _STEP - 1))], 1).T
+        for edge in (slice(_LINE), slice(-_LINE, None)):
+            self.matmul(a, b[:, edge], None, out[:, edge])
+        # Rows that are `period` apart lie alike, so they are a matrix with an aligned stride.
+        period = _LINE // math.gcd(n, _LINE)
+        for row in range(period):
+            first = -row * n % _LINE
+            rows, columns = slice(row, None, period), slice(first, n - (n - first) % _LINE)
+            self.matmul(a[rows], b[:, columns], None, out[rows, columns])
+
+    def check_divisor(self, number: Number) -> None:
+        """Called with a number that an integer tensor is about to be divided by."""
+        if not number:
+            self.report_zero_divisor()
+
+    def byte_range(self, array: Array) -> tuple[int, int]:
+        """Where an array's memory starts and ends, from the address of its first element."""
+        low, high = span_of(array.shape, self.strides(array))
+        return (low * array.itemsize, high * array.itemsize) if 0 not in array.shape else (0, 0)
 
     @property
     def array_class(self) -> type:

@@ -5,13 +5,16 @@ from __future__ import annotations
 import functools
 import operator
 from collections.abc import Callable, Hashable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 
 import numpy as np
 
 from compiler.errors import InputError
+from compiler.ir.array_spec import ArraySpec
 from compiler.ir.dtypes import DataType, Number
+from compiler.ir.graph import Operation
+from compiler.ir.ops.record import Extern
 from compiler.ir.reference import Values
-from compiler.passes.concretize import ArraySpec
 from compiler.runtime.arrays.library import Array, Library
 
 
@@ -47,6 +50,40 @@ class NumPy(Library):
         if any(stride % array.itemsize for stride in array.strides):
             raise InputError("this array's strides are not whole elements: copy it")
         return tuple(stride // array.itemsize for stride in array.strides)
+
+    def viewer(self) -> Callable[[Array, tuple[int, ...], tuple[int, ...], int], Array]:
+        return self._view
+
+    def _view(
+        self, base: Array, shape: tuple[int, ...], strides: tuple[int, ...], offset: int
+    ) -> Array:
+        size, as_strided = base.itemsize, np.lib.stride_tricks.as_strided
+        raw = base.view(f"V{size}")  # `as_strided` cannot describe every dtype of ml_dtypes
+        first = as_strided(raw, (2,), (offset * size,))[1:]
+        return as_strided(first, shape, [each * size for each in strides]).view(base.dtype)
+
+    def copy(self, array: Array) -> Array:
+        spec = self.describe(array)
+        first, length = spec.room
+        memory = self.allocator(ArraySpec(spec.dtype, (length,), (1,)))()
+        copy = self._view(memory, spec.shape, spec.strides, first)
+        with self._on_its_device():
+            copy[...] = array
+        return copy
+
+    def extern(self, op: Operation) -> Callable[..., Sequence[Array]]:
+        assert isinstance(op.kind, Extern)
+        compute, module = op.kind.in_numpy, self.module
+
+        def run(*operands: Array) -> Sequence[Array]:
+            with self._on_its_device():
+                results = compute(module, op, *operands)
+                return [*map(module.ascontiguousarray, results if op.outputs[1:] else [results])]
+
+        return run
+
+    def _on_its_device(self) -> AbstractContextManager[object]:
+        return nullcontext()
 
     def permute(self, array: Array, dims: Sequence[int]) -> Array:
         return array.transpose(dims)

@@ -11,10 +11,11 @@ from types import ModuleType
 import numpy as np
 
 from compiler.errors import InputError, PlacementError, ZeroDivisorError
+from compiler.ir.array_spec import ArraySpec
 from compiler.ir.dtypes import DataType, Number
-from compiler.ir.graph import span_of
+from compiler.ir.graph import MAX_ALIGNMENT, Operation, span_of
+from compiler.ir.ops.record import Extern
 from compiler.ir.reference import Values
-from compiler.passes.concretize import ArraySpec
 from compiler.runtime.arrays.library import Array, Library, as_dtype
 
 # A view of a storage that was freed has its offset for an address. Real ones are mostly higher.
@@ -33,6 +34,13 @@ def has_memory(tensor: Array) -> bool:
         return False
     end = tensor.storage_offset() + span_of(tensor.shape, tensor.stride())[1]
     return not tensor.numel() or bool(start and end * tensor.itemsize <= size)
+
+
+def copy_into(target: Array, source: Array) -> Array:
+    """Fills and returns `target`. Along an axis with a stride of 0, it takes the first values."""
+    distinct = tuple(slice(None) if stride else slice(1) for stride in target.stride())
+    target[distinct] = source[distinct]
+    return target
 
 
 def _is_traced(core: ModuleType) -> bool:
@@ -171,9 +179,24 @@ class PyTorch(Library):
         return lambda: here() if current() == gpu else anywhere()
 
     def viewer(self) -> Callable[..., Array]:
-        """Takes a tensor, sizes, strides and an offset from its start. Inductor uses it too."""
+        # What Inductor uses. Autograd does not see its result as a view.
         view: Callable[..., Array] = self.module._C._dynamo.guards._reinterpret_tensor
         return view
+
+    def copy(self, array: Array) -> Array:
+        first = array.data_ptr() % MAX_ALIGNMENT // array.itemsize
+        memory = array.new_empty(first + span_of(array.shape, array.stride())[1])
+        return copy_into(memory.as_strided(array.shape, array.stride(), first), array.detach())
+
+    def extern(self, op: Operation) -> Callable[..., Sequence[Array]]:
+        assert isinstance(op.kind, Extern)
+        compute, torch = op.kind.in_pytorch, self.module
+
+        def run(*operands: Array) -> Sequence[Array]:
+            results = compute(torch, op, *(each.detach() for each in operands))
+            return [each.contiguous() for each in (results if op.outputs[1:] else [results])]
+
+        return run
 
     def _asks_for_tf32(self) -> bool:
         settings = self.module.backends.cuda.matmul
@@ -230,7 +253,7 @@ class PyTorch(Library):
         # No fusion records gradients. With `out=`, autocast leaves the dtype alone.
         if torch.is_grad_enabled():
             a, b = a.detach() if a.requires_grad else a, b.detach() if b.requires_grad else b
-            bias = None if bias is None else bias.detach()
+            bias = bias.detach() if bias is not None and bias.requires_grad else bias
         if bias is not None and a.ndim == 2:
             torch.addmm(bias, a, b, out=out)
         elif bias is not None:

@@ -35,6 +35,11 @@ _CORES_A_BUILD = 4  # so that most of the machine is left alone
 _started: set[Path] = set()
 
 
+def is_cached(mainloop: Mainloop) -> bool:
+    """Whether a call can run it with no long wait."""
+    return mainloop_recipe(mainloop).cached() is not None and not why_cutlass_cannot_run()
+
+
 def why_not_started() -> str | None:
     if os.environ.get(SETTING, "").strip().lower() in ("0", "false", "no", "off"):
         return f"{SETTING} turns background builds off"

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
-from compiler.pipeline import Plan
+from compiler.launch.program import Launchable
 from compiler.runtime.build.processes import kill_tethered
+from compiler.runtime.device import Device, Launcher
 
 
 def core_count() -> int:
@@ -22,19 +24,32 @@ def abandon(builders: ThreadPoolExecutor) -> None:
     builders.shutdown()
 
 
-class Builds(ThreadPoolExecutor):
-    """A kernel that several plans share is built once. Loading it then finds it in the cache."""
+class Loader:
+    """Loads kernels onto a device. Those that it is told of beforehand are built side by side."""
 
-    def __init__(self) -> None:
-        super().__init__(core_count())
-        self._started: dict[str, Future[Path]] = {}
+    def __init__(self, device: Device) -> None:
+        self._device, self._threads = device, ThreadPoolExecutor(core_count())
+        self._builds: dict[str, Future[Path]] = {}  # by file, since two kernels may have one source
+        self._started: dict[Launchable, Future[Path]] = {}
+        self._loaded: dict[Launchable, Launcher] = {}
+
+    def __enter__(self) -> Loader:
+        return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        self.shutdown(cancel_futures=kind is not None)
+        self._threads.shutdown(cancel_futures=kind is not None)
 
-    def start(self, plan: Plan) -> list[Future[Path]]:
-        recipes = {recipe.file_name: recipe for recipe in map(plan.device.recipe, plan.parts)}
-        for name, recipe in recipes.items():
-            if name not in self._started:
-                self._started[name] = self.submit(recipe.fetch)
-        return [self._started[name] for name in recipes]
+    def start(self, kernels: Iterable[Launchable]) -> None:
+        for kernel in (each for each in kernels if each not in self._started):
+            recipe = self._device.recipe(kernel)
+            if (name := recipe.file_name) not in self._builds:
+                self._builds[name] = self._threads.submit(recipe.fetch)
+            self._started[kernel] = self._builds[name]
+
+    def load(self, kernel: Launchable) -> Launcher:
+        """Waits for its build, and raises that build's error if it had one."""
+        if kernel not in self._loaded:
+            if kernel in self._started:
+                self._started[kernel].result()
+            self._loaded[kernel] = self._device.load(kernel)
+        return self._loaded[kernel]

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from compiler.codegen.elements import Element
 from compiler.codegen.matmul.mma.feeds import Feed, Route, Walk
 from compiler.codegen.matmul.mma.tiles import Tile
 from compiler.codegen.tiles import hold_somewhere
@@ -12,9 +11,9 @@ from compiler.codegen.transfer import Place
 from compiler.codegen.values import TileValues
 from compiler.codegen.writer import Writer
 from compiler.ir.dtypes import DataType
+from compiler.ir.elements import Element
 from compiler.ir.graph import MAX_ALIGNMENT, Value
 from compiler.ir.index import Predicate
-from compiler.ir.movement import MOVEMENTS
 
 _CLOSURE = "[=](index_t line, index_t vector)"
 
@@ -119,6 +118,6 @@ def _equal_to(byte: Element, walk: Walk) -> list[Element]:
         is_widened = (
             operation.name == "cast" and dtype.itemsize > 1 and dtype is not DataType.UInt64
         )
-        if is_widened or operation.name in (*MOVEMENTS, "set"):
+        if is_widened or operation.is_movement or operation.name == "set":
             same.append(step.element)
     return same

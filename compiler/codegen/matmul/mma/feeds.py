@@ -6,7 +6,6 @@ import enum
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from compiler.codegen.elements import Element, Step, plan_elements
 from compiler.codegen.matmul.epilogue import coordinate, size_of
 from compiler.codegen.matmul.loads import Loads
 from compiler.codegen.matmul.operands import MatmulOperands, Matrix
@@ -14,6 +13,7 @@ from compiler.codegen.stages import Loop, Stage
 from compiler.codegen.transfer import Place
 from compiler.ir.domain import Axes, LoopDomain, ParallelType
 from compiler.ir.dtypes import DataType
+from compiler.ir.elements import Element, Step, plan_elements
 from compiler.ir.graph import MAX_ALIGNMENT, Operation, Tensor, as_tensor
 from compiler.ir.index import ZERO, Index, Predicate, Variable
 from compiler.ir.solver import Solution, unflatten

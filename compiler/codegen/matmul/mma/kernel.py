@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from compiler.codegen.kernel import Kernel, heading, signature
+from compiler.codegen.kernel import Kernel, preamble, signature
 from compiler.codegen.matmul.epilogue import (
     Orientation,
     aligned_lanes,
@@ -20,7 +20,6 @@ from compiler.codegen.matmul.mma.closures import write_operand
 from compiler.codegen.matmul.mma.feeds import Feed, Route
 from compiler.codegen.matmul.mma.tiles import Tile
 from compiler.codegen.matmul.operands import MatmulOperands
-from compiler.codegen.prelude import prelude
 from compiler.codegen.values import TileValues
 from compiler.codegen.writer import Writer
 from compiler.ir.dtypes import DataType
@@ -86,15 +85,13 @@ def generate_mma(mma: Mma, arguments: Fusion) -> Kernel:
 
     launched = Fusion(after.inputs[:-1], after.outputs)
     parameters, integers = signature(launched, own, writer, mma.is_dependent_launch)
-    name = f"fused_{fusion_label(mma.fusion)}"
     body = "\n".join(writer.lines)
-    head = heading(name, tile.threads, mma.cluster, parameters)
-    text = f"{_headers()}{head} {{\n{body}\n}}\n"
-    source = f"using index_t = {writer.index_type};\n\n{prelude(text)}{text}"
     return Kernel(
         fusion=arguments,
-        name=name,
-        source=source,
+        name=f"fused_{fusion_label(mma.fusion)}",
+        preamble=preamble(writer, _headers() + body, parameters) + _headers(),
+        parameters=parameters,
+        body=body,
         grid=mma.grid,
         block=(tile.threads, 1, 1),
         integers=integers,

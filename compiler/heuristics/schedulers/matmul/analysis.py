@@ -5,13 +5,19 @@ from __future__ import annotations
 import functools
 from dataclasses import dataclass
 
-from compiler.codegen.matmul import dataflow, rewrites
+from compiler.codegen.matmul import dataflow
 from compiler.codegen.matmul.epilogue import Orientation, instruction_count
 from compiler.codegen.matmul.mma.feeds import Feed, feed_of
-from compiler.codegen.matmul.operands import MatmulOperands, Matrix, analyze_matmul
+from compiler.codegen.matmul.operands import (
+    MatmulOperands,
+    Matrix,
+    UnsupportedError,
+    analyze_matmul,
+)
 from compiler.ir.graph import Fusion, Operation, Tensor, operations_for
 from compiler.ir.operations import viewed
 from compiler.lazy import cached_property
+from compiler.passes import matmul_rewrites
 
 
 @dataclass(frozen=True)
@@ -25,7 +31,10 @@ class Analysis:
     @staticmethod
     def of(fusion: Fusion) -> Analysis:
         """Raises `UnsupportedError` if no kernel can take it."""
-        fusion = rewrites.with_matrices(fusion, dataflow.only_matmul(fusion)[0])
+        operation, _ = dataflow.only_matmul(fusion)
+        if all(each.rank == 1 for each in operation.tensor_inputs[:2]):
+            raise UnsupportedError("both operands are vectors, which leaves a tile almost empty")
+        fusion = matmul_rewrites.with_matrices(fusion, operation)
         operation, result = dataflow.only_matmul(fusion)
         matmul = analyze_matmul(operation)
         dataflow.check_elementwise(fusion, result)

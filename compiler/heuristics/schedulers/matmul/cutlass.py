@@ -1,16 +1,21 @@
-"""`kernel=cutlass`: a CUTLASS mainloop, after a padding copy of what TMA cannot read."""
+"""`kernel=cutlass`: a CUTLASS mainloop with our epilogue, after padding what TMA cannot read."""
 
 from __future__ import annotations
 
 import functools
 from dataclasses import asdict, fields, replace
 
-from compiler.codegen.matmul import dataflow, rewrites
-from compiler.codegen.matmul.operands import Matrix
+from compiler.codegen.matmul import dataflow
 from compiler.heuristics.problem import Problem
-from compiler.heuristics.scheduler import NEEDS_BUILD, CandidateFeatures, Features, Implementation
-from compiler.heuristics.schedulers.matmul import launches
-from compiler.heuristics.schedulers.matmul.analysis import Analysis, analyze
+from compiler.heuristics.scheduler import NEEDS_BUILD, CandidateFeatures, Features
+from compiler.heuristics.schedulers.matmul import (
+    cutlass_costs,
+    launches,
+    mma_costs,
+    policy,
+    support,
+)
+from compiler.heuristics.schedulers.matmul.analysis import analyze
 from compiler.heuristics.schedulers.matmul.cutlass_costs import (
     RULE_TILES,
     SPLITS,
@@ -19,17 +24,26 @@ from compiler.heuristics.schedulers.matmul.cutlass_costs import (
     CutlassConfig,
     filling,
 )
-from compiler.heuristics.space import Knob, Params, why_out_of_range
+from compiler.heuristics.space import (
+    Knob,
+    Params,
+    Space,
+    why_out_of_range,
+)
 from compiler.ir.dtypes import DataType
 from compiler.ir.graph import Fusion
 from compiler.ir.sizes import ceil_div
-from compiler.matmul_cutlass import tma
+from compiler.launch.builder import single_launch
+from compiler.launch.program import Program
 from compiler.matmul_cutlass.gemm import RASTERS, Gemm
+from compiler.matmul_cutlass.instantiate import Mainloop
 from compiler.matmul_cutlass.tiles import AS_MANY_AS_FIT, COOPERATIVE, PINGPONG, Tile
+from compiler.passes import matmul_rewrites
 
-NAME, LIBRARY = "cutlass", "library"
+NAME, KERNEL = support.NAME, support.CUTLASS
+VERSION = support.VERSION
 KNOBS = (
-    Knob("kernel", (NAME, LIBRARY)),
+    Knob("kernel", (KERNEL, support.LIBRARY)),
     Knob("tile_m", (64, 128, 192, 256)),
     Knob("tile_n", (16, 32, 64, 96, 128, 144, 160, 192, 224, 256)),
     Knob("tile_k", (64, 128, 256)),
@@ -45,65 +59,67 @@ KNOBS = (
 _TILE_KNOBS = [field.name for field in fields(Tile)]
 _MAINLOOPS_SEARCHED, _SPLITS_SEARCHED, _MOST_SLOWDOWN = 6, 3, 1.3
 _ORDERS = (("along_n", 1), ("along_n", 4), ("along_m", 4))
-_COPY_US = 2.0
 
 
-def _awkward(analysis: Analysis) -> list[Matrix]:
-    return [each for each in analysis.matrices if tma.why_not_in_place(analysis.matmul, each)]
+def why_declined(problem: Problem) -> str | None:
+    return support.why_no_kernel(problem) or support.why_no_cutlass(problem)
 
 
-@functools.lru_cache(maxsize=16)
-def _staging(fusion: Fusion) -> launches.Staging:
-    analysis = analyze(fusion)
-    copies = {each.place: launches.padded(each) for each in _awkward(analysis)}
-    return launches.Staging.of(analysis.fusion, copies)
+def space(problem: Problem) -> Space:
+    has_prologue = analyze(problem.fusion).has_prologue
+
+    def worth_trying() -> list[Params]:
+        if support.why_not_in_place(problem) is None:
+            return _shortlist(problem)
+        slowdown = cutlass_costs.estimate(problem) / mma_costs.estimate(problem)
+        return policy.as_rivals(_shortlist(problem), slowdown)
+
+    # Only a measurement, and no prediction, may put a prologue's result into memory.
+    return Space(
+        KNOBS,
+        constraint=functools.partial(_why_invalid, problem),
+        shortlist=list if has_prologue else worth_trying,
+        complete=functools.partial(_complete, problem),
+        baselines=lambda: worth_trying()[:2] if has_prologue else [],
+        mainloop=functools.partial(_mainloop, problem),
+        is_preferred=policy.preferred_kernel(problem) == KERNEL,
+    )
 
 
-def _staged(problem: Problem) -> Analysis:
-    staging = _staging(problem.fusion)
-    return analyze(staging.rest if staging.copies else problem.fusion)
-
-
-def why_not_hopper(problem: Problem) -> str | None:
-    if problem.target.arch == "sm_90a":
-        return None
-    return f"the CUTLASS kernels need a Hopper GPU (sm_90a), and this is {problem.target.name}"
-
-
-def why_unusable(problem: Problem) -> str | None:
-    """Even after copies."""
-    return why_not_hopper(problem) or tma.why_unreadable(_staged(problem).matmul)
-
-
-def why_invalid(problem: Problem, params: Params) -> str | None:
-    if params["kernel"] == NAME and (reason := why_unusable(problem)):
-        return reason
+def _why_invalid(problem: Problem, params: Params) -> str | None:
     tile = _tile(params)
-    if int(params["split_k"]) > (steps := _costs(problem).steps(tile)):
+    if int(params["split_k"]) > (steps := cutlass_costs.costs_of(problem).steps(tile)):
         return f"K is {steps} steps of this tile, too few for {params['split_k']} splits"
-    blocks = tile.cluster_m * tile.cluster_n if params["kernel"] == NAME else 1
-    return tile.why_invalid() or problem.target.why_no_cluster(blocks)
+    return tile.why_invalid() or problem.target.why_no_cluster(tile.cluster_m * tile.cluster_n)
+
+
+def _mainloop(problem: Problem, params: Params) -> Mainloop:
+    matmul = support.staged(problem).matmul
+    layout = (matmul.swapped() if params["swap_operands"] else matmul).layout
+    return Mainloop(matmul.dtype, layout, _tile(params))
 
 
 def default(problem: Problem) -> Params:
-    return _params(_costs(problem).by_rule[1])
+    return _params(cutlass_costs.costs_of(problem).by_rule[1])
 
 
-def complete(problem: Problem, manual: Params) -> Params:
+def _complete(problem: Problem, manual: Params) -> Params:
     """A tile that is set by hand runs as it is, whatever the rule does with its own."""
     if not manual.keys() & _TILE_KNOBS:
         return {**default(problem), **manual}
     plain = [
-        t for _, t in _costs(problem).ranked(RULE_TILES) if t == CutlassConfig(t.tile, False, 1)
+        t
+        for _, t in cutlass_costs.costs_of(problem).ranked(RULE_TILES)
+        if t == CutlassConfig(t.tile, False, 1)
     ]
     points = [{**_params(config), **manual} for config in plain]
     usable = (point for point in points if not why_out_of_range(KNOBS, point))
-    return next((point for point in usable if not why_invalid(problem, point)), points[0])
+    return next((point for point in usable if not _why_invalid(problem, point)), points[0])
 
 
-def shortlist(problem: Problem) -> list[Params]:
+def _shortlist(problem: Problem) -> list[Params]:
     """The likeliest first. They need few mainloops, and the order of tiles needs no build."""
-    costs = _costs(problem)
+    costs = cutlass_costs.costs_of(problem)
     best, by_rule = costs.by_rule
     configs, built = [by_rule], {(by_rule.tile, by_rule.is_swapped)}
     for estimate, config in costs.ranked(TUNER_TILES):
@@ -121,33 +137,8 @@ def shortlist(problem: Problem) -> list[Params]:
     return points
 
 
-def estimate(problem: Problem) -> float:
-    """The rule's microseconds, with the copies."""
-    return _costs(problem).by_rule[0] + _copying_us(problem)
-
-
-def _copying_us(problem: Problem) -> float:
-    analysis, copies = analyze(problem.fusion), _staging(problem.fusion).copies
-    read = sum(map(analysis.source_bytes, _awkward(analysis)))
-    written = sum(each.distinct_bytes for each in copies)
-    return len(copies) * _COPY_US + (read + written) / launches.BYTES_A_US
-
-
-@functools.lru_cache(maxsize=16)
-def _costs(problem: Problem) -> Costs:
-    matmul, own = _staged(problem).matmul, analyze(problem.fusion)
-    multiprocessors = problem.target.multiprocessors
-    return Costs.of(matmul, own.epilogue_instructions, own.epilogue_bytes, multiprocessors)
-
-
 def features(problem: Problem) -> Features:
-    costs = _costs(problem)
-    return asdict(costs) | {
-        "shorter_side": min(costs.m, costs.n),
-        "multiplications": costs.m * costs.n * costs.k * costs.batch,
-        "rule_ns": round(1000 * estimate(problem)),
-        "copying_ns": round(1000 * _copying_us(problem)),
-    }
+    return policy.features(problem)
 
 
 def candidate_features(features: Features, params: Params) -> CandidateFeatures:
@@ -166,10 +157,8 @@ def candidate_features(features: Features, params: Params) -> CandidateFeatures:
     }
 
 
-def schedule(problem: Problem, params: Params) -> Implementation:
-    if params["kernel"] == LIBRARY:
-        return launches.by_library(problem)
-    analysis = _staged(problem)
+def schedule(problem: Problem, params: Params) -> Program:
+    analysis = support.staged(problem)
     fusion, operation, matmul = analysis.fusion, analysis.operation, analysis.matmul
     tile, splits, is_swapped = _tile(params), int(params["split_k"]), bool(params["swap_operands"])
 
@@ -179,8 +168,10 @@ def schedule(problem: Problem, params: Params) -> Implementation:
     early_bias = dataflow.paired_bias(fusion, operation) if is_hidden else None
     is_rounded = splits == 1 and (len(operation.inputs) == 2 or early_bias is not None)
     dtype = analysis.result.dtype if is_rounded else DataType.Float
-    accumulators = rewrites.accumulators_like(analysis.result, dtype, splits, analysis.along_m)
-    after = rewrites.after_accumulators(
+    accumulators = matmul_rewrites.accumulators_like(
+        analysis.result, dtype, splits, analysis.along_m
+    )
+    after = matmul_rewrites.after_accumulators(
         fusion, operation, accumulators, adds_bias=early_bias is None
     )
     gemm = Gemm(
@@ -194,18 +185,19 @@ def schedule(problem: Problem, params: Params) -> Implementation:
         swizzle=int(params["swizzle"]),
         multiprocessors=problem.target.multiprocessors,
     )
-    whole: Implementation = gemm
-    if splits > 1:
+    if splits == 1:
+        program = single_launch(gemm)
+    else:
         storing = launches.storing(fusion, accumulators)
         first = replace(gemm, fusion=Fusion(fusion.inputs, storing.outputs), after=storing)
-        whole = launches.adding_splits(fusion, first, after, problem.target)
-    return _staging(problem.fusion).before(whole, problem.target)
+        program = launches.adding_splits(fusion, first, after, problem.target)
+    return support.staging(problem.fusion).before(program, problem.target)
 
 
 def _params(config: CutlassConfig) -> Params:
     order = {"raster": "auto", "swizzle": 8}
     division = {"swap_operands": int(config.is_swapped), "split_k": config.splits}
-    return {"kernel": NAME, **asdict(config.tile), **division, **order}
+    return {"kernel": KERNEL, **asdict(config.tile), **division, **order}
 
 
 def _tile(params: Params) -> Tile:

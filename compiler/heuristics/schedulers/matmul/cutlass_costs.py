@@ -2,11 +2,16 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 
 from compiler.codegen.matmul.operands import MatmulOperands
+from compiler.heuristics.problem import Problem
+from compiler.heuristics.scheduler import Features
+from compiler.heuristics.schedulers.matmul import launches, support
+from compiler.heuristics.schedulers.matmul.analysis import analyze
 from compiler.ir.sizes import ceil_div, round_up
 from compiler.lazy import cached_property
 from compiler.matmul_cutlass.tiles import COOPERATIVE, PINGPONG, Tile
@@ -45,6 +50,7 @@ _OFF_LINE = 2.5  # how much dearer a load is whose rows do not start on 128-byte
 _SHORT = 1.5  # and one that takes only a part of each line
 _UNHIDDEN = 0.65  # of a pingpong tile's epilogue
 _SHARPNESS = 2.4
+_COPY_US = 2.0  # that the launch of a padding copy adds
 
 
 @dataclass(frozen=True)
@@ -149,6 +155,35 @@ class Costs:
             picoseconds += _PARTIAL_BYTE * 4 * config.splits * self.m * self.n * self.batch
         fixed = _CLUSTER * (tile.cluster_m * tile.cluster_n > 1) + _SECOND_LAUNCH * is_split
         return _LAUNCH + fixed + picoseconds / 1e6
+
+
+@functools.lru_cache(maxsize=16)
+def costs_of(problem: Problem) -> Costs:
+    own, multiprocessors = analyze(problem.fusion), problem.target.multiprocessors
+    matmul = support.staged(problem).matmul
+    return Costs.of(matmul, own.epilogue_instructions, own.epilogue_bytes, multiprocessors)
+
+
+def estimate(problem: Problem) -> float:
+    """The microseconds of the rule's configuration, with the copies that it needs."""
+    return costs_of(problem).by_rule[0] + _copying_us(problem)
+
+
+def _copying_us(problem: Problem) -> float:
+    analysis, copies = analyze(problem.fusion), support.staging(problem.fusion).copies
+    read = sum(map(analysis.source_bytes, support.unreadable_operands(analysis)))
+    written = sum(each.distinct_bytes for each in copies)
+    return len(copies) * _COPY_US + (read + written) / launches.BYTES_A_US
+
+
+def features(problem: Problem) -> Features:
+    costs = costs_of(problem)
+    return asdict(costs) | {
+        "shorter_side": min(costs.m, costs.n),
+        "multiplications": costs.m * costs.n * costs.k * costs.batch,
+        "rule_ns": round(1000 * estimate(problem)),
+        "copying_ns": round(1000 * _copying_us(problem)),
+    }
 
 
 def filling(accumulators: int, area: int, blocks: int, multiprocessors: int) -> dict[str, float]:

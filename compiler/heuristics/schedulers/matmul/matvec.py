@@ -2,60 +2,69 @@
 
 from __future__ import annotations
 
-import functools
-
-from compiler.codegen.matmul.dataflow import only_matmul
-from compiler.codegen.matmul.rewrites import replacing
 from compiler.heuristics.problem import Problem
-from compiler.heuristics.scheduler import Implementation
+from compiler.heuristics.scheduler import CandidateFeatures, Features
+from compiler.heuristics.schedulers.matmul import (
+    policy,
+    support,
+)
 from compiler.heuristics.schedulers.matmul.analysis import analyze
-from compiler.heuristics.schedulers.reduction import reduction, tiling
-from compiler.heuristics.schedulers.reduction.matmul_sums import as_sum
-from compiler.heuristics.space import Knob, Params
+from compiler.heuristics.schedulers.reduction import reduction
+from compiler.heuristics.space import (
+    Knob,
+    Params,
+    Space,
+)
+from compiler.launch.program import Program
 
-NAME = "reduction"
-KNOBS = (Knob("kernel", (NAME,)), *tiling.KNOBS)
+NAME, KERNEL = support.NAME, support.MATVEC
+VERSION = support.VERSION
+KNOBS = (Knob("kernel", (KERNEL,)), *reduction.KNOBS)
 _MOST_ROWS, _MOST_SEARCHED = 8, 3
 
 
-@functools.lru_cache(maxsize=8)
-def _summed(problem: Problem) -> Problem:
-    operation, result = only_matmul(problem.fusion)
-    return Problem(replacing(problem.fusion, result, as_sum(operation)), problem.target)
-
-
-def why_unusable(problem: Problem) -> str | None:
+def why_declined(problem: Problem) -> str | None:
+    if reason := support.why_no_kernel(problem):
+        return reason
     matmul = analyze(problem.fusion).matmul
     if min(matmul.m, matmul.n) > _MOST_ROWS:
         return f"a reduction reads B again for each row, so M or N must be at most {_MOST_ROWS}"
-    return reduction.why_declined(_summed(problem))
+    return reduction.why_declined(problem.as_reduction)
 
 
-def why_invalid(problem: Problem, params: Params) -> str | None:
-    return why_unusable(problem) or reduction.space(_summed(problem)).why_invalid(_own(params))
+def space(problem: Problem) -> Space:
+    """The tuner measures a few points. No model or rule ever picks this kernel."""
+    sums = reduction.space(problem.as_reduction)
+
+    def baselines() -> list[Params]:
+        points = ({"kernel": KERNEL, **point} for point in sums.points())
+        others = (point for point in points if point != default(problem))
+        return [default(problem), *others][:_MOST_SEARCHED]
+
+    return Space(
+        KNOBS,
+        constraint=lambda params: sums.why_invalid(_of_the_sum(params)),
+        shortlist=list,
+        baselines=baselines,
+        is_preferred=False,
+    )
 
 
-def complete(problem: Problem, manual: Params) -> Params:
-    least = {knob.name: knob.values[0] for knob in KNOBS}
-    return {
-        **least,
-        **({} if why_unusable(problem) else reduction.default(_summed(problem))),
-        **manual,
-    }
+def default(problem: Problem) -> Params:
+    return {"kernel": KERNEL, **reduction.default(problem.as_reduction)}
 
 
-def shortlist(problem: Problem) -> list[Params]:
-    if why_unusable(problem):
-        return []
-    summed = _summed(problem)
-    rule = reduction.default(summed)
-    others = (point for point in reduction.space(summed).points() if point != rule)
-    return [{"kernel": NAME, **point} for point in [rule, *others][:_MOST_SEARCHED]]
+def schedule(problem: Problem, params: Params) -> Program:
+    return reduction.schedule(problem.as_reduction, _of_the_sum(params))
 
 
-def schedule(problem: Problem, params: Params) -> Implementation:
-    return reduction.schedule(_summed(problem), _own(params))
+def features(problem: Problem) -> Features:
+    return policy.features(problem)
 
 
-def _own(params: Params) -> Params:
+def candidate_features(features: Features, params: Params) -> CandidateFeatures:
+    return {}
+
+
+def _of_the_sum(params: Params) -> Params:
     return {name: value for name, value in params.items() if name != "kernel"}

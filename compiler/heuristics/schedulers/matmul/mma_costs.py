@@ -4,12 +4,17 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 
+from compiler.codegen.matmul.epilogue import instruction_count
 from compiler.codegen.matmul.mma.feeds import Route
 from compiler.codegen.matmul.mma.kernel import shared_bytes
 from compiler.codegen.matmul.mma.tiles import Tile
+from compiler.heuristics.problem import Problem
+from compiler.heuristics.scheduler import Features
+from compiler.heuristics.schedulers.matmul.analysis import analyze
 from compiler.heuristics.schedulers.matmul.cutlass_costs import SPLITS, overlapped
+from compiler.ir.graph import operations_for
 from compiler.ir.sizes import ceil_div, round_up
 
 # The rule and the tuner choose among these. Any valid tile can be set by hand.
@@ -149,6 +154,76 @@ class Costs:
             fixed += _SECOND_LAUNCH
             picoseconds += _PARTIAL_BYTE * 4 * config.splits * results
         return fixed + picoseconds / 1e6
+
+
+def why_unfit(problem: Problem, config: MmaConfig) -> str | None:
+    costs, target, tile = costs_of(problem), problem.target, config.tile
+    if reason := tile.why_invalid():
+        return reason
+    if reason := target.why_no_cluster(config.cluster):
+        return reason
+    if (size := costs.shared_bytes(config)) > target.shared_bytes:
+        return f"this tile takes {size:,} bytes of shared memory, and {target.shared_bytes:,} fit"
+    right = costs.sides(config)[1]
+    if right.route == Route.BYTES and right.is_transposed and tile.tile_n % 16:
+        return "8-bit elements are copied 16 at a time, so tile_n must be a multiple of 16"
+    return "the grid would have 2^31 blocks or more" if costs.blocks(config) >= 2**31 else None
+
+
+@functools.lru_cache(maxsize=16)
+def ranked(problem: Problem) -> list[tuple[float, MmaConfig]]:
+    """The valid configurations, each with its microseconds, the fastest first."""
+    costs = costs_of(problem)
+    wholes = (MmaConfig(tile, is_swapped) for tile in TILES for is_swapped in costs.orientations)
+    configs = (
+        config
+        for whole in wholes
+        if why_unfit(problem, whole) is None
+        for config in costs.divisions(whole, problem.target.cluster_limit)
+    )
+    return sorted(((costs.estimate(each), each) for each in configs), key=lambda each: each[0])
+
+
+def estimate(problem: Problem) -> float:
+    """The microseconds of the rule's configuration."""
+    return ranked(problem)[0][0]
+
+
+def features(problem: Problem) -> Features:
+    """The features that its cost model needs beyond those of CUTLASS's."""
+    analysis, found = analyze(problem.fusion), dict[str, int]()
+    for name, matrix, feed in zip("ab", analysis.matrices, analysis.feeds, strict=True):
+        work = instruction_count(operations_for([matrix.tensor])) + matrix.has_prologue
+        found |= {f"{name}_route": int(feed.route), f"{name}_instructions": work}
+        found[f"{name}_bytes"] = analysis.source_bytes(matrix)
+    return found
+
+
+@functools.lru_cache(maxsize=16)
+def costs_of(problem: Problem) -> Costs:
+    analysis = analyze(problem.fusion)
+    matmul = analysis.matmul
+    known = {
+        **features(problem),
+        "m": matmul.m,
+        "n": matmul.n,
+        "k": matmul.k,
+        "batch": matmul.batch,
+        "a_transposed": matmul.a.is_transposed,
+        "b_transposed": matmul.b.is_transposed,
+        "epilogue_instructions": analysis.epilogue_instructions,
+        "multiprocessors": problem.target.multiprocessors,
+    }
+    return costs_from(known)
+
+
+def costs_from(known: Features) -> Costs:
+    names = ("transposed", "route", "instructions", "bytes")
+    a, b = (
+        Side(known[size], *(known[f"{side}_{name}"] for name in names))
+        for side, size in ("am", "bn")
+    )
+    return Costs(a, b, *(known[field.name] for field in fields(Costs)[2:]))
 
 
 @functools.lru_cache(maxsize=8)

@@ -6,14 +6,13 @@ import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from compiler.codegen.kernel import Kernel, Order, generate
-from compiler.errors import ScheduleError
+from compiler.codegen.kernel import Order, generate
 from compiler.heuristics.problem import Target
-from compiler.heuristics.scheduler import Chain, Link
-from compiler.heuristics.schedulers.reduction import online, rules
+from compiler.heuristics.schedulers.reduction import rules
+from compiler.heuristics.schedulers.reduction.placement import loops_like, place
 from compiler.heuristics.schedulers.reduction.rows import Rows
 from compiler.heuristics.schedulers.reduction.tiling import Loops, Tiling, make_loops
-from compiler.ir.domain import IterDomain, LoopDomain, ParallelType, real_axes
+from compiler.ir.domain import IterDomain
 from compiler.ir.graph import (
     Allocation,
     Fusion,
@@ -25,10 +24,13 @@ from compiler.ir.graph import (
 )
 from compiler.ir.replay import extract
 from compiler.ir.scheduling import rfactor
+from compiler.launch.builder import ProgramBuilder, single_launch
+from compiler.launch.program import Program
+from compiler.passes import online
 
 
 @dataclass(frozen=True)
-class Launch:
+class ScheduledKernel:
     """A scheduled fusion, with the values of the whole segment that it reads and writes."""
 
     fusion: Fusion
@@ -36,22 +38,29 @@ class Launch:
     outputs: Sequence[Tensor]
 
 
-def implement(original: Fusion, tiling: Tiling, target: Target) -> Kernel | Chain:
+def implement(original: Fusion, tiling: Tiling, target: Target) -> Program:
+    """One kernel, or several if blocks leave partial results.
+
+    Those are combined by another launch and not by atomics, so the order of the additions is
+    fixed, and no counter has to be cleared.
+    """
     fusion, launches = schedule(original, tiling, target)
-    overlap = target.has_clusters  # both came with Hopper
+    overlaps = target.has_clusters  # programmatic dependent launch came with Hopper too
     if len(launches) == 1:
-        return generate(fusion, order=Order(is_dependent_launch=overlap))
-    links = []
+        return single_launch(generate(fusion, order=Order(is_dependent_launch=overlaps)))
+    builder = ProgramBuilder(fusion.inputs)
     for number, each in enumerate(launches):
-        # A pass whose blocks took places as they fell free would be spread unevenly.
-        launches_dependents = overlap and number == 0 and len(launches) == 2
-        order = Order(overlap, launches_dependents, goes_backward=number % 4 == 2)
-        kernel = generate(each.fusion, f"_{number}", order)
-        links.append(Link(kernel, tuple(each.inputs), tuple(each.outputs)))
-    return Chain(fusion, tuple(links))
+        # Only a small last kernel is let in sooner still. The blocks of a pass over the rows would
+        # take places as they fell free, and be spread unevenly, which costs up to 20%.
+        launches_dependents = overlaps and number == 0 and len(launches) == 2
+        order = Order(overlaps, launches_dependents, goes_backward=number % 4 == 2)
+        builder.launch(generate(each.fusion, f"_{number}", order), each.inputs, each.outputs)
+    return builder.finish(fusion.outputs)
 
 
-def schedule(original: Fusion, tiling: Tiling, target: Target) -> tuple[Fusion, list[Launch]]:
+def schedule(
+    original: Fusion, tiling: Tiling, target: Target
+) -> tuple[Fusion, list[ScheduledKernel]]:
     """A scheduled copy, and its launches."""
     fusion = extract(original.inputs, original.outputs)
     rows = Rows.of(fusion)
@@ -62,7 +71,7 @@ def schedule(original: Fusion, tiling: Tiling, target: Target) -> tuple[Fusion, 
     parts = _give_loops(rows, loops)
     _persist(rows, [tensor for tensor in fusion.tensors() if tensor in persistent], tiling)
     if not parts:
-        return fusion, [Launch(fusion, fusion.inputs, fusion.outputs)]
+        return fusion, [ScheduledKernel(fusion, fusion.inputs, fusion.outputs)]
 
     swept = [] if rows.column_reductions else rows.full_outputs
     partials = {tensor: _leave_parts(tensor, axis, rows) for tensor, axis in parts.items()}
@@ -76,48 +85,17 @@ def schedule(original: Fusion, tiling: Tiling, target: Target) -> tuple[Fusion, 
 
 def _give_loops(rows: Rows, loops: Loops) -> dict[Tensor, IterDomain]:
     """Returns the reductions that are to leave partial results, each with its axis of parts."""
-    fusion, parts = rows.fusion, {}
-    is_two_way = bool(rows.column_reductions) and loops.parts is not None
-    finished = rows.readers_of(rows.column_reductions if is_two_way else ())
-    outputs = [each for each in fusion.outputs if each.size and each not in finished]
-    reductions = (*rows.row_reductions, *rows.column_reductions, *rows.group_reductions)
-    for tensor in dict.fromkeys([*reductions, *outputs]):
-        if rows.group > 1 and tensor.size * rows.group == rows.count:
-            _one_for_each_block(tensor)
-            continue
-        alignment = rows.align(tensor)
-        if alignment is None or (
-            is_two_way and not tensor.is_reduction and tensor.size != rows.size
-        ):
-            raise ScheduleError(
-                f"an output of size {tensor.shape} is neither a row's result nor all the rows"
-            )
-        tensor.loop, tensor.inlined = alignment[0], sys.maxsize
-        paired = tensor.loop.imitate(loops.domain, alignment[1])
+    placement, parts = place(rows), {}
+    hoisted = placement.hoisted
+    for tensor in (*placement.staged, *hoisted):
+        found = loops_like(rows, tensor, loops.domain)
+        assert found is not None, "it was placed"
+        (tensor.loop, paired), tensor.inlined = found, sys.maxsize
         if loops.parts in paired and tensor.is_reduction and paired[loops.parts].is_reduction():
             parts[tensor] = paired[loops.parts]
-
-    # What a row's elements all use is computed once a thread, before the pass.
-    spread = (
-        operand
-        for op in fusion.operations()
-        if isinstance(op.output, Tensor) and op.output.size == rows.size > rows.count
-        for operand in op.tensor_inputs
-        if operand.size == rows.count and operand.definition and not operand.is_reduction
-    )
-    for tensor in dict.fromkeys(spread):
-        if tensor not in finished and tensor not in outputs and (alignment := rows.align(tensor)):
-            tensor.loop, tensor.inlined, tensor.memory = alignment[0], sys.maxsize, MemoryType.local
-            tensor.loop.imitate(loops.domain, alignment[1])
+    for tensor in hoisted:
+        tensor.memory = MemoryType.local
     return parts
-
-
-def _one_for_each_block(tensor: Tensor) -> None:
-    """Loops for what has an element for each group of rows."""
-    tensor.loop, tensor.inlined = LoopDomain.over(tensor.logical), sys.maxsize
-    for is_reduced, parallel in ((False, ParallelType.grid_x), (True, ParallelType.block_y)):
-        if axes := [a for a in real_axes(tensor.logical) if a.is_reduction() == is_reduced]:
-            tensor.loop.merge_axes(axes).parallel = parallel
 
 
 def _persist(rows: Rows, tensors: Sequence[Tensor], tiling: Tiling) -> None:
@@ -142,7 +120,7 @@ def _leave_parts(tensor: Tensor, parts: IterDomain, rows: Rows) -> Tensor:
     return partial
 
 
-def _launches(fusion: Fusion, swept: Sequence[Tensor], target: Target) -> Iterator[Launch]:
+def _launches(fusion: Fusion, swept: Sequence[Tensor], target: Target) -> Iterator[ScheduledKernel]:
     """Passes, and between them the kernels that combine one's partial results for the next."""
     launch_of: dict[Value, int] = {}  # of the launch that can first compute each: even for a pass
     tensors = [tensor for tensor in fusion.tensors() if tensor.definition]
@@ -169,11 +147,11 @@ def _launches(fusion: Fusion, swept: Sequence[Tensor], target: Target) -> Iterat
         needed = operations_for(outputs, set(available).__contains__)
         inputs = [value for value in available if any(value in op.inputs for op in needed)]
         if launch == 0:
-            yield Launch(Fusion(inputs, outputs), inputs, outputs)
+            yield ScheduledKernel(Fusion(inputs, outputs), inputs, outputs)
         elif outputs:
             own = extract(inputs, outputs, keep_schedule=launch % 2 == 0)
             if launch % 2:
                 tiling = rules.streaming(Rows.of(own), target, may_split=False)
                 own, _ = schedule(own, tiling, target)
-            yield Launch(own, inputs, outputs)
+            yield ScheduledKernel(own, inputs, outputs)
         available += [tensor for tensor in outputs if tensor.is_reduction]

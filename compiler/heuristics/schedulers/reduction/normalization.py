@@ -9,19 +9,19 @@
 
 from __future__ import annotations
 
-from compiler.codegen.kernel import Kernel
 from compiler.heuristics.problem import Problem
-from compiler.heuristics.scheduler import CandidateFeatures, Chain, Features
+from compiler.heuristics.scheduler import CandidateFeatures, Features
 from compiler.heuristics.schedulers.reduction import features as counts
 from compiler.heuristics.schedulers.reduction import kernels
 from compiler.heuristics.schedulers.reduction.survey import accepted, survey
-from compiler.heuristics.schedulers.reduction.tiling import HOLD, KNOBS, PRELOAD, Tiling
+from compiler.heuristics.schedulers.reduction.tiling import HOLD, PRELOAD, TILING_KNOBS, Tiling
 from compiler.heuristics.space import Params, Space
+from compiler.launch.program import Program
 
-NAME = "normalization"
+NAME, KERNEL = "normalization", None
 VERSION = 1
 
-_KNOBS = (*KNOBS, HOLD, PRELOAD)
+KNOBS = (*TILING_KNOBS, HOLD, PRELOAD)
 
 
 def why_declined(problem: Problem) -> str | None:
@@ -31,14 +31,14 @@ def why_declined(problem: Problem) -> str | None:
 
 
 def space(problem: Problem) -> Space:
-    return accepted(problem).space(_KNOBS)
+    return accepted(problem).space(KNOBS)
 
 
 def default(problem: Problem) -> Params:
-    return accepted(problem).rule().params(_KNOBS)
+    return accepted(problem).rule().params(KNOBS)
 
 
-def schedule(problem: Problem, params: Params) -> Kernel | Chain:
+def schedule(problem: Problem, params: Params) -> Program:
     return kernels.implement(problem.fusion, Tiling.of(params), problem.target)
 
 

@@ -7,8 +7,6 @@ from collections.abc import Iterable
 
 from compiler.heuristics.schedulers.reduction.rows import Rows
 from compiler.ir.graph import Tensor, Value
-from compiler.ir.movement import LOOKUPS, MAYBE_VIEWS
-from compiler.ir.pointwise import instructions
 
 _LONG = 12  # instructions, which no pass should repeat
 
@@ -32,7 +30,7 @@ def choose_persistent(rows: Rows, all_inputs: bool) -> tuple[Tensor, ...]:
     last += rows.full_outputs
     latest = dict.fromkeys(_narrowest(t) for t in last if isinstance(t, Tensor) and t in shared)
     earliest = [tensor for tensor in sources if tensor in shared]
-    work = sum(instructions(op.name) for op in operations if op.output in shared)
+    work = sum(op.kind.instructions for op in operations if op.output in shared)
     # Repeating a few instructions in each pass is worse than holding one float32.
     room = math.inf if work >= _LONG else max(persistent_bytes(earliest), 4 * (work >= 2))
     persistent = latest if persistent_bytes(latest) <= room else earliest
@@ -60,7 +58,7 @@ def _passes_needing(rows: Rows) -> dict[Tensor, set[int]]:
         result = op.output
         assert isinstance(result, Tensor)
         own = {rows.levels[result]} if result in rows.row_reductions else needing.get(result)
-        for operand in op.read_inputs if own and op.name not in LOOKUPS else ():
+        for operand in op.read_inputs if own and not op.is_gather else ():
             if isinstance(operand, Tensor) and not operand.is_reduction and operand.size:
                 needing.setdefault(operand, set()).update(own or ())
     return needing
@@ -69,14 +67,14 @@ def _passes_needing(rows: Rows) -> dict[Tensor, set[int]]:
 def _is_source(tensor: Tensor, rows: Rows) -> bool:
     if tensor.definition is None:
         return rows.is_streamed(tensor)
-    return tensor.definition.name in LOOKUPS and tensor.size == rows.size
+    return tensor.definition.is_gather and tensor.size == rows.size
 
 
 def _narrowest(tensor: Tensor) -> Tensor:
     while (op := tensor.definition) is not None and op.tensor_inputs:
         operand = op.tensor_inputs[0]
         is_widening = op.name == "cast" and operand.dtype.itemsize <= tensor.dtype.itemsize
-        if not (is_widening or (op.name in MAYBE_VIEWS and operand.size == tensor.size)):
+        if not (is_widening or (op.may_view and operand.size == tensor.size)):
             break
         tensor = operand
     return tensor

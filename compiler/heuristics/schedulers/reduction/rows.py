@@ -6,12 +6,12 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from compiler.codegen.elements import Element, plan_elements
 from compiler.errors import ScheduleError
-from compiler.heuristics.schedulers.reduction.align import Aligner, Alignment
 from compiler.heuristics.schedulers.walk import split_a_flattened_axis
-from compiler.ir.domain import LoopDomain, real_axes
-from compiler.ir.graph import MAX_ALIGNMENT, Allocation, Fusion, Tensor, Value
+from compiler.ir.axis_map import Alignment, AxisMap
+from compiler.ir.domain import IterDomain, LoopDomain, ParallelType, real_axes
+from compiler.ir.elements import Element, plan_elements
+from compiler.ir.graph import MAX_ALIGNMENT, Allocation, Fusion, Operation, Tensor, Value, as_tensor
 from compiler.ir.index import ZERO, Index, Variable
 from compiler.ir.solver import solve_from_loops
 from compiler.lazy import cached_property
@@ -22,26 +22,26 @@ class Rows:
     """Each result of the `reference` reduction has a row: the elements that go into it."""
 
     fusion: Fusion
+    operations: Sequence[Operation]  # the fusion's, which must not change while this is in use
     reference: Tensor
-    runs: LoopDomain  # of the reference's axes, in the memory order of its largest input
-    strides: tuple[int | None, ...]  # that input's, along each run, or None where they vary
-    aligner: Aligner
+    axis_map: AxisMap
     column_reductions: tuple[Tensor, ...]  # over just the axes that the reference keeps
     group_reductions: tuple[Tensor, ...] = ()  # of the results of a few neighbouring rows
 
     @staticmethod
     def of(fusion: Fusion) -> Rows:
         """Raises `ScheduleError` unless all the reductions can be made in the same passes."""
-        reductions = [each for each in fusion.tensors() if each.is_reduction and each.size]
+        operations = fusion.operations()
+        reductions = _reductions(operations)
         if not reductions:
             raise ScheduleError("the segment has no reduction")
-        aligner, first = Aligner(fusion), reductions[0]
+        axis_map, first = AxisMap(operations), reductions[0]
         nested = tuple(t for t in reductions if t.term_count == first.size < first.term_count)
         reductions = [each for each in reductions if each not in nested]
         axes = real_axes(first.logical)
         across = []
         for each in reductions[1:]:
-            alignment = aligner.align(each, axes)
+            alignment = axis_map.align(each, axes)
             pairs = alignment[1].items() if alignment else ()
             is_alike = {axis.is_reduction() == own.is_reduction() for axis, own in pairs}
             if alignment is None or len(is_alike) > 1:
@@ -49,13 +49,12 @@ class Rows:
                     "the reductions are neither over the same axes nor opposite ones"
                 )
             across += [each] if is_alike == {False} else []
-        runs = _runs(first, reductions, fusion)
-        rows = Rows(fusion, first, *runs, aligner, tuple(across), nested)
+        rows = Rows(fusion, operations, first, axis_map, tuple(across), nested)
         if nested and (reason := rows._why_ungrouped()):
             raise ScheduleError(reason)
         if across and not rows.is_inner:
             others = tuple(each for each in reductions if each not in across)
-            rows = Rows(fusion, across[0], *_runs(across[0], reductions, fusion), aligner, others)
+            rows = Rows(fusion, operations, across[0], axis_map, others)
         if across and not rows.is_inner:
             raise ScheduleError("the reductions are over opposite axes of differing layouts")
         return rows
@@ -72,11 +71,38 @@ class Rows:
         return None
 
     @property
+    def runs(self) -> LoopDomain:
+        """The reference's axes, merged and ordered as they lie in its largest input."""
+        return self._in_memory[0]
+
+    @property
+    def strides(self) -> tuple[int | None, ...]:
+        """That input's stride along each run, or None where it varies."""
+        return self._in_memory[1]
+
+    @cached_property
+    def _in_memory(self) -> tuple[LoopDomain, tuple[int | None, ...]]:
+        return _runs(self.reference, [*self.row_reductions, *self.column_reductions], self.fusion)
+
+    def spread_groups(self, loop: LoopDomain, kept: Sequence[IterDomain]) -> list[IterDomain]:
+        """Gives each group of rows to one block. Returns the loops of that, the inner one first."""
+        *outer, member = kept
+        if member.known_size != self.group:
+            groups, member = loop.split_axis(member, self.group)
+            outer.append(groups)
+        member.parallel = ParallelType.block_y
+        if not outer:
+            return [member]
+        blocks = loop.merge_axes(outer)
+        blocks.parallel = ParallelType.grid_x
+        return [member, blocks]
+
+    @cached_property
     def group(self) -> int:
         """How many rows' results go into each of a group reduction's."""
         return self.count // self.group_reductions[0].size if self.group_reductions else 1
 
-    @property
+    @cached_property
     def count(self) -> int:
         return self.reference.size
 
@@ -84,7 +110,7 @@ class Rows:
     def length(self) -> int:
         return math.prod(int(a.known_size) for a in self.reference.logical if a.is_reduction())
 
-    @property
+    @cached_property
     def size(self) -> int:
         return self.reference.term_count
 
@@ -99,18 +125,30 @@ class Rows:
         return any(size % vector for size in (*sizes, *filter(None, self.strides[:-1])))
 
     def align(self, tensor: Tensor) -> Alignment | None:
-        """Pair a tensor with all the reference's axes, or with those of its result."""
-        axes = real_axes(self.reference.logical)
-        if tensor.is_reduction or tensor.size == self.size:
-            return self.aligner.align(tensor, axes)
+        """Pairs a tensor with all the reference's axes, or with the kept or the reduced ones."""
+        axes, kept = real_axes(self.reference.logical), real_axes(self.reference.axes)
         reduced = tuple(axis for axis in axes if axis.is_reduction())
-        return self.aligner.align(tensor, real_axes(self.reference.axes), reduced)
+        if tensor in self.column_results:
+            return self.axis_map.align(tensor, reduced, kept)
+        if tensor.is_reduction or tensor.size == self.size:
+            return self.axis_map.align(tensor, axes)
+        return self.axis_map.align(tensor, kept, reduced)
+
+    @cached_property
+    def is_two_way(self) -> bool:
+        """Whether sums go down the columns of several rows, which a later launch must finish."""
+        return bool(self.column_reductions) and bool(real_axes(self.reference.axes))
+
+    @cached_property
+    def column_results(self) -> set[Value]:
+        """All that that launch computes from those sums."""
+        return self.readers_of(self.column_reductions) if self.is_two_way else set()
 
     @cached_property
     def levels(self) -> Mapping[Value, int]:
         """For each value, how many row reductions must end, one after another, to give it."""
         levels: dict[Value, int] = dict.fromkeys(self.fusion.inputs, 0)
-        for op in self.fusion.operations():
+        for op in self.operations:
             is_step = op.output in self.row_reductions
             levels[op.output] = max((levels.get(v, 0) for v in op.inputs), default=0) + is_step
         return levels
@@ -118,16 +156,20 @@ class Rows:
     def readers_of(self, tensors: Sequence[Tensor]) -> set[Value]:
         """All that is computed from these."""
         found: set[Value] = set()
-        for op in self.fusion.operations():
-            if any(value in found or value in tensors for value in op.inputs):
+        sources = set[Value](tensors)
+        for op in self.operations:
+            if not (found.isdisjoint(op.inputs) and sources.isdisjoint(op.inputs)):
                 found.add(op.output)
         return found
 
     @cached_property
+    def reductions(self) -> list[Tensor]:
+        return _reductions(self.operations)
+
+    @cached_property
     def row_reductions(self) -> list[Tensor]:
-        reductions = (each for each in self.fusion.tensors() if each.is_reduction and each.size)
         others = (*self.column_reductions, *self.group_reductions)
-        return [each for each in reductions if each not in others]
+        return [each for each in self.reductions if each not in others]
 
     @property
     def full_outputs(self) -> list[Tensor]:
@@ -151,6 +193,11 @@ class Rows:
         inputs = (each for each in self.fusion.inputs if isinstance(each, Tensor))
         streamed = [*filter(self.is_streamed, inputs), *self.full_outputs]
         return MAX_ALIGNMENT // max((each.dtype.itemsize for each in streamed), default=4)
+
+
+def _reductions(operations: Sequence[Operation]) -> list[Tensor]:
+    results = (as_tensor(op.output) for op in operations if op.is_reduction)
+    return [each for each in results if each.size]
 
 
 def _runs(

@@ -3,23 +3,22 @@
 from __future__ import annotations
 
 import functools
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from compiler.codegen.limits import MAX_THREADS, SCRATCH_BYTES
-from compiler.codegen.lowering import lower
 from compiler.errors import ScheduleError
 from compiler.heuristics.problem import Problem
-from compiler.heuristics.schedulers.reduction import kernels, online, rules
+from compiler.heuristics.schedulers.reduction import rules
 from compiler.heuristics.schedulers.reduction.neighbours import neighbours
+from compiler.heuristics.schedulers.reduction.placement import place, reorders_results
 from compiler.heuristics.schedulers.reduction.rows import Rows
 from compiler.heuristics.schedulers.reduction.tiling import HOLD, Tiling, units
 from compiler.heuristics.space import Knob, Params, Space
-from compiler.ir.delegated import DELEGATED
 from compiler.ir.graph import operations_for
-from compiler.ir.matmuls import MATMULS
 from compiler.ir.replay import extract
 from compiler.ir.sizes import ceil_div
 from compiler.lazy import cached_property
+from compiler.passes import online
 
 MOST_REDUCTIONS = 8
 LONGEST_TWO_WAY = 2**15  # of a row whose columns are summed too, each in some thread's registers
@@ -31,7 +30,15 @@ _MOST_IN_A_TILE = 128  # elements for a thread; unrolling more takes long to bui
 class Survey:
     problem: Problem
     rows: Rows
-    needs_rows_again: bool  # whether it takes several passes even online, or sums both ways
+
+    @cached_property
+    def needs_rows_again(self) -> bool:
+        """Whether it sums both ways, or takes several passes even with online reductions."""
+        rows, fusion = self.rows, self.problem.fusion
+        if rows.column_reductions or rows.passes == 1:
+            return bool(rows.column_reductions)
+        online.rewrite(copy := extract(fusion.inputs, fusion.outputs))
+        return Rows.of(copy).passes > 1
 
     @cached_property
     def why_unsplittable(self) -> str | None:
@@ -43,8 +50,9 @@ class Survey:
             others += [output for output in fusion.outputs if output is not update]
             if any(target in op.inputs for op in operations_for(others)):
                 return "an input is updated in place, and another launch might read it"
-        trial = replace(_trial(self.rows), split=1)
-        return None if self.rows.column_reductions else _why_refused(self.problem, trial)
+        if reorders_results(self.rows):
+            return "the results are permuted, and a launch that combined them could not follow"
+        return None
 
     def rule(self) -> Tiling:
         rule = rules.holding if self.needs_rows_again else rules.streaming
@@ -93,33 +101,39 @@ class Survey:
 
 @functools.lru_cache(maxsize=8)
 def survey(problem: Problem) -> Survey | str:
-    """Or else the reason why no passes can."""
+    """What the two reduction schedulers know of a segment, or why neither can take it."""
     fusion = problem.fusion
+    operations = fusion.operations()
     if not any(output.size for output in fusion.outputs):
         return "the output is empty"
-    if any(operation.name in MATMULS for operation in fusion.operations()):
+    if any(operation.is_matmul for operation in operations):
         return "the segment has a matmul or linear"
-    if any(operation.name in DELEGATED for operation in fusion.operations()):
+    if any(operation.is_extern for operation in operations):
         return "the segment has a scan, a sort or a scatter"
-    if sum(tensor.is_reduction for tensor in fusion.tensors()) > MOST_REDUCTIONS:
+    if sum(operation.is_reduction for operation in operations) > MOST_REDUCTIONS:
         return f"the segment has over {MOST_REDUCTIONS} reductions"
     try:
-        rows = streamed = Rows.of(fusion)
-        if rows.passes > 1 and online.rewrite(copy := extract(fusion.inputs, fusion.outputs)):
-            streamed = Rows.of(copy)
+        found = Survey(problem, Rows.of(fusion))
+        if reason := _why_unfit(found):
+            return reason
+        place(found.rows)
     except ScheduleError as error:
         return error.cause
-    found = Survey(problem, rows, streamed.passes > 1 or bool(rows.column_reductions))
-    if rows.column_reductions:
-        if rows.length > LONGEST_TWO_WAY:
-            return f"rows of over {LONGEST_TWO_WAY:,} are too long to sum down their columns too"
-        if rows.count > 1 and (reason := _why_not_two_way(rows) or found.why_unsplittable):
-            return reason
+    return found
+
+
+def _why_unfit(found: Survey) -> str | None:
+    """Why no tiling suits rows that are summed both ways, or in groups."""
+    rows = found.rows
+    if rows.column_reductions and rows.length > LONGEST_TWO_WAY:
+        return f"rows of over {LONGEST_TWO_WAY:,} are too long to sum down their columns too"
+    if rows.is_two_way:
+        return _why_not_two_way(rows) or found.why_unsplittable
     if rows.group > 1 and rows.group * rows.length not in _GROUP_SIZES:
         return "a group of rows is too small to fill a block, or too large for a cluster"
     if rows.group > _MOST_IN_A_GROUP:
         return f"a block cannot take a group of over {_MOST_IN_A_GROUP} rows"
-    return _why_refused(problem, _trial(rows)) or found
+    return None
 
 
 def accepted(problem: Problem) -> Survey:
@@ -130,7 +144,7 @@ def accepted(problem: Problem) -> Survey:
 
 def _why_not_two_way(rows: Rows) -> str | None:
     """A column's sum is known only in a later launch, where the rows are gone."""
-    after = rows.readers_of(rows.column_reductions)
+    after = rows.column_results
     outputs = [output for output in rows.fusion.outputs if output in after]
     given = set[object](rows.column_reductions).__contains__
     for op in operations_for(outputs, given):
@@ -138,20 +152,4 @@ def _why_not_two_way(rows: Rows) -> str | None:
             return "a sum down the columns is needed back in the rows"
     if any(each.is_reduction for each in rows.fusion.tensors() if each in after):
         return "a sum down the columns is reduced again"
-    return None
-
-
-def _trial(rows: Rows) -> Tiling:
-    """Which threads need which results does not depend on the tiling, so one stands for all."""
-    if rows.column_reductions:
-        return Tiling(threads=512, rows=2, vector=2, split=1, hold="registers")
-    return Tiling(threads=4, rows=rows.group if rows.group > 1 else 4, vector=2)
-
-
-def _why_refused(problem: Problem, tiling: Tiling) -> str | None:
-    try:
-        for launch in kernels.schedule(problem.fusion, tiling, problem.target)[1]:
-            lower(launch.fusion)
-    except ScheduleError as error:
-        return error.cause
     return None

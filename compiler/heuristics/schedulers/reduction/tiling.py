@@ -15,7 +15,7 @@ from compiler.ir.sizes import Dynamic, ceil_div, ceil_power
 _POWERS = tuple(2**n for n in range(11))
 # Rows of 768, 5,120 or 7,168 would leave some of a power of two of threads idle.
 THREADS = tuple(sorted({*_POWERS, *(n * 2**k for n in (96, 160, 224) for k in range(3)), 768}))
-KNOBS = (
+TILING_KNOBS = (
     Knob("threads", THREADS),
     Knob("rows", _POWERS),
     Knob("vector", (1, 2, 4, 8, 16)),
@@ -42,7 +42,7 @@ class Tiling:
 
     @staticmethod
     def of(params: Params) -> Tiling:
-        threads, rows, vector, unroll, cluster, split = (int(params[k.name]) for k in KNOBS)
+        threads, rows, vector, unroll, cluster, split = (int(params[k.name]) for k in TILING_KNOBS)
         hold, preload = str(params.get(HOLD.name, "nothing")), int(params.get(PRELOAD.name, 0))
         return Tiling(threads, rows, vector, unroll, cluster, split, hold, preload)
 
@@ -121,15 +121,8 @@ def make_loops(rows: Rows, tiling: Tiling, target: Target) -> Loops:
             parts = made[-1]
         rest.parallel = ParallelType.unroll if is_one_tile else ParallelType.serial
         made.append(rest)
-    if rows.group > 1:  # a block has one group
-        if kept[-1].known_size == rows.group:
-            made.append(kept.pop())
-            made[-1].parallel = far
-        else:
-            kept[-1] = take(kept[-1], rows.group, far)
-        if kept:
-            made.append(loop.merge_axes(kept))
-            made[-1].parallel = ParallelType.grid_x
+    if rows.group > 1:
+        made += rows.spread_groups(loop, kept)
     elif kept:
         rest = take(loop.merge_axes(kept), tiling.rows, far if rows.is_inner else near)
         if rows.column_reductions:  # a block goes through many rows, and sums down its columns

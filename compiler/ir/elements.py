@@ -9,7 +9,6 @@ from compiler.ir.access import access
 from compiler.ir.domain import IterDomain
 from compiler.ir.graph import Scalar, Tensor, Value, operations_for
 from compiler.ir.index import ZERO, Index, Lookup, Predicate, Variable
-from compiler.ir.movement import LOOKUPS
 from compiler.ir.solver import Solution
 
 
@@ -70,7 +69,7 @@ def step_for(element: Element, solution: Solution) -> Step:
         mask = tuple(dict.fromkeys(element.mask + found.predicates))
         return Element(value, found.index, mask), found.predicates
 
-    if operation.name in LOOKUPS:
+    if operation.is_gather:
         position, _ = reads = read(1)
         assert isinstance(position, Element)
         size = operation.tensor_inputs[0].axes[operation.dims[0]].known_size

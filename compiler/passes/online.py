@@ -23,7 +23,8 @@ from compiler.ir.graph import (
     operations_for,
 )
 from compiler.ir.operations import apply, apply_to_tensors, compute
-from compiler.ir.reductions import STATES
+from compiler.ir.ops.catalog import OPS
+from compiler.ir.ops.reductions import STATES
 from compiler.ir.rescaling import deviation_scale, unscaled
 
 _UNCHANGING = ("cast", "set", "broadcast", "expand", "squeeze", "reshape", "contiguous")
@@ -50,7 +51,7 @@ class Follower:
             value = apply_to_tensors("sum", [value], value.dtype, last)
             value.allocation = Allocation.dense(value.axes)
         name = "set" if value.dtype is self.tensor.dtype else "cast"
-        self.tensor.definition = Operation(name, (value,), self.tensor)
+        self.tensor.definition = Operation(OPS[name], (value,), (self.tensor,))
 
 
 def rewrite(fusion: Fusion) -> list[Follower]:

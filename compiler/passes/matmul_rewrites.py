@@ -1,14 +1,18 @@
-"""Copies of a segment in which something else stands for its matmul."""
+"""Rewrites of a segment with a matmul, each into the form that some kernel computes.
+
+Each returns a copy, since the other kernels need the segment as it was.
+"""
 
 from __future__ import annotations
 
-from compiler.codegen.matmul.operands import UnsupportedError
+from collections.abc import Mapping
+
 from compiler.ir.domain import IterDomain
 from compiler.ir.dtypes import DataType
 from compiler.ir.graph import Allocation, Fusion, Operation, Tensor, Value, as_tensor
 from compiler.ir.layout import allocated, copy_of
-from compiler.ir.matmuls import MATMULS
 from compiler.ir.operations import apply_to_tensors, cast_tensor
+from compiler.ir.ops.matmuls import MATMULS, operand_orders
 from compiler.ir.replay import as_input, extract, replay, same_layout
 from compiler.ir.sizes import Dynamic
 
@@ -18,12 +22,12 @@ def with_matrices(fusion: Fusion, matmul: Operation) -> Fusion:
     (a, b, *biases), result = matmul.tensor_inputs, as_tensor(matmul.output)
     if a.rank > 1 and b.rank > 1:
         return fusion
-    if a.rank == b.rank:
-        raise UnsupportedError("both operands are vectors, which leaves a tile almost empty")
     if a.rank == 1:
         a = apply_to_tensors("broadcast", [a], a.dtype, [0])
     else:
-        b = apply_to_tensors("broadcast", [b], b.dtype, [int(not MATMULS[matmul.name].b)])
+        b = apply_to_tensors(
+            "broadcast", [b], b.dtype, [int(not MATMULS[matmul.name].transposes_b)]
+        )
     wide = apply_to_tensors(matmul.name, [a, b, *biases], result.dtype)
     assert wide.definition is not None
     wide.definition.is_approximate = matmul.is_approximate
@@ -67,3 +71,48 @@ def after_accumulators(
         )
     total = copy_of(accumulators) if total is accumulators else total
     return replacing(fusion, result, cast_tensor(total, result.dtype), accumulators)
+
+
+def with_stored_operands(fusion: Fusion, copies: Mapping[int, Tensor]) -> Fusion:
+    """The segment with more inputs, which hold copies of its matmul's operands, by their places.
+
+    A copy may have been padded, and is then sliced back to its operand's size.
+    """
+    rest = extract(fusion.inputs, fusion.outputs)
+    (matmul,) = (op for op in rest.operations() if op.is_matmul)
+    inputs = list(matmul.tensor_inputs)
+    for place, copy in copies.items():
+        rest.inputs.append(stored := as_tensor(as_input(copy)))
+        bounds = [each for axis in inputs[place].axes for each in (0, axis.known_size, 1)]
+        if stored.shape != inputs[place].shape:
+            stored = allocated(apply_to_tensors("slice", [stored], stored.dtype, (), bounds))
+        inputs[place] = stored
+    matmul.inputs = tuple(inputs)
+    return rest
+
+
+def as_reduction(fusion: Fusion) -> Fusion:
+    """The segment with a broadcast, a multiplication and a sum in its matmul's place."""
+    (matmul,) = (op for op in fusion.operations() if op.is_matmul)
+    return replacing(fusion, as_tensor(matmul.output), _as_sum(matmul))
+
+
+def _as_sum(op: Operation) -> Tensor:
+    """A matmul's result, from new ops on the same operands."""
+    dtype = op.output.dtype.widened
+
+    def make(name: str, *operands: Tensor, dims: tuple[int, ...] = ()) -> Tensor:
+        return apply_to_tensors(name, operands, dtype, dims)
+
+    a, b, *biases = (cast_tensor(each, dtype) for each in op.tensor_inputs)
+    order_a, order_b = operand_orders(op)
+    a, b = make("permute", a, dims=tuple(order_a)), make("permute", b, dims=tuple(order_b))
+    has_columns = b.rank > 1
+    if has_columns:  # (m, k, 1) by (1, k, n)
+        b = make("broadcast", b, dims=(b.rank - 2,)) if a.rank > 1 else b
+        a = make("broadcast", a, dims=(a.rank,))
+    terms = make("mul", a, b)
+    accumulator = make("sum", terms, dims=(terms.rank - 1 - has_columns,))
+    for bias in biases:
+        accumulator = make("add", accumulator, bias)
+    return cast_tensor(accumulator, op.output.dtype)

@@ -11,7 +11,6 @@ from collections import Counter
 from compiler.errors import ProgramError
 from compiler.ir.dtypes import DataType
 from compiler.ir.graph import Fusion, Operation, Scalar, Tensor, Value
-from compiler.ir.matmuls import MATMULS
 from compiler.ir.operations import apply_to_tensors, cast_tensor, iota_along
 from compiler.ir.replay import as_input, replay
 from compiler.passes.contraction import as_matmul
@@ -19,7 +18,7 @@ from compiler.passes.short_sums import as_additions, short_sums
 from compiler.passes.spell_out import spell_out
 
 
-def specialize(fusion: Fusion) -> Fusion:
+def canonicalize(fusion: Fusion) -> Fusion:
     """Takes a concretized fusion, which it uses up."""
     operations = fusion.operations()
     uses = Counter([*fusion.outputs, *(value for op in operations for value in op.inputs)])
@@ -31,11 +30,11 @@ def specialize(fusion: Fusion) -> Fusion:
         if replaced:
             op.inputs = tuple(replaced.get(value, value) for value in op.inputs)
         try:
-            if isinstance(op.output, Tensor) and (
-                new := _replacement(op, op.output, rounded, short)
+            if isinstance(old := op.outputs[0], Tensor) and (
+                new := _replacement(op, old, rounded, short)
             ):
-                order = op.output.order
-                replaced[op.output] = (
+                order = old.order
+                replaced[old] = (
                     apply_to_tensors("stride_order", [new], new.dtype, order) if order else new
                 )
         except ProgramError as error:
@@ -68,7 +67,7 @@ def _replacement(
     matmul = as_matmul(total.definition.tensor_inputs[0], total.definition.dims, result.dtype)
     if matmul is None and total in short:
         return cast_tensor(as_additions(total.definition), result.dtype)
-    if matmul is None or (matmul.definition and matmul.definition.name in MATMULS):
+    if matmul is None or (matmul.definition and matmul.definition.is_matmul):
         return matmul
     return apply_to_tensors("contiguous", [matmul], matmul.dtype)  # as the sum would be
 

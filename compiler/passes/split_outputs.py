@@ -24,9 +24,9 @@ from compiler.ir.graph import (
     operations_for,
 )
 from compiler.ir.layout import allocated
-from compiler.ir.movement import TO_THE_END
 from compiler.ir.operations import apply_to_tensors
-from compiler.ir.pointwise import POINTWISE, instructions
+from compiler.ir.ops.record import Pointwise
+from compiler.ir.ops.views import TO_THE_END
 from compiler.ir.replay import extract, same_layout
 from compiler.ir.sizes import Dynamic, Opaque
 
@@ -36,9 +36,7 @@ _LEAST_BYTES = 32  # of a part's rows
 _DEEPEST = 100  # ops between a join and the output, through which this recurses
 _JOINS = ("pad", "cat")
 _PASSING = (
-    *POINTWISE,
     *_JOINS,
-    "cast",
     "permute",
     "stride_order",
     "contiguous",
@@ -53,8 +51,8 @@ class Parts:
     places: tuple[Tensor, ...]  # for each of its outputs, an original one or a view of that
 
 
-@functools.lru_cache(maxsize=8)
-def in_parts(fusion: Fusion) -> Parts | None:
+def split_outputs(fusion: Fusion) -> Parts | None:
+    """The segment with parts for outputs, or None if no output is worth splitting."""
     operations = fusion.operations()
     is_open = any(isinstance(n, Opaque) for op in operations for n in op.amounts)
     if is_open or fusion.updates() or not any(map(_hides_work, operations)):
@@ -71,8 +69,8 @@ def _hides_work(op: Operation) -> bool:
     """Parts that are only moved cost nothing where they are masked out."""
     if op.name not in _JOINS or not isinstance(op.output, Tensor) or op.output.size < _LEAST_SIZE:
         return False
-    before = (each for each in operations_for(op.inputs) if each.name in POINTWISE)
-    return any(len(each.tensor_inputs) > 1 or instructions(each.name) > 1 for each in before)
+    before = (each for each in operations_for(op.inputs) if isinstance(each.kind, Pointwise))
+    return any(len(each.tensor_inputs) > 1 or each.kind.instructions > 1 for each in before)
 
 
 class _Cutter:
@@ -174,7 +172,7 @@ def _sources(op: Operation, axis: int) -> dict[int, tuple[int, int, Fraction]]:
             found[place] = axis, start, Fraction(1)
             if op.dims == (axis,):
                 start += operand.shape[axis]
-        elif op.name in _PASSING:
+        elif op.is_elementwise or op.name in _PASSING:
             for own, fed in enumerate(fed_places(op, place)):
                 if fed == axis and operand.shape[own] == result.shape[axis]:
                     found[place] = own, 0, Fraction(1)

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from compiler import DataType, FusionDefinition, fuse, ops
 from compiler.frontend.fuse import trace
 from compiler.heuristics.registry import accepting
-from compiler.heuristics.schedulers.matmul import front as matmul
+from compiler.heuristics.schedulers.matmul import cutlass
 from compiler.runtime.arguments import describe_call
 from tests.tensors import H100, laid_out, problem_for, problems_for, randn
 
@@ -157,8 +157,8 @@ def test_other_maps_get_a_reason_and_no_name(equation, reason, is_matmul, writte
 def test_cutlass_takes_any_matmul_up_to_views_with_no_copy(equation, written):
     described = describe_call(arrays(equation, dtype=torch.bfloat16)).arguments
     (first,) = problems_for(written(equation), described)
-    product = matmul.schedule(first, matmul.default(first)).matmul
-    assert ({product.m, product.n}, product.k) == ({8, 16}, 24)
+    (gemm,) = cutlass.schedule(first, cutlass.default(first)).kernels
+    assert ({gemm.matmul.m, gemm.matmul.n}, gemm.matmul.k) == ({8, 16}, 24)
 
 
 def looped(ins, out, maps, extents, body):
@@ -263,7 +263,7 @@ def test_a_definition_takes_a_generic_and_prints_it():
         total, product = each.validate(operands)
         assert_contracts(total, "mk,nk->mn", *operands)
         assert torch.equal(product, total - operands[2])
-        assert names(each.explain(operands)) == ["matmul_transpose_b"] * 2
+        assert names(each.explain(operands)) == ["matmul_transpose_b"]  # which both outputs use
     assert not hasattr(a, "__add__")
 
 

@@ -1,0 +1,48 @@
+"""Prints the IR after each pass of the pipeline, if `FUSETUNE_DUMP_IR` is set."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Sequence
+from typing import TypeAlias, TypeVar
+
+from compiler.heuristics.choose import Choice
+from compiler.heuristics.space import format_params
+from compiler.ir.graph import Fusion
+from compiler.ir.printer import format_fusion, value_names
+from compiler.launch.printer import format_program
+from compiler.launch.program import Program
+from compiler.passes.materialize import Materialization
+from compiler.passes.segments import Segment
+
+SETTING = "FUSETUNE_DUMP_IR"
+_IR: TypeAlias = Fusion | Materialization | Program | Sequence[Segment] | Sequence[Choice]
+IR = TypeVar("IR", bound=_IR)
+
+
+def dump(name: str, ir: IR) -> IR:
+    """Returns what the pass with this name gave."""
+    if os.environ.get(SETTING, "0") not in ("", "0"):
+        print(f"=== after {name} ===\n{_format(ir)}\n", file=sys.stderr)
+    return ir
+
+
+def _format(ir: _IR | Segment | Choice) -> str:
+    match ir:
+        case Fusion():
+            return format_fusion(ir)
+        case Materialization():
+            names = value_names(ir.fusion)
+            stored = ", ".join(names[each] for each in ir.tensors)
+            return f"{format_fusion(ir.fusion)}\nmaterialized: {stored}"
+        case Program():
+            return format_program(ir)
+        case Segment():
+            return format_fusion(ir.fusion)
+        case Choice():
+            heading = f"{ir.scheduler} ({ir.origin}): {format_params(ir.params)}"
+            kernels = (format_fusion(kernel.fusion) for kernel in ir.program.kernels)
+            return "\n".join([heading, *kernels])
+    parts: Sequence[Segment | Choice] = ir
+    return "\n\n".join(f"segment {n}:\n{_format(each)}" for n, each in enumerate(parts))

@@ -1,0 +1,33 @@
+"""Answers the segmenter's questions about what may fuse, from what the schedulers accept."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+from compiler.heuristics.problem import Problem, Target
+from compiler.heuristics.registry import SCHEDULERS
+from compiler.heuristics.schedulers.matmul import policy, support
+from compiler.heuristics.schedulers.reduction.survey import survey
+from compiler.ir.graph import Fusion
+
+
+@dataclass(frozen=True)
+class SchedulerRules:
+    """The `FusionRules` of passes/segments.py, for one kind of device. It generates no code."""
+
+    target: Target
+
+    def fits(self, fusion: Fusion) -> bool:
+        problem = Problem(fusion, self.target)
+        # One of the reduction schedulers takes whatever passes their survey. To find which is slow.
+        is_surveyed = not isinstance(survey(problem), str)
+        return is_surveyed or any(each.why_declined(problem) is None for each in SCHEDULERS)
+
+    def why_no_matmul_kernel(self, fusion: Fusion) -> str | None:
+        return support.why_no_kernel(Problem(fusion, self.target))
+
+    def prologue_gain(self, fusion: Fusion) -> float:
+        """A small matmul takes any prologue, since a launch would cost more than the work."""
+        problem = Problem(fusion, self.target)
+        return math.inf if policy.is_small(problem) else policy.mma_gain(problem)

@@ -1,0 +1,76 @@
+"""Weighs the matmul kernels against each other: the rule's choice, and the rivals worth trying."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from compiler.heuristics.problem import Problem
+from compiler.heuristics.scheduler import Features
+from compiler.heuristics.schedulers import expr_eval
+from compiler.heuristics.schedulers.matmul import cutlass_costs, launches, mma_costs, support
+from compiler.heuristics.schedulers.matmul.analysis import analyze
+from compiler.heuristics.space import (
+    Params,
+    Point,
+)
+
+_SMALL = 2**28  # multiplications, which take a few microseconds on any tile
+_FEWEST_MEASURED = 2**22  # multiplications, in the matmuls with odd rows that cuBLAS was timed on
+_RIVALS, _HOPELESS = 4, 1.5
+_LIBRARY_US = 3.0  # that another launch adds
+
+
+def is_small(problem: Problem) -> bool:
+    return analyze(problem.fusion).matmul.multiplications <= _SMALL
+
+
+def mma_gain(problem: Problem) -> float:
+    """The microseconds by which the generated kernel should beat copies and a faster kernel."""
+    return cutlass_costs.estimate(problem) - mma_costs.estimate(problem)
+
+
+def preferred_kernel(problem: Problem) -> str:
+    """The value of `kernel` that the rule picks."""
+    analysis = analyze(problem.fusion)
+    if support.why_not_in_place(problem) is None:
+        return support.CUTLASS
+    if analysis.has_prologue or is_small(problem) or mma_gain(problem) > 0:
+        return support.MMA
+    if support.why_no_cutlass(problem) is None:
+        return support.CUTLASS
+    epilogue_us = analysis.epilogue_bytes / launches.BYTES_A_US
+    unfused = cutlass_costs.estimate(problem) + _LIBRARY_US + epilogue_us
+    return support.MMA if mma_costs.estimate(problem) < unfused else support.LIBRARY
+
+
+def as_rivals(points: list[Params], slowdown: float) -> list[Params]:
+    """The few points that are tried of the kernel which suits the operands less."""
+    return points[: _RIVALS // 2 if slowdown > _HOPELESS else _RIVALS]
+
+
+def features(problem: Problem) -> Features:
+    """The features of all four, since one model ranks their candidates together."""
+    return {**cutlass_costs.features(problem), **mma_costs.features(problem)}
+
+
+def with_known_losers_last(problem: Problem, ranking: Sequence[Point]) -> list[Point]:
+    """A model's ranking, mended for two things that no feature shows.
+
+    On rows of odd length, cuBLAS lost all of 68 problems on an H100, and some by six times. Where
+    it can be given aligned pieces, it still beats the generated kernel.
+    """
+    if not ranking or support.why_not_hopper(problem) or support.why_no_kernel(problem):
+        return list(ranking)
+    analysis = analyze(problem.fusion)
+    matmul = analysis.matmul
+    lines = (matmul.a.leading_stride, matmul.b.leading_stride, matmul.n)
+    is_measured = matmul.multiplications >= _FEWEST_MEASURED and min(matmul.m, matmul.n) > 1
+    is_odd = is_measured and matmul.dtype.is_float16 and any(length % 2 for length in lines)
+    has_pieces = support.is_alone(problem) and expr_eval.suits_pieces(analysis.operation)
+
+    def handicap(point: Point) -> int:
+        if point.scheduler == expr_eval.NAME or point.kernel == support.LIBRARY:
+            return int(is_odd)
+        return 2 * (has_pieces and point.kernel != support.CUTLASS)
+
+    return sorted(ranking, key=handicap)

@@ -1,0 +1,94 @@
+"""Says which matmul kernels can run a segment, and why the others cannot."""
+
+from __future__ import annotations
+
+import functools
+
+from compiler.codegen.matmul.dataflow import only_matmul
+from compiler.codegen.matmul.operands import Matrix, UnsupportedError
+from compiler.heuristics.problem import Problem
+from compiler.heuristics.schedulers import expr_eval, pointwise
+from compiler.heuristics.schedulers.matmul import launches
+from compiler.heuristics.schedulers.matmul.analysis import Analysis, analyze
+from compiler.ir.graph import Fusion
+from compiler.matmul_cutlass import tma
+
+NAME = "matmul"
+VERSION = 2
+CUTLASS, LIBRARY, MMA, MATVEC = "cutlass", "library", "mma", "reduction"  # the values of `kernel`
+MOST_ON_HOST = 2**28  # multiplications, which take the generated kernel about a second there
+
+
+def why_no_kernel(problem: Problem) -> str | None:
+    """Why neither tensor-core kernel takes the segment as it lies. Then all four decline it."""
+    try:
+        analysis = analyze(problem.fusion)
+    except UnsupportedError as reason:
+        return str(reason)
+    no_mma, has_vector = why_no_mma(problem), analysis.fusion is not problem.fusion
+    if has_vector and (no_mma or is_alone(problem)):
+        return "an operand is a vector, which leaves a tile almost empty"
+    if no_mma and (no_cutlass := why_not_in_place(problem)):
+        return f"{no_cutlass}; {no_mma}"
+    if problem.fusion.updates():
+        return pointwise.why_declined(launches.after_matmul(problem))
+    return None
+
+
+def is_alone(problem: Problem) -> bool:
+    """Whether the matmul is all the segment's work. Then the library's call is `expr_eval`'s."""
+    fusion = problem.fusion
+    return expr_eval.work(fusion) == fusion.outputs == [only_matmul(fusion)[1]]
+
+
+def why_no_mma(problem: Problem) -> str | None:
+    matmul, target = analyze(problem.fusion).matmul, problem.target
+    if not matmul.dtype.is_float16:
+        return f"the generated kernel takes float16 and bfloat16, and not {matmul.dtype.value}"
+    if not target.has_mma:
+        return f"the generated kernel needs sm_80 or later, and this is {target.name}"
+    if target.arch is None and matmul.multiplications > MOST_ON_HOST:
+        return "the host runs the generated kernel on at most 2^28 multiplications"
+    return None
+
+
+def why_not_hopper(problem: Problem) -> str | None:
+    if problem.target.arch == "sm_90a":
+        return None
+    return f"the CUTLASS kernels need a Hopper GPU (sm_90a), and this is {problem.target.name}"
+
+
+def why_not_in_place(problem: Problem) -> str | None:
+    """Why CUTLASS cannot run it without copies."""
+    return tma.why_unreadable(analyze(problem.fusion).matmul) or why_not_hopper(problem)
+
+
+def why_no_cutlass(problem: Problem) -> str | None:
+    """Why CUTLASS cannot run it even after copies."""
+    return why_not_hopper(problem) or tma.why_unreadable(staged(problem).matmul)
+
+
+def fallback(problem: Problem) -> str | None:
+    """For `explain`: why a Hopper GPU's fastest kernels cannot read these operands."""
+    if why_not_hopper(problem) or why_no_kernel(problem):
+        return None
+    reason = None if analyze(problem.fusion).has_prologue else why_not_in_place(problem)
+    return reason and f"CUTLASS cannot read the operands where they lie, because {reason}"
+
+
+def unreadable_operands(analysis: Analysis) -> list[Matrix]:
+    """The operands that CUTLASS needs padded copies of."""
+    return [each for each in analysis.matrices if tma.why_not_in_place(analysis.matmul, each)]
+
+
+@functools.lru_cache(maxsize=16)
+def staging(fusion: Fusion) -> launches.Staging:
+    analysis = analyze(fusion)
+    copies = {each.place: launches.padded(each) for each in unreadable_operands(analysis)}
+    return launches.Staging.of(analysis.fusion, copies)
+
+
+def staged(problem: Problem) -> Analysis:
+    """The matmul as CUTLASS gets it, after those copies."""
+    own = staging(problem.fusion)
+    return analyze(own.rest if own.copies else problem.fusion)

@@ -1,0 +1,92 @@
+"""Schedules all the segments of a fusion, with any parameters that were set by hand."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import TypeAlias
+
+from compiler.codegen.kernel import generate
+from compiler.errors import ScheduleError
+from compiler.heuristics.choose import Choice, IsBuilt, by_name, choose, library_stands_in_for
+from compiler.heuristics.problem import Problem, Target
+from compiler.heuristics.registry import defaults, refusals
+from compiler.heuristics.schedulers.matmul.support import MMA
+from compiler.heuristics.space import KERNEL_PARAMETER, Params
+from compiler.ir.scheduling import reduce_within_blocks
+from compiler.launch.builder import no_work, single_launch
+from compiler.passes.segments import Segment
+
+SegmentParams: TypeAlias = Mapping[int, Params]  # by the numbers that `explain` gives segments
+AS_SCHEDULED = "manual"  # stands for a scheduler's name, where the user has made the loops
+_MOST_OPS_LISTED = 6
+
+
+def asks_for_prologues(segments: Sequence[Segment], params: SegmentParams) -> bool:
+    """Whether `kernel="mma"` is given for a segment that has no matmul.
+
+    That asks for every matmul to compute its own operands, as only the generated kernel can.
+    """
+    asked = (n for n, own in params.items() if own.get(KERNEL_PARAMETER) == MMA)
+    return any(n in range(len(segments)) and not segments[n].has_matmul for n in asked)
+
+
+def waiting_segments(
+    segments: Sequence[Segment], target: Target, params: SegmentParams, is_built: IsBuilt
+) -> Callable[[int], bool]:
+    """A test of whether the library multiplies in a segment, only until a kernel is built."""
+    return lambda number: (
+        number not in params
+        and bool(library_stands_in_for(Problem(segments[number].fusion, target), is_built))
+    )
+
+
+def schedule_segments(
+    segments: Sequence[Segment],
+    target: Target,
+    params: SegmentParams,
+    is_built: IsBuilt,
+    first: Sequence[Choice],
+) -> list[Choice]:
+    for number in params:
+        if number not in range(len(segments)):
+            listing = _listing(segments, target)
+            raise ScheduleError(f"parameters were given for segment {number}, but {listing}")
+    choices = []
+    for number, segment in enumerate(segments):
+        problem = Problem(segment.fusion, target)
+        try:
+            choice = choose(problem, params.get(number), is_built, first)
+        except ScheduleError as error:
+            if number not in params:
+                raise
+            listing = _listing(segments, target)
+            raise ScheduleError(f"in segment {number}, {error.cause}\n{listing}") from None
+        if segment.once_built:
+            awaited = library_stands_in_for(Problem(segment.once_built, target), is_built)
+            choice = replace(choice, awaits=awaited)
+        choices.append(replace(choice, refusals=refusals(problem)))
+    return choices
+
+
+def schedule_whole(segment: Segment, target: Target, scheduler: str, params: Params) -> Choice:
+    """A whole fusion as one segment: by the scheduler with this name, or else `AS_SCHEDULED`."""
+    fusion = segment.fusion
+    if scheduler != AS_SCHEDULED:
+        problem = Problem(fusion, target)
+        return replace(by_name(problem, scheduler, params), refusals=refusals(problem))
+    reduce_within_blocks(fusion)
+    has_work = any(output.size for output in fusion.outputs)
+    program = single_launch(generate(fusion, is_manual=True)) if has_work else no_work(fusion)
+    return Choice(AS_SCHEDULED, {}, "manual", program)
+
+
+def _listing(segments: Sequence[Segment], target: Target) -> str:
+    """The segments, for an error about parameters that fit none of them."""
+    lines = [f"the fusion's segments are these {len(segments)}, as `explain` shows them:"]
+    for number, segment in enumerate(segments):
+        ops = list(dict.fromkeys(op.name for op in segment.fusion.operations()))
+        ops[_MOST_OPS_LISTED:] = ["..."] * (len(ops) > _MOST_OPS_LISTED)
+        schedulers = " or ".join(defaults(Problem(segment.fusion, target)))
+        lines.append(f"segment {number} ({schedulers}): {', '.join(ops)}")
+    return "\n  ".join(lines)

@@ -1,0 +1,35 @@
+"""The description of an array that stands for it while a call is planned."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from compiler.ir.dtypes import DataType
+from compiler.ir.graph import MAX_ALIGNMENT, Tensor, span_of
+
+
+@dataclass(frozen=True)
+class ArraySpec:
+    """All that the compiler knows of an array."""
+
+    dtype: DataType
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]  # in elements
+    alignment: int = MAX_ALIGNMENT  # of its first element, in bytes
+
+    @staticmethod
+    def of(tensor: Tensor) -> ArraySpec:
+        return ArraySpec(tensor.dtype, tensor.shape, tensor.strides, tensor.layout.alignment)
+
+    @property
+    def byte_range(self) -> tuple[int, int]:
+        """Where its memory starts and ends, from the address of its first element."""
+        low, high = span_of(self.shape, self.strides)
+        return low * self.dtype.itemsize, high * self.dtype.itemsize
+
+    @property
+    def room(self) -> tuple[int, int]:
+        """In an aligned buffer that holds such an array: its first element, and the length."""
+        (low, high), itemsize = span_of(self.shape, self.strides), self.dtype.itemsize
+        first = -low + (self.alignment + low * itemsize) % MAX_ALIGNMENT // itemsize
+        return first, first + high

@@ -1,0 +1,105 @@
+"""The ops that multiply matrices. Their names are those of MLIR's `linalg`, and `linear`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import numpy as np
+
+from compiler.errors import DTypeError, ShapeError
+from compiler.ir import reference
+from compiler.ir.domain import Axes
+from compiler.ir.dtypes import DataType
+from compiler.ir.graph import Operation
+from compiler.ir.ops.record import (
+    Matmul,
+    register,
+)
+from compiler.ir.reference import Values
+from compiler.ir.shapes import (
+    Request,
+    broadcast_together,
+    differ,
+    format_shape,
+)
+
+UNNAMED = "contraction"  # a matmul only after views of its operands and its result
+
+
+def operand_orders(op: Operation) -> list[list[int]]:
+    """For each of a matmul's two factors, the order in which `torch.matmul` takes its axes."""
+    assert isinstance(op.kind, Matmul)
+    a, b, *_ = op.tensor_inputs
+    return op.kind.operand_orders(a.rank, b.rank)
+
+
+def _factor_axes(request: Request) -> tuple[Axes, Axes]:
+    """The axes of a matmul's operands, as `torch.matmul` would take them."""
+    name, (a, b, *_) = request.name, request.tensors
+    shapes = f"{format_shape(a.axes)} and {format_shape(b.axes)}"
+    if any(tensor.dtype is not a.dtype for tensor in request.tensors):
+        dtypes = " and ".join(tensor.dtype.value for tensor in request.tensors)
+        raise DTypeError(f"{name} needs one dtype throughout, but got {dtypes}: cast one of them")
+    if a.dtype is DataType.Bool:
+        raise DTypeError(f"{name} does not take bool tensors: cast them to a number type")
+    if a.rank == 0 or b.rank == 0:
+        raise ShapeError(f"{name} does not take a 0-d operand, but got sizes {shapes}")
+    order_a, order_b = MATMULS[name].operand_orders(a.rank, b.rank)
+    left, right = tuple(a.axes[n] for n in order_a), tuple(b.axes[n] for n in order_b)
+    if differ(left[-1], right[-2:][0]):
+        raise ShapeError(
+            f"{name} cannot multiply sizes {shapes}: the inner size K is "
+            f"{left[-1].size} on one side and {right[-2:][0].size} on the other"
+        )
+    return left, right
+
+
+def _matmul_axes(request: Request) -> Axes:
+    a, b = _factor_axes(request)
+    batch = broadcast_together(request, [a[:-2], b[:-2]])
+    rows, columns = a[-2:-1], b[1:][-1:]  # a 1-d operand has none
+    return batch + tuple(axis.copy() for axis in rows + columns)
+
+
+def _linear_axes(request: Request) -> Axes:
+    x, weight, *biases = request.tensors
+    _factor_axes(request)
+    if weight.rank > 2:
+        raise ShapeError(
+            f"linear needs a weight of size (out, in), not {format_shape(weight.axes)}"
+        )
+    for bias in biases:
+        if (bias.rank, weight.rank) != (1, 2) or differ(bias.axes[0], weight.axes[0]):
+            raise ShapeError(
+                f"linear needs a bias of size (out,) for a weight of size (out, in), but got "
+                f"{format_shape(bias.axes)} and {format_shape(weight.axes)}"
+            )
+    return tuple(axis.copy() for axis in x.axes[:-1] + weight.axes[:-1])
+
+
+def _multiplied(op: Operation, *operands: Values) -> Values:
+    a, b, *biases = (reference.widest(each, op.output.dtype) for each in operands)
+    order_a, order_b = operand_orders(op)
+    return np.asarray(sum(biases, a.transpose(order_a) @ b.transpose(order_b)))
+
+
+def _define(
+    name: str, transposes: str = "", axes: Callable[[Request], Axes] = _matmul_axes
+) -> None:
+    record = Matmul(
+        name=name,
+        axes=axes,
+        reference=_multiplied,
+        transposes_a="a" in transposes,
+        transposes_b="b" in transposes,
+    )
+    MATMULS[name] = register(record)
+
+
+MATMULS: dict[str, Matmul] = {}
+for _prefix in ("", "batch_"):
+    _define(f"{_prefix}matmul")
+    _define(f"{_prefix}matmul_transpose_a", transposes="a")
+    _define(f"{_prefix}matmul_transpose_b", transposes="b")
+_define("linear", transposes="b", axes=_linear_axes)  # a third operand is a bias
+_define(UNNAMED)

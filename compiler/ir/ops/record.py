@@ -1,0 +1,193 @@
+"""The record that defines an op, with a subclass for each family of ops.
+
+Everything that the compiler knows of an op is in its record, and passes ask the record rather than
+keep lists of names. An `Operation` in a graph is one use of an op, and its `kind` is the record.
+"""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, SupportsIndex, TypeVar
+
+from numpy.typing import ArrayLike
+
+from compiler.ir.dtypes import DataType, Number
+
+if TYPE_CHECKING:
+    from compiler.ir.access import Access, Read
+    from compiler.ir.domain import Axes
+    from compiler.ir.graph import Operation
+    from compiler.ir.shapes import Request
+
+OPS: dict[str, OpDef] = {}
+Record = TypeVar("Record", bound="OpDef")
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class OpDef:
+    name: str
+    # Checks the operands, and gives a result's axes. It runs when the op is traced, on the sizes
+    # that are known then, and again at concretization. None if the result is a scalar.
+    axes: Callable[[Request], Axes] | None
+    # What the op means, in NumPy: from the operation and its operands to its result, or to a tuple
+    # of its results. None for an op that passes replace or add, which the evaluator never meets.
+    reference: Callable[..., ArrayLike] | None
+    # For each axis of one operand, the result's axis that alone decides its index, if any does.
+    # None if the operand's last axes are the result's last, as in broadcasting.
+    axis_map: Callable[[Operation, int], list[int | None]] | None = None
+    # The element of an operand that an element of the result reads, if `axis_map` is not enough.
+    index: Callable[[Read], Access] | None = None
+    instructions: int = 0  # about how many it takes for one element
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
+        """A registered record is pickled as its name, since it may hold lambdas."""
+        is_registered = OPS.get(self.name) is self
+        return (_named, (self.name,)) if is_registered else super().__reduce_ex__(protocol)
+
+
+def register(record: Record) -> Record:
+    """Makes an op known by its name."""
+    OPS[record.name] = record
+    return record
+
+
+def _named(name: str) -> OpDef:
+    return OPS[name]
+
+
+class Typing(enum.Enum):
+    """How an op's operand and result types follow from the types that it is given."""
+
+    FLOATING = enum.auto()  # integers and bools become float32
+    FLOAT_ONLY = enum.auto()
+    PROMOTED = enum.auto()
+    NUMERIC = enum.auto()  # promoted; bools are refused
+    SAME = enum.auto()  # the result keeps its type, a narrow one too
+    BITWISE = enum.auto()  # integers and bools
+    INTEGER = enum.auto()
+    PREDICATE = enum.auto()  # promoted, and gives bool
+    LOGICAL = enum.auto()  # each operand becomes bool
+    SELECT = enum.auto()  # a bool, then operands that are promoted and keep their type
+    PARTS = enum.auto()  # between a complex number and its parts
+
+
+class Rounding(enum.Enum):
+    """The error that a pointwise op adds to a floating result."""
+
+    NONE = enum.auto()  # it selects, or changes a sign
+    WHOLE = enum.auto()  # none either, since the result is a whole number
+    OF_RESULT = enum.auto()  # a share of the result
+    OF_OPERANDS = enum.auto()  # also a share of the operands, since terms of their size cancel
+
+
+class RelativeError(enum.Enum):
+    """What becomes of the relative errors of a pointwise op's operands."""
+
+    MAY_GROW = enum.auto()
+    KEPT = enum.auto()  # the result has that of one operand
+    ADDED = enum.auto()  # as in a multiplication
+
+
+@dataclass(frozen=True)
+class Approximation:
+    """A faster float32 form of an op, which passes/precision.py may choose."""
+
+    cuda: str
+    error: float  # at most, as a share of the result
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Elementwise(OpDef):
+    """A cast or a `Pointwise` op: each result depends on one element of each operand."""
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Pointwise(Elementwise):
+    """Arithmetic. Its operands share one type, which is never a narrow float."""
+
+    typing: Typing
+    cuda: str  # a C++ expression over {a}, {b} and {c}; codegen/headers defines each `ft::` name
+    numpy: Callable[..., ArrayLike]
+    cuda_integer: str | None = None  # the expression for integers and bools, where it differs
+    cuda_complex: str | None = None  # None if it takes no complex numbers
+    approximation: Approximation | None = None
+    rounding: Rounding = Rounding.OF_RESULT
+    relative_error: RelativeError = RelativeError.MAY_GROW
+    divides: bool = False  # whether an integer second operand must not be zero
+    has_slow_path: bool = False  # whether its code is long, though most elements skip much of it
+    rivals_memory: bool = False  # whether on 16-bit data it takes about as long as the loads do
+
+    @property
+    def arity(self) -> int:
+        return sum(f"{{{operand}}}" in self.cuda for operand in "abc")
+
+
+class Viewing(enum.Enum):
+    """Whether a movement's result can share its operand's memory."""
+
+    NEVER = enum.auto()
+    IF_STRIDES_ALLOW = enum.auto()
+    ALWAYS = enum.auto()
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Movement(OpDef):
+    """An op that only moves data. Inside a kernel it is index arithmetic, and copies nothing."""
+
+    viewing: Viewing = Viewing.NEVER
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Gather(Movement):
+    """A movement that reads its first operand at the positions that its second one holds."""
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Source(Movement):
+    """An op that makes a tensor from scalars and the element's position alone."""
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Reduction(OpDef):
+    combine: str  # the pointwise op that folds in one more element
+    identity: Callable[[DataType], Number]
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class OnlineField(OpDef):
+    """A reduction to one field of a running state, which codegen/headers/reduce.cuh defines."""
+
+    state: str  # the name of that C++ struct
+    fields: Sequence[str]  # all of them
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Matmul(OpDef):
+    """`torch.matmul`, once the last two axes of some operands are swapped."""
+
+    transposes_a: bool = False
+    transposes_b: bool = False
+
+    def operand_orders(self, rank_a: int, rank_b: int) -> list[list[int]]:
+        """For each operand, the order of its axes in which `torch.matmul` would take it."""
+        orders = [list(range(rank_a)), list(range(rank_b))]
+        for order, is_swapped in zip(orders, (self.transposes_a, self.transposes_b), strict=True):
+            if is_swapped:
+                order[-2:] = order[-2:][::-1]
+        return orders
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Extern(OpDef):
+    """A call that stays the array library's. It may have several results, each row-major.
+
+    Nothing fuses with it: its operands and results are in memory. Each function below takes the
+    library's module, the operation and its operands, and returns what `reference` does.
+    """
+
+    in_pytorch: Callable[..., Any]
+    in_numpy: Callable[..., Any]  # which serves CuPy too
+    scan: str | None = None  # for a scan, the pointwise op that folds in each element
+    waits_for_gpu: bool = False  # whether it does with CuPy, so that no CUDA graph can hold it

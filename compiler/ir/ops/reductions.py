@@ -1,0 +1,79 @@
+"""The reductions. The frontends compose variances and arg-extremes from these."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from compiler.errors import ShapeError
+from compiler.ir import reference
+from compiler.ir.domain import Axes, AxisKind, IterDomain
+from compiler.ir.dtypes import DataType, Number
+from compiler.ir.graph import Operation
+from compiler.ir.ops.record import (
+    OnlineField,
+    Reduction,
+    register,
+)
+from compiler.ir.reference import Values
+from compiler.ir.shapes import (
+    Request,
+)
+
+
+def _reduced_axes(request: Request) -> Axes:
+    """The operand's axes, with `dims` as reduced ones. An amount of 1 forbids an empty one."""
+    axes = request.tensors[0].axes
+    for place in request.dims:
+        if request.amounts and axes[place].size == 0:
+            raise ShapeError(f"axis {place} of {request.shapes} is empty, so it has no extreme")
+    kinds = (AxisKind.REDUCTION if place in request.dims else None for place in range(len(axes)))
+    return tuple(map(IterDomain.copy, axes, kinds))
+
+
+def _lowest(dtype: DataType) -> Number:
+    if dtype is DataType.Bool:
+        return False
+    return -math.inf if dtype.is_floating else int(np.iinfo(dtype.value).min)
+
+
+def _highest(dtype: DataType) -> Number:
+    if dtype is DataType.Bool:
+        return True
+    return math.inf if dtype.is_floating else int(np.iinfo(dtype.value).max)
+
+
+def _define(
+    name: str, combine: str, identity: Callable[[DataType], Number], numpy: Callable[..., ArrayLike]
+) -> None:
+    def reduced(op: Operation, x: Values) -> ArrayLike:
+        dtype = op.output.dtype
+        return numpy(reference.widest(x, dtype), op.dims, initial=identity(dtype))
+
+    register(
+        Reduction(
+            name=name, axes=_reduced_axes, reference=reduced, combine=combine, identity=identity
+        )
+    )
+
+
+_define("sum", "add", lambda _: 0, np.sum)
+_define("prod", "mul", lambda _: 1, np.prod)
+_define("max", "maximum", _lowest, np.max)
+_define("min", "minimum", _highest, np.min)
+
+# The running states with which passes/online.py makes one pass over a row do the work of two.
+STATES = {
+    "Exponentials": ("peak", "exponentials"),
+    "Moments": ("count", "centre", "drift", "squares"),
+}
+for _state, _fields in STATES.items():
+    for _field in _fields:
+        register(
+            OnlineField(
+                name=_field, axes=_reduced_axes, reference=None, state=_state, fields=_fields
+            )
+        )

@@ -1,0 +1,1 @@
+"""The launch program, which is what a plan runs, and the planner of its memory."""

@@ -1,0 +1,49 @@
+"""Joins the programs of a fusion's segments into the one that a call runs."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from compiler.ir.graph import Fusion, Scalar, Tensor, operations_for
+from compiler.launch.builder import ProgramBuilder
+from compiler.launch.program import Program, Routine, ScalarArithmetic
+from compiler.passes.segments import Segment
+
+
+def assemble(fusion: Fusion, parts: Sequence[tuple[Segment, Program]]) -> Program:
+    """All that may refuse the call comes first, so that a refused call has written nothing."""
+    builder = ProgramBuilder(fusion.inputs)
+    read = dict.fromkeys(value for segment, _ in parts for value in segment.inputs)
+    if scalars := tuple(value for value in read if isinstance(value, Scalar)):
+        arithmetic = ScalarArithmetic(_given_numbers(scalars), scalars)
+        operands = list(map(builder.slot, arithmetic.inputs))
+        builder.call(arithmetic, operands, scalars, returns_sequence=True)
+    for divisor in _scalar_divisors(fusion):
+        builder.call(Routine.CHECK_DIVISOR, [builder.slot(divisor) if divisor in read else 0])
+    if fusion.seed is not None:
+        builder.call(Routine.DRAW_SEED, results=[fusion.seed])
+    for target in fusion.updates().values():
+        builder.call(Routine.CLAIM_FOR_WRITING, [builder.slot(target)])
+    for segment, program in parts:
+        builder.include(program, segment.inputs, segment.outputs)
+    return builder.finish(fusion.outputs)
+
+
+def _given_numbers(scalars: Sequence[Scalar]) -> tuple[Scalar, ...]:
+    """The fusion's inputs that these are, or are computed from."""
+    involved = [*scalars, *(value for op in operations_for(scalars) for value in op.inputs)]
+    return tuple(
+        value
+        for value in dict.fromkeys(involved)
+        if isinstance(value, Scalar) and value.definition is None and value.constant is None
+    )
+
+
+def _scalar_divisors(fusion: Fusion) -> list[Scalar]:
+    """The numbers that integer tensors are divided by, unless they are constants other than 0."""
+    divisors = dict.fromkeys(
+        op.integer_divisor
+        for op in fusion.operations()
+        if op.integer_divisor and isinstance(op.output, Tensor) and op.output.size
+    )
+    return [each for each in divisors if isinstance(each, Scalar) and not each.constant]

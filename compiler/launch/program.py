@@ -1,0 +1,200 @@
+"""The launch program: a flat list of steps that allocate, view, launch, call a library, and free.
+
+Every frontend's call becomes one of these, and runtime/runner.py runs it. A scheduler returns one
+for its segment, and those are joined into one for a fusion, and for a whole compiled graph. It is
+data, and names no device or array library.
+"""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, TypeAlias
+
+from compiler.codegen.kernel import Kernel
+from compiler.ir.array_spec import ArraySpec
+from compiler.ir.graph import Operation, Scalar
+from compiler.matmul_cutlass.gemm import Gemm
+from compiler.matmul_cutlass.instantiate import Mainloop
+
+Launchable: TypeAlias = Kernel | Gemm
+Argument: TypeAlias = Any  # a `Slot`, a constant, or a list, tuple or dict of those
+
+
+@dataclass(frozen=True, eq=False)
+class Slot:
+    """A variable of a program, which is assigned once. It holds an array or any other value."""
+
+    spec: ArraySpec | None = None  # if it is an array whose layout is known
+
+
+@dataclass(frozen=True)
+class Allocate:
+    result: Slot
+    reuses: Slot | None = None  # an array whose memory it takes over, in place of new memory
+
+
+@dataclass(frozen=True)
+class View:
+    """Gives `base`'s memory the sizes and strides of `result`."""
+
+    result: Slot
+    base: Slot
+    offset: int  # in elements, from the base's first
+
+
+@dataclass(frozen=True)
+class Launch:
+    """Runs a kernel, which writes its outputs into arrays that exist already."""
+
+    kernel: Launchable
+    inputs: tuple[Slot, ...]
+    outputs: tuple[Slot, ...]
+
+
+class Routine(enum.Enum):
+    """A function that each array library has its own form of. The value is the method's name."""
+
+    MATMUL = "matmul"
+    MATMUL_IN_PIECES = "matmul_in_pieces"
+    COPY = "copy"
+    PERMUTE = "permute"
+    EXPAND = "expand"
+    DRAW_SEED = "draw_seed"
+    CLAIM_FOR_WRITING = "claim_for_writing"
+    CHECK_DIVISOR = "check_divisor"
+
+
+@dataclass(frozen=True)
+class ScalarArithmetic:
+    """Computes some of a graph's scalars on the CPU, from the numbers that the caller gave."""
+
+    inputs: tuple[Scalar, ...]
+    results: tuple[Scalar, ...]
+
+
+# An `Operation` is one of an extern op.
+Callee: TypeAlias = Routine | Operation | ScalarArithmetic | Callable[..., Any]
+
+
+@dataclass(frozen=True)
+class Extern:
+    """Any call that is not one of our kernels."""
+
+    callee: Callee
+    args: tuple[Argument, ...]
+    results: tuple[Slot, ...] = ()
+    kwargs: Mapping[str, Argument] = field(default_factory=dict)
+    returns_sequence: bool = False  # of its results, and not its one result as it is
+    is_view: bool = False  # whether it reads no data, and only gives a view of its first argument
+    # Arguments and results that may share memory in ways that the program does not show.
+    pins: tuple[Slot, ...] = ()
+
+    @property
+    def is_matmul(self) -> bool:
+        return self.callee in (Routine.MATMUL, Routine.MATMUL_IN_PIECES)
+
+
+@dataclass(frozen=True)
+class Free:
+    slots: tuple[Slot, ...]
+
+
+Step: TypeAlias = Allocate | View | Launch | Extern | Free
+
+
+@dataclass(frozen=True)
+class Program:
+    inputs: tuple[Slot, ...]
+    steps: tuple[Step, ...]
+    outputs: tuple[Argument, ...]
+    updated: frozenset[int] = frozenset()  # the places of the inputs that it writes to
+    constants: Mapping[Slot, object] = field(default_factory=dict)
+
+    @property
+    def kernels(self) -> list[Launchable]:
+        """What a compiler must build before it can run, in the order of their launches."""
+        return [step.kernel for step in self.steps if isinstance(step, Launch)]
+
+    @property
+    def mainloops(self) -> list[Mainloop]:
+        """The parts of its kernels that are too slow to build for a call to wait."""
+        return [each.mainloop for each in self.kernels if isinstance(each, Gemm)]
+
+    @property
+    def externs(self) -> list[Extern]:
+        return [step for step in self.steps if isinstance(step, Extern)]
+
+    @property
+    def library_calls(self) -> list[Extern]:
+        """The calls in which the array library does a fusion's work."""
+        return [
+            step
+            for step in self.externs
+            if step.is_matmul or step.callee is Routine.COPY or isinstance(step.callee, Operation)
+        ]
+
+    def inlined(self, operands: Sequence[Slot]) -> tuple[list[Step], list[Argument]]:
+        """Its steps and outputs on another program's slots, with new ones for all that it makes."""
+        renamed = dict(zip(self.inputs, operands, strict=True))
+
+        def rename(slot: Slot) -> Slot:
+            return renamed.get(slot) or renamed.setdefault(slot, Slot(slot.spec))
+
+        return [renaming(step, rename) for step in self.steps], map_slots([*self.outputs], rename)
+
+
+def map_slots(argument: Argument, function: Callable[[Slot], object]) -> Argument:
+    """The same argument, with what `function` gives in the place of each slot."""
+    if isinstance(argument, Slot):
+        return function(argument)
+    if isinstance(argument, list):
+        return [map_slots(each, function) for each in argument]
+    if type(argument) is tuple:
+        return tuple([map_slots(each, function) for each in argument])
+    if isinstance(argument, dict):
+        return {key: map_slots(each, function) for key, each in argument.items()}
+    return argument
+
+
+def slots_in(argument: Argument) -> list[Slot]:
+    found: list[Slot] = []
+    map_slots(argument, found.append)
+    return found
+
+
+def operands_of(step: Step) -> list[Slot]:
+    """The slots that a step uses, to read them or to write into them."""
+    match step:
+        case Allocate(reuses=reused):
+            return [reused] if reused else []
+        case View(base=base):
+            return [base]
+        case Launch(inputs=inputs, outputs=outputs):
+            return [*inputs, *outputs]
+        case Extern(args=args, kwargs=kwargs):
+            return slots_in((args, dict(kwargs)))
+    return []
+
+
+def results_of(step: Step) -> tuple[Slot, ...]:
+    """The slots that a step assigns."""
+    if isinstance(step, Allocate | View):
+        return (step.result,)
+    return step.results if isinstance(step, Extern) else ()
+
+
+def renaming(step: Step, rename: Callable[[Slot], Slot]) -> Step:
+    """The same step on other slots."""
+    match step:
+        case Allocate(result, reused):
+            return Allocate(rename(result), reused and rename(reused))
+        case View(result, base, offset):
+            return View(rename(result), rename(base), offset)
+        case Launch(kernel, inputs, outputs):
+            return Launch(kernel, tuple(map(rename, inputs)), tuple(map(rename, outputs)))
+        case Free(slots):
+            return Free(tuple(map(rename, slots)))
+    parts = map_slots((step.args, step.results, dict(step.kwargs), step.pins), rename)
+    return replace(step, args=parts[0], results=parts[1], kwargs=parts[2], pins=parts[3])

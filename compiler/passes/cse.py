@@ -1,0 +1,75 @@
+"""Common subexpression elimination: work that a program repeats is done only once.
+
+It runs twice. Before segmentation it merges only what would cost a launch or a stored tensor.
+Repeats within one kernel are merged later, in each segment, because a segment is known to the
+tuner by its ops as the user wrote them.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable
+
+from compiler.ir.graph import Fusion, Operation, Scalar, Tensor, Value, operations_for
+from compiler.ir.operations import viewed
+from compiler.ir.ops.record import Pointwise
+from compiler.ir.replay import extract
+
+
+def merge_repeated_launches(fusion: Fusion) -> Fusion:
+    """Merges equal matmuls and extern ops, and equal operands of those. It changes the graph."""
+    opaque = [op for op in fusion.operations() if op.is_opaque]
+    stored = {viewed(operand).definition for op in opaque for operand in op.tensor_inputs}
+    return _merged(fusion, {*opaque, *stored}.__contains__) if opaque else fusion
+
+
+def merge_repeated_arithmetic(segment: Fusion) -> Fusion:
+    """A copy of a segment with equal arithmetic merged, or the segment itself if it has none."""
+
+    def is_arithmetic(op: Operation) -> bool:
+        return isinstance(op.kind, Pointwise) or op.is_reduction or op.is_gather
+
+    if not _repeats(segment, is_arithmetic):
+        return segment
+    return _merged(extract(segment.inputs, segment.outputs), is_arithmetic)
+
+
+def _merged(fusion: Fusion, is_worth_merging: Callable[[Operation], bool]) -> Fusion:
+    repeats = _repeats(fusion, is_worth_merging)
+    for op in fusion.operations() if repeats else ():
+        op.inputs = tuple(repeats.get(value, value) for value in op.inputs)
+    return fusion
+
+
+def _repeats(fusion: Fusion, is_worth_merging: Callable[[Operation], bool]) -> dict[Value, Value]:
+    """For each value that can go, the equal one that stays."""
+    # Each output keeps memory of its own, so it stays, and so does what it is a view of.
+    views = operations_for(fusion.outputs, lambda v: not (isinstance(v, Tensor) and v.is_view))
+    returned = {*views, *(viewed(output).definition for output in fusion.outputs)}
+    repeats: dict[Value, Value] = {}
+    for equals in _equal_operations(fusion):
+        first = next((op for op in equals if op in returned), equals[0])
+        for op in equals:
+            if op is not first and op not in returned and is_worth_merging(op):
+                repeats.update(zip(op.outputs, first.outputs, strict=True))
+    return repeats
+
+
+def _equal_operations(fusion: Fusion) -> list[list[Operation]]:
+    """The sets of two or more that compute the same, found by value numbering."""
+    numbers: dict[Value, Hashable] = {}
+    equals: dict[Hashable, list[Operation]] = {}
+
+    def number(value: Value) -> Hashable:
+        if isinstance(value, Scalar) and value.constant is not None:
+            return value.dtype, repr(value.constant)  # which tells 0.0 from -0.0
+        return numbers.get(value, value)
+
+    for op in fusion.operations():
+        if op.name in ("update", "segment_set"):  # each of these has an effect of its own
+            continue
+        results = [(v.dtype, v.order if isinstance(v, Tensor) else None) for v in op.outputs]
+        flags = op.is_approximate, op.may_wrap, op.counts_from_end, op.is_rescaling
+        key = (op.kind, op.dims, op.amounts, flags, *results, *map(number, op.inputs))
+        equals.setdefault(key, []).append(op)
+        numbers.update(zip(op.outputs, equals[key][0].outputs, strict=True))
+    return [each for each in equals.values() if len(each) > 1]

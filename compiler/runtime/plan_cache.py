@@ -1,0 +1,140 @@
+"""The plan cache, which all three frontends use: from a call's arguments to what runs them."""
+
+from __future__ import annotations
+
+import gc
+import threading
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import TypeAlias, TypeVar
+
+from compiler import pipeline
+from compiler.heuristics.scheduling import SegmentParams
+from compiler.ir.graph import Fusion
+from compiler.runtime.arguments import Call, device_of
+from compiler.runtime.build import background
+from compiler.runtime.guards import CallGuard, never
+from compiler.runtime.runner import Run
+
+T = TypeVar("T")
+_OfArguments: TypeAlias = Callable[[Sequence[object]], Hashable]
+MAX_PLANS = 4096  # beyond this, the oldest plan is dropped; its kernels stay loaded
+_NEVER = 2**31 - 1
+_REMEMBERING = threading.Lock()
+
+# Told of each new kind of call before it runs. This is how the tuner sees a script's fusions.
+OBSERVERS: list[Callable[[Fusion, Call], None]] = []
+# Run as each call starts, if they were here when it was linked. This is how it stops the script.
+BEFORE_CALLS: list[Callable[[], None]] = []
+
+
+@dataclass(frozen=True)
+class Linked:
+    """What runs one kind of call."""
+
+    run: Run
+    guard: CallGuard = never  # a quick test that another call is of this kind
+    # Reads what the thread has switched on, such as autocast, which is part of a call's kind.
+    mode: _OfArguments = lambda arguments: None
+
+
+class PlanCache:
+    """Finds the function for a call by its signature and mode, and compiles one if there is none.
+
+    Most calls are like the last. So a caller first tries the guard in `latest`, with no look-up.
+    """
+
+    def __init__(
+        self,
+        signature: _OfArguments,
+        compile_for: Callable[[Sequence[object]], Linked],
+        capacity: int | None = None,
+    ) -> None:
+        self._signature, self._compile_for, self._capacity = signature, compile_for, capacity
+        self._kinds: dict[Hashable, tuple[_OfArguments, dict[Hashable, tuple[CallGuard, Run]]]] = {}
+        self.latest: tuple[CallGuard, Run] = (never, list)
+
+    def __len__(self) -> int:
+        return len(self._kinds)
+
+    def __contains__(self, arguments: Sequence[object]) -> bool:
+        return self._signature(arguments) in self._kinds
+
+    def find(self, arguments: Sequence[object]) -> Run:
+        try:
+            mode, by_mode = self._kinds[self._signature(arguments)]
+            found = by_mode[mode(arguments)]
+        except (KeyError, RuntimeError):  # a sparse tensor has no strides, for one
+            found = None
+        _, run = self.latest = found or self._add(arguments)
+        return run
+
+    def _add(self, arguments: Sequence[object]) -> tuple[CallGuard, Run]:
+        with without_full_collections():
+            linked = self._compile_for(arguments)
+        signature, found = self._signature(arguments), (linked.guard, linked.run)
+        mode, by_mode = self._kinds.get(signature) or (linked.mode, {})
+        remember(self._kinds, signature, (mode, by_mode | {mode(arguments): found}), self._capacity)
+        return found
+
+
+class Planner:
+    """Plans the fusions of one function or graph, on the device and the caches as they are now.
+
+    A `family` names a fusion whatever its sizes. Its later plans keep to its first one's kernels.
+    """
+
+    def __init__(self) -> None:
+        self._first_plans: dict[Hashable, pipeline.Plan] = {}
+
+    def plan(
+        self, fusion: Fusion, call: Call, family: Hashable, params: SegmentParams
+    ) -> pipeline.Plan:
+        target, first = device_of(call.library).target, self._first_plans.get(family)
+        return pipeline.plan(
+            fusion, call.arguments, target, params, background.is_cached, call.allows_tf32, first
+        )
+
+    def adopt(self, plan: pipeline.Plan, family: Hashable) -> None:
+        """Takes note that a plan will run, and starts to build what a better one would need."""
+        self._first_plans.setdefault(family, plan)
+        for wanted in plan.awaited:
+            background.start(wanted)
+
+
+def announce(fusion: Fusion, call: Call) -> None:
+    for observe in OBSERVERS:
+        observe(fusion, call)
+
+
+def with_hooks(run: Callable[..., T]) -> Callable[..., T]:
+    def run_after_hooks(*arguments: object) -> T:
+        for hook in BEFORE_CALLS:
+            hook()
+        return run(*arguments)
+
+    return run_after_hooks if BEFORE_CALLS else run
+
+
+def remember(plans: dict[Hashable, T], key: Hashable, plan: T, most: int | None = None) -> None:
+    """Adds an entry to a bounded dict, from which the oldest one goes if it is full."""
+    with _REMEMBERING:
+        if len(plans) >= (most or MAX_PLANS):
+            del plans[next(iter(plans))]
+        plans[key] = plan
+
+
+@contextmanager
+def without_full_collections() -> Iterator[None]:
+    """A graph is many objects that stay alive, and scanning them all would outgrow its size."""
+    young, middle, oldest = gc.get_threshold()
+    gc.set_threshold(young, middle, _NEVER)
+    try:
+        yield
+    finally:
+        if oldest != _NEVER:  # else another thread is planning too, and will put it back
+            gc.set_threshold(young, middle, oldest)
+            # The collector runs only as objects are made, which a loop of calls may do only here.
+            # These give it a turn, or dropped plans would never be freed.
+            _ = [[place] for place in range(young + 1)]

@@ -1,0 +1,182 @@
+"""Runs a launch program, as one straight-line Python function with its kernels built and loaded.
+
+def run(v0, v1):
+    stream = current_stream()
+    v2 = allocate3()
+    launch4(stream, address(v0), address(v1), address(v2))
+    totals.launches += 1
+    return finish5([v2])
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import TypeAlias
+
+from compiler.ir.graph import Operation, Tensor
+from compiler.launch.program import (
+    Allocate,
+    Argument,
+    Callee,
+    Extern,
+    Free,
+    Launch,
+    Program,
+    Routine,
+    ScalarArithmetic,
+    Slot,
+    Step,
+    View,
+    operands_of,
+    slots_in,
+)
+from compiler.runtime.arguments import device_of
+from compiler.runtime.arrays import Allocator, Array, Library
+from compiler.runtime.build.threads import Loader
+from compiler.runtime.counters import TOTALS
+from compiler.runtime.scalars import ScalarProgram
+from compiler.runtime.straight_line import define
+
+Run: TypeAlias = Callable[..., Array]
+Finish: TypeAlias = Callable[[list[Array]], Array]  # arranges the outputs as the caller expects
+
+
+def link(
+    program: Program,
+    library: Library,
+    finish: Finish = list,
+    *,
+    loader: Loader | None = None,
+    takes_list: bool = False,
+    allocator: Allocator | None = None,
+    draw_seed: Callable[[], Array] | None = None,
+) -> Run:
+    """The function that runs a program on one library's arrays.
+
+    With `takes_list`, it gets its arguments in one list and empties that, so that it can free them.
+    `allocator` and `draw_seed` stand in for the library's own.
+    """
+    with Loader(device_of(library)) as own:
+        loader = loader or own
+        if len(program.kernels) > 1:
+            loader.start(program.kernels)
+        functions = {Routine.DRAW_SEED: draw_seed} if draw_seed else {}
+        writer = _Writer(program, library, loader, allocator or library.allocator, functions)
+        lines = ["stream = current_stream()", *filter(None, map(writer.line, program.steps))]
+    lines.append(f"totals.launches += {len(program.kernels) + len(program.library_calls)}")
+    lines.append(f"return {writer.bind('finish', finish)}({writer.spell([*program.outputs])})")
+    inputs = writer.names(program.inputs)
+    if not takes_list:
+        return define(inputs, lines, writer.scope)
+    return define(
+        "arguments", [f"[{inputs}] = arguments", "arguments.clear()", *lines], writer.scope
+    )
+
+
+class _Writer:
+    """Writes a line of Python for each step, and collects the objects that the lines name."""
+
+    def __init__(
+        self,
+        program: Program,
+        library: Library,
+        loader: Loader,
+        allocator: Allocator,
+        functions: Mapping[Routine, Run],
+    ) -> None:
+        self._library, self._loader, self._allocator = library, loader, allocator
+        self._functions: dict[Callee, Run] = dict(functions.items())
+        self.scope: dict[str, object] = {
+            "address": library.address_reader(),
+            "current_stream": library.stream_reader(),
+            "view": library.viewer(),
+            "totals": TOTALS,
+        }
+        self._names = {slot: f"v{place}" for place, slot in enumerate(program.inputs)}
+        self._names |= {slot: self.bind("constant", v) for slot, v in program.constants.items()}
+        # A view that only kernels use is never made. They get its base's address plus its offset.
+        others = (step for step in program.steps if not isinstance(step, Launch))
+        self._made = {
+            *slots_in(program.outputs),
+            *(s for step in others for s in operands_of(step)),
+        }
+        self._addresses: dict[Slot, str] = {}
+
+    def bind(self, role: str, value: object) -> str:
+        name = f"{role}{len(self.scope)}"
+        self.scope[name] = value
+        return name
+
+    def names(self, slots: Iterable[Slot]) -> str:
+        return ", ".join(self._names.setdefault(each, f"v{len(self._names)}") for each in slots)
+
+    def spell(self, argument: Argument) -> str:
+        """An argument as Python. Only ints are written out, so no user's text becomes code."""
+        if isinstance(argument, Slot):
+            return self._names[argument]
+        if isinstance(argument, list):
+            return f"[{', '.join(map(self.spell, argument))}]"
+        if type(argument) is tuple:
+            return f"({''.join(f'{self.spell(each)}, ' for each in argument)})"
+        if isinstance(argument, dict):
+            pairs = (f"{self.spell(key)}: {self.spell(each)}" for key, each in argument.items())
+            return f"{{{', '.join(pairs)}}}"
+        is_plain = argument is None or type(argument) in (int, bool)
+        return repr(argument) if is_plain else self.bind("constant", argument)
+
+    def line(self, step: Step) -> str | None:
+        match step:
+            case Allocate(result, reused):
+                return f"{self.names([result])} = {self._memory(result, reused)}"
+            case View(result, base, offset) if result in self._made:
+                return f"{self.names([result])} = {self._view(result, base, offset)}"
+            case View(result, base, offset):
+                assert result.spec is not None
+                skip = f" + {offset * result.spec.dtype.itemsize}" if offset else ""
+                self._addresses[result] = self._kernel_argument(base, is_array=True) + skip
+            case Launch(kernel, inputs, outputs):
+                values = (*kernel.fusion.inputs, *kernel.fusion.outputs)
+                are_arrays = (isinstance(value, Tensor) for value in values)
+                arguments = ", ".join(map(self._kernel_argument, (*inputs, *outputs), are_arrays))
+                return f"{self.bind('launch', self._loader.load(kernel))}(stream, {arguments})"
+            case Extern():
+                return self._call(step)
+            case Free(slots):
+                named = [each for each in slots if each not in self._addresses]
+                return f"del {self.names(named)}" if named else None
+        return None
+
+    def _memory(self, result: Slot, reused: Slot | None) -> str:
+        assert result.spec is not None
+        if reused is None:
+            return f"{self.bind('allocate', self._allocator(result.spec))}()"
+        return self.spell(reused) if reused.spec == result.spec else self._view(result, reused, 0)
+
+    def _view(self, result: Slot, base: Slot, offset: int) -> str:
+        assert result.spec is not None
+        return f"view({self.spell(base)}, {result.spec.shape}, {result.spec.strides}, {offset})"
+
+    def _kernel_argument(self, slot: Slot, is_array: bool) -> str:
+        if not is_array:
+            return self.spell(slot)
+        return self._addresses.get(slot) or f"address({self.spell(slot)})"
+
+    def _call(self, step: Extern) -> str:
+        given = list(map(self.spell, step.args))
+        given += [f"**{self.spell(dict(step.kwargs))}"] if step.kwargs else []
+        call = f"{self.bind('call', self._function(step.callee))}({', '.join(given)})"
+        if not step.results:
+            return call
+        return f"{self.names(step.results)}{',' * step.returns_sequence} = {call}"
+
+    def _function(self, callee: Callee) -> Run:
+        if callable(callee):
+            return callee
+        if callee not in self._functions:
+            if isinstance(callee, ScalarArithmetic):
+                self._functions[callee] = ScalarProgram(callee.inputs, callee.results).run
+            elif isinstance(callee, Operation):
+                self._functions[callee] = self._library.extern(callee)
+            else:
+                self._functions[callee] = getattr(self._library, callee.value)
+        return self._functions[callee]
