@@ -113,7 +113,7 @@ def stop_once_resolved(context, words, *_):
 
 @pytest.mark.parametrize("page", PAGES)
 def test_links_and_file_names_lead_somewhere(page):
-    for target, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", text_of(page)):
+    for target, anchor in re.findall(r"\]\((?!https:)([^)# ]*)#?([^) ]*)\)", text_of(page)):
         path = (ROOT / page).parent / target if target else ROOT / page
         assert path.exists()
         if anchor:

@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from compiler import DataType, FusionDefinition
+from compiler.frontend.nvfuser.handles import handle_for
 from compiler.ir.domain import IterDomain
 from compiler.ir.operations import apply_op
 from compiler.ir.ops.record import Extern
@@ -26,7 +27,9 @@ def test_an_extern_op_with_two_results_runs_once_between_kernels(used, library):
         squared = fd.ops.mul(x := fd.define_tensor([-1, -1]), x)
         results = apply_op(SORT, [squared._value], [DataType.Float, DataType.Int], dims=[1])
         for each in (results[number] for number in used):
-            fd.add_output(fd.ops.neg(type(x)(x._script, each)))
+            handle = handle_for(x._script, each)
+            x._script.record("ops.sort", [squared], {}, handle)
+            fd.add_output(fd.ops.neg(handle))
     x = randn(5, 9)
     found = fd.validate([library(x)])
     expected = [-(x * x).sort(1)[number] for number in used]
