@@ -14,8 +14,8 @@ from compiler.ir.graph import Scalar, Tensor
 from compiler.ir.ops.pointwise import POINTWISE
 from compiler.ir.ops.record import OnlineField, OpDef, Reduction
 
-_MOST_PLAIN_ADDITIONS = 256  # that a thread makes to a float accumulator, one after another
-_MOST_SUMMED_DIRECTLY = 64  # terms for one accumulator
+_MOST_PLAIN_ADDITIONS = 256  # the most serial additions of single terms to a float accumulator
+_MOST_SUMMED_DIRECTLY = 64  # up to this many terms go straight into the accumulator
 _EXTREMES = {"maximum": "ft::greater", "minimum": "ft::lesser"}
 
 
@@ -27,26 +27,31 @@ class Accumulator:
     op: OpDef
     dtype: DataType
     term: Element
-    factors: tuple[Element | Scalar, ...]  # if it sums a float product, which need not be rounded
-    depth: int  # at which it starts and ends: outside its first reduced loop
-    # The loops inside that, each of whose iterations has its own accumulator.
+    # For a sum of float products: the two factors, which go into one fma.
+    factors: tuple[Element | Scalar, ...]
+    depth: int  # the loop depth at which it starts and ends, outside its first reduced loop
+    # The unreduced loops inside that depth. Each of their iterations has its own accumulator.
     kept: tuple[Loop, ...]
-    # The kept loops of a tile, if that is first summed on its own.
+    # If each serial iteration's tile is first reduced on its own: the tile's unreduced loops.
     iteration: tuple[Loop, ...] | None
-    batch: tuple[Loop, ...] | None  # the tile's other loops, if its terms are only collected
+    # If the tile's terms are collected in an array, to be merged at once: its reduced loops.
+    batch: tuple[Loop, ...] | None
     sums_lanes: bool  # whether each vector is first summed on its own
-    shared_by: tuple[ParallelType, ...]
+    shared_by: tuple[ParallelType, ...]  # the launch dimensions that it is all-reduced over
 
     @property
     def state(self) -> str | None:
+        """The name of the running state's C++ struct, or None for a plain reduction."""
         return self.op.state if isinstance(self.op, OnlineField) else None
 
     @property
     def kind(self) -> str:
+        """The accumulator's C++ type."""
         return f"ft::{self.state}<{self.dtype.cuda}>" if self.state else self.dtype.cuda
 
     @property
     def size(self) -> int:
+        """The bytes of one accumulator."""
         return self.dtype.itemsize * (
             len(self.op.fields) if isinstance(self.op, OnlineField) else 1
         )
@@ -59,10 +64,12 @@ class Accumulator:
 
     @property
     def value(self) -> str:
+        """The C++ for the accumulator, inside its kept loops."""
         return f"{self.name}_acc{subscripts(self.kept)}"
 
     @property
     def iteration_value(self) -> str:
+        """The C++ for what a tile's terms go into: the iteration's accumulator, or else `value`."""
         return (
             self.value
             if self.iteration is None
@@ -71,10 +78,11 @@ class Accumulator:
 
     @property
     def combiner(self) -> str:
-        """The C++ lambda that does what `combined` does."""
+        """The name of the C++ lambda that does what `combined` does."""
         return f"{self.name}_combine"
 
     def combined(self, a: str, b: str) -> str:
+        """The C++ that combines two partial results."""
         if not isinstance(self.op, Reduction):
             return f"ft::merge({a}, {b})"
         name = self.op.combine
@@ -84,6 +92,7 @@ class Accumulator:
 
 
 def plan_accumulator(tensor: Tensor, name: str, stage: Stage) -> Accumulator:
+    """Decides how each thread accumulates the reduction `tensor` in this stage."""
     assert tensor.definition is not None
     operands = {step.element: step.operands for step in stage.steps}
     (term,) = operands[Element.at(tensor, stage.solution.indices)]
@@ -103,14 +112,14 @@ def plan_accumulator(tensor: Tensor, name: str, stage: Stage) -> Accumulator:
         pairs = list(zip(stage.loops, is_reduced, strict=True))[start:stop]
         return tuple(loop for loop, each in pairs if each == reduced)
 
-    # Rounding errors pile up along a serial loop, so each iteration of one is summed on its own
-    # first.
+    # Rounding errors pile up along a serial loop, so in a long sum each iteration is first summed
+    # on its own.
     serial, in_tile = loops(0, stage.tile_start, True), loops(stage.tile_start, None, True)
     is_long = bool(in_tile) or iterations(serial) > _MOST_PLAIN_ADDITIONS
     sums_each_iteration = (
         is_float_sum and is_long and iterations([*serial, *in_tile]) > _MOST_SUMMED_DIRECTLY
     )
-    # Whose centre is only as good as its first term.
+    # A Moments state is centred on its first term, and only a merge moves it toward the mean.
     sums_each_iteration |= state == "Moments"
     batch = in_tile if state == "Exponentials" else None
     sums_each_iteration = batch is not None or (sums_each_iteration and bool(serial))

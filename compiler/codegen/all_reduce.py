@@ -20,9 +20,11 @@ _WARP = 32
 
 @dataclass(frozen=True)
 class _AllReduce:
+    """The part of an all-reduce that goes through slots in shared memory."""
+
     team: str
-    slots: int  # for one accumulator
-    collect: str  # the team's method
+    slots: int  # how many slots one accumulator takes
+    collect: str  # the method of `ft::Team` that reads and combines the slots
     is_remote: bool  # whether the slots of other blocks are read
 
     @property
@@ -36,10 +38,13 @@ def write_all_reduce(
     accumulators: Sequence[Accumulator],
     parallel: ParallelType,
 ) -> None:
-    """Shuffles within warps, and then slots in shared memory between warps or blocks."""
+    """Writes the all-reduce of some accumulators along one launch dimension.
+
+    It uses shuffles within a warp, and slots in shared memory between warps or blocks.
+    """
     block = [dimensions[each] for each in BLOCK]
     along: ParallelType | None = parallel
-    if parallel is CLUSTER:  # threads that already agree share out the reads
+    if parallel is CLUSTER:  # threads that already hold equal values divide the remote reads
         along = next((p for p in BLOCK if all(p in each.shared_by for each in accumulators)), None)
     place, threads = BLOCK.index(along or BLOCK[0]), math.prod(block)
     extent, stride = block[place] if along else 1, math.prod(block[:place])
@@ -63,7 +68,10 @@ def write_all_reduce(
 def _through_slots(
     writer: Writer, accumulators: Sequence[Accumulator], all_reduce: _AllReduce
 ) -> None:
-    """All-reduces through shared memory, as many at once as fit: a round takes two barriers."""
+    """Writes an all-reduce through shared memory.
+
+    Each round takes two barriers, so all the accumulators go in one round if they fit.
+    """
     team = all_reduce.team
     room = {acc: round_up(all_reduce.slots * acc.size, MAX_ALIGNMENT) for acc in accumulators}
     receipts = round_up(all_reduce.slots * 4, MAX_ALIGNMENT) if all_reduce.is_remote else 0
@@ -97,7 +105,11 @@ def _through_slots(
 
 
 def put_off_the_final_wait(writer: Writer) -> None:
-    """If no slot is used again, a block need only outlast the other blocks' reads of its own."""
+    """Splits the last cluster barrier, so that a block arrives there but waits only as it ends.
+
+    No slot is reused after the last all-reduce, so a block need only stay alive until the other
+    blocks have read its slots.
+    """
     if (place := writer.final_barrier) is not None:
         writer.lines[place] = writer.lines[place].replace("sync_cluster", "arrive_in_cluster")
         writer.line("ft::wait_for_cluster();")

@@ -13,11 +13,12 @@ from compiler.ir.ops.record import Pointwise
 
 
 def expression(operation: Operation, operands: Sequence[str]) -> str:
+    """The C++ expression for an op on one element, given the C++ for its operands."""
     source = operation.inputs[-1].dtype
     if operation.name == "cast":
         return convert(operands[0], source, operation.output.dtype)
     if not isinstance(operation.kind, Pointwise) or operation.name in ("set", "segment_set"):
-        return operands[0]  # it only moves data, which the operand's index has seen to
+        return operands[0]  # it only moves data, which the operand's index has already done
     if operation.approximation:
         return _filled(operation.approximation.cuda, operands)
     divides = operation.name in ("div", "truediv") and source is DataType.Float
@@ -27,6 +28,7 @@ def expression(operation: Operation, operands: Sequence[str]) -> str:
 
 
 def pointwise(row: Pointwise, dtype: DataType, operands: Sequence[str]) -> str:
+    """The C++ expression for a pointwise op on operands of type `dtype`."""
     if dtype.is_complex:
         assert row.cuda_complex is not None
         return _filled(row.cuda_complex, operands)
@@ -38,6 +40,7 @@ def _filled(template: str, operands: Sequence[str]) -> str:
 
 
 def convert(value: str, source: DataType, target: DataType) -> str:
+    """The C++ that converts a value from the type `source` to `target`."""
     if source is target:
         return value
     if target.is_complex:
@@ -59,6 +62,7 @@ def convert(value: str, source: DataType, target: DataType) -> str:
 
 
 def literal(value: Number, dtype: DataType) -> str:
+    """The C++ for a constant of this type."""
     if dtype.is_complex:
         return f"{dtype.cuda}({literal(value.real, dtype.real)}, {literal(value.imag, dtype.real)})"
     assert not isinstance(value, complex)

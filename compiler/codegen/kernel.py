@@ -46,10 +46,10 @@ class Kernel:
     block: tuple[int, ...]
     integers: tuple[int, ...]
     shared_bytes: int = 0  # of dynamic shared memory
-    cluster: int = 1  # its blocks along y
-    is_dependent_launch: bool = False  # whether it may start before the last kernel has ended
+    cluster: int = 1  # the blocks in a cluster, which lie along y
+    is_dependent_launch: bool = False  # whether it uses programmatic dependent launch
     multiplier: str | None = None  # how it computes a matmul on tensor cores, in words
-    # Each pair has the place of an output, and that of an input whose memory it could take.
+    # Pairs of positions, (output, input), where the output may be written over the input.
     may_overwrite: tuple[tuple[int, int], ...] = ()
 
     @cached_property
@@ -62,7 +62,7 @@ class Kernel:
         return f"{self.preamble}{heading} {{\n{self.body}\n}}\n"
 
     def overwriting(self, pairs: tuple[tuple[int, int], ...]) -> Kernel:
-        """The kernel for some of the pairs in `may_overwrite`, whose pointers are then aliases."""
+        """A variant without `__restrict__` on these pairs of `may_overwrite`, so they may alias."""
         if pairs not in self._variants:
             first_output = len(self.fusion.inputs)
             aliased = {place for out, source in pairs for place in (source, first_output + out)}
@@ -75,21 +75,23 @@ class Kernel:
 
     @cached_property
     def _variants(self) -> dict[tuple[tuple[int, int], ...], Kernel]:
-        """A model's layers ask for the same ones, which are then built and loaded only once."""
+        """The cache of `overwriting`, so that a model's equal layers build and load one kernel."""
         return {}
 
 
 @dataclass(frozen=True)
 class Order:
-    """How a kernel fits among the launches around it.
+    """How a kernel overlaps with the launches around it.
 
     Under programmatic dependent launch, which came with Hopper, a kernel starts while the one
-    before it still runs, and waits for that before it touches memory. This hides about 0.3 µs.
+    before it still runs, and waits for that one to end before it touches memory. This hides about
+    0.3 µs of each launch, and needs nothing of the earlier kernel.
     """
 
     is_dependent_launch: bool = False
     launches_dependents: bool = False  # whether the next kernel may start as soon as there is room
-    goes_backward: bool = False  # in its serial loops, to begin with what the last one left in L2
+    # Whether its serial loops count down, to begin with what the kernel before left in L2.
+    goes_backward: bool = False
 
 
 def fusion_parameters(
@@ -101,7 +103,8 @@ def fusion_parameters(
     def declare(value: Value, qualifier: str) -> Parameter:
         if isinstance(value, Scalar):
             return Parameter(value.dtype.cuda, names[value])
-        # A compiler may move the loads of what it takes for constant ahead of any wait.
+        # A dependent launch drops `__restrict__`, or the compiler could move loads ahead of the
+        # wait for the kernel before.
         is_restricted = value not in aliased and not is_dependent_launch
         return Parameter(f"{qualifier}{value.dtype.cuda}*", names[value], is_restricted)
 
@@ -125,9 +128,10 @@ def signature(
 
 
 def preamble(writer: Writer, code: str, parameters: Sequence[Parameter]) -> str:
-    """The type of indices, and the headers that a kernel's code and parameters need.
+    """The source before a kernel's function: `index_t`, and the headers that the kernel needs.
 
-    They are pasted in, so that NVRTC opens no file and the `host` device runs the same text.
+    The headers are pasted in, and nothing is included. So NVRTC builds the kernel faster, and the
+    `host` device runs the same text.
     """
     used = " ".join([code, *(each.type for each in parameters)])
     return f"using index_t = {writer.index_type};\n\n{prelude(used)}"

@@ -1,4 +1,4 @@
-"""What one CUDA kernel may ask for. The host device keeps to the same limits."""
+"""The limits on one CUDA kernel's launch shape, unrolling and memory. `host` keeps to them too."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ MAX_ARGUMENTS = 4000  # of 8 bytes each
 _MAX_DIMENSIONS = dict(zip(GRID + BLOCK, (2**31 - 1, 65535, 65535, 1024, 1024, 64), strict=True))
 # A block's arrays may take 48 KB. With the reductions' scratch, they fit any GPU's 64 KB.
 MAX_BYTES = {MemoryType.shared: 39 * 1024, MemoryType.local: 32 * 1024}
-SCRATCH_BYTES = 24 * 1024  # past this, accumulators take turns in it
+SCRATCH_BYTES = 24 * 1024  # an all-reduce that needs more shared memory goes in several rounds
 
 
 def launch_dimensions(spread: Iterable[IterDomain]) -> dict[ParallelType, int]:
@@ -37,6 +37,7 @@ def launch_dimensions(spread: Iterable[IterDomain]) -> dict[ParallelType, int]:
 
 
 def check_unrolling(name: str, loops: Iterable[IterDomain]) -> None:
+    """Raises `ScheduleError` if these loops unroll and vectorize too many iterations."""
     copies = math.prod(
         loop.known_size for loop in loops if loop.parallel is not ParallelType.serial
     )
@@ -48,6 +49,7 @@ def check_unrolling(name: str, loops: Iterable[IterDomain]) -> None:
 
 
 def check_buffers(buffers: Iterable[tuple[MemoryType, int]]) -> None:
+    """Raises `ScheduleError` if the buffers, each a memory type and its bytes, do not fit."""
     totals: Counter[MemoryType] = Counter()
     for memory, size in buffers:
         totals[memory] += size

@@ -45,6 +45,8 @@ _PREFIXES = {ParallelType.serial: "i", ParallelType.unroll: "u", ParallelType.ve
 
 @dataclass(frozen=True)
 class Lowered:
+    """A kernel as a list of loop nests, with the shape of its launch."""
+
     stages: list[Stage]  # each after those that it reads
     dimensions: dict[ParallelType, int]  # of the launch
     cluster: int
@@ -52,14 +54,18 @@ class Lowered:
 
 
 def lower(fusion: Fusion, is_proven: bool) -> Lowered:
-    """`is_proven` says that the axis map has shown each thread to need only its own elements.
+    """Lowers a scheduled fusion to stages.
 
-    A scheduler knows that before it makes any loops. In a manual schedule it is checked here.
+    `is_proven` says that the axis map has shown that each thread needs only its own elements, which
+    a scheduler knows before it makes any loops. For a manual schedule, that is checked here by
+    comparing each reader's index with its producer's.
     """
     return _Lowering(fusion, is_proven).run()
 
 
 class _Lowering:
+    """Builds the stages backward, from the outputs to the staged tensors that they read."""
+
     def __init__(self, fusion: Fusion, is_proven: bool) -> None:
         self.names, self.is_proven = value_names(fusion), is_proven
         self.numbers, self.updates = itertools.count(), fusion.updates()
@@ -122,6 +128,7 @@ class _Lowering:
         tensor.stand_ins += ("computed where it is used",)
 
     def _stage(self, tensor: Tensor, domain: LoopDomain, borrowed: Sequence[Loop] = ()) -> Stage:
+        """A stage for a tensor in the loops of `domain`, whose leading ones may be `borrowed`."""
         loops = list(borrowed)
         for axis in serial_axes(domain)[len(loops) :]:
             is_serial = axis.parallel is ParallelType.serial
@@ -144,12 +151,16 @@ class _Lowering:
         return Solution(solution.indices, predicates | solution.predicates, solution.parts)
 
     def _plan(self, stage: Stage) -> None:
+        """Sets a stage's steps, and its stores to global memory."""
         results = [Element.at(tensor, each.indices) for tensor, each in stage.solutions.items()]
         stage.steps = self.persistent_buffers.plan(stage, results, self.buffered)
         stage.stores = [result for result in results if result.tensor in self.stored]
 
     def _join(self, stage: Stage, tensor: Tensor) -> bool:
-        """Add a tensor to a nest that walks the same way, so that they share loads and work."""
+        """Adds a tensor to a stage if their loops and predicates match. Returns whether it did.
+
+        The tensors of one stage share their loads and their arithmetic.
+        """
 
         def outline(tensor: Tensor) -> list[tuple[int | None, ParallelType]]:
             return [(axis.size, axis.parallel) for axis in real_axes(tensor.loop.axes)]
@@ -169,7 +180,7 @@ class _Lowering:
         return True
 
     def _transpose_stage(self, reader: Stage) -> list[Stage]:
-        """The stage, if any, that makes some of a nest's loads in other loops."""
+        """The stages that load a nest's transposed operands into shared memory, if it has any."""
         stages: list[Stage] = []
         for output, near in reader.solutions.items():
             if (shared_transpose := output.shared_transpose) is None:
@@ -191,6 +202,7 @@ class _Lowering:
         return stages
 
     def _buffer(self, tensor: Tensor) -> None:
+        """Gives a staged tensor a stage and an on-chip buffer, and has its readers read that."""
         reads = [
             (reader, element, self._where(element, reader))
             for reader in self.readers
@@ -216,10 +228,10 @@ class _Lowering:
         self._plan(stage)
 
         memory = tensor.memory or MemoryType.local
-        persistent = serial_axes(tensor.loop)[len(borrowed) :]
+        spanned = serial_axes(tensor.loop)[len(borrowed) :]
         if memory is MemoryType.shared:
-            persistent += (axis for axis in spread_axes(tensor.loop) if axis.parallel in BLOCK)
-        axes = (axis for axis in tensor.loop.axes if axis in persistent and not axis.is_reduction())
+            spanned += (axis for axis in spread_axes(tensor.loop) if axis.parallel in BLOCK)
+        axes = (axis for axis in tensor.loop.axes if axis in spanned and not axis.is_reduction())
         buffer = Buffer(
             f"{self.names[tensor]}_buffer", memory, tuple((a, int(a.known_size)) for a in axes)
         )
@@ -254,7 +266,7 @@ class _Lowering:
     def _why_out_of_reach(
         self, tensor: Tensor, reads: Sequence[Mapping[IterDomain, Index]]
     ) -> str | None:
-        """Why some element is read where the memory in which it was computed cannot be seen."""
+        """Why some reader cannot see the memory that holds its element, or None if all can."""
         for axis in spread_axes(tensor.loop):
             is_shared = tensor.memory is MemoryType.shared and axis.parallel in BLOCK
             if is_shared or axis.is_reduction():
@@ -271,7 +283,11 @@ class _Lowering:
         return None
 
     def _require_no_race(self, output: Tensor, target: Tensor) -> None:
-        """An element that is written over may be read only by the thread that writes it, before."""
+        """Orders the reads of an updated input before its writes, or raises `ScheduleError`.
+
+        An element that is written over may be read only by the thread that writes it, and only
+        before.
+        """
         writer = next((s for s in self.readers for e in s.stores if e.tensor is output), None)
         if writer is None:
             return  # it is empty
@@ -294,7 +310,7 @@ class _Lowering:
                         "elsewhere than where each is written: run it with execute"
                     )
                 self.readers[stage] += [writer] if stage is not writer else []
-                if stage.fills and not writer.persistent:  # it fills as its first reader goes
+                if stage.fills and not writer.persistent:  # a fill may run inside its first reader
                     for reader in (each for each in self.readers if each.persistent):
                         self.readers[reader].append(writer)
 
@@ -307,10 +323,12 @@ def _is_coordinate(index: Index, parallel: ParallelType) -> bool:
 
 
 def _is_movable(tensor: Tensor) -> bool:
+    """Whether a staged tensor may instead be computed where it is used."""
     return bool(tensor.inlined) and not tensor.is_reduction
 
 
 def _check(name: str, domain: LoopDomain) -> None:
+    """Raises `ScheduleError` if no nest can be written for a loop domain."""
     spread = [axis.parallel for axis in spread_axes(domain)]
     if len(set(spread)) != len(spread):
         twice = max(spread, key=spread.count)
@@ -333,7 +351,10 @@ def _check(name: str, domain: LoopDomain) -> None:
 def _common_loops(
     tensor: Tensor, reads: Sequence[tuple[Stage, Mapping[IterDomain, Index]]]
 ) -> list[Loop]:
-    """The leading loops in which each reader wants just what that iteration would compute."""
+    """The leading loops that a tensor can share with its readers.
+
+    In each of those, every reader needs only what the same iteration computes.
+    """
     axes = serial_axes(tensor.loop) if reads else []
     depth = first_unrolled([axis.parallel for axis in axes])
     depth = min([depth, *(reader.tile_start for reader, _ in reads)])

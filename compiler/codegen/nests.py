@@ -31,19 +31,21 @@ from compiler.ir.sizes import round_up
 
 
 class NestWriter:
-    """For a tensor T3 of the printed IR, `T3` is its global memory and `t3` one of its elements."""
+    """Writes the C++ for a lowered kernel's stages.
+
+    For a tensor T3 of the printed IR, `T3` is its global memory and `t3` one of its elements.
+    """
 
     def __init__(self, names: Mapping[Value, str], lowered: Lowered, writer: Writer) -> None:
         self.names = names
         self.stages = lowered.stages
         self.dimensions = lowered.dimensions
         self.writer = writer
-        self._before_persistent: list[
-            str
-        ] = []  # lines for the first tile that reads what is persistent
+        # Lines to write before the first tile that reads a persistent buffer.
+        self._before_persistent: list[str] = []
 
     def write(self, inside: Loop | None = None) -> None:
-        """Write the stages that lie directly in a loop, or those that lie in none."""
+        """Writes the stages that lie directly inside a loop, or by default those in no loop."""
         for stage in self.stages:
             if inside == (stage.loops[stage.borrowed - 1] if stage.borrowed else None):
                 self._stage(stage)
@@ -68,6 +70,7 @@ class NestWriter:
             self.writer.line("__syncthreads();")
 
     def _nest(self, stage: Stage, accumulators: Accumulators, depth: int) -> None:
+        """Writes a stage's loops from `depth` inward, with the stages that share them."""
         accumulators.start(depth)
         if depth == stage.tile_start:
             while stage.persistent and self._before_persistent:
@@ -86,10 +89,9 @@ class NestWriter:
             self._write_result(stage, tensor, value, accumulators.of[tensor].kept)
 
     def _tile(self, stage: Stage, accumulators: Accumulators) -> None:
-        """The trailing unrolled loops, with a copy free of predicates for the threads that need
-        none.
+        """Writes the trailing unrolled loops, and a copy without predicates for interior threads.
 
-        A tile that is a whole peeled row gets no such copy: many warps would run both.
+        A tile that is a whole peeled row gets no such copy, since many warps would run both.
         """
         tile = stage.loops[stage.tile_start :]
         is_peeled = stage.tile_start == 0 and any(isinstance(s, Peel) for s in stage.domain.steps)
@@ -104,9 +106,11 @@ class NestWriter:
     def _persistent_row(
         self, stage: Stage, accumulators: Accumulators, tile: Sequence[Loop], is_peeled: bool
     ) -> None:
-        """Only weights are left to load, from a cache, so one vector of them at a time is enough.
+        """Writes the tile of a pass over a persistent row.
 
-        A peeled row is short of time and not of registers. Without branches, its passes share work.
+        Only weights are left to load, and they are cached, so they are loaded one vector at a time.
+        A peeled row is limited by time and not by registers, so it gets no branches, which lets the
+        compiler share work between its passes.
         """
         writer, predicates, (outer, lanes) = (
             self.writer,
@@ -127,7 +131,10 @@ class NestWriter:
         write: Callable[[Sequence[Predicate]], None],
         is_worthwhile: bool,
     ) -> None:
-        """Write some loops twice, if one test tells whether predicates hold throughout them."""
+        """Calls `write` with the predicates, and again without them under a test that all hold.
+
+        The second copy is left out unless it `is_worthwhile`, and one test covers all of `loops`.
+        """
         throughout = hold_throughout(predicates, loops) if predicates and is_worthwhile else None
         if throughout is None or not self.writer.condition(throughout):
             write(predicates)
@@ -144,7 +151,7 @@ class NestWriter:
         tile: Sequence[Loop],
         predicates: Sequence[Predicate],
     ) -> None:
-        """All the loads, then the arithmetic."""
+        """Writes a tile under these predicates: first all of its loads, and then the arithmetic."""
         writer, values = self.writer, TileValues(self.writer, self.names, stage, tile, predicates)
         values.load(stage.steps)
         outer, lanes = split_lanes(tile)
@@ -162,7 +169,10 @@ class NestWriter:
         lanes: Sequence[Loop],
         predicates: Sequence[Predicate],
     ) -> None:
-        """A surplus lane computes too, and keeps nothing."""
+        """Writes one vector's arithmetic, accumulation and stores.
+
+        A lane that is out of bounds does the arithmetic too, but accumulates and stores nothing.
+        """
         writer = self.writer
         steps = [step for step in stage.steps if step.element.tensor not in accumulators.of]
         results = [e for e in (*stage.stores, *stage.keeps) if e.tensor not in accumulators.of]
@@ -177,7 +187,7 @@ class NestWriter:
         self._write_out(stage, registers, lanes, predicates)
 
     def _write_result(self, stage: Stage, tensor: Tensor, value: str, kept: Sequence[Loop]) -> None:
-        """Keep or store a finished reduction."""
+        """Writes a finished reduction to its buffer, to global memory, or to both."""
         writer, solution = self.writer, stage.solutions[tensor]
         outer, lanes = split_lanes(kept)
         element = Element.at(tensor, solution.indices)
@@ -204,6 +214,7 @@ class NestWriter:
         lanes: Sequence[Loop],
         predicates: Sequence[Predicate],
     ) -> None:
+        """Stores results from their registers to the stage's buffers and to global memory."""
         writer = self.writer
         for element, register in registers.items():
             if buffer := stage.keeps.get(element):
@@ -219,7 +230,7 @@ class NestWriter:
     def _one_writer(
         self, stage: Stage, tensor: Tensor, sharers: Sequence[ParallelType]
     ) -> list[Predicate]:
-        """Of the threads or blocks that hold the same value, let only the first write it."""
+        """Predicates that pick the first of the threads or blocks that hold the same value."""
         axes = spread_axes(tensor.loop if tensor.is_reduction else stage.domain)
         used = {axis.parallel for axis in axes if not (tensor.is_reduction and axis.is_reduction())}
         return [

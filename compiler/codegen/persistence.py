@@ -24,7 +24,11 @@ _ITERATIONS_AHEAD = 8
 
 
 class PersistentBuffers:
-    """A tensor is persistent at one index, for the nests that walk as the first to ask did."""
+    """Allocates a kernel's persistent buffers, and plans the stage that fills them.
+
+    A tensor is persistent at only one index, and only for the nests whose loops match those of the
+    first nest to ask for it.
+    """
 
     def __init__(self, names: Mapping[Value, str], dimensions: Mapping[ParallelType, int]) -> None:
         self._names, self._dimensions = names, dimensions
@@ -35,7 +39,7 @@ class PersistentBuffers:
     def plan(
         self, stage: Stage, results: Sequence[Element], buffered: Container[Value]
     ) -> list[Step]:
-        """A nest's steps, which stop at the elements that are persistent."""
+        """The steps for a nest's results, which read persistent elements from their buffers."""
         steps = plan_elements(results, stage.solution, buffered, lambda e: self._persist(stage, e))
         for step in steps:
             if step.is_read and step.element.tensor.definition is None:
@@ -43,18 +47,21 @@ class PersistentBuffers:
         return steps
 
     def stages(self, readers: Sequence[Stage]) -> dict[Stage, list[Stage]]:
-        """The nest that gets all that is persistent, if any, with the nests that must follow it."""
+        """Maps the stage that fills the buffers, if there is one, to the stages that read them."""
         if (filler := self._filler) is None:
             return {}
         filler.steps = plan_elements([buffer.element for buffer in filler.fills], filler.solution)
         readers = [reader for reader in readers if reader.persistent]
         if filler.borrowed:
             loads = ((r, s.element) for r in readers for s in r.steps if s.is_read)
-            unheld = (e for r, e in loads if e not in r.persistent and e.tensor.definition is None)
-            filler.upcoming = list(dict.fromkeys(unheld))
+            not_persistent = (
+                e for r, e in loads if e not in r.persistent and e.tensor.definition is None
+            )
+            filler.upcoming = list(dict.fromkeys(not_persistent))
         return {filler: readers}
 
     def _persist(self, stage: Stage, element: Element) -> bool:
+        """Has a stage read an element from a persistent buffer, and returns whether it can."""
         persistence, tensor = stage.tensor.persistence, element.tensor
         if persistence is None or tensor not in persistence.tensors:
             return False
@@ -100,20 +107,22 @@ class PersistentBuffers:
 
 
 def _walk(stage: Stage, depth: int) -> Hashable:
+    """A key that is equal for stages that give each element to the same thread."""
     variables = tuple(loop.variable for loop in stage.loops)
     return tuple(stage.loops[:depth]), variables, frozenset(stage.solution.predicates)
 
 
 def _identity(element: Element) -> Hashable:
-    """Reshapes may reach one element of an input by different indices."""
+    """A key for an element. An input's is its address, since reshapes may index it differently."""
     return element if element.tensor.definition else (element.address, element.mask)
 
 
 def write_fills(writer: Writer, names: Mapping[Value, str], stage: Stage) -> list[str]:
-    """No predicate encloses this nest, since what it declares must outlast it.
+    """Writes the stage that fills the persistent buffers.
 
-    Shared memory is filled a few iterations ahead of the first pass, so that memory stays busy
-    during its arithmetic. The lines returned must come before that pass's tile.
+    Returns the lines that must come before the tile of the first pass over the row. Shared memory
+    is filled a few iterations ahead of that pass, so that memory stays busy during its arithmetic.
+    No predicate encloses this stage, since its declarations must outlast it.
     """
     outer, lanes = split_lanes(stage.loops[stage.tile_start :])
     for buffer in stage.fills:
@@ -157,7 +166,7 @@ def write_fills(writer: Writer, names: Mapping[Value, str], stage: Stage) -> lis
 
 
 def _fill_tile(writer: Writer, names: Mapping[Value, str], stage: Stage) -> bool:
-    """Returns whether it leaves any copies on their way."""
+    """Writes one tile's fills, and returns whether any asynchronous copies are left in flight."""
     tile, predicates = stage.loops[stage.tile_start :], list(stage.solution.predicates)
     pending = []
     for buffer in stage.fills:
@@ -190,6 +199,7 @@ def _put_away(
     fills: Sequence[PersistentBuffer],
     stage: Stage,
 ) -> None:
+    """Computes one tile's persistent elements, and stores them in their buffers."""
     outer, lanes = split_lanes(stage.loops[stage.tile_start :])
     with writer.loops(outer):
         for buffer in fills:

@@ -17,6 +17,8 @@ from compiler.ir.graph import Scalar, Tensor, Value
 
 
 class Accumulators:
+    """Writes the code for a stage's accumulators, as `NestWriter` goes through the nest."""
+
     def __init__(
         self,
         writer: Writer,
@@ -38,6 +40,7 @@ class Accumulators:
         self._all = list(shared.values())
 
     def start(self, depth: int) -> None:
+        """Declares the accumulators that start at this loop depth."""
         for acc in (acc for acc in self._all if acc.depth == depth):
             self._declare(acc, "acc", acc.kept)
             if acc.shared_by:
@@ -48,6 +51,7 @@ class Accumulators:
                 self._writer.line(f"{acc.kind} {acc.name}_lost{extents(acc.kept)} = {{}};")
 
     def start_iteration(self) -> None:
+        """Declares the accumulators that last for only one serial iteration."""
         for acc in self._all:
             if acc.batch is not None:
                 kind = f"ft::Exponents<{iterations(acc.batch)}, {acc.dtype.cuda}>"
@@ -57,7 +61,10 @@ class Accumulators:
 
     @contextmanager
     def vector(self) -> Iterator[None]:
-        """Around a loop over lanes. Summing them first costs nothing, and rounds less often."""
+        """Encloses a loop over lanes, and adds each sum of lanes to its accumulator afterward.
+
+        Summing the lanes first costs nothing, and makes fewer roundings of the larger sum.
+        """
         accumulators = [acc for acc in self._all if acc.sums_lanes]
         for acc in accumulators:
             self._writer.line(f"{acc.kind} {acc.name}_lanes = -0.0f;")
@@ -66,6 +73,7 @@ class Accumulators:
             self._writer.line(f"{acc.iteration_value} += {acc.name}_lanes;")
 
     def accumulate(self, values: Mapping[Element, str]) -> None:
+        """Folds one term into each accumulator. `values` has the C++ for each element."""
         for acc in self._all:
             term = convert(values[acc.term], acc.term.tensor.dtype, acc.dtype)
             value = f"{acc.name}_lanes" if acc.sums_lanes else acc.iteration_value
@@ -77,6 +85,7 @@ class Accumulators:
             self._writer.line(f"{value} = {new};")
 
     def finish_iteration(self) -> None:
+        """Folds each iteration's accumulator into the main one. A sum does so by Kahan's method."""
         for acc in self._all:
             if acc.iteration is None:
                 continue
@@ -89,8 +98,9 @@ class Accumulators:
                 self._writer.line(line)
 
     def finish(self, depth: int) -> dict[Tensor, str]:
-        """Combine the accumulators that end here, and give each reduction's value in its kept
-        loops.
+        """All-reduces the accumulators that end at this depth, and returns each result's C++.
+
+        That C++ is valid inside the accumulator's kept loops.
         """
         ending = [acc for acc in self._all if acc.depth == depth]
         for parallel in (*BLOCK, CLUSTER):

@@ -31,18 +31,18 @@ class Loop:
 
 @dataclass(frozen=True)
 class Buffer:
-    """On-chip storage. Each of its axes comes with the number of places along it."""
+    """An array in registers or shared memory. Each of its axes comes with its length there."""
 
     name: str
     memory: MemoryType
     axes: tuple[tuple[IterDomain, int], ...]
-    skew: tuple[int, int] = (1, 0)  # after every so many rows, so many elements are left unused
+    skew: tuple[int, int] = (1, 0)  # (n, gap): `gap` elements of padding follow every n rows
 
     @property
     def size(self) -> int:
         rows, gap = self.skew
         gaps = self.axes[0][1] // rows * gap if gap else 0
-        # Similar dynamic sizes share a kernel.
+        # Dynamic sizes are rounded up, so that similar ones share a kernel.
         rooms = (n if is_static(n) else round_up(int(n), 16) for _, n in self.axes)
         return math.prod(max(room, 1) for room in rooms) + gaps
 
@@ -55,14 +55,17 @@ class Buffer:
 
 @dataclass(eq=False)
 class PersistentBuffer:
-    """An element for each iteration of a nest, which only the thread that got it reads again."""
+    """On-chip storage for a thread's share of a row, with one element for each iteration.
+
+    Only the thread that filled an element reads it again.
+    """
 
     element: Element
     name: str
     slot: Index | None = None  # in shared memory: this iteration's place in an array
-    start: int = 0  # and the bytes from the arena's start to that array
+    start: int = 0  # in shared memory: that array's offset in bytes
     size: int = 0
-    register: str = ""  # else its C++ anywhere in a tile, once that is written
+    register: str = ""  # in registers: the C++ for the element in a tile, once the fill is written
 
 
 @dataclass(eq=False)
@@ -75,12 +78,15 @@ class Stage:
     borrowed: int = 0  # this many leading loops belong to its readers
     steps: list[Step] = field(default_factory=list)
     stores: list[Element] = field(default_factory=list)  # to global memory
-    keeps: dict[Element, Buffer] = field(default_factory=dict)
-    reads: dict[Element, tuple[Buffer, Index]] = field(default_factory=dict)  # from others' keeps
-    # A nest that does this computes nothing else.
+    keeps: dict[Element, Buffer] = field(default_factory=dict)  # written to on-chip buffers
+    # The elements that it reads from other stages' buffers, each with its offset there.
+    reads: dict[Element, tuple[Buffer, Index]] = field(default_factory=dict)
+    # The persistent buffers that it fills. A stage that fills any computes nothing else.
     fills: list[PersistentBuffer] = field(default_factory=list)
-    persistent: dict[Element, PersistentBuffer] = field(default_factory=dict)  # from others' fills
-    upcoming: list[Element] = field(default_factory=list)  # what their readers load for themselves
+    # The elements that it reads from persistent buffers.
+    persistent: dict[Element, PersistentBuffer] = field(default_factory=dict)
+    # For a stage that fills: the other inputs that its readers load, which it prefetches.
+    upcoming: list[Element] = field(default_factory=list)
 
     @property
     def tensor(self) -> Tensor:
@@ -88,7 +94,7 @@ class Stage:
 
     @property
     def solution(self) -> Solution:
-        """Its tensors have the same predicates, and what one knows of a split holds for all."""
+        """The solutions of all the stage's tensors, merged. They have the same predicates."""
         first, *others = self.solutions.values()
         for other in others:
             first = Solution(
@@ -102,16 +108,21 @@ class Stage:
 
     @property
     def tile_start(self) -> int:
-        """Where its own trailing unrolled and vectorized loops begin."""
+        """The depth at which the stage's own trailing unrolled and vectorized loops begin."""
         return max(first_unrolled([loop.parallel for loop in self.loops]), self.borrowed)
 
 
 def coordinate(parallel: ParallelType, extent: int) -> Index:
-    """A block's shape is part of the source, so index arithmetic may rely on it."""
+    """The index of a thread or a block along one launch dimension.
+
+    A block's shape is part of the source, so a thread's extent is static, and index arithmetic may
+    rely on it.
+    """
     return Index.of(Variable(COORDINATES[parallel], int(extent) if parallel in BLOCK else extent))
 
 
 def thread_number(dimensions: Mapping[ParallelType, int]) -> Index:
+    """A thread's linear index in its block."""
     number = ZERO
     for parallel in reversed(BLOCK):
         if (extent := dimensions[parallel]) > 1:
@@ -130,6 +141,6 @@ def spread_axes(domain: LoopDomain) -> list[IterDomain]:
 
 
 def first_unrolled(kinds: Sequence[ParallelType]) -> int:
-    """Where the loops begin that have no serial one inside them."""
+    """The position just after the last serial loop, or 0 if there is none."""
     serial = [place for place, kind in enumerate(kinds) if kind is ParallelType.serial]
     return serial[-1] + 1 if serial else 0

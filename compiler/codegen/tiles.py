@@ -1,4 +1,4 @@
-"""Reasons about a tile: the unrolled and vectorized loops at the heart of a nest."""
+"""Analyzes a tile, which is a nest's innermost unrolled and vector loops, and its predicates."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from compiler.ir.sizes import Opaque, is_static
 
 
 def split_lanes(loops: Sequence[Loop]) -> tuple[Sequence[Loop], Sequence[Loop]]:
-    """The loops outside a vector, and the innermost if it is vectorized."""
+    """Splits loops into the outer ones, and a list of the innermost if that is vectorized."""
     return (loops[:-1], loops[-1:]) if loops and loops[-1].variable.is_lane else (loops, ())
 
 
@@ -26,7 +26,10 @@ def split_predicates(
 def hold_throughout(
     predicates: Sequence[Predicate], loops: Sequence[Loop]
 ) -> list[Predicate] | None:
-    """Predicates that hold if these do in every iteration, or None if there are no such."""
+    """Predicates that hold only if the given ones hold in every iteration of `loops`.
+
+    Returns None if one of those is not linear in the loops.
+    """
     for loop in loops:
         if not _are_linear(predicates, loop.variable):
             return None
@@ -37,7 +40,10 @@ def hold_throughout(
 
 
 def hold_somewhere(predicates: Iterable[Predicate], variable: Variable) -> list[Predicate]:
-    """Predicates that hold if these do in any iteration. Those that cannot be told are left out."""
+    """Predicates that hold if the given ones hold for any value of `variable`.
+
+    A predicate that is not linear in the variable is dropped.
+    """
     return [
         _at_extreme(g, variable, highest=False) for g in predicates if _are_linear([g], variable)
     ]
@@ -67,15 +73,18 @@ def safe_iterations(predicate: Predicate, variable: Variable) -> list[int]:
         return []
     highest = index.at(variable, 0).maximum + min(index.constant, 0)
     safe = [n for n in range(variable.extent) if highest + slope * n < predicate.limit]
-    # If only an aligned row's last load has a predicate, the compiler starts it after the others
-    # end.
+    # An aligned row keeps its predicate on all loads or on none. If only the last load had one, the
+    # compiler would start it after the others have ended.
     return safe if len(safe) == variable.extent or index != predicate.index else []
 
 
 def loops_that_matter(
     address: Index, predicates: Sequence[Predicate], loops: Sequence[Loop]
 ) -> tuple[list[Loop], list[Predicate]]:
-    """Leave out the loops along which a load would repeat, as a bias's does down the rows."""
+    """The loops along which a load varies, and its predicates relaxed over the other loops.
+
+    A bias, for example, need not be loaded again for each row.
+    """
     kept = []
     for loop in loops:
         if address.slope(loop.variable) == 0 and _are_linear(predicates, loop.variable):
@@ -90,6 +99,7 @@ def _are_linear(predicates: Sequence[Predicate], variable: Variable) -> bool:
 
 
 def _at_extreme(predicate: Predicate, variable: Variable, highest: bool) -> Predicate:
+    """A predicate at the value of `variable` that makes its index highest, or else lowest."""
     rises = (predicate.index.slope(variable) or 0) > 0
     return Predicate(
         predicate.index.at(variable, variable.maximum * (rises == highest)), predicate.limit
@@ -97,15 +107,17 @@ def _at_extreme(predicate: Predicate, variable: Variable, highest: bool) -> Pred
 
 
 def subscripts(loops: Sequence[Loop]) -> str:
+    """The C++ that indexes an array by these loops' counters, such as `[u0][v1]`."""
     return "".join(f"[{loop.variable.name}]" for loop in loops)
 
 
 def extents(loops: Sequence[Loop]) -> str:
+    """The C++ dimensions of an array with an element for each iteration, such as `[4][8]`."""
     return "".join(f"[{max(int(loop.variable.extent), 1)}]" for loop in loops)
 
 
 def offset_terms(loops: Sequence[Loop], size: int) -> list[str]:
-    """The terms of an iteration's offset, where each has so many places."""
+    """The C++ terms of an iteration's row-major offset, where each iteration takes `size`."""
     return [
         f"{loop.variable.name} * {size * iterations(loops[place + 1 :])}"
         for place, loop in enumerate(loops)

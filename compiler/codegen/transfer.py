@@ -25,12 +25,12 @@ from compiler.ir.sizes import Opaque, is_one
 
 _LEAST_WINDOW_BYTES = 8
 _LARGE_BYTES = 2**22
-_MOST_MASKED = 16  # lanes
+_MOST_MASKED = 16  # the most lanes that `ft::first_lanes` has bits for
 
 
 @dataclass(frozen=True)
 class Place:
-    """An element of some memory, which is valid from `span[0]` up to `span[1]`."""
+    """An address in an array, whose valid offsets run from `span[0]` up to `span[1]`."""
 
     pointer: str
     address: Index
@@ -45,6 +45,7 @@ class Place:
 
     @staticmethod
     def holding(persistent: PersistentBuffer) -> Place:
+        """The place of a persistent buffer's element in shared memory."""
         assert persistent.slot is not None
         return Place(
             persistent.name,
@@ -55,37 +56,41 @@ class Place:
         )
 
     def is_consecutive(self, lane: Variable) -> bool:
+        """Whether a vector's lanes are adjacent in memory, and their number is a power of two."""
         return lane.extent.bit_count() == 1 and self.address.slope(lane) == 1
 
     def aligned_width(self, lane: Variable) -> int:
-        """The most lanes that one access can move, from each multiple of that many."""
+        """The most lanes of a vector that one aligned access can move."""
         width = lane.extent if self.is_consecutive(lane) else 1
         while width > 1 and self.shift(lane, width) != 0:
             width //= 2
         return width
 
     def shift(self, lane: Variable, width: int) -> int | None:
-        """The bytes from a vector's boundary to the first lane, if the same in every thread."""
+        """The bytes by which a vector is misaligned, or None if that is left to run time."""
         itemsize, first = self.dtype.itemsize, self.address.at(lane, 0)
         size = min(width * itemsize, MAX_ALIGNMENT)
         if self.alignment % size or not Index(first.terms).is_multiple_of(size // itemsize):
             return None
         shift = first.constant * itemsize % size
-        # Each shift is a kernel of its own, which a small tensor is not worth.
+        # Each constant shift needs a kernel of its own, which only a large tensor is worth.
         is_large = (self.span[1] - self.span[0]) * itemsize >= _LARGE_BYTES
         return None if isinstance(shift, Opaque) or (shift and not is_large) else shift
 
     def offset(self, writer: Writer, lane: Variable | None = None) -> str:
-        """The address as C++: this lane's, or given the lane's variable, the first lane's."""
+        """The C++ for the address. If `lane` is given, it is the address of the first lane."""
         address = self.address.at(lane, 0) if lane else self.address
         return writer.index(address, bound=max(-self.span[0], self.span[1]))
 
 
 @dataclass(frozen=True)
 class Loaded:
+    """The C++ by which to use a load that has been started."""
+
     value: str  # names the element anywhere in the tile
-    vector: str | None = None  # that holds it, if one does
-    unfinished: tuple[Sequence[Loop], str] | None = None  # a line that waits for the data
+    vector: str | None = None  # the vector that holds the element, if one does
+    # A line to write in these loops before the first use, which waits for the data.
+    unfinished: tuple[Sequence[Loop], str] | None = None
 
 
 def load(
@@ -95,9 +100,11 @@ def load(
     predicates: Sequence[Predicate],
     is_weight: bool = False,
 ) -> Loaded:
-    """Start the loads of a whole tile. Nothing here waits for one, so all are in flight at once.
+    """Starts the loads of a whole tile. Nothing here waits for one, so all are in flight at once.
 
-    Every row reaches both ends of a weight, where a misaligned window is slow.
+    A misaligned vector is loaded as an `ft::Window`: the aligned vectors around it, which needs no
+    test for each lane. A window is slow at a tensor's two ends, and every row reaches both ends of
+    a weight, so a misaligned weight is loaded lane by lane.
     """
     loops, predicates = loops_that_matter(place.address, predicates, tile)
     outer, lanes = split_lanes(loops)
@@ -126,7 +133,8 @@ def load(
             return Loaded(value, vector, (outer, f"{vector}.finish();"))
     writer.line(f"{element} {name}{extents(loops)};")
     with writer.loops(loops):
-        # An unwanted lane reads the first element, since branches here multiply in the compiler.
+        # A masked lane reads the first element, since branches here make the compiler duplicate
+        # code.
         wanted, offset = writer.condition(predicates), place.offset(writer)
         writer.line(
             f"{value} = {place.pointer}[{f'{wanted} ? {offset} : 0' if wanted else offset}];"
@@ -137,7 +145,10 @@ def load(
 def lane_test(
     writer: Writer, predicates: Sequence[Predicate], lanes: Sequence[Loop]
 ) -> tuple[str, list[Predicate]]:
-    """A bit test for the predicates that cut off a vector's ends, and the other predicates."""
+    """Writes a bit mask for the predicates that cut off a vector's ends.
+
+    Returns the C++ that tests a lane's bit, or "" if there is no mask, and the other predicates.
+    """
     whole, by_lane = split_predicates(writer.unknown(predicates), lanes)
     ends, masks = [], []
     for predicate in by_lane if lanes and lanes[0].variable.extent <= _MOST_MASKED else ():
@@ -158,11 +169,13 @@ def lane_test(
 
 
 def _all_unneeded(writer: Writer, predicates: Sequence[Predicate]) -> str:
+    """The C++ for the unrolled iterations in which all the predicates surely hold, or ""."""
     conditions = list(map(writer.unneeded, predicates))
     return " && ".join(conditions) if all(conditions) else ""
 
 
 def unpacked(vector: str, lanes: Loop) -> str:
+    """The C++ for the current lane of a packed vector."""
     return f"ft::unpack({vector}, {lanes.variable.name})"
 
 
@@ -173,7 +186,7 @@ def store(
     lanes: Sequence[Loop],
     predicates: Sequence[Predicate],
 ) -> None:
-    """Write one vector, whose lanes `registers` holds, or else one element."""
+    """Stores the vector whose lanes `registers` holds, or one element if there are no `lanes`."""
 
     def by_lane(value: str = registers + subscripts(lanes)) -> None:
         test, others = lane_test(writer, predicates, lanes)
@@ -211,9 +224,10 @@ def copy_async(
     tile: Sequence[Loop],
     predicates: Sequence[Predicate],
 ) -> bool:
-    """Start copying a tile to shared memory, if its vectors are aligned ones of 16 bytes.
+    """Starts copying a tile to shared memory, and returns whether it could.
 
-    Unwanted lanes are copied too, unless they lie outside the tensor's span.
+    That needs aligned vectors of 16 bytes. Masked lanes are copied too, unless they lie outside the
+    tensor's span.
     """
     outer, lanes = split_lanes(tile)
     whole, by_lane = split_at_vectors(predicates, lanes)
@@ -246,7 +260,7 @@ def prefetch(
     predicates: Sequence[Predicate],
     level: int = 2,
 ) -> None:
-    """Bring into a cache the tile that the next iteration of `loop` will load."""
+    """Prefetches into cache `level` the tile that the next iteration of `loop` will load."""
     variable = loop.variable
     outer, lanes = split_lanes(tile)
     predicates = [*predicates, Predicate(Index.of(variable), variable.extent)]

@@ -19,6 +19,8 @@ from compiler.ir.solver import flatten
 
 
 class TileValues:
+    """Writes one tile's loads and arithmetic, and tracks the C++ for each loaded element."""
+
     def __init__(
         self,
         writer: Writer,
@@ -31,17 +33,17 @@ class TileValues:
         self._tile, self._predicates = tile, predicates
         self.loaded: dict[Element, str] = {}
         self._looked_up: set[Lookup] = set()
-        # The factors of each rescaling, which needs no instruction of its own before a `sub`.
+        # The factors of each rescaling. Its product is exact, so a `sub` of it can be one fma.
         self._exact_products: dict[Element | Scalar, str] = {}
         self._unfinished: list[tuple[Sequence[Loop], str]] = []
 
     def load(self, steps: Sequence[Step]) -> None:
-        """Read all that these steps need from global memory, the positions of gathers first."""
+        """Writes all the loads that these steps need, with the indices of gathers first."""
         self.start_loads(steps)
         self.finish_loads()
 
     def start_loads(self, steps: Sequence[Step]) -> None:
-        """Only a gather waits here, for its positions."""
+        """Starts the loads that these steps need. Only a gather waits here, for its indices."""
         writer = self._writer
         for step in steps:
             for index in step.element.expressions:
@@ -64,19 +66,23 @@ class TileValues:
             self._unfinished += [loaded.unfinished] if loaded.unfinished else []
 
     def finish_loads(self) -> None:
+        """Writes the lines that wait for each started `ft::Window`, and shift it into place."""
         for loops, line in self._unfinished:
             with self._writer.loops(loops):
                 self._writer.line(line)
         self._unfinished = []
 
     def _is_weight(self, place: Place) -> bool:
-        """Whether a nest with a persistent row reads all of this again for other rows."""
+        """Whether a nest with a persistent row reads this whole tensor again for other rows."""
         stage, (low, high) = self._stage, place.span
         size = math.prod(int(axis.known_size) for axis in stage.domain.roots)
         return bool(stage.persistent or stage.fills) and 2 * int(high - low) <= size
 
     def compute(self, steps: Sequence[Step], unchecked: Sequence[Predicate]) -> dict[Element, str]:
-        """Write one iteration's arithmetic, where the predicates in `unchecked` may not hold."""
+        """Writes one iteration's arithmetic, and returns the C++ for each element.
+
+        The predicates in `unchecked` may not hold where this code runs.
+        """
         values, self._exact_products = dict(self.loaded), {}
         for step in steps:
             element = step.element
@@ -92,7 +98,7 @@ class TileValues:
         writer, element, tensor = self._writer, step.element, step.element.tensor
         zero = literal(0, tensor.dtype)
         if tensor.size == 0:
-            return zero  # which nothing selects
+            return zero  # an empty tensor's value is never selected
         if step.is_read:
             buffer, offset = self._stage.reads[element]
             read = f"{buffer.name}[{writer.index(offset, bound=buffer.size)}]"
@@ -133,12 +139,15 @@ class TileValues:
         return expression(operation, operands)
 
     def _where_used(self, test: str, element: Element, unchecked: Sequence[Predicate]) -> str:
-        """A test that an element passes in any case where it is surplus, or masked by a pad."""
+        """The C++ `test`, made to pass wherever the element is out of bounds or masked."""
         is_used = self._writer.condition([*unchecked, *element.mask])
         return f"!({is_used}) || {test}" if is_used else test
 
     def _before_rounding(self, step: Step) -> Element | None:
-        """The float32 that this step gives back, if it widens a bfloat16 that is not stored."""
+        """The source of a float32 -> bfloat16 -> float32 round trip that ends at this step.
+
+        Returns None for any other step, and if the bfloat16 is stored.
+        """
         narrow = step.operands[0]
         if not isinstance(narrow, Element) or narrow in self._stage.stores:
             return None
@@ -155,6 +164,7 @@ class TileValues:
         return literal(scalar.constant, scalar.dtype)
 
     def _look_up(self, lookup: Lookup) -> None:
+        """Loads a gather's indices for the tile into registers, and checks their range."""
         if lookup in self._looked_up:
             return
         writer, element = self._writer, lookup.element
@@ -180,6 +190,7 @@ class TileValues:
         self._looked_up.add(lookup)
 
     def steps_for(self, elements: Sequence[Element]) -> list[Step]:
+        """The stage's steps that these elements need, in order."""
         needed: set[Element | Scalar] = set(elements)
         for step in reversed(self._stage.steps):
             needed.update(step.operands if step.element in needed else ())

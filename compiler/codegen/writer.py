@@ -16,21 +16,25 @@ from compiler.ir.sizes import Dynamic, Opaque, ceil_div, is_one
 
 @dataclass
 class _Scope:
-    """What one C++ block has declared, and knows."""
+    """The names that one C++ block has declared, and the predicates that hold in it."""
 
     names: set[str] = field(default_factory=set)
     predicates: list[Predicate] = field(default_factory=list)  # that hold in it
-    unrolled: Variable | None = None  # the counter, if it is such a loop's body
+    unrolled: Variable | None = None  # the loop's counter, if this is an unrolled loop's body
     named: dict[Quotient | Index, str] = field(default_factory=dict)
 
 
 class Writer:
+    """Collects the lines of a kernel's body, and the sizes that those take as launch arguments."""
+
     def __init__(self, persistent_bytes: int = 0, goes_backward: bool = False) -> None:
         self._goes_backward = goes_backward
         self.arena_bytes = self._persistent_bytes = persistent_bytes
         self.lines: list[str] = []
-        self.final_barrier: int | None = None  # the line of a cluster's, if no exchange follows it
-        self.lookups: dict[Lookup, str] = {}  # the registers that hold each
+        # The line number of the last cluster barrier, if it is in no loop and no all-reduce
+        # follows.
+        self.final_barrier: int | None = None
+        self.lookups: dict[Lookup, str] = {}  # the C++ for each gather's loaded index
         self._sizes: dict[int, str] = {}
         self._inverses: dict[int, str] = {}
         self._scopes = [_Scope()]
@@ -44,11 +48,14 @@ class Writer:
         return len(self._scopes) == 1
 
     def arena(self, start: int) -> str:
-        """A place in dynamic shared memory."""
+        """The C++ for the address `start` bytes into dynamic shared memory."""
         return f"ft::arena() + {self.integer(start)}" if start else "ft::arena()"
 
     def scratch(self, size: int) -> str:
-        """Where threads may exchange so many bytes. All exchanges take turns there."""
+        """Reserves `size` bytes of shared memory, and returns their address in C++.
+
+        All of a kernel's all-reduces reuse the same scratch, which follows the persistent buffers.
+        """
         self.arena_bytes = max(self.arena_bytes, self._persistent_bytes + size)
         return self.arena(self._persistent_bytes)
 
@@ -84,7 +91,7 @@ class Writer:
 
     @contextmanager
     def predicated(self, predicates: Iterable[Predicate], test: str = "") -> Iterator[None]:
-        """`test` is any further condition, in C++."""
+        """Encloses code in an `if` on the predicates and on the C++ `test`, if it needs one."""
         predicates = list(predicates)
         condition = " && ".join(filter(None, [test, self.condition(predicates)]))
         with ExitStack() as stack:
@@ -94,14 +101,18 @@ class Writer:
             yield
 
     def condition(self, predicates: Iterable[Predicate]) -> str:
+        """The C++ that tests the predicates, or "" if enclosing blocks have tested them all."""
         return " && ".join(map(self._predicate, self.unknown(predicates)))
 
     def unknown(self, predicates: Iterable[Predicate]) -> list[Predicate]:
-        """Those that no enclosing block has tested."""
+        """The predicates that no enclosing block has tested."""
         return [predicate for predicate in dict.fromkeys(predicates) if not self._holds(predicate)]
 
     def unneeded(self, predicate: Predicate) -> str:
-        """C++ for the iterations of an unrolled loop in which the compiler may drop a predicate."""
+        """The C++ test for the unrolled iterations in which a predicate surely holds, or "".
+
+        The compiler folds that test, and so drops the predicate from those iterations.
+        """
         for variable in (scope.unrolled for scope in self._scopes if scope.unrolled):
             if safe := safe_iterations(predicate, variable):
                 bound = f"<= {safe[-1]}" if safe[0] == 0 else f">= {safe[0]}"
@@ -119,6 +130,7 @@ class Writer:
         return f"({known} || {test})" if (known := self.unneeded(predicate)) else test
 
     def integer(self, value: int) -> str:
+        """The C++ for an integer: a literal, or a launch argument's name if it is `Dynamic`."""
         self._largest = max(self._largest, abs(int(value)))
         return self._spell(value)
 
@@ -181,7 +193,7 @@ class Writer:
         return self._declare(atom, "q", f"{dividend} / {divisor}")
 
     def _counting_lane(self, index: Index) -> Variable | None:
-        """The lane by which an index counts up from a first lane that is never negative."""
+        """The lane that adds 0, 1, 2, ... to a non-negative rest of the index, if there is one."""
         for lane in index.terms:
             if isinstance(lane, Variable) and lane.is_lane and is_one(index.slope(lane)):
                 first = index.at(lane, 0)
@@ -217,7 +229,7 @@ def _is_negative(number: int) -> bool:
 
 
 def reciprocal(divisor: int) -> tuple[int, int]:
-    """The multiplier and the shift that divide by it."""
+    """The multiplier and the shift with which a 32-bit multiplication divides by `divisor`."""
     shift = (divisor - 1).bit_length()
     return (((1 << shift) - divisor) << 32) // divisor + 1, shift
 

@@ -1,6 +1,7 @@
-"""Which element of its operand an op reads for an element of its result, and whether it does.
+"""Maps an element of an op's result to the element that it reads of each operand.
 
-This is all that data movement amounts to: no op copies anything. It is not for matmuls.
+Data movement is only this index arithmetic, so no op copies anything inside a kernel. Matmuls and
+extern ops work on whole tensors, and have no such mapping.
 """
 
 from __future__ import annotations
@@ -17,16 +18,18 @@ from compiler.ir.solver import Parts
 
 @dataclass(frozen=True)
 class Access:
+    """The index at which an operand is read, and the predicates under which it is read."""
+
     index: tuple[Index, ...]
     predicates: tuple[Predicate, ...] = ()  # where one fails, the op takes its value from elsewhere
 
 
 @dataclass(frozen=True)
 class Read:
-    """The question that an op's `index` rule answers: what does this element of the result read?"""
+    """The argument of an op's `index` rule: an element of the result, and an operand to read."""
 
     operation: Operation
-    place: int  # of the operand
+    place: int  # the operand's position among the op's inputs
     result_index: Sequence[Index]  # on the result's root axes
     parts: Parts
     looked_up: Index  # for a gather's source: the position that its other operand holds
@@ -54,7 +57,7 @@ def aligned_from_the_right(operation: Operation, place: int) -> list[int | None]
 
 
 def feeding_axes(operation: Operation, place: int) -> AxisPairs:
-    """`fed_places`, from the operand's axes to the result's."""
+    """Maps each axis of an operand to the result's axis that `fed_places` gives for it, if any."""
     operand, output = operation.inputs[place], operation.output
     assert isinstance(operand, Tensor)
     assert isinstance(output, Tensor)

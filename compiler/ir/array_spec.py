@@ -23,13 +23,17 @@ class ArraySpec:
 
     @property
     def byte_range(self) -> tuple[int, int]:
-        """Where its memory starts and ends, from the address of its first element."""
+        """The start and the end of the array's memory, in bytes from its first element."""
         low, high = span_of(self.shape, self.strides)
         return low * self.dtype.itemsize, high * self.dtype.itemsize
 
     @property
     def room(self) -> tuple[int, int]:
-        """In an aligned buffer that holds such an array: its first element, and the length."""
+        """The offset of the array's first element in a buffer for it, and that buffer's length.
+
+        Both count elements. If the buffer is aligned to `MAX_ALIGNMENT`, the array gets
+        `alignment`.
+        """
         (low, high), itemsize = span_of(self.shape, self.strides), self.dtype.itemsize
         first = -low + (self.alignment + low * itemsize) % MAX_ALIGNMENT // itemsize
         return first, first + high

@@ -16,14 +16,14 @@ from compiler.ir.elements import Element, plan_elements
 from compiler.ir.graph import Operation, Tensor
 from compiler.ir.solver import Solution, flatten
 
-Alignment = tuple[LoopDomain, AxisPairs]  # fresh loops, and the one for each axis of the reference
+Alignment = tuple[LoopDomain, AxisPairs]  # a loop domain, and its loop for each reference axis
 
 
 class AxisMap:
-    """The classes of axes that feed each other, as a union-find."""
+    """A union-find of axes, which unites each axis with those of its size that it feeds."""
 
     def __init__(self, operations: Sequence[Operation]) -> None:
-        self._parents: AxisPairs = {}  # axes that feed each other lead to the same one
+        self._parents: AxisPairs = {}  # the root of each tree is the origin of its axes
         for op in operations:
             for place in (n for n, value in enumerate(op.inputs) if isinstance(value, Tensor)):
                 for axis, fed in feeding_axes(op, place).items():
@@ -31,9 +31,10 @@ class AxisMap:
                         self._unite(axis, fed)
 
     def align(self, tensor: Tensor, wanted: Axes, unwanted: Axes = ()) -> Alignment | None:
-        """Pairs a tensor with the `wanted` axes, unless it has one of the `unwanted` ones.
+        """Makes a loop domain for a tensor, with one loop for each of the `wanted` axes.
 
         Axes that feed each other are paired first, and the rest in their order, as by a reshape.
+        Returns None if that fails, or if the tensor has one of the `unwanted` axes.
         """
         loop = LoopDomain.over(tensor.logical)
         own = real_axes(tensor.logical)
@@ -62,16 +63,20 @@ class AxisMap:
         return axis
 
     def _by_origin(self, axes: Sequence[IterDomain]) -> AxisPairs:
-        """In x + x.T both axes have one origin, which then tells nothing."""
+        """Maps each origin to its axis. It leaves out an origin of several axes, as in x + x.T."""
         origins = list(map(self._origin, axes))
         return {o: axis for o, axis in zip(origins, axes, strict=True) if origins.count(o) == 1}
 
 
 class Reads:
-    """The elements of every tensor that one iteration needs, of loops that some tensors share."""
+    """The elements of each tensor that are read in one iteration of a shared loop nest.
+
+    Comparing a reader's index with its producer's shows whether one thread does both, and so
+    whether the tensor can stay in registers. Where it cannot, the segmenter has to cut.
+    """
 
     def __init__(self, positions: Mapping[Tensor, Solution]) -> None:
-        """`positions` has the element of each of those tensors that the iteration computes."""
+        """`positions` gives the element that the iteration computes of each tensor in the nest."""
         self._positions, shared = positions, Solution({})
         for position in positions.values():
             shared.indices.update(position.indices)
@@ -82,6 +87,7 @@ class Reads:
             self._elements.setdefault(step.element.tensor, []).append(step.element)
 
     def are_only_at(self, tensor: Tensor, position: Solution) -> bool:
+        """Whether the iteration reads no element of `tensor` but the one at `position`."""
         own = flatten(Element.at(tensor, position.indices).index, tensor.axes)
         return all(flatten(e.index, tensor.axes) == own for e in self._elements.get(tensor, ()))
 
@@ -92,6 +98,7 @@ class Reads:
 
 
 def _regroup(loop: LoopDomain, old: Axes, new: Axes) -> list[IterDomain] | None:
+    """Merges the `old` loops and splits them to the sizes of `new`. Returns None if it cannot."""
     sizes = [axis.known_size for axis in new]
     if math.prod(axis.known_size for axis in old) != math.prod(sizes) or bool(old) != bool(new):
         return None

@@ -1,4 +1,4 @@
-"""Gives a tensor any loop domain that covers it: its own axes, other tensors', or extra ones."""
+"""Gives a tensor any loop domain that covers it, even one that borrows other tensors' axes."""
 
 from __future__ import annotations
 
@@ -14,12 +14,17 @@ _Path = tuple[tuple[IterDomain, int], ...]
 
 
 def add_broadcast(fusion: Fusion, tensor: Tensor, place: int) -> None:
+    """Inserts a broadcast loop, of one iteration, at `place` in a tensor's loop domain."""
     axes = list(tensor.loop.axes)
     axes.insert(position(place, len(axes) + 1), IterDomain.new_broadcast())
     set_loop_domain(fusion, tensor, axes)
 
 
 def set_loop_domain(fusion: Fusion, tensor: Tensor, axes: Sequence[IterDomain]) -> None:
+    """Makes `axes` a tensor's loops, or raises `ScheduleError` if they do not cover it once.
+
+    They may be made from its own axes, from other tensors' axes, or from extra broadcasts.
+    """
     for axis in axes:
         if not isinstance(axis, IterDomain):
             raise TypeError(f"a loop domain holds IterDomains, not {axis!r}")
@@ -56,7 +61,7 @@ def set_loop_domain(fusion: Fusion, tensor: Tensor, axes: Sequence[IterDomain]) 
     extras = (*known, *(axis for axis in extras if axis not in known))
     domain = LoopDomain(roots, [*axes, *omitted], [*bridges, *steps], extras)
     if any(len({a.is_reduction() for a in (*s.sources, *s.results)}) > 1 for s in bridges):
-        # A reduced axis and one that is kept cannot be the same loop, so it gets a copy.
+        # One loop cannot be both reduced and kept, so the tensor gets copies of the borrowed axes.
         model, domain = domain, LoopDomain.over(roots)
         domain.imitate(model, {root: root for root in roots})
     if not set(tensor.logical) <= set(domain.all_ids()):
@@ -65,7 +70,7 @@ def set_loop_domain(fusion: Fusion, tensor: Tensor, axes: Sequence[IterDomain]) 
 
 
 def _history(own: LoopDomain, axes: Sequence[IterDomain]) -> tuple[list[IterDomain], list[Step]]:
-    """The axes that these were made from, and the steps that made them, in order."""
+    """The axes that `axes` were made from, and the steps that made them, in order."""
     made_by = {axis: step for step in own.steps for axis in step.results}
     starts: dict[IterDomain, None] = {}
     steps: dict[Step, None] = {}
@@ -103,6 +108,7 @@ class _Bridges:
                     self._links.setdefault(axis, []).append((fed, ((fed, -1),)))
 
     def build(self, sources: Sequence[IterDomain], targets: Sequence[IterDomain]) -> list[Step]:
+        """The steps from `sources` to `targets`: resizes, and at most one reshape."""
         steps = self._resizes(sources, targets)
         sources = [axis for axis in sources if all(axis not in s.sources for s in steps)]
         targets = [axis for axis in targets if all(axis not in s.results for s in steps)]
@@ -121,6 +127,7 @@ class _Bridges:
     def _resizes(
         self, sources: Sequence[IterDomain], targets: Collection[IterDomain]
     ) -> list[Step]:
+        """A `Resize` from each source to the nearest unclaimed target that the ops link it to."""
         steps: list[Step] = []
         free = set(targets)
         for source in sorted(sources, key=IterDomain.is_broadcast):
@@ -128,7 +135,7 @@ class _Bridges:
             pending = deque([source])
             while pending and (axis := pending.popleft()) not in free:
                 for neighbour, hop in self._links.get(axis, ()):
-                    # Two axes that one broadcast stretches to have nothing to do with each other.
+                    # Skip axes of size 1: two axes that one broadcast stretches to are unrelated.
                     if neighbour not in paths and (source.is_broadcast() or neighbour.size != 1):
                         paths[neighbour] = () if source.is_broadcast() else paths[axis] + hop
                         pending.append(neighbour)

@@ -15,6 +15,8 @@ _SERIAL_NUMBERS = itertools.count()
 
 
 class AxisKind(enum.Enum):
+    """An axis's role in its tensor. The value is its letter in the printed IR."""
+
     ITERATION = "i"
     BROADCAST = "b"  # of size 1, and stretches to match its neighbours
     REDUCTION = "r"
@@ -33,12 +35,12 @@ class ParallelType(enum.Enum):
     block_z = "threadIdx.z"
     vectorize = "vectorize"
     unroll = "unroll"
-    unswitch = "unroll"  # noqa: PIE796 (an unrolled loop already has a copy that is free of guards)
+    unswitch = "unroll"  # noqa: PIE796 (an unrolled loop already has a copy that has no predicates)
 
 
 GRID = (ParallelType.grid_x, ParallelType.grid_y, ParallelType.grid_z)
 BLOCK = (ParallelType.block_x, ParallelType.block_y, ParallelType.block_z)
-CLUSTER = ParallelType.grid_y  # if a scheduler reduces along it, its blocks are one cluster
+CLUSTER = ParallelType.grid_y  # blocks that reduce along this dimension form one cluster
 
 
 @dataclass(eq=False, repr=False)
@@ -48,10 +50,10 @@ class IterDomain:
     size: int | None  # None until a call gives it
     kind: AxisKind = AxisKind.ITERATION
     parallel: ParallelType = ParallelType.serial
-    is_expanded: bool = False  # one value, repeated
-    start: int = 0  # of a slice's or a pad's axis: where its first element lies in the operand's
+    is_expanded: bool = False  # whether one value repeats along it, as after `expand`
+    start: int = 0  # for a slice or a pad: the operand's position that this axis starts at
     definition: Split | Merge | None = None
-    original: IterDomain | None = None  # of a borrowed axis's copy: the axis that gives its size
+    original: IterDomain | None = None  # for a copy of a borrowed axis: that axis
     number: int = field(default_factory=_SERIAL_NUMBERS.__next__)
 
     def __repr__(self) -> str:
@@ -69,14 +71,14 @@ class IterDomain:
 
     @property
     def is_unit(self) -> bool:
-        """Whether its size is 1 in every launch, and not just in this one."""
+        """Whether the size is 1 in every launch of the kernel, and not just in this one."""
         return is_one(self.size)
 
     def copy(self, kind: AxisKind | None = None) -> IterDomain:
         return IterDomain(self.size, kind or self.kind, is_expanded=self.is_expanded)
 
     def extent(self) -> int | None:
-        """Its size, or None if only a call can give that."""
+        """The size as a plain int, or None if it is unknown until a call gives it."""
         return None if self.size is None else int(self.size)
 
     def is_reduction(self) -> bool:
@@ -96,12 +98,13 @@ AxisPairs = dict[IterDomain, IterDomain]
 
 
 def real_axes(axes: Iterable[IterDomain]) -> Axes:
+    """The axes whose size is not statically 1."""
     return tuple(axis for axis in axes if not axis.is_unit)
 
 
 @dataclass(frozen=True)
 class Step:
-    """Replaces some loops with others."""
+    """One transform of a loop domain, which replaces the `sources` axes with the `results`."""
 
     sources: Axes
     results: Axes
@@ -116,7 +119,7 @@ class Split(Step):
 
     @property
     def is_exact(self) -> bool:
-        """Whether the two parts never overshoot."""
+        """Whether outer * inner is known to be the whole size, so that no predicate is needed."""
         (whole,), factor = self.sources, self.factor
         # Whether a dynamic size is a multiple of a tile is luck, which must not shape the source.
         can_tell = is_static(whole.known_size) or not is_static(factor)
@@ -126,32 +129,33 @@ class Split(Step):
 
 @dataclass(frozen=True)
 class Merge(Step):
-    """[outer, inner] become one axis."""
+    """Two axes, [outer, inner], become one."""
 
 
 @dataclass(frozen=True)
 class Resize(Step):
-    """An axis gives way to another tensor's, which holds it and perhaps more on either side.
+    """An axis is replaced by one that contains it, and may extend past either end.
 
-    `path` has the axes of the slices and pads between the two, each with 1 if it lies on the way to
-    a producer and -1 on the way to a consumer.
+    That is usually another tensor's axis. `path` has the axes of the slices and pads between the
+    two, each with 1 if it lies on the way to a producer and -1 on the way to a consumer.
     """
 
     path: tuple[tuple[IterDomain, int], ...]
 
     @property
     def offset(self) -> int:
+        """The position in the resulting axis at which the source axis starts."""
         return sum(sign * axis.start for axis, sign in self.path)
 
 
 @dataclass(frozen=True)
 class Regroup(Step):
-    """Axes give way to those on the other side of a reshape."""
+    """Axes are replaced by those on the other side of a reshape."""
 
 
 @dataclass(frozen=True)
 class Peel(Step):
-    """An axis starts up to `width - 1` early, where the address is a multiple of `width`.
+    """An axis starts up to `width - 1` elements early, at an address that `width` divides.
 
     The address is that of the axis's first element: the sum of index * stride over `strides`.
     """
@@ -170,6 +174,7 @@ def position(axis: int, rank: int) -> int:
 
 
 def positions(axes: Iterable[int], rank: int) -> tuple[int, ...]:
+    """The `position` of each axis number. No axis may be named twice."""
     found = tuple(position(axis, rank) for axis in axes)
     if len(set(found)) != len(found):
         raise ShapeError(f"the axes {list(found)} name one axis twice")
@@ -180,7 +185,7 @@ def positions(axes: Iterable[int], rank: int) -> tuple[int, ...]:
 class LoopDomain:
     """The loops that walk a tensor, with the axes that they started from and the steps since."""
 
-    roots: Axes  # the tensor's own
+    roots: Axes  # the tensor's own axes, before any step
     axes: list[IterDomain]
     steps: list[Step] = field(default_factory=list)
     extras: Axes = ()  # broadcasts that it also started from
@@ -193,7 +198,7 @@ class LoopDomain:
         return LoopDomain(tuple(roots), list(roots))
 
     def branch(self) -> LoopDomain:
-        """The same loops, to be transformed another way from here on."""
+        """A copy with the same axes and steps, which can be transformed without changing this."""
         return LoopDomain(self.roots, list(self.axes), list(self.steps), self.extras)
 
     def all_ids(self) -> list[IterDomain]:
@@ -221,7 +226,7 @@ class LoopDomain:
         self._peel(self.axis(axis), width, strides)
 
     def widen(self, axis: int, size: int) -> None:
-        """Give a loop surplus iterations, up to `size`."""
+        """Lengthens a loop to `size`. A predicate masks the surplus iterations."""
         self._take(Resize((self.axis(axis),), (IterDomain(size),), path=()))
 
     def reorder(self, old_to_new: Mapping[int, int]) -> None:
@@ -234,10 +239,12 @@ class LoopDomain:
     def follow(
         self, model: LoopDomain, counterparts: AxisPairs, twins: AxisPairs | None = None
     ) -> AxisPairs:
-        """Repeat the model's steps and order on the axes that `counterparts` pairs with its own.
+        """Repeats the steps and the loop order of `model` on this domain.
 
-        Returns the pairs, extended to the new axes. A merge with an unpaired axis is passed over.
-        A replay gives the `twins` of the other tensors' axes, and gets an exact copy of the model.
+        `counterparts` maps the model's axes to this domain's, and is returned with the axes that
+        the steps make added. A merge with an unpaired axis is skipped. When a graph is replayed,
+        `twins` maps the axes of all its tensors to their copies, and this becomes an exact copy of
+        the model.
         """
         paired: AxisPairs = {}
 
@@ -284,7 +291,7 @@ class LoopDomain:
     def imitate(
         self, model: LoopDomain, counterparts: AxisPairs, twins: AxisPairs | None = None
     ) -> AxisPairs:
-        """`follow` the model, and take its parallel types too."""
+        """Does what `follow` does, and also copies the model's parallel types."""
         paired = self.follow(model, counterparts, twins)
         for axis in model.axes:
             if axis in paired:
@@ -321,6 +328,7 @@ class LoopDomain:
         return step
 
     def _take(self, step: Step) -> None:
+        """Applies a step: its results go where the first of its sources was."""
         for axis in step.sources:
             if axis.parallel is not ParallelType.serial:
                 raise ScheduleError(

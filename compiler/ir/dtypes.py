@@ -44,7 +44,7 @@ class DataType(enum.Enum):
     Null = "null"  # an argument that is not given. No value has this type.
 
     def __eq__(self, other: object) -> bool:
-        """It equals the libraries' own names, so that a trace can ask `x.dtype == torch.half`."""
+        """A type also equals its NumPy or PyTorch twin, so `x.dtype == torch.half` works."""
         return self is other or (not isinstance(other, DataType) and self is DataType.named(other))
 
     def __hash__(self) -> int:
@@ -52,7 +52,7 @@ class DataType(enum.Enum):
 
     @staticmethod
     def named(dtype: object) -> DataType | None:
-        """Our name for a NumPy or PyTorch element type, if it is one that we have."""
+        """The `DataType` for a NumPy or PyTorch element type, or None if there is none."""
         if isinstance(dtype, type) and issubclass(dtype, np.generic):
             dtype = np.dtype(dtype)
         name = dtype.value if isinstance(dtype, DataType) else str(dtype).removeprefix("torch.")
@@ -91,12 +91,12 @@ class DataType(enum.Enum):
 
     @property
     def is_narrow(self) -> bool:
-        """Whether this is a float that is only stored, and computed with as float32."""
+        """Whether this is a float of 8 or 16 bits. Arithmetic on those is done in float32."""
         return self.is_floating and self.itemsize < 4
 
     @property
     def is_float16(self) -> bool:
-        """Of either kind. These are the narrow floats that a matmul may have."""
+        """Whether this is float16 or bfloat16, the narrow floats that a matmul may have."""
         return self.is_floating and self.itemsize == 2
 
     @property
@@ -148,7 +148,9 @@ _STORAGE = {
     "bfloat16": _Storage("ft::bfloat16", 2, Category.FLOATING),
     "float32": _Storage("float", 4, Category.FLOATING),
     "float64": _Storage("double", 8, Category.FLOATING),
+    # A complex number is one element, and not a pair of tensors. So views, gathers and reductions
+    # need no special case, and NumPy's own complex functions are an independent check.
     "complex64": _Storage("ft::Complex<float>", 8, Category.COMPLEX),
     "complex128": _Storage("ft::Complex<double>", 16, Category.COMPLEX),
 }
-DTYPES = tuple(map(DataType, _STORAGE))  # that a value may have
+DTYPES = tuple(map(DataType, _STORAGE))  # every type but Null

@@ -14,9 +14,10 @@ from compiler.ir.solver import Solution
 
 @dataclass(frozen=True)
 class Element:
-    """A tensor at one logical index. Where `mask` fails, the index may lie outside the tensor.
+    """A tensor at one logical index.
 
-    Memory is not read there, and the pad, cat or gather that made the mask takes another value.
+    Where a predicate in `mask` fails, the index may lie outside the tensor. Memory is not read
+    there, and the pad, cat or gather that made the mask takes another value.
     """
 
     tensor: Tensor
@@ -33,12 +34,13 @@ class Element:
 
     @property
     def address(self) -> Index:
-        """Its offset in global memory, in elements."""
+        """The element's offset in its tensor's global memory, in elements."""
         layout, indices = self.tensor.layout, self.on_axes
         return sum((indices[axis] * layout.stride(axis) for axis in layout.moving_axes), ZERO)
 
     @property
     def expressions(self) -> tuple[Index, ...]:
+        """Every index that the element depends on: its own, and those in its mask."""
         return (*self.index, *(predicate.index for predicate in self.mask))
 
 
@@ -50,11 +52,11 @@ class Step:
     is_read: bool = False
     operands: tuple[Element | Scalar, ...] = ()
     conditions: tuple[tuple[Predicate, ...], ...] = ()  # for each operand: where it gives the value
-    reader: tuple[Element, int] | None = None  # the first to need it, and as which operand
+    reader: tuple[Element, int] | None = None  # its first reader, and which operand it is there
 
 
 def step_for(element: Element, solution: Solution) -> Step:
-    """The operands of an element that a nest computes."""
+    """The step that computes an element from its operands, in the iteration `solution`."""
     tensor, operation = element.tensor, element.tensor.definition
     assert operation is not None
     index = element.index
@@ -82,7 +84,7 @@ def step_for(element: Element, solution: Solution) -> Step:
 
 
 def _variables(element: Element, predicates: Iterable[Predicate]) -> frozenset[Variable]:
-    """The loops in which an element must be loaded anew, since it or its predicates change."""
+    """The loop variables that change an element or its predicates, and so need another load."""
     own = (index.variables for index in element.expressions)
     return frozenset[Variable]().union(
         *own, *(predicate.index.nonlinear for predicate in predicates)
@@ -95,7 +97,10 @@ def plan_elements(
     buffered: Container[Value] = (),
     is_persistent: Callable[[Element], bool] = lambda _: False,
 ) -> list[Step]:
-    """The steps that compute the results, each after its operands and each only once."""
+    """The steps that compute the results, each after its operands and each only once.
+
+    Inputs, `buffered` tensors and persistent elements are read, and not computed.
+    """
     wanted: dict[Tensor, dict[Element, tuple[Element, int] | None]] = {}
     for result in results:
         wanted.setdefault(result.tensor, {})[result] = None
@@ -137,6 +142,7 @@ def path_to(step: Step, steps: Mapping[Element, Step]) -> tuple[Tensor, tuple[in
 
 
 def follow_path(result: Tensor, path: Sequence[int], solution: Solution) -> Element:
+    """The element that is reached from `result` by taking operand `path[n]` at the nth op."""
     element = Element.at(result, solution.indices)
     for place in path:
         operand = step_for(element, solution).operands[place]

@@ -1,4 +1,4 @@
-"""What a graph means: a plain NumPy interpreter, which shares nothing with code generation."""
+"""A plain NumPy interpreter, which defines what a graph means independently of code generation."""
 
 from __future__ import annotations
 
@@ -20,11 +20,12 @@ _SLICE, _THREADS = 2**19, 8
 
 
 def evaluate(fusion: Fusion, arguments: Sequence[object]) -> list[Values]:
-    """The outputs of a specialized fusion. If it has a seed, that is the last argument."""
+    """The outputs of a concretized fusion. If it has a seed, that is the last argument."""
     return evaluate_values(fusion.outputs, inputs_of(fusion, arguments))
 
 
 def inputs_of(fusion: Fusion, arguments: Sequence[object]) -> dict[Value, object]:
+    """Maps each of a fusion's inputs, and its seed if it has one, to its argument."""
     inputs = [*fusion.inputs, fusion.seed] if fusion.seed else fusion.inputs
     return dict(zip(inputs, arguments, strict=True))
 
@@ -36,11 +37,12 @@ def evaluate_scalar(scalar: Value) -> Number:
 
 
 def evaluate_values(results: Sequence[Value], given: Mapping[Value, object]) -> list[Values]:
+    """The arrays for `results`, computed from constants and the `given` values."""
     return interpret(results, given, lambda value: values_of(value, given), compute_results)
 
 
 def values_of(value: Value, given: Mapping[Value, object]) -> Values:
-    """Of a constant or an input."""
+    """The array for a constant or a given value, cast to that value's dtype."""
     constant = value.constant if isinstance(value, Scalar) else None
     return reference.cast(np.asarray(given[value] if constant is None else constant), value.dtype)
 
@@ -51,7 +53,11 @@ def interpret(
     start: Callable[[Value], T],
     step: Callable[[Operation, list[T]], Sequence[T]],
 ) -> list[T]:
-    """Takes a `step` for each op, from what `start` makes of constants and given values."""
+    """Interprets the graph that computes `results`, over values of any type `T`.
+
+    `start` gives the `T` for a constant or a `given` value, and `step` gives those for an op's
+    results. Each is dropped after its last use.
+    """
     operations = operations_for(results, given.__contains__)
     uses = Counter([*results, *(value for op in operations for value in op.inputs)])
     known: dict[Value, T] = {}

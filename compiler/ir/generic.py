@@ -19,10 +19,15 @@ MOST_INDICES_CHECKED = 2**24
 
 
 def apply_generic(generic: Generic, inputs: Sequence[Value]) -> Tensor:
-    """`inputs` are the indexed operands, and then the values that the body reads besides."""
+    """Adds a `generic` op to the graph, and returns its result.
+
+    `inputs` are the indexed operands, and then any other values that the body reads. The op stays
+    one node until its sizes are known, so that its indices can be checked against them. Then
+    passes/spell_out.py replaces it.
+    """
     operands = indexed_operands(generic, inputs)
     loops = loop_axes(generic, operands)
-    if all(map(IterDomain.extent, loops)):  # else a loop is, or may yet be, empty
+    if all(map(IterDomain.extent, loops)):  # otherwise some loop is empty, or of unknown size
         for place, operand in enumerate(operands):
             _check_bounds(generic, loops, place, operand)
     if generic.is_einsum:
@@ -35,6 +40,7 @@ def apply_generic(generic: Generic, inputs: Sequence[Value]) -> Tensor:
 
 
 def indexed_operands(generic: Generic, inputs: Sequence[Value]) -> list[Tensor]:
+    """The tensors that `generic.maps` index: the inputs, then the output unless it is an einsum."""
     operands = inputs[: len(generic.maps) - generic.is_einsum]
     return [operand for operand in operands if isinstance(operand, Tensor)]
 
@@ -67,7 +73,10 @@ def loop_axes(generic: Generic, operands: Sequence[Tensor]) -> list[IterDomain]:
 
 
 def instantiate(result: Value, given: Mapping[Value, Value]) -> Value:
-    """A body or an index, computed from other values, which may have more axes."""
+    """Copies the ops that compute a body or an index, with the `given` values substituted.
+
+    The substitutes may have more axes than the values that they replace.
+    """
     copies = dict(given)
     for op in operations_for([result], given.__contains__):
         operands = [copies.get(value, value) for value in op.inputs]
@@ -104,6 +113,7 @@ def _check_bounds(
 
 
 def _extremes(index: Scalar, sizes: Mapping[Scalar, int]) -> tuple[int, int]:
+    """The lowest and the highest value of an index, over loops of these sizes."""
     is_linear = all(
         op.name in ("add", "sub", "neg") or (op.name == "mul" and any(map(_is_constant, op.inputs)))
         for op in operations_for([index])

@@ -49,10 +49,11 @@ class Allocation:
     axes: tuple[IterDomain, ...]  # outermost first
     strides: tuple[int, ...]  # in elements, in the same order
     alignment: int = MAX_ALIGNMENT  # of the first element, in bytes
-    offset: int = 0  # of a view's first element from that of the tensor that it views
+    offset: int = 0  # for a view: the elements from the viewed tensor's first to its own
 
     @staticmethod
     def dense(axes: Sequence[IterDomain]) -> Allocation:
+        """The contiguous layout with `axes` in this order, outermost first."""
         sizes = [max(axis.known_size, 1) for axis in axes]
         strides = (math.prod(sizes[place + 1 :]) for place in range(len(axes)))
         return Allocation(tuple(axes), tuple(strides))
@@ -61,6 +62,7 @@ class Allocation:
     def strided(
         axes: Sequence[IterDomain], strides: Sequence[int], alignment: int, offset: int = 0
     ) -> Allocation:
+        """The layout with these strides. Its axes are sorted from the largest stride down."""
         order = sorted(range(len(axes)), key=lambda place: -abs(strides[place]))
         return Allocation(
             tuple(axes[place] for place in order),
@@ -70,7 +72,7 @@ class Allocation:
         )
 
     def on(self, counterparts: Mapping[IterDomain, IterDomain]) -> Allocation:
-        """The same layout, for the axes that stand for these."""
+        """The same layout, with each axis replaced by its counterpart."""
         return replace(self, axes=tuple(counterparts[axis] for axis in self.axes))
 
     def stride(self, axis: IterDomain) -> int:
@@ -84,23 +86,32 @@ class Allocation:
 
     @property
     def span(self) -> tuple[int, int]:
+        """The offset of the lowest element, and one past that of the highest."""
         axes = self.moving_axes
         return span_of([axis.known_size for axis in axes], [self.stride(axis) for axis in axes])
 
 
 @dataclass(frozen=True)
 class SharedTranspose:
-    """Loads of an output's nest that are made in other loops, and cross over in shared memory."""
+    """A transpose through shared memory, for some of the loads of an output's nest.
+
+    Those loads are made in a second loop domain over the same tile, and the nest then reads them
+    from shared memory.
+    """
 
     loop: LoopDomain  # a branch of the output's own, made after it was split into tiles
-    tile: tuple[tuple[IterDomain, int], ...]  # axes that both have, each with the room for it
+    # The axes that both domains have, each with its size in shared memory.
+    tile: tuple[tuple[IterDomain, int], ...]
     paths: tuple[tuple[int, ...], ...]  # to each load: which operand to take at each op
-    skew: tuple[int, int] = (1, 0)  # after every so many rows, so many elements are left unused
+    skew: tuple[int, int] = (1, 0)  # (n, gap): `gap` elements of padding follow every n rows
 
 
 @dataclass(frozen=True)
 class Persistence:
-    """Tensors that several nests with the same loops need, and that each thread gets only once."""
+    """The tensors that stay on the chip between the passes over a row, and where they stay.
+
+    The passes are nests with the same loops, so each thread loads or computes its share only once.
+    """
 
     tensors: tuple[Tensor, ...]
     memory: MemoryType
@@ -109,7 +120,11 @@ class Persistence:
 
 @dataclass(eq=False, repr=False)
 class Scalar:
-    """A constant, a run-time number, or arithmetic on those, which the CPU does at each call."""
+    """A constant, a run-time number, or arithmetic on those.
+
+    The CPU does that arithmetic at each call. So no thread repeats it, and no float64 arithmetic
+    enters a float32 kernel.
+    """
 
     dtype: DataType
     constant: Number | None = None
@@ -118,6 +133,8 @@ class Scalar:
 
 @dataclass(eq=False, repr=False)
 class Tensor:
+    """A tensor in a graph, with its logical, allocation and loop domains and its schedule."""
+
     dtype: DataType
     logical: tuple[IterDomain, ...]  # what the values mean; a sum's includes the reduced axes
     definition: Operation | None = None
@@ -127,8 +144,8 @@ class Tensor:
     inlined: int = 0  # how many of its leading loops it may share with its readers, if staged
     shared_transpose: SharedTranspose | None = None
     persistence: Persistence | None = None
-    order: tuple[int, ...] | None = None  # its axes in memory, outermost first, if that is asked
-    stand_ins: tuple[str, ...] = ()  # where it does not run as a manual schedule asked
+    order: tuple[int, ...] | None = None  # its requested order of axes in memory, outermost first
+    stand_ins: tuple[str, ...] = ()  # notes on where it departs from a manual schedule
     is_view: bool = False  # whether its allocation lies in its operand's memory
 
     def __post_init__(self) -> None:
@@ -136,7 +153,7 @@ class Tensor:
 
     @property
     def axes(self) -> tuple[IterDomain, ...]:
-        """The axes that its readers see."""
+        """The axes that readers see: the logical ones, less any that are reduced."""
         if self.definition is None or not self.definition.is_reduction:
             return self.logical
         return tuple([axis for axis in self.logical if axis.kind is not AxisKind.REDUCTION])
@@ -156,7 +173,7 @@ class Tensor:
 
     @property
     def is_partial(self) -> bool:
-        """Whether some of its axes are loops that an rfactor left to its reader to reduce."""
+        """Whether it holds the partial results of an rfactor, which its reader reduces further."""
         return self.definition is not None and self.definition.leaves_parts
 
     @property
@@ -165,6 +182,7 @@ class Tensor:
 
     @property
     def layout(self) -> Allocation:
+        """The allocation domain, which only a tensor of a concretized fusion has."""
         assert self.allocation is not None, "the fusion has not been concretized"
         return self.allocation
 
@@ -178,7 +196,7 @@ class Tensor:
 
     @property
     def distinct_bytes(self) -> int:
-        """The bytes of memory that reading it all must touch."""
+        """The bytes of memory that its elements take, counting an expanded axis only once."""
         sizes = [int(axis.known_size) for axis in self.layout.moving_axes]
         return math.prod(sizes) * self.dtype.itemsize if self.size else 0
 
@@ -200,9 +218,11 @@ class Generic:
     labels: tuple[str, ...]  # what errors call them
     reduces: tuple[bool, ...]
     maps: tuple[tuple[Scalar, ...], ...]  # the indices of each input, and last of the output
-    parameters: tuple[Value, ...]  # an element of each of those, and what else the body reads
+    # An element of each input and of the output, then the other values that the body reads.
+    parameters: tuple[Value, ...]
     result: Value  # the output's new element
-    is_einsum: bool = False  # then the output starts at 0 and is no operand, and a size 1 stretches
+    # An einsum's output starts at 0 and is not an operand, and its axes of size 1 broadcast.
+    is_einsum: bool = False
 
     @property
     def name(self) -> str:
@@ -226,11 +246,13 @@ class Operation:
     leaves_parts: bool = False
     combines_parts: bool = False
     is_approximate: bool = False  # whether a faster and less exact form will do, such as TF32
-    may_wrap: bool = False  # of arithmetic on scalar ints: whether an overflow is no error
-    counts_from_end: bool = True  # of a gather: whether a negative index does, or is an error
-    is_rescaling: bool = False  # of a `mul`: whether it only keeps its first operand from overflow
+    may_wrap: bool = False  # for arithmetic on scalar ints: whether an overflow just wraps
+    # For a gather: whether a negative index counts from the end, or else is an error.
+    counts_from_end: bool = True
+    # For a `mul`: whether it only scales its first operand against overflow (see ir/rescaling.py).
+    is_rescaling: bool = False
     generic: Generic | None = None
-    instruction: str | None = None  # of a load that a matmul kernel makes
+    instruction: str | None = None  # for a load in a matmul kernel: the instruction that makes it
     note: str | None = None  # a decision about it, for `explain`
     location: str | None = field(default_factory=user_location)
 
@@ -284,7 +306,7 @@ class Operation:
 
     @property
     def read_inputs(self) -> tuple[Value, ...]:
-        """An update only writes its target."""
+        """The inputs whose values are read: all, except for the target that an update writes."""
         return self.inputs[:1] if self.name == "update" else self.inputs
 
     @property

@@ -1,6 +1,6 @@
 """Index arithmetic: sums of loop variables and quotients, with integer coefficients.
 
-There is no remainder: `m % n` is `m - n * (m // n)`. So when merged axes are contiguous in memory,
+A remainder `m % n` is written `m - n * (m // n)`. So when merged axes are contiguous in memory,
 `n * (m // n) + m % n` cancels to `m` by addition alone, and no division reaches the kernel.
 
 An index means something only where its predicates hold, and there no dividend is negative.
@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 from compiler.ir.sizes import is_one, is_static
 from compiler.lazy import cached_property
 
-INT32_LIMIT = 2**31 - 64  # a vector may start a few elements from the end
+INT32_LIMIT = 2**31 - 64  # with a margin, since a vector may start a few elements from the end
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,7 @@ class Variable:
 
     name: str
     extent: int
-    is_lane: bool = False  # of a vector
+    is_lane: bool = False  # whether it counts the lanes of a vector
 
     @property
     def maximum(self) -> int:
@@ -32,7 +32,10 @@ class Variable:
 
 @dataclass(frozen=True)
 class Quotient:
-    """`dividend // divisor`. `bound` is given where the dividend's terms overstate its range."""
+    """The term `dividend // divisor`.
+
+    `bound` is an upper bound on the dividend, given only where its terms overstate its range.
+    """
 
     dividend: Index
     divisor: int
@@ -45,12 +48,15 @@ class Quotient:
 
 @dataclass(frozen=True)
 class Lookup:
-    """A position that a tensor holds, in an axis of size `extent`. Out of range, it is `extent`."""
+    """An index that is read from a tensor, as a gather's is, for an axis of size `extent`.
+
+    One that is out of range takes the value `extent`.
+    """
 
     element: Hashable
     extent: int
-    variables: frozenset[Variable]  # those that it may depend on
-    counts_from_end: bool = True  # whether a negative one does, or is out of range
+    variables: frozenset[Variable]  # the loop variables that it may depend on
+    counts_from_end: bool = True  # if not, a negative index is out of range
 
     @property
     def maximum(self) -> int:
@@ -109,9 +115,10 @@ class Index:
         return self.divide(divisor)
 
     def divide(self, divisor: int, bound: int | None = None) -> tuple[Index, Index]:
-        """The quotient and the remainder. `bound` is a number that this index is known to be below.
+        """The quotient and the remainder of this index by `divisor`.
 
-        It keeps a transposed index, whose terms are far larger than their sum, in 32 bits.
+        `bound` is a number that the index is known to be below. It lets a transposed index, whose
+        terms are far larger than their sum, stay in 32 bits.
         """
         quotient = self._quotient(divisor, bound)
         return quotient, self + quotient * -divisor
@@ -138,7 +145,7 @@ class Index:
         return Index.of(Quotient(dividend, divisor, bound if is_overstated else None))
 
     def without_lane(self, boundary: int) -> Index:
-        """Drop a vector's lane, if it cannot carry this index across a multiple of `boundary`.
+        """This index without a vector's lane, if that cannot cross a multiple of `boundary`.
 
         With v < 8 and n a multiple of 8, (8 * t + v) // n is (8 * t) // n, and 8 * t + v < n
         exactly when 8 * t < n. That is what lets the 8 lanes of a vector share one access.
@@ -209,7 +216,11 @@ class Predicate:
 
     @staticmethod
     def below(index: Index, limit: int) -> Predicate:
-        """With m >= 0, `m // n + i < limit` is `m + i * n < limit * n`, which is linear in m."""
+        """The predicate `index < limit`, in a form that a vector's lanes can share if possible.
+
+        A quotient that contains a lane is multiplied out: with m >= 0, `m // n + i < limit` is
+        `m + i * n < limit * n`, which is linear in m.
+        """
         for atom, coefficient in index.terms.items():
             if isinstance(atom, Quotient) and is_one(coefficient) and atom.bound is None:
                 rest = index + Index.of(atom) * -1
@@ -221,6 +232,7 @@ class Predicate:
 
     @staticmethod
     def not_negative(index: Index) -> Predicate:
+        """The predicate `index >= 0`, written as `-index < 1`."""
         return Predicate(index.without_lane(0) * -1, 1)
 
 

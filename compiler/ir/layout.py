@@ -14,6 +14,10 @@ from compiler.ir.solver import flatten
 
 
 def allocate(tensor: Tensor, definition: Operation) -> None:
+    """Sets the allocation domain of an op's result.
+
+    An update takes its target's. A movement is a view where it can be, and all else is dense.
+    """
     if definition.name == "update":
         target = definition.tensor_inputs[1]
         if target.size and _may_overlap_itself(target.layout):
@@ -29,7 +33,7 @@ def allocate(tensor: Tensor, definition: Operation) -> None:
 
 
 def allocated(tensor: Tensor) -> Tensor:
-    """Gives new tensors of a concretized graph their allocation domains."""
+    """Returns the tensor, after allocating it and any producers that have no allocation yet."""
     for op in operations_for([tensor], lambda v: isinstance(v, Scalar) or v.allocation is not None):
         for output in op.outputs:
             allocate(as_tensor(output), op)
@@ -37,7 +41,7 @@ def allocated(tensor: Tensor) -> Tensor:
 
 
 def copy_of(tensor: Tensor) -> Tensor:
-    """A copy in a concretized graph, with memory of its own."""
+    """Adds a copy of a tensor to a concretized graph, with memory of its own."""
     copy = apply_to_tensors("set", [tensor], tensor.dtype)
     assert copy.definition is not None
     allocate(copy, copy.definition)
@@ -45,7 +49,7 @@ def copy_of(tensor: Tensor) -> Tensor:
 
 
 def make_dense(tensor: Tensor) -> None:
-    """Give a view memory of its own, in the same order, for a kernel to write."""
+    """Gives a view memory of its own, with its axes in the same order, for a kernel to write."""
     axes, layout = list(tensor.axes), tensor.layout
     moving = iter(layout.moving_axes)
     order = [next(moving) if axis in layout.moving_axes else axis for axis in axes]
@@ -53,7 +57,7 @@ def make_dense(tensor: Tensor) -> None:
 
 
 def _view(tensor: Tensor, definition: Operation) -> Allocation | None:
-    """Its place in the operand's memory, if each of its axes has one stride there."""
+    """The layout of a movement's result as a view of its operand, or None if no strides give it."""
     (operand,) = definition.tensor_inputs
     if tensor.size == 0:
         return None
@@ -72,6 +76,7 @@ def _view(tensor: Tensor, definition: Operation) -> Allocation | None:
 
 
 def _order(tensor: Tensor, definition: Operation) -> list[IterDomain]:
+    """The order in memory of a dense result's axes, outermost first."""
     axes, name = list(tensor.axes), definition.name
     if tensor.order or name == "stride_order":
         return [axes[place] for place in tensor.order or definition.dims]

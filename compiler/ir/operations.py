@@ -20,7 +20,7 @@ def apply(
     dims: Sequence[int] = (),
     amounts: Sequence[Amount] = (),
 ) -> Value:
-    """The result of the op with this name. Arithmetic on constants is done at once."""
+    """Adds the op with this name, and returns its result. Arithmetic on constants is folded."""
     return apply_op(catalog.OPS[name], inputs, [dtype], dims, amounts, user_location())[0]
 
 
@@ -32,7 +32,7 @@ def apply_op(
     amounts: Sequence[Amount] = (),
     location: str | None = None,
 ) -> tuple[Value, ...]:
-    """The results of any op, one for each of `dtypes`. `location` is the user's line."""
+    """Adds an op, and returns one result for each of `dtypes`. `location` is the user's line."""
     is_source = isinstance(kind, Source)
     if is_source or any(isinstance(value, Tensor) for value in inputs):
         inputs = list(map(_for_a_kernel, inputs))
@@ -53,7 +53,7 @@ def apply_op(
 
 
 def _for_a_kernel(value: Value) -> Value:
-    """A kernel takes a complex run-time number as its two parts."""
+    """An operand as a kernel can take it: a complex run-time scalar is rebuilt from its parts."""
     if isinstance(value, Tensor) or value.constant is not None or not value.dtype.is_complex:
         return value
     parts = (apply(name, [value], value.dtype.real) for name in ("cast", "imag"))
@@ -67,17 +67,19 @@ def apply_to_tensors(
     dims: Sequence[int] = (),
     amounts: Sequence[Amount] = (),
 ) -> Tensor:
+    """Does what `apply` does, for an op whose result is a tensor."""
     result = apply(name, inputs, dtype, dims, amounts)
     assert isinstance(result, Tensor)
     return result
 
 
 def compute(name: str, *operands: Value) -> Value:
-    """A pointwise op whose result has the type of its last operand."""
+    """Adds a pointwise op whose result has the type of its last operand."""
     return apply(name, operands, operands[-1].dtype)
 
 
 def cast(value: Value, dtype: DataType) -> Value:
+    """The value converted to `dtype`, or the value itself if it has that type."""
     if value.dtype is dtype:
         return value
     if (
@@ -99,20 +101,23 @@ def constant(number: Number) -> Scalar:
 
 
 def size_of(tensor: Tensor, place: int) -> Scalar:
-    """A run-time scalar even where the size is known, so that other sizes share the kernel."""
+    """The size of a tensor's axis, as a run-time scalar.
+
+    It is not a constant even if the size is known, so that other sizes share the kernel.
+    """
     size = apply("size", [tensor], DataType.Int, [place])
     assert isinstance(size, Scalar)
     return size
 
 
 def iota_along(size: Amount, axis: int, rank: int) -> Tensor:
-    """The positions along one axis, with a size of 1 on the others."""
+    """A tensor of `rank` axes that counts from 0 along `axis`, and has size 1 on the others."""
     shape = [size if place == axis else 1 for place in range(rank)]
     return apply_to_tensors("iota", [], DataType.Int, (), shape)
 
 
 def update(value: Tensor, target: Tensor) -> Tensor:
-    """An output that writes `value` over the input `target`, once all have read the old values."""
+    """An output that writes `value` over the input `target`, after every read of its old values."""
     return apply_to_tensors("update", [cast(value, target.dtype), target], target.dtype)
 
 

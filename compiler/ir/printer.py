@@ -1,4 +1,4 @@
-"""A fusion as text, with the names that its generated kernel uses too."""
+"""Prints a fusion as text, with the same names for its values as its generated kernel has."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from compiler.ir.rescaling import without_rescaling
 
 
 def value_names(fusion: Fusion) -> dict[Value, str]:
-    """T0, T1, ... for tensors and s2, s3, ... for scalars, numbered in one sequence."""
+    """Names a fusion's values in one sequence: T0, T1, ... for tensors, s2, s3, ... for scalars."""
     values = [*fusion.inputs, *(each for op in fusion.operations() for each in op.outputs)]
     return {
         value: f"{'T' if isinstance(value, Tensor) else 's'}{number}"
@@ -20,7 +20,7 @@ def value_names(fusion: Fusion) -> dict[Value, str]:
 
 
 def format_fusion(fusion: Fusion) -> str:
-    """One line per value, such as `T2: float32[i512, r64] = sum(T1, dims=[1])`.
+    """The fusion as text, one line per value, such as `T2: float32[i512, r64] = sum(T1, dims=[1])`.
 
     An axis is its kind (iteration, broadcast, reduction or symbolic) and its size, or `?`.
     """
@@ -58,6 +58,7 @@ def format_fusion(fusion: Fusion) -> str:
 
 
 def _notes(tensor: Tensor, in_memory: bool, names: Mapping[Value, str]) -> list[str]:
+    """The annotations after a tensor's line: its strides, memory type, loops and so on."""
     notes = []
     if in_memory and tensor.allocation is not None:
         notes.append(f"strides={list(tensor.strides)}")
@@ -93,7 +94,7 @@ def _format_axes(axes: Sequence[IterDomain], show_parallel: bool = False) -> str
 
 
 def fusion_label(fusion: Fusion) -> str:
-    """A short identifier from the first few ops that say most about it, such as `add_gelu`."""
+    """A short name for a fusion, such as `add_gelu`, from its first three distinctive ops."""
     names = dict.fromkeys(op.name for op in without_rescaling(fusion) or fusion.operations())
     telling = [name for name in names if name not in ("cast", "set", "broadcast", "permute")]
     return "_".join((telling or list(names))[:3])

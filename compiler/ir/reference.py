@@ -15,7 +15,7 @@ Values: TypeAlias = NDArray[Any]  # the element type is known only at run time
 
 
 def special(name: str) -> Callable[[Values], Values]:
-    """A function of `scipy.special`, which is slow to import, and so imported when called."""
+    """The named function of `scipy.special`. SciPy is slow to import, so that waits for a call."""
 
     def call(a: Values) -> Values:
         import scipy.special
@@ -26,10 +26,12 @@ def special(name: str) -> Callable[[Values], Values]:
 
 
 def on_floats(rounding: Callable[[Values], Values]) -> Callable[[Values], Values]:
+    """Wraps a rounding function so that it leaves integers and bools as they are."""
     return lambda a: rounding(a) if a.dtype.kind == "f" else a
 
 
 def cast(a: Values, dtype: DataType) -> Values:
+    """Converts an array to `dtype`, rounding, saturating and wrapping as the kernels do."""
     if a.dtype.kind == "c" and not dtype.is_complex:
         a = np.asarray(a != 0 if dtype is DataType.Bool else a.real)
     elif a.dtype.kind == "V" and a.dtype != dtype.numpy:
@@ -46,12 +48,12 @@ def cast(a: Values, dtype: DataType) -> Values:
 
 
 def widest(a: Values, result: DataType) -> Values:
-    """The terms of a long sum in double precision, unless its `result` is an integer."""
+    """The terms of a long sum, in double precision if its `result` type is a float or complex."""
     return a.astype(np.complex128 if result.is_complex else float) if result.is_inexact else a
 
 
 def from_parts(re: Values, im: Values) -> Values:
-    """`re + 1j * im` would make NaN of an infinity."""
+    """The complex array with these parts. `re + 1j * im` would turn an infinity into NaN."""
     result = np.empty(np.broadcast_shapes(re.shape, im.shape), np.result_type(re, np.complex64))
     result.real, result.imag = re, im
     return result
@@ -62,7 +64,7 @@ def sigmoid(a: Values) -> Values:
 
 
 def log1p(a: Values) -> Values:
-    """NumPy's own loses a small complex number."""
+    """log(1 + a). NumPy's own `log1p` is inaccurate for a small complex number."""
     if a.dtype.kind != "c":
         return np.asarray(np.log1p(a))
     return np.where(np.abs(a) < 0.5, special("log1p")(a), np.log(from_parts(1 + a.real, a.imag)))
@@ -105,7 +107,7 @@ def lerp(start: Values, end: Values, weight: Values) -> Values:
 
 
 def pad(a: Values, widths: Sequence[tuple[int, int]], fill: Values) -> Values:
-    """A negative width crops."""
+    """Pads each axis with `fill` by a width before and one after. A negative width crops."""
     for axis, (before, after) in enumerate(widths):
         size = a.shape[axis]
         wanted = np.arange(-before, size + after)
@@ -116,13 +118,16 @@ def pad(a: Values, widths: Sequence[tuple[int, int]], fill: Values) -> Values:
 
 
 def argsort(a: Values, axis: int, descending: bool) -> Values:
-    """Stable. NaN is larger than any number."""
+    """The positions that sort `a` stably along an axis. NaN is larger than any number."""
     _, ranks = np.unique(a.astype(float) if a.dtype.kind == "V" else a, return_inverse=True)
     return np.argsort(ranks.reshape(a.shape) * (-1 if descending else 1), axis, kind="stable")
 
 
 def scatter_max(index: Values, values: Values, axis: int, shape: Sequence[int]) -> Values:
-    """The writes go from the least value to the largest, so the last to each place stays."""
+    """An array that holds the largest of the values scattered to each place, or else 0.
+
+    The writes go from the least value to the largest, so the last one to each place stays.
+    """
     places: list[Values] = list(np.indices(index.shape))
     places[axis] = index
     order, result = np.argsort(values, None), np.zeros(shape, values.dtype)
@@ -142,7 +147,10 @@ def philox(counter: Sequence[Values], key: tuple[int, int]) -> list[Values]:
 
 
 def uniform(seed: int, offset: int, count: int) -> Values:
-    """Value n is the top 24 bits of word n % 4, at the counter (n // 4, offset)."""
+    """`count` random floats in [0, 1), the same as a kernel draws.
+
+    Value n is the top 24 bits of Philox's word n % 4, at the counter (n // 4, offset).
+    """
     numbers = np.arange(-(-count // 4), dtype=np.uint64)
     stream = np.full_like(numbers, offset % 2**64)
     counter = [numbers % 2**32, numbers >> 32, stream % 2**32, stream >> 32]

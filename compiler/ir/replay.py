@@ -1,4 +1,4 @@
-"""Copies part of a graph onto new inputs, checking it again."""
+"""Copies part of a graph onto other inputs, which reruns each op's shape checks."""
 
 from __future__ import annotations
 
@@ -68,7 +68,7 @@ def replay(
 def extract(
     inputs: Sequence[Value], outputs: Sequence[Tensor], keep_schedule: bool = False
 ) -> Fusion:
-    """Part of a concretized graph, as a fusion of its own."""
+    """Copies the part of a concretized graph from `inputs` to `outputs` as a separate fusion."""
     fusion = replay({value: as_input(value) for value in inputs}, outputs, None, keep_schedule)
     for old, new in zip(outputs, fusion.outputs, strict=True):
         new.allocation, new.is_view = same_layout(old, new), old.is_view
@@ -106,7 +106,7 @@ def _copy(
 
 
 def as_input(value: Value) -> Value:
-    """A stand-in for a value of a concretized graph, in the same memory."""
+    """A fresh input that stands for a value of a concretized graph, with the same layout."""
     if isinstance(value, Scalar):
         return Scalar(value.dtype)
     # The graph has been checked, so any axis of size 1 may now stretch.
@@ -117,10 +117,12 @@ def as_input(value: Value) -> Value:
 
 
 def same_layout(old: Tensor, new: Tensor) -> Allocation:
+    """The allocation domain of `old`, on the axes of `new`."""
     return old.layout.on(dict(zip(old.axes, new.axes, strict=True)))
 
 
 def _twins(copies: Mapping[Value, Value]) -> AxisPairs:
+    """Maps each axis of a copied tensor to the same axis of its copy."""
     return {
         axis: twin
         for old, new in copies.items()

@@ -1,7 +1,8 @@
 """Multiplications by powers of two, which keep a variance's sums from overflowing.
 
-They are exact and are undone again, so they are no part of what a program computes. A problem's
-key and name leave them out.
+The values are scaled before they are summed for the mean, and the deviations before they are
+squared. So neither that sum nor the square of the mean's own rounding error overflows. The scalings
+are exact and are undone again, so a problem's key and name leave them out.
 """
 
 from __future__ import annotations
@@ -12,6 +13,7 @@ from compiler.ir.operations import apply, compute
 
 
 def rescaled(value: Value, factor: Value | float) -> Value:
+    """`value` times a power of two, by a `mul` that is marked as a rescaling."""
     factor = Scalar(value.dtype, factor) if isinstance(factor, float) else factor
     result = compute("mul", value, factor)
     assert result.definition is not None
@@ -38,7 +40,7 @@ def unscaled(value: Value) -> Value:
 
 
 def without_rescaling(fusion: Fusion) -> list[Operation]:
-    """Its operations, less the rescalings and those that only compute their factors."""
+    """A fusion's operations, less the rescalings and the ops that only compute their factors."""
     needed, kept = set(map(unscaled, fusion.outputs)), []
     for op in reversed(fusion.operations()):
         if not needed.isdisjoint(op.outputs):

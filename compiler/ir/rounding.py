@@ -1,9 +1,9 @@
-"""How far rounding may move each element of a graph's results: a running error analysis.
+"""Bounds how far rounding may move each element of a graph's results, by running error analysis.
 
-Beside each of the evaluator's values goes a bound on how far another right computation may be from
-it. An op passes on its operands' errors, as strongly as it depends on them there, and adds its own
-rounding. Independent errors add in quadrature, with a margin: each rounding counts at least
-twice its largest size. Where a comparison could go either way, both outcomes are allowed.
+Each of the evaluator's values carries a bound on its distance from any other correct computation.
+An op propagates its operands' errors, by its sensitivity to them at those values, and adds its own
+rounding. Independent errors add in quadrature, with a margin: each rounding counts at least twice
+its largest size. Where a comparison could go either way, both outcomes are allowed.
 """
 
 from __future__ import annotations
@@ -23,7 +23,7 @@ from compiler.ir.ops.pointwise import POINTWISE
 from compiler.ir.ops.record import Extern, Matmul, Pointwise, Reduction, Rounding
 from compiler.ir.reference import Values
 
-# What one rounding may change a value by, as a share of it.
+# The relative error that is allowed for one rounding to each type.
 ROUNDING = {
     DataType.Float8_e8m0fnu: 1.0,
     DataType.Float8_e5m2: 2**-2,
@@ -33,19 +33,21 @@ ROUNDING = {
     DataType.Float: 2**-20,
     DataType.Double: 2**-49,
 }
-TF32_ROUNDING = 2**-8  # of both operands, which keep 11 bits
+TF32_ROUNDING = 2**-8  # for rounding both operands of a matmul to 11 bits
 _ARITHMETIC = ("add", "sub", "mul")
 _COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
 _NONE = np.zeros(())
 
 
 class _Uncertain(NamedTuple):
+    """An array, with a bound on the absolute error of each element."""
+
     value: Values
     error: Values = _NONE  # of the value's shape, unless there is none
 
     @property
     def wide(self) -> Values:
-        """Floats as float64, in which the analysis is done."""
+        """The value with floats widened to double precision, in which the analysis is done."""
         kind = self.value.dtype.kind
         return self.value if kind in "biu" else self.value.astype(complex if kind == "c" else float)
 
@@ -55,14 +57,14 @@ class _Uncertain(NamedTuple):
 
 
 def rounding_errors(fusion: Fusion, arguments: Sequence[object]) -> list[Values]:
-    """A bound for each element of each output. It takes the same arguments as `evaluate`."""
+    """An error bound for each element of each output. The arguments are those of `evaluate`."""
     given = inputs_of(fusion, arguments)
     outputs = interpret(fusion.outputs, given, lambda v: _Uncertain(values_of(v, given)), _step)
     return [each.errors for each in outputs]
 
 
 def summing_error(operation: Operation) -> float:
-    """What the order of its additions may change a sum by, as a share of a typical sum."""
+    """The error that the order of its terms may give a sum or a product, relative to its size."""
     if _combiner(operation) not in ("add", "mul") or not operation.output.dtype.is_inexact:
         return 0.0
     first = operation.tensor_inputs[0]
@@ -70,7 +72,7 @@ def summing_error(operation: Operation) -> float:
         terms = first.shape[-1 - operation.kind.transposes_a] if first.rank > 1 else first.size
     else:
         terms = math.prod(first.shape[axis] for axis in operation.dims)
-    # No kernel or library adds more than so many terms one after another.
+    # No kernel or library adds more than 2^16 terms serially.
     return ROUNDING[operation.output.dtype.real.widened] * math.sqrt(min(terms, 2**16))
 
 
@@ -114,6 +116,7 @@ def _rounds(op: Operation) -> bool:
 
 
 def _own_rounding(op: Operation, operands: Sequence[_Uncertain], size: Values) -> Values | float:
+    """The error that an op adds by its own rounding, to a result of magnitude `size`."""
     dtype = op.output.dtype
     share = ROUNDING[dtype.real] * (16 if dtype.is_complex else 1)
     least: Values | float = _least_step(dtype.real)
@@ -139,7 +142,7 @@ def _own_rounding(op: Operation, operands: Sequence[_Uncertain], size: Values) -
 
 
 def _least_step(dtype: DataType) -> float:
-    """Among the tiniest numbers, which a fast instruction may flush to 0."""
+    """The absolute error near 0: one subnormal step, or the least normal if those may flush."""
     if dtype is DataType.Double:
         return 2.0**-1022
     steps = {
@@ -151,12 +154,13 @@ def _least_step(dtype: DataType) -> float:
 
 
 def _largest(dtype: DataType) -> float:
+    """The magnitude from which a cast to this type overflows."""
     limits = {DataType.Half: 65520.0, DataType.Float8_e5m2: 61440.0, DataType.Double: math.inf}
     return limits.get(dtype.real, 2.0**128)
 
 
 def _passed_on(op: Operation, operands: Sequence[_Uncertain]) -> Values:
-    """The error that a result has from its operands."""
+    """The error that an op's result inherits from its operands."""
     if not any(each.error.any() for each in operands):
         return _NONE
     run = functools.partial(compute_exactly, op)
@@ -190,14 +194,14 @@ def _passed_on(op: Operation, operands: Sequence[_Uncertain]) -> Values:
 
 
 def _is_a_position(op: Operation) -> bool:
-    """Whether it is argmax's last step, which takes the first place that holds the extreme."""
+    """Whether an op is argmax's last step, which takes the first position of the extreme."""
     choice = op.inputs[0].definition
     places = choice.inputs[1].definition if choice and choice.name == "where" else None
     return op.name == "min" and places is not None and places.name == "iota"
 
 
 def _in_floats(op: Operation, values: Values) -> Values:
-    """A reduction or a scan with no initial value, which an integer's would not suit."""
+    """Applies a reduction or a scan to floats, without the op's identity, which may be an int's."""
     combine = POINTWISE[_combiner(op) or ""].numpy
     assert isinstance(combine, np.ufunc)
     if op.is_extern:
@@ -206,12 +210,16 @@ def _in_floats(op: Operation, values: Values) -> Values:
 
 
 def _total(op: Operation, *terms: Values) -> Values:
-    """A sum or a matmul of real terms, even if the op's own are complex."""
+    """Applies a sum or a matmul to real terms, even if the op's own are complex."""
     return np.real(compute_exactly(op, [np.asarray(each, float) for each in terms]))
 
 
 def _of_a_sum(op: Operation, operands: Sequence[_Uncertain]) -> Values:
-    """Of a matmul too. Errors that share a cause, such as one rounded mean, add up linearly."""
+    """The error that a sum or a matmul inherits from its terms.
+
+    Independent errors add in quadrature. Those that share a cause, such as one rounded mean, add
+    linearly.
+    """
     total = functools.partial(_total, op)
     sizes = [np.nan_to_num(np.abs(each.wide), posinf=0) for each in operands]
     if op.is_matmul:
@@ -234,14 +242,16 @@ def _of_a_sum(op: Operation, operands: Sequence[_Uncertain]) -> Values:
 
 
 def _of_a_comparison(op: Operation, a: _Uncertain, b: _Uncertain) -> Values:
+    """The error of a comparison: 1 where its operands' errors could flip it, and else 0."""
     reach = a.error + b.error
     is_open = (_distance(a.wide * 1.0, b.wide * 1.0) <= reach) & (reach > 0)
-    if dims := _dims_of_own_extreme(*op.inputs):  # as in argmax, where some element is the one
+    if dims := _dims_of_own_extreme(*op.inputs):  # as in argmax: a lone candidate is certain
         is_open &= is_open.sum(dims, keepdims=True) > 1
     return np.asarray(is_open, float)
 
 
 def _dims_of_own_extreme(values: Value, other: Value) -> tuple[int, ...]:
+    """The reduced axes if `other` is the broadcast max or min of `values`, or else ()."""
     kept = other.definition
     extreme = kept.inputs[0].definition if kept and kept.name == "broadcast" else None
     is_own = extreme is not None and extreme.name in ("max", "min") and extreme.inputs[0] is values
@@ -249,7 +259,10 @@ def _dims_of_own_extreme(values: Value, other: Value) -> tuple[int, ...]:
 
 
 def _of_a_function(op: Operation, operands: Sequence[_Uncertain]) -> Values:
-    """Each operand in turn goes to the ends of its range, and to 0 if that lies inside."""
+    """The error that an elementwise op inherits from its operands.
+
+    Each operand in turn is moved to both ends of its range, and to 0 if that lies inside.
+    """
     function: Callable[..., object] = (
         op.kind.numpy if isinstance(op.kind, Pointwise) else _cast_to(op.output.dtype)
     )
@@ -269,16 +282,16 @@ def _of_a_function(op: Operation, operands: Sequence[_Uncertain]) -> Values:
             ends = [*(value + way * own for way in ways), np.where(np.abs(value) < own, 0, value)]
         results = (np.asarray(function(*values[:place], e, *values[place + 1 :])) for e in ends)
         error = error + functools.reduce(np.maximum, (_distance(e * 1.0, middle) for e in results))
-    if op.name == "mul":  # which is all that is left where both factors are near 0
+    if op.name == "mul":  # the second-order term, which dominates where both factors are near 0
         error = error + operands[0].error * operands[1].error
-    if op.name in ("sin", "cos", "tan"):  # whose range may hold a whole wave, or a pole
+    if op.name in ("sin", "cos", "tan"):  # the operand's range may span a whole wave, or a pole
         steepness = np.abs(middle) if op.name == "tan" else 0
         error = np.where(operands[0].error * (1 + steepness) > 1, np.inf, error)
     return error
 
 
 def _cast_to(dtype: DataType) -> Callable[[Values], Values]:
-    """A cast, less its rounding to a float."""
+    """The function that casts to `dtype`, without the rounding of a cast to a float."""
     if dtype is DataType.Bool:
         return lambda x: np.asarray(x != 0)
     if dtype.is_inexact:
@@ -287,7 +300,7 @@ def _cast_to(dtype: DataType) -> Callable[[Values], Values]:
 
 
 def _of_a_sort(op: Operation, keys: _Uncertain) -> Values:
-    """A place is open if its key's range meets that of any other."""
+    """The error of an argsort: any position is allowed where a key's range overlaps another's."""
     (dim,), is_descending = op.dims, op.numbers[0] > 0
     order = reference.argsort(keys.value, dim, is_descending)
     ordered, errors = (np.take_along_axis(e, order, dim) for e in (keys.wide * 1.0, keys.errors))
@@ -303,6 +316,6 @@ def _of_a_sort(op: Operation, keys: _Uncertain) -> Values:
 
 
 def _distance(a: Values, b: Values) -> Values:
-    """0 between two NaNs or equal infinities, and infinite between one of those and a number."""
+    """|a - b|, but 0 between two NaNs or equal infinities, and infinite from NaN to a number."""
     is_same = (a == b) | ((a != a) & (b != b))
     return np.where(is_same, 0, np.nan_to_num(np.abs(a - b), nan=np.inf, posinf=np.inf))

@@ -1,6 +1,6 @@
 """The scheduling primitives that involve more than one loop domain.
 
-Schedulers and manual schedules use the same ones. None changes a value.
+Schedulers and manual schedules use the same primitives. None of them changes a value.
 """
 
 from __future__ import annotations
@@ -28,7 +28,10 @@ from compiler.ir.operations import apply_to_tensors
 
 
 def set_memory_type(fusion: Fusion, tensor: Tensor, memory: MemoryType) -> None:
-    """Stage a tensor: compute it in its own loops, and keep it there for its readers."""
+    """Stages a tensor: it is computed in its own loops, and kept in `memory` for its readers.
+
+    Global memory instead leaves it unstaged, unless it is an output or a reduction.
+    """
     if not isinstance(memory, MemoryType):
         raise TypeError(f"expected a MemoryType, not {memory!r}")
     if memory is MemoryType["global"]:
@@ -42,7 +45,7 @@ def set_memory_type(fusion: Fusion, tensor: Tensor, memory: MemoryType) -> None:
 
 
 def set_allocation_domain(tensor: Tensor, axes: Sequence[IterDomain]) -> None:
-    """Make a result dense with its axes in this order, outermost first."""
+    """Makes a result dense with its axes in this order, outermost first."""
     kept = [axis for axis in axes if not axis.is_reduction()]
     if len(kept) != tensor.rank or set(kept) != set(tensor.axes):
         raise ScheduleError(f"an allocation domain must order the axes {list(tensor.axes)}")
@@ -52,7 +55,10 @@ def set_allocation_domain(tensor: Tensor, axes: Sequence[IterDomain]) -> None:
 
 
 def cache_after(fusion: Fusion, tensor: Tensor, readers: Sequence[Operation] = ()) -> Tensor:
-    """Stage a copy of `tensor` in registers, which these consumers, or else all, then read."""
+    """Stages a copy of `tensor` in registers, and returns it.
+
+    The given `readers`, or by default all of the tensor's consumers, then read the copy.
+    """
     consumers = [operation for operation in fusion.operations() if tensor in operation.inputs]
     if not consumers:
         raise ScheduleError("cache_after needs a tensor that an output uses: add the outputs first")
@@ -68,7 +74,7 @@ def cache_after(fusion: Fusion, tensor: Tensor, readers: Sequence[Operation] = (
 
 
 def cache_before(tensor: Tensor) -> Tensor:
-    """Compute `tensor` in registers first. It becomes a copy of what this returns."""
+    """Computes `tensor` into a cache in registers, which it then copies. Returns the cache."""
     if tensor.definition is None:
         raise ScheduleError("cache_before needs a computed tensor: use cache_after on an input")
     cache = _hand_over_computation(tensor, tensor.definition)
@@ -78,7 +84,10 @@ def cache_before(tensor: Tensor) -> Tensor:
 
 
 def rfactor(tensor: Tensor, axes: Sequence[int]) -> Tensor:
-    """Return partial results over the given loops, and leave the other reduced ones to `tensor`."""
+    """Splits a reduction in two, and returns the first, which reduces only the loops `axes`.
+
+    `tensor` then reduces those partial results over its other reduced loops.
+    """
     if tensor.definition is None or not tensor.is_reduction:
         raise ScheduleError("rfactor needs the result of a reduction")
     if tensor.is_partial:
@@ -111,7 +120,7 @@ def _hand_over_computation(tensor: Tensor, definition: Operation) -> Tensor:
 def _redefine(
     tensor: Tensor, name: str, producer: Tensor, kept_loops: Sequence[IterDomain]
 ) -> None:
-    """Make `tensor` read `producer` in the same loops, reducing `kept_loops`."""
+    """Redefines `tensor` as op `name` of `producer`, in the same loops, reducing `kept_loops`."""
     dims = [producer.axes.index(axis) for axis in kept_loops]
     fresh = apply_to_tensors(name, [producer], tensor.dtype, dims)
     assert fresh.definition is not None
@@ -123,7 +132,7 @@ def _redefine(
 
 
 def reduce_within_blocks(fusion: Fusion) -> None:
-    """Blocks do not combine their results, so a grid dimension that is reduced becomes a loop."""
+    """Turns each reduced grid dimension into a serial loop, since blocks do not combine results."""
     tensors = fusion.tensors()
     loops = [(tensor, axis) for tensor in tensors for axis in tensor.loop.axes]
     reduced = {axis.parallel for _, axis in loops if axis.is_reduction() and axis.parallel in GRID}
@@ -134,7 +143,7 @@ def reduce_within_blocks(fusion: Fusion) -> None:
 
 
 def transform_like(fusion: Fusion, reference: Tensor, selected: Sequence[Tensor] = ()) -> None:
-    """Give other tensors the reference's splits, merges and order, in place of their own."""
+    """Gives other tensors the reference's splits, merges and order, in place of their own."""
     for tensor, paired in _counterparts(fusion, reference, selected).items():
         if tensor.is_partial:
             continue  # its readers depend on the steps that made its partial results
@@ -156,7 +165,7 @@ def parallelize_like(
     loops: Sequence[IterDomain],
     selected: Sequence[Tensor] = (),
 ) -> None:
-    """Copy the parallel types of some of the reference's loops to the loops made the same way."""
+    """Copies the parallel types of some of the reference's loops to the loops made the same way."""
     for tensor, paired in _matching_loops(fusion, reference, selected).items():
         for axis in loops:
             if paired.get(axis) in tensor.loop.axes:
@@ -166,7 +175,7 @@ def parallelize_like(
 def inline_at(
     fusion: Fusion, reference: Tensor, loops: Sequence[IterDomain], selected: Sequence[Tensor] = ()
 ) -> None:
-    """Let tensors share with their readers the leading loops that match some of the reference's."""
+    """Lets tensors share with their readers the leading loops that match the given `loops`."""
     if not selected or reference in selected:
         reference.inlined = len(loops)
     for tensor, paired in _matching_loops(fusion, reference, selected).items():
@@ -177,6 +186,7 @@ def inline_at(
 def _matching_loops(
     fusion: Fusion, reference: Tensor, selected: Sequence[Tensor]
 ) -> dict[Tensor, AxisPairs]:
+    """Maps the reference's loops, for each tensor, to those that the same steps made for it."""
     found = _counterparts(fusion, reference, ())
     for tensor, paired in found.items():
         for model in reference.loop.steps:
@@ -193,6 +203,7 @@ def _matching_loops(
 
 
 def _pair_step(model: Step, domain: LoopDomain, paired: AxisPairs) -> None:
+    """Adds to `paired` the results of any step in `domain` that matches `model`."""
     sources = tuple(paired[axis] for axis in model.sources if axis in paired)
     if isinstance(model, Merge) and len(sources) == 1:
         paired[model.results[0]] = sources[0]
@@ -216,7 +227,7 @@ def producers(tensor: Tensor, boundary: Sequence[Tensor]) -> list[Tensor]:
 def _counterparts(
     fusion: Fusion, reference: Tensor, selected: Sequence[Tensor]
 ) -> dict[Tensor, AxisPairs]:
-    """For each tensor connected to the reference, its axes that stand for the reference's."""
+    """For each tensor connected to the reference, a map from the reference's axes to its own."""
     links: dict[Tensor, list[tuple[Tensor, AxisPairs]]] = {reference: []}
     for operation in fusion.operations():
         result = operation.outputs[0]

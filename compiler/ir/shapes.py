@@ -1,4 +1,4 @@
-"""What the ops' rules for their results' axes share: their input, broadcasting, and messages."""
+"""Helpers for the ops' shape rules: their argument, broadcasting, and shapes in error messages."""
 
 from __future__ import annotations
 
@@ -16,13 +16,13 @@ MAX_ELEMENTS = 2**62
 
 @dataclass(frozen=True)
 class Request:
-    """An operation that is about to be made."""
+    """The argument of an op's `axes` rule: the operation that is about to be made."""
 
     name: str
     tensors: Sequence[Tensor]
     dims: tuple[int, ...]
     amounts: list[Amount]  # a rule rewrites those that it can settle, such as a size of -1
-    result: int = 0  # which of its results' axes are wanted
+    result: int = 0  # the number of the result whose axes are wanted
 
     @property
     def shapes(self) -> str:
@@ -39,6 +39,7 @@ def format_amounts(amounts: Sequence[Amount]) -> str:
 
 
 def new_axis(size: Amount | None, start: int = 0) -> IterDomain:
+    """An axis of this size: symbolic if the size is unknown, and a broadcast if it is 1."""
     if not isinstance(size, int):
         return IterDomain(None, AxisKind.SYMBOLIC)
     if int(size) == 1:
@@ -47,6 +48,7 @@ def new_axis(size: Amount | None, start: int = 0) -> IterDomain:
 
 
 def check_sizes(request: Request, lowest: int) -> None:
+    """Raises `ShapeError` if a size in the amounts is below `lowest`, or they are too large."""
     sizes = [int(size) for size in request.amounts if isinstance(size, int)]
     if any(size < lowest for size in sizes):
         raise ShapeError(f"{request.name} got a negative size in {format_amounts(request.amounts)}")
@@ -67,7 +69,7 @@ def broadcast_operands(request: Request) -> Axes:
 
 
 def broadcast_together(request: Request, domains: Sequence[Axes]) -> Axes:
-    """NumPy's broadcasting, except that only an axis known to be a broadcast stretches."""
+    """The axes that NumPy's broadcasting gives, except that only a broadcast axis stretches."""
     rank = max(len(axes) for axes in domains)
     result = []
     for place in range(-rank, 0):
@@ -89,5 +91,8 @@ def broadcast_together(request: Request, domains: Sequence[Axes]) -> Axes:
 
 
 def _vagueness(axis: IterDomain) -> tuple[bool, ...]:
-    """A symbolic axis may yet turn out to be a broadcast, so an iteration axis speaks for it."""
+    """A sort key that puts first the axis which says most about a broadcast result's axis.
+
+    A symbolic axis comes last, since it may yet turn out to be a broadcast.
+    """
     return axis.kind is AxisKind.SYMBOLIC, axis.size is None, isinstance(axis.size, Opaque)

@@ -12,6 +12,8 @@ from typing import Any
 def _contagious(
     operation: Callable[[Any, Any], Any], on_shadows: Callable[[Any, Any], Any] | None = None
 ) -> Callable[[int, int], int]:
+    """Makes an arithmetic method of `Dynamic`, whose result is `Dynamic` or `Opaque` in turn."""
+
     def method(self: int, other: int) -> int:
         if not isinstance(other, int):
             return NotImplemented
@@ -25,7 +27,7 @@ def _contagious(
 
 
 class Dynamic(int):
-    """A size or stride that is known now, but that the kernel takes as an argument.
+    """A size or stride that is known when a call is planned, but is an argument of the kernel.
 
     Whatever is computed from one is dynamic too. Code generation may look at its value, to see that
     it is a multiple of 8, say: a call with other sizes generates its source anew, and shares a
@@ -46,8 +48,9 @@ class Dynamic(int):
 class Opaque(Dynamic):
     """A dynamic size whose value must not shape the source, such as a run-time pad width.
 
-    Its `shadow` is a fraction that goes through the same arithmetic. So it is not 0, a multiple of
-    8 or equal to another size by luck, yet `(start + 16) - start` is plainly 16.
+    Calls with other values then share the kernel. To hide the value, each has a `shadow`: an
+    arbitrary fraction that goes through the same arithmetic. So it is never 0, a multiple of 8 or
+    equal to another size by luck, yet `(start + 16) - start` is plainly 16.
     """
 
     shadow: Fraction
@@ -59,7 +62,7 @@ class Opaque(Dynamic):
 
     @staticmethod
     def numbered(number: int, value: int) -> Opaque:
-        """The same number gives the same unknown."""
+        """An opaque size for the unknown with this number. Equal numbers give equal shadows."""
         return Opaque(value, Fraction(pow(7919, number + 3, 2**61 - 1), 2**31 - 1))
 
     def __reduce__(self) -> tuple[type[Opaque], tuple[int, Fraction]]:
@@ -89,16 +92,17 @@ def _shadow(size: int) -> Fraction:
 
 
 def is_static(size: int) -> bool:
-    """Whether it is the same in every launch of the kernel."""
+    """Whether a size is the same in every launch of the kernel."""
     return not isinstance(size, Dynamic)
 
 
 def is_one(size: int | None) -> bool:
+    """Whether a size is 1 in every launch of the kernel."""
     return size == 1 and not isinstance(size, Dynamic)
 
 
 def with_value(size: int, value: int) -> int:
-    """`value`, of which code generation may know as much as it may of `size`."""
+    """`value` as the same kind of size as `size`, except that a `Dynamic` 0 becomes static."""
     if isinstance(size, Opaque):
         return Opaque(int(value), size.shadow)
     return int(value) if is_static(size) or value == 0 else Dynamic(value)
@@ -117,10 +121,10 @@ def clamp(number: int, least: int, most: int) -> int:
 
 
 def ceil_power(number: int) -> int:
-    """The least power of two that is no less."""
+    """The least power of two that is at least `number`."""
     return 1 << max(number - 1, 0).bit_length()
 
 
 def power_dividing(*numbers: int) -> int:
-    """The largest power of two, up to 64, that divides them all."""
+    """The largest power of two, up to 64, that divides all the numbers."""
     return math.gcd(64, *numbers)

@@ -10,16 +10,17 @@ from dataclasses import dataclass, field
 from compiler.ir.domain import IterDomain, LoopDomain, Merge, Peel, Resize, Split, Step
 from compiler.ir.index import ZERO, Index, Predicate
 
-# For an index and the two sizes that it was split into: what dividing it gives.
+# The known splits: maps (index, outer size, inner size) to the outer and the inner index. Looking
+# an index up here saves dividing it.
 Parts = Mapping[tuple[Index, int, int], tuple[Index, Index]]
 
 
 @dataclass(frozen=True)
 class Solution:
-    """Where one iteration of a loop domain stands."""
+    """The index of every axis in one iteration of a loop domain, and its predicates."""
 
     indices: dict[IterDomain, Index]  # of every axis, from the loops to the roots
-    # All hold unless the iteration is a surplus one. Each comes with the axis that it predicates.
+    # These all hold unless the iteration is out of bounds. Each maps to the axis that it bounds.
     predicates: dict[Predicate, IterDomain] = field(default_factory=dict)
     parts: dict[tuple[Index, int, int], tuple[Index, Index]] = field(default_factory=dict)
 
@@ -33,7 +34,7 @@ def flatten(index: Sequence[Index], axes: Sequence[IterDomain]) -> Index:
 
 
 def unflatten(flat: Index, axes: Sequence[IterDomain], parts: Parts) -> list[Index]:
-    """The index of an element number. Where that was made by a split, `parts` saves a division."""
+    """The index of the element with this row-major number. A split in `parts` saves a division."""
     index: list[Index] = []
     whole, inside = flat, 1  # `flat` is `whole // inside`
     for place in reversed(range(len(axes))):
@@ -52,6 +53,7 @@ def unflatten(flat: Index, axes: Sequence[IterDomain], parts: Parts) -> list[Ind
 
 
 def solve_from_loops(domain: LoopDomain, loops: Mapping[IterDomain, Index]) -> Solution:
+    """Carries the loops' indices back to the logical axes, by undoing the domain's steps."""
     solution = Solution({root: ZERO for root in domain.roots if root.is_unit} | dict(loops))
     pending = deque(reversed(domain.steps))
     while pending:
@@ -65,6 +67,7 @@ def solve_from_loops(domain: LoopDomain, loops: Mapping[IterDomain, Index]) -> S
 
 
 def _undo(step: Step, solution: Solution) -> None:
+    """Adds to `solution` the indices of a step's sources, and the predicates that they need."""
     indices, predicates, source = solution.indices, solution.predicates, step.sources[0]
     index = flatten([indices[axis] for axis in step.results], step.results)
     if isinstance(step, Split):
@@ -72,8 +75,8 @@ def _undo(step: Step, solution: Solution) -> None:
         key = (index, outer.known_size, max(inner.known_size, 1))
         # If sizes coincide, two splits have one key. The one nearer to the loops has plainer parts.
         solution.parts.setdefault(key, (indices[outer], indices[inner]))
-        # Roots alone are not enough: an inner axis that overshoots lands on a valid element,
-        # which a sum would then count twice.
+        # Each inexact split needs its own predicate. Testing only the roots would let an inner axis
+        # overshoot onto a valid element, which a sum would then count twice.
         if not step.is_exact:
             if outer.kind is source.kind:  # not so for the loops that rfactor keeps
                 implied = Predicate.below(indices[outer], outer.known_size)
@@ -88,14 +91,14 @@ def _undo(step: Step, solution: Solution) -> None:
             predicates[Predicate.below(index, source.known_size)] = source
     elif isinstance(step, Peel):
         address = sum((indices[axis] * stride for axis, stride in step.strides), ZERO)
-        # Implied by the next two.
+        # The two predicates that are added below imply this one.
         predicates.pop(Predicate.below(index, step.results[0].known_size), None)
         index += divmod(address, step.width)[1] * -1
         predicates[Predicate.not_negative(index)] = predicates[
             Predicate.below(index, source.known_size)
         ] = source
     elif isinstance(step, Merge) and not source.is_unit:
-        # With no bound: a surplus iteration's quotient must still show that it is out of range.
+        # Divide without a bound, so that an out-of-bounds iteration gets an out-of-range quotient.
         indices.update(_divided(index, step.sources, solution.parts))
         return
     indices.update(zip(step.sources, unflatten(index, step.sources, {}), strict=True))
@@ -124,7 +127,7 @@ def solve_for_loops(
 
 
 def _divided(index: Index, axes: Sequence[IterDomain], parts: Parts) -> dict[IterDomain, Index]:
-    """Between an outer axis and an inner one, with no division if a split made it of those."""
+    """Divides an index between an outer and an inner axis, or finds that split in `parts`."""
     outer, inner = axes
     size = max(inner.known_size, 1)
     quotient, remainder = parts.get((index, outer.known_size, size)) or divmod(index, size)

@@ -8,7 +8,7 @@ from compiler.ir.graph import Amount, Fusion, Generic, Scalar, Tensor, Value, op
 
 
 def structure(fusion: Fusion) -> Hashable:
-    """It leaves out the inputs' shapes."""
+    """A hashable key of a fusion's ops, dtypes and constants. It leaves out the inputs' shapes."""
     return _structure(fusion.inputs, fusion.outputs)
 
 

@@ -1,7 +1,8 @@
 """Turns each `generic` into other ops, and each sum of products into a matmul if it is one.
 
-A generic is first spelled out as a broadcast, its body and a reduction. So it meets an einsum and
-a broadcast-multiply-sum in `contraction.py`. Some sums and scatters become elementwise ops.
+A generic is first spelled out as broadcasts, its body and a reduction. So one matcher, in
+`contraction.py`, serves generics, einsums and broadcast-multiply-sums alike. Some short sums and
+scatters become elementwise ops.
 """
 
 from __future__ import annotations
@@ -19,7 +20,7 @@ from compiler.passes.spell_out import spell_out
 
 
 def canonicalize(fusion: Fusion) -> Fusion:
-    """Takes a concretized fusion, which it uses up."""
+    """The canonical form of a concretized fusion. This changes its argument, so do not reuse it."""
     operations = fusion.operations()
     uses = Counter([*fusion.outputs, *(value for op in operations for value in op.inputs)])
     # A sum that is only rounded is matched at its cast, so that the matmul does the rounding.
@@ -50,6 +51,7 @@ def canonicalize(fusion: Fusion) -> Fusion:
 
 
 def _rounds_a_sum(op: Operation) -> bool:
+    """Whether an op casts a float32 sum to 16 bits."""
     source = op.inputs[0].definition if op.name == "cast" and op.output.dtype.is_float16 else None
     return source is not None and source.name == "sum" and source.output.dtype is DataType.Float
 
@@ -57,6 +59,7 @@ def _rounds_a_sum(op: Operation) -> bool:
 def _replacement(
     op: Operation, result: Tensor, rounded: set[Value], short: set[Value]
 ) -> Tensor | None:
+    """The tensor that replaces an op's result, or None if the op stays."""
     if op.generic is not None:
         return spell_out(op.generic, op.inputs)
     if op.name == "scatter_max" and op.tensor_inputs[0].shape[op.dims[0]] == 1:
@@ -69,11 +72,11 @@ def _replacement(
         return cast_tensor(as_additions(total.definition), result.dtype)
     if matmul is None or (matmul.definition and matmul.definition.is_matmul):
         return matmul
-    return apply_to_tensors("contiguous", [matmul], matmul.dtype)  # as the sum would be
+    return apply_to_tensors("contiguous", [matmul], matmul.dtype)  # row-major, as the sum would be
 
 
 def _lone_write(op: Operation, result: Tensor) -> Tensor:
-    """With one write to each row, as for a one-hot target, a scatter is a comparison."""
+    """A `scatter_max` with one write to each row, as for a one-hot target, as a comparison."""
     (index, values), (dim,) = op.tensor_inputs, op.dims
     places = iota_along(result.axes[dim].known_size, dim, result.rank)
     index, values = (_stretching(each, dim) for each in (index, values))
@@ -82,6 +85,6 @@ def _lone_write(op: Operation, result: Tensor) -> Tensor:
 
 
 def _stretching(tensor: Tensor, dim: int) -> Tensor:
-    """An axis of size 1 stretches only if it is declared to."""
+    """The tensor with its axis `dim`, of size 1, declared as a broadcast so that it stretches."""
     squeezed = apply_to_tensors("squeeze", [tensor], tensor.dtype, [dim])
     return apply_to_tensors("broadcast", [squeezed], tensor.dtype, [dim])

@@ -31,7 +31,10 @@ _EXACT: dict[str, Callable[..., int]] = {
 
 
 def concretize(fusion: Fusion, arguments: Sequence[object], keep_schedule: bool = False) -> Fusion:
-    """`arguments` has an `ArraySpec` of the right rank for each tensor input."""
+    """A copy of a fusion with the sizes and strides of `arguments`.
+
+    `arguments` has an `ArraySpec` of the right rank for each tensor input.
+    """
     inputs: dict[Value, Value] = {}
     numbers: dict[Value, Number] = {}
     for value, argument in zip(fusion.inputs, arguments, strict=True):
@@ -69,6 +72,7 @@ class _Amounts:
         self._unknowns = itertools.count()
 
     def measure(self, amount: int | Value) -> int:
+        """An amount's value: `Opaque` if a scalar input decides it, or else 0, 1 or `Dynamic`."""
         if isinstance(amount, int):
             return amount if amount in (0, 1) else Dynamic(amount)
         for op in operations_for([amount], self._known.__contains__):
@@ -98,7 +102,11 @@ class _Amounts:
 
 
 def _seed(fusion: Fusion) -> None:
-    """Give the random ops that have no seed the one that each call draws, and a stream each."""
+    """Gives each unseeded random op the fusion's seed, and a stream of its own.
+
+    The array library draws that seed on the device at each call. So the user's own seed reproduces
+    the results, and each replay of a CUDA graph gets fresh ones.
+    """
     unseeded = [op for op in fusion.operations() if op.name == "philox" and not op.inputs]
     if unseeded:
         fusion.seed = Tensor(DataType.Int, (), allocation=Allocation((), (), alignment=8))

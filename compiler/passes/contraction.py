@@ -1,4 +1,7 @@
-"""Finds the matmul in a sum of products, and names it if it has a name."""
+"""Finds the matmul in a sum of products, and picks the named op for it if there is one.
+
+The named ops are `matmul`, `batch_matmul` and their forms with one operand transposed.
+"""
 
 from __future__ import annotations
 
@@ -17,7 +20,7 @@ Loops: TypeAlias = Sequence[int]  # for each axis of a tensor, the loop that run
 
 @dataclass(frozen=True)
 class Roles:
-    """What each loop of a contraction `a, b -> c` is."""
+    """The loops of a contraction `a, b -> c`, sorted by their roles in a matmul."""
 
     batch: list[int]
     m: list[int]
@@ -35,6 +38,7 @@ class Roles:
 
 
 def why_unnamed(a: Loops, b: Loops, c: Loops) -> str | None:
+    """Why the contraction `a, b -> c` is none of the named matmuls, or None if it is one."""
     roles = Roles.of(a, b, c)
     if len(roles.k) != 1:  # mkl, kln -> mn
         return f"it has {len(roles.k) or 'no'} reductions that both inputs share, and not one"
@@ -55,7 +59,11 @@ def why_unnamed(a: Loops, b: Loops, c: Loops) -> str | None:
 
 
 def factors_of(term: Value) -> Sequence[Value]:
-    """What it multiplies, if it does. A float may be widened after that, but an int has wrapped."""
+    """The two factors of a term that is a product, or else nothing.
+
+    This looks through a cast of a float product to float64. It does not look through a cast of an
+    integer product, which may already have wrapped.
+    """
     op = term.definition
     if (
         op
@@ -84,9 +92,10 @@ def as_matmul(
     operands: Collection[Value] = (),
     reason: str | None = None,
 ) -> Tensor | None:
-    """The sum of `term` over some axes as one matmul, if it has an m, an n and a k.
+    """The sum of `term` over the axes `summed` as one matmul, or None if it should stay a sum.
 
-    A generic passes its `operands`, which are taken as they are, and any `reason` for no name.
+    A matmul needs an m, an n and a k. A generic passes its `operands`, whose own definitions are
+    not looked through, and any `reason` why it is no named matmul.
     """
     factors = [_factor(x, term, operands) for x in factors_of(term) if isinstance(x, Tensor)]
     if len(factors) != 2:
@@ -108,7 +117,7 @@ def as_matmul(
 
 
 def _factor(tensor: Tensor, term: Tensor, operands: Collection[Value]) -> _Factor:
-    """Looks through the views that line a tensor up with the matmul's loops."""
+    """A factor without the views that line it up with `term`, and the loop for each axis."""
     loops, casts = list(range(term.rank - tensor.rank, term.rank)), list[DataType]()
     while (op := tensor.definition) is not None and tensor not in operands:
         if op.name == "cast":
@@ -129,7 +138,10 @@ def _factor(tensor: Tensor, term: Tensor, operands: Collection[Value]) -> _Facto
 
 
 def _outgrows_its_sources(tensor: Tensor, room: int) -> bool:
-    """A matmul's operand is stored, as the exp(x - y) of all pairs need not be for a sum."""
+    """Whether a computed factor has more elements than `room`, and than each stored source.
+
+    A matmul would have to store such a factor, like the exp(x - y) of all pairs. A sum need not.
+    """
 
     def is_stored(value: Value) -> bool:
         op = value.definition
@@ -144,6 +156,7 @@ def _outgrows_its_sources(tensor: Tensor, room: int) -> bool:
 def _matmul(
     a: _Factor, b: _Factor, kept: Loops, term: Tensor, dtype: DataType, reason: str | None
 ) -> Tensor:
+    """Adds the matmul of two factors: a named op, or if there is a `reason`, one between views."""
     roles = Roles.of(a.loops, b.loops, kept)
     operands = [_before_widening(factor.tensor) for factor in (a, b)]
     if operands[0].dtype is not operands[1].dtype:
@@ -168,7 +181,11 @@ def _matmul(
 
 
 def _before_widening(tensor: Tensor) -> Tensor:
-    """Tensor cores multiply 16-bit floats exactly, and add in float32."""
+    """The 16-bit float tensor that this float32 one was cast from, or else the tensor itself.
+
+    Dropping the cast loses nothing: tensor cores multiply 16-bit floats exactly, and add in
+    float32.
+    """
     op = tensor.definition
     if (
         op
@@ -181,7 +198,7 @@ def _before_widening(tensor: Tensor) -> Tensor:
 
 
 def _regroup(tensor: Tensor, loops: Loops, groups: Sequence[Loops], sizes: Sequence[int]) -> Tensor:
-    """One axis for each group of loops."""
+    """Permutes and reshapes a tensor so that it has one axis for each group of loops."""
     order = [loops.index(loop) for group in groups for loop in group]
     if order != sorted(order):
         tensor = apply_to_tensors("permute", [tensor], tensor.dtype, order)

@@ -16,7 +16,7 @@ from compiler.ir.replay import extract
 
 
 def merge_repeated_launches(fusion: Fusion) -> Fusion:
-    """Merges equal matmuls and extern ops, and equal operands of those. It changes the graph."""
+    """Merges equal matmuls and extern ops, and equal operands of those, in place."""
     opaque = [op for op in fusion.operations() if op.is_opaque]
     stored = {viewed(operand).definition for op in opaque for operand in op.tensor_inputs}
     return _merged(fusion, {*opaque, *stored}.__contains__) if opaque else fusion
@@ -41,7 +41,7 @@ def _merged(fusion: Fusion, is_worth_merging: Callable[[Operation], bool]) -> Fu
 
 
 def _repeats(fusion: Fusion, is_worth_merging: Callable[[Operation], bool]) -> dict[Value, Value]:
-    """For each value that can go, the equal one that stays."""
+    """Maps each redundant value to the equal one that replaces it."""
     # Each output keeps memory of its own, so it stays, and so does what it is a view of.
     views = operations_for(fusion.outputs, lambda v: not (isinstance(v, Tensor) and v.is_view))
     returned = {*views, *(viewed(output).definition for output in fusion.outputs)}
@@ -55,7 +55,7 @@ def _repeats(fusion: Fusion, is_worth_merging: Callable[[Operation], bool]) -> d
 
 
 def _equal_operations(fusion: Fusion) -> list[list[Operation]]:
-    """The sets of two or more that compute the same, found by value numbering."""
+    """The groups of two or more operations that compute the same values, by value numbering."""
     numbers: dict[Value, Hashable] = {}
     equals: dict[Hashable, list[Operation]] = {}
 

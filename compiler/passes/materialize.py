@@ -31,7 +31,8 @@ class Materialization:
         required = {*map(viewed, wanted), *(t for t in results if t.is_reduction or is_opaque(t))}
         storage = choose_storage(operations, required, {t for t in results if t in views})
 
-        # The readers of a cut go in a later segment. A view that must stay one is cut at its base.
+        # A cut is a tensor whose readers go in a later segment. Where a view must stay a view, the
+        # tensor that it views is cut instead.
         self.cuts = {viewed(cut) if cut in views else cut for cut in storage.cuts}
         for cut in (cut for cut in self.cuts if cut.is_view):
             make_dense(cut)
@@ -57,15 +58,20 @@ class Materialization:
                 self.readers.setdefault(value, []).append(tensor)
 
     def _follows_no_kernel(self, tensor: Tensor) -> bool:
-        """Work that follows another kernel's can join that one, which saves as much."""
+        """Whether a tensor is no reduction and reads no materialized tensor.
+
+        Only those are offered as prologues. Work that follows another kernel can join that kernel,
+        which saves as much.
+        """
         return not tensor.is_reduction and not any(v in self.tensors for v in self.reads[tensor])
 
     def _with_prologues(self, matmul: Operation, operands: Sequence[Tensor]) -> Fusion:
+        """The segment in which a matmul computes these operands itself."""
         result = as_tensor(matmul.output)
         return cut_out([result], self.stored_besides([result, *operands])).fusion
 
     def stored_besides(self, tensors: Sequence[Tensor]) -> Callable[[Tensor], bool]:
-        """A test for the tensors that a segment finds in memory, if it computes these itself."""
+        """A test of whether a tensor is in memory, for a segment that computes `tensors` itself."""
         own = set(tensors)
         return lambda each: each.definition is None or (each in self.tensors and each not in own)
 
@@ -84,7 +90,7 @@ class Materialization:
 
 
 def is_opaque(value: Value) -> bool:
-    """Whether it is the result of a matmul or of an extern op."""
+    """Whether a value is the result of a matmul or of an extern op."""
     return value.definition is not None and value.definition.is_opaque
 
 
@@ -95,7 +101,10 @@ def _in_memory(fusion: Fusion) -> list[Tensor]:
 
 
 def _settle_outputs(fusion: Fusion) -> None:
-    """Lets a kernel write an output directly, if it is the only view of an intermediate."""
+    """Makes a view dense if it is needed in memory and is the only such view of an intermediate.
+
+    A kernel then writes the view directly, and the intermediate need not be stored.
+    """
     copy_old_values(fusion)
     wanted = _in_memory(fusion)
     viewers = Counter(map(viewed, wanted))

@@ -36,7 +36,10 @@ def with_matrices(fusion: Fusion, matmul: Operation) -> Fusion:
 
 
 def replacing(fusion: Fusion, old: Tensor, new: Tensor, *more_inputs: Tensor) -> Fusion:
-    """A copy in which `new`, which is computed from the inputs or is one more, stands for `old`."""
+    """A copy of a fusion in which `new` replaces `old`.
+
+    `new` is computed from the fusion's inputs and `more_inputs`, which the copy takes too.
+    """
     same: dict[Value, Value] = {value: value for value in fusion.inputs}
     outputs = replay(same | {old: allocated(new)}, fusion.outputs).outputs
     for before, after in zip(fusion.outputs, outputs, strict=True):
@@ -45,7 +48,10 @@ def replacing(fusion: Fusion, old: Tensor, new: Tensor, *more_inputs: Tensor) ->
 
 
 def accumulators_like(result: Tensor, dtype: DataType, splits: int, along_m: bool) -> Tensor:
-    """Stands for a matmul's accumulators. With a split K, there is a first axis for the splits."""
+    """An input tensor that stands for a matmul's accumulators.
+
+    If K is split, it has a leading axis for the splits. With `along_m`, it is column-major.
+    """
     axes = list(as_tensor(as_input(result)).axes)
     if splits > 1:
         axes.insert(0, IterDomain(Dynamic(splits)))
@@ -56,7 +62,11 @@ def accumulators_like(result: Tensor, dtype: DataType, splits: int, along_m: boo
 def after_accumulators(
     fusion: Fusion, matmul: Operation, accumulators: Tensor, adds_bias: bool
 ) -> Fusion:
-    """The segment with `sums` for a last input, in place of the matmul's multiplications."""
+    """The segment's epilogue: a copy that takes `accumulators` as a last input, and has no matmul.
+
+    It adds up the splits of K, and with `adds_bias` a linear's bias, and casts to the result's
+    type.
+    """
     result, total = as_tensor(matmul.output), accumulators
     if accumulators.rank > result.rank:
         total, *others = (
@@ -74,9 +84,9 @@ def after_accumulators(
 
 
 def with_stored_operands(fusion: Fusion, copies: Mapping[int, Tensor]) -> Fusion:
-    """The segment with more inputs, which hold copies of its matmul's operands, by their places.
+    """The segment with extra inputs, from which its matmul reads stored copies of its operands.
 
-    A copy may have been padded, and is then sliced back to its operand's size.
+    `copies` maps an operand's position to its copy. A padded copy is sliced back to size.
     """
     rest = extract(fusion.inputs, fusion.outputs)
     (matmul,) = (op for op in rest.operations() if op.is_matmul)
@@ -98,7 +108,7 @@ def as_reduction(fusion: Fusion) -> Fusion:
 
 
 def _as_sum(op: Operation) -> Tensor:
-    """A matmul's result, from new ops on the same operands."""
+    """A matmul's result, computed from the same operands by a multiplication and a sum."""
     dtype = op.output.dtype.widened
 
     def make(name: str, *operands: Tensor, dims: tuple[int, ...] = ()) -> Tensor:
@@ -112,7 +122,7 @@ def _as_sum(op: Operation) -> Tensor:
         b = make("broadcast", b, dims=(b.rank - 2,)) if a.rank > 1 else b
         a = make("broadcast", a, dims=(a.rank,))
     terms = make("mul", a, b)
-    accumulator = make("sum", terms, dims=(terms.rank - 1 - has_columns,))
+    total = make("sum", terms, dims=(terms.rank - 1 - has_columns,))
     for bias in biases:
-        accumulator = make("add", accumulator, bias)
-    return cast_tensor(accumulator, op.output.dtype)
+        total = make("add", total, bias)
+    return cast_tensor(total, op.output.dtype)

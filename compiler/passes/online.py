@@ -1,7 +1,8 @@
-"""Turns two passes into one, where the second only needs the first for a value to subtract.
+"""Rewrites two passes over a row as one, as online softmax does.
 
-The sum of exp(x - c), of x - c or of its square can be taken about any running centre, and moved
-to c at the end. So can each of its parts, when a row is split.
+This applies where the second pass needs the first only for a centre c to subtract, such as a
+maximum or a mean. The sum of exp(x - c), of x - c or of its square can be taken about any running
+centre, and moved to c at the end. So can each partial sum, when a row is split.
 """
 
 from __future__ import annotations
@@ -28,12 +29,12 @@ from compiler.ir.ops.reductions import STATES
 from compiler.ir.rescaling import deviation_scale, unscaled
 
 _UNCHANGING = ("cast", "set", "broadcast", "expand", "squeeze", "reshape", "contiguous")
-_Fields = dict[object, dict[str, Tensor]]  # for each state of each tensor, over some axes
+_Fields = dict[object, dict[str, Tensor]]  # the fields for each (state, tensor, reduced axes)
 
 
 @dataclass(frozen=True)
 class Follower:
-    """A sum that no longer waits for its centre."""
+    """A sum over a function of x - centre, rewritten so that it need not wait for the centre."""
 
     tensor: Tensor
     function: str  # of x - centre: "exp", "square" or "sub"
@@ -42,7 +43,10 @@ class Follower:
     is_rescaled: bool  # whether x - centre is multiplied by its `deviation_scale` first
 
     def define(self, parts: Mapping[str, Tensor] | None = None) -> None:
-        """Compute the sum from its fields, or from theirs for each part, along one more axis."""
+        """Defines the sum in terms of its running state's fields.
+
+        If the row is split, `parts` holds the fields for each part, along one more axis.
+        """
         centre, last = self.centre, [self.tensor.rank]
         if parts:
             centre = apply("broadcast", [centre], centre.dtype, last)
@@ -55,7 +59,7 @@ class Follower:
 
 
 def rewrite(fusion: Fusion) -> list[Follower]:
-    """Redefine, in place, each sum that can go online."""
+    """Redefines in place each sum that can be computed online, and returns those."""
     made: _Fields = {}
     found = [follower for op in fusion.operations() if (follower := _match(op, made))]
     for follower in found:
@@ -66,6 +70,7 @@ def rewrite(fusion: Fusion) -> list[Follower]:
 
 
 def _match(operation: Operation, made: _Fields) -> Follower | None:
+    """The online form of an op, or None. Sums share their running states through `made`."""
     result = operation.output
     if operation.name != "sum" or not result.dtype.is_floating:
         return None
@@ -83,7 +88,8 @@ def _match(operation: Operation, made: _Fields) -> Follower | None:
     if centre.shape != kept[x.rank - centre.rank :] or centre.size != result.size:
         return None
 
-    # About any other centre, an infinite x would give NaN where the two passes give infinity.
+    # The centre must come from x's own maximum or sum. About any other centre, an infinite x would
+    # give NaN where the two passes give infinity.
     def leads(op: Operation, name: str) -> bool:
         is_alike = op.name == name and op.dims == dims
         return is_alike and _stored(unscaled(op.inputs[0])) is _stored(x)
@@ -105,7 +111,7 @@ def _match(operation: Operation, made: _Fields) -> Follower | None:
 
 
 def _function_of(term: Value) -> tuple[str, Operation | None]:
-    """Which function a term is of a difference, with the subtraction if there is one."""
+    """The function that a term applies to a difference, and the subtraction if there is one."""
 
     def subtraction(value: Value) -> Operation | None:
         definition = value.definition
@@ -124,6 +130,7 @@ def _function_of(term: Value) -> tuple[str, Operation | None]:
 
 
 def _moved(function: str, fields: Mapping[str, Value], centre: Value, is_rescaled: bool) -> Value:
+    """The sum about `centre`, from the fields of a state that was kept about a running centre."""
     add, sub, mul = (partial(compute, name) for name in ("add", "sub", "mul"))
     if function == "exp":
         return mul(fields["exponentials"], compute("exp", sub(fields["peak"], centre)))
@@ -140,7 +147,7 @@ def _moved(function: str, fields: Mapping[str, Value], centre: Value, is_rescale
 
 
 def _stored(value: Value) -> Value:
-    """The same numbers, before they were widened."""
+    """The value before any cast that only widened it to the type of its arithmetic."""
     op = value.definition
     is_widened = op and op.name == "cast" and op.inputs[0].dtype.widened is value.dtype
     return op.inputs[0] if op and is_widened else value

@@ -1,10 +1,9 @@
-"""Marks the ops whose approximate form is as good as the exact one, since the result is cut to 16
-bits.
+"""Marks the ops that may be approximate, because their results are later rounded to 16 bits.
 
 Together, the approximate ops before a cast may add a quarter of the error that its own rounding can
-make. That allowance goes back only through ops that do not magnify a relative error, so a sum
-with terms of either sign, a comparison or a float32 output keeps all before it exact. It is
-decided for the whole graph, so two kernels that both compute a tensor get the same bits.
+make. That allowance goes back only through ops that do not magnify a relative error, so a sum with
+terms of either sign, a comparison or a float32 output keeps all before it exact. This is decided
+before segmentation, so two kernels that both compute a tensor get the same bits.
 """
 
 from __future__ import annotations
@@ -17,7 +16,7 @@ _ALLOWANCES = {DataType.BFloat16: 2**-11, DataType.Half: 2**-14}
 
 
 def mark_approximations(fusion: Fusion) -> Fusion:
-    """Marks the graph's own operations, and returns it."""
+    """Sets `is_approximate` in place on the ops that may be approximate, and returns the fusion."""
     allowed: dict[Value, float] = dict.fromkeys(fusion.outputs, 0.0)
     for op in reversed(fusion.operations()):
         result, kind = op.outputs[0], op.kind if isinstance(op.kind, Pointwise) else None
@@ -50,7 +49,10 @@ def float32_matmuls(fusion: Fusion) -> list[Operation]:
 
 
 def _gains(operation: Operation) -> bool:
-    """A division is cheaper only where many elements share a tensor's divisor."""
+    """Whether an op's approximate form is faster.
+
+    For a division, it is only where the divisor is a tensor that is broadcast over the result.
+    """
     result, divisor = operation.output, operation.inputs[-1]
     if not isinstance(result, Tensor) or not isinstance(divisor, Tensor):
         return False
@@ -59,7 +61,10 @@ def _gains(operation: Operation) -> bool:
 
 
 def _ends_a_sigmoid(operation: Operation) -> bool:
-    """A division by 1 + exp(x), as Thunder spells `sigmoid` and `silu`, is as exact as those."""
+    """Whether an op divides by 1 + exp(x) in float32, as Thunder spells `sigmoid` and `silu`.
+
+    An approximate division there is as accurate as those two ops are themselves.
+    """
     if operation.name not in ("reciprocal", "div", "truediv"):
         return False
     divisor = operation.inputs[-1]
@@ -76,7 +81,7 @@ def _is_one(value: Value) -> bool:
 
 
 def _sums_exponentials(operation: Operation) -> bool:
-    """Terms of one sign cannot cancel."""
+    """Whether an op sums exponentials, which cannot cancel and so magnify no relative error."""
     if operation.name != "sum":
         return False
     term = operation.inputs[0].definition

@@ -1,4 +1,4 @@
-"""Decides which computed operands never reach memory, as their matmuls' kernels compute them."""
+"""Decides which operands a matmul's kernel computes as prologues, so that they are never stored."""
 
 from __future__ import annotations
 
@@ -14,6 +14,8 @@ SLOWER = "the matmul is large enough for a faster kernel to repay the copy"
 
 @dataclass
 class Prologues:
+    """The operands that are taken as prologues, and those that are refused."""
+
     taken: set[Tensor] = field(default_factory=set)
     refused: dict[Tensor, str] = field(default_factory=dict)  # with the reason
 
@@ -24,7 +26,7 @@ def choose_prologues(
     with_prologues: Callable[[Operation, Sequence[Tensor]], Fusion],
     rules: FusionRules,
 ) -> Prologues:
-    """Chooses among the `offered` tensors. One is taken only if every matmul that reads it agrees.
+    """Chooses prologues among the `offered` tensors. All the matmuls that read one must agree.
 
     `with_prologues` gives the segment in which a matmul computes some of them.
     """

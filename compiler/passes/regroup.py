@@ -15,7 +15,7 @@ _NOT_BUILT = "this is no matmul's epilogue, because the matmul's kernel is not b
 def fuse_prologues(
     fusion: Fusion, segments: Sequence[Segment], rules: FusionRules
 ) -> list[Segment]:
-    """Has each matmul compute the operands that were stored only because that is faster."""
+    """Makes prologues of the matmul operands that were stored only because that seemed faster."""
     segments, made_at = list(segments), dict[Value, int]()
     for place, segment in enumerate(segments):
         made_at |= dict.fromkeys(segment.prologues, place)
@@ -34,10 +34,10 @@ def fuse_prologues(
 def sink_epilogues(
     fusion: Fusion, segments: Sequence[Segment], rules: FusionRules, waits: Callable[[int], bool]
 ) -> list[Segment]:
-    """Moves a matmul's epilogue into a later kernel that reads the same data, if one takes it.
+    """Moves a matmul's epilogue into a later kernel that reads the same data, if one accepts it.
 
-    This is for the segments, by their numbers, in which the library multiplies while a kernel
-    `waits` to be built. There an epilogue would be a launch of its own. No number changes.
+    This applies where `waits(number)` says that the array library does a segment's matmul until its
+    kernel is built. There the epilogue would be a launch of its own. Segments keep their numbers.
     """
     segments = list(segments)
     for place, segment in enumerate(segments):
@@ -58,7 +58,7 @@ def sink_epilogues(
 
 
 def _hosts(work: Segment, segments: Sequence[Segment], start: int) -> Iterator[int]:
-    """The places of the kernels that share data with some work, up to the first that needs it."""
+    """The numbers of the segments that share data with `work`, up to the first that reads it."""
     data = {each for each in (*work.inputs, *work.outputs) if isinstance(each, Tensor)}
     for place in range(start, len(segments)):
         later = segments[place]
@@ -69,18 +69,19 @@ def _hosts(work: Segment, segments: Sequence[Segment], start: int) -> Iterator[i
 
 
 def _matmul_result(segment: Segment) -> Tensor | None:
-    """A segment's matmul, as a tensor of the whole graph."""
+    """The result of a segment's matmul, as a tensor of the whole graph, or None if it has none."""
     operations = operations_for(segment.outputs, {*segment.inputs}.__contains__)
     return next((as_tensor(op.output) for op in operations if op.is_matmul), None)
 
 
 def _reads_old_values(segment: Segment, earlier: Sequence[Segment]) -> bool:
-    """Whether it needs an input of the fusion that one of these has by then updated in place."""
+    """Whether a segment reads an input that one of the `earlier` ones updates in place."""
     updates = (Fusion(each.inputs, each.outputs).updates() for each in earlier)
     return any(target in segment.inputs for each in updates for target in each.values())
 
 
 def _without_unread_outputs(fusion: Fusion, segments: Sequence[Segment]) -> list[Segment]:
+    """The segments without the outputs that nothing needs, and without any that are left empty."""
     wanted: set[Value] = {*fusion.outputs, *map(viewed, fusion.outputs)}
     kept = []
     for segment in reversed(segments):

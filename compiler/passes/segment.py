@@ -22,9 +22,10 @@ from compiler.passes.storage import MOST_SOURCES
 
 MAX_STORED = 2**36  # elements, which one grid covers with any parameters
 _MOST_ARGUMENTS = 2 * MOST_SOURCES
-_NEAREST = 3  # a tensor tries so many of its first segments, its last, and those with its data
+# A tensor tries this many of the first segments, of the last, and of those with its data.
+_NEAREST = 3
 _UNRELATED_RATIO = 16  # two parts of a kernel are unrelated if they share under one byte in so many
-_LIGHT_BYTES, _LIGHT_READS = 2**20, 8  # within these, unrelated parts are worth one launch less
+_LIGHT_BYTES, _LIGHT_READS = 2**20, 8  # up to these, unrelated parts still share a kernel
 
 
 def segment(graph: Materialization, rules: FusionRules) -> list[Segment]:
@@ -54,15 +55,17 @@ class _Group:
 
 
 class _Segmenter:
+    """Places the materialized tensors into groups, which become the segments."""
+
     def __init__(self, graph: Materialization, rules: FusionRules) -> None:
         self.graph, self.rules, self.groups = graph, rules, list[_Group]()
         self.reads, self.readers, self.updates = graph.reads, graph.readers, graph.fusion.updates()
         self.numbers = {tensor: n for n, tensor in enumerate(graph.tensors)}  # in the graph's order
         self.fallbacks: dict[int, str] = {}
-        # For each value, the place of a group:
+        # Each of these maps a value to the number of a group:
         self.home: dict[Value, int] = {}  # the one that computes it
         self.floors: dict[Value, int] = {}  # the first that is worth joining
-        self.last_read: dict[Value, int] = {}
+        self.last_read: dict[Value, int] = {}  # the last that reads it
 
     def run(self) -> list[Segment]:
         tensors = [each for each in self.graph.tensors if each not in self.updates]
@@ -83,10 +86,12 @@ class _Segmenter:
         return self._segments()
 
     def _in_placing_order(self, tensors: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
-        """The tensors that some matmul waits for, and the rest, each list stage by stage.
+        """The tensors that some matmul or extern op waits for, and the rest, each in stage order.
 
-        Matmuls come after all the other work of their stage, which may then share a kernel. The
-        last of them has the most readers, so that one epilogue can do all of that work.
+        The rest are placed later, when they have the most kernels to join. A tensor's stage is the
+        number of cuts before it. Within a stage, matmuls come after all the other work, which may
+        then share a kernel. The matmul with the most readers comes last, so that its one epilogue
+        can do all of their work.
         """
         stages, urgent = dict[Value, int](), set[Value]()
         for tensor in tensors:
@@ -103,9 +108,10 @@ class _Segmenter:
         return [t for t in ordered if t in urgent], [t for t in ordered if t not in urgent]
 
     def _put_off(self, waiting: Sequence[Tensor], leaves: Collection[Tensor]) -> list[Tensor]:
-        """Makes each tensor wait for its first reader, with which it may then share a kernel.
+        """Delays each tensor until its first reader, with which it may then share a kernel.
 
-        A weight's gradient has no reader to wait for, so it goes last, and follows its data.
+        Returns those that are not `leaves`, in placing order. A weight's gradient has no reader to
+        wait for, so it goes last, and joins a segment that has its data.
         """
         for tensor in reversed(waiting):
             readers = (self.floors.get(each, 0) for each in self.readers.get(tensor, ()))
@@ -122,10 +128,10 @@ class _Segmenter:
             self._place(list(map(as_tensor, tensor.definition.outputs)))
 
     def _joins_with_its_reader(self, tensor: Tensor) -> bool:
-        """Places a reduction of a kernel's row results in that kernel, if it can go there.
+        """Tries to place a reduction of a kernel's row results in that kernel, and says if it did.
 
-        It can only together with an output that takes it back over the rows, as in GroupNorm's
-        backward pass.
+        It fits only together with a reader that broadcasts it back over the rows, as in GroupNorm's
+        backward pass, so the two are placed at once.
         """
         place = max((self.home.get(value, -1) for value in self.reads[tensor]), default=-1)
         if place < 0 or not tensor.is_reduction:
@@ -147,7 +153,7 @@ class _Segmenter:
         return False
 
     def _with_unplaced_reads(self, tensor: Tensor) -> list[Tensor]:
-        """A tensor and those that it still waits for, until they are too many for a kernel."""
+        """A tensor and the unplaced ones that it depends on, up to about a kernel's limit."""
         found = [tensor]
         for each in found:
             waited = (v for v in self.reads[each] if v in self.numbers and v not in self.home)
@@ -156,14 +162,17 @@ class _Segmenter:
         return found
 
     def _earliest(self, tensors: Sequence[Tensor]) -> int:
-        """The first segment that they may join, which may be that of a matmul that they read."""
+        """The first segment that some tensors may join, which may hold a matmul they read."""
         reads = [value for tensor in tensors for value in self.reads[tensor] if value in self.home]
         places = [self.home[v] + (v in self.graph.cuts and not is_opaque(v)) for v in reads]
         places += [self.last_read.get(self.updates[t], 0) for t in tensors if t in self.updates]
         return max([*places, *(self.floors.get(tensor, 0) for tensor in tensors)])
 
     def _place(self, tensors: Sequence[Tensor]) -> bool:
-        """Adds tensors to a segment. Only updates in place can fail to fit even in a new one."""
+        """Adds tensors to an existing segment or a fresh one, and returns whether that worked.
+
+        Only updates in place can fail to fit even in a segment of their own.
+        """
         reads = {value for tensor in tensors for value in self.reads[tensor]}
         is_elementwise = not any(each.is_reduction or each in self.updates for each in tensors)
         new = len(self.groups)
@@ -202,7 +211,7 @@ class _Segmenter:
         return bool(own) and self.groups[place].has_room(tensors, reads) and not is_extra
 
     def _worth_trying(self, reads: set[Value], allowed: range) -> list[int]:
-        """A few of the allowed segments, so that planning stays linear. The best come first."""
+        """A few of the allowed segments, by most shared bytes. So few keep planning time linear."""
         related = (known.get(v, -1) for known in (self.home, self.last_read) for v in reads)
         latest = sorted({place for place in related if place in allowed})[-_NEAREST:]
         nearest = dict.fromkeys([*allowed[:_NEAREST], *allowed[-_NEAREST:], *latest])
@@ -222,7 +231,11 @@ class _Segmenter:
         return _bytes(v for v in reads if v in group.reads or self.home.get(v) == place)
 
     def _is_unrelated(self, tensors: Sequence[Tensor], reads: set[Value], place: int) -> bool:
-        """Whether they would share only a launch with a group, and a tiling that suits neither."""
+        """Whether tensors share too little data with a group to be worth joining it.
+
+        Joining would save only a launch, and force one tiling on both that suits neither. That pays
+        only if one of the two is small.
+        """
         readers = (reader for tensor in tensors for reader in self.readers.get(tensor, ()))
         if any(self.home.get(value) == place for each in readers for value in self.reads[each]):
             return False
@@ -239,7 +252,7 @@ class _Segmenter:
         return self.rules.fits(self._cut(tensors, tensors).fusion)
 
     def _place_updates(self) -> None:
-        """An update that would race with a read is computed into a copy, and written later."""
+        """Places the updates. One that would race with a read goes into a copy, written later."""
         deferred = []
         for batch in self._entangled_updates():
             if not self._place(batch):

@@ -15,12 +15,16 @@ from compiler.ir.replay import extract
 
 @dataclass(frozen=True)
 class Segment:
+    """A part of a fusion that one scheduler implements, and its place in the whole graph."""
+
     fusion: Fusion  # a copy, which stands alone
     inputs: list[Value]  # the same values in the whole graph
     outputs: list[Tensor]
     fallback: str | None = None  # why its work is not part of another segment's
     prologues: tuple[Tensor, ...] = ()  # outputs that a matmul's kernel could compute for itself
-    once_built: Fusion | None = None  # for a matmul that has lost its epilogue for now: with that
+    # For a matmul whose epilogue was moved away until its kernel is built: the segment with that
+    # epilogue.
+    once_built: Fusion | None = None
 
     @property
     def has_matmul(self) -> bool:
@@ -31,7 +35,7 @@ class FusionRules(Protocol):
     """What the passes that make segments need to know of the schedulers and of the device."""
 
     def fits(self, fusion: Fusion) -> bool:
-        """Whether some scheduler takes this as one segment."""
+        """Whether some scheduler accepts this fusion as one segment."""
 
     def why_no_matmul_kernel(self, fusion: Fusion) -> str | None:
         """Why no kernel computes this matmul together with the work before and after it."""
@@ -74,7 +78,7 @@ def single_segment(fusion: Fusion, keep_schedule: bool) -> list[Segment]:
 
 
 def copy_old_values(fusion: Fusion) -> None:
-    """An output that would share memory with an updated input keeps the values from before."""
+    """Replaces each output that aliases an updated input with a copy of the old values."""
     targets = set(fusion.updates().values())
     copies = {output: copy_of(output) for output in fusion.outputs if viewed(output) in targets}
     fusion.outputs = [copies.get(output, output) for output in fusion.outputs]

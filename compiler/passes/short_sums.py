@@ -1,6 +1,6 @@
 """Writes sums of very few terms as elementwise ops, where a reduction would cost a kernel.
 
-- A reduction's kernel cannot permute or slice its totals, so they would be stored and read again.
+- A reduction's kernel cannot permute or slice its results, so they would be stored and read again.
   The gradient of grouped-query attention's repeated heads is such a sum.
 - Thunder undoes a broadcast with a sum of one term, which would cut a normalization in two.
 """
@@ -22,6 +22,11 @@ _CARRIERS = ("reshape", "broadcast", "squeeze")
 
 
 def short_sums(operations: Sequence[Operation]) -> set[Value]:
+    """The results of the sums that `as_additions` should replace.
+
+    Those are the sums of one term that an op reads, and large sums of a few terms whose results are
+    then moved.
+    """
     moved, read = set[Value](), set[Value]()
     for op in reversed(operations):
         read.update(op.inputs)
@@ -33,6 +38,7 @@ def short_sums(operations: Sequence[Operation]) -> set[Value]:
 
 
 def as_additions(op: Operation) -> Tensor:
+    """A sum's result, computed by selecting each of its terms and adding them elementwise."""
     (operand,), dtype = op.tensor_inputs, op.output.dtype
 
     def term(point: Sequence[int]) -> Tensor:

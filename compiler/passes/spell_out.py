@@ -14,9 +14,9 @@ from compiler.ir.graph import Generic, Scalar, Tensor, Value
 from compiler.ir.operations import apply, apply_to_tensors, cast, cast_tensor, compute, iota_along
 from compiler.passes.contraction import as_matmul, factors_of, unnamed_note, why_unnamed
 
-MOST_STEPS = 256  # of a body that is no reduction, and so is repeated for each
+MOST_STEPS = 256  # the most copies of a body that is no reduction, and so is unrolled
 
-# The reduction that gathers the terms which each op folds in.
+# For each op that may fold a term into the output, the reduction that does so for many terms.
 _FOLDS = {"add": "sum", "sub": "sum", "mul": "prod", "maximum": "max", "minimum": "min"}
 _BOOL_FOLDS = {
     **dict.fromkeys(("add", "maximum", "logical_or", "bitwise_or"), "max"),
@@ -27,11 +27,12 @@ _Fold = list[tuple[str, Value]]  # [("add", x), ("sub", y)] is acc + x - y
 
 
 def spell_out(generic: Generic, inputs: Sequence[Value]) -> Tensor:
+    """A generic's result, computed from its `inputs` by other ops."""
     return _Nest(generic, inputs).result()
 
 
 class _Nest:
-    """The generic's loops: first those that the output has, in its order, and then the others."""
+    """A generic's loop nest: first the output's loops, in its order, and then the reduced ones."""
 
     def __init__(self, generic: Generic, inputs: Sequence[Value]) -> None:
         self.generic, self.count = generic, len(generic.maps) - 1
@@ -63,7 +64,7 @@ class _Nest:
         return total if generic.is_einsum else self._in_place(total)
 
     def _fold(self) -> _Fold | None:
-        """The body as terms that join the output in any order, if it is that."""
+        """The body as terms that may be folded into the output in any order, or else None."""
         dtype, value, fold = self.generic.dtype, self.generic.result, _Fold()
         carried = dependents([value], [self.accumulator])
         while value is not self.accumulator:
@@ -85,6 +86,7 @@ class _Nest:
         return fold if len({self.gathers[name] for name, _ in fold}) == 1 else None
 
     def _why_unnamed(self, fold: _Fold | None) -> str | None:
+        """Why the generic is none of the named matmuls, or None if it is one."""
         generic = self.generic
         declared = [
             loop for loop, is_so in zip(generic.loops, generic.reduces, strict=True) if is_so
@@ -112,7 +114,7 @@ class _Nest:
         return why_unnamed(*([self.loops.index(x) for x in indices] for indices in generic.maps))
 
     def _lined_up(self, place: int, loops: Sequence[Scalar]) -> Tensor:
-        """An operand at each point of some loops, with a unit axis for each that it ignores."""
+        """An operand with one axis for each of `loops`, of size 1 where it ignores the loop."""
         tensor, indices = self.operands[place], list(self.generic.maps[place])
         for axis in reversed(range(tensor.rank)):
             index = indices[axis]
@@ -138,6 +140,7 @@ class _Nest:
     def _reduced(
         self, fold: _Fold, lined_up: Sequence[Tensor], total: Tensor | None, reason: str | None
     ) -> Tensor:
+        """The output, computed by one reduction or matmul for each term of `fold`."""
         dtype = self.generic.dtype
         given = {**self.captured, **dict(zip(self.generic.parameters, lined_up, strict=False))}
         axes = range(len(self.kept), len(self.loops))
@@ -164,6 +167,7 @@ class _Nest:
         return cast_tensor(total, dtype)
 
     def _step_by_step(self, lined_up: Sequence[Tensor], total: Value) -> Tensor:
+        """The output, computed by one copy of the body for each iteration of the reduced loops."""
         extents = [int(self.sizes[loop]) for loop in self.folded]
         if math.prod(extents) > MOST_STEPS:
             raise ProgramError(
@@ -182,7 +186,7 @@ class _Nest:
         return apply_to_tensors("select", [tensor], tensor.dtype, [axis], at)
 
     def _filled(self, value: Value, loops: Sequence[Scalar], copy: bool = False) -> Tensor:
-        """A value at every point of some loops."""
+        """A value, expanded to a tensor with one axis for each of `loops`."""
         shape, dtype = [self.sizes[loop] for loop in loops], value.dtype
         if isinstance(value, Scalar):
             fill = cast(value, dtype.widened)
@@ -194,13 +198,17 @@ class _Nest:
         return apply_to_tensors("set", [value], dtype) if copy else value
 
     def _noted(self, tensor: Tensor, reason: str | None) -> Tensor:
+        """Notes on a tensor's op, for `explain`, why it is no named matmul. Returns the tensor."""
         assert tensor.definition is not None
         if reason and (self.count == 2 or not self.generic.is_einsum):
             tensor.definition.note = unnamed_note(reason)
         return tensor
 
     def _in_place(self, total: Tensor) -> Tensor:
-        """The output, where a constant or a repeated index leaves its other elements alone."""
+        """The whole output, with `total` in the elements that the generic writes.
+
+        A constant or a repeated index in the output's map leaves the other elements as they were.
+        """
         out, indices = self.operands[-1], self.generic.maps[-1]
         firsts = [indices.index(loop) for loop in self.kept]
         if not (others := [axis for axis in range(out.rank) if axis not in firsts]):

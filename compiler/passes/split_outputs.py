@@ -1,7 +1,8 @@
-"""Computes a concatenation, or a sum of pads, part by part.
+"""Splits an output that is a concatenation, or a sum of pads, into one output for each part.
 
-An element of such an output would else compute every part, and keep one. The gradient of a fused
-QKV or gate-and-up matmul is one. Each part becomes an output of its own, in the whole's memory.
+Otherwise each element would compute every part under a mask, and keep only one. The gradient of a
+fused QKV or gate-and-up matmul is such an output. Each part is written into its slice of the
+original output's memory.
 """
 
 from __future__ import annotations
@@ -31,9 +32,9 @@ from compiler.ir.replay import extract, same_layout
 from compiler.ir.sizes import Dynamic, Opaque
 
 _LEAST_SIZE = 2**18  # elements
-_MOST_PARTS = 16  # and none may be less than this share, as a border is
-_LEAST_BYTES = 32  # of a part's rows
-_DEEPEST = 100  # ops between a join and the output, through which this recurses
+_MOST_PARTS = 16  # no part may be under 1/16 of the whole, as a border is
+_LEAST_BYTES = 32  # the shortest run of memory that a part may have
+_DEEPEST = 100  # the most ops between a pad or cat and the output, which bounds the recursion
 _JOINS = ("pad", "cat")
 _PASSING = (
     *_JOINS,
@@ -47,6 +48,8 @@ _PASSING = (
 
 @dataclass(frozen=True)
 class Parts:
+    """A segment whose outputs have been split, and the memory that each part is written to."""
+
     fusion: Fusion  # with the same inputs, and parts in place of some outputs
     places: tuple[Tensor, ...]  # for each of its outputs, an original one or a view of that
 
@@ -66,7 +69,10 @@ def split_outputs(fusion: Fusion) -> Parts | None:
 
 
 def _hides_work(op: Operation) -> bool:
-    """Parts that are only moved cost nothing where they are masked out."""
+    """Whether an op is a large pad or cat with real arithmetic before it.
+
+    Parts that are only moved cost nothing where they are masked out.
+    """
     if op.name not in _JOINS or not isinstance(op.output, Tensor) or op.output.size < _LEAST_SIZE:
         return False
     before = (each for each in operations_for(op.inputs) if isinstance(each.kind, Pointwise))
@@ -74,6 +80,8 @@ def _hides_work(op: Operation) -> bool:
 
 
 class _Cutter:
+    """Tracks the seams where a pad's or a cat's parts meet, and computes the parts between them."""
+
     def __init__(self, operations: list[Operation]) -> None:
         self._seams: dict[tuple[Value, int], set[int]] = {}  # on each axis, where parts meet
         self._part = functools.cache(self._make_part)
@@ -86,11 +94,11 @@ class _Cutter:
                         self._seams[result, axis], depths[result] = seams, depth
 
     def parts_of(self, output: Tensor) -> list[tuple[Tensor, Tensor]]:
-        """Each part's value, and the memory that it goes to."""
+        """The value of each of an output's parts, and the memory that it goes to."""
         value, memory = output, output
         while not (axes := [n for n in range(value.rank) if self._suits(value, memory, n)]):
             op = value.definition
-            if op is None or op.name != "reshape":  # which may have merged the axis into another
+            if op is None or op.name != "reshape":  # a reshape may hide the axis with the seams
                 return [(output, output)]
             (value,) = op.tensor_inputs
             sizes = [axis.known_size for axis in value.axes]
@@ -110,6 +118,7 @@ class _Cutter:
         return list(itertools.pairwise([0, *seams, tensor.shape[axis]]))
 
     def _suits(self, value: Tensor, memory: Tensor, axis: int) -> bool:
+        """Whether an axis has parts that are even, aligned and large enough to be split."""
         lengths = [end - start for start, end in self._ranges(value, axis)]
         step = memory.strides[axis] * memory.dtype.itemsize
         is_even = _MOST_PARTS * min(lengths) >= sum(lengths)
@@ -125,6 +134,7 @@ class _Cutter:
                     yield int(at)
 
     def _make_part(self, tensor: Tensor, axis: int, start: int, end: int) -> Tensor:
+        """A slice of a tensor, computed where possible from slices of only the operands in it."""
         op, shape = tensor.definition, [each.known_size for each in tensor.axes]
         if op is None or (tensor, axis) not in self._seams:
             return _sliced(tensor, axis, start, end)

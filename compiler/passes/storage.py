@@ -11,18 +11,20 @@ from dataclasses import dataclass, field, replace
 
 from compiler.ir.graph import Operation, Scalar, Tensor, Value
 
-MOST_SOURCES = 96  # tensors and run-time scalars that one result may be computed from in a kernel
-_MOST_INDICES = 32  # at which a kernel may compute one tensor
-_DEEPEST = 32  # of the bounds and divisions that may pile up in one index
+MOST_SOURCES = 96  # the most tensors and run-time scalars that one result may be computed from
+_MOST_INDICES = 32  # the most different indices at which a kernel may compute one tensor
+_DEEPEST = 32  # a limit on the predicates and divisions that pile up in one index
 
 _LAUNCH_BYTES = 8e6
 _BYTES_AN_INSTRUCTION = 0.1
-_HIDDEN_INSTRUCTIONS = 16  # so many an element are done while a kernel waits for memory anyway
+_HIDDEN_INSTRUCTIONS = 16  # this many per element are hidden by the wait for memory
 
 
 @dataclass
 class Storage:
-    cuts: set[Tensor] = field(default_factory=set)  # whose readers must be in a later kernel
+    """The intermediates that are to be stored, beyond those that must be in any case."""
+
+    cuts: set[Tensor] = field(default_factory=set)  # their readers must be in a later kernel
     kept: set[Tensor] = field(default_factory=set)  # stored for any later kernel that wants them
 
 
@@ -39,7 +41,7 @@ class _Origin:
 class _Use:
     """One index at which some loop nest would compute a tensor."""
 
-    path: int  # numbers the data movement on the way
+    path: int  # identifies the chain of data movement from the nest to the tensor
     level: int
     shape: tuple[int, ...]  # of the nest
     depth: int = 0
@@ -49,7 +51,10 @@ class _Use:
 def choose_storage(
     operations: Sequence[Operation], required: Collection[Tensor], views: Collection[Tensor]
 ) -> Storage:
-    """`required` are in memory in any case, and `views` must stay views of them."""
+    """Chooses the intermediates to store, going from the outputs back to the inputs.
+
+    The `required` tensors are in memory in any case, and `views` must stay views of them.
+    """
     storage = Storage()
     origins = _origins(operations, required, storage)
     uses: dict[Value, dict[_Use, None]] = {}
@@ -81,6 +86,7 @@ def _results(operations: Sequence[Operation]) -> Iterator[tuple[Operation, Tenso
 def _origins(
     operations: Sequence[Operation], required: Collection[Tensor], storage: Storage
 ) -> dict[Value, _Origin]:
+    """Each tensor's origin. This also adds the cuts that `MOST_SOURCES` and `segment_set` force."""
     origins: dict[Value, _Origin] = {}
 
     def as_operand(value: Value) -> _Origin:
@@ -110,6 +116,7 @@ def _origins(
 
 
 def _through(operation: Operation, place: int, use: _Use, paths: dict[object, int]) -> _Use:
+    """The use of an op's operand that follows from one use of its result."""
     name = operation.name
     if not operation.is_movement or name in ("contiguous", "stride_order"):
         return use
@@ -121,7 +128,10 @@ def _through(operation: Operation, place: int, use: _Use, paths: dict[object, in
 
 
 def _is_worth_a_kernel(tensor: Tensor, origin: _Origin, uses: Sequence[_Use]) -> bool:
-    """As for long arithmetic on a table that is then broadcast, or read at several offsets."""
+    """Whether recomputing a tensor at each use costs more than a kernel that stores it.
+
+    An example is long arithmetic on a table that is then broadcast, or read at several offsets.
+    """
     if any(isinstance(source, Tensor) and source.is_reduction for source in origin.sources):
         return False  # a row's statistics are computed once a thread, and not once an element
     counts: dict[int, int] = {}
@@ -133,7 +143,10 @@ def _is_worth_a_kernel(tensor: Tensor, origin: _Origin, uses: Sequence[_Use]) ->
 
 
 def _is_worth_keeping(tensor: Tensor, origin: _Origin, uses: Sequence[_Use]) -> bool:
-    """As for a sum of many inputs that kernels on both sides of a matmul want."""
+    """Whether storing a tensor for later kernels costs less than recomputing it in each.
+
+    An example is a sum of many inputs that is needed both before and after a matmul.
+    """
     first, *later = sorted({use.level for use in uses})
     read = sum(source.distinct_bytes for source in origin.sources if isinstance(source, Tensor))
     extra = max(origin.instructions - _HIDDEN_INSTRUCTIONS, 0) * _BYTES_AN_INSTRUCTION

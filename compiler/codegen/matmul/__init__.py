@@ -1,1 +1,1 @@
-"""What both matmul kernels need to know of a matmul: its operands, and what follows it."""
+"""The analysis of operands and epilogues that the generated and the CUTLASS matmuls share."""

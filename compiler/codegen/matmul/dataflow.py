@@ -1,4 +1,4 @@
-"""Takes a segment apart at its matmul, and follows each element of that to the outputs."""
+"""Finds a segment's matmul, and follows each element of its result to the outputs."""
 
 from __future__ import annotations
 
@@ -18,7 +18,10 @@ _IN_PLACE = ("update", "contiguous", "stride_order", "expand")
 
 
 def only_matmul(fusion: Fusion) -> tuple[Operation, Tensor]:
-    """The matmul and its result, if all else in the segment is a prologue or its epilogue."""
+    """A segment's one matmul and its result.
+
+    Raises `UnsupportedError` if the segment has work that can be no prologue or epilogue.
+    """
     operations = fusion.operations()
     matmuls = [op for op in operations if op.is_matmul]
     if len(matmuls) != 1:
@@ -38,13 +41,16 @@ def only_matmul(fusion: Fusion) -> tuple[Operation, Tensor]:
 
 
 def sources_of(matmul: Operation) -> set[Value]:
-    """All that its operands are computed from, and they themselves."""
+    """A matmul's operands, and every value that they are computed from."""
     before = operations_for(matmul.tensor_inputs)
     return {value for op in (*before, matmul) for value in op.inputs}
 
 
 def follow(fusion: Fusion, source: Tensor, start: Position) -> dict[Tensor, Position]:
-    """The one element of each later tensor that the element of `source` at `start` goes into."""
+    """Maps each tensor computed from `source` to the element that `source[start]` goes into.
+
+    Raises `UnsupportedError` unless that is exactly one element, and every output has one.
+    """
     found = {source: _on(source, start)}
     for op in fusion.operations():
         if operands := [v for v in op.read_inputs if isinstance(v, Tensor) and v in found]:
@@ -59,7 +65,7 @@ def follow(fusion: Fusion, source: Tensor, start: Position) -> dict[Tensor, Posi
 
 
 def check_elementwise(fusion: Fusion, result: Tensor) -> None:
-    """The thread that has an element of the matmul must be able to do all that depends on it."""
+    """Raises `UnsupportedError` unless a thread can do an element's whole epilogue by itself."""
     start = (Index.of(Variable(str(n), axis.known_size)) for n, axis in enumerate(result.axes))
     found = follow(fusion, result, tuple(start))
     stores = {output: Element(output, found[output]) for output in fusion.outputs}
@@ -82,11 +88,13 @@ def runs_along_m(fusion: Fusion, result: Tensor) -> bool:
 
 
 def _on(tensor: Tensor, index: Sequence[Index]) -> Position:
+    """An index as it applies to `tensor`: aligned from the right, and 0 on axes of size 1."""
     padded = [ZERO] * (tensor.rank - len(index)) + list(index)
     return tuple(ZERO if a.is_unit else i for a, i in zip(tensor.axes, padded, strict=True))
 
 
 def _moved(op: Operation, operand: Tensor, index: Position) -> Sequence[Index]:
+    """The index in an op's result to which the operand's element at `index` goes."""
     output = op.output
     assert isinstance(output, Tensor)
     if output.size != operand.size:
@@ -104,7 +112,10 @@ def _moved(op: Operation, operand: Tensor, index: Position) -> Sequence[Index]:
 
 
 def paired_bias(fusion: Fusion, matmul: Operation) -> tuple[int, int] | None:
-    """A linear's bias as an input's place and an offset in that, if it can be loaded in pairs."""
+    """Locates a linear's bias, as an input's position and an offset in that input.
+
+    Returns None if there is no bias, or if it cannot be loaded in aligned pairs.
+    """
     for bias in matmul.tensor_inputs[2:]:
         is_even = bias.size % 2 == 0 and bias.layout.alignment % (2 * bias.dtype.itemsize) == 0
         if is_even and bias.strides == (1,) and viewed(bias).definition is None:

@@ -1,4 +1,8 @@
-"""An epilogue as a pointwise nest over a tile of the matmul's sums, whichever kernel left them."""
+"""Writes an epilogue as a pointwise nest over a tile of accumulators, for either matmul kernel.
+
+The accumulators cross shared memory before the epilogue's arithmetic. Each thread then has whole
+vectors of the output, so the pointwise generator can write the rest.
+"""
 
 from __future__ import annotations
 
@@ -29,13 +33,14 @@ _OVERHANG = 1024  # the most by which a kernel's tiles pass an edge
 
 @dataclass(frozen=True)
 class Orientation:
-    """How a kernel's tiles lie in the tensor of sums."""
+    """How a kernel's tiles lie in the tensor of accumulators."""
 
-    is_tall: bool  # the batch axes are rows
+    is_tall: bool  # the batch axes are merged into M
     is_split: bool  # the first axis counts the splits of K
     is_swapped: bool  # the kernel's M is the matmul's N
     along_m: bool  # vectors run down the matmul's columns
-    bias: tuple[int, int] | None = None  # if it goes straight to the accumulators: `paired_bias`
+    # The `paired_bias`, if the bias is added straight to the accumulators.
+    bias: tuple[int, int] | None = None
 
     @property
     def is_transposed(self) -> bool:
@@ -43,12 +48,12 @@ class Orientation:
         return self.is_swapped != self.along_m
 
     def words(self, parts: int) -> str:
-        """To follow a tile's description, if K is in so many parts."""
+        """The end of a kernel's description, such as ", swapped, K in 4" for 4 parts of K."""
         return ", swapped" * self.is_swapped + f", K in {parts}" * (parts > 1)
 
 
 def instruction_count(operations: Iterable[Operation]) -> int:
-    """About how many they take for an element."""
+    """About how many instructions these ops take for one element."""
     return sum(
         _LONG_INSTRUCTIONS
         if (isinstance(op.kind, Pointwise) and op.kind.has_slow_path)
@@ -63,16 +68,18 @@ def size_of(axes: Sequence[IterDomain]) -> int:
 
 
 def coordinate(name: str, axes: Sequence[IterDomain], step: int = 1) -> Index:
-    """A C++ variable that counts steps along some merged axes."""
+    """The index `name * step`, where the C++ variable `name` counts along some merged axes."""
     return Index.of(Variable(name, Dynamic(ceil_div(size_of(axes) + _OVERHANG, step)))) * step
 
 
 def epilogue_stage(
     after: Fusion, orientation: Orientation, loops: list[Loop], down: Index, suffix: str = ""
 ) -> Stage:
-    """The nest that is `down` from `row` and starts at `vector`, with this suffix, in `matrix`.
+    """The stage that computes the epilogue `after` for part of a tile.
 
-    The last input of `after` stands for the sums, and the last loop is a vector's.
+    The C++ variables `matrix`, `row` and `vector` locate that part, the last two with `suffix` on
+    their names. `down` is added to the row. The last input of `after` stands for the accumulators,
+    and the last of `loops` is over a vector's lanes.
     """
     accumulators, lane = as_tensor(after.inputs[-1]), loops[-1].variable
     splits, axes = (
@@ -102,12 +109,16 @@ def epilogue_stage(
 
 
 def vector_stage(after: Fusion, orientation: Orientation, lanes: int) -> Stage:
+    """The epilogue's stage for a single vector of this many lanes."""
     loop = Loop(Variable("v0", lanes, is_lane=True), ParallelType.vectorize)
     return epilogue_stage(after, orientation, [loop], ZERO)
 
 
 def aligned_lanes(after: Fusion, orientation: Orientation, most: int) -> int:
-    """How many one store of the last output can take. With few, threads had better interleave."""
+    """The widest vector, up to `most` lanes, that one store can write to the last output.
+
+    With wider vectors, neighbouring threads would not store to neighbouring addresses.
+    """
     while most > 1:
         stage = vector_stage(after, orientation, most)
         if Place.of(stage.stores[-1], "").aligned_width(stage.loops[-1].variable) == most:
@@ -117,15 +128,18 @@ def aligned_lanes(after: Fusion, orientation: Orientation, most: int) -> int:
 
 
 def take_accumulators(after: Fusion, stage: Stage, values: TileValues, registers: str) -> None:
-    """However the way back spells their index, `follow` has shown that they are its own."""
+    """Makes every read of the accumulators in a stage use the C++ expression `registers`.
+
+    Their indices may be spelled differently, but `follow` has shown that each is the thread's own.
+    """
     own = (step.element for step in stage.steps if step.element.tensor is after.inputs[-1])
     values.loaded.update(dict.fromkeys(own, registers))
 
 
 def write_vectors(stage: Stage, values: TileValues, writer: Writer) -> None:
-    """The arithmetic and the stores."""
+    """Writes an epilogue's arithmetic and stores, for which `values` has made the loads."""
     dimensions = dict.fromkeys(GRID + BLOCK, 1)
     nests = NestWriter(values.names, Lowered([stage], dimensions, 1, 0), writer)
-    totals = Accumulators(writer, nests.names, dimensions, stage)
+    accumulators = Accumulators(writer, nests.names, dimensions, stage)
     with writer.loops(stage.loops[:-1]):
-        nests.vector(stage, totals, values, stage.loops[-1:], list(stage.solution.predicates))
+        nests.vector(stage, accumulators, values, stage.loops[-1:], list(stage.solution.predicates))

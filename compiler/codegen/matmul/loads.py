@@ -1,4 +1,4 @@
-"""An operand's two loads, whose allocation domains say whether it must be transposed on the way.
+"""Models an operand's two loads, whose allocation domains say whether it must be transposed.
 
 The first goes to shared memory and inherits the operand's order, so that it is a straight copy. The
 second goes to registers, where the matrix instruction wants K innermost.
@@ -15,12 +15,14 @@ from compiler.ir.operations import apply_to_tensors
 
 @dataclass(frozen=True)
 class Loads:
+    """An operand's copy in shared memory, and the copy of that in registers."""
+
     shared: Tensor
     registers: Tensor
 
     @staticmethod
     def of(tensor: Tensor, own: int, summed: int) -> Loads:
-        """`own` and `summed` are the places of its axis of M or N, and of its axis of K."""
+        """The loads of an operand whose M or N axis is number `own`, and whose K is `summed`."""
         batch = [place for place in range(tensor.rank) if place not in (own, summed)]
         inherited = sorted(dict.fromkeys((own, summed)), key=lambda n: -_pace(tensor, n))
         shared = _load(tensor, MemoryType.shared, [*batch, *inherited])
@@ -32,7 +34,7 @@ class Loads:
         return _innermost(self.shared) != _innermost(self.registers)
 
     def insert(self, reader: Operation, place: int, first: str, second: str) -> None:
-        """Make them part of the graph, as these instructions, ahead of one of an op's inputs."""
+        """Inserts the loads before input `place` of `reader`, labelled with these instructions."""
         for load, instruction in ((self.shared, first), (self.registers, second)):
             assert load.definition is not None
             load.definition.instruction = instruction
@@ -40,7 +42,10 @@ class Loads:
 
 
 def _pace(tensor: Tensor, place: int) -> float:
-    """An axis of size 1 is as good as contiguous, though it gives way to one that really is."""
+    """An axis's stride, as a key for ordering axes in memory.
+
+    An axis of size 1 sorts just outside a contiguous one, and an expanded axis sorts outermost.
+    """
     return 1.5 if tensor.shape[place] == 1 else abs(tensor.strides[place]) or math.inf
 
 

@@ -26,10 +26,10 @@ class Matrix:
 
     tensor: Tensor
     place: int  # among the matmul's inputs
-    own: int  # the place of its axis of M or N
-    summed: int
+    own: int  # the number of its M or N axis
+    summed: int  # the number of its K axis
     size: int
-    is_transposed: bool  # as its `Loads` say
+    is_transposed: bool  # whether M or N is innermost in memory, and not K
     leading_stride: int
     batch_strides: tuple[int, ...]
 
@@ -79,7 +79,7 @@ class MatmulOperands:
 
     @property
     def layout(self) -> str:
-        """For A and then B: T is row-major, and N column-major."""
+        """The layouts of A and B as two letters: T for row-major, and N for column-major."""
         return "TN"[self.a.is_transposed] + "NT"[self.b.is_transposed]
 
     def swapped(self) -> MatmulOperands:
@@ -88,7 +88,10 @@ class MatmulOperands:
 
 
 def analyze_matmul(operation: Operation) -> MatmulOperands:
-    """Both operands have two axes or more."""
+    """The sizes and layouts of a matmul whose operands both have two axes or more.
+
+    Raises `UnsupportedError` if tensor cores cannot compute it.
+    """
     (a, b, *_), output = operation.tensor_inputs, operation.output
     assert isinstance(output, Tensor)
     if a.dtype is DataType.Float and not operation.is_approximate:
@@ -118,7 +121,10 @@ def analyze_matmul(operation: Operation) -> MatmulOperands:
 
 
 def _merge_batch_axes(shape: Sequence[int], a: Tensor, b: Tensor) -> list[tuple[int, ...]]:
-    """The sizes, A's strides and B's strides. An operand that is shared has a stride of 0."""
+    """The sizes, A's strides and B's strides of the batch axes, merged where both allow it.
+
+    An operand that is broadcast along an axis has a stride of 0 there.
+    """
     strides = (((0,) * len(shape) + each.strides)[-2 - len(shape) : -2] for each in (a, b))
     axes: list[tuple[int, int, int]] = []
     for size, step_a, step_b in (axis for axis in zip(shape, *strides, strict=True) if axis[0] > 1):

@@ -8,7 +8,9 @@ Each acts along the one axis in its dims.
 | argsort | the positions in a stable order | 1 if descending, then how many, if not all |
 | scatter_max | zeros, raised to each value at its index | the target's sizes, then the source's |
 
-The last takes an index that is in range, and values of the same shape.
+`scatter_max` takes an index that is in range, and values of the same shape. The frontends use it
+only to find the last write to each place, and a gather then moves the data. So a scatter gives the
+same result on every run and for every dtype, and the library sees only indices that were checked.
 """
 
 from __future__ import annotations
@@ -37,8 +39,8 @@ from compiler.ir.shapes import (
     new_axis,
 )
 
-MOST_SCATTERED = 2**31 - 1  # along the axis
-SCANS: dict[str, str] = {}  # each with the pointwise op that folds in an element
+MOST_SCATTERED = 2**31 - 1  # the longest that a scatter's index may be along its axis
+SCANS: dict[str, str] = {}  # for each scan, the pointwise op that folds in an element
 Array = Any  # of PyTorch, NumPy or CuPy
 
 
@@ -79,7 +81,10 @@ def _running_extreme_in_pytorch(torch: ModuleType, op: Operation, x: Array) -> A
 
 
 def _running_extreme_in_numpy(xp: ModuleType, op: Operation, x: Array) -> Array:
-    """CuPy cannot accumulate a maximum, so each step here doubles the distance that it reaches."""
+    """A running maximum or minimum, in steps that each double their reach.
+
+    CuPy's `maximum` and `minimum` have no `accumulate`.
+    """
     (dim,), result, combine = op.dims, x.copy(), getattr(xp, _scan_ufunc(op).__name__)
     before = (slice(None),) * dim
     for reach in (2**step for step in range((x.shape[dim] - 1).bit_length())):

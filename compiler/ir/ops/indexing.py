@@ -1,4 +1,4 @@
-"""The movements that read an operand only where a predicate holds: pads, joins and gathers.
+"""The movements that read an operand only where a predicate holds: pad, cat and the gathers.
 
 | op | dims | amounts |
 | --- | --- | --- |
@@ -97,7 +97,7 @@ def _cat_axes(request: Request) -> Axes:
 
 
 def _all_but_dims(op: Operation, place: int) -> list[int | None]:
-    """The axis map of an operand whose index along `dims` is worked out otherwise."""
+    """The axis map in which each axis feeds the result's same axis, except for those in `dims`."""
     return [None if n in op.dims else n for n in range(as_tensor(op.inputs[place]).rank)]
 
 
@@ -181,13 +181,14 @@ for _name, _axes in {"gather": _gather_axes, "take_along_axis": _take_along_axis
 
 
 def is_in_range(lookup: Operation, index: Values) -> bool:
+    """Whether all the values of a gather's index lie within the axis that they index."""
     size = lookup.tensor_inputs[0].shape[lookup.dims[0]]
     lowest = -size if lookup.counts_from_end else 0
     return not as_tensor(lookup.output).size or bool(lowest <= index.min() <= index.max() < size)
 
 
 def out_of_range(lookups: Iterable[Operation]) -> OutOfRangeError:
-    """The error for an index that one of these ops has met."""
+    """The error to raise when one of these gathers has met an index that is out of range."""
     axes = dict.fromkeys(
         f"of size {op.tensor_inputs[0].shape[op.dims[0]]} (indexed at {op.location})"
         for op in lookups

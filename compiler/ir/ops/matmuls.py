@@ -23,7 +23,7 @@ from compiler.ir.shapes import (
     format_shape,
 )
 
-UNNAMED = "contraction"  # a matmul only after views of its operands and its result
+UNNAMED = "contraction"  # a matmul that needs views of its operands or its result to be one
 
 
 def operand_orders(op: Operation) -> list[list[int]]:

@@ -27,7 +27,8 @@ from compiler.ir.shapes import broadcast_operands
 T = Typing
 POINTWISE: dict[str, Pointwise] = {}
 SAME = "the same"  # for `cuda_complex`: the expression for floats serves complex numbers too
-_INSTRUCTIONS = {T.FLOATING: 20, T.FLOAT_ONLY: 20, T.PARTS: 0}  # unless given, and else 1
+# The default `instructions` for an op of each typing. Any other typing's is 1.
+_INSTRUCTIONS = {T.FLOATING: 20, T.FLOAT_ONLY: 20, T.PARTS: 0}
 
 
 def _define(
@@ -162,7 +163,7 @@ _define(
     rounding=Rounding.NONE,
     relative_error=RelativeError.KEPT,
 )
-# Its readers go in a later kernel.
+# A copy that forces a cut: its readers go in a later kernel.
 _define(
     "segment_set",
     T.SAME,

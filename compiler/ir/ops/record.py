@@ -27,6 +27,8 @@ Record = TypeVar("Record", bound="OpDef")
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class OpDef:
+    """The definition of an op: its shape rule, its meaning, and how it indexes its operands."""
+
     name: str
     # Checks the operands, and gives a result's axes. It runs when the op is traced, on the sizes
     # that are known then, and again at concretization. None if the result is a scalar.
@@ -39,10 +41,10 @@ class OpDef:
     axis_map: Callable[[Operation, int], list[int | None]] | None = None
     # The element of an operand that an element of the result reads, if `axis_map` is not enough.
     index: Callable[[Read], Access] | None = None
-    instructions: int = 0  # about how many it takes for one element
+    instructions: int = 0  # about how many instructions one element takes
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
-        """A registered record is pickled as its name, since it may hold lambdas."""
+        """Pickles a registered record as its name, since it may hold lambdas."""
         is_registered = OPS.get(self.name) is self
         return (_named, (self.name,)) if is_registered else super().__reduce_ex__(protocol)
 
@@ -76,10 +78,10 @@ class Typing(enum.Enum):
 class Rounding(enum.Enum):
     """The error that a pointwise op adds to a floating result."""
 
-    NONE = enum.auto()  # it selects, or changes a sign
-    WHOLE = enum.auto()  # none either, since the result is a whole number
-    OF_RESULT = enum.auto()  # a share of the result
-    OF_OPERANDS = enum.auto()  # also a share of the operands, since terms of their size cancel
+    NONE = enum.auto()  # no error, since it only selects or changes a sign
+    WHOLE = enum.auto()  # no error, since the result is a whole number
+    OF_RESULT = enum.auto()  # an error relative to the result
+    OF_OPERANDS = enum.auto()  # also one relative to the operands, since such terms cancel
 
 
 class RelativeError(enum.Enum):
@@ -95,7 +97,7 @@ class Approximation:
     """A faster float32 form of an op, which passes/precision.py may choose."""
 
     cuda: str
-    error: float  # at most, as a share of the result
+    error: float  # the largest relative error
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -105,7 +107,7 @@ class Elementwise(OpDef):
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Pointwise(Elementwise):
-    """Arithmetic. Its operands share one type, which is never a narrow float."""
+    """An arithmetic op. Its operands share one type, which is never a narrow float."""
 
     typing: Typing
     cuda: str  # a C++ expression over {a}, {b} and {c}; codegen/headers defines each `ft::` name
@@ -151,6 +153,8 @@ class Source(Movement):
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Reduction(OpDef):
+    """An op that folds its operand along `dims`, starting from an identity."""
+
     combine: str  # the pointwise op that folds in one more element
     identity: Callable[[DataType], Number]
 
@@ -160,12 +164,12 @@ class OnlineField(OpDef):
     """A reduction to one field of a running state, which codegen/headers/reduce.cuh defines."""
 
     state: str  # the name of that C++ struct
-    fields: Sequence[str]  # all of them
+    fields: Sequence[str]  # the names of all the state's fields
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Matmul(OpDef):
-    """`torch.matmul`, once the last two axes of some operands are swapped."""
+    """An op that is `torch.matmul` after swapping the last two axes of the transposed operands."""
 
     transposes_a: bool = False
     transposes_b: bool = False
@@ -181,7 +185,7 @@ class Matmul(OpDef):
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Extern(OpDef):
-    """A call that stays the array library's. It may have several results, each row-major.
+    """An op that the caller's array library computes. It may have several results, all row-major.
 
     Nothing fuses with it: its operands and results are in memory. Each function below takes the
     library's module, the operation and its operands, and returns what `reference` does.
@@ -190,4 +194,5 @@ class Extern(OpDef):
     in_pytorch: Callable[..., Any]
     in_numpy: Callable[..., Any]  # which serves CuPy too
     scan: str | None = None  # for a scan, the pointwise op that folds in each element
-    waits_for_gpu: bool = False  # whether it does with CuPy, so that no CUDA graph can hold it
+    # Whether CuPy's version synchronizes, which bars CUDA graph capture.
+    waits_for_gpu: bool = False

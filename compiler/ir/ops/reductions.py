@@ -1,4 +1,7 @@
-"""The reductions. The frontends compose variances and arg-extremes from these."""
+"""The reduction ops.
+
+The frontends compose `var`, `argmax`, `softmax` and their like from these, so the IR stays small.
+"""
 
 from __future__ import annotations
 
@@ -25,7 +28,7 @@ from compiler.ir.shapes import (
 
 
 def _reduced_axes(request: Request) -> Axes:
-    """The operand's axes, with `dims` as reduced ones. An amount of 1 forbids an empty one."""
+    """The operand's axes, with `dims` marked as reduced. An amount of 1 forbids an empty one."""
     axes = request.tensors[0].axes
     for place in request.dims:
         if request.amounts and axes[place].size == 0:

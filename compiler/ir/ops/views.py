@@ -1,4 +1,4 @@
-"""The movements whose results may be views, as in PyTorch, and the copy in another order.
+"""The movements whose results may be views, as in PyTorch, and `stride_order`, which copies.
 
 | op | dims | amounts |
 | --- | --- | --- |
@@ -92,7 +92,7 @@ register(
 register(
     Movement(
         name="contiguous",
-        axes=_broadcast_axes,  # of no axes
+        axes=_broadcast_axes,  # with no dims, this only copies the axes
         reference=lambda _, x: x,
         viewing=Viewing.IF_STRIDES_ALLOW,
     )

@@ -1,4 +1,8 @@
-"""Writes an operand's addresses and its prologue, as the closures that the main loop calls."""
+"""Writes an operand's addresses and its prologue, as the closures that the main loop calls.
+
+A prologue's closure starts its loads, and returns a second closure for its arithmetic. So the main
+loop can put a step's multiplications between the two, and needs to know nothing of either.
+"""
 
 from __future__ import annotations
 
@@ -21,7 +25,10 @@ _CLOSURE = "[=](index_t line, index_t vector)"
 def write_operand(
     writer: Writer, names: Mapping[Value, str], feed: Feed, tile: Tile, is_left: bool, start: int
 ) -> str:
-    """Returns its name in C++. Its stages are `start` bytes into the arena."""
+    """Declares an operand's `ft::Operand`, and returns its C++ name.
+
+    Its pipeline stages begin `start` bytes into dynamic shared memory.
+    """
     matrix, name = feed.matrix, feed.matrix.name.lower()
     panel, dtype = f"Panel{matrix.name}", (feed.source or matrix.tensor).dtype
     side, is_crosswise = str(is_left).lower(), str(matrix.is_transposed).lower()
@@ -49,6 +56,7 @@ def write_operand(
 
 
 def _located(writer: Writer, names: Mapping[Value, str], feed: Feed) -> None:
+    """Writes the closure that gives the address of a vector to copy, and its bytes in bounds."""
     walk, element = feed.copied()
     place, predicates = (
         Place.of(element, names[element.tensor]),
@@ -64,10 +72,12 @@ def _located(writer: Writer, names: Mapping[Value, str], feed: Feed) -> None:
 
 
 def _lanes_left(writer: Writer, walk: Walk, predicate: Predicate) -> str:
+    """The C++ for how many elements lie from a vector's first lane to a predicate's limit."""
     return writer.index(predicate.index.at(walk.lane, 0) * -1 + predicate.limit)
 
 
 def _computed(writer: Writer, names: Mapping[Value, str], feed: Feed) -> None:
+    """Writes the closure that starts a vector's loads, and returns one that does its prologue."""
     dtype = feed.matrix.tensor.dtype
     walk = feed.walk(lanes := MAX_ALIGNMENT // dtype.itemsize)
     stage, predicates = walk.stage, list(walk.stage.solution.predicates)
@@ -78,7 +88,8 @@ def _computed(writer: Writer, names: Mapping[Value, str], feed: Feed) -> None:
         writer.line(f"{dtype.cuda} result[{lanes}];")
         with writer.loops(stage.loops):
             writer.line(f"result[v0] = {values.compute(stage.steps, predicates)[walk.result]};")
-        # Rows beyond the edge may hold anything, since their sums are not stored.
+        # Only what lies beyond K is zeroed. Rows beyond M or N may hold anything, since their
+        # accumulators are not stored.
         inside = Predicate(walk.summed, walk.depth)
         if feed.matrix.is_transposed:
             count = f"{writer.condition([inside])} ? {lanes} : 0"
@@ -88,6 +99,7 @@ def _computed(writer: Writer, names: Mapping[Value, str], feed: Feed) -> None:
 
 
 def _from_bytes(writer: Writer, names: Mapping[Value, str], feed: Feed, walk: Walk) -> None:
+    """Writes the closure that loads what a chunk of K shares, and returns each byte's prologue."""
     assert feed.source is not None
     stage, predicates = walk.stage, list(walk.stage.solution.predicates)
     values = TileValues(writer, names, stage, stage.loops, predicates)
@@ -109,7 +121,7 @@ def _from_bytes(writer: Writer, names: Mapping[Value, str], feed: Feed, walk: Wa
 
 
 def _equal_to(byte: Element, walk: Walk) -> list[Element]:
-    """It, and what is only moved or cast from it. Every float and wider integer holds a byte."""
+    """A byte's element, and those that only move or widen it, and so have the same value."""
     same = [byte]
     for step in walk.stage.steps:
         operation, dtype = step.element.tensor.definition, step.element.tensor.dtype

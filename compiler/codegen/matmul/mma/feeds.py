@@ -23,26 +23,34 @@ _CHUNKS = (128, 64, 32, 16)
 
 
 class Route(enum.IntEnum):
-    """Records hold these numbers."""
+    """How an operand gets from global memory to registers. Tuning records store these numbers.
+
+    `BYTES` widens an 8-bit operand only after both loads, so weights cross shared memory at one
+    byte each, and many stages ahead. Any other prologue runs before shared memory, so that it runs
+    once for a block and not once for each warp.
+    """
 
     COPIED = 0  # by cp.async, and then by ldmatrix
     BYTES = 1  # by cp.async, and then by ordinary loads, with the prologue after them
     COMPUTED = 2  # by ordinary loads, with any prologue after them, and then by ldmatrix
 
     def stage_bytes(self, elements: int, stages: int) -> int:
-        """Of all the stages of a panel."""
+        """The shared memory for all the pipeline stages of a panel with this many elements."""
         return elements * (2 * stages, stages, 2 * 2)[self]
 
 
 @dataclass(frozen=True)
 class Walk:
-    """An operand at the C++ variables `member`, `line` and `vector`, with a vector's lanes `v0`."""
+    """One vector of an operand, with the steps that compute it.
+
+    The C++ variables `member` (of the batch), `line` and `vector` locate it, and `v0` is the lane.
+    """
 
     stage: Stage
-    own: Index
-    summed: Index
-    own_size: int
-    depth: int
+    own: Index  # along M or N
+    summed: Index  # along K
+    own_size: int  # M or N
+    depth: int  # K
 
     @property
     def lane(self) -> Variable:
@@ -59,15 +67,19 @@ class Walk:
 
 @dataclass(frozen=True)
 class Feed:
+    """One operand of a matmul, and the route by which it reaches the tensor cores."""
+
     operation: Operation  # the matmul
     matrix: Matrix
     is_tall: bool
     route: Route = Route.COMPUTED
-    source: Tensor | None = None  # what is copied, if anything is
-    chunk: int = ALL_OF_K  # of bytes: how much of K shares all else that the prologue reads
+    source: Tensor | None = None  # the tensor that cp.async copies, on the routes that use it
+    # For `Route.BYTES`: the length of K over which the prologue's other reads, such as a scale, are
+    # constant.
+    chunk: int = ALL_OF_K
 
     def walk(self, lanes: int, along_k: bool | None = None) -> Walk:
-        """The lanes run as the operand lies in memory, unless told otherwise."""
+        """A vector of the operand. Its lanes follow memory order, unless `along_k` is given."""
         matrix, tensor = self.matrix, self.matrix.tensor
         along_k = not matrix.is_transposed if along_k is None else along_k
         batch, lane = as_tensor(self.operation.output).axes[:-2], Variable("v0", lanes, True)
@@ -102,13 +114,13 @@ class Feed:
         return Walk(stage, own, summed, *sizes)
 
     def copied(self) -> tuple[Walk, Element]:
-        """A vector of `source`."""
+        """A 16-byte vector of the operand, and the element of `source` that it reads."""
         assert self.source is not None
         walk = self.walk(MAX_ALIGNMENT // self.source.dtype.itemsize)
         return walk, next(each for each in walk.reads if each.tensor is self.source)
 
     def insert_loads(self) -> None:
-        """Put its two loads into the graph, for people to read."""
+        """Puts the operand's two loads into the graph, so that the printed IR shows them."""
         matrix = self.matrix
         first = "ordinary loads" if self.route is Route.COMPUTED else "cp.async"
         if self.route is Route.BYTES:
@@ -124,6 +136,7 @@ class Feed:
 
 
 def feed_of(operation: Operation, matmul: MatmulOperands, matrix: Matrix) -> Feed:
+    """Chooses an operand's route: an asynchronous copy if its layout and prologue allow one."""
     plain = Feed(operation, matrix, matmul.is_tall)
     if not matrix.has_prologue:
         walk = plain.walk(MAX_ALIGNMENT // matrix.tensor.dtype.itemsize)
@@ -149,7 +162,10 @@ def _inner_size(walk: Walk) -> int:
 
 
 def _bytes(plain: Feed) -> tuple[Tensor, int] | None:
-    """An 8-bit tensor that alone varies within a chunk of K, and that chunk."""
+    """The 8-bit source and the chunk of K for `Route.BYTES`, or None if that route cannot work.
+
+    Within a chunk, the source must be the prologue's only read that varies along K.
+    """
     walk = plain.walk(MAX_ALIGNMENT)
     if not all(map(_needs_no_index, walk.stage.steps)):
         return None
@@ -172,13 +188,17 @@ def _bytes(plain: Feed) -> tuple[Tensor, int] | None:
 
 
 def _needs_no_index(step: Step) -> bool:
-    """Unlike a pad, a gather or an iota."""
+    """Whether a step's value is independent of its index, unlike a pad, a gather or an iota."""
     operation = step.element.tensor.definition
     return not any(step.conditions) and not (operation and operation.name in ("iota", "philox"))
 
 
 def _loads_of_bytes(walk: Walk, element: Element) -> Loads | None:
-    """A reshape may have given the source other axes. Its last that each index moves will do."""
+    """The two loads of an 8-bit source, or None if it lacks an axis along M or N, or along K.
+
+    A reshape may have given it other axes than the operand's, so this takes the last axis that each
+    of the two indices moves.
+    """
 
     def last_moved_by(index: Index) -> Sequence[int]:
         return [n for n, each in enumerate(element.index) if each.variables & index.variables][-1:]

@@ -1,4 +1,4 @@
-"""A matmul as one generated kernel: fixed building blocks, around closures made from the graph."""
+"""Generates a matmul's kernel from fixed templates, and closures written from the graph."""
 
 from __future__ import annotations
 
@@ -28,7 +28,8 @@ from compiler.ir.printer import fusion_label, value_names
 from compiler.ir.sizes import Dynamic, ceil_div, clamp
 
 _HEADERS = ("tiling", "panels", "fragments", "mainloop", "finish")
-_BATCHED_INSTRUCTIONS, _MOST_BATCHED = 120, 4  # of an epilogue's vectors whose loads go together
+# Limits on the epilogue's vectors whose loads are started together.
+_BATCHED_INSTRUCTIONS, _MOST_BATCHED = 120, 4
 
 
 @dataclass(frozen=True)
@@ -37,8 +38,8 @@ class Mma:
 
     fusion: Fusion  # its inputs are the first arguments, and its loads are in the graph
     matmul: MatmulOperands  # as the kernel sees it, after any swap
-    feeds: tuple[Feed, Feed]  # likewise
-    after: Fusion  # from the sums on
+    feeds: tuple[Feed, Feed]  # in the same order
+    after: Fusion  # the epilogue, whose last input is the accumulators
     orientation: Orientation
     tile: Tile
     splits: int
@@ -53,6 +54,7 @@ class Mma:
 
 
 def panel_bytes(tile: Tile, left: Route, right: Route) -> tuple[int, int]:
+    """The shared memory for all the pipeline stages of the left operand, and of the right one."""
     return (
         left.stage_bytes(tile.tile_m * tile.tile_k, tile.stages),
         right.stage_bytes(tile.tile_n * tile.tile_k, tile.stages),
@@ -60,11 +62,16 @@ def panel_bytes(tile: Tile, left: Route, right: Route) -> tuple[int, int]:
 
 
 def shared_bytes(tile: Tile, left: Route, right: Route) -> int:
+    """A block's shared memory, which holds the operands first and then the accumulators."""
     return max(sum(panel_bytes(tile, left, right)), tile.accumulator_bytes)
 
 
 def generate_mma(mma: Mma, arguments: Fusion) -> Kernel:
-    """The kernel takes the inputs and outputs of `arguments`, in the places of those of `after`."""
+    """Generates the kernel.
+
+    It is launched with the inputs and outputs of `arguments`, which correspond by position to those
+    of `mma.after`, less the accumulators.
+    """
     writer, tile, after, matmul = Writer(), mma.tile, mma.after, mma.matmul
     routes = [feed.route for feed in mma.feeds]
     names, own = value_names(mma.fusion), _epilogue_names(mma)
@@ -103,7 +110,10 @@ def generate_mma(mma: Mma, arguments: Fusion) -> Kernel:
 
 
 def _sizes(mma: Mma) -> list[int]:
-    """Any splits share a kernel."""
+    """M, N, K and the splits of K, as launch arguments so that other values share the kernel.
+
+    Only an unsplit K is a constant, 1.
+    """
     matmul = mma.matmul
     splits = Dynamic(mma.splits) if mma.splits > 1 else 1
     return [*map(Dynamic, (matmul.m, matmul.n, matmul.k)), splits]
@@ -115,7 +125,7 @@ def _headers() -> str:
 
 
 def _epilogue_names(mma: Mma) -> dict[Value, str]:
-    """Outputs are named as in the printed segment."""
+    """The C++ names of the epilogue's values. Unless K is split, outputs keep their IR names."""
     printed, names = value_names(mma.fusion), value_names(mma.after)
     if mma.splits == 1:
         names.update(
@@ -131,9 +141,9 @@ def _write_epilogue(writer: Writer, names: Mapping[Value, str], mma: Mma) -> Non
         lanes //= 2
     lanes = aligned_lanes(after, mma.orientation, lanes)
     stage = vector_stage(after, mma.orientation, lanes)
-    turns = ceil_div(tile.tile_m * tile.tile_n, lanes * tile.threads * mma.cluster)
+    iteration_count = ceil_div(tile.tile_m * tile.tile_n, lanes * tile.threads * mma.cluster)
     work = lanes * (instruction_count(after.operations()) + tile.slices * mma.cluster)
-    batch = clamp(_BATCHED_INSTRUCTIONS // work, 1, min(turns, _MOST_BATCHED))
+    batch = clamp(_BATCHED_INSTRUCTIONS // work, 1, min(iteration_count, _MOST_BATCHED))
     is_crosswise = str(mma.orientation.is_transposed).lower()
     opening = f"ft::finish<Tiles, {is_crosswise}, {lanes}, {batch}>(work, sums"
     with writer.block(f"{opening}, [=](index_t row, index_t vector)", "});"):

@@ -11,7 +11,7 @@ _REGISTERS = 2**16  # of a block
 
 @dataclass(frozen=True)
 class Tile:
-    """A block multiplies a tile in steps of `tile_k`, and its warps divide all three sides."""
+    """A block's tile and its step along K, each warp's part of those, and the pipeline's depth."""
 
     tile_m: int
     tile_n: int
@@ -31,7 +31,7 @@ class Tile:
 
     @property
     def slices(self) -> int:
-        """The warps that share each step along K."""
+        """How many warps share each step along K."""
         return self.tile_k // self.warp_k
 
     @property
@@ -40,11 +40,12 @@ class Tile:
 
     @property
     def accumulators(self) -> int:
+        """How many accumulators each thread has."""
         return self.warp_m * self.warp_n // 32
 
     @property
     def accumulator_bytes(self) -> int:
-        """At most what finish.cuh takes, in either orientation."""
+        """An upper bound on the shared memory that finish.cuh takes, in either orientation."""
         padding = max(8 * self.tile_m, 4 * self.tile_n)
         return 4 * (self.slices * (self.tile_m * self.tile_n + padding) + self.threads)
 
