@@ -1,7 +1,8 @@
 // Activations, in few enough instructions to keep up with memory on 16-bit data.
 namespace ft {
 
-// The division is within 2 ulp, and gives 0 once the true result is below 2^-126.
+// 1 / (1 + exp(-x)). The division is within 2 ulp, and gives 0 once the true result is below
+// 2^-126.
 __device__ __forceinline__ float sigmoid(float x) {
   float value = 1.0f + exp(-x);
 #ifdef __CUDACC__
@@ -30,7 +31,7 @@ __device__ __forceinline__ float gelu(float x) {
 }
 template <class T> __device__ T gelu(T x) { return x * erfc(x * T(-0.7071067811865476)) / 2; }
 
-// (1 + tanh(u)) / 2 is sigmoid(2 * u).
+// The tanh form of GELU. It uses that (1 + tanh(u)) / 2 is sigmoid(2 * u).
 template <class T> __device__ __forceinline__ T gelu_tanh(T x) {
   return x * sigmoid(x * fma(x * x, T(0.07135481627260025), T(1.5957691216057308)));
 }

@@ -1,4 +1,5 @@
-// Combines the accumulators of the threads of a block, and of the blocks of a cluster, in a fixed order.
+// All-reduces accumulators across the threads of a block, and across the blocks of a cluster. The
+// order of combining is fixed, so every run gives the same result.
 namespace ft {
 
 // The block's dynamic shared memory.
@@ -11,7 +12,8 @@ __device__ __forceinline__ char* arena() {
 #endif
 }
 
-// The two halves of a barrier, which waits for each block's accesses to its own shared memory, and for no others.
+// The two halves of a cluster barrier: arriving, and waiting. It need only order each block's
+// accesses to its own shared memory.
 __device__ __forceinline__ void arrive_in_cluster() {
 #if __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1208 && __CUDA_ARCH__ >= 900
   // A plain arrival would first wait for all the block's writes to global memory.
@@ -29,7 +31,7 @@ __device__ __forceinline__ void wait_for_cluster() {
 }
 __device__ __forceinline__ void sync_cluster() { arrive_in_cluster(), wait_for_cluster(); }
 
-// The same place in the shared memory of another block of the cluster.
+// The address of the same place in the shared memory of the cluster's block `rank`.
 template <class T> __device__ __forceinline__ const T* in_block(const T* memory, int rank) {
 #ifdef __CUDACC__
   asm("mapa.u64 %0, %0, %1;" : "+l"(memory) : "r"(rank));
@@ -39,6 +41,7 @@ template <class T> __device__ __forceinline__ const T* in_block(const T* memory,
 #endif
 }
 
+// The value of the thread whose lane number is this one's xor `distance`.
 template <class T> __device__ __forceinline__ T from_partner(T value, int distance) {
   unsigned words[(sizeof(T) + 3) / 4] = {};
   memcpy(words, &value, sizeof value);
@@ -48,7 +51,7 @@ template <class T> __device__ __forceinline__ T from_partner(T value, int distan
   return value;
 }
 
-// Combines a value over `Lanes` threads of a warp that lie `Stride` apart, and gives each the result.
+// All-reduces a value by shuffles, over `Lanes` threads of a warp that lie `Stride` apart.
 template <int Lanes, int Stride> struct Butterfly {
   template <class T, class Combine> __device__ __forceinline__ T operator()(T value, Combine combine) const {
 #pragma unroll
@@ -57,11 +60,13 @@ template <int Lanes, int Stride> struct Butterfly {
   }
 };
 
-// Gives some threads the accumulator of theirs. `all` does so step by step, which a state may improve on.
+// All-reduces an accumulator with the butterfly `all`. The running states in reduce.cuh overload
+// this with cheaper ways.
 template <class T, class Combine, class All> __device__ __forceinline__ T pooled(T accumulator, Combine combine, All all) { return all(accumulator, combine); }
 
-// `Extent` threads that lie `Stride` apart in their block, in groups of `Lanes` that share a warp.
-// Every thread of the block must make each call, and all of a team get the same result.
+// The threads that all-reduce one value: `Extent` threads that lie `Stride` apart in their block,
+// in groups of `Lanes` that share a warp. Every thread of the block must make each call, and all of
+// a team get the same result.
 template <int Extent, int Stride, int Lanes> struct Team {
   static constexpr int GROUPS = Extent / Lanes;
   unsigned thread;  // its number in the block
@@ -73,7 +78,8 @@ template <int Extent, int Stride, int Lanes> struct Team {
     return Count > 1 ? pooled(accumulator, combine, Butterfly<Count, Stride>{}) : accumulator;
   }
 
-  // Each group has a slot. A barrier must follow, and another before the slots are used again.
+  // Stores a group's accumulator in its slot. A barrier must follow, and another before the slots
+  // are used again.
   template <class T> __device__ __forceinline__ void post(T accumulator, T* slots) const {
     if (lane() == 0) slots[own_slot()] = accumulator;
   }
@@ -88,7 +94,8 @@ template <int Extent, int Stride, int Lanes> struct Team {
     return collect<Blocks>([=](int rank) { return *in_block(own, rank); }, identity, combine);
   }
 
-  // A block that has ended cannot be read. Storing what came of the reads makes a barrier wait for them.
+  // Stores a digest of what was read from other blocks, so that the next barrier waits for those
+  // reads. No block may end before then, and a full fence would wait for global memory too.
   template <class T> __device__ __forceinline__ void acknowledge(T accumulator, char* receipts) const {
     unsigned words[(sizeof(T) + 3) / 4] = {}, digest = 0;
     memcpy(words, &accumulator, sizeof accumulator);
@@ -97,7 +104,8 @@ template <int Extent, int Stride, int Lanes> struct Team {
     if (lane() == 0) ((volatile unsigned*)receipts)[own_slot()] = digest;
   }
 
-  // The lanes of a group share out the reads. With few to make, each set of lanes makes them all.
+  // Combines `read(0)` to `read(Count - 1)`. A group's lanes share out the reads. If there are
+  // fewer reads than lanes, each set of `Count` lanes makes them all.
   template <int Count, class Read, class T, class Combine> __device__ __forceinline__ T collect(Read read, T identity, Combine combine) const {
     constexpr int READERS = Count < Lanes && Lanes % Count == 0 ? Count : Lanes;
     const int first = lane() % READERS;

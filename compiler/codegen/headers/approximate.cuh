@@ -1,8 +1,10 @@
-// Float32 math for results that are then rounded to 16 bits. ir/pointwise.py has each one's bound.
-// All treat NaN, infinities and subnormal numbers as the exact functions do.
+// Approximate float32 math, for results that are then rounded to 16 bits. Each function's error
+// bound is in ir/ops/pointwise.py. All treat NaN, infinities and subnormal numbers as the exact
+// functions do.
 namespace ft {
 
-// Squaring the root reaches the subnormal results, which the instruction itself flushes to 0.
+// exp(x), as the square of exp(x / 2). That reaches the subnormal results, which the instruction
+// itself flushes to 0.
 __device__ __forceinline__ float approx_exp(float x) {
   float root = x * 0.72134752f;
 #ifdef __CUDACC__
@@ -29,7 +31,7 @@ __device__ __forceinline__ float approx_gelu_tanh(float x) {
   return x * approx_logistic(x * fmaf(x * x, -0.102943240f, -2.30220820f));
 }
 
-// As `gelu`, with a shorter fit. Its bound comes on top of that one's 2e-7 in the probability.
+// `gelu` with a shorter polynomial. Its error bound adds to `gelu`'s 2e-7 in the probability.
 __device__ __forceinline__ float approx_gelu(float x) {
   const float t = fabs(x);
   float tail = fmaf(-4.90332524e-4f, t, 7.2102204e-3f);

@@ -5,13 +5,15 @@ extern "C" __device__ void __assertfail(const char*, const char*, unsigned, cons
 
 namespace ft {
 
-// An index that is out of range gives `size`, at which nothing is read.
+// A gather's index, counted from the start. One that is out of range gives `size`, at which nothing
+// is read.
 template <bool CountsFromEnd> __device__ __forceinline__ long long position(long long index, long long size) {
   const long long from_start = CountsFromEnd && index < 0 ? index + size : index;
   return from_start >= 0 && from_start < size ? from_start : size;
 }
 
-// A GPU stops with a device-side assert. The host raises an error once the kernel has ended.
+// Reports an index that is out of range. A GPU stops with a device-side assert, and the host raises
+// an error once the kernel has ended.
 __device__ __forceinline__ void check_indices(bool are_in_range) {
   if (are_in_range) return;
 #if defined(__CUDACC__) && defined(FT_NO_CALLS)
@@ -24,7 +26,8 @@ __device__ __forceinline__ void check_indices(bool are_in_range) {
 #endif
 }
 
-// Only on the host, since neither PyTorch nor CuPy checks a tensor's divisors on a GPU.
+// Reports an integer division by zero. Only the host does, since neither PyTorch nor CuPy checks a
+// tensor's divisors on a GPU.
 __device__ __forceinline__ void check_divisor(bool is_nonzero) {
 #ifndef __CUDACC__
   if (!is_nonzero) host::status |= host::DIVISION_BY_ZERO;

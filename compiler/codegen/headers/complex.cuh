@@ -5,7 +5,7 @@ namespace ft {
 template <class T> struct alignas(2 * sizeof(T)) Complex {
   using Z = Complex;
   static constexpr T LOG_2 = 0.6931471805599453, LOG_10 = 2.302585092994046, RIGHT_ANGLE = 1.5707963267948966;
-  static constexpr T FAR = 1e9;  // beside whose square 1 is nothing
+  static constexpr T FAR = 1e9;  // past this, adding 1 to a square changes nothing
   T re, im;
 
   Complex() = default;
@@ -24,7 +24,7 @@ template <class T> struct alignas(2 * sizeof(T)) Complex {
   friend __device__ Z operator*(Z a, Z b) { return {a.re * b.re - a.im * b.im, a.re * b.im + a.im * b.re}; }
   __device__ void operator+=(Z other) { *this = *this + other; }
 
-  // Smith's way, in which no square overflows.
+  // Smith's algorithm, which forms no square that could overflow.
   friend __device__ Z operator/(Z a, Z b) {
     if (b == 0) return {a.re / fabs(b.re), a.im / fabs(b.im)};
     if (fabs(b.re) < fabs(b.im)) a = {a.im, -a.re}, b = {b.im, -b.re};

@@ -1,4 +1,5 @@
-// Divides an index, which is never negative where it matters, by a size that is known only at launch.
+// Divides an index by a size that is known only at launch, with a multiplication and a shift. The
+// index is never negative where the result is used.
 namespace ft {
 
 // For a divisor d: shift = ceil(log2(d)), multiplier = 2^32 * (2^shift - d) / d + 1, and

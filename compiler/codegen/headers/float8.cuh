@@ -1,8 +1,8 @@
 // The 8-bit floats. Like the 16-bit ones, they are only stored and converted.
 namespace ft {
 
-// The nearest even value with `Digits` bits after the point and this exponent bias. Past `Largest`,
-// which is the bits of a value, it gives that value.
+// The bits of the nearest 8-bit float, ties to even, with `Digits` mantissa bits and this exponent
+// bias. The magnitude saturates at the bit pattern `Largest`.
 template <int Digits, int Bias, unsigned Largest> __device__ __forceinline__ unsigned round_to_byte(float value) {
   constexpr int DROPPED = 23 - Digits;
   const float size = fabs(value);
@@ -12,7 +12,7 @@ template <int Digits, int Bias, unsigned Largest> __device__ __forceinline__ uns
   return __float_as_uint(value) >> 31 << 7 | (value != value ? 0x7f : rounded < Largest ? rounded : Largest);
 }
 
-// It has no infinity, and anything too large becomes 448.
+// Four exponent bits and three mantissa bits. There is no infinity: anything too large becomes 448.
 struct float8_e4m3fn {
   unsigned char bits;
   float8_e4m3fn() = default;

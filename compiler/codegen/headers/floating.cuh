@@ -1,13 +1,14 @@
 // Floating-point ops that C does not have, with PyTorch's results.
 namespace ft {
 
-// The sign is the divisor's.
+// The remainder with the divisor's sign, as in Python.
 template <class T> __device__ T remainder(T a, T b) {
   const T rest = fmod(a, b);
   return rest != 0 && (rest < 0) != (b < 0) ? rest + b : rest;
 }
 
-// floor(a / b) is not enough: 1 / 0.1 rounds up to 10, but 0.1 goes into 1 only 9 times.
+// Python's floor division. floor(a / b) is not enough: 1 / 0.1 rounds up to 10, but 0.1 goes into 1
+// only 9 times.
 template <class T> __device__ T floor_divide(T a, T b) {
   if (b == 0) return a / b;
   const T rest = fmod(a, b);
@@ -16,8 +17,9 @@ template <class T> __device__ T floor_divide(T a, T b) {
   return floor(times) + (times - floor(times) > T(0.5));
 }
 
-// a / b in half the instructions and without a branch, when all elements share b and so 1 / b. One
-// Newton step gives the rounding of true division, but for the last bit near underflow and overflow.
+// a / b, where all elements share b and so 1 / b. It takes half the instructions, and no branch.
+// One Newton step gives the rounding of true division, except in the last bit near underflow and
+// overflow.
 __device__ __forceinline__ float divide_by_scalar(float a, float b) {
   const float scale = fabs(b) > 1e30f ? 0x1p-64f : fabs(b) < 1e-30f ? 0x1p64f : 1.0f;  // keeps 1 / b normal
   a *= scale, b *= scale;
@@ -34,7 +36,7 @@ __device__ __forceinline__ float divide_by_scalar(float a, float b) {
   return fabs(refined) > 0 ? refined : approximate;  // the step loses an infinity, and the sign of a zero
 }
 
-// With a constant exponent, only one of these lines is compiled.
+// pow(a, b), with shortcuts for common exponents. A constant exponent compiles only its own.
 template <class T> __device__ __forceinline__ T power(T a, T b) {
   if (b == 2) return a * a;
   if (b == 3) return a * a * a;
@@ -44,7 +46,7 @@ template <class T> __device__ __forceinline__ T power(T a, T b) {
   return pow(a, b);
 }
 
-// Starts from the nearer end, so that weights of 0 and 1 give the ends exactly.
+// Linear interpolation from the nearer end, so that weights of 0 and 1 give the ends exactly.
 template <class T> __device__ T lerp(T start, T end, T weight) {
   return fabs(weight) < T(0.5) ? start + weight * (end - start) : end - (end - start) * (1 - weight);
 }

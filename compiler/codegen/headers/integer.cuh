@@ -1,5 +1,5 @@
-// Integer ops that are defined for every input: overflow wraps, and division by zero gives 0,
-// as in NumPy. check.cuh reports that.
+// Integer ops that are defined for every input: overflow wraps, and division by zero gives 0, as in
+// NumPy. On the host, check.cuh also reports a division by zero.
 namespace ft {
 
 using Bits = unsigned long long;  // signed overflow is undefined, so arithmetic is done in this
@@ -39,7 +39,7 @@ template <class T> __device__ T gcd(T a, T b) {
   return magnitude(a);
 }
 
-// A negative count shifts everything out, as one past the width does.
+// Whether a shift moves every bit out. A negative count does, like one of the width or more.
 template <class T> __device__ bool shifts_out(T count) { return Bits(count) >= 8 * sizeof(T); }
 template <class T> __device__ T shift_left(T a, T count) { return shifts_out(count) ? 0 : T(Bits(a) << count); }
 template <class T> __device__ T shift_right(T a, T count) { return shifts_out(count) ? T(a < 0 ? -1 : 0) : a >> count; }

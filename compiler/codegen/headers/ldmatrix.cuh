@@ -1,4 +1,4 @@
-// Loads two or four 8x8 matrices of 16-bit elements from shared memory, as they lie.
+// Loads two or four 8x8 matrices of 16-bit elements from shared memory, without transposing them.
 namespace ft {
 
 struct LoadRows {

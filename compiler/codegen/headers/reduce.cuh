@@ -1,5 +1,6 @@
-// What a reduction accumulates. Threads that exchange their accumulators must end with one value, so what
-// combines them gives the same bits whichever operand comes first.
+// The accumulators of reductions, and the functions that combine them. All the threads of an
+// all-reduce must end with one value, so a combination that they use gives the same bits whichever
+// operand comes first.
 namespace ft {
 
 // Kahan's sum: what one addition loses to rounding goes into the next.
@@ -9,7 +10,7 @@ template <class T> __device__ __forceinline__ void add_compensated(T& accumulato
   accumulator = sum;
 }
 
-// NaN wins, and +0 is above -0.
+// The maximum of two floats. NaN wins, and +0 is above -0.
 template <class T> __device__ __forceinline__ T greater(T a, T b) {
 #if __CUDA_ARCH__ >= 800
   if constexpr (sizeof(T) == 4) {
@@ -21,12 +22,14 @@ template <class T> __device__ __forceinline__ T greater(T a, T b) {
 }
 template <class T> __device__ __forceinline__ T lesser(T a, T b) { return -greater(-a, -b); }
 
-// The sum of exp(x - peak), where peak is the largest x so far.
+// The running state of online softmax: the sum of exp(x - peak), where peak is the largest x so
+// far.
 template <class T> struct Exponentials {
   T peak = -__uint_as_float(0x7f800000u), exponentials = 0;
 };
 
-// A tile's terms, which are taken together so that the peak moves once. Any left unset add nothing.
+// A tile's terms, which are merged together so that the peak moves only once. Any that are left
+// unset add nothing.
 template <int N, class T> struct Exponents {
   T terms[N];
   __device__ __forceinline__ Exponents() {
@@ -59,15 +62,16 @@ template <int N, class T> __device__ __forceinline__ Exponentials<T> merge(Expon
   for (T term : b.terms) sum += decay(term, peak);
   return {peak, fma(a.exponentials, decay(a.peak, peak), sum)};
 }
-// Threads agree on the peak first, which leaves a plain sum.
+// All-reduces the state. Threads agree on the peak first, which leaves a plain sum.
 template <class T, class Combine, class All> __device__ __forceinline__ Exponentials<T> pooled(Exponentials<T> a, Combine, All all) {
   const T peak = all(a.peak, [](T x, T y) { return greater(x, y); });
   return {peak, all(a.exponentials * decay(a.peak, peak), [](T x, T y) { return x + y; })};
 }
 
-// The sums of x - centre and of its square. Any centre would be right; one near the mean keeps them
-// from cancelling. Unlike Welford's mean, it need not be exact, so its rounding costs nothing.
-// A new centre is a step from an old one, so a constant's stays exact however large it is.
+// The running state of a variance: the sums of x - centre (`drift`) and of its square. Any centre
+// would be right, and one near the mean keeps the sums from cancelling. Unlike Welford's mean, the
+// centre need not be exact, so its rounding costs nothing. Each centre is computed as a step from
+// the one before, so that of a constant row stays exact however large it is.
 template <class T> struct Moments {
   T count = 0, centre = 0, drift = 0, squares = 0;
 };

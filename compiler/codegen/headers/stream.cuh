@@ -1,8 +1,9 @@
-// Starts reads from global memory that take no registers while they are on their way.
+// Asynchronous copies and prefetches: reads of global memory that hold no registers in flight.
 namespace ft {
 
-// Copies 16 aligned bytes to shared memory. This thread may read them after `wait_for_copies`.
-// L2 fetches the whole line, the rest of which is another block's if strips of columns are narrow.
+// Copies 16 aligned bytes to shared memory. This thread may read them after `wait_for_copies`. L2
+// fetches the whole 128-byte line, which helps the neighbouring blocks when each takes a narrow
+// strip of columns.
 __device__ __forceinline__ void copy_async(void* shared, const void* global) {
 #if __CUDA_ARCH__ >= 800
   const unsigned address = __cvta_generic_to_shared(shared);
@@ -14,7 +15,7 @@ __device__ __forceinline__ void copy_async(void* shared, const void* global) {
 #endif
 }
 
-// The same for the first so many bytes, with zeros for the rest. It needs sm_80.
+// Copies the first `bytes` of 16, and fills the rest with zeros. It needs sm_80.
 __device__ __forceinline__ void copy_async(void* shared, const void* global, int bytes) {
 #if __CUDA_ARCH__ >= 800
   const unsigned address = __cvta_generic_to_shared(shared);
@@ -24,7 +25,7 @@ __device__ __forceinline__ void copy_async(void* shared, const void* global, int
 #endif
 }
 
-// The copies since the last call are one group.
+// Commits the copies since the last call as one group.
 __device__ __forceinline__ void end_copies() {
 #if __CUDA_ARCH__ >= 800
   asm volatile("cp.async.commit_group;" ::: "memory");
@@ -33,7 +34,7 @@ __device__ __forceinline__ void end_copies() {
 #endif
 }
 
-// For all but the latest groups.
+// Waits for all of this thread's groups of copies but the `Latest` most recent ones.
 template <int Latest> __device__ __forceinline__ void wait_for_copies() {
 #if __CUDA_ARCH__ >= 800
   asm volatile("cp.async.wait_group %0;" ::"n"(Latest) : "memory");

@@ -5,8 +5,8 @@ template <int Bytes> struct Word { using Type = unsigned; };
 template <> struct Word<1> { using Type = unsigned char; };
 template <> struct Word<2> { using Type = unsigned short; };
 
-// It holds whole words, so that a load under a predicate is not followed there by unpacking, which
-// would wait for it.
+// N elements, kept as whole words. Otherwise a predicated load would be followed by unpacking under
+// the same predicate, which would wait for the load.
 template <int N, class T> struct alignas(N * sizeof(T) < 16 ? N * sizeof(T) : 16) Vector {
   typename Word<N * sizeof(T)>::Type words[(N * sizeof(T) + 3) / 4];
   __device__ __forceinline__ T& operator[](int lane) { return reinterpret_cast<T*>(words)[lane]; }
@@ -28,8 +28,8 @@ template <int N, class T> __device__ __forceinline__ Vector<N, T> pack(const T* 
   return vector;
 }
 
-// A lane of a vector that is loaded under one predicate and used under another. With `[]`, the compiler
-// first moves each 16-bit lane to a register of its own.
+// Reads a lane of a vector that is loaded under one predicate and used under another. With `[]`,
+// the compiler would first move each 16-bit lane to a register of its own.
 template <class Packed> __device__ __forceinline__ auto unpack(Packed& vector, int lane) {
 #ifdef __CUDACC__
   if constexpr (sizeof(vector[0]) == 2 && sizeof(Packed) > 2) {
@@ -41,10 +41,11 @@ template <class Packed> __device__ __forceinline__ auto unpack(Packed& vector, i
   return vector[lane];
 }
 
-// A bit for each of the first `count` lanes, of at most 16.
+// A mask with a bit for each of the first `count` lanes, of at most 16.
 __device__ __forceinline__ unsigned first_lanes(index_t count) { return ~(~0u << (count < 0 ? 0 : count > 16 ? 16 : count)); }
 
-// Hides that a mask was tested before. Keeping each bit's test would cost more than repeating it.
+// Returns the mask, but hides from the compiler that it was tested before. Keeping each bit's test
+// would cost more than repeating it.
 __device__ __forceinline__ unsigned afresh(unsigned mask) {
 #ifdef __CUDACC__
   asm volatile("" : "+r"(mask));

@@ -1,10 +1,10 @@
 // Reads N consecutive elements that may be misaligned, or hang over the end of a row.
 namespace ft {
 
-// It loads the aligned pieces around them and shifts those into place, so the caller must ignore
-// the lanes that it did not want. Nothing outside the tensor's span is read: near its two ends, the
-// lanes are loaded one by one. `Shift` is the bytes from a piece's start to the first lane, or -1 if
-// that varies.
+// A window loads the aligned pieces around its elements and shifts them into place. That needs no
+// test for each lane, but the caller must ignore the lanes that it did not want. Nothing outside
+// the tensor's span is read: near its two ends, the lanes are loaded one by one. `Shift` is the
+// bytes from a piece's start to the first lane, or -1 if that varies.
 template <int N, class T, int Shift> struct Window {
   static constexpr bool ALIGNED = Shift == 0;
   static constexpr int SIZE = sizeof(T), BYTES = N * SIZE < 16 ? N * SIZE : 16;  // of a piece
@@ -19,7 +19,7 @@ template <int N, class T, int Shift> struct Window {
   __device__ __forceinline__ T& operator[](int lane) { return reinterpret_cast<T*>(pieces)[lane]; }
   __device__ __forceinline__ unsigned& word(int n) { return pieces[n / WORDS].words[n % WORDS]; }
 
-  // This only starts the loads. `is_whole` says that the pieces hold nothing but wanted lanes.
+  // Starts the loads. `is_whole` says that the pieces hold nothing but wanted lanes.
   __device__ __forceinline__ void fetch(const T* memory_, index_t offset_, index_t low_, index_t high_, bool wanted, bool is_whole = false) {
     memory = memory_, offset = offset_, low = low_, high = high_;
     const bool is_inside = is_whole | ((offset >= low + MARGIN) & (offset <= high - N - MARGIN));
@@ -36,6 +36,7 @@ template <int N, class T, int Shift> struct Window {
     }
   }
 
+  // Waits for the loads and shifts the lanes into place, or loads them one by one at an edge.
   __device__ __forceinline__ void finish() {
     if constexpr (!ALIGNED) {
       const unsigned shift = Shift >= 0 ? Shift : (unsigned long long)(memory + offset);  // only its last bits count

@@ -1,9 +1,11 @@
-// Hands a tile's sums to the epilogue, in vectors that lie along the output's rows. They cross shared
-// memory, where those of a block's slices of K, and of a cluster's blocks, are added in a fixed order.
+// Hands a tile's accumulators to the epilogue, in vectors that lie along the output's rows. They
+// cross shared memory, where the parts of K from a block's slices and from a cluster's blocks are
+// added. That order is fixed, and unlike atomics it leaves no counter to clear.
 namespace ft {
 
-// If `Crosswise`, the output's rows are the tile's columns. `start(row, vector)` makes the epilogue's
-// own loads, and gives a closure that takes the sums.
+// Runs the epilogue on a tile. If `Crosswise`, the output's rows are the tile's columns.
+// `start(row, vector)` starts the epilogue's own loads, and returns a closure that takes the
+// accumulators.
 template <class Tiles, bool Crosswise, int Lanes, int Batch, class Start>
 __device__ __forceinline__ void finish(const Work& work, const Sums<Tiles>& sums, Start start) {
   constexpr int Lines = Crosswise ? Tiles::TileN : Tiles::TileM, Length = Crosswise ? Tiles::TileM : Tiles::TileN;
@@ -26,7 +28,7 @@ __device__ __forceinline__ void finish(const Work& work, const Sums<Tiles>& sums
   else __syncthreads();
 
   const int top = (Crosswise ? work.column : work.row) * Lines, left = (Crosswise ? work.row : work.column) * Vectors;
-  // The blocks of a cluster take turns by the warp, so that all have a share of even a small tile.
+  // The blocks of a cluster interleave warp by warp, so that all have a share of even a small tile.
   const unsigned own = (threadIdx.x / 32 * Tiles::Cluster + blockIdx.y) * 32 + threadIdx.x % 32;
 #pragma unroll 1
   for (unsigned first = own; first < Count; first += Batch * Stride) {
@@ -52,7 +54,8 @@ __device__ __forceinline__ void finish(const Work& work, const Sums<Tiles>& sums
 #pragma unroll
     for (int turn = 0; turn < Batch; ++turn) {
       if (Count % (Batch * Stride) && first + turn * Stride >= Count) continue;
-      // A block that has ended cannot be read. Storing what came of the reads makes a barrier wait for them.
+      // No block may end while another reads its shared memory. Storing a value that depends on
+      // those reads makes the last barrier wait for them.
       if constexpr (Tiles::Cluster > 1) ((volatile float*)tile)[Tiles::Slices * Lines * Pitch + threadIdx.x] = totals[turn][0] + totals[turn][Lanes - 1];
       epilogues[turn].finish(totals[turn]);
     }

@@ -2,7 +2,7 @@
 // time. Lane 4 * g + t has a word for each 8x8 block: row g, at 2 * t and 2 * t + 1 along K.
 namespace ft {
 
-// Of 16-bit elements, by a warp-wide `Load`.
+// The second load for 16-bit elements, by the warp-wide matrix load `Load`.
 template <class P, class Load> struct Matrices {
   using Side = typename P::Side;
   using Read = typename Side::Fragments;
@@ -47,7 +47,7 @@ template <class T> __device__ __forceinline__ Early<T> load_early(const T* globa
   return early;
 }
 
-// Likewise, from shared memory.
+// Loads a short value from shared memory as a whole word, for the same reason as `Early`.
 template <class T> __device__ __forceinline__ unsigned load_as_word(const char* shared) {
 #ifdef __CUDACC__
   unsigned word, address = __cvta_generic_to_shared(shared);
@@ -59,8 +59,9 @@ template <class T> __device__ __forceinline__ unsigned load_as_word(const char* 
 #endif
 }
 
-// Of 8-bit elements, by ordinary loads, with the prologue done here. `start(row, chunk)` loads what a
-// `Chunk` of K shares, such as a scale, and gives a closure for each element. A `Chunk` of 0 is all of K.
+// The second load for 8-bit elements, by ordinary loads that the prologue then follows.
+// `start(row, chunk)` loads what a `Chunk` of K shares, such as a scale, and returns the closure to
+// call on each element. A `Chunk` of 0 is all of K.
 template <class P, int Chunk, bool IsRagged, class Start> struct Bytes {
   using Side = typename P::Side;
   using Tiles = typename P::Tiles;
@@ -72,7 +73,7 @@ template <class P, int Chunk, bool IsRagged, class Start> struct Bytes {
   int depth;  // K
   Pending<decltype(start(0, 0))> current[Side::Eighths * Chunks], next[Side::Eighths * Chunks];
 
-  // Moves on to the step that was fetched last, and fetches this one.
+  // Makes the last fetch's closures the current ones, and starts the loads for `step`.
   __device__ __forceinline__ void fetch(int first_row, int step, bool is_first) {
     const int row = first_row + Side::warp_row() + threadIdx.x % 32 / 4, chunk = Chunk ? (step * Tiles::Slices + Tiles::slice()) * Chunks : 0;
 #pragma unroll
@@ -110,18 +111,20 @@ template <class P, int Chunk, bool IsRagged, class Start> struct Bytes {
         const unsigned word = read.words[n][P::Crosswise ? e : 0], shift = P::Crosswise ? 0 : 8 * e;
         pair[e] = prologue(Element(word >> shift), widened(word, shift));
       }
-      // The prologue has turned the zeros beyond K into something else.
+      // Zeroes what lies beyond K again, since the prologue has changed the zeros there.
       const int left = depth - step * Tiles::TileK - Tiles::slice() * Tiles::WarpK - 16 * sixteenth - n % 2 * 8 - int(threadIdx.x % 4) * 2;
       fragments.words[Side::word(n / 2, n % 2)] = ft::pack<2>(pair).words[0] & (!IsRagged || left > 1 ? ~0u : left > 0 ? 0xffff : 0);
     }
     return fragments;
   }
 
-  // A byte as a float. It is put where its last bit counts 1, since the conversion instruction is slow.
+  // Converts a byte to a float. The conversion instruction is slow, so this puts the byte into the
+  // mantissa of a float where its last bit is worth 1, and subtracts that float.
   static __device__ __forceinline__ float widened(unsigned word, int shift) {
     const unsigned zero = (shift ? 0x47000000 : 0x4b000000) | (Element(-1) < 0) * 128 << shift;
 #ifdef __CUDACC__
-    asm("lop3.b32 %0, %0, %1, %2, 0x6a;" : "+r"(word) : "r"(255 << shift), "r"(zero));  // the compiler would take two
+    // One instruction does the mask and the xor, where the compiler would use two.
+    asm("lop3.b32 %0, %0, %1, %2, 0x6a;" : "+r"(word) : "r"(255 << shift), "r"(zero));
 #else
     word = (word & 255 << shift) ^ zero;
 #endif

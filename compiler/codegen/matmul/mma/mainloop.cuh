@@ -1,7 +1,9 @@
-// Multiplies one tile. Global memory is some stages ahead, and shared memory 16 of K ahead.
+// The pipelined main loop, which multiplies one tile. Loads from global memory run some stages
+// ahead of the multiplications, and loads from shared memory run 16 of K ahead.
 namespace ft {
 
-// An operand's two loads, and the stages between them, which start `Start` bytes into the arena.
+// An operand's two loads, and the pipeline stages between them, which begin `Start` bytes into
+// dynamic shared memory.
 template <int Start, class First, class Second> struct Operand {
   using Panel = typename First::Panel;
   First first;
@@ -27,7 +29,8 @@ template <int Start, class First, class Second> __device__ __forceinline__ Opera
   return {first, second, First::Panel::Side::first_row(work)};
 }
 
-// A warp's: for each 16x8 block, two in row g and two in row g + 8, from column 2 * t.
+// A thread's accumulators. Of each 16x8 block of the warp's tile, lane 4 * g + t has two in row g
+// and two in row g + 8, from column 2 * t.
 template <class Tiles> struct Sums { float blocks[Tiles::WarpM / 16][Tiles::WarpN / 8][4]; };
 
 template <bool IsBfloat> __device__ __forceinline__ void multiply_add(float* sums, const unsigned* a, const unsigned* b) {
@@ -42,7 +45,8 @@ template <bool IsBfloat> __device__ __forceinline__ void multiply_add(float* sum
 #endif
 }
 
-// A warp's part of one step, from some sixteenth of its K on. `#pragma unroll` gives up on long ones.
+// Multiplies a warp's part of one step, 16 of K at a time, from piece number `Sixteenth` on. It
+// recurses because `#pragma unroll` gives up on long loops.
 template <class Tiles, bool IsBfloat, int Sixteenth, class A, class B>
 __device__ __forceinline__ void multiply_step(const Work& work, int step, A& a, B& b, Sums<Tiles>& sums) {
   constexpr int Count = Tiles::WarpK / 16, Parts = Count > 1 ? Count - 1 : 1, Ahead = Tiles::Stages - 1;
@@ -86,7 +90,7 @@ template <class Tiles, bool IsBfloat, class A, class B> __device__ __forceinline
 #pragma unroll 1
   for (int step = work.first; step < work.end; ++step) multiply_step<Tiles, IsBfloat, 0>(work, step, a, b, sums);
   ft::wait_for_copies<0>();
-  __syncthreads();  // the arena is now free
+  __syncthreads();  // the epilogue may reuse shared memory after this
   return sums;
 }
 

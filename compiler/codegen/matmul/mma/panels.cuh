@@ -1,8 +1,8 @@
 // An operand's first load: from global memory to a panel in shared memory, in the same order.
 namespace ft {
 
-// Hides what an address in shared memory is made of. Constants that are added to it then go into
-// the instructions that use it, and not into a register each.
+// Returns an address in shared memory, but hides from the compiler how it was computed. Constants
+// that are added to it then become immediate offsets, and do not take a register each.
 __device__ __forceinline__ char* settled(char* shared) {
 #ifdef __CUDACC__
   unsigned address = __cvta_generic_to_shared(shared);
@@ -13,7 +13,8 @@ __device__ __forceinline__ char* settled(char* shared) {
 #endif
 }
 
-// One stage of an operand, in lines that run along K, or along its own rows if `Crosswise`.
+// One pipeline stage of an operand in shared memory. Its lines run along K, or along M or N if
+// `Crosswise`.
 template <class S, class T, bool IsCrosswise> struct Panel {
   using Side = S;
   using Tiles = typename S::Tiles;
@@ -21,19 +22,22 @@ template <class S, class T, bool IsCrosswise> struct Panel {
   static constexpr bool Crosswise = IsCrosswise;
   static constexpr int Lanes = 16 / sizeof(T), Lines = Crosswise ? Tiles::TileK : S::Rows;
   static constexpr int Vectors = (Crosswise ? S::Rows : Tiles::TileK) / Lanes, Bytes = 16 * Lines * Vectors;
-  static constexpr int Turns = (Lines * Vectors + Tiles::Threads - 1) / Tiles::Threads;  // of a thread, to fill it
+  // The iterations that each thread takes to fill the panel.
+  static constexpr int Turns = (Lines * Vectors + Tiles::Threads - 1) / Tiles::Threads;
   static constexpr int Mixed = Vectors % 8 == 0 ? 8 : Vectors % 4 == 0 ? 4 : Vectors % 2 == 0 ? 2 : 1;
 
   static constexpr int Eighth = 128 * Vectors;  // the bytes of eight lines, after which the swizzle repeats
 
-  // The swizzle puts the same vector of eight lines into different banks.
+  // The address of a vector. The swizzle puts the same vector of eight lines into different banks.
   static __device__ __forceinline__ char* at(char* stage, unsigned line, unsigned vector, unsigned byte = 0) {
     return settled(stage + (16 * (line * Vectors + (vector ^ (line / (8 / Mixed) % Mixed))) + byte));
   }
 
-  // Gives this thread's vector of a turn: its place here, and its line and its number in the operand.
+  // Calls `visit` on this thread's vector for iteration `turn`, with its address in the panel, and
+  // its line and its number in the operand.
   template <class Visit> static __device__ __forceinline__ void visit(char* stage, int first_row, int step, int turn, Visit visit) {
-    constexpr bool IsRegular = Tiles::Threads % (8 * Vectors) == 0;  // so that turns differ by constants
+    // Whether the iterations differ only by constant offsets.
+    constexpr bool IsRegular = Tiles::Threads % (8 * Vectors) == 0;
     const unsigned number = threadIdx.x + turn * Tiles::Threads * !IsRegular, line = number / Vectors, vector = number % Vectors;
     const int lower = turn * Tiles::Threads / Vectors * IsRegular, k = step * Tiles::TileK;
     if ((turn + 1) * Tiles::Threads <= Lines * Vectors || line + lower < Lines)
@@ -41,15 +45,18 @@ template <class S, class T, bool IsCrosswise> struct Panel {
   }
 };
 
+// A vector to copy from global memory, and how many of its 16 bytes are in bounds.
 struct Source {
   const void* first;
   int bytes;
-  bool overhangs = false;  // the tensor's end, where compute-sanitizer would count all 16 bytes as read
+  // Whether it passes the tensor's end, where compute-sanitizer would count all 16 bytes as read.
+  bool overhangs = false;
 };
 
 __device__ __forceinline__ int bytes_in_vector(index_t elements, int size) { return elements <= 0 ? 0 : elements >= 16 / size ? 16 : elements * size; }
 
-// With zeros for all but its first lanes. A prologue turns the padding of a tile into something else.
+// Zeroes all but the first `lanes` of eight 16-bit lanes. A tile's padding along K must be zero,
+// and a prologue may have changed it.
 template <class Packed> __device__ __forceinline__ Packed first_of(Packed vector, index_t lanes) {
   if (lanes >= 8) return vector;
 #pragma unroll
@@ -57,13 +64,14 @@ template <class Packed> __device__ __forceinline__ Packed first_of(Packed vector
   return vector;
 }
 
-// Copies are some stages ahead. `locate(line, vector)` gives a `Source`.
+// The first load by asynchronous copies, some stages ahead. `locate(line, vector)` returns a
+// `Source`.
 template <class P, class Locate> struct Copied {
   using Panel = P;
   static constexpr int Stages = P::Tiles::Stages;
   Locate locate;
 
-  // One of several parts, which the main loop spreads among its multiplications.
+  // Starts one part of a stage's copies. The main loop spreads the parts among its multiplications.
   __device__ __forceinline__ void copy(char* stage, int first_row, int step, int part, int parts) {
 #pragma unroll
     for (int turn = 0; turn < P::Turns; ++turn) {
@@ -80,7 +88,8 @@ template <class P, class Locate> struct Copied {
   __device__ __forceinline__ void put(char*) {}
 };
 
-// Ordinary loads are one step ahead. `start(line, vector)` makes them, and gives a closure for the rest of the prologue.
+// The first load by ordinary loads, one step ahead. `start(line, vector)` starts them, and returns
+// a closure for the rest of the prologue.
 template <class P, class Start> struct Computed {
   using Panel = P;
   static constexpr int Stages = 2;

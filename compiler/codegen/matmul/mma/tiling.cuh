@@ -1,10 +1,11 @@
 // Divides a matmul among blocks, and a block's tile among its warps.
 namespace ft {
 
-// One tile, over one stretch of K. `row` and `column` count tiles, and the rest steps of a tile's depth.
+// A block's work: one tile, over one range of K. `row` and `column` count tiles, and `first`, `end`
+// and `past` count steps of `TileK`.
 struct Work {
   int row, column;
-  int matrix;  // it counts the splits of each batch's member too
+  int matrix;  // the batch member times the splits of K, plus this block's split
   int first, end;
   int past;  // a step that lies beyond K, where operands read nothing
 
@@ -15,7 +16,8 @@ template <int M, int N, int K, int WarpRows, int WarpColumns, int WarpDepth, int
   static constexpr int TileM = M, TileN = N, TileK = K, WarpM = WarpRows, WarpN = WarpColumns, WarpK = WarpDepth;
   static constexpr int Stages = StageCount, Cluster = ClusterBlocks;
   static constexpr int Down = M / WarpM, Across = N / WarpN, Slices = K / WarpK, Threads = 32 * Down * Across * Slices;
-  static constexpr unsigned Band = 8;  // of rows of tiles, which blocks go along to share what L2 holds
+  // Blocks go along bands of this many rows of tiles, to share what L2 holds.
+  static constexpr unsigned Band = 8;
 
   // Where this warp's part of the tile starts.
   static __device__ __forceinline__ int warp_row() { return threadIdx.x / 32 % Down * WarpM; }
@@ -33,22 +35,24 @@ template <int M, int N, int K, int WarpRows, int WarpColumns, int WarpDepth, int
   }
 };
 
-// A's part of a tile, or B's. Its rows go along M or N.
+// One operand's side of a tile: A's if `Left`, and else B's. Its rows go along M or N.
 template <class T, bool Left> struct Side {
   using Tiles = T;
   static constexpr bool IsLeft = Left;
-  static constexpr int Rows = Left ? T::TileM : T::TileN, Eighths = (Left ? T::WarpM : T::WarpN) / 8;  // a warp's, of 8 rows
+  // `Eighths` counts a warp's groups of 8 rows.
+  static constexpr int Rows = Left ? T::TileM : T::TileN, Eighths = (Left ? T::WarpM : T::WarpN) / 8;
 
   static __device__ __forceinline__ int warp_row() { return Left ? T::warp_row() : T::warp_column(); }
   static __device__ __forceinline__ int first_row(const Work& work) { return (Left ? work.row : work.column) * Rows; }
 
-  // Among a warp's registers for 16 of K, in the order that the matrix instruction takes them.
+  // The number of an 8x8 block's register among those for 16 of K, in the order that the matrix
+  // instruction takes them.
   static __device__ __forceinline__ constexpr int word(int eighth, int half) { return Left ? eighth / 2 * 4 + half * 2 + eighth % 2 : eighth * 2 + half; }
   struct Fragments { unsigned words[2 * Eighths]; };
 };
 
-// Room for a closure, which can be neither assigned nor made empty. One that has captured the
-// results of loads holds them in registers, and waits for them only when it is called.
+// Storage for a closure, which C++ can neither assign nor default-construct. A closure that has
+// captured the results of loads holds them in registers, and waits for them only when it is called.
 template <class Closure> union Pending {
   Closure finish;
   __device__ __forceinline__ Pending() {}
