@@ -47,7 +47,7 @@ def version() -> str:
     return __version__
 
 
-if not TYPE_CHECKING:  # which would then accept any name
+if not TYPE_CHECKING:  # a type checker that saw `__getattr__` would accept any name
 
     def __getattr__(name):
         no_attribute("nvfuser_direct", name, f"module 'compiler' has no attribute {name!r}")

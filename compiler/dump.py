@@ -22,7 +22,7 @@ IR = TypeVar("IR", bound=_IR)
 
 
 def dump(name: str, ir: IR) -> IR:
-    """Returns what the pass with this name gave."""
+    """Prints the IR that the pass `name` gave, if dumps are on, and returns it unchanged."""
     if os.environ.get(SETTING, "0") not in ("", "0"):
         print(f"=== after {name} ===\n{_format(ir)}\n", file=sys.stderr)
     return ir

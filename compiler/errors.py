@@ -1,4 +1,4 @@
-"""Every error that the compiler raises, and how one finds the user's line."""
+"""The compiler's exceptions, and the search for the line of user code that caused one."""
 
 from __future__ import annotations
 
@@ -63,7 +63,7 @@ class ZeroDivisorError(InputError, ZeroDivisionError):
 
 
 class OrderError(ProgramError, AssertionError):
-    """A call that the calls before it rule out."""
+    """A call that is made out of order: the calls before it rule it out."""
 
 
 class MissingError(ProgramError, NotImplementedError):
@@ -71,11 +71,11 @@ class MissingError(ProgramError, NotImplementedError):
 
 
 class MissingAttributeError(MissingError, AttributeError):
-    """The same, in a form that `hasattr` understands."""
+    """A `MissingError` from an attribute look-up, in a form that `hasattr` understands."""
 
 
 class MissingImportError(MissingError, ImportError):
-    """The same, for an import statement."""
+    """A `MissingError` from an import statement."""
 
 
 class ScheduleError(ProgramError):

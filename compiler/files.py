@@ -10,7 +10,7 @@ import platformdirs
 
 
 def cache_directory() -> Path:
-    """Built kernels, which can be deleted at any time."""
+    """The folder of built kernels, which can be deleted at any time."""
     return _home() / "kernels" if _is_moved() else platformdirs.user_cache_path("fusetune")
 
 
@@ -35,7 +35,7 @@ def _home() -> Path:
 
 
 def write_atomically(path: Path, content: bytes) -> None:
-    """Readers see the old file or the new one, even if this process is killed half way."""
+    """Writes a file so that readers see all of it or none, even if this process is killed."""
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f".{uuid.uuid4().hex}.draft")
     try:
@@ -46,6 +46,6 @@ def write_atomically(path: Path, content: bytes) -> None:
 
 
 def flaw(error: Exception) -> str:
-    """Why a file did not parse, in a line. An error's `repr` may hold the whole file."""
+    """A short account of why a file did not parse. An error's `repr` may hold the whole file."""
     text = f"it has no {error}" if isinstance(error, KeyError) else str(error)
     return text if len(text) <= 200 else f"{text[:200]}..."

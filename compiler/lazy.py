@@ -1,4 +1,4 @@
-"""`cached_property`, with no lock.
+"""A `cached_property` that takes no lock.
 
 Python 3.11's own has one lock for all instances of a class. Two properties that read each other
 then deadlock when two threads plan at once. Here, two threads may both compute a value instead.

@@ -46,9 +46,11 @@ def plan(
     allows_tf32: bool = False,
     first: Plan | None = None,
 ) -> Plan:
-    """Compiles a fusion for one call, whose `arguments` have an `ArraySpec` for each array.
+    """Compiles a fusion for one call.
 
-    `first` is the same fusion's plan for the first sizes that it ran on.
+    `arguments` has an `ArraySpec` in place of each array. `params` has any parameters that were set
+    by hand. `is_built` says whether a CUTLASS mainloop is in the cache. `first` is the same
+    fusion's plan for the first sizes that it ran on, whose kernels this plan prefers to reuse.
     """
     rules, is_built = SchedulerRules(target), functools.cache(is_built)
     fusion = prepare(fusion, arguments, allows_tf32)
@@ -70,14 +72,15 @@ def plan(
 
 
 def prepare(fusion: Fusion, arguments: Sequence[object], allows_tf32: bool = False) -> Fusion:
-    """The passes over the whole graph, after which it is what the evaluator and the tuner see."""
+    """Runs the passes over the whole graph. The evaluator and the tuner see their result."""
     dump("trace", fusion)
     # All later passes need sizes and strides. This copies the graph, so they may change it.
     fusion = dump("concretize", concretize(fusion, arguments))
-    # Before the graph is cut, so that two kernels which compute one tensor give the same bits.
+    # Approximate ops are chosen before segmentation, so that two kernels which compute the same
+    # tensor give the same bits.
     fusion = dump("mark approximations", mark_approximations(fusion))
     fusion = dump("canonicalize", canonicalize(fusion))
-    # These two follow, because only now is every matmul an op.
+    # These two need every matmul to be a matmul op, which canonicalization ensures.
     fusion = dump("mark tf32", mark_tf32(fusion, allows_tf32))
     return dump("merge repeats", merge_repeated_launches(fusion))
 
@@ -85,7 +88,10 @@ def prepare(fusion: Fusion, arguments: Sequence[object], allows_tf32: bool = Fal
 def plan_whole(
     fusion: Fusion, arguments: Sequence[object], target: Target, scheduler: str, params: Params
 ) -> Plan:
-    """Compiles a fusion as one segment: for that scheduler, or `AS_SCHEDULED` by the user."""
+    """Compiles a fusion as one segment, with the named scheduler.
+
+    If `scheduler` is `AS_SCHEDULED`, the loops of the user's manual schedule are kept.
+    """
     keep_schedule = scheduler == AS_SCHEDULED
     fusion = dump("concretize", concretize(fusion, arguments, keep_schedule))
     fusion = dump("mark approximations", mark_approximations(fusion))
@@ -97,7 +103,7 @@ def plan_whole(
 def _launching(
     fusion: Fusion, target: Target, segments: list[Segment], choices: list[Choice]
 ) -> Plan:
-    """The last passes, which make one launch program of the segments' own."""
+    """Runs the last passes, which join the segments' programs and plan the memory."""
     parts = [(each, choice.program) for each, choice in zip(segments, choices, strict=True)]
     assembled = dump("assemble", assemble(fusion, parts))
     program = dump("plan memory", plan_memory(assembled))
@@ -106,16 +112,16 @@ def _launching(
 
 @dataclass(frozen=True)
 class Plan:
-    """Everything is decided and all source is generated, but nothing is built yet."""
+    """A fusion as compiled for one kind of call. All source is generated, but none is built."""
 
     fusion: Fusion
     target: Target
     segments: list[Segment]
-    choices: list[Choice]  # for each of those
+    choices: list[Choice]  # one for each segment
     assembled: Program  # before its memory is planned, so that a larger program can include it
     program: Program
 
     @property
     def awaited(self) -> list[Mainloop]:
-        """The mainloops that a better plan needs, and that are not built."""
+        """The CUTLASS mainloops that are not built yet, and that a faster plan would use."""
         return [choice.awaits for choice in self.choices if choice.awaits]

@@ -8,7 +8,10 @@ __all__ = ["python_scalar_to_nvfuser_dtype", "torch_dtype_to_nvfuser_dtype"]
 
 
 def torch_dtype_to_nvfuser_dtype(dtype: object) -> DataType:
-    """It takes `bool`, `int`, `float` and `complex` too, and raises a `KeyError` for all else."""
+    """The `DataType` of a `torch.dtype`, or of `bool`, `int`, `float` or `complex`.
+
+    Raises `KeyError` for anything else.
+    """
     for kind in (bool, int, float, complex):
         if dtype is kind:
             return DataType.of_number(kind())

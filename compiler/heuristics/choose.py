@@ -1,4 +1,8 @@
-"""Decides where a segment's parameters come from: a person, the tuner, a model or the rule."""
+"""Chooses a segment's scheduler and parameters.
+
+In order of preference, they are set by hand, stored by the tuner, predicted by a learned model, or
+picked by the scheduler's own heuristic, which is called the rule.
+"""
 
 from __future__ import annotations
 
@@ -33,23 +37,24 @@ _Report: TypeAlias = Callable[[str], None]
 
 @dataclass(frozen=True)
 class Choice:
-    """How one segment runs."""
+    """How one segment runs: its scheduler, its parameters and the resulting launch program."""
 
     scheduler: str
     params: Params
     origin: Origin
     program: Program
-    fallback: str | None = None  # why stored parameters or a model are not what was used
-    awaits: Mainloop | None = None  # which a better choice needs, and which is not built
+    fallback: str | None = None  # why tuned parameters or a model's prediction were passed over
+    awaits: Mainloop | None = None  # an unbuilt CUTLASS mainloop that a better choice needs
     refusals: Mapping[str, str] = field(default_factory=dict)  # why other schedulers declined
 
 
 def choose(
     problem: Problem, manual: Params | None, is_built: IsBuilt, first: Sequence[Choice] = ()
 ) -> Choice:
-    """The most preferred choice that can run at once. Only one made by hand waits for CUTLASS.
+    """Schedules a problem with the most preferred candidate that needs no slow build.
 
-    `first` is what the same fusion ran at its first sizes, if it has run.
+    Parameters that are set by hand are always used, even if the call must then wait for a CUTLASS
+    mainloop. `first` has the choices of the same fusion's first plan, if it has run before.
     """
     if manual is not None:
         return by_name(problem, _name_for(problem, manual), manual)
@@ -73,7 +78,7 @@ def choose(
 
 
 def library_stands_in_for(problem: Problem, is_built: IsBuilt) -> Mainloop | None:
-    """The mainloop that a segment waits for, if the library multiplies until that is built."""
+    """The unbuilt mainloop that a segment waits for, if the library runs its matmul meanwhile."""
     point, _, awaited = next(_runnable(problem, is_built, lambda _: None))
     return awaited if point.kernel == support.LIBRARY else None
 
@@ -83,13 +88,17 @@ def schedule(problem: Problem, point: Point) -> Program:
 
 
 def mainloop_of(problem: Problem, point: Point) -> Mainloop | None:
+    """The CUTLASS mainloop that a candidate needs, if any."""
     return scheduler_of(point).space(problem).mainloop(point.params)
 
 
 def _runnable(
     problem: Problem, is_built: IsBuilt, report: _Report
 ) -> Iterator[tuple[Point, Origin, Mainloop | None]]:
-    """The candidates that need no build, the best first, each with what a better one waits for."""
+    """Yields the candidates that need no slow build, the most preferred first.
+
+    With each come its origin, and the unbuilt mainloop of the best candidate skipped before it.
+    """
     awaited = None
     for point, origin in _preferences(problem, report):
         if (mainloop := mainloop_of(problem, point)) is None or is_built(mainloop):
@@ -99,6 +108,7 @@ def _runnable(
 
 
 def _preferences(problem: Problem, report: _Report) -> Iterator[tuple[Point, Origin]]:
+    """Yields candidates from the most preferred down: tuned, learned, the rule's, then all."""
     try:
         if stored := _tuned(problem):
             yield stored, "tuned"
@@ -112,9 +122,10 @@ def _preferences(problem: Problem, report: _Report) -> Iterator[tuple[Point, Ori
 def _without_a_new_kernel(
     problem: Problem, point: Point, first: Sequence[Choice]
 ) -> Program | None:
-    """A predicted point's program, unless it is a pointwise kernel that the fusion has not built.
+    """A predicted candidate's program, or None if it would build yet another pointwise kernel.
 
-    One such kernel serves most shapes, so a model may add only one to the few that the rule uses.
+    One pointwise kernel serves most shapes, and a new shape should seldom wait for a build. So a
+    prediction that differs from the rule is used only if the fusion's first plan has its kernel.
     """
     if point.scheduler != pointwise.NAME or point.params == pointwise.default(problem):
         return schedule(problem, point)
@@ -138,6 +149,7 @@ def predictions(problem: Problem, report: _Report = lambda _: None) -> list[Poin
 
 
 def by_rule(problem: Problem) -> Choice:
+    """Schedules a problem as the rule would, ignoring tuned parameters and models."""
     point = _rule(problem)
     return Choice(point.scheduler, point.params, "rule", schedule(problem, point))
 
@@ -158,7 +170,7 @@ def _tuned(problem: Problem) -> Point | None:
 
 
 def why_unusable(problem: Problem, stored: tuned.Tuned) -> str | None:
-    """Why stored parameters no longer fit their scheduler as it is now."""
+    """Why tuned parameters do not fit the current version of their scheduler, or None."""
     if not is_current(stored.scheduler, stored.scheduler_version):
         return "that scheduler has changed"
     try:
@@ -169,7 +181,7 @@ def why_unusable(problem: Problem, stored: tuned.Tuned) -> str | None:
 
 
 def by_name(problem: Problem, name: str, manual: Params) -> Choice:
-    """The scheduler with this name, whose rule fills in the parameters that are left out."""
+    """Schedules a problem with the named scheduler, which fills in the parameters left out."""
     if reason := refusals(problem).get(name):
         raise ScheduleError(f"{name} declined: {reason}")
     scheduler = _meant_by(problem, name, manual)
@@ -185,7 +197,11 @@ def by_name(problem: Problem, name: str, manual: Params) -> Choice:
 
 
 def _meant_by(problem: Problem, name: str, manual: Params) -> Scheduler:
-    """Of the schedulers with one name: `kernel` decides, or else the other names, then the rule."""
+    """Which of the schedulers that share a name the manual parameters are meant for.
+
+    The parameter `kernel` decides, if it is given. Otherwise it is one that has all the given
+    parameters, and the rule's choice if that has them or none does.
+    """
     if KERNEL_PARAMETER in manual:
         return scheduler_of(Point(name, manual))
     by_rule = scheduler_of(Point(name, defaults(problem)[name]))

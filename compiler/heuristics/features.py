@@ -1,4 +1,8 @@
-"""What learning knows of a problem and its candidates: plain numbers, which records can hold."""
+"""Turns a problem and its candidates into the table of features that a learned model reads.
+
+The tuner's records hold only a problem's features and each trial's parameters. A candidate's
+features are derived from those, so one can be added or corrected without measuring again.
+"""
 
 from __future__ import annotations
 
@@ -22,7 +26,9 @@ Table: TypeAlias = Mapping[str, NDArray[Any]]
 
 @dataclass(frozen=True)
 class ProblemFeatures:
-    defaults: Mapping[str, Params]  # of each scheduler that accepts it, in their order
+    """All that a model needs to know of a problem, as plain data that a record can hold."""
+
+    defaults: Mapping[str, Params]  # the rule's parameters for each accepting scheduler, in order
     counts: Features
 
     @staticmethod
@@ -42,15 +48,21 @@ class ProblemFeatures:
 
     @property
     def rule(self) -> Point:
+        """The candidate that the rule picks."""
         return Point(*next(iter(self.defaults.items())))
 
     @property
     def lead(self) -> str:
-        """The scheduler whose model decides: the first that has parameters."""
+        """The scheduler whose model ranks the candidates: the first that has parameters."""
         return next((name for name, params in self.defaults.items() if params), self.rule.scheduler)
 
     def table(self, points: Sequence[Point]) -> Table:
-        """The problem's features and each point's traits, as columns. NaN stands for none."""
+        """A table with a row for each candidate, and a column for each feature.
+
+        It has the problem's features, the candidate's parameters and features, and their ratios to
+        those of the rule's candidate, named `.../rule`. `changes` counts the parameters that differ
+        from the rule's. NaN stands for a feature that a candidate lacks.
+        """
         usual = {
             name: self._candidate_features(Point(name, own)) for name, own in self.defaults.items()
         }
@@ -75,7 +87,7 @@ class ProblemFeatures:
         return {"scheduler": point.scheduler, **point.params, **derived}
 
     def distance(self, other: Features) -> float:
-        """From another problem's features, in doublings."""
+        """How unlike another problem this is: the sum of its features' absolute log2 ratios."""
         if other.keys() != self.counts.keys():
             return math.inf
         return sum(abs(math.log2((1 + a) / (1 + other[name]))) for name, a in self.counts.items())

@@ -20,7 +20,8 @@ class SchedulerRules:
 
     def fits(self, fusion: Fusion) -> bool:
         problem = Problem(fusion, self.target)
-        # One of the reduction schedulers takes whatever passes their survey. To find which is slow.
+        # If the survey succeeds, one of the two reduction schedulers accepts the segment. Finding
+        # out which one is slow, and is not needed here.
         is_surveyed = not isinstance(survey(problem), str)
         return is_surveyed or any(each.why_declined(problem) is None for each in SCHEDULERS)
 
@@ -28,6 +29,9 @@ class SchedulerRules:
         return support.why_no_kernel(Problem(fusion, self.target))
 
     def prologue_gain(self, fusion: Fusion) -> float:
-        """A small matmul takes any prologue, since a launch would cost more than the work."""
+        """The microseconds that a matmul saves by computing its operands in its own kernel.
+
+        A small matmul fuses any prologue, since another launch would cost more than the work.
+        """
         problem = Problem(fusion, self.target)
         return math.inf if policy.is_small(problem) else policy.mma_gain(problem)

@@ -2,6 +2,10 @@
 
 A model is a list of rules. Each adds to the cost of the candidates that meet all its conditions,
 and the cheapest candidate is the prediction. Costs are in percent of a problem's time.
+
+A model scores the problem's own candidates instead of predicting parameters. So it cannot pick an
+invalid one, it learns from every trial and not only from the winners, and its ranking can guide the
+tuner's search.
 """
 
 from __future__ import annotations
@@ -34,7 +38,9 @@ _COMPARISONS = {"<=": operator.le, ">": operator.gt, "is": operator.eq}
 
 
 class Condition(NamedTuple):
-    name: str  # of a feature or a trait
+    """A comparison of one feature with a constant."""
+
+    name: str  # of a column in the table of features
     comparison: str
     value: float | str
 
@@ -43,7 +49,7 @@ class Condition(NamedTuple):
         return f"{self.name} {self.comparison} {value}"
 
     def holds(self, table: Table) -> NDArray[np.bool_] | bool:
-        """For each candidate. Never for one that has no such trait."""
+        """Whether each candidate meets the condition. One that lacks the feature does not."""
         column = table.get(self.name)
         if column is None or (column.dtype == object) != (self.comparison == "is"):
             return False
@@ -53,6 +59,8 @@ class Condition(NamedTuple):
 
 @dataclass(frozen=True)
 class Rule:
+    """A cost that is added to each candidate which meets all the conditions."""
+
     cost: float
     conditions: tuple[Condition, ...]
 
@@ -62,17 +70,20 @@ class Rule:
 
 @dataclass(frozen=True)
 class Model:
+    """A list of rules, with a summary of the trials that it was fitted to."""
+
     versions: Mapping[str, int]  # of the schedulers whose trials it was fitted to
-    problems: int  # how many those were of
-    ranges: Mapping[str, Sequence[int]]  # the least and the most of each of their features
+    problems: int  # how many problems those trials covered
+    ranges: Mapping[str, Sequence[int]]  # the minimum and maximum of each problem feature
     rules: tuple[Rule, ...]
     kernels: tuple[str, ...] = ()  # the values of the parameter `kernel` among its trials
 
     def knows(self, point: Point) -> bool:
+        """Whether the model was fitted to trials of this candidate's scheduler and kernel."""
         return point.scheduler in self.versions and point.kernel in (None, *self.kernels)
 
     def covers(self, features: Features) -> bool:
-        """Whether no feature is more than a factor of two beyond those that it has seen."""
+        """Whether each feature is within a factor of two of the range seen in training."""
         return all(
             low / 2 <= features.get(name, low) <= 2 * high
             for name, (low, high) in self.ranges.items()
@@ -87,14 +98,14 @@ class Model:
         return total.round(3)
 
     def rank(self, features: ProblemFeatures, points: Sequence[Point]) -> list[Point]:
-        """The best first, of the kinds that it has seen. Equals keep their order."""
+        """The candidates that the model `knows`, the cheapest first. Ties keep their order."""
         known = [point for point in points if self.knows(point)]
         if not known:
             return []
         return [known[place] for place in self.costs(features.table(known)).argsort(kind="stable")]
 
     def as_json(self) -> bytes:
-        """With a line for each rule, so that a change can be read."""
+        """The model's file, with a line for each rule so that its diffs are readable."""
         head = {"format": FORMAT, "versions": self.versions, "problems": self.problems}
         head |= {"kernels": self.kernels} if self.kernels else {}
         fields = [f"{json.dumps(name)}: {json.dumps(value)}" for name, value in head.items()]
@@ -104,7 +115,7 @@ class Model:
 
 
 def own_path(device: str, scheduler: str) -> Path:
-    """`device` is a target's folder."""
+    """Where a model that the user has trained is kept. `device` is a `Target.folder`."""
     return learned_directory() / device / f"{scheduler}.json"
 
 
@@ -113,15 +124,17 @@ def shipped_path(arch: str, scheduler: str) -> Path:
 
 
 def exist_for(target: Target) -> bool:
+    """Whether a target has a folder of models, either the user's or shipped."""
     return (
         os.path.isdir(learned_directory() / target.folder) or (SHIPPED / f"{target.arch}").exists()
     )
 
 
 def model_for(target: Target, features: ProblemFeatures) -> tuple[Model | None, str | None]:
-    """The user's own, unless the problem is unlike all that it saw and there is a shipped one.
+    """The model to use for a problem, and the reason if a model's file was unusable.
 
-    With it comes the reason why any was passed over that cannot be used.
+    The user's own model is preferred. The shipped one takes over where that does not cover the
+    problem's features.
     """
     paths = [own_path(target.folder, features.lead)]
     paths += [shipped_path(target.arch, features.lead)] if target.arch else []
@@ -136,6 +149,7 @@ def model_for(target: Target, features: ProblemFeatures) -> tuple[Model | None, 
 
 
 def load(path: Path) -> Model | None:
+    """The model in a file, or None if there is no file. Raises `UnreadableError` if unusable."""
     try:
         model = _parse(path.read_bytes())
     except (FileNotFoundError, NotADirectoryError):

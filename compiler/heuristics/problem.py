@@ -26,8 +26,8 @@ class Target:
     cache_bytes: int = 0
     shared_bytes: int = 227 * 1024  # the most that a block may have
     has_clusters: bool = True
-    has_mma: bool = True  # the instructions of the generated matmul kernel
-    largest_cluster: int = 8  # of blocks, if it has clusters
+    has_mma: bool = True  # whether it has the instructions of the generated matmul kernel
+    largest_cluster: int = 8  # in blocks, if it has clusters
 
     @property
     def cluster_limit(self) -> int:
@@ -42,6 +42,7 @@ class Target:
 
     @property
     def folder(self) -> str:
+        """The name, made safe for use as a folder's."""
         return re.sub(r"[^\w-]+", "_", self.name)
 
 
@@ -58,23 +59,28 @@ class Problem:
 
     @cached_property
     def fusion(self) -> Fusion:
+        """The segment after common subexpression elimination."""
         return merge_repeated_arithmetic(self.as_written)
 
     @cached_property
     def parts(self) -> Parts | None:
+        """The segment with an output for each part of a large `cat` or sum of pads, if that pays.
+
+        In one loop nest under predicates, every element would compute every part.
+        """
         return split_outputs(self.fusion)
 
     @cached_property
     def as_reduction(self) -> Problem:
-        """For a segment with a matmul: the same with a sum in its place."""
+        """The same problem, with its matmul rewritten as a sum of products."""
         return Problem(as_reduction(self.fusion), self.target)
 
     @cached_property
     def description(self) -> list[str]:
-        """The graph, sizes and strides, a line a value.
+        """The graph, sizes and strides as text, with a line for each input, op and output.
 
-        Users' stored results are found by the hash of this, so it is a stored format. The printer
-        is free to change, and is not used here.
+        Users' stored results are found by the hash of this text, so it must not change. That is why
+        it does not use the IR printer, which may.
         """
         numbers: dict[Value, int] = {}
 
@@ -105,7 +111,7 @@ class Problem:
 
     @property
     def name(self) -> str:
-        """The key, with a hint for people in front of it."""
+        """A name for people to read: the ops, the first output's shape and dtype, and the key."""
         output = self.as_written.outputs[0]
         shape = "x".join(map(str, output.shape)) or "scalar"
         return f"{fusion_label(self.as_written)}-{shape}-{output.dtype.value}-{self.key}"

@@ -1,4 +1,4 @@
-"""The schedulers in their order, and which of them take a problem."""
+"""The list of schedulers, in order of preference, and which of them accept a problem."""
 
 from __future__ import annotations
 
@@ -10,8 +10,8 @@ from compiler.heuristics.schedulers.matmul import cutlass, library, matvec, mma
 from compiler.heuristics.schedulers.reduction import normalization, reduction
 from compiler.heuristics.space import KERNEL_PARAMETER, Params, Point
 
-# The rule picks the first that accepts a segment, and is preferred. The tuner tries all that
-# accept.
+# The rule picks the first that accepts a segment and whose space `is_preferred`. The tuner tries
+# all that accept it.
 SCHEDULERS: tuple[Scheduler, ...] = (
     expr_eval,
     no_op,
@@ -40,11 +40,12 @@ def version_of(name: str) -> int:
 
 
 def is_current(name: str, version: int) -> bool:
+    """Whether a stored version number is that of the named scheduler in this release."""
     return any(version == each.VERSION for each in named(name))
 
 
 def scheduler_of(point: Point) -> Scheduler:
-    """The one that a point's parameters are for."""
+    """The scheduler that a candidate is for, by its name and its parameter `kernel`."""
     group = named(point.scheduler)
     for scheduler in group:
         if scheduler.KERNEL in (None, point.kernel):
@@ -58,19 +59,19 @@ def accepting(problem: Problem) -> list[Scheduler]:
 
 
 def refusals(problem: Problem) -> dict[str, str]:
-    """For each name whose schedulers all decline, the reason of the first."""
+    """Maps each public name whose schedulers all decline a problem to the first one's reason."""
     reasons = {name: [each.why_declined(problem) for each in named(name)] for name in names()}
     return {name: own[0] for name, own in reasons.items() if own[0] and all(own)}
 
 
 def defaults(problem: Problem) -> dict[str, Params]:
-    """The rule's parameters for each name that accepts a problem. The first is the default."""
+    """The rule's parameters for each name that accepts a problem. The rule runs the first."""
     preferred = (each for each in accepting(problem) if each.space(problem).is_preferred)
     return {each.NAME: each.default(problem) for each in preferred}
 
 
 def candidates(problem: Problem) -> list[Point]:
-    """All that the tuner and a learned model choose from, with the rule's choice first."""
+    """All the candidates that the tuner and a model choose from, with the rule's choice first."""
     rules = defaults(problem)
     points = (
         Point(scheduler.NAME, params)

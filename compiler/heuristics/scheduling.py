@@ -18,14 +18,14 @@ from compiler.launch.builder import no_work, single_launch
 from compiler.passes.segments import Segment
 
 SegmentParams: TypeAlias = Mapping[int, Params]  # by the numbers that `explain` gives segments
-AS_SCHEDULED = "manual"  # stands for a scheduler's name, where the user has made the loops
+AS_SCHEDULED = "manual"  # takes the place of a scheduler's name, for a manual schedule
 _MOST_OPS_LISTED = 6
 
 
 def asks_for_prologues(segments: Sequence[Segment], params: SegmentParams) -> bool:
     """Whether `kernel="mma"` is given for a segment that has no matmul.
 
-    That asks for every matmul to compute its own operands, as only the generated kernel can.
+    That is a request to fuse prologues into their matmuls, which only the generated kernel can do.
     """
     asked = (n for n, own in params.items() if own.get(KERNEL_PARAMETER) == MMA)
     return any(n in range(len(segments)) and not segments[n].has_matmul for n in asked)
@@ -34,7 +34,7 @@ def asks_for_prologues(segments: Sequence[Segment], params: SegmentParams) -> bo
 def waiting_segments(
     segments: Sequence[Segment], target: Target, params: SegmentParams, is_built: IsBuilt
 ) -> Callable[[int], bool]:
-    """A test of whether the library multiplies in a segment, only until a kernel is built."""
+    """A predicate on segment numbers: whether the library stands in for an unbuilt mainloop."""
     return lambda number: (
         number not in params
         and bool(library_stands_in_for(Problem(segments[number].fusion, target), is_built))
@@ -48,6 +48,7 @@ def schedule_segments(
     is_built: IsBuilt,
     first: Sequence[Choice],
 ) -> list[Choice]:
+    """Chooses how each segment runs. `first` has the choices of the fusion's first plan."""
     for number in params:
         if number not in range(len(segments)):
             listing = _listing(segments, target)
@@ -70,7 +71,7 @@ def schedule_segments(
 
 
 def schedule_whole(segment: Segment, target: Target, scheduler: str, params: Params) -> Choice:
-    """A whole fusion as one segment: by the scheduler with this name, or else `AS_SCHEDULED`."""
+    """Schedules a fusion as one segment, with the named scheduler or `AS_SCHEDULED` by hand."""
     fusion = segment.fusion
     if scheduler != AS_SCHEDULED:
         problem = Problem(fusion, target)
@@ -82,7 +83,7 @@ def schedule_whole(segment: Segment, target: Target, scheduler: str, params: Par
 
 
 def _listing(segments: Sequence[Segment], target: Target) -> str:
-    """The segments, for an error about parameters that fit none of them."""
+    """A list of the segments, for the error about parameters that do not fit."""
     lines = [f"the fusion's segments are these {len(segments)}, as `explain` shows them:"]
     for number, segment in enumerate(segments):
         ops = list(dict.fromkeys(op.name for op in segment.fusion.operations()))

@@ -17,7 +17,7 @@ Family: TypeAlias = tuple[str, frozenset[str]]  # a scheduler, and the names of 
 
 @dataclass(frozen=True)
 class Point:
-    """One candidate for a problem."""
+    """One candidate for a problem: a scheduler's name, and values for its parameters."""
 
     scheduler: str
     params: Params
@@ -31,13 +31,13 @@ class Point:
 
     @property
     def family(self) -> Family:
-        """Points of one family differ only in their values."""
+        """The scheduler and its parameters' names. Points of a family differ only in values."""
         return self.scheduler, frozenset(self.params)
 
 
 @dataclass(frozen=True)
 class Knob:
-    """One parameter. Integers are listed in order, so that neighbours behave alike."""
+    """A parameter and its values. Integers are in order, so that neighbours behave alike."""
 
     name: str
     values: tuple[Setting, ...]
@@ -45,7 +45,7 @@ class Knob:
 
 @dataclass(frozen=True)
 class Space:
-    """One scheduler's parameters, for one problem."""
+    """One scheduler's search space for one problem."""
 
     knobs: tuple[Knob, ...] = ()
     constraint: Callable[[Params], str | None] = lambda _: None  # why a combination is invalid
@@ -54,9 +54,9 @@ class Space:
     complete: Callable[[Params], Params] | None = None
     # The tuner measures these right after the default, even if they are not on the shortlist.
     baselines: Callable[[], list[Params]] = list
-    # What some parameters need that is too slow to build for a call to wait.
+    # The CUTLASS mainloop that some parameters need, which is too slow to build during a call.
     mainloop: Callable[[Params], Mainloop | None] = lambda _: None
-    is_preferred: bool = True  # by the rule, over the other schedulers of the same name
+    is_preferred: bool = True  # whether the rule picks it among the schedulers of its name
 
     def why_invalid(self, params: Params) -> str | None:
         return why_out_of_range(self.knobs, params) or self.constraint(params)
@@ -68,6 +68,7 @@ class Space:
 
 
 def why_out_of_range(knobs: tuple[Knob, ...], params: Params) -> str | None:
+    """Why `params` is not exactly one allowed value for each knob, or None."""
     if set(params) != set(names := [knob.name for knob in knobs]):
         return f"the parameters are {names}, not {list(params)}"
     for knob in knobs:

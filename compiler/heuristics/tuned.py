@@ -20,6 +20,8 @@ class UnreadableError(Exception):
 
 @dataclass(frozen=True)
 class Tuned:
+    """The tuner's winner for one problem, with its scheduler's version at that time."""
+
     scheduler: str
     scheduler_version: int
     params: Params
@@ -42,12 +44,16 @@ def save(problem: Problem, tuned: Tuned) -> None:
 
 
 def install(device: str, key: str, tuned: Tuned, description: Sequence[str]) -> None:
-    """`device` is a target's folder, and `description` tells people what the problem is."""
+    """Writes the tuned parameters of the problem with this key.
+
+    `device` is a `Target.folder`. `description` only tells people what the problem is.
+    """
     content = {"format": FORMAT, **asdict(tuned), "problem": description}
     write_atomically(_path(device, key), json.dumps(content, indent=1).encode())
 
 
 def load(problem: Problem) -> Tuned | None:
+    """A problem's tuned parameters, if any. Raises `UnreadableError` for an unusable file."""
     path = path_for(problem)
     try:
         content = json.loads(path.read_bytes())

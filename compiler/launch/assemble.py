@@ -11,7 +11,11 @@ from compiler.passes.segments import Segment
 
 
 def assemble(fusion: Fusion, parts: Sequence[tuple[Segment, Program]]) -> Program:
-    """All that may refuse the call comes first, so that a refused call has written nothing."""
+    """The launch program of a whole fusion, from each segment and its program.
+
+    Scalar arithmetic and the checks of arguments come before any launch, so that a call which they
+    refuse has written nothing.
+    """
     builder = ProgramBuilder(fusion.inputs)
     read = dict.fromkeys(value for segment, _ in parts for value in segment.inputs)
     if scalars := tuple(value for value in read if isinstance(value, Scalar)):
@@ -30,7 +34,7 @@ def assemble(fusion: Fusion, parts: Sequence[tuple[Segment, Program]]) -> Progra
 
 
 def _given_numbers(scalars: Sequence[Scalar]) -> tuple[Scalar, ...]:
-    """The fusion's inputs that these are, or are computed from."""
+    """The fusion's scalar inputs that are among `scalars`, or that those are computed from."""
     involved = [*scalars, *(value for op in operations_for(scalars) for value in op.inputs)]
     return tuple(
         value
@@ -40,7 +44,7 @@ def _given_numbers(scalars: Sequence[Scalar]) -> tuple[Scalar, ...]:
 
 
 def _scalar_divisors(fusion: Fusion) -> list[Scalar]:
-    """The numbers that integer tensors are divided by, unless they are constants other than 0."""
+    """The scalars that integer tensors are divided by, except for nonzero constants."""
     divisors = dict.fromkeys(
         op.integer_divisor
         for op in fusion.operations()

@@ -25,6 +25,8 @@ from compiler.launch.program import (
 
 
 class ProgramBuilder:
+    """Collects a program's steps, and tracks the slot that holds each value of the graph."""
+
     def __init__(self, inputs: Sequence[Value]) -> None:
         self._inputs = tuple(map(_slot_for, inputs))
         self._slots = dict(zip(inputs, self._inputs, strict=True))
@@ -37,7 +39,7 @@ class ProgramBuilder:
         return Program(self._inputs, tuple(self._steps), slots, updated)
 
     def slot(self, value: Value) -> Slot:
-        """Where a value is. A tensor that is new here is allocated, or viewed in its base."""
+        """The slot that holds a value. A tensor's first use adds its `Allocate` or `View` step."""
         if value not in self._slots:
             tensor, slot = as_tensor(value), _slot_for(value)
             if tensor.is_view:
@@ -50,7 +52,7 @@ class ProgramBuilder:
     def launch(
         self, kernel: Launchable, inputs: Sequence[Value], outputs: Sequence[Tensor]
     ) -> None:
-        """Adds a launch, on the values that stand for the inputs and outputs of its fusion."""
+        """Adds a launch. `inputs` and `outputs` correspond to those of the kernel's own fusion."""
         operands, own = tuple(map(self.slot, inputs)), kernel.fusion
         for update, target in own.updates().items():
             written = operands[own.inputs.index(target)]
@@ -73,12 +75,13 @@ class ProgramBuilder:
         results: Sequence[Value] = (),
         returns_sequence: bool = False,
     ) -> None:
+        """Adds an `Extern` step, whose results get slots of their own."""
         slots = tuple(map(_slot_for, results))
         self._steps.append(Extern(callee, tuple(args), slots, returns_sequence=returns_sequence))
         self._slots.update(zip(results, slots, strict=True))
 
     def by_library(self, op: Operation, in_pieces: bool = False) -> None:
-        """Has the array library compute a matmul, an extern op or a view."""
+        """Adds the steps in which the array library computes a matmul, an extern op or a view."""
         operands = list(map(self.slot, op.tensor_inputs))
         if op.is_matmul:
             a, b = map(self._in_order, operands, operand_orders(op))
@@ -87,7 +90,7 @@ class ProgramBuilder:
             self.call(routine, (a, b, bias, self.slot(op.output)))
         elif op.is_extern:
             self.call(op, operands, op.outputs, returns_sequence=True)
-        elif op.name == "contiguous":  # of a tensor that is so already
+        elif op.name == "contiguous":  # its operand is contiguous already
             self._slots[op.output] = operands[0]
         else:
             result = self._slots[op.output] = _slot_for(op.output)
@@ -97,7 +100,7 @@ class ProgramBuilder:
         """A matmul's operand, with its last two axes swapped if `order` has them so."""
         if order == sorted(order):
             return operand
-        # With PyTorch, these take less time than `permute` does.
+        # In PyTorch, `T` and `swapaxes` have less overhead than `permute`.
         swap = operator.attrgetter("T") if len(order) == 2 else _SWAP_LAST_TWO
         self._view(swapped := Slot(), operand, swap)
         return swapped

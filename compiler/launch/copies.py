@@ -18,9 +18,10 @@ from compiler.launch.program import (
 
 
 def with_copied_inputs(program: Program, places: Collection[int]) -> Program:
-    """A copy has its input's strides and alignment, so the kernels stay as they are.
+    """The program, changed to first copy the inputs at `places` and then read the copies.
 
-    A view of an input that is only returned is still a view of the caller's own array.
+    A copy has its input's strides and alignment, so the kernels stay as they are. A view of an
+    input that is only returned is still a view of the caller's own array.
     """
     copies = {program.inputs[n]: Slot(program.inputs[n].spec) for n in sorted(places)}
     returned, steps = set(slots_in(program.outputs)), list[Step]()

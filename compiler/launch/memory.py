@@ -42,6 +42,8 @@ def plan_memory(program: Program, frees_inputs: bool = False) -> Program:
 
 
 class _Lifetimes:
+    """The liveness of a program's slots: the steps that define and last use each."""
+
     def __init__(self, program: Program) -> None:
         self.bases: dict[Slot, Slot] = {}  # for each view, the array whose memory it is
         self.made_at: dict[Slot, int] = {}
@@ -64,7 +66,7 @@ class _Lifetimes:
         return self.bases.get(slot, slot)
 
     def dies_at(self, slot: Slot, place: int) -> bool:
-        """Whether a slot has its own memory, which nothing can see after this step."""
+        """Whether a slot owns its memory, and nothing can read that after the step at `place`."""
         is_owned = slot not in self.bases and slot not in self._pinned
         return is_owned and self.last_use[slot] == place
 

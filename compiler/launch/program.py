@@ -31,6 +31,8 @@ class Slot:
 
 @dataclass(frozen=True)
 class Allocate:
+    """Makes an uninitialized array with the layout of `result`."""
+
     result: Slot
     reuses: Slot | None = None  # an array whose memory it takes over, in place of new memory
 
@@ -41,7 +43,7 @@ class View:
 
     result: Slot
     base: Slot
-    offset: int  # in elements, from the base's first
+    offset: int  # in elements, from the base's first element
 
 
 @dataclass(frozen=True)
@@ -54,7 +56,7 @@ class Launch:
 
 
 class Routine(enum.Enum):
-    """A function that each array library has its own form of. The value is the method's name."""
+    """A function that every array library implements. The value names the `Library` method."""
 
     MATMUL = "matmul"
     MATMUL_IN_PIECES = "matmul_in_pieces"
@@ -74,7 +76,7 @@ class ScalarArithmetic:
     results: tuple[Scalar, ...]
 
 
-# An `Operation` is one of an extern op.
+# An `Operation` here is an extern op, such as a sort, which the array library computes.
 Callee: TypeAlias = Routine | Operation | ScalarArithmetic | Callable[..., Any]
 
 
@@ -86,9 +88,10 @@ class Extern:
     args: tuple[Argument, ...]
     results: tuple[Slot, ...] = ()
     kwargs: Mapping[str, Argument] = field(default_factory=dict)
-    returns_sequence: bool = False  # of its results, and not its one result as it is
+    returns_sequence: bool = False  # whether the callee returns a sequence, and not a bare result
     is_view: bool = False  # whether it reads no data, and only gives a view of its first argument
-    # Arguments and results that may share memory in ways that the program does not show.
+    # Arguments and results that may alias in ways that the program does not show. The memory
+    # planner never lets a kernel write over them.
     pins: tuple[Slot, ...] = ()
 
     @property
@@ -98,6 +101,8 @@ class Extern:
 
 @dataclass(frozen=True)
 class Free:
+    """Drops the program's references to some slots, so that their memory can be reused."""
+
     slots: tuple[Slot, ...]
 
 
@@ -106,6 +111,8 @@ Step: TypeAlias = Allocate | View | Launch | Extern | Free
 
 @dataclass(frozen=True)
 class Program:
+    """A straight-line list of steps that computes `outputs` from `inputs`."""
+
     inputs: tuple[Slot, ...]
     steps: tuple[Step, ...]
     outputs: tuple[Argument, ...]
@@ -114,12 +121,12 @@ class Program:
 
     @property
     def kernels(self) -> list[Launchable]:
-        """What a compiler must build before it can run, in the order of their launches."""
+        """The kernels that it launches, in order. Each must be built before it can run."""
         return [step.kernel for step in self.steps if isinstance(step, Launch)]
 
     @property
     def mainloops(self) -> list[Mainloop]:
-        """The parts of its kernels that are too slow to build for a call to wait."""
+        """The CUTLASS mainloops of its kernels, which are too slow to build during a call."""
         return [each.mainloop for each in self.kernels if isinstance(each, Gemm)]
 
     @property
@@ -128,7 +135,7 @@ class Program:
 
     @property
     def library_calls(self) -> list[Extern]:
-        """The calls in which the array library does a fusion's work."""
+        """The steps in which the array library does real work: matmuls, copies and extern ops."""
         return [
             step
             for step in self.externs
@@ -136,7 +143,10 @@ class Program:
         ]
 
     def inlined(self, operands: Sequence[Slot]) -> tuple[list[Step], list[Argument]]:
-        """Its steps and outputs on another program's slots, with new ones for all that it makes."""
+        """Its steps and outputs, renamed for inlining into another program.
+
+        `operands` replace its inputs, and every other slot is replaced by a fresh one.
+        """
         renamed = dict(zip(self.inputs, operands, strict=True))
 
         def rename(slot: Slot) -> Slot:
@@ -146,7 +156,7 @@ class Program:
 
 
 def map_slots(argument: Argument, function: Callable[[Slot], object]) -> Argument:
-    """The same argument, with what `function` gives in the place of each slot."""
+    """A copy of an argument, in which each slot is replaced by `function(slot)`."""
     if isinstance(argument, Slot):
         return function(argument)
     if isinstance(argument, list):
@@ -186,7 +196,7 @@ def results_of(step: Step) -> tuple[Slot, ...]:
 
 
 def renaming(step: Step, rename: Callable[[Slot], Slot]) -> Step:
-    """The same step on other slots."""
+    """A copy of a step, in which each slot is replaced by `rename(slot)`."""
     match step:
         case Allocate(result, reused):
             return Allocate(rename(result), reused and rename(reused))

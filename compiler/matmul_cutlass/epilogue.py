@@ -28,8 +28,10 @@ from compiler.ir.printer import value_names
 from compiler.ir.sizes import Dynamic
 from compiler.matmul_cutlass.tiles import COOPERATIVE, WARP_SCRATCH_BYTES, Tile
 
-_MOST_UNROLLED = 20  # instructions an element; more would miss their cache, and be slow to link
-_REGISTERS = 192  # for accumulators and loads, which leaves the arithmetic 40
+# Instructions for each element; unrolling a longer epilogue would overflow the instruction cache,
+# and be slow to link.
+_MOST_UNROLLED = 20
+_REGISTERS = 192  # for accumulators and loads, which leaves 40 for the arithmetic
 _LINE_BYTES = 128
 # Any call, such as an assert's, would make ptxas run the mainloop's multiplications one at a time.
 _NO_CALLS = "#define FT_NO_CALLS\n"
@@ -37,14 +39,21 @@ _NO_CALLS = "#define FT_NO_CALLS\n"
 
 @dataclass(frozen=True)
 class Epilogue:
-    """Two functions, `prepare` and `finish`. Both take the inputs, the outputs, and `integers`."""
+    """An epilogue's source, which defines the two functions that are spliced into a mainloop.
+
+    `prepare` prefetches a tile's inputs, and `finish` computes and stores its outputs. Both take
+    the inputs, the outputs and `integers`.
+    """
 
     source: str
     integers: tuple[int, ...]
 
 
 def generate_epilogue(fusion: Fusion, tile: Tile, orientation: Orientation) -> Epilogue:
-    """The fusion's last input stands for the accumulators, and is no argument."""
+    """Generates the epilogue that computes `fusion` from a tile of accumulators.
+
+    The fusion's last input stands for the accumulators, and so is not a kernel argument.
+    """
     generator = _Generator(fusion, tile, orientation)
     writer, bodies = generator.writer, {}
     for name, write in (("prepare", generator.prefetches), ("finish", generator.parts)):
@@ -66,7 +75,10 @@ def generate_epilogue(fusion: Fusion, tile: Tile, orientation: Orientation) -> E
 
 
 class _Generator:
-    """A thread takes its share of a tile in parts, each a few vectors down the output's rows."""
+    """Writes an epilogue's two functions.
+
+    A thread takes its share of a tile in parts, each of a few vectors from different output rows.
+    """
 
     def __init__(self, fusion: Fusion, tile: Tile, orientation: Orientation) -> None:
         self.fusion, self.tile, self.orientation = fusion, tile, orientation
@@ -84,6 +96,7 @@ class _Generator:
 
     @property
     def fragments(self) -> str:
+        """The C++ type that holds a thread's accumulators, from fragments.cuh."""
         tile, groups = self.tile, 1 + (self.tile.schedule == COOPERATIVE)
         return (
             f"ft::Fragments<{self.accumulators.dtype.cuda}, {tile.tile_m}, {tile.tile_n}, "
@@ -92,7 +105,7 @@ class _Generator:
         )
 
     def prefetches(self) -> None:
-        """The loading warp brings what the epilogue will read to L2, a line at a time."""
+        """Writes `prepare`, in which the loading warp prefetches the epilogue's inputs to L2."""
         writer, stage = self.writer, self._stage("")
         for element in self._loads(stage):
             place = Place.of(element, self.names[element.tensor])
@@ -107,6 +120,7 @@ class _Generator:
                     writer.line(f"ft::prefetch<2>({place.pointer} + ({place.offset(writer)}));")
 
     def parts(self) -> None:
+        """Writes `finish`, which loads, computes and stores each part of a thread's share."""
         writer, elements = self.writer, self.down.extent * self.lane.extent
         writer.line("Fragments tile;")
         if (bias := self.orientation.bias) is None:
@@ -119,7 +133,7 @@ class _Generator:
         if self.accumulators.dtype.is_narrow and any(
             self.down in each.address.variables for each in loads
         ):
-            # Loads would else move ahead of the rounding that makes room for them.
+            # Otherwise ptxas would move loads ahead of the rounding that frees their registers.
             writer.line("tile.fence();")
         writer.line("const index_t matrix = ft::hook_matrix();")
 
@@ -132,7 +146,8 @@ class _Generator:
         started: list[tuple[Stage, TileValues]] = []
         writer.line("#pragma unroll 1")
         with writer.block(f"for (int first = 0; first < {count}; first += {unrolled})"):
-            # Two warps a scheduler hide no waits, so loads start as early as there are registers.
+            # With only two warps for each warp scheduler, nothing hides a load's latency. So each
+            # part's loads start as early as there are registers for them.
             for part in range(unrolled):
                 spare = (
                     4 * _REGISTERS - (count - part) * elements * self.accumulators.dtype.itemsize
@@ -159,6 +174,6 @@ class _Generator:
         return [element for element in read if element.tensor is not self.accumulators]
 
     def _stage(self, suffix: str) -> Stage:
-        """The nest for one part, which starts at `row` and `vector`, with this suffix."""
+        """The loop nest of one part, which starts at `row{suffix}` and `vector{suffix}`."""
         down = Index.of(self.down) * (32 // self.across)
         return epilogue_stage(self.fusion, self.orientation, self.loops, down, suffix)

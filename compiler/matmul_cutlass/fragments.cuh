@@ -1,9 +1,10 @@
-// Turns a tile's accumulators, which the tensor cores leave scattered over a warp, into vectors that
-// lie along the output's rows. From there on, an epilogue is an ordinary pointwise loop nest.
+// Turns a tile's accumulators, which the tensor cores leave scattered over a warp, into vectors
+// along the output's rows. They pass through shared memory before the epilogue's arithmetic, so
+// each thread has whole vectors, and the rest of the epilogue is an ordinary pointwise loop nest.
 namespace ft {
 
 #ifdef __CUDACC__
-// The registers that mainloop.cuh fills.
+// These read the PTX registers in which mainloop.cuh leaves a tile's position and accumulators.
 #define READ_HOOK(name) \
   __device__ __forceinline__ int hook_##name() { int value; asm volatile("mov.b32 %0, hook_" #name ";" : "=r"(value)); return value; }
 READ_HOOK(row) READ_HOOK(column) READ_HOOK(matrix)
@@ -14,13 +15,16 @@ template <int Place> __device__ __forceinline__ float hook_sum() {
 }
 #endif
 
-// `Groups` warpgroups share the tile, in slabs of 64 rows, of which a warp has 16. If `Transposed`,
-// those are columns of the output. A thread takes a part at a time, which is `Rows` vectors.
+// One thread's accumulators. `Groups` warpgroups share the tile, in slabs of 64 rows, of which a
+// warp has 16. If `Transposed`, those rows are columns of the output. A thread takes its share one
+// part at a time. A part is `Rows` vectors of `Lanes` elements, and `Across` threads lie side by
+// side along a row of the output.
 template <class T, int TileM, int TileN, int Groups, bool Transposed, int Lanes, int Across, int Rows, int Scratch>
 struct Fragments {
   static constexpr int Width = Across * Lanes, RowStep = 32 / Across, Slabs = TileM / 64 / Groups;
   static constexpr int Stretch = Transposed ? Rows * RowStep : Width, PartsASlab = TileN / Stretch;
-  // Eight rows cross at a time. A vector of 32 bytes lies in two pieces, so that no banks clash.
+  // Eight rows pass through shared memory at a time. A vector of 32 bytes is kept as two pieces, to
+  // avoid bank conflicts.
   static constexpr int Piece = Lanes * sizeof(T) > 16 ? Lanes / 2 : Lanes, Pieces = Lanes / Piece;
   static constexpr int Pitch = sizeof(T) == 2 || Pieces == 2 ? 72 : 40;
   static_assert(8 * Pitch * sizeof(T) <= Scratch && TileN % Stretch == 0);
@@ -33,10 +37,11 @@ struct Fragments {
   const int lane = threadIdx.x % 32, warp = threadIdx.x / 32 - 4;
   Vector<2, T> pairs[Slabs * TileN / 4];
 
-  // Rounds the accumulators. A linear's bias, along the tile's N, is added first.
+  // Reads the accumulators and rounds them to T. A linear's bias, along the tile's N, is added
+  // first.
   template <bool HasBias = false> __device__ __forceinline__ void read(const T* bias = nullptr, int length = 0) {
-    // ptxas might else move a rounding ahead of the wait for the tensor cores, and then mend that by
-    // waiting after each of their instructions.
+    // This branch is never taken. Without it, ptxas might move a rounding ahead of the wait for the
+    // tensor cores, and then make up for that by waiting after each of their instructions.
     if (hook_row() < 0) __trap();
     float sums[Slabs * TileN / 2];
     copy<0, Slabs * TileN / 2>(sums);
@@ -54,7 +59,7 @@ struct Fragments {
     }
   }
 
-  // Like the branch above, this one is never taken, and only keeps ptxas from moving code across it.
+  // Keeps ptxas from moving code across this point, with another branch that is never taken.
   __device__ __forceinline__ void fence() const {
     if (hook_column() < 0) __trap();
   }
@@ -63,7 +68,8 @@ struct Fragments {
   __device__ __forceinline__ int row(int part) const { return corner(part, Transposed) + lane / Across; }
   __device__ __forceinline__ int vector(int part) const { return unsigned(corner(part, !Transposed)) / Lanes + lane % Across; }
 
-  // For the loading warp: every `Step`th vector of the tile's rows, or of its first alone.
+  // Visits every `Step`th vector of each of the tile's rows, or of only the first row if not
+  // `AllRows`. The loading warp uses this to prefetch.
   template <bool AllRows, int Step, class Visit> static __device__ __forceinline__ void sample(Visit visit) {
     constexpr int Height = Transposed ? TileN : TileM, Length = (Transposed ? TileM : TileN) / Lanes;
     constexpr int Samples = (Length + Step - 1) / Step;
@@ -74,6 +80,7 @@ struct Fragments {
       visit(top + place / Samples, left + place % Samples * Step);
   }
 
+  // Returns this thread's vectors of one part, after the warp has exchanged them in shared memory.
   __device__ __forceinline__ Part take(int wanted) {
     Part part;
 #pragma unroll
@@ -109,7 +116,8 @@ struct Fragments {
     return (T*)(arena() + warp * Scratch) + row * Pitch + column % Lanes / Piece * 36 + column / Lanes * Piece + column % Piece;
   }
 
-  // Pair 2 * j + h is in row lane / 4 + 8 * h of the warp's 16, at column 8 * j + 2 * (lane % 4).
+  // Writes eight rows to shared memory. Pair 2 * j + h is in row lane / 4 + 8 * h of the warp's 16,
+  // at column 8 * j + 2 * (lane % 4).
   __device__ __forceinline__ void scatter(Vector<2, T>* own, int eighth) const {
     if constexpr (Transposed) {
 #pragma unroll

@@ -24,20 +24,25 @@ RASTERS = ("auto", "along_m", "along_n")
 
 @dataclass(frozen=True)
 class Operand:
-    """What TMA needs to know of one. Its axes are the contiguous one, the other, and the batch."""
+    """What TMA needs to know of a matmul operand.
+
+    Its three axes are the contiguous one, the matrix's other one, and the batch.
+    """
 
     argument: int  # the place among the launch's arguments of the tensor that it views
     offset: int  # in bytes, from that tensor's start
     sizes: tuple[int, int, int]
     strides: tuple[int, int]  # in bytes, of the last two axes
-    sharers: int  # the blocks that each load a share of its tile, for all of them
+    sharers: int  # the blocks of a cluster that each load a share of its tile, and multicast that
 
 
 @dataclass(frozen=True, eq=False)
 class Gemm:
+    """A CUTLASS kernel for one matmul, which a launch program runs as it does a `Kernel`."""
+
     fusion: Fusion  # its inputs and outputs are the launch's arguments
     matmul: MatmulOperands  # as the mainloop sees it, after any swap
-    after: Fusion  # from the accumulators on
+    after: Fusion  # the epilogue, whose last input is the accumulators
     orientation: Orientation
     tile: Tile
     splits: int
@@ -52,6 +57,7 @@ class Gemm:
 
     @property
     def multiplier(self) -> str:
+        """How it computes the matmul, in words, for reports."""
         return f"CUTLASS {self.tile}{self.orientation.words(self.splits)}"
 
     @cached_property
@@ -69,14 +75,14 @@ class Gemm:
 
     @property
     def grid(self) -> tuple[int, int, int]:
-        """A cluster along x and y, and as many of them as the GPU holds at once."""
+        """The persistent grid: one cluster along x and y, and along z as many as run at once."""
         tile = self.tile
         room = max(self.multiprocessors // (tile.cluster_m * tile.cluster_n), 1)
         return tile.cluster_m, tile.cluster_n, min(self._work, room)
 
     @property
     def schedule(self) -> bytes:
-        """The `Schedule` of work.cuh."""
+        """The kernel argument that gives the order of tiles: work.cuh's `Schedule`, packed."""
         matmul, (rows, columns) = self.matmul, self._clusters
         along_m = rows < columns if self.raster == "auto" else self.raster == "along_m"
         length, breadth = (rows, columns) if along_m else (columns, rows)
@@ -96,7 +102,7 @@ class Gemm:
 
     @property
     def _clusters(self) -> tuple[int, int]:
-        """How many it takes to cover one result, down and across."""
+        """How many clusters cover one result matrix, along M and along N."""
         matmul, tile = self.matmul, self.tile
         return (
             ceil_div(matmul.m, tile.tile_m * tile.cluster_m),
@@ -105,11 +111,14 @@ class Gemm:
 
     @property
     def _work(self) -> int:
-        """The tiles of a cluster's size, over all splits and batches."""
+        """The number of work items: cluster-sized tiles, over all splits and batches."""
         return math.prod(self._clusters) * self.splits * self.matmul.batch
 
     def _operand(self, matrix: Matrix, sharers: int) -> Operand:
-        """TMA has one batch axis, whose stride divides all the operand's own."""
+        """Describes an operand to TMA.
+
+        The tensor map has one batch axis, whose stride is the GCD of the operand's batch strides.
+        """
         tensor, k, itemsize = matrix.tensor, self.matmul.k, self.matmul.dtype.itemsize
         step = math.gcd(*matrix.batch_strides) or matrix.leading_stride
         pairs = zip(self.matmul.batches, matrix.batch_strides, strict=True)

@@ -2,7 +2,7 @@
 
 CUTLASS gives only the mainloop, and the kernel around it, in mainloop.cuh, is ours. So NVRTC can
 build it, in a third of nvcc's time for a whole CUTLASS GEMM, and it needs no host library. Splits,
-swaps, and the dtypes and layouts of results then need no other build.
+swapped operands, and the dtypes and layouts of results then need no other build.
 """
 
 from __future__ import annotations
@@ -21,13 +21,17 @@ if TYPE_CHECKING:
 
 ENTRY = "fusetune_cutlass_gemm"
 TMA_BYTES = 16
-# The instructions for other widths are in a very long header.
+# The wgmma instructions for any other `tile_n` are in a very long header, which is included only if
+# it is needed.
 _USUAL_WIDTHS = (16, 32, 64, 96, 128, 192, 256)
 
 
 @dataclass(frozen=True)
 class Mainloop:
-    """What is slow to build. One serves every size, epilogue, and kind of result."""
+    """One instantiation of CUTLASS's mainloop, which is the slow part of a kernel to build.
+
+    It serves every size, every epilogue, and every dtype and layout of the result.
+    """
 
     dtype: DataType
     layout: str  # such as "TN"
@@ -53,7 +57,7 @@ class Mainloop:
 
 @functools.cache
 def _describe(mainloop: Mainloop) -> GemmOperation:
-    """CUTLASS's description of it. It stores nothing, so its C and D are `void`."""
+    """A mainloop as a `GemmOperation`. It stores nothing, so its C and D are `void`."""
     from cutlass_library import gemm_operation, library  # slow to import, and seldom needed
 
     tile, types, schedules = mainloop.tile, library.DataType, library.KernelScheduleType
@@ -91,7 +95,10 @@ def _describe(mainloop: Mainloop) -> GemmOperation:
 
 @functools.cache
 def _source(mainloop: Mainloop) -> str:
-    """Built mainloops are cached by this text, so any change to it costs users 20 s for each."""
+    """A mainloop's C++ source.
+
+    Built mainloops are cached by this text, so any change to it costs users 20 s for each.
+    """
     from cutlass_library import library
 
     operation = _describe(mainloop)

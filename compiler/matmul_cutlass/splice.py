@@ -21,7 +21,7 @@ _HEADER_END = ".address_size 64"
 
 @dataclass(frozen=True)
 class TensorMapSlot:
-    """Where a mainloop's first parameter holds an operand's tensor map, and what that must cut."""
+    """An operand's tensor map: its offset in a mainloop's first parameter, and its tile."""
 
     offset: int
     box: tuple[int, int]  # the innermost axis first, before a cluster's blocks divide it
@@ -29,20 +29,26 @@ class TensorMapSlot:
 
 
 def without_unused_globals(mainloop: str) -> str:
-    """NVRTC defines one for each of CUTLASS's constants, which is nine tenths of the text."""
+    """A mainloop's PTX without the globals that nothing refers to.
+
+    NVRTC defines one for each of CUTLASS's constants, and they are nine tenths of the text.
+    """
     used = set(re.findall(r"[\w$]+", _GLOBAL.sub("", mainloop)))
     return _GLOBAL.sub(lambda line: line[0] if line[1] in used else "", mainloop)
 
 
 def parameter_layout(mainloop: str) -> tuple[int, list[TensorMapSlot]]:
-    """The size of the first parameter, and A's and B's places in it."""
+    """Reads from a mainloop's PTX its first parameter's size, and the slots for A and B in it."""
     (size,) = re.findall(rf"\.b8 {ENTRY}_param_0\[(\d+)\]", mainloop)
     found = (map(int, each) for each in re.findall(r"// OPERAND (\d+) (\d+) (\d+) (\d+)", mainloop))
     return int(size), [TensorMapSlot(at, (inner, outer), span) for at, inner, outer, span in found]
 
 
 def splice(mainloop: str, epilogue: str) -> str:
-    """The kernel gains the epilogue's parameters after its own."""
+    """The PTX of a whole kernel, from that of a mainloop and of an epilogue.
+
+    The kernel gains the epilogue's parameters after its own.
+    """
     functions = {name: (parameters, body) for name, parameters, body in _FUNCTION.findall(epilogue)}
     if set(functions) != {"prepare", "finish"} or "// HOOK finish" not in mainloop:
         raise BuildError("this compiler's PTX is not of the form that an epilogue is linked in")
@@ -50,14 +56,15 @@ def splice(mainloop: str, epilogue: str) -> str:
 
     def paste(hook: re.Match[str]) -> str:
         own, body = f"hook{next(sites)}", functions[hook[1]][1]
-        # Braces would hide the mainloop's names, but a label or a local array must be unique.
+        # Braces scope the body's registers, but its labels and local arrays need unique names.
         body = body.replace("$L__", f"$L__{own}_").replace("__local_depot", f"__{own}_depot")
         body = re.sub(r"\bret;", f"bra $L__{own}_end;", body).replace(
             "prepare_param", "finish_param"
         )
         return f"{{\n{body}\n$L__{own}_end:\n}}"
 
-    # The epilogue's tables and helper functions, and its name for the same shared memory.
+    # Keep the epilogue's tables and helper functions. Drop its declaration of shared memory, which
+    # the mainloop has too.
     shared = _FUNCTION.sub("", epilogue).partition(_HEADER_END)[2]
     shared = re.sub(r"^\.extern \.shared .*\bmemory\[\];", "", shared, flags=re.MULTILINE)
     version = min((int(a), int(b)) for a, b in _VERSION.findall(mainloop + "\n" + epilogue))

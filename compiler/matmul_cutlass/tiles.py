@@ -11,7 +11,7 @@ PINGPONG = "pingpong"
 AS_MANY_AS_FIT = 0
 
 THREADS = 384  # a warpgroup that loads, and two that multiply
-WARP_SCRATCH_BYTES = 2560  # in which each of the eight multiplying warps rearranges its results
+WARP_SCRATCH_BYTES = 2560  # shared memory for each of the eight multiplying warps' epilogue
 SCRATCH_BYTES = 8 * WARP_SCRATCH_BYTES
 _BARRIER_BYTES = 512
 _SHARED_BYTES = 227 * 1024
@@ -23,7 +23,8 @@ _MOST_STAGES = 24
 class Tile:
     """All the parameters that are compiled into a mainloop.
 
-    `tile_k` counts 16-bit elements. A stage of float32 has the same bytes, and half as many.
+    `tile_k` counts 16-bit elements. A stage of float32 has the same bytes, and so half as many
+    elements.
     """
 
     tile_m: int
@@ -40,7 +41,7 @@ class Tile:
 
     @property
     def accumulators(self) -> int:
-        """Of one thread."""
+        """The number of accumulators in each multiplying thread."""
         return self.tile_m * self.tile_n // (256 if self.schedule == COOPERATIVE else 128)
 
     @property
@@ -49,11 +50,13 @@ class Tile:
 
     @property
     def fitting_stages(self) -> int:
+        """The most pipeline stages that fit in shared memory."""
         room = _SHARED_BYTES - SCRATCH_BYTES - _BARRIER_BYTES
         return min(room // self.stage_bytes, _MOST_STAGES)
 
     @property
     def depth(self) -> int:
+        """The number of pipeline stages, with `AS_MANY_AS_FIT` resolved."""
         return self.stages or self.fitting_stages
 
     @property
@@ -61,7 +64,7 @@ class Tile:
         return SCRATCH_BYTES + self.depth * self.stage_bytes + _BARRIER_BYTES
 
     def steps(self, row_bytes: int) -> int:
-        """The stages that it takes to go along so long a K."""
+        """The number of mainloop iterations for a K of `row_bytes` bytes."""
         return ceil_div(row_bytes, 2 * self.tile_k)
 
     def why_invalid(self) -> str | None:

@@ -9,7 +9,7 @@ from compiler.ir.dtypes import DataType
 from compiler.ir.sizes import round_up
 from compiler.matmul_cutlass.instantiate import TMA_BYTES
 
-MOST_BATCH_AXES = 3  # that do not merge
+MOST_BATCH_AXES = 3  # after merging those that are contiguous
 _LINE_BYTES = 128
 
 
@@ -19,6 +19,7 @@ def padded_length(length: int, itemsize: int) -> int:
 
 
 def why_unreadable(matmul: MatmulOperands) -> str | None:
+    """Why a CUTLASS mainloop cannot read a matmul's operands where they lie, or None."""
     if (count := len(matmul.batches)) > MOST_BATCH_AXES:
         return f"{count} batch axes do not merge, and {MOST_BATCH_AXES} may"
     if reason := why_not_in_place(matmul, matmul.a) or why_not_in_place(matmul, matmul.b):
@@ -29,6 +30,7 @@ def why_unreadable(matmul: MatmulOperands) -> str | None:
 
 
 def why_not_in_place(matmul: MatmulOperands, matrix: Matrix) -> str | None:
+    """Why TMA cannot read one operand where it lies, or None."""
     tensor, name, batch_strides = matrix.tensor, matrix.name, matrix.batch_strides
     if matrix.has_prologue:
         return f"{name} is computed in the same segment"

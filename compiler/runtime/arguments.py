@@ -1,4 +1,4 @@
-"""Looks at a call's arguments: quickly, to find its plan, and thoroughly, to make one."""
+"""Inspects a call's arguments: cheaply to look up its plan, and fully to compile one."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from compiler.runtime.host import HostDevice
 
 
 class _Signatures(dict[type, Callable[[object], Hashable]]):
-    """For each type of argument, the function that tells which plan a value of it needs."""
+    """Maps each type of argument to the function that gives a value's part of the plan's key."""
 
     def __missing__(self, kind: type) -> Callable[[object], Hashable]:
         signature: Callable[[object], Hashable] = repr  # a flag, which a trace may branch on
@@ -42,12 +42,15 @@ class Call:
     library: Library
     arguments: tuple[object, ...]
     allows_tf32: bool = False
-    uses: int = 0  # in each step of a compiled model, if it is part of one
-    classes: tuple[type, ...] = ()  # of the real arguments
+    uses: int = 0  # how often it runs in each step of a compiled model, if it is part of one
+    classes: tuple[type, ...] = ()  # the types of the real arguments
 
 
 def describe_call(arguments: Sequence[object], device: object = None) -> Call:
-    """`device` is an int, a string or a torch.device. It places a call that has no arrays."""
+    """Describes a call's arguments, and checks that its arrays share a library and a device.
+
+    `device` is an int, a string or a `torch.device`. It places a call that has no arrays.
+    """
     holders: dict[Library, int] = {}
     described: list[object] = []
     for place, argument in enumerate(arguments):
@@ -81,7 +84,11 @@ def _gpu_number(device: object, current: int) -> int | None:
 
 
 def library_on(device: object) -> Library:
-    """PyTorch if it is installed and has that device, else CuPy or NumPy. A GPU if there is one."""
+    """The array library for a call that has no arrays, on `device` if that is not None.
+
+    It is PyTorch if that is installed and has the device, and else CuPy or NumPy. With no device
+    given, it is PyTorch's current GPU if there is one, and else the CPU.
+    """
     torch = PyTorch(None).module if importlib.util.find_spec("torch") else None
     if torch is not None and torch.cuda.is_available():
         current = torch.cuda.current_device()

@@ -24,12 +24,14 @@ _SEMAPHORE_BYTES = 64
 _libc = ctypes.CDLL(None)
 _libc.calloc.restype = ctypes.c_void_p
 
-_held: dict[int, list[object]] = {}  # memory, by the semaphore that its graph posts as it ends
+# Each graph's memory, by the semaphore that it posts when it is destroyed.
+_held: dict[int, list[object]] = {}
 _lock = threading.Lock()
 _next_release = 0.0
 
 
 def capturable(run: Callable[..., Array], program: Program, library: CuPy) -> Callable[..., Array]:
+    """Wraps `run`, so that what it allocates during a capture lives as long as the graph."""
     current_stream, cuda, refusal = library.stream_reader(), library.module.cuda, _refusal(program)
 
     def run_or_capture(*arguments: object) -> Array:
@@ -68,6 +70,7 @@ def _refusal(program: Program) -> str | None:
 
 
 def _graph_capturing(stream: int) -> int | None:
+    """The handle of the graph that a stream is being captured into, if any."""
     status, graph = ctypes.c_int(), ctypes.c_void_p()
     found = ctypes.byref(status), None, ctypes.byref(graph), None, None
     check(libcuda().cuStreamGetCaptureInfo_v2(ctypes.c_void_p(stream), *found))
@@ -77,7 +80,8 @@ def _graph_capturing(stream: int) -> int | None:
 def _kept_for(graph: int) -> list[object]:
     """A list that lives as long as the graph, and any executable graph that is made of it.
 
-    The driver's thread must not run Python, so it says that they have gone by a semaphore.
+    The driver calls a user object's destructor on its own thread, which must not run Python. So the
+    destructor is `sem_post`, and `_release_unused` polls the semaphore.
     """
     semaphore, owner = ctypes.c_void_p(_libc.calloc(1, _SEMAPHORE_BYTES)), ctypes.c_void_p()
     _libc.sem_init(semaphore, 0, 0)
@@ -91,7 +95,10 @@ def _kept_for(graph: int) -> list[object]:
 
 
 def _release_unused() -> None:
-    """At most ten times a second, since a process may hold the memory of many graphs."""
+    """Frees the memory of the graphs that have been destroyed.
+
+    This runs at most ten times a second, since a process may have many graphs to poll.
+    """
     global _next_release
     with _lock:
         _next_release = time.monotonic() + 0.1

@@ -1,8 +1,8 @@
 """Decides whether a fusion's results are right. `validate` and the tuner both use this rule.
 
-Every element must be within the sum of two allowances. One is a share of its own size and of its
-neighbours'. The other is what the program's own rounding can do to it, on these inputs. That takes
-the evaluator, so it is worked out only if the first allowance is not enough.
+An element's error must be within the sum of two tolerances. One is relative, to its own magnitude
+and to that of its neighbours. The other bounds what the program's own rounding can do to it, on
+these inputs. That needs the evaluator, so it is computed only if the first is not enough.
 """
 
 from __future__ import annotations
@@ -29,6 +29,8 @@ _SAMPLE = 9973  # elements, from which an output's typical size is taken
 
 
 class Checker:
+    """Compares a fusion's outputs with their reference values."""
+
     def __init__(
         self,
         fusion: Fusion,
@@ -36,7 +38,10 @@ class Checker:
         library: Library,
         inputs: Callable[[], Sequence[object]],
     ) -> None:
-        """`expected` has NumPy's arrays or the library's. `inputs` gives what `evaluate` takes."""
+        """Takes the `expected` outputs, as NumPy's arrays or the library's.
+
+        `inputs` returns the evaluator's arguments, and is called only if they are needed.
+        """
         self._fusion, self._library, self._inputs = fusion, library, inputs
         self._expected = [library.upload(e) if isinstance(e, np.ndarray) else e for e in expected]
         self._shares = _shares(fusion)
@@ -45,6 +50,7 @@ class Checker:
         self._typical_sizes = list(map(_typical_size, samples))
 
     def why_wrong(self, outputs: Sequence[Array]) -> str | None:
+        """A description of the first output that is wrong, or None if all are right."""
         for number, (actual, expected) in enumerate(zip(outputs, self._expected, strict=True)):
             if tuple(actual.shape) != tuple(expected.shape):
                 sizes = f"{tuple(actual.shape)}, and its reference {tuple(expected.shape)}"
@@ -71,7 +77,10 @@ class Checker:
         return rounding_errors(self._fusion, self._inputs())
 
     def _are_right(self, number: int, actual: Array, errors: Array) -> Array:
-        """Computed where the arrays lie, with the operators that all the libraries share."""
+        """A mask of the elements that are within tolerance, given bounds on their rounding.
+
+        It is computed on the arrays' own device, with the operators that all the libraries share.
+        """
         expected, cast = self._expected[number], self._library.cast
         if not as_dtype(actual.dtype).is_inexact:
             is_same = actual == expected
@@ -90,9 +99,11 @@ class Checker:
 
 
 def _shares(fusion: Fusion) -> list[float]:
-    """For each output, its own dtype's, or that of a coarser rounding that a sum's order can tip.
+    """The relative tolerance of each output.
 
-    So `(x @ w).to(Float)` of bfloat16 operands is only as exact as bfloat16.
+    It is that of the output's dtype, or of any coarser dtype that a sum was rounded to on the way,
+    since the order of the additions can tip that rounding. So `(x @ w).to(Float)` of bfloat16
+    operands is only as exact as bfloat16.
     """
 
     def of_dtype(dtype: DataType) -> float:
@@ -110,7 +121,7 @@ def _shares(fusion: Fusion) -> list[float]:
 
 
 def _typical_size(values: Values) -> float:
-    """The median, less the zeros, and less any one value that fills a tenth, as a mask's does."""
+    """The median magnitude, ignoring zeros and any value that fills a tenth, as a mask's does."""
     sizes = np.abs(values.astype(np.complex128 if values.dtype.kind == "c" else np.float64))
     sizes = sizes[np.isfinite(sizes) & (sizes > 0)]
     distinct, counts = np.unique(sizes, return_counts=True)

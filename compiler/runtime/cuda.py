@@ -1,4 +1,8 @@
-"""The `cuda` device: loads kernels into a GPU's primary context, which PyTorch and CuPy share."""
+"""The `cuda` device: loads kernels into a GPU's primary context, which PyTorch and CuPy share.
+
+Kernels are launched through the CUDA driver, and not through CuPy. That makes a warm call cheaper,
+and a PyTorch user needs no CuPy.
+"""
 
 from __future__ import annotations
 
@@ -31,7 +35,7 @@ from compiler.runtime.driver import check, checked, libcuda, why_no_gpu
 # The driver's CUlaunchConfig: grid, block, shared bytes, stream, and a list of attributes.
 _CONFIG = struct.Struct("<7I4xQ16x")
 _STREAM_OFFSET = 32
-_MAP_BYTES = 128  # of a tensor map, and of its alignment
+_MAP_BYTES = 128  # the size of a TMA tensor map, and the alignment that it is given
 _PORTABLE_CLUSTER = 8
 _EMPTY_KERNEL = (
     b".version 7.8\n.target sm_90\n.address_size 64\n.visible .entry empty() { ret; }\n\0"
@@ -51,6 +55,8 @@ def cuda_device(index: int) -> CudaDevice:
 
 
 class CudaDevice:
+    """One GPU, as a `Device`."""
+
     def __init__(self, index: int) -> None:
         self._handle = checked(driver.cuDeviceGet(index))
         self._functions: dict[Path, driver.CUfunction] = {}
@@ -80,12 +86,16 @@ class CudaDevice:
         )
 
     def _largest_cluster(self, shared_bytes: int) -> int:
-        """For blocks that each fill a multiprocessor. A MIG slice or a small GPU has under 8."""
+        """The most blocks in a cluster, if each fills a multiprocessor.
+
+        It is 8 at most, and less on a MIG slice or a small GPU.
+        """
         names, config = driver.CUfunction_attribute, driver.CUlaunchConfig()
         config.gridDimX, config.gridDimY, config.gridDimZ = _PORTABLE_CLUSTER, 1, 1
         config.blockDimX, config.blockDimY, config.blockDimZ = 1024, 1, 1
         config.sharedMemBytes = shared_bytes
-        # A command that only plans keeps no context, which would take memory from its workers.
+        # The context is released again, so that a command which only plans takes no GPU memory from
+        # its workers.
         with ExitStack() as stack:
             context = checked(driver.cuDevicePrimaryCtxRetain(self._handle))
             stack.callback(driver.cuDevicePrimaryCtxRelease, self._handle)
@@ -109,6 +119,7 @@ class CudaDevice:
 
     @contextmanager
     def current(self) -> Iterator[None]:
+        """Makes this GPU's primary context the calling thread's current one, within the block."""
         check(driver.cuCtxPushCurrent(self._context)[0])
         try:
             yield
@@ -150,7 +161,11 @@ class CudaDevice:
         integers: tuple[int, ...],
         leading: Sequence[int] = (),
     ) -> Launcher:
-        """`leading` has the addresses of any parameters that come before the fusion's."""
+        """A function that launches a loaded kernel.
+
+        `shape` has the grid, the block and the bytes of dynamic shared memory. `leading` has the
+        addresses of any parameters that come before the fusion's.
+        """
         # One buffer holds the launch's configuration and then its arguments, so that a call
         # rewrites all that changes, from the stream to the last output, in one step.
         changing, function = struct.Struct(f"<Q16s{formats}"), ctypes.c_void_p(int(loaded))
@@ -178,13 +193,17 @@ class CudaDevice:
         return launch
 
     def _allow_all_shared_memory(self, function: driver.CUfunction) -> None:
-        """Launches for other sizes share the function, so it is allowed the most at once."""
+        """Raises a function's limit of dynamic shared memory to all that the device allows.
+
+        Launches for other sizes share the function, and may need more than this one.
+        """
         names = driver.CUfunction_attribute
         own = driver.cuFuncGetAttribute(names.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, function)
         most = names.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
         check(driver.cuFuncSetAttribute(function, most, self.target.shared_bytes - checked(own))[0])
 
     def _load_gemm(self, gemm: Gemm, path: Path) -> Launcher:
+        """A launcher for a CUTLASS kernel, which points its tensor maps at each call's operands."""
         size, slots = parameter_layout(mainloop_recipe(gemm.mainloop).content().decode())
         memory = ctypes.create_string_buffer(_MAP_BYTES + size + len(gemm.schedule))
         start = round_up(ctypes.addressof(memory), _MAP_BYTES)
@@ -221,7 +240,7 @@ class CudaDevice:
 def _encode_tensor_map(
     place: ctypes.c_void_p, dtype: DataType, operand: Operand, slot: TensorMapSlot
 ) -> None:
-    """Its address is a stand-in, which each launch replaces."""
+    """Writes an operand's TMA tensor map at `place`, with a dummy address for launches to set."""
     kinds = driver.CUtensorMapDataType
     kind = kinds.CU_TENSOR_MAP_DATA_TYPE_UINT16
     if dtype is DataType.Float:

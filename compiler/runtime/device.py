@@ -1,4 +1,4 @@
-"""What the two devices have in common, and how a kernel's arguments are laid out for either."""
+"""The interface of the `cuda` and `host` devices, and the layout of a kernel's arguments."""
 
 from __future__ import annotations
 
@@ -19,17 +19,20 @@ SLOT_BYTES = 8
 
 
 class Device(Protocol):
+    """Where kernels are built for, loaded and launched."""
+
     @property
     def target(self) -> Target: ...
 
-    def recipe(self, kernel: Launchable) -> Recipe: ...
+    def recipe(self, kernel: Launchable) -> Recipe:
+        """How to build a kernel for this device."""
 
     def load(self, kernel: Launchable) -> Launcher:
-        """Build it unless it is cached, and make it ready to launch."""
+        """Builds a kernel unless it is cached, and returns the function that launches it."""
 
 
 def slot_formats(kernel: Launchable) -> str:
-    """The `struct` codes of the inputs and outputs. A short value lies at the start of its slot."""
+    """The `struct` codes of a kernel's inputs and outputs, each padded to `SLOT_BYTES`."""
     return "".join(map(_slot_format, [*kernel.fusion.inputs, *kernel.fusion.outputs]))
 
 

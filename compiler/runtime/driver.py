@@ -19,6 +19,7 @@ def check(status: driver.CUresult | int) -> None:
 
 
 def checked(result: tuple[driver.CUresult, T]) -> T:
+    """The value in a driver call's (status, value) pair. Raises `DeviceError` if it failed."""
     check(result[0])
     return result[1]
 
@@ -46,5 +47,5 @@ def driver_version() -> str:
 
 @functools.cache
 def libcuda() -> ctypes.CDLL:
-    """For the calls on a launch's way, which take less time by ctypes."""
+    """The driver's library through ctypes, which has less overhead than `cuda.bindings`."""
     return ctypes.CDLL("libcuda.so.1")

@@ -13,14 +13,17 @@ _waiting: list[CodeType] = []
 
 
 def untraced(function: Function) -> Function:
-    """Like `torch.compiler.disable`, but it needs no PyTorch, and a call costs no more."""
+    """Marks a function for Dynamo to skip, once `tell_dynamo` has run.
+
+    This is like `torch.compiler.disable`, but it needs no PyTorch and adds no cost to a call.
+    """
     vars(function)["_torchdynamo_disable"] = True  # so that a caller's graph ends here
     _waiting.append(function.__code__)
     return function
 
 
 def tell_dynamo() -> None:
-    """Once PyTorch has been imported, have it skip those functions and all that they call."""
+    """Has Dynamo skip the `untraced` functions and all that they call, if PyTorch is imported."""
     if _waiting and (torch := sys.modules.get("torch")):
         frames = torch._C._dynamo.eval_frame
         skip = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)

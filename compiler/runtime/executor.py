@@ -1,4 +1,8 @@
-"""Runs a fused function or a definition on any arguments, planning once for each kind of call."""
+"""Runs a fused function or a definition on any arguments, planning once for each kind of call.
+
+Each kind of call generates its source anew, and sizes are launch arguments. So no guard on a size
+can be forgotten, and two calls share a kernel exactly when their source comes out the same.
+"""
 
 from __future__ import annotations
 
@@ -43,17 +47,24 @@ _NO_COPIES: frozenset[int] = frozenset()
 
 @dataclass(frozen=True)
 class Definition:
-    """A fusion with one input for each of a call's arguments, and then for each of `numbers`."""
+    """What a frontend gives the executor for one kind of call.
+
+    The fusion has an input for each of the call's arguments, and then one for each of `numbers`.
+    """
 
     fusion: Fusion
     finish: Finish
-    is_read_after: Callable[[int, int], bool] = lambda read, written: False  # by argument's place
+    # Takes two arguments' positions, and says whether the first is read after the second is
+    # written.
+    is_read_after: Callable[[int, int], bool] = lambda read, written: False
     is_detached: bool = False  # whether the program itself switches gradients off
     numbers: tuple[Number, ...] = ()
-    key: Hashable = None  # the same if the graph and `finish` are, for the same kind of call
+    key: Hashable = None  # for one signature, equal keys mean the same graph and `finish`
 
 
 class Executor:
+    """Compiles, caches and runs the plans of one fused function or definition."""
+
     def __init__(
         self,
         define: Callable[[Call], Definition],
@@ -61,7 +72,10 @@ class Executor:
         whole: str | None = None,
         device: object = None,
     ) -> None:
-        """`whole` names the scheduler that is to take the fusion as one segment, if one is."""
+        """Takes `define`, which gives the graph for a call, and any parameters set by hand.
+
+        `whole` names a scheduler that must take the entire fusion as one segment.
+        """
         self._define = define
         self._params = _checked_copy({} if params is None else params)
         self._whole, self._device, self._planner = whole, device, Planner()
@@ -84,7 +98,10 @@ class Executor:
             return explain(self.planned(arguments)[0])
 
     def planned(self, arguments: Sequence[object]) -> tuple[pipeline.Plan, Library, Definition]:
-        """All that `link` needs, for a call with these arguments and the caches as they are now."""
+        """Plans a call without building or running it, and returns all that `link` needs.
+
+        It bypasses the plan cache, so the plan reflects what is tuned and built at this moment.
+        """
         definition, call = self.define(arguments)
         plan = self._plan(definition, call)
         overlaps = _overlap_check(plan, definition, call)
@@ -92,16 +109,20 @@ class Executor:
         return replace(plan, program=_program(plan, copied)), call.library, definition
 
     def define(self, arguments: Sequence[object]) -> tuple[Definition, Call]:
-        """The graph for these arguments, and the call that it gets."""
+        """The definition for these arguments, and their `Call` with its `numbers` appended."""
         call = describe_call(arguments, self._device)
-        call.library.mode_reader()(arguments)  # which refuses a tracer
+        call.library.mode_reader()(arguments)  # this raises under a tracer
         definition = self._define(call)
         return definition, replace(call, arguments=(*call.arguments, *definition.numbers))
 
     def run_for_checking(
         self, arguments: Sequence[object]
     ) -> tuple[Fusion, Finish, list[object], list[Array]]:
-        """The call's graph, its `finish`, the evaluator's arguments, and all of its outputs."""
+        """Runs a call, and returns what is needed to check it against the evaluator.
+
+        That is the prepared graph, its `finish`, the evaluator's arguments with any random seed,
+        and all the outputs.
+        """
         definition, call = self.define(arguments)
         library = call.library
         fusion = pipeline.prepare(definition.fusion, call.arguments, call.allows_tf32)
@@ -136,7 +157,7 @@ class Executor:
         arguments: Sequence[object],
         draw_seed: Callable[[], Array] | None = None,
     ) -> Run:
-        """What runs any call with the signature of this one."""
+        """The function that runs any call with the same signature as this one."""
         tracked = [n for n, each in enumerate(arguments) if getattr(each, "requires_grad", False)]
         tracked = [] if definition.is_detached else tracked
         finish = definition.finish
@@ -152,6 +173,11 @@ class Executor:
     def _build(
         self, definition: Definition, call: Call, draw_seed: Callable[[], Array] | None = None
     ) -> Run:
+        """Plans and links a call.
+
+        The result switches to another program for a call in which arguments overlap, or the TF32
+        setting has changed.
+        """
         library = call.library
 
         @functools.cache
@@ -183,7 +209,10 @@ class Executor:
     def _by_sizes(
         self, definition: Definition, places: Sequence[int], first: Sequence[object], run: Run
     ) -> Run:
-        """Where the scalars at `places` decide sizes, each set of their values has its own plan."""
+        """Wraps `run` to keep a plan for each set of values of the scalars that decide sizes.
+
+        `places` has those scalars' positions, and `run` is for their values in `first`.
+        """
         sizes = operator.itemgetter(*places)
         first_sizes = sizes(first)
 
@@ -201,10 +230,12 @@ def _signature(arguments: Sequence[object]) -> Hashable:
 
 
 def _family(call: Call) -> Hashable:
+    """The key that calls share if they differ only in sizes: their library and dtypes."""
     return call.library, *(each.dtype for each in call.arguments if isinstance(each, ArraySpec))
 
 
 def _program(plan: pipeline.Plan, copied: frozenset[int]) -> Program:
+    """A plan's program, changed to read copies of the inputs whose positions are in `copied`."""
     return plan_memory(with_copied_inputs(plan.assembled, copied)) if copied else plan.program
 
 

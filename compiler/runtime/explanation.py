@@ -26,6 +26,8 @@ _READS_COPIES = "an input is updated from a copy, because another input overlaps
 
 @dataclass(frozen=True)
 class SegmentExplanation:
+    """How one segment runs: its scheduler, parameters and source, and why others declined."""
+
     scheduler: str
     ops: tuple[str, ...]
     params: dict[str, Setting]
@@ -49,6 +51,8 @@ class SegmentExplanation:
 
 @dataclass(frozen=True)
 class Explanation:
+    """How a call would run, segment by segment. Print it for a report."""
+
     device: str
     segments: list[SegmentExplanation]
     program: str = field(repr=False)  # the launch program, with a line for each step
@@ -61,7 +65,7 @@ class Explanation:
 
 
 def explain(plan: Plan) -> Explanation:
-    # The memory planner may have changed a kernel, so they are taken from the final program.
+    # The memory planner may have changed a kernel, so the kernels come from the final program.
     kernels, segments = iter(plan.program.kernels), []
     is_copying = any(step.callee is Routine.COPY for step in plan.program.externs)
     for segment, choice in zip(plan.segments, plan.choices, strict=True):
@@ -79,7 +83,8 @@ def _explain(
     computed = segment.fusion if is_manual else problem.fusion
     idle = "a view by the array library" if choice.program.externs else "no work"
     fusions = [kernel.fusion for kernel in kernels]
-    if choice.scheduler == support.NAME:  # whose launches are not fusions that stand alone
+    # The kernels of a multi-launch matmul cannot be printed alone.
+    if choice.scheduler == support.NAME:
         fusions = fusions if _is_one_kernel(choice.program) else []
     return SegmentExplanation(
         choice.scheduler,
@@ -99,7 +104,7 @@ def _is_one_kernel(program: Program) -> bool:
 
 
 def _source(kernels: Sequence[Launchable]) -> str | None:
-    """Several kernels have the same headers, so each gets a namespace."""
+    """The kernels' source. If there are several, each gets a namespace, as headers repeat."""
     if len(kernels) < 2:
         return kernels[0].source if kernels else None
     return "\n".join(f"namespace launch{n} {{\n{k.source}}}\n" for n, k in enumerate(kernels))

@@ -18,7 +18,11 @@ from compiler.runtime.arrays import Array
 def refusing_gradients(
     run: Callable[..., list[Array]], fusion: Fusion, tracked: Sequence[int], torch: ModuleType
 ) -> Callable[..., list[Array]]:
-    """`run` gives the fusion's outputs. The arguments at the `tracked` places require gradients."""
+    """Wraps `run`, so that a backward pass which reaches one of its results raises an error.
+
+    `run` returns the fusion's outputs. `tracked` has the positions of the arguments that require
+    gradients.
+    """
     sources, refusal = _sources(fusion, tracked), _refusal(torch)
     updates = {fusion.inputs.index(old): sources[new] for new, old in fusion.updates().items()}
     updates = {place: own for place, own in updates.items() if own}
@@ -72,7 +76,7 @@ def _base(value: Value) -> Value:
 
 
 def _is_leaf(tensor: Array) -> bool:
-    """Whether it is one that requires a gradient, or a view of that."""
+    """Whether a tensor is an autograd leaf that requires a gradient, or a view of one."""
     base = tensor if tensor._base is None else tensor._base
     return bool(base.requires_grad and base.is_leaf)
 
@@ -80,7 +84,7 @@ def _is_leaf(tensor: Array) -> bool:
 @functools.cache
 def _refusal(torch: ModuleType) -> Any:
     class FusionWithoutGradient(torch.autograd.Function):  # type: ignore[misc, name-defined]
-        """Puts itself behind a tensor that was `written` in place, or else behind `fresh` ones."""
+        """Becomes the `grad_fn` of a tensor `written` in place, or else of the `fresh` ones."""
 
         @staticmethod
         def forward(context: Any, written: Array, location: str, fresh: Array, *_: Array) -> Array:

@@ -1,8 +1,8 @@
-"""Tells whether a call is like an earlier one, faster than by working out its signature.
+"""Generates guards, which test that a call is like an earlier one faster than a signature can.
 
     same(a0) and ((p0 := address(a0)) > 2**40 or has_memory(a0)) and not p0 % 16 and ...
 
-It may say no to a call that is alike, which then finds its plan by its signature.
+A guard may reject a call that is alike, which then finds its plan by its signature.
 """
 
 from __future__ import annotations
@@ -21,11 +21,12 @@ _LONGEST_OR = 32  # operands, since Python's compiler recurses through a long ex
 
 
 def never(arguments: Sequence[object]) -> bool:
+    """The guard that rejects every call."""
     return False
 
 
 def call_guard(arguments: Sequence[object], call: Call) -> CallGuard:
-    """For a fusion, whose plan depends on each number's type and each flag's value."""
+    """A fusion's guard, which tests the arrays, each number's type and each flag's value."""
     arrays = [place for place, each in enumerate(call.arguments) if isinstance(each, ArraySpec)]
     if not arrays:
         return never
@@ -41,7 +42,7 @@ def call_guard(arguments: Sequence[object], call: Call) -> CallGuard:
 
 
 def graph_guard(arguments: Sequence[object], fixed: Sequence[int], library: Library) -> CallGuard:
-    """For a compiled graph, whose plan depends on the arrays and the ints at some places."""
+    """A `torch.compile` graph's guard, which tests the arrays and ints at the `fixed` places."""
     sizes = {place: int(each) for place in fixed if isinstance(each := arguments[place], int)}
     tests = [f"a{place} == {size}" for place, size in sizes.items()]
     return _guard(arguments, [place for place in fixed if place not in sizes], library, tests, {})
@@ -54,7 +55,11 @@ def _guard(
     other_tests: Sequence[str],
     scope: dict[str, object],
 ) -> CallGuard:
-    """The arguments are `a0`, `a1` and so on to `other_tests`, which may also name `scope`."""
+    """Generates a guard that tests the arrays' layouts and alignment, and then `other_tests`.
+
+    Those are Python expressions, in which the arguments are `a0`, `a1` and so on, and which may use
+    the names in `scope`. The result is `never` if the library has no fast check of layouts.
+    """
     same, address = library.layout_check([arguments[n] for n in arrays]), library.address_reader()
     if same is None or not arguments or not all(has_memory(arguments[n]) for n in arrays):
         return never

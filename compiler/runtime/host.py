@@ -1,4 +1,8 @@
-"""The `host` device: the generated CUDA C++, built by a C++ compiler and run on one CPU core."""
+"""The `host` device: the generated CUDA C++, built by a C++ compiler and run on one CPU core.
+
+build/host.h emulates the GPU. It runs each thread of a block or cluster as a fiber, so shuffles,
+barriers, matrix instructions and distributed shared memory can all be tested without a GPU.
+"""
 
 from __future__ import annotations
 
@@ -26,6 +30,8 @@ _NO_MEMORY, _INDEX_OUT_OF_RANGE, _DIVISION_BY_ZERO = 1, 2, 4
 
 
 class HostDevice:
+    """The CPU, as a `Device`."""
+
     target = HOST
 
     def __init__(self, report_zero_divisor: Callable[[], None] = NumPy.report_zero_divisor) -> None:
@@ -67,11 +73,13 @@ def _library(path: Path) -> ctypes.CDLL:
 
 
 def _library_from_memory(path: Path) -> ctypes.CDLL:
+    """Loads a shared library from a copy in memory, for a cache whose files may not be run."""
     try:
         with open(os.memfd_create(path.name), "wb") as copy, TemporaryDirectory() as folder:
             copy.write(path.read_bytes())
             copy.flush()
-            # The loader knows libraries by their names, and a descriptor's number comes again.
+            # The loader caches libraries by path, and descriptor numbers are reused, so each
+            # library is loaded through a link with a unique name.
             Path(folder, path.name).symlink_to(f"/proc/self/fd/{copy.fileno()}")
             return ctypes.CDLL(str(Path(folder, path.name)))
     except OSError as error:

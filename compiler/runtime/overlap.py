@@ -21,7 +21,7 @@ _NONE: frozenset[int] = frozenset()
 
 
 class OverlapCheck:
-    """Gives the places of the arguments that one call of a program must read through copies."""
+    """Finds, for each call of a program, the arguments that it must read through copies."""
 
     def __init__(
         self,
@@ -30,11 +30,11 @@ class OverlapCheck:
         library: Library,
         must_be_apart: Callable[[int, int], bool],
     ) -> None:
-        """`arrays` has the places of the array arguments.
+        """Takes the program, and in `arrays` the positions of its array arguments.
 
-        `must_be_apart` takes the places of an argument and of a written one, and says whether a
-        copy would give other results than eager code does. If those share an element, a call
-        raises.
+        `must_be_apart` takes the positions of an argument and of a written one, and says whether
+        reading a copy would give other results than eager code does. If so, a call in which they
+        share an element raises an error.
         """
         self._arrays, self._written, self._library = arrays, program.updated, library
         self._address, self._must_be_apart = library.address_reader(), must_be_apart
@@ -48,6 +48,7 @@ class OverlapCheck:
         return bool(self._written) and len(self._arrays) > 1
 
     def __call__(self, arguments: Sequence[Array]) -> frozenset[int]:
+        """The positions of the arguments to copy for this call."""
         starts = (*map(self._address, map(arguments.__getitem__, self._arrays)),)
         varying = {place: self._library.byte_range(arguments[place]) for place in self._varying}
         if (key := (starts, *varying.values())) in self._apart:
@@ -68,7 +69,10 @@ class OverlapCheck:
         return frozenset(copied - self._written)
 
     def _require_apart(self, target: int, other: int, arguments: Sequence[Array]) -> None:
-        """Ranges also overlap for the column blocks of one matrix, which share no element."""
+        """Raises `InputError` if two arguments share an element, or if that is too hard to tell.
+
+        Overlapping ranges do not prove it: the column blocks of one matrix share no element.
+        """
         outlines = (self._outline(arguments[place]) for place in (target, other))
         try:
             is_shared = np.shares_memory(*outlines, max_work=_MOST_WORK)  # type: ignore[arg-type, misc, unused-ignore]
@@ -93,7 +97,7 @@ class OverlapCheck:
 
 
 def _overlapping(ranges: Iterable[tuple[int, int, int]]) -> Iterator[tuple[int, int]]:
-    """Each range is a start, an end and a number. Gives the numbers of each two that overlap."""
+    """Yields the numbers of each pair of ranges that overlap. A range is (start, end, number)."""
     ordered = sorted(ranges)
     for place, (_, end, first) in enumerate(ordered):
         for later in range(place + 1, len(ordered)):

@@ -23,15 +23,16 @@ MAX_PLANS = 4096  # beyond this, the oldest plan is dropped; its kernels stay lo
 _NEVER = 2**31 - 1
 _REMEMBERING = threading.Lock()
 
-# Told of each new kind of call before it runs. This is how the tuner sees a script's fusions.
+# Callbacks for each new kind of call, before it runs. They show the tuner a script's fusions.
 OBSERVERS: list[Callable[[Fusion, Call], None]] = []
-# Run as each call starts, if they were here when it was linked. This is how it stops the script.
+# Callbacks for the start of each call, with which the tuner stops a script. A call that was linked
+# while this list was empty skips them.
 BEFORE_CALLS: list[Callable[[], None]] = []
 
 
 @dataclass(frozen=True)
 class Linked:
-    """What runs one kind of call."""
+    """The function that runs one kind of call, with the means to recognize such a call."""
 
     run: Run
     guard: CallGuard = never  # a quick test that another call is of this kind
@@ -80,9 +81,10 @@ class PlanCache:
 
 
 class Planner:
-    """Plans the fusions of one function or graph, on the device and the caches as they are now.
+    """Plans the fusions of one function or graph, with whatever is tuned and built so far.
 
-    A `family` names a fusion whatever its sizes. Its later plans keep to its first one's kernels.
+    A `family` identifies a fusion whatever its sizes. A family's first plan is remembered, so that
+    later plans can prefer the kernels that it has built.
     """
 
     def __init__(self) -> None:
@@ -97,18 +99,21 @@ class Planner:
         )
 
     def adopt(self, plan: pipeline.Plan, family: Hashable) -> None:
-        """Takes note that a plan will run, and starts to build what a better one would need."""
+        """Records that a plan will run, and starts to build the mainloops that it awaits."""
         self._first_plans.setdefault(family, plan)
         for wanted in plan.awaited:
             background.start(wanted)
 
 
 def announce(fusion: Fusion, call: Call) -> None:
+    """Tells the `OBSERVERS` of a new kind of call."""
     for observe in OBSERVERS:
         observe(fusion, call)
 
 
 def with_hooks(run: Callable[..., T]) -> Callable[..., T]:
+    """Wraps `run` to call the `BEFORE_CALLS` first, if there are any."""
+
     def run_after_hooks(*arguments: object) -> T:
         for hook in BEFORE_CALLS:
             hook()
@@ -127,7 +132,11 @@ def remember(plans: dict[Hashable, T], key: Hashable, plan: T, most: int | None 
 
 @contextmanager
 def without_full_collections() -> Iterator[None]:
-    """A graph is many objects that stay alive, and scanning them all would outgrow its size."""
+    """Suspends the garbage collector's full collections, while a fusion is compiled.
+
+    A graph is many long-lived objects, and scanning them again and again would make compile time
+    grow faster than the graph.
+    """
     young, middle, oldest = gc.get_threshold()
     gc.set_threshold(young, middle, _NEVER)
     try:
@@ -135,6 +144,6 @@ def without_full_collections() -> Iterator[None]:
     finally:
         if oldest != _NEVER:  # else another thread is planning too, and will put it back
             gc.set_threshold(young, middle, oldest)
-            # The collector runs only as objects are made, which a loop of calls may do only here.
-            # These give it a turn, or dropped plans would never be freed.
+            # The collector is triggered only by allocations, and a loop of calls may make enough of
+            # those only while it plans. These trigger it, or dropped plans would never be freed.
             _ = [[place] for place in range(young + 1)]

@@ -51,10 +51,10 @@ def link(
     allocator: Allocator | None = None,
     draw_seed: Callable[[], Array] | None = None,
 ) -> Run:
-    """The function that runs a program on one library's arrays.
+    """Builds and loads a program's kernels, and returns the function that runs it.
 
-    With `takes_list`, it gets its arguments in one list and empties that, so that it can free them.
-    `allocator` and `draw_seed` stand in for the library's own.
+    With `takes_list`, that function gets its arguments in one list, which it empties so that it can
+    free them. `allocator` and `draw_seed` replace the library's own.
     """
     with Loader(device_of(library)) as own:
         loader = loader or own
@@ -103,6 +103,7 @@ class _Writer:
         self._addresses: dict[Slot, str] = {}
 
     def bind(self, role: str, value: object) -> str:
+        """Puts an object in the function's scope, and returns its name there."""
         name = f"{role}{len(self.scope)}"
         self.scope[name] = value
         return name
@@ -111,7 +112,10 @@ class _Writer:
         return ", ".join(self._names.setdefault(each, f"v{len(self._names)}") for each in slots)
 
     def spell(self, argument: Argument) -> str:
-        """An argument as Python. Only ints are written out, so no user's text becomes code."""
+        """An argument as Python source.
+
+        Only ints, bools and None become literals, so no text of the user's becomes code.
+        """
         if isinstance(argument, Slot):
             return self._names[argument]
         if isinstance(argument, list):

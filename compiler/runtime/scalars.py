@@ -1,4 +1,6 @@
-"""Computes a call's run-time scalars on the CPU, so that no thread repeats that arithmetic.
+"""Computes a call's run-time scalars on the CPU.
+
+That way no GPU thread repeats the arithmetic, and no float64 enters a float32 kernel.
 
 The NumPy evaluator would cost a warm call more than its launch does. So the usual arithmetic is
 done on Python's numbers, and wherever Python raises, as on 1 / 0.0, the evaluator gives the value.
@@ -28,7 +30,9 @@ _ARITHMETIC: dict[str, Callable[..., Number]] = {
 }
 _ON_INTEGERS = _ARITHMETIC | {"cast": operator.pos}
 _ON_FLOATS = _ON_INTEGERS | {"truediv": operator.truediv, "pow": math.pow, "sqrt": math.sqrt}
-# Where int64 and Python can part ways, Python's answer: None if that is no int at all.
+# The exact results of the ops that can overflow int64 or be undefined, to check NumPy's against.
+# None means that the result is not an integer. Huge powers and shifts are capped, and still
+# overflow.
 _EXACTLY: dict[str, Callable[..., Number | None]] = {
     **_ARITHMETIC,
     "pow": lambda a, b: a ** min(b, 64 + b % 2) if b >= 0 else None,
@@ -86,6 +90,7 @@ class ScalarProgram:
         return last[1]
 
     def _in_numpy(self, *numbers: Number) -> list[Number]:
+        """The slow path, by the evaluator. Raises `InputError` if int64 arithmetic goes wrong."""
         on_integers = [
             op
             for op in operations_for(self._results)
@@ -104,7 +109,7 @@ class ScalarProgram:
 def _in_python(
     inputs: Sequence[Scalar], results: Sequence[Scalar]
 ) -> Callable[..., list[Number]] | None:
-    """The program as a function, unless it has an op or a type that Python's numbers lack."""
+    """The fast path, as a generated function, or None if an op or a dtype rules it out."""
     names: dict[Value, str] = {value: f"s{place}" for place, value in enumerate(inputs)}
     scope: dict[str, object] = _ON_FLOATS | {f"as_{t.name}": f for t, f in _ROUNDINGS.items()}
 

@@ -9,13 +9,16 @@ from typing import Any
 
 
 def define(parameters: str, lines: Iterable[str], scope: dict[str, object]) -> Callable[..., Any]:
-    """The text must hold only our own names. Whatever came from the user belongs in `scope`."""
+    """Compiles a function with these parameters and lines, whose globals are `scope`.
+
+    The text must hold only our own names. Whatever came from the user belongs in `scope`.
+    """
     scope["__name__"] = __name__  # so that an error looks past this frame for the user's line
     source = "\n    ".join([f"def run({parameters}):", *lines])
     exec(_compiled(source), scope)
     function = scope["run"]
     assert isinstance(function, FunctionType)
-    function.__code__ = function.__code__.replace()  # Python specializes code for one scope
+    function.__code__ = function.__code__.replace()  # a copy, as Python specializes it by scope
     return function
 
 

@@ -1,1 +1,1 @@
-"""The schedulers. Each turns the segments that it accepts into launches, for some parameters."""
+"""The schedulers. Each turns a segment that it accepts, and parameters, into a launch program."""

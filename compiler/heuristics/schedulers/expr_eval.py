@@ -1,4 +1,4 @@
-"""Hands a lone matmul or extern op to the array library, and makes views there too."""
+"""The scheduler that hands a lone matmul, an extern op or a view to the array library."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ KNOBS = ()
 
 _LINE = 8  # 16-bit elements in 16 bytes
 _LEAST_SIZE = 256  # of each of M, N and K, for a matmul in pieces
-_LEAST_WORK = 2**33  # multiplications, which hide the further calls
+_LEAST_WORK = 2**33  # multiplications; with so many, the extra calls cost little
 
 
 def why_declined(problem: Problem) -> str | None:
@@ -33,7 +33,7 @@ def why_declined(problem: Problem) -> str | None:
 
 
 def work(fusion: Fusion) -> list[Tensor]:
-    """The tensors that must be computed, as views need not."""
+    """The tensors that must be computed: all but the inputs and the views."""
     return [each for each in fusion.tensors() if each.definition and not each.is_view]
 
 
@@ -46,7 +46,7 @@ def default(problem: Problem) -> Params:
 
 
 def schedule(problem: Problem, params: Params) -> Program:
-    """This is the one way in which a fusion's work reaches the library."""
+    """A library call for each op. No other scheduler makes such calls except through this."""
     builder = ProgramBuilder(problem.fusion.inputs)
     for op in problem.fusion.operations():
         builder.by_library(op, in_pieces=bool(problem.target.arch) and suits_pieces(op))
@@ -62,10 +62,11 @@ def candidate_features(features: Features, params: Params) -> CandidateFeatures:
 
 
 def suits_pieces(matmul: Operation) -> bool:
-    """Whether this is a large 16-bit matmul whose operands' rows are aligned, but not N or K.
+    """Whether a matmul should go to `Library.matmul_in_pieces`.
 
-    A size such as a vocabulary's 50,257 sends cuBLAS to kernels that are three to six times slower.
-    So it is given aligned pieces of the matmul, one at a time.
+    That suits a large 16-bit matmul whose operands' rows are aligned, but whose N or K is not. A
+    size such as a vocabulary's 50,257 sends cuBLAS to kernels that are three to six times slower,
+    so it is given aligned pieces of the matmul, one at a time.
     """
     if not matmul.is_matmul or not matmul.output.dtype.is_float16:
         return False

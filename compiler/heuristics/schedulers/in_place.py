@@ -5,14 +5,15 @@ from __future__ import annotations
 from compiler.heuristics.schedulers.walk import walks
 from compiler.ir.graph import MAX_ALIGNMENT, Fusion, Tensor, Value
 
-# The movements that keep each element at its offset, if the layouts on both sides agree.
+# The movement ops that keep each element at its offset, if the layouts on both sides agree.
 _SHIFTLESS = ("broadcast", "squeeze", "reshape", "permute", "contiguous")
 
 
 def overwritable(fusion: Fusion) -> tuple[tuple[int, int], ...]:
-    """Pairs of an output's place and an input's, for `Kernel.may_overwrite`.
+    """The (output, input) pairs, by position, in which the output may overwrite the input.
 
-    Only that output reads the input, and it reads each element just where it stores its own.
+    Only that output reads the input, and it reads each element at the offset where it stores its
+    own. The pairs become `Kernel.may_overwrite`.
     """
     if fusion.updates():
         return ()
@@ -33,7 +34,7 @@ def overwritable(fusion: Fusion) -> tuple[tuple[int, int], ...]:
 
 
 def _lie_alike(fusion: Fusion, source: Value, number: int) -> bool:
-    """Whether an input is dense, and is walked as the output with this number is."""
+    """Whether an input is dense and aligned, and has the dtype and layout of output `number`."""
     assert isinstance(source, Tensor)
     output, layout = fusion.outputs[number], source.layout
     if layout.alignment < MAX_ALIGNMENT or layout.span != (0, source.size):

@@ -1,4 +1,4 @@
-"""Takes a segment none of whose outputs has an element."""
+"""The scheduler for a segment whose outputs are all empty, and so need no kernel."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""One kernel for elementwise ops and data movement, with a loop nest for each shape of output.
+"""The scheduler for elementwise ops and data movement: a loop nest for each shape of output.
 
 Each thread handles `unroll` vectors of `vector` elements, in blocks of `block` threads.
 
@@ -6,7 +6,7 @@ Each thread handles `unroll` vectors of `vector` elements, in blocks of `block` 
 | --- | --- |
 | `flat` | as one long row |
 | `rows` | with unrolling down the rows, so that a bias is loaded once for all of them |
-| `peeled` | with each row's vectors on aligned addresses, and a part of one at either end |
+| `peeled` | with each row's vectors on aligned addresses, and a partial vector at either end |
 """
 
 from __future__ import annotations
@@ -37,7 +37,7 @@ KNOBS = (
     Knob("block", (64, 128, 256, 512, 1024)),
     Knob("grid", ("flat", "rows", "peeled")),
 )
-LARGE = 2**20  # elements; fewer take little longer than a launch, and so all get the same kernel
+LARGE = 2**20  # elements; less work takes about as long as a launch, so one kernel serves it
 
 
 def why_declined(problem: Problem) -> str | None:
@@ -72,7 +72,7 @@ def space(problem: Problem) -> Space:
             if vector > 2 * full or not full <= 4 * vector * unroll <= 16 * full:
                 return False
             if any(walk.is_ragged(vector) or vector * unroll < 2 * full for walk in even):
-                return False  # lanes that are loaded one by one need more on their way at once
+                return False  # scalar loads need more of them in flight at once
             if crossed and (block != 128 or unroll not in (1, 4)):
                 return False
             if point["grid"] == "rows":  # a block takes a part of one row
@@ -93,14 +93,14 @@ def default(problem: Problem) -> Params:
     if any(walk.sizes[-1] >= 16 * vector for walk in broken):
         grid = "peeled"
     elif broken:
-        # A part of a vector is slow to store, so short rows are loaded lane by lane. With fewer
-        # lanes, each such load of a warp touches fewer cache lines.
+        # A partial vector is slow to store, so vectors span short rows, and are loaded one lane at
+        # a time. With fewer lanes, each such load of a warp touches fewer cache lines.
         lanes = _even_lanes(broken[0], vector)
         vector, unroll = (lanes, 2 * vector // lanes) if lanes else (max(vector // 2, 1), 2)
     elif any(load.tensor.dtype.itemsize * vector > MAX_ALIGNMENT for load in tables):
-        unroll = 2  # to wait for a wide table, in the L2 cache, and for memory at once
+        unroll = 2  # overlaps the latency of a wide operand in L2 with that of memory
     elif vector == 8 and any(map(_rivals_memory, fusion.operations())):
-        vector = 16  # or a thread's set-up would begin to show
+        vector = 16  # amortizes each thread's set-up, as the kernel is almost compute-bound
     return {"vector": vector, "unroll": unroll, "block": 128, "grid": grid}
 
 
@@ -153,6 +153,7 @@ def candidate_features(features: Features, params: Params) -> CandidateFeatures:
 
 
 def scheduled(original: Fusion, params: Params) -> Fusion:
+    """A copy of a fusion, with its outputs' loops scheduled for these parameters."""
     fusion = extract(original.inputs, original.outputs)
     for walk in walks(original):
         for number in walk.outputs:
@@ -161,7 +162,7 @@ def scheduled(original: Fusion, params: Params) -> Fusion:
 
 
 def spread(loop: LoopDomain, walk: Walk, params: Params) -> None:
-    """Turn the loops over an output's runs into blocks, unrolling, threads and vectors."""
+    """Splits the loops over an output's runs into blocks, unrolling, threads and vector lanes."""
     vector, grid = int(params["vector"]), params["grid"] if len(loop.axes) > 1 else "flat"
     if grid == "peeled" and not walk.is_ragged(vector):
         grid = "flat"
@@ -185,16 +186,17 @@ def spread(loop: LoopDomain, walk: Walk, params: Params) -> None:
 
 
 def full_vector(fusion: Fusion) -> int:
-    """The elements in 16 bytes of the widest tensor that is streamed and not reused."""
+    """The number of elements in 16 bytes of the widest dtype among outputs and streamed loads."""
     loads = [load for walk in walks(fusion) for load in walk.loads]
     streamed = [*fusion.outputs, *(load.tensor for load in loads if load.is_streamed)]
     return MAX_ALIGNMENT // max(tensor.dtype.itemsize for tensor in streamed)
 
 
 def _would_race(fusion: Fusion, update: Tensor, target: Tensor) -> bool:
-    """Whether anything reads an input other than in the iteration that writes over that element.
+    """Whether an updated input's element is read outside the iteration that overwrites it.
 
-    Nests over different shapes are joined only with some parameters, so none may rely on that.
+    Nests over different shapes are fused only with some parameters, so a read from another nest
+    always counts as a race.
     """
     number = fusion.outputs.index(update)
     return any(
@@ -210,6 +212,7 @@ def _single(fusion: Fusion) -> list[Tensor]:
 
 
 def _walked(problem: Problem) -> Fusion:
+    """The fusion that the kernel computes: the problem's, with any outputs split into parts."""
     return problem.parts.fusion if problem.parts else problem.fusion
 
 
@@ -218,13 +221,13 @@ def _rivals_memory(op: Operation) -> bool:
 
 
 def _even_lanes(walk: Walk, vector: int) -> int | None:
-    """A half or a quarter of a vector, if no row ends inside one."""
+    """The lanes in a half or a quarter of a vector, if every row is aligned to so many."""
     fewer = (max(vector // 2, 2), max(vector // 4, 2))
     return next((lanes for lanes in fewer if not walk.is_ragged(lanes)), None)
 
 
 def _has_broken_rows(walk: Walk, vector: int) -> bool:
-    """Whether a vector that spans two rows would not be one stretch of some streamed tensor."""
+    """Whether some vector would span two rows that are not contiguous in a streamed tensor."""
     if len(walk.sizes) == 1 or not walk.is_ragged(vector):
         return False
     streams = [walk.strides, *(load.slopes for load in walk.loads if load.is_streamed)]

@@ -1,11 +1,13 @@
-"""One kernel for elementwise work whose operands and output disagree on the innermost axis.
+"""The scheduler for elementwise work whose operands and output differ in their innermost axis.
 
 A block takes a tile of `tile_in` elements along the operands' innermost axis by `tile_out` along
 the output's. Its `threads` load those operands in vectors of `vector_in` and leave them in shared
-memory. Then they compute and store in vectors of `vector_out`.
+memory. Then they compute and store in vectors of `vector_out`. In this module, `along` is the
+operands' innermost axis, and `across` is the output's.
 
-A part of a vector is slow to store. So where the output's rows are no whole number of vectors, a
-tile that holds whole rows is stored as one stretch, and longer rows are best stored lane by lane.
+A partial vector is slow to store. So where the output's row length is not a multiple of the vector,
+a tile that holds whole rows is stored as one contiguous range, and longer rows are best stored one
+element at a time.
 """
 
 from __future__ import annotations
@@ -40,15 +42,17 @@ KNOBS = (
     Knob("vector_out", (1, 2, 4, 8, 16)),
     Knob("threads", (64, 128, 256, 512)),
 )
-_SHARED_BYTES = 32 * 1024  # for the tiles, before their skew
-_MOST_BYTES_AN_ELEMENT = 32  # over all the loads that cross; any others are read directly
-_SHORTEST_ROW = 8  # with shorter ones, a warp that walks the output reads whole sectors anyway
+_SHARED_BYTES = 32 * 1024  # the rule's limit for the tiles, without their padding
+_MOST_BYTES_AN_ELEMENT = 32  # summed over the transposed loads; any others are read directly
+_SHORTEST_ROW = 8  # with shorter output rows, a warp's direct loads use whole sectors anyway
 
 
 @dataclass(frozen=True)
 class _Crossing:
+    """The loads of one loop nest that are transposed through shared memory."""
+
     walk: Walk
-    run: int  # along which the loads are contiguous
+    run: int  # the index of the run that is innermost in the loaded tensors
     loads: tuple[Load, ...]
 
 
@@ -90,12 +94,12 @@ def default(problem: Problem) -> Params:
     if walk.is_ragged(vector_out) and across <= 512 and walk.strides[main.run] == across:
         tile_out = _side(across)
         tile_in = 64 if across <= 32 else max(8192 // tile_out, 32)
-        per_thread = 32 if 4 * across > 3 * tile_out else 64  # about 32 that are really there
-        vector_in = vector_in if across <= 64 else 1  # lanes go to shared memory singly anyway
+        per_thread = 32 if 4 * across > 3 * tile_out else 64  # about 32 of them are in bounds
+        vector_in = vector_in if across <= 64 else 1  # shared memory takes single lanes anyway
     elif walk.is_ragged(vector_out):
         vector_out = 1
         if sum(load.is_streamed for load in walk.loads) == len(main.loads):
-            tile_in, tile_out, per_thread = 32, 256, 32  # fewer sectors are written in two parts
+            tile_in, tile_out, per_thread = 32, 256, 32  # fewer sectors span two tiles
     elif along < 64:
         tile_in, per_thread = min(_side(along), 32), 32
         tile_out = min(_side(across), 4096 // tile_in)
@@ -163,6 +167,7 @@ def candidate_features(features: Features, params: Params) -> CandidateFeatures:
 
 
 def _tile(output: Tensor, number: int, crossing: _Crossing, params: Params) -> None:
+    """Schedules one output: its tiled loops, and the loops that load into shared memory."""
     tile_in, tile_out, vector_in, vector_out, threads = (int(params[k.name]) for k in KNOBS)
     walk, loop = crossing.walk, crossing.walk.start(output)
     row_strides = dict(zip(loop.axes[:-1], walk.strides, strict=False))
@@ -175,7 +180,7 @@ def _tile(output: Tensor, number: int, crossing: _Crossing, params: Params) -> N
     if not is_one_stretch:
         loop.split(-1, tile_out)
         loop.reorder({-3: -2})
-    if vector_in == vector_out == 1:  # nothing needs aligning, so the tile counts need not show
+    if vector_in == vector_out == 1:  # alignment is irrelevant, so hide the tile counts
         for unknown, tiles in enumerate(loop.axes[-4:-2]):
             tiles.size = Opaque.numbered(-2 - unknown, tiles.known_size)
     while len(loop.axes) > 3:
@@ -184,7 +189,7 @@ def _tile(output: Tensor, number: int, crossing: _Crossing, params: Params) -> N
 
     if paths := tuple(load.path for load in crossing.loads if load.output == number):
         reader = loop.branch()
-        if is_one_stretch:  # it lies in shared memory as it will in the output
+        if is_one_stretch:  # the tile is laid out in shared memory as it will be in the output
             reader.widen(2, min(round_up(int(length), 16), tile_out))
             output.shared_transpose = SharedTranspose(
                 reader, ((along, tile_in), (across, length)), paths
@@ -208,8 +213,9 @@ def _tile(output: Tensor, number: int, crossing: _Crossing, params: Params) -> N
 
 
 def _share_out(loop: LoopDomain, vector: int, threads: int, iterations: ParallelType) -> None:
-    """Deal a tile's vectors to a block's threads, along its rows, in as many iterations as it
-    takes.
+    """Distributes a tile's vectors over a block's threads, in row-major order.
+
+    `iterations` is the parallel type of the loop in which a thread takes its several vectors.
     """
     loop.split(-1, vector)
     if len(loop.axes) > 3:
@@ -221,11 +227,18 @@ def _share_out(loop: LoopDomain, vector: int, threads: int, iterations: Parallel
 
 
 def _gap_bytes(params: Params) -> int:
-    """A warp reads one element from each of several rows, which must lie in different banks."""
+    """The padding between groups of a tile's rows in shared memory, against bank conflicts.
+
+    A warp reads one element from each of several rows, which must lie in different banks.
+    """
     return 4 if int(params["tile_out"]) // int(params["vector_out"]) >= 32 else 16
 
 
 def _crossings(problem: Problem) -> list[_Crossing]:
+    """For each loop nest that has some, the loads to transpose.
+
+    Of the loads whose innermost run is not the output's, these share the run with the most bytes.
+    """
     crossings: list[_Crossing] = []
     for walk in (walk for walk in walks(problem.fusion) if walk.sizes[-1] >= _SHORTEST_ROW):
         runs = [(load, run) for load in walk.loads if (run := _innermost_run(load)) is not None]
@@ -247,7 +260,7 @@ def _heaviest(crossings: list[_Crossing]) -> _Crossing:
 
 
 def _innermost_run(load: Load) -> int | None:
-    """The run along which a load is closest together, unless that is the output's innermost."""
+    """The run along which a load has its smallest stride, or None if it needs no transpose."""
     steps = {run: abs(slope) for run, slope in enumerate(load.slopes) if slope}
     if load.is_gathered or not load.slopes[-1]:
         return None
@@ -260,6 +273,7 @@ def _bytes_an_element(crossings: list[_Crossing]) -> int:
 
 
 def _side(size: int) -> int:
+    """The smallest tile side that covers `size`, or the largest that there is."""
     return clamp(ceil_power(size), _SIDES[0], _SIDES[-1])
 
 

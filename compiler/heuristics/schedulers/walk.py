@@ -1,7 +1,8 @@
-"""Finds the runs in which an elementwise kernel can walk its outputs, and how loads move on them.
+"""Coalesces an elementwise kernel's axes into runs, and finds each load's stride along them.
 
-A run is a stretch of the output's axes, in memory order, along which every address and every
-bound moves by a constant step. It is found from the index arithmetic, whichever ops made that.
+A run is a group of adjacent output axes, in memory order, that can be one loop: along it, every
+address and every predicate's index moves by a constant step. Runs are found from the index
+arithmetic, whichever ops made that. The innermost run is a row.
 """
 
 from __future__ import annotations
@@ -19,6 +20,8 @@ from compiler.ir.solver import flatten, solve_from_loops
 
 @dataclass(frozen=True)
 class Load:
+    """One read of a tensor in a loop nest."""
+
     tensor: Tensor
     output: int  # the number of an output that needs it
     path: tuple[int, ...]  # from that output: the operand to take at each op
@@ -28,13 +31,13 @@ class Load:
 
     @property
     def is_streamed(self) -> bool:
-        """Whether it has an element for each of the output's, unlike a bias."""
+        """Whether it moves along every run, unlike a broadcast operand such as a bias."""
         return 0 not in self.slopes
 
 
 @dataclass(frozen=True)
 class Walk:
-    """Outputs of one shape and one order in memory, which share a loop nest."""
+    """A loop nest over runs, shared by the outputs of one shape and one order in memory."""
 
     outputs: tuple[int, ...]  # their numbers in the fusion
     runs: LoopDomain  # outermost first, on the first output's axes
@@ -47,7 +50,7 @@ class Walk:
 
     @property
     def crossing_loads(self) -> list[Load]:
-        """Those that are contiguous along an outer run, and not along the innermost."""
+        """The transposed loads: contiguous along an outer run, and strided along the innermost."""
         direct = (load for load in self.loads if not load.is_gathered)
         return [load for load in direct if load.slopes[-1] and 1 in load.slopes[:-1]]
 
@@ -56,14 +59,14 @@ class Walk:
         return any(size % vector for size in (self.sizes[-1], *self.strides[:-1]))
 
     def start(self, output: Tensor) -> LoopDomain:
-        """Give one of the outputs, or a copy of it, a loop for each run."""
+        """Gives one of the outputs, or a copy of it, a loop for each run, and returns those."""
         output.loop.follow(self.runs, dict(zip(self.runs.roots, output.logical, strict=True)))
         return output.loop
 
 
 @functools.lru_cache(maxsize=8)
 def walks(fusion: Fusion) -> list[Walk]:
-    """An output of one element or none needs no loop, and is in no walk."""
+    """The loop nests of a fusion's outputs. An output of one element or none is in no nest."""
     groups: dict[object, list[int]] = {}
     for number, output in enumerate(fusion.outputs):
         if output.size > 1:
@@ -109,7 +112,7 @@ def _walk(fusion: Fusion, numbers: Sequence[int]) -> Walk:
 def _plan(
     outputs: Sequence[Tensor], runs: LoopDomain, variables: Sequence[Variable]
 ) -> tuple[list[Step], list[Index]]:
-    """The steps with a variable for each run, and the outputs' addresses."""
+    """The steps that compute the outputs, and the outputs' addresses, in the runs' variables."""
     loops: dict[IterDomain, Index] = {
         axis: ZERO if axis.is_unit else Index.of(variable)
         for axis, variable in zip(runs.axes, variables, strict=True)
@@ -136,7 +139,10 @@ def _forms(step: Step) -> list[Index]:
 def split_a_flattened_axis(
     runs: LoopDomain, variables: Sequence[Variable], forms: Sequence[Index]
 ) -> bool:
-    """Undo a reshape that merged axes which are not contiguous in some operand."""
+    """Splits one run whose variable is divided in `forms`, and returns whether there was one.
+
+    That undoes a reshape which merged axes that are not contiguous in some operand.
+    """
     quotients = [atom for form in forms for atom in form.terms if isinstance(atom, Quotient)]
     for place, variable in enumerate(variables):
         divisors = [

@@ -1,4 +1,4 @@
-"""The array libraries that callers use. Arrays are read in place, and results are their kind.
+"""Adapters for NumPy, CuPy and PyTorch, whose arrays kernels read and write with no copy.
 
 PyTorch and CuPy are imported only once the caller has passed one of their arrays.
 """

@@ -65,7 +65,8 @@ class CuPy(NumPy):
 
     def draw_seed(self) -> Array:
         with self._on_its_device():
-            # A float's bits, since `randint` waits for the GPU to see if it must draw again.
+            # The seed is a random float's bits. `randint` would wait for the GPU, to see whether it
+            # must draw again.
             return self.module.random.random_sample(1).view(np.int64).reshape(())
 
     def claim_for_writing(self, array: Array) -> None:

@@ -24,11 +24,12 @@ Array: TypeAlias = Any  # of NumPy, CuPy or PyTorch, which share no type and nee
 Allocator: TypeAlias = Callable[[ArraySpec], Callable[[], Array]]
 
 _LINE = 8  # 16-bit elements in 16 bytes
-_STEP = 64  # along K
+_STEP = 64  # the elements by which K is padded, to fold a bias into a matmul
 _import = functools.cache(importlib.import_module)
 
 
 def as_dtype(dtype: object) -> DataType:
+    """The `DataType` of a Python type or of any library's dtype. Raises an error if none."""
     if dtype is None or isinstance(dtype, Number):
         raise ArgumentTypeError(f"expected a dtype, not {dtype}")
     if isinstance(dtype, type):
@@ -55,26 +56,29 @@ class Library(ABC):
 
     @classmethod
     @abstractmethod
-    def holding(cls, array: Array) -> Library: ...
+    def holding(cls, array: Array) -> Library:
+        """The library on the device that holds an array. Raises if kernels cannot read it."""
 
     @staticmethod
     @abstractmethod
     def signature(array: Array) -> Hashable:
-        """Tells apart any two arrays that need different plans. It runs on warm calls."""
+        """An array's part of the plan cache's key. It runs on warm calls, so it must be fast."""
 
     @abstractmethod
-    def address_reader(self) -> Callable[[Array], int]: ...
+    def address_reader(self) -> Callable[[Array], int]:
+        """A function that gives the address of an array's first element."""
 
     @abstractmethod
     def stream_reader(self) -> Callable[[], int]:
-        """Gives the caller's current stream."""
+        """A function that gives the handle of the caller's current stream."""
 
     @abstractmethod
     def allocator(self, spec: ArraySpec) -> Callable[[], Array]:
-        """Makes uninitialized arrays of a dense layout."""
+        """A function that makes an uninitialized array with this dense layout."""
 
     @abstractmethod
-    def strides(self, array: Array) -> tuple[int, ...]: ...
+    def strides(self, array: Array) -> tuple[int, ...]:
+        """An array's strides, in elements."""
 
     @abstractmethod
     def viewer(self) -> Callable[[Array, tuple[int, ...], tuple[int, ...], int], Array]:
@@ -96,11 +100,15 @@ class Library(ABC):
 
     @abstractmethod
     def draw_seed(self) -> Array:
-        """A random 0-d int64 array, from the generator that this library's users seed."""
+        """A random 0-d int64 array, which seeds a fusion's random ops.
+
+        It comes from the library's own generator, so the user's seed reproduces it. It is drawn on
+        the device, so each replay of a CUDA graph gets another.
+        """
 
     @abstractmethod
     def claim_for_writing(self, array: Array) -> None:
-        """Called before an array is updated in place."""
+        """Does the library's checks and bookkeeping before an array is updated in place."""
 
     @staticmethod
     @abstractmethod
@@ -109,11 +117,11 @@ class Library(ABC):
 
     @abstractmethod
     def download(self, array: Array) -> Values:
-        """A NumPy copy."""
+        """A copy of an array as a NumPy array."""
 
     @abstractmethod
     def upload(self, values: Values) -> Array:
-        """A contiguous array. On the CPU it may share memory with `values`."""
+        """NumPy's values as an array of this library. On the CPU, the two may share memory."""
 
     @abstractmethod
     def cast(self, array: Array, dtype: DataType) -> Array: ...
@@ -128,7 +136,7 @@ class Library(ABC):
 
     @abstractmethod
     def synchronize(self) -> None:
-        """Wait for all the work on its GPU, if it has one."""
+        """Waits for all the work on its GPU, if it has one."""
 
     @abstractmethod
     def matmul(self, a: Array, b: Array, bias: Array | None, out: Array) -> None:
@@ -139,20 +147,21 @@ class Library(ABC):
         """
 
     def matmul_in_pieces(self, a: Array, b: Array, bias: Array | None, out: Array) -> None:
-        """`matmul` for 16-bit matrices with an unaligned N or K, as matmuls that are aligned."""
+        """Does a `matmul` of 16-bit matrices whose N or K is unaligned, as several aligned ones."""
         (k, n), join = b.shape, self.module.concatenate
-        if even := k % _LINE and k - k % _LINE:  # the few last terms first, so the sum rounds once
+        if even := k % _LINE and k - k % _LINE:  # K's short tail first, so the bulk rounds once
             self.matmul(a[:, even:], b[even:], bias, out)
             self.matmul(a[:, :even], b[:even], out, out)
             return
-        if bias is not None:  # as one more term, or PyTorch would first copy it to every row
+        if bias is not None:  # fold it into K, or PyTorch would first copy it to every row
             dtype = as_dtype(a.dtype)
             one, zero = self.filled(1, dtype), self.filled(0, dtype)
             a = join([a, self.expand(one, (len(a), _STEP))], 1)
             b = join([b.T, bias[:, None], self.expand(zero, (n, _STEP - 1))], 1).T
         for edge in (slice(_LINE), slice(-_LINE, None)):
             self.matmul(a, b[:, edge], None, out[:, edge])
-        # Rows that are `period` apart lie alike, so they are a matrix with an aligned stride.
+        # Rows of `out` that are `period` apart have the same misalignment, so from their first
+        # aligned column on they form a matrix with an aligned stride.
         period = _LINE // math.gcd(n, _LINE)
         for row in range(period):
             first = -row * n % _LINE
@@ -160,7 +169,7 @@ class Library(ABC):
             self.matmul(a[rows], b[:, columns], None, out[rows, columns])
 
     def check_divisor(self, number: Number) -> None:
-        """Called with a number that an integer tensor is about to be divided by."""
+        """Reports a zero divisor if `number`, which an integer tensor is divided by, is zero."""
         if not number:
             self.report_zero_divisor()
 
@@ -175,22 +184,32 @@ class Library(ABC):
         return kind
 
     def mode_reader(self) -> Callable[[Sequence[object]], Hashable]:
-        """Gives what the thread has switched on that changes a call, or raises if none can run."""
+        """A function from a call's arguments to the thread's mode, such as autocast.
+
+        The mode is part of the plan cache's key. The function raises in a mode that no fusion can
+        run in, as under a tracer.
+        """
         return lambda arguments: None
 
     def mode_tests(self, arguments: Sequence[object]) -> tuple[list[str], dict[str, object]]:
-        """Python that tells, beside `layout_check`, that the mode is as now; and what it names."""
+        """A guard's Python expressions that test for the current mode, and the names they use.
+
+        They need only cover what `layout_check` does not.
+        """
         return [], {}
 
     def tracks_gradients(self) -> bool:
         return False
 
     def autocast_dtype(self) -> DataType | None:
-        """What autocast makes of a matmul's operands, if it is on."""
+        """The dtype that autocast gives a matmul's operands, or None if it is off."""
         return None
 
     def layout_check(self, arrays: Sequence[Array]) -> Callable[..., bool] | None:
-        """Any quicker way to see that others have these arrays' signatures, but for alignment."""
+        """A fast test that other arrays have these arrays' signatures, apart from alignment.
+
+        It is None if the library has nothing faster than `signature`.
+        """
         return None
 
     def allows_tf32(self) -> bool:

@@ -18,12 +18,13 @@ from compiler.ir.ops.record import Extern
 from compiler.ir.reference import Values
 from compiler.runtime.arrays.library import Array, Library, as_dtype
 
-# A view of a storage that was freed has its offset for an address. Real ones are mostly higher.
+# If a tensor's storage was freed, its `data_ptr` is only its offset. So an address above this is
+# real, and a lower one needs the slower test of `has_memory`.
 PAST_ANY_OFFSET = 2**40
 
 
 def has_memory(tensor: Array) -> bool:
-    """Whether its elements lie at its address, where a kernel can read them."""
+    """Whether a tensor's elements really lie at its address, where a kernel can read them."""
     torch = sys.modules["torch"]
     if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
         return False
@@ -44,7 +45,7 @@ def copy_into(target: Array, source: Array) -> Array:
 
 
 def _is_traced(core: ModuleType) -> bool:
-    """Whether one of the modes that are on is a tracer's, and does not only watch."""
+    """Whether one of the active modes is a tracer's, and not one that only observes."""
     keys = core._TorchDispatchModeKey
     is_before_dispatch = core._dispatch_tls_is_dispatch_key_included(core.DispatchKey.PreDispatch)
     modes = map(core._get_dispatch_mode, (keys.PROXY, keys.FAKE, keys.FUNCTIONAL))
@@ -115,7 +116,11 @@ class PyTorch(Library):
         return read
 
     def mode_tests(self, arguments: Sequence[object]) -> tuple[list[str], dict[str, object]]:
-        """`layout_check` compares dispatch keys, which show autocast and jit.trace going on."""
+        """The tests of forward-mode AD, dispatch modes, grad mode and autocast's dtype.
+
+        None is needed for switching on autocast or `jit.trace`: `layout_check` compares dispatch
+        keys, which show those.
+        """
         scope = {
             "forward_ad": self.module.autograd.forward_ad,
             "dispatch_modes": self.module._C._len_torch_dispatch_stack,

@@ -1,7 +1,8 @@
-"""The machine's queue of CUTLASS mainloops to build, whose one process outlives those that ask.
+"""Builds CUTLASS mainloops in the background, from a queue that the machine's processes share.
 
 A request is a file in the queue's folder. Whoever leaves one and finds the queue's lock free starts
-`python -m compiler.runtime.build.background`, and hands it the lock.
+`python -m compiler.runtime.build.background`, and hands it the lock. That one process serves the
+whole queue, and may outlive those that asked.
 """
 
 from __future__ import annotations
@@ -36,11 +37,12 @@ _started: set[Path] = set()
 
 
 def is_cached(mainloop: Mainloop) -> bool:
-    """Whether a call can run it with no long wait."""
+    """Whether a mainloop is built and can be linked, so that a call need not wait for it."""
     return mainloop_recipe(mainloop).cached() is not None and not why_cutlass_cannot_run()
 
 
 def why_not_started() -> str | None:
+    """Why no background build can be started, or None."""
     if os.environ.get(SETTING, "").strip().lower() in ("0", "false", "no", "off"):
         return f"{SETTING} turns background builds off"
     try:
@@ -62,6 +64,7 @@ def outlook(mainloop: Mainloop) -> str:
 
 
 def start(mainloop: Mainloop) -> None:
+    """Queues a mainloop's build, and starts the building process unless one is running."""
     if (log := _log_path(mainloop)) in _started or why_not_started() or why_cutlass_cannot_run():
         return
     _started.add(log)
@@ -96,6 +99,7 @@ def _log_path(mainloop: Mainloop) -> Path:
 
 
 def _take(lock: int) -> bool:
+    """Tries to take the queue's lock without waiting, and returns whether it did."""
     try:
         fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:
@@ -104,17 +108,18 @@ def _take(lock: int) -> bool:
 
 
 def _serve(lock: int) -> None:
+    """The building process's main loop, which ends when the queue is empty."""
     os.nice(19)
     while True:
         _build_all()
         fcntl.flock(lock, fcntl.LOCK_UN)
-        # Whoever left a request just now may have found the lock taken.
+        # A process that left a request just before the unlock found the lock taken, so look again.
         if not any(_queue().glob("*.json")) or not _take(lock):
             return
 
 
 def _build_all() -> None:
-    """Requests that come in meanwhile too."""
+    """Builds every request in the queue, including those that arrive meanwhile."""
     builds: dict[Path, Future[None]] = {}
     with ThreadPoolExecutor(max((os.cpu_count() or 1) // _CORES_A_BUILD, 1)) as threads:
         while True:

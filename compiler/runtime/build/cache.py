@@ -25,7 +25,7 @@ from compiler.runtime.counters import TOTALS
 FORMAT = 1
 _CHECKSUM_BYTES = 32
 
-_stand_ins: dict[Path, Path] = {}  # by the cache's folder
+_stand_ins: dict[Path, Path] = {}  # the temporary folder for each cache that cannot be written
 
 
 @dataclass(frozen=True)
@@ -41,11 +41,15 @@ class Recipe:
         return hashlib.sha256("\0".join(self.ingredients).encode()).hexdigest()[:32] + self.suffix
 
     def cached(self) -> Path | None:
+        """The path of the built file, if the cache has an intact one."""
         folders = filter(None, [_directory(), _stand_ins.get(_directory())])
         return next(filter(_is_intact, (each / self.file_name for each in folders)), None)
 
     def fetch(self) -> Path:
-        """The built file. Of several processes that want it at once, one builds it."""
+        """The path of the built file, which is built first unless it is cached.
+
+        Of several processes that want it at once, one builds it and the others wait.
+        """
         if path := self.cached():
             return path
         build = functools.cache(self._build_and_count)  # a write that fails costs no second build
@@ -76,11 +80,12 @@ class Recipe:
         return path
 
     def content(self) -> bytes:
+        """The binary without its checksum, which is built first unless it is cached."""
         return self.fetch().read_bytes()[:-_CHECKSUM_BYTES]
 
 
 def lock_path(name: str) -> Path:
-    """For a file by which processes that share the cache take turns, or leave word."""
+    """The path for a lock, a queue or a log that the processes which use the cache share."""
     return _directory() / "locks" / name
 
 

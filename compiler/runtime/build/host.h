@@ -2,7 +2,8 @@
 // standard headers would take longer to compile than the kernel does.
 #include <ucontext.h>
 
-// Declared here, because the header's checked forms refuse a jump to another stack.
+// These are declared here because the fortified versions in <setjmp.h> refuse a jump to another
+// stack.
 extern "C" __attribute__((returns_twice)) int _setjmp(void*);
 extern "C" __attribute__((noreturn)) void _longjmp(void*, int);
 
@@ -111,10 +112,12 @@ inline Dim3 coordinates(unsigned long long number, Dim3 shape) {
   return {unsigned(number % shape.x), unsigned(number / shape.x % shape.y), unsigned(number / shape.x / shape.y)};
 }
 
-// What a thread waits for. None is under a guard, so all that wait together wait for the same.
+// The scope of the barrier that a thread waits at. No barrier is under a predicate, so all the
+// threads that wait together wait at the same scope.
 enum Scope { WARP, BLOCK, CLUSTER, END };
 
-// A thread's asynchronous copies. The target of one holds NaN until the thread waits for it.
+// A thread's pending asynchronous copies. A copy's target holds NaN until the thread waits for it,
+// so that a missing wait shows in the results.
 struct Copies {
   struct Copy {
     void* target;
@@ -129,6 +132,7 @@ struct Copies {
     pending[count++] = {__builtin_memset(target, 0xff, 16), source, bytes, groups};
   }
 
+  // Completes all the copies except those of the `latest` most recent groups.
   void wait(unsigned latest) {
     unsigned kept = 0;
     for (unsigned n = 0; n < count; ++n) {
@@ -140,13 +144,15 @@ struct Copies {
   }
 };
 
-// One thread of a kernel that has barriers or shuffles. It runs until it meets one, and gives way.
+// One thread of a kernel that has barriers or shuffles. It runs until it meets one, and then yields
+// to the scheduler.
 struct Fiber {
   alignas(16) char registers[1024];  // a jmp_buf
   Scope waits_for;
   Copies copies;
   unsigned exchanges;
-  alignas(16) char offered[2][48];  // one lane may make its next offer before another has read the last
+  // Double-buffered, since a lane may offer its next value before another has read its last.
+  alignas(16) char offered[2][48];
   alignas(16) char stack[256 * 1024];
 };
 static thread_local Fiber* running;
@@ -161,7 +167,8 @@ static thread_local unsigned arena_bytes, rank;
 inline char* arena() { return arenas + rank * arena_bytes; }
 inline const void* in_block(const void* memory, int other) { return (const char*)memory + (other - int(rank)) * long(arena_bytes); }
 
-// Only a fiber's start uses ucontext, each of whose switches is a system call.
+// Switches from one fiber to another. ucontext is used only to start a fiber, because each of its
+// switches is a system call.
 __attribute__((noinline)) static void pass(void* from, void* to) {
   if (!_setjmp(from)) _longjmp(to, 1);
 }
@@ -173,7 +180,8 @@ inline void wait(Scope scope) {
 
 inline int lane() { return ((threadIdx.z * blockDim.y + threadIdx.y) * blockDim.x + threadIdx.x) % 32; }
 
-// Waits for the warp. The result gives what any lane has offered.
+// Offers a value to the warp, and waits for all its lanes. Returns a function from a lane to the
+// value which that lane offered.
 template <class T> auto exchange(const T& offer) {
   static_assert(sizeof(T) <= sizeof(Fiber::offered[0]));
   Fiber* const first = running - lane();
@@ -186,7 +194,7 @@ template <class T> auto exchange(const T& offer) {
 // The warp's matrix instructions. Lane 4 * g + t has row g of an 8x8 matrix, at columns 2 * t and
 // 2 * t + 1, as in the PTX manual's figures.
 
-// Lane 8 * i + r gives the address of row r of matrix i.
+// Emulates ldmatrix. Lane 8 * i + r gives the address of row r of matrix i.
 template <int Count> void load_matrices(unsigned* words, const void* row, bool transposes) {
   require_alignment(row, 16);
   const auto rows = exchange((const unsigned short*)row);
@@ -197,8 +205,9 @@ template <int Count> void load_matrices(unsigned* words, const void* row, bool t
   }
 }
 
-// A is 16x16, with its upper and lower left quarters first. B has the two halves of K, and the row
-// g of each is the result's column. The sums are the upper half's two, and then the lower's.
+// Emulates mma.sync for m16n8k16. A is 16x16, with its upper and lower left quarters first. B has
+// the two halves of K, and row g of each is a column of the result. `sums` has the upper half's two
+// accumulators, and then the lower half's.
 template <bool IsBfloat> void multiply_add(float* sums, const unsigned* a, const unsigned* b) {
   struct { float pairs[6][2]; } own;
   for (int n = 0; n < 12; ++n) {
@@ -218,6 +227,7 @@ template <bool IsBfloat> void multiply_add(float* sums, const unsigned* a, const
   }
 }
 
+// A fiber's main loop, which runs the kernel once for each block that the fiber is used in.
 template <class Body> void serve() {
   while (true) {
     wait(END);
@@ -236,9 +246,9 @@ template <class Body> __attribute__((noinline)) void start(Fiber* fiber) {
   if (!_setjmp(scheduler)) setcontext(&context);
 }
 
-// Gives each of `count` members a turn, again and again, until they wait for more than `scope`.
-// One runs as far as it can before the next starts, and every other cluster runs backward, which
-// shows up a missing barrier in either direction.
+// Runs each of `count` lanes, warps or blocks in turn, over and over, until they all wait at a
+// wider scope than `scope`, and returns that. Each runs as far as it can before the next starts,
+// and every other cluster runs backward, which exposes a missing barrier in either direction.
 template <class Turn> Scope take_turns(Scope scope, unsigned count, bool backward, Turn turn) {
   while (true) {
     const Scope reached = turn(backward ? count - 1 : 0);
@@ -266,7 +276,7 @@ inline void run_cluster(Fiber* fibers, unsigned threads, unsigned blocks, Dim3 f
   });
 }
 
-// Each argument has 8 bytes to itself.
+// Reads the next of a kernel's packed arguments, each of which takes 8 bytes.
 template <class T> T next_argument(const char*& cursor) {
   T value;
   __builtin_memcpy(&value, cursor, sizeof value);
@@ -287,7 +297,8 @@ struct Shape {
 enum { NO_MEMORY = 1, INDEX_OUT_OF_RANGE = 2, DIVISION_BY_ZERO = 4 };
 static thread_local int status;
 
-// Returns the status.
+// Runs a kernel over its whole grid, and returns the status bits. `Waits` says whether it has
+// barriers or shuffles, and so needs fibers.
 template <bool Waits, class... Parameters> int launch(void (*kernel)(Parameters...), const char* arguments, Shape shape) {
   const auto body = [=] {
     const char* cursor = arguments;

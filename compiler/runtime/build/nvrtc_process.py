@@ -2,7 +2,8 @@
 
     python -m compiler.runtime.build.nvrtc_process FLAG... SOURCE -o OUTPUT
 
-Within one process, NVRTC builds these one at a time, keeps 1.6 GB for each, and ignores Ctrl-C.
+Each gets a process of its own because, within one process, NVRTC builds them one at a time, keeps
+1.6 GB for each, and ignores Ctrl-C.
 """
 
 from __future__ import annotations

@@ -23,7 +23,7 @@ _tethers: set[IO[bytes]] = set()
 
 
 def module_command(module: str) -> list[str]:
-    """With -P, no file in the user's folder can stand in for a package."""
+    """The command that runs a module. With -P, no file in the user's folder shadows a package."""
     return [sys.executable, "-P", "-m", module]
 
 

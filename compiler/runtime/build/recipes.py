@@ -21,21 +21,27 @@ from compiler.runtime.build.toolchains import (
 )
 from compiler.runtime.build.versions import assembler, matching_ptxas
 
-# Left to contract a * b + c, a compiler rounds the same product differently in different places.
+# Contraction into FMAs is off. Left to itself, a compiler would round the same a * b + c
+# differently in different places.
 _NVRTC_FLAGS = ("--std=c++17", "--fmad=false")
 _CXX_FLAGS = ("-std=c++17", "-O1", "-ffp-contract=off", "-fno-strict-aliasing", "-w")
 _HOPPER_PTX = "--gpu-architecture=compute_90a"
-# Some of CUTLASS's functions are not marked as the device's.
+# `-default-device` is needed because some of CUTLASS's functions lack `__device__`.
 _MAINLOOP_FLAGS = ("--std=c++17", "-DNDEBUG", "-w", "-default-device", _HOPPER_PTX)
 
 
 def cubin_recipe(kernel: Kernel, arch: str) -> Recipe:
+    """The recipe for a generated kernel on a GPU.
+
+    Its source includes no header, so NVRTC builds it fast, and the host can build the same text.
+    """
     flags = (*_NVRTC_FLAGS, f"--gpu-architecture={arch}")
     ingredients = (kernel.source, *flags, nvrtc_version())
     return Recipe(ingredients, ".cubin", lambda: run_nvrtc(kernel.source, kernel.name, flags))
 
 
 def host_recipe(kernel: Kernel) -> Recipe:
+    """The recipe for a generated kernel on the host, with the entry point `launch`."""
     waits = str("__syncthreads" in kernel.source or "ft::Team" in kernel.source).lower()
     return library_recipe(
         f"{kernel.source}\n"
@@ -46,7 +52,7 @@ def host_recipe(kernel: Kernel) -> Recipe:
 
 
 def library_recipe(cuda_source: str) -> Recipe:
-    """CUDA C++ as a shared library for this CPU."""
+    """The recipe that builds CUDA C++, after host.h, as a shared library for this CPU."""
     cxx, source = find_cxx(), f"{Path(__file__).with_name('host.h').read_text()}\n{cuda_source}"
     command = [*cxx, *_CXX_FLAGS, "-shared", "-fPIC"]
     ingredients = (source, *command[1:], version_of(*cxx), platform.machine())
@@ -54,8 +60,10 @@ def library_recipe(cuda_source: str) -> Recipe:
 
 
 def mainloop_recipe(mainloop: Mainloop) -> Recipe:
+    """The recipe for a CUTLASS mainloop's PTX, which NVRTC builds in another process."""
+
     def build() -> bytes:
-        nvrtc_version()  # which says how to get it, if it is missing
+        nvrtc_version()  # if NVRTC is missing, this raises with advice on installing it
         includes = [f"-I{folder}" for folder in (include_directory(), *cuda_headers())]
         command = [
             *module_command("compiler.runtime.build.nvrtc_process"),
@@ -65,11 +73,15 @@ def mainloop_recipe(mainloop: Mainloop) -> Recipe:
         ptx = build_file(command, mainloop.source, "mainloop.cu", same_packages())
         return without_unused_globals(ptx.decode()).encode()
 
-    # NVRTC's version is no ingredient, so that any machine can use a copy.
+    # NVRTC's version is left out of the key, so that the file can be copied to any machine.
     return Recipe((mainloop.source, *_MAINLOOP_FLAGS), ".ptx", build)
 
 
 def gemm_recipe(gemm: Gemm) -> Recipe:
+    """The recipe for a whole CUTLASS kernel: its mainloop, with the epilogue spliced in.
+
+    The result is a cubin if there is a suitable ptxas, and else PTX for the driver to compile.
+    """
     mainloop, source = mainloop_recipe(gemm.mainloop), gemm.epilogue.source
 
     ingredients = (mainloop.file_name, source, *_NVRTC_FLAGS, nvrtc_version())

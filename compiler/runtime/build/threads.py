@@ -1,4 +1,4 @@
-"""Builds kernels in threads, one for each core. The compilers let go of the GIL."""
+"""Builds kernels in threads, one for each core. The compilers release the GIL."""
 
 from __future__ import annotations
 
@@ -13,19 +13,19 @@ from compiler.runtime.device import Device, Launcher
 
 
 def core_count() -> int:
-    """Of those that this process may use."""
+    """The number of CPU cores that this process may use."""
     return len(os.sched_getaffinity(0))
 
 
 def abandon(builders: ThreadPoolExecutor) -> None:
-    """Drops the builds that wait, and kills the compilers that run, which may take 20 s."""
+    """Cancels the queued builds, and kills the running compilers, which could take 20 s more."""
     builders.shutdown(wait=False, cancel_futures=True)
     kill_tethered()
     builders.shutdown()
 
 
 class Loader:
-    """Loads kernels onto a device. Those that it is told of beforehand are built side by side."""
+    """Loads kernels onto a device. Those that are first given to `start` build in parallel."""
 
     def __init__(self, device: Device) -> None:
         self._device, self._threads = device, ThreadPoolExecutor(core_count())
@@ -40,6 +40,7 @@ class Loader:
         self._threads.shutdown(cancel_futures=kind is not None)
 
     def start(self, kernels: Iterable[Launchable]) -> None:
+        """Starts to build these kernels, without waiting for them."""
         for kernel in (each for each in kernels if each not in self._started):
             recipe = self._device.recipe(kernel)
             if (name := recipe.file_name) not in self._builds:
@@ -47,7 +48,7 @@ class Loader:
             self._started[kernel] = self._builds[name]
 
     def load(self, kernel: Launchable) -> Launcher:
-        """Waits for its build, and raises that build's error if it had one."""
+        """A kernel's launcher. Waits for its build, and raises that build's error if it failed."""
         if kernel not in self._loaded:
             if kernel in self._started:
                 self._started[kernel].result()

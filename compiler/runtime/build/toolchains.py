@@ -20,7 +20,7 @@ GET_CUDA = (
     'run `pip install ".[cuda13]"` in the fusetune folder, or ".[cuda12]" for an older driver'
 )
 
-_NOT_RUNNABLE = (126, 127)  # a shell's statuses
+_NOT_RUNNABLE = (126, 127)  # a shell's statuses for a command that is not executable, or not found
 
 # For each part of CUDA whose headers CUTLASS includes: its name to pathfinder, and one header.
 _HEADERS = {"cudart": "cuda_bf16.h", "cccl": "cuda/std/version", "nvcc": "crt/host_defines.h"}
@@ -36,13 +36,13 @@ def nvrtc_version() -> str:
 
 
 def find_ptxas() -> str | None:
-    """From NVIDIA's wheel if that is installed, else from the toolkit."""
+    """The path of ptxas, from NVIDIA's wheel if that is installed, else from the toolkit."""
     found = pathfinder.find_nvidia_binary_utility("ptxas") or shutil.which("ptxas")
     return None if found is None else str(found)
 
 
 def cuda_headers() -> list[Path]:
-    """The folders to include. Wheels may bring some parts, and a toolkit the others."""
+    """The CUDA include folders that CUTLASS needs, from wheels, a toolkit or a mix of both."""
     folders = [
         Path(each) for each in map(pathfinder.find_nvidia_header_directory, _HEADERS) if each
     ]
@@ -56,6 +56,7 @@ def cuda_headers() -> list[Path]:
 
 
 def find_cxx() -> list[str]:
+    """The command for the C++ compiler: `CXX` if it is set, or else one on the PATH."""
     chosen = os.environ.get("CXX", "").strip()
     for command in [shlex.split(chosen)] if chosen else [["c++"], ["g++"], ["clang++"]]:
         if found := shutil.which(command[0]):
@@ -76,7 +77,7 @@ def cxx_version() -> str:
 
 
 def run_nvrtc(source: str, name: str, flags: Sequence[str]) -> bytes:
-    """Machine code if the flags name an `sm_` architecture, and PTX for a `compute_` one."""
+    """Compiles CUDA C++, to a cubin for an `sm_` architecture or to PTX for a `compute_` one."""
     _, program = nvrtc.nvrtcCreateProgram(source.encode(), b"kernel.cu", 0, [], [])
 
     def read(part: str) -> bytes:
@@ -99,6 +100,7 @@ def build_file(
     file_name: str,
     environment: Mapping[str, str] | None = None,
 ) -> bytes:
+    """Runs a compiler on `source`, saved as `file_name`, and returns the file that it builds."""
     try:
         with tempfile.TemporaryDirectory(prefix="fusetune-") as folder:
             source_path, built_path = Path(folder, file_name), Path(folder, "built")

@@ -16,6 +16,7 @@ _OLDEST_CUDA = 12
 
 
 def check_gpu(arch: str) -> None:
+    """Raises `ToolchainError` if the GPU or its driver is too old."""
     if _number_of(arch) < OLDEST_GPU:
         raise ToolchainError(f"this GPU is {arch}, and fusetune needs sm_{OLDEST_GPU} or later")
     if _release(driver_version())[0] < _OLDEST_CUDA:
@@ -54,7 +55,10 @@ def matching_ptxas() -> str:
 
 
 def assembler() -> str | None:
-    """What makes machine code of a CUTLASS kernel: ptxas's path, or None for the driver."""
+    """The path of the ptxas that assembles CUTLASS kernels, or None if the driver is to do it.
+
+    Raises `ToolchainError` if neither can.
+    """
     try:
         return matching_ptxas()
     except ToolchainError as error:

@@ -8,5 +8,6 @@
 | `reduction` | `matvec.py` | a generated reduction, for a few rows |
 
 `support.py` says which of them can run a segment, and `policy.py` which is likely to be fastest.
-Each has parameters of its own, so one's records stay valid when another is added or changed.
+Each has parameters of its own, so that one kernel's records and tuned files stay valid when
+another is added or changed.
 """

@@ -22,15 +22,17 @@ from compiler.passes import matmul_rewrites
 
 @dataclass(frozen=True)
 class Analysis:
-    fusion: Fusion  # the segment, with matrices for any vectors
+    """A segment's one matmul, with its operands, prologues and epilogue."""
+
+    fusion: Fusion  # the segment, with any vector operand reshaped to a matrix
     operation: Operation
     result: Tensor
     matmul: MatmulOperands
-    along_m: bool
+    along_m: bool  # whether the last output is contiguous along M, and not along N
 
     @staticmethod
     def of(fusion: Fusion) -> Analysis:
-        """Raises `UnsupportedError` if no kernel can take it."""
+        """Analyzes a segment. Raises `UnsupportedError` if no matmul kernel can take it."""
         operation, _ = dataflow.only_matmul(fusion)
         if all(each.rank == 1 for each in operation.tensor_inputs[:2]):
             raise UnsupportedError("both operands are vectors, which leaves a tile almost empty")
@@ -50,6 +52,7 @@ class Analysis:
 
     @cached_property
     def feeds(self) -> tuple[Feed, Feed]:
+        """How the generated kernel loads A and B."""
         a, b = (feed_of(self.operation, self.matmul, matrix) for matrix in self.matrices)
         return a, b
 
@@ -63,12 +66,14 @@ class Analysis:
         return [each for each in inputs if each in read or each is viewed(matrix.tensor)]
 
     def source_bytes(self, matrix: Matrix) -> int:
+        """The bytes that are read to get an operand."""
         if not matrix.has_prologue:
             return matrix.tensor.distinct_bytes
         return sum(each.distinct_bytes for each in self.sources(matrix))
 
     @cached_property
     def epilogue_reads(self) -> list[Tensor]:
+        """The input tensors that go into neither A nor B."""
         sources = {each for matrix in self.matrices for each in self.sources(matrix)}
         return [v for v in self.fusion.inputs if isinstance(v, Tensor) and v not in sources]
 
@@ -78,7 +83,10 @@ class Analysis:
 
     @cached_property
     def epilogue_instructions(self) -> int:
-        """For each element, with the loads and stores beyond the first output's."""
+        """The epilogue's estimated instructions for each element.
+
+        They include the bias, and the full-size loads and stores other than the first output's.
+        """
         before = set(operations_for(matrix.tensor for matrix in self.matrices))
         after = (op for op in self.fusion.operations() if op not in before)
         moved = (*self.epilogue_reads, *self.fusion.outputs[1:])

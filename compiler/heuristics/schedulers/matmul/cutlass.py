@@ -74,7 +74,8 @@ def space(problem: Problem) -> Space:
         slowdown = cutlass_costs.estimate(problem) / mma_costs.estimate(problem)
         return policy.as_rivals(_shortlist(problem), slowdown)
 
-    # Only a measurement, and no prediction, may put a prologue's result into memory.
+    # CUTLASS needs a prologue's result in memory. The tuner may measure that, as a baseline, but
+    # the shortlist is empty so that no model predicts it.
     return Space(
         KNOBS,
         constraint=functools.partial(_why_invalid, problem),
@@ -104,7 +105,11 @@ def default(problem: Problem) -> Params:
 
 
 def _complete(problem: Problem, manual: Params) -> Params:
-    """A tile that is set by hand runs as it is, whatever the rule does with its own."""
+    """Fills in the parameters that the user left out.
+
+    If any of the tile's are set, the rest come from the fastest of the rule's tiles that is valid
+    with them. The matmul is then neither swapped nor split, unless the user asks for that too.
+    """
     if not manual.keys() & _TILE_KNOBS:
         return {**default(problem), **manual}
     plain = [
@@ -118,7 +123,11 @@ def _complete(problem: Problem, manual: Params) -> Params:
 
 
 def _shortlist(problem: Problem) -> list[Params]:
-    """The likeliest first. They need few mainloops, and the order of tiles needs no build."""
+    """The candidates worth measuring: the rule's first and then by estimated time.
+
+    They share a few mainloops, since each is slow to build. Where the data takes over half of L2,
+    other orders of visiting the tiles are added, which need no further build.
+    """
     costs = cutlass_costs.costs_of(problem)
     best, by_rule = costs.by_rule
     configs, built = [by_rule], {(by_rule.tile, by_rule.is_swapped)}
@@ -162,8 +171,9 @@ def schedule(problem: Problem, params: Params) -> Program:
     fusion, operation, matmul = analysis.fusion, analysis.operation, analysis.matmul
     tile, splits, is_swapped = _tile(params), int(params["split_k"]), bool(params["swap_operands"])
 
-    # A linear's bias comes before the rounding. Where the wait for it is hidden, it is added at
-    # once, so that the sums take half the registers and half the time to rearrange.
+    # A linear's bias must be added before the result is rounded. Where the pingpong schedule hides
+    # the latency of its load, it is added straight to the accumulators. They can then be rounded at
+    # once, and take half the registers and half the time to pass through shared memory.
     is_hidden = splits == 1 and tile.schedule == PINGPONG and not is_swapped
     early_bias = dataflow.paired_bias(fusion, operation) if is_hidden else None
     is_rounded = splits == 1 and (len(operation.inputs) == 2 or early_bias is not None)

@@ -1,4 +1,4 @@
-"""Estimates a matmul's time on each way to tile it, so that few mainloops need to be built."""
+"""The cost model of the CUTLASS kernels, which ranks tilings so that few need to be built."""
 
 from __future__ import annotations
 
@@ -16,7 +16,8 @@ from compiler.ir.sizes import ceil_div, round_up
 from compiler.lazy import cached_property
 from compiler.matmul_cutlass.tiles import COOPERATIVE, PINGPONG, Tile
 
-# The rule chooses among the first, and the tuner among all. Any valid tile can be set by hand.
+# The rule chooses among `RULE_TILES`, and the tuner among `TUNER_TILES`. Any valid tile can be set
+# by hand.
 RULE_TILES = (
     Tile(128, 256, 64, 2, 1, COOPERATIVE),
     Tile(128, 192, 64, 2, 1, PINGPONG),
@@ -42,19 +43,22 @@ SPLITS = (1, 2, 3, 4, 5, 6, 7, 8, 10, 11, 12, 14, 16, 22, 26, 32, 44, 64)
 
 # Fitted to timings on an H100. The first three are microseconds, and the other times picoseconds.
 _LAUNCH, _CLUSTER, _SECOND_LAUNCH = 2.0, 0.24, 0.6
-_STEP, _MULTIPLY = 14_400, 0.253  # a stage, and one multiplication in a block
+_STEP, _MULTIPLY = 14_400, 0.253  # for each step along K, and each multiplication in a block
+# For each byte that a block loads, that L2 supplies, that memory moves, and of partial sums.
 _BLOCK_BYTE, _CACHE_BYTE, _MEMORY_BYTE, _PARTIAL_BYTE = 2.8, 0.055, 0.334, 0.35
 _STORE, _TRANSPOSE, _INSTRUCTION = 28.0, 21.0, 10.5  # for each element of a tile
-_NARROWEST = 52  # a narrower tile waits for shared memory, and is no faster
-_OFF_LINE = 2.5  # how much dearer a load is whose rows do not start on 128-byte lines
-_SHORT = 1.5  # and one that takes only a part of each line
-_UNHIDDEN = 0.65  # of a pingpong tile's epilogue
-_SHARPNESS = 2.4
-_COPY_US = 2.0  # that the launch of a padding copy adds
+_NARROWEST = 52  # a tile with a smaller N is bound by shared memory, and is no faster
+_OFF_LINE = 2.5  # the factor on a load whose rows do not start on 128-byte cache lines
+_SHORT = 1.5  # the factor on a load that uses only a part of each cache line
+_UNHIDDEN = 0.65  # the share of a pingpong tile's epilogue that the next tile does not hide
+_SHARPNESS = 2.4  # the exponent of `overlapped`
+_COPY_US = 2.0  # the microseconds that the launch of a padded copy adds
 
 
 @dataclass(frozen=True)
 class CutlassConfig:
+    """A tile, whether the operands are swapped, and the number of splits of K."""
+
     tile: Tile
     is_swapped: bool
     splits: int
@@ -62,7 +66,7 @@ class CutlassConfig:
 
 @dataclass(frozen=True)
 class Costs:
-    """Its fields are the scheduler's features, so that records can be estimated too."""
+    """The cost model for one problem. Its fields are features, so it also works on records."""
 
     m: int
     n: int
@@ -74,14 +78,14 @@ class Costs:
     a_off_line: int  # whether its rows do not all start on 128-byte lines
     b_off_line: int
     epilogue_instructions: int  # for each element
-    least_bytes: int
+    least_bytes: int  # the memory traffic, if each tensor is read or written once
     multiprocessors: int
 
     @staticmethod
     def of(
         matmul: MatmulOperands, instructions: int, other_bytes: int, multiprocessors: int
     ) -> Costs:
-        """`other_bytes` are those that the epilogue reads and writes."""
+        """The model for a matmul whose epilogue takes `instructions` and moves `other_bytes`."""
         a, b, itemsize = matmul.a, matmul.b, matmul.dtype.itemsize
         return Costs(
             m=int(matmul.m),
@@ -100,10 +104,11 @@ class Costs:
 
     @cached_property
     def by_rule(self) -> tuple[float, CutlassConfig]:
+        """The estimated microseconds of the rule's configuration, and that configuration."""
         return self.ranked(RULE_TILES)[0]
 
     def ranked(self, tiles: Sequence[Tile]) -> list[tuple[float, CutlassConfig]]:
-        """With each one's microseconds, the fastest first."""
+        """The configurations of these tiles, each with its microseconds, the fastest first."""
         return sorted(((self.estimate(t), t) for t in self._configs(tiles)), key=lambda e: e[0])
 
     def _configs(self, tiles: Sequence[Tile]) -> Iterator[CutlassConfig]:
@@ -117,17 +122,19 @@ class Costs:
         return tile.steps(self.k * self.itemsize)
 
     def blocks(self, config: CutlassConfig) -> int:
+        """The tiles to compute, over all batches and splits, rounded up to whole clusters."""
         tile, (m, n) = config.tile, (self.n, self.m) if config.is_swapped else (self.m, self.n)
         down = round_up(ceil_div(m, tile.tile_m), tile.cluster_m)
         across = round_up(ceil_div(n, tile.tile_n), tile.cluster_n)
         return down * across * self.batch * config.splits
 
     def _row_bytes(self, is_transposed: int, is_off_line: int, side: int, tile: Tile) -> float:
-        """What one row of a stage counts as. TMA is fastest on whole lines of 128 bytes."""
+        """The effective bytes in one row of a stage. TMA is fastest on whole 128-byte lines."""
         is_short = is_transposed and side * self.itemsize % 128 != 0
         return 2 * tile.tile_k * (_OFF_LINE if is_off_line else 1) * (_SHORT if is_short else 1)
 
     def estimate(self, config: CutlassConfig) -> float:
+        """The estimated time of a configuration, in microseconds."""
         tile, a = config.tile, (self.m, self.a_transposed, self.a_off_line)
         b = (self.n, self.b_transposed, self.b_off_line)
         a, b = (b, a) if config.is_swapped else (a, b)
@@ -165,7 +172,7 @@ def costs_of(problem: Problem) -> Costs:
 
 
 def estimate(problem: Problem) -> float:
-    """The microseconds of the rule's configuration, with the copies that it needs."""
+    """The estimated microseconds of the rule's configuration, with any copies that it needs."""
     return costs_of(problem).by_rule[0] + _copying_us(problem)
 
 
@@ -187,7 +194,7 @@ def features(problem: Problem) -> Features:
 
 
 def filling(accumulators: int, area: int, blocks: int, multiprocessors: int) -> dict[str, float]:
-    """The traits that say how well the sums fill their tiles, and the tiles fill the GPU."""
+    """The candidate features for how well the result fills its tiles, and the tiles the GPU."""
     return {
         "busy_share": accumulators / (blocks * area),
         "blocks_per_sm": blocks / multiprocessors,
@@ -196,5 +203,5 @@ def filling(accumulators: int, area: int, blocks: int, multiprocessors: int) -> 
 
 
 def overlapped(sharpness: float, *costs: float) -> float:
-    """A soft maximum, of costs that overlap only in part."""
+    """The total of costs that overlap only in part: a p-norm, between their sum and maximum."""
     return math.pow(sum(math.pow(cost, sharpness) for cost in costs), 1 / sharpness)

@@ -23,25 +23,25 @@ from compiler.launch.program import Launchable, Program
 from compiler.matmul_cutlass import tma
 from compiler.passes import matmul_rewrites
 
-BYTES_A_US = 2.7e6  # that such a launch moves on an H100
+BYTES_A_US = 2.7e6  # the bytes that a pointwise kernel moves in a microsecond on an H100
 
 
 @dataclass(frozen=True)
 class Staging:
-    """A segment, some of whose matmul's operands are first written to memory."""
+    """A matmul's segment, divided into copies of some operands and the work that reads them."""
 
     fusion: Fusion
     copies: tuple[Tensor, ...]
-    rest: Fusion  # which takes those as its last inputs
+    rest: Fusion  # the matmul and its epilogue, whose last inputs are the copies
 
     @staticmethod
     def of(fusion: Fusion, copies: Mapping[int, Tensor]) -> Staging:
-        """The copies are by their places among the matmul's operands."""
+        """Divides a segment. `copies` maps an operand's position in the matmul to its copy."""
         rest = matmul_rewrites.with_stored_operands(fusion, copies) if copies else fusion
         return Staging(fusion, tuple(copies.values()), rest)
 
     def before(self, rest: Program, target: Target) -> Program:
-        """The copies' kernels, and then the program of the rest."""
+        """A program that launches the copies' kernels, and then runs `rest`."""
         inputs, builder = self.fusion.inputs, ProgramBuilder(self.fusion.inputs)
         for copy in self.copies:
             builder.include(elementwise(Problem(extract(inputs, [copy]), target)), inputs, [copy])
@@ -50,7 +50,7 @@ class Staging:
 
 
 def padded(matrix: Matrix) -> Tensor:
-    """A copy in the same order, each of whose lines starts on a line of the cache."""
+    """A copy of an operand, in the same axis order, with its inner axis padded to cache lines."""
     tensor, outer = matrix.tensor, matrix.own + matrix.summed - matrix.inner
     length, widths = tensor.axes[matrix.inner].known_size, [0] * (2 * tensor.rank)
     widths[2 * matrix.inner + 1] = tma.padded_length(length, tensor.dtype.itemsize) - length
@@ -64,28 +64,30 @@ def padded(matrix: Matrix) -> Tensor:
 
 
 def after_matmul(problem: Problem) -> Problem:
-    """What is left to do once the matmul is in memory."""
+    """The epilogue as a problem of its own, whose last input is the matmul's result."""
     _, result = only_matmul(problem.fusion)
     outputs = [output for output in problem.fusion.outputs if output is not result]
     return Problem(extract([*problem.fusion.inputs, result], outputs), problem.target)
 
 
 def storing(fusion: Fusion, accumulators: Tensor) -> Fusion:
-    """The epilogue of a kernel that leaves partial sums."""
+    """The epilogue of a split-K kernel, which only stores its accumulators as partial sums."""
     return extract([*fusion.inputs, accumulators], [copy_of(accumulators)])
 
 
 def adding_splits(fusion: Fusion, first: Launchable, after: Fusion, target: Target) -> Program:
-    """A kernel that leaves a partial sum for each split of K, and one that adds and finishes them.
+    """The two launches of a split-K matmul.
 
-    They are added in one order, so every run gives the same bits, and no counter needs clearing.
+    `first` leaves a partial sum for each split of K, and a pointwise kernel for `after` adds those
+    and applies the epilogue. Unlike atomics, this adds in a fixed order, so every run gives the
+    same bits, and it needs no counter to be cleared.
     """
     (partials,) = first.fusion.outputs
     vector = 4 if partials.size >= 2**16 * partials.shape[0] else 1
-    walk: Params = {"vector": vector, "unroll": 1, "block": 128, "grid": "flat"}
-    # Both came with Hopper.
+    params: Params = {"vector": vector, "unroll": 1, "block": 128, "grid": "flat"}
+    # A device has programmatic dependent launch if it has clusters: both came with Hopper.
     order = Order(is_dependent_launch=target.has_clusters, launches_dependents=True)
-    second = generate(pointwise.scheduled(after, walk), order=order)
+    second = generate(pointwise.scheduled(after, params), order=order)
     builder = ProgramBuilder(fusion.inputs)
     builder.launch(first, fusion.inputs, [partials])
     builder.launch(second, [*fusion.inputs, partials], fusion.outputs)
@@ -93,6 +95,6 @@ def adding_splits(fusion: Fusion, first: Launchable, after: Fusion, target: Targ
 
 
 def elementwise(problem: Problem) -> Program:
-    """A segment with no reduction, as the rule runs it."""
+    """The program of an elementwise segment, with the rule's scheduler and parameters."""
     scheduler: Scheduler = pointwise if transpose.why_declined(problem) else transpose
     return scheduler.schedule(problem, scheduler.default(problem))

@@ -25,7 +25,7 @@ from compiler.launch.program import Program
 
 NAME, KERNEL = support.NAME, support.LIBRARY
 VERSION = support.VERSION
-KNOBS = cutlass.KNOBS  # it ignores them, but records and tuned files have them
+KNOBS = cutlass.KNOBS  # all but `kernel` are ignored, but records and tuned files have them
 
 
 def why_declined(problem: Problem) -> str | None:

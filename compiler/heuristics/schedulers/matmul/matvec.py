@@ -33,7 +33,10 @@ def why_declined(problem: Problem) -> str | None:
 
 
 def space(problem: Problem) -> Space:
-    """The tuner measures a few points. No model or rule ever picks this kernel."""
+    """A space with only a few baselines, for the tuner to measure.
+
+    The shortlist is empty, so neither a model nor the rule ever picks this kernel.
+    """
     sums = reduction.space(problem.as_reduction)
 
     def baselines() -> list[Params]:
@@ -67,4 +70,5 @@ def candidate_features(features: Features, params: Params) -> CandidateFeatures:
 
 
 def _of_the_sum(params: Params) -> Params:
+    """The parameters to pass on to the `reduction` scheduler."""
     return {name: value for name, value in params.items() if name != "kernel"}

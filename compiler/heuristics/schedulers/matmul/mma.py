@@ -84,7 +84,10 @@ def default(problem: Problem) -> Params:
 
 
 def _complete(problem: Problem, manual: Params) -> Params:
-    """The fastest that has these values. A tile that is set by hand is not swapped or split."""
+    """Fills in the parameters that the user left out, for the least estimated time.
+
+    If any but `kernel` is set, the matmul is neither swapped nor split unless the user asks for it.
+    """
     points: list[Params] = [{**_params(MmaConfig(tile, False)), **manual} for tile in TILES]
     if why_out_of_range(KNOBS, points[0]):
         return points[0]
@@ -99,6 +102,7 @@ def _complete(problem: Problem, manual: Params) -> Params:
 
 
 def _with_any_warps(points: list[Params], manual: Params) -> Iterator[Params]:
+    """Variants of the points, with each warp tile that divides the block's, and with two stages."""
     for point in points:
         warps = []
         for knob in (knob for knob in KNOBS if knob.name.startswith("warp")):
@@ -109,7 +113,7 @@ def _with_any_warps(points: list[Params], manual: Params) -> Iterator[Params]:
 
 
 def _shortlist(problem: Problem) -> list[Params]:
-    """The likeliest first."""
+    """The candidates worth measuring, with the best estimates first."""
     chosen: list[MmaConfig] = []
     for time, config in mma_costs.ranked(problem):
         alike = sum((t.tile, t.is_swapped) == (config.tile, config.is_swapped) for t in chosen)

@@ -1,4 +1,4 @@
-"""Estimates the generated kernel's time on each way to tile a matmul."""
+"""The cost model of the generated matmul kernel, which estimates its time for each tiling."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from compiler.heuristics.schedulers.matmul.cutlass_costs import SPLITS, overlapp
 from compiler.ir.graph import operations_for
 from compiler.ir.sizes import ceil_div, round_up
 
-# The rule and the tuner choose among these. Any valid tile can be set by hand.
+# The rule and the tuner choose among `TILES`. Any valid tile can be set by hand.
 _FOR_FEW_COLUMNS = (
     Tile(16, 8, 512, 16, 8, 128, 3),
     Tile(32, 8, 256, 16, 8, 64, 4),
@@ -56,39 +56,51 @@ TILES = (
 CLUSTERS = (1, 2, 3, 4, 6, 8)
 
 # Fitted to timings on an H100. The first four are microseconds, and the other times picoseconds.
-_LAUNCH, _ROUND, _CLUSTER, _SECOND_LAUNCH = 0.923, 1.26, 0.615, 0.994
+_LAUNCH, _WAVE, _CLUSTER, _SECOND_LAUNCH = 0.923, 1.26, 0.615, 0.994
 _MULTIPLY, _FRAGMENT = 0.228, 12.2  # for each multiplication, and each element that a warp loads
-_BYTE, _COMPUTED = 11.5, 50.3  # for each element, by its route
-_MISALIGNED, _INSTRUCTION = 38.5, 5.21  # likewise
-_CROSSWISE_BYTE, _SPILL = 1.86, 0.00963  # as factors, the second for each register
-_BARRIER, _COPY_WAIT, _LOAD_WAIT = 2_940, 315_000, 335_000  # of a step
-_LONE_WARP = 4.51  # how many times slower than a whole multiprocessor
+_BYTE, _COMPUTED = 11.5, 50.3  # for each element, by its `Route`
+_MISALIGNED, _INSTRUCTION = 38.5, 5.21  # for each element, and each prologue instruction
+_CROSSWISE_BYTE, _SPILL = 1.86, 0.00963  # factors: transposed bytes, and each spilled register
+_BARRIER, _COPY_WAIT, _LOAD_WAIT = 2_940, 315_000, 335_000  # for each step along K
+_LONE_WARP = 4.51  # how many times slower one warp is than a whole multiprocessor
+# For each byte that is read from L2, moved to or from memory, or part of a partial sum.
 _CACHE_BYTE, _MEMORY_BYTE, _PARTIAL_BYTE = 0.0656, 0.33, 0.27
 _ALL_REDUCE, _EPILOGUE = 97.6, 10.4  # for each element of a tile
-_SHARPNESS = 2.21
-_GROUP, _GROUPED_SHARE = 16, 0.91  # the multiprocessors of a group, and those in whole groups
+_SHARPNESS = 2.21  # the exponent of `overlapped`
+# The multiprocessors in a GPC, and the share of them that are in whole GPCs.
+_GROUP, _GROUPED_SHARE = 16, 0.91
 _SHARED_BYTES, _REGISTERS = 227 * 1024, 2**16  # of a multiprocessor
 
 
 @dataclass(frozen=True)
 class MmaConfig:
+    """A tile, and how the matmul is oriented and divided along K.
+
+    The parts of K are added by a cluster or by a second launch, and never by atomics. So the order
+    of the additions is fixed, and there is no counter to clear.
+    """
+
     tile: Tile
     is_swapped: bool
-    splits: int = 1  # of K, which a second launch adds
-    cluster: int = 1  # parts of each split, which a cluster adds
+    splits: int = 1  # the parts of K that a second launch adds up
+    cluster: int = 1  # the parts of each split, which the blocks of a cluster add up
 
 
 @dataclass(frozen=True)
 class Side:
-    size: int
+    """What the cost model knows of one operand."""
+
+    size: int  # M for A, and N for B
     is_transposed: int
-    route: int
+    route: int  # a `Route`
     instructions: int  # of its prologue, for each element
-    bytes: int  # that it is read from
+    bytes: int  # of the tensors that it is read or computed from
 
 
 @dataclass(frozen=True)
 class Costs:
+    """The cost model for one problem. It is made from features, so it also works on records."""
+
     a: Side
     b: Side
     k: int
@@ -98,6 +110,7 @@ class Costs:
 
     @property
     def orientations(self) -> tuple[bool, ...]:
+        """The values of `is_swapped` to consider. Operands are swapped only if M is less than N."""
         return (False, True)[: 1 + (self.a.size < self.b.size)]
 
     def sides(self, config: MmaConfig) -> tuple[Side, Side]:
@@ -113,7 +126,10 @@ class Costs:
         return tiles * self.batch * config.splits * config.cluster
 
     def divisions(self, whole: MmaConfig, cluster_limit: int) -> Iterator[MmaConfig]:
-        """Of K, into about as many parts as give each multiprocessor one, two or three blocks."""
+        """Ways to divide K that give each multiprocessor about one, two or three blocks.
+
+        `whole` is the configuration with K undivided, which comes first.
+        """
         blocks, steps = self.blocks(whole), ceil_div(self.k, whole.tile.tile_k)
         found = {(1, 1): None}
         for wanted in (min(n * self.multiprocessors // blocks, steps // 2) for n in (1, 2, 3)):
@@ -124,18 +140,18 @@ class Costs:
         return (MmaConfig(whole.tile, whole.is_swapped, *each) for each in found)
 
     def estimate(self, config: MmaConfig) -> float:
-        """In microseconds."""
+        """The estimated time of a configuration, in microseconds."""
         tile, (left, right), blocks = config.tile, self.sides(config), self.blocks(config)
         step, waiting, resident = _step(tile, left, right)
         steps = ceil_div(ceil_div(self.k, tile.tile_k), config.splits * config.cluster)
         usable = self.multiprocessors
-        if config.cluster > 2:  # each must fit into one group of multiprocessors
+        if config.cluster > 2:  # a cluster must fit into one GPC
             places = _GROUP * resident
             usable = round(usable * _GROUPED_SHARE * (1 - places % config.cluster / places)) or 1
-        turns = ceil_div(blocks, usable)  # of the busiest multiprocessor
-        rounds, area = ceil_div(turns, resident), tile.tile_m * tile.tile_n
-        warps = min(turns, resident) * tile.threads // 32
-        step *= round_up(warps, 4) / warps  # it has four schedulers
+        per_sm = ceil_div(blocks, usable)  # the blocks on the busiest multiprocessor
+        waves, area = ceil_div(per_sm, resident), tile.tile_m * tile.tile_n
+        warps = min(per_sm, resident) * tile.threads // 32
+        step *= round_up(warps, 4) / warps  # a multiprocessor has four warp schedulers
 
         work = _EPILOGUE * self.epilogue_instructions * (config.splits == 1)
         finish = area * (work / config.cluster + _ALL_REDUCE * tile.slices)
@@ -144,12 +160,12 @@ class Costs:
         results = left.size * right.size * self.batch
         picoseconds = finish + overlapped(
             _SHARPNESS,
-            turns * steps * step + (turns - 1) * finish,
-            rounds * steps * waiting,
+            per_sm * steps * step + (per_sm - 1) * finish,
+            waves * steps * waiting,
             _CACHE_BYTE * from_cache,
             _MEMORY_BYTE * (left.bytes + right.bytes + 2 * results),
         )
-        fixed = _LAUNCH + rounds * (_ROUND + _CLUSTER * (config.cluster > 1))
+        fixed = _LAUNCH + waves * (_WAVE + _CLUSTER * (config.cluster > 1))
         if config.splits > 1:
             fixed += _SECOND_LAUNCH
             picoseconds += _PARTIAL_BYTE * 4 * config.splits * results
@@ -157,6 +173,7 @@ class Costs:
 
 
 def why_unfit(problem: Problem, config: MmaConfig) -> str | None:
+    """Why a configuration is not valid for this problem, or None."""
     costs, target, tile = costs_of(problem), problem.target, config.tile
     if reason := tile.why_invalid():
         return reason
@@ -185,12 +202,12 @@ def ranked(problem: Problem) -> list[tuple[float, MmaConfig]]:
 
 
 def estimate(problem: Problem) -> float:
-    """The microseconds of the rule's configuration."""
+    """The estimated microseconds of the configuration that the rule picks."""
     return ranked(problem)[0][0]
 
 
 def features(problem: Problem) -> Features:
-    """The features that its cost model needs beyond those of CUTLASS's."""
+    """The features that this cost model needs, beyond those of `cutlass_costs`."""
     analysis, found = analyze(problem.fusion), dict[str, int]()
     for name, matrix, feed in zip("ab", analysis.matrices, analysis.feeds, strict=True):
         work = instruction_count(operations_for([matrix.tensor])) + matrix.has_prologue
@@ -228,7 +245,11 @@ def costs_from(known: Features) -> Costs:
 
 @functools.lru_cache(maxsize=8)
 def _step(tile: Tile, left: Side, right: Side) -> tuple[float, float, int]:
-    """A step's time on a busy multiprocessor and on an idle one, and the blocks that one holds."""
+    """The cost of one step along K, and the occupancy.
+
+    Returns a step's picoseconds on a busy multiprocessor, the same for a block that runs alone, and
+    how many blocks are resident on a multiprocessor.
+    """
     down, across = tile.tile_m // tile.warp_m, tile.tile_n // tile.warp_n
     loading = fragments = 0.0
     registers, wait = 36 + tile.accumulators + (tile.warp_m + tile.warp_n) // 2, 0.0

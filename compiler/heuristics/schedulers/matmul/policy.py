@@ -15,9 +15,9 @@ from compiler.heuristics.space import (
 )
 
 _SMALL = 2**28  # multiplications, which take a few microseconds on any tile
-_FEWEST_MEASURED = 2**22  # multiplications, in the matmuls with odd rows that cuBLAS was timed on
+_FEWEST_MEASURED = 2**22  # multiplications, in the smallest odd-sized matmul timed on cuBLAS
 _RIVALS, _HOPELESS = 4, 1.5
-_LIBRARY_US = 3.0  # that another launch adds
+_LIBRARY_US = 3.0  # the microseconds that a separate launch for the epilogue adds
 
 
 def is_small(problem: Problem) -> bool:
@@ -25,7 +25,7 @@ def is_small(problem: Problem) -> bool:
 
 
 def mma_gain(problem: Problem) -> float:
-    """The microseconds by which the generated kernel should beat copies and a faster kernel."""
+    """The estimated microseconds that the generated kernel saves over copies and CUTLASS."""
     return cutlass_costs.estimate(problem) - mma_costs.estimate(problem)
 
 
@@ -44,20 +44,24 @@ def preferred_kernel(problem: Problem) -> str:
 
 
 def as_rivals(points: list[Params], slowdown: float) -> list[Params]:
-    """The few points that are tried of the kernel which suits the operands less."""
+    """The first few candidates of the kernel that suits the operands less, for the tuner.
+
+    `slowdown` is its estimated time over the other kernel's. A hopeless one gets fewer trials.
+    """
     return points[: _RIVALS // 2 if slowdown > _HOPELESS else _RIVALS]
 
 
 def features(problem: Problem) -> Features:
-    """The features of all four, since one model ranks their candidates together."""
+    """The problem's features for all four kernels, since one model ranks them together."""
     return {**cutlass_costs.features(problem), **mma_costs.features(problem)}
 
 
 def with_known_losers_last(problem: Problem, ranking: Sequence[Point]) -> list[Point]:
-    """A model's ranking, mended for two things that no feature shows.
+    """Corrects a model's ranking for two effects that no feature shows.
 
-    On rows of odd length, cuBLAS lost all of 68 problems on an H100, and some by six times. Where
-    it can be given aligned pieces, it still beats the generated kernel.
+    With rows of odd length, cuBLAS lost on all 68 problems measured on an H100, some by six times,
+    so the library goes last. But where it can be given aligned pieces, it still beats the generated
+    kernels, which then go after it.
     """
     if not ranking or support.why_not_hopper(problem) or support.why_no_kernel(problem):
         return list(ranking)

@@ -20,7 +20,10 @@ MOST_ON_HOST = 2**28  # multiplications, which take the generated kernel about a
 
 
 def why_no_kernel(problem: Problem) -> str | None:
-    """Why neither tensor-core kernel takes the segment as it lies. Then all four decline it."""
+    """Why no tensor-core kernel can take the segment without copying its operands.
+
+    If there is a reason, all four `matmul` schedulers decline the segment.
+    """
     try:
         analysis = analyze(problem.fusion)
     except UnsupportedError as reason:
@@ -36,12 +39,13 @@ def why_no_kernel(problem: Problem) -> str | None:
 
 
 def is_alone(problem: Problem) -> bool:
-    """Whether the matmul is all the segment's work. Then the library's call is `expr_eval`'s."""
+    """Whether the matmul is all the segment's work, so that `expr_eval` can call the library."""
     fusion = problem.fusion
     return expr_eval.work(fusion) == fusion.outputs == [only_matmul(fusion)[1]]
 
 
 def why_no_mma(problem: Problem) -> str | None:
+    """Why the generated tensor-core kernel cannot run the matmul, or None."""
     matmul, target = analyze(problem.fusion).matmul, problem.target
     if not matmul.dtype.is_float16:
         return f"the generated kernel takes float16 and bfloat16, and not {matmul.dtype.value}"
@@ -59,17 +63,17 @@ def why_not_hopper(problem: Problem) -> str | None:
 
 
 def why_not_in_place(problem: Problem) -> str | None:
-    """Why CUTLASS cannot run it without copies."""
+    """Why CUTLASS cannot run the matmul on its operands where they lie, or None."""
     return tma.why_unreadable(analyze(problem.fusion).matmul) or why_not_hopper(problem)
 
 
 def why_no_cutlass(problem: Problem) -> str | None:
-    """Why CUTLASS cannot run it even after copies."""
+    """Why CUTLASS cannot run the matmul even on padded copies of its operands, or None."""
     return why_not_hopper(problem) or tma.why_unreadable(staged(problem).matmul)
 
 
 def fallback(problem: Problem) -> str | None:
-    """For `explain`: why a Hopper GPU's fastest kernels cannot read these operands."""
+    """The note for `explain`, if this is a Hopper GPU but CUTLASS cannot read the operands."""
     if why_not_hopper(problem) or why_no_kernel(problem):
         return None
     reason = None if analyze(problem.fusion).has_prologue else why_not_in_place(problem)
@@ -83,12 +87,13 @@ def unreadable_operands(analysis: Analysis) -> list[Matrix]:
 
 @functools.lru_cache(maxsize=16)
 def staging(fusion: Fusion) -> launches.Staging:
+    """The segment, divided into the padded copies that CUTLASS needs and the rest."""
     analysis = analyze(fusion)
     copies = {each.place: launches.padded(each) for each in unreadable_operands(analysis)}
     return launches.Staging.of(analysis.fusion, copies)
 
 
 def staged(problem: Problem) -> Analysis:
-    """The matmul as CUTLASS gets it, after those copies."""
+    """The analysis of the matmul as CUTLASS gets it, after any padded copies."""
     own = staging(problem.fusion)
     return analyze(own.rest if own.copies else problem.fusion)

@@ -1,1 +1,1 @@
-"""What the `reduction` and `normalization` schedulers share: kernels that pass over rows."""
+"""The `reduction` and `normalization` schedulers, whose kernels make passes over rows."""

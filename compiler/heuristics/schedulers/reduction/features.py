@@ -1,4 +1,4 @@
-"""A sweep's features, and the traits of a tiling on them, for learning."""
+"""The features of a reduction problem, and of a tiling on it, for the learned models."""
 
 from __future__ import annotations
 
@@ -39,6 +39,7 @@ def features(rows: Rows) -> Features:
 
 
 def candidate_features(features: Features, tiling: Tiling) -> CandidateFeatures:
+    """Estimates of a tiling's work for each thread, its bytes in flight and its occupancy."""
     count, length = features["row_count"], max(features["row_length"], 1)
     vector, is_inner, multiprocessors = (
         tiling.vector,
@@ -62,9 +63,11 @@ def candidate_features(features: Features, tiling: Tiling) -> CandidateFeatures:
     is_unrolled = tiling.hold == "registers" or features["column_reductions"]
     in_flight = elements if is_unrolled else min(iterations, tiling.unroll) * vector
     thread_bytes = elements * features["held_itemsize"]
-    totals = features["row_reductions"] * (1 if is_inner else vector)
+    accumulators = features["row_reductions"] * (1 if is_inner else vector)
     loaded = features["held_itemsize"] + tiling.preload * features["weights"] * itemsize
-    registers = 24 + totals + elements * features["column_reductions"] + in_flight * loaded / 4
+    registers = (
+        24 + accumulators + elements * features["column_reductions"] + in_flight * loaded / 4
+    )
     resident = _resident_blocks(tiling, int(registers), thread_bytes)
     each, waves = ceil_div(blocks, multiprocessors), blocks / (multiprocessors * resident)
     side_by_side = min(tiling.threads, length) if is_inner else min(tiling.rows, count)
@@ -81,7 +84,7 @@ def candidate_features(features: Features, tiling: Tiling) -> CandidateFeatures:
         "bytes_in_flight": in_flight * itemsize,
         "sm_bytes_in_flight": min(resident, each) * tiling.block * in_flight * itemsize,
         "round_trips": ceil_div(elements, in_flight) * math.ceil(waves),
-        "exchanges": totals * sharers.bit_length() / elements,
+        "exchanges": accumulators * sharers.bit_length() / elements,
         "registers": registers,
         "resident_threads": min(resident, each) * tiling.block,
         "busy_share": busy_share,
@@ -96,7 +99,7 @@ def candidate_features(features: Features, tiling: Tiling) -> CandidateFeatures:
 
 
 def _resident_blocks(tiling: Tiling, registers: int, thread_bytes: int) -> int:
-    """About how many a multiprocessor holds at once."""
+    """An estimate of how many blocks are resident on a multiprocessor at once."""
     shared = thread_bytes * tiling.block if tiling.hold == "shared" else 0
     by_registers = _REGISTERS // (round_up(registers, 8) * tiling.block)
     return max(min(32, 2048 // tiling.block, by_registers, _SHARED_BYTES // (shared + 1024)), 1)

@@ -39,20 +39,24 @@ class ScheduledKernel:
 
 
 def implement(original: Fusion, tiling: Tiling, target: Target) -> Program:
-    """One kernel, or several if blocks leave partial results.
+    """The launch program for a tiling: one kernel, or several if blocks leave partial results.
 
     Those are combined by another launch and not by atomics, so the order of the additions is
     fixed, and no counter has to be cleared.
     """
     fusion, launches = schedule(original, tiling, target)
-    overlaps = target.has_clusters  # programmatic dependent launch came with Hopper too
+    # With programmatic dependent launch, a kernel may start before the previous one has ended,
+    # whoever launched that, and then waits for it. This hides about 0.3 µs of each launch.
+    overlaps = target.has_clusters  # both features came with Hopper
     if len(launches) == 1:
         return single_launch(generate(fusion, order=Order(is_dependent_launch=overlaps)))
     builder = ProgramBuilder(fusion.inputs)
     for number, each in enumerate(launches):
-        # Only a small last kernel is let in sooner still. The blocks of a pass over the rows would
-        # take places as they fell free, and be spread unevenly, which costs up to 20%.
+        # A kernel triggers its successor early only if that is the small, last one. The blocks of a
+        # pass over the rows would take multiprocessors as those fell free, and be spread unevenly,
+        # which costs up to 20%.
         launches_dependents = overlaps and number == 0 and len(launches) == 2
+        # Every second pass goes backward, to start with what the pass before it left in L2.
         order = Order(overlaps, launches_dependents, goes_backward=number % 4 == 2)
         builder.launch(generate(each.fusion, f"_{number}", order), each.inputs, each.outputs)
     return builder.finish(fusion.outputs)
@@ -61,7 +65,7 @@ def implement(original: Fusion, tiling: Tiling, target: Target) -> Program:
 def schedule(
     original: Fusion, tiling: Tiling, target: Target
 ) -> tuple[Fusion, list[ScheduledKernel]]:
-    """A scheduled copy, and its launches."""
+    """Applies a tiling to a copy of a segment. Returns the copy, and its kernels in order."""
     fusion = extract(original.inputs, original.outputs)
     rows = Rows.of(fusion)
     persistent = tiling.persistent(rows)
@@ -73,18 +77,21 @@ def schedule(
     if not parts:
         return fusion, [ScheduledKernel(fusion, fusion.inputs, fusion.outputs)]
 
-    swept = [] if rows.column_reductions else rows.full_outputs
+    full_outputs = [] if rows.column_reductions else rows.full_outputs
     partials = {tensor: _leave_parts(tensor, axis, rows) for tensor, axis in parts.items()}
     for each in followers:
         each.define(
             {name: partials[field] for name, field in each.fields.items() if field in parts}
         )
 
-    return fusion, list(_launches(fusion, swept, target))
+    return fusion, list(_launches(fusion, full_outputs, target))
 
 
 def _give_loops(rows: Rows, loops: Loops) -> dict[Tensor, IterDomain]:
-    """Returns the reductions that are to leave partial results, each with its axis of parts."""
+    """Gives each staged tensor the tiling's loops.
+
+    Returns the reductions that are to leave partial results, each with the axis that counts those.
+    """
     placement, parts = place(rows), {}
     hoisted = placement.hoisted
     for tensor in (*placement.staged, *hoisted):
@@ -99,36 +106,48 @@ def _give_loops(rows: Rows, loops: Loops) -> dict[Tensor, IterDomain]:
 
 
 def _persist(rows: Rows, tensors: Sequence[Tensor], tiling: Tiling) -> None:
+    """Marks `tensors` as persistent, in the tiling's memory, for every nest over the rows."""
     memory = MemoryType.local if tiling.hold == "registers" else MemoryType.shared
-    hold = Persistence(
+    persistence = Persistence(
         tuple(tensors), memory, depth=int(bool(rows.column_reductions) and rows.count > 1)
     )
     for tensor in (*rows.row_reductions, *rows.column_reductions, *rows.full_outputs):
-        tensor.persistence = hold if tensors else None
+        tensor.persistence = persistence if tensors else None
 
 
 def _leave_parts(tensor: Tensor, parts: IterDomain, rows: Rows) -> Tensor:
-    """The partial results of a reduction, which becomes an ordinary one over those."""
+    """Rfactors a reduction, and returns the tensor of its partial results.
+
+    `tensor` becomes an ordinary reduction of those, along `parts`.
+    """
     others = [n for n, a in enumerate(tensor.loop.axes) if a.is_reduction() and a is not parts]
     partial = rfactor(tensor, others)
     assert tensor.definition is not None
     tensor.definition.combines_parts, partial.persistence = False, tensor.persistence
     tensor.allocation = tensor.allocation or Allocation.dense(tensor.axes)
-    # A block's results lie side by side, if its threads have different ones.
+    # If a block's threads have different results, those are contiguous, so that stores coalesce.
     is_wide = bool(rows.column_reductions) or not rows.is_inner
     partial.allocation = Allocation.dense([parts, *partial.axes[:-1]] if is_wide else partial.axes)
     return partial
 
 
-def _launches(fusion: Fusion, swept: Sequence[Tensor], target: Target) -> Iterator[ScheduledKernel]:
-    """Passes, and between them the kernels that combine one's partial results for the next."""
-    launch_of: dict[Value, int] = {}  # of the launch that can first compute each: even for a pass
+def _launches(
+    fusion: Fusion, full_outputs: Sequence[Tensor], target: Target
+) -> Iterator[ScheduledKernel]:
+    """Cuts a scheduled fusion into kernels, wherever partial results are read.
+
+    Launches with even numbers are passes over the rows. The odd ones combine the partial results of
+    the pass before, and are scheduled here as reductions of their own.
+    """
+    launch_of: dict[Value, int] = {}  # the first launch that can compute each tensor
     tensors = [tensor for tensor in fusion.tensors() if tensor.definition]
     for tensor in tensors:
         assert tensor.definition is not None
         operands = tensor.definition.tensor_inputs
         launch = max((launch_of.get(each, 0) + each.is_partial for each in operands), default=0)
-        launch_of[tensor] = launch + launch % 2 if tensor.is_partial or tensor in swept else launch
+        launch_of[tensor] = (
+            launch + launch % 2 if tensor.is_partial or tensor in full_outputs else launch
+        )
     combined = [t for t in tensors if t.is_reduction and not t.is_partial and launch_of[t] % 2]
     later = {t: launch_of[t] for t in (*fusion.outputs, *(t for t in tensors if t.is_partial))}
 

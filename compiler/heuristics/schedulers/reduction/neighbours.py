@@ -17,7 +17,7 @@ from compiler.ir.sizes import ceil_div, ceil_power
 
 
 def neighbours(rows: Rows, target: Target, rule: Tiling, may_persist: bool) -> Iterator[Tiling]:
-    """Some may not be valid."""
+    """Yields tilings near the rule's, for the tuner and the model. Some may be invalid."""
     if rows.column_reductions:
         yield from _two_way(rows, rule)
         if rule.threads > 512:
@@ -42,6 +42,7 @@ def neighbours(rows: Rows, target: Target, rule: Tiling, may_persist: bool) -> I
 
 
 def _streaming(rows: Rows, rule: Tiling) -> Iterator[Tiling]:
+    """Variants of a non-persistent tiling, with other threads, unrolling and splits."""
     count, length = units(rows, rule.vector)
     splits = dict.fromkeys([rule.split, *((2, 3, 4) if rule.split else ())])
     shares = (0.5, 1, 2) if rule.split or not rows.is_inner else (0.5, 0.625, 0.75, 1, 1.5, 2)
@@ -71,10 +72,11 @@ def _shared_otherwise(rows: Rows, target: Target, rule: Tiling) -> Iterator[Tili
 
 
 def _in_registers(rows: Rows, rule: Tiling) -> Iterator[Tiling]:
+    """Variants that keep the row in registers, with other shares of it for each thread."""
     vectors = [rule.vector]
     if rows.is_ragged(rule.vector):
         vectors += [max(rule.vector // 2, 1), min(rule.vector * 2, rows.vector), 1]
-    shares: list[float] = [4, 3, 2, 1, 6, 8]  # of the widest vectors
+    shares: list[float] = [4, 3, 2, 1, 6, 8]  # a thread's share, in 16-byte vectors
     if rule.threads < 16:
         shares += [0.5, 0.25]
     for vector, share in itertools.product(vectors, shares):
@@ -89,7 +91,11 @@ def _in_registers(rows: Rows, rule: Tiling) -> Iterator[Tiling]:
 
 
 def _in_shared_memory(rows: Rows, rule: Tiling) -> Iterator[Tiling]:
-    """A thread holds 4 to 16 vectors, or 32 in a strip, and the last iteration is mostly busy."""
+    """Variants that keep the row in shared memory.
+
+    In an inner reduction, a thread takes 4 to 16 vectors, and few threads idle in the last
+    iteration. In an outer reduction, it takes 8 to 32.
+    """
     length = ceil_div(units(rows, rule.vector)[1], rule.cluster)
     for threads, unroll, wider in itertools.product(THREADS, (2, 4), (1, 2)):
         tiling = replace(rule, threads=threads, rows=rule.rows * wider, unroll=unroll)
@@ -103,18 +109,22 @@ def _in_shared_memory(rows: Rows, rule: Tiling) -> Iterator[Tiling]:
 
 
 def _two_way(rows: Rows, rule: Tiling) -> Iterator[Tiling]:
+    """Variants for a kernel that sums both along the rows and down the columns."""
     count, length = units(rows, rule.vector)
     for each, block, split in itertools.product((2, 1, 3, 4), (128, 256), (1, 2, 3, 4)):
         threads = fitting(ceil_div(length, rule.cluster * each * max(4 // rule.vector, 1)))
         tiling = filled(replace(rule, threads=threads, rows=1, split=split), count, block)
         if split == 1 or tiling.block * split * each <= 1536:  # or their registers would not fit
             yield tiling
-            if split == 1 and tiling.block > 256:  # no other block hides the wait for a row
+            if split == 1 and tiling.block > 256:  # no other block hides the loads' latency
                 yield replace(tiling, hold="shared")
 
 
 def _grouped(rows: Rows, rule: Tiling) -> Iterator[Tiling]:
-    """A thread has 2 to 8 vectors. Shared memory loses to registers, or to reading them again."""
+    """Variants for a kernel whose blocks take groups of rows, with 2 to 8 vectors a thread.
+
+    None uses shared memory, which is slower here than registers or than reading the rows again.
+    """
     length = units(rows, rule.vector)[1]
     for threads, cluster in itertools.product((2**n for n in range(2, 9)), (1, 2, 4, 8)):
         tiling = replace(rule, threads=threads, cluster=cluster, unroll=1, hold="registers")

@@ -1,4 +1,6 @@
-"""Reductions whose results go back over their rows, and sums down the columns of those rows.
+"""The scheduler for reductions that need each row again, as softmax and LayerNorm do.
+
+It also takes segments that sum both along the rows and down the columns.
 
 | hold | between the passes, a row |
 | --- | --- |

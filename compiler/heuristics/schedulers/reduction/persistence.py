@@ -1,4 +1,4 @@
-"""Chooses what a normalization holds of each row: its inputs, or what it first makes of them."""
+"""Chooses a normalization's persistent tensors: its inputs, or values computed from them."""
 
 from __future__ import annotations
 
@@ -8,11 +8,16 @@ from collections.abc import Iterable
 from compiler.heuristics.schedulers.reduction.rows import Rows
 from compiler.ir.graph import Tensor, Value
 
-_LONG = 12  # instructions, which no pass should repeat
+_LONG = 12  # instructions for each element; so many are never recomputed in a later pass
 
 
 def choose_persistent(rows: Rows, all_inputs: bool) -> tuple[Tensor, ...]:
-    """The tensors to keep. `all_inputs` adds those that one pass reads, to load them early."""
+    """The tensors to keep on chip between the passes over a row.
+
+    Of those that several passes need, it keeps either the earliest, which are loaded, or the
+    latest, which save recomputation. `all_inputs` adds the streamed inputs that only one pass
+    reads, so that they are loaded early.
+    """
     operations, passes = rows.fusion.operations(), _passes_needing(rows)
     later = rows.readers_of([*rows.row_reductions, *rows.column_reductions])
     early = [tensor for tensor in rows.fusion.tensors() if tensor in passes and tensor not in later]
@@ -31,15 +36,16 @@ def choose_persistent(rows: Rows, all_inputs: bool) -> tuple[Tensor, ...]:
     latest = dict.fromkeys(_narrowest(t) for t in last if isinstance(t, Tensor) and t in shared)
     earliest = [tensor for tensor in sources if tensor in shared]
     work = sum(op.kind.instructions for op in operations if op.output in shared)
-    # Repeating a few instructions in each pass is worse than holding one float32.
+    # Repeating a few instructions in each pass costs more than keeping one float32.
     room = math.inf if work >= _LONG else max(persistent_bytes(earliest), 4 * (work >= 2))
     persistent = latest if persistent_bytes(latest) <= room else earliest
     return (*persistent, *(tensor for tensor in sources if all_inputs and tensor not in shared))
 
 
 def weights(rows: Rows) -> tuple[Tensor, ...]:
-    """The inputs that the passes read, but that are too small to be persistent for their bytes'
-    sake.
+    """The inputs that the passes read but that are not streamed, such as a LayerNorm's scale.
+
+    They are too small for persistence to save traffic. Only `preload` keeps them, to hide latency.
     """
     needed = _passes_needing(rows)
     inputs = (each for each in rows.fusion.inputs if isinstance(each, Tensor))
@@ -47,11 +53,12 @@ def weights(rows: Rows) -> tuple[Tensor, ...]:
 
 
 def persistent_bytes(tensors: Iterable[Tensor]) -> int:
-    """For one element of a row."""
+    """The bytes that these tensors take for each element of a row."""
     return sum(tensor.dtype.itemsize for tensor in tensors)
 
 
 def _passes_needing(rows: Rows) -> dict[Tensor, set[int]]:
+    """For each tensor, the numbers of the passes that use it, counted from 1."""
     last = [*rows.full_outputs, *rows.column_reductions]
     needing = {tensor: {rows.passes} for tensor in last}
     for op in reversed(rows.fusion.operations()):
@@ -65,12 +72,14 @@ def _passes_needing(rows: Rows) -> dict[Tensor, set[int]]:
 
 
 def _is_source(tensor: Tensor, rows: Rows) -> bool:
+    """Whether a tensor is streamed from memory: a large input, or a full-size gather."""
     if tensor.definition is None:
         return rows.is_streamed(tensor)
     return tensor.definition.is_gather and tensor.size == rows.size
 
 
 def _narrowest(tensor: Tensor) -> Tensor:
+    """The tensor before any widening casts and views, which is no larger to keep."""
     while (op := tensor.definition) is not None and op.tensor_inputs:
         operand = op.tensor_inputs[0]
         is_widening = op.name == "cast" and operand.dtype.itemsize <= tensor.dtype.itemsize

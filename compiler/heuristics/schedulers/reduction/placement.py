@@ -1,8 +1,9 @@
 """Decides whether one kernel can compute a segment with reductions, from the axis map alone.
 
-A kernel gives each row to some threads, and a row's results stay in their registers. So the
-segment is legal if every reader of such a result wants it for its own row. That does not depend on
-the tiling, because all the tensors then get the same loops.
+A kernel gives each row to some threads, and a row's results stay in their registers. So the segment
+is legal if every reader of such a result wants it for its own row, which is found by comparing the
+reader's index with the producer's. That does not depend on the tiling, because all the tensors get
+the same loops, so one check tells the segmenter where to cut.
 """
 
 from __future__ import annotations
@@ -38,7 +39,7 @@ class Placement:
 
 
 def place(rows: Rows) -> Placement:
-    """Raises `ScheduleError` if a thread would need what another thread has."""
+    """Finds the staged tensors. Raises `ScheduleError` if a thread would need another's data."""
     fusion, frame = rows.fusion, _untiled(rows)
     staged = dict.fromkeys([*rows.reductions, *(each for each in fusion.outputs if each.size)])
     positions = {}
@@ -68,7 +69,11 @@ def place(rows: Rows) -> Placement:
 def loops_like(
     rows: Rows, tensor: Tensor, model: LoopDomain
 ) -> tuple[LoopDomain, AxisPairs] | None:
-    """Loops for a tensor that imitate the reference's, and its own loop for each of those."""
+    """Loops for a tensor that imitate `model`, which is over the reference's axes.
+
+    With them comes the tensor's own loop for each of the model's. The result is None if the
+    tensor's axes cannot be paired with the reference's.
+    """
     if rows.group > 1 and tensor.size * rows.group == rows.count:
         return _one_for_each_block(tensor, model)
     if (alignment := rows.align(tensor)) is None:
@@ -89,7 +94,7 @@ def _one_for_each_block(tensor: Tensor, model: LoopDomain) -> tuple[LoopDomain, 
 
 
 def _untiled(rows: Rows) -> LoopDomain:
-    """The loops that all tilings start from: the reference's axes, with its rows in any groups."""
+    """The loops that all tilings start from: the reference's axes, split into any row groups."""
     if rows.group == 1:
         return LoopDomain.over(real_axes(rows.reference.logical))
     loop = rows.runs.branch()

@@ -1,4 +1,4 @@
-"""Reductions over the same axes, and the work before and after them, in one pass over the data.
+"""The scheduler for reductions, with the work around them, that take one pass over each row.
 
 Where rows are too few to fill the GPU, the blocks of a cluster share each, or else many blocks
 leave partial results for a second, small kernel. No result depends on the order of the blocks.
@@ -48,7 +48,7 @@ def candidate_features(features: Features, params: Params) -> CandidateFeatures:
 
 
 def _summed(problem: Problem) -> Problem:
-    """The problem, with a matmul of integers written as a sum, since cuBLAS has none."""
+    """The problem, with an integer matmul rewritten as a sum, since cuBLAS has no such matmul."""
     first, *others = problem.fusion.outputs
     is_matmul = not others and first.definition is not None and first.definition.is_matmul
     return problem.as_reduction if is_matmul and not first.dtype.is_inexact else problem

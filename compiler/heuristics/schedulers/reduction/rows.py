@@ -1,4 +1,4 @@
-"""Reads a segment as rows: which axes are reduced, how they lie in memory, and who needs them."""
+"""Analyzes a segment as rows: which axes are reduced, their layout, and the passes needed."""
 
 from __future__ import annotations
 
@@ -19,18 +19,22 @@ from compiler.lazy import cached_property
 
 @dataclass(frozen=True)
 class Rows:
-    """Each result of the `reference` reduction has a row: the elements that go into it."""
+    """A segment seen as the rows of its `reference` reduction.
+
+    A row is the elements that go into one result. There are `count` rows, each of `length`
+    elements, and `size` elements in all.
+    """
 
     fusion: Fusion
     operations: Sequence[Operation]  # the fusion's, which must not change while this is in use
     reference: Tensor
     axis_map: AxisMap
-    column_reductions: tuple[Tensor, ...]  # over just the axes that the reference keeps
-    group_reductions: tuple[Tensor, ...] = ()  # of the results of a few neighbouring rows
+    column_reductions: tuple[Tensor, ...]  # these reduce just the axes that the reference keeps
+    group_reductions: tuple[Tensor, ...] = ()  # these reduce a few adjacent rows' results again
 
     @staticmethod
     def of(fusion: Fusion) -> Rows:
-        """Raises `ScheduleError` unless all the reductions can be made in the same passes."""
+        """Analyzes a fusion. Raises `ScheduleError` unless its reductions can share loops."""
         operations = fusion.operations()
         reductions = _reductions(operations)
         if not reductions:
@@ -60,6 +64,7 @@ class Rows:
         return rows
 
     def _why_ungrouped(self) -> str | None:
+        """Why one block cannot do the group reductions on its own rows, or None."""
         nested = self.group_reductions
         if not self.readers_of(nested).intersection(self.full_outputs):
             return "the rows' results are reduced again, and that goes back over no row"
@@ -77,7 +82,7 @@ class Rows:
 
     @property
     def strides(self) -> tuple[int | None, ...]:
-        """That input's stride along each run, or None where it varies."""
+        """The largest input's stride along each run, or None where it varies."""
         return self._in_memory[1]
 
     @cached_property
@@ -85,7 +90,10 @@ class Rows:
         return _runs(self.reference, [*self.row_reductions, *self.column_reductions], self.fusion)
 
     def spread_groups(self, loop: LoopDomain, kept: Sequence[IterDomain]) -> list[IterDomain]:
-        """Gives each group of rows to one block. Returns the loops of that, the inner one first."""
+        """Maps each group of rows to a block, and the rows within it to `block_y`.
+
+        Returns the loops that it makes of the `kept` axes, the inner one first.
+        """
         *outer, member = kept
         if member.known_size != self.group:
             groups, member = loop.split_axis(member, self.group)
@@ -99,7 +107,7 @@ class Rows:
 
     @cached_property
     def group(self) -> int:
-        """How many rows' results go into each of a group reduction's."""
+        """The number of rows in each group, which is 1 if there are no group reductions."""
         return self.count // self.group_reductions[0].size if self.group_reductions else 1
 
     @cached_property
@@ -116,7 +124,7 @@ class Rows:
 
     @property
     def is_inner(self) -> bool:
-        """Whether neighbours in memory are in the same row."""
+        """Whether this is an inner reduction: the axis that is innermost in memory is reduced."""
         return bool(self.runs.axes) and self.runs.axes[-1].is_reduction()
 
     def is_ragged(self, vector: int) -> bool:
@@ -125,7 +133,7 @@ class Rows:
         return any(size % vector for size in (*sizes, *filter(None, self.strides[:-1])))
 
     def align(self, tensor: Tensor) -> Alignment | None:
-        """Pairs a tensor with all the reference's axes, or with the kept or the reduced ones."""
+        """Pairs a tensor's axes with the reference's: all, the kept or the reduced ones."""
         axes, kept = real_axes(self.reference.logical), real_axes(self.reference.axes)
         reduced = tuple(axis for axis in axes if axis.is_reduction())
         if tensor in self.column_results:
@@ -141,12 +149,12 @@ class Rows:
 
     @cached_property
     def column_results(self) -> set[Value]:
-        """All that that launch computes from those sums."""
+        """The values that the later launch computes from the column sums."""
         return self.readers_of(self.column_reductions) if self.is_two_way else set()
 
     @cached_property
     def levels(self) -> Mapping[Value, int]:
-        """For each value, how many row reductions must end, one after another, to give it."""
+        """For each value, the longest chain of row reductions that it depends on or ends."""
         levels: dict[Value, int] = dict.fromkeys(self.fusion.inputs, 0)
         for op in self.operations:
             is_step = op.output in self.row_reductions
@@ -154,7 +162,7 @@ class Rows:
         return levels
 
     def readers_of(self, tensors: Sequence[Tensor]) -> set[Value]:
-        """All that is computed from these."""
+        """The values that are computed from these tensors, directly or not."""
         found: set[Value] = set()
         sources = set[Value](tensors)
         for op in self.operations:
@@ -173,7 +181,7 @@ class Rows:
 
     @property
     def full_outputs(self) -> list[Tensor]:
-        """Those with an element for each element of each row, and not just one for the row."""
+        """The outputs with an element for each element of each row, and not one for each row."""
         return [each for each in self.fusion.outputs if each.size == self.size > self.count]
 
     @property
@@ -189,7 +197,7 @@ class Rows:
 
     @cached_property
     def vector(self) -> int:
-        """The elements in 16 bytes of the widest tensor that is streamed."""
+        """The number of elements in 16 bytes of the widest streamed input or full output."""
         inputs = (each for each in self.fusion.inputs if isinstance(each, Tensor))
         streamed = [*filter(self.is_streamed, inputs), *self.full_outputs]
         return MAX_ALIGNMENT // max((each.dtype.itemsize for each in streamed), default=4)
@@ -203,6 +211,7 @@ def _reductions(operations: Sequence[Operation]) -> list[Tensor]:
 def _runs(
     reference: Tensor, reductions: list[Tensor], fusion: Fusion
 ) -> tuple[LoopDomain, tuple[int | None, ...]]:
+    """The reference's axes, ordered and merged by its largest load, and that load's strides."""
     runs = LoopDomain(reference.logical, list(real_axes(reference.logical)))
     while True:
         variables = [Variable(str(place), axis.known_size) for place, axis in enumerate(runs.axes)]
@@ -219,7 +228,7 @@ def _runs(
         if not split_a_flattened_axis(runs, variables, [address]):
             break
     strides = {axis: address.slope(each) for axis, each in zip(runs.axes, variables, strict=True)}
-    runs.axes.sort(key=lambda axis: -abs(strides[axis] or math.inf))  # what repeats goes outside
+    runs.axes.sort(key=lambda axis: -abs(strides[axis] or math.inf))  # broadcast axes go outside
     while len(runs.axes) > 1:
         outer, inner = runs.axes[-2:]
         step = strides[inner]
@@ -232,7 +241,10 @@ def _runs(
 
 
 def _leading_strides(reference: Tensor, read: Tensor | None, fusion: Fusion) -> list[int] | None:
-    """An output's, if the reduction reads next to nothing, as a sum of a one-hot row does."""
+    """An output's strides, to order the loops by if the reduction reads next to nothing.
+
+    A sum of a one-hot row is such a reduction. For any other, this returns None.
+    """
     shape = tuple(int(axis.known_size) for axis in reference.logical)
     if read and read.distinct_bytes > reference.size * read.dtype.itemsize:
         return None

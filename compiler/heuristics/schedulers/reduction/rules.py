@@ -1,4 +1,8 @@
-"""The default tilings. Their numbers are fitted to measurements on an H100."""
+"""The rule's tilings for the reduction schedulers. The numbers are fitted on an H100.
+
+In an outer reduction, adjacent rows are contiguous in memory. A strip is the adjacent rows that one
+block takes.
+"""
 
 from __future__ import annotations
 
@@ -16,20 +20,24 @@ from compiler.heuristics.schedulers.reduction.tiling import THREADS, Tiling, is_
 from compiler.ir.graph import MAX_ALIGNMENT
 from compiler.ir.sizes import ceil_div, ceil_power, clamp, round_up
 
-_BUSY_THREADS = 1024  # on each multiprocessor, to keep enough loads on their way
-_REGISTER_BYTES = 64  # that a thread holds by default
+_BUSY_THREADS = 1024  # on each multiprocessor, to keep enough loads in flight
+_REGISTER_BYTES = 64  # the persistent bytes that a thread keeps by default
 _SHORT_WAIT = 16  # vectors for a thread; fewer take less time than another launch would
 _KB = 1024
 
 
 def streaming(rows: Rows, target: Target, may_split: bool = True) -> Tiling:
-    """For passes that hold nothing: few threads for a row, unless the GPU would then be idle."""
+    """The tiling for passes with no persistent tensors.
+
+    A row gets few threads, unless the GPU would then be idle. If it still is, a row is split among
+    blocks that leave partial results, or among those of a cluster if not `may_split`.
+    """
     vector, busy = _vector(rows), target.multiprocessors * _BUSY_THREADS
     strip = 16
     if not rows.is_inner and rows.full_outputs and rows.is_ragged(vector):
         vector, strip = _persistent_vector(rows), 64
     while not rows.is_inner and vector > 1 and rows.size < busy * vector * 4:
-        vector //= 2  # so few columns, as of partial results, would go to few blocks
+        vector //= 2  # or so small a problem, as of partial results, would get few blocks
         strip = 16 if vector > 1 else 8
     count, length = units(rows, vector)
     if rows.is_inner:
@@ -41,8 +49,8 @@ def streaming(rows: Rows, target: Target, may_split: bool = True) -> Tiling:
         threads *= 2
     tiling = filled(Tiling(threads, 1, vector), count, 128 if rows.is_inner else 256)
 
-    # With several accumulators for each column, registers leave room for few threads, so each loads
-    # more.
+    # With several accumulators for each lane, registers leave room for few threads. So each thread
+    # keeps more loads in flight.
     is_crowded = not rows.is_inner and len(rows.row_reductions) > 1
     unroll = 8 if is_crowded or vector < rows.vector else 4
     if rows.is_inner and count * threads > 1.5 * busy:
@@ -61,14 +69,18 @@ def streaming(rows: Rows, target: Target, may_split: bool = True) -> Tiling:
 
 
 def holding(rows: Rows, target: Target) -> Tiling:
-    """The nearest memory that holds a row: registers, shared memory, or that of a cluster."""
+    """The tiling that keeps a row in the fastest memory that it fits in.
+
+    That is registers or else shared memory, of one block or of a cluster. If neither suits, it
+    falls back to `streaming`.
+    """
     if rows.column_reductions:
         return _two_way(rows, target)
     if rows.group > 1:
         return _grouped(rows, target)
     vector = _persistent_vector(rows)
     count, length = units(rows, vector)
-    strip = 4 * rows.vector // vector  # two sectors of each line
+    strip = 4 * rows.vector // vector  # 64 contiguous bytes, which are two sectors
     least_rows = 1 if rows.is_inner else min(ceil_power(count), strip)
     row_bytes = length * vector * max(persistent_bytes(choose_persistent(rows, all_inputs=True)), 2)
     blocks = ceil_div(count, least_rows)
@@ -89,8 +101,10 @@ def holding(rows: Rows, target: Target) -> Tiling:
 
 
 def _cluster(rows: Rows, target: Target, blocks: int, size: int) -> int:
-    """Enough that several blocks take turns on each multiprocessor. Strips exchange more
-    accumulators.
+    """The cluster size for `blocks` blocks that would each keep `size` bytes without one.
+
+    It is large enough that several blocks fit on each multiprocessor. An outer reduction gets
+    smaller clusters, because its all-reduce has more accumulators.
     """
     cluster, most = 1, (40 if rows.is_inner else 64) * _KB
     while cluster < most_cluster(target):
@@ -102,6 +116,7 @@ def _cluster(rows: Rows, target: Target, blocks: int, size: int) -> int:
 
 
 def _in_registers(rows: Rows, target: Target, tiling: Tiling) -> Tiling:
+    """Completes a tiling that keeps its rows in registers."""
     count, length = units(rows, tiling.vector)
     threads, cluster = fitting(tiling.threads - tiling.threads // 16), tiling.cluster
     if not rows.is_inner:
@@ -114,7 +129,8 @@ def _in_registers(rows: Rows, target: Target, tiling: Tiling) -> Tiling:
     busy, most = target.multiprocessors * _BUSY_THREADS // 2, 512 // tiling.rows
     while count * threads * cluster < busy and threads * cluster < length and 2 * threads <= most:
         threads = fitting(2 * threads)
-    # With threads to spare or many small loads, nothing hides a wait after the reductions.
+    # If the GPU is not full, or loads are many and small, nothing hides the latency of weights that
+    # are loaded after the reductions.
     is_narrow = threads == 1 or (tiling.vector < rows.vector and not rows.is_ragged(tiling.vector))
     preload = (count * threads * cluster <= busy or is_narrow) and bool(weights(rows))
     tiling = replace(tiling, threads=threads, hold="registers", preload=int(preload))
@@ -122,7 +138,11 @@ def _in_registers(rows: Rows, target: Target, tiling: Tiling) -> Tiling:
 
 
 def _in_shared_memory(rows: Rows, tiling: Tiling) -> Tiling:
-    """`tiling` has the threads that registers would need. Each now holds 2 to 4 times as much."""
+    """Completes a tiling that keeps its rows in shared memory.
+
+    `tiling` has the threads that registers would need. In the result, each takes 2 to 4 times as
+    much of the row.
+    """
     tiling = replace(tiling, hold="shared", unroll=2 if rows.is_inner else 4)
     if not rows.is_inner:
         threads = min(ceil_power(ceil_div(tiling.threads, 4)), 256 // tiling.rows)
@@ -133,7 +153,10 @@ def _in_shared_memory(rows: Rows, tiling: Tiling) -> Tiling:
 
 
 def _two_way(rows: Rows, target: Target) -> Tiling:
-    """A thread has a float32 accumulator for each of its columns, so it takes only two vectors."""
+    """The tiling for sums both along the rows and down the columns.
+
+    A thread has a float32 accumulator for each of its columns, so it takes only about two vectors.
+    """
     vector = _persistent_vector(rows)
     count, length = units(rows, vector)
     cluster = min(ceil_power(ceil_div(length * vector, 16 * 768)), most_cluster(target))
@@ -143,13 +166,16 @@ def _two_way(rows: Rows, target: Target) -> Tiling:
     iteration_bytes = (
         tiling.rows * rows.length * persistent_bytes(tiling.persistent(rows)) // cluster
     )
-    # More only add partials.
+    # More blocks on a multiprocessor would only add partial results.
     split = min(round(24 * _KB / max(iteration_bytes, 1)), 640 // tiling.block)
     return replace(tiling, split=clamp(split, 1, 4))
 
 
 def _grouped(rows: Rows, target: Target) -> Tiling:
-    """A group takes one block if it can, or else a cluster of small ones, which pack better."""
+    """The tiling for rows whose results are reduced again in groups.
+
+    A group takes one block if it can, or else a cluster of small blocks, which pack better.
+    """
     vector = _persistent_vector(rows)
     length = units(rows, vector)[1]
     threads, cluster = ceil_power(ceil_div(length, clamp(16 // vector, 1, 8))), 1
@@ -164,7 +190,7 @@ def _grouped(rows: Rows, target: Target) -> Tiling:
 
 
 def shared_bytes(rows: Rows, tiling: Tiling) -> int:
-    """What a block would hold."""
+    """The bytes of shared memory that a block's persistent tensors would take."""
     iteration = tiling.threads * (1 if tiling.is_one_tile(rows) else tiling.unroll)
     vectors = (
         ceil_div(units(rows, tiling.vector)[1], iteration * tiling.cluster)
@@ -179,7 +205,7 @@ def shared_bytes(rows: Rows, tiling: Tiling) -> int:
 
 
 def _vector(rows: Rows) -> int:
-    """The widest, unless runs are so short that many of its lanes would hang over their ends."""
+    """The vector width: the widest, unless short runs would leave many lanes out of bounds."""
     if not rows.runs.axes or rows.strides[-1] not in (0, 1, None):
         return 1
     vector, run = rows.vector, int(rows.runs.axes[-1].known_size)
@@ -189,7 +215,10 @@ def _vector(rows: Rows) -> int:
 
 
 def _persistent_vector(rows: Rows) -> int:
-    """A narrower one that is aligned, where lanes would else be loaded or stored one by one."""
+    """The vector width for a persistent row.
+
+    It is narrowed to the rows' alignment where lanes would otherwise be moved one at a time.
+    """
     vector = aligned = _vector(rows)
     while aligned > 1 and rows.is_ragged(aligned):
         aligned //= 2
@@ -203,21 +232,24 @@ def _persistent_vector(rows: Rows) -> int:
 
 
 def _sharers(length: int, wanted: int) -> int:
-    """The threads for a short row. Up to three vectors are not worth an all-reduce."""
+    """The threads that share a short row. Up to three vectors are not worth an all-reduce."""
     return 1 if length <= 3 else min(ceil_power(length) // 2, wanted)
 
 
 def fitting(threads: int) -> int:
-    """The fewest that a row may have, of at least so many."""
+    """Rounds a number of threads up to one of `THREADS`, or down to the largest of those."""
     return next((each for each in THREADS if each >= threads), THREADS[-1])
 
 
 def filled(tiling: Tiling, count: int, block: int) -> Tiling:
-    """With more rows, up to a block of this size. A block is at least a warp."""
+    """The tiling with more rows in a block, up to `block` threads or all `count` rows.
+
+    With more than one row to take, a block is at least a warp.
+    """
     rows = min(block // ceil_power(tiling.threads), ceil_power(count))
     return replace(tiling, rows=max(rows, tiling.rows, 32 // tiling.threads if count > 1 else 1))
 
 
 def most_cluster(target: Target) -> int:
-    """The largest power of two that the device allows."""
+    """The largest cluster size that the device allows and that is a power of two."""
     return 1 << (target.cluster_limit.bit_length() - 1)

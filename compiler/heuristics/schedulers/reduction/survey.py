@@ -1,4 +1,4 @@
-"""Finds out whether passes can compute a segment, and with which tilings."""
+"""Decides whether the reduction schedulers can take a segment, and which tilings are valid."""
 
 from __future__ import annotations
 
@@ -21,19 +21,25 @@ from compiler.lazy import cached_property
 from compiler.passes import online
 
 MOST_REDUCTIONS = 8
-LONGEST_TWO_WAY = 2**15  # of a row whose columns are summed too, each in some thread's registers
+LONGEST_TWO_WAY = 2**15  # elements in a row whose column sums must fit in registers
 _MOST_IN_A_GROUP, _GROUP_SIZES = 128, range(2**9, 2**17 + 1)  # in rows, and in elements
 _MOST_IN_A_TILE = 128  # elements for a thread; unrolling more takes long to build
 
 
 @dataclass(frozen=True)
 class Survey:
+    """What both reduction schedulers know of a segment that one of them accepts."""
+
     problem: Problem
     rows: Rows
 
     @cached_property
     def needs_rows_again(self) -> bool:
-        """Whether it sums both ways, or takes several passes even with online reductions."""
+        """Whether the segment is one for `normalization`, and not for `reduction`.
+
+        It is if it sums along both rows and columns, or takes several passes even with online
+        reductions.
+        """
         rows, fusion = self.rows, self.problem.fusion
         if rows.column_reductions or rows.passes == 1:
             return bool(rows.column_reductions)
@@ -42,6 +48,7 @@ class Survey:
 
     @cached_property
     def why_unsplittable(self) -> str | None:
+        """Why blocks cannot leave partial results for another launch, or None."""
         fusion = self.problem.fusion
         if self.rows.group > 1:
             return "the rows of a group exchange their accumulators, and so cannot be split"
@@ -55,6 +62,7 @@ class Survey:
         return None
 
     def rule(self) -> Tiling:
+        """The default tiling."""
         rule = rules.holding if self.needs_rows_again else rules.streaming
         tiling = rule(self.rows, self.problem.target)
         if tiling.split and not self.rows.column_reductions and self.why_unsplittable:
@@ -137,13 +145,17 @@ def _why_unfit(found: Survey) -> str | None:
 
 
 def accepted(problem: Problem) -> Survey:
+    """The survey of a problem that is known to be accepted."""
     found = survey(problem)
     assert isinstance(found, Survey), found
     return found
 
 
 def _why_not_two_way(rows: Rows) -> str | None:
-    """A column's sum is known only in a later launch, where the rows are gone."""
+    """Why row sums and column sums cannot share a kernel, or None.
+
+    A column's sum is complete only in a later launch, which does not pass over the rows.
+    """
     after = rows.column_results
     outputs = [output for output in rows.fusion.outputs if output in after]
     given = set[object](rows.column_reductions).__contains__

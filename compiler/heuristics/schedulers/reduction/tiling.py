@@ -1,4 +1,4 @@
-"""The parameters of a pass, and the loops that they make of a segment's rows."""
+"""The reduction schedulers' parameters, and the loops that they make of a segment's rows."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from compiler.ir.graph import Tensor
 from compiler.ir.sizes import Dynamic, ceil_div, ceil_power
 
 _POWERS = tuple(2**n for n in range(11))
-# Rows of 768, 5,120 or 7,168 would leave some of a power of two of threads idle.
+# With only powers of two, rows of 768, 5,120 or 7,168 elements would leave some threads idle.
 THREADS = tuple(sorted({*_POWERS, *(n * 2**k for n in (96, 160, 224) for k in range(3)), 768}))
 TILING_KNOBS = (
     Knob("threads", THREADS),
@@ -26,19 +26,21 @@ TILING_KNOBS = (
 HOLD = Knob("hold", ("registers", "shared", "nothing"))
 PRELOAD = Knob("preload", (0, 1))
 _SHORTEST_PEELED = 16  # vectors in a run; a shorter one would lose too much to its two ends
-_PEELS_IN_A_RUN = 64  # at least, if they are wider than a vector
+_PEELS_IN_A_RUN = 64  # a peel that is wider than a vector is at most about 1/64 of its run
 
 
 @dataclass(frozen=True)
 class Tiling:
-    threads: int  # of a block, that share a row
-    rows: int  # of a block, that have rows of their own; or vectors of rows, if those lie across
+    """How rows are divided among blocks, threads and vector lanes, and where they persist."""
+
+    threads: int  # the threads of a block that share a row
+    rows: int  # the rows in a block; in an outer reduction, the vectors of adjacent rows
     vector: int
     unroll: int = 1  # vectors in each iteration of a thread's loop, if it has one
-    cluster: int = 1  # blocks that share a row, and exchange their accumulators
+    cluster: int = 1  # the blocks that share a row, and all-reduce their accumulators
     split: int = 0  # if not 0, so many blocks for each multiprocessor leave partial results
-    hold: str = "nothing"
-    preload: int = 0  # if 1, a row in registers has its weights there too, from before any pass
+    hold: str = "nothing"  # where a row persists between the passes
+    preload: int = 0  # if 1, a row in registers also loads its weights before the first pass
 
     @staticmethod
     def of(params: Params) -> Tiling:
@@ -51,10 +53,11 @@ class Tiling:
         return self.threads * self.rows
 
     def is_one_tile(self, rows: Rows) -> bool:
-        """Whether a thread's share of a row is all unrolled, as registers need."""
+        """Whether a thread's loop over its share of a row is fully unrolled, as registers need."""
         return self.hold == "registers" or bool(rows.column_reductions)
 
     def persistent(self, rows: Rows) -> tuple[Tensor, ...]:
+        """The tensors that this tiling keeps on chip."""
         if self.hold == "nothing":
             return ()
         early = weights(rows) if self.preload and self.hold == "registers" else ()
@@ -69,11 +72,11 @@ class Loops:
     """A tiling's loops, on the reference's axes. Every staged tensor imitates them."""
 
     domain: LoopDomain
-    parts: IterDomain | None  # along which partial results are left
+    parts: IterDomain | None  # the loop that counts the partial results, if blocks leave any
 
 
 def units(rows: Rows, vector: int) -> tuple[int, int]:
-    """How many rows there are, and elements in each. Whichever lie innermost count in vectors."""
+    """The number of rows and their length. Whichever is innermost in memory counts vectors."""
     run = int(rows.runs.axes[-1].known_size) if rows.runs.axes else 1
     inner = rows.length if rows.is_inner else rows.count
     vectors = ceil_div(inner, vector)
@@ -84,6 +87,7 @@ def units(rows: Rows, vector: int) -> tuple[int, int]:
 
 
 def make_loops(rows: Rows, tiling: Tiling, target: Target) -> Loops:
+    """Splits and parallelizes the reference's axes as a tiling says."""
     loop, parts = rows.runs.branch(), None
     kept = [axis for axis in loop.axes if not axis.is_reduction()]
     along = [axis for axis in loop.axes if axis.is_reduction()]
@@ -136,7 +140,10 @@ def make_loops(rows: Rows, tiling: Tiling, target: Target) -> Loops:
 
 
 def _even_share(iterations: int, most: int) -> int:
-    """The fewest parts, of at most `most`, that take no more iterations than that many would."""
+    """How many parts to divide `iterations` into, given that there may be `most`.
+
+    It is the fewest whose longest part is no longer than it would be with `most` parts.
+    """
     return (
         Dynamic(ceil_div(iterations, ceil_div(iterations, most)))
         if min(iterations, most) > 1
@@ -145,13 +152,20 @@ def _even_share(iterations: int, most: int) -> int:
 
 
 def _peel_width(rows: Rows, vector: int) -> int:
-    """A long run starts at a cache line, so that no two warps share a sector."""
+    """The alignment, in elements, of the address that a peeled run starts from.
+
+    A long run starts at a cache line, so that no two warps share a sector.
+    """
     line, run = 8 * rows.vector, int(rows.runs.axes[-1].known_size)
     return max(min(line, ceil_power(run) // _PEELS_IN_A_RUN), vector)
 
 
 def is_peeled(rows: Rows, vector: int) -> bool:
-    """Whether long runs start out of line. Columns that are summed must stay with their threads."""
+    """Whether each run's loop starts early, at an aligned address, so that it can use vectors.
+
+    That suits long, contiguous runs that are misaligned. It is ruled out by column sums, for which
+    each column must stay with one thread.
+    """
     *strides, step = rows.strides or (None,)
     if not rows.is_inner or rows.column_reductions or step != 1:
         return False
