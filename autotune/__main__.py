@@ -1,11 +1,15 @@
-"""Starts the command. Its imports take half a second, in which Ctrl-C is no error either."""
+"""Starts the `autotune` command.
+
+The command's imports take half a second, so they are made where a Ctrl-C exits quietly.
+"""
 
 import signal
 import sys
 
 
 def main() -> None:
-    # As an exception, it lets the command end its processes and remove its temporary files.
+    # SIGTERM raises SystemExit, so that the command still ends its processes and removes its
+    # temporary files.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
         from autotune import cli

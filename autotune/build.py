@@ -28,7 +28,7 @@ from compiler.runtime.driver import why_no_gpu
 
 @dataclass
 class Report:
-    """Mainloops by what became of them, and how many epilogues are linked to them."""
+    """The mainloops by what became of them, and the number of epilogues that were linked."""
 
     built: list[str] = field(default_factory=list)
     already_built: list[str] = field(default_factory=list)
@@ -37,7 +37,7 @@ class Report:
 
 
 def target_for(arch: str | None) -> Target:
-    """This machine's GPU if it is of that kind, and else an H100."""
+    """The target to build for: this machine's GPU if it is of that `arch`, and else an H100."""
     own = None if why_no_gpu() else cuda_device(0).target
     wanted = arch or (own or H100).arch
     if wanted != H100.arch:
@@ -46,7 +46,11 @@ def target_for(arch: str | None) -> Target:
 
 
 def needed(workloads: Sequence[Workload], target: Target) -> tuple[list[Mainloop], list[Gemm]]:
-    """What calls would run, and then the other mainloops that the tuner would try."""
+    """The mainloops to build for some workloads, and the kernels that their calls would run.
+
+    Those kernels' mainloops come first, and then the others that the tuner would try. With no
+    workloads, the mainloops are the tuner's tiles for the usual dtypes and layouts.
+    """
     if not workloads:
         kinds = [
             (each, layout) for each in (DataType.BFloat16, DataType.Half) for layout in LAYOUTS
@@ -64,6 +68,7 @@ def needed(workloads: Sequence[Workload], target: Target) -> tuple[list[Mainloop
 def build(
     workloads: Sequence[Workload], target: Target, jobs: int | None, deadline: float
 ) -> Report:
+    """Builds the missing mainloops in parallel, until `deadline`, and links their epilogues."""
     (wanted, gemms), report = needed(workloads, target), Report()
     recipes = {mainloop: mainloop_recipe(mainloop) for mainloop in wanted}
     missing = [mainloop for mainloop in wanted if not recipes[mainloop].cached()]

@@ -1,4 +1,7 @@
-"""The `autotune` command. Optuna and pandas are slow to import, so only their users do."""
+"""The `autotune` command line.
+
+Optuna and pandas are slow to import, so each command imports them only if it needs them.
+"""
 
 from __future__ import annotations
 

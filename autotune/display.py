@@ -24,13 +24,18 @@ def say(message: str) -> None:
 
 
 def keep_secret(url: str) -> None:
-    """A driver's message may quote any part of a URL, even where it misread a password."""
+    """Registers the password in a URL, so that `without_secrets` hides it.
+
+    Its pieces are registered too, since a database driver that misparses the URL may quote any of
+    them in a message.
+    """
     passwords = [*re.findall(r"://[^:/]*:(.+)@", url), *re.findall(r"password=([^&]+)", url)]
     pieces = {piece for each in passwords for piece in re.split("[@/?:]", each) if len(piece) > 2}
     _secrets.update(passwords, pieces, map(unquote, passwords))
 
 
 def without_secrets(text: str) -> str:
+    """The text with `***` for each registered secret, and for the password in any URL."""
     for secret in sorted(_secrets, key=len, reverse=True):
         text = re.sub(rf"(?<![^\W_]){re.escape(secret)}(?![^\W_])", "***", text)
     return re.sub(r"(://[^:/\s]*:)\S+@", r"\1***@", text)
@@ -60,7 +65,10 @@ def print_table(columns: Sequence[str], rows: Iterable[Sequence[str | float | No
 
 
 def print_records(columns: Mapping[str, str], records: Sequence[object]) -> None:
-    """`columns` gives each heading's attribute. Without records there is no table."""
+    """Prints a table with a row for each record, or nothing if there are no records.
+
+    `columns` maps each heading to the attribute that is shown under it.
+    """
     if records:
         rows = ([getattr(each, name) for name in columns.values()] for each in records)
         print_table(list(columns), rows)

@@ -26,6 +26,8 @@ _GET_TORCH = "run `pip install torch`"
 
 @dataclass(frozen=True)
 class Finding:
+    """One thing that fusetune may need, and whether this machine has it."""
+
     name: str
     needed_for: str
     found: bool  # and fit for use
@@ -52,6 +54,7 @@ def examine() -> list[Finding]:
 
 
 def _finding(name: str, needed_for: str, look: Callable[[], str]) -> Finding:
+    """Runs one check. `look` returns what it found, or raises to say what is missing."""
     try:
         return Finding(name, needed_for, True, look())
     except FusionError as error:

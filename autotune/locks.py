@@ -12,6 +12,7 @@ from typing import TypeAlias
 
 from compiler.runtime.build.cache import is_writable, lock_path
 
+# Takes a turn on a GPU: within the context that it returns, no other worker uses that GPU.
 Turn: TypeAlias = Callable[[], AbstractContextManager[object]]
 
 
@@ -21,7 +22,7 @@ class BusyError(Exception):
 
 @contextmanager
 def gpu_turn(uuid: str | None) -> Iterator[None]:
-    """Workers that share a GPU take turns, so that none disturbs another's timing.
+    """Holds a GPU's lock, so that workers which share it do not disturb each other's timing.
 
     A turn is a few milliseconds, which is too short for `filelock`, since that polls.
     """
@@ -35,7 +36,10 @@ def gpu_turn(uuid: str | None) -> Iterator[None]:
 
 @contextmanager
 def claim(path: Path, name: str) -> Iterator[None]:
-    """Holds one byte of the file, so that an empty file serves for every name."""
+    """Locks a name against other processes, or raises `BusyError` if one of them has it.
+
+    The lock is on one byte of the file, at the name's hash, so one empty file serves every name.
+    """
     with path.open("a") as file:
         try:
             fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, number_for(name))
@@ -45,4 +49,5 @@ def claim(path: Path, name: str) -> Iterator[None]:
 
 
 def number_for(name: str) -> int:
+    """A 60-bit hash of a name, which is the same in every process."""
     return int(hashlib.sha256(name.encode()).hexdigest()[:15], 16)

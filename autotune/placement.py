@@ -23,6 +23,8 @@ class DeviceKind(enum.StrEnum):
 
 @dataclass(frozen=True)
 class Placement:
+    """A device to measure on, and the array library to do it with."""
+
     device: Device
     library: Library | None  # None leaves the choice of arrays open
 
@@ -37,7 +39,11 @@ def uses_gpu(kind: DeviceKind | None) -> bool:
 
 
 def place(workload: Workload, kind: DeviceKind | None) -> Placement:
-    """Unless told otherwise, a script's fusions stay where it ran them, so that it gains."""
+    """Where to measure a workload, given the `--device` option.
+
+    Unless that says otherwise, a script's fusions are measured on the device and arrays that it ran
+    them on, so that the script gains from the tuning.
+    """
     seen = workload.library
     if seen is not None and (kind is None or (kind is DeviceKind.host) == (seen.gpu is None)):
         return Placement(device_of(seen), seen)
@@ -45,14 +51,14 @@ def place(workload: Workload, kind: DeviceKind | None) -> Placement:
 
 
 def targets_for(placement: Placement) -> list[Target]:
-    """What is to be tuned on no GPU in particular is tuned on every kind that is visible."""
+    """The targets to tune for. Work for no GPU in particular gets every kind that is visible."""
     if placement.library is None and placement.device.target != HOST:
         return list(dict.fromkeys(cuda_device(gpu).target for gpu in range(gpu_count())))
     return [placement.device.target]
 
 
 def gpus_of(target: Target) -> list[int | None]:
-    """The visible ones of a kind. None stands for the host."""
+    """The numbers of the visible GPUs of one kind, or `[None]` for the host."""
     if target == HOST:
         return [None]
     return [gpu for gpu in range(gpu_count()) if cuda_device(gpu).target == target]

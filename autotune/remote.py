@@ -29,10 +29,12 @@ class OverdueError(Exception):
 
 
 class Remote(Generic[Served]):
+    """A handle to an object that lives in a process of its own."""
+
     def __init__(
         self, create: Callable[[], Served], environment: Mapping[str, str] | None = None
     ) -> None:
-        """It returns at once, while the other process imports what it needs and calls `create`."""
+        """Starts the process, and returns while that is still importing and calling `create`."""
         ours, theirs = socket.socketpair()
         with theirs:
             self._process = subprocess.Popen(
@@ -53,7 +55,10 @@ class Remote(Generic[Served]):
         *arguments: Arguments.args,
         **options: Arguments.kwargs,
     ) -> Result:
-        """What the method returns or raises there."""
+        """Calls a method of the object, and returns or raises what the method does.
+
+        Raises `OverdueError` after `seconds`, and `LostError` if the process has died.
+        """
         result: Result
         try:
             self._connection.send((method, arguments, options))
@@ -67,7 +72,10 @@ class Remote(Generic[Served]):
         return result
 
     def stop(self) -> None:
-        """With any compilers that it has started. Another thread may be waiting in `call`."""
+        """Kills the process, and any compilers that it has started.
+
+        Another thread may be waiting in `call` meanwhile.
+        """
         if self._process.returncode is None:
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(self._process.pid, signal.SIGKILL)

@@ -30,7 +30,7 @@ class Sheet:
 
 
 def is_total(line: Line) -> bool:
-    """Whether its first cell that is filled says that it sums up the others."""
+    """Whether a line is a row of totals, by the label in its first cell that is not empty."""
     return bool(_TOTAL.fullmatch(next(filter(None, line.cells))))
 
 

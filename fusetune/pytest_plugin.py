@@ -1,4 +1,7 @@
-"""The `fusion_benchmark` fixture. pytest always imports this, so the rest waits for a use."""
+"""The pytest plugin that provides the `fusion_benchmark` fixture.
+
+pytest imports it in every session, so it imports the harness only once that is needed.
+"""
 
 from __future__ import annotations
 
@@ -46,6 +49,7 @@ def fusion_benchmark(
 
 
 def gate_of(config: pytest.Config) -> Gate:
+    """The session's `Gate`, which is made and registered on first use."""
     if _GATE not in config.stash:
         require_ours("autotune", "compiler")
         from autotune.regression.gate import Gate
@@ -56,7 +60,7 @@ def gate_of(config: pytest.Config) -> Gate:
 
 
 def pytest_sessionstart(session: pytest.Session) -> None:
-    """A comparison needs the gate even if every test that used the fixture has gone."""
+    """Registers the gate if a baseline has our entries, even if no test uses the fixture."""
     if session.config.stash.get(_HAS_BASELINE, False):
         gate_of(session.config)
 

@@ -1,4 +1,4 @@
-"""One workload beside its peers and the hardware's limit: first compiled, and then timed."""
+"""Compiles and checks one workload, and times it beside its peers and the hardware's limit."""
 
 from __future__ import annotations
 
@@ -30,18 +30,21 @@ _OURS, _COLD = "fusetune", "cold"
 
 @dataclass(frozen=True)
 class Comparison:
-    """Medians in microseconds. The `host` ones are CPU time for a warm call that runs on a GPU."""
+    """One workload's row of `bench.csv`. Times are medians, in microseconds.
+
+    The `host` times are the CPU time of a warm call, and are measured only on a GPU.
+    """
 
     workload: str
     megabytes: float
     schedulers: str
-    implementation: str  # of its matmuls
+    implementation: str  # what computes its matmuls
     params_from: str
     limit: str
     limit_us: float
     over_limit: float
     fusetune_us: float
-    cold_us: float | None  # before any CUTLASS mainloop is built, if it runs one
+    cold_us: float | None  # our time before CUTLASS is built; None if the plan uses no CUTLASS
     eager_us: float | None
     inductor_us: float | None
     max_autotune_us: float | None
@@ -54,7 +57,7 @@ class Comparison:
 
 
 class Contenders:
-    """Compiled and checked, and ready to be timed."""
+    """One workload's implementations, ours and the peers', compiled and ready to be timed."""
 
     def __init__(
         self, workload: Workload, placement: Placement, peers: Collection[Peer], seed: int
@@ -79,6 +82,7 @@ class Contenders:
         self._functions |= peers_of(workload, library, peers, self._sets[0], self._turn)
 
     def _checked(self, plan: Plan, condition: str = "") -> Callable[..., Array]:
+        """Links a plan into a function, after checking that its results are right."""
         library, inputs = self._library, self._inputs
         run = link(
             plan.program, library, draw_seed=lambda: library.filled(self._seed, DataType.Int)
@@ -124,7 +128,10 @@ class Contenders:
         )
 
     def _host_times(self) -> dict[str, float]:
-        """Ours is called as its user would call it, so that this counts the look-up of its plan."""
+        """The CPU time of a warm call, for fusetune, eager PyTorch and Inductor.
+
+        Ours is called as a user would call it, so that its time includes the look-up of its plan.
+        """
         functions = self._functions | {_OURS: _as_its_user_calls_it(self._workload)}
         functions[_OURS](*self._sets[0])
         return {

@@ -1,4 +1,7 @@
-"""One model under one compiler. Each has a process of its own, so that its first call is cold."""
+"""Runs and measures one model under one `torch.compile` backend.
+
+Each contender lives in a process of its own, so that its first call is cold.
+"""
 
 from __future__ import annotations
 
@@ -15,11 +18,15 @@ _WARM_STEPS = 3
 
 @dataclass(frozen=True)
 class Footprint:
-    megabytes: float | None  # the most that a step holds on a GPU, with the weights
-    error: float  # the distance of its logits or gradients from eager's, over the size of those
+    """The peak memory and the numerical error of one step."""
+
+    megabytes: float | None  # peak GPU memory, weights included; None on the CPU
+    error: float  # the relative L2 distance of its logits or gradients from eager's
 
 
 class Contender:
+    """A model that can take a step either eagerly or compiled by one backend."""
+
     def __init__(self, model: Model, backend: str, on_gpu: bool) -> None:
         import torch
 
@@ -29,7 +36,10 @@ class Contender:
         self._steps = {True: 1, False: 1}
 
     def start(self) -> str:
-        """An eager step loads cuBLAS and cuDNN, which is no compiler's time."""
+        """Runs one eager step, and returns PyTorch's version.
+
+        The step loads cuBLAS and cuDNN, which should not count as any compiler's time.
+        """
         self._step(eager=True)
         self._release()
         return f"torch {self._torch.__version__}"
@@ -50,7 +60,7 @@ class Contender:
         return seconds
 
     def footprint(self, eager: bool) -> Footprint:
-        """It also settles how many steps make a sample."""
+        """Measures a warm step's memory and error, and sets how many steps make a sample."""
         for _ in range(_WARM_STEPS):
             start = time.perf_counter()
             self._step(eager)
@@ -75,7 +85,10 @@ class Contender:
         return summary().fused_share
 
     def step_milliseconds(self, eager: bool) -> float:
-        """By the clock, since a step may be bound by the CPU. The GPU is idle at either end."""
+        """Takes one sample of a step's time.
+
+        It is wall-clock time, since a step may be bound by the CPU. The GPU is idle at both ends.
+        """
         instance = self._instance
         self._step(eager)
         module, start = instance.module if eager else self._compiled, time.perf_counter()
@@ -95,11 +108,12 @@ class Contender:
             self._torch.cuda.synchronize()
 
     def _release(self) -> None:
-        """Other processes share the GPU."""
+        """Frees the gradients and PyTorch's cached memory, since other processes share the GPU."""
         self._instance.module.zero_grad()
         if self._on_gpu:
             self._torch.cuda.empty_cache()
 
 
 def _length(tensors: Array) -> float:
+    """The L2 norm of all the tensors together."""
     return math.hypot(*(float(each.float().norm()) for each in tensors))

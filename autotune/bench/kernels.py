@@ -22,7 +22,10 @@ from autotune.workloads.workload import Workload
 def bench_kernels(
     workloads: Sequence[Workload], settings: Settings, failures: list[str]
 ) -> list[Comparison]:
-    """Each row goes to `bench.csv` as soon as it is known."""
+    """Times each workload, and adds a message to `failures` for any that cannot be timed.
+
+    Each row is written to `bench.csv` as soon as it is known.
+    """
     rows: list[Comparison] = []
     count = min(settings.jobs, len(workloads))
     with ThreadPoolExecutor(max(count, 1)) as threads, ExitStack() as running:
@@ -37,7 +40,7 @@ def bench_kernels(
             folders = [Records(settings.results, target) for target in targets]
             for workload, target in zip(batch, targets, strict=True):
                 display.say(f"[{next(numbers)}/{len(workloads)}] {workload.name} on {target.name}")
-            # Ctrl-C does not reach a thread, so this process's own work stays out of them.
+            # Only remote slots are prepared from threads, since Ctrl-C cannot interrupt a thread.
             prepare = threads.map if count > 1 else map
             ready = list(prepare(lambda slot, workload: slot.prepare(workload), slots, batch))
             for slot, records, failure in zip(slots, folders, ready, strict=False):
@@ -50,7 +53,7 @@ def bench_kernels(
 
 
 class _Slot:
-    """Holds one workload at a time. A string from either step says why that has no row."""
+    """Prepares and then times one workload at a time. A step that fails returns the reason."""
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
@@ -78,7 +81,7 @@ class _Slot:
 
 
 class _RemoteSlot:
-    """The same in another process, which is replaced if it dies or fails."""
+    """A `_Slot` in another process, which is replaced if it dies or fails."""
 
     def __init__(self, settings: Settings) -> None:
         self._create, self._name = functools.partial(_Slot, settings), ""

@@ -33,6 +33,8 @@ _LOGITS_ERROR, _GRADIENTS_ERROR = 0.1, 0.3
 
 @dataclass(frozen=True)
 class StepComparison:
+    """One model's row of `models.csv`."""
+
     workload: str
     inputs: str
     fusetune_ms: float
@@ -57,7 +59,10 @@ class StepComparison:
 def bench_models(
     models: Sequence[Model], settings: Settings, failures: list[str]
 ) -> list[StepComparison]:
-    """Each row goes to `models.csv` as soon as it is known."""
+    """Times each model's step, and adds a message to `failures` for any that cannot be timed.
+
+    Each row is written to `models.csv` as soon as it is known.
+    """
     rows: list[StepComparison] = []
     for batch in settings.batches(models, "models"):
         records = Records(
@@ -79,7 +84,10 @@ def bench_models(
 
 
 def _compile(contests: Sequence[_Contest]) -> None:
-    """No process is still importing when a first call begins, or compiling when a step is timed."""
+    """Starts every contender, and then makes all their first calls at once.
+
+    So no process is still importing when a first call begins, or compiling when a step is timed.
+    """
     entrants = [(contest, name) for contest in contests for name in contest.contenders]
     for contest, name in entrants:
         contest.start(name)
@@ -166,7 +174,11 @@ class _Contest:
 
 
 def _check(errors: Mapping[str, float], least: float) -> None:
-    """Dropout makes eager differ from itself, by much the same each time."""
+    """Raises if our results are too far from eager's. An error up to `least` always passes.
+
+    Dropout makes eager differ from itself by much the same amount each time, so a little more than
+    that difference passes too.
+    """
     allowed = max(least, 1.1 * errors[Peer.eager])
     for name in _OURS:
         if not errors[name] <= allowed:  # so that NaN fails too

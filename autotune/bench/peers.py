@@ -1,4 +1,4 @@
-"""What fusetune is timed beside: the same workload, by PyTorch, Inductor and others."""
+"""The peers that fusetune is timed against: the same workload in PyTorch, Inductor and others."""
 
 from __future__ import annotations
 
@@ -33,7 +33,10 @@ def peers_of(
     arguments: Sequence[Array],
     turn: Turn,
 ) -> dict[str, Callable[..., Array]]:
-    """Each has been called once. Any that cannot run is left out, with a message."""
+    """Each wanted peer's function for a workload, by name, already called once.
+
+    A peer that cannot run is left out, with a message.
+    """
     if workload.peer is None or not isinstance(library, PyTorch):
         cause = "it has no PyTorch version" if workload.peer is None else "PyTorch is missing here"
         say(f"{workload.name}: no peers, because {cause}")
@@ -62,7 +65,10 @@ def peers_of(
 def _by_inductor(
     function: Callable[..., Array], mode: str, library: PyTorch
 ) -> Callable[..., Array]:
-    """Of a copy, since Dynamo counts compilations by code object, and runs eagerly after a few."""
+    """Compiles a copy of the function with Inductor.
+
+    It takes a copy because Dynamo allows each code object only a few compilations.
+    """
     code, defaults = function.__code__.replace(), function.__defaults__
     own = types.FunctionType(code, function.__globals__, argdefs=defaults)
     compiled: Callable[..., Array] = library.module.compile(
@@ -73,7 +79,10 @@ def _by_inductor(
 
 @contextmanager
 def _inductor_in_turns(turn: Turn) -> Iterator[None]:
-    """It compiles while others use the GPU, but has that to itself to time its own candidates."""
+    """Makes Inductor take the GPU's lock whenever it times one of its own candidates.
+
+    The rest of its compilation runs while other processes use the GPU.
+    """
     from torch._inductor.runtime.benchmarking import benchmarker
 
     time_candidate = benchmarker.benchmark_gpu

@@ -26,7 +26,10 @@ class Settings:
     deadline: float
 
     def batches(self, subjects: Sequence[Subject], noun: str) -> Iterator[Sequence[Subject]]:
-        """Those that compile at once, until the time runs out. The first batch always runs."""
+        """Yields the subjects in batches of `jobs`, until the time runs out.
+
+        The first batch is always yielded.
+        """
         for start in range(0, len(subjects), self.jobs):
             if start and time.monotonic() > self.deadline:
                 say(f"the time ran out with {len(subjects) - start} {noun} left")

@@ -19,27 +19,34 @@ from compiler.lazy import cached_property
 
 Floats: TypeAlias = NDArray[np.float64]
 
-_FAILURE = 4  # times the best, which is what a candidate that failed counts as
+# A candidate that failed counts as this many times as slow as the best.
+_FAILURE = 4
 
 
 @dataclass(frozen=True)
 class Example:
-    """One problem. The rule's choice is its first point."""
+    """One problem's measured candidates, to learn from. The rule's choice is the first point."""
 
     history: History
     features: ProblemFeatures
     points: list[Point]
-    lost: Floats  # by each point: 100 times the logarithm of its time over the best
+    lost: Floats  # for each point, 100 * log(time / best): about the percent that it loses
     table: Table
 
     @staticmethod
     def of(history: History) -> Example | None:
-        """None unless it is described as the schedulers now do, and its rule has a rival."""
+        """The example for a problem's history, or None if nothing can be learned from it.
+
+        The history needs features that the schedulers can read, and trials of the rule's choice and
+        of at least one other point.
+        """
         features, times, best = history.features, history.times, history.best_us
         if features is None or best is None or features.rule not in times or len(times) < 2:
             return None
         points = [features.rule, *(point for point in times if point != features.rule)]
         try:
+            # Records hold only the problem's features. Each candidate's are derived here, so one
+            # can be added or corrected without measuring again.
             table = features.table(points)
         except (KeyError, ValueError, TypeError, ZeroDivisionError):
             return None
@@ -48,7 +55,10 @@ class Example:
 
 
 def by_scheduler(histories: Iterable[History]) -> dict[str, list[Example]]:
-    """Each list is shuffled, in the same way wherever this runs."""
+    """The usable examples, grouped by the scheduler whose model decides them.
+
+    Each list is shuffled, in the same way on every machine.
+    """
     found = defaultdict(list)
     for example in filter(None, map(Example.of, histories)):
         found[example.features.lead].append(example)
@@ -59,11 +69,12 @@ def by_scheduler(histories: Iterable[History]) -> dict[str, list[Example]]:
 
 
 def scrambled(name: str) -> tuple[int, str]:
+    """A sort key that gives names a pseudo-random but reproducible order."""
     return zlib.crc32(name.encode()), name
 
 
 class Batch:
-    """Several problems' rows, one after another."""
+    """The rows of several examples, concatenated so that NumPy can work on all at once."""
 
     def __init__(self, examples: Sequence[Example]) -> None:
         self.examples, self.sizes = examples, np.array([len(each.points) for each in examples])
@@ -81,11 +92,11 @@ class Batch:
         }
 
     def totals(self, values: NDArray[Any]) -> Floats:
-        """For each row, the sum over its problem."""
+        """For each row, the sum of `values` over all the rows of its problem."""
         return np.repeat(np.add.reduceat(values, self.starts), self.sizes, axis=0)
 
     def shares(self, scores: Floats) -> Floats:
-        """A softmax within each problem."""
+        """The softmax of `scores` within each problem."""
         powers = np.exp(scores - np.repeat(np.maximum.reduceat(scores, self.starts), self.sizes))
         shares: Floats = powers / self.totals(powers)
         return shares

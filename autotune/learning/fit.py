@@ -1,8 +1,12 @@
 """Fits a model's rules to the time that candidates lose, by boosting.
 
-The error that is minimized is in lost time, and only differences within a problem count. It weighs
-most the candidates that are fast and those that the model takes to be fast, since only a confusion
-of these costs anything.
+A model scores a problem's own candidates, and never names parameters. So it cannot predict an
+invalid point, it learns from every trial and not only from the winners, and its ranking can guide
+the tuner's search.
+
+The fit minimizes the squared error in lost time, where only differences within a problem count. The
+candidates that are fast, or that the model takes to be fast, weigh most, since only confusing those
+costs anything.
 
 The same records must give the same rules on any machine. So the sums that choose a rule are of
 whole numbers, which no order of addition changes, and costs are rounded.
@@ -22,22 +26,25 @@ from compiler.heuristics.learned import Condition, Model, Rule
 from compiler.heuristics.registry import version_of
 
 _MOST_RULES, _RULES_A_PROBLEM, _MOST_CONDITIONS = 800, 16, 3
-_THRESHOLDS = 10  # for each feature or trait
+_THRESHOLDS = 10  # the most that are tried for each numeric feature
 _OFFERED, _BEAM = 64, 3  # the conditions that a step considers, and how many it pursues
-_UNIT = 2**13  # a problem's weight, as a whole number
+_UNIT = 2**13  # the total weight of one problem's rows, in fixed point
 _WINDOW = 600  # problems that a step looks at, so that more records do not make it slower
 _REFIT_EVERY = 150
 _RIDGE = 10.0  # as if so many more problems had shown that a rule makes no difference
-# In percent: where losses begin to count for less, and what is "fast" in truth and to the model.
+# In percent of lost time. Losses beyond `_KNEE` are compressed. A candidate's weight falls by a
+# factor of e for each `_FAST` that it loses, or each `_FAVOURED` that it is predicted to lose.
 _KNEE, _FAST, _FAVOURED = 60.0, 15.0, 8.0
-_LEAST_GAIN, _VETO = 1.0, 100.0
-# Past so many bytes the rule is close to a copy, and a small predicted gain is as often a loss.
+_LEAST_GAIN, _VETO = 1.0, 100.0  # costs, in percent, of leaving the rule's choice
+# Past this many bytes, the rule's kernel is nearly as fast as a copy, and a small predicted gain is
+# as often a loss.
 _STREAMED_BYTES, _DOUBTFUL_GAIN = 2**24, 3.0
 
-_Conjunction = tuple[int, ...]  # the numbers of its conditions
+_Conjunction = tuple[int, ...]  # a rule's conditions, as indices into `_Booster._conditions`
 
 
 def fit(examples: Sequence[Example]) -> Model:
+    """A model of the examples: the boosted rules, followed by fixed rules of caution."""
     schedulers = sorted({point.scheduler for each in examples for point in each.points})
     features: dict[str, list[int]] = {}
     for name, value in (pair for each in examples for pair in each.features.counts.items()):
@@ -61,7 +68,11 @@ def _boosted(examples: Sequence[Example]) -> tuple[Rule, ...]:
 
 
 def _cautions(ranges: Mapping[str, tuple[int, int]], is_matmul: bool) -> Iterator[Rule]:
-    """Keep to the rule for a small gain, which would cost a build, and on unknown ground."""
+    """Fixed rules that add a cost to every candidate but the scheduler's own default.
+
+    The default then stays where the predicted gain is too small to be worth another build, and on
+    problems unlike any that were recorded.
+    """
     differs = Condition("changes", ">", 0)
     yield Rule(_LEAST_GAIN, (differs,))
     if not is_matmul:
@@ -73,6 +84,8 @@ def _cautions(ranges: Mapping[str, tuple[int, int]], is_matmul: bool) -> Iterato
 
 
 class _Booster:
+    """Adds one rule at a time, each fitted to the error that the earlier ones leave."""
+
     def __init__(self, batch: Batch) -> None:
         self._batch, self._random = batch, np.random.RandomState(0)
         self._conditions = list(_conditions(batch))
@@ -95,7 +108,10 @@ class _Booster:
             self._predicted += met * round((weights * errors * met).sum() / (spread + _RIDGE), 2)
 
     def refit(self) -> tuple[Floats, Floats]:
-        """Solve for all the costs at once. With them comes how much each tells points apart."""
+        """Solves for all the rules' costs at once, by ridge regression.
+
+        Returns the costs, and for each rule how much it separates the candidates of a problem.
+        """
         weights, count = self._weights(), len(self._chosen)
         masks = np.array([self._mask(each) for each in self._chosen]).reshape(count, len(weights))
         gram, moments = np.zeros((count, count)), np.zeros(count)
@@ -112,7 +128,7 @@ class _Booster:
         return costs, (costs**2 * gram.diagonal()).round(3)
 
     def rules(self) -> tuple[Rule, ...]:
-        """The one that matters most comes first."""
+        """The final rules, from the one that matters most."""
         costs, effects = self.refit()
         return tuple(
             Rule(float(costs[n]), _tightest([self._conditions[each] for each in self._chosen[n]]))
@@ -121,7 +137,7 @@ class _Booster:
         )
 
     def _weights(self) -> Floats:
-        """Those of a problem add up to 1."""
+        """Each row's weight in the error. The weights of one problem add up to 1."""
         return self._fixed_weights + 0.5 * self._batch.shares(-self._predicted / _FAVOURED)
 
     def _centred(self, values: Floats, weights: Floats) -> Floats:
@@ -131,12 +147,16 @@ class _Booster:
         return np.asarray(self._met[list(conjunction), rows].all(axis=0))
 
     def _rows(self, first: int, count: int) -> tuple[slice, NDArray[np.int64]]:
-        """Those of so many problems, and where among them each problem starts."""
+        """The rows of `count` problems from `first` on, and where among them each one starts."""
         starts, sizes = (a[first : first + count] for a in (self._batch.starts, self._batch.sizes))
         return slice(starts[0], starts[-1] + sizes[-1]), starts - starts[0]
 
     def _best_conjunction(self, pulls: Floats, weights: Floats) -> _Conjunction:
-        """A beam search, which adds one condition at a time from a random few."""
+        """The conditions of the next rule, or none if no rule would help.
+
+        A beam search adds one condition at a time, from a random few. `pulls` are the rows'
+        weighted errors.
+        """
         first = self._random.randint(max(len(self._batch.sizes) - _WINDOW, 0) + 1)
         rows, starts = self._rows(first, _WINDOW)
         # Whole numbers, whose sums over a window float32 holds exactly.
@@ -163,12 +183,17 @@ class _Booster:
         return best[1]
 
     def _offer(self, must_be_of_candidate: bool) -> NDArray[np.int64]:
-        """A condition on the problem alone would add the same to every candidate."""
+        """A random few conditions for one step of the beam search.
+
+        A rule's first condition must test the candidate, since a rule that tests only the problem
+        would add the same cost to all its candidates.
+        """
         allowed = np.flatnonzero(self._is_of_candidate | (not must_be_of_candidate))
         return np.sort(self._random.permutation(allowed)[:_OFFERED])
 
 
 def _conditions(batch: Batch) -> Iterator[Condition]:
+    """Every condition that a rule may use: each value of a text, and thresholds on a number."""
     weights = np.repeat(2**20 // batch.sizes, batch.sizes)  # each problem counts alike
     for name, column in batch.table.items():
         is_known = column == column
@@ -187,7 +212,7 @@ def _conditions(batch: Batch) -> Iterator[Condition]:
 
 
 def _tightest(conditions: Sequence[Condition]) -> tuple[Condition, ...]:
-    """Without those that another implies."""
+    """The conditions, without any that another of them implies."""
     kept: dict[tuple[str, str], Condition] = {}
     for each in conditions:
         tighter = max if each.comparison == ">" else min
@@ -196,7 +221,7 @@ def _tightest(conditions: Sequence[Condition]) -> tuple[Condition, ...]:
 
 
 def _rounded_up(value: float) -> float:
-    """To three digits, unless it is a small whole number."""
+    """A threshold rounded away from zero to three digits, unless it is a small whole number."""
     if value == int(value) and value < 10**5:
         return int(value)
     rounded = float(decimal.Context(3, decimal.ROUND_UP).create_decimal(f"{value:.9g}"))

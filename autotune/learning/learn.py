@@ -37,7 +37,7 @@ LOSSES = {
 
 @dataclass
 class Lesson:
-    """What one scheduler's records on one device came to."""
+    """The outcome of learning from one scheduler's records on one device."""
 
     device: str  # its folder's name
     arch: str | None
@@ -49,7 +49,7 @@ class Lesson:
     refusal: str | None = None  # why there is no model
 
     def summary(self) -> dict[str, object]:
-        """Flat, and without the rules."""
+        """The lesson as one flat row, without the model's rules."""
         losses = {
             f"{name}_{figure}": value
             for name, loss in self.losses.items()
@@ -61,7 +61,11 @@ class Lesson:
 
 
 def learn(folders: Sequence[Path], rivals_shipped: bool = True) -> Iterator[Lesson]:
-    """Each model is also written to its device's folder, with a table of the losses."""
+    """Yields a lesson for each scheduler in each device's folder.
+
+    Each model is also written to that folder, with a table of the losses. If `rivals_shipped`, a
+    model is refused when it does worse than a shipped one that learned from more problems.
+    """
     for folder in folders:
         recorded = list(histories(folder))
         groups, rows = by_scheduler(recorded), []
@@ -81,6 +85,7 @@ def learn(folders: Sequence[Path], rivals_shipped: bool = True) -> Iterator[Less
 
 
 def install(lesson: Lesson) -> None:
+    """Makes the lesson's model, if it has one, this user's own for its device."""
     if lesson.model:
         write_atomically(learned.own_path(lesson.device, lesson.scheduler), lesson.model.as_json())
 
@@ -94,6 +99,7 @@ def folders_in(results: Path, on_host: bool | None = None) -> list[Path]:
 
 
 def _lesson(device: str, scheduler: str, examples: list[Example], rivals_shipped: bool) -> Lesson:
+    """Cross-validates a model, and fits it to all the examples unless a rival does better."""
     exhausted = sum(len(each.points) >= each.history.candidates for each in examples)
     lesson = Lesson(device, examples[0].history.arch, scheduler, len(examples), exhausted)
     losses = lesson.losses = {"rule": Loss.of([each.lost[0] for each in examples])}

@@ -21,7 +21,7 @@ def ship(results: Path) -> None:
     for folder in folders:
         pack(folder)
     lessons = list(learn(folders, rivals_shipped=False))
-    # Of several devices of one architecture, that with the most problems comes last, and stays.
+    # Where devices share an architecture, the one with the most problems is written last, and wins.
     for lesson in sorted(lessons, key=lambda each: each.problems):
         path = shipped_path(f"{lesson.arch}", lesson.scheduler)
         if lesson.model:
@@ -34,7 +34,7 @@ def ship(results: Path) -> None:
 def pack(folder: Path) -> None:
     """Moves a device's trial files into an archive for each scheduler.
 
-    A file goes by the scheduler of its last trial, so a new sweep changes few of the archives.
+    Each file goes to the scheduler of its last trial, so that one sweep changes few archives.
     """
     loose = list(folder.glob("trials/*.csv"))
     by_scheduler: dict[str, list[TrialFile]] = defaultdict(list)

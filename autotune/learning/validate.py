@@ -19,7 +19,7 @@ FOLDS = 5
 
 @dataclass(frozen=True)
 class Loss:
-    """How much longer than the best known parameters, in percent."""
+    """How much slower some choices are than the best known parameters, in percent."""
 
     mean: float  # geometric
     p95: float
@@ -33,7 +33,10 @@ class Loss:
 def withheld_costs(
     examples: Sequence[Example], group_of: Callable[[History], str]
 ) -> list[Floats] | None:
-    """Each problem's costs, by a model that saw nothing of its group. None if all are one group."""
+    """Each problem's predicted costs, by cross-validation, or None if there is only one group.
+
+    A problem is scored by a model that was fitted to no problem of its group.
+    """
     groups = sorted({group_of(each.history) for each in examples}, key=scrambled)
     if len(groups) < 2:
         return None
@@ -47,19 +50,24 @@ def withheld_costs(
 
 
 def costs(model: Model, examples: Sequence[Example]) -> list[Floats]:
+    """A model's cost for each point of each example. It is infinite for an unknown scheduler."""
     batch = Batch(examples)
     is_known = np.isin(batch.table["scheduler"], list(model.versions))
     return np.split(np.where(is_known, model.costs(batch.table), math.inf), batch.starts[1:])
 
 
 def lost_by(examples: Sequence[Example], all_costs: Sequence[Floats]) -> list[float]:
+    """For each example, the time that is lost by choosing its point of least cost."""
     return [each.lost[own.argmin()] for each, own in zip(examples, all_costs, strict=True)]
 
 
 def lost_with_an_empty_cache(
     examples: Sequence[Example], all_costs: Sequence[Floats]
 ) -> Iterator[float]:
-    """For the problems with candidates that must wait for CUTLASS, and one that need not."""
+    """Like `lost_by`, but choosing only among the points that need no CUTLASS build.
+
+    It skips the problems where CUTLASS is not in question, or where every point needs it.
+    """
     for each, own in zip(examples, all_costs, strict=True):
         if (
             NEEDS_BUILD in each.table

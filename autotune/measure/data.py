@@ -39,6 +39,10 @@ _PERIOD = 1_000_003  # values repeat after this many; a prime, so a wrong index 
 
 
 def default_library(on_gpu: bool, prefer_torch: bool = False) -> Library:
+    """The array library to measure with: PyTorch or else CuPy on a GPU, and NumPy on the host.
+
+    With `prefer_torch`, the host uses PyTorch too, if it is installed.
+    """
     if (on_gpu or prefer_torch) and importlib.util.find_spec("torch"):
         import torch
 
@@ -53,7 +57,7 @@ def default_library(on_gpu: bool, prefer_torch: bool = False) -> Library:
 
 @dataclass(frozen=True)
 class _Storage:
-    """The memory behind one array: `block` again and again. Its first element is at `offset`."""
+    """The memory behind one array: `block`, repeated to `length`. The array starts at `offset`."""
 
     spec: ArraySpec
     block: Values
@@ -79,7 +83,7 @@ class Draw:
         positive: bool,
         reach: float = 1.0,
     ) -> None:
-        """Indices lie in the first part of their axes, whose share is `reach`."""
+        """Draws the values. Each index falls within the first `reach`, a fraction, of its axis."""
         rng = np.random.default_rng(seed)
         ranges = {each: max(int(size * reach), 1) for each, size in _index_ranges(fusion).items()}
         self._seeds = [seed] if fusion.seed else []
@@ -96,7 +100,10 @@ class Draw:
 
 
 class Inputs:
-    """A draw on which a fusion's results are finite if they can be, and those results."""
+    """Random inputs for a fusion, and the results that are expected of them.
+
+    If some draw gives finite results, that draw is the one used.
+    """
 
     def __init__(
         self,
@@ -106,7 +113,11 @@ class Inputs:
         library: Library | None = None,
         turn: Turn = nullcontext,
     ) -> None:
-        """If a `library` is given, it does any matmuls that would keep the evaluator for long."""
+        """Draws the inputs, and computes the expected results with the NumPy evaluator.
+
+        Large matmuls would take that too long. If a `library` is given, such a fusion runs unfused
+        on the library instead, unless it draws random numbers.
+        """
         self._fusion, by_library = fusion, _has_large_matmul(fusion) and not fusion.seed
         for draw in _valid_draws(fusion, arguments, seed):
             self._draw = draw
@@ -122,7 +133,7 @@ class Inputs:
                 break
 
     def checker(self, library: Library) -> Checker:
-        """It holds results to the evaluator's, or to the library's."""
+        """A checker that compares a program's results with the expected ones."""
         return Checker(self._fusion, self._expected, library, self._draw.for_the_evaluator)
 
     def on(self, library: Library) -> list[Array]:
@@ -130,9 +141,10 @@ class Inputs:
 
 
 def _valid_draws(fusion: Fusion, arguments: Sequence[object], seed: int) -> Iterator[Draw]:
-    """One of signed values, which test more, and a positive one, for roots and integer divisors.
+    """Yields draws that keep a fusion's indices in range: a signed one, then a positive one.
 
-    A program may add to an index, so ever smaller ones are tried until all stay in range.
+    Signed values test more, and positive ones suit roots and integer divisors. A program may add to
+    an index, so ever smaller indices are tried until all stay in range.
     """
     operations, is_found = fusion.operations(), False
     lookups = [op for op in operations if op.is_gather]
@@ -166,7 +178,10 @@ def random_array(spec: ArraySpec, library: Library) -> Array:
 
 
 def follow_tf32(fusion: Fusion, library: Library) -> None:
-    """Let PyTorch do as it did in the script that ran the fusion. CuPy reads the environment."""
+    """Sets PyTorch's TF32 flag as it was in the script that ran the fusion.
+
+    CuPy needs nothing, since it reads its setting from the environment.
+    """
     is_torch = isinstance(library, PyTorch) and library.gpu is not None
     if is_torch and (matmuls := float32_matmuls(fusion)):
         library.module.backends.cuda.matmul.allow_tf32 = any(
@@ -176,7 +191,7 @@ def follow_tf32(fusion: Fusion, library: Library) -> None:
 
 @contextmanager
 def _summing_in_float32(library: Library) -> Iterator[None]:
-    """By default, PyTorch lets cuBLAS round the parts of a split K to 16 bits."""
+    """Stops cuBLAS from rounding a split K's partial sums to 16 bits, which PyTorch allows."""
     names = [f"allow_{kind}_reduced_precision_reduction" for kind in ("bf16", "fp16")]
     with ExitStack() as restoring:
         for name in names if isinstance(library, PyTorch) else ():
@@ -195,7 +210,10 @@ def _has_large_matmul(fusion: Fusion) -> bool:
 
 
 def _unfused(fusion: Fusion, library: Library) -> Callable[..., list[Array]]:
-    """With each matmul a call of the library, and the rule's kernels between them."""
+    """The fusion as a function that leaves each matmul to the array library.
+
+    The work between the matmuls runs in kernels with the rules' parameters.
+    """
     fusion, rules = (
         extract(fusion.inputs, fusion.outputs),
         SchedulerRules(replace(HOST, has_mma=False)),
@@ -222,7 +240,7 @@ def _draw(spec: ArraySpec, rng: np.random.Generator, positive: bool, below: int 
     offset, length = spec.room
     count = min(length, _PERIOD)
     block: Values
-    if below:  # a few small positions would all be found in the cache
+    if below:  # indices span their axis, since a few small ones would all hit the cache
         block = rng.integers(0, below, count)
     elif spec.dtype is DataType.Bool:
         block = rng.random(count) < 0.5

@@ -24,21 +24,26 @@ from compiler.runtime.runner import link
 
 @dataclass(frozen=True)
 class Limit:
+    """The work whose time is the hardware's limit for one fusion, and how to time it."""
+
     name: str
-    description: str  # which differs if its work does
-    timers: Callable[[], list[Timer]]  # on new memory each time
-    combine: Callable[[Sequence[float]], float]  # the timers' readings, into its time
+    description: str  # of the work, so that equal descriptions mean equal work
+    timers: Callable[[], list[Timer]]  # makes its timers, on fresh memory each time
+    combine: Callable[[Sequence[float]], float]  # makes one time of the timers' readings
 
 
 def limit_of(fusion: Fusion, library: Library) -> Limit:
-    """`fusion` is concretized. No BLAS multiplies integers."""
+    """The limit of a concretized fusion: its floating-point matmuls, or else a copy.
+
+    Integer matmuls do not count, since no BLAS has them.
+    """
     floating = (op for op in fusion.operations() if op.outputs[0].dtype.is_floating)
     matmuls = [_bare(op) for op in floating if op.is_matmul]
     return _multiplying(matmuls, library) if matmuls else _copying(least_bytes(fusion), library)
 
 
 def operations_of(fusion: Fusion) -> int:
-    """The multiplications and additions of its matmuls."""
+    """The number of multiplications and additions in a fusion's matmuls."""
     count = 0
     for op in fusion.operations():
         if op.is_matmul and isinstance(op.output, Tensor):
@@ -47,12 +52,12 @@ def operations_of(fusion: Fusion) -> int:
 
 
 def likely_us(fusion: Fusion) -> float:
-    """From its bytes and its matmuls, at an H100's rates. That is enough to rank fusions."""
+    """A fusion's time, estimated from its bytes and matmuls at an H100's rates, to rank it."""
     return 2 + max(least_bytes(fusion) / 3e6, operations_of(fusion) / 7e8)
 
 
 def _copying(traffic: int, library: Library) -> Limit:
-    """The faster of a memcpy and a one-op kernel."""
+    """The limit for moving `traffic` bytes: the faster of a memcpy and a one-op kernel."""
     half = random_array(dense(max(traffic // 8, 1), dtype=DataType.Float), library)
     memcpy = operator.methodcaller("clone" if isinstance(library, PyTorch) else "copy")
 
@@ -64,7 +69,7 @@ def _copying(traffic: int, library: Library) -> Limit:
 
 
 def _multiplying(matmuls: Sequence[Workload], library: Library) -> Limit:
-    """One after another."""
+    """The limit for some matmuls: the sum of the array library's times for them."""
     target, makers = device_of(library).target, []
     for job in (job for matmul in matmuls for job in matmul.jobs(target)):
         specs = (each for each in job.arguments if isinstance(each, ArraySpec))
@@ -89,7 +94,7 @@ def _matmul_timer(fusion: Fusion, operands: Sequence[Array], library: Library) -
 
 
 def _operands(matmul: Operation) -> list[ArraySpec]:
-    """As `torch.matmul` would take them."""
+    """A matmul's two operands, with their axes in the order that `torch.matmul` takes."""
     a, b, *_ = matmul.tensor_inputs
     specs = []
     for each, order in zip((a, b), operand_orders(matmul), strict=True):

@@ -1,4 +1,4 @@
-"""Times calls on a CPU that other programs share, and has the work to compare them with."""
+"""Times calls on a CPU that other programs share, beside a fixed piece of reference work."""
 
 from __future__ import annotations
 
@@ -23,12 +23,18 @@ def processor_name() -> str:
 
 @functools.cache
 def own_clock() -> Callable[[], float]:
-    """This thread's time, which leaves out others' load, unless a sandbox counts it in ticks."""
+    """The clock to time with: this thread's CPU time, which leaves out other programs' load.
+
+    Some sandboxes count that in coarse ticks, and there the wall clock is used.
+    """
     readings = {time.thread_time() for _ in range(100)}
     return time.thread_time if len(readings) > 50 else time.perf_counter
 
 
 def reference_timer() -> Timer:
-    """Arithmetic within the cache, since that bounds kernels here, and the memory does not."""
+    """A timer of the reference work, by which times on the host are normalized.
+
+    The work is arithmetic within the cache, since that, and not memory, bounds the host's kernels.
+    """
     values, roots = np.linspace(1, 2, 4096), np.empty(4096)
     return clock_timer(lambda: np.cbrt(values, out=roots).cumsum(out=roots), (), own_clock())

@@ -27,6 +27,8 @@ class WrongResultError(Exception):
 
 
 class Rig:
+    """One problem's inputs and expected results on a device, to check and time its candidates."""
+
     def __init__(self, job: Job, library: Library, seed: int, turn: Turn = nullcontext) -> None:
         fusion = job.problem.as_written
         follow_tf32(fusion, library)
@@ -39,9 +41,10 @@ class Rig:
             library.synchronize()
 
     def measure(self, program: Program) -> list[float]:
-        """Its samples. A candidate that is far behind the best is dropped after two.
+        """Checks a program, and returns samples of its time in microseconds.
 
-        One would not do, as a stalled CPU can make it many times too long. The shorter is kept.
+        A candidate that is far behind the best is dropped after two samples, and only the shorter
+        is returned. One would not do, since a stalled CPU can make a sample many times too long.
         """
         timer = self.checked_timer(program)
         samples = [timer(), timer()]
@@ -52,11 +55,12 @@ class Rig:
         return samples
 
     def compare(self, programs: Sequence[Program]) -> list[list[float]]:
-        """Samples of each, taken in the same rounds."""
+        """Checks several programs, and returns samples of each from the same interleaved rounds."""
         timers = dict(enumerate(map(self.checked_timer, programs)))
         return list(interleave(timers, _CONFIRM_ROUNDS if len(timers) > 1 else 3).values())
 
     def checked_timer(self, program: Program) -> Timer:
+        """A timer for a program. Raises `WrongResultError` if its results are wrong."""
         is_in_place = bool(program.updated)  # then timing changes the inputs
         arguments = self._inputs.on(self._library) if is_in_place else self._rotation[0]
         outputs = link(program, self._library, allocator=poisoning(self._library))(*arguments)
@@ -67,7 +71,10 @@ class Rig:
 
 
 def poisoning(library: Library) -> Allocator:
-    """Allocates outputs that show an element left unwritten, and never holds an earlier result."""
+    """An allocator that fills each array with NaN, or with 113 if it is not of floats.
+
+    An element that a kernel leaves unwritten then shows, and cannot pass on an earlier result.
+    """
 
     def allocator(spec: ArraySpec) -> Callable[[], Array]:
         allocate = library.allocator(spec)

@@ -1,4 +1,4 @@
-"""Copies of a call's arguments, so many that timed calls do not find their data in the cache."""
+"""Makes enough copies of a call's arguments that timed calls miss the device's cache."""
 
 from __future__ import annotations
 
@@ -13,7 +13,9 @@ from compiler.runtime.arguments import describe_call, device_of
 from compiler.runtime.arrays import Array, Library, PyTorch
 
 MAX_SETS = 64
-_MOST_BYTES = 2**31  # for more than two sets: a thin slice of a large array is mostly gaps
+# No more than two sets are made if they would take up more than this. A thin slice of a large array
+# is mostly gaps, so it takes much memory for its traffic.
+_MOST_BYTES = 2**31
 _LINE_BYTES = 256  # where an array starts within this can change a GPU's speed
 
 
@@ -27,9 +29,11 @@ class _Stretch:
 
 
 def rotation(arguments: Sequence[Array], library: Library, traffic: int) -> list[list[Array]]:
-    """A pass over all the sets moves twice the device's cache, if one call moves `traffic` bytes.
+    """Copies of a call's arguments, as a list of sets for timed calls to take in turn.
 
-    Each copy has its array's strides and alignment, and arrays that overlap do so in each set.
+    If one call moves `traffic` bytes, a call on each set moves twice the device's cache in all,
+    within limits on the sets' number and size. Each copy has its array's strides and alignment, and
+    arrays that overlap do so in each set.
     """
     described, address = describe_call(arguments).arguments, library.address_reader()
     specs = {n: e for n, e in enumerate(described) if isinstance(e, ArraySpec) and 0 not in e.shape}
@@ -74,7 +78,10 @@ def _stretches(specs: Mapping[int, ArraySpec], addresses: Mapping[int, int]) -> 
 def _copy_into(
     memory: Array, start: int, pitch: int, count: int, array: Array, library: Library
 ) -> Array:
-    """The copies, along a new first axis. `start` and `pitch` are in bytes."""
+    """Copies an array into `memory` `count` times, and returns the copies along a new first axis.
+
+    `start` and `pitch` are in bytes.
+    """
     spec = library.describe(array)
     size = spec.dtype.itemsize
     stacked = ArraySpec(spec.dtype, (count, *spec.shape), (pitch // size, *spec.strides))

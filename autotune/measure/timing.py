@@ -18,7 +18,7 @@ Timer: TypeAlias = Callable[[], float]  # takes one sample: microseconds per cal
 Name = TypeVar("Name")
 
 _CALLS_PER_SAMPLE = 12
-_LONG_SAMPLE_MICROSECONDS = 2000  # which needs no more calls
+_LONG_SAMPLE_MICROSECONDS = 2000  # a sample this long needs no more calls
 _HOST_SAMPLE_SECONDS = 2e-3
 
 
@@ -28,7 +28,11 @@ def device_timer(
     rotation: Sequence[Sequence[Array]],
     likely_us: float | None = None,
 ) -> Timer:
-    """Successive calls take successive sets of arguments, and write to different outputs."""
+    """A timer of a function's time on the library's device.
+
+    On a GPU, successive calls take successive sets of arguments from `rotation`, and write to
+    different outputs. `likely_us`, if known, saves a sample to decide how many calls to time.
+    """
     if library.gpu is None:
         return clock_timer(function, rotation[0], time.perf_counter)
     kind = _TorchGraph if isinstance(library, PyTorch) else _CuPyQueue
@@ -60,7 +64,7 @@ def interleave(timers: Mapping[Name, Timer], rounds: int, seed: int = 0) -> dict
 def host_microseconds(
     library: Library, function: Callable[..., Array], arguments: Sequence[Array]
 ) -> float:
-    """The time for which a warm call holds the CPU, in bursts too short to fill the GPU's queue."""
+    """The CPU time of one warm call, measured in bursts too short to fill the GPU's queue."""
     samples = []
     for _ in range(15):
         library.synchronize()
@@ -86,6 +90,8 @@ def release_memory(library: Library) -> None:
 def clock_timer(
     function: Callable[..., Array], arguments: Sequence[Array], clock: Callable[[], float]
 ) -> Timer:
+    """A timer that repeats a call for about 2 ms, and reads the time from `clock`."""
+
     def sample() -> float:
         start, calls = clock(), 0
         while (elapsed := clock() - start) < _HOST_SAMPLE_SECONDS or not calls:
@@ -99,7 +105,10 @@ def clock_timer(
 
 @functools.cache
 def _workspace(library: Library) -> tuple[Array, Array]:
-    """A stream, and a graph whose pool the others share, as a pool of its own is slow to get."""
+    """A stream for timing, and a graph whose memory pool all the timed graphs share.
+
+    A pool for each graph would be slow to allocate.
+    """
     torch = library.module
     graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream(library.gpu)
     with torch.cuda.stream(stream):
@@ -110,9 +119,10 @@ def _workspace(library: Library) -> tuple[Array, Array]:
 
 
 class _TorchGraph:
-    """Each sample replays twice and times the second, so that the first hides the launch.
+    """Times calls by replaying them as a CUDA graph, in PyTorch.
 
-    A graph holds only addresses, so this keeps `run_all`, with its inputs, and its last outputs.
+    Each sample replays twice and times the second, so that the first hides the launch. A graph
+    holds only addresses, so this keeps `run_all`, its inputs and its last outputs alive.
     """
 
     def __init__(self, library: Library, run_all: Callable[[], object]) -> None:
@@ -145,7 +155,10 @@ _CYCLES_PER_SECOND = 3e9  # more than any GPU's clock
 
 
 class _CuPyQueue:
-    """CuPy cannot capture cuBLAS in a graph, so the GPU is kept busy while the calls queue up."""
+    """Times calls in CuPy, by queueing them up behind a kernel that keeps the GPU busy.
+
+    A CUDA graph would not do, since CuPy cannot capture cuBLAS in one.
+    """
 
     def __init__(self, library: Library, run_all: Callable[[], object]) -> None:
         self._cuda, self._run_all = library.module.cuda, run_all

@@ -1,6 +1,6 @@
 """Runs candidates in another process, which is replaced when one of them crashes or hangs.
 
-A kernel that faults ruins its process's CUDA context for good, so nothing less will do.
+It takes a process, since a kernel that faults ruins its CUDA context for good.
 """
 
 from __future__ import annotations
@@ -26,13 +26,14 @@ from compiler.runtime.cuda import cuda_device
 Argument = TypeVar("Argument")
 Result = TypeVar("Result")
 
-# For one candidate, beyond 20 times what the problem's first one took, or else its set-up.
+# A candidate times out after this long, plus 20 times what the problem's first candidate took. For
+# the first one, the set-up's time stands in.
 PATIENCE_SECONDS = 30.0
 _SETUP_SECONDS = 900.0
 
 
 class CandidateError(Exception):
-    """A candidate that gave no time. `status` is what the records call that."""
+    """A candidate could not be timed. `status` names the failure as the records do."""
 
     def __init__(self, status: str, detail: str) -> None:
         super().__init__(status, detail)
@@ -40,6 +41,8 @@ class CandidateError(Exception):
 
 
 class Worker:
+    """Checks and times programs on one device, through a `Rig` in a replaceable process."""
+
     def __init__(self, gpu: int | None) -> None:
         self._uuid = None if gpu is None else cuda_device(gpu).uuid
         self._environment = {} if gpu is None else _only_visible(gpu)
@@ -49,6 +52,7 @@ class Worker:
         self._usual_seconds: float | None = None
 
     def turn_to(self, job: Job, library: Library | None, seed: int) -> None:
+        """Sets the problem that later calls measure. Its data is made at the first of them."""
         if library is not None and library.gpu is not None:
             library = replace(library, gpu=0)  # the only one that the worker sees
         self._task, self._setup_seconds, self._usual_seconds = (job, library, seed), None, None
@@ -89,7 +93,10 @@ class Worker:
 
     @contextlib.contextmanager
     def _replacing(self) -> Iterator[None]:
-        """Only a wrong result leaves the worker fit for more."""
+        """Turns a lost or late process into a `CandidateError`, and stops it after a failure.
+
+        Only a wrong result leaves the process fit for more work.
+        """
         try:
             yield
         except (LostError, OverdueError) as error:
@@ -108,7 +115,7 @@ def _only_visible(gpu: int) -> dict[str, str]:
 
 
 class _Bench:
-    """The worker's side."""
+    """The object in the worker's process, which holds the current problem's `Rig`."""
 
     def __init__(self, uuid: str | None) -> None:
         self._uuid = uuid
@@ -117,7 +124,7 @@ class _Bench:
             self._library = default_library(on_gpu=uuid is not None)
 
     def set_up(self, job: Job, library: Library | None, seed: int) -> float:
-        """The seconds that it took."""
+        """Makes a problem's rig, and returns the seconds that this took."""
         self._rig, start = None, time.monotonic()  # the last problem's arrays are freed first
         with _as_candidate_error():
             self._rig = Rig(job, library or self._library, seed, lambda: gpu_turn(self._uuid))

@@ -60,6 +60,7 @@ class Trial(Tuned):
 
 @functools.lru_cache(maxsize=2**14)
 def params_of(cell: str) -> Params:
+    """The parameters in a cell of a table, which holds them as JSON."""
     params = dict(json.loads(cell))
     if not all(type(value) in (int, str) for value in params.values()):
         raise ValueError(f"the parameters are {cell}")
@@ -67,7 +68,7 @@ def params_of(cell: str) -> Params:
 
 
 class Records:
-    """One device's folder."""
+    """Reads and writes one device's folder of results, on behalf of one run."""
 
     def __init__(self, results: Path, target: Target) -> None:
         self.folder = results / target.folder
@@ -85,10 +86,11 @@ class Records:
             raise UsageError(f"cannot make the results folder {self.folder}: {error}") from None
 
     def claim(self, problem: Problem) -> AbstractContextManager[None]:
+        """Locks a problem against other runs in this folder, or raises `BusyError`."""
         return locks.claim(self.folder / ".claims", problem.key)
 
     def trials(self, problem: Problem) -> list[Trial]:
-        """All that any run has recorded."""
+        """All the trials of a problem that any run has recorded."""
         trials: list[Trial] = []
         for file in trial_files(self.folder, problem.key):
             try:
@@ -106,6 +108,7 @@ class Records:
     def add_trial(
         self, problem: Problem, workload: str, trial: Trial, about: Mapping[str, object]
     ) -> None:
+        """Appends a trial to this run's file for the problem. Only the first row has `about`."""
         path = self.folder / "trials" / f"{problem.name}.{self._run}.csv"
         rows = tables.read(path)
         row = {
@@ -122,7 +125,7 @@ class Records:
         tables.write(path, [*rows, self._stamped(row)])
 
     def tuned_problems(self) -> list[tuple[Features, Point]]:
-        """The features of each, and its winner."""
+        """The features and the winner of each problem that has been tuned."""
         found: list[tuple[Features, Point]] = []
         for row in tables.read(self.folder / "winners.csv"):
             with suppress(KeyError, ValueError, TypeError):  # a damaged row is only a lost hint
@@ -147,7 +150,7 @@ def table_lock(folder: Path) -> FileLock:
 
 
 def about(problem: Problem, features: ProblemFeatures, candidates: int) -> dict[str, object]:
-    """All that learning needs of a problem, which it cannot make again from a name."""
+    """What a trial file records of its problem, since learning cannot rebuild one from its name."""
     return {
         "arch": problem.target.arch,
         "candidates": candidates,

@@ -26,21 +26,22 @@ class History:
 
     problem: str
     workload: str
-    # In the order of their trials, for the schedulers as they are now. None is a failure.
+    # Each point's time, in the order of the trials, or None if it failed. Only the schedulers'
+    # current versions count.
     times: dict[Point, float | None] = field(default_factory=dict)
-    outdated: int = 0  # trials of other versions
+    outdated: int = 0  # the number of trials of other scheduler versions
     features: ProblemFeatures | None = None  # None if the first row of its files has been lost
-    candidates: int = 0  # measured or not
+    candidates: int = 0  # how many the problem has, measured or not
     arch: str | None = None
 
     @property
     def program(self) -> str:
-        """Its first ops, which the same workload has at other sizes too."""
+        """The first ops in the problem's name, which the same workload has at any size."""
         return self.problem.partition("-")[0]
 
     @property
     def shape(self) -> str:
-        """Its name, but for the dtype and the key."""
+        """The problem's name, without its dtype and its key."""
         return self.problem.rsplit("-", 2)[0]
 
     @property
@@ -48,7 +49,7 @@ class History:
         return min(filter(None, self.times.values()), default=None)
 
     def add(self, rows: list[tables.Row]) -> None:
-        """One run's file. Where two runs timed a point, the earlier one counts."""
+        """Adds the rows of one run's file. Where two runs timed a point, the earlier counts."""
         for row in rows:
             trial = Trial.of(row)
             if is_current(trial.scheduler, trial.scheduler_version):
@@ -63,9 +64,11 @@ class History:
                 self.candidates, self.arch = int(about["candidates"]), about["arch"]
 
     def place_the_library(self, winner: tables.Row) -> None:
-        """Give it the ratio to our best that it had when the finalists were timed side by side.
+        """Corrects the array library's time, from the problem's row in `winners.csv`.
 
-        It is measured first, on a cool GPU, and sustained load slows it more than our kernels.
+        The search measures the library first, on a cool GPU, and sustained load slows it more than
+        our kernels. So it gets the ratio to our best that it had when the finalists were timed side
+        by side.
         """
         ours = [time for point, time in self.times.items() if time and point != _LIBRARY]
         with suppress(KeyError, ValueError, TypeError, AttributeError, ZeroDivisionError):
@@ -77,12 +80,16 @@ class History:
 
 
 def device_folders(results: Path) -> list[Path]:
+    """The folders in `results` that hold some device's records."""
     parts = ("trials", "winners.csv", "bench.csv", "models.csv")
     return sorted({path.parent for part in parts for path in results.glob(f"*/{part}")})
 
 
 def histories(folder: Path) -> Iterator[History]:
-    """A device's histories, by their names. Only one problem's trials are parsed at a time."""
+    """Yields each problem's history in a device's folder, in the order of their names.
+
+    Only one problem's trials are parsed at a time.
+    """
     by_problem: dict[str, list[TrialFile]] = {}
     for file in trial_files(folder):
         by_problem.setdefault(file.problem, []).append(file)

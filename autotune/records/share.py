@@ -21,11 +21,15 @@ from compiler.heuristics.tuned import Tuned
 
 FORMAT = 1
 MOST_BYTES = 64 * 2**20
-_TABLES = {"winners.csv": "problem", "bench.csv": "workload", "models.csv": "workload"}  # and keys
+# The tables that are merged, each with the column that identifies a row.
+_TABLES = {"winners.csv": "problem", "bench.csv": "workload", "models.csv": "workload"}
 
 
 def merge(sources: Sequence[Path], results: Path) -> int:
-    """The number of trials that `results` gains. Merging again changes nothing."""
+    """Adds other folders' records to `results`, and returns how many trials it gained.
+
+    Merging the same folders again changes nothing.
+    """
     gained = 0
     for folder in [folder for source in sources for folder in _folders(source)]:
         target = results / folder.name
@@ -48,13 +52,13 @@ def merge(sources: Sequence[Path], results: Path) -> int:
 
 
 def _rank(row: Row) -> tuple[str, str, str]:
-    """A winner of a later scheduler, then that of the longer search, and else the later row."""
+    """Orders rows that have one key: by scheduler version, then by trials, then by date."""
     version, trials = (row.get(name, "").zfill(9) for name in ("scheduler_version", "trials"))
     return version, trials, row.get("recorded", "")
 
 
 def export(results: Path, path: Path) -> int:
-    """The number of winners written."""
+    """Writes the winners in a results folder to one file, and returns their number."""
     if path.exists() and not _holds_winners(path):
         raise UsageError(f"{path} exists, and is no file of winners: give another name")
     winners = [winner for folder in _folders(results) for winner in _winners(folder)]
@@ -90,7 +94,7 @@ def _winners(folder: Path) -> Iterator[dict[str, object]]:
 
 
 def install(path: Path) -> int:
-    """Make a file's winners this user's parameters, all or none. Gives their number."""
+    """Makes a file's winners this user's parameters, all or none, and returns their number."""
     if not path.is_file():
         raise UsageError(f"there is no file {path}")
     if path.stat().st_size > MOST_BYTES:
@@ -110,7 +114,10 @@ def install(path: Path) -> int:
 
 
 def _checked(winner: Mapping[str, Any]) -> tuple[str, str, Tuned]:
-    """Its device and its problem become a path."""
+    """An exported winner's device, problem and parameters.
+
+    The two names are checked strictly, since they become part of a path.
+    """
     device, problem = winner["device"], winner["problem"]
     if not (re.fullmatch(r"[\w-]{1,200}", device) and re.fullmatch(r".*-[0-9a-f]{16}", problem)):
         raise ValueError(f"{device!r} is no device's folder, or {problem!r} no problem's name")

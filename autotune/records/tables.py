@@ -36,12 +36,12 @@ def _cell(value: object) -> str:
 
 
 def text_of(cell: str) -> str:
-    """As it was before it was guarded from spreadsheets."""
+    """A cell's text, without the quote that keeps a spreadsheet from running it as a formula."""
     return cell[1:] if cell.startswith("'") and cell[1:].startswith(_FORMULA_STARTS) else cell
 
 
 def write(path: Path, rows: Sequence[Row]) -> None:
-    """The file is replaced whole, so it parses at any moment."""
+    """Writes the rows as CSV. The file is replaced atomically, so it parses at any moment."""
     widest = max(rows, key=len)  # a row may lack the columns of peers that it did not time
     columns = dict.fromkeys(column for row in (widest, *rows) for column in row)
     writer = csv.DictWriter(text := io.StringIO(), list(columns), lineterminator="\n")
@@ -89,7 +89,7 @@ def parse(path: Path, content: bytes) -> list[Row]:
 
 
 def _with_a_point(cell: str) -> str:
-    """A spreadsheet that separates with semicolons writes 1.5 as 1,5."""
+    """A cell with a point for its decimal comma: a sheet with semicolons writes 1.5 as 1,5."""
     return cell.replace(",", ".") if re.fullmatch(r"-?\d+,\d+([eE][-+]?\d+)?", cell) else cell
 
 

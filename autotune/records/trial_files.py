@@ -56,7 +56,10 @@ def trial_files(folder: Path, key: str = "") -> list[TrialFile]:
 
 
 def write_archive(path: Path, files: Iterable[TrialFile]) -> None:
-    """The same files give the same bytes, so that version control sees no change."""
+    """Packs trial files into one archive.
+
+    The same files give the same bytes, so that version control sees no change.
+    """
     with tarfile.open(fileobj=(packed := io.BytesIO()), mode="w:xz") as archive:
         for file in files:
             member, content = tarfile.TarInfo(file.path.name), file.content()

@@ -21,7 +21,10 @@ class Baselines:
         self._used: dict[str, Run] = {}
 
     def for_device(self, device: str) -> Run:
-        """Its newest. pytest-benchmark would pass over a damaged file, and take an older one."""
+        """The newest run that has entries for a device.
+
+        A damaged file is an error here, where pytest-benchmark would silently take an older one.
+        """
         if device not in self._used:
             found = next((run for run in self._newest_first() if device in run.devices), None)
             if found is None:
@@ -30,7 +33,7 @@ class Baselines:
         return self._used[device]
 
     def in_force(self) -> list[Run]:
-        """Those that were compared with, or the newest if no benchmark got that far."""
+        """The runs that were compared with, or the newest if no benchmark got that far."""
         if self._used:
             return list({run.path: run for run in self._used.values()}.values())
         return next(([run] for run in self._newest_first() if run.entries), [])

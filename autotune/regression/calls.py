@@ -34,12 +34,13 @@ from compiler.runtime.executor import Executor
 from compiler.runtime.explanation import explain
 from compiler.runtime.runner import link
 
-_ROUNDS = 3  # of a take
+_ROUNDS = 3  # in each take
 
 
 def bind(
     fused: object, args: Sequence[object], kwargs: Mapping[str, object]
 ) -> tuple[Executor, Sequence[object]]:
+    """The executor that a call of `fused` would run, and the arguments that it would get."""
     if not isinstance(fused, Fused | FusionDefinition):
         raise TypeError(
             "fusion_benchmark takes a `fuse` function or a FusionDefinition, and then its "
@@ -51,6 +52,8 @@ def bind(
 
 @dataclass(frozen=True)
 class BuiltCall:
+    """One call of a fusion, planned and built, with its arguments."""
+
     plan: Plan
     library: Library
     run: Callable[..., Array]
@@ -58,7 +61,10 @@ class BuiltCall:
 
     @staticmethod
     def of(executor: Executor, arguments: Sequence[object]) -> BuiltCall:
-        """This waits for CUTLASS, or else the state of the cache would decide what is timed."""
+        """Plans and builds a call.
+
+        It waits for CUTLASS's builds, or else the state of the cache would decide what is timed.
+        """
         plan, library, definition = executor.planned(arguments)
         fetched: set[Mainloop] = set()
         with suppress(ToolchainError):  # then the entry has the fallback, and its reason
@@ -71,7 +77,7 @@ class BuiltCall:
         return BuiltCall(plan, library, run, (*arguments, *definition.numbers))
 
     def subject(self) -> Subject:
-        """Its device time, on copies of the arguments."""
+        """The call as a benchmark, which measures its device time on copies of the arguments."""
         work = work_of(self.plan, self.library)
         with _turn(self.library):
             timing.release_memory(self.library)
@@ -89,7 +95,7 @@ class BuiltCall:
         return Take(times, limits, statistics.median(limits))
 
     def _take_on_host(self, limit: Limit, pools: ThreadpoolController) -> Take:
-        """The kernels use one core, so BLAS gets no more, however many the machine has."""
+        """One take on the CPU, where BLAS is held to one core, since our kernels use one."""
         with pools.limit(limits=1):
             timer = timing.clock_timer(self.run, self._copies()[0], processor.own_clock())
             times, references = _rounds(timer, processor.reference_timer())
@@ -100,7 +106,10 @@ class BuiltCall:
 
 
 def _rested(timer: timing.Timer) -> timing.Timer:
-    """Idle for half the time, or the power limit would soon slow each kernel by its own amount."""
+    """A timer that sleeps after each sample, for as long as the sample took.
+
+    Otherwise the GPU's power limit would soon slow each kernel by a different amount.
+    """
 
     def sample() -> float:
         start, microseconds = time.perf_counter(), timer()
@@ -142,7 +151,7 @@ def _digest(text: str) -> str:
 
 @contextmanager
 def _turn(library: Library) -> Iterator[None]:
-    """With the arrays' GPU current, and no tuner at work on it."""
+    """Makes the arrays' GPU current, and holds its lock, so that no tuner disturbs the timing."""
     with ExitStack() as stack:
         if library.gpu is not None:
             stack.enter_context(gpu_turn(cuda_device(library.gpu).uuid))

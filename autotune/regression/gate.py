@@ -16,12 +16,12 @@ from autotune.regression.summary import summary
 from autotune.regression.takes import Subject, Take, entry_of
 from autotune.regression.verdict import Verdict
 
-_CLOSER_LOOK = 3  # times the takes
+_CLOSER_LOOK = 3  # times the usual number of takes, for a suspect or a saved benchmark
 _TIMING_OFF = "timing is off: run without xdist (-n 0) and without --benchmark-disable"
 
 
 class Gate:
-    """A pytest plugin."""
+    """The pytest plugin that times fusion benchmarks, and compares them with their baselines."""
 
     def __init__(self, config: pytest.Config) -> None:
         session = config.pluginmanager.get_plugin("pytest-benchmark")
@@ -40,7 +40,7 @@ class Gate:
         return not session.disabled
 
     def track(self, benchmark: BenchmarkFixture, subject: Subject) -> None:
-        """Measure it as this test's benchmark. A slowdown fails the test once its body has run."""
+        """Measures a subject as a test's benchmark. A slowdown fails the test after its body."""
         name, session = benchmark.fullname, self._session
         if name in self._entries and self._fixtures[name] is benchmark:
             pytest.fail("a test can have only one benchmark: parametrize it", pytrace=False)
@@ -100,10 +100,11 @@ class Gate:
         return result
 
     def _missing(self) -> Iterator[tuple[str, str]]:
+        """Yields the name and a message for each baseline benchmark that should have run."""
         try:
             runs = self._baselines.in_force()
         except UsageError:
-            return  # which has failed each fusion benchmark, and concerns no other test
+            return  # each fusion benchmark has already failed on this, and no other test should
         causes = {
             None: "no test has that name now",
             "skipped": "its test was skipped",
@@ -125,7 +126,10 @@ class Gate:
 
 
 def _hand_over(benchmark: BenchmarkFixture, takes: Sequence[Take]) -> None:
-    """pytest-benchmark reads its timer before and after each round, so this one tells it each."""
+    """Gives our samples to pytest-benchmark, as if it had measured them.
+
+    It reads its timer before and after each round, so a fake timer returns 0 and then the sample.
+    """
     seconds = [each * 1e-6 for take in takes for each in take.times]
     readings = (reading for each in seconds for reading in (0.0, each))
 
@@ -137,7 +141,7 @@ def _hand_over(benchmark: BenchmarkFixture, takes: Sequence[Take]) -> None:
 
 
 def _report_failure(config: pytest.Config, name: str, message: str) -> None:
-    """As a test of that name would, so that the exit status and JUnit XML have it too."""
+    """Reports a failed test of this name, so that the exit status and JUnit XML show it."""
     file, _, test = name.partition("::")
     location = (file, None, test)
     config.hook.pytest_runtest_logstart(nodeid=name, location=location)

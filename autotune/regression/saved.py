@@ -19,6 +19,8 @@ _MARK = "fusetune_format"
 
 
 class Clock(enum.StrEnum):
+    """What a benchmark's time measures."""
+
     gpu = "gpu"
     host = "host"  # kernels on the CPU
     call = "call"  # the CPU's work to compile or to launch them
@@ -29,9 +31,9 @@ class Details:
     """What pytest-benchmark does not know of a benchmark, and keeps as its `extra_info`."""
 
     device: str
-    card: str  # which differs between GPUs of one kind
+    card: str  # a hash of the GPU's UUID, which tells apart GPUs of one kind
     clock: Clock
-    reference: str  # which differs if the reference's work does
+    reference: str  # describes the work that is timed beside it, to cancel the device's drift
     reference_us: float
     spread: float  # the standard error of the time over the reference's, as a fraction
     limit: str
@@ -47,6 +49,8 @@ class Details:
 
 @dataclass(frozen=True)
 class Entry:
+    """One fusion benchmark's results in one run."""
+
     seconds: Mapping[str, float]  # each of the `STATISTICS`
     details: Details
 
@@ -57,6 +61,8 @@ class Entry:
 
 @dataclass(frozen=True)
 class Run:
+    """One file that pytest-benchmark saved, with our entries in it."""
+
     path: Path
     saved: str  # in UTC, as ISO 8601
     entries: Mapping[str, Entry]  # by pytest's node ID
@@ -71,7 +77,7 @@ def is_ours(benchmark: Mapping[str, Any]) -> bool:
 
 
 def read_run(path: Path) -> Run:
-    """Without any of pytest-benchmark's ordinary benchmarks."""
+    """Reads a saved run, and leaves out pytest-benchmark's ordinary benchmarks."""
     try:
         content = json.loads(path.read_text(encoding="utf-8"))
         ours = [each for each in content["benchmarks"] if is_ours(each)]

@@ -10,7 +10,10 @@ import pytest
 
 
 class Scope:
-    """A pytest plugin. To choose some tests is not to lose the others."""
+    """A pytest plugin that holds the names of the tests which the command selects.
+
+    A benchmark outside it was left out on purpose, and so does not count as missing.
+    """
 
     def __init__(self, config: pytest.Config) -> None:
         self._config = config

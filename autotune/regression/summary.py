@@ -9,7 +9,7 @@ from autotune.regression.verdict import Verdict
 
 
 def summary(entries: Mapping[str, Entry], verdicts: Mapping[str, Verdict] | None) -> Iterator[str]:
-    """`verdicts` is None if no comparison was asked for."""
+    """Yields the table's lines. `verdicts` is None if no comparison was asked for."""
     names = {name: name.partition("::")[2] for name in entries}
     width = max(map(len, names.values()))
     heading = f"{'':{width}} {'µs':>12} {'speed':>15} {'of limit':>9}"

@@ -15,13 +15,16 @@ from pytest_benchmark.stats import Stats
 
 from autotune.regression.saved import STATISTICS, Clock, Details, Entry
 
-_SIGMA_PER_DEVIATION = 1.4826  # for normal noise, and the median of the absolute deviations
+_SIGMA_PER_DEVIATION = 1.4826  # of normal noise, over its median absolute deviation
 _ERROR_OF_A_MEDIAN = math.sqrt(math.pi / 2)  # over that of a mean
 
 
 @dataclass(frozen=True)
 class Take:
-    """Microseconds per call. Each round has one of the `times` and one of the `references`."""
+    """The samples from one set-up of a benchmark, in microseconds per call.
+
+    Each round gives one of the `times` and one of the `references`.
+    """
 
     times: Sequence[float]
     references: Sequence[float]
@@ -47,15 +50,18 @@ class Work:
 
 @dataclass(frozen=True)
 class Subject:
+    """A benchmark that is ready to be measured. Each call of `take` sets it up afresh."""
+
     work: Work
     clock: Clock
     reference: str
     limit: str
     take: Callable[[], Take]
-    takes: int = 5  # unless it seems to have slowed, or is being saved
+    takes: int = 5  # it gets more if it seems to have slowed, or is being saved
 
 
 def entry_of(subject: Subject, takes: Sequence[Take]) -> Entry:
+    """Sums up a subject's takes as an entry to save or compare."""
     stats, work = Stats(), subject.work
     for microseconds in (each for take in takes for each in take.times):
         stats.update(microseconds * 1e-6)

@@ -12,27 +12,33 @@ from pytest_benchmark.utils import RegressionCheck
 from autotune.regression.saved import Clock, Entry
 
 _STANDARD_ERRORS = 3
-# What differs between processes and between machines, and so shows in no run's own takes.
+# The noise between processes and between machines, as a fraction. No run sees it in its own takes.
 _UNSEEN = {Clock.gpu: 0.01, Clock.host: 0.1, Clock.call: 0.2}
 _UNSEEN_GPU_MICROSECONDS = 0.2
 _KERNEL_BY_CARD = 0.05  # by how much one kernel's ratio can differ between cards
-_CUBLAS_BY_CARD = 0.15  # by how much one shape can be faster on a card where no other kernel is
+_CUBLAS_BY_CARD = 0.15  # by how much cuBLAS alone can be faster on another card, at one shape
 
 
 @dataclass(frozen=True)
 class Verdict:
+    """The comparison of one benchmark's entry with the same entry in its baseline."""
+
     now: Entry
     then: Entry
     checks: Sequence[RegressionCheck]  # those of `--benchmark-compare-fail`
 
     @property
     def has_same_reference(self) -> bool:
-        """If not, a ratio would hide a slowdown that comes with more bytes or a larger matmul."""
+        """Whether both entries were timed beside the same reference work.
+
+        If not, plain times are compared, since a ratio would hide a slowdown that comes with more
+        bytes or a larger matmul.
+        """
         return self.now.details.reference == self.then.details.reference
 
     @property
     def expected(self) -> dict[str, float]:
-        """The baseline's seconds, as they would be on a device in this state."""
+        """The baseline's statistics in seconds, scaled by how the reference's time has changed."""
         now, then = self.now.details, self.then.details
         scale = now.reference_us / then.reference_us if self.has_same_reference else 1
         if scale < 1 and now.limit == "cuBLAS":
@@ -50,17 +56,19 @@ class Verdict:
         noise = _UNSEEN[now.clock] + _STANDARD_ERRORS * math.hypot(now.spread, then.spread)
         if now.clock is Clock.gpu:
             noise += _UNSEEN_GPU_MICROSECONDS / self.then.microseconds
-            # Of a kernel that has changed, the change is a likelier cause than the card.
+            # Only an unchanged kernel gets this allowance. Otherwise the change is the likelier
+            # cause.
             noise += _KERNEL_BY_CARD * (now.card != then.card and now.segments == then.segments)
         return noise
 
     @property
     def is_suspect(self) -> bool:
-        """Past a threshold, though it may be by chance."""
+        """Whether it is past one of the user's thresholds, though perhaps by chance."""
         return any(self._exceeded())
 
     @property
     def is_slower(self) -> bool:
+        """Whether it is past a threshold, and slower by more than the noise."""
         expected, now = self.expected, self.now.seconds
         chance = self.noise * expected["median"]
         return any(now[name] - expected[name] > chance for name in self._exceeded())
@@ -69,7 +77,7 @@ class Verdict:
         return (each.field for each in self.checks if each.fails(self.now.seconds, self.expected))
 
     def account(self) -> str:
-        """What was measured, and what else has changed."""
+        """The text of a failure: what was measured, and what else has changed."""
         now, then, expected = self.now.details, self.then.details, self.expected
         lines = [
             f"its {name} is {self.now.seconds[name] * 1e6:,.2f} µs, "

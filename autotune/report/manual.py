@@ -41,7 +41,7 @@ def filled(page: str, tables: Mapping[str, Table]) -> str:
 
 
 def _markdown(table: Table) -> str:
-    """Columns that hold only numbers are aligned to the right."""
+    """A table as Markdown. Columns that hold only numbers are aligned to the right."""
     headings, *rows = table
     columns = ([row[place] for row in rows] for place in range(len(headings)))
     rule = ["--:" if re.fullmatch(r"[\d., ]*", "".join(each)) else "---" for each in columns]

@@ -20,6 +20,7 @@ from compiler.heuristics.tuned import UnreadableError
 
 
 def write_report(results: Path, benchmarks: Path) -> Path:
+    """Writes `report.html` in the results folder, and returns its path."""
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__, "."),
         autoescape=True,

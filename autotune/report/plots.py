@@ -13,7 +13,7 @@ from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormat
 
 
 def peers(over_limit: pd.DataFrame) -> str:
-    """A row of dots for each column."""
+    """Plots times over the hardware's limit, with a row of dots for each column of the frame."""
     figure, axes = _canvas(
         "time over the limit's (less is better)", "", 1 + 0.4 * over_limit.shape[1]
     )
@@ -32,6 +32,7 @@ def peers(over_limit: pd.DataFrame) -> str:
 
 
 def gains(ratios: pd.Series[float]) -> str:
+    """Plots each problem's gain from tuning, from the largest to the least."""
     figure, axes = _canvas("problems, from the largest gain to the least", "gain, %")
     percent = 100 * (np.sort(ratios.dropna())[::-1] - 1)
     axes.stairs(percent, fill=True)
@@ -39,6 +40,7 @@ def gains(ratios: pd.Series[float]) -> str:
 
 
 def progress(lost: pd.DataFrame) -> str:
+    """Plots the time that is lost against the number of trials, with a line for each column."""
     figure, axes = _canvas("trials so far", "time lost to the best found, %")
     for name in lost:
         axes.plot(lost.index, lost[name], label=str(name))
@@ -48,7 +50,7 @@ def progress(lost: pd.DataFrame) -> str:
 
 
 def changes(percents: pd.DataFrame) -> str:
-    """A line for each column, and their median."""
+    """Plots slowdowns over the saved runs, with a line for each benchmark and for their median."""
     figure, axes = _canvas("saved run", "slower than at first, %")
     axes.plot(percents.index, percents.to_numpy(), ".-", color="gray", alpha=0.4, linewidth=0.7)
     axes.plot(percents.index, percents.median(axis=1), ".-", label="the median")

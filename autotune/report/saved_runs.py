@@ -17,11 +17,13 @@ from autotune.regression.verdict import Verdict
 
 @dataclass
 class Series:
+    """One device's saved runs, and each benchmark's entries in them."""
+
     runs: list[Run] = field(default_factory=list)  # the oldest first
     entries: dict[str, dict[int, Entry]] = field(default_factory=dict)  # by name, then by run
 
     def changes(self) -> pd.DataFrame:
-        """The percent by which each benchmark has slowed since its first run, with a row a run."""
+        """The percent by which each benchmark has slowed since its first run, a row per run."""
         columns = {
             name: {run: 100 * _change(entry, by_run) for run, entry in by_run.items()}
             for name, by_run in self.entries.items()
@@ -29,7 +31,7 @@ class Series:
         return pd.DataFrame(columns).sort_index()
 
     def over_limit(self) -> pd.DataFrame:
-        """The kernels of the newest run."""
+        """The time over the hardware's limit, for each kernel benchmark of the newest run."""
         newest = (by_run.get(len(self.runs)) for by_run in self.entries.values())
         shares = [e.details.share_of_limit for e in newest if e and e.details.clock != Clock.call]
         return pd.DataFrame({f"run {len(self.runs)}": [1 / each for each in shares if each]})
@@ -47,7 +49,7 @@ class Series:
 
 
 def find_series(folders: Iterable[Path]) -> tuple[dict[str, Series], list[str]]:
-    """By device, and then why any file could not be read."""
+    """The series in some folders, by device, and a message for each unreadable file."""
     paths = {path.resolve(): path for folder in folders for path in sorted(folder.rglob(RUNS))}
     runs, refusals = [], []
     for path in paths.values():

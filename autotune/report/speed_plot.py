@@ -25,7 +25,7 @@ _BARS = {"fusetune": "#1f6feb", "Inductor's better mode": "#9aa4af"}
 
 
 def over_the_limit(folder: Path) -> pd.DataFrame:
-    """A row for each workload of the plot, with its suite."""
+    """Our time and Inductor's over the limit, for each plotted workload, by suite and name."""
     times = ["limit_us", "fusetune_us", "inductor_us", "max_autotune_us"]
     rows = table(folder / "bench.csv", ["workload"], ["megabytes", *times])
     suite_of = {each.name: name for name in MEMORY_BOUND | _MATMULS for each in suites()[name]}

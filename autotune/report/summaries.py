@@ -28,7 +28,7 @@ _TRIALS_SHOWN = 64
 
 
 def table(path: Path, texts: Sequence[str], numbers: Sequence[str]) -> pd.DataFrame:
-    """These columns, which are empty where the file lacks them."""
+    """Reads some text and number columns of a CSV file. One that the file lacks is left empty."""
     frame = pd.DataFrame(tables.read(path)).reindex(columns=[*texts, *numbers])
     for column in texts:
         frame[column] = frame[column].astype(object).fillna("").astype(str).map(tables.text_of)
@@ -45,13 +45,13 @@ def geometric_mean(ratios: Iterable[float]) -> float:
 
 @dataclass
 class Searches:
-    """Gathered one problem at a time."""
+    """Statistics of the tuner's searches on one device, gathered one problem at a time."""
 
     trials: int = 0
     failed: int = 0
     outdated: int = 0
     _curves: list[tuple[str, list[float]]] = field(default_factory=list)
-    _held: list[tuple[str, str, float]] = field(default_factory=list)
+    _with_rule_value: list[tuple[str, str, float]] = field(default_factory=list)
 
     def add(self, history: History) -> None:
         times, best = history.times, history.best_us
@@ -68,17 +68,17 @@ class Searches:
         for name, value in (features.defaults[lead] if features else first.params).items():
             kept = [time for params, time in own if params.get(name) == value]
             if 0 < len(kept) < len(own):
-                self._held.append((lead, name, min(kept) / min(time for _, time in own)))
+                self._with_rule_value.append((lead, name, min(kept) / min(time for _, time in own)))
 
     def progress(self) -> pd.DataFrame:
-        """The percent that is lost to each problem's best, by trials so far and by scheduler."""
+        """The mean percent lost to each problem's best after n trials, for each scheduler."""
         names, curves = ([each[n] for each in self._curves] for n in range(2))
         logs = pd.DataFrame(curves, columns=range(1, _TRIALS_SHOWN + 1), dtype=float).map(math.log)
         return logs.groupby(np.array(names)).mean().map(math.expm1).T * 100
 
     def importance(self) -> pd.DataFrame:
         """The percent that is lost if one parameter keeps the rule's value."""
-        frame = pd.DataFrame(self._held, columns=["scheduler", "parameter", "ratio"])
+        frame = pd.DataFrame(self._with_rule_value, columns=["scheduler", "parameter", "ratio"])
         ratios = frame.groupby(["scheduler", "parameter"])["ratio"]
         lost = pd.DataFrame({"mean": ratios.agg(geometric_mean), "most": ratios.max()})
         counted = ((lost - 1) * 100).assign(problems=ratios.size()).reset_index()

@@ -17,14 +17,16 @@ from compiler.runtime.build.threads import abandon, core_count
 from compiler.runtime.build.versions import why_cutlass_cannot_run
 from compiler.runtime.device import Device
 
-_MAINLOOP_SECONDS = 45
+_MAINLOOP_SECONDS = 45  # no mainloop's build starts with less time left than this
 
 
 class NoMainloopError(ToolchainError):
-    """This candidate is passed over, but its scheduler may have others."""
+    """A candidate's CUTLASS mainloop cannot be had. Its scheduler's others may still work."""
 
 
 class Builder:
+    """A pool of threads that schedule candidates and build their kernels."""
+
     def __init__(self, device: Device) -> None:
         self._device, self._said = device, dict[str, object]()
         self._threads = ThreadPoolExecutor(core_count())

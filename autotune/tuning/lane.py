@@ -23,6 +23,8 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Settings:
+    """What one `autotune run` command asks for."""
+
     results: Path
     trials: int
     seed: int
@@ -32,12 +34,16 @@ class Settings:
 
 @dataclass(frozen=True)
 class Task:
+    """One problem that is waiting for a lane."""
+
     job: Job
     library: Library | None  # None leaves the choice of arrays open
-    step_us: float = 0  # its likely part of a compiled model's step, if it is part of one
+    step_us: float = 0  # its estimated time in each step of a compiled model, or 0 outside one
 
 
 class Lane:
+    """The builder, the worker and the records with which one device tunes problems in turn."""
+
     def __init__(self, gpu: int | None, settings: Settings) -> None:
         device = HostDevice() if gpu is None else cuda_device(gpu)
         self._settings, self._records = settings, Records(settings.results, device.target)
@@ -49,7 +55,10 @@ class Lane:
     def tune(
         self, task: Task, deadline: float, show: Callable[[Sequence[Trial]], None] = lambda _: None
     ) -> Winner:
-        """The search ends by `deadline`. Raises `BusyError` if another process has the problem."""
+        """Tunes one problem, records its winner, and returns that. The search ends by `deadline`.
+
+        Raises `BusyError` if another process has claimed the problem.
+        """
         from autotune.tuning.tune import Tuning
 
         job, problem, settings = task.job, task.job.problem, self._settings

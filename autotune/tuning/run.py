@@ -1,4 +1,8 @@
-"""`autotune run`: deals the distinct problems of some workloads to a lane on each device."""
+"""`autotune run`: deals the distinct problems of some workloads to a lane on each device.
+
+Lanes share out whole problems, and never one problem's trials. So a problem's times all come from
+one card, and no point is measured twice.
+"""
 
 from __future__ import annotations
 
@@ -28,12 +32,16 @@ if TYPE_CHECKING:
     from autotune.tuning.tune import Winner
 
 _RETRY_SECONDS = 0.2
-_STARTING_SECONDS = 6  # for a worker to import PyTorch, which the longest fusion should not pay for
+# Extra time for a lane's first problem, which is a model's longest, while the worker imports
+# PyTorch.
+_STARTING_SECONDS = 6
 _WORTHWHILE_SECONDS = 3  # less would measure hardly more than the default
 
 
 @dataclass
 class Outcome:
+    """What came of a run's problems."""
+
     winners: list[Winner] = field(default_factory=list)
     failures: list[str] = field(default_factory=list)
     not_reached: list[str] = field(default_factory=list)  # within the time limit
@@ -42,7 +50,7 @@ class Outcome:
 def run(
     workloads: Sequence[Workload], kind: DeviceKind | None, settings: Settings, jobs: int
 ) -> Outcome:
-    """`jobs` is the number of lanes for each GPU, or for the host."""
+    """Tunes every distinct problem of the workloads, with `jobs` lanes on each GPU or the host."""
     queues = _tasks(workloads, kind)
     if not queues:
         display.say(
@@ -78,6 +86,7 @@ def _tune_remotely(remote: Remote[Lane], task: Task, deadline: float) -> Winner:
 
 
 def _tasks(workloads: Sequence[Workload], kind: DeviceKind | None) -> dict[Target, deque[Task]]:
+    """A queue of distinct problems for each target, from the costliest in a model's step."""
     tasks: dict[Target, dict[str, Task]] = {}
     for workload in workloads:
         placement = place(workload, kind)
@@ -95,6 +104,7 @@ def _tasks(workloads: Sequence[Workload], kind: DeviceKind | None) -> dict[Targe
 
 
 def _has_a_choice(problem: Problem) -> bool:
+    """Whether there is anything to tune: no extern op, and an output that takes computing."""
     if any(operation.is_extern for operation in problem.fusion.operations()):
         return False
     return any(output.size and not output.is_view for output in problem.fusion.outputs)
@@ -103,7 +113,11 @@ def _has_a_choice(problem: Problem) -> bool:
 def _seconds_for(
     task: Task, waiting: Sequence[Task], sharers: int, left: float, is_first: bool = False
 ) -> float:
-    """Equal shares, but a model's fusions share by their times, and the least may get none."""
+    """How much of the time that is `left` a task gets, when `sharers` lanes share its queue.
+
+    Tasks get equal shares, except that a model's fusions share in proportion to their times. Each
+    of those gets a worthwhile minimum, so the time may run out before the cheapest.
+    """
     if not task.step_us:
         return left / (len(waiting) // sharers + 1)
     share = sharers * task.step_us / sum(each.step_us for each in (task, *waiting))
@@ -124,7 +138,10 @@ class _Dealer:
         return replace(self._others, winners=[w for _, w in sorted(self._winners.items())])
 
     def deal(self, queue: deque[Task], sharers: int, tune: Callable[[Task, float], Winner]) -> None:
-        """A problem that another run has claimed goes to the end, until that run lets it go."""
+        """Feeds one lane from a queue, until that is empty.
+
+        A problem that another run has claimed goes to the back, until that run lets it go.
+        """
         while task := _pop(queue):
             now, deadline, problem = time.monotonic(), self._settings.deadline, task.job.problem
             if now > deadline and (self._order[problem] or problem in self._busy):

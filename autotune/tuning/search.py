@@ -14,15 +14,18 @@ from compiler.heuristics.features import ProblemFeatures
 from compiler.heuristics.scheduler import Features
 from compiler.heuristics.space import Family, Params, Point
 
-AHEAD = 8  # candidates proposed before their turn, to be built; fixed, so a seed means one search
-_NEIGHBOURS = 3
-_CONTENDER = 1.25  # times the best; a family that is slower yet waits until the others are done
+# How many candidates are proposed early, to be built while others are timed. It does not depend on
+# the machine, so that a seed always means the same search.
+AHEAD = 8
+_NEIGHBOURS = 3  # the similar problems whose winners are tried early
+_CONTENDER = 1.25  # times the best time; a family that is further behind is sampled last
 
 
 class Search:
-    """After the first points, three sources take turns.
+    """Proposes a problem's candidates, one at a time.
 
-    They are a model's ranking, the points nearest to the best so far, and Optuna's TPE sampler.
+    The `first` points come first. Then three sources take turns: a model's ranking, the points
+    nearest to the best so far, and Optuna's TPE sampler.
     """
 
     def __init__(
@@ -37,7 +40,10 @@ class Search:
         self._sampler = functools.cache(self._new_sampler)
 
     def propose(self, room: int) -> Point | None:
-        """`room` is how many more may be measured. If all of them may, none need be chosen."""
+        """The next point to measure, or None if there is no point or no room left.
+
+        `room` is how many more may be measured. If all the untried ones fit, they go in order.
+        """
         if not self._untried or room <= 0:
             return None
         point = next(iter(self._untried))
@@ -65,12 +71,16 @@ class Search:
         return nearest(min(known, key=self._times.__getitem__), self._untried)
 
     def _sampled(self) -> Point:
-        """TPE knows no constraints and repeats itself, so the nearest untried point stands in."""
+        """The untried point that is nearest to TPE's suggestion.
+
+        The suggestion itself may not do, since TPE knows no constraints and repeats itself.
+        """
         family = min(dict.fromkeys(point.family for point in self._untried), key=self._backlog)
         suggested = self._sampler(family).suggest(self._times)
         return nearest(Point(family[0], suggested), self._untried)
 
     def _backlog(self, family: Family) -> tuple[bool, int]:
+        """Orders families for sampling: contenders first, and of those the least measured."""
         times = [time for point, time in self._times.items() if point.family == family]
         is_behind = bool(times) and min(times) > _CONTENDER * min(self._times.values())
         return is_behind, len(times)
@@ -80,7 +90,7 @@ class Search:
 
 
 class _Sampler:
-    """For one family of points."""
+    """Optuna's TPE sampler, over the points of one family."""
 
     def __init__(self, points: Sequence[Point], seed: int) -> None:
         self._untold, self._encoding = set(points), Encoding([each.params for each in points])
@@ -106,7 +116,11 @@ def opening(
     baselines: Iterable[Point],
     tuned: Iterable[tuple[Features, Point]],
 ) -> list[Point]:
-    """The default, each rule's choice, and what won on the problems that are most like this one."""
+    """The points to try first.
+
+    They are the default, each rule's choice, the baselines, and the points nearest to what won on
+    the most similar problems.
+    """
     rules = [Point(*each) for each in features.defaults.items()]
     alike = ((features.distance(counts), winner) for counts, winner in tuned)
     closest = sorted((each for each in alike if each[0] < math.inf), key=lambda each: each[0])
@@ -115,7 +129,7 @@ def opening(
 
 
 def nearest(wanted: Point, points: Iterable[Point]) -> Point:
-    """The first of those that are the fewest doublings and changes away."""
+    """The first of the points that are the fewest doublings and changes away from `wanted`."""
 
     def distance(point: Point) -> float:
         if point.family != wanted.family:

@@ -29,7 +29,10 @@ optuna.logging.set_verbosity(optuna.logging.WARNING)
 
 
 class Encoding:
-    """An ordered parameter is encoded by its position, which lets a sampler use the order."""
+    """Maps one family's parameters to Optuna's distributions.
+
+    An integer is encoded by its position among its values, which lets a sampler use their order.
+    """
 
     def __init__(self, points: Sequence[Params], knobs: Sequence[Knob] = ()) -> None:
         """The `knobs` give the order of parameters and of their values."""
@@ -52,7 +55,7 @@ class Encoding:
         }
 
     def trial(self, params: Params, time_us: float | None) -> FrozenTrial | None:
-        """None for a point that the distributions do not reach."""
+        """A measurement as an Optuna trial, or None if the distributions lack its point."""
         if not all(params.get(name) in values for name, values in self.values.items()):
             return None
         return optuna.trial.create_trial(
@@ -64,7 +67,7 @@ class Encoding:
 
 
 class Database:
-    """What `--storage` names."""
+    """The database that `--storage` names, through which runs on several machines share trials."""
 
     def __init__(self, url: str) -> None:
         display.keep_secret(url)
@@ -92,7 +95,10 @@ class Database:
 
     @contextmanager
     def claim(self, name: str, wait: bool = False) -> Iterator[None]:
-        """PostgreSQL holds it for as long as the connection lasts. Other databases hold nothing."""
+        """Locks a name against other runs. Unless it is to `wait`, it raises `BusyError`.
+
+        PostgreSQL holds the lock for as long as the connection lasts. Other databases lock nothing.
+        """
         with ExitStack() as held:
             if self._has_locks:
                 lock = "pg_advisory_lock" if wait else "pg_try_advisory_lock"
@@ -109,7 +115,11 @@ class Database:
 
 
 class Studies:
-    """One claimed problem's, one for each family of points."""
+    """A claimed problem's studies in the database, one for each family of points.
+
+    Each of `matmul`'s kernels has parameters of its own, and so is a family. Its study therefore
+    stays valid when another kernel is added.
+    """
 
     def __init__(
         self, storage: optuna.storages.BaseStorage, problem: Problem, points: Sequence[Point]
@@ -136,7 +146,7 @@ class Studies:
         if trial.point.family not in self._studies:
             return  # an earlier run's, of a kind that this one does not search
         study, encoding = self._studies[trial.point.family]
-        # A success is news after a failure.
+        # A point is stored once, unless it succeeds after having only failed.
         known = [each.time_us for each in self.trials if each.point == trial.point]
         is_new = not known or (trial.time_us and not any(known))
         if is_new and (encoded := encoding.trial(trial.params, trial.time_us)):
@@ -155,6 +165,7 @@ def _open(url: str) -> optuna.storages.RDBStorage:
 
 @contextmanager
 def _translated(kind: type[Exception] = DatabaseError, heading: str = _FAILED) -> Iterator[None]:
+    """Turns any failure of the database into a `kind` of error, with no password in it."""
     try:
         yield
     except BusyError:

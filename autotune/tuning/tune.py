@@ -33,7 +33,10 @@ _LEAST_GAIN = 0.005
 
 @dataclass(frozen=True)
 class Winner:
-    """Its times come from one interleaved comparison of the finalists, not from the search."""
+    """A problem's best parameters, as a row of `winners.csv`.
+
+    Its times come from one interleaved comparison of the finalists, and not from the search.
+    """
 
     problem: str
     workload: str
@@ -47,7 +50,10 @@ class Winner:
 
 
 class Tuning:
-    """The caller has claimed the problem, and has turned the worker to it."""
+    """The search for one problem's parameters, which goes on from any recorded trials.
+
+    The caller must have claimed the problem, and have turned the worker to it.
+    """
 
     def __init__(
         self,
@@ -113,7 +119,11 @@ class Tuning:
             raise refusal
 
     def confirm(self, deadline: float) -> Winner:
-        """The best of many noisy trials flatters itself, so the finalists are timed again."""
+        """Times the finalists side by side, installs the winner, and returns it.
+
+        They are timed again because the best of many noisy trials looks faster than it is. The
+        default wins unless another point clearly `beats` it.
+        """
         self._require_the_default(deadline)
         finalists = self._finalists(deadline)
         try:
@@ -142,7 +152,10 @@ class Tuning:
         )
 
     def _require_the_default(self, deadline: float) -> None:
-        """A winner that has not met the default could be slower than it."""
+        """Measures the default again if it failed by chance, and raises if it does so again.
+
+        A winner that was never compared with the default could be slower than it.
+        """
         default = self._defaults[0]
         if default in self._trials and self._trials[default].is_transient:
             self._try(default, self._builder.start(self._problem, default, deadline))
@@ -153,7 +166,7 @@ class Tuning:
                 )
 
     def _finalists(self, deadline: float) -> dict[Point, Program]:
-        """The default, the fastest few, the fastest of each family, and any earlier winner."""
+        """Builds the default, the fastest few, each family's fastest, and any earlier winner."""
         ranked = [trial.point for trial in _fastest_first(list(self._trials.values()))]
         leaders = {point.family: point for point in reversed(ranked)}.values()
         defaults = [point for point in self._defaults if point in ranked]
@@ -171,7 +184,10 @@ class Tuning:
         return finalists
 
     def _earlier_winner(self) -> list[Point]:
-        """It may come from a longer search, whose records are in another results folder."""
+        """The winner that is already installed, if it is usable, as a list of at most one.
+
+        It may come from a longer search, whose records are in another results folder.
+        """
         with contextlib.suppress(tuned.UnreadableError):
             stored = tuned.load(self._problem)
             if stored and why_unusable(self._problem, stored) is None:
@@ -180,6 +196,7 @@ class Tuning:
         return []
 
     def _try(self, point: Point, build: Future[Program]) -> None:
+        """Measures one candidate, and records the trial whether it worked or not."""
         status, time_us, detail = OK, None, ""
         try:
             samples = self._worker.measure(build.result())

@@ -38,6 +38,8 @@ _NVFUSER = ("nvfuser_direct", "nvfuser")  # a script that imports one of these g
 
 
 class _Recorder:
+    """Writes down a script's new calls, and stops the script once it shows nothing new."""
+
     def __init__(self, folder: Path, deadline: float) -> None:
         self._folder, self._deadline, self._lock = folder, deadline, threading.Lock()
         self._is_new, self._is_stopped, self._last_touch = False, False, -1.0
@@ -65,7 +67,7 @@ class _Recorder:
                 self._is_stopped = True
                 (self._folder / STOPPED).write_text(reason)
         if self._is_stopped and not _is_cleaning_up():
-            raise SystemExit  # here, between the script's own steps, and `finally` blocks run
+            raise SystemExit  # so it stops between its own steps, and its `finally` blocks run
 
     def _why_stop(self, now: float) -> str | None:
         if now - (self._first_repeat or now) > REPEATING_SECONDS:
@@ -86,7 +88,10 @@ def _end_with_the_command(pipe: int) -> None:
 
 
 def _portable(argument: object) -> object:
-    """Without the script's own classes. What only the trace saw is in the graph by now."""
+    """An argument without the script's own classes, so that another process can unpickle it.
+
+    Anything but a number or an array becomes None, since the trace has put its effect in the graph.
+    """
     if isinstance(argument, complex):
         return complex(argument)
     if isinstance(argument, int | float):
@@ -114,7 +119,10 @@ def _make_way_for(folder: str) -> None:
 
 
 def _run_as_main(script: str) -> None:
-    """Unlike `runpy`, it leaves the module in place, for exit handlers that pickle its classes."""
+    """Runs a script as `__main__`.
+
+    Unlike `runpy`, it leaves the module in place, for exit handlers that pickle its classes.
+    """
     module = sys.modules["__main__"] = ModuleType("__main__")
     module.__file__ = script
     exec(compile(Path(script).read_bytes(), script, "exec", dont_inherit=True), vars(module))

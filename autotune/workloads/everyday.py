@@ -1,4 +1,4 @@
-"""Programs that models run and no suite has. The sweeps use them to teach the defaults more."""
+"""Programs that models run and no suite has. They widen the sweeps that defaults learn from."""
 
 from __future__ import annotations
 
@@ -178,7 +178,7 @@ def gated_linear(gate: Traced, up: Traced, w: Traced) -> Traced:
 
 
 def narrowed_linear(x: Traced, w: Traced) -> Traced:
-    """As under autocast."""
+    """A linear layer whose weight is first cast to the input's dtype, as under autocast."""
     return ops.linear(x, w.to(x.dtype))
 
 

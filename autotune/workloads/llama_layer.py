@@ -20,6 +20,8 @@ _EPSILON = 1e-5
 
 @dataclass(frozen=True)
 class Layer:
+    """The sizes and the dtype of one decoder layer."""
+
     batch: int
     tokens: int
     width: int
@@ -33,7 +35,7 @@ class Layer:
         return self.width // self.heads
 
     def arguments(self) -> list[ArraySpec]:
-        """Those of `in_pytorch`. Attention's tensors have their heads inside the tokens."""
+        """The arguments of `in_pytorch`. Attention's are stored with heads inside tokens."""
         batch, tokens, width, hidden = self.batch, self.tokens, self.width, self.hidden
         shared = self.kv_heads * self.depth
         weights = [(width,), (width, width), (shared, width), (shared, width), (width, width)]
@@ -93,6 +95,7 @@ def in_pytorch(*arguments: Array) -> tuple[Array, ...]:
 
 
 def define(layer: Layer) -> FusionDefinition:
+    """The layer's forward and backward passes, with the arguments and results of `in_pytorch`."""
     with FusionDefinition() as fd:
         attended, d_q, d_k, d_v, x, d_y, cos, sin, *weights = (
             fd.define_tensor(
@@ -144,7 +147,10 @@ def _shape(tensor: Val) -> list[int]:
 
 
 class _Primitives:
-    """Each operand is stretched and widened by hand, and each result of a PyTorch op is rounded."""
+    """The layer's parts, spelled out as Thunder would.
+
+    Each operand is broadcast and widened explicitly, and the result of each PyTorch op is rounded.
+    """
 
     def __init__(self, fd: FusionDefinition, layer: Layer) -> None:
         self._ops, self._layer = fd.ops, layer

@@ -1,4 +1,4 @@
-"""Reads a list of matmul problems from a CSV file, and refuses a line that has two readings."""
+"""Reads a list of matmul problems from a CSV file, and refuses any line that is ambiguous."""
 
 from __future__ import annotations
 
@@ -67,7 +67,7 @@ def read_matmul_csv(path: Path) -> list[Workload]:
 
 
 def _letters(name: str) -> str:
-    """`Batch size (B)` gives `batchsize`."""
+    """A column's name without case, punctuation or brackets: `Batch size (B)` is `batchsize`."""
     return re.sub(r"\(.*\)|\[.*\]|[\W_]", "", name.lower())
 
 
@@ -77,7 +77,7 @@ def _column(name: str) -> str | None:
 
 
 def _fits(name: str, cells: Sequence[str]) -> bool:
-    """`type` and `B` have other meanings too, so they count only over cells of the right kind."""
+    """Whether a column's cells suit its name. Only `type` and `B` are ambiguous enough to check."""
     pattern = {"type": r"(torch\.)?(b?f(p|loat)?|u?int|tf)\d|half|float|single|double", "b": r"\d"}
     wanted = pattern.get(_letters(name))
     return wanted is None or any(re.match(wanted, cell.lower()) for cell in cells)
@@ -88,7 +88,7 @@ def _is_header(cells: Sequence[str]) -> bool:
 
 
 def _tables(sheet: Sheet) -> list[Sheet]:
-    """Files that were joined have a header for each part."""
+    """Splits a sheet at each further header, which files that were concatenated have."""
     tables = [Sheet(sheet.header, [], sheet.delimiter)]
     for line in sheet.rows:
         if not any(cell.isdigit() for cell in line.cells) and _is_header(line.cells):
@@ -99,7 +99,7 @@ def _tables(sheet: Sheet) -> list[Sheet]:
 
 
 class _Reader:
-    """Of the rows under one header."""
+    """Reads the rows under one header."""
 
     def __init__(self, path: Path, table: Sheet) -> None:
         self._path, self._table, names = path, table, table.header.cells
@@ -124,7 +124,7 @@ class _Reader:
         ]
 
     def workload(self, line: Line) -> Workload | None:
-        """None for a comment, or a row of totals."""
+        """The matmul on a line, or None for a comment or a row of totals."""
         cells = line.cells
         row = {column: cell for column, cell in zip(self._columns, cells, strict=False) if column}
         if any(_ROW_OF_SIZES.search(later) for cell in cells for later in cell.splitlines()[1:]):
@@ -149,7 +149,7 @@ class _Reader:
         raise ValueError(f"{cells[0]!r} may be a name or a comment: remove the # or the line")
 
     def _is_unnamed_total(self, line: Line) -> bool:
-        """Whether it is last, lacks the label that the others have, and holds their sums."""
+        """Whether a line is last, lacks the label that the others have, and holds their sums."""
         if line is not self._table.rows[-1] or len(self._table.rows) < 3:
             return False
         columns = itertools.zip_longest(*(each.cells for each in self._table.rows), fillvalue="")
@@ -161,7 +161,7 @@ class _Reader:
         )
 
     def _check_commas(self, cells: Sequence[str]) -> None:
-        """Unquoted, 4,096 is two cells, and moves the later ones along."""
+        """Refuses a line where a number such as 4,096 may have been split into two cells."""
         advice = 'quote a number that has a comma, as in "4,096"'
         if any(cells[len(self._columns) :]):
             raise ValueError(f"{len(cells)} cells under {len(self._columns)} columns: {advice}")

@@ -48,6 +48,7 @@ _MODELS = (
 
 
 def epilogue() -> list[Workload]:
+    """The models' projections with their epilogues, at many tokens."""
     gpt2, bert = _MODELS[:2]
     grad, down, before = dense(8192, 768), dense(768, 3072), dense(8192, 3072)
     return [
@@ -59,10 +60,12 @@ def epilogue() -> list[Workload]:
 
 
 def few_tokens() -> list[Workload]:
+    """The models' projections with their epilogues, at few tokens."""
     return [each for m in _MODELS for tokens in m.few_tokens for each in _forward(m, tokens)]
 
 
 def bare() -> list[Workload]:
+    """Matmuls with no prologue or epilogue."""
     return [
         *(matmul_workload(4096, 4096, 4096, each, name=f"square_{each}") for each in LAYOUTS),
         matmul_workload(8192, 3072, 768, "TN", name="gpt2_mlp_up"),
@@ -88,7 +91,7 @@ def gradients() -> list[Workload]:
 
 
 def general() -> list[Workload]:
-    """Sizes spread evenly in their logarithms. In every third one, K is over 8 times M and N."""
+    """Matmuls of log-uniform random sizes. In every third one, K is over 8 times M and N."""
     rng, found = random.Random(_GENERAL_SEED), list[Workload]()
     while (number := len(found)) < _GENERAL_COUNT:
         m, n, k = (8 * round(math.exp(rng.random() * math.log(200_000 / 8))) for _ in range(3))

@@ -19,7 +19,10 @@ def matmul_workload(
     dtype: DataType = DataType.BFloat16,
     name: str | None = None,
 ) -> Workload:
-    """`layout` is a letter for A (m by k) and one for B (k by n): T row-major, N column-major."""
+    """The workload `A @ B`, where A is m by k and B is k by n.
+
+    `layout` has a letter for each of the two: T for row-major, and N for column-major.
+    """
 
     def matrix(rows: int, columns: int, letter: str) -> ArraySpec:
         strides = (columns, 1) if letter == "T" else (1, rows)

@@ -24,12 +24,17 @@ Module: TypeAlias = Any  # a torch.nn.Module, compiled or not
 
 @dataclass(frozen=True)
 class Instance:
+    """A model that has been built, with its inputs."""
+
     module: Module
-    forward: Callable[[Module], Array]  # calls it, and gives the logits, or in training the loss
+    forward: Callable[[Module], Array]  # calls a module for its logits, or in training its loss
     rewind: Callable[[], object] = lambda: None  # undoes what steps have added to a cache
 
     def step(self, module: Module) -> list[Array]:
-        """The logits, or in training the gradients. `module` may be a compiled one."""
+        """Runs one step of `module`, which is this instance's own or a compiled form of it.
+
+        Returns the logits, or in training the gradients.
+        """
         import torch
 
         if not self.module.training:
@@ -42,6 +47,8 @@ class Instance:
 
 @dataclass(frozen=True)
 class Model:
+    """A workload of the `models` suite: an architecture, a mode and the size of its inputs."""
+
     family: str
     mode: str  # "training", or some kind of inference
     batch: int
@@ -67,7 +74,10 @@ class Model:
                 raise UsageError(f"{self.name} needs {package}: run `pip install {package}`")
 
     def make(self, device: str, dtype: str = "bfloat16", is_small: bool = False) -> Instance:
-        """The same weights and inputs each time. A small one has two thin layers and few inputs."""
+        """Builds the model, with the same weights and inputs each time.
+
+        A small one has a few thin layers and small inputs.
+        """
         import torch
 
         torch.manual_seed(0)
@@ -127,7 +137,7 @@ def _bert(transformers: Any, is_small: bool) -> Module:
 
 
 def _llama(transformers: Any, is_small: bool) -> Module:
-    """The sizes of Llama 3.2 1B."""
+    """A Llama with the sizes of Llama 3.2 1B."""
     sizes = {"hidden_size": 2048, "intermediate_size": 8192, "vocab_size": 128256}
     sizes |= {"num_hidden_layers": 16, "num_attention_heads": 32, **_small_layers(is_small)}
     config = transformers.LlamaConfig(
@@ -146,7 +156,7 @@ def _vit(timm: Any, is_small: bool) -> Module:
 
 
 def _resnet50(timm: Any, is_small: bool) -> Module:
-    """timm starts each block's last scale at 0, which would make most gradients 0."""
+    """timm's ResNet-50, with each block's last scale at 0.1: timm's 0 makes most gradients 0."""
     small = {"layers": (2, 1, 1, 1), "channels": (8, 8, 8, 8), "num_classes": 10}
     module = timm.create_model("resnet50", **(small if is_small else {}))
     for name, scale in module.named_parameters():
@@ -176,6 +186,7 @@ MODELS = {
 
 
 def models_named(word: str) -> list[Model]:
+    """The models that a word of the command line names: all, one or none."""
     return list(MODELS.values()) if word == SUITE else [MODELS[word]] if word in MODELS else []
 
 

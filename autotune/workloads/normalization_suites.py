@@ -149,7 +149,7 @@ def _layer_norm(name: str, rows: int, width: int) -> Workload:
 
 
 def _saved(rows: int, width: int, statistics: int) -> list[ArraySpec]:
-    """A gradient, the input, the weight, and what the forward pass kept of each row."""
+    """A backward pass's arguments: a gradient, the input, the weight and each row's statistics."""
     return [*[dense(rows, width)] * 2, dense(width), *[dense(rows, 1, dtype=_FLOAT)] * statistics]
 
 

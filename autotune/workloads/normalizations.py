@@ -25,6 +25,7 @@ def mean_over(x: Traced, dims: list[int]) -> Traced:
 
 
 def standardized(x: Traced, dims: list[int]) -> tuple[Traced, Traced, Traced]:
+    """`x` at zero mean and unit variance over `dims`, with its mean and reciprocal deviation."""
     variance, mean = ops.var_mean(x, dims, 0, True)
     rstd = ops.rsqrt(variance + EPSILON)
     return (x - mean) * rstd, mean, rstd
@@ -181,7 +182,10 @@ def torch_group_norm_silu(x: Array, weight: Array, bias: Array, groups: tuple[in
 def group_norm_silu_backward(
     grad: Traced, x: Traced, weight: Traced, bias: Traced, mean: Traced, rstd: Traced
 ) -> Gradients:
-    """The sums over each image's pixels give all four of the sums that are needed."""
+    """The gradients of `group_norm_silu`.
+
+    It needs four sums, and gets them all from two sums over each channel's pixels.
+    """
     images, groups = mean.shape
     shape, share = (images, groups, x.shape[1] // groups, -1), images * groups / math.prod(x.shape)
     weight, bias = (each.reshape(groups, -1, 1) for each in (weight, bias))

@@ -27,7 +27,7 @@ def torch_gelu(x: Array, w: Array, bias: Array, approximate: str) -> Array:
 
 
 def cublaslt_gelu(x: Array, w: Array, bias: Array, approximate: str) -> Array:
-    """Its GELU is always the approximate one."""
+    """`gelu` as one call of cuBLASLt, whose GELU is always the tanh approximation."""
     return torch()._addmm_activation(bias, x, w.T, use_gelu=True)
 
 
@@ -42,7 +42,7 @@ def torch_training_gelu(x: Array, w: Array, bias: Array, approximate: str) -> tu
 
 
 def gelu_gradient(grad: Traced, w: Traced, before: Traced) -> Traced:
-    """Back through the down projection, and then through the approximate GELU."""
+    """The gradient through the down projection, and then through the approximate GELU."""
     scale, square = math.sqrt(2 / math.pi), before * before
     tanh = ops.tanh(before * (scale + 0.044715 * scale * square))
     slope = scale + 3 * 0.044715 * scale * square

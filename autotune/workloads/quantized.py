@@ -29,7 +29,7 @@ def torch_per_group(x: Array, w: Array, scales: Array) -> Array:
 
 
 def int8_linear(name: str, tokens: int, n: int, k: int, group: int | None = None) -> Workload:
-    """With a scale for each `group` weights along K, or else for each row."""
+    """An int8 linear layer, with a scale for each `group` weights along K, or else each row."""
     x, w = dense(tokens, k), dense(n, k, dtype=DataType.Int8)
     if group is None:
         return Workload.of(name, per_channel, x, w, dense(n))

@@ -26,6 +26,7 @@ def resolve(
     script_seconds: float | None = None,
     on_gpu: bool = False,
 ) -> list[Workload]:
+    """The workloads that the words name. Any script is run, for about `script_seconds` at most."""
     words = list(dict.fromkeys(each for w in words for each in (SWEEPS if w == "sweep" else [w])))
     built_in, sources = _built_in(words), [_source_of(word)[0] for word in words]
     for source in sources:  # all of them first, since a script may run for a long time
@@ -62,7 +63,7 @@ def _built_in(words: Sequence[str]) -> dict[str, list[Workload]]:
 
 
 def _source_of(word: str) -> tuple[str, int | None]:
-    """`train.py:2` is the third workload of a script, as the commands print its name."""
+    """Splits a word into its source and any number: `train.py:2` is a script's third workload."""
     found = re.fullmatch(r"(.+):([0-9]{1,9})", word)
     is_numbered = found is not None and (_is_script(found[1]) or found[1] in models.MODELS)
     return (found[1], int(found[2])) if found and is_numbered else (word, None)

@@ -21,6 +21,7 @@ from compiler.runtime.arguments import Call
 def script_workloads(
     path: Path, arguments: Sequence[str], seconds: float | None, label: str | None = None
 ) -> list[Workload]:
+    """Runs a script, and returns a workload for each distinct call that its fusions got."""
     with tempfile.TemporaryDirectory(prefix="fusetune-") as folder:
         (record := Path(folder, capture.CALLS)).touch()
         status = run_script(Path(folder), path, arguments, seconds)

@@ -21,6 +21,7 @@ class Draw(random.Random):
     """Draws sizes, and for each problem one dtype."""
 
     def start(self) -> None:
+        """Begins a problem, by drawing its dtype."""
         self.dtype = self.choice([DataType.BFloat16] * 5 + [DataType.Half] + [DataType.Float] * 3)
 
     def array(self, *shape: int) -> ArraySpec:
@@ -30,6 +31,7 @@ class Draw(random.Random):
         return round(low * math.pow(high / low, self.random()))
 
     def width(self, low: int, high: int, odd_share: float = 0.2) -> int:
+        """A size from about `low` to `high`, which is round except in `odd_share` of the draws."""
         size = self.between(low, high)
         if self.random() < odd_share:
             return size
@@ -37,7 +39,7 @@ class Draw(random.Random):
         return max(size // unit, 1) * unit
 
     def count(self, each: int, least: int = _LEAST) -> int:
-        """Of things of so many elements."""
+        """How many items of `each` elements a tensor gets. Half the counts are powers of 2."""
         wanted = self.between(max(least, each), max(_MOST, each)) // each
         return wanted if self.random() < 0.5 else 2 ** (wanted.bit_length() - 1)
 

@@ -1,7 +1,7 @@
-"""Runs `capture.py` on a user's script, and sees to it that the script ends, and ends well.
+"""Runs `capture.py` on a user's script, and makes sure that the script ends, cleanly if it can.
 
-It is best stopped from inside, as it makes a compiled call. If it makes none, it is interrupted as
-by Ctrl-C, and it is killed only if it has not ended long after that.
+A script is best stopped from inside, as it makes a compiled call. If it makes none, it is
+interrupted as by Ctrl-C, and it is killed only if it has not ended long after that.
 """
 
 from __future__ import annotations
@@ -19,8 +19,8 @@ from autotune.display import say
 from autotune.workloads import capture
 from compiler.runtime.build.processes import module_command, same_packages
 
-IDLE_SECONDS = 120  # with no compiled call, once it has made one
-OVERTIME_SECONDS = 30  # past its deadline, in which it may still come to a compiled call
+IDLE_SECONDS = 120  # a script is interrupted this long after its last compiled call
+OVERTIME_SECONDS = 30  # or this long past its deadline, if no compiled call has stopped it
 _LEFTOVER_SECONDS = 10  # for processes that it leaves behind: to end, and again after SIGTERM
 _POLL_SECONDS = 0.05
 _STANDARD_ERROR = 2
@@ -29,7 +29,10 @@ _STANDARD_ERROR = 2
 def run_script(
     folder: Path, path: Path, arguments: Sequence[str], seconds: float | None
 ) -> int | None:
-    """Its exit status, or None if it was stopped. Its calls are then written down in `folder`."""
+    """Runs a script, whose calls are written down in `folder`.
+
+    Returns its exit status, or None if it was stopped.
+    """
     deadline = math.inf if seconds is None else time.monotonic() + seconds
     theirs, ours = os.pipe()
     with open(theirs, "rb"), open(ours, "wb"):
@@ -54,7 +57,7 @@ def run_script(
 
 
 def _watch(process: subprocess.Popen[bytes], folder: Path, deadline: float) -> str | None:
-    """Waits for it to end, or else gives the reason to interrupt it."""
+    """Waits for the script to end, or else returns the reason to interrupt it."""
     while process.poll() is None:
         with suppress(FileNotFoundError):
             if time.time() - (folder / capture.LAST_CALL).stat().st_mtime > IDLE_SECONDS:
@@ -67,7 +70,7 @@ def _watch(process: subprocess.Popen[bytes], folder: Path, deadline: float) -> s
 
 
 def _end(process: subprocess.Popen[bytes], path: Path) -> None:
-    """With all that it has started. One more Ctrl-C cuts the waiting short."""
+    """Ends the script and every process that it started. Another Ctrl-C cuts the wait short."""
     try:
         if process.poll() is None:
             say(f"interrupting {path}, which has {capture.GRACE_SECONDS} s to end")
@@ -90,7 +93,7 @@ def _signal(group: int, number: signal.Signals) -> None:
 
 
 def _wait_for_group(group: int) -> bool:
-    """Whether all its processes have ended in time."""
+    """Waits for the processes of a group to end, and returns whether all did in time."""
     deadline = time.monotonic() + _LEFTOVER_SECONDS
     while any(_runs_in(group, each) for each in Path("/proc").glob("[0-9]*")):
         if time.monotonic() > deadline:
@@ -100,7 +103,10 @@ def _wait_for_group(group: int) -> bool:
 
 
 def _runs_in(group: int, process: Path) -> bool:
-    """A signal would also find those that have ended, and that no parent has waited for."""
+    """Whether a process, given by its folder in /proc, is alive and in the group.
+
+    Probing with a signal would also find zombies.
+    """
     try:
         state, _, own_group, *_ = (process / "stat").read_bytes().rpartition(b")")[2].split()
     except (OSError, ValueError):

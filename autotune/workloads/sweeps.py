@@ -147,7 +147,7 @@ def _everyday_normalization(d: Draw) -> Iterator[_Call]:
 
 
 def _large_normalization(d: Draw) -> Iterator[_Call]:
-    """Kinds that the other sets seldom draw at a size that fills the GPU."""
+    """Normalizations that the other sets seldom draw at a size that fills the GPU."""
     width, images = d.width(2**12, 2**15, 0), d.images(least=_LARGE)
     x, channels = d.array(d.count(width, _LARGE), width), dense(images.shape[1], dtype=_FLOAT)
     saved = dense(x.shape[0], 1, dtype=_FLOAT)
@@ -165,7 +165,10 @@ def _grouped_normalization(d: Draw) -> Iterator[_Call]:
 
 
 def _matmul(d: Draw) -> Iterator[_Call]:
-    """All in bfloat16, which is as fast as float16, so that there are fewer mainloops to build."""
+    """Bare matmuls, and matmuls with an epilogue.
+
+    All are in bfloat16, which is as fast as float16, so that there are fewer mainloops to build.
+    """
     m, n, k = _matmul_sizes(lambda: (d.width(1, 2**15), *_layer(d)))
     x, w, hidden, bias = dense(m, k), dense(n, k), dense(m, n), dense(n)
     yield projections.biased, x, w, bias
@@ -202,7 +205,7 @@ def _everyday_matmul(d: Draw) -> Iterator[_Call]:
 
 
 def _prologue_matmul(d: Draw) -> Iterator[_Call]:
-    """Weights have a prologue where tokens are few, and tokens where the matmul is small."""
+    """Matmuls with a prologue: int8 weights at few tokens, and other kinds at small sizes."""
     m, n, k = _matmul_sizes(lambda: (d.width(1, 128), *(128 * d.width(2, 128) for _ in range(2))))
     x, weights, group = dense(m, k), dense(n, k, dtype=DataType.Int8), d.choice([32, 64, 128])
     yield quantized.per_channel, x, weights, dense(n)
@@ -264,7 +267,11 @@ SWEEPS: dict[str, dict[_Calls, int]] = {
 
 @functools.cache
 def sweep(name: str, seed: int = 0) -> list[Workload]:
-    """A set's programs take turns, each at sizes of its own, which a higher count leaves alone."""
+    """The workloads of one sweep.
+
+    The programs of each set take turns, each at sizes of its own. Raising a set's count adds
+    workloads, and leaves the earlier ones as they were.
+    """
     workloads: dict[str, Workload] = {}
     for place, (calls_of, count) in enumerate(SWEEPS[name].items()):
         draw = Draw(f"{name} {seed}" + "+" * place)

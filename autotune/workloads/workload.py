@@ -30,6 +30,8 @@ MAX_BYTES = 16 * 2**30
 
 @dataclass(frozen=True)
 class Workload:
+    """A fusion with the arguments of one call, and the same program for its peers."""
+
     name: str
     fusion: Fusion
     arguments: tuple[object, ...]  # with an ArraySpec for each array
@@ -44,7 +46,10 @@ class Workload:
 
     @staticmethod
     def of(name: str, function: Callable[..., object], *arguments: object) -> Workload:
-        """The peer of `f` is `torch_f` in the same module, or else `f` itself."""
+        """Traces a function into a workload.
+
+        The peer of `f` is `torch_f` in the same module, or else `f` itself.
+        """
         peer = getattr(sys.modules[function.__module__], f"torch_{function.__name__}", function)
         return Workload(name, trace(function, arguments).fusion, arguments, function, peer)
 
@@ -55,6 +60,7 @@ class Workload:
         return ", ".join(named if len(named) <= 8 else [*named[:2], f"and {len(named) - 2} more"])
 
     def concretized(self) -> Fusion:
+        """The fusion, prepared for these arguments. Raises if it is too large to measure."""
         fusion = prepare(self.fusion, self.arguments, self.allows_tf32)
         if (size := least_bytes(fusion)) > MAX_BYTES:
             raise UsageError(
@@ -69,6 +75,7 @@ class Workload:
         )
 
     def jobs(self, target: Target) -> list[Job]:
+        """Segments the workload for a target, and returns a job for each segment."""
         fusion, rules = self.concretized(), SchedulerRules(target)
         numbers = {
             value: argument
@@ -97,7 +104,10 @@ class Job:
 
 
 def least_bytes(fusion: Fusion) -> int:
-    """The traffic if each input is read once, as far as it is needed, and each output written."""
+    """The least memory traffic of a fusion, in bytes.
+
+    Each input is read once, as far as it is needed, and each output is written once.
+    """
     needed: Counter[Value] = Counter({output: output.size for output in fusion.outputs})
     for op in reversed(fusion.operations()):
         for operand in (value for value in op.read_inputs if isinstance(value, Tensor)):

@@ -1,4 +1,4 @@
-"""What `torch.autocast` makes of each op's operands. It has other rules on the CPU than on CUDA."""
+"""The dtypes that `torch.autocast` gives each op's operands, on the CPU and on CUDA."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ _WIDENED_ON_CUDA = (
 
 
 def operand_type(name: str, dtype: DataType, library: Library) -> DataType:
-    """The type that a tensor of `dtype` is cast to for this op, as autocast stands now."""
+    """The dtype that a tensor of `dtype` is cast to for an op, under the current autocast."""
     on_cuda = library.gpu is not None
     is_narrowed = name in _NARROWED or (name == "einsum" and on_cuda)
     is_widened = name in (_WIDENED_ON_CUDA if on_cuda else _WIDENED_ON_THE_CPU)

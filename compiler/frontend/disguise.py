@@ -13,7 +13,7 @@ from compiler.runtime.arrays import Library, PyTorch
 
 
 def _is_asked_by_the_user() -> bool:
-    """Whether the question comes from outside the compiler, whose own code must see what is so."""
+    """Whether the caller is outside the compiler, whose own code must see the true class."""
     frame = sys._getframe(2)
     while frame.f_globals is globals() and frame.f_back:
         frame = frame.f_back
@@ -21,19 +21,25 @@ def _is_asked_by_the_user() -> bool:
 
 
 class Disguised:
-    """What claims to be of its `_real_class`. Make one with `new_array` or `new_number`."""
+    """A stand-in that user code sees as an instance of its `_real_class`.
+
+    Make one with `new_array` or `new_number`.
+    """
 
     _real_class: type
 
-    if not TYPE_CHECKING:  # which would then accept any attribute
+    if not TYPE_CHECKING:  # or a type checker would accept any attribute
 
         @property
         def __class__(self):
-            """What `isinstance` asks."""
+            """The class that `isinstance` sees."""
             return self._real_class if _is_asked_by_the_user() else type(self)
 
         def __getattr__(self, name):
-            """An AttributeError for what the real one has would mislead `hasattr`."""
+            """Raises AttributeError only if the real class lacks the name too.
+
+            For a name that it has, an AttributeError would mislead `hasattr`.
+            """
             kind = self._real_class.__name__
             if name.startswith("_") or not hasattr(self._real_class, name):
                 raise AttributeError(f"{kind!r} object has no attribute {name!r}")
@@ -56,6 +62,7 @@ def new_array(base: type, dtype: DataType, library: Library | None) -> Any:
 
 
 def new_number(base: type, real_class: type) -> Any:
+    """An instance of `base`, not yet initialized, that passes for a `real_class` of number."""
     made: Any = object.__new__(_number_class(base))
     made._real_class = real_class
     return made
@@ -63,13 +70,21 @@ def new_number(base: type, real_class: type) -> Any:
 
 @functools.cache
 def _array_class(base: type) -> type:
-    """If a number's class were derived from an array's, Python would turn `x < s` into `s > x`."""
+    """The subclass of `base` for arrays that are not PyTorch's.
+
+    Arrays cannot use `base` itself. A number's class would then derive from theirs, and Python
+    would turn `x < s` into `s > x`.
+    """
     return type("TracedArray", (base,), {})
 
 
 @functools.cache
 def _tensor_class(base: type, torch: ModuleType) -> type:
-    """PyTorch's C++ reads the memory of whatever `isinstance` calls a tensor, so it must be one."""
+    """The subclass of `base` for PyTorch's tensors, which refuses all of PyTorch's functions.
+
+    It must really be a tensor, since PyTorch's C++ reads the memory of whatever `isinstance` calls
+    one.
+    """
 
     class TracedTensor(base, torch.Tensor):  # type: ignore[misc, name-defined]
         __format__ = object.__format__
@@ -88,6 +103,8 @@ def _tensor_class(base: type, torch: ModuleType) -> type:
 
 @functools.cache
 def _number_class(base: type) -> type:
+    """The subclass of `base` for numbers, which hides an array's attributes from user code."""
+
     class TracedNumber(base):  # type: ignore[misc]
         __len__ = __iter__ = None
 

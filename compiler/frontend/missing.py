@@ -43,6 +43,7 @@ MISSING = {
 
 
 def no_attribute(owner: str, name: str, otherwise: str | None = None) -> NoReturn:
+    """Raises the error for a name that `owner` lacks, with the feature if nvFuser has the name."""
     if name not in MISSING[owner]:
         raise AttributeError(otherwise or f"{owner} has no attribute {name!r}")
     # An import statement asks first through importlib, and would drop an AttributeError's message.
@@ -62,6 +63,9 @@ class _Incomplete(enum.EnumType):
 
 
 def explain_missing_members(*enums: enum.EnumType) -> None:
-    """The IR's enums know nothing of nvFuser, so they learn this here."""
+    """Makes these enums say so when asked for a member that only nvFuser has.
+
+    It is done here so that the IR's enums need know nothing of nvFuser.
+    """
     for each in enums:
         each.__class__ = _Incomplete

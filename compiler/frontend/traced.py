@@ -53,6 +53,8 @@ def _all_ways(name: str) -> tuple[Callable[[Traced, object], Traced], ...]:
 
 
 def _in_place(name: str) -> Callable[[Traced, object], Traced]:
+    """The method for `+=` or its like, which gives the stand-in the result as its value."""
+
     def method(self: Traced, other: object) -> Traced:
         result: Traced = getattr(ops, name)(self, other)
         old, new = self._operand.value, result._operand.value
@@ -96,10 +98,12 @@ class Traced(Disguised):
     def __init__(self, operand: Operand, is_argument: bool = False) -> None:
         self._held, self._is_argument = operand, is_argument
         self._first_write: Operand | None = None
-        self._viewed: tuple[Traced, Operand] | None = None  # by a view, with what that held then
+        # For a view: the stand-in that it views, and that one's value when the view was taken.
+        self._viewed: tuple[Traced, Operand] | None = None
 
     @property
     def _operand(self) -> Operand:
+        """Its current value. Raises if it is a view of a tensor since changed in place."""
         if self._viewed is not None and self._viewed[0]._held is not self._viewed[1]:
             raise ProgramError(
                 "this shares memory with a tensor that was since changed in place: take the view "
@@ -118,7 +122,10 @@ class Traced(Disguised):
 
     @property
     def shape(self) -> tuple[int | Traced, ...]:
-        """Ints that ops take at run time. One that a number argument decides is such a number."""
+        """Its sizes, as ints that ops take at run time, so that other sizes share the kernel.
+
+        A size that a number argument decides is a traced number instead.
+        """
         value = self._operand.value
         sizes = [axis.size for axis in value.axes] if isinstance(value, Tensor) else []
         return tuple(
@@ -363,7 +370,7 @@ class TorchOperators(Operators[Traced]):
         return Traced(operand)
 
     def _narrow_result(self, value: Value, dtype: DataType, keeps_type: bool) -> Operand:
-        return Operand.of(value, dtype)  # rounded only when stored, multiplied, compared or cast
+        return Operand.of(value, dtype)  # rounded only by a store, matmul, comparison or cast
 
 
 def _is_integer_power(value: Value) -> bool:

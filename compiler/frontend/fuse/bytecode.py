@@ -45,6 +45,8 @@ Step = Attribute | Item | Invocation
 
 @dataclass(frozen=True)
 class Chain:
+    """A starting value, and the attributes, items and calls that the code then takes from it."""
+
     root: Root
     name: str  # of the variable or the module
     steps: tuple[Step, ...]
@@ -55,12 +57,12 @@ class Chain:
 
 @functools.lru_cache(maxsize=1024)
 def chains_in(code: CodeType) -> tuple[Chain, ...]:
-    """Those of the function, and of the lambdas and comprehensions inside it."""
+    """The chains of a function, and of the lambdas and comprehensions inside it."""
     return tuple(_chains(code, frozenset(code.co_freevars)))
 
 
 def strings_in(code: CodeType) -> Iterator[str]:
-    """Its constants that could be names, as in `getattr(config, "rate")`."""
+    """A function's string constants that could be names, as in `getattr(config, "rate")`."""
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
             yield from strings_in(constant)
@@ -96,7 +98,10 @@ def _chains(code: CodeType, closure: frozenset[str]) -> Iterator[Chain]:
 
 
 def _basic_blocks(code: CodeType) -> list[list[dis.Instruction]]:
-    """A chain ends where jumps meet, as in `(a if flag else b).rate`."""
+    """A function's instructions, split at each jump target.
+
+    A chain must end where jumps meet, as in `(a if flag else b).rate`.
+    """
     blocks: list[list[dis.Instruction]] = [[]]
     for instruction in dis.get_instructions(code):
         if instruction.is_jump_target:
@@ -137,6 +142,7 @@ def _is_only_inspected(before: Sequence[dis.Instruction], after: Sequence[dis.In
 
 
 def _argument(after: Sequence[dis.Instruction]) -> str | None:
+    """The variable that a chain is called on, if the instructions after it make such a call."""
     is_called = len(after) > 1 and after[1].opname == "CALL" and after[1].arg == 1
     is_variable = is_called and after[0].opname.startswith(("LOAD_FAST", "LOAD_DEREF"))
     return after[0].argval if is_variable else None

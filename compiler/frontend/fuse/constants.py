@@ -1,7 +1,8 @@
 """Turns a graph's constants into run-time scalars, once two traces have differed in them.
 
-With `lambda p, g: p - math.sqrt(lr) * g`, each new `lr` is traced again, so Python does whatever it
-likes with the number. From the second trace on, the root is an input, and the kernel is the same.
+Take `lambda p, g: p - math.sqrt(lr) * g`. Each value of `lr` is traced again, so Python may do
+anything with the number. From the second trace on, the square root is an input of the graph, so
+later values share one kernel.
 """
 
 from __future__ import annotations
@@ -17,7 +18,7 @@ from compiler.runtime.plan_cache import remember
 
 @dataclass(frozen=True)
 class _Seen:
-    """The last trace that had some sequence of ops."""
+    """The constants of the latest trace that had a given sequence of ops."""
 
     state: object
     constants: list[str]
@@ -25,15 +26,15 @@ class _Seen:
 
 
 class ChangingConstants:
-    """What one function's traces have shown of its constants."""
+    """Remembers which constants have differed between the traces of one function."""
 
     def __init__(self) -> None:
         self._seen: dict[Hashable, _Seen] = {}
 
     def lift(self, definition: Definition, state: object) -> Definition:
-        """The definition with an input for each constant that changes. It uses up the graph.
+        """The definition with an input for each constant that changes. It edits the graph's ops.
 
-        `state` stands for the values of all that the function names. Within one state, constants
+        `state` identifies the values of all that the function names. Within one state, constants
         differ only with the arguments' sizes, and stay constants.
         """
         operations = definition.fusion.operations()
@@ -60,7 +61,7 @@ class ChangingConstants:
 
 
 def _can_lift(value: Value) -> bool:
-    """Whether it is a constant of a type that a kernel takes as an argument."""
+    """Whether a value is a constant of a type that a kernel takes as an argument."""
     is_constant = isinstance(value, Scalar) and value.constant is not None
     return is_constant and not (value.dtype.is_narrow or value.dtype.is_complex)
 

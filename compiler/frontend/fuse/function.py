@@ -61,20 +61,24 @@ class Fused:
         return twin
 
     def _bind(self, *args: object, **kwargs: object) -> tuple[Executor, Sequence[object]]:
-        """What a call would run, and on what."""
+        """The executor that a call would run, and the arguments that it would get."""
         is_unchanged, executor = self._guarded
         arguments = flatten(args, kwargs) if kwargs else args
         return executor if is_unchanged() else self._renew(), arguments
 
     def _start(self, params: SegmentParams | None) -> None:
-        """The first call finds the guard, since the function may name what is defined later."""
+        """Resets the function to a guard that always fails.
+
+        The first call then writes the real guard, since the function may name what is defined
+        later.
+        """
         executor = Executor(
             functools.partial(self._define, Guard(lambda: False, Unguarded())), params
         )
         self._guarded: tuple[Callable[[], bool], Executor] = (lambda: False, executor)
 
     def _renew(self) -> Executor:
-        """An executor for the values that the function's names have now."""
+        """Writes a guard for the current outside values, and returns an executor for them."""
         tell_dynamo()  # if PyTorch was imported after the function was fused
         guard = guard_for(self._function)
         executor = self._guarded[1].redefined(functools.partial(self._define, guard))

@@ -1,11 +1,12 @@
-"""Writes the guard that tells whether all that a function names is as it was.
+"""Writes the guard that tells whether every outside value that a function names is unchanged.
 
     ((found := v0["config"].rate) is v1 or is_same(found, v1)) and ...
 
-A chain is followed from its global or closure variable for as long as its steps are known, and the
-guard compares the value at its end. The user's functions among those values are read in turn. Any
-other object there may reach a local variable, so it is guarded in each attribute that the code
-reads of any local. A guard that fails without need costs one trace, and builds nothing.
+Each chain is followed from its global or closure variable for as long as its steps are known, and
+the guard compares the value at its end. If that is one of the user's functions, its chains are
+followed too. Any other object may end up in a local variable, so it is guarded in each attribute
+that the code reads of any local. A guard that fails without need costs one trace, and builds
+nothing.
 """
 
 from __future__ import annotations
@@ -60,11 +61,14 @@ _OF_MODULES = ("forward", "_modules", "_forward_hooks", "_forward_pre_hooks")
 
 @dataclass(frozen=True)
 class Guard:
+    """The test that a function's outside values are unchanged, and the lines that it misses."""
+
     holds: Callable[[], bool]
     unguarded: Unguarded
 
 
 def guard_for(function: Callable[..., object]) -> Guard:
+    """A guard that holds for as long as a function's outside values stay as they are."""
     writer = _GuardWriter(function)
     lines = [
         "try:",
@@ -80,16 +84,18 @@ class _LocalChain(NamedTuple):
 
     steps: tuple[Step, ...]
     reads_contents: bool
-    location: Location | None = None  # unless no line spells it out
+    location: Location | None = None  # None if no line of the user's code spells it out
 
 
 class _GuardWriter:
+    """Walks all that a function can reach, and collects the guard's `tests` as Python text."""
+
     def __init__(self, function: Callable[..., object]) -> None:
         self.tests: dict[str, None] = {}
         self.unguarded = Unguarded()
         self.scope: dict[str, object] = {each.__name__: each for each in _HELPERS}
         self._names: dict[int, str] = {}
-        self._packages = {values.package_of(inspect.unwrap(function))}  # that are read in any case
+        self._packages = {values.package_of(inspect.unwrap(function))}  # read even if installed
         self._pending = deque[tuple[object, Location | None]]()  # with the line that names it
         self._entered: set[int] = set()
         self._objects: list[tuple[object, Location | None]] = []  # that may reach a local
@@ -112,6 +118,7 @@ class _GuardWriter:
                         self._follow(holder, chain.steps, chain.reads_contents)
 
     def _name(self, value: object) -> str:
+        """The variable by which the guard's text refers to a value."""
         name = self._names.setdefault(id(value), f"v{len(self._names)}")
         self.scope[name] = value
         return name
@@ -123,6 +130,7 @@ class _GuardWriter:
             raise refusal(what, self._location)
 
     def _refuse(self, what: str) -> None:
+        """Marks the current line as an error if a trace reaches it. With no line, it raises."""
         if self._location is None:
             raise refusal(what, None)
         self.unguarded.reads[self._location] = what
@@ -132,7 +140,7 @@ class _GuardWriter:
         has_inside = isinstance(value, enum.Enum) or not values.is_plain(value)
         if has_inside and id(value) not in self._entered:
             self._entered.add(id(value))
-            self._name(value)  # which keeps its id its own
+            self._name(value)  # which keeps it alive, so that its id is not reused
             self._pending.append((value, self._location))
 
     def _read_function(self, function: FunctionType) -> None:
@@ -177,6 +185,7 @@ class _GuardWriter:
         self._follow(holder, (first, *chain.steps), chain.reads_contents)
 
     def _follow(self, value: Any, steps: Sequence[Step], reads_contents: bool) -> None:
+        """Takes the steps from a value as far as is safe, and guards the value that they reach."""
         text = self._name(value)  # the guard's expression for it
         for step in steps:
             if values.is_array(value):
@@ -214,12 +223,13 @@ class _GuardWriter:
                 return f"{text}(*{self._name(arguments)})", lambda value: value(*arguments)
 
     def _look_inside(self, value: Any) -> None:
+        """Guards what a value contains: a function's chains, a container's items and so on."""
         name = self._name(value)
         if library_of(type(value)) is CuPy:
             self._refuse(_NO_ARRAYS)
         elif values.is_array(value):  # in a container, where the bytecode does not show its use
             self._test(f"contents({name}) == {self._name(values.contents(value))}")
-        elif values.is_iterator(value):  # likewise
+        elif values.is_iterator(value):  # which cannot be compared, so each call is traced
             self._test("False")
         elif _is_ours(value):
             if (fused := inspect.unwrap(value)) is not value:
@@ -236,7 +246,7 @@ class _GuardWriter:
                 self._objects.append((value, self._location))
 
     def _parts(self, value: Any) -> Iterator[object]:
-        """What using a value may use, though no bytecode names it."""
+        """The objects that using a value may also use, though no bytecode names them."""
         if values.is_container(value):
             yield from values.items_of(value)
         if isinstance(value, MethodType):
@@ -279,16 +289,18 @@ class _GuardWriter:
                 yield chain
 
     def _is_own(self, value: object) -> bool:
+        """Whether a value belongs to the user's code, and not to an installed library."""
         package = values.package_of(value)
         return package in self._packages or not values.is_installed(package)
 
 
 def _is_ours(value: object) -> bool:
+    """Whether a value belongs to fusetune itself."""
     return values.package_of(value) == "compiler"
 
 
 def _local_parts(chain: Chain, location: Location) -> Iterator[_LocalChain]:
-    """All of a chain that starts at a local, and what follows each call in any chain."""
+    """The parts of a chain that start at an unknown value: at a local, or after a call."""
     is_unknown = chain.root is Root.OTHER
     for place, step in enumerate(chain.steps):
         if is_unknown and isinstance(step, Attribute):

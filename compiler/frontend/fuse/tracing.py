@@ -24,7 +24,7 @@ from compiler.runtime.runner import Finish
 
 @dataclass(frozen=True)
 class _Keywords:
-    """Follows a call's arguments, and names the last of them."""
+    """A marker at the end of flattened arguments, with the names of those that were keywords."""
 
     names: tuple[str, ...]
 
@@ -80,7 +80,10 @@ def _trace(function: Callable[..., object], arguments: Sequence[object], call: C
 
 
 def _in_updated_memory(result: Traced, updates: Mapping[Tensor, Tensor]) -> Tensor:
-    """An argument's new value, or a view of that, is returned in the argument's own memory."""
+    """The fusion's output for a returned value.
+
+    An argument that was changed in place, or a view of one, is returned in the argument's memory.
+    """
     output = result._operand.rounded
     assert isinstance(output, Tensor)
     views, base = [], output
@@ -123,6 +126,7 @@ def stand_in_for(argument: object) -> tuple[Value, object]:
 
 
 def _is_static(argument: object) -> bool:
+    """Whether the trace sees an argument's own value, and not a stand-in."""
     if isinstance(argument, tuple | list):
         return all(map(_is_static, argument))
     is_plain = isinstance(argument, Number | str | enum.Enum | _Keywords | None)
@@ -130,7 +134,10 @@ def _is_static(argument: object) -> bool:
 
 
 def _collect_outputs(result: object, outputs: list[Traced]) -> Finish:
-    """Append the tensors in `result`, and return what puts arrays in their places."""
+    """Appends the tensors in `result` to `outputs`.
+
+    Returns a function that rebuilds `result` from the arrays that a call gives for those outputs.
+    """
     if isinstance(result, Traced) and result._is_tensor:
         outputs.append(result)
         return operator.itemgetter(len(outputs) - 1)

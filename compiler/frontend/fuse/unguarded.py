@@ -18,12 +18,14 @@ Location = tuple[str, int]  # a file and a line
 
 @dataclass(frozen=True)
 class Unguarded:
+    """The lines of a function that read something which no guard can check."""
+
     reads: dict[Location, str] = field(default_factory=dict)  # what each line reads, in words
     types: dict[Location, set[str]] = field(default_factory=dict)  # the `x` of each `type(x)`
 
     @contextmanager
     def refusing(self) -> Iterator[None]:
-        """Around a trace."""
+        """Watches a trace with `sys.settrace`, and raises afterwards if it ran such a line."""
         files, earlier = {file for file, _ in (*self.reads, *self.types)}, sys.gettrace()
         errors: list[ProgramError] = []
 
@@ -42,7 +44,7 @@ class Unguarded:
         finally:
             if files:
                 sys.settrace(earlier)
-            if errors:  # which is the cause of any other error too
+            if errors:  # this replaces any error of the trace, which it will have caused
                 raise errors[0] from None
 
 

@@ -1,4 +1,4 @@
-"""Sorts the Python values that a fused function may name, and compares them for its guard."""
+"""Classifies the Python values that a fused function may name, and compares them for its guard."""
 
 from __future__ import annotations
 
@@ -40,7 +40,7 @@ def is_array(value: object) -> bool:
 
 
 def is_plain(value: object) -> bool:
-    """Whether it never changes, and its `repr` tells it from any other."""
+    """Whether a value is immutable, and its `repr` tells it from any other."""
     is_from_pytorch = qualified_name(type(value)) in ("torch.dtype", "torch.device")
     return value is None or issubclass(type(value), _PLAIN) or is_from_pytorch
 
@@ -50,7 +50,7 @@ def is_container(value: object) -> bool:
 
 
 def is_query(function: object) -> bool:
-    """Whether it only looks something up, so that a guard may call it too."""
+    """Whether a function only looks something up, so that a guard may call it too."""
     name, owner = getattr(function, "__name__", ""), getattr(function, "__self__", None)
     if package_of(function) == "torch":
         return name.startswith(("get_", "is_"))
@@ -64,6 +64,7 @@ def is_iterator(value: object) -> bool:
 
 
 def why_unguardable(value: object) -> str | None:
+    """Describes a value that no guard can check, for an error message, or else returns None."""
     if is_iterator(value):
         return "an iterator"
     name = qualified_name(value)
@@ -75,7 +76,7 @@ def is_unrepeatable(method: str) -> bool:
 
 
 def qualified_name(value: Any) -> str:
-    """Of a module, a class or a function, and else of the value's class."""
+    """The dotted name of a module, a class or a function, and else of the value's class."""
     if isinstance(value, ModuleType):
         return value.__name__
     if isinstance(value, FunctionType):  # whose `__module__` a decorator may have copied
@@ -93,7 +94,7 @@ def package_of(value: object) -> str:
 
 
 def is_installed(package: str) -> bool:
-    """Whether it is Python's own or a library, and not one of the user's files."""
+    """Whether a package is Python's own or a library, and not one of the user's files."""
     module = sys.modules.get(package)
     places = [getattr(module, "__file__", None) or "", *getattr(module, "__path__", ())]
     is_known = package in sys.stdlib_module_names or package in ("numpy", "cupy", "torch")
@@ -101,12 +102,16 @@ def is_installed(package: str) -> bool:
 
 
 def items_of(container: Any) -> list[object]:
-    """A mapping's are its keys and then its values."""
+    """A container's items. A mapping's are its keys and then its values."""
     return [*container, *container.values()] if isinstance(container, Mapping) else [*container]
 
 
 def data_attributes(holder: object, only_plain: bool) -> Iterator[str]:
-    """The names that a `getattr` may ask for. Of private ones, only those with plain values."""
+    """The names of an object's data, which a `getattr` may ask for.
+
+    Plain values always count. Other values count if they are public and not callable, unless
+    `only_plain` is set.
+    """
     slots = (name for base in type(holder).__mro__ for name in vars(base).get("__slots__", ()))
     for name in (*getattr(holder, "__dict__", ()), *slots):
         value = getattr(holder, name, None)
@@ -115,7 +120,10 @@ def data_attributes(holder: object, only_plain: bool) -> Iterator[str]:
 
 
 def is_same(found: object, known: object) -> bool:
-    """Whether a trace would take them alike. Unlike `==`, it tells 1 from 1.0, and 0 from -0."""
+    """Whether a trace would treat two values alike.
+
+    Unlike `==`, it tells 1 from 1.0, and 0.0 from -0.0.
+    """
     if found is known or type(found) is not type(known):
         return found is known
     if isinstance(known, MethodType | BuiltinMethodType):  # which are made anew at each use
@@ -133,12 +141,12 @@ def has_items(container: object, known: list[object]) -> bool:
 
 
 def outline(array: Any) -> object:
-    """What a function may read of any array."""
+    """An array's type, shape, dtype and device, which a function may read of any outside array."""
     return type(array), array.shape, array.dtype, array.device
 
 
 def contents(array: Any) -> object:
-    """Differs once an array has been written to."""
+    """A snapshot of an array, which compares unequal once the array has been written to."""
     library = library_of(type(array))
     assert library is not CuPy, "which counts no writes, and would have to be downloaded"
     if library is not PyTorch:

@@ -40,6 +40,8 @@ def _is_int64(number: object) -> bool:
 
 @dataclass(frozen=True)
 class Declaration:
+    """What `define_tensor` promises about one input: its dtype, sizes and contiguity."""
+
     dtype: DataType
     shape: tuple[int, ...]
     contiguity: dict[int, bool | None]  # by axis, from the innermost in memory outward
@@ -79,7 +81,7 @@ class Declaration:
         return Tensor(self.dtype, tuple(axes))
 
     def example(self, size: int) -> ArraySpec:
-        """An array that fits, with this size wherever any will do."""
+        """An array that fits the declaration, with `size` wherever any size will do."""
         shape = tuple(size if each == ANY_SIZE else each for each in self.shape)
         strides, packed = [0] * len(shape), 1
         for axis in (axis for axis, is_packed in self.contiguity.items() if is_packed is not None):
@@ -87,6 +89,7 @@ class Declaration:
         return ArraySpec(self.dtype, shape, tuple(strides))
 
     def check(self, place: int, spec: object) -> None:
+        """Raises an `InputError` unless the argument at `place` fits the declaration."""
         if not isinstance(spec, ArraySpec):
             raise InputError(f"input {place} was defined as a tensor, but got {spec!r:.40}")
         if spec.dtype is not self.dtype:

@@ -47,7 +47,9 @@ class FusionDefinition:
         self._script = Script()
         self._fusion = self._script.fusion
         self._interface = Interface(self._fusion)
-        self._written: dict[Tensor, Tensor] = {}  # what is returned for each: an input, updated
+        # For each tensor that is written over an input, and for that input, the updated input. It
+        # is returned in their place.
+        self._written: dict[Tensor, Tensor] = {}
         self._runs_by: str | None = None  # `execute` or `manual_execute`, once one has run
         self._saved_inputs: list[Input] | None = None
         self.ops = RecordedOperators(self._script)
@@ -63,12 +65,12 @@ class FusionDefinition:
         self._forget_plans()
 
     def __repr__(self) -> str:
-        """The source of a function that makes the same definition, without its loops."""
+        """The source of a function that makes the same definition, without any manual schedule."""
         return str(self._script)
 
     @property
     def fec(self) -> ExecutorCache:
-        """The executor, once `execute` has run. An `LRUCache`'s may be stored here."""
+        """The executor cache, once `execute` has run. One from an `LRUCache` may be assigned."""
         if self._runs_by != "execute":
             raise AttributeError("fd.fec is there only after execute")
         return self._automatic
@@ -153,7 +155,10 @@ class FusionDefinition:
     def define_vector(
         self, size: int | Sequence[Val | int], dtype: DataType = DataType.Int
     ) -> list[Val]:
-        """So many scalar inputs, as for a shape. Older scripts list its scalars here instead."""
+        """A list of `size` scalar inputs, as for a shape.
+
+        Older scripts pass a list of scalars and ints instead, and get it back as scalars.
+        """
         if isinstance(size, Sequence):
             return [n if isinstance(n, Val) else self.define_scalar(n, dtype) for n in size]
         if size < 0:
@@ -161,7 +166,10 @@ class FusionDefinition:
         return [self.define_scalar(dtype) for _ in range(size)]
 
     def add_output(self, output: Val, alias_input: Val | None = None) -> None:
-        """Return a tensor, or else write it over an input, once all have read the old values."""
+        """Make a tensor an output, or with `alias_input`, write it over that input.
+
+        Every op still reads the input's old values.
+        """
         tensor, outputs = tensor_of(self._script, output), self._fusion.outputs
         if alias_input is None:
             self._interface.returned.append(len(outputs))
@@ -228,7 +236,10 @@ class FusionDefinition:
     def manual_execute(
         self, inputs: Sequence[object], heuristic_params: HeuristicParams | None = None
     ) -> list[Array]:
-        """Run as one kernel, in the loops that the tensors had when this first saw such inputs."""
+        """Run as one kernel, with the manual schedule, or with a scheduler's `heuristic_params`.
+
+        The schedule is read once for each kind of inputs, at the first call that has them.
+        """
         self._check_order("manual_execute")
         outputs: list[Array] = Executor.run(*self._bind_manual(inputs, heuristic_params))
         self._runs_by = "manual_execute"
@@ -243,6 +254,7 @@ class FusionDefinition:
     def manual_validate(
         self, inputs: Sequence[object], reference_outputs: Sequence[Array] | None = None
     ) -> list[Array]:
+        """`validate`, for `manual_execute`."""
         self._check_order("manual_execute")
         outputs = validated(*self._bind_manual(inputs, None), reference_outputs)
         self._runs_by = "manual_execute"
@@ -253,12 +265,16 @@ class FusionDefinition:
         return repro_script(self._script, None if inputs is None else described(flatten(inputs)))
 
     def last_repro_script(self) -> str:
+        """`repro_script_for` the inputs of the last call with `save_repro_inputs=True`."""
         if self._saved_inputs is None:
             raise OrderError("no inputs were saved: call execute with save_repro_inputs=True")
         return repro_script(self._script, self._saved_inputs)
 
     def _before_execute(self, inputs: Sequence[object], saves: bool, *options: object) -> None:
-        """The options switch parts of nvFuser's own compiler, and change nothing here."""
+        """Checks a call's options and order, and saves its inputs if asked.
+
+        The options switch parts of nvFuser's own compiler, and change nothing here.
+        """
         for each in options:
             if not isinstance(each, list | tuple) or not all(isinstance(o, str) for o in each):
                 raise ArgumentTypeError(f"options come as a list of strings, not {each!r}")
@@ -275,7 +291,7 @@ class FusionDefinition:
     def _bind(
         self, *inputs: object, device: object = None, params: SegmentParams | None = None
     ) -> tuple[Executor, Sequence[object]]:
-        """What `execute` would run, and on what. The inputs may also come as one list."""
+        """The executor that `execute` would run, and its arguments. The inputs may be one list."""
         return self._automatic._bind(flatten(inputs), device, params)
 
     def _bind_manual(
@@ -286,6 +302,7 @@ class FusionDefinition:
         return self._manual._bind(inputs, None, {0: params} if params else None, scheduler)
 
     def _as_problem(self, inputs: Sequence[object]) -> Problem:
+        """The whole fusion as one segment, at the sizes of these inputs."""
         call = describe_call(self._interface.arguments(inputs))
         fusion = concretize(self._interface.define(call).fusion, call.arguments)
         segments = single_segment(mark_approximations(fusion), keep_schedule=False)

@@ -1,4 +1,4 @@
-"""`fd.fec`: what runs a definition."""
+"""`fd.fec`: nvFuser's `FusionExecutorCache`, which plans and runs a definition."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ class ExecutorCache:
         return any(arguments in executor.plans for executor in self._executors.values())
 
     def get_cuda_kernel(self, inputs: Sequence[object], device: object = None) -> str:
-        """The source of each segment that has some."""
+        """The source of each segment's kernels, or a comment for a segment that has none."""
         segments = Executor.explain(*self._bind(inputs, device)).segments
         return "\n".join(
             each.source or f"// {', '.join(each.ops)}: {each.scheduler}, with no kernel\n"
@@ -42,7 +42,7 @@ class ExecutorCache:
     def get_scheduled_ir(
         self, inputs: Sequence[object], tensor_transforms: bool = False, device: object = None
     ) -> str:
-        """What `explain` prints, which has the loops in any case."""
+        """The text of `explain`, which shows the loops whatever `tensor_transforms` is."""
         return str(Executor.explain(*self._bind(inputs, device)))
 
     def _bind(
@@ -52,6 +52,10 @@ class ExecutorCache:
         params: SegmentParams | None = None,
         whole: str | None = None,
     ) -> tuple[Executor, Sequence[object]]:
+        """The executor for these settings, and the inputs as its arguments.
+
+        `whole` names a scheduler that is to take the fusion as one segment.
+        """
         key = whole if params is None and device is None else repr((params, device, whole))
         if key not in self._executors:
             if not self._interface.fusion.outputs:

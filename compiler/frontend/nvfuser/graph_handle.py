@@ -16,6 +16,8 @@ _EXAMPLE_SIZE = 64
 
 
 class Graph:
+    """nvFuser's `Fusion`: a view of a definition's inputs, outputs and values."""
+
     def __init__(self, script: Script, interface: Interface) -> None:
         self._script, self._interface = script, interface
 
@@ -36,7 +38,7 @@ class Graph:
         return str(self)
 
     def print_kernel(self) -> str:
-        """The one kernel of its manual schedule, with 64 for each size that is not declared."""
+        """The source of the manual schedule's kernel, with 64 for each size that is left open."""
         fusion, declared = self._interface.fusion, self._interface.declarations
         arguments = [
             declared[each].example(_EXAMPLE_SIZE) if each in declared else _EXAMPLE_SIZE

@@ -75,7 +75,7 @@ class TensorView(Val):
     def __repr__(self) -> str:
         return f"TensorView({self.dtype().value}, {format_shape(self._value.axes)})"
 
-    if not TYPE_CHECKING:  # which would then accept any name
+    if not TYPE_CHECKING:  # or a type checker would accept any name
 
         def __getattr__(self, name):
             no_attribute("TensorView", name)
@@ -119,7 +119,7 @@ class TensorView(Val):
         return self._value.loop.all_ids()
 
     def set_loop_domain(self, axes: Sequence[IterDomain]) -> None:
-        """Walk it in these loops, which may be another tensor's, or extra broadcasts."""
+        """Give it these loops, which may be another tensor's axes, or extra broadcasts."""
         borrow.set_loop_domain(self._script.fusion, self._value, list(axes))
 
     def broadcast(self, axis: int) -> TensorView:
@@ -169,11 +169,15 @@ class TensorView(Val):
     def set_allocation_domain(
         self, new_allocation_domain: Sequence[IterDomain], new_contiguity: bool = True
     ) -> None:
-        """Its order in memory, outermost first. It is dense, which suits either contiguity."""
+        """Set the order of its axes in memory, outermost first.
+
+        It is always stored densely, which suits either value of `new_contiguity`.
+        """
         scheduling.set_allocation_domain(self._value, new_allocation_domain)
         self._script.record_order(self._value)
 
     def _staged(self, tensor: Tensor, *hints: enum.Enum) -> TensorView:
+        """The handle of a tensor that a schedule added. It notes each hint that is ignored."""
         self._script.alias(tensor, self._value)
         unusual = (hint.name for hint in hints if hint.name not in ("set", "unspecified"))
         tensor.stand_ins = tuple(f"plain loads and stores stand in for {name}" for name in unusual)

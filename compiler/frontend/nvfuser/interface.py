@@ -20,23 +20,25 @@ _NESTED = frozenset((list, tuple))
 
 @dataclass(eq=False)
 class Interface:
+    """A definition's graph, with what its inputs must be and which outputs a call returns."""
+
     fusion: Fusion
     declarations: dict[Value, Declaration] = field(default_factory=dict)
     returned: list[int] = field(default_factory=list)  # the places of the outputs that a call gives
-    on_cpu: list[int] = field(default_factory=list)  # and of the inputs that are declared `is_cpu`
+    on_cpu: list[int] = field(default_factory=list)  # the places of the inputs declared `is_cpu`
 
     def as_it_stands(self) -> Interface:
-        """A copy, which further inputs and outputs do not reach."""
+        """A copy that later inputs and outputs of the definition do not change."""
         fusion = Fusion(list(self.fusion.inputs), list(self.fusion.outputs))
         return Interface(fusion, dict(self.declarations), list(self.returned), list(self.on_cpu))
 
     def structure(self) -> Hashable:
-        """Equal for definitions with the same graph, however their calls were spelled."""
+        """A key that is equal for definitions with the same graph, however they were spelled."""
         declared = tuple(repr(self.declarations.get(each)) for each in self.fusion.inputs)
         return structure(self.fusion), declared, tuple(self.returned), tuple(self.on_cpu)
 
     def arguments(self, inputs: Sequence[object], device: object = None) -> Sequence[object]:
-        """A call's inputs as one list, with its 0-d CPU tensors beside its other arrays."""
+        """A call's inputs as one list, with any `is_cpu` tensors moved to the call's GPU."""
         arguments = flatten(inputs)
         if not self.on_cpu or len(arguments) != len(self.fusion.inputs):
             return arguments
@@ -62,7 +64,7 @@ class Interface:
         return moved
 
     def define(self, call: Call) -> Definition:
-        """Checks that the call fits the inputs."""
+        """The `Definition` for a call, after checking the call against the declared inputs."""
         inputs, arguments = self.fusion.inputs, call.arguments
         if len(arguments) != len(inputs):
             raise InputError(f"the definition has {len(inputs)} inputs, but got {len(arguments)}")
@@ -83,6 +85,7 @@ class Interface:
 
 
 def flatten(inputs: Sequence[object]) -> Sequence[object]:
+    """The inputs as one list, with each inner list, such as a shape, spread out."""
     if not isinstance(inputs, (list, tuple)):
         raise ArgumentTypeError(f"inputs must be a list, not a {type(inputs).__name__}: write [x]")
     if _NESTED.isdisjoint(map(type, inputs)):

@@ -50,7 +50,7 @@ class LRUCache:
 
 
 class LruFusionCache:
-    """The same, as a decorator for a function that returns a `FusionDefinition`."""
+    """An `LRUCache`, as a decorator for a function that returns a `FusionDefinition`."""
 
     def __init__(self, max_fusions: int = 16384) -> None:
         self._cache = LRUCache(max_fusions)

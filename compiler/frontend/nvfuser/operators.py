@@ -21,7 +21,10 @@ from compiler.ir.ops.record import Pointwise
 
 
 class NvFuserOperators(Operators[Val]):
-    """Scalars keep their declared type, and arithmetic on narrow floats gives float32."""
+    """The ops with nvFuser's dtype rules.
+
+    Scalars keep their declared type, and arithmetic on narrow floats gives float32.
+    """
 
     _scalar_float = None
 
@@ -75,7 +78,7 @@ class NvFuserOperators(Operators[Val]):
             raise ShapeError("a slice needs 0 <= start <= end, but got {} and {}".format(*shown))
 
     def _suits(self, scalar: Val | Number, dtype: DataType) -> bool:
-        """A handle has a declared type, which must be of the same category."""
+        """Like the base's, but a handle's declared type must be of the tensor's own category."""
         if isinstance(scalar, Val):
             return scalar.dtype().category is dtype.category
         return super()._suits(scalar, dtype)
@@ -90,7 +93,10 @@ class NvFuserOperators(Operators[Val]):
         return tensor.rank > 0 or tensor.is_reduction
 
     def _converted(self, operand: Operand, dtype: DataType, is_compared: bool) -> Value:
-        """A result in float32 loses nothing of an integer operand."""
+        """Converts an operand straight to the type of the arithmetic, unless it is compared.
+
+        The result stays in float32, so an integer operand is not first rounded to a narrow float.
+        """
         return super()._converted(operand, dtype if is_compared else dtype.widened, is_compared)
 
     def _operand(self, argument: object) -> Operand:
@@ -109,6 +115,8 @@ class NvFuserOperators(Operators[Val]):
 
 
 class RecordedOperators:
+    """`fd.ops`, which passes each call to `NvFuserOperators` and writes it into the script."""
+
     def __init__(self, script: Script) -> None:
         self._script, self._operators = script, NvFuserOperators(script)
 
@@ -137,6 +145,8 @@ class RecordedOperators:
 
 
 class _RecordedFunction(Function):
+    """A generic's map or body, which is written into the script as a `def` when it is called."""
+
     def __init__(self, script: Script, function: Callable[..., object]) -> None:
         functools.update_wrapper(self, function, updated=())  # for its signature
         self._script, self._function = script, function

@@ -16,7 +16,7 @@ Input = tuple[Library, ArraySpec] | Number
 
 
 def described(arguments: Sequence[object]) -> list[Input]:
-    """All that a script needs of a call, which keeps no array alive."""
+    """A call's arguments, with a library and a spec for each array, so that none is kept alive."""
     inputs: list[Input] = []
     for argument in arguments:
         if kind := library_of(type(argument)):
@@ -50,7 +50,10 @@ def _is_exotic(dtype: DataType) -> bool:
 
 
 def _array(library: Library, spec: ArraySpec) -> str:
-    """With the same alignment too. Floats lie in [0, 1), and integers in [0, 10)."""
+    """An expression for a random array with the spec's sizes, strides and alignment.
+
+    Floats lie in [0, 1), and integers in [0, 10).
+    """
     (start, count), dtype, name = spec.room, spec.dtype, library.name
     top = {Category.BOOL: 2, Category.INTEGER: 10}.get(dtype.category)
     if isinstance(library, PyTorch):

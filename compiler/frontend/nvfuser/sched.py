@@ -40,7 +40,10 @@ class HeuristicParams(SimpleNamespace):
 
 
 class Sched:
-    """An empty `selected_tensors` means all of them. A `pos` counts leading loops: -1 is all."""
+    """nvFuser's scheduling calls that work on many tensors at once.
+
+    An empty `selected_tensors` means all of them. A `pos` counts leading loops, and -1 is all.
+    """
 
     def __init__(self, script: Script, as_problem: Callable[[Sequence[object]], Problem]) -> None:
         self._script, self._fusion, self._as_problem = script, script.fusion, as_problem
@@ -64,7 +67,10 @@ class Sched:
     def find_compatible_schedulers(
         self, fusion: Graph, inputs: Sequence[object]
     ) -> list[SchedulerType]:
-        """Of the three persistent ones, only that which fits the reduced axes is listed."""
+        """The schedulers that take the whole fusion as one segment.
+
+        Of nvFuser's three persistent ones, only the one that fits the reduced axes is listed.
+        """
         known = set(names())
         if isinstance(found := survey(self._as_problem(inputs)), Survey):
             side = "inner" if found.rows.is_inner else "outer"
@@ -75,6 +81,7 @@ class Sched:
     def compute_heuristics(
         self, fusion: Graph, scheduler_type: SchedulerType, inputs: Sequence[object]
     ) -> HeuristicParams:
+        """The parameters that a scheduler's rule gives for these inputs."""
         is_taken, reason = self.can_schedule(fusion, scheduler_type, inputs)
         if not is_taken:
             raise ScheduleError(f"{scheduler_type.name} declined: {reason}")
@@ -89,7 +96,7 @@ class Sched:
         *,
         heuristic_params: HeuristicParams | None = None,
     ) -> HeuristicParams:
-        """Have `manual_execute` use a scheduler, with these parameters or its rule's for inputs."""
+        """Have `manual_execute` use a scheduler, with the given parameters or else its rule's."""
         inputs = heuristic_params or inputs
         if not isinstance(inputs, HeuristicParams):
             inputs = self.compute_heuristics(fusion, scheduler_type, inputs)
@@ -142,7 +149,7 @@ class Sched:
         best_effort: bool = False,
         selected_tensors: Sequence[TensorView] = (),
     ) -> None:
-        """Share at most the reference's first `pos` loops: fewer if that would change a value."""
+        """Inline into the reference's first `pos` loops, or fewer if that would change a value."""
         reference = tensor_of(self._script, reference_tv)
         loops, selected = _leading(reference, pos), self._tensors(selected_tensors)
         scheduling.inline_at(self._fusion, reference, loops, selected)

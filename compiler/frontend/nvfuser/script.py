@@ -35,7 +35,7 @@ class Script:
         self._names: dict[Value, str] = {}
         self._staged: set[Value] = set()
         self._count = 0
-        self.depth = 0  # of the functions that are being written down
+        self.depth = 0  # how many nested functions are being written down
 
     def __str__(self) -> str:
         heading = "def nvfuser_fusion(fd : FusionDefinition) -> None :"
@@ -44,6 +44,7 @@ class Script:
     def record(
         self, call: str, args: Sequence[object], kwargs: Mapping[str, object], result: object = None
     ) -> None:
+        """Writes the line `result = fd.call(arguments)`, with a fresh name for each result."""
         arguments = [*map(self._spell, args), *(f"{k}={self._spell(v)}" for k, v in kwargs.items())]
         target = ""
         if isinstance(result, Sequence):
@@ -54,7 +55,7 @@ class Script:
 
     @contextmanager
     def function(self, function: Function, parameters: Sequence[Named]) -> Iterator[list[object]]:
-        """Calls in this block are a function's lines. Append its result to the list."""
+        """Writes the calls within this block as a `def`. Append its result to the yielded list."""
         names, start, results = dict(self._names), len(self._lines), list[object]()
         function.name, self._count = f"f{self._count}", self._count + 1
         self._write(f"def {function.name}({', '.join(map(self._name, parameters))}):")
@@ -69,12 +70,15 @@ class Script:
             self._names, self.depth = names, self.depth - 1
 
     def alias(self, staged: Value, original: Value) -> None:
-        """A schedule is not written down, so a tensor that one adds goes by its original's name."""
+        """Gives a tensor that a schedule adds its original's name, since no schedule is written."""
         self._names[staged] = self._names[original]
         self._staged.add(staged)
 
     def record_order(self, tensor: Tensor) -> None:
-        """Unlike the rest of a schedule, an allocation domain shows in an output's strides."""
+        """Writes down a tensor's allocation domain.
+
+        Unlike the rest of a schedule, that shows in an output's strides.
+        """
         if tensor.order and tensor in self._names and tensor not in self._staged:
             name = self._names[tensor]
             places = [tensor.logical.index(tensor.axes[place]) for place in tensor.order]

@@ -1,4 +1,4 @@
-"""`validate`: runs a definition, and holds its results to references or to the evaluator's."""
+"""`validate`: runs a definition, and compares its results with references or the evaluator's."""
 
 from __future__ import annotations
 
@@ -18,7 +18,10 @@ from compiler.runtime.executor import Executor
 def validated(
     executor: Executor, arguments: Sequence[object], references: Sequence[Array] | None
 ) -> list[Array]:
-    """A call's outputs, if they are right. The evaluator also checks what is updated in place."""
+    """Runs a call and returns its outputs, or raises a `ValidationError` if they are wrong.
+
+    Without `references`, the evaluator gives them, and inputs updated in place are checked too.
+    """
     fusion, finish, inputs, results = executor.run_for_checking(arguments)
     outputs = list(finish(results))
     if references is None:

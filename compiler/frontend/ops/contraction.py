@@ -31,7 +31,7 @@ class ContractionOps(ReductionOps[Handle]):
         iterator_types: Sequence[str],
         body: Callable[..., object],
     ) -> Handle:
-        """MLIR's `linalg.generic`: `out` gives the initial values, and is left as it is."""
+        """MLIR's `linalg.generic`. `out` gives the initial values, and is not written to."""
         _check_generic(ins, indexing_maps, iterator_types)
         operands = [self._stored("generic", each) for each in (*ins, out)]
         loops = tuple(Scalar(DataType.Int) for _ in iterator_types)
@@ -56,6 +56,8 @@ class ContractionOps(ReductionOps[Handle]):
             (*elements, *parameters.values()),
             instantiate(result, parameters),
         )
+        # It stays one node until its sizes are known. Its indices can then be checked, and one
+        # matcher finds the matmuls among generics, einsums and sums of products.
         return self._result(apply_generic(generic, [*operands, *captured]))
 
     def einsum(self, equation: str, *operands: Handle | Sequence[Handle]) -> Handle:
@@ -105,7 +107,7 @@ class ContractionOps(ReductionOps[Handle]):
         return cast(result.value, dtype)
 
     def _alone(self, operand: Handle, labels: Labels, uses: Counter[str]) -> tuple[Handle, Labels]:
-        """An einsum's operand, with its diagonals taken and the axes that only it has summed."""
+        """Takes an einsum operand's diagonals, and sums the axes that only it has."""
         if (distinct := tuple(dict.fromkeys(labels))) != labels:
             axes = self._tensor("einsum", operand).axes
             for label, axis in zip(labels, axes, strict=True):
@@ -167,7 +169,7 @@ def _check_arity(role: str, function: Callable[..., object], count: int, each: s
 
 
 def _index(index: Scalar, loops: Sequence[Scalar]) -> Scalar:
-    """The same index, with constants for all that does not depend on a loop."""
+    """Checks an index of a generic's map, and folds all that depends on no loop to constants."""
     if index.dtype is not DataType.Int:
         raise DTypeError(f"an index in generic's maps must be an int, not {index.dtype.value}")
     fixed = _captured_by(index, loops)

@@ -100,7 +100,7 @@ class CreationOps(MovementOps[Handle]):
     def _normal(
         self, mean: object, std: object, shape: list[Amount], stream: list[Value], dtype: DataType
     ) -> Handle:
-        """Box and Muller's transform."""
+        """Normal random numbers, by the Box-Muller transform."""
         self._require_order("0", 0, std, "normal's std")
         first, second = _draws(2, shape, stream, dtype)
         centre, spread, one, minus_two, turn = (
@@ -119,6 +119,7 @@ class CreationOps(MovementOps[Handle]):
             raise ProgramError(f"{high_name} is {higher}, which is below {lower}")
 
     def _stream(self, seed: object, offset: object) -> list[Value]:
+        """The operands of a `philox` op: the user's seed and offset, or none."""
         if (seed is None) != (offset is None):
             raise ProgramError("give both rng_seed and rng_offset, or neither")
         given = [self._scalar("a seed or an offset", n) for n in (seed, offset) if n is not None]
@@ -133,7 +134,7 @@ class CreationOps(MovementOps[Handle]):
 
 
 def _draws(count: int, shape: list[Amount], stream: list[Value], dtype: DataType) -> list[Value]:
-    """Independent tensors in [0, 1). A float32 has 24 random bits, and a float64 has 48."""
+    """Independent tensors, uniform in [0, 1). A float32 has 24 random bits, and a float64 48."""
     if not dtype.is_floating:
         raise DTypeError(f"a random op makes floats, not {dtype.value}")
     total = count * (2 if dtype is DataType.Double else 1)

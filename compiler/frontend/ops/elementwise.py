@@ -24,11 +24,11 @@ Handle = TypeVar("Handle")
 
 @dataclass(frozen=True)
 class Operand:
-    """A value, and the type that the user sees. A half-precision one may be held in float32."""
+    """A value, and the dtype that the user sees. A narrow float may be held in float32."""
 
     value: Value
     dtype: DataType
-    rounded: Value  # as it would be stored
+    rounded: Value  # the value cast to `dtype`, as it would be stored
 
     @staticmethod
     def of(value: Value, dtype: DataType | None = None) -> Operand:
@@ -41,11 +41,15 @@ class Operand:
 
 
 def accumulated_type(dtype: DataType) -> DataType:
-    """A sum soon outgrows an 8-bit float, so it is rounded to one only where it is stored."""
+    """The type that a sum of `dtype` is kept in: float32 for an 8-bit float, and else the same.
+
+    A sum soon outgrows an 8-bit float, so it is rounded to one only where it is stored.
+    """
     return dtype.widened if dtype.is_float8 else dtype
 
 
 def number_operand(number: object) -> Operand | None:
+    """A Python or NumPy number as a constant operand, or None for anything else."""
     if isinstance(number, np.generic):
         number = number.item()
     if not isinstance(number, Number):
@@ -56,9 +60,14 @@ def number_operand(number: object) -> Operand | None:
 
 
 class ElementwiseOps(ABC, Generic[Handle]):
-    """Every row of the pointwise table is a method too, with positional operands."""
+    """The base of both frontends' ops, generic in the `Handle` that a user computes with.
 
-    _scalar_float: DataType | None  # what a floating scalar makes of an integer tensor
+    Every row of the pointwise table is a method too, with positional operands.
+    """
+
+    # The type that a floating scalar counts as beside a tensor, which decides what it promotes an
+    # integer tensor to. With None, the scalar keeps its own type.
+    _scalar_float: DataType | None
     _holds_sums_wide = False  # whether reductions and scans have an `accumulated_type` too
 
     @abstractmethod
@@ -69,7 +78,10 @@ class ElementwiseOps(ABC, Generic[Handle]):
 
     @abstractmethod
     def _narrow_result(self, value: Value, dtype: DataType, keeps_type: bool) -> Operand:
-        """What becomes of a float32 result whose operands were of the narrow type `dtype`."""
+        """The operand for a float32 result whose inputs were of the narrow type `dtype`.
+
+        `keeps_type` says that the op returns the narrow type even under nvFuser's rules.
+        """
 
     def __getattr__(self, name: str) -> Callable[..., Handle]:
         if name not in POINTWISE:
@@ -147,6 +159,7 @@ class ElementwiseOps(ABC, Generic[Handle]):
         return value
 
     def _stored(self, name: str, argument: object) -> Tensor:
+        """A tensor argument as it would be stored, rounded to the dtype that the user sees."""
         self._tensor(name, argument)
         rounded = self._operand(argument).rounded
         assert isinstance(rounded, Tensor)
@@ -164,6 +177,7 @@ class ElementwiseOps(ABC, Generic[Handle]):
         return self._handle(Operand.of(operations.cast(total, accumulated_type(dtype)), dtype))
 
     def _pointwise(self, row: Pointwise, *arguments: object) -> Handle:
+        """Applies a row of the pointwise table, with type promotion and the casts that it needs."""
         if len(arguments) != row.arity:
             raise ArgumentTypeError(
                 f"{row.name} takes {row.arity} operands, but got {len(arguments)}"
@@ -176,7 +190,7 @@ class ElementwiseOps(ABC, Generic[Handle]):
 
         default_float = DataType.Float if has_tensor else DataType.Double
         dtype = operand_type(row, self._promote(operands, has_tensor), default_float)
-        if row.name == "segment_set":  # what is stored should be no wider than it looks
+        if row.name == "segment_set":  # it is stored in the user's dtype, and not in float32
             return self._result(operations.apply(row.name, [operands[0].rounded], dtype))
         is_predicate = row.typing is Typing.PREDICATE
         if row.name in ("minimum", "maximum", "where"):
@@ -203,10 +217,11 @@ class ElementwiseOps(ABC, Generic[Handle]):
         return promote(ranked, zero_d, scalars)
 
     def _is_ranked(self, tensor: Tensor) -> bool:
+        """Whether a tensor is in the strongest tier of promotion, above 0-d tensors."""
         return tensor.rank > 0
 
     def _converted(self, operand: Operand, dtype: DataType, is_compared: bool) -> Value:
-        """An operand as a `dtype`, held in the type that arithmetic on `dtype` is done in."""
+        """An operand converted to `dtype`, and held in the type that its arithmetic is done in."""
         value = operand.value
         # `half * 0.1` multiplies by the float32 0.1, but `half == 0.1` compares two halves.
         is_exact = operand.dtype is dtype or operand.dtype.itemsize == 1
@@ -218,6 +233,7 @@ class ElementwiseOps(ABC, Generic[Handle]):
 
 
 def _refuse_wrapping(name: str, operands: Sequence[Operand], dtype: DataType) -> None:
+    """Raises if a constant operand does not fit in the integer type `dtype`."""
     if dtype.category is not Category.INTEGER:
         return
     limits = np.iinfo(dtype.value)

@@ -15,7 +15,7 @@ _TERM = re.compile(r"([a-zA-Z]*)(\.\.\.)?([a-zA-Z]*)")
 
 
 def parse_equation(equation: str, ranks: Sequence[int]) -> tuple[list[Labels], Labels]:
-    """A label for each axis of each operand, and of the output. Those under `...` are numbered."""
+    """A label for each axis of each operand, and of the output. Axes under `...` are numbered."""
     if not isinstance(equation, str):
         raise TypeError(f"einsum takes its equation first, as a string, not {equation!r}")
     left, arrow, right = "".join(equation.split()).partition("->")
@@ -50,5 +50,5 @@ def _split(term: str, equation: str) -> tuple[str, str, str]:
 
 
 def _hidden(count: int) -> Labels:
-    """They count from the end, as broadcasting does."""
+    """The labels of the axes under a `...`, which count from the end, as broadcasting does."""
     return tuple(f"...[{place}]" for place in range(-count, 0))

@@ -165,7 +165,7 @@ class MovementOps(ElementwiseOps[Handle]):
         return self.take_along_axis(arg, index, place)
 
     def _take(self, arg: Handle, index: Handle, dim: int) -> Handle:
-        """The index's axes take the place of axis `dim`."""
+        """Indexes one axis by a tensor of any rank, whose axes take the place of axis `dim`."""
         rank, count = (self._tensor("indexing", each).rank for each in (arg, index))
         if count == 0:
             return self.squeeze(self.index_select(arg, index, dim), [dim])
@@ -201,7 +201,10 @@ class MovementOps(ElementwiseOps[Handle]):
     def _move(
         self, name: str, arg: Handle, dims: Sequence[int] = (), amounts: Sequence[Amount] = ()
     ) -> Handle:
-        """The rounded value moves too, so that a view of a stored tensor shares its memory."""
+        """Applies a movement op to a tensor.
+
+        The rounded value moves too, so that a view of a stored tensor shares its memory.
+        """
         operand = self._operand(arg)
         value = apply_to_tensors(
             name, [self._tensor(name, arg)], operand.value.dtype, dims, amounts
@@ -218,6 +221,7 @@ class MovementOps(ElementwiseOps[Handle]):
         return value
 
     def _fill(self, role: str, argument: object, dtype: DataType) -> Scalar:
+        """A scalar to fill a tensor of `dtype` with. A constant must fit in an integer dtype."""
         scalar = self._scalar(role, argument)
         if dtype.category is Category.INTEGER and scalar.constant is not None:
             highest = np.iinfo(dtype.value).max
@@ -226,7 +230,7 @@ class MovementOps(ElementwiseOps[Handle]):
         return scalar
 
     def _suits(self, scalar: Handle | Number, dtype: DataType) -> bool:
-        """Whether it may stand among the elements of such a tensor."""
+        """Whether a scalar may be an element of a tensor of `dtype`, by their categories."""
         return self._operand(scalar).dtype.category <= dtype.category
 
     def _amounts(self, numbers: object) -> list[Amount]:
@@ -235,6 +239,7 @@ class MovementOps(ElementwiseOps[Handle]):
         return list(map(self._amount, numbers))
 
     def _amount(self, number: object) -> Amount:
+        """A size, a bound or a width: an int if it is constant, and else an int64 scalar."""
         if isinstance(number, bool | float | complex | str | None):
             raise ArgumentTypeError(f"a size, a bound or a width must be an int, not {number!r}")
         scalar = cast(self._scalar("a size, a bound or a width", number), DataType.Int)
@@ -243,7 +248,7 @@ class MovementOps(ElementwiseOps[Handle]):
 
 
 def spread(arguments: Sequence[T | Sequence[T]]) -> list[T]:
-    """`f(2, 3)` and `f((2, 3))` mean the same."""
+    """The arguments with each sequence unpacked, so that `f(2, 3)` and `f((2, 3))` are alike."""
     return [x for each in arguments for x in (each if isinstance(each, Sequence) else [each])]
 
 

@@ -22,7 +22,11 @@ class Operators(ContractionOps[Handle], OrderingOps[Handle]):
         scale_grad_by_freq: Handle | bool | None = None,
         sparse: Handle | bool | None = None,
     ) -> Handle:
-        """Of the options, only `max_norm` and `norm_type` change a value. `weight` stays as is."""
+        """Looks up the rows of `weight` that `input` names.
+
+        Of the options, only `max_norm` and `norm_type` change a value. Unlike in PyTorch,
+        `max_norm` never writes to `weight`.
+        """
         rank, table_rank = (self._tensor("embedding_fwd", each).rank for each in (input, weight))
         if rank < 1 or table_rank != 2:
             raise ShapeError(
@@ -39,7 +43,10 @@ class Operators(ContractionOps[Handle], OrderingOps[Handle]):
         return self.cast(self.mul(wide, scale), dtype)
 
     def _norm(self, sizes: Handle, power: Handle | Number) -> Handle:
-        """Along the last axis. Three powers are limits, which the formula does not give."""
+        """The p-norm of absolute values, along the last axis.
+
+        The powers 0, inf and -inf are limits, which the general formula does not give.
+        """
         limits: dict[Number | None, Handle] = {
             math.inf: self.max(sizes, -1, True),
             -math.inf: self.min(sizes, -1, True),

@@ -36,7 +36,7 @@ class OrderingOps(CreationOps[Handle]):
     def argsort(
         self, arg: Handle, dim: int, descending: bool = False, stable: bool = False
     ) -> Handle:
-        """It is always stable."""
+        """The positions that sort a tensor along `dim`. The sort is stable whatever `stable` is."""
         if self._tensor("argsort", arg).rank == 0:
             return self.squeeze(self.argsort(self.broadcast(arg, [True]), dim), [0])
         return self._positions("argsort", arg, dim, [int(bool(descending))])
@@ -49,7 +49,10 @@ class OrderingOps(CreationOps[Handle]):
         largest: bool = True,
         sorted: bool = False,
     ) -> tuple[Handle, Handle]:
-        """The values and their positions, which are always sorted, with ties in order."""
+        """The `k` largest or smallest values, and their positions.
+
+        They are always sorted, and ties keep their order.
+        """
         if self._tensor("topk", arg).rank == 0:
             values, places = self.topk(self.broadcast(arg, [True]), k, dim)
             return self.squeeze(values, [0]), self.squeeze(places, [0])
@@ -57,7 +60,12 @@ class OrderingOps(CreationOps[Handle]):
         return self.gather(arg, places, dim), places
 
     def scatter(self, arg: Handle, index: Handle, src: Handle | Number, dim: int) -> Handle:
-        """The library finds which write to each place is the last, and a gather does the rest."""
+        """A copy of `arg`, with `src` written at the positions that `index` gives along `dim`.
+
+        The array library only finds the last write to each place, and a gather moves the data. So
+        the result is the same on every run and for every dtype, and the library sees only indices
+        that a kernel has checked.
+        """
         rank, dtype = self._tensor("scatter", arg).rank, self._operand(arg).dtype
         has_source = self._operand(src).is_tensor
         ranks = [self._tensor("scatter", each).rank for each in (arg, index, src)[: 2 + has_source]]
@@ -73,7 +81,7 @@ class OrderingOps(CreationOps[Handle]):
         dim = position(dim, rank)
         sizes = [*self._sizes_of(arg), *(self._sizes_of(src) if has_source else ())]
         writes = self._last_writes(index, dim, sizes)
-        rest: list[Size[Handle]] = []  # of the target, where the index is smaller
+        rest: list[Size[Handle]] = []  # pad widths, from the index's shape to the target's
         for axis in reversed(range(rank)):
             rest += 0, 0 if axis == dim else self.sub(self.size(arg, axis), self.size(index, axis))
         if has_source:
@@ -115,9 +123,12 @@ class OrderingOps(CreationOps[Handle]):
         return self._handle(Operand.of(cast(scanned, held), dtype))
 
     def _positions(self, name: str, arg: Handle, dim: int, amounts: Sequence[Amount]) -> Handle:
+        """The positions that sort a tensor, by the array library's `argsort`."""
         tensor = self._stored(name, arg)
         keys = _sortable(name, tensor)
-        if keys.dtype.is_floating:  # a GPU's radix sort sees the sign bit of a NaN, and may of a 0
+        # A GPU's radix sort sees the sign bit of a NaN, and may see that of a zero, so both are
+        # made canonical.
+        if keys.dtype.is_floating:
             wide = cast(keys, keys.dtype.widened)
             wide = compute("add", wide, cast(constant(0.0), wide.dtype))
             is_nan = apply("isnan", [wide], DataType.Bool)
@@ -127,7 +138,7 @@ class OrderingOps(CreationOps[Handle]):
         return self._result(apply("argsort", [keys], DataType.Int, dims, amounts))
 
     def _last_writes(self, index: Handle, dim: int, sizes: Sequence[Amount]) -> Handle:
-        """For each place, the number from 1 of the last index that names it, or else 0."""
+        """For each place along `dim`, 1 + the position of the last index that names it, or 0."""
         self._indices("scatter", index)
         size = sizes[dim]
         length = size if isinstance(size, int) else self._result(size)
@@ -138,13 +149,13 @@ class OrderingOps(CreationOps[Handle]):
         return self._result(apply("scatter_max", operands, DataType.Int32, [dim], sizes))
 
     def _counting(self, arg: Handle, dim: int) -> Handle:
-        """The positions along one of its axes, which broadcast along the later ones."""
+        """The positions along one of a tensor's axes, which broadcast along its later axes."""
         sizes = self._sizes_of(arg)[dim:]
         return self._result(iota_along(sizes[0], 0, len(sizes)))
 
 
 def _sortable(name: str, value: Value) -> Value:
-    """In the same order, and of a type that every library can compare."""
+    """Keys that are in the same order as the values, of a type that every library can compare."""
     require_order(name, value.dtype)
     if value.dtype is DataType.UInt64:
         return compute("bitwise_xor", cast(value, DataType.Int), constant(-(2**63)))

@@ -27,7 +27,10 @@ def promote_pair(first: DataType, second: DataType) -> DataType:
 
 
 def promote(*tiers: Sequence[DataType]) -> DataType:
-    """Tiers come strongest first, and a weaker one counts only if its category is higher."""
+    """The common dtype of several tiers of operands, such as tensors, 0-d tensors and scalars.
+
+    Tiers come strongest first, and a weaker one counts only if its category is higher.
+    """
     promoted = [functools.reduce(promote_pair, tier) for tier in tiers if tier]
     highest = max(promoted, key=_CATEGORY)
     if highest.is_complex:  # it takes the width of a stronger float

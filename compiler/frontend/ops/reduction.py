@@ -104,7 +104,7 @@ class ReductionOps(MovementOps[Handle]):
         total = _reduce("sum", powers, dims)
         if self._operand(x).dtype.itemsize > 2:
             shares = compute("truediv", powers, _kept(total, dims))
-        else:  # one more rounding does not show, and the sum is at least 1
+        else:  # a reciprocal's extra rounding does not show, and the sum is at least 1
             shares = compute("mul", powers, _kept(compute("reciprocal", total), dims))
         if self._tensor("softmax", x).rank == 0:
             shares = apply("squeeze", [shares], shares.dtype, dims)
@@ -139,6 +139,7 @@ class ReductionOps(MovementOps[Handle]):
     def _moments(
         self, name: str, arg: Handle, dims: Dims, correction: float, keepdim: bool
     ) -> tuple[Handle, Handle]:
+        """The variance and the mean."""
         if isinstance(correction, bool) or not isinstance(correction, int | float):
             raise ArgumentTypeError(f"correction must be a number, not {correction!r}")
         if not correction >= 0:
@@ -180,9 +181,11 @@ class ReductionOps(MovementOps[Handle]):
 
 
 def _spread(name: str, tensor: Tensor, dims: Dims) -> tuple[Value, Tensor, Value]:
-    """The sum of the squared deviations, the mean and the count.
+    """The sum of the squared deviations from the mean, the mean and the count.
 
-    The second of two passes also sums the deviations, which takes out the mean's own error.
+    It takes two passes. The second also sums the deviations, which cancels the mean's own rounding
+    error. Both passes scale their terms by powers of two, which is exact, so that neither the sum
+    of the values nor the square of that rounding error can overflow.
     """
     if tensor.dtype.is_complex:
         parts = (apply_to_tensors(each, [tensor], tensor.dtype.real) for each in ("cast", "imag"))
@@ -213,7 +216,7 @@ def _spread(name: str, tensor: Tensor, dims: Dims) -> tuple[Value, Tensor, Value
 
 
 def _with_axes(name: str, tensor: Tensor, dims: Dims) -> tuple[Tensor, list[int]]:
-    """The tensor and the axes to reduce. One that has no axes is given one."""
+    """The tensor and the axes to reduce. A 0-d tensor is given one axis."""
     if tensor.rank == 0:
         tensor = apply_to_tensors("broadcast", [tensor], tensor.dtype, [0])
         dims = dims or None
@@ -232,4 +235,5 @@ def _reduce(name: str, value: Value, axes: Sequence[int]) -> Value:
 
 
 def _kept(value: Value, axes: Sequence[int]) -> Value:
+    """A reduction's result with its axes put back as broadcasts, as by `keepdim`."""
     return apply("broadcast", [value], value.dtype, axes)

@@ -26,7 +26,10 @@ def backend(
     mode: str | None = None,
     options: Mapping[str, object] | None = None,
 ) -> Callable[..., object]:
-    """With `options={"strict": True}`, a fusion that fails to build raises its error."""
+    """Compiles one of Dynamo's graphs.
+
+    PyTorch runs any fusion that fails to build. With `options={"strict": True}`, that is an error.
+    """
     others = dict(options or {})
     strict = others.pop("strict", False)
     if others or not isinstance(strict, bool):

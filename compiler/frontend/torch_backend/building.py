@@ -26,7 +26,7 @@ _warned: set[str] = set()
 
 @dataclass(eq=False)
 class Planned:
-    """How all the regions that are equal to one run: by a plan, or after a failure by PyTorch."""
+    """How a region and all its equals run: by a plan, or after a failure by PyTorch."""
 
     region: Region
     lowered: Lowered | None = None
@@ -44,7 +44,11 @@ class RegionPlanner:
         self._known: dict[Hashable, Planned] = {}
 
     def plan(self, regions: Sequence[Region], loader: Loader) -> dict[Region, Planned]:
-        """A model's layers give equal regions, so this takes time for each kind of layer only."""
+        """Plans each region, and starts to build its kernels.
+
+        Equal regions share a plan. A model's layers give equal ones, so the time grows with the
+        kinds of layer and not with their number.
+        """
         allows_tf32, found, new = self.library.allows_tf32(), {}, []
         for region in regions:
             if (planned := self._known.get(key := (key_of(region), allows_tf32))) is None:
@@ -53,7 +57,8 @@ class RegionPlanner:
                 remember(self._known, key, planned)
                 new.append(planned)
             found[region] = planned
-        # Only now, so that each region of the first call gets the kernel that suits it best.
+        # Plans are adopted only after all are made, so that each region of the first call gets the
+        # kernel that suits it best, and not that of an earlier region of its family.
         for planned in new:
             if planned.plan:
                 self._planner.adopt(planned.plan, _family(planned.region))
@@ -65,13 +70,17 @@ class RegionPlanner:
         lowered, family = lower(planned.region, self._device), _family(planned.region)
         call = Call(self.library, lowered.arguments, allows_tf32)
         plan = self._planner.plan(lowered.fusion, call, family, params={})
-        # The memory planner may yet change the others, once it sees the whole graph.
+        # A kernel that may overwrite an input waits, since planning the whole graph's memory may
+        # still change it.
         loader.start(kernel for kernel in plan.assembled.kernels if not kernel.may_overwrite)
         planned.lowered, planned.plan = lowered, plan
 
     @contextmanager
     def standing_in(self, planned: Planned) -> Iterator[None]:
-        """Around the planning or the build of a region. If that fails, PyTorch will run it."""
+        """Hands a region to PyTorch if its planning or build fails within this block.
+
+        In strict mode it raises a `BuildError` instead.
+        """
         try:
             yield
         except Exception as error:  # a fault of ours too, which should not stop a user's model
@@ -95,6 +104,7 @@ def _hand_to_pytorch(planned: Planned, cause: str, script: str) -> None:
 
 
 def _family(region: Region) -> Hashable:
+    """A key that is equal for regions with the same ops and input dtypes, at any sizes."""
     dtypes = (each.eager and each.eager.dtype for each in region.inputs)
     return *(call.op for call in region.calls), *dtypes
 

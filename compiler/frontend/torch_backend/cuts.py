@@ -1,4 +1,4 @@
-"""Where a region's fusion should be cut, since its kernels would else repeat much work."""
+"""Finds where to cut a region's fusion, whose kernels would otherwise repeat much work."""
 
 from __future__ import annotations
 
@@ -13,8 +13,8 @@ from compiler.heuristics.schedulers.pointwise import LARGE
 
 aten = torch.ops.aten
 
-_REUSES = 8  # of each element of a stored table
-_LONG = 24  # calls, which are too many for each of a normalization's passes
+_REUSES = 8  # a stored result is a table if the largest tensor is this many times its size
+_LONG = 24  # more calls than this are too many to repeat in each pass of a normalization
 _SUMMING = (Kind.REDUCTION, Kind.NORMALIZATION, Kind.MATMUL)
 _MOVES = (aten.constant_pad_nd.default, aten.clone.default)
 
@@ -28,13 +28,16 @@ def set_apart(region: Region) -> set[Var | Call]:
 
 
 def _tables(region: Region, largest: int) -> Iterator[Var]:
-    """Such as RoPE's cosines, which are stored for later layers in any case."""
+    """Small outputs that a much larger elementwise kernel would compute again and again.
+
+    RoPE's cosines are one. They are stored for later layers in any case.
+    """
     if {call.kind for call in region.calls}.isdisjoint(_SUMMING):
         yield from (var for var in region.outputs if largest >= _REUSES * var.size)
 
 
 def _windowed(region: Region) -> Iterator[Var]:
-    """What a pool's windows read, each element several times over."""
+    """Computed tensors that a pool's overlapping windows read, each element several times."""
     read = {each for call in region.calls if call.kind is not Kind.VIEW for each in call.operands}
     reads: Counter[Var] = Counter()
     for call in region.calls:
@@ -48,7 +51,11 @@ def _windowed(region: Region) -> Iterator[Var]:
 
 
 def _before_normalizations(region: Region) -> Iterator[Var | Call]:
-    """With its channels last, a BatchNorm reads all that its operands come from twice."""
+    """The operands that cost too much to compute in each pass of a normalization.
+
+    It also yields each channels-last BatchNorm backward whose gradient comes from over two
+    full-size inputs, since it would read all of those twice.
+    """
     before: dict[Var, set[Call]] = {}
     for call in region.calls:
         sources = [before.get(each, set()) for each in call.operands]

@@ -1,6 +1,10 @@
-"""The ops that the trace breaks into others, all of which are in the table.
+"""The ATen ops that are decomposed while tracing, into ops that are all in `table.py`.
 
 An op that would leave pieces for PyTorch is not listed, since its own kernel is then faster.
+
+A decomposition is traced again in every layer, which is slow, so LayerNorm, BatchNorm and softmax
+have rows in the table instead. Log-softmax and max pooling are decomposed, since they tend to occur
+once in a model, and the partitioner saves far less for the backward pass when it sees their pieces.
 """
 
 from __future__ import annotations
@@ -17,6 +21,7 @@ from compiler.frontend.torch_backend.table import TABLE, overloads
 
 aten = torch.ops.aten
 
+# The ops that take PyTorch's own decompositions.
 _BY_PYTORCH = """
     _fused_rms_norm _fused_rms_norm_backward _log_softmax _log_softmax_backward_data _prelu_kernel
     _prelu_kernel_backward _safe_softmax binary_cross_entropy binary_cross_entropy_backward
@@ -28,6 +33,7 @@ _BY_PYTORCH = """
     nll_loss_forward rad2deg smooth_l1_loss smooth_l1_loss_backward softplus softplus_backward
     softshrink stack std.correction std_mean.correction threshold_backward tril triu xlogy
 """
+# The `_foreach_` ops, which become one op for each tensor: `torch`'s, unless `_ON_ONE` has it.
 _FOR_EACH = """
     abs add addcdiv.Scalar addcdiv.ScalarList addcmul.Scalar addcmul.ScalarList clamp_max clamp_min
     copy div exp lerp log maximum minimum mul neg norm pow reciprocal rsqrt sigmoid sign sqrt sub
@@ -41,11 +47,12 @@ _ON_ONE: dict[str, Callable[..., Argument]] = {
     "norm": torch.linalg.vector_norm,
 }
 _SOFTMAX_GRADIENTS = (aten._softmax_backward_data.default, aten._log_softmax_backward_data.default)
-_MEAN = 1  # of ATen's ways to reduce a loss
+_MEAN = 1  # ATen's code for a loss with reduction="mean"
 
 
 @functools.cache
 def decompositions() -> dict[object, Callable[..., Argument]]:
+    """The table of decompositions that AOTAutograd traces with, by overload."""
     theirs = get_decompositions([op for name in _BY_PYTORCH.split() for op in overloads(name)])
     for name in _FOR_EACH.split():
         own = name.partition(".")[0]
@@ -67,6 +74,7 @@ def decomposed_names() -> frozenset[str]:
 
 
 def _for_each(function: Callable[..., Argument], *args: Argument, **kwargs: Argument) -> Argument:
+    """A `_foreach_` op, as a call of `function` for each tensor of its lists."""
     length = next(len(each) for each in args if isinstance(each, list | tuple))
     columns = (each if isinstance(each, list | tuple) else [each] * length for each in args)
     return [function(*row, **kwargs) for row in zip(*columns, strict=True)]
@@ -81,7 +89,7 @@ def _nll_loss_backward(
     ignored: int,
     total_weight: torch.Tensor,
 ) -> torch.Tensor:
-    """With a comparison, where PyTorch's has a scatter."""
+    """The gradient of `nll_loss`, by a comparison where PyTorch's decomposition has a scatter."""
     is_counted = target != ignored
     grad = -(grad / total_weight if reduction == _MEAN else grad)
     if weight is not None:
@@ -94,14 +102,20 @@ def _nll_loss_backward(
 
 
 def _without_running_statistics(*args: Argument) -> Argument:
-    """Training does not read them, so the forward pass need not save them."""
+    """BatchNorm's backward op in training, without the running statistics among its operands.
+
+    It does not read them, so the forward pass need not save them.
+    """
     if not args[7] or args[3] is None:
         return NotImplemented
     return aten.native_batch_norm_backward(*args[:3], None, None, *args[5:])
 
 
 def _with_its_real_dtype(op: Argument, decomposition: Argument) -> Callable[..., Argument]:
-    """The fake kernel gives `input_dtype`. The real one does so only from float32 to float16."""
+    """Wraps a softmax gradient, so that the trace gives it the dtype that the real kernel does.
+
+    The fake kernel always gives `input_dtype`. The real one does so only from float32 to float16.
+    """
 
     def gradient(grad: torch.Tensor, output: torch.Tensor, dim: int, dtype: object) -> Argument:
         if dtype != grad.dtype and (grad.dtype, dtype) != (torch.float32, torch.float16):

@@ -35,6 +35,7 @@ def wide(x: Traced) -> Traced:
 
 
 def narrowed(x: Traced, dtype: object) -> Traced:
+    """Gives `x` a 16-bit dtype, but leaves its value in float32 until it is stored."""
     return ops._handle(ops._narrow_result(x._operand.value, as_dtype(dtype), keeps_type=True))
 
 
@@ -43,12 +44,12 @@ def sizes(x: Traced) -> list[int]:
 
 
 def count(x: Traced, dims: Sequence[int] | None) -> int:
-    """As a run-time number, so that other sizes share the kernel."""
+    """The number of elements along `dims`, as a run-time number, so that sizes share a kernel."""
     return Dynamic(math.prod(sizes(x) if dims is None else (sizes(x)[dim] for dim in dims)))
 
 
 def plus(a: Operand, sign: Callable[..., Traced], alpha: Operand, *factors: Operand) -> Traced:
-    """`a + alpha * b * c`, or with a minus. All of it is in the result's type."""
+    """`sign(a, alpha * b * c)`, where `sign` adds or subtracts, computed in the result's type."""
     if type(alpha) not in (bool, int, float) or alpha != 1:
         factors = (factors[0], alpha, *factors[1:])
     if len(factors) > 1:
@@ -58,6 +59,7 @@ def plus(a: Operand, sign: Callable[..., Traced], alpha: Operand, *factors: Oper
 
 
 def alike(*operands: Operand) -> list[Operand]:
+    """The operands, with each traced one of another dtype cast for arithmetic in the common one."""
     dtype = ops._promote(list(map(ops._operand, operands)), has_tensor=True)
     is_other = (isinstance(each, Traced) and each.dtype is not dtype for each in operands)
     pairs = zip(operands, is_other, strict=True)
@@ -70,7 +72,7 @@ def add_quotient(x: Traced, a: Traced, b: Traced, value: Operand = 1) -> Traced:
 
 
 def rest(name: str) -> Callable[[Operand, Operand], Traced]:
-    """A number is first rounded to a 16-bit tensor's type."""
+    """The formula for `fmod` or `remainder`, which rounds a number to a 16-bit tensor's type."""
 
     def compute(a: Operand, b: Operand) -> Traced:
         dtype = ops._promote([ops._operand(a), ops._operand(b)], has_tensor=True)
@@ -94,7 +96,7 @@ def divide(a: Operand, b: Operand, rounding_mode: str | None = None) -> Traced:
 
 
 def power(a: Operand, b: Operand) -> Traced:
-    """Small whole powers are products, as in PyTorch."""
+    """`a ** b`. Small whole powers are repeated multiplications, as in PyTorch."""
     if isinstance(a, Traced) and type(b) in (int, float) and b in (1, 2, 3):
         return a if b == 1 else a * a if b == 2 else a * a * a
     return ops.pow(a, b)
@@ -128,7 +130,7 @@ def dropout(
 
 
 def axes(x: Traced, dims: Dims) -> list[int] | None:
-    """To ATen, no axes mean all of them."""
+    """ATen's `dim` argument as a list, or None for all axes, which an empty list means to ATen."""
     return None if not x.ndim else [dims] if isinstance(dims, int) else list(dims or ()) or None
 
 
@@ -141,6 +143,7 @@ def reduction(name: str) -> Callable[..., Traced]:
 
 
 def truth(name: str) -> Callable[..., Traced]:
+    """The formula for `any`, as a "max" of bools, or for `all`, as a "min"."""
     return lambda x, dim=None, keepdim=False: (
         x.to(DataType.Bool)
         if dim == []
@@ -160,6 +163,7 @@ def moments(
 
 
 def extreme(name: str) -> Callable[..., tuple[Traced, Traced]]:
+    """The formula for `max.dim` or `min.dim`, which give the values and their positions."""
     return lambda x, dim, keepdim=False: (
         reduction(name)(x, dim, keepdim),
         getattr(ops, f"arg{name}")(x, dim, keepdim),
@@ -167,7 +171,10 @@ def extreme(name: str) -> Callable[..., tuple[Traced, Traced]]:
 
 
 def reshaped(x: Traced, shape: Sequence[int]) -> Traced:
-    """Axes that stay whole keep their identity, by which the schedulers match them."""
+    """A reshape, which is a squeeze and a broadcast if only axes of size 1 come or go.
+
+    The other axes then keep their identity, by which the schedulers match them.
+    """
     old = sizes(x)
     if old == list(shape):
         return x
@@ -203,7 +210,7 @@ def pieces(x: Traced, lengths: int | Sequence[int], dim: int = 0) -> list[Traced
 
 
 def along(x: Traced, dim: int, rank: int) -> Traced:
-    """A vector, as that axis of a tensor of this rank."""
+    """A vector as axis `dim` of a tensor of this rank, broadcast along the other axes."""
     return ops.broadcast(x, [axis != dim % rank for axis in range(rank)])
 
 
@@ -222,13 +229,14 @@ def arange(result: Geometry, *bounds: Number) -> Traced:
 def spread_slice(
     part: Traced, shape: Sequence[int], dim: int, start: int | None, end: int | None, step: int
 ) -> Traced:
-    """The part where a slice would find it, with zeros around it. The step is 1."""
+    """`slice_backward` with a step of 1: the part in the slice's place, with zeros around it."""
     dim, (first, _, _) = dim % part.ndim, slice(start, end).indices(shape[dim])
     after = shape[dim] - first - sizes(part)[dim]
     return ops.pad(part, [0, 0] * (part.ndim - 1 - dim) + [first, after])
 
 
 def spread_selection(part: Traced, shape: Sequence[int], dim: int, index: int) -> Traced:
+    """`select_backward`: the part at `index` along `dim`, with zeros around it."""
     part = ops.broadcast(part, [axis == dim % len(shape) for axis in range(len(shape))])
     return spread_slice(part, shape, dim, index, None, 1)
 
@@ -241,12 +249,14 @@ def with_slice(
     end: int | None = None,
     step: int = 1,
 ) -> Traced:
+    """`slice_scatter` with a step of 1: `x`, with `part` in place of a slice."""
     first, last, _ = slice(start, end).indices(sizes(x)[dim])
     parts = [sliced(x, dim, 0, first), part.to(x.dtype), sliced(x, dim, last)]
     return ops.cat([each for each in parts if sizes(each)[dim]], dim)
 
 
 def with_selection(x: Traced, part: Traced, dim: int, index: int) -> Traced:
+    """`select_scatter`: `x`, with `part` at `index` along `dim`."""
     part = ops.broadcast(part, [axis == dim % x.ndim for axis in range(x.ndim)])
     return with_slice(x, part, dim, index, index % sizes(x)[dim] + 1)
 
@@ -258,7 +268,7 @@ def flipped(x: Traced, dims: Sequence[int]) -> Traced:
 
 
 def indexed(x: Traced, indices: Sequence[Traced | None]) -> Traced:
-    """`x[i, :, j]`. Axes that are not neighbours give their result's axes first."""
+    """`x[i, :, j]`, as one gather. If the indexed axes are not adjacent, the index's go first."""
     given = {dim: index for dim, index in enumerate(indices) if index is not None}
     position: Traced | None = None
     are_inside: Traced | bool = True

@@ -25,12 +25,19 @@ from compiler.runtime.overlap import OverlapCheck
 from compiler.runtime.plan_cache import Linked, PlanCache, with_hooks
 from compiler.runtime.runner import Run, link
 
-# After so many, the few ops that depend on a changing size stay PyTorch's, and one plan serves all.
+# Once an inference graph has this many plans, any size that few ops depend on is left open. Those
+# ops stay PyTorch's, and one plan serves all values of that size.
 _FEW_SIZES = 3
 _MOST_SIZES = 1024  # beyond this, the oldest plan is dropped
 
 
 class CompiledGraph:
+    """A callable for one graph, with a plan for each signature of its arguments.
+
+    `role` is "inference", "forward" or "backward". `visible` counts the outputs that reach the
+    user, unless all do.
+    """
+
     def __init__(self, module: fx.GraphModule, role: str, visible: int | None, strict: bool):
         self._module, self._role, self._visible, self._strict = module, role, visible, strict
         # Tells AOTAutograd to pass one list. Its wrappers copy only an instance's attributes.
@@ -68,7 +75,8 @@ class CompiledGraph:
         self._record.update(steps, planned, final)
         arrays = [place for place, each in enumerate(arguments) if symbols.is_plain(each)]
         run = _checking_overlap(run, assembled, arrays, planner.library)
-        # Dynamo checks neither addresses nor what a forward pass saved.
+        # We need a guard of our own, since Dynamo checks neither addresses nor what a forward pass
+        # saved.
         return Linked(with_hooks(run), graph_guard(arguments, sorted(self._fixed), PyTorch(None)))
 
 
@@ -99,7 +107,10 @@ def _built(
 def _checking_overlap(
     run: Run, program: launch.Program, arrays: list[int], library: PyTorch
 ) -> Run:
-    """AOTAutograd sees to inputs that overlap in the call that it traces, but not in later ones."""
+    """Wraps `run` to copy the inputs that overlap one which the graph writes to.
+
+    AOTAutograd handles overlap in the call that it traces, but not in later ones.
+    """
     overlaps = OverlapCheck(program, arrays, library, must_be_apart=lambda other, written: False)
 
     @functools.cache

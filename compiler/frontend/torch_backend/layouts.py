@@ -1,4 +1,4 @@
-"""Stores some tensors otherwise than eager PyTorch does, where no one can tell.
+"""Gives some tensors other strides than eager PyTorch would, where no one can tell.
 
 Convolutions on tensor cores want their channels last, and matmuls want aligned rows. Whatever
 reaches the user or another PyTorch call has eager's strides, by a copy if need be.
@@ -26,7 +26,7 @@ from compiler.matmul_cutlass.tma import padded_length
 aten = torch.ops.aten
 
 _CHANNELS_LAST = (0, 2, 3, 1)
-_GROUPS = {aten.convolution.default: 8, aten.convolution_backward.default: 9}  # its place
+_GROUPS = {aten.convolution.default: 8, aten.convolution_backward.default: 9}  # where `groups` is
 # These take either order, and give their results in the same one.
 _RESAMPLERS = ("max_pool2d", "avg_pool2d", "upsample_nearest2d", "upsample_bilinear2d")
 _SHORTEST_PADDED = 1024  # elements in a row
@@ -34,6 +34,7 @@ _WORTH_PADDING = 2**20  # elements
 
 
 def arrange(program: Program) -> None:
+    """Chooses the strides of a program's results, and inserts the copies that this takes."""
     _Arranger(program).run()
 
 
@@ -49,11 +50,12 @@ def _has_channels_last(var: Var) -> bool:
 
 
 def _is_turned(var: Var) -> bool:
-    """Whether we have put its channels last."""
+    """Whether we have put a tensor's channels last, where eager PyTorch would not."""
     return not var.is_as_eager and _has_channels_last(var.base)
 
 
 def _wants_channels_last(call: Call) -> bool:
+    """Whether a call is a 16-bit 2-d convolution with one group, or its gradient."""
     if call.op not in _GROUPS or call.args[_GROUPS[call.op]] != 1:
         return False
     return all(map(_is_image, call.operands[:2])) and call.args[0].geometry.dtype.itemsize == 2
@@ -64,7 +66,10 @@ def _takes_channels_last(call: Call) -> bool:
 
 
 def _padded(var: Var) -> Strides | None:
-    """For a large matrix whose rows are not aligned, such as a vocabulary's: strides that are."""
+    """Strides with aligned rows for a large 16-bit matrix that lacks them, or else None.
+
+    A vocabulary's logits are the usual case.
+    """
     geometry = var.geometry
     if var.size < _WORTH_PADDING or geometry.dtype.itemsize != 2 or len(geometry.shape) < 2:
         return None
@@ -99,6 +104,7 @@ class _Arranger:
         program.outputs += map_vars(saved, lambda v: self._as_eager(v) if v.viewed else v)
 
     def _arrange_operands(self, call: Call) -> None:
+        """Gives a PyTorch call channels-last operands if it gains by them, and else eager's."""
         is_led = _takes_channels_last(call) and any(map(_is_turned, call.operands))
         if not (is_led or _wants_channels_last(call)):
             if not all(each.is_as_eager for each in call.operands):
@@ -109,6 +115,7 @@ class _Arranger:
             result.strides = result.geometry.in_order(_CHANNELS_LAST)
 
     def _strides_for(self, result: Var, call: Call) -> Strides:
+        """The strides to store one of our results with, chosen by the calls that read it."""
         readers, geometry = self._readers.get(result, []), result.geometry
         outside = [each for each in readers if each.kind is Kind.PYTORCH]
         if _is_image(result) and result not in self._visible:
@@ -120,7 +127,10 @@ class _Arranger:
         return (is_factor and result not in self._returned and _padded(result)) or geometry.strides
 
     def _with_aligned_rows(self, var: Var) -> Var:
-        """A matmul pads an operand by itself, but several can share one copy."""
+        """A matmul's operand, from a padded copy if several matmuls read its unaligned rows.
+
+        Each matmul would otherwise pad a copy of its own.
+        """
         base = var.base
         matmuls = [each for each in self._readers.get(base, ()) if each.kind is Kind.MATMUL]
         if len(matmuls) < 2 or not base.is_as_eager or not (strides := _padded(base)):
@@ -137,6 +147,7 @@ class _Arranger:
         return results[view.results.index(var)]
 
     def _as_eager(self, var: Var) -> Var:
+        """The variable, or a copy of it, with the strides that eager PyTorch gives it."""
         if var.is_as_eager:
             return var
         base = var.base.geometry

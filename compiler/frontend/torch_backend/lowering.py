@@ -24,18 +24,22 @@ SEED = ArraySpec(DataType.Int, (), (), alignment=8)
 
 @dataclass(frozen=True)
 class Lowered:
-    """Its inputs are the region's, then a buffer for each padded output, then each draw's seed."""
+    """A region's fusion, and example arguments to plan it for.
+
+    Its inputs are the region's, then a buffer for each padded output, then each random op's seed.
+    """
 
     fusion: Fusion
     arguments: tuple[object, ...]
 
 
 def draws(region: Region) -> list[Call]:
+    """A region's random ops."""
     return [call for call in region.calls if call.kind is Kind.RANDOM]
 
 
 def describe(var: Var, device: torch.device) -> object:
-    """An `ArraySpec`, or a number of the right type."""
+    """The example argument for a variable: an `ArraySpec`, or a number of the right type."""
     if var.number:
         return 1.0 if var.number is float else 1
     if is_number(var, device):
@@ -95,7 +99,10 @@ def _results(call: Call, values: dict[Var, Argument], is_apart: bool) -> list[Tr
 
 
 def _as_floats(args: tuple[Argument, ...], dtype: torch.dtype) -> tuple[Argument, ...]:
-    """Integers become PyTorch's default float, which need not be ours."""
+    """Casts a floating op's operands to its result's dtype, if no tensor among them is a float.
+
+    Integers must become PyTorch's default float, which need not be ours.
+    """
     tensors = [each for each in args if isinstance(each, Traced) and each._is_tensor]
     if any(each.dtype.is_floating for each in tensors):
         return args
@@ -103,6 +110,7 @@ def _as_floats(args: tuple[Argument, ...], dtype: torch.dtype) -> tuple[Argument
 
 
 def _as_eager(result: Traced, var: Var) -> Traced:
+    """A formula's result, with the dtype and the shape that eager PyTorch gives it."""
     wanted = var.geometry
     if not result._is_tensor:
         return ops.full(wanted.shape, result, wanted.dtype)
@@ -118,7 +126,7 @@ def _tensor(value: Argument) -> Tensor:
 
 
 def _stored(tensor: Tensor, var: Var, others: list[Tensor]) -> Tensor:
-    """In memory of its own, which shares none with an input or another output."""
+    """A tensor as an output with the variable's strides, sharing memory with no other tensor."""
     definition = tensor.definition
     if definition is None or definition.may_view or tensor in others:
         tensor = apply_to_tensors("set", [tensor], tensor.dtype)
@@ -127,7 +135,7 @@ def _stored(tensor: Tensor, var: Var, others: list[Tensor]) -> Tensor:
 
 
 def _seed(results: list[Traced], seed: Value) -> None:
-    """One call's own, so that its numbers do not depend on what it is fused with."""
+    """Gives a random op a seed of its own, so that fusion does not change its numbers."""
     operations = operations_for(map(_tensor, results))
     for draw in (op for op in operations if op.name == "philox" and not op.inputs):
         draw.inputs = (seed, constant(0))

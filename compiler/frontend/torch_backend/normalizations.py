@@ -58,7 +58,7 @@ def batch_norm(
     momentum: float,
     eps: float,
 ) -> Results:
-    """The output, the batch's statistics, and the running ones' next values."""
+    """BatchNorm: the output, the mean and rstd that it used, and the next running statistics."""
     x, dims = wide(x), _all_but_channels(x)
     if not training:
         assert running_mean is not None
@@ -90,7 +90,11 @@ def batch_norm_backward(
     wanted: Sequence[bool],
     in_two_steps: bool = False,
 ) -> Results:
-    """In two steps, the sums are one segment, which may store `grad` for the other to read."""
+    """The gradients of BatchNorm's input, weight and bias.
+
+    With `in_two_steps`, the sums get a segment of their own, which may store `grad` for the second
+    segment to read.
+    """
     if not training:
         mean, rstd = running_mean, ops.rsqrt(wide(running_variance) + eps)
     grad, mean, rstd, dims = wide(grad), wide(mean), wide(rstd), _all_but_channels(x)

@@ -28,7 +28,7 @@ seeded_dropout.register_fake(lambda x, *_: (torch.empty_like(x), torch.empty_lik
     "fusetune::narrowed", mutates_args=(), schema="(Tensor x, ScalarType dtype) -> Tensor"
 )
 def narrowed(x: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    """A cast to 16 bits that the user did not write, so a kernel rounds only if it stores it."""
+    """A cast to 16 bits that the user did not write, so our kernels round only if they store it."""
     return x.to(dtype)
 
 

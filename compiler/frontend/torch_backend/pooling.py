@@ -1,7 +1,7 @@
 """Max pooling over small windows, as elementwise work on shifted views.
 
-The indices come from each maximum's place in its window. That takes one byte, so it is what the
-partitioner saves.
+The indices are computed from each maximum's place in its window. That place takes one byte, so it
+is what the partitioner saves for the backward pass.
 """
 
 from __future__ import annotations
@@ -22,6 +22,7 @@ Axis = tuple[int, int, int]  # a window's size, its stride and the padding
 
 
 def max_pool(x: torch.Tensor, *args: Argument, **kwargs: Argument) -> Argument:
+    """The decomposition of `max_pool2d_with_indices`."""
     if not (axes := _axes(x, *args, **kwargs)):
         return NotImplemented
     (height, down, top), (width, across, left) = axes
@@ -46,7 +47,7 @@ def max_pool(x: torch.Tensor, *args: Argument, **kwargs: Argument) -> Argument:
 
 
 def max_pool_backward(grad: torch.Tensor, x: torch.Tensor, *args: Argument) -> Argument:
-    """Each element looks in the few windows that cover it, and so nothing is scattered."""
+    """The gradient of `max_pool`, with no scatter: each element looks in the windows over it."""
     *settings, indices = args
     if not (axes := _axes(x, *settings)):
         return NotImplemented
@@ -75,7 +76,7 @@ def _axes(
     dilation: Sequence[int] = (1,),
     ceil_mode: bool = False,
 ) -> list[Axis]:
-    """Nothing, for a pooling that stays PyTorch's."""
+    """The window along the height and the width, or nothing if the pooling stays PyTorch's."""
     pairs = [(each[0], each[-1]) for each in (kernel_size, stride or kernel_size, padding)]
     is_plain = x.ndim == 4 and x.is_floating_point() and not ceil_mode and set(dilation) == {1}
     if not is_plain or not 1 < math.prod(pairs[0]) <= _LARGEST_WINDOW:

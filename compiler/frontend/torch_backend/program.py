@@ -18,6 +18,8 @@ Strides: TypeAlias = tuple[int, ...]
 
 @dataclass(frozen=True)
 class Geometry:
+    """A tensor's dtype, device, sizes and place in its storage."""
+
     dtype: torch.dtype
     device: torch.device
     shape: tuple[int, ...]
@@ -40,7 +42,7 @@ class Geometry:
         return self.matches(self.in_order(order_of(self.strides)))
 
     def matches(self, strides: Strides) -> bool:
-        """The stride of an axis of size 1 moves nothing."""
+        """Whether `strides` equal its own, apart from axes of size 1, where a stride is moot."""
         return all(a == b or n == 1 for n, a, b in zip(self.shape, self.strides, strides))  # noqa: B905
 
     def in_order(self, order: Sequence[int]) -> Strides:
@@ -51,12 +53,13 @@ class Geometry:
         return tuple(strides)
 
     def contiguous(self, shape: Sequence[int], dtype: torch.dtype | None = None) -> Geometry:
-        """Another tensor on the same device."""
+        """The geometry of a contiguous tensor of this shape, on the same device."""
         other = Geometry(dtype or self.dtype, self.device, tuple(shape), ())
         return replace(other, strides=other.in_order(range(len(shape))))
 
 
 def order_of(strides: Strides) -> tuple[int, ...]:
+    """The axes in their order in memory, from the outermost."""
     return tuple(sorted(range(len(strides)), key=lambda axis: -strides[axis]))
 
 
@@ -64,8 +67,8 @@ def order_of(strides: Strides) -> tuple[int, ...]:
 class Var:
     """An input or a result: a tensor, or anything else that is known only when the graph runs."""
 
-    eager: Geometry | None = None  # None, unless it is a plain tensor whose sizes are known
-    call: Call | None = None
+    eager: Geometry | None = None  # as in eager PyTorch; None unless a plain tensor of known sizes
+    call: Call | None = None  # that makes it
     viewed: Var | None = None  # the operand whose memory it shares, by a view that we understand
     aliased: Var | None = None  # the same, by a PyTorch call
     number: type | None = None  # bool, int or float, if it is one
@@ -82,11 +85,12 @@ class Var:
 
     @property
     def base(self) -> Var:
+        """The variable that it is a view of, through any number of views, or else itself."""
         return self if self.viewed is None else self.viewed.base
 
     @property
     def memory(self) -> Var:
-        """The variable that first held its memory."""
+        """The variable that first held its memory, through PyTorch's aliases as well as views."""
         base = self.base
         return base if base.aliased is None else base.aliased.memory
 
@@ -101,11 +105,14 @@ class Var:
 
     @property
     def is_as_eager(self) -> bool:
+        """Whether its base is stored with the strides that eager PyTorch gives it."""
         base = self.base
         return base.eager is None or base.eager.matches(base.strides)
 
 
 class Kind(enum.Enum):
+    """What sort of work a call is, which decides how it is fused."""
+
     VIEW = enum.auto()
     SOURCE = enum.auto()  # made from numbers alone, so each kernel that needs it makes it again
     POINTWISE = enum.auto()
@@ -120,6 +127,8 @@ class Kind(enum.Enum):
 
 @dataclass(eq=False, repr=False)
 class Call:
+    """One call of the graph, with `Var`s among its arguments."""
+
     op: Any  # an ATen overload, or any other function
     args: tuple[Argument, ...]
     kwargs: Mapping[str, Argument]
@@ -137,6 +146,7 @@ class Call:
         self.substitute(lambda var: var)
 
     def substitute(self, replacement: Callable[[Var], object]) -> None:
+        """Replaces each `Var` among its arguments, and brings `operands` up to date."""
         self.args = map_vars(self.args, replacement)
         self.kwargs = map_vars(self.kwargs, replacement)
         self.operands = []
@@ -165,6 +175,8 @@ class Call:
 
 @dataclass
 class Program:
+    """A graph as a list of calls, in the order in which they run."""
+
     device: torch.device
     inputs: list[Var]
     constants: dict[Var, object]
@@ -178,11 +190,12 @@ class Program:
         return found
 
     def shared(self) -> set[Var]:
-        """The memory that PyTorch's calls give under another name."""
+        """The variables whose memory some PyTorch call returns an alias of."""
         return {each.memory for call in self.calls for each in call.results if each.aliased}
 
 
 def map_vars(argument: Argument, function: Callable[[Var], object]) -> Argument:
+    """An argument with `function` applied to each `Var` in its lists, tuples and dicts."""
     if isinstance(argument, Var):
         return function(argument)
     if isinstance(argument, list):
@@ -195,7 +208,7 @@ def map_vars(argument: Argument, function: Callable[[Var], object]) -> Argument:
 
 
 def readers_of(calls: Iterable[Call]) -> dict[Var, list[Call]]:
-    """For each base, the calls that read it or a view of it. To take a view is not to read."""
+    """For each base, the calls that read it or a view of it. Taking a view is not a read."""
     readers: dict[Var, list[Call]] = {}
     for call in calls:
         if call.kind is not Kind.VIEW:
@@ -205,7 +218,7 @@ def readers_of(calls: Iterable[Call]) -> dict[Var, list[Call]]:
 
 
 class Text(str):
-    """Code that stands as it is within the `repr` of a list or a tuple."""
+    """A string whose `repr` has no quotes, so that it stays code within a list's `repr`."""
 
     def __repr__(self) -> str:
         return str(self)

@@ -23,7 +23,7 @@ _CASTS = (torch.ops.aten._to_copy.default, torch.ops.prims.convert_element_type.
 def read(
     module: fx.GraphModule, arguments: Sequence[object], fixed: set[int], visible: int | None
 ) -> Program:
-    """The program holds for any arguments that are like these at the `fixed` places."""
+    """A graph as a program, valid for any arguments that match these at the `fixed` places."""
     nodes = module.graph.find_nodes(op="placeholder")
     traced, sizes = [node.meta.get("val") for node in nodes], Bindings()
     for place in fixed:
@@ -62,7 +62,10 @@ def _device_of(module: fx.GraphModule) -> torch.device:
 
 
 def _given(argument: Argument, traced: Geometry | None) -> Var:
-    """What the forward pass saved may lie otherwise than it did in the trace."""
+    """The variable for an input or a constant.
+
+    Its strides may differ from the `traced` ones, as when the forward pass saved it in our layout.
+    """
     if not is_plain(argument) or not has_memory(argument):  # a ZeroTensor has none, for one
         return Var()
     actual = eager = Geometry.of(argument)
@@ -75,6 +78,10 @@ def _given(argument: Argument, traced: Geometry | None) -> Var:
 def _results(
     program: Program, node: fx.Node, args: Argument, kwargs: Argument, sizes: Bindings
 ) -> Argument:
+    """Adds a node's call to the program, and returns its results.
+
+    A node whose value is already known, such as a size, adds no call.
+    """
     traced = node.meta.get("val")
     if node.target is operator.getitem and isinstance(args[0], list):
         return args[0][args[1]]
@@ -99,7 +106,7 @@ def _results(
 
 
 def _ends_a_decomposition(node: fx.Node) -> bool:
-    """Whether it is the cast back to 16 bits of an op that was spelled out in float32."""
+    """Whether a node is the cast back to 16 bits of an op that was decomposed in float32."""
     # By name, since the trace holds a copy of the op.
     if node.target not in _CASTS or str(node.meta.get("original_aten")) not in decomposed_names():
         return False
@@ -109,6 +116,7 @@ def _ends_a_decomposition(node: fx.Node) -> bool:
 
 
 def _note_sharing(call: Call) -> None:
+    """Records which operand's memory a call's results share, and so how they are aligned."""
     schema = getattr(call.op, "_schema", None)
     is_alias = schema is not None and any(each.alias_info for each in schema.returns)
     is_view = kind_of(call.op) is Kind.VIEW  # an "unsafe" one's schema lies

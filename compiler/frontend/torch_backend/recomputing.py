@@ -46,7 +46,10 @@ def partition(
 
 
 def _draws(node: fx.Node) -> bool:
-    """Attention and dropout are marked as random even where their arguments turn that off."""
+    """Whether a node draws random numbers.
+
+    Attention and dropout are tagged as random even where their arguments turn that off.
+    """
     if torch.Tag.nondeterministic_seeded not in getattr(node.target, "tags", ()):
         return False
     schema = node.target._schema.arguments
@@ -56,7 +59,7 @@ def _draws(node: fx.Node) -> bool:
 
 
 def _give_a_seed(dropout: fx.Node) -> fx.Node:
-    """Returns the node that draws the seed."""
+    """Turns a dropout into a `seeded_dropout`, and returns the node that draws its seed."""
     (x, p, *_), like = dropout.args, dropout.meta["val"][0]
     bounds, place = (2**63 - 1, ()), {"device": like.device}
     with dropout.graph.inserting_before(dropout):

@@ -1,7 +1,10 @@
 """Cuts a program into regions, each of which becomes a fusion, and PyTorch's calls between them.
 
-PyTorch's calls and the matmuls keep their order, and are the boundaries. Stage n is the work
-before boundary n. A region is a connected part of a stage, so a model's layers give equal ones.
+PyTorch's calls and the matmuls keep their order, and are the boundaries. Stage n is the work before
+boundary n, and a region is a connected part of a stage.
+
+A model thus becomes many small fusions, and not one large one. Its layers give equal regions, so
+planning time grows with the kinds of layer and not with their number.
 """
 
 from __future__ import annotations
@@ -18,6 +21,8 @@ _NEAR = 4  # stages by which work may move to share a kernel. Further would cost
 
 @dataclass(eq=False)
 class Region:
+    """The calls that become one fusion, and the variables that it reads and stores."""
+
     calls: list[Call]  # with the views and the sources that they read, which others may have too
     inputs: list[Var]
     outputs: list[Var]
@@ -25,6 +30,8 @@ class Region:
 
 @dataclass(eq=False)
 class _Group:
+    """The calls of a region that is still being formed."""
+
     stage: int
     calls: list[Call] = field(default_factory=list)
 
@@ -47,7 +54,10 @@ def _is_source(var: Var) -> bool:
 
 
 def _join_counters(groups: list[_Group]) -> list[_Group]:
-    """Each BatchNorm counts its batches, and Adam its steps. One count is not worth a launch."""
+    """Merges the groups of a stage that only update one element, since none is worth a launch.
+
+    Each BatchNorm counts its batches in this way, and Adam its steps.
+    """
     joined, latest = [], dict[int, tuple[_Group, int]]()
     for group in groups:
         is_counter = group.size == 1 and any(each.kind is Kind.UPDATE for each in group.calls)
@@ -62,6 +72,8 @@ def _join_counters(groups: list[_Group]) -> list[_Group]:
 
 
 class _Cutter:
+    """Assigns each call a stage, and then groups the calls of each stage into regions."""
+
     def __init__(self, program: Program) -> None:
         self.places = {call: place for place, call in enumerate(program.calls)}
         self.readers, self.returned = readers_of(program.calls), set[Var]()
@@ -90,12 +102,16 @@ class _Cutter:
         return [each for each in writers if self.places[each] > self.places[call]]
 
     def _before(self, call: Call, among: Iterable[Call] = ()) -> set[Call]:
-        """What it must follow, but for those."""
+        """The calls that a call must follow, apart from those in `among`."""
         makers = (each.base.call for each in call.operands if not _is_source(each.base))
         return {*filter(None, makers), *self.earlier_readers.get(call, ())}.difference(among)
 
     def _earliest(self, call: Call, among: Iterable[Call] = ()) -> int:
-        """Padded rows are quicker to read again than odd ones are to sum on the way."""
+        """The first stage that a call may run in.
+
+        The reader of a padded result waits one more stage, since it is quicker to read padded rows
+        again than to sum unaligned ones in the kernel that makes them.
+        """
         return max(
             (
                 self.stages[each] + (each.kind in _BOUNDARIES or each.result.is_padded)
@@ -105,7 +121,10 @@ class _Cutter:
         )
 
     def _assign_stages(self, program: Program) -> None:
-        """Elementwise work waits for its first reader, with which it may then share a kernel."""
+        """Gives each call its stage.
+
+        Elementwise work waits for its first reader, with which it may then share a kernel.
+        """
         stages, position, positions = self.stages, 0, {}
         for call in program.calls:
             positions[call], position = position, position + (call.kind in _BOUNDARIES)
@@ -130,7 +149,10 @@ class _Cutter:
                 stages[call] = latest(call) or stages[call]
 
     def _connected(self) -> list[_Group]:
-        """Calls of one stage are joined by a result, or by an operand with several elements."""
+        """Groups the calls of each stage that pass on a result, or share an operand.
+
+        An operand of one element joins nothing, unless some call writes to it.
+        """
         groups: dict[Call, _Group] = {}
         holders: dict[tuple[int, Var], Call] = {}
         for call in self.work:
@@ -148,7 +170,10 @@ class _Cutter:
         return sorted(dict.fromkeys(groups.values()), key=lambda group: group.stage)
 
     def _join_siblings(self, groups: list[_Group]) -> list[_Group]:
-        """Two gradients of one matmul, say, are wanted at different times but read the same."""
+        """Moves a group into a slightly earlier one that reads or makes its large operand.
+
+        Two gradients of one matmul, say, are wanted at different times but read the same tensor.
+        """
         holders: dict[Var, _Group] = {}
         joined = []
         for group in groups:
@@ -167,13 +192,13 @@ class _Cutter:
         return joined
 
     def _follows_only(self, group: _Group, other: _Group) -> bool:
-        """Whether it needs nothing of the other regions of that one's stage."""
+        """Whether `group` depends on nothing from `other`'s stage on, apart from `other`."""
         own = {*group.calls, *other.calls}
         before = (each for call in group.calls for each in self._before(call, own))
         return all(self.stages[each] < other.stage for each in before)
 
     def _take_matmul(self, group: _Group) -> Call | None:
-        """The last matmul that an elementwise region reads, which may then do its work too."""
+        """The last matmul that an elementwise group reads, if the group can be its epilogue."""
         matmuls = [v.call for v in group.bases if v.call and v.call.kind is Kind.MATMUL]
         if not matmuls or any(call.kind is not Kind.POINTWISE for call in group.calls):
             return None
@@ -203,7 +228,10 @@ class _Cutter:
         own, calls, inputs = set(group.calls), dict[Call, None](), dict[Var, None]()
 
         def reach(var: Var, is_factor: bool) -> Iterator[Call]:
-            """A matmul takes a view as it is, and any other call takes what that is a view of."""
+            """Yields the views and sources that lead to an operand, and notes the region's inputs.
+
+            A matmul takes a view as an input. For any other call, the region makes the view.
+            """
             if var.viewed and var.call and not (is_factor and var.is_as_eager):
                 yield from reach(var.viewed, is_factor)
                 yield var.call

@@ -36,6 +36,7 @@ _PURE = (Kind.VIEW, Kind.SOURCE, Kind.POINTWISE, Kind.MOVEMENT, Kind.REDUCTION, 
 
 
 def rewrite(program: Program) -> None:
+    """Restores writes in place, simplifies some calls, and drops repeated and unused ones."""
     _write_in_place(program)
     _leave_shared_writes(program)
     calls, program.calls = program.calls, []
@@ -50,7 +51,7 @@ def rewrite(program: Program) -> None:
 
 
 def added(program: Program, op: object, args: tuple[Argument, ...], result: Geometry) -> Var:
-    """Appends a call of our own."""
+    """Appends a call that is not the user's to the program, and returns its result."""
     call = Call(op, args, {}, [Var(result)], is_added=True)
     classify(call, program.device)
     program.calls.append(call)
@@ -63,7 +64,10 @@ def _become(call: Call, op: object, *args: Argument) -> None:
 
 
 def _write_in_place(program: Program) -> None:
-    """The trace makes `cache[i] = x` a changed copy of the whole cache, and copies that back."""
+    """Turns an update such as `cache[i] = x` back into a write in place, where that is safe.
+
+    The trace makes it a changed copy of the whole cache, and then copies that back.
+    """
     readers, returned = readers_of(program.calls), {each.memory for each in program.returned()}
     places = {call: place for place, call in enumerate(program.calls)}
     shared = program.shared()
@@ -88,7 +92,10 @@ def _write_in_place(program: Program) -> None:
 
 
 def _leave_shared_writes(program: Program) -> None:
-    """A fusion takes its inputs for distinct tensors, and reads only their old values."""
+    """Leaves an update to PyTorch if its target has an alias, or if its result is read.
+
+    A fusion takes its inputs for distinct tensors, and reads only their old values.
+    """
     shared = program.shared()
     read = {operand for call in program.calls for operand in call.operands}
     for call in program.calls:
@@ -101,7 +108,10 @@ def _leave_shared_writes(program: Program) -> None:
 
 
 def _as_linear(program: Program, call: Call) -> None:
-    """So that the weight reaches the matmul as it lies, with no view to undo at each call."""
+    """Rewrites `addmm` as `linear`.
+
+    The weight then reaches the matmul as it is stored, with no view to undo at each call.
+    """
     bias, x, weight = call.args
     own = weight.geometry
     flipped = replace(own, shape=own.shape[::-1], strides=own.strides[::-1])
@@ -111,13 +121,16 @@ def _as_linear(program: Program, call: Call) -> None:
 
 
 def _args_of(var: Argument, op: object) -> Argument:
-    """The arguments of the call that made it, if that is this op."""
+    """The arguments of the call that made `var`, if we generate that call and it is of `op`."""
     call = var.call if isinstance(var, Var) else None
     return call.args if call and call.op is op and not call.refusal else None
 
 
 def _sum_one_hot(program: Program, call: Call) -> None:
-    """`where(arange(n) == target, g, 0).sum(1)` needs no pass. Cross-entropy's gradient has it."""
+    """Rewrites `where(arange(n) == target, g, 0).sum(1)` to need no reduction.
+
+    The sum is `g` wherever `target` is in range. Cross-entropy's gradient has this pattern.
+    """
     terms, result = call.args[0], call.result.geometry
     hits = (_args_of(terms, aten._to_copy.default) or [terms])[0]
     is_hit, value, zero = _args_of(hits, aten.where.self) or [None] * 3
@@ -145,9 +158,10 @@ def _within(program: Program, index: Var, low: int, high: int) -> Var:
 
 
 def _merge_repeats(program: Program) -> None:
-    """Such as a mask that each layer converts, or the copy that dropout is outside training.
+    """Merges equal calls, and drops copies that change nothing.
 
-    What the user gets, or a call changes, keeps its own memory.
+    Examples are a mask that each layer converts, and the copy that dropout is outside training. A
+    tensor that the user gets, or that a call writes to, keeps its own memory.
     """
     changed = {each.memory for call in program.calls for each in call.written}
     kept = changed | {each.memory for each in program.returned(visible_only=True)}

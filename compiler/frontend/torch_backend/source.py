@@ -38,7 +38,10 @@ torch.compile(region, backend="fusetune", dynamic=False, options={{"strict": Tru
 
 
 def function_text(region: Region) -> str:
-    """It defines `region`, and needs the names `torch` and `ops`. Strings go in as `repr`s."""
+    """The source of a function `region` that makes the region's calls in PyTorch.
+
+    It needs the names `torch` and `ops`. Strings go in as `repr`s.
+    """
     names = {var: f"v{place}" for place, var in enumerate(region.inputs)}
     lines = [f"def region({', '.join(names.values())}):"]
     for call in region.calls:
@@ -50,7 +53,7 @@ def function_text(region: Region) -> str:
 
 
 def key_of(region: Region) -> tuple[object, ...]:
-    """Equal for regions that may share a fusion."""
+    """A key that is equal for regions which may share a fusion."""
     in_memory = (*region.inputs, *region.outputs)
     layouts = (
         (each.eager and replace(each.eager, strides=each.strides, offset=0), each.alignment)
@@ -60,6 +63,8 @@ def key_of(region: Region) -> tuple[object, ...]:
 
 
 def script_text(region: Region) -> str:
+    """A whole script that compiles the region alone, to reproduce a failure."""
+
     def example(var: Var) -> str:
         if var.eager is None:
             return "1.0" if var.number is float else "1"

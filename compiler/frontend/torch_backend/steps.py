@@ -49,12 +49,14 @@ def assemble(
 
 
 class _Assembler:
+    """Collects a graph's launch steps, and keeps the slot that holds each variable."""
+
     def __init__(self, program: Program, steps: Sequence[Region | Call]) -> None:
         self._program, self._steps = program, list[launch.Step]()
         self._slots = {var: _slot_for(var) for var in (*program.inputs, *program.constants)}
         self._inputs = tuple(self._slots[var] for var in program.inputs)
 
-        # Where these lie is written into our kernels and views.
+        # The tensors whose strides and alignment our kernels and views rely on.
         self._addressed = {v.base for s in steps if isinstance(s, Region) for v in s.inputs}
         used = [*program.returned(), *(v for s in steps if isinstance(s, Call) for v in s.operands)]
         self._addressed.update(each.base for each in used if each.viewed)
@@ -62,7 +64,8 @@ class _Assembler:
 
         self._seeds = Slot()
         if count := sum(call.kind is Kind.RANDOM for call in program.calls):
-            # They are drawn on the device, so that each replay of a CUDA graph gets new ones.
+            # PyTorch draws the seeds, on the device. So the user's own seed reproduces them, and
+            # each replay of a CUDA graph gets fresh ones.
             limits, device = (2**63 - 1, (count,)), {"device": program.device}
             self._steps.append(Extern(torch.randint, limits, (self._seeds,), device))
 
@@ -76,6 +79,7 @@ class _Assembler:
         return launch.Program(self._inputs, tuple(self._steps), tuple(outputs), updated, constants)
 
     def call(self, call: Call) -> None:
+        """Adds a PyTorch call, and a check of each result whose layout we rely on."""
         args, kwargs = map_vars((call.args, dict(call.kwargs)), self._slot)
         results = tuple(map(self._assign, call.results))
         shared = [each.aliased for each in call.results if each.aliased]
@@ -97,7 +101,7 @@ class _Assembler:
                 )
 
     def region(self, region: Region, own: launch.Program) -> None:
-        """The operands of its program are as `Lowered` says."""
+        """Inlines a region's launch program, with its operands in the order of `Lowered`."""
         operands = list(map(self._operand, region.inputs))
         for var in (each for each in region.outputs if each.is_padded):
             operands.append(_slot_for(var))
@@ -107,7 +111,7 @@ class _Assembler:
             self._steps.append(View(operands[-1], self._seeds, call.draw))
 
         steps, results = own.inlined(operands)
-        # AOTAutograd tells autograd of a graph's writes.
+        # Claims for writing are dropped, since AOTAutograd tells autograd of a graph's writes.
         self._steps += (
             s for s in steps if getattr(s, "callee", None) is not Routine.CLAIM_FOR_WRITING
         )
@@ -117,6 +121,7 @@ class _Assembler:
                 self._steps.append(View(self._assign(var), result, 0))
 
     def failed_region(self, region: Region, planned: Planned) -> None:
+        """Adds a region that PyTorch runs, and copies its results to the planned strides."""
         assert planned.in_pytorch is not None
         operands, results = map(self._slot, region.inputs), tuple(Slot() for _ in region.outputs)
         self._steps.append(Extern(planned.in_pytorch, (*operands,), results, returns_sequence=True))
@@ -150,15 +155,16 @@ def _slot_for(var: Var) -> Slot:
 
 
 def _spec(geometry: Geometry, strides: Strides, alignment: int) -> ArraySpec | None:
-    """None for a dtype that we lack. Only PyTorch's calls then touch the tensor."""
+    """A tensor's `ArraySpec`, or None for a dtype that we lack, which only PyTorch then touches."""
     dtype = DataType.named(geometry.dtype)
     return dtype and ArraySpec(dtype, geometry.shape, tuple(strides), alignment)
 
 
 def _conforming(wanted: Geometry, strides: Strides, maker: str) -> Callable[..., torch.Tensor]:
-    """A check of a PyTorch call's result, for each step in which our kernels read that.
+    """A function that checks a PyTorch call's result, and copies it if its layout is wrong.
 
-    A fake kernel may promise other strides than the real one gives.
+    It runs at every step of the model, since a fake kernel may promise other strides than the real
+    one gives, and our kernels are built for the promised ones.
     """
     shape, dtype = wanted.shape, wanted.dtype
 

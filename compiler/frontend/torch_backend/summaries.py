@@ -27,7 +27,7 @@ _numbers = itertools.count()
 
 @dataclass(frozen=True)
 class GraphSummary:
-    """One step of a graph, at the sizes that it was last compiled for."""
+    """What one run of a graph does, at the sizes that it was last compiled for."""
 
     role: str  # "inference", "forward" or "backward"
     fused: dict[str, int]  # how often each op runs in our fusions, views apart
@@ -35,7 +35,7 @@ class GraphSummary:
     fallbacks: dict[str, int]  # why some segments do not run in the best way that there is
     launches: int  # of our kernels
     kernels: int  # how many different ones those are
-    library_products: int
+    library_products: int  # the matmuls that the array library computes
     fusible: int  # the pointwise ops and reductions, fused or left
     fusible_left: int
 
@@ -56,11 +56,13 @@ class GraphSummary:
 
 @dataclass(frozen=True)
 class Summary:
+    """What was fused in all the compiled graphs. Print it to read it."""
+
     graphs: list[GraphSummary]
 
     @property
     def fused_share(self) -> float:
-        """Of the pointwise ops and reductions, from 0 to 1."""
+        """The share of the pointwise ops and reductions that run in our kernels, from 0 to 1."""
         total = sum(each.fusible for each in self.graphs)
         return 1 - sum(each.fusible_left for each in self.graphs) / max(total, 1)
 
@@ -72,7 +74,7 @@ class Summary:
 
 
 def summary() -> Summary:
-    """Of the graphs that have run in this process, since any `torch.compiler.reset()`."""
+    """A summary of the graphs that have run in this process, since any `torch.compiler.reset()`."""
     return Summary([each.summary() for _, each in sorted(_records.items()) if each.has_run])
 
 
@@ -81,6 +83,8 @@ def forget() -> None:
 
 
 class Record:
+    """What one graph was last compiled to. `summary()` lists it for as long as the graph lives."""
+
     def __init__(self, role: str, module: fx.GraphModule) -> None:
         self._role, self._module, self.has_run = role, module, False
         self._steps: Sequence[Region | Call] = ()
@@ -125,7 +129,7 @@ class Record:
 
 
 def _calls_in_bodies(module: fx.GraphModule, is_body: bool = False) -> Iterator[Call]:
-    """Those of the subgraphs that ops such as `torch.cond` run, once for each use."""
+    """The calls in the subgraphs that ops such as `torch.cond` run, once for each use."""
     for node in (each for each in module.graph.nodes if each.op == "call_function"):
         is_op = isinstance(node.target, torch._ops.OperatorBase)
         if is_body and is_op and kind_of(node.target) is not Kind.VIEW:
@@ -136,7 +140,7 @@ def _calls_in_bodies(module: fx.GraphModule, is_body: bool = False) -> Iterator[
 
 
 def _is_fusible(call: Call) -> bool:
-    """By PyTorch's own tags, by our table, or by a name such as `max_pool2d`'s."""
+    """Whether a call is pointwise or a reduction: by our table, PyTorch's tags or its name."""
     if (kind := kind_of(call.op)) is not Kind.PYTORCH:
         return kind not in (Kind.VIEW, Kind.MATMUL, Kind.MOVEMENT, Kind.SOURCE)
     tags = {torch.Tag.pointwise, getattr(torch.Tag, "reduction", None)}

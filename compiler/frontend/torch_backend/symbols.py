@@ -20,6 +20,7 @@ _MINOR_SHARE = 1 / 3  # of a graph's ops
 
 
 def is_plain(tensor: Argument) -> bool:
+    """Whether it is an ordinary strided tensor, whose memory holds its values as they are."""
     return (
         isinstance(tensor, torch.Tensor)
         and tensor.layout is torch.strided
@@ -28,7 +29,11 @@ def is_plain(tensor: Argument) -> bool:
 
 
 def fixed_places(module: fx.GraphModule, left_open: Set[object] = frozenset()) -> set[int]:
-    """The arguments that a plan is for: tensors, and the ints that are some tensor's size."""
+    """The places of the arguments that a plan is specialized on.
+
+    They are the tensors, and the ints that some tensor's size depends on, apart from any that
+    depend on a symbol in `left_open`.
+    """
     sizing = set().union(*map(_symbols_of, module.graph.nodes)) - left_open
     places = set()
     for place, node in enumerate(module.graph.find_nodes(op="placeholder")):
@@ -40,7 +45,7 @@ def fixed_places(module: fx.GraphModule, left_open: Set[object] = frozenset()) -
 
 
 def minor_symbols(module: fx.GraphModule) -> set[object]:
-    """Those that few ops depend on, such as the length of a cache that grows by a token a call."""
+    """The symbols that few ops depend on, such as the length of a cache that grows each call."""
     work = [
         node for node in module.graph.nodes if kind_of(node.target) not in (Kind.PYTORCH, Kind.VIEW)
     ]
@@ -72,7 +77,10 @@ class Bindings:
         self._known: dict[object, object] = {}
 
     def bind(self, traced: Argument, actual: Argument) -> None:
-        """Sizes come before strides, which a saved tensor need not have kept."""
+        """Reads the values of symbols from an argument.
+
+        A size overrides a stride or an offset, which a saved tensor need not have kept.
+        """
         pairs = [(traced, actual)]
         if is_plain(traced):
             pairs = list(zip(_sizes(traced), _sizes(actual), strict=False))
@@ -85,7 +93,10 @@ class Bindings:
                     self._bound.setdefault(expression, sympy.Integer(value))
 
     def value(self, traced: Argument) -> Argument:
-        """An int that varies is `Dynamic`, so that its other values share the kernels."""
+        """The value of a traced number in this call, or `UNKNOWN`.
+
+        A symbolic int becomes `Dynamic`, so that its other values share the kernels.
+        """
         if type(traced) not in NUMBERS:
             return traced
         expression = traced.node.expr

@@ -23,14 +23,18 @@ _DTYPES = frozenset(
 
 @dataclass(frozen=True)
 class Row:
+    """How some ATen ops are lowered to ours."""
+
     names: str  # of overloads, or of ops, which then stand for all their functional overloads
     lower: Callable[..., Argument]  # takes ATen's arguments
     takes_result: bool = False  # then it gets the result's `Geometry` first, and no keywords
-    refuses: Callable[..., str | None] | None = None  # takes ATen's arguments too
+    refuses: Callable[..., str | None] | None = (
+        None  # from ATen's arguments, why PyTorch must run it
+    )
 
 
 def _same(names: str) -> Iterator[Row]:
-    """Ops that have our op's name, or else `theirs:ours`."""
+    """Rows for ATen ops that are one of our ops, by the same name or as `theirs:ours`."""
     for name in names.split():
         theirs, _, ours = name.partition(":")
         yield Row(theirs, getattr(ops, ours or theirs.partition(".")[0]))
@@ -170,6 +174,7 @@ _ROWS: dict[Kind, list[Row]] = {
         Row("min.dim", f.extreme("min")),
         *_same("argmax argmin"),
     ],
+    # These have rows because PyTorch's decompositions are slow to trace in every layer.
     Kind.NORMALIZATION: [
         Row("_softmax", norms.softmax),
         Row("_softmax_backward_data", norms.softmax_backward),
@@ -196,7 +201,10 @@ _ROWS: dict[Kind, list[Row]] = {
 
 
 def overloads(name: str) -> list[Argument]:
-    """None, for an op that this PyTorch lacks."""
+    """The one overload that a name gives, or else all the functional ones of that op.
+
+    The list is empty for an op that this PyTorch lacks.
+    """
     parts = name.split(".")
     namespace = getattr(torch.ops, parts.pop(0) if parts[0] in ("prims", "fusetune") else "aten")
     packet = getattr(namespace, parts[0], None)
@@ -216,7 +224,7 @@ TABLE = {
 
 
 def kind_of(op: object) -> Kind:
-    """By the op alone. PyTorch may yet get a call of it, for its arguments."""
+    """An op's kind in the table. `classify` may still refuse a call of it, for its arguments."""
     return TABLE[op][0] if op in TABLE else Kind.PYTORCH
 
 
@@ -229,11 +237,11 @@ def classify(call: Call, device: torch.device) -> None:
     call.refusal = _why_refused(call, device)
     call.kind = Kind.PYTORCH if call.refusal else kind_of(call.op)
     if call.operands and (call.kind is Kind.SOURCE or "rand" in call.name) and not call.refusal:
-        call.args, call.operands = (None, *call.args[1:]), []  # which only lent its sizes
+        call.args, call.operands = (None, *call.args[1:]), []  # the operand only lent its sizes
 
 
 def is_number(var: Var, device: torch.device) -> bool:
-    """PyTorch lets a 0-d tensor on the CPU meet those on a GPU."""
+    """Whether a kernel takes it as a scalar: a number, or a 0-d CPU tensor in a GPU's graph."""
     return bool(var.number or (var.eager and not var.eager.shape and var.eager.device != device))
 
 

@@ -26,12 +26,13 @@ _EXTREMES = (aten.amax.default, aten.amin.default, aten.max.default, aten.min.de
 
 class Compiler(Protocol):
     def __call__(self, module: fx.GraphModule, role: str, visible: int | None) -> object:
-        """`visible` counts the outputs that reach the user, unless all do."""
+        """Compiles one graph. `visible` counts the outputs that reach the user, unless all do."""
 
 
 def trace(
     module: fx.GraphModule, inputs: Sequence[object], compiler: Compiler
 ) -> Callable[..., object]:
+    """Has AOTAutograd trace Dynamo's graph, and pass each graph that it makes to `compiler`."""
     _skip_idle_dropouts(module)
     if module.graph.find_nodes(op="call_function", target=torch.tanh):
         replace_pattern_with_filters(module, _spelled_gelu, _gelu, [_is_undisturbed])
@@ -43,7 +44,7 @@ def trace(
 
 
 def settings(compiler: Compiler) -> dict[str, object]:
-    """AOTAutograd's, for one graph."""
+    """The keyword arguments of `aot_autograd`, for one of Dynamo's graphs."""
     visible = None
 
     def partition(joint: fx.GraphModule, inputs: object, **options: Argument) -> object:
@@ -64,7 +65,7 @@ def settings(compiler: Compiler) -> dict[str, object]:
 
 
 def _skip_idle_dropouts(module: fx.GraphModule) -> None:
-    """Eager's gives its operand back, where the trace would copy it."""
+    """Removes the dropouts that drop nothing. Eager returns the operand, but a trace copies it."""
     for node in module.graph.find_nodes(op="call_function", target=torch.nn.functional.dropout):
         given = dict(zip(("input", "p", "training"), node.args, strict=False)) | node.kwargs
         is_idle = given.get("training") is False or given.get("p") == 0
@@ -75,7 +76,10 @@ def _skip_idle_dropouts(module: fx.GraphModule) -> None:
 
 
 def _skip_aliases(graph: fx.Graph) -> None:
-    """Autograd detaches what it saves, and the partitioner would not compute that again."""
+    """Removes the `detach` that autograd puts on what it saves.
+
+    The partitioner would not compute such a tensor again in the backward pass.
+    """
     for node in graph.find_nodes(op="call_function", target=aten.detach.default):
         node.replace_all_uses_with(node.args[0], lambda user: user.op != "output")
         if not node.users:
@@ -83,7 +87,11 @@ def _skip_aliases(graph: fx.Graph) -> None:
 
 
 def _save_extremes(graph: fx.Graph) -> None:
-    """A maximum's gradient goes where `x == max`. With x computed again, that may be nowhere."""
+    """Makes the partitioner save both sides of the comparison in a max's or a min's gradient.
+
+    That gradient goes where `x == max`. If x were computed again, with other rounding, that might
+    be nowhere.
+    """
 
     def viewed(node: Argument) -> Argument:
         while isinstance(node, fx.Node) and kind_of(node.target) is Kind.VIEW:
@@ -99,7 +107,10 @@ def _save_extremes(graph: fx.Graph) -> None:
 
 
 def _spelled_gelu(x: torch.Tensor) -> torch.Tensor:
-    """As GPT-2 and its heirs write it. Autograd would make a dozen ops of its gradient."""
+    """The tanh GELU as GPT-2 and its heirs spell it out, a pattern to replace with `_gelu`.
+
+    Autograd would make a dozen ops of its gradient.
+    """
     inner = math.sqrt(2.0 / math.pi) * (x + 0.044715 * torch.pow(x, 3.0))
     return 0.5 * x * (1.0 + torch.tanh(inner))
 
@@ -109,7 +120,7 @@ def _gelu(x: torch.Tensor) -> torch.Tensor:
 
 
 def _is_undisturbed(match: InternalMatch, *_: fx.Graph) -> bool:
-    """Whether it is on floats, and nothing comes between its ops, such as a write to `x`."""
+    """Whether a match is on floats, with nothing between its ops, such as a write to `x`."""
     (x,), (node,) = match.placeholder_nodes, match.returning_nodes
     own = {each for each in match.nodes_map.values() if each is not x}
     while node in own:
