@@ -18,6 +18,8 @@ from autotune.placement import Placement
 from autotune.workloads.workload import Workload, least_bytes
 from compiler import fuse
 from compiler.heuristics.choose import Choice
+from compiler.heuristics.schedulers.matmul.support import MATVEC
+from compiler.heuristics.space import KERNEL_PARAMETER
 from compiler.ir.dtypes import DataType
 from compiler.pipeline import Plan
 from compiler.runtime.arrays import Array
@@ -147,7 +149,7 @@ def _multiplier(choice: Choice, library: str) -> str | None:
     for place, part in enumerate(parts):
         if part.multiplier:
             return f"{part.multiplier}, after a copy" if place else part.multiplier
-    if choice.params.get("kernel") == "reduction":
+    if choice.params.get(KERNEL_PARAMETER) == MATVEC:
         return "a reduction"
     if not any(step.is_matmul for step in choice.program.externs):
         return None

@@ -87,7 +87,7 @@ class PersistentBuffers:
         return True
 
     def _allocate(self, element: Element, filler: Stage, memory: MemoryType) -> PersistentBuffer:
-        name, loops = f"{self._names[element.tensor]}_buffers", filler.loops[filler.borrowed :]
+        name, loops = f"{self._names[element.tensor]}_persistent", filler.loops[filler.borrowed :]
         if memory is MemoryType.local:
             assert filler.tile_start == filler.borrowed, "registers have no run-time index"
             return PersistentBuffer(element, name)

@@ -30,6 +30,11 @@ class Target:
     largest_cluster: int = 8  # in blocks, if it has clusters
 
     @property
+    def has_dependent_launch(self) -> bool:
+        """Whether it has programmatic dependent launch, which came with clusters, in Hopper."""
+        return self.has_clusters
+
+    @property
     def cluster_limit(self) -> int:
         return self.largest_cluster if self.has_clusters else 1
 

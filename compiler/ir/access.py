@@ -41,8 +41,7 @@ class Read:
     @property
     def mapped(self) -> list[Index]:
         """The operand's index as far as the axis map decides it, and 0 on its other axes."""
-        fed = fed_places(self.operation, self.place)
-        return [ZERO if axis is None else self.result_index[axis] for axis in fed]
+        return _mapped(self.operation, self.place, self.result_index)
 
 
 def fed_places(operation: Operation, place: int) -> list[int | None]:
@@ -73,10 +72,18 @@ def access(
     looked_up: Index = ZERO,
 ) -> Access:
     """The element of one operand that the result reads at `index`, which is on its root axes."""
-    read, rule = Read(operation, place, index, parts, looked_up), operation.kind.index
-    found = rule(read) if rule else Access(tuple(read.mapped))
-    axes = zip(read.operand.axes, found.index, strict=True)
-    return Access(tuple([ZERO if axis.is_unit else i for axis, i in axes]), found.predicates)
+    axes = as_tensor(operation.inputs[place]).axes
+    if rule := operation.kind.index:
+        found = rule(Read(operation, place, index, parts, looked_up))
+        own, predicates = found.index, found.predicates
+    else:
+        own, predicates = tuple(_mapped(operation, place, index)), ()
+    pairs = zip(axes, own, strict=True)
+    return Access(tuple([ZERO if axis.is_unit else each for axis, each in pairs]), predicates)
+
+
+def _mapped(operation: Operation, place: int, index: Sequence[Index]) -> list[Index]:
+    return [ZERO if axis is None else index[axis] for axis in fed_places(operation, place)]
 
 
 def reshape_groups(old: Axes, new: Axes) -> Iterator[tuple[slice, slice]]:

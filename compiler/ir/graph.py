@@ -267,6 +267,15 @@ class Operation:
         return result
 
     @property
+    def flags(self) -> tuple[bool, bool, bool, bool]:
+        """The settings that change what it computes, which a copy keeps and a comparison reads."""
+        return self.is_approximate, self.may_wrap, self.counts_from_end, self.is_rescaling
+
+    @flags.setter
+    def flags(self, flags: tuple[bool, bool, bool, bool]) -> None:
+        self.is_approximate, self.may_wrap, self.counts_from_end, self.is_rescaling = flags
+
+    @property
     def is_elementwise(self) -> bool:
         return isinstance(self.kind, Elementwise)
 

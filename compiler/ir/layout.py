@@ -80,13 +80,14 @@ def _order(tensor: Tensor, definition: Operation) -> list[IterDomain]:
     axes, name = list(tensor.axes), definition.name
     if tensor.order or name == "stride_order":
         return [axes[place] for place in tensor.order or definition.dims]
-    parts = (tensor for tensor in definition.tensor_inputs if tensor.rank)  # not a pad's fill
-    if name in ("pad", "cat") and len(axes) > 3 and all(map(_is_channels_last, parts)):
-        return [axes[0], *axes[2:], axes[1]]
-    if not definition.is_elementwise:
+    if name in ("pad", "cat") and len(axes) > 3:
+        parts = (tensor for tensor in definition.tensor_inputs if tensor.rank)  # not a pad's fill
+        if all(map(_is_channels_last, parts)):
+            return [axes[0], *axes[2:], axes[1]]
+    moving = [axis for axis in axes if axis.size != 1]
+    if not definition.is_elementwise or len(moving) < 2:
         return axes
     # A pointwise result is in the order of its first full-sized operand.
-    moving = [axis for axis in axes if axis.size != 1]
     for place, operand in enumerate(definition.inputs):
         if isinstance(operand, Tensor) and len(operand.layout.moving_axes) == len(moving):
             inherited = map(feeding_axes(definition, place).__getitem__, operand.layout.moving_axes)

@@ -95,8 +95,7 @@ def _copy(
     copy = results[0].definition
     assert copy is not None
     copy.location, copy.note = operation.location, operation.note
-    copy.is_approximate, copy.is_rescaling = operation.is_approximate, operation.is_rescaling
-    copy.may_wrap, copy.counts_from_end = operation.may_wrap, operation.counts_from_end
+    copy.flags = operation.flags
     copy.leaves_parts = keep_schedule and operation.leaves_parts
     for old, new in zip(operation.outputs, results, strict=True):
         if isinstance(old, Tensor) and isinstance(new, Tensor):

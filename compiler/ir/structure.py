@@ -29,6 +29,7 @@ def _structure(inputs: Sequence[Value], results: Sequence[Value]) -> Hashable:
             (
                 op.kind,
                 op.dims,
+                op.flags,
                 op.generic and _of_generic(op.generic),
                 *map(refer, (*op.outputs, *op.inputs, -1, *op.amounts)),
             )

@@ -22,14 +22,14 @@ def why_unreadable(matmul: MatmulOperands) -> str | None:
     """Why a CUTLASS mainloop cannot read a matmul's operands where they lie, or None."""
     if (count := len(matmul.batches)) > MOST_BATCH_AXES:
         return f"{count} batch axes do not merge, and {MOST_BATCH_AXES} may"
-    if reason := why_not_in_place(matmul, matmul.a) or why_not_in_place(matmul, matmul.b):
+    if reason := why_copied(matmul, matmul.a) or why_copied(matmul, matmul.b):
         return reason
     if matmul.dtype is DataType.Float and (matmul.a.is_transposed or matmul.b.is_transposed):
         return "only 16-bit elements have a transposed load, so TF32 needs TN"
     return None
 
 
-def why_not_in_place(matmul: MatmulOperands, matrix: Matrix) -> str | None:
+def why_copied(matmul: MatmulOperands, matrix: Matrix) -> str | None:
     """Why TMA cannot read one operand where it lies, or None."""
     tensor, name, batch_strides = matrix.tensor, matrix.name, matrix.batch_strides
     if matrix.has_prologue:

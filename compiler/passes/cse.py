@@ -68,8 +68,7 @@ def _equal_operations(fusion: Fusion) -> list[list[Operation]]:
         if op.name in ("update", "segment_set"):  # each of these has an effect of its own
             continue
         results = [(v.dtype, v.order if isinstance(v, Tensor) else None) for v in op.outputs]
-        flags = op.is_approximate, op.may_wrap, op.counts_from_end, op.is_rescaling
-        key = (op.kind, op.dims, op.amounts, flags, *results, *map(number, op.inputs))
+        key = (op.kind, op.dims, op.amounts, op.flags, *results, *map(number, op.inputs))
         equals.setdefault(key, []).append(op)
         numbers.update(zip(op.outputs, equals[key][0].outputs, strict=True))
     return [each for each in equals.values() if len(each) > 1]

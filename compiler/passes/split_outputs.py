@@ -158,7 +158,7 @@ class _Cutter:
         amounts = list(shape) if op.name == "reshape" else amounts
         result = apply_to_tensors(op.name, operands, tensor.dtype, op.dims, amounts)
         assert result.definition is not None
-        result.definition.is_approximate = op.is_approximate
+        result.definition.flags = op.flags
         return result
 
 

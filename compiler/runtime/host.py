@@ -38,7 +38,7 @@ class HostDevice:
         self._report_zero_divisor = report_zero_divisor
 
     def recipe(self, kernel: Launchable) -> Recipe:
-        assert isinstance(kernel, Kernel), "the matmul scheduler declines on the host"
+        assert isinstance(kernel, Kernel), "CUTLASS is never chosen for the host"
         return host_recipe(kernel)
 
     def load(self, kernel: Launchable) -> Launcher:

@@ -125,7 +125,7 @@ def with_hooks(run: Callable[..., T]) -> Callable[..., T]:
 def remember(plans: dict[Hashable, T], key: Hashable, plan: T, most: int | None = None) -> None:
     """Adds an entry to a bounded dict, from which the oldest one goes if it is full."""
     with _REMEMBERING:
-        if len(plans) >= (most or MAX_PLANS):
+        if key not in plans and len(plans) >= (most or MAX_PLANS):
             del plans[next(iter(plans))]
         plans[key] = plan
 

@@ -506,7 +506,7 @@ def test_a_large_residual_network_is_cut_where_work_would_repeat(device, monkeyp
 def test_a_product_in_aligned_pieces_is_the_whole_product(n, k, has_bias, device):
     a, b, bias = (torch.randn(each, device=device) for each in ((19, k), (n, k), n))
     out = torch.full((19, n), torch.nan, device=device)
-    PyTorch(None).matmul_in_pieces(a, b.t(), bias if has_bias else None, out)
+    PyTorch(a.device.index).matmul_in_pieces(a, b.t(), bias if has_bias else None, out)
     torch.testing.assert_close(out, a @ b.t() + bias * has_bias)
 
 

@@ -191,7 +191,9 @@ class _GuardWriter:
             if values.is_array(value):
                 reads_contents = not (isinstance(step, Attribute) and step.name in _OUTLINE)
                 break
-            if _is_ours(value) or (isinstance(step, Invocation) and not values.is_query(value)):
+            if _is_fusetunes_code(value) or (
+                isinstance(step, Invocation) and not values.is_query(value)
+            ):
                 break
             longer, take = self._step(text, step)
             try:
@@ -231,18 +233,20 @@ class _GuardWriter:
             self._test(f"contents({name}) == {self._name(values.contents(value))}")
         elif values.is_iterator(value):  # which cannot be compared, so each call is traced
             self._test("False")
-        elif _is_ours(value):
+        elif _is_fusetunes_code(value):
             if (fused := inspect.unwrap(value)) is not value:
                 self._packages.add(values.package_of(fused))
                 self._enter(fused)
-        elif isinstance(value, FunctionType) and self._is_own(value):
+        elif isinstance(value, FunctionType) and self._is_users_code(value):
             self._read_function(value)
         else:
             if values.is_container(value) and not isinstance(value, tuple):
                 self._test(f"has_items({name}, {self._name(values.items_of(value))})")
             for part in self._parts(value):
                 self._enter(part)
-            if self._is_own(value) or not isinstance(value, ModuleType | type | FunctionType):
+            if self._is_users_code(value) or not isinstance(
+                value, ModuleType | type | FunctionType
+            ):
                 self._objects.append((value, self._location))
 
     def _parts(self, value: Any) -> Iterator[object]:
@@ -265,10 +269,10 @@ class _GuardWriter:
         elif isinstance(value, functools.cached_property):  # noqa: TID251
             yield value.func
         elif isinstance(value, type):
-            for base in filter(self._is_own, value.__mro__):
+            for base in filter(self._is_users_code, value.__mro__):
                 special = (each for name, each in vars(base).items() if name.startswith("__"))
                 yield from (base, *(each for each in special if isinstance(each, FunctionType)))
-        elif self._is_own(type(value)):
+        elif self._is_users_code(type(value)):
             yield type(value)
 
     def _chains_for(self, holder: object) -> Iterator[_LocalChain]:
@@ -278,7 +282,9 @@ class _GuardWriter:
             chains += (_LocalChain((Attribute(name),), True) for name in self._strings)
             if hasattr(holder, "__dict__"):
                 self._test(f"len(vars({self._name(holder)})) == {len(vars(holder))}")
-            is_config = isinstance(holder, SimpleNamespace | Namespace) or self._is_own(holder)
+            is_config = isinstance(holder, SimpleNamespace | Namespace) or self._is_users_code(
+                holder
+            )
             data = values.data_attributes(holder, only_plain=not is_config)
             chains += (_LocalChain((Attribute(name),), False) for name in data)
         for chain in chains:
@@ -288,13 +294,13 @@ class _GuardWriter:
             if not first.name.startswith("__") and not values.fails(read):
                 yield chain
 
-    def _is_own(self, value: object) -> bool:
+    def _is_users_code(self, value: object) -> bool:
         """Whether a value belongs to the user's code, and not to an installed library."""
         package = values.package_of(value)
         return package in self._packages or not values.is_installed(package)
 
 
-def _is_ours(value: object) -> bool:
+def _is_fusetunes_code(value: object) -> bool:
     """Whether a value belongs to fusetune itself."""
     return values.package_of(value) == "compiler"
 

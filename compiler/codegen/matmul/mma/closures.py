@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from compiler.codegen.matmul.mma.feeds import Feed, Route, Walk
+from compiler.codegen.matmul.mma.feeds import Feed, OperandWalk, Route
 from compiler.codegen.matmul.mma.tiles import Tile
 from compiler.codegen.tiles import hold_somewhere
 from compiler.codegen.transfer import Place
@@ -71,7 +71,7 @@ def _located(writer: Writer, names: Mapping[Value, str], feed: Feed) -> None:
     writer.line(f"return ft::Source{{{place.pointer} + ({first}), {size}{end}}};")
 
 
-def _lanes_left(writer: Writer, walk: Walk, predicate: Predicate) -> str:
+def _lanes_left(writer: Writer, walk: OperandWalk, predicate: Predicate) -> str:
     """The C++ for how many elements lie from a vector's first lane to a predicate's limit."""
     return writer.index(predicate.index.at(walk.lane, 0) * -1 + predicate.limit)
 
@@ -98,7 +98,7 @@ def _computed(writer: Writer, names: Mapping[Value, str], feed: Feed) -> None:
         writer.line(f"return ft::first_of(ft::pack<{lanes}>(result), {count});")
 
 
-def _from_bytes(writer: Writer, names: Mapping[Value, str], feed: Feed, walk: Walk) -> None:
+def _from_bytes(writer: Writer, names: Mapping[Value, str], feed: Feed, walk: OperandWalk) -> None:
     """Writes the closure that loads what a chunk of K shares, and returns each byte's prologue."""
     assert feed.source is not None
     stage, predicates = walk.stage, list(walk.stage.solution.predicates)
@@ -120,7 +120,7 @@ def _from_bytes(writer: Writer, names: Mapping[Value, str], feed: Feed, walk: Wa
         writer.line(f"return {values.compute(stage.steps, predicates)[walk.result]};")
 
 
-def _equal_to(byte: Element, walk: Walk) -> list[Element]:
+def _equal_to(byte: Element, walk: OperandWalk) -> list[Element]:
     """A byte's element, and those that only move or widen it, and so have the same value."""
     same = [byte]
     for step in walk.stage.steps:

@@ -40,7 +40,7 @@ class Route(enum.IntEnum):
 
 
 @dataclass(frozen=True)
-class Walk:
+class OperandWalk:
     """One vector of an operand, with the steps that compute it.
 
     The C++ variables `member` (of the batch), `line` and `vector` locate it, and `v0` is the lane.
@@ -78,7 +78,7 @@ class Feed:
     # constant.
     chunk: int = ALL_OF_K
 
-    def walk(self, lanes: int, along_k: bool | None = None) -> Walk:
+    def walk(self, lanes: int, along_k: bool | None = None) -> OperandWalk:
         """A vector of the operand. Its lanes follow memory order, unless `along_k` is given."""
         matrix, tensor = self.matrix, self.matrix.tensor
         along_k = not matrix.is_transposed if along_k is None else along_k
@@ -111,9 +111,9 @@ class Feed:
             steps=plan_elements([result], solution),
             stores=[result],
         )
-        return Walk(stage, own, summed, *sizes)
+        return OperandWalk(stage, own, summed, *sizes)
 
-    def copied(self) -> tuple[Walk, Element]:
+    def copied(self) -> tuple[OperandWalk, Element]:
         """A 16-byte vector of the operand, and the element of `source` that it reads."""
         assert self.source is not None
         walk = self.walk(MAX_ALIGNMENT // self.source.dtype.itemsize)
@@ -148,7 +148,7 @@ def feed_of(operation: Operation, matmul: MatmulOperands, matrix: Matrix) -> Fee
     return plain
 
 
-def _is_one_copy(walk: Walk, element: Element) -> bool:
+def _is_one_copy(walk: OperandWalk, element: Element) -> bool:
     """Whether cp.async can take each vector: whole, from an aligned address."""
     address, lane = element.address, walk.lane
     if lane not in address.variables and _inner_size(walk) == 1:
@@ -157,7 +157,7 @@ def _is_one_copy(walk: Walk, element: Element) -> bool:
     return place.aligned_width(lane) == lane.extent
 
 
-def _inner_size(walk: Walk) -> int:
+def _inner_size(walk: OperandWalk) -> int:
     return walk.depth if walk.lane in walk.summed.variables else walk.own_size
 
 
@@ -193,7 +193,7 @@ def _needs_no_index(step: Step) -> bool:
     return not any(step.conditions) and not (operation and operation.name in ("iota", "philox"))
 
 
-def _loads_of_bytes(walk: Walk, element: Element) -> Loads | None:
+def _loads_of_bytes(walk: OperandWalk, element: Element) -> Loads | None:
     """The two loads of an 8-bit source, or None if it lacks an axis along M or N, or along K.
 
     A reshape may have given it other axes than the operand's, so this takes the last axis that each
@@ -207,7 +207,7 @@ def _loads_of_bytes(walk: Walk, element: Element) -> Loads | None:
     return Loads.of(element.tensor, *places) if len(places) == 2 else None
 
 
-def _reader(walk: Walk, element: Element) -> tuple[Operation, int]:
+def _reader(walk: OperandWalk, element: Element) -> tuple[Operation, int]:
     found = next(step.reader for step in walk.stage.steps if step.element == element)
     assert found is not None
     assert found[0].tensor.definition is not None

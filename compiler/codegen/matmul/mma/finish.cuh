@@ -7,7 +7,7 @@ namespace ft {
 // `start(row, vector)` starts the epilogue's own loads, and returns a closure that takes the
 // accumulators.
 template <class Tiles, bool Crosswise, int Lanes, int Batch, class Start>
-__device__ __forceinline__ void finish(const Work& work, const Sums<Tiles>& sums, Start start) {
+__device__ __forceinline__ void finish(const Work& work, const Accumulators<Tiles>& acc, Start start) {
   constexpr int Lines = Crosswise ? Tiles::TileN : Tiles::TileM, Length = Crosswise ? Tiles::TileM : Tiles::TileN;
   constexpr int Pitch = Length + (Crosswise ? 4 : 8), Vectors = Length / Lanes, Count = Lines * Vectors;
   constexpr int Stride = Tiles::Threads * Tiles::Cluster, Piece = Lanes < 4 ? Lanes : 4;
@@ -19,7 +19,7 @@ __device__ __forceinline__ void finish(const Work& work, const Sums<Tiles>& sums
   for (int i = 0; i < Tiles::WarpM / 8; ++i) {
 #pragma unroll
     for (int j = 0; j < Tiles::WarpN / 8; ++j) {
-      const float* pair = sums.blocks[i / 2][j] + i % 2 * 2;
+      const float* pair = acc.blocks[i / 2][j] + i % 2 * 2;
       if constexpr (Crosswise) corner[8 * j * Pitch + 8 * i] = pair[0], corner[(8 * j + 1) * Pitch + 8 * i] = pair[1];
       else ft::store<2>(corner + 8 * i * Pitch + 8 * j, pair);
     }
@@ -33,12 +33,12 @@ __device__ __forceinline__ void finish(const Work& work, const Sums<Tiles>& sums
 #pragma unroll 1
   for (unsigned first = own; first < Count; first += Batch * Stride) {
     Pending<decltype(start(0, 0))> epilogues[Batch];
-    float totals[Batch][Lanes] = {};
+    float sums[Batch][Lanes] = {};
 #pragma unroll
-    for (int turn = 0; turn < Batch; ++turn) {
-      const unsigned number = first + turn * Stride, line = number / Vectors, vector = number % Vectors;
+    for (int item = 0; item < Batch; ++item) {
+      const unsigned number = first + item * Stride, line = number / Vectors, vector = number % Vectors;
       if (Count % (Batch * Stride) && number >= Count) continue;
-      epilogues[turn] = start(top + line, left + vector);
+      epilogues[item] = start(top + line, left + vector);
 #pragma unroll
       for (int part = 0; part < Tiles::Cluster * Tiles::Slices; ++part) {
         const float* terms = tile + (part % Tiles::Slices * Lines + line) * Pitch + vector * Lanes;
@@ -47,17 +47,17 @@ __device__ __forceinline__ void finish(const Work& work, const Sums<Tiles>& sums
         for (int piece = 0; piece < Lanes; piece += Piece) {
           auto loaded = ft::load<Piece>(terms + piece);
 #pragma unroll
-          for (int lane = 0; lane < Piece; ++lane) totals[turn][piece + lane] = part ? totals[turn][piece + lane] + loaded[lane] : loaded[lane];
+          for (int lane = 0; lane < Piece; ++lane) sums[item][piece + lane] = part ? sums[item][piece + lane] + loaded[lane] : loaded[lane];
         }
       }
     }
 #pragma unroll
-    for (int turn = 0; turn < Batch; ++turn) {
-      if (Count % (Batch * Stride) && first + turn * Stride >= Count) continue;
+    for (int item = 0; item < Batch; ++item) {
+      if (Count % (Batch * Stride) && first + item * Stride >= Count) continue;
       // No block may end while another reads its shared memory. Storing a value that depends on
       // those reads makes the last barrier wait for them.
-      if constexpr (Tiles::Cluster > 1) ((volatile float*)tile)[Tiles::Slices * Lines * Pitch + threadIdx.x] = totals[turn][0] + totals[turn][Lanes - 1];
-      epilogues[turn].finish(totals[turn]);
+      if constexpr (Tiles::Cluster > 1) ((volatile float*)tile)[Tiles::Slices * Lines * Pitch + threadIdx.x] = sums[item][0] + sums[item][Lanes - 1];
+      epilogues[item].finish(sums[item]);
     }
   }
   if constexpr (Tiles::Cluster > 1) ft::sync_cluster();

@@ -85,7 +85,7 @@ def generate_mma(mma: Mma, arguments: Fusion) -> Kernel:
     if mma.is_dependent_launch:
         writer.line("ft::wait_for_prior_launch();")
     is_bfloat = str(matmul.dtype is DataType.BFloat16).lower()
-    writer.line(f"const auto sums = ft::multiply<Tiles, {is_bfloat}>(work, {left}, {right});")
+    writer.line(f"const auto acc = ft::multiply<Tiles, {is_bfloat}>(work, {left}, {right});")
     if mma.is_dependent_launch:
         writer.line("ft::launch_dependents();")
     _write_epilogue(writer, own, mma)
@@ -145,11 +145,11 @@ def _write_epilogue(writer: Writer, names: Mapping[Value, str], mma: Mma) -> Non
     work = lanes * (instruction_count(after.operations()) + tile.slices * mma.cluster)
     batch = clamp(_BATCHED_INSTRUCTIONS // work, 1, min(iteration_count, _MOST_BATCHED))
     is_crosswise = str(mma.orientation.is_transposed).lower()
-    opening = f"ft::finish<Tiles, {is_crosswise}, {lanes}, {batch}>(work, sums"
+    opening = f"ft::finish<Tiles, {is_crosswise}, {lanes}, {batch}>(work, acc"
     with writer.block(f"{opening}, [=](index_t row, index_t vector)", "});"):
         values = TileValues(writer, names, stage, stage.loops, list(stage.solution.predicates))
-        take_accumulators(after, stage, values, "totals[v0]")
+        take_accumulators(after, stage, values, "sums[v0]")
         values.start_loads(stage.steps)
-        with writer.block("return [=](const float* totals) mutable", "};"):
+        with writer.block("return [=](const float* sums) mutable", "};"):
             values.finish_loads()
             write_vectors(stage, values, writer)

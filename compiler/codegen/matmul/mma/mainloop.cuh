@@ -21,7 +21,7 @@ template <int Start, class First, class Second> struct Operand {
   __device__ __forceinline__ void fetch(int step) { first.fetch(first_row, step); }
   __device__ __forceinline__ void put() { first.put(at(reading)); }
   __device__ __forceinline__ void fetch_scales(int step, bool is_first = false) { second.fetch(first_row, step, is_first); }
-  __device__ __forceinline__ void turn() { reading = after(reading); }
+  __device__ __forceinline__ void advance() { reading = after(reading); }
   __device__ __forceinline__ void read(int sixteenth) { next = second.read(at(reading), sixteenth); }
 };
 
@@ -31,24 +31,24 @@ template <int Start, class First, class Second> __device__ __forceinline__ Opera
 
 // A thread's accumulators. Of each 16x8 block of the warp's tile, lane 4 * g + t has two in row g
 // and two in row g + 8, from column 2 * t.
-template <class Tiles> struct Sums { float blocks[Tiles::WarpM / 16][Tiles::WarpN / 8][4]; };
+template <class Tiles> struct Accumulators { float blocks[Tiles::WarpM / 16][Tiles::WarpN / 8][4]; };
 
-template <bool IsBfloat> __device__ __forceinline__ void multiply_add(float* sums, const unsigned* a, const unsigned* b) {
+template <bool IsBfloat> __device__ __forceinline__ void multiply_add(float* acc, const unsigned* a, const unsigned* b) {
 #ifdef __CUDACC__
 #define FT_MMA(types) \
   asm("mma.sync.aligned.m16n8k16.row.col.f32." types ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
-      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3]) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]))
+      : "+f"(acc[0]), "+f"(acc[1]), "+f"(acc[2]), "+f"(acc[3]) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]))
   if constexpr (IsBfloat) FT_MMA("bf16.bf16");
   else FT_MMA("f16.f16");
 #else
-  host::multiply_add<IsBfloat>(sums, a, b);
+  host::multiply_add<IsBfloat>(acc, a, b);
 #endif
 }
 
 // Multiplies a warp's part of one step, 16 of K at a time, from piece number `Sixteenth` on. It
 // recurses because `#pragma unroll` gives up on long loops.
 template <class Tiles, bool IsBfloat, int Sixteenth, class A, class B>
-__device__ __forceinline__ void multiply_step(const Work& work, int step, A& a, B& b, Sums<Tiles>& sums) {
+__device__ __forceinline__ void multiply_step(const Work& work, int step, A& a, B& b, Accumulators<Tiles>& acc) {
   constexpr int Count = Tiles::WarpK / 16, Parts = Count > 1 ? Count - 1 : 1, Ahead = Tiles::Stages - 1;
   const auto left = a.second.finish(a.next, step, Sixteenth);
   const auto right = b.second.finish(b.next, step, Sixteenth);
@@ -56,7 +56,7 @@ __device__ __forceinline__ void multiply_step(const Work& work, int step, A& a, 
   if (Sixteenth < Parts) a.copy(work.step(step + Ahead), Sixteenth, Parts), b.copy(work.step(step + Ahead), Sixteenth, Parts);
   if (Sixteenth == Count - 1) {
     ft::end_copies();
-    a.turn(), b.turn();
+    a.advance(), b.advance();
     a.fetch_scales(work.step(step + 2)), b.fetch_scales(work.step(step + 2));  // no load moves past a barrier
     if (step + 1 < work.end) a.put(), a.fetch(work.step(step + 2)), b.put(), b.fetch(work.step(step + 2));
     ft::wait_for_copies<Ahead - 1>();
@@ -66,12 +66,12 @@ __device__ __forceinline__ void multiply_step(const Work& work, int step, A& a, 
 #pragma unroll
   for (int i = 0; i < Tiles::WarpM / 16; ++i) {
 #pragma unroll
-    for (int j = 0; j < Tiles::WarpN / 8; ++j) multiply_add<IsBfloat>(sums.blocks[i][j], left.words + 4 * i, right.words + 2 * j);
+    for (int j = 0; j < Tiles::WarpN / 8; ++j) multiply_add<IsBfloat>(acc.blocks[i][j], left.words + 4 * i, right.words + 2 * j);
   }
-  if constexpr (Sixteenth + 1 < Count) multiply_step<Tiles, IsBfloat, Sixteenth + 1>(work, step, a, b, sums);
+  if constexpr (Sixteenth + 1 < Count) multiply_step<Tiles, IsBfloat, Sixteenth + 1>(work, step, a, b, acc);
 }
 
-template <class Tiles, bool IsBfloat, class A, class B> __device__ __forceinline__ Sums<Tiles> multiply(const Work& work, A a, B b) {
+template <class Tiles, bool IsBfloat, class A, class B> __device__ __forceinline__ Accumulators<Tiles> multiply(const Work& work, A a, B b) {
   constexpr int Ahead = Tiles::Stages - 1;
   a.fetch(work.step(work.first)), b.fetch(work.step(work.first));
   a.fetch_scales(work.step(work.first), true), b.fetch_scales(work.step(work.first), true);
@@ -85,13 +85,13 @@ template <class Tiles, bool IsBfloat, class A, class B> __device__ __forceinline
   ft::wait_for_copies<Ahead - 1>();
   __syncthreads();
 
-  Sums<Tiles> sums = {};
+  Accumulators<Tiles> acc = {};
   a.read(0), b.read(0);
 #pragma unroll 1
-  for (int step = work.first; step < work.end; ++step) multiply_step<Tiles, IsBfloat, 0>(work, step, a, b, sums);
+  for (int step = work.first; step < work.end; ++step) multiply_step<Tiles, IsBfloat, 0>(work, step, a, b, acc);
   ft::wait_for_copies<0>();
   __syncthreads();  // the epilogue may reuse shared memory after this
-  return sums;
+  return acc;
 }
 
 }  // namespace ft

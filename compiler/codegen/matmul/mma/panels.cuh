@@ -23,7 +23,7 @@ template <class S, class T, bool IsCrosswise> struct Panel {
   static constexpr int Lanes = 16 / sizeof(T), Lines = Crosswise ? Tiles::TileK : S::Rows;
   static constexpr int Vectors = (Crosswise ? S::Rows : Tiles::TileK) / Lanes, Bytes = 16 * Lines * Vectors;
   // The iterations that each thread takes to fill the panel.
-  static constexpr int Turns = (Lines * Vectors + Tiles::Threads - 1) / Tiles::Threads;
+  static constexpr int Iterations = (Lines * Vectors + Tiles::Threads - 1) / Tiles::Threads;
   static constexpr int Mixed = Vectors % 8 == 0 ? 8 : Vectors % 4 == 0 ? 4 : Vectors % 2 == 0 ? 2 : 1;
 
   static constexpr int Eighth = 128 * Vectors;  // the bytes of eight lines, after which the swizzle repeats
@@ -33,14 +33,14 @@ template <class S, class T, bool IsCrosswise> struct Panel {
     return settled(stage + (16 * (line * Vectors + (vector ^ (line / (8 / Mixed) % Mixed))) + byte));
   }
 
-  // Calls `visit` on this thread's vector for iteration `turn`, with its address in the panel, and
+  // Calls `visit` on this thread's vector for one `iteration`, with its address in the panel, and
   // its line and its number in the operand.
-  template <class Visit> static __device__ __forceinline__ void visit(char* stage, int first_row, int step, int turn, Visit visit) {
+  template <class Visit> static __device__ __forceinline__ void visit(char* stage, int first_row, int step, int iteration, Visit visit) {
     // Whether the iterations differ only by constant offsets.
     constexpr bool IsRegular = Tiles::Threads % (8 * Vectors) == 0;
-    const unsigned number = threadIdx.x + turn * Tiles::Threads * !IsRegular, line = number / Vectors, vector = number % Vectors;
-    const int lower = turn * Tiles::Threads / Vectors * IsRegular, k = step * Tiles::TileK;
-    if ((turn + 1) * Tiles::Threads <= Lines * Vectors || line + lower < Lines)
+    const unsigned number = threadIdx.x + iteration * Tiles::Threads * !IsRegular, line = number / Vectors, vector = number % Vectors;
+    const int lower = iteration * Tiles::Threads / Vectors * IsRegular, k = step * Tiles::TileK;
+    if ((iteration + 1) * Tiles::Threads <= Lines * Vectors || line + lower < Lines)
       visit(at(stage, line, vector) + lower / 8 * Eighth, (Crosswise ? k : first_row) + int(line) + lower, int(unsigned(Crosswise ? first_row : k) / Lanes + vector));
   }
 };
@@ -74,9 +74,9 @@ template <class P, class Locate> struct Copied {
   // Starts one part of a stage's copies. The main loop spreads the parts among its multiplications.
   __device__ __forceinline__ void copy(char* stage, int first_row, int step, int part, int parts) {
 #pragma unroll
-    for (int turn = 0; turn < P::Turns; ++turn) {
-      if (turn * parts / P::Turns != part) continue;
-      P::visit(stage, first_row, step, turn, [&](char* place, int line, int vector) {
+    for (int iteration = 0; iteration < P::Iterations; ++iteration) {
+      if (iteration * parts / P::Iterations != part) continue;
+      P::visit(stage, first_row, step, iteration, [&](char* place, int line, int vector) {
         const Source source = locate(line, vector);
         if (!source.overhangs || !source.bytes) return ft::copy_async(place, source.first, source.bytes);
 #pragma unroll 1
@@ -94,19 +94,19 @@ template <class P, class Start> struct Computed {
   using Panel = P;
   static constexpr int Stages = 2;
   Start start;
-  Pending<decltype(start(0, 0))> vectors[P::Turns];
+  Pending<decltype(start(0, 0))> vectors[P::Iterations];
 
   __device__ __forceinline__ void copy(char*, int, int, int, int) {}
 
   __device__ __forceinline__ void fetch(int first_row, int step) {
 #pragma unroll
-    for (int turn = 0; turn < P::Turns; ++turn) P::visit(ft::arena(), first_row, step, turn, [&](char*, int line, int vector) { vectors[turn] = start(line, vector); });
+    for (int iteration = 0; iteration < P::Iterations; ++iteration) P::visit(ft::arena(), first_row, step, iteration, [&](char*, int line, int vector) { vectors[iteration] = start(line, vector); });
   }
 
   __device__ __forceinline__ void put(char* stage) {
 #pragma unroll
-    for (int turn = 0; turn < P::Turns; ++turn)
-      P::visit(stage, 0, 0, turn, [&](char* place, int, int) { *ft::as_vector<P::Lanes>((typename P::Element*)place) = vectors[turn].finish(); });
+    for (int iteration = 0; iteration < P::Iterations; ++iteration)
+      P::visit(stage, 0, 0, iteration, [&](char* place, int, int) { *ft::as_vector<P::Lanes>((typename P::Element*)place) = vectors[iteration].finish(); });
   }
 };
 

@@ -69,7 +69,7 @@ def space(problem: Problem) -> Space:
     has_prologue = analyze(problem.fusion).has_prologue
 
     def worth_trying() -> list[Params]:
-        if support.why_not_in_place(problem) is None:
+        if support.why_cutlass_needs_copies(problem) is None:
             return _shortlist(problem)
         slowdown = cutlass_costs.estimate(problem) / mma_costs.estimate(problem)
         return policy.as_rivals(_shortlist(problem), slowdown)

@@ -60,7 +60,7 @@ def why_declined(problem: Problem) -> str | None:
 
 def space(problem: Problem) -> Space:
     def worth_trying() -> list[Params]:
-        if support.why_not_in_place(problem):
+        if support.why_cutlass_needs_copies(problem):
             return _shortlist(problem)
         slowdown = mma_costs.estimate(problem) / cutlass_costs.estimate(problem)
         return policy.as_rivals(_shortlist(problem), slowdown)
@@ -163,7 +163,7 @@ def schedule(problem: Problem, params: Params) -> Program:
         tile=config.tile,
         splits=splits,
         cluster=config.cluster,
-        is_dependent_launch=target.has_clusters,  # both came with Hopper
+        is_dependent_launch=target.has_dependent_launch,
     )
     if splits == 1:
         return single_launch(generate_mma(mma, fusion))

@@ -32,7 +32,7 @@ def mma_gain(problem: Problem) -> float:
 def preferred_kernel(problem: Problem) -> str:
     """The value of `kernel` that the rule picks."""
     analysis = analyze(problem.fusion)
-    if support.why_not_in_place(problem) is None:
+    if support.why_cutlass_needs_copies(problem) is None:
         return support.CUTLASS
     if analysis.has_prologue or is_small(problem) or mma_gain(problem) > 0:
         return support.MMA

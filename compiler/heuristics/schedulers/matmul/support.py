@@ -31,7 +31,7 @@ def why_no_kernel(problem: Problem) -> str | None:
     no_mma, has_vector = why_no_mma(problem), analysis.fusion is not problem.fusion
     if has_vector and (no_mma or is_alone(problem)):
         return "an operand is a vector, which leaves a tile almost empty"
-    if no_mma and (no_cutlass := why_not_in_place(problem)):
+    if no_mma and (no_cutlass := why_cutlass_needs_copies(problem)):
         return f"{no_cutlass}; {no_mma}"
     if problem.fusion.updates():
         return pointwise.why_declined(launches.after_matmul(problem))
@@ -62,7 +62,7 @@ def why_not_hopper(problem: Problem) -> str | None:
     return f"the CUTLASS kernels need a Hopper GPU (sm_90a), and this is {problem.target.name}"
 
 
-def why_not_in_place(problem: Problem) -> str | None:
+def why_cutlass_needs_copies(problem: Problem) -> str | None:
     """Why CUTLASS cannot run the matmul on its operands where they lie, or None."""
     return tma.why_unreadable(analyze(problem.fusion).matmul) or why_not_hopper(problem)
 
@@ -76,13 +76,13 @@ def fallback(problem: Problem) -> str | None:
     """The note for `explain`, if this is a Hopper GPU but CUTLASS cannot read the operands."""
     if why_not_hopper(problem) or why_no_kernel(problem):
         return None
-    reason = None if analyze(problem.fusion).has_prologue else why_not_in_place(problem)
+    reason = None if analyze(problem.fusion).has_prologue else why_cutlass_needs_copies(problem)
     return reason and f"CUTLASS cannot read the operands where they lie, because {reason}"
 
 
 def unreadable_operands(analysis: Analysis) -> list[Matrix]:
     """The operands that CUTLASS needs padded copies of."""
-    return [each for each in analysis.matrices if tma.why_not_in_place(analysis.matmul, each)]
+    return [each for each in analysis.matrices if tma.why_copied(analysis.matmul, each)]
 
 
 @functools.lru_cache(maxsize=16)

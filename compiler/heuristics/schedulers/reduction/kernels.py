@@ -47,7 +47,7 @@ def implement(original: Fusion, tiling: Tiling, target: Target) -> Program:
     fusion, launches = schedule(original, tiling, target)
     # With programmatic dependent launch, a kernel may start before the previous one has ended,
     # whoever launched that, and then waits for it. This hides about 0.3 µs of each launch.
-    overlaps = target.has_clusters  # both features came with Hopper
+    overlaps = target.has_dependent_launch
     if len(launches) == 1:
         return single_launch(generate(fusion, order=Order(is_dependent_launch=overlaps)))
     builder = ProgramBuilder(fusion.inputs)

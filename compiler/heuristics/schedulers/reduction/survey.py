@@ -41,8 +41,10 @@ class Survey:
         reductions.
         """
         rows, fusion = self.rows, self.problem.fusion
-        if rows.column_reductions or rows.passes == 1:
-            return bool(rows.column_reductions)
+        if rows.column_reductions or any(rows.levels[each] for each in rows.full_outputs):
+            return True
+        if rows.passes == 1:
+            return False
         online.rewrite(copy := extract(fusion.inputs, fusion.outputs))
         return Rows.of(copy).passes > 1
 
