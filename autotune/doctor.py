@@ -10,12 +10,7 @@ from dataclasses import dataclass
 
 from compiler.errors import DeviceError, FusionError, ToolchainError
 from compiler.files import cache_directory, tuned_directory
-from compiler.runtime.build.toolchains import (
-    GET_CUDA,
-    cuda_headers,
-    cxx_version,
-    nvrtc_version,
-)
+from compiler.runtime.build.toolchains import GET_CUDA, cuda_headers, cxx_version, nvrtc_version
 from compiler.runtime.build.versions import assembler, check_nvrtc, matching_ptxas, ptxas_version
 from compiler.runtime.cuda import cuda_device
 from compiler.runtime.driver import driver_version, gpu_count, why_no_gpu

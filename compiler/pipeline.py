@@ -55,7 +55,7 @@ def plan(
     rules, is_built = SchedulerRules(target), functools.cache(is_built)
     fusion = prepare(fusion, arguments, allows_tf32)
 
-    # Decide which tensors reach memory, and which of those each kernel computes.
+    # Decide which tensors are computed only once, and which of those each kernel computes.
     stored = dump("materialize", Materialization(fusion, rules))
     segments = dump("segment", segment(stored, rules))
     if asks_for_prologues(segments, params):

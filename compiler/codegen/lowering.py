@@ -303,8 +303,8 @@ class _Lowering:
                 and output not in self.buffered
             )
             for element in (step.element for step in stage.steps if step.element.tensor is target):
-                is_own = self.is_proven or element.address == written
-                if not is_own or not (stage is writer or is_earlier_pass):
+                is_safe = element.address == written and (stage is writer or is_earlier_pass)
+                if not (is_safe or self.is_proven):
                     raise ScheduleError(
                         f"{self.names[target]} is updated in place, and its old values are read "
                         "elsewhere than where each is written: run it with execute"

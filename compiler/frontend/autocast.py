@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from compiler.ir.dtypes import DataType
+from compiler.ir.ops.pointwise import POINTWISE
 from compiler.runtime.arrays import Library
 
 _NARROWED = ("matmul", "linear")
 _WIDENED_ON_THE_CPU = ("prod",)
 _WIDENED_ON_CUDA = (
-    *("acos", "asin", "cosh", "erfinv", "exp", "expm1", "log", "log10", "log1p", "log2", "pow"),
-    *("reciprocal", "rsqrt", "sinh", "tan", "cumprod", "cumsum", "prod", "softmax", "sum"),
+    *("cumprod", "cumsum", "prod", "softmax", "sum"),
+    *(name for name, record in POINTWISE.items() if record.autocasts),
 )
 
 

@@ -10,14 +10,7 @@ from compiler.ir.array_spec import ArraySpec
 from compiler.ir.domain import IterDomain
 from compiler.ir.dtypes import DataType, Number
 from compiler.ir.evaluate import evaluate_values
-from compiler.ir.graph import (
-    Allocation,
-    Fusion,
-    Scalar,
-    Tensor,
-    Value,
-    operations_for,
-)
+from compiler.ir.graph import Allocation, Fusion, Scalar, Tensor, Value, operations_for
 from compiler.ir.operations import constant
 from compiler.ir.replay import replay
 from compiler.ir.sizes import Dynamic, Opaque

@@ -3,10 +3,11 @@
 from types import SimpleNamespace
 from unittest import mock
 
+import pytest
 import torch
 from hypothesis import assume, given
 
-from compiler import fuse, ops
+from compiler import FusionDefinition, fuse, ops
 from compiler.codegen import lowering
 from compiler.codegen.lowering import lower
 from compiler.errors import ScheduleError
@@ -106,3 +107,18 @@ def test_each_kernel_is_lowered_once():
     with mock.patch.object(lowering, "_Lowering", wraps=lowering._Lowering) as runs:
         segments = fuse(two_norms).explain(randn(64, 96)).segments
     assert runs.call_count == sum(each.source.count("__global__") for each in segments) > 1
+
+
+@pytest.mark.parametrize("reduces", [False, True])
+def test_an_output_in_another_nest_reads_an_input_before_it_is_updated(reduces, device):
+    """The `cat` has a static size and the input a dynamic one, so their predicates differ."""
+    with FusionDefinition() as fd:
+        one, old = fd.define_tensor([1, 1]), fd.define_tensor([1, -1])
+        new = fd.ops.cat([one] * 8, 1)
+        fd.add_output(fd.ops.add(new, old))
+        fd.add_output(fd.ops.add(new, fd.ops.sum(new, [0])) if reduces else new, old)
+    one, old = torch.full((1, 1), 3.0, device=device), randn(1, 8, device=device)
+    expected = old + 3
+    assert len(fd.explain([one, old]).segments) == 1
+    torch.testing.assert_close(fd.execute([one, old]), [expected])
+    assert old.tolist() == [[6.0 if reduces else 3.0] * 8]

@@ -100,6 +100,7 @@ def assert_as_in_torch(name, actual, a, b, c):
         usable = a.isfinite() & b.isfinite() & c.isfinite()
     arguments = [x[usable] for x in (a, b, c)][: POINTWISE[name].arity]
     narrow = a.dtype in (torch.float16, torch.bfloat16)
+    assert name in IN_TORCH or hasattr(torch, name), f"add {name}'s PyTorch twin to IN_TORCH"
     expected = (IN_TORCH.get(name) or getattr(torch, name))(
         *(x.float() if narrow else x for x in arguments)
     )
@@ -218,3 +219,16 @@ def test_an_op_refuses_a_dtype_that_it_has_no_meaning_for():
         FusionError, match="bitwise_and takes bool or integer operands, not float32"
     ):
         fuse(lambda x: x & x)(torch.ones(3))
+
+
+def test_a_record_autocasts_if_pytorch_widens_that_op():
+    registered = set(torch._C._dispatch_get_registrations_for_dispatch_key("AutocastCUDA"))
+    theirs = {each.removeprefix("aten::").partition(".")[0] for each in registered}
+    only_promoted = {"addcmul", "atan2"}  # to their widest operand, as they are without autocast
+    ours = {name for name, record in POINTWISE.items() if record.autocasts}
+    assert ours == theirs.intersection(POINTWISE) - only_promoted
+
+
+def test_a_keyword_is_refused_with_the_ops_name_and_the_users_line():
+    with pytest.raises(FusionError, match=r"test_pointwise.py:\d+: exp takes no keywords.* base"):
+        fuse(lambda x: ops.exp(x, base=2))(torch.ones(4))

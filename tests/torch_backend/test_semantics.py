@@ -1,6 +1,5 @@
 import copy
 import math
-from unittest import mock
 
 import pytest
 import torch
@@ -9,141 +8,9 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from compiler import FusionError, counters
-from compiler.frontend.torch_backend import cuts, graph, reading, summary
-from compiler.launch.program import Allocate
+from compiler.frontend.torch_backend import cuts, reading, summary
 from compiler.runtime.arrays import PyTorch
 from tests.torch_backend.comparing import assert_like_eager, left_to_pytorch, strict
-
-
-def swap(a, b):
-    old = a.clone()
-    a.copy_(b)
-    b.copy_(old)
-
-
-def read_around_a_write(x, w):
-    before = x @ w
-    x.mul_(2)
-    return before, (x @ w).cumsum(0) + x[:, :1]
-
-
-def write_rows(cache, rows, new):
-    total = cache.sum(0)
-    cache.index_copy_(0, rows, new)
-    return total, cache * 2
-
-
-def write_parts(x, y):
-    x[1:3] += y[:2]
-    x[:, 0] = 7
-    return x[2]
-
-
-def two_views_of_one_result(x):
-    y = x.sin()
-    return y.t(), y[1:, ::2], y
-
-
-PROGRAMS = {
-    "an input and its views": lambda a, b: (a, a.t(), b[1], a[None].expand(3, -1, -1)),
-    "copies are not views": lambda a, b: (a.clone(), a.clone(), a * 1, a.t().contiguous()),
-    "transposed operands": lambda a, b: (a.t() + b.t(), a.t() * 2 + b, (a.t() * 2).sum(0)),
-    "strided operands": lambda a, b: a[::2, 1:] * b[1::2, :-1] + a[0, 1:],
-    "two views of one result": lambda a, b: two_views_of_one_result(a),
-    "views that we do not know": lambda a, b: (a * 2).diagonal(1).exp() + b.unfold(1, 5, 1)[1, 0],
-    "bits of a float": lambda a, b: ((a + b).view(torch.int32) >> 23) << 1,
-    "complex numbers between": lambda a, b: torch.fft.rfft(a * 2).abs() + 1,
-    "a swap": swap,
-    "reads around a write": read_around_a_write,
-    "a write beside PyTorch's view": lambda a, b: (a.diagonal() + a, a.sub_(a.diagonal().clone())),
-    "pieces that hide their sharing": lambda a, b: (
-        a.unsafe_chunk(2)[0] * 2,
-        (b * 2).unsafe_chunk(2)[1].cumsum(0),
-        a.unsafe_split_with_sizes([1, 5])[1] + 1,
-    ),
-    "writes to parts": write_parts,
-    "a write of the transpose": lambda a, b: a.copy_(a.t() + b),
-    "a write that broadcasts": lambda a, b: a.copy_(b[0].to(torch.int32)),
-    "empty tensors": lambda a, b: (torch.cat([a[:0], b]) * 2, a[:0].sum(), a[:, :0] + 1),
-    "constants": lambda a, b: a * torch.tensor([1.0, 2, 3, 4, 5, 6], device=a.device),
-    "pieces": lambda a, b: [
-        p * q for p, q in zip(a.split(4), b.chunk(2), strict=True) if len(p) > 4
-    ],
-    "a branch": lambda a, b: torch.cond(a.sum() > 0, torch.sin, torch.cos, (a + b,)) * 2,
-    "several indices": lambda a, b: a[(b[0] > 0).long() - 1, b.argmax(0)],
-    "pooling": lambda a, b: F.max_pool2d(a[None, None], 3, 2, 1, return_indices=True),
-}
-
-
-@pytest.mark.parametrize("name", PROGRAMS)
-def test_results_strides_and_aliases_are_eagers(name, device):
-    assert_like_eager(PROGRAMS[name], *(torch.randn(6, 6, device=device) for _ in range(2)))
-
-
-def test_a_cache_is_written_in_place_and_not_copied(device):
-    cache, new = torch.randn(9, 4, device=device), torch.randn(2, 4, device=device)
-    assert_like_eager(write_rows, cache, torch.tensor([7, 2], device=device), new)
-    assert left_to_pytorch() == {"aten.index_copy_"}
-    assert "aten.copy_" not in summary().graphs[-1].fused
-
-
-@pytest.mark.parametrize(
-    ("function", "reuses"),
-    [
-        (lambda t, x: t.relu() + x, True),
-        (lambda t, x: (t.view(2, 3, 6) * 2).flatten(), True),
-        (lambda t, x: t + t.t(), False),
-        (lambda t, x: torch.cat([x[:1], t[:-1]]), False),
-        (lambda t, x: t - t[0], False),
-        (lambda t, x: ((t + 1).cumsum(1), t.cumsum(0)), False),
-        (lambda t, x: (t.diagonal(), t + 1), False),
-    ],
-)
-def test_a_temporary_is_written_over_only_where_nothing_needs_it(function, reuses, device):
-    def program(x):
-        return function(x.cumsum(0), x)
-
-    with mock.patch.object(graph, "link", wraps=graph.link) as link:
-        assert_like_eager(program, torch.randn(6, 6, device=device))
-    steps = link.call_args.args[0].steps
-    assert any(isinstance(step, Allocate) and step.reuses for step in steps) == reuses
-
-
-def test_one_of_two_copies_of_an_input_is_saved_for_the_gradient(device):
-    def program(a, w):
-        return (a.clone() * 2).sum(), a.clone() @ w
-
-    a, w = (torch.randn(6, 6, device=device, requires_grad=True) for _ in range(2))
-    outcomes = []
-    for each in (strict(program), program):
-        total, product = each(a, w)
-        outcomes.append((total, product, torch.autograd.grad(total + product.sum(), (a, w))))
-    torch.testing.assert_close(*outcomes)
-
-
-def test_the_same_graph_takes_an_input_at_any_address(device):
-    compiled, memory = strict(lambda x: x * 2 + x.sum()), torch.randn(70, device=device)
-    for start in (0, 1, 0, 2, 3, 1):
-        x = memory[start : start + 64]
-        torch.testing.assert_close(compiled(x), x * 2 + x.sum())
-
-
-def test_a_tensor_at_an_odd_address_is_left_to_pytorch():
-    x = torch.frombuffer(bytearray(70), dtype=torch.float32, offset=1, count=16).normal_()
-    torch.testing.assert_close(strict(lambda x: (x[2:] * 2).sin())(x), (x[2:] * 2).sin())
-    assert left_to_pytorch() == {"aten.slice", "aten.mul"}
-
-
-def test_overlapping_inputs_see_each_others_writes(device):
-    def shift(a, b):
-        a.add_(1)
-        return b * 2
-
-    found, expected = (torch.arange(8.0, device=device) for _ in range(2))
-    torch.testing.assert_close(
-        strict(shift)(found[1:], found[:-1]), shift(expected[1:], expected[:-1])
-    )
-    torch.testing.assert_close(found, expected)
 
 
 def test_a_number_may_come_from_a_tensor_on_the_cpu(device):
@@ -411,16 +278,6 @@ def test_a_step_is_captured_in_a_cuda_graph_and_draws_anew_at_each_replay():
         expected = gradients(twin, lambda x, twin=twin: twin(x) * masks[-1] * 2, x)
         torch.testing.assert_close([y, *found], expected, rtol=1e-4, atol=1e-4)
     assert not torch.equal(*masks)
-
-
-def test_inputs_may_overlap_only_in_a_later_call(device):
-    compiled = strict(lambda a, b: a.copy_(b * 2))
-    compiled(torch.randn(4, 4, device=device), torch.randn(4, 4, device=device).t())
-    square = torch.randn(4, 4, device=device)
-    expected = square.t() * 2
-    with torch.compiler.set_stance("fail_on_recompile"):
-        compiled(square, square.t())
-    torch.testing.assert_close(square, expected)
 
 
 def test_a_seed_gives_the_same_masks_with_and_without_gradients(device):

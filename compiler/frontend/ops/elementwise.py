@@ -88,7 +88,13 @@ class ElementwiseOps(ABC, Generic[Handle]):
             no_attribute(
                 "ops", name, f"there is no op named {name!r}: docs/reference.md lists them"
             )
-        return lambda *arguments: self._pointwise(POINTWISE[name], *arguments)
+
+        def call(*arguments: object, **keywords: object) -> Handle:
+            if keywords:
+                raise ArgumentTypeError(f"{name} takes no keywords, but got {', '.join(keywords)}")
+            return self._pointwise(POINTWISE[name], *arguments)
+
+        return call
 
     def __dir__(self) -> list[str]:
         return sorted({*super().__dir__(), *POINTWISE})
@@ -179,9 +185,8 @@ class ElementwiseOps(ABC, Generic[Handle]):
     def _pointwise(self, row: Pointwise, *arguments: object) -> Handle:
         """Applies a row of the pointwise table, with type promotion and the casts that it needs."""
         if len(arguments) != row.arity:
-            raise ArgumentTypeError(
-                f"{row.name} takes {row.arity} operands, but got {len(arguments)}"
-            )
+            count = "1 operand" if row.arity == 1 else f"{row.arity} operands"
+            raise ArgumentTypeError(f"{row.name} takes {count}, but got {len(arguments)}")
         operands = [self._operand(argument) for argument in arguments]
         has_tensor = any(operand.is_tensor for operand in operands)
         conditions = [operands.pop(0).value] if row.typing is Typing.SELECT else []

@@ -27,17 +27,9 @@ from compiler.ir.domain import Axes, IterDomain
 from compiler.ir.dtypes import DataType
 from compiler.ir.graph import Operation, as_tensor
 from compiler.ir.ops.pointwise import POINTWISE
-from compiler.ir.ops.record import (
-    Extern,
-    register,
-)
+from compiler.ir.ops.record import Extern, register
 from compiler.ir.reference import Values
-from compiler.ir.shapes import (
-    Request,
-    format_amounts,
-    format_shape,
-    new_axis,
-)
+from compiler.ir.shapes import Request, format_amounts, format_shape, new_axis
 
 MOST_SCATTERED = 2**31 - 1  # the longest that a scatter's index may be along its axis
 SCANS: dict[str, str] = {}  # for each scan, the pointwise op that folds in an element

@@ -18,19 +18,9 @@ from compiler.ir.access import Access, Read, aligned_from_the_right
 from compiler.ir.domain import Axes, IterDomain
 from compiler.ir.graph import Operation, Scalar, as_tensor
 from compiler.ir.index import Predicate
-from compiler.ir.ops.record import (
-    Gather,
-    Movement,
-    register,
-)
+from compiler.ir.ops.record import Gather, Movement, register
 from compiler.ir.reference import Values
-from compiler.ir.shapes import (
-    MAX_ELEMENTS,
-    Request,
-    broadcast_together,
-    differ,
-    new_axis,
-)
+from compiler.ir.shapes import MAX_ELEMENTS, Request, broadcast_together, differ, new_axis
 from compiler.ir.sizes import Opaque
 
 

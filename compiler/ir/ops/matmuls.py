@@ -11,17 +11,9 @@ from compiler.ir import reference
 from compiler.ir.domain import Axes
 from compiler.ir.dtypes import DataType
 from compiler.ir.graph import Operation
-from compiler.ir.ops.record import (
-    Matmul,
-    register,
-)
+from compiler.ir.ops.record import Matmul, register
 from compiler.ir.reference import Values
-from compiler.ir.shapes import (
-    Request,
-    broadcast_together,
-    differ,
-    format_shape,
-)
+from compiler.ir.shapes import Request, broadcast_together, differ, format_shape
 
 UNNAMED = "contraction"  # a matmul that needs views of its operands or its result to be one
 

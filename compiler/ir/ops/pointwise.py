@@ -58,18 +58,18 @@ def _define(
 
 
 # Functions of one float.
-_define("acos", T.FLOATING, "acos({a})", np.arccos, cuda_complex=SAME)
+_define("acos", T.FLOATING, "acos({a})", np.arccos, cuda_complex=SAME, autocasts=True)
 _define("acosh", T.FLOATING, "acosh({a})", np.arccosh, cuda_complex=SAME, rivals_memory=True)
-_define("asin", T.FLOATING, "asin({a})", np.arcsin, cuda_complex=SAME)
+_define("asin", T.FLOATING, "asin({a})", np.arcsin, cuda_complex=SAME, autocasts=True)
 _define("asinh", T.FLOATING, "asinh({a})", np.arcsinh, cuda_complex=SAME, rivals_memory=True)
 _define("atan", T.FLOATING, "atan({a})", np.arctan, cuda_complex=SAME)
 _define("atanh", T.FLOATING, "atanh({a})", np.arctanh, cuda_complex=SAME, rivals_memory=True)
 _define("cos", T.FLOATING, "cos({a})", np.cos, cuda_complex=SAME, has_slow_path=True)
-_define("cosh", T.FLOATING, "cosh({a})", np.cosh, cuda_complex=SAME)
+_define("cosh", T.FLOATING, "cosh({a})", np.cosh, cuda_complex=SAME, autocasts=True)
 _define("erf", T.FLOATING, "erf({a})", special("erf"), rivals_memory=True)
 _define("erfc", T.FLOATING, "erfc({a})", special("erfc"))
 _define("erfcinv", T.FLOATING, "erfcinv({a})", special("erfcinv"), has_slow_path=True)
-_define("erfinv", T.FLOATING, "erfinv({a})", special("erfinv"), has_slow_path=True)
+_define("erfinv", T.FLOATING, "erfinv({a})", special("erfinv"), has_slow_path=True, autocasts=True)
 _define(
     "exp",
     T.FLOATING,
@@ -78,9 +78,18 @@ _define(
     cuda_complex=SAME,
     approximation=Approximation("ft::approx_exp({a})", 2**-16),
     instructions=6,
+    autocasts=True,
 )
 _define("exp2", T.FLOATING, "exp2({a})", np.exp2, cuda_complex=SAME, instructions=6)
-_define("expm1", T.FLOATING, "expm1({a})", np.expm1, cuda_complex=SAME, rivals_memory=True)
+_define(
+    "expm1",
+    T.FLOATING,
+    "expm1({a})",
+    np.expm1,
+    cuda_complex=SAME,
+    rivals_memory=True,
+    autocasts=True,
+)
 _define(
     "lgamma",
     T.FLOATING,
@@ -89,10 +98,30 @@ _define(
     rounding=Rounding.OF_OPERANDS,
     has_slow_path=True,
 )
-_define("log", T.FLOATING, "log({a})", np.log, cuda_complex=SAME, rivals_memory=True)
-_define("log10", T.FLOATING, "log10({a})", np.log10, cuda_complex=SAME, rivals_memory=True)
-_define("log1p", T.FLOATING, "log1p({a})", reference.log1p, cuda_complex=SAME, rivals_memory=True)
-_define("log2", T.FLOATING, "log2({a})", np.log2, cuda_complex=SAME, rivals_memory=True)
+_define(
+    "log", T.FLOATING, "log({a})", np.log, cuda_complex=SAME, rivals_memory=True, autocasts=True
+)
+_define(
+    "log10",
+    T.FLOATING,
+    "log10({a})",
+    np.log10,
+    cuda_complex=SAME,
+    rivals_memory=True,
+    autocasts=True,
+)
+_define(
+    "log1p",
+    T.FLOATING,
+    "log1p({a})",
+    reference.log1p,
+    cuda_complex=SAME,
+    rivals_memory=True,
+    autocasts=True,
+)
+_define(
+    "log2", T.FLOATING, "log2({a})", np.log2, cuda_complex=SAME, rivals_memory=True, autocasts=True
+)
 _define(
     "reciprocal",
     T.FLOATING,
@@ -102,9 +131,16 @@ _define(
     approximation=Approximation("ft::approx_divide(1, {a})", 2**-22),
     instructions=6,
     relative_error=RelativeError.ADDED,
+    autocasts=True,
 )
 _define(
-    "rsqrt", T.FLOATING, "rsqrt({a})", lambda a: 1 / np.sqrt(a), cuda_complex=SAME, instructions=6
+    "rsqrt",
+    T.FLOATING,
+    "rsqrt({a})",
+    lambda a: 1 / np.sqrt(a),
+    cuda_complex=SAME,
+    instructions=6,
+    autocasts=True,
 )
 _define(
     "sigmoid",
@@ -115,9 +151,11 @@ _define(
     approximation=Approximation("ft::approx_sigmoid({a})", 2**-16),
 )
 _define("sin", T.FLOATING, "sin({a})", np.sin, cuda_complex=SAME, has_slow_path=True)
-_define("sinh", T.FLOATING, "sinh({a})", np.sinh, cuda_complex=SAME)
+_define("sinh", T.FLOATING, "sinh({a})", np.sinh, cuda_complex=SAME, autocasts=True)
 _define("sqrt", T.FLOATING, "sqrt({a})", np.sqrt, cuda_complex=SAME, instructions=6)
-_define("tan", T.FLOATING, "tan({a})", np.tan, cuda_complex=SAME, has_slow_path=True)
+_define(
+    "tan", T.FLOATING, "tan({a})", np.tan, cuda_complex=SAME, has_slow_path=True, autocasts=True
+)
 _define(
     "tanh",
     T.FLOATING,
@@ -300,6 +338,7 @@ _define(
     reference.power,
     "ft::integer_power({a}, {b})",
     cuda_complex="pow({a}, {b})",
+    autocasts=True,
 )
 _define(
     "minimum", T.PROMOTED, "{a} < {b} || {a} != {a} ? {a} : {b}", np.minimum, rounding=Rounding.NONE

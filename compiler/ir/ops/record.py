@@ -63,12 +63,12 @@ class Typing(enum.Enum):
     """How an op's operand and result types follow from the types that it is given."""
 
     FLOATING = enum.auto()  # integers and bools become float32
-    FLOAT_ONLY = enum.auto()
-    PROMOTED = enum.auto()
+    FLOAT_ONLY = enum.auto()  # integers and bools are refused
+    PROMOTED = enum.auto()  # the operands' common type
     NUMERIC = enum.auto()  # promoted; bools are refused
     SAME = enum.auto()  # the result keeps its type, a narrow one too
     BITWISE = enum.auto()  # integers and bools
-    INTEGER = enum.auto()
+    INTEGER = enum.auto()  # integers alone
     PREDICATE = enum.auto()  # promoted, and gives bool
     LOGICAL = enum.auto()  # each operand becomes bool
     SELECT = enum.auto()  # a bool, then operands that are promoted and keep their type
@@ -107,7 +107,11 @@ class Elementwise(OpDef):
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Pointwise(Elementwise):
-    """An arithmetic op. Its operands share one type, which is never a narrow float."""
+    """An arithmetic op. Its operands share one type, which is never a narrow float.
+
+    `instructions`, `has_slow_path` and `rivals_memory` are only hints for speed. Leave them out
+    until the op has been timed on a GPU.
+    """
 
     typing: Typing
     cuda: str  # a C++ expression over {a}, {b} and {c}; codegen/headers defines each `ft::` name
@@ -117,6 +121,7 @@ class Pointwise(Elementwise):
     approximation: Approximation | None = None
     rounding: Rounding = Rounding.OF_RESULT
     relative_error: RelativeError = RelativeError.MAY_GROW
+    autocasts: bool = False  # whether `torch.autocast` on CUDA gives it float32 operands
     divides: bool = False  # whether an integer second operand must not be zero
     has_slow_path: bool = False  # whether its code is long, though most elements skip much of it
     rivals_memory: bool = False  # whether on 16-bit data it takes about as long as the loads do

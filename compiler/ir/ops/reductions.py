@@ -16,15 +16,9 @@ from compiler.ir import reference
 from compiler.ir.domain import Axes, AxisKind, IterDomain
 from compiler.ir.dtypes import DataType, Number
 from compiler.ir.graph import Operation
-from compiler.ir.ops.record import (
-    OnlineField,
-    Reduction,
-    register,
-)
+from compiler.ir.ops.record import OnlineField, Reduction, register
 from compiler.ir.reference import Values
-from compiler.ir.shapes import (
-    Request,
-)
+from compiler.ir.shapes import Request
 
 
 def _reduced_axes(request: Request) -> Axes:

@@ -14,16 +14,9 @@ import numpy as np
 from compiler.ir import reference
 from compiler.ir.domain import Axes
 from compiler.ir.graph import Operation, as_tensor
-from compiler.ir.ops.record import (
-    Source,
-    register,
-)
+from compiler.ir.ops.record import Source, register
 from compiler.ir.reference import Values
-from compiler.ir.shapes import (
-    Request,
-    check_sizes,
-    new_axis,
-)
+from compiler.ir.shapes import Request, check_sizes, new_axis
 
 
 def _shape_axes(request: Request) -> Axes:

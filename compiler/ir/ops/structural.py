@@ -4,17 +4,8 @@ from __future__ import annotations
 
 from compiler.errors import ShapeError
 from compiler.ir.domain import Axes
-from compiler.ir.ops.record import (
-    Elementwise,
-    OpDef,
-    register,
-)
-from compiler.ir.shapes import (
-    Request,
-    broadcast_operands,
-    differ,
-    format_shape,
-)
+from compiler.ir.ops.record import Elementwise, OpDef, register
+from compiler.ir.shapes import Request, broadcast_operands, differ, format_shape
 
 
 def _updated_axes(request: Request) -> Axes:

@@ -21,18 +21,9 @@ from compiler.errors import ShapeError
 from compiler.ir.access import Access, Read, reshape_groups
 from compiler.ir.domain import Axes, AxisKind, IterDomain
 from compiler.ir.graph import Operation, Scalar, as_tensor
-from compiler.ir.ops.record import (
-    Movement,
-    Viewing,
-    register,
-)
+from compiler.ir.ops.record import Movement, Viewing, register
 from compiler.ir.reference import Values
-from compiler.ir.shapes import (
-    Request,
-    check_sizes,
-    format_amounts,
-    new_axis,
-)
+from compiler.ir.shapes import Request, check_sizes, format_amounts, new_axis
 from compiler.ir.sizes import Opaque, ceil_div, with_value
 from compiler.ir.solver import flatten, unflatten
 

@@ -24,12 +24,7 @@ from compiler.heuristics.schedulers.matmul.cutlass_costs import (
     CutlassConfig,
     filling,
 )
-from compiler.heuristics.space import (
-    Knob,
-    Params,
-    Space,
-    why_out_of_range,
-)
+from compiler.heuristics.space import Knob, Params, Space, why_out_of_range
 from compiler.ir.dtypes import DataType
 from compiler.ir.graph import Fusion
 from compiler.ir.sizes import ceil_div

@@ -11,9 +11,7 @@ from compiler.codegen.matmul.operands import Matrix
 from compiler.heuristics.problem import Problem, Target
 from compiler.heuristics.scheduler import Scheduler
 from compiler.heuristics.schedulers import pointwise, transpose
-from compiler.heuristics.space import (
-    Params,
-)
+from compiler.heuristics.space import Params
 from compiler.ir.graph import Allocation, Fusion, Scalar, Tensor
 from compiler.ir.layout import copy_of
 from compiler.ir.operations import apply_to_tensors

@@ -6,17 +6,9 @@ from compiler.codegen.matmul.dataflow import only_matmul
 from compiler.heuristics.problem import Problem
 from compiler.heuristics.scheduler import CandidateFeatures, Features
 from compiler.heuristics.schedulers import expr_eval
-from compiler.heuristics.schedulers.matmul import (
-    cutlass,
-    launches,
-    policy,
-    support,
-)
+from compiler.heuristics.schedulers.matmul import cutlass, launches, policy, support
 from compiler.heuristics.schedulers.matmul.analysis import analyze
-from compiler.heuristics.space import (
-    Params,
-    Space,
-)
+from compiler.heuristics.space import Params, Space
 from compiler.ir.layout import copy_of
 from compiler.ir.operations import viewed
 from compiler.ir.replay import extract

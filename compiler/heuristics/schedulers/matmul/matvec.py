@@ -4,17 +4,10 @@ from __future__ import annotations
 
 from compiler.heuristics.problem import Problem
 from compiler.heuristics.scheduler import CandidateFeatures, Features
-from compiler.heuristics.schedulers.matmul import (
-    policy,
-    support,
-)
+from compiler.heuristics.schedulers.matmul import policy, support
 from compiler.heuristics.schedulers.matmul.analysis import analyze
 from compiler.heuristics.schedulers.reduction import reduction
-from compiler.heuristics.space import (
-    Knob,
-    Params,
-    Space,
-)
+from compiler.heuristics.space import Knob, Params, Space
 from compiler.launch.program import Program
 
 NAME, KERNEL = support.NAME, support.MATVEC

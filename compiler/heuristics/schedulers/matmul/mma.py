@@ -20,13 +20,7 @@ from compiler.heuristics.schedulers.matmul import (
 from compiler.heuristics.schedulers.matmul.analysis import Analysis, analyze
 from compiler.heuristics.schedulers.matmul.cutlass_costs import SPLITS, filling
 from compiler.heuristics.schedulers.matmul.mma_costs import CLUSTERS, TILES, MmaConfig
-from compiler.heuristics.space import (
-    Knob,
-    Params,
-    Space,
-    every_combination,
-    why_out_of_range,
-)
+from compiler.heuristics.space import Knob, Params, Space, every_combination, why_out_of_range
 from compiler.ir.dtypes import DataType
 from compiler.ir.graph import Fusion
 from compiler.ir.replay import extract

@@ -9,10 +9,7 @@ from compiler.heuristics.scheduler import Features
 from compiler.heuristics.schedulers import expr_eval
 from compiler.heuristics.schedulers.matmul import cutlass_costs, launches, mma_costs, support
 from compiler.heuristics.schedulers.matmul.analysis import analyze
-from compiler.heuristics.space import (
-    Params,
-    Point,
-)
+from compiler.heuristics.space import Params, Point
 
 _SMALL = 2**28  # multiplications, which take a few microseconds on any tile
 _FEWEST_MEASURED = 2**22  # multiplications, in the smallest odd-sized matmul timed on cuBLAS

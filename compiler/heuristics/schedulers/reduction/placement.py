@@ -122,6 +122,9 @@ def _would_race(rows: Rows, reads: Reads, update: Tensor, target: Tensor) -> boo
     """
     if not reads.are_only_where_written(target, update):
         return True
+    # Updates of one shape share a nest. In two nests, each might need the other's old values.
+    if any(e.size == update.size and e.shape != update.shape for e in rows.fusion.updates()):
+        return True
     if update.size == rows.size:
         return False
     readers = rows.readers_of([target])
