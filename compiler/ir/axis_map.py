@@ -88,8 +88,9 @@ class Reads:
 
     def are_only_at(self, tensor: Tensor, position: Solution) -> bool:
         """Whether the iteration reads no element of `tensor` but the one at `position`."""
-        own = flatten(Element.at(tensor, position.indices).index, tensor.axes)
-        return all(flatten(e.index, tensor.axes) == own for e in self._elements.get(tensor, ()))
+        own, axes = Element.at(tensor, position.indices).index, tensor.axes
+        others = (each.index for each in self._elements.get(tensor, ()) if each.index != own)
+        return all(flatten(index, axes) == flatten(own, axes) for index in others)
 
     def are_only_where_written(self, target: Tensor, update: Tensor) -> bool:
         """Whether an input is read only at the address to which its update is written."""

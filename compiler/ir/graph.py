@@ -78,11 +78,11 @@ class Allocation:
     def stride(self, axis: IterDomain) -> int:
         return self.strides[self.axes.index(axis)]
 
-    @property
+    @cached_property
     def moving_axes(self) -> tuple[IterDomain, ...]:
         """The axes along which the address changes, outermost first."""
         pairs = zip(self.axes, self.strides, strict=True)
-        return tuple(axis for axis, stride in pairs if stride != 0 and axis.size != 1)
+        return tuple([axis for axis, stride in pairs if stride != 0 and axis.size != 1])
 
     @property
     def span(self) -> tuple[int, int]:
