@@ -3,12 +3,17 @@
 import gc
 import subprocess
 import sys
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
 from compiler import fuse
 from compiler.ir.graph import Fusion
 from compiler.runtime import plan_cache
+from compiler.runtime.build.processes import run_tethered
+from compiler.runtime.build.threads import abandon
 
 PLANNING = """
 import sys
@@ -49,3 +54,17 @@ def test_plans_that_are_dropped_are_freed(monkeypatch):
         assert graphs() < 1500
     finally:
         gc.unfreeze()
+
+
+def test_a_compiler_that_starts_after_its_build_was_abandoned_is_killed():
+    is_running = threading.Event()
+
+    def late_build():
+        is_running.set()
+        time.sleep(0.3)
+        return run_tethered(["sleep", "20"])
+
+    build = (builders := ThreadPoolExecutor(1)).submit(late_build)
+    is_running.wait()
+    abandon(builders)
+    assert build.result().returncode != 0

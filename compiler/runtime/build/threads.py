@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import threading
 from collections.abc import Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
@@ -20,8 +21,11 @@ def core_count() -> int:
 def abandon(builders: ThreadPoolExecutor) -> None:
     """Cancels the queued builds, and kills the running compilers, which could take 20 s more."""
     builders.shutdown(wait=False, cancel_futures=True)
-    kill_tethered()
-    builders.shutdown()
+    waiter = threading.Thread(target=builders.shutdown)
+    waiter.start()
+    while waiter.is_alive():  # a build that is under way may yet start its compiler
+        kill_tethered()
+        waiter.join(0.05)
 
 
 class Loader:
