@@ -199,16 +199,11 @@ def _would_race(fusion: Fusion, update: Tensor, target: Tensor) -> bool:
     always counts as a race.
     """
     number = fusion.outputs.index(update)
-    return any(
-        load.tensor is target and number not in load.stored_over
-        for walk in walks(fusion)
-        for load in walk.loads
-    ) or (update.size > 1 and any(target in op.inputs for op in operations_for(_single(fusion))))
-
-
-def _single(fusion: Fusion) -> list[Tensor]:
-    """The outputs of one element, which are in no walk."""
-    return [each for each in fusion.outputs if each.size == 1]
+    loads = (load for walk in walks(fusion) for load in walk.loads if load.tensor is target)
+    if any(number not in load.stored_over for load in loads):
+        return True
+    in_no_walk = [output for output in fusion.outputs if output.size == 1]
+    return update.size > 1 and any(target in op.inputs for op in operations_for(in_no_walk))
 
 
 def _walked(problem: Problem) -> Fusion:

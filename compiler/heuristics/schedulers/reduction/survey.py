@@ -83,19 +83,17 @@ class Survey:
 
     def _why_invalid(self, tiling: Tiling) -> str | None:
         rows, target = self.rows, self.problem.target
-        is_two_way, is_persistent = bool(rows.column_reductions), tiling.hold != "nothing"
+        sums_columns, is_persistent = bool(rows.column_reductions), tiling.hold != "nothing"
         if tiling.block > MAX_THREADS:
             return "threads times rows is over the 1,024 that a block may have"
         if reason := target.why_no_cluster(tiling.cluster):
             return reason
-        if is_two_way and not is_persistent:
+        if sums_columns and not is_persistent:
             return "summing along rows and down columns at once needs the row to be persistent"
-        if tiling.split and not is_two_way:
-            return (
-                "a row that is split cannot be persistent"
-                if is_persistent
-                else self.why_unsplittable
-            )
+        if tiling.split and not sums_columns:
+            if is_persistent:
+                return "a row that is split cannot be persistent"
+            return self.why_unsplittable
         _, length = units(rows, tiling.vector)
         elements = ceil_div(length, tiling.threads * tiling.cluster) * tiling.vector
         if tiling.is_one_tile(rows) and elements > _MOST_IN_A_TILE:
