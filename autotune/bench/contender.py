@@ -46,14 +46,7 @@ class Contender:
 
     def first_call_seconds(self) -> float:
         start = time.perf_counter()
-        options = None
-        if self._backend != "inductor":
-            import compiler.frontend.torch_backend  # noqa: F401 (a bare checkout has no entry point)
-
-            options = {"strict": True}
-        self._compiled = self._torch.compile(
-            self._instance.module, backend=self._backend, options=options
-        )
+        self._compiled = compiled_by(self._backend, self._instance.module)
         self._step(eager=False)
         seconds = time.perf_counter() - start
         self._release()
@@ -73,8 +66,7 @@ class Contender:
         if self._on_gpu:
             megabytes = self._torch.cuda.max_memory_allocated() / 1e6
         expected = self._step(eager=True)
-        misses = (a.float() - b.float() for a, b in zip(results, expected, strict=True))
-        error = _length(misses) / _length(expected)
+        error = distance(results, expected)
         del results, expected
         self._release()
         return Footprint(megabytes, error)
@@ -112,6 +104,24 @@ class Contender:
         self._instance.module.zero_grad()
         if self._on_gpu:
             self._torch.cuda.empty_cache()
+
+
+def compiled_by(backend: str, module: Module) -> Module:
+    """`torch.compile` of a module or its forward. A fusion that fails to build is an error."""
+    import torch
+
+    options = None
+    if backend != "inductor":
+        import compiler.frontend.torch_backend  # noqa: F401 (a bare checkout has no entry point)
+
+        options = {"strict": True}
+    return torch.compile(module, backend=backend, options=options)
+
+
+def distance(results: list[Array], expected: list[Array]) -> float:
+    """The relative L2 distance of all the results together from the expected ones."""
+    misses = (a.float() - b.float() for a, b in zip(results, expected, strict=True))
+    return _length(misses) / _length(expected)
 
 
 def _length(tensors: Array) -> float:

@@ -28,7 +28,7 @@ from compiler.runtime.cuda import cuda_device
 # "fusetune" has the user's kernel cache and parameters, and "cold" has none.
 _OURS = ("fusetune", "cold")
 # Rounding to bfloat16 alone moves Llama's logits by 3%, and ResNet's gradients by 20%.
-_LOGITS_ERROR, _GRADIENTS_ERROR = 0.1, 0.3
+LOGITS_ERROR, GRADIENTS_ERROR = 0.1, 0.3
 
 
 @dataclass(frozen=True)
@@ -137,7 +137,7 @@ class _Contest:
         runners[Peer.eager] = own, True
         prints = {n: r.call(None, Contender.footprint, eager) for n, (r, eager) in runners.items()}
         errors = {name: each.error for name, each in prints.items()}
-        _check(errors, _GRADIENTS_ERROR if self.model.mode == "training" else _LOGITS_ERROR)
+        _check(errors, GRADIENTS_ERROR if self.model.mode == "training" else LOGITS_ERROR)
         timers = {
             name: functools.partial(remote.call, None, Contender.step_milliseconds, eager)
             for name, (remote, eager) in runners.items()

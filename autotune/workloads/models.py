@@ -18,6 +18,7 @@ from autotune.errors import UsageError
 from compiler.runtime.arrays import Array
 
 SUITE = "models"
+FIXED_SUITE = "models_fixed"  # the suite without the jobs of `varying.py`
 
 Module: TypeAlias = Any  # a torch.nn.Module, compiled or not
 
@@ -69,9 +70,7 @@ class Model:
         return f"{self.batch} x {'1 token after ' * (self.mode == 'decode')}{self.length} tokens"
 
     def require(self) -> None:
-        for package in ("torch", self.package):
-            if not find_spec(package):
-                raise UsageError(f"{self.name} needs {package}: run `pip install {package}`")
+        require_packages(self.name, self.package)
 
     def make(self, device: str, dtype: str = "bfloat16", is_small: bool = False) -> Instance:
         """Builds the model, with the same weights and inputs each time.
@@ -98,6 +97,13 @@ class Model:
             return Instance(module, lambda called: called(tokens, labels=tokens, **options).loss)
         options |= {"use_cache": True, "logits_to_keep": 1} if self.mode == "prefill" else {}
         return Instance(module, lambda called: called(tokens, **options).logits)
+
+
+def require_packages(workload: str, library: str) -> None:
+    """Raises unless PyTorch and a workload's library of models are installed."""
+    for package in ("torch", library):
+        if not find_spec(package):
+            raise UsageError(f"{workload} needs {package}: run `pip install {package}`")
 
 
 def _classifier(module: Module, images: Array, labels: Array) -> Instance:
@@ -127,19 +133,19 @@ def _gpt2(transformers: Any, is_small: bool) -> Module:
     return transformers.GPT2LMHeadModel(config)
 
 
-def _small_layers(is_small: bool) -> dict[str, int]:
+def small_layers(is_small: bool) -> dict[str, int]:
     sizes = {"hidden_size": 64, "intermediate_size": 128, "vocab_size": 250}
     return {"num_hidden_layers": 2, "num_attention_heads": 4, **sizes} if is_small else {}
 
 
 def _bert(transformers: Any, is_small: bool) -> Module:
-    return transformers.BertForMaskedLM(transformers.BertConfig(**_small_layers(is_small)))
+    return transformers.BertForMaskedLM(transformers.BertConfig(**small_layers(is_small)))
 
 
 def _llama(transformers: Any, is_small: bool) -> Module:
     """A Llama with the sizes of Llama 3.2 1B."""
     sizes = {"hidden_size": 2048, "intermediate_size": 8192, "vocab_size": 128256}
-    sizes |= {"num_hidden_layers": 16, "num_attention_heads": 32, **_small_layers(is_small)}
+    sizes |= {"num_hidden_layers": 16, "num_attention_heads": 32, **small_layers(is_small)}
     config = transformers.LlamaConfig(
         num_key_value_heads=2 if is_small else 8,
         max_position_embeddings=8192,
@@ -187,7 +193,9 @@ MODELS = {
 
 def models_named(word: str) -> list[Model]:
     """The models that a word of the command line names: all, one or none."""
-    return list(MODELS.values()) if word == SUITE else [MODELS[word]] if word in MODELS else []
+    if word in (SUITE, FIXED_SUITE):
+        return list(MODELS.values())
+    return [MODELS[word]] if word in MODELS else []
 
 
 def _run_once(name: str, device: str) -> None:
