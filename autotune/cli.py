@@ -20,6 +20,9 @@ from autotune.bench.kernels import bench_kernels, print_comparisons
 from autotune.bench.models import bench_models, print_steps
 from autotune.bench.peers import Peer
 from autotune.bench.settings import Settings as BenchSettings
+from autotune.bench.stalls import COMPILING_STEPS
+from autotune.bench.varying import bench_varying, print_varying
+from autotune.bench.varying_runner import Attention
 from autotune.build import build as build_kernels
 from autotune.build import target_for
 from autotune.doctor import examine
@@ -30,6 +33,7 @@ from autotune.workloads.models import SUITE, Model, models_named
 from autotune.workloads.resolve import resolve
 from autotune.workloads.suites import suites
 from autotune.workloads.sweeps import SWEEPS
+from autotune.workloads.varying import VaryingJob, varying_jobs_named
 from autotune.workloads.workload import Workload
 from compiler.errors import FusionError
 from compiler.files import cache_directory, tuned_directory
@@ -212,6 +216,15 @@ def bench(
         int,
         typer.Option(min=1, max=16, help="Workloads that compile at once. Each is timed alone."),
     ] = 1,
+    lengths: Annotated[
+        int | None,
+        typer.Option(
+            min=COMPILING_STEPS + 1, help="The most batches or prompts of a job whose lengths vary."
+        ),
+    ] = None,
+    attention: Annotated[
+        Attention, typer.Option(help="PyTorch's attention kernels in a job whose lengths vary.")
+    ] = Attention.default,
     time_limit: TimeLimit = None,
     seed: Seed = 0,
     as_json: Json = False,
@@ -221,16 +234,22 @@ def bench(
         results, device, peer or list(Peer), rounds, jobs, seed, _deadline(time_limit)
     )
     models = list(dict.fromkeys(model for word in words for model in models_named(word)))
+    varying = list(dict.fromkeys(job for word in words for job in varying_jobs_named(word)))
     for model in models:
         model.require()
-    others, failures = [word for word in words if not models_named(word)], list[str]()
+    for job in varying:
+        job.require()
+    others = [word for word in words if not (models_named(word) or varying_jobs_named(word))]
+    failures: list[str] = []
     rows = bench_kernels(_workloads(context, others, device, time_limit), settings, failures)
     steps = bench_models(models, settings, failures)
+    runs = bench_varying(varying, lengths, attention, settings, failures)
     if as_json:
-        display.print_json([*map(asdict, rows), *map(asdict, steps)])
+        display.print_json([*map(asdict, rows), *map(asdict, steps), *map(asdict, runs)])
     else:
         print_comparisons(rows)
         print_steps(steps)
+        print_varying(runs)
     if failures:
         raise RunError("\n".join(failures))
 
@@ -297,10 +316,10 @@ def explain(
 @app.command("list")
 def list_suites(as_json: Json = False) -> None:
     """List the built-in suites and their workloads."""
-    listed: dict[str, Sequence[Workload | Model]] = {
+    listed: dict[str, Sequence[Workload | Model | VaryingJob]] = {
         **suites(),
         llama_layer.SUITE: llama_layer.suite(),
-        SUITE: models_named(SUITE),
+        SUITE: [*models_named(SUITE), *varying_jobs_named(SUITE)],
     }
     if as_json:
         display.print_json({name: [w.name for w in suite] for name, suite in listed.items()})

@@ -22,7 +22,12 @@ from compiler.heuristics.tuned import Tuned
 FORMAT = 1
 MOST_BYTES = 64 * 2**20
 # The tables that are merged, each with the column that identifies a row.
-_TABLES = {"winners.csv": "problem", "bench.csv": "workload", "models.csv": "workload"}
+_TABLES = {
+    "winners.csv": "problem",
+    "bench.csv": "workload",
+    "models.csv": "workload",
+    "varying.csv": "run",
+}
 
 
 def merge(sources: Sequence[Path], results: Path) -> int:

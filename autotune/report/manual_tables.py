@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -9,10 +10,13 @@ from typing import TypeAlias
 
 import pandas as pd
 
+from autotune.bench.varying import BACKENDS
+from autotune.bench.varying_runner import Attention
 from autotune.report.speed_plot import LEAST_MEGABYTES, MEMORY_BOUND
-from autotune.report.summaries import PEERS, geometric_mean, table
+from autotune.report.summaries import PEERS, VARYING_FIGURES, geometric_mean, table, varying
 from autotune.workloads import llama_layer, models
 from autotune.workloads.suites import suites
+from autotune.workloads.varying import VARYING_JOBS
 
 Table: TypeAlias = list[list[str]]  # the headings, and then the rows
 
@@ -61,6 +65,7 @@ def manual_tables(folder: Path) -> dict[str, Table]:
         "headline": _headline(steps, large, of["epilogue"]),
         "models": _by_workload(steps, _MODEL_COLUMNS),
         "models_summary": _models_summary(steps),
+        "models_varying": _varying(folder),
         "memory_summary": _memory_summary(large),
         **{suite: _by_workload(of[suite], _MEMORY_COLUMNS) for suite in MEMORY_BOUND},
         "matmul_summary": _matmul_summary(fused | bare | {"all bare": pd.concat(bare.values())}),
@@ -138,6 +143,21 @@ def _models_summary(steps: pd.DataFrame) -> Table:
         *([name, _mean(ratios), _cell(ratios.min())] for name, ratios in speeds.items()),
         *([name, _mean(ratios), _cell(ratios.max())] for name, ratios in costs.items()),
     ]
+
+
+def _varying(folder: Path) -> Table:
+    """A row for each run of a varying job, other than a shortened or a small one."""
+    records = {
+        (r["workload"], r["attention"], r["backend"]): r for _, r in varying(folder).iterrows()
+    }
+    rows = [["workload", "attention", "backend", *VARYING_FIGURES.values(), "late graphs"]]
+    for name, attention, backend in itertools.product(VARYING_JOBS, Attention, BACKENDS):
+        record = records.get((name, attention, backend))
+        if record is not None and record["inputs"] == VARYING_JOBS[name].summary:
+            labels = [f"`{name}`", f"`{attention}`", PEERS[f"{backend}_us"]]
+            cells = [_cell(record[column]) for column in VARYING_FIGURES]
+            rows.append([*labels, *cells, f"{record['late_graphs']:.0f}"])
+    return rows
 
 
 def _memory_summary(large: pd.DataFrame) -> Table:

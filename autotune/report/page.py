@@ -12,7 +12,7 @@ from autotune.learning.learn import LOSSES, model_path
 from autotune.records.history import device_folders, histories
 from autotune.report import plots, summaries
 from autotune.report.saved_runs import Series, find_series
-from autotune.report.summaries import PEERS, Searches, geometric_mean
+from autotune.report.summaries import PEERS, VARYING_FIGURES, Searches, geometric_mean
 from compiler.files import write_atomically
 from compiler.heuristics import learned
 from compiler.heuristics.registry import names
@@ -35,6 +35,7 @@ def write_report(results: Path, benchmarks: Path) -> Path:
     page = environment.get_template("page.html").render(
         devices=devices,
         losses=LOSSES,
+        varying_figures=VARYING_FIGURES,
         saved={device: _saved(series) for device, series in found.items()},
         refusals=refusals,
     )
@@ -52,6 +53,7 @@ def _device(folder: Path) -> dict[str, object]:
         "searches": searches,
         "bench": _bench(folder),
         "models": summaries.models(folder).to_dict("records"),
+        "varying": summaries.varying(folder).to_dict("records"),
         "winners": winners.to_dict("records"),
         "mean_gain": geometric_mean(winners["gain"]),
         "gains_plot": plots.gains(winners["gain"]) if winners["gain"].count() else None,

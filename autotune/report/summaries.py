@@ -24,6 +24,16 @@ PEERS = {
     "liger_us": "Liger",
     "cublaslt_us": "cuBLASLt",
 }
+VARYING_FIGURES = {
+    "total_s": "total, s",
+    "first_steps_s": "first steps, s",
+    "step_ms": "step, ms",
+    "new_ms": "new length, ms",
+    "seen_ms": "seen length, ms",
+    "stalls_s": "stalls, s",
+    "longest_stall_ms": "longest stall, ms",
+    "growth_mb": "RSS growth, MB",
+}
 _TRIALS_SHOWN = 64
 
 
@@ -90,6 +100,11 @@ def models(folder: Path) -> pd.DataFrame:
     return table(
         folder / "models.csv", ["workload", "inputs"], [*steps, "cold_first_s", "inductor_first_s"]
     )
+
+
+def varying(folder: Path) -> pd.DataFrame:
+    numbers = [*VARYING_FIGURES, "late_graphs"]
+    return table(folder / "varying.csv", ["workload", "backend", "attention", "inputs"], numbers)
 
 
 def winners(folder: Path) -> pd.DataFrame:

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from autotune.errors import UsageError
-from autotune.workloads import llama_layer, models
+from autotune.workloads import llama_layer, models, varying
 from autotune.workloads.matmul_csv import read_matmul_csv
 from autotune.workloads.scripts import script_workloads
 from autotune.workloads.suites import suites
@@ -83,11 +83,16 @@ def _check(source: str, built_in: Sequence[str]) -> None:
         model.require()
     if named or source in built_in:
         return
+    if varying.varying_jobs_named(source):
+        raise UsageError(
+            f"{source} has no fixed sizes, so it can only be timed: run `autotune bench {source}`"
+        )
     if Path(source).suffix.lower() in (".py", ".csv", ".tsv", ".txt"):
         if not Path(source).is_file():
             raise UsageError(f"there is no file {source}")
         return
-    known = [*built_in, *_ON_DEMAND, models.SUITE, *models.MODELS]
+    known = [*built_in, *_ON_DEMAND, models.SUITE, models.FIXED_SUITE, *models.MODELS]
+    known += [varying.SUITE, *varying.VARYING_JOBS]
     close = difflib.get_close_matches(source, known, n=1)
     hint = f" (did you mean {close[0]}?)" if close else ""
     raise UsageError(
