@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from compiler.dump import dump
 from compiler.heuristics.choose import Choice, IsBuilt
@@ -22,10 +22,14 @@ from compiler.heuristics.scheduling import (
     waiting_segments,
 )
 from compiler.heuristics.space import Params
+from compiler.ir.array_spec import ArraySpec
 from compiler.ir.graph import Fusion
+from compiler.ir.guards import Guards, current_guards
+from compiler.ir.symbols import Formula, Sizes, symbols_of
 from compiler.launch.assemble import assemble
 from compiler.launch.memory import plan_memory
 from compiler.launch.program import Program
+from compiler.lazy import cached_property
 from compiler.matmul_cutlass.instantiate import Mainloop
 from compiler.passes.canonicalize import canonicalize
 from compiler.passes.concretize import concretize
@@ -35,6 +39,34 @@ from compiler.passes.precision import mark_approximations, mark_tf32
 from compiler.passes.regroup import fuse_prologues, sink_epilogues
 from compiler.passes.segment import segment
 from compiler.passes.segments import Segment, single_segment
+from compiler.passes.specialize import specialize
+
+
+@dataclass(frozen=True)
+class Request:
+    """A traced fusion, with all that decides its plan but the values of its symbols."""
+
+    fusion: Fusion
+    arguments: Sequence[object]  # with an `ArraySpec` in place of each array
+    target: Target
+    params: SegmentParams = field(default_factory=dict)  # those that were set by hand
+    allows_tf32: bool = False
+    assumed: tuple[int, ...] = ()  # the guards of its trace
+
+    @cached_property
+    def symbols(self) -> frozenset[str]:
+        specs = (each for each in self.arguments if isinstance(each, ArraySpec))
+        amounts = [each for op in self.fusion.operations() for each in op.amounts]
+        formulas = (each for each in (*self.arguments, *amounts) if isinstance(each, Formula))
+        return symbols_of(*formulas).union(*(each.symbols for each in specs))
+
+    def plan(self, sizes: Sizes, is_built: IsBuilt) -> Plan:
+        """Plans for these values of the symbols, and for all others that its guards admit."""
+        with Guards({name: sizes[name] for name in sorted(self.symbols)}).recording() as guards:
+            guards.assume(self.assumed)
+            return plan(
+                self.fusion, self.arguments, self.target, self.params, is_built, self.allows_tf32
+            )
 
 
 def plan(
@@ -44,13 +76,11 @@ def plan(
     params: SegmentParams,
     is_built: IsBuilt,
     allows_tf32: bool = False,
-    first: Plan | None = None,
 ) -> Plan:
-    """Compiles a fusion for one call.
+    """Compiles a fusion for one kind of call.
 
-    `arguments` has an `ArraySpec` in place of each array. `params` has any parameters that were set
-    by hand. `is_built` says whether a CUTLASS mainloop is in the cache. `first` is the same
-    fusion's plan for the first sizes that it ran on, whose kernels this plan prefers to reuse.
+    `arguments` has an `ArraySpec` in place of each array. If their sizes have symbols, call this
+    through a `Request`. `is_built` says whether a CUTLASS mainloop is in the cache.
     """
     rules, is_built = SchedulerRules(target), functools.cache(is_built)
     fusion = prepare(fusion, arguments, allows_tf32)
@@ -66,8 +96,7 @@ def plan(
     # Choose each segment's scheduler and parameters, and generate its kernels. Three rewrites suit
     # only some of those choices, so the scheduler asks for them: passes/split_outputs.py,
     # passes/online.py and passes/matmul_rewrites.py.
-    earlier = first.choices if first else []
-    choices = dump("schedule", schedule_segments(segments, target, params, is_built, earlier))
+    choices = dump("schedule", schedule_segments(segments, target, params, is_built))
     return _launching(fusion, target, segments, choices)
 
 
@@ -75,7 +104,7 @@ def prepare(fusion: Fusion, arguments: Sequence[object], allows_tf32: bool = Fal
     """Runs the passes over the whole graph. The evaluator and the tuner see their result."""
     dump("trace", fusion)
     # All later passes need sizes and strides. This copies the graph, so they may change it.
-    fusion = dump("concretize", concretize(fusion, arguments))
+    fusion = dump("concretize", specialize(fusion, arguments, current_guards()))
     # Approximate ops are chosen before segmentation, so that two kernels which compute the same
     # tensor give the same bits.
     fusion = dump("mark approximations", mark_approximations(fusion))
@@ -107,7 +136,7 @@ def _launching(
     parts = [(each, choice.program) for each, choice in zip(segments, choices, strict=True)]
     assembled = dump("assemble", assemble(fusion, parts))
     program = dump("plan memory", plan_memory(assembled))
-    return Plan(fusion, target, segments, choices, assembled, program)
+    return Plan(fusion, target, segments, choices, assembled, program, current_guards())
 
 
 @dataclass(frozen=True)
@@ -120,6 +149,7 @@ class Plan:
     choices: list[Choice]  # one for each segment
     assembled: Program  # before its memory is planned, so that a larger program can include it
     program: Program
+    guards: Guards  # the sizes for which it is valid, and those that it was chosen for
 
     @property
     def awaited(self) -> list[Mainloop]:

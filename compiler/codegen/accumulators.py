@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 
 from compiler.codegen.expressions import literal, pointwise
@@ -13,6 +14,7 @@ from compiler.ir.elements import Element
 from compiler.ir.graph import Scalar, Tensor
 from compiler.ir.ops.pointwise import POINTWISE
 from compiler.ir.ops.record import OnlineField, OpDef, Reduction
+from compiler.ir.sizes import is_symbolic
 
 _MOST_PLAIN_ADDITIONS = 256  # the most serial additions of single terms to a float accumulator
 _MOST_SUMMED_DIRECTLY = 64  # up to this many terms go straight into the accumulator
@@ -115,9 +117,14 @@ def plan_accumulator(tensor: Tensor, name: str, stage: Stage) -> Accumulator:
     # Rounding errors pile up along a serial loop, so in a long sum each iteration is first summed
     # on its own.
     serial, in_tile = loops(0, stage.tile_start, True), loops(stage.tile_start, None, True)
-    is_long = bool(in_tile) or iterations(serial) > _MOST_PLAIN_ADDITIONS
+    count = (
+        math.inf
+        if any(is_symbolic(loop.variable.extent) for loop in serial)
+        else iterations(serial)
+    )
+    is_long = bool(in_tile) or count > _MOST_PLAIN_ADDITIONS
     sums_each_iteration = (
-        is_float_sum and is_long and iterations([*serial, *in_tile]) > _MOST_SUMMED_DIRECTLY
+        is_float_sum and is_long and count * iterations(in_tile) > _MOST_SUMMED_DIRECTLY
     )
     # A Moments state is centred on its first term, and only a merge moves it toward the mean.
     sums_each_iteration |= state == "Moments"

@@ -18,6 +18,7 @@ from compiler.errors import ScheduleError
 from compiler.ir.domain import BLOCK, GRID
 from compiler.ir.graph import Fusion, Scalar, Value
 from compiler.ir.printer import fusion_label, value_names
+from compiler.ir.sizes import plain
 from compiler.lazy import cached_property
 
 
@@ -60,6 +61,11 @@ class Kernel:
         parameters = ",\n".join(f"    {each}" for each in self.parameters)
         heading = f'extern "C" __global__ void {attributes} {self.name}(\n{parameters})'
         return f"{self.preamble}{heading} {{\n{self.body}\n}}\n"
+
+    @property
+    def numbers(self) -> tuple[int, ...]:
+        """All that a launch needs to know of the sizes: its grid, shared bytes and `integers`."""
+        return *self.grid, self.shared_bytes, *self.integers
 
     def overwriting(self, pairs: tuple[tuple[int, int], ...]) -> Kernel:
         """A variant without `__restrict__` on these pairs of `may_overwrite`, so they may alias."""
@@ -170,7 +176,7 @@ def generate(
         grid=grid,
         block=block,
         integers=sizes,
-        shared_bytes=int(writer.arena_bytes),
+        shared_bytes=plain(writer.arena_bytes),
         cluster=lowered.cluster,
         is_dependent_launch=order.is_dependent_launch,
     )

@@ -9,6 +9,7 @@ from collections.abc import Iterable
 from compiler.errors import ScheduleError
 from compiler.ir.domain import BLOCK, GRID, IterDomain, ParallelType
 from compiler.ir.graph import MemoryType
+from compiler.ir.sizes import larger, plain
 
 MAX_THREADS = 1024
 MAX_UNROLLED = 1024
@@ -23,13 +24,14 @@ def launch_dimensions(spread: Iterable[IterDomain]) -> dict[ParallelType, int]:
     """The smallest grid and block that cover these axes."""
     dimensions = dict.fromkeys(_MAX_DIMENSIONS, 1)
     for axis in spread:
-        size, limit = int(axis.known_size), _MAX_DIMENSIONS[axis.parallel]
+        size, limit = plain(axis.known_size), _MAX_DIMENSIONS[axis.parallel]
+        size = int(size) if axis.parallel in BLOCK else size  # a block's shape is in the source
         if size > limit:
             raise ScheduleError(
                 f"a loop of {size:,} is on {axis.parallel.name}, which holds at most {limit:,}: "
                 "split it first"
             )
-        dimensions[axis.parallel] = max(dimensions[axis.parallel], size)
+        dimensions[axis.parallel] = larger(dimensions[axis.parallel], size)
     threads = math.prod(dimensions[parallel] for parallel in BLOCK)
     if threads > MAX_THREADS:
         raise ScheduleError(f"a block would have {threads:,} threads, and at most 1,024 fit")

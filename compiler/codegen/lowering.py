@@ -38,6 +38,7 @@ from compiler.ir.elements import Element, Step, follow_path
 from compiler.ir.graph import Fusion, MemoryType, Tensor, Value
 from compiler.ir.index import ZERO, Index, Predicate, Variable
 from compiler.ir.printer import value_names
+from compiler.ir.sizes import plain
 from compiler.ir.solver import Solution, solve_for_loops, solve_from_loops
 
 _PREFIXES = {ParallelType.serial: "i", ParallelType.unroll: "u", ParallelType.vectorize: "v"}
@@ -145,7 +146,7 @@ class _Lowering:
             indices[axis] = Index.of(loop.variable)
         for axis in spread_axes(domain):
             indices[axis] = coordinate(axis.parallel, axis.known_size)
-            if axis.known_size < self.dimensions[axis.parallel]:
+            if plain(axis.known_size) != self.dimensions[axis.parallel]:
                 predicates[Predicate(indices[axis], axis.known_size)] = axis
         solution = solve_from_loops(domain, indices)
         return Solution(solution.indices, predicates | solution.predicates, solution.parts)
@@ -340,7 +341,7 @@ def _check(name: str, domain: LoopDomain) -> None:
     check_unrolling(name, serial_axes(domain))
     for step in domain.steps:
         if isinstance(step, Resize):
-            own, borrowed = int(step.sources[0].known_size), int(step.results[0].known_size)
+            own, borrowed = step.sources[0].known_size, step.results[0].known_size
             if not 0 <= step.offset <= borrowed - own:
                 raise ScheduleError(
                     f"{name}'s loop domain does not cover it: an axis of {own} would start at "

@@ -236,7 +236,7 @@ class NestWriter:
         return [
             Predicate(coordinate(parallel, self.dimensions[parallel]), 1)
             for parallel in sharers
-            if parallel not in used and self.dimensions[parallel] > 1
+            if parallel not in used and self.dimensions[parallel] != 1
         ]
 
 

@@ -19,6 +19,7 @@ from compiler.ir.domain import BLOCK, ParallelType
 from compiler.ir.elements import Element, Step, plan_elements
 from compiler.ir.graph import MAX_ALIGNMENT, MemoryType, Tensor, Value
 from compiler.ir.index import ZERO, Index
+from compiler.ir.sizes import plain
 
 _ITERATIONS_AHEAD = 8
 
@@ -102,7 +103,7 @@ class PersistentBuffers:
             slot, size = slot * extent + index, size * extent
         buffer = PersistentBuffer(element, name, slot, self.bytes, size)
         self.bytes += size * element.tensor.dtype.itemsize
-        self.bytes += -int(self.bytes) % MAX_ALIGNMENT
+        self.bytes += -plain(self.bytes) % MAX_ALIGNMENT
         return buffer
 
 

@@ -7,7 +7,8 @@ from collections.abc import Iterable, Sequence
 
 from compiler.codegen.stages import Loop
 from compiler.ir.index import Index, Predicate, Quotient, Variable
-from compiler.ir.sizes import Opaque, is_static
+from compiler.ir.sizes import is_static
+from compiler.ir.symbols import Formula
 
 
 def split_lanes(loops: Sequence[Loop]) -> tuple[Sequence[Loop], Sequence[Loop]]:
@@ -69,7 +70,7 @@ def safe_iterations(predicate: Predicate, variable: Variable) -> list[int]:
         for atom, factor in index.terms.items()
     )
     slope = index.slope(variable)
-    if not slope or not is_fixed or isinstance(predicate.limit, Opaque):
+    if not slope or not is_fixed or isinstance(predicate.limit, Formula):
         return []
     highest = index.at(variable, 0).maximum + min(index.constant, 0)
     safe = [n for n in range(variable.extent) if highest + slope * n < predicate.limit]

@@ -21,7 +21,8 @@ from compiler.ir.dtypes import DataType
 from compiler.ir.elements import Element
 from compiler.ir.graph import MAX_ALIGNMENT
 from compiler.ir.index import Index, Predicate, Variable
-from compiler.ir.sizes import Opaque, is_one
+from compiler.ir.sizes import is_one, larger, typical
+from compiler.ir.symbols import Formula
 
 _LEAST_WINDOW_BYTES = 8
 _LARGE_BYTES = 2**22
@@ -74,13 +75,13 @@ class Place:
             return None
         shift = first.constant * itemsize % size
         # Each constant shift needs a kernel of its own, which only a large tensor is worth.
-        is_large = (self.span[1] - self.span[0]) * itemsize >= _LARGE_BYTES
-        return None if isinstance(shift, Opaque) or (shift and not is_large) else shift
+        is_large = typical(self.span[1] - self.span[0]) * itemsize >= _LARGE_BYTES
+        return None if isinstance(shift, Formula) or (shift and not is_large) else shift
 
     def offset(self, writer: Writer, lane: Variable | None = None) -> str:
         """The C++ for the address. If `lane` is given, it is the address of the first lane."""
         address = self.address.at(lane, 0) if lane else self.address
-        return writer.index(address, bound=max(-self.span[0], self.span[1]))
+        return writer.index(address, bound=larger(-self.span[0], self.span[1]))
 
 
 @dataclass(frozen=True)

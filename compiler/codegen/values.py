@@ -15,6 +15,7 @@ from compiler.ir.dtypes import DataType
 from compiler.ir.elements import Element, Step
 from compiler.ir.graph import Scalar, Tensor, Value
 from compiler.ir.index import Lookup, Predicate
+from compiler.ir.sizes import typical
 from compiler.ir.solver import flatten
 
 
@@ -75,8 +76,8 @@ class TileValues:
     def _is_weight(self, place: Place) -> bool:
         """Whether a nest with a persistent row reads this whole tensor again for other rows."""
         stage, (low, high) = self._stage, place.span
-        size = math.prod(int(axis.known_size) for axis in stage.domain.roots)
-        return bool(stage.persistent or stage.fills) and 2 * int(high - low) <= size
+        size = math.prod(typical(axis.known_size) for axis in stage.domain.roots)
+        return bool(stage.persistent or stage.fills) and 2 * typical(high - low) <= size
 
     def compute(self, steps: Sequence[Step], unchecked: Sequence[Predicate]) -> dict[Element, str]:
         """Writes one iteration's arithmetic, and returns the C++ for each element.

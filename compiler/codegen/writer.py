@@ -11,7 +11,8 @@ from compiler.codegen.stages import Loop
 from compiler.codegen.tiles import safe_iterations
 from compiler.ir.domain import ParallelType
 from compiler.ir.index import INT32_LIMIT, Atom, Index, Lookup, Predicate, Quotient, Variable
-from compiler.ir.sizes import Dynamic, Opaque, ceil_div, is_one
+from compiler.ir.sizes import ceil_div, example, is_one, is_static, is_symbolic, plain
+from compiler.ir.symbols import Formula, applied, bounds_of
 
 
 @dataclass
@@ -38,7 +39,7 @@ class Writer:
         self._sizes: dict[int, str] = {}
         self._inverses: dict[int, str] = {}
         self._scopes = [_Scope()]
-        self._largest = 0
+        self._magnitudes: dict[int, None] = {}  # bounds on all that is computed in `index_t`
 
     def line(self, text: str) -> None:
         self.lines.append("  " * len(self._scopes) + text)
@@ -130,12 +131,12 @@ class Writer:
         return f"({known} || {test})" if (known := self.unneeded(predicate)) else test
 
     def integer(self, value: int) -> str:
-        """The C++ for an integer: a literal, or a launch argument's name if it is `Dynamic`."""
-        self._largest = max(self._largest, abs(int(value)))
+        """The C++ for an integer: a literal, or a launch argument's name if it is not static."""
+        self._magnitudes.update(dict.fromkeys((value, -value)))
         return self._spell(value)
 
     def _spell(self, value: int) -> str:
-        if isinstance(value, Dynamic):
+        if not is_static(value):
             return self._sizes.setdefault(value, f"n{len(self._sizes)}")
         return str(value)
 
@@ -147,7 +148,7 @@ class Writer:
         """
         wraps = bound is not None and bound < INT32_LIMIT < index.magnitude
         if not wraps:
-            self._largest = max(self._largest, index.magnitude)
+            self._magnitudes.update(dict.fromkeys((index.maximum, (index * -1).maximum)))
         lanes: dict[Atom, int] = {
             a: c for a, c in index.terms.items() if isinstance(a, Variable) and a.is_lane
         }
@@ -180,7 +181,7 @@ class Writer:
         if name := self._find(atom):
             return name
         divisor = self.integer(atom.divisor)
-        if isinstance(atom.divisor, Dynamic):
+        if not is_static(atom.divisor):
             inverse = self._inverses.setdefault(atom.divisor, f"{divisor}_inverse")
             call = f"divide({self.index(atom.dividend, atom.bound)}"
             if lane := self._counting_lane(atom.dividend):
@@ -215,26 +216,34 @@ class Writer:
     @property
     def index_type(self) -> str:
         """The narrowest type that holds every index written so far."""
-        return "int" if self._largest < INT32_LIMIT else "long long"
+        fits = all(example(each) < INT32_LIMIT for each in self._magnitudes)  # wide needs no guard
+        return (
+            "int" if fits and all(each < INT32_LIMIT for each in self._magnitudes) else "long long"
+        )
 
     def parameters(self) -> dict[tuple[str, str], int]:
-        """The type and name of each launch-time integer, with its value for this launch."""
-        sizes = {("index_t", name): int(value) for value, name in self._sizes.items()}
-        inverses = {("ft::Inverse", name): _inverse(int(d)) for d, name in self._inverses.items()}
+        """The type and name of each launch-time integer, with its value."""
+        sizes = {("index_t", name): plain(value) for value, name in self._sizes.items()}
+        inverses = {
+            ("ft::Inverse", name): applied(_inverse, d) for d, name in self._inverses.items()
+        }
         return sizes | inverses
 
 
 def _is_negative(number: int) -> bool:
-    return number < 0 and not isinstance(number, Opaque)
+    return bounds_of(number)[1] < 0 and (is_symbolic(number) or not isinstance(number, Formula))
 
 
-def reciprocal(divisor: int) -> tuple[int, int]:
-    """The multiplier and the shift with which a 32-bit multiplication divides by `divisor`."""
-    shift = (divisor - 1).bit_length()
-    return (((1 << shift) - divisor) << 32) // divisor + 1, shift
+def shift_for(divisor: int) -> int:
+    """The shift with which, after `multiplier_for`, a 32-bit multiplication divides."""
+    return (divisor - 1).bit_length()
+
+
+def multiplier_for(divisor: int) -> int:
+    return (((1 << shift_for(divisor)) - divisor) << 32) // divisor + 1
 
 
 def _inverse(divisor: int) -> int:
     """The fields of `ft::Inverse`, as one little-endian 64-bit value."""
-    multiplier, shift = reciprocal(divisor)
-    return ceil_div(2**12, min(divisor, 16)) << 48 | shift << 32 | multiplier
+    lanes = ceil_div(2**12, min(divisor, 16))
+    return lanes << 48 | shift_for(divisor) << 32 | multiplier_for(divisor)

@@ -16,6 +16,7 @@ from compiler.frontend.ops.movement import Size, spread
 from compiler.frontend.ops.operators import Operators
 from compiler.frontend.ops.promotion import promote
 from compiler.frontend.ops.reduction import Dims
+from compiler.frontend.varying import Varying, settled, varying
 from compiler.ir import operations
 from compiler.ir.dtypes import Category, DataType, Number
 from compiler.ir.graph import Amount, Scalar, Tensor, Value, operations_for
@@ -24,7 +25,8 @@ from compiler.ir.ops.pointwise import POINTWISE
 from compiler.ir.ops.record import Movement, Pointwise, Viewing
 from compiler.ir.ops.views import TO_THE_END
 from compiler.ir.shapes import differ, format_shape
-from compiler.ir.sizes import Dynamic
+from compiler.ir.sizes import dynamic, plain
+from compiler.ir.symbols import Dynamic, Formula
 from compiler.runtime.arguments import Call
 from compiler.runtime.arrays import PyTorch
 
@@ -124,12 +126,14 @@ class Traced(Disguised):
     def shape(self) -> tuple[int | Traced, ...]:
         """Its sizes, as ints that ops take at run time, so that other sizes share the kernel.
 
-        A size that a number argument decides is a traced number instead.
+        A size that varies between calls is `Varying`, and one that a number argument decides is a
+        traced number.
         """
         value = self._operand.value
         sizes = [axis.size for axis in value.axes] if isinstance(value, Tensor) else []
         return tuple(
-            ops.size(self, n) if size is None else Dynamic(size) for n, size in enumerate(sizes)
+            ops.size(self, n) if size is None else varying(dynamic(size))
+            for n, size in enumerate(sizes)
         )
 
     @property
@@ -291,6 +295,11 @@ class TorchOperators(Operators[Traced]):
     ) -> Traced:
         return super()._reduction(name, self._autocast(name, arg), dims, keepdim, dtype)
 
+    def _moments(
+        self, name: str, arg: Traced, dims: Dims, correction: float, keepdim: bool
+    ) -> tuple[Traced, Traced]:
+        return super()._moments(name, arg, dims, settled(correction), keepdim)
+
     def _scan(self, name: str, arg: Traced, dim: int, init: Traced | Number | None) -> Traced:
         return super()._scan(name, self._autocast(name, arg), dim, init)
 
@@ -326,7 +335,9 @@ class TorchOperators(Operators[Traced]):
     def _amount(self, number: object) -> Amount:
         if isinstance(number, Traced) and number.dtype.is_floating:
             raise TypeError("a size or an index must be an int, and this number is a float")
-        return int(number) if isinstance(number, Dynamic) else super()._amount(number)
+        if isinstance(number, Varying):
+            number = number._formula or settled(number)
+        return plain(number) if isinstance(number, Dynamic | Formula) else super()._amount(number)
 
     def _move(
         self, name: str, arg: Traced, dims: Sequence[int] = (), amounts: Sequence[Amount] = ()
@@ -357,8 +368,10 @@ class TorchOperators(Operators[Traced]):
     def _operand(self, argument: object) -> Operand:
         if isinstance(argument, Traced):
             return argument._operand
-        if isinstance(argument, Dynamic):  # so that x / x.shape[0] has one kernel for all sizes
-            return Operand.of(operations.apply("size", [], DataType.Int, (), [int(argument)]))
+        if isinstance(argument, Varying):
+            return Operand.of(argument._scalar())
+        if isinstance(argument, Dynamic | Formula):  # so that x / x.shape[0] is one kernel
+            return Operand.of(operations.size_scalar(argument))
         if operand := number_operand(argument):
             return operand
         raise InputError(

@@ -6,7 +6,8 @@ picked by the scheduler's own heuristic, which is called the rule.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import itertools
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Literal, TypeAlias
 
@@ -24,9 +25,9 @@ from compiler.heuristics.registry import (
     scheduler_of,
 )
 from compiler.heuristics.scheduler import Scheduler
-from compiler.heuristics.schedulers import pointwise
 from compiler.heuristics.schedulers.matmul import policy, support
 from compiler.heuristics.space import KERNEL_PARAMETER, Params, Point
+from compiler.ir.guards import current_guards
 from compiler.launch.program import Program
 from compiler.matmul_cutlass.instantiate import Mainloop
 
@@ -48,32 +49,25 @@ class Choice:
     refusals: Mapping[str, str] = field(default_factory=dict)  # why other schedulers declined
 
 
-def choose(
-    problem: Problem, manual: Params | None, is_built: IsBuilt, first: Sequence[Choice] = ()
-) -> Choice:
+def choose(problem: Problem, manual: Params | None, is_built: IsBuilt) -> Choice:
     """Schedules a problem with the most preferred candidate that needs no slow build.
 
     Parameters that are set by hand are always used, even if the call must then wait for a CUTLASS
-    mainloop. `first` has the choices of the same fusion's first plan, if it has run before.
+    mainloop.
     """
     if manual is not None:
-        return by_name(problem, _name_for(problem, manual), manual)
+        return by_name(problem, _name_for(problem.typical, manual), manual)
     troubles: list[str] = []
     for point, origin, awaited in _runnable(problem, is_built, troubles.append):
         try:
-            if origin == "learned" and first:
-                program = _without_a_new_kernel(problem, point, first)
-            else:
-                program = schedule(problem, point)
+            program = schedule(problem, point)
         except ScheduleError as error:
             if origin != "learned":
                 raise
             troubles.append(f"a learned prediction does not fit: {error.cause}")
             continue
-        if program is not None:
-            fallback = "; ".join(dict.fromkeys(troubles)) or None
-            return Choice(point.scheduler, point.params, origin, program, fallback, awaited)
-        troubles.append("a slightly faster kernel is predicted, but not built for each new shape")
+        fallback = "; ".join(dict.fromkeys(troubles)) or None
+        return Choice(point.scheduler, point.params, origin, program, fallback, awaited)
     raise AssertionError("one candidate for a matmul is the library, which needs no build")
 
 
@@ -108,32 +102,35 @@ def _runnable(
 
 
 def _preferences(problem: Problem, report: _Report) -> Iterator[tuple[Point, Origin]]:
-    """Yields candidates from the most preferred down: tuned, learned, the rule's, then all."""
-    try:
-        if stored := _tuned(problem):
-            yield stored, "tuned"
-    except tuned.UnreadableError as error:
-        report(f"{error}; `autotune run` writes it anew")
+    """Yields a problem's valid candidates, from the most preferred down.
+
+    A symbolic problem gets those of its typical sizes, where they suit its formulas. Before them
+    comes any winner that was tuned for the very sizes of the call.
+    """
+    if problem.typical is problem:
+        yield from _for_fixed_sizes(problem, report)
+        return
+    exact = _stored(problem.at(current_guards().examples), report)
+    for point, origin in itertools.chain(exact, _for_fixed_sizes(problem.typical, report)):
+        if _why_unfit(problem, point) is None:
+            yield point, origin
+    yield from _for_fixed_sizes(problem, report)  # which fixes the sizes that it reads
+
+
+def _for_fixed_sizes(problem: Problem, report: _Report) -> Iterator[tuple[Point, Origin]]:
+    """Yields the tuned candidate, the learned ones, the rule's, and then all."""
+    yield from _stored(problem, report)
     yield from ((point, "learned") for point in predictions(problem, report))
     yield _rule(problem), "rule"
     yield from ((point, "rule") for point in candidates(problem))
 
 
-def _without_a_new_kernel(
-    problem: Problem, point: Point, first: Sequence[Choice]
-) -> Program | None:
-    """A predicted candidate's program, or None if it would build yet another pointwise kernel.
-
-    One pointwise kernel serves most shapes, and a new shape should seldom wait for a build. So a
-    prediction that differs from the rule is used only if the fusion's first plan has its kernel.
-    """
-    if point.scheduler != pointwise.NAME or point.params == pointwise.default(problem):
-        return schedule(problem, point)
-    twins = (each.program for each in first if each.params == point.params)
-    if not (sources := [kernel.source for each in twins for kernel in each.kernels]):
-        return None
-    program = schedule(problem, point)
-    return program if all(kernel.source in sources for kernel in program.kernels) else None
+def _stored(problem: Problem, report: _Report) -> Iterator[tuple[Point, Origin]]:
+    try:
+        if stored := _tuned(problem):
+            yield stored, "tuned"
+    except tuned.UnreadableError as error:
+        report(f"{error}; `autotune run` writes it anew")
 
 
 def predictions(problem: Problem, report: _Report = lambda _: None) -> list[Point]:
@@ -173,24 +170,26 @@ def why_unusable(problem: Problem, stored: tuned.Tuned) -> str | None:
     """Why tuned parameters do not fit the current version of their scheduler, or None."""
     if not is_current(stored.scheduler, stored.scheduler_version):
         return "that scheduler has changed"
+    return _why_unfit(problem, stored.point)
+
+
+def _why_unfit(problem: Problem, point: Point) -> str | None:
     try:
-        scheduler = scheduler_of(stored.point)
+        scheduler = scheduler_of(point)
     except ScheduleError as error:
         return error.cause
-    return scheduler.why_declined(problem) or scheduler.space(problem).why_invalid(stored.params)
+    return scheduler.why_declined(problem) or scheduler.space(problem).why_invalid(point.params)
 
 
 def by_name(problem: Problem, name: str, manual: Params) -> Choice:
     """Schedules a problem with the named scheduler, which fills in the parameters left out."""
     if reason := refusals(problem).get(name):
         raise ScheduleError(f"{name} declined: {reason}")
-    scheduler = _meant_by(problem, name, manual)
-    if not (reason := scheduler.why_declined(problem)):
-        space = scheduler.space(problem)
-        params = (
-            space.complete(manual) if space.complete else {**scheduler.default(problem), **manual}
-        )
-        reason = space.why_invalid(params)
+    scheduler = _meant_by(usual := problem.typical, name, manual)
+    if not (reason := scheduler.why_declined(problem) or scheduler.why_declined(usual)):
+        complete = scheduler.space(usual).complete
+        params = complete(manual) if complete else {**scheduler.default(usual), **manual}
+        reason = scheduler.space(problem).why_invalid(params)
     if reason:
         raise ScheduleError(f"{name} cannot take these parameters: {reason}")
     return Choice(name, params, "manual", scheduler.schedule(problem, params))

@@ -8,9 +8,12 @@ import re
 from dataclasses import dataclass
 
 from compiler.ir.graph import Fusion, Scalar, Tensor, Value
+from compiler.ir.guards import current_guards
 from compiler.ir.printer import fusion_label
 from compiler.ir.rescaling import unscaled, without_rescaling
+from compiler.ir.symbols import Sizes
 from compiler.lazy import cached_property
+from compiler.passes.concretize import at_sizes
 from compiler.passes.cse import merge_repeated_arithmetic
 from compiler.passes.matmul_rewrites import as_reduction
 from compiler.passes.split_outputs import Parts, split_outputs
@@ -79,6 +82,17 @@ class Problem:
     def as_reduction(self) -> Problem:
         """The same problem, with its matmul rewritten as a sum of products."""
         return Problem(as_reduction(self.fusion), self.target)
+
+    @cached_property
+    def typical(self) -> Problem:
+        """The same problem at the typical sizes of its bucket, which parameters are chosen for."""
+        return self.at(current_guards().typical)
+
+    def at(self, sizes: Sizes) -> Problem:
+        """The same problem for these values of its symbols, or itself if it has none."""
+        if not sizes or not self.as_written.symbols():
+            return self
+        return Problem(at_sizes(self.as_written, sizes), self.target)
 
     @cached_property
     def description(self) -> list[str]:

@@ -46,9 +46,8 @@ def schedule_segments(
     target: Target,
     params: SegmentParams,
     is_built: IsBuilt,
-    first: Sequence[Choice],
 ) -> list[Choice]:
-    """Chooses how each segment runs. `first` has the choices of the fusion's first plan."""
+    """Chooses how each segment runs."""
     for number in params:
         if number not in range(len(segments)):
             listing = _listing(segments, target)
@@ -57,7 +56,7 @@ def schedule_segments(
     for number, segment in enumerate(segments):
         problem = Problem(segment.fusion, target)
         try:
-            choice = choose(problem, params.get(number), is_built, first)
+            choice = choose(problem, params.get(number), is_built)
         except ScheduleError as error:
             if number not in params:
                 raise
@@ -88,6 +87,6 @@ def _listing(segments: Sequence[Segment], target: Target) -> str:
     for number, segment in enumerate(segments):
         ops = list(dict.fromkeys(op.name for op in segment.fusion.operations()))
         ops[_MOST_OPS_LISTED:] = ["..."] * (len(ops) > _MOST_OPS_LISTED)
-        schedulers = " or ".join(defaults(Problem(segment.fusion, target)))
+        schedulers = " or ".join(defaults(Problem(segment.fusion, target).typical))
         lines.append(f"segment {number} ({schedulers}): {', '.join(ops)}")
     return "\n  ".join(lines)

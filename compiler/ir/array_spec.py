@@ -6,6 +6,8 @@ from dataclasses import dataclass
 
 from compiler.ir.dtypes import DataType
 from compiler.ir.graph import MAX_ALIGNMENT, Tensor, span_of
+from compiler.ir.sizes import plain
+from compiler.ir.symbols import Sizes, symbols_of, value_at
 
 
 @dataclass(frozen=True)
@@ -20,6 +22,17 @@ class ArraySpec:
     @staticmethod
     def of(tensor: Tensor) -> ArraySpec:
         return ArraySpec(tensor.dtype, tensor.shape, tensor.strides, tensor.layout.alignment)
+
+    @property
+    def symbols(self) -> frozenset[str]:
+        return symbols_of(*self.shape, *self.strides)
+
+    def at(self, sizes: Sizes) -> ArraySpec:
+        """The same array, with numbers or other formulas in place of some symbols."""
+        shape, strides = (
+            tuple(plain(value_at(n, sizes)) for n in each) for each in (self.shape, self.strides)
+        )
+        return ArraySpec(self.dtype, shape, strides, self.alignment)
 
     @property
     def byte_range(self) -> tuple[int, int]:

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from compiler.errors import ScheduleError, ShapeError
-from compiler.ir.sizes import ceil_div, is_one, is_static
+from compiler.ir.sizes import ceil_div, is_one, is_size, is_static, plain
 
 _SERIAL_NUMBERS = itertools.count()
 
@@ -79,7 +79,7 @@ class IterDomain:
 
     def extent(self) -> int | None:
         """The size as a plain int, or None if it is unknown until a call gives it."""
-        return None if self.size is None else int(self.size)
+        return None if self.size is None else plain(self.size)
 
     def is_reduction(self) -> bool:
         return self.kind is AxisKind.REDUCTION
@@ -227,7 +227,9 @@ class LoopDomain:
 
     def widen(self, axis: int, size: int) -> None:
         """Lengthens a loop to `size`. A predicate masks the surplus iterations."""
-        self._take(Resize((self.axis(axis),), (IterDomain(size),), path=()))
+        short = self.axis(axis)
+        kind = AxisKind.REDUCTION if short.is_reduction() else AxisKind.ITERATION
+        self._take(Resize((short,), (IterDomain(size, kind),), path=()))
 
     def reorder(self, old_to_new: Mapping[int, int]) -> None:
         rank = len(self.axes)
@@ -299,7 +301,7 @@ class LoopDomain:
         return paired
 
     def _split(self, whole: IterDomain, factor: int, inner_split: bool) -> Split:
-        if isinstance(factor, bool) or not isinstance(factor, int):
+        if isinstance(factor, bool) or not is_size(factor):
             raise TypeError(f"a split factor must be an int, not {factor!r}")
         if factor < 1:
             raise ScheduleError(f"a split factor must be at least 1, not {factor}")

@@ -14,6 +14,7 @@ from compiler.ir.graph import Generic, Operation, Scalar, Tensor, Value, operati
 from compiler.ir.operations import apply
 from compiler.ir.ops.catalog import OPS
 from compiler.ir.shapes import differ, format_shape
+from compiler.ir.sizes import plain
 
 MOST_INDICES_CHECKED = 2**24
 
@@ -100,7 +101,7 @@ def _check_bounds(
         if index in generic.loops or axis.size is None:
             continue
         sizes = {
-            loop: int(extent.known_size)
+            loop: plain(extent.known_size)
             for loop, extent in zip(generic.loops, loops, strict=True)
             if index in dependents([index], [loop])
         }
@@ -118,12 +119,20 @@ def _extremes(index: Scalar, sizes: Mapping[Scalar, int]) -> tuple[int, int]:
         op.name in ("add", "sub", "neg") or (op.name == "mul" and any(map(_is_constant, op.inputs)))
         for op in operations_for([index])
     )
-    if not is_linear and math.prod(sizes.values()) > MOST_INDICES_CHECKED:
+    if is_linear:  # its slope along each loop says at which end it is lowest
+        first = dict.fromkeys(sizes, 0)
+        corners = (first, *(first | {loop: 1} for loop in sizes))
+        start, *ends = (int(evaluate_values([index], dict(each.items()))[0]) for each in corners)
+        reaches = [
+            (end - start) * (size - 1) for end, size in zip(ends, sizes.values(), strict=True)
+        ]
+        return start + sum(r for r in reaches if r < 0), start + sum(r for r in reaches if r > 0)
+    if math.prod(sizes.values()) > MOST_INDICES_CHECKED:
         raise ShapeError(
             "an index that is not linear is checked at each point of its loops, and at most "
             f"{MOST_INDICES_CHECKED:,} are allowed: use ops.take_along_axis"
         )
-    points = [np.array([0, size - 1]) if is_linear else np.arange(size) for size in sizes.values()]
+    points = [np.arange(int(size)) for size in sizes.values()]
     (values,) = evaluate_values([index], dict(zip(sizes, np.ix_(*points), strict=True)))
     return int(values.min()), int(values.max())
 

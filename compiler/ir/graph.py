@@ -23,6 +23,8 @@ from compiler.ir.ops.record import (
     Reduction,
     Viewing,
 )
+from compiler.ir.sizes import plain, typical
+from compiler.ir.symbols import symbols_of
 from compiler.lazy import cached_property
 
 MAX_ALIGNMENT = 16
@@ -165,7 +167,7 @@ class Tensor:
     @property
     def term_count(self) -> int:
         """How many elements go into all of a reduction's results."""
-        return math.prod(int(axis.known_size) for axis in self.logical)
+        return math.prod(plain(axis.known_size) for axis in self.logical)
 
     @property
     def is_reduction(self) -> bool:
@@ -178,7 +180,7 @@ class Tensor:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return tuple([int(axis.known_size) for axis in self.axes])
+        return tuple([plain(axis.known_size) for axis in self.axes])
 
     @property
     def layout(self) -> Allocation:
@@ -188,7 +190,7 @@ class Tensor:
 
     @property
     def strides(self) -> tuple[int, ...]:
-        return tuple(int(self.layout.stride(axis)) for axis in self.axes)
+        return tuple(plain(self.layout.stride(axis)) for axis in self.axes)
 
     @property
     def size(self) -> int:
@@ -196,8 +198,8 @@ class Tensor:
 
     @property
     def distinct_bytes(self) -> int:
-        """The bytes of memory that its elements take, counting an expanded axis only once."""
-        sizes = [int(axis.known_size) for axis in self.layout.moving_axes]
+        """The bytes that its elements typically take, counting an expanded axis only once."""
+        sizes = [typical(axis.known_size) for axis in self.layout.moving_axes]
         return math.prod(sizes) * self.dtype.itemsize if self.size else 0
 
 
@@ -334,7 +336,7 @@ class Operation:
     @property
     def numbers(self) -> list[int]:
         """The amounts of a concretized operation."""
-        numbers = [amount for amount in self.amounts if isinstance(amount, int)]
+        numbers = [amount for amount in self.amounts if not isinstance(amount, Scalar)]
         assert len(numbers) == len(self.amounts), "the fusion has not been concretized"
         return numbers
 
@@ -361,6 +363,12 @@ class Fusion:
             for output in self.outputs
             if output.definition is not None and output.definition.name == "update"
         }
+
+    def symbols(self) -> frozenset[str]:
+        """The symbols in a concretized fusion's sizes, strides and amounts."""
+        inputs = (each for each in self.inputs if isinstance(each, Tensor))
+        sizes = [n for each in (*inputs, *self.outputs) for n in (*each.shape, *each.strides)]
+        return symbols_of(*sizes, *(n for op in self.operations() for n in op.numbers))
 
     def __reduce__(self) -> tuple[Callable[..., Fusion], tuple[object, ...]]:
         # With the operations listed in order first, pickling a long chain does not recurse.

@@ -11,7 +11,7 @@ from __future__ import annotations
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
 
-from compiler.ir.sizes import is_one, is_static
+from compiler.ir.sizes import is_one, is_static, larger, plain
 from compiler.lazy import cached_property
 
 INT32_LIMIT = 2**31 - 64  # with a margin, since a vector may start a few elements from the end
@@ -27,7 +27,7 @@ class Variable:
 
     @property
     def maximum(self) -> int:
-        return max(self.extent - 1, 0)
+        return larger(self.extent - 1, 0)
 
 
 @dataclass(frozen=True)
@@ -92,7 +92,7 @@ class Index:
         return hash((frozenset(self.terms.items()), self.constant))
 
     def __add__(self, other: Index | int) -> Index:
-        if isinstance(other, int):
+        if not isinstance(other, Index):
             return Index(self.terms, (self.constant + other) or 0) if other else self
         terms = dict(self.terms)
         for atom, coefficient in other.terms.items():
@@ -195,13 +195,13 @@ class Index:
     @cached_property
     def maximum(self) -> int:
         """An upper bound on this index, and on each partial sum of its terms."""
-        rising = sum(c * atom.maximum for atom, c in self.terms.items() if c > 0)
-        return rising + max(self.constant, 0)
+        rising = ((larger(c, 0), atom) for atom, c in self.terms.items())
+        return sum(c * atom.maximum for c, atom in rising if c) + larger(self.constant, 0)
 
     @property
     def magnitude(self) -> int:
         """The largest absolute value that evaluating this index can meet."""
-        return int(max(self.maximum, (self * -1).maximum))
+        return plain(larger(self.maximum, (self * -1).maximum))
 
 
 ZERO = Index()

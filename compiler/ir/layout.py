@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import math
-
 from compiler.errors import InputError
 from compiler.ir.access import access, feeding_axes
 from compiler.ir.domain import IterDomain
 from compiler.ir.graph import Allocation, Operation, Scalar, Tensor, as_tensor, operations_for
 from compiler.ir.index import ZERO, Index, Variable
 from compiler.ir.operations import apply_to_tensors
+from compiler.ir.sizes import known_divisor, plain
 from compiler.ir.solver import flatten
 
 
@@ -69,9 +68,9 @@ def _view(tensor: Tensor, definition: Operation) -> Allocation | None:
         definition.name == "contiguous" and address != flatten(index, tensor.axes)
     ):
         return None
-    alignment = math.gcd(operand.layout.alignment, address.constant * tensor.dtype.itemsize)
+    alignment = known_divisor(operand.layout.alignment, address.constant * tensor.dtype.itemsize)
     strides = [address.terms.get(variable, 0) for variable in variables]
-    offset = operand.layout.offset + int(address.constant)
+    offset = operand.layout.offset + plain(address.constant)
     return Allocation.strided(tensor.axes, strides, alignment, offset)
 
 

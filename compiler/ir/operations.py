@@ -11,6 +11,7 @@ from compiler.ir.graph import Amount, Operation, Scalar, Tensor, Value
 from compiler.ir.ops import catalog
 from compiler.ir.ops.record import OpDef, Source
 from compiler.ir.shapes import Request
+from compiler.ir.sizes import plain
 
 
 def apply(
@@ -108,6 +109,11 @@ def size_of(tensor: Tensor, place: int) -> Scalar:
     size = apply("size", [tensor], DataType.Int, [place])
     assert isinstance(size, Scalar)
     return size
+
+
+def size_scalar(size: int) -> Value:
+    """A size as a run-time scalar, so that other values share the kernel."""
+    return apply("size", [], DataType.Int, (), [plain(size)])
 
 
 def iota_along(size: Amount, axis: int, rank: int) -> Tensor:

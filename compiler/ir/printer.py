@@ -8,6 +8,7 @@ from compiler.ir.domain import IterDomain, ParallelType
 from compiler.ir.graph import Amount, Fusion, Scalar, Tensor, Value
 from compiler.ir.ops.views import TO_THE_END
 from compiler.ir.rescaling import without_rescaling
+from compiler.ir.sizes import is_symbolic
 
 
 def value_names(fusion: Fusion) -> dict[Value, str]:
@@ -34,7 +35,7 @@ def format_fusion(fusion: Fusion) -> str:
     def amount(number: Amount) -> str:
         if isinstance(number, Scalar):
             return operand(number)
-        return "end" if number == TO_THE_END else str(number)
+        return "end" if number == TO_THE_END else repr(number)
 
     lines, outputs = [], set(fusion.outputs)
     for value, name in names.items():
@@ -86,7 +87,10 @@ def _notes(tensor: Tensor, in_memory: bool, names: Mapping[Value, str]) -> list[
 
 def _format_axes(axes: Sequence[IterDomain], show_parallel: bool = False) -> str:
     def format_axis(axis: IterDomain) -> str:
-        text = f"{axis.kind.value}{'?' if axis.size is None else axis.size}"
+        size = axis.extent()
+        text = axis.kind.value + (
+            "?" if size is None else f"({size!r})" if is_symbolic(size) else str(size)
+        )
         parallel = show_parallel and axis.parallel is not ParallelType.serial
         return f"{text}:{axis.parallel.name}" if parallel else text
 

@@ -47,7 +47,7 @@ def replay(
     for operation in operations:
         try:
             amounts = [
-                measure(each if isinstance(each, int) else copy_of(each)) if measure else each
+                measure(copy_of(each) if isinstance(each, Scalar) else each) if measure else each
                 for each in operation.amounts
             ]
             operands = list(map(copy_of, operation.inputs))

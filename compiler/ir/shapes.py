@@ -8,8 +8,8 @@ from dataclasses import dataclass
 
 from compiler.errors import ShapeError
 from compiler.ir.domain import Axes, AxisKind, IterDomain
-from compiler.ir.graph import Amount, Tensor
-from compiler.ir.sizes import Opaque
+from compiler.ir.graph import Amount, Scalar, Tensor
+from compiler.ir.sizes import equal, is_symbolic
 
 MAX_ELEMENTS = 2**62
 
@@ -35,21 +35,26 @@ def format_shape(axes: Sequence[IterDomain]) -> str:
 
 
 def format_amounts(amounts: Sequence[Amount]) -> str:
-    return format_shape([IterDomain(n if isinstance(n, int) else None) for n in amounts])
+    return format_shape([IterDomain(None if isinstance(n, Scalar) else n) for n in amounts])
 
 
 def new_axis(size: Amount | None, start: int = 0) -> IterDomain:
-    """An axis of this size: symbolic if the size is unknown, and a broadcast if it is 1."""
-    if not isinstance(size, int):
+    """An axis of this size: symbolic if the size is unknown, and a broadcast if it is 1.
+
+    A formula is guarded to be 2 or more, or else fixed. So no axis is 0 or 1 in only some calls.
+    """
+    if size is None or isinstance(size, Scalar):
         return IterDomain(None, AxisKind.SYMBOLIC)
-    if int(size) == 1:
-        return IterDomain(1, AxisKind.BROADCAST, start=start)
-    return IterDomain(size if int(size) else 0, start=start)
+    if size >= 2:
+        return IterDomain(size, start=start)
+    return IterDomain(
+        int(size), AxisKind.BROADCAST if size > 0 else AxisKind.ITERATION, start=start
+    )
 
 
 def check_sizes(request: Request, lowest: int) -> None:
     """Raises `ShapeError` if a size in the amounts is below `lowest`, or they are too large."""
-    sizes = [int(size) for size in request.amounts if isinstance(size, int)]
+    sizes = [size for size in request.amounts if not isinstance(size, Scalar)]
     if any(size < lowest for size in sizes):
         raise ShapeError(f"{request.name} got a negative size in {format_amounts(request.amounts)}")
     if math.prod(size for size in sizes if size > 0) > MAX_ELEMENTS:
@@ -60,8 +65,7 @@ def check_sizes(request: Request, lowest: int) -> None:
 
 def differ(first: IterDomain, second: IterDomain) -> bool:
     """Whether two sizes are known to be unequal."""
-    sizes = first.extent(), second.extent()
-    return None not in sizes and sizes[0] != sizes[1]
+    return not (first.size is None or second.size is None or equal(first.size, second.size))
 
 
 def broadcast_operands(request: Request) -> Axes:
@@ -95,4 +99,4 @@ def _vagueness(axis: IterDomain) -> tuple[bool, ...]:
 
     A symbolic axis comes last, since it may yet turn out to be a broadcast.
     """
-    return axis.kind is AxisKind.SYMBOLIC, axis.size is None, isinstance(axis.size, Opaque)
+    return axis.kind is AxisKind.SYMBOLIC, axis.size is None, is_symbolic(axis.size or 0)

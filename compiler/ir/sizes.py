@@ -1,99 +1,38 @@
-"""Sizes that are known when a call is planned, and that its kernels take as arguments."""
+"""Arithmetic on sizes of any kind, and the questions that the compiler may ask of one.
+
+What correctness rests on asks `equal`, `divides` or an order such as `<=`, each of which records a
+guard if it must. A choice that only affects speed reads `typical`, and records nothing.
+"""
 
 from __future__ import annotations
 
 import math
-import operator
-from collections.abc import Callable
-from fractions import Fraction
-from typing import Any
+from typing import TypeGuard
+
+from compiler.ir.symbols import (
+    Applied,
+    Dynamic,
+    Formula,
+    applied,
+    recording,
+    symbols_of,
+    terms_of,
+    value_at,
+)
 
 
-def _contagious(
-    operation: Callable[[Any, Any], Any], on_shadows: Callable[[Any, Any], Any] | None = None
-) -> Callable[[int, int], int]:
-    """Makes an arithmetic method of `Dynamic`, whose result is `Dynamic` or `Opaque` in turn."""
-
-    def method(self: int, other: int) -> int:
-        if not isinstance(other, int):
-            return NotImplemented
-        value = operation(int(self), int(other))
-        if not isinstance(self, Opaque) and not isinstance(other, Opaque):
-            return Dynamic(value)
-        shadow = (on_shadows or operation)(_shadow(self), _shadow(other))
-        return Dynamic(value) if shadow == value else Opaque(value, shadow)
-
-    return method
-
-
-class Dynamic(int):
-    """A size or stride that is known when a call is planned, but is an argument of the kernel.
-
-    Whatever is computed from one is dynamic too. Code generation may look at its value, to see that
-    it is a multiple of 8, say: a call with other sizes generates its source anew, and shares a
-    kernel only if that source comes out the same.
-    """
-
-    __add__ = __radd__ = _contagious(operator.add)
-    __mul__ = __rmul__ = _contagious(operator.mul)
-    __sub__ = _contagious(operator.sub)
-    __rsub__ = _contagious(lambda self, other: other - self)
-    __floordiv__ = _contagious(operator.floordiv, operator.truediv)
-    __rfloordiv__ = _contagious(lambda self, other: other // self, lambda self, other: other / self)
-
-    def __neg__(self) -> int:
-        return self * -1
-
-
-class Opaque(Dynamic):
-    """A dynamic size whose value must not shape the source, such as a run-time pad width.
-
-    Calls with other values then share the kernel. To hide the value, each has a `shadow`: an
-    arbitrary fraction that goes through the same arithmetic. So it is never 0, a multiple of 8 or
-    equal to another size by luck, yet `(start + 16) - start` is plainly 16.
-    """
-
-    shadow: Fraction
-
-    def __new__(cls, value: int, shadow: Fraction) -> Opaque:
-        self = super().__new__(cls, value)
-        self.shadow = shadow
-        return self
-
-    @staticmethod
-    def numbered(number: int, value: int) -> Opaque:
-        """An opaque size for the unknown with this number. Equal numbers give equal shadows."""
-        return Opaque(value, Fraction(pow(7919, number + 3, 2**61 - 1), 2**31 - 1))
-
-    def __reduce__(self) -> tuple[type[Opaque], tuple[int, Fraction]]:
-        return Opaque, (int(self), self.shadow)
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Opaque) and (int(self), self.shadow) == (int(other), other.shadow)
-
-    def __ne__(self, other: object) -> bool:
-        return not self == other
-
-    def __hash__(self) -> int:
-        return hash((int(self), self.shadow.numerator))
-
-    def __bool__(self) -> bool:
-        return True
-
-    def __mod__(self, divisor: int) -> int:
-        return Opaque(int(self) % int(divisor), self.shadow)
-
-    def __rmod__(self, dividend: int) -> int:
-        return Opaque(int(dividend) % int(self), self.shadow)
-
-
-def _shadow(size: int) -> Fraction:
-    return size.shadow if isinstance(size, Opaque) else Fraction(int(size))
+def is_size(value: object) -> TypeGuard[int]:
+    return isinstance(value, int | Formula)
 
 
 def is_static(size: int) -> bool:
     """Whether a size is the same in every launch of the kernel."""
-    return not isinstance(size, Dynamic)
+    return not isinstance(size, Dynamic | Formula)
+
+
+def is_symbolic(size: int) -> bool:
+    """Whether a size differs between the calls of one plan."""
+    return isinstance(size, Formula) and bool(size.symbols)
 
 
 def is_one(size: int | None) -> bool:
@@ -101,11 +40,88 @@ def is_one(size: int | None) -> bool:
     return size == 1 and not isinstance(size, Dynamic)
 
 
+def plain(size: int) -> int:
+    """A size as a plain int, unless it is symbolic."""
+    return size if isinstance(size, Formula) and size.symbols else int(size)
+
+
+def dynamic(size: int) -> int:
+    """A size as an argument of the kernel, and not a literal."""
+    return size if isinstance(size, Formula) else Dynamic(size)
+
+
+def as_argument(size: int) -> int:
+    """A size as `dynamic`, unless it is 0 or 1, which change what a kernel has to do."""
+    return int(size) if size in (0, 1) else dynamic(size)
+
+
+def hidden(size: int, number: int = 0) -> int:
+    """A size whose value must not shape the source, so that plans for other values share a kernel.
+
+    Like a symbol, it is never a multiple of 8 or equal to another size by luck. `number` tells
+    apart the hidden sizes of one kernel.
+    """
+    if isinstance(size, Formula):
+        return size
+    return Formula.of(Applied(_first, (int(size), number), int(size), int(size)))
+
+
+def _first(size: int, _: int) -> int:
+    return size
+
+
 def with_value(size: int, value: int) -> int:
     """`value` as the same kind of size as `size`, except that a `Dynamic` 0 becomes static."""
-    if isinstance(size, Opaque):
-        return Opaque(int(value), size.shadow)
-    return int(value) if is_static(size) or value == 0 else Dynamic(value)
+    return plain(value) if is_static(size) or value == 0 else dynamic(value)
+
+
+def equal(a: int, b: int) -> bool:
+    """Whether two sizes are equal, though they may be different formulas."""
+    difference = a - b
+    return recording(difference).is_zero(difference) if is_symbolic(difference) else a == b
+
+
+def divides(divisor: int, size: int) -> bool:
+    return equal(size % divisor, 0)
+
+
+def example(size: int) -> int:
+    """A size's value in the call that is being planned. This records no guard."""
+    return recording(size).example(size) if is_symbolic(size) else int(size)
+
+
+def typical(size: int) -> int:
+    """A size's value for choices that only affect speed. It is the same throughout a bucket."""
+    return int(value_at(size, recording(size).typical) if is_symbolic(size) else size)
+
+
+def capacity(size: int) -> int:
+    """Room for a size throughout its bucket. Whoever relies on that must still compare the two."""
+    if not is_symbolic(size):
+        return int(size)
+    guards = recording(size)
+    return max(int(value_at(size, each)) for each in (guards.examples, guards.largest))
+
+
+def smaller(a: int, b: int) -> int:
+    """`min`, as a formula where that saves a guard."""
+    return applied(min, a, b) if symbols_of(a, b) else min(a, b)
+
+
+def larger(a: int, b: int) -> int:
+    """`max`, as a formula where that saves a guard."""
+    return applied(max, a, b) if symbols_of(a, b) else max(a, b)
+
+
+def common_divisor(*sizes: int) -> int:
+    """The greatest common divisor of sizes that are not negative."""
+    others = [size for size in sizes if size != 0]
+    return others[0] if len(others) == 1 else applied(math.gcd, *others)
+
+
+def known_divisor(*sizes: int) -> int:
+    """The greatest number that divides all these sizes in every call."""
+    return math.gcd(*(coefficient for size in sizes for coefficient in terms_of(size).values()))
 
 
 def ceil_div(dividend: int, divisor: int) -> int:
@@ -127,4 +143,4 @@ def ceil_power(number: int) -> int:
 
 def power_dividing(*numbers: int) -> int:
     """The largest power of two, up to 64, that divides all the numbers."""
-    return math.gcd(64, *numbers)
+    return known_divisor(64, *numbers)

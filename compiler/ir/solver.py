@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 
 from compiler.ir.domain import IterDomain, LoopDomain, Merge, Peel, Resize, Split, Step
 from compiler.ir.index import ZERO, Index, Predicate
+from compiler.ir.sizes import is_one, plain
 
 # The known splits: maps (index, outer size, inner size) to the outer and the inner index. Looking
 # an index up here saves dividing it.
@@ -46,7 +47,7 @@ def unflatten(flat: Index, axes: Sequence[IterDomain], parts: Parts) -> list[Ind
             quotient = whole = known[0]
             inside = 1
         else:
-            quotient, _ = flat.divide(size, int(count * size))
+            quotient, _ = flat.divide(size, plain(count * size))
         index.insert(0, flat + quotient * -size)
         flat = quotient
     return index
@@ -83,6 +84,8 @@ def _undo(step: Step, solution: Solution) -> None:
                 if predicates.get(implied) is outer:
                     del predicates[implied]
             predicates[Predicate.below(index, source.known_size)] = source
+        elif is_one(inner.size) and outer.kind is source.kind:  # so a later split can imply it
+            predicates.update({each: source for each, axis in predicates.items() if axis is outer})
     elif isinstance(step, Resize):
         index += -step.offset
         if step.offset:

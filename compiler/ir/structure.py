@@ -16,7 +16,7 @@ def _structure(inputs: Sequence[Value], results: Sequence[Value]) -> Hashable:
     numbers: dict[Value, int] = {}
 
     def refer(value: Value | Amount) -> Hashable:
-        if isinstance(value, int):
+        if not isinstance(value, Scalar | Tensor):
             return value
         if isinstance(value, Scalar) and value.constant is not None:
             return value.dtype, repr(value.constant)

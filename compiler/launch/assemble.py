@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from compiler.ir.graph import Fusion, Scalar, Tensor, operations_for
+from compiler.ir.sizes import is_symbolic
 from compiler.launch.builder import ProgramBuilder
 from compiler.launch.program import Program, Routine, ScalarArithmetic
 from compiler.passes.segments import Segment
@@ -20,7 +21,9 @@ def assemble(fusion: Fusion, parts: Sequence[tuple[Segment, Program]]) -> Progra
     read = dict.fromkeys(value for segment, _ in parts for value in segment.inputs)
     if scalars := tuple(value for value in read if isinstance(value, Scalar)):
         arithmetic = ScalarArithmetic(_given_numbers(scalars), scalars)
-        operands = list(map(builder.slot, arithmetic.inputs))
+        operands = [
+            s.definition.numbers[0] if s.definition else builder.slot(s) for s in arithmetic.inputs
+        ]
         builder.call(arithmetic, operands, scalars, returns_sequence=True)
     for divisor in _scalar_divisors(fusion):
         builder.call(Routine.CHECK_DIVISOR, [builder.slot(divisor) if divisor in read else 0])
@@ -34,13 +37,17 @@ def assemble(fusion: Fusion, parts: Sequence[tuple[Segment, Program]]) -> Progra
 
 
 def _given_numbers(scalars: Sequence[Scalar]) -> tuple[Scalar, ...]:
-    """The fusion's scalar inputs that are among `scalars`, or that those are computed from."""
+    """The scalar inputs and symbolic sizes that are among `scalars`, or that those come from."""
     involved = [*scalars, *(value for op in operations_for(scalars) for value in op.inputs)]
     return tuple(
-        value
-        for value in dict.fromkeys(involved)
-        if isinstance(value, Scalar) and value.definition is None and value.constant is None
+        value for value in dict.fromkeys(involved) if isinstance(value, Scalar) and _is_given(value)
     )
+
+
+def _is_given(scalar: Scalar) -> bool:
+    if (op := scalar.definition) is None:
+        return scalar.constant is None
+    return op.name == "size" and is_symbolic(op.numbers[0])
 
 
 def _scalar_divisors(fusion: Fusion) -> list[Scalar]:

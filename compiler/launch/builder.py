@@ -9,6 +9,8 @@ from compiler.ir.array_spec import ArraySpec
 from compiler.ir.graph import Fusion, Operation, Tensor, Value, as_tensor
 from compiler.ir.operations import viewed
 from compiler.ir.ops.matmuls import operand_orders
+from compiler.ir.ops.views import TO_THE_END
+from compiler.ir.sizes import plain
 from compiler.launch.program import (
     Allocate,
     Argument,
@@ -43,7 +45,9 @@ class ProgramBuilder:
         if value not in self._slots:
             tensor, slot = as_tensor(value), _slot_for(value)
             if tensor.is_view:
-                self._steps.append(View(slot, self.slot(viewed(tensor)), int(tensor.layout.offset)))
+                self._steps.append(
+                    View(slot, self.slot(viewed(tensor)), plain(tensor.layout.offset))
+                )
             else:
                 self._steps.append(Allocate(slot))
             self._slots[value] = slot
@@ -89,7 +93,9 @@ class ProgramBuilder:
             routine = Routine.MATMUL_IN_PIECES if in_pieces else Routine.MATMUL
             self.call(routine, (a, b, bias, self.slot(op.output)))
         elif op.is_extern:
-            self.call(op, operands, op.outputs, returns_sequence=True)
+            self.call(
+                op, (as_tensor(op.outputs[0]).shape, *operands), op.outputs, returns_sequence=True
+            )
         elif op.name == "contiguous":  # its operand is contiguous already
             self._slots[op.output] = operands[0]
         else:
@@ -136,7 +142,7 @@ def _view_call(op: Operation) -> tuple[Callee, *tuple[Argument, ...]]:
     A `View` step would do for a kernel. But the caller may get this array, and expects it to have
     a base and a gradient as any other view of that library has.
     """
-    shape, numbers = as_tensor(op.output).shape, list(map(int, op.numbers))
+    shape, numbers = as_tensor(op.output).shape, list(map(plain, op.numbers))
     key: list[object]
     match op.name:
         case "permute":
@@ -144,12 +150,11 @@ def _view_call(op: Operation) -> tuple[Callee, *tuple[Argument, ...]]:
         case "expand":
             return Routine.EXPAND, shape
         case "reshape":
-            return (operator.methodcaller("reshape", shape),)
+            return Routine.RESHAPE, shape
         case "slice":
-            sizes = op.tensor_inputs[0].shape
-            bounds = (slice(*numbers[3 * n : 3 * n + 3]) for n in range(len(sizes)))
-            key = [slice(*each.indices(n)) for each, n in zip(bounds, sizes, strict=True)]
+            bounds = zip(numbers[::3], numbers[1::3], numbers[2::3], strict=True)
+            key = [slice(a, None if b == TO_THE_END else b, step) for a, b, step in bounds]
         case _:
             mark = {"broadcast": None, "squeeze": 0}.get(op.name, sum(numbers))
             key = [mark if n in op.dims else slice(None) for n in range(max(op.dims) + 1)]
-    return (operator.itemgetter((*key, ...)),)  # without `...`, NumPy might give a number
+    return operator.getitem, (*key, ...)  # without `...`, NumPy might give a number

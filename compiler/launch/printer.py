@@ -45,7 +45,7 @@ def format_program(program: Program) -> str:
                 where = f" in the memory of {name(reused)}" if reused else ""
                 return f"{name(result)} = allocate {_array(result)}{where}"
             case View(result, base, offset):
-                return f"{name(result)} = view {_array(result)} of {name(base)} at {offset}"
+                return f"{name(result)} = view {_array(result)} of {name(base)} at {offset!r}"
             case Launch(kernel, inputs, outputs):
                 return f"launch {_kernel_name(kernel)}({listed(inputs)}) -> {listed(outputs)}"
             case Free(slots):

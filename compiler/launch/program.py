@@ -2,7 +2,7 @@
 
 Every frontend's call becomes one of these, and runtime/runner.py runs it. A scheduler returns one
 for its segment, and those are joined into one for a fusion, and for a whole compiled graph. It is
-data, and names no device or array library.
+data, and names no device or array library. Its sizes may be formulas, which each call computes.
 """
 
 from __future__ import annotations
@@ -19,7 +19,7 @@ from compiler.matmul_cutlass.gemm import Gemm
 from compiler.matmul_cutlass.instantiate import Mainloop
 
 Launchable: TypeAlias = Kernel | Gemm
-Argument: TypeAlias = Any  # a `Slot`, a constant, or a list, tuple or dict of those
+Argument: TypeAlias = Any  # a `Slot`, a size, a constant, or a list, tuple, slice or dict of those
 
 
 @dataclass(frozen=True, eq=False)
@@ -63,6 +63,7 @@ class Routine(enum.Enum):
     COPY = "copy"
     PERMUTE = "permute"
     EXPAND = "expand"
+    RESHAPE = "reshape"
     DRAW_SEED = "draw_seed"
     CLAIM_FOR_WRITING = "claim_for_writing"
     CHECK_DIVISOR = "check_divisor"

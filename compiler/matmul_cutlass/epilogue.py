@@ -25,7 +25,7 @@ from compiler.ir.elements import Element
 from compiler.ir.graph import Fusion, as_tensor
 from compiler.ir.index import Index, Variable
 from compiler.ir.printer import value_names
-from compiler.ir.sizes import Dynamic
+from compiler.ir.sizes import dynamic
 from compiler.matmul_cutlass.tiles import COOPERATIVE, WARP_SCRATCH_BYTES, Tile
 
 # Instructions for each element; unrolling a longer epilogue would overflow the instruction cache,
@@ -126,7 +126,7 @@ class _Generator:
         if (bias := self.orientation.bias) is None:
             writer.line("tile.read();")
         else:
-            pointer, offset = self.names[self.fusion.inputs[bias[0]]], bias[1] and Dynamic(bias[1])
+            pointer, offset = self.names[self.fusion.inputs[bias[0]]], bias[1] and dynamic(bias[1])
             size = writer.integer(self.accumulators.axes[-1].known_size)
             writer.line(f"tile.read<true>({pointer} + {writer.integer(offset)}, {size});")
         loads = self._loads(self._stage(""))

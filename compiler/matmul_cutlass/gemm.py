@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import math
-import struct
+import operator
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
 from compiler.codegen.matmul.epilogue import Orientation
 from compiler.codegen.matmul.operands import MatmulOperands, Matrix
-from compiler.codegen.writer import reciprocal
+from compiler.codegen.writer import multiplier_for, shift_for
 from compiler.ir.graph import Fusion
+from compiler.ir.guards import current_guards
 from compiler.ir.operations import viewed
-from compiler.ir.sizes import ceil_div
+from compiler.ir.sizes import ceil_div, common_divisor, larger, plain, smaller
+from compiler.ir.symbols import applied
 from compiler.lazy import cached_property
 from compiler.matmul_cutlass.epilogue import Epilogue, generate_epilogue
 from compiler.matmul_cutlass.instantiate import Mainloop
@@ -51,6 +54,10 @@ class Gemm:
     multiprocessors: int
     may_overwrite: ClassVar[tuple[tuple[int, int], ...]] = ()  # as for a `Kernel`
 
+    def __post_init__(self) -> None:
+        if current_guards().examples:  # writing the epilogue adds guards, so it cannot be put off
+            _ = self.numbers
+
     @property
     def mainloop(self) -> Mainloop:
         return Mainloop(self.matmul.dtype, self.matmul.layout, self.tile)
@@ -68,7 +75,7 @@ class Gemm:
     def source(self) -> str:
         return f"{self.mainloop.source}\n// The epilogue is built apart.\n\n{self.epilogue.source}"
 
-    @property
+    @cached_property
     def operands(self) -> list[Operand]:
         matmul, tile = self.matmul, self.tile
         return [self._operand(matmul.a, tile.cluster_n), self._operand(matmul.b, tile.cluster_m)]
@@ -78,27 +85,49 @@ class Gemm:
         """The persistent grid: one cluster along x and y, and along z as many as run at once."""
         tile = self.tile
         room = max(self.multiprocessors // (tile.cluster_m * tile.cluster_n), 1)
-        return tile.cluster_m, tile.cluster_n, min(self._work, room)
+        return tile.cluster_m, tile.cluster_n, smaller(self._work, room)
+
+    @cached_property
+    def numbers(self) -> tuple[int, ...]:
+        """All that a launch needs to know of the sizes, in the order that `divider` takes apart."""
+        own = (*self.grid, self.tile.shared_bytes, *self.epilogue.integers)
+        operands = (n for each in self.operands for n in (each.offset, *each.sizes, *each.strides))
+        return tuple(map(plain, (*own, *operands, *self.schedule)))
+
+    def divider(self) -> Callable[[Sequence[int]], tuple[Sequence[int], ...]]:
+        """A function that takes `numbers` apart: as a `Kernel`'s, A's, B's, and the schedule."""
+        a = 4 + len(self.epilogue.integers)
+        return operator.itemgetter(
+            slice(a), slice(a, a + 6), slice(a + 6, a + 12), slice(a + 12, None)
+        )
 
     @property
-    def schedule(self) -> bytes:
-        """The kernel argument that gives the order of tiles: work.cuh's `Schedule`, packed."""
+    def schedule(self) -> list[int]:
+        """The kernel argument that gives the order of tiles: work.cuh's `Schedule`, by fields."""
         matmul, (rows, columns) = self.matmul, self._clusters
-        along_m = rows < columns if self.raster == "auto" else self.raster == "along_m"
+        along_m = int(self.raster == "along_m")
         length, breadth = (rows, columns) if along_m else (columns, rows)
-        width = min(self.swizzle, breadth)
+        if self.raster == "auto":
+            along_m = applied(operator.lt, rows, columns)
+            length, breadth = smaller(rows, columns), larger(rows, columns)
+        width = smaller(self.swizzle, breadth)
 
         def innermost_first(values: tuple[int, ...], fill: int) -> list[int]:
             return [*values[::-1], *[fill] * MOST_BATCH_AXES][:MOST_BATCH_AXES]
 
-        divisors = [rows * columns, width * length, width, breadth % width or width, self.splits]
+        divisors = [rows * columns, width * length, width, (breadth - 1) % width + 1, self.splits]
         divisors += innermost_first(matmul.batches, 1)
         fields = [self._work, along_m, breadth // width]
-        fields += divmod(self.tile.steps(matmul.k * matmul.dtype.itemsize), self.splits)
-        fields += [*(field for each in divisors for field in (each, *reciprocal(each))), length]
+        steps = self.tile.steps(matmul.k * matmul.dtype.itemsize)
+        fields += [steps // self.splits, steps % self.splits]
+        for each in divisors:
+            fields += [each, applied(multiplier_for, each), applied(shift_for, each)]
+        fields.append(length)
         for strides in (matmul.a.batch_strides, matmul.b.batch_strides):
-            fields += (each // (math.gcd(*strides) or 1) for each in innermost_first(strides, 0))
-        return struct.pack(f"<{len(fields)}I", *fields)
+            fields += (
+                each // (common_divisor(*strides) or 1) for each in innermost_first(strides, 0)
+            )
+        return fields
 
     @property
     def _clusters(self) -> tuple[int, int]:
@@ -120,7 +149,7 @@ class Gemm:
         The tensor map has one batch axis, whose stride is the GCD of the operand's batch strides.
         """
         tensor, k, itemsize = matrix.tensor, self.matmul.k, self.matmul.dtype.itemsize
-        step = math.gcd(*matrix.batch_strides) or matrix.leading_stride
+        step = common_divisor(*matrix.batch_strides) or matrix.leading_stride
         pairs = zip(self.matmul.batches, matrix.batch_strides, strict=True)
         count = sum((size - 1) * stride for size, stride in pairs) // step + 1
         return Operand(

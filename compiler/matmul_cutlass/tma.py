@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import math
-
 from compiler.codegen.matmul.operands import MAX_SIZE, MatmulOperands, Matrix
 from compiler.ir.dtypes import DataType
-from compiler.ir.sizes import round_up
+from compiler.ir.sizes import common_divisor, round_up
 from compiler.matmul_cutlass.instantiate import TMA_BYTES
 
 MOST_BATCH_AXES = 3  # after merging those that are contiguous
@@ -38,7 +36,7 @@ def why_copied(matmul: MatmulOperands, matrix: Matrix) -> str | None:
     if length != 1 and tensor.strides[matrix.inner] != 1:
         return f"neither the rows nor the columns of {name} are contiguous"
     lines = "rows" if matrix.is_transposed == (name == "B") else "columns"
-    if matrix.leading_stride < length or min(batch_strides, default=0) < 0:
+    if matrix.leading_stride < length or any(each < 0 for each in batch_strides):
         return f"{name}'s {lines} overlap, or run backward"
     for what, stride in ((lines, matrix.leading_stride), *(("batches", s) for s in batch_strides)):
         if stride * itemsize % TMA_BYTES:
@@ -49,6 +47,6 @@ def why_copied(matmul: MatmulOperands, matrix: Matrix) -> str | None:
     if tensor.layout.alignment % TMA_BYTES:
         return f"{name} does not start on the 16-byte boundary that TMA needs"
     pairs = zip(matmul.batches, batch_strides, strict=True)
-    if sum((size - 1) * step for size, step in pairs) > MAX_SIZE * math.gcd(*batch_strides):
+    if sum((size - 1) * step for size, step in pairs) > MAX_SIZE * common_divisor(*batch_strides):
         return f"{name}'s batches lie too far apart for TMA to count"
     return None

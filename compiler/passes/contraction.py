@@ -14,6 +14,7 @@ from compiler.ir.dtypes import DataType
 from compiler.ir.graph import Tensor, Value, operations_for
 from compiler.ir.operations import apply_to_tensors, cast_tensor
 from compiler.ir.ops.matmuls import UNNAMED
+from compiler.ir.sizes import typical
 
 Loops: TypeAlias = Sequence[int]  # for each axis of a tensor, the loop that runs along it
 
@@ -147,10 +148,12 @@ def _outgrows_its_sources(tensor: Tensor, room: int) -> bool:
         op = value.definition
         return op is None or op.is_opaque or (isinstance(value, Tensor) and value.is_reduction)
 
-    if tensor.size <= room or is_stored(tensor):
+    if typical(tensor.size) <= typical(room) or is_stored(tensor):
         return False
     read = (value for op in operations_for([tensor], is_stored) for value in op.tensor_inputs)
-    return not any(is_stored(value) and value.size >= tensor.size for value in read)
+    return not any(
+        is_stored(value) and typical(value.size) >= typical(tensor.size) for value in read
+    )
 
 
 def _matmul(

@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterable, Sequence
 from compiler.ir.graph import Fusion, Operation, Scalar, Tensor, Value, as_tensor, operations_for
 from compiler.ir.layout import make_dense
 from compiler.ir.operations import viewed
+from compiler.ir.sizes import typical
 from compiler.passes.prologues import choose_prologues
 from compiler.passes.segments import FusionRules, copy_old_values, cut_out
 from compiler.passes.storage import choose_storage
@@ -112,7 +113,7 @@ def _settle_outputs(fusion: Fusion) -> None:
         base = viewed(tensor)
         op = base.definition
         is_fused = op is not None and not op.is_opaque and op.name != "segment_set"
-        is_expanded = tensor.distinct_bytes < tensor.size * tensor.dtype.itemsize
+        is_expanded = tensor.distinct_bytes < typical(tensor.size) * tensor.dtype.itemsize
         if is_fused and viewers[base] == 1 and not is_expanded:
             make_dense(tensor)
 

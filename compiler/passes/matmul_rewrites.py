@@ -14,7 +14,7 @@ from compiler.ir.layout import allocated, copy_of
 from compiler.ir.operations import apply_to_tensors, cast_tensor
 from compiler.ir.ops.matmuls import MATMULS, operand_orders
 from compiler.ir.replay import as_input, extract, replay, same_layout
-from compiler.ir.sizes import Dynamic
+from compiler.ir.symbols import Dynamic
 
 
 def with_matrices(fusion: Fusion, matmul: Operation) -> Fusion:

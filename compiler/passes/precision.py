@@ -11,6 +11,7 @@ from __future__ import annotations
 from compiler.ir.dtypes import DataType
 from compiler.ir.graph import Fusion, Operation, Scalar, Tensor, Value
 from compiler.ir.ops.record import Pointwise, RelativeError
+from compiler.ir.sizes import typical
 
 _ALLOWANCES = {DataType.BFloat16: 2**-11, DataType.Half: 2**-14}
 
@@ -56,7 +57,7 @@ def _gains(operation: Operation) -> bool:
     result, divisor = operation.output, operation.inputs[-1]
     if not isinstance(result, Tensor) or not isinstance(divisor, Tensor):
         return False
-    is_shared = divisor.distinct_bytes < result.size * divisor.dtype.itemsize
+    is_shared = divisor.distinct_bytes < typical(result.size) * divisor.dtype.itemsize
     return len(operation.inputs) == 1 or is_shared
 
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 from compiler.ir.graph import Fusion, Operation, Tensor
 from compiler.ir.operations import viewed
+from compiler.ir.sizes import typical
 from compiler.passes.segments import FusionRules
 
 SLOWER = "the matmul is large enough for a faster kernel to repay the copy"
@@ -40,7 +41,7 @@ def choose_prologues(
         if not (reason := rules.why_no_matmul_kernel(whole)):
             options = [(0.0, taken), (rules.prologue_gain(whole), own)]
             if len(own) > 1:  # A small operand's prologue repeats for each tile of the large one.
-                largest = [max(own, key=lambda each: each.size)]
+                largest = [max(own, key=lambda each: typical(each.size))]
                 options.append((rules.prologue_gain(with_prologues(matmul, largest)), largest))
             _, taken = max(options, key=lambda option: option[0])
         found.taken.update(taken)

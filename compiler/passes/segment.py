@@ -15,6 +15,7 @@ from compiler.errors import ShapeError
 from compiler.ir.graph import Tensor, Value, as_tensor
 from compiler.ir.layout import copy_of
 from compiler.ir.operations import viewed
+from compiler.ir.sizes import typical
 from compiler.passes.materialize import Materialization, is_opaque
 from compiler.passes.prologues import SLOWER
 from compiler.passes.segments import FusionRules, Segment, cut_out
@@ -118,7 +119,10 @@ class _Segmenter:
             self.floors[tensor] = max(self._earliest([tensor]), min(readers, default=0))
 
         def is_final(tensor: Tensor) -> bool:
-            return all(r in leaves and r.size <= tensor.size for r in self.readers.get(tensor, ()))
+            return all(
+                r in leaves and typical(r.size) <= typical(tensor.size)
+                for r in self.readers.get(tensor, ())
+            )
 
         return sorted((tensor for tensor in waiting if tensor not in leaves), key=is_final)
 
@@ -141,7 +145,9 @@ class _Segmenter:
             return False
         near = self.readers.get(tensor, [])
         far = [reader for each in near for reader in self.readers.get(each, ())]
-        for reader in [each for each in (*near, *far) if each.size > terms][:_NEAREST]:
+        for reader in [each for each in (*near, *far) if typical(each.size) > typical(terms)][
+            :_NEAREST
+        ]:
             batch = self._with_unplaced_reads(reader)
             reads = {value for each in batch for value in self.reads[each]}
             is_apart = self.updates.keys() & batch or self.graph.cuts.intersection(batch[1:])

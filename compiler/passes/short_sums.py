@@ -14,6 +14,7 @@ from collections.abc import Sequence
 
 from compiler.ir.graph import Operation, Tensor, Value
 from compiler.ir.operations import apply_to_tensors, cast_tensor
+from compiler.ir.sizes import is_symbolic, typical
 
 _MOST_TERMS = 8
 _LEAST_RESULTS = 2**16
@@ -60,6 +61,8 @@ def _terms(op: Operation) -> int:
 
 def _is_short(op: Operation) -> bool:
     (operand,), count = op.tensor_inputs, _terms(op)
-    is_large = operand.size >= count * _LEAST_RESULTS
+    if is_symbolic(count):
+        return False
+    is_large = typical(operand.size) >= count * _LEAST_RESULTS
     is_inner = any(operand.strides[dim] == 1 for dim in op.dims)
     return 0 < count <= _MOST_TERMS and is_large and not is_inner and operand.dtype.is_floating

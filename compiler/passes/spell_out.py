@@ -49,7 +49,7 @@ class _Nest:
 
     def result(self) -> Tensor:
         generic, fold = self.generic, self._fold()
-        if not all(map(int, self.sizes.values())):
+        if not all(self.sizes.values()):
             if generic.is_einsum:
                 return self._filled(Scalar(generic.dtype, 0), self.kept, copy=True)
             return apply_to_tensors("set", self.operands[-1:], generic.dtype)
@@ -109,7 +109,7 @@ class _Nest:
         if set(map(_uncast, factors_of(fold[0][1]))) != set(generic.parameters[:2]):  # acc + x * x
             return "the term that its body adds is not one input times the other"
         for operand, indices in zip(self.operands, generic.maps, strict=False):
-            if operand.shape != tuple(int(self.sizes[index]) for index in indices):
+            if operand.shape != tuple(self.sizes[index] for index in indices):
                 return "one of its axes of size 1 stretches"
         return why_unnamed(*([self.loops.index(x) for x in indices] for indices in generic.maps))
 
@@ -118,7 +118,7 @@ class _Nest:
         tensor, indices = self.operands[place], list(self.generic.maps[place])
         for axis in reversed(range(tensor.rank)):
             index = indices[axis]
-            stretches = index in loops and tensor.shape[axis] != int(self.sizes[index])
+            stretches = index in loops and tensor.shape[axis] == 1 != self.sizes[index]
             if stretches or index.constant is not None:
                 at = [int((indices.pop(axis).constant or 0).real)]
                 tensor = apply_to_tensors("select", [tensor], tensor.dtype, [axis], at)
@@ -193,7 +193,7 @@ class _Nest:
             return cast_tensor(apply_to_tensors("full", [fill], fill.dtype, (), shape), dtype)
         if value.rank < len(loops):
             value = apply_to_tensors("broadcast", [value], dtype, range(len(loops)))
-        if value.shape != tuple(map(int, shape)):
+        if value.shape != tuple(shape):
             value = apply_to_tensors("expand", [value], dtype, (), shape)
         return apply_to_tensors("set", [value], dtype) if copy else value
 

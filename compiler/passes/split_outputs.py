@@ -29,7 +29,8 @@ from compiler.ir.operations import apply_to_tensors
 from compiler.ir.ops.record import Pointwise
 from compiler.ir.ops.views import TO_THE_END
 from compiler.ir.replay import extract, same_layout
-from compiler.ir.sizes import Dynamic, Opaque
+from compiler.ir.sizes import equal, is_symbolic, typical
+from compiler.ir.symbols import Dynamic, symbols_of
 
 _LEAST_SIZE = 2**18  # elements
 _MOST_PARTS = 16  # no part may be under 1/16 of the whole, as a border is
@@ -57,8 +58,7 @@ class Parts:
 def split_outputs(fusion: Fusion) -> Parts | None:
     """The segment with parts for outputs, or None if no output is worth splitting."""
     operations = fusion.operations()
-    is_open = any(isinstance(n, Opaque) for op in operations for n in op.amounts)
-    if is_open or fusion.updates() or not any(map(_hides_work, operations)):
+    if fusion.updates() or not any(map(_hides_work, operations)):
         return None
     cutter = _Cutter(operations)
     pairs = [pair for output in fusion.outputs for pair in cutter.parts_of(output)]
@@ -73,7 +73,11 @@ def _hides_work(op: Operation) -> bool:
 
     Parts that are only moved cost nothing where they are masked out.
     """
-    if op.name not in _JOINS or not isinstance(op.output, Tensor) or op.output.size < _LEAST_SIZE:
+    if (
+        op.name not in _JOINS
+        or not isinstance(op.output, Tensor)
+        or typical(op.output.size) < _LEAST_SIZE
+    ):
         return False
     before = (each for each in operations_for(op.inputs) if isinstance(each.kind, Pointwise))
     return any(len(each.tensor_inputs) > 1 or each.kind.instructions > 1 for each in before)
@@ -90,7 +94,8 @@ class _Cutter:
             depth = max((depths[each] + 1 for each in op.inputs if each in depths), default=0)
             if isinstance(result := op.output, Tensor) and depth < _DEEPEST:
                 for axis, size in enumerate(result.shape):
-                    if seams := {at for at in self._seams_of(op, axis) if 0 < at < size}:
+                    found = self._seams_of(op, axis) if _is_fixed(op, axis) else ()
+                    if seams := {at for at in found if 0 < at < size}:
                         self._seams[result, axis], depths[result] = seams, depth
 
     def parts_of(self, output: Tensor) -> list[tuple[Tensor, Tensor]]:
@@ -119,12 +124,16 @@ class _Cutter:
 
     def _suits(self, value: Tensor, memory: Tensor, axis: int) -> bool:
         """Whether an axis has parts that are even, aligned and large enough to be split."""
+        if (value, axis) not in self._seams:
+            return False
         lengths = [end - start for start, end in self._ranges(value, axis)]
         step = memory.strides[axis] * memory.dtype.itemsize
         is_even = _MOST_PARTS * min(lengths) >= sum(lengths)
         is_aligned = not any(length * step % MAX_ALIGNMENT for length in lengths)
-        is_large = value.size >= _LEAST_SIZE and min(lengths) * step >= _LEAST_BYTES
-        return len(lengths) > 1 and is_even and is_aligned and is_large
+        is_large = (
+            typical(value.size) >= _LEAST_SIZE and min(lengths) * typical(step) >= _LEAST_BYTES
+        )
+        return is_even and is_aligned and is_large
 
     def _seams_of(self, op: Operation, axis: int) -> Iterator[int]:
         for place, (own, start, scale) in _sources(op, axis).items():
@@ -162,6 +171,15 @@ class _Cutter:
         return result
 
 
+def _is_fixed(op: Operation, axis: int) -> bool:
+    """Whether the seams along an axis of an op's result would lie alike in every call."""
+    sizes = [as_tensor(op.output).shape[axis]]
+    if op.name in _JOINS:
+        sizes += (each.shape[axis] for each in op.tensor_inputs if each.rank)
+        sizes += op.numbers[2 * axis : 2 * axis + 2]
+    return not symbols_of(*sizes)
+
+
 def _sources(op: Operation, axis: int) -> dict[int, tuple[int, int, Fraction]]:
     """For each operand that runs along an axis of the result: its axis, its start and its step."""
     result, found, start = as_tensor(op.output), {}, 0
@@ -175,7 +193,12 @@ def _sources(op: Operation, axis: int) -> dict[int, tuple[int, int, Fraction]]:
                     axis in range(result.rank)[new]
                     and math.prod(result.shape[new.start : axis]) == 1
                 )
-                if leads and own is not None and result.shape[axis] > 1:
+                if (
+                    leads
+                    and own is not None
+                    and result.shape[axis] > 1
+                    and not is_symbolic(operand.shape[own])
+                ):
                     found[place] = own, 0, Fraction(result.shape[axis], operand.shape[own])
         elif op.name in _JOINS:
             start = int(op.numbers[2 * axis]) if op.name == "pad" else start
@@ -184,7 +207,7 @@ def _sources(op: Operation, axis: int) -> dict[int, tuple[int, int, Fraction]]:
                 start += operand.shape[axis]
         elif op.is_elementwise or op.name in _PASSING:
             for own, fed in enumerate(fed_places(op, place)):
-                if fed == axis and operand.shape[own] == result.shape[axis]:
+                if fed == axis and equal(operand.shape[own], result.shape[axis]):
                     found[place] = own, 0, Fraction(1)
     return found
 

@@ -10,6 +10,7 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 from compiler.ir.graph import Operation, Scalar, Tensor, Value
+from compiler.ir.sizes import typical
 
 MOST_SOURCES = 96  # the most tensors and run-time scalars that one result may be computed from
 _MOST_INDICES = 32  # the most different indices at which a kernel may compute one tensor
@@ -71,7 +72,7 @@ def choose_storage(
         if is_barrier or tensor in storage.cuts:
             own = []
         if tensor in required or tensor in storage.cuts or tensor in storage.kept:
-            shape = tuple(int(axis.known_size) for axis in tensor.logical)
+            shape = tuple(typical(axis.known_size) for axis in tensor.logical)
             own = [_Use(0, origin.level, shape), *(replace(u, level=origin.level) for u in own)]
         for place, operand in enumerate(() if operation.is_opaque else operation.inputs):
             moved = (_through(operation, place, use, paths) for use in own)
@@ -134,12 +135,12 @@ def _is_worth_a_kernel(tensor: Tensor, origin: _Origin, uses: Sequence[_Use]) ->
     """
     if any(isinstance(source, Tensor) and source.is_reduction for source in origin.sources):
         return False  # a row's statistics are computed once a thread, and not once an element
-    counts: dict[int, int] = {}
+    counts, size = dict[int, int](), typical(tensor.size)
     for use in uses:
         counts[use.level] = counts.get(use.level, 0) + math.prod(use.shape)
-    repeats = sum(max(count - tensor.size, 0) for count in counts.values())
+    repeats = sum(max(count - size, 0) for count in counts.values())
     wasted = repeats * (origin.instructions - _HIDDEN_INSTRUCTIONS) * _BYTES_AN_INSTRUCTION
-    return wasted > _LAUNCH_BYTES + 2 * tensor.size * tensor.dtype.itemsize
+    return wasted > _LAUNCH_BYTES + 2 * size * tensor.dtype.itemsize
 
 
 def _is_worth_keeping(tensor: Tensor, origin: _Origin, uses: Sequence[_Use]) -> bool:
@@ -150,7 +151,8 @@ def _is_worth_keeping(tensor: Tensor, origin: _Origin, uses: Sequence[_Use]) -> 
     first, *later = sorted({use.level for use in uses})
     read = sum(source.distinct_bytes for source in origin.sources if isinstance(source, Tensor))
     extra = max(origin.instructions - _HIDDEN_INSTRUCTIONS, 0) * _BYTES_AN_INSTRUCTION
-    own = tensor.size * tensor.dtype.itemsize
-    saved = len(later) * (read + extra * tensor.size - own) - own
-    shares_a_kernel = any(use.level == first and use.shape == tensor.shape for use in uses)
+    shape = tuple(map(typical, tensor.shape))
+    own = math.prod(shape) * tensor.dtype.itemsize
+    saved = len(later) * (read + extra * math.prod(shape) - own) - own
+    shares_a_kernel = any(use.level == first and use.shape == shape for use in uses)
     return saved > (0 if shares_a_kernel else _LAUNCH_BYTES)

@@ -18,19 +18,20 @@ from cuda.bindings import driver
 
 from compiler.errors import DeviceError
 from compiler.heuristics.problem import Target
-from compiler.ir.dtypes import DataType, Number
+from compiler.ir.dtypes import Number
 from compiler.ir.sizes import clamp, round_up
 from compiler.launch.program import Launchable
 from compiler.lazy import cached_property
-from compiler.matmul_cutlass.gemm import Gemm, Operand
+from compiler.matmul_cutlass.gemm import Gemm
 from compiler.matmul_cutlass.instantiate import ENTRY
-from compiler.matmul_cutlass.splice import TensorMapSlot, parameter_layout
+from compiler.matmul_cutlass.splice import parameter_layout
 from compiler.matmul_cutlass.tiles import THREADS
 from compiler.runtime.build.cache import Recipe
-from compiler.runtime.build.recipes import cubin_recipe, gemm_recipe, mainloop_recipe
+from compiler.runtime.build.recipes import mainloop_recipe, recipe_for
 from compiler.runtime.build.versions import check_gpu, check_nvrtc
-from compiler.runtime.device import SLOT_BYTES, Launcher, integer_slots, slot_formats
+from compiler.runtime.device import SLOT_BYTES, Launcher, Resizer, slot_formats
 from compiler.runtime.driver import check, checked, libcuda, why_no_gpu
+from compiler.runtime.tensor_maps import TensorMap
 
 # The driver's CUlaunchConfig: grid, block, shared bytes, stream, and a list of attributes.
 _CONFIG = struct.Struct("<7I4xQ16x")
@@ -128,20 +129,17 @@ class CudaDevice:
 
     def recipe(self, kernel: Launchable) -> Recipe:
         check_nvrtc(self._arch)
-        if isinstance(kernel, Gemm):
-            return gemm_recipe(kernel)
-        return cubin_recipe(kernel, self._arch)
+        return recipe_for(kernel, self._arch)
 
-    def load(self, kernel: Launchable) -> Launcher:
+    def load(self, kernel: Launchable) -> tuple[Launcher, Resizer]:
         path = self.recipe(kernel).fetch()
         with self.current():
             if isinstance(kernel, Gemm):
                 return self._load_gemm(kernel, path)
             function = self._function(path, kernel.name, bool(kernel.shared_bytes))
-            shape = (*kernel.grid, *kernel.block, kernel.shared_bytes)
-            formats = slot_formats(kernel)
+            formats, count = slot_formats(kernel), len(kernel.integers)
             return self._launcher(
-                function, shape, kernel.is_dependent_launch, formats, kernel.integers
+                function, kernel.block, kernel.is_dependent_launch, formats, count
             )
 
     def _function(self, path: Path, name: str, uses_shared_memory: bool) -> driver.CUfunction:
@@ -155,16 +153,15 @@ class CudaDevice:
     def _launcher(
         self,
         loaded: driver.CUfunction,
-        shape: tuple[int, ...],
+        block: Sequence[int],
         is_dependent_launch: bool,
         formats: str,
-        integers: tuple[int, ...],
+        integers: int,
         leading: Sequence[int] = (),
-    ) -> Launcher:
-        """A function that launches a loaded kernel.
+    ) -> tuple[Launcher, Resizer]:
+        """The functions that launch and resize a loaded kernel, which takes so many `integers`.
 
-        `shape` has the grid, the block and the bytes of dynamic shared memory. `leading` has the
-        addresses of any parameters that come before the fusion's.
+        `leading` has the addresses of any parameters that come before the fusion's.
         """
         # One buffer holds the launch's configuration and then its arguments, so that a call
         # rewrites all that changes, from the stream to the last output, in one step.
@@ -172,11 +169,8 @@ class CudaDevice:
         attributes = (
             struct.pack("<QI", _DEPENDENT_LAUNCH.getPtr(), 1) if is_dependent_launch else b""
         )
-        buffer = ctypes.create_string_buffer(
-            _CONFIG.pack(*shape, 0)[:_STREAM_OFFSET]
-            + bytes(changing.size)
-            + integer_slots(integers)
-        )
+        sized = struct.Struct(f"<7I{changing.size + 4}x{integers}q")
+        buffer = ctypes.create_string_buffer(sized.size + 1)
         start = ctypes.addressof(buffer)
         slots = [*leading, *range(start + _CONFIG.size, start + len(buffer) - 1, SLOT_BYTES)]
         parameters = (ctypes.c_void_p * len(slots))(*slots)
@@ -190,7 +184,10 @@ class CudaDevice:
                     with self.current():  # this thread may be on another GPU, or on none yet
                         check(start_kernel(buffer, function, parameters, None))
 
-        return launch
+        def resize(numbers: Sequence[int]) -> None:
+            sized.pack_into(buffer, 0, *numbers[:3], *block, *numbers[3:])
+
+        return launch, resize
 
     def _allow_all_shared_memory(self, function: driver.CUfunction) -> None:
         """Raises a function's limit of dynamic shared memory to all that the device allows.
@@ -202,61 +199,39 @@ class CudaDevice:
         most = names.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
         check(driver.cuFuncSetAttribute(function, most, self.target.shared_bytes - checked(own))[0])
 
-    def _load_gemm(self, gemm: Gemm, path: Path) -> Launcher:
-        """A launcher for a CUTLASS kernel, which points its tensor maps at each call's operands."""
+    def _load_gemm(self, gemm: Gemm, path: Path) -> tuple[Launcher, Resizer]:
+        """Loads a CUTLASS kernel, whose launcher points its tensor maps at each call's operands."""
         size, slots = parameter_layout(mainloop_recipe(gemm.mainloop).content().decode())
-        memory = ctypes.create_string_buffer(_MAP_BYTES + size + len(gemm.schedule))
+        divided = gemm.divider()
+        schedule = struct.Struct(f"<{len(divided(gemm.numbers)[-1])}I")
+        memory = ctypes.create_string_buffer(_MAP_BYTES + size + schedule.size)
         start = round_up(ctypes.addressof(memory), _MAP_BYTES)
-        ctypes.memmove(start + size, gemm.schedule, len(gemm.schedule))
-        maps = []
-        for operand, slot in zip(gemm.operands, slots, strict=True):
-            place = ctypes.c_void_p(start + slot.offset)
-            _encode_tensor_map(place, gemm.matmul.dtype, operand, slot)
-            maps.append((operand.argument, operand.offset, place, ctypes.c_void_p()))
-        shape = (*gemm.grid, THREADS, 1, 1, gemm.tile.shared_bytes)
-        start_kernel = self._launcher(
+        maps = [
+            TensorMap(start + slot.offset, gemm.matmul.dtype, operand, slot, self.current)
+            for operand, slot in zip(gemm.operands, slots, strict=True)
+        ]
+        start_kernel, resize_kernel = self._launcher(
             self._function(path, ENTRY, uses_shared_memory=True),
-            shape,
+            (THREADS, 1, 1),
             is_dependent_launch=True,
             formats=slot_formats(gemm),
-            integers=gemm.epilogue.integers,
+            integers=len(gemm.epilogue.integers),
             leading=(start, start + size),
         )
-        point, lock = libcuda().cuTensorMapReplaceAddress, threading.Lock()
+        lock = threading.Lock()
 
-        def launch(stream: int, *arguments: int, _alive: object = memory) -> None:
+        def launch(stream: int, *arguments: int) -> None:
             with lock:
-                for argument, offset, place, address in maps:
-                    if address.value != (wanted := arguments[argument] + offset):
-                        address.value = wanted
-                        if point(place, address):
-                            with self.current():
-                                check(point(place, address))
+                for each in maps:
+                    if each.address.value != (wanted := arguments[each.argument] + each.offset):
+                        each.point_at(wanted)
                 start_kernel(stream, *arguments)
 
-        return launch
+        def resize(numbers: Sequence[int]) -> None:
+            own, a, b, order = divided(numbers)
+            resize_kernel(own)
+            maps[0].resize(a)
+            maps[1].resize(b)
+            schedule.pack_into(memory, start - ctypes.addressof(memory) + size, *order)
 
-
-def _encode_tensor_map(
-    place: ctypes.c_void_p, dtype: DataType, operand: Operand, slot: TensorMapSlot
-) -> None:
-    """Writes an operand's TMA tensor map at `place`, with a dummy address for launches to set."""
-    kinds = driver.CUtensorMapDataType
-    kind = kinds.CU_TENSOR_MAP_DATA_TYPE_UINT16
-    if dtype is DataType.Float:
-        kind = kinds.CU_TENSOR_MAP_DATA_TYPE_TFLOAT32  # which TMA rounds to as it loads
-    status = libcuda().cuTensorMapEncodeTiled(
-        place,
-        int(kind),
-        3,  # axes
-        ctypes.c_void_p(_MAP_BYTES),
-        (ctypes.c_uint64 * 3)(*operand.sizes),
-        (ctypes.c_uint64 * 2)(*operand.strides),
-        (ctypes.c_uint32 * 3)(slot.box[0], slot.box[1] // operand.sharers, 1),
-        (ctypes.c_uint32 * 3)(1, 1, 1),
-        0,  # not interleaved
-        (16, 32, 64, 128).index(slot.swizzle_bytes),
-        2,  # L2 fetches 128 bytes at a time
-        0,  # zeros beyond the edges
-    )
-    check(status)
+        return launch, resize

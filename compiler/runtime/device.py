@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Protocol, TypeAlias
 
 from compiler.heuristics.problem import Target
@@ -15,6 +15,8 @@ from compiler.runtime.build.cache import Recipe
 # Takes a stream, then an address or a number for each of the fusion's inputs and outputs.
 Launcher: TypeAlias = Callable[..., None]
 
+# Takes the values of a kernel's `numbers`, which its launcher then uses.
+Resizer: TypeAlias = Callable[[Sequence[int]], None]
 SLOT_BYTES = 8
 
 
@@ -27,8 +29,8 @@ class Device(Protocol):
     def recipe(self, kernel: Launchable) -> Recipe:
         """How to build a kernel for this device."""
 
-    def load(self, kernel: Launchable) -> Launcher:
-        """Builds a kernel unless it is cached, and returns the function that launches it."""
+    def load(self, kernel: Launchable) -> tuple[Launcher, Resizer]:
+        """Builds a kernel unless it is cached. Its launcher must be given sizes before it runs."""
 
 
 def slot_formats(kernel: Launchable) -> str:
@@ -36,7 +38,7 @@ def slot_formats(kernel: Launchable) -> str:
     return "".join(map(_slot_format, [*kernel.fusion.inputs, *kernel.fusion.outputs]))
 
 
-def integer_slots(integers: tuple[int, ...]) -> bytes:
+def integer_slots(integers: Sequence[int]) -> bytes:
     return struct.pack(f"<{len(integers)}q", *integers)
 
 

@@ -1,23 +1,25 @@
 """Runs a fused function or a definition on any arguments, planning once for each kind of call.
 
-Each kind of call generates its source anew, and sizes are launch arguments. So no guard on a size
-can be forgotten, and two calls share a kernel exactly when their source comes out the same.
+The first call of a kind gets a plan for its very sizes. Sizes that then change become symbols, and
+one plan serves all their values.
 """
 
 from __future__ import annotations
 
 import copy
 import functools
-import operator
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 from compiler import pipeline
 from compiler.errors import ScheduleError
 from compiler.heuristics.scheduling import SegmentParams
 from compiler.ir.array_spec import ArraySpec
-from compiler.ir.dtypes import Number
+from compiler.ir.dtypes import DataType, Number
 from compiler.ir.graph import Fusion
+from compiler.ir.guards import Guards
+from compiler.ir.symbols import Formula, Sizes, Symbol
 from compiler.launch.copies import with_copied_inputs
 from compiler.launch.memory import plan_memory
 from compiler.launch.program import Program
@@ -25,22 +27,28 @@ from compiler.passes.concretize import sizing_inputs
 from compiler.passes.precision import float32_matmuls
 from compiler.runtime.arguments import SIGNATURES, Call, describe_call, device_of
 from compiler.runtime.arrays import Array, CuPy, Library
+from compiler.runtime.build import background
 from compiler.runtime.capture import capturable
 from compiler.runtime.dynamo import untraced
 from compiler.runtime.explanation import Explanation, explain
+from compiler.runtime.generalizing import History
 from compiler.runtime.gradients import refusing_gradients
 from compiler.runtime.guards import call_guard
 from compiler.runtime.overlap import OverlapCheck
+from compiler.runtime.patterns import Pattern
 from compiler.runtime.plan_cache import (
     Linked,
     PlanCache,
-    Planner,
+    Signature,
     announce,
     remember,
+    start_awaited,
     with_hooks,
     without_full_collections,
+    without_sizes,
 )
 from compiler.runtime.runner import Finish, Run, link
+from compiler.runtime.variants import Variants
 
 _NO_COPIES: frozenset[int] = frozenset()
 
@@ -62,6 +70,23 @@ class Definition:
     key: Hashable = None  # for one signature, equal keys mean the same graph and `finish`
 
 
+@dataclass(frozen=True)
+class _Traced:
+    """A definition, with the call that it was made for."""
+
+    definition: Definition
+    call: Call  # with the definition's `numbers` appended, and with formulas for what varies
+    sizes: Sizes = field(default_factory=dict)  # the symbols' values in this call
+    assumed: tuple[int, ...] = ()  # the guards of the trace
+
+    def pattern(self, count: int | None = None) -> Pattern:
+        """What the plan expects of the first `count` arguments, or of all."""
+        arguments: Sequence[Any] = self.call.arguments[:count]
+        arrays = {n: each for n, each in enumerate(arguments) if isinstance(each, ArraySpec)}
+        sizing = (n for n in sizing_inputs(self.definition.fusion) if n < len(arguments))
+        return Pattern(self.call.library, arrays, {n: arguments[n] for n in sizing}, self.assumed)
+
+
 class Executor:
     """Compiles, caches and runs the plans of one fused function or definition."""
 
@@ -74,12 +99,14 @@ class Executor:
     ) -> None:
         """Takes `define`, which gives the graph for a call, and any parameters set by hand.
 
-        `whole` names a scheduler that must take the entire fusion as one segment.
+        `whole` names a scheduler that must take the entire fusion as one segment. Such a fusion is
+        planned for each set of sizes.
         """
         self._define = define
         self._params = _checked_copy({} if params is None else params)
-        self._whole, self._device, self._planner = whole, device, Planner()
-        self._built: dict[Hashable, Run] = {}  # by signature and graph
+        self._whole, self._device = whole, device
+        self._histories: dict[Hashable, History] = {}  # by the signature without its sizes
+        self._built: dict[Hashable, Run] = {}  # by pattern and graph
         self.plans = PlanCache(_signature, self._link)
 
     def redefined(self, define: Callable[[Call], Definition]) -> Executor:
@@ -94,26 +121,17 @@ class Executor:
         return (run if guard(arguments) else self.plans.find(arguments))(*arguments)
 
     def explain(self, arguments: Sequence[object]) -> Explanation:
+        """The plan that these sizes have or would get, with what is tuned and built by now."""
         with without_full_collections():
-            return explain(self.planned(arguments)[0])
+            return explain(self._as_run(self._generalized(arguments)[0], arguments))
 
     def planned(self, arguments: Sequence[object]) -> tuple[pipeline.Plan, Library, Definition]:
-        """Plans a call without building or running it, and returns all that `link` needs.
+        """Plans for a call's very sizes without building or running it, for `link`.
 
         It bypasses the plan cache, so the plan reflects what is tuned and built at this moment.
         """
-        definition, call = self.define(arguments)
-        plan = self._plan(definition, call)
-        overlaps = _overlap_check(plan, definition, call)
-        copied = overlaps(arguments) if overlaps.is_needed else _NO_COPIES
-        return replace(plan, program=_program(plan, copied)), call.library, definition
-
-    def define(self, arguments: Sequence[object]) -> tuple[Definition, Call]:
-        """The definition for these arguments, and their `Call` with its `numbers` appended."""
-        call = describe_call(arguments, self._device)
-        call.library.mode_reader()(arguments)  # this raises under a tracer
-        definition = self._define(call)
-        return definition, replace(call, arguments=(*call.arguments, *definition.numbers))
+        traced = self._trace(self._describe(arguments), {})
+        return self._as_run(traced, arguments), traced.call.library, traced.definition
 
     def run_for_checking(
         self, arguments: Sequence[object]
@@ -123,8 +141,8 @@ class Executor:
         That is the prepared graph, its `finish`, the evaluator's arguments with any random seed,
         and all the outputs.
         """
-        definition, call = self.define(arguments)
-        library = call.library
+        fixed = self._trace(self._describe(arguments), {})
+        definition, call, library = fixed.definition, fixed.call, fixed.call.library
         fusion = pipeline.prepare(definition.fusion, call.arguments, call.allows_tf32)
         seed = library.draw_seed() if fusion.seed else None
         inputs = [
@@ -132,73 +150,119 @@ class Executor:
             for argument, described in zip(arguments, call.arguments, strict=True)
         ]
         inputs += [] if seed is None else [library.download(seed)]
-        run = self._runner(replace(definition, finish=list), call, arguments, lambda: seed)
+        traced, _ = self._generalized(arguments)
+        traced = replace(traced, definition=replace(traced.definition, finish=list))
+        run = self._runner(traced, arguments, lambda: seed)
         return fusion, definition.finish, inputs, run(*arguments)
 
-    def _plan(self, definition: Definition, call: Call) -> pipeline.Plan:
-        if self._whole is None:
-            return self._planner.plan(definition.fusion, call, _family(call), self._params)
-        target, params = device_of(call.library).target, self._params.get(0, {})
-        return pipeline.plan_whole(definition.fusion, call.arguments, target, self._whole, params)
+    def _describe(self, arguments: Sequence[object]) -> Call:
+        call = describe_call(arguments, self._device)
+        call.library.mode_reader()(arguments)  # this raises under a tracer
+        return call
+
+    def _trace(self, call: Call, sizes: Sizes) -> _Traced:
+        with Guards(sizes).recording() as guards:
+            definition = self._define(call)
+        call = replace(call, arguments=(*call.arguments, *definition.numbers))
+        return _Traced(definition, call, sizes, guards.conditions)
+
+    def _generalized(self, arguments: Sequence[object]) -> tuple[_Traced, History]:
+        """Traces a call with symbols for the sizes that vary, and for ints that decide sizes."""
+        call = self._describe(arguments)
+        history = self._histories.get(without_sizes(_signature(arguments)))
+        history = History.after(None if self._whole else history, call.arguments)
+        general, sizes = history.generalized(call.arguments)
+        traced = self._trace(replace(call, arguments=general), sizes)
+        fusion, described = traced.definition.fusion, list(traced.call.arguments)
+        for place in () if self._whole else sizing_inputs(fusion):
+            if (
+                fusion.inputs[place].dtype is DataType.Int
+                and type(value := described[place]) is int
+            ):
+                sizes[f"k{place}"], described[place] = value, Formula.of(Symbol(f"k{place}"))
+        return replace(traced, call=replace(traced.call, arguments=tuple(described))), history
 
     def _link(self, arguments: Sequence[object]) -> Linked:
-        definition, call = self.define(arguments)
-        key, numbers = (_signature(arguments), definition.key), definition.numbers
+        traced, history = self._generalized(arguments)
+        kind, numbers = without_sizes(_signature(arguments)), traced.definition.numbers
+        whole = traced.pattern()
+        key: Any = (
+            kind,
+            *whole.arrays.values(),
+            *whole.numbers.values(),
+            traced.assumed,
+            traced.definition.key,
+        )
         if (built := self._built.get(key)) is None:
-            built = self._runner(definition, call, (*arguments, *numbers))
+            built = self._runner(traced, (*arguments, *numbers))
             remember(self._built, key, built)
+        remember(self._histories, kind, history)
         run = (lambda *given: built(*given, *numbers)) if numbers else built
-        return Linked(with_hooks(run), call_guard(arguments, call), call.library.mode_reader())
+        pattern = traced.pattern(len(arguments))
+        fits = pattern.test(list(pattern.arrays)) if pattern.is_general else None
+        return Linked(
+            with_hooks(run), call_guard(arguments, pattern), pattern.library.mode_reader(), fits
+        )
 
     def _runner(
         self,
-        definition: Definition,
-        call: Call,
+        traced: _Traced,
         arguments: Sequence[object],
         draw_seed: Callable[[], Array] | None = None,
     ) -> Run:
-        """The function that runs any call with the same signature as this one."""
+        """The function that runs any call of the same kind as this one."""
+        definition = traced.definition
         tracked = [n for n, each in enumerate(arguments) if getattr(each, "requires_grad", False)]
-        tracked = [] if definition.is_detached else tracked
-        finish = definition.finish
-        definition = replace(definition, finish=list) if tracked else definition
-        run = self._build(definition, call, draw_seed)
-        if places := sizing_inputs(definition.fusion):
-            run = self._by_sizes(definition, places, arguments, run)
-        if not tracked:
-            return run
-        run = refusing_gradients(run, definition.fusion, tracked, call.library.module)
-        return lambda *given: finish(run(*given))
+        if definition.is_detached or not tracked:
+            return self._build(traced, draw_seed)
+        run = self._build(replace(traced, definition=replace(definition, finish=list)), draw_seed)
+        run = refusing_gradients(run, definition.fusion, tracked, traced.call.library.module)
+        return lambda *given: definition.finish(run(*given))
 
-    def _build(
-        self, definition: Definition, call: Call, draw_seed: Callable[[], Array] | None = None
-    ) -> Run:
+    def _build(self, traced: _Traced, draw_seed: Callable[[], Array] | None) -> Run:
         """Plans and links a call.
 
         The result switches to another program for a call in which arguments overlap, or the TF32
         setting has changed.
         """
-        library = call.library
-
-        @functools.cache
-        def planned(allows_tf32: bool) -> pipeline.Plan:
-            plan = self._plan(definition, replace(call, allows_tf32=allows_tf32))
-            self._planner.adopt(plan, _family(call))
-            return plan
+        call, library, pattern = traced.call, traced.call.library, traced.pattern()
+        # The user may allow TF32, or stop allowing it, between any two calls. Where sizes vary, a
+        # later variant may have a matmul that the first lacks.
+        follows_tf32 = bool(pattern.symbols)
 
         @functools.cache
         def linked(allows_tf32: bool, copied: frozenset[int]) -> Run:
-            program = _program(planned(allows_tf32), copied)
-            run = link(program, library, definition.finish, draw_seed=draw_seed)
-            return capturable(run, program, library) if isinstance(library, CuPy) else run
+            request = self._request(replace(traced, call=replace(call, allows_tf32=allows_tf32)))
 
-        run, plan = linked(call.allows_tf32, _NO_COPIES), planned(call.allows_tf32)
-        if self._whole is None:
-            announce(definition.fusion, call)
-        overlaps = _overlap_check(plan, definition, call)
-        may_overlap = overlaps.is_needed
-        # The user may allow TF32, or stop allowing it, between any two calls.
-        follows_tf32 = library.gpu is not None and bool(float32_matmuls(plan.fusion))
+            def build(
+                sizes: Sizes, plans: Sequence[pipeline.Plan] | None
+            ) -> tuple[Sequence[pipeline.Plan], Run]:
+                nonlocal follows_tf32
+                (plan,) = plans or [self._plan(request, sizes)]
+                follows_tf32 |= bool(float32_matmuls(plan.fusion))
+                start_awaited(plan)
+                program = _program(plan, copied)
+                run = link(
+                    program,
+                    library,
+                    traced.definition.finish,
+                    symbols=pattern.symbols,
+                    draw_seed=draw_seed,
+                )
+                if self._whole is None and not copied:
+                    announce(request.fusion, call, plan.guards.typical)
+                return [plan], capturable(run, program, library) if isinstance(
+                    library, CuPy
+                ) else run
+
+            if not pattern.symbols:
+                return build({}, None)[1]
+            variants, read = Variants(pattern.symbols, [request], build, library), pattern.reader()
+            settled, find = variants.settled.get, variants.find
+            return lambda *given: (settled(sizes := read(given)) or find(sizes))(sizes, *given)
+
+        run, overlaps = linked(call.allows_tf32, _NO_COPIES), _overlap_check(traced)
+        may_overlap, follows_tf32 = overlaps.is_needed, follows_tf32 and library.gpu is not None
         if not (may_overlap or follows_tf32):
             return run
         return lambda *arguments: linked(
@@ -206,32 +270,30 @@ class Executor:
             overlaps(arguments) if may_overlap else _NO_COPIES,
         )(*arguments)
 
-    def _by_sizes(
-        self, definition: Definition, places: Sequence[int], first: Sequence[object], run: Run
-    ) -> Run:
-        """Wraps `run` to keep a plan for each set of values of the scalars that decide sizes.
+    def _request(self, traced: _Traced) -> pipeline.Request:
+        call, fusion = traced.call, traced.definition.fusion
+        target = device_of(call.library).target
+        return pipeline.Request(
+            fusion, call.arguments, target, self._params, call.allows_tf32, traced.assumed
+        )
 
-        `places` has those scalars' positions, and `run` is for their values in `first`.
-        """
-        sizes = operator.itemgetter(*places)
-        first_sizes = sizes(first)
+    def _plan(self, request: pipeline.Request, sizes: Sizes) -> pipeline.Plan:
+        if self._whole is None:
+            return request.plan(sizes, background.is_cached)
+        params = self._params.get(0, {})
+        return pipeline.plan_whole(
+            request.fusion, request.arguments, request.target, self._whole, params
+        )
 
-        def compile_for(arguments: Sequence[object]) -> Linked:
-            if sizes(arguments) == first_sizes:
-                return Linked(run)
-            return Linked(self._build(definition, describe_call(arguments, self._device)))
-
-        plans = PlanCache(sizes, compile_for)
-        return lambda *arguments: plans.find(arguments)(*arguments)
+    def _as_run(self, traced: _Traced, arguments: Sequence[object]) -> pipeline.Plan:
+        """A fresh plan, whose program copies any of these arguments that overlap a written one."""
+        plan, overlaps = self._plan(self._request(traced), traced.sizes), _overlap_check(traced)
+        copied = overlaps(arguments) if overlaps.is_needed else _NO_COPIES
+        return replace(plan, program=_program(plan, copied))
 
 
-def _signature(arguments: Sequence[object]) -> Hashable:
+def _signature(arguments: Sequence[object]) -> Signature:
     return (*[SIGNATURES[type(each)](each) for each in arguments],)
-
-
-def _family(call: Call) -> Hashable:
-    """The key that calls share if they differ only in sizes: their library and dtypes."""
-    return call.library, *(each.dtype for each in call.arguments if isinstance(each, ArraySpec))
 
 
 def _program(plan: pipeline.Plan, copied: frozenset[int]) -> Program:
@@ -239,13 +301,17 @@ def _program(plan: pipeline.Plan, copied: frozenset[int]) -> Program:
     return plan_memory(with_copied_inputs(plan.assembled, copied)) if copied else plan.program
 
 
-def _overlap_check(plan: pipeline.Plan, definition: Definition, call: Call) -> OverlapCheck:
-    @functools.cache
-    def must_be_apart(other: int, written: int) -> bool:
-        return other in plan.program.updated or definition.is_read_after(other, written)
+def _overlap_check(traced: _Traced) -> OverlapCheck:
+    fusion = traced.definition.fusion
+    written = set(map(fusion.inputs.index, fusion.updates().values()))
 
-    arrays = [place for place, each in enumerate(call.arguments) if isinstance(each, ArraySpec)]
-    return OverlapCheck(plan.program, arrays, call.library, must_be_apart)
+    @functools.cache
+    def must_be_apart(other: int, target: int) -> bool:
+        return other in written or traced.definition.is_read_after(other, target)
+
+    described = enumerate(traced.call.arguments)
+    arrays = {place: each for place, each in described if isinstance(each, ArraySpec)}
+    return OverlapCheck(arrays, written, traced.call.library, must_be_apart)
 
 
 def _checked_copy(params: SegmentParams) -> SegmentParams:

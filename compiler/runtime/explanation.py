@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import itertools
 import textwrap
 from collections.abc import Sequence
@@ -15,6 +16,8 @@ from compiler.heuristics.scheduling import AS_SCHEDULED
 from compiler.heuristics.space import Setting, format_params
 from compiler.ir.graph import Operation
 from compiler.ir.printer import format_fusion
+from compiler.ir.sizes import example
+from compiler.ir.symbols import terms_of
 from compiler.launch.printer import format_program
 from compiler.launch.program import Extern, Launch, Launchable, Program, Routine, Step
 from compiler.passes.segments import Segment
@@ -56,15 +59,25 @@ class Explanation:
     device: str
     segments: list[SegmentExplanation]
     program: str = field(repr=False)  # the launch program, with a line for each step
+    # If its sizes vary: each symbol's value in this call, and the conditions that the plan needs.
+    symbols: dict[str, int] = field(default_factory=dict)
+    guards: tuple[str, ...] = field(default=(), repr=False)
 
     def __str__(self) -> str:
         count = len(self.segments)
         heading = f"{count} segment{'s' * (count != 1)} on {self.device}"
+        if self.symbols:
+            heading += f", for any sizes like {format_params(self.symbols)}"
         segments = [f"segment {index}: {each}" for index, each in enumerate(self.segments)]
         return "\n".join([heading, *segments])
 
 
 def explain(plan: Plan) -> Explanation:
+    with copy.deepcopy(plan.guards).recording():  # so that it can give the example's sizes
+        return _explanation(plan)
+
+
+def _explanation(plan: Plan) -> Explanation:
     # The memory planner may have changed a kernel, so the kernels come from the final program.
     kernels, segments = iter(plan.program.kernels), []
     is_copying = any(step.callee is Routine.COPY for step in plan.program.externs)
@@ -73,7 +86,18 @@ def explain(plan: Plan) -> Explanation:
         if is_copying and choice.program.updated:
             segment = replace(segment, fallback=_READS_COPIES)
         segments.append(_explain(segment, choice, own, plan.target))
-    return Explanation(plan.target.name, segments, format_program(plan.program))
+    guards = tuple(map(_inequality, plan.guards.conditions))
+    return Explanation(
+        plan.target.name, segments, format_program(plan.program), dict(plan.guards.examples), guards
+    )
+
+
+def _inequality(condition: int) -> str:
+    """A size that must not be negative, as a comparison such as `s0 <= 1024`."""
+    constant = terms_of(condition).get((), 0)
+    if next(iter(terms_of(condition).values())) > 0:
+        return f"{condition - constant!r} >= {-constant}"
+    return f"{constant - condition!r} <= {constant}"
 
 
 def _explain(
@@ -139,11 +163,12 @@ def _describe(step: Step) -> str | None:
         return None if step.is_view else "a call to the array library"
     if not isinstance(step, Launch):
         return None
+    grid = tuple(map(example, step.kernel.grid))
     if isinstance(kernel := step.kernel, Kernel):
         cluster = f", clusters of {kernel.cluster}" if kernel.cluster > 1 else ""
         shared = f", {kernel.shared_bytes:,} bytes shared" if kernel.shared_bytes else ""
         name = f"{kernel.name} ({kernel.multiplier})" if kernel.multiplier else kernel.name
-        return f"{name}, grid {kernel.grid}, block {kernel.block}{cluster}{shared}"
+        return f"{name}, grid {grid}, block {kernel.block}{cluster}{shared}"
     matmul = kernel.matmul
     sizes = f"M={matmul.m} N={matmul.n} K={matmul.k} batch={matmul.batch}"
-    return f"a CUTLASS kernel ({kernel.mainloop}), {sizes}, grid {kernel.grid}"
+    return f"a CUTLASS kernel ({kernel.mainloop}), {sizes}, grid {grid}"

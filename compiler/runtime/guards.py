@@ -9,11 +9,10 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from compiler.ir.array_spec import ArraySpec
 from compiler.ir.graph import MAX_ALIGNMENT
-from compiler.runtime.arguments import SIGNATURES, Call
-from compiler.runtime.arrays import Library
+from compiler.runtime.arguments import SIGNATURES
 from compiler.runtime.arrays.pytorch import PAST_ANY_OFFSET, has_memory
+from compiler.runtime.patterns import Pattern
 from compiler.runtime.straight_line import define
 
 CallGuard = Callable[[Sequence[object]], bool]
@@ -25,33 +24,30 @@ def never(arguments: Sequence[object]) -> bool:
     return False
 
 
-def call_guard(arguments: Sequence[object], call: Call) -> CallGuard:
+def call_guard(arguments: Sequence[object], pattern: Pattern) -> CallGuard:
     """A fusion's guard, which tests the arrays, each number's type and each flag's value."""
-    arrays = [place for place, each in enumerate(call.arguments) if isinstance(each, ArraySpec)]
-    if not arrays:
+    if not pattern.arrays:
         return never
-    tests, scope = call.library.mode_tests(arguments)
+    tests, scope = pattern.library.mode_tests(arguments)
     for place, argument in enumerate(arguments):
-        if place not in arrays:
+        if place not in pattern.arrays:
             scope[f"kind{place}"] = type(argument)
             tests.append(f"type(a{place}) is kind{place}")
             if SIGNATURES[type(argument)] is repr:
                 scope[f"text{place}"] = repr(argument)
                 tests.append(f"repr(a{place}) == text{place}")
-    return _guard(arguments, arrays, call.library, tests, scope)
+    return _guard(arguments, pattern, tests, scope)
 
 
-def graph_guard(arguments: Sequence[object], fixed: Sequence[int], library: Library) -> CallGuard:
-    """A `torch.compile` graph's guard, which tests the arrays and ints at the `fixed` places."""
-    sizes = {place: int(each) for place in fixed if isinstance(each := arguments[place], int)}
-    tests = [f"a{place} == {size}" for place, size in sizes.items()]
-    return _guard(arguments, [place for place in fixed if place not in sizes], library, tests, {})
+def graph_guard(arguments: Sequence[object], places: Sequence[int], pattern: Pattern) -> CallGuard:
+    """A `torch.compile` graph's guard, which tests the arguments at `places`."""
+    is_whole = all(n in pattern.arrays or n in pattern.numbers for n in places)
+    return _guard(arguments, pattern, [], {}) if is_whole else never
 
 
 def _guard(
     arguments: Sequence[object],
-    arrays: Sequence[int],
-    library: Library,
+    pattern: Pattern,
     other_tests: Sequence[str],
     scope: dict[str, object],
 ) -> CallGuard:
@@ -60,7 +56,9 @@ def _guard(
     Those are Python expressions, in which the arguments are `a0`, `a1` and so on, and which may use
     the names in `scope`. The result is `never` if the library has no fast check of layouts.
     """
-    same, address = library.layout_check([arguments[n] for n in arrays]), library.address_reader()
+    arrays, address = list(pattern.arrays), pattern.library.address_reader()
+    vary = [place in pattern.varying for place in arrays]
+    same = pattern.library.layout_check([arguments[n] for n in arrays], vary)
     if same is None or not arguments or not all(has_memory(arguments[n]) for n in arrays):
         return never
     rests = {f"p{n}": address(arguments[n]) % MAX_ALIGNMENT for n in arrays}
@@ -73,6 +71,9 @@ def _guard(
         *(f"{each} % {MAX_ALIGNMENT} == {rest}" for each, rest in rests.items() if rest),
         *other_tests,
     ]
+    if pattern.is_general:
+        scope["fits"] = pattern.test(pattern.varying)
+        tests.append("fits(arguments)")
     lines = [
         f"if len(arguments) != {len(arguments)}: return False",
         f"{', '.join(f'a{place}' for place in range(len(arguments)))}, = arguments",

@@ -10,7 +10,7 @@ import ctypes
 import functools
 import os
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -23,7 +23,7 @@ from compiler.launch.program import Launchable
 from compiler.runtime.arrays import NumPy
 from compiler.runtime.build.cache import Recipe
 from compiler.runtime.build.recipes import host_recipe
-from compiler.runtime.device import Launcher, integer_slots, slot_formats
+from compiler.runtime.device import Launcher, Resizer, integer_slots, slot_formats
 
 # The bits of a launch's status, as in host.h.
 _NO_MEMORY, _INDEX_OUT_OF_RANGE, _DIVISION_BY_ZERO = 1, 2, 4
@@ -41,19 +41,22 @@ class HostDevice:
         assert isinstance(kernel, Kernel), "CUTLASS is never chosen for the host"
         return host_recipe(kernel)
 
-    def load(self, kernel: Launchable) -> Launcher:
+    def load(self, kernel: Launchable) -> tuple[Launcher, Resizer]:
         assert isinstance(kernel, Kernel)
         run = _library(self.recipe(kernel).fetch()).launch
         pack = struct.Struct(f"<{slot_formats(kernel)}").pack
-        integers = integer_slots(kernel.integers)
-        on_chip = kernel.shared_bytes, kernel.cluster
-        shape = struct.pack("8I", *kernel.grid, *kernel.block, *on_chip)
+        integers = shape = b""
+
+        def resize(numbers: Sequence[int]) -> None:
+            nonlocal integers, shape
+            integers = integer_slots(numbers[4:])
+            shape = struct.pack("8I", *numbers[:3], *kernel.block, numbers[3], kernel.cluster)
 
         def launch(stream: int, *arguments: Number) -> None:
             if status := run(pack(*arguments) + integers, shape):
                 self._report(status, kernel)
 
-        return launch
+        return launch, resize
 
     def _report(self, status: int, kernel: Launchable) -> None:
         if status & _NO_MEMORY:

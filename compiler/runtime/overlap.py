@@ -6,13 +6,13 @@ a written one, is read through a copy.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from types import SimpleNamespace
 
 import numpy as np
 
 from compiler.errors import InputError
-from compiler.launch.program import Program
+from compiler.ir.array_spec import ArraySpec
 from compiler.runtime.arrays import Array, Library
 
 _MOST_WORK = 100_000  # for NumPy's exact test, which can take exponential time
@@ -25,21 +25,21 @@ class OverlapCheck:
 
     def __init__(
         self,
-        program: Program,
-        arrays: Sequence[int],
+        arrays: Mapping[int, ArraySpec | None],
+        written: Set[int],
         library: Library,
         must_be_apart: Callable[[int, int], bool],
     ) -> None:
-        """Takes the program, and in `arrays` the positions of its array arguments.
+        """Takes the array arguments and their layouts, and those that are `written`, by position.
 
         `must_be_apart` takes the positions of an argument and of a written one, and says whether
         reading a copy would give other results than eager code does. If so, a call in which they
         share an element raises an error.
         """
-        self._arrays, self._written, self._library = arrays, program.updated, library
+        self._arrays, self._written, self._library = list(arrays), written, library
         self._address, self._must_be_apart = library.address_reader(), must_be_apart
-        specs = {place: program.inputs[place].spec for place in arrays}
-        self._ranges = {n: spec.byte_range for n, spec in specs.items() if spec and all(spec.shape)}
+        fixed = {n: spec for n, spec in arrays.items() if spec and not spec.symbols}
+        self._ranges = {n: spec.byte_range for n, spec in fixed.items() if all(spec.shape)}
         self._varying = [place for place in arrays if place not in self._ranges]
         self._apart: set[object] = set()
 

@@ -6,20 +6,26 @@ import gc
 import threading
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
-from typing import TypeAlias, TypeVar
+from dataclasses import dataclass, replace
+from typing import Any, TypeAlias, TypeVar
 
-from compiler import pipeline
-from compiler.heuristics.scheduling import SegmentParams
+from compiler.ir.array_spec import ArraySpec
 from compiler.ir.graph import Fusion
-from compiler.runtime.arguments import Call, device_of
+from compiler.ir.symbols import Formula, Sizes, value_at
+from compiler.passes.concretize import with_sizes
+from compiler.pipeline import Plan
+from compiler.runtime.arguments import Call
 from compiler.runtime.build import background
 from compiler.runtime.guards import CallGuard, never
 from compiler.runtime.runner import Run
 
 T = TypeVar("T")
 _OfArguments: TypeAlias = Callable[[Sequence[object]], Hashable]
+Signature: TypeAlias = tuple[Any, ...]  # with an item for each argument
+# The function that reads the mode, and the plans for each of its results.
+_ByMode: TypeAlias = tuple[_OfArguments, dict[Hashable, tuple["Linked", ...]]]
 MAX_PLANS = 4096  # beyond this, the oldest plan is dropped; its kernels stay loaded
+_MOST_PATTERNS = 64  # for calls that differ only in their sizes
 _NEVER = 2**31 - 1
 _REMEMBERING = threading.Lock()
 
@@ -38,77 +44,90 @@ class Linked:
     guard: CallGuard = never  # a quick test that another call is of this kind
     # Reads what the thread has switched on, such as autocast, which is part of a call's kind.
     mode: _OfArguments = lambda arguments: None
+    # If it serves other sizes too: a test of the sizes of a call that is otherwise alike.
+    fits: CallGuard | None = None
 
 
 class PlanCache:
     """Finds the function for a call by its signature and mode, and compiles one if there is none.
 
-    Most calls are like the last. So a caller first tries the guard in `latest`, with no look-up.
+    A plan for the very sizes of a call comes first, and then any whose sizes vary. Most calls are
+    like the last, so a caller first tries the guard in `latest`, with no look-up.
     """
 
     def __init__(
         self,
-        signature: _OfArguments,
+        signature: Callable[[Sequence[object]], Signature],
         compile_for: Callable[[Sequence[object]], Linked],
-        capacity: int | None = None,
     ) -> None:
-        self._signature, self._compile_for, self._capacity = signature, compile_for, capacity
-        self._kinds: dict[Hashable, tuple[_OfArguments, dict[Hashable, tuple[CallGuard, Run]]]] = {}
+        self._signature, self._compile_for = signature, compile_for
+        self._exact: dict[Hashable, _ByMode] = {}
+        self._general: dict[Hashable, _ByMode] = {}  # by the signature without its sizes
         self.latest: tuple[CallGuard, Run] = (never, list)
 
-    def __len__(self) -> int:
-        return len(self._kinds)
-
     def __contains__(self, arguments: Sequence[object]) -> bool:
-        return self._signature(arguments) in self._kinds
+        return self._known(arguments) is not None
 
     def find(self, arguments: Sequence[object]) -> Run:
         try:
-            mode, by_mode = self._kinds[self._signature(arguments)]
-            found = by_mode[mode(arguments)]
-        except (KeyError, RuntimeError):  # a sparse tensor has no strides, for one
-            found = None
-        _, run = self.latest = found or self._add(arguments)
-        return run
+            linked = self._known(arguments)
+        except RuntimeError:  # a sparse tensor has no strides, for one
+            linked = None
+        linked = linked or self._add(arguments)
+        if not (linked.fits and self._exact):  # or its guard would take their calls too
+            self.latest = linked.guard, linked.run
+        return linked.run
 
-    def _add(self, arguments: Sequence[object]) -> tuple[CallGuard, Run]:
+    def _known(self, arguments: Sequence[object]) -> Linked | None:
+        signature = self._signature(arguments)
+        if (found := self._exact.get(signature)) and (own := found[1].get(found[0](arguments))):
+            return own[0]
+        if found := self._general.get(without_sizes(signature)):
+            for linked in found[1].get(found[0](arguments), ()):
+                if linked.fits and linked.fits(arguments):
+                    return linked
+        return None
+
+    def _add(self, arguments: Sequence[object]) -> Linked:
         with without_full_collections():
             linked = self._compile_for(arguments)
-        signature, found = self._signature(arguments), (linked.guard, linked.run)
-        mode, by_mode = self._kinds.get(signature) or (linked.mode, {})
-        remember(self._kinds, signature, (mode, by_mode | {mode(arguments): found}), self._capacity)
-        return found
+        key, table = self._signature(arguments), self._general if linked.fits else self._exact
+        key = without_sizes(key) if linked.fits else key
+        read_mode, by_mode = table.get(key) or (linked.mode, {})
+        alike = (linked, *by_mode.get(mode := read_mode(arguments), ()))[:_MOST_PATTERNS]
+        remember(table, key, (read_mode, by_mode | {mode: alike}))
+        return linked
 
 
-class Planner:
-    """Plans the fusions of one function or graph, with whatever is tuned and built so far.
-
-    A `family` identifies a fusion whatever its sizes. A family's first plan is remembered, so that
-    later plans can prefer the kernels that it has built.
-    """
-
-    def __init__(self) -> None:
-        self._first_plans: dict[Hashable, pipeline.Plan] = {}
-
-    def plan(
-        self, fusion: Fusion, call: Call, family: Hashable, params: SegmentParams
-    ) -> pipeline.Plan:
-        target, first = device_of(call.library).target, self._first_plans.get(family)
-        return pipeline.plan(
-            fusion, call.arguments, target, params, background.is_cached, call.allows_tf32, first
-        )
-
-    def adopt(self, plan: pipeline.Plan, family: Hashable) -> None:
-        """Records that a plan will run, and starts to build the mainloops that it awaits."""
-        self._first_plans.setdefault(family, plan)
-        for wanted in plan.awaited:
-            background.start(wanted)
+def without_sizes(signature: Signature) -> Signature:
+    """A call's signature, with only the rank of each array, and without the value of any int."""
+    return (
+        *[
+            (each[0], len(each[1]), each[3:]) if type(each) is tuple else type(each) is int or each
+            for each in signature
+        ],
+    )
 
 
-def announce(fusion: Fusion, call: Call) -> None:
-    """Tells the `OBSERVERS` of a new kind of call."""
+def start_awaited(plan: Plan) -> None:
+    """Starts to build the mainloops that a plan awaits."""
+    for wanted in plan.awaited:
+        background.start(wanted)
+
+
+def announce(fusion: Fusion, call: Call, sizes: Sizes) -> None:
+    """Tells the `OBSERVERS` of a new kind of call, with these values in place of its symbols."""
+    if OBSERVERS and sizes:
+        arguments = tuple(_at(each, sizes) for each in call.arguments)
+        fusion, call = with_sizes(fusion, sizes), replace(call, arguments=arguments)
     for observe in OBSERVERS:
         observe(fusion, call)
+
+
+def _at(argument: object, sizes: Sizes) -> object:
+    if isinstance(argument, Formula):
+        return int(value_at(argument, sizes))
+    return argument.at(sizes) if isinstance(argument, ArraySpec) else argument
 
 
 def with_hooks(run: Callable[..., T]) -> Callable[..., T]:
@@ -122,10 +141,10 @@ def with_hooks(run: Callable[..., T]) -> Callable[..., T]:
     return run_after_hooks if BEFORE_CALLS else run
 
 
-def remember(plans: dict[Hashable, T], key: Hashable, plan: T, most: int | None = None) -> None:
+def remember(plans: dict[Hashable, T], key: Hashable, plan: T) -> None:
     """Adds an entry to a bounded dict, from which the oldest one goes if it is full."""
     with _REMEMBERING:
-        if key not in plans and len(plans) >= (most or MAX_PLANS):
+        if key not in plans and len(plans) >= MAX_PLANS:
             del plans[next(iter(plans))]
         plans[key] = plan
 

@@ -10,10 +10,12 @@ def run(v0, v1):
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TypeAlias
 
+from compiler.ir.array_spec import ArraySpec
 from compiler.ir.graph import Operation, Tensor
+from compiler.ir.symbols import Dynamic, Formula, symbols_of
 from compiler.launch.program import (
     Allocate,
     Argument,
@@ -34,6 +36,7 @@ from compiler.runtime.arguments import device_of
 from compiler.runtime.arrays import Allocator, Array, Library
 from compiler.runtime.build.threads import Loader
 from compiler.runtime.counters import TOTALS
+from compiler.runtime.formulas import FormulaWriter
 from compiler.runtime.scalars import ScalarProgram
 from compiler.runtime.straight_line import define
 
@@ -47,14 +50,16 @@ def link(
     finish: Finish = list,
     *,
     loader: Loader | None = None,
+    symbols: Sequence[str] = (),
     takes_list: bool = False,
     allocator: Allocator | None = None,
     draw_seed: Callable[[], Array] | None = None,
 ) -> Run:
     """Builds and loads a program's kernels, and returns the function that runs it.
 
-    With `takes_list`, that function gets its arguments in one list, which it empties so that it can
-    free them. `allocator` and `draw_seed` replace the library's own.
+    If there are `symbols`, that function takes a tuple of their values first. With `takes_list`, it
+    gets its arguments in one list, which it empties so that it can free them. `allocator` and
+    `draw_seed` replace the library's own.
     """
     with Loader(device_of(library)) as own:
         loader = loader or own
@@ -62,15 +67,22 @@ def link(
             loader.start(program.kernels)
         functions = {Routine.DRAW_SEED: draw_seed} if draw_seed else {}
         writer = _Writer(program, library, loader, allocator or library.allocator, functions)
-        lines = ["stream = current_stream()", *filter(None, map(writer.line, program.steps))]
+        lines = ["stream = current_stream()"]
+        for line in filter(None, map(writer.line, program.steps)):
+            lines += [*writer.formulas.take_lines(), line]
     lines.append(f"totals.launches += {len(program.kernels) + len(program.library_calls)}")
-    lines.append(f"return {writer.bind('finish', finish)}({writer.spell([*program.outputs])})")
+    returned = f"return {writer.bind('finish', finish)}({writer.spell([*program.outputs])})"
+    lines += [*writer.formulas.take_lines(), returned]
     inputs = writer.names(program.inputs)
-    if not takes_list:
-        return define(inputs, lines, writer.scope)
-    return define(
-        "arguments", [f"[{inputs}] = arguments", "arguments.clear()", *lines], writer.scope
-    )
+    if takes_list:
+        inputs, lines = "arguments", [f"[{inputs}] = arguments", "arguments.clear()", *lines]
+    if symbols:
+        inputs, lines = f"sizes, {inputs}", [f"[{', '.join(symbols)}] = sizes", *lines]
+    return define(inputs, lines, writer.scope)
+
+
+def _bounds(part: slice) -> tuple[object, ...]:
+    return part.start, part.stop, part.step
 
 
 class _Writer:
@@ -92,6 +104,7 @@ class _Writer:
             "view": library.viewer(),
             "totals": TOTALS,
         }
+        self.formulas = FormulaWriter(self.scope)
         self._names = {slot: f"v{place}" for place, slot in enumerate(program.inputs)}
         self._names |= {slot: self.bind("constant", v) for slot, v in program.constants.items()}
         # A view that only kernels use is never made. They get its base's address plus its offset.
@@ -118,6 +131,10 @@ class _Writer:
         """
         if isinstance(argument, Slot):
             return self._names[argument]
+        if isinstance(argument, Dynamic | Formula):
+            return self.formulas.spell(argument)
+        if isinstance(argument, slice) and Formula in map(type, _bounds(argument)):
+            return f"slice{self.spell(_bounds(argument))}"
         if isinstance(argument, list):
             return f"[{', '.join(map(self.spell, argument))}]"
         if type(argument) is tuple:
@@ -136,13 +153,21 @@ class _Writer:
                 return f"{self.names([result])} = {self._view(result, base, offset)}"
             case View(result, base, offset):
                 assert result.spec is not None
-                skip = f" + {offset * result.spec.dtype.itemsize}" if offset else ""
+                skip = (
+                    f" + {self.formulas.spell(offset * result.spec.dtype.itemsize)}"
+                    if offset
+                    else ""
+                )
                 self._addresses[result] = self._kernel_argument(base, is_array=True) + skip
             case Launch(kernel, inputs, outputs):
                 values = (*kernel.fusion.inputs, *kernel.fusion.outputs)
                 are_arrays = (isinstance(value, Tensor) for value in values)
                 arguments = ", ".join(map(self._kernel_argument, (*inputs, *outputs), are_arrays))
-                return f"{self.bind('launch', self._loader.load(kernel))}(stream, {arguments})"
+                is_sized = symbols_of(*kernel.numbers)
+                sizes = f"{self.formulas.spell_all(kernel.numbers)}, " if is_sized else ""
+                return (
+                    f"{self.bind('launch', self._loader.load(kernel))}({sizes}stream, {arguments})"
+                )
             case Extern():
                 return self._call(step)
             case Free(slots):
@@ -152,13 +177,21 @@ class _Writer:
 
     def _memory(self, result: Slot, reused: Slot | None) -> str:
         assert result.spec is not None
+        if reused is None and result.spec.symbols:
+            allocate = self.bind("allocate", self._library.sized_allocator(result.spec.dtype))
+            return f"{allocate}({self._layout(result.spec)})"
         if reused is None:
             return f"{self.bind('allocate', self._allocator(result.spec))}()"
         return self.spell(reused) if reused.spec == result.spec else self._view(result, reused, 0)
 
     def _view(self, result: Slot, base: Slot, offset: int) -> str:
         assert result.spec is not None
-        return f"view({self.spell(base)}, {result.spec.shape}, {result.spec.strides}, {offset})"
+        return (
+            f"view({self.spell(base)}, {self._layout(result.spec)}, {self.formulas.spell(offset)})"
+        )
+
+    def _layout(self, spec: ArraySpec) -> str:
+        return ", ".join(map(self.formulas.spell_all, (spec.shape, spec.strides)))
 
     def _kernel_argument(self, slot: Slot, is_array: bool) -> str:
         if not is_array:

@@ -13,6 +13,8 @@ import operator
 import struct
 from collections.abc import Callable, Sequence
 
+import numpy as np
+
 from compiler.errors import ArgumentTypeError, InputError
 from compiler.ir.dtypes import DataType, Number, Real
 from compiler.ir.evaluate import evaluate_scalar, evaluate_values
@@ -29,7 +31,12 @@ _ARITHMETIC: dict[str, Callable[..., Number]] = {
     "neg": operator.neg,
 }
 _ON_INTEGERS = _ARITHMETIC | {"cast": operator.pos}
-_ON_FLOATS = _ON_INTEGERS | {"truediv": operator.truediv, "pow": math.pow, "sqrt": math.sqrt}
+_ON_FLOATS = _ON_INTEGERS | {
+    "truediv": operator.truediv,
+    "pow": math.pow,
+    "sqrt": math.sqrt,
+    "maximum": lambda a, b: a if a > b else b if a < b else float(np.maximum(a, b)),
+}
 # The exact results of the ops that can overflow int64 or be undefined, to check NumPy's against.
 # None means that the result is not an integer. Huge powers and shifts are capped, and still
 # overflow.
@@ -121,7 +128,7 @@ def _in_python(
         return names[value]
 
     steps: list[tuple[Value, str]] = [(value, spell(value)) for value in inputs]
-    for op in operations_for(results):
+    for op in operations_for(results, inputs.__contains__):
         if op.name == "size":
             scope[spell(op.output)] = evaluate_scalar(op.output)
             continue

@@ -41,21 +41,21 @@ class HopperStandIn(host.HostDevice):
             return super().load(implementation)
         run = ctypes.CDLL(str(self.recipe(gemm).fetch())).launch
         pack = struct.Struct(f"<{slot_formats(gemm)}").pack
-        shape = struct.pack("8I", *gemm.grid, THREADS, 1, 1, SCRATCH_BYTES, 1)
+        divided, numbers = gemm.divider(), []
 
         def launch(stream, *arguments):
-            maps = (
-                struct.pack(
-                    "<7q",
-                    arguments[each.argument] + each.offset,
-                    *(*each.sizes, *each.strides, matrix.is_transposed),
-                )
-                for each, matrix in zip(gemm.operands, (gemm.matmul.a, gemm.matmul.b), strict=True)
+            own, a, b, schedule = divided(numbers)
+            matrices = zip(gemm.operands, (a, b), (gemm.matmul.a, gemm.matmul.b), strict=True)
+            maps = b"".join(
+                struct.pack("<7q", arguments[each.argument] + offset, *sizes, matrix.is_transposed)
+                for each, (offset, *sizes), matrix in matrices
             )
-            slots = pack(*arguments) + integer_slots(gemm.epilogue.integers)
-            self._report(run(slots, shape, b"".join(maps) + gemm.schedule), gemm)
+            shape = struct.pack("8I", *own[:3], THREADS, 1, 1, SCRATCH_BYTES, 1)
+            slots = pack(*arguments) + integer_slots(own[4:])
+            order = struct.pack(f"<{len(schedule)}I", *schedule)
+            self._report(run(slots, shape, maps + order), gemm)
 
-        return launch
+        return launch, lambda values: numbers.__setitem__(slice(None), values)
 
 
 def _source(gemm):

@@ -10,6 +10,7 @@ from compiler.ir.elements import Element, plan_elements
 from compiler.ir.graph import Fusion, Operation, Tensor, Value, operations_for
 from compiler.ir.index import ZERO, Index, Variable
 from compiler.ir.operations import viewed
+from compiler.ir.sizes import plain
 from compiler.ir.solver import Solution, flatten, unflatten
 
 Position = tuple[Index, ...]
@@ -119,5 +120,5 @@ def paired_bias(fusion: Fusion, matmul: Operation) -> tuple[int, int] | None:
     for bias in matmul.tensor_inputs[2:]:
         is_even = bias.size % 2 == 0 and bias.layout.alignment % (2 * bias.dtype.itemsize) == 0
         if is_even and bias.strides == (1,) and viewed(bias).definition is None:
-            return fusion.inputs.index(viewed(bias)), int(bias.layout.offset)
+            return fusion.inputs.index(viewed(bias)), plain(bias.layout.offset)
     return None

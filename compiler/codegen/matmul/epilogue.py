@@ -24,7 +24,7 @@ from compiler.ir.elements import Element, plan_elements
 from compiler.ir.graph import Fusion, Operation, as_tensor
 from compiler.ir.index import ZERO, Index, Predicate, Variable
 from compiler.ir.ops.record import Pointwise
-from compiler.ir.sizes import Dynamic, ceil_div
+from compiler.ir.sizes import ceil_div, dynamic
 from compiler.ir.solver import Solution, unflatten
 
 _LONG_INSTRUCTIONS = 100
@@ -69,7 +69,7 @@ def size_of(axes: Sequence[IterDomain]) -> int:
 
 def coordinate(name: str, axes: Sequence[IterDomain], step: int = 1) -> Index:
     """The index `name * step`, where the C++ variable `name` counts along some merged axes."""
-    return Index.of(Variable(name, Dynamic(ceil_div(size_of(axes) + _OVERHANG, step)))) * step
+    return Index.of(Variable(name, dynamic(ceil_div(size_of(axes) + _OVERHANG, step)))) * step
 
 
 def epilogue_stage(

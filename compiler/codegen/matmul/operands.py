@@ -105,7 +105,7 @@ def analyze_matmul(operation: Operation) -> MatmulOperands:
     *batch_shape, m, n = output.shape
     order_a, order_b = operand_orders(operation)
     k = a.shape[order_a[-1]]
-    if max(m * math.prod(batch_shape), n, k) > MAX_SIZE or output.size > 2**36:
+    if any(each > MAX_SIZE for each in (m * math.prod(batch_shape), n, k)) or output.size > 2**36:
         raise UnsupportedError("a size is over 2^30, or the result over 2^36 elements")
 
     batches, strides_a, strides_b = _merge_batch_axes(batch_shape, a, b)

@@ -10,6 +10,7 @@ from compiler.ir.array_spec import ArraySpec
 from compiler.ir.domain import IterDomain
 from compiler.ir.dtypes import DataType
 from compiler.ir.graph import Tensor
+from compiler.ir.sizes import equal, example
 
 ANY_SIZE = -1
 
@@ -97,11 +98,11 @@ class Declaration:
                 f"input {place} was defined as {self.dtype.value}, but got {spec.dtype.value}"
             )
         if len(spec.shape) != len(self.shape) or any(
-            size not in (ANY_SIZE, got) for size, got in zip(self.shape, spec.shape, strict=True)
+            size != ANY_SIZE and not equal(size, got)
+            for size, got in zip(self.shape, spec.shape, strict=True)
         ):
-            raise InputError(
-                f"input {place} was defined with shape {list(self.shape)}, but got {spec.shape}"
-            )
+            shape = tuple(map(example, spec.shape))
+            raise InputError(f"input {place} was defined with shape {list(self.shape)}, but got {shape}")
         packed: int | None = 1
         for axis, is_packed in self.contiguity.items():
             size, stride = spec.shape[axis], spec.strides[axis]
@@ -109,9 +110,10 @@ class Declaration:
                 packed = packed if is_packed is not False else None
                 continue
             expected = 0 if is_packed is None else packed if is_packed else None
-            if expected is not None and stride != expected:
+            if expected is not None and not equal(stride, expected):
+                strides = tuple(map(example, spec.strides))
                 raise InputError(
-                    f"input {place} has strides {spec.strides}, but its contiguity and "
+                    f"input {place} has strides {strides}, but its contiguity and "
                     f"stride_order promise {expected} for axis {axis}: use contiguity=False"
                 )
             packed = packed if is_packed is None else size * stride

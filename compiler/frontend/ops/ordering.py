@@ -13,7 +13,7 @@ from compiler.frontend.ops.movement import Size
 from compiler.frontend.ops.promotion import require_order
 from compiler.ir.domain import position
 from compiler.ir.dtypes import DataType, Number
-from compiler.ir.graph import Amount, Value
+from compiler.ir.graph import Amount, Scalar, Value
 from compiler.ir.operations import apply, cast, compute, constant, iota_along
 from compiler.ir.ops.extern import SCANS
 
@@ -141,7 +141,7 @@ class OrderingOps(CreationOps[Handle]):
         """For each place along `dim`, 1 + the position of the last index that names it, or 0."""
         self._indices("scatter", index)
         size = sizes[dim]
-        length = size if isinstance(size, int) else self._result(size)
+        length = self._result(size) if isinstance(size, Scalar) else size
         places = self._take(self.iota(length), index, 0)  # checked, and counted from the start
         numbers = self.cast(self.add(self._counting(index, dim), 1), DataType.Int32)
         numbers = self.expand(numbers, self.shape(index))

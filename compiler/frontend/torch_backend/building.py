@@ -12,14 +12,17 @@ import torch
 
 from compiler.errors import BuildError
 from compiler.files import cache_directory, write_atomically
-from compiler.frontend.torch_backend.lowering import Lowered, lower
+from compiler.frontend.torch_backend.lowering import lower
 from compiler.frontend.torch_backend.regions import Region
 from compiler.frontend.torch_backend.source import function_text, key_of, script_text
-from compiler.pipeline import Plan
-from compiler.runtime.arguments import Call
+from compiler.ir.guards import Guards
+from compiler.ir.symbols import Sizes
+from compiler.pipeline import Plan, Request
+from compiler.runtime.arguments import Call, device_of
 from compiler.runtime.arrays import Array, PyTorch
+from compiler.runtime.build.background import is_cached
 from compiler.runtime.build.threads import Loader
-from compiler.runtime.plan_cache import Planner, announce, remember
+from compiler.runtime.plan_cache import announce, start_awaited
 
 _warned: set[str] = set()
 
@@ -29,51 +32,61 @@ class Planned:
     """How a region and all its equals run: by a plan, or after a failure by PyTorch."""
 
     region: Region
-    lowered: Lowered | None = None
-    plan: Plan | None = None
+    request: Request | None = None
+    plan: Plan | None = None  # for the latest variant, if its sizes vary
     failure: str | None = None
     in_pytorch: Callable[..., Sequence[Array]] | None = None  # which takes the region's inputs
 
 
 class RegionPlanner:
-    """Plans the regions of one graph, at all the sizes that it meets."""
+    """Plans the regions of one graph, for each variant that it needs.
 
-    def __init__(self, device: torch.device, strict: bool) -> None:
-        self._device, self._strict, self._planner = device, strict, Planner()
+    Equal regions share a plan. A model's layers give equal ones, so the time grows with the kinds
+    of layer and not with their number.
+    """
+
+    def __init__(
+        self, regions: Sequence[Region], device: torch.device, guards: Guards, strict: bool
+    ) -> None:
+        """Lowers the regions, which adds to the `guards` of their graph."""
+        self._strict, self._sizes = strict, guards.examples
         self.library = PyTorch(device.index if device.type == "cuda" else None)
-        self._known: dict[Hashable, Planned] = {}
+        known: dict[Hashable, Planned] = {}
+        self.planned = {each: known.setdefault(key_of(each), Planned(each)) for each in regions}
+        self._distinct, target = list(known.values()), device_of(self.library).target
+        lowered = {}
+        for planned in self._distinct:
+            with self.standing_in(planned):
+                lowered[planned] = lower(planned.region, device)
+        tf32, assumed = self.library.allows_tf32(), guards.conditions
+        self.varying: dict[Planned, Request] = {}  # the regions that each variant plans anew
+        for planned, each in lowered.items():
+            planned.request = Request(each.fusion, each.arguments, target, {}, tf32, assumed)
+            self.varying |= {planned: planned.request} if planned.request.symbols else {}
 
-    def plan(self, regions: Sequence[Region], loader: Loader) -> dict[Region, Planned]:
-        """Plans each region, and starts to build its kernels.
+    def plan(self, sizes: Sizes, made: Sequence[Plan] | None, loader: Loader) -> list[Plan]:
+        """Plans the regions for these sizes, and starts to build their kernels.
 
-        Equal regions share a plan. A model's layers give equal ones, so the time grows with the
-        kinds of layer and not with their number.
+        `made` has the plans of those that are `varying`, if another process has made them.
         """
-        allows_tf32, found, new = self.library.allows_tf32(), {}, []
-        for region in regions:
-            if (planned := self._known.get(key := (key_of(region), allows_tf32))) is None:
-                with self.standing_in(planned := Planned(region)):
-                    self._plan(planned, allows_tf32, loader)
-                remember(self._known, key, planned)
-                new.append(planned)
-            found[region] = planned
-        # Plans are adopted only after all are made, so that each region of the first call gets the
-        # kernel that suits it best, and not that of an earlier region of its family.
-        for planned in new:
-            if planned.plan:
-                self._planner.adopt(planned.plan, _family(planned.region))
-        for lowered in filter(None, (each.lowered for each in found.values())):
-            announce(lowered.fusion, Call(self.library, lowered.arguments, allows_tf32, uses=1))
-        return found
-
-    def _plan(self, planned: Planned, allows_tf32: bool, loader: Loader) -> None:
-        lowered, family = lower(planned.region, self._device), _family(planned.region)
-        call = Call(self.library, lowered.arguments, allows_tf32)
-        plan = self._planner.plan(lowered.fusion, call, family, params={})
-        # A kernel that may overwrite an input waits, since planning the whole graph's memory may
-        # still change it.
-        loader.start(kernel for kernel in plan.assembled.kernels if not kernel.may_overwrite)
-        planned.lowered, planned.plan = lowered, plan
+        ready = dict(zip(self.varying, made or (), strict=False))
+        for planned in self._distinct:
+            if planned.request and (planned.plan is None or planned in self.varying):
+                with self.standing_in(planned):
+                    plan = planned.plan = ready.get(planned) or planned.request.plan(
+                        sizes, is_cached
+                    )
+                    # A kernel that may overwrite an input waits, since planning the whole graph's
+                    # memory may still change it.
+                    loader.start(each for each in plan.assembled.kernels if not each.may_overwrite)
+        for planned in self.planned.values():
+            if (request := planned.request) and planned.plan:
+                call = Call(self.library, tuple(request.arguments), request.allows_tf32, uses=1)
+                announce(request.fusion, call, planned.plan.guards.typical)
+        plans = [each.plan for each in self._distinct if each.plan]
+        for plan in plans:
+            start_awaited(plan)
+        return plans
 
     @contextmanager
     def standing_in(self, planned: Planned) -> Iterator[None]:
@@ -84,13 +97,14 @@ class RegionPlanner:
         try:
             yield
         except Exception as error:  # a fault of ours too, which should not stop a user's model
-            cause, script = f"{type(error).__name__}: {error}", _save_script(planned.region)
+            cause = f"{type(error).__name__}: {error}"
+            script = _save_script(planned.region, self._sizes)
             if self._strict:
                 raise BuildError(f"a fusion failed to build ({script}): {cause}") from error
-            _hand_to_pytorch(planned, cause.partition("\n")[0], script)
+            _hand_to_pytorch(planned, cause.partition("\n")[0], script, self._sizes)
 
 
-def _hand_to_pytorch(planned: Planned, cause: str, script: str) -> None:
+def _hand_to_pytorch(planned: Planned, cause: str, script: str, sizes: Sizes) -> None:
     if cause not in _warned:
         _warned.add(cause)
         warnings.warn(
@@ -98,20 +112,14 @@ def _hand_to_pytorch(planned: Planned, cause: str, script: str) -> None:
             stacklevel=1,
         )
     scope = {"torch": torch, "ops": torch.ops}
-    exec(function_text(planned.region), scope)
-    planned.lowered, planned.plan = None, None
+    exec(function_text(planned.region, sizes), scope)
+    planned.request, planned.plan = None, None
     planned.in_pytorch, planned.failure = scope["region"], f"{cause} ({script})"
 
 
-def _family(region: Region) -> Hashable:
-    """A key that is equal for regions with the same ops and input dtypes, at any sizes."""
-    dtypes = (each.eager and each.eager.dtype for each in region.inputs)
-    return *(call.op for call in region.calls), *dtypes
-
-
-def _save_script(region: Region) -> str:
+def _save_script(region: Region, sizes: Sizes) -> str:
     """Writes a script that reproduces a region's failure, and says in words where that is."""
-    text = script_text(region).encode()
+    text = script_text(region, sizes).encode()
     path = cache_directory() / "failures" / f"{hashlib.sha256(text).hexdigest()[:16]}.py"
     try:
         write_atomically(path, text)

@@ -13,8 +13,10 @@ from typing import TypeAlias
 from compiler.frontend.torch_backend.program import Geometry
 from compiler.frontend.traced import TorchOperators, Traced, ops
 from compiler.ir.dtypes import DataType, Number
+from compiler.ir.graph import as_tensor
 from compiler.ir.operations import apply, constant
-from compiler.ir.sizes import Dynamic
+from compiler.ir.ops.views import clamped
+from compiler.ir.sizes import ceil_div, dynamic
 from compiler.runtime.arrays import as_dtype
 
 Operand: TypeAlias = Traced | Number
@@ -40,12 +42,12 @@ def narrowed(x: Traced, dtype: object) -> Traced:
 
 
 def sizes(x: Traced) -> list[int]:
-    return [int(size) for size in x.shape]
+    return list(as_tensor(x._operand.value).shape) if x.ndim else []
 
 
 def count(x: Traced, dims: Sequence[int] | None) -> int:
     """The number of elements along `dims`, as a run-time number, so that sizes share a kernel."""
-    return Dynamic(math.prod(sizes(x) if dims is None else (sizes(x)[dim] for dim in dims)))
+    return dynamic(math.prod(sizes(x) if dims is None else (sizes(x)[dim] for dim in dims)))
 
 
 def plus(a: Operand, sign: Callable[..., Traced], alpha: Operand, *factors: Operand) -> Traced:
@@ -203,8 +205,8 @@ def sliced(
 
 
 def pieces(x: Traced, lengths: int | Sequence[int], dim: int = 0) -> list[Traced]:
-    if isinstance(lengths, int):
-        lengths = [lengths] * math.ceil(sizes(x)[dim] / lengths)
+    if not isinstance(lengths, Sequence):
+        lengths = [lengths] * ceil_div(sizes(x)[dim], lengths)
     starts = (sum(lengths[:place]) for place in range(len(lengths)))
     return [sliced(x, dim, start, start + n) for start, n in zip(starts, lengths, strict=True)]
 
@@ -230,7 +232,7 @@ def spread_slice(
     part: Traced, shape: Sequence[int], dim: int, start: int | None, end: int | None, step: int
 ) -> Traced:
     """`slice_backward` with a step of 1: the part in the slice's place, with zeros around it."""
-    dim, (first, _, _) = dim % part.ndim, slice(start, end).indices(shape[dim])
+    dim, first = dim % part.ndim, clamped(start or 0, shape[dim])
     after = shape[dim] - first - sizes(part)[dim]
     return ops.pad(part, [0, 0] * (part.ndim - 1 - dim) + [first, after])
 
@@ -250,15 +252,15 @@ def with_slice(
     step: int = 1,
 ) -> Traced:
     """`slice_scatter` with a step of 1: `x`, with `part` in place of a slice."""
-    first, last, _ = slice(start, end).indices(sizes(x)[dim])
-    parts = [sliced(x, dim, 0, first), part.to(x.dtype), sliced(x, dim, last)]
+    first = clamped(start or 0, sizes(x)[dim])
+    parts = [sliced(x, dim, 0, first), part.to(x.dtype), sliced(x, dim, first + sizes(part)[dim])]
     return ops.cat([each for each in parts if sizes(each)[dim]], dim)
 
 
 def with_selection(x: Traced, part: Traced, dim: int, index: int) -> Traced:
     """`select_scatter`: `x`, with `part` at `index` along `dim`."""
     part = ops.broadcast(part, [axis == dim % x.ndim for axis in range(x.ndim)])
-    return with_slice(x, part, dim, index, index % sizes(x)[dim] + 1)
+    return with_slice(x, part, dim, index)
 
 
 def flipped(x: Traced, dims: Sequence[int]) -> Traced:

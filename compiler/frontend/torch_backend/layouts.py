@@ -21,6 +21,7 @@ from compiler.frontend.torch_backend.program import (
     readers_of,
 )
 from compiler.frontend.torch_backend.rewrites import added
+from compiler.ir.sizes import is_symbolic
 from compiler.matmul_cutlass.tma import padded_length
 
 aten = torch.ops.aten
@@ -74,7 +75,7 @@ def _padded(var: Var) -> Strides | None:
     if var.size < _WORTH_PADDING or geometry.dtype.itemsize != 2 or len(geometry.shape) < 2:
         return None
     *outer, row = geometry.shape
-    is_ragged = row % 8 and row > _SHORTEST_PADDED
+    is_ragged = not is_symbolic(row) and row % 8 and row > _SHORTEST_PADDED
     if not is_ragged or not geometry.matches(geometry.contiguous(geometry.shape).strides):
         return None
     return geometry.contiguous([*outer, padded_length(row, geometry.dtype.itemsize)]).strides

@@ -17,6 +17,7 @@ from compiler.ir.array_spec import ArraySpec
 from compiler.ir.dtypes import DataType
 from compiler.ir.graph import Fusion, Tensor, Value, operations_for
 from compiler.ir.operations import apply_to_tensors, constant, update
+from compiler.ir.sizes import equal
 from compiler.runtime.arrays import as_dtype
 
 SEED = ArraySpec(DataType.Int, (), (), alignment=8)
@@ -118,7 +119,9 @@ def _as_eager(result: Traced, var: Var) -> Traced:
         result = result.to(wanted.dtype)
     if sizes(result) == list(wanted.shape):
         return result
-    return (reshaped if _tensor(result).size == wanted.size else expanded)(result, wanted.shape)
+    return (reshaped if equal(_tensor(result).size, wanted.size) else expanded)(
+        result, wanted.shape
+    )
 
 
 def _tensor(value: Argument) -> Tensor:

@@ -1,4 +1,4 @@
-"""A graph of ATen calls at one set of sizes, which the backend's passes rewrite."""
+"""A graph of ATen calls, which the backend's passes rewrite."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ from typing import Any, TypeAlias
 import torch
 
 from compiler.ir.graph import MAX_ALIGNMENT
+from compiler.ir.sizes import example, is_symbolic, typical
 
 Argument: TypeAlias = Any  # of an ATen op: a `Var`, a number, a dtype, a list of those, and so on
 Strides: TypeAlias = tuple[int, ...]
@@ -60,7 +61,7 @@ class Geometry:
 
 def order_of(strides: Strides) -> tuple[int, ...]:
     """The axes in their order in memory, from the outermost."""
-    return tuple(sorted(range(len(strides)), key=lambda axis: -strides[axis]))
+    return tuple(sorted(range(len(strides)), key=lambda axis: -example(strides[axis])))
 
 
 @dataclass(eq=False, repr=False)
@@ -96,7 +97,9 @@ class Var:
 
     @property
     def size(self) -> int:
-        return self.eager.size if self.eager else 0
+        """Its elements, at the sizes that choices are made for."""
+        size = self.eager.size if self.eager else 0
+        return max(typical(size), 2) if is_symbolic(size) else size
 
     @property
     def is_padded(self) -> bool:
@@ -183,6 +186,7 @@ class Program:
     calls: list[Call]
     outputs: list[Argument]
     visible: int  # so many outputs reach the user, and the rest are saved for the backward pass
+    numbers: dict[int, int] = field(default_factory=dict)  # the inputs that are sizes, by place
 
     def returned(self, visible_only: bool = False) -> list[Var]:
         found: list[Var] = []

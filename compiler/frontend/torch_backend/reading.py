@@ -1,4 +1,4 @@
-"""Reads AOTAutograd's graph as a `Program`, at the sizes and strides of one call's arguments."""
+"""Reads AOTAutograd's graph as a `Program`, with a formula for each size that varies."""
 
 from __future__ import annotations
 
@@ -15,33 +15,46 @@ from compiler.frontend.torch_backend.program import Argument, Call, Geometry, Ki
 from compiler.frontend.torch_backend.symbols import NUMBERS, UNKNOWN, Bindings, is_plain
 from compiler.frontend.torch_backend.table import classify, kind_of
 from compiler.ir.graph import MAX_ALIGNMENT
+from compiler.ir.sizes import example, known_divisor
+from compiler.ir.symbols import Sizes
 from compiler.runtime.arrays.pytorch import has_memory
+from compiler.runtime.generalizing import strides_like
 
 _CASTS = (torch.ops.aten._to_copy.default, torch.ops.prims.convert_element_type.default)
 
 
-def read(
-    module: fx.GraphModule, arguments: Sequence[object], fixed: set[int], visible: int | None
-) -> Program:
-    """A graph as a program, valid for any arguments that match these at the `fixed` places."""
+def bindings_for(
+    module: fx.GraphModule, arguments: Sequence[object], places: Sequence[int]
+) -> Bindings:
+    """The symbols of a graph, as the arguments at these places give them."""
     nodes = module.graph.find_nodes(op="placeholder")
-    traced, sizes = [node.meta.get("val") for node in nodes], Bindings()
-    for place in fixed:
-        sizes.bind(traced[place], arguments[place])
-    inputs = [
-        _given(each, sizes.geometry(traced[place]))
-        if place in fixed
-        else Var(number=type(each) if type(each) in NUMBERS.values() else None)
-        for place, each in enumerate(arguments)
-    ]
-    known: dict[fx.Node, Argument] = dict(zip(nodes, inputs, strict=True))
-    known |= {nodes[n]: sizes.value(traced[n]) for n in fixed if type(traced[n]) in NUMBERS}
+    return Bindings([(nodes[place].meta.get("val"), arguments[place]) for place in places])
 
-    program = Program(_device_of(module), inputs, {}, [], [], 0)
+
+def read(
+    module: fx.GraphModule,
+    arguments: Sequence[object],
+    places: Sequence[int],
+    sizes: Bindings,
+    visible: int | None,
+) -> Program:
+    """A graph as a program, for the calls whose arguments at `places` are like these."""
+    nodes = module.graph.find_nodes(op="placeholder")
+    traced = [node.meta.get("val") for node in nodes]
+    inputs = [
+        Var(number=type(each) if type(each) in NUMBERS.values() else None) for each in arguments
+    ]
+    program, known = Program(_device_of(module), inputs, {}, [], [], 0), dict[fx.Node, Argument]()
+    for place in places:
+        if type(traced[place]) in NUMBERS:
+            known[nodes[place]] = program.numbers[place] = sizes.value(traced[place])
+        else:
+            inputs[place] = _given(arguments[place], sizes.geometry(traced[place]), sizes.sizes)
+    known = dict(zip(nodes, inputs, strict=True)) | known
     for node in module.graph.nodes:
         if node.op == "get_attr":
             constant = operator.attrgetter(node.target)(module)
-            known[node] = _given(constant, None)
+            known[node] = _given(constant, None, {})
             program.constants[known[node]] = constant
         elif node.op == "call_function":
             args, kwargs = fx.node.map_arg((node.args, node.kwargs), known.__getitem__)
@@ -61,18 +74,21 @@ def _device_of(module: fx.GraphModule) -> torch.device:
     return next((each for each in devices if each.type == "cuda"), torch.device("cpu"))
 
 
-def _given(argument: Argument, traced: Geometry | None) -> Var:
+def _given(argument: Argument, traced: Geometry | None, sizes: Sizes) -> Var:
     """The variable for an input or a constant.
 
     Its strides may differ from the `traced` ones, as when the forward pass saved it in our layout.
     """
     if not is_plain(argument) or not has_memory(argument):  # a ZeroTensor has none, for one
         return Var()
-    actual = eager = Geometry.of(argument)
-    if traced is not None and traced.shape == actual.shape:
-        eager = replace(actual, strides=traced.strides, offset=traced.offset)
-    alignment = math.gcd(argument.data_ptr(), MAX_ALIGNMENT)
-    return Var(eager, strides=actual.strides, alignment=alignment)
+    actual, alignment = Geometry.of(argument), math.gcd(argument.data_ptr(), MAX_ALIGNMENT)
+    if traced is None or tuple(map(example, traced.shape)) != actual.shape:
+        return Var(actual, alignment=alignment)
+    inferred = strides_like(actual.strides, traced.shape, sizes, actual.strides.__getitem__)
+    choices = zip(traced.strides, actual.strides, inferred, strict=True)
+    strides = tuple(own if example(own) == real else other for own, real, other in choices)
+    eager = replace(traced, dtype=actual.dtype, device=actual.device)
+    return Var(eager, strides=strides, alignment=alignment)
 
 
 def _results(
@@ -132,6 +148,6 @@ def _note_sharing(call: Call) -> None:
             first, second = (
                 each.offset * each.dtype.itemsize for each in (result.eager, operand.eager)
             )
-            result.alignment = math.gcd(operand.alignment, first - second)
+            result.alignment = known_divisor(operand.alignment, first - second)
         elif result.eager:
             result.alignment = result.eager.dtype.itemsize

@@ -20,7 +20,7 @@ from compiler.frontend.torch_backend.program import (
 )
 from compiler.frontend.torch_backend.table import classify, kind_of
 from compiler.ir.graph import MAX_ALIGNMENT
-from compiler.ir.sizes import Dynamic
+from compiler.ir.sizes import dynamic
 
 aten = torch.ops.aten
 
@@ -152,8 +152,8 @@ def _sum_one_hot(program: Program, call: Call) -> None:
 
 def _within(program: Program, index: Var, low: int, high: int) -> Var:
     flags = index.geometry.contiguous(index.geometry.shape, torch.bool)
-    above = added(program, aten.ge.Scalar, (index, Dynamic(low)), flags)
-    below = added(program, aten.lt.Scalar, (index, Dynamic(high)), flags)
+    above = added(program, aten.ge.Scalar, (index, dynamic(low)), flags)
+    below = added(program, aten.lt.Scalar, (index, dynamic(high)), flags)
     return added(program, aten.logical_and.default, (above, below), flags)
 
 

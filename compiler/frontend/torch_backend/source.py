@@ -10,6 +10,7 @@ import torch
 from compiler.frontend.torch_backend.program import Argument, Call, Kind, Text, Var, order_of
 from compiler.frontend.torch_backend.regions import Region
 from compiler.ir.graph import MAX_ALIGNMENT
+from compiler.ir.symbols import Sizes, value_at
 
 aten = torch.ops.aten
 
@@ -37,13 +38,15 @@ torch.compile(region, backend="fusetune", dynamic=False, options={{"strict": Tru
 '''
 
 
-def function_text(region: Region) -> str:
+def function_text(region: Region, sizes: Sizes) -> str:
     """The source of a function `region` that makes the region's calls in PyTorch.
 
-    It needs the names `torch` and `ops`. Strings go in as `repr`s.
+    It needs the names `torch` and `ops`. Strings go in as `repr`s. Each symbol is a keyword
+    argument, whose default is in `sizes`.
     """
     names = {var: f"v{place}" for place, var in enumerate(region.inputs)}
-    lines = [f"def region({', '.join(names.values())}):"]
+    parameters = [*names.values(), *(f"{name}={value}" for name, value in sizes.items())]
+    lines = [f"def region({', '.join(parameters)}):"]
     for call in region.calls:
         text = _call_text(call, names)
         targets = [names.setdefault(each, f"v{len(names)}") for each in call.results]
@@ -59,10 +62,10 @@ def key_of(region: Region) -> tuple[object, ...]:
         (each.eager and replace(each.eager, strides=each.strides, offset=0), each.alignment)
         for each in in_memory
     )
-    return function_text(region), *layouts, *(each.number for each in region.inputs)
+    return function_text(region, {}), *layouts, *(each.number for each in region.inputs)
 
 
-def script_text(region: Region) -> str:
+def script_text(region: Region, sizes: Sizes) -> str:
     """A whole script that compiles the region alone, to reproduce a failure."""
 
     def example(var: Var) -> str:
@@ -70,10 +73,13 @@ def script_text(region: Region) -> str:
             return "1.0" if var.number is float else "1"
         own = var.eager
         offset = var.alignment % MAX_ALIGNMENT // own.dtype.itemsize
-        return f"tensor{_literal((own.shape, var.strides, offset, own.dtype, own.device), {})}"
+        shape, strides = (
+            tuple(int(value_at(n, sizes)) for n in each) for each in (own.shape, var.strides)
+        )
+        return f"tensor{_literal((shape, strides, offset, own.dtype, own.device), {})}"
 
     inputs = "\n".join(f"    {example(each)}," for each in region.inputs)
-    return _SCRIPT.format(function=function_text(region), inputs=inputs)
+    return _SCRIPT.format(function=function_text(region, sizes), inputs=inputs)
 
 
 def _call_text(call: Call, names: dict[Var, str]) -> str:

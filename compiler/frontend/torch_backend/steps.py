@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 
 import torch
 
@@ -24,6 +25,7 @@ from compiler.frontend.torch_backend.table import is_number
 from compiler.ir.array_spec import ArraySpec
 from compiler.ir.dtypes import DataType
 from compiler.ir.graph import MAX_ALIGNMENT
+from compiler.ir.symbols import Formula, Symbol
 from compiler.launch import program as launch
 from compiler.launch.program import Allocate, Extern, Routine, Slot, View
 from compiler.runtime.arrays import PyTorch
@@ -35,7 +37,10 @@ _view = PyTorch(None).viewer()
 
 
 def assemble(
-    program: Program, steps: Sequence[Region | Call], planned: Mapping[Region, Planned]
+    program: Program,
+    steps: Sequence[Region | Call],
+    planned: Mapping[Region, Planned],
+    symbols: Sequence[str],
 ) -> launch.Program:
     assembler = _Assembler(program, steps)
     for step in steps:
@@ -44,7 +49,7 @@ def assemble(
         elif plan := planned[step].plan:
             assembler.region(step, plan.assembled)
         else:
-            assembler.failed_region(step, planned[step])
+            assembler.failed_region(step, planned[step], symbols)
     return assembler.finish()
 
 
@@ -93,11 +98,16 @@ class _Assembler:
         self._steps.append(Extern(function, args, results, kwargs, call.is_unpacked, pins=pins))
 
         for var, given in zip(call.results, results, strict=True):
-            if var in self._addressed and var.size and not var.aliased:
+            if var in self._addressed and var.eager and var.eager.size and not var.aliased:
                 checked = (self._assign(var),)
-                conform = _conforming(var.geometry, var.strides, call.name)
+                conform = _conforming(var.geometry, call.name)
                 self._steps.append(
-                    Extern(conform, (given,), checked, pins=checked * (given in pins))
+                    Extern(
+                        conform,
+                        (given, var.geometry.shape, var.strides),
+                        checked,
+                        pins=checked * (given in pins),
+                    )
                 )
 
     def region(self, region: Region, own: launch.Program) -> None:
@@ -120,11 +130,14 @@ class _Assembler:
             if result.spec.strides != var.strides:  # as it may on an axis of size 1
                 self._steps.append(View(self._assign(var), result, 0))
 
-    def failed_region(self, region: Region, planned: Planned) -> None:
+    def failed_region(self, region: Region, planned: Planned, symbols: Sequence[str]) -> None:
         """Adds a region that PyTorch runs, and copies its results to the planned strides."""
         assert planned.in_pytorch is not None
         operands, results = map(self._slot, region.inputs), tuple(Slot() for _ in region.outputs)
-        self._steps.append(Extern(planned.in_pytorch, (*operands,), results, returns_sequence=True))
+        sizes = {name: Formula.of(Symbol(name)) for name in symbols}
+        self._steps.append(
+            Extern(planned.in_pytorch, (*operands,), results, sizes, returns_sequence=True)
+        )
         for var, result in zip(region.outputs, results, strict=True):
             self._steps.append(Extern(_copied, (result, var.strides), (self._assign(var),)))
 
@@ -160,19 +173,19 @@ def _spec(geometry: Geometry, strides: Strides, alignment: int) -> ArraySpec | N
     return dtype and ArraySpec(dtype, geometry.shape, tuple(strides), alignment)
 
 
-def _conforming(wanted: Geometry, strides: Strides, maker: str) -> Callable[..., torch.Tensor]:
+def _conforming(wanted: Geometry, maker: str) -> Callable[..., torch.Tensor]:
     """A function that checks a PyTorch call's result, and copies it if its layout is wrong.
 
     It runs at every step of the model, since a fake kernel may promise other strides than the real
     one gives, and our kernels are built for the promised ones.
     """
-    shape, dtype = wanted.shape, wanted.dtype
+    dtype = wanted.dtype
 
-    def conform(tensor: torch.Tensor) -> torch.Tensor:
+    def conform(tensor: torch.Tensor, shape: Strides, strides: Strides) -> torch.Tensor:
         is_alike = tensor.stride() == strides and tensor.shape == shape and tensor.dtype is dtype
         if is_alike and not (tensor.data_ptr() or 1) % MAX_ALIGNMENT:  # a ZeroTensor's address is 0
             return tensor
-        return _conformed(tensor, wanted, strides, maker)
+        return _conformed(tensor, replace(wanted, shape=shape), strides, maker)
 
     return conform
 

@@ -1,22 +1,34 @@
-"""The symbols of a graph with dynamic shapes: which ones a plan is made for, and their values."""
+"""Maps Dynamo's symbols to ours, and so each size of a trace to a formula."""
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Set
+import functools
+import math
+import operator
+from collections.abc import Callable, Sequence
 
 import sympy
 import torch
 from torch import fx
 
-from compiler.frontend.torch_backend.program import Argument, Geometry, Kind
-from compiler.frontend.torch_backend.table import kind_of
-from compiler.ir.sizes import Dynamic
+from compiler.frontend.torch_backend.program import Argument, Geometry
+from compiler.ir.sizes import dynamic, plain
+from compiler.ir.symbols import Formula, Symbol
 
 NUMBERS = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
 UNKNOWN = object()
-
-_MINOR_SHARE = 1 / 3  # of a graph's ops
+# The functions of ints in Dynamo's expressions, by the names of their classes.
+_FUNCTIONS: dict[str, Callable[..., int]] = {
+    "Add": lambda *terms: sum(terms),
+    "Mul": lambda *factors: math.prod(factors),
+    "Identity": lambda size: size,
+    "Max": max,
+    "Min": min,
+    **dict.fromkeys(("FloorDiv", "CleanDiv"), operator.floordiv),
+    **dict.fromkeys(("Mod", "PythonMod"), operator.mod),
+    **dict.fromkeys(("Pow", "PowByNatural"), lambda base, power: math.prod([base] * power)),
+}
+_FINEST = 2**10  # the largest denominator of a float by which multiplying a size is surely exact
 
 
 def is_plain(tensor: Argument) -> bool:
@@ -28,91 +40,129 @@ def is_plain(tensor: Argument) -> bool:
     )
 
 
-def fixed_places(module: fx.GraphModule, left_open: Set[object] = frozenset()) -> set[int]:
-    """The places of the arguments that a plan is specialized on.
-
-    They are the tensors, and the ints that some tensor's size depends on, apart from any that
-    depend on a symbol in `left_open`.
-    """
-    sizing = set().union(*map(_symbols_of, module.graph.nodes)) - left_open
-    places = set()
-    for place, node in enumerate(module.graph.find_nodes(op="placeholder")):
-        if isinstance(traced := node.meta.get("val"), torch.SymInt):
-            places |= {place} if traced.node.expr.free_symbols <= sizing else set()
-        elif is_plain(traced) and _symbols_of(node) <= sizing:
-            places.add(place)
-    return places
-
-
-def minor_symbols(module: fx.GraphModule) -> set[object]:
-    """The symbols that few ops depend on, such as the length of a cache that grows each call."""
-    work = [
-        node for node in module.graph.nodes if kind_of(node.target) not in (Kind.PYTORCH, Kind.VIEW)
+def sizing_places(module: fx.GraphModule) -> list[int]:
+    """The places of the arguments that a plan depends on: tensors, and ints that decide sizes."""
+    sizing = set().union(*map(_symbols_of, module.graph.nodes))
+    traced = (node.meta.get("val") for node in module.graph.find_nodes(op="placeholder"))
+    return [
+        place
+        for place, each in enumerate(traced)
+        if is_plain(each) or (type(each) is torch.SymInt and each.node.expr.free_symbols <= sizing)
     ]
-    uses = Counter(
-        symbol
-        for node in work
-        for symbol in _symbols_of(node).union(*map(_symbols_of, node.all_input_nodes))
-    )
-    symbols = set().union(*map(_symbols_of, module.graph.nodes))
-    return {each for each in symbols if uses[each] < _MINOR_SHARE * len(work)}
 
 
 def _symbols_of(node: fx.Node) -> set[object]:
     traced = node.meta.get("val")
     tensors = filter(is_plain, traced if isinstance(traced, tuple | list) else [traced])
-    sizes = (size for each in tensors for size in _sizes(each) if isinstance(size, torch.SymInt))
-    return {symbol for size in sizes for symbol in size.node.expr.free_symbols}
-
-
-def _sizes(tensor: torch.Tensor) -> tuple[Argument, ...]:
-    return *tensor.shape, *tensor.stride(), tensor.storage_offset()
+    sizes = (
+        size for each in tensors for size in (*each.shape, *each.stride(), each.storage_offset())
+    )
+    return {s for size in sizes if type(size) is torch.SymInt for s in size.node.expr.free_symbols}
 
 
 class Bindings:
-    """The values of a trace's symbols in one call."""
+    """The formulas for a trace's sizes, in the calls that are like one.
 
-    def __init__(self) -> None:
-        self._bound: dict[object, object] = {}
-        self._known: dict[object, object] = {}
+    A symbol that is 0 or 1 in that call is a constant. `sizes` has the values of the others.
+    """
 
-    def bind(self, traced: Argument, actual: Argument) -> None:
-        """Reads the values of symbols from an argument.
+    def __init__(self, arguments: Sequence[tuple[Argument, Argument]]) -> None:
+        """Takes pairs of a traced argument and the real one."""
+        self.sizes: dict[str, int] = {}
+        self._bound: dict[sympy.Expr, int] = {}
+        self._examples: dict[sympy.Expr, sympy.Integer] = {}
+        self._convert = functools.cache(self._converted)
+        tensors = [
+            (traced, real) for traced, real in arguments if is_plain(traced) and is_plain(real)
+        ]
+        sizes = [pair for pair in arguments if type(pair[0]) is torch.SymInt]
+        sizes += (pair for a, b in tensors for pair in zip(a.shape, b.shape, strict=False))
+        strides = [pair for a, b in tensors for pair in zip(a.stride(), b.stride(), strict=False)]
+        sizes, strides = (_expressions(each) for each in (sizes, strides))
+        # Sizes come before strides, which a saved tensor need not have kept. A size such as
+        # `s0*s1` gets a symbol of its own, if no argument gives its parts.
+        bare = (pair for pair in (*sizes, *strides) if pair[0].is_Symbol)
+        for expression, value in (*bare, *sizes):
+            if not self._knows(expression):
+                self._bind(expression, value)
+        # Only differences of offsets matter, so these need no guard.
+        for symbol, _ in _expressions([(traced.storage_offset(), 0) for traced, _ in tensors]):
+            self._bound.setdefault(symbol, 0)
+            self._examples.setdefault(symbol, sympy.Integer(0))
 
-        A size overrides a stride or an offset, which a saved tensor need not have kept.
-        """
-        pairs = [(traced, actual)]
-        if is_plain(traced):
-            pairs = list(zip(_sizes(traced), _sizes(actual), strict=False))
-        for place, (size, value) in enumerate(pairs):
-            is_size = not is_plain(traced) or place < traced.ndim
-            if isinstance(size, torch.SymInt) and (expression := size.node.expr).free_symbols:
-                if is_size:
-                    self._bound[expression] = sympy.Integer(value)
-                elif expression.is_Symbol:
-                    self._bound.setdefault(expression, sympy.Integer(value))
+    def _bind(self, expression: sympy.Expr, value: int) -> None:
+        self._bound[expression], self._examples[expression] = value, sympy.Integer(value)
+        if value not in (0, 1):
+            name = f"{'s' if value > 0 else 'k'}{len(self.sizes)}"
+            self.sizes[name], self._bound[expression] = value, Formula.of(Symbol(name))
+
+    def _knows(self, expression: sympy.Expr) -> bool:
+        return not expression.xreplace(self._examples).free_symbols
 
     def value(self, traced: Argument) -> Argument:
-        """The value of a traced number in this call, or `UNKNOWN`.
+        """A traced number as a size or a constant, or `UNKNOWN` if only running the graph gives it.
 
-        A symbolic int becomes `Dynamic`, so that its other values share the kernels.
+        An int that Dynamo has as symbolic is never static, so that its other values share kernels.
         """
         if type(traced) not in NUMBERS:
             return traced
-        expression = traced.node.expr
-        if expression not in self._known:
-            number = expression.xreplace(self._bound)
-            kind = Dynamic if type(traced) is torch.SymInt else NUMBERS[type(traced)]
-            is_known = not getattr(number, "free_symbols", None)
-            self._known[expression] = kind(number) if is_known else UNKNOWN
-        return self._known[expression]
+        if type(traced) is torch.SymInt:
+            size = self._convert(traced.node.expr)
+            return UNKNOWN if size is None else dynamic(size)
+        return UNKNOWN if traced.node.expr.free_symbols else NUMBERS[type(traced)](traced.node.expr)
 
     def geometry(self, traced: Argument) -> Geometry | None:
         if not is_plain(traced):
             return None
-        values = list(map(self.value, _sizes(traced)))
+        values = list(map(self.value, (*traced.shape, *traced.stride(), traced.storage_offset())))
         if any(each is UNKNOWN for each in values):
             return None
-        *sizes, offset = map(int, values)
-        shape, strides = tuple(sizes[: traced.ndim]), tuple(sizes[traced.ndim :])
-        return Geometry(traced.dtype, traced.device, shape, strides, offset)
+        *sizes, offset = map(plain, values)
+        shape = tuple(size if size >= 2 else int(size) for size in sizes[: traced.ndim])
+        return Geometry(traced.dtype, traced.device, shape, tuple(sizes[traced.ndim :]), offset)
+
+    def _converted(self, expression: sympy.Expr) -> int | None:
+        """An integer expression as a size. If no formula can follow it, its symbols are fixed."""
+        if expression in self._bound:
+            return self._bound[expression]
+        if expression.is_Integer:
+            return int(expression)
+        if not self._knows(expression):
+            return None
+        name, operands = type(expression).__name__, expression.args
+        if name in _FUNCTIONS and all(each.is_integer for each in operands):
+            sizes = list(map(self._convert, operands))
+            if None not in sizes:
+                return _FUNCTIONS[name](*sizes)
+        if name in ("FloorToInt", "CeilToInt", "TruncToInt") and (
+            ratio := self._ratio(operands[0])
+        ):
+            above, below = ratio
+            if above >= 0 and below > 0:
+                return (above + (below - 1) * (name == "CeilToInt")) // below
+        for known, size in self._bound.items():
+            if known.free_symbols & expression.free_symbols:
+                int(size)  # which records the guard
+        return int(expression.xreplace(self._examples))
+
+    def _ratio(self, expression: sympy.Expr) -> tuple[int, int] | None:
+        """A float expression as a quotient of sizes, if that rounds to the same int."""
+        name, operands = type(expression).__name__, expression.args
+        if expression.is_integer:
+            return None if (size := self._convert(expression)) is None else (size, 1)
+        if expression.is_Float:
+            above, below = float(expression).as_integer_ratio()
+            return (above, below) if below <= _FINEST else None
+        parts = [self._ratio(each) for each in operands]
+        match name, parts:
+            case "ToFloat", [ratio]:
+                return ratio
+            case "IntTrueDiv" | "FloatTrueDiv", [(a, 1), (b, 1)]:
+                return a, b
+            case "Mul", [(a, b), (c, 1)] if operands[0].is_Float:
+                return a * c, b
+        return None
+
+
+def _expressions(pairs: Sequence[tuple[Argument, int]]) -> list[tuple[sympy.Expr, int]]:
+    return [(size.node.expr, value) for size, value in pairs if type(size) is torch.SymInt]

@@ -7,6 +7,7 @@ from compiler.heuristics.scheduler import CandidateFeatures, Features
 from compiler.heuristics.space import Params, Space
 from compiler.ir.graph import Fusion, Operation, Tensor
 from compiler.ir.ops.matmuls import operand_orders
+from compiler.ir.sizes import typical
 from compiler.launch.builder import ProgramBuilder
 from compiler.launch.program import Program
 
@@ -76,8 +77,10 @@ def suits_pieces(matmul: Operation) -> bool:
     (rows, a_depth), (b_depth, columns) = operand_orders(matmul)
     m, n, k = a.shape[rows], b.shape[columns], a.shape[a_depth]
     is_aligned = all(stride == 1 or stride % _LINE == 0 for stride in (*a.strides, *b.strides))
-    is_large = min(m, n, k) >= _LEAST_SIZE and m * n * k >= _LEAST_WORK
+    is_large = min(map(typical, (m, n, k))) >= _LEAST_SIZE and typical(m * n * k) >= _LEAST_WORK
     if not (is_aligned and is_large and min(a.layout.alignment, b.layout.alignment) == 16):
+        return False
+    if any(size < 2 * _LINE for size in (m, n, k)):  # a guard, since each piece needs elements
         return False
     lies_along_k = a.strides[a_depth] == b.strides[b_depth] == 1
     return bool(k % _LINE) != bool(n % _LINE) and (lies_along_k or n % _LINE == 0)

@@ -24,7 +24,8 @@ from compiler.ir.domain import LoopDomain, ParallelType
 from compiler.ir.graph import MAX_ALIGNMENT, Fusion, Operation, Tensor, operations_for
 from compiler.ir.ops.record import Pointwise
 from compiler.ir.replay import extract
-from compiler.ir.sizes import Opaque, power_dividing, round_up
+from compiler.ir.sizes import hidden, power_dividing, round_up
+from compiler.ir.symbols import symbols_of
 from compiler.launch.builder import ProgramBuilder, single_launch
 from compiler.launch.program import Program
 
@@ -108,7 +109,12 @@ def schedule(problem: Problem, params: Params) -> Program:
     fusion, parts = problem.fusion, problem.parts
     if parts is None:
         kernel = generate(scheduled(fusion, params))
-        return single_launch(replace(kernel, may_overwrite=overwritable(fusion)))
+        pairs = overwritable(fusion)
+        if symbols_of(
+            *kernel.numbers
+        ):  # one source then serves, whichever the memory planner picks
+            kernel = kernel.overwriting(pairs)
+        return single_launch(replace(kernel, may_overwrite=pairs))
     builder = ProgramBuilder(fusion.inputs)
     builder.launch(generate(scheduled(parts.fusion, params)), fusion.inputs, parts.places)
     return builder.finish(fusion.outputs)
@@ -172,7 +178,7 @@ def spread(loop: LoopDomain, walk: Walk, params: Params) -> None:
         loop.merge(0, 1)
     if grid == "flat" and (len(walk.sizes) == 1 or walk.is_ragged(vector)):
         # One kernel for every length, whether or not that is a whole number of vectors.
-        loop.axis(0).size = Opaque.numbered(-1, loop.axis(0).known_size)
+        loop.axis(0).size = hidden(loop.axis(0).known_size)
     loop.split(-1, vector)
     if grid == "peeled":
         loop.merge(0, 1)

@@ -27,7 +27,16 @@ from compiler.heuristics.space import Knob, Params, Space, every_combination
 from compiler.ir.domain import LoopDomain, ParallelType
 from compiler.ir.graph import MAX_ALIGNMENT, MemoryType, SharedTranspose, Tensor
 from compiler.ir.replay import extract
-from compiler.ir.sizes import Opaque, ceil_div, ceil_power, clamp, power_dividing, round_up
+from compiler.ir.sizes import (
+    capacity,
+    ceil_div,
+    ceil_power,
+    clamp,
+    hidden,
+    power_dividing,
+    round_up,
+    typical,
+)
 from compiler.launch.builder import single_launch
 from compiler.launch.program import Program
 
@@ -172,7 +181,9 @@ def _tile(output: Tensor, number: int, crossing: _Crossing, params: Params) -> N
     walk, loop = crossing.walk, crossing.walk.start(output)
     row_strides = dict(zip(loop.axes[:-1], walk.strides, strict=False))
     length, is_ragged = walk.sizes[-1], vector_out > 1 and walk.is_ragged(vector_out)
-    is_one_stretch = is_ragged and length <= tile_out and walk.strides[crossing.run] == length
+    is_one_stretch = (
+        is_ragged and capacity(length) <= tile_out and walk.strides[crossing.run] == length
+    )
     loop.reorder({crossing.run: -2})
     run = loop.axis(-2)
     loop.split(-2, tile_in)
@@ -182,7 +193,7 @@ def _tile(output: Tensor, number: int, crossing: _Crossing, params: Params) -> N
         loop.reorder({-3: -2})
     if vector_in == vector_out == 1:  # alignment is irrelevant, so hide the tile counts
         for unknown, tiles in enumerate(loop.axes[-4:-2]):
-            tiles.size = Opaque.numbered(-2 - unknown, tiles.known_size)
+            tiles.size = hidden(tiles.known_size, 1 + unknown)
     while len(loop.axes) > 3:
         loop.merge(0, 1)
     _, along, across = loop.axes
@@ -190,7 +201,7 @@ def _tile(output: Tensor, number: int, crossing: _Crossing, params: Params) -> N
     if paths := tuple(load.path for load in crossing.loads if load.output == number):
         reader = loop.branch()
         if is_one_stretch:  # the tile is laid out in shared memory as it will be in the output
-            reader.widen(2, min(round_up(int(length), 16), tile_out))
+            reader.widen(2, min(round_up(capacity(length), 16), tile_out))
             output.shared_transpose = SharedTranspose(
                 reader, ((along, tile_in), (across, length)), paths
             )
@@ -240,7 +251,9 @@ def _crossings(problem: Problem) -> list[_Crossing]:
     Of the loads whose innermost run is not the output's, these share the run with the most bytes.
     """
     crossings: list[_Crossing] = []
-    for walk in (walk for walk in walks(problem.fusion) if walk.sizes[-1] >= _SHORTEST_ROW):
+    for walk in (
+        walk for walk in walks(problem.fusion) if typical(walk.sizes[-1]) >= _SHORTEST_ROW
+    ):
         runs = [(load, run) for load in walk.loads if (run := _innermost_run(load)) is not None]
         traffic: Counter[int] = Counter()
         for load, run in runs:
@@ -261,7 +274,7 @@ def _heaviest(crossings: list[_Crossing]) -> _Crossing:
 
 def _innermost_run(load: Load) -> int | None:
     """The run along which a load has its smallest stride, or None if it needs no transpose."""
-    steps = {run: abs(slope) for run, slope in enumerate(load.slopes) if slope}
+    steps = {run: abs(typical(slope)) for run, slope in enumerate(load.slopes) if slope}
     if load.is_gathered or not load.slopes[-1]:
         return None
     run = min(reversed(steps), key=steps.__getitem__)

@@ -15,6 +15,7 @@ from compiler.ir.domain import IterDomain, LoopDomain
 from compiler.ir.elements import Element, Step, path_to, plan_elements
 from compiler.ir.graph import Fusion, Tensor
 from compiler.ir.index import ZERO, Index, Quotient, Variable
+from compiler.ir.sizes import typical
 from compiler.ir.solver import flatten, solve_from_loops
 
 
@@ -150,8 +151,8 @@ def split_a_flattened_axis(
             for each in quotients
             if each.dividend == Index.of(variable) and not variable.extent % each.divisor
         ]
-        if divisors and 1 < min(divisors) < variable.extent:
-            runs.split(place, min(divisors))
+        if divisors and (least := min(divisors, key=typical)) not in (1, variable.extent):
+            runs.split(place, least)
             return True
     return False
 

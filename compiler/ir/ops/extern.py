@@ -30,10 +30,12 @@ from compiler.ir.ops.pointwise import POINTWISE
 from compiler.ir.ops.record import Extern, register
 from compiler.ir.reference import Values
 from compiler.ir.shapes import Request, format_amounts, format_shape, new_axis
+from compiler.ir.sizes import is_size
 
 MOST_SCATTERED = 2**31 - 1  # the longest that a scatter's index may be along its axis
 SCANS: dict[str, str] = {}  # for each scan, the pointwise op that folds in an element
 Array = Any  # of PyTorch, NumPy or CuPy
+Shape = tuple[int, ...]
 
 
 def _same_axes(request: Request) -> Axes:
@@ -56,11 +58,11 @@ def _scan_ufunc(op: Operation) -> np.ufunc:
     return combine
 
 
-def _running_total_in_pytorch(torch: ModuleType, op: Operation, x: Array) -> Array:
+def _running_total_in_pytorch(torch: ModuleType, op: Operation, _: Shape, x: Array) -> Array:
     return getattr(torch, op.name)(x, op.dims[0], dtype=x.dtype)
 
 
-def _running_total_in_numpy(xp: ModuleType, op: Operation, x: Array) -> Array:
+def _running_total_in_numpy(xp: ModuleType, op: Operation, _: Shape, x: Array) -> Array:
     # NumPy adds one term after another, so its errors would pile up in float32.
     is_serial = xp.__name__ == "numpy" and op.output.dtype.is_inexact
     wide = xp.promote_types(x.dtype, DataType.Double.numpy) if is_serial else x.dtype
@@ -68,11 +70,11 @@ def _running_total_in_numpy(xp: ModuleType, op: Operation, x: Array) -> Array:
         return getattr(xp, op.name)(x, op.dims[0], wide).astype(x.dtype, copy=False)
 
 
-def _running_extreme_in_pytorch(torch: ModuleType, op: Operation, x: Array) -> Array:
+def _running_extreme_in_pytorch(torch: ModuleType, op: Operation, _: Shape, x: Array) -> Array:
     return getattr(torch, op.name)(x, op.dims[0]).values
 
 
-def _running_extreme_in_numpy(xp: ModuleType, op: Operation, x: Array) -> Array:
+def _running_extreme_in_numpy(xp: ModuleType, op: Operation, _: Shape, x: Array) -> Array:
     """A running maximum or minimum, in steps that each double their reach.
 
     CuPy's `maximum` and `minimum` have no `accumulate`.
@@ -112,7 +114,7 @@ def _argsort_axes(request: Request) -> Axes:
         return _same_axes(request)
     (dim,), count = request.dims, request.amounts[1]
     size = request.tensors[0].axes[dim].extent()
-    if isinstance(count, int) and not 0 <= count <= (count if size is None else size):
+    if is_size(count) and not 0 <= count <= (count if size is None else size):
         raise ShapeError(f"topk cannot take {count} along axis {dim} of {request.shapes}")
     return _resized(request, new_axis(count))
 
@@ -122,14 +124,14 @@ def _sorted_positions(op: Operation, x: Values) -> Values:
     return reference.argsort(x, dim, op.numbers[0] > 0).take(range(shape[dim]), dim)
 
 
-def _argsort_in_pytorch(torch: ModuleType, op: Operation, x: Array) -> Array:
-    (dim,), shape = op.dims, as_tensor(op.output).shape
+def _argsort_in_pytorch(torch: ModuleType, op: Operation, shape: Shape, x: Array) -> Array:
+    (dim,) = op.dims
     order = x.argsort(dim=dim, descending=bool(op.numbers[0]), stable=True)
     return order.narrow(dim, 0, shape[dim])
 
 
-def _argsort_in_numpy(xp: ModuleType, op: Operation, x: Array) -> Array:
-    (dim,), shape = op.dims, as_tensor(op.output).shape
+def _argsort_in_numpy(xp: ModuleType, op: Operation, shape: Shape, x: Array) -> Array:
+    (dim,) = op.dims
     x = x.astype(op.inputs[0].dtype.widened.numpy, copy=False)
     if op.numbers[0]:  # ties stay in order if they are reversed twice
         order = x.shape[dim] - 1 - xp.flip(xp.argsort(xp.flip(x, dim), dim, "stable"), dim)
@@ -155,11 +157,7 @@ def _scatter_max_axes(request: Request) -> Axes:
     target, source = request.amounts[: len(axes)], request.amounts[len(axes) :]
     for role, sizes in (("target", target), ("source", source)):
         for place, (axis, size) in enumerate(zip(axes, sizes, strict=False)):
-            if (
-                (role, place) != ("target", dim)
-                and isinstance(size, int)
-                and (axis.extent() or 0) > size
-            ):
+            if (role, place) != ("target", dim) and is_size(size) and (axis.extent() or 0) > size:
                 raise ShapeError(
                     f"scatter's index of size {format_shape(axes)} is larger than its {role} of "
                     f"size {format_amounts(sizes)} on axis {place}"
@@ -169,14 +167,18 @@ def _scatter_max_axes(request: Request) -> Axes:
     return _resized(request, new_axis(target[dim]))
 
 
-def _scatter_max_in_pytorch(torch: ModuleType, op: Operation, index: Array, values: Array) -> Array:
-    zeros = values.new_zeros(as_tensor(op.output).shape)
+def _scatter_max_in_pytorch(
+    torch: ModuleType, op: Operation, shape: Shape, index: Array, values: Array
+) -> Array:
+    zeros = values.new_zeros(shape)
     return zeros.scatter_reduce_(op.dims[0], index, values, "amax")
 
 
-def _scatter_max_in_numpy(xp: ModuleType, op: Operation, index: Array, values: Array) -> Array:
+def _scatter_max_in_numpy(
+    xp: ModuleType, op: Operation, shape: Shape, index: Array, values: Array
+) -> Array:
     (dim,), places = op.dims, xp.ix_(*map(xp.arange, index.shape))
-    result = xp.zeros(as_tensor(op.output).shape, values.dtype)
+    result = xp.zeros(shape, values.dtype)
     if index.size:
         xp.maximum.at(result, (*places[:dim], index, *places[dim + 1 :]), values)
     return result

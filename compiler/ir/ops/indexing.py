@@ -21,7 +21,7 @@ from compiler.ir.index import Predicate
 from compiler.ir.ops.record import Gather, Movement, register
 from compiler.ir.reference import Values
 from compiler.ir.shapes import MAX_ELEMENTS, Request, broadcast_together, differ, new_axis
-from compiler.ir.sizes import Opaque
+from compiler.ir.sizes import is_symbolic
 
 
 def _pad_axes(request: Request) -> Axes:
@@ -57,7 +57,7 @@ def _pad_index(read: Read) -> Access:
 
 
 def _may_be_positive(width: int) -> bool:
-    return isinstance(width, Opaque) or width > 0
+    return is_symbolic(width) or width > 0
 
 
 def _padded(op: Operation, x: Values, fill: Values) -> Values:

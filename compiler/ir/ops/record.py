@@ -193,7 +193,8 @@ class Extern(OpDef):
     """An op that the caller's array library computes. It may have several results, all row-major.
 
     Nothing fuses with it: its operands and results are in memory. Each function below takes the
-    library's module, the operation and its operands, and returns what `reference` does.
+    library's module, the operation, the shape of its first result in this call and its operands,
+    and returns what `reference` does.
     """
 
     in_pytorch: Callable[..., Any]

@@ -23,8 +23,8 @@ from compiler.ir.domain import Axes, AxisKind, IterDomain
 from compiler.ir.graph import Operation, Scalar, as_tensor
 from compiler.ir.ops.record import Movement, Viewing, register
 from compiler.ir.reference import Values
-from compiler.ir.shapes import Request, check_sizes, format_amounts, new_axis
-from compiler.ir.sizes import Opaque, ceil_div, with_value
+from compiler.ir.shapes import Request, check_sizes, differ, format_amounts, new_axis
+from compiler.ir.sizes import ceil_div, divides, equal, is_size, with_value
 from compiler.ir.solver import flatten, unflatten
 
 TO_THE_END = 2**63 - 1  # a slice's end that is past any size
@@ -116,7 +116,9 @@ def _expand_axes(request: Request) -> Axes:
         zip(request.tensors[0].axes, request.amounts, strict=True)
     ):
         wanted = new_axis(size)
-        if wanted.extent() == -1 or (axis.size is not None and axis.extent() == wanted.extent()):
+        if wanted.extent() == -1 or (
+            None not in (axis.size, wanted.size) and not differ(axis, wanted)
+        ):
             axes.append(axis.copy())
         elif axis.size in (None, 1):
             wanted.is_expanded = axis.size == 1 or axis.kind is AxisKind.SYMBOLIC
@@ -151,10 +153,10 @@ def _reshape_axes(request: Request) -> Axes:
     if None in old or any(isinstance(size, Scalar) for size in shape):
         return tuple(new_axis(None if place in unknown else n) for place, n in enumerate(shape))
     count = math.prod(size for size in old if size is not None)
-    given = math.prod(size for size in shape if isinstance(size, int) and size >= 0)
-    if unknown and int(given) == 0:
+    given = math.prod(size for size in shape if not isinstance(size, Scalar) and size >= 0)
+    if unknown and equal(given, 0):
         raise ShapeError(f"{error}: beside a size of 0, a size of -1 could be any")
-    if int(count) % int(given) if unknown else int(count) != int(given):
+    if not (divides(given, count) if unknown else equal(count, given)):
         raise ShapeError(f"{error}: it has {count} elements")
     for place in unknown:
         shape[place] = count // given
@@ -185,22 +187,27 @@ register(
 )
 
 
+def clamped(bound: int, size: int) -> int:
+    """A slice's start or end, which may count from the end, as a position from 0 to `size`."""
+    if bound == TO_THE_END:
+        return size
+    return max(bound + size, 0) if bound < 0 else min(bound, size)
+
+
 def _slice_axes(request: Request) -> Axes:
     axes = []
     for place, axis in enumerate(request.tensors[0].axes):
         start, end, step = request.amounts[3 * place : 3 * place + 3]
-        if isinstance(step, int) and step < 1:
+        if is_size(step) and step < 1:
             raise ShapeError(f"a slice's step must be 1 or more, not {step}")
         if (start, end, step) == (0, TO_THE_END, 1):
             axes.append(axis.copy())
-        elif axis.size is None or not (
-            isinstance(start, int) and isinstance(end, int) and isinstance(step, int)
-        ):
+        elif axis.size is None or not (is_size(start) and is_size(end) and is_size(step)):
             axes.append(new_axis(None))
         else:
-            first, last, _ = slice(int(start), int(end)).indices(int(axis.size))
+            first, last = (clamped(each, axis.size) for each in (start, end))
             start = with_value(start, first)
-            to_the_end = last == int(axis.size) and not isinstance(end, Opaque)
+            to_the_end = last == axis.size
             end = axis.size if to_the_end else with_value(end, last)
             request.amounts[3 * place : 3 * place + 2] = start, TO_THE_END if to_the_end else end
             axes.append(new_axis(ceil_div(end - start, step) if last > first else 0, start))
@@ -235,10 +242,10 @@ register(
 def _select_axes(request: Request) -> Axes:
     axes, (dim,), (index,) = request.tensors[0].axes, request.dims, request.amounts
     size = axes[dim].extent()
-    if isinstance(index, int) and size is not None:
+    if is_size(index) and size is not None:
         if not -size <= index < size:
             raise ShapeError(f"index {index} is out of range for axis {dim} of {request.shapes}")
-        request.amounts[0] = with_value(index, int(index) % size)
+        request.amounts[0] = with_value(index, index + size if index < 0 else index)
     return tuple(axis.copy() for place, axis in enumerate(axes) if place != dim)
 
 

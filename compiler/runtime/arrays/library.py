@@ -23,6 +23,7 @@ from compiler.ir.reference import Values
 Array: TypeAlias = Any  # of NumPy, CuPy or PyTorch, which share no type and need not be installed
 Allocator: TypeAlias = Callable[[ArraySpec], Callable[[], Array]]
 
+Shape: TypeAlias = tuple[int, ...]
 _LINE = 8  # 16-bit elements in 16 bytes
 _STEP = 64  # the elements by which K is padded, to fold a bias into a matmul
 _import = functools.cache(importlib.import_module)
@@ -62,7 +63,10 @@ class Library(ABC):
     @staticmethod
     @abstractmethod
     def signature(array: Array) -> Hashable:
-        """An array's part of the plan cache's key. It runs on warm calls, so it must be fast."""
+        """An array's part of the plan cache's key. It runs on warm calls, so it must be fast.
+
+        It is a tuple, whose second and third items are the shape and the strides.
+        """
 
     @abstractmethod
     def address_reader(self) -> Callable[[Array], int]:
@@ -75,6 +79,10 @@ class Library(ABC):
     @abstractmethod
     def allocator(self, spec: ArraySpec) -> Callable[[], Array]:
         """A function that makes an uninitialized array with this dense layout."""
+
+    def sized_allocator(self, dtype: DataType) -> Callable[[Shape, Shape], Array]:
+        """A function that does what `allocator`'s does, for the shape and strides that it gets."""
+        return lambda shape, strides: self.allocator(ArraySpec(dtype, shape, strides))()
 
     @abstractmethod
     def strides(self, array: Array) -> tuple[int, ...]:
@@ -90,13 +98,16 @@ class Library(ABC):
 
     @abstractmethod
     def extern(self, op: Operation) -> Callable[..., Sequence[Array]]:
-        """A function from an extern op's operands to its results, each of which is row-major."""
+        """A function from an extern op's shape and operands to its results, which are row-major."""
 
     @abstractmethod
     def permute(self, array: Array, dims: Sequence[int]) -> Array: ...
 
     @abstractmethod
     def expand(self, array: Array, shape: Sequence[int]) -> Array: ...
+
+    def reshape(self, array: Array, shape: Sequence[int]) -> Array:
+        return array.reshape(shape)
 
     @abstractmethod
     def draw_seed(self) -> Array:
@@ -201,14 +212,21 @@ class Library(ABC):
     def tracks_gradients(self) -> bool:
         return False
 
+    def is_deterministic(self) -> bool:
+        """Whether the user has asked this library for the same bits on every run."""
+        return False
+
     def autocast_dtype(self) -> DataType | None:
         """The dtype that autocast gives a matmul's operands, or None if it is off."""
         return None
 
-    def layout_check(self, arrays: Sequence[Array]) -> Callable[..., bool] | None:
+    def layout_check(
+        self, arrays: Sequence[Array], vary: Sequence[bool]
+    ) -> Callable[..., bool] | None:
         """A fast test that other arrays have these arrays' signatures, apart from alignment.
 
-        It is None if the library has nothing faster than `signature`.
+        It passes over the sizes and strides of those that `vary`. It is None if the library has
+        nothing faster than `signature`.
         """
         return None
 

@@ -75,9 +75,9 @@ class NumPy(Library):
         assert isinstance(op.kind, Extern)
         compute, module = op.kind.in_numpy, self.module
 
-        def run(*operands: Array) -> Sequence[Array]:
+        def run(shape: tuple[int, ...], *operands: Array) -> Sequence[Array]:
             with self._on_its_device():
-                results = compute(module, op, *operands)
+                results = compute(module, op, shape, *operands)
                 return [*map(module.ascontiguousarray, results if op.outputs[1:] else [results])]
 
         return run

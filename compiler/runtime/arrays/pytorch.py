@@ -16,7 +16,7 @@ from compiler.ir.dtypes import DataType, Number
 from compiler.ir.graph import MAX_ALIGNMENT, Operation, span_of
 from compiler.ir.ops.record import Extern
 from compiler.ir.reference import Values
-from compiler.runtime.arrays.library import Array, Library, as_dtype
+from compiler.runtime.arrays.library import Array, Library, Shape, as_dtype
 
 # If a tensor's storage was freed, its `data_ptr` is only its offset. So an address above this is
 # real, and a lower one needs the slower test of `has_memory`.
@@ -136,6 +136,9 @@ class PyTorch(Library):
     def tracks_gradients(self) -> bool:
         return bool(self.module.is_grad_enabled())
 
+    def is_deterministic(self) -> bool:
+        return bool(self.module.are_deterministic_algorithms_enabled())
+
     def autocast_dtype(self) -> DataType | None:
         return DataType.named(self._autocast())
 
@@ -143,10 +146,19 @@ class PyTorch(Library):
         torch, kind = self.module, "cpu" if self.gpu is None else "cuda"
         return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
 
-    def layout_check(self, arrays: Sequence[Array]) -> Callable[..., bool] | None:
+    def layout_check(
+        self, arrays: Sequence[Array], vary: Sequence[bool]
+    ) -> Callable[..., bool] | None:
+        def expected(numbers: Callable[[Array], Sequence[int]]) -> list[list[int | None]]:
+            pairs = zip(map(numbers, arrays), vary, strict=True)
+            return [[None if varies else n for n in each] for each, varies in pairs]
+
+        tensor = self.module.Tensor
         try:  # what torch.compile guards its graphs with, which a later PyTorch may drop
             guards = self.module._C._dynamo.guards.TensorGuards(
-                *arrays, dynamic_dims_sizes=None, dynamic_dims_strides=None
+                *arrays,
+                dynamic_dims_sizes=expected(tensor.size),
+                dynamic_dims_strides=expected(tensor.stride),
             )
         except (AttributeError, TypeError):
             return None
@@ -168,20 +180,30 @@ class PyTorch(Library):
         return functools.partial(self.module._C._cuda_getCurrentRawStream, self.gpu)
 
     def allocator(self, spec: ArraySpec) -> Callable[[], Array]:
-        torch = self.module
-        dtype = getattr(torch, spec.dtype.value)
-        shape, strides, gpu = tuple(map(int, spec.shape)), tuple(map(int, spec.strides)), self.gpu
-        anywhere = functools.partial(
-            torch.empty_strided, shape, strides, dtype=dtype, device=self.device
+        shape, strides = tuple(map(int, spec.shape)), tuple(map(int, spec.strides))
+        return functools.partial(
+            self._allocate(), shape, strides, getattr(self.module, spec.dtype.value)
         )
+
+    def sized_allocator(self, dtype: DataType) -> Callable[[Shape, Shape], Array]:
+        allocate, own = self._allocate(), getattr(self.module, dtype.value)
+        return lambda shape, strides: allocate(shape, strides, own)
+
+    def _allocate(self) -> Callable[..., Array]:
+        """A function from a shape, strides and a dtype to a new tensor on this device."""
+        torch, gpu, device = self.module, self.gpu, self.device
+
+        def anywhere(shape: Shape, strides: Shape, dtype: object) -> Array:
+            return torch.empty_strided(shape, strides, dtype=dtype, device=device)
+
         if gpu is None:
             return anywhere
         # What Inductor uses, at half the cost. It allocates on whichever GPU is current.
-        here = functools.partial(torch._C._dynamo.guards._empty_strided_cuda, shape, strides, dtype)
+        here: Callable[..., Array] = torch._C._dynamo.guards._empty_strided_cuda
         if torch.cuda.device_count() == 1:
             return here
         current = torch._C._cuda_getDevice
-        return lambda: here() if current() == gpu else anywhere()
+        return lambda *layout: here(*layout) if current() == gpu else anywhere(*layout)
 
     def viewer(self) -> Callable[..., Array]:
         # What Inductor uses. Autograd does not see its result as a view.
@@ -197,8 +219,8 @@ class PyTorch(Library):
         assert isinstance(op.kind, Extern)
         compute, torch = op.kind.in_pytorch, self.module
 
-        def run(*operands: Array) -> Sequence[Array]:
-            results = compute(torch, op, *(each.detach() for each in operands))
+        def run(shape: Shape, *operands: Array) -> Sequence[Array]:
+            results = compute(torch, op, shape, *(each.detach() for each in operands))
             return [each.contiguous() for each in (results if op.outputs[1:] else [results])]
 
         return run

@@ -41,9 +41,13 @@ def is_cached(mainloop: Mainloop) -> bool:
     return mainloop_recipe(mainloop).cached() is not None and not why_cutlass_cannot_run()
 
 
+def is_allowed() -> bool:
+    return os.environ.get(SETTING, "").strip().lower() not in ("0", "false", "no", "off")
+
+
 def why_not_started() -> str | None:
     """Why no background build can be started, or None."""
-    if os.environ.get(SETTING, "").strip().lower() in ("0", "false", "no", "off"):
+    if not is_allowed():
         return f"{SETTING} turns background builds off"
     try:
         nvrtc_version(), cuda_headers()

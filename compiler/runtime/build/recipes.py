@@ -30,6 +30,13 @@ _HOPPER_PTX = "--gpu-architecture=compute_90a"
 _MAINLOOP_FLAGS = ("--std=c++17", "-DNDEBUG", "-w", "-default-device", _HOPPER_PTX)
 
 
+def recipe_for(kernel: Kernel | Gemm, arch: str | None) -> Recipe:
+    """The recipe for any kernel, on a GPU of this architecture or else on the host."""
+    if isinstance(kernel, Gemm):
+        return gemm_recipe(kernel)
+    return cubin_recipe(kernel, arch) if arch else host_recipe(kernel)
+
+
 def cubin_recipe(kernel: Kernel, arch: str) -> Recipe:
     """The recipe for a generated kernel on a GPU.
 

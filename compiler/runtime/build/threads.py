@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import os
 import threading
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
+from compiler.ir.symbols import symbols_of
 from compiler.launch.program import Launchable
 from compiler.runtime.build.processes import kill_tethered
-from compiler.runtime.device import Device, Launcher
+from compiler.runtime.device import Device, Launcher, Resizer
 
 
 def core_count() -> int:
@@ -52,9 +53,33 @@ class Loader:
             self._started[kernel] = self._builds[name]
 
     def load(self, kernel: Launchable) -> Launcher:
-        """A kernel's launcher. Waits for its build, and raises that build's error if it failed."""
+        """A kernel's launcher. Waits for its build, and raises that build's error if it failed.
+
+        If the kernel's `numbers` have symbols, the launcher takes their values first.
+        """
         if kernel not in self._loaded:
             if kernel in self._started:
                 self._started[kernel].result()
-            self._loaded[kernel] = self._device.load(kernel)
+            launch, resize = self._device.load(kernel)
+            if symbols_of(*kernel.numbers):
+                launch = _resizing(launch, resize)
+            else:
+                resize(tuple(map(int, kernel.numbers)))
+            self._loaded[kernel] = launch
         return self._loaded[kernel]
+
+
+def _resizing(launch: Launcher, resize: Resizer) -> Launcher:
+    """A launcher that takes its sizes first. Equal layers share it, and so resize it only once."""
+    lock, current = threading.Lock(), None
+
+    def launch_at(numbers: Sequence[int], *arguments: object) -> None:
+        nonlocal current
+        with lock:
+            if numbers != current:
+                current = None  # in case this is interrupted
+                resize(numbers)
+                current = numbers
+            launch(*arguments)
+
+    return launch_at

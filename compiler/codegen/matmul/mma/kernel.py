@@ -25,7 +25,7 @@ from compiler.codegen.writer import Writer
 from compiler.ir.dtypes import DataType
 from compiler.ir.graph import MAX_ALIGNMENT, Fusion, Value
 from compiler.ir.printer import fusion_label, value_names
-from compiler.ir.sizes import Dynamic, ceil_div, clamp
+from compiler.ir.sizes import ceil_div, clamp, dynamic
 
 _HEADERS = ("tiling", "panels", "fragments", "mainloop", "finish")
 # Limits on the epilogue's vectors whose loads are started together.
@@ -115,8 +115,8 @@ def _sizes(mma: Mma) -> list[int]:
     Only an unsplit K is a constant, 1.
     """
     matmul = mma.matmul
-    splits = Dynamic(mma.splits) if mma.splits > 1 else 1
-    return [*map(Dynamic, (matmul.m, matmul.n, matmul.k)), splits]
+    splits = dynamic(mma.splits) if mma.splits > 1 else 1
+    return [*map(dynamic, (matmul.m, matmul.n, matmul.k)), splits]
 
 
 @functools.cache

@@ -84,7 +84,8 @@ def space(problem: Problem) -> Space:
 
 def _why_invalid(problem: Problem, params: Params) -> str | None:
     tile = _tile(params)
-    if int(params["split_k"]) > (steps := cutlass_costs.costs_of(problem).steps(tile)):
+    matmul = support.staged(problem).matmul
+    if int(params["split_k"]) > (steps := tile.steps(matmul.k * matmul.dtype.itemsize)):
         return f"K is {steps} steps of this tile, too few for {params['split_k']} splits"
     return tile.why_invalid() or problem.target.why_no_cluster(tile.cluster_m * tile.cluster_n)
 
@@ -179,10 +180,11 @@ def schedule(problem: Problem, params: Params) -> Program:
     after = matmul_rewrites.after_accumulators(
         fusion, operation, accumulators, adds_bias=early_bias is None
     )
+    own = after if splits == 1 else launches.storing(fusion, accumulators)
     gemm = Gemm(
-        fusion=fusion,
+        fusion=fusion if splits == 1 else Fusion(fusion.inputs, own.outputs),
         matmul=matmul.swapped() if is_swapped else matmul,
-        after=after,
+        after=own,
         orientation=replace(analysis.orientation(splits, is_swapped), bias=early_bias),
         tile=tile,
         splits=splits,
@@ -193,9 +195,7 @@ def schedule(problem: Problem, params: Params) -> Program:
     if splits == 1:
         program = single_launch(gemm)
     else:
-        storing = launches.storing(fusion, accumulators)
-        first = replace(gemm, fusion=Fusion(fusion.inputs, storing.outputs), after=storing)
-        program = launches.adding_splits(fusion, first, after, problem.target)
+        program = launches.adding_splits(fusion, gemm, after, problem.target)
     return support.staging(problem.fusion).before(program, problem.target)
 
 

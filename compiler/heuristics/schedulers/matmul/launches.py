@@ -16,6 +16,7 @@ from compiler.ir.graph import Allocation, Fusion, Scalar, Tensor
 from compiler.ir.layout import copy_of
 from compiler.ir.operations import apply_to_tensors
 from compiler.ir.replay import extract
+from compiler.ir.sizes import typical
 from compiler.launch.builder import ProgramBuilder
 from compiler.launch.program import Launchable, Program
 from compiler.matmul_cutlass import tma
@@ -81,7 +82,7 @@ def adding_splits(fusion: Fusion, first: Launchable, after: Fusion, target: Targ
     same bits, and it needs no counter to be cleared.
     """
     (partials,) = first.fusion.outputs
-    vector = 4 if partials.size >= 2**16 * partials.shape[0] else 1
+    vector = 4 if typical(partials.size) >= 2**16 * partials.shape[0] else 1
     params: Params = {"vector": vector, "unroll": 1, "block": 128, "grid": "flat"}
     # A device has programmatic dependent launch if it has clusters: both came with Hopper.
     order = Order(is_dependent_launch=target.has_dependent_launch, launches_dependents=True)
@@ -94,5 +95,7 @@ def adding_splits(fusion: Fusion, first: Launchable, after: Fusion, target: Targ
 
 def elementwise(problem: Problem) -> Program:
     """The program of an elementwise segment, with the rule's scheduler and parameters."""
-    scheduler: Scheduler = pointwise if transpose.why_declined(problem) else transpose
-    return scheduler.schedule(problem, scheduler.default(problem))
+    scheduler: Scheduler = (
+        pointwise if any(map(transpose.why_declined, (problem, problem.typical))) else transpose
+    )
+    return scheduler.schedule(problem, scheduler.default(problem.typical))

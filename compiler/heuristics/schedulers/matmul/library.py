@@ -25,11 +25,13 @@ def why_declined(problem: Problem) -> str | None:
 
 
 def space(problem: Problem) -> Space:
-    points = [] if support.is_alone(problem) else [default(problem)]
+    def points() -> list[Params]:
+        return [] if support.is_alone(problem) else [default(problem)]
+
     return Space(
         KNOBS,
-        shortlist=lambda: [] if analyze(problem.fusion).has_prologue else points,
-        baselines=lambda: points,
+        shortlist=lambda: [] if analyze(problem.fusion).has_prologue else points(),
+        baselines=points,
         is_preferred=policy.preferred_kernel(problem) == KERNEL,
     )
 

@@ -10,6 +10,7 @@ from compiler.heuristics.schedulers import expr_eval
 from compiler.heuristics.schedulers.matmul import cutlass_costs, launches, mma_costs, support
 from compiler.heuristics.schedulers.matmul.analysis import analyze
 from compiler.heuristics.space import Params, Point
+from compiler.ir.sizes import typical
 
 _SMALL = 2**28  # multiplications, which take a few microseconds on any tile
 _FEWEST_MEASURED = 2**22  # multiplications, in the smallest odd-sized matmul timed on cuBLAS
@@ -18,17 +19,17 @@ _LIBRARY_US = 3.0  # the microseconds that a separate launch for the epilogue ad
 
 
 def is_small(problem: Problem) -> bool:
-    return analyze(problem.fusion).matmul.multiplications <= _SMALL
+    return typical(analyze(problem.fusion).matmul.multiplications) <= _SMALL
 
 
 def mma_gain(problem: Problem) -> float:
     """The estimated microseconds that the generated kernel saves over copies and CUTLASS."""
-    return cutlass_costs.estimate(problem) - mma_costs.estimate(problem)
+    return cutlass_costs.estimate(problem.typical) - mma_costs.estimate(problem.typical)
 
 
 def preferred_kernel(problem: Problem) -> str:
     """The value of `kernel` that the rule picks."""
-    analysis = analyze(problem.fusion)
+    analysis = analyze((problem := problem.typical).fusion)
     if support.why_cutlass_needs_copies(problem) is None:
         return support.CUTLASS
     if analysis.has_prologue or is_small(problem) or mma_gain(problem) > 0:

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from compiler.codegen.kernel import Order, generate
-from compiler.heuristics.problem import Target
+from compiler.heuristics.problem import Problem, Target
 from compiler.heuristics.schedulers.reduction import rules
 from compiler.heuristics.schedulers.reduction.placement import loops_like, place
 from compiler.heuristics.schedulers.reduction.rows import Rows
@@ -170,7 +170,9 @@ def _launches(
         elif outputs:
             own = extract(inputs, outputs, keep_schedule=launch % 2 == 0)
             if launch % 2:
-                tiling = rules.streaming(Rows.of(own), target, may_split=False)
+                tiling = rules.streaming(
+                    Rows.of(Problem(own, target).typical.as_written), target, may_split=False
+                )
                 own, _ = schedule(own, tiling, target)
             yield ScheduledKernel(own, inputs, outputs)
         available += [tensor for tensor in outputs if tensor.is_reduction]

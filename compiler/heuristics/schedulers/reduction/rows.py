@@ -13,6 +13,7 @@ from compiler.ir.domain import IterDomain, LoopDomain, ParallelType, real_axes
 from compiler.ir.elements import Element, plan_elements
 from compiler.ir.graph import MAX_ALIGNMENT, Allocation, Fusion, Operation, Tensor, Value, as_tensor
 from compiler.ir.index import ZERO, Index, Variable
+from compiler.ir.sizes import is_symbolic, plain, typical
 from compiler.ir.solver import solve_from_loops
 from compiler.lazy import cached_property
 
@@ -70,6 +71,8 @@ class Rows:
             return "the rows' results are reduced again, and that goes back over no row"
         if self.column_reductions or not self.is_inner or len({each.size for each in nested}) > 1:
             return "the rows' results are reduced again, but not in groups of whole rows"
+        if is_symbolic(self.count // nested[0].size):
+            return "the number of rows whose results are reduced again varies"
         kept = [axis for axis in self.runs.axes if not axis.is_reduction()]
         if self.group == 1 or kept[-1].known_size % self.group:
             return "the rows whose results are reduced again are not neighbours"
@@ -108,7 +111,7 @@ class Rows:
     @cached_property
     def group(self) -> int:
         """The number of rows in each group, which is 1 if there are no group reductions."""
-        return self.count // self.group_reductions[0].size if self.group_reductions else 1
+        return int(self.count // self.group_reductions[0].size) if self.group_reductions else 1
 
     @cached_property
     def count(self) -> int:
@@ -116,7 +119,7 @@ class Rows:
 
     @property
     def length(self) -> int:
-        return math.prod(int(a.known_size) for a in self.reference.logical if a.is_reduction())
+        return math.prod(plain(a.known_size) for a in self.reference.logical if a.is_reduction())
 
     @cached_property
     def size(self) -> int:
@@ -193,7 +196,8 @@ class Rows:
     def is_streamed(self, tensor: Tensor) -> bool:
         """Whether an input is too large to be only a weight, or a statistic of each row."""
         elements = tensor.distinct_bytes // tensor.dtype.itemsize
-        return elements > max(self.count, self.length) or elements >= self.size > 0
+        count, length = typical(self.count), typical(self.length)
+        return elements > max(count, length) or elements >= count * length > 0
 
     @cached_property
     def vector(self) -> int:
@@ -228,7 +232,9 @@ def _runs(
         if not split_a_flattened_axis(runs, variables, [address]):
             break
     strides = {axis: address.slope(each) for axis, each in zip(runs.axes, variables, strict=True)}
-    runs.axes.sort(key=lambda axis: -abs(strides[axis] or math.inf))  # broadcast axes go outside
+    runs.axes.sort(
+        key=lambda axis: -abs(typical(strides[axis] or 0) or math.inf)
+    )  # broadcast axes go outside
     while len(runs.axes) > 1:
         outer, inner = runs.axes[-2:]
         step = strides[inner]
@@ -245,8 +251,8 @@ def _leading_strides(reference: Tensor, read: Tensor | None, fusion: Fusion) -> 
 
     A sum of a one-hot row is such a reduction. For any other, this returns None.
     """
-    shape = tuple(int(axis.known_size) for axis in reference.logical)
-    if read and read.distinct_bytes > reference.size * read.dtype.itemsize:
+    shape = tuple(plain(axis.known_size) for axis in reference.logical)
+    if read and read.distinct_bytes > typical(reference.size) * read.dtype.itemsize:
         return None
     for output in (
         each for each in fusion.outputs if each.size == math.prod(shape) > reference.size

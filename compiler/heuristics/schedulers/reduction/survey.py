@@ -16,7 +16,7 @@ from compiler.heuristics.schedulers.reduction.tiling import HOLD, Tiling, units
 from compiler.heuristics.space import Knob, Params, Space
 from compiler.ir.graph import operations_for
 from compiler.ir.replay import extract
-from compiler.ir.sizes import ceil_div
+from compiler.ir.sizes import capacity, ceil_div, typical
 from compiler.lazy import cached_property
 from compiler.passes import online
 
@@ -95,14 +95,15 @@ class Survey:
                 return "a row that is split cannot be persistent"
             return self.why_unsplittable
         _, length = units(rows, tiling.vector)
-        elements = ceil_div(length, tiling.threads * tiling.cluster) * tiling.vector
+        elements = ceil_div(capacity(length), tiling.threads * tiling.cluster) * tiling.vector
         if tiling.is_one_tile(rows) and elements > _MOST_IN_A_TILE:
             return (
                 f"a thread would keep {elements:,} elements in registers, and at most "
                 f"{_MOST_IN_A_TILE} fit: use more threads or a cluster, or hold them elsewhere"
             )
         most = target.shared_bytes - SCRATCH_BYTES
-        if tiling.hold == "shared" and (size := rules.shared_bytes(rows, tiling)) > most:
+        size = rules.shared_bytes(rows, tiling) if tiling.hold == "shared" else 0
+        if capacity(size) > most or size > most:
             return f"a block would hold {size:,} bytes in shared memory, and at most {most:,} fit"
         return None
 
@@ -137,7 +138,7 @@ def _why_unfit(found: Survey) -> str | None:
         return f"rows of over {LONGEST_TWO_WAY:,} are too long to sum down their columns too"
     if rows.is_two_way:
         return _why_not_two_way(rows) or found.why_unsplittable
-    if rows.group > 1 and rows.group * rows.length not in _GROUP_SIZES:
+    if rows.group > 1 and typical(rows.group * rows.length) not in _GROUP_SIZES:
         return "a group of rows is too small to fill a block, or too large for a cluster"
     if rows.group > _MOST_IN_A_GROUP:
         return f"a block cannot take a group of over {_MOST_IN_A_GROUP} rows"

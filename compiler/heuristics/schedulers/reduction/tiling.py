@@ -10,7 +10,16 @@ from compiler.heuristics.schedulers.reduction.rows import Rows
 from compiler.heuristics.space import Knob, Params
 from compiler.ir.domain import CLUSTER, IterDomain, LoopDomain, ParallelType
 from compiler.ir.graph import Tensor
-from compiler.ir.sizes import Dynamic, ceil_div, ceil_power
+from compiler.ir.sizes import (
+    capacity,
+    ceil_div,
+    ceil_power,
+    dynamic,
+    is_symbolic,
+    larger,
+    plain,
+    typical,
+)
 
 _POWERS = tuple(2**n for n in range(11))
 # With only powers of two, rows of 768, 5,120 or 7,168 elements would leave some threads idle.
@@ -77,7 +86,7 @@ class Loops:
 
 def units(rows: Rows, vector: int) -> tuple[int, int]:
     """The number of rows and their length. Whichever is innermost in memory counts vectors."""
-    run = int(rows.runs.axes[-1].known_size) if rows.runs.axes else 1
+    run = plain(rows.runs.axes[-1].known_size) if rows.runs.axes else 1
     inner = rows.length if rows.is_inner else rows.count
     vectors = ceil_div(inner, vector)
     if rows.is_ragged(vector) and run:
@@ -121,8 +130,14 @@ def make_loops(rows: Rows, tiling: Tiling, target: Target) -> Loops:
         rest = take(rest, tiling.cluster, CLUSTER)
         if tiling.split and not rows.column_reductions:
             iterations = ceil_div(length, tiling.threads * tiling.unroll * tiling.cluster)
-            rest = take(rest, _even_share(iterations, max(room // blocks, 2)), ParallelType.grid_z)
+            rest = take(
+                rest, _even_share(iterations, larger(room // blocks, 2)), ParallelType.grid_z
+            )
             parts = made[-1]
+        if is_one_tile and is_symbolic(rest.known_size):  # a capacity, with its tail predicated
+            place = loop.axes.index(rest)
+            loop.widen(place, capacity(rest.known_size))
+            rest = loop.axes[place]
         rest.parallel = ParallelType.unroll if is_one_tile else ParallelType.serial
         made.append(rest)
     if rows.group > 1:
@@ -144,11 +159,9 @@ def _even_share(iterations: int, most: int) -> int:
 
     It is the fewest whose longest part is no longer than it would be with `most` parts.
     """
-    return (
-        Dynamic(ceil_div(iterations, ceil_div(iterations, most)))
-        if min(iterations, most) > 1
-        else 1
-    )
+    if min(typical(iterations), typical(most)) <= 1:
+        return 1
+    return dynamic(larger(ceil_div(iterations, larger(ceil_div(iterations, most), 1)), 1))
 
 
 def _peel_width(rows: Rows, vector: int) -> int:
@@ -156,7 +169,7 @@ def _peel_width(rows: Rows, vector: int) -> int:
 
     A long run starts at a cache line, so that no two warps share a sector.
     """
-    line, run = 8 * rows.vector, int(rows.runs.axes[-1].known_size)
+    line, run = 8 * rows.vector, typical(rows.runs.axes[-1].known_size)
     return max(min(line, ceil_power(run) // _PEELS_IN_A_RUN), vector)
 
 
@@ -170,5 +183,5 @@ def is_peeled(rows: Rows, vector: int) -> bool:
     if not rows.is_inner or rows.column_reductions or step != 1:
         return False
     known = [stride for stride in strides if stride is not None and stride >= 0]
-    is_long = rows.runs.axes[-1].known_size >= _SHORTEST_PEELED * vector
+    is_long = typical(rows.runs.axes[-1].known_size) >= _SHORTEST_PEELED * vector
     return is_long and known == strides and any(stride % vector for stride in known)

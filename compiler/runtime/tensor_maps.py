@@ -1,0 +1,72 @@
+"""The TMA tensor maps by which a CUTLASS kernel finds its operands."""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+
+from cuda.bindings import driver
+
+from compiler.ir.dtypes import DataType
+from compiler.matmul_cutlass.gemm import Operand
+from compiler.matmul_cutlass.splice import TensorMapSlot
+from compiler.runtime.driver import check, libcuda
+
+_DUMMY = 128  # an aligned address, for a map that no launch has pointed at an operand yet
+
+
+class TensorMap:
+    """One operand's tensor map, which lies at `place` among its kernel's parameters.
+
+    `current` makes the GPU's context the calling thread's, for a thread that is on another.
+    """
+
+    def __init__(
+        self,
+        place: int,
+        dtype: DataType,
+        operand: Operand,
+        slot: TensorMapSlot,
+        current: Callable[[], AbstractContextManager[None]],
+    ) -> None:
+        self.argument, self.offset, self.address = operand.argument, 0, ctypes.c_void_p(_DUMMY)
+        self._place, self._current = ctypes.c_void_p(place), current
+        self._numbers: Sequence[int] = ()
+        self._sizes, self._strides = (ctypes.c_uint64 * 3)(), (ctypes.c_uint64 * 2)()
+        self._encode = libcuda().cuTensorMapEncodeTiled
+        self._replace_address = libcuda().cuTensorMapReplaceAddress
+        kinds = driver.CUtensorMapDataType
+        kind = kinds.CU_TENSOR_MAP_DATA_TYPE_UINT16
+        if dtype is DataType.Float:
+            kind = kinds.CU_TENSOR_MAP_DATA_TYPE_TFLOAT32  # which TMA rounds to as it loads
+        self._description = (
+            self._place,
+            int(kind),
+            3,  # axes
+            self.address,
+            self._sizes,
+            self._strides,
+            (ctypes.c_uint32 * 3)(slot.box[0], slot.box[1] // operand.sharers, 1),
+            (ctypes.c_uint32 * 3)(1, 1, 1),
+            0,  # not interleaved
+            (16, 32, 64, 128).index(slot.swizzle_bytes),
+            2,  # L2 fetches 128 bytes at a time
+            0,  # zeros beyond the edges
+        )
+
+    def resize(self, numbers: Sequence[int]) -> None:
+        """Takes the operand's offset, its three sizes and its two strides."""
+        if numbers != self._numbers:
+            self.offset, *layout = numbers
+            self._sizes[:], self._strides[:] = [*layout[:3]], [*layout[3:]]
+            if self._encode(*self._description):
+                with self._current():
+                    check(self._encode(*self._description))
+            self._numbers = numbers
+
+    def point_at(self, address: int) -> None:
+        self.address.value = address
+        if self._replace_address(self._place, self.address):
+            with self._current():
+                check(self._replace_address(self._place, self.address))

@@ -1,0 +1,111 @@
+"""Runs a plan whose sizes vary, by the variant that suits each call's sizes.
+
+A variant is valid wherever its guards hold, and its parameters were chosen for one bucket of sizes.
+A call in a bucket that has no variant yet borrows the nearest valid one, while another process
+makes its own. It waits only if none is valid, or if the results must not depend on such timing.
+"""
+
+from __future__ import annotations
+
+import math
+import threading
+from collections.abc import Callable, Hashable, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from compiler.ir.guards import ALIGNED, bucket_of
+from compiler.ir.symbols import Sizes
+from compiler.pipeline import Plan, Request
+from compiler.runtime.arrays import Library
+from compiler.runtime.build import planning
+from compiler.runtime.formulas import test_of
+from compiler.runtime.plan_cache import OBSERVERS, remember, without_full_collections
+from compiler.runtime.runner import Run
+
+MAX_VARIANTS = 256  # of one plan; beyond this, the oldest is dropped
+_Values: TypeAlias = tuple[int, ...]  # of the symbols, in their order
+# Makes a variant for some sizes, from the plans of the requests if those are made already. Returns
+# all the plans that it runs, and a function that takes the symbols' values and then the arguments.
+Build: TypeAlias = Callable[[Sizes, Sequence[Plan] | None], tuple[Sequence[Plan], Run]]
+
+
+@dataclass(frozen=True)
+class _Variant:
+    run: Run
+    is_valid: Callable[..., bool]
+    is_own: Callable[..., bool]  # whether some sizes are in its bucket
+    example: _Values
+
+    def distance(self, values: _Values) -> float:
+        pairs = zip(self.example, values, strict=True)
+        return sum(abs(math.log((abs(a) + 1) / (abs(b) + 1))) for a, b in pairs)
+
+
+class Variants:
+    """The variants of one plan. A call gives the values of `symbols`, and then its arguments."""
+
+    def __init__(
+        self, symbols: Sequence[str], requests: Sequence[Request], build: Build, library: Library
+    ) -> None:
+        self._symbols, self._build, self._library = symbols, build, library
+        self._planner = planning.BackgroundPlanner(requests)
+        self._variants: list[_Variant] = []
+        self._ordered: dict[Hashable, tuple[_Values, Future[bytes | None]]] = {}  # by bucket
+        self._lock = threading.Lock()
+        self.settled: dict[Hashable, Run] = {}  # for sizes that have met their own variant
+
+    def find(self, values: _Values) -> Run:
+        """The function to run for sizes that are not `settled`."""
+        with self._lock:
+            if (own := self._own(values)) is None:
+                if borrowed := self._borrow(values):
+                    return borrowed.run
+                own = self._own(values) or self._add(values, None)
+            remember(self.settled, values, own.run)
+            return own.run
+
+    def _own(self, values: _Values) -> _Variant | None:
+        for each in self._variants:
+            if each.is_own(*values) and each.is_valid(*values):
+                return each
+        return None
+
+    def _borrow(self, values: _Values) -> _Variant | None:
+        """A valid variant of another bucket, or None if the call is to have its own.
+
+        This orders the bucket's own variant, or else takes delivery of it.
+        """
+        bucket = (*((bucket_of(each), not each % ALIGNED) for each in values),)
+        example, order = self._ordered.get(bucket, (values, None))
+        if order and order.done():
+            del self._ordered[bucket]
+            if (delivered := order.result()) and self._own(example) is None:
+                self._add(example, delivered)
+            return None
+        valid = [each for each in self._variants if each.is_valid(*values)]
+        # The tuner must see each bucket before the script ends.
+        if not valid or OBSERVERS or self._library.is_deterministic():
+            return None
+        if order is None:
+            if not planning.is_possible():
+                return None
+            self._ordered[bucket] = values, self._planner.start(self._named(values))
+        return min(valid, key=lambda each: each.distance(values))
+
+    def _add(self, values: _Values, delivered: bytes | None) -> _Variant:
+        with without_full_collections():
+            plans, run = self._build(
+                self._named(values), (delivered and planning.unpack(delivered)) or None
+            )
+        guards = [plan.guards for plan in plans]
+        is_valid = test_of((c for each in guards for c in each.conditions), self._symbols)
+        is_own = test_of((c for each in guards for c in each.bucket), self._symbols)
+        if len(self._variants) == MAX_VARIANTS:
+            del self._variants[0]
+            self.settled.clear()
+        self._variants.append(_Variant(run, is_valid, is_own, values))
+        return self._variants[-1]
+
+    def _named(self, values: _Values) -> Sizes:
+        return dict(zip(self._symbols, values, strict=True))
