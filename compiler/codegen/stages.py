@@ -10,7 +10,7 @@ from compiler.ir.domain import BLOCK, GRID, IterDomain, LoopDomain, ParallelType
 from compiler.ir.elements import Element, Step
 from compiler.ir.graph import MemoryType, Tensor
 from compiler.ir.index import ZERO, Index, Variable
-from compiler.ir.sizes import capacity, is_static, round_up
+from compiler.ir.sizes import is_static, reserve, round_up
 from compiler.ir.solver import Solution
 
 COORDINATES = dict(
@@ -43,8 +43,7 @@ class Buffer:
         rows, gap = self.skew
         gaps = self.axes[0][1] // rows * gap if gap else 0
         # Dynamic sizes are rounded up, so that similar ones share a kernel.
-        rooms = [n if is_static(n) else round_up(capacity(n), 16) for _, n in self.axes]
-        rooms = [max(room, n) for room, (_, n) in zip(rooms, self.axes, strict=True)]  # a guard
+        rooms = [n if is_static(n) else round_up(reserve(n), 16) for _, n in self.axes]
         return math.prod(max(room, 1) for room in rooms) + gaps
 
     def offset(self, indices: Mapping[IterDomain, Index]) -> Index:

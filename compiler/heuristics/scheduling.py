@@ -65,7 +65,7 @@ def schedule_segments(
         if segment.once_built:
             awaited = library_stands_in_for(Problem(segment.once_built, target), is_built)
             choice = replace(choice, awaits=awaited)
-        choices.append(replace(choice, refusals=refusals(problem)))
+        choices.append(replace(choice, refusals=refusals(problem.typical)))
     return choices
 
 

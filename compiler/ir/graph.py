@@ -40,8 +40,9 @@ class MemoryType(enum.Enum):
 
 def span_of(sizes: Sequence[int], strides: Sequence[int]) -> tuple[int, int]:
     """The offset of an array's lowest element, and one past that of its highest."""
-    reaches = [(size - 1) * stride for size, stride in zip(sizes, strides, strict=True) if size]
-    return sum(r for r in reaches if r < 0), sum(r for r in reaches if r > 0) + 1
+    axes = [(size - 1, stride) for size, stride in zip(sizes, strides, strict=True) if size]
+    low = sum(last * stride for last, stride in axes if last and stride < 0)
+    return low, sum(last * stride for last, stride in axes if last and stride > 0) + 1
 
 
 @dataclass(frozen=True)

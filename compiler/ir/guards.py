@@ -30,6 +30,7 @@ class Guards:
     def __init__(self, examples: Sizes) -> None:
         self.examples, self.typical, self.largest = examples, examples, examples
         self.bucket: tuple[int, ...] = ()  # sizes that are not negative in the example's bucket
+        self.has_capacity = False  # whether some kernel has room only for sizes up to the bucket's
         self._least: dict[int, int] = {}  # for each formula, the least that it may be
         self._zeros: list[int] = []
 

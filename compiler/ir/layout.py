@@ -8,7 +8,7 @@ from compiler.ir.domain import IterDomain
 from compiler.ir.graph import Allocation, Operation, Scalar, Tensor, as_tensor, operations_for
 from compiler.ir.index import ZERO, Index, Variable
 from compiler.ir.operations import apply_to_tensors
-from compiler.ir.sizes import known_divisor, plain
+from compiler.ir.sizes import example, known_divisor, plain
 from compiler.ir.solver import flatten
 
 
@@ -20,8 +20,9 @@ def allocate(tensor: Tensor, definition: Operation) -> None:
     if definition.name == "update":
         target = definition.tensor_inputs[1]
         if target.size and _may_overlap_itself(target.layout):
+            shape, strides = (tuple(map(example, each)) for each in (target.shape, target.strides))
             raise InputError(
-                f"an input with sizes {target.shape} and strides {target.strides} cannot be "
+                f"an input with sizes {shape} and strides {strides} cannot be "
                 "updated in place, because its elements share memory: copy it first"
             )
         tensor.allocation = target.layout.on(dict(zip(target.axes, tensor.axes, strict=True)))

@@ -96,11 +96,19 @@ def typical(size: int) -> int:
 
 
 def capacity(size: int) -> int:
-    """Room for a size throughout its bucket. Whoever relies on that must still compare the two."""
+    """Room for a size throughout its bucket. This records no guard."""
     if not is_symbolic(size):
         return int(size)
     guards = recording(size)
     return max(int(value_at(size, each)) for each in (guards.examples, guards.largest))
+
+
+def reserve(size: int) -> int:
+    """The `capacity` for a size, with a guard that a call's size fits in it."""
+    room = capacity(size)
+    if is_symbolic(size):
+        recording(size).has_capacity = True
+    return max(room, size)
 
 
 def smaller(a: int, b: int) -> int:

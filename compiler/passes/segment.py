@@ -15,6 +15,7 @@ from compiler.errors import ShapeError
 from compiler.ir.graph import Tensor, Value, as_tensor
 from compiler.ir.layout import copy_of
 from compiler.ir.operations import viewed
+from compiler.ir.shapes import format_shape
 from compiler.ir.sizes import typical
 from compiler.passes.materialize import Materialization, is_opaque
 from compiler.passes.prologues import SLOWER
@@ -34,7 +35,7 @@ def segment(graph: Materialization, rules: FusionRules) -> list[Segment]:
     segments = _Segmenter(graph, rules).run()
     for output in (output for each in segments for output in each.outputs):
         if output.size > MAX_STORED:
-            raise ShapeError(f"a result of size {output.shape} is over 2^36 elements")
+            raise ShapeError(f"a result of size {format_shape(output.axes)} is over 2^36 elements")
     views = [output for output in dict.fromkeys(graph.fusion.outputs) if output.is_view]
     return segments + ([cut_out(views, lambda value: not value.is_view)] if views else [])
 

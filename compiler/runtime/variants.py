@@ -18,12 +18,13 @@ from compiler.ir.guards import ALIGNED, bucket_of
 from compiler.ir.symbols import Sizes
 from compiler.pipeline import Plan, Request
 from compiler.runtime.arrays import Library
-from compiler.runtime.build import planning
+from compiler.runtime.build import background, planning
 from compiler.runtime.formulas import test_of
 from compiler.runtime.plan_cache import OBSERVERS, remember, without_full_collections
 from compiler.runtime.runner import Run
 
 MAX_VARIANTS = 256  # of one plan; beyond this, the oldest is dropped
+_RESERVE = 16  # a variant with a capacity is backed by one for sizes so many times its own
 _Values: TypeAlias = tuple[int, ...]  # of the symbols, in their order
 # Makes a variant for some sizes, from the plans of the requests if those are made already. Returns
 # all the plans that it runs, and a function that takes the symbols' values and then the arguments.
@@ -42,6 +43,14 @@ class _Variant:
         return sum(abs(math.log((abs(a) + 1) / (abs(b) + 1))) for a, b in pairs)
 
 
+@dataclass(frozen=True)
+class _Order:
+    """A variant that another process is making."""
+
+    example: _Values
+    result: Future[bytes | None]
+
+
 class Variants:
     """The variants of one plan. A call gives the values of `symbols`, and then its arguments."""
 
@@ -51,17 +60,19 @@ class Variants:
         self._symbols, self._build, self._library = symbols, build, library
         self._planner = planning.BackgroundPlanner(requests)
         self._variants: list[_Variant] = []
-        self._ordered: dict[Hashable, tuple[_Values, Future[bytes | None]]] = {}  # by bucket
+        self._orders: dict[Hashable, _Order] = {}  # by bucket
+        self._reserve: _Order | None = None  # for sizes that are larger than any variant admits
         self._lock = threading.Lock()
         self.settled: dict[Hashable, Run] = {}  # for sizes that have met their own variant
 
     def find(self, values: _Values) -> Run:
         """The function to run for sizes that are not `settled`."""
         with self._lock:
-            if (own := self._own(values)) is None:
+            if not (own := self._own(values)) and self._may_borrow():
                 if borrowed := self._borrow(values):
                     return borrowed.run
-                own = self._own(values) or self._add(values, None)
+                own = self._own(values)
+            own = own or self._add(values, None)
             remember(self.settled, values, own.run)
             return own.run
 
@@ -71,33 +82,41 @@ class Variants:
                 return each
         return None
 
+    def _valid(self, values: _Values) -> list[_Variant]:
+        return [each for each in self._variants if each.is_valid(*values)]
+
+    def _may_borrow(self) -> bool:
+        # The tuner must see each bucket before the script ends.
+        return not (OBSERVERS or self._library.is_deterministic()) and background.is_allowed()
+
     def _borrow(self, values: _Values) -> _Variant | None:
         """A valid variant of another bucket, or None if the call is to have its own.
 
         This orders the bucket's own variant, or else takes delivery of it.
         """
-        bucket = (*((bucket_of(each), not each % ALIGNED) for each in values),)
-        example, order = self._ordered.get(bucket, (values, None))
-        if order and order.done():
-            del self._ordered[bucket]
-            if (delivered := order.result()) and self._own(example) is None:
-                self._add(example, delivered)
+        bucket = (*[(bucket_of(each), not each % ALIGNED) for each in values],)
+        if (order := self._orders.get(bucket)) and order.result.done():
+            self._take(self._orders.pop(bucket))
             return None
-        valid = [each for each in self._variants if each.is_valid(*values)]
-        # The tuner must see each bucket before the script ends.
-        if not valid or OBSERVERS or self._library.is_deterministic():
-            return None
-        if order is None:
-            if not planning.is_possible():
-                return None
-            self._ordered[bucket] = values, self._planner.start(self._named(values))
-        return min(valid, key=lambda each: each.distance(values))
+        if not (valid := self._valid(values)) and self._reserve and self._reserve.result.done():
+            reserve, self._reserve = self._reserve, None
+            self._take(reserve)
+            valid = self._valid(values)
+        if valid and not order:
+            self._orders[bucket] = self._order(values)
+        return min(valid, key=lambda each: each.distance(values), default=None)
+
+    def _order(self, values: _Values) -> _Order:
+        return _Order(values, self._planner.start(self._named(values)))
+
+    def _take(self, order: _Order) -> None:
+        if (delivered := order.result.result()) and not self._own(order.example):
+            self._add(order.example, delivered)
 
     def _add(self, values: _Values, delivered: bytes | None) -> _Variant:
         with without_full_collections():
-            plans, run = self._build(
-                self._named(values), (delivered and planning.unpack(delivered)) or None
-            )
+            made = planning.unpack(delivered) if delivered else None
+            plans, run = self._build(self._named(values), made)
         guards = [plan.guards for plan in plans]
         is_valid = test_of((c for each in guards for c in each.conditions), self._symbols)
         is_own = test_of((c for each in guards for c in each.bucket), self._symbols)
@@ -105,6 +124,9 @@ class Variants:
             del self._variants[0]
             self.settled.clear()
         self._variants.append(_Variant(run, is_valid, is_own, values))
+        if not self._reserve and any(each.has_capacity for each in guards) and self._may_borrow():
+            larger = (*[each * _RESERVE - 1 for each in values],)
+            self._reserve = None if self._valid(larger) else self._order(larger)
         return self._variants[-1]
 
     def _named(self, values: _Values) -> Sizes:

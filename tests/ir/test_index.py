@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 from compiler.codegen.tiles import safe_iterations
 from compiler.ir.domain import IterDomain, LoopDomain
 from compiler.ir.index import Index, Predicate, Variable
-from compiler.ir.symbols import Dynamic
 from compiler.ir.solver import solve_for_loops, solve_from_loops
+from compiler.ir.symbols import Dynamic
 
 
 def value(index, point):

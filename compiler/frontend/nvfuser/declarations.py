@@ -102,7 +102,9 @@ class Declaration:
             for size, got in zip(self.shape, spec.shape, strict=True)
         ):
             shape = tuple(map(example, spec.shape))
-            raise InputError(f"input {place} was defined with shape {list(self.shape)}, but got {shape}")
+            raise InputError(
+                f"input {place} was defined with shape {list(self.shape)}, but got {shape}"
+            )
         packed: int | None = 1
         for axis, is_packed in self.contiguity.items():
             size, stride = spec.shape[axis], spec.strides[axis]

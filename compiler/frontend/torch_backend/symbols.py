@@ -64,6 +64,8 @@ class Bindings:
     """The formulas for a trace's sizes, in the calls that are like one.
 
     A symbol that is 0 or 1 in that call is a constant. `sizes` has the values of the others.
+    Those that are equal become one, such as the length of each layer's cache. The layers are then
+    equal, and are planned once.
     """
 
     def __init__(self, arguments: Sequence[tuple[Argument, Argument]]) -> None:
@@ -93,7 +95,8 @@ class Bindings:
     def _bind(self, expression: sympy.Expr, value: int) -> None:
         self._bound[expression], self._examples[expression] = value, sympy.Integer(value)
         if value not in (0, 1):
-            name = f"{'s' if value > 0 else 'k'}{len(self.sizes)}"
+            fresh = f"{'s' if value > 0 else 'k'}{len(self.sizes)}"
+            name = next((each for each, own in self.sizes.items() if own == value), fresh)
             self.sizes[name], self._bound[expression] = value, Formula.of(Symbol(name))
 
     def _knows(self, expression: sympy.Expr) -> bool:

@@ -34,6 +34,7 @@ from compiler.ir.sizes import (
     clamp,
     hidden,
     power_dividing,
+    reserve,
     round_up,
     typical,
 )
@@ -201,7 +202,7 @@ def _tile(output: Tensor, number: int, crossing: _Crossing, params: Params) -> N
     if paths := tuple(load.path for load in crossing.loads if load.output == number):
         reader = loop.branch()
         if is_one_stretch:  # the tile is laid out in shared memory as it will be in the output
-            reader.widen(2, min(round_up(capacity(length), 16), tile_out))
+            reader.widen(2, min(round_up(reserve(length), 16), tile_out))
             output.shared_transpose = SharedTranspose(
                 reader, ((along, tile_in), (across, length)), paths
             )

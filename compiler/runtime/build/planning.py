@@ -28,10 +28,6 @@ _CORES_A_PROCESS = 4  # so that most of the machine is left alone
 _TURNS = threading.Semaphore(max(core_count() // _CORES_A_PROCESS, 1))
 
 
-def is_possible() -> bool:
-    return background.is_allowed() and is_writable()
-
-
 class BackgroundPlanner:
     """Has other processes plan some requests, each time for other sizes."""
 
@@ -69,6 +65,8 @@ def _fulfil(order: bytes, result: Future[bytes | None]) -> None:
 
 
 def _serve(path: Path) -> None:
+    if not is_writable():
+        sys.exit("the kernel cache cannot be written, so no other process would find the kernels")
     os.nice(10)
     requests, sizes = pickle.loads(path.read_bytes())
     plans = [each.plan(sizes, background.is_cached) for each in pickle.loads(requests)]

@@ -11,13 +11,13 @@ from compiler.heuristics.space import Knob, Params
 from compiler.ir.domain import CLUSTER, IterDomain, LoopDomain, ParallelType
 from compiler.ir.graph import Tensor
 from compiler.ir.sizes import (
-    capacity,
     ceil_div,
     ceil_power,
     dynamic,
     is_symbolic,
     larger,
     plain,
+    reserve,
     typical,
 )
 
@@ -136,7 +136,7 @@ def make_loops(rows: Rows, tiling: Tiling, target: Target) -> Loops:
             parts = made[-1]
         if is_one_tile and is_symbolic(rest.known_size):  # a capacity, with its tail predicated
             place = loop.axes.index(rest)
-            loop.widen(place, capacity(rest.known_size))
+            loop.widen(place, reserve(rest.known_size))
             rest = loop.axes[place]
         rest.parallel = ParallelType.unroll if is_one_tile else ParallelType.serial
         made.append(rest)
