@@ -31,3 +31,14 @@ def assert_like_eager(function, *arguments, compiled=None, **tolerances):
 def left_to_pytorch(graphs=1):
     """The ops of the latest graphs that PyTorch ran."""
     return {name for graph in summary().graphs[-graphs:] for name, _ in graph.left}
+
+
+def assert_gradients_like_eager(function, *arguments, compiled=None, **tolerances):
+    """In results, and in the gradients of all floating arguments."""
+    outcomes = []
+    for each in (compiled or strict(function, fullgraph=True), function):
+        own = [a.detach().clone().requires_grad_(a.is_floating_point()) for a in arguments]
+        results = pytree.tree_leaves(each(*own))
+        sum(r.float().sin().sum() for r in results if r.requires_grad).backward()
+        outcomes.append((results, [a.grad for a in own]))
+    torch.testing.assert_close(*outcomes, **tolerances)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Sequence
 from typing import Protocol
 
@@ -10,12 +9,11 @@ import torch
 from torch import fx
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch import config
-from torch.fx.passes.utils.matcher_utils import InternalMatch
-from torch.fx.subgraph_rewriter import replace_pattern_with_filters
 from torch.utils.checkpoint import CheckpointPolicy
 
 from compiler.frontend.torch_backend import recomputing
 from compiler.frontend.torch_backend.decompositions import decompositions
+from compiler.frontend.torch_backend.patterns import replace_patterns
 from compiler.frontend.torch_backend.program import Argument, Kind
 from compiler.frontend.torch_backend.table import kind_of
 
@@ -33,12 +31,15 @@ def trace(
     module: fx.GraphModule, inputs: Sequence[object], compiler: Compiler
 ) -> Callable[..., object]:
     """Has AOTAutograd trace Dynamo's graph, and pass each graph that it makes to `compiler`."""
-    _skip_idle_dropouts(module)
-    if module.graph.find_nodes(op="call_function", target=torch.tanh):
-        replace_pattern_with_filters(module, _spelled_gelu, _gelu, [_is_undisturbed])
+    _skip_idle_dropouts(module.graph)
+    for each in module.modules():  # a checkpointed region or a body is a module within it
+        if isinstance(each, fx.GraphModule):
+            replace_patterns(each.graph)
+            each.recompile()
     # As PyTorch advises, `backward` is called outside autocast, unless the user has said otherwise.
     assumed = config.backward_pass_autocast
-    with config.patch(backward_pass_autocast="off" if assumed == "same_as_forward" else assumed):
+    autocast = "off" if assumed == "same_as_forward" else assumed
+    with config.patch(backward_pass_autocast=autocast):
         compiled: Callable[..., object] = aot_autograd(**settings(compiler))(module, inputs)
     return compiled
 
@@ -64,15 +65,14 @@ def settings(compiler: Compiler) -> dict[str, object]:
     }
 
 
-def _skip_idle_dropouts(module: fx.GraphModule) -> None:
+def _skip_idle_dropouts(graph: fx.Graph) -> None:
     """Removes the dropouts that drop nothing. Eager returns the operand, but a trace copies it."""
-    for node in module.graph.find_nodes(op="call_function", target=torch.nn.functional.dropout):
+    for node in graph.find_nodes(op="call_function", target=torch.nn.functional.dropout):
         given = dict(zip(("input", "p", "training"), node.args, strict=False)) | node.kwargs
         is_idle = given.get("training") is False or given.get("p") == 0
         if is_idle and not any(user.op == "output" for user in node.users):
             node.replace_all_uses_with(given["input"])
-            module.graph.erase_node(node)
-    module.recompile()
+            graph.erase_node(node)
 
 
 def _skip_aliases(graph: fx.Graph) -> None:
@@ -104,27 +104,3 @@ def _save_extremes(graph: fx.Graph) -> None:
                 sources = (viewed(each) for each in (*node.all_input_nodes, extreme.args[0]))
                 for each in sources:
                     each.meta.setdefault("recompute", CheckpointPolicy.MUST_SAVE)
-
-
-def _spelled_gelu(x: torch.Tensor) -> torch.Tensor:
-    """The tanh GELU as GPT-2 and its heirs spell it out, a pattern to replace with `_gelu`.
-
-    Autograd would make a dozen ops of its gradient.
-    """
-    inner = math.sqrt(2.0 / math.pi) * (x + 0.044715 * torch.pow(x, 3.0))
-    return 0.5 * x * (1.0 + torch.tanh(inner))
-
-
-def _gelu(x: torch.Tensor) -> torch.Tensor:
-    return torch.nn.functional.gelu(x, approximate="tanh")
-
-
-def _is_undisturbed(match: InternalMatch, *_: fx.Graph) -> bool:
-    """Whether a match is on floats, with nothing between its ops, such as a write to `x`."""
-    (x,), (node,) = match.placeholder_nodes, match.returning_nodes
-    own = {each for each in match.nodes_map.values() if each is not x}
-    while node in own:
-        own.remove(node)
-        node = node.prev
-    example = x.meta.get("example_value") if isinstance(x, fx.Node) else None
-    return not own and isinstance(example, torch.Tensor) and example.is_floating_point()
