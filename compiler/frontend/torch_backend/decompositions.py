@@ -15,7 +15,7 @@ from collections.abc import Callable
 import torch
 from torch._decomp import get_decompositions
 
-from compiler.frontend.torch_backend import pooling
+from compiler.frontend.torch_backend import attention, pooling
 from compiler.frontend.torch_backend.program import Argument
 from compiler.frontend.torch_backend.table import TABLE, overloads
 
@@ -64,6 +64,7 @@ def decompositions() -> dict[object, Callable[..., Argument]]:
         aten.max_pool2d_with_indices.default: pooling.max_pool,
         aten.max_pool2d_with_indices_backward.default: pooling.max_pool_backward,
         aten.repeat.default: _repeat,
+        aten._transformer_encoder_layer_fwd.default: attention.encoder_layer,
         **{op: _with_its_real_dtype(op, theirs.get(op)) for op in _SOFTMAX_GRADIENTS},
     }
 

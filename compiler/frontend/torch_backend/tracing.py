@@ -11,7 +11,7 @@ from torch._dynamo.backends.common import aot_autograd
 from torch._functorch import config
 from torch.utils.checkpoint import CheckpointPolicy
 
-from compiler.frontend.torch_backend import recomputing
+from compiler.frontend.torch_backend import attention, recomputing
 from compiler.frontend.torch_backend.decompositions import decompositions
 from compiler.frontend.torch_backend.patterns import replace_patterns
 from compiler.frontend.torch_backend.program import Argument, Kind
@@ -39,7 +39,7 @@ def trace(
     # As PyTorch advises, `backward` is called outside autocast, unless the user has said otherwise.
     assumed = config.backward_pass_autocast
     autocast = "off" if assumed == "same_as_forward" else assumed
-    with config.patch(backward_pass_autocast=autocast):
+    with config.patch(backward_pass_autocast=autocast), attention.without_planning():
         compiled: Callable[..., object] = aot_autograd(**settings(compiler))(module, inputs)
     return compiled
 
