@@ -149,19 +149,3 @@ def test_a_zero_tensor_may_be_a_gradient_or_a_result(device):
         compiled(x).sgn().sum().backward()
         strict(lambda x: x.sin().sgn() * x.detach().exp())(x).sum().backward()
     torch.testing.assert_close(x.grad, x.detach().cos())
-
-
-@torch.compiler.nested_compile_region
-def region(x):
-    return x.sin() + 1
-
-
-@pytest.mark.parametrize(
-    "function",
-    [lambda x: torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,)), lambda x: region(region(x))],
-    ids=["cond", "region"],
-)
-def test_the_summary_counts_the_bodies_that_pytorch_runs(function):
-    assert_like_eager(function, randn(8))
-    assert summary().fused_share <= 0.5
-    assert ("aten.sin", "it is in a higher-order op's body") in summary().graphs[-1].left

@@ -13,7 +13,9 @@ from dataclasses import dataclass
 import torch
 from torch import fx
 
+from compiler.frontend.torch_backend.bodies import runner_of
 from compiler.frontend.torch_backend.building import Planned
+from compiler.frontend.torch_backend.parts import PART
 from compiler.frontend.torch_backend.program import Call, Kind
 from compiler.frontend.torch_backend.regions import Region
 from compiler.frontend.torch_backend.table import kind_of
@@ -38,11 +40,13 @@ class GraphSummary:
     library_products: int  # the matmuls that the array library computes
     fusible: int  # the pointwise ops and reductions, fused or left
     fusible_left: int
+    part: str | None  # such as "piece 1 of 2" or "a body of 4 cond", unless it is a whole graph
 
     def __str__(self) -> str:
         names = ", ".join(f"{n} {name}" for name, n in Counter(self.fused).most_common())
+        title = f"{self.role}, {self.part}" if self.part else self.role
         lines = [
-            f"{self.role}: {self.launches} launches of {self.kernels} kernels, "
+            f"{title}: {self.launches} launches of {self.kernels} kernels, "
             f"{self.library_products} library matmuls, {sum(self.left.values())} PyTorch calls",
             *([f"fused: {names}"] if names else []),
             *(
@@ -102,6 +106,8 @@ class Record:
 
     def summary(self) -> GraphSummary:
         reasons = {step: step.refusal for step in self._steps if isinstance(step, Call)}
+        runners = {node.target for node in self._module.graph.nodes if runner_of(node)}
+        reasons |= {call: "it runs its compiled bodies" for call in reasons if call.op in runners}
         reasons |= dict.fromkeys(
             _calls_in_bodies(self._module), "it is in a higher-order op's body"
         )
@@ -125,11 +131,12 @@ class Record:
             sum(step.is_matmul for step in self._program.externs),
             len(fusible),
             sum(bool(reasons[call]) for call in fusible),
+            self._module.meta.get(PART),
         )
 
 
 def _calls_in_bodies(module: fx.GraphModule, is_body: bool = False) -> Iterator[Call]:
-    """The calls in the subgraphs that ops such as `torch.cond` run, once for each use."""
+    """The calls in the bodies that we do not compile, such as a `scan`'s, once for each use."""
     for node in (each for each in module.graph.nodes if each.op == "call_function"):
         is_op = isinstance(node.target, torch._ops.OperatorBase)
         if is_body and is_op and kind_of(node.target) is not Kind.VIEW:

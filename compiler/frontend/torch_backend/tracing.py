@@ -12,7 +12,9 @@ from torch._functorch import config
 from torch.utils.checkpoint import CheckpointPolicy
 
 from compiler.frontend.torch_backend import attention, recomputing
+from compiler.frontend.torch_backend.bodies import with_compiled_bodies
 from compiler.frontend.torch_backend.decompositions import decompositions
+from compiler.frontend.torch_backend.parts import Boxed
 from compiler.frontend.torch_backend.patterns import replace_patterns
 from compiler.frontend.torch_backend.program import Argument, Kind
 from compiler.frontend.torch_backend.table import kind_of
@@ -23,7 +25,7 @@ _EXTREMES = (aten.amax.default, aten.amin.default, aten.max.default, aten.min.de
 
 
 class Compiler(Protocol):
-    def __call__(self, module: fx.GraphModule, role: str, visible: int | None) -> object:
+    def __call__(self, module: fx.GraphModule, role: str, visible: int | None) -> Boxed:
         """Compiles one graph. `visible` counts the outputs that reach the user, unless all do."""
 
 
@@ -56,13 +58,19 @@ def settings(compiler: Compiler) -> dict[str, object]:
         return recomputing.partition(joint, inputs, **options)
 
     return {
-        "inference_compiler": lambda graph, _: compiler(graph, "inference", None),
-        "fw_compiler": lambda graph, _: compiler(graph, "forward", visible),
-        "bw_compiler": lambda graph, _: compiler(graph, "backward", None),
+        "inference_compiler": lambda graph, _: _compile(compiler, graph, "inference", None),
+        "fw_compiler": lambda graph, _: _compile(compiler, graph, "forward", visible),
+        "bw_compiler": lambda graph, _: _compile(compiler, graph, "backward", None),
         "partition_fn": partition,
         "decompositions": decompositions(),
         "keep_inference_input_mutations": True,
     }
+
+
+def _compile(compiler: Compiler, module: fx.GraphModule, role: str, visible: int | None) -> Boxed:
+    """Compiles one of AOTAutograd's graphs: first its bodies, and then itself."""
+    module = with_compiled_bodies(module, lambda body: _compile(compiler, body, role, None))
+    return compiler(module, role, visible)
 
 
 def _skip_idle_dropouts(graph: fx.Graph) -> None:
