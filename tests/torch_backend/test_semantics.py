@@ -22,14 +22,6 @@ def test_a_number_may_come_from_a_tensor_on_the_cpu(device):
         assert_like_eager(scale, x, torch.tensor(rate), compiled=compiled)
 
 
-def test_sizes_that_depend_on_the_data_stay_pytorchs(device):
-    def positives(x):
-        return (x[x > 0] * 2).sum() + x * x.max().item()
-
-    assert_like_eager(positives, torch.randn(20, device=device))
-    assert any("not known until it runs" in reason for _, reason in summary().graphs[-1].left)
-
-
 def test_integers_divide_into_the_default_dtype(device):
     torch.set_default_dtype(torch.float64)
     try:

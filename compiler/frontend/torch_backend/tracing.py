@@ -16,6 +16,7 @@ from compiler.frontend.torch_backend.bodies import with_compiled_bodies
 from compiler.frontend.torch_backend.decompositions import decompositions
 from compiler.frontend.torch_backend.parts import Boxed
 from compiler.frontend.torch_backend.patterns import replace_patterns
+from compiler.frontend.torch_backend.pieces import compile_in_pieces
 from compiler.frontend.torch_backend.program import Argument, Kind
 from compiler.frontend.torch_backend.table import kind_of
 
@@ -68,9 +69,9 @@ def settings(compiler: Compiler) -> dict[str, object]:
 
 
 def _compile(compiler: Compiler, module: fx.GraphModule, role: str, visible: int | None) -> Boxed:
-    """Compiles one of AOTAutograd's graphs: first its bodies, and then itself."""
+    """Compiles one of AOTAutograd's graphs: first its bodies, and then it or each of its pieces."""
     module = with_compiled_bodies(module, lambda body: _compile(compiler, body, role, None))
-    return compiler(module, role, visible)
+    return compile_in_pieces(module, visible, lambda piece, shown: compiler(piece, role, shown))
 
 
 def _skip_idle_dropouts(graph: fx.Graph) -> None:
