@@ -183,7 +183,7 @@ def _why_unfit(problem: Problem, point: Point) -> str | None:
 
 def by_name(problem: Problem, name: str, manual: Params) -> Choice:
     """Schedules a problem with the named scheduler, which fills in the parameters left out."""
-    if reason := refusals(problem).get(name):
+    if reason := refusals(problem.typical).get(name):
         raise ScheduleError(f"{name} declined: {reason}")
     scheduler = _meant_by(usual := problem.typical, name, manual)
     if not (reason := scheduler.why_declined(problem) or scheduler.why_declined(usual)):

@@ -7,8 +7,9 @@ typical values of the example's bucket, and record nothing.
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 
 from compiler.ir.symbols import RECORDING, Formula, Sizes, Symbol, symbols_of, terms_of, value_at
 
@@ -41,6 +42,10 @@ class Guards:
             yield self
         finally:
             RECORDING.reset(token)
+
+    def consulting(self) -> AbstractContextManager[Guards]:
+        """Answers questions about a finished plan's sizes, and leaves its guards as they are."""
+        return copy.deepcopy(self).recording()
 
     @property
     def conditions(self) -> tuple[int, ...]:

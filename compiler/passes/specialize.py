@@ -39,4 +39,9 @@ def _misaligning(tensors: Sequence[Tensor], guards: Guards) -> frozenset[str]:
     sizes = {tensor: guards.example(tensor.size) for tensor in tensors}
     least = max([_FEW, *(size // _MINOR for size in sizes.values())])
     strides = (n for each in tensors if sizes[each] > least for n in each.strides)
-    return symbols_of(*(stride for stride in strides if stride % ALIGNED != 0))
+    found: frozenset[str] = frozenset()
+    # With rows of s0, a stride of s0*s1 is no reason to ask about s1.
+    groups = dict.fromkeys(symbols_of(each) for each in strides if each % ALIGNED != 0)
+    for names in sorted(groups, key=len):
+        found |= names if found.isdisjoint(names) else found
+    return found

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import itertools
 import textwrap
 from collections.abc import Sequence
@@ -73,8 +72,16 @@ class Explanation:
 
 
 def explain(plan: Plan) -> Explanation:
-    with copy.deepcopy(plan.guards).recording():  # so that it can give the example's sizes
+    with plan.guards.consulting():
         return _explanation(plan)
+
+
+def fallbacks_of(plan: Plan) -> list[str | None]:
+    """For each segment, why it does not run in the best way that there is."""
+    with plan.guards.consulting():
+        return [
+            _fallback(*each, plan.target) for each in zip(plan.segments, plan.choices, strict=True)
+        ]
 
 
 def _explanation(plan: Plan) -> Explanation:
@@ -117,7 +124,7 @@ def _explain(
         choice.origin,
         dict(choice.refusals),
         _source(kernels),
-        fallback_of(segment, choice, target),
+        _fallback(segment, choice, target),
         ", then ".join(filter(None, map(_describe, choice.program.steps))) or idle,
         "\n\n".join(map(format_fusion, fusions or [computed])),
     )
@@ -134,8 +141,7 @@ def _source(kernels: Sequence[Launchable]) -> str | None:
     return "\n".join(f"namespace launch{n} {{\n{k.source}}}\n" for n, k in enumerate(kernels))
 
 
-def fallback_of(segment: Segment, choice: Choice, target: Target) -> str | None:
-    """Why a segment does not run in the best way that there is."""
+def _fallback(segment: Segment, choice: Choice, target: Target) -> str | None:
     notes = dict.fromkeys(map(_note, segment.fusion.operations()))
     unreadable = support.fallback(Problem(segment.fusion, target))
     has_pieces = any(step.callee is Routine.MATMUL_IN_PIECES for step in choice.program.externs)

@@ -100,7 +100,7 @@ def test_new_sizes_share_a_kernel(empty_home):
     for rows, columns in [(3, 8), (100, 64), (64, 64), (7, 2048), (1000, 24)]:
         x, bias = randn(rows, columns), randn(columns)
         torch.testing.assert_close(add(x, bias), x + bias)
-    assert counters().compiles == before + 1
+    assert counters().compiles == before + 2  # for the first sizes, and for any
 
 
 def test_indices_are_64_bit_only_when_the_addresses_need_it():

@@ -69,15 +69,14 @@ def test_a_prediction_that_does_not_fit_falls_to_the_next_and_then_to_the_rule(
     assert choice.fallback == "a learned prediction does not fit: too many threads"
 
 
-def test_only_a_fusions_first_shape_builds_a_pointwise_kernel_that_the_rule_would_not(empty_home):
+def test_sizes_that_vary_get_the_prediction_for_their_buckets_largest(empty_home):
     rules = [[-5.0, ["block", "<=", 64]], [-9.0, ["block", ">", 512], ["elements", "<=", 2000]]]
     store(STORED | {"rules": [*rules, [1.0, ["changes", ">", 1]]]})
-    negate, first, alike, small = fuse(lambda x: -x), randn(4096), randn(8000), randn(1024)
-    assert negate.explain(small).segments[0].params["block"] == 1024
+    negate, first = fuse(lambda x: -x), randn(4096)
+    assert negate.explain(randn(1900)).segments[0].params["block"] == 1024
     torch.testing.assert_close(negate(first), -first)
-    segments = [negate.explain(x).segments[0] for x in (first, alike, small, small.double())]
-    assert [each.params["block"] for each in segments] == [64, 64, 64, 1024]
-    assert [bool(each.fallback) for each in segments] == [False, False, True, False]
+    segments = [negate.explain(randn(size)).segments[0] for size in (4096, 1900, 1500)]
+    assert [each.params["block"] for each in segments] == [64, 64, 1024]
 
 
 @pytest.mark.parametrize(

@@ -15,8 +15,8 @@ SORT = Extern(
     name="sort",
     axes=lambda request: tuple(IterDomain(a.size, a.kind) for a in request.tensors[0].axes),
     reference=lambda op, x: (np.sort(x, op.dims[0]), np.argsort(x, op.dims[0])),
-    in_pytorch=lambda torch, op, x: tuple(torch.sort(x, op.dims[0])),
-    in_numpy=lambda xp, op, x: (xp.sort(x, op.dims[0]), xp.argsort(x, op.dims[0])),
+    in_pytorch=lambda torch, op, shape, x: tuple(torch.sort(x, op.dims[0])),
+    in_numpy=lambda xp, op, shape, x: (xp.sort(x, op.dims[0]), xp.argsort(x, op.dims[0])),
 )
 
 

@@ -91,7 +91,7 @@ def test_run_time_bounds_share_a_kernel_whatever_their_alignment(empty_home):
     for start, size in [(0, 8), (8, 16), (3, 5), (1, 63), (60, 9), (-9, 4)]:
         expected = pad(x[:, start : start + size], [size, 0]) + 1
         torch.testing.assert_close(window(x, start, size), expected)
-    assert counters().compiles == before + 1
+    assert counters().compiles == before + 2  # the second is for a window that passes the end
 
 
 def test_sizes_come_from_other_tensors_and_from_arithmetic(device):
@@ -108,11 +108,11 @@ def test_sizes_come_from_other_tensors_and_from_arithmetic(device):
         torch.testing.assert_close(result, x.reshape(rows, -1) / shape[1])
 
 
-def test_a_size_in_arithmetic_is_no_new_kernel(empty_home):
+def test_a_size_in_arithmetic_is_an_argument_of_the_kernel(empty_home):
     mean_weight, before = fuse(lambda x: x / (2 * x.shape[0])), counters().compiles
-    for size in (3, 10, 64):
+    for size in (3, 10, 64, 101):
         torch.testing.assert_close(mean_weight(randn(size)), randn(size) / (2 * size))
-    assert counters().compiles == before + 1
+    assert counters().compiles == before + 2  # for the first size, and for any
 
 
 @pytest.mark.parametrize(
@@ -125,7 +125,7 @@ def test_a_size_in_arithmetic_is_no_new_kernel(empty_home):
     ids=["alike", "row", "column"],
 )
 @pytest.mark.parametrize("has_model", [False, True])
-def test_200_shapes_build_at_most_6_kernels(function, other, has_model, empty_home, monkeypatch):
+def test_200_shapes_build_at_most_7_kernels(function, other, has_model, empty_home, monkeypatch):
     if has_model:
         monkeypatch.setattr(HostDevice, "target", H100)
     rng, shapes = random.Random(0), {(1, 1), (1, 7), (1, 64), (9, 1), (64, 1), (8, 8), (1100, 1001)}
@@ -135,4 +135,4 @@ def test_200_shapes_build_at_most_6_kernels(function, other, has_model, empty_ho
     for shape in sorted(shapes, reverse=has_model):
         x, y = randn(*shape), randn(*other(*shape))
         torch.testing.assert_close(fused(x, y), (x * y).relu() + 1)
-    assert counters().compiles - before <= 6
+    assert counters().compiles - before <= 7

@@ -6,6 +6,7 @@ import torch
 from compiler import FusionError, fuse
 from compiler.runtime.arguments import describe_call
 from compiler.runtime.guards import call_guard
+from compiler.runtime.patterns import Pattern
 
 
 def program(x, number=2, flag=True):
@@ -47,4 +48,7 @@ def test_a_refused_tensor_is_refused_after_one_that_looks_like_it():
 
 def test_this_pytorch_can_recognize_a_repeat(device):
     first = square(device), 2, True
-    assert call_guard(first, describe_call(first))((square(device), 7, True))
+    call = describe_call(first)
+    assert call_guard(first, Pattern(call.library, {0: call.arguments[0]}, {}))(
+        (square(device), 7, True)
+    )

@@ -63,7 +63,7 @@ def test_other_sizes_need_no_new_trace_and_no_new_kernel(device):
     assert counters().compiles == before
 
 
-def test_a_growing_cache_soon_needs_no_plan_for_each_length(device, monkeypatch):
+def test_a_growing_cache_needs_no_plan_for_each_length(device, monkeypatch):
     def step(cache, x):
         cache = torch.cat([cache, (x.sin() + cache.shape[0]).cos()[None]])
         return cache, (cache.cumsum(0)[-1].clone().exp() + x).tanh().softmax(0) * 2 + 1
@@ -73,9 +73,8 @@ def test_a_growing_cache_soon_needs_no_plan_for_each_length(device, monkeypatch)
     compiled, x = strict(step), torch.randn(8, device=device)
     for length in range(9, 19):
         assert_like_eager(step, torch.randn(length, 8, device=device), x, compiled=compiled)
-    assert len(plans) == 5  # one static, three for one length each, and the last
-    assert "aten.cat" in left_to_pytorch()
-    assert "aten._softmax" in summary().graphs[-1].fused
+    assert len(plans) == 2  # for the first length, and for any
+    assert {"aten.cat", "aten._softmax"} <= summary().graphs[-1].fused.keys()
 
 
 def test_numbers_that_change_build_nothing_more(device):

@@ -20,7 +20,7 @@ from compiler.frontend.torch_backend.program import Call, Kind
 from compiler.frontend.torch_backend.regions import Region
 from compiler.frontend.torch_backend.table import kind_of
 from compiler.launch import program as launch
-from compiler.runtime.explanation import fallback_of
+from compiler.runtime.explanation import fallbacks_of
 
 _FUSIBLE_NAMES = re.compile(r"pool|norm|softmax|loss|dropout|cum|_foreach_")
 _records: weakref.WeakValueDictionary[int, Record] = weakref.WeakValueDictionary()
@@ -115,11 +115,8 @@ class Record:
             failure = planned.failure and f"its fusion failed to build: {planned.failure}"
             reasons |= {call: failure for call in region.calls if call.kind is not Kind.VIEW}
         reasons = {call: reason for call, reason in reasons.items() if not call.is_added}
-        fallbacks = (
-            fallback_of(segment, choice, plan.target)
-            for plan in filter(None, (planned.plan for planned in self._planned.values()))
-            for segment, choice in zip(plan.segments, plan.choices, strict=True)
-        )
+        plans = filter(None, (planned.plan for planned in self._planned.values()))
+        fallbacks = (each for plan in plans for each in fallbacks_of(plan))
         fusible = list(filter(_is_fusible, reasons))
         return GraphSummary(
             self._role,

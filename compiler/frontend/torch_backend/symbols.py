@@ -13,7 +13,7 @@ from torch import fx
 
 from compiler.frontend.torch_backend.program import Argument, Geometry
 from compiler.ir.sizes import dynamic, plain
-from compiler.ir.symbols import Formula, Symbol
+from compiler.ir.symbols import Formula, Symbol, symbols_of
 
 NUMBERS = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
 UNKNOWN = object()
@@ -87,9 +87,10 @@ class Bindings:
         for expression, value in (*bare, *sizes):
             if not self._knows(expression):
                 self._bind(expression, value)
-        # Only differences of offsets matter, so these need no guard.
-        for symbol, _ in _expressions([(traced.storage_offset(), 0) for traced, _ in tensors]):
-            self._bound.setdefault(symbol, 0)
+        # Views need only the differences of offsets, in which a symbol that no call gives cancels.
+        offsets = _expressions([(traced.storage_offset(), 0) for traced, _ in tensors])
+        for symbol in {each for offset, _ in offsets for each in offset.free_symbols}:
+            self._bound.setdefault(symbol, Formula.of(Symbol(f"k_{symbol}")))
             self._examples.setdefault(symbol, sympy.Integer(0))
 
     def _bind(self, expression: sympy.Expr, value: int) -> None:
@@ -111,16 +112,22 @@ class Bindings:
             return traced
         if type(traced) is torch.SymInt:
             size = self._convert(traced.node.expr)
-            return UNKNOWN if size is None else dynamic(size)
+            return (
+                UNKNOWN if size is None or symbols_of(size) - self.sizes.keys() else dynamic(size)
+            )
         return UNKNOWN if traced.node.expr.free_symbols else NUMBERS[type(traced)](traced.node.expr)
 
     def geometry(self, traced: Argument) -> Geometry | None:
         if not is_plain(traced):
             return None
-        values = list(map(self.value, (*traced.shape, *traced.stride(), traced.storage_offset())))
-        if any(each is UNKNOWN for each in values):
+        values, offset = (
+            [*map(self.value, (*traced.shape, *traced.stride()))],
+            traced.storage_offset(),
+        )
+        offset = self._convert(offset.node.expr) if type(offset) is torch.SymInt else offset
+        if offset is None or any(each is UNKNOWN for each in values):
             return None
-        *sizes, offset = map(plain, values)
+        *sizes, offset = map(plain, (*values, offset))
         shape = tuple(size if size >= 2 else int(size) for size in sizes[: traced.ndim])
         return Geometry(traced.dtype, traced.device, shape, tuple(sizes[traced.ndim :]), offset)
 

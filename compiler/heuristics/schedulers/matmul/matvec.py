@@ -8,6 +8,7 @@ from compiler.heuristics.schedulers.matmul import policy, support
 from compiler.heuristics.schedulers.matmul.analysis import analyze
 from compiler.heuristics.schedulers.reduction import reduction
 from compiler.heuristics.space import Knob, Params, Space
+from compiler.ir.sizes import typical
 from compiler.launch.program import Program
 
 NAME, KERNEL = support.NAME, support.MATVEC
@@ -20,7 +21,7 @@ def why_declined(problem: Problem) -> str | None:
     if reason := support.why_no_kernel(problem):
         return reason
     matmul = analyze(problem.fusion).matmul
-    if min(matmul.m, matmul.n) > _MOST_ROWS:
+    if min(typical(matmul.m), typical(matmul.n)) > _MOST_ROWS:
         return f"a reduction reads B again for each row, so M or N must be at most {_MOST_ROWS}"
     return reduction.why_declined(problem.as_reduction)
 
