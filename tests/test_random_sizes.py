@@ -69,6 +69,7 @@ def check_one_plan(draw, program, device, is_built=lambda _: False):
     """Plans a program once, and runs it at many sizes. Returns how many the guards admitted."""
     library = PyTorch.holding(torch.empty(1, device=device))
     a, b = draw(st.sampled_from(SMALL + LONG + HUGE)), draw(st.sampled_from(SMALL + LONG[:4]))
+    assume(a ** str(program.inputs[0].axes).count("a") < 2**40)
     first = draw(st.sampled_from([(11, b), (11, 13), (11, 11)]))
     earlier, specs = (specs_of(program.arguments(*each, "meta")) for each in (first, (a, b)))
     general, sizes = History.after(History.after(None, earlier), specs).generalized(specs)
