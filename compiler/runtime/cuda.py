@@ -220,7 +220,7 @@ class CudaDevice:
         )
         lock = threading.Lock()
 
-        def launch(stream: int, *arguments: int) -> None:
+        def launch(stream: int, *arguments: int, _alive: object = memory) -> None:
             with lock:
                 for each in maps:
                     if each.address.value != (wanted := arguments[each.argument] + each.offset):
