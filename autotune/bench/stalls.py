@@ -47,8 +47,9 @@ def figures_of(first: Sequence[Step], second: Sequence[Step]) -> Figures:
     later = [number for number in range(len(first)) if number not in compiling]
     first_sights = {step.shape: number for number, step in reversed(list(enumerate(first)))}
     new = [number for number in later if first_sights[first[number].shape] == number]
-    stalls = [max(first[number].seconds - second[number].seconds, 0.0) for number in later]
-    resident = [step.resident_bytes for step in first[max(compiling) :]]
+    # Work that was put off, such as linking a variant, may fall in the second pass.
+    stalls = [abs(first[number].seconds - second[number].seconds) for number in later]
+    resident = [step.resident_bytes for step in (*first[max(compiling) :], *second)]
     graphs = [0, *(step.graphs for step in first)]
     return Figures(
         total_s=sum(step.seconds for step in first),

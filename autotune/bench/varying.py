@@ -21,7 +21,6 @@ from autotune.records.folder import Records
 from autotune.remote import Remote
 from autotune.workloads.varying import VaryingJob
 from compiler.heuristics.problem import HOST
-from compiler.runtime.build import background
 from compiler.runtime.cuda import cuda_device
 
 _OURS = "fusetune"
@@ -91,15 +90,20 @@ def _start(
 
     Returns each backend's process, and the versions of its libraries.
     """
-    empty = Path(running.enter_context(tempfile.TemporaryDirectory(prefix="fusetune-")))
+    empty = Path(
+        running.enter_context(
+            tempfile.TemporaryDirectory(prefix="fusetune-", ignore_cleanup_errors=True)
+        )
+    )
     runners, started = {}, {}
-    for backend in (each for each in BACKENDS if each == _OURS or each in settings.peers):
+    # Ours goes last, since its background builds may outlive its process.
+    for backend in (each for each in BACKENDS[::-1] if each == _OURS or each in settings.peers):
         caches = {setting: str(empty / backend / setting.lower()) for setting in _CACHES}
         runners[backend] = Remote(
             functools.partial(
                 VaryingRunner, job, backend, attention, uses_gpu(settings.device), settings.seed
             ),
-            caches | {background.SETTING: "0"},
+            caches,
         )
         running.callback(runners[backend].stop)
     for backend, runner in runners.items():

@@ -8,11 +8,12 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Literal, TypeAlias
 
 from compiler.errors import ScheduleError
-from compiler.heuristics import learned, tuned
+from compiler.heuristics import learned, nearby, tuned
 from compiler.heuristics.features import ProblemFeatures
 from compiler.heuristics.problem import Problem
 from compiler.heuristics.registry import (
@@ -105,27 +106,35 @@ def _preferences(problem: Problem, report: _Report) -> Iterator[tuple[Point, Ori
     """Yields a problem's valid candidates, from the most preferred down.
 
     A symbolic problem gets those of its typical sizes, where they suit its formulas. Before them
-    comes any winner that was tuned for the very sizes of the call.
+    comes any winner that was tuned for the very sizes of the call, which then have a variant to
+    themselves.
     """
     if problem.typical is problem:
         yield from _for_fixed_sizes(problem, report)
         return
-    exact = _stored(problem.at(current_guards().examples), report)
+    guards = current_guards()
+    for sizes in nearby.tuned_sizes(problem, guards.examples):
+        guards.set_apart(sizes)
+    exact = _own_winner(problem.at(guards.examples), report)
     for point, origin in itertools.chain(exact, _for_fixed_sizes(problem.typical, report)):
         if _why_unfit(problem, point) is None:
             yield point, origin
-    yield from _for_fixed_sizes(problem, report)  # which fixes the sizes that it reads
+    yield _rule(problem), "rule"  # which fixes the sizes that it reads
 
 
 def _for_fixed_sizes(problem: Problem, report: _Report) -> Iterator[tuple[Point, Origin]]:
-    """Yields the tuned candidate, the learned ones, the rule's, and then all."""
-    yield from _stored(problem, report)
+    """Yields the tuned candidates, the learned ones, the rule's, and then all."""
+    yield from _own_winner(problem, report)
+    for path in nearby.in_its_bucket(problem):
+        with suppress(tuned.UnreadableError):  # its own problem reports that
+            if (stored := tuned.read(path)) and why_unusable(problem, stored) is None:
+                yield stored.point, "tuned"
     yield from ((point, "learned") for point in predictions(problem, report))
     yield _rule(problem), "rule"
     yield from ((point, "rule") for point in candidates(problem))
 
 
-def _stored(problem: Problem, report: _Report) -> Iterator[tuple[Point, Origin]]:
+def _own_winner(problem: Problem, report: _Report) -> Iterator[tuple[Point, Origin]]:
     try:
         if stored := _tuned(problem):
             yield stored, "tuned"

@@ -8,7 +8,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from compiler.files import flaw, tuned_directory, write_atomically
-from compiler.heuristics.problem import Problem
+from compiler.heuristics.problem import Problem, Target
 from compiler.heuristics.space import Params, Point
 
 FORMAT = 1
@@ -29,6 +29,10 @@ class Tuned:
     @property
     def point(self) -> Point:
         return Point(self.scheduler, self.params)
+
+
+def folder_for(target: Target) -> Path:
+    return tuned_directory() / target.folder
 
 
 def path_for(problem: Problem) -> Path:
@@ -54,7 +58,10 @@ def install(device: str, key: str, tuned: Tuned, description: Sequence[str]) -> 
 
 def load(problem: Problem) -> Tuned | None:
     """A problem's tuned parameters, if any. Raises `UnreadableError` for an unusable file."""
-    path = path_for(problem)
+    return read(path_for(problem))
+
+
+def read(path: Path) -> Tuned | None:
     try:
         content = json.loads(path.read_bytes())
         if content["format"] != FORMAT:

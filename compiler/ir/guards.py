@@ -118,6 +118,12 @@ class Guards:
         self.bucket, self.largest = tuple(bucket), largest
         self.typical = typical if _hold(self.conditions, typical) else self.examples
 
+    def set_apart(self, sizes: Sizes) -> None:
+        """Makes a bucket of these values of some symbols alone, unless they are typical."""
+        distance = sum((_any(name) - value) * (_any(name) - value) for name, value in sizes.items())
+        if value_at(distance, self.typical) and _hold(self.bucket, {**self.examples, **sizes}):
+            self.bucket += (distance - 1 if self.example(distance) else -distance,)
+
 
 def current_guards() -> Guards:
     """The guards that are being recorded, or empty ones for a plan that has no symbols."""

@@ -15,19 +15,18 @@ from compiler.ir.symbols import (
     Formula,
     applied,
     recording,
-    symbols_of,
     terms_of,
     value_at,
 )
 
 
 def is_size(value: object) -> TypeGuard[int]:
-    return isinstance(value, int | Formula)
+    return isinstance(value, (int, Formula))
 
 
 def is_static(size: int) -> bool:
     """Whether a size is the same in every launch of the kernel."""
-    return not isinstance(size, Dynamic | Formula)
+    return not isinstance(size, (Dynamic, Formula))
 
 
 def is_symbolic(size: int) -> bool:
@@ -77,8 +76,9 @@ def with_value(size: int, value: int) -> int:
 
 def equal(a: int, b: int) -> bool:
     """Whether two sizes are equal, though they may be different formulas."""
-    difference = a - b
-    return recording(difference).is_zero(difference) if is_symbolic(difference) else a == b
+    if a == b or not is_symbolic(difference := a - b):
+        return a == b
+    return recording(difference).is_zero(difference)
 
 
 def divides(divisor: int, size: int) -> bool:
@@ -92,7 +92,8 @@ def example(size: int) -> int:
 
 def typical(size: int) -> int:
     """A size's value for choices that only affect speed. It is the same throughout a bucket."""
-    return int(value_at(size, recording(size).typical) if is_symbolic(size) else size)
+    is_formula = isinstance(size, Formula) and size.symbols
+    return int(value_at(size, recording(size).typical) if is_formula else size)
 
 
 def capacity(size: int) -> int:
@@ -113,12 +114,12 @@ def reserve(size: int) -> int:
 
 def smaller(a: int, b: int) -> int:
     """`min`, as a formula where that saves a guard."""
-    return applied(min, a, b) if symbols_of(a, b) else min(a, b)
+    return applied(min, a, b) if is_symbolic(a) or is_symbolic(b) else min(a, b)
 
 
 def larger(a: int, b: int) -> int:
     """`max`, as a formula where that saves a guard."""
-    return applied(max, a, b) if symbols_of(a, b) else max(a, b)
+    return applied(max, a, b) if is_symbolic(a) or is_symbolic(b) else max(a, b)
 
 
 def common_divisor(*sizes: int) -> int:

@@ -23,8 +23,10 @@ from compiler.ir.symbols import Formula, Sizes, Symbol
 from compiler.launch.copies import with_copied_inputs
 from compiler.launch.memory import plan_memory
 from compiler.launch.program import Program
-from compiler.passes.concretize import sizing_inputs
+from compiler.passes.canonicalize import canonicalize
+from compiler.passes.concretize import concretize, sizing_inputs
 from compiler.passes.precision import float32_matmuls
+from compiler.pipeline import Plan
 from compiler.runtime.arguments import SIGNATURES, Call, describe_call, device_of
 from compiler.runtime.arrays import Array, CuPy, Library
 from compiler.runtime.build import background
@@ -125,7 +127,7 @@ class Executor:
         with without_full_collections():
             return explain(self._as_run(self._generalized(arguments)[0], arguments))
 
-    def planned(self, arguments: Sequence[object]) -> tuple[pipeline.Plan, Library, Definition]:
+    def planned(self, arguments: Sequence[object]) -> tuple[Plan, Library, Definition]:
         """Plans for a call's very sizes without building or running it, for `link`.
 
         It bypasses the plan cache, so the plan reflects what is tuned and built at this moment.
@@ -198,7 +200,8 @@ class Executor:
             remember(self._built, key, built)
         remember(self._histories, kind, history)
         run = (lambda *given: built(*given, *numbers)) if numbers else built
-        pattern = traced.pattern(len(arguments))
+        taken = history.first_sizes(traced.call.arguments)
+        pattern = replace(traced.pattern(len(arguments)), taken=taken)
         fits = pattern.test(list(pattern.arrays)) if pattern.is_general else None
         return Linked(
             with_hooks(run), call_guard(arguments, pattern), pattern.library.mode_reader(), fits
@@ -225,50 +228,44 @@ class Executor:
         The result switches to another program for a call in which arguments overlap, or the TF32
         setting has changed.
         """
-        call, library, pattern = traced.call, traced.call.library, traced.pattern()
-        # The user may allow TF32, or stop allowing it, between any two calls. Where sizes vary, a
-        # later variant may have a matmul that the first lacks.
-        follows_tf32 = bool(pattern.symbols)
+        library, overlaps = traced.call.library, _overlap_check(traced)
+        # The user may allow TF32, or stop allowing it, between any two calls.
+        follows_tf32 = library.gpu is not None and _has_float32_matmuls(traced)
 
         @functools.cache
         def linked(allows_tf32: bool, copied: frozenset[int]) -> Run:
-            request = self._request(replace(traced, call=replace(call, allows_tf32=allows_tf32)))
+            call = replace(traced.call, allows_tf32=allows_tf32)
+            return self._linked(replace(traced, call=call), copied, draw_seed)
 
-            def build(
-                sizes: Sizes, plans: Sequence[pipeline.Plan] | None
-            ) -> tuple[Sequence[pipeline.Plan], Run]:
-                nonlocal follows_tf32
-                (plan,) = plans or [self._plan(request, sizes)]
-                follows_tf32 |= bool(float32_matmuls(plan.fusion))
-                start_awaited(plan)
-                program = _program(plan, copied)
-                run = link(
-                    program,
-                    library,
-                    traced.definition.finish,
-                    symbols=pattern.symbols,
-                    draw_seed=draw_seed,
-                )
-                if self._whole is None and not copied:
-                    announce(request.fusion, call, plan.guards.typical)
-                return [plan], capturable(run, program, library) if isinstance(
-                    library, CuPy
-                ) else run
-
-            if not pattern.symbols:
-                return build({}, None)[1]
-            variants, read = Variants(pattern.symbols, [request], build, library), pattern.reader()
-            settled, find = variants.settled.get, variants.find
-            return lambda *given: (settled(sizes := read(given)) or find(sizes))(sizes, *given)
-
-        run, overlaps = linked(call.allows_tf32, _NO_COPIES), _overlap_check(traced)
-        may_overlap, follows_tf32 = overlaps.is_needed, follows_tf32 and library.gpu is not None
+        run, may_overlap = (
+            linked(follows_tf32 and traced.call.allows_tf32, _NO_COPIES),
+            overlaps.is_needed,
+        )
         if not (may_overlap or follows_tf32):
             return run
         return lambda *arguments: linked(
-            library.allows_tf32() if follows_tf32 else call.allows_tf32,
+            follows_tf32 and library.allows_tf32(),
             overlaps(arguments) if may_overlap else _NO_COPIES,
         )(*arguments)
+
+    def _linked(
+        self, traced: _Traced, copied: frozenset[int], draw_seed: Callable[[], Array] | None
+    ) -> Run:
+        """The function for one setting of TF32, which reads copies of the `copied` arguments."""
+        request, pattern, library = self._request(traced), traced.pattern(), traced.call.library
+
+        def build(sizes: Sizes, made: Sequence[Plan] | None) -> tuple[Sequence[Plan], Run]:
+            (plan,) = made or [self._plan(request, sizes)]
+            start_awaited(plan)
+            program, finish = _program(plan, copied), traced.definition.finish
+            run = link(program, library, finish, symbols=pattern.symbols, draw_seed=draw_seed)
+            if self._whole is None and not copied:
+                announce(request.fusion, traced.call, plan.guards.typical)
+            return [plan], capturable(run, program, library) if isinstance(library, CuPy) else run
+
+        if not pattern.symbols:
+            return build({}, None)[1]
+        return Variants(pattern.symbols, [request], build, library).runner(pattern.reader())
 
     def _request(self, traced: _Traced) -> pipeline.Request:
         call, fusion = traced.call, traced.definition.fusion
@@ -277,7 +274,7 @@ class Executor:
             fusion, call.arguments, target, self._params, call.allows_tf32, traced.assumed
         )
 
-    def _plan(self, request: pipeline.Request, sizes: Sizes) -> pipeline.Plan:
+    def _plan(self, request: pipeline.Request, sizes: Sizes) -> Plan:
         if self._whole is None:
             return request.plan(sizes, background.is_cached)
         params = self._params.get(0, {})
@@ -285,7 +282,7 @@ class Executor:
             request.fusion, request.arguments, request.target, self._whole, params
         )
 
-    def _as_run(self, traced: _Traced, arguments: Sequence[object]) -> pipeline.Plan:
+    def _as_run(self, traced: _Traced, arguments: Sequence[object]) -> Plan:
         """A fresh plan, whose program copies any of these arguments that overlap a written one."""
         plan, overlaps = self._plan(self._request(traced), traced.sizes), _overlap_check(traced)
         copied = overlaps(arguments) if overlaps.is_needed else _NO_COPIES
@@ -296,9 +293,18 @@ def _signature(arguments: Sequence[object]) -> Signature:
     return (*[SIGNATURES[type(each)](each) for each in arguments],)
 
 
-def _program(plan: pipeline.Plan, copied: frozenset[int]) -> Program:
+def _program(plan: Plan, copied: frozenset[int]) -> Program:
     """A plan's program, changed to read copies of the inputs whose positions are in `copied`."""
     return plan_memory(with_copied_inputs(plan.assembled, copied)) if copied else plan.program
+
+
+def _has_float32_matmuls(traced: _Traced) -> bool:
+    """Whether a call has any. If only a later variant does, those are computed exactly."""
+    fusion = traced.definition.fusion
+    if not any(op.is_matmul or op.generic or op.name == "sum" for op in fusion.operations()):
+        return False
+    with Guards(traced.sizes).recording():
+        return bool(float32_matmuls(canonicalize(concretize(fusion, traced.call.arguments))))
 
 
 def _overlap_check(traced: _Traced) -> OverlapCheck:

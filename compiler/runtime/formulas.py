@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from compiler.ir.sizes import is_symbolic
 from compiler.ir.symbols import Applied, Atom, Formula, spell, symbols_of
@@ -14,7 +14,9 @@ class FormulaWriter:
     """Gives each formula a variable, which is computed once. A symbol's variable has its name."""
 
     def __init__(self, scope: dict[str, object]) -> None:
-        self._scope, self._names, self._lines = scope, dict[Hashable, str](), list[str]()
+        self._scope, self._lines = scope, list[str]()
+        self._names: dict[str, str] = {}  # by expression
+        self._spelled: dict[int, str] = {}
 
     def take_lines(self) -> list[str]:
         """The lines that compute what has been spelled since the last call of this."""
@@ -25,7 +27,9 @@ class FormulaWriter:
         if not is_symbolic(size):
             return repr(int(size))
         assert isinstance(size, Formula)
-        return self._named(spell(size, self._atom))
+        if size not in self._spelled:
+            self._spelled[size] = self._named(spell(size, self._atom))
+        return self._spelled[size]
 
     def spell_all(self, sizes: Sequence[int]) -> str:
         """A tuple of sizes."""

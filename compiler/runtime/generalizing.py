@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from compiler.ir.array_spec import ArraySpec
-from compiler.ir.symbols import Formula, Sizes, Symbol, value_at
+from compiler.ir.symbols import Formula, Sizes, Symbol, symbols_of, value_at
 
 
 @dataclass(frozen=True)
@@ -31,6 +31,11 @@ class History:
         groups = tuple(firsts.setdefault(pair, place) for place, pair in enumerate(pairs))
         changed = (place for place, first in enumerate(history.first) if numbers[place] != first)
         return History(history.first, groups, history.varied.union(changed))
+
+    def first_sizes(self, general: Sequence[object]) -> dict[str, int]:
+        """What the symbols in some `generalized` arguments were in the first call."""
+        pairs = zip(_numbers(general), self.first, strict=True)
+        return {repr(size): first for size, first in pairs if repr(size) in symbols_of(size)}
 
     def generalized(self, arguments: Sequence[object]) -> tuple[tuple[object, ...], dict[str, int]]:
         """The latest call's arguments with formulas for what has varied, and the symbols' values.

@@ -72,7 +72,7 @@ def _guard(
         *other_tests,
     ]
     if pattern.is_general:
-        scope["fits"] = pattern.test(pattern.varying)
+        scope["fits"] = pattern.test(pattern.varying, but=pattern.taken)
         tests.append("fits(arguments)")
     lines = [
         f"if len(arguments) != {len(arguments)}: return False",

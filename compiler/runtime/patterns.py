@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Protocol
 
-from compiler.ir.symbols import Formula, Symbol, symbols_of
+from compiler.ir.symbols import Formula, Sizes, Symbol, symbols_of
 from compiler.lazy import cached_property
 from compiler.runtime.arrays import Library
 from compiler.runtime.formulas import FormulaWriter
@@ -32,6 +32,8 @@ class Pattern:
     arrays: Mapping[int, Strided]
     numbers: Mapping[int, int]  # each a formula, or the one value that the plan is for
     conditions: tuple[int, ...] = ()  # sizes that must not be negative
+    # Values of the symbols that have a better plan of their own, which a guard must leave to it.
+    taken: Sizes = field(default_factory=dict)
 
     @cached_property
     def symbols(self) -> tuple[str, ...]:
@@ -52,16 +54,21 @@ class Pattern:
         values = "".join(f"{each}, " for each in self._sources.values())
         return define("arguments", [f"return ({values})"], {"strides": self.library.strides})
 
-    def test(self, arrays: Sequence[int]) -> Callable[[Sequence[object]], bool]:
+    def test(
+        self, arrays: Sequence[int], but: Sizes | None = None
+    ) -> Callable[[Sequence[object]], bool]:
         """A test of the numbers, the conditions, and the arrays at these positions.
 
-        It takes arguments of the same types and ranks as the pattern's.
+        It takes arguments of the same types and ranks as the pattern's. It also fails if the
+        symbols have the values in `but`.
         """
         scope: dict[str, object] = {"strides": self.library.strides}
         writer = FormulaWriter(scope)
         lines = [f"{name} = {source}" for name, source in self._sources.items()]
         bounded = (name for name in self.symbols if Symbol(name).least == 2)
         lines += (f"if {name} < 2: return False" for name in bounded)
+        if but:
+            lines.append(f"if {' and '.join(f'{s} == {n}' for s, n in but.items())}: return False")
         lines += writer.tests(self.conditions)
         for place, number in self.numbers.items():
             scope[f"number{place}"] = number

@@ -74,8 +74,7 @@ class PlanCache:
         except RuntimeError:  # a sparse tensor has no strides, for one
             linked = None
         linked = linked or self._add(arguments)
-        if not (linked.fits and self._exact):  # or its guard would take their calls too
-            self.latest = linked.guard, linked.run
+        self.latest = linked.guard, linked.run
         return linked.run
 
     def _known(self, arguments: Sequence[object]) -> Linked | None:

@@ -12,7 +12,7 @@ import threading
 from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from compiler.ir.guards import ALIGNED, bucket_of
 from compiler.ir.symbols import Sizes
@@ -52,7 +52,7 @@ class _Order:
 
 
 class Variants:
-    """The variants of one plan. A call gives the values of `symbols`, and then its arguments."""
+    """The variants of one plan, which `build` makes from its `requests` as calls need them."""
 
     def __init__(
         self, symbols: Sequence[str], requests: Sequence[Request], build: Build, library: Library
@@ -63,17 +63,22 @@ class Variants:
         self._orders: dict[Hashable, _Order] = {}  # by bucket
         self._reserve: _Order | None = None  # for sizes that are larger than any variant admits
         self._lock = threading.Lock()
-        self.settled: dict[Hashable, Run] = {}  # for sizes that have met their own variant
+        self._settled: dict[Hashable, Run] = {}  # for sizes that have met their own variant
 
-    def find(self, values: _Values) -> Run:
-        """The function to run for sizes that are not `settled`."""
+    def runner(self, read: Callable[[Sequence[Any]], _Values]) -> Run:
+        """The plan as a function, which calls `read` on its arguments for the symbols' values."""
+        settled, find = self._settled.get, self._find
+        return lambda *given: (settled(sizes := read(given)) or find(sizes))(sizes, *given)
+
+    def _find(self, values: _Values) -> Run:
+        """The function to run for sizes that are not settled."""
         with self._lock:
             if not (own := self._own(values)) and self._may_borrow():
                 if borrowed := self._borrow(values):
                     return borrowed.run
                 own = self._own(values)
             own = own or self._add(values, None)
-            remember(self.settled, values, own.run)
+            remember(self._settled, values, own.run)
             return own.run
 
     def _own(self, values: _Values) -> _Variant | None:
@@ -122,7 +127,7 @@ class Variants:
         is_own = test_of((c for each in guards for c in each.bucket), self._symbols)
         if len(self._variants) == MAX_VARIANTS:
             del self._variants[0]
-            self.settled.clear()
+            self._settled.clear()
         self._variants.append(_Variant(run, is_valid, is_own, values))
         if not self._reserve and any(each.has_capacity for each in guards) and self._may_borrow():
             larger = (*[each * _RESERVE - 1 for each in values],)

@@ -36,7 +36,7 @@ def test_stalls_and_growth_count_from_the_first_dynamic_compile():
         "step_ms": 9000,
         "new_ms": 4000,
         "seen_ms": 2000,
-        "stalls_s": 1 + 0 + 7,
+        "stalls_s": 1 + 1 + 7,
         "longest_stall_ms": 7000,
         "growth_mb": 40,
         "graphs": 3,
@@ -107,14 +107,14 @@ def test_a_result_that_is_not_a_number_fails_its_check():
 def test_bench_runs_one_job_and_stores_a_row_for_each_backend(autotune, untuned_home):
     built = set((untuned_home / "kernels").rglob("*"))
     options = ("--peer", "eager", "--lengths", 3, "--device", "host", "--json")
-    status, (ours, eager), _ = autotune("bench", BERT.name, *options)
+    status, (eager, ours), _ = autotune("bench", BERT.name, *options)
     assert (status, ours["inputs"]) == (0, "small, 3 batches of 2 x 16 to 48 tokens")
     assert (ours["graphs"], ours["late_graphs"], eager["graphs"]) == (2, 0, 0)
     assert 0 == eager["error"] < ours["error"] < 0.02
     assert set((untuned_home / "kernels").rglob("*")) == built
     stored = pd.read_csv("results/host/varying.csv")
-    assert stored.run.tolist() == [f"{BERT.name}/{each}/default" for each in ("fusetune", "eager")]
-    assert stored.total_s[0] == pytest.approx(ours["total_s"], rel=1e-3)
+    assert stored.run.tolist() == [f"{BERT.name}/{each}/default" for each in ("eager", "fusetune")]
+    assert stored.total_s[1] == pytest.approx(ours["total_s"], rel=1e-3)
     assert not Path("results/host/models.csv").exists()
 
 

@@ -87,7 +87,8 @@ class CompiledGraph:
 
         if pattern.symbols:
             variants = Variants(pattern.symbols, [*planner.varying.values()], build, library)
-            run = _by_sizes(variants, pattern)
+            read = pattern.reader()
+            run = variants.runner(lambda given: read(given[0]))
         else:
             _, run = build({}, None)
         # We need a guard of our own, since Dynamo checks neither addresses nor what a forward pass
@@ -100,11 +101,6 @@ def _pattern(program: Program, library: PyTorch, guards: Guards) -> Pattern:
     tensors = ((place, var) for place, var in enumerate(program.inputs) if var.eager)
     arrays = {place: replace(var.geometry, strides=var.strides) for place, var in tensors}
     return Pattern(library, arrays, program.numbers, guards.conditions)
-
-
-def _by_sizes(variants: Variants, pattern: Pattern) -> Run:
-    read, settled, find = pattern.reader(), variants.settled.get, variants.find
-    return lambda arguments: (settled(sizes := read(arguments)) or find(sizes))(sizes, arguments)
 
 
 def _built(

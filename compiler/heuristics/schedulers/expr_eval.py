@@ -7,7 +7,7 @@ from compiler.heuristics.scheduler import CandidateFeatures, Features
 from compiler.heuristics.space import Params, Space
 from compiler.ir.graph import Fusion, Operation, Tensor
 from compiler.ir.ops.matmuls import operand_orders
-from compiler.ir.sizes import typical
+from compiler.ir.sizes import is_symbolic, typical
 from compiler.launch.builder import ProgramBuilder
 from compiler.launch.program import Program
 
@@ -83,4 +83,6 @@ def suits_pieces(matmul: Operation) -> bool:
     if any(size < 2 * _LINE for size in (m, n, k)):  # a guard, since each piece needs elements
         return False
     lies_along_k = a.strides[a_depth] == b.strides[b_depth] == 1
+    if is_symbolic(k) and 1 not in (a.strides[a_depth], b.strides[b_depth]):
+        return False  # as in a weight's gradient, whose rows are aligned for any number of tokens
     return bool(k % _LINE) != bool(n % _LINE) and (lies_along_k or n % _LINE == 0)

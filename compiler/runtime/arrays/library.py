@@ -160,6 +160,9 @@ class Library(ABC):
     def matmul_in_pieces(self, a: Array, b: Array, bias: Array | None, out: Array) -> None:
         """Does a `matmul` of 16-bit matrices whose N or K is unaligned, as several aligned ones."""
         (k, n), join = b.shape, self.module.concatenate
+        if not (k % _LINE or n % _LINE):  # as a size that varies may be in this call
+            self.matmul(a, b, bias, out)
+            return
         if even := k % _LINE and k - k % _LINE:  # K's short tail first, so the bulk rounds once
             self.matmul(a[:, even:], b[even:], bias, out)
             self.matmul(a[:, :even], b[:even], out, out)
