@@ -80,7 +80,8 @@ class CompiledGraph:
         def build(sizes: Sizes, made: Sequence[Plan] | None) -> tuple[Sequence[Plan], Run]:
             with Loader(device_of(library)) as loader:
                 plans = planner.plan(sizes, made, loader)
-                assembled, final = _built(program, steps, planner, loader, pattern.symbols)
+                with guards.consulting():
+                    assembled, final = _built(program, steps, planner, loader, pattern.symbols)
                 run = link(final, library, loader=loader, symbols=pattern.symbols, takes_list=True)
             self._record.update(steps, planner.planned, final)
             return plans, _checking_overlap(run, assembled, arrays, pattern)

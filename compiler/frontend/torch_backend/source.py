@@ -9,6 +9,7 @@ import torch
 
 from compiler.frontend.torch_backend.program import Argument, Call, Kind, Text, Var, order_of
 from compiler.frontend.torch_backend.regions import Region
+from compiler.frontend.torch_backend.table import kind_of
 from compiler.ir.graph import MAX_ALIGNMENT
 from compiler.ir.symbols import Sizes, value_at
 
@@ -86,7 +87,7 @@ def _call_text(call: Call, names: dict[Var, str]) -> str:
     op, args, kwargs = call.op, call.args, call.kwargs
     if op in (aten.view.default, aten._unsafe_view.default):
         op = aten.reshape.default  # its operand may not lie as it did in the trace
-    elif args and args[0] is None and call.kind in (Kind.SOURCE, Kind.RANDOM):
+    elif args and args[0] is None and kind_of(op) in (Kind.SOURCE, Kind.RANDOM):
         like = call.result.geometry  # stands for an operand that only lent its sizes
         order = order_of(like.strides)
         empty = f"torch.empty_permuted({like.shape}, {order}, dtype={like.dtype}, "

@@ -28,9 +28,9 @@ class Row:
     names: str  # of overloads, or of ops, which then stand for all their functional overloads
     lower: Callable[..., Argument]  # takes ATen's arguments
     takes_result: bool = False  # then it gets the result's `Geometry` first, and no keywords
-    refuses: Callable[..., str | None] | None = (
-        None  # from ATen's arguments, why PyTorch must run it
-    )
+    # From ATen's arguments, why PyTorch must run it.
+    refuses: Callable[..., str | None] | None = None
+    fills: bool = False  # whether it fills with a number, which may be known only as it runs
 
 
 def _same(names: str) -> Iterator[Row]:
@@ -45,7 +45,9 @@ def _made(names: str, lower: Callable[..., Argument]) -> Row:
 
 
 def _filled(names: str, value: Callable[..., Argument]) -> Row:
-    return _made(names, lambda like, *args: f.filled(like, value(*args)))
+    return Row(
+        names, lambda like, *args: f.filled(like, value(*args)), takes_result=True, fills=True
+    )
 
 
 def _stepped(*args: Argument, step: int = 1, **_: Argument) -> str | None:
@@ -108,7 +110,7 @@ _ROWS: dict[Kind, list[Row]] = {
         Row("add", lambda a, b, alpha=1: f.plus(a, ops.add, alpha, b)),
         Row("sub", lambda a, b, alpha=1: f.plus(a, ops.sub, alpha, b)),
         Row("rsub", lambda a, b, alpha=1: f.plus(b, ops.sub, alpha, a)),
-        Row("div", f.divide),
+        Row("div true_divide", f.divide),
         Row("fmod", f.rest("fmod")),
         Row("remainder", f.rest("remainder")),
         Row("pow", f.power),
@@ -130,7 +132,7 @@ _ROWS: dict[Kind, list[Row]] = {
     ],
     Kind.MOVEMENT: [
         Row("cat.default", ops.cat),
-        Row("constant_pad_nd", ops.pad),
+        Row("constant_pad_nd", ops.pad, fills=True),
         Row("flip", f.flipped),
         Row("slice_backward", f.spread_slice, refuses=_stepped),
         Row("select_backward", f.spread_selection),
@@ -237,7 +239,10 @@ def classify(call: Call, device: torch.device) -> None:
     call.refusal = _why_refused(call, device)
     call.kind = Kind.PYTORCH if call.refusal else kind_of(call.op)
     if call.operands and (call.kind is Kind.SOURCE or "rand" in call.name) and not call.refusal:
-        call.args, call.operands = (None, *call.args[1:]), []  # the operand only lent its sizes
+        if call.operands[0].eager:  # it only lent its sizes
+            call.args = (None, *call.args[1:])
+            call.substitute(lambda var: var)
+        call.kind = Kind.POINTWISE if call.operands else call.kind  # it reads a run-time number
 
 
 def is_number(var: Var, device: torch.device) -> bool:
@@ -251,6 +256,7 @@ def _why_refused(call: Call, device: torch.device) -> str | None:
     kind, row = TABLE[call.op]
     takes_numbers = kind is Kind.POINTWISE and not row.takes_result
     operands = [each for each in call.operands if not (takes_numbers and is_number(each, device))]
+    operands = [each for each in operands if not (row.fills and each.number)]
     results = call.results[: 1 if kind is Kind.NORMALIZATION else None]
     if kind is Kind.NORMALIZATION:  # some of a batch's statistics are empty, or not asked for
         operands = [each for each in operands if each.size or each is operands[0] or not each.eager]
