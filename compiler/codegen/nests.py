@@ -117,11 +117,7 @@ class NestWriter:
             list(stage.solution.predicates),
             split_lanes(tile),
         )
-        branches, unchecked = (
-            ([], predicates)
-            if is_peeled and not __import__("os").environ.get("BR")
-            else split_at_vectors(predicates, lanes)
-        )
+        branches, unchecked = ([], predicates) if is_peeled else split_at_vectors(predicates, lanes)
         whole, varying = split_predicates(branches, outer)
         with writer.predicated(whole), writer.loops(outer), writer.predicated(varying):
             values = TileValues(writer, self.names, stage, lanes, unchecked)

@@ -56,7 +56,10 @@ def _guard(
     Those are Python expressions, in which the arguments are `a0`, `a1` and so on, and which may use
     the names in `scope`. The result is `never` if the library has no fast check of layouts.
     """
-    arrays, address = list(pattern.arrays), pattern.library.address_reader()
+    # The library's check refuses an array that is given twice, as a forward pass may save one.
+    firsts: dict[int, int] = {}
+    twins = {place: firsts.setdefault(id(arguments[place]), place) for place in pattern.arrays}
+    arrays, address = list(firsts.values()), pattern.library.address_reader()
     vary = [place in pattern.varying for place in arrays]
     same = pattern.library.layout_check([arguments[n] for n in arrays], vary)
     if same is None or not arguments or not all(has_memory(arguments[n]) for n in arrays):
@@ -69,6 +72,7 @@ def _guard(
         *(f"((p{n} := address(a{n})) > {PAST_ANY_OFFSET} or has_memory(a{n}))" for n in arrays),
         *(f"not ({' | '.join(group)}) % {MAX_ALIGNMENT}" for group in groups),
         *(f"{each} % {MAX_ALIGNMENT} == {rest}" for each, rest in rests.items() if rest),
+        *(f"a{place} is a{first}" for place, first in twins.items() if place != first),
         *other_tests,
     ]
     if pattern.is_general:

@@ -7,10 +7,12 @@ makes its own. It waits only if none is valid, or if the results must not depend
 
 from __future__ import annotations
 
+import gc
 import math
 import threading
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from concurrent.futures import Future
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -77,7 +79,9 @@ class Variants:
                 if borrowed := self._borrow(values):
                     return borrowed.run
                 own = self._own(values)
-            own = own or self._add(values, None)
+            if own is None:
+                with without_full_collections():
+                    own = self._add(values, None)
             remember(self._settled, values, own.run)
             return own.run
 
@@ -116,12 +120,11 @@ class Variants:
 
     def _take(self, order: _Order) -> None:
         if (delivered := order.result.result()) and not self._own(order.example):
-            self._add(order.example, delivered)
+            with _without_collections():
+                self._add(order.example, planning.unpack(delivered))
 
-    def _add(self, values: _Values, delivered: bytes | None) -> _Variant:
-        with without_full_collections():
-            made = planning.unpack(delivered) if delivered else None
-            plans, run = self._build(self._named(values), made)
+    def _add(self, values: _Values, made: Sequence[Plan] | None) -> _Variant:
+        plans, run = self._build(self._named(values), made)
         guards = [plan.guards for plan in plans]
         is_valid = test_of((c for each in guards for c in each.conditions), self._symbols)
         is_own = test_of((c for each in guards for c in each.bucket), self._symbols)
@@ -136,3 +139,18 @@ class Variants:
 
     def _named(self, values: _Values) -> Sizes:
         return dict(zip(self._symbols, values, strict=True))
+
+
+@contextmanager
+def _without_collections() -> Iterator[None]:
+    """Suspends the garbage collector, so that the plans which are only linked die young.
+
+    Otherwise they would bring on full collections, which take half a second beside a model.
+    """
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()

@@ -52,3 +52,10 @@ def test_this_pytorch_can_recognize_a_repeat(device):
     assert call_guard(first, Pattern(call.library, {0: call.arguments[0]}, {}))(
         (square(device), 7, True)
     )
+
+
+def test_a_tensor_that_is_given_twice_is_recognized_only_as_such(device):
+    x, y = square(device), square(device)
+    call = describe_call((x, x))
+    guard = call_guard((x, x), Pattern(call.library, dict(enumerate(call.arguments)), {}))
+    assert (guard((y, y)), guard((x, y.T))) == (True, False)

@@ -33,7 +33,7 @@ class Planned:
 
     region: Region
     request: Request | None = None
-    plan: Plan | None = None  # for the latest variant, if its sizes vary
+    plan: Plan | None = None  # the latest that this process has made
     failure: str | None = None
     in_pytorch: Callable[..., Sequence[Array]] | None = None  # which takes the region's inputs
 
@@ -64,27 +64,27 @@ class RegionPlanner:
             planned.request = Request(each.fusion, each.arguments, target, {}, tf32, assumed)
             self.varying |= {planned: planned.request} if planned.request.symbols else {}
 
-    def plan(self, sizes: Sizes, made: Sequence[Plan] | None, loader: Loader) -> list[Plan]:
-        """Plans the regions for these sizes, and starts to build their kernels.
+    def plan(
+        self, sizes: Sizes, made: Sequence[Plan] | None, loader: Loader
+    ) -> dict[Planned, Plan]:
+        """The regions' plans for these sizes. It also starts to build their kernels.
 
         `made` has the plans of those that are `varying`, if another process has made them.
         """
-        ready = dict(zip(self.varying, made or (), strict=False))
-        for planned in self._distinct:
+        plans = dict(zip(self.varying, made or (), strict=False))
+        for planned in (each for each in self._distinct if each not in plans):
             if planned.request and (planned.plan is None or planned in self.varying):
                 with self.standing_in(planned):
-                    plan = planned.plan = ready.get(planned) or planned.request.plan(
-                        sizes, is_cached
-                    )
+                    planned.plan = planned.request.plan(sizes, is_cached)
                     # A kernel that may overwrite an input waits, since planning the whole graph's
                     # memory may still change it.
-                    loader.start(each for each in plan.assembled.kernels if not each.may_overwrite)
+                    loader.start(k for k in planned.plan.assembled.kernels if not k.may_overwrite)
+            plans |= {planned: planned.plan} if planned.plan else {}
         for planned in self.planned.values():
-            if (request := planned.request) and planned.plan:
+            if request := planned.request:
                 call = Call(self.library, tuple(request.arguments), request.allows_tf32, uses=1)
-                announce(request.fusion, call, planned.plan.guards.typical)
-        plans = [each.plan for each in self._distinct if each.plan]
-        for plan in plans:
+                announce(request.fusion, call, plans[planned].guards.typical)
+        for plan in plans.values():
             start_awaited(plan)
         return plans
 

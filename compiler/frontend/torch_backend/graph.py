@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import functools
 import threading
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from torch import fx
 
 from compiler.dump import dump
 from compiler.frontend.torch_backend import layouts, reading, regions, rewrites, summaries, symbols
-from compiler.frontend.torch_backend.building import RegionPlanner
+from compiler.frontend.torch_backend.building import Planned, RegionPlanner
 from compiler.frontend.torch_backend.program import Call, Program
 from compiler.frontend.torch_backend.regions import Region
 from compiler.frontend.torch_backend.steps import assemble
@@ -81,10 +81,13 @@ class CompiledGraph:
             with Loader(device_of(library)) as loader:
                 plans = planner.plan(sizes, made, loader)
                 with guards.consulting():
-                    assembled, final = _built(program, steps, planner, loader, pattern.symbols)
+                    assembled, final = _built(
+                        program, steps, planner, plans, loader, pattern.symbols
+                    )
                 run = link(final, library, loader=loader, symbols=pattern.symbols, takes_list=True)
-            self._record.update(steps, planner.planned, final)
-            return plans, _checking_overlap(run, assembled, arrays, pattern)
+            if made is None:
+                self._record.update(steps, planner.planned, final)
+            return [*plans.values()], _checking_overlap(run, assembled, arrays, pattern)
 
         if pattern.symbols:
             variants = Variants(pattern.symbols, [*planner.varying.values()], build, library)
@@ -108,6 +111,7 @@ def _built(
     program: Program,
     steps: Sequence[Region | Call],
     planner: RegionPlanner,
+    plans: Mapping[Planned, Plan],
     loader: Loader,
     names: Sequence[str],
 ) -> tuple[launch.Program, launch.Program]:
@@ -115,19 +119,16 @@ def _built(
 
     If some fail to build, it is written again with PyTorch's calls for their regions.
     """
-    assembled, planned = (
-        assemble(program, steps, planner.planned, names),
-        set(planner.planned.values()),
-    )
+    assembled = assemble(program, steps, planner.planned, plans, names)
     final = dump("plan the graph's memory", plan_memory(assembled, frees_inputs=True))
-    owners = {k.fusion: p for p in planned if p.plan for k in p.plan.assembled.kernels}
+    owners = {k.fusion: p for p, own in plans.items() if p.plan for k in own.assembled.kernels}
     for step in (lambda kernel: loader.start([kernel]), loader.load):
         for kernel in dict.fromkeys(final.kernels):
             if (owner := owners[kernel.fusion]).failure is None:
                 with planner.standing_in(owner):
                     step(kernel)
     if any(owner.failure for owner in owners.values()):
-        return _built(program, steps, planner, loader, names)
+        return _built(program, steps, planner, plans, loader, names)
     return assembled, final
 
 

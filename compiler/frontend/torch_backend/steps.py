@@ -28,6 +28,7 @@ from compiler.ir.graph import MAX_ALIGNMENT
 from compiler.ir.symbols import Formula, Symbol
 from compiler.launch import program as launch
 from compiler.launch.program import Allocate, Extern, Routine, Slot, View
+from compiler.pipeline import Plan
 from compiler.runtime.arrays import PyTorch
 from compiler.runtime.arrays.pytorch import copy_into, has_memory
 
@@ -40,14 +41,15 @@ def assemble(
     program: Program,
     steps: Sequence[Region | Call],
     planned: Mapping[Region, Planned],
+    plans: Mapping[Planned, Plan],
     symbols: Sequence[str],
 ) -> launch.Program:
     assembler = _Assembler(program, steps)
     for step in steps:
         if isinstance(step, Call):
             assembler.call(step)
-        elif plan := planned[step].plan:
-            assembler.region(step, plan.assembled)
+        elif planned[step].failure is None:
+            assembler.region(step, plans[planned[step]].assembled)
         else:
             assembler.failed_region(step, planned[step], symbols)
     return assembler.finish()

@@ -29,7 +29,7 @@ _numbers = itertools.count()
 
 @dataclass(frozen=True)
 class GraphSummary:
-    """What one run of a graph does, at the sizes that it was last compiled for."""
+    """What one run of a graph does, at the sizes that a call last waited to compile."""
 
     role: str  # "inference", "forward" or "backward"
     fused: dict[str, int]  # how often each op runs in our fusions, views apart
