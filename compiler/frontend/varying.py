@@ -13,7 +13,8 @@ from compiler.frontend.disguise import Disguised
 from compiler.ir.dtypes import DataType
 from compiler.ir.graph import Value
 from compiler.ir.operations import apply, cast, constant, size_scalar
-from compiler.ir.sizes import equal, is_size, is_symbolic, plain
+from compiler.ir.sizes import equal, example, is_size, is_symbolic, plain
+from compiler.ir.symbols import RECORDING
 
 _Operation = Callable[..., Any]
 
@@ -23,27 +24,43 @@ class Varying(Disguised):
 
     Arithmetic keeps it symbolic. A comparison records a guard on its outcome. Any other use gets
     the plain number, and records a guard on the sizes that it came from.
+
+    One that outlives its trace, in a list, a cache or an exception, is from then on the number that
+    it was in that call. Its symbols would mean other sizes in another trace.
     """
 
     def __init__(self, operation: _Operation | None, *operands: Any) -> None:
         """Takes an operation that gives a float and its operands, or else None and a formula."""
         self._operation, self._operands = operation, operands
         self._real_class = float if operation else int
+        self._guards = RECORDING.get()  # those of its trace
 
     @property
     def _formula(self) -> int | None:
-        return None if self._operation else self._operands[0]
+        """Its value as a size, or None if it is a float."""
+        if self._operation:
+            return None
+        size: int = self._operands[0]
+        if self._guards and self._guards is not RECORDING.get():
+            with self._guards.recording():  # a guard, in case its trace goes on in another thread
+                return int(size)
+        return size
 
     def _scalar(self) -> Value:
         """The number as a run-time scalar of the graph."""
-        if self._operation is None:
-            return size_scalar(self._operands[0])
+        if (size := self._formula) is not None:
+            return size_scalar(size)
+        assert self._operation
         scalars = (n._scalar() if isinstance(n, Varying) else constant(n) for n in self._operands)
         wide = [cast(each, DataType.Double) for each in scalars]
         return apply(self._operation.__name__, wide, DataType.Double)
 
     def __array__(self, *args: Any, **kwargs: Any) -> Any:
         return np.array(settled(self), *args)
+
+    def __reduce_ex__(self, protocol: object) -> tuple[type, tuple[Any]]:
+        """Makes a copy or a pickle of it the plain number."""
+        return self._real_class, (settled(self),)
 
     if not TYPE_CHECKING:
 
@@ -62,7 +79,10 @@ def settled(number: Any) -> Any:
     """The plain number for a `Varying` one, which fixes its sizes. Anything else stays as it is."""
     if not isinstance(number, Varying):
         return number
-    return (number._operation or int)(*map(settled, number._operands))
+    if (size := number._formula) is not None:
+        return int(size)
+    assert number._operation
+    return number._operation(*map(settled, number._operands))
 
 
 def _on_formulas(operation: _Operation, *sizes: int) -> Any:
@@ -87,6 +107,8 @@ def _gives_a_float(operation: _Operation, numbers: list[Any]) -> bool:
 
     `numbers` has None for a float that varies.
     """
+    if any(is_size(each) and abs(example(each)) >= 2**63 for each in numbers):
+        return False  # the graph's ints have 64 bits
     if operation is operator.pow:
         return not is_size(numbers[1]) and numbers[0] is not None and bool(numbers[0] > 0)
     if operation is operator.truediv:
@@ -100,6 +122,8 @@ def _apply(operation: _Operation, *operands: Any) -> Any:
             return NotImplemented  # an op on a traced array or number
         return operation(*map(settled, operands))
     sizes: list[Any] = [each._formula if isinstance(each, Varying) else each for each in operands]
+    if len(sizes) > 2:  # only pow(a, b, modulus) has so many
+        return pow(*map(settled, operands))
     if all(map(is_size, sizes)) and (result := _on_formulas(operation, *sizes)) is not None:
         return result
     if _gives_a_float(operation, sizes):
