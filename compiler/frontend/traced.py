@@ -300,6 +300,10 @@ class TorchOperators(Operators[Traced]):
     ) -> tuple[Traced, Traced]:
         return super()._moments(name, arg, dims, settled(correction), keepdim)
 
+    def _whole_number(self, number: int) -> int:
+        is_size = isinstance(number, Varying) and number._formula is not None
+        return number if is_size else super()._whole_number(number)
+
     def _scan(self, name: str, arg: Traced, dim: int, init: Traced | Number | None) -> Traced:
         return super()._scan(name, self._autocast(name, arg), dim, init)
 
@@ -336,7 +340,7 @@ class TorchOperators(Operators[Traced]):
         if isinstance(number, Traced) and number.dtype.is_floating:
             raise TypeError("a size or an index must be an int, and this number is a float")
         if isinstance(number, Varying):
-            number = number._formula or settled(number)
+            number = settled(number) if number._formula is None else number._formula
         return plain(number) if isinstance(number, Dynamic | Formula) else super()._amount(number)
 
     def _move(

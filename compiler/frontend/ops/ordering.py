@@ -98,7 +98,13 @@ class OrderingOps(CreationOps[Handle]):
         if isinstance(diagonal, bool) or not hasattr(diagonal, "__index__"):
             raise ArgumentTypeError(f"triu's diagonal must be an int, not {diagonal!r}")
         rows, columns = (self._counting(arg, dim) for dim in (rank - 2, rank - 1))
-        return self.where(self.ge(self.sub(columns, rows), operator.index(diagonal)), arg, False)
+        return self.where(
+            self.ge(self.sub(columns, rows), self._whole_number(diagonal)), arg, False
+        )
+
+    def _whole_number(self, number: int) -> int:
+        """An option that must be an int, in the form that ops take as an operand."""
+        return operator.index(number)
 
     def _scan(self, name: str, arg: Handle, dim: int, init: Handle | Number | None) -> Handle:
         tensor, dtype = self._tensor(name, arg), self._operand(arg).dtype
