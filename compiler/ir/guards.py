@@ -17,7 +17,13 @@ ALIGNED = 8  # elements; a symbol is planned as a multiple of this, or else as a
 
 
 def bucket_of(value: int) -> tuple[int, int]:
-    """The first and the last value of a size's bucket. Buckets end at 2, 3, 4, 6, 8, 12, 16, ..."""
+    """The first and the last value of a size's bucket. Buckets end at 2, 3, 4, 6, 8, 12, 16, ...
+
+    Those of negative numbers, such as a bound that counts from the end, mirror these.
+    """
+    if value < 0:
+        first, last = bucket_of(-value)
+        return -last, -first
     if value <= 4:
         return value, value
     width = 1 << ((value - 1).bit_length() - 2)
@@ -106,13 +112,14 @@ class Guards:
     def choose_bucket(self, names: Collection[str], ragged: Collection[str]) -> None:
         """Sets the sizes that choices are made for, which the whole bucket of these symbols shares.
 
-        They are the bucket's largest, but odd for the `ragged` symbols, which are those that
-        misalign some rows. If the guards so far rule those sizes out, the example stands for them.
+        They are the bucket's furthest from 0, but odd for the `ragged` symbols, which misalign some
+        rows. If the guards so far rule those sizes out, the example stands for them.
         """
         bucket, typical, largest = [], dict(self.examples), dict(self.examples)
         for name in sorted(names):
             symbol, (first, last) = _any(name), bucket_of(self.examples[name])
-            typical[name], largest[name] = last - (name in ragged and last > 4), last
+            sign, end = (1, last) if last > 0 else (-1, -first)
+            typical[name], largest[name] = sign * (end - (name in ragged and end > 4)), sign * end
             bucket += [symbol - first, last - symbol]
             bucket += [symbol % ALIGNED - 1] * (name in ragged and self.examples[name] > 0)
         self.bucket, self.largest = tuple(bucket), largest
