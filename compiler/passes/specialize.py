@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 
 from compiler.ir.graph import Fusion, Tensor
 from compiler.ir.guards import ALIGNED, Guards
+from compiler.ir.operations import viewed
+from compiler.ir.sizes import equal
 from compiler.ir.symbols import symbols_of, value_at
 from compiler.passes.concretize import concretize
 
@@ -23,6 +26,7 @@ def specialize(fusion: Fusion, arguments: Sequence[object], guards: Guards) -> F
     concrete = concretize(fusion, arguments)
     if not guards.examples:
         return concrete
+    _guard_returned_copies(concrete)
     if known := guards.solved():
         concrete = concretize(fusion, arguments, sizes=known)
     ragged = _misaligning(concrete.tensors(), guards)
@@ -32,6 +36,22 @@ def specialize(fusion: Fusion, arguments: Sequence[object], guards: Guards) -> F
     sizes = (size for tensor in concrete.tensors() for size in tensor.shape)
     guards.choose_bucket(symbols_of(*sizes), ragged - aligned.keys())
     return concrete
+
+
+def _guard_returned_copies(fusion: Fusion) -> None:
+    """Guards the strides that decide whether an output is a view of an input, or a copy.
+
+    The caller can tell the two apart. `x.reshape(-1)` copies rows of `s0` with a stride of `s1`,
+    but must be a view in a call where those are equal.
+    """
+    for result in map(viewed, fusion.outputs):
+        if (op := result.definition) and op.may_view and result.size:
+            (operand,) = op.tensor_inputs
+            if viewed(operand).definition is None:
+                layout = zip(operand.shape, operand.strides, strict=True)
+                axes = [(size, stride) for size, stride in layout if size != 1]
+                for (_, outer_stride), (size, stride) in itertools.pairwise(axes):
+                    equal(outer_stride, size * stride)
 
 
 def _misaligning(tensors: Sequence[Tensor], guards: Guards) -> frozenset[str]:
