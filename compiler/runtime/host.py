@@ -46,23 +46,25 @@ class HostDevice:
         run = _library(self.recipe(kernel).fetch()).launch
         pack = struct.Struct(f"<{slot_formats(kernel)}").pack
         integers = shape = b""
+        current: Sequence[int] = ()
 
         def resize(numbers: Sequence[int]) -> None:
-            nonlocal integers, shape
-            integers = integer_slots(numbers[4:])
+            nonlocal integers, shape, current
+            current, integers = numbers, integer_slots(numbers[4:])
             shape = struct.pack("8I", *numbers[:3], *kernel.block, numbers[3], kernel.cluster)
 
         def launch(stream: int, *arguments: Number) -> None:
             if status := run(pack(*arguments) + integers, shape):
-                self._report(status, kernel)
+                self._report(status, kernel, current)
 
         return launch, resize
 
-    def _report(self, status: int, kernel: Launchable) -> None:
+    def _report(self, status: int, kernel: Launchable, numbers: Sequence[int] = ()) -> None:
         if status & _NO_MEMORY:
             raise MemoryError("there is no memory for the threads of a kernel")
         if status & _INDEX_OUT_OF_RANGE:
-            raise out_of_range(op for op in kernel.fusion.operations() if op.is_gather)
+            gathers = (op for op in kernel.fusion.operations() if op.is_gather)
+            raise out_of_range(gathers, dict(zip(kernel.numbers, numbers, strict=False)))
         if status & _DIVISION_BY_ZERO:
             self._report_zero_divisor()
 

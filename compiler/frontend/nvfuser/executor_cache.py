@@ -27,7 +27,7 @@ class ExecutorCache:
         return outputs
 
     def is_compiled(self, inputs: Sequence[object], device: object = None) -> bool:
-        """Whether a call with such inputs has run."""
+        """Whether a call has run with such inputs, or with other sizes of the same plan."""
         arguments = self._interface.arguments(inputs, device)
         return any(arguments in executor.plans for executor in self._executors.values())
 

@@ -8,7 +8,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 import numpy as np
 
@@ -177,10 +177,16 @@ def is_in_range(lookup: Operation, index: Values) -> bool:
     return not as_tensor(lookup.output).size or bool(lowest <= index.min() <= index.max() < size)
 
 
-def out_of_range(lookups: Iterable[Operation]) -> OutOfRangeError:
-    """The error to raise when one of these gathers has met an index that is out of range."""
+def out_of_range(
+    lookups: Iterable[Operation], values: Mapping[int, int] | None = None
+) -> OutOfRangeError:
+    """The error to raise when one of these gathers has met an index that is out of range.
+
+    `values` has this call's value for each size that is a formula.
+    """
+    sizes = {op: op.tensor_inputs[0].shape[op.dims[0]] for op in lookups}
     axes = dict.fromkeys(
-        f"of size {op.tensor_inputs[0].shape[op.dims[0]]} (indexed at {op.location})"
-        for op in lookups
+        f"of size {(values or {}).get(size, size)} (indexed at {op.location})"
+        for op, size in sizes.items()
     )
     return OutOfRangeError(f"an index is out of range for an axis {' or '.join(axes)}")
