@@ -43,7 +43,7 @@ from compiler.passes.specialize import specialize
 
 
 @dataclass(frozen=True)
-class Request:
+class PlanRequest:
     """A traced fusion, with all that decides its plan but the values of its symbols."""
 
     fusion: Fusion
@@ -80,7 +80,7 @@ def plan(
     """Compiles a fusion for one kind of call.
 
     `arguments` has an `ArraySpec` in place of each array. If their sizes have symbols, call this
-    through a `Request`. `is_built` says whether a CUTLASS mainloop is in the cache.
+    through a `PlanRequest`. `is_built` says whether a CUTLASS mainloop is in the cache.
     """
     rules, is_built = SchedulerRules(target), functools.cache(is_built)
     fusion = prepare(fusion, arguments, allows_tf32)

@@ -15,7 +15,7 @@ from compiler.ir.array_spec import ArraySpec
 from compiler.ir.evaluate import evaluate
 from compiler.ir.guards import Guards
 from compiler.passes.concretize import concretize
-from compiler.pipeline import Request
+from compiler.pipeline import PlanRequest
 from compiler.runtime.arguments import device_of
 from compiler.runtime.arrays import PyTorch, as_dtype
 from compiler.runtime.generalizing import History
@@ -76,20 +76,20 @@ def check_one_plan(draw, program, device, is_built=lambda _: False):
     try:
         with Guards(sizes).recording() as guards:
             fusion = trace(program.function(), general).fusion
-        request = Request(fusion, general, device_of(library).target, assumed=guards.conditions)
+        request = PlanRequest(fusion, general, device_of(library).target, assumed=guards.conditions)
         plan = request.plan(sizes, is_built)
     except ProgramError:
         with pytest.raises(ProgramError):  # then these sizes are wrong, or beyond a limit
-            Request(trace(program.function(), specs).fusion, specs, device_of(library).target).plan(
-                {}, is_built
-            )
+            PlanRequest(
+                trace(program.function(), specs).fusion, specs, device_of(library).target
+            ).plan({}, is_built)
         assume(False)
     if draw(st.booleans()):
         params = any_params(draw, plan)
         try:
-            plan = Request(fusion, general, request.target, params, False, request.assumed).plan(
-                sizes, is_built
-            )
+            plan = PlanRequest(
+                fusion, general, request.target, params, False, request.assumed
+            ).plan(sizes, is_built)
         except ScheduleError:  # they suit the example's sizes, and not its formulas
             assume(False)
     note(f"{sizes=}, {[each.params for each in plan.choices]}")

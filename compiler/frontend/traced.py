@@ -16,7 +16,7 @@ from compiler.frontend.ops.movement import Size, spread
 from compiler.frontend.ops.operators import Operators
 from compiler.frontend.ops.promotion import promote
 from compiler.frontend.ops.reduction import Dims
-from compiler.frontend.varying import Varying, settled, varying
+from compiler.frontend.varying import Varying, as_number, varying
 from compiler.ir import operations
 from compiler.ir.dtypes import Category, DataType, Number
 from compiler.ir.graph import Amount, Scalar, Tensor, Value, operations_for
@@ -298,7 +298,7 @@ class TorchOperators(Operators[Traced]):
     def _moments(
         self, name: str, arg: Traced, dims: Dims, correction: float, keepdim: bool
     ) -> tuple[Traced, Traced]:
-        return super()._moments(name, arg, dims, settled(correction), keepdim)
+        return super()._moments(name, arg, dims, as_number(correction), keepdim)
 
     def _whole_number(self, number: int) -> int:
         is_size = isinstance(number, Varying) and number._formula is not None
@@ -340,7 +340,7 @@ class TorchOperators(Operators[Traced]):
         if isinstance(number, Traced) and number.dtype.is_floating:
             raise TypeError("a size or an index must be an int, and this number is a float")
         if isinstance(number, Varying):
-            number = settled(number) if number._formula is None else number._formula
+            number = as_number(number) if number._formula is None else number._formula
         return plain(number) if isinstance(number, Dynamic | Formula) else super()._amount(number)
 
     def _move(

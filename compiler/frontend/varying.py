@@ -56,18 +56,18 @@ class Varying(Disguised):
         return apply(self._operation.__name__, wide, DataType.Double)
 
     def __array__(self, *args: Any, **kwargs: Any) -> Any:
-        return np.array(settled(self), *args)
+        return np.array(as_number(self), *args)
 
     def __reduce_ex__(self, protocol: object) -> tuple[type, tuple[Any]]:
         """Makes a copy or a pickle of it the plain number."""
-        return self._real_class, (settled(self),)
+        return self._real_class, (as_number(self),)
 
     if not TYPE_CHECKING:
 
         def __getattr__(self, name):
             if name.startswith("_") or not hasattr(self._real_class, name):
                 return super().__getattr__(name)
-            return getattr(settled(self), name)
+            return getattr(as_number(self), name)
 
 
 def varying(size: int) -> Any:
@@ -75,14 +75,14 @@ def varying(size: int) -> Any:
     return Varying(None, size) if is_symbolic(size) else size
 
 
-def settled(number: Any) -> Any:
+def as_number(number: Any) -> Any:
     """The plain number for a `Varying` one, which fixes its sizes. Anything else stays as it is."""
     if not isinstance(number, Varying):
         return number
     if (size := number._formula) is not None:
         return int(size)
     assert number._operation
-    return number._operation(*map(settled, number._operands))
+    return number._operation(*map(as_number, number._operands))
 
 
 def _on_formulas(operation: _Operation, *sizes: int) -> Any:
@@ -120,15 +120,15 @@ def _apply(operation: _Operation, *operands: Any) -> Any:
     if not all(isinstance(each, Varying | int | float) for each in operands):
         if any(isinstance(each, Disguised) and not isinstance(each, Varying) for each in operands):
             return NotImplemented  # an op on a traced array or number
-        return operation(*map(settled, operands))
+        return operation(*map(as_number, operands))
     sizes: list[Any] = [each._formula if isinstance(each, Varying) else each for each in operands]
     if len(sizes) > 2:  # only pow(a, b, modulus) has so many
-        return pow(*map(settled, operands))
+        return pow(*map(as_number, operands))
     if all(map(is_size, sizes)) and (result := _on_formulas(operation, *sizes)) is not None:
         return result
     if _gives_a_float(operation, sizes):
         return Varying(operation, *operands)
-    return operation(*map(settled, operands))
+    return operation(*map(as_number, operands))
 
 
 def _reflected(operation: _Operation, self: Varying, other: Any) -> Any:

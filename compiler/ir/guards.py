@@ -35,7 +35,8 @@ class Guards:
     """Collects the conditions on some symbols, while a call with these `examples` is planned."""
 
     def __init__(self, examples: Sizes) -> None:
-        self.examples, self.typical, self.largest = examples, examples, examples
+        self.examples, self.typical = examples, examples
+        self.extremes: tuple[Sizes, ...] = (examples,)  # these, and the bucket's two ends
         self.bucket: tuple[int, ...] = ()  # sizes that are not negative in the example's bucket
         self.has_capacity = False  # whether some kernel has room only for sizes up to the bucket's
         self._least: dict[int, int] = {}  # for each formula, the least that it may be
@@ -67,7 +68,7 @@ class Guards:
         return holds
 
     def is_zero(self, size: int) -> bool:
-        if size >= 0 and size <= 0:
+        if size >= 0 and size <= 0:  # each comparison records its outcome
             self._zeros.append(size)
             return True
         return False
@@ -105,8 +106,8 @@ class Guards:
         for name in (name for name in names if self.examples[name] > 0):
             if not self.examples[name] % ALIGNED:
                 found[name] = ALIGNED * Formula.of(Symbol(name, ALIGNED))
-                self._require(found[name] - _any(name))
-                self._require(_any(name) - ALIGNED)
+                self._require(found[name] - _symbol(name))
+                self._require(_symbol(name) - ALIGNED)
         return found
 
     def choose_bucket(self, names: Collection[str], ragged: Collection[str]) -> None:
@@ -115,19 +116,22 @@ class Guards:
         They are the bucket's furthest from 0, but odd for the `ragged` symbols, which misalign some
         rows. If the guards so far rule those sizes out, the example stands for them.
         """
-        bucket, typical, largest = [], dict(self.examples), dict(self.examples)
+        bucket, (typical, firsts, lasts) = [], (dict(self.examples) for _ in range(3))
         for name in sorted(names):
-            symbol, (first, last) = _any(name), bucket_of(self.examples[name])
+            symbol, (first, last) = _symbol(name), bucket_of(self.examples[name])
             sign, end = (1, last) if last > 0 else (-1, -first)
-            typical[name], largest[name] = sign * (end - (name in ragged and end > 4)), sign * end
+            typical[name] = sign * (end - (name in ragged and end > 4))
+            firsts[name], lasts[name] = first, last
             bucket += [symbol - first, last - symbol]
             bucket += [symbol % ALIGNED - 1] * (name in ragged and self.examples[name] > 0)
-        self.bucket, self.largest = tuple(bucket), largest
+        self.bucket, self.extremes = tuple(bucket), (self.examples, firsts, lasts)
         self.typical = typical if _hold(self.conditions, typical) else self.examples
 
     def set_apart(self, sizes: Sizes) -> None:
         """Makes a bucket of these values of some symbols alone, unless they are typical."""
-        distance = sum((_any(name) - value) * (_any(name) - value) for name, value in sizes.items())
+        distance = sum(
+            (_symbol(name) - value) * (_symbol(name) - value) for name, value in sizes.items()
+        )
         if value_at(distance, self.typical) and _hold(self.bucket, {**self.examples, **sizes}):
             self.bucket += (distance - 1 if self.example(distance) else -distance,)
 
@@ -141,7 +145,7 @@ def _hold(conditions: Sequence[int], sizes: Sizes) -> bool:
     return all(value_at(each, sizes) >= 0 for each in conditions)
 
 
-def _any(name: str) -> int:
+def _symbol(name: str) -> int:
     return Formula.of(Symbol(name))
 
 

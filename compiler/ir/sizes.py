@@ -7,6 +7,7 @@ guard if it must. A choice that only affects speed reads `typical`, and records 
 from __future__ import annotations
 
 import math
+from contextlib import suppress
 from typing import TypeGuard
 
 from compiler.ir.symbols import (
@@ -100,8 +101,11 @@ def capacity(size: int) -> int:
     """Room for a size throughout its bucket. This records no guard."""
     if not is_symbolic(size):
         return int(size)
-    guards = recording(size)
-    return max(int(value_at(size, each)) for each in (guards.examples, guards.largest))
+    values = []
+    for sizes in recording(size).extremes:
+        with suppress(ZeroDivisionError):  # the guards may rule out an end of the bucket
+            values.append(int(value_at(size, sizes)))
+    return max(values)
 
 
 def reserve(size: int) -> int:
@@ -109,7 +113,7 @@ def reserve(size: int) -> int:
     room = capacity(size)
     if is_symbolic(size):
         recording(size).has_capacity = True
-    return max(room, size)
+    return max(room, size)  # the comparison is what records the guard
 
 
 def smaller(a: int, b: int) -> int:

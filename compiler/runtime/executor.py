@@ -267,14 +267,14 @@ class Executor:
             return build({}, None)[1]
         return Variants(pattern.symbols, [request], build, library).runner(pattern.reader())
 
-    def _request(self, traced: _Traced) -> pipeline.Request:
+    def _request(self, traced: _Traced) -> pipeline.PlanRequest:
         call, fusion = traced.call, traced.definition.fusion
         target = device_of(call.library).target
-        return pipeline.Request(
+        return pipeline.PlanRequest(
             fusion, call.arguments, target, self._params, call.allows_tf32, traced.assumed
         )
 
-    def _plan(self, request: pipeline.Request, sizes: Sizes) -> Plan:
+    def _plan(self, request: pipeline.PlanRequest, sizes: Sizes) -> Plan:
         if self._whole is None:
             return request.plan(sizes, background.is_cached)
         params = self._params.get(0, {})

@@ -18,7 +18,7 @@ from typing import Any, TypeAlias
 
 from compiler.ir.guards import ALIGNED, bucket_of
 from compiler.ir.symbols import Sizes
-from compiler.pipeline import Plan, Request
+from compiler.pipeline import Plan, PlanRequest
 from compiler.runtime.arrays import Library
 from compiler.runtime.build import background, planning
 from compiler.runtime.formulas import test_of
@@ -57,7 +57,11 @@ class Variants:
     """The variants of one plan, which `build` makes from its `requests` as calls need them."""
 
     def __init__(
-        self, symbols: Sequence[str], requests: Sequence[Request], build: Build, library: Library
+        self,
+        symbols: Sequence[str],
+        requests: Sequence[PlanRequest],
+        build: Build,
+        library: Library,
     ) -> None:
         self._symbols, self._build, self._library = symbols, build, library
         self._planner = planning.BackgroundPlanner(requests)

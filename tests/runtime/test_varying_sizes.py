@@ -188,3 +188,10 @@ def test_a_call_plans_for_itself_if_the_other_process_failed(planned, in_backgro
         torch.testing.assert_close(negated(x := whole(length)), -x)
         assert not any(in_background())
     assert [dict(each.guards.examples) for each in planned[1:]] == [{"s0": 5001}, {"s0": 51}]
+
+
+def test_a_row_that_shrinks_as_its_symbol_grows_has_room_throughout_the_bucket(planned):
+    softmax, x = fuse(lambda x, start: ops.softmax(x[:, start:], 1)), whole(3, 4000)
+    for start in range(3072, 2048, -200):
+        torch.testing.assert_close(softmax(x, start), x[:, start:].softmax(1))
+    assert len(planned) == 1

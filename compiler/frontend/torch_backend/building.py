@@ -17,7 +17,7 @@ from compiler.frontend.torch_backend.regions import Region
 from compiler.frontend.torch_backend.source import function_text, key_of, script_text
 from compiler.ir.guards import Guards
 from compiler.ir.symbols import Sizes
-from compiler.pipeline import Plan, Request
+from compiler.pipeline import Plan, PlanRequest
 from compiler.runtime.arguments import Call, device_of
 from compiler.runtime.arrays import Array, PyTorch
 from compiler.runtime.build.background import is_cached
@@ -32,7 +32,7 @@ class Planned:
     """How a region and all its equals run: by a plan, or after a failure by PyTorch."""
 
     region: Region
-    request: Request | None = None
+    request: PlanRequest | None = None
     plan: Plan | None = None  # the latest that this process has made
     failure: str | None = None
     in_pytorch: Callable[..., Sequence[Array]] | None = None  # which takes the region's inputs
@@ -59,9 +59,9 @@ class RegionPlanner:
             with self.standing_in(planned):
                 lowered[planned] = lower(planned.region, device)
         tf32, assumed = self.library.allows_tf32(), guards.conditions
-        self.varying: dict[Planned, Request] = {}  # the regions that each variant plans anew
+        self.varying: dict[Planned, PlanRequest] = {}  # the regions that each variant plans anew
         for planned, each in lowered.items():
-            planned.request = Request(each.fusion, each.arguments, target, {}, tf32, assumed)
+            planned.request = PlanRequest(each.fusion, each.arguments, target, {}, tf32, assumed)
             self.varying |= {planned: planned.request} if planned.request.symbols else {}
 
     def plan(

@@ -17,7 +17,7 @@ from tempfile import TemporaryDirectory
 
 from compiler.ir.symbols import Sizes
 from compiler.lazy import cached_property
-from compiler.pipeline import Plan, Request
+from compiler.pipeline import Plan, PlanRequest
 from compiler.runtime.build import background
 from compiler.runtime.build.cache import is_writable
 from compiler.runtime.build.processes import module_command, run_tethered, same_packages
@@ -31,7 +31,7 @@ _TURNS = threading.Semaphore(max(core_count() // _CORES_A_PROCESS, 1))
 class BackgroundPlanner:
     """Has other processes plan some requests, each time for other sizes."""
 
-    def __init__(self, requests: Sequence[Request]) -> None:
+    def __init__(self, requests: Sequence[PlanRequest]) -> None:
         self._requests = requests
 
     @cached_property
