@@ -8,6 +8,10 @@ import torch
 
 from compiler import DataType, FusionDefinition, counters, fuse, ops, pipeline
 from compiler.errors import ShapeError
+from compiler.frontend.fuse import trace
+from compiler.heuristics.problem import H100
+from compiler.ir.array_spec import ArraySpec
+from compiler.ir.symbols import Formula, Symbol
 from compiler.runtime import variants
 from compiler.runtime.build import planning
 
@@ -195,3 +199,15 @@ def test_a_row_that_shrinks_as_its_symbol_grows_has_room_throughout_the_bucket(p
     for start in range(3072, 2048, -200):
         torch.testing.assert_close(softmax(x, start), x[:, start:].softmax(1))
     assert len(planned) == 1
+
+
+@pytest.mark.parametrize("is_built", [False, True])
+def test_the_library_only_stands_in_for_a_matmul_whose_sizes_vary(is_built):
+    def plan(tokens):
+        specs = [ArraySpec(DataType.BFloat16, (tokens, 1024), (1024, 1))] * 2
+        request = pipeline.PlanRequest(trace(lambda g, x: g.T @ x, specs).fusion, specs, H100)
+        return request.plan({"s0": 16384}, lambda _: is_built)
+
+    fixed, varying = plan(16384), plan(Formula.of(Symbol("s0")))
+    assert (len(fixed.program.library_calls), fixed.awaited) == (1, [])
+    assert len(varying.program.library_calls) == len(varying.awaited) == (not is_built)
