@@ -24,7 +24,8 @@ from compiler.ir.dtypes import DataType
 from compiler.pipeline import Plan
 from compiler.runtime.arrays import Array
 from compiler.runtime.cuda import cuda_device
-from compiler.runtime.executor import Definition, Executor
+from compiler.runtime.executor import Executor
+from compiler.runtime.linker import Definition
 from compiler.runtime.runner import link
 
 _OURS, _COLD = "fusetune", "cold"

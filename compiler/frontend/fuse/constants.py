@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 
 from compiler.ir.graph import Fusion, Operation, Scalar, Value
 from compiler.ir.structure import structure
-from compiler.runtime.executor import Definition
+from compiler.runtime.linker import Definition
 from compiler.runtime.plan_cache import remember
 
 

@@ -16,8 +16,9 @@ from compiler.heuristics.scheduling import SegmentParams
 from compiler.runtime.arguments import Call
 from compiler.runtime.arrays import Array
 from compiler.runtime.dynamo import tell_dynamo, untraced
-from compiler.runtime.executor import Definition, Executor
+from compiler.runtime.executor import Executor
 from compiler.runtime.explanation import Explanation
+from compiler.runtime.linker import Definition
 
 
 class Fused:

@@ -18,7 +18,7 @@ from compiler.ir.operations import apply_to_tensors, update
 from compiler.ir.ops.record import Movement, Viewing
 from compiler.runtime.arguments import Call
 from compiler.runtime.arrays import NumPy
-from compiler.runtime.executor import Definition
+from compiler.runtime.linker import Definition
 from compiler.runtime.runner import Finish
 
 

@@ -13,7 +13,7 @@ from compiler.ir.graph import Fusion, Value
 from compiler.ir.structure import structure
 from compiler.runtime.arguments import Call, library_on
 from compiler.runtime.arrays import library_of
-from compiler.runtime.executor import Definition
+from compiler.runtime.linker import Definition
 
 _NESTED = frozenset((list, tuple))
 
