@@ -45,6 +45,11 @@ def image(x):
     return functional.max_pool2d(planes, 3, 2, 1) + functional.group_norm(x, 1).mean()
 
 
+def positions(x):
+    later = torch.arange(x.shape[1], 2 * x.shape[1], device=x.device)
+    return x + later[:, None].to(x.dtype) / x.shape[0]
+
+
 PROGRAMS = [
     attention,
     next_token_loss,
@@ -53,7 +58,7 @@ PROGRAMS = [
     image,
     lambda x: functional.layer_norm(x.mT, x.shape[1:2]) * x.shape[1] ** -0.5,
     lambda x: torch.cat([x.flip(1), *x.chunk(2, 1)], 1)[:, ::2].var(1),
-    lambda x: x + torch.arange(x.shape[1], 2 * x.shape[1], device=x.device)[:, None] / x.shape[0],
+    positions,
     lambda x: (x.cumsum(1)[:, 1:] * x[:, :-1]).sum((0, 1)),
     lambda x: functional.pad(x * torch.full_like(x, 1 / x.shape[1]), (1, 1), value=x.shape[0] / 8),
     lambda x: x.repeat(1, 2, 1)[:, x.shape[1] - 3 :].tanh(),
@@ -79,7 +84,10 @@ def test_a_graph_is_read_once_and_leaves_nothing_more_to_pytorch(function, devic
     for sizes in [(3, 37), (3, 33), (5, 41), (3, 45)]:
         check(*sizes)
     assert len(graphs_read) == len(set(graphs_read))
-    assert {name for name in left_to_pytorch(graphs=2) if name.startswith("aten")} == left
+    reasons = [each for graph in summary().graphs[-2:] for each in graph.left]
+    # AOTAutograd turns a float that sizes decide into ops on 0-d tensors, which stay on the CPU.
+    on_device = {name for name, why in reasons if not why.startswith("a tensor is on cpu")}
+    assert {name for name in on_device if name.startswith("aten")} == left
 
 
 def test_sizes_that_were_equal_by_chance_come_apart(device, graphs_read):
