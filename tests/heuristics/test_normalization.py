@@ -428,3 +428,17 @@ def test_a_sum_that_reads_no_rows_walks_them_as_its_output_lies(device):
     weights = torch.nn.functional.one_hot(target[:, 0], 300) * 0.8 + 0.1
     torch.testing.assert_close(fuse(smoothed)(x, target), weights - x.exp() * 30.8)
     assert Rows.of(problem_for(smoothed, x, target).fusion).is_inner
+
+
+@pytest.mark.parametrize("hold", ["registers", "shared"])
+def test_columns_are_summed_where_a_block_needs_no_loop_over_its_rows(hold, device):
+    def program(x):
+        swapped = ops.cat([-x[1:], x[:1]], 0)  # two rows in every launch
+        centred = swapped - ops.max(swapped, 1, True)
+        return centred, ops.sum(centred * swapped, 0)
+
+    x = randn(2, 64, device=device)
+    swapped = torch.stack([-x[1], x[0]])
+    centred = swapped - swapped.amax(1, True)
+    result = fuse(program).with_params({0: {"hold": hold}})(x)
+    torch.testing.assert_close(result, (centred, (centred * swapped).sum(0)))

@@ -73,7 +73,7 @@ def schedule(
     rows = Rows.of(fusion) if followers else rows
     loops = make_loops(rows, tiling, target)
     parts = _give_loops(rows, loops)
-    _persist(rows, [tensor for tensor in fusion.tensors() if tensor in persistent], tiling)
+    _persist(rows, [tensor for tensor in fusion.tensors() if tensor in persistent], tiling, loops)
     if not parts:
         return fusion, [ScheduledKernel(fusion, fusion.inputs, fusion.outputs)]
 
@@ -105,12 +105,10 @@ def _give_loops(rows: Rows, loops: Loops) -> dict[Tensor, IterDomain]:
     return parts
 
 
-def _persist(rows: Rows, tensors: Sequence[Tensor], tiling: Tiling) -> None:
+def _persist(rows: Rows, tensors: Sequence[Tensor], tiling: Tiling, loops: Loops) -> None:
     """Marks `tensors` as persistent, in the tiling's memory, for every nest over the rows."""
     memory = MemoryType.local if tiling.hold == "registers" else MemoryType.shared
-    persistence = Persistence(
-        tuple(tensors), memory, depth=int(bool(rows.column_reductions) and rows.count > 1)
-    )
+    persistence = Persistence(tuple(tensors), memory, depth=int(loops.loops_over_rows))
     for tensor in (*rows.row_reductions, *rows.column_reductions, *rows.full_outputs):
         tensor.persistence = persistence if tensors else None
 

@@ -82,6 +82,7 @@ class Loops:
 
     domain: LoopDomain
     parts: IterDomain | None  # the loop that counts the partial results, if blocks leave any
+    loops_over_rows: bool  # whether a block has a serial loop over its rows, around all the passes
 
 
 def units(rows: Rows, vector: int) -> tuple[int, int]:
@@ -97,7 +98,7 @@ def units(rows: Rows, vector: int) -> tuple[int, int]:
 
 def make_loops(rows: Rows, tiling: Tiling, target: Target) -> Loops:
     """Splits and parallelizes the reference's axes as a tiling says."""
-    loop, parts = rows.runs.branch(), None
+    loop, parts, loops_over_rows = rows.runs.branch(), None, False
     kept = [axis for axis in loop.axes if not axis.is_reduction()]
     along = [axis for axis in loop.axes if axis.is_reduction()]
     count, length = units(rows, tiling.vector)
@@ -146,12 +147,12 @@ def make_loops(rows: Rows, tiling: Tiling, target: Target) -> Loops:
         rest = take(loop.merge_axes(kept), tiling.rows, far if rows.is_inner else near)
         if rows.column_reductions:  # a block goes through many rows, and sums down its columns
             rest = take(rest, _even_share(blocks, max(room, 1)), ParallelType.grid_x)
-            parts = made[-1]
+            parts, loops_over_rows = made[-1], not rest.is_unit
         else:
             rest.parallel = ParallelType.grid_x
         made.append(rest)
     loop.axes = made[::-1]
-    return Loops(loop, parts)
+    return Loops(loop, parts, loops_over_rows)
 
 
 def _even_share(iterations: int, most: int) -> int:
