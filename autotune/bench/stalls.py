@@ -1,6 +1,6 @@
 """Sums up two passes of a varying job: its typical steps, its stalls and its growth in memory.
 
-A stall is the time by which a step of the first pass exceeds the same step of the second.
+A stall is the difference between a step's times in the two passes, whichever was slower.
 """
 
 from __future__ import annotations

@@ -7,7 +7,7 @@ piece ends with that call. The second takes its result and the symbol's value, a
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import sympy
@@ -16,7 +16,7 @@ from torch import fx
 
 from compiler.frontend.torch_backend.parts import PART, Boxed, extracted, gpu_tensor
 from compiler.frontend.torch_backend.program import Argument, Kind
-from compiler.frontend.torch_backend.symbols import NUMBERS, is_plain
+from compiler.frontend.torch_backend.symbols import is_plain, sizing_symbols, symbols_in
 from compiler.frontend.torch_backend.table import kind_of
 
 aten = torch.ops.aten
@@ -98,12 +98,16 @@ def _cuts(graph: fx.Graph) -> Iterator[fx.Node]:
     unknown: set[sympy.Symbol] = set()  # at the start of the current piece
     binder = None
     for node in graph.nodes:
-        new = _symbols_in(node.meta.get("val"), with_numbers=True) - seen
+        new = symbols_in(node.meta.get("val"), with_numbers=True) - seen
         seen |= new
         if new and node.op == "call_function":
             binder = node
             unknown |= new
-        elif unknown and _is_generated(node) and unknown & _sizing([node, *node.all_input_nodes]):
+        elif (
+            unknown
+            and _is_generated(node)
+            and unknown & sizing_symbols([node, *node.all_input_nodes])
+        ):
             yield binder
             unknown.clear()
 
@@ -162,7 +166,7 @@ def _inputs_of_each(graph: fx.Graph, groups: list[list[fx.Node]]) -> list[list[f
     for number, calls in reversed(list(enumerate(groups))):  # since earlier groups gain calls
         operands = (each for call in calls for each in call.all_input_nodes)
         own = [each for each in operands if numbers.get(each) != number and each.op != "get_attr"]
-        for symbol in sorted(_sizing([*own, *calls]) & sources.keys(), key=str):
+        for symbol in sorted(sizing_symbols([*own, *calls]) & sources.keys(), key=str):
             source = sources[symbol]
             if numbers.get(source.node, -1) < number:
                 if source.reader and number and symbol not in reads:
@@ -191,19 +195,6 @@ def _sources(graph: fx.Graph) -> dict[sympy.Symbol, _Source]:
         if isinstance(source.value, torch.SymInt) and source.value.node.expr.is_Symbol:
             sources.setdefault(source.value.node.expr, source)
     return sources
-
-
-def _sizing(nodes: Iterable[fx.Node]) -> set[sympy.Symbol]:
-    """The symbols in the sizes, strides and offsets of these nodes' tensors."""
-    return _symbols_in([node.meta.get("val") for node in nodes], with_numbers=False)
-
-
-def _symbols_in(traced: Argument, with_numbers: bool) -> set[sympy.Symbol]:
-    if isinstance(traced, tuple | list):
-        return set().union(*(_symbols_in(each, with_numbers) for each in traced))
-    if is_plain(traced):
-        return _symbols_in((*traced.shape, *traced.stride(), traced.storage_offset()), True)
-    return traced.node.expr.free_symbols if with_numbers and type(traced) in NUMBERS else set()
 
 
 def _nodes_in(argument: Argument) -> dict[fx.Node, None]:

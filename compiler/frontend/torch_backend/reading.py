@@ -11,6 +11,7 @@ import torch
 from torch import fx
 
 from compiler.frontend.torch_backend.decompositions import decomposed_names
+from compiler.frontend.torch_backend.parts import gpu_tensor
 from compiler.frontend.torch_backend.program import Argument, Call, Geometry, Kind, Program, Var
 from compiler.frontend.torch_backend.symbols import NUMBERS, UNKNOWN, Bindings, is_plain
 from compiler.frontend.torch_backend.table import classify, kind_of
@@ -44,7 +45,8 @@ def read(
     inputs = [
         Var(number=type(each) if type(each) in NUMBERS.values() else None) for each in arguments
     ]
-    program, known = Program(_device_of(module), inputs, {}, [], [], 0), dict[fx.Node, Argument]()
+    device = torch.device("cpu") if (gpu := gpu_tensor(module)) is None else gpu.device
+    program, known = Program(device, inputs, {}, [], [], 0), dict[fx.Node, Argument]()
     for place in places:
         if type(traced[place]) in NUMBERS:
             known[nodes[place]] = program.numbers[place] = sizes.value(traced[place])
@@ -65,13 +67,6 @@ def read(
         call.draw = draw
     program.visible = len(program.outputs) if visible is None else visible
     return program
-
-
-def _device_of(module: fx.GraphModule) -> torch.device:
-    """The first GPU that the graph uses, if it uses one."""
-    traced = (node.meta.get("val") for node in module.graph.nodes)
-    devices = (each.device for each in traced if isinstance(each, torch.Tensor))
-    return next((each for each in devices if each.type == "cuda"), torch.device("cpu"))
 
 
 def _given(argument: Argument, traced: Geometry | None, sizes: Sizes) -> Var:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import sympy
 import torch
@@ -42,7 +42,7 @@ def is_plain(tensor: Argument) -> bool:
 
 def sizing_places(module: fx.GraphModule) -> list[int]:
     """The places of the arguments that a plan depends on: tensors, and ints that decide sizes."""
-    sizing = set().union(*map(_symbols_of, module.graph.nodes))
+    sizing = sizing_symbols(module.graph.nodes)
     traced = (node.meta.get("val") for node in module.graph.find_nodes(op="placeholder"))
     return [
         place
@@ -51,13 +51,17 @@ def sizing_places(module: fx.GraphModule) -> list[int]:
     ]
 
 
-def _symbols_of(node: fx.Node) -> set[object]:
-    traced = node.meta.get("val")
-    tensors = filter(is_plain, traced if isinstance(traced, tuple | list) else [traced])
-    sizes = (
-        size for each in tensors for size in (*each.shape, *each.stride(), each.storage_offset())
-    )
-    return {s for size in sizes if type(size) is torch.SymInt for s in size.node.expr.free_symbols}
+def sizing_symbols(nodes: Iterable[fx.Node]) -> set[sympy.Symbol]:
+    """The symbols in the sizes, strides and offsets of these nodes' tensors."""
+    return symbols_in([node.meta.get("val") for node in nodes], with_numbers=False)
+
+
+def symbols_in(traced: Argument, with_numbers: bool) -> set[sympy.Symbol]:
+    if isinstance(traced, tuple | list):
+        return set().union(*(symbols_in(each, with_numbers) for each in traced))
+    if is_plain(traced):
+        return symbols_in((*traced.shape, *traced.stride(), traced.storage_offset()), True)
+    return traced.node.expr.free_symbols if with_numbers and type(traced) in NUMBERS else set()
 
 
 class Bindings:

@@ -110,9 +110,8 @@ def schedule(problem: Problem, params: Params) -> Program:
     if parts is None:
         kernel = generate(scheduled(fusion, params))
         pairs = overwritable(fusion)
-        if symbols_of(
-            *kernel.numbers
-        ):  # one source then serves, whichever the memory planner picks
+        if symbols_of(*kernel.numbers):
+            # One source then serves, whichever the memory planner picks.
             kernel = kernel.overwriting(pairs)
         return single_launch(replace(kernel, may_overwrite=pairs))
     builder = ProgramBuilder(fusion.inputs)

@@ -232,9 +232,8 @@ def _runs(
         if not split_a_flattened_axis(runs, variables, [address]):
             break
     strides = {axis: address.slope(each) for axis, each in zip(runs.axes, variables, strict=True)}
-    runs.axes.sort(
-        key=lambda axis: -abs(typical(strides[axis] or 0) or math.inf)
-    )  # broadcast axes go outside
+    # Broadcast axes go outside.
+    runs.axes.sort(key=lambda axis: -abs(typical(strides[axis] or 0) or math.inf))
     while len(runs.axes) > 1:
         outer, inner = runs.axes[-2:]
         step = strides[inner]
