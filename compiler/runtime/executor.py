@@ -34,7 +34,7 @@ from compiler.runtime.plan_cache import (
     Signature,
     remember,
     with_hooks,
-    without_full_collections,
+    without_collections,
     without_sizes,
 )
 from compiler.runtime.runner import Finish, Run
@@ -75,7 +75,7 @@ class Executor:
 
     def explain(self, arguments: Sequence[object]) -> Explanation:
         """The plan that these sizes have or would get, with what is tuned and built by now."""
-        with without_full_collections():
+        with without_collections():
             return explain(self._linker.fresh_plan(self._generalized(arguments)[0], arguments))
 
     def planned(self, arguments: Sequence[object]) -> tuple[Plan, Library, Definition]:

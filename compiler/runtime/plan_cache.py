@@ -26,7 +26,6 @@ Signature: TypeAlias = tuple[Any, ...]  # with an item for each argument
 _ByMode: TypeAlias = tuple[_OfArguments, dict[Hashable, tuple["Linked", ...]]]
 MAX_PLANS = 4096  # beyond this, the oldest plan is dropped; its kernels stay loaded
 _MOST_PATTERNS = 64  # for calls that differ only in their sizes
-_NEVER = 2**31 - 1
 _REMEMBERING = threading.Lock()
 
 # Callbacks for each new kind of call, before it runs. They show the tuner a script's fusions.
@@ -88,7 +87,7 @@ class PlanCache:
         return None
 
     def _add(self, arguments: Sequence[object]) -> Linked:
-        with without_full_collections():
+        with without_collections():
             linked = self._compile_for(arguments)
         key, table = self._signature(arguments), self._general if linked.fits else self._exact
         key = without_sizes(key) if linked.fits else key
@@ -149,19 +148,17 @@ def remember(plans: dict[Hashable, T], key: Hashable, plan: T) -> None:
 
 
 @contextmanager
-def without_full_collections() -> Iterator[None]:
-    """Suspends the garbage collector's full collections, while a fusion is compiled.
+def without_collections() -> Iterator[None]:
+    """Suspends the garbage collector, while a fusion is compiled or a variant is linked.
 
-    A graph is many long-lived objects, and scanning them again and again would make compile time
-    grow faster than the graph.
+    Collections would scan a graph's many objects again and again, and would make them old. That
+    brings on full collections, which take half a second beside a model. This way the graphs that
+    are only needed meanwhile die young.
     """
-    young, middle, oldest = gc.get_threshold()
-    gc.set_threshold(young, middle, _NEVER)
+    was_enabled = gc.isenabled()
+    gc.disable()
     try:
         yield
     finally:
-        if oldest != _NEVER:  # else another thread is planning too, and will put it back
-            gc.set_threshold(young, middle, oldest)
-            # The collector is triggered only by allocations, and a loop of calls may make enough of
-            # those only while it plans. These trigger it, or dropped plans would never be freed.
-            _ = [[place] for place in range(young + 1)]
+        if was_enabled:  # else the user wants it off, or an outer block will put it back
+            gc.enable()

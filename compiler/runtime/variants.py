@@ -1,18 +1,17 @@
 """Runs a plan whose sizes vary, by the variant that suits each call's sizes.
 
 A variant is valid wherever its guards hold, and its parameters were chosen for one bucket of sizes.
-A call in a bucket that has no variant yet borrows the nearest valid one, while another process
-makes its own. It waits only if none is valid, or if the results must not depend on such timing.
+A call in a bucket that has no variant yet borrows the nearest valid one. Once the bucket has been
+used enough, another process makes its own. A call waits only if no variant is valid, or if the
+results must not depend on such timing.
 """
 
 from __future__ import annotations
 
-import gc
 import math
 import threading
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import Future
-from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -22,11 +21,14 @@ from compiler.pipeline import Plan, PlanRequest
 from compiler.runtime.arrays import Library
 from compiler.runtime.build import background, planning
 from compiler.runtime.formulas import test_of
-from compiler.runtime.plan_cache import OBSERVERS, remember, without_full_collections
+from compiler.runtime.plan_cache import OBSERVERS, remember, without_collections
 from compiler.runtime.runner import Run
 
 MAX_VARIANTS = 256  # of one plan; beyond this, the oldest is dropped
 _RESERVE = 16  # a variant with a capacity is backed by one for sizes so many times its own
+# A bucket borrows for so many calls before its own variant is ordered. Linking a model's variant
+# holds up one call for tens of milliseconds, which a bucket that is seldom used would not win back.
+CALLS_TO_ORDER = 16
 _Values: TypeAlias = tuple[int, ...]  # of the symbols, in their order
 # Makes a variant for some sizes, from the plans of the requests if those are made already. Returns
 # all the plans that it runs, and a function that takes the symbols' values and then the arguments.
@@ -43,6 +45,11 @@ class _Variant:
     def distance(self, values: _Values) -> float:
         pairs = zip(self.example, values, strict=True)
         return sum(abs(math.log((abs(a) + 1) / (abs(b) + 1))) for a, b in pairs)
+
+    def weight(self, values: _Values) -> float:
+        """How many calls a borrowing one counts as. A larger call has more time to lose."""
+        pairs = zip(self.example, values, strict=True)
+        return max(math.prod((abs(b) + 1) / (abs(a) + 1) for a, b in pairs), 1)
 
 
 @dataclass(frozen=True)
@@ -67,6 +74,7 @@ class Variants:
         self._planner = planning.BackgroundPlanner(requests)
         self._variants: list[_Variant] = []
         self._orders: dict[Hashable, _Order] = {}  # by bucket
+        self._borrowed: dict[Hashable, float] = {}  # the weight of each bucket's calls so far
         self._reserve: _Order | None = None  # for sizes that are larger than any variant admits
         self._lock = threading.Lock()
         self._settled: dict[Hashable, Run] = {}  # for sizes that have met their own variant
@@ -84,7 +92,7 @@ class Variants:
                     return borrowed.run
                 own = self._own(values)
             if own is None:
-                with without_full_collections():
+                with without_collections():
                     own = self._add(values, None)
             remember(self._settled, values, own.run)
             return own.run
@@ -105,7 +113,7 @@ class Variants:
     def _borrow(self, values: _Values) -> _Variant | None:
         """A valid variant of another bucket, or None if the call is to have its own.
 
-        This orders the bucket's own variant, or else takes delivery of it.
+        This orders the bucket's own variant when that is due, or else takes delivery of it.
         """
         bucket = (*[(bucket_of(each), not each % ALIGNED) for each in values],)
         if (order := self._orders.get(bucket)) and order.result.done():
@@ -115,16 +123,20 @@ class Variants:
             reserve, self._reserve = self._reserve, None
             self._take(reserve)
             valid = self._valid(values)
-        if valid and not order:
-            self._orders[bucket] = self._order(values)
-        return min(valid, key=lambda each: each.distance(values), default=None)
+        lender = min(valid, key=lambda each: each.distance(values), default=None)
+        if lender and not order:
+            calls = self._borrowed.get(bucket, 0) + lender.weight(values)
+            remember(self._borrowed, bucket, calls)
+            if calls >= CALLS_TO_ORDER:
+                self._orders[bucket] = self._order(values)
+        return lender
 
     def _order(self, values: _Values) -> _Order:
         return _Order(values, self._planner.start(self._named(values)))
 
     def _take(self, order: _Order) -> None:
         if (delivered := order.result.result()) and not self._own(order.example):
-            with _without_collections():
+            with without_collections():
                 self._add(order.example, planning.unpack(delivered))
 
     def _add(self, values: _Values, made: Sequence[Plan] | None) -> _Variant:
@@ -143,18 +155,3 @@ class Variants:
 
     def _named(self, values: _Values) -> Sizes:
         return dict(zip(self._symbols, values, strict=True))
-
-
-@contextmanager
-def _without_collections() -> Iterator[None]:
-    """Suspends the garbage collector, so that the plans which are only linked die young.
-
-    Otherwise they would bring on full collections, which take half a second beside a model.
-    """
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()

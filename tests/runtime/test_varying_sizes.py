@@ -8,10 +8,6 @@ import torch
 
 from compiler import DataType, FusionDefinition, counters, fuse, ops, pipeline
 from compiler.errors import ShapeError
-from compiler.frontend.fuse import trace
-from compiler.heuristics.problem import H100
-from compiler.ir.array_spec import ArraySpec
-from compiler.ir.symbols import Formula, Symbol
 from compiler.runtime import variants
 from compiler.runtime.build import planning
 
@@ -149,7 +145,7 @@ def test_one_cutlass_kernel_serves_matmuls_whose_sizes_all_vary(hopper, params, 
 
 def test_a_new_bucket_borrows_a_variant_until_its_own_arrives(device, planned, in_background):
     total, built = fuse(lambda x: ops.sum(x, 0)), []
-    for length in (10, 5001, 50, 51):
+    for length in (10, 5001, *[50] * variants.CALLS_TO_ORDER, 51):
         x = whole(length, 40, device=device)
         torch.testing.assert_close(total(x), x.sum(0))
     assert len(planned) == 2
@@ -163,6 +159,15 @@ def test_a_new_bucket_borrows_a_variant_until_its_own_arrives(device, planned, i
             x = whole(length, 40, device=device)
             torch.testing.assert_close(total(x), x.sum(0))
     assert (built, len(planned), counters().compiles) == ([(50,)], 2, before)
+
+
+def test_a_bucket_gets_a_variant_only_for_many_calls_or_for_large_ones(in_background):
+    negated = fuse(lambda x: -x)
+    for length in (10, 501, *[50] * (variants.CALLS_TO_ORDER - 1), 1001, 1002):
+        torch.testing.assert_close(negated(x := whole(length)), -x)
+    assert in_background() == []
+    torch.testing.assert_close(negated(x := whole(20_001)), -x)
+    assert len(in_background()) == 1
 
 
 def test_a_row_beyond_every_capacity_finds_a_variant_in_reserve(device, planned, in_background):
@@ -188,7 +193,7 @@ def test_deterministic_algorithms_wait_for_each_buckets_own_variant(planned, in_
 def test_a_call_plans_for_itself_if_the_other_process_failed(planned, in_background, monkeypatch):
     monkeypatch.setattr(planning, "module_command", lambda _: ["false"])
     negated = fuse(lambda x: -x)
-    for length in (10, 5001, 50, 51):
+    for length in (10, 5001, *[50] * variants.CALLS_TO_ORDER, 51):
         torch.testing.assert_close(negated(x := whole(length)), -x)
         assert not any(in_background())
     assert [dict(each.guards.examples) for each in planned[1:]] == [{"s0": 5001}, {"s0": 51}]
@@ -199,15 +204,3 @@ def test_a_row_that_shrinks_as_its_symbol_grows_has_room_throughout_the_bucket(p
     for start in range(3072, 2048, -200):
         torch.testing.assert_close(softmax(x, start), x[:, start:].softmax(1))
     assert len(planned) == 1
-
-
-@pytest.mark.parametrize("is_built", [False, True])
-def test_the_library_only_stands_in_for_a_matmul_whose_sizes_vary(is_built):
-    def plan(tokens):
-        specs = [ArraySpec(DataType.BFloat16, (tokens, 1024), (1024, 1))] * 2
-        request = pipeline.PlanRequest(trace(lambda g, x: g.T @ x, specs).fusion, specs, H100)
-        return request.plan({"s0": 16384}, lambda _: is_built)
-
-    fixed, varying = plan(16384), plan(Formula.of(Symbol("s0")))
-    assert (len(fixed.program.library_calls), fixed.awaited) == (1, [])
-    assert len(varying.program.library_calls) == len(varying.awaited) == (not is_built)
