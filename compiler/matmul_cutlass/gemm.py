@@ -118,7 +118,8 @@ class Gemm:
         divisors = [rows * columns, width * length, width, (breadth - 1) % width + 1, self.splits]
         divisors += innermost_first(matmul.batches, 1)
         fields = [self._work, along_m, breadth // width]
-        steps = self.tile.steps(matmul.k * matmul.dtype.itemsize)
+        # A K that varies may have fewer steps than splits. TMA gives zeros for those beyond it.
+        steps = larger(self.tile.steps(matmul.k * matmul.dtype.itemsize), self.splits)
         fields += [steps // self.splits, steps % self.splits]
         for each in divisors:
             fields += [each, applied(multiplier_for, each), applied(shift_for, each)]

@@ -27,7 +27,7 @@ from compiler.heuristics.schedulers.matmul.cutlass_costs import (
 from compiler.heuristics.space import Knob, Params, Space, why_out_of_range
 from compiler.ir.dtypes import DataType
 from compiler.ir.graph import Fusion
-from compiler.ir.sizes import ceil_div
+from compiler.ir.sizes import ceil_div, typical
 from compiler.launch.builder import single_launch
 from compiler.launch.program import Program
 from compiler.matmul_cutlass.gemm import RASTERS, Gemm
@@ -85,7 +85,7 @@ def space(problem: Problem) -> Space:
 def _why_invalid(problem: Problem, params: Params) -> str | None:
     tile = _tile(params)
     matmul = support.staged(problem).matmul
-    if int(params["split_k"]) > (steps := tile.steps(matmul.k * matmul.dtype.itemsize)):
+    if int(params["split_k"]) > (steps := tile.steps(typical(matmul.k) * matmul.dtype.itemsize)):
         return f"K is {steps} steps of this tile, too few for {params['split_k']} splits"
     return tile.why_invalid() or problem.target.why_no_cluster(tile.cluster_m * tile.cluster_n)
 
