@@ -6,10 +6,11 @@ from hypothesis import HealthCheck, settings
 
 from autotune.cli import main
 from compiler.files import cache_directory
-from compiler.runtime import arguments
+from compiler.runtime import arguments, runner
 from compiler.runtime.cuda import cuda_device
 from compiler.runtime.driver import why_no_gpu
 from tests.matmul_cutlass.stand_in import HopperStandIn
+from tests.runtime import cublas_stand_in
 
 
 def pytest_configure(config):
@@ -68,9 +69,10 @@ def device(request):
 
 @pytest.fixture
 def hopper(device, monkeypatch):
-    """Where to put arrays, so that they run on CUTLASS or on its stand-in."""
+    """Where to put arrays, so that they run on CUTLASS and cuBLASLt, or on their stand-ins."""
     if device == "cpu":
         monkeypatch.setattr(arguments, "HostDevice", lambda _: HopperStandIn())
+        monkeypatch.setattr(runner, "load_matmul", cublas_stand_in.load_matmul)
     elif cuda_device(0).target.arch != "sm_90a":
         pytest.skip("needs a Hopper GPU")
     return device

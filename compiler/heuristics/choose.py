@@ -110,32 +110,26 @@ def _preferences(problem: Problem, report: _Report) -> Iterator[tuple[Point, Ori
     themselves.
     """
     if problem.typical is problem:
-        yield from _ranked(problem, report)
+        yield from _for_fixed_sizes(problem, report)
         return
     guards = current_guards()
     for sizes in nearby.tuned_sizes(problem, guards.examples):
         guards.set_apart(sizes)
     exact = _own_winner(problem.at(guards.examples), report)
-    for point, origin in itertools.chain(exact, _ranked(problem, report)):
+    for point, origin in itertools.chain(exact, _for_fixed_sizes(problem.typical, report)):
         if _why_unfit(problem, point) is None:
             yield point, origin
     yield _rule(problem), "rule"  # which fixes the sizes that it reads
 
 
-def _ranked(problem: Problem, report: _Report) -> Iterator[tuple[Point, Origin]]:
-    """Yields the tuned candidates, the learned ones, the rule's, and then all.
-
-    They are those of the problem's typical sizes.
-    """
-    is_symbolic, problem = problem.typical is not problem, problem.typical
+def _for_fixed_sizes(problem: Problem, report: _Report) -> Iterator[tuple[Point, Origin]]:
+    """Yields the tuned candidates, the learned ones, the rule's, and then all."""
     yield from _own_winner(problem, report)
     for path in nearby.in_its_bucket(problem):
         with suppress(tuned.UnreadableError):  # its own problem reports that
             if (stored := tuned.read(path)) and why_unusable(problem, stored) is None:
                 yield stored.point, "tuned"
-    predicted = predictions(problem, report)
-    predicted = policy.for_varying_sizes(problem, predicted) if is_symbolic else predicted
-    yield from ((point, "learned") for point in predicted)
+    yield from ((point, "learned") for point in predictions(problem, report))
     yield _rule(problem), "rule"
     yield from ((point, "rule") for point in candidates(problem))
 

@@ -15,6 +15,7 @@ from typing import Any, TypeAlias
 from compiler.codegen.kernel import Kernel
 from compiler.ir.array_spec import ArraySpec
 from compiler.ir.graph import Operation, Scalar
+from compiler.launch.cublas import CublasMatmul
 from compiler.matmul_cutlass.gemm import Gemm
 from compiler.matmul_cutlass.instantiate import Mainloop
 
@@ -78,7 +79,7 @@ class ScalarArithmetic:
 
 
 # An `Operation` here is an extern op, such as a sort, which the array library computes.
-Callee: TypeAlias = Routine | Operation | ScalarArithmetic | Callable[..., Any]
+Callee: TypeAlias = Routine | Operation | ScalarArithmetic | CublasMatmul | Callable[..., Any]
 
 
 @dataclass(frozen=True)
@@ -97,7 +98,8 @@ class Extern:
 
     @property
     def is_matmul(self) -> bool:
-        return self.callee in (Routine.MATMUL, Routine.MATMUL_IN_PIECES)
+        routines = Routine.MATMUL, Routine.MATMUL_IN_PIECES
+        return isinstance(self.callee, CublasMatmul) or self.callee in routines
 
 
 @dataclass(frozen=True)

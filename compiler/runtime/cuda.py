@@ -10,7 +10,7 @@ import ctypes
 import functools
 import struct
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
@@ -126,6 +126,15 @@ class CudaDevice:
             yield
         finally:
             driver.cuCtxPopCurrent()
+
+    def call(self, function: Callable[..., int], arguments: Sequence[object]) -> int:
+        """Calls a C function that works on the thread's current GPU, and returns its status."""
+        # Asking costs less than `current` does, and the thread is nearly always on this GPU.
+        libcuda().cuCtxGetCurrent(ctypes.byref(context := ctypes.c_void_p()))
+        if context.value == int(self._context):
+            return function(*arguments)
+        with self.current():
+            return function(*arguments)
 
     def recipe(self, kernel: Launchable) -> Recipe:
         check_nvrtc(self._arch)

@@ -17,6 +17,7 @@ from compiler.ir.graph import Operation
 from compiler.ir.printer import format_fusion
 from compiler.ir.sizes import example
 from compiler.ir.symbols import terms_of
+from compiler.launch.cublas import CublasMatmul
 from compiler.launch.printer import format_program
 from compiler.launch.program import Extern, Launch, Launchable, Program, Routine, Step
 from compiler.passes.segments import Segment
@@ -165,6 +166,8 @@ def _waiting(choice: Choice) -> str | None:
 
 def _describe(step: Step) -> str | None:
     """A launch or a library's call, in words."""
+    if isinstance(step, Extern) and isinstance(step.callee, CublasMatmul):
+        return "a call to cuBLASLt, with one algorithm for each range of sizes"
     if isinstance(step, Extern):
         return None if step.is_view else "a call to the array library"
     if not isinstance(step, Launch):

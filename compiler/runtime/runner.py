@@ -16,6 +16,7 @@ from typing import TypeAlias
 from compiler.ir.array_spec import ArraySpec
 from compiler.ir.graph import Operation, Tensor
 from compiler.ir.symbols import Dynamic, Formula, symbols_of
+from compiler.launch.cublas import CublasMatmul
 from compiler.launch.program import (
     Allocate,
     Argument,
@@ -36,6 +37,7 @@ from compiler.runtime.arguments import device_of
 from compiler.runtime.arrays import Allocator, Array, Library
 from compiler.runtime.build.threads import Loader
 from compiler.runtime.counters import TOTALS
+from compiler.runtime.cublas import load_matmul
 from compiler.runtime.formulas import FormulaWriter
 from compiler.runtime.scalars import ScalarProgram
 from compiler.runtime.straight_line import define
@@ -81,6 +83,10 @@ def link(
     return define(inputs, lines, writer.scope)
 
 
+def _takes_addresses(step: Step) -> bool:
+    return isinstance(step, Launch) or isinstance(getattr(step, "callee", None), CublasMatmul)
+
+
 def _bounds(part: slice) -> tuple[object, ...]:
     return part.start, part.stop, part.step
 
@@ -108,7 +114,7 @@ class _Writer:
         self._names = {slot: f"v{place}" for place, slot in enumerate(program.inputs)}
         self._names |= {slot: self.bind("constant", v) for slot, v in program.constants.items()}
         # A view that only kernels use is never made. They get its base's address plus its offset.
-        others = (step for step in program.steps if not isinstance(step, Launch))
+        others = (step for step in program.steps if not _takes_addresses(step))
         self._made = {
             *slots_in(program.outputs),
             *(s for step in others for s in operands_of(step)),
@@ -168,6 +174,12 @@ class _Writer:
                 return (
                     f"{self.bind('launch', self._loader.load(kernel))}({sizes}stream, {arguments})"
                 )
+            case Extern(CublasMatmul() as matmul, operands):
+                arguments = ", ".join(self._kernel_argument(each, True) for each in operands)
+                sizes = self.formulas.spell_all(matmul.extents)
+                return (
+                    f"{self.bind('launch', self._function(matmul))}({sizes}, stream, {arguments})"
+                )
             case Extern():
                 return self._call(step)
             case Free(slots):
@@ -212,6 +224,8 @@ class _Writer:
         if callee not in self._functions:
             if isinstance(callee, ScalarArithmetic):
                 self._functions[callee] = ScalarProgram(callee.inputs, callee.results).run
+            elif isinstance(callee, CublasMatmul):
+                self._functions[callee] = load_matmul(callee, self._library)
             elif isinstance(callee, Operation):
                 self._functions[callee] = self._library.extern(callee)
             else:

@@ -9,6 +9,7 @@ from compiler.ir.graph import Fusion, Operation, Tensor
 from compiler.ir.ops.matmuls import operand_orders
 from compiler.ir.sizes import is_symbolic, typical
 from compiler.launch.builder import ProgramBuilder
+from compiler.launch.cublas import CublasMatmul
 from compiler.launch.program import Program
 
 NAME, KERNEL = "expr_eval", None
@@ -48,9 +49,15 @@ def default(problem: Problem) -> Params:
 
 def schedule(problem: Problem, params: Params) -> Program:
     """A library call for each op. No other scheduler makes such calls except through this."""
-    builder = ProgramBuilder(problem.fusion.inputs)
-    for op in problem.fusion.operations():
-        builder.by_library(op, in_pieces=bool(problem.target.arch) and suits_pieces(op))
+    builder, operations = ProgramBuilder(problem.fusion.inputs), problem.fusion.operations()
+    last, target = operations[-1], problem.target
+    in_pieces = bool(target.arch) and suits_pieces(last)
+    suits_cublas = target.arch and target.has_mma and last.is_matmul and not in_pieces
+    if suits_cublas and (matmul := CublasMatmul.of(last)):
+        builder.call(matmul, list(map(builder.slot, (*last.tensor_inputs, last.output))))
+    else:
+        for op in operations:
+            builder.by_library(op, in_pieces)
     return builder.finish(problem.fusion.outputs)
 
 

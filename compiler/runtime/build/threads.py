@@ -62,14 +62,14 @@ class Loader:
                 self._started[kernel].result()
             launch, resize = self._device.load(kernel)
             if symbols_of(*kernel.numbers):
-                launch = _resizing(launch, resize)
+                launch = resizing(launch, resize)
             else:
                 resize(tuple(map(int, kernel.numbers)))
             self._loaded[kernel] = launch
         return self._loaded[kernel]
 
 
-def _resizing(launch: Launcher, resize: Resizer) -> Launcher:
+def resizing(launch: Launcher, resize: Resizer) -> Launcher:
     """A launcher that takes its sizes first. Equal layers share it, and so resize it only once."""
     lock, current = threading.Lock(), None
 

@@ -71,24 +71,8 @@ def with_known_losers_last(problem: Problem, ranking: Sequence[Point]) -> list[P
     has_pieces = support.is_alone(problem) and expr_eval.suits_pieces(analysis.operation)
 
     def handicap(point: Point) -> int:
-        if _is_library(point):
+        if point.scheduler == expr_eval.NAME or point.kernel == support.LIBRARY:
             return int(is_odd)
         return 2 * (has_pieces and point.kernel != support.CUTLASS)
 
     return sorted(ranking, key=handicap)
-
-
-def for_varying_sizes(problem: Problem, ranking: Sequence[Point]) -> list[Point]:
-    """A ranking for sizes that vary, in which CUTLASS's best candidate goes before the library.
-
-    cuBLAS picks a kernel anew for each shape, which takes the CPU 150 µs or more on an H100's host.
-    So it only stands in until the mainloop is built.
-    """
-    own = [point for point in ranking if point.kernel == support.CUTLASS][:1]
-    if not own or not _is_library(ranking[0]) or support.why_cutlass_needs_copies(problem):
-        return list(ranking)
-    return list(dict.fromkeys([*own, *ranking]))
-
-
-def _is_library(point: Point) -> bool:
-    return point.scheduler == expr_eval.NAME or point.kernel == support.LIBRARY
