@@ -1,8 +1,8 @@
 """Runs a matmul whose sizes vary through cuBLASLt, with one algorithm for each range of sizes.
 
-An array library has cuBLAS search for an algorithm at each new shape, which takes the CPU ten times
-as long as the launch, or more. Here the search is made once for a range, at its largest sizes. So
-no call needs more waves than were planned for, and the choice does not depend on earlier calls.
+An array library has cuBLAS search for an algorithm at each new shape, which takes the CPU many
+times as long as the launch. Here the search is made once for a range, at its largest sizes. So no
+call needs more waves than were planned for, and the choice does not depend on earlier calls.
 """
 
 from __future__ import annotations
@@ -33,8 +33,8 @@ _MOST_ALGORITHMS = 4096  # that are remembered
 _LINE = 8  # 16-bit elements in `ALIGNMENT` bytes
 # The ranges to each doubling of a size. K has fewer, since it does not change the number of tiles.
 _RANGES, _RANGES_OF_K = 8, 2
-# Nearly each range gets a kernel of its own, whose first launch takes 3 ms to load it. So where only
-# the rows vary, a range spans up to so many multiplications, which take an H100 under 3 µs.
+# Most ranges get a kernel of their own, whose first launch takes 3 ms to load it. So where only the
+# rows vary, a range spans up to so many multiplications, which take an H100 under 3 µs.
 _NEGLIGIBLE, _WIDEST = 2**30, 4096
 
 # From cublasLt.h and the headers that it includes.
