@@ -10,14 +10,19 @@ from typing import TypeAlias, TypeVar
 from compiler.heuristics.choose import Choice
 from compiler.heuristics.space import format_params
 from compiler.ir.graph import Fusion
+from compiler.ir.model import Model
 from compiler.ir.printer import format_fusion, value_names
 from compiler.launch.printer import format_program
 from compiler.launch.program import Program
 from compiler.passes.materialize import Materialization
+from compiler.passes.model.partition import Partition
+from compiler.passes.model.region import Region
 from compiler.passes.segments import Segment
 
 SETTING = "FUSETUNE_DUMP_IR"
-_IR: TypeAlias = Fusion | Materialization | Program | Sequence[Segment] | Sequence[Choice]
+_IR: TypeAlias = (
+    Model | Partition | Fusion | Materialization | Program | Sequence[Segment] | Sequence[Choice]
+)
 IR = TypeVar("IR", bound=_IR)
 
 
@@ -30,8 +35,10 @@ def dump(name: str, ir: IR) -> IR:
 
 def _format(ir: _IR | Segment | Choice) -> str:
     match ir:
-        case Fusion():
+        case Fusion() | Model():
             return format_fusion(ir)
+        case Partition():
+            return _format_partition(ir)
         case Materialization():
             names = value_names(ir.fusion)
             stored = ", ".join(names[each] for each in ir.tensors)
@@ -46,3 +53,17 @@ def _format(ir: _IR | Segment | Choice) -> str:
             return "\n".join([heading, *kernels])
     parts: Sequence[Segment | Choice] = ir
     return "\n\n".join(f"segment {n}:\n{_format(each)}" for n, each in enumerate(parts))
+
+
+def _format_partition(partition: Partition) -> str:
+    """A line for each part, such as `T5 = region[aten.linear, aten.gelu](T0, T1)`."""
+    names, lines = value_names(partition.model), []
+    for part in partition.parts:
+        callee = (
+            f"region[{', '.join(op.name for op in part.operations)}]"
+            if isinstance(part, Region)
+            else f"extern {part.name}"
+        )
+        inputs, outputs = (", ".join(names[v] for v in vs) for vs in (part.inputs, part.outputs))
+        lines.append(f"{outputs or '_'} = {callee}({inputs})")
+    return "\n".join(lines)

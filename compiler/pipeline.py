@@ -1,5 +1,7 @@
 """The whole compiler, as one list of passes: from a traced graph to a launch program.
 
+A model is first partitioned into regions, and each distinct one is then planned as a fusion.
+
 With `FUSETUNE_DUMP_IR=1`, the IR is printed to standard error after each pass.
 """
 
@@ -13,6 +15,7 @@ from compiler.dump import dump
 from compiler.heuristics.choose import Choice, IsBuilt
 from compiler.heuristics.fusion_rules import SchedulerRules
 from compiler.heuristics.problem import Target
+from compiler.heuristics.schedulers.pointwise import LARGE
 from compiler.heuristics.scheduling import (
     AS_SCHEDULED,
     SegmentParams,
@@ -25,6 +28,7 @@ from compiler.heuristics.space import Params
 from compiler.ir.array_spec import ArraySpec
 from compiler.ir.graph import Fusion
 from compiler.ir.guards import Guards, current_guards
+from compiler.ir.model import Model
 from compiler.ir.symbols import Formula, Sizes, symbols_of
 from compiler.launch.assemble import assemble
 from compiler.launch.memory import plan_memory
@@ -35,11 +39,32 @@ from compiler.passes.canonicalize import canonicalize
 from compiler.passes.concretize import concretize
 from compiler.passes.cse import merge_repeated_launches
 from compiler.passes.materialize import Materialization
+from compiler.passes.model.cuts import find_cuts
+from compiler.passes.model.expand import expand
+from compiler.passes.model.layouts import choose_layouts
+from compiler.passes.model.partition import Partition, partition
+from compiler.passes.model.redundancy import drop_unused, merge_repeats
+from compiler.passes.model.region import Region
 from compiler.passes.precision import mark_approximations, mark_tf32
 from compiler.passes.regroup import fuse_prologues, sink_epilogues
 from compiler.passes.segment import segment
 from compiler.passes.segments import Segment, single_segment
 from compiler.passes.specialize import specialize
+
+
+def partition_model(model: Model) -> Partition:
+    """Runs the passes over a whole model, which change it."""
+    dump("import", model)
+    # Layouts are chosen by a tensor's readers, so no repeated or unused one may be left.
+    model = dump("remove redundancy", drop_unused(merge_repeats(model)))
+    # A view of a tensor in our own layout must be made in the region that reads it.
+    model = dump("choose layouts", choose_layouts(model))
+    return dump("partition", partition(model))
+
+
+def region_fusion(region: Region) -> Fusion:
+    """A region of a model as a fusion of our own ops, which `plan` takes as it does any other."""
+    return expand(region, find_cuts(region, LARGE))
 
 
 @dataclass(frozen=True)

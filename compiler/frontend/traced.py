@@ -10,7 +10,7 @@ from typing import NoReturn, TypeVar
 from compiler.errors import DTypeError, InputError, ProgramError, ShapeError
 from compiler.frontend import autocast
 from compiler.frontend.disguise import Disguised, new_array, new_number
-from compiler.frontend.ops.elementwise import Operand, number_operand
+from compiler.frontend.ops.elementwise import number_operand
 from compiler.frontend.ops.equation import Labels
 from compiler.frontend.ops.movement import Size, spread
 from compiler.frontend.ops.operators import Operators
@@ -20,6 +20,7 @@ from compiler.frontend.varying import Varying, as_number, varying
 from compiler.ir import operations
 from compiler.ir.dtypes import Category, DataType, Number
 from compiler.ir.graph import Amount, Scalar, Tensor, Value, operations_for
+from compiler.ir.operand import Operand
 from compiler.ir.ops.catalog import OPS
 from compiler.ir.ops.pointwise import POINTWISE
 from compiler.ir.ops.record import Movement, Pointwise, Viewing

@@ -150,6 +150,8 @@ class Tensor:
     order: tuple[int, ...] | None = None  # its requested order of axes in memory, outermost first
     stand_ins: tuple[str, ...] = ()  # notes on where it departs from a manual schedule
     is_view: bool = False  # whether its allocation lies in its operand's memory
+    # In a model: the strides that the array library would give it, if it is stored with others.
+    eager_strides: tuple[int, ...] | None = None
 
     def __post_init__(self) -> None:
         self.loop = LoopDomain.over(self.logical)

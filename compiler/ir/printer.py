@@ -6,12 +6,14 @@ from collections.abc import Mapping, Sequence
 
 from compiler.ir.domain import IterDomain, ParallelType
 from compiler.ir.graph import Amount, Fusion, Scalar, Tensor, Value
+from compiler.ir.model import Model, Opaque
+from compiler.ir.ops.imported import Composite, LibraryCall
 from compiler.ir.ops.views import TO_THE_END
 from compiler.ir.rescaling import without_rescaling
 from compiler.ir.sizes import is_symbolic
 
 
-def value_names(fusion: Fusion) -> dict[Value, str]:
+def value_names(fusion: Fusion | Model) -> dict[Value, str]:
     """Names a fusion's values in one sequence: T0, T1, ... for tensors, s2, s3, ... for scalars."""
     values = [*fusion.inputs, *(each for op in fusion.operations() for each in op.outputs)]
     return {
@@ -20,7 +22,7 @@ def value_names(fusion: Fusion) -> dict[Value, str]:
     }
 
 
-def format_fusion(fusion: Fusion) -> str:
+def format_fusion(fusion: Fusion | Model) -> str:
     """The fusion as text, one line per value, such as `T2: float32[i512, r64] = sum(T1, dims=[1])`.
 
     An axis is its kind (iteration, broadcast, reduction or symbolic) and its size, or `?`.
@@ -42,6 +44,8 @@ def format_fusion(fusion: Fusion) -> str:
         source = "input"
         if (definition := value.definition) is not None:
             arguments = [operand(each) for each in definition.inputs]
+            if isinstance(definition.kind, Composite | LibraryCall):
+                arguments = definition.kind.arguments.spelled(arguments)
             arguments += [f"dims={list(definition.dims)}"] if definition.dims else []
             if definition.amounts:
                 arguments.append(f"[{', '.join(map(amount, definition.amounts))}]")
@@ -49,7 +53,8 @@ def format_fusion(fusion: Fusion) -> str:
             if len(definition.outputs) > 1:
                 source += f"[{definition.outputs.index(value)}]"
         if isinstance(value, Scalar):
-            lines.append(f"{name}: {value.dtype.value} = {source}")
+            kind = "opaque" if isinstance(value, Opaque) else value.dtype.value
+            lines.append(f"{name}: {kind} = {source}")
             continue
         in_memory = definition is None or value in outputs
         notes = "".join(f"  {note}" for note in _notes(value, in_memory, names))
@@ -61,7 +66,7 @@ def format_fusion(fusion: Fusion) -> str:
 def _notes(tensor: Tensor, in_memory: bool, names: Mapping[Value, str]) -> list[str]:
     """The annotations after a tensor's line: its strides, memory type, loops and so on."""
     notes = []
-    if in_memory and tensor.allocation is not None:
+    if (in_memory or tensor.eager_strides) and tensor.allocation is not None:
         notes.append(f"strides={list(tensor.strides)}")
     if tensor.memory is not None:
         notes.append(f"memory={tensor.memory.value}")

@@ -20,7 +20,7 @@ from compiler.ir.dtypes import DataType
 from compiler.ir.evaluate import compute_exactly, compute_results, inputs_of, interpret, values_of
 from compiler.ir.graph import Fusion, Operation, Scalar, Value, as_tensor
 from compiler.ir.ops.pointwise import POINTWISE
-from compiler.ir.ops.record import Extern, Matmul, Pointwise, Reduction, Rounding
+from compiler.ir.ops.record import Matmul, Pointwise, PortableExtern, Reduction, Rounding
 from compiler.ir.reference import Values
 
 # The relative error that is allowed for one rounding to each type.
@@ -79,7 +79,7 @@ def summing_error(operation: Operation) -> float:
 def _combiner(op: Operation) -> str | None:
     """The pointwise op with which a reduction, a scan or a matmul folds in its terms."""
     match op.kind:
-        case Reduction(combine=name) | Extern(scan=name):
+        case Reduction(combine=name) | PortableExtern(scan=name):
             return name
     return "add" if op.is_matmul else None
 

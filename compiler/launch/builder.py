@@ -5,7 +5,6 @@ from __future__ import annotations
 import operator
 from collections.abc import Sequence
 
-from compiler.ir.array_spec import ArraySpec
 from compiler.ir.graph import Fusion, Operation, Tensor, Value, as_tensor
 from compiler.ir.operations import viewed
 from compiler.ir.ops.matmuls import operand_orders
@@ -23,6 +22,7 @@ from compiler.launch.program import (
     Slot,
     Step,
     View,
+    slot_for,
 )
 
 
@@ -30,7 +30,7 @@ class ProgramBuilder:
     """Collects a program's steps, and tracks the slot that holds each value of the graph."""
 
     def __init__(self, inputs: Sequence[Value]) -> None:
-        self._inputs = tuple(map(_slot_for, inputs))
+        self._inputs = tuple(map(slot_for, inputs))
         self._slots = dict(zip(inputs, self._inputs, strict=True))
         self._steps: list[Step] = []
         self._updated: set[Slot] = set()
@@ -43,7 +43,7 @@ class ProgramBuilder:
     def slot(self, value: Value) -> Slot:
         """The slot that holds a value. A tensor's first use adds its `Allocate` or `View` step."""
         if value not in self._slots:
-            tensor, slot = as_tensor(value), _slot_for(value)
+            tensor, slot = as_tensor(value), slot_for(value)
             if tensor.is_view:
                 self._steps.append(
                     View(slot, self.slot(viewed(tensor)), plain(tensor.layout.offset))
@@ -80,7 +80,7 @@ class ProgramBuilder:
         returns_sequence: bool = False,
     ) -> None:
         """Adds an `Extern` step, whose results get slots of their own."""
-        slots = tuple(map(_slot_for, results))
+        slots = tuple(map(slot_for, results))
         self._steps.append(Extern(callee, tuple(args), slots, returns_sequence=returns_sequence))
         self._slots.update(zip(results, slots, strict=True))
 
@@ -99,7 +99,7 @@ class ProgramBuilder:
         elif op.name == "contiguous":  # its operand is contiguous already
             self._slots[op.output] = operands[0]
         else:
-            result = self._slots[op.output] = _slot_for(op.output)
+            result = self._slots[op.output] = slot_for(op.output)
             self._view(result, operands[0], *_view_call(op))
 
     def _in_order(self, operand: Slot, order: list[int]) -> Slot:
@@ -130,10 +130,6 @@ def no_work(fusion: Fusion) -> Program:
     """The program of a fusion whose outputs have no elements, and so are only allocated."""
     builder, updates = ProgramBuilder(fusion.inputs), fusion.updates()
     return builder.finish([updates.get(output, output) for output in fusion.outputs])
-
-
-def _slot_for(value: Value) -> Slot:
-    return Slot(ArraySpec.of(value) if isinstance(value, Tensor) else None)
 
 
 def _view_call(op: Operation) -> tuple[Callee, *tuple[Argument, ...]]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from compiler.codegen.kernel import Kernel
 from compiler.ir.graph import Operation
+from compiler.ir.ops.imported import LibraryCall
 from compiler.launch.program import (
     Allocate,
     Argument,
@@ -18,26 +19,19 @@ from compiler.launch.program import (
     Slot,
     Step,
     View,
-    map_slots,
 )
-
-
-class _Name(str):
-    """A slot's name, which has no quotes in the `repr` of a list."""
-
-    def __repr__(self) -> str:
-        return str(self)
+from compiler.nested import Verbatim, map_leaves
 
 
 def format_program(program: Program) -> str:
     """For example: `v2 = allocate float32[8, 64]`, then `launch fused_add(v0, v1) -> v2`."""
-    names: dict[Slot, _Name] = {}
+    names: dict[Slot, Verbatim] = {}
 
-    def name(slot: Slot) -> _Name:
-        return names.setdefault(slot, _Name(f"v{len(names)}"))
+    def name(slot: Slot) -> Verbatim:
+        return names.setdefault(slot, Verbatim(f"v{len(names)}"))
 
     def listed(arguments: Argument) -> str:
-        return ", ".join(map(repr, map_slots(list(arguments), name)))
+        return ", ".join(map(repr, map_leaves(list(arguments), Slot, name)))
 
     def line(step: Step) -> str:
         match step:
@@ -71,7 +65,7 @@ def _kernel_name(kernel: Launchable) -> str:
 def _callee_name(callee: Callee) -> str:
     if isinstance(callee, Routine):
         return str(callee.value)
-    if isinstance(callee, Operation):
+    if isinstance(callee, Operation | LibraryCall):
         return callee.name
     if isinstance(callee, ScalarArithmetic):
         return "scalar_arithmetic"

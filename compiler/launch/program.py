@@ -14,10 +14,12 @@ from typing import Any, TypeAlias
 
 from compiler.codegen.kernel import Kernel
 from compiler.ir.array_spec import ArraySpec
-from compiler.ir.graph import Operation, Scalar
+from compiler.ir.graph import Operation, Scalar, Tensor, Value
+from compiler.ir.ops.imported import LibraryCall
 from compiler.launch.cublas import CublasMatmul
 from compiler.matmul_cutlass.gemm import Gemm
 from compiler.matmul_cutlass.instantiate import Mainloop
+from compiler.nested import leaves, map_leaves
 
 Launchable: TypeAlias = Kernel | Gemm
 Argument: TypeAlias = Any  # a `Slot`, a size, a constant, or a list, tuple, slice or dict of those
@@ -79,7 +81,9 @@ class ScalarArithmetic:
 
 
 # An `Operation` here is an extern op, such as a sort, which the array library computes.
-Callee: TypeAlias = Routine | Operation | ScalarArithmetic | CublasMatmul | Callable[..., Any]
+Callee: TypeAlias = (
+    Routine | Operation | LibraryCall | ScalarArithmetic | CublasMatmul | Callable[..., Any]
+)
 
 
 @dataclass(frozen=True)
@@ -155,26 +159,17 @@ class Program:
         def rename(slot: Slot) -> Slot:
             return renamed.get(slot) or renamed.setdefault(slot, Slot(slot.spec))
 
-        return [renaming(step, rename) for step in self.steps], map_slots([*self.outputs], rename)
+        steps = [renaming(step, rename) for step in self.steps]
+        return steps, map_leaves([*self.outputs], Slot, rename)
 
 
-def map_slots(argument: Argument, function: Callable[[Slot], object]) -> Argument:
-    """A copy of an argument, in which each slot is replaced by `function(slot)`."""
-    if isinstance(argument, Slot):
-        return function(argument)
-    if isinstance(argument, list):
-        return [map_slots(each, function) for each in argument]
-    if type(argument) is tuple:
-        return tuple([map_slots(each, function) for each in argument])
-    if isinstance(argument, dict):
-        return {key: map_slots(each, function) for key, each in argument.items()}
-    return argument
+def slot_for(value: Value) -> Slot:
+    """A new slot, for a value of a graph."""
+    return Slot(ArraySpec.of(value) if isinstance(value, Tensor) else None)
 
 
 def slots_in(argument: Argument) -> list[Slot]:
-    found: list[Slot] = []
-    map_slots(argument, found.append)
-    return found
+    return leaves(argument, Slot)
 
 
 def operands_of(step: Step) -> list[Slot]:
@@ -209,5 +204,5 @@ def renaming(step: Step, rename: Callable[[Slot], Slot]) -> Step:
             return Launch(kernel, tuple(map(rename, inputs)), tuple(map(rename, outputs)))
         case Free(slots):
             return Free(tuple(map(rename, slots)))
-    parts = map_slots((step.args, step.results, dict(step.kwargs), step.pins), rename)
+    parts = map_leaves((step.args, step.results, dict(step.kwargs), step.pins), Slot, rename)
     return replace(step, args=parts[0], results=parts[1], kwargs=parts[2], pins=parts[3])

@@ -4,16 +4,10 @@ from __future__ import annotations
 
 from compiler.codegen.matmul.operands import MAX_SIZE, MatmulOperands, Matrix
 from compiler.ir.dtypes import DataType
-from compiler.ir.sizes import common_divisor, round_up
+from compiler.ir.sizes import common_divisor
 from compiler.matmul_cutlass.instantiate import TMA_BYTES
 
 MOST_BATCH_AXES = 3  # after merging those that are contiguous
-_LINE_BYTES = 128
-
-
-def padded_length(length: int, itemsize: int) -> int:
-    """The stride to give rows that we lay out for a matmul: a whole number of cache lines."""
-    return round_up(length, _LINE_BYTES // itemsize)
 
 
 def why_unreadable(matmul: MatmulOperands) -> str | None:

@@ -15,7 +15,7 @@ from cuda.bindings import driver
 
 from compiler.errors import InputError
 from compiler.ir.graph import Operation
-from compiler.ir.ops.record import Extern
+from compiler.ir.ops.record import PortableExtern
 from compiler.launch.program import Program, Routine
 from compiler.runtime.arrays import Array, CuPy
 from compiler.runtime.driver import check, libcuda
@@ -59,7 +59,7 @@ def _refusal(program: Program) -> str | None:
         kind = step.callee.kind if isinstance(step.callee, Operation) else None
         if step.callee is Routine.DRAW_SEED:
             return "CuPy cannot capture the draw of its random seed. PyTorch's tensors can"
-        if isinstance(kind, Extern) and kind.waits_for_gpu:
+        if isinstance(kind, PortableExtern) and kind.waits_for_gpu:
             return f"CuPy's {kind.name} waits for the GPU. PyTorch's tensors can be captured"
         if step.is_matmul:
             return (

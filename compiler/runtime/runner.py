@@ -15,6 +15,7 @@ from typing import TypeAlias
 
 from compiler.ir.array_spec import ArraySpec
 from compiler.ir.graph import Operation, Tensor
+from compiler.ir.ops.imported import LibraryCall
 from compiler.ir.symbols import Dynamic, Formula, symbols_of
 from compiler.launch.cublas import CublasMatmul
 from compiler.launch.program import (
@@ -221,6 +222,8 @@ class _Writer:
     def _function(self, callee: Callee) -> Run:
         if callable(callee):
             return callee
+        if isinstance(callee, LibraryCall):
+            return callee.function
         if callee not in self._functions:
             if isinstance(callee, ScalarArithmetic):
                 self._functions[callee] = ScalarProgram(callee.inputs, callee.results).run

@@ -8,10 +8,10 @@ from compiler import DataType, FusionDefinition
 from compiler.frontend.nvfuser.handles import handle_for
 from compiler.ir.domain import IterDomain
 from compiler.ir.operations import apply_op
-from compiler.ir.ops.record import Extern
+from compiler.ir.ops.record import PortableExtern
 from tests.tensors import randn
 
-SORT = Extern(
+SORT = PortableExtern(
     name="sort",
     axes=lambda request: tuple(IterDomain(a.size, a.kind) for a in request.tensors[0].axes),
     reference=lambda op, x: (np.sort(x, op.dims[0]), np.argsort(x, op.dims[0])),

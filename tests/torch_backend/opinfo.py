@@ -18,9 +18,9 @@ from torch.utils import _pytree as pytree
 
 from compiler.frontend.torch_backend.decompositions import decompositions
 from compiler.frontend.torch_backend.graph import CompiledGraph
-from compiler.frontend.torch_backend.program import Kind
 from compiler.frontend.torch_backend.table import TABLE
 from compiler.frontend.torch_backend.tracing import settings
+from compiler.ir.ops.imported import Family
 
 IS_FULL = os.environ.get("FUSETUNE_TEST_OPINFO") == "all"
 DTYPES = (torch.float32, torch.bfloat16, torch.int64)
@@ -34,7 +34,7 @@ INDIRECT = """
 NAMES = {op.overloadpacket.__name__ for op in (*TABLE, *decompositions())} | {*INDIRECT.split()}
 INFOS = {info.full_name: info for info in op_db if info.name.rpartition(".")[2] in NAMES}
 INFOS = {name: info for name, info in INFOS.items() if not name.startswith(("masked.", "sparse."))}
-VIEWS = {op.overloadpacket.__name__ for op, (kind, _) in TABLE.items() if kind is Kind.VIEW}
+VIEWS = {op.overloadpacket.__name__ for op, (own, _) in TABLE.items() if own is Family.VIEW}
 VIEWS |= {"__getitem__", "chunk", "narrow", "reshape"}
 UNSPECIFIED = ("empty", "rand", "dropout")  # whose values are not eager's
 CASES = [

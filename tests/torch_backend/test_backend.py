@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from compiler import FusionError, counters, pipeline
-from compiler.frontend.torch_backend import building, summary
+from compiler.frontend.torch_backend import failures, summary
 from tests.torch_backend.comparing import assert_like_eager, strict
 
 ROOT = Path(__file__).parents[2]
@@ -88,7 +88,7 @@ def busy(x, counter):
 @pytest.fixture
 def no_compiler(empty_home, monkeypatch):
     monkeypatch.setenv("CXX", "/no/such/compiler")
-    monkeypatch.setattr(building, "_warned", set())
+    monkeypatch.setattr(failures, "_warned", set())
 
 
 def test_pytorch_runs_what_fails_to_build_with_one_warning_and_a_script(no_compiler, tmp_path):

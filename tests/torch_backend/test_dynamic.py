@@ -7,7 +7,8 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from compiler.frontend.torch_backend import building, reading, summary
+from compiler import pipeline
+from compiler.frontend.torch_backend import importer, summary
 from tests.torch_backend.comparing import (
     assert_gradients_like_eager,
     assert_like_eager,
@@ -67,8 +68,10 @@ PROGRAMS = [
 
 @pytest.fixture
 def graphs_read(monkeypatch):
-    modules, read = [], reading.read
-    monkeypatch.setattr(reading, "read", lambda *given: modules.append(given[0]) or read(*given))
+    modules, read = [], importer.import_graph
+    monkeypatch.setattr(
+        importer, "import_graph", lambda *given: modules.append(given[0]) or read(*given)
+    )
     return modules
 
 
@@ -109,8 +112,10 @@ def test_layers_with_a_cache_of_their_own_are_planned_once(device, monkeypatch):
             x = grown[-1].cumsum(0)[-1].clone()
         return grown
 
-    lowered, lower = [], building.lower
-    monkeypatch.setattr(building, "lower", lambda *given: lowered.append(0) or lower(*given))
+    lowered, lower = [], pipeline.region_fusion
+    monkeypatch.setattr(
+        pipeline, "region_fusion", lambda *given: lowered.append(0) or lower(*given)
+    )
     counts, compiled = [], strict(step)
     for length in (5, 17, 18):
         caches = [torch.randn(length, 8, device=device) for _ in range(6)]
@@ -123,7 +128,7 @@ def test_a_fusion_that_fails_runs_in_pytorch_at_any_size(device, monkeypatch, em
     def scaled(x):
         return x.reshape(x.shape[0] * 2, -1) * x.shape[0]
 
-    monkeypatch.setattr(building, "lower", lambda *_: 1 / 0)
+    monkeypatch.setattr(pipeline, "region_fusion", lambda *_: 1 / 0)
     compiled = torch.compile(scaled, backend="fusetune", dynamic=True)
     with pytest.warns(UserWarning, match="PyTorch runs it"):
         assert_like_eager(scaled, torch.randn(5, 8, device=device), compiled=compiled)

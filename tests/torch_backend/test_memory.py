@@ -6,8 +6,9 @@ import pytest
 import torch
 import torch.nn.functional as F  # noqa: N812
 
-from compiler.frontend.torch_backend import graph, summary
+from compiler.frontend.torch_backend import summary
 from compiler.launch.program import Allocate
+from compiler.runtime import model_linker
 from tests.torch_backend.comparing import assert_like_eager, left_to_pytorch, strict
 
 
@@ -99,7 +100,7 @@ def test_a_temporary_is_written_over_only_where_nothing_needs_it(function, reuse
     def program(x):
         return function(x.cumsum(0), x)
 
-    with mock.patch.object(graph, "link", wraps=graph.link) as link:
+    with mock.patch.object(model_linker, "link", wraps=model_linker.link) as link:
         assert_like_eager(program, torch.randn(6, 6, device=device))
     steps = link.call_args.args[0].steps
     assert any(isinstance(step, Allocate) and step.reuses for step in steps) == reuses

@@ -7,8 +7,8 @@ import torch.nn.functional as F  # noqa: N812
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from compiler import FusionError, counters
-from compiler.frontend.torch_backend import cuts, reading, summary
+from compiler import FusionError, counters, pipeline
+from compiler.frontend.torch_backend import importer, summary
 from compiler.runtime.arrays import PyTorch
 from tests.torch_backend.comparing import assert_like_eager, left_to_pytorch, strict
 
@@ -68,8 +68,8 @@ def test_a_growing_cache_needs_no_plan_for_each_length(device, monkeypatch):
         cache = torch.cat([cache, (x.sin() + cache.shape[0]).cos()[None]])
         return cache, (cache.cumsum(0)[-1].clone().exp() + x).tanh().softmax(0) * 2 + 1
 
-    plans, read = [], reading.read
-    monkeypatch.setattr(reading, "read", lambda *given: plans.append(0) or read(*given))
+    plans, read = [], importer.import_graph
+    monkeypatch.setattr(importer, "import_graph", lambda *given: plans.append(0) or read(*given))
     compiled, x = strict(step), torch.randn(8, device=device)
     for length in range(9, 19):
         assert_like_eager(step, torch.randn(length, 8, device=device), x, compiled=compiled)
@@ -331,7 +331,7 @@ def test_rows_that_move_after_a_normalization_are_right(device):
 
 
 def test_a_large_residual_network_is_cut_where_work_would_repeat(device, monkeypatch):
-    monkeypatch.setattr(cuts, "LARGE", 64)
+    monkeypatch.setattr(pipeline, "LARGE", 64)
 
     class Network(nn.Module):
         def __init__(self):

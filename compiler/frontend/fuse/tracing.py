@@ -8,12 +8,12 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from compiler.errors import InputError, ProgramError
-from compiler.frontend.ops.elementwise import Operand
 from compiler.frontend.traced import TRACED_CALL, Traced
 from compiler.ir.array_spec import ArraySpec
 from compiler.ir.domain import AxisKind, IterDomain
 from compiler.ir.dtypes import DataType, Number
 from compiler.ir.graph import Fusion, Operation, Scalar, Tensor, Value, operations_for
+from compiler.ir.operand import Operand
 from compiler.ir.operations import apply_to_tensors, update
 from compiler.ir.ops.record import Movement, Viewing
 from compiler.runtime.arguments import Call

@@ -9,13 +9,14 @@ from typing import Any
 from compiler.errors import ArgumentTypeError, DTypeError, ProgramError, ShapeError
 from compiler.frontend.nvfuser.handles import Val, handle_for, value_of
 from compiler.frontend.nvfuser.script import Function, Script
-from compiler.frontend.ops.elementwise import Operand, number_operand
+from compiler.frontend.ops.elementwise import number_operand
 from compiler.frontend.ops.movement import Size
 from compiler.frontend.ops.operators import Operators
 from compiler.frontend.ops.reduction import Dims
 from compiler.ir import operations
 from compiler.ir.dtypes import DataType, Number
 from compiler.ir.graph import Amount, Scalar, Tensor, Value
+from compiler.ir.operand import Operand
 from compiler.ir.ops.pointwise import POINTWISE
 from compiler.ir.ops.record import Pointwise
 

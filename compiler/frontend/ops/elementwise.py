@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Generic, TypeVar
 
 import numpy as np
@@ -15,29 +14,12 @@ from compiler.frontend.ops.promotion import operand_type, promote
 from compiler.ir import operations
 from compiler.ir.dtypes import Category, DataType, Number
 from compiler.ir.graph import Scalar, Tensor, Value
+from compiler.ir.operand import Operand
 from compiler.ir.ops.pointwise import POINTWISE
 from compiler.ir.ops.record import Pointwise, Typing
 from compiler.runtime.arrays import as_dtype
 
 Handle = TypeVar("Handle")
-
-
-@dataclass(frozen=True)
-class Operand:
-    """A value, and the dtype that the user sees. A narrow float may be held in float32."""
-
-    value: Value
-    dtype: DataType
-    rounded: Value  # the value cast to `dtype`, as it would be stored
-
-    @staticmethod
-    def of(value: Value, dtype: DataType | None = None) -> Operand:
-        dtype = dtype or value.dtype
-        return Operand(value, dtype, operations.cast(value, dtype))
-
-    @property
-    def is_tensor(self) -> bool:
-        return isinstance(self.value, Tensor)
 
 
 def accumulated_type(dtype: DataType) -> DataType:

@@ -9,10 +9,11 @@ from typing import TypeAlias, TypeVar
 import numpy as np
 
 from compiler.errors import ArgumentTypeError, DTypeError, ProgramError, ShapeError
-from compiler.frontend.ops.elementwise import ElementwiseOps, Handle, Operand
+from compiler.frontend.ops.elementwise import ElementwiseOps, Handle
 from compiler.ir.domain import position, positions
 from compiler.ir.dtypes import Category, DataType, Number
 from compiler.ir.graph import Amount, Scalar, Tensor, Value
+from compiler.ir.operand import Operand
 from compiler.ir.operations import apply_to_tensors, cast, size_of
 
 T = TypeVar("T")
@@ -201,18 +202,9 @@ class MovementOps(ElementwiseOps[Handle]):
     def _move(
         self, name: str, arg: Handle, dims: Sequence[int] = (), amounts: Sequence[Amount] = ()
     ) -> Handle:
-        """Applies a movement op to a tensor.
-
-        The rounded value moves too, so that a view of a stored tensor shares its memory.
-        """
-        operand = self._operand(arg)
-        value = apply_to_tensors(
-            name, [self._tensor(name, arg)], operand.value.dtype, dims, amounts
-        )
-        if operand.rounded is operand.value:
-            return self._result(value)
-        rounded = apply_to_tensors(name, [operand.rounded], operand.dtype, dims, amounts)
-        return self._handle(Operand(value, operand.dtype, rounded))
+        """Applies a movement op to a tensor."""
+        self._tensor(name, arg)
+        return self._handle(self._operand(arg).moved(name, dims, amounts))
 
     def _scalar(self, role: str, argument: object) -> Scalar:
         value = self._operand(argument).value

@@ -8,12 +8,13 @@ from collections.abc import Sequence
 
 from compiler.errors import ArgumentTypeError, DTypeError, ShapeError
 from compiler.frontend.ops.creation import CreationOps
-from compiler.frontend.ops.elementwise import Handle, Operand, accumulated_type
+from compiler.frontend.ops.elementwise import Handle, accumulated_type
 from compiler.frontend.ops.movement import Size
 from compiler.frontend.ops.promotion import require_order
 from compiler.ir.domain import position
 from compiler.ir.dtypes import DataType, Number
 from compiler.ir.graph import Amount, Scalar, Value
+from compiler.ir.operand import Operand
 from compiler.ir.operations import apply, cast, compute, constant, iota_along
 from compiler.ir.ops.extern import SCANS
 

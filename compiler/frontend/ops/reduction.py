@@ -7,12 +7,13 @@ from collections.abc import Sequence
 from typing import TypeAlias
 
 from compiler.errors import ArgumentTypeError, DTypeError, ProgramError, ShapeError
-from compiler.frontend.ops.elementwise import Handle, Operand, accumulated_type
+from compiler.frontend.ops.elementwise import Handle, accumulated_type
 from compiler.frontend.ops.movement import MovementOps
 from compiler.frontend.ops.promotion import require_order
 from compiler.ir.domain import positions
 from compiler.ir.dtypes import DataType
 from compiler.ir.graph import Tensor, Value, as_tensor
+from compiler.ir.operand import Operand
 from compiler.ir.operations import (
     apply,
     apply_to_tensors,

@@ -20,7 +20,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.nn import functional
 from torch.nn.attention import SDPBackend
 
-from compiler.frontend.torch_backend.program import Argument
+from compiler.nested import Nested
 
 aten = torch.ops.aten
 
@@ -46,7 +46,7 @@ def without_planning() -> Iterator[None]:
         _ATTENTION._dispatch_cache.clear()
 
 
-def encoder_layer(x: torch.Tensor, width: int, heads: int, *rest: Argument) -> Argument:
+def encoder_layer(x: torch.Tensor, width: int, heads: int, *rest: Nested) -> Nested:
     """Decomposes the op that `nn.TransformerEncoderLayer` is in inference, if a size is symbolic.
 
     Its own kernel chooses an attention at each call, unless there is a mask.

@@ -11,8 +11,8 @@ from torch import fx
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from compiler.frontend.torch_backend.parts import PART, Boxed, extracted, gpu_tensor
-from compiler.frontend.torch_backend.program import Argument
 from compiler.frontend.torch_backend.symbols import is_plain
+from compiler.nested import Nested
 
 _INVOKE = torch.ops.higher_order.invoke_subgraph
 _RUNNERS = ("cond", "while_loop", "while_loop_stack_output", "invoke_subgraph")
@@ -104,7 +104,7 @@ def _hide_private_sizes(graph: fx.Graph) -> None:
 def _key(body: fx.GraphModule) -> Hashable:
     """A key that is equal for bodies with the same code and constants, and like operands."""
 
-    def described(traced: Argument) -> str:
+    def described(traced: Nested) -> str:
         layout = (traced.stride(), traced.storage_offset()) if is_plain(traced) else id(traced)
         is_tensor = isinstance(traced, torch.Tensor)
         return repr((traced.dtype, traced.device, traced.shape, layout) if is_tensor else traced)
@@ -115,7 +115,7 @@ def _key(body: fx.GraphModule) -> Hashable:
 
 
 def _copy(
-    module: fx.GraphModule, outputs: Sequence[Argument], gpu: torch.Tensor | None
+    module: fx.GraphModule, outputs: Sequence[Nested], gpu: torch.Tensor | None
 ) -> fx.GraphModule:
     calls = [node for node in module.graph.nodes if node.op == "call_function"]
     return extracted(module, module.graph.find_nodes(op="placeholder"), calls, outputs, gpu)

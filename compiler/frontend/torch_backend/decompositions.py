@@ -16,8 +16,8 @@ import torch
 from torch._decomp import get_decompositions
 
 from compiler.frontend.torch_backend import attention, pooling
-from compiler.frontend.torch_backend.program import Argument
 from compiler.frontend.torch_backend.table import TABLE, overloads
+from compiler.nested import Nested
 
 aten = torch.ops.aten
 
@@ -38,7 +38,7 @@ _FOR_EACH = """
     abs add addcdiv.Scalar addcdiv.ScalarList addcmul.Scalar addcmul.ScalarList clamp_max clamp_min
     copy div exp lerp log maximum minimum mul neg norm pow reciprocal rsqrt sigmoid sign sqrt sub
 """
-_ON_ONE: dict[str, Callable[..., Argument]] = {
+_ON_ONE: dict[str, Callable[..., Nested]] = {
     "addcdiv": lambda x, a, b, value=1: torch.addcdiv(x, a, b, value=value),
     "addcmul": lambda x, a, b, value=1: torch.addcmul(x, a, b, value=value),
     "copy": aten.copy,
@@ -51,7 +51,7 @@ _MEAN = 1  # ATen's code for a loss with reduction="mean"
 
 
 @functools.cache
-def decompositions() -> dict[object, Callable[..., Argument]]:
+def decompositions() -> dict[object, Callable[..., Nested]]:
     """The table of decompositions that AOTAutograd traces with, by overload."""
     theirs = get_decompositions([op for name in _BY_PYTORCH.split() for op in overloads(name)])
     for name in _FOR_EACH.split():
@@ -74,7 +74,7 @@ def decomposed_names() -> frozenset[str]:
     return frozenset(map(str, decompositions()))
 
 
-def _for_each(function: Callable[..., Argument], *args: Argument, **kwargs: Argument) -> Argument:
+def _for_each(function: Callable[..., Nested], *args: Nested, **kwargs: Nested) -> Nested:
     """A `_foreach_` op, as a call of `function` for each tensor of its lists."""
     length = next(len(each) for each in args if isinstance(each, list | tuple))
     columns = (each if isinstance(each, list | tuple) else [each] * length for each in args)
@@ -102,7 +102,7 @@ def _nll_loss_backward(
     return hits if scores.ndim == 2 else hits.reshape(scores.shape)
 
 
-def _without_running_statistics(*args: Argument) -> Argument:
+def _without_running_statistics(*args: Nested) -> Nested:
     """BatchNorm's backward op in training, without the running statistics among its operands.
 
     It does not read them, so the forward pass need not save them.
@@ -112,13 +112,13 @@ def _without_running_statistics(*args: Argument) -> Argument:
     return aten.native_batch_norm_backward(*args[:3], None, None, *args[5:])
 
 
-def _with_its_real_dtype(op: Argument, decomposition: Argument) -> Callable[..., Argument]:
+def _with_its_real_dtype(op: Nested, decomposition: Nested) -> Callable[..., Nested]:
     """Wraps a softmax gradient, so that the trace gives it the dtype that the real kernel does.
 
     The fake kernel always gives `input_dtype`. The real one does so only from float32 to float16.
     """
 
-    def gradient(grad: torch.Tensor, output: torch.Tensor, dim: int, dtype: object) -> Argument:
+    def gradient(grad: torch.Tensor, output: torch.Tensor, dim: int, dtype: object) -> Nested:
         if dtype != grad.dtype and (grad.dtype, dtype) != (torch.float32, torch.float16):
             return op(grad, output, dim, grad.dtype)
         return decomposition(grad, output, dim, dtype) if decomposition else NotImplemented

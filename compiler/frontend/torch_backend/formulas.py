@@ -10,10 +10,9 @@ import math
 from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
-from compiler.frontend.torch_backend.program import Geometry
 from compiler.frontend.traced import TorchOperators, Traced, ops
 from compiler.ir.dtypes import DataType, Number
-from compiler.ir.graph import as_tensor
+from compiler.ir.graph import Tensor, as_tensor
 from compiler.ir.operations import apply, constant
 from compiler.ir.ops.views import clamped
 from compiler.ir.sizes import ceil_div, dynamic
@@ -216,13 +215,13 @@ def along(x: Traced, dim: int, rank: int) -> Traced:
     return ops.broadcast(x, [axis != dim % rank for axis in range(rank)])
 
 
-def filled(result: Geometry, value: Operand) -> Traced:
-    return ops.full(result.shape, value, as_dtype(result.dtype).widened)
+def filled(result: Tensor, value: Operand) -> Traced:
+    return ops.full(result.shape, value, result.dtype.widened)
 
 
-def arange(result: Geometry, *bounds: Number) -> Traced:
+def arange(result: Tensor, *bounds: Number) -> Traced:
     start, step = bounds[0] if len(bounds) > 1 else None, bounds[2] if len(bounds) > 2 else None
-    if not result.dtype.is_floating_point:  # PyTorch drops their fractions first
+    if not result.dtype.is_floating:  # PyTorch drops their fractions first
         start, step = (int(each) if isinstance(each, float) else each for each in (start, step))
     is_whole = not any(isinstance(each, float) for each in (start, step))
     return ops.iota(result.shape[0], start, step, DataType.Int if is_whole else DataType.Double)

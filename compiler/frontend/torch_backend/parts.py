@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import fx
 
-from compiler.frontend.torch_backend.program import Argument
+from compiler.nested import Nested
 
 Boxed = Callable[[list[object]], Sequence[object]]  # a compiled graph, which empties that list
 
@@ -24,7 +24,7 @@ def extracted(
     module: fx.GraphModule,
     inputs: Sequence[fx.Node],
     calls: Sequence[fx.Node],
-    outputs: Sequence[Argument],
+    outputs: Sequence[Nested],
     gpu: torch.Tensor | None,
 ) -> fx.GraphModule:
     """A graph that takes the values of `inputs`, runs `calls`, and returns a list of `outputs`.

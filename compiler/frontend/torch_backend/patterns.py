@@ -15,7 +15,7 @@ import torch
 from torch import fx
 from torch.fx.passes.utils.matcher_utils import InternalMatch, SubgraphMatcher
 
-from compiler.frontend.torch_backend.program import Argument
+from compiler.nested import Nested
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ class Rewrite:
     """
 
     pattern: Callable[..., torch.Tensor]  # spelled as users spell it
-    rare_call: Callable[..., Argument]  # one of its calls: a graph without that is not searched
+    rare_call: Callable[..., Nested]  # one of its calls: a graph without that is not searched
     condition: Callable[..., bool]  # on fake tensors
     replacement: Callable[..., torch.Tensor]
 
@@ -70,7 +70,7 @@ def _traced(pattern: Callable[..., torch.Tensor]) -> fx.Graph:
     return fx.symbolic_trace(pattern).graph
 
 
-def _example(node: fx.Node) -> Argument:
+def _example(node: fx.Node) -> Nested:
     return node.meta.get("example_value")
 
 
@@ -85,12 +85,12 @@ def _adjacent_calls(match: InternalMatch) -> list[fx.Node]:
 
 
 def _replace(
-    calls: list[fx.Node], operands: list[Argument], replacement: Callable[..., torch.Tensor]
+    calls: list[fx.Node], operands: list[Nested], replacement: Callable[..., torch.Tensor]
 ) -> None:
     """Puts a call of `replacement` in place of a match's calls."""
     graph, last = calls[0].graph, calls[0]
 
-    def replaced(*args: Argument) -> torch.Tensor:
+    def replaced(*args: Nested) -> torch.Tensor:
         return replacement(*args).to(dtype)  # autocast may treat it otherwise than the pattern
 
     dtype = _example(last).dtype

@@ -15,9 +15,10 @@ import torch
 from torch import fx
 
 from compiler.frontend.torch_backend.parts import PART, Boxed, extracted, gpu_tensor
-from compiler.frontend.torch_backend.program import Argument, Kind
 from compiler.frontend.torch_backend.symbols import is_plain, sizing_symbols, symbols_in
-from compiler.frontend.torch_backend.table import kind_of
+from compiler.frontend.torch_backend.table import family_of
+from compiler.ir.ops.imported import Family
+from compiler.nested import Nested
 
 aten = torch.ops.aten
 
@@ -39,7 +40,7 @@ class _Source:
 
     node: fx.Node
     value: int | torch.SymInt
-    reader: Argument = None  # the op that reads it from the tensor
+    reader: Nested = None  # the op that reads it from the tensor
     axis: tuple[int, ...] = ()  # if that takes one
 
 
@@ -116,7 +117,7 @@ def _is_generated(node: fx.Node) -> bool:
     if node.target is aten.index.Tensor:  # PyTorch applies masks
         indices = (each.meta["val"] for each in node.args[1] if each is not None)
         return all(each.dtype not in (torch.bool, torch.uint8) for each in indices)
-    return kind_of(node.target) not in (Kind.PYTORCH, Kind.VIEW)
+    return family_of(node.target) not in (Family.EXTERN, Family.VIEW)
 
 
 def _hoist_updates(graph: fx.Graph) -> None:
@@ -129,7 +130,7 @@ def _hoist_updates(graph: fx.Graph) -> None:
         is_copy = isinstance(changed.target, torch._ops.OpOverload) and not changed.target.is_view
         readers = {each for each in target.users if each.target is not aten.sym_size.int}
         is_only_reader = readers == {changed, write} and changed.args[0] is target
-        if is_copy and is_only_reader and kind_of(changed.target) is not Kind.VIEW:
+        if is_copy and is_only_reader and family_of(changed.target) is not Family.VIEW:
             changed.append(write)
 
 
@@ -197,7 +198,7 @@ def _sources(graph: fx.Graph) -> dict[sympy.Symbol, _Source]:
     return sources
 
 
-def _nodes_in(argument: Argument) -> dict[fx.Node, None]:
+def _nodes_in(argument: Nested) -> dict[fx.Node, None]:
     """The nodes in an argument, as an ordered set."""
     found: dict[fx.Node, None] = {}
     fx.node.map_arg(argument, found.setdefault)

@@ -14,14 +14,14 @@ from collections.abc import Sequence
 import torch
 from torch.nn.functional import pad
 
-from compiler.frontend.torch_backend.program import Argument
+from compiler.nested import Nested
 
 _LARGEST_WINDOW = 16
 
 Axis = tuple[int, int, int]  # a window's size, its stride and the padding
 
 
-def max_pool(x: torch.Tensor, *args: Argument, **kwargs: Argument) -> Argument:
+def max_pool(x: torch.Tensor, *args: Nested, **kwargs: Nested) -> Nested:
     """The decomposition of `max_pool2d_with_indices`."""
     if not (axes := _axes(x, *args, **kwargs)):
         return NotImplemented
@@ -46,7 +46,7 @@ def max_pool(x: torch.Tensor, *args: Argument, **kwargs: Argument) -> Argument:
     return peak.contiguous(memory_format=layout), indices.contiguous(memory_format=layout)
 
 
-def max_pool_backward(grad: torch.Tensor, x: torch.Tensor, *args: Argument) -> Argument:
+def max_pool_backward(grad: torch.Tensor, x: torch.Tensor, *args: Nested) -> Nested:
     """The gradient of `max_pool`, with no scatter: each element looks in the windows over it."""
     *settings, indices = args
     if not (axes := _axes(x, *settings)):

@@ -15,7 +15,7 @@ from torch._functorch.partitioners import min_cut_rematerialization_partition, m
 from torch.utils.checkpoint import CheckpointPolicy
 
 from compiler.errors import FusionError
-from compiler.frontend.torch_backend.program import Argument
+from compiler.nested import Nested
 
 aten = torch.ops.aten
 
@@ -23,7 +23,7 @@ _LEAST_BUDGET = 1e-9  # at 0, the partitioner saves nothing but inputs, whatever
 
 
 def partition(
-    joint: fx.GraphModule, inputs: object, **options: Argument
+    joint: fx.GraphModule, inputs: object, **options: Nested
 ) -> tuple[fx.GraphModule, fx.GraphModule]:
     """PyTorch's own cut into a forward and a backward graph, with each draw in only one."""
     budget = config.activation_memory_budget

@@ -7,20 +7,19 @@ import operator
 import re
 import weakref
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
 from torch import fx
 
 from compiler.frontend.torch_backend.bodies import runner_of
-from compiler.frontend.torch_backend.building import Planned
 from compiler.frontend.torch_backend.parts import PART
-from compiler.frontend.torch_backend.program import Call, Kind
-from compiler.frontend.torch_backend.regions import Region
-from compiler.frontend.torch_backend.table import kind_of
-from compiler.launch import program as launch
+from compiler.frontend.torch_backend.records import AtenCall, AtenOp, name_of
+from compiler.frontend.torch_backend.table import family_of
+from compiler.ir.ops.imported import Family
 from compiler.runtime.explanation import fallbacks_of
+from compiler.runtime.model_linker import ModelLinker
 
 _FUSIBLE_NAMES = re.compile(r"pool|norm|softmax|loss|dropout|cum|_foreach_")
 _records: weakref.WeakValueDictionary[int, Record] = weakref.WeakValueDictionary()
@@ -79,7 +78,8 @@ class Summary:
 
 def summary() -> Summary:
     """A summary of the graphs that have run in this process, since any `torch.compiler.reset()`."""
-    return Summary([each.summary() for _, each in sorted(_records.items()) if each.has_run])
+    records = (each for _, each in sorted(_records.items()))
+    return Summary([_summarized(each, each.linker) for each in records if each.linker])
 
 
 def forget() -> None:
@@ -90,62 +90,63 @@ class Record:
     """What one graph was last compiled to. `summary()` lists it for as long as the graph lives."""
 
     def __init__(self, role: str, module: fx.GraphModule) -> None:
-        self._role, self._module, self.has_run = role, module, False
-        self._steps: Sequence[Region | Call] = ()
-        self._planned: Mapping[Region, Planned] = {}
-        self._program = launch.Program((), (), ())
+        self.role, self.module = role, module
+        self.linker: ModelLinker | None = None  # once it has been compiled
         _records[next(_numbers)] = self
 
-    def update(
-        self,
-        steps: Sequence[Region | Call],
-        planned: Mapping[Region, Planned],
-        program: launch.Program,
-    ) -> None:
-        self._steps, self._planned, self._program, self.has_run = steps, planned, program, True
 
-    def summary(self) -> GraphSummary:
-        reasons = {step: step.refusal for step in self._steps if isinstance(step, Call)}
-        runners = {node.target for node in self._module.graph.nodes if runner_of(node)}
-        reasons |= {call: "it runs its compiled bodies" for call in reasons if call.op in runners}
-        reasons |= dict.fromkeys(
-            _calls_in_bodies(self._module), "it is in a higher-order op's body"
-        )
-        for region, planned in self._planned.items():
-            failure = planned.failure and f"its fusion failed to build: {planned.failure}"
-            reasons |= {call: failure for call in region.calls if call.kind is not Kind.VIEW}
-        reasons = {call: reason for call, reason in reasons.items() if not call.is_added}
-        plans = filter(None, (planned.plan for planned in self._planned.values()))
-        fallbacks = (each for plan in plans for each in fallbacks_of(plan))
-        fusible = list(filter(_is_fusible, reasons))
-        return GraphSummary(
-            self._role,
-            dict(Counter(call.name for call, reason in reasons.items() if not reason)),
-            dict(Counter((call.name, reason) for call, reason in reasons.items() if reason)),
-            dict(Counter(filter(None, fallbacks))),
-            len(self._program.kernels),
-            len({kernel.source for kernel in self._program.kernels}),
-            sum(step.is_matmul for step in self._program.externs),
-            len(fusible),
-            sum(bool(reasons[call]) for call in fusible),
-            self._module.meta.get(PART),
-        )
+def _summarized(record: Record, linker: ModelLinker) -> GraphSummary:
+    calls, program = [*_calls(record.module, linker)], linker.program
+    assert program is not None
+    plans = filter(None, (planned.plan for planned in linker.planned.values()))
+    fallbacks = (each for plan in plans for each in fallbacks_of(plan))
+    fusible = [reason for op, reason in calls if _is_fusible(op)]
+    return GraphSummary(
+        record.role,
+        dict(Counter(name_of(op) for op, reason in calls if not reason)),
+        dict(Counter((name_of(op), reason) for op, reason in calls if reason)),
+        dict(Counter(filter(None, fallbacks))),
+        len(program.kernels),
+        len({kernel.source for kernel in program.kernels}),
+        sum(step.is_matmul for step in program.externs),
+        len(fusible),
+        sum(map(bool, fusible)),
+        record.module.meta.get(PART),
+    )
 
 
-def _calls_in_bodies(module: fx.GraphModule, is_body: bool = False) -> Iterator[Call]:
-    """The calls in the bodies that we do not compile, such as a `scan`'s, once for each use."""
+def _calls(module: fx.GraphModule, linker: ModelLinker) -> Iterator[tuple[object, str | None]]:
+    """Yields the op of each of the user's calls, with any reason why PyTorch runs it."""
+    runners = {node.target for node in module.graph.nodes if runner_of(node)}
+    for call in (each.kind for each in linker.partition.calls):
+        if isinstance(call, AtenCall):
+            yield call.op, "it runs its compiled bodies" if call.op in runners else call.refusal
+    yield from ((op, "it is in a higher-order op's body") for op in _ops_in_bodies(module))
+    # A source may be in several regions, and counts once.
+    failures = {op: p.stand_in for region, p in linker.planned.items() for op in region.operations}
+    for op, failure in failures.items():
+        if (
+            isinstance(own := op.kind, AtenOp)
+            and own.family is not Family.VIEW
+            and not own.is_added
+        ):
+            yield own.op, f"its fusion failed to build: {failure.reason}" if failure else None
+
+
+def _ops_in_bodies(module: fx.GraphModule, is_body: bool = False) -> Iterator[object]:
+    """The ops in the bodies that we do not compile, such as a `scan`'s, once for each use."""
     for node in (each for each in module.graph.nodes if each.op == "call_function"):
         is_op = isinstance(node.target, torch._ops.OperatorBase)
-        if is_body and is_op and kind_of(node.target) is not Kind.VIEW:
-            yield Call(node.target, (), {}, [])
+        if is_body and is_op and family_of(node.target) is not Family.VIEW:
+            yield node.target
         for operand in (each for each in node.all_input_nodes if each.op == "get_attr"):
             if isinstance(body := operator.attrgetter(operand.target)(module), fx.GraphModule):
-                yield from _calls_in_bodies(body, is_body=True)
+                yield from _ops_in_bodies(body, is_body=True)
 
 
-def _is_fusible(call: Call) -> bool:
-    """Whether a call is pointwise or a reduction: by our table, PyTorch's tags or its name."""
-    if (kind := kind_of(call.op)) is not Kind.PYTORCH:
-        return kind not in (Kind.VIEW, Kind.MATMUL, Kind.MOVEMENT, Kind.SOURCE)
+def _is_fusible(op: object) -> bool:
+    """Whether an op is pointwise or a reduction: by our table, PyTorch's tags or its name."""
+    if (family := family_of(op)) is not Family.EXTERN:
+        return family not in (Family.VIEW, Family.MATMUL, Family.MOVEMENT, Family.SOURCE)
     tags = {torch.Tag.pointwise, getattr(torch.Tag, "reduction", None)}
-    return bool(tags.intersection(getattr(call.op, "tags", ())) or _FUSIBLE_NAMES.search(call.name))
+    return bool(tags.intersection(getattr(op, "tags", ())) or _FUSIBLE_NAMES.search(name_of(op)))

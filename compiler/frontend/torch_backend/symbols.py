@@ -6,14 +6,17 @@ import functools
 import math
 import operator
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 
 import sympy
 import torch
 from torch import fx
 
-from compiler.frontend.torch_backend.program import Argument, Geometry
+from compiler.ir.array_spec import ArraySpec
+from compiler.ir.dtypes import DataType
 from compiler.ir.sizes import dynamic, plain
 from compiler.ir.symbols import Formula, Symbol, symbols_of
+from compiler.nested import Nested
 
 NUMBERS = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
 UNKNOWN = object()
@@ -31,7 +34,29 @@ _FUNCTIONS: dict[str, Callable[..., int]] = {
 _FINEST = 2**10  # the largest denominator of a float by which multiplying a size is surely exact
 
 
-def is_plain(tensor: Argument) -> bool:
+@dataclass(frozen=True)
+class Geometry:
+    """A plain tensor's dtype, device, sizes and place in its storage."""
+
+    dtype: torch.dtype
+    device: torch.device
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    offset: int
+
+    @staticmethod
+    def of(tensor: torch.Tensor) -> Geometry:
+        layout = tuple(tensor.shape), tensor.stride(), tensor.storage_offset()
+        return Geometry(tensor.dtype, tensor.device, *layout)
+
+    @property
+    def spec(self) -> ArraySpec | None:
+        """Its type, sizes and strides, or None if it has a dtype that we lack."""
+        dtype = DataType.named(self.dtype)
+        return dtype and ArraySpec(dtype, self.shape, self.strides)
+
+
+def is_plain(tensor: Nested) -> bool:
     """Whether it is an ordinary strided tensor, whose memory holds its values as they are."""
     return (
         isinstance(tensor, torch.Tensor)
@@ -56,7 +81,7 @@ def sizing_symbols(nodes: Iterable[fx.Node]) -> set[sympy.Symbol]:
     return symbols_in([node.meta.get("val") for node in nodes], with_numbers=False)
 
 
-def symbols_in(traced: Argument, with_numbers: bool) -> set[sympy.Symbol]:
+def symbols_in(traced: Nested, with_numbers: bool) -> set[sympy.Symbol]:
     if isinstance(traced, tuple | list):
         return set().union(*(symbols_in(each, with_numbers) for each in traced))
     if is_plain(traced):
@@ -72,7 +97,7 @@ class Bindings:
     equal, and are planned once.
     """
 
-    def __init__(self, arguments: Sequence[tuple[Argument, Argument]]) -> None:
+    def __init__(self, arguments: Sequence[tuple[Nested, Nested]]) -> None:
         """Takes pairs of a traced argument and the real one."""
         self.sizes: dict[str, int] = {}
         self._bound: dict[sympy.Expr, int] = {}
@@ -107,7 +132,7 @@ class Bindings:
     def _knows(self, expression: sympy.Expr) -> bool:
         return not expression.xreplace(self._examples).free_symbols
 
-    def value(self, traced: Argument) -> Argument:
+    def value(self, traced: Nested) -> Nested:
         """A traced number as a size or a constant, or `UNKNOWN` if only running the graph gives it.
 
         An int that Dynamo has as symbolic is never static, so that its other values share kernels.
@@ -121,7 +146,7 @@ class Bindings:
             )
         return UNKNOWN if traced.node.expr.free_symbols else NUMBERS[type(traced)](traced.node.expr)
 
-    def geometry(self, traced: Argument) -> Geometry | None:
+    def geometry(self, traced: Nested) -> Geometry | None:
         if not is_plain(traced):
             return None
         values, offset = (
@@ -178,5 +203,5 @@ class Bindings:
         return None
 
 
-def _expressions(pairs: Sequence[tuple[Argument, int]]) -> list[tuple[sympy.Expr, int]]:
+def _expressions(pairs: Sequence[tuple[Nested, int]]) -> list[tuple[sympy.Expr, int]]:
     return [(size.node.expr, value) for size, value in pairs if type(size) is torch.SymInt]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -10,15 +10,15 @@ import torch
 from compiler.frontend.torch_backend import formulas as f
 from compiler.frontend.torch_backend import normalizations as norms
 from compiler.frontend.torch_backend import own_ops  # noqa: F401 (it registers them)
-from compiler.frontend.torch_backend.program import Argument, Call, Kind, Var
 from compiler.frontend.traced import ops
-from compiler.ir.dtypes import DTYPES, DataType
+from compiler.ir.dtypes import DataType
+from compiler.ir.graph import Scalar, Tensor, Value, as_tensor
+from compiler.ir.model import Opaque, elements, is_number
+from compiler.ir.ops.imported import Family
+from compiler.ir.strides import is_dense
+from compiler.nested import Nested, leaves
 
-_DTYPES = frozenset(
-    getattr(torch, each.value)
-    for each in DTYPES
-    if not (each is DataType.UInt64 or each.is_float8 or each.is_complex)
-)
+NOT_KNOWN = "a size or a number is not known until it runs, or a tensor is not a plain one"
 
 
 @dataclass(frozen=True)
@@ -26,11 +26,13 @@ class Row:
     """How some ATen ops are lowered to ours."""
 
     names: str  # of overloads, or of ops, which then stand for all their functional overloads
-    lower: Callable[..., Argument]  # takes ATen's arguments
-    takes_result: bool = False  # then it gets the result's `Geometry` first, and no keywords
+    lower: Callable[..., Nested]  # takes ATen's arguments
+    takes_result: bool = False  # then it gets the `Tensor` of its result first, and no keywords
     # From ATen's arguments, why PyTorch must run it.
     refuses: Callable[..., str | None] | None = None
     fills: bool = False  # whether it fills with a number, which may be known only as it runs
+    primitive: str | None = None  # these two are as in `Composite`
+    has_two_steps: bool = False
 
 
 def _same(names: str) -> Iterator[Row]:
@@ -40,44 +42,46 @@ def _same(names: str) -> Iterator[Row]:
         yield Row(theirs, getattr(ops, ours or theirs.partition(".")[0]))
 
 
-def _made(names: str, lower: Callable[..., Argument]) -> Row:
-    return Row(names, lower, takes_result=True)
+def _made(names: str, lower: Callable[..., Nested], primitive: str | None = None) -> Row:
+    return Row(names, lower, takes_result=True, primitive=primitive)
 
 
-def _filled(names: str, value: Callable[..., Argument]) -> Row:
+def _filled(names: str, value: Callable[..., Nested]) -> Row:
     return Row(
         names, lambda like, *args: f.filled(like, value(*args)), takes_result=True, fills=True
     )
 
 
-def _stepped(*args: Argument, step: int = 1, **_: Argument) -> str | None:
+def _stepped(*args: Nested, step: int = 1, **_: Nested) -> str | None:
     return "it has a step" if (args[5] if len(args) > 5 else step) != 1 else None
 
 
-def _masked(x: Var, indices: list[Var | None]) -> str | None:
-    is_mask = (each and each.geometry.dtype.itemsize < 4 for each in indices)
+def _masked(x: Tensor, indices: list[Tensor | None]) -> str | None:
+    is_mask = (each and each.dtype.itemsize < 4 for each in indices)
     return "an index is a mask" if any(is_mask) else None
 
 
-def _no_axes(x: Var, *_: Argument, **__: Argument) -> str | None:
-    return None if x.geometry.shape else "its operand has no axes"
+def _no_axes(x: Tensor, *_: Nested, **__: Nested) -> str | None:
+    return None if x.shape else "its operand has no axes"
 
 
-def _on_integers(x: Var, *_: Argument) -> str | None:
-    return None if x.geometry.dtype.is_floating_point else "it multiplies integers"
+def _on_integers(x: Tensor, *_: Nested) -> str | None:
+    return None if x.dtype.is_floating else "it multiplies integers"
 
 
-def _unlike_linear(bias: Var, a: Var, b: Var, beta: float = 1, alpha: float = 1) -> str | None:
-    is_linear = (beta, alpha, bias.geometry.shape) == (1, 1, b.geometry.shape[1:])
+def _unlike_linear(
+    bias: Tensor, a: Tensor, b: Tensor, beta: float = 1, alpha: float = 1
+) -> str | None:
+    is_linear = (beta, alpha, bias.shape) == (1, 1, b.shape[1:])
     return _on_integers(a) if is_linear else "it scales, or adds more than a row"
 
 
-def _negative_correction(*_: Argument, correction: float | None = None, **__: object) -> str | None:
+def _negative_correction(*_: Nested, correction: float | None = None, **__: object) -> str | None:
     return "its correction is negative" if correction is not None and correction < 0 else None
 
 
-_ROWS: dict[Kind, list[Row]] = {
-    Kind.VIEW: [
+_ROWS: dict[Family, list[Row]] = {
+    Family.VIEW: [
         _made(
             "alias detach view.default _unsafe_view squeeze unsqueeze",
             lambda like, x, *_: f.reshaped(x, like.shape),
@@ -85,19 +89,19 @@ _ROWS: dict[Kind, list[Row]] = {
         _made("expand", lambda like, x, *_: f.expanded(x, like.shape)),
         Row("permute", lambda x, dims: x.permute(dims) if x.ndim else x),
         Row("t.default transpose.int", f.transposed),
-        Row("slice.Tensor", f.sliced),
+        Row("slice.Tensor", f.sliced, primitive="slice"),
         Row("select.int", lambda x, dim, index: ops.select(x, index, dim)),
         Row("split.Tensor split_with_sizes unsafe_split.Tensor unsafe_split_with_sizes", f.pieces),
         Row("unbind.int", lambda x, dim=0: [ops.select(x, n, dim) for n in range(f.sizes(x)[dim])]),
     ],
-    Kind.SOURCE: [
+    Family.SOURCE: [
         _filled("zeros.default zeros_like new_zeros", lambda *_: 0),
         _filled("empty.memory_format empty_like new_empty empty_permuted", lambda *_: 0),
         _filled("ones.default ones_like new_ones", lambda *_: 1),
         _filled("full.default full_like new_full scalar_tensor fill.Scalar", lambda *a: a[-1]),
         _made("arange", f.arange),
     ],
-    Kind.POINTWISE: [
+    Family.POINTWISE: [
         *_same("abs acos acosh asin asinh atan atanh ceil cos cosh erf erfc erfinv exp exp2 expm1"),
         *_same("floor frac lgamma log log10 log1p log2 neg reciprocal relu round.default rsqrt"),
         *_same("sigmoid sign sgn:sign silu sin sinh sqrt tan tanh trunc gelu"),
@@ -126,13 +130,14 @@ _ROWS: dict[Kind, list[Row]] = {
         Row("fusetune.narrowed.default", f.narrowed),
         Row("fusetune.seeded_dropout.default", lambda x, p, seed: f.dropout(x, p, True, seed)),
         Row("native_dropout_backward", lambda grad, kept, scale: grad * kept * scale),
-        _made("clone lift_fresh_copy", lambda _, x: x),
-        _made("_to_copy prims.convert_element_type", lambda like, x, *_: x.to(like.dtype)),
+        _made("clone", lambda _, x: x, "set"),
+        _made("lift_fresh_copy", lambda _, x: x),
+        _made("_to_copy prims.convert_element_type", lambda like, x, *_: x.to(like.dtype), "cast"),
         _made("copy fill.Tensor", lambda like, _, x, *__: f.expanded(x.to(like.dtype), like.shape)),
     ],
-    Kind.MOVEMENT: [
+    Family.MOVEMENT: [
         Row("cat.default", ops.cat),
-        Row("constant_pad_nd", ops.pad, fills=True),
+        Row("constant_pad_nd", ops.pad, fills=True, primitive="pad"),
         Row("flip", f.flipped),
         Row("slice_backward", f.spread_slice, refuses=_stepped),
         Row("select_backward", f.spread_selection),
@@ -151,7 +156,7 @@ _ROWS: dict[Kind, list[Row]] = {
             refuses=_no_axes,
         ),
     ],
-    Kind.RANDOM: [
+    Family.RANDOM: [
         Row("native_dropout", f.dropout),
         _made(
             "rand.default rand_like.default",
@@ -162,7 +167,7 @@ _ROWS: dict[Kind, list[Row]] = {
             lambda like, _: ops.normal(0, 1, like.shape, dtype=like.dtype),
         ),
     ],
-    Kind.REDUCTION: [
+    Family.REDUCTION: [
         Row("sum.default sum.dim_IntList", f.reduction("sum")),
         Row("prod.default prod.dim_int", f.reduction("prod")),
         Row("amax max.default", f.reduction("max")),
@@ -177,7 +182,7 @@ _ROWS: dict[Kind, list[Row]] = {
         *_same("argmax argmin"),
     ],
     # These have rows because PyTorch's decompositions are slow to trace in every layer.
-    Kind.NORMALIZATION: [
+    Family.NORMALIZATION: [
         Row("_softmax", norms.softmax),
         Row("_softmax_backward_data", norms.softmax_backward),
         Row("native_layer_norm", norms.layer_norm),
@@ -191,18 +196,18 @@ _ROWS: dict[Kind, list[Row]] = {
             "_native_batch_norm_legit_no_training",
             lambda x, w, b, mean, var, *rest: norms.batch_norm(x, w, b, mean, var, False, *rest),
         ),
-        Row("native_batch_norm_backward", norms.batch_norm_backward),
+        Row("native_batch_norm_backward", norms.batch_norm_backward, has_two_steps=True),
     ],
-    Kind.MATMUL: [
+    Family.MATMUL: [
         Row("mm.default bmm.default", ops.matmul, refuses=_on_integers),
         Row("addmm.default", lambda c, a, b, **_: ops.linear(a, b.T, c), refuses=_unlike_linear),
         Row("linear.default", ops.linear),
     ],
-    Kind.UPDATE: [_made("copy_.default", lambda like, _, x, *__: f.expanded(x, like.shape))],
+    Family.UPDATE: [_made("copy_.default", lambda like, _, x, *__: f.expanded(x, like.shape))],
 }
 
 
-def overloads(name: str) -> list[Argument]:
+def overloads(name: str) -> list[Nested]:
     """The one overload that a name gives, or else all the functional ones of that op.
 
     The list is empty for an op that this PyTorch lacks.
@@ -217,65 +222,51 @@ def overloads(name: str) -> list[Argument]:
 
 
 TABLE = {
-    op: (kind, row)
-    for kind, rows in _ROWS.items()
+    op: (family, row)
+    for family, rows in _ROWS.items()
     for row in rows
     for name in row.names.split()
     for op in overloads(name)
 }
 
 
-def kind_of(op: object) -> Kind:
-    """An op's kind in the table. `classify` may still refuse a call of it, for its arguments."""
-    return TABLE[op][0] if op in TABLE else Kind.PYTORCH
+def family_of(op: object) -> Family:
+    """An op's family in the table. A call of it may still be refused, for its arguments."""
+    return TABLE[op][0] if op in TABLE else Family.EXTERN
 
 
-def classify(call: Call, device: torch.device) -> None:
-    """Give a call its kind, or the reason why PyTorch runs it."""
-    if call.op is torch.ops.aten.cat.default:
-        parts = [each for each in call.args[0] if each.size or not each.eager]
-        call.args = (parts or call.args[0], *call.args[1:])
-        call.substitute(lambda var: var)
-    call.refusal = _why_refused(call, device)
-    call.kind = Kind.PYTORCH if call.refusal else kind_of(call.op)
-    if call.operands and (call.kind is Kind.SOURCE or "rand" in call.name) and not call.refusal:
-        if call.operands[0].eager:  # it only lent its sizes
-            call.args = (None, *call.args[1:])
-            call.substitute(lambda var: var)
-        call.kind = Kind.POINTWISE if call.operands else call.kind  # it reads a run-time number
-
-
-def is_number(var: Var, device: torch.device) -> bool:
-    """Whether a kernel takes it as a scalar: a number, or a 0-d CPU tensor in a GPU's graph."""
-    return bool(var.number or (var.eager and not var.eager.shape and var.eager.device != device))
-
-
-def _why_refused(call: Call, device: torch.device) -> str | None:
-    if call.op not in TABLE:
+def why_refused(
+    op: object, args: Sequence[Nested], kwargs: Mapping[str, Nested], results: Sequence[Value]
+) -> str | None:
+    """Why PyTorch must run a call, or None if we generate it."""
+    if op not in TABLE:
         return "fusetune does not generate this op"
-    kind, row = TABLE[call.op]
-    takes_numbers = kind is Kind.POINTWISE and not row.takes_result
-    operands = [each for each in call.operands if not (takes_numbers and is_number(each, device))]
-    operands = [each for each in operands if not (row.fills and each.number)]
-    results = call.results[: 1 if kind is Kind.NORMALIZATION else None]
-    if kind is Kind.NORMALIZATION:  # some of a batch's statistics are empty, or not asked for
-        operands = [each for each in operands if each.size or each is operands[0] or not each.eager]
-        results = [each for each in results if each.eager]
-    for var in (*operands, *results):
-        if var.eager is None:
-            return "a size or a number is not known until it runs, or a tensor is not a plain one"
-        if var.eager.device != device:
-            return f"a tensor is on {var.eager.device}, and the rest of the graph on {device}"
-        if var.eager.dtype not in _DTYPES:
-            return f"fusetune has no {var.eager.dtype}"
-        if var.alignment % var.eager.dtype.itemsize:
-            return "a tensor is not aligned to its elements, as in a mapped file: clone it"
-        if not var.size:
-            return "a tensor is empty"
-    if any(type(each) is int and not -(2**63) <= each < 2**63 for each in call.args):
+    (family, row), operands = TABLE[op], leaves((args, kwargs), Value)
+    if family is Family.POINTWISE and not row.takes_result:
+        operands = [each for each in operands if not is_number(each)]
+    elif row.fills:
+        operands = [each for each in operands if type(each) is not Scalar]
+    elif family is Family.NORMALIZATION:  # some of a batch's statistics are empty, or not asked for
+        operands[1:] = (each for each in operands[1:] if elements(each) or type(each) is not Tensor)
+        results = leaves([results[0]], Tensor)
+    if reason := next(filter(None, map(_why_unfit, (*operands, *results))), None):
+        return reason
+    if any(type(each) is int and not -(2**63) <= each < 2**63 for each in args):
         return "a number does not fit in int64"
-    if kind is Kind.UPDATE and operands[0].call is not None:
+    if family is Family.UPDATE and operands[0].definition is not None:
         return "it writes to a part of an input"
-    if kind not in (Kind.VIEW, Kind.UPDATE) and not all(each.geometry.is_dense for each in results):
+    stored = () if family in (Family.VIEW, Family.UPDATE) else map(as_tensor, results)
+    if not all(is_dense(each.shape, each.strides) for each in stored):
         return "its result has gaps in memory"
-    return row.refuses(*call.args, **call.kwargs) if row.refuses else None
+    return row.refuses(*args, **kwargs) if row.refuses else None
+
+
+def _why_unfit(value: Value) -> str | None:
+    """Why the table's formulas cannot take a value as a tensor, or None."""
+    if not isinstance(value, Tensor):
+        return value.reason if isinstance(value, Opaque) else NOT_KNOWN
+    if (dtype := value.dtype) is DataType.UInt64 or dtype.is_float8 or dtype.is_complex:
+        return f"fusetune has no torch.{dtype.value}"
+    if value.layout.alignment % dtype.itemsize:
+        return "a tensor is not aligned to its elements, as in a mapped file: clone it"
+    return None if elements(value) else "a tensor is empty"

@@ -17,8 +17,9 @@ from compiler.frontend.torch_backend.decompositions import decompositions
 from compiler.frontend.torch_backend.parts import Boxed
 from compiler.frontend.torch_backend.patterns import replace_patterns
 from compiler.frontend.torch_backend.pieces import compile_in_pieces
-from compiler.frontend.torch_backend.program import Argument, Kind
-from compiler.frontend.torch_backend.table import kind_of
+from compiler.frontend.torch_backend.table import family_of
+from compiler.ir.ops.imported import Family
+from compiler.nested import Nested
 
 aten = torch.ops.aten
 
@@ -51,7 +52,7 @@ def settings(compiler: Compiler) -> dict[str, object]:
     """The keyword arguments of `aot_autograd`, for one of Dynamo's graphs."""
     visible = None
 
-    def partition(joint: fx.GraphModule, inputs: object, **options: Argument) -> object:
+    def partition(joint: fx.GraphModule, inputs: object, **options: Nested) -> object:
         nonlocal visible
         visible = options["num_fwd_outputs"]
         _skip_aliases(joint.graph)
@@ -102,8 +103,8 @@ def _save_extremes(graph: fx.Graph) -> None:
     be nowhere.
     """
 
-    def viewed(node: Argument) -> Argument:
-        while isinstance(node, fx.Node) and kind_of(node.target) is Kind.VIEW:
+    def viewed(node: Nested) -> Nested:
+        while isinstance(node, fx.Node) and family_of(node.target) is Family.VIEW:
             node = node.args[0]
         return node
 

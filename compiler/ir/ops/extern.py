@@ -27,7 +27,7 @@ from compiler.ir.domain import Axes, IterDomain
 from compiler.ir.dtypes import DataType
 from compiler.ir.graph import Operation, as_tensor
 from compiler.ir.ops.pointwise import POINTWISE
-from compiler.ir.ops.record import Extern, register
+from compiler.ir.ops.record import PortableExtern, register
 from compiler.ir.reference import Values
 from compiler.ir.shapes import Request, format_amounts, format_shape, new_axis
 from compiler.ir.sizes import is_size
@@ -92,7 +92,7 @@ def _define_scan(
 ) -> None:
     SCANS[name] = combine
     register(
-        Extern(
+        PortableExtern(
             name=name,
             axes=_same_axes,
             reference=_scanned,
@@ -141,7 +141,7 @@ def _argsort_in_numpy(xp: ModuleType, op: Operation, shape: Shape, x: Array) -> 
 
 
 register(
-    Extern(
+    PortableExtern(
         name="argsort",
         axes=_argsort_axes,
         reference=_sorted_positions,
@@ -185,7 +185,7 @@ def _scatter_max_in_numpy(
 
 
 register(
-    Extern(
+    PortableExtern(
         name="scatter_max",
         axes=_scatter_max_axes,
         reference=lambda op, at, x: reference.scatter_max(at, x, op.dims[0], op.output.shape),

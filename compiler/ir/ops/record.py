@@ -31,11 +31,12 @@ class OpDef:
 
     name: str
     # Checks the operands, and gives a result's axes. It runs when the op is traced, on the sizes
-    # that are known then, and again at concretization. None if the result is a scalar.
-    axes: Callable[[Request], Axes] | None
+    # that are known then, and again at concretization. None if the result is a scalar, or if an
+    # importer gives the results.
+    axes: Callable[[Request], Axes] | None = None
     # What the op means, in NumPy: from the operation and its operands to its result, or to a tuple
     # of its results. None for an op that passes replace or add, which the evaluator never meets.
-    reference: Callable[..., ArrayLike] | None
+    reference: Callable[..., ArrayLike] | None = None
     # For each axis of one operand, the result's axis that alone decides its index, if any does.
     # None if the operand's last axes are the result's last, as in broadcasting.
     axis_map: Callable[[Operation, int], list[int | None]] | None = None
@@ -190,11 +191,18 @@ class Matmul(OpDef):
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Extern(OpDef):
-    """An op that the caller's array library computes. It may have several results, all row-major.
+    """An op that the caller's array library computes. It may have several results.
 
-    Nothing fuses with it: its operands and results are in memory. Each function below takes the
-    library's module, the operation, the shape of its first result in this call and its operands,
-    and returns what `reference` does.
+    Nothing fuses with it: its operands and results are in memory.
+    """
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class PortableExtern(Extern):
+    """An extern op that every array library can compute. Its results are row-major.
+
+    Each function below takes the library's module, the operation, the shape of its first result in
+    this call and its operands, and returns what `reference` does.
     """
 
     in_pytorch: Callable[..., Any]

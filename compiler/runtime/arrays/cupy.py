@@ -63,11 +63,11 @@ class CuPy(NumPy):
         with self._on_its_device():
             super().matmul_in_pieces(a, b, bias, out)
 
-    def draw_seed(self) -> Array:
+    def draw_seed(self, shape: tuple[int, ...] = ()) -> Array:
         with self._on_its_device():
             # The seed is a random float's bits. `randint` would wait for the GPU, to see whether it
             # must draw again.
-            return self.module.random.random_sample(1).view(np.int64).reshape(())
+            return self.module.random.random_sample((*shape, 1)).view(np.int64).reshape(shape)
 
     def claim_for_writing(self, array: Array) -> None:
         pass

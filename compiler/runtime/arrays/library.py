@@ -110,8 +110,8 @@ class Library(ABC):
         return array.reshape(shape)
 
     @abstractmethod
-    def draw_seed(self) -> Array:
-        """A random 0-d int64 array, which seeds a fusion's random ops.
+    def draw_seed(self, shape: Shape = ()) -> Array:
+        """A random int64 array, each of whose elements can seed a fusion's random ops.
 
         It comes from the library's own generator, so the user's seed reproduces it. It is drawn on
         the device, so each replay of a CUDA graph gets another.

@@ -13,7 +13,7 @@ from compiler.errors import InputError
 from compiler.ir.array_spec import ArraySpec
 from compiler.ir.dtypes import DataType, Number
 from compiler.ir.graph import Operation
-from compiler.ir.ops.record import Extern
+from compiler.ir.ops.record import PortableExtern
 from compiler.ir.reference import Values
 from compiler.runtime.arrays.library import Array, Library
 
@@ -72,7 +72,7 @@ class NumPy(Library):
         return copy
 
     def extern(self, op: Operation) -> Callable[..., Sequence[Array]]:
-        assert isinstance(op.kind, Extern)
+        assert isinstance(op.kind, PortableExtern)
         compute, module = op.kind.in_numpy, self.module
 
         def run(shape: tuple[int, ...], *operands: Array) -> Sequence[Array]:
@@ -91,8 +91,8 @@ class NumPy(Library):
     def expand(self, array: Array, shape: Sequence[int]) -> Array:
         return self.module.broadcast_to(array, shape)
 
-    def draw_seed(self) -> Array:
-        return np.array(np.random.randint(2**63, dtype=np.int64))
+    def draw_seed(self, shape: tuple[int, ...] = ()) -> Array:
+        return np.random.randint(2**63, size=shape, dtype=np.int64)
 
     def claim_for_writing(self, array: Array) -> None:
         if not array.flags.writeable:

@@ -14,7 +14,7 @@ from compiler.errors import InputError, PlacementError, ZeroDivisorError
 from compiler.ir.array_spec import ArraySpec
 from compiler.ir.dtypes import DataType, Number
 from compiler.ir.graph import MAX_ALIGNMENT, Operation, span_of
-from compiler.ir.ops.record import Extern
+from compiler.ir.ops.record import PortableExtern
 from compiler.ir.reference import Values
 from compiler.runtime.arrays.library import Array, Library, Shape, as_dtype
 
@@ -216,7 +216,7 @@ class PyTorch(Library):
         return copy_into(memory.as_strided(array.shape, array.stride(), first), array.detach())
 
     def extern(self, op: Operation) -> Callable[..., Sequence[Array]]:
-        assert isinstance(op.kind, Extern)
+        assert isinstance(op.kind, PortableExtern)
         compute, torch = op.kind.in_pytorch, self.module
 
         def run(shape: Shape, *operands: Array) -> Sequence[Array]:
@@ -240,9 +240,9 @@ class PyTorch(Library):
     def expand(self, array: Array, shape: Sequence[int]) -> Array:
         return array.expand(shape)
 
-    def draw_seed(self) -> Array:
+    def draw_seed(self, shape: Shape = ()) -> Array:
         # Drawn on the device, so that each replay of a CUDA graph gets a new one.
-        return self.module.randint(2**63 - 1, (), dtype=self.module.int64, device=self.device)
+        return self.module.randint(2**63 - 1, shape, dtype=self.module.int64, device=self.device)
 
     def claim_for_writing(self, array: Array) -> None:
         if not array.is_inference():

@@ -17,9 +17,9 @@ from compiler.ir.layout import copy_of
 from compiler.ir.operations import apply_to_tensors
 from compiler.ir.replay import extract
 from compiler.ir.sizes import typical
+from compiler.ir.strides import padded_length
 from compiler.launch.builder import ProgramBuilder
 from compiler.launch.program import Launchable, Program
-from compiler.matmul_cutlass import tma
 from compiler.passes import matmul_rewrites
 
 BYTES_A_US = 2.7e6  # the bytes that a pointwise kernel moves in a microsecond on an H100
@@ -52,7 +52,7 @@ def padded(matrix: Matrix) -> Tensor:
     """A copy of an operand, in the same axis order, with its inner axis padded to cache lines."""
     tensor, outer = matrix.tensor, matrix.own + matrix.summed - matrix.inner
     length, widths = tensor.axes[matrix.inner].known_size, [0] * (2 * tensor.rank)
-    widths[2 * matrix.inner + 1] = tma.padded_length(length, tensor.dtype.itemsize) - length
+    widths[2 * matrix.inner + 1] = padded_length(length, tensor.dtype.itemsize) - length
     copy = copy_of(tensor)
     if any(widths):
         copy = apply_to_tensors(

@@ -1,0 +1,155 @@
+"""Adds PyTorch's calls to a model, and says of each what the compiler's passes must know."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+import torch
+
+from compiler.frontend.torch_backend.records import AtenCall, AtenOp, name_of
+from compiler.frontend.torch_backend.table import TABLE, family_of, why_refused
+from compiler.ir.dtypes import DataType
+from compiler.ir.graph import Operation, Tensor, Value
+from compiler.ir.model import Model, aliased, elements, family, stored_tensor, written
+from compiler.ir.ops.imported import Arguments, ChannelsLast, Family
+from compiler.ir.sizes import known_divisor
+from compiler.nested import Nested, leaves
+
+aten = torch.ops.aten
+
+_GROUPS = {aten.convolution.default: 8, aten.convolution_backward.default: 9}  # where `groups` is
+# These take either order of axes, and give their results in the same one.
+_RESAMPLERS = ("max_pool2d", "avg_pool2d", "upsample_nearest2d", "upsample_bilinear2d")
+# ATen ops with these words in their names are known to give results with memory of their own.
+_FRESH = ("convolution", "attention", "embedding", "pool", "upsample", "cum")
+
+
+@dataclass(frozen=True)
+class Call:
+    """A call of an ATen overload or any other function, with values among its arguments."""
+
+    op: Nested
+    args: tuple[Nested, ...]
+    kwargs: Mapping[str, Nested] = field(default_factory=dict)
+    returns_sequence: bool = False
+    is_added: bool = False  # by a rewrite, and so none of the user's ops
+
+    @staticmethod
+    def of(operation: Operation) -> Call:
+        """The call that one of a model's operations stands for."""
+        kind = operation.kind
+        assert isinstance(kind, AtenOp | AtenCall)
+        args, kwargs = kind.arguments.filled(operation.inputs)
+        return Call(kind.op, args, kwargs, kind.returns_sequence)
+
+
+class ModelBuilder:
+    """Adds calls to a model. Those that differ only in their operands share a record."""
+
+    def __init__(self, model: Model, device: torch.device) -> None:
+        self.model, self.device = model, device
+        self._records: dict[Hashable, AtenOp] = {}
+
+    def add(self, call: Call, results: Sequence[Value], refusal: str | None = None) -> None:
+        """Appends a call that gives `results`. With a `refusal`, PyTorch runs it in any case."""
+        if call.op is aten.cat.default:
+            parts = [each for each in call.args[0] if elements(each) or type(each) is not Tensor]
+            call = replace(call, args=(parts or call.args[0], *call.args[1:]))
+        refusal = refusal or why_refused(call.op, call.args, call.kwargs, results)
+        kind, operands = self._library_call(call, refusal) if refusal else self._composite(call)
+        _note_sharing(self.model.add(kind, operands, results))
+
+    def keep(self, op: Operation) -> None:
+        """Appends an operation that was added before, whose operands may now lie elsewhere."""
+        self.model.body.append(op)
+        _note_sharing(op)
+
+    def _composite(self, call: Call) -> tuple[AtenOp, list[Value]]:
+        (own, row), args = TABLE[call.op], call.args
+        is_made = own is Family.SOURCE or (own is Family.RANDOM and row.takes_result)
+        if is_made and args and isinstance(args[0], Tensor):  # which only lends its sizes
+            args = (None, *args[1:])
+        arguments, operands = Arguments.around(Value, args, call.kwargs)
+        if own is Family.RANDOM:
+            self.model.seeds.append(stored_tensor(DataType.Int, (), (), DataType.Int.itemsize))
+            operands.append(self.model.seeds[-1])
+        key = call.op, repr(arguments), call.is_added
+        if key not in self._records:
+            self._records[key] = AtenOp(
+                name=name_of(call.op),
+                # A source that reads a run-time number must wait for that.
+                family=Family.POINTWISE if own is Family.SOURCE and operands else own,
+                primitive=row.primitive,
+                has_two_steps=row.has_two_steps,
+                op=call.op,
+                arguments=arguments,
+                returns_sequence=call.returns_sequence,
+                is_added=call.is_added,
+            )
+        return self._records[key], operands
+
+    def _library_call(self, call: Call, refusal: str) -> tuple[AtenCall, list[Value]]:
+        op, name = call.op, name_of(call.op)
+        arguments, operands = Arguments.around(Value, call.args, call.kwargs)
+        writes = tuple(map(operands.index, _mutated(call)))
+        aliases = (*writes, 0)[0] if operands and _gives_aliases(op) else None
+        is_known = getattr(op, "namespace", None) in ("aten", "prims")
+        record = AtenCall(
+            name=name,
+            # An overload's own `__call__` is a Python function around this one.
+            function=op._op if type(op) is torch._ops.OpOverload else op,
+            arguments=arguments,
+            returns_sequence=call.returns_sequence,
+            is_pure=family_of(op).is_pure,
+            writes=writes,
+            aliases=aliases,
+            is_fresh=is_known and aliases is None and any(word in name for word in _FRESH),
+            may_keep_operands=not is_known,
+            channels_last=_channels_last(call, operands),
+            op=op,
+            refusal=refusal,
+            device=self.device,
+        )
+        return record, operands
+
+
+def _mutated(call: Call) -> list[Value]:
+    """The operands that a call changes in place."""
+    schema = getattr(call.op, "_schema", None)
+    given = [
+        call.args[place] if place < len(call.args) else call.kwargs.get(own.name)
+        for place, own in enumerate(schema.arguments if schema and schema.is_mutable else ())
+        if own.alias_info and own.alias_info.is_write
+    ]
+    return leaves(given, Value)
+
+
+def _gives_aliases(op: object) -> bool:
+    schema = getattr(op, "_schema", None)
+    is_view = family_of(op) is Family.VIEW  # an "unsafe" one's schema lies
+    return is_view or (schema is not None and any(each.alias_info for each in schema.returns))
+
+
+def _channels_last(call: Call, operands: Sequence[Value]) -> ChannelsLast:
+    """A 16-bit 2-d convolution with one group wants its channels last, as does its gradient."""
+    if call.op in _GROUPS and call.args[_GROUPS[call.op]] == 1:
+        are_images = (type(v) is Tensor and v.rank == 4 and elements(v) for v in operands[:2])
+        if all(are_images) and operands[0].dtype.itemsize == 2:
+            return ChannelsLast.WANTED
+    is_resampler = any(word in name_of(call.op) for word in _RESAMPLERS)
+    return ChannelsLast.MAY if is_resampler else ChannelsLast.NEVER
+
+
+def _note_sharing(op: Operation) -> None:
+    """Marks the results that are views, and works out how those and any aliases are aligned."""
+    is_view = family(op) in (Family.VIEW, Family.UPDATE)
+    for result in (each for each in op.outputs if isinstance(each, Tensor)):
+        result.is_view = is_view
+        if operand := op.inputs[0] if is_view else aliased(result):
+            alignment = result.dtype.itemsize
+            if isinstance(operand, Tensor):
+                first, second = (t.layout.offset * t.dtype.itemsize for t in (result, operand))
+                skipped = 0 if operand in written(op) else first - second
+                alignment = known_divisor(operand.layout.alignment, skipped)
+            result.allocation = replace(result.layout, alignment=alignment)

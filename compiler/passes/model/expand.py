@@ -1,0 +1,68 @@
+"""Makes a fusion of a region, by expanding each of its composite ops."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+
+from compiler.ir.array_spec import ArraySpec
+from compiler.ir.graph import Fusion, Operation, Scalar, Tensor, Value, as_tensor
+from compiler.ir.model import family
+from compiler.ir.operand import Operand
+from compiler.ir.operations import apply_to_tensors, update
+from compiler.ir.ops.imported import Composite, Family
+from compiler.ir.strides import order_of
+from compiler.passes.model.region import Region
+
+
+def example_arguments(region: Region) -> tuple[object, ...]:
+    """What to plan a region's fusion for: each tensor's layout, and numbers of the right types."""
+    return tuple(
+        ArraySpec.of(each) if isinstance(each, Tensor) else 1.0 if each.dtype.is_floating else 1
+        for each in (*region.inputs, *region.padded)
+    )
+
+
+def expand(region: Region, cuts: Collection[Value | Operation]) -> Fusion:
+    """A region's fusion, whose inputs are the region's and then a buffer for each padded output.
+
+    Its outputs are the region's, with the strides that they are stored with, and then its updates.
+    A segment ends at each value in `cuts`, and in the middle of each operation there.
+    """
+    inputs = {value: _input_for(value) for value in region.inputs}
+    buffers = {value: as_tensor(_input_for(value)) for value in region.padded}
+    operands = {value: Operand.of(own) for value, own in inputs.items()}
+    stored, updates = set[Value](region.outputs), []
+    for op in region.operations:
+        assert isinstance(op.kind, Composite)
+        results = op.kind.expand(op, [operands[each] for each in op.inputs], op in cuts)
+        for value, result in zip(op.outputs, results, strict=True):
+            if result is not None:
+                # All that read a stored tensor see the same rounded values.
+                result = Operand.of(result.rounded) if value in stored else result
+                operands[value] = result.moved("segment_set") if value in cuts else result
+        if family(op) is Family.UPDATE:
+            new, target = (as_tensor(operands[each].rounded) for each in (op.output, op.inputs[0]))
+            updates.append(update(new, target))
+
+    outputs: list[Tensor] = []
+    for value in region.outputs:
+        own = as_tensor(operands[value].rounded)
+        outputs.append(
+            update(own, buffers[value]) if value in buffers else _own(own, value, outputs)
+        )
+    return Fusion([*inputs.values(), *buffers.values()], outputs + updates)
+
+
+def _input_for(value: Value) -> Value:
+    if isinstance(value, Tensor):
+        return Tensor(value.dtype, tuple(axis.copy() for axis in value.axes))
+    return Scalar(value.dtype)
+
+
+def _own(tensor: Tensor, like: Tensor, others: list[Tensor]) -> Tensor:
+    """A tensor as an output with the strides of `like`, sharing memory with no other tensor."""
+    definition = tensor.definition
+    if definition is None or definition.may_view or tensor in others:
+        tensor = apply_to_tensors("set", [tensor], tensor.dtype)
+    tensor.order = order_of(like.strides)
+    return tensor

@@ -1,0 +1,269 @@
+"""Partitions a model into regions, each of which becomes a fusion, and the library calls between.
+
+The library calls and the matmuls keep their order, and are the boundaries. Stage n is the work
+before boundary n, and a region is a connected part of a stage.
+
+A model thus becomes many small fusions, and not one large one. Its layers give equal regions, so
+planning time grows with the kinds of layer and not with their number.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import TypeAlias
+
+from compiler.ir.graph import Operation, Tensor, Value, as_tensor
+from compiler.ir.model import Model, base, elements, family, is_as_eager, is_padded, owner, written
+from compiler.ir.ops.imported import Family
+from compiler.passes.model.region import Region
+
+Part: TypeAlias = Region | Operation  # a region, or a library call
+
+_BOUNDARIES = (Family.EXTERN, Family.MATMUL)
+_MOST_COUNTERS = 16  # in one kernel
+_NEAR = 4  # stages by which work may move to share a kernel. Further would cost memory.
+
+
+@dataclass(frozen=True)
+class Partition:
+    """A model, with its regions and its library calls in the order in which they run."""
+
+    model: Model
+    parts: list[Part]
+
+    @property
+    def regions(self) -> list[Region]:
+        return [each for each in self.parts if isinstance(each, Region)]
+
+    @property
+    def calls(self) -> list[Operation]:
+        return [each for each in self.parts if isinstance(each, Operation)]
+
+
+@dataclass(eq=False)
+class _Group:
+    """The operations of a region that is still being formed."""
+
+    stage: int
+    operations: list[Operation] = field(default_factory=list)
+
+    @property
+    def bases(self) -> dict[Value, None]:
+        return {base(operand): None for op in self.operations for operand in op.inputs}
+
+    @property
+    def size(self) -> int:
+        return max(elements(each) for op in self.operations for each in (*op.inputs, *op.outputs))
+
+
+def partition(model: Model) -> Partition:
+    return Partition(model, _Partitioner(model).parts())
+
+
+def _is_boundary(op: Operation) -> bool:
+    return family(op) in _BOUNDARIES
+
+
+def _is_source(value: Value) -> bool:
+    return value.definition is not None and family(value.definition) is Family.SOURCE
+
+
+def _join_counters(groups: list[_Group]) -> list[_Group]:
+    """Merges the groups of a stage that only update one element, since none is worth a launch.
+
+    Each BatchNorm counts its batches in this way, and Adam its steps.
+    """
+    joined, latest = [], dict[int, tuple[_Group, int]]()
+    for group in groups:
+        is_counter = Family.UPDATE in map(family, group.operations) and group.size == 1
+        other, count = latest.get(group.stage, (group, _MOST_COUNTERS))
+        if is_counter and count < _MOST_COUNTERS:
+            other.operations += group.operations
+            latest[group.stage] = other, count + 1
+            continue
+        joined.append(group)
+        latest |= {group.stage: (group, 1)} if is_counter else {}
+    return joined
+
+
+class _Partitioner:
+    """Assigns each operation a stage, and then groups the operations of each stage into regions."""
+
+    def __init__(self, model: Model) -> None:
+        self.places = {op: place for place, op in enumerate(model.body)}
+        self.readers, self.returned = model.readers(), set(map(base, model.outputs))
+        self.boundaries = list(filter(_is_boundary, model.body))
+        self.stages = {op: stage for stage, op in enumerate(self.boundaries)}
+        self.work = [
+            op
+            for op in model.body
+            if family(op) not in (*_BOUNDARIES, Family.VIEW)
+            and (family(op) is not Family.SOURCE or self._is_stored(op.output))
+        ]
+        self.writers = {owner(each): op for op in model.body for each in written(op)}
+        self.earlier_readers: dict[Operation, list[Operation]] = {}
+        for op in (*self.boundaries, *self.work):
+            for writer in self._later_writers(op):
+                self.earlier_readers.setdefault(writer, []).append(op)
+        self._assign_stages(model)
+
+    def _is_stored(self, source: Value) -> bool:
+        return source in self.returned or any(map(_is_boundary, self.readers.get(source, ())))
+
+    def _later_writers(self, op: Operation) -> list[Operation]:
+        writers = filter(None, (self.writers.get(owner(each)) for each in op.inputs))
+        return [each for each in writers if self.places[each] > self.places[op]]
+
+    def _before(self, op: Operation, among: Iterable[Operation] = ()) -> set[Operation]:
+        """The operations that one must follow, apart from those in `among`."""
+        makers = (each.definition for each in map(base, op.inputs) if not _is_source(each))
+        return {*filter(None, makers), *self.earlier_readers.get(op, ())}.difference(among)
+
+    def _earliest(self, op: Operation, among: Iterable[Operation] = ()) -> int:
+        """The first stage that an operation may run in.
+
+        The reader of a padded result waits one more stage, since it is quicker to read padded rows
+        again than to sum unaligned ones in the kernel that makes them.
+        """
+        return max(
+            (
+                self.stages[each] + (_is_boundary(each) or is_padded(each.outputs[0]))
+                for each in self._before(op, among)
+            ),
+            default=0,
+        )
+
+    def _assign_stages(self, model: Model) -> None:
+        """Gives each operation its stage.
+
+        Elementwise work waits for its first reader, with which it may then share a kernel.
+        """
+        stages, position, positions = self.stages, 0, {}
+        for op in model.body:
+            positions[op], position = position, position + _is_boundary(op)
+
+        def latest(op: Operation) -> int | None:
+            readers = (each for result in op.outputs for each in self.readers.get(result, ()))
+            followers = (*readers, *self._later_writers(op))
+            return min((stages[each] for each in followers if each in stages), default=None)
+
+        for op in reversed(self.work):
+            if (stage := latest(op)) is not None:
+                stages[op] = min(stage, positions[op]) if family(op) is Family.REDUCTION else stage
+        # What no boundary needs goes as early as it can, which frees its operands.
+        loose = [op for op in self.work if op not in stages]
+        for op in loose:
+            # Counters go last, where they can share a kernel.
+            is_counter = family(op) is Family.UPDATE and elements(op.output) == 1
+            stages[op] = len(self.boundaries) + 1 if is_counter else self._earliest(op)
+        for op in reversed(loose):
+            is_wanted = not self.returned.isdisjoint(op.outputs)
+            if not is_wanted and family(op) not in (Family.REDUCTION, Family.UPDATE):
+                stages[op] = latest(op) or stages[op]
+
+    def _connected(self) -> list[_Group]:
+        """Groups the operations of each stage that pass on a result, or share an operand.
+
+        An operand of one element joins nothing, unless some operation writes to it.
+        """
+        groups: dict[Operation, _Group] = {}
+        holders: dict[tuple[int, Value], Operation] = {}
+        for op in self.work:
+            stage = self.stages[op]
+            own = groups[op] = _Group(stage, [op])
+            bases = [each for each in map(base, op.inputs) if not _is_source(each)]
+            shared = [each for each in bases if elements(each) > 1 or owner(each) in self.writers]
+            made = (each.definition for each in bases)
+            others = [holders.setdefault((stage, owner(each)), op) for each in shared]
+            for other in (groups.get(each) for each in (*others, *made) if each):
+                if other and other is not own and other.stage == stage:
+                    own, other = sorted((own, other), key=lambda each: -len(each.operations))
+                    own.operations += other.operations
+                    groups.update(dict.fromkeys(other.operations, own))
+        return sorted(dict.fromkeys(groups.values()), key=lambda group: group.stage)
+
+    def _join_siblings(self, groups: list[_Group]) -> list[_Group]:
+        """Moves a group into a slightly earlier one that reads or makes its large operand.
+
+        Two gradients of one matmul, say, are wanted at different times but read the same tensor.
+        """
+        holders: dict[Value, _Group] = {}
+        joined = []
+        for group in groups:
+            size = group.size
+            large = [each for each in group.bases if 2 * elements(each) > size > 1]
+            earliest = max(self._earliest(op, group.operations) for op in group.operations)
+            first = max(earliest, group.stage - _NEAR)
+            others = (holders.get(each) for each in large if not _is_source(each))
+            other = next((each for each in others if each and first <= each.stage), None)
+            if other and self._follows_only(group, other):
+                other.operations += group.operations
+                self.stages.update(dict.fromkeys(group.operations, other.stage))
+            else:
+                joined.append(other := group)
+            results = (each for op in group.operations for each in op.outputs)
+            holders.update(dict.fromkeys([*large, *results], other))
+        return joined
+
+    def _follows_only(self, group: _Group, other: _Group) -> bool:
+        """Whether `group` depends on nothing from `other`'s stage on, apart from `other`."""
+        own = {*group.operations, *other.operations}
+        before = (each for op in group.operations for each in self._before(op, own))
+        return all(self.stages[each] < other.stage for each in before)
+
+    def _take_matmul(self, group: _Group) -> Operation | None:
+        """The last matmul that an elementwise group reads, if the group can be its epilogue."""
+        makers = filter(None, (each.definition for each in group.bases))
+        matmuls = [op for op in makers if family(op) is Family.MATMUL]
+        if not matmuls or any(family(op) is not Family.POINTWISE for op in group.operations):
+            return None
+        matmul = max(matmuls, key=self.stages.__getitem__)
+        others = [each for each in self.readers[matmul.output] if each not in group.operations]
+        is_free = all(self.stages[each] + _is_boundary(each) > group.stage for each in others)
+        is_near = group.stage - self.stages[matmul] <= _NEAR and not self._later_writers(matmul)
+        return matmul if is_free and is_near and group.size == elements(matmul.output) else None
+
+    def parts(self) -> list[Part]:
+        groups = _join_counters(self._join_siblings(self._connected()))
+        taken = set()
+        for group in reversed(groups):
+            if (matmul := self._take_matmul(group)) and matmul not in taken:
+                taken.add(matmul)
+                group.operations.append(matmul)
+                self.stages[matmul] = group.stage
+        groups += [_Group(self.stages[op], [op]) for op in self.boundaries if op not in taken]
+        return [
+            group.operations[0] if group.operations[0].is_extern else self._region(group)
+            for group in sorted(groups, key=lambda group: group.stage)
+        ]
+
+    def _region(self, group: _Group) -> Region:
+        own = set(group.operations)
+        operations, inputs = dict[Operation, None](), dict[Value, None]()
+
+        def reach(value: Value, is_factor: bool) -> Iterator[Operation]:
+            """Yields the views and sources that lead to an operand, and notes the region's inputs.
+
+            A matmul takes a view as an input. For any other operation, the region makes the view.
+            """
+            maker, is_view = value.definition, isinstance(value, Tensor) and value.is_view
+            if maker and is_view and not (is_factor and is_as_eager(value)):
+                yield from reach(maker.inputs[0], is_factor)
+                yield maker
+            elif maker and _is_source(value) and not is_factor:
+                yield maker
+            elif maker not in own:
+                inputs[value] = None
+
+        for op in sorted(own, key=self.places.__getitem__):
+            for operand in op.inputs:
+                operations.update(dict.fromkeys(reach(operand, family(op) is Family.MATMUL)))
+            operations[op] = None
+        outputs = [
+            as_tensor(result)
+            for op in operations
+            for result in (op.outputs if op in own else ())
+            if result in self.returned or not own.issuperset(self.readers.get(result, ()))
+        ]
+        return Region(list(operations), list(inputs), outputs)
