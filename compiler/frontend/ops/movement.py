@@ -202,9 +202,18 @@ class MovementOps(ElementwiseOps[Handle]):
     def _move(
         self, name: str, arg: Handle, dims: Sequence[int] = (), amounts: Sequence[Amount] = ()
     ) -> Handle:
-        """Applies a movement op to a tensor."""
-        self._tensor(name, arg)
-        return self._handle(self._operand(arg).moved(name, dims, amounts))
+        """Applies a movement op to a tensor.
+
+        The rounded value moves too, so that a view of a stored tensor shares its memory.
+        """
+        operand = self._operand(arg)
+        value = apply_to_tensors(
+            name, [self._tensor(name, arg)], operand.value.dtype, dims, amounts
+        )
+        if operand.rounded is operand.value:
+            return self._result(value)
+        rounded = apply_to_tensors(name, [operand.rounded], operand.dtype, dims, amounts)
+        return self._handle(Operand(value, operand.dtype, rounded))
 
     def _scalar(self, role: str, argument: object) -> Scalar:
         value = self._operand(argument).value
