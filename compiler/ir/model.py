@@ -158,6 +158,12 @@ def is_number(value: Value) -> bool:
     return isinstance(value, Scalar) and value.dtype is not DataType.Null
 
 
+def is_arithmetic(op: Operation) -> bool:
+    """Whether an operation only computes numbers from numbers on the CPU, as `n ** -0.5` does."""
+    is_pure = isinstance(op.kind, LibraryCall) and op.kind.is_pure
+    return is_pure and all(map(is_number, (*op.inputs, *op.outputs)))
+
+
 def is_as_eager(value: Value) -> bool:
     """Whether a value's base is stored with the strides that the array library would give it."""
     return not isinstance(own := base(value), Tensor) or own.eager_strides is None

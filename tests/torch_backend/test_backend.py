@@ -106,6 +106,21 @@ def test_pytorch_runs_what_fails_to_build_with_one_warning_and_a_script(no_compi
     assert python([script], tmp_path).returncode == 0
 
 
+def test_the_ir_of_a_whole_model_is_printed_after_each_pass(monkeypatch, capsys):
+    monkeypatch.setenv("FUSETUNE_DUMP_IR", "1")
+    strict(lambda x: x.sin().cumsum(0).clone().relu())(torch.randn(4, 8))
+    passes = re.split(r"=== after (.*) ===\n", capsys.readouterr().err)
+    printed = dict(zip(passes[1::2], passes[2::2], strict=True))
+    assert "T2: float32[i4, i8] = extern aten.cumsum(T1, 0)" in printed["import"]
+    assert "aten.clone" in printed["import"]
+    assert printed["partition"].split("\n")[:3] == [
+        "T1 = region[aten.sin](T0)",
+        "T2 = extern aten.cumsum(T1)",
+        "T3 = region[aten.relu](T2)",
+    ]
+    assert "extern aten.cumsum(" in printed["plan the model's memory"]
+
+
 def test_strict_raises_instead(no_compiler):
     with pytest.raises(
         FusionError, match=r"failed to build .*\.py reproduces it.*no/such/compiler"

@@ -87,10 +87,19 @@ def test_a_graph_is_read_once_and_leaves_nothing_more_to_pytorch(function, devic
     for sizes in [(3, 37), (3, 33), (5, 41), (3, 45)]:
         check(*sizes)
     assert len(graphs_read) == len(set(graphs_read))
-    reasons = [each for graph in summary().graphs[-2:] for each in graph.left]
-    # AOTAutograd turns a float that sizes decide into ops on 0-d tensors, which stay on the CPU.
-    on_device = {name for name, why in reasons if not why.startswith("a tensor is on cpu")}
-    assert {name for name in on_device if name.startswith("aten")} == left
+    assert left_to_pytorch(graphs=2) == left
+
+
+def test_arithmetic_on_a_size_cuts_no_kernel_in_two(device):
+    def centred(x):
+        mean = x.sum(1, keepdim=True)
+        y = x - mean * torch.full_like(mean, 1 / x.shape[1])
+        return y / (y * y * x.shape[1] ** -0.5).sum(1, keepdim=True)
+
+    compiled = torch.compile(centred, backend="fusetune", dynamic=True, options={"strict": True})
+    assert_like_eager(centred, torch.randn(5, 37, device=device), compiled=compiled)
+    (graph,) = summary().graphs
+    assert (graph.launches, graph.left) == (1, {})
 
 
 def test_sizes_that_were_equal_by_chance_come_apart(device, graphs_read):

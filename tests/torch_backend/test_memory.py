@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F  # noqa: N812
 
 from compiler.frontend.torch_backend import summary
-from compiler.launch.program import Allocate
+from compiler.launch.program import Allocate, Launch
 from compiler.runtime import model_linker
 from tests.torch_backend.comparing import assert_like_eager, left_to_pytorch, strict
 
@@ -104,6 +104,22 @@ def test_a_temporary_is_written_over_only_where_nothing_needs_it(function, reuse
         assert_like_eager(program, torch.randn(6, 6, device=device))
     steps = link.call_args.args[0].steps
     assert any(isinstance(step, Allocate) and step.reuses for step in steps) == reuses
+
+
+def test_a_view_of_a_cache_that_is_written_in_place_has_the_caches_alignment(device):
+    def step(cache, rows, new):
+        cache.index_copy_(0, rows, new)
+        return cache.view(-1) * 2
+
+    rows, new = torch.tensor([3], device=device), torch.randn(1, 1024, device=device)
+    memory = torch.randn(64 * 1024 + 1, device=device)
+    cache = memory[1:].view(64, 1024)
+    expected = step(cache.clone(), rows, new)
+    with mock.patch.object(model_linker, "link", wraps=model_linker.link) as link:
+        torch.testing.assert_close(strict(step)(cache, rows, new), expected)
+    (launch,) = (each for each in link.call_args.args[0].steps if isinstance(each, Launch))
+    assert launch.inputs[0].spec.alignment == 4
+    assert left_to_pytorch() == {"aten.index_copy_"}
 
 
 def test_one_of_two_copies_of_an_input_is_saved_for_the_gradient(device):

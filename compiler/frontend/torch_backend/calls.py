@@ -6,6 +6,7 @@ from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import torch
+from torch.fx.experimental.sym_node import METHOD_TO_OPERATOR
 
 from compiler.frontend.torch_backend.records import AtenCall, AtenOp, name_of
 from compiler.frontend.torch_backend.table import TABLE, family_of, why_refused
@@ -23,6 +24,8 @@ _GROUPS = {aten.convolution.default: 8, aten.convolution_backward.default: 9}  #
 _RESAMPLERS = ("max_pool2d", "avg_pool2d", "upsample_nearest2d", "upsample_bilinear2d")
 # ATen ops with these words in their names are known to give results with memory of their own.
 _FRESH = ("convolution", "attention", "embedding", "pool", "upsample", "cum")
+# The functions with which a trace computes on Python's numbers, such as `operator.truediv`.
+_ARITHMETIC = frozenset(METHOD_TO_OPERATOR.values())
 
 
 @dataclass(frozen=True)
@@ -101,7 +104,7 @@ class ModelBuilder:
             function=op._op if type(op) is torch._ops.OpOverload else op,
             arguments=arguments,
             returns_sequence=call.returns_sequence,
-            is_pure=family_of(op).is_pure,
+            is_pure=family_of(op).is_pure or op in _ARITHMETIC,
             writes=writes,
             aliases=aliases,
             is_fresh=is_known and aliases is None and any(word in name for word in _FRESH),

@@ -17,6 +17,7 @@ from compiler.frontend.torch_backend.bodies import runner_of
 from compiler.frontend.torch_backend.parts import PART
 from compiler.frontend.torch_backend.records import AtenCall, AtenOp, name_of
 from compiler.frontend.torch_backend.table import family_of
+from compiler.ir.model import is_arithmetic
 from compiler.ir.ops.imported import Family
 from compiler.runtime.explanation import fallbacks_of
 from compiler.runtime.model_linker import ModelLinker
@@ -118,7 +119,7 @@ def _summarized(record: Record, linker: ModelLinker) -> GraphSummary:
 def _calls(module: fx.GraphModule, linker: ModelLinker) -> Iterator[tuple[object, str | None]]:
     """Yields the op of each of the user's calls, with any reason why PyTorch runs it."""
     runners = {node.target for node in module.graph.nodes if runner_of(node)}
-    for call in (each.kind for each in linker.partition.calls):
+    for call in (each.kind for each in linker.partition.calls if not is_arithmetic(each)):
         if isinstance(call, AtenCall):
             yield call.op, "it runs its compiled bodies" if call.op in runners else call.refusal
     yield from ((op, "it is in a higher-order op's body") for op in _ops_in_bodies(module))

@@ -8,7 +8,7 @@ from compiler.ir.array_spec import ArraySpec
 from compiler.ir.graph import Fusion, Operation, Scalar, Tensor, Value, as_tensor
 from compiler.ir.model import family
 from compiler.ir.operand import Operand
-from compiler.ir.operations import apply_to_tensors, update
+from compiler.ir.operations import apply_to_tensors, compute, update
 from compiler.ir.ops.imported import Composite, Family
 from compiler.ir.strides import order_of
 from compiler.passes.model.region import Region
@@ -37,9 +37,10 @@ def expand(region: Region, cuts: Collection[Value | Operation]) -> Fusion:
         results = op.kind.expand(op, [operands[each] for each in op.inputs], op in cuts)
         for value, result in zip(op.outputs, results, strict=True):
             if result is not None:
+                if value in cuts:
+                    result = Operand.of(compute("segment_set", result.rounded))
                 # All that read a stored tensor see the same rounded values.
-                result = Operand.of(result.rounded) if value in stored else result
-                operands[value] = result.moved("segment_set") if value in cuts else result
+                operands[value] = Operand.of(result.rounded) if value in stored else result
         if family(op) is Family.UPDATE:
             new, target = (as_tensor(operands[each].rounded) for each in (op.output, op.inputs[0]))
             updates.append(update(new, target))

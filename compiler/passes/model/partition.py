@@ -1,7 +1,8 @@
 """Partitions a model into regions, each of which becomes a fusion, and the library calls between.
 
 The library calls and the matmuls keep their order, and are the boundaries. Stage n is the work
-before boundary n, and a region is a connected part of a stage.
+before boundary n, and a region is a connected part of a stage. Arithmetic on numbers goes before
+all stages where it can, so that it cuts no region.
 
 A model thus becomes many small fusions, and not one large one. Its layers give equal regions, so
 planning time grows with the kinds of layer and not with their number.
@@ -14,7 +15,17 @@ from dataclasses import dataclass, field
 from typing import TypeAlias
 
 from compiler.ir.graph import Operation, Tensor, Value, as_tensor
-from compiler.ir.model import Model, base, elements, family, is_as_eager, is_padded, owner, written
+from compiler.ir.model import (
+    Model,
+    base,
+    elements,
+    family,
+    is_arithmetic,
+    is_as_eager,
+    is_padded,
+    owner,
+    written,
+)
 from compiler.ir.ops.imported import Family
 from compiler.passes.model.region import Region
 
@@ -61,6 +72,18 @@ def partition(model: Model) -> Partition:
     return Partition(model, _Partitioner(model).parts())
 
 
+def _prologue(model: Model) -> list[Operation]:
+    """The arithmetic that needs only numbers which are given, and which nothing writes to."""
+    changed, known, found = model.changed(), set(model.inputs), []
+    for op in filter(is_arithmetic, model.body):
+        if known.issuperset(op.inputs) and changed.isdisjoint(
+            map(owner, (*op.inputs, *op.outputs))
+        ):
+            known.update(op.outputs)
+            found.append(op)
+    return found
+
+
 def _is_boundary(op: Operation) -> bool:
     return family(op) in _BOUNDARIES
 
@@ -93,8 +116,9 @@ class _Partitioner:
     def __init__(self, model: Model) -> None:
         self.places = {op: place for place, op in enumerate(model.body)}
         self.readers, self.returned = model.readers(), set(map(base, model.outputs))
-        self.boundaries = list(filter(_is_boundary, model.body))
-        self.stages = {op: stage for stage, op in enumerate(self.boundaries)}
+        self.stages = dict.fromkeys(_prologue(model), -1)
+        self.boundaries = [op for op in model.body if _is_boundary(op) and op not in self.stages]
+        self.stages |= {op: stage for stage, op in enumerate(self.boundaries)}
         self.work = [
             op
             for op in model.body
@@ -141,7 +165,7 @@ class _Partitioner:
         """
         stages, position, positions = self.stages, 0, {}
         for op in model.body:
-            positions[op], position = position, position + _is_boundary(op)
+            positions[op], position = position, position + (stages.get(op) == position)
 
         def latest(op: Operation) -> int | None:
             readers = (each for result in op.outputs for each in self.readers.get(result, ()))
@@ -232,7 +256,8 @@ class _Partitioner:
                 taken.add(matmul)
                 group.operations.append(matmul)
                 self.stages[matmul] = group.stage
-        groups += [_Group(self.stages[op], [op]) for op in self.boundaries if op not in taken]
+        alone = (op for op in self.stages if _is_boundary(op) and op not in taken)
+        groups += [_Group(self.stages[op], [op]) for op in alone]
         return [
             group.operations[0] if group.operations[0].is_extern else self._region(group)
             for group in sorted(groups, key=lambda group: group.stage)
