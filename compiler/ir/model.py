@@ -147,9 +147,9 @@ def owner(value: Value) -> Value:
 
 
 def elements(value: Value) -> int:
-    """A value's number of elements, at the sizes that choices are made for."""
+    """A tensor's number of elements at the sizes that choices are made for, or else 0."""
     if not isinstance(value, Tensor):
-        return int(is_number(value))
+        return 0
     return max(typical(size), 2) if is_symbolic(size := value.size) else size
 
 

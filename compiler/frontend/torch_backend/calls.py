@@ -57,7 +57,7 @@ class ModelBuilder:
     def add(self, call: Call, results: Sequence[Value], refusal: str | None = None) -> None:
         """Appends a call that gives `results`. With a `refusal`, PyTorch runs it in any case."""
         if call.op is aten.cat.default:
-            parts = [each for each in call.args[0] if elements(each) or type(each) is not Tensor]
+            parts = [each for each in call.args[0] if type(each) is not Tensor or elements(each)]
             call = replace(call, args=(parts or call.args[0], *call.args[1:]))
         refusal = refusal or why_refused(call.op, call.args, call.kwargs, results)
         kind, operands = self._library_call(call, refusal) if refusal else self._composite(call)

@@ -79,8 +79,7 @@ class Summary:
 
 def summary() -> Summary:
     """A summary of the graphs that have run in this process, since any `torch.compiler.reset()`."""
-    records = (each for _, each in sorted(_records.items()))
-    return Summary([_summarized(each, each.linker) for each in records if each.linker])
+    return Summary([*filter(None, (_summarized(each) for _, each in sorted(_records.items())))])
 
 
 def forget() -> None:
@@ -96,9 +95,11 @@ class Record:
         _records[next(_numbers)] = self
 
 
-def _summarized(record: Record, linker: ModelLinker) -> GraphSummary:
-    calls, program = [*_calls(record.module, linker)], linker.program
-    assert program is not None
+def _summarized(record: Record) -> GraphSummary | None:
+    """A graph's summary, or None if it has not run."""
+    if (linker := record.linker) is None or (program := linker.program) is None:
+        return None
+    calls = [*_calls(record.module, linker)]
     plans = filter(None, (planned.plan for planned in linker.planned.values()))
     fallbacks = (each for plan in plans for each in fallbacks_of(plan))
     fusible = [reason for op, reason in calls if _is_fusible(op)]
