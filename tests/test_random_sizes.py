@@ -1,5 +1,7 @@
 """One plan for many sizes: wherever its guards hold, it must give the evaluator's values."""
 
+import math
+
 import numpy as np
 import pytest
 import torch
@@ -14,6 +16,7 @@ from compiler.heuristics.registry import accepting
 from compiler.ir.array_spec import ArraySpec
 from compiler.ir.evaluate import evaluate
 from compiler.ir.guards import Guards
+from compiler.ir.symbols import value_at
 from compiler.passes.concretize import concretize
 from compiler.pipeline import PlanRequest
 from compiler.runtime.arguments import device_of
@@ -28,6 +31,7 @@ SMALL = [2, 3, 4, 5, 7, 8, 9, 16, 17, 24, 31, 33, 63, 64, 65]
 LONG = [96, 127, 128, 129, 255, 256, 257, 513, 767, 769, 1024, 1025, 2049, 4100]
 HUGE = [20_001, 65_536, 3_000_001, 2**31 + 8]  # only planned for, and never run
 MOST_ELEMENTS = 400_000
+MOST_HOST_THREADS = 2**19  # in a launch. Drawn parameters may ask for millions, which take minutes.
 
 
 def specs_of(arrays):
@@ -50,6 +54,13 @@ def assert_right(results, fusion, arrays):
     download = PyTorch(None).download
     for result, wanted in zip(results, evaluate(fusion, [*map(download, arrays)]), strict=True):
         np.testing.assert_array_equal(download(result), wanted, strict=True)
+
+
+def is_quick(plan, sizes, device):
+    def threads(kernel):
+        return math.prod([*(value_at(n, sizes) for n in kernel.numbers[:3]), *kernel.block])
+
+    return device != "cpu" or all(threads(k) <= MOST_HOST_THREADS for k in plan.program.kernels)
 
 
 def any_params(draw, plan):
@@ -101,7 +112,9 @@ def check_one_plan(draw, program, device, is_built=lambda _: False):
     admitted = 0
     for pair in dict.fromkeys([*near, *draw(st.lists(pairs, min_size=8, max_size=8))]):
         shapes = program.arguments(*pair, "meta")
-        if is_admitted(shapes) and (reference := fixed(program, shapes)):
+        if not is_admitted(shapes) or not (reference := fixed(program, shapes)):
+            continue
+        if is_quick(plan, dict(zip(pattern.symbols, read(shapes), strict=True)), device):
             note(f"at {pair}")
             run = run or link(plan.program, library, symbols=pattern.symbols)
             arrays = program.arguments(*pair, device)
