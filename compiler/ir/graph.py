@@ -52,7 +52,8 @@ class Allocation:
     axes: tuple[IterDomain, ...]  # outermost first
     strides: tuple[int, ...]  # in elements, in the same order
     alignment: int = MAX_ALIGNMENT  # of the first element, in bytes
-    offset: int = 0  # for a view: the elements from the viewed tensor's first to its own
+    # For a view, the elements from the viewed tensor's first to its own. See ir/model.py too.
+    offset: int = 0
 
     @staticmethod
     def dense(axes: Sequence[IterDomain]) -> Allocation:
@@ -244,7 +245,7 @@ class Operation:
 
     kind: OpDef
     inputs: tuple[Value, ...]
-    outputs: tuple[Value, ...]  # only an extern op has several
+    outputs: tuple[Value, ...]  # only an extern or a composite op has several
     dims: tuple[int, ...] = ()  # the axes that it acts on
     amounts: tuple[Amount, ...] = ()  # its sizes, widths or bounds; all ints once concretized
     # An rfactor makes two reductions of one: the first leaves parts, and the second combines them.

@@ -2,12 +2,13 @@
 
 Its nodes are those of a fusion. But library calls may have effects, such as a write or a draw of
 random numbers, so it keeps a list of its operations. Every tensor has its layout from the start,
-with an offset that counts from the start of its storage.
+with an offset that counts from the start of its storage. An update's result is a view of its
+target.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 from compiler.ir.domain import AxisKind, IterDomain
@@ -17,11 +18,11 @@ from compiler.ir.ops.imported import Composite, Family, LibraryCall
 from compiler.ir.ops.record import OpDef
 from compiler.ir.sizes import is_symbolic, typical
 from compiler.ir.strides import Strides, is_dense, order_of, same_strides
-from compiler.nested import Nested, leaves, map_leaves
+from compiler.nested import Nested, leaves
 
 
 @dataclass(eq=False, repr=False)
-class Opaque(Scalar):
+class Foreign(Scalar):
     """A value that only the array library can use, such as a sparse tensor or one elsewhere.
 
     If its dtype is not Null, it is a 0-d array on the CPU, whose element kernels take as a number.
@@ -29,6 +30,9 @@ class Opaque(Scalar):
 
     dtype: DataType = DataType.Null
     reason: str = ""  # why it is no `Tensor`
+    # For an array of a dtype that we lack, these give the alignment of its views in other dtypes.
+    alignment: int | None = None
+    start: int = 0  # in bytes, from the start of its storage
 
 
 @dataclass(eq=False, repr=False)
@@ -54,6 +58,12 @@ class Model:
     def visible_outputs(self) -> list[Value]:
         return leaves(self.returns[: self.visible], Value)
 
+    @property
+    def updated(self) -> frozenset[int]:
+        """The positions of the arguments that it writes to."""
+        changed = self.changed()
+        return frozenset(place for place, each in enumerate(self.arguments) if each in changed)
+
     def operations(self) -> list[Operation]:
         return self.body
 
@@ -65,11 +75,10 @@ class Model:
         self.body.append(op)
         return op
 
-    def substitute(self, replacements: Mapping[Value, Value]) -> None:
-        """Makes all that reads one of these values, or returns it, take its replacement."""
-        for op in self.body:
-            op.inputs = tuple([replacements.get(each, each) for each in op.inputs])
-        self.returns = map_leaves(self.returns, Value, lambda each: replacements.get(each, each))
+    def take_body(self) -> list[Operation]:
+        """Empties the body, so that a pass can write it again, and returns what it held."""
+        body, self.body = self.body, []
+        return body
 
     def readers(self) -> dict[Value, list[Operation]]:
         """For each `base`, the operations that read it or a view of it. A view is not a read."""
@@ -167,6 +176,10 @@ def is_arithmetic(op: Operation) -> bool:
 def is_as_eager(value: Value) -> bool:
     """Whether a value's base is stored with the strides that the array library would give it."""
     return not isinstance(own := base(value), Tensor) or own.eager_strides is None
+
+
+def strides_in_eager(tensor: Tensor) -> Strides:
+    return tensor.eager_strides or tensor.strides
 
 
 def is_padded(value: Value) -> bool:

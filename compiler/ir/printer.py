@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 
 from compiler.ir.domain import IterDomain, ParallelType
 from compiler.ir.graph import Amount, Fusion, Scalar, Tensor, Value
-from compiler.ir.model import Model, Opaque
+from compiler.ir.model import Foreign, Model
 from compiler.ir.ops.imported import Composite, LibraryCall
 from compiler.ir.ops.views import TO_THE_END
 from compiler.ir.rescaling import without_rescaling
@@ -53,7 +53,7 @@ def format_fusion(fusion: Fusion | Model) -> str:
             if len(definition.outputs) > 1:
                 source += f"[{definition.outputs.index(value)}]"
         if isinstance(value, Scalar):
-            kind = "opaque" if isinstance(value, Opaque) else value.dtype.value
+            kind = "foreign" if isinstance(value, Foreign) else value.dtype.value
             lines.append(f"{name}: {kind} = {source}")
             continue
         in_memory = definition is None or value in outputs

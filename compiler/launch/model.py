@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from compiler.ir.array_spec import ArraySpec
 from compiler.ir.graph import Operation, Tensor, Value, as_tensor
-from compiler.ir.model import Opaque, aliased, base, elements
+from compiler.ir.model import Foreign, aliased, base, elements
 from compiler.ir.ops.imported import LibraryCall
 from compiler.ir.symbols import Formula, Symbol
 from compiler.launch.program import Allocate, Extern, Program, Routine, Slot, Step, View, slot_for
@@ -68,12 +68,11 @@ class _Assembler:
             self._steps.append(Extern(Routine.DRAW_SEED, ((len(model.seeds),),), (self._drawn,)))
 
     def finish(self) -> Program:
-        model, changed = self._model, self._model.changed()
+        model = self._model
         inputs = tuple(self._slots[each] for each in model.arguments)
         outputs = map_leaves(model.returns, Value, self._output)
-        updated = frozenset(place for place, each in enumerate(model.arguments) if each in changed)
         constants = {self._slots[value]: constant for value, constant in model.constants.items()}
-        return Program(inputs, tuple(self._steps), tuple(outputs), updated, constants)
+        return Program(inputs, tuple(self._steps), tuple(outputs), model.updated, constants)
 
     def call(self, op: Operation) -> None:
         """Adds a library call, and a check of each result whose layout we rely on."""
@@ -100,7 +99,7 @@ class _Assembler:
             operands.append(slot_for(value))
             self._steps.append(Allocate(operands[-1]))
         steps, results = program.inlined(operands)
-        # Claims for writing are dropped, since the importer's caller tells autograd of the writes.
+        # Whoever traced the model tells the library of its writes, so the regions need not.
         self._steps += (
             s for s in steps if getattr(s, "callee", None) is not Routine.CLAIM_FOR_WRITING
         )
@@ -143,6 +142,6 @@ class _Assembler:
     def _operand(self, value: Value) -> Slot:
         """What a region's program takes for an input. A 0-d array on the CPU is a number to it."""
         slot = self._slot(value)
-        if isinstance(value, Opaque):
+        if isinstance(value, Foreign):
             self._steps.append(Extern(operator.methodcaller("item"), (slot,), (slot := Slot(),)))
         return slot

@@ -178,11 +178,6 @@ def _has_float32_matmuls(traced: TracedCall) -> bool:
 def _overlap_check(traced: TracedCall) -> OverlapCheck:
     fusion = traced.definition.fusion
     written = set(map(fusion.inputs.index, fusion.updates().values()))
-
-    @functools.cache
-    def must_be_apart(other: int, target: int) -> bool:
-        return other in written or traced.definition.is_read_after(other, target)
-
     described = enumerate(traced.call.arguments)
     arrays = {place: each for place, each in described if isinstance(each, ArraySpec)}
-    return OverlapCheck(arrays, written, traced.call.library, must_be_apart)
+    return OverlapCheck(arrays, written, traced.call.library, traced.definition.is_read_after)

@@ -73,12 +73,19 @@ class ModelLinker:
             planned.request = PlanRequest(fusion, arguments, target, {}, tf32, guards.conditions)
             self._varying |= {planned: planned.request} if planned.request.symbols else {}
 
-    def runner(self, pattern: Pattern, arrays: Mapping[int, ArraySpec | None]) -> Run:
+    def runner(
+        self,
+        pattern: Pattern,
+        arrays: Mapping[int, ArraySpec | None],
+        is_read_after: Callable[[int, int], bool],
+    ) -> Run:
         """The function for the calls that fit `pattern`. It takes one list, which it empties.
 
         `arrays` has the arguments that may share memory, with their layouts where those are known.
+        `is_read_after` is as in `OverlapCheck`.
         """
-        symbols = pattern.symbols
+        symbols, model = pattern.symbols, self.partition.model
+        overlaps = OverlapCheck(arrays, model.updated, self._library, is_read_after)
 
         def build(sizes: Sizes, made: Sequence[Plan] | None) -> tuple[Sequence[Plan], Run]:
             with Loader(device_of(self._library)) as loader:
@@ -87,7 +94,7 @@ class ModelLinker:
                     assembled, final = self._built(plans, loader, symbols)
                 run = link(final, self._library, loader=loader, symbols=symbols, takes_list=True)
             self.program = final if made is None else self.program
-            return [*plans.values()], self._checking_overlap(run, assembled, arrays, symbols)
+            return [*plans.values()], self._checking(overlaps, run, assembled, symbols)
 
         if not symbols:
             return build({}, None)[1]
@@ -150,24 +157,18 @@ class ModelLinker:
             planned.stand_in = self._on_failure(planned.region, error)
             planned.request, planned.plan = None, None
 
-    def _checking_overlap(
-        self,
-        run: Run,
-        program: Program,
-        arrays: Mapping[int, ArraySpec | None],
-        symbols: Sequence[str],
+    def _checking(
+        self, overlaps: OverlapCheck, run: Run, program: Program, symbols: Sequence[str]
     ) -> Run:
         """Wraps `run` to copy the inputs that overlap one which the model writes to.
 
         A tracer handles overlap in the call that it traces, but not in later ones.
         """
-        library = self._library
-        overlaps = OverlapCheck(arrays, program.updated, library, lambda other, written: False)
 
         @functools.cache
         def copying(places: frozenset[int]) -> Run:
             with_copies = plan_memory(with_copied_inputs(program, places), frees_inputs=True)
-            return link(with_copies, library, symbols=symbols, takes_list=True)
+            return link(with_copies, self._library, symbols=symbols, takes_list=True)
 
         def checked(*given: Array) -> Array:
             return (copying(places) if (places := overlaps(given[-1])) else run)(*given)

@@ -6,6 +6,7 @@ a written one, is read through a copy.
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from types import SimpleNamespace
 
@@ -28,16 +29,19 @@ class OverlapCheck:
         arrays: Mapping[int, ArraySpec | None],
         written: Set[int],
         library: Library,
-        must_be_apart: Callable[[int, int], bool],
+        is_read_after: Callable[[int, int], bool],
     ) -> None:
         """Takes the array arguments and their layouts, and those that are `written`, by position.
 
-        `must_be_apart` takes the positions of an argument and of a written one, and says whether
-        reading a copy would give other results than eager code does. If so, a call in which they
-        share an element raises an error.
+        `is_read_after` takes the positions of an argument and of a written one, and says whether
+        the first is read after the second is written. A copy would then give other results than
+        eager code does, so a call in which they share an element raises an error.
         """
         self._arrays, self._written, self._library = list(arrays), written, library
-        self._address, self._must_be_apart = library.address_reader(), must_be_apart
+        self._address, self._is_read_after = (
+            library.address_reader(),
+            functools.cache(is_read_after),
+        )
         fixed = {n: spec for n, spec in arrays.items() if spec and not spec.symbols}
         self._ranges = {n: spec.byte_range for n, spec in fixed.items() if all(spec.shape)}
         self._varying = [place for place in arrays if place not in self._ranges]
@@ -62,7 +66,7 @@ class OverlapCheck:
             for other, target in (pair, pair[::-1]):
                 if target in self._written:
                     copied.add(other)
-                    if self._must_be_apart(other, target):
+                    if other in self._written or self._is_read_after(other, target):
                         self._require_apart(target, other, arguments)
         if not copied:
             self._apart = self._apart | {key} if len(self._apart) < _REMEMBERED else {key}

@@ -8,7 +8,7 @@ from torch import nn
 from torch.nn import functional
 
 from compiler import pipeline
-from compiler.frontend.torch_backend import importer, summary
+from compiler.frontend.torch_backend import failures, importer, summary
 from tests.torch_backend.comparing import (
     assert_gradients_like_eager,
     assert_like_eager,
@@ -133,11 +133,13 @@ def test_layers_with_a_cache_of_their_own_are_planned_once(device, monkeypatch):
     assert counts == [2, 4, 4]  # the first layer's region, and that of the others
 
 
-def test_a_fusion_that_fails_runs_in_pytorch_at_any_size(device, monkeypatch, empty_home):
+@pytest.mark.parametrize("stage", ["region_fusion", "plan"])
+def test_a_fusion_that_fails_runs_in_pytorch_at_any_size(stage, device, monkeypatch, empty_home):
     def scaled(x):
-        return x.reshape(x.shape[0] * 2, -1) * x.shape[0]
+        return (x + torch.ones_like(x)).reshape(x.shape[0] * 2, -1) * x.shape[0]
 
-    monkeypatch.setattr(pipeline, "region_fusion", lambda *_: 1 / 0)
+    monkeypatch.setattr(failures, "_warned", set())
+    monkeypatch.setattr(pipeline, stage, lambda *_: 1 / 0)
     compiled = torch.compile(scaled, backend="fusetune", dynamic=True)
     with pytest.warns(UserWarning, match="PyTorch runs it"):
         assert_like_eager(scaled, torch.randn(5, 8, device=device), compiled=compiled)

@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F  # noqa: N812
 
+from compiler.errors import InputError
 from compiler.frontend.torch_backend import summary
 from compiler.launch.program import Allocate, Launch
 from compiler.runtime import model_linker
@@ -157,6 +158,49 @@ def test_overlapping_inputs_see_each_others_writes(device):
         strict(shift)(found[1:], found[:-1]), shift(expected[1:], expected[:-1])
     )
     torch.testing.assert_close(found, expected)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda a, b: (a.add_(1), b * 2)[1],
+        lambda a, b: (a.zero_(), b[1:].split(2)[0].exp(), a.add_(1))[1],
+        lambda a, b: (a[0].mul_(2), b.sum())[1],
+        lambda a, b: (a.add_(1), b.mul_(2))[1].sum(),
+    ],
+)
+def test_a_later_call_is_refused_if_a_read_would_miss_a_write(function, device):
+    compiled, memory = strict(function), torch.arange(12.0, device=device)
+    compiled(torch.randn(8, device=device), torch.randn(8, device=device))
+    with pytest.raises(InputError, match="is updated in place, and shares memory"):
+        compiled(memory[4:], memory[:8])
+    assert memory.tolist() == list(range(12))
+
+
+def test_views_through_a_dtype_that_we_lack_are_still_fused(device):
+    packed = torch.randn(64, device=device).view(torch.uint16)
+    assert_like_eager(lambda x: x[4:].view(torch.uint8).view(torch.float32) * 2, packed)
+    assert "aten.mul" not in left_to_pytorch()
+
+
+@pytest.mark.parametrize("dtype", [torch.uint16, torch.float8_e4m3fn])
+def test_a_saved_tensor_that_no_kernel_reads_may_come_back_with_other_strides(dtype, device):
+    class Scaled(torch.autograd.Function):
+        @staticmethod
+        def forward(context, x, scales):
+            context.save_for_backward(scales)
+            return x * scales.float()
+
+        @staticmethod
+        def backward(context, grad):
+            return grad * context.saved_tensors[0].view(-1).float().view(4, 6), None
+
+    x = torch.randn(4, 6, device=device, requires_grad=True)
+    scales = (torch.arange(24, device=device) % 7).view(4, 6).to(dtype)
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: t.t().contiguous(), torch.t):
+        y = strict(Scaled.apply)(x, scales)
+    y.sum().backward()
+    torch.testing.assert_close(x.grad, scales.float())
 
 
 def test_inputs_may_overlap_only_in_a_later_call(device):

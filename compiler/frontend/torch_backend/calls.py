@@ -9,10 +9,10 @@ import torch
 from torch.fx.experimental.sym_node import METHOD_TO_OPERATOR
 
 from compiler.frontend.torch_backend.records import AtenCall, AtenOp, name_of
-from compiler.frontend.torch_backend.table import TABLE, family_of, why_refused
+from compiler.frontend.torch_backend.table import TABLE, family_in_table, why_refused, why_unfit
 from compiler.ir.dtypes import DataType
 from compiler.ir.graph import Operation, Tensor, Value
-from compiler.ir.model import Model, aliased, elements, family, stored_tensor, written
+from compiler.ir.model import Foreign, Model, aliased, elements, family, stored_tensor, written
 from compiler.ir.ops.imported import Arguments, ChannelsLast, Family
 from compiler.ir.sizes import known_divisor
 from compiler.nested import Nested, leaves
@@ -29,7 +29,7 @@ _ARITHMETIC = frozenset(METHOD_TO_OPERATOR.values())
 
 
 @dataclass(frozen=True)
-class Call:
+class FxCall:
     """A call of an ATen overload or any other function, with values among its arguments."""
 
     op: Nested
@@ -39,12 +39,12 @@ class Call:
     is_added: bool = False  # by a rewrite, and so none of the user's ops
 
     @staticmethod
-    def of(operation: Operation) -> Call:
+    def of(operation: Operation) -> FxCall:
         """The call that one of a model's operations stands for."""
         kind = operation.kind
         assert isinstance(kind, AtenOp | AtenCall)
         args, kwargs = kind.arguments.filled(operation.inputs)
-        return Call(kind.op, args, kwargs, kind.returns_sequence)
+        return FxCall(kind.op, args, kwargs, kind.returns_sequence)
 
 
 class ModelBuilder:
@@ -54,7 +54,7 @@ class ModelBuilder:
         self.model, self.device = model, device
         self._records: dict[Hashable, AtenOp] = {}
 
-    def add(self, call: Call, results: Sequence[Value], refusal: str | None = None) -> None:
+    def add(self, call: FxCall, results: Sequence[Value], refusal: str | None = None) -> None:
         """Appends a call that gives `results`. With a `refusal`, PyTorch runs it in any case."""
         if call.op is aten.cat.default:
             parts = [each for each in call.args[0] if type(each) is not Tensor or elements(each)]
@@ -64,11 +64,11 @@ class ModelBuilder:
         _note_sharing(self.model.add(kind, operands, results))
 
     def keep(self, op: Operation) -> None:
-        """Appends an operation that was added before, whose operands may now lie elsewhere."""
+        """Appends an operation that a rewrite leaves as it is. Its operands may have moved."""
         self.model.body.append(op)
         _note_sharing(op)
 
-    def _composite(self, call: Call) -> tuple[AtenOp, list[Value]]:
+    def _composite(self, call: FxCall) -> tuple[AtenOp, list[Value]]:
         (own, row), args = TABLE[call.op], call.args
         is_made = own is Family.SOURCE or (own is Family.RANDOM and row.takes_result)
         if is_made and args and isinstance(args[0], Tensor):  # which only lends its sizes
@@ -92,11 +92,12 @@ class ModelBuilder:
             )
         return self._records[key], operands
 
-    def _library_call(self, call: Call, refusal: str) -> tuple[AtenCall, list[Value]]:
+    def _library_call(self, call: FxCall, refusal: str) -> tuple[AtenCall, list[Value]]:
         op, name = call.op, name_of(call.op)
         arguments, operands = Arguments.around(Value, call.args, call.kwargs)
         writes = tuple(map(operands.index, _mutated(call)))
-        aliases = (*writes, 0)[0] if operands and _gives_aliases(op) else None
+        shared = writes[0] if writes else 0
+        aliases = shared if operands and _gives_aliases(op) else None
         is_known = getattr(op, "namespace", None) in ("aten", "prims")
         record = AtenCall(
             name=name,
@@ -104,7 +105,7 @@ class ModelBuilder:
             function=op._op if type(op) is torch._ops.OpOverload else op,
             arguments=arguments,
             returns_sequence=call.returns_sequence,
-            is_pure=family_of(op).is_pure or op in _ARITHMETIC,
+            is_pure=family_in_table(op).is_pure or op in _ARITHMETIC,
             writes=writes,
             aliases=aliases,
             is_fresh=is_known and aliases is None and any(word in name for word in _FRESH),
@@ -117,7 +118,7 @@ class ModelBuilder:
         return record, operands
 
 
-def _mutated(call: Call) -> list[Value]:
+def _mutated(call: FxCall) -> list[Value]:
     """The operands that a call changes in place."""
     schema = getattr(call.op, "_schema", None)
     given = [
@@ -130,14 +131,16 @@ def _mutated(call: Call) -> list[Value]:
 
 def _gives_aliases(op: object) -> bool:
     schema = getattr(op, "_schema", None)
-    is_view = family_of(op) is Family.VIEW  # an "unsafe" one's schema lies
+    is_view = family_in_table(op) is Family.VIEW  # an "unsafe" one's schema lies
     return is_view or (schema is not None and any(each.alias_info for each in schema.returns))
 
 
-def _channels_last(call: Call, operands: Sequence[Value]) -> ChannelsLast:
+def _channels_last(call: FxCall, operands: list[Value]) -> ChannelsLast:
     """A 16-bit 2-d convolution with one group wants its channels last, as does its gradient."""
+    if any(map(why_unfit, leaves(operands, Tensor))):  # then no kernel of ours could turn it
+        return ChannelsLast.NEVER
     if call.op in _GROUPS and call.args[_GROUPS[call.op]] == 1:
-        are_images = (type(v) is Tensor and v.rank == 4 and elements(v) for v in operands[:2])
+        are_images = (isinstance(each, Tensor) and each.rank == 4 for each in operands[:2])
         if all(are_images) and operands[0].dtype.itemsize == 2:
             return ChannelsLast.WANTED
     is_resampler = any(word in name_of(call.op) for word in _RESAMPLERS)
@@ -147,12 +150,23 @@ def _channels_last(call: Call, operands: Sequence[Value]) -> ChannelsLast:
 def _note_sharing(op: Operation) -> None:
     """Marks the results that are views, and works out how those and any aliases are aligned."""
     is_view = family(op) in (Family.VIEW, Family.UPDATE)
-    for result in (each for each in op.outputs if isinstance(each, Tensor)):
-        result.is_view = is_view
-        if operand := op.inputs[0] if is_view else aliased(result):
-            alignment = result.dtype.itemsize
-            if isinstance(operand, Tensor):
-                first, second = (t.layout.offset * t.dtype.itemsize for t in (result, operand))
-                skipped = 0 if operand in written(op) else first - second
-                alignment = known_divisor(operand.layout.alignment, skipped)
-            result.allocation = replace(result.layout, alignment=alignment)
+    for result in op.outputs:
+        operand = op.inputs[0] if is_view else aliased(result)
+        if isinstance(result, Tensor):
+            result.is_view = is_view
+        if operand is None:
+            continue
+        alignment, start = _address(operand)
+        if alignment and operand not in written(op):  # else the result is that very operand
+            alignment = known_divisor(alignment, _address(result)[1] - start)
+        if isinstance(result, Tensor):
+            result.allocation = replace(result.layout, alignment=alignment or result.dtype.itemsize)
+        elif isinstance(result, Foreign):
+            result.alignment = result.alignment and alignment
+
+
+def _address(value: Value) -> tuple[int | None, int]:
+    """An array's alignment if that is known, and its place in its storage, both in bytes."""
+    if isinstance(value, Tensor):
+        return value.layout.alignment, value.layout.offset * value.dtype.itemsize
+    return (value.alignment, value.start) if isinstance(value, Foreign) else (None, 0)

@@ -11,9 +11,9 @@ import torch
 
 from compiler.errors import BuildError
 from compiler.files import cache_directory, write_atomically
-from compiler.frontend.torch_backend.calls import Call
+from compiler.frontend.torch_backend.calls import FxCall
 from compiler.frontend.torch_backend.records import copied
-from compiler.frontend.torch_backend.table import family_of
+from compiler.frontend.torch_backend.table import family_in_table
 from compiler.ir.graph import MAX_ALIGNMENT, Operation, Tensor, Value, as_tensor
 from compiler.ir.ops.imported import COPY, Family
 from compiler.ir.strides import Strides, order_of
@@ -98,7 +98,7 @@ def _function_text(region: Region, device: torch.device, sizes: Sizes) -> str:
     parameters = [*names.values(), *(f"{name}={value}" for name, value in sizes.items())]
     lines = [f"def region({', '.join(parameters)}):"]
     for op in region.operations:
-        call = _call_for(op, device)
+        call = _call_for(op, device, sizes)
         given = [_literal(each, names) for each in call.args]
         given += [f"{name}={_literal(each, names)}" for name, each in call.kwargs.items()]
         targets = ", ".join(names.setdefault(each, f"v{len(names)}") for each in op.outputs)
@@ -107,16 +107,21 @@ def _function_text(region: Region, device: torch.device, sizes: Sizes) -> str:
     return "\n    ".join(lines)
 
 
-def _call_for(op: Operation, device: torch.device) -> Call:
+def _call_for(op: Operation, device: torch.device, sizes: Sizes) -> FxCall:
     """A call that PyTorch can make for one of a region's operations."""
-    call = Call(aten.clone.default, op.inputs) if op.kind is COPY else Call.of(op)
+    call = FxCall(aten.clone.default, op.inputs) if op.kind is COPY else FxCall.of(op)
     if call.op in (aten.view.default, aten._unsafe_view.default):
-        return Call(aten.reshape.default, call.args)  # its operand may not lie as in the trace
-    if call.args and call.args[0] is None and family_of(call.op) in (Family.SOURCE, Family.RANDOM):
+        return FxCall(aten.reshape.default, call.args)  # its operand may not lie as in the trace
+    if (
+        call.args
+        and call.args[0] is None
+        and family_in_table(call.op) in (Family.SOURCE, Family.RANDOM)
+    ):
         like = as_tensor(op.output)  # stands for an operand that only lent its sizes
+        order = order_of([value_at(each, sizes) for each in like.strides])
         where = f"dtype=torch.{like.dtype.value}, device={_literal(device, {})}"
-        empty = Verbatim(f"torch.empty_permuted({like.shape}, {order_of(like.strides)}, {where})")
-        return Call(call.op, (empty, *call.args[1:]), call.kwargs)
+        empty = Verbatim(f"torch.empty_permuted({like.shape}, {order}, {where})")
+        return FxCall(call.op, (empty, *call.args[1:]), call.kwargs)
     return call
 
 

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from torch import fx
 
-from compiler.frontend.torch_backend import importer, summaries, symbols
+from compiler.frontend.torch_backend import importer, summaries, symbols, writes
 from compiler.frontend.torch_backend.failures import hand_to_pytorch
 from compiler.ir.guards import Guards
 from compiler.runtime.arrays import Array, PyTorch
@@ -63,7 +63,8 @@ class CompiledGraph:
             )
             linker = ModelLinker(imported.model, library, guards, on_failure)
         pattern = Pattern(library, imported.arrays, imported.numbers, guards.conditions)
-        run = linker.runner(pattern, {place: each.spec for place, each in imported.arrays.items()})
+        specs = {place: each.spec for place, each in imported.arrays.items()}
+        run = linker.runner(pattern, specs, functools.partial(writes.is_read_after, module.graph))
         self._record.linker = linker
         # We need a guard of our own, since Dynamo checks neither addresses nor what a forward pass
         # saved.

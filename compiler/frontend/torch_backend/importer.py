@@ -10,16 +10,18 @@ from dataclasses import dataclass, replace
 import torch
 from torch import fx
 
-from compiler.frontend.torch_backend.calls import Call, ModelBuilder
+from compiler.frontend.torch_backend.calls import FxCall, ModelBuilder
 from compiler.frontend.torch_backend.decompositions import decomposed_names
 from compiler.frontend.torch_backend.parts import gpu_tensor
+from compiler.frontend.torch_backend.records import copied
 from compiler.frontend.torch_backend.rewrites import rewrite
 from compiler.frontend.torch_backend.symbols import NUMBERS, UNKNOWN, Bindings, Geometry, is_plain
-from compiler.frontend.torch_backend.table import NOT_KNOWN
+from compiler.frontend.torch_backend.table import NOT_KNOWN, why_unfit
 from compiler.ir.dtypes import DataType
 from compiler.ir.graph import MAX_ALIGNMENT, Scalar, Tensor, Value
-from compiler.ir.model import Model, Opaque, store_with, stored_tensor
+from compiler.ir.model import Foreign, Model, store_with, stored_tensor
 from compiler.ir.sizes import example
+from compiler.ir.strides import Strides, same_strides
 from compiler.ir.symbols import Sizes
 from compiler.nested import Nested
 from compiler.runtime.arrays.pytorch import has_memory
@@ -61,18 +63,15 @@ def import_graph(
     model = Model([_other(type(each)) for each in arguments])
     imported, builder = Imported(model, device, {}, {}), ModelBuilder(model, device)
     nodes = module.graph.find_nodes(op="placeholder")
+    known: dict[fx.Node, Nested] = dict(zip(nodes, model.arguments, strict=True))
     for place in places:
-        traced, argument = nodes[place].meta.get("val"), arguments[place]
-        if type(traced) in NUMBERS:
-            imported.numbers[place] = sizes.value(traced)
+        node, argument = nodes[place], arguments[place]
+        if type(traced := node.meta.get("val")) in NUMBERS:
+            known[node] = imported.numbers[place] = sizes.value(traced)
         elif _is_readable(argument):
             eager, imported.arrays[place] = _layouts(argument, sizes.geometry(traced), sizes.sizes)
-            model.arguments[place] = value = _value(eager, device, _alignment(argument))
-            if isinstance(value, Tensor):
-                store_with(value, imported.arrays[place].strides)
-
-    known: dict[fx.Node, Nested] = dict(zip(nodes, model.arguments, strict=True))
-    known |= {nodes[place]: number for place, number in imported.numbers.items()}
+            known[node] = model.arguments[place] = _value(eager, device, _alignment(argument))
+            known[node] = _as_traced(builder, known[node], eager, imported.arrays[place].strides)
     for node in module.graph.nodes:
         if node.op == "get_attr":
             constant = operator.attrgetter(node.target)(module)
@@ -80,7 +79,7 @@ def import_graph(
             model.constants[known[node]] = constant
         elif node.op == "call_function":
             args, kwargs = fx.node.map_arg((node.args, node.kwargs), known.__getitem__)
-            known[node] = _results(builder, node, Call(node.target, args, kwargs), sizes)
+            known[node] = _results(builder, node, FxCall(node.target, args, kwargs), sizes)
         elif node.op == "output":
             model.returns = list(fx.node.map_arg(node.args[0], known.__getitem__))
     model.visible = len(model.returns) if visible is None else visible
@@ -98,7 +97,7 @@ def _alignment(tensor: Nested) -> int:
 
 def _constant(constant: Nested, device: torch.device) -> Value:
     if not _is_readable(constant):
-        return Opaque(reason=NOT_KNOWN)
+        return Foreign(reason=NOT_KNOWN)
     return _value(Geometry.of(constant), device, _alignment(constant))
 
 
@@ -117,16 +116,32 @@ def _layouts(argument: Nested, traced: Geometry | None, sizes: Sizes) -> tuple[G
     return eager, replace(eager, strides=strides)
 
 
+def _as_traced(builder: ModelBuilder, given: Value, traced: Geometry, strides: Strides) -> Value:
+    """The value for an argument that comes with these strides, which may not be the trace's.
+
+    Our kernels read it as it lies. If they cannot, PyTorch copies it to the trace's strides.
+    """
+    if isinstance(given, Tensor) and not why_unfit(given):
+        store_with(given, strides)
+        return given
+    if same_strides(traced.shape, strides, traced.strides):
+        return given
+    copy = _value(traced, builder.device)
+    builder.add(FxCall(copied, (given, traced.strides)), [copy], "it has other strides than traced")
+    return copy
+
+
 def _value(tensor: Geometry, device: torch.device, alignment: int = MAX_ALIGNMENT) -> Value:
     """The value for a plain tensor in a graph that runs on `device`."""
     if tensor.device != device:
         reason = f"a tensor is on {tensor.device}, and the rest of the graph on {device}"
         if tensor.shape or tensor.dtype.is_complex:
-            return Opaque(reason=reason)
+            return Foreign(reason=reason)
         dtype = DataType.Double if tensor.dtype.is_floating_point else DataType.Int
-        return Opaque(dtype, reason=reason)
+        return Foreign(dtype, reason=reason)
     if (known := DataType.named(tensor.dtype)) is None:
-        return Opaque(reason=f"fusetune has no {tensor.dtype}")
+        start = tensor.offset * tensor.dtype.itemsize
+        return Foreign(reason=f"fusetune has no {tensor.dtype}", alignment=alignment, start=start)
     return stored_tensor(known, tensor.shape, tensor.strides, alignment, tensor.offset)
 
 
@@ -134,10 +149,10 @@ def _other(kind: type | None) -> Value:
     """The value for anything but a plain tensor of known sizes, from its Python type."""
     if kind in NUMBERS.values():
         return Scalar(DataType.Double if kind is float else DataType.Int)
-    return Opaque(reason=NOT_KNOWN)
+    return Foreign(reason=NOT_KNOWN)
 
 
-def _results(builder: ModelBuilder, node: fx.Node, call: Call, sizes: Bindings) -> Nested:
+def _results(builder: ModelBuilder, node: fx.Node, call: FxCall, sizes: Bindings) -> Nested:
     """Adds a node's call to the model, and returns its results.
 
     A node whose value is already known, such as a size, adds no call.
@@ -159,7 +174,7 @@ def _results(builder: ModelBuilder, node: fx.Node, call: Call, sizes: Bindings) 
         for each in (traced if is_sequence else [traced])
     ]
     if _ends_a_decomposition(node):
-        call = Call(torch.ops.fusetune.narrowed.default, (args[0], traced.dtype))
+        call = FxCall(torch.ops.fusetune.narrowed.default, (args[0], traced.dtype))
     builder.add(replace(call, returns_sequence=True) if is_sequence else call, results)
     return results if is_sequence else results[0]
 

@@ -16,7 +16,7 @@ from torch import fx
 
 from compiler.frontend.torch_backend.parts import PART, Boxed, extracted, gpu_tensor
 from compiler.frontend.torch_backend.symbols import is_plain, sizing_symbols, symbols_in
-from compiler.frontend.torch_backend.table import family_of
+from compiler.frontend.torch_backend.table import family_in_table
 from compiler.ir.ops.imported import Family
 from compiler.nested import Nested
 
@@ -117,7 +117,7 @@ def _is_generated(node: fx.Node) -> bool:
     if node.target is aten.index.Tensor:  # PyTorch applies masks
         indices = (each.meta["val"] for each in node.args[1] if each is not None)
         return all(each.dtype not in (torch.bool, torch.uint8) for each in indices)
-    return family_of(node.target) not in (Family.EXTERN, Family.VIEW)
+    return family_in_table(node.target) not in (Family.EXTERN, Family.VIEW)
 
 
 def _hoist_updates(graph: fx.Graph) -> None:
@@ -130,7 +130,7 @@ def _hoist_updates(graph: fx.Graph) -> None:
         is_copy = isinstance(changed.target, torch._ops.OpOverload) and not changed.target.is_view
         readers = {each for each in target.users if each.target is not aten.sym_size.int}
         is_only_reader = readers == {changed, write} and changed.args[0] is target
-        if is_copy and is_only_reader and family_of(changed.target) is not Family.VIEW:
+        if is_copy and is_only_reader and family_in_table(changed.target) is not Family.VIEW:
             changed.append(write)
 
 

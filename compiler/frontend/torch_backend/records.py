@@ -47,7 +47,7 @@ class AtenOp(Composite):
                 args = _as_floats(args, like.dtype)
             found = row.lower(*args, **kwargs, **({"in_two_steps": True} if in_two_steps else {}))
         pairs = zip(found if self.returns_sequence else [found], op.outputs, strict=False)
-        results = [_as_eager(*pair)._operand if type(pair[1]) is Tensor else None for pair in pairs]
+        results = [_like(*pair)._operand if type(pair[1]) is Tensor else None for pair in pairs]
         if self.family is Family.RANDOM:
             _seed([each.rounded for each in results if each], operands[-1].value)
         return results
@@ -64,7 +64,7 @@ def _as_floats(args: tuple[Nested, ...], dtype: DataType) -> tuple[Nested, ...]:
     return tuple(each.to(dtype) if isinstance(each, Traced) else each for each in args)
 
 
-def _as_eager(result: Traced | None, like: Value) -> Traced:
+def _like(result: Traced | None, like: Value) -> Traced:
     """A formula's result, with the dtype and the shape that eager PyTorch gives it."""
     wanted = as_tensor(like)
     if result is None or not elements(wanted):

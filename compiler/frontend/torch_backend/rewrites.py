@@ -7,10 +7,10 @@ from dataclasses import replace
 
 import torch
 
-from compiler.frontend.torch_backend.calls import Call, ModelBuilder
+from compiler.frontend.torch_backend.calls import FxCall, ModelBuilder
 from compiler.ir.dtypes import DataType
 from compiler.ir.graph import Operation, Tensor, Value, as_tensor
-from compiler.ir.model import Model, aliased, family, owner, stored_tensor
+from compiler.ir.model import Model, aliased, family, owner, stored_tensor, strides_in_eager
 from compiler.ir.ops.imported import Family
 from compiler.ir.sizes import dynamic
 from compiler.ir.strides import dense_strides, same_strides
@@ -34,19 +34,13 @@ def rewrite(builder: ModelBuilder) -> None:
     if model.changed():
         _write_in_place(builder)
         _leave_shared_writes(builder)
-    for op in _taken(model):
+    for op in model.take_body():
         if _generated(op, aten.addmm.default):
             _add_as_linear(builder, op)
         elif _generated(op, aten.sum.dim_IntList) and (one_hot := _one_hot_terms(op)):
             _add_one_hot_sum(builder, op, *one_hot)
         else:
-            model.body.append(op)
-
-
-def _taken(model: Model) -> list[Operation]:
-    """Empties a model's body, so that it can be written again, and returns what it held."""
-    body, model.body = model.body, []
-    return body
+            builder.keep(op)
 
 
 def _aten_op(op: Operation | None) -> object:
@@ -56,6 +50,10 @@ def _aten_op(op: Operation | None) -> object:
 def _generated(op: Operation | None, overload: object) -> bool:
     """Whether an operation is of this ATen overload, and we generate it."""
     return op is not None and _aten_op(op) is overload and not op.is_extern
+
+
+def _read(model: Model) -> set[Value]:
+    return {each for op in model.body for each in op.inputs}
 
 
 def _shared(model: Model) -> set[Value]:
@@ -71,28 +69,31 @@ def _write_in_place(builder: ModelBuilder) -> None:
     model = builder.model
     copies = dict(_changes_to_copy_back(model))
     dropped = set(copies.values())
-    for op in _taken(model):
+    for op in model.take_body():
         if op in copies:
-            builder.add(replace(Call.of(op), op=_IN_PLACE[_aten_op(op)]), op.outputs)
+            builder.add(replace(FxCall.of(op), op=_IN_PLACE[_aten_op(op)]), op.outputs)
         elif op not in dropped:
             builder.keep(op)
-    model.substitute({copy.output: change.output for change, copy in copies.items()})
 
 
 def _changes_to_copy_back(model: Model) -> Iterator[tuple[Operation, Operation]]:
     """Yields each change of an input that could be made in place, and the copy that then goes."""
     readers, returned = model.readers(), set(map(owner, model.outputs))
+    used = {*_read(model), *model.outputs}
     places, shared = {op: place for place, op in enumerate(model.body)}, _shared(model)
     for copy in (op for op in model.body if _aten_op(op) is aten.copy_.default):
         target, changed = copy.inputs[0], copy.inputs[-1]
         change = changed.definition
         if not change or _aten_op(change) not in _IN_PLACE or change.inputs[0] is not target:
             continue
-        if not (isinstance(target, Tensor) and isinstance(changed, Tensor)) or target.is_view:
+        if not (isinstance(target, Tensor) and isinstance(changed, Tensor)) or copy.output in used:
             continue
         is_read_later = any(places[r] > places[change] and r is not copy for r in readers[target])
         is_operand = target in map(owner, change.inputs[1:])
-        if same_strides(target.shape, changed.strides, target.strides) and not (
+        is_alike = not target.is_view and same_strides(
+            target.shape, changed.strides, target.strides
+        )
+        if is_alike and not (
             is_read_later or is_operand or target in shared or changed in returned
         ):
             yield change, copy
@@ -104,12 +105,14 @@ def _leave_shared_writes(builder: ModelBuilder) -> None:
     A fusion takes its inputs for distinct tensors, and reads only their old values.
     """
     model = builder.model
-    shared, read = _shared(model), {each for op in model.body for each in op.inputs}
-    for op in _taken(model):
+    shared, read = _shared(model), _read(model)
+    for op in model.take_body():
         if family(op) is Family.UPDATE and (op.inputs[0] in shared or op.output in read):
-            builder.add(Call.of(op), op.outputs, "another tensor shares the memory that it writes")
+            builder.add(
+                FxCall.of(op), op.outputs, "another tensor shares the memory that it writes"
+            )
         else:
-            model.body.append(op)
+            builder.keep(op)
 
 
 def _add_as_linear(builder: ModelBuilder, addmm: Operation) -> None:
@@ -118,16 +121,16 @@ def _add_as_linear(builder: ModelBuilder, addmm: Operation) -> None:
     The weight then reaches the matmul as it is stored, with no view to undo at each call.
     """
     bias, x, weight = addmm.tensor_inputs
-    strides = (weight.eager_strides or weight.strides)[::-1]
+    strides = strides_in_eager(weight)[::-1]
     view = stored_tensor(weight.dtype, weight.shape[::-1], strides, offset=weight.layout.offset)
-    builder.add(Call(aten.t.default, (weight,)), [view])
-    builder.add(Call(aten.linear.default, (x, view, bias)), addmm.outputs)
+    builder.add(FxCall(aten.t.default, (weight,)), [view])
+    builder.add(FxCall(aten.linear.default, (x, view, bias)), addmm.outputs)
 
 
 def _args_of(value: Nested, overload: object) -> Nested:
     """The arguments of the call that made a value, if we generate it and it is of this overload."""
     op = value.definition if isinstance(value, Tensor) else None
-    return Call.of(op).args if op and _generated(op, overload) else None
+    return FxCall.of(op).args if op and _generated(op, overload) else None
 
 
 def _one_hot_terms(total: Operation) -> tuple[Tensor, Tensor] | None:
@@ -154,7 +157,7 @@ def _add_one_hot_sum(builder: ModelBuilder, total: Operation, hits: Tensor, targ
 
     def added(overload: object, args: Sequence[Nested], dtype: DataType) -> Tensor:
         result = stored_tensor(dtype, target.shape, dense_strides(target.shape))
-        builder.add(Call(overload, tuple(args), is_added=True), [result])
+        builder.add(FxCall(overload, tuple(args), is_added=True), [result])
         return result
 
     above = added(aten.ge.Scalar, (target, dynamic(0)), DataType.Bool)
@@ -162,4 +165,4 @@ def _add_one_hot_sum(builder: ModelBuilder, total: Operation, hits: Tensor, targ
     is_counted = added(aten.logical_and.default, (above, below), DataType.Bool)
     picked = added(aten.where.self, (is_counted, *_args_of(hits, aten.where.self)[1:]), hits.dtype)
     cast = (picked, getattr(torch, total.output.dtype.value))
-    builder.add(Call(torch.ops.prims.convert_element_type.default, cast), total.outputs)
+    builder.add(FxCall(torch.ops.prims.convert_element_type.default, cast), total.outputs)

@@ -16,7 +16,7 @@ from torch import fx
 from compiler.frontend.torch_backend.bodies import runner_of
 from compiler.frontend.torch_backend.parts import PART
 from compiler.frontend.torch_backend.records import AtenCall, AtenOp, name_of
-from compiler.frontend.torch_backend.table import family_of
+from compiler.frontend.torch_backend.table import family_in_table
 from compiler.ir.model import is_arithmetic
 from compiler.ir.ops.imported import Family
 from compiler.runtime.explanation import fallbacks_of
@@ -139,7 +139,7 @@ def _ops_in_bodies(module: fx.GraphModule, is_body: bool = False) -> Iterator[ob
     """The ops in the bodies that we do not compile, such as a `scan`'s, once for each use."""
     for node in (each for each in module.graph.nodes if each.op == "call_function"):
         is_op = isinstance(node.target, torch._ops.OperatorBase)
-        if is_body and is_op and family_of(node.target) is not Family.VIEW:
+        if is_body and is_op and family_in_table(node.target) is not Family.VIEW:
             yield node.target
         for operand in (each for each in node.all_input_nodes if each.op == "get_attr"):
             if isinstance(body := operator.attrgetter(operand.target)(module), fx.GraphModule):
@@ -148,7 +148,7 @@ def _ops_in_bodies(module: fx.GraphModule, is_body: bool = False) -> Iterator[ob
 
 def _is_fusible(op: object) -> bool:
     """Whether an op is pointwise or a reduction: by our table, PyTorch's tags or its name."""
-    if (family := family_of(op)) is not Family.EXTERN:
+    if (family := family_in_table(op)) is not Family.EXTERN:
         return family not in (Family.VIEW, Family.MATMUL, Family.MOVEMENT, Family.SOURCE)
     tags = {torch.Tag.pointwise, getattr(torch.Tag, "reduction", None)}
     return bool(tags.intersection(getattr(op, "tags", ())) or _FUSIBLE_NAMES.search(name_of(op)))

@@ -12,8 +12,8 @@ from compiler.frontend.torch_backend import normalizations as norms
 from compiler.frontend.torch_backend import own_ops  # noqa: F401 (it registers them)
 from compiler.frontend.traced import ops
 from compiler.ir.dtypes import DataType
-from compiler.ir.graph import Scalar, Tensor, Value, as_tensor
-from compiler.ir.model import Opaque, elements, is_number
+from compiler.ir.graph import Tensor, Value, as_tensor
+from compiler.ir.model import Foreign, elements, is_number
 from compiler.ir.ops.imported import Family
 from compiler.ir.strides import is_dense
 from compiler.nested import Nested, leaves
@@ -130,9 +130,13 @@ _ROWS: dict[Family, list[Row]] = {
         Row("fusetune.narrowed.default", f.narrowed),
         Row("fusetune.seeded_dropout.default", lambda x, p, seed: f.dropout(x, p, True, seed)),
         Row("native_dropout_backward", lambda grad, kept, scale: grad * kept * scale),
-        _made("clone", lambda _, x: x, "set"),
+        _made("clone", lambda _, x: x, primitive="set"),
         _made("lift_fresh_copy", lambda _, x: x),
-        _made("_to_copy prims.convert_element_type", lambda like, x, *_: x.to(like.dtype), "cast"),
+        _made(
+            "_to_copy prims.convert_element_type",
+            lambda like, x, *_: x.to(like.dtype),
+            primitive="cast",
+        ),
         _made("copy fill.Tensor", lambda like, _, x, *__: f.expanded(x.to(like.dtype), like.shape)),
     ],
     Family.MOVEMENT: [
@@ -230,7 +234,7 @@ TABLE = {
 }
 
 
-def family_of(op: object) -> Family:
+def family_in_table(op: object) -> Family:
     """An op's family in the table. A call of it may still be refused, for its arguments."""
     return TABLE[op][0] if op in TABLE else Family.EXTERN
 
@@ -245,11 +249,11 @@ def why_refused(
     if family is Family.POINTWISE and not row.takes_result:
         operands = [each for each in operands if not is_number(each)]
     elif row.fills:
-        operands = [each for each in operands if type(each) is not Scalar]
+        operands = [each for each in operands if isinstance(each, Tensor | Foreign)]
     elif family is Family.NORMALIZATION:  # some of a batch's statistics are empty, or not asked for
         operands[1:] = (each for each in operands[1:] if elements(each) or type(each) is not Tensor)
         results = leaves([results[0]], Tensor)
-    if reason := next(filter(None, map(_why_unfit, (*operands, *results))), None):
+    if reason := next(filter(None, map(why_unfit, (*operands, *results))), None):
         return reason
     if any(type(each) is int and not -(2**63) <= each < 2**63 for each in args):
         return "a number does not fit in int64"
@@ -261,10 +265,10 @@ def why_refused(
     return row.refuses(*args, **kwargs) if row.refuses else None
 
 
-def _why_unfit(value: Value) -> str | None:
-    """Why the table's formulas cannot take a value as a tensor, or None."""
+def why_unfit(value: Value) -> str | None:
+    """Why our kernels cannot take a value as a tensor, or None."""
     if not isinstance(value, Tensor):
-        return value.reason if isinstance(value, Opaque) else NOT_KNOWN
+        return value.reason if isinstance(value, Foreign) else NOT_KNOWN
     if (dtype := value.dtype) is DataType.UInt64 or dtype.is_float8 or dtype.is_complex:
         return f"fusetune has no torch.{dtype.value}"
     if value.layout.alignment % dtype.itemsize:

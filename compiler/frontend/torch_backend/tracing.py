@@ -17,7 +17,7 @@ from compiler.frontend.torch_backend.decompositions import decompositions
 from compiler.frontend.torch_backend.parts import Boxed
 from compiler.frontend.torch_backend.patterns import replace_patterns
 from compiler.frontend.torch_backend.pieces import compile_in_pieces
-from compiler.frontend.torch_backend.table import family_of
+from compiler.frontend.torch_backend.table import family_in_table
 from compiler.ir.ops.imported import Family
 from compiler.nested import Nested
 
@@ -104,7 +104,7 @@ def _save_extremes(graph: fx.Graph) -> None:
     """
 
     def viewed(node: Nested) -> Nested:
-        while isinstance(node, fx.Node) and family_of(node.target) is Family.VIEW:
+        while isinstance(node, fx.Node) and family_in_table(node.target) is Family.VIEW:
             node = node.args[0]
         return node
 

@@ -17,6 +17,7 @@ from compiler.ir.model import (
     is_as_eager,
     store_with,
     stored_tensor,
+    strides_in_eager,
 )
 from compiler.ir.ops.imported import COPY, ChannelsLast, Family, LibraryCall
 from compiler.ir.sizes import is_symbolic, known_divisor
@@ -87,8 +88,7 @@ class _Chooser:
 
     def run(self) -> None:
         model = self._model
-        body, model.body = model.body, []
-        for op in body:
+        for op in model.take_body():
             if family(op) is Family.EXTERN:
                 self._arrange_call(op)
             elif family(op) is Family.MATMUL:
@@ -146,7 +146,7 @@ class _Chooser:
         if is_dense(stored.shape, stored.eager_strides):
             return self._same_view(tensor, self._copy(stored, stored.eager_strides))
         # This is a gradient that came with other strides than in the trace.
-        order = order_of(tensor.eager_strides or tensor.strides)
+        order = order_of(strides_in_eager(tensor))
         return self._copy(tensor, dense_strides(tensor.shape, order))
 
     def _channels_last(self, image: Tensor) -> Tensor:

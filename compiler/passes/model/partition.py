@@ -10,6 +10,7 @@ planning time grows with the kinds of layer and not with their number.
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import TypeAlias
@@ -116,7 +117,8 @@ class _Partitioner:
     def __init__(self, model: Model) -> None:
         self.places = {op: place for place, op in enumerate(model.body)}
         self.readers, self.returned = model.readers(), set(map(base, model.outputs))
-        self.stages = dict.fromkeys(_prologue(model), -1)
+        self.prologue = _prologue(model)
+        self.stages = dict.fromkeys(self.prologue, -1)
         self.boundaries = [op for op in model.body if _is_boundary(op) and op not in self.stages]
         self.stages |= {op: stage for stage, op in enumerate(self.boundaries)}
         self.work = [
@@ -163,9 +165,10 @@ class _Partitioner:
 
         Elementwise work waits for its first reader, with which it may then share a kernel.
         """
-        stages, position, positions = self.stages, 0, {}
-        for op in model.body:
-            positions[op], position = position, position + (stages.get(op) == position)
+        stages, boundaries = self.stages, set(self.boundaries)
+        # The stage that each would be in, if nothing moved.
+        passed = itertools.accumulate((op in boundaries for op in model.body), initial=0)
+        positions = dict(zip(model.body, passed, strict=False))
 
         def latest(op: Operation) -> int | None:
             readers = (each for result in op.outputs for each in self.readers.get(result, ()))
@@ -256,7 +259,7 @@ class _Partitioner:
                 taken.add(matmul)
                 group.operations.append(matmul)
                 self.stages[matmul] = group.stage
-        alone = (op for op in self.stages if _is_boundary(op) and op not in taken)
+        alone = (op for op in (*self.prologue, *self.boundaries) if op not in taken)
         groups += [_Group(self.stages[op], [op]) for op in alone]
         return [
             group.operations[0] if group.operations[0].is_extern else self._region(group)

@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Hashable
 
 from compiler.ir.graph import MAX_ALIGNMENT, Operation, Tensor, Value
-from compiler.ir.model import Model, family, owner
+from compiler.ir.model import Model, family, owner, strides_in_eager
 from compiler.ir.ops.imported import Composite, Family, LibraryCall
+from compiler.nested import map_leaves
 
 
 def merge_repeats(model: Model) -> Model:
@@ -21,8 +22,7 @@ def merge_repeats(model: Model) -> Model:
     outside = {*kept, *model.arguments}  # which the user may change before the backward pass
     twins: dict[Value, Value] = {}
     first: dict[Hashable, Operation] = {}
-    body, model.body = model.body, []
-    for op in body:
+    for op in model.take_body():
         op.inputs = tuple([twins.get(each, each) for each in op.inputs])
         is_steady = changed.isdisjoint(map(owner, op.inputs)) and kept.isdisjoint(op.outputs)
         if is_steady and family(op).is_pure and family(op) is not Family.MATMUL:
@@ -34,7 +34,7 @@ def merge_repeats(model: Model) -> Model:
                 twins.update(zip(op.outputs, earlier.outputs, strict=True))
                 continue
         model.body.append(op)
-    model.substitute(twins)
+    model.returns = map_leaves(model.returns, Value, lambda each: twins.get(each, each))
     return model
 
 
@@ -63,4 +63,4 @@ def _placed(value: Value) -> Hashable:
     """A tensor's type, and its place in its storage as the array library would have it."""
     if not isinstance(value, Tensor):
         return None
-    return value.dtype, value.shape, value.eager_strides or value.strides, value.layout.offset
+    return value.dtype, value.shape, strides_in_eager(value), value.layout.offset
