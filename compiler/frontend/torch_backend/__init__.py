@@ -13,7 +13,6 @@ from compiler.errors import InputError
 from compiler.frontend.torch_backend.graph import CompiledGraph
 from compiler.frontend.torch_backend.summaries import forget, summary
 from compiler.frontend.torch_backend.tracing import trace
-from compiler.runtime.plan_cache import without_collections
 
 __all__ = ["backend", "summary"]
 
@@ -36,8 +35,7 @@ def backend(
         raise InputError(f'fusetune has one option, {{"strict": True}}, and got {options}')
     if mode is not None:
         warnings.warn(f"fusetune has no modes, and ignores {mode!r}", stacklevel=1)
-    with without_collections():
-        return trace(module, inputs, functools.partial(CompiledGraph, strict=strict))
+    return trace(module, inputs, functools.partial(CompiledGraph, strict=strict))
 
 
 vars(backend)["reset"] = forget  # which `torch.compiler.reset()` calls
