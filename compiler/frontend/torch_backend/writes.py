@@ -21,10 +21,8 @@ def is_read_after(graph: fx.Graph, read: int, written: int) -> bool:
 
     That write is the last call to read the old values, since all later ones read its result.
     """
-    arguments, places = (
-        graph.find_nodes(op="placeholder"),
-        {n: p for p, n in enumerate(graph.nodes)},
-    )
+    arguments = graph.find_nodes(op="placeholder")
+    places = {node: place for place, node in enumerate(graph.nodes)}
     last_read, write = (
         max(map(places.__getitem__, _readers(arguments[each])), default=-1)
         for each in (read, written)
