@@ -5,9 +5,11 @@ from unittest import mock
 import pytest
 import torch
 import torch.nn.functional as F  # noqa: N812
+from torch.fx.experimental.proxy_tensor import make_fx
 
 from compiler.errors import InputError
 from compiler.frontend.torch_backend import summary
+from compiler.frontend.torch_backend.graph import CompiledGraph
 from compiler.launch.program import Allocate, Launch
 from compiler.runtime import model_linker
 from tests.torch_backend.comparing import assert_like_eager, left_to_pytorch, strict
@@ -121,6 +123,25 @@ def test_a_view_of_a_cache_that_is_written_in_place_has_the_caches_alignment(dev
     (launch,) = (each for each in link.call_args.args[0].steps if isinstance(each, Launch))
     assert launch.inputs[0].spec.alignment == 4
     assert left_to_pytorch() == {"aten.index_copy_"}
+
+
+def test_a_view_of_the_result_of_a_write_to_part_of_an_array_sees_it(device):
+    def step(cache, rows, new):
+        return [torch.ops.aten.copy_(cache, cache.index_copy(0, rows, new))[1]]
+
+    cache = torch.arange(40.0, device=device).view(10, 4)[2:8]
+    inputs = [cache, torch.tensor([1], device=device), torch.full((1, 4), -1.0, device=device)]
+    graph = make_fx(step, tracing_mode="fake")(*inputs)
+    (row,) = CompiledGraph(graph, "inference", None, strict=True)(inputs)
+    assert row.tolist() == cache[1].tolist() == [-1] * 4
+
+
+def test_no_kernel_turns_a_weight_that_is_not_aligned_to_its_elements():
+    x, weight = torch.randn(2, 4, 8, 8).bfloat16(), torch.randn(4, 4, 3, 3).bfloat16()
+    memory = bytearray(1) + weight.view(torch.uint8).numpy().tobytes()
+    mapped = torch.frombuffer(memory, dtype=torch.bfloat16, offset=1).view(weight.shape)
+    torch.testing.assert_close(strict(lambda x, w: F.conv2d(x, w))(x, mapped), F.conv2d(x, weight))
+    assert summary().graphs[-1].launches == 0
 
 
 def test_one_of_two_copies_of_an_input_is_saved_for_the_gradient(device):
