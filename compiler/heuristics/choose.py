@@ -116,7 +116,9 @@ def _preferences(problem: Problem, report: _Report) -> Iterator[tuple[Point, Ori
     for sizes in nearby.tuned_sizes(problem, guards.examples):
         guards.set_apart(sizes)
     exact = _own_winner(problem.at(guards.examples), report)
-    for point, origin in itertools.chain(exact, _for_fixed_sizes(problem.typical, report)):
+    # The typical sizes may lie beyond a scheduler's limit, though the call's own are within it.
+    typical = _for_fixed_sizes(problem.typical, report) if accepting(problem.typical) else ()
+    for point, origin in itertools.chain(exact, typical):
         if _why_unfit(problem, point) is None:
             yield point, origin
     yield _rule(problem), "rule"  # which fixes the sizes that it reads

@@ -8,6 +8,7 @@ import torch
 
 from compiler import DataType, FusionDefinition, counters, fuse, ops, pipeline
 from compiler.errors import ShapeError
+from compiler.heuristics.schedulers.matmul import support
 from compiler.runtime import variants
 from compiler.runtime.build import planning
 
@@ -204,3 +205,12 @@ def test_a_row_that_shrinks_as_its_symbol_grows_has_room_throughout_the_bucket(p
     for start in range(3072, 2048, -200):
         torch.testing.assert_close(softmax(x, start), x[:, start:].softmax(1))
     assert len(planned) == 1
+
+
+def test_a_call_within_a_kernels_limit_runs_though_most_of_its_bucket_is_beyond(monkeypatch):
+    monkeypatch.setenv("FUSETUNE_BACKGROUND_BUILDS", "0")
+    monkeypatch.setattr(support, "MOST_ON_HOST", 131 * 16 * 16)
+    fused, w = fuse(lambda x, w: ops.relu(x @ w)), torch.randint(-2, 3, (16, 16)).bfloat16()
+    for rows in (11, 129, 131, 132, 130, 191):
+        x = torch.randint(-2, 3, (rows, 16)).bfloat16()
+        torch.testing.assert_close(fused(x, w), (x @ w).relu(), rtol=0, atol=0)
