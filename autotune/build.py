@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor, as_completed
+from concurrent.futures import as_completed
 from dataclasses import dataclass, field
 
 from autotune import display
@@ -21,7 +21,7 @@ from compiler.matmul_cutlass.gemm import Gemm
 from compiler.matmul_cutlass.instantiate import Mainloop
 from compiler.runtime.build.cache import Recipe
 from compiler.runtime.build.recipes import gemm_recipe, mainloop_recipe
-from compiler.runtime.build.threads import abandon, core_count
+from compiler.runtime.build.threads import BuildPool, core_count
 from compiler.runtime.cuda import cuda_device
 from compiler.runtime.driver import why_no_gpu
 
@@ -76,7 +76,7 @@ def build(
     jobs = jobs or core_count()
     if missing:
         display.say(f"building {len(missing)} mainloops, {jobs} at a time, in about 20 s each")
-    builders = ThreadPoolExecutor(jobs)
+    builders = BuildPool(jobs)
 
     def build_in_time(mainloop: Mainloop) -> bool:
         return time.monotonic() < deadline and bool(recipes[mainloop].fetch())
@@ -92,5 +92,5 @@ def build(
         links = [gemm_recipe(gemm) for gemm in gemms if recipes[gemm.mainloop].cached()]
         report.linked = len(set(builders.map(Recipe.fetch, links)))
     finally:
-        abandon(builders)
+        builders.abandon()
     return report

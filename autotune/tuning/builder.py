@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, wait
 
 from autotune.display import say
 from compiler.errors import ToolchainError
@@ -13,7 +13,7 @@ from compiler.heuristics.space import Point
 from compiler.launch.memory import plan_memory
 from compiler.launch.program import Program
 from compiler.runtime.build.recipes import mainloop_recipe
-from compiler.runtime.build.threads import abandon, core_count
+from compiler.runtime.build.threads import BuildPool, core_count
 from compiler.runtime.build.versions import why_cutlass_cannot_run
 from compiler.runtime.device import Device
 
@@ -24,18 +24,25 @@ class NoMainloopError(ToolchainError):
     """A candidate's CUTLASS mainloop cannot be had. Its scheduler's others may still work."""
 
 
+def finished(build: Future[Program]) -> Program:
+    """Waits for a build. It wakes now and then, since a signal does not always end a wait."""
+    while not build.done():
+        wait([build], timeout=0.5)
+    return build.result()
+
+
 class Builder:
     """A pool of threads that schedule candidates and build their kernels."""
 
     def __init__(self, device: Device) -> None:
         self._device, self._said = device, dict[str, object]()
-        self._threads = ThreadPoolExecutor(core_count())
+        self._threads = BuildPool(core_count())
 
     def start(self, problem: Problem, point: Point, deadline: float) -> Future[Program]:
         return self._threads.submit(self._build, problem, point, deadline)
 
     def stop(self) -> None:
-        abandon(self._threads)
+        self._threads.abandon()
 
     def say_once(self, message: str) -> None:
         if self._said.setdefault(message, mark := object()) is mark:

@@ -15,7 +15,7 @@ from autotune.display import say
 from autotune.errors import RunError
 from autotune.measure.worker import CandidateError, Worker
 from autotune.records.folder import OK, Records, Trial, about
-from autotune.tuning.builder import Builder, NoMainloopError
+from autotune.tuning.builder import Builder, NoMainloopError, finished
 from autotune.tuning.search import AHEAD, Search, opening
 from autotune.tuning.studies import Database
 from autotune.workloads.workload import Job
@@ -175,7 +175,7 @@ class Tuning:
         finalists = {}
         for point, build in builds.items():
             try:
-                finalists[point] = build.result()
+                finalists[point] = finished(build)
             except ToolchainError as error:
                 say(f"{self._workload}: leaving out a recorded finalist: {error}")
         if not finalists:
@@ -199,7 +199,7 @@ class Tuning:
         """Measures one candidate, and records the trial whether it worked or not."""
         status, time_us, detail = OK, None, ""
         try:
-            samples = self._worker.measure(build.result())
+            samples = self._worker.measure(finished(build))
             time_us = statistics.median(samples)
             detail = "dropped early" if len(samples) == 1 else ""
         except CandidateError as error:

@@ -5,7 +5,6 @@ import subprocess
 import sys
 import threading
 import time
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
@@ -13,7 +12,7 @@ from compiler import fuse
 from compiler.ir.graph import Fusion
 from compiler.runtime import plan_cache
 from compiler.runtime.build.processes import run_tethered
-from compiler.runtime.build.threads import abandon
+from compiler.runtime.build.threads import BuildPool
 
 PLANNING = """
 import sys
@@ -64,7 +63,7 @@ def test_a_compiler_that_starts_after_its_build_was_abandoned_is_killed():
         time.sleep(0.3)
         return run_tethered(["sleep", "20"])
 
-    build = (builders := ThreadPoolExecutor(1)).submit(late_build)
+    build = (builders := BuildPool(1)).submit(late_build)
     is_running.wait()
-    abandon(builders)
+    builders.abandon()
     assert build.result().returncode != 0

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import threading
+import time
 from collections.abc import Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
@@ -19,14 +20,20 @@ def core_count() -> int:
     return len(os.sched_getaffinity(0))
 
 
-def abandon(builders: ThreadPoolExecutor) -> None:
-    """Cancels the queued builds, and kills the running compilers, which could take 20 s more."""
-    builders.shutdown(wait=False, cancel_futures=True)
-    waiter = threading.Thread(target=builders.shutdown)
-    waiter.start()
-    while waiter.is_alive():  # a build that is under way may yet start its compiler
-        kill_tethered()
-        waiter.join(0.05)
+class BuildPool(ThreadPoolExecutor):
+    """Threads whose builds can be abandoned."""
+
+    def __init__(self, count: int) -> None:
+        self._name = f"build-{id(self)}"
+        super().__init__(count, self._name)
+
+    def abandon(self) -> None:
+        """Cancels the queued builds, and kills the running compilers, which could take 20 s."""
+        self.shutdown(wait=False, cancel_futures=True)
+        # They are found by name, since a signal in `submit` leaves one that `shutdown` would miss.
+        while any(each.name.startswith(f"{self._name}_") for each in threading.enumerate()):
+            kill_tethered()  # again and again, since a build may yet start its compiler
+            time.sleep(0.02)
 
 
 class Loader:
