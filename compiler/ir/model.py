@@ -23,7 +23,7 @@ from compiler.nested import Nested, leaves
 
 @dataclass(eq=False, repr=False)
 class Foreign(Scalar):
-    """A value that only the array library can use, such as a sparse tensor or one elsewhere.
+    """A value that only the array library can use, such as a tensor on another device.
 
     If its dtype is not Null, it is a 0-d array on the CPU, whose element kernels take as a number.
     """
@@ -156,7 +156,7 @@ def owner(value: Value) -> Value:
 
 
 def elements(value: Value) -> int:
-    """A tensor's number of elements at the sizes that choices are made for, or else 0."""
+    """A tensor's number of elements at its typical sizes. Any other value has 0."""
     if not isinstance(value, Tensor):
         return 0
     return max(typical(size), 2) if is_symbolic(size := value.size) else size
@@ -179,6 +179,7 @@ def is_as_eager(value: Value) -> bool:
 
 
 def strides_in_eager(tensor: Tensor) -> Strides:
+    """The strides that the array library would give a tensor, whatever it is stored with."""
     return tensor.eager_strides or tensor.strides
 
 

@@ -38,10 +38,8 @@ class OverlapCheck:
         eager code does, so a call in which they share an element raises an error.
         """
         self._arrays, self._written, self._library = list(arrays), written, library
-        self._address, self._is_read_after = (
-            library.address_reader(),
-            functools.cache(is_read_after),
-        )
+        self._address = library.address_reader()
+        self._is_read_after = functools.cache(is_read_after)
         fixed = {n: spec for n, spec in arrays.items() if spec and not spec.symbols}
         self._ranges = {n: spec.byte_range for n, spec in fixed.items() if all(spec.shape)}
         self._varying = [place for place in arrays if place not in self._ranges]

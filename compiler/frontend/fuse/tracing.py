@@ -45,7 +45,7 @@ def trace(
 
 
 def _trace(function: Callable[..., object], arguments: Sequence[object], call: Call) -> Definition:
-    pairs = list(map(stand_in_for, arguments))
+    pairs = list(map(_stand_in_for, arguments))
     inputs, stand_ins = [value for value, _ in pairs], [stand_in for _, stand_in in pairs]
     for stand_in, real_class in zip(stand_ins, call.classes, strict=False):
         if isinstance(stand_in, Traced):
@@ -107,7 +107,7 @@ def flatten(args: Sequence[object], kwargs: Mapping[str, object]) -> tuple[objec
     return (*args, *kwargs.values(), _Keywords(tuple(kwargs)))
 
 
-def stand_in_for(argument: object) -> tuple[Value, object]:
+def _stand_in_for(argument: object) -> tuple[Value, object]:
     """The fusion's input for an argument, and what the function gets in its place."""
     value: Value
     if isinstance(argument, ArraySpec):

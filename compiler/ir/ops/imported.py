@@ -1,4 +1,4 @@
-"""The records of a model's ops. An importer makes one for each distinct call that it meets.
+"""The records of a model's ops. An importer makes them from the calls that it meets.
 
 A record holds all of a call but its operands. So two operations with the same record and the same
 operands compute the same values.
