@@ -126,15 +126,3 @@ def test_strict_raises_instead(no_compiler):
         FusionError, match=r"failed to build .*\.py reproduces it.*no/such/compiler"
     ):
         strict(busy)(torch.randn(3, 5), torch.zeros(2))
-
-
-@pytest.mark.parametrize("options", [{"strct": True}, {"strict": "yes"}])
-def test_a_wrong_option_is_refused(options):
-    with pytest.raises(RuntimeError, match=r'one option, \{"strict": True\}'):
-        torch.compile(torch.sin, backend="fusetune", options=options)(torch.ones(2))
-
-
-def test_a_mode_of_inductors_is_passed_over_with_a_warning():
-    with pytest.warns(UserWarning, match="ignores 'max-autotune'"):
-        y = torch.compile(lambda x: x * 2, backend="fusetune", mode="max-autotune")(torch.ones(2))
-    assert y.tolist() == [2, 2]

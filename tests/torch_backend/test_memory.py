@@ -10,6 +10,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from compiler.errors import InputError
 from compiler.frontend.torch_backend import summary
 from compiler.frontend.torch_backend.graph import CompiledGraph
+from compiler.frontend.torch_backend.options import Options
 from compiler.launch.program import Allocate, Launch
 from compiler.runtime import model_linker
 from tests.torch_backend.comparing import assert_like_eager, left_to_pytorch, strict
@@ -132,7 +133,7 @@ def test_a_view_of_the_result_of_a_write_to_part_of_an_array_sees_it(device):
     cache = torch.arange(40.0, device=device).view(10, 4)[2:8]
     inputs = [cache, torch.tensor([1], device=device), torch.full((1, 4), -1.0, device=device)]
     graph = make_fx(step, tracing_mode="fake")(*inputs)
-    (row,) = CompiledGraph(graph, "inference", None, strict=True)(inputs)
+    (row,) = CompiledGraph(graph, "inference", None, Options(strict=True))(inputs)
     assert row.tolist() == cache[1].tolist() == [-1] * 4
 
 

@@ -9,6 +9,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 from compiler.frontend.torch_backend import summary, tracing
 from compiler.frontend.torch_backend.graph import CompiledGraph
+from compiler.frontend.torch_backend.options import Options
 from tests.tensors import randn
 from tests.torch_backend.comparing import (
     assert_gradients_like_eager,
@@ -198,7 +199,7 @@ def test_an_argument_is_freed_before_the_next_piece_runs():
     argument = weakref.ref(arguments[0])
 
     def compiler(piece, role, visible):
-        compiled = CompiledGraph(piece, role, visible, strict=True)
+        compiled = CompiledGraph(piece, role, visible, Options(strict=True))
         return lambda operands: alive.append(argument() is not None) or compiled(operands)
 
     tracing.settings(compiler)["bw_compiler"](module, None)(arguments)

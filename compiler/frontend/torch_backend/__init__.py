@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import functools
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 
 import torch
 import torch._dynamo
 
-from compiler.errors import InputError
 from compiler.frontend.torch_backend.graph import CompiledGraph
+from compiler.frontend.torch_backend.options import read_options
 from compiler.frontend.torch_backend.summaries import forget, summary
 from compiler.frontend.torch_backend.tracing import trace
 
@@ -28,14 +27,11 @@ def backend(
     """Compiles one of Dynamo's graphs.
 
     PyTorch runs any fusion that fails to build. With `options={"strict": True}`, that is an error.
+    `{"cudagraphs": False}` turns replay off. Inductor's modes and options are accepted too.
     """
-    others = dict(options or {})
-    strict = others.pop("strict", False)
-    if others or not isinstance(strict, bool):
-        raise InputError(f'fusetune has one option, {{"strict": True}}, and got {options}')
-    if mode is not None:
-        warnings.warn(f"fusetune has no modes, and ignores {mode!r}", stacklevel=1)
-    return trace(module, inputs, functools.partial(CompiledGraph, strict=strict))
+    return trace(
+        module, inputs, functools.partial(CompiledGraph, options=read_options(mode, options))
+    )
 
 
 vars(backend)["reset"] = forget  # which `torch.compiler.reset()` calls

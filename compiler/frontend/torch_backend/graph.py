@@ -10,6 +10,7 @@ from torch import fx
 
 from compiler.frontend.torch_backend import importer, summaries, symbols, writes
 from compiler.frontend.torch_backend.failures import hand_to_pytorch
+from compiler.frontend.torch_backend.options import Options
 from compiler.ir.guards import Guards
 from compiler.runtime.arrays import Array, PyTorch
 from compiler.runtime.guards import graph_guard
@@ -29,8 +30,8 @@ class CompiledGraph:
     user, unless all do.
     """
 
-    def __init__(self, module: fx.GraphModule, role: str, visible: int | None, strict: bool):
-        self._module, self._visible, self._strict = module, visible, strict
+    def __init__(self, module: fx.GraphModule, role: str, visible: int | None, options: Options):
+        self._module, self._visible, self._options = module, visible, options
         # Tells AOTAutograd to pass one list. Its wrappers copy only an instance's attributes.
         self._boxed_call = True
         self._places = symbols.sizing_places(module)
@@ -59,7 +60,7 @@ class CompiledGraph:
             device = imported.device
             library = PyTorch(device.index if device.type == "cuda" else None)
             on_failure = functools.partial(
-                hand_to_pytorch, device=device, sizes=bindings.sizes, strict=self._strict
+                hand_to_pytorch, device=device, sizes=bindings.sizes, strict=self._options.strict
             )
             linker = ModelLinker(imported.model, library, guards, on_failure)
         pattern = Pattern(library, imported.arrays, imported.numbers, guards.conditions)
