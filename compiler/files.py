@@ -34,6 +34,11 @@ def _home() -> Path:
     return Path(os.environ["FUSETUNE_HOME"]).expanduser().absolute()
 
 
+def is_switched_off(variable: str) -> bool:
+    """Whether an environment variable turns off something that is on by default."""
+    return os.environ.get(variable, "").strip().lower() in ("0", "false", "no", "off")
+
+
 def write_atomically(path: Path, content: bytes) -> None:
     """Writes a file so that readers see all of it or none, even if this process is killed."""
     path.parent.mkdir(parents=True, exist_ok=True)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 
 from compiler.ir.graph import Fusion, Scalar, Tensor, operations_for
@@ -18,19 +19,20 @@ def assemble(fusion: Fusion, parts: Sequence[tuple[Segment, Program]]) -> Progra
     refuse has written nothing.
     """
     builder = ProgramBuilder(fusion.inputs)
+    first = functools.partial(builder.call, is_on_host=True)
     read = dict.fromkeys(value for segment, _ in parts for value in segment.inputs)
     if scalars := tuple(value for value in read if isinstance(value, Scalar)):
         arithmetic = ScalarArithmetic(_given_numbers(scalars), scalars)
         operands = [
             s.definition.numbers[0] if s.definition else builder.slot(s) for s in arithmetic.inputs
         ]
-        builder.call(arithmetic, operands, scalars, returns_sequence=True)
+        first(arithmetic, operands, scalars, returns_sequence=True)
     for divisor in _scalar_divisors(fusion):
-        builder.call(Routine.CHECK_DIVISOR, [builder.slot(divisor) if divisor in read else 0])
+        first(Routine.CHECK_DIVISOR, [builder.slot(divisor) if divisor in read else 0])
     if fusion.seed is not None:
-        builder.call(Routine.DRAW_SEED, results=[fusion.seed])
+        first(Routine.DRAW_SEED, results=[fusion.seed])
     for target in fusion.updates().values():
-        builder.call(Routine.CLAIM_FOR_WRITING, [builder.slot(target)])
+        first(Routine.CLAIM_FOR_WRITING, [builder.slot(target)])
     for segment, program in parts:
         builder.include(program, segment.inputs, segment.outputs)
     return builder.finish(fusion.outputs)

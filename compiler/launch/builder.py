@@ -78,10 +78,13 @@ class ProgramBuilder:
         args: Sequence[Argument] = (),
         results: Sequence[Value] = (),
         returns_sequence: bool = False,
+        is_on_host: bool = False,
     ) -> None:
         """Adds an `Extern` step, whose results get slots of their own."""
         slots = tuple(map(slot_for, results))
-        self._steps.append(Extern(callee, tuple(args), slots, returns_sequence=returns_sequence))
+        self._steps.append(
+            Extern(callee, tuple(args), slots, {}, returns_sequence, is_on_host=is_on_host)
+        )
         self._slots.update(zip(results, slots, strict=True))
 
     def by_library(self, op: Operation, in_pieces: bool = False) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Collection
 from dataclasses import replace
 
 from compiler.codegen.kernel import Kernel
@@ -27,16 +28,20 @@ def plan_memory(program: Program, frees_inputs: bool = False) -> Program:
     `frees_inputs` is for a caller that hands over its references, as a backward pass does with the
     tensors that were saved for it. An input is never written over.
     """
-    lifetimes = _Lifetimes(program)
-    steps = _reusing(list(program.steps), lifetimes)
-    kept = {*program.constants, *(() if frees_inputs else program.inputs)}
+    steps = _reusing(list(program.steps), _Lifetimes(program))
+    return with_frees(replace(program, steps=tuple(steps)), () if frees_inputs else program.inputs)
+
+
+def with_frees(program: Program, kept: Collection[Slot]) -> Program:
+    """The program with a `Free` after the last use of each slot, but for constants and `kept`."""
+    steps, kept = program.steps, {*kept, *program.constants}
     dying: dict[int, list[Slot]] = defaultdict(list)
-    for slot, place in lifetimes.last_use.items():
+    for slot, place in _Lifetimes(program).last_use.items():
         if slot not in kept:
             dying[place].append(slot)
     planned: list[Step] = []
     for place in range(-1, len(steps)):
-        planned += steps[place : place + 1] if place >= 0 else []
+        planned += steps[place : place + 1] if place >= 0 else ()
         planned += [Free(tuple(dying[place]))] if place in dying else []
     return replace(program, steps=tuple(planned))
 

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from compiler.ir.array_spec import ArraySpec
+from compiler.ir.dtypes import DataType
 from compiler.ir.graph import Operation, Tensor, Value, as_tensor
-from compiler.ir.model import Foreign, aliased, base, elements
+from compiler.ir.model import Foreign, aliased, base, elements, is_arithmetic
 from compiler.ir.ops.imported import LibraryCall
 from compiler.ir.symbols import Formula, Symbol
 from compiler.launch.program import Allocate, Extern, Program, Routine, Slot, Step, View, slot_for
@@ -63,9 +64,9 @@ class _Assembler:
         self._slots = {value: slot_for(value) for value in model.inputs}
         self._addressed = set(_addressed(partition))
         self._seeds = {seed: place for place, seed in enumerate[Value](model.seeds)}
-        self._drawn = Slot()
+        self._drawn = Slot(ArraySpec(DataType.Int, shape := (len(model.seeds),), (1,)))
         if model.seeds:
-            self._steps.append(Extern(Routine.DRAW_SEED, ((len(model.seeds),),), (self._drawn,)))
+            self._steps.append(Extern(Routine.DRAW_SEED, (shape,), (self._drawn,), is_on_host=True))
 
     def finish(self) -> Program:
         model = self._model
@@ -83,14 +84,14 @@ class _Assembler:
         pins += [] if call.aliases is None else [self._slots[base(op.inputs[call.aliases])]]
         pins += () if call.is_fresh else results
         args, kwargs = call.arguments.filled(operands)
-        self._steps.append(
-            Extern(call, args, results, kwargs, call.returns_sequence, pins=tuple(pins))
-        )
+        step = Extern(call, args, results, kwargs, call.returns_sequence, pins=tuple(pins))
+        self._steps.append(replace(step, is_on_host=True) if is_arithmetic(op) else step)
         for value, given in zip(op.outputs, results, strict=True):
             if value in self._addressed and given.spec and elements(value):
                 checked, spec = (self._assign(value),), given.spec
                 args, pinned = (given, spec.shape, spec.strides), () if call.is_fresh else checked
-                self._steps.append(Extern(call.conformer(spec), args, checked, pins=pinned))
+                conform = call.conformer(spec)
+                self._steps.append(Extern(conform, args, checked, is_check=True, pins=pinned))
 
     def region(self, region: Region, program: Program) -> None:
         """Inlines a region's launch program."""
@@ -143,5 +144,6 @@ class _Assembler:
         """What a region's program takes for an input. A 0-d array on the CPU is a number to it."""
         slot = self._slot(value)
         if isinstance(value, Foreign):
-            self._steps.append(Extern(operator.methodcaller("item"), (slot,), (slot := Slot(),)))
+            read = operator.methodcaller("item")
+            self._steps.append(Extern(read, (slot,), (slot := Slot(),), is_on_host=True))
         return slot

@@ -5,6 +5,7 @@ from __future__ import annotations
 from compiler.codegen.kernel import Kernel
 from compiler.ir.graph import Operation
 from compiler.ir.ops.imported import LibraryCall
+from compiler.launch.cublas import CublasMatmul
 from compiler.launch.program import (
     Allocate,
     Argument,
@@ -53,6 +54,12 @@ def format_program(program: Program) -> str:
     return "\n  ".join([heading, *map(line, program.steps), f"return {listed(program.outputs)}"])
 
 
+def step_name(step: Step) -> str:
+    """The name of the kernel or the call that a step runs."""
+    assert isinstance(step, Launch | Extern)
+    return _kernel_name(step.kernel) if isinstance(step, Launch) else _callee_name(step.callee)
+
+
 def _array(slot: Slot) -> str:
     assert slot.spec is not None
     return f"{slot.spec.dtype.value}{list(slot.spec.shape)} strides={list(slot.spec.strides)}"
@@ -67,6 +74,8 @@ def _callee_name(callee: Callee) -> str:
         return str(callee.value)
     if isinstance(callee, Operation | LibraryCall):
         return callee.name
+    if isinstance(callee, CublasMatmul):
+        return "cublaslt_matmul"
     if isinstance(callee, ScalarArithmetic):
         return "scalar_arithmetic"
     return getattr(callee, "__name__", None) or repr(callee).removeprefix("operator.")

@@ -16,6 +16,7 @@ from compiler.codegen.kernel import Kernel
 from compiler.ir.array_spec import ArraySpec
 from compiler.ir.graph import Operation, Scalar, Tensor, Value
 from compiler.ir.ops.imported import LibraryCall
+from compiler.ir.symbols import Formula, symbols_of
 from compiler.launch.cublas import CublasMatmul
 from compiler.matmul_cutlass.gemm import Gemm
 from compiler.matmul_cutlass.instantiate import Mainloop
@@ -49,7 +50,7 @@ class View:
     offset: int  # in elements, from the base's first element
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Launch:
     """Runs a kernel, which writes its outputs into arrays that exist already."""
 
@@ -86,7 +87,7 @@ Callee: TypeAlias = (
 )
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Extern:
     """Any call that is not one of our kernels."""
 
@@ -96,6 +97,12 @@ class Extern:
     kwargs: Mapping[str, Argument] = field(default_factory=dict)
     returns_sequence: bool = False  # whether the callee returns a sequence, and not a bare result
     is_view: bool = False  # whether it reads no data, and only gives a view of its first argument
+    is_check: bool = (
+        False  # whether it gives the last call's result in the layout that was promised
+    )
+    is_on_host: bool = (
+        False  # whether it needs nothing that a kernel writes, and writes no argument
+    )
     # Arguments and results that may alias in ways that the program does not show. The memory
     # planner never lets a kernel write over them.
     pins: tuple[Slot, ...] = ()
@@ -191,6 +198,24 @@ def results_of(step: Step) -> tuple[Slot, ...]:
     if isinstance(step, Allocate | View):
         return (step.result,)
     return step.results if isinstance(step, Extern) else ()
+
+
+def has_symbols(step: Step) -> bool:
+    """Whether what a step does depends on sizes that vary."""
+    sizes: Sequence[int] = ()
+    match step:
+        case View(offset=offset):
+            sizes = (offset,)
+        case Launch(kernel=kernel):
+            sizes = kernel.numbers
+        case Extern(callee=CublasMatmul(extents=extents)):
+            sizes = extents
+        case Extern(args=args, kwargs=kwargs):
+            found = leaves((args, dict(kwargs)), Formula | slice)
+            bounds = (n for s in found if isinstance(s, slice) for n in (s.start, s.stop, s.step))
+            sizes = (*found, *bounds)
+    specs = (each.spec for each in (*operands_of(step), *results_of(step)))
+    return bool(symbols_of(*sizes)) or any(spec.symbols for spec in specs if spec)
 
 
 def renaming(step: Step, rename: Callable[[Slot], Slot]) -> Step:

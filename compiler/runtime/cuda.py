@@ -47,6 +47,10 @@ _DEPENDENT_LAUNCH.id = (
 )
 _DEPENDENT_LAUNCH.value.programmaticStreamSerializationAllowed = 1
 
+# A launch on one of these streams adds a node to a graph instead. Each stream's function takes the
+# kernel, its CUlaunchConfig, its parameters, and whether it is a dependent launch.
+RECORDING: dict[int, Callable[..., None]] = {}
+
 
 @functools.cache
 def cuda_device(index: int) -> CudaDevice:
@@ -145,13 +149,12 @@ class CudaDevice:
         with self.current():
             if isinstance(kernel, Gemm):
                 return self._load_gemm(kernel, path)
-            function = self._function(path, kernel.name, bool(kernel.shared_bytes))
+            function = self.function(path, kernel.name, bool(kernel.shared_bytes))
             formats, count = slot_formats(kernel), len(kernel.integers)
-            return self._launcher(
-                function, kernel.block, kernel.is_dependent_launch, formats, count
-            )
+            return self.launcher(function, kernel.block, kernel.is_dependent_launch, formats, count)
 
-    def _function(self, path: Path, name: str, uses_shared_memory: bool) -> driver.CUfunction:
+    def function(self, path: Path, name: str, uses_shared_memory: bool) -> driver.CUfunction:
+        """Loads a built kernel, for good. This GPU's context must be `current`."""
         if path not in self._functions:
             module = checked(driver.cuModuleLoadData(path.read_bytes()))
             self._functions[path] = checked(driver.cuModuleGetFunction(module, name.encode()))
@@ -159,7 +162,7 @@ class CudaDevice:
                 self._allow_all_shared_memory(self._functions[path])
         return self._functions[path]
 
-    def _launcher(
+    def launcher(
         self,
         loaded: driver.CUfunction,
         block: Sequence[int],
@@ -189,7 +192,9 @@ class CudaDevice:
         def launch(stream: int, *arguments: Number) -> None:
             with lock:
                 pack_into(buffer, _STREAM_OFFSET, stream, attributes, *arguments)
-                if start_kernel(buffer, function, parameters, None):
+                if stream in RECORDING:
+                    RECORDING[stream](function, buffer, parameters, is_dependent_launch)
+                elif start_kernel(buffer, function, parameters, None):
                     with self.current():  # this thread may be on another GPU, or on none yet
                         check(start_kernel(buffer, function, parameters, None))
 
@@ -219,8 +224,8 @@ class CudaDevice:
             TensorMap(start + slot.offset, gemm.matmul.dtype, operand, slot, self.current)
             for operand, slot in zip(gemm.operands, slots, strict=True)
         ]
-        start_kernel, resize_kernel = self._launcher(
-            self._function(path, ENTRY, uses_shared_memory=True),
+        start_kernel, resize_kernel = self.launcher(
+            self.function(path, ENTRY, uses_shared_memory=True),
             (THREADS, 1, 1),
             is_dependent_launch=True,
             formats=slot_formats(gemm),

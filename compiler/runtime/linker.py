@@ -32,7 +32,8 @@ from compiler.runtime.plan_cache import (
     announce,
     start_awaited,
 )
-from compiler.runtime.runner import Finish, Run, link
+from compiler.runtime.replay import Replay
+from compiler.runtime.runner import Finish, Run
 from compiler.runtime.variants import Variants
 
 _NO_COPIES: frozenset[int] = frozenset()
@@ -130,7 +131,7 @@ class Linker:
             (plan,) = made or [self._plan(request, sizes)]
             start_awaited(plan)
             program, finish = _program(plan, copied), traced.definition.finish
-            run = link(program, library, finish, symbols=pattern.symbols, draw_seed=draw_seed)
+            run = Replay(program, library, finish, symbols=pattern.symbols, draw_seed=draw_seed).run
             if self.whole is None and not copied:
                 announce(request.fusion, traced.call, plan.guards.typical)
             return [plan], capturable(run, program, library) if isinstance(library, CuPy) else run

@@ -27,7 +27,8 @@ from compiler.runtime.build.threads import Loader
 from compiler.runtime.overlap import OverlapCheck
 from compiler.runtime.patterns import Pattern
 from compiler.runtime.plan_cache import announce, start_awaited
-from compiler.runtime.runner import Run, link
+from compiler.runtime.replay import Replay
+from compiler.runtime.runner import Run
 from compiler.runtime.variants import Variants
 
 
@@ -50,17 +51,22 @@ class ModelLinker:
         library: Library,
         guards: Guards,
         on_failure: Callable[[Region, Exception], StandIn],
+        may_replay: bool,
     ) -> None:
         """Runs the passes that all variants share, while `guards` are recording.
 
         `on_failure` is given each region whose planning or build fails. It may raise.
         """
         self._library, self._guards, self._on_failure = library, guards, on_failure
+        self._replay = functools.partial(
+            Replay, library=library, takes_list=True, is_allowed=may_replay
+        )
         self.partition = pipeline.partition_model(model)
         known: dict[Hashable, Planned] = {}
         regions = self.partition.regions
         self.planned = {each: known.setdefault(each.key(), Planned(each)) for each in regions}
         self.program: Program | None = None  # the latest that a call has waited for
+        self.replay: Replay | None = None  # of that program
         self._distinct, fusions = list(known.values()), {}
         for planned in self._distinct:
             with self._standing_in(planned):
@@ -92,9 +98,10 @@ class ModelLinker:
                 plans = self._plan(sizes, made, loader)
                 with self._guards.consulting():
                     assembled, final = self._built(plans, loader, symbols)
-                run = link(final, self._library, loader=loader, symbols=symbols, takes_list=True)
-            self.program = final if made is None else self.program
-            return [*plans.values()], self._checking(overlaps, run, assembled, symbols)
+                replay = self._replay(final, loader=loader, symbols=symbols)
+            if made is None:
+                self.program, self.replay = final, replay
+            return [*plans.values()], self._checking(overlaps, replay.run, assembled, symbols)
 
         if not symbols:
             return build({}, None)[1]
@@ -168,7 +175,7 @@ class ModelLinker:
         @functools.cache
         def copying(places: frozenset[int]) -> Run:
             with_copies = plan_memory(with_copied_inputs(program, places), frees_inputs=True)
-            return link(with_copies, self._library, symbols=symbols, takes_list=True)
+            return self._replay(with_copies, symbols=symbols).run
 
         def checked(*given: Array) -> Array:
             return (copying(places) if (places := overlaps(given[-1])) else run)(*given)

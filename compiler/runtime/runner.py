@@ -45,6 +45,7 @@ from compiler.runtime.straight_line import define
 
 Run: TypeAlias = Callable[..., Array]
 Finish: TypeAlias = Callable[[list[Array]], Array]  # arranges the outputs as the caller expects
+Wrap: TypeAlias = Callable[[Launch | Extern, Run], Run]
 
 
 def link(
@@ -57,19 +58,20 @@ def link(
     takes_list: bool = False,
     allocator: Allocator | None = None,
     draw_seed: Callable[[], Array] | None = None,
+    wrap: Wrap = lambda step, function: function,
 ) -> Run:
     """Builds and loads a program's kernels, and returns the function that runs it.
 
     If there are `symbols`, that function takes a tuple of their values first. With `takes_list`, it
     gets its arguments in one list, which it empties so that it can free them. `allocator` and
-    `draw_seed` replace the library's own.
+    `draw_seed` replace the library's own. `wrap` may replace the function that each step calls.
     """
     with Loader(device_of(library)) as own:
         loader = loader or own
         if len(program.kernels) > 1:
             loader.start(program.kernels)
         functions = {Routine.DRAW_SEED: draw_seed} if draw_seed else {}
-        writer = _Writer(program, library, loader, allocator or library.allocator, functions)
+        writer = _Writer(program, library, loader, allocator or library.allocator, functions, wrap)
         lines = ["stream = current_stream()"]
         for line in filter(None, map(writer.line, program.steps)):
             lines += [*writer.formulas.take_lines(), line]
@@ -102,8 +104,10 @@ class _Writer:
         loader: Loader,
         allocator: Allocator,
         functions: Mapping[Routine, Run],
+        wrap: Wrap,
     ) -> None:
         self._library, self._loader, self._allocator = library, loader, allocator
+        self._wrap = wrap
         self._functions: dict[Callee, Run] = dict(functions.items())
         self.scope: dict[str, object] = {
             "address": library.address_reader(),
@@ -172,15 +176,13 @@ class _Writer:
                 arguments = ", ".join(map(self._kernel_argument, (*inputs, *outputs), are_arrays))
                 is_sized = symbols_of(*kernel.numbers)
                 sizes = f"{self.formulas.spell_all(kernel.numbers)}, " if is_sized else ""
-                return (
-                    f"{self.bind('launch', self._loader.load(kernel))}({sizes}stream, {arguments})"
-                )
+                launch = self.bind("launch", self._wrap(step, self._loader.load(kernel)))
+                return f"{launch}({sizes}stream, {arguments})"
             case Extern(CublasMatmul() as matmul, operands):
                 arguments = ", ".join(self._kernel_argument(each, True) for each in operands)
                 sizes = self.formulas.spell_all(matmul.extents)
-                return (
-                    f"{self.bind('launch', self._function(matmul))}({sizes}, stream, {arguments})"
-                )
+                launch = self.bind("launch", self._wrap(step, self._function(matmul)))
+                return f"{launch}({sizes}, stream, {arguments})"
             case Extern():
                 return self._call(step)
             case Free(slots):
@@ -214,7 +216,8 @@ class _Writer:
     def _call(self, step: Extern) -> str:
         given = list(map(self.spell, step.args))
         given += [f"**{self.spell(dict(step.kwargs))}"] if step.kwargs else []
-        call = f"{self.bind('call', self._function(step.callee))}({', '.join(given)})"
+        function = self._wrap(step, self._function(step.callee))
+        call = f"{self.bind('call', function)}({', '.join(given)})"
         if not step.results:
             return call
         return f"{self.names(step.results)}{',' * step.returns_sequence} = {call}"

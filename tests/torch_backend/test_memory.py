@@ -104,7 +104,7 @@ def test_a_temporary_is_written_over_only_where_nothing_needs_it(function, reuse
     def program(x):
         return function(x.cumsum(0), x)
 
-    with mock.patch.object(model_linker, "link", wraps=model_linker.link) as link:
+    with mock.patch.object(model_linker, "Replay", wraps=model_linker.Replay) as link:
         assert_like_eager(program, torch.randn(6, 6, device=device))
     steps = link.call_args.args[0].steps
     assert any(isinstance(step, Allocate) and step.reuses for step in steps) == reuses
@@ -119,7 +119,7 @@ def test_a_view_of_a_cache_that_is_written_in_place_has_the_caches_alignment(dev
     memory = torch.randn(64 * 1024 + 1, device=device)
     cache = memory[1:].view(64, 1024)
     expected = step(cache.clone(), rows, new)
-    with mock.patch.object(model_linker, "link", wraps=model_linker.link) as link:
+    with mock.patch.object(model_linker, "Replay", wraps=model_linker.Replay) as link:
         torch.testing.assert_close(strict(step)(cache, rows, new), expected)
     (launch,) = (each for each in link.call_args.args[0].steps if isinstance(each, Launch))
     assert launch.inputs[0].spec.alignment == 4

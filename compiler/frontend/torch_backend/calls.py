@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch.fx.experimental.sym_node import METHOD_TO_OPERATOR
 
+from compiler.frontend.torch_backend.capturable import why_not_captured
 from compiler.frontend.torch_backend.records import AtenCall, AtenOp, name_of
 from compiler.frontend.torch_backend.table import TABLE, family_in_table, why_refused, why_unfit
 from compiler.ir.dtypes import DataType
@@ -111,6 +112,7 @@ class ModelBuilder:
             is_fresh=is_known and aliases is None and any(word in name for word in _FRESH),
             may_keep_operands=not is_known,
             channels_last=_channels_last(call, operands),
+            why_not_captured=why_not_captured(op, call.args, call.kwargs, operands),
             op=op,
             refusal=refusal,
             device=self.device,

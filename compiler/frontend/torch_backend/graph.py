@@ -62,7 +62,9 @@ class CompiledGraph:
             on_failure = functools.partial(
                 hand_to_pytorch, device=device, sizes=bindings.sizes, strict=self._options.strict
             )
-            linker = ModelLinker(imported.model, library, guards, on_failure)
+            linker = ModelLinker(
+                imported.model, library, guards, on_failure, self._options.cudagraphs
+            )
         pattern = Pattern(library, imported.arrays, imported.numbers, guards.conditions)
         specs = {place: each.spec for place, each in imported.arrays.items()}
         run = linker.runner(pattern, specs, functools.partial(writes.is_read_after, module.graph))

@@ -21,6 +21,7 @@ from compiler.ir.model import is_arithmetic
 from compiler.ir.ops.imported import Family
 from compiler.runtime.explanation import fallbacks_of
 from compiler.runtime.model_linker import ModelLinker
+from compiler.runtime.replay import ReplaySummary
 
 _FUSIBLE_NAMES = re.compile(r"pool|norm|softmax|loss|dropout|cum|_foreach_")
 _records: weakref.WeakValueDictionary[int, Record] = weakref.WeakValueDictionary()
@@ -41,6 +42,7 @@ class GraphSummary:
     fusible: int  # the pointwise ops and reductions, fused or left
     fusible_left: int
     part: str | None  # such as "piece 1 of 2" or "a body of 4 cond", unless it is a whole graph
+    replay: ReplaySummary
 
     def __str__(self) -> str:
         names = ", ".join(f"{n} {name}" for name, n in Counter(self.fused).most_common())
@@ -54,6 +56,7 @@ class GraphSummary:
                 for (name, why), n in self.left.items()
             ),
             *(f"fallback in {n}: {why}" for why, n in self.fallbacks.items()),
+            *self.replay.lines(),
         ]
         return "\n  ".join(lines)
 
@@ -99,6 +102,7 @@ def _summarized(record: Record) -> GraphSummary | None:
     """A graph's summary, or None if it has not run."""
     if (linker := record.linker) is None or (program := linker.program) is None:
         return None
+    assert linker.replay is not None
     calls = [*_calls(record.module, linker)]
     plans = filter(None, (planned.plan for planned in linker.planned.values()))
     fallbacks = (each for plan in plans for each in fallbacks_of(plan))
@@ -114,6 +118,7 @@ def _summarized(record: Record) -> GraphSummary | None:
         len(fusible),
         sum(map(bool, fusible)),
         record.module.meta.get(PART),
+        linker.replay.summary(),
     )
 
 

@@ -127,6 +127,7 @@ class LibraryCall(Extern, ABC):
     is_fresh: bool = False  # whether its results surely have memory that nothing else has
     may_keep_operands: bool = False  # whether it may read them again after it has returned
     channels_last: ChannelsLast = ChannelsLast.NEVER
+    why_not_captured: str | None = None  # why a CUDA graph must not hold it
 
     @abstractmethod
     def conformer(self, promised: ArraySpec) -> Callable[..., Any]:

@@ -212,6 +212,18 @@ class Library(ABC):
         """
         return [], {}
 
+    def settings_reader(self) -> Callable[[], Hashable]:
+        """A function that gives all that decides which kernels this library's own calls launch."""
+        return tuple
+
+    def observer_reader(self) -> Callable[[], bool]:
+        """A function that says whether a mode of this thread wants to see the library's calls."""
+        return bool
+
+    def why_no_pools(self) -> str | None:
+        """Why this library's allocator cannot set memory aside for CUDA graphs, or None."""
+        return None
+
     def tracks_gradients(self) -> bool:
         return False
 

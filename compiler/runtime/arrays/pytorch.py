@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import sys
+import threading
 from collections.abc import Callable, Hashable, Sequence
 from types import ModuleType
 
@@ -21,6 +22,14 @@ from compiler.runtime.arrays.library import Array, Library, Shape, as_dtype
 # If a tensor's storage was freed, its `data_ptr` is only its offset. So an address above this is
 # real, and a lower one needs the slower test of `has_memory`.
 PAST_ANY_OFFSET = 2**40
+
+
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        self.token = object()  # unlike a thread's number, it is never given to another
+
+
+_THREAD = _Thread()
 
 
 def has_memory(tensor: Array) -> bool:
@@ -132,6 +141,33 @@ class PyTorch(Library):
         if any(getattr(each, "requires_grad", False) for each in arguments):
             tests.append(f"tracks_gradients() is {self.tracks_gradients()}")
         return tests + ["autocast() is autocast_dtype"] * bool(self._autocast()), scope
+
+    def settings_reader(self) -> Callable[[], Hashable]:
+        core = self.module._C
+        precision = core._get_fp32_precision_getter
+        switches = (
+            core._get_cudnn_enabled,
+            core._get_cudnn_deterministic,
+            core._get_deterministic_algorithms,
+            core._get_cublas_allow_fp16_reduced_precision_reduction,
+            core._get_cublas_allow_bf16_reduced_precision_reduction,
+            core._get_cublas_allow_fp16_accumulation,
+        )
+        # cuDNN's plans belong to a thread, and their kernels may be unloaded when that ends.
+        return lambda: (
+            _THREAD.token,
+            precision("cuda", "matmul"),
+            precision("cuda", "conv"),
+            *[read() for read in switches],
+        )
+
+    def observer_reader(self) -> Callable[[], bool]:
+        count: Callable[[], bool] = self.module._C._len_torch_dispatch_stack
+        return count
+
+    def why_no_pools(self) -> str | None:
+        backend = self.module.cuda.get_allocator_backend()
+        return None if backend == "native" else f"PyTorch's allocator is {backend}"
 
     def tracks_gradients(self) -> bool:
         return bool(self.module.is_grad_enabled())

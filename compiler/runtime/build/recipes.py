@@ -42,9 +42,14 @@ def cubin_recipe(kernel: Kernel, arch: str) -> Recipe:
 
     Its source includes no header, so NVRTC builds it fast, and the host can build the same text.
     """
+    return source_recipe(kernel.source, kernel.name, arch)
+
+
+def source_recipe(source: str, name: str, arch: str) -> Recipe:
+    """The recipe for any CUDA C++ that includes nothing, on a GPU."""
     flags = (*_NVRTC_FLAGS, f"--gpu-architecture={arch}")
-    ingredients = (kernel.source, *flags, nvrtc_version())
-    return Recipe(ingredients, ".cubin", lambda: run_nvrtc(kernel.source, kernel.name, flags))
+    ingredients = (source, *flags, nvrtc_version())
+    return Recipe(ingredients, ".cubin", lambda: run_nvrtc(source, name, flags))
 
 
 def host_recipe(kernel: Kernel) -> Recipe:
