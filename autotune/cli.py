@@ -21,7 +21,7 @@ from autotune.bench.models import bench_models, print_steps
 from autotune.bench.peers import Peer
 from autotune.bench.settings import Settings as BenchSettings
 from autotune.bench.stalls import COMPILING_STEPS
-from autotune.bench.varying import bench_varying, print_varying
+from autotune.bench.varying import VaryingOptions, bench_varying, print_varying
 from autotune.bench.varying_runner import Attention
 from autotune.build import build as build_kernels
 from autotune.build import target_for
@@ -222,16 +222,32 @@ def bench(
             min=COMPILING_STEPS + 1, help="The most batches or prompts of a job whose lengths vary."
         ),
     ] = None,
+    passes: Annotated[
+        int, typer.Option(min=3, help="Visits to each length of a job whose lengths vary.")
+    ] = 4,
     attention: Annotated[
         Attention, typer.Option(help="PyTorch's attention kernels in a job whose lengths vary.")
     ] = Attention.default,
+    second_process: Annotated[
+        bool,
+        typer.Option(
+            "--second-process", help="Also time a model's first step in a process with full caches."
+        ),
+    ] = False,
     time_limit: TimeLimit = None,
     seed: Seed = 0,
     as_json: Json = False,
 ) -> None:
     """Time fusetune beside PyTorch, Inductor, Liger-Kernel, cuBLASLt and the hardware's limit."""
     settings = BenchSettings(
-        results, device, peer or list(Peer), rounds, jobs, seed, _deadline(time_limit)
+        results,
+        device,
+        peer or list(Peer),
+        rounds,
+        jobs,
+        seed,
+        _deadline(time_limit),
+        second_process,
     )
     models = list(dict.fromkeys(model for word in words for model in models_named(word)))
     varying = list(dict.fromkeys(job for word in words for job in varying_jobs_named(word)))
@@ -243,7 +259,7 @@ def bench(
     failures: list[str] = []
     rows = bench_kernels(_workloads(context, others, device, time_limit), settings, failures)
     steps = bench_models(models, settings, failures)
-    runs = bench_varying(varying, lengths, attention, settings, failures)
+    runs = bench_varying(varying, VaryingOptions(lengths, passes, attention), settings, failures)
     if as_json:
         display.print_json([*map(asdict, rows), *map(asdict, steps), *map(asdict, runs)])
     else:

@@ -9,7 +9,8 @@ import socket
 import subprocess
 import sys
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from multiprocessing.connection import Connection
 from typing import Concatenate, Generic, ParamSpec, TypeVar
 
@@ -82,6 +83,15 @@ class Remote(Generic[Served]):
         self._process.wait()
         assert self._process.stdin is not None
         self._process.stdin.close()
+
+
+def at_once(calls: Sequence[Callable[[], None]]) -> None:
+    """Makes calls that each wait for another process, all at the same time."""
+    threads = ThreadPoolExecutor(max(len(calls), 1))
+    try:
+        list(threads.map(lambda call: call(), calls))
+    finally:
+        threads.shutdown(wait=False)  # after Ctrl-C, the calls end only when their processes do
 
 
 def _serve(connection: Connection) -> None:

@@ -9,89 +9,104 @@ import math
 import time
 from dataclasses import dataclass
 
+from autotune.bench.backends import compiled_by, skipped_cuda_graphs
+from autotune.bench.memory import PeakMemory, peak_memory
+from autotune.errors import errors_as_text
 from autotune.workloads.models import Model, Module
 from compiler.runtime.arrays import Array
 
 _SAMPLE_SECONDS = 0.06
-_WARM_STEPS = 3
+_MOST_STEPS = 60  # in a sample, which must not fill a decoder's cache
+_WARM_STEPS = 20  # enough for either compiler to record its CUDA graphs and settle on them
 
 
 @dataclass(frozen=True)
 class Footprint:
-    """The peak memory and the numerical error of one step."""
+    """The peak memory and the numerical error of a warm step."""
 
-    megabytes: float | None  # peak GPU memory, weights included; None on the CPU
+    memory: PeakMemory
     error: float  # the relative L2 distance of its logits or gradients from eager's
+    skipped_cuda_graphs: int  # by Inductor
 
 
 class Contender:
-    """A model that can take a step either eagerly or compiled by one backend."""
+    """A model that takes its steps under one of the backends of `backends.py`."""
 
     def __init__(self, model: Model, backend: str, on_gpu: bool) -> None:
+        """Takes a step of the model's small form, which loads its modules, cuBLAS and cuDNN.
+
+        That is slow, but needs so little memory that all contenders can do it at once.
+        """
         import torch
 
-        self._torch, self._backend, self._on_gpu = torch, backend, on_gpu
-        self._instance = model.make("cuda" if on_gpu else "cpu", is_small=not on_gpu)
+        self._torch, self._model, self._backend, self._on_gpu = torch, model, backend, on_gpu
+        self._instance = model.make("cuda" if on_gpu else "cpu", is_small=True)
         self._compiled: Module = None
-        self._steps = {True: 1, False: 1}
+        self._steps = 1
+        self._step(self._instance.module)
 
+    @errors_as_text()
     def start(self) -> str:
-        """Runs one eager step, and returns PyTorch's version.
+        """Builds the model and runs one eager step, and returns PyTorch's version.
 
-        The step loads cuBLAS and cuDNN, which should not count as any compiler's time.
+        The step loads the libraries' kernels, which should not count as any compiler's time.
         """
-        self._step(eager=True)
+        if self._on_gpu:
+            self._instance = self._model.make("cuda")
+            self._step(self._instance.module)
         self._release()
         return f"torch {self._torch.__version__}"
 
+    @errors_as_text()
     def first_call_seconds(self) -> float:
         start = time.perf_counter()
         self._compiled = compiled_by(self._backend, self._instance.module)
-        self._step(eager=False)
+        if self._compiled is not self._instance.module:  # eager's first call was in `start`
+            self._step(self._compiled)
         seconds = time.perf_counter() - start
         self._release()
         return seconds
 
-    def footprint(self, eager: bool) -> Footprint:
-        """Measures a warm step's memory and error, and sets how many steps make a sample."""
+    @errors_as_text()
+    def footprint(self) -> Footprint:
+        """Measures the memory and the error of a step, once any CUDA graphs have been recorded."""
+        self.warm_up()
+        self._instance.module.zero_grad()
+        memory = peak_memory(lambda: self._step(self._compiled)) if self._on_gpu else PeakMemory()
+        error = distance(self._step(self._compiled), self._step(self._instance.module))
+        self._release()
+        return Footprint(memory, error, skipped_cuda_graphs())
+
+    @errors_as_text()
+    def warm_up(self) -> None:
+        """Takes steps until their time has settled, and sets how many of them make a sample."""
         for _ in range(_WARM_STEPS):
             start = time.perf_counter()
-            self._step(eager)
-        self._steps[eager] = math.ceil(_SAMPLE_SECONDS / (time.perf_counter() - start))
-        megabytes = None
-        if self._on_gpu:
-            self._instance.module.zero_grad()
-            self._torch.cuda.reset_peak_memory_stats()
-        results = self._step(eager)
-        if self._on_gpu:
-            megabytes = self._torch.cuda.max_memory_allocated() / 1e6
-        expected = self._step(eager=True)
-        error = distance(results, expected)
-        del results, expected
-        self._release()
-        return Footprint(megabytes, error)
+            self._step(self._compiled)
+        self._steps = min(math.ceil(_SAMPLE_SECONDS / (time.perf_counter() - start)), _MOST_STEPS)
 
+    @errors_as_text()
     def fused_share(self) -> float:
         from compiler.frontend.torch_backend import summary
 
         return summary().fused_share
 
-    def step_milliseconds(self, eager: bool) -> float:
+    @errors_as_text()
+    def step_milliseconds(self) -> float:
         """Takes one sample of a step's time.
 
         It is wall-clock time, since a step may be bound by the CPU. The GPU is idle at both ends.
         """
-        instance = self._instance
-        self._step(eager)
-        module, start = instance.module if eager else self._compiled, time.perf_counter()
-        for _ in range(self._steps[eager]):
-            instance.step(module)
+        self._step(self._compiled)
+        start = time.perf_counter()
+        for _ in range(self._steps):
+            self._instance.step(self._compiled)
         self._wait()
-        return (time.perf_counter() - start) * 1e3 / self._steps[eager]
+        return (time.perf_counter() - start) * 1e3 / self._steps
 
-    def _step(self, eager: bool) -> list[Array]:
+    def _step(self, module: Module) -> list[Array]:
         self._instance.rewind()
-        results = self._instance.step(self._instance.module if eager else self._compiled)
+        results = self._instance.step(module)
         self._wait()
         return results
 
@@ -104,18 +119,6 @@ class Contender:
         self._instance.module.zero_grad()
         if self._on_gpu:
             self._torch.cuda.empty_cache()
-
-
-def compiled_by(backend: str, module: Module) -> Module:
-    """`torch.compile` of a module or its forward. A fusion that fails to build is an error."""
-    import torch
-
-    options = None
-    if backend != "inductor":
-        import compiler.frontend.torch_backend  # noqa: F401 (a bare checkout has no entry point)
-
-        options = {"strict": True}
-    return torch.compile(module, backend=backend, options=options)
 
 
 def distance(results: list[Array], expected: list[Array]) -> float:

@@ -11,6 +11,7 @@ from dataclasses import asdict
 
 from autotune import display
 from autotune.bench.comparison import Comparison, Contenders
+from autotune.bench.peers import MODELS_ONLY
 from autotune.bench.settings import Settings
 from autotune.errors import RunError
 from autotune.placement import place
@@ -27,6 +28,10 @@ def bench_kernels(
     Each row is written to `bench.csv` as soon as it is known.
     """
     rows: list[Comparison] = []
+    if workloads and (left_out := [peer for peer in MODELS_ONLY if peer in settings.peers]):
+        display.say(
+            f"leaving {' and '.join(left_out)} out for kernels, whose times never include launches"
+        )
     count = min(settings.jobs, len(workloads))
     with ThreadPoolExecutor(max(count, 1)) as threads, ExitStack() as running:
         slots: list[_Slot | _RemoteSlot] = [_Slot(settings)]

@@ -18,10 +18,14 @@ class Peer(enum.StrEnum):
     eager = "eager"
     inductor = "inductor"
     max_autotune = "max_autotune"
+    reduce_overhead = "reduce_overhead"
+    no_replay = "no_replay"
     liger = "liger"
     cublaslt = "cublaslt"
 
 
+# These differ from Inductor and from fusetune only in whether they use CUDA graphs.
+MODELS_ONLY = (Peer.reduce_overhead, Peer.no_replay)
 # The timer captures its own graphs, so Inductor must not.
 _INDUCTOR_MODES = {Peer.inductor: "default", Peer.max_autotune: "max-autotune-no-cudagraphs"}
 
@@ -44,6 +48,8 @@ def peers_of(
     special, peers = {Peer.liger: workload.liger, Peer.cublaslt: workload.cublaslt}, {}
     for peer in wanted:
         function = special.get(peer, workload.peer)
+        if peer in MODELS_ONLY:
+            continue
         if function is None or (peer is Peer.cublaslt and library.gpu is None):
             continue
         if peer is Peer.liger and (library.gpu is None or not find_spec("liger_kernel")):

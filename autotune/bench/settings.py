@@ -24,6 +24,7 @@ class Settings:
     jobs: int
     seed: int
     deadline: float
+    second_process: bool = False  # whether to time each model's start from full caches too
 
     def batches(self, subjects: Sequence[Subject], noun: str) -> Iterator[Sequence[Subject]]:
         """Yields the subjects in batches of `jobs`, until the time runs out.

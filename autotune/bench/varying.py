@@ -4,29 +4,38 @@ from __future__ import annotations
 
 import functools
 import tempfile
-from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
-from dataclasses import asdict, dataclass, replace
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from autotune import display
-from autotune.bench.models import GRADIENTS_ERROR, LOGITS_ERROR
-from autotune.bench.peers import Peer
+from autotune.bench.backends import EAGER, FUSETUNE, INDUCTOR, NO_REPLAY, REDUCE_OVERHEAD
+from autotune.bench.contest import GRADIENTS_ERROR, LOGITS_ERROR, report_skips
 from autotune.bench.settings import Settings
-from autotune.bench.stalls import Figures, figures_of
+from autotune.bench.stalls import COMPILING_STEPS, Figures, Step, figures_of
 from autotune.bench.varying_runner import Attention, VaryingRunner
-from autotune.errors import RunError
+from autotune.errors import RunError, described
 from autotune.placement import uses_gpu
 from autotune.records.folder import Records
-from autotune.remote import Remote
+from autotune.remote import Remote, at_once
 from autotune.workloads.varying import VaryingJob
 from compiler.heuristics.problem import HOST
+from compiler.runtime.build import background
 from compiler.runtime.cuda import cuda_device
 
-_OURS = "fusetune"
-BACKENDS = (_OURS, Peer.inductor.value, Peer.eager.value)
+BACKENDS = (FUSETUNE, NO_REPLAY, INDUCTOR, REDUCE_OVERHEAD, EAGER)
 # The settings that move each cache of compiled code. The last is the CUDA driver's own cache.
 _CACHES = ("FUSETUNE_HOME", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "CUDA_CACHE_PATH")
+
+
+@dataclass(frozen=True)
+class VaryingOptions:
+    """The options of `autotune bench` that only varying jobs take."""
+
+    batches: int | None  # the most that a job has
+    passes: int
+    attention: Attention
 
 
 @dataclass(frozen=True)
@@ -40,6 +49,10 @@ class VaryingRun(Figures):
     seed: int
     error: float  # the largest distance from eager's results
     library: str
+    peak_mb: float | None
+    reserved_mb: float | None
+    passes: int
+    jobs: int
 
     def store(self, records: Records) -> None:
         run = f"{self.workload}/{self.backend}/{self.attention}"
@@ -47,95 +60,133 @@ class VaryingRun(Figures):
 
 
 def bench_varying(
-    jobs: Sequence[VaryingJob],
-    batches: int | None,
-    attention: Attention,
-    settings: Settings,
-    failures: list[str],
+    jobs: Sequence[VaryingJob], options: VaryingOptions, settings: Settings, failures: list[str]
 ) -> list[VaryingRun]:
     """Runs each job under each backend, and adds a message to `failures` for any run that fails.
 
-    A job has at most `batches` batches. Each row is written as soon as it is known.
+    Each row is written as soon as it is known.
     """
     rows: list[VaryingRun] = []
-    # Compiles are part of what is timed, so two jobs never share the machine.
-    for (job,) in replace(settings, jobs=1).batches(jobs, "varying jobs"):
+    for batch in settings.batches(jobs, "varying jobs"):
         on_gpu = uses_gpu(settings.device)
         records = Records(settings.results, cuda_device(0).target if on_gpu else HOST)
-        job = job if on_gpu else job.small()
-        job = job if batches is None else job.shortened(batches)
         with ExitStack() as running:
-            started = _start(job, attention, settings, running, failures)
-            for backend, (runner, library) in started.items():
-                display.say(f"running {job.name} with {backend}")
-                try:
-                    row = _measure(job, backend, attention, runner, settings.seed, library)
-                except Exception as error:  # such as a GPU's memory running out
-                    failures.append(_failure(job, backend, error))
-                else:
+            entrants = [
+                _Entrant(job if on_gpu else job.small(), backend, options, settings, running)
+                for job in batch
+                for backend in _backends_for(job, settings)
+            ]
+            for entrant in entrants:  # so that none is still importing when a step is timed
+                entrant.start()
+            if settings.jobs > 1:
+                display.say(f"compiling {', '.join(job.name for job in batch)}")
+                at_once([entrant.compile for entrant in entrants])
+            for entrant in entrants:
+                if row := entrant.measure():
                     rows.append(row)
                     row.store(records)
-                runner.stop()
+                failures += entrant.failures
     return rows
 
 
-def _start(
-    job: VaryingJob,
-    attention: Attention,
-    settings: Settings,
-    running: ExitStack,
-    failures: list[str],
-) -> dict[str, tuple[Remote[VaryingRunner], str]]:
-    """Starts a process with empty caches for each backend, and waits until all of them are idle.
+def _backends_for(job: VaryingJob, settings: Settings) -> list[str]:
+    """The backends in the order in which they run. Ours is last, as its builds may outlive it."""
+    backends = [each for each in BACKENDS[::-1] if each == FUSETUNE or each in settings.peers]
+    if job.keeps_outputs and REDUCE_OVERHEAD in backends:
+        backends.remove(REDUCE_OVERHEAD)
+        display.say(
+            f"{job.name}: leaving out {REDUCE_OVERHEAD}, which would overwrite the dynamic cache "
+            "that each step hands to the next"
+        )
+    return backends
 
-    Returns each backend's process, and the versions of its libraries.
-    """
-    empty = Path(
-        running.enter_context(
+
+class _Entrant:
+    """One job under one backend, in a process with empty caches. A failure ends its run."""
+
+    def __init__(
+        self,
+        job: VaryingJob,
+        backend: str,
+        options: VaryingOptions,
+        settings: Settings,
+        running: ExitStack,
+    ) -> None:
+        job = job if options.batches is None else job.shortened(options.batches)
+        self._job, self._backend, self._options, self._settings = job, backend, options, settings
+        self._library = ""
+        self._first_steps: list[Step] = []
+        self.failures: list[str] = []
+        empty = running.enter_context(
             tempfile.TemporaryDirectory(prefix="fusetune-", ignore_cleanup_errors=True)
         )
-    )
-    runners, started = {}, {}
-    # Ours goes last, since its background builds may outlive its process.
-    for backend in (each for each in BACKENDS[::-1] if each == _OURS or each in settings.peers):
-        caches = {setting: str(empty / backend / setting.lower()) for setting in _CACHES}
-        runners[backend] = Remote(
+        environment = {setting: str(Path(empty, setting.lower())) for setting in _CACHES}
+        if settings.jobs > 1:  # its builds would still run while the others are timed
+            environment[background.SETTING] = "0"
+        on_gpu = uses_gpu(settings.device)
+        self._runner = Remote(
             functools.partial(
-                VaryingRunner, job, backend, attention, uses_gpu(settings.device), settings.seed
+                VaryingRunner, job, backend, options.attention, on_gpu, settings.seed
             ),
-            caches,
+            environment,
         )
-        running.callback(runners[backend].stop)
-    for backend, runner in runners.items():
+        running.callback(self._runner.stop)
+
+    def start(self) -> None:
+        with self._noting_failure():
+            self._library = self._runner.call(None, VaryingRunner.start)
+
+    def compile(self) -> None:
+        """Runs the batches that end with the first dynamic compile, unless they have run."""
+        if not self.failures and not self._first_steps:
+            with self._noting_failure():
+                self._first_steps = self._timed(slice(COMPILING_STEPS))
+
+    def measure(self) -> VaryingRun | None:
+        """Runs the rest of the job and its further passes, and then ends the process."""
+        display.say(f"running {self._job.name} with {self._backend}")
+        self.compile()
+        row = None
+        if not self.failures:
+            with self._noting_failure():
+                row = self._row()
+        self._runner.stop()
+        return row
+
+    def _row(self) -> VaryingRun:
+        job, runner = self._job, self._runner
+        passes = [self._first_steps + self._timed(slice(COMPILING_STEPS, None))]
+        passes += [self._timed(slice(None)) for _ in range(self._options.passes - 1)]
+        memory = runner.call(None, VaryingRunner.memory)
+        # The check comes last, since a length that had been checked would no longer be new.
+        errors = runner.call(None, VaryingRunner.errors)
+        _check(errors, GRADIENTS_ERROR if job.is_training else LOGITS_ERROR)
+        report_skips(job.name, runner.call(None, VaryingRunner.skipped_cuda_graphs))
+        return VaryingRun(
+            **asdict(figures_of(*passes)),
+            workload=job.name,
+            backend=self._backend,
+            attention=self._options.attention,
+            inputs=f"small, {job.summary}" if job.is_small else job.summary,
+            seed=self._settings.seed,
+            error=max(errors.values()),
+            library=self._library,
+            peak_mb=memory.allocated_mb,
+            reserved_mb=memory.reserved_mb,
+            passes=len(passes),
+            jobs=self._settings.jobs,
+        )
+
+    def _timed(self, batches: slice) -> list[Step]:
+        return self._runner.call(None, VaryingRunner.timed_steps, batches)
+
+    @contextmanager
+    def _noting_failure(self) -> Iterator[None]:
         try:
-            started[backend] = runner, runner.call(None, VaryingRunner.start)
-        except Exception as error:
-            failures.append(_failure(job, backend, error))
-    return started
-
-
-def _measure(
-    job: VaryingJob,
-    backend: str,
-    attention: Attention,
-    runner: Remote[VaryingRunner],
-    seed: int,
-    library: str,
-) -> VaryingRun:
-    first, second = (runner.call(None, VaryingRunner.timed_pass) for _ in range(2))
-    # The check comes last, since a length that had been checked would no longer be new.
-    errors = runner.call(None, VaryingRunner.errors)
-    _check(errors, GRADIENTS_ERROR if job.is_training else LOGITS_ERROR)
-    return VaryingRun(
-        **asdict(figures_of(first, second)),
-        workload=job.name,
-        backend=backend,
-        attention=attention,
-        inputs=f"small, {job.summary}" if job.is_small else job.summary,
-        seed=seed,
-        error=max(errors.values()),
-        library=library,
-    )
+            yield
+        except Exception as error:  # such as a GPU's memory running out
+            self.failures.append(f"{self._job.name} with {self._backend}: {described(error)}")
+            display.say(f"{self._job.name} with {self._backend} has failed")
 
 
 def _check(errors: Mapping[int, float], allowed: float) -> None:
@@ -147,11 +198,6 @@ def _check(errors: Mapping[int, float], allowed: float) -> None:
             )
 
 
-def _failure(job: VaryingJob, backend: str, error: Exception) -> str:
-    kind = "" if isinstance(error, RunError) else f"{type(error).__name__}: "
-    return f"{job.name} with {backend}: {kind}{error}"
-
-
 def print_varying(rows: Sequence[VaryingRun]) -> None:
     columns = {
         "workload": "workload",
@@ -161,9 +207,14 @@ def print_varying(rows: Sequence[VaryingRun]) -> None:
         "step ms": "step_ms",
         "new ms": "new_ms",
         "seen ms": "seen_ms",
+        "settled ms": "settled_ms",
+        "second pass s": "second_pass_s",
+        "last pass s": "last_pass_s",
         "stalls s": "stalls_s",
         "longest ms": "longest_stall_ms",
         "growth MB": "growth_mb",
+        "peak MB": "peak_mb",
+        "reserved MB": "reserved_mb",
         "graphs": "graphs",
         "late": "late_graphs",
     }

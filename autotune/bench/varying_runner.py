@@ -6,14 +6,13 @@ import copy
 import enum
 import resource
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 
-from autotune.bench.contender import compiled_by, distance
-from autotune.bench.peers import Peer
+from autotune.bench.backends import compiled_by, skipped_cuda_graphs
+from autotune.bench.contender import distance
+from autotune.bench.memory import PeakMemory, peak_memory
 from autotune.bench.stalls import Step
-from autotune.errors import RunError
+from autotune.errors import errors_as_text
 from autotune.workloads.varying import Shape, VaryingJob
 
 
@@ -24,17 +23,8 @@ class Attention(enum.StrEnum):
     no_cudnn = "no_cudnn"  # cuDNN plans each new length, which can drown a compiler's stalls
 
 
-@contextmanager
-def _errors_as_text() -> Iterator[None]:
-    """Turns any error into a `RunError`, since Dynamo's own cannot be sent to another process."""
-    try:
-        yield
-    except Exception as error:
-        raise RunError(f"{type(error).__name__}: {error}") from None
-
-
 class VaryingRunner:
-    """A job's model and batches. The backend is a name for `torch.compile`, or "eager" for none."""
+    """A job's model and batches, under one of the backends of `backends.py`."""
 
     def __init__(
         self, job: VaryingJob, backend: str, attention: Attention, on_gpu: bool, seed: int
@@ -51,6 +41,7 @@ class VaryingRunner:
         self._warm_up, *self._batches = job.batches(self._module, lengths, seed)
         self._is_started = False
 
+    @errors_as_text()
     def start(self) -> str:
         """Runs one batch eagerly, and returns the versions of PyTorch and transformers.
 
@@ -60,11 +51,12 @@ class VaryingRunner:
         import transformers
 
         self._job.run(self._eager, self._warm_up, lambda _: self._wait())
+        self._eager.zero_grad()
         return f"torch {self._torch.__version__}, transformers {transformers.__version__}"
 
-    @_errors_as_text()
-    def timed_pass(self) -> list[Step]:
-        """Runs every batch once. The first pass's first step includes `torch.compile` itself."""
+    @errors_as_text()
+    def timed_steps(self, batches: slice) -> list[Step]:
+        """Runs some of the batches once. The very first step includes `torch.compile` itself."""
         steps: list[Step] = []
         start = time.perf_counter()
 
@@ -76,15 +68,30 @@ class VaryingRunner:
             steps.append(Step(shape, seconds, _resident_bytes(), graphs))
             start = time.perf_counter()
 
-        if not self._is_started and self._backend != Peer.eager:
+        if not self._is_started:
             # `generate()` calls the module itself, and so would bypass a compiled wrapper of it.
             self._module.forward = compiled_by(self._backend, self._module.forward)
         self._is_started = True
-        for batch in self._batches:
+        for batch in self._batches[batches]:
             self._job.run(self._module, batch, lap)
         return steps
 
-    @_errors_as_text()
+    @errors_as_text()
+    def memory(self) -> PeakMemory:
+        """The peak memory of the longest batch, beside the CUDA graphs of all the others.
+
+        It includes the weights twice, since eager has a copy of them.
+        """
+        if not self._on_gpu:
+            return PeakMemory()
+        longest = max(self._batches, key=lambda batch: batch.length)
+        self._module.zero_grad()
+        return peak_memory(lambda: self._job.run(self._module, longest, lambda _: None))
+
+    def skipped_cuda_graphs(self) -> int:
+        return skipped_cuda_graphs()
+
+    @errors_as_text()
     def errors(self) -> dict[int, float]:
         """The distance from eager's results at the shortest, the median and the longest length."""
         ordered = sorted(self._batches, key=lambda batch: batch.length)

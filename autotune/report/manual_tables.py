@@ -6,7 +6,7 @@ import itertools
 import math
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import pandas as pd
 
@@ -36,6 +36,43 @@ _MODEL_COLUMNS = {
     "inductor_mb": "Inductor's",
     "fused_percent": "fused, %",
 }
+_REPLAY_COLUMNS = {
+    "inputs": "inputs",
+    "fusetune_ms": "step, ms",
+    "cold_ms": "cold",
+    "no_replay_ms": "no replay",
+    "eager_ms": "eager",
+    "inductor_ms": "Inductor",
+    "reduce_overhead_ms": "reduce-overhead",
+    "replay_gain": "gain from replay",
+    "graphs_speed": "speed against reduce-overhead",
+}
+_REPLAY_MEMORY_COLUMNS = {
+    "fusetune_reserved_mb": "reserved MB",
+    "no_replay_reserved_mb": "no replay",
+    "reduce_overhead_reserved_mb": "reduce-overhead",
+    "fusetune_mb": "allocated MB",
+    "no_replay_mb": "no replay",
+    "reduce_overhead_mb": "reduce-overhead",
+}
+_SECOND_PROCESS_COLUMNS = {
+    "fusetune_second_s": "first step, s",
+    "inductor_second_s": "Inductor's",
+    "dynamo_second_s": "Dynamo's alone",
+    "over_inductor": "over Inductor's",
+    "over_dynamo": "over Dynamo's",
+    "cold_first_s": "with empty caches",
+}
+_JOB_COLUMNS = {name: each for name, each in VARYING_FIGURES.items() if name != "settled_ms"}
+_VISIT_COLUMNS = {
+    "new_ms": "first visit, ms",
+    "seen_ms": "second visit, ms",
+    "settled_ms": "settled, ms",
+    "second_pass_s": "second pass, s",
+    "last_pass_s": "last pass, s",
+    "reserved_mb": "reserved MB",
+}
+_BACKENDS = {"inductor": "Inductor", "no_replay": "no replay", "reduce_overhead": "reduce-overhead"}
 _TIMES = PEERS | {"cold_us": "cold"}
 _MEMORY_COLUMNS = {
     "megabytes": "MB",
@@ -50,7 +87,11 @@ _LOSSES = {"rule": "the rule", "shapes": "withheld shapes", "workloads": "withhe
 
 def manual_tables(folder: Path) -> dict[str, Table]:
     """Each table by its name. A suite's own table has the suite's name."""
-    kernels, steps = _kernel_records(folder), _model_records(folder)
+    kernels, all_steps = _kernel_records(folder), _model_records(folder)
+    steps = all_steps[all_steps.index.isin([each.name for each in models.LARGE_BATCHES])]
+    replayed = all_steps.dropna(subset=["no_replay_ms", "reduce_overhead_ms"], how="all")
+    restarted = all_steps.dropna(subset=["fusetune_second_s"])
+    runs = _varying_records(folder)
     names = {suite: [each.name for each in workloads] for suite, workloads in suites().items()}
     names[llama_layer.SUITE] = list(llama_layer.LAYERS)
     of = {
@@ -65,7 +106,11 @@ def manual_tables(folder: Path) -> dict[str, Table]:
         "headline": _headline(steps, large, of["epilogue"]),
         "models": _by_workload(steps, _MODEL_COLUMNS),
         "models_summary": _models_summary(steps),
-        "models_varying": _varying(folder),
+        "models_replay": _by_workload(replayed, _REPLAY_COLUMNS),
+        "models_replay_memory": _by_workload(replayed, _REPLAY_MEMORY_COLUMNS),
+        "models_second_process": _by_workload(restarted, _SECOND_PROCESS_COLUMNS),
+        "models_varying": _by_run(runs, _JOB_COLUMNS | {"late_graphs": "late graphs"}),
+        "models_visits": _by_run([run for run in runs if run["settled_ms"] > 0], _VISIT_COLUMNS),
         "memory_summary": _memory_summary(large),
         **{suite: _by_workload(of[suite], _MEMORY_COLUMNS) for suite in MEMORY_BOUND},
         "matmul_summary": _matmul_summary(fused | bare | {"all bare": pd.concat(bare.values())}),
@@ -89,8 +134,13 @@ def _kernel_records(folder: Path) -> pd.DataFrame:
 
 
 def _model_records(folder: Path) -> pd.DataFrame:
-    numbers = [*list(_MODEL_COLUMNS)[1:], "cold_mb", "fused_share"]
+    shown = _MODEL_COLUMNS | _REPLAY_COLUMNS | _REPLAY_MEMORY_COLUMNS | _SECOND_PROCESS_COLUMNS
+    numbers = [*(column for column in shown if column != "inputs"), "cold_mb", "fused_share"]
     rows = table(folder / "models.csv", ["workload", "inputs"], numbers).set_index("workload")
+    rows["replay_gain"] = rows["no_replay_ms"] / rows["fusetune_ms"]
+    rows["graphs_speed"] = rows["reduce_overhead_ms"] / rows["fusetune_ms"]
+    rows["over_inductor"] = rows["fusetune_second_s"] / rows["inductor_second_s"]
+    rows["over_dynamo"] = rows["fusetune_second_s"] / rows["dynamo_second_s"]
     rows["cold_speed"] = rows["inductor_ms"] / rows["cold_ms"]
     rows["fused_percent"] = 100 * rows["fused_share"]
     return rows.loc[[name for name in models.MODELS if name in rows.index]]
@@ -145,18 +195,24 @@ def _models_summary(steps: pd.DataFrame) -> Table:
     ]
 
 
-def _varying(folder: Path) -> Table:
-    """A row for each run of a varying job, other than a shortened or a small one."""
+def _varying_records(folder: Path) -> list[pd.Series[Any]]:
+    """Each run of a varying job, other than a shortened or a small one."""
     records = {
         (r["workload"], r["attention"], r["backend"]): r for _, r in varying(folder).iterrows()
     }
-    rows = [["workload", "attention", "backend", *VARYING_FIGURES.values(), "late graphs"]]
-    for name, attention, backend in itertools.product(VARYING_JOBS, Attention, BACKENDS):
-        record = records.get((name, attention, backend))
-        if record is not None and record["inputs"] == VARYING_JOBS[name].summary:
-            labels = [f"`{name}`", f"`{attention}`", PEERS[f"{backend}_us"]]
-            cells = [_cell(record[column]) for column in VARYING_FIGURES]
-            rows.append([*labels, *cells, f"{record['late_graphs']:.0f}"])
+    keys = itertools.product(VARYING_JOBS, Attention, BACKENDS)
+    runs = (records[key] for key in keys if key in records)
+    return [run for run in runs if run["inputs"] == VARYING_JOBS[run["workload"]].summary]
+
+
+def _by_run(runs: Iterable[pd.Series[Any]], columns: Mapping[str, str]) -> Table:
+    rows = [["workload", "attention", "backend", *columns.values()]]
+    for run in runs:
+        backend = _BACKENDS.get(run["backend"], run["backend"])
+        cells = (
+            f"{run[each]:.0f}" if each == "late_graphs" else _cell(run[each]) for each in columns
+        )
+        rows.append([f"`{run['workload']}`", f"`{run['attention']}`", backend, *cells])
     return rows
 
 

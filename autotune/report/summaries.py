@@ -30,6 +30,7 @@ VARYING_FIGURES = {
     "step_ms": "step, ms",
     "new_ms": "new length, ms",
     "seen_ms": "seen length, ms",
+    "settled_ms": "settled, ms",
     "stalls_s": "stalls, s",
     "longest_stall_ms": "longest stall, ms",
     "growth_mb": "RSS growth, MB",
@@ -96,14 +97,14 @@ class Searches:
 
 
 def models(folder: Path) -> pd.DataFrame:
-    steps = ["fusetune_ms", "cold_ms", "eager_ms", "inductor_ms", "speed"]
+    steps = ["fusetune_ms", "cold_ms", "eager_ms", "inductor_ms", "reduce_overhead_ms", "speed"]
     return table(
         folder / "models.csv", ["workload", "inputs"], [*steps, "cold_first_s", "inductor_first_s"]
     )
 
 
 def varying(folder: Path) -> pd.DataFrame:
-    numbers = [*VARYING_FIGURES, "late_graphs"]
+    numbers = [*VARYING_FIGURES, "late_graphs", "second_pass_s", "last_pass_s", "reserved_mb"]
     return table(folder / "varying.csv", ["workload", "backend", "attention", "inputs"], numbers)
 
 

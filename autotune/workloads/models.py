@@ -12,13 +12,14 @@ import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from importlib.util import find_spec
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from autotune.errors import UsageError
-from compiler.runtime.arrays import Array
+
+if TYPE_CHECKING:  # a second process's clock must count the import of `compiler`
+    from compiler.runtime.arrays import Array
 
 SUITE = "models"
-FIXED_SUITE = "models_fixed"  # the suite without the jobs of `varying.py`
 
 Module: TypeAlias = Any  # a torch.nn.Module, compiled or not
 
@@ -54,10 +55,11 @@ class Model:
     mode: str  # "training", or some kind of inference
     batch: int
     length: int  # in tokens, or an image's side
+    suffix: str = ""  # tells a small batch from the same model's large one
 
     @property
     def name(self) -> str:
-        return f"{self.family}_{self.mode}"
+        return f"{self.family}_{self.mode}{self.suffix}"
 
     @property
     def package(self) -> str:
@@ -66,7 +68,7 @@ class Model:
     @property
     def summary(self) -> str:
         if self.package == "timm":
-            return f"{self.batch} images of {self.length}x{self.length}"
+            return f"{self.batch} image{'s' * (self.batch > 1)} of {self.length}x{self.length}"
         return f"{self.batch} x {'1 token after ' * (self.mode == 'decode')}{self.length} tokens"
 
     def require(self) -> None:
@@ -173,29 +175,39 @@ def _resnet50(timm: Any, is_small: bool) -> Module:
 
 _FAMILIES = {"gpt2": _gpt2, "bert": _bert, "llama": _llama, "vit": _vit, "resnet50": _resnet50}
 
-MODELS = {
-    each.name: each
-    for each in (
-        Model("gpt2", "inference", 8, 1024),
-        Model("gpt2", "training", 8, 1024),
-        Model("bert", "inference", 32, 512),
-        Model("bert", "training", 32, 512),
-        Model("llama", "prefill", 2, 2048),
-        Model("llama", "decode", 8, 512),
-        Model("llama", "training", 2, 2048),
-        Model("vit", "inference", 64, 224),
-        Model("vit", "training", 64, 224),
-        Model("resnet50", "inference", 128, 224),
-        Model("resnet50", "training", 128, 224),
-    )
+LARGE_BATCHES = (
+    Model("gpt2", "inference", 8, 1024),
+    Model("gpt2", "training", 8, 1024),
+    Model("bert", "inference", 32, 512),
+    Model("bert", "training", 32, 512),
+    Model("llama", "prefill", 2, 2048),
+    Model("llama", "decode", 8, 512),
+    Model("llama", "training", 2, 2048),
+    Model("vit", "inference", 64, 224),
+    Model("vit", "training", 64, 224),
+    Model("resnet50", "inference", 128, 224),
+    Model("resnet50", "training", 128, 224),
+)
+# The GPU runs these steps faster than the CPU can launch their kernels one by one.
+SMALL_BATCHES = (
+    Model("vit", "inference", 1, 224, "_single"),
+    Model("resnet50", "inference", 1, 224, "_single"),
+    Model("bert", "training", 8, 128, "_short"),
+    Model("llama", "decode", 1, 512, "_single"),
+)
+MODELS = {each.name: each for each in (*LARGE_BATCHES, *SMALL_BATCHES)}
+# The words for several models. The whole suite also has the jobs of `varying.py`.
+GROUPS = {
+    SUITE: tuple(MODELS.values()),
+    "models_fixed": tuple(MODELS.values()),
+    "models_large": LARGE_BATCHES,
+    "models_small": SMALL_BATCHES,
 }
 
 
 def models_named(word: str) -> list[Model]:
-    """The models that a word of the command line names: all, one or none."""
-    if word in (SUITE, FIXED_SUITE):
-        return list(MODELS.values())
-    return [MODELS[word]] if word in MODELS else []
+    """The models that a word of the command line names: a group, one or none."""
+    return [MODELS[word]] if word in MODELS else list(GROUPS.get(word, ()))
 
 
 def _run_once(name: str, device: str) -> None:

@@ -91,7 +91,7 @@ def _check(source: str, built_in: Sequence[str]) -> None:
         if not Path(source).is_file():
             raise UsageError(f"there is no file {source}")
         return
-    known = [*built_in, *_ON_DEMAND, models.SUITE, models.FIXED_SUITE, *models.MODELS]
+    known = [*built_in, *_ON_DEMAND, *models.GROUPS, *models.MODELS]
     known += [varying.SUITE, *varying.VARYING_JOBS]
     close = difflib.get_close_matches(source, known, n=1)
     hint = f" (did you mean {close[0]}?)" if close else ""

@@ -67,6 +67,7 @@ class VaryingJob(abc.ABC):
     is_small: bool = False
 
     is_training: ClassVar[bool] = False
+    keeps_outputs: ClassVar[bool] = False  # whether a step reads what earlier steps returned
 
     @property
     def summary(self) -> str:
@@ -171,6 +172,8 @@ class _Training(_OneStepJob):
 class _Generation(VaryingJob):
     """Greedy `generate()` with its default cache. Each token is a step, and the first a prefill."""
 
+    keeps_outputs = True
+
     def _build(self, transformers: Any) -> Module:
         return _decoder(transformers, self)
 
@@ -223,6 +226,8 @@ VARYING_JOBS = {
         _Encoding("varying_bert_inference", Sizes(rows=8, batches=300)),
         _Training("varying_llama_training", Sizes(rows=4, batches=300)),
         _Generation("varying_llama_generate", Sizes(rows=1, batches=30, new_tokens=32)),
+        _Encoding("varying_bert_inference_single", Sizes(rows=1, batches=300, longest=512)),
+        _Training("varying_llama_training_short", Sizes(rows=4, batches=150, longest=256)),
     )
 }
 

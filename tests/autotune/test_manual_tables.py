@@ -52,6 +52,20 @@ def test_a_marked_table_is_rewritten_and_the_rest_of_the_page_stays(folder, tmp_
     assert {"4.00", "12.00"} <= set(labels)
 
 
+def test_small_batches_have_tables_of_their_own_and_stay_out_of_the_means(folder):
+    records = Records(folder.parent, HOST)
+    old = {"workload": "vit_inference", "fusetune_ms": 2.0, "inductor_ms": 3.0, "speed": 1.5}
+    new = {"workload": "vit_inference_single", "fusetune_ms": 1.0, "speed": 9.0}
+    new |= {"no_replay_ms": 4.0, "reduce_overhead_ms": 1.25, "fusetune_reserved_mb": 300.0}
+    for row in (old, new | {"fusetune_second_s": 3.0, "dynamo_second_s": 2.0}):
+        records.update_table("models", "workload", row)
+    tables, name = manual_tables(folder), "`vit_inference_single`"
+    assert tables["models_summary"][1] == ["speed", "1.50", "1.50"]
+    assert tables["models_replay"][1:] == [[name, "", "1.00", "4.00", "1.25", "4.00", "1.25"]]
+    assert tables["models_replay_memory"][1:] == [[name, "300.0"]]
+    assert tables["models_second_process"][1:] == [[name, "3.00", "2.00", "1.50"]]
+
+
 def test_every_table_that_the_manual_marks_exists(folder):
     tables = manual_tables(folder)
     assert any(filled(text_of(page), tables) != text_of(page) for page in PAGES)

@@ -1,16 +1,21 @@
 import subprocess
 import sys
 from collections import deque
+from unittest import mock
 
 import pandas as pd
 import pytest
+import torch
 
-from autotune.bench import models as bench_models
+from autotune.bench import contest
+from autotune.bench.backends import compiled_by
+from autotune.bench.memory import peak_memory
 from autotune.errors import RunError
 from autotune.tuning import run
 from autotune.tuning.lane import Task
 from autotune.workloads import models
 
+MARK_STEP = "torch.compiler.cudagraph_mark_step_begin"
 TRAINING = """
 import torch
 import compiler.frontend.torch_backend
@@ -49,22 +54,56 @@ def test_a_time_limit_goes_mostly_to_the_longest_fusions():
     assert run._seconds_for(Task(None, None), deque(others), 1, 90) == 30
 
 
-def test_bench_reports_a_models_step_and_first_call(autotune):
-    arguments = ("bert_inference", "--peer", "eager", "--rounds", 1, "--device", "host", "--json")
-    status, (row,), _ = autotune("bench", *arguments)
-    assert (status, row["inputs"], row["inductor_ms"], row["fused_share"]) == (0, "small", None, 1)
+def test_bench_reports_a_models_figures_though_one_contender_fails(autotune, monkeypatch):
+    monkeypatch.setattr(contest, "NO_REPLAY", "liger")  # which is no backend
+    options = ("--peer", "liger", "--second-process", "--rounds", 1, "--device", "host", "--json")
+    status, (row,), messages = autotune("bench", "bert_inference", *options)
+    assert (status, row["inputs"], row["inductor_ms"], row["fused_share"]) == (1, "small", None, 1)
+    assert "autotune: bert_inference with liger: InvalidBackend: " in messages
     assert 0 < row["fusetune_error"] < 0.02
     assert row["cold_first_s"] * 1e3 > row["cold_ms"] > 0
+    assert min(row["fusetune_second_s"], row["dynamo_second_s"], row["setup_s"]) > 0
     stored = pd.read_csv("results/host/models.csv")
-    assert stored.eager_ms.tolist() == [pytest.approx(row["eager_ms"], rel=1e-3)]
+    for column in ("eager_ms", "fusetune_second_s"):
+        assert stored[column].tolist() == [pytest.approx(row[column], rel=1e-3)]
+
+
+def test_a_second_process_has_not_imported_the_compiler_when_its_clock_starts():
+    code = "import sys, autotune.bench.first_step; print('compiler' in sys.modules)"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "False\n"
+
+
+def test_reduce_overhead_is_told_of_each_step_and_no_replay_turns_our_graphs_off():
+    with mock.patch("torch.compile") as compile_, mock.patch(MARK_STEP) as mark:
+        step = compiled_by("reduce_overhead", abs)
+        step(1), step(2)
+        compiled_by("no_replay", abs)
+    theirs, ours = compile_.call_args_list
+    assert (theirs.kwargs, mark.call_count) == ({"mode": "reduce-overhead"}, 2)
+    assert ours.kwargs["options"]["cudagraphs"] is False
+
+
+def test_a_kernel_workload_says_that_it_leaves_out_reduce_overhead(autotune):
+    options = ("--peer", "reduce_overhead", "--rounds", 1, "--device", "host")
+    status, _, messages = autotune("bench", "demo_matmul", *options)
+    assert (status, "leaving reduce_overhead out for kernels" in messages) == (0, True)
+
+
+@pytest.mark.gpu
+def test_reserved_memory_counts_what_a_cuda_graph_keeps():
+    x, graph = torch.ones(25_000_000, device="cuda"), torch.cuda.CUDAGraph()
+    x.sin().sum()
+    with torch.cuda.graph(graph):
+        x.sin().sum()
+    memory = peak_memory(graph.replay)
+    assert memory.reserved_mb >= memory.allocated_mb + 99
 
 
 def test_a_model_that_is_further_from_eager_than_dropout_explains_is_not_timed():
-    errors = {"fusetune": 0.86, "cold": 0.01, "eager": 0.85}
-    bench_models._check(errors, 0.3)
-    for wrong in ({"fusetune": 1.0}, {"cold": float("nan")}, {"eager": 0.0}):
+    contest.check("fusetune", {"fusetune": 0.86, "eager": 0.85}, 0.3)
+    for ours, eager in ((1.0, 0.85), (float("nan"), 0.85), (0.86, 0.0)):
         with pytest.raises(RunError, match="away from eager"):
-            bench_models._check(errors | wrong, 0.3)
+            contest.check("cold", {"cold": ours, "eager": eager}, 0.3)
 
 
 def test_a_missing_package_is_named_before_anything_runs(autotune, monkeypatch):

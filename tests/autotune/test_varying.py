@@ -9,16 +9,17 @@ import torch
 
 from autotune import cli
 from autotune.bench import varying as bench_varying
+from autotune.bench.settings import Settings
 from autotune.bench.stalls import Step, figures_of
 from autotune.bench.varying_runner import Attention, VaryingRunner
 from autotune.errors import RunError
 from autotune.records.folder import Records
 from autotune.report.manual_tables import manual_tables
-from autotune.workloads.models import MODELS
+from autotune.workloads.models import LARGE_BATCHES, MODELS, SMALL_BATCHES
 from autotune.workloads.varying import VARYING_JOBS, Shape
 from compiler.heuristics.problem import HOST
 
-BERT, TRAINING, GENERATE = VARYING_JOBS.values()
+BERT, TRAINING, GENERATE = list(VARYING_JOBS.values())[:3]
 
 
 def steps(shapes, seconds, megabytes=None, graphs=None):
@@ -30,12 +31,16 @@ def steps(shapes, seconds, megabytes=None, graphs=None):
 def test_stalls_and_growth_count_from_the_first_dynamic_compile():
     shapes = [Shape(length) for length in (50, 20, 90, 30, 70)]
     first = steps(shapes, [10, 20, 4, 1, 9], [100, 500, 510, 540, 530], [1, 2, 2, 2, 3])
-    assert asdict(figures_of(first, steps(shapes, [1, 1, 3, 2, 2]))) == {
+    second, last = steps(shapes, [1, 1, 3, 2, 2]), steps(shapes, [9, 9, 1, 1, 1])
+    assert asdict(figures_of(first, second, second, last)) == {
         "total_s": 44,
         "first_steps_s": 30,
         "step_ms": 9000,
         "new_ms": 4000,
         "seen_ms": 2000,
+        "settled_ms": 1000,
+        "second_pass_s": 9,
+        "last_pass_s": 21,
         "stalls_s": 1 + 1 + 7,
         "longest_stall_ms": 7000,
         "growth_mb": 40,
@@ -49,6 +54,19 @@ def test_decode_steps_compile_apart_from_prefills_and_a_repeated_length_is_not_n
     shapes += [Shape(21), Shape(1, 21), Shape(1, 22), Shape(1, 23)]
     figures = figures_of(steps(shapes, [10, 10, 10, 3, 10, 1, 1, 5]), steps(shapes, [1] * 8))
     assert (figures.first_steps_s, figures.new_ms, figures.stalls_s) == (40, 4000, 2 + 4)
+
+
+def test_a_second_visit_may_fall_in_the_first_pass():
+    shapes = [Shape(10), Shape(20), Shape(30), Shape(30)]
+    figures = figures_of(steps(shapes, [9, 9, 3, 7]), steps(shapes, [1] * 4))
+    assert (figures.new_ms, figures.seen_ms, figures.settled_ms) == (3000, 7000, 1000)
+
+
+def test_reduce_overhead_is_left_out_of_generation_with_a_reason(capsys):
+    settings = Settings(Path(), None, ["reduce_overhead"], rounds=1, jobs=1, seed=0, deadline=0)
+    assert bench_varying._backends_for(BERT, settings) == ["reduce_overhead", "fusetune"]
+    assert bench_varying._backends_for(GENERATE, settings) == ["fusetune"]
+    assert "leaving out reduce_overhead, which would overwrite" in capsys.readouterr().err
 
 
 def test_a_seed_gives_300_different_lengths():
@@ -79,7 +97,7 @@ def test_each_generated_token_is_a_step_at_the_lengths_that_the_model_sees():
     assert laps == seen == [Shape(20), Shape(1, 20), Shape(1, 21), Shape(1, 22)]
 
 
-@pytest.mark.parametrize("name", VARYING_JOBS)
+@pytest.mark.parametrize("name", [BERT.name, TRAINING.name, GENERATE.name])
 def test_a_model_whose_results_differ_from_eagers_fails_its_check(name):
     runner = VaryingRunner(VARYING_JOBS[name].small(), "eager", Attention.default, False, 0)
     errors = runner.errors()
@@ -119,10 +137,10 @@ def test_bench_runs_one_job_and_stores_a_row_for_each_backend(autotune, untuned_
 
 
 def test_a_backend_that_fails_is_named_and_the_others_still_run(autotune, monkeypatch):
-    monkeypatch.setattr(bench_varying, "_OURS", "missing")
+    monkeypatch.setattr(bench_varying, "FUSETUNE", "missing")
     monkeypatch.setattr(bench_varying, "BACKENDS", ("missing", "eager"))
     status, rows, messages = autotune(
-        "bench", BERT.name, "--peer", "eager", "--device", "host", "--json"
+        "bench", BERT.name, "--peer", "eager", "--jobs", 2, "--device", "host", "--json"
     )
     assert (status, [row["backend"] for row in rows]) == (1, ["eager"])
     assert f"autotune: {BERT.name} with missing: InvalidBackend: " in messages
@@ -133,6 +151,8 @@ def test_a_backend_that_fails_is_named_and_the_others_still_run(autotune, monkey
     [
         ("models", [*MODELS, *VARYING_JOBS]),
         ("models_fixed", [*MODELS]),
+        ("models_large", [each.name for each in LARGE_BATCHES]),
+        ("models_small", [each.name for each in SMALL_BATCHES]),
         ("models_varying", [*VARYING_JOBS]),
     ],
 )
@@ -154,7 +174,8 @@ def record(results, job, backend, total_s, attention=Attention.default):
     shapes = [Shape(20), Shape(30), Shape(40)]
     figures = figures_of(steps(shapes, [3, 2, 0.5]), steps(shapes, [0.25] * 3))
     measured = asdict(replace(figures, total_s=total_s)).values()
-    run = bench_varying.VaryingRun(*measured, job.name, backend, attention, job.summary, 0, 0.0, "")
+    about = job.name, backend, attention, job.summary, 0, 0.0, ""
+    run = bench_varying.VaryingRun(*measured, *about, peak_mb=1, reserved_mb=2, passes=2, jobs=1)
     run.store(Records(Path(results), HOST))
 
 
@@ -170,5 +191,7 @@ def test_whole_runs_reach_the_manuals_table_and_every_run_the_report(autotune):
         [f"`{BERT.name}`", "`default`", "Inductor", "77.0", *same],
         [f"`{BERT.name}`", "`no_cudnn`", "fusetune", "44.0", *same],
     ]
+    visits = manual_tables(Path("results/host"))["models_visits"]
+    assert visits[1][2:] == ["fusetune", "500.0", "250.0", "250.0", "0.75", "0.75", "2.00"]
     page = Path("results/report.html").read_text()
     assert all(f"<td>{total}.00</td>" in page for total in (44, 55, 66, 77))

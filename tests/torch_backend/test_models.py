@@ -9,7 +9,7 @@ import pytest
 import torch
 import transformers
 
-from autotune.workloads.models import MODELS
+from autotune.workloads.models import LARGE_BATCHES, MODELS
 from compiler.frontend.torch_backend import summary
 from tests.torch_backend.comparing import strict
 
@@ -47,7 +47,7 @@ def outcomes(instance, module):
     return [*recording.step(module), seen[0], *instance.module.buffers()]
 
 
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", [each.name for each in LARGE_BATCHES])
 def test_a_small_model_gives_eagers_outputs_and_gradients(name, device, monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
     ours, theirs = (small(name, device, "float32") for _ in range(2))
