@@ -6,7 +6,7 @@ import functools
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from types import ModuleType
+from types import ModuleType, SimpleNamespace
 from typing import Any
 
 from compiler.runtime.arrays import Library, PyTorch
@@ -20,7 +20,8 @@ def pool_for(library: Library, side: int) -> PyTorchPool | CuPyPool:
 class CuPyPool:
     def __init__(self, library: Library, side: int) -> None:
         self._cuda, self._gpu = library.module.cuda, library.gpu
-        self._pool, self._side = self._cuda.MemoryPool(), self._cuda.ExternalStream(side, self._gpu)
+        self._pool = self._cuda.MemoryPool()
+        self._side = self._cuda.Stream.from_external(SimpleNamespace(__cuda_stream__=lambda: (0, side)))
 
     @contextmanager
     def in_use(self) -> Iterator[None]:
@@ -59,7 +60,7 @@ class PyTorchPool:
             self._torch._C._cuda_releasePool(self._gpu, self._id)
 
     def held_bytes(self) -> int:
-        segments = self._torch.cuda.memory_snapshot(self._id)
+        segments = self._torch.cuda.memory_snapshot(self._id, include_traces=False)
         if any(each["allocated_size"] for each in segments):
             self._release.detach()  # a library keeps a workspace here, which later graphs may use
         return sum(each["total_size"] for each in segments)
