@@ -5,11 +5,13 @@ from __future__ import annotations
 import functools
 import importlib.metadata
 import importlib.util
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
 from compiler.errors import DeviceError, FusionError, ToolchainError
 from compiler.files import cache_directory, tuned_directory
+from compiler.runtime.build import cache, eviction
 from compiler.runtime.build.toolchains import GET_CUDA, cuda_headers, cxx_version, nvrtc_version
 from compiler.runtime.build.versions import assembler, check_nvrtc, matching_ptxas, ptxas_version
 from compiler.runtime.cuda import cuda_device
@@ -43,7 +45,7 @@ def examine() -> list[Finding]:
             "torch.compile, and the peers of autotune bench",
             lambda: _package("torch", _GET_TORCH),
         ),
-        _finding("kernel cache", "built kernels", lambda: str(cache_directory())),
+        _finding("kernel cache", "built kernels", _cache),
         _finding("tuned parameters", "the winners of autotune run", lambda: str(tuned_directory())),
     ]
 
@@ -61,6 +63,12 @@ def _gpu() -> str:
         raise DeviceError(f"{reason}; without an NVIDIA GPU and its driver, kernels run on host")
     target = cuda_device(0).target
     return f"{target.name}, {target.arch}, driver for CUDA {driver_version()}"
+
+
+def _cache() -> str:
+    limit = eviction.size_limit()
+    most = "no limit" if limit == math.inf else f"a limit of {limit / 1e6:,.1f} MB"
+    return f"{cache_directory()}, {cache.size() / 1e6:,.1f} MB with {most}"
 
 
 def _headers() -> str:

@@ -12,7 +12,6 @@ import struct
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from pathlib import Path
 
 from cuda.bindings import driver
 
@@ -64,7 +63,7 @@ class CudaDevice:
 
     def __init__(self, index: int) -> None:
         self._handle = checked(driver.cuDeviceGet(index))
-        self._functions: dict[Path, driver.CUfunction] = {}
+        self._functions: dict[bytes, driver.CUfunction] = {}
         major, minor, multiprocessors, cache_bytes, shared_bytes, has_clusters = (
             checked(driver.cuDeviceGetAttribute(attribute, self._handle))
             for attribute in (
@@ -145,22 +144,22 @@ class CudaDevice:
         return recipe_for(kernel, self._arch)
 
     def load(self, kernel: Launchable) -> tuple[Launcher, Resizer]:
-        path = self.recipe(kernel).fetch()
+        binary = self.recipe(kernel).content()
         with self.current():
             if isinstance(kernel, Gemm):
-                return self._load_gemm(kernel, path)
-            function = self.function(path, kernel.name, bool(kernel.shared_bytes))
+                return self._load_gemm(kernel, binary)
+            function = self.function(binary, kernel.name, bool(kernel.shared_bytes))
             formats, count = slot_formats(kernel), len(kernel.integers)
             return self.launcher(function, kernel.block, kernel.is_dependent_launch, formats, count)
 
-    def function(self, path: Path, name: str, uses_shared_memory: bool) -> driver.CUfunction:
+    def function(self, binary: bytes, name: str, uses_shared_memory: bool) -> driver.CUfunction:
         """Loads a built kernel, for good. This GPU's context must be `current`."""
-        if path not in self._functions:
-            module = checked(driver.cuModuleLoadData(path.read_bytes()))
-            self._functions[path] = checked(driver.cuModuleGetFunction(module, name.encode()))
+        if binary not in self._functions:
+            module = checked(driver.cuModuleLoadData(binary))
+            self._functions[binary] = checked(driver.cuModuleGetFunction(module, name.encode()))
             if uses_shared_memory:
-                self._allow_all_shared_memory(self._functions[path])
-        return self._functions[path]
+                self._allow_all_shared_memory(self._functions[binary])
+        return self._functions[binary]
 
     def launcher(
         self,
@@ -213,7 +212,7 @@ class CudaDevice:
         most = names.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
         check(driver.cuFuncSetAttribute(function, most, self.target.shared_bytes - checked(own))[0])
 
-    def _load_gemm(self, gemm: Gemm, path: Path) -> tuple[Launcher, Resizer]:
+    def _load_gemm(self, gemm: Gemm, binary: bytes) -> tuple[Launcher, Resizer]:
         """Loads a CUTLASS kernel, whose launcher points its tensor maps at each call's operands."""
         size, slots = parameter_layout(mainloop_recipe(gemm.mainloop).content().decode())
         divided = gemm.divider()
@@ -225,7 +224,7 @@ class CudaDevice:
             for operand, slot in zip(gemm.operands, slots, strict=True)
         ]
         start_kernel, resize_kernel = self.launcher(
-            self.function(path, ENTRY, uses_shared_memory=True),
+            self.function(binary, ENTRY, uses_shared_memory=True),
             (THREADS, 1, 1),
             is_dependent_launch=True,
             formats=slot_formats(gemm),

@@ -7,7 +7,6 @@ barriers, matrix instructions and distributed shared memory can all be tested wi
 from __future__ import annotations
 
 import ctypes
-import functools
 import os
 import struct
 from collections.abc import Callable, Sequence
@@ -28,6 +27,8 @@ from compiler.runtime.device import Launcher, Resizer, integer_slots, slot_forma
 # The bits of a launch's status, as in host.h.
 _NO_MEMORY, _INDEX_OUT_OF_RANGE, _DIVISION_BY_ZERO = 1, 2, 4
 
+_libraries: dict[Path, ctypes.CDLL] = {}
+
 
 class HostDevice:
     """The CPU, as a `Device`."""
@@ -43,7 +44,7 @@ class HostDevice:
 
     def load(self, kernel: Launchable) -> tuple[Launcher, Resizer]:
         assert isinstance(kernel, Kernel)
-        run = _library(self.recipe(kernel).fetch()).launch
+        run = _library(self.recipe(kernel)).launch
         pack = struct.Struct(f"<{slot_formats(kernel)}").pack
         integers = shape = b""
         current: Sequence[int] = ()
@@ -69,19 +70,20 @@ class HostDevice:
             self._report_zero_divisor()
 
 
-@functools.cache
-def _library(path: Path) -> ctypes.CDLL:
-    try:
-        return ctypes.CDLL(str(path))
-    except OSError:  # as on a disk that is mounted noexec
-        return _library_from_memory(path)
+def _library(recipe: Recipe) -> ctypes.CDLL:
+    if (path := recipe.fetch()) not in _libraries:
+        try:
+            _libraries[path] = ctypes.CDLL(str(path))
+        except OSError:  # as on a disk that is mounted noexec, or if the file has just been dropped
+            _libraries[path] = _library_from_memory(path, recipe.content())
+    return _libraries[path]
 
 
-def _library_from_memory(path: Path) -> ctypes.CDLL:
-    """Loads a shared library from a copy in memory, for a cache whose files may not be run."""
+def _library_from_memory(path: Path, binary: bytes) -> ctypes.CDLL:
+    """Loads a shared library from a copy in memory, for a cached file that cannot be run."""
     try:
         with open(os.memfd_create(path.name), "wb") as copy, TemporaryDirectory() as folder:
-            copy.write(path.read_bytes())
+            copy.write(binary)
             copy.flush()
             # The loader caches libraries by path, and descriptor numbers are reused, so each
             # library is loaded through a link with a unique name.

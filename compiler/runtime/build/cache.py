@@ -1,7 +1,8 @@
 """The kernel cache on disk, which any number of processes may share.
 
 A file is named by the hash of all that went into it, and ends with a checksum of its content. The
-loaders of cubins and of shared libraries both ignore such a tail.
+loader of shared libraries ignores such a tail. Any process may drop any file at any time, to keep
+the cache within the size limit of `eviction.py`.
 """
 
 from __future__ import annotations
@@ -20,12 +21,19 @@ from filelock import FileLock
 
 from compiler.errors import BuildError
 from compiler.files import cache_directory, write_atomically
+from compiler.runtime.build import eviction
 from compiler.runtime.counters import TOTALS
 
 FORMAT = 1
 _CHECKSUM_BYTES = 32
 
 _stand_ins: dict[Path, Path] = {}  # the temporary folder for each cache that cannot be written
+
+
+@dataclass(frozen=True)
+class _Built:
+    path: Path
+    binary: bytes  # without the checksum
 
 
 @dataclass(frozen=True)
@@ -42,16 +50,28 @@ class Recipe:
 
     def cached(self) -> Path | None:
         """The path of the built file, if the cache has an intact one."""
-        folders = filter(None, [_directory(), _stand_ins.get(_directory())])
-        return next(filter(_is_intact, (each / self.file_name for each in folders)), None)
+        return built.path if (built := self._find()) else None
 
     def fetch(self) -> Path:
         """The path of the built file, which is built first unless it is cached.
 
-        Of several processes that want it at once, one builds it and the others wait.
+        Of several processes that want it at once, one builds it and the others wait. The file may
+        be dropped before it is opened, so a reader should use `content`.
         """
-        if path := self.cached():
-            return path
+        return self._find_or_build().path
+
+    def content(self) -> bytes:
+        """The binary without its checksum, which is built first unless it is cached."""
+        return self._find_or_build().binary
+
+    def _find(self) -> _Built | None:
+        folders = filter(None, [_directory(), _stand_ins.get(_directory())])
+        return next(filter(None, (_read(each / self.file_name) for each in folders)), None)
+
+    def _find_or_build(self) -> _Built:
+        eviction.size_limit()  # a bad setting is an error before any build, and with a full cache
+        if built := self._find():
+            return built
         build = functools.cache(self._build_and_count)  # a write that fails costs no second build
         try:
             return self._fetch_into(_directory(), build)
@@ -70,28 +90,26 @@ class Recipe:
         TOTALS.compiles += 1
         return binary
 
-    def _fetch_into(self, directory: Path, build: Callable[[], bytes]) -> Path:
+    def _fetch_into(self, directory: Path, build: Callable[[], bytes]) -> _Built:
         path = directory / self.file_name
-        (directory / "locks").mkdir(parents=True, exist_ok=True)
-        with FileLock(directory / "locks" / self.file_name):
-            if not _is_intact(path):
-                binary = build()
-                write_atomically(path, binary + hashlib.sha256(binary).digest())
-        return path
+        (directory / eviction.LOCKS).mkdir(parents=True, exist_ok=True)
+        with FileLock(directory / eviction.LOCKS / self.file_name):
+            return _read(path) or _write(path, build())
 
-    def content(self) -> bytes:
-        """The binary without its checksum, which is built first unless it is cached."""
-        return self.fetch().read_bytes()[:-_CHECKSUM_BYTES]
+
+def size() -> int:
+    """The bytes in the cache that count towards its limit."""
+    return eviction.size_of(_directory())
 
 
 def lock_path(name: str) -> Path:
     """The path for a lock, a queue or a log that the processes which use the cache share."""
-    return _directory() / "locks" / name
+    return _directory() / eviction.LOCKS / name
 
 
 def is_writable() -> bool:
     try:
-        (_directory() / "locks").mkdir(parents=True, exist_ok=True)
+        (_directory() / eviction.LOCKS).mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=_directory()).close()
     except OSError:
         return False
@@ -102,12 +120,24 @@ def _directory() -> Path:
     return cache_directory() / f"v{FORMAT}"
 
 
-def _is_intact(path: Path) -> bool:
+def _read(path: Path) -> _Built | None:
+    """A file of the cache, if it is there and intact. That counts as a use of it."""
     try:
         content = path.read_bytes()
     except OSError:
-        return False
-    return hashlib.sha256(content[:-_CHECKSUM_BYTES]).digest() == content[-_CHECKSUM_BYTES:]
+        return None
+    binary, checksum = content[:-_CHECKSUM_BYTES], content[-_CHECKSUM_BYTES:]
+    if hashlib.sha256(binary).digest() != checksum:
+        return None
+    eviction.note_use(path)
+    return _Built(path, binary)
+
+
+def _write(path: Path, binary: bytes) -> _Built:
+    """Writes a file of the cache. Every file is written here, so that the limit counts it."""
+    write_atomically(path, binary + hashlib.sha256(binary).digest())
+    eviction.note_new_file(path, len(binary) + _CHECKSUM_BYTES)
+    return _Built(path, binary)
 
 
 def _stand_in(reason: str) -> Path:

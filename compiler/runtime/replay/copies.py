@@ -63,4 +63,4 @@ def _one_launch(device: CudaDevice, stream: int, counts: Sequence[int]) -> Copie
 def _function(device: CudaDevice) -> driver.CUfunction:
     assert device.target.arch is not None
     with device.current():
-        return device.function(copy_recipe(device.target.arch).fetch(), _NAME, False)
+        return device.function(copy_recipe(device.target.arch).content(), _NAME, False)
