@@ -19,7 +19,7 @@ from compiler.ir.guards import ALIGNED, bucket_of
 from compiler.ir.symbols import Sizes
 from compiler.pipeline import Plan, PlanRequest
 from compiler.runtime.arrays import Library
-from compiler.runtime.build import background, planning
+from compiler.runtime.build import planning
 from compiler.runtime.formulas import test_of
 from compiler.runtime.plan_cache import OBSERVERS, remember, without_collections
 from compiler.runtime.runner import Run
@@ -108,7 +108,7 @@ class Variants:
 
     def _may_borrow(self) -> bool:
         # The tuner must see each bucket before the script ends.
-        return not (OBSERVERS or self._library.is_deterministic()) and background.is_allowed()
+        return not (OBSERVERS or self._library.is_deterministic()) and self._planner.can_start()
 
     def _borrow(self, values: _Values) -> _Variant | None:
         """A valid variant of another bucket, or None if the call is to have its own.

@@ -14,6 +14,7 @@ import platform
 import subprocess
 import sys
 import threading
+from collections.abc import Callable
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from contextlib import suppress
 from dataclasses import astuple
@@ -33,6 +34,8 @@ from compiler.runtime.build.versions import why_cutlass_cannot_run
 SETTING = "FUSETUNE_BACKGROUND_BUILDS"
 _CORES_A_BUILD = 4  # so that most of the machine is left alone
 
+# Callbacks for each mainloop that a plan awaits, by which `autotune build` learns what to build.
+REQUEST_OBSERVERS: list[Callable[[Mainloop], None]] = []
 _started: set[Path] = set()
 
 
@@ -69,6 +72,8 @@ def outlook(mainloop: Mainloop) -> str:
 
 def start(mainloop: Mainloop) -> None:
     """Queues a mainloop's build, and starts the building process unless one is running."""
+    for observe in REQUEST_OBSERVERS:
+        observe(mainloop)
     if (log := _log_path(mainloop)) in _started or why_not_started() or why_cutlass_cannot_run():
         return
     _started.add(log)

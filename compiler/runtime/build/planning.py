@@ -38,6 +38,14 @@ class BackgroundPlanner:
     def _packed(self) -> bytes:
         return pickle.dumps(self._requests)
 
+    @cached_property
+    def _shares_a_cache(self) -> bool:
+        return is_writable()
+
+    def can_start(self) -> bool:
+        """Whether another process may plan, and could hand its kernels over through the cache."""
+        return background.is_allowed() and self._shares_a_cache
+
     def start(self, sizes: Sizes) -> Future[bytes | None]:
         """Starts on these sizes. The result is for `unpack`, and is None if anything failed.
 
