@@ -1,11 +1,17 @@
-"""`autotune build`: builds CUTLASS kernels ahead of time, which needs no GPU."""
+"""`autotune build`: fills the kernel cache ahead of time.
+
+CUTLASS's kernels need no GPU, and are built here. All else that a script needs is left in the cache
+by the script itself. If it had to do without a mainloop, it runs again once that is built, since
+its plans, and so its other kernels, then change.
+"""
 
 from __future__ import annotations
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import as_completed
 from dataclasses import dataclass, field
+from typing import TypeAlias
 
 from autotune import display
 from autotune.errors import UsageError
@@ -19,11 +25,16 @@ from compiler.heuristics.schedulers.matmul.cutlass_costs import TUNER_TILES
 from compiler.ir.dtypes import DataType
 from compiler.matmul_cutlass.gemm import Gemm
 from compiler.matmul_cutlass.instantiate import Mainloop
+from compiler.runtime.arguments import device_of
 from compiler.runtime.build.cache import Recipe
 from compiler.runtime.build.recipes import gemm_recipe, mainloop_recipe
 from compiler.runtime.build.threads import BuildPool, core_count
 from compiler.runtime.cuda import cuda_device
 from compiler.runtime.driver import why_no_gpu
+from compiler.runtime.replay.copies import copy_recipe
+
+# Finds the workloads, by running any scripts, and adds the mainloops that those await to a list.
+Find: TypeAlias = Callable[[list[Mainloop]], Sequence[Workload]]
 
 
 @dataclass
@@ -34,15 +45,49 @@ class Report:
     already_built: list[str] = field(default_factory=list)
     not_reached: list[str] = field(default_factory=list)  # within the time limit
     linked: int = 0
+    script_runs: int = 0  # how often any scripts ran, to leave their other kernels in the cache
 
 
-def target_for(arch: str | None) -> Target:
-    """The target to build for: this machine's GPU if it is of that `arch`, and else an H100."""
+def build(find: Find, arch: str | None, jobs: int | None, deadline: float) -> Report:
+    """Builds all that some workloads need, until `deadline`."""
+    target, report = _cutlass_target(arch), Report()
+    awaited: list[Mainloop] = []
+    while True:
+        known = set(awaited)
+        workloads = find(awaited)
+        libraries = {each.library for each in workloads if each.library is not None}
+        report.script_runs += bool(libraries)
+        if target is not None:
+            _build_cutlass(workloads, awaited, target, jobs, deadline, report)
+        elif not libraries:
+            raise _only_for_hopper(cuda_device(0).target.arch)
+        if report.not_reached or set(awaited) <= known:
+            break
+        display.say("running it again, now that its mainloops are built")
+    for library in libraries:
+        # Whether a step is replayed depends on the machine's speed, so this run may not have been.
+        if own_arch := device_of(library).target.arch:
+            copy_recipe(own_arch).fetch()
+    if libraries and all(each.gpu is None for each in libraries):
+        display.say("it ran on the CPU, so a GPU still has to build all but its CUTLASS kernels")
+    return report
+
+
+def _cutlass_target(arch: str | None) -> Target | None:
+    """What to build CUTLASS for: this machine's GPU if that is a Hopper, and else an H100.
+
+    It is None on a machine with another kind of GPU, unless `arch` asks for Hopper.
+    """
+    if arch not in (None, H100.arch):
+        raise _only_for_hopper(arch)
     own = None if why_no_gpu() else cuda_device(0).target
-    wanted = arch or (own or H100).arch
-    if wanted != H100.arch:
-        raise UsageError(f"CUTLASS kernels are built only for --arch {H100.arch}, and not {wanted}")
-    return own if own and own.arch == wanted else H100
+    if own and own.arch == H100.arch:
+        return own
+    return H100 if arch or not own else None
+
+
+def _only_for_hopper(arch: str | None) -> UsageError:
+    return UsageError(f"CUTLASS kernels are built only for --arch {H100.arch}, and not {arch}")
 
 
 def needed(workloads: Sequence[Workload], target: Target) -> tuple[list[Mainloop], list[Gemm]]:
@@ -65,14 +110,20 @@ def needed(workloads: Sequence[Workload], target: Target) -> tuple[list[Mainloop
     return list(dict.fromkeys([*(each.mainloop for each in gemms), *filter(None, tried)])), gemms
 
 
-def build(
-    workloads: Sequence[Workload], target: Target, jobs: int | None, deadline: float
-) -> Report:
+def _build_cutlass(
+    workloads: Sequence[Workload],
+    awaited: Sequence[Mainloop],
+    target: Target,
+    jobs: int | None,
+    deadline: float,
+    report: Report,
+) -> None:
     """Builds the missing mainloops in parallel, until `deadline`, and links their epilogues."""
-    (wanted, gemms), report = needed(workloads, target), Report()
-    recipes = {mainloop: mainloop_recipe(mainloop) for mainloop in wanted}
-    missing = [mainloop for mainloop in wanted if not recipes[mainloop].cached()]
-    report.already_built = [str(mainloop) for mainloop in wanted if mainloop not in missing]
+    wanted, gemms = needed(workloads, target)
+    recipes = {mainloop: mainloop_recipe(mainloop) for mainloop in (*awaited, *wanted)}
+    missing = [mainloop for mainloop, recipe in recipes.items() if not recipe.cached()]
+    present = (str(mainloop) for mainloop in recipes if mainloop not in missing)
+    report.already_built = [each for each in present if each not in report.built]
     jobs = jobs or core_count()
     if missing:
         display.say(f"building {len(missing)} mainloops, {jobs} at a time, in about 20 s each")
@@ -83,14 +134,13 @@ def build(
 
     try:
         builds = {builders.submit(build_in_time, mainloop): mainloop for mainloop in missing}
-        for each in as_completed(builds):
+        for number, each in enumerate(as_completed(builds), start=1):
             if each.result():
                 report.built.append(str(builds[each]))
-                display.say(f"[{len(report.built)}/{len(missing)}] {builds[each]}")
+                display.say(f"[{number}/{len(missing)}] {builds[each]}")
             else:
                 report.not_reached.append(str(builds[each]))
         links = [gemm_recipe(gemm) for gemm in gemms if recipes[gemm.mainloop].cached()]
         report.linked = len(set(builders.map(Recipe.fetch, links)))
     finally:
         builders.abandon()
-    return report

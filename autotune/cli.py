@@ -24,13 +24,13 @@ from autotune.bench.stalls import COMPILING_STEPS
 from autotune.bench.varying import VaryingOptions, bench_varying, print_varying
 from autotune.bench.varying_runner import Attention
 from autotune.build import build as build_kernels
-from autotune.build import target_for
 from autotune.doctor import examine
 from autotune.errors import RunError, UsageError
 from autotune.placement import DeviceKind
 from autotune.workloads import llama_layer
 from autotune.workloads.models import SUITE, Model, models_named
 from autotune.workloads.resolve import resolve
+from autotune.workloads.scripts import ScriptOptions
 from autotune.workloads.suites import suites
 from autotune.workloads.sweeps import SWEEPS
 from autotune.workloads.varying import VaryingJob, varying_jobs_named
@@ -38,6 +38,7 @@ from autotune.workloads.workload import Workload
 from compiler.errors import FusionError
 from compiler.files import cache_directory, tuned_directory
 from compiler.heuristics.space import format_params
+from compiler.matmul_cutlass.instantiate import Mainloop
 from compiler.runtime.explanation import explain as explain_plan
 
 app = typer.Typer(
@@ -286,18 +287,23 @@ def build(
     time_limit: TimeLimit = None,
     as_json: Json = False,
 ) -> None:
-    """Build CUTLASS kernels ahead of time, in parallel. It needs no GPU."""
-    deadline, target = _deadline(time_limit), target_for(arch)
-    report = build_kernels(
-        _workloads(context, words or [], None, time_limit), target, jobs, deadline
-    )
+    """Build ahead of time all that a script needs, or CUTLASS kernels, which need no GPU."""
+    deadline = _deadline(time_limit)
+
+    def find(awaited: list[Mainloop]) -> list[Workload]:
+        left = None if time_limit is None else max(deadline - time.monotonic(), 0)
+        return _workloads(context, words or [], None, left, awaited)
+
+    report = build_kernels(find, arch, jobs, deadline)
     if as_json:
         display.print_json(asdict(report))
     elif report.built or report.already_built or report.not_reached:
         counts = f"{len(report.built)} mainloops built, {len(report.already_built)} already built"
         print(f"{counts}, and {report.linked} epilogues linked, in {cache_directory()}")
-    else:
+    elif not report.script_runs:
         print("nothing to build: CUTLASS takes no segment here, and `autotune explain` says why")
+    if report.script_runs and not (as_json or report.not_reached):
+        print(f"every kernel that it ran is in {cache_directory()}")
     if report.not_reached:
         display.say(f"the time ran out with {len(report.not_reached)} mainloops left: run it again")
 
@@ -369,11 +375,17 @@ def _deadline(time_limit: float | None) -> float:
 
 
 def _workloads(
-    context: typer.Context, words: list[str], device: DeviceKind | None, time_limit: float | None
+    context: typer.Context,
+    words: list[str],
+    device: DeviceKind | None,
+    time_limit: float | None,
+    awaited: list[Mainloop] | None = None,
 ) -> list[Workload]:
     placement.require(device)
     seconds = None if time_limit is None else time_limit / 2
-    return resolve(words, context.obj or [], seconds, placement.uses_gpu(device))
+    return resolve(
+        words, ScriptOptions(context.obj or [], seconds, awaited), placement.uses_gpu(device)
+    )
 
 
 def main(arguments: list[str] | None = None) -> None:

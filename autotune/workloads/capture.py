@@ -25,9 +25,12 @@ import compiler
 from compiler.ir.array_spec import ArraySpec
 from compiler.ir.graph import Fusion
 from compiler.runtime.arguments import Call
+from compiler.runtime.build.background import REQUEST_OBSERVERS
 from compiler.runtime.plan_cache import BEFORE_CALLS, OBSERVERS
 
-CALLS = "calls"  # pickles: (fusion, call) for each new call, and a string if the script fails
+# Pickles: (fusion, call) for each new call, each mainloop that a call awaits, and a string if the
+# script fails.
+CALLS = "calls"
 LAST_CALL = "last_call"  # touched at the script's calls, until it is stopped
 STOPPED = "stopped"  # says why
 
@@ -133,6 +136,7 @@ def main(folder: str, pipe: str, deadline: str, script: str, *arguments: str) ->
     threading.Thread(target=_end_with_the_command, args=[int(pipe)], daemon=True).start()
     recorder = _Recorder(Path(folder), float(deadline))
     OBSERVERS.append(recorder.observe)
+    REQUEST_OBSERVERS.append(recorder.write)
     BEFORE_CALLS.append(recorder.before_call)
     sys.argv = [script, *arguments]
     try:

@@ -6,32 +6,31 @@ import difflib
 import functools
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from autotune.errors import UsageError
 from autotune.workloads import llama_layer, models, varying
 from autotune.workloads.matmul_csv import read_matmul_csv
-from autotune.workloads.scripts import script_workloads
+from autotune.workloads.scripts import ScriptOptions, script_workloads
 from autotune.workloads.suites import suites
 from autotune.workloads.sweeps import SWEEPS, sweep
 from autotune.workloads.workload import Workload
 
 # These take long to make, so each is made only if a word names it.
 _ON_DEMAND = ("sweep", *SWEEPS, llama_layer.SUITE, *llama_layer.LAYERS)
+_PLAINLY = ScriptOptions()
 
 
 def resolve(
-    words: Sequence[str],
-    script_arguments: Sequence[str] = (),
-    script_seconds: float | None = None,
-    on_gpu: bool = False,
+    words: Sequence[str], scripts: ScriptOptions = _PLAINLY, on_gpu: bool = False
 ) -> list[Workload]:
-    """The workloads that the words name. Any script is run, for about `script_seconds` at most."""
+    """The workloads that the words name. Any script is run, and so is a step of any model."""
     words = list(dict.fromkeys(each for w in words for each in (SWEEPS if w == "sweep" else [w])))
     built_in, sources = _built_in(words), [_source_of(word)[0] for word in words]
     for source in sources:  # all of them first, since a script may run for a long time
         _check(source, [*built_in])
-    if script_arguments and not any(map(_is_script, sources)):
+    if scripts.arguments and not any(map(_is_script, sources)):
         raise UsageError("what follows `--` is for a script, and no script was named")
 
     @functools.cache
@@ -39,9 +38,9 @@ def resolve(
         if source in built_in:
             return built_in[source]
         if named := models.models_named(source):
-            return [each for model in named for each in _model_workloads(model, on_gpu)]
+            return [each for model in named for each in _model_workloads(model, scripts, on_gpu)]
         if _is_script(source):
-            return script_workloads(Path(source), script_arguments, script_seconds)
+            return script_workloads(Path(source), scripts)
         return read_matmul_csv(Path(source))
 
     workloads = []
@@ -73,9 +72,10 @@ def _is_script(source: str) -> bool:
     return Path(source).suffix.lower() == ".py"
 
 
-def _model_workloads(model: models.Model, on_gpu: bool) -> list[Workload]:
+def _model_workloads(model: models.Model, scripts: ScriptOptions, on_gpu: bool) -> list[Workload]:
     arguments = [model.name, "cuda" if on_gpu else "cpu"]
-    return script_workloads(Path(models.__file__), arguments, None, model.name)
+    options = replace(scripts, arguments=arguments, seconds=None)
+    return script_workloads(Path(models.__file__), options, model.name)
 
 
 def _check(source: str, built_in: Sequence[str]) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import pickle
 import tempfile
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from autotune.display import say
@@ -15,16 +15,29 @@ from autotune.workloads.supervise import run_script
 from autotune.workloads.workload import Workload
 from compiler.heuristics.problem import HOST, Problem
 from compiler.ir.graph import Fusion
+from compiler.matmul_cutlass.instantiate import Mainloop
 from compiler.runtime.arguments import Call
+from compiler.runtime.build import background
+
+
+@dataclass(frozen=True)
+class ScriptOptions:
+    """How a command runs the scripts that it is given."""
+
+    arguments: Sequence[str] = ()
+    seconds: float | None = None  # about the longest that each may run
+    # If given, this gains the mainloops that their calls await, which are not built meanwhile.
+    awaited: list[Mainloop] | None = None
 
 
 def script_workloads(
-    path: Path, arguments: Sequence[str], seconds: float | None, label: str | None = None
+    path: Path, options: ScriptOptions, label: str | None = None
 ) -> list[Workload]:
     """Runs a script, and returns a workload for each distinct call that its fusions got."""
     with tempfile.TemporaryDirectory(prefix="fusetune-") as folder:
         (record := Path(folder, capture.CALLS)).touch()
-        status = run_script(Path(folder), path, arguments, seconds)
+        environment = {} if options.awaited is None else {background.SETTING: "0"}
+        status = run_script(Path(folder), path, options.arguments, options.seconds, environment)
         items = list(_read(record))
     for failure in (item for item in items if isinstance(item, str)):
         if status is not None:
@@ -32,9 +45,11 @@ def script_workloads(
         say(f"as it ended, the script {path} {failure}")
     if status:
         raise UsageError(f"the script {path} exited with status {status}")
+    if options.awaited is not None:
+        options.awaited.extend(item for item in items if isinstance(item, Mainloop))
 
     workloads: dict[object, Workload] = {}
-    for fusion, call in (item for item in items if not isinstance(item, str)):
+    for fusion, call in (item for item in items if isinstance(item, tuple)):
         name = f"{label or path.name}:{len(workloads)}"
         workload = Workload(
             name, fusion, call.arguments, library=call.library, allows_tf32=call.allows_tf32
@@ -47,7 +62,7 @@ def script_workloads(
     return list(workloads.values())
 
 
-def _read(record: Path) -> Iterator[tuple[Fusion, Call] | str]:
+def _read(record: Path) -> Iterator[tuple[Fusion, Call] | Mainloop | str]:
     with record.open("rb") as file:
         try:
             while True:

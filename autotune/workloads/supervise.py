@@ -11,7 +11,7 @@ import os
 import signal
 import subprocess
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -27,7 +27,11 @@ _STANDARD_ERROR = 2
 
 
 def run_script(
-    folder: Path, path: Path, arguments: Sequence[str], seconds: float | None
+    folder: Path,
+    path: Path,
+    arguments: Sequence[str],
+    seconds: float | None,
+    environment: Mapping[str, str],
 ) -> int | None:
     """Runs a script, whose calls are written down in `folder`.
 
@@ -40,7 +44,7 @@ def run_script(
         process = subprocess.Popen(
             [*module_command(capture.__name__), *settings, str(path), *arguments],
             stdout=_STANDARD_ERROR,  # standard output is kept for the command's own results
-            env=same_packages() | {"PYTHONUNBUFFERED": "1"},
+            env={**same_packages(), "PYTHONUNBUFFERED": "1", **environment},
             pass_fds=[theirs],
             start_new_session=True,  # so that all its processes can be found, and get one signal
         )
