@@ -8,8 +8,10 @@ import sys
 
 import numpy as np
 import pytest
+import torch
 
 from compiler import FusionError, counters, fuse
+from compiler.frontend.torch_backend import backend
 from compiler.runtime.build import cache, eviction
 from compiler.runtime.build.cache import Recipe
 
@@ -125,6 +127,12 @@ def test_a_bad_limit_is_refused_before_anything_is_built(text, monkeypatch):
     monkeypatch.setenv("FUSETUNE_CACHE_LIMIT", text)
     with pytest.raises(FusionError, match=f"FUSETUNE_CACHE_LIMIT is '{text}': give a size"):
         Recipe(("a",), ".so", pytest.fail).fetch()
+
+
+def test_a_bad_limit_is_an_error_of_torch_compile_too(monkeypatch):
+    monkeypatch.setenv("FUSETUNE_CACHE_LIMIT", "lots")
+    with pytest.raises(RuntimeError, match="FUSETUNE_CACHE_LIMIT is 'lots'"):
+        torch.compile(lambda x: x * 2, backend=backend)(torch.ones(2))
 
 
 def test_doctor_gives_the_size_and_the_limit(autotune, tmp_path, monkeypatch):

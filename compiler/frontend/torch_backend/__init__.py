@@ -12,6 +12,7 @@ from compiler.frontend.torch_backend.graph import CompiledGraph
 from compiler.frontend.torch_backend.options import read_options
 from compiler.frontend.torch_backend.summaries import forget, summary
 from compiler.frontend.torch_backend.tracing import trace
+from compiler.runtime.build.eviction import size_limit
 
 __all__ = ["backend", "summary"]
 
@@ -29,6 +30,7 @@ def backend(
     PyTorch runs any fusion that fails to build. With `options={"strict": True}`, that is an error.
     `{"cudagraphs": False}` turns replay off. Inductor's modes and options are accepted too.
     """
+    size_limit()  # or a bad setting would look like a failed build, and PyTorch would take over
     return trace(
         module, inputs, functools.partial(CompiledGraph, options=read_options(mode, options))
     )
