@@ -21,7 +21,7 @@ _KNOWN = re.compile(
     "|gather|index|pad|roll|shuffle|mm$|_backward|_foreach_|_fused_|copy|fill|zero|_assert_async"
 )
 # These keep plans, streams or state on the CPU, which a graph would not keep alive.
-_STATEFUL = re.compile("fft|linalg|rnn|lstm|ctc|sparse")
+_STATEFUL = re.compile("fft|linalg_(?!vector_norm)|rnn|lstm|ctc|sparse")
 _KNOWN_TAGS = {torch.Tag.core, torch.Tag.pointwise, getattr(torch.Tag, "reduction", None)}
 _WAITING_TAGS = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 

@@ -21,7 +21,9 @@ class CuPyPool:
     def __init__(self, library: Library, side: int) -> None:
         self._cuda, self._gpu = library.module.cuda, library.gpu
         self._pool = self._cuda.MemoryPool()
-        self._side = self._cuda.Stream.from_external(SimpleNamespace(__cuda_stream__=lambda: (0, side)))
+        self._side = self._cuda.Stream.from_external(
+            SimpleNamespace(__cuda_stream__=lambda: (0, side))
+        )
 
     @contextmanager
     def in_use(self) -> Iterator[None]:
