@@ -10,23 +10,27 @@ from __future__ import annotations
 import atexit
 import functools
 import hashlib
+import re
 import shutil
 import tempfile
 import warnings
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from filelock import FileLock
 
-from compiler.errors import BuildError
+from compiler.errors import BuildError, InputError
 from compiler.files import cache_directory, write_atomically
 from compiler.runtime.build import eviction
 from compiler.runtime.counters import TOTALS
 
 FORMAT = 1
 _CHECKSUM_BYTES = 32
+_FILE_NAME = re.compile(r"[0-9a-f]{32}\.\w+")
 
+USE_OBSERVERS: list[Callable[[str], None]] = []  # each gets the name of a file that is used
 _stand_ins: dict[Path, Path] = {}  # the temporary folder for each cache that cannot be written
 
 
@@ -97,6 +101,20 @@ class Recipe:
             return _read(path) or _write(path, build())
 
 
+def read(name: str) -> bytes | None:
+    """The content of a file without its checksum, if the cache has an intact one of this name."""
+    return found.binary if (found := _read(_directory() / name)) else None
+
+
+def write(name: str, content: bytes) -> None:
+    """Adds or replaces a file that can be done without, if the cache can be written."""
+    if not _FILE_NAME.fullmatch(name):
+        raise InputError(f"{name!r} is not the name of a file in the kernel cache")
+    with suppress(OSError):  # the first kernel that is built warns of that
+        (_directory() / eviction.LOCKS).mkdir(parents=True, exist_ok=True)
+        _write(_directory() / name, content)
+
+
 def size() -> int:
     """The bytes in the cache that count towards its limit."""
     return eviction.size_of(_directory())
@@ -130,6 +148,7 @@ def _read(path: Path) -> _Built | None:
     if hashlib.sha256(binary).digest() != checksum:
         return None
     eviction.note_use(path)
+    _observe(path)
     return _Built(path, binary)
 
 
@@ -137,7 +156,13 @@ def _write(path: Path, binary: bytes) -> _Built:
     """Writes a file of the cache. Every file is written here, so that the limit counts it."""
     write_atomically(path, binary + hashlib.sha256(binary).digest())
     eviction.note_new_file(path, len(binary) + _CHECKSUM_BYTES)
+    _observe(path)
     return _Built(path, binary)
+
+
+def _observe(path: Path) -> None:
+    for observe in USE_OBSERVERS:
+        observe(path.name)
 
 
 def _stand_in(reason: str) -> Path:
