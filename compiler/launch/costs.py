@@ -17,8 +17,8 @@ from compiler.ir.symbols import Sizes, value_at
 from compiler.launch.program import Extern, Launch, Slot, Step, operands_of, results_of
 
 _KERNEL_US, _LIBRARY_CALL_US = 8, 25  # of the CPU, with their share of guards and allocations
-_BYTES_A_US = 3e6
-_MULTIPLICATIONS_A_US = 350e6
+BYTES_A_US = 3e6
+MULTIPLICATIONS_A_US = 350e6
 _COPY_LAUNCH_US = 5
 _INDICES = (DataType.Int, DataType.Int32)
 
@@ -33,7 +33,7 @@ def launch_us(step: Step) -> int:
 
 def copy_us(count: int) -> float:
     """The time that copying so many bytes adds to a step."""
-    return _COPY_LAUNCH_US + 2 * count / _BYTES_A_US if count else 0
+    return _COPY_LAUNCH_US + 2 * count / BYTES_A_US if count else 0
 
 
 def bytes_of(spec: ArraySpec, sizes: Sizes) -> int:
@@ -70,7 +70,7 @@ class Cost:
             count * math.sqrt(math.prod(bytes_of(s, sizes) // s.dtype.itemsize for s in specs))
             for specs, count in self._matmuls.items()
         )
-        return max(moved / _BYTES_A_US, multiplications / _MULTIPLICATIONS_A_US)
+        return max(moved / BYTES_A_US, multiplications / MULTIPLICATIONS_A_US)
 
 
 def _matmuls_in(step: Launch) -> Iterable[tuple[ArraySpec, ...]]:

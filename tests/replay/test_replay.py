@@ -82,7 +82,7 @@ def test_a_variable_turns_replay_off(x, weight, replays, monkeypatch):
 
 
 def test_a_step_that_is_bound_by_its_kernels_does_not_replay(x, weight, replays, monkeypatch):
-    monkeypatch.setattr("compiler.launch.costs._BYTES_A_US", 1)
+    monkeypatch.setattr("compiler.launch.costs.BYTES_A_US", 1)
     repeat(compiled(layers), layers, x, weight)
     assert not replays
     assert summary().graphs[0].replay.why_not == "its kernels outlast its launches"
