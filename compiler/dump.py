@@ -26,9 +26,13 @@ _IR: TypeAlias = (
 IR = TypeVar("IR", bound=_IR)
 
 
+def is_on() -> bool:
+    return os.environ.get(SETTING, "0") not in ("", "0")
+
+
 def dump(name: str, ir: IR) -> IR:
     """Prints the IR that the pass `name` gave, if dumps are on, and returns it unchanged."""
-    if os.environ.get(SETTING, "0") not in ("", "0"):
+    if is_on():
         print(f"=== after {name} ===\n{_format(ir)}\n", file=sys.stderr)
     return ir
 

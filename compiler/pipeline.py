@@ -7,9 +7,8 @@ With `FUSETUNE_DUMP_IR=1`, the IR is printed to standard error after each pass.
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from compiler.dump import dump
 from compiler.heuristics.choose import Choice, IsBuilt
@@ -67,7 +66,7 @@ def region_fusion(region: Region) -> Fusion:
     return expand(region, find_cuts(region, LARGE))
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class PlanRequest:
     """A traced fusion, with all that decides its plan but the values of its symbols."""
 
@@ -107,7 +106,7 @@ def plan(
     `arguments` has an `ArraySpec` in place of each array. If their sizes have symbols, call this
     through a `PlanRequest`. `is_built` says whether a CUTLASS mainloop is in the cache.
     """
-    rules, is_built = SchedulerRules(target), functools.cache(is_built)
+    rules, is_built = SchedulerRules(target), _Answers(is_built)
     fusion = prepare(fusion, arguments, allows_tf32)
 
     # Decide which tensors are computed only once, and which of those each kernel computes.
@@ -122,7 +121,22 @@ def plan(
     # only some of those choices, so the scheduler asks for them: passes/split_outputs.py,
     # passes/online.py and passes/matmul_rewrites.py.
     choices = dump("schedule", schedule_segments(segments, target, params, is_built))
-    return _launching(fusion, target, segments, choices)
+    return replace(_launching(fusion, target, segments, choices), unbuilt=is_built.unbuilt())
+
+
+class _Answers:
+    """Asks only once whether each mainloop is built, so that all the passes see the same."""
+
+    def __init__(self, is_built: IsBuilt) -> None:
+        self._ask, self._given = is_built, dict[Mainloop, bool]()
+
+    def __call__(self, mainloop: Mainloop) -> bool:
+        if mainloop not in self._given:
+            self._given[mainloop] = self._ask(mainloop)
+        return self._given[mainloop]
+
+    def unbuilt(self) -> frozenset[Mainloop]:
+        return frozenset(each for each, is_built in self._given.items() if not is_built)
 
 
 def prepare(fusion: Fusion, arguments: Sequence[object], allows_tf32: bool = False) -> Fusion:
@@ -164,7 +178,7 @@ def _launching(
     return Plan(fusion, target, segments, choices, assembled, program, current_guards())
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Plan:
     """A fusion as compiled for one kind of call. All source is generated, but none is built."""
 
@@ -175,6 +189,7 @@ class Plan:
     assembled: Program  # before its memory is planned, so that a larger program can include it
     program: Program
     guards: Guards  # the sizes for which it is valid, and those that it was chosen for
+    unbuilt: frozenset[Mainloop] = frozenset()  # the mainloops that it asked for in vain
 
     @property
     def awaited(self) -> list[Mainloop]:

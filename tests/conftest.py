@@ -1,13 +1,16 @@
 import json
 import os
+import uuid
 
 import pytest
 from hypothesis import HealthCheck, settings
 
 from autotune.cli import main
+from compiler import pipeline
 from compiler.files import cache_directory
 from compiler.runtime import arguments, runner
 from compiler.runtime.cuda import cuda_device
+from compiler.runtime.disk import keys
 from compiler.runtime.driver import why_no_gpu
 from tests.matmul_cutlass.stand_in import HopperStandIn
 from tests.runtime import cublas_stand_in
@@ -44,6 +47,8 @@ def own_home(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("FUSETUNE_HOME", str(home))
         patch.setenv("FUSETUNE_BACKGROUND_BUILDS", "0")
+        # Many tests watch or replace a step of the compiler, which a warm start would skip.
+        patch.setenv("FUSETUNE_WARM_START", os.environ.get("FUSETUNE_WARM_START", "0"))
         yield home
 
 
@@ -60,6 +65,16 @@ def untuned_home(own_home, empty_home):
     empty_home.mkdir()
     (empty_home / "kernels").symlink_to(own_home / "kernels")
     return empty_home
+
+
+@pytest.fixture
+def warm_start(untuned_home, monkeypatch):
+    """Traces and plans are kept, under keys of this test's own. Gives the plans that are made."""
+    monkeypatch.setenv("FUSETUNE_WARM_START", "1")
+    monkeypatch.setattr(keys, "SOURCE", uuid.uuid4().hex)
+    plans, plan = [], pipeline.plan
+    monkeypatch.setattr(pipeline, "plan", lambda *given: plans.append(plan(*given)) or plans[-1])
+    return plans
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

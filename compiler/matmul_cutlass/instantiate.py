@@ -111,7 +111,7 @@ def _source(mainloop: Mainloop) -> str:
     unit = library.OpcodeClassTag[tiling.math_instruction.opcode_class]
     is_pingpong = schedule is library.KernelScheduleType.TmaWarpSpecializedPingpong
     work, kernel = (Path(__file__).with_name(f"{n}.cuh").read_text() for n in ("work", "mainloop"))
-    return f"""// CUTLASS {importlib.metadata.version("nvidia-cutlass")}
+    return f"""// CUTLASS {cutlass_version()}
 {"#define CUTE_SM90_EXTENDED_MMA_SHAPES_ENABLED" * (n not in _USUAL_WIDTHS)}
 #include "cute/tensor.hpp"
 #include "cutlass/arch/reg_reconfig.h"
@@ -135,6 +135,11 @@ using Mainloop = cutlass::gemm::collective::CollectiveBuilder<
 
 {work}
 {kernel}"""
+
+
+@functools.cache
+def cutlass_version() -> str:
+    return importlib.metadata.version("nvidia-cutlass")
 
 
 def include_directory() -> Path:

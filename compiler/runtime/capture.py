@@ -17,7 +17,7 @@ from compiler.errors import InputError
 from compiler.ir.graph import Operation
 from compiler.ir.ops.record import PortableExtern
 from compiler.launch.program import Program, Routine
-from compiler.runtime.arrays import Array, CuPy
+from compiler.runtime.arrays import Array, CuPy, Library
 from compiler.runtime.driver import check, libcuda
 
 _SEMAPHORE_BYTES = 64
@@ -51,6 +51,12 @@ def capturable(run: Callable[..., Array], program: Program, library: CuPy) -> Ca
             return run(*arguments)
 
     return run_or_capture
+
+
+def is_capturing(library: Library) -> bool:
+    """Whether an array library's current stream is being captured into a CUDA graph."""
+    stream = library.stream_reader()()
+    return bool(stream and _graph_capturing(stream))
 
 
 def _refusal(program: Program) -> str | None:

@@ -8,33 +8,34 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from compiler import pipeline
+from compiler.heuristics.choose import IsBuilt
 from compiler.heuristics.scheduling import SegmentParams
 from compiler.ir.array_spec import ArraySpec
 from compiler.ir.dtypes import Number
 from compiler.ir.graph import Fusion
 from compiler.ir.guards import Guards
-from compiler.ir.symbols import Sizes
+from compiler.ir.symbols import Formula, Sizes
 from compiler.launch.copies import with_copied_inputs
 from compiler.launch.memory import plan_memory
 from compiler.launch.program import Program
 from compiler.passes.canonicalize import canonicalize
 from compiler.passes.concretize import concretize, sizing_inputs
 from compiler.passes.precision import float32_matmuls
-from compiler.pipeline import Plan
-from compiler.runtime.arguments import Call, device_of
+from compiler.pipeline import Plan, PlanRequest
+from compiler.runtime.arguments import SIGNATURES, Call, device_of
 from compiler.runtime.arrays import Array, CuPy
+from compiler.runtime.blueprints import Blueprint, scope_of
 from compiler.runtime.build import background
 from compiler.runtime.capture import capturable
+from compiler.runtime.disk import entries, keys
+from compiler.runtime.disk.pickling import UncacheableError
 from compiler.runtime.gradients import refusing_gradients
 from compiler.runtime.overlap import OverlapCheck
 from compiler.runtime.patterns import Pattern
-from compiler.runtime.plan_cache import (
-    announce,
-    start_awaited,
-)
+from compiler.runtime.plan_cache import announce
 from compiler.runtime.replay import Replay
 from compiler.runtime.runner import Finish, Run
-from compiler.runtime.variants import Variants
+from compiler.runtime.variants import Made, Variants
 
 _NO_COPIES: frozenset[int] = frozenset()
 
@@ -125,46 +126,75 @@ class Linker:
         self, traced: TracedCall, copied: frozenset[int], draw_seed: Callable[[], Array] | None
     ) -> Run:
         """The function for one setting of TF32, which reads copies of the `copied` arguments."""
-        request, pattern, library = self._request(traced), traced.pattern(), traced.call.library
+        pattern, library = traced.pattern(), traced.call.library
+        planner = _FusionPlanner(self, traced, is_announced=self.whole is None and not copied)
 
-        def build(sizes: Sizes, made: Sequence[Plan] | None) -> tuple[Sequence[Plan], Run]:
-            (plan,) = made or [self._plan(request, sizes)]
-            start_awaited(plan)
-            program, finish = _program(plan, copied), traced.definition.finish
+        def link(blueprint: Blueprint) -> Run:
+            program, finish = _program(blueprint, copied), traced.definition.finish
             run = Replay(program, library, finish, symbols=pattern.symbols, draw_seed=draw_seed).run
-            if self.whole is None and not copied:
-                announce(request.fusion, traced.call, plan.guards.typical)
-            return [plan], capturable(run, program, library) if isinstance(library, CuPy) else run
+            return capturable(run, program, library) if isinstance(library, CuPy) else run
 
-        if not pattern.symbols:
-            return build({}, None)[1]
-        return Variants(pattern.symbols, [request], build, library).runner(pattern.reader())
-
-    def _request(self, traced: TracedCall) -> pipeline.PlanRequest:
-        call, fusion = traced.call, traced.definition.fusion
-        target = device_of(call.library).target
-        return pipeline.PlanRequest(
-            fusion, call.arguments, target, self.params, call.allows_tf32, traced.assumed
-        )
-
-    def _plan(self, request: pipeline.PlanRequest, sizes: Sizes) -> Plan:
-        if self.whole is None:
-            return request.plan(sizes, background.is_cached)
-        params = self.params.get(0, {})
-        return pipeline.plan_whole(
-            request.fusion, request.arguments, request.target, self.whole, params
-        )
+        key = planner.key() if self.whole is None and entries.is_allowed() else None
+        return Variants(pattern.symbols, lambda: planner, link, library, key).runner(pattern.reader)
 
     def fresh_plan(self, traced: TracedCall, arguments: Sequence[object]) -> Plan:
         """A plan whose program copies any of these arguments that overlap a written one."""
-        plan, overlaps = self._plan(self._request(traced), traced.sizes), _overlap_check(traced)
+        is_built = background.usable_mainloops(waits=traced.call.library.is_deterministic())
+        plan = _FusionPlanner(self, traced).plan(traced.sizes, is_built)
+        overlaps = _overlap_check(traced)
         copied = overlaps(arguments) if overlaps.is_needed else _NO_COPIES
         return replace(plan, program=_program(plan, copied))
 
 
-def _program(plan: Plan, copied: frozenset[int]) -> Program:
-    """A plan's program, changed to read copies of the inputs whose positions are in `copied`."""
-    return plan_memory(with_copied_inputs(plan.assembled, copied)) if copied else plan.program
+class _FusionPlanner:
+    """The `Planner` of one traced call."""
+
+    def __init__(self, linker: Linker, traced: TracedCall, is_announced: bool = False) -> None:
+        self._whole, self._call, self._is_announced = linker.whole, traced.call, is_announced
+        call, fusion = traced.call, traced.definition.fusion
+        target = device_of(call.library).target
+        self._request = PlanRequest(
+            fusion, call.arguments, target, linker.params, call.allows_tf32, traced.assumed
+        )
+
+    def key(self) -> str | None:
+        """The key of its variants on disk. It has only the types of numbers that decide no size."""
+        request = self._request
+        sizing = set(sizing_inputs(request.fusion))
+        arguments = [
+            each
+            if place in sizing or isinstance(each, ArraySpec | Formula)
+            else repr(SIGNATURES[type(each)](each))
+            for place, each in enumerate(request.arguments)
+        ]
+        try:
+            graph = keys.graph_hash(request.fusion, arguments)
+        except UncacheableError:
+            return None
+        return keys.key_of(graph, request.params, request.allows_tf32, request.assumed)
+
+    def requests(self) -> list[PlanRequest]:
+        return [self._request]
+
+    def blueprint(self, sizes: Sizes, is_built: IsBuilt, made: Made) -> Blueprint:
+        plan = made.get(self._request) or self.plan(sizes, is_built)
+        if self._is_announced:
+            announce(self._request.fusion, self._call, plan.guards.typical)
+        return Blueprint(scope_of([plan], sizes), plan.program, plan.assembled)
+
+    def plan(self, sizes: Sizes, is_built: IsBuilt) -> Plan:
+        request = self._request
+        if self._whole is None:
+            return request.plan(sizes, is_built)
+        params = request.params.get(0, {})
+        return pipeline.plan_whole(
+            request.fusion, request.arguments, request.target, self._whole, params
+        )
+
+
+def _program(made: Plan | Blueprint, copied: frozenset[int]) -> Program:
+    """A launch program, changed to read copies of the inputs whose positions are in `copied`."""
+    return plan_memory(with_copied_inputs(made.assembled, copied)) if copied else made.program
 
 
 def _has_float32_matmuls(traced: TracedCall) -> bool:

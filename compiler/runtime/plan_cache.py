@@ -13,9 +13,7 @@ from compiler.ir.array_spec import ArraySpec
 from compiler.ir.graph import Fusion
 from compiler.ir.symbols import Formula, Sizes, value_at
 from compiler.passes.concretize import with_sizes
-from compiler.pipeline import Plan
 from compiler.runtime.arguments import Call
-from compiler.runtime.build import background
 from compiler.runtime.guards import CallGuard, never
 from compiler.runtime.runner import Run
 
@@ -105,12 +103,6 @@ def without_sizes(signature: Signature) -> Signature:
             for each in signature
         ],
     )
-
-
-def start_awaited(plan: Plan) -> None:
-    """Starts to build the mainloops that a plan awaits."""
-    for wanted in plan.awaited:
-        background.start(wanted)
 
 
 def announce(fusion: Fusion, call: Call, sizes: Sizes) -> None:

@@ -155,11 +155,12 @@ def test_a_new_bucket_borrows_a_variant_until_its_own_arrives(device, planned, i
 
     add, before = variants.Variants._add, counters().compiles
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(variants.Variants, "_add", lambda *a: built.append(a[1]) or add(*a))
+        patch.setattr(variants.Variants, "_add", lambda *a: built.append(a[1].scope) or add(*a))
         for length in (53, 60):
             x = whole(length, 40, device=device)
             torch.testing.assert_close(total(x), x.sum(0))
-    assert (built, len(planned), counters().compiles) == ([(50,)], 2, before)
+    assert [each.example for each in built] == [{"s0": 50}]
+    assert (len(planned), counters().compiles) == (2, before)
 
 
 def test_a_bucket_gets_a_variant_only_for_many_calls_or_for_large_ones(in_background):

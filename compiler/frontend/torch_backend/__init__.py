@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Mapping, Sequence
 
 import torch
 import torch._dynamo
 
+from compiler.frontend.torch_backend import artifacts  # noqa: F401
 from compiler.frontend.torch_backend.graph import CompiledGraph
 from compiler.frontend.torch_backend.options import read_options
-from compiler.frontend.torch_backend.summaries import forget, summary
+from compiler.frontend.torch_backend.summaries import Record, forget, summary
+from compiler.frontend.torch_backend.trace_cache import traced_once
 from compiler.frontend.torch_backend.tracing import trace
 from compiler.runtime.build.eviction import size_limit
 
@@ -31,9 +32,21 @@ def backend(
     `{"cudagraphs": False}` turns replay off. Inductor's modes and options are accepted too.
     """
     size_limit()  # or a bad setting would look like a failed build, and PyTorch would take over
-    return trace(
-        module, inputs, functools.partial(CompiledGraph, options=read_options(mode, options))
+    own, graphs = read_options(mode, options), list[Record]()
+
+    def compile_graph(
+        module: torch.fx.GraphModule, role: str, visible: int | None
+    ) -> CompiledGraph:
+        compiled = CompiledGraph(module, role, visible, own)
+        graphs.append(compiled.record)
+        return compiled
+
+    compiled, reason = traced_once(
+        module, inputs, own, lambda: trace(module, inputs, compile_graph)
     )
+    for each in graphs:
+        each.why_traced_anew = reason
+    return compiled
 
 
 vars(backend)["reset"] = forget  # which `torch.compiler.reset()` calls

@@ -11,6 +11,7 @@ from torch import fx
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from compiler.frontend.torch_backend.parts import PART, Boxed, extracted, gpu_tensor
+from compiler.frontend.torch_backend.snapshot import TracedCall
 from compiler.frontend.torch_backend.symbols import is_plain
 from compiler.nested import Nested
 
@@ -65,7 +66,7 @@ def with_compiled_bodies(
     return own
 
 
-def runner_of(node: fx.Node) -> str | None:
+def runner_of(node: fx.Node | TracedCall) -> str | None:
     """The name of a node's higher-order op, if it does nothing with a body but call it."""
     op = node.target
     if op is torch.ops.higher_order.auto_functionalized_v2:  # for a body that writes to an operand

@@ -18,7 +18,7 @@ from compiler.frontend.torch_backend.parts import PART, Boxed, extracted, gpu_te
 from compiler.frontend.torch_backend.symbols import is_plain, sizing_symbols, symbols_in
 from compiler.frontend.torch_backend.table import family_in_table
 from compiler.ir.ops.imported import Family
-from compiler.nested import Nested
+from compiler.nested import Nested, map_leaves
 
 aten = torch.ops.aten
 
@@ -29,9 +29,16 @@ Compile = Callable[[fx.GraphModule, int | None], Boxed]
 @dataclass(frozen=True)
 class _Piece:
     run: Boxed
-    inputs: Sequence[fx.Node]
-    outputs: Sequence[fx.Node]
-    spent: Sequence[fx.Node]  # the values that nothing needs after it
+    inputs: Sequence[str]  # the names of their nodes
+    outputs: Sequence[str]
+    spent: Sequence[str]  # the values that nothing needs after it
+
+
+@dataclass(frozen=True)
+class _Named:
+    """A node among a graph's outputs, which may also be constants."""
+
+    name: str
 
 
 @dataclass(frozen=True)
@@ -48,19 +55,20 @@ class _Pieces:
     """A callable for a graph, which runs its pieces in turn."""
 
     def __init__(self, graph: fx.Graph, pieces: Sequence[_Piece]) -> None:
-        self._inputs, self._pieces = graph.find_nodes(op="placeholder"), pieces
-        self._outputs = graph.output_node().args[0]
-        self._boxed_call = True  # tells AOTAutograd to pass one list
+        self._inputs, self._pieces = _names(graph.find_nodes(op="placeholder")), pieces
+        outputs = fx.node.map_arg(graph.output_node().args[0], lambda node: _Named(node.name))
+        self._outputs = list(outputs)
 
     def __call__(self, arguments: list[object]) -> list[object]:
         values = dict(zip(self._inputs, arguments, strict=True))
         arguments.clear()
         for piece in self._pieces:
-            operands = [values[node] for node in piece.inputs]
-            for node in piece.spent:  # so that the piece frees each after its last use
-                del values[node]
+            operands = [values[name] for name in piece.inputs]
+            for name in piece.spent:  # so that the piece frees each after its last use
+                del values[name]
             values.update(zip(piece.outputs, piece.run(operands), strict=True))
-        return list(fx.node.map_arg(self._outputs, values.__getitem__))
+        outputs: list[object] = map_leaves(self._outputs, _Named, lambda each: values[each.name])
+        return outputs
 
 
 def compile_in_pieces(module: fx.GraphModule, visible: int | None, compile_piece: Compile) -> Boxed:
@@ -89,7 +97,8 @@ def compile_in_pieces(module: fx.GraphModule, visible: int | None, compile_piece
         whole = filter(None, [f"piece {number + 1} of {len(groups)}", module.meta.get(PART)])
         part.meta[PART] = " of ".join(whole)
         spent = [each for each in inputs[number] if each not in taken and each not in returned]
-        pieces.append(_Piece(compile_piece(part, len(eager)), inputs[number], eager + saved, spent))
+        names = map(_names, (inputs[number], eager + saved, spent))
+        pieces.append(_Piece(compile_piece(part, len(eager)), *names))
     return _Pieces(graph, pieces)
 
 
@@ -196,6 +205,10 @@ def _sources(graph: fx.Graph) -> dict[sympy.Symbol, _Source]:
         if isinstance(source.value, torch.SymInt) and source.value.node.expr.is_Symbol:
             sources.setdefault(source.value.node.expr, source)
     return sources
+
+
+def _names(nodes: Sequence[fx.Node]) -> list[str]:
+    return [node.name for node in nodes]
 
 
 def _nodes_in(argument: Nested) -> dict[fx.Node, None]:

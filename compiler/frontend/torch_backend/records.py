@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -95,25 +96,32 @@ class AtenCall(LibraryCall):
 
     def conformer(self, promised: ArraySpec) -> Callable[..., torch.Tensor]:
         """The check runs at every step, since a real kernel may break its fake one's promise."""
-        dtype, alignment = getattr(torch, promised.dtype.value), promised.alignment
+        dtype = getattr(torch, promised.dtype.value)
+        return functools.partial(_conformed, self.name, dtype, promised.alignment, self.device)
 
-        def conform(tensor: torch.Tensor, shape: Strides, strides: Strides) -> torch.Tensor:
-            is_alike = (
-                tensor.stride() == strides and tensor.shape == shape and tensor.dtype is dtype
-            )
-            if is_alike and (address := tensor.data_ptr()) and not address % alignment:
-                return tensor
-            if (tensor.shape, tensor.dtype, tensor.device) != (shape, dtype, self.device):
-                raise FusionError(
-                    f"{self.name} gave {tensor.dtype} {list(tensor.shape)} on {tensor.device}, but "
-                    f"its fake kernel promised {dtype} {list(shape)} on {self.device}"
-                )
-            is_aligned = has_memory(tensor) and not tensor.data_ptr() % alignment
-            if is_aligned and same_strides(shape, tensor.stride(), strides):
-                return _view(tensor, shape, strides, 0)
-            return copied(tensor, strides)
 
-        return conform
+def _conformed(
+    name: str,
+    dtype: torch.dtype,
+    alignment: int,
+    device: torch.device,
+    tensor: torch.Tensor,
+    shape: Strides,
+    strides: Strides,
+) -> torch.Tensor:
+    """The result of the call `name`, or else a view or a copy of it with the promised layout."""
+    is_alike = tensor.stride() == strides and tensor.shape == shape and tensor.dtype is dtype
+    if is_alike and (address := tensor.data_ptr()) and not address % alignment:
+        return tensor
+    if (tensor.shape, tensor.dtype, tensor.device) != (shape, dtype, device):
+        raise FusionError(
+            f"{name} gave {tensor.dtype} {list(tensor.shape)} on {tensor.device}, but "
+            f"its fake kernel promised {dtype} {list(shape)} on {device}"
+        )
+    is_aligned = has_memory(tensor) and not tensor.data_ptr() % alignment
+    if is_aligned and same_strides(shape, tensor.stride(), strides):
+        return _view(tensor, shape, strides, 0)
+    return copied(tensor, strides)
 
 
 def copied(tensor: torch.Tensor, strides: Strides) -> torch.Tensor:

@@ -14,13 +14,14 @@ import torch
 from torch import fx
 
 from compiler.frontend.torch_backend.bodies import runner_of
-from compiler.frontend.torch_backend.parts import PART
 from compiler.frontend.torch_backend.records import AtenCall, AtenOp, name_of
 from compiler.frontend.torch_backend.table import family_in_table
+from compiler.frontend.torch_backend.traced_graph import TracedGraph
 from compiler.ir.model import is_arithmetic
 from compiler.ir.ops.imported import Family
 from compiler.runtime.explanation import fallbacks_of
 from compiler.runtime.model_linker import ModelLinker
+from compiler.runtime.model_planner import ModelPlanner
 from compiler.runtime.replay import ReplaySummary
 
 _FUSIBLE_NAMES = re.compile(r"pool|norm|softmax|loss|dropout|cum|_foreach_")
@@ -30,7 +31,7 @@ _numbers = itertools.count()
 
 @dataclass(frozen=True)
 class GraphSummary:
-    """What one run of a graph does, at the sizes that a call last waited to compile."""
+    """What one run of a graph does, in the variant that was linked last."""
 
     role: str  # "inference", "forward" or "backward"
     fused: dict[str, int]  # how often each op runs in our fusions, views apart
@@ -43,6 +44,7 @@ class GraphSummary:
     fusible_left: int
     part: str | None  # such as "piece 1 of 2" or "a body of 4 cond", unless it is a whole graph
     replay: ReplaySummary
+    uncached: dict[str, str]  # why its "trace" or its "plan" is not kept for the next process
 
     def __str__(self) -> str:
         names = ", ".join(f"{n} {name}" for name, n in Counter(self.fused).most_common())
@@ -57,6 +59,7 @@ class GraphSummary:
             ),
             *(f"fallback in {n}: {why}" for why, n in self.fallbacks.items()),
             *self.replay.lines(),
+            *(f"its {what} is not kept, because {why}" for what, why in self.uncached.items()),
         ]
         return "\n  ".join(lines)
 
@@ -92,23 +95,28 @@ def forget() -> None:
 class Record:
     """What one graph was last compiled to. `summary()` lists it for as long as the graph lives."""
 
-    def __init__(self, role: str, module: fx.GraphModule) -> None:
-        self.role, self.module = role, module
+    def __init__(self, graph: TracedGraph) -> None:
+        self.graph = graph
+        self.why_traced_anew: str | None = None
         self.linker: ModelLinker | None = None  # once it has been compiled
         _records[next(_numbers)] = self
 
 
 def _summarized(record: Record) -> GraphSummary | None:
     """A graph's summary, or None if it has not run."""
-    if (linker := record.linker) is None or (program := linker.program) is None:
+    if (linker := record.linker) is None or linker.latest is None:
         return None
-    assert linker.replay is not None
-    calls = [*_calls(record.module, linker)]
-    plans = filter(None, (planned.plan for planned in linker.planned.values()))
+    graph, planner, (blueprint, replay) = record.graph, linker.planner(), linker.latest
+    program, plans = blueprint.program, planner.plans_in(blueprint.scope)
+    calls = [*_calls(graph, planner)]
+    uncached = {
+        "trace": record.why_traced_anew,
+        "plan": graph.why_no_digest or linker.variants.kept.why_not_kept,
+    }
     fallbacks = (each for plan in plans for each in fallbacks_of(plan))
     fusible = [reason for op, reason in calls if _is_fusible(op)]
     return GraphSummary(
-        record.role,
+        graph.role,
         dict(Counter(name_of(op) for op, reason in calls if not reason)),
         dict(Counter((name_of(op), reason) for op, reason in calls if reason)),
         dict(Counter(filter(None, fallbacks))),
@@ -117,20 +125,25 @@ def _summarized(record: Record) -> GraphSummary | None:
         sum(step.is_matmul for step in program.externs),
         len(fusible),
         sum(map(bool, fusible)),
-        record.module.meta.get(PART),
-        linker.replay.summary(),
+        graph.part,
+        replay.summary(),
+        {what: why for what, why in uncached.items() if why},
     )
 
 
-def _calls(module: fx.GraphModule, linker: ModelLinker) -> Iterator[tuple[object, str | None]]:
+def _calls(graph: TracedGraph, planner: ModelPlanner) -> Iterator[tuple[object, str | None]]:
     """Yields the op of each of the user's calls, with any reason why PyTorch runs it."""
-    runners = {node.target for node in module.graph.nodes if runner_of(node)}
-    for call in (each.kind for each in linker.partition.calls if not is_arithmetic(each)):
+    snapshot = graph.snapshot.value
+    runners = {call.target for call in snapshot.calls if runner_of(call)}
+    for call in (each.kind for each in planner.partition.calls if not is_arithmetic(each)):
         if isinstance(call, AtenCall):
             yield call.op, "it runs its compiled bodies" if call.op in runners else call.refusal
-    yield from ((op, "it is in a higher-order op's body") for op in _ops_in_bodies(module))
+    constants = dict(enumerate(graph.constants, len(snapshot.inputs)))
+    for operand in (constants.get(n) for call in snapshot.calls for n in set(call.operands)):
+        if isinstance(operand, fx.GraphModule):
+            yield from ((op, "it is in a higher-order op's body") for op in _ops_in_body(operand))
     # A source may be in several regions, and counts once.
-    failures = {op: p.stand_in for region, p in linker.planned.items() for op in region.operations}
+    failures = {op: p.stand_in for region, p in planner.planned.items() for op in region.operations}
     for op, failure in failures.items():
         if (
             isinstance(own := op.kind, AtenOp)
@@ -140,15 +153,15 @@ def _calls(module: fx.GraphModule, linker: ModelLinker) -> Iterator[tuple[object
             yield own.op, f"its fusion failed to build: {failure.reason}" if failure else None
 
 
-def _ops_in_bodies(module: fx.GraphModule, is_body: bool = False) -> Iterator[object]:
-    """The ops in the bodies that we do not compile, such as a `scan`'s, once for each use."""
+def _ops_in_body(module: fx.GraphModule) -> Iterator[object]:
+    """The ops in a body that we do not compile, such as a `scan`'s, and in its own bodies."""
     for node in (each for each in module.graph.nodes if each.op == "call_function"):
         is_op = isinstance(node.target, torch._ops.OperatorBase)
-        if is_body and is_op and family_in_table(node.target) is not Family.VIEW:
+        if is_op and family_in_table(node.target) is not Family.VIEW:
             yield node.target
         for operand in (each for each in node.all_input_nodes if each.op == "get_attr"):
             if isinstance(body := operator.attrgetter(operand.target)(module), fx.GraphModule):
-                yield from _ops_in_bodies(body, is_body=True)
+                yield from _ops_in_body(body)
 
 
 def _is_fusible(op: object) -> bool:

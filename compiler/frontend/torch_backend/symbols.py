@@ -56,6 +56,37 @@ class Geometry:
         return dtype and ArraySpec(dtype, self.shape, self.strides)
 
 
+@dataclass(frozen=True)
+class TracedNumber:
+    """A number that Dynamo has as symbolic."""
+
+    kind: type  # int, float or bool
+    expression: sympy.Expr
+
+    @staticmethod
+    def of(number: Nested) -> Nested:
+        """One of the `NUMBERS` as its expression. A plain int stays as it is."""
+        kind = NUMBERS.get(type(number))
+        return TracedNumber(kind, number.node.expr) if kind else number
+
+
+@dataclass(frozen=True)
+class TracedTensor:
+    """What a trace knows of a plain tensor. Each number is an int or a `TracedNumber`."""
+
+    dtype: torch.dtype
+    device: torch.device
+    shape: tuple[Nested, ...]
+    strides: tuple[Nested, ...]
+    offset: Nested
+
+    @staticmethod
+    def of(fake: torch.Tensor) -> TracedTensor:
+        shape, strides = (tuple(map(TracedNumber.of, each)) for each in (fake.shape, fake.stride()))
+        offset = TracedNumber.of(fake.storage_offset())
+        return TracedTensor(fake.dtype, fake.device, shape, strides, offset)
+
+
 def is_plain(tensor: Nested) -> bool:
     """Whether it is an ordinary strided tensor, whose memory holds its values as they are."""
     return (
@@ -63,17 +94,6 @@ def is_plain(tensor: Nested) -> bool:
         and tensor.layout is torch.strided
         and not (tensor.is_nested or tensor.is_neg() or tensor.is_conj() or tensor.is_quantized)
     )
-
-
-def sizing_places(module: fx.GraphModule) -> list[int]:
-    """The places of the arguments that a plan depends on: tensors, and ints that decide sizes."""
-    sizing = sizing_symbols(module.graph.nodes)
-    traced = (node.meta.get("val") for node in module.graph.find_nodes(op="placeholder"))
-    return [
-        place
-        for place, each in enumerate(traced)
-        if is_plain(each) or (type(each) is torch.SymInt and each.node.expr.free_symbols <= sizing)
-    ]
 
 
 def sizing_symbols(nodes: Iterable[fx.Node]) -> set[sympy.Symbol]:
@@ -98,17 +118,15 @@ class Bindings:
     """
 
     def __init__(self, arguments: Sequence[tuple[Nested, Nested]]) -> None:
-        """Takes pairs of a traced argument and the real one."""
+        """Takes pairs of a traced argument and the real one, which is an int or a `Geometry`."""
         self.sizes: dict[str, int] = {}
         self._bound: dict[sympy.Expr, int] = {}
         self._examples: dict[sympy.Expr, sympy.Integer] = {}
         self._convert = functools.cache(self._converted)
-        tensors = [
-            (traced, real) for traced, real in arguments if is_plain(traced) and is_plain(real)
-        ]
-        sizes = [pair for pair in arguments if type(pair[0]) is torch.SymInt]
+        tensors = [(a, b) for a, b in arguments if type(a) is TracedTensor and type(b) is Geometry]
+        sizes = [pair for pair in arguments if type(pair[0]) is TracedNumber]
         sizes += (pair for a, b in tensors for pair in zip(a.shape, b.shape, strict=False))
-        strides = [pair for a, b in tensors for pair in zip(a.stride(), b.stride(), strict=False)]
+        strides = [pair for a, b in tensors for pair in zip(a.strides, b.strides, strict=False)]
         sizes, strides = (_expressions(each) for each in (sizes, strides))
         # Sizes come before strides, which a saved tensor need not have kept. A size such as
         # `s0*s1` gets a symbol of its own, if no argument gives its parts.
@@ -117,7 +135,7 @@ class Bindings:
             if not self._knows(expression):
                 self._bind(expression, value)
         # Views need only the differences of offsets, in which a symbol that no call gives cancels.
-        offsets = _expressions([(traced.storage_offset(), 0) for traced, _ in tensors])
+        offsets = _expressions([(traced.offset, 0) for traced, _ in tensors])
         for symbol in {each for offset, _ in offsets for each in offset.free_symbols}:
             self._bound.setdefault(symbol, Formula.of(Symbol(f"k_{symbol}")))
             self._examples.setdefault(symbol, sympy.Integer(0))
@@ -137,28 +155,26 @@ class Bindings:
 
         An int that Dynamo has as symbolic is never static, so that its other values share kernels.
         """
-        if type(traced) not in NUMBERS:
+        if type(traced) is not TracedNumber:
             return traced
-        if type(traced) is torch.SymInt:
-            size = self._convert(traced.node.expr)
+        if traced.kind is int:
+            size = self._convert(traced.expression)
             return (
                 UNKNOWN if size is None or symbols_of(size) - self.sizes.keys() else dynamic(size)
             )
-        return UNKNOWN if traced.node.expr.free_symbols else NUMBERS[type(traced)](traced.node.expr)
+        return UNKNOWN if traced.expression.free_symbols else traced.kind(traced.expression)
 
     def geometry(self, traced: Nested) -> Geometry | None:
-        if not is_plain(traced):
+        if type(traced) is not TracedTensor:
             return None
-        values, offset = (
-            [*map(self.value, (*traced.shape, *traced.stride()))],
-            traced.storage_offset(),
-        )
-        offset = self._convert(offset.node.expr) if type(offset) is torch.SymInt else offset
+        values, offset = [*map(self.value, (*traced.shape, *traced.strides))], traced.offset
+        offset = self._convert(offset.expression) if type(offset) is TracedNumber else offset
         if offset is None or any(each is UNKNOWN for each in values):
             return None
         *sizes, offset = map(plain, (*values, offset))
-        shape = tuple(size if size >= 2 else int(size) for size in sizes[: traced.ndim])
-        return Geometry(traced.dtype, traced.device, shape, tuple(sizes[traced.ndim :]), offset)
+        rank = len(traced.shape)
+        shape = tuple(size if size >= 2 else int(size) for size in sizes[:rank])
+        return Geometry(traced.dtype, traced.device, shape, tuple(sizes[rank:]), offset)
 
     def _converted(self, expression: sympy.Expr) -> int | None:
         """An integer expression as a size. If no formula can follow it, its symbols are fixed."""
@@ -204,4 +220,4 @@ class Bindings:
 
 
 def _expressions(pairs: Sequence[tuple[Nested, int]]) -> list[tuple[sympy.Expr, int]]:
-    return [(size.node.expr, value) for size, value in pairs if type(size) is torch.SymInt]
+    return [(size.expression, value) for size, value in pairs if type(size) is TracedNumber]

@@ -9,6 +9,8 @@ import torch
 from torch import fx
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch import config
+from torch._guards import TracingContext
+from torch._inductor.output_code import OutputCode
 from torch.utils.checkpoint import CheckpointPolicy
 
 from compiler.frontend.torch_backend import attention, recomputing
@@ -29,6 +31,21 @@ _EXTREMES = (aten.amax.default, aten.amin.default, aten.max.default, aten.min.de
 class Compiler(Protocol):
     def __call__(self, module: fx.GraphModule, role: str, visible: int | None) -> Boxed:
         """Compiles one graph. `visible` counts the outputs that reach the user, unless all do."""
+
+
+class _Output(OutputCode):  # type: ignore[misc]
+    """A compiled graph, in the form that AOTAutograd can put in its record of a trace."""
+
+    def __init__(self, run: Boxed) -> None:
+        self._run = run
+        # Tells AOTAutograd to pass one list. Its wrappers copy only an instance's attributes.
+        self._boxed_call = True
+
+    def __call__(self, arguments: list[object]) -> Sequence[object]:
+        return self._run(arguments)
+
+    def post_compile(self, *_: object) -> None:
+        """Called on a graph from a record, which is ready as it is."""
 
 
 def trace(
@@ -59,10 +76,15 @@ def settings(compiler: Compiler) -> dict[str, object]:
         _save_extremes(joint.graph)
         return recomputing.partition(joint, inputs, **options)
 
+    def output(graph: fx.GraphModule, role: str) -> _Output:
+        if role == "forward":
+            _decline_donations()
+        return _Output(_compile(compiler, graph, role, visible if role == "forward" else None))
+
     return {
-        "inference_compiler": lambda graph, _: _compile(compiler, graph, "inference", None),
-        "fw_compiler": lambda graph, _: _compile(compiler, graph, "forward", visible),
-        "bw_compiler": lambda graph, _: _compile(compiler, graph, "backward", None),
+        "inference_compiler": lambda graph, _: output(graph, "inference"),
+        "fw_compiler": lambda graph, _: output(graph, "forward"),
+        "bw_compiler": lambda graph, _: output(graph, "backward"),
         "partition_fn": partition,
         "decompositions": decompositions(),
         "keep_inference_input_mutations": True,
@@ -73,6 +95,13 @@ def _compile(compiler: Compiler, module: fx.GraphModule, role: str, visible: int
     """Compiles one of AOTAutograd's graphs: first its bodies, and then it or each of its pieces."""
     module = with_compiled_bodies(module, lambda body: _compile(compiler, body, role, None))
     return compile_in_pieces(module, visible, lambda piece, shown: compiler(piece, role, shown))
+
+
+def _decline_donations() -> None:
+    """Tells AOTAutograd that we write over no saved tensor, so `retain_graph=True` is allowed."""
+    context = TracingContext.try_get()
+    if context and context.fw_metadata and context.fw_metadata.bw_donated_idxs:
+        context.fw_metadata.bw_donated_idxs.clear()
 
 
 def _skip_idle_dropouts(graph: fx.Graph) -> None:

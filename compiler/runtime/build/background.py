@@ -2,26 +2,28 @@
 
 A request is a file in the queue's folder. Whoever leaves one and finds the queue's lock free starts
 `python -m compiler.runtime.build.background`, and hands it the lock. That one process serves the
-whole queue, and may outlive those that asked.
+whole queue, and may outlive those that asked. A request says how much time its callers have lost
+so far, and the largest loss goes first.
 """
 
 from __future__ import annotations
 
 import fcntl
+import functools
 import json
 import os
 import platform
 import subprocess
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from contextlib import suppress
 from dataclasses import astuple
 from pathlib import Path
 
 from compiler.errors import FusionError, ToolchainError
-from compiler.files import write_atomically
+from compiler.files import is_switched_off, write_atomically
 from compiler.ir.dtypes import DataType
 from compiler.matmul_cutlass.instantiate import Mainloop
 from compiler.matmul_cutlass.tiles import Tile
@@ -36,7 +38,7 @@ _CORES_A_BUILD = 4  # so that most of the machine is left alone
 
 # Callbacks for each mainloop that a plan awaits, by which `autotune build` learns what to build.
 REQUEST_OBSERVERS: list[Callable[[Mainloop], None]] = []
-_started: set[Path] = set()
+_losses: dict[Path, float] = {}  # in µs, for each request that this process has made
 
 
 def is_cached(mainloop: Mainloop) -> bool:
@@ -44,19 +46,41 @@ def is_cached(mainloop: Mainloop) -> bool:
     return mainloop_recipe(mainloop).cached() is not None and not why_cutlass_cannot_run()
 
 
+def usable_mainloops(waits: bool) -> Callable[[Mainloop], bool]:
+    """A test of the mainloops that a plan may have: the built ones, or all if its call `waits`."""
+
+    @functools.cache
+    def can_build() -> bool:
+        return not (_why_no_compiler() or why_cutlass_cannot_run())
+
+    return lambda mainloop: (waits and can_build()) or is_cached(mainloop)
+
+
+def wait_for(mainloops: Iterable[Mainloop]) -> None:
+    """Builds those of some mainloops that are not built, a few at a time as each takes 2 GB."""
+    if missing := [each for each in dict.fromkeys(mainloops) if not is_cached(each)]:
+        with ThreadPoolExecutor(_builds_at_once()) as threads:
+            for each in missing:  # loading its kernel reports a failure
+                threads.submit(mainloop_recipe(each).fetch)
+
+
 def is_allowed() -> bool:
-    return os.environ.get(SETTING, "").strip().lower() not in ("0", "false", "no", "off")
+    return not is_switched_off(SETTING)
 
 
 def why_not_started() -> str | None:
     """Why no background build can be started, or None."""
     if not is_allowed():
         return f"{SETTING} turns background builds off"
+    return _why_no_compiler() or (None if is_writable() else "the kernel cache cannot be written")
+
+
+def _why_no_compiler() -> str | None:
     try:
         nvrtc_version(), cuda_headers()
     except ToolchainError as error:
         return str(error)
-    return None if is_writable() else "the kernel cache cannot be written"
+    return None
 
 
 def outlook(mainloop: Mainloop) -> str:
@@ -67,19 +91,28 @@ def outlook(mainloop: Mainloop) -> str:
         return f"`autotune build` builds it, and a call does not, because {reason}"
     log = _log_path(mainloop)
     failure = f" (the last such build failed: see {log})" if log.exists() else ""
-    return f"a call starts its build in the background, for the next process{failure}"
+    return f"a call starts its build in the background, and later calls adopt it{failure}"
 
 
-def start(mainloop: Mainloop) -> None:
-    """Queues a mainloop's build, and starts the building process unless one is running."""
+def start(mainloop: Mainloop, lost_us: float = 0) -> None:
+    """Queues a mainloop's build, and starts the building process unless one is running.
+
+    `lost_us` is what calls have lost for the lack of it since they last asked. Asking again only
+    moves a request up the queue, so a build that fails is not tried again and again.
+    """
     for observe in REQUEST_OBSERVERS:
         observe(mainloop)
-    if (log := _log_path(mainloop)) in _started or why_not_started() or why_cutlass_cannot_run():
+    if not is_allowed():
         return
-    _started.add(log)
-    request = json.dumps([mainloop.dtype.value, mainloop.layout, *astuple(mainloop.tile)])
+    is_new, path = (log := _log_path(mainloop)) not in _losses, _queue() / f"{log.stem}.json"
+    _losses[log] = _losses.get(log, 0) + lost_us
+    if (why_not_started() or why_cutlass_cannot_run()) if is_new else not path.exists():
+        return
+    request = [_losses[log], mainloop.dtype.value, mainloop.layout, *astuple(mainloop.tile)]
     try:
-        write_atomically(_queue() / f"{log.stem}.json", request.encode())
+        write_atomically(path, json.dumps(request).encode())
+        if not is_new:
+            return
         with (_queue() / "lock").open("a") as lock:
             if not _take(lock.fileno()):
                 return
@@ -130,20 +163,32 @@ def _serve(lock: int) -> None:
 def _build_all() -> None:
     """Builds every request in the queue, including those that arrive meanwhile."""
     builds: dict[Path, Future[None]] = {}
-    with ThreadPoolExecutor(max((os.cpu_count() or 1) // _CORES_A_BUILD, 1)) as threads:
+    with ThreadPoolExecutor(most := _builds_at_once()) as threads:
         while True:
             for path in [path for path, each in builds.items() if each.done()]:
                 builds.pop(path).result()
-            for path in sorted(set(_queue().glob("*.json")) - builds.keys()):
+            waiting = sorted(set(_queue().glob("*.json")) - builds.keys())
+            for path in sorted(waiting, key=_loss, reverse=True)[: most - len(builds)]:
                 builds[path] = threads.submit(_build, path)
             if not builds:
                 return
             wait(builds.values(), timeout=1, return_when=FIRST_COMPLETED)
 
 
+def _builds_at_once() -> int:
+    return max((os.cpu_count() or 1) // _CORES_A_BUILD, 1)
+
+
+def _loss(request: Path) -> float:
+    try:
+        return float(json.loads(request.read_text())[0])
+    except (OSError, ValueError, TypeError, LookupError):  # which its build reports
+        return 0
+
+
 def _build(request: Path) -> None:
     try:
-        dtype, layout, *tile = json.loads(request.read_text())
+        _, dtype, layout, *tile = json.loads(request.read_text())
         mainloop_recipe(Mainloop(DataType(dtype), layout, Tile(*tile))).fetch()
     except (FusionError, OSError, ValueError, TypeError) as error:
         write_atomically(lock_path(f"{request.stem}.log"), str(error).encode())

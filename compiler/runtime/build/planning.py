@@ -6,6 +6,7 @@ the step would wait for the planner again and again.
 
 from __future__ import annotations
 
+import functools
 import os
 import pickle
 import sys
@@ -29,14 +30,10 @@ _TURNS = threading.Semaphore(max(core_count() // _CORES_A_PROCESS, 1))
 
 
 class BackgroundPlanner:
-    """Has other processes plan some requests, each time for other sizes."""
+    """Has other processes plan requests. Each is pickled only once."""
 
-    def __init__(self, requests: Sequence[PlanRequest]) -> None:
-        self._requests = requests
-
-    @cached_property
-    def _packed(self) -> bytes:
-        return pickle.dumps(self._requests)
+    def __init__(self) -> None:
+        self._pickled = functools.cache(pickle.dumps)
 
     @cached_property
     def _shares_a_cache(self) -> bool:
@@ -46,13 +43,13 @@ class BackgroundPlanner:
         """Whether another process may plan, and could hand its kernels over through the cache."""
         return background.is_allowed() and self._shares_a_cache
 
-    def start(self, sizes: Sizes) -> Future[bytes | None]:
+    def start(self, requests: Sequence[PlanRequest], sizes: Sizes) -> Future[bytes | None]:
         """Starts on these sizes. The result is for `unpack`, and is None if anything failed.
 
         The caller then plans for itself, and so meets the same error, or none.
         """
         result: Future[bytes | None] = Future()
-        order = pickle.dumps((self._packed, sizes))
+        order = pickle.dumps(([*map(self._pickled, requests)], sizes))
         threading.Thread(target=_fulfil, args=(order, result), daemon=True).start()
         return result
 
@@ -77,7 +74,8 @@ def _serve(path: Path) -> None:
         sys.exit("the kernel cache cannot be written, so no other process would find the kernels")
     os.nice(10)
     requests, sizes = pickle.loads(path.read_bytes())
-    plans = [each.plan(sizes, background.is_cached) for each in pickle.loads(requests)]
+    is_built = functools.cache(background.is_cached)
+    plans = [pickle.loads(each).plan(sizes, is_built) for each in requests]
     recipes = [recipe_for(k, plan.target.arch) for plan in plans for k in plan.program.kernels]
     with ThreadPoolExecutor(_CORES_A_PROCESS) as threads:
         list(threads.map(lambda each: each.fetch(), {r.file_name: r for r in recipes}.values()))
