@@ -91,7 +91,8 @@ class Order:
 
     Under programmatic dependent launch, which came with Hopper, a kernel starts while the one
     before it still runs, and waits for that one to end before it touches memory. This hides about
-    0.3 µs of each launch, and needs nothing of the earlier kernel.
+    0.3 µs of each launch, and needs nothing of the earlier kernel. A small kernel also lets
+    the next one start at once.
     """
 
     is_dependent_launch: bool = False
@@ -166,6 +167,8 @@ def generate(
         lines.append("  ft::launch_dependents();")
     if order.is_dependent_launch:
         lines.append("  ft::wait_for_prior_launch();")
+        if not order.launches_dependents:
+            lines.append("  ft::launch_dependents_if_small();")
     body = "\n".join([*lines, body])
     return Kernel(
         fusion=fusion,

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import TypeAlias
 
-from compiler.codegen.kernel import generate
+from compiler.codegen.kernel import Order, generate
 from compiler.errors import ScheduleError
 from compiler.heuristics.choose import Choice, IsBuilt, by_name, choose, library_stands_in_for
 from compiler.heuristics.problem import Problem, Target
@@ -77,7 +77,9 @@ def schedule_whole(segment: Segment, target: Target, scheduler: str, params: Par
         return replace(by_name(problem, scheduler, params), refusals=refusals(problem))
     reduce_within_blocks(fusion)
     has_work = any(output.size for output in fusion.outputs)
-    program = single_launch(generate(fusion, is_manual=True)) if has_work else no_work(fusion)
+    order = Order(target.has_dependent_launch)
+    kernel = generate(fusion, order=order, is_manual=True) if has_work else None
+    program = single_launch(kernel) if kernel else no_work(fusion)
     return Choice(AS_SCHEDULED, {}, "manual", program)
 
 

@@ -7,6 +7,7 @@ from collections.abc import Collection
 from dataclasses import replace
 
 from compiler.codegen.kernel import Kernel
+from compiler.launch.outputs import allocate_as_returned
 from compiler.launch.program import (
     Allocate,
     Extern,
@@ -29,7 +30,8 @@ def plan_memory(program: Program, frees_inputs: bool = False) -> Program:
     tensors that were saved for it. An input is never written over.
     """
     steps = _reusing(list(program.steps), _Lifetimes(program))
-    return with_frees(replace(program, steps=tuple(steps)), () if frees_inputs else program.inputs)
+    program = allocate_as_returned(replace(program, steps=tuple(steps)))
+    return with_frees(program, kept=() if frees_inputs else program.inputs)
 
 
 def with_frees(program: Program, kept: Collection[Slot]) -> Program:

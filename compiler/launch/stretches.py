@@ -13,6 +13,7 @@ allocated outside it, at each call, and passed in. Only what dies within it is t
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 
@@ -79,13 +80,18 @@ class Cut:
     def __init__(
         self, program: Program, sizes: Sizes, why_apart: Callable[[Step], str | None]
     ) -> None:
-        self._program, self._sizes = program, sizes
+        self._program = program
+        self._bytes_of = functools.cache(lambda spec: bytes_of(spec, sizes))
         # Allocations and views do no work, so they are made again wherever they are needed.
         self._made_by = {results_of(s)[0]: s for s in program.steps if _is_bookkeeping(s)}
         self._freed = {each for s in program.steps if isinstance(s, Free) for each in s.slots}
         self._returned = set(map(self._root, slots_in(program.outputs)))
         self.apart: dict[Step, str] = {}  # the steps that split the graph, each with its reason
         work = [s for s in program.steps if not (_is_bookkeeping(s) or isinstance(s, Free))]
+        self._used: dict[Step, list[Slot]] = {
+            s: [*map(self._root, (*operands_of(s), *results_of(s)))] for s in work
+        }
+        self._pins = {s: s.pins for s in work if isinstance(s, Extern) and s.pins}
         parts = self._divide(work, why_apart)
         self._first: dict[Slot, int] = dict.fromkeys((*program.inputs, *program.constants), -1)
         self._last: dict[Slot, int] = {}
@@ -125,6 +131,7 @@ class Cut:
         last = {root: place for place, step in enumerate(work) for root in self._roots([step])}
         seen = {*self._program.inputs, *self._program.constants}
         slack = max(_SLACK * self._bytes({*self._program.inputs, *self._returned}), _LEAST_SLACK)
+        mortal = self._freed - self._returned
         parts: list[Step | list[Step]] = []
         run = _Run()
 
@@ -137,7 +144,7 @@ class Cut:
         for place, step in enumerate(work):
             roots = self._roots([step])
             new = {*roots} - seen
-            dying = {each for each in roots if last[each] == place} & self._freed - self._returned
+            dying = {each for each in roots if last[each] == place} & mortal
             seen |= new
             if isinstance(step, Extern) and step.is_on_host and run.born.isdisjoint(roots):
                 parts.append(step)  # ahead of the stretch, which so need not end here
@@ -183,15 +190,13 @@ class Cut:
             chosen = set(map(self._root, slots))
             return frozenset(n for n, each in enumerate(arrays) if each in chosen)
 
-        own = set(steps)
-        others = (s for s in self._program.externs if not (s.is_view or s in own))
         return Stretch(
             with_frees(program, kept={*inputs}),
             arrays,
             numbers,
             places(blank),
             places(each for step in steps for each in _written(step)),
-            places(each for step in others for each in step.pins),
+            places(each for step in self._pins.keys() - steps for each in self._pins[step]),
             any(map(has_symbols, program.steps)),
         )
 
@@ -223,11 +228,11 @@ class Cut:
         return slot
 
     def _roots(self, steps: Iterable[Step]) -> list[Slot]:
-        used = (each for step in steps for each in (*operands_of(step), *results_of(step)))
-        return list(dict.fromkeys(map(self._root, used)))
+        """The memory that some steps use, each by its root."""
+        return list(dict.fromkeys(each for step in steps for each in self._used[step]))
 
     def _bytes(self, slots: Iterable[Slot]) -> int:
-        return sum(bytes_of(each.spec, self._sizes) for each in slots if each.spec)
+        return sum(self._bytes_of(each.spec) for each in slots if each.spec)
 
 
 def _is_bookkeeping(step: Step) -> bool:

@@ -4,7 +4,7 @@ import copy
 
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from torch import nn
 from torch.nn import functional
@@ -142,6 +142,9 @@ def test_replay_changes_no_result(device, frontend, most_bytes, horizon, replays
 
     @settings(max_examples=max(settings().max_examples // 10, 1))
     @given(actions)
+    @example(
+        [(name, 3) for name in ["drop", "zero_grad", "drop", "allocate", "keep", "write", "drop"]]
+    )
     def check(actions):
         before = len(replays)
         expected = plain.play(actions, state)

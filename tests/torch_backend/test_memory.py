@@ -11,7 +11,7 @@ from compiler.errors import InputError
 from compiler.frontend.torch_backend import summary
 from compiler.frontend.torch_backend.graph import CompiledGraph
 from compiler.frontend.torch_backend.options import Options
-from compiler.launch.program import Allocate, Launch
+from compiler.launch.program import Allocate, Launch, View
 from compiler.runtime import model_linker
 from tests.torch_backend.comparing import assert_like_eager, left_to_pytorch, strict
 
@@ -233,3 +233,17 @@ def test_inputs_may_overlap_only_in_a_later_call(device):
     with torch.compiler.set_stance("fail_on_recompile"):
         compiled(square, square.t())
     torch.testing.assert_close(square, expected)
+
+
+def test_a_gradient_that_is_a_whole_view_is_allocated_as_it_is_returned(device):
+    layer, x = torch.nn.Linear(16, 24, device=device), torch.randn(8, 16, device=device)
+    expected = torch.autograd.grad(layer(x).sin().sum(), [*layer.parameters()])
+    with mock.patch.object(model_linker, "Replay", wraps=model_linker.Replay) as linked:
+        loss = torch.compile(lambda x: layer(x).sin().sum(), backend="fusetune")(x)
+        gradients = torch.autograd.grad(loss, [*layer.parameters()])
+    torch.testing.assert_close(gradients, expected)
+    assert [each.stride() for each in gradients] == [each.stride() for each in expected]
+    backward = linked.call_args.args[0]
+    views = {step.result for step in backward.steps if isinstance(step, View)}
+    assert views
+    assert views.isdisjoint(backward.outputs)

@@ -9,6 +9,14 @@ __device__ __forceinline__ void launch_dependents() {
 #endif
 }
 
+// The same, if this kernel leaves most of the GPU free. Behind a larger one, the next kernel's
+// blocks would take multiprocessors as those fell free, and so be spread unevenly.
+__device__ __forceinline__ void launch_dependents_if_small() {
+#if __CUDA_ARCH__ >= 900
+  if (1ull * gridDim.x * gridDim.y * gridDim.z * blockDim.x * blockDim.y * blockDim.z <= 32768) launch_dependents();
+#endif
+}
+
 // Waits until the kernel before this one has ended, and all that it wrote can be read.
 __device__ __forceinline__ void wait_for_prior_launch() {
 #if __CUDA_ARCH__ >= 900

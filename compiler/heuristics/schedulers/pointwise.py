@@ -14,7 +14,7 @@ from __future__ import annotations
 import math
 from dataclasses import replace
 
-from compiler.codegen.kernel import generate
+from compiler.codegen.kernel import Order, generate
 from compiler.heuristics.problem import Problem
 from compiler.heuristics.scheduler import CandidateFeatures, Features
 from compiler.heuristics.schedulers.in_place import overwritable
@@ -107,15 +107,17 @@ def default(problem: Problem) -> Params:
 
 def schedule(problem: Problem, params: Params) -> Program:
     fusion, parts = problem.fusion, problem.parts
+    order = Order(problem.target.has_dependent_launch)
     if parts is None:
-        kernel = generate(scheduled(fusion, params))
+        kernel = generate(scheduled(fusion, params), order=order)
         pairs = overwritable(fusion)
         if symbols_of(*kernel.numbers):
             # One source then serves, whichever the memory planner picks.
             kernel = kernel.overwriting(pairs)
         return single_launch(replace(kernel, may_overwrite=pairs))
     builder = ProgramBuilder(fusion.inputs)
-    builder.launch(generate(scheduled(parts.fusion, params)), fusion.inputs, parts.places)
+    kernel = generate(scheduled(parts.fusion, params), order=order)
+    builder.launch(kernel, fusion.inputs, parts.places)
     return builder.finish(fusion.outputs)
 
 

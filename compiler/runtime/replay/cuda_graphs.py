@@ -63,7 +63,7 @@ class CudaRecorder:
     @contextmanager
     def recording(self, steps: Sequence[Step]) -> Iterator[_CudaTape | None]:
         calls = [step for step in steps if isinstance(step, Extern) and not step.is_view]
-        with self._device.current(), ExitStack() as stack:
+        with self._device.current(), _relaxed(), ExitStack() as stack:
             if calls and not stack.enter_context(without_waits()):
                 yield None
                 return
@@ -213,8 +213,16 @@ def _stays_on_gpu(node: int) -> bool:
 
 
 def _destroy(destroy: Callable[[c_void_p], int], handle: c_void_p) -> None:
-    """Destroys a graph. The collector may do so during a user's capture, which must not fail."""
+    with _relaxed():  # since the garbage collector may come during a user's capture
+        destroy(handle)
+
+
+@contextmanager
+def _relaxed() -> Iterator[None]:
+    """Keeps this thread's calls of the driver from spoiling a capture that a user has begun."""
     mode, exchange = c_int(_RELAXED), libcuda().cuThreadExchangeStreamCaptureMode
     exchange(byref(mode))
-    destroy(handle)
-    exchange(byref(mode))
+    try:
+        yield
+    finally:
+        exchange(byref(mode))

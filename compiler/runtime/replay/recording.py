@@ -40,16 +40,6 @@ def taped(step: Launch | Extern, function: Run) -> Run:
     return lambda *args, **kwargs: _local.tape.add(step, lambda: function(*args, **kwargs))
 
 
-@dataclass(frozen=True)
-class _Copy:
-    """One array's copy to or from a buffer of the graph's."""
-
-    place: int  # among the call's arrays, which are followed by the new results
-    start: int  # in bytes, from the array's address
-    count: int
-    buffer: int
-
-
 class Recording:
     """A stretch as one graph, for some sizes, numbers and addresses of its bound arrays.
 
@@ -145,19 +135,16 @@ class Recording:
         self, places: Sequence[int], used: Sequence[Array], is_inward: bool
     ) -> Callable[[Sequence[int]], None] | None:
         """A function of a call's addresses, which copies some arrays to or from their buffers."""
-        ranges = ((place, *self._bytes(used[place])) for place in places)
-        copies = [
-            _Copy(place, start - self._address(used[place]), end - start, start)
-            for place, start, end in ranges
-            if start < end
-        ]
-        if not copies:
+        ranges = {place: self._bytes(used[place]) for place in places}
+        if not (ranges := {place: each for place, each in ranges.items() if each[0] < each[1]}):
             return None
-        copy = self.lane.recorder.copier([each.count for each in copies])
-        buffers, starts = [c.buffer for c in copies], [(c.place, c.start) for c in copies]
+        copy = self.lane.recorder.copier([end - start for start, end in ranges.values()])
+        buffers = [start for start, _ in ranges.values()]
+        # With negative strides, an array's memory starts before its first element.
+        skips = [(n, start - self._address(used[n])) for n, (start, _) in ranges.items()]
         if is_inward:
-            return lambda addresses: copy([addresses[n] + skip for n, skip in starts], buffers)
-        return lambda addresses: copy(buffers, [addresses[n] + skip for n, skip in starts])
+            return lambda addresses: copy([addresses[n] + skip for n, skip in skips], buffers)
+        return lambda addresses: copy(buffers, [addresses[n] + skip for n, skip in skips])
 
 
 def _maker(stretch: Stretch, place: int) -> Step:

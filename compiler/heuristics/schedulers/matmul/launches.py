@@ -84,7 +84,6 @@ def adding_splits(fusion: Fusion, first: Launchable, after: Fusion, target: Targ
     (partials,) = first.fusion.outputs
     vector = 4 if typical(partials.size) >= 2**16 * partials.shape[0] else 1
     params: Params = {"vector": vector, "unroll": 1, "block": 128, "grid": "flat"}
-    # A device has programmatic dependent launch if it has clusters: both came with Hopper.
     order = Order(is_dependent_launch=target.has_dependent_launch, launches_dependents=True)
     second = generate(pointwise.scheduled(after, params), order=order)
     builder = ProgramBuilder(fusion.inputs)

@@ -45,8 +45,6 @@ def implement(original: Fusion, tiling: Tiling, target: Target) -> Program:
     fixed, and no counter has to be cleared.
     """
     fusion, launches = schedule(original, tiling, target)
-    # With programmatic dependent launch, a kernel may start before the previous one has ended,
-    # whoever launched that, and then waits for it. This hides about 0.3 µs of each launch.
     overlaps = target.has_dependent_launch
     if len(launches) == 1:
         return single_launch(generate(fusion, order=Order(is_dependent_launch=overlaps)))
