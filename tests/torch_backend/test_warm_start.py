@@ -142,6 +142,19 @@ def ones(device):
     return torch.ones(8, device=device)
 
 
+def test_a_kept_optimizer_step_updates_the_tensors_of_its_own_process(device, work):
+    for _ in range(2):
+        work.restart()
+        start, gradient = operands(device, rows=8)
+        weights = [torch.nn.Parameter(start.clone()) for _ in range(2)]
+        first, second = (torch.optim.AdamW([each], lr=0.1) for each in weights)
+        for weight, step in zip(weights, (strict(first.step), second.step), strict=True):
+            weight.grad = gradient.clone()
+            step(), step()
+        torch.testing.assert_close(*weights, atol=1e-5, rtol=1e-5)
+    assert work.is_none
+
+
 def test_a_kept_backward_pass_can_run_twice(work):
     for _ in range(2):
         work.restart()

@@ -24,7 +24,7 @@ from torch._guards import TracingContext
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from compiler.errors import FusionError
-from compiler.frontend.torch_backend.trace_keys import trace_key
+from compiler.frontend.torch_backend.trace_keys import held_tensors, trace_key
 from compiler.nested import Nested
 from compiler.runtime.disk import entries, keys
 from compiler.runtime.disk.pickling import UncacheableError, dumps
@@ -77,8 +77,8 @@ def traced_once(
         shapes = _shapes()
         with without_collections():
             index = entries.Index[_Label](trace_key(module, inputs, shapes, options))
-            if compiled := _found(index, shapes):
-                return compiled, None
+            if record := _found(index, shapes):
+                return _wrapped(record, [*held_tensors(module).values()]), None
     except UncacheableError as error:
         return trace(), str(error)
     return _traced_into(index, shapes, trace)
@@ -93,8 +93,8 @@ def _shapes() -> ShapeEnv:
     return context.fake_mode.shape_env
 
 
-def _found(index: entries.Index[_Label], shapes: ShapeEnv) -> Compiled | None:
-    """A kept trace that suits this call's sizes. Dynamo then has its guards, as after tracing."""
+def _found(index: entries.Index[_Label], shapes: ShapeEnv) -> Nested:
+    """Any kept record that suits this call's sizes. This gives Dynamo the record's guards."""
     for label in index.labels():
         holds = (each.xreplace(shapes.backed_var_to_val) == sympy.true for each in label.guards)
         if all(holds) and (record := entries.load(label.entry)):
@@ -103,7 +103,7 @@ def _found(index: entries.Index[_Label], shapes: ShapeEnv) -> Compiled | None:
                 raise TensorifyScalarRestartAnalysis
             for guard in label.guards:
                 shapes.evaluate_expr(guard)
-            return _wrapped(record)
+            return record
     return None
 
 
@@ -188,10 +188,10 @@ def _complete(record: Nested = None) -> Nested:
     return replace(record, serialized_bw_module=backward, **dict.fromkeys(listings))
 
 
-def _wrapped(record: Nested) -> Compiled:
+def _wrapped(record: Nested, held: Sequence[torch.Tensor] = ()) -> Compiled:
     """A record's graphs, with AOTAutograd's code around them for gradients, writes and views."""
     boxed = record.wrap_post_compile([], record.sanitized_aot_config, {})
-    compiled: Compiled = torch._dynamo.disable(lambda *inputs: boxed(list(inputs)))
+    compiled: Compiled = torch._dynamo.disable(lambda *inputs: boxed([*held, *inputs]))
     return compiled
 
 
@@ -207,7 +207,9 @@ class _AheadOfTime(SerializableCallable):  # type: ignore[misc]
     @classmethod
     def serialize_compile_artifacts(cls, compiled: _AheadOfTime) -> bytes:
         try:
-            return pickle.dumps((keys.SOURCE, dumps(_complete(compiled._record))))
+            if (record := _complete(compiled._record)).sanitized_aot_config.num_params_buffers:
+                raise UncacheableError("its graph holds tensors of its own")
+            return pickle.dumps((keys.SOURCE, dumps(record)))
         except UncacheableError as error:
             raise FusionError(f"this function cannot be saved, because {error}") from None
 

@@ -35,13 +35,19 @@ def trace_key(
     """The key for Dynamo's graph as it is now. Raises `UncacheableError` if none is safe."""
     spell = Speller(_check_op)
     parts = (
-        _graph(module),
+        _graph(module, held=[*held_tensors(module)]),
         [*_inputs(module, inputs)],
         _known_of_sizes(shapes),
         _settings(),
         _configuration(),
     )
     return key_of("trace", TORCH_VERSION, spell(parts), _gpus(), options)
+
+
+def held_tensors(module: fx.GraphModule) -> dict[str, torch.Tensor]:
+    """The tensors that a graph holds, as an optimizer's does. They go before its inputs."""
+    parameters = module.named_parameters(remove_duplicate=False)
+    return dict(parameters) | dict(module.named_buffers(remove_duplicate=False))
 
 
 def _check_op(op: Nested) -> None:
@@ -53,13 +59,15 @@ def _check_op(op: Nested) -> None:
         raise UncacheableError(f"it calls the custom op {op}, whose code may change")
 
 
-def _graph(module: fx.GraphModule) -> Nested:
-    """A graph's nodes without their names, and with each body in the place of its name."""
+def _graph(module: fx.GraphModule, held: Sequence[str] = ()) -> Nested:
+    """A graph's nodes without their names. A body is given whole, and a `held` tensor by place."""
     if module.meta.get("_checkpoint_context_fn"):
         raise UncacheableError("a function chooses what it checkpoints")
     references = {node: Reference(number) for number, node in enumerate(module.graph.nodes)}
 
     def target(node: fx.Node) -> Nested:
+        if node.op == "get_attr" and node.target in held:
+            return held.index(node.target)
         if node.op in ("get_attr", "call_module"):
             if not isinstance(body := getattr(module, node.target, None), fx.GraphModule):
                 raise UncacheableError(f"it holds the object {node.target}")
@@ -82,23 +90,23 @@ def _graph(module: fx.GraphModule) -> Nested:
 
 def _inputs(module: fx.GraphModule, inputs: Sequence[Nested]) -> Iterator[Nested]:
     """What tracing reads of each input. A size that varies is given by its expression."""
-    if any(True for _ in (*module.parameters(), *module.buffers())):
-        raise UncacheableError("it holds tensors of its own")
+    notes = (node.meta for node in module.graph.find_nodes(op="placeholder"))
+    held = ((dict[str, Nested](), each) for each in held_tensors(module).values())
     owners: dict[int, int] = {}
-    for node, real in zip(module.graph.find_nodes(op="placeholder"), inputs, strict=True):
+    for meta, real in (*held, *zip(notes, inputs, strict=True)):
         if isinstance(real, torch.SymInt):
             yield TracedNumber.of(real)
             continue
         if type(real) not in (torch.Tensor, torch.nn.Parameter) or not is_plain(real):
             raise UncacheableError(f"an input is a {type(real).__name__}, and no plain tensor")
-        fake, base = node.meta.get("example_value"), real._base
+        fake, base = meta.get("example_value"), real._base
         is_first = (storage := real.untyped_storage()._cdata) not in owners
         yield (
             TracedTensor.of(fake if symbols_in(fake, with_numbers=False) else real),
             (type(real), real.requires_grad, real.is_leaf, real.is_inference()),
             base is not None and (base.requires_grad, is_first or TracedTensor.of(base)),
             owners.setdefault(storage, len(owners)),
-            node.meta.get("tensor_dict", {}).get("_dynamo_static_input_type"),
+            meta.get("tensor_dict", {}).get("_dynamo_static_input_type"),
         )
 
 
@@ -113,6 +121,8 @@ def _known_of_sizes(shapes: ShapeEnv) -> Nested:
         sorted(map(str, shapes.size_like)),
         sorted(TensorifyState.force_specializations),
         repr(shapes.settings),
+        # These sway what is saved and what is computed again, and so the last bits of a gradient.
+        torch.are_deterministic_algorithms_enabled() and shapes.backed_var_to_val,
     )
 
 
