@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from compiler.heuristics.choose import Choice
+from compiler.heuristics.schedulers.matmul.support import LIBRARY
+from compiler.heuristics.space import KERNEL_PARAMETER
 from compiler.ir.graph import as_tensor
 from compiler.ir.ops.record import Matmul
 from compiler.ir.symbols import Sizes, value_at
@@ -11,13 +14,14 @@ from compiler.passes.segments import Segment
 _GAIN = 0.05  # a guess at the share of a bare matmul's time that the preferred kernel saves
 
 
-def saving_us(segment: Segment, sizes: Sizes) -> float:
+def saving_us(segment: Segment, choice: Choice, sizes: Sizes) -> float:
     """The time that each call of a segment may save, once it has the mainloop that it awaits.
 
-    Most of it is the epilogue's, which until then reads the matmul's result back from memory.
+    Where the library stands in, most of it is the epilogue's, which reads the result from memory.
     """
     operations = (segment.once_built or segment.fusion).operations()
     has_other_work = any(not (op.is_matmul or op.may_view) for op in operations)
+    is_apart = has_other_work and choice.params.get(KERNEL_PARAMETER) == LIBRARY
     saving = 0.0
     for op in operations:
         if isinstance(op.kind, Matmul):
@@ -25,5 +29,5 @@ def saving_us(segment: Segment, sizes: Sizes) -> float:
             k = a.shape[op.kind.operand_orders(a.rank, b.rank)[0][-1]]
             elements = int(value_at(result.size, sizes))
             saving += _GAIN * elements * int(value_at(k, sizes)) / MULTIPLICATIONS_A_US
-            saving += has_other_work * 2 * elements * result.dtype.itemsize / BYTES_A_US
+            saving += is_apart * 2 * elements * result.dtype.itemsize / BYTES_A_US
     return saving

@@ -61,7 +61,7 @@ def scope_of(plans: Sequence[Plan], sizes: Sizes) -> Scope:
     for plan, count in uses.items():
         for segment, choice in zip(plan.segments, plan.choices, strict=True):
             if wanted := choice.awaits:
-                awaited[wanted] = awaited.get(wanted, 0) + count * saving_us(segment, sizes)
+                awaited[wanted] = awaited.get(wanted, 0) + count * saving_us(segment, choice, sizes)
     return Scope(
         sizes,
         tuple(dict.fromkeys(each for plan in uses for each in plan.guards.conditions)),
