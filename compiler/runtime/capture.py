@@ -37,7 +37,7 @@ def capturable(run: Callable[..., Array], program: Program, library: CuPy) -> Ca
     def run_or_capture(*arguments: object) -> Array:
         if _held and time.monotonic() > _next_release:
             _release_unused()
-        if not (stream := current_stream()) or not (graph := _graph_capturing(stream)):
+        if not (stream := current_stream()) or not (graph := graph_capturing(stream)):
             return run(*arguments)
         if refusal:
             raise InputError(f"this call cannot be captured in a CUDA graph: {refusal}")
@@ -56,7 +56,7 @@ def capturable(run: Callable[..., Array], program: Program, library: CuPy) -> Ca
 def is_capturing(library: Library) -> bool:
     """Whether an array library's current stream is being captured into a CUDA graph."""
     stream = library.stream_reader()()
-    return bool(stream and _graph_capturing(stream))
+    return bool(stream and graph_capturing(stream))
 
 
 def _refusal(program: Program) -> str | None:
@@ -75,7 +75,7 @@ def _refusal(program: Program) -> str | None:
     return None
 
 
-def _graph_capturing(stream: int) -> int | None:
+def graph_capturing(stream: int) -> int | None:
     """The handle of the graph that a stream is being captured into, if any."""
     status, graph = ctypes.c_int(), ctypes.c_void_p()
     found = ctypes.byref(status), None, ctypes.byref(graph), None, None

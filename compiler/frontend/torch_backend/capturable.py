@@ -10,6 +10,7 @@ import re
 from collections.abc import Mapping, Sequence
 
 import torch
+from torch import fx
 
 from compiler.frontend.torch_backend.table import TABLE
 from compiler.ir.graph import Value
@@ -42,12 +43,23 @@ def why_not_captured(
         return "its result is not on the GPU"
     if torch.Tag.nondeterministic_seeded in tags and _may_draw(name, given):
         return "it draws from PyTorch's generator"
-    if "efficient_attention" in name and given.get("compute_log_sumexp", True):
-        return "it keeps a seed on the CPU for its backward pass"
+    if "efficient_attention" in name and given.get("dropout_p"):
+        return "it reads its seed from the CPU"
     if not schema.is_mutable and any(each.alias_info for each in schema.returns):
         return "it gives a view that fusetune cannot follow"
     is_known = op in TABLE or bool(tags & _KNOWN_TAGS) or _KNOWN.search(name)
     return None if is_known and not _STATEFUL.search(name) else "it is not known to be safe in one"
+
+
+def drop_idle_seeds(joint: fx.Graph) -> None:
+    """Keeps efficient attention with no dropout from saving its seed, which is on the CPU.
+
+    Its backward pass does not read the seed then, so any tensor that it has can stand in.
+    """
+    backward = torch.ops.aten._scaled_dot_product_efficient_attention_backward.default
+    for node in joint.find_nodes(op="call_function", target=backward):
+        if node.args[9] == 0:  # `dropout_p`, which follows the log-sum-exp, the seed and its offset
+            node.args = (*node.args[:7], node.args[6], node.args[6], *node.args[9:])
 
 
 def _may_draw(name: str, given: Mapping[str, Nested]) -> bool:

@@ -15,6 +15,7 @@ from torch.utils.checkpoint import CheckpointPolicy
 
 from compiler.frontend.torch_backend import attention, recomputing
 from compiler.frontend.torch_backend.bodies import with_compiled_bodies
+from compiler.frontend.torch_backend.capturable import drop_idle_seeds
 from compiler.frontend.torch_backend.decompositions import decompositions
 from compiler.frontend.torch_backend.parts import Boxed
 from compiler.frontend.torch_backend.patterns import replace_patterns
@@ -74,6 +75,7 @@ def settings(compiler: Compiler) -> dict[str, object]:
         visible = options["num_fwd_outputs"]
         _skip_aliases(joint.graph)
         _save_extremes(joint.graph)
+        drop_idle_seeds(joint.graph)
         return recomputing.partition(joint, inputs, **options)
 
     def output(graph: fx.GraphModule, role: str) -> _Output:

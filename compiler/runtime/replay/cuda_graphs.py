@@ -18,6 +18,7 @@ from cuda.bindings import driver
 
 from compiler.launch.program import Extern, Launch, Step
 from compiler.runtime.arrays import Array, Library, PyTorch
+from compiler.runtime.capture import graph_capturing
 from compiler.runtime.cuda import RECORDING, CudaDevice, cuda_device
 from compiler.runtime.driver import check, checked, driver_version, libcuda
 from compiler.runtime.replay.copies import load_copier
@@ -58,7 +59,7 @@ class CudaRecorder:
         if isinstance(library, PyTorch):
             gate_waits(library.module)  # a whole call before the first capture
         current_stream, is_observed = library.stream_reader(), library.observer_reader()
-        return lambda: is_observed() or bool((own := current_stream()) and _is_capturing(own))
+        return lambda: bool(is_observed() or ((own := current_stream()) and graph_capturing(own)))
 
     @contextmanager
     def recording(self, steps: Sequence[Step]) -> Iterator[_CudaTape | None]:
@@ -181,12 +182,6 @@ def _side_stream(device: CudaDevice, stream: int) -> int:
     """The stream that records another's graphs. It stays, as cuBLAS's workspace for it does."""
     with device.current():
         return int(checked(driver.cuStreamCreate(driver.CUstream_flags.CU_STREAM_NON_BLOCKING)))
-
-
-def _is_capturing(stream: int) -> bool:
-    """Whether the user is capturing a stream. If that cannot be told, it is taken to be so."""
-    status = c_int()
-    return bool(libcuda().cuStreamIsCapturing(c_void_p(stream), byref(status)) or status.value)
 
 
 def _type_of(node: int) -> int:
