@@ -65,7 +65,7 @@ def build(find: Find, arch: str | None, jobs: int | None, deadline: float) -> Re
             break
         display.say("running it again, now that its mainloops are built")
     for library in libraries:
-        # Whether a step is replayed depends on the machine's speed, so this run may not have been.
+        # Only a replay whose arrays keep moving builds this, and they may move in another run.
         if own_arch := device_of(library).target.arch:
             copy_recipe(own_arch).fetch()
     if libraries and all(each.gpu is None for each in libraries):
