@@ -449,3 +449,22 @@ def test_a_copy_of_the_folder_starts_another_process_warm_and_builds_nothing(dev
     shutil.copytree(tmp_path / "first", tmp_path / "second", copy_function=shutil.copy)
     shutil.rmtree(tmp_path / "first")
     assert builds(tmp_path / "second", "warm", "2") == 0
+
+
+HIGHER_ORDER_SCRIPT = """
+import sys
+from compiler import pipeline
+from compiler.frontend import torch_backend
+from tests.torch_backend.test_warm_start import TRAINED, assert_gradients_like_eager, operands
+
+if sys.argv[1] == "warm":
+    torch_backend.trace = pipeline.partition_model = None
+for name in ("checkpoint", "function", "branch"):
+    assert_gradients_like_eager(TRAINED[name], *operands())
+"""
+
+
+def test_higher_order_ops_start_warm_in_another_process(untuned_home):
+    settings = same_packages() | {"FUSETUNE_WARM_START": "1"}
+    for start in ("cold", "warm"):
+        subprocess.run([sys.executable, "-c", HIGHER_ORDER_SCRIPT, start], env=settings, check=True)

@@ -62,7 +62,8 @@ class Speller:
             return self._expression(value)
         if isinstance(value, _OPS):
             self._check_op(value)
-            return f"{value!r}{getattr(value, '_schema', '')}{getattr(value, 'tags', '')}"
+            # By its name, since the `repr` of a higher-order op has its address.
+            return f"op {value}{getattr(value, '_schema', '')}{getattr(value, 'tags', '')}"
         if isinstance(value, FunctionType | BuiltinFunctionType | type):
             return _library_function(value)
         raise UncacheableError(f"it holds a {type(value).__name__}")
