@@ -1,5 +1,6 @@
 """After `torch.compiler.reset()`, a process has only what the next one would: the disk."""
 
+import functools
 import os
 import shutil
 import subprocess
@@ -302,6 +303,22 @@ def test_code_that_the_graph_does_not_show_is_traced_again(function, reason, wor
         assert_gradients_like_eager(function, torch.randn(5))
     assert work.traces == 1
     assert reason in summary().graphs[0].uncached["trace"]
+
+
+@pytest.mark.parametrize(
+    ("space", "name"), [(functional, "scaled_dot_product_attention"), (torch.Tensor, "__matmul__")]
+)
+def test_a_patch_to_pytorch_that_the_graph_does_not_show_is_traced(space, name, work, monkeypatch):
+    layer, own = torch.nn.MultiheadAttention(8, 2), getattr(space, name)
+
+    def attended(x, w):
+        return layer(x, x, x, need_weights=False)[0] @ w
+
+    assert_like_eager(attended, *operands())
+    work.restart()
+    monkeypatch.setattr(space, name, functools.wraps(own)(lambda *given: 2 * own(*given)))
+    assert_like_eager(attended, *operands())
+    assert f"{name} is not PyTorch's own code" in summary().graphs[0].uncached["trace"]
 
 
 def test_new_tuned_parameters_are_planned_from_the_kept_trace(device, work):

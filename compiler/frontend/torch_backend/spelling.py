@@ -30,7 +30,7 @@ _OPS = (torch._ops.OperatorBase, torch._ops.OpOverloadPacket)
 _PYTHONS = ("builtins", "math", "_operator")
 # The functions of these look up objects, such as hooks and process groups, that no graph shows.
 _STATEFUL = ("torch._dynamo", "torch.distributed")
-_TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
+_FOLDER = os.path.dirname(torch.__file__) + os.sep
 
 
 class Speller:
@@ -74,13 +74,21 @@ class Speller:
         return f"{type(expression).__name__}{self(expression.args)}"
 
 
+def is_foreign(function: Nested) -> bool:
+    """Whether a callable is not PyTorch's code. A wrapper may have copied its `__module__`."""
+    module = getattr(function, "__module__", "torch")  # which a tensor's methods in C++ lack
+    if type(function) is FunctionType and not function.__code__.co_filename.startswith(_FOLDER):
+        return True
+    return str(module).partition(".")[0] not in ("torch", "typing")
+
+
 def _library_function(function: Nested) -> str:
     """The name of one of PyTorch's or Python's own functions, whose versions decide its meaning."""
     module, name = function.__module__ or "", function.__name__
     is_torchs = module.partition(".")[0] == "torch" and not module.startswith(_STATEFUL)
     is_original = getattr(sys.modules.get(module), name, None) is function
-    if isinstance(function, FunctionType):  # a wrapper may have taken over its name and its place
-        is_original &= function.__code__.co_filename.startswith(_TORCH_FOLDER)
+    if isinstance(function, FunctionType):
+        is_original &= not is_foreign(function)
     elif module == "torch":  # which does not export all of these
         is_original |= getattr(torch._C._VariableFunctions, name, None) is function
     if not (is_original and (is_torchs or module in _PYTHONS)):

@@ -15,7 +15,7 @@ from torch.fx.experimental import _config as shapes_config
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from compiler.frontend.torch_backend.snapshot import Reference
-from compiler.frontend.torch_backend.spelling import TORCH_VERSION, Speller
+from compiler.frontend.torch_backend.spelling import TORCH_VERSION, Speller, is_foreign
 from compiler.frontend.torch_backend.symbols import TracedNumber, TracedTensor, is_plain, symbols_in
 from compiler.nested import Nested
 from compiler.runtime.disk.keys import key_of
@@ -33,6 +33,7 @@ def trace_key(
     module: fx.GraphModule, inputs: Sequence[object], shapes: ShapeEnv, options: object
 ) -> str:
     """The key for Dynamo's graph as it is now. Raises `UncacheableError` if none is safe."""
+    _check_namespaces()
     spell = Speller(_check_op)
     parts = (
         _graph(module, held=[*held_tensors(module)]),
@@ -57,6 +58,19 @@ def _check_op(op: Nested) -> None:
             raise UncacheableError(f"it has the higher-order op {op.name()}")
     elif str(op).partition(".")[0] not in ("aten", "prims"):
         raise UncacheableError(f"it calls the custom op {op}, whose code may change")
+
+
+def _check_namespaces() -> None:
+    """Refuses every graph while other code stands in for one of PyTorch's functions or methods.
+
+    A graph does not show such a call if PyTorch makes it, as `nn.MultiheadAttention` calls
+    `functional.scaled_dot_product_attention`, and as `a @ b` calls `Tensor.__matmul__`.
+    """
+    for space in (torch, torch.Tensor, torch.nn.functional):
+        for name, value in [*vars(space).items()]:
+            is_public = not name.startswith("_") or name.endswith("__")
+            if is_public and callable(value) and not isinstance(value, type) and is_foreign(value):
+                raise UncacheableError(f"{space.__name__}.{name} is not PyTorch's own code")
 
 
 def _graph(module: fx.GraphModule, held: Sequence[str] = ()) -> Nested:
