@@ -417,6 +417,20 @@ def test_cache_artifacts_fill_an_empty_cache(device, work, monkeypatch, tmp_path
     assert counters().compiles == before
 
 
+def test_cache_artifacts_that_are_saved_again_have_the_earlier_files(work, monkeypatch, tmp_path):
+    with torch.compiler._cache.CacheArtifactManager.with_fresh_cache():
+        compiled = strict(torch.sin, dynamic=True)
+        for size in (10, 5001):
+            assert_like_eager(torch.sin, torch.randn(size), compiled=compiled)
+            artifacts, _ = torch.compiler.save_cache_artifacts()
+    work.restart()
+    monkeypatch.setenv("FUSETUNE_HOME", str(tmp_path / "elsewhere"))
+    torch.compiler.load_cache_artifacts(artifacts)
+    for size in (10, 5001):
+        assert_like_eager(torch.sin, torch.randn(size), compiled=compiled)
+    assert work.is_none
+
+
 def test_a_function_that_was_compiled_ahead_of_time_loads(device, work, tmp_path, monkeypatch):
     x, w = (each.requires_grad_() for each in operands(device))
     with torch._dynamo.config.patch(enable_aot_compile=True):

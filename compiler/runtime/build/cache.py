@@ -106,6 +106,11 @@ def read(name: str) -> bytes | None:
     return found.binary if (found := _read(_directory() / name)) else None
 
 
+def peek(name: str) -> bytes | None:
+    """The same as `read`, but it does not count as a use of the file."""
+    return _intact(_directory() / name)
+
+
 def write(name: str, content: bytes) -> None:
     """Adds or replaces a file that can be done without, if the cache can be written."""
     if not _FILE_NAME.fullmatch(name):
@@ -138,14 +143,18 @@ def _directory() -> Path:
     return cache_directory() / f"v{FORMAT}"
 
 
-def _read(path: Path) -> _Built | None:
-    """A file of the cache, if it is there and intact. That counts as a use of it."""
+def _intact(path: Path) -> bytes | None:
     try:
         content = path.read_bytes()
     except OSError:
         return None
     binary, checksum = content[:-_CHECKSUM_BYTES], content[-_CHECKSUM_BYTES:]
-    if hashlib.sha256(binary).digest() != checksum:
+    return binary if hashlib.sha256(binary).digest() == checksum else None
+
+
+def _read(path: Path) -> _Built | None:
+    """A file of the cache, if it is there and intact. That counts as a use of it."""
+    if (binary := _intact(path)) is None:
         return None
     eviction.note_use(path)
     _observe(path)
