@@ -139,6 +139,17 @@ def test_a_kept_graph_writes_to_inputs_and_sees_them_overlap(device, work):
     assert work.is_none
 
 
+def test_a_region_that_writes_to_its_operand_runs_in_a_second_start(work):
+    @torch.compiler.nested_compile_region
+    def region(x, y):
+        return x.add_(y).sin()
+
+    for _ in range(2):
+        work.restart()
+        with torch.no_grad():
+            assert_like_eager(lambda x, y: region(x, y) * region(x, y), *operands(rows=8))
+
+
 def ones(device):
     return torch.ones(8, device=device)
 

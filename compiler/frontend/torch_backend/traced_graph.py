@@ -9,12 +9,13 @@ import torch
 from torch import fx
 
 from compiler.frontend.torch_backend import pickled_ops  # noqa: F401
+from compiler.frontend.torch_backend.bodies import CompiledBody
 from compiler.frontend.torch_backend.parts import PART
 from compiler.frontend.torch_backend.snapshot import Snapshot, snapshot_of
 from compiler.frontend.torch_backend.spelling import Speller
 from compiler.frontend.torch_backend.symbols import is_plain, sizing_symbols
 from compiler.runtime.disk import keys
-from compiler.runtime.disk.pickling import Lazy, UncacheableError
+from compiler.runtime.disk.pickling import Lazy, UncacheableError, reduced
 
 
 @dataclass(frozen=True)
@@ -50,6 +51,18 @@ class TracedGraph:
             digest,
             reason,
         )
+
+
+@reduced.register
+def _check_constants(graph: TracedGraph) -> object:
+    """Refuses to pickle any constant but a tensor or a body, since its copy may not stand for it.
+
+    The schema of a region that writes to an operand, for one, comes back without its tree.
+    """
+    for each in graph.constants:
+        if not isinstance(each, torch.Tensor | CompiledBody | fx.GraphModule):
+            raise UncacheableError(f"it holds a {type(each).__name__}")
+    return NotImplemented
 
 
 def _sizing_places(module: fx.GraphModule) -> list[int]:
