@@ -332,6 +332,13 @@ def test_a_patch_to_pytorch_that_the_graph_does_not_show_is_traced(space, name, 
     assert f"{name} is not PyTorch's own code" in summary().graphs[0].uncached["trace"]
 
 
+def test_a_method_that_names_another_of_pytorchs_gets_its_own_trace(work, monkeypatch):
+    for method in (torch.Tensor.relu, torch.Tensor.tanh):
+        work.restart()
+        monkeypatch.setattr(torch.Tensor, "activated", method, raising=False)
+        assert_like_eager(lambda x: x.activated(), torch.randn(5))
+
+
 def test_new_tuned_parameters_are_planned_from_the_kept_trace(device, work):
     assert_like_eager(block, *operands(device))
     work.restart()

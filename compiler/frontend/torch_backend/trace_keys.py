@@ -33,12 +33,12 @@ def trace_key(
     module: fx.GraphModule, inputs: Sequence[object], shapes: ShapeEnv, options: object
 ) -> str:
     """The key for Dynamo's graph as it is now. Raises `UncacheableError` if none is safe."""
-    _check_namespaces()
     spell = Speller(_check_op)
     parts = (
         _graph(module, held=[*held_tensors(module)]),
         [*_inputs(module, inputs)],
         _known_of_sizes(shapes),
+        sorted(_aliases()),
         _settings(),
         _configuration(),
     )
@@ -60,8 +60,8 @@ def _check_op(op: Nested) -> None:
         raise UncacheableError(f"it calls the custom op {op}, whose code may change")
 
 
-def _check_namespaces() -> None:
-    """Refuses every graph while other code stands in for one of PyTorch's functions or methods.
+def _aliases() -> Iterator[tuple[str, str, str]]:
+    """PyTorch's functions and methods that go by another name. Refuses any that is not its code.
 
     A graph does not show such a call if PyTorch makes it, as `nn.MultiheadAttention` calls
     `functional.scaled_dot_product_attention`, and as `a @ b` calls `Tensor.__matmul__`.
@@ -69,8 +69,12 @@ def _check_namespaces() -> None:
     for space in (torch, torch.Tensor, torch.nn.functional):
         for name, value in [*vars(space).items()]:
             is_public = not name.startswith("_") or name.endswith("__")
-            if is_public and callable(value) and not isinstance(value, type) and is_foreign(value):
+            if not (is_public and callable(value)) or isinstance(value, type):
+                continue
+            if is_foreign(value):
                 raise UncacheableError(f"{space.__name__}.{name} is not PyTorch's own code")
+            if (own := getattr(value, "__name__", name)) != name:
+                yield space.__name__, name, own
 
 
 def _graph(module: fx.GraphModule, held: Sequence[str] = ()) -> Nested:
