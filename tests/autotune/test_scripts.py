@@ -191,6 +191,6 @@ def test_eight_ranks_that_want_four_mainloops_share_one_queue(empty_home, monkey
             os.cpu_count() // 4, 1
         )
         requests = empty_home.glob("kernels/*/locks/queue-*/*.json")
-        assert [json.loads(each.read_text())[1] for each in requests] == ["TN"] * 4
+        assert [json.loads(each.read_text())[2] for each in requests] == ["TN"] * 4
     finally:
         os.kill(queue, signal.SIGKILL)

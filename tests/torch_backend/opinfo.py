@@ -18,6 +18,7 @@ from torch.utils import _pytree as pytree
 
 from compiler.frontend.torch_backend.decompositions import decompositions
 from compiler.frontend.torch_backend.graph import CompiledGraph
+from compiler.frontend.torch_backend.options import Options
 from compiler.frontend.torch_backend.table import TABLE
 from compiler.frontend.torch_backend.tracing import settings
 from compiler.ir.ops.imported import Family
@@ -47,7 +48,9 @@ CASES = [
 
 def compiled(function):
     """As the backend compiles Dynamo's graphs. Dynamo itself would take most of the time."""
-    return aot_function(function, **settings(functools.partial(CompiledGraph, strict=True)))
+    return aot_function(
+        function, **settings(functools.partial(CompiledGraph, options=Options(strict=True)))
+    )
 
 
 def run(function, tensors, with_gradients):

@@ -9,6 +9,7 @@ from torch._functorch.aot_autograd import aot_function
 
 from compiler.frontend.torch_backend import tracing
 from compiler.frontend.torch_backend.graph import CompiledGraph
+from compiler.frontend.torch_backend.options import Options
 from tests.torch_backend.comparing import assert_like_eager
 
 STEPS = {
@@ -51,7 +52,7 @@ def test_a_random_graph_does_as_eager_does(steps, returned):
         return [values[-1], *(values[each % len(values)] for each in returned)]
 
     compiled = aot_function(
-        function, **tracing.settings(functools.partial(CompiledGraph, strict=True))
+        function, **tracing.settings(functools.partial(CompiledGraph, options=Options(strict=True)))
     )
     inputs = [torch.randn(4, 4, dtype=torch.float64) for _ in range(3)]
     assert_like_eager(function, *inputs, compiled=compiled)
