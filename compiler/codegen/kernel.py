@@ -168,7 +168,7 @@ def generate(
     if order.is_dependent_launch:
         lines.append("  ft::wait_for_prior_launch();")
         if not order.launches_dependents:
-            lines.append("  ft::launch_dependents_if_small();")
+            lines.append(f"  ft::launch_dependents_if_small({math.prod(block)});")
     body = "\n".join([*lines, body])
     return Kernel(
         fusion=fusion,

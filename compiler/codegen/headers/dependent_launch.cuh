@@ -11,9 +11,9 @@ __device__ __forceinline__ void launch_dependents() {
 
 // The same, if this kernel leaves most of the GPU free. Behind a larger one, the next kernel's
 // blocks would take multiprocessors as those fell free, and so be spread unevenly.
-__device__ __forceinline__ void launch_dependents_if_small() {
+__device__ __forceinline__ void launch_dependents_if_small(unsigned block_threads) {
 #if __CUDA_ARCH__ >= 900
-  if (1ull * gridDim.x * gridDim.y * gridDim.z * blockDim.x * blockDim.y * blockDim.z <= 32768) launch_dependents();
+  if (gridDim.x * gridDim.y * gridDim.z <= 32768 / block_threads) launch_dependents();
 #endif
 }
 
