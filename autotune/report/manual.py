@@ -43,6 +43,8 @@ def filled(page: str, tables: Mapping[str, Table]) -> str:
 def _markdown(table: Table) -> str:
     """A table as Markdown. Columns that hold only numbers are aligned to the right."""
     headings, *rows = table
+    if not rows:
+        return "This has not been recorded.\n"
     columns = ([row[place] for row in rows] for place in range(len(headings)))
     rule = ["--:" if re.fullmatch(r"[\d., ]*", "".join(each)) else "---" for each in columns]
     lines = (f"| {' | '.join(row)} |".replace("  ", " ") for row in (headings, rule, *rows))

@@ -66,6 +66,11 @@ def test_small_batches_have_tables_of_their_own_and_stay_out_of_the_means(folder
     assert tables["models_second_process"][1:] == [[name, "3.00", "2.00", "1.50"]]
 
 
+def test_a_table_with_no_records_says_so(folder):
+    page = filled("<!-- table: models_replay -->\n<!-- end -->", manual_tables(folder))
+    assert page.splitlines()[1:-1] == ["This has not been recorded."]
+
+
 def test_every_table_that_the_manual_marks_exists(folder):
     tables = manual_tables(folder)
     assert any(filled(text_of(page), tables) != text_of(page) for page in PAGES)
