@@ -38,7 +38,12 @@ def _is_whole(view: View) -> bool:
     own, base = view.result.spec, view.base.spec
     assert own is not None
     assert base is not None
-    return view.offset == 0 and math.prod(own.shape) == _span(own) == _span(base)
+    return view.offset == 0 and is_gapless(own) and _span(own) == _span(base)
+
+
+def is_gapless(spec: ArraySpec) -> bool:
+    """Whether an array's elements fill its range of memory, at any sizes. It records no guard."""
+    return math.prod(spec.shape) == _span(spec)
 
 
 def _span(spec: ArraySpec) -> int:

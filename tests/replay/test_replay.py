@@ -124,6 +124,26 @@ def test_an_update_of_a_strided_input_leaves_its_neighbours(device, weight, repl
     assert len(set(replays)) == 8  # it cannot be staged, so each has its own
 
 
+def test_two_column_blocks_of_any_width_are_both_updated(x, weight, replays):
+    def update(keys, values, x, weight):
+        total = layers(x, weight).square().sum(1, keepdim=True)
+        keys.add_(total)
+        values.sub_(total)
+
+    def blocks(whole):
+        return whole[:, :11].detach(), whole[:, 13:24].detach()
+
+    function, wholes = compiled(update, dynamic=True), [x.new_zeros(4, 27) for _ in range(12)]
+    apart = blocks(x.new_zeros(4, 27))[0], blocks(x.new_zeros(4, 27))[1]
+    function(*apart, x, weight)  # so that the trace has two inputs, and not their base
+    expected = [each.clone() for each in wholes]
+    for place in [*range(12)] * 3:
+        function(*blocks(wholes[place]), x, weight)
+        update(*blocks(expected[place]), x, weight)
+    torch.testing.assert_close(wholes, expected)
+    assert replays
+
+
 seen = []
 
 

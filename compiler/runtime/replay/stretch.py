@@ -13,8 +13,8 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from compiler.ir.guards import bucket_of
-from compiler.ir.strides import is_dense
 from compiler.launch.costs import Cost, bytes_of, copy_us
+from compiler.launch.outputs import is_gapless
 from compiler.launch.program import Slot, Step, operands_of
 from compiler.launch.stretches import MOST_BYTES, Stretch
 from compiler.lazy import cached_property
@@ -61,6 +61,7 @@ class StretchRunner:
         self._address, self._stream = library.address_reader(), library.stream_reader()
         has_calls = any(not step.is_view for step in stretch.program.externs)
         self._settings = library.settings_reader() if has_calls else tuple
+        self._specs = [each.spec for each in stretch.arrays if each.spec]
         self._staging = self._staging_of(frozenset())
         self._last: tuple[_Values, _Values, Sequence[object]] | None = None  # the call before
         self._misses = self._changes = 0
@@ -151,13 +152,10 @@ class StretchRunner:
     @cached_property
     def _stageable(self) -> set[int]:
         """The arrays that a copy may stand for. Copying one back must write only its elements."""
-        stretch, sizes = self._stretch, dict.fromkeys(self._symbols, 2)
-        specs = {n: each.spec.at(sizes) for n, each in enumerate(stretch.arrays) if each.spec}
-        return {
-            n
-            for n, spec in specs.items()
-            if n not in stretch.written or n in stretch.blank or is_dense(spec.shape, spec.strides)
-        } - stretch.shared
+        stretch = self._stretch
+        gapped = {n for n, spec in enumerate(self._specs) if not is_gapless(spec)}
+        updated = stretch.written - stretch.blank
+        return {*range(len(stretch.arrays))} - (gapped & updated) - stretch.shared
 
     def _is_affordable(self, staged: frozenset[int], sizes: _Values, allowance: float) -> bool:
         """Whether copying these arrays takes at most `allowance` µs, and less than replay saves."""
@@ -172,7 +170,7 @@ class StretchRunner:
         """Each array's bytes, and by how much the launches outlast the kernels."""
         if values not in self._estimates:
             sizes = dict(zip(self._symbols, values, strict=False))
-            counts = [bytes_of(each.spec, sizes) for each in self._stretch.arrays if each.spec]
+            counts = [bytes_of(spec, sizes) for spec in self._specs]
             self._estimates[values] = counts, self._cost.launch_us - self._cost.kernel_us(sizes)
         return self._estimates[values]
 
