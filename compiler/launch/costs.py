@@ -42,6 +42,12 @@ def bytes_of(spec: ArraySpec, sizes: Sizes) -> int:
     return math.prod(int(value_at(size, sizes)) for size in stored) * spec.dtype.itemsize
 
 
+def spanned_bytes(spec: ArraySpec, sizes: Sizes) -> int:
+    """The bytes from an array's lowest element to its highest, with any gaps between them."""
+    start, end = spec.at(sizes).byte_range
+    return end - start
+
+
 class Cost:
     """The times of some steps. Equal layers are counted together, so each estimate is quick."""
 

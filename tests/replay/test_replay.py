@@ -144,6 +144,15 @@ def test_two_column_blocks_of_any_width_are_both_updated(x, weight, replays):
     assert replays
 
 
+def test_a_thin_slice_of_a_large_array_is_not_staged(device, weight, replays):
+    function = fuse(lambda x, weight: fused_layers(x * 2, weight))
+    series = torch.empty(4, 2**19, 16, device=device)  # a copy of one time would span 96 MiB
+    for time in range(20):
+        x = series[:, time].normal_()
+        torch.testing.assert_close(function(x, weight), layers(x * 2, weight))
+    assert not replays
+
+
 seen = []
 
 

@@ -13,7 +13,7 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from compiler.ir.guards import bucket_of
-from compiler.launch.costs import Cost, bytes_of, copy_us
+from compiler.launch.costs import Cost, copy_us, spanned_bytes
 from compiler.launch.outputs import is_gapless
 from compiler.launch.program import Slot, Step, operands_of
 from compiler.launch.stretches import MOST_BYTES, Stretch
@@ -167,10 +167,10 @@ class StretchRunner:
         return total <= MOST_BYTES and copy_us(total) <= min(allowance, spare_us)
 
     def _estimate(self, values: _Values) -> tuple[list[int], float]:
-        """Each array's bytes, and by how much the launches outlast the kernels."""
+        """Each array's range in bytes, and by how much the launches outlast the kernels."""
         if values not in self._estimates:
             sizes = dict(zip(self._symbols, values, strict=False))
-            counts = [bytes_of(spec, sizes) for spec in self._specs]
+            counts = [spanned_bytes(spec, sizes) for spec in self._specs]
             self._estimates[values] = counts, self._cost.launch_us - self._cost.kernel_us(sizes)
         return self._estimates[values]
 
