@@ -57,6 +57,7 @@ class Stretch:
     blank: frozenset[int]  # those that are allocated for it, and so hold nothing yet
     written: frozenset[int]
     shared: frozenset[int]  # those whose memory another of them may be a view of
+    unchecked: frozenset[int]  # those that a library call gave, in any layout that it chose
     is_sized: bool  # whether it depends on the symbols' values
 
 
@@ -92,6 +93,8 @@ class Cut:
             s: [*map(self._root, (*operands_of(s), *results_of(s)))] for s in work
         }
         self._pins = {s: s.pins for s in work if isinstance(s, Extern) and s.pins}
+        calls = (s for s in program.externs if isinstance(s.callee, LibraryCall))
+        self._unchecked = {each for step in calls for each in step.results}
         parts = self._divide(work, why_apart)
         self._first: dict[Slot, int] = dict.fromkeys((*program.inputs, *program.constants), -1)
         self._last: dict[Slot, int] = {}
@@ -197,6 +200,7 @@ class Cut:
             places(blank),
             places(each for step in steps for each in _written(step)),
             places(each for step in self._pins.keys() - steps for each in self._pins[step]),
+            places(self._unchecked.intersection(given)),
             any(map(has_symbols, program.steps)),
         )
 

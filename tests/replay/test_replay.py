@@ -10,7 +10,9 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from compiler import counters, fuse, ops
 from compiler.frontend.torch_backend import summary
+from compiler.ir.dtypes import DataType
 from compiler.launch import stretches
+from compiler.runtime.arrays import PyTorch
 from compiler.runtime.replay import SETTING, store, stretch
 
 STEPS = 6  # enough for a call to be recorded and replayed, even if its addresses alternate
@@ -175,6 +177,26 @@ def test_a_custom_op_splits_the_graph_and_runs_at_each_step(x, weight, replays):
     assert len(replays) > 10
     assert summary().graphs[0].replay.graphs == 2
     assert "not in a graph: 1 replay_tests.noted, because it is not one of ATen's" in str(summary())
+
+
+@torch.library.custom_op("replay_tests::in_either_order", mutates_args=())
+def in_either_order(x: torch.Tensor) -> torch.Tensor:
+    allocate = PyTorch.holding(x).sized_allocator(DataType.Float)  # whose addresses come again
+    return allocate(x.shape, (16, 1) if x[0, 0] > 0 else (1, 4)).copy_(x)
+
+
+in_either_order.register_fake(torch.empty_like)
+
+
+def test_a_custom_ops_result_may_change_its_strides_between_steps(x, weight, replays):
+    def step(x):
+        return layers(in_either_order(x).cummax(0).values, weight)
+
+    function = compiled(step)
+    for sign in [1, -1, -1] * 10:
+        x.normal_()[0, 0] = sign
+        torch.testing.assert_close(function(x), step(x))
+    assert replays
 
 
 def test_pytorchs_random_ops_stay_outside_and_follow_the_seed(x, weight, replays):

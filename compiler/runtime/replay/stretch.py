@@ -59,6 +59,7 @@ class StretchRunner:
         self._plain, self._taped = link(), functools.cache(lambda: link(wrap=taped))
         self._refuse, self._cost = refuse, Cost(stretch.program.steps)
         self._address, self._stream = library.address_reader(), library.stream_reader()
+        self._unchecked, self._signature = tuple(stretch.unchecked), library.signature
         has_calls = any(not step.is_view for step in stretch.program.externs)
         self._settings = library.settings_reader() if has_calls else tuple
         self._specs = [each.spec for each in stretch.arrays if each.spec]
@@ -72,8 +73,9 @@ class StretchRunner:
         self, sizes: _Values, arrays: Sequence[Array], numbers: Sequence[object]
     ) -> Sequence[Array]:
         addresses, staging, stream = (*map(self._address, arrays),), self._staging, self._stream()
-        # The `repr` tells -0.0 from 0.0, and 1 from True.
-        key = stream, sizes, staging.bound(addresses), numbers and repr(numbers), self._settings()
+        layouts = (*map(self._signature, map(arrays.__getitem__, self._unchecked)),)
+        spelled = numbers and repr(numbers)  # which tells -0.0 from 0.0, and 1 from True
+        key = stream, sizes, staging.bound(addresses), layouts, spelled, self._settings()
         last, self._last = self._last, (sizes, addresses, numbers)
         if not (recording := staging.recordings.get(key)):
             if (may_record := staging.seen.get(hash(key))) is None:
