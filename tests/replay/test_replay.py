@@ -199,6 +199,29 @@ def test_a_custom_ops_result_may_change_its_strides_between_steps(x, weight, rep
     assert replays
 
 
+def test_an_offset_into_a_storage_counts_from_the_callers(device, weight, replays):
+    def step(x):
+        return layers(torch.as_strided_scatter(x, weight[:1] * 2, (1, 16), (16, 1), 32), weight)
+
+    function = compiled(step)
+    inputs = [torch.randn(8, 16, device=device)[1:5].detach() for _ in range(20)]
+    torch.testing.assert_close(list(map(function, inputs)), list(map(step, inputs)))
+    assert splits() == {"aten.as_strided_scatter": "it addresses its operand's whole storage"}
+    assert replays
+
+
+def test_running_statistics_that_no_schema_declares_are_updated(x, weight, replays):
+    def step(mean, variance):
+        centre, _ = torch.batch_norm_update_stats(layers(x, weight), mean, variance, 0.1)
+        return layers(x - centre, weight)
+
+    function = compiled(step)
+    ours, expected = ([[x.new_ones(16), x.new_ones(16)] for _ in range(20)] for _ in range(2))
+    torch.testing.assert_close([function(*s) for s in ours], [step(*s) for s in expected])
+    torch.testing.assert_close(ours, expected)
+    assert replays
+
+
 def test_pytorchs_random_ops_stay_outside_and_follow_the_seed(x, weight, replays):
     function = compiled(lambda x: layers(torch.poisson(layers(x, weight) * 99), weight / 50))
     torch.manual_seed(1)
