@@ -12,8 +12,8 @@ from compiler import counters, fuse, ops
 from compiler.frontend.torch_backend import summary
 from compiler.ir.dtypes import DataType
 from compiler.launch import stretches
-from compiler.runtime.arrays import PyTorch
-from compiler.runtime.replay import SETTING, store, stretch
+from compiler.runtime.arrays import CuPy, PyTorch
+from compiler.runtime.replay import SETTING, pools, store, stretch
 
 STEPS = 6  # enough for a call to be recorded and replayed, even if its addresses alternate
 
@@ -416,3 +416,16 @@ def test_cupys_arrays_replay_in_threads(replays):
     with ThreadPoolExecutor(4) as threads:
         list(threads.map(work, range(4)))
     assert replays
+
+
+@pytest.mark.gpu
+def test_cupys_pool_keeps_its_idle_blocks_when_memory_runs_short(monkeypatch):
+    cupy = pytest.importorskip("cupy")
+    library = CuPy.holding(cupy.empty(1))  # which starts the default pool, with no limit
+    monkeypatch.setenv("CUPY_GPU_MEMORY_LIMIT", str(4 * 2**20))
+    side = cupy.cuda.Stream(non_blocking=True)
+    pool = pools.pool_for(library, side.ptr)
+    with pool.in_use():
+        first, second = (cupy.empty(size * 2**20, "uint8").data.ptr for size in (2, 3))
+    assert first + 2 * 2**20 <= second or second + 3 * 2**20 <= first
+    assert pool.held_bytes() == 5 * 2**20

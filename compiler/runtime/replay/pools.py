@@ -20,7 +20,9 @@ def pool_for(library: Library, side: int) -> PyTorchPool | CuPyPool:
 class CuPyPool:
     def __init__(self, library: Library, side: int) -> None:
         self._cuda, self._gpu = library.module.cuda, library.gpu
-        self._pool = self._cuda.MemoryPool()
+        # A pool that runs short of memory gives up its idle blocks, which earlier graphs still use.
+        self._blocks: list[Any] = []
+        self._pool = self._cuda.MemoryPool(functools.partial(_kept_block, self._cuda, self._blocks))
         self._side = self._cuda.Stream.from_external(
             SimpleNamespace(__cuda_stream__=lambda: (0, side))
         )
@@ -36,8 +38,13 @@ class CuPyPool:
             yield
 
     def held_bytes(self) -> int:
-        with self._cuda.Device(self._gpu):
-            return int(self._pool.total_bytes())
+        return sum(block.size for block in self._blocks)
+
+
+def _kept_block(cuda: ModuleType, blocks: list[Any], size: int) -> object:
+    """New memory for one of CuPy's pools, which is not freed while it is in `blocks`."""
+    blocks.append(cuda.Memory(size))
+    return cuda.MemoryPointer(blocks[-1], 0)
 
 
 class PyTorchPool:
