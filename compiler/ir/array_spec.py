@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 
 from compiler.ir.dtypes import DataType
@@ -39,6 +40,12 @@ class ArraySpec:
         """The start and the end of the array's memory, in bytes from its first element."""
         low, high = span_of(self.shape, self.strides)
         return low * self.dtype.itemsize, high * self.dtype.itemsize
+
+    @property
+    def is_gapless(self) -> bool:
+        """Whether its elements fill its range of memory, at any sizes. This records no guard."""
+        steps = ((size - 1) * step for size, step in zip(self.shape, self.strides, strict=True))
+        return math.prod(self.shape) == 1 + sum(steps)
 
     @property
     def room(self) -> tuple[int, int]:

@@ -9,7 +9,6 @@ from __future__ import annotations
 import math
 from dataclasses import replace
 
-from compiler.ir.array_spec import ArraySpec
 from compiler.launch.program import Allocate, Program, Slot, Step, View, slots_in
 
 
@@ -38,13 +37,5 @@ def _is_whole(view: View) -> bool:
     own, base = view.result.spec, view.base.spec
     assert own is not None
     assert base is not None
-    return view.offset == 0 and is_gapless(own) and _span(own) == _span(base)
-
-
-def is_gapless(spec: ArraySpec) -> bool:
-    """Whether an array's elements fill its range of memory, at any sizes. It records no guard."""
-    return math.prod(spec.shape) == _span(spec)
-
-
-def _span(spec: ArraySpec) -> int:
-    return 1 + sum((size - 1) * step for size, step in zip(spec.shape, spec.strides, strict=True))
+    are_gapless = own.is_gapless and base.is_gapless
+    return view.offset == 0 and are_gapless and math.prod(own.shape) == math.prod(base.shape)

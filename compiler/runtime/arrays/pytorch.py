@@ -148,6 +148,8 @@ class PyTorch(Library):
         switches = (
             core._get_cudnn_enabled,
             core._get_cudnn_deterministic,
+            core._get_cudnn_benchmark,
+            core._get_blas_preferred_backend,
             core._get_deterministic_algorithms,
             core._get_cublas_allow_fp16_reduced_precision_reduction,
             core._get_cublas_allow_bf16_reduced_precision_reduction,

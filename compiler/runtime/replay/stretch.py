@@ -14,7 +14,6 @@ from dataclasses import dataclass, field
 
 from compiler.ir.guards import bucket_of
 from compiler.launch.costs import Cost, copy_us, spanned_bytes
-from compiler.launch.outputs import is_gapless
 from compiler.launch.program import Slot, Step, operands_of
 from compiler.launch.stretches import MOST_BYTES, Stretch
 from compiler.lazy import cached_property
@@ -155,7 +154,7 @@ class StretchRunner:
     def _stageable(self) -> set[int]:
         """The arrays that a copy may stand for. Copying one back must write only its elements."""
         stretch = self._stretch
-        gapped = {n for n, spec in enumerate(self._specs) if not is_gapless(spec)}
+        gapped = {n for n, spec in enumerate(self._specs) if not spec.is_gapless}
         updated = stretch.written - stretch.blank
         return {*range(len(stretch.arrays))} - (gapped & updated) - stretch.shared
 
