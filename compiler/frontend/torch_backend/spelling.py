@@ -30,7 +30,7 @@ _OPS = (torch._ops.OperatorBase, torch._ops.OpOverloadPacket)
 _PYTHONS = ("builtins", "math", "_operator")
 # The functions of these look up objects, such as hooks and process groups, that no graph shows.
 _STATEFUL = ("torch._dynamo", "torch.distributed")
-_FOLDER = os.path.dirname(torch.__file__) + os.sep
+_TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
 
 
 class Speller:
@@ -76,9 +76,10 @@ class Speller:
 
 def is_foreign(function: Nested) -> bool:
     """Whether a callable is not PyTorch's code. A wrapper may have copied its `__module__`."""
-    module = getattr(function, "__module__", "torch")  # which a tensor's methods in C++ lack
-    if type(function) is FunctionType and not function.__code__.co_filename.startswith(_FOLDER):
+    source = function.__code__.co_filename if type(function) is FunctionType else None
+    if source is not None and not source.startswith(_TORCH_FOLDER):
         return True
+    module = getattr(function, "__module__", "torch")  # which a tensor's methods in C++ lack
     return str(module).partition(".")[0] not in ("torch", "typing")
 
 
