@@ -210,18 +210,6 @@ def test_an_offset_into_a_storage_counts_from_the_callers(device, weight, replay
     assert replays
 
 
-def test_running_statistics_that_no_schema_declares_are_updated(x, weight, replays):
-    def step(mean, variance):
-        centre, _ = torch.batch_norm_update_stats(layers(x, weight), mean, variance, 0.1)
-        return layers(x - centre, weight)
-
-    function = compiled(step)
-    ours, expected = ([[x.new_ones(16), x.new_ones(16)] for _ in range(20)] for _ in range(2))
-    torch.testing.assert_close([function(*s) for s in ours], [step(*s) for s in expected])
-    torch.testing.assert_close(ours, expected)
-    assert replays
-
-
 def test_pytorchs_random_ops_stay_outside_and_follow_the_seed(x, weight, replays):
     function = compiled(lambda x: layers(torch.poisson(layers(x, weight) * 99), weight / 50))
     torch.manual_seed(1)

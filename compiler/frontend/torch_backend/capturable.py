@@ -23,8 +23,6 @@ _KNOWN = re.compile(
 )
 # These keep plans, streams or state on the CPU, which a graph would not keep alive.
 _STATEFUL = re.compile("fft|linalg_(?!vector_norm)|rnn|lstm|ctc|sparse")
-# These update their running statistics, though their schemas declare no write.
-_HIDDEN_WRITERS = re.compile("^(native|cudnn|miopen)_batch_norm$|batch_norm_(gather|update)_stats")
 _KNOWN_TAGS = {torch.Tag.core, torch.Tag.pointwise, getattr(torch.Tag, "reduction", None)}
 _WAITING_TAGS = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 
@@ -51,8 +49,6 @@ def why_not_captured(
         return "it gives a view that fusetune cannot follow"
     if "as_strided" in name:  # a graph may be given a copy of just the operand's elements
         return "it addresses its operand's whole storage"
-    if _HIDDEN_WRITERS.search(name):
-        return "it writes to operands that its schema calls read-only"
     is_known = op in TABLE or bool(tags & _KNOWN_TAGS) or _KNOWN.search(name)
     return None if is_known and not _STATEFUL.search(name) else "it is not known to be safe in one"
 

@@ -17,6 +17,7 @@ from compiler.frontend.torch_backend import attention, recomputing
 from compiler.frontend.torch_backend.bodies import with_compiled_bodies
 from compiler.frontend.torch_backend.capturable import drop_idle_seeds
 from compiler.frontend.torch_backend.decompositions import decompositions
+from compiler.frontend.torch_backend.hidden_writes import declare_writes
 from compiler.frontend.torch_backend.parts import Boxed
 from compiler.frontend.torch_backend.patterns import replace_patterns
 from compiler.frontend.torch_backend.pieces import compile_in_pieces
@@ -56,6 +57,7 @@ def trace(
     _skip_idle_dropouts(module.graph)
     for each in module.modules():  # a checkpointed region or a body is a module within it
         if isinstance(each, fx.GraphModule):
+            declare_writes(each.graph)
             replace_patterns(each.graph)
             each.recompile()
     # As PyTorch advises, `backward` is called outside autocast, unless the user has said otherwise.
