@@ -86,6 +86,15 @@ def link(
     return define(inputs, lines, writer.scope)
 
 
+def _needed_as_arrays(program: Program) -> set[Slot]:
+    """The slots of which an address is not enough. Any other view is never made."""
+    needed = set(slots_in(program.outputs))
+    for step in reversed(program.steps):
+        if not (_takes_addresses(step) or (isinstance(step, View) and step.result not in needed)):
+            needed.update(operands_of(step))
+    return needed
+
+
 def _takes_addresses(step: Step) -> bool:
     return isinstance(step, Launch) or isinstance(getattr(step, "callee", None), CublasMatmul)
 
@@ -118,13 +127,10 @@ class _Writer:
         self.formulas = FormulaWriter(self.scope)
         self._names = {slot: f"v{place}" for place, slot in enumerate(program.inputs)}
         self._names |= {slot: self.bind("constant", v) for slot, v in program.constants.items()}
-        # A view that only kernels use is never made. They get its base's address plus its offset.
-        others = (step for step in program.steps if not _takes_addresses(step))
-        self._made = {
-            *slots_in(program.outputs),
-            *(s for step in others for s in operands_of(step)),
-        }
-        self._addresses: dict[Slot, str] = {}
+        self._made = _needed_as_arrays(program)
+        # Each view's owner, and its offset from that in bytes. The memory planner keeps an owner
+        # for as long as its views are used, but not the views that lie between them.
+        self._places: dict[Slot, tuple[Slot, int]] = {}
 
     def bind(self, role: str, value: object) -> str:
         """Puts an object in the function's scope, and returns its name there."""
@@ -160,16 +166,12 @@ class _Writer:
         match step:
             case Allocate(result, reused):
                 return f"{self.names([result])} = {self._memory(result, reused)}"
-            case View(result, base, offset) if result in self._made:
-                return f"{self.names([result])} = {self._view(result, base, offset)}"
             case View(result, base, offset):
                 assert result.spec is not None
-                skip = (
-                    f" + {self.formulas.spell(offset * result.spec.dtype.itemsize)}"
-                    if offset
-                    else ""
-                )
-                self._addresses[result] = self._kernel_argument(base, is_array=True) + skip
+                owner, start = self._places.get(base, (base, 0))
+                self._places[result] = owner, start + offset * result.spec.dtype.itemsize
+                if result in self._made:
+                    return f"{self.names([result])} = {self._view(result, base, offset)}"
             case Launch(kernel, inputs, outputs):
                 values = (*kernel.fusion.inputs, *kernel.fusion.outputs)
                 are_arrays = (isinstance(value, Tensor) for value in values)
@@ -186,7 +188,7 @@ class _Writer:
             case Extern():
                 return self._call(step)
             case Free(slots):
-                named = [each for each in slots if each not in self._addresses]
+                named = [each for each in slots if each in self._made or each not in self._places]
                 return f"del {self.names(named)}" if named else None
         return None
 
@@ -211,7 +213,9 @@ class _Writer:
     def _kernel_argument(self, slot: Slot, is_array: bool) -> str:
         if not is_array:
             return self.spell(slot)
-        return self._addresses.get(slot) or f"address({self.spell(slot)})"
+        owner, start = self._places.get(slot, (slot, 0))
+        skip = f" + {self.formulas.spell(start)}" if start else ""
+        return f"address({self.spell(owner)}){skip}"
 
     def _call(self, step: Extern) -> str:
         given = list(map(self.spell, step.args))

@@ -1,10 +1,18 @@
 """The launch program that every call becomes, and what the passes before it save."""
 
+from unittest import mock
+
 import numpy as np
 import pytest
 import torch
 
-from compiler import counters, fuse, ops
+from compiler import counters, fuse, ops, pipeline
+from compiler.ir.array_spec import ArraySpec
+from compiler.ir.dtypes import DataType
+from compiler.launch.memory import plan_memory
+from compiler.launch.program import Extern, Program, Slot, View
+from compiler.runtime.arrays import PyTorch
+from compiler.runtime.runner import link
 from tests.tensors import randn
 
 
@@ -46,6 +54,21 @@ def test_an_argument_is_never_written_over(device):
     original = x.clone()
     fuse(lambda x: x + 1)(x)
     assert torch.equal(x, original)
+
+
+@pytest.mark.parametrize("is_copied", [False, True])
+def test_a_kernel_reads_a_view_of_a_view_that_has_been_freed(is_copied, device):
+    x = randn(32, device=device)
+    with mock.patch.object(pipeline, "plan", wraps=pipeline.plan) as planning:
+        fuse(lambda x: x + 1)(x[:8])
+    add_one = pipeline.plan(*planning.call_args.args).assembled
+    whole, middle, inner = (Slot(ArraySpec(DataType.Float, (n,), (1,))) for n in (32, 16, 8))
+    steps, (result,) = add_one.inlined([inner])
+    # Only a call of the library needs the middle one as an array.
+    others = [Extern(torch.clone, (middle,), (Slot(),))] if is_copied else []
+    steps = (View(middle, whole, 4), View(inner, middle, 8), *others, *steps)
+    run = link(plan_memory(Program((whole,), steps, (result,))), PyTorch.holding(x))
+    torch.testing.assert_close(run(x), [x[12:20] + 1])
 
 
 def test_a_repeated_matmul_runs_once(device):
