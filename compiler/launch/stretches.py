@@ -184,10 +184,12 @@ class Cut:
         ]
         blank = [each for each in lasting if each in self._made_by]
         arrays = (*(each for each in given if each.spec), *blank)
-        numbers = tuple(each for each in given if not each.spec)
+        known = self._program.constants
+        constants = {each: known[each] for each in given if not each.spec and each in known}
+        numbers = tuple(each for each in given if not each.spec and each not in known)
         results = tuple(each for each in lasting if each not in self._made_by)
         inputs = (*arrays, *numbers)
-        program = Program(inputs, self._completed(steps, inputs, ()), results)
+        program = Program(inputs, self._completed(steps, inputs, ()), results, constants=constants)
 
         def places(slots: Iterable[Slot]) -> frozenset[int]:
             chosen = set(map(self._root, slots))

@@ -6,7 +6,7 @@ import functools
 import threading
 from collections import Counter
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from compiler.files import is_switched_off
 from compiler.ir.guards import bucket_of
@@ -17,6 +17,7 @@ from compiler.launch.printer import step_name
 from compiler.launch.program import (
     Extern,
     Program,
+    ScalarArithmetic,
     Slot,
     Step,
     has_symbols,
@@ -33,6 +34,7 @@ from compiler.runtime.replay import store
 from compiler.runtime.replay.recorder import ON_THE_CPU
 from compiler.runtime.replay.stretch import StretchRunner
 from compiler.runtime.runner import Finish, Run, link
+from compiler.runtime.scalars import ScalarProgram
 
 SETTING = "FUSETUNE_CUDA_GRAPHS"
 # The caller's own Python keeps the CPU busy too, so the kernels may take so many times as long.
@@ -146,7 +148,7 @@ class Replay:
             own = functools.partial(self._link, stretch.program, symbols=symbols)
             return StretchRunner(stretch, symbols, self._library, own, self._refuse)
 
-        if not (cut := Cut(self._program, sizes, self._why_apart)).stretches:
+        if not (cut := Cut(_with_constants(self._program), sizes, self._why_apart)).stretches:
             return self._plain
         plain, in_graphs = self._plain, self._link_whole(cut.calling(runner, self._symbols))
         is_watched = store.RECORDER.watch_reader(self._library)
@@ -185,6 +187,21 @@ class Replay:
                 sized.add(step)
                 numbers.update(each for each in results_of(step) if not each.spec)
         return sized if 2 * sum(map(launch_us, sized)) <= self._cost.launch_us else set()
+
+
+def _with_constants(program: Program) -> Program:
+    """The program, with constants for the numbers that depend on no argument, such as `1 - p`.
+
+    No call then computes them, nor compares them with a recording's.
+    """
+    steps, constants = [], dict(program.constants)
+    for step in program.steps:
+        match step:
+            case Extern(ScalarArithmetic((), scalars), results=results):
+                constants.update(zip(results, ScalarProgram((), scalars).run(), strict=True))
+            case _:
+                steps.append(step)
+    return replace(program, steps=tuple(steps), constants=constants)
 
 
 def _why_never(program: Program, library: Library, is_allowed: bool) -> str | None:
