@@ -52,7 +52,8 @@ def output_from_a_read_only_copy(home, *arguments):
     copy = Path(shutil.copytree(home, "elsewhere")).absolute()
     shutil.rmtree(locks := copy / "kernels/v1/locks")
     locks.touch()  # which root cannot write into either
-    environment = os.environ | {"FUSETUNE_HOME": str(copy), "PYTHONPATH": str(ROOT)}
+    path = os.pathsep.join([str(ROOT), *sys.path[1:]])
+    environment = os.environ | {"FUSETUNE_HOME": str(copy), "PYTHONPATH": path}
     del environment["FUSETUNE_BACKGROUND_BUILDS"]
     command = [sys.executable, "script.py", *arguments]
     ended = subprocess.run(command, env=environment, capture_output=True, text=True, check=True)

@@ -182,7 +182,7 @@ def test_a_custom_op_splits_the_graph_and_runs_at_each_step(x, weight, replays):
 @torch.library.custom_op("replay_tests::in_either_order", mutates_args=())
 def in_either_order(x: torch.Tensor) -> torch.Tensor:
     allocate = PyTorch.holding(x).sized_allocator(DataType.Float)  # whose addresses come again
-    return allocate(x.shape, (16, 1) if x[0, 0] > 0 else (1, 4)).copy_(x)
+    return allocate((4, 16), (16, 1) if x[0, 0] > 0 else (1, 4)).copy_(x)
 
 
 in_either_order.register_fake(torch.empty_like)
@@ -204,7 +204,7 @@ def test_an_offset_into_a_storage_counts_from_the_callers(device, weight, replay
         return layers(torch.as_strided_scatter(x, weight[:1] * 2, (1, 16), (16, 1), 32), weight)
 
     function = compiled(step)
-    inputs = [torch.randn(8, 16, device=device)[1:5].detach() for _ in range(20)]
+    inputs = [torch.randn(8, 16, device=device)[1:5].detach() for _ in range(60)]
     torch.testing.assert_close(list(map(function, inputs)), list(map(step, inputs)))
     assert splits() == {"aten.as_strided_scatter": "it addresses its operand's whole storage"}
     assert replays

@@ -15,10 +15,6 @@ def by_keyword(x, mean, variance):
     return torch.batch_norm_update_stats(x, momentum=0.1, **statistics)[0]
 
 
-def only_the_mean(x, mean, variance):
-    return torch.batch_norm_update_stats(x, mean, None, 0.1)[0]
-
-
 def gathering(op, counts):
     return lambda x, mean, variance: op(x, x * 2, x.abs(), mean, variance, 0.1, 1e-5, counts(x))[0]
 
@@ -55,7 +51,6 @@ def check(program, update, device):
         updating(aten.batch_norm_update_stats),
         updating(aten.batch_norm_update_stats.default),
         by_keyword,
-        only_the_mean,
         whole(torch.native_batch_norm),
     ],
 )

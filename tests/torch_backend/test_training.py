@@ -24,7 +24,7 @@ def outcomes_of_ranks(count, folder, device, names):
         "LOCAL_WORLD_SIZE": str(count),
         "CUDA_VISIBLE_DEVICES": "" if device == "cpu" else "0",
         "HF_HUB_OFFLINE": "1",
-        "PYTHONPATH": str(ROOT),
+        "PYTHONPATH": os.pathsep.join([str(ROOT), *sys.path[1:]]),
     }
     command = [sys.executable, "-P", Path(__file__).with_name("training_rank.py"), *names]
     ranks = [
