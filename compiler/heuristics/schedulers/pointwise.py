@@ -24,7 +24,7 @@ from compiler.ir.domain import LoopDomain, ParallelType
 from compiler.ir.graph import MAX_ALIGNMENT, Fusion, Operation, Tensor, operations_for
 from compiler.ir.ops.record import Pointwise
 from compiler.ir.replay import extract
-from compiler.ir.sizes import hidden, power_dividing, round_up
+from compiler.ir.sizes import hidden, power_dividing, round_up, typical
 from compiler.ir.symbols import symbols_of
 from compiler.launch.builder import ProgramBuilder, single_launch
 from compiler.launch.program import Program
@@ -39,6 +39,7 @@ KNOBS = (
     Knob("grid", ("flat", "rows", "peeled")),
 )
 LARGE = 2**20  # elements; less work takes about as long as a launch, so one kernel serves it
+_SHORT_BYTES = 16 * 2**20  # of outputs, which take an H100 about 10 µs to read and write
 
 
 def why_declined(problem: Problem) -> str | None:
@@ -105,9 +106,20 @@ def default(problem: Problem) -> Params:
     return {"vector": vector, "unroll": unroll, "block": 128, "grid": grid}
 
 
+def order_for(problem: Problem) -> Order:
+    """Dependent launch, if the kernel is short.
+
+    A long one would gain under 3%. Without `__restrict__` it may take more registers, and so lose
+    more than that.
+    """
+    outputs = problem.fusion.outputs
+    is_short = sum(typical(each.size) * each.dtype.itemsize for each in outputs) <= _SHORT_BYTES
+    return Order(problem.target.has_dependent_launch and is_short)
+
+
 def schedule(problem: Problem, params: Params) -> Program:
     fusion, parts = problem.fusion, problem.parts
-    order = Order(problem.target.has_dependent_launch)
+    order = order_for(problem)
     if parts is None:
         kernel = generate(scheduled(fusion, params), order=order)
         pairs = overwritable(fusion)

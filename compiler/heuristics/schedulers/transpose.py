@@ -17,7 +17,7 @@ import math
 from collections import Counter
 from dataclasses import dataclass
 
-from compiler.codegen.kernel import Order, generate
+from compiler.codegen.kernel import generate
 from compiler.codegen.limits import MAX_BYTES
 from compiler.heuristics.problem import Problem
 from compiler.heuristics.scheduler import CandidateFeatures, Features
@@ -141,7 +141,7 @@ def schedule(problem: Problem, params: Params) -> Program:
                 _tile(output, number, crossings[walk.outputs], params)
             else:
                 pointwise.spread(walk.start(output), walk, plain)
-    return single_launch(generate(fusion, order=Order(problem.target.has_dependent_launch)))
+    return single_launch(generate(fusion, order=pointwise.order_for(problem)))
 
 
 def features(problem: Problem) -> Features:
