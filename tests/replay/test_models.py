@@ -43,7 +43,7 @@ def test_each_kernel_of_attention_is_unchanged_and_only_dropout_splits(kernel, d
         compiled = torch.compile(loss, backend="fusetune", options={"cudagraphs": cudagraphs})
         torch.manual_seed(0)
         with sdpa_kernel(getattr(SDPBackend, kernel)):
-            steps = (torch.autograd.grad(compiled(x, weights), weights) for _ in range(8))
+            steps = (torch.autograd.grad(compiled(x, weights), weights) for _ in range(20))
             results[cudagraphs] = [[each.cpu() for each in step] for step in steps]
     torch.testing.assert_close(results[True], results[False], rtol=0, atol=0)
     forward, backward = (each.replay for each in summary().graphs[-2:])

@@ -204,8 +204,8 @@ def test_an_offset_into_a_storage_counts_from_the_callers(device, weight, replay
         return layers(torch.as_strided_scatter(x, weight[:1] * 2, (1, 16), (16, 1), 32), weight)
 
     function = compiled(step)
-    inputs = [torch.randn(8, 16, device=device)[1:5].detach() for _ in range(60)]
-    torch.testing.assert_close(list(map(function, inputs)), list(map(step, inputs)))
+    for x in [torch.randn(8, 16, device=device)[1:5].detach() for _ in range(3)] * 20:
+        repeat(function, step, x, steps=1)
     assert splits() == {"aten.as_strided_scatter": "it addresses its operand's whole storage"}
     assert replays
 
