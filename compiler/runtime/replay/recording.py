@@ -21,6 +21,7 @@ from compiler.runtime.counters import TOTALS
 from compiler.runtime.replay.recorder import Recorder, RefusalError, Tape
 from compiler.runtime.runner import Run
 
+_Ranges = dict[int, tuple[int, int]]  # where some arrays' bytes start and end, by their places
 _local = threading.local()  # `tape` is the one that this thread is recording
 
 
@@ -70,15 +71,15 @@ class Recording:
         TOTALS.launches -= self.launches  # which `record` counted, though none of them ran
 
         self._allocators: list[Callable[[], Array]] = []
+        ranges = {n: self._bytes(used[n]) for n in (range(len(used)) if results else staged)}
         self._getters = [
-            self._getter(result, used, _maker(stretch, place))
+            self._getter(result, used, ranges, _maker(stretch, place))
             for place, result in enumerate(results)
         ]
-        new = range(len(arrays), len(used))
-        self._copy_in = self._copying(sorted(staged - stretch.blank), used, is_inward=True)
-        self._copy_out = self._copying(
-            [*sorted(staged & (stretch.written | stretch.blank)), *new], used, False
-        )
+        inward = staged - stretch.blank
+        outward = {*staged & (stretch.written | stretch.blank), *range(len(arrays), len(used))}
+        self._copy_in = self._copying({n: ranges[n] for n in inward}, used, is_inward=True)
+        self._copy_out = self._copying({n: ranges[n] for n in outward}, used, is_inward=False)
         self._launch = tape.finish()
 
     def run(self, arrays: Sequence[Array], addresses: Sequence[int]) -> list[Array]:
@@ -103,7 +104,7 @@ class Recording:
         return self._library.viewer()(memory, spec.shape, spec.strides, first)
 
     def _getter(
-        self, result: Array, used: list[Array], maker: Step
+        self, result: Array, used: list[Array], ranges: _Ranges, maker: Step
     ) -> Callable[[Sequence[Array]], Array]:
         """A function from a call's arrays to one result. One with new memory is added to `used`.
 
@@ -115,15 +116,15 @@ class Recording:
         if library_of(type(result)) is not type(library) or library.holding(result) != library:
             raise RefusalError("its result is not an array on this GPU", maker)
         spec, (start, end) = library.describe(result), self._bytes(result)
-        for place, other in enumerate(used):
-            low, high = self._bytes(other)
+        for place, (low, high) in ranges.items():
             if max(start, low) < min(end, high):
-                if (start, spec) != (low, library.describe(other)):
+                if (start, spec) != (low, library.describe(used[place])):
                     raise RefusalError("its result shares memory with another array", maker)
                 return operator.itemgetter(place)
         if result.storage_offset():
             raise RefusalError("its result is a view", maker)
         self._allocators.append(library.allocator(spec))
+        ranges[len(used)] = start, end
         used.append(result)
         return operator.itemgetter(len(used) - 1)
 
@@ -132,10 +133,9 @@ class Recording:
         return address + low, address + high
 
     def _copying(
-        self, places: Sequence[int], used: Sequence[Array], is_inward: bool
+        self, ranges: _Ranges, used: Sequence[Array], is_inward: bool
     ) -> Callable[[Sequence[int]], None] | None:
         """A function of a call's addresses, which copies some arrays to or from their buffers."""
-        ranges = {place: self._bytes(used[place]) for place in places}
         if not (ranges := {place: each for place, each in ranges.items() if each[0] < each[1]}):
             return None
         copy = self.lane.recorder.copier([end - start for start, end in ranges.values()])
