@@ -18,8 +18,12 @@ from compiler.errors import ScheduleError
 from compiler.ir.domain import BLOCK, GRID
 from compiler.ir.graph import Fusion, Scalar, Value
 from compiler.ir.printer import fusion_label, value_names
-from compiler.ir.sizes import plain
+from compiler.ir.sizes import plain, typical
 from compiler.lazy import cached_property
+
+# A kernel tests at run time whether it is small, so that one source serves many sizes. One that is
+# planned with more threads than this leaves out that test, since it can add 4% to the time.
+_MOST_THREADS_TO_TEST = 2**19
 
 
 @dataclass(frozen=True)
@@ -167,7 +171,8 @@ def generate(
         lines.append("  ft::launch_dependents();")
     if order.is_dependent_launch:
         lines.append("  ft::wait_for_prior_launch();")
-        if not order.launches_dependents:
+        may_be_small = math.prod(map(typical, (*grid, *block))) <= _MOST_THREADS_TO_TEST
+        if may_be_small and not order.launches_dependents:
             lines.append(f"  ft::launch_dependents_if_small({math.prod(block)});")
     body = "\n".join([*lines, body])
     return Kernel(
