@@ -3,6 +3,7 @@ import weakref
 import pytest
 import torch
 
+import compiler.frontend.torch_backend  # noqa: F401 (it registers the backend, if not installed)
 from compiler.runtime.arrays import PyTorch
 from compiler.runtime.replay import store
 from compiler.runtime.replay.recording import Recording
