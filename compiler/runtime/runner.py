@@ -90,7 +90,8 @@ def _needed_as_arrays(program: Program) -> set[Slot]:
     """The slots of which an address is not enough. Any other view is never made."""
     needed = set(slots_in(program.outputs))
     for step in reversed(program.steps):
-        if not (_takes_addresses(step) or (isinstance(step, View) and step.result not in needed)):
+        is_unmade_view = isinstance(step, View) and step.result not in needed
+        if not is_unmade_view and not _takes_addresses(step):
             needed.update(operands_of(step))
     return needed
 

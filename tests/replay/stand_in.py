@@ -46,10 +46,7 @@ class HostTape(TorchDispatchMode):
             raise RuntimeError("it waits for the device")
         if op in (aten.empty_strided.default, aten.empty.memory_format):
             return self.kept(op(*args, **kwargs))
-        try:
-            shapes = op(*tree_map_only(torch.Tensor, without_data, args), **self.on_meta(kwargs))
-        except NotImplementedError:  # it has no meta kernel
-            shapes = op(*tree_map_only(torch.Tensor, torch.zeros_like, args), **kwargs)
+        shapes = op(*tree_map_only(torch.Tensor, without_data, args), **self.on_meta(kwargs))
         if op._schema.is_mutable:
             results, targets = kwargs.get("out", args[0]), []
         else:

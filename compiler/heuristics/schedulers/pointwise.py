@@ -24,7 +24,7 @@ from compiler.ir.domain import LoopDomain, ParallelType
 from compiler.ir.graph import MAX_ALIGNMENT, Fusion, Operation, Tensor, operations_for
 from compiler.ir.ops.record import Pointwise
 from compiler.ir.replay import extract
-from compiler.ir.sizes import hidden, power_dividing, round_up, typical
+from compiler.ir.sizes import hidden, power_dividing, round_up
 from compiler.ir.symbols import symbols_of
 from compiler.launch.builder import ProgramBuilder, single_launch
 from compiler.launch.program import Program
@@ -112,8 +112,7 @@ def order_for(problem: Problem) -> Order:
     A long one would gain under 3%. Without `__restrict__` it may take more registers, and so lose
     more than that.
     """
-    outputs = problem.fusion.outputs
-    is_short = sum(typical(each.size) * each.dtype.itemsize for each in outputs) <= _SHORT_BYTES
+    is_short = sum(each.distinct_bytes for each in problem.fusion.outputs) <= _SHORT_BYTES
     return Order(problem.target.has_dependent_launch and is_short)
 
 
