@@ -5,20 +5,18 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
-from compiler.codegen.expressions import literal, pointwise
+from compiler.codegen.expressions import combined, literal
 from compiler.codegen.stages import Loop, Stage, serial_axes, spread_axes
 from compiler.codegen.tiles import iterations, subscripts
 from compiler.ir.domain import ParallelType
 from compiler.ir.dtypes import DataType
 from compiler.ir.elements import Element
 from compiler.ir.graph import Scalar, Tensor
-from compiler.ir.ops.pointwise import POINTWISE
 from compiler.ir.ops.record import OnlineField, OpDef, Reduction
 from compiler.ir.sizes import is_symbolic
 
 _MOST_PLAIN_ADDITIONS = 256  # the most serial additions of single terms to a float accumulator
 _MOST_SUMMED_DIRECTLY = 64  # up to this many terms go straight into the accumulator
-_EXTREMES = {"maximum": "ft::greater", "minimum": "ft::lesser"}
 
 
 @dataclass(frozen=True)
@@ -87,21 +85,19 @@ class Accumulator:
         """The C++ that combines two partial results."""
         if not isinstance(self.op, Reduction):
             return f"ft::merge({a}, {b})"
-        name = self.op.combine
-        if name in _EXTREMES and self.dtype.is_floating:
-            return f"{_EXTREMES[name]}({a}, {b})"
-        return pointwise(POINTWISE[name], self.dtype, [a, b])
+        return combined(self.op.combine, self.dtype, a, b)
 
 
 def plan_accumulator(tensor: Tensor, name: str, stage: Stage) -> Accumulator:
     """Decides how each thread accumulates the reduction `tensor` in this stage."""
     assert tensor.definition is not None
     operands = {step.element: step.operands for step in stage.steps}
-    (term,) = operands[Element.at(tensor, stage.solution.indices)]
+    term, *_ = operands[Element.at(tensor, stage.solution.indices)]
     assert isinstance(term, Element)
     op, dtype = tensor.definition.kind, tensor.dtype.widened
     state = op.state if isinstance(op, OnlineField) else None
-    is_float_sum, product = op.name == "sum" and dtype.is_inexact, term.tensor.definition
+    is_float_sum = isinstance(op, Reduction) and op.combine == "add" and dtype.is_inexact
+    product = term.tensor.definition
     factors, is_rescaled = operands[term], product is not None and product.is_rescaling
     are_tensors = [isinstance(each, Element) for each in factors] == [True, True]
     is_product = product and product.name == "mul" and factors and (are_tensors or is_rescaled)
@@ -123,6 +119,9 @@ def plan_accumulator(tensor: Tensor, name: str, stage: Stage) -> Accumulator:
         else iterations(serial)
     )
     is_long = bool(in_tile) or count > _MOST_PLAIN_ADDITIONS
+    is_long &= not (
+        stage.bounds or tensor.loads_patches
+    )  # whose loops are short, and registers few
     sums_each_iteration = (
         is_float_sum and is_long and count * iterations(in_tile) > _MOST_SUMMED_DIRECTLY
     )

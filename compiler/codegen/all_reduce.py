@@ -32,6 +32,30 @@ class _AllReduce:
         return "ft::sync_cluster();" if self.is_remote else "__syncthreads();"
 
 
+@dataclass(frozen=True)
+class Team:
+    """An `ft::Team`: the `extent` threads that share a row, `lanes` of which share a warp."""
+
+    name: str
+    extent: int
+    lanes: int
+    block: int  # the threads of all the block's teams
+
+
+def declare_team(
+    writer: Writer, dimensions: Mapping[ParallelType, int], along: ParallelType | None
+) -> Team:
+    """Declares the team of the threads along one of a block's dimensions, or else of one thread."""
+    block = [dimensions[each] for each in BLOCK]
+    place, threads = BLOCK.index(along or BLOCK[0]), math.prod(block)
+    extent, stride = block[place] if along else 1, math.prod(block[:place])
+    has_warps = threads % _WARP == 0 and _WARP % stride == 0
+    lanes = math.gcd(extent, _WARP // stride) if has_warps else 1
+    name, number = writer.fresh("team"), writer.index(thread_number(dimensions))
+    writer.line(f"const ft::Team<{extent}, {stride}, {lanes}> {name}{{unsigned({number})}};")
+    return Team(name, extent, lanes, threads)
+
+
 def write_all_reduce(
     writer: Writer,
     dimensions: Mapping[ParallelType, int],
@@ -42,16 +66,11 @@ def write_all_reduce(
 
     It uses shuffles within a warp, and slots in shared memory between warps or blocks.
     """
-    block = [dimensions[each] for each in BLOCK]
     along: ParallelType | None = parallel
     if parallel is CLUSTER:  # threads that already hold equal values divide the remote reads
         along = next((p for p in BLOCK if all(p in each.shared_by for each in accumulators)), None)
-    place, threads = BLOCK.index(along or BLOCK[0]), math.prod(block)
-    extent, stride = block[place] if along else 1, math.prod(block[:place])
-    has_warps = threads % _WARP == 0 and _WARP % stride == 0
-    lanes = math.gcd(extent, _WARP // stride) if has_warps else 1
-    team, number = writer.fresh("team"), writer.index(thread_number(dimensions))
-    writer.line(f"const ft::Team<{extent}, {stride}, {lanes}> {team}{{unsigned({number})}};")
+    declared = declare_team(writer, dimensions, along)
+    team, extent, lanes, threads = declared.name, declared.extent, declared.lanes, declared.block
     if parallel is CLUSTER:
         collect = f"over_cluster<{dimensions[CLUSTER]}>"
         _through_slots(writer, accumulators, _AllReduce(team, threads // lanes, collect, True))

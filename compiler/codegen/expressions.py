@@ -9,7 +9,10 @@ import numpy as np
 
 from compiler.ir.dtypes import DataType, Number
 from compiler.ir.graph import Operation, Scalar
+from compiler.ir.ops.pointwise import POINTWISE
 from compiler.ir.ops.record import Pointwise
+
+_EXTREMES = {"maximum": "ft::greater", "minimum": "ft::lesser"}
 
 
 def expression(operation: Operation, operands: Sequence[str]) -> str:
@@ -33,6 +36,19 @@ def pointwise(row: Pointwise, dtype: DataType, operands: Sequence[str]) -> str:
         assert row.cuda_complex is not None
         return _filled(row.cuda_complex, operands)
     return _filled(row.cuda if dtype.is_floating else row.cuda_integer or row.cuda, operands)
+
+
+def combined(name: str, dtype: DataType, a: str, b: str) -> str:
+    """The C++ that joins two partial results by a pointwise op, alike whichever comes first."""
+    if name in _EXTREMES and dtype.is_floating:
+        return f"{_EXTREMES[name]}({a}, {b})"
+    return pointwise(POINTWISE[name], dtype, [a, b])
+
+
+def combiner(name: str, dtype: DataType) -> str:
+    """The C++ lambda that does what `combined` does."""
+    kind = dtype.cuda
+    return f"[]({kind} a, {kind} b) -> {kind} {{ return {combined(name, dtype, 'a', 'b')}; }}"
 
 
 def _filled(template: str, operands: Sequence[str]) -> str:

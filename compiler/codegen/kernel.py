@@ -15,7 +15,7 @@ from compiler.codegen.prelude import prelude
 from compiler.codegen.stages import COORDINATES
 from compiler.codegen.writer import Writer
 from compiler.errors import ScheduleError
-from compiler.ir.domain import BLOCK, GRID
+from compiler.ir.domain import BLOCK, GRID, ParallelType
 from compiler.ir.graph import Fusion, Scalar, Value
 from compiler.ir.printer import fusion_label, value_names
 from compiler.ir.sizes import plain, typical
@@ -103,6 +103,8 @@ class Order:
     launches_dependents: bool = False  # whether the next kernel may start as soon as there is room
     # Whether its serial loops count down, to begin with what the kernel before left in L2.
     goes_backward: bool = False
+    # Whether the blocks that start first take the last places along y and z, as in a reversed scan.
+    mirrors_grid: bool = False
 
 
 def fusion_parameters(
@@ -148,6 +150,12 @@ def preamble(writer: Writer, code: str, parameters: Sequence[Parameter]) -> str:
     return f"using index_t = {writer.index_type};\n\n{prelude(used)}"
 
 
+def _coordinate(parallel: ParallelType, order: Order) -> str:
+    if order.mirrors_grid and parallel in GRID[1:]:
+        return f"gridDim.{parallel.value[-1]} - 1 - {parallel.value}"
+    return parallel.value
+
+
 def generate(
     fusion: Fusion, suffix: str = "", order: Order | None = None, is_manual: bool = False
 ) -> Kernel:
@@ -163,7 +171,7 @@ def generate(
     grid = tuple(lowered.dimensions[parallel] for parallel in GRID)
     block = tuple(lowered.dimensions[parallel] for parallel in BLOCK)
     lines = [
-        f"  const index_t {coordinate} = {parallel.value};"
+        f"  const index_t {coordinate} = {_coordinate(parallel, order)};"
         for parallel, coordinate in COORDINATES.items()
         if re.search(rf"\b{coordinate}\b", body)
     ]

@@ -37,6 +37,8 @@ from compiler.ir.domain import (
 from compiler.ir.elements import Element, Step, follow_path
 from compiler.ir.graph import Fusion, MemoryType, Tensor, Value
 from compiler.ir.index import ZERO, Index, Predicate, Variable
+from compiler.ir.indirect import bounds_of_range, with_lookups
+from compiler.ir.ops.record import Table
 from compiler.ir.printer import value_names
 from compiler.ir.sizes import plain
 from compiler.ir.solver import Solution, solve_for_loops, solve_from_loops
@@ -137,9 +139,11 @@ class _Lowering:
             name = f"{_PREFIXES[axis.parallel]}{len(loops)}"
             is_lane = axis.parallel is ParallelType.vectorize and extent > 0
             loops.append(Loop(Variable(name, extent, is_lane), axis.parallel))
-        return Stage(domain, {tensor: self._solve(domain, loops)}, loops, len(borrowed))
+        solution = self._solve(tensor, domain, loops)
+        bounds = bounds_of_range(tensor, solution)
+        return Stage(domain, {tensor: solution}, loops, len(borrowed), bounds=bounds)
 
-    def _solve(self, domain: LoopDomain, loops: Sequence[Loop]) -> Solution:
+    def _solve(self, tensor: Tensor, domain: LoopDomain, loops: Sequence[Loop]) -> Solution:
         indices = dict.fromkeys(domain.axes, ZERO)
         predicates = {}
         for axis, loop in zip(serial_axes(domain), loops, strict=True):
@@ -149,7 +153,8 @@ class _Lowering:
             if plain(axis.known_size) != self.dimensions[axis.parallel]:
                 predicates[Predicate(indices[axis], axis.known_size)] = axis
         solution = solve_from_loops(domain, indices)
-        return Solution(solution.indices, predicates | solution.predicates, solution.parts)
+        solution = Solution(solution.indices, predicates | solution.predicates, solution.parts)
+        return with_lookups(tensor, solution)
 
     def _plan(self, stage: Stage) -> None:
         """Sets a stage's steps, and its stores to global memory."""
@@ -167,6 +172,8 @@ class _Lowering:
             return [(axis.size, axis.parallel) for axis in real_axes(tensor.loop.axes)]
 
         members = [*stage.solutions, tensor]
+        if any(map(_stands_alone, members)):
+            return False
         if (
             outline(tensor) != outline(stage.tensor)
             or tensor.persistence != stage.tensor.persistence
@@ -174,7 +181,7 @@ class _Lowering:
             return False
         if any(each.is_reduction for each in members) and self.updates.keys() & members:
             return False  # an update comes after every pass that reads the old values
-        solution = self._solve(tensor.loop, stage.loops)
+        solution = self._solve(tensor, tensor.loop, stage.loops)
         if solution.predicates.keys() != stage.solution.predicates.keys():
             return False
         stage.solutions[tensor] = solution
@@ -259,9 +266,11 @@ class _Lowering:
         domain = element.tensor.loop
         if not self.is_proven:
             return solve_for_loops(domain, element.on_axes, reader.solution.parts)
-        loops = {loop.parallel: Index.of(loop.variable) for loop in reversed(reader.loops)}
+        kinds = {loop.parallel for loop in reader.loops}  # loops of one kind pair up in order
+        loops = {k: iter([each for each in reader.loops if each.parallel is k]) for k in kinds}
         spread = {axis: coordinate(axis.parallel, axis.known_size) for axis in spread_axes(domain)}
-        own = {a: loops[a.parallel] for a in serial_axes(domain) if not a.is_reduction()}
+        kept = (axis for axis in serial_axes(domain) if not axis.is_reduction())
+        own = {axis: Index.of(next(loops[axis.parallel]).variable) for axis in kept}
         return dict.fromkeys(domain.axes, ZERO) | spread | own
 
     def _why_out_of_reach(
@@ -314,6 +323,12 @@ class _Lowering:
                 if stage.fills and not writer.persistent:  # a fill may run inside its first reader
                     for reader in (each for each in self.readers if each.persistent):
                         self.readers[reader].append(writer)
+
+
+def _stands_alone(tensor: Tensor) -> bool:
+    """Whether a tensor's nest ends in a step of its own, as a scan's and a table's do."""
+    assert tensor.definition is not None
+    return tensor.definition.is_scan or isinstance(tensor.definition.kind, Table)
 
 
 def _is_coordinate(index: Index, parallel: ParallelType) -> bool:

@@ -5,28 +5,33 @@ Predicates enclose loads and stores, never a stage: a barrier under a predicate 
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
 from functools import partial
 
 from compiler.codegen.lowering import Lowered
 from compiler.codegen.persistence import write_fills
 from compiler.codegen.reductions import Accumulators
+from compiler.codegen.scans import write_scan
 from compiler.codegen.stages import Buffer, Loop, Stage, coordinate, spread_axes
+from compiler.codegen.tables import writer_of_table
 from compiler.codegen.tiles import (
     extents,
+    hold_somewhere,
     hold_throughout,
     split_at_vectors,
     split_lanes,
     split_predicates,
     subscripts,
 )
-from compiler.codegen.transfer import Place, lane_test, store
+from compiler.codegen.transfer import Place, lane_test, store, store_atomically
 from compiler.codegen.values import TileValues
 from compiler.codegen.writer import Writer
 from compiler.ir.domain import BLOCK, GRID, ParallelType, Peel
 from compiler.ir.elements import Element
 from compiler.ir.graph import MAX_ALIGNMENT, MemoryType, Tensor, Value
 from compiler.ir.index import Predicate
+from compiler.ir.ops.record import Scatter, Table
 from compiler.ir.sizes import round_up
 
 
@@ -63,9 +68,13 @@ class NestWriter:
             self.writer.line(f"{qualifiers}{dtype.cuda} {buffer.name}[{size}];")
         if is_shared and stage.borrowed:
             self.writer.line("__syncthreads();  // the last iteration's readers are done")
-        self._nest(
-            stage, Accumulators(self.writer, self.names, self.dimensions, stage), stage.borrowed
-        )
+        op = stage.tensor.definition
+        assert op is not None
+        accumulators = writer_of_table(op) if isinstance(op.kind, Table) else Accumulators
+        scanning = write_scan if op.is_scan else lambda *_: nullcontext()
+        with scanning(self.writer, self.names, self.dimensions, stage):
+            own = accumulators(self.writer, self.names, self.dimensions, stage)
+            self._nest(stage, own, stage.borrowed)
         if is_shared:
             self.writer.line("__syncthreads();")
 
@@ -80,18 +89,37 @@ class NestWriter:
             accumulators.finish_iteration()
         else:
             is_serial = stage.loops[depth].parallel is ParallelType.serial
-            if is_serial and stage.tile_start < len(stage.loops):
+            if is_serial and stage.tile_start < len(stage.loops) and not stage.bounds:
                 self.writer.line("#pragma unroll 1")  # the schedule has said how far to unroll
-            with self.writer.loops([stage.loops[depth]]):
+            loop = stage.loops[depth]
+            with self._over_range(stage, loop) if stage.bounds else self.writer.loops([loop]):
                 self.write(inside=stage.loops[depth])
                 self._nest(stage, accumulators, depth + 1)
         for tensor, value in accumulators.finish(depth).items():
             self._write_result(stage, tensor, value, accumulators.of[tensor].kept)
 
+    @contextmanager
+    def _over_range(self, stage: Stage, loop: Loop) -> Iterator[None]:
+        """Encloses the body of a ragged reduction's serial loop, which ends with its range."""
+        writer, tile = self.writer, stage.loops[stage.tile_start :]
+        (is_inside,) = (p for p, axis in stage.solution.predicates.items() if axis.is_reduction())
+        of_rows, _ = split_predicates(list(stage.solution.predicates), stage.loops)
+        with writer.predicated(of_rows):
+            TileValues(writer, self.names, stage, [], []).look_up_bounds()
+            goes_on = [is_inside]
+            for each in tile:
+                goes_on = hold_somewhere(goes_on, each.variable)
+            name = loop.variable.name
+            writer.line("#pragma unroll 1")
+            with writer.block(f"for (index_t {name} = 0;; ++{name})"):
+                writer.line(f"if (!({writer.condition(goes_on)})) break;")
+                yield
+
     def _tile(self, stage: Stage, accumulators: Accumulators) -> None:
         """Writes the trailing unrolled loops, and a copy without predicates for interior threads.
 
-        A tile that is a whole peeled row gets no such copy, since many warps would run both.
+        A tile that is a whole peeled row gets no such copy, since many warps would run both. Nor
+        does one that loads patches, whose loads have predicates of their own.
         """
         tile = stage.loops[stage.tile_start :]
         is_peeled = stage.tile_start == 0 and any(isinstance(s, Peel) for s in stage.domain.steps)
@@ -101,7 +129,8 @@ class NestWriter:
         whole, varying = split_predicates(list(stage.solution.predicates), tile)
         with self.writer.predicated(whole):
             write = partial(self._predicated_tile, stage, accumulators, tile)
-            self._with_and_without(varying, tile, write, is_worthwhile=not is_peeled)
+            is_worthwhile = not (is_peeled or stage.tensor.loads_patches)
+            self._with_and_without(varying, tile, write, is_worthwhile)
 
     def _persistent_row(
         self, stage: Stage, accumulators: Accumulators, tile: Sequence[Loop], is_peeled: bool
@@ -156,6 +185,8 @@ class NestWriter:
         values.load(stage.steps)
         outer, lanes = split_lanes(tile)
         branches, by_lane = split_at_vectors(predicates, lanes)
+        if stage.tensor.loads_patches:  # with no branches, its vectors can share their arithmetic
+            branches, by_lane = [], list(predicates)
         with writer.loops(outer), writer.predicated(branches):
             write = partial(self.vector, stage, accumulators, values, lanes)
             has_states = any(accumulator.state for accumulator in accumulators.of.values())
@@ -225,7 +256,8 @@ class NestWriter:
             with writer.predicated(self._one_writer(stage, stored[0].tensor, GRID + BLOCK)):
                 for element in stored:
                     place = Place.of(element, self.names[element.tensor])
-                    store(writer, place, registers[element], lanes, predicates)
+                    write = _storer(element, predicates)
+                    write(writer, place, registers[element], lanes)
 
     def _one_writer(
         self, stage: Stage, tensor: Tensor, sharers: Sequence[ParallelType]
@@ -238,6 +270,16 @@ class NestWriter:
             for parallel in sharers
             if parallel not in used and self.dimensions[parallel] != 1
         ]
+
+
+def _storer(element: Element, predicates: Sequence[Predicate]) -> Callable[..., None]:
+    """The function that stores an output's element. A scatter skips a position past its axis."""
+    op = element.tensor.definition
+    if op is None or not isinstance(op.kind, Scatter):
+        return partial(store, predicates=predicates)
+    inside = (Predicate(element.index[n], element.tensor.axes[n].known_size) for n in op.dims)
+    write = partial(store_atomically, combine=op.kind.combine) if op.kind.combine else store
+    return partial(write, predicates=[*predicates, *inside])
 
 
 def _place(buffer: Buffer, element: Element, stage: Stage) -> Place:

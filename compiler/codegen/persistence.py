@@ -66,7 +66,7 @@ class PersistentBuffers:
         persistence, tensor = stage.tensor.persistence, element.tensor
         if persistence is None or tensor not in persistence.tensors:
             return False
-        if any(index.lookups for index in element.expressions):
+        if element.taps or any(index.lookups for index in element.expressions):
             return False
         if self._filler is None:
             loops = [

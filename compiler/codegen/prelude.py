@@ -9,6 +9,7 @@ from pathlib import Path
 _DEFINITION = re.compile(  # a friend is found by its argument, and never as `ft::name`
     r"(?<!friend )__device__ [^(\n]*?(\w+)\(|struct (?:alignas\(.*\) )?(\w+) \{", re.MULTILINE
 )
+_USE = re.compile(r"\bft::(\w+)")
 
 
 @functools.cache
@@ -19,6 +20,13 @@ def _headers() -> list[tuple[set[str], str]]:
 
 
 def prelude(kernel: str) -> str:
-    """The text of each header that defines some `ft::name` that `kernel` uses."""
-    used = set(re.findall(r"\bft::(\w+)", kernel))
-    return "".join(f"{text}\n" for defined, text in _headers() if defined & used)
+    """The text of each header that defines some `ft::name` that `kernel` uses.
+
+    A header may so use the names of those before it in the alphabet.
+    """
+    needed, used = list[str](), set(_USE.findall(kernel))
+    for defined, text in reversed(_headers()):
+        if defined & used:
+            needed.insert(0, f"{text}\n")
+            used.update(_USE.findall(text))
+    return "".join(needed)

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from compiler.ir.domain import BLOCK, GRID, IterDomain, LoopDomain, ParallelType, real_axes
 from compiler.ir.elements import Element, Step
 from compiler.ir.graph import MemoryType, Tensor
-from compiler.ir.index import ZERO, Index, Variable
+from compiler.ir.index import ZERO, Index, Lookup, Variable
 from compiler.ir.sizes import is_static, reserve, round_up
 from compiler.ir.solver import Solution
 
@@ -87,6 +87,8 @@ class Stage:
     persistent: dict[Element, PersistentBuffer] = field(default_factory=dict)
     # For a stage that fills: the other inputs that its readers load, which it prefetches.
     upcoming: list[Element] = field(default_factory=list)
+    # For a ragged reduction: the start and the end of a thread's range.
+    bounds: tuple[Lookup, ...] = ()
 
     @property
     def tensor(self) -> Tensor:
@@ -119,6 +121,10 @@ def coordinate(parallel: ParallelType, extent: int) -> Index:
     rely on it.
     """
     return Index.of(Variable(COORDINATES[parallel], int(extent) if parallel in BLOCK else extent))
+
+
+def tap_loops(taps: Sequence[Variable]) -> list[Loop]:
+    return [Loop(tap, ParallelType.unroll) for tap in taps]
 
 
 def thread_number(dimensions: Mapping[ParallelType, int]) -> Index:

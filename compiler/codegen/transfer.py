@@ -132,6 +132,12 @@ def load(
                     wanted += f", {is_whole}"
                 writer.line(f"{vector}.fetch({place.pointer}, {offset}, {span}, {wanted});")
             return Loaded(value, vector, (outer, f"{vector}.finish();"))
+    if lanes and place.address.slope(lane := lanes[0].variable) == -1 and not by_lane:
+        backward = replace(place, address=place.address.at(lane, lane.maximum) + Index.of(lane))
+        forward = load(writer, backward, loops, predicates, is_weight)  # as for a flip
+        mirrored = f"[{lane.maximum} - {lane.name}]"
+        value = forward.value.removesuffix(subscripts(lanes)) + mirrored
+        return Loaded(value, unfinished=forward.unfinished)
     writer.line(f"{element} {name}{extents(loops)};")
     with writer.loops(loops):
         # A masked lane reads the first element, since branches here make the compiler duplicate
@@ -216,6 +222,20 @@ def store(
     if is_partial:
         with writer.block("else"):
             by_lane()
+
+
+def store_atomically(
+    writer: Writer,
+    place: Place,
+    registers: str,
+    lanes: Sequence[Loop],
+    predicates: Sequence[Predicate],
+    combine: str,
+) -> None:
+    """Joins each lane to the integer in memory, by an op whose order does not matter."""
+    with writer.loops(lanes), writer.predicated(predicates):
+        address = f"{place.pointer} + ({place.offset(writer)})"
+        writer.line(f"ft::atomic_{combine}({address}, {registers}{subscripts(lanes)});")
 
 
 def copy_async(

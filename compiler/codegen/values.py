@@ -6,17 +6,21 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from compiler.codegen.expressions import expression, literal
-from compiler.codegen.stages import Loop, Stage
-from compiler.codegen.tiles import extents, hold_somewhere, subscripts
+from compiler.codegen.expressions import combined, convert, expression, literal
+from compiler.codegen.patches import load_patch
+from compiler.codegen.stages import Loop, Stage, tap_loops
+from compiler.codegen.tiles import extents, hold_somewhere, offset_terms, subscripts
 from compiler.codegen.transfer import Loaded, Place, load, unpacked
 from compiler.codegen.writer import Writer
 from compiler.ir.dtypes import DataType
-from compiler.ir.elements import Element, Step
+from compiler.ir.elements import Element, Step, taps_of
 from compiler.ir.graph import Scalar, Tensor, Value
 from compiler.ir.index import Lookup, Predicate
+from compiler.ir.ops.reductions import lowest
 from compiler.ir.sizes import typical
 from compiler.ir.solver import flatten
+
+_FILLING = ("pad", "unfold", "dilate")  # whose second operand stands where the first has no element
 
 
 class TileValues:
@@ -33,7 +37,7 @@ class TileValues:
         self._writer, self.names, self._stage = writer, names, stage
         self._tile, self._predicates = tile, predicates
         self.loaded: dict[Element, str] = {}
-        self._looked_up: set[Lookup] = set()
+        self._looked_up = set(stage.bounds)
         # The factors of each rescaling. Its product is exact, so a `sub` of it can be one fma.
         self._exact_products: dict[Element | Scalar, str] = {}
         self._unfinished: list[tuple[Sequence[Loop], str]] = []
@@ -56,7 +60,10 @@ class TileValues:
             if (persistent := self._stage.persistent.get(element)) is None:
                 place = Place.of(element, self.names[element.tensor])
                 predicates = [*self._predicates, *element.mask]
-                loaded = load(writer, place, self._tile, predicates, self._is_weight(place))
+                loops = [*tap_loops(element.taps), *self._tile]
+                loaded = (
+                    self._stage.tensor.loads_patches and load_patch(writer, place, element, loops)
+                ) or load(writer, place, loops, predicates, self._is_weight(place))
             elif persistent.slot is not None:
                 loaded = load(writer, Place.holding(persistent), self._tile, [])
             else:
@@ -84,7 +91,13 @@ class TileValues:
 
         The predicates in `unchecked` may not hold where this code runs.
         """
-        values, self._exact_products = dict(self.loaded), {}
+        self._exact_products = {}
+        return self._compute([s for s in steps if not s.element.taps], self.loaded, unchecked)
+
+    def _compute(
+        self, steps: Sequence[Step], known: Mapping[Element, str], unchecked: Sequence[Predicate]
+    ) -> dict[Element, str]:
+        values = dict(known)
         for step in steps:
             element = step.element
             if element not in values:
@@ -92,6 +105,36 @@ class TileValues:
                 values[element] = self._writer.fresh(self.names[element.tensor].lower())
                 self._writer.line(f"const {element.tensor.dtype.cuda} {values[element]} = {value};")
         return values
+
+    def _window(
+        self, step: Step, values: Mapping[Element, str], unchecked: Sequence[Predicate]
+    ) -> str:
+        """Writes the loops over a window's taps, and returns the C++ for its result."""
+        writer, tensor, (term, *initial) = self._writer, step.element.tensor, step.operands
+        assert tensor.definition is not None
+        assert isinstance(term, Element)
+        steps, dtype = self.steps_for([term]), term.tensor.dtype
+        loops, name = tap_loops(taps_of(tensor.definition)), tensor.definition.name
+        total, tap = (writer.fresh(f"{self.names[tensor]}_{role}") for role in ("acc", "tap"))
+        start = self._spelled(initial[0], values) if initial else literal(lowest(dtype), dtype)
+        writer.line(f"{dtype.cuda} {total} = {start};")
+        if name == "window_argmax":
+            writer.line(f"int {tap} = 0;")
+        with writer.loops(loops):
+            inner = self._compute(steps, values, unchecked)
+            value, product = inner[term], term.tensor.definition
+            if name == "window_argmax":
+                number = " + ".join(offset_terms(loops, 1))
+                writer.line(f"if ({value} > {total} || {value} != {value}) {tap} = {number};")
+            new = combined("add" if initial else "maximum", dtype, total, value)
+            is_product = product and product.name == "mul" and steps[-1].operands
+            if initial and is_product and dtype.is_floating:
+                factors = (self._spelled(each, inner) for each in steps[-1].operands)
+                new = f"fma({', '.join(factors)}, {total})"
+            writer.line(f"{total} = {new};")
+        if name == "window_argmax":
+            return convert(tap, DataType.Int32, tensor.dtype)
+        return convert(total, dtype, tensor.dtype)
 
     def _value(
         self, step: Step, values: Mapping[Element, str], unchecked: Sequence[Predicate]
@@ -108,10 +151,13 @@ class TileValues:
             return f"{condition} ? {read} : {zero}" if condition else read
         operation = tensor.definition
         assert operation is not None
-        operands = [
-            self._scalar(operand) if isinstance(operand, Scalar) else values[operand]
-            for operand in step.operands
-        ]
+        if operation.is_window:
+            return self._window(step, values, unchecked)
+        operands = [self._spelled(operand, values) for operand in step.operands]
+        if operation.name == "table_entry":
+            is_used = writer.condition([*unchecked, *element.mask]) or "true"
+            table = f"((const {tensor.dtype.cuda}*)(ft::arena() + {operands[0]}))"
+            return f"{is_used} ? {table}[{operands[1]}] : {zero}"
         if operation.name in ("iota", "philox"):
             number = flatten(element.index, tensor.axes)
             if operation.name == "iota":
@@ -124,9 +170,9 @@ class TileValues:
             choices = zip(step.conditions[:-1], operands, strict=False)
             chosen = (f"{writer.condition(ends[-1:]) or 'true'} ? {x} : " for ends, x in choices)
             return "".join(chosen) + operands[-1]
-        if operation.name == "pad" or operation.is_gather:
+        if operation.name in _FILLING or operation.is_gather:
             condition = writer.condition(step.conditions[0])
-            otherwise = operands[1] if operation.name == "pad" else zero
+            otherwise = zero if operation.is_gather else operands[1]
             return f"{condition} ? {operands[0]} : {otherwise}" if condition else operands[0]
         if isinstance(operation.integer_divisor, Tensor):  # a scalar is checked before the launch
             is_nonzero = self._where_used(f"{operands[1]} != 0", element, unchecked)
@@ -159,10 +205,18 @@ class TileValues:
             return None
         return replace(narrow, tensor=casts[0].tensor_inputs[0])
 
-    def _scalar(self, scalar: Scalar) -> str:
-        if scalar.constant is None:
-            return self.names[scalar]
-        return literal(scalar.constant, scalar.dtype)
+    def _spelled(self, operand: Element | Scalar, values: Mapping[Element, str]) -> str:
+        if isinstance(operand, Element):
+            return values[operand]
+        if operand.constant is None:
+            return self.names[operand]
+        return literal(operand.constant, operand.dtype)
+
+    def look_up_bounds(self) -> None:
+        """Loads the range of a ragged reduction, which every tile in its loop then takes as known."""
+        self._looked_up.clear()
+        for lookup in self._stage.bounds:
+            self._look_up(lookup)
 
     def _look_up(self, lookup: Lookup) -> None:
         """Loads a gather's indices for the tile into registers, and checks their range."""
@@ -176,17 +230,24 @@ class TileValues:
         predicates = list(self._predicates)
         for loop in self._tile:
             predicates = predicates if loop in loops else hold_somewhere(predicates, loop.variable)
+        loops[:0] = tap_loops(element.taps)
         name = writer.fresh(f"{self.names[element.tensor]}_position")
         position, in_range = name + subscripts(loops), writer.fresh(f"{name}_in_range")
         writer.line(f"index_t {name}{extents(loops)};")
-        writer.line(f"bool {in_range} = true;")
+        if lookup.is_checked:
+            writer.line(f"bool {in_range} = true;")
         with writer.loops(loops):
-            value, size = self.compute(steps, predicates)[element], writer.integer(lookup.extent)
-            from_end = str(lookup.counts_from_end).lower()
-            writer.line(f"{position} = ft::position<{from_end}>({value}, {size});")
-            test = self._where_used(f"{position} < {size}", element, predicates)
-            writer.line(f"{in_range} &= {test};")
-        writer.line(f"ft::check_indices({in_range});")
+            own = [s for s in steps if {*s.element.taps} <= {*element.taps}]
+            value = self._compute(own, self.loaded, predicates)[element]
+            size, from_end = writer.integer(lookup.extent), str(lookup.counts_from_end).lower()
+            if lookup.is_checked:
+                writer.line(f"{position} = ft::position<{from_end}>({value}, {size});")
+                test = self._where_used(f"{position} < {size}", element, predicates)
+                writer.line(f"{in_range} &= {test};")
+            else:
+                writer.line(f"{position} = {value};")
+        if lookup.is_checked:
+            writer.line(f"ft::check_indices({in_range});")
         writer.lookups[lookup] = position
         self._looked_up.add(lookup)
 

@@ -60,6 +60,15 @@ class Writer:
         self.arena_bytes = max(self.arena_bytes, self._persistent_bytes + size)
         return self.arena(self._persistent_bytes)
 
+    def reserve(self, size: int, at_first: int) -> int:
+        """Sets aside `size` bytes of shared memory until the kernel ends, and returns their offset.
+
+        Until the next all-reduce, `at_first` bytes may be used from there on.
+        """
+        start, self._persistent_bytes = self._persistent_bytes, self._persistent_bytes + size
+        self.arena_bytes = max(self.arena_bytes, start + max(size, at_first))
+        return start
+
     def fresh(self, stem: str) -> str:
         """A name to declare in the current block, which hides no other."""
         names = itertools.chain([stem], (f"{stem}_{number}" for number in itertools.count(2)))

@@ -6,8 +6,11 @@ from compiler.errors import ScheduleError
 from compiler.heuristics.problem import Problem
 from compiler.heuristics.scheduler import Scheduler
 from compiler.heuristics.schedulers import expr_eval, no_op, pointwise, transpose
+from compiler.heuristics.schedulers.collectives import scan, selection, tabulation
 from compiler.heuristics.schedulers.matmul import cutlass, library, matvec, mma
 from compiler.heuristics.schedulers.reduction import normalization, reduction
+from compiler.heuristics.schedulers.scatter import grouping, indexed_store, ragged
+from compiler.heuristics.schedulers.window import stencil, taps
 from compiler.heuristics.space import KERNEL_PARAMETER, Params, Point
 
 # The rule picks the first that accepts a segment and whose space `is_preferred`. The tuner tries
@@ -19,10 +22,18 @@ SCHEDULERS: tuple[Scheduler, ...] = (
     library,
     mma,
     matvec,
+    stencil,
     transpose,
     pointwise,
+    taps,
     reduction,
     normalization,
+    scan,
+    selection,
+    tabulation,
+    grouping,
+    ragged,
+    indexed_store,
 )
 
 

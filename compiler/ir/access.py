@@ -55,6 +55,12 @@ def aligned_from_the_right(operation: Operation, place: int) -> list[int | None]
     return list(range(rank - as_tensor(operation.inputs[place]).rank, rank))
 
 
+def all_but_dims(operation: Operation, place: int) -> list[int | None]:
+    """The axis map in which each axis feeds the result's same axis, except for those in `dims`."""
+    rank = as_tensor(operation.inputs[place]).rank
+    return [None if axis in operation.dims else axis for axis in range(rank)]
+
+
 def feeding_axes(operation: Operation, place: int) -> AxisPairs:
     """Maps each axis of an operand to the result's axis that `fed_places` gives for it, if any."""
     operand, output = operation.inputs[place], operation.output

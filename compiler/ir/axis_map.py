@@ -51,6 +51,9 @@ class AxisMap:
             pairs.update(zip(new[others], made, strict=True))
         return loop, pairs
 
+    def are_united(self, first: IterDomain, second: IterDomain) -> bool:
+        return self._origin(first) is self._origin(second)
+
     def _unite(self, first: IterDomain, second: IterDomain) -> None:
         if (kept := self._origin(first)) is not (joining := self._origin(second)):
             self._parents[joining] = kept

@@ -7,8 +7,9 @@ from dataclasses import dataclass
 
 from compiler.ir.access import access
 from compiler.ir.domain import IterDomain
-from compiler.ir.graph import Scalar, Tensor, Value, operations_for
+from compiler.ir.graph import Operation, Scalar, Tensor, Value, as_tensor, operations_for
 from compiler.ir.index import ZERO, Index, Lookup, Predicate, Variable
+from compiler.ir.ops.record import Gather
 from compiler.ir.solver import Solution
 
 
@@ -39,6 +40,12 @@ class Element:
         return sum((indices[axis] * layout.stride(axis) for axis in layout.moving_axes), ZERO)
 
     @property
+    def taps(self) -> list[Variable]:
+        """The taps that it differs along, if it is one of a window's terms or goes into one."""
+        found = {each for index in self.expressions for each in index.variables if each.is_tap}
+        return sorted(found, key=lambda tap: tap.name)
+
+    @property
     def expressions(self) -> tuple[Index, ...]:
         """Every index that the element depends on: its own, and those in its mask."""
         return (*self.index, *(predicate.index for predicate in self.mask))
@@ -62,25 +69,61 @@ def step_for(element: Element, solution: Solution) -> Step:
     index = element.index
     if tensor.is_reduction:
         index = tuple(solution.indices[root] for root in tensor.loop.roots)
+    elif operation.is_scatter:
+        return Step(element, False, scattered_from(operation, solution))
+    elif operation.is_window:
+        assert not element.taps, "passes/storage.py stores a window that another one reads"
+        index += tuple(ZERO if tap.extent == 1 else Index.of(tap) for tap in taps_of(operation))
 
-    def read(place: int, looked_up: Index = ZERO) -> tuple[Element | Scalar, tuple[Predicate, ...]]:
+    def read(place: int, position: Index = ZERO) -> tuple[Element | Scalar, tuple[Predicate, ...]]:
         value = operation.inputs[place]
         if isinstance(value, Scalar):
             return value, ()
-        found = access(operation, place, index, solution.parts, looked_up)
+        found = access(operation, place, index, solution.parts, position)
         mask = tuple(dict.fromkeys(element.mask + found.predicates))
         return Element(value, found.index, mask), found.predicates
 
-    if operation.is_gather:
+    if isinstance(operation.kind, Gather):
         position, _ = reads = read(1)
         assert isinstance(position, Element)
         size = operation.tensor_inputs[0].axes[operation.dims[0]].known_size
-        variables = _variables(position, solution.predicates)
-        lookup = Lookup(position, size, variables, operation.counts_from_end)
-        found = [read(0, Index.of(lookup)), reads]
+        lookup = looked_up(
+            position, size, solution, operation.kind.is_checked, operation.counts_from_end
+        )
+        found = [read(0, lookup), reads]
     else:
         found = [read(n) for n in range(len(operation.read_inputs))]
     return Step(element, False, tuple(each for each, _ in found), tuple(each for _, each in found))
+
+
+def taps_of(window: Operation) -> list[Variable]:
+    """The counters of a window's taps. Windows of one shape have the same, and so share loads."""
+    sizes = (window.tensor_inputs[0].shape[dim] for dim in window.dims)
+    return [Variable(f"w{place}", size, is_tap=True) for place, size in enumerate(sizes)]
+
+
+def looked_up(
+    position: Element,
+    size: int,
+    solution: Solution,
+    is_checked: bool,
+    counts_from_end: bool = False,
+) -> Index:
+    """The index that an element holds, for an axis of this size."""
+    variables = _variables(position, solution.predicates)
+    return Index.of(Lookup(position, size, variables, counts_from_end, is_checked))
+
+
+def scattered_from(scatter: Operation, solution: Solution) -> tuple[Element, ...]:
+    """The value that an iteration of a scatter's loops stores, and then its positions."""
+    index = [solution.indices[root] for root in as_tensor(scatter.output).loop.roots]
+    values, _, *positions = scatter.tensor_inputs
+    return tuple(
+        Element(
+            each, tuple(ZERO if a.is_unit else i for a, i in zip(each.axes, index, strict=True))
+        )
+        for each in (values, *positions)
+    )
 
 
 def _variables(element: Element, predicates: Iterable[Predicate]) -> frozenset[Variable]:

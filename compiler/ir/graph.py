@@ -15,13 +15,20 @@ from compiler.ir.ops.record import (
     Elementwise,
     Extern,
     Gather,
+    Grouping,
     Matmul,
     Movement,
     OnlineField,
     OpDef,
     Pointwise,
+    RaggedReduction,
     Reduction,
+    Scan,
+    Scatter,
+    Selection,
+    Tabulation,
     Viewing,
+    Window,
 )
 from compiler.ir.sizes import plain, typical
 from compiler.ir.symbols import symbols_of
@@ -148,6 +155,8 @@ class Tensor:
     inlined: int = 0  # how many of its leading loops it may share with its readers, if staged
     shared_transpose: SharedTranspose | None = None
     persistence: Persistence | None = None
+    board: Tensor | None = None  # for a scan over several blocks: where they post their totals
+    loads_patches: bool = False  # whether its nest loads each element once for a whole tile
     order: tuple[int, ...] | None = None  # its requested order of axes in memory, outermost first
     stand_ins: tuple[str, ...] = ()  # notes on where it departs from a manual schedule
     is_view: bool = False  # whether its allocation lies in its operand's memory
@@ -176,6 +185,10 @@ class Tensor:
     @property
     def is_reduction(self) -> bool:
         return self.definition is not None and self.definition.is_reduction
+
+    @property
+    def is_collective(self) -> bool:
+        return self.definition is not None and self.definition.is_collective
 
     @property
     def is_partial(self) -> bool:
@@ -245,7 +258,7 @@ class Operation:
 
     kind: OpDef
     inputs: tuple[Value, ...]
-    outputs: tuple[Value, ...]  # only an extern or a composite op has several
+    outputs: tuple[Value, ...]  # only an opaque or a composite op has several
     dims: tuple[int, ...] = ()  # the axes that it acts on
     amounts: tuple[Amount, ...] = ()  # its sizes, widths or bounds; all ints once concretized
     # An rfactor makes two reductions of one: the first leaves parts, and the second combines them.
@@ -303,6 +316,27 @@ class Operation:
         return isinstance(self.kind, (Reduction, OnlineField))
 
     @property
+    def is_ragged(self) -> bool:
+        return isinstance(self.kind, RaggedReduction)
+
+    @property
+    def is_window(self) -> bool:
+        return isinstance(self.kind, Window)
+
+    @property
+    def is_scan(self) -> bool:
+        return isinstance(self.kind, Scan)
+
+    @property
+    def is_scatter(self) -> bool:
+        return isinstance(self.kind, Scatter)
+
+    @cached_property
+    def is_collective(self) -> bool:
+        """Whether threads compute its result together, so that it needs a loop nest of its own."""
+        return self.is_reduction or isinstance(self.kind, (Scan, Selection, Scatter, Tabulation))
+
+    @property
     def is_matmul(self) -> bool:
         return isinstance(self.kind, Matmul)
 
@@ -313,7 +347,7 @@ class Operation:
     @property
     def is_opaque(self) -> bool:
         """Whether it works on whole tensors, as a matmul does, so that no index goes through it."""
-        return isinstance(self.kind, (Matmul, Extern))
+        return isinstance(self.kind, (Matmul, Extern, Grouping))
 
     @property
     def tensor_inputs(self) -> list[Tensor]:
@@ -322,7 +356,7 @@ class Operation:
     @property
     def read_inputs(self) -> tuple[Value, ...]:
         """The inputs whose values are read: all, except for the target that an update writes."""
-        return self.inputs[:1] if self.name == "update" else self.inputs
+        return (self.inputs[0], *self.inputs[2:]) if self.kind.is_update else self.inputs
 
     @property
     def approximation(self) -> Approximation | None:
@@ -365,7 +399,7 @@ class Fusion:
         return {
             output: output.definition.tensor_inputs[1]
             for output in self.outputs
-            if output.definition is not None and output.definition.name == "update"
+            if output.definition is not None and output.definition.kind.is_update
         }
 
     def symbols(self) -> frozenset[str]:

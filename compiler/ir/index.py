@@ -24,6 +24,7 @@ class Variable:
     name: str
     extent: int
     is_lane: bool = False  # whether it counts the lanes of a vector
+    is_tap: bool = False  # whether it counts the taps of a window
 
     @property
     def maximum(self) -> int:
@@ -57,6 +58,7 @@ class Lookup:
     extent: int
     variables: frozenset[Variable]  # the loop variables that it may depend on
     counts_from_end: bool = True  # if not, a negative index is out of range
+    is_checked: bool = True  # if not, it is known to lie from 0 to `extent`
 
     @property
     def maximum(self) -> int:
@@ -143,6 +145,20 @@ class Index:
                 return inner.dividend._quotient(inner.divisor * divisor, inner.bound)
         is_overstated = bound is not None and bound < INT32_LIMIT < dividend.magnitude
         return Index.of(Quotient(dividend, divisor, bound if is_overstated else None))
+
+    def floor_divide(self, divisor: int) -> Index:
+        """The quotient by a small constant, as a multiple of the large terms plus a small rest.
+
+        Unlike `//`, it does so though the rest may be negative: (8 * t + v - 1) // 2 becomes
+        4 * t + (v + 1) // 2 - 1, whose quotient is a constant once the loop over v is unrolled.
+        """
+        whole = Index({a: c // divisor for a, c in self.terms.items() if not c % divisor})
+        rest = self + whole * -divisor
+        parts = (rest.constant, *rest.terms.values())
+        if rest.nonlinear or not all(map(is_static, (*parts, *(v.extent for v in rest.variables)))):
+            return self // divisor
+        borrowed = -(-(rest * -1).maximum // divisor)
+        return whole + (rest + borrowed * divisor) // divisor + -borrowed
 
     def without_lane(self, boundary: int) -> Index:
         """This index without a vector's lane, if that cannot cross a multiple of `boundary`.

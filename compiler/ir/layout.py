@@ -11,13 +11,15 @@ from compiler.ir.operations import apply_to_tensors
 from compiler.ir.sizes import example, known_divisor, plain
 from compiler.ir.solver import flatten
 
+_IMAGE_OPS = ("unfold", "stretch", "dilate", "flip", "lookup")
+
 
 def allocate(tensor: Tensor, definition: Operation) -> None:
     """Sets the allocation domain of an op's result.
 
     An update takes its target's. A movement is a view where it can be, and all else is dense.
     """
-    if definition.name == "update":
+    if definition.kind.is_update:
         target = definition.tensor_inputs[1]
         if target.size and _may_overlap_itself(target.layout):
             shape, strides = (tuple(map(example, each)) for each in (target.shape, target.strides))
@@ -84,6 +86,11 @@ def _order(tensor: Tensor, definition: Operation) -> list[IterDomain]:
         parts = (tensor for tensor in definition.tensor_inputs if tensor.rank)  # not a pad's fill
         if all(map(_is_channels_last, parts)):
             return [axes[0], *axes[2:], axes[1]]
+    if name in _IMAGE_OPS or definition.is_window:  # these keep the channels where they are
+        operand = definition.tensor_inputs[0]
+        places = [operand.axes.index(axis) for axis in operand.layout.moving_axes]
+        inherited = iter([axes[place] for place in places if place < len(axes)])
+        return [next(inherited) if place in places else axis for place, axis in enumerate(axes)]
     moving = [axis for axis in axes if axis.size != 1]
     if not definition.is_elementwise or len(moving) < 2:
         return axes

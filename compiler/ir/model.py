@@ -130,7 +130,7 @@ def written(op: Operation) -> Sequence[Value]:
     """The operands that an operation changes in place."""
     if isinstance(op.kind, LibraryCall):
         return [op.inputs[place] for place in op.kind.writes]
-    return op.inputs[:1] if family(op) is Family.UPDATE else ()
+    return op.inputs[:1] if family(op) in (Family.UPDATE, Family.STORE) else ()
 
 
 def base(value: Value) -> Value:
@@ -141,11 +141,11 @@ def base(value: Value) -> Value:
 
 
 def aliased(value: Value) -> Value | None:
-    """For the result of a library call: the operand whose memory it shares, if any."""
+    """For the result of a library call or of a store: the operand whose memory it shares, if any."""
     op = value.definition
     if op and isinstance(op.kind, LibraryCall) and op.kind.aliases is not None:
         return op.inputs[op.kind.aliases]
-    return None
+    return op.inputs[0] if op and family(op) is Family.STORE else None
 
 
 def owner(value: Value) -> Value:

@@ -11,6 +11,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -18,9 +19,17 @@ import numpy as np
 from compiler.ir import reference
 from compiler.ir.dtypes import DataType
 from compiler.ir.evaluate import compute_exactly, compute_results, inputs_of, interpret, values_of
-from compiler.ir.graph import Fusion, Operation, Scalar, Value, as_tensor
-from compiler.ir.ops.pointwise import POINTWISE
-from compiler.ir.ops.record import Matmul, Pointwise, PortableExtern, Reduction, Rounding
+from compiler.ir.graph import Fusion, Operation, Scalar, Tensor, Value, as_tensor
+from compiler.ir.ops.record import (
+    Matmul,
+    Pointwise,
+    Reduction,
+    Rounding,
+    Scan,
+    Scatter,
+    Tabulation,
+    Window,
+)
 from compiler.ir.reference import Values
 
 # The relative error that is allowed for one rounding to each type.
@@ -36,6 +45,7 @@ ROUNDING = {
 TF32_ROUNDING = 2**-8  # for rounding both operands of a matmul to 11 bits
 _ARITHMETIC = ("add", "sub", "mul")
 _COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
+_ROUNDING_FOLDS = ("add", "mul", "logaddexp")
 _NONE = np.zeros(())
 
 
@@ -65,7 +75,7 @@ def rounding_errors(fusion: Fusion, arguments: Sequence[object]) -> list[Values]
 
 def summing_error(operation: Operation) -> float:
     """The error that the order of its terms may give a sum or a product, relative to its size."""
-    if _combiner(operation) not in ("add", "mul") or not operation.output.dtype.is_inexact:
+    if _combiner(operation) not in _ROUNDING_FOLDS or not operation.output.dtype.is_inexact:
         return 0.0
     first = operation.tensor_inputs[0]
     if isinstance(operation.kind, Matmul):
@@ -77,9 +87,11 @@ def summing_error(operation: Operation) -> float:
 
 
 def _combiner(op: Operation) -> str | None:
-    """The pointwise op with which a reduction, a scan or a matmul folds in its terms."""
+    """The pointwise op with which a reduction, a matmul or their like folds in its terms."""
     match op.kind:
-        case Reduction(combine=name) | PortableExtern(scan=name):
+        case Reduction(combine=name) | Scan(combine=name) | Scatter(combine=name):
+            return name
+        case Window(combine=name, gives_tap=False) | Tabulation(reduction=Reduction(combine=name)):
             return name
     return "add" if op.is_matmul else None
 
@@ -112,7 +124,7 @@ def _rounds(op: Operation) -> bool:
         return False
     if op.name == "cast":
         return dtype.real.itemsize <= op.inputs[0].dtype.real.itemsize
-    return op.is_elementwise or _combiner(op) in ("add", "mul")
+    return op.is_elementwise or _combiner(op) in _ROUNDING_FOLDS
 
 
 def _own_rounding(op: Operation, operands: Sequence[_Uncertain], size: Values) -> Values | float:
@@ -123,7 +135,7 @@ def _own_rounding(op: Operation, operands: Sequence[_Uncertain], size: Values) -
     if _combiner(op) == "add":
         # A library may round the parts of a matmul's sum, which are as large as a typical sum.
         coarse = max(TF32_ROUNDING * op.is_approximate, share) if op.is_matmul else 0.0
-        typical = np.sqrt(_total(op, *(np.abs(each.wide) ** 2.0 for each in operands)))
+        typical = np.sqrt(_folded(op, operands, lambda each: np.abs(each.wide) ** 2.0))
         of_parts = (coarse + summing_error(op)) * np.maximum(size, typical)
         return np.maximum(share * size + least, of_parts)
     if op.name == "cast":
@@ -134,6 +146,8 @@ def _own_rounding(op: Operation, operands: Sequence[_Uncertain], size: Values) -
         may_overflow = np.abs(np.abs(source.wide) - _largest(dtype)) < source.error
         own = np.where(is_exact, 0, share * size + least)
         return own if dtype is DataType.Float8_e4m3fn else np.where(may_overflow, np.inf, own)
+    if op.name == "logcumsumexp":  # whose logarithm has an absolute error
+        least = least + share + summing_error(op)
     if _rounding(op) is Rounding.OF_OPERANDS:
         terms = sum(np.abs(each.wide) for each in operands) + 4 * (op.name == "lgamma")
         least = least + share / 4 * terms
@@ -165,14 +179,20 @@ def _passed_on(op: Operation, operands: Sequence[_Uncertain]) -> Values:
         return _NONE
     run = functools.partial(compute_exactly, op)
     first, dims = operands[0], op.dims
+    if any(each.error.any() for each in operands[_terms_of(op) :]):  # a position is in doubt
+        is_gather = op.is_gather and first.value.size
+        any_other = 2 * np.max(np.abs(first.wide) + first.error) * 1.0 if is_gather else np.inf
+        moved = run([first.errors, operands[1].value]) if is_gather else 0
+        return moved + np.where(operands[1].error if is_gather else True, any_other, 0)
     if _combiner(op) == "add":
         return _of_a_sum(op, operands)
     if _combiner(op) == "mul":
-        sizes = np.abs(first.wide).astype(float)
-        return _distance(_in_floats(op, sizes + first.error), _in_floats(op, sizes))
+        sizes = (_folded(op, operands, lambda e, n=n: np.abs(e.wide) + n * e.error) for n in (1, 0))
+        return _distance(*sizes)
     if _combiner(op):
-        moved = (first.wide + sign * first.error for sign in (1, -1, 0))
-        high, low, middle = (_in_floats(op, each) for each in moved)
+        high, low, middle = (
+            _folded(op, operands, lambda e, n=n: e.wide + n * e.error) for n in (1, -1, 0)
+        )
         most = first.value.size / middle.size - 1 if _is_a_position(op) else np.inf
         return np.minimum(np.maximum(_distance(high, middle), _distance(low, middle)), most)
     if op.name in _COMPARISONS:
@@ -181,16 +201,21 @@ def _passed_on(op: Operation, operands: Sequence[_Uncertain]) -> Values:
         return np.where(np.isfinite(first.wide) | np.isinf(first.error), first.error, 0)
     if op.is_elementwise:
         return _of_a_function(op, operands)
-    if op.is_gather:
-        any_other = 2 * np.max(np.abs(first.wide) + first.error) * 1.0
-        return run([first.errors, operands[1].value]) + np.where(operands[1].error, any_other, 0)
-    if op.name == "argsort":
+    if op.name in ("argsort", "select_top"):
         return _of_a_sort(op, first)
-    if op.name == "scatter_max":
-        return np.where(first.errors.any(dims[0], keepdims=True), np.inf, 0)
-    if op.is_extern:  # nothing is known of how it passes errors on
+    if op.name == "window_argmax":
+        return np.where(first.errors.any(dims), math.prod(first.value.shape[dims[0] :]), 0.0)
+    if op.is_opaque:  # nothing is known of how it passes errors on
         return np.asarray(np.inf)
-    return run([each.errors for each in operands])  # it only moves data
+    terms = operands[: _terms_of(op)]  # it only moves those
+    return run([*(e.errors for e in terms), *(e.value for e in operands[len(terms) :])])
+
+
+def _terms_of(op: Operation) -> int:
+    """How many of an op's operands are its values. Any after those are positions."""
+    if op.is_gather or op.is_ragged or isinstance(op.kind, Tabulation):
+        return 1
+    return 2 if op.is_scatter else len(op.inputs)
 
 
 def _is_a_position(op: Operation) -> bool:
@@ -200,18 +225,23 @@ def _is_a_position(op: Operation) -> bool:
     return op.name == "min" and places is not None and places.name == "iota"
 
 
-def _in_floats(op: Operation, values: Values) -> Values:
-    """Applies a reduction or a scan to floats, without the op's identity, which may be an int's."""
-    combine = POINTWISE[_combiner(op) or ""].numpy
-    assert isinstance(combine, np.ufunc)
-    if op.is_extern:
-        return combine.accumulate(values, op.dims[0])
-    return np.asarray(combine.reduce(values, op.dims))
+def _folded(
+    op: Operation, operands: Sequence[_Uncertain], term: Callable[[_Uncertain], Values]
+) -> Values:
+    """Applies a fold to real floats that stand for its terms, even if its own are ints or complex."""
+    count, wide = _terms_of(op), Tensor(DataType.Double, as_tensor(op.output).logical)
+    terms = [np.asarray(np.real(term(each)), float) for each in operands[:count]]
+    wide.definition = twin = replace(op, outputs=(wide,))
+    return compute_exactly(twin, [*terms, *(each.value for each in operands[count:])])
 
 
 def _total(op: Operation, *terms: Values) -> Values:
-    """Applies a sum or a matmul to real terms, even if the op's own are complex."""
+    """Applies a matmul to real terms, even if the op's own are complex."""
     return np.real(compute_exactly(op, [np.asarray(each, float) for each in terms]))
+
+
+def _finite_size(operand: _Uncertain) -> Values:
+    return np.nan_to_num(np.abs(operand.wide), posinf=0)
 
 
 def _of_a_sum(op: Operation, operands: Sequence[_Uncertain]) -> Values:
@@ -220,21 +250,21 @@ def _of_a_sum(op: Operation, operands: Sequence[_Uncertain]) -> Values:
     Independent errors add in quadrature. Those that share a cause, such as one rounded mean, add
     linearly.
     """
-    total = functools.partial(_total, op)
-    sizes = [np.nan_to_num(np.abs(each.wide), posinf=0) for each in operands]
     if op.is_matmul:
+        total, sizes = functools.partial(_total, op), list(map(_finite_size, operands))
         a, b, *biases = operands
         from_a = total(a.errors**2, (sizes[1] + b.error) ** 2) if a.error.any() else 0
         from_b = total(sizes[0] ** 2, b.errors**2) if b.error.any() else 0
         scattered = np.sqrt(from_a + from_b) + sum(each.error for each in biases)
         typical, shared = np.sqrt(total(sizes[0] ** 2, sizes[1] ** 2)), _NONE
     else:
-        errors = operands[0].errors
-        scattered, typical = np.sqrt(total(errors**2)), np.sqrt(total(sizes[0] ** 2))
+        fold = functools.partial(_folded, op, operands)
+        scattered, linear = np.sqrt(fold(lambda e: e.errors**2)), fold(lambda e: e.errors)
         if not op.output.dtype.is_inexact:
-            return total(errors)
+            return linear
+        typical = np.sqrt(fold(lambda e: _finite_size(e) ** 2))
         fine = 64 * ROUNDING[op.output.dtype.real.widened]
-        shared = np.minimum(total(errors), fine * total(sizes[0]))
+        shared = np.minimum(linear, fine * fold(_finite_size))
     result = np.nan_to_num(np.abs(compute_exactly(op, [e.wide for e in operands])), posinf=0)
     # All the terms may be off by the same share, as when one rounded factor scales them.
     share = np.where(typical > 0, np.minimum(scattered / typical, ROUNDING[DataType.BFloat16]), 0)

@@ -52,6 +52,17 @@ def new_axis(size: Amount | None, start: int = 0) -> IterDomain:
     )
 
 
+def same_axes(request: Request) -> Axes:
+    """The shape rule of an op whose result has the shape of its first operand."""
+    return tuple(IterDomain(axis.size, axis.kind) for axis in request.tensors[0].axes)
+
+
+def resized(request: Request, size: Amount | None) -> Axes:
+    """The axes of an op's first operand, with another size for the one that it acts along."""
+    (dim,), axes = request.dims, request.tensors[0].axes
+    return tuple(new_axis(size) if n == dim else axis.copy() for n, axis in enumerate(axes))
+
+
 def check_sizes(request: Request, lowest: int) -> None:
     """Raises `ShapeError` if a size in the amounts is below `lowest`, or they are too large."""
     sizes = [size for size in request.amounts if not isinstance(size, Scalar)]

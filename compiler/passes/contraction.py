@@ -146,7 +146,7 @@ def _outgrows_its_sources(tensor: Tensor, room: int) -> bool:
 
     def is_stored(value: Value) -> bool:
         op = value.definition
-        return op is None or op.is_opaque or (isinstance(value, Tensor) and value.is_reduction)
+        return op is None or op.is_opaque or (isinstance(value, Tensor) and value.is_collective)
 
     if typical(tensor.size) <= typical(room) or is_stored(tensor):
         return False

@@ -26,7 +26,7 @@ def merge_repeated_arithmetic(segment: Fusion) -> Fusion:
     """A copy of a segment with equal arithmetic merged, or the segment itself if it has none."""
 
     def is_arithmetic(op: Operation) -> bool:
-        return isinstance(op.kind, Pointwise) or op.is_reduction or op.is_gather
+        return isinstance(op.kind, Pointwise) or op.is_collective or op.is_window or op.is_gather
 
     if not _repeats(segment, is_arithmetic):
         return segment
@@ -65,7 +65,7 @@ def _equal_operations(fusion: Fusion) -> list[list[Operation]]:
         return numbers.get(value, value)
 
     for op in fusion.operations():
-        if op.name in ("update", "segment_set"):  # each of these has an effect of its own
+        if op.kind.is_update or op.name == "segment_set":  # each of these has an effect of its own
             continue
         results = [(v.dtype, v.order if isinstance(v, Tensor) else None) for v in op.outputs]
         key = (op.kind, op.dims, op.amounts, op.flags, *results, *map(number, op.inputs))

@@ -1,8 +1,8 @@
 """Decides which tensors of a concretized fusion are materialized, and what each of those reads.
 
 A materialized tensor is computed once, in one segment, and is stored if a later one reads it. They
-are the outputs, reductions, the results and operands of matmuls and extern ops, and what
-`storage.py` adds. Any other tensor is computed again in each segment that needs it.
+are the outputs, collectives such as reductions and scans, the results and operands of matmuls and
+extern ops, and what `storage.py` adds. Any other tensor is computed again in each segment that needs it.
 """
 
 from __future__ import annotations
@@ -29,7 +29,7 @@ class Materialization:
         results = [each for op in operations for each in op.outputs if isinstance(each, Tensor)]
         wanted = _in_memory(fusion)
         views = {op.output for op in operations_for(wanted, lambda v: not _is_view(v))}
-        required = {*map(viewed, wanted), *(t for t in results if t.is_reduction or is_opaque(t))}
+        required = {*map(viewed, wanted), *(t for t in results if t.is_collective or is_opaque(t))}
         storage = choose_storage(operations, required, {t for t in results if t in views})
 
         # A cut is a tensor whose readers go in a later segment. Where a view must stay a view, the
@@ -59,12 +59,12 @@ class Materialization:
                 self.readers.setdefault(value, []).append(tensor)
 
     def _follows_no_kernel(self, tensor: Tensor) -> bool:
-        """Whether a tensor is no reduction and reads no materialized tensor.
+        """Whether a tensor is no collective and reads no materialized tensor.
 
         Only those are offered as prologues. Work that follows another kernel can join that kernel,
         which saves as much.
         """
-        return not tensor.is_reduction and not any(v in self.tensors for v in self.reads[tensor])
+        return not tensor.is_collective and not any(v in self.tensors for v in self.reads[tensor])
 
     def _with_prologues(self, matmul: Operation, operands: Sequence[Tensor]) -> Fusion:
         """The segment in which a matmul computes these operands itself."""

@@ -46,7 +46,7 @@ class _Group:
 
     tensors: list[Tensor] = field(default_factory=list)
     reads: set[Value] = field(default_factory=set)
-    is_elementwise: bool = True  # with no reduction and no update, so that `pointwise` takes it
+    is_elementwise: bool = True  # with no collective and no update, so that `pointwise` takes it
 
     @property
     def is_opaque(self) -> bool:
@@ -73,7 +73,7 @@ class _Segmenter:
         tensors = [each for each in self.graph.tensors if each not in self.updates]
         # What nothing reads goes last, when it has the most segments to choose from.
         leaves = {
-            t: None for t in tensors if not (t in self.readers or t.is_reduction or is_opaque(t))
+            t: None for t in tensors if not (t in self.readers or t.is_collective or is_opaque(t))
         }
         urgent, loose = self._in_placing_order([each for each in tensors if each not in leaves])
         for tensor in urgent:
@@ -181,7 +181,7 @@ class _Segmenter:
         Only updates in place can fail to fit even in a segment of their own.
         """
         reads = {value for tensor in tensors for value in self.reads[tensor]}
-        is_elementwise = not any(each.is_reduction or each in self.updates for each in tensors)
+        is_elementwise = not any(each.is_collective or each in self.updates for each in tensors)
         new = len(self.groups)
         allowed = range(new if is_opaque(tensors[0]) else self._earliest(tensors), new)
         refusal = None
@@ -265,22 +265,24 @@ class _Segmenter:
             if not self._place(batch):
                 deferred += batch
                 for update in batch:
-                    self._place([self._copy_before(update)])
+                    for copy in self._copies_before(update):
+                        self._place([copy])
         for update in deferred:
             self._place([update])
             self.fallbacks[self.home[update]] = (
                 "an input is updated from a copy, because its old values are read elsewhere"
             )
 
-    def _copy_before(self, update: Tensor) -> Tensor:
-        """Materializes the value that an update writes."""
+    def _copies_before(self, update: Tensor) -> list[Tensor]:
+        """Materializes the values that an update writes, and any positions that it writes to."""
         assert update.definition is not None
-        copy = copy_of(update.definition.tensor_inputs[0])
-        update.definition.inputs = (copy, self.updates[update])
-        self.graph.tensors[copy], self.numbers[copy] = None, len(self.numbers)
-        self.graph.cuts.add(copy)
-        self.graph.note_reads(copy, update)
-        return copy
+        copies = [copy_of(as_tensor(each)) for each in update.definition.read_inputs]
+        update.definition.inputs = (copies[0], self.updates[update], *copies[1:])
+        for copy in copies:
+            self.graph.tensors[copy], self.numbers[copy] = None, len(self.numbers)
+            self.graph.cuts.add(copy)
+        self.graph.note_reads(*copies, update)
+        return copies
 
     def _entangled_updates(self) -> list[list[Tensor]]:
         """The updates, in batches of which none reads an input that another batch writes."""

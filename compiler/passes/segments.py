@@ -62,7 +62,10 @@ def single_segment(fusion: Fusion, keep_schedule: bool) -> list[Segment]:
     for operation in fusion.operations():
         if operation.generic:
             raise ScheduleError(f"only execute can schedule {operation.generic.name}")
-        if keep_schedule and operation.is_extern:
+        if operation.is_window:
+            raise ScheduleError("only execute can schedule a window")
+        is_unschedulable = operation.is_collective and not operation.is_reduction
+        if keep_schedule and (operation.is_extern or is_unschedulable):
             raise ScheduleError(
                 "a manual schedule cannot hold a scan, sort or scatter: use execute"
             )

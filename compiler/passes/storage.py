@@ -9,12 +9,13 @@ import math
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
-from compiler.ir.graph import Operation, Scalar, Tensor, Value
+from compiler.ir.graph import Operation, Scalar, Tensor, Value, as_tensor
 from compiler.ir.sizes import typical
 
 MOST_SOURCES = 96  # the most tensors and run-time scalars that one result may be computed from
 _MOST_INDICES = 32  # the most different indices at which a kernel may compute one tensor
 _DEEPEST = 32  # a limit on the predicates and divisions that pile up in one index
+_MOST_LIGHT_TAPS, _MOST_LIGHT_TERMS = 16, 2**22
 
 _LAUNCH_BYTES = 8e6
 _BYTES_AN_INSTRUCTION = 0.1
@@ -36,6 +37,7 @@ class _Origin:
     sources: frozenset[Value]
     instructions: float = 0  # for one element
     level: int = 0  # how many reductions, matmuls and cuts lie before it
+    window: Operation | None = None  # one of the windows that are computed on the way
 
 
 @dataclass(frozen=True)
@@ -47,6 +49,8 @@ class _Use:
     shape: tuple[int, ...]  # of the nest
     depth: int = 0
     is_reordered: bool = False  # if not, a further reshape's divisions cancel
+    is_pointwise: bool = True  # whether the nest is that of no collective
+    is_tap: bool = False  # whether the tensor goes into a window
 
 
 def choose_storage(
@@ -62,18 +66,27 @@ def choose_storage(
     paths: dict[object, int] = {}
     for operation, tensor in reversed(list(_results(operations))):
         origin, own = origins[tensor], list(uses.pop(tensor, {}))
-        is_barrier = tensor.is_reduction or operation.is_opaque or tensor in storage.cuts
+        is_barrier = tensor.is_collective or operation.is_opaque or tensor in storage.cuts
         if own and not is_barrier and tensor not in views:
             is_tangled = len(own) > _MOST_INDICES or max(use.depth for use in own) > _DEEPEST
-            if is_tangled or (not tensor.is_view and _is_worth_a_kernel(tensor, origin, own)):
+            is_apart = origin.window is not None and _needs_a_kernel(
+                tensor, origin.window, own, required
+            )
+            if (
+                is_tangled
+                or is_apart
+                or (not tensor.is_view and _is_worth_a_kernel(tensor, origin, own))
+            ):
                 storage.cuts.add(tensor)
             elif not tensor.is_view and _is_worth_keeping(tensor, origin, own):
                 storage.kept.add(tensor)
         if is_barrier or tensor in storage.cuts:
             own = []
         if tensor in required or tensor in storage.cuts or tensor in storage.kept:
-            shape = tuple(typical(axis.known_size) for axis in tensor.logical)
-            own = [_Use(0, origin.level, shape), *(replace(u, level=origin.level) for u in own)]
+            walked = operation.tensor_inputs[0] if operation.is_collective else tensor
+            shape = tuple(map(typical, walked.shape))
+            first = _Use(0, origin.level, shape, is_pointwise=not operation.is_collective)
+            own = [first, *(replace(u, level=origin.level) for u in own)]
         for place, operand in enumerate(() if operation.is_opaque else operation.inputs):
             moved = (_through(operation, place, use, paths) for use in own)
             uses.setdefault(operand, {}).update(dict.fromkeys(moved))
@@ -96,7 +109,7 @@ def _origins(
         if value.definition is None:
             return _Origin(frozenset([value]))
         origin = origins[value]
-        if value.is_reduction or value.definition.is_opaque or value in storage.cuts:
+        if value.is_collective or value.definition.is_opaque or value in storage.cuts:
             return _Origin(frozenset([value]), level=origin.level + 1)
         return replace(origin, sources=frozenset([value])) if value in required else origin
 
@@ -112,20 +125,52 @@ def _origins(
         # The longest chain, since a sum over the operands would count shared work many times.
         before = max((operand.instructions for operand in operands), default=0)
         level = max((operand.level for operand in operands), default=0)
-        origins[tensor] = _Origin(sources, before + operation.kind.instructions, level)
+        windows = (operand.window for operand in operands if operand.window)
+        window = operation if operation.is_window else next(windows, None)
+        origins[tensor] = _Origin(sources, before + operation.kind.instructions, level, window)
     return origins
 
 
 def _through(operation: Operation, place: int, use: _Use, paths: dict[object, int]) -> _Use:
     """The use of an op's operand that follows from one use of its result."""
     name = operation.name
+    if operation.is_window and place == 0:
+        return replace(use, is_tap=True)
     if not operation.is_movement or name in ("contiguous", "stride_order"):
         return use
     key = (use.path, name, place, operation.dims, operation.amounts)
     depth = {"pad": 1, "cat": 1, "reshape": 4 * use.is_reordered}.get(name, 4 * operation.is_gather)
     is_reordered = name != "reshape" and (use.is_reordered or name not in ("broadcast", "squeeze"))
     path = paths.setdefault(key, len(paths) + 1)
-    return _Use(path, use.level, use.shape, use.depth + depth, is_reordered)
+    return replace(use, path=path, depth=use.depth + depth, is_reordered=is_reordered)
+
+
+def is_light(window: Operation) -> bool:
+    """Whether a window is too little work to be worth a kernel of its own."""
+    terms, result = window.tensor_inputs[0], as_tensor(window.output)
+    taps = math.prod(terms.shape[dim] for dim in window.dims)
+    return taps <= _MOST_LIGHT_TAPS and typical(result.size) * taps <= _MOST_LIGHT_TERMS
+
+
+def _needs_a_kernel(
+    tensor: Tensor, window: Operation, uses: Sequence[_Use], required: Collection[Tensor]
+) -> bool:
+    """Whether to cut at a window's result, or at a tensor after it that is stored in any case.
+
+    One window never goes into another. A heavy one is computed only once, and only in an
+    elementwise nest, whose tiles share their loads.
+    """
+    result = as_tensor(window.output)
+    if tensor is not result and not (tensor in required and tensor.size == result.size):
+        return False
+    if any(use.is_tap for use in uses):
+        return True
+    places = {(use.path, use.level) for use in uses}
+    is_repeated = len(places) > 1 or any(
+        math.prod(u.shape) > 2 * typical(tensor.size) for u in uses
+    )
+    is_elsewhere = not all(use.is_pointwise for use in uses)
+    return (is_repeated or is_elsewhere) and not is_light(window)
 
 
 def _is_worth_a_kernel(tensor: Tensor, origin: _Origin, uses: Sequence[_Use]) -> bool:

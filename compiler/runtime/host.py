@@ -17,7 +17,7 @@ from compiler.codegen.kernel import Kernel
 from compiler.errors import BuildError
 from compiler.heuristics.problem import HOST
 from compiler.ir.dtypes import Number
-from compiler.ir.ops.indexing import out_of_range
+from compiler.ir.ops.indexing import checks_indices, out_of_range
 from compiler.launch.program import Launchable
 from compiler.runtime.arrays import NumPy
 from compiler.runtime.build.cache import Recipe
@@ -64,8 +64,8 @@ class HostDevice:
         if status & _NO_MEMORY:
             raise MemoryError("there is no memory for the threads of a kernel")
         if status & _INDEX_OUT_OF_RANGE:
-            gathers = (op for op in kernel.fusion.operations() if op.is_gather)
-            raise out_of_range(gathers, dict(zip(kernel.numbers, numbers, strict=False)))
+            lookups = filter(checks_indices, kernel.fusion.operations())
+            raise out_of_range(lookups, dict(zip(kernel.numbers, numbers, strict=False)))
         if status & _DIVISION_BY_ZERO:
             self._report_zero_divisor()
 

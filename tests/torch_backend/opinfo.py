@@ -31,6 +31,9 @@ INDIRECT = """
     __getitem__ __rpow__ __rsub__ __rdiv__ batch_norm bfloat16 bool cross_entropy dropout float
     group_norm instance_norm layer_norm log_softmax logsigmoid long matmul max_pool2d nll_loss prelu
     reshape rms_norm softmax vector_norm _native_batch_norm_legit native_batch_norm chunk narrow
+    adaptive_avg_pool1d adaptive_avg_pool2d adaptive_avg_pool3d adaptive_max_pool1d avg_pool1d
+    max_pool1d max_pool3d interpolate upsample_nearest upsample_bilinear conv1d conv2d conv3d pad
+    embedding_bag argsort msort
 """
 NAMES = {op.overloadpacket.__name__ for op in (*TABLE, *decompositions())} | {*INDIRECT.split()}
 INFOS = {info.full_name: info for info in op_db if info.name.rpartition(".")[2] in NAMES}

@@ -71,6 +71,8 @@ template <int Extent, int Stride, int Lanes> struct Team {
   static constexpr int GROUPS = Extent / Lanes;
   unsigned thread;  // its number in the block
 
+  __device__ __forceinline__ unsigned rank() const { return thread / Stride % Extent; }  // in its team
+  __device__ __forceinline__ unsigned number() const { return thread / (Stride * Extent) * Stride + thread % Stride; }  // of its team
   __device__ __forceinline__ unsigned lane() const { return thread / Stride % Lanes; }
   __device__ __forceinline__ unsigned own_slot() const { return thread / (Stride * Lanes) * Stride + thread % Stride; }
 

@@ -21,6 +21,14 @@ template <int N, class T> __device__ __forceinline__ Vector<N, T>* as_vector(con
 
 template <int N, class T> __device__ __forceinline__ Vector<N, T> load(const T* memory) { return *as_vector<N>(memory); }
 
+// Loads a vector of which only the lanes from `first` to `last` are wanted. Those are constants
+// once loops are unrolled. If they lie in one word, as at a patch's edge, only that is loaded.
+template <int N, class T> __device__ __forceinline__ void load_lanes(Vector<N, T>& vector, const T* memory, int first, int last) {
+  const int low = (first < 0 ? 0 : first) * sizeof(T) / 4, high = ((last < N ? last + 1 : N) * sizeof(T) - 1) / 4;
+  if (low == high) vector.words[low] = as_vector<N>(memory)->words[low];
+  else vector = *as_vector<N>(memory);
+}
+
 template <int N, class T> __device__ __forceinline__ Vector<N, T> pack(const T* registers) {
   Vector<N, T> vector;
 #pragma unroll

@@ -34,8 +34,10 @@ def only_matmul(fusion: Fusion) -> tuple[Operation, Tensor]:
         raise UnsupportedError("an operand is updated in place")
     if any(tensor.is_reduction for tensor in fusion.tensors()):
         raise UnsupportedError("an epilogue cannot hold a reduction")
-    if any(op.is_extern for op in operations):
+    if any(op.is_collective or (op.is_opaque and not op.is_matmul) for op in operations):
         raise UnsupportedError("the segment has a scan, a sort or a scatter")
+    if any(op.is_window for op in operations):
+        raise UnsupportedError("the segment has a window")
     if any(output.is_view for output in fusion.outputs):
         raise UnsupportedError("an output is a view")
     return matmul, result

@@ -5,13 +5,14 @@ from __future__ import annotations
 import math
 
 from compiler.errors import ShapeError
-from compiler.frontend.ops.contraction import ContractionOps
 from compiler.frontend.ops.elementwise import Handle
 from compiler.frontend.ops.ordering import OrderingOps
+from compiler.frontend.ops.scatter import ScatterOps
+from compiler.frontend.ops.windows import WindowOps
 from compiler.ir.dtypes import Number
 
 
-class Operators(ContractionOps[Handle], OrderingOps[Handle]):
+class Operators(WindowOps[Handle], OrderingOps[Handle], ScatterOps[Handle]):
     def embedding_fwd(
         self,
         input: Handle,

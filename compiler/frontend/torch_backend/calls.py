@@ -13,16 +13,24 @@ from compiler.frontend.torch_backend.records import AtenCall, AtenOp, name_of
 from compiler.frontend.torch_backend.table import TABLE, family_in_table, why_refused, why_unfit
 from compiler.ir.dtypes import DataType
 from compiler.ir.graph import Operation, Tensor, Value
-from compiler.ir.model import Foreign, Model, aliased, elements, family, stored_tensor, written
-from compiler.ir.ops.imported import Arguments, ChannelsLast, Family
+from compiler.ir.model import (
+    Foreign,
+    Model,
+    aliased,
+    elements,
+    family,
+    store_with,
+    stored_tensor,
+    written,
+)
+from compiler.ir.ops.imported import SHARING, Arguments, Family
 from compiler.ir.sizes import known_divisor
+from compiler.ir.strides import dense_strides, is_dense, order_of
 from compiler.nested import Nested, leaves
 
 aten = torch.ops.aten
 
 _GROUPS = {aten.convolution.default: 8, aten.convolution_backward.default: 9}  # where `groups` is
-# These take either order of axes, and give their results in the same one.
-_RESAMPLERS = ("max_pool2d", "avg_pool2d", "upsample_nearest2d", "upsample_bilinear2d")
 # ATen ops with these words in their names are known to give results with memory of their own.
 _FRESH = ("convolution", "attention", "embedding", "pool", "upsample", "cum")
 # The functions with which a trace computes on Python's numbers, such as `operator.truediv`.
@@ -63,6 +71,8 @@ class ModelBuilder:
         refusal = refusal or why_refused(call.op, call.args, call.kwargs, results)
         kind, operands = self._library_call(call, refusal) if refusal else self._composite(call)
         _note_sharing(self.model.add(kind, operands, results))
+        if not refusal and family_in_table(call.op) not in SHARING:
+            _close_gaps(results)
 
     def keep(self, op: Operation) -> None:
         """Appends an operation that a rewrite leaves as it is. Its operands may have moved."""
@@ -111,7 +121,7 @@ class ModelBuilder:
             aliases=aliases,
             is_fresh=is_known and aliases is None and any(word in name for word in _FRESH),
             may_keep_operands=not is_known,
-            channels_last=_channels_last(call, operands),
+            wants_channels_last=_wants_channels_last(call, operands),
             why_not_captured=why_not_captured(op, call.args, call.kwargs, operands),
             op=op,
             refusal=refusal,
@@ -137,16 +147,21 @@ def _gives_aliases(op: object) -> bool:
     return is_view or (schema is not None and any(each.alias_info for each in schema.returns))
 
 
-def _channels_last(call: FxCall, operands: list[Value]) -> ChannelsLast:
+def _wants_channels_last(call: FxCall, operands: list[Value]) -> bool:
     """A 16-bit 2-d convolution with one group wants its channels last, as does its gradient."""
     if any(map(why_unfit, leaves(operands, Tensor))):  # then no kernel of ours could turn it
-        return ChannelsLast.NEVER
-    if call.op in _GROUPS and call.args[_GROUPS[call.op]] == 1:
-        are_images = (isinstance(each, Tensor) and each.rank == 4 for each in operands[:2])
-        if all(are_images) and operands[0].dtype.itemsize == 2:
-            return ChannelsLast.WANTED
-    is_resampler = any(word in name_of(call.op) for word in _RESAMPLERS)
-    return ChannelsLast.MAY if is_resampler else ChannelsLast.NEVER
+        return False
+    if call.op not in _GROUPS or call.args[_GROUPS[call.op]] != 1:
+        return False
+    are_images = (isinstance(each, Tensor) and each.rank == 4 for each in operands[:2])
+    return all(are_images) and operands[0].dtype.itemsize == 2
+
+
+def _close_gaps(results: Sequence[Value]) -> None:
+    """Stores densely the results that the trace gives the strides of a slice, as it does a copy into one."""
+    for result in (each for each in results if isinstance(each, Tensor) and elements(each)):
+        if not is_dense(result.shape, result.strides):
+            store_with(result, dense_strides(result.shape, order_of(result.strides)))
 
 
 def _note_sharing(op: Operation) -> None:

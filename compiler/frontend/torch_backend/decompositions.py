@@ -30,8 +30,14 @@ _BY_PYTORCH = """
     huber_loss huber_loss_backward leaky_relu leaky_relu_backward linalg_vector_norm
     log_sigmoid_backward log_sigmoid_forward logaddexp logit logit_backward logsumexp mish
     mish_backward mse_loss mse_loss_backward nan_to_num native_group_norm native_group_norm_backward
-    nll_loss_forward rad2deg smooth_l1_loss smooth_l1_loss_backward softplus softplus_backward
+    nll_loss_forward nll_loss2d_forward norm rad2deg smooth_l1_loss smooth_l1_loss_backward softplus softplus_backward
     softshrink stack std.correction std_mean.correction threshold_backward tril triu xlogy
+"""
+# The gradients that take the forward op's input only for its sizes.
+_NEED_ONLY_SIZES = """
+    avg_pool2d_backward avg_pool3d_backward max_pool2d_with_indices_backward
+    max_pool3d_with_indices_backward _adaptive_avg_pool2d_backward _adaptive_avg_pool3d_backward
+    adaptive_max_pool2d_backward adaptive_max_pool3d_backward
 """
 # The `_foreach_` ops, which become one op for each tensor: `torch`'s, unless `_ON_ONE` has it.
 _FOR_EACH = """
@@ -58,11 +64,14 @@ def decompositions() -> dict[object, Callable[..., Nested]]:
         own = name.partition(".")[0]
         each = functools.partial(_for_each, _ON_ONE.get(own) or getattr(torch, own))
         theirs |= dict.fromkeys(overloads(f"_foreach_{name}"), each)
+    sized_only = [op for name in _NEED_ONLY_SIZES.split() for op in overloads(f"{name}.default")]
     return {op: function for op, function in theirs.items() if op not in TABLE} | {
         aten.nll_loss_backward.default: _nll_loss_backward,
         aten.native_batch_norm_backward.default: _without_running_statistics,
-        aten.max_pool2d_with_indices.default: pooling.max_pool,
-        aten.max_pool2d_with_indices_backward.default: pooling.max_pool_backward,
+        aten.max_pool2d_with_indices.default: functools.partial(pooling.max_pool, 2),
+        aten.max_pool3d_with_indices.default: functools.partial(pooling.max_pool, 3),
+        **{op: pooling.without_its_input(op) for op in sized_only},
+        aten.nll_loss2d_backward.default: _nll_loss_backward,
         aten.repeat.default: _repeat,
         aten._transformer_encoder_layer_fwd.default: attention.encoder_layer,
         **{op: _with_its_real_dtype(op, theirs.get(op)) for op in _SOFTMAX_GRADIENTS},
@@ -97,9 +106,11 @@ def _nll_loss_backward(
         rows = torch.where(is_counted, target, 0).long().reshape(-1)
         grad = grad * weight.index_select(0, rows).reshape(target.shape)
     grad = torch.where(is_counted, grad, 0)
-    classes = torch.arange(scores.shape[-1], device=scores.device)
-    hits = torch.where(classes == target.unsqueeze(-1), grad.unsqueeze(-1), 0)
-    return hits if scores.ndim == 2 else hits.reshape(scores.shape)
+    dim = min(scores.ndim - 1, 1)  # that of the classes
+    classes = torch.arange(scores.shape[dim], device=scores.device)
+    classes = classes[:, None, None] if scores.ndim == 4 else classes
+    hits = torch.where(classes == target.unsqueeze(dim), grad.unsqueeze(dim), 0)
+    return hits if scores.ndim > 1 else hits.reshape(scores.shape)
 
 
 def _without_running_statistics(*args: Nested) -> Nested:

@@ -12,7 +12,7 @@ from typing import TypeAlias
 
 from compiler.frontend.traced import TorchOperators, Traced, ops
 from compiler.ir.dtypes import DataType, Number
-from compiler.ir.graph import Tensor, as_tensor
+from compiler.ir.graph import Scalar, Tensor, as_tensor
 from compiler.ir.operations import apply, constant
 from compiler.ir.ops.views import clamped
 from compiler.ir.sizes import ceil_div, dynamic
@@ -230,8 +230,12 @@ def arange(result: Tensor, *bounds: Number) -> Traced:
 def spread_slice(
     part: Traced, shape: Sequence[int], dim: int, start: int | None, end: int | None, step: int
 ) -> Traced:
-    """`slice_backward` with a step of 1: the part in the slice's place, with zeros around it."""
+    """`slice_backward`: the part in the slice's place, with zeros around it and in its gaps."""
     dim, first = dim % part.ndim, clamped(start or 0, shape[dim])
+    if step != 1:
+        value = as_tensor(part._operand.rounded)
+        spread = apply("dilate", [value, Scalar(value.dtype, 0)], value.dtype, [dim], [int(step)])
+        part = ops._result(spread)
     after = shape[dim] - first - sizes(part)[dim]
     return ops.pad(part, [0, 0] * (part.ndim - 1 - dim) + [first, after])
 
@@ -250,7 +254,11 @@ def with_slice(
     end: int | None = None,
     step: int = 1,
 ) -> Traced:
-    """`slice_scatter` with a step of 1: `x`, with `part` in place of a slice."""
+    """`slice_scatter`: `x`, with `part` in place of a slice."""
+    if step != 1:
+        whole = [part.to(x.dtype), ops.full(sizes(part), True, DataType.Bool)]
+        new, is_new = (spread_slice(each, sizes(x), dim, start, end, step) for each in whole)
+        return ops.where(is_new, new, x)
     first = clamped(start or 0, sizes(x)[dim])
     parts = [sliced(x, dim, 0, first), part.to(x.dtype), sliced(x, dim, first + sizes(part)[dim])]
     return ops.cat([each for each in parts if sizes(each)[dim]], dim)
@@ -262,10 +270,27 @@ def with_selection(x: Traced, part: Traced, dim: int, index: int) -> Traced:
     return with_slice(x, part, dim, index)
 
 
-def flipped(x: Traced, dims: Sequence[int]) -> Traced:
-    for dim in dims if x.ndim else ():
-        x = ops.index_select(x, ops.iota(sizes(x)[dim], count(x, [dim]) - 1, -1), dim)
-    return x
+def scanned(name: str) -> Callable[..., Traced]:
+    """The formula for a scan, which ATen allows a tensor with no axes."""
+
+    def scan(x: Traced, dim: int, dtype: object = None) -> Traced:
+        x = x if dtype is None else x.to(dtype)
+        result: Traced = getattr(ops, name)(x, dim) if x.ndim else ops.set(x)
+        return result
+
+    return scan
+
+
+def running_extreme(name: str) -> Callable[[Traced, int], tuple[Traced, Traced]]:
+    """The formula for `cummax` or `cummin`, which also give the last position that has the extreme."""
+
+    def scan(x: Traced, dim: int) -> tuple[Traced, Traced]:
+        x = ops._result((x if x.ndim else x[None])._operand.rounded)
+        extremes = scanned(name)(x, dim)
+        places = along(ops.iota(sizes(x)[dim]), dim, x.ndim)
+        return extremes, ops.cummax(ops.where((x == extremes) | ops.isnan(x), places, 0), dim)
+
+    return scan
 
 
 def indexed(x: Traced, indices: Sequence[Traced | None]) -> Traced:

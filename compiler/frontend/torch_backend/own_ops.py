@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 
 import torch
 
 from compiler.ir import reference
+from compiler.nested import Nested
 
 
 @torch.library.custom_op(  # type: ignore[untyped-decorator]
@@ -33,3 +35,35 @@ def narrowed(x: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
 
 
 narrowed.register_fake(lambda x, dtype: torch.empty_like(x, dtype=dtype))
+
+
+@torch.library.custom_op(  # type: ignore[untyped-decorator]
+    "fusetune::winning_taps",
+    mutates_args=(),
+    schema="(Tensor x, int[] kernel, int[] stride, int[] padding, int[] dilation, bool ceil_mode)"
+    " -> (Tensor, Tensor)",
+)
+def winning_taps(x: torch.Tensor, *settings: Nested) -> tuple[torch.Tensor, ...]:
+    """A max pool, with the number of each maximum's tap in its window in place of its index."""
+    peaks, indices = _max_pool(x, *settings)
+    taps, scale = torch.zeros_like(indices), 1
+    for dim in range(-1, -len(settings[0]) - 1, -1):
+        count, step, before, spacing = (each[dim] for each in settings[:4])
+        windows = torch.arange(peaks.shape[dim], device=x.device).reshape(-1, *[1] * (-1 - dim))
+        taps += (indices % x.shape[dim] - windows * step + before) // spacing * scale
+        indices, scale = indices // x.shape[dim], scale * count
+    return peaks, taps.to(_tap_type(settings[0]))
+
+
+@winning_taps.register_fake  # type: ignore[untyped-decorator]
+def _(x: torch.Tensor, *settings: Nested) -> tuple[torch.Tensor, ...]:
+    peaks, indices = _max_pool(x, *settings)
+    return peaks, torch.empty_like(indices, dtype=_tap_type(settings[0]))
+
+
+def _max_pool(x: torch.Tensor, *settings: Nested) -> Nested:
+    return getattr(torch.ops.aten, f"max_pool{len(settings[0])}d_with_indices")(x, *settings)
+
+
+def _tap_type(kernel: Sequence[int]) -> torch.dtype:
+    return torch.int8 if math.prod(kernel) < 128 else torch.int32

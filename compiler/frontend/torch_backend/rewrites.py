@@ -8,6 +8,7 @@ from dataclasses import replace
 import torch
 
 from compiler.frontend.torch_backend.calls import FxCall, ModelBuilder
+from compiler.frontend.torch_backend.table import IN_PLACE
 from compiler.ir.dtypes import DataType
 from compiler.ir.graph import Operation, Tensor, Value, as_tensor
 from compiler.ir.model import Model, aliased, family, owner, stored_tensor, strides_in_eager
@@ -17,15 +18,6 @@ from compiler.ir.strides import dense_strides, same_strides
 from compiler.nested import Nested
 
 aten = torch.ops.aten
-
-_IN_PLACE = {
-    aten.index_add.default: aten.index_add_.default,
-    aten.index_copy.default: aten.index_copy_.default,
-    aten.index_put.default: aten.index_put_.default,
-    aten.scatter.src: aten.scatter_.src,
-    aten.scatter.value: aten.scatter_.value,
-    aten.scatter_add.default: aten.scatter_add_.default,
-}
 
 
 def rewrite(builder: ModelBuilder) -> None:
@@ -71,7 +63,7 @@ def _write_in_place(builder: ModelBuilder) -> None:
     dropped = set(copies.values())
     for op in model.take_body():
         if op in copies:
-            builder.add(replace(FxCall.of(op), op=_IN_PLACE[_aten_op(op)]), op.outputs)
+            builder.add(replace(FxCall.of(op), op=IN_PLACE[_aten_op(op)]), op.outputs)
         elif op not in dropped:
             builder.keep(op)
 
@@ -84,7 +76,7 @@ def _changes_to_copy_back(model: Model) -> Iterator[tuple[Operation, Operation]]
     for copy in (op for op in model.body if _aten_op(op) is aten.copy_.default):
         target, changed = copy.inputs[0], copy.inputs[-1]
         change = changed.definition
-        if not change or _aten_op(change) not in _IN_PLACE or change.inputs[0] is not target:
+        if not change or _aten_op(change) not in IN_PLACE or change.inputs[0] is not target:
             continue
         if not (isinstance(target, Tensor) and isinstance(changed, Tensor)) or copy.output in used:
             continue

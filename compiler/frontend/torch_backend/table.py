@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -10,15 +11,22 @@ import torch
 from compiler.frontend.torch_backend import formulas as f
 from compiler.frontend.torch_backend import normalizations as norms
 from compiler.frontend.torch_backend import own_ops  # noqa: F401 (it registers them)
+from compiler.frontend.torch_backend import scatters as s
+from compiler.frontend.torch_backend import windows as w
 from compiler.frontend.traced import ops
 from compiler.ir.dtypes import DataType
-from compiler.ir.graph import Tensor, Value, as_tensor
+from compiler.ir.graph import Tensor, Value
 from compiler.ir.model import Foreign, elements, is_number
 from compiler.ir.ops.imported import Family
-from compiler.ir.strides import is_dense
+from compiler.ir.sizes import typical
 from compiler.nested import Nested, leaves
+from compiler.passes.selections import is_on_chip
 
 NOT_KNOWN = "a size or a number is not known until it runs, or a tensor is not a plain one"
+_WRITTEN_IN_PLACE = """
+    index_add.default index_copy.default index_put.default scatter.src scatter.value
+    scatter_add.default scatter_reduce.two
+"""
 
 
 @dataclass(frozen=True)
@@ -31,6 +39,8 @@ class Row:
     # From ATen's arguments, why PyTorch must run it.
     refuses: Callable[..., str | None] | None = None
     fills: bool = False  # whether it fills with a number, which may be known only as it runs
+    # If set, only so many operands are surely given. Later ones, and any results, may be absent.
+    needs: int | None = None
     primitive: str | None = None  # these two are as in `Composite`
     has_two_steps: bool = False
 
@@ -50,10 +60,6 @@ def _filled(names: str, value: Callable[..., Nested]) -> Row:
     return Row(
         names, lambda like, *args: f.filled(like, value(*args)), takes_result=True, fills=True
     )
-
-
-def _stepped(*args: Nested, step: int = 1, **_: Nested) -> str | None:
-    return "it has a step" if (args[5] if len(args) > 5 else step) != 1 else None
 
 
 def _masked(x: Tensor, indices: list[Tensor | None]) -> str | None:
@@ -80,6 +86,78 @@ def _negative_correction(*_: Nested, correction: float | None = None, **__: obje
     return "its correction is negative" if correction is not None and correction < 0 else None
 
 
+def _long_sort(x: Tensor, dim: int = -1, *_: Nested, **__: Nested) -> str | None:
+    return _long_selection(x, x.shape[dim] if x.shape else 1, dim)
+
+
+def _long_selection(x: Tensor, k: int, dim: int = -1, *_: Nested, **__: Nested) -> str | None:
+    is_short = not x.shape or is_on_chip(x.dtype, typical(x.shape[dim]), typical(k))
+    return None if is_short else "it is a long sort"
+
+
+def _ranks(name: str) -> str:
+    """An op's names for one, two and three axes, with the number in place of `#`."""
+    return " ".join(name.replace("#", str(rank)) for rank in (1, 2, 3))
+
+
+def _linear(form: str) -> str:
+    return " ".join(
+        form.format(f"upsample_{each}") for each in ("linear1d", "bilinear2d", "trilinear3d")
+    )
+
+
+def _scatters() -> Iterator[Row]:
+    yield Row("scatter.src scatter.value scatter.reduce scatter.value_reduce", s.scattered)
+    yield Row("scatter_add.default", lambda *given: s.scattered(*given, reduce="sum"))
+    yield Row("scatter_reduce.two", s.scatter_reduced)
+    yield Row("index_reduce.default", s.index_reduced)
+    yield Row("index_add.default", f.lookups.index_add)
+    yield Row("index_copy.default", f.lookups.index_copy)
+    yield Row("index_fill.int_Scalar index_fill.int_Tensor", s.index_filled)
+    yield Row("index_put.default _unsafe_index_put.default", s.put, refuses=s.why_not_put)
+    yield Row("embedding_dense_backward", s.embedding_gradient)
+    yield Row("histc.default", s.histogram)
+    yield Row(
+        "_embedding_bag.default _embedding_bag_forward_only.default", s.embedding_bag, needs=3
+    )
+    yield Row("_embedding_bag_backward.default", s.bag_gradient, needs=3)
+    yield Row("_embedding_bag_per_sample_weights_backward.default", s.bag_weight_gradient, needs=4)
+
+
+def _windows() -> Iterator[Row]:
+    yield Row("fusetune.winning_taps.default", w.winning_taps)
+    for rank in (2, 3):
+        yield Row(f"avg_pool{rank}d", getattr(ops, f"avg_pool{rank}d"), refuses=w.why_not_floats)
+        yield Row(f"_adaptive_avg_pool{rank}d", getattr(ops, f"adaptive_avg_pool{rank}d"))
+        peaks = getattr(ops, f"adaptive_max_pool{rank}d")
+        yield Row(f"adaptive_max_pool{rank}d", functools.partial(peaks, return_indices=True))
+        yield Row(f"max_pool{rank}d_with_indices_backward", w.max_pool_gradient(rank))
+        yield Row(f"avg_pool{rank}d_backward", w.average_pool_gradient(rank))
+        adaptive = f"_adaptive_avg_pool{rank}d_backward adaptive_max_pool{rank}d_backward"
+        yield Row(adaptive, w.adaptive_gradient(rank))
+    for names, mode in (
+        (_ranks("upsample_nearest#d_backward"), "nearest"),
+        (_ranks("_upsample_nearest_exact#d_backward"), "nearest-exact"),
+        (_linear("{}_backward"), "linear"),
+    ):
+        yield Row(names, w.upsampling_gradient(mode), refuses=w.why_unevenly_scaled)
+    yield Row(_ranks("reflection_pad#d_backward"), w.padding_gradient(True), refuses=w.why_cropped)
+    yield Row(
+        _ranks("replication_pad#d_backward"), w.padding_gradient(False), refuses=w.why_cropped
+    )
+    yield Row(
+        "convolution.default",
+        w.convolved,
+        refuses=lambda *a: w.why_not_depthwise(*a[:2], a[6], a[8]),
+    )
+    yield Row(
+        "convolution_backward.default",
+        w.convolution_gradients,
+        refuses=lambda *a: w.why_not_depthwise(a[1], a[2], a[7], a[9]),
+        needs=3,
+    )
+
+
 _ROWS: dict[Family, list[Row]] = {
     Family.VIEW: [
         _made(
@@ -89,7 +167,7 @@ _ROWS: dict[Family, list[Row]] = {
         _made("expand", lambda like, x, *_: f.expanded(x, like.shape)),
         Row("permute", lambda x, dims: x.permute(dims) if x.ndim else x),
         Row("t.default transpose.int", f.transposed),
-        Row("slice.Tensor", f.sliced, primitive="slice"),
+        Row("slice.Tensor", f.sliced),
         Row("select.int", lambda x, dim, index: ops.select(x, index, dim)),
         Row("split.Tensor split_with_sizes unsafe_split.Tensor unsafe_split_with_sizes", f.pieces),
         Row("unbind.int", lambda x, dim=0: [ops.select(x, n, dim) for n in range(f.sizes(x)[dim])]),
@@ -97,6 +175,7 @@ _ROWS: dict[Family, list[Row]] = {
     Family.SOURCE: [
         _filled("zeros.default zeros_like new_zeros", lambda *_: 0),
         _filled("empty.memory_format empty_like new_empty empty_permuted", lambda *_: 0),
+        _filled("empty_strided.default new_empty_strided.default", lambda *_: 0),
         _filled("ones.default ones_like new_ones", lambda *_: 1),
         _filled("full.default full_like new_full scalar_tensor fill.Scalar", lambda *a: a[-1]),
         _made("arange", f.arange),
@@ -141,14 +220,21 @@ _ROWS: dict[Family, list[Row]] = {
     ],
     Family.MOVEMENT: [
         Row("cat.default", ops.cat),
-        Row("constant_pad_nd", ops.pad, fills=True, primitive="pad"),
-        Row("flip", f.flipped),
-        Row("slice_backward", f.spread_slice, refuses=_stepped),
+        Row("constant_pad_nd", ops.pad, fills=True),
+        *_same("flip roll"),
+        Row("pixel_shuffle", w.shuffled),
+        Row("pixel_unshuffle", w.unshuffled),
+        Row(_ranks("reflection_pad#d"), w.padded_from_itself(True), refuses=w.why_cropped),
+        Row(_ranks("replication_pad#d"), w.padded_from_itself(False), refuses=w.why_cropped),
+        Row(_ranks("upsample_nearest#d.default"), w.upsampled("nearest")),
+        Row(_ranks("_upsample_nearest_exact#d.default"), w.upsampled("nearest-exact")),
+        Row(_linear("{}.default"), w.upsampled("linear"), refuses=w.why_not_floats),
+        Row("slice_backward", f.spread_slice),
         Row("select_backward", f.spread_selection),
-        Row("slice_scatter", f.with_slice, refuses=_stepped),
+        Row("slice_scatter", f.with_slice),
         Row("select_scatter", f.with_selection),
         Row("embedding", lambda weight, index, *_: f.lookups._take(weight, index, 0)),
-        Row("index.Tensor", f.indexed, refuses=_masked),
+        Row("index.Tensor _unsafe_index.Tensor", f.indexed, refuses=_masked),
         Row(
             "index_select.default",
             lambda x, dim, i: f.lookups.index_select(x, i, dim),
@@ -184,6 +270,17 @@ _ROWS: dict[Family, list[Row]] = {
         Row("max.dim", f.extreme("max")),
         Row("min.dim", f.extreme("min")),
         *_same("argmax argmin"),
+        *(Row(f"{name}.default", f.scanned(name)) for name in ("cumsum", "cumprod")),
+        Row(
+            "logcumsumexp.default _logcumsumexp",
+            f.scanned("logcumsumexp"),
+            refuses=w.why_not_floats,
+        ),
+        *(Row(f"{name}.default", f.running_extreme(name)) for name in ("cummax", "cummin")),
+        Row("sort.default sort.stable", ops.sort, refuses=_long_sort),
+        Row("topk.default", ops.topk, refuses=_long_selection),
+        *_scatters(),
+        *_windows(),
     ],
     # These have rows because PyTorch's decompositions are slow to trace in every layer.
     Family.NORMALIZATION: [
@@ -211,6 +308,13 @@ _ROWS: dict[Family, list[Row]] = {
 }
 
 
+# The scatters that rewrites.py makes writes in place again, each with its row's own formula.
+IN_PLACE = {
+    getattr(getattr(torch.ops.aten, name), overload): getattr(getattr(torch.ops.aten, f"{name}_"), overload)
+    for name, overload in (each.split(".") for each in _WRITTEN_IN_PLACE.split())
+}
+
+
 def overloads(name: str) -> list[Nested]:
     """The one overload that a name gives, or else all the functional ones of that op.
 
@@ -232,6 +336,7 @@ TABLE = {
     for name in row.names.split()
     for op in overloads(name)
 }
+TABLE |= {op: (Family.STORE, TABLE[functional][1]) for functional, op in IN_PLACE.items()}
 
 
 def family_in_table(op: object) -> Family:
@@ -250,8 +355,11 @@ def why_refused(
         operands = [each for each in operands if not is_number(each)]
     elif row.fills:
         operands = [each for each in operands if isinstance(each, Tensor | Foreign)]
-    elif family is Family.NORMALIZATION:  # some of a batch's statistics are empty, or not asked for
-        operands[1:] = (each for each in operands[1:] if elements(each) or type(each) is not Tensor)
+    elif needs := row.needs or int(
+        family is Family.NORMALIZATION
+    ):  # as a batch's statistics may be
+        later = operands[needs:]
+        operands[needs:] = (each for each in later if elements(each) or type(each) is not Tensor)
         results = leaves([results[0]], Tensor)
     if reason := next(filter(None, map(why_unfit, (*operands, *results))), None):
         return reason
@@ -259,9 +367,6 @@ def why_refused(
         return "a number does not fit in int64"
     if family is Family.UPDATE and operands[0].definition is not None:
         return "it writes to a part of an input"
-    stored = () if family in (Family.VIEW, Family.UPDATE) else map(as_tensor, results)
-    if not all(is_dense(each.shape, each.strides) for each in stored):
-        return "its result has gaps in memory"
     return row.refuses(*args, **kwargs) if row.refuses else None
 
 

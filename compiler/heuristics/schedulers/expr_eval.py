@@ -26,9 +26,11 @@ def why_declined(problem: Problem) -> str | None:
     if any(output.size == 0 for output in fusion.outputs):
         return "the output is empty"
     computed, last = work(fusion), fusion.operations()[-1]
-    is_lone = last.is_opaque and {*fusion.outputs} <= {*computed} == {*last.outputs}
+    is_lone = (last.is_matmul or last.is_extern) and {*fusion.outputs} <= {*computed} == {
+        *last.outputs
+    }
     if computed and not is_lone:
-        return "the segment is neither a lone matmul, scan, sort or scatter, nor only a view"
+        return "the segment is neither a lone matmul or long sort, nor only a view"
     if computed and last.is_matmul and problem.target.arch and not computed[0].dtype.is_inexact:
         return f"cuBLAS does not multiply {computed[0].dtype.value} matrices"
     return None

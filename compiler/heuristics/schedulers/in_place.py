@@ -21,7 +21,7 @@ def overwritable(fusion: Fusion) -> tuple[tuple[int, int], ...]:
     shifted: set[Value] = set()
     for op in fusion.operations():
         sources[op.output] = frozenset[Value]().union(*(sources.get(v, ()) for v in op.inputs))
-        if op.is_movement and op.name not in _SHIFTLESS:
+        if op.is_window or (op.is_movement and op.name not in _SHIFTLESS):
             shifted |= sources[op.output]
 
     pairs = []

@@ -47,7 +47,7 @@ def why_declined(problem: Problem) -> str | None:
     if not any(output.size for output in fusion.outputs):
         return "the output is empty"
     for operation in fusion.operations():
-        if operation.is_opaque or operation.is_reduction:
+        if operation.is_opaque or operation.is_collective:
             return f"{operation.name} is not elementwise"
     if all(output.is_view for output in fusion.outputs):
         return "a view needs no kernel"

@@ -15,7 +15,7 @@ from compiler.ir.domain import IterDomain, LoopDomain
 from compiler.ir.elements import Element, Step, path_to, plan_elements
 from compiler.ir.graph import Fusion, Tensor
 from compiler.ir.index import ZERO, Index, Quotient, Variable
-from compiler.ir.sizes import typical
+from compiler.ir.sizes import is_static, typical
 from compiler.ir.solver import flatten, solve_from_loops
 
 
@@ -44,6 +44,7 @@ class Walk:
     runs: LoopDomain  # outermost first, on the first output's axes
     strides: tuple[int, ...]  # the first output's, along each run
     loads: tuple[Load, ...]
+    unmerged: LoopDomain  # the same axes, before any were merged into runs
 
     @property
     def sizes(self) -> list[int]:
@@ -86,6 +87,7 @@ def _walk(fusion: Fusion, numbers: Sequence[int]) -> Walk:
         forms = [*stores, *(form for step in steps for form in _forms(step))]
         if not split_a_flattened_axis(runs, variables, forms):
             break
+    unmerged = runs.branch()
 
     innermost = [each for each in variables if each.extent != 1][-1:]  # of each run, going outward
     for place in reversed(range(len(variables) - 1)):
@@ -107,7 +109,7 @@ def _walk(fusion: Fusion, numbers: Sequence[int]) -> Walk:
         alike = (n for n, at in zip(numbers, stores, strict=True) if at == element.address)
         loads.append(Load(element.tensor, number, path, slopes, is_gathered, tuple(alike)))
     strides = tuple(stores[0].terms[variable] for variable in innermost)
-    return Walk(tuple(numbers), runs, strides, tuple(loads))
+    return Walk(tuple(numbers), runs, strides, tuple(loads), unmerged)
 
 
 def _plan(
@@ -150,6 +152,7 @@ def split_a_flattened_axis(
             each.divisor
             for each in quotients
             if each.dividend == Index.of(variable) and not variable.extent % each.divisor
+            if not is_static(each.divisor)  # as that of a `stretch` is
         ]
         if divisors and (least := min(divisors, key=typical)) not in (1, variable.extent):
             runs.split(place, least)

@@ -1,14 +1,17 @@
 """Every registered op, by its name. Importing a family's module registers its ops."""
 
 from compiler.ir.ops import (  # noqa: F401
-    extern,
     indexing,
     matmuls,
     pointwise,
     reductions,
+    scans,
+    scatters,
+    sorts,
     sources,
     structural,
     views,
+    windows,
 )
 from compiler.ir.ops.record import OPS
 

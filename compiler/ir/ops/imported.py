@@ -29,16 +29,20 @@ class Family(enum.Enum):
     POINTWISE = enum.auto()
     MOVEMENT = enum.auto()
     RANDOM = enum.auto()  # its last operand is its seed
-    REDUCTION = enum.auto()
+    REDUCTION = enum.auto()  # or a scan, a sort, a scatter or a pool, which also fold many elements
     NORMALIZATION = enum.auto()
     MATMUL = enum.auto()
     UPDATE = enum.auto()  # of its first operand, which is an input, in place
+    STORE = enum.auto()  # a scatter into its first operand, which later ops may read as its result
     EXTERN = enum.auto()
 
     @property
     def is_pure(self) -> bool:
         """Whether the family's ops are known to do nothing but compute from their operands."""
-        return self not in (Family.RANDOM, Family.UPDATE, Family.EXTERN)
+        return self not in (Family.RANDOM, Family.UPDATE, Family.STORE, Family.EXTERN)
+
+
+SHARING = (Family.VIEW, Family.UPDATE, Family.STORE)  # whose results have no memory of their own
 
 
 @dataclass(frozen=True)
@@ -82,7 +86,7 @@ class Composite(OpDef, ABC):
 
     family: Family
     arguments: Arguments
-    primitive: str | None = None  # the one op of ours that it is, if that is a copy or a movement
+    primitive: str | None = None  # the one op of ours that it is, if that is a copy or a cast
     has_two_steps: bool = False  # whether `expand` can put its sums in a segment of their own
 
     @abstractmethod
@@ -106,14 +110,6 @@ COPY = _Copy(
 )
 
 
-class ChannelsLast(enum.Enum):
-    """Whether a library call should get its images with the channels last."""
-
-    NEVER = enum.auto()
-    MAY = enum.auto()  # it takes either order, and gives its results in the same one
-    WANTED = enum.auto()
-
-
 @dataclass(frozen=True, eq=False, kw_only=True)
 class LibraryCall(Extern, ABC):
     """An extern op that is any function of the array library, with what is known of its effects."""
@@ -126,7 +122,7 @@ class LibraryCall(Extern, ABC):
     aliases: int | None = None  # the position of an operand whose memory its results share
     is_fresh: bool = False  # whether its results surely have memory that nothing else has
     may_keep_operands: bool = False  # whether it may read them again after it has returned
-    channels_last: ChannelsLast = ChannelsLast.NEVER
+    wants_channels_last: bool = False  # for its images, and then gives its results so too
     why_not_captured: str | None = None  # why a CUDA graph must not hold it
 
     @abstractmethod

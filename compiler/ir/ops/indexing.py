@@ -1,9 +1,12 @@
-"""The movements that read an operand only where a predicate holds: pad, cat and the gathers.
+"""The movements that are never views: pad, cat, flip and the gathers.
+
+`lookup` is `take_along_axis` at positions that the compiler itself computes, and so does not check.
 
 | op | dims | amounts |
 | --- | --- | --- |
 | pad | | a width before and one after, for each axis |
-| cat, gather, take_along_axis | the axis | |
+| cat, gather, take_along_axis, lookup | the axis | |
+| flip | the axes | |
 """
 
 from __future__ import annotations
@@ -14,13 +17,20 @@ import numpy as np
 
 from compiler.errors import OutOfRangeError, ShapeError
 from compiler.ir import reference
-from compiler.ir.access import Access, Read, aligned_from_the_right
+from compiler.ir.access import Access, Read, aligned_from_the_right, all_but_dims
 from compiler.ir.domain import Axes, IterDomain
 from compiler.ir.graph import Operation, Scalar, as_tensor
 from compiler.ir.index import Predicate
-from compiler.ir.ops.record import Gather, Movement, register
+from compiler.ir.ops.record import Gather, Grouping, Movement, register
 from compiler.ir.reference import Values
-from compiler.ir.shapes import MAX_ELEMENTS, Request, broadcast_together, differ, new_axis
+from compiler.ir.shapes import (
+    MAX_ELEMENTS,
+    Request,
+    broadcast_together,
+    differ,
+    new_axis,
+    same_axes,
+)
 from compiler.ir.sizes import is_symbolic
 
 
@@ -86,11 +96,6 @@ def _cat_axes(request: Request) -> Axes:
     return tuple(axes)
 
 
-def _all_but_dims(op: Operation, place: int) -> list[int | None]:
-    """The axis map in which each axis feeds the result's same axis, except for those in `dims`."""
-    return [None if n in op.dims else n for n in range(as_tensor(op.inputs[place]).rank)]
-
-
 def _cat_index(read: Read) -> Access:
     (dim,), parts, index = read.operation.dims, read.operation.tensor_inputs, read.mapped
     start = sum(each.axes[dim].known_size for each in parts[: read.place])
@@ -107,8 +112,26 @@ register(
         name="cat",
         axes=_cat_axes,
         reference=lambda op, *parts: np.concatenate(parts, op.dims[0]),
-        axis_map=_all_but_dims,
+        axis_map=all_but_dims,
         index=_cat_index,
+    )
+)
+
+
+def _flip_index(read: Read) -> Access:
+    index = read.mapped
+    for dim in read.operation.dims:
+        index[dim] = read.result_index[dim] * -1 + (read.operand.axes[dim].known_size - 1)
+    return Access(tuple(index))
+
+
+register(
+    Movement(
+        name="flip",
+        axes=same_axes,
+        reference=lambda op, x: np.flip(x, op.dims),
+        axis_map=all_but_dims,
+        index=_flip_index,
     )
 )
 
@@ -138,7 +161,7 @@ def _checked_lookup(request: Request, axes: Axes) -> Axes:
 
 
 def _gather_axis_map(op: Operation, place: int) -> list[int | None]:
-    return _all_but_dims(op, 0) if place == 0 else aligned_from_the_right(op, place)
+    return all_but_dims(op, 0) if place == 0 else aligned_from_the_right(op, place)
 
 
 def _gather_index(read: Read) -> Access:
@@ -146,6 +169,8 @@ def _gather_index(read: Read) -> Access:
     if read.place == 1:  # the positions
         return Access(tuple(index))
     index[dim] = read.looked_up
+    if read.operation.name == "lookup":
+        return Access(tuple(index))
     return Access(tuple(index), (Predicate(read.looked_up, read.operand.axes[dim].known_size),))
 
 
@@ -158,33 +183,50 @@ def _gathered(op: Operation, x: Values, positions: Values) -> Values:
     return np.take_along_axis(x, positions, dim)
 
 
-for _name, _axes in {"gather": _gather_axes, "take_along_axis": _take_along_axis_axes}.items():
+for _name in ("gather", "take_along_axis", "lookup"):
     register(
         Gather(
             name=_name,
-            axes=_axes,
+            axes=_gather_axes if _name == "gather" else _take_along_axis_axes,
             reference=_gathered,
             axis_map=_gather_axis_map,
             index=_gather_index,
+            is_checked=_name != "lookup",
         )
     )
 
 
+def checks_indices(op: Operation) -> bool:
+    """Whether an op takes positions from the user, and so may meet one that is out of range."""
+    if isinstance(op.kind, Gather):
+        return op.kind.is_checked
+    return (op.is_scatter and not op.kind.is_update) or isinstance(op.kind, Grouping)
+
+
+def indexed_size(op: Operation) -> int:
+    """The size of the axis that a gather, a scatter or a grouping has positions on."""
+    if op.is_gather or op.is_scatter:
+        return op.tensor_inputs[op.is_scatter].shape[op.dims[0]]
+    return op.numbers[0]
+
+
 def is_in_range(lookup: Operation, index: Values) -> bool:
-    """Whether all the values of a gather's index lie within the axis that they index."""
-    size = lookup.tensor_inputs[0].shape[lookup.dims[0]]
+    """Whether all the values of a gather's or a scatter's index lie within their axis."""
+    size = indexed_size(lookup)
     lowest = -size if lookup.counts_from_end else 0
-    return not as_tensor(lookup.output).size or bool(lowest <= index.min() <= index.max() < size)
+    return not (index.size and as_tensor(lookup.outputs[0]).size) or bool(
+        lowest <= index.min() <= index.max() < size
+    )
 
 
 def out_of_range(
     lookups: Iterable[Operation], values: Mapping[int, int] | None = None
 ) -> OutOfRangeError:
-    """The error to raise when one of these gathers has met an index that is out of range.
+    """The error to raise when one of these ops has met an index that is out of range.
 
     `values` has this call's value for each size that is a formula.
     """
-    sizes = {op: op.tensor_inputs[0].shape[op.dims[0]] for op in lookups}
+    sizes = {op: indexed_size(op) for op in lookups}
     axes = dict.fromkeys(
         f"of size {(values or {}).get(size, size)} (indexed at {op.location})"
         for op, size in sizes.items()

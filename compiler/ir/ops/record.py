@@ -43,6 +43,7 @@ class OpDef:
     # The element of an operand that an element of the result reads, if `axis_map` is not enough.
     index: Callable[[Read], Access] | None = None
     instructions: int = 0  # about how many instructions one element takes
+    is_update: bool = False  # whether its result takes the memory of its second operand, an input
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
         """Pickles a registered record as its name, since it may hold lambdas."""
@@ -151,6 +152,8 @@ class Movement(OpDef):
 class Gather(Movement):
     """A movement that reads its first operand at the positions that its second one holds."""
 
+    is_checked: bool = True  # if not, the compiler made the positions, and they are in range
+
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Source(Movement):
@@ -163,6 +166,63 @@ class Reduction(OpDef):
 
     combine: str  # the pointwise op that folds in one more element
     identity: Callable[[DataType], Number]
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class RaggedReduction(Reduction):
+    """A reduction in which each result folds a range of positions that other operands give."""
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Window(OpDef):
+    """An op that folds its first operand's last axes, which are the few taps of a window.
+
+    Unlike a reduction, it is computed wherever it is used: one thread goes through all the taps.
+    """
+
+    combine: str  # the pointwise op that folds in one more tap
+    gives_tap: bool = False  # whether the result is the number of the tap that won, not its value
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Scan(OpDef):
+    """An op whose result at each position along one axis folds all the terms up to there."""
+
+    combine: str  # the pointwise op that folds in one more term, or else "logaddexp"
+    identity: Callable[[DataType], Number]
+    accumulate: Callable[..., ArrayLike]  # in NumPy, from the terms and the axis
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Selection(OpDef):
+    """An op that sorts rows on the chip, and gives the first few of each in order."""
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Scatter(OpDef):
+    """An indexed store: of its first operand, into its second, at the positions in the rest."""
+
+    combine: str | None  # the pointwise op that joins a value to the old one; None replaces that
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Tabulation(OpDef):
+    """A scatter of each row into a table of its own, which is small enough for shared memory."""
+
+    reduction: Reduction  # which folds the values for one position
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Table(Reduction):
+    """A reduction that leaves a table for each row in shared memory, and gives its offset there.
+
+    Only a scheduler makes one, of a `Selection` or a `Tabulation`.
+    """
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Grouping(OpDef):
+    """An op that sorts a scatter's positions, so that the values for each are adjacent."""
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -207,6 +267,5 @@ class PortableExtern(Extern):
 
     in_pytorch: Callable[..., Any]
     in_numpy: Callable[..., Any]  # which serves CuPy too
-    scan: str | None = None  # for a scan, the pointwise op that folds in each element
     # Whether CuPy's version synchronizes, which bars CUDA graph capture.
     waits_for_gpu: bool = False

@@ -20,8 +20,10 @@ from compiler.ir.ops.record import OnlineField, Reduction, register
 from compiler.ir.reference import Values
 from compiler.ir.shapes import Request
 
+REDUCTIONS: dict[str, Reduction] = {}  # by the pointwise op that each folds with
 
-def _reduced_axes(request: Request) -> Axes:
+
+def reduced_axes(request: Request) -> Axes:
     """The operand's axes, with `dims` marked as reduced. An amount of 1 forbids an empty one."""
     axes = request.tensors[0].axes
     for place in request.dims:
@@ -31,13 +33,13 @@ def _reduced_axes(request: Request) -> Axes:
     return tuple(map(IterDomain.copy, axes, kinds))
 
 
-def _lowest(dtype: DataType) -> Number:
+def lowest(dtype: DataType) -> Number:
     if dtype is DataType.Bool:
         return False
     return -math.inf if dtype.is_floating else int(np.iinfo(dtype.value).min)
 
 
-def _highest(dtype: DataType) -> Number:
+def highest(dtype: DataType) -> Number:
     if dtype is DataType.Bool:
         return True
     return math.inf if dtype.is_floating else int(np.iinfo(dtype.value).max)
@@ -50,17 +52,17 @@ def _define(
         dtype = op.output.dtype
         return numpy(reference.widest(x, dtype), op.dims, initial=identity(dtype))
 
-    register(
+    REDUCTIONS[combine] = register(
         Reduction(
-            name=name, axes=_reduced_axes, reference=reduced, combine=combine, identity=identity
+            name=name, axes=reduced_axes, reference=reduced, combine=combine, identity=identity
         )
     )
 
 
 _define("sum", "add", lambda _: 0, np.sum)
 _define("prod", "mul", lambda _: 1, np.prod)
-_define("max", "maximum", _lowest, np.max)
-_define("min", "minimum", _highest, np.min)
+_define("max", "maximum", lowest, np.max)
+_define("min", "minimum", highest, np.min)
 
 # The running states with which passes/online.py makes one pass over a row do the work of two.
 STATES = {
@@ -71,6 +73,6 @@ for _state, _fields in STATES.items():
     for _field in _fields:
         register(
             OnlineField(
-                name=_field, axes=_reduced_axes, reference=None, state=_state, fields=_fields
+                name=_field, axes=reduced_axes, reference=None, state=_state, fields=_fields
             )
         )

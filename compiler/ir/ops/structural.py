@@ -21,7 +21,11 @@ def _updated_axes(request: Request) -> Axes:
 # The evaluator rounds every result to its dtype, which is all that a cast does.
 register(Elementwise(name="cast", axes=broadcast_operands, reference=lambda _, x: x))
 # Writes its first operand over its second, which is an input of the fusion.
-register(OpDef(name="update", axes=_updated_axes, reference=lambda _, value, target: value))
+register(
+    OpDef(name="update", axes=_updated_axes, reference=lambda _, new, old: new, is_update=True)
+)
+# An entry of the table that a `Table` leaves in shared memory: at its offset, and at a position.
+register(OpDef(name="table_entry", axes=broadcast_operands))
 # One axis's size. Concretization drops its operand, and makes the size its amount.
 register(OpDef(name="size", axes=None, reference=lambda op: int(op.numbers[0])))
 # ir/generic.py works out its axes, and passes/spell_out.py replaces it.

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Iterator
 
 from compiler.ir.graph import Operation, Value, as_tensor
-from compiler.ir.model import base, elements, family
+from compiler.ir.model import elements, family
 from compiler.ir.ops.imported import Composite, Family
 from compiler.passes.model.region import Region
 
@@ -23,7 +22,7 @@ def find_cuts(region: Region, large: int) -> set[Value | Operation]:
     largest = max(elements(each) for op in region.operations for each in op.outputs)
     if largest < large:
         return set()
-    return {*_tables(region, largest), *_windowed(region, large), *_before_normalizations(region)}
+    return {*_tables(region, largest), *_before_normalizations(region)}
 
 
 def _tables(region: Region, largest: int) -> Iterator[Value]:
@@ -33,25 +32,6 @@ def _tables(region: Region, largest: int) -> Iterator[Value]:
     """
     if set(map(family, region.operations)).isdisjoint(_SUMMING):
         yield from (each for each in region.outputs if largest >= _REUSES * elements(each))
-
-
-def _windowed(region: Region, large: int) -> Iterator[Value]:
-    """Computed tensors that a pool's overlapping windows read, each element several times."""
-    own = set(region.operations)
-    read = {each for op in own if family(op) is not Family.VIEW for each in op.inputs}
-    reads: Counter[Value] = Counter()
-    for op in region.operations:
-        if _primitive(op) in ("slice", "pad") and op.output in read:
-            reads[base(op.inputs[0])] += elements(op.output)
-    for value in (each for each, count in reads.items() if count >= 2 * elements(each) >= large):
-        while (maker := value.definition) and maker in own and _primitive(maker) in ("pad", "set"):
-            value = base(maker.inputs[0])
-        if maker and maker in own and family(maker) is not Family.SOURCE:
-            yield value
-
-
-def _primitive(op: Operation) -> str | None:
-    return op.kind.primitive if isinstance(op.kind, Composite) else None
 
 
 def _before_normalizations(region: Region) -> Iterator[Value | Operation]:

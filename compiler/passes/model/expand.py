@@ -6,7 +6,7 @@ from collections.abc import Collection
 
 from compiler.ir.array_spec import ArraySpec
 from compiler.ir.graph import Fusion, Operation, Scalar, Tensor, Value, as_tensor
-from compiler.ir.model import family
+from compiler.ir.model import family, written
 from compiler.ir.operand import Operand
 from compiler.ir.operations import apply_to_tensors, compute, update
 from compiler.ir.ops.imported import Composite, Family
@@ -31,7 +31,7 @@ def expand(region: Region, cuts: Collection[Value | Operation]) -> Fusion:
     inputs = {value: _input_for(value) for value in region.inputs}
     buffers = {value: as_tensor(_input_for(value)) for value in region.padded}
     operands = {value: Operand.of(own) for value, own in inputs.items()}
-    stored, updates = set[Value](region.outputs), []
+    stored, updates = set[Value](region.outputs), dict[Value, Tensor]()
     for op in region.operations:
         assert isinstance(op.kind, Composite)
         results = op.kind.expand(op, [operands[each] for each in op.inputs], op in cuts)
@@ -41,17 +41,18 @@ def expand(region: Region, cuts: Collection[Value | Operation]) -> Fusion:
                     result = Operand.of(compute("segment_set", result.rounded))
                 # All that read a stored tensor see the same rounded values.
                 operands[value] = Operand.of(result.rounded) if value in stored else result
-        if family(op) is Family.UPDATE:
-            new, target = (as_tensor(operands[each].rounded) for each in (op.output, op.inputs[0]))
-            updates.append(update(new, target))
+        for old in written(op):
+            new, target = (as_tensor(operands[each].rounded) for each in (op.output, old))
+            updates[op.output] = update(new, target)
 
     outputs: list[Tensor] = []
     for value in region.outputs:
         own = as_tensor(operands[value].rounded)
-        outputs.append(
-            update(own, buffers[value]) if value in buffers else _own(own, value, outputs)
-        )
-    return Fusion([*inputs.values(), *buffers.values()], outputs + updates)
+        if value.definition and family(value.definition) is Family.STORE:
+            outputs.append(updates.pop(value))
+        else:
+            outputs.append(update(own, buffers[value]) if value in buffers else _own(own, value, outputs))
+    return Fusion([*inputs.values(), *buffers.values()], [*outputs, *updates.values()])
 
 
 def _input_for(value: Value) -> Value:

@@ -19,7 +19,7 @@ from compiler.ir.model import (
     stored_tensor,
     strides_in_eager,
 )
-from compiler.ir.ops.imported import COPY, ChannelsLast, Family, LibraryCall
+from compiler.ir.ops.imported import COPY, SHARING, Family, LibraryCall
 from compiler.ir.sizes import is_symbolic, known_divisor
 from compiler.ir.strides import (
     Strides,
@@ -61,8 +61,8 @@ def _is_turned(value: Value) -> bool:
     return not is_as_eager(value) and _has_channels_last(base(value))
 
 
-def _preference(op: Operation) -> ChannelsLast:
-    return op.kind.channels_last if isinstance(op.kind, LibraryCall) else ChannelsLast.NEVER
+def _wants_channels_last(op: Operation) -> bool:
+    return isinstance(op.kind, LibraryCall) and op.kind.wants_channels_last
 
 
 def _padded(tensor: Tensor) -> Strides | None:
@@ -93,7 +93,7 @@ class _Chooser:
                 self._arrange_call(op)
             elif family(op) is Family.MATMUL:
                 op.inputs = tuple(map(self._with_aligned_rows, op.tensor_inputs))
-            elif family(op) not in (Family.VIEW, Family.UPDATE):
+            elif family(op) not in SHARING:
                 for result in (each for each in op.outputs if isinstance(each, Tensor)):
                     if elements(result) and (strides := self._better_strides(result, op)):
                         store_with(result, strides)
@@ -104,8 +104,7 @@ class _Chooser:
 
     def _arrange_call(self, op: Operation) -> None:
         """Gives a library call channels-last operands if it gains by them, and else its own."""
-        is_led = _preference(op) is ChannelsLast.MAY and any(map(_is_turned, op.inputs))
-        turns = is_led or _preference(op) is ChannelsLast.WANTED
+        turns = _wants_channels_last(op)
         op.inputs = tuple(
             self._channels_last(each) if turns and _is_image(each) else self._as_eager(each)
             for each in op.inputs
@@ -118,10 +117,9 @@ class _Chooser:
         readers = self._readers.get(result, [])
         calls = [each for each in readers if family(each) is Family.EXTERN]
         if _is_image(result) and result not in self._visible:
-            wanting = (each for each in calls if _preference(each) is ChannelsLast.WANTED)
-            is_wanted = any(result in each.inputs for each in wanting)
+            is_wanted = any(result in each.inputs for each in calls)
             is_led = any(_is_turned(each) and _is_image(each) for each in op.inputs)
-            if (is_wanted or is_led) and ChannelsLast.NEVER not in map(_preference, calls):
+            if (is_wanted or is_led) and all(map(_wants_channels_last, calls)):
                 return _channels_last_strides(result)
         is_factor = not calls and Family.MATMUL in map(family, readers)
         return _padded(result) if is_factor and result not in self._returned else None

@@ -1,8 +1,8 @@
 """Partitions a model into regions, each of which becomes a fusion, and the library calls between.
 
-The library calls and the matmuls keep their order, and are the boundaries. Stage n is the work
-before boundary n, and a region is a connected part of a stage. Arithmetic on numbers goes before
-all stages where it can, so that it cuts no region.
+The library calls, the matmuls and the scatters in place keep their order, and are the boundaries.
+Stage n is the work before boundary n, and a region is a connected part of a stage. Arithmetic on
+numbers goes before all stages where it can, so that it cuts no region.
 
 A model thus becomes many small fusions, and not one large one. Its layers give equal regions, so
 planning time grows with the kinds of layer and not with their number.
@@ -32,7 +32,8 @@ from compiler.passes.model.region import Region
 
 Part: TypeAlias = Region | Operation  # a region, or a library call
 
-_BOUNDARIES = (Family.EXTERN, Family.MATMUL)
+_BOUNDARIES = (Family.EXTERN, Family.MATMUL, Family.STORE)
+_ELEMENTWISE = {Family.POINTWISE, Family.MOVEMENT}
 _MOST_COUNTERS = 16  # in one kernel
 _NEAR = 4  # stages by which work may move to share a kernel. Further would cost memory.
 
@@ -111,6 +112,15 @@ def _join_counters(groups: list[_Group]) -> list[_Group]:
     return joined
 
 
+def _makers_of_stored(op: Operation, stage: int, groups: list[_Group]) -> list[_Group]:
+    """The elementwise groups just before a scatter in place whose results it stores."""
+    if family(op) is not Family.STORE:
+        return []
+    made = {base(each).definition for each in op.inputs}
+    near = (each for each in groups if each.stage == stage and made.intersection(each.operations))
+    return [each for each in near if {*map(family, each.operations)} <= _ELEMENTWISE]
+
+
 class _Partitioner:
     """Assigns each operation a stage, and then groups the operations of each stage into regions."""
 
@@ -135,7 +145,8 @@ class _Partitioner:
         self._assign_stages(model)
 
     def _is_stored(self, source: Value) -> bool:
-        return source in self.returned or any(map(_is_boundary, self.readers.get(source, ())))
+        readers = (each for each in self.readers.get(source, ()) if _is_boundary(each))
+        return source in self.returned or any(family(op) is not Family.STORE for op in readers)
 
     def _later_writers(self, op: Operation) -> list[Operation]:
         writers = filter(None, (self.writers.get(owner(each)) for each in op.inputs))
@@ -260,7 +271,10 @@ class _Partitioner:
                 group.operations.append(matmul)
                 self.stages[matmul] = group.stage
         alone = (op for op in (*self.prologue, *self.boundaries) if op not in taken)
-        groups += [_Group(self.stages[op], [op]) for op in alone]
+        for op in alone:
+            makers = _makers_of_stored(op, self.stages[op], groups)
+            groups = [each for each in groups if each not in makers] if makers else groups
+            groups.append(_Group(self.stages[op], [*(o for each in makers for o in each.operations), op]))
         return [
             group.operations[0] if group.operations[0].is_extern else self._region(group)
             for group in sorted(groups, key=lambda group: group.stage)

@@ -20,7 +20,7 @@ inline void* operator new(__SIZE_TYPE__, void* place) { return place; }
 struct Dim3 {
   unsigned x, y, z;
 };
-static thread_local Dim3 threadIdx, blockIdx, blockDim;
+static thread_local Dim3 threadIdx, blockIdx, blockDim, gridDim;
 
 // CUDA's math library
 
@@ -307,7 +307,7 @@ template <bool Waits, class... Parameters> int launch(void (*kernel)(Parameters.
   };
   const Dim3 block = blockDim = shape.block, clusters = {shape.grid.x, shape.grid.y / shape.cluster, shape.grid.z};
   const unsigned threads = block.x * block.y * block.z, count = Waits ? threads * shape.cluster : 0;
-  arena_bytes = shape.shared_bytes;
+  arena_bytes = shape.shared_bytes, gridDim = shape.grid;
   Fiber* fibers = static_cast<Fiber*>(__builtin_malloc(count * sizeof(Fiber) + shape.cluster * arena_bytes + 1));
   if (!fibers) return NO_MEMORY;
   status = 0;
@@ -332,5 +332,17 @@ template <bool Waits, class... Parameters> int launch(void (*kernel)(Parameters.
 }  // namespace host
 
 inline void __syncthreads() { host::wait(host::BLOCK); }
+
+inline void __syncwarp() { host::wait(host::WARP); }
+
+inline int __popc(unsigned word) { return __builtin_popcount(word); }
+inline int __ffs(unsigned word) { return __builtin_ffs(word); }
+
+inline unsigned __ballot_sync(unsigned, bool vote) {
+  const auto votes = host::exchange(vote);
+  unsigned mask = 0;
+  for (int lane = 0; lane < 32; ++lane) mask |= unsigned(votes(lane)) << lane;
+  return mask;
+}
 
 inline unsigned __shfl_xor_sync(unsigned, unsigned word, int distance) { return host::exchange(word)(host::lane() ^ distance); }

@@ -70,8 +70,8 @@ def schedule(
     followers = [] if tiling.is_one_tile(rows) else online.rewrite(fusion)
     rows = Rows.of(fusion) if followers else rows
     loops = make_loops(rows, tiling, target)
-    parts = _give_loops(rows, loops)
-    _persist(rows, [tensor for tensor in fusion.tensors() if tensor in persistent], tiling, loops)
+    parts = give_loops(rows, loops)
+    persist(rows, [tensor for tensor in fusion.tensors() if tensor in persistent], tiling, loops)
     if not parts:
         return fusion, [ScheduledKernel(fusion, fusion.inputs, fusion.outputs)]
 
@@ -85,7 +85,7 @@ def schedule(
     return fusion, list(_launches(fusion, full_outputs, target))
 
 
-def _give_loops(rows: Rows, loops: Loops) -> dict[Tensor, IterDomain]:
+def give_loops(rows: Rows, loops: Loops) -> dict[Tensor, IterDomain]:
     """Gives each staged tensor the tiling's loops.
 
     Returns the reductions that are to leave partial results, each with the axis that counts those.
@@ -103,7 +103,7 @@ def _give_loops(rows: Rows, loops: Loops) -> dict[Tensor, IterDomain]:
     return parts
 
 
-def _persist(rows: Rows, tensors: Sequence[Tensor], tiling: Tiling, loops: Loops) -> None:
+def persist(rows: Rows, tensors: Sequence[Tensor], tiling: Tiling, loops: Loops) -> None:
     """Marks `tensors` as persistent, in the tiling's memory, for every nest over the rows."""
     memory = MemoryType.local if tiling.hold == "registers" else MemoryType.shared
     persistence = Persistence(tuple(tensors), memory, depth=int(loops.loops_over_rows))

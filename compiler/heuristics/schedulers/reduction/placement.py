@@ -13,7 +13,7 @@ from dataclasses import dataclass
 
 from compiler.errors import ScheduleError
 from compiler.heuristics.schedulers.reduction.rows import Rows
-from compiler.ir.axis_map import Reads
+from compiler.ir.axis_map import Alignment, Reads
 from compiler.ir.domain import AxisPairs, IterDomain, LoopDomain, ParallelType, real_axes
 from compiler.ir.graph import Tensor, Value, operations_for
 from compiler.ir.index import ZERO, Index, Variable
@@ -32,19 +32,19 @@ class Placement:
     @property
     def hoisted(self) -> list[Tensor]:
         """The values that all of a row's elements use, which each thread computes only once."""
-        frame = _untiled(self.rows)
+        frame = untiled(self.rows)
         operands = (each for each in _row_operands(self.rows) if each not in self.staged)
-        positions = ((each, _position(self.rows, each, frame)) for each in operands)
+        positions = ((each, position_of(self.rows, each, frame)) for each in operands)
         return [t for t, position in positions if position and self.reads.are_only_at(t, position)]
 
 
 def place(rows: Rows) -> Placement:
     """Finds the staged tensors. Raises `ScheduleError` if a thread would need another's data."""
-    fusion, frame = rows.fusion, _untiled(rows)
+    fusion, frame = rows.fusion, untiled(rows)
     staged = dict.fromkeys([*rows.reductions, *(each for each in fusion.outputs if each.size)])
     positions = {}
     for tensor in staged:
-        position = _position(rows, tensor, frame)
+        position = position_of(rows, tensor, frame)
         is_full = tensor.is_reduction or tensor.size == rows.size or tensor in rows.column_results
         if position is None or (rows.is_two_way and not is_full):
             raise ScheduleError(
@@ -93,7 +93,7 @@ def _one_for_each_block(tensor: Tensor, model: LoopDomain) -> tuple[LoopDomain, 
     return loop, paired
 
 
-def _untiled(rows: Rows) -> LoopDomain:
+def untiled(rows: Rows) -> LoopDomain:
     """The loops that all tilings start from: the reference's axes, split into any row groups."""
     if rows.group == 1:
         return LoopDomain.over(real_axes(rows.reference.logical))
@@ -102,11 +102,15 @@ def _untiled(rows: Rows) -> LoopDomain:
     return loop
 
 
-def _position(rows: Rows, tensor: Tensor, frame: LoopDomain) -> Solution | None:
+def position_of(rows: Rows, tensor: Tensor, frame: LoopDomain) -> Solution | None:
     """A tensor's index, in terms of one variable for each of the frame's loops."""
-    if (found := loops_like(rows, tensor, frame)) is None:
-        return None
-    loop, paired = found
+    found = loops_like(rows, tensor, frame)
+    return found and position_in(frame, found)
+
+
+def position_in(frame: LoopDomain, own: Alignment) -> Solution:
+    """The same, from the tensor's own loops and its loop for each of the frame's."""
+    loop, paired = own
     indices: dict[IterDomain, Index] = dict.fromkeys(loop.axes, ZERO)
     for number, axis in enumerate(frame.axes):
         if axis in paired and not axis.is_unit:

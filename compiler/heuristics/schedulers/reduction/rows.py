@@ -32,6 +32,7 @@ class Rows:
     axis_map: AxisMap
     column_reductions: tuple[Tensor, ...]  # these reduce just the axes that the reference keeps
     group_reductions: tuple[Tensor, ...] = ()  # these reduce a few adjacent rows' results again
+    is_as_written: bool = False  # whether its runs are the reference's own axes, the reduced last
 
     @staticmethod
     def of(fusion: Fusion) -> Rows:
@@ -90,6 +91,9 @@ class Rows:
 
     @cached_property
     def _in_memory(self) -> tuple[LoopDomain, tuple[int | None, ...]]:
+        if self.is_as_written:
+            axes = sorted(real_axes(self.reference.logical), key=IterDomain.is_reduction)
+            return LoopDomain(self.reference.logical, axes), (None,) * len(axes)
         return _runs(self.reference, [*self.row_reductions, *self.column_reductions], self.fusion)
 
     def spread_groups(self, loop: LoopDomain, kept: Sequence[IterDomain]) -> list[IterDomain]:

@@ -35,7 +35,7 @@ def streaming(rows: Rows, target: Target, may_split: bool = True) -> Tiling:
     vector, busy = _vector(rows), target.multiprocessors * _BUSY_THREADS
     strip = 16
     if not rows.is_inner and rows.full_outputs and rows.is_ragged(vector):
-        vector, strip = _persistent_vector(rows), 64
+        vector, strip = persistent_vector(rows), 64
     while not rows.is_inner and vector > 1 and rows.size < busy * vector * 4:
         vector //= 2  # or so small a problem, as of partial results, would get few blocks
         strip = 16 if vector > 1 else 8
@@ -78,7 +78,7 @@ def holding(rows: Rows, target: Target) -> Tiling:
         return _two_way(rows, target)
     if rows.group > 1:
         return _grouped(rows, target)
-    vector = _persistent_vector(rows)
+    vector = persistent_vector(rows)
     count, length = units(rows, vector)
     strip = 4 * rows.vector // vector  # 64 contiguous bytes, which are two sectors
     least_rows = 1 if rows.is_inner else min(ceil_power(count), strip)
@@ -157,7 +157,7 @@ def _two_way(rows: Rows, target: Target) -> Tiling:
 
     A thread has a float32 accumulator for each of its columns, so it takes only about two vectors.
     """
-    vector = _persistent_vector(rows)
+    vector = persistent_vector(rows)
     count, length = units(rows, vector)
     cluster = min(ceil_power(ceil_div(length * vector, 16 * 768)), most_cluster(target))
     threads = max(ceil_div(length, cluster * max(2, 8 // vector)), min(length, 8))
@@ -176,7 +176,7 @@ def _grouped(rows: Rows, target: Target) -> Tiling:
 
     A group takes one block if it can, or else a cluster of small blocks, which pack better.
     """
-    vector = _persistent_vector(rows)
+    vector = persistent_vector(rows)
     length = units(rows, vector)[1]
     threads, cluster = ceil_power(ceil_div(length, clamp(16 // vector, 1, 8))), 1
     if threads * rows.group > 640:
@@ -214,7 +214,7 @@ def _vector(rows: Rows) -> int:
     return vector
 
 
-def _persistent_vector(rows: Rows) -> int:
+def persistent_vector(rows: Rows) -> int:
     """The vector width for a persistent row.
 
     It is narrowed to the rows' alignment where lanes would otherwise be moved one at a time.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from compiler.codegen.limits import MAX_THREADS, SCRATCH_BYTES
@@ -14,11 +15,12 @@ from compiler.heuristics.schedulers.reduction.placement import place, reorders_r
 from compiler.heuristics.schedulers.reduction.rows import Rows
 from compiler.heuristics.schedulers.reduction.tiling import HOLD, Tiling, units
 from compiler.heuristics.space import Knob, Params, Space
-from compiler.ir.graph import operations_for
+from compiler.ir.graph import Operation, operations_for
 from compiler.ir.replay import extract
 from compiler.ir.sizes import capacity, ceil_div, typical
 from compiler.lazy import cached_property
 from compiler.passes import online
+from compiler.passes.storage import is_light
 
 MOST_REDUCTIONS = 8
 LONGEST_TWO_WAY = 2**15  # elements in a row whose column sums must fit in registers
@@ -117,8 +119,8 @@ def survey(problem: Problem) -> Survey | str:
         return "the output is empty"
     if any(operation.is_matmul for operation in operations):
         return "the segment has a matmul or linear"
-    if any(operation.is_extern for operation in operations):
-        return "the segment has a scan, a sort or a scatter"
+    if reason := why_not_plain(operations):
+        return reason
     if sum(operation.is_reduction for operation in operations) > MOST_REDUCTIONS:
         return f"the segment has over {MOST_REDUCTIONS} reductions"
     try:
@@ -129,6 +131,16 @@ def survey(problem: Problem) -> Survey | str:
     except ScheduleError as error:
         return error.cause
     return found
+
+
+def why_not_plain(operations: Iterable[Operation]) -> str | None:
+    """Why a kernel that goes over rows cannot do all these ops along the way, or None."""
+    for op in operations:
+        if op.is_opaque or op.is_ragged or (op.is_collective and not op.is_reduction):
+            return f"{op.name} is neither elementwise nor a reduction over whole axes"
+        if op.is_window and not is_light(op):
+            return "a large window needs the tiles of its own scheduler"
+    return None
 
 
 def _why_unfit(found: Survey) -> str | None:

@@ -96,32 +96,50 @@ def units(rows: Rows, vector: int) -> tuple[int, int]:
     return (rows.count, vectors) if rows.is_inner else (vectors, rows.length)
 
 
+class Nest:
+    """Makes loops of the reference's axes, from the innermost out. It starts with the vectors."""
+
+    def __init__(self, rows: Rows, vector: int) -> None:
+        self.loop = loop = rows.runs.branch()
+        self.made: list[IterDomain] = []  # innermost first
+        # What is left of the kept axes and of the reduced ones.
+        self.kept = [axis for axis in loop.axes if not axis.is_reduction()]
+        self.along = [axis for axis in loop.axes if axis.is_reduction()]
+        if inner := self.along if rows.is_inner else self.kept:
+            if is_peeled(rows, vector):
+                strides = zip(loop.axes[:-1], rows.strides, strict=False)
+                width = _peel_width(rows, vector)
+                loop.peel(-1, width, {axis: stride or 0 for axis, stride in strides})
+                inner[-1] = loop.axes[-1]
+            elif not rows.is_ragged(vector):
+                inner[:] = [loop.merge_axes(inner)]
+            inner[-1] = self.take(inner[-1], vector, ParallelType.vectorize)
+
+    def take(self, axis: IterDomain, size: int, parallel: ParallelType) -> IterDomain:
+        """Makes a loop of `size` out of an axis, and returns the rest of that."""
+        rest, taken = self.loop.split_axis(axis, size)
+        taken.parallel = parallel
+        self.made.append(taken)
+        return rest
+
+    def with_capacity(self, axis: IterDomain) -> IterDomain:
+        """An axis that can be unrolled: if its size varies, a capacity with its tail predicated."""
+        size = axis.known_size
+        return self.widened(axis, reserve(size)) if is_symbolic(size) else axis
+
+    def widened(self, axis: IterDomain, size: int) -> IterDomain:
+        place = self.loop.axes.index(axis)
+        self.loop.widen(place, size)
+        return self.loop.axes[place]
+
+
 def make_loops(rows: Rows, tiling: Tiling, target: Target) -> Loops:
     """Splits and parallelizes the reference's axes as a tiling says."""
-    loop, parts, loops_over_rows = rows.runs.branch(), None, False
-    kept = [axis for axis in loop.axes if not axis.is_reduction()]
-    along = [axis for axis in loop.axes if axis.is_reduction()]
+    nest, parts, loops_over_rows = Nest(rows, tiling.vector), None, False
+    loop, kept, along, made, take = nest.loop, nest.kept, nest.along, nest.made, nest.take
     count, length = units(rows, tiling.vector)
     blocks = ceil_div(count, tiling.rows)
     room = target.multiprocessors * tiling.split // tiling.cluster
-    made: list[IterDomain] = []  # innermost first
-
-    def take(axis: IterDomain, size: int, parallel: ParallelType) -> IterDomain:
-        rest, taken = loop.split_axis(axis, size)
-        taken.parallel = parallel
-        made.append(taken)
-        return rest
-
-    if inner := along if rows.is_inner else kept:
-        if is_peeled(rows, tiling.vector):
-            strides = zip(loop.axes[:-1], rows.strides, strict=False)
-            width = _peel_width(rows, tiling.vector)
-            loop.peel(-1, width, {axis: stride or 0 for axis, stride in strides})
-            inner[-1] = loop.axes[-1]
-        elif not rows.is_ragged(tiling.vector):
-            inner[:] = [loop.merge_axes(inner)]
-        inner[-1] = take(inner[-1], tiling.vector, ParallelType.vectorize)
-
     near, far = ParallelType.block_x, ParallelType.block_y
     if along:
         rest = take(loop.merge_axes(along), tiling.threads, near if rows.is_inner else far)
@@ -135,10 +153,7 @@ def make_loops(rows: Rows, tiling: Tiling, target: Target) -> Loops:
                 rest, _even_share(iterations, larger(room // blocks, 2)), ParallelType.grid_z
             )
             parts = made[-1]
-        if is_one_tile and is_symbolic(rest.known_size):  # a capacity, with its tail predicated
-            place = loop.axes.index(rest)
-            loop.widen(place, reserve(rest.known_size))
-            rest = loop.axes[place]
+        rest = nest.with_capacity(rest) if is_one_tile else rest
         rest.parallel = ParallelType.unroll if is_one_tile else ParallelType.serial
         made.append(rest)
     if rows.group > 1:

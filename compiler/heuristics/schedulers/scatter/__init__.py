@@ -1,0 +1,1 @@
+"""The schedulers for the kernels that passes/scatters makes of a scatter."""

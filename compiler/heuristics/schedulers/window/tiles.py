@@ -1,0 +1,121 @@
+"""Splits loops into a thread's tile, and estimates what each shape of tile would cost."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from compiler.heuristics.problem import Target
+from compiler.ir.domain import IterDomain, LoopDomain, ParallelType, real_axes
+from compiler.ir.elements import Element, plan_elements
+from compiler.ir.graph import MAX_ALIGNMENT, Tensor
+from compiler.ir.index import ZERO, Index, Lookup, Quotient, Variable
+from compiler.ir.sizes import ceil_div, ceil_power, power_dividing, typical
+from compiler.ir.solver import solve_from_loops
+
+Tile = Sequence[int]  # its sides, the innermost first
+
+# In instructions: a thread's set-up, and a load, an element's conversion and a store.
+_SET_UP, _LOAD, _CONVERSION, _STORE = 80, 5, 2, 5
+_FREE_REGISTERS, _BUSY_THREADS = 48, 768
+
+
+def split_into_tiles(
+    loop: LoopDomain, axes: Sequence[IterDomain], tile: Tile
+) -> tuple[list[IterDomain], list[IterDomain]]:
+    """Splits the last of these axes by a tile's sides. Returns what is left, and the tile's loops."""
+    rests, own = list(axes), []
+    for place, side in zip(reversed(range(len(axes))), tile, strict=False):
+        if side > 1:
+            rests[place], taken = loop.split_axis(axes[place], side)
+            is_innermost = place == len(axes) - 1
+            taken.parallel = ParallelType.vectorize if is_innermost else ParallelType.unroll
+            own.insert(0, taken)
+    return rests, own
+
+
+@dataclass(frozen=True)
+class Reach:
+    """The loads of one nest, in terms of a variable for each of its axes."""
+
+    variables: list[Variable]  # the innermost first
+    loads: list[Element]
+    itemsize: int  # of the widest output
+    taps: int
+    target: Target
+
+    @staticmethod
+    def of(outputs: Sequence[Tensor], domain: LoopDomain, taps: int, target: Target) -> Reach:
+        axes = real_axes(domain.axes)
+        variables = [Variable(str(place), axis.known_size) for place, axis in enumerate(axes)]
+        loops = dict.fromkeys(domain.axes, ZERO) | dict(
+            zip(axes, map(Index.of, variables), strict=True)
+        )
+        solution = solve_from_loops(domain, loops)
+        index = tuple(solution.indices[root] for root in domain.roots)
+        steps = plan_elements([Element(output, index) for output in outputs], solution)
+        loads = [step.element for step in steps if step.is_read]
+        itemsize = max(output.dtype.itemsize for output in outputs)
+        return Reach(variables[::-1], loads, itemsize, taps, target)
+
+    def suits(self, tile: Tile) -> bool:
+        sizes = [*(each.extent for each in self.variables), 1, 1]
+        is_stored_whole = sizes[0] % tile[0] == 0 or tile[0] <= 4
+        fits = all(side <= ceil_power(size) for side, size in zip(tile, sizes, strict=False))
+        return fits and is_stored_whole and tile[0] * min(self.itemsize, 4) <= MAX_ALIGNMENT
+
+    def cost(self, tile: Tile) -> float:
+        """About how many instructions a result takes, with more for a GPU that is short of threads."""
+        sides = dict(zip(self.variables, tile, strict=False))
+        work, registers, results = float(_SET_UP), 0.0, math.prod(tile)
+        for load in self.loads:
+            rows, length, width = _patch(load, sides)
+            accesses = rows * math.ceil(length / width + (length % width > 0 and length > width))
+            work += accesses * _LOAD + rows * length * _CONVERSION
+            registers += max(accesses, rows * length * load.tensor.dtype.itemsize / 4)
+        is_ragged = self.variables[0].extent % tile[0]
+        work += results * self.taps + _STORE * results / (1 if is_ragged else tile[0])
+        threads = math.prod(ceil_div(each.extent, sides.get(each, 1)) for each in self.variables)
+        idle = max(self.target.multiprocessors * _BUSY_THREADS / threads, 1)
+        crowding = 1 + max(registers - _FREE_REGISTERS, 0) / (2 * _FREE_REGISTERS)
+        return float(work * threads * crowding * idle**0.75)
+
+
+def _patch(load: Element, sides: dict[Variable, int]) -> tuple[float, float, int]:
+    """The rows of the patch that a tile loads, their length, and the elements in one access."""
+    layout = load.tensor.layout
+    *outer, inner = layout.moving_axes or [None]
+    rows = math.prod(_span(load.on_axes[axis], sides) for axis in outer)
+    if inner is None:
+        return rows, 1, 1
+    index = load.on_axes[inner]
+    steps = (_slope(index, each) * side for each, side in sides.items() if side > 1)
+    step = max((int(each) for each in steps if each == int(each)), default=1) or MAX_ALIGNMENT
+    width = power_dividing(MAX_ALIGNMENT // load.tensor.dtype.itemsize or 1, inner.known_size, step)
+    is_vector = layout.stride(inner) == 1 and not index.lookups
+    return rows, _span(index, sides), width if is_vector else 1
+
+
+def _span(index: Index, sides: dict[Variable, int]) -> float:
+    """How many values an index takes within a tile."""
+    counts = {each: each.extent if each.is_tap else sides.get(each, 1) for each in index.variables}
+    divisors = [atom.divisor for atom in index.terms if isinstance(atom, Quotient)]
+    is_uneven = any(
+        n > 1 and n % d for each, n in counts.items() if not each.is_tap for d in divisors
+    )
+    if is_uneven or index.lookups:
+        return math.prod(counts.values())
+    reach = sum(abs(_slope(index, each)) * (count - 1) for each, count in counts.items())
+    return min(math.floor(reach) + 1, math.prod(counts.values()))
+
+
+def _slope(index: Index, variable: Variable) -> float:
+    """How far a step of a variable moves an index, on average."""
+    slope = 0.0
+    for atom, coefficient in index.terms.items():
+        if isinstance(atom, Quotient):
+            slope += typical(coefficient) * _slope(atom.dividend, variable) / typical(atom.divisor)
+        elif not isinstance(atom, Lookup) and atom == variable:
+            slope += typical(coefficient)
+    return slope
