@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 
-from autotune.workloads import matmul_suites, normalization_suites, programs
+from autotune.workloads import matmul_suites, memory_bound_suites, normalization_suites, programs
 from autotune.workloads.matmuls import matmul_workload
 from autotune.workloads.workload import Workload, dense
 from compiler.ir.dtypes import DataType
@@ -19,6 +19,13 @@ def suites() -> dict[str, list[Workload]]:
         "reduction": normalization_suites.reduction(),
         "normalization": normalization_suites.normalization(),
         "backward": normalization_suites.backward(),
+        "scan": memory_bound_suites.scans(),
+        "selection": memory_bound_suites.selections(),
+        "scatter": memory_bound_suites.scatters(),
+        "pool": memory_bound_suites.pools(),
+        "resampling": memory_bound_suites.resamplings(),
+        "depthwise": memory_bound_suites.depthwise(),
+        "rearrangement": memory_bound_suites.rearrangements(),
         "matmul": matmul_suites.bare(),
         "matmul_backward": matmul_suites.gradients(),
         "matmul_general": matmul_suites.general(),

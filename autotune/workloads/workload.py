@@ -111,7 +111,7 @@ def least_bytes(fusion: Fusion) -> int:
     needed: Counter[Value] = Counter({output: output.size for output in fusion.outputs})
     for op in reversed(fusion.operations()):
         for operand in (value for value in op.read_inputs if isinstance(value, Tensor)):
-            reads_all = op.is_opaque or op.is_reduction
+            reads_all = op.is_opaque or op.is_collective or op.is_window
             # A slice takes only a part.
             wanted = operand.size if reads_all else needed[op.outputs[0]]
             needed[operand] = min(needed[operand] + wanted, operand.size)

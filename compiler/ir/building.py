@@ -48,14 +48,14 @@ def along(vector: Tensor, axis: int, rank: int) -> Tensor:
     return moved("broadcast", vector, [place for place in range(rank) if place != axis])
 
 
-def sliced(x: Tensor, dim: int, start: int, end: int, step: int = 1) -> Tensor:
-    bounds = [0, TO_THE_END, 1] * x.rank
-    bounds[3 * dim : 3 * dim + 3] = map(_amount, (start, end, step))
+def sliced(x: Tensor, dim: int, start: Amount, end: Amount) -> Tensor:
+    bounds: list[Amount] = [0, TO_THE_END, 1] * x.rank
+    bounds[3 * dim : 3 * dim + 2] = map(_amount, (start, end))
     return apply_to_tensors("slice", [x], x.dtype, (), bounds)
 
 
-def padded(x: Tensor, dim: int, before: int, after: int, fill: Number) -> Tensor:
-    widths = [0, 0] * x.rank
+def padded(x: Tensor, dim: int, before: int, after: int, fill: Number | Scalar) -> Tensor:
+    widths: list[Amount] = [0, 0] * x.rank
     widths[2 * dim : 2 * dim + 2] = map(_amount, (before, after))
     return apply_to_tensors("pad", [x, operand_of(fill, x.dtype)], x.dtype, (), widths)
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import operator
 from collections.abc import Sequence
 from typing import TypeAlias, TypeVar
@@ -10,19 +9,16 @@ from typing import TypeAlias, TypeVar
 import numpy as np
 
 from compiler.errors import ArgumentTypeError, DTypeError, ProgramError, ShapeError
-from compiler.frontend.ops import lengths
 from compiler.frontend.ops.elementwise import ElementwiseOps, Handle
 from compiler.ir.domain import position, positions
 from compiler.ir.dtypes import Category, DataType, Number
 from compiler.ir.graph import Amount, Scalar, Tensor, Value
 from compiler.ir.operand import Operand
 from compiler.ir.operations import apply_to_tensors, cast, size_of
-from compiler.ir.ops.views import TO_THE_END
 
 T = TypeVar("T")
 Size: TypeAlias = int | Handle  # a number, or a scalar that gives one at run time
 
-_WHOLE: list[Amount] = [0, TO_THE_END, 1]  # the bounds of a slice
 _PARTS_A_CAT = 32  # more are joined in two steps, so that the segmenter can cut between them
 
 
@@ -147,36 +143,6 @@ class MovementOps(ElementwiseOps[Handle]):
         values = [cast(_unpadded(part) if manual_padding else part, held) for part in parts]
         joined = _join(values, position(dim, parts[0].rank))
         return self._handle(Operand.of(joined, dtypes[0]))
-
-    def flip(self, arg: Handle, dims: int | Sequence[int]) -> Handle:
-        rank = self._tensor("flip", arg).rank
-        places = positions(spread([dims]), max(rank, 1))
-        return self._move("flip", arg, sorted(places)) if rank and places else self.set(arg)
-
-    def roll(
-        self,
-        arg: Handle,
-        shifts: Size[Handle] | Sequence[Size[Handle]],
-        dims: int | Sequence[int] = (),
-    ) -> Handle:
-        """Moves the elements along each of `dims`, round its end. With none, as if it were flat."""
-        tensor, steps, axes = self._tensor("roll", arg), spread([shifts]), spread([dims])
-        sizes = [lengths.length_of(tensor, dim) for dim in range(tensor.rank)]
-        if not axes and len(steps) == 1:
-            flat = self._move("reshape", arg, amounts=[functools.reduce(lengths.times, sizes, 1)])
-            return self._move("reshape", self.roll(flat, shifts, 0), amounts=sizes)
-        if len(steps) != len(axes):
-            raise ShapeError(f"roll got {len(steps)} shifts for {len(axes)} axes")
-        for shift, dim in zip(steps, axes, strict=True):
-            place = position(dim, tensor.rank)
-            size = sizes[place]
-            seam = lengths.minus(size, lengths.rest(self._amount(shift), lengths.greater(size, 1)))
-            parts = []
-            for ends in ([seam, TO_THE_END, 1], [0, seam, 1]):
-                bounds = (ends if axis == place else _WHOLE for axis in range(tensor.rank))
-                parts.append(self._move("slice", arg, amounts=[n for each in bounds for n in each]))
-            arg = self.cat(parts, place)
-        return arg
 
     def gather(self, arg: Handle, index: Handle, dim: int) -> Handle:
         return self._look_up("gather", arg, index, dim)

@@ -7,12 +7,13 @@ import math
 from compiler.errors import ShapeError
 from compiler.frontend.ops.elementwise import Handle
 from compiler.frontend.ops.ordering import OrderingOps
+from compiler.frontend.ops.rearranging import RearrangingOps
 from compiler.frontend.ops.scatter import ScatterOps
 from compiler.frontend.ops.windows import WindowOps
 from compiler.ir.dtypes import Number
 
 
-class Operators(WindowOps[Handle], OrderingOps[Handle], ScatterOps[Handle]):
+class Operators(WindowOps[Handle], OrderingOps[Handle], ScatterOps[Handle], RearrangingOps[Handle]):
     def embedding_fwd(
         self,
         input: Handle,

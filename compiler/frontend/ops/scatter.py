@@ -2,17 +2,22 @@
 
 from __future__ import annotations
 
+import functools
+import math
 from collections.abc import Iterator, Sequence
 
 from compiler.errors import DTypeError, ProgramError, ShapeError
+from compiler.frontend.ops import lengths as n
+from compiler.frontend.ops.bags import Bags
 from compiler.frontend.ops.creation import CreationOps
 from compiler.frontend.ops.elementwise import Handle
 from compiler.frontend.ops.promotion import require_order
+from compiler.frontend.ops.reduction import ReductionOps
 from compiler.ir.domain import IterDomain, position
-from compiler.ir.dtypes import Number
+from compiler.ir.dtypes import DataType, Number
 from compiler.ir.graph import Amount
 from compiler.ir.operand import Operand
-from compiler.ir.operations import apply, apply_to_tensors, cast
+from compiler.ir.operations import apply, apply_to_tensors, cast, cast_tensor
 from compiler.ir.ops.scatters import SCATTERS
 from compiler.ir.shapes import differ
 from compiler.ir.sizes import equal, is_size
@@ -20,7 +25,7 @@ from compiler.ir.sizes import equal, is_size
 _REDUCTIONS = {"sum": "add", "prod": "mul", "amax": "maximum", "amin": "minimum"}
 
 
-class ScatterOps(CreationOps[Handle]):
+class ScatterOps(CreationOps[Handle], ReductionOps[Handle]):
     def scatter(self, arg: Handle, index: Handle, src: Handle | Number, dim: int) -> Handle:
         """A copy of `arg`, with `src` written at the positions that `index` gives along `dim`."""
         return self._by_element("scatter", arg, dim, index, src, None)
@@ -53,6 +58,74 @@ class ScatterOps(CreationOps[Handle]):
     def index_copy(self, arg: Handle, dim: int, index: Handle, source: Handle) -> Handle:
         return self._by_slice("index_copy", arg, dim, index, source, None)
 
+    def histc(self, arg: Handle, bins: int = 100, min: Number = 0, max: Number = 0) -> Handle:
+        """Counts the elements in equal bins from `min` to `max`, or if those are equal, over all.
+
+        If the elements then have no finite range, it reports an index that is out of range.
+        """
+        dtype, size = self._operand(arg).dtype, functools.reduce(n.times, self._sizes_of(arg), 1)
+        require_order("histc", dtype)
+        if (isinstance(bins, int) and bins < 1) or not -math.inf < min.real <= max.real < math.inf:
+            raise ProgramError(f"histc cannot make {bins} bins from {min} to {max}")
+        wide = dtype.widened if dtype.is_floating else DataType.Int
+        x = self._move(
+            "reshape", self.cast(self._result(self._stored("histc", arg)), wide), amounts=[size]
+        )
+        low, high, skipped = (
+            self.cast(min, wide),
+            self.cast(max, wide),
+            self.cast(0, DataType.Int32),
+        )
+        if min == max:
+            low, high = self.min(x), self.max(x)
+            is_flat = self.cast(self.eq(low, high), wide)
+            low, high = self.sub(low, is_flat), self.add(high, is_flat)
+            skipped = self.where(self.isfinite(self.sub(high, low)), 0, -(2**31))
+        is_inside = self.logical_and(self.ge(x, low), self.le(x, high))
+        is_counted = self.logical_and(is_inside, self.eq(skipped, 0))
+        divide = self.truediv if dtype.is_floating else self.floor_divide
+        places = self.cast(
+            divide(self.mul(self.sub(x, low), bins), self.sub(high, low)), DataType.Int32
+        )
+        places = self.where(is_counted, self.minimum(places, self.sub(bins, 1)), skipped)
+        zeros, ones = self.full([bins], 0, DataType.Int32), self.cast(is_counted, DataType.Int32)
+        return self.cast(self.scatter_add(zeros, 0, places, ones), dtype)
+
+    def embedding_bag(
+        self,
+        input: Handle,
+        weight: Handle,
+        offsets: Handle,
+        mode: str = "mean",
+        per_sample_weights: Handle | None = None,
+        include_last_offset: bool = False,
+        padding_idx: int | None = None,
+    ) -> Handle:
+        """Pools the rows of `weight` that each bag names. A bag runs from one offset to the next."""
+        index, starts = (self._indices("embedding_bag", each) for each in (input, offsets))
+        table, dtype = self._tensor("embedding_bag", weight), self._operand(weight).dtype
+        if (index.rank, table.rank, starts.rank) != (1, 2, 1):
+            raise ShapeError("embedding_bag needs a 1-d input, a 2-d weight and 1-d offsets")
+        if not dtype.is_floating:
+            raise DTypeError(f"embedding_bag takes a weight of real floats, not {dtype.value}")
+        if mode not in ("sum", "mean", "max") or (per_sample_weights is not None and mode != "sum"):
+            raise ProgramError(
+                'a bag\'s mode is "sum", "mean" or "max", and only a sum takes weights'
+            )
+        rows = cast_tensor(
+            self._tensor("embedding_bag", self._take(weight, input, 0)), dtype.widened
+        )
+        shares = None
+        if per_sample_weights is not None:
+            shares = cast_tensor(self._tensor("embedding_bag", per_sample_weights), rows.dtype)
+        padding = (
+            None
+            if padding_idx is None
+            else n.rest(self._amount(padding_idx), n.length_of(table, 0))
+        )
+        pooled = Bags(index, starts, include_last_offset, padding).pooled(rows, mode, shares)
+        return self.cast(self._result(pooled), dtype)
+
     def _by_slice(
         self, name: str, arg: Handle, dim: int, index: Handle, source: Handle, combine: str | None
     ) -> Handle:
@@ -73,7 +146,9 @@ class ScatterOps(CreationOps[Handle]):
                 f"{name} needs an index for each slice of its source along axis {place}"
             )
         sizes = [-1 if axis == place else size for axis, size in enumerate(self._sizes_of(arg))]
-        if any(n != place and differ(*pair) for n, pair in enumerate(self._axes_of(arg, source))):
+        if any(
+            axis != place and differ(*pair) for axis, pair in enumerate(self._axes_of(arg, source))
+        ):
             raise ShapeError(
                 f"{name}'s source must have its target's sizes, except on axis {place}"
             )
@@ -106,7 +181,9 @@ class ScatterOps(CreationOps[Handle]):
             fill = cast(self._fill(f"{name}'s value", src, dtype), dtype.widened)
             src = self.cast(self._result(apply("full", [fill], fill.dtype, (), shape)), dtype)
         elif not all(map(_are_equal, self._sizes_of(src), shape)):
-            src = self._move("slice", src, amounts=[n for size in shape for n in (0, size, 1)])  # type: ignore[arg-type]
+            src = self._move(
+                "slice", src, amounts=[bound for size in shape for bound in (0, size, 1)]
+            )  # type: ignore[arg-type]
         return self._indexed_store(name, arg, [position(dim, target.rank)], [index], src, combine)  # type: ignore[arg-type]
 
     def _indexed_store(

@@ -40,6 +40,11 @@ def narrowed(x: Traced, dtype: object) -> Traced:
     return ops._handle(ops._narrow_result(x._operand.value, as_dtype(dtype), keeps_type=True))
 
 
+def held(x: Traced) -> Tensor:
+    """The tensor of the graph that holds `x`, which for a narrow float may not be rounded yet."""
+    return as_tensor(x._operand.value)
+
+
 def sizes(x: Traced) -> list[int]:
     return list(as_tensor(x._operand.value).shape) if x.ndim else []
 

@@ -5,25 +5,26 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
+from compiler.frontend.ops.bags import Bags
 from compiler.frontend.torch_backend.formulas import (
     Operand,
     along,
     count,
     expanded,
+    held,
     lookups,
     sizes,
     wide,
 )
 from compiler.frontend.traced import Traced, ops
-from compiler.ir.dtypes import DataType, Number
+from compiler.ir.dtypes import DataType
 from compiler.ir.graph import Tensor
-from compiler.ir.operations import apply
 from compiler.ir.ops.reductions import REDUCTIONS
 from compiler.nested import Nested
 
 _COMBINES = {"sum": "add", "mean": "add", "prod": "mul", "amax": "maximum", "amin": "minimum"}
 _COMBINES |= {"add": "add", "multiply": "mul"}
-_SUM, _MEAN, _MAX = range(3)  # ATen's codes for a bag's mode
+_MODES = ("sum", "mean", "max")  # by ATen's codes for a bag's mode
 
 
 def _with_axes(*tensors: Nested) -> list[Nested]:
@@ -127,79 +128,30 @@ def embedding_gradient(
     return total if padding < 0 else ops.where(ops.iota(rows)[:, None] == padding, 0, total)
 
 
-def histogram(x: Traced, bins: int = 100, min: Number = 0, max: Number = 0) -> Traced:
-    """`histc`. Where it takes its range from data that has none, it reports an index out of range."""
-    x = wide(x).reshape([-1]) if x.dtype.is_floating else x.to(DataType.Int).reshape([-1])
-    low, high, skipped = ops.cast(min, x.dtype), ops.cast(max, x.dtype), 0
-    if min == max:
-        low, high = ops.min(x), ops.max(x)
-        low, high = low - (is_flat := (low == high).to(x.dtype)), high + is_flat
-        skipped = ops.where(ops.isfinite(high - low), 0, -1)
-    is_counted, scaled = (x >= low) & (x <= high) & (skipped == 0), (x - low) * bins
-    places = scaled / (high - low) if x.dtype.is_floating else scaled // (high - low)
-    places = ops.where(is_counted, ops.minimum(places.to(DataType.Int32), bins - 1), skipped)
-    zeros = ops.full([bins], 0, DataType.Int32)
-    return lookups.scatter_add(zeros, 0, places, is_counted.to(DataType.Int32))
-
-
-class Bags:
-    """The bags of an `embedding_bag`, each of which is a range of its indices."""
-
-    def __init__(self, index: Traced, offsets: Traced, bags: int, padding: int) -> None:
-        self.index, self.length = index, count(index, None)
-        bounds = ops.pad(offsets.to(DataType.Int), [0, bags + 1 - sizes(offsets)[0]], self.length)
-        checked = lookups._take(ops.iota(self.length + 1, dtype=DataType.Int32), bounds, 0)
-        self.starts, self.ends = checked[:-1], checked[1:]
-        self.is_kept = None if padding < 0 else index != padding
-
-    def folded(self, name: str, terms: Traced) -> Traced:
-        """The fold of each bag's terms, but for those of the padding index."""
-        if self.is_kept is not None:
-            kind = next(each for each in REDUCTIONS.values() if each.name == name)
-            terms = ops.where(along(self.is_kept, 0, terms.ndim), terms, kind.identity(terms.dtype))
-        operands = [each._operand.value for each in (terms, self.starts, self.ends)]
-        return ops._result(apply(f"ragged_{name}", operands, terms.dtype, [0]))
-
-    def sizes(self) -> Traced:
-        if self.is_kept is None:
-            return ops.maximum(self.ends - self.starts, 0)
-        return self.folded("sum", ops.full([self.length], 1, DataType.Int32))
-
-    def owners(self) -> Traced:
-        """The bag of each index, which is the number of later bags that have started by then."""
-        zeros = ops.full([self.length + 1], 0, DataType.Int32)
-        if sizes(self.starts)[0] == 1:
-            return zeros[:-1]
-        return ops.cumsum(scattered(zeros, 0, self.starts[1:], 1, "sum"), 0)[:-1]
-
-
 def embedding_bag(
     table: Traced,
     index: Traced,
     offsets: Traced,
     by_frequency: bool = False,
-    mode: int = _SUM,
+    mode: int = 0,
     sparse: bool = False,
     weights: Traced | None = None,
     has_last_offset: bool = False,
     padding: int = -1,
 ) -> list[Nested]:
     """The bags' results, each index's bag, the bags' sizes, and the row that won each maximum."""
-    bags = Bags(index, offsets, sizes(offsets)[0] - has_last_offset, padding)
-    rows, lengths, owners = wide(lookups._take(table, index, 0)), bags.sizes(), bags.owners()
-    winners = None
-    if mode == _MAX:
-        peaks = bags.folded("max", rows)
-        own = lookups._take(peaks, owners, 0)
-        places = ops.where(rows == own, ops.iota(bags.length)[:, None], bags.length)
-        winners = lookups._take(
-            ops.pad(index, [0, 1], -1), ops.minimum(bags.folded("min", places), bags.length), 0
-        )
-        result = ops.where(lengths[:, None] > 0, peaks, 0)
-    else:
-        result = bags.folded("sum", rows if weights is None else rows * weights[:, None])
-        result = result / ops.maximum(lengths, 1)[:, None] if mode == _MEAN else result
-    return [result, owners, lengths, winners]
+    bags = Bags(held(index), held(offsets), has_last_offset, None if padding < 0 else padding)
+    rows = held(wide(lookups._take(table, index, 0)))
+    result = ops._result(
+        bags.pooled(rows, _MODES[mode], None if weights is None else held(wide(weights)))
+    )
+    owners, winners = _owners(bags), None
+    if _MODES[mode] == "max":
+        is_peak = ops._result(rows) == lookups._take(result, owners, 0)
+        places = ops.where(is_peak, ops.iota(length := count(index, None))[:, None], length)
+        firsts = ops.minimum(ops._result(bags.folded("minimum", held(places))), length)
+        winners = lookups._take(ops.pad(index, [0, 1], -1), firsts, 0)
+    return [result, owners, ops._result(bags.sizes()), winners]
 
 
 def bag_gradient(
@@ -217,14 +169,14 @@ def bag_gradient(
     padding: int = -1,
 ) -> Traced:
     grad, lengths = wide(grad), lengths[: sizes(grad)[0]][:, None]
-    if mode == _MAX:
+    if _MODES[mode] == "max":
         is_won = (winners >= 0) & (lengths > 0)
         zeros = ops.full([rows, sizes(grad)[1]], 0, grad.dtype)
         return lookups.scatter_add(
             zeros, 0, ops.where(is_won, winners, 0), ops.where(is_won, grad, 0)
         )
-    shares = grad / ops.maximum(lengths, 1) if mode == _MEAN else grad
-    terms = lookups._take(shares, _owners(owners, index, offsets, grad), 0)
+    shares = grad / ops.maximum(lengths, 1) if _MODES[mode] == "mean" else grad
+    terms = lookups._take(shares, _saved_owners(owners, index, offsets, grad), 0)
     terms = terms if weights is None else terms * weights[:, None]
     return embedding_gradient(terms, index, rows, padding, by_frequency)
 
@@ -239,11 +191,21 @@ def bag_weight_gradient(
     padding: int = -1,
 ) -> Traced:
     """The gradient of the weight that each index has in its bag."""
-    shares = lookups._take(wide(grad), _owners(owners, index, offsets, grad), 0)
+    shares = lookups._take(wide(grad), _saved_owners(owners, index, offsets, grad), 0)
     return ops.where(index == padding, 0, ops.sum(shares * lookups._take(table, index, 0), 1))
 
 
-def _owners(saved: Traced, index: Traced, offsets: Traced, grad: Traced) -> Traced:
-    """The bag of each index. The CPU's quickest forward pass saves none."""
-    is_saved = sizes(saved) == sizes(index)
-    return saved if is_saved else Bags(index, offsets, sizes(grad)[0], -1).owners()
+def _owners(bags: Bags) -> Traced:
+    """The bag of each index, which is the number of bags after the first that start by then."""
+    zeros = ops.full([bags.index.size + 1], 0, DataType.Int32)
+    if bags.starts.size == 1:
+        return zeros[:-1]
+    return ops.cumsum(scattered(zeros, 0, ops._result(bags.starts)[1:], 1, "sum"), 0)[:-1]
+
+
+def _saved_owners(saved: Traced, index: Traced, offsets: Traced, grad: Traced) -> Traced:
+    """The same, from the forward pass. The CPU's quickest one saves none."""
+    if sizes(saved) == sizes(index):
+        return saved
+    has_last_offset = sizes(offsets) != sizes(grad)[:1]
+    return _owners(Bags(held(index), held(offsets), has_last_offset))

@@ -116,7 +116,7 @@ def _scatters() -> Iterator[Row]:
     yield Row("index_fill.int_Scalar index_fill.int_Tensor", s.index_filled)
     yield Row("index_put.default _unsafe_index_put.default", s.put, refuses=s.why_not_put)
     yield Row("embedding_dense_backward", s.embedding_gradient)
-    yield Row("histc.default", s.histogram)
+    yield Row("histc.default", f.lookups.histc)
     yield Row(
         "_embedding_bag.default _embedding_bag_forward_only.default", s.embedding_bag, needs=3
     )
@@ -221,11 +221,9 @@ _ROWS: dict[Family, list[Row]] = {
     Family.MOVEMENT: [
         Row("cat.default", ops.cat),
         Row("constant_pad_nd", ops.pad, fills=True),
-        *_same("flip roll"),
-        Row("pixel_shuffle", w.shuffled),
-        Row("pixel_unshuffle", w.unshuffled),
-        Row(_ranks("reflection_pad#d"), w.padded_from_itself(True), refuses=w.why_cropped),
-        Row(_ranks("replication_pad#d"), w.padded_from_itself(False), refuses=w.why_cropped),
+        *_same("flip roll pixel_shuffle pixel_unshuffle"),
+        Row(_ranks("reflection_pad#d"), ops.reflection_pad),
+        Row(_ranks("replication_pad#d"), ops.replication_pad),
         Row(_ranks("upsample_nearest#d.default"), w.upsampled("nearest")),
         Row(_ranks("_upsample_nearest_exact#d.default"), w.upsampled("nearest-exact")),
         Row(_linear("{}.default"), w.upsampled("linear"), refuses=w.why_not_floats),
@@ -310,7 +308,9 @@ _ROWS: dict[Family, list[Row]] = {
 
 # The scatters that rewrites.py makes writes in place again, each with its row's own formula.
 IN_PLACE = {
-    getattr(getattr(torch.ops.aten, name), overload): getattr(getattr(torch.ops.aten, f"{name}_"), overload)
+    getattr(getattr(torch.ops.aten, name), overload): getattr(
+        getattr(torch.ops.aten, f"{name}_"), overload
+    )
     for name, overload in (each.split(".") for each in _WRITTEN_IN_PLACE.split())
 }
 

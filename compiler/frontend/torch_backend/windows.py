@@ -14,11 +14,10 @@ from compiler.frontend.ops.windows.operators import each_axis, sliding
 from compiler.frontend.ops.windows.resampling import Resampling, resampled, resampling_gradient
 from compiler.frontend.torch_backend.formulas import sizes, sliced
 from compiler.frontend.traced import Traced, ops
-from compiler.ir.building import counting, looked_up, pointwise
 from compiler.ir.graph import Tensor, as_tensor
 from compiler.ir.operations import cast_tensor
 from compiler.ir.ops.windows import MOST_TAPS
-from compiler.ir.sizes import dynamic, example, is_symbolic
+from compiler.ir.sizes import example, is_symbolic
 from compiler.nested import Nested
 
 Formula = Callable[..., Nested]
@@ -157,28 +156,6 @@ def _padded_axes(x: Traced, widths: Sequence[int]) -> list[tuple[int, int, int]]
     return [(dim, before, after) for dim, before, after in axes if (before, after) != (0, 0)]
 
 
-def padded_from_itself(is_reflected: bool) -> Formula:
-    """The formula for a reflection pad, or else for a replication pad."""
-
-    def formula(x: Traced, widths: Sequence[int]) -> Traced:
-        image = as_tensor(x._operand.rounded)
-        for dim, before, after in _padded_axes(x, widths):
-            size = sizes(x)[dim]
-            places, last = (
-                pointwise("sub", counting(before + size + after), before),
-                dynamic(size - 1),
-            )
-            if is_reflected:
-                beyond = pointwise("abs", pointwise("sub", pointwise("abs", places), last))
-                places = pointwise("sub", last, beyond)
-            image = looked_up(
-                image, pointwise("minimum", pointwise("maximum", places, 0), last), dim
-            )
-        return ops.set(ops._result(image))
-
-    return formula
-
-
 def padding_gradient(is_reflected: bool) -> Formula:
     """The formula that adds the gradient of each border to that of the elements that it copies."""
 
@@ -217,20 +194,3 @@ def _summed(border: Traced, dim: int) -> Traced:
     return ops._result(
         folded("window_sum", Strided(1, width).gathered(whole, dim, 0.0), 1, whole.dtype)
     )
-
-
-def shuffled(x: Traced, factor: int) -> Traced:
-    """`pixel_shuffle`, which moves groups of channels into squares of pixels."""
-    *batch, channels, height, width = sizes(x)
-    kept, n = channels // factor**2, len(batch)
-    squares = x.reshape([*batch, kept, factor, factor, height, width])
-    squares = squares.permute([*range(n + 1), n + 3, n + 1, n + 4, n + 2])
-    return squares.reshape([*batch, kept, height * factor, width * factor])
-
-
-def unshuffled(x: Traced, factor: int) -> Traced:
-    *batch, channels, height, width = sizes(x)
-    rows, columns, n = height // factor, width // factor, len(batch)
-    squares = x.reshape([*batch, channels, rows, factor, columns, factor])
-    squares = squares.permute([*range(n + 1), n + 2, n + 4, n + 1, n + 3])
-    return squares.reshape([*batch, channels * factor**2, rows, columns])

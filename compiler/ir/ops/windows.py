@@ -124,7 +124,8 @@ def _window_index(read: Read) -> Access:
 
 
 def _summed(op: Operation, terms: Values, initial: Values) -> Values:
-    return np.asarray(reference.widest(terms, op.output.dtype).sum(op.dims) + initial)
+    widest = reference.widest(initial, op.output.dtype)
+    return np.asarray(terms.sum(op.dims, widest.dtype) + widest)
 
 
 def _winning_tap(op: Operation, terms: Values) -> Values:

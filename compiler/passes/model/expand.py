@@ -51,7 +51,9 @@ def expand(region: Region, cuts: Collection[Value | Operation]) -> Fusion:
         if value.definition and family(value.definition) is Family.STORE:
             outputs.append(updates.pop(value))
         else:
-            outputs.append(update(own, buffers[value]) if value in buffers else _own(own, value, outputs))
+            outputs.append(
+                update(own, buffers[value]) if value in buffers else _own(own, value, outputs)
+            )
     return Fusion([*inputs.values(), *buffers.values()], [*outputs, *updates.values()])
 
 

@@ -274,7 +274,9 @@ class _Partitioner:
         for op in alone:
             makers = _makers_of_stored(op, self.stages[op], groups)
             groups = [each for each in groups if each not in makers] if makers else groups
-            groups.append(_Group(self.stages[op], [*(o for each in makers for o in each.operations), op]))
+            groups.append(
+                _Group(self.stages[op], [*(o for each in makers for o in each.operations), op])
+            )
         return [
             group.operations[0] if group.operations[0].is_extern else self._region(group)
             for group in sorted(groups, key=lambda group: group.stage)

@@ -7,12 +7,12 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 from compiler.errors import ArgumentTypeError, DTypeError, ProgramError, ShapeError
+from compiler.frontend.ops import lengths as n
 from compiler.frontend.ops.contraction import ContractionOps
 from compiler.frontend.ops.elementwise import Handle
 from compiler.frontend.ops.movement import Size
 from compiler.frontend.ops.promotion import require_order
 from compiler.frontend.ops.windows import depthwise, pools
-from compiler.frontend.ops import lengths as n
 from compiler.frontend.ops.windows.bands import tapped
 from compiler.frontend.ops.windows.resampling import Resampling, resampled
 from compiler.ir.dtypes import DataType
