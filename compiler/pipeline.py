@@ -13,12 +13,13 @@ from dataclasses import dataclass, field, replace
 from compiler.dump import dump
 from compiler.heuristics.choose import Choice, IsBuilt
 from compiler.heuristics.fusion_rules import SchedulerRules
-from compiler.heuristics.problem import Target
+from compiler.heuristics.problem import Problem, Target
 from compiler.heuristics.schedulers.pointwise import LARGE
 from compiler.heuristics.scheduling import (
     AS_SCHEDULED,
     SegmentParams,
     asks_for_prologues,
+    check_numbers,
     schedule_segments,
     schedule_whole,
     waiting_segments,
@@ -28,12 +29,15 @@ from compiler.ir.array_spec import ArraySpec
 from compiler.ir.graph import Fusion
 from compiler.ir.guards import Guards, current_guards
 from compiler.ir.model import Model
+from compiler.ir.operations import viewed
 from compiler.ir.symbols import Formula, Sizes, symbols_of
-from compiler.launch.assemble import assemble
+from compiler.launch.assemble import assemble, in_sequence
 from compiler.launch.memory import plan_memory
 from compiler.launch.program import Program
+from compiler.launch.together import together
 from compiler.lazy import cached_property
 from compiler.matmul_cutlass.instantiate import Mainloop
+from compiler.passes.bundles import Member, Part, bundles_of, find_waves
 from compiler.passes.canonicalize import canonicalize
 from compiler.passes.concretize import concretize
 from compiler.passes.cse import merge_repeated_launches
@@ -106,22 +110,74 @@ def plan(
     `arguments` has an `ArraySpec` in place of each array. If their sizes have symbols, call this
     through a `PlanRequest`. `is_built` says whether a CUTLASS mainloop is in the cache.
     """
-    rules, is_built = SchedulerRules(target), _Answers(is_built)
-    fusion = prepare(fusion, arguments, allows_tf32)
+    fusion, is_built = prepare(fusion, arguments, allows_tf32), _Answers(is_built)
+    if waves := find_waves(fusion):
+        made = _plan_waves(fusion, waves, target, params, is_built)
+    else:
+        segments = _segments(fusion, target, params, is_built)
+        made = _launching(fusion, target, segments, _choices(segments, target, params, is_built))
+    return replace(made, unbuilt=is_built.unbuilt())
 
-    # Decide which tensors are computed only once, and which of those each kernel computes.
+
+def _segments(
+    fusion: Fusion, target: Target, params: SegmentParams, is_built: IsBuilt
+) -> list[Segment]:
+    """Decides which tensors are computed only once, and which of those each kernel computes."""
+    rules = SchedulerRules(target)
     stored = dump("materialize", Materialization(fusion, rules))
     segments = dump("segment", segment(stored, rules))
     if asks_for_prologues(segments, params):
         segments = dump("fuse prologues", fuse_prologues(fusion, segments, rules))
     waits = waiting_segments(segments, target, params, is_built)
-    segments = dump("sink epilogues", sink_epilogues(fusion, segments, rules, waits))
+    return dump("sink epilogues", sink_epilogues(fusion, segments, rules, waits))
 
-    # Choose each segment's scheduler and parameters, and generate its kernels. Three rewrites suit
-    # only some of those choices, so the scheduler asks for them: passes/split_outputs.py,
-    # passes/online.py and passes/matmul_rewrites.py.
-    choices = dump("schedule", schedule_segments(segments, target, params, is_built))
-    return replace(_launching(fusion, target, segments, choices), unbuilt=is_built.unbuilt())
+
+def _choices(
+    segments: list[Segment], target: Target, params: SegmentParams, is_built: IsBuilt
+) -> list[Choice]:
+    """Chooses each segment's scheduler and parameters, and generates its kernels.
+
+    Three rewrites suit only some of those choices, so the scheduler asks for them:
+    passes/split_outputs.py, passes/online.py and passes/matmul_rewrites.py.
+    """
+    return dump("schedule", schedule_segments(segments, target, params, is_built))
+
+
+def _plan_waves(
+    fusion: Fusion,
+    waves: list[list[Part]],
+    target: Target,
+    params: SegmentParams,
+    is_built: IsBuilt,
+) -> Plan:
+    """Plans a fusion of many tensors. Its segments are those of the first member of each bundle."""
+    segments, choices, joined = list[Segment](), list[Choice](), []
+    returned = set(map(viewed, fusion.outputs))
+    for wave in waves:
+        pending, planned = list(bundles_of(wave)), list[tuple[Member, Program]]()
+        for bundle in pending:
+            members, first = bundle.members, len(segments)
+            given = {number - first: own for number, own in params.items() if number >= first}
+            with bundle.guards().recording() as guards:
+                cut = _segments(one := bundle.fusion(guards), target, given, is_built)
+                given = {number: own for number, own in given.items() if number < len(cut)}
+                chosen = _choices(cut, target, given, is_built)
+                program = in_sequence(
+                    one, [(s, c.program) for s, c in zip(cut, chosen, strict=True)]
+                )
+            admitted = [
+                n for n, each in enumerate(members) if not each.sizes or guards.admits(each.sizes)
+            ]
+            sizes = members[0].sizes
+            planned += ((members[n], program) for n in admitted)
+            pending += [bundle.without(admitted)] if len(admitted) < len(members) else []
+            segments += (
+                replace(s, fusion=Problem(s.fusion, target).at(sizes).as_written) for s in cut
+            )
+            choices += (replace(each, program=each.program.at(sizes)) for each in chosen)
+        joined.append(together(planned, returned))
+    check_numbers(segments, target, params)
+    return _launching(fusion, target, segments, choices, joined)
 
 
 class _Answers:
@@ -169,11 +225,15 @@ def plan_whole(
 
 
 def _launching(
-    fusion: Fusion, target: Target, segments: list[Segment], choices: list[Choice]
+    fusion: Fusion,
+    target: Target,
+    segments: list[Segment],
+    choices: list[Choice],
+    waves: Sequence[tuple[Member, Program]] = (),
 ) -> Plan:
-    """Runs the last passes, which join the segments' programs and plan the memory."""
+    """Runs the last passes, which join the segments' or waves' programs and plan the memory."""
     parts = [(each, choice.program) for each, choice in zip(segments, choices, strict=True)]
-    assembled = dump("assemble", assemble(fusion, parts))
+    assembled = dump("assemble", assemble(fusion, waves or parts))
     program = dump("plan memory", plan_memory(assembled))
     return Plan(fusion, target, segments, choices, assembled, program, current_guards())
 

@@ -19,8 +19,9 @@ from compiler.heuristics.problem import HOST, Problem
 from compiler.ir.array_spec import ArraySpec
 from compiler.ir.dtypes import Category, DataType
 from compiler.ir.evaluate import evaluate, evaluate_values, inputs_of
-from compiler.ir.graph import Fusion, Tensor, Value, operations_for
-from compiler.ir.ops.indexing import is_in_range
+from compiler.ir.graph import Fusion, Operation, Tensor, Value, operations_for
+from compiler.ir.ops.indexing import checks_indices, is_in_range
+from compiler.ir.ops.record import Grouping, Tabulation
 from compiler.ir.reference import Values
 from compiler.ir.replay import extract
 from compiler.launch.assemble import assemble
@@ -85,7 +86,10 @@ class Draw:
     ) -> None:
         """Draws the values. Each index falls within the first `reach`, a fraction, of its axis."""
         rng = np.random.default_rng(seed)
-        ranges = {each: max(int(size * reach), 1) for each, size in _index_ranges(fusion).items()}
+        ranges = {
+            each: replace(own, below=max(int(own.below * reach), 1))
+            for each, own in _index_ranges(fusion).items()
+        }
         self._seeds = [seed] if fusion.seed else []
         self._arguments = [
             _draw(each, rng, positive, ranges.get(value)) if isinstance(each, ArraySpec) else each
@@ -147,11 +151,11 @@ def _valid_draws(fusion: Fusion, arguments: Sequence[object], seed: int) -> Iter
     an index, so ever smaller indices are tried until all stay in range.
     """
     operations, is_found = fusion.operations(), False
-    lookups = [op for op in operations if op.is_gather]
+    lookups = [op for op in operations if op.is_gather or checks_indices(op)]
     divisors = [each for op in operations if isinstance(each := op.integer_divisor, Tensor)]
 
     def is_valid(draw: Draw, divisors: Sequence[Value]) -> bool:
-        if not (needed := [*(op.inputs[1] for op in lookups), *divisors]):
+        if not (needed := [*(_indices(op)[0][0] for op in lookups), *divisors]):
             return True
         try:
             values = evaluate_values(needed, inputs_of(fusion, draw.for_the_evaluator()))
@@ -174,7 +178,7 @@ def _valid_draws(fusion: Fusion, arguments: Sequence[object], seed: int) -> Iter
 
 
 def random_array(spec: ArraySpec, library: Library) -> Array:
-    return _draw(spec, np.random.default_rng(0), positive=False, below=None).on(library)
+    return _draw(spec, np.random.default_rng(0), positive=False, own=None).on(library)
 
 
 def follow_tf32(fusion: Fusion, library: Library) -> None:
@@ -223,25 +227,54 @@ def _unfused(fusion: Fusion, library: Library) -> Callable[..., list[Array]]:
     return link(plan_memory(assemble(fusion, parts)), library)
 
 
-def _index_ranges(fusion: Fusion) -> dict[Value, int]:
-    """For each integer tensor that a gather's index comes from, the size of the shortest axis."""
-    ranges: dict[Value, int] = {}
-    for operation in fusion.operations():
-        if operation.is_gather:
-            source, index = operation.tensor_inputs
-            size, earlier = source.shape[operation.dims[0]], operations_for([index])
-            for each in (index, *(value for op in earlier for value in op.tensor_inputs)):
-                if each.dtype.category is Category.INTEGER:
-                    ranges[each] = min(size, ranges.get(each, size))
+@dataclass(frozen=True)
+class _Range:
+    """The values that an integer tensor may have, if indices or bounds come from it."""
+
+    below: int
+    ascends: bool = False
+
+
+def _index_ranges(fusion: Fusion) -> dict[Value, _Range]:
+    """Indices stay within the shortest axis that they reach. Bounds ascend through the terms."""
+    operations, sizes = fusion.operations(), dict[Value, int]()
+    for index, size in (each for op in operations for each in _indices(op)):
+        for each in _integers_behind([index]):
+            sizes[each] = min(size, sizes.get(each, size))
+    ranges = {each: _Range(size) for each, size in sizes.items()}
+    for op in (op for op in reversed(operations) if op.is_ragged):
+        terms, *bounds = op.tensor_inputs
+        for each in _integers_behind(bounds):
+            size = terms.shape[op.dims[0]]
+            ranges[each] = _Range(min(size, sizes.get(each, size)), ascends=True)
     return ranges
 
 
-def _draw(spec: ArraySpec, rng: np.random.Generator, positive: bool, below: int | None) -> _Storage:
+def _indices(op: Operation) -> list[tuple[Tensor, int]]:
+    """An op's operands that hold positions, each with the size of the axis that those are on."""
+    tensors = op.tensor_inputs
+    if op.is_scatter:
+        return [(each, tensors[1].shape[d]) for each, d in zip(tensors[2:], op.dims, strict=True)]
+    if op.is_gather:
+        return [(tensors[1], tensors[0].shape[op.dims[0]])]
+    return [(tensors[-1], op.numbers[0])] if isinstance(op.kind, Grouping | Tabulation) else []
+
+
+def _integers_behind(tensors: Sequence[Tensor]) -> list[Tensor]:
+    earlier = (each for op in operations_for(tensors) for each in op.tensor_inputs)
+    return [each for each in (*tensors, *earlier) if each.dtype.category is Category.INTEGER]
+
+
+def _draw(
+    spec: ArraySpec, rng: np.random.Generator, positive: bool, own: _Range | None
+) -> _Storage:
     offset, length = spec.room
     count = min(length, _PERIOD)
     block: Values
-    if below:  # indices span their axis, since a few small ones would all hit the cache
-        block = rng.integers(0, below, count)
+    if own and own.ascends:
+        block = np.sort(rng.integers(0, own.below, length))
+    elif own:  # indices span their axis, since a few small ones would all hit the cache
+        block = rng.integers(0, own.below, count)
     elif spec.dtype is DataType.Bool:
         block = rng.random(count) < 0.5
     elif spec.dtype.is_complex:

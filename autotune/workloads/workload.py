@@ -83,6 +83,11 @@ class Workload:
             if isinstance(argument, Number)
         }
 
+        if find_waves(fusion):
+            segments = plan(self.fusion, self.arguments, target, {}, is_cached).segments
+        else:
+            segments = segment(Materialization(fusion, rules), rules)
+
         def argument_for(value: Value) -> object:
             if isinstance(value, Scalar):
                 return evaluate_values([value], numbers)[0].item()
@@ -90,7 +95,7 @@ class Workload:
 
         return [
             Job(self.name, Problem(each.fusion, target), tuple(map(argument_for, each.inputs)))
-            for each in segment(Materialization(fusion, rules), rules)
+            for each in segments
         ]
 
 

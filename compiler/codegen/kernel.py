@@ -19,6 +19,7 @@ from compiler.ir.domain import BLOCK, GRID, ParallelType
 from compiler.ir.graph import Fusion, Scalar, Value
 from compiler.ir.printer import fusion_label, value_names
 from compiler.ir.sizes import plain, typical
+from compiler.ir.symbols import Sizes, value_at
 from compiler.lazy import cached_property
 
 # A kernel tests at run time whether it is small, so that one source serves many sizes. One that is
@@ -56,6 +57,7 @@ class Kernel:
     multiplier: str | None = None  # how it computes a matmul on tensor cores, in words
     # Pairs of positions, (output, input), where the output may be written over the input.
     may_overwrite: tuple[tuple[int, int], ...] = ()
+    members: int = 1  # the launches that it stands for, each with its own inputs and outputs
 
     @cached_property
     def source(self) -> str:
@@ -70,6 +72,11 @@ class Kernel:
     def numbers(self) -> tuple[int, ...]:
         """All that a launch needs to know of the sizes: its grid, shared bytes and `integers`."""
         return *self.grid, self.shared_bytes, *self.integers
+
+    def at(self, sizes: Sizes) -> Kernel:
+        """The same kernel, to be launched for these values of its symbols."""
+        x, y, z, shared_bytes, *integers = (plain(value_at(each, sizes)) for each in self.numbers)
+        return replace(self, grid=(x, y, z), shared_bytes=shared_bytes, integers=tuple(integers))
 
     def overwriting(self, pairs: tuple[tuple[int, int], ...]) -> Kernel:
         """A variant without `__restrict__` on these pairs of `may_overwrite`, so they may alias."""

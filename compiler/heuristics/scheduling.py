@@ -41,6 +41,14 @@ def waiting_segments(
     )
 
 
+def check_numbers(segments: Sequence[Segment], target: Target, params: SegmentParams) -> None:
+    """Raises `ScheduleError` if parameters are given for a segment that does not exist."""
+    for number in params:
+        if number not in range(len(segments)):
+            listing = _listing(segments, target)
+            raise ScheduleError(f"parameters were given for segment {number}, but {listing}")
+
+
 def schedule_segments(
     segments: Sequence[Segment],
     target: Target,
@@ -48,10 +56,7 @@ def schedule_segments(
     is_built: IsBuilt,
 ) -> list[Choice]:
     """Chooses how each segment runs."""
-    for number in params:
-        if number not in range(len(segments)):
-            listing = _listing(segments, target)
-            raise ScheduleError(f"parameters were given for segment {number}, but {listing}")
+    check_numbers(segments, target, params)
     choices = []
     for number, segment in enumerate(segments):
         problem = Problem(segment.fusion, target)

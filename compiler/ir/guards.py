@@ -59,6 +59,9 @@ class Guards:
         """The sizes that must not be negative in a call."""
         return tuple(formula - least for formula, least in self._least.items())
 
+    def admits(self, sizes: Sizes) -> bool:
+        return _hold(self.conditions, sizes)
+
     def example(self, size: int) -> int:
         return int(value_at(size, self.examples))
 

@@ -9,11 +9,12 @@ from compiler.ir.graph import Fusion, Scalar, Tensor, operations_for
 from compiler.ir.sizes import is_symbolic
 from compiler.launch.builder import ProgramBuilder
 from compiler.launch.program import Program, Routine, ScalarArithmetic
+from compiler.passes.bundles import Member
 from compiler.passes.segments import Segment
 
 
-def assemble(fusion: Fusion, parts: Sequence[tuple[Segment, Program]]) -> Program:
-    """The launch program of a whole fusion, from each segment and its program.
+def assemble(fusion: Fusion, parts: Sequence[tuple[Segment | Member, Program]]) -> Program:
+    """The launch program of a whole fusion, from each segment or wave and its program.
 
     Scalar arithmetic and the checks of arguments come before any launch, so that a call which they
     refuse has written nothing.
@@ -33,8 +34,18 @@ def assemble(fusion: Fusion, parts: Sequence[tuple[Segment, Program]]) -> Progra
         first(Routine.DRAW_SEED, results=[fusion.seed])
     for target in fusion.updates().values():
         first(Routine.CLAIM_FOR_WRITING, [builder.slot(target)])
-    for segment, program in parts:
-        builder.include(program, segment.inputs, segment.outputs)
+    return in_sequence(fusion, parts, builder)
+
+
+def in_sequence(
+    fusion: Fusion,
+    parts: Sequence[tuple[Segment | Member, Program]],
+    builder: ProgramBuilder | None = None,
+) -> Program:
+    """The program that runs each part's in turn, after any steps that `builder` has."""
+    builder = builder or ProgramBuilder(fusion.inputs)
+    for part, program in parts:
+        builder.include(program, part.inputs, part.outputs)
     return builder.finish(fusion.outputs)
 
 

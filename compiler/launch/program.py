@@ -16,7 +16,7 @@ from compiler.codegen.kernel import Kernel
 from compiler.ir.array_spec import ArraySpec
 from compiler.ir.graph import Operation, Scalar, Tensor, Value
 from compiler.ir.ops.imported import LibraryCall
-from compiler.ir.symbols import Formula, symbols_of
+from compiler.ir.symbols import Formula, Sizes, symbols_of, value_at
 from compiler.launch.cublas import CublasMatmul
 from compiler.matmul_cutlass.gemm import Gemm
 from compiler.matmul_cutlass.instantiate import Mainloop
@@ -156,6 +156,21 @@ class Program:
             if step.is_matmul or step.callee is Routine.COPY or isinstance(step.callee, Operation)
         ]
 
+    def at(self, sizes: Sizes) -> Program:
+        """The same program for these values of its symbols. It may call no library."""
+        if not sizes:
+            return self
+        slots: dict[Slot, Slot] = {}
+
+        def sized(slot: Slot) -> Slot:
+            return slots.get(slot) or slots.setdefault(
+                slot, Slot(slot.spec and slot.spec.at(sizes))
+            )
+
+        steps = tuple(renaming(_at(step, sizes), sized) for step in self.steps)
+        inputs, outputs = map_leaves((self.inputs, self.outputs), Slot, sized)
+        return Program(inputs, steps, outputs, self.updated)
+
     def inlined(self, operands: Sequence[Slot]) -> tuple[list[Step], list[Argument]]:
         """Its steps and outputs, renamed for inlining into another program.
 
@@ -168,6 +183,19 @@ class Program:
 
         steps = [renaming(step, rename) for step in self.steps]
         return steps, map_leaves([*self.outputs], Slot, rename)
+
+
+def _at(step: Step, sizes: Sizes) -> Step:
+    if isinstance(step, Launch) and isinstance(step.kernel, Kernel):
+        return replace(step, kernel=step.kernel.at(sizes))
+    assert isinstance(step, Allocate | View)
+    return replace(step, offset=value_at(step.offset, sizes)) if isinstance(step, View) else step
+
+
+def arguments_of(kernel: Launchable) -> list[Value]:
+    """The value of its fusion that each of a launch's inputs and outputs stands for."""
+    members = kernel.members if isinstance(kernel, Kernel) else 1
+    return [*kernel.fusion.inputs * members, *kernel.fusion.outputs * members]
 
 
 def slot_for(value: Value) -> Slot:

@@ -9,7 +9,7 @@ from typing import Protocol, TypeAlias
 from compiler.heuristics.problem import Target
 from compiler.ir.dtypes import DataType
 from compiler.ir.graph import Scalar, Value
-from compiler.launch.program import Launchable
+from compiler.launch.program import Launchable, arguments_of
 from compiler.runtime.build.cache import Recipe
 
 # Takes a stream, then an address or a number for each of the fusion's inputs and outputs.
@@ -35,7 +35,7 @@ class Device(Protocol):
 
 def slot_formats(kernel: Launchable) -> str:
     """The `struct` codes of a kernel's inputs and outputs, each padded to `SLOT_BYTES`."""
-    return "".join(map(_slot_format, [*kernel.fusion.inputs, *kernel.fusion.outputs]))
+    return "".join(map(_slot_format, arguments_of(kernel)))
 
 
 def integer_slots(integers: Sequence[int]) -> bytes:

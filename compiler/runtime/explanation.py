@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import textwrap
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -86,11 +85,11 @@ def fallbacks_of(plan: Plan) -> list[str | None]:
 
 
 def _explanation(plan: Plan) -> Explanation:
-    # The memory planner may have changed a kernel, so the kernels come from the final program.
-    kernels, segments = iter(plan.program.kernels), []
+    # A kernel may have been merged with others, or changed by the memory planner.
+    final, segments = {kernel.fusion: kernel for kernel in reversed(plan.program.kernels)}, []
     is_copying = any(step.callee is Routine.COPY for step in plan.program.externs)
     for segment, choice in zip(plan.segments, plan.choices, strict=True):
-        own = list(itertools.islice(kernels, len(choice.program.kernels)))
+        own = [final.get(kernel.fusion, kernel) for kernel in choice.program.kernels]
         if is_copying and choice.program.updated:
             segment = replace(segment, fallback=_READS_COPIES)
         segments.append(_explain(segment, choice, own, plan.target))
@@ -114,7 +113,10 @@ def _explain(
     problem, is_manual = Problem(segment.fusion, target), choice.scheduler == AS_SCHEDULED
     computed = segment.fusion if is_manual else problem.fusion
     idle = "a view by the array library" if choice.program.externs else "no work"
-    fusions = [kernel.fusion for kernel in kernels]
+    fusions, final = [kernel.fusion for kernel in kernels], iter(kernels)
+    steps = (
+        replace(s, kernel=next(final)) if isinstance(s, Launch) else s for s in choice.program.steps
+    )
     # The kernels of a multi-launch matmul cannot be printed alone.
     if choice.scheduler == support.NAME:
         fusions = fusions if _is_one_kernel(choice.program) else []
@@ -126,7 +128,7 @@ def _explain(
         dict(choice.refusals),
         _source(kernels),
         _fallback(segment, choice, target),
-        ", then ".join(filter(None, map(_describe, choice.program.steps))) or idle,
+        ", then ".join(filter(None, map(_describe, steps))) or idle,
         "\n\n".join(map(format_fusion, fusions or [computed])),
     )
 
@@ -177,6 +179,7 @@ def _describe(step: Step) -> str | None:
         cluster = f", clusters of {kernel.cluster}" if kernel.cluster > 1 else ""
         shared = f", {kernel.shared_bytes:,} bytes shared" if kernel.shared_bytes else ""
         name = f"{kernel.name} ({kernel.multiplier})" if kernel.multiplier else kernel.name
+        name += f" for {kernel.members} tensors at once" if kernel.members > 1 else ""
         return f"{name}, grid {grid}, block {kernel.block}{cluster}{shared}"
     matmul = kernel.matmul
     sizes = f"M={matmul.m} N={matmul.n} K={matmul.k} batch={matmul.batch}"

@@ -31,6 +31,7 @@ from compiler.launch.program import (
     Slot,
     Step,
     View,
+    arguments_of,
     operands_of,
     slots_in,
 )
@@ -174,8 +175,7 @@ class _Writer:
                 if result in self._made:
                     return f"{self.names([result])} = {self._view(result, base, offset)}"
             case Launch(kernel, inputs, outputs):
-                values = (*kernel.fusion.inputs, *kernel.fusion.outputs)
-                are_arrays = (isinstance(value, Tensor) for value in values)
+                are_arrays = (isinstance(value, Tensor) for value in arguments_of(kernel))
                 arguments = ", ".join(map(self._kernel_argument, (*inputs, *outputs), are_arrays))
                 is_sized = symbols_of(*kernel.numbers)
                 sizes = f"{self.formulas.spell_all(kernel.numbers)}, " if is_sized else ""

@@ -9,7 +9,8 @@ from collections.abc import Callable, Sequence
 from compiler.errors import ProgramError
 from compiler.frontend.fuse.constants import ChangingConstants
 from compiler.frontend.fuse.guards import Guard, guard_for
-from compiler.frontend.fuse.tracing import flatten, trace
+from compiler.frontend.fuse.packing import flatten
+from compiler.frontend.fuse.tracing import trace
 from compiler.frontend.fuse.unguarded import Unguarded
 from compiler.frontend.traced import TRACED_CALL
 from compiler.heuristics.scheduling import SegmentParams
@@ -37,10 +38,11 @@ class Fused:
         is_unchanged, executor = self._guarded
         if not is_unchanged():
             executor = self._renew()
-        if kwargs:
-            args = flatten(args, kwargs)
         guard, run = executor.plans.latest  # `Executor.run` spelled out, which saves a call
-        return (run if guard(args) else executor.plans.find(args))(*args)
+        if not kwargs and guard(args):
+            return run(*args)
+        flat = flatten(args, kwargs)
+        return (run if flat is not args and guard(flat) else executor.plans.find(flat))(*flat)
 
     def __get__(self, instance: object, owner: type | None = None) -> Fused:
         code = getattr(self._function, "__code__", None)
@@ -64,8 +66,7 @@ class Fused:
     def _bind(self, *args: object, **kwargs: object) -> tuple[Executor, Sequence[object]]:
         """The executor that a call would run, and the arguments that it would get."""
         is_unchanged, executor = self._guarded
-        arguments = flatten(args, kwargs) if kwargs else args
-        return executor if is_unchanged() else self._renew(), arguments
+        return executor if is_unchanged() else self._renew(), flatten(args, kwargs)
 
     def _start(self, params: SegmentParams | None) -> None:
         """Resets the function to a guard that always fails.
@@ -96,7 +97,8 @@ def fuse(function: Callable[..., object]) -> Fused:
     """Compile a function that is written with operators and `ops`.
 
     An int or float argument is a run-time value, so changing it compiles nothing. A bool, a string,
-    None, an enum, a dtype or a tuple is seen by the trace, which may branch on it.
+    None, an enum, a dtype or a tuple is seen by the trace, which may branch on it. Arrays may come
+    in lists, tuples and dicts.
     """
     if not callable(function):
         raise TypeError(f"fuse takes a function, not a {type(function).__name__}")

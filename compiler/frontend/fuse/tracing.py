@@ -5,9 +5,9 @@ from __future__ import annotations
 import enum
 import operator
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
 
 from compiler.errors import InputError, ProgramError
+from compiler.frontend.fuse.packing import Packing, unflatten
 from compiler.frontend.traced import TRACED_CALL, Traced
 from compiler.ir.array_spec import ArraySpec
 from compiler.ir.domain import AxisKind, IterDomain
@@ -20,13 +20,6 @@ from compiler.runtime.arguments import Call
 from compiler.runtime.arrays import NumPy
 from compiler.runtime.linker import Definition
 from compiler.runtime.runner import Finish
-
-
-@dataclass(frozen=True)
-class _Keywords:
-    """A marker at the end of flattened arguments, with the names of those that were keywords."""
-
-    names: tuple[str, ...]
 
 
 def trace(
@@ -50,10 +43,7 @@ def _trace(function: Callable[..., object], arguments: Sequence[object], call: C
     for stand_in, real_class in zip(stand_ins, call.classes, strict=False):
         if isinstance(stand_in, Traced):
             stand_in._real_class = real_class
-    args, kwargs = list(stand_ins), {}
-    if args and isinstance(keywords := args[-1], _Keywords):
-        first = len(args) - 1 - len(keywords.names)
-        args, kwargs = args[:first], dict(zip(keywords.names, args[first:-1], strict=True))
+    args, kwargs = unflatten(stand_ins)
     result = function(*args, **kwargs)
     updates = {  # the arguments that `+=` or its like changed
         final: update(final, target)
@@ -102,11 +92,6 @@ def _always_views(op: Operation) -> bool:
     return isinstance(op.kind, Movement) and op.kind.viewing is Viewing.ALWAYS
 
 
-def flatten(args: Sequence[object], kwargs: Mapping[str, object]) -> tuple[object, ...]:
-    """A call's arguments as one tuple, from which `trace` makes the call again."""
-    return (*args, *kwargs.values(), _Keywords(tuple(kwargs)))
-
-
 def _stand_in_for(argument: object) -> tuple[Value, object]:
     """The fusion's input for an argument, and what the function gets in its place."""
     value: Value
@@ -119,8 +104,8 @@ def _stand_in_for(argument: object) -> tuple[Value, object]:
         return Scalar(DataType.Bool), argument  # an input that nothing reads
     else:
         raise InputError(
-            f"a fused function cannot take this {type(argument).__name__}: pass each array as an "
-            "argument of its own, beside numbers, bools, strings, dtypes, None and tuples of those"
+            f"a fused function cannot take this {type(argument).__name__}: it takes arrays, "
+            "numbers, bools, strings, dtypes and None, and lists, tuples and dicts of those"
         )
     return value, Traced(Operand.of(value), is_argument=True)
 
@@ -129,7 +114,7 @@ def _is_static(argument: object) -> bool:
     """Whether the trace sees an argument's own value, and not a stand-in."""
     if isinstance(argument, tuple | list):
         return all(map(_is_static, argument))
-    is_plain = isinstance(argument, Number | str | enum.Enum | _Keywords | None)
+    is_plain = isinstance(argument, Number | str | enum.Enum | Packing | None)
     return is_plain or DataType.named(argument) is not None
 
 

@@ -11,7 +11,7 @@ planning time grows with the kinds of layer and not with their number.
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
@@ -28,13 +28,13 @@ from compiler.ir.model import (
     written,
 )
 from compiler.ir.ops.imported import Family
+from compiler.passes.bundles import MANY
 from compiler.passes.model.region import Region
 
 Part: TypeAlias = Region | Operation  # a region, or a library call
 
 _BOUNDARIES = (Family.EXTERN, Family.MATMUL, Family.STORE)
 _ELEMENTWISE = {Family.POINTWISE, Family.MOVEMENT}
-_MOST_COUNTERS = 16  # in one kernel
 _NEAR = 4  # stages by which work may move to share a kernel. Further would cost memory.
 
 
@@ -66,6 +66,13 @@ class _Group:
         return {base(operand): None for op in self.operations for operand in op.inputs}
 
     @property
+    def outline(self) -> tuple[str, ...] | None:
+        """The names of its ops, unless its launches could not be merged with another group's."""
+        if {*map(family, self.operations)} & {*_BOUNDARIES, Family.RANDOM}:
+            return None
+        return tuple(sorted(op.name for op in self.operations))
+
+    @property
     def size(self) -> int:
         return max(elements(each) for op in self.operations for each in (*op.inputs, *op.outputs))
 
@@ -94,22 +101,21 @@ def _is_source(value: Value) -> bool:
     return value.definition is not None and family(value.definition) is Family.SOURCE
 
 
-def _join_counters(groups: list[_Group]) -> list[_Group]:
-    """Merges the groups of a stage that only update one element, since none is worth a launch.
+def _join_alike(groups: list[_Group]) -> list[_Group]:
+    """Merges the groups of a stage that do the same to many tensors, so that they share launches.
 
-    Each BatchNorm counts its batches in this way, and Adam its steps.
+    An optimizer has one for each parameter. Those that update their inputs are merged however few
+    they are, since those are often tiny: each BatchNorm counts its batches so.
     """
-    joined, latest = [], dict[int, tuple[_Group, int]]()
+    alike: dict[Hashable, list[_Group]] = {}
     for group in groups:
-        is_counter = Family.UPDATE in map(family, group.operations) and group.size == 1
-        other, count = latest.get(group.stage, (group, _MOST_COUNTERS))
-        if is_counter and count < _MOST_COUNTERS:
-            other.operations += group.operations
-            latest[group.stage] = other, count + 1
-            continue
-        joined.append(group)
-        latest |= {group.stage: (group, 1)} if is_counter else {}
-    return joined
+        alike.setdefault((group.stage, group.outline or group), []).append(group)
+    merged = set[_Group]()
+    for first, *others in alike.values():
+        if Family.UPDATE in map(family, first.operations) or len(others) + 1 >= MANY:
+            first.operations += (op for each in others for op in each.operations)
+            merged.update(others)
+    return [each for each in groups if each not in merged]
 
 
 def _makers_of_stored(op: Operation, stage: int, groups: list[_Group]) -> list[_Group]:
@@ -192,8 +198,9 @@ class _Partitioner:
         # What no boundary needs goes as early as it can, which frees its operands.
         loose = [op for op in self.work if op not in stages]
         for op in loose:
-            # Counters go last, where they can share a kernel.
+            # Counters that nothing else reads go last, where they can share a kernel.
             is_counter = family(op) is Family.UPDATE and elements(op.output) == 1
+            is_counter &= self.readers.get(base(op.inputs[-1])) == [op]
             stages[op] = len(self.boundaries) + 1 if is_counter else self._earliest(op)
         for op in reversed(loose):
             is_wanted = not self.returned.isdisjoint(op.outputs)
@@ -263,7 +270,7 @@ class _Partitioner:
         return matmul if is_free and is_near and group.size == elements(matmul.output) else None
 
     def parts(self) -> list[Part]:
-        groups = _join_counters(self._join_siblings(self._connected()))
+        groups = self._join_siblings(self._connected())
         taken = set()
         for group in reversed(groups):
             if (matmul := self._take_matmul(group)) and matmul not in taken:
@@ -277,6 +284,7 @@ class _Partitioner:
             groups.append(
                 _Group(self.stages[op], [*(o for each in makers for o in each.operations), op])
             )
+        groups = _join_alike(groups)
         return [
             group.operations[0] if group.operations[0].is_extern else self._region(group)
             for group in sorted(groups, key=lambda group: group.stage)

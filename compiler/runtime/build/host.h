@@ -11,6 +11,7 @@ extern "C" __attribute__((noreturn)) void _longjmp(void*, int);
 #define __device__
 #define __forceinline__ inline
 #define __launch_bounds__(threads)
+#define __grid_constant__ &
 #define __cluster_dims__(x, y, z)
 #define memcpy __builtin_memcpy
 #define __shared__ static thread_local
@@ -277,12 +278,19 @@ inline void run_cluster(Fiber* fibers, unsigned threads, unsigned blocks, Dim3 f
 }
 
 // Reads the next of a kernel's packed arguments, each of which takes 8 bytes.
-template <class T> T next_argument(const char*& cursor) {
-  T value;
-  __builtin_memcpy(&value, cursor, sizeof value);
-  cursor += 8;
-  return value;
-}
+template <class T> struct Argument {
+  static T next(const char*& cursor) {
+    T value;
+    __builtin_memcpy(&value, cursor, sizeof value);
+    cursor += 8;
+    return value;
+  }
+};
+
+// A `__grid_constant__` table has all the arguments, and no thread copies it.
+template <class T> struct Argument<const T&> {
+  static const T& next(const char* cursor) { return *reinterpret_cast<const T*>(cursor); }
+};
 
 template <class... Parameters> struct Call {
   Call(void (*kernel)(Parameters...), Parameters... arguments) { kernel(arguments...); }
@@ -302,7 +310,7 @@ static thread_local int status;
 template <bool Waits, class... Parameters> int launch(void (*kernel)(Parameters...), const char* arguments, Shape shape) {
   const auto body = [=] {
     const char* cursor = arguments;
-    Call<Parameters...>{kernel, next_argument<Parameters>(cursor)...};  // braces evaluate in order
+    Call<Parameters...>{kernel, Argument<Parameters>::next(cursor)...};  // braces evaluate in order
     copies().count = 0;
   };
   const Dim3 block = blockDim = shape.block, clusters = {shape.grid.x, shape.grid.y / shape.cluster, shape.grid.z};
