@@ -18,6 +18,7 @@ from compiler.ir.dtypes import DataType, Number
 from compiler.ir.evaluate import evaluate_values
 from compiler.ir.graph import Fusion, Scalar, Tensor, Value
 from compiler.matmul_cutlass.instantiate import Mainloop
+from compiler.passes.bundles import find_waves
 from compiler.passes.materialize import Materialization
 from compiler.passes.segment import segment
 from compiler.pipeline import Plan, plan, prepare

@@ -63,16 +63,26 @@ def load_patch(
     spanned = [n for n, length in enumerate(lengths) if length > 1 or n == len(sides) - 1]
     own = {n: Loop(Variable(f"x{n}", lengths[n]), ParallelType.unroll) for n in spanned}
     steps = [*[1] * (len(sides) - 1), width]
-    index = [
-        side.start + (Index.of(own[n].variable) * steps[n] if n in own else ZERO)
-        for n, side in enumerate(sides)
-    ]
-    address = sum((each * side.stride for each, side in zip(index, sides, strict=True)), ZERO)
+    address = sum((side.start * side.stride for side in sides), ZERO)
+    reach = sum((side.axis.known_size + side.length) * abs(side.stride) for side in sides)
     box, first = list(own.values()), min(sides[-1].values)
     writer.line(f"ft::Vector<{width}, {place.dtype.cuda}> {name}{extents(box)} = {{}};")
-    bounds = (p for each, side in zip(index, sides, strict=True) for p in _bounds(each, side.axis))
-    with writer.loops(box), writer.predicated(bounds):
-        source = f"{place.pointer} + ({replace(place, address=address).offset(writer)})"
+    # All that a load needs is found beforehand, or the compiler would do so under its predicate.
+    writer.line(
+        f"const auto* const {name}_origin = {place.pointer} + ({writer.index(address, bound=reach)});"
+    )
+    tests, source = [], f"{name}_origin"
+    for n, side in enumerate(sides):
+        along, inside = [own[n]] if n in own else [], f"{name}_inside{n}"
+        offset = Index.of(own[n].variable) * steps[n] if along else ZERO
+        writer.line(f"bool {inside}{extents(along)};")
+        tests.append(inside + subscripts(along))
+        with writer.loops(along):
+            writer.line(
+                f"{tests[-1]} = {writer.condition(_bounds(side.start + offset, side.axis)) or 'true'};"
+            )
+        source += f" + 1ll * x{n} * {writer.integer(steps[n] * side.stride)}" if along else ""
+    with writer.loops(box), writer.block(f"if ({' & '.join(tests)})"):
         lanes = (
             f"{end} - {width} * {box[-1].variable.name}" for end in (first, first + max(wanted))
         )
@@ -80,6 +90,14 @@ def load_patch(
     *outer, inner = (_spelled(sides[n].offset) for n in spanned)
     vector = name + "".join(f"[{each}]" for each in outer)
     return Loaded(f"ft::unpack({vector}[({inner}) / {width}], ({inner}) % {width})")
+
+
+def within_bounds(element: Element) -> set[Predicate]:
+    """The predicates that an element lies in its tensor. Its place in a patch is 0 if any fails."""
+    indices = {axis: element.on_axes[axis] for axis in element.tensor.layout.moving_axes}
+    return {*map(Predicate.not_negative, indices.values())} | {
+        Predicate.below(index, axis.known_size) for axis, index in indices.items()
+    }
 
 
 def _side(

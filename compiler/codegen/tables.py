@@ -99,7 +99,6 @@ class _Tally(_Collector):
         self._size = int(reserve(self._op.numbers[0]))
         self._reserve(self._size * dtype.itemsize)
         kind = dtype.cuda
-        writer.line(f"const auto {name}_combine = {combiner(self._op.kind.combine, dtype)};")
         writer.line(f"{kind}* const {name}_table = ({kind}*)(ft::arena() + {name}_offset);")
         identity = literal(self._op.kind.identity(dtype), dtype)
         writer.line(f"ft::clear_table<{self._size}>({name}_table, {identity});")
@@ -113,8 +112,15 @@ class _Tally(_Collector):
         self._writer.line(f"{self._name}_terms[{self._place}] = {{{value}, {position}}};")
 
     def finish_iteration(self) -> None:
-        name = self._name
-        self._writer.line(f"ft::tally({name}_table, {name}_terms, {name}_combine);")
+        assert isinstance(self._op.kind, Table)
+        name, combine, dtype = self._name, self._op.kind.combine, self._op.inputs[0].dtype
+        function, join = "tally", combiner(combine, dtype)
+        if dtype is DataType.Int32 and combine != "mul":
+            function, join = (
+                "tally_atomically",
+                f"[](int* old, int value) {{ ft::atomic_{combine}(old, value); }}",
+            )
+        self._writer.line(f"ft::{function}({name}_table, {name}_terms, {join});")
 
     def finish(self, depth: int) -> dict[Tensor, str]:
         return {} if depth else {self._stage.tensor: f"{self._name}_offset"}

@@ -7,20 +7,27 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from compiler.codegen.expressions import combined, convert, expression, literal
-from compiler.codegen.patches import load_patch
+from compiler.codegen.patches import load_patch, within_bounds
 from compiler.codegen.stages import Loop, Stage, tap_loops
 from compiler.codegen.tiles import extents, hold_somewhere, offset_terms, subscripts
 from compiler.codegen.transfer import Loaded, Place, load, unpacked
 from compiler.codegen.writer import Writer
 from compiler.ir.dtypes import DataType
 from compiler.ir.elements import Element, Step, taps_of
-from compiler.ir.graph import Scalar, Tensor, Value
+from compiler.ir.graph import Operation, Scalar, Tensor, Value
 from compiler.ir.index import Lookup, Predicate
 from compiler.ir.ops.reductions import lowest
 from compiler.ir.sizes import typical
 from compiler.ir.solver import flatten
 
 _FILLING = ("pad", "unfold", "dilate")  # whose second operand stands where the first has no element
+
+
+def _keeps_zero(op: Operation) -> bool:
+    """Whether an op's result is zero, of either sign, wherever its first operand is."""
+    if op.name == "unfold":
+        return isinstance(fill := op.inputs[1], Scalar) and fill.constant == 0
+    return op.may_view or op.name in ("cast", "relu", "stretch")
 
 
 class TileValues:
@@ -41,6 +48,8 @@ class TileValues:
         # The factors of each rescaling. Its product is exact, so a `sub` of it can be one fma.
         self._exact_products: dict[Element | Scalar, str] = {}
         self._unfinished: list[tuple[Sequence[Loop], str]] = []
+        # For an element of a patch, or one made from it: it is 0 where any of these fails.
+        self._zero_unless: dict[Element | Scalar, set[Predicate]] = {}
 
     def load(self, steps: Sequence[Step]) -> None:
         """Writes all the loads that these steps need, with the indices of gathers first."""
@@ -49,7 +58,7 @@ class TileValues:
 
     def start_loads(self, steps: Sequence[Step]) -> None:
         """Starts the loads that these steps need. Only a gather waits here, for its indices."""
-        writer = self._writer
+        writer, stage = self._writer, self._stage
         for step in steps:
             for index in step.element.expressions:
                 for lookup in index.lookups:
@@ -61,15 +70,18 @@ class TileValues:
                 place = Place.of(element, self.names[element.tensor])
                 predicates = [*self._predicates, *element.mask]
                 loops = [*tap_loops(element.taps), *self._tile]
-                loaded = (
-                    self._stage.tensor.loads_patches and load_patch(writer, place, element, loops)
-                ) or load(writer, place, loops, predicates, self._is_weight(place))
+                if self._stage.tensor.loads_patches and (
+                    patch := load_patch(writer, place, element, loops)
+                ):
+                    loaded, self._zero_unless[element] = patch, within_bounds(element)
+                else:
+                    loaded = load(writer, place, loops, predicates, self._is_weight(place))
             elif persistent.slot is not None:
                 loaded = load(writer, Place.holding(persistent), self._tile, [])
             else:
                 loaded = Loaded(persistent.register)
             self.loaded[element] = loaded.value
-            if loaded.vector and (self._stage.persistent or self._stage.fills):
+            if loaded.vector and (stage.persistent or stage.fills or stage.tensor.loads_patches):
                 self.loaded[element] = unpacked(loaded.vector, self._tile[-1])
             self._unfinished += [loaded.unfinished] if loaded.unfinished else []
 
@@ -154,6 +166,14 @@ class TileValues:
         if operation.is_window:
             return self._window(step, values, unchecked)
         operands = [self._spelled(operand, values) for operand in step.operands]
+        if (
+            step.operands
+            and (known := self._zero_unless.get(step.operands[0]))
+            and _keeps_zero(operation)
+        ):
+            self._zero_unless[element] = known
+            if operation.name == "unfold" and known.issuperset(step.conditions[0]):
+                return operands[0]
         if operation.name == "table_entry":
             is_used = writer.condition([*unchecked, *element.mask]) or "true"
             table = f"((const {tensor.dtype.cuda}*)(ft::arena() + {operands[0]}))"

@@ -215,8 +215,10 @@ class LoopDomain:
         outer, inner = positions((outer, inner), len(self.axes))
         self._merge(self.axes[outer], self.axes[inner])
 
-    def split_axis(self, axis: IterDomain, factor: int) -> tuple[IterDomain, IterDomain]:
-        outer, inner = self._split(axis, factor, inner_split=True).results
+    def split_axis(
+        self, axis: IterDomain, factor: int, inner_split: bool = True
+    ) -> tuple[IterDomain, IterDomain]:
+        outer, inner = self._split(axis, factor, inner_split).results
         return outer, inner
 
     def merge_axes(self, axes: Sequence[IterDomain]) -> IterDomain:

@@ -21,7 +21,7 @@ from compiler.passes.scatters import lower_scatter, lower_update, scatters_in_pl
 from compiler.passes.selections import lower_argsort
 from compiler.passes.short_sums import as_additions, short_sums
 from compiler.passes.spell_out import spell_out
-from compiler.passes.windows import as_reduction_if_large
+from compiler.passes.windows import rewrite_window
 
 
 def canonicalize(fusion: Fusion) -> Fusion:
@@ -84,7 +84,7 @@ def _replacement(
     if result in in_place:
         return lower_update(op, in_place[result])
     if op.is_window:
-        return as_reduction_if_large(op)
+        return rewrite_window(op)
     if op.is_scan or op.name == "flip":
         return simplify_scan(op)
     total = op.inputs[0] if op.name == "cast" and op.inputs[0] in rounded else result

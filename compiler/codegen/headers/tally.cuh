@@ -1,5 +1,5 @@
-// Folds values into a table in shared memory that one warp owns. It takes no atomics, and its order
-// is fixed, so a sum of floats has the same bits on every run.
+// Folds values into a table in shared memory that one warp owns. Only integers take atomics. For
+// floats the order is fixed, so a sum has the same bits on every run.
 namespace ft {
 
 __device__ __forceinline__ unsigned lane_number() { return (threadIdx.y * blockDim.x + threadIdx.x) % 32; }
@@ -54,6 +54,14 @@ template <int Size, int Count, class T, class Combine> __device__ __forceinline_
     if (unsigned(term.position) < Size) table[term.position] = combine(table[term.position], term.value);
     __syncwarp();
   }
+}
+
+template <int Size, int Count, class T, class Update> __device__ __forceinline__ void tally_atomically(T* table, Tallied<Size, T> (&terms)[Count], Update update) {
+#pragma unroll
+  for (const Tallied<Size, T>& term : terms) {
+    if (unsigned(term.position) < Size) update(table + term.position, term.value);
+  }
+  __syncwarp();
 }
 
 }  // namespace ft

@@ -10,11 +10,19 @@ template <class Key, bool IsFirst, bool CountsFromEnd> struct Entries {
   const int* order;
   index_t stride, count, size;
 
-  __device__ __forceinline__ int key(index_t place) const {
-    if constexpr (!IsFirst) return keys[place];
-    const long long key = ft::position<CountsFromEnd>(keys[place * stride], size);
-    ft::check_indices(key < size);
-    return key < size ? key : 0;
+  // Loads the keys at `first` and each `step` after it. Those from `end` on are -1.
+  template <int Items> __device__ __forceinline__ void load(int (&loaded)[Items], index_t first, int step, index_t end) const {
+    Key given[Items];
+#pragma unroll
+    for (int item = 0; item < Items; ++item) given[item] = keys[first + item * step < end ? (first + item * step) * (IsFirst ? stride : 1) : 0];
+    bool are_in_range = true;
+#pragma unroll
+    for (int item = 0; item < Items; ++item) {
+      const long long key = IsFirst ? ft::position<CountsFromEnd>(given[item], size) : given[item];
+      are_in_range &= key < size;
+      loaded[item] = first + item * step >= end ? -1 : key < size ? key : 0;
+    }
+    if constexpr (IsFirst) ft::check_indices(are_in_range);
   }
   __device__ __forceinline__ int number(index_t place) const { return IsFirst ? place : order[place]; }
 };
@@ -28,8 +36,7 @@ template <int Bits, int Items, class Source> __device__ __forceinline__ void cou
   const index_t start = blockIdx.x * share, end = entries.count - start < share ? entries.count : start + share;
   for (index_t first = start + threadIdx.x; first < end; first += Items * DIGIT_THREADS) {
     int keys[Items];
-#pragma unroll
-    for (int item = 0; item < Items; ++item) keys[item] = first + item * DIGIT_THREADS < end ? entries.key(first + item * DIGIT_THREADS) : -1;
+    entries.load(keys, first, DIGIT_THREADS, end);
 #pragma unroll
     for (int key : keys) {
       if (key >= 0) ft::atomic_add(own + (key >> shift) % DIGITS, 1);
@@ -45,63 +52,79 @@ __device__ __forceinline__ int with_lower_digits(int total) {
   int before[1], totals[1] = {total};
   const auto sums = ft::folding(0, [](int a, int b) { return a + b; });
   ft::over_team<false, DIGIT_THREADS>(before, totals, sums, ft::Team<DIGIT_THREADS, 1, 32>{threadIdx.x}, (char*)slots);
+  __syncthreads();  // before `slots` is used again
   return before[0];
 }
 
-// Moves a block's entries to their places in the order of one digit. Thread d keeps the next place
-// for digit d. If one tile holds all the entries, there are no `counts`.
+// The first place for a block's entries with this thread's digit. The counts are loaded in batches,
+// since a loop that might end after each would wait for each.
+template <int Digits> __device__ __forceinline__ int first_place(const int* counts) {
+  constexpr unsigned BATCH = 32;
+  int earlier = 0, total = 0;
+  for (unsigned first = 0; first < gridDim.x; first += BATCH) {
+    int batch[BATCH];
+#pragma unroll
+    for (unsigned n = 0; n < BATCH; ++n) batch[n] = counts[(first + n < gridDim.x ? first + n : 0) * Digits + threadIdx.x % Digits];
+#pragma unroll
+    for (unsigned n = 0; n < BATCH; ++n) total += first + n < gridDim.x ? batch[n] : 0, earlier += first + n < blockIdx.x ? batch[n] : 0;
+  }
+  return earlier + with_lower_digits(threadIdx.x < Digits ? total : 0);
+}
+
+// Moves a block's entries to their places in the order of one digit. Each tile is first sorted in
+// shared memory, so that a warp's stores are adjacent. Thread d keeps the next place for digit d.
+// If one tile holds all the entries, there are no `counts`.
 template <int Bits, int Items, bool HasCounts, class Source>
 __device__ __forceinline__ void move_by_digit(Source entries, index_t share, int shift, const int* counts, int* sorted_keys, int* sorted_order) {
-  constexpr int DIGITS = 1 << Bits;
-  __shared__ int places[DIGIT_WARPS][DIGITS];
+  constexpr int DIGITS = 1 << Bits, TILE = Items * DIGIT_THREADS;
+  __shared__ int memory[DIGIT_WARPS * DIGITS > 2 * TILE ? DIGIT_WARPS * DIGITS : 2 * TILE], offsets[DIGITS];
   const unsigned digit = threadIdx.x, warp = threadIdx.x / 32, lane = threadIdx.x % 32;
-  int next = 0;
-  if constexpr (HasCounts) {
-    int total = 0;
-#pragma unroll 16
-    for (unsigned block = 0; digit < DIGITS && block < gridDim.x; ++block) {
-      const int count = counts[block * DIGITS + digit];
-      total += count, next += block < blockIdx.x ? count : 0;
-    }
-    next += with_lower_digits(total);
-  }
+  int* const places = memory + warp * DIGITS;
+  const auto digit_of = [=](int key) { return unsigned(key >> shift) % DIGITS; };
   const index_t start = blockIdx.x * share, end = entries.count - start < share ? entries.count : start + share;
-  for (index_t tile = start; tile < end; tile += Items * DIGIT_THREADS) {
+  int next = 0;
+  for (index_t tile = start; tile < end; tile += TILE) {
     const index_t first = tile + warp * Items * 32 + lane;
     int keys[Items], numbers[Items], ranks[Items];
+    entries.load(keys, first, 32, end);
 #pragma unroll
-    for (int item = 0; item < Items; ++item) {
-      const bool is_entry = first + item * 32 < end;
-      keys[item] = is_entry ? entries.key(first + item * 32) : -1, numbers[item] = is_entry ? entries.number(first + item * 32) : 0;
-    }
-    ft::clear_table<DIGITS>(places[warp], 0);
+    for (int item = 0; item < Items; ++item) numbers[item] = entries.number(first + item * 32 < end ? first + item * 32 : 0);
+    if (HasCounts && tile == start) next = first_place<DIGITS>(counts);
+    ft::clear_table<DIGITS>(places, 0);
 #pragma unroll
     for (int item = 0; item < Items; ++item) {  // each entry's rank among the warp's with its digit
-      const unsigned own = unsigned(keys[item] >> shift) % DIGITS;
-      const unsigned peers = ft::peers_by<Bits>(own) & __ballot_sync(~0u, keys[item] >= 0);
-      ranks[item] = places[warp][own] + __popc(peers & ~(~0u << lane));
+      const unsigned own = digit_of(keys[item]), peers = ft::peers_by<Bits>(own) & __ballot_sync(~0u, keys[item] >= 0);
+      ranks[item] = places[own] + __popc(peers & ~(~0u << lane));
       __syncwarp();
-      if (peers >> lane == 1) places[warp][own] = ranks[item] + 1;
+      if (peers >> lane == 1) places[own] = ranks[item] + 1;
       __syncwarp();
     }
     __syncthreads();
-    if constexpr (!HasCounts) {
-      int total = 0;
-      for (int other = 0; digit < DIGITS && other < DIGIT_WARPS; ++other) total += places[other][digit];
-      next = with_lower_digits(total);
-    }
-    for (int other = 0; digit < DIGITS && other < DIGIT_WARPS; ++other) {
-      const int count = places[other][digit];
-      places[other][digit] = next, next += count;
+    int befores[DIGIT_WARPS], total = 0;
+#pragma unroll
+    for (int other = 0; other < DIGIT_WARPS; ++other) befores[other] = total, total += digit < DIGITS ? memory[other * DIGITS + digit] : 0;
+    const int in_tile = with_lower_digits(total);
+    if (digit < DIGITS) {
+#pragma unroll
+      for (int other = 0; other < DIGIT_WARPS; ++other) memory[other * DIGITS + digit] = in_tile + befores[other];
+      offsets[digit] = HasCounts ? next - in_tile : 0, next += total;
     }
     __syncthreads();
 #pragma unroll
+    for (int item = 0; item < Items; ++item) ranks[item] += places[digit_of(keys[item])];
+    __syncthreads();
+#pragma unroll
     for (int item = 0; item < Items; ++item) {
-      if (keys[item] < 0) continue;
-      const int place = places[warp][(keys[item] >> shift) % DIGITS] + ranks[item];
-      sorted_keys[place] = keys[item], sorted_order[place] = numbers[item];
+      if (keys[item] >= 0) memory[ranks[item]] = keys[item], memory[TILE + ranks[item]] = numbers[item];
     }
-    __syncwarp();
+    __syncthreads();
+#pragma unroll
+    for (int place = threadIdx.x, item = 0; item < Items; ++item, place += DIGIT_THREADS) {
+      if (place >= end - tile) continue;
+      const int key = memory[place], sorted = offsets[digit_of(key)] + place;
+      sorted_keys[sorted] = key, sorted_order[sorted] = memory[TILE + place];
+    }
+    __syncthreads();
   }
 }
 
@@ -116,7 +139,10 @@ template <bool IsSparse> __device__ __forceinline__ void find_bounds(const int* 
   for (; step; step /= 4) {
     unsigned passed = 0;
 #pragma unroll
-    for (unsigned n = 1; n < 4; ++n) passed += below + 1ull * n * step <= count && keys[below + n * step - 1] < sought;
+    for (unsigned n = 1; n < 4; ++n) {
+      const bool is_inside = below + 1ull * n * step <= count;
+      passed += is_inside & (keys[is_inside ? below + n * step - 1 : 0] < sought);
+    }
     below += passed * step;
   }
   bounds[place] = below;

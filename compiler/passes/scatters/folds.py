@@ -14,7 +14,7 @@ from compiler.passes.scatters.entries import Entries
 
 _FEW = 16  # entries in a row, which each thread then compares itself
 _SMALL = 2**22  # comparisons, which take about as long as one more launch
-_WARPS, _SHORTEST_PART = 2048, 256  # enough tables to fill the GPU, and the fewest entries for one
+_WARPS, _SHORTEST_PART = 4096, 256  # enough tables to fill the GPU, and the fewest entries for one
 
 
 def suits_comparisons(entries: Entries, places: int) -> bool:

@@ -2,8 +2,9 @@
 
 One thread folds a run for a few of its columns. No run may keep that thread long, so the sorted
 entries are cut into chunks, and a kernel first folds the part of each chunk that belongs to the run
-in which it starts. A run is then its entries up to the next chunk, and one partial result for each
-chunk that starts inside it. Those partial results are treated in the same way, until they are few.
+in which it starts. A run is then its entries up to the second chunk that starts inside it, and one
+partial result for each chunk from there on. So short runs need none. The partial results are treated
+in much the same way, until they are few.
 """
 
 from __future__ import annotations
@@ -56,7 +57,7 @@ class Runs:
 
         terms, level, parts = self.values, 0, []
         while typical(terms.shape[self.dim]) > _LONGEST:
-            later = _chunks_before(starts, 1)
+            later = pointwise("add", _chunks_before(starts, 1), int(level == 0))
             chunk_start = pointwise("bitwise_left_shift", later, _CHUNK_BITS)
             parts.append(ragged(terms, starts, pointwise("minimum", ends, chunk_start)))
             starts, ends = later, _chunks_before(ends, 1)
@@ -71,9 +72,14 @@ class Runs:
         chunks = counting(ceil_div(terms.shape[self.dim], _CHUNK))
         starts = pointwise("bitwise_left_shift", chunks, _CHUNK_BITS)
         entries = pointwise("bitwise_left_shift", starts, _CHUNK_BITS * level)
-        if not self.is_sparse:
-            entries = pointwise("add", looked_up(self.positions, entries), 1)
-        run_ends = _chunks_before(looked_up(self.bounds, entries), level)
+        positions = looked_up(self.positions, entries)
+        places = entries if self.is_sparse else pointwise("add", positions, 1)
+        run_ends = _chunks_before(looked_up(self.bounds, places), level)
+        if level == 0:  # only a run that has all of the chunk before needs this one folded
+            before = looked_up(
+                self.positions, pointwise("maximum", pointwise("sub", starts, _CHUNK), 0)
+            )
+            run_ends = pointwise("where", pointwise("eq", before, positions), run_ends, starts)
         return ragged(
             terms, starts, pointwise("minimum", run_ends, pointwise("add", starts, _CHUNK))
         )

@@ -7,7 +7,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from compiler.ir.building import counting, looked_up, moved, operand_of, padded, pointwise
+from compiler.ir.building import counting, looked_up, moved, operand_of, pointwise
 from compiler.ir.dtypes import DataType, Number
 from compiler.ir.graph import Amount, Scalar, Tensor
 from compiler.ir.operations import apply_to_tensors, cast_tensor
@@ -55,10 +55,12 @@ class Listed:
     def gathered(self, x: Tensor, dim: int, fill: Number) -> Tensor:
         positions = cast_tensor(self.positions, DataType.Int32)
         if self.is_used:
-            x = padded(x, dim, 1, 0, fill)
-            positions = pointwise("where", self.is_used, pointwise("add", positions, 1), 0)
-        x = moved("broadcast", x, [x.rank])
-        return looked_up(x, placed(positions, dim, x.rank - 1, x.rank), dim)
+            positions = pointwise("where", self.is_used, positions, 0)
+        places = dim, x.rank, x.rank + 1
+        taps = looked_up(moved("broadcast", x, [x.rank]), placed(positions, *places), dim)
+        return (
+            pointwise("where", placed(self.is_used, *places), taps, fill) if self.is_used else taps
+        )
 
 
 Band = Strided | Listed

@@ -165,15 +165,17 @@ def _rule(found: _Scans) -> Tiling:
     rows, vector = found.rows, rules.persistent_vector(found.rows)
     count, length = units(rows, vector)
     if not rows.is_inner:
-        across = min(ceil_power(count), 8 * rows.vector // vector, 32)
-        unroll = min(ceil_power(length), 8 if vector > 2 else 32 // vector)
+        across = min(ceil_power(count), 8 * rows.vector // vector if vector > 1 else 64, 64)
+        unroll = min(ceil_power(length), clamp(64 // vector, 8, 32))
         threads = min(ceil_power(ceil_div(length, unroll)), 256 // across)
         return rules.filled(Tiling(threads, across, vector, unroll), count, 256)
     unroll = clamp(4 * rows.vector // vector, 4, 16 if vector > 1 else 32)
     if found.is_reduced and length > 512 * unroll:
         return Tiling(512, 1, vector, ceil_power(ceil_div(length, 512)))
     if length > 512 * unroll:
-        return Tiling(256, 1, vector, unroll)
+        # Blocks that wait for each other need more loads in flight.
+        is_large = count * length > 2**22 // vector * 2
+        return Tiling(256, 1, vector, min(unroll * (1 + is_large), 32))
     threads = rules.fitting(
         max(ceil_div(length, unroll), min(length, 8 * rows.vector // vector, 32))
     )

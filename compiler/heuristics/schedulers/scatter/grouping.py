@@ -20,7 +20,7 @@ from compiler.launch.program import Program
 
 NAME, KERNEL = "grouping", None
 VERSION = 1
-KNOBS = (Knob("bits", (6, 7, 8, 9)), Knob("items", (1, 2, 4, 8, 16)))
+KNOBS = (Knob("bits", (6, 7, 8, 9)), Knob("items", (1, 2, 4, 8)))
 
 
 def why_declined(problem: Problem) -> str | None:

@@ -25,7 +25,7 @@ NAME, KERNEL = "ragged", None
 VERSION = 1
 KNOBS = (
     Knob("threads", (1, 2, 4, 8, 16, 32)),
-    Knob("vector", (1, 2, 4, 8, 16)),
+    Knob("vector", (1, 2, 3, 4, 8, 16)),
     Knob("unroll", (1, 2, 4, 8)),
     Knob("block", (64, 128, 256)),
 )
@@ -77,14 +77,16 @@ def default(problem: Problem) -> Params:
         min(counts["full_vector"], counts["row_alignment"]),
         ceil_power(counts["range"]),
     )
+    if vector < counts["full_vector"] and counts["row"] >= 32:
+        vector = 4
     busy = problem.target.multiprocessors * 1024
-    threads = clamp(ceil_power(busy * vector // counts["elements"]) // 2, 1, min(length, 32))
+    threads = clamp(ceil_power(busy * vector // counts["elements"]), 1, min(length, 32))
     if counts["row"] == 1:
         threads = max(threads, clamp(length // 4, 1, 8))
     return {
         "threads": threads,
         "vector": vector,
-        "unroll": clamp(length // threads, 2, 4),
+        "unroll": clamp(length // threads // 2, 1, 8 if vector < 8 else 4),
         "block": 128,
     }
 
@@ -93,14 +95,20 @@ def schedule(problem: Problem, params: Params) -> Program:
     threads, vector, unroll, block = (int(params[knob.name]) for knob in KNOBS)
     ranges = _Ranges(extract(problem.fusion.inputs, problem.fusion.outputs))
     reference, near, far = ranges.reference, ParallelType.block_x, ParallelType.block_y
-    loop, kept, lanes = LoopDomain.over(reference.logical), [*reference.axes], []
+    loop, kept, lanes = LoopDomain.over(reference.logical), [*reference.axes], list[IterDomain]()
     if columns := ranges.columns:
-        kept[kept.index(columns)], *lanes = loop.split_axis(columns, vector)
+        # Where rows are not aligned, a thread's columns lie apart, so that a warp's are adjacent.
+        parts = loop.split_axis(
+            columns, vector, is_inner := power_dividing(columns.known_size) % vector == 0
+        )
+        kept[kept.index(columns)], lane = parts if is_inner else parts[::-1]
+        lane.parallel = ParallelType.vectorize if is_inner else ParallelType.unroll
+        lanes.append(lane)
     blocks, results = loop.split_axis(loop.merge_axes(kept), block // threads)
     rest, sharers = loop.split_axis(reference.logical[-1], threads)
     iterations, terms = loop.split_axis(rest, unroll)
     loop.axes = [blocks, results, sharers, iterations, terms, *lanes]
-    kinds = (ParallelType.serial, ParallelType.unroll, ParallelType.vectorize)
+    kinds = (ParallelType.serial, ParallelType.unroll)
     spread = (ParallelType.grid_x, *((near, far) if columns else (far, near)))
     for axis, kind in zip(loop.axes, (*spread, *kinds), strict=False):
         axis.parallel = kind

@@ -11,6 +11,7 @@ import math
 from dataclasses import dataclass
 
 from compiler.codegen.kernel import Order, generate
+from compiler.codegen.limits import MAX_UNROLLED
 from compiler.errors import ScheduleError
 from compiler.heuristics.problem import Problem
 from compiler.heuristics.scheduler import CandidateFeatures, Features
@@ -36,7 +37,7 @@ KNOBS = (
     Knob("threads", tuple(2**n for n in range(9))),
     Knob("cluster", (1, 2, 4, 8)),
 )
-_BLOCK, _MOST_SUMS, _MOST_TERMS = 256, 128, 2048
+_BLOCK, _MOST_SUMS, _MOST_TERMS = 256, 128, MAX_UNROLLED
 
 
 @dataclass(frozen=True)
