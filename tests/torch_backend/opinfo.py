@@ -16,6 +16,7 @@ from torch._functorch.aot_autograd import aot_function
 from torch.testing._internal.common_methods_invocations import op_db
 from torch.utils import _pytree as pytree
 
+from compiler.frontend.torch_backend.complex_numbers import GENERATED
 from compiler.frontend.torch_backend.decompositions import decompositions
 from compiler.frontend.torch_backend.graph import CompiledGraph
 from compiler.frontend.torch_backend.options import Options
@@ -24,7 +25,7 @@ from compiler.frontend.torch_backend.tracing import settings
 from compiler.ir.ops.imported import Family
 
 IS_FULL = os.environ.get("FUSETUNE_TEST_OPINFO") == "all"
-DTYPES = (torch.float32, torch.bfloat16, torch.int64)
+DTYPES = (torch.float32, torch.bfloat16, torch.int64, torch.complex64)
 
 # PyTorch's names for samples that reach our ops by way of others.
 INDIRECT = """
@@ -33,19 +34,21 @@ INDIRECT = """
     reshape rms_norm softmax vector_norm _native_batch_norm_legit native_batch_norm chunk narrow
     adaptive_avg_pool1d adaptive_avg_pool2d adaptive_avg_pool3d adaptive_max_pool1d avg_pool1d
     max_pool1d max_pool3d interpolate upsample_nearest upsample_bilinear conv1d conv2d conv3d pad
-    embedding_bag argsort msort
+    embedding_bag argsort msort view_as_real view_as_complex real imag conj
 """
 NAMES = {op.overloadpacket.__name__ for op in (*TABLE, *decompositions())} | {*INDIRECT.split()}
 INFOS = {info.full_name: info for info in op_db if info.name.rpartition(".")[2] in NAMES}
 INFOS = {name: info for name, info in INFOS.items() if not name.startswith(("masked.", "sparse."))}
 VIEWS = {op.overloadpacket.__name__ for op, (own, _) in TABLE.items() if own is Family.VIEW}
 VIEWS |= {"__getitem__", "chunk", "narrow", "reshape"}
+COMPLEX = GENERATED | VIEWS | {"view_as_real", "real", "imag", "conj", "nn.functional.pad.constant", "div.no_rounding_mode"}
 UNSPECIFIED = ("empty", "rand", "dropout")  # whose values are not eager's
 CASES = [
     (name, dtype)
     for name, info in INFOS.items()
     for dtype in DTYPES
     if dtype in info.supported_dtypes("cpu")
+    if not dtype.is_complex or name in COMPLEX
 ]
 
 
@@ -60,7 +63,7 @@ def run(function, tensors, with_gradients):
     torch.manual_seed(0)
     leaves = [
         t.detach().requires_grad_(with_gradients and t.requires_grad)
-        if t.is_floating_point()
+        if t.is_floating_point() or t.is_complex()
         else t
         for t in tensors
     ]
@@ -74,6 +77,8 @@ def run(function, tensors, with_gradients):
 
 
 def is_close(found, expected):
+    if found.is_complex():
+        return torch.isclose(found, expected.to(found.dtype), 1e-4, 5e-5, equal_nan=True)
     if not found.is_floating_point():
         return found == expected
     tolerance = {torch.bfloat16: 2e-2, torch.float16: 2e-3}.get(found.dtype, 1e-4)

@@ -30,8 +30,9 @@ _BY_PYTORCH = """
     huber_loss huber_loss_backward leaky_relu leaky_relu_backward linalg_vector_norm
     log_sigmoid_backward log_sigmoid_forward logaddexp logit logit_backward logsumexp mish
     mish_backward mse_loss mse_loss_backward nan_to_num native_group_norm native_group_norm_backward
-    nll_loss_forward nll_loss2d_forward norm rad2deg smooth_l1_loss smooth_l1_loss_backward softplus softplus_backward
-    softshrink stack std.correction std_mean.correction threshold_backward tril triu xlogy
+    nll_loss_forward nll_loss2d_forward norm rad2deg smooth_l1_loss smooth_l1_loss_backward softplus
+    softplus_backward softshrink stack std.correction std_mean.correction threshold_backward tril
+    triu xlogy
 """
 # The gradients that take the forward op's input only for its sizes.
 _NEED_ONLY_SIZES = """
@@ -73,6 +74,7 @@ def decompositions() -> dict[object, Callable[..., Nested]]:
         **{op: pooling.without_its_input(op) for op in sized_only},
         aten.nll_loss2d_backward.default: _nll_loss_backward,
         aten.repeat.default: _repeat,
+        aten.clone.default: _resolved,
         aten._transformer_encoder_layer_fwd.default: attention.encoder_layer,
         **{op: _with_its_real_dtype(op, theirs.get(op)) for op in _SOFTMAX_GRADIENTS},
     }
@@ -135,6 +137,11 @@ def _with_its_real_dtype(op: Nested, decomposition: Nested) -> Callable[..., Nes
         return decomposition(grad, output, dim, dtype) if decomposition else NotImplemented
 
     return gradient
+
+
+def _resolved(z: torch.Tensor, memory_format: object = None) -> Nested:
+    """The copy that carries out a pending conjugation, as arithmetic that a kernel can do."""
+    return torch.conj_physical(z.conj()) if z.is_conj() and not memory_format else NotImplemented
 
 
 def _repeat(x: torch.Tensor, repeats: list[int]) -> torch.Tensor:

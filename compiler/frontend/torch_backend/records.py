@@ -60,7 +60,7 @@ def _as_floats(args: tuple[Nested, ...], dtype: DataType) -> tuple[Nested, ...]:
     Integers must become PyTorch's default float, which need not be ours.
     """
     tensors = [each for each in args if isinstance(each, Traced) and each._is_tensor]
-    if any(each.dtype.is_floating for each in tensors):
+    if any(each.dtype.is_inexact for each in tensors):
         return args
     return tuple(each.to(dtype) if isinstance(each, Traced) else each for each in args)
 

@@ -1,7 +1,11 @@
-"""Undoes some of what tracing to ATen did to a program: to writes in place, linears and losses."""
+"""Undoes some of what tracing to ATen did to a program: to writes in place, linears and losses.
+
+It also makes copies of the views between real and complex tensors, so that they can be fused.
+"""
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
@@ -11,7 +15,7 @@ from compiler.frontend.torch_backend.calls import FxCall, ModelBuilder
 from compiler.frontend.torch_backend.table import IN_PLACE
 from compiler.ir.dtypes import DataType
 from compiler.ir.graph import Operation, Tensor, Value, as_tensor
-from compiler.ir.model import Model, aliased, family, owner, stored_tensor, strides_in_eager
+from compiler.ir.model import Model, aliased, base, family, owner, stored_tensor, strides_in_eager
 from compiler.ir.ops.imported import Family
 from compiler.ir.sizes import dynamic
 from compiler.ir.strides import dense_strides, same_strides
@@ -19,10 +23,16 @@ from compiler.nested import Nested
 
 aten = torch.ops.aten
 
+_COPYING = {
+    aten.view_as_complex.default: aten.view_as_complex_copy.default,
+    aten.view_as_real.default: aten.view_as_real_copy.default,
+}
+
 
 def rewrite(builder: ModelBuilder) -> None:
     """Rewrites a model that has just been imported. A new call takes over the old one's results."""
     model = builder.model
+    _copy_complex_views(builder)
     if model.changed():
         _write_in_place(builder)
         _leave_shared_writes(builder)
@@ -51,6 +61,31 @@ def _read(model: Model) -> set[Value]:
 def _shared(model: Model) -> set[Value]:
     """The values whose memory some PyTorch call returns an alias of."""
     return {owner(each) for op in model.body for each in op.outputs if aliased(each)}
+
+
+def _copy_complex_views(builder: ModelBuilder) -> None:
+    """Makes a copy of each view between real and complex, where that is unseen and costs nothing.
+
+    It costs nothing in a kernel that makes the operand, or if only kernels read it.
+    """
+    model = builder.model
+    if not any(_aten_op(op) in _COPYING for op in model.body):
+        return
+    changed, readers = model.changed(), model.readers()
+    returned, stored = Counter(map(owner, model.outputs)), set(map(base, model.outputs))
+
+    def may_copy(op: Operation) -> bool:
+        memory, maker = owner(op.inputs[0]), base(op.inputs[0]).definition
+        if memory in changed or returned[memory] > (memory.definition is not None):
+            return False
+        is_stored = op.output in stored or any(r.is_extern for r in readers.get(op.output, ()))
+        return not is_stored or (maker is not None and not maker.is_extern)
+
+    for op in model.take_body():
+        if _aten_op(op) in _COPYING and isinstance(op.inputs[0], Tensor) and may_copy(op):
+            builder.add(FxCall(_COPYING[_aten_op(op)], op.inputs), op.outputs)
+        else:
+            builder.keep(op)
 
 
 def _write_in_place(builder: ModelBuilder) -> None:

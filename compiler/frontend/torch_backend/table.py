@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 import torch
 
+from compiler.frontend.torch_backend import complex_numbers as c
 from compiler.frontend.torch_backend import formulas as f
 from compiler.frontend.torch_backend import normalizations as norms
 from compiler.frontend.torch_backend import own_ops  # noqa: F401 (it registers them)
@@ -148,7 +149,7 @@ def _windows() -> Iterator[Row]:
     yield Row(
         "convolution.default",
         w.convolved,
-        refuses=lambda *a: w.why_not_depthwise(*a[:2], a[6], a[8]),
+        refuses=lambda *a: w.why_not_depthwise(a[0], a[1], a[6], a[8]),
     )
     yield Row(
         "convolution_backward.default",
@@ -202,6 +203,10 @@ _ROWS: dict[Family, list[Row]] = {
         Row("clamp", lambda x, min=None, max=None: ops.clamp(x, min, max)),
         Row("logical_xor", lambda a, b: a.to(DataType.Bool) ^ b.to(DataType.Bool)),
         Row("masked_fill", lambda x, mask, value: ops.where(mask, ops.cast(value, x.dtype), x)),
+        Row("complex", ops.complex),
+        Row("polar", c.polar),
+        Row("angle", c.angle),
+        Row("conj_physical _conj_physical", c.conjugate),
         Row("gelu_backward", f.gelu_backward),
         Row("silu_backward", f.silu_backward),
         Row("sigmoid_backward", lambda grad, y: grad * (1 - y) * y),
@@ -227,6 +232,8 @@ _ROWS: dict[Family, list[Row]] = {
         Row(_ranks("upsample_nearest#d.default"), w.upsampled("nearest")),
         Row(_ranks("_upsample_nearest_exact#d.default"), w.upsampled("nearest-exact")),
         Row(_linear("{}.default"), w.upsampled("linear"), refuses=w.why_not_floats),
+        Row("view_as_complex_copy", c.from_pairs),
+        Row("view_as_real_copy", c.as_pairs),
         Row("slice_backward", f.spread_slice),
         Row("select_backward", f.spread_selection),
         Row("slice_scatter", f.with_slice),
@@ -299,7 +306,7 @@ _ROWS: dict[Family, list[Row]] = {
     ],
     Family.MATMUL: [
         Row("mm.default bmm.default", ops.matmul, refuses=_on_integers),
-        Row("addmm.default", lambda c, a, b, **_: ops.linear(a, b.T, c), refuses=_unlike_linear),
+        Row("addmm.default", lambda bias, a, b, **_: ops.linear(a, b.T, bias), refuses=_unlike_linear),
         Row("linear.default", ops.linear),
     ],
     Family.UPDATE: [_made("copy_.default", lambda like, _, x, *__: f.expanded(x, like.shape))],
@@ -363,6 +370,9 @@ def why_refused(
         results = leaves([results[0]], Tensor)
     if reason := next(filter(None, map(why_unfit, (*operands, *results))), None):
         return reason
+    is_complex = any(each.dtype.is_complex for each in (*operands, *results))
+    if is_complex and family is not Family.VIEW and str(op).split(".")[1] not in c.GENERATED:
+        return "fusetune does not generate this op for complex numbers"
     if any(type(each) is int and not -(2**63) <= each < 2**63 for each in args):
         return "a number does not fit in int64"
     if family is Family.UPDATE and operands[0].definition is not None:
@@ -374,7 +384,7 @@ def why_unfit(value: Value) -> str | None:
     """Why our kernels cannot take a value as a tensor, or None."""
     if not isinstance(value, Tensor):
         return value.reason if isinstance(value, Foreign) else NOT_KNOWN
-    if (dtype := value.dtype) is DataType.UInt64 or dtype.is_float8 or dtype.is_complex:
+    if (dtype := value.dtype) is DataType.UInt64 or dtype.is_float8:
         return f"fusetune has no torch.{dtype.value}"
     if value.layout.alignment % dtype.itemsize:
         return "a tensor is not aligned to its elements, as in a mapped file: clone it"

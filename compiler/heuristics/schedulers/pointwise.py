@@ -69,6 +69,8 @@ def space(problem: Problem) -> Space:
         short = (walk for walk in large if walk.sizes[-1] < 16 * full)
         even = [walk for walk in short if _has_broken_rows(walk, full) and _even_lanes(walk, full)]
 
+        peelable = [walk for walk in with_rows if not _gathers_lanes(walk)]
+
         def is_promising(point: Params) -> bool:
             vector, unroll, block = (int(point[name]) for name in ("vector", "unroll", "block"))
             if vector > 2 * full or not full <= 4 * vector * unroll <= 16 * full:
@@ -79,7 +81,7 @@ def space(problem: Problem) -> Space:
                 return False
             if point["grid"] == "rows":  # a block takes a part of one row
                 return any(2 * walk.sizes[-1] > vector * block for walk in with_rows)
-            return point["grid"] == "flat" or any(walk.is_ragged(vector) for walk in with_rows)
+            return point["grid"] == "flat" or any(walk.is_ragged(vector) for walk in peelable)
 
         return list(filter(is_promising, every_combination(KNOBS)))
 
@@ -92,7 +94,7 @@ def default(problem: Problem) -> Params:
     large = [walk for walk in walks(fusion) if math.prod(walk.sizes) >= LARGE]
     broken = [walk for walk in large if _has_broken_rows(walk, vector)]
     tables = (load for walk in large for load in walk.loads if load.slopes[-1] == 1)
-    if any(walk.sizes[-1] >= 16 * vector for walk in broken):
+    if any(walk.sizes[-1] >= 16 * vector and not _gathers_lanes(walk) for walk in broken):
         grid = "peeled"
     elif broken:
         # A partial vector is slow to store, so vectors span short rows, and are loaded one lane at
@@ -104,6 +106,11 @@ def default(problem: Problem) -> Params:
     elif vector == 8 and any(map(_rivals_memory, fusion.operations())):
         vector = 16  # amortizes each thread's set-up, as the kernel is almost compute-bound
     return {"vector": vector, "unroll": unroll, "block": 128, "grid": grid}
+
+
+def _gathers_lanes(walk: Walk) -> bool:
+    """Whether each lane has a position of its own, as in a reflection, so no peeling aligns it."""
+    return bool(walk.loads) and all(load.is_gathered and load.slopes[-1] != 1 for load in walk.loads)
 
 
 def order_for(problem: Problem) -> Order:

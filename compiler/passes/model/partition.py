@@ -200,7 +200,7 @@ class _Partitioner:
         for op in loose:
             # Counters that nothing else reads go last, where they can share a kernel.
             is_counter = family(op) is Family.UPDATE and elements(op.output) == 1
-            is_counter &= self.readers.get(base(op.inputs[-1])) == [op]
+            is_counter = is_counter and self.readers.get(base(op.inputs[-1])) == [op]
             stages[op] = len(self.boundaries) + 1 if is_counter else self._earliest(op)
         for op in reversed(loose):
             is_wanted = not self.returned.isdisjoint(op.outputs)

@@ -77,8 +77,8 @@ def default(problem: Problem) -> Params:
         min(counts["full_vector"], counts["row_alignment"]),
         ceil_power(counts["range"]),
     )
-    if vector < counts["full_vector"] and counts["row"] >= 32:
-        vector = 4
+    if vector < min(counts["full_vector"], 4) and counts["row"] >= 32:
+        vector = 4 if counts["row"] % 3 else 3
     busy = problem.target.multiprocessors * 1024
     threads = clamp(ceil_power(busy * vector // counts["elements"]), 1, min(length, 32))
     if counts["row"] == 1:
@@ -86,7 +86,7 @@ def default(problem: Problem) -> Params:
     return {
         "threads": threads,
         "vector": vector,
-        "unroll": clamp(length // threads // 2, 1, 8 if vector < 8 else 4),
+        "unroll": clamp(length // threads // 8, 1, 4),
         "block": 128,
     }
 

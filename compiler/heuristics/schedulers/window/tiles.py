@@ -16,8 +16,10 @@ from compiler.ir.solver import solve_from_loops
 
 Tile = Sequence[int]  # its sides, the innermost first
 
-# In instructions: a thread's set-up, and a load, an element's conversion and a store.
-_SET_UP, _LOAD, _CONVERSION, _STORE = 80, 5, 2, 5
+# These were fitted to timings of 30 to 40 tiles for each workload of the suites, on an H100. The
+# costs are in units of one term: a thread's set-up, a load, an element's conversion and a store.
+_SET_UP, _LOAD, _CONVERSION, _STORE = 140, 17, 1, 7
+_STRIDED_LOAD, _STRIDED_STORE = 1, 6  # for each access that a warp's lanes skip between theirs
 _FREE_REGISTERS, _BUSY_THREADS = 48, 768
 
 
@@ -25,7 +27,7 @@ def split_into_tiles(
     loop: LoopDomain, axes: Sequence[IterDomain], tile: Tile
 ) -> tuple[list[IterDomain], list[IterDomain]]:
     """Splits the last of these axes by a tile's sides. Returns what is left, and the tile's loops."""
-    rests, own = list(axes), []
+    rests, own = list(axes), list[IterDomain]()
     for place, side in zip(reversed(range(len(axes))), tile, strict=False):
         if side > 1:
             rests[place], taken = loop.split_axis(axes[place], side)
@@ -68,27 +70,29 @@ class Reach:
     def cost(self, tile: Tile) -> float:
         """About how many instructions a result takes, with more for a GPU that is short of threads."""
         sides = dict(zip(self.variables, tile, strict=False))
-        work, registers, results = float(_SET_UP), 0.0, math.prod(tile)
+        work, registers, results = float(_SET_UP), 0.4 * math.prod(tile), math.prod(tile)
         for load in self.loads:
             rows, length, width = _patch(load, sides)
             accesses = rows * math.ceil(length / width + (length % width > 0 and length > width))
-            work += accesses * _LOAD + rows * length * _CONVERSION
+            skipped = max(min(length, tile[0]) / width - 1, 0)
+            work += accesses * (_LOAD + skipped * _STRIDED_LOAD) + rows * length * _CONVERSION
             registers += max(accesses, rows * length * load.tensor.dtype.itemsize / 4)
         is_ragged = self.variables[0].extent % tile[0]
-        work += results * self.taps + _STORE * results / (1 if is_ragged else tile[0])
+        store = _STORE + _STRIDED_STORE * (tile[0] - 1) if is_ragged else _STORE / tile[0]
+        work += results * (self.taps + store)
         threads = math.prod(ceil_div(each.extent, sides.get(each, 1)) for each in self.variables)
         idle = max(self.target.multiprocessors * _BUSY_THREADS / threads, 1)
-        crowding = 1 + max(registers - _FREE_REGISTERS, 0) / (2 * _FREE_REGISTERS)
+        crowding = 1 + max(registers - _FREE_REGISTERS, 0) / _FREE_REGISTERS
         return float(work * threads * crowding * idle**0.75)
 
 
 def _patch(load: Element, sides: dict[Variable, int]) -> tuple[float, float, int]:
     """The rows of the patch that a tile loads, their length, and the elements in one access."""
     layout = load.tensor.layout
-    *outer, inner = layout.moving_axes or [None]
-    rows = math.prod(_span(load.on_axes[axis], sides) for axis in outer)
-    if inner is None:
-        return rows, 1, 1
+    if not layout.moving_axes:
+        return 1, 1, 1
+    *outer, inner = layout.moving_axes
+    rows = math.prod([_span(load.on_axes[axis], sides) for axis in outer])
     index = load.on_axes[inner]
     steps = (_slope(index, each) * side for each, side in sides.items() if side > 1)
     step = max((int(each) for each in steps if each == int(each)), default=1) or MAX_ALIGNMENT
