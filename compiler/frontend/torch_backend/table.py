@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -17,9 +18,10 @@ from compiler.frontend.torch_backend import windows as w
 from compiler.frontend.traced import ops
 from compiler.ir.dtypes import DataType
 from compiler.ir.graph import Tensor, Value
-from compiler.ir.model import Foreign, elements, is_number
+from compiler.ir.model import Foreign, elements, is_number, owner, strides_in_eager
 from compiler.ir.ops.imported import Family
-from compiler.ir.sizes import typical
+from compiler.ir.sizes import is_size, typical
+from compiler.ir.strides import Strides, dense_strides, same_strides
 from compiler.nested import Nested, leaves
 from compiler.passes.selections import is_on_chip
 
@@ -70,6 +72,16 @@ def _masked(x: Tensor, indices: list[Tensor | None]) -> str | None:
 
 def _no_axes(x: Tensor, *_: Nested, **__: Nested) -> str | None:
     return None if x.shape else "its operand has no axes"
+
+
+def _no_reshape(x: Tensor, shape: Strides, strides: Strides, offset: int | None = None) -> str | None:
+    """Why some strides do more than reshape a tensor. Those of a global average pool do not."""
+    if not all(map(is_size, (*shape, *strides))):
+        return NOT_KNOWN
+    layouts = (shape, strides), (x.shape, strides_in_eager(x))
+    are_rows = all(same_strides(sizes, own, dense_strides(sizes)) for sizes, own in layouts)
+    starts_alike = offset is None or (offset == 0 == x.layout.offset and owner(x).definition)
+    return None if are_rows and starts_alike and math.prod(shape) == x.size else "it is no reshape"
 
 
 def _on_integers(x: Tensor, *_: Nested) -> str | None:
@@ -165,6 +177,7 @@ _ROWS: dict[Family, list[Row]] = {
             "alias detach view.default _unsafe_view squeeze unsqueeze",
             lambda like, x, *_: f.reshaped(x, like.shape),
         ),
+        Row("as_strided.default", lambda x, shape, *_: f.reshaped(x, shape), refuses=_no_reshape),
         _made("expand", lambda like, x, *_: f.expanded(x, like.shape)),
         Row("permute", lambda x, dims: x.permute(dims) if x.ndim else x),
         Row("t.default transpose.int", f.transposed),
@@ -236,6 +249,11 @@ _ROWS: dict[Family, list[Row]] = {
         Row("view_as_real_copy", c.as_pairs),
         Row("slice_backward", f.spread_slice),
         Row("select_backward", f.spread_selection),
+        Row(
+            "as_strided_scatter.default",
+            lambda x, new, *_: f.reshaped(new, f.sizes(x)),
+            refuses=lambda x, _, *layout: _no_reshape(x, *layout),
+        ),
         Row("slice_scatter", f.with_slice),
         Row("select_scatter", f.with_selection),
         Row("embedding", lambda weight, index, *_: f.lookups._take(weight, index, 0)),
