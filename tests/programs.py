@@ -6,6 +6,7 @@ Values are small whole numbers and each op rounds to the program's dtype, so res
 import math
 from dataclasses import dataclass, field
 
+import numpy as np
 import torch
 from hypothesis import strategies as st
 from torch.nn import functional
@@ -131,7 +132,9 @@ class Program:
             if step is None:
                 handles.append(next(inputs))
             else:
-                result = getattr(front, step[0])(*map(resolve, step[1]))
+                name, *part = step[0] if isinstance(step[0], tuple) else [step[0]]
+                result = getattr(front, name)(*map(resolve, step[1]))
+                result = result[part[0]] if part else result
                 handles.append(front.cast(result, DataType.named(value.dtype)))
         return handles
 
@@ -333,6 +336,80 @@ def _scatter(p, ref, x, dim):
     return p.op(x.scatter(dim, p[index].long(), p[source]), "scatter", ref, index, source, dim)
 
 
+def _top(p, ref, x, dim):
+    k, largest = p.between(1, min(x.shape[dim], 9)), bool(p.between(0, 1))
+    places = x.argsort(dim=dim, descending=largest, stable=True).narrow(dim, 0, k)
+    part = p.between(0, 1)
+    result = places.to(p.dtype) if part else x.gather(dim, places)
+    return p.op(result, ("topk", part), ref, *p.amounts([k]), dim, largest)
+
+
+def _scatter_many(p, ref, x, dim):
+    """Up to thousands of values for a place, so that every way to fold them is drawn."""
+    most = max(MOST_ELEMENTS // max(x.numel() // x.shape[dim], 1), 1)
+    count, name = (
+        min(p.pick([3, 40, 700, 5000]), most),
+        p.pick(["index_add", "sum", "amax", "amin"]),
+    )
+    shape = [count if n == dim else size for n, size in enumerate(x.shape)]
+    source, target = p.input(shape), p.op(x.clamp(-9, 9), "clamp", ref, -9, 9)
+    wide = [
+        p[each].to(torch.float64 if p.dtype.is_floating_point else torch.int64)
+        for each in (target, source)
+    ]
+    if name == "index_add":
+        index = p.index([count], x.shape[dim])
+        return p.op(
+            wide[0].index_add(dim, p[index], wide[1]).to(p.dtype), name, target, dim, index, source
+        )
+    index = p.index(shape, x.shape[dim])
+    result = wide[0].scatter_reduce(dim, p[index].long(), wide[1], name)
+    return p.op(result.to(p.dtype), "scatter_reduce", target, dim, index, source, name)
+
+
+def _rearrange(p, ref, x, dim):
+    name, shift = p.pick(["flip", "roll", "reflection_pad", "replication_pad"]), p.between(-9, 9)
+    if name == "flip":
+        return p.op(x.flip(dim), name, ref, dim)
+    if name == "roll":
+        return p.op(x.roll(shift, dim), name, ref, *p.amounts([shift]), dim)
+    widths = [p.between(0, min(x.shape[dim] - 1, 9)) for _ in range(2)]
+    places = np.pad(range(x.shape[dim]), widths, "reflect" if name == "reflection_pad" else "edge")
+    result = x.index_select(dim, torch.tensor(places))
+    return p.op(result, name, ref, [0, 0] * (x.ndim - 1 - dim) + widths)
+
+
+def _window(p, ref, x):
+    """Sums are of few small terms, and any mean is over a power of two, so all are exact."""
+    axes = x.ndim - 2
+    if not (1 <= axes <= 3 and x.numel() and p.dtype.is_floating_point):
+        return ref
+    small, sizes = p.op(x.clamp(-2, 2), "clamp", ref, -2, 2), x.shape[2:]
+    small, x = (ref, x) if not p.steps[ref.number] else (small, p[small])
+    name = p.pick(["max_pool", "conv", "avg_pool", "adaptive_max_pool", "interpolate"])
+    taps = [p.between(1, min(size, 4)) for size in sizes]
+    steps, padding = [p.between(1, 3) for _ in sizes], [p.between(0, n // 2) for n in taps]
+    if name == "interpolate":
+        settings = [[p.pick([2 * size, size + 3, size // 2 + 1]) for size in sizes]]
+    elif name == "adaptive_max_pool":
+        settings = [taps]
+    elif name == "conv":
+        channels = x.shape[1] * p.pick([1, 1, 2])
+        weight, bias = p.input([channels, 1, *taps]), p.input([channels])
+        settings = [weight, bias, steps, padding, 1, x.shape[1]]
+    else:
+        ceil_mode = bool(p.between(0, 1))
+        more = [1, ceil_mode] if name == "max_pool" else [ceil_mode, True, 4]
+        settings = [taps, steps, padding, *more]
+    if name == "avg_pool" and axes == 1:  # for which PyTorch takes no divisor
+        return ref
+    name += f"{axes}d" * (name != "interpolate")
+    wide = (p[each].double() if isinstance(each, Ref) else each for each in settings)
+    return p.op(
+        getattr(functional, name)(x.float().double(), *wide).to(p.dtype), name, small, *settings
+    )
+
+
 def _triu(p, ref, x):
     diagonal = p.between(-2, 2)
     return p.op(x.triu(diagonal), "triu", ref, diagonal) if x.ndim > 1 else ref
@@ -396,6 +473,9 @@ UNORDERED = (
 )
 _ORDERING = (_on_an_axis(_scan, False), _on_an_axis(_sort, False), _on_an_axis(_scatter, True))
 ANY = (*ONE_KERNEL, _matmul, *_ORDERING, _triu)
+_INDEXED = [_on_an_axis(rule, True) for rule in (_top, _scatter_many, _rearrange)]
+COLLECTIVES = (*_ORDERING, *_INDEXED, _binary, _permute, _reshape, _slice, _reduce)
+WINDOWS = (*[_window] * 5, _INDEXED[-1], _binary, _unary, _stride_order, _slice, _reduce)
 
 
 @st.composite
@@ -405,9 +485,10 @@ def programs(
     rules=ANY,
     in_place=False,
     dtypes=DTYPES,
+    ranks=(2, 3, 1, 2, 4, 0),
 ):
     p = Program(draw, draw(st.sampled_from(dtypes)), device)
-    shape = [p.pick(SIZES) for _ in range(p.pick([2, 3, 1, 2, 4, 0]))]
+    shape = [p.pick(SIZES) for _ in range(p.pick(ranks))]
     while math.prod(shape) > MOST_ELEMENTS // 4:
         shape.pop(0)
     p.input(shape)

@@ -65,7 +65,27 @@ def _both_ways(x, others, dim, n):
     return centred, _small(ops.sum(centred * x, 0))
 
 
+def _scattered(x, others, dim, n):
+    places = ops.iota(x.shape[dim]) * 7 % [x.shape[dim], 2][n % 2]
+    return _small(ops.index_add(_small(x), dim, places, _small(x)))
+
+
+def _windowed(x, others, dim, n):
+    rows = x.reshape(1, -1, x.shape[-1])
+    if n == 0:
+        rows = ops.max_pool1d(rows, 3, 1, 1)
+    elif n == 1:
+        rows = _small(ops.avg_pool1d(_small(rows), 2, 2, 1) * 2)
+    else:
+        rows = ops.interpolate(rows, None, 2) if n == 2 else ops.adaptive_max_pool1d(rows, 3)
+    return rows.reshape(*x.shape[:-1], rows.shape[-1])
+
+
 STEPS = {
+    "top": lambda x, others, dim, n: ops.topk(x, 1 + n % 2, dim, n < 2)[0],
+    "scatter": _scattered,
+    "window": _windowed,
+    "roll": lambda x, others, dim, n: ops.flip(ops.roll(x, n - 1, dim), dim),
     "negate": lambda x, others, dim, n: 1 - x,
     "add": _with_another,
     "add again": _with_another,

@@ -17,7 +17,15 @@ from compiler.ir.evaluate import evaluate
 from compiler.passes.concretize import concretize
 from compiler.runtime.arguments import describe_call
 from compiler.runtime.arrays import PyTorch
-from tests.programs import ANY, AROUND_REDUCTIONS, ONE_KERNEL, UNORDERED, programs
+from tests.programs import (
+    ANY,
+    AROUND_REDUCTIONS,
+    COLLECTIVES,
+    ONE_KERNEL,
+    UNORDERED,
+    WINDOWS,
+    programs,
+)
 from tests.schedules import shuffle_loops, spread_loops
 from tests.tensors import segments_of
 
@@ -56,10 +64,18 @@ def test_a_fused_function_gives_pytorchs_values(device, data):
     assert_equal(program.fused()(*program.arguments()), program.expected)
 
 
-@pytest.mark.parametrize("rules", [ANY, AROUND_REDUCTIONS], ids=["any", "reductions"])
+KINDS = {
+    "any": {"rules": ANY},
+    "reductions": {"rules": AROUND_REDUCTIONS},
+    "collectives": {"rules": COLLECTIVES},
+    "windows": {"rules": WINDOWS, "ranks": (4, 3, 4, 5), "dtypes": [torch.float32, torch.bfloat16]},
+}
+
+
+@pytest.mark.parametrize("kind", KINDS)
 @given(data=st.data())
-def test_a_definition_is_right_with_any_parameters_and_updates_in_place(rules, device, data):
-    program = data.draw(programs(device, rules, in_place=True))
+def test_a_definition_is_right_with_any_parameters_and_updates_in_place(kind, device, data):
+    program = data.draw(programs(device, in_place=True, **KINDS[kind]))
     (fd, handles), arguments = program.definition(), program.arguments()
     params = draw_params(data.draw, fd._fusion, arguments)
     note(params)

@@ -1,10 +1,10 @@
-"""The suites of scans, selections, scatters and windows. Each has round sizes, and odd ones."""
+"""The suites of scans, selections, scatters, windows and optimizers. Each has round sizes, and odd ones."""
 
 from __future__ import annotations
 
 from dataclasses import replace
 
-from autotune.workloads import images, orderings
+from autotune.workloads import images, orderings, programs
 from autotune.workloads.workload import Workload, dense
 from compiler.ir.array_spec import ArraySpec
 from compiler.ir.dtypes import DataType
@@ -194,4 +194,18 @@ def rearrangements() -> list[Workload]:
         of("odd_reflection_pad", images.reflected, channels_last(16, 64, 127, 129), (3, 3, 3, 3)),
         of("pixel_shuffle", images.shuffled, dense(16, 256, 64, 64), (2,)),
         of("odd_pixel_shuffle", images.shuffled, dense(16, 243, 63, 65), (3,)),
+    ]
+
+
+def optimizers() -> list[Workload]:
+    layer = [(768, 2304), (2304,), (768, 768), (768, 3072), (3072,), (3072, 768), *[(768,)] * 6]
+    round_ = [floats(*shape) for shape in layer * 2]
+    odd = [floats(*shape) for n in range(1, 17) for shape in [(61 * n, 37 * n, 3), (61 * n,)]]
+    return [
+        of(
+            "gpt2_adam_steps", programs.adam_steps, 1e-3, 10, *(a for a in round_ for _ in range(4))
+        ),
+        of("odd_adam_steps", programs.adam_steps, 1e-3, 10, *(a for a in odd for _ in range(4))),
+        of("gpt2_clipping", programs.clipped, *round_),
+        of("odd_clipping", programs.clipped, *odd),
     ]

@@ -70,6 +70,22 @@ def adam_step(
     return weight - rate / (1 - beta1**step) * mean / denominator, mean, square
 
 
+def adam_steps(rate: float, step: int, *tensors: Array) -> tuple[Array, ...]:
+    """`adam_step` for each four of the tensors in turn."""
+    fours = (tensors[start : start + 4] for start in range(0, len(tensors), 4))
+    return tuple(result for w, g, m, v in fours for result in adam_step(w, g, m, v, rate, step))
+
+
+def clipped(*grads: Traced) -> tuple[Traced, ...]:
+    scale = ops.minimum(ops.rsqrt(ops.sum(ops.cat([ops.sum(g * g)[None] for g in grads], 0))), 1.0)
+    return tuple(each * scale for each in grads)
+
+
+def torch_clipped(*grads: Array) -> tuple[Array, ...]:
+    scale = torch().stack([(g * g).sum() for g in grads]).sum().rsqrt().clamp(max=1.0)
+    return tuple(each * scale for each in grads)
+
+
 def rope(x: Traced, cos: Traced, sin: Traced) -> Traced:
     half = x.shape[-1] // 2
     return x * cos + ops.cat([-x[..., half:], x[..., :half]], -1) * sin

@@ -26,6 +26,7 @@ def suites() -> dict[str, list[Workload]]:
         "resampling": memory_bound_suites.resamplings(),
         "depthwise": memory_bound_suites.depthwise(),
         "rearrangement": memory_bound_suites.rearrangements(),
+        "optimizer": memory_bound_suites.optimizers(),
         "matmul": matmul_suites.bare(),
         "matmul_backward": matmul_suites.gradients(),
         "matmul_general": matmul_suites.general(),

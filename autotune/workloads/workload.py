@@ -78,24 +78,29 @@ class Workload:
     def jobs(self, target: Target) -> list[Job]:
         """Segments the workload for a target, and returns a job for each segment."""
         fusion, rules = self.concretized(), SchedulerRules(target)
-        numbers = {
+        numbers: dict[Value, Number] = {
             value: argument
             for value, argument in zip(fusion.inputs, self.arguments, strict=True)
             if isinstance(argument, Number)
         }
 
-        if find_waves(fusion):
+        if find_waves(fusion):  # its segments are those of copies, whose scalars have no source
             segments = plan(self.fusion, self.arguments, target, {}, is_cached).segments
+            numbers |= {v: 1 for s in segments for v in s.inputs if isinstance(v, Scalar)}
         else:
             segments = segment(Materialization(fusion, rules), rules)
 
-        def argument_for(value: Value) -> object:
-            if isinstance(value, Scalar):
-                return evaluate_values([value], numbers)[0].item()
-            return ArraySpec.of(value)
+        def argument_for(value: Value, own: Value) -> object:
+            if isinstance(own, Tensor):
+                return ArraySpec.of(own)
+            return evaluate_values([value], numbers)[0].item()
 
         return [
-            Job(self.name, Problem(each.fusion, target), tuple(map(argument_for, each.inputs)))
+            Job(
+                self.name,
+                Problem(each.fusion, target),
+                tuple(map(argument_for, each.inputs, each.fusion.inputs)),
+            )
             for each in segments
         ]
 

@@ -34,18 +34,26 @@ class Pass:
         (positions,), is_first = self.grouping.tensor_inputs, self.number == 0
         flags = (str(each).lower() for each in (is_first, self.grouping.counts_from_end))
         kind = f"ft::Entries<{positions.dtype.cuda if is_first else 'int'}, {', '.join(flags)}>"
-        sizes = (positions.strides[0], positions.shape[0], self.grouping.numbers[0], self.share)
-        stride, count, size, share = (
+        sizes = (
+            positions.strides[0],
+            positions.shape[0],
+            self.grouping.numbers[0],
+            self.share,
+            self.blocks,
+        )
+        stride, count, size, share, blocks = (
             writer.integer(hidden(n, place)) for place, n in enumerate(sizes)
         )
         writer.integer(positions.strides[0] * positions.shape[0] if is_first else 0)
         arrays = f"{names[0]}, {'nullptr' if is_first else names[1]}"
-        return f"{kind}{{{arrays}, {stride}, {count}, {size}}}, {share}, {self.number * self.bits}"
+        own = f"{{blockIdx.x, unsigned({blocks}), {share}}}"
+        return f"{kind}{{{arrays}, {stride}, {count}, {size}}}, {own}, {self.number * self.bits}"
 
 
 def counting_kernel(own: Pass, entries: Sequence[Tensor], counts: Sequence[Tensor]) -> Kernel:
     def call(writer: Writer, names: Sequence[str]) -> str:
-        return f"ft::count_digits<{own.bits}, {own.items}>({own.arguments(writer, names)}, {names[-1]});"
+        arguments = own.arguments(writer, names)
+        return f"ft::count_digits<{own.bits}, {own.items}>({arguments}, {names[-1]});"
 
     return _kernel(own, "count_digits", entries, counts, call, own.blocks, THREADS)
 
@@ -65,7 +73,8 @@ def bounds_kernel(own: Pass, keys: Tensor, bounds: Tensor) -> Kernel:
     def call(writer: Writer, names: Sequence[str]) -> str:
         count, length = (writer.integer(hidden(t.size, n)) for n, t in enumerate((keys, bounds)))
         is_sparse = str(own.grouping.numbers[1] > 0).lower()
-        return f"ft::find_bounds<{is_sparse}>({names[0]}, {count}, {names[1]}, {length});"
+        place = f"blockIdx.x * {_SEARCHERS} + threadIdx.x"
+        return f"ft::find_bounds<{is_sparse}>({place}, {names[0]}, {count}, {names[1]}, {length});"
 
     blocks = ceil_div(bounds.size, _SEARCHERS)
     return _kernel(own, "find_bounds", [keys], [bounds], call, blocks, _SEARCHERS)

@@ -41,7 +41,11 @@ INFOS = {info.full_name: info for info in op_db if info.name.rpartition(".")[2] 
 INFOS = {name: info for name, info in INFOS.items() if not name.startswith(("masked.", "sparse."))}
 VIEWS = {op.overloadpacket.__name__ for op, (own, _) in TABLE.items() if own is Family.VIEW}
 VIEWS |= {"__getitem__", "chunk", "narrow", "reshape"}
-COMPLEX = GENERATED | VIEWS | {"view_as_real", "real", "imag", "conj", "nn.functional.pad.constant", "div.no_rounding_mode"}
+COMPLEX = (
+    GENERATED
+    | VIEWS
+    | {"view_as_real", "real", "imag", "conj", "nn.functional.pad.constant", "div.no_rounding_mode"}
+)
 UNSPECIFIED = ("empty", "rand", "dropout")  # whose values are not eager's
 CASES = [
     (name, dtype)

@@ -23,6 +23,14 @@ STEPS = {
     "cat": lambda a, b: torch.cat([a[1:], b[:1]]),
     "product": lambda a, b: a @ b,
     "cumsum": lambda a, b: a.cumsum(0),
+    "sort": lambda a, b: a.sort(1).values,
+    "index_add": lambda a, b: a.index_add(0, torch.arange(4) // 2, b),
+    "pool": lambda a, b: torch.nn.functional.avg_pool2d(a[None], 3, 1, 1)[0],
+    "roll": lambda a, b: a.roll(1, 1),
+    "complex": lambda a, b: torch.view_as_real(
+        torch.view_as_complex(a.contiguous().view(4, 2, 2)) * 1j
+    ).flatten(1),
+    "unknown call": lambda a, b: a.kthvalue(2).values.expand(4, 4),
     "unknown view": lambda a, b: a.unfold(0, 4, 1)[0],
 }
 WRITES = {

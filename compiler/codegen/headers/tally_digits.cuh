@@ -11,7 +11,7 @@ template <class Key, bool IsFirst, bool CountsFromEnd> struct Entries {
   index_t stride, count, size;
 
   // Loads the keys at `first` and each `step` after it. Those from `end` on are -1.
-  template <int Items> __device__ __forceinline__ void load(int (&loaded)[Items], index_t first, int step, index_t end) const {
+  template <int Items> __device__ __forceinline__ void load_keys(int (&loaded)[Items], index_t first, int step, index_t end) const {
     Key given[Items];
 #pragma unroll
     for (int item = 0; item < Items; ++item) given[item] = keys[first + item * step < end ? (first + item * step) * (IsFirst ? stride : 1) : 0];
@@ -27,23 +27,31 @@ template <class Key, bool IsFirst, bool CountsFromEnd> struct Entries {
   __device__ __forceinline__ int number(index_t place) const { return IsFirst ? place : order[place]; }
 };
 
-// Counts each digit in a block's range, which has `share` entries.
-template <int Bits, int Items, class Source> __device__ __forceinline__ void count_digits(Source entries, index_t share, int shift, int* counts) {
+// The entries of one of the `blocks`, each of which takes a `share`.
+struct Range {
+  unsigned block, blocks;
+  index_t share;
+  __device__ __forceinline__ index_t start() const { return block * share; }
+  __device__ __forceinline__ index_t end(index_t count) const { return count - start() < share ? count : start() + share; }
+};
+
+// Counts each digit in a block's range.
+template <int Bits, int Items, class Source> __device__ __forceinline__ void count_digits(Source entries, Range range, int shift, int* counts) {
   constexpr int DIGITS = 1 << Bits;
   __shared__ int own[DIGITS];
   if (threadIdx.x < DIGITS) own[threadIdx.x] = 0;
   __syncthreads();
-  const index_t start = blockIdx.x * share, end = entries.count - start < share ? entries.count : start + share;
+  const index_t start = range.start(), end = range.end(entries.count);
   for (index_t first = start + threadIdx.x; first < end; first += Items * DIGIT_THREADS) {
     int keys[Items];
-    entries.load(keys, first, DIGIT_THREADS, end);
+    entries.load_keys(keys, first, DIGIT_THREADS, end);
 #pragma unroll
     for (int key : keys) {
       if (key >= 0) ft::atomic_add(own + (key >> shift) % DIGITS, 1);
     }
   }
   __syncthreads();
-  if (threadIdx.x < DIGITS) counts[blockIdx.x * DIGITS + threadIdx.x] = own[threadIdx.x];
+  if (threadIdx.x < DIGITS) counts[range.block * DIGITS + threadIdx.x] = own[threadIdx.x];
 }
 
 // The number of entries with a lower digit than this thread's, from the total of each.
@@ -58,15 +66,15 @@ __device__ __forceinline__ int with_lower_digits(int total) {
 
 // The first place for a block's entries with this thread's digit. The counts are loaded in batches,
 // since a loop that might end after each would wait for each.
-template <int Digits> __device__ __forceinline__ int first_place(const int* counts) {
+template <int Digits> __device__ __forceinline__ int first_place(const int* counts, Range range) {
   constexpr unsigned BATCH = 32;
   int earlier = 0, total = 0;
-  for (unsigned first = 0; first < gridDim.x; first += BATCH) {
+  for (unsigned first = 0; first < range.blocks; first += BATCH) {
     int batch[BATCH];
 #pragma unroll
-    for (unsigned n = 0; n < BATCH; ++n) batch[n] = counts[(first + n < gridDim.x ? first + n : 0) * Digits + threadIdx.x % Digits];
+    for (unsigned n = 0; n < BATCH; ++n) batch[n] = counts[(first + n < range.blocks ? first + n : 0) * Digits + threadIdx.x % Digits];
 #pragma unroll
-    for (unsigned n = 0; n < BATCH; ++n) total += first + n < gridDim.x ? batch[n] : 0, earlier += first + n < blockIdx.x ? batch[n] : 0;
+    for (unsigned n = 0; n < BATCH; ++n) total += first + n < range.blocks ? batch[n] : 0, earlier += first + n < range.block ? batch[n] : 0;
   }
   return earlier + with_lower_digits(threadIdx.x < Digits ? total : 0);
 }
@@ -75,21 +83,21 @@ template <int Digits> __device__ __forceinline__ int first_place(const int* coun
 // shared memory, so that a warp's stores are adjacent. Thread d keeps the next place for digit d.
 // If one tile holds all the entries, there are no `counts`.
 template <int Bits, int Items, bool HasCounts, class Source>
-__device__ __forceinline__ void move_by_digit(Source entries, index_t share, int shift, const int* counts, int* sorted_keys, int* sorted_order) {
+__device__ __forceinline__ void move_by_digit(Source entries, Range range, int shift, const int* counts, int* sorted_keys, int* sorted_order) {
   constexpr int DIGITS = 1 << Bits, TILE = Items * DIGIT_THREADS;
   __shared__ int memory[DIGIT_WARPS * DIGITS > 2 * TILE ? DIGIT_WARPS * DIGITS : 2 * TILE], offsets[DIGITS];
   const unsigned digit = threadIdx.x, warp = threadIdx.x / 32, lane = threadIdx.x % 32;
   int* const places = memory + warp * DIGITS;
   const auto digit_of = [=](int key) { return unsigned(key >> shift) % DIGITS; };
-  const index_t start = blockIdx.x * share, end = entries.count - start < share ? entries.count : start + share;
+  const index_t start = range.start(), end = range.end(entries.count);
   int next = 0;
   for (index_t tile = start; tile < end; tile += TILE) {
     const index_t first = tile + warp * Items * 32 + lane;
     int keys[Items], numbers[Items], ranks[Items];
-    entries.load(keys, first, 32, end);
+    entries.load_keys(keys, first, 32, end);
 #pragma unroll
     for (int item = 0; item < Items; ++item) numbers[item] = entries.number(first + item * 32 < end ? first + item * 32 : 0);
-    if (HasCounts && tile == start) next = first_place<DIGITS>(counts);
+    if (HasCounts && tile == start) next = first_place<DIGITS>(counts, range);
     ft::clear_table<DIGITS>(places, 0);
 #pragma unroll
     for (int item = 0; item < Items; ++item) {  // each entry's rank among the warp's with its digit
@@ -130,8 +138,7 @@ __device__ __forceinline__ void move_by_digit(Source entries, index_t share, int
 
 // Finds where the run of each position starts or, if `IsSparse`, where that of each entry ends. A
 // step of the search tries three places at once, since it mostly waits for memory.
-template <bool IsSparse> __device__ __forceinline__ void find_bounds(const int* keys, index_t count, int* bounds, index_t length) {
-  const index_t place = blockIdx.x * blockDim.x + threadIdx.x;
+template <bool IsSparse> __device__ __forceinline__ void find_bounds(index_t place, const int* keys, index_t count, int* bounds, index_t length) {
   if (place >= length) return;
   const int sought = IsSparse ? keys[place] + 1 : place;
   unsigned below = 0, step = 1;

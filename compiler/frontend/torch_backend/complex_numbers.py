@@ -6,14 +6,66 @@ from compiler.frontend.traced import Traced, ops
 
 # The ops of the table, apart from the views, whose formulas serve complex operands and results.
 GENERATED = frozenset(
-    """
-    abs add addcmul angle cat clone complex conj_physical _conj_physical constant_pad_nd
-    convert_element_type copy copy_ cos cosh div embedding eq exp flip gather index index_select
-    isinf isnan lift_fresh_copy log mean mul ne neg new_ones new_zeros ones ones_like polar
-    reciprocal roll rsqrt rsub select_backward select_scatter sigmoid sin sinh slice_backward
-    slice_scatter sqrt sub sum tanh _to_copy true_divide view_as_complex_copy view_as_real_copy
-    where zeros zeros_like
-    """.split()
+    [
+        "abs",
+        "add",
+        "addcmul",
+        "angle",
+        "cat",
+        "clone",
+        "complex",
+        "conj_physical",
+        "_conj_physical",
+        "constant_pad_nd",
+        "convert_element_type",
+        "copy",
+        "copy_",
+        "cos",
+        "cosh",
+        "div",
+        "embedding",
+        "eq",
+        "exp",
+        "flip",
+        "gather",
+        "index",
+        "index_select",
+        "isinf",
+        "isnan",
+        "lift_fresh_copy",
+        "log",
+        "mean",
+        "mul",
+        "ne",
+        "neg",
+        "new_ones",
+        "new_zeros",
+        "ones",
+        "ones_like",
+        "polar",
+        "reciprocal",
+        "roll",
+        "rsqrt",
+        "rsub",
+        "select_backward",
+        "select_scatter",
+        "sigmoid",
+        "sin",
+        "sinh",
+        "slice_backward",
+        "slice_scatter",
+        "sqrt",
+        "sub",
+        "sum",
+        "tanh",
+        "_to_copy",
+        "true_divide",
+        "view_as_complex_copy",
+        "view_as_real_copy",
+        "where",
+        "zeros",
+        "zeros_like",
+    ]
 )
 
 

@@ -49,7 +49,7 @@ def without_its_input(op: Nested) -> Callable[..., Nested]:
     """Wraps a gradient whose second operand only gives the sizes and the layout of its result."""
 
     def gradient(grad: torch.Tensor, x: torch.Tensor, *args: Nested, **kwargs: Nested) -> Nested:
-        if not any(x.stride()):
+        if all(size == 1 or stride == 0 for size, stride in zip(x.shape, x.stride(), strict=True)):
             return NotImplemented
         found = op(grad, grad.new_empty([1] * x.ndim).expand(x.shape), *args, **kwargs)
         return found.contiguous(memory_format=suggest_memory_format(x))

@@ -74,7 +74,9 @@ def _no_axes(x: Tensor, *_: Nested, **__: Nested) -> str | None:
     return None if x.shape else "its operand has no axes"
 
 
-def _no_reshape(x: Tensor, shape: Strides, strides: Strides, offset: int | None = None) -> str | None:
+def _no_reshape(
+    x: Tensor, shape: Strides, strides: Strides, offset: int | None = None
+) -> str | None:
     """Why some strides do more than reshape a tensor. Those of a global average pool do not."""
     if not all(map(is_size, (*shape, *strides))):
         return NOT_KNOWN
@@ -324,7 +326,11 @@ _ROWS: dict[Family, list[Row]] = {
     ],
     Family.MATMUL: [
         Row("mm.default bmm.default", ops.matmul, refuses=_on_integers),
-        Row("addmm.default", lambda bias, a, b, **_: ops.linear(a, b.T, bias), refuses=_unlike_linear),
+        Row(
+            "addmm.default",
+            lambda bias, a, b, **_: ops.linear(a, b.T, bias),
+            refuses=_unlike_linear,
+        ),
         Row("linear.default", ops.linear),
     ],
     Family.UPDATE: [_made("copy_.default", lambda like, _, x, *__: f.expanded(x, like.shape))],

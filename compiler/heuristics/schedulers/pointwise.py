@@ -110,7 +110,9 @@ def default(problem: Problem) -> Params:
 
 def _gathers_lanes(walk: Walk) -> bool:
     """Whether each lane has a position of its own, as in a reflection, so no peeling aligns it."""
-    return bool(walk.loads) and all(load.is_gathered and load.slopes[-1] != 1 for load in walk.loads)
+    return bool(walk.loads) and all(
+        load.is_gathered and load.slopes[-1] != 1 for load in walk.loads
+    )
 
 
 def order_for(problem: Problem) -> Order:

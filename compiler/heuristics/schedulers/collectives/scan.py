@@ -175,7 +175,11 @@ def _rule(found: _Scans) -> Tiling:
     if length > 512 * unroll:
         # Blocks that wait for each other need more loads in flight.
         is_large = count * length > 2**22 // vector * 2
-        return Tiling(512, 1, vector, unroll) if is_large and rows.count > 1 else Tiling(256, 1, vector, min(unroll * (1 + is_large), 32))
+        return (
+            Tiling(512, 1, vector, unroll)
+            if is_large and rows.count > 1
+            else Tiling(256, 1, vector, min(unroll * (1 + is_large), 32))
+        )
     threads = rules.fitting(
         max(ceil_div(length, unroll), min(length, 8 * rows.vector // vector, 32))
     )

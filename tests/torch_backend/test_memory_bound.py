@@ -1,0 +1,67 @@
+"""Windows, movement and complex arithmetic: all generated, forward and backward, at varying sizes."""
+
+import pytest
+import torch
+from torch.nn import functional
+
+from tests.tensors import randn
+from tests.torch_backend.comparing import assert_gradients_like_eager, left_to_pytorch, strict
+
+
+def depthwise(x, filters=1, taps=3, **settings):
+    weight = x[0, :, :taps, :taps, None].expand(-1, -1, -1, filters).permute(0, 3, 1, 2)
+    weight = weight.reshape(-1, 1, taps, taps)
+    return functional.conv2d(x, weight, weight[:, 0, 0, 0], groups=8, **settings)
+
+
+def written(x):
+    y = x * 1
+    y[:, 1:4] = x[:, 4:7].sin()
+    y[..., ::2] += 1
+    return y
+
+
+def rotated(x):
+    turns = torch.polar(x.new_ones(4), torch.arange(4.0, device=x.device))
+    pairs = torch.view_as_complex(x.permute(0, 2, 3, 1).contiguous().unflatten(-1, (4, 2)))
+    return torch.view_as_real(pairs * turns).flatten(-2)
+
+
+PROGRAMS = {
+    "max pool": lambda x: functional.max_pool2d(x.sin(), 3, 2, 1),
+    "average pool": lambda x: functional.avg_pool2d(x.relu(), 3, 2, 1, True, False),
+    "adaptive pools": lambda x: (
+        functional.adaptive_avg_pool2d(x, (5, 7)),
+        functional.adaptive_max_pool2d(x, (4, 3)),
+    ),
+    "global pool": lambda x: functional.adaptive_avg_pool2d(x, 1).flatten(1),
+    "nearest": lambda x: functional.interpolate(x, scale_factor=2),
+    "bilinear": lambda x: functional.interpolate(x, scale_factor=2, mode="bilinear"),
+    "uneven bilinear": lambda x: functional.interpolate(
+        x, (7, 37), mode="bilinear", align_corners=True
+    ),
+    "depthwise": lambda x: depthwise(x, padding=1),
+    "strided depthwise": lambda x: depthwise(x, 2, 4, stride=2, padding=2, dilation=2),
+    "borders": lambda x: functional.pad(
+        functional.pad(x, (2, 3, 1, 1), "reflect"), (0, 2, 1, 0), "replicate"
+    ),
+    "roll and shuffle": lambda x: (
+        functional.pixel_shuffle(x.roll((3, -2), (2, 3)), 2)[..., 1::3] * 2
+    ),
+    "writes into slices": written,
+    "norm": lambda x: x.norm(dim=1),
+    "complex": rotated,
+}
+
+
+@pytest.mark.parametrize("name", PROGRAMS)
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last], ids=str)
+def test_a_program_and_its_gradient_are_generated(name, layout, device):
+    compiled = strict(PROGRAMS[name], fullgraph=True)
+    sizes = [(16, 16), (13, 19), (22, 9)] if layout is torch.channels_last else [(16, 24)]
+    for height, width in sizes:
+        x = randn(1 + (height < 20), 8, height, width, device=device).contiguous(
+            memory_format=layout
+        )
+        assert_gradients_like_eager(PROGRAMS[name], x, compiled=compiled, rtol=1e-3, atol=1e-3)
+        assert left_to_pytorch(2) <= {"aten._conj"}  # which is a view
