@@ -82,6 +82,16 @@ _MEMORY_COLUMNS = {
     "speed": "speed",
 }
 _MATMUL_COLUMNS = {**_TIMES, "limit_us": "bare", "over_limit": "over bare", "speed": "speed"}
+_INDEXED = (
+    "scan",
+    "selection",
+    "scatter",
+    "pool",
+    "resampling",
+    "depthwise",
+    "rearrangement",
+    "optimizer",
+)
 _LOSSES = {"rule": "the rule", "shapes": "withheld shapes", "workloads": "withheld workloads"}
 
 
@@ -112,7 +122,8 @@ def manual_tables(folder: Path) -> dict[str, Table]:
         "models_varying": _by_run(runs, _JOB_COLUMNS | {"late_graphs": "late graphs"}),
         "models_visits": _by_run([run for run in runs if run["settled_ms"] > 0], _VISIT_COLUMNS),
         "memory_summary": _memory_summary(large),
-        **{suite: _by_workload(of[suite], _MEMORY_COLUMNS) for suite in MEMORY_BOUND},
+        **{suite: _by_workload(of[suite], _MEMORY_COLUMNS) for suite in (*MEMORY_BOUND, *_INDEXED)},
+        "indexed_summary": _suites_summary({suite: of[suite] for suite in _INDEXED}),
         "matmul_summary": _matmul_summary(fused | bare | {"all bare": pd.concat(bare.values())}),
         **{s: _by_workload(of[s], _MATMUL_COLUMNS) for s in (*fused, llama_layer.SUITE)},
         **{s: _by_workload(of[s], with_kernels) for s in ("matmul_awkward", "matmul_generated")},
@@ -223,6 +234,28 @@ def _memory_summary(large: pd.DataFrame) -> Table:
         ["time over the copy", _mean(large["over_limit"]), _cell(large["over_limit"].max())],
         ["speed against Inductor's better mode", _mean(speeds), _cell(speeds.min())],
     ]
+
+
+def _suites_summary(groups: Mapping[str, pd.DataFrame]) -> Table:
+    headings = [
+        "suite",
+        "workloads",
+        "over the copy",
+        "most",
+        "speed against Inductor",
+        "least",
+        "against eager",
+        "least",
+    ]
+    rows = [headings]
+    for name, own in (
+        {f"`{n}`": own for n, own in groups.items()} | {"all": pd.concat(groups.values())}
+    ).items():
+        speeds = [own[peer] / own["fusetune_us"] for peer in ("better_inductor_us", "eager_us")]
+        cells = (cell for each in speeds for cell in (_mean(each), _cell(each.min())))
+        over = own["over_limit"]
+        rows += [[name, str(len(own)), _mean(over), _cell(over.max()), *cells]] * bool(len(own))
+    return rows
 
 
 def _matmul_summary(groups: Mapping[str, pd.DataFrame]) -> Table:

@@ -1,4 +1,4 @@
-"""The suites of scans, selections, scatters, windows and optimizers. Each has round sizes, and odd ones."""
+"""The suites of scans, selections, scatters, windows and optimizers, at round and odd sizes."""
 
 from __future__ import annotations
 

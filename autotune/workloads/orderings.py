@@ -152,11 +152,12 @@ def torch_largest_messages(nodes: Array, targets: Array, values: Array) -> Array
 
 
 def replaced_rows(x: Traced, index: Traced, rows: Traced) -> Traced:
-    return ops.index_copy(x, 0, index, rows)
+    """Each index picks one of four rows, so that no two are equal."""
+    return ops.index_copy(x, 0, ops.iota(index.shape[0]) * 4 + index % 4, rows)
 
 
 def torch_replaced_rows(x: Array, index: Array, rows: Array) -> Array:
-    return x.index_copy(0, index, rows)
+    return x.index_copy(0, torch().arange(len(index), device=x.device) * 4 + index % 4, rows)
 
 
 def histogram(x: Traced, bins: tuple[int]) -> Traced:

@@ -23,7 +23,7 @@ _GRID = (Parameter("unsigned", "grid_x"), Parameter("unsigned", "grid_y"))
 def merging_key(kernel: Kernel) -> Hashable:
     """A key that is equal for kernels which can be merged.
 
-    It is None for those whose headers read the block's place, since only the body is given a member's own.
+    It is None if a header reads the block's place, since only the body is given a member's own.
     """
     if "blockIdx" in kernel.preamble or "gridDim" in kernel.body:
         return None
@@ -53,14 +53,16 @@ def merged(kernels: Sequence[Kernel]) -> Kernel:
         "number, blockIdx.y, 0"
         if is_linear
         else (
-            f"number % grid_x, number / grid_x % grid_y * {cluster} + blockIdx.y, number / grid_x / grid_y"
+            f"number % grid_x, number / grid_x % grid_y * {cluster} + blockIdx.y, "
+            "number / grid_x / grid_y"
         )
     )
     lines = [
         "  unsigned member = 0;",
         "  #pragma unroll",
         f"  for (unsigned step = {ceil_power(count) // 2}; step; step /= 2)",
-        f"    if (member + step < {count} && table.starts[member + step].block <= blockIdx.x) member += step;",
+        f"    if (member + step < {count} && table.starts[member + step].block <= blockIdx.x)",
+        "      member += step;",
         *(f"  {p} = table.{name}[member].{p.name};" for name, own in groups.items() for p in own),
         "  const unsigned number = blockIdx.x - table.starts[member].block;",
         f"  const struct {{ unsigned x, y, z; }} place = {{{place}}};",

@@ -68,9 +68,8 @@ def load_patch(
     box, first = list(own.values()), min(sides[-1].values)
     writer.line(f"ft::Vector<{width}, {place.dtype.cuda}> {name}{extents(box)} = {{}};")
     # All that a load needs is found beforehand, or the compiler would do so under its predicate.
-    writer.line(
-        f"const auto* const {name}_origin = {place.pointer} + ({writer.index(address, bound=reach)});"
-    )
+    origin = f"{place.pointer} + ({writer.index(address, bound=reach)})"
+    writer.line(f"const auto* const {name}_origin = {origin};")
     tests, source = [], f"{name}_origin"
     for n, side in enumerate(sides):
         along, inside = [own[n]] if n in own else [], f"{name}_inside{n}"
@@ -78,9 +77,8 @@ def load_patch(
         writer.line(f"bool {inside}{extents(along)};")
         tests.append(inside + subscripts(along))
         with writer.loops(along):
-            writer.line(
-                f"{tests[-1]} = {writer.condition(_bounds(side.start + offset, side.axis)) or 'true'};"
-            )
+            bounds = writer.condition(_bounds(side.start + offset, side.axis))
+            writer.line(f"{tests[-1]} = {bounds or 'true'};")
         source += f" + 1ll * x{n} * {writer.integer(steps[n] * side.stride)}" if along else ""
     with writer.loops(box), writer.block(f"if ({' & '.join(tests)})"):
         lanes = (

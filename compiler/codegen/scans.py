@@ -1,4 +1,4 @@
-"""Writes a scan. Its nest leaves each thread's terms in registers, which are then scanned in place."""
+"""Writes a scan. Its nest leaves each thread's terms in registers, where they are scanned."""
 
 from __future__ import annotations
 

@@ -1,8 +1,8 @@
 """Writes the reductions that leave a table for each row in shared memory.
 
-A `rank` leaves the labels of the best keys, in order. A tally leaves the fold of the values for each
-position. In both, the nest only collects a tile's terms in registers, since the threads must then
-work together, which they cannot do under a predicate.
+A `rank` leaves the labels of the best keys, in order. A tally leaves the fold of the values for
+each position. In both, the nest only collects a tile's terms in registers, since the threads must
+then work together, which they cannot do under a predicate.
 """
 
 from __future__ import annotations
@@ -52,7 +52,7 @@ class _Collector(Accumulators):
         return [values[each] for each in step.operands if isinstance(each, Element)]
 
     def _reserve(self, row_bytes: int, while_working: int = 0) -> Team:
-        """Declares the row's team, and its table's offset. The tables may first serve as scratch."""
+        """Declares the row's team, and its table's offset. The tables may first be scratch."""
         writer, (accumulator,) = self._writer, self.of.values()
         team = declare_team(writer, self._dimensions, next(iter(accumulator.shared_by), None))
         size = round_up(row_bytes * team.block // team.extent, MAX_ALIGNMENT)

@@ -233,7 +233,7 @@ class TileValues:
         return literal(operand.constant, operand.dtype)
 
     def look_up_bounds(self) -> None:
-        """Loads the range of a ragged reduction, which every tile in its loop then takes as known."""
+        """Loads the range of a ragged reduction, which the tiles in its loop take as known."""
         self._looked_up.clear()
         for lookup in self._stage.bounds:
             self._look_up(lookup)

@@ -14,7 +14,7 @@ from compiler.ir.sizes import as_argument, is_size, is_static
 
 
 def operand_of(given: Value | Number, dtype: DataType) -> Value:
-    """A value as it is, or a number as a scalar. A size that is not static stays out of the source."""
+    """A value as it is, or a number as a scalar. Only a static size enters the source."""
     if isinstance(given, Value):
         return given if isinstance(given, Tensor) else cast(given, dtype)
     is_argument = is_size(given) and not is_static(given)
@@ -67,7 +67,7 @@ def looked_up(x: Tensor, positions: Tensor, dim: int = 0) -> Tensor:
 
 
 def stretchable(x: Tensor) -> Tensor:
-    """The tensor with each axis of size 1 declared as a broadcast, which a definition's may not be."""
+    """The tensor with each axis of size 1 made a broadcast, which a definition's may not be."""
     dims = [n for n, axis in enumerate(x.axes) if axis.is_unit and not axis.is_broadcast()]
     return moved("broadcast", moved("squeeze", x, dims), dims) if dims else x
 

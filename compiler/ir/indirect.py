@@ -1,4 +1,4 @@
-"""Completes a loop nest's indices where tensors hold them: a scatter's, and a ragged reduction's."""
+"""Completes a loop nest's indices where tensors hold them, for a scatter or a ragged reduction."""
 
 from __future__ import annotations
 

@@ -87,8 +87,8 @@ def _order(tensor: Tensor, definition: Operation) -> list[IterDomain]:
         if all(map(_is_channels_last, parts)):
             return [axes[0], *axes[2:], axes[1]]
     if name in _IMAGE_OPS or definition.is_window:  # these keep the channels where they are
-        operand = definition.tensor_inputs[0]
-        places = [operand.axes.index(axis) for axis in operand.layout.moving_axes]
+        image = definition.tensor_inputs[0]
+        places = [image.axes.index(axis) for axis in image.layout.moving_axes]
         inherited = iter([axes[place] for place in places if place < len(axes)])
         return [next(inherited) if place in places else axis for place, axis in enumerate(axes)]
     moving = [axis for axis in axes if axis.size != 1]

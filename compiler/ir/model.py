@@ -141,7 +141,7 @@ def base(value: Value) -> Value:
 
 
 def aliased(value: Value) -> Value | None:
-    """For the result of a library call or of a store: the operand whose memory it shares, if any."""
+    """For the result of a library call or a store: the operand whose memory it shares, if any."""
     op = value.definition
     if op and isinstance(op.kind, LibraryCall) and op.kind.aliases is not None:
         return op.inputs[op.kind.aliases]

@@ -187,12 +187,12 @@ def _passed_on(op: Operation, operands: Sequence[_Uncertain]) -> Values:
     if _combiner(op) == "add":
         return _of_a_sum(op, operands)
     if _combiner(op) == "mul":
-        sizes = (_folded(op, operands, lambda e, n=n: np.abs(e.wide) + n * e.error) for n in (1, 0))
-        return _distance(*sizes)
+        largest = _folded(op, operands, lambda each: np.abs(each.wide) + each.error)
+        return _distance(largest, _folded(op, operands, lambda each: np.abs(each.wide)))
     if _combiner(op):
-        high, low, middle = (
-            _folded(op, operands, lambda e, n=n: e.wide + n * e.error) for n in (1, -1, 0)
-        )
+        high = _folded(op, operands, lambda each: each.wide + each.error)
+        low = _folded(op, operands, lambda each: each.wide - each.error)
+        middle = _folded(op, operands, lambda each: each.wide + 0.0)
         most = first.value.size / middle.size - 1 if _is_a_position(op) else np.inf
         return np.minimum(np.maximum(_distance(high, middle), _distance(low, middle)), most)
     if op.name in _COMPARISONS:
@@ -228,7 +228,7 @@ def _is_a_position(op: Operation) -> bool:
 def _folded(
     op: Operation, operands: Sequence[_Uncertain], term: Callable[[_Uncertain], Values]
 ) -> Values:
-    """Applies a fold to real floats that stand for its terms, even if its own are ints or complex."""
+    """Applies a fold to real floats that stand for its terms, whatever type those have."""
     count, wide = _terms_of(op), Tensor(DataType.Double, as_tensor(op.output).logical)
     terms = [np.asarray(np.real(term(each)), float) for each in operands[:count]]
     wide.definition = twin = replace(op, outputs=(wide,))

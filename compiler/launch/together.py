@@ -78,7 +78,7 @@ def _merged(launches: Sequence[Launch]) -> Iterator[Launch]:
 
 
 def _pooled(steps: Sequence[Step], apart: Collection[Slot]) -> list[Step]:
-    """The steps, with one allocation for the small arrays of each type, other than those `apart`."""
+    """The steps, with one allocation for all small arrays of a type but those `apart`."""
     pools: dict[DataType, list[Slot]] = {}
     for slot in (each.result for each in steps if isinstance(each, Allocate)):
         if (

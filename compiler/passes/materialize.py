@@ -2,7 +2,7 @@
 
 A materialized tensor is computed once, in one segment, and is stored if a later one reads it. They
 are the outputs, collectives such as reductions and scans, the results and operands of matmuls and
-extern ops, and what `storage.py` adds. Any other tensor is computed again in each segment that needs it.
+extern ops, and what `storage.py` adds. Any other is computed in each segment that needs it.
 """
 
 from __future__ import annotations

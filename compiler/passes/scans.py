@@ -1,4 +1,4 @@
-"""Simplifies scans: one along an axis of size 1 is a copy, and one that is flipped runs backward."""
+"""Simplifies scans: one along an axis of size 1 is a copy, and a flipped one runs backward."""
 
 from __future__ import annotations
 

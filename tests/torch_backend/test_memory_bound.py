@@ -1,4 +1,4 @@
-"""Windows, movement and complex arithmetic: all generated, forward and backward, at varying sizes."""
+"""Windows, movement and complex arithmetic: generated, with gradients, at varying sizes."""
 
 import pytest
 import torch

@@ -11,7 +11,7 @@ from compiler.ir.ops.reductions import REDUCTIONS
 
 
 class Bags:
-    """Some indices, with where each bag of them starts and ends. An offset past them is an error."""
+    """Some indices, with where each bag starts and ends. An offset past them is an error."""
 
     def __init__(
         self, index: Tensor, offsets: Tensor, has_last_offset: bool, padding: Amount | None = None

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from compiler.ir.dtypes import DataType
 from compiler.ir.graph import Amount, Scalar, Tensor
@@ -45,6 +46,10 @@ rest = _arithmetic("remainder", operator.mod)
 lesser, greater = _arithmetic("minimum", min), _arithmetic("maximum", max)
 
 
+def product(sizes: Sequence[Amount]) -> Amount:
+    return functools.reduce(times, sizes) if sizes else 1
+
+
 def over_rounded_up(a: Amount, b: Amount) -> Amount:
     return over(minus(plus(a, b), 1), b)
 
@@ -57,5 +62,5 @@ def whole_ratio(a: Amount, b: Amount) -> int | None:
 
 
 def fixed(taps: Amount) -> Amount:
-    """A number of taps, with a guard on its value if it is a formula, so that they can be unrolled."""
+    """A number of taps as an int, so that they can be unrolled. A formula gets a guard."""
     return taps if isinstance(taps, Scalar) else int(taps)

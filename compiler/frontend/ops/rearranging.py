@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Sequence
 
 from compiler.errors import ShapeError
@@ -34,7 +33,7 @@ class RearrangingOps(MovementOps[Handle]):
         tensor, steps, axes = self._tensor("roll", arg), spread([shifts]), spread([dims])
         sizes = [n.length_of(tensor, dim) for dim in range(tensor.rank)]
         if not axes and len(steps) == 1:
-            flat = self._move("reshape", arg, amounts=[functools.reduce(n.times, sizes, 1)])
+            flat = self._move("reshape", arg, amounts=[n.product(sizes)])
             return self._move("reshape", self.roll(flat, shifts, 0), amounts=sizes)
         if len(steps) != len(axes):
             raise ShapeError(f"roll got {len(steps)} shifts for {len(axes)} axes")

@@ -1,8 +1,7 @@
-"""The indexed stores of both frontends. Each gives a new tensor, with the same bits on every run."""
+"""The indexed stores of both frontends. Each gives a new tensor, and the same bits each run."""
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Iterator, Sequence
 
@@ -36,7 +35,7 @@ class ScatterOps(CreationOps[Handle], ReductionOps[Handle]):
     def scatter_reduce(
         self, arg: Handle, dim: int, index: Handle, src: Handle, reduce: str
     ) -> Handle:
-        """A copy of `arg`, in which each place is reduced with the values that `index` sends there."""
+        """A copy of `arg`, with each place reduced with the values that `index` sends there."""
         if reduce not in _REDUCTIONS:
             raise ProgramError(
                 f"scatter_reduce's reduce is one of {[*_REDUCTIONS]}, not {reduce!r}"
@@ -63,7 +62,7 @@ class ScatterOps(CreationOps[Handle], ReductionOps[Handle]):
 
         If the elements then have no finite range, it reports an index that is out of range.
         """
-        dtype, size = self._operand(arg).dtype, functools.reduce(n.times, self._sizes_of(arg), 1)
+        dtype, size = self._operand(arg).dtype, n.product(self._sizes_of(arg))
         require_order("histc", dtype)
         if (isinstance(bins, int) and bins < 1) or not -math.inf < min.real <= max.real < math.inf:
             raise ProgramError(f"histc cannot make {bins} bins from {min} to {max}")
@@ -101,7 +100,7 @@ class ScatterOps(CreationOps[Handle], ReductionOps[Handle]):
         include_last_offset: bool = False,
         padding_idx: int | None = None,
     ) -> Handle:
-        """Pools the rows of `weight` that each bag names. A bag runs from one offset to the next."""
+        """Pools the rows of `weight` that each bag names. A bag ends at the next offset."""
         index, starts = (self._indices("embedding_bag", each) for each in (input, offsets))
         table, dtype = self._tensor("embedding_bag", weight), self._operand(weight).dtype
         if (index.rank, table.rank, starts.rank) != (1, 2, 1):
@@ -166,7 +165,7 @@ class ScatterOps(CreationOps[Handle], ReductionOps[Handle]):
         src: Handle | Number,
         combine: str | None,
     ) -> Handle:
-        """Stores each element of `src` at the position that `index`, which may be smaller, has for it."""
+        """Stores each element of `src` where `index`, which may be smaller, says."""
         target, is_tensor = self._tensor(name, arg), self._operand(src).is_tensor
         ranks = [self._tensor(name, each).rank for each in (arg, index, src)[: 2 + is_tensor]]
         if len(set(ranks)) > 1:
@@ -181,9 +180,8 @@ class ScatterOps(CreationOps[Handle], ReductionOps[Handle]):
             fill = cast(self._fill(f"{name}'s value", src, dtype), dtype.widened)
             src = self.cast(self._result(apply("full", [fill], fill.dtype, (), shape)), dtype)
         elif not all(map(_are_equal, self._sizes_of(src), shape)):
-            src = self._move(
-                "slice", src, amounts=[bound for size in shape for bound in (0, size, 1)]
-            )  # type: ignore[arg-type]
+            bounds = [bound for size in shape for bound in (0, size, 1)]
+            src = self._move("slice", src, amounts=bounds)  # type: ignore[arg-type]
         return self._indexed_store(name, arg, [position(dim, target.rank)], [index], src, combine)  # type: ignore[arg-type]
 
     def _indexed_store(

@@ -158,7 +158,7 @@ def _wants_channels_last(call: FxCall, operands: list[Value]) -> bool:
 
 
 def _close_gaps(results: Sequence[Value]) -> None:
-    """Stores densely the results that the trace gives the strides of a slice, as it does a copy into one."""
+    """Stores densely any result that the trace gives gaps, as it does a copy into a slice."""
     for result in (each for each in results if isinstance(each, Tensor) and elements(each)):
         if not is_dense(result.shape, result.strides):
             store_with(result, dense_strides(result.shape, order_of(result.strides)))

@@ -287,7 +287,7 @@ def scanned(name: str) -> Callable[..., Traced]:
 
 
 def running_extreme(name: str) -> Callable[[Traced, int], tuple[Traced, Traced]]:
-    """The formula for `cummax` or `cummin`, which also give the last position that has the extreme."""
+    """The formula for `cummax` or `cummin`, which also give the extreme's last position."""
 
     def scan(x: Traced, dim: int) -> tuple[Traced, Traced]:
         x = ops._result((x if x.ndim else x[None])._operand.rounded)

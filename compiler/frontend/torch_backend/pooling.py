@@ -1,7 +1,8 @@
-"""Decomposes pools and pads so that their backward passes need little to be saved.
+"""Decomposes pools so that their backward passes need little to be saved.
 
 A max pool's indices are computed from each maximum's tap. That mostly takes one byte, so it is what
-the partitioner saves. A gradient that takes the forward op's input only for its sizes gets a stand-in.
+the partitioner saves. A gradient that takes the forward op's input only for its sizes gets a
+stand-in.
 """
 
 from __future__ import annotations
@@ -33,7 +34,7 @@ def max_pool(
     peaks, taps = torch.ops.fusetune.winning_taps(x, *settings, ceil_mode)
     # In 32 bits where that is enough, so that the backward pass compares no more than those.
     taps = taps.to(torch.int32 if math.prod(x.shape[-rank:]) < 2**31 else torch.int64)
-    indices, area = 0, 1
+    indices, area = taps.new_zeros(()), 1
     for dim in range(-1, -rank - 1, -1):
         count, step, before, spacing = (each[dim] for each in settings)
         windows = torch.arange(peaks.shape[dim], dtype=taps.dtype, device=x.device)

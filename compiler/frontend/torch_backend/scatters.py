@@ -1,4 +1,4 @@
-"""ATen's indexed stores, embedding bags and histograms, as our scatters. Each takes ATen's arguments."""
+"""ATen's indexed stores and embedding bags, as our scatters. Each takes ATen's arguments."""
 
 from __future__ import annotations
 
@@ -76,7 +76,7 @@ def index_filled(x: Traced, dim: int, index: Traced, value: Operand) -> Traced:
 def put(
     x: Traced, indices: Sequence[Traced | None], values: Traced, accumulate: bool = False
 ) -> Traced:
-    """`x[i, :, j] = values`. The index's axes are flattened, and lie along the first indexed one."""
+    """`x[i, :, j] = values`. The index is flattened, and lies along the first indexed axis."""
     given = {dim: index for dim, index in enumerate(indices) if index is not None}
     (first, *others), values = given, values.to(x.dtype)
     if (mask := given[first]).dtype.itemsize == 1:

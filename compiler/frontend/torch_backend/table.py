@@ -123,7 +123,7 @@ def _linear(form: str) -> str:
 
 def _scatters() -> Iterator[Row]:
     yield Row("scatter.src scatter.value scatter.reduce scatter.value_reduce", s.scattered)
-    yield Row("scatter_add.default", lambda *given: s.scattered(*given, reduce="sum"))
+    yield Row("scatter_add.default", functools.partial(s.scattered, reduce="sum"))
     yield Row("scatter_reduce.two", s.scatter_reduced)
     yield Row("index_reduce.default", s.index_reduced)
     yield Row("index_add.default", f.lookups.index_add)

@@ -52,7 +52,7 @@ def average_pool_gradient(rank: int) -> Formula:
 
 
 def adaptive_gradient(rank: int) -> Formula:
-    """The formula for the gradient of an adaptive average pool or, with positions, of a max pool."""
+    """The formula for the gradient of an adaptive average pool, or with positions a max pool."""
 
     def gradient(grad: Traced, x: Traced, positions: Traced | None = None) -> Traced:
         axes = list(map(pools.Adaptive.of, sizes(x)[-rank:], sizes(grad)[-rank:]))
@@ -72,7 +72,7 @@ def _resamplings(
     settings: Sequence[Nested],
     named: Nested,
 ) -> list[Resampling]:
-    """The axes of an upsampling op, whose last arguments are any `align_corners` and the factors."""
+    """The axes of an upsampling op, whose arguments end in any `align_corners` and factors."""
     aligns, factors = (settings[0], settings[1:]) if mode == "linear" else (False, settings)
     factors = [*factors, *named.values(), *[None] * len(new)]
     precision = x.dtype.widened if mode == "linear" else Resampling.dtype

@@ -1,19 +1,21 @@
-"""The indexed stores, and the ops that passes/scatters.py makes most of them into.
+"""The indexed stores, and the ops that passes/scatters/ makes most of them into.
 
 | op | operands | gives |
 | --- | --- | --- |
-| scatter | values, a target, positions | the target, with the last value for each position in its place |
-| scatter_add, scatter_mul, scatter_max, scatter_min | the same | the target, joined with all the values for each position |
-| write_at | the same | the same as `scatter`, in the target's memory. The positions are distinct, but for any that equal the axis's size, which are skipped. |
-| tabulate_sum, tabulate_prod, tabulate_max, tabulate_min | values, and positions that are in range or equal to the amount | the fold of the values for each position below the amount |
-| group | a vector of positions | the order that sorts them stably, the sorted positions, and the bounds of their runs |
-| ragged_sum, ragged_prod, ragged_max, ragged_min | terms, starts, ends | for each start, the fold of the terms from there up to its end |
+| scatter | values, a target, positions | the target, with the last value for each position |
+| scatter_add and its like | the same | the target, joined with all the values for each position |
+| write_at | the same | the same as `scatter`, in the target's memory |
+| tabulate_sum and its like | values, positions | the fold for each position below the amount |
+| group | positions | their stable order, the sorted positions, and the bounds of their runs |
+| ragged_sum and its like | terms, starts, ends | the fold of the terms from each start to its end |
 
 A scatter has a tensor of positions for each of its dims, which broadcasts to the values. Those run
-along the first of the dims, have size 1 on the rest, and are at most the target's size on any other.
-The other ops act along one axis. The amounts of `group` are the size of the indexed axis, and 1 if the bounds are the end of
-each entry's own run. With 0 they are the start of each position's run, and then the number of
-entries. A ragged reduction's starts and ends are vectors.
+along the first of the dims, have size 1 on the rest, and are no larger than the target on any
+other. The positions of `write_at` are distinct. It and a tabulation skip any that equal the size.
+
+The amounts of `group` are the size of the indexed axis, and 1 if the bounds are the end of each
+entry's own run. With 0 they are the start of each position's run, and then the number of entries.
+Its positions, and a ragged reduction's starts and ends, are vectors.
 """
 
 from __future__ import annotations
@@ -72,7 +74,7 @@ def _scatter_axes(request: Request) -> Axes:
 
 def _scattered(op: Operation, values: Values, target: Values, *positions: Values) -> Values:
     assert isinstance(op.kind, Scatter)
-    places, is_stored = list(np.indices(values.shape)), np.ones(values.shape, bool)
+    places, is_stored = list[Values](np.indices(values.shape)), np.ones(values.shape, bool)
     for dim, own in zip(op.dims, positions, strict=True):
         size = target.shape[dim]
         own = np.where(own < 0, own + size * op.counts_from_end, own)
@@ -179,7 +181,7 @@ def _tabulated(op: Operation, values: Values, positions: Values) -> Values:
     assert isinstance(op.kind, Tabulation)
     (dim,), shape, dtype = op.dims, list(as_tensor(op.output).shape), op.output.dtype
     shape[dim] += 1
-    places, values = list(np.indices(values.shape)), reference.widest(values, dtype)
+    places, values = list[Values](np.indices(values.shape)), reference.widest(values, dtype)
     places[dim] = np.broadcast_to(positions, values.shape)
     table = np.full(shape, op.kind.reduction.identity(dtype), values.dtype)
     _ufunc(op.kind.reduction.combine).at(table, tuple(places), values)

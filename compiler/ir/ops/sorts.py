@@ -3,10 +3,10 @@
 | op | operands | amounts | gives |
 | --- | --- | --- | --- |
 | argsort | keys | 1 if descending, then how many, if not all | their positions, in order |
-| select_top | keys, and a label for each | 1 if descending, how many, a bound on the labels | their labels, in order; the lower label wins a tie |
+| select_top | keys, labels | 1 if descending, how many, the labels' bound | the labels, in order |
 
 The frontends make an `argsort`, which the array library computes. passes/selections.py replaces it
-by `select_top` wherever the work fits on the chip.
+by `select_top` wherever the work fits on the chip. There the lower label wins a tie.
 """
 
 from __future__ import annotations

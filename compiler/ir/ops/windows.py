@@ -2,13 +2,14 @@
 
 | op | dims | amounts | position i of the axis holds |
 | --- | --- | --- | --- |
-| unfold | the axis | its new size, taps, step, spacing, offset | at tap t of a new last axis, element `i * step + t * spacing + offset` |
+| unfold | the axis | its size, taps, step, spacing, offset | its taps, along a new last axis |
 | stretch | the axis | a factor | element `i // factor` |
 | dilate | the axis | a factor | the same where the factor divides i |
 | window_sum, window_max, window_argmax | the last axes | | |
 
-`unfold` and `dilate` take a fill for the other positions, and `window_sum` an initial value. All
-amounts but the size are part of a kernel's source, so that unrolled loops can share their loads.
+Tap t is element `i * step + t * spacing + offset`. `unfold` and `dilate` take a fill for the other
+positions, and `window_sum` an initial value. All amounts but the size are part of a kernel's
+source, so that unrolled loops can share their loads.
 """
 
 from __future__ import annotations
@@ -133,7 +134,7 @@ def _winning_tap(op: Operation, terms: Values) -> Values:
     flat = terms.reshape(*terms.shape[: op.dims[0]], -1)
     is_nan = flat != flat
     last_nan = flat.shape[-1] - 1 - is_nan[..., ::-1].argmax(-1)
-    return np.where(is_nan.any(-1), last_nan, flat.argmax(-1))
+    return np.asarray(np.where(is_nan.any(-1), last_nan, flat.argmax(-1)))
 
 
 for _name, _combine, _folded in (

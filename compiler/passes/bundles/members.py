@@ -82,7 +82,7 @@ def bundles_of(wave: Sequence[Part]) -> Iterator[Bundle]:
 
 
 def _flat_length(part: Part) -> int:
-    """The elements in each of a flat part's tensors that has more than one, or 0 for another part."""
+    """The length of a flat part's vectors, or 0 for a part that is not flat."""
     stored = [each for each in (*part.inputs, *part.outputs) if isinstance(each, Tensor)]
     specs = [ArraySpec.of(each) for each in stored if each.size != 1]
     if len({(each.shape, each.strides) for each in specs}) != 1 or not specs[0].is_gapless:

@@ -15,7 +15,7 @@ from compiler.ir.graph import Fusion, Operation, Scalar, Tensor, Value, operatio
 from compiler.ir.operations import viewed
 from compiler.passes.segments import copy_old_values
 
-MANY = 8  # parts that are alike. Fewer are quick to plan, and the segmenter joins those that are small.
+MANY = 8  # parts that are alike. Fewer are quick to plan, and the segmenter joins small ones.
 _MIXED = "several families"
 
 
@@ -128,10 +128,10 @@ class _Places:
         are_apart = all(
             len(targets.intersection(self.part([each], end).inputs)) == 1 for each in singles
         )
-        self.owners.update(singles if are_apart else dict.fromkeys(singles, _MIXED))
+        self.owners.update((each, singles[each] if are_apart else _MIXED) for each in singles)
 
     def part(self, outputs: Sequence[Tensor], wave: int) -> Part:
-        """The part that computes these tensors. It repeats the elementwise work of earlier waves."""
+        """The part that computes these tensors. It repeats earlier waves' elementwise work."""
 
         def is_stored(tensor: Tensor) -> bool:
             op = tensor.definition

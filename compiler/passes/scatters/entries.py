@@ -1,4 +1,4 @@
-"""A scatter's entries, which are its values with their positions, in the forms that lowering needs."""
+"""A scatter's entries, its values with their positions, in the forms that lowering needs."""
 
 from __future__ import annotations
 
@@ -124,7 +124,7 @@ def _narrowed(positions: Tensor, values: Tensor, dim: int) -> Tensor:
 
 
 def _varying_axes(x: Tensor) -> set[int]:
-    """The axes along which a tensor may vary, found by following its index back through movements."""
+    """The axes along which a tensor may vary, found by following movements back."""
     variables = [Variable(str(n), size) for n, size in enumerate(x.shape)]
     index = [ZERO if each.extent == 1 else Index.of(each) for each in variables]
     while (op := x.definition) and (op.may_view or op.name in ("set", "cast", "stride_order")):

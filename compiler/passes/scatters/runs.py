@@ -3,8 +3,8 @@
 One thread folds a run for a few of its columns. No run may keep that thread long, so the sorted
 entries are cut into chunks, and a kernel first folds the part of each chunk that belongs to the run
 in which it starts. A run is then its entries up to the second chunk that starts inside it, and one
-partial result for each chunk from there on. So short runs need none. The partial results are treated
-in much the same way, until they are few.
+partial result for each chunk from there on. So short runs need none. The partial results are
+treated in much the same way, until they are few.
 """
 
 from __future__ import annotations

@@ -131,7 +131,7 @@ class WindowOps(ContractionOps[Handle]):
         dilation: Ints = 1,
         groups: int = 1,
     ) -> Handle:
-        """A convolution. A depthwise one is a window, and any other a matmul of unfolded patches."""
+        """A convolution. A depthwise one is a window, and any other a matmul of patches."""
         sizes, given = (
             self._image_sizes("conv", x, axes),
             [x, weight, *([] if bias is None else [bias])],
@@ -247,7 +247,8 @@ class WindowOps(ContractionOps[Handle]):
         return self._result(resampled(x, plans, dtype))
 
     def _grouped_matmul(self, patches: Handle, weight: Handle, groups: int) -> Handle:
-        (batch, _, *others), (_, width, *taps) = self._sizes_of(patches), self._sizes_of(weight)
+        sizes, own = self._sizes_of(patches), self._sizes_of(weight)
+        batch, others, width, taps = sizes[0], sizes[2:], own[1], own[2:]
         places, letters = others[: len(taps)], ("xyz"[: len(taps)], "uvw"[: len(taps)])
         patches = self._move("reshape", patches, amounts=[batch, groups, width, *others])
         weight = self._move("reshape", weight, amounts=[groups, -1, width, *taps])

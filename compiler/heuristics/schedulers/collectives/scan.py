@@ -42,6 +42,7 @@ KNOBS = (*TILING_KNOBS[:3], Knob("unroll", (1, 2, 4, 8, 16, 32)))
 
 _MOST_TERMS = 128  # for one thread
 _LONGEST_REDUCED = {True: 2**14, False: 2**8}  # a row with a reduction, by whether it is inner
+_MANY_TERMS = 2**23  # for a whole scan
 _MOST_ALONG_Y = 2**15  # blocks of one row; any more go along z
 
 
@@ -120,7 +121,7 @@ def why_declined(problem: Problem) -> str | None:
 
 
 def _tiling(params: Params) -> Tiling:
-    return Tiling(*(int(params[knob.name]) for knob in KNOBS), hold="registers")
+    return Tiling.of({**params, "hold": "registers"})
 
 
 def space(problem: Problem) -> Space:
@@ -173,12 +174,13 @@ def _rule(found: _Scans) -> Tiling:
     if found.is_reduced and length > 512 * unroll:
         return Tiling(512, 1, vector, ceil_power(ceil_div(length, 512)))
     if length > 512 * unroll:
-        # Blocks that wait for each other need more loads in flight.
-        is_large = count * length > 2**22 // vector * 2
+        if count * length * vector <= _MANY_TERMS:
+            return Tiling(256, 1, vector, unroll)
+        # Larger tiles make the chain of blocks that wait for each other shorter.
         return (
             Tiling(512, 1, vector, unroll)
-            if is_large and rows.count > 1
-            else Tiling(256, 1, vector, min(unroll * (1 + is_large), 32))
+            if count > 1
+            else Tiling(256, 1, vector, min(2 * unroll, 32))
         )
     threads = rules.fitting(
         max(ceil_div(length, unroll), min(length, 8 * rows.vector // vector, 32))
@@ -214,7 +216,7 @@ def schedule(problem: Problem, params: Params) -> Program:
 
 
 def _loops(rows: Rows, tiling: Tiling, is_shared: bool) -> Loops:
-    """A tile's loops. Across rows, a thread's terms are adjacent, so that it has one total for each."""
+    """A tile's loops. Across rows, a thread's terms are adjacent, and so have one total."""
     nest, near, far = Nest(rows, tiling.vector), ParallelType.block_x, ParallelType.block_y
     (rest,) = nest.along
     parts = [(tiling.threads, near), (tiling.unroll, ParallelType.unroll)]

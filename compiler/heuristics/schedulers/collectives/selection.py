@@ -53,7 +53,7 @@ def why_declined(problem: Problem) -> str | None:
 
 
 def _tiling(params: Params) -> Tiling:
-    return Tiling(*(int(params[knob.name]) for knob in KNOBS), hold="registers")
+    return Tiling.of({**params, "hold": "registers"})
 
 
 def _entry_bytes(found: Tabled) -> int:

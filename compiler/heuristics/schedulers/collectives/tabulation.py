@@ -81,7 +81,7 @@ def default(problem: Problem) -> Params:
 
 
 def schedule(problem: Problem, params: Params) -> Program:
-    tiling = Tiling(_WARP, *(int(params[knob.name]) for knob in KNOBS))
+    tiling = Tiling.of({"threads": _WARP, **params})
     return _analyzed(problem).implement(tiling, problem.target)
 
 

@@ -53,7 +53,8 @@ class Tiling:
 
     @staticmethod
     def of(params: Params) -> Tiling:
-        threads, rows, vector, unroll, cluster, split = (int(params[k.name]) for k in TILING_KNOBS)
+        given = {"unroll": 1, "cluster": 1, "split": 0, **params}
+        threads, rows, vector, unroll, cluster, split = (int(given[k.name]) for k in TILING_KNOBS)
         hold, preload = str(params.get(HOLD.name, "nothing")), int(params.get(PRELOAD.name, 0))
         return Tiling(threads, rows, vector, unroll, cluster, split, hold, preload)
 

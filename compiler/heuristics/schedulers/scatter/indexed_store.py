@@ -30,7 +30,8 @@ KNOBS = pointwise.KNOBS[:3]
 
 def why_declined(problem: Problem) -> str | None:
     fusion = problem.fusion
-    *before, last = fusion.operations() or [None]
+    operations = fusion.operations()
+    before, last = operations[:-1], operations[-1] if operations else None
     if last is None or not isinstance(last.kind, Scatter) or len(fusion.outputs) > 1:
         return "the segment's one output is not a scatter"
     if found := next((op for op in before if op.is_opaque or op.is_collective), None):
@@ -87,7 +88,7 @@ def schedule(problem: Problem, params: Params) -> Program:
 
 
 def _accesses(fusion: Fusion) -> Fusion:
-    """An elementwise fusion with a scatter's accesses, which reads the places that it would write."""
+    """An elementwise fusion with a scatter's accesses, which reads what that would write."""
     scatter: Operation = fusion.operations()[-1]
     (values, old, *positions), (result,) = scatter.tensor_inputs, fusion.outputs
     old = Tensor(old.dtype, tuple(axis.copy() for axis in result.axes))

@@ -1,7 +1,7 @@
-"""The scheduler for a sum over an image for each tap of a window, as in a depthwise weight's gradient.
+"""The scheduler for a sum over an image for each tap, as in a depthwise weight's gradient.
 
-A thread has an accumulator for each tap, and goes through tiles of the image, whose patches it loads
-only once. The `threads` of a block that share a sum, and then a `cluster` of blocks, add those up.
+A thread has an accumulator for each tap, and goes through tiles of the image, whose patches it
+loads once. The `threads` of a block that share a sum, and then a `cluster` of blocks, add those up.
 """
 
 from __future__ import annotations

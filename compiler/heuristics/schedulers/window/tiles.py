@@ -26,7 +26,7 @@ _FREE_REGISTERS, _BUSY_THREADS = 48, 768
 def split_into_tiles(
     loop: LoopDomain, axes: Sequence[IterDomain], tile: Tile
 ) -> tuple[list[IterDomain], list[IterDomain]]:
-    """Splits the last of these axes by a tile's sides. Returns what is left, and the tile's loops."""
+    """Splits the last of these axes by a tile's sides. Returns the rest, and the tile's loops."""
     rests, own = list(axes), list[IterDomain]()
     for place, side in zip(reversed(range(len(axes))), tile, strict=False):
         if side > 1:
@@ -68,7 +68,7 @@ class Reach:
         return fits and is_stored_whole and tile[0] * min(self.itemsize, 4) <= MAX_ALIGNMENT
 
     def cost(self, tile: Tile) -> float:
-        """About how many instructions a result takes, with more for a GPU that is short of threads."""
+        """All the threads' work, with more for a GPU that is short of threads or registers."""
         sides = dict(zip(self.variables, tile, strict=False))
         work, registers, results = float(_SET_UP), 0.4 * math.prod(tile), math.prod(tile)
         for load in self.loads:
