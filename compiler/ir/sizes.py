@@ -151,7 +151,7 @@ def clamp(number: int, least: int, most: int) -> int:
 
 def ceil_power(number: int) -> int:
     """The least power of two that is at least `number`."""
-    return 1 << max(number - 1, 0).bit_length()
+    return 1 << max(int(number) - 1, 0).bit_length()
 
 
 def power_dividing(*numbers: int) -> int:

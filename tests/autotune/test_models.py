@@ -25,10 +25,10 @@ origins, load = [], tuned.load
 tuned.load = lambda problem: origins.append(load(problem) is not None) or load(problem)
 
 def model(x, small):
-    small = small.cos().cumsum(0)
+    small = small.cos().digamma()
     for _ in range(3):
-        x = x.sin().cumsum(0)
-    return (x * 2).cumsum(1), small
+        x = x.sin().digamma()
+    return (x * 2).digamma(), small
 
 torch.compile(model, backend="fusetune")(torch.ones(512, 2048), torch.ones(8))
 print(len(origins) >= 3, all(origins))

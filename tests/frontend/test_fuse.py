@@ -166,7 +166,7 @@ def test_an_error_gives_the_users_line():
         (lambda x: np.ones(1) + x, [randn(1)], "pass every array as an argument"),
         (lambda x: None, [randn(1)], "must return tensors"),
         (lambda x, y: x + y, [randn(1), np.ones(1)], "torch on the CPU, and argument 1 is numpy"),
-        (lambda x, ys: x, [randn(1), [randn(1)]], "cannot take this list"),
+        (lambda x, ys: x, [randn(1), iter([randn(1)])], "cannot take this list_iterator"),
         (lambda n: n, [2.0], "not a number"),
         (lambda x, n: x + n, [randn(1), 2**70], "does not fit in int64"),
         (lambda x: x + 1, [torch.tensor([1j]).conj().imag], "resolve_neg"),

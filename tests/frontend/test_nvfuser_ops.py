@@ -235,12 +235,12 @@ def test_a_nan_of_either_sign_sorts_last_and_zeros_tie(dtype, length, device):
 
 
 def test_explain_shows_what_the_library_computes(device):
-    x = randn(4, 9, device=device)
-    fd = define(lambda ops, x: ops.exp(ops.cumsum(ops.neg(x), 1)), x)
-    torch.testing.assert_close(fd.validate([x]), [(-x).cumsum(1).exp()])
+    x = randn(2, 20_000, device=device)
+    fd = define(lambda ops, x: ops.neg(ops.argsort(ops.neg(x), 1)), x)
+    torch.testing.assert_close(fd.validate([x]), [-(-x).argsort(dim=1, stable=True)])
     segments = fd.explain([x]).segments
     assert [each.scheduler for each in segments] == ["pointwise", "expr_eval", "pointwise"]
-    assert "cumsum has no generated kernel" in segments[1].fallback
+    assert "argsort has no generated kernel" in segments[1].fallback
     with pytest.raises(FusionError, match="cannot hold a scan"):
         fd.manual_explain([x])
 
@@ -301,7 +301,7 @@ def test_a_scatter_of_one_element_a_row_is_one_kernel(device):
         ("scatter(x, x, x, 0)", RuntimeError, "an index must be int64 or int32"),
         ("scatter(x, index, index, 0)", RuntimeError, "cannot write int64 into float32"),
         ("scatter(z, index, z, 0)", RuntimeError, "of one rank"),
-        ("scatter(x, index, x, 1)", RuntimeError, "larger than its target"),
+        ("scatter(x, index, x, 1)", RuntimeError, "larger than its source"),
         ("triu(z)", RuntimeError, "2 or more axes"),
         ("triu(x, 1.5)", TypeError, "must be an int"),
         ("imag(x)", RuntimeError, "takes a complex operand"),

@@ -16,7 +16,6 @@ from compiler.runtime.device import integer_slots, slot_formats
 
 _HOOKS = """
 inline void __trap() { __builtin_trap(); }
-inline void __syncwarp() { host::wait(host::WARP); }
 namespace ft {
 struct Hooks { int row, column, matrix; float sums[192]; };
 static thread_local Hooks hooks[384];

@@ -166,6 +166,8 @@ def _ops_in_body(module: fx.GraphModule) -> Iterator[object]:
 
 def _is_fusible(op: object) -> bool:
     """Whether an op is pointwise or a reduction: by our table, PyTorch's tags or its name."""
+    if "convolution" in name_of(op):  # which is mostly a matmul's work
+        return False
     if (family := family_in_table(op)) is not Family.EXTERN:
         return family not in (Family.VIEW, Family.MATMUL, Family.MOVEMENT, Family.SOURCE)
     tags = {torch.Tag.pointwise, getattr(torch.Tag, "reduction", None)}

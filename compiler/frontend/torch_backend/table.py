@@ -21,7 +21,7 @@ from compiler.ir.graph import Tensor, Value
 from compiler.ir.model import Foreign, elements, is_number, owner, strides_in_eager
 from compiler.ir.ops.imported import Family
 from compiler.ir.sizes import is_size, typical
-from compiler.ir.strides import Strides, dense_strides, same_strides
+from compiler.ir.strides import Strides, dense_strides, is_dense, same_strides
 from compiler.nested import Nested, leaves
 from compiler.passes.selections import is_on_chip
 
@@ -399,6 +399,10 @@ def why_refused(
         return "fusetune does not generate this op for complex numbers"
     if any(type(each) is int and not -(2**63) <= each < 2**63 for each in args):
         return "a number does not fit in int64"
+    if family is Family.SOURCE and not all(
+        is_dense(r.shape, r.strides) for r in leaves([*results], Tensor)
+    ):
+        return "its result has gaps in memory"
     if family is Family.UPDATE and operands[0].definition is not None:
         return "it writes to a part of an input"
     return row.refuses(*args, **kwargs) if row.refuses else None

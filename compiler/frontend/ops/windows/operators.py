@@ -9,6 +9,7 @@ from typing import Any, TypeAlias
 from compiler.errors import ArgumentTypeError, DTypeError, ProgramError, ShapeError
 from compiler.frontend.ops import lengths as n
 from compiler.frontend.ops.contraction import ContractionOps
+from compiler.frontend.ops.creation import CreationOps
 from compiler.frontend.ops.elementwise import Handle
 from compiler.frontend.ops.movement import Size
 from compiler.frontend.ops.promotion import require_order
@@ -73,7 +74,7 @@ def _of_rank(method: Callable[..., Any], axes: int) -> Callable[..., Any]:
     return lambda self, *args, **kwargs: method(self, axes, *args, **kwargs)
 
 
-class WindowOps(ContractionOps[Handle]):
+class WindowOps(CreationOps[Handle], ContractionOps[Handle]):
     def _max_pool(
         self,
         axes: int,
@@ -247,8 +248,7 @@ class WindowOps(ContractionOps[Handle]):
         return self._result(resampled(x, plans, dtype))
 
     def _grouped_matmul(self, patches: Handle, weight: Handle, groups: int) -> Handle:
-        sizes, own = self._sizes_of(patches), self._sizes_of(weight)
-        batch, others, width, taps = sizes[0], sizes[2:], own[1], own[2:]
+        (batch, _, *others), (_, width, *taps) = self._sizes_of(patches), self._sizes_of(weight)
         places, letters = others[: len(taps)], ("xyz"[: len(taps)], "uvw"[: len(taps)])
         patches = self._move("reshape", patches, amounts=[batch, groups, width, *others])
         weight = self._move("reshape", weight, amounts=[groups, -1, width, *taps])

@@ -64,11 +64,10 @@ class _Scans:
         rows = frames.rows_of(fusion, leads[0], [*leads, *scans, *fusion.outputs])
         if len(set(map(is_reversed, operations))) > 1:
             raise ScheduleError("the segment's scans run in opposite directions")
-        if (
-            sum(axis.is_reduction() for axis in rows.runs.axes) > 1
-        ):  # which would change their order
+        (along,) = (axis for axis in leads[0].logical if axis.is_reduction())
+        if along not in rows.runs.axes:  # its parts would be walked in their order in memory
             rows = replace(rows, is_as_written=True)
-        (along,), reads = (a for a in leads[0].logical if a.is_reduction()), place(rows).reads
+        reads = place(rows).reads
         for scan, op in zip(scans, operations, strict=True):
             aligned, own = rows.align(scan), position_of(rows, scan, untiled(rows))
             if not aligned or aligned[1].get(along) is not scan.axes[op.dims[0]]:

@@ -83,7 +83,8 @@ def space(problem: Problem) -> Space:
         tilings = (
             rules.filled(each, count, n) for each in shares if each.threads for n in (128, 256)
         )
-        return [each.params(KNOBS) for each in dict.fromkeys(tilings)]
+        # One lane at a time suits every length of the bucket.
+        return [each.params(KNOBS) for each in dict.fromkeys([*tilings, replace(rule, vector=1)])]
 
     return Space(KNOBS, lambda params: _why_invalid(found, _tiling(params)), shortlist)
 
