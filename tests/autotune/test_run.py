@@ -202,4 +202,4 @@ def test_a_script_for_nvfuser_is_tuned_as_it_stands(autotune):
     assert set(trials_in().status) == {"ok"}
     assert autotune("bench", "theirs.py", "--rounds", 1)[0] == 0
     Path("ours.py").write_text(FOR_NVFUSER.replace("nvfuser_direct", "compiler"))
-    assert run_python("ours.py").split() == ["tuned"] * 3
+    assert run_python("ours.py").split() == ["tuned"] * 2

@@ -39,6 +39,21 @@ def test_a_scan_is_one_segment_with_what_is_around_it(shape, dim, is_reversed, d
     assert schedulers(fused, a, a) == ["scan"]
 
 
+@pytest.mark.parametrize("shape", [(2, 8, 2, 2), (3, 40, 5, 7)], ids=str)
+def test_a_scan_of_flattened_axes_goes_in_their_order_and_not_in_memorys(shape, device):
+    x = whole(*shape, device=device).contiguous(memory_format=torch.channels_last)
+    found = fuse(lambda x: ops.cumsum(x.reshape(shape[0], -1), 1))(x)
+    assert torch.equal(found, x.flatten(1).cumsum(1))
+
+
+def test_sorts_of_the_lengths_in_one_bucket_share_a_plan(device):
+    fused = fuse(lambda x: ops.sort(x, 1))
+    for length in (10, 100, 101):
+        x = randn(3, length, device=device)
+        torch.testing.assert_close(fused(x), tuple(x.sort(1)))
+    assert "s0 >= 101" not in fused.explain(x).guards
+
+
 def test_a_narrow_scan_accumulates_in_float32(device):
     ones = torch.ones(5000, dtype=torch.bfloat16, device=device)
     assert torch.equal(fuse(lambda x: ops.cumsum(x, 0))(ones), ones.float().cumsum(0).bfloat16())

@@ -29,7 +29,7 @@ class Block(nn.Module):
     def forward(self, x):
         q, k, v = self.qkv(self.norm(x))[None, None].chunk(3, -1)
         y = x + functional.scaled_dot_product_attention(q, k, v)[0, 0]
-        z = functional.dropout(functional.gelu(self.out(y)), 0.25).cumsum(0)
+        z = functional.dropout(functional.gelu(self.out(y)), 0.25).sinc()
         self.total.add_(z.detach().mean(0))
         w = self.convolution(z.softmax(-1).T[None])[0].T
         return w * torch.rand_like(w), z[1:], y.sum()

@@ -36,7 +36,7 @@ def test_it_is_found_with_no_import_and_a_second_process_builds_nothing(empty_ho
     if "fusetune" not in entry_points(group="torch_dynamo_backends").names:
         pytest.skip("fusetune is not installed")
     runs = [python(["-c", SCRIPT.format(start="")], tmp_path) for _ in range(2)]
-    assert [each.stdout for each in runs] == ["2\n", "0\n"], runs[0].stderr
+    assert [each.stdout for each in runs] == ["1\n", "0\n"], runs[0].stderr
 
 
 def test_an_import_registers_it_where_it_is_not_installed(tmp_path):
@@ -67,15 +67,13 @@ def test_the_summary_says_what_was_left_and_why():
     strict(torch.cos)(torch.ones(3))
     torch.compiler.reset()
     assert str(summary()) == "fusetune has run no graph"
-    strict(lambda x: (x.exp() + 1).digamma().sort()[0] * x.to(torch.complex64))(torch.ones(3))
+    strict(lambda x: (x.exp() + 1).digamma() * x.to(torch.complex64).tan())(torch.ones(3))
     assert str(summary()).splitlines() == [
-        "graph 0, inference: 1 launches of 1 kernels, 0 library matmuls, 4 PyTorch calls",
-        "  fused: 1 aten.exp, 1 aten.add",
+        "graph 0, inference: 2 launches of 2 kernels, 0 library matmuls, 2 PyTorch calls",
+        "  fused: 1 aten.exp, 1 aten.add, 1 aten._to_copy, 1 aten.mul",
         "  left to PyTorch: 1 aten.digamma, because fusetune does not generate this op",
-        "  left to PyTorch: 1 aten.sort, because fusetune does not generate this op",
-        "  left to PyTorch: 1 aten._to_copy, because fusetune has no torch.complex64",
-        "  left to PyTorch: 1 aten.mul, because fusetune has no torch.complex64",
-        "40.0% of the pointwise ops and reductions run in our kernels",
+        "  left to PyTorch: 1 aten.tan, because fusetune does not generate it for complex numbers",
+        "66.7% of the pointwise ops and reductions run in our kernels",
     ]
 
 
@@ -108,17 +106,17 @@ def test_pytorch_runs_what_fails_to_build_with_one_warning_and_a_script(no_compi
 
 def test_the_ir_of_a_whole_model_is_printed_after_each_pass(monkeypatch, capsys):
     monkeypatch.setenv("FUSETUNE_DUMP_IR", "1")
-    strict(lambda x: x.sin().cumsum(0).clone().relu())(torch.randn(4, 8))
+    strict(lambda x: x.sin().digamma().clone().relu())(torch.randn(4, 8))
     passes = re.split(r"=== after (.*) ===\n", capsys.readouterr().err)
     printed = dict(zip(passes[1::2], passes[2::2], strict=True))
-    assert "T2: float32[i4, i8] = extern aten.cumsum(T1, 0)" in printed["import"]
+    assert "T2: float32[i4, i8] = extern aten.digamma(T1)" in printed["import"]
     assert "aten.clone" in printed["import"]
     assert printed["partition"].split("\n")[:3] == [
         "T1 = region[aten.sin](T0)",
-        "T2 = extern aten.cumsum(T1)",
+        "T2 = extern aten.digamma(T1)",
         "T3 = region[aten.relu](T2)",
     ]
-    assert "extern aten.cumsum(" in printed["plan the model's memory"]
+    assert "extern aten.digamma(" in printed["plan the model's memory"]
 
 
 def test_strict_raises_instead(no_compiler):

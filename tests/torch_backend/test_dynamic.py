@@ -118,7 +118,7 @@ def test_layers_with_a_cache_of_their_own_are_planned_once(device, monkeypatch):
         grown = []
         for cache in caches:
             grown.append(torch.cat([cache, x[None].tanh()]))
-            x = grown[-1].cumsum(0)[-1].clone()
+            x = grown[-1].sinc()[-1].clone()
         return grown
 
     lowered, lower = [], pipeline.region_fusion

@@ -84,8 +84,8 @@ def test_results_strides_and_aliases_are_eagers(name, device):
 def test_a_cache_is_written_in_place_and_not_copied(device):
     cache, new = torch.randn(9, 4, device=device), torch.randn(2, 4, device=device)
     assert_like_eager(write_rows, cache, torch.tensor([7, 2], device=device), new)
-    assert left_to_pytorch() == {"aten.index_copy_"}
-    assert "aten.copy_" not in summary().graphs[-1].fused
+    fused = summary().graphs[-1].fused
+    assert ("aten.index_copy_" in fused, "aten.copy_" in fused) == (True, False)
 
 
 @pytest.mark.parametrize(
@@ -96,13 +96,13 @@ def test_a_cache_is_written_in_place_and_not_copied(device):
         (lambda t, x: t + t.t(), False),
         (lambda t, x: torch.cat([x[:1], t[:-1]]), False),
         (lambda t, x: t - t[0], False),
-        (lambda t, x: ((t + 1).cumsum(1), t.cumsum(0)), False),
+        (lambda t, x: ((t + 1).digamma(), t.digamma()), False),
         (lambda t, x: (t.diagonal(), t + 1), False),
     ],
 )
 def test_a_temporary_is_written_over_only_where_nothing_needs_it(function, reuses, device):
     def program(x):
-        return function(x.cumsum(0), x)
+        return function(x @ x, x)
 
     with mock.patch.object(model_linker, "Replay", wraps=model_linker.Replay) as link:
         assert_like_eager(program, torch.randn(6, 6, device=device))
@@ -121,9 +121,8 @@ def test_a_view_of_a_cache_that_is_written_in_place_has_the_caches_alignment(dev
     expected = step(cache.clone(), rows, new)
     with mock.patch.object(model_linker, "Replay", wraps=model_linker.Replay) as link:
         torch.testing.assert_close(strict(step)(cache, rows, new), expected)
-    (launch,) = (each for each in link.call_args.args[0].steps if isinstance(each, Launch))
+    _, launch = (each for each in link.call_args.args[0].steps if isinstance(each, Launch))
     assert launch.inputs[0].spec.alignment == 4
-    assert left_to_pytorch() == {"aten.index_copy_"}
 
 
 def test_a_view_of_the_result_of_a_write_to_part_of_an_array_sees_it(device):

@@ -14,7 +14,6 @@ from tests.tensors import randn
 from tests.torch_backend.comparing import (
     assert_gradients_like_eager,
     assert_like_eager,
-    left_to_pytorch,
     strict,
 )
 
@@ -118,7 +117,7 @@ def test_a_row_that_an_item_selects_is_fused(device):
     "function",
     [
         lambda x: x * x.max().item() + (x > 0).sum().item(),
-        lambda x: (x[(mask := x > 0)], (x * 2)[mask].sort()[0].view(-1, 1), x + 1),
+        lambda x: (x[(mask := x > 0)], (x * 2)[mask].digamma().view(-1, 1), x + 1),
     ],
     ids=["items that size nothing", "sizes that only PyTorch's calls have"],
 )
@@ -158,7 +157,7 @@ def test_a_cache_is_written_in_place_before_a_cut(device):
     assert_like_eager(
         program, randn(9, 4, device=device), rows, with_positives(3, device), atol=1e-4, rtol=0
     )
-    assert left_to_pytorch(2) >= {"aten.index_copy_"}
+    assert "aten.index_copy_" in summary().graphs[-2].fused
 
 
 def test_each_piece_draws_its_own_numbers_and_the_backward_pass_agrees(device):

@@ -61,7 +61,7 @@ def work(warm_start, monkeypatch):
 
 
 def block(x, w):
-    return functional.layer_norm(functional.gelu(x @ w), w.shape[1:]).cumsum(0).tanh()
+    return functional.layer_norm(functional.gelu(x @ w), w.shape[1:]).sinc().tanh()
 
 
 def operands(device="cpu", rows=6):
@@ -386,7 +386,7 @@ def test_a_fusion_that_failed_is_tried_again(work, monkeypatch):
     assert summary().graphs[0].uncached == {"plan": "a fusion failed to build"}
     work.restart()
     torch.compile(block, backend="fusetune")(*operands())
-    assert left_to_pytorch() == {"aten.cumsum"}
+    assert left_to_pytorch() == {"aten.sinc"}
 
 
 def test_the_summary_the_dumps_and_the_tuner_see_a_kept_graph(work, monkeypatch, capsys):

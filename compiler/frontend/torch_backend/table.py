@@ -396,7 +396,7 @@ def why_refused(
         return reason
     is_complex = any(each.dtype.is_complex for each in (*operands, *results))
     if is_complex and family is not Family.VIEW and str(op).split(".")[1] not in c.GENERATED:
-        return "fusetune does not generate this op for complex numbers"
+        return "fusetune does not generate it for complex numbers"
     if any(type(each) is int and not -(2**63) <= each < 2**63 for each in args):
         return "a number does not fit in int64"
     if family is Family.SOURCE and not all(
