@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from compiler import fuse, ops
-from compiler.errors import InputError, ScheduleError
+from compiler.errors import InputError, ProgramError, ScheduleError
 from compiler.frontend.torch_backend import summary
 from compiler.runtime.counters import TOTALS
 from tests.tensors import randn
@@ -165,3 +165,19 @@ def test_arrays_come_in_nested_lists_tuples_and_dicts():
         )
     with pytest.raises(InputError, match="cannot take this set"):
         function({"a": Pair(x, {1})}, options={"bias": [x]})
+
+
+def replace_item(state):
+    state["m"] = state["m"] * 2
+    return state["m"]
+
+
+def count(state):
+    state["step"] += 1
+    return state["m"] * 2
+
+
+@pytest.mark.parametrize("function", [replace_item, count, lambda state: state["all"].pop() * 2])
+def test_a_change_to_a_container_that_the_caller_would_not_see_is_refused(function):
+    with pytest.raises(ProgramError, match="cannot change a list or a dict"):
+        fuse(function)({"m": np.ones(2), "step": 0, "all": [np.ones(2)]})

@@ -42,6 +42,19 @@ def unflatten(arguments: Sequence[object]) -> tuple[Sequence[object], dict[str, 
     return arguments, {}
 
 
+def is_intact(now: Any, before: Any) -> bool:
+    """Whether some containers still hold the very items that an earlier copy of them has."""
+    if now is before or type(now) is not type(before):
+        return now is before
+    if isinstance(now, dict):
+        return [*now] == [*before] and is_intact([*now.values()], [*before.values()])
+    return (
+        isinstance(now, list | tuple)
+        and len(now) == len(before)
+        and all(map(is_intact, now, before))
+    )
+
+
 def _is_packed(argument: object) -> bool:
     """Whether an argument is a dict, or holds an array. Any other is seen whole by the trace."""
     if isinstance(argument, list | tuple):

@@ -7,7 +7,7 @@ import operator
 from collections.abc import Callable, Mapping, Sequence
 
 from compiler.errors import InputError, ProgramError
-from compiler.frontend.fuse.packing import Packing, unflatten
+from compiler.frontend.fuse.packing import Packing, is_intact, unflatten
 from compiler.frontend.traced import TRACED_CALL, Traced
 from compiler.ir.array_spec import ArraySpec
 from compiler.ir.domain import AxisKind, IterDomain
@@ -45,6 +45,11 @@ def _trace(function: Callable[..., object], arguments: Sequence[object], call: C
             stand_in._real_class = real_class
     args, kwargs = unflatten(stand_ins)
     result = function(*args, **kwargs)
+    if not is_intact((args, kwargs), unflatten(stand_ins)):
+        raise ProgramError(
+            "a fused function cannot change a list or a dict that it is given, since its caller "
+            "would not see that: update an array with += or its like, or return the new values"
+        )
     updates = {  # the arguments that `+=` or its like changed
         final: update(final, target)
         for target, stand_in in pairs
