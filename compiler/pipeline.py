@@ -13,7 +13,7 @@ from dataclasses import dataclass, field, replace
 from compiler.dump import dump
 from compiler.heuristics.choose import Choice, IsBuilt
 from compiler.heuristics.fusion_rules import SchedulerRules
-from compiler.heuristics.problem import Problem, Target
+from compiler.heuristics.problem import Target
 from compiler.heuristics.schedulers.pointwise import LARGE
 from compiler.heuristics.scheduling import (
     AS_SCHEDULED,
@@ -37,9 +37,9 @@ from compiler.launch.program import Program
 from compiler.launch.together import together
 from compiler.lazy import cached_property
 from compiler.matmul_cutlass.instantiate import Mainloop
-from compiler.passes.bundles import Member, Part, bundles_of, find_waves
+from compiler.passes.bundles import Bundle, Member, Part, bundles_of, find_waves
 from compiler.passes.canonicalize import canonicalize
-from compiler.passes.concretize import concretize
+from compiler.passes.concretize import at_sizes, concretize
 from compiler.passes.cse import merge_repeated_launches
 from compiler.passes.materialize import Materialization
 from compiler.passes.model.cuts import find_cuts
@@ -154,30 +154,33 @@ def _plan_waves(
     segments, choices, joined = list[Segment](), list[Choice](), []
     returned = set(map(viewed, fusion.outputs))
     for wave in waves:
-        pending, planned = list(bundles_of(wave)), list[tuple[Member, Program]]()
+        pending, programs = list(bundles_of(wave)), list[tuple[Member, Program]]()
         for bundle in pending:
-            members, first = bundle.members, len(segments)
-            given = {number - first: own for number, own in params.items() if number >= first}
-            with bundle.guards().recording() as guards:
-                cut = _segments(one := bundle.fusion(guards), target, given, is_built)
-                given = {number: own for number, own in given.items() if number < len(cut)}
-                chosen = _choices(cut, target, given, is_built)
-                program = in_sequence(
-                    one, [(s, c.program) for s, c in zip(cut, chosen, strict=True)]
-                )
-            admitted = [
-                n for n, each in enumerate(members) if not each.sizes or guards.admits(each.sizes)
-            ]
-            sizes = members[0].sizes
-            planned += ((members[n], program) for n in admitted)
-            pending += [bundle.without(admitted)] if len(admitted) < len(members) else []
-            segments += (
-                replace(s, fusion=Problem(s.fusion, target).at(sizes).as_written) for s in cut
-            )
-            choices += (replace(each, program=each.program.at(sizes)) for each in chosen)
-        joined.append(together(planned, returned))
+            given = {n - len(segments): own for n, own in params.items() if n >= len(segments)}
+            made = _plan_bundle(bundle, target, given, is_built)
+            segments += made.segments
+            choices += made.choices
+            served, others = bundle.divided_by(made.guards)
+            programs += ((member, made.assembled) for member in served)
+            pending += others
+        joined.append(together(programs, returned))
     check_numbers(segments, target, params)
     return _launching(fusion, target, segments, choices, joined)
+
+
+def _plan_bundle(bundle: Bundle, target: Target, params: SegmentParams, is_built: IsBuilt) -> Plan:
+    """Plans for all of a bundle's members. The segments and choices have the first one's sizes."""
+    with bundle.guards().recording() as guards:
+        fusion, sizes = bundle.fusion(guards), bundle.members[0].sizes
+        segments = _segments(fusion, target, params, is_built)
+        own = {number: each for number, each in params.items() if number < len(segments)}
+        choices = _choices(segments, target, own, is_built)
+        program = in_sequence(
+            fusion, [(s, c.program) for s, c in zip(segments, choices, strict=True)]
+        )
+    segments = [replace(s, fusion=at_sizes(s.fusion, sizes)) if sizes else s for s in segments]
+    choices = [replace(each, program=each.program.at(sizes)) for each in choices]
+    return Plan(fusion, target, segments, choices, program, program, guards)
 
 
 class _Answers:

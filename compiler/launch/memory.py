@@ -86,7 +86,8 @@ def _reusing(steps: list[Step], lifetimes: _Lifetimes) -> list[Step]:
         bases, pairs = list(map(lifetimes.base, step.inputs)), dict[int, int]()
         for output, source in step.kernel.may_overwrite:
             spent, result = step.inputs[source], step.outputs[output]
-            if output not in pairs and lifetimes.dies_at(spent, place) and bases.count(spent) == 1:
+            is_open = output not in pairs and lifetimes.base(result) is result
+            if is_open and lifetimes.dies_at(spent, place) and bases.count(spent) == 1:
                 pairs[output] = source
                 steps[lifetimes.made_at[result]] = Allocate(result, reuses=spent)
         if pairs:

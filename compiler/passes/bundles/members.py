@@ -48,12 +48,12 @@ class Bundle:
         sizes: list[Sizes] = [{_LENGTH: n} for n in self.lengths] or [{}] * len(self.parts)
         return [Member(p.inputs, p.outputs, own) for p, own in zip(self.parts, sizes, strict=True)]
 
-    def without(self, members: Sequence[int]) -> Bundle:
-        """The bundle of all the parts that are not at these places."""
-        left = sorted({*range(len(self.parts))} - {*members})
-        return Bundle(
-            [self.parts[n] for n in left], [self.lengths[n] for n in left if self.lengths]
-        )
+    def divided_by(self, guards: Guards) -> tuple[list[Member], list[Bundle]]:
+        """The members that a plan with these guards serves, and a bundle of any others."""
+        members = self.members
+        left = [n for n, each in enumerate(members) if each.sizes and not guards.admits(each.sizes)]
+        others = Bundle([self.parts[n] for n in left], [self.lengths[n] for n in left])
+        return [each for n, each in enumerate(members) if n not in left], [others] if left else []
 
     def guards(self) -> Guards:
         """Those to plan it under: its own if it has a symbol of its own, and else the fusion's."""
