@@ -5,8 +5,10 @@ The reduction schedulers' analysis then says what may share the kernel, and make
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import Generic, TypeVar
 
 from compiler.errors import ScheduleError
 from compiler.heuristics.problem import Problem
@@ -16,6 +18,30 @@ from compiler.heuristics.schedulers.reduction.survey import MOST_REDUCTIONS, why
 from compiler.ir.graph import Fusion, Operation, Tensor
 from compiler.ir.operations import apply_to_tensors
 from compiler.ir.sizes import power_dividing
+
+_Found = TypeVar("_Found")
+
+
+class Survey(Generic[_Found]):
+    """Remembers a scheduler's analysis of the latest problems, or why it declined each."""
+
+    def __init__(self, analyze: Callable[[Problem], _Found]) -> None:
+        @functools.lru_cache(maxsize=8)
+        def outcome(problem: Problem) -> _Found | str:
+            try:
+                return analyze(problem)
+            except ScheduleError as error:
+                return error.cause
+
+        self._outcome = outcome
+
+    def __call__(self, problem: Problem) -> _Found:
+        found = self._outcome(problem)
+        assert not isinstance(found, str), found
+        return found
+
+    def why_declined(self, problem: Problem) -> str | None:
+        return found if isinstance(found := self._outcome(problem), str) else None
 
 
 def own_operations(

@@ -7,7 +7,6 @@ its totals on a board, which a small launch first clears, and so the data is rea
 
 from __future__ import annotations
 
-import functools
 from dataclasses import dataclass, replace
 
 from compiler.codegen.kernel import Order, generate
@@ -97,26 +96,16 @@ def _staged(op: Operation) -> Tensor:
     return wide
 
 
-@functools.lru_cache(maxsize=8)
-def _survey(problem: Problem) -> _Scans | str:
-    try:
-        found = _Scans.of(problem)
-    except ScheduleError as error:
-        return error.cause
+def _analyzed(problem: Problem) -> _Scans:
+    found = _Scans.of(problem)
     length, longest = found.rows.length, _LONGEST_REDUCED[found.rows.is_inner]
     if found.is_reduced and (capacity(length) > longest or length > longest):
-        return f"a row of over {longest:,} cannot be both scanned and reduced in one block"
+        raise ScheduleError(f"a block cannot both scan and reduce a row of over {longest:,}")
     return found
 
 
-def _accepted(problem: Problem) -> _Scans:
-    found = _survey(problem)
-    assert isinstance(found, _Scans), found
-    return found
-
-
-def why_declined(problem: Problem) -> str | None:
-    return found if isinstance(found := _survey(problem), str) else None
+_accepted = frames.Survey(_analyzed)
+why_declined = _accepted.why_declined
 
 
 def _tiling(params: Params) -> Tiling:

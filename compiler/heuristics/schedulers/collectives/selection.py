@@ -5,11 +5,9 @@ A row's `threads` share its entries in registers, and sort them by a bitonic net
 
 from __future__ import annotations
 
-import functools
 from dataclasses import replace
 
 from compiler.codegen.limits import MAX_THREADS
-from compiler.errors import ScheduleError
 from compiler.heuristics.problem import Problem
 from compiler.heuristics.scheduler import CandidateFeatures, Features
 from compiler.heuristics.schedulers.collectives import frames
@@ -34,22 +32,8 @@ def _analyzed(problem: Problem) -> Tabled:
     return Tabled.of(problem, lambda op: isinstance(op.kind, Selection), "selection")
 
 
-@functools.lru_cache(maxsize=8)
-def _survey(problem: Problem) -> Tabled | str:
-    try:
-        return _analyzed(problem)
-    except ScheduleError as error:
-        return error.cause
-
-
-def _accepted(problem: Problem) -> Tabled:
-    found = _survey(problem)
-    assert isinstance(found, Tabled), found
-    return found
-
-
-def why_declined(problem: Problem) -> str | None:
-    return found if isinstance(found := _survey(problem), str) else None
+_accepted = frames.Survey(_analyzed)
+why_declined = _accepted.why_declined
 
 
 def _tiling(params: Params) -> Tiling:

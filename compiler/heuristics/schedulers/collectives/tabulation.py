@@ -5,8 +5,6 @@ A warp takes a row, and folds `unroll` vectors at a time into its own table in s
 
 from __future__ import annotations
 
-import functools
-
 from compiler.errors import ScheduleError
 from compiler.heuristics.problem import Problem
 from compiler.heuristics.scheduler import CandidateFeatures, Features
@@ -35,22 +33,8 @@ def _analyzed(problem: Problem) -> Tabled:
     return found.with_rows_inner()
 
 
-@functools.lru_cache(maxsize=8)
-def _survey(problem: Problem) -> Tabled | str:
-    try:
-        return _analyzed(problem)
-    except ScheduleError as error:
-        return error.cause
-
-
-def _accepted(problem: Problem) -> Tabled:
-    found = _survey(problem)
-    assert isinstance(found, Tabled), found
-    return found
-
-
-def why_declined(problem: Problem) -> str | None:
-    return found if isinstance(found := _survey(problem), str) else None
+_accepted = frames.Survey(_analyzed)
+why_declined = _accepted.why_declined
 
 
 def _table_bytes(found: Tabled) -> int:
