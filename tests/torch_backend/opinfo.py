@@ -108,7 +108,16 @@ def layout(result, tensors):
     return [s for s, n in zip(result.stride(), result.shape, strict=True) if n > 1], any(shared)
 
 
+def without_ties(x):
+    """Distinct values in the same order, since PyTorch may order equal ones in any way."""
+    ranks = x.detach().flatten().argsort(stable=True).argsort().view(x.shape)
+    distinct = (ranks + 0x3000).short().view(x.dtype) if x.itemsize == 2 else ranks.to(x.dtype)
+    return distinct.requires_grad_(x.requires_grad)
+
+
 def check(info, sample):
+    if info.name in ("topk", "sort", "argsort", "msort") and not sample.kwargs.get("stable"):
+        sample.input = without_ties(sample.input)
     leaves, tree = pytree.tree_flatten((sample.input, sample.args, sample.kwargs))
     places = [n for n, each in enumerate(leaves) if isinstance(each, torch.Tensor)]
     tensors = [leaves[n] for n in places]
