@@ -114,7 +114,7 @@ def torch_depthwise_backward(
     settings = [window[1]] * 2, [window[2]] * 2, [1, 1], False, [0, 0], x.shape[1]
     wanted = [not of_weight, of_weight, False]
     return torch().ops.aten.convolution_backward(grad, x, weight, None, *settings, wanted)[
-        of_weight
+        int(of_weight)
     ]
 
 

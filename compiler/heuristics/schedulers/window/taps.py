@@ -136,11 +136,12 @@ def default(problem: Problem) -> Params:
         ceil_div(counts["row"] * lanes, vector * rows * planes),
         counts["rows"] // (taps * lanes),
     )
-    wanted = ceil_power(ceil_div(problem.target.multiprocessors * 1024, max(count, 1)))
+    resident = 1024 if sums.is_inner else 512  # threads, which lanes of accumulators make fewer
+    wanted = ceil_power(ceil_div(problem.target.multiprocessors * resident, max(count, 1)))
     sharers = clamp(
         wanted, min(ceil_power(tiles) // 2, 32) if sums.is_inner else 1, ceil_power(tiles) // 2
     )
-    threads = clamp(sharers, 1, _BLOCK if sums.is_inner else _BLOCK // 16)
+    threads = clamp(sharers, 1, _BLOCK if sums.is_inner else _BLOCK // 8)
     cluster = clamp(sharers // threads, 1, most_cluster(problem.target))
     return {
         "vector": vector,
