@@ -25,8 +25,13 @@ def listed(results):
 
 
 def by_pytorch(workload, arguments):
-    """In float32, so that only our own rounding is left."""
+    """In float32, so that only our own rounding is left.
+
+    Images are row-major, since PyTorch 2.11 on a GPU gives a padded average pool a wrong gradient
+    if its channels are last.
+    """
     wide = [e.float() if torch.is_tensor(e) and e.is_floating_point() else e for e in arguments]
+    wide = [e.contiguous() if torch.is_tensor(e) and e.ndim == 4 else e for e in wide]
     return listed(workload.peer(*wide))
 
 

@@ -1,10 +1,16 @@
 """Scans, selections and scatters, at the sizes at which each changes its method."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
+from autotune.workloads.suites import suites
 from compiler import fuse, ops
 from compiler.errors import OutOfRangeError
+from compiler.heuristics.problem import H100
+from compiler.pipeline import plan
+from compiler.runtime.build.recipes import cubin_recipe
 from compiler.runtime.counters import TOTALS
 from tests.tensors import randn
 from tests.torch_backend.comparing import (
@@ -184,6 +190,17 @@ def test_embedding_bags_and_their_gradients_are_generated(mode, device):
         atol=1e-2,
     )
     assert not left_to_pytorch(2)
+
+
+@pytest.mark.parametrize("arch", ["sm_75", "sm_90a", "sm_120"])
+def test_each_kind_of_kernel_builds_for_a_gpu(arch):
+    names = "flat_cumsum odd_router_top6 position_embedding_gradient row_scatter_add histogram"
+    names += " replaced_rows adaptive_pool depthwise_weight_gradient odd_clipping"
+    target = replace(H100, arch=arch, has_clusters=arch != "sm_75")
+    for workload in (w for suite in suites().values() for w in suite if w.name in names.split()):
+        planned = plan(workload.fusion, workload.arguments, target, {}, lambda _: False)
+        for kernel in planned.program.kernels:
+            assert cubin_recipe(kernel, arch).build().startswith(b"\x7fELF")
 
 
 def test_a_histogram_counts_as_pytorchs_does(device):

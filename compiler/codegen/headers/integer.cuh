@@ -13,9 +13,11 @@ template <class T> __device__ T magnitude(T a) { return a < 0 ? negate(a) : a; }
 template <class T> __device__ T bitwise_not(T a) { return ~a; }
 __device__ inline bool bitwise_not(bool a) { return !a; }
 
-// The most negative value divided by -1 overflows, which kills the process on a CPU.
-template <class T> __device__ T quotient(T a, T b) { return b == 0 ? 0 : b < 0 && b == T(-1) ? negate(a) : a / b; }
-template <class T> __device__ T rest(T a, T b) { return b == 0 || (b < 0 && b == T(-1)) ? 0 : a % b; }
+// The most negative value divided by -1 overflows, which kills the process on a CPU. The divisor is
+// replaced, since a branch around each of many divisions can keep NVRTC busy for minutes.
+template <class T> __device__ T safe_divisor(T b) { return (b == 0) | ((b < 0) & (b == T(-1))) ? T(1) : b; }
+template <class T> __device__ T quotient(T a, T b) { return multiply(T(a / safe_divisor(b)), safe_divisor(b) == b ? T(1) : b); }
+template <class T> __device__ T rest(T a, T b) { return a % safe_divisor(b); }
 
 template <class T> __device__ bool rounded_up(T a, T b) { return rest(a, b) != 0 && (a < 0) != (b < 0); }
 template <class T> __device__ T floor_quotient(T a, T b) { return quotient(a, b) - rounded_up(a, b); }
