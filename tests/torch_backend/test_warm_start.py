@@ -502,10 +502,12 @@ def test_a_copy_of_the_folder_starts_another_process_warm_and_builds_nothing(dev
 
 HIGHER_ORDER_SCRIPT = """
 import sys
+import torch
 from compiler import pipeline
 from compiler.frontend import torch_backend
 from tests.torch_backend.test_warm_start import TRAINED, assert_gradients_like_eager, operands
 
+torch.manual_seed(0)
 if sys.argv[1] == "warm":
     torch_backend.trace = pipeline.partition_model = None
 for name in ("checkpoint", "function", "branch"):
