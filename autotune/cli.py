@@ -17,6 +17,8 @@ import typer
 
 from autotune import display, placement
 from autotune.bench.kernels import bench_kernels, print_comparisons
+from autotune.bench.layers.printing import print_layers
+from autotune.bench.layers.run import bench_layers
 from autotune.bench.models import bench_models, print_steps
 from autotune.bench.peers import Peer
 from autotune.bench.settings import Settings as BenchSettings
@@ -27,7 +29,7 @@ from autotune.build import build as build_kernels
 from autotune.doctor import examine
 from autotune.errors import RunError, UsageError
 from autotune.placement import DeviceKind
-from autotune.workloads import llama_layer
+from autotune.workloads import layers, llama_layer
 from autotune.workloads.models import SUITE, Model, models_named
 from autotune.workloads.resolve import resolve
 from autotune.workloads.scripts import ScriptOptions
@@ -256,17 +258,28 @@ def bench(
         model.require()
     for job in varying:
         job.require()
-    others = [word for word in words if not (models_named(word) or varying_jobs_named(word))]
+    subjects = list(dict.fromkeys(name for w in words for name in layers.subjects_named(w, seed)))
+    for name in subjects:
+        layers.require(name)
+    others = [
+        word
+        for word in words
+        if not (models_named(word) or varying_jobs_named(word) or layers.subjects_named(word, seed))
+    ]
     failures: list[str] = []
     rows = bench_kernels(_workloads(context, others, device, time_limit), settings, failures)
     steps = bench_models(models, settings, failures)
     runs = bench_varying(varying, VaryingOptions(lengths, passes, attention), settings, failures)
+    modules = bench_layers(subjects, settings, failures)
     if as_json:
-        display.print_json([*map(asdict, rows), *map(asdict, steps), *map(asdict, runs)])
+        display.print_json(
+            [*map(asdict, rows), *map(asdict, steps), *map(asdict, runs), *map(asdict, modules)]
+        )
     else:
         print_comparisons(rows)
         print_steps(steps)
         print_varying(runs)
+        print_layers(modules)
     if failures:
         raise RunError("\n".join(failures))
 
@@ -349,6 +362,8 @@ def list_suites(as_json: Json = False) -> None:
     rows = [[name, each.name, each.summary] for name, suite in listed.items() for each in suite]
     for name, counts in SWEEPS.items():
         rows.append(["sweep", name, f"{sum(counts.values()):,} at random sizes"])
+    rows.append([layers.SUITE, "layers_SEED_NUMBER", f"{layers.CHAINS} random chains of layers"])
+    rows += ([layers.NETWORKS_SUITE, name, "inference and training"] for name in layers.NETWORKS)
     display.print_table(["suite", "workload", "inputs"], rows)
 
 

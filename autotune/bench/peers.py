@@ -58,7 +58,7 @@ def peers_of(
         try:
             if peer in _INDUCTOR_MODES:
                 function = _by_inductor(function, _INDUCTOR_MODES[peer], library)
-            with _inductor_in_turns(turn) if peer in _INDUCTOR_MODES else turn():
+            with inductor_in_turns(turn) if peer in _INDUCTOR_MODES else turn():
                 function(*arguments)
         except Exception as error:  # whatever is wrong with one peer, the others can be timed
             cause = str(error).partition("\n")[0] or type(error).__name__
@@ -84,7 +84,7 @@ def _by_inductor(
 
 
 @contextmanager
-def _inductor_in_turns(turn: Turn) -> Iterator[None]:
+def inductor_in_turns(turn: Turn) -> Iterator[None]:
     """Makes Inductor take the GPU's lock whenever it times one of its own candidates.
 
     The rest of its compilation runs while other processes use the GPU.

@@ -81,7 +81,7 @@ class History:
 
 def device_folders(results: Path) -> list[Path]:
     """The folders in `results` that hold some device's records."""
-    parts = ("trials", "winners.csv", "bench.csv", "models.csv", "varying.csv")
+    parts = ("trials", "winners.csv", "bench.csv", "models.csv", "varying.csv", "layers.csv")
     return sorted({path.parent for part in parts for path in results.glob(f"*/{part}")})
 
 

@@ -27,6 +27,7 @@ _TABLES = {
     "bench.csv": "workload",
     "models.csv": "workload",
     "varying.csv": "run",
+    "layers.csv": "workload",
 }
 
 

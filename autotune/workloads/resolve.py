@@ -10,7 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from autotune.errors import UsageError
-from autotune.workloads import llama_layer, models, varying
+from autotune.workloads import layers, llama_layer, models, varying
 from autotune.workloads.matmul_csv import read_matmul_csv
 from autotune.workloads.scripts import ScriptOptions, script_workloads
 from autotune.workloads.suites import suites
@@ -38,7 +38,11 @@ def resolve(
         if source in built_in:
             return built_in[source]
         if named := models.models_named(source):
-            return [each for model in named for each in _model_workloads(model, scripts, on_gpu)]
+            return _in_steps(Path(models.__file__), [m.name for m in named], scripts, on_gpu)
+        if subjects := layers.subjects_named(source, seed=0):
+            return _in_steps(
+                Path(layers.__file__).with_name("__main__.py"), subjects, scripts, on_gpu
+            )
         if _is_script(source):
             return script_workloads(Path(source), scripts)
         return read_matmul_csv(Path(source))
@@ -64,7 +68,11 @@ def _built_in(words: Sequence[str]) -> dict[str, list[Workload]]:
 def _source_of(word: str) -> tuple[str, int | None]:
     """Splits a word into its source and any number: `train.py:2` is a script's third workload."""
     found = re.fullmatch(r"(.+):([0-9]{1,9})", word)
-    is_numbered = found is not None and (_is_script(found[1]) or found[1] in models.MODELS)
+    is_numbered = found is not None and (
+        _is_script(found[1])
+        or found[1] in models.MODELS
+        or layers.subjects_named(found[1], seed=0) == [found[1]]
+    )
     return (found[1], int(found[2])) if found and is_numbered else (word, None)
 
 
@@ -72,16 +80,25 @@ def _is_script(source: str) -> bool:
     return Path(source).suffix.lower() == ".py"
 
 
-def _model_workloads(model: models.Model, scripts: ScriptOptions, on_gpu: bool) -> list[Workload]:
-    arguments = [model.name, "cuda" if on_gpu else "cpu"]
-    options = replace(scripts, arguments=arguments, seconds=None)
-    return script_workloads(Path(models.__file__), options, model.name)
+def _in_steps(
+    script: Path, names: Sequence[str], scripts: ScriptOptions, on_gpu: bool
+) -> list[Workload]:
+    """The fusions in a step of each named module, which `script` runs."""
+    workloads = []
+    for name in names:
+        options = replace(scripts, arguments=[name, "cuda" if on_gpu else "cpu"], seconds=None)
+        workloads += script_workloads(script, options, name)
+    return workloads
 
 
 def _check(source: str, built_in: Sequence[str]) -> None:
     for model in (named := models.models_named(source)):
         model.require()
-    if named or source in built_in:
+    if source == layers.SUITE:
+        raise UsageError(f"{source} as a whole can only be timed: name one chain, as in layers_0_7")
+    for name in (subjects := layers.subjects_named(source, seed=0)):
+        layers.require(name)
+    if named or subjects or source in built_in:
         return
     if varying.varying_jobs_named(source):
         raise UsageError(
@@ -92,7 +109,7 @@ def _check(source: str, built_in: Sequence[str]) -> None:
             raise UsageError(f"there is no file {source}")
         return
     known = [*built_in, *_ON_DEMAND, *models.GROUPS, *models.MODELS]
-    known += [varying.SUITE, *varying.VARYING_JOBS]
+    known += [layers.SUITE, layers.NETWORKS_SUITE, varying.SUITE, *varying.VARYING_JOBS]
     close = difflib.get_close_matches(source, known, n=1)
     hint = f" (did you mean {close[0]}?)" if close else ""
     raise UsageError(

@@ -19,6 +19,7 @@ from compiler.frontend.torch_backend.table import family_in_table
 from compiler.frontend.torch_backend.traced_graph import TracedGraph
 from compiler.ir.model import is_arithmetic
 from compiler.ir.ops.imported import Family
+from compiler.launch.program import Program
 from compiler.runtime.explanation import fallbacks_of
 from compiler.runtime.model_linker import ModelLinker
 from compiler.runtime.model_planner import ModelPlanner
@@ -86,6 +87,12 @@ class Summary:
 def summary() -> Summary:
     """A summary of the graphs that have run in this process, since any `torch.compiler.reset()`."""
     return Summary([*filter(None, (_summarized(each) for _, each in sorted(_records.items())))])
+
+
+def programs() -> list[Program]:
+    """The launch program that each graph in the summary ran last."""
+    linkers = (each.linker for _, each in sorted(_records.items()))
+    return [each.latest[0].program for each in linkers if each and each.latest]
 
 
 def forget() -> None:

@@ -1,0 +1,118 @@
+"""Compiles, checks, times and profiles one subject, in a process that takes one after another."""
+
+from __future__ import annotations
+
+import copy
+import functools
+import statistics
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field
+from typing import Any
+
+from autotune.bench.backends import EAGER, FUSETUNE, INDUCTOR, NO_REPLAY, compiled_by
+from autotune.bench.contender import distance
+from autotune.bench.peers import inductor_in_turns
+from autotune.errors import RunError, errors_as_text
+from autotune.locks import gpu_turn
+from autotune.measure import timing
+from autotune.measure.profile import KernelTime, profile, with_bytes
+from autotune.measure.rotation import rotation
+from autotune.workloads import layers
+from compiler.runtime.arrays import Array, PyTorch
+from compiler.runtime.cuda import cuda_device
+
+# An error passes if it is within this factor of the worst peer's, or is under the floor for its
+# dtype. That of float32 allows for TF32, which cuDNN need not use at every size.
+_OVER_PEERS, _FLOORS = 3, {2: 2e-2, 4: 3e-3}
+
+
+@dataclass(frozen=True)
+class LayerComparison:
+    """One subject's row of `layers.csv`. Times are medians, in microseconds."""
+
+    workload: str
+    description: str
+    has_convolution: bool
+    fusetune_us: float
+    eager_us: float | None
+    inductor_us: float | None
+    speed: float | None  # Inductor's time over fusetune's
+    eager_speed: float | None
+    fusetune_error: float  # the relative L2 distance from eager in exact float32
+    inductor_error: float | None
+    library: str
+    kernels: list[KernelTime] = field(default_factory=list)  # of our step, which are not stored
+
+
+class LayerRig:
+    def __init__(self, on_gpu: bool, peers: Collection[str], rounds: int) -> None:
+        import torch
+
+        self._torch, self._rounds = torch, rounds
+        self._library = PyTorch(0 if on_gpu else None)
+        self._names = [FUSETUNE, *(each for each in (EAGER, INDUCTOR) if each in peers)]
+        self._turn = functools.partial(gpu_turn, cuda_device(0).uuid if on_gpu else None)
+        if on_gpu:  # the profiler is slow to start, so that is done outside any turn
+            profile(lambda: None)
+
+    @errors_as_text()
+    def compare(self, name: str) -> LayerComparison:
+        from compiler.frontend.torch_backend import summaries
+
+        torch, library = self._torch, self._library
+        torch.compiler.reset()
+        timing.release_memory(library)
+        on_gpu = library.gpu is not None
+        subject = layers.make(name, "cuda" if on_gpu else "cpu", is_small=not on_gpu)
+        with torch.no_grad():
+            gradient = torch.randn_like(copy.deepcopy(subject.module)(subject.input))
+        steps = {each: self._step(subject, each) for each in dict.fromkeys([*self._names, EAGER])}
+        errors = self._errors(subject, gradient, steps)
+
+        given = [subject.input, *[gradient] * subject.is_training]
+        sets = rotation(given, library, subject.input.nbytes + gradient.nbytes)
+        sets = [[x.requires_grad_(subject.input.requires_grad), *rest] for x, *rest in sets]
+        timers = {each: timing.device_timer(library, steps[each], sets) for each in self._names}
+        with self._turn():
+            samples = timing.interleave(timers, self._rounds)
+            kernels = profile(lambda: steps[FUSETUNE](*sets[0])) if on_gpu else []
+        times = {each: statistics.median(own) for each, own in samples.items()}
+        speeds = {each: own / times[FUSETUNE] for each, own in times.items()}
+        convolutions = torch.nn.modules.conv._ConvNd
+        return LayerComparison(
+            workload=name,
+            description=subject.description,
+            has_convolution=any(isinstance(m, convolutions) for m in subject.module.modules()),
+            fusetune_us=times[FUSETUNE],
+            eager_us=times.get(EAGER),
+            inductor_us=times.get(INDUCTOR),
+            speed=speeds.get(INDUCTOR),
+            eager_speed=speeds.get(EAGER),
+            fusetune_error=errors[FUSETUNE],
+            inductor_error=errors.get(INDUCTOR),
+            library=f"torch {torch.__version__}",
+            kernels=with_bytes(kernels, summaries.programs()),
+        )
+
+    def _step(self, subject: layers.Subject, name: str) -> Callable[..., list[Array]]:
+        """A contender's step, on a module of its own. The timer makes the only CUDA graphs."""
+        module = compiled_by(NO_REPLAY if name == FUSETUNE else name, copy.deepcopy(subject.module))
+        return functools.partial(subject.step, module)
+
+    def _errors(
+        self, subject: layers.Subject, gradient: Array, steps: dict[str, Callable[..., Any]]
+    ) -> dict[str, float]:
+        """Makes each contender's first call, and raises if our results are too far off."""
+        with self._torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+            exact = copy.deepcopy(subject.module).float()
+            x = subject.input.detach().float().requires_grad_(subject.input.requires_grad)
+            expected = subject.step(exact, x, gradient.float())
+        with inductor_in_turns(self._turn):
+            errors = {n: distance(f(subject.input, gradient), expected) for n, f in steps.items()}
+        worst_peer = max(error for name, error in errors.items() if name != FUSETUNE)
+        if not errors[FUSETUNE] <= max(_OVER_PEERS * worst_peer, _FLOORS[gradient.itemsize]):
+            raise RunError(
+                f"it is not timed, because its error is {errors[FUSETUNE]:.2%}, and no peer's is "
+                f"over {worst_peer:.2%}"
+            )
+        return errors
