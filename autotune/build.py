@@ -18,13 +18,14 @@ from autotune.errors import UsageError
 from autotune.workloads.matmuls import LAYOUTS
 from autotune.workloads.workload import Workload
 from compiler.heuristics.choose import choose, mainloop_of
+from compiler.heuristics.fusion_rules import SchedulerRules
 from compiler.heuristics.problem import H100, Target
 from compiler.heuristics.registry import candidates
-from compiler.heuristics.schedulers.matmul import support
+from compiler.heuristics.schedulers.convolution.costs import TILES as IM2COL_TILES
 from compiler.heuristics.schedulers.matmul.cutlass_costs import TUNER_TILES
 from compiler.ir.dtypes import DataType
 from compiler.matmul_cutlass.gemm import Gemm
-from compiler.matmul_cutlass.instantiate import Mainloop
+from compiler.matmul_cutlass.instantiate import IM2COL, Mainloop
 from compiler.runtime.arguments import device_of
 from compiler.runtime.build.cache import Recipe
 from compiler.runtime.build.recipes import gemm_recipe, mainloop_recipe
@@ -101,9 +102,12 @@ def needed(workloads: Sequence[Workload], target: Target) -> tuple[list[Mainloop
             (each, layout) for each in (DataType.BFloat16, DataType.Half) for layout in LAYOUTS
         ]
         kinds.append((DataType.Float, "TN"))
-        return [Mainloop(*kind, tile) for kind in kinds for tile in TUNER_TILES], []
+        matmuls = [Mainloop(*kind, tile) for kind in kinds for tile in TUNER_TILES]
+        dtypes = dict.fromkeys(dtype for dtype, _ in kinds)
+        return matmuls + [Mainloop(each, IM2COL, t) for each in dtypes for t in IM2COL_TILES], []
     problems = [job.problem for workload in workloads for job in workload.jobs(target)]
-    problems = [problem for problem in problems if support.why_no_kernel(problem) is None]
+    rules = SchedulerRules(target)
+    problems = [each for each in problems if rules.why_no_matmul_kernel(each.as_written) is None]
     chosen = [choose(problem, None, lambda _: True).program for problem in problems]
     gemms = [kernel for each in chosen for kernel in each.kernels if isinstance(kernel, Gemm)]
     tried = (mainloop_of(problem, point) for problem in problems for point in candidates(problem))

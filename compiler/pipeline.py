@@ -31,6 +31,7 @@ from compiler.ir.guards import Guards, current_guards
 from compiler.ir.model import Model
 from compiler.ir.operations import viewed
 from compiler.ir.symbols import Formula, Sizes, symbols_of
+from compiler.ir.tf32 import Tf32
 from compiler.launch.assemble import assemble, in_sequence
 from compiler.launch.memory import plan_memory
 from compiler.launch.program import Program
@@ -53,15 +54,16 @@ from compiler.passes.regroup import fuse_prologues, sink_epilogues
 from compiler.passes.segment import segment
 from compiler.passes.segments import Segment, single_segment
 from compiler.passes.specialize import specialize
+from compiler.passes.transposes import tile_transposes
 
 
-def partition_model(model: Model) -> Partition:
+def partition_model(model: Model, allows_tf32: Tf32) -> Partition:
     """Runs the passes over a whole model, which change it."""
     dump("import", model)
     # Layouts are chosen by a tensor's readers, so no repeated or unused one may be left.
     model = dump("remove redundancy", drop_unused(merge_repeats(model)))
     # A view of a tensor in our own layout must be made in the region that reads it.
-    model = dump("choose layouts", choose_layouts(model))
+    model = dump("choose layouts", choose_layouts(model, allows_tf32))
     return dump("partition", partition(model))
 
 
@@ -78,7 +80,7 @@ class PlanRequest:
     arguments: Sequence[object]  # with an `ArraySpec` in place of each array
     target: Target
     params: SegmentParams = field(default_factory=dict)  # those that were set by hand
-    allows_tf32: bool = False
+    allows_tf32: Tf32 = Tf32.NOWHERE
     assumed: tuple[int, ...] = ()  # the guards of its trace
 
     @cached_property
@@ -103,7 +105,7 @@ def plan(
     target: Target,
     params: SegmentParams,
     is_built: IsBuilt,
-    allows_tf32: bool = False,
+    allows_tf32: Tf32 = Tf32.NOWHERE,
 ) -> Plan:
     """Compiles a fusion for one kind of call.
 
@@ -198,7 +200,9 @@ class _Answers:
         return frozenset(each for each, is_built in self._given.items() if not is_built)
 
 
-def prepare(fusion: Fusion, arguments: Sequence[object], allows_tf32: bool = False) -> Fusion:
+def prepare(
+    fusion: Fusion, arguments: Sequence[object], allows_tf32: Tf32 = Tf32.NOWHERE
+) -> Fusion:
     """Runs the passes over the whole graph. The evaluator and the tuner see their result."""
     dump("trace", fusion)
     # All later passes need sizes and strides. This copies the graph, so they may change it.
@@ -209,7 +213,8 @@ def prepare(fusion: Fusion, arguments: Sequence[object], allows_tf32: bool = Fal
     fusion = dump("canonicalize", canonicalize(fusion))
     # These two need every matmul to be a matmul op, which canonicalization ensures.
     fusion = dump("mark tf32", mark_tf32(fusion, allows_tf32))
-    return dump("merge repeats", merge_repeated_launches(fusion))
+    fusion = dump("merge repeats", merge_repeated_launches(fusion))
+    return dump("tile transposes", tile_transposes(fusion))
 
 
 def plan_whole(

@@ -186,11 +186,11 @@ def follow_tf32(fusion: Fusion, library: Library) -> None:
 
     CuPy needs nothing, since it reads its setting from the environment.
     """
-    is_torch = isinstance(library, PyTorch) and library.gpu is not None
-    if is_torch and (matmuls := float32_matmuls(fusion)):
-        library.module.backends.cuda.matmul.allow_tf32 = any(
-            each.is_approximate for each in matmuls
-        )
+    if isinstance(library, PyTorch) and library.gpu is not None:
+        backends = library.module.backends
+        for op in float32_matmuls(fusion):
+            settings = backends.cudnn if op.is_convolution else backends.cuda.matmul
+            settings.allow_tf32 = op.is_approximate
 
 
 @contextmanager

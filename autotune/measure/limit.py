@@ -15,8 +15,10 @@ from compiler.heuristics.problem import HOST, Problem
 from compiler.heuristics.schedulers import expr_eval
 from compiler.ir.array_spec import ArraySpec
 from compiler.ir.dtypes import DataType
-from compiler.ir.graph import Fusion, Operation, Tensor
-from compiler.ir.ops.matmuls import operand_orders
+from compiler.ir.graph import Fusion, Operation, Tensor, as_tensor
+from compiler.ir.ops.matmuls import depth_of, operand_orders
+from compiler.ir.replay import extract
+from compiler.ir.tf32 import Tf32
 from compiler.runtime.arguments import device_of
 from compiler.runtime.arrays import Array, Library, PyTorch
 from compiler.runtime.runner import link
@@ -47,7 +49,7 @@ def operations_of(fusion: Fusion) -> int:
     count = 0
     for op in fusion.operations():
         if op.is_matmul and isinstance(op.output, Tensor):
-            count += 2 * _operands(op)[0].shape[-1] * op.output.size
+            count += 2 * depth_of(op) * op.output.size
     return count
 
 
@@ -76,6 +78,8 @@ def _multiplying(matmuls: Sequence[Workload], library: Library) -> Limit:
         operands = [random_array(spec, library) for spec in specs]
         makers.append(functools.partial(_matmul_timer, job.problem.fusion, operands, library))
     name = "cuBLAS" if target.arch else "BLAS"
+    if target.arch and isinstance(library, PyTorch) and all(each.name for each in matmuls):
+        name = "cuDNN"
     work = "; ".join(map(_in_words, matmuls))
     description = f"{name} of {library.name} {library.module.__version__} on {work}"
     return Limit(name, description, lambda: [make() for make in makers], sum)
@@ -83,7 +87,7 @@ def _multiplying(matmuls: Sequence[Workload], library: Library) -> Limit:
 
 def _in_words(matmul: Workload) -> str:
     strides = (list(each.strides) for each in matmul.arguments if isinstance(each, ArraySpec))
-    words = f"{matmul.summary} with strides {' and '.join(map(str, strides))}"
+    words = f"{matmul.name} {matmul.summary} with strides {' and '.join(map(str, strides))}".strip()
     return f"{words} in TF32" if matmul.allows_tf32 else words
 
 
@@ -104,5 +108,11 @@ def _operands(matmul: Operation) -> list[ArraySpec]:
 
 
 def _bare(matmul: Operation) -> Workload:
-    bare = Workload.of(matmul.name, operator.matmul, *_operands(matmul))
-    return replace(bare, allows_tf32=matmul.is_approximate)
+    if matmul.is_convolution:
+        operands = matmul.tensor_inputs
+        fusion = extract(operands, [as_tensor(matmul.output)])
+        name = f"convolution by {matmul.numbers}"
+        bare = Workload(name, fusion, tuple(map(ArraySpec.of, operands)))
+    else:
+        bare = Workload.of("", operator.matmul, *_operands(matmul))
+    return replace(bare, allows_tf32=Tf32.EVERYWHERE) if matmul.is_approximate else bare

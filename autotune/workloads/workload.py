@@ -17,6 +17,7 @@ from compiler.ir.array_spec import ArraySpec
 from compiler.ir.dtypes import DataType, Number
 from compiler.ir.evaluate import evaluate_values
 from compiler.ir.graph import Fusion, Scalar, Tensor, Value
+from compiler.ir.tf32 import Tf32
 from compiler.matmul_cutlass.instantiate import Mainloop
 from compiler.passes.bundles import find_waves
 from compiler.passes.materialize import Materialization
@@ -41,7 +42,7 @@ class Workload:
     library: Library | None = None  # the arrays that a script ran it on
     liger: Callable[..., Array] | None = None  # the same, by Liger-Kernel
     cublaslt: Callable[..., Array] | None = None  # the same, as one call of cuBLASLt
-    allows_tf32: bool = False
+    allows_tf32: Tf32 = Tf32.NOWHERE
     params: SegmentParams = field(default_factory=dict)  # set by hand, so tuning changes nothing
     uses: int = 0  # in each step of a compiled model, if it is part of one
 

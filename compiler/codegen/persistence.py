@@ -56,7 +56,9 @@ class PersistentBuffers:
         if filler.borrowed:
             loads = ((r, s.element) for r in readers for s in r.steps if s.is_read)
             not_persistent = (
-                e for r, e in loads if e not in r.persistent and e.tensor.definition is None
+                e
+                for r, e in loads
+                if e not in r.persistent and e.tensor.definition is None and not e.taps
             )
             filler.upcoming = list(dict.fromkeys(not_persistent))
         return {filler: readers}
@@ -181,7 +183,7 @@ def _fill_tile(writer: Writer, names: Mapping[Value, str], stage: Stage) -> bool
     steps = values.steps_for([buffer.element for buffer in pending])
     values.load(steps)
     for step in stage.steps if stage.borrowed else ():
-        if step.is_read:
+        if step.is_read and not step.element.taps:
             place = Place.of(step.element, names[step.element.tensor])
             loop = stage.loops[stage.borrowed - 1]
             prefetch(writer, place, loop, tile, [*predicates, *step.element.mask])

@@ -286,6 +286,9 @@ class TorchOperators(Operators[Traced]):
     def _matmul(self, name: str, arguments: Sequence[Traced]) -> Traced:
         return super()._matmul(name, [self._autocast(name, each) for each in arguments])
 
+    def _factor(self, arg: Traced) -> Traced:
+        return self._autocast("matmul", arg)
+
     def _contract(self, terms: Sequence[tuple[Traced, Labels]], output: Labels) -> Traced:
         is_matmul = any(label not in output for _, labels in terms for label in labels)
         terms = [(self._autocast("matmul", x) if is_matmul else x, own) for x, own in terms]

@@ -5,8 +5,10 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
+from compiler.heuristics import times
 from compiler.heuristics.problem import Problem, Target
 from compiler.heuristics.registry import SCHEDULERS
+from compiler.heuristics.schedulers.convolution import support as convolutions
 from compiler.heuristics.schedulers.matmul import policy, support
 from compiler.heuristics.schedulers.reduction.survey import survey
 from compiler.ir.graph import Fusion
@@ -25,8 +27,14 @@ class SchedulerRules:
         is_surveyed = not isinstance(survey(problem), str)
         return is_surveyed or any(each.why_declined(problem) is None for each in SCHEDULERS)
 
+    def microseconds(self, fusion: Fusion) -> float:
+        return times.microseconds(Problem(fusion, self.target))
+
     def why_no_matmul_kernel(self, fusion: Fusion) -> str | None:
-        return support.why_no_kernel(Problem(fusion, self.target))
+        problem = Problem(fusion, self.target)
+        if support.has_windows(problem):
+            return convolutions.why_no_kernel(problem)
+        return support.why_no_kernel(problem)
 
     def prologue_gain(self, fusion: Fusion) -> float:
         """The microseconds that a matmul saves by computing its operands in its own kernel.

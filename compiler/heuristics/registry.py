@@ -7,6 +7,8 @@ from compiler.heuristics.problem import Problem
 from compiler.heuristics.scheduler import Scheduler
 from compiler.heuristics.schedulers import expr_eval, no_op, pointwise, transpose
 from compiler.heuristics.schedulers.collectives import scan, selection, tabulation
+from compiler.heuristics.schedulers.convolution import cutlass as implicit_gemm
+from compiler.heuristics.schedulers.convolution import library as convolution_library
 from compiler.heuristics.schedulers.matmul import cutlass, library, matvec, mma
 from compiler.heuristics.schedulers.reduction import normalization, reduction
 from compiler.heuristics.schedulers.scatter import grouping, indexed_store, ragged
@@ -16,6 +18,8 @@ from compiler.heuristics.space import KERNEL_PARAMETER, Params, Point
 # The rule picks the first that accepts a segment and whose space `is_preferred`. The tuner tries
 # all that accept it.
 SCHEDULERS: tuple[Scheduler, ...] = (
+    implicit_gemm,
+    convolution_library,
     expr_eval,
     no_op,
     cutlass,
@@ -38,7 +42,7 @@ SCHEDULERS: tuple[Scheduler, ...] = (
 
 
 def named(name: str) -> list[Scheduler]:
-    """The schedulers behind a public name. Only `matmul` has several."""
+    """The schedulers behind a public name. `matmul` and `convolution` have several."""
     return [each for each in SCHEDULERS if name == each.NAME]
 
 

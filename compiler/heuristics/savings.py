@@ -6,7 +6,7 @@ from compiler.heuristics.choose import Choice
 from compiler.heuristics.schedulers.matmul.support import LIBRARY
 from compiler.heuristics.space import KERNEL_PARAMETER
 from compiler.ir.graph import as_tensor
-from compiler.ir.ops.record import Matmul
+from compiler.ir.ops.matmuls import depth_of
 from compiler.ir.symbols import Sizes, value_at
 from compiler.launch.costs import BYTES_A_US, MULTIPLICATIONS_A_US
 from compiler.passes.segments import Segment
@@ -24,9 +24,8 @@ def saving_us(segment: Segment, choice: Choice, sizes: Sizes) -> float:
     is_apart = has_other_work and choice.params.get(KERNEL_PARAMETER) == LIBRARY
     saving = 0.0
     for op in operations:
-        if isinstance(op.kind, Matmul):
-            (a, b, *_), result = op.tensor_inputs, as_tensor(op.output)
-            k = a.shape[op.kind.operand_orders(a.rank, b.rank)[0][-1]]
+        if op.is_matmul:
+            result, k = as_tensor(op.output), depth_of(op)
             elements = int(value_at(result.size, sizes))
             saving += _GAIN * elements * int(value_at(k, sizes)) / MULTIPLICATIONS_A_US
             saving += is_apart * 2 * elements * result.dtype.itemsize / BYTES_A_US

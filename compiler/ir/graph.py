@@ -12,6 +12,7 @@ from compiler.ir.domain import AxisKind, IterDomain, LoopDomain
 from compiler.ir.dtypes import DataType, Number
 from compiler.ir.ops.record import (
     Approximation,
+    Convolution,
     Elementwise,
     Extern,
     Gather,
@@ -324,6 +325,11 @@ class Operation:
         return isinstance(self.kind, Window)
 
     @property
+    def is_cut(self) -> bool:
+        """Whether it is a copy whose readers must go in a later kernel."""
+        return self.name == "segment_set"
+
+    @property
     def is_scan(self) -> bool:
         return isinstance(self.kind, Scan)
 
@@ -339,6 +345,10 @@ class Operation:
     @property
     def is_matmul(self) -> bool:
         return isinstance(self.kind, Matmul)
+
+    @property
+    def is_convolution(self) -> bool:
+        return isinstance(self.kind, Convolution)
 
     @property
     def is_extern(self) -> bool:

@@ -8,6 +8,7 @@ from compiler.ir.domain import IterDomain
 from compiler.ir.graph import Allocation, Operation, Scalar, Tensor, as_tensor, operations_for
 from compiler.ir.index import ZERO, Index, Variable
 from compiler.ir.operations import apply_to_tensors
+from compiler.ir.ops.convolutions import has_channels_last
 from compiler.ir.sizes import example, known_divisor, plain
 from compiler.ir.solver import flatten
 
@@ -82,6 +83,8 @@ def _order(tensor: Tensor, definition: Operation) -> list[IterDomain]:
     axes, name = list(tensor.axes), definition.name
     if tensor.order or name == "stride_order":
         return [axes[place] for place in tensor.order or definition.dims]
+    if name == "convolution" and has_channels_last(definition.tensor_inputs[0]):
+        return [axes[0], *axes[2:], axes[1]]
     if name in ("pad", "cat") and len(axes) > 3:
         parts = (tensor for tensor in definition.tensor_inputs if tensor.rank)  # not a pad's fill
         if all(map(_is_channels_last, parts)):

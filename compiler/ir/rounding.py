@@ -20,8 +20,8 @@ from compiler.ir import reference
 from compiler.ir.dtypes import DataType
 from compiler.ir.evaluate import compute_exactly, compute_results, inputs_of, interpret, values_of
 from compiler.ir.graph import Fusion, Operation, Scalar, Tensor, Value, as_tensor
+from compiler.ir.ops.matmuls import depth_of
 from compiler.ir.ops.record import (
-    Matmul,
     Pointwise,
     Reduction,
     Rounding,
@@ -78,8 +78,8 @@ def summing_error(operation: Operation) -> float:
     if _combiner(operation) not in _ROUNDING_FOLDS or not operation.output.dtype.is_inexact:
         return 0.0
     first = operation.tensor_inputs[0]
-    if isinstance(operation.kind, Matmul):
-        terms = first.shape[-1 - operation.kind.transposes_a] if first.rank > 1 else first.size
+    if operation.is_matmul:
+        terms = depth_of(operation)
     else:
         terms = math.prod(first.shape[axis] for axis in operation.dims)
     # No kernel or library adds more than 2^16 terms serially.

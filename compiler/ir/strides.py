@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TypeAlias
 
-from compiler.ir.sizes import example, round_up
+from compiler.ir.sizes import example, round_up, typical
 
 Strides: TypeAlias = tuple[int, ...]
 
-_LINE_BYTES = 128
+_LINE_BYTES, _SECTOR_BYTES, _LEAST_BYTES = 128, 32, 16
 
 
 def order_of(strides: Sequence[int]) -> tuple[int, ...]:
@@ -35,5 +35,13 @@ def is_dense(shape: Sequence[int], strides: Sequence[int]) -> bool:
 
 
 def padded_length(length: int, itemsize: int) -> int:
-    """The stride to give rows that we lay out for a matmul: a whole number of cache lines."""
-    return round_up(length, _LINE_BYTES // itemsize)
+    """The stride to give rows that we lay out for TMA: a whole number of cache lines.
+
+    A short row is only given whole sectors, or the least that TMA takes, if lines would add over a
+    third to it.
+    """
+    size = typical(length) * itemsize
+    unit = _LINE_BYTES
+    if 3 * round_up(size, _LINE_BYTES) > 4 * round_up(size, _SECTOR_BYTES):
+        unit = _LEAST_BYTES if size <= _LEAST_BYTES else _SECTOR_BYTES
+    return round_up(length, unit // itemsize)

@@ -90,7 +90,9 @@ class ProgramBuilder:
     def by_library(self, op: Operation, in_pieces: bool = False) -> None:
         """Adds the steps in which the array library computes a matmul, an extern op or a view."""
         operands = list(map(self.slot, op.tensor_inputs))
-        if op.is_matmul:
+        if op.is_convolution:
+            self.call(op, operands, op.outputs)
+        elif op.is_matmul:
             a, b = map(self._in_order, operands, operand_orders(op))
             bias = operands[2] if len(operands) > 2 else None
             routine = Routine.MATMUL_IN_PIECES if in_pieces else Routine.MATMUL

@@ -88,9 +88,10 @@ class _Generator:
         is_wide = any(output.dtype.itemsize > 2 for output in fusion.outputs)
         lanes = 4 if self.is_transposed or is_wide or tile.tile_n % 32 else 8
         self.across = 4 if self.is_transposed else math.gcd(tile.tile_n // lanes, 8)  # threads
-        if not self.is_transposed and aligned_lanes(fusion, orientation, lanes) <= 2:
-            lanes, self.across = 1, math.gcd(tile.tile_n, 32)
-        rows = math.gcd(tile.tile_n // 8, 4) if self.is_transposed else self.across // 2
+        rows = math.gcd(tile.tile_n // 8, 4)
+        if aligned_lanes(fusion, orientation, lanes) <= 2:
+            lanes, self.across, rows = 1, 16 if self.is_transposed else math.gcd(tile.tile_n, 32), 8
+        rows = rows if self.is_transposed else self.across // 2
         self.down, self.lane = Variable("u0", rows), Variable("v1", lanes, is_lane=True)
         self.loops = [Loop(self.down, ParallelType.unroll), Loop(self.lane, ParallelType.vectorize)]
 

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -26,17 +27,37 @@ RASTERS = ("auto", "along_m", "along_n")
 
 
 @dataclass(frozen=True)
+class Im2col:
+    """Where the windows' first taps lie in an image, along each axis from the innermost."""
+
+    lower: tuple[int, ...]  # the first one's position
+    upper: tuple[int, ...]  # how far past the last pixel they may go, which is often negative
+    strides: tuple[int, ...]
+
+
+@dataclass(frozen=True)
 class Operand:
     """What TMA needs to know of a matmul operand.
 
-    Its three axes are the contiguous one, the matrix's other one, and the batch.
+    A matrix's three axes are the contiguous one, its other one, and the batch. Those of some
+    images are the channels, the sizes from the innermost, and the batch.
     """
 
     argument: int  # the place among the launch's arguments of the tensor that it views
     offset: int  # in bytes, from that tensor's start
-    sizes: tuple[int, int, int]
-    strides: tuple[int, int]  # in bytes, of the last two axes
+    sizes: tuple[int, ...]
+    strides: tuple[int, ...]  # in bytes, of all but the first axis
     sharers: int  # the blocks of a cluster that each load a share of its tile, and multicast that
+    im2col: Im2col | None = None
+
+    @property
+    def numbers(self) -> tuple[int, ...]:
+        return self.offset, *self.sizes, *self.strides
+
+
+def divisor_fields(divisors: Iterable[int]) -> list[int]:
+    """The fields of work.cuh's `Divisor`, for each of these."""
+    return [n for d in divisors for n in (d, applied(multiplier_for, d), applied(shift_for, d))]
 
 
 @dataclass(frozen=True, eq=False)
@@ -91,15 +112,24 @@ class Gemm:
     def numbers(self) -> tuple[int, ...]:
         """All that a launch needs to know of the sizes, in the order that `divider` takes apart."""
         own = (*self.grid, self.tile.shared_bytes, *self.epilogue.integers)
-        operands = (n for each in self.operands for n in (each.offset, *each.sizes, *each.strides))
-        return tuple(map(plain, (*own, *operands, *self.schedule)))
+        operands = (n for each in self.operands for n in each.numbers)
+        return tuple(map(plain, (*own, *operands, *self.settings, *self.schedule)))
 
     def divider(self) -> Callable[[Sequence[int]], tuple[Sequence[int], ...]]:
-        """A function that takes `numbers` apart: as a `Kernel`'s, A's, B's, and the schedule."""
-        a = 4 + len(self.epilogue.integers)
-        return operator.itemgetter(
-            slice(a), slice(a, a + 6), slice(a + 6, a + 12), slice(a + 12, None)
-        )
+        """A function that takes `numbers` apart: as a `Kernel`'s, A's, B's, and the rest."""
+        lengths = 4 + len(self.epilogue.integers), *(len(each.numbers) for each in self.operands)
+        bounds = itertools.pairwise([0, *itertools.accumulate(lengths), None])
+        return operator.itemgetter(*itertools.starmap(slice, bounds))
+
+    @property
+    def settings(self) -> list[int]:
+        """The last fields of the mainloop's own parameters, which the schedule follows."""
+        return []
+
+    @property
+    def steps(self) -> int:
+        """The mainloop's iterations along all of K."""
+        return self.tile.steps(self.matmul.k * self.matmul.dtype.itemsize)
 
     @property
     def schedule(self) -> list[int]:
@@ -119,11 +149,8 @@ class Gemm:
         divisors += innermost_first(matmul.batches, 1)
         fields = [self._work, along_m, breadth // width]
         # A K that varies may have fewer steps than splits. TMA gives zeros for those beyond it.
-        steps = larger(self.tile.steps(matmul.k * matmul.dtype.itemsize), self.splits)
-        fields += [steps // self.splits, steps % self.splits]
-        for each in divisors:
-            fields += [each, applied(multiplier_for, each), applied(shift_for, each)]
-        fields.append(length)
+        steps = larger(self.steps, self.splits)
+        fields += [steps // self.splits, steps % self.splits, *divisor_fields(divisors), length]
         for strides in (matmul.a.batch_strides, matmul.b.batch_strides):
             fields += (
                 each // (common_divisor(*strides) or 1) for each in innermost_first(strides, 0)
@@ -144,18 +171,23 @@ class Gemm:
         """The number of work items: cluster-sized tiles, over all splits and batches."""
         return math.prod(self._clusters) * self.splits * self.matmul.batch
 
+    def start(self, matrix: Matrix) -> tuple[int, int]:
+        """The number of the argument that an operand views, and its offset there in bytes."""
+        tensor = matrix.tensor
+        offset = tensor.layout.offset * tensor.dtype.itemsize
+        return self.fusion.inputs.index(viewed(tensor)), offset
+
     def _operand(self, matrix: Matrix, sharers: int) -> Operand:
         """Describes an operand to TMA.
 
         The tensor map has one batch axis, whose stride is the GCD of the operand's batch strides.
         """
-        tensor, k, itemsize = matrix.tensor, self.matmul.k, self.matmul.dtype.itemsize
+        k, itemsize = self.matmul.k, self.matmul.dtype.itemsize
         step = common_divisor(*matrix.batch_strides) or matrix.leading_stride
         pairs = zip(self.matmul.batches, matrix.batch_strides, strict=True)
         count = sum((size - 1) * stride for size, stride in pairs) // step + 1
         return Operand(
-            self.fusion.inputs.index(viewed(tensor)),
-            tensor.layout.offset * itemsize,
+            *self.start(matrix),
             (matrix.size, k, count) if matrix.is_transposed else (k, matrix.size, count),
             (matrix.leading_stride * itemsize, step * itemsize),
             sharers,

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 
 ENTRY = "fusetune_cutlass_gemm"
 TMA_BYTES = 16
+IM2COL = "im2col"  # the layout of a convolution, whose tiles lie in shared memory as TN's do
 # The wgmma instructions for any other `tile_n` are in a very long header, which is included only if
 # it is needed.
 _USUAL_WIDTHS = (16, 32, 64, 96, 128, 192, 256)
@@ -34,7 +35,7 @@ class Mainloop:
     """
 
     dtype: DataType
-    layout: str  # such as "TN"
+    layout: str  # such as "TN", or else `IM2COL`
     tile: Tile
 
     def __str__(self) -> str:
@@ -43,7 +44,7 @@ class Mainloop:
     @property
     def name(self) -> str:
         """CUTLASS's own name for it, which gives its types, tile, cluster, stages and layouts."""
-        return str(_describe(self).procedural_name())
+        return str(_describe(self).procedural_name()) + f"_{IM2COL}" * (self.layout == IM2COL)
 
     @property
     def step(self) -> int:
@@ -64,9 +65,8 @@ def _describe(mainloop: Mainloop) -> GemmOperation:
     elements = {DataType.Half: types.f16, DataType.BFloat16: types.bf16, DataType.Float: types.f32}
     layouts = {"T": library.LayoutType.RowMajor, "N": library.LayoutType.ColumnMajor}
     element, alignment = elements[mainloop.dtype], TMA_BYTES // mainloop.dtype.itemsize
-    a, b = (
-        library.TensorDescription(element, layouts[each], alignment) for each in mainloop.layout
-    )
+    letters = mainloop.layout.replace(IM2COL, "TN")
+    a, b = (library.TensorDescription(element, layouts[each], alignment) for each in letters)
     wgmma = library.MathInstruction(
         [64, tile.tile_n, 2 * alignment], element, element, types.f32, library.OpcodeClass.TensorOp
     )
@@ -110,7 +110,9 @@ def _source(mainloop: Mainloop) -> str:
     )
     unit = library.OpcodeClassTag[tiling.math_instruction.opcode_class]
     is_pingpong = schedule is library.KernelScheduleType.TmaWarpSpecializedPingpong
-    work, kernel = (Path(__file__).with_name(f"{n}.cuh").read_text() for n in ("work", "mainloop"))
+    loader = ["windows", "im2col"] if mainloop.layout == IM2COL else []
+    parts = (Path(__file__).with_name(f"{name}.cuh") for name in ("work", *loader, "mainloop"))
+    kernel = "\n".join(each.read_text() for each in parts)
     return f"""// CUTLASS {cutlass_version()}
 {"#define CUTE_SM90_EXTENDED_MMA_SHAPES_ENABLED" * (n not in _USUAL_WIDTHS)}
 #include "cute/tensor.hpp"
@@ -123,7 +125,7 @@ constexpr int ScratchBytes = {SCRATCH_BYTES}, SharedBytes = {mainloop.tile.share
 constexpr bool IsPingpong = {str(is_pingpong).lower()};
 #define CLUSTER_DIMS {"__cluster_dims__(ClusterM, ClusterN, 1)" * (cluster_m * cluster_n > 1)}
 
-using Mainloop = cutlass::gemm::collective::CollectiveBuilder<
+using {"Matmul" if loader else "Mainloop"} = cutlass::gemm::collective::CollectiveBuilder<
     cutlass::arch::Sm{operation.arch}, {unit},
     {a},
     {b},
@@ -133,7 +135,6 @@ using Mainloop = cutlass::gemm::collective::CollectiveBuilder<
     cutlass::gemm::collective::StageCount<{tiling.stages}>,
     {library.KernelScheduleTag[schedule]}>::CollectiveOp;
 
-{work}
 {kernel}"""
 
 

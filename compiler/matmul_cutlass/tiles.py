@@ -24,7 +24,7 @@ class Tile:
     """All the parameters that are compiled into a mainloop.
 
     `tile_k` counts 16-bit elements. A stage of float32 has the same bytes, and so half as many
-    elements.
+    elements. In a convolution, a stage has the channels of only one tap.
     """
 
     tile_m: int

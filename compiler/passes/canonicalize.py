@@ -16,12 +16,13 @@ from compiler.ir.graph import Fusion, Operation, Tensor, Value
 from compiler.ir.operations import apply_to_tensors, cast_tensor
 from compiler.ir.replay import as_input, replay
 from compiler.passes.contraction import as_matmul
+from compiler.passes.convolutions import in_its_own_layout
 from compiler.passes.scans import simplify_scan
 from compiler.passes.scatters import lower_scatter, lower_update, scatters_in_place
 from compiler.passes.selections import lower_argsort
 from compiler.passes.short_sums import as_additions, short_sums
 from compiler.passes.spell_out import spell_out
-from compiler.passes.windows import rewrite_window
+from compiler.passes.windows import as_reduction_if_large
 
 
 def canonicalize(fusion: Fusion) -> Fusion:
@@ -83,8 +84,10 @@ def _replacement(
         return lower_scatter(op)
     if result in in_place:
         return lower_update(op, in_place[result])
+    if op.is_convolution:
+        return in_its_own_layout(op)
     if op.is_window:
-        return rewrite_window(op)
+        return as_reduction_if_large(op)
     if op.is_scan or op.name == "flip":
         return simplify_scan(op)
     total = op.inputs[0] if op.name == "cast" and op.inputs[0] in rounded else result

@@ -65,7 +65,7 @@ def _equal_operations(fusion: Fusion) -> list[list[Operation]]:
         return numbers.get(value, value)
 
     for op in fusion.operations():
-        if op.kind.is_update or op.name == "segment_set":  # each of these has an effect of its own
+        if op.kind.is_update or op.is_cut:  # each of these has an effect of its own
             continue
         results = [(v.dtype, v.order if isinstance(v, Tensor) else None) for v in op.outputs]
         key = (op.kind, op.dims, op.amounts, op.flags, *results, *map(number, op.inputs))

@@ -8,8 +8,9 @@ extern ops, and what `storage.py` adds. Any other is computed in each segment th
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 
+from compiler.ir.grain import Grains, crosses, lay_along
 from compiler.ir.graph import Fusion, Operation, Scalar, Tensor, Value, as_tensor, operations_for
 from compiler.ir.layout import make_dense
 from compiler.ir.operations import viewed
@@ -17,6 +18,8 @@ from compiler.ir.sizes import typical
 from compiler.passes.prologues import choose_prologues
 from compiler.passes.segments import FusionRules, copy_old_values, cut_out
 from compiler.passes.storage import choose_storage
+
+_WORTH_LAYING_OUT = 2**14  # elements
 
 
 class Materialization:
@@ -27,7 +30,7 @@ class Materialization:
         _settle_outputs(fusion)
         operations = fusion.operations()
         results = [each for op in operations for each in op.outputs if isinstance(each, Tensor)]
-        wanted = _in_memory(fusion)
+        wanted = in_memory(fusion)
         views = {op.output for op in operations_for(wanted, lambda v: not _is_view(v))}
         required = {*map(viewed, wanted), *(t for t in results if t.is_collective or is_opaque(t))}
         storage = choose_storage(operations, required, {t for t in results if t in views})
@@ -42,6 +45,7 @@ class Materialization:
             t: None for t in results if t in required or t in self.cuts or t in storage.kept
         }
         self.optional = storage.kept - required - self.cuts  # stored only to save work later
+        self.crossing = _lay_out(operations, self.tensors, {*map(viewed, wanted)})
         # For each result: the materialized tensors, inputs and run-time scalars that it comes from.
         self.reads: dict[Value, frozenset[Value]] = {}
         self.note_reads(*results)
@@ -95,10 +99,30 @@ def is_opaque(value: Value) -> bool:
     return value.definition is not None and value.definition.is_opaque
 
 
-def _in_memory(fusion: Fusion) -> list[Tensor]:
+def in_memory(fusion: Fusion) -> list[Tensor]:
     """The outputs, and the operands of matmuls and extern ops."""
     opaque = (op for op in fusion.operations() if op.is_opaque)
     return list(dict.fromkeys([*fusion.outputs, *(t for op in opaque for t in op.tensor_inputs)]))
+
+
+def _lay_out(
+    operations: Sequence[Operation], tensors: Iterable[Tensor], fixed: Collection[Tensor]
+) -> set[Tensor]:
+    """Stores each large tensor along the grain of its sources, unless its layout is `fixed`.
+
+    Returns those that are left lying across it.
+    """
+    large = [each for each in tensors if typical(each.size) >= _WORTH_LAYING_OUT]
+    cuts = (op.output for op in operations if op.is_cut and as_tensor(op.output).order)
+    fixed, crossing = {*fixed, *map(as_tensor, cuts)}, set()
+    grains = Grains(operations if large else (), fixed)
+    for tensor in large:
+        if (grain := grains.computed(tensor)) and crosses(tensor, grain):
+            if tensor in fixed or grain.step > 1:
+                crossing.add(tensor)
+            else:
+                lay_along(tensor, grain.axis)
+    return crossing
 
 
 def _settle_outputs(fusion: Fusion) -> None:
@@ -107,12 +131,12 @@ def _settle_outputs(fusion: Fusion) -> None:
     A kernel then writes the view directly, and the intermediate need not be stored.
     """
     copy_old_values(fusion)
-    wanted = _in_memory(fusion)
+    wanted = in_memory(fusion)
     viewers = Counter(map(viewed, wanted))
     for tensor in (tensor for tensor in wanted if tensor.is_view):
         base = viewed(tensor)
         op = base.definition
-        is_fused = op is not None and not op.is_opaque and op.name != "segment_set"
+        is_fused = op is not None and not op.is_opaque and not op.is_cut
         is_expanded = tensor.distinct_bytes < typical(tensor.size) * tensor.dtype.itemsize
         if is_fused and viewers[base] == 1 and not is_expanded:
             make_dense(tensor)

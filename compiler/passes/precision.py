@@ -8,10 +8,15 @@ before segmentation, so two kernels that both compute a tensor get the same bits
 
 from __future__ import annotations
 
+import functools
+import operator
+from collections.abc import Iterable
+
 from compiler.ir.dtypes import DataType
 from compiler.ir.graph import Fusion, Operation, Scalar, Tensor, Value
 from compiler.ir.ops.record import Pointwise, RelativeError
 from compiler.ir.sizes import typical
+from compiler.ir.tf32 import Tf32
 
 _ALLOWANCES = {DataType.BFloat16: 2**-11, DataType.Half: 2**-14}
 
@@ -37,16 +42,21 @@ def mark_approximations(fusion: Fusion) -> Fusion:
     return fusion
 
 
-def mark_tf32(fusion: Fusion, is_allowed: bool) -> Fusion:
-    """Marks the float32 matmuls as approximate, if the user allows that, and returns the graph."""
+def mark_tf32(fusion: Fusion, allowed: Tf32) -> Fusion:
+    """Marks float32 matmuls as approximate where the user allows that, and returns the graph."""
     for matmul in float32_matmuls(fusion):
-        matmul.is_approximate = is_allowed
+        matmul.is_approximate = Tf32.governing(matmul) in allowed
     return fusion
 
 
 def float32_matmuls(fusion: Fusion) -> list[Operation]:
     matmuls = (op for op in fusion.operations() if op.is_matmul)
     return [op for op in matmuls if op.inputs[0].dtype is DataType.Float]
+
+
+def tf32_settings(matmuls: Iterable[Operation]) -> Tf32:
+    """The settings that any of these matmuls and convolutions follows."""
+    return functools.reduce(operator.or_, map(Tf32.governing, matmuls), Tf32.NOWHERE)
 
 
 def _gains(operation: Operation) -> bool:

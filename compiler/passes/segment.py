@@ -1,9 +1,9 @@
 """Cuts a concretized fusion into segments, each of which some scheduler accepts.
 
 The materialized tensors are placed one at a time. Each joins the existing segment that shares the
-most bytes with it, if the rules say that the two fit in one kernel, and else starts a new one. It
-never joins a segment before those that it reads, so the segments make no cycle. Elementwise work
-joins the last matmul that it reads, as its epilogue.
+most bytes with it, if the rules say that the two fit in one kernel and are no faster apart, and
+else starts a new one. It never joins a segment before those that it reads, so the segments make no
+cycle. Elementwise work joins the last matmul that it reads, as its epilogue.
 """
 
 from __future__ import annotations
@@ -21,6 +21,7 @@ from compiler.passes.materialize import Materialization, is_opaque
 from compiler.passes.prologues import SLOWER
 from compiler.passes.segments import FusionRules, Segment, cut_out
 from compiler.passes.storage import MOST_SOURCES
+from compiler.passes.transposes import WORTH_A_LAUNCH
 
 MAX_STORED = 2**36  # elements, which one grid covers with any parameters
 _MOST_ARGUMENTS = 2 * MOST_SOURCES
@@ -204,12 +205,28 @@ class _Segmenter:
             if place < new and not suits_any_data and self._is_unrelated(tensors, reads, place):
                 continue
             always_fits = stays_elementwise or (place == new and tensors[0] not in self.updates)
-            if always_fits or self._fits([*group.tensors, *tensors]):
+            if (always_fits or self._fits([*group.tensors, *tensors])) and not (
+                self._is_faster_apart(group.tensors, tensors, stays_elementwise)
+            ):
                 if refusal and is_elementwise:
                     self.fallbacks[place] = f"this is no matmul's epilogue, because {refusal}"
                 self._join(tensors, reads, place, stays_elementwise)
                 return True
         return False
+
+    def _is_faster_apart(
+        self, first: Sequence[Tensor], second: Sequence[Tensor], is_elementwise: bool
+    ) -> bool:
+        """Whether two kernels would take less time than one that computes all these tensors."""
+        both = [*first, *second]
+        is_plain = is_elementwise and self.graph.crossing.isdisjoint(both)
+        walked = (typical(each.term_count if each.is_reduction else each.size) for each in both)
+        if is_plain or not first or max(walked) < WORTH_A_LAUNCH:
+            return False
+        together, *apart = (
+            self.rules.microseconds(self._cut(each, each).fusion) for each in (both, first, second)
+        )
+        return together > sum(apart)
 
     def _may_be_an_epilogue(self, tensors: Sequence[Tensor], reads: set[Value], place: int) -> bool:
         own = [value for value in reads if self.home.get(value) == place]

@@ -37,6 +37,9 @@ class FusionRules(Protocol):
     def fits(self, fusion: Fusion) -> bool:
         """Whether some scheduler accepts this fusion as one segment."""
 
+    def microseconds(self, fusion: Fusion) -> float:
+        """The estimated time of a fusion with no matmul, which fits in one segment."""
+
     def why_no_matmul_kernel(self, fusion: Fusion) -> str | None:
         """Why no kernel computes this matmul together with the work before and after it."""
 

@@ -19,6 +19,9 @@ _MOST_LIGHT_TAPS, _MOST_LIGHT_TERMS = 16, 2**22
 
 _LAUNCH_BYTES = 8e6
 _BYTES_AN_INSTRUCTION = 0.1
+_TILE = 4  # results along each axis, for which a thread computes a window's taps only once
+_LOAD, _GATHER = 2, 24  # in instructions
+_STATISTIC = 4  # a tensor is a statistic if it comes from reductions, and has so many times fewer
 _HIDDEN_INSTRUCTIONS = 16  # this many per element are hidden by the wait for memory
 
 
@@ -51,6 +54,7 @@ class _Use:
     is_reordered: bool = False  # if not, a further reshape's divisions cancel
     is_pointwise: bool = True  # whether the nest is that of no collective
     is_tap: bool = False  # whether the tensor goes into a window
+    repeats: float = 1  # how often the tensor is computed, for each element of the nest
 
 
 def choose_storage(
@@ -86,7 +90,9 @@ def choose_storage(
             walked = operation.tensor_inputs[0] if operation.is_collective else tensor
             shape = tuple(map(typical, walked.shape))
             first = _Use(0, origin.level, shape, is_pointwise=not operation.is_collective)
-            own = [first, *(replace(u, level=origin.level) for u in own)]
+            # Later kernels read what is kept, so they compute nothing that it comes from.
+            later = () if tensor in storage.kept and _is_statistic(tensor, origin, own) else own
+            own = [first, *(replace(u, level=origin.level) for u in later)]
         for place, operand in enumerate(() if operation.is_opaque else operation.inputs):
             moved = (_through(operation, place, use, paths) for use in own)
             uses.setdefault(operand, {}).update(dict.fromkeys(moved))
@@ -120,14 +126,15 @@ def _origins(
             if len(sources) <= MOST_SOURCES:
                 break
             storage.cuts.add(max(operation.tensor_inputs, key=lambda t: len(as_operand(t).sources)))
-        if operation.name == "segment_set":
+        if operation.is_cut:
             storage.cuts.add(tensor)
         # The longest chain, since a sum over the operands would count shared work many times.
         before = max((operand.instructions for operand in operands), default=0)
         level = max((operand.level for operand in operands), default=0)
         windows = (operand.window for operand in operands if operand.window)
         window = operation if operation.is_window else next(windows, None)
-        origins[tensor] = _Origin(sources, before + operation.kind.instructions, level, window)
+        own = operation.kind.instructions + _GATHER * operation.is_gather
+        origins[tensor] = _Origin(sources, before + own, level, window)
     return origins
 
 
@@ -142,7 +149,21 @@ def _through(operation: Operation, place: int, use: _Use, paths: dict[object, in
     depth = {"pad": 1, "cat": 1, "reshape": 4 * use.is_reordered}.get(name, 4 * operation.is_gather)
     is_reordered = name != "reshape" and (use.is_reordered or name not in ("broadcast", "squeeze"))
     path = paths.setdefault(key, len(paths) + 1)
-    return replace(use, path=path, depth=use.depth + depth, is_reordered=is_reordered)
+    repeats = use.repeats * _taps_a_result(operation)
+    return replace(
+        use, path=path, depth=use.depth + depth, is_reordered=is_reordered, repeats=repeats
+    )
+
+
+def _taps_a_result(movement: Operation) -> float:
+    """The distinct elements that a tile reads of a movement's operand, for each of its results."""
+    if movement.name == "stretch":
+        return 1 / min(typical(movement.numbers[0]), _TILE)
+    if movement.name != "unfold":
+        return 1
+    count, taps, step, spacing, _ = map(typical, movement.numbers)
+    tile = max(min(count, _TILE), 1)
+    return min(((tile - 1) * step + (taps - 1) * abs(spacing) + 1) / tile, taps)
 
 
 def is_light(window: Operation) -> bool:
@@ -178,21 +199,42 @@ def _is_worth_a_kernel(tensor: Tensor, origin: _Origin, uses: Sequence[_Use]) ->
 
     An example is long arithmetic on a table that is then broadcast, or read at several offsets.
     """
-    if any(isinstance(source, Tensor) and source.is_reduction for source in origin.sources):
-        return False  # a row's statistics are computed once a thread, and not once an element
-    counts, size = dict[int, int](), typical(tensor.size)
+    if _is_statistic(tensor, origin, uses):
+        return False
+    size, work = typical(tensor.size), origin.instructions + _LOAD * (len(origin.sources) - 1)
+    wasted = dict[int, float]()
     for use in uses:
-        counts[use.level] = counts.get(use.level, 0) + math.prod(use.shape)
-    repeats = sum(max(count - size, 0) for count in counts.values())
-    wasted = repeats * (origin.instructions - _HIDDEN_INSTRUCTIONS) * _BYTES_AN_INSTRUCTION
-    return wasted > _LAUNCH_BYTES + 2 * size * tensor.dtype.itemsize
+        count = math.prod(use.shape)
+        own = count * use.repeats if use.is_pointwise else max(count, size)
+        wasted[use.level] = wasted.get(use.level, 0) + own * work - count * _HIDDEN_INSTRUCTIONS
+    once = size * max(work - _HIDDEN_INSTRUCTIONS, 0)
+    extra = sum(max(each - once, 0) for each in wasted.values()) * _BYTES_AN_INSTRUCTION
+    return extra > _LAUNCH_BYTES + 2 * size * tensor.dtype.itemsize
+
+
+def _is_statistic(tensor: Tensor, origin: _Origin, uses: Sequence[_Use]) -> bool:
+    """Whether a tensor is computed from reductions, and is then spread over many elements.
+
+    The kernel that finishes those reductions can store it, so it needs no kernel of its own.
+    """
+    is_reduced = any(isinstance(each, Tensor) and each.is_reduction for each in origin.sources)
+    size = _STATISTIC * typical(tensor.size)
+    return is_reduced and any(math.prod(use.shape) >= size for use in uses)
 
 
 def _is_worth_keeping(tensor: Tensor, origin: _Origin, uses: Sequence[_Use]) -> bool:
     """Whether storing a tensor for later kernels costs less than recomputing it in each.
 
-    An example is a sum of many inputs that is needed both before and after a matmul.
+    An example is a sum of many inputs that is needed both before and after a matmul. Another
+    is a norm's scale, which an elementwise kernel would compute again for each element.
     """
+    if _is_statistic(tensor, origin, uses):
+        spread = max(math.prod(use.shape) for use in uses)
+        work = origin.instructions + _LOAD * (len(origin.sources) - 1)
+        return (
+            work >= _HIDDEN_INSTRUCTIONS / 2
+            and spread * work * _BYTES_AN_INSTRUCTION > _LAUNCH_BYTES / 8
+        )
     first, *later = sorted({use.level for use in uses})
     read = sum(source.distinct_bytes for source in origin.sources if isinstance(source, Tensor))
     extra = max(origin.instructions - _HIDDEN_INSTRUCTIONS, 0) * _BYTES_AN_INSTRUCTION

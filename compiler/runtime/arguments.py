@@ -11,6 +11,7 @@ from enum import Enum
 import numpy as np
 
 from compiler.errors import InputError
+from compiler.ir.tf32 import Tf32
 from compiler.runtime.arrays import CuPy, Library, NumPy, PyTorch, library_of
 from compiler.runtime.cuda import cuda_device
 from compiler.runtime.device import Device
@@ -41,7 +42,7 @@ class Call:
 
     library: Library
     arguments: tuple[object, ...]
-    allows_tf32: bool = False
+    allows_tf32: Tf32 = Tf32.NOWHERE
     uses: int = 0  # how often it runs in each step of a compiled model, if it is part of one
     classes: tuple[type, ...] = ()  # the types of the real arguments
 

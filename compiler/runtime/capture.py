@@ -15,7 +15,7 @@ from cuda.bindings import driver
 
 from compiler.errors import InputError
 from compiler.ir.graph import Operation
-from compiler.ir.ops.record import PortableExtern
+from compiler.ir.ops.record import Convolution, PortableExtern
 from compiler.launch.program import Program, Routine
 from compiler.runtime.arrays import Array, CuPy, Library
 from compiler.runtime.driver import check, libcuda
@@ -67,6 +67,8 @@ def _refusal(program: Program) -> str | None:
             return "CuPy cannot capture the draw of its random seed. PyTorch's tensors can"
         if isinstance(kind, PortableExtern) and kind.waits_for_gpu:
             return f"CuPy's {kind.name} waits for the GPU. PyTorch's tensors can be captured"
+        if isinstance(kind, Convolution):
+            return "cuBLAS computes its convolution, and CuPy cannot capture that. PyTorch can"
         if step.is_matmul:
             return (
                 "cuBLAS computes its matmul, and CuPy cannot capture that. Use PyTorch's tensors, "

@@ -232,6 +232,7 @@ class CudaDevice:
             leading=(start, start + size),
         )
         lock = threading.Lock()
+        settings = start - ctypes.addressof(memory) + size - 4 * len(gemm.settings)
 
         def launch(stream: int, *arguments: int, _alive: object = memory) -> None:
             with lock:
@@ -245,6 +246,6 @@ class CudaDevice:
             resize_kernel(own)
             maps[0].resize(a)
             maps[1].resize(b)
-            schedule.pack_into(memory, start - ctypes.addressof(memory) + size, *order)
+            schedule.pack_into(memory, settings, *order)
 
         return launch, resize

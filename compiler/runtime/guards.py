@@ -39,10 +39,17 @@ def call_guard(arguments: Sequence[object], pattern: Pattern) -> CallGuard:
     return _guard(arguments, pattern, tests, scope)
 
 
-def graph_guard(arguments: Sequence[object], places: Sequence[int], pattern: Pattern) -> CallGuard:
-    """A `torch.compile` graph's guard, which tests the arguments at `places`."""
+def graph_guard(
+    arguments: Sequence[object], places: Sequence[int], pattern: Pattern, follows_tf32: bool
+) -> CallGuard:
+    """A `torch.compile` graph's guard, which tests the arguments at `places`.
+
+    With `follows_tf32` it tests those settings too, since Dynamo does not test cuDNN's.
+    """
+    tests, allowed = ["allowed() is tf32"] * follows_tf32, pattern.library.allows_tf32
+    scope = {"allowed": allowed, "tf32": allowed()}
     is_whole = all(n in pattern.arrays or n in pattern.numbers for n in places)
-    return _guard(arguments, pattern, [], {}) if is_whole else never
+    return _guard(arguments, pattern, tests, scope) if is_whole else never
 
 
 def _guard(

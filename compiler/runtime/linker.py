@@ -15,12 +15,13 @@ from compiler.ir.dtypes import Number
 from compiler.ir.graph import Fusion
 from compiler.ir.guards import Guards
 from compiler.ir.symbols import Formula, Sizes
+from compiler.ir.tf32 import Tf32
 from compiler.launch.copies import with_copied_inputs
 from compiler.launch.memory import plan_memory
 from compiler.launch.program import Program
 from compiler.passes.canonicalize import canonicalize
 from compiler.passes.concretize import concretize, sizing_inputs
-from compiler.passes.precision import float32_matmuls
+from compiler.passes.precision import float32_matmuls, tf32_settings
 from compiler.pipeline import Plan, PlanRequest
 from compiler.runtime.arguments import SIGNATURES, Call, device_of
 from compiler.runtime.arrays import Array, CuPy
@@ -104,21 +105,21 @@ class Linker:
         """
         library, overlaps = traced.call.library, _overlap_check(traced)
         # The user may allow TF32, or stop allowing it, between any two calls.
-        follows_tf32 = library.gpu is not None and _has_float32_matmuls(traced)
+        follows_tf32 = Tf32.NOWHERE if library.gpu is None else _tf32_settings(traced)
 
         @functools.cache
-        def linked(allows_tf32: bool, copied: frozenset[int]) -> Run:
+        def linked(allows_tf32: Tf32, copied: frozenset[int]) -> Run:
             call = replace(traced.call, allows_tf32=allows_tf32)
             return self._linked(replace(traced, call=call), copied, draw_seed)
 
         run, may_overlap = (
-            linked(follows_tf32 and traced.call.allows_tf32, _NO_COPIES),
+            linked(follows_tf32 & traced.call.allows_tf32, _NO_COPIES),
             overlaps.is_needed,
         )
         if not (may_overlap or follows_tf32):
             return run
         return lambda *arguments: linked(
-            follows_tf32 and library.allows_tf32(),
+            follows_tf32 and follows_tf32 & library.allows_tf32(),
             overlaps(arguments) if may_overlap else _NO_COPIES,
         )(*arguments)
 
@@ -197,13 +198,15 @@ def _program(made: Plan | Blueprint, copied: frozenset[int]) -> Program:
     return plan_memory(with_copied_inputs(made.assembled, copied)) if copied else made.program
 
 
-def _has_float32_matmuls(traced: TracedCall) -> bool:
-    """Whether a call has any. If only a later variant does, those are computed exactly."""
+def _tf32_settings(traced: TracedCall) -> Tf32:
+    """Those that a call's float32 matmuls follow. Any that only a later variant has are exact."""
     fusion = traced.definition.fusion
     if not any(op.is_matmul or op.generic or op.name == "sum" for op in fusion.operations()):
-        return False
+        return Tf32.NOWHERE
     with Guards(traced.sizes).recording():
-        return bool(float32_matmuls(canonicalize(concretize(fusion, traced.call.arguments))))
+        return tf32_settings(
+            float32_matmuls(canonicalize(concretize(fusion, traced.call.arguments)))
+        )
 
 
 def _overlap_check(traced: TracedCall) -> OverlapCheck:

@@ -13,6 +13,7 @@ from compiler.heuristics.choose import IsBuilt
 from compiler.ir.guards import Guards
 from compiler.ir.model import Model
 from compiler.ir.symbols import Sizes
+from compiler.ir.tf32 import Tf32
 from compiler.launch.memory import plan_memory
 from compiler.launch.model import StandIn, assemble_model
 from compiler.launch.program import Program
@@ -49,7 +50,7 @@ class ModelPlanner:
         self,
         model: Model,
         library: Library,
-        allows_tf32: bool,
+        allows_tf32: Tf32,
         guards: Guards,
         on_failure: Callable[[Region, Exception], StandIn],
     ) -> None:
@@ -58,7 +59,7 @@ class ModelPlanner:
         `on_failure` is given each region whose planning or build fails. It may raise.
         """
         self._library, self._guards, self._on_failure = library, guards, on_failure
-        self.partition = pipeline.partition_model(model)
+        self.partition = pipeline.partition_model(model, allows_tf32)
         known: dict[Hashable, Planned] = {}
         regions = self.partition.regions
         self.planned = {each: known.setdefault(each.key(), Planned(each)) for each in regions}

@@ -238,7 +238,8 @@ class _Writer:
             elif isinstance(callee, CublasMatmul):
                 self._functions[callee] = load_matmul(callee, self._library)
             elif isinstance(callee, Operation):
-                self._functions[callee] = self._library.extern(callee)
+                bind = self._library.convolver if callee.is_convolution else self._library.extern
+                self._functions[callee] = bind(callee)
             else:
                 self._functions[callee] = getattr(self._library, callee.value)
         return self._functions[callee]

@@ -16,6 +16,10 @@ from compiler.runtime.driver import check, libcuda
 _DUMMY = 128  # an aligned address, for a map that no launch has pointed at an operand yet
 
 
+def _ints(*values: int) -> object:
+    return (ctypes.c_int32 * len(values))(*values)
+
+
 class TensorMap:
     """One operand's tensor map, which lies at `place` among its kernel's parameters.
 
@@ -33,8 +37,15 @@ class TensorMap:
         self.argument, self.offset, self.address = operand.argument, 0, ctypes.c_void_p(_DUMMY)
         self._place, self._current = ctypes.c_void_p(place), current
         self._numbers: Sequence[int] = ()
-        self._sizes, self._strides = (ctypes.c_uint64 * 3)(), (ctypes.c_uint64 * 2)()
-        self._encode = libcuda().cuTensorMapEncodeTiled
+        rank, im2col = len(operand.sizes), operand.im2col
+        self._sizes, self._strides = (ctypes.c_uint64 * rank)(), (ctypes.c_uint64 * (rank - 1))()
+        box = slot.box[0], slot.box[1] // operand.sharers
+        if im2col is None:
+            self._encode = libcuda().cuTensorMapEncodeTiled
+            tiles: tuple[object, ...] = _ints(*box, 1), _ints(1, 1, 1)
+        else:
+            self._encode = libcuda().cuTensorMapEncodeIm2col
+            tiles = _ints(*im2col.lower), _ints(*im2col.upper), *box, _ints(1, *im2col.strides, 1)
         self._replace_address = libcuda().cuTensorMapReplaceAddress
         kinds = driver.CUtensorMapDataType
         kind = kinds.CU_TENSOR_MAP_DATA_TYPE_UINT16
@@ -43,12 +54,11 @@ class TensorMap:
         self._description = (
             self._place,
             int(kind),
-            3,  # axes
+            rank,
             self.address,
             self._sizes,
             self._strides,
-            (ctypes.c_uint32 * 3)(slot.box[0], slot.box[1] // operand.sharers, 1),
-            (ctypes.c_uint32 * 3)(1, 1, 1),
+            *tiles,
             0,  # not interleaved
             (16, 32, 64, 128).index(slot.swizzle_bytes),
             2,  # L2 fetches 128 bytes at a time
@@ -56,10 +66,11 @@ class TensorMap:
         )
 
     def resize(self, numbers: Sequence[int]) -> None:
-        """Takes the operand's offset, its three sizes and its two strides."""
+        """Takes the operand's offset, its sizes and its strides."""
         if numbers != self._numbers:
             self.offset, *layout = numbers
-            self._sizes[:], self._strides[:] = [*layout[:3]], [*layout[3:]]
+            rank = len(self._sizes)
+            self._sizes[:], self._strides[:] = [*layout[:rank]], [*layout[rank:]]
             if self._encode(*self._description):
                 with self._current():
                     check(self._encode(*self._description))

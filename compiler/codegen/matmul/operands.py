@@ -10,6 +10,7 @@ from compiler.codegen.matmul.loads import Loads
 from compiler.ir.dtypes import DataType
 from compiler.ir.graph import MAX_ALIGNMENT, Operation, Tensor
 from compiler.ir.operations import viewed
+from compiler.ir.ops.convolutions import Slide, slides_of
 from compiler.ir.ops.matmuls import operand_orders
 from compiler.ir.sizes import round_up
 
@@ -56,6 +57,12 @@ class MatmulOperands:
     k: int
     batches: tuple[int, ...]  # the sizes of the batch axes, merged as far as both operands allow
     is_tall: bool = False  # whether the result's batch axes have all become rows of A
+    slides: tuple[Slide, ...] = ()  # of a convolution, whose `k` counts one tap's channels
+
+    @property
+    def taps(self) -> tuple[int, ...]:
+        """The sizes of a convolution's filters. A plain matmul has none."""
+        return self.b.tensor.shape[1:-1] if self.slides else ()
 
     @property
     def dtype(self) -> DataType:
@@ -75,7 +82,7 @@ class MatmulOperands:
 
     @property
     def multiplications(self) -> int:
-        return self.m * self.n * self.k * self.batch
+        return self.m * self.n * self.k * self.batch * math.prod(self.taps)
 
     @property
     def layout(self) -> str:
@@ -107,6 +114,12 @@ def analyze_matmul(operation: Operation) -> MatmulOperands:
     k = a.shape[order_a[-1]]
     if any(each > MAX_SIZE for each in (m * math.prod(batch_shape), n, k)) or output.size > 2**36:
         raise UnsupportedError("a size is over 2^30, or the result over 2^36 elements")
+    if operation.is_convolution:
+        images = Matrix(
+            a, 0, a.rank - 2, a.rank - 1, m * math.prod(batch_shape), False, a.strides[-2], ()
+        )
+        filters = Matrix(b, 1, 0, b.rank - 1, n, False, b.strides[0], ())
+        return MatmulOperands(images, filters, k, (), True, slides_of(operation.amounts))
 
     batches, strides_a, strides_b = _merge_batch_axes(batch_shape, a, b)
     left = _matrix(a, 0, order_a[-2], order_a[-1], strides_a)

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping, Sequence
+import functools
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import torch
@@ -12,7 +13,7 @@ from compiler.frontend.torch_backend.capturable import why_not_captured
 from compiler.frontend.torch_backend.records import AtenCall, AtenOp, name_of
 from compiler.frontend.torch_backend.table import TABLE, family_in_table, why_refused, why_unfit
 from compiler.ir.dtypes import DataType
-from compiler.ir.graph import Operation, Tensor, Value
+from compiler.ir.graph import Operation, Tensor, Value, as_tensor
 from compiler.ir.model import (
     Foreign,
     Model,
@@ -24,9 +25,9 @@ from compiler.ir.model import (
     written,
 )
 from compiler.ir.ops.imported import SHARING, Arguments, Family
-from compiler.ir.sizes import known_divisor
+from compiler.ir.sizes import is_size, known_divisor
 from compiler.ir.strides import dense_strides, is_dense, order_of
-from compiler.nested import Nested, leaves
+from compiler.nested import Nested, leaves, map_leaves
 
 aten = torch.ops.aten
 
@@ -110,10 +111,13 @@ class ModelBuilder:
         shared = writes[0] if writes else 0
         aliases = shared if operands and _gives_aliases(op) else None
         is_known = getattr(op, "namespace", None) in ("aten", "prims")
+        # An overload's own `__call__` is a Python function around this one.
+        function = op._op if type(op) is torch._ops.OpOverload else op
+        if (groups := _groups(call, operands)) and as_tensor(operands[0]).rank == 3:
+            function = functools.partial(_with_a_height, function)
         record = AtenCall(
             name=name,
-            # An overload's own `__call__` is a Python function around this one.
-            function=op._op if type(op) is torch._ops.OpOverload else op,
+            function=function,
             arguments=arguments,
             returns_sequence=call.returns_sequence,
             is_pure=family_in_table(op).is_pure or op in _ARITHMETIC,
@@ -121,7 +125,7 @@ class ModelBuilder:
             aliases=aliases,
             is_fresh=is_known and aliases is None and any(word in name for word in _FRESH),
             may_keep_operands=not is_known,
-            wants_channels_last=_wants_channels_last(call, operands),
+            groups=groups,
             why_not_captured=why_not_captured(op, call.args, call.kwargs, operands),
             op=op,
             refusal=refusal,
@@ -147,14 +151,23 @@ def _gives_aliases(op: object) -> bool:
     return is_view or (schema is not None and any(each.alias_info for each in schema.returns))
 
 
-def _wants_channels_last(call: FxCall, operands: list[Value]) -> bool:
-    """A 16-bit 2-d convolution with one group wants its channels last, as does its gradient."""
-    if any(map(why_unfit, leaves(operands, Tensor))):  # then no kernel of ours could turn it
-        return False
-    if call.op not in _GROUPS or call.args[_GROUPS[call.op]] != 1:
-        return False
-    are_images = (isinstance(each, Tensor) and each.rank == 4 for each in operands[:2])
-    return all(are_images) and operands[0].dtype.itemsize == 2
+def _groups(call: FxCall, operands: list[Value]) -> int | None:
+    """The groups of a convolution or its gradient, if our kernels could change its layout."""
+    if call.op not in _GROUPS or any(map(why_unfit, operands)) or not operands[0].dtype.is_floating:
+        return None
+    groups = call.args[_GROUPS[call.op]]
+    return groups if is_size(groups) else None
+
+
+def _with_a_height(function: Callable[..., Nested], *args: Nested) -> Nested:
+    """Calls a 1-d convolution or its gradient as a 2-d one, which may have its channels last."""
+    images = [each.unsqueeze(2) if getattr(each, "ndim", 0) == 3 else each for each in args]
+    is_forward = len(args) == _GROUPS[aten.convolution.default] + 1
+    first = 3 if is_forward else 4
+    for place, idle in zip((0, 1, 2, 4), (1, 0, 1, 0), strict=True):  # the stride and its like
+        images[first + place] = [idle, *args[first + place]]
+    found = function(*images)
+    return map_leaves(found, torch.Tensor, lambda t: t.squeeze(2) if t.ndim == 4 else t)
 
 
 def _close_gaps(results: Sequence[Value]) -> None:

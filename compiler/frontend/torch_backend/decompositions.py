@@ -15,7 +15,7 @@ from collections.abc import Callable
 import torch
 from torch._decomp import get_decompositions
 
-from compiler.frontend.torch_backend import attention, pooling
+from compiler.frontend.torch_backend import attention, convolutions, pooling
 from compiler.frontend.torch_backend.table import TABLE, overloads
 from compiler.nested import Nested
 
@@ -73,6 +73,8 @@ def decompositions() -> dict[object, Callable[..., Nested]]:
         aten.max_pool3d_with_indices.default: functools.partial(pooling.max_pool, 3),
         **{op: pooling.without_its_input(op) for op in sized_only},
         aten.nll_loss2d_backward.default: _nll_loss_backward,
+        aten.convolution.default: convolutions.without_bias,
+        aten.convolution_backward.default: convolutions.without_bias_gradient,
         aten.repeat.default: _repeat,
         aten.clone.default: _resolved,
         aten._transformer_encoder_layer_fwd.default: attention.encoder_layer,

@@ -16,7 +16,10 @@ from compiler.frontend.torch_backend.options import Options
 from compiler.frontend.torch_backend.spelling import TORCH_VERSION
 from compiler.frontend.torch_backend.symbols import Geometry
 from compiler.frontend.torch_backend.traced_graph import TracedGraph
+from compiler.ir.dtypes import DataType
 from compiler.ir.guards import Guards
+from compiler.ir.tf32 import Tf32
+from compiler.passes.model.channels import is_convolution, is_library_convolution
 from compiler.runtime.arrays import Array, PyTorch
 from compiler.runtime.disk import entries, keys, plans
 from compiler.runtime.guards import graph_guard
@@ -41,6 +44,7 @@ class _Interface:
     numbers: dict[int, int]
     conditions: tuple[int, ...]
     updated: frozenset[int]
+    follows_tf32: bool  # whether it has float32 convolutions
 
     def pattern(self, library: PyTorch) -> Pattern:
         return Pattern(library, self.arrays, self.numbers, self.conditions)
@@ -77,7 +81,8 @@ class CompiledGraph:
 
     def _signature(self, arguments: Sequence[Array]) -> Signature:
         sizing = (arguments[place] for place in self._graph.places)
-        return (*(each if isinstance(each, int) else PyTorch.signature(each) for each in sizing),)
+        own = (each if isinstance(each, int) else PyTorch.signature(each) for each in sizing)
+        return (*own, str(self._library.allows_tf32()))
 
     def _compile(self, arguments: Sequence[object]) -> Linked:
         graph, library, signature = self._graph, self._library, self._signature(arguments)
@@ -113,7 +118,8 @@ class CompiledGraph:
         # We need a guard of our own, since Dynamo checks neither addresses nor what a forward pass
         # saved.
         fits = pattern.test(list(pattern.arrays)) if pattern.symbols else None
-        return Linked(with_hooks(run), graph_guard(arguments, graph.places, pattern), fits=fits)
+        guard = graph_guard(arguments, graph.places, pattern, interface.follows_tf32)
+        return Linked(with_hooks(run), guard, fits=fits)
 
     def _key(self, arguments: Sequence[object], signature: Signature) -> str | None:
         """The key of the graph's models for calls that are like this one but for their sizes."""
@@ -125,7 +131,6 @@ class CompiledGraph:
             without_sizes(signature),
             [type(each).__name__ for each in arguments],
             [*map(Example.of, self._graph.constants)],
-            self._library.allows_tf32(),
         )
 
     def _kept_interface(
@@ -144,7 +149,7 @@ class CompiledGraph:
         return None
 
     def _import(
-        self, signature: str, examples: tuple[Example, ...], allows_tf32: bool
+        self, signature: str, examples: tuple[Example, ...], allows_tf32: Tf32
     ) -> tuple[_Interface, ModelPlanner]:
         """Imports the graph as a model for one call, and partitions that."""
         graph, snapshot = self._graph, self._graph.snapshot.value
@@ -160,4 +165,7 @@ class CompiledGraph:
             )
             planner = ModelPlanner(imported.model, self._library, allows_tf32, guards, on_failure)
         expected = imported.arrays, imported.numbers, tuple(sorted(guards.conditions, key=repr))
-        return _Interface(signature, examples, *expected, planner.partition.model.updated), planner
+        model = planner.partition.model
+        convolutions = (op for op in model.body if is_convolution(op) or is_library_convolution(op))
+        follows_tf32 = any(op.inputs[0].dtype is DataType.Float for op in convolutions)
+        return _Interface(signature, examples, *expected, model.updated, follows_tf32), planner

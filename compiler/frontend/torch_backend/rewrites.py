@@ -1,6 +1,7 @@
 """Undoes some of what tracing to ATen did to a program: to writes in place, linears and losses.
 
-It also makes copies of the views between real and complex tensors, so that they can be fused.
+It also makes matmuls of dense convolutions, and copies of the views between real and complex
+tensors, so that they can be fused.
 """
 
 from __future__ import annotations
@@ -11,6 +12,7 @@ from dataclasses import replace
 
 import torch
 
+from compiler.frontend.torch_backend import convolutions
 from compiler.frontend.torch_backend.calls import FxCall, ModelBuilder
 from compiler.frontend.torch_backend.table import IN_PLACE
 from compiler.ir.dtypes import DataType
@@ -39,6 +41,10 @@ def rewrite(builder: ModelBuilder) -> None:
     for op in model.take_body():
         if _generated(op, aten.addmm.default):
             _add_as_linear(builder, op)
+        elif op.is_extern and _aten_op(op) is aten.convolution.default:
+            convolutions.add_convolution(builder, op)
+        elif op.is_extern and _aten_op(op) is aten.convolution_backward.default:
+            convolutions.add_gradients(builder, op)
         elif _generated(op, aten.sum.dim_IntList) and (one_hot := _one_hot_terms(op)):
             _add_one_hot_sum(builder, op, *one_hot)
         else:

@@ -181,8 +181,8 @@ _ROWS: dict[Family, list[Row]] = {
         ),
         Row("as_strided.default", lambda x, shape, *_: f.reshaped(x, shape), refuses=_no_reshape),
         _made("expand", lambda like, x, *_: f.expanded(x, like.shape)),
-        Row("permute", lambda x, dims: x.permute(dims) if x.ndim else x),
-        Row("t.default transpose.int", f.transposed),
+        Row("permute", lambda x, dims: x.permute(dims) if x.ndim else x, primitive="permute"),
+        Row("t.default transpose.int", f.transposed, primitive="permute"),
         Row("slice.Tensor", f.sliced),
         Row("select.int", lambda x, dim, index: ops.select(x, index, dim)),
         Row("split.Tensor split_with_sizes unsafe_split.Tensor unsafe_split_with_sizes", f.pieces),
@@ -332,6 +332,7 @@ _ROWS: dict[Family, list[Row]] = {
             refuses=_unlike_linear,
         ),
         Row("linear.default", ops.linear),
+        Row(_ranks("conv#d.default"), w.dense, primitive="convolution"),
     ],
     Family.UPDATE: [_made("copy_.default", lambda like, _, x, *__: f.expanded(x, like.shape))],
 }

@@ -121,7 +121,7 @@ def why_not_floats(x: Tensor, *_: Nested, **__: Nested) -> str | None:
 def why_not_depthwise(x: Tensor, weight: Tensor, is_transposed: bool, groups: int) -> str | None:
     taps = math.prod(weight.shape[2:])
     if is_transposed or groups == 1 or weight.shape[1] != 1 or is_symbolic(groups):
-        return "it is not depthwise, so it is a matmul's work"
+        return "it is neither depthwise, nor a plain matmul of windows"
     if is_symbolic(taps) or taps * (weight.shape[0] // groups) > MOST_TAPS:
         return f"a channel has over {MOST_TAPS} taps"
     return why_not_floats(x)
@@ -130,6 +130,10 @@ def why_not_depthwise(x: Tensor, weight: Tensor, is_transposed: bool, groups: in
 def convolved(x: Traced, weight: Traced, bias: Traced | None, *settings: Nested) -> Traced:
     stride, padding, dilation, _, _, groups = settings
     return ops._conv(x.ndim - 2, x, weight, bias, stride, padding, dilation, groups)
+
+
+def dense(x: Traced, weight: Traced, bias: None, *settings: Nested) -> Traced:
+    return ops._conv(x.ndim - 2, x, weight, bias, *settings)
 
 
 def convolution_gradients(
@@ -146,8 +150,8 @@ def convolution_gradients(
     of_weight = wanted[1] and depthwise.weight_gradient(
         _wide(grad), _wide(x), axes, filters, weight.dtype
     )
-    of_bias = ops.sum(grad, [0, *range(2, x.ndim)]) if wanted[2] else None
-    return [*(ops._result(each) if each else None for each in (of_input, of_weight)), of_bias]
+    assert not wanted[2], "a decomposition takes the bias's gradient"
+    return [*(ops._result(each) if each else None for each in (of_input, of_weight)), None]
 
 
 def _padded_axes(x: Traced, widths: Sequence[int]) -> list[tuple[int, int, int]]:

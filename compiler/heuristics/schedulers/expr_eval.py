@@ -54,7 +54,8 @@ def schedule(problem: Problem, params: Params) -> Program:
     builder, operations = ProgramBuilder(problem.fusion.inputs), problem.fusion.operations()
     last, target = operations[-1], problem.target
     in_pieces = bool(target.arch) and suits_pieces(last)
-    suits_cublas = target.arch and target.has_mma and last.is_matmul and not in_pieces
+    is_plain = last.is_matmul and not last.is_convolution
+    suits_cublas = target.arch and target.has_mma and is_plain and not in_pieces
     if suits_cublas and (matmul := CublasMatmul.of(last)):
         builder.call(matmul, list(map(builder.slot, (*last.tensor_inputs, last.output))))
     else:

@@ -1,6 +1,7 @@
 """Every registered op, by its name. Importing a family's module registers its ops."""
 
 from compiler.ir.ops import (  # noqa: F401
+    convolutions,
     indexing,
     matmuls,
     pointwise,

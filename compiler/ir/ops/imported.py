@@ -86,7 +86,7 @@ class Composite(OpDef, ABC):
 
     family: Family
     arguments: Arguments
-    primitive: str | None = None  # the one op of ours that it is, if that is a copy or a cast
+    primitive: str | None = None  # the one op of ours that it is, for the few that passes look for
     has_two_steps: bool = False  # whether `expand` can put its sums in a segment of their own
 
     @abstractmethod
@@ -94,20 +94,6 @@ class Composite(OpDef, ABC):
         self, op: Operation, operands: Sequence[Operand], in_two_steps: bool
     ) -> Sequence[Operand | None]:
         """Adds our ops for `op`, on these operands, and returns a result for each of its own."""
-
-
-@dataclass(frozen=True, eq=False, kw_only=True)
-class _Copy(Composite):
-    def expand(
-        self, op: Operation, operands: Sequence[Operand], in_two_steps: bool
-    ) -> Sequence[Operand]:
-        return operands
-
-
-# The op with which a pass changes a tensor's layout.
-COPY = _Copy(
-    name="copy", family=Family.POINTWISE, arguments=Arguments((Hole(),), {}), primitive="set"
-)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -122,7 +108,9 @@ class LibraryCall(Extern, ABC):
     aliases: int | None = None  # the position of an operand whose memory its results share
     is_fresh: bool = False  # whether its results surely have memory that nothing else has
     may_keep_operands: bool = False  # whether it may read them again after it has returned
-    wants_channels_last: bool = False  # for its images, and then gives its results so too
+    # If it is a convolution or a gradient of one. Such a call takes its images with their channels
+    # first or last, and gives its results so too.
+    groups: int | None = None
     why_not_captured: str | None = None  # why a CUDA graph must not hold it
 
     @abstractmethod

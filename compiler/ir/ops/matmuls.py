@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 
 import numpy as np
@@ -23,6 +24,12 @@ def operand_orders(op: Operation) -> list[list[int]]:
     assert isinstance(op.kind, Matmul)
     a, b, *_ = op.tensor_inputs
     return op.kind.operand_orders(a.rank, b.rank)
+
+
+def depth_of(op: Operation) -> int:
+    """The number of products in each element of a matmul's or a convolution's result."""
+    a, b, *_ = op.tensor_inputs
+    return math.prod(b.shape[1:]) if op.is_convolution else a.shape[operand_orders(op)[0][-1]]
 
 
 def _factor_axes(request: Request) -> tuple[Axes, Axes]:

@@ -250,6 +250,11 @@ class Matmul(OpDef):
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
+class Convolution(Matmul):
+    """A matmul of the windows of its first operand by the filters in its second."""
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
 class Extern(OpDef):
     """An op that the caller's array library computes. It may have several results.
 

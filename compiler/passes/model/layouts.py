@@ -1,12 +1,10 @@
 """Gives a model's tensors better strides than the array library would, where no one can tell.
 
-Convolutions on tensor cores want their channels last, and matmuls want aligned rows. Whatever
+`channels.py` says which images have their channels last, and matmuls want aligned rows. Whatever
 reaches the user or another library call has the library's own strides, by a copy if need be.
 """
 
 from __future__ import annotations
-
-from typing import TypeGuard
 
 from compiler.ir.graph import MAX_ALIGNMENT, Operation, Tensor, Value, as_tensor
 from compiler.ir.model import (
@@ -19,7 +17,8 @@ from compiler.ir.model import (
     stored_tensor,
     strides_in_eager,
 )
-from compiler.ir.ops.imported import COPY, SHARING, Family, LibraryCall
+from compiler.ir.ops.convolutions import channels_last
+from compiler.ir.ops.imported import SHARING, Family
 from compiler.ir.sizes import is_symbolic, known_divisor
 from compiler.ir.strides import (
     Strides,
@@ -29,40 +28,35 @@ from compiler.ir.strides import (
     padded_length,
     same_strides,
 )
+from compiler.ir.tf32 import Tf32
 from compiler.nested import map_leaves
+from compiler.passes.model.channels import (
+    choose_channels,
+    is_aligned,
+    is_convolution,
+    is_image,
+    is_library_convolution,
+    label_of,
+    strides_for,
+    takes_planes,
+    uses_tensor_cores,
+)
+from compiler.passes.model.copies import COPY, WIDEN
 
-_CHANNELS_LAST = (0, 2, 3, 1)
 _SHORTEST_PADDED = 1024  # elements in a row
 _WORTH_PADDING = 2**20  # elements
 
 
-def choose_layouts(model: Model) -> Model:
+def choose_layouts(model: Model, tf32: Tf32) -> Model:
     """Chooses the strides of a model's results, and inserts the copies that this takes."""
-    _Chooser(model).run()
+    _Chooser(model, tf32).run()
     return model
 
 
-def _is_image(value: Value) -> TypeGuard[Tensor]:
-    return isinstance(value, Tensor) and value.rank == 4 and elements(value) > 0
-
-
-def _channels_last_strides(image: Tensor) -> Strides:
-    return dense_strides(image.shape, _CHANNELS_LAST)
-
-
-def _has_channels_last(value: Value) -> bool:
-    if not _is_image(value) or (value.is_view and not is_as_eager(value)):
-        return False
-    return same_strides(value.shape, value.strides, _channels_last_strides(value))
-
-
-def _is_turned(value: Value) -> bool:
-    """Whether we have put a tensor's channels last, where the library would not."""
-    return not is_as_eager(value) and _has_channels_last(base(value))
-
-
-def _wants_channels_last(op: Operation) -> bool:
-    return isinstance(op.kind, LibraryCall) and op.kind.wants_channels_last
+def _lies_with(image: Tensor, strides: Strides) -> bool:
+    """Whether an image has these strides. A view of a tensor in our own layout has none."""
+    is_known = not image.is_view or is_as_eager(image)
+    return is_known and same_strides(image.shape, image.strides, strides)
 
 
 def _padded(tensor: Tensor) -> Strides | None:
@@ -80,49 +74,69 @@ def _padded(tensor: Tensor) -> Strides | None:
 
 
 class _Chooser:
-    def __init__(self, model: Model) -> None:
-        self._model, self._readers = model, model.readers()
+    def __init__(self, model: Model, tf32: Tf32) -> None:
+        self._model, self._readers, self._tf32 = model, model.readers(), tf32
+        self._channels_last = choose_channels(model, tf32)
         self._returned = set(map(base, model.outputs))
-        self._visible = set(map(base, model.visible_outputs))
         self._copies: dict[tuple[Tensor, Strides], Tensor] = {}
 
     def run(self) -> None:
         model = self._model
         for op in model.take_body():
-            if family(op) is Family.EXTERN:
-                self._arrange_call(op)
+            if is_library_convolution(op):
+                self._arrange_library_convolution(op)
+            elif family(op) is Family.EXTERN:
+                op.inputs = tuple(map(self._as_eager, op.inputs))
+            elif is_convolution(op):
+                op.inputs = self._convolution_operands(op)
+                self._arrange_results(op)
             elif family(op) is Family.MATMUL:
                 op.inputs = tuple(map(self._with_aligned_rows, op.tensor_inputs))
             elif family(op) not in SHARING:
-                for result in (each for each in op.outputs if isinstance(each, Tensor)):
-                    if elements(result) and (strides := self._better_strides(result, op)):
-                        store_with(result, strides)
+                self._arrange_results(op)
             model.body.append(op)
         visible, saved = model.returns[: model.visible], model.returns[model.visible :]
         model.returns = map_leaves(visible, Tensor, self._as_eager)
         model.returns += map_leaves(saved, Tensor, lambda t: self._as_eager(t) if t.is_view else t)
 
-    def _arrange_call(self, op: Operation) -> None:
-        """Gives a library call channels-last operands if it gains by them, and else its own."""
-        turns = _wants_channels_last(op)
+    def _arrange_library_convolution(self, op: Operation) -> None:
+        """Gives all its images one layout, in which the library then gives its results."""
+        is_last = self._channels_last.get(op, False)
         op.inputs = tuple(
-            self._channels_last(each) if turns and _is_image(each) else self._as_eager(each)
-            for each in op.inputs
+            self._in(v, is_last) if is_image(v) else self._as_eager(v) for v in op.inputs
         )
-        for result in filter(_is_image, op.outputs if turns else ()):
-            store_with(result, _channels_last_strides(result))
+        for result in filter(is_image, op.outputs):
+            store_with(result, strides_for(result, is_last))
 
-    def _better_strides(self, result: Tensor, op: Operation) -> Strides | None:
-        """The strides that the readers of one of our results would like it stored with, if any."""
+    def _convolution_operands(self, op: Operation) -> tuple[Tensor, ...]:
+        """The operands as tensor cores want them: with their channels last, and aligned by zeros.
+
+        A kernel that makes the images then makes this copy too.
+        """
+        operands = images, _ = op.tensor_inputs
+        channels, dtype = images.shape[1], images.dtype
+        if not uses_tensor_cores(dtype, self._tf32) or is_symbolic(channels):
+            return tuple(operands)
+        if takes_planes(op) and _lies_with(images, strides_for(images, False)):
+            return tuple(operands)
+        if is_aligned(channels, dtype):
+            return tuple(self._in(each, True) for each in operands)
+        return tuple(self._widened(v, padded_length(channels, dtype.itemsize)) for v in operands)
+
+    def _arrange_results(self, op: Operation) -> None:
+        for result in (each for each in op.outputs if isinstance(each, Tensor) and elements(each)):
+            is_last = self._channels_last.get(result)
+            if is_last is not None and label_of(result, result.strides) == (not is_last):
+                store_with(result, strides_for(result, is_last))
+            elif self._is_only_a_factor(result) and not is_convolution(op):
+                store_with(result, _padded(result) or result.strides)
+
+    def _is_only_a_factor(self, result: Tensor) -> bool:
+        """Whether a matmul reads a result, and nothing outside our kernels does."""
         readers = self._readers.get(result, [])
-        calls = [each for each in readers if family(each) is Family.EXTERN]
-        if _is_image(result) and result not in self._visible:
-            is_wanted = any(result in each.inputs for each in calls)
-            is_led = any(_is_turned(each) and _is_image(each) for each in op.inputs)
-            if (is_wanted or is_led) and all(map(_wants_channels_last, calls)):
-                return _channels_last_strides(result)
-        is_factor = not calls and Family.MATMUL in map(family, readers)
-        return _padded(result) if is_factor and result not in self._returned else None
+        families = {family(each) for each in readers if not is_convolution(each)}
+        is_ours = Family.EXTERN not in families and result not in self._returned
+        return is_ours and Family.MATMUL in families
 
     def _with_aligned_rows(self, operand: Tensor) -> Tensor:
         """A matmul's operand, from a padded copy if several matmuls read its unaligned rows.
@@ -147,10 +161,19 @@ class _Chooser:
         order = order_of(strides_in_eager(tensor))
         return self._copy(tensor, dense_strides(tensor.shape, order))
 
-    def _channels_last(self, image: Tensor) -> Tensor:
-        if _has_channels_last(image):
-            return image
-        return self._copy(image, _channels_last_strides(image))
+    def _in(self, image: Tensor, has_channels_last: bool) -> Tensor:
+        """An image, or else a copy of it, with its channels last or first."""
+        strides = strides_for(image, has_channels_last)
+        return image if _lies_with(image, strides) else self._copy(image, strides)
+
+    def _widened(self, image: Tensor, channels: int) -> Tensor:
+        """A channels-last copy of an image, with zeros up to so many channels."""
+        shape = (image.shape[0], channels, *image.shape[2:])
+        key = image, dense_strides(shape, channels_last(image.rank))
+        if key not in self._copies:
+            self._copies[key] = stored_tensor(image.dtype, shape, key[1])
+            self._model.add(WIDEN, [image], [self._copies[key]])
+        return self._copies[key]
 
     def _copy(self, tensor: Tensor, strides: Strides, padded: Strides | None = None) -> Tensor:
         """A copy with these strides, as its views see it. It is stored with `padded`, if given."""

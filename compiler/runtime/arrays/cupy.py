@@ -14,6 +14,7 @@ from compiler.errors import DTypeError
 from compiler.ir.array_spec import ArraySpec
 from compiler.ir.dtypes import DataType
 from compiler.ir.reference import Values
+from compiler.ir.tf32 import Tf32
 from compiler.runtime.arrays.library import Array, Library
 from compiler.runtime.arrays.numpy import NumPy
 
@@ -72,8 +73,8 @@ class CuPy(NumPy):
     def claim_for_writing(self, array: Array) -> None:
         pass
 
-    def _asks_for_tf32(self) -> bool:
-        return os.environ.get("CUPY_TF32", "0") not in ("", "0")
+    def _asks_for_tf32(self) -> Tf32:
+        return Tf32.NOWHERE if os.environ.get("CUPY_TF32", "0") in ("", "0") else Tf32.EVERYWHERE
 
     def download(self, array: Array) -> Values:
         return np.asarray(array.get())

@@ -19,6 +19,7 @@ from compiler.ir.array_spec import ArraySpec
 from compiler.ir.dtypes import DTYPES, DataType, Number
 from compiler.ir.graph import MAX_ALIGNMENT, Operation, span_of
 from compiler.ir.reference import Values
+from compiler.ir.tf32 import Tf32
 
 Array: TypeAlias = Any  # of NumPy, CuPy or PyTorch, which share no type and need not be installed
 Allocator: TypeAlias = Callable[[ArraySpec], Callable[[], Array]]
@@ -99,6 +100,10 @@ class Library(ABC):
     @abstractmethod
     def extern(self, op: Operation) -> Callable[..., Sequence[Array]]:
         """A function from an extern op's shape and operands to its results, which are row-major."""
+
+    @abstractmethod
+    def convolver(self, op: Operation) -> Callable[[Array, Array], Array]:
+        """A function from a convolution's images and filters to its result, in the op's layout."""
 
     @abstractmethod
     def permute(self, array: Array, dims: Sequence[int]) -> Array: ...
@@ -245,12 +250,13 @@ class Library(ABC):
         """
         return None
 
-    def allows_tf32(self) -> bool:
-        """Whether the user lets this library round a float32 matmul's operands to 11 bits."""
-        return self._asks_for_tf32() and os.environ.get("NVIDIA_TF32_OVERRIDE") != "0"
+    def allows_tf32(self) -> Tf32:
+        """Where the user lets this library round float32 operands to 11 bits."""
+        asked = self._asks_for_tf32()
+        return asked if asked and os.environ.get("NVIDIA_TF32_OVERRIDE") != "0" else Tf32.NOWHERE
 
-    def _asks_for_tf32(self) -> bool:
-        return False
+    def _asks_for_tf32(self) -> Tf32:
+        return Tf32.NOWHERE
 
     def describe(self, array: Array) -> ArraySpec:
         dtype, strides = as_dtype(array.dtype), self.strides(array)

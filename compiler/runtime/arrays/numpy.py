@@ -12,7 +12,8 @@ import numpy as np
 from compiler.errors import InputError
 from compiler.ir.array_spec import ArraySpec
 from compiler.ir.dtypes import DataType, Number
-from compiler.ir.graph import Operation
+from compiler.ir.graph import Operation, as_tensor
+from compiler.ir.ops.convolutions import channels_last, convolve, has_channels_last, slides_of
 from compiler.ir.ops.record import PortableExtern
 from compiler.ir.reference import Values
 from compiler.runtime.arrays.library import Array, Library
@@ -79,6 +80,19 @@ class NumPy(Library):
             with self._on_its_device():
                 results = compute(module, op, shape, *operands)
                 return [*map(module.ascontiguousarray, results if op.outputs[1:] else [results])]
+
+        return run
+
+    def convolver(self, op: Operation) -> Callable[[Array, Array], Array]:
+        result, slides = as_tensor(op.output), slides_of(op.amounts)
+        order = channels_last(result.rank) if has_channels_last(result) else range(result.rank)
+        dtype, back = result.dtype, np.argsort(order).tolist()
+
+        def run(*operands: Array) -> Array:
+            with self._on_its_device(), np.errstate(all="ignore"):
+                images, filters = (each.astype(dtype.widened.numpy) for each in operands)
+                total = convolve(self.module, images, filters, slides).transpose(*order)
+                return total.astype(dtype.numpy, order="C").transpose(*back)
 
         return run
 

@@ -7,6 +7,7 @@ import math
 import sys
 import threading
 from collections.abc import Callable, Hashable, Sequence
+from dataclasses import astuple
 from types import ModuleType
 
 import numpy as np
@@ -14,9 +15,11 @@ import numpy as np
 from compiler.errors import InputError, PlacementError, ZeroDivisorError
 from compiler.ir.array_spec import ArraySpec
 from compiler.ir.dtypes import DataType, Number
-from compiler.ir.graph import MAX_ALIGNMENT, Operation, span_of
+from compiler.ir.graph import MAX_ALIGNMENT, Operation, as_tensor, span_of
+from compiler.ir.ops.convolutions import Slide, has_channels_last, slides_of
 from compiler.ir.ops.record import PortableExtern
 from compiler.ir.reference import Values
+from compiler.ir.tf32 import Tf32
 from compiler.runtime.arrays.library import Array, Library, Shape, as_dtype
 
 # If a tensor's storage was freed, its `data_ptr` is only its offset. So an address above this is
@@ -263,11 +266,34 @@ class PyTorch(Library):
 
         return run
 
-    def _asks_for_tf32(self) -> bool:
-        settings = self.module.backends.cuda.matmul
+    def convolver(self, op: Operation) -> Callable[[Array, Array], Array]:
+        torch, slides = self.module, slides_of(op.amounts)
+        # PyTorch has no channels-last format for one size, so such images get a height of 1.
+        key = (slice(None), slice(None), None) if len(slides) == 1 else ()
+        settings = [*zip(*map(astuple, [Slide()] * bool(key) + [*slides]), strict=True)]
+        form = torch.channels_last_3d if len(slides) == 3 else torch.channels_last
+        form = form if has_channels_last(as_tensor(op.output)) else torch.contiguous_format
+
+        def run(*operands: Array) -> Array:
+            images, filters = (
+                each.detach()[key].contiguous(memory_format=form) for each in operands
+            )
+            result = torch.convolution(images, filters, None, *settings, False, [0], 1)
+            result = result.contiguous(memory_format=form)
+            return result.squeeze(2) if key else result
+
+        return run
+
+    def _asks_for_tf32(self) -> Tf32:
+        if self.gpu is None:
+            return Tf32.NOWHERE
+        matmul, cudnn = self.module.backends.cuda.matmul, self.module.backends.cudnn
         # Reading the older setting is an error once the newer one, of PyTorch 2.9, has been used.
-        precision = getattr(settings, "fp32_precision", None)
-        return self.gpu is not None and (precision == "tf32" if precision else settings.allow_tf32)
+        if precision := getattr(matmul, "fp32_precision", None):
+            are_asked = precision == "tf32", cudnn.conv.fp32_precision == "tf32"
+        else:
+            are_asked = matmul.allow_tf32, cudnn.allow_tf32
+        return Tf32(are_asked[0] * Tf32.MATMULS.value | are_asked[1] * Tf32.CONVOLUTIONS.value)
 
     def strides(self, array: Array) -> tuple[int, ...]:
         return tuple(array.stride())

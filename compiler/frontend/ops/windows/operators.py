@@ -18,7 +18,7 @@ from compiler.frontend.ops.windows.bands import tapped
 from compiler.frontend.ops.windows.resampling import Resampling, resampled
 from compiler.ir.dtypes import DataType
 from compiler.ir.graph import Amount, Scalar, Tensor
-from compiler.ir.operations import cast_tensor, compute, constant
+from compiler.ir.operations import apply_to_tensors, cast_tensor, compute, constant
 from compiler.ir.sizes import equal, is_size
 
 Ints: TypeAlias = int | Sequence[int]
@@ -121,6 +121,10 @@ class WindowOps(CreationOps[Handle], ContractionOps[Handle]):
         )
         return self._result(pools.average_pool(x, windows, dtype))
 
+    def _factor(self, arg: Handle) -> Handle:
+        """A convolution's operand, after any cast that the frontend's mode asks for."""
+        return arg
+
     def _conv(
         self,
         axes: int,
@@ -132,7 +136,12 @@ class WindowOps(CreationOps[Handle], ContractionOps[Handle]):
         dilation: Ints = 1,
         groups: int = 1,
     ) -> Handle:
-        """A convolution. A depthwise one is a window, and any other a matmul of patches."""
+        """A convolution. A depthwise one is a window, and a grouped one a matmul of patches."""
+        x, weight, bias = (
+            self._factor(x),
+            self._factor(weight),
+            None if bias is None else self._factor(bias),
+        )
         sizes, given = (
             self._image_sizes("conv", x, axes),
             [x, weight, *([] if bias is None else [bias])],
@@ -177,10 +186,13 @@ class WindowOps(CreationOps[Handle], ContractionOps[Handle]):
             return self._result(
                 depthwise.convolved(image, filters, initial, slides, int(count // groups), dtype)
             )
-        patches = self._result(
-            tapped(self._stored("conv", x), [each.band() for each in slides], 0.0)
-        )
-        result = self._grouped_matmul(patches, weight, groups)
+        stored = [self._stored("conv", each) for each in (x, weight)]
+        if groups == 1:
+            amounts = [each for own in settings for each in own]
+            result = self._result(apply_to_tensors("convolution", stored, dtype, (), amounts))
+        else:
+            patches = self._result(tapped(stored[0], [each.band() for each in slides], 0.0))
+            result = self._grouped_matmul(patches, weight, groups)
         if bias is None:
             return result
         return self.cast(

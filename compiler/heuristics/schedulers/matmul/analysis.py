@@ -17,14 +17,14 @@ from compiler.codegen.matmul.operands import (
 from compiler.ir.graph import Fusion, Operation, Tensor, operations_for
 from compiler.ir.operations import viewed
 from compiler.lazy import cached_property
-from compiler.passes import matmul_rewrites
+from compiler.passes import convolutions, matmul_rewrites
 
 
 @dataclass(frozen=True)
 class Analysis:
     """A segment's one matmul, with its operands, prologues and epilogue."""
 
-    fusion: Fusion  # the segment, with any vector operand reshaped to a matrix
+    fusion: Fusion  # the segment, with any vector or convolution in the form of a matmul
     operation: Operation
     result: Tensor
     matmul: MatmulOperands
@@ -36,7 +36,10 @@ class Analysis:
         operation, _ = dataflow.only_matmul(fusion)
         if all(each.rank == 1 for each in operation.tensor_inputs[:2]):
             raise UnsupportedError("both operands are vectors, which leaves a tile almost empty")
-        fusion = matmul_rewrites.with_matrices(fusion, operation)
+        if operation.name == "convolution":
+            fusion = convolutions.as_matmul(fusion, operation)
+        else:
+            fusion = matmul_rewrites.with_matrices(fusion, operation)
         operation, result = dataflow.only_matmul(fusion)
         matmul = analyze_matmul(operation)
         dataflow.check_elementwise(fusion, result)

@@ -6,7 +6,7 @@ import functools
 from dataclasses import asdict, fields, replace
 
 from compiler.codegen.matmul import dataflow
-from compiler.heuristics.problem import Problem
+from compiler.heuristics.problem import Problem, Target
 from compiler.heuristics.scheduler import NEEDS_BUILD, CandidateFeatures, Features
 from compiler.heuristics.schedulers.matmul import (
     cutlass_costs,
@@ -15,7 +15,7 @@ from compiler.heuristics.schedulers.matmul import (
     policy,
     support,
 )
-from compiler.heuristics.schedulers.matmul.analysis import analyze
+from compiler.heuristics.schedulers.matmul.analysis import Analysis, analyze
 from compiler.heuristics.schedulers.matmul.cutlass_costs import (
     RULE_TILES,
     SPLITS,
@@ -163,9 +163,20 @@ def candidate_features(features: Features, params: Params) -> CandidateFeatures:
 
 
 def schedule(problem: Problem, params: Params) -> Program:
-    analysis = support.staged(problem)
+    config = CutlassConfig(_tile(params), bool(params["swap_operands"]), int(params["split_k"]))
+    program = launching(Gemm, support.staged(problem), config, params, problem.target)
+    return support.staging(problem.fusion).before(program, problem.target)
+
+
+def launching(
+    kind: type[Gemm], analysis: Analysis, config: CutlassConfig, order: Params, target: Target
+) -> Program:
+    """The launch of a kernel whose operands TMA can read, and then of any that adds its splits.
+
+    `order` has the parameters `raster` and `swizzle`.
+    """
     fusion, operation, matmul = analysis.fusion, analysis.operation, analysis.matmul
-    tile, splits, is_swapped = _tile(params), int(params["split_k"]), bool(params["swap_operands"])
+    tile, splits, is_swapped = config.tile, config.splits, config.is_swapped
 
     # A linear's bias must be added before the result is rounded. Where the pingpong schedule hides
     # the latency of its load, it is added straight to the accumulators. They can then be rounded at
@@ -181,22 +192,20 @@ def schedule(problem: Problem, params: Params) -> Program:
         fusion, operation, accumulators, adds_bias=early_bias is None
     )
     own = after if splits == 1 else launches.storing(fusion, accumulators)
-    gemm = Gemm(
+    gemm = kind(
         fusion=fusion if splits == 1 else Fusion(fusion.inputs, own.outputs),
         matmul=matmul.swapped() if is_swapped else matmul,
         after=own,
         orientation=replace(analysis.orientation(splits, is_swapped), bias=early_bias),
         tile=tile,
         splits=splits,
-        raster=str(params["raster"]),
-        swizzle=int(params["swizzle"]),
-        multiprocessors=problem.target.multiprocessors,
+        raster=str(order["raster"]),
+        swizzle=int(order["swizzle"]),
+        multiprocessors=target.multiprocessors,
     )
     if splits == 1:
-        program = single_launch(gemm)
-    else:
-        program = launches.adding_splits(fusion, gemm, after, problem.target)
-    return support.staging(problem.fusion).before(program, problem.target)
+        return single_launch(gemm)
+    return launches.adding_splits(fusion, gemm, after, target)
 
 
 def _params(config: CutlassConfig) -> Params:

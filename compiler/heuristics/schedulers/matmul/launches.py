@@ -49,7 +49,7 @@ class Staging:
 
 
 def padded(matrix: Matrix) -> Tensor:
-    """A copy of an operand, in the same axis order, with its inner axis padded to cache lines."""
+    """A copy of an operand, in the same axis order, with its inner axis padded for TMA."""
     tensor, outer = matrix.tensor, matrix.own + matrix.summed - matrix.inner
     length, widths = tensor.axes[matrix.inner].known_size, [0] * (2 * tensor.rank)
     widths[2 * matrix.inner + 1] = padded_length(length, tensor.dtype.itemsize) - length

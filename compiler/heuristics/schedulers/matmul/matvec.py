@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from compiler.codegen.matmul.dataflow import only_matmul
 from compiler.heuristics.problem import Problem
 from compiler.heuristics.scheduler import CandidateFeatures, Features
 from compiler.heuristics.schedulers.matmul import policy, support
@@ -20,6 +21,8 @@ _MOST_ROWS, _MOST_SEARCHED = 8, 3
 def why_declined(problem: Problem) -> str | None:
     if reason := support.why_no_kernel(problem):
         return reason
+    if only_matmul(problem.fusion)[0].is_convolution:
+        return "a convolution is not rewritten as a reduction"
     matmul = analyze(problem.fusion).matmul
     if min(typical(matmul.m), typical(matmul.n)) > _MOST_ROWS:
         return f"a reduction reads B again for each row, so M or N must be at most {_MOST_ROWS}"

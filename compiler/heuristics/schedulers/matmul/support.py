@@ -12,6 +12,7 @@ from compiler.heuristics.schedulers.matmul import launches
 from compiler.heuristics.schedulers.matmul.analysis import Analysis, analyze
 from compiler.ir.graph import Fusion
 from compiler.matmul_cutlass import tma
+from compiler.passes.convolutions import is_plain_matmul
 
 NAME = "matmul"
 VERSION = 2
@@ -24,11 +25,14 @@ def why_no_kernel(problem: Problem) -> str | None:
 
     If there is a reason, all four `matmul` schedulers decline the segment.
     """
+    if has_windows(problem):
+        return "the segment has a convolution that is no plain matmul"
     try:
-        analysis = analyze(problem.fusion)
+        analyze(problem.fusion)
     except UnsupportedError as reason:
         return str(reason)
-    no_mma, has_vector = why_no_mma(problem), analysis.fusion is not problem.fusion
+    factors, no_mma = only_matmul(problem.fusion)[0].tensor_inputs[:2], why_no_mma(problem)
+    has_vector = any(each.rank == 1 for each in factors)
     if has_vector and (no_mma or is_alone(problem)):
         return "an operand is a vector, which leaves a tile almost empty"
     if no_mma and (no_cutlass := why_cutlass_needs_copies(problem)):
@@ -36,6 +40,11 @@ def why_no_kernel(problem: Problem) -> str | None:
     if problem.fusion.updates():
         return pointwise.why_declined(launches.after_matmul(problem))
     return None
+
+
+def has_windows(problem: Problem) -> bool:
+    """Whether the segment is one for the `convolution` schedulers, and not for these."""
+    return any(op.is_convolution and not is_plain_matmul(op) for op in problem.fusion.operations())
 
 
 def is_alone(problem: Problem) -> bool:

@@ -45,6 +45,7 @@ class Reach:
     loads: list[Element]
     itemsize: int  # of the widest output
     taps: int
+    work: int  # the instructions that compute each element of a patch from its loads
     target: Target
 
     @staticmethod
@@ -59,7 +60,10 @@ class Reach:
         steps = plan_elements([Element(output, index) for output in outputs], solution)
         loads = [step.element for step in steps if step.is_read]
         itemsize = max(output.dtype.itemsize for output in outputs)
-        return Reach(variables[::-1], loads, itemsize, taps, target)
+        under = (step.element.tensor for step in steps if step.element.taps and not step.is_read)
+        patches = (t.definition for t in under if t.definition and t.rank <= len(domain.roots))
+        work = sum(op.kind.instructions for op in patches)
+        return Reach(variables[::-1], loads, itemsize, taps, work, target)
 
     def suits(self, tile: Tile) -> bool:
         sizes = [*(each.extent for each in self.variables), 1, 1]
@@ -71,8 +75,9 @@ class Reach:
         """All the threads' work, with more for a GPU that is short of threads or registers."""
         sides = dict(zip(self.variables, tile, strict=False))
         work, registers, results = float(_SET_UP), 0.4 * math.prod(tile), math.prod(tile)
-        for load in self.loads:
-            rows, length, width = _patch(load, sides)
+        patches = [_patch(load, sides) for load in self.loads]
+        work += self.work * max((rows * length for rows, length, _ in patches), default=0)
+        for load, (rows, length, width) in zip(self.loads, patches, strict=True):
             accesses = rows * math.ceil(length / width + (length % width > 0 and length > width))
             skipped = max(min(length, tile[0]) / width - 1, 0)
             work += accesses * (_LOAD + skipped * _STRIDED_LOAD) + rows * length * _CONVERSION

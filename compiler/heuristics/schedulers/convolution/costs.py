@@ -1,0 +1,92 @@
+"""The cost model of the implicit GEMM, which ranks its tiles."""
+
+from __future__ import annotations
+
+import functools
+import math
+from dataclasses import dataclass
+
+from compiler.heuristics.problem import Problem
+from compiler.heuristics.schedulers.convolution import support
+from compiler.heuristics.schedulers.matmul.analysis import analyze
+from compiler.heuristics.schedulers.matmul.cutlass_costs import SPLITS, overlapped
+from compiler.ir.sizes import ceil_div, round_up
+from compiler.matmul_cutlass.tiles import COOPERATIVE, PINGPONG, Tile
+
+# A short `tile_k` suits images with few channels, since a step takes those of only one tap.
+TILES = (
+    *(Tile(256, n, k, 1, 1, PINGPONG) for k in (16, 32, 64) for n in (16, 32, 64)),
+    *(Tile(128, 128, k, 1, 1, PINGPONG) for k in (16, 32)),
+    Tile(128, 128, 64, 2, 1, PINGPONG),
+    Tile(128, 192, 64, 2, 1, PINGPONG),
+    Tile(128, 256, 64, 2, 1, COOPERATIVE),
+    Tile(256, 128, 64, 1, 1, COOPERATIVE),
+    Tile(64, 64, 64, 1, 1, PINGPONG),
+    Tile(128, 64, 64, 1, 1, PINGPONG),
+    Tile(192, 96, 64, 1, 1, PINGPONG),
+    Tile(128, 128, 64, 1, 1, COOPERATIVE),
+)
+
+
+@dataclass(frozen=True)
+class Costs:
+    """The cost model for one problem. Its fields are features, so it also works on records."""
+
+    pixels: int  # in the result
+    filters: int
+    channel_bytes: int  # of one pixel in the images
+    taps: int
+    epilogue_instructions: int  # for each element
+    least_bytes: int  # the memory traffic, if each tensor is read or written once
+    multiprocessors: int
+
+    def steps(self, tile: Tile) -> int:
+        return tile.steps(self.channel_bytes) * self.taps
+
+    def blocks(self, tile: Tile) -> int:
+        down = round_up(ceil_div(self.pixels, tile.tile_m), tile.cluster_m)
+        return down * ceil_div(self.filters, tile.tile_n)
+
+    def ranked(self) -> list[tuple[Tile, int]]:
+        """Each tile with each useful number of splits of K, the fastest first."""
+        configs = [
+            (tile, splits)
+            for tile in TILES
+            for splits in SPLITS
+            if splits
+            <= max(min(self.steps(tile) // 4, self.multiprocessors // self.blocks(tile)), 1)
+        ]
+        return sorted(configs, key=lambda config: self.estimate(*config))
+
+    def estimate(self, tile: Tile, splits: int) -> float:
+        """The estimated time of a configuration, in microseconds."""
+        count, steps = self.blocks(tile) * splits, ceil_div(self.steps(tile), splits)
+        rows = tile.tile_m + tile.tile_n / tile.cluster_m
+        step = overlapped(
+            2.4, 14_400 + 0.253 * tile.tile_m * max(tile.tile_n, 52) * tile.tile_k, 600 * rows
+        )
+        epilogue = tile.tile_m * tile.tile_n * (28 + 10.5 * self.epilogue_instructions)
+        waves = ceil_div(count, self.multiprocessors)
+        picoseconds = overlapped(
+            2.4, waves * (steps * step + 0.65 * epilogue), 0.334 * self.least_bytes
+        )
+        return (
+            2
+            + (splits > 1) * (1 + 1.4e-6 * splits * self.pixels * self.filters)
+            + picoseconds / 1e6
+        )
+
+
+@functools.lru_cache(maxsize=16)
+def costs_of(problem: Problem) -> Costs:
+    own, matmul = analyze(problem.fusion), support.staged(problem).matmul
+    read = matmul.a.tensor.distinct_bytes + matmul.b.tensor.distinct_bytes
+    return Costs(
+        pixels=int(matmul.m),
+        filters=int(matmul.n),
+        channel_bytes=int(matmul.k * matmul.dtype.itemsize),
+        taps=int(math.prod(matmul.taps)),
+        epilogue_instructions=int(own.epilogue_instructions),
+        least_bytes=int(read + own.epilogue_bytes),
+        multiprocessors=problem.target.multiprocessors,
+    )

@@ -1,0 +1,123 @@
+"""Gives each transpose between large tensors to an elementwise kernel, which tiles it.
+
+A reduction, a scan or a window walks along the grain of its largest sources. So any source that
+lies across that is first copied. An output that lies across it is copied from a result that does
+not, unless the sources are the smaller side.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from compiler.ir.building import moved, reshaped
+from compiler.ir.grain import Grain, Grains, crosses, in_operand, lay_along, stored_grain
+from compiler.ir.graph import Fusion, Operation, Tensor, Value, operations_for
+from compiler.ir.layout import allocated
+from compiler.ir.replay import same_layout
+from compiler.ir.sizes import is_symbolic, typical
+from compiler.passes.materialize import in_memory
+
+# The elements for which a kernel fetches a sector each, in the time of one more launch. A weight's
+# sectors are in the cache, and shared by a thread's tile, so that takes more of them.
+WORTH_A_LAUNCH, _WITH_A_WEIGHT = 2**18, 2**22
+_WEIGHT = 64  # a source is a weight if its reader has so many times its elements
+
+
+def tile_transposes(fusion: Fusion) -> Fusion:
+    """Inserts the copies into a canonical fusion, and returns that."""
+    if any(map(_is_heavy, fusion.operations())):
+        _Transposer(fusion).run()
+    return fusion
+
+
+def _is_heavy(op: Operation) -> bool:
+    """Whether an op is large, and needs a kernel that cannot transpose."""
+    walks = (op.is_reduction and not op.is_ragged) or op.is_scan or op.is_window
+    return walks and typical(op.tensor_inputs[0].size) >= WORTH_A_LAUNCH
+
+
+class _Transposer:
+    def __init__(self, fusion: Fusion) -> None:
+        self._fusion, self._operations = fusion, fusion.operations()
+        stored = {*in_memory(fusion), *(op.output for op in self._operations if op.is_cut)}
+        views = operations_for(stored, lambda v: not (isinstance(v, Tensor) and v.is_view))
+        self._grains = Grains(
+            self._operations,
+            {*stored, *(v for op in views for v in op.inputs), *(op.output for op in views)},
+        )
+        self._copies: dict[tuple[Tensor, Grain], Tensor] = {}
+        self._walked: set[Tensor] = set()
+
+    def run(self) -> None:
+        followed = self._followed()
+        for output in dict.fromkeys(self._fusion.outputs):
+            if output in followed and not output.is_view and not self._fusion.updates().get(output):
+                self._settle_output(output)
+        for op in filter(_is_heavy, reversed(self._operations)):
+            terms = op.tensor_inputs[0]
+            if not self._grains.is_source(terms) and (grain := self._grains.read(terms)):
+                self._turn_sources(terms, grain, typical(terms.size))
+
+    def _followed(self) -> set[Value]:
+        """The large results of heavy ops, and the tensors that their kernels would go on to."""
+        found: set[Value] = set()
+        for op in (each for each in self._operations if not each.is_opaque):
+            size = typical(op.outputs[0].size) if isinstance(op.outputs[0], Tensor) else 0
+            before = (each for each in op.tensor_inputs if each in found)
+            follows = any(typical(each.size) * 2 > size for each in before) and not op.is_cut
+            if size >= WORTH_A_LAUNCH and (_is_heavy(op) or (follows and not op.is_collective)):
+                found.add(op.outputs[0])
+        return found
+
+    def _settle_output(self, output: Tensor) -> None:
+        grain, wanted = self._grains.computed(output), stored_grain(output)
+        if not (grain and wanted and crosses(output, grain)):
+            return
+        crossed = {source for _, _, source, _ in self._crossed(output, wanted, set())}
+        is_one_nest = not any(each.is_collective for each in (output, *crossed))
+        if is_one_nest and sum(each.distinct_bytes for each in crossed) < output.distinct_bytes:
+            self._turn_sources(output, wanted, _WITH_A_WEIGHT)
+            return
+        copy = moved("set", _laid_along(output, grain))
+        copy.order, copy.allocation = output.order, same_layout(output, copy)
+        self._fusion.outputs = [copy if each is output else each for each in self._fusion.outputs]
+
+    def _turn_sources(self, tensor: Tensor, grain: Grain, reads: int) -> None:
+        """Makes the ops that compute a tensor read copies of the sources that cross a grain."""
+        for op, place, source, own in list(self._crossed(tensor, grain, self._walked)):
+            if reads >= _WITH_A_WEIGHT or _WEIGHT * typical(source.size) > reads:
+                if (source, own) not in self._copies:
+                    self._copies[source, own] = _laid_along(source, own)
+                op.inputs = (*op.inputs[:place], self._copies[source, own], *op.inputs[place + 1 :])
+
+    def _crossed(
+        self, tensor: Tensor, grain: Grain, walked: set[Tensor]
+    ) -> Iterator[tuple[Operation, int, Tensor, Grain]]:
+        """Each read of a source that crosses a grain: its op and place, and the source's grain."""
+        pending = [(tensor, grain)]
+        while pending:
+            tensor, grain = pending.pop()
+            if tensor in walked or (op := tensor.definition) is None:
+                continue
+            walked.add(tensor)
+            for place, operand in enumerate(op.inputs):
+                if not isinstance(operand, Tensor) or not (own := in_operand(op, place, grain)):
+                    continue
+                if operand.is_collective and not self._grains.is_source(operand):
+                    continue  # it is stored along the grain of its terms
+                if not self._grains.is_source(operand):
+                    pending.append((operand, own))
+                elif crosses(operand, own):
+                    yield op, place, operand, own
+
+
+def _laid_along(tensor: Tensor, grain: Grain) -> Tensor:
+    """The same values, from a copy that an earlier kernel stores along a grain."""
+    (axis, step), shape = grain, tensor.shape
+    if step == 1:
+        lay_along(copy := allocated(moved("segment_set", tensor)), axis)
+        return copy
+    if is_symbolic(shape[axis]) or shape[axis] % step:
+        return tensor
+    parts = reshaped(tensor, [*shape[:axis], shape[axis] // step, step, *shape[axis + 1 :]])
+    return allocated(reshaped(_laid_along(allocated(parts), Grain(axis)), shape))
