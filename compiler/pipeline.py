@@ -50,10 +50,11 @@ from compiler.passes.model.partition import Partition, partition
 from compiler.passes.model.redundancy import drop_unused, merge_repeats
 from compiler.passes.model.region import Region
 from compiler.passes.precision import mark_approximations, mark_tf32
-from compiler.passes.regroup import fuse_prologues, sink_epilogues
+from compiler.passes.regroup import fuse_prologues, lift_statistics, sink_epilogues
 from compiler.passes.segment import segment
 from compiler.passes.segments import Segment, single_segment
 from compiler.passes.specialize import specialize
+from compiler.passes.staggering import stagger_reductions
 from compiler.passes.transposes import tile_transposes
 
 
@@ -121,13 +122,19 @@ def plan(
     return replace(made, unbuilt=is_built.unbuilt())
 
 
+def segments_of(fusion: Fusion, rules: SchedulerRules) -> list[Segment]:
+    """Decides which tensors are computed only once, and which of those each kernel computes."""
+    stored = dump("materialize", Materialization(fusion, rules))
+    segments = dump("segment", segment(stored, rules))
+    return dump("lift statistics", lift_statistics(fusion, segments, rules))
+
+
 def _segments(
     fusion: Fusion, target: Target, params: SegmentParams, is_built: IsBuilt
 ) -> list[Segment]:
-    """Decides which tensors are computed only once, and which of those each kernel computes."""
+    """The segments, as the user's parameters and the mainloops that are built would have them."""
     rules = SchedulerRules(target)
-    stored = dump("materialize", Materialization(fusion, rules))
-    segments = dump("segment", segment(stored, rules))
+    segments = segments_of(fusion, rules)
     if asks_for_prologues(segments, params):
         segments = dump("fuse prologues", fuse_prologues(fusion, segments, rules))
     waits = waiting_segments(segments, target, params, is_built)
@@ -211,6 +218,7 @@ def prepare(
     # tensor give the same bits.
     fusion = dump("mark approximations", mark_approximations(fusion))
     fusion = dump("canonicalize", canonicalize(fusion))
+    fusion = dump("stagger reductions", stagger_reductions(fusion))
     # These two need every matmul to be a matmul op, which canonicalization ensures.
     fusion = dump("mark tf32", mark_tf32(fusion, allows_tf32))
     fusion = dump("merge repeats", merge_repeated_launches(fusion))

@@ -8,6 +8,9 @@ from hypothesis import HealthCheck, settings
 from autotune.cli import main
 from compiler import pipeline
 from compiler.files import cache_directory
+from compiler.heuristics import times
+from compiler.ir import grain
+from compiler.passes import materialize, regroup, segment, staggering, transposes
 from compiler.runtime import arguments, runner
 from compiler.runtime.cuda import cuda_device
 from compiler.runtime.disk import keys
@@ -80,6 +83,23 @@ def warm_start(untuned_home, monkeypatch):
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
     return request.param
+
+
+@pytest.fixture
+def as_if_large(monkeypatch):
+    """The passes that only large tensors are worth take small ones too."""
+    limits = {
+        materialize: ["_WORTH_LAYING_OUT"],
+        regroup: ["_WORTH_LIFTING"],
+        segment: ["WORTH_A_LAUNCH"],
+        staggering: ["_LEAST_TERMS", "_LEAST_FIRST"],
+        transposes: ["WORTH_A_LAUNCH", "_WITH_A_WEIGHT"],
+    }
+    for module, names in limits.items():
+        for name in names:
+            monkeypatch.setattr(module, name, 2)
+    monkeypatch.setattr(times, "_SECTOR_US", 1.0)
+    monkeypatch.setattr(grain, "_SHORTEST_RUN", 2)
 
 
 @pytest.fixture

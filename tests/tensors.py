@@ -4,11 +4,11 @@ from types import SimpleNamespace
 
 import torch
 
+from compiler import pipeline
 from compiler.frontend.fuse import trace
 from compiler.heuristics.fusion_rules import SchedulerRules
 from compiler.heuristics.problem import H100, Problem
-from compiler.passes.materialize import Materialization
-from compiler.passes.segment import segment
+from compiler.ir.tf32 import Tf32
 from compiler.pipeline import prepare
 from compiler.runtime.arguments import describe_call, device_of
 from compiler.runtime.build.recipes import cubin_recipe
@@ -31,9 +31,9 @@ def laid_out(shape, order, padding=0, offset=0, step=1, dtype=torch.float32, dev
     return memory.to(dtype).to(device).as_strided(shape, strides, offset)
 
 
-def segments_of(fusion, described, target=H100, allows_tf32=False):
+def segments_of(fusion, described, target=H100, allows_tf32=Tf32.NOWHERE):
     rules = SchedulerRules(target)
-    return segment(Materialization(prepare(fusion, described, allows_tf32), rules), rules)
+    return pipeline.segments_of(prepare(fusion, described, allows_tf32), rules)
 
 
 def problems_for(function, described, target=H100):

@@ -15,6 +15,7 @@ from compiler.heuristics.problem import HOST, Problem
 from compiler.heuristics.registry import accepting
 from compiler.ir.evaluate import evaluate
 from compiler.passes.concretize import concretize
+from compiler.pipeline import prepare
 from compiler.runtime.arguments import describe_call
 from compiler.runtime.arrays import PyTorch
 from tests.programs import (
@@ -83,6 +84,17 @@ def test_a_definition_is_right_with_any_parameters_and_updates_in_place(kind, de
     inputs = [number for number, step in enumerate(program.steps) if not step]
     for target, new in program.updates.items():
         assert_equal([arguments[inputs.index(target.number)]], [program[new]])
+
+
+@pytest.mark.parametrize("kind", ["reductions", "windows"])
+@given(data=st.data())
+def test_the_passes_for_large_tensors_keep_values_and_strides(kind, device, as_if_large, data):
+    program = data.draw(programs(device, in_place=True, **KINDS[kind]))
+    (fd, handles), arguments = program.definition(), program.arguments()
+    described = describe_call(arguments).arguments
+    promised = [each.strides for each in concretize(fd._fusion, described).outputs]
+    assert [each.strides for each in prepare(fd._fusion, described).outputs] == promised
+    assert_equal(fd.validate(arguments), program.returned(handles))
 
 
 @given(data=st.data())

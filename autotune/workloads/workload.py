@@ -20,9 +20,7 @@ from compiler.ir.graph import Fusion, Scalar, Tensor, Value
 from compiler.ir.tf32 import Tf32
 from compiler.matmul_cutlass.instantiate import Mainloop
 from compiler.passes.bundles import find_waves
-from compiler.passes.materialize import Materialization
-from compiler.passes.segment import segment
-from compiler.pipeline import Plan, plan, prepare
+from compiler.pipeline import Plan, plan, prepare, segments_of
 from compiler.runtime.arrays import Array, Library
 from compiler.runtime.build.background import is_cached
 from compiler.runtime.device import Device
@@ -89,7 +87,7 @@ class Workload:
             segments = plan(self.fusion, self.arguments, target, {}, is_cached).segments
             numbers |= {v: 1 for s in segments for v in s.inputs if isinstance(v, Scalar)}
         else:
-            segments = segment(Materialization(fusion, rules), rules)
+            segments = segments_of(fusion, rules)
 
         def argument_for(value: Value, own: Value) -> object:
             if isinstance(own, Tensor):

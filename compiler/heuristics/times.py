@@ -1,4 +1,4 @@
-"""Estimates a segment's time under its rule, so that the segmenter can weigh one kernel against two.
+"""Estimates a segment's time under its rule, for the segmenter to weigh one kernel against two.
 
 The figures are an H100's. They need only tell a clear loss from a gain.
 """
@@ -51,7 +51,7 @@ def _over_rows(found: Survey, one_pass_us: float) -> float:
     if rows.is_two_way:
         counts = {**features.features(rows), "multiprocessors": target.multiprocessors}
         own = features.candidate_features(counts, tiling)
-        parts = own["blocks_per_sm"] * target.multiprocessors * tiling.rows / tiling.cluster
+        parts = own["blocks_per_sm"] * target.multiprocessors / tiling.cluster
         time += (
             2 * 4 * len(rows.column_reductions) * min(parts, rows.count) * rows.length / BYTES_A_US
         )

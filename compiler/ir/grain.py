@@ -17,6 +17,7 @@ from compiler.ir.graph import Allocation, Operation, Tensor, Value, as_tensor
 from compiler.ir.sizes import typical
 
 _SHORTEST_RUN = 8  # a warp that walks a shorter one soon goes on along the next axis
+_MINOR = 8  # a source has no say if another has so many times its bytes
 _WIDEST_STRIDE = 4  # up to this, a warp's accesses still share their sectors
 
 
@@ -33,18 +34,18 @@ def stored_grain(tensor: Tensor) -> Grain | None:
     return Grain(tensor.axes.index(moving[-1])) if moving else None
 
 
-def crosses(tensor: Tensor, grain: Grain | None) -> bool:
-    """Whether walking a stored tensor in a direction takes a sector for each element."""
+def crosses(tensor: Tensor, grain: Grain | None, widest: int = _WIDEST_STRIDE) -> bool:
+    """Whether walking a stored tensor in a direction goes far, in strides of over `widest`."""
     if grain is None or grain == stored_grain(tensor):
         return False
     stride = abs(typical(tensor.strides[grain.axis])) * grain.step
-    return (
-        stride > _WIDEST_STRIDE and typical(tensor.shape[grain.axis]) >= _SHORTEST_RUN * grain.step
-    )
+    return stride > widest and typical(tensor.shape[grain.axis]) >= _SHORTEST_RUN * grain.step
 
 
 def order_along(tensor: Tensor, axis: int) -> tuple[int, ...]:
-    """A tensor's order in memory, but with this axis innermost."""
+    """An order in memory with this axis innermost: row-major, or else near the tensor's own."""
+    if math.prod(tensor.shape[axis + 1 :]) == 1:
+        return tuple(range(tensor.rank))
     return *(n for n in map(tensor.axes.index, tensor.layout.axes) if n != axis), axis
 
 
@@ -92,7 +93,7 @@ class Grains:
         if op.is_collective and (lead := _heaviest(found)):  # which is stored along that
             return {as_tensor(op.outputs[0]): lead}
         most = max((each.distinct_bytes for each in found), default=0)
-        return {t: own for t, own in found.items() if _SHORTEST_RUN * t.distinct_bytes >= most}
+        return {t: own for t, own in found.items() if _MINOR * t.distinct_bytes >= most}
 
 
 def _heaviest(sources: Mapping[Tensor, Grain]) -> Grain | None:

@@ -11,7 +11,7 @@ from __future__ import annotations
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
 
-from compiler.ir.sizes import is_one, is_static, larger, plain
+from compiler.ir.sizes import is_one, is_static, larger, plain, typical
 from compiler.lazy import cached_property
 
 INT32_LIMIT = 2**31 - 64  # with a margin, since a vector may start a few elements from the end
@@ -197,6 +197,18 @@ class Index:
         for atom in self.terms:
             found += atom.dividend.lookups if isinstance(atom, Quotient) else ()
         return tuple(dict.fromkeys(found))
+
+    def mean_slope(self, variable: Variable) -> float:
+        """How far a step of a variable moves the index on average, at typical sizes."""
+        slope = 0.0
+        for atom, factor in self.terms.items():
+            if isinstance(atom, Quotient):
+                slope += (
+                    typical(factor) * atom.dividend.mean_slope(variable) / typical(atom.divisor)
+                )
+            elif atom == variable:
+                slope += typical(factor)
+        return slope
 
     def slope(self, variable: Variable) -> int | None:
         """How far one step of `variable` moves this index, or None if that varies."""

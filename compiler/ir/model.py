@@ -126,6 +126,11 @@ def family(op: Operation) -> Family:
     return op.kind.family if isinstance(op.kind, Composite) else Family.EXTERN
 
 
+def is_primitive(op: Operation, name: str) -> bool:
+    """Whether an operation stands for this kind of op of ours, such as "window"."""
+    return isinstance(op.kind, Composite) and op.kind.primitive == name
+
+
 def written(op: Operation) -> Sequence[Value]:
     """The operands that an operation changes in place."""
     if isinstance(op.kind, LibraryCall):

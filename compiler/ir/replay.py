@@ -65,6 +65,22 @@ def replay(
     return Fusion(list(inputs.values()), [as_tensor(copy_of(output)) for output in outputs])
 
 
+def with_replacements(fusion: Fusion, replaced: Mapping[Value, Tensor]) -> Fusion:
+    """A concretized fusion with new tensors in place of some. This changes its argument.
+
+    A new tensor may be computed from old ones, which are then replaced in turn.
+    """
+    if not replaced:
+        return fusion
+    outputs = [replaced.get(output, output) for output in fusion.outputs]
+    for op in operations_for([*fusion.outputs, *replaced.values()]):
+        op.inputs = tuple(replaced.get(value, value) for value in op.inputs)
+    inputs = {value: as_input(value) for value in fusion.inputs}
+    seeds: dict[Value, Value] = {fusion.seed: as_input(fusion.seed)} if fusion.seed else {}
+    seed = next((each for each in seeds.values() if isinstance(each, Tensor)), None)
+    return Fusion(list(inputs.values()), replay({**inputs, **seeds}, outputs).outputs, seed)
+
+
 def extract(
     inputs: Sequence[Value], outputs: Sequence[Tensor], keep_schedule: bool = False
 ) -> Fusion:

@@ -14,7 +14,7 @@ from compiler.errors import ProgramError
 from compiler.ir.dtypes import DataType
 from compiler.ir.graph import Fusion, Operation, Tensor, Value
 from compiler.ir.operations import apply_to_tensors, cast_tensor
-from compiler.ir.replay import as_input, replay
+from compiler.ir.replay import with_replacements
 from compiler.passes.contraction import as_matmul
 from compiler.passes.convolutions import in_its_own_layout
 from compiler.passes.scans import simplify_scan
@@ -44,13 +44,7 @@ def canonicalize(fusion: Fusion) -> Fusion:
         except ProgramError as error:
             error.location = op.location
             raise
-    if not replaced:
-        return fusion
-    inputs = {value: as_input(value) for value in fusion.inputs}
-    seeds: dict[Value, Value] = {fusion.seed: as_input(fusion.seed)} if fusion.seed else {}
-    outputs = [replaced.get(output, output) for output in fusion.outputs]
-    seed = next((each for each in seeds.values() if isinstance(each, Tensor)), None)
-    return Fusion(list(inputs.values()), replay({**inputs, **seeds}, outputs).outputs, seed)
+    return with_replacements(fusion, replaced)
 
 
 def _in_order(new: Tensor, order: tuple[int, ...] | None) -> Tensor:

@@ -33,6 +33,16 @@ _Fields = dict[object, dict[str, Tensor]]  # the fields for each (state, tensor,
 
 
 @dataclass(frozen=True)
+class Centred:
+    """The terms of a sum, as a function of x - centre. The other fields are as a `Follower`'s."""
+
+    function: str
+    x: Tensor
+    centre: Tensor  # which broadcasts along the summed axes
+    is_rescaled: bool
+
+
+@dataclass(frozen=True)
 class Follower:
     """A sum over a function of x - centre, rewritten so that it need not wait for the centre."""
 
@@ -71,6 +81,20 @@ def rewrite(fusion: Fusion) -> list[Follower]:
 
 def _match(operation: Operation, made: _Fields) -> Follower | None:
     """The online form of an op, or None. Sums share their running states through `made`."""
+    if (own := centred(operation)) is None:
+        return None
+    x, centre, dims = own.x, own.centre, operation.dims
+    if missing := x.rank - centre.rank:
+        centre = apply_to_tensors("broadcast", [centre], centre.dtype, range(missing))
+    names = STATES["Exponentials" if own.function == "exp" else "Moments"]
+    fields = {name: apply_to_tensors(name, [x], x.dtype, dims) for name in names}
+    fields = made.setdefault((names, _stored(x), dims), fields)
+    squeezed = apply("squeeze", [centre], centre.dtype, dims)
+    return Follower(as_tensor(operation.output), own.function, squeezed, fields, own.is_rescaled)
+
+
+def centred(operation: Operation) -> Centred | None:
+    """What an op sums, if that is a function of x less a centre that comes from x alone."""
     result = operation.output
     if operation.name != "sum" or not result.dtype.is_floating:
         return None
@@ -99,15 +123,7 @@ def _match(operation: Operation, made: _Fields) -> Follower | None:
         is_led = leader is not None and leads(leader, "max")
     else:
         is_led = any(leads(op, "sum") for op in operations_for([centre], lambda v: v is x))
-    if not is_led:
-        return None
-    if missing := x.rank - centre.rank:
-        centre = apply_to_tensors("broadcast", [centre], centre.dtype, range(missing))
-    names = STATES["Exponentials" if function == "exp" else "Moments"]
-    fields = {name: apply_to_tensors(name, [x], x.dtype, dims) for name in names}
-    fields = made.setdefault((names, _stored(x), dims), fields)
-    squeezed = apply("squeeze", [centre], centre.dtype, dims)
-    return Follower(result, function, squeezed, fields, is_rescaled)
+    return Centred(function, x, centre, is_rescaled) if is_led else None
 
 
 def _function_of(term: Value) -> tuple[str, Operation | None]:

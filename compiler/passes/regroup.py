@@ -1,15 +1,81 @@
-"""Two passes that move work from one segment to a later one, after segmentation."""
+"""Three passes that move work from one segment to another, after segmentation."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from compiler.ir.graph import Fusion, Tensor, Value, as_tensor, operations_for
 from compiler.ir.operations import viewed
+from compiler.ir.sizes import typical
 from compiler.passes.segments import FusionRules, Segment, cut_out
 
 _NOT_BUILT = "this is no matmul's epilogue, because the matmul's kernel is not built"
+# A statistic has so many times fewer elements than a kernel of so many, and so many instructions.
+_SPREAD, _WORTH_LIFTING, _MUCH_WORK = 4, 2**20, 6
+
+
+def lift_statistics(
+    fusion: Fusion, segments: Sequence[Segment], rules: FusionRules
+) -> list[Segment]:
+    """Moves the arithmetic on a reduction's results into its kernel, from a large one after it.
+
+    That would compute a norm's scale again for each vector, or even for each element.
+    """
+    segments, made_at, has_moved = list(segments), dict[Value, int](), False
+    for place, segment in enumerate(segments):
+        for first, statistics in _statistics(segment, made_at).items():
+            host, reader = segments[first], segments[place]
+            stored = {*host.inputs, *reader.inputs} - {*host.outputs}
+            joined = cut_out([*host.outputs, *statistics], stored.__contains__)
+            rest = cut_out(reader.outputs, {*reader.inputs, *statistics}.__contains__)
+            if host.has_matmul or _reads_old_values(joined, segments[first + 1 : place + 1]):
+                continue
+            if rules.fits(joined.fusion) and rules.fits(rest.fusion):
+                segments[first], segments[place] = _recut(host, joined), _recut(reader, rest)
+                made_at |= dict.fromkeys(statistics, first)
+                has_moved = True
+        made_at |= dict.fromkeys(segment.outputs, place)
+    return _without_unread_outputs(fusion, segments) if has_moved else segments
+
+
+def _statistics(segment: Segment, made_at: Mapping[Value, int]) -> dict[int, list[Tensor]]:
+    """The small tensors that take a segment much work, by the number of the last that they need."""
+    is_input = {*segment.inputs}.__contains__
+    if not any(isinstance(each, Tensor) and each.is_reduction for each in segment.inputs):
+        return {}
+    operations = operations_for(segment.outputs, is_input)
+    largest = max(
+        typical(each.size) for op in operations for each in op.outputs if isinstance(each, Tensor)
+    )
+    if largest < _WORTH_LIFTING or any(op.is_opaque for op in operations):
+        return {}
+
+    def is_small(value: Value) -> bool:
+        return not isinstance(value, Tensor) or _SPREAD * typical(value.size) <= largest
+
+    ready = {v: made_at.get(v, -1) for v in segment.inputs if is_small(v)}
+    found: dict[int, list[Tensor]] = {}
+    for op in operations:
+        operands = [each for each in op.inputs if isinstance(each, Tensor) or is_input(each)]
+        is_plain = op.is_elementwise or op.may_view
+        if is_plain and is_small(op.output) and all(each in ready for each in operands):
+            ready[op.output] = max(map(ready.__getitem__, operands), default=-1)
+            continue
+        for operand in (each for each in op.tensor_inputs if ready.get(each, -1) >= 0):
+            while not is_input(operand) and operand.definition and operand.definition.may_view:
+                operand = operand.definition.tensor_inputs[0]
+            work = sum(each.kind.instructions for each in operations_for([operand], is_input))
+            if work >= _MUCH_WORK and operand not in (
+                *segment.outputs,
+                *found.get(ready[operand], ()),
+            ):
+                found.setdefault(ready[operand], []).append(operand)
+    return found
+
+
+def _recut(segment: Segment, new: Segment) -> Segment:
+    return replace(segment, fusion=new.fusion, inputs=new.inputs, outputs=new.outputs)
 
 
 def fuse_prologues(
@@ -97,5 +163,4 @@ def _keeping(segment: Segment, wanted: Collection[Value]) -> Segment | None:
         return segment
     if not outputs:
         return None
-    smaller = cut_out(outputs, {*segment.inputs}.__contains__)
-    return replace(segment, fusion=smaller.fusion, inputs=smaller.inputs, outputs=outputs)
+    return _recut(segment, cut_out(outputs, {*segment.inputs}.__contains__))

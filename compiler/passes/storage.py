@@ -6,6 +6,7 @@ Costs are in bytes of memory traffic, or the time that such traffic would take o
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
@@ -20,7 +21,8 @@ _MOST_LIGHT_TAPS, _MOST_LIGHT_TERMS = 16, 2**22
 _LAUNCH_BYTES = 8e6
 _BYTES_AN_INSTRUCTION = 0.1
 _TILE = 4  # results along each axis, for which a thread computes a window's taps only once
-_LOAD, _GATHER = 2, 24  # in instructions
+_LOAD = 2  # in instructions
+_SECTOR_BYTES = 32  # which a gather fetches for each element
 _STATISTIC = 4  # a tensor is a statistic if it comes from reductions, and has so many times fewer
 _HIDDEN_INSTRUCTIONS = 16  # this many per element are hidden by the wait for memory
 
@@ -41,6 +43,7 @@ class _Origin:
     instructions: float = 0  # for one element
     level: int = 0  # how many reductions, matmuls and cuts lie before it
     window: Operation | None = None  # one of the windows that are computed on the way
+    gathers: int = 0  # the most that one element's operands come through, one after another
 
 
 @dataclass(frozen=True)
@@ -90,9 +93,7 @@ def choose_storage(
             walked = operation.tensor_inputs[0] if operation.is_collective else tensor
             shape = tuple(map(typical, walked.shape))
             first = _Use(0, origin.level, shape, is_pointwise=not operation.is_collective)
-            # Later kernels read what is kept, so they compute nothing that it comes from.
-            later = () if tensor in storage.kept and _is_statistic(tensor, origin, own) else own
-            own = [first, *(replace(u, level=origin.level) for u in later)]
+            own = [first, *(replace(u, level=origin.level) for u in own)]
         for place, operand in enumerate(() if operation.is_opaque else operation.inputs):
             moved = (_through(operation, place, use, paths) for use in own)
             uses.setdefault(operand, {}).update(dict.fromkeys(moved))
@@ -133,8 +134,10 @@ def _origins(
         level = max((operand.level for operand in operands), default=0)
         windows = (operand.window for operand in operands if operand.window)
         window = operation if operation.is_window else next(windows, None)
-        own = operation.kind.instructions + _GATHER * operation.is_gather
-        origins[tensor] = _Origin(sources, before + own, level, window)
+        gathers = max((operand.gathers for operand in operands), default=0) + operation.is_gather
+        origins[tensor] = _Origin(
+            sources, before + operation.kind.instructions, level, window, gathers
+        )
     return origins
 
 
@@ -209,13 +212,15 @@ def _is_worth_a_kernel(tensor: Tensor, origin: _Origin, uses: Sequence[_Use]) ->
         wasted[use.level] = wasted.get(use.level, 0) + own * work - count * _HIDDEN_INSTRUCTIONS
     once = size * max(work - _HIDDEN_INSTRUCTIONS, 0)
     extra = sum(max(each - once, 0) for each in wasted.values()) * _BYTES_AN_INSTRUCTION
+    indices = Counter(level for level, _ in {(use.level, use.path) for use in uses})
+    extra += sum(count - 1 for count in indices.values()) * size * origin.gathers * _SECTOR_BYTES
     return extra > _LAUNCH_BYTES + 2 * size * tensor.dtype.itemsize
 
 
 def _is_statistic(tensor: Tensor, origin: _Origin, uses: Sequence[_Use]) -> bool:
     """Whether a tensor is computed from reductions, and is then spread over many elements.
 
-    The kernel that finishes those reductions can store it, so it needs no kernel of its own.
+    It needs no kernel of its own, since `lift_statistics` gives it to that of the reductions.
     """
     is_reduced = any(isinstance(each, Tensor) and each.is_reduction for each in origin.sources)
     size = _STATISTIC * typical(tensor.size)
@@ -225,16 +230,8 @@ def _is_statistic(tensor: Tensor, origin: _Origin, uses: Sequence[_Use]) -> bool
 def _is_worth_keeping(tensor: Tensor, origin: _Origin, uses: Sequence[_Use]) -> bool:
     """Whether storing a tensor for later kernels costs less than recomputing it in each.
 
-    An example is a sum of many inputs that is needed both before and after a matmul. Another
-    is a norm's scale, which an elementwise kernel would compute again for each element.
+    An example is a sum of many inputs that is needed both before and after a matmul.
     """
-    if _is_statistic(tensor, origin, uses):
-        spread = max(math.prod(use.shape) for use in uses)
-        work = origin.instructions + _LOAD * (len(origin.sources) - 1)
-        return (
-            work >= _HIDDEN_INSTRUCTIONS / 2
-            and spread * work * _BYTES_AN_INSTRUCTION > _LAUNCH_BYTES / 8
-        )
     first, *later = sorted({use.level for use in uses})
     read = sum(source.distinct_bytes for source in origin.sources if isinstance(source, Tensor))
     extra = max(origin.instructions - _HIDDEN_INSTRUCTIONS, 0) * _BYTES_AN_INSTRUCTION

@@ -59,13 +59,23 @@ class _Transposer:
                 self._turn_sources(terms, grain, typical(terms.size))
 
     def _followed(self) -> set[Value]:
-        """The large results of heavy ops, and the tensors that their kernels would go on to."""
-        found: set[Value] = set()
+        """The large results of heavy ops, and the tensors that a window's kernel would go on to.
+
+        It stops at one that is reduced, since the window's result is then stored.
+        """
+        found, reduced = set[Value](), set[Value]()
+        for op in (each for each in reversed(self._operations) if not each.is_opaque):
+            if op.is_collective or (op.outputs[0] in reduced and not op.is_window):
+                reduced.update(op.inputs)
         for op in (each for each in self._operations if not each.is_opaque):
             size = typical(op.outputs[0].size) if isinstance(op.outputs[0], Tensor) else 0
-            before = (each for each in op.tensor_inputs if each in found)
+            before = (
+                v
+                for v in op.tensor_inputs
+                if v in found and not v.is_collective and v not in reduced
+            )
             follows = any(typical(each.size) * 2 > size for each in before) and not op.is_cut
-            if size >= WORTH_A_LAUNCH and (_is_heavy(op) or (follows and not op.is_collective)):
+            if size >= WORTH_A_LAUNCH and (_is_heavy(op) or follows):
                 found.add(op.outputs[0])
         return found
 
@@ -85,7 +95,7 @@ class _Transposer:
     def _turn_sources(self, tensor: Tensor, grain: Grain, reads: int) -> None:
         """Makes the ops that compute a tensor read copies of the sources that cross a grain."""
         for op, place, source, own in list(self._crossed(tensor, grain, self._walked)):
-            if reads >= _WITH_A_WEIGHT or _WEIGHT * typical(source.size) > reads:
+            if reads >= _WITH_A_WEIGHT or not _is_weight(source, reads):
                 if (source, own) not in self._copies:
                     self._copies[source, own] = _laid_along(source, own)
                 op.inputs = (*op.inputs[:place], self._copies[source, own], *op.inputs[place + 1 :])
@@ -94,7 +104,7 @@ class _Transposer:
         self, tensor: Tensor, grain: Grain, walked: set[Tensor]
     ) -> Iterator[tuple[Operation, int, Tensor, Grain]]:
         """Each read of a source that crosses a grain: its op and place, and the source's grain."""
-        pending = [(tensor, grain)]
+        pending, reads = [(tensor, grain)], typical(tensor.size)
         while pending:
             tensor, grain = pending.pop()
             if tensor in walked or (op := tensor.definition) is None:
@@ -107,8 +117,14 @@ class _Transposer:
                     continue  # it is stored along the grain of its terms
                 if not self._grains.is_source(operand):
                     pending.append((operand, own))
-                elif crosses(operand, own):
+                elif crosses(operand, own) or (
+                    _is_weight(operand, reads) and crosses(operand, own, 1)
+                ):
                     yield op, place, operand, own
+
+
+def _is_weight(source: Tensor, reads: int) -> bool:
+    return _WEIGHT * typical(source.size) <= reads
 
 
 def _laid_along(tensor: Tensor, grain: Grain) -> Tensor:

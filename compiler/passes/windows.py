@@ -1,4 +1,4 @@
-"""Rewrites a window that has too many taps to unroll, or whose weights lie badly for its image."""
+"""Rewrites a window that has too many taps to unroll."""
 
 from __future__ import annotations
 

@@ -13,10 +13,68 @@ struct Map {
   }
 };
 
+#ifdef IM2COL
+// A tensor map in im2col mode, as the PTX manual describes it. A 4-d one has a depth of 1 here.
+struct Images {
+  const Element* start;
+  long long sizes[5], strides[4], lower[3], upper[3], steps[3];
+
+  // The corner that lies so many windows on, within the box that the first taps may be in.
+  Windows::Corner after(Windows::Corner corner, int count) const {
+    for (int axis = 0; axis < 3; ++axis)
+      if (corner.at[axis] < lower[axis] || corner.at[axis] >= sizes[axis + 1] + upper[axis]) __builtin_trap();
+    while (count--) {
+      int axis = 0;
+      for (; axis < 3 && (corner.at[axis] += steps[axis]) >= sizes[axis + 1] + upper[axis]; ++axis) corner.at[axis] = lower[axis];
+      corner.image += axis == 3;
+    }
+    return corner;
+  }
+
+  float at(Windows::Corner corner, const int* offsets, int channel) const {
+    if (channel >= sizes[0] || corner.image >= sizes[4]) return 0;
+    const char* pixel = (const char*)start + corner.image * strides[3];
+    for (int axis = 0; axis < 3; ++axis) {
+      const int place = corner.at[axis] + offsets[axis];
+      if (place < 0 || place >= sizes[axis + 1]) return 0;
+      pixel += place * strides[axis];
+    }
+    return float(((const Element*)pixel)[channel]);
+  }
+};
+
+struct Call {
+  Images a;
+  Map b;
+  Windows windows;
+  char padding[128 - sizeof(Windows)];
+  Schedule schedule;
+
+  float sum(const Work& work, long long m, long long n) const {
+    const Windows::Corner corner = a.after(windows.corner(work.row * TileM), m - work.row * TileM);
+    float total = 0;
+    for (int step = work.first_step; n < b.sizes[1] && corner.image < a.sizes[4] && step < work.first_step + work.steps; ++step) {
+      const Windows::Tap tap = windows.tap(step);
+      for (int channel = tap.panel * Step; channel < (tap.panel + 1) * Step; ++channel)
+        total += a.at(corner, tap.offsets, channel) * b.at(n, channel, tap.number);
+    }
+    return total;
+  }
+};
+#else
 struct Call {
   Map a, b;
   Schedule schedule;
+
+  float sum(const Work& work, long long m, long long n) const {
+    const bool is_inside = m < a.sizes[!a.is_transposed] && n < b.sizes[!b.is_transposed];
+    float total = 0;
+    for (int k = work.first_step * Step; is_inside && k < (work.first_step + work.steps) * Step; ++k)
+      total += a.at(m, k, work.a_matrix) * b.at(n, k, work.b_matrix);
+    return total;
+  }
 };
+#endif
 static thread_local const Call* call;
 static thread_local unsigned clusters;
 
@@ -34,10 +92,7 @@ template <class... Arguments> void mainloop(Arguments... arguments) {
       const int slab = place / (TileN / 2) * Groups + group % Groups, within = place % (TileN / 2);
       const long long m = work.row * TileM + 64 * slab + 16 * warp + lane / 4 + within / 2 % 2 * 8;
       const long long n = work.column * TileN + within / 4 * 8 + lane % 4 * 2 + within % 2;
-      const bool is_inside = m < call->a.sizes[!call->a.is_transposed] && n < call->b.sizes[!call->b.is_transposed];
-      own.sums[place] = 0;
-      for (int k = work.first_step * Step; is_inside && k < (work.first_step + work.steps) * Step; ++k)
-        own.sums[place] += call->a.at(m, k, work.a_matrix) * call->b.at(n, k, work.b_matrix);
+      own.sums[place] = call->sum(work, m, n);
     }
     finish(arguments...);
   }

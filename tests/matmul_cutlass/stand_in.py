@@ -9,6 +9,7 @@ from compiler.codegen.prelude import prelude
 from compiler.heuristics.problem import H100
 from compiler.matmul_cutlass import gemm as gemm_module
 from compiler.matmul_cutlass.gemm import Gemm
+from compiler.matmul_cutlass.instantiate import IM2COL
 from compiler.matmul_cutlass.tiles import COOPERATIVE, SCRATCH_BYTES, THREADS
 from compiler.runtime import host
 from compiler.runtime.build import recipes
@@ -46,8 +47,8 @@ class HopperStandIn(host.HostDevice):
             own, a, b, schedule = divided(numbers)
             matrices = zip(gemm.operands, (a, b), (gemm.matmul.a, gemm.matmul.b), strict=True)
             maps = b"".join(
-                struct.pack("<7q", arguments[each.argument] + offset, *sizes, matrix.is_transposed)
-                for each, (offset, *sizes), matrix in matrices
+                _map(each, arguments[each.argument] + offset, layout, matrix.is_transposed)
+                for each, (offset, *layout), matrix in matrices
             )
             shape = struct.pack("8I", *own[:3], THREADS, 1, 1, SCRATCH_BYTES, 1)
             slots = pack(*arguments) + integer_slots(own[4:])
@@ -55,6 +56,16 @@ class HopperStandIn(host.HostDevice):
             self._report(run(slots, shape, maps + order), gemm)
 
         return launch, lambda values: numbers.__setitem__(slice(None), values)
+
+
+def _map(operand, address, layout, is_transposed):
+    """The bytes of stand_in.h's `Map`, or of its `Images`."""
+    if not (own := operand.im2col):
+        return struct.pack("<7q", address, *layout, is_transposed)
+    if len(own.lower) == 2:
+        layout = [*layout[:3], 1, *layout[3:6], 0, layout[6]]
+    box = [*own.lower, 0][:3] + [*own.upper, 0][:3] + [*own.strides, 1][:3]
+    return struct.pack("<19q", address, *layout, *box)
 
 
 def _source(gemm):
@@ -70,6 +81,8 @@ def _source(gemm):
             f"constexpr int Groups = {1 + (tile.schedule == COOPERATIVE)};",
             f"constexpr int Step = {gemm.mainloop.step};",
             Path(gemm_module.__file__).with_name("work.cuh").read_text(),
+            Path(gemm_module.__file__).with_name("windows.cuh").read_text(),
+            "#define IM2COL" * (gemm.mainloop.layout == IM2COL),
             Path(__file__).with_name("stand_in.h").read_text(),
         ]
     )

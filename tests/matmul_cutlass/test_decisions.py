@@ -9,6 +9,7 @@ from compiler.heuristics.choose import by_rule, choose, schedule
 from compiler.heuristics.problem import H100, Problem, Target
 from compiler.heuristics.registry import candidates
 from compiler.heuristics.schedulers.matmul import cutlass
+from compiler.ir.tf32 import Tf32
 from tests import tensors
 from tests.matmul_cutlass.running import assert_exact, product_of, run_fused
 from tests.matmul_cutlass.running import dense as tensor
@@ -16,11 +17,11 @@ from tests.matmul_cutlass.running import dense as tensor
 X, W, BIAS = dense(2048, 1024), dense(1024, 1024), dense(1024)
 
 
-def segments_of(function, *specs, target=H100, allows_tf32=False):
+def segments_of(function, *specs, target=H100, allows_tf32=Tf32.NOWHERE):
     return tensors.segments_of(trace(function, specs).fusion, specs, target, allows_tf32)
 
 
-def decisions(function, *specs, target=H100, allows_tf32=False):
+def decisions(function, *specs, target=H100, allows_tf32=Tf32.NOWHERE):
     segments = segments_of(function, *specs, target=target, allows_tf32=allows_tf32)
     return [by_rule(Problem(each.fusion, target)) for each in segments]
 
@@ -89,12 +90,12 @@ def test_a_gpu_before_sm_80_keeps_the_library_and_a_kernel():
 def test_float32_needs_leave_and_is_tuned_apart():
     x, w = dense(2048, 1024, dtype=DataType.Float), dense(1024, 1024, dtype=DataType.Float)
     assert schedulers(linear_gelu, x, w) == ["expr_eval", "pointwise"]
-    (choice,) = decisions(linear_gelu, x, w, allows_tf32=True)
+    (choice,) = decisions(linear_gelu, x, w, allows_tf32=Tf32.MATMULS)
     assert "float, cutlass::layout::RowMajor, 4" in choice.program.kernels[0].source
 
     exact, approximate = (
         Problem(segments_of(lambda x, w: x @ w, x, w, allows_tf32=leave)[0].fusion, H100)
-        for leave in (False, True)
+        for leave in (Tf32.CONVOLUTIONS, Tf32.MATMULS)
     )
     assert exact.key != approximate.key
     assert "TF32 needs TN" in cutlass.why_declined(approximate)

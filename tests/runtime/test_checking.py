@@ -12,6 +12,7 @@ from autotune.workloads.workload import Workload, dense
 from compiler import DataType, FusionDefinition, fuse, ops
 from compiler.frontend.fuse import trace
 from compiler.ir.evaluate import evaluate
+from compiler.ir.tf32 import Tf32
 from compiler.pipeline import prepare
 from compiler.runtime.arguments import describe_call
 from compiler.runtime.arrays import NumPy, PyTorch
@@ -91,7 +92,7 @@ def test_right_results_pass_and_spoiled_ones_fail_on_random_programs(data, devic
             assert "differs" in check([wrong])
 
 
-def checker(function, *arrays, allows_tf32=False):
+def checker(function, *arrays, allows_tf32=Tf32.NOWHERE):
     described = describe_call(arrays).arguments
     fusion = prepare(trace(function, described).fusion, described, allows_tf32)
     expected = evaluate(fusion, arrays)
@@ -174,7 +175,9 @@ def wide(x):
 def test_a_wide_output_is_only_as_exact_as_what_was_rounded_on_its_way(
     function, dtype, allows_tf32, is_coarse
 ):
-    check, right = checker(function, randn(8, 8).numpy().astype(dtype), allows_tf32=allows_tf32)
+    check, right = checker(
+        function, randn(8, 8).numpy().astype(dtype), allows_tf32=Tf32(int(allows_tf32))
+    )
     passed = [check([right * np.float32(1 + error)]) is None for error in (1e-6, 2**-8, 0.1)]
     assert passed == [True, is_coarse, False]
 

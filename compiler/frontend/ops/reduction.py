@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Sequence
 from typing import TypeAlias
 
@@ -13,6 +12,7 @@ from compiler.frontend.ops.promotion import require_order
 from compiler.ir.domain import positions
 from compiler.ir.dtypes import DataType
 from compiler.ir.graph import Tensor, Value, as_tensor
+from compiler.ir.moments import spread
 from compiler.ir.operand import Operand
 from compiler.ir.operations import (
     apply,
@@ -23,12 +23,9 @@ from compiler.ir.operations import (
     constant,
     size_of,
 )
-from compiler.ir.rescaling import deviation_scale, rescaled
 from compiler.runtime.arrays import as_dtype
 
 Dims: TypeAlias = int | Sequence[int] | None
-
-_MOST_TERMS = 2.0**40  # a mean's terms are divided by this, so that their sum cannot overflow
 
 
 class ReductionOps(MovementOps[Handle]):
@@ -88,7 +85,7 @@ class ReductionOps(MovementOps[Handle]):
 
     def welford(self, arg: Handle, dims: Dims) -> tuple[Handle, Handle, Handle]:
         """The mean, the sum of the squared deviations from it, and the count."""
-        squares, mean, count = _spread("welford", self._floats("welford", arg), dims)
+        squares, mean, count = spread(*_with_axes("welford", self._floats("welford", arg), dims))
         shape = [size_of(mean, axis) for axis in range(mean.rank)]
         counts = self._result(apply("full", [count], DataType.Int, (), shape))
         return self._float_result(mean, arg), self._float_result(squares, arg), counts
@@ -146,7 +143,7 @@ class ReductionOps(MovementOps[Handle]):
         if not correction >= 0:
             raise ProgramError(f"correction must be 0 or more, not {correction}")
         original = self._floats(name, arg)
-        squares, mean, count = _spread(name, original, dims)
+        squares, mean, count = spread(*_with_axes(name, original, dims))
         freedom = compute("sub", cast(count, DataType.Double), constant(float(correction)))
         freedom = cast(compute("maximum", freedom, constant(0.0)), squares.dtype)
         results = [compute("truediv", squares, freedom), mean]
@@ -179,41 +176,6 @@ class ReductionOps(MovementOps[Handle]):
         dtype = self._operand(arg).dtype
         dtype = dtype if dtype.is_narrow else value.dtype
         return self._handle(self._narrow_result(value, dtype, keeps_type=False))
-
-
-def _spread(name: str, tensor: Tensor, dims: Dims) -> tuple[Value, Tensor, Value]:
-    """The sum of the squared deviations from the mean, the mean and the count.
-
-    It takes two passes. The second also sums the deviations, which cancels the mean's own rounding
-    error. Both passes scale their terms by powers of two, which is exact, so that neither the sum
-    of the values nor the square of that rounding error can overflow.
-    """
-    if tensor.dtype.is_complex:
-        parts = (apply_to_tensors(each, [tensor], tensor.dtype.real) for each in ("cast", "imag"))
-        (first, re, count), (second, im, _) = (_spread(name, part, dims) for part in parts)
-        both = apply_to_tensors("complex", [re, im], tensor.dtype)
-        return compute("add", first, second), both, count
-    x, axes = _with_axes(name, tensor, dims)
-    sizes: list[Value] = [size_of(x, axis) for axis in axes]
-    count = functools.reduce(functools.partial(compute, "mul"), sizes)
-    divisor, zero = (cast(each, x.dtype) for each in (cast(count, DataType.Double), constant(0)))
-
-    total = _reduce("sum", rescaled(x, 1 / _MOST_TERMS), axes)
-    mean = rescaled(compute("truediv", total, divisor), _MOST_TERMS)
-    centre = _kept(mean, axes)
-    scale, inverse = deviation_scale(centre), deviation_scale(mean, inverse=True)
-    deviations = compute("sub", rescaled(x, scale), rescaled(centre, scale))
-    drift, squares = (
-        _reduce("sum", d, axes) for d in (deviations, compute("mul", deviations, deviations))
-    )
-    error = compute("truediv", drift, divisor)
-    is_finite = apply("isfinite", [error], DataType.Bool)
-    corrected = compute("add", mean, rescaled(compute("where", is_finite, error, zero), inverse))
-    excess = compute("mul", error, drift)
-    # Where the squares overflow, so does the excess, and their difference would be NaN.
-    excess = compute("where", apply("isinf", [squares], DataType.Bool), zero, excess)
-    squares = compute("maximum", compute("sub", squares, excess), zero)
-    return rescaled(rescaled(squares, inverse), inverse), as_tensor(corrected), count
 
 
 def _with_axes(name: str, tensor: Tensor, dims: Dims) -> tuple[Tensor, list[int]]:

@@ -15,6 +15,7 @@ from torch._functorch.partitioners import min_cut_rematerialization_partition, m
 from torch.utils.checkpoint import CheckpointPolicy
 
 from compiler.errors import FusionError
+from compiler.frontend.torch_backend.saving import expose_normalizations
 from compiler.nested import Nested
 
 aten = torch.ops.aten
@@ -33,6 +34,7 @@ def partition(
         for each in (node, *(user for user in node.users if user.target is operator.getitem)):
             if each is node or must_recompute(each):
                 each.meta["recompute"] = CheckpointPolicy.MUST_SAVE
+    expose_normalizations(joint.graph)
     # Its own search for repeats imports most of Inductor, and `rewrites` finds them too.
     with config.patch(cse=False, activation_memory_budget=budget or _LEAST_BUDGET):
         forward, backward = min_cut_rematerialization_partition(joint, inputs, **options)

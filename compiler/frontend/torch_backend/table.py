@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -222,6 +222,11 @@ _ROWS: dict[Family, list[Row]] = {
         Row("polar", c.polar),
         Row("angle", c.angle),
         Row("conj_physical _conj_physical", c.conjugate),
+        Row(
+            "_native_batch_norm_legit_no_training",
+            lambda x, w, b, mean, var, *rest: norms.batch_norm(x, w, b, mean, var, False, *rest),
+            needs=1,
+        ),
         Row("gelu_backward", f.gelu_backward),
         Row("silu_backward", f.silu_backward),
         Row("sigmoid_backward", lambda grad, y: grad * (1 - y) * y),
@@ -305,7 +310,7 @@ _ROWS: dict[Family, list[Row]] = {
         Row("sort.default sort.stable", ops.sort, refuses=_long_sort),
         Row("topk.default", ops.topk, refuses=_long_selection),
         *_scatters(),
-        *_windows(),
+        *(replace(row, primitive="window") for row in _windows()),
     ],
     # These have rows because PyTorch's decompositions are slow to trace in every layer.
     Family.NORMALIZATION: [
@@ -317,10 +322,6 @@ _ROWS: dict[Family, list[Row]] = {
         Row(
             "_native_batch_norm_legit.no_stats",
             lambda x, weight, bias, *rest: norms.batch_norm(x, weight, bias, None, None, *rest),
-        ),
-        Row(
-            "_native_batch_norm_legit_no_training",
-            lambda x, w, b, mean, var, *rest: norms.batch_norm(x, w, b, mean, var, False, *rest),
         ),
         Row("native_batch_norm_backward", norms.batch_norm_backward, has_two_steps=True),
     ],
@@ -383,7 +384,7 @@ def why_refused(
     if op not in TABLE:
         return "fusetune does not generate this op"
     (family, row), operands = TABLE[op], leaves((args, kwargs), Value)
-    if family is Family.POINTWISE and not row.takes_result:
+    if family is Family.POINTWISE and not (row.takes_result or row.needs):
         operands = [each for each in operands if not is_number(each)]
     elif row.fills:
         operands = [each for each in operands if isinstance(each, Tensor | Foreign)]

@@ -54,6 +54,7 @@ KNOBS = (
 )
 _SHARED_BYTES = 32 * 1024  # the rule's limit for the tiles, without their padding
 _MOST_BYTES_AN_ELEMENT = 32  # summed over the transposed loads; any others are read directly
+_MINOR = 16  # a nest is a small part if another has so many times its elements
 _SHORTEST_ROW = 8  # with shorter output rows, a warp's direct loads use whole sectors anyway
 
 
@@ -71,6 +72,11 @@ def why_declined(problem: Problem) -> str | None:
         return reason
     if not _crossings(problem):
         return "no operand lies across the output's rows, or those are too short for it to matter"
+    crossed = max(math.prod(map(typical, each.walk.sizes)) for each in _crossings(problem))
+    if max(typical(each.size) for each in problem.fusion.outputs) > max(
+        _MINOR * crossed, pointwise.LARGE
+    ):
+        return "only a small part of the work is transposed, and its tiles would not suit the rest"
     return None
 
 

@@ -25,7 +25,7 @@ from compiler.ir.domain import Axes
 from compiler.ir.graph import Amount, Operation, Tensor
 from compiler.ir.ops.record import Convolution, register
 from compiler.ir.reference import Values
-from compiler.ir.shapes import Request, check_sizes, differ, new_axis
+from compiler.ir.shapes import Request, differ, new_axis
 
 
 @dataclass(frozen=True)
@@ -80,7 +80,8 @@ def _result_sizes(request: Request, sides: slice) -> Axes:
         None if size is None or length is None else slide.count(size, length)
         for slide, size, length in zip(slides_of(request.amounts), sizes, taps, strict=True)
     ]
-    check_sizes(Request(request.name, (), (), [n for n in counts if n is not None]), 1)
+    if any(count is not None and count < 1 for count in counts):
+        raise ShapeError(f"a convolution's filters are larger than its images: {request.shapes}")
     return tuple(map(new_axis, counts))
 
 

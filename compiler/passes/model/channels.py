@@ -13,9 +13,9 @@ from typing import TypeGuard
 
 from compiler.ir.dtypes import DataType
 from compiler.ir.graph import MAX_ALIGNMENT, Operation, Tensor, Value, as_tensor
-from compiler.ir.model import Model, base, elements, family, strides_in_eager
+from compiler.ir.model import Model, base, elements, family, is_primitive, strides_in_eager
 from compiler.ir.ops.convolutions import channels_last
-from compiler.ir.ops.imported import SHARING, Composite, Family, LibraryCall
+from compiler.ir.ops.imported import SHARING, Family, LibraryCall
 from compiler.ir.sizes import typical
 from compiler.ir.strides import Strides, dense_strides, order_of
 from compiler.ir.tf32 import Tf32
@@ -38,7 +38,7 @@ def strides_for(image: Tensor, has_channels_last: bool) -> Strides:
 
 def is_convolution(op: Operation) -> bool:
     """Whether an operation is a dense convolution of ours."""
-    return isinstance(op.kind, Composite) and op.kind.primitive == "convolution"
+    return is_primitive(op, "convolution")
 
 
 def is_library_convolution(op: Operation) -> bool:
@@ -53,12 +53,17 @@ def is_aligned(size: int, dtype: DataType) -> bool:
     return size * dtype.itemsize % MAX_ALIGNMENT == 0
 
 
-def takes_planes(op: Operation) -> bool:
-    """Whether a convolution of ours is as fast on channels-first images, as a plain matmul is."""
+def is_plain(op: Operation) -> bool:
+    """Whether a convolution of ours will run as a plain matmul, as far as its sizes tell."""
     (images, filters), result = op.tensor_inputs, as_tensor(op.output)
-    is_plain = math.prod(filters.shape[2:]) == 1 and images.shape[2:] == result.shape[2:]
-    pixels = math.prod(images.shape[2:])
-    return is_plain and images.dtype.is_float16 and is_aligned(pixels, images.dtype)
+    has_one_tap = math.prod(filters.shape[2:]) == 1 and images.shape[2:] == result.shape[2:]
+    return has_one_tap and images.dtype.is_float16
+
+
+def takes_planes(op: Operation) -> bool:
+    """Whether a convolution of ours is as fast on images that have their channels first."""
+    images = op.tensor_inputs[0]
+    return is_plain(op) and is_aligned(math.prod(images.shape[2:]), images.dtype)
 
 
 def choose_channels(model: Model, tf32: Tf32) -> dict[Hashable, bool]:
@@ -220,7 +225,7 @@ class _Costs:
 def _keeps_order(view: Tensor) -> bool:
     """Whether a view's axes are in the order of its base's, as after a slice or a reshape."""
     while view.is_view and (op := view.definition):
-        if isinstance(op.kind, Composite) and op.kind.primitive == "permute":
+        if is_primitive(op, "permute"):
             return False
         view = op.tensor_inputs[0]
     return True

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from compiler.ir.dtypes import DataType
 from compiler.ir.graph import Operation, Value, as_tensor
-from compiler.ir.model import elements, family
+from compiler.ir.model import elements, family, is_primitive
 from compiler.ir.ops.imported import Composite, Family
 from compiler.passes.model.region import Region
 
@@ -22,7 +23,7 @@ def find_cuts(region: Region, large: int) -> set[Value | Operation]:
     largest = max(elements(each) for op in region.operations for each in op.outputs)
     if largest < large:
         return set()
-    return {*_tables(region, largest), *_before_normalizations(region)}
+    return {*_tables(region, largest), *_before_normalizations(region), *_epilogues(region)}
 
 
 def _tables(region: Region, largest: int) -> Iterator[Value]:
@@ -32,6 +33,46 @@ def _tables(region: Region, largest: int) -> Iterator[Value]:
     """
     if set(map(family, region.operations)).isdisjoint(_SUMMING):
         yield from (each for each in region.outputs if largest >= _REUSES * elements(each))
+
+
+def _epilogues(region: Region) -> Iterator[Value]:
+    """The results that a matmul's kernel should store in place of its own, which costs no more.
+
+    One is a window's operand, which would be computed again for each window over it. Another is the
+    gradient that comes to a channels-last BatchNorm, whose two passes would each read its mask.
+    """
+    readers: dict[Value, list[Operation]] = {}
+    for op in region.operations:
+        for each in op.inputs:
+            readers.setdefault(each, []).append(op)
+    for matmul in (op for op in region.operations if family(op) is Family.MATMUL):
+        live, end = {matmul.output}, matmul.output
+        for op in region.operations:
+            if live.isdisjoint(op.inputs):
+                continue
+            gains = is_primitive(op, "window") or _reads_a_mask_twice(op, region)
+            if gains and live == {end} != {matmul.output}:
+                yield end
+            if family(op) not in (Family.POINTWISE, Family.VIEW) or end in region.outputs:
+                break
+            for each in live.intersection(op.inputs):
+                readers[each] = [other for other in readers[each] if other is not op]
+            end = op.outputs[0]
+            live = {each for each in live if readers[each]} | {end}
+
+
+def _reads_a_mask_twice(op: Operation, region: Region) -> bool:
+    """Whether a normalization takes two passes, over a gradient that some other tensor selects."""
+    if not _takes_two_passes(op) or not (maker := op.inputs[0].definition):
+        return False
+    tests = (each.definition for each in maker.inputs if each.dtype is DataType.Bool)
+    read = {each for test in tests if test for each in test.inputs}
+    return not read.isdisjoint({*region.inputs} - {*op.inputs})
+
+
+def _takes_two_passes(op: Operation) -> bool:
+    has_two_steps = isinstance(op.kind, Composite) and op.kind.has_two_steps
+    return has_two_steps and op.tensor_inputs[0].strides[1] == 1
 
 
 def _before_normalizations(region: Region) -> Iterator[Value | Operation]:
@@ -44,13 +85,13 @@ def _before_normalizations(region: Region) -> Iterator[Value | Operation]:
     for op in region.operations:
         sources = [before.get(each, set()) for each in op.inputs]
         before.update(dict.fromkeys(op.outputs, {op}.union(*sources)))
-        if not isinstance(op.kind, Composite) or op.kind.family is not Family.NORMALIZATION:
+        if family(op) is not Family.NORMALIZATION:
             continue
         operand = as_tensor(op.inputs[0])
         streams = {value for each in sources[0] for value in each.inputs if value in region.inputs}
         if len(sources[0]) > _LONG:
             yield operand
-        elif op.kind.has_two_steps and operand.strides[1] == 1:
+        elif _takes_two_passes(op):
             full_streams = sum(elements(each) == elements(operand) for each in streams)
             if full_streams > 2:
                 yield op

@@ -36,6 +36,7 @@ from compiler.passes.model.channels import (
     is_convolution,
     is_image,
     is_library_convolution,
+    is_plain,
     label_of,
     strides_for,
     takes_planes,
@@ -113,14 +114,14 @@ class _Chooser:
 
         A kernel that makes the images then makes this copy too.
         """
-        operands = images, _ = op.tensor_inputs
+        operands = images, filters = op.tensor_inputs
         channels, dtype = images.shape[1], images.dtype
         if not uses_tensor_cores(dtype, self._tf32) or is_symbolic(channels):
             return tuple(operands)
         if takes_planes(op) and _lies_with(images, strides_for(images, False)):
             return tuple(operands)
-        if is_aligned(channels, dtype):
-            return tuple(self._in(each, True) for each in operands)
+        if is_aligned(channels, dtype):  # a plain matmul reads its filters either way
+            return self._in(images, True), filters if is_plain(op) else self._in(filters, True)
         return tuple(self._widened(v, padded_length(channels, dtype.itemsize)) for v in operands)
 
     def _arrange_results(self, op: Operation) -> None:

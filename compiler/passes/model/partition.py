@@ -24,6 +24,7 @@ from compiler.ir.model import (
     is_arithmetic,
     is_as_eager,
     is_padded,
+    is_primitive,
     owner,
     written,
 )
@@ -258,16 +259,26 @@ class _Partitioner:
         return all(self.stages[each] < other.stage for each in before)
 
     def _take_matmul(self, group: _Group) -> Operation | None:
-        """The last matmul that an elementwise group reads, if the group can be its epilogue."""
+        """The last matmul that a group reads, if the group may have an epilogue for it.
+
+        An elementwise group is one as a whole. The work before a window may be, and so may that
+        after a convolution. The segmenter then decides.
+        """
         makers = filter(None, (each.definition for each in group.bases))
         matmuls = [op for op in makers if family(op) is Family.MATMUL]
-        if not matmuls or any(family(op) is not Family.POINTWISE for op in group.operations):
+        if not matmuls:
             return None
-        matmul = max(matmuls, key=self.stages.__getitem__)
+        matmul, own = max(matmuls, key=self.stages.__getitem__), group.operations
+        is_whole = {*map(family, own)} == {Family.POINTWISE} and group.size == elements(
+            matmul.output
+        )
+        has_window = any(is_primitive(op, "window") for op in own)
+        if not (is_whole or has_window or is_primitive(matmul, "convolution")):
+            return None
         others = [each for each in self.readers[matmul.output] if each not in group.operations]
         is_free = all(self.stages[each] + _is_boundary(each) > group.stage for each in others)
         is_near = group.stage - self.stages[matmul] <= _NEAR and not self._later_writers(matmul)
-        return matmul if is_free and is_near and group.size == elements(matmul.output) else None
+        return matmul if is_free and is_near else None
 
     def parts(self) -> list[Part]:
         groups = self._join_siblings(self._connected())

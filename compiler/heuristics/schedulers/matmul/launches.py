@@ -50,7 +50,7 @@ class Staging:
 
 def padded(matrix: Matrix) -> Tensor:
     """A copy of an operand, in the same axis order, with its inner axis padded for TMA."""
-    tensor, outer = matrix.tensor, matrix.own + matrix.summed - matrix.inner
+    tensor = matrix.tensor
     length, widths = tensor.axes[matrix.inner].known_size, [0] * (2 * tensor.rank)
     widths[2 * matrix.inner + 1] = padded_length(length, tensor.dtype.itemsize) - length
     copy = copy_of(tensor)
@@ -58,7 +58,9 @@ def padded(matrix: Matrix) -> Tensor:
         copy = apply_to_tensors(
             "pad", [tensor, Scalar(tensor.dtype, 0.0)], tensor.dtype, (), widths
         )
-    copy.allocation = Allocation.dense([*copy.axes[:-2], copy.axes[outer], copy.axes[matrix.inner]])
+    copy.allocation = Allocation.dense(
+        sorted(copy.axes, key=lambda a: a is copy.axes[matrix.inner])
+    )
     return copy
 
 

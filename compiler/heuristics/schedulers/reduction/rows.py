@@ -237,7 +237,8 @@ def _runs(
             break
     strides = {axis: address.slope(each) for axis, each in zip(runs.axes, variables, strict=True)}
     # Broadcast axes go outside.
-    runs.axes.sort(key=lambda axis: -abs(typical(strides[axis] or 0) or math.inf))
+    paces = dict(zip(runs.axes, map(address.mean_slope, variables), strict=True))
+    runs.axes.sort(key=lambda axis: -abs(paces[axis] or math.inf))
     while len(runs.axes) > 1:
         outer, inner = runs.axes[-2:]
         step = strides[inner]

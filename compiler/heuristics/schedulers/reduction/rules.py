@@ -44,7 +44,7 @@ def streaming(rows: Rows, target: Target, may_split: bool = True) -> Tiling:
         threads = clamp(ceil_power(length) // 8, _sharers(length, 8), 256)
         most = 512
     else:
-        threads, most = 1, 256 // min(ceil_power(count), strip)
+        threads, most = 1, 256 // min(_adjacent(rows, vector), strip)
     while count * threads < busy and threads < min(most, length):
         threads *= 2
     tiling = filled(Tiling(threads, 1, vector), count, 128 if rows.is_inner else 256)
@@ -81,7 +81,7 @@ def holding(rows: Rows, target: Target) -> Tiling:
     vector = persistent_vector(rows)
     count, length = units(rows, vector)
     strip = 4 * rows.vector // vector  # 64 contiguous bytes, which are two sectors
-    least_rows = 1 if rows.is_inner else min(ceil_power(count), strip)
+    least_rows = 1 if rows.is_inner else min(_adjacent(rows, vector), strip)
     row_bytes = length * vector * max(persistent_bytes(choose_persistent(rows, all_inputs=True)), 2)
     blocks = ceil_div(count, least_rows)
     cluster = _cluster(rows, target, blocks, least_rows * row_bytes)
@@ -98,6 +98,11 @@ def holding(rows: Rows, target: Target) -> Tiling:
     is_idle = 2 * blocks * cluster < target.multiprocessors and size > 64 * _KB
     is_too_large = size > min(most, target.shared_bytes - SCRATCH_BYTES)
     return streaming(rows, target) if is_idle or is_too_large else tiling
+
+
+def _adjacent(rows: Rows, vector: int) -> int:
+    """The vectors of an outer reduction that are side by side in memory, as a power of two."""
+    return ceil_power(ceil_div(int(rows.runs.axes[-1].known_size), vector)) if rows.runs.axes else 1
 
 
 def _cluster(rows: Rows, target: Target, blocks: int, size: int) -> int:

@@ -10,8 +10,8 @@ from compiler.heuristics.problem import Target
 from compiler.ir.domain import IterDomain, LoopDomain, ParallelType, real_axes
 from compiler.ir.elements import Element, plan_elements
 from compiler.ir.graph import MAX_ALIGNMENT, Tensor
-from compiler.ir.index import ZERO, Index, Lookup, Quotient, Variable
-from compiler.ir.sizes import ceil_div, ceil_power, power_dividing, typical
+from compiler.ir.index import ZERO, Index, Quotient, Variable
+from compiler.ir.sizes import ceil_div, ceil_power, power_dividing
 from compiler.ir.solver import solve_from_loops
 
 Tile = Sequence[int]  # its sides, the innermost first
@@ -20,6 +20,7 @@ Tile = Sequence[int]  # its sides, the innermost first
 # costs are in units of one term: a thread's set-up, a load, an element's conversion and a store.
 _SET_UP, _LOAD, _CONVERSION, _STORE = 140, 17, 1, 7
 _STRIDED_LOAD, _STRIDED_STORE = 1, 6  # for each access that a warp's lanes skip between theirs
+_FITTED_WORK = 8  # instructions for each element of a patch, which those figures cover
 _FREE_REGISTERS, _BUSY_THREADS = 48, 768
 
 
@@ -62,7 +63,7 @@ class Reach:
         itemsize = max(output.dtype.itemsize for output in outputs)
         under = (step.element.tensor for step in steps if step.element.taps and not step.is_read)
         patches = (t.definition for t in under if t.definition and t.rank <= len(domain.roots))
-        work = sum(op.kind.instructions for op in patches)
+        work = max(sum(op.kind.instructions for op in patches) - _FITTED_WORK, 0)
         return Reach(variables[::-1], loads, itemsize, taps, work, target)
 
     def suits(self, tile: Tile) -> bool:
@@ -99,7 +100,7 @@ def _patch(load: Element, sides: dict[Variable, int]) -> tuple[float, float, int
     *outer, inner = layout.moving_axes
     rows = math.prod([_span(load.on_axes[axis], sides) for axis in outer])
     index = load.on_axes[inner]
-    steps = (_slope(index, each) * side for each, side in sides.items() if side > 1)
+    steps = (index.mean_slope(each) * side for each, side in sides.items() if side > 1)
     step = max((int(each) for each in steps if each == int(each)), default=1) or MAX_ALIGNMENT
     width = power_dividing(MAX_ALIGNMENT // load.tensor.dtype.itemsize or 1, inner.known_size, step)
     is_vector = layout.stride(inner) == 1 and not index.lookups
@@ -115,16 +116,5 @@ def _span(index: Index, sides: dict[Variable, int]) -> float:
     )
     if is_uneven or index.lookups:
         return math.prod(counts.values())
-    reach = sum(abs(_slope(index, each)) * (count - 1) for each, count in counts.items())
+    reach = sum(abs(index.mean_slope(each)) * (count - 1) for each, count in counts.items())
     return min(math.floor(reach) + 1, math.prod(counts.values()))
-
-
-def _slope(index: Index, variable: Variable) -> float:
-    """How far a step of a variable moves an index, on average."""
-    slope = 0.0
-    for atom, coefficient in index.terms.items():
-        if isinstance(atom, Quotient):
-            slope += typical(coefficient) * _slope(atom.dividend, variable) / typical(atom.divisor)
-        elif not isinstance(atom, Lookup) and atom == variable:
-            slope += typical(coefficient)
-    return slope
