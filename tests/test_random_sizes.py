@@ -99,7 +99,7 @@ def check_one_plan(draw, program, device, is_built=lambda _: False):
         params = any_params(draw, plan)
         try:
             plan = PlanRequest(
-                fusion, general, request.target, params, False, request.assumed
+                fusion, general, request.target, params, request.allows_tf32, request.assumed
             ).plan(sizes, is_built)
         except ScheduleError:  # they suit the example's sizes, and not its formulas
             assume(False)

@@ -25,7 +25,6 @@ class TensorMapSlot:
 
     offset: int
     box: tuple[int, int]  # the innermost axis first, before a cluster's blocks divide it
-    swizzle_bytes: int
 
 
 def without_unused_globals(mainloop: str) -> str:
@@ -40,8 +39,9 @@ def without_unused_globals(mainloop: str) -> str:
 def parameter_layout(mainloop: str) -> tuple[int, list[TensorMapSlot]]:
     """Reads from a mainloop's PTX its first parameter's size, and the slots for A and B in it."""
     (size,) = re.findall(rf"\.b8 {ENTRY}_param_0\[(\d+)\]", mainloop)
-    found = (map(int, each) for each in re.findall(r"// OPERAND (\d+) (\d+) (\d+) (\d+)", mainloop))
-    return int(size), [TensorMapSlot(at, (inner, outer), span) for at, inner, outer, span in found]
+    # The swizzle that follows is not read: for the smallest tiles CuTe's differs from the MMA's.
+    found = (map(int, each) for each in re.findall(r"// OPERAND (\d+) (\d+) (\d+)", mainloop))
+    return int(size), [TensorMapSlot(at, (inner, outer)) for at, inner, outer in found]
 
 
 def splice(mainloop: str, epilogue: str) -> str:

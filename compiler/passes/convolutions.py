@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 
 from compiler.ir.building import moved, reshaped
-from compiler.ir.graph import Fusion, Operation, Tensor, as_tensor
+from compiler.ir.graph import Amount, Fusion, Operation, Tensor, as_tensor
 from compiler.ir.layout import allocated
 from compiler.ir.operations import apply_to_tensors
 from compiler.ir.ops.convolutions import channels_last, has_channels_last, slides_of
@@ -38,7 +39,9 @@ def is_plain_matmul(op: Operation) -> bool:
 
 def as_matmul(fusion: Fusion, op: Operation) -> Fusion:
     """The same segment with a plain matmul, or else an `implicit_gemm`, for its convolution."""
-    new = _over_pixels(op) if is_plain_matmul(op) else _over_windows(op)
+    new = (
+        _over_pixels(op) if is_plain_matmul(op) else over_windows(op, op.tensor_inputs, op.amounts)
+    )
     return replacing(fusion, as_tensor(op.output), new)
 
 
@@ -52,10 +55,11 @@ def _over_pixels(op: Operation) -> Tensor:
     return reshaped(moved("permute", pixels, [0, 2, 1]), result.shape)
 
 
-def _over_windows(op: Operation) -> Tensor:
+def over_windows(op: Operation, operands: Sequence[Tensor], amounts: Sequence[Amount]) -> Tensor:
+    """A convolution's result, from an `implicit_gemm` with these operands and amounts."""
     rank = as_tensor(op.output).rank
-    operands = [moved("permute", each, channels_last(rank)) for each in op.tensor_inputs]
-    rows = apply_to_tensors("implicit_gemm", operands, op.output.dtype, (), op.amounts)
+    operands = [moved("permute", each, channels_last(rank)) for each in operands]
+    rows = apply_to_tensors("implicit_gemm", operands, op.output.dtype, (), amounts)
     assert rows.definition is not None
     rows.definition.is_approximate = op.is_approximate
     return moved("permute", rows, [0, rank - 1, *range(1, rank - 1)])

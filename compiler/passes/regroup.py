@@ -27,7 +27,7 @@ def lift_statistics(
         for first, statistics in _statistics(segment, made_at).items():
             host, reader = segments[first], segments[place]
             stored = {*host.inputs, *reader.inputs} - {*host.outputs}
-            joined = cut_out([*host.outputs, *statistics], stored.__contains__)
+            joined = cut_out([*dict.fromkeys([*host.outputs, *statistics])], stored.__contains__)
             rest = cut_out(reader.outputs, {*reader.inputs, *statistics}.__contains__)
             if host.has_matmul or _reads_old_values(joined, segments[first + 1 : place + 1]):
                 continue

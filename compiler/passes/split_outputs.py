@@ -33,7 +33,8 @@ from compiler.ir.sizes import equal, is_symbolic, typical
 from compiler.ir.symbols import Dynamic, symbols_of
 
 _LEAST_SIZE = 2**18  # elements
-_MOST_PARTS = 16  # no part may be under 1/16 of the whole, as a border is
+_FEW_PARTS, _MOST_PARTS = 4, 64
+_UNEVEN = 16  # among few parts, none may be under 1/16 of the whole, as a border is
 _LEAST_BYTES = 32  # the shortest run of memory that a part may have
 _DEEPEST = 100  # the most ops between a pad or cat and the output, which bounds the recursion
 _JOINS = ("pad", "cat")
@@ -69,9 +70,9 @@ def split_outputs(fusion: Fusion) -> Parts | None:
 
 
 def _hides_work(op: Operation) -> bool:
-    """Whether an op is a large pad or cat with real arithmetic before it.
+    """Whether an op is a large pad or cat with real arithmetic before it, or with many parts.
 
-    Parts that are only moved cost nothing where they are masked out.
+    A few parts that are only moved cost nothing where they are masked out.
     """
     if (
         op.name not in _JOINS
@@ -79,6 +80,8 @@ def _hides_work(op: Operation) -> bool:
         or typical(op.output.size) < _LEAST_SIZE
     ):
         return False
+    if len(op.tensor_inputs) > _FEW_PARTS:
+        return True
     before = (each for each in operations_for(op.inputs) if isinstance(each.kind, Pointwise))
     return any(len(each.tensor_inputs) > 1 or each.kind.instructions > 1 for each in before)
 
@@ -128,7 +131,9 @@ class _Cutter:
             return False
         lengths = [end - start for start, end in self._ranges(value, axis)]
         step = memory.strides[axis] * memory.dtype.itemsize
-        is_even = _MOST_PARTS * min(lengths) >= sum(lengths)
+        is_even = (_MOST_PARTS if len(lengths) > _FEW_PARTS else _UNEVEN) * min(lengths) >= sum(
+            lengths
+        )
         is_aligned = not any(length * step % MAX_ALIGNMENT for length in lengths)
         is_large = (
             typical(value.size) >= _LEAST_SIZE and min(lengths) * typical(step) >= _LEAST_BYTES

@@ -60,7 +60,7 @@ class TensorMap:
             self._strides,
             *tiles,
             0,  # not interleaved
-            (16, 32, 64, 128).index(slot.swizzle_bytes),
+            (16, 32, 64, 128).index(box[0] * dtype.itemsize),  # a swizzle spans a row of the box
             2,  # L2 fetches 128 bytes at a time
             0,  # zeros beyond the edges
         )

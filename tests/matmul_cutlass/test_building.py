@@ -52,10 +52,7 @@ def test_one_mainloop_serves_every_epilogue_and_moves_to_a_machine_without_heade
     assert max(spills) <= 128  # a few registers, and not the accumulators
 
     _, slots = parameter_layout(recipes.mainloop_recipe(gemms[0].mainloop).content().decode())
-    assert [(each.box, each.swizzle_bytes) for each in slots] == [
-        ((64, 128), 128),
-        ((64, 192), 128),
-    ]
+    assert [each.box for each in slots] == [(64, 128), (64, 192)]
 
     shutil.copytree(empty_home, tmp_path / "elsewhere")
     monkeypatch.setenv("FUSETUNE_HOME", str(tmp_path / "elsewhere"))
@@ -108,7 +105,7 @@ def test_autotune_build_needs_no_gpu(empty_home, capsys, monkeypatch):
     assert "0 mainloops built, 1 already built" in autotune_build(capsys, "gpt2_out_1")[1]
 
     report = json.loads(autotune_build(capsys, "--time-limit", "0", "--json")[1])
-    assert (len(report["already_built"]), len(report["not_reached"])) == (1, 16 * 9 - 1)
+    assert (len(report["already_built"]), len(report["not_reached"])) == (1, 16 * 9 + 3 * 19 - 1)
 
 
 def test_autotune_build_refuses_another_architecture(capsys):

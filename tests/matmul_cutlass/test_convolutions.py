@@ -7,12 +7,15 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from torch.nn import functional
 
+import compiler.frontend.torch_backend  # noqa: F401
 from compiler import FusionDefinition, counters, fuse, ops
 from compiler.errors import ShapeError
 from compiler.frontend.fuse import trace
 from compiler.heuristics.problem import H100
+from compiler.heuristics.schedulers.convolution import costs
 from compiler.ir.dtypes import DataType
 from compiler.ir.tf32 import Tf32
+from compiler.passes.packing import Packing, packing_of
 from compiler.pipeline import plan
 from compiler.runtime.arguments import describe_call
 from tests.matmul_cutlass.running import assert_exact
@@ -88,9 +91,33 @@ def test_an_epilogue_scales_adds_and_changes_the_layout(params, side, is_last, h
     assert_exact(result, (skip + by_pytorch(x, w, 1, 1).double() * scale[:, None, None]).relu())
 
 
+@pytest.mark.parametrize(
+    ("channels", "taps", "amounts", "packing"),
+    [
+        (3, (7, 7), (2, 3, 1), Packing(1, 32)),
+        (3, (3, 3), (2, 1, 1), Packing(2, 32)),
+        (1, (2, 3, 2), (1, 1, 2), Packing(3, 16)),
+        (21, (3,), (1, 1, 1), Packing(0, 32)),
+        (64, (3, 3), (1, 1, 1), Packing(0, 64)),
+    ],
+)
+def test_few_channels_are_packed_with_their_taps(channels, taps, amounts, packing, hopper):
+    convolve, w = getattr(ops, f"conv{len(taps)}d"), image(5, channels, *taps, device=hopper)
+
+    def layer(x, w):
+        return ops.relu(convolve(x, w, None, *amounts))
+
+    fused = fuse(layer).with_params({0: THIN})
+    for batch, side in [(2, 9), (3, 8), (4, 11)]:
+        x = image(batch, channels, *[side] * len(taps), is_last=False, device=hopper)
+        assert_exact(fused(x, w), by_pytorch(x, w, *amounts).relu())
+    operations = trace(layer, describe_call([x, w]).arguments).fusion.operations()
+    assert [packing_of(op) for op in operations if op.name == "convolution"] == [packing]
+
+
 def test_a_slice_is_read_in_place_and_its_neighbours_stay_out(hopper):
     whole = torch.full((2, 9, 9, 32), torch.inf, dtype=torch.bfloat16, device=hopper)
-    x, w = whole.permute(0, 3, 1, 2)[:, 8:16, 1:8, 2:7], image(8, 8, 3, 3, device=hopper)
+    x, w = whole.permute(0, 3, 1, 2)[:, 8:24, 1:8, 2:7], image(8, 16, 3, 3, device=hopper)
     x.copy_(image(*x.shape))
     before = counters().launches
     result = fuse(lambda x, w: ops.conv2d(x, w, padding=1)).with_params({0: SMALL})(x, w)
@@ -138,6 +165,17 @@ def test_tf32_is_used_only_while_cudnn_allows_it(by_backend, hopper, monkeypatch
         monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", is_allowed)
         error = (compiled(x, w) - expected).abs().max().item()
         assert 1e-3 < error < 0.1 if is_allowed else error < 1e-3
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("device", ["cuda"])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+@pytest.mark.parametrize("sizes", costs.TILES, ids=str)
+def test_every_tile_that_the_rule_may_choose(sizes, dtype, hopper):
+    params = tile(sizes.tile_m, sizes.tile_n, sizes.tile_k, sizes.cluster_m, sizes.schedule)
+    x, w = (image(n, 64, s, s, dtype=dtype, device=hopper) for n, s in ((3, 11), (40, 3)))
+    result = fuse(lambda x, w: ops.relu(ops.conv2d(x, w, padding=1))).with_params({0: params})(x, w)
+    assert_exact(result, by_pytorch(x, w, 1, 1).relu())
 
 
 def test_the_library_stands_in_until_the_mainloop_is_built():

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 import functools
-import statistics
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from typing import Any
@@ -28,7 +27,7 @@ _OVER_PEERS, _FLOORS = 3, {2: 2e-2, 4: 3e-3}
 
 @dataclass(frozen=True)
 class LayerComparison:
-    """One subject's row of `layers.csv`. Times are medians, in microseconds."""
+    """One subject's row of `layers.csv`. Times are the best of the rounds, in microseconds."""
 
     workload: str
     description: str
@@ -72,11 +71,13 @@ class LayerRig:
         given = [subject.input, *[gradient] * subject.is_training]
         sets = rotation(given, library, subject.input.nbytes + gradient.nbytes)
         sets = [[x.requires_grad_(subject.input.requires_grad), *rest] for x, *rest in sets]
-        timers = {each: timing.device_timer(library, steps[each], sets) for each in self._names}
+        timing.release_memory(library)
         with self._turn():
+            timers = {each: timing.device_timer(library, steps[each], sets) for each in self._names}
             samples = timing.interleave(timers, self._rounds)
             kernels = profile(lambda: steps[FUSETUNE](*sets[0])) if on_gpu else []
-        times = {each: statistics.median(own) for each, own in samples.items()}
+        # The first calls of other workers take no turn, so they disturb some rounds.
+        times = {each: min(own) for each, own in samples.items()}
         speeds = {each: own / times[FUSETUNE] for each, own in times.items()}
         convolutions = torch.nn.modules.conv._ConvNd
         return LayerComparison(

@@ -20,6 +20,7 @@ from compiler.ir.sizes import typical
 from compiler.ir.strides import Strides, dense_strides, order_of
 from compiler.ir.tf32 import Tf32
 from compiler.passes.model.min_cut import Labelling
+from compiler.passes.packing import packing_of
 
 # Each of these counts passes over a tensor.
 _COPY, _FUSED_TRANSPOSE, _EPILOGUE_TRANSPOSE, _NEVER = 2, 1, 0.25, 2**20
@@ -153,8 +154,9 @@ class _Costs:
         elif takes_planes(op):
             self._connect(images, result, _EPILOGUE_TRANSPOSE)
         else:
-            self._connect(images, True, _COPY)
-            self._connect(filters, True, _COPY)
+            if is_plain(op) or not packing_of(op).folded:
+                self._connect(images, True, _COPY)
+                self._connect(filters, True, _COPY)
             self._prefer(result, True, _EPILOGUE_TRANSPOSE)
 
     def _add_library_convolution(self, op: Operation) -> None:

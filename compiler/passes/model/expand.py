@@ -5,12 +5,15 @@ from __future__ import annotations
 from collections.abc import Collection
 
 from compiler.ir.array_spec import ArraySpec
+from compiler.ir.building import moved
 from compiler.ir.graph import Fusion, Operation, Scalar, Tensor, Value, as_tensor
 from compiler.ir.model import family, written
 from compiler.ir.operand import Operand
 from compiler.ir.operations import apply_to_tensors, compute, update
+from compiler.ir.ops.convolutions import channels_last, has_channels_last
 from compiler.ir.ops.imported import Composite, Family
 from compiler.ir.strides import order_of
+from compiler.passes.model.channels import is_convolution
 from compiler.passes.model.region import Region
 
 
@@ -37,6 +40,8 @@ def expand(region: Region, cuts: Collection[Value | Operation]) -> Fusion:
         results = op.kind.expand(op, [operands[each] for each in op.inputs], op in cuts)
         for value, result in zip(op.outputs, results, strict=True):
             if result is not None:
+                if is_convolution(op):
+                    result = _as_chosen(op, result)
                 if value in cuts:
                     result = Operand.of(compute("segment_set", result.rounded))
                 # All that read a stored tensor see the same rounded values.
@@ -55,6 +60,17 @@ def expand(region: Region, cuts: Collection[Value | Operation]) -> Fusion:
                 update(own, buffers[value]) if value in buffers else _own(own, value, outputs)
             )
     return Fusion([*inputs.values(), *buffers.values()], [*outputs, *updates.values()])
+
+
+def _as_chosen(convolution: Operation, result: Operand) -> Operand:
+    """A convolution's result with its channels last, if that was chosen and its images' are not.
+
+    Within a fusion it would take the layout of its images.
+    """
+    images, chosen = convolution.tensor_inputs[0], as_tensor(convolution.output)
+    if has_channels_last(images) or not has_channels_last(chosen):
+        return result
+    return Operand.of(moved("stride_order", as_tensor(result.rounded), channels_last(chosen.rank)))
 
 
 def _input_for(value: Value) -> Value:

@@ -43,6 +43,7 @@ from compiler.passes.model.channels import (
     uses_tensor_cores,
 )
 from compiler.passes.model.copies import COPY, WIDEN
+from compiler.passes.packing import Packing, packing_of
 
 _SHORTEST_PADDED = 1024  # elements in a row
 _WORTH_PADDING = 2**20  # elements
@@ -120,9 +121,15 @@ class _Chooser:
             return tuple(operands)
         if takes_planes(op) and _lies_with(images, strides_for(images, False)):
             return tuple(operands)
-        if is_aligned(channels, dtype):  # a plain matmul reads its filters either way
-            return self._in(images, True), filters if is_plain(op) else self._in(filters, True)
-        return tuple(self._widened(v, padded_length(channels, dtype.itemsize)) for v in operands)
+        if is_plain(op) and is_aligned(channels, dtype):  # it reads its filters either way
+            return self._in(images, True), filters
+        packing = Packing(0, padded_length(channels, dtype.itemsize))
+        packing = packing if is_plain(op) else packing_of(op)
+        if packing.folded:  # that copy is the scheduler's, and reads any layout
+            return tuple(operands)
+        if packing.channels == channels:
+            return self._in(images, True), self._in(filters, True)
+        return tuple(self._widened(each, packing.channels) for each in operands)
 
     def _arrange_results(self, op: Operation) -> None:
         for result in (each for each in op.outputs if isinstance(each, Tensor) and elements(each)):

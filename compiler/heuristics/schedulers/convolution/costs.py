@@ -59,22 +59,22 @@ class Costs:
         return sorted(configs, key=lambda config: self.estimate(*config))
 
     def estimate(self, tile: Tile, splits: int) -> float:
-        """The estimated time of a configuration, in microseconds."""
+        """The estimated time of a configuration, in microseconds.
+
+        The constants were fitted to 130 convolutions on an H100, with about seven tiles each.
+        """
         count, steps = self.blocks(tile) * splits, ceil_div(self.steps(tile), splits)
-        rows = tile.tile_m + tile.tile_n / tile.cluster_m
-        step = overlapped(
-            2.4, 14_400 + 0.253 * tile.tile_m * max(tile.tile_n, 52) * tile.tile_k, 600 * rows
-        )
-        epilogue = tile.tile_m * tile.tile_n * (28 + 10.5 * self.epilogue_instructions)
+        # TMA is slow on a row that ends before the tile does.
+        is_ragged = self.channel_bytes % (2 * tile.tile_k) != 0
+        gathered = tile.tile_m * (1 + 1.6 * is_ragged / tile.steps(self.channel_bytes))
+        loads = (gathered + tile.tile_n / tile.cluster_m) * (369 + 9 * tile.tile_k)
+        products = 132_000 + 0.254 * tile.tile_m * max(tile.tile_n, 52) * tile.tile_k
+        epilogue = tile.tile_m * tile.tile_n * (111 + 4.7 * self.epilogue_instructions)
+        block = steps * overlapped(2.4, products, loads) + epilogue
         waves = ceil_div(count, self.multiprocessors)
-        picoseconds = overlapped(
-            2.4, waves * (steps * step + 0.65 * epilogue), 0.334 * self.least_bytes
-        )
-        return (
-            2
-            + (splits > 1) * (1 + 1.4e-6 * splits * self.pixels * self.filters)
-            + picoseconds / 1e6
-        )
+        picoseconds = overlapped(2.4, waves * block, 0.311 * self.least_bytes)
+        adding = 2.3 + 1.5e-6 * splits * self.pixels * self.filters if splits > 1 else 0
+        return 4.1 + adding + picoseconds / 1e6
 
 
 @functools.lru_cache(maxsize=16)

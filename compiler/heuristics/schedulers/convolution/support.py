@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 
+from compiler.codegen.matmul.dataflow import only_matmul
 from compiler.codegen.matmul.operands import UnsupportedError
 from compiler.heuristics.problem import Problem
 from compiler.heuristics.schedulers import pointwise
@@ -11,6 +12,7 @@ from compiler.heuristics.schedulers.matmul import launches, support
 from compiler.heuristics.schedulers.matmul.analysis import Analysis, analyze
 from compiler.ir.graph import Fusion
 from compiler.matmul_cutlass.convolution import is_readable, why_no_im2col
+from compiler.passes.packing import packed
 
 NAME = "convolution"
 VERSION = 1
@@ -37,9 +39,9 @@ def why_no_kernel(problem: Problem) -> str | None:
 def staging(fusion: Fusion) -> launches.Staging:
     """The segment, divided into the copies that TMA needs and the rest.
 
-    A copy has its channels last, and padded to an aligned length.
+    A copy has its channels last, and is in the packing that is the fastest to gather.
     """
-    analysis = analyze(fusion)
+    analysis = analyze(packed(fusion, only_matmul(fusion)[0]))
     copies = {
         each.place: launches.padded(each) for each in analysis.matrices if not is_readable(each)
     }
