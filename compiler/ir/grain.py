@@ -64,7 +64,7 @@ class Grains:
     def __init__(self, operations: Iterable[Operation], stored: Collection[Value]) -> None:
         self._stored = stored
         self._sources: dict[Value, Mapping[Tensor, Grain]] = {}
-        for op in (each for each in operations if not each.is_opaque):
+        for op in (each for each in operations if not each.is_opaque and not _is_epilogue(each)):
             if isinstance(op.outputs[0], Tensor):
                 self._sources[op.outputs[0]] = self._through(op)
 
@@ -94,6 +94,12 @@ class Grains:
             return {as_tensor(op.outputs[0]): lead}
         most = max((each.distinct_bytes for each in found), default=0)
         return {t: own for t, own in found.items() if _MINOR * t.distinct_bytes >= most}
+
+
+def _is_epilogue(op: Operation) -> bool:
+    """Whether an op lays out a matmul's result, which that kernel can do as it stores."""
+    before = op.tensor_inputs[0].definition if op.name == "stride_order" else None
+    return before is not None and before.is_matmul
 
 
 def _heaviest(sources: Mapping[Tensor, Grain]) -> Grain | None:
