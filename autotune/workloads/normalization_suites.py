@@ -134,6 +134,35 @@ def backward() -> list[Workload]:
     ]
 
 
+def awkward() -> list[Workload]:
+    """The same programs on odd rows, on short ones, on small images and on large groups."""
+
+    def images(name: str, *shape: int) -> Workload:
+        per_channel = [dense(shape[1], dtype=_FLOAT)] * 2
+        return _of(f"batch_norm_{name}", norms.batch_norm, dense(*shape), *per_channel)
+
+    def groups(name: str, *shape: int) -> Workload:
+        tensors, statistics = [dense(*shape), dense(shape[1])], dense(shape[0], 32, dtype=_FLOAT)
+        twice = (each for one in (*tensors, statistics) for each in (one, one))
+        return _of(f"group_norm_backward_{name}", norms.group_norm_silu_backward, *twice)
+
+    short = [(2**25 // width, width) for width in (7, 30, 49, 77)]
+    return [
+        _of("odd_column_sums", norms.total, dense(16384, 3071), (0,)),
+        _of("odd_layer_norm_backward", norms.layer_norm_backward, *_saved(8192, 4099, 2)),
+        *(_of(f"softmax_of_{n}", norms.softmax, dense(rows, n), (-1,)) for rows, n in short),
+        *(_layer_norm(f"layer_norm_of_{n}", rows, n) for rows, n in short),
+        images("14x14", 128, 1024, 14, 14),
+        images("7x7", 256, 2048, 7, 7),
+        replace(_of("odd_outer_softmax", norms.softmax, dense(4096, 8191), (0,)), liger=None),
+        groups("7x7", 256, 2048, 7, 7),
+        groups("14x14", 128, 1024, 14, 14),
+        groups("56x56", 32, 256, 56, 56),
+        groups("128x128", 12, 128, 128, 128),
+        groups("256x256", 4, 128, 256, 256),
+    ]
+
+
 _VOCABULARIES = (("llama", 1024, 32000), ("gpt2", 1024, 50257), ("qwen", 256, 152064))
 _IMAGES, _LATENTS = (64, 512, 28, 28), (16, 320, 64, 64)
 _CHANNELS_LAST = replace(dense(*_IMAGES), strides=(28 * 28 * 512, 1, 28 * 512, 512))

@@ -19,6 +19,7 @@ def suites() -> dict[str, list[Workload]]:
         "reduction": normalization_suites.reduction(),
         "normalization": normalization_suites.normalization(),
         "backward": normalization_suites.backward(),
+        "awkward": normalization_suites.awkward(),
         "scan": memory_bound_suites.scans(),
         "selection": memory_bound_suites.selections(),
         "scatter": memory_bound_suites.scatters(),

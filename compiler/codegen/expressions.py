@@ -12,8 +12,6 @@ from compiler.ir.graph import Operation, Scalar
 from compiler.ir.ops.pointwise import POINTWISE
 from compiler.ir.ops.record import Pointwise
 
-_EXTREMES = {"maximum": "ft::greater", "minimum": "ft::lesser"}
-
 
 def expression(operation: Operation, operands: Sequence[str]) -> str:
     """The C++ expression for an op on one element, given the C++ for its operands."""
@@ -40,8 +38,6 @@ def pointwise(row: Pointwise, dtype: DataType, operands: Sequence[str]) -> str:
 
 def combined(name: str, dtype: DataType, a: str, b: str) -> str:
     """The C++ that joins two partial results by a pointwise op, alike whichever comes first."""
-    if name in _EXTREMES and dtype.is_floating:
-        return f"{_EXTREMES[name]}({a}, {b})"
     return pointwise(POINTWISE[name], dtype, [a, b])
 
 

@@ -12,6 +12,7 @@ from compiler.codegen.limits import MAX_ARGUMENTS
 from compiler.codegen.lowering import lower
 from compiler.codegen.nests import NestWriter
 from compiler.codegen.prelude import prelude
+from compiler.codegen.slabs import through_slabs
 from compiler.codegen.stages import COORDINATES
 from compiler.codegen.writer import Writer
 from compiler.errors import ScheduleError
@@ -170,7 +171,8 @@ def generate(
     lowered, order = lower(fusion, is_proven=not is_manual), order or Order()
     assert not (order.goes_backward and lowered.persistent_bytes), "shared memory is filled forward"
     writer, names = Writer(lowered.persistent_bytes, order.goes_backward), value_names(fusion)
-    NestWriter(names, lowered, writer).write()
+    with through_slabs(writer, names, lowered.slabs, lowered.dimensions):
+        NestWriter(names, lowered, writer).write()
     put_off_the_final_wait(writer)
     body = "\n".join(writer.lines)
 

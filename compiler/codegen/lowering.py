@@ -13,10 +13,12 @@ from dataclasses import dataclass
 
 from compiler.codegen.limits import check_buffers, check_unrolling, launch_dimensions
 from compiler.codegen.persistence import PersistentBuffers
+from compiler.codegen.slabs import plan_slabs
 from compiler.codegen.stages import (
     COORDINATES,
     Buffer,
     Loop,
+    Slab,
     Stage,
     coordinate,
     first_unrolled,
@@ -53,7 +55,8 @@ class Lowered:
     stages: list[Stage]  # each after those that it reads
     dimensions: dict[ParallelType, int]  # of the launch
     cluster: int
-    persistent_bytes: int  # of shared memory
+    persistent_bytes: int  # of shared memory, with the slabs
+    slabs: list[Slab]
 
 
 def lower(fusion: Fusion, is_proven: bool) -> Lowered:
@@ -111,9 +114,9 @@ class _Lowering:
         spread = (axis for s in self.readers for t in s.reductions for axis in spread_axes(t.loop))
         is_clustered = any(axis.is_reduction() and axis.parallel is CLUSTER for axis in spread)
         cluster = self.dimensions[CLUSTER] if is_clustered else 1
-        return Lowered(
-            list(order.static_order()), self.dimensions, cluster, self.persistent_buffers.bytes
-        )
+        stages, size = list(order.static_order()), self.persistent_buffers.bytes
+        slabs = plan_slabs(stages, self.updates, self.dimensions, size)
+        return Lowered(stages, self.dimensions, cluster, slabs[-1].end if slabs else size, slabs)
 
     def _add_outputs(self, outputs: Sequence[Tensor]) -> None:
         stages: list[Stage] = []

@@ -255,7 +255,8 @@ class NestWriter:
         if stored := [element for element in stage.stores if element in registers]:
             with writer.predicated(self._one_writer(stage, stored[0].tensor, GRID + BLOCK)):
                 for element in stored:
-                    place = Place.of(element, self.names[element.tensor])
+                    slab = stage.slabs.get(element.tensor)
+                    place = Place.of(element, self.names[element.tensor], slab)
                     write = _storer(element, predicates)
                     write(writer, place, registers[element], lanes)
 

@@ -10,7 +10,7 @@ from compiler.ir.domain import BLOCK, GRID, IterDomain, LoopDomain, ParallelType
 from compiler.ir.elements import Element, Step
 from compiler.ir.graph import MemoryType, Tensor
 from compiler.ir.index import ZERO, Index, Lookup, Variable
-from compiler.ir.sizes import is_static, reserve, round_up
+from compiler.ir.sizes import is_static, plain, reserve, round_up
 from compiler.ir.solver import Solution
 
 COORDINATES = dict(
@@ -68,6 +68,20 @@ class PersistentBuffer:
     register: str = ""  # in registers: the C++ for the element in a tile, once the fill is written
 
 
+@dataclass(frozen=True, eq=False)
+class Slab:
+    """A copy in shared memory of the adjacent rows that one block takes of an input or output."""
+
+    tensor: Tensor
+    start: int  # its offset in shared memory, in bytes
+    size: int  # in elements
+    first: Index  # its first element's offset in the tensor
+
+    @property
+    def end(self) -> int:
+        return self.start + plain(self.size) * self.tensor.dtype.itemsize
+
+
 @dataclass(eq=False)
 class Stage:
     """One loop nest. Outputs and reductions may share one; any other tensor has its own."""
@@ -89,6 +103,7 @@ class Stage:
     upcoming: list[Element] = field(default_factory=list)
     # For a ragged reduction: the start and the end of a thread's range.
     bounds: tuple[Lookup, ...] = ()
+    slabs: Mapping[Tensor, Slab] = field(default_factory=dict)  # which stand for global memory
 
     @property
     def tensor(self) -> Tensor:

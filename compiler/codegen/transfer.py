@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from compiler.codegen.stages import Loop, PersistentBuffer
+from compiler.codegen.stages import Loop, PersistentBuffer, Slab
 from compiler.codegen.tiles import (
     extents,
     hold_somewhere,
@@ -40,9 +40,13 @@ class Place:
     span: tuple[int, int]
 
     @staticmethod
-    def of(element: Element, pointer: str) -> Place:
-        layout = element.tensor.layout
-        return Place(pointer, element.address, element.tensor.dtype, layout.alignment, layout.span)
+    def of(element: Element, pointer: str, slab: Slab | None = None) -> Place:
+        """An element's place in global memory, or else in its tensor's slab."""
+        layout, dtype = element.tensor.layout, element.tensor.dtype
+        if slab is None:
+            return Place(pointer, element.address, dtype, layout.alignment, layout.span)
+        address = element.address + slab.first * -1
+        return Place(f"{pointer}_slab", address, dtype, MAX_ALIGNMENT, (0, slab.size))
 
     @staticmethod
     def holding(persistent: PersistentBuffer) -> Place:

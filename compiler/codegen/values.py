@@ -67,7 +67,8 @@ class TileValues:
             if element in self.loaded or element in self._stage.reads:
                 continue
             if (persistent := self._stage.persistent.get(element)) is None:
-                place = Place.of(element, self.names[element.tensor])
+                slab = stage.slabs.get(element.tensor)
+                place = Place.of(element, self.names[element.tensor], slab)
                 predicates = [*self._predicates, *element.mask]
                 loops = [*tap_loops(element.taps), *self._tile]
                 if self._stage.tensor.loads_patches and (

@@ -128,6 +128,7 @@ class Persistence:
     tensors: tuple[Tensor, ...]
     memory: MemoryType
     depth: int = 0  # they last for one iteration of this many loops, which the nests share
+    slab_row: int = 0  # if not 0, the length of rows that go through `codegen/slabs.py`
 
 
 @dataclass(eq=False, repr=False)

@@ -56,11 +56,17 @@ def is_readable(matrix: Matrix) -> bool:
 
 
 def _byte_strides(matrix: Matrix) -> list[int]:
-    """The strides of all but the channels, from the innermost. One of size 1 gets a dense one."""
+    """The strides of all but the channels, from the innermost.
+
+    An axis of size 1 gets the stride of the next axis that moves, since the filters' innermost
+    stride must lead from each tap to the next. Beyond the last such axis, it gets a dense one.
+    """
     tensor, strides = matrix.tensor, list[int]()
+    axes = list(zip(tensor.shape[-2::-1], tensor.strides[-2::-1], strict=True))
     dense = round_up(tensor.shape[-1] * tensor.dtype.itemsize, TMA_BYTES)
-    for size, stride in zip(tensor.shape[-2::-1], tensor.strides[-2::-1], strict=True):
-        strides.append(dense if size == 1 else stride * tensor.dtype.itemsize)
+    for place, (size, _) in enumerate(axes):
+        moving = (stride * tensor.dtype.itemsize for n, stride in axes[place:] if n != 1)
+        strides.append(next(moving, dense))
         dense = strides[-1] * size
     return strides
 
@@ -76,6 +82,7 @@ class ImplicitGemm(Gemm):
     @cached_property
     def operands(self) -> list[Operand]:
         matmul = self.matmul
+        assert all(map(is_readable, (matmul.a, matmul.b))), "the scheduler copies any other"
         (batch, *sizes, channels), count = matmul.a.tensor.shape, matmul.n
         images, filters = map(_byte_strides, (matmul.a, matmul.b))
         slides, taps = self._axes(max(len(sizes), 2))

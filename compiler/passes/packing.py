@@ -22,6 +22,7 @@ from compiler.passes.matmul_rewrites import replacing
 # The clocks that a multiprocessor of an H100 takes to gather a row, by the bytes of a tile's row.
 _ROW_CLOCKS = {32: 3.3, 64: 3.3, 128: 4.8}
 _COPY_CLOCKS = 0.2  # for each byte of a copy, which is written and then read
+_THIN_BYTES = 64  # of a pixel; folding wider ones gains little, and takes several times the memory
 
 
 @dataclass(frozen=True)
@@ -40,7 +41,7 @@ def packing_of(op: Operation) -> Packing:
     strides = [each.stride for each in slides_of(op.amounts)]
     for kept in range(len(taps), -1, -1):
         size, gathers = channels * math.prod(taps[kept:]) * itemsize, math.prod(taps[:kept])
-        if max(taps[kept:], default=0) > MOST_TAPS:
+        if taps[kept:] and (max(taps[kept:]) > MOST_TAPS or channels * itemsize > _THIN_BYTES):
             break
         if kept == len(taps) and not size % MAX_ALIGNMENT:
             options.append((gathers * _gather_clocks(size), Packing(0, channels)))

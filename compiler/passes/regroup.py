@@ -12,7 +12,7 @@ from compiler.passes.segments import FusionRules, Segment, cut_out
 
 _NOT_BUILT = "this is no matmul's epilogue, because the matmul's kernel is not built"
 # A statistic has so many times fewer elements than a kernel of so many, and so many instructions.
-_SPREAD, _WORTH_LIFTING, _MUCH_WORK = 4, 2**20, 6
+_SPREAD, _WORTH_LIFTING, _MUCH_WORK = 2, 2**17, 6
 
 
 def lift_statistics(

@@ -5,10 +5,12 @@ Costs are in bytes of memory traffic, or the time that such traffic would take o
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections import Counter
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from typing import TypeAlias
 
 from compiler.ir.graph import Operation, Scalar, Tensor, Value, as_tensor
 from compiler.ir.sizes import typical
@@ -16,6 +18,7 @@ from compiler.ir.sizes import typical
 MOST_SOURCES = 96  # the most tensors and run-time scalars that one result may be computed from
 _MOST_INDICES = 32  # the most different indices at which a kernel may compute one tensor
 _DEEPEST = 32  # a limit on the predicates and divisions that pile up in one index
+_FARTHEST = 32  # ops before a tensor, whose other uses are looked at
 _MOST_LIGHT_TAPS, _MOST_LIGHT_TERMS = 16, 2**22
 
 _LAUNCH_BYTES = 8e6
@@ -60,6 +63,9 @@ class _Use:
     repeats: float = 1  # how often the tensor is computed, for each element of the nest
 
 
+_Test: TypeAlias = Callable[[Tensor, _Origin, Sequence[_Use]], bool]
+
+
 def choose_storage(
     operations: Sequence[Operation], required: Collection[Tensor], views: Collection[Tensor]
 ) -> Storage:
@@ -71,6 +77,12 @@ def choose_storage(
     origins = _origins(operations, required, storage)
     uses: dict[Value, dict[_Use, None]] = {}
     paths: dict[object, int] = {}
+
+    def pays(is_worth: _Test, tensor: Tensor, own: Sequence[_Use]) -> bool:
+        if tensor.is_view or not is_worth(tensor, origins[tensor], own):
+            return False
+        return is_worth(tensor, _spared(tensor, own, origins, uses), own)  # which is slower to find
+
     for operation, tensor in reversed(list(_results(operations))):
         origin, own = origins[tensor], list(uses.pop(tensor, {}))
         is_barrier = tensor.is_collective or operation.is_opaque or tensor in storage.cuts
@@ -79,13 +91,9 @@ def choose_storage(
             is_apart = origin.window is not None and _needs_a_kernel(
                 tensor, origin.window, own, required
             )
-            if (
-                is_tangled
-                or is_apart
-                or (not tensor.is_view and _is_worth_a_kernel(tensor, origin, own))
-            ):
+            if is_tangled or is_apart or pays(_is_worth_a_kernel, tensor, own):
                 storage.cuts.add(tensor)
-            elif not tensor.is_view and _is_worth_keeping(tensor, origin, own):
+            elif pays(_is_worth_keeping, tensor, own):
                 storage.kept.add(tensor)
         if is_barrier or tensor in storage.cuts:
             own = []
@@ -195,6 +203,32 @@ def _needs_a_kernel(
     )
     is_elsewhere = not all(use.is_pointwise for use in uses)
     return (is_repeated or is_elsewhere) and not is_light(window)
+
+
+def _spared(
+    tensor: Tensor,
+    own: Sequence[_Use],
+    origins: Mapping[Value, _Origin],
+    uses: Mapping[Value, Collection[_Use]],
+) -> _Origin:
+    """The part of a tensor's origin that its later readers would not need if it were stored.
+
+    The mask of `where(x > 0, x, y)` spares only a comparison, since they need x in any case. `uses`
+    has those of its operands that do not go through it.
+    """
+    origin, first = origins[tensor], min(use.level for use in own)
+    later = [use for use in own if use.level > first] or own
+    sources, shared, pending = set(origin.sources), 0.0, [tensor]
+    for each in itertools.islice(pending, _FARTHEST):
+        op = each.definition
+        for operand in op.tensor_inputs if op and op.is_elementwise else ():
+            is_source = operand in origin.sources
+            if all(use in uses.get(operand, ()) for use in later):
+                sources -= {operand} if is_source else origins[operand].sources
+                shared = shared if is_source else max(shared, origins[operand].instructions)
+            elif not is_source and operand not in pending:
+                pending.append(operand)
+    return replace(origin, sources=frozenset(sources), instructions=origin.instructions - shared)
 
 
 def _is_worth_a_kernel(tensor: Tensor, origin: _Origin, uses: Sequence[_Use]) -> bool:

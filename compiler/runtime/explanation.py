@@ -118,7 +118,7 @@ def _explain(
         replace(s, kernel=next(final)) if isinstance(s, Launch) else s for s in choice.program.steps
     )
     # The kernels of a multi-launch matmul cannot be printed alone.
-    if choice.scheduler == support.NAME:
+    if segment.has_matmul:
         fusions = fusions if _is_one_kernel(choice.program) else []
     return SegmentExplanation(
         choice.scheduler,

@@ -58,16 +58,22 @@ def convolutions(draw):
     taps, stride, padding, dilation = (each_axis(*r) for r in ((1, 3), (1, 3), (0, 2), (1, 2)))
     spans = zip(taps, dilation, padding, each_axis(0, 16 // rank), strict=True)
     sizes = [max((n - 1) * d + 1 - 2 * p, 1) + more for n, d, p, more in spans]
-    batch, channels, count = (draw(st.sampled_from(n)) for n in ([1, 3], [1, 3, 8, 72], [1, 5, 24]))
-    x = image(batch, channels, *sizes, is_last=draw(st.booleans()))
-    return x, image(count, channels, *taps, is_last=draw(st.booleans())), stride, padding, dilation
+    choices = [1, 3], [1, 3, 8, 21, 72, 133], [1, 5, 24]
+    batch, channels, count = (draw(st.sampled_from(each)) for each in choices)
+
+    def operand(outer, inner):
+        spare = draw(st.sampled_from([0, 0, 3, 8]))
+        return image(outer, channels + spare, *inner, is_last=draw(st.booleans()))
+
+    return operand(batch, sizes), operand(count, taps), channels, stride, padding, dilation
 
 
-@settings(max_examples=25, suppress_health_check=list(HealthCheck))
+@settings(max_examples=40, suppress_health_check=list(HealthCheck))
 @given(case=convolutions(), params=st.sampled_from([*TILES, {"kernel": "library"}]))
 def test_any_strides_paddings_dilations_and_channels(case, params, hopper):
-    x, w, *amounts = case
-    x, w, convolve = x.to(hopper), w.to(hopper), getattr(ops, f"conv{x.ndim - 2}d")
+    x, w, channels, *amounts = case
+    x, w = (each.to(hopper)[:, :channels] for each in (x, w))
+    convolve = getattr(ops, f"conv{x.ndim - 2}d")
     fused = fuse(lambda x, w: ops.relu(convolve(x, w, None, *amounts)))
     if fused.explain(x, w).segments[0].scheduler == "convolution":
         fused = fused.with_params({0: params})
@@ -85,7 +91,9 @@ def test_an_epilogue_scales_adds_and_changes_the_layout(params, side, is_last, h
     x, w = image(3, 16, side, side, device=hopper), image(40, 16, 3, 3, device=hopper)
     scale = image(40, 1, device=hopper)[:, 0]
     skip, before = image(3, 40, side, side, device=hopper), counters().launches
-    result = fuse(block).with_params({0: params})(x, w, scale, skip)
+    fused = fuse(block).with_params({0: params})
+    result = fused(x, w, scale, skip)
+    assert "convolution" in str(fused.explain(x, w, scale, skip))
     assert counters().launches == before + 1 + (params["split_k"] > 1)
     assert result.stride(1) == (1 if is_last else side * side)
     assert_exact(result, (skip + by_pytorch(x, w, 1, 1).double() * scale[:, None, None]).relu())
@@ -123,6 +131,15 @@ def test_a_slice_is_read_in_place_and_its_neighbours_stay_out(hopper):
     result = fuse(lambda x, w: ops.conv2d(x, w, padding=1)).with_params({0: SMALL})(x, w)
     assert counters().launches == before + 1
     assert_exact(result, by_pytorch(x, w, 1, 1))
+
+
+@pytest.mark.parametrize("taps", [(3, 1), (1, 3), (2, 1, 1), (1, 2, 1)])
+@pytest.mark.parametrize("channels", [24, 260])
+def test_an_axis_of_one_tap_hides_no_gap_between_the_others(taps, channels, hopper):
+    x = image(2, channels, *[4] * len(taps), is_last=False, device=hopper)
+    w = image(8, channels + 8, *taps, device=hopper)[:, :channels]
+    fused = fuse(lambda x, w: getattr(ops, f"conv{len(taps)}d")(x, w)).with_params({0: SMALL})
+    assert_exact(fused(x, w), by_pytorch(x, w))
 
 
 def test_one_plan_serves_other_batches_and_sizes(hopper):

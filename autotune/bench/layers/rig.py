@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import functools
 from collections.abc import Callable, Collection
@@ -21,7 +22,7 @@ from compiler.runtime.arrays import Array, PyTorch
 from compiler.runtime.cuda import cuda_device
 
 # An error passes if it is within this factor of the worst peer's, or is under the floor for its
-# dtype. That of float32 allows for TF32, which cuDNN need not use at every size.
+# dtype.
 _OVER_PEERS, _FLOORS = 3, {2: 2e-2, 4: 3e-3}
 
 
@@ -76,14 +77,15 @@ class LayerRig:
             timers = {each: timing.device_timer(library, steps[each], sets) for each in self._names}
             samples = timing.interleave(timers, self._rounds)
             kernels = profile(lambda: steps[FUSETUNE](*sets[0])) if on_gpu else []
+            del timers
+            timing.release_memory(library)
         # The first calls of other workers take no turn, so they disturb some rounds.
         times = {each: min(own) for each, own in samples.items()}
         speeds = {each: own / times[FUSETUNE] for each, own in times.items()}
-        convolutions = torch.nn.modules.conv._ConvNd
         return LayerComparison(
             workload=name,
             description=subject.description,
-            has_convolution=any(isinstance(m, convolutions) for m in subject.module.modules()),
+            has_convolution=bool(_convolutions_in(subject.module)),
             fusetune_us=times[FUSETUNE],
             eager_us=times.get(EAGER),
             inductor_us=times.get(INDUCTOR),
@@ -104,12 +106,20 @@ class LayerRig:
         self, subject: layers.Subject, gradient: Array, steps: dict[str, Callable[..., Any]]
     ) -> dict[str, float]:
         """Makes each contender's first call, and raises if our results are too far off."""
-        with self._torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        # Several networks' steps in float32 would not fit in the GPU's memory at once.
+        alone = self._turn() if subject.is_network else contextlib.nullcontext()
+        with alone, self._torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
             exact = copy.deepcopy(subject.module).float()
             x = subject.input.detach().float().requires_grad_(subject.input.requires_grad)
-            expected = subject.step(exact, x, gradient.float())
+            expected, errors = subject.step(exact, x, gradient.float()), {}
+            if gradient.itemsize == 4:
+                rounded = subject.step(_with_tf32_operands(exact), x, gradient.float())
+                errors["TF32"] = distance(rounded, expected)
+            timing.release_memory(self._library)
         with inductor_in_turns(self._turn):
-            errors = {n: distance(f(subject.input, gradient), expected) for n, f in steps.items()}
+            for name, step in steps.items():
+                errors[name] = distance(step(subject.input, gradient), expected)
+                timing.release_memory(self._library)
         worst_peer = max(error for name, error in errors.items() if name != FUSETUNE)
         if not errors[FUSETUNE] <= max(_OVER_PEERS * worst_peer, _FLOORS[gradient.itemsize]):
             raise RunError(
@@ -117,3 +127,27 @@ class LayerRig:
                 f"over {worst_peer:.2%}"
             )
         return errors
+
+
+def _convolutions_in(module: Any) -> list[Any]:
+    import torch
+
+    return [each for each in module.modules() if isinstance(each, torch.nn.modules.conv._ConvNd)]
+
+
+def _with_tf32_operands(module: Any) -> Any:
+    """Makes a float32 module round its convolutions' operands to TF32, and returns it.
+
+    That is one more peer, since cuDNN is allowed TF32 but does not use it at every size. Where a
+    clamp or a max pool follows, the rounding flips some of its choices, and so whole gradients.
+    """
+    import torch
+
+    def rounded(x: Array) -> Array:
+        bits = (x.detach().view(torch.int32) + 2**12) & -(2**13)
+        return x + (bits.view(torch.float32) - x.detach())
+
+    for each in _convolutions_in(module):
+        each.weight.data = rounded(each.weight.data)
+        each.register_forward_pre_hook(lambda _, given: rounded(*given))
+    return module

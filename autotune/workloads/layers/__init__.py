@@ -43,6 +43,7 @@ class Subject:
     input: Any  # which needs a gradient in training, unless it is a network's image
     is_training: bool  # whether a step takes the gradients too
     description: str
+    is_network: bool = False
 
     def step(self, module: Any, input: Any, gradient: Any = None) -> list[Any]:
         """Calls this subject's module, or a form of it. Returns the output, then any gradients."""

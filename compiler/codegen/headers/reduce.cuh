@@ -10,18 +10,6 @@ template <class T> __device__ __forceinline__ void add_compensated(T& accumulato
   accumulator = sum;
 }
 
-// The maximum of two floats. NaN wins, and +0 is above -0.
-template <class T> __device__ __forceinline__ T greater(T a, T b) {
-#if __CUDA_ARCH__ >= 800
-  if constexpr (sizeof(T) == 4) {
-    asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
-    return a;
-  }
-#endif
-  return a > b || a != a || (a == b && signbit(b)) ? a : b;
-}
-template <class T> __device__ __forceinline__ T lesser(T a, T b) { return -greater(-a, -b); }
-
 // The running state of online softmax: the sum of exp(x - peak), where peak is the largest x so
 // far.
 template <class T> struct Exponentials {
@@ -40,7 +28,7 @@ template <int N, class T> struct Exponents {
 
 // exp(x - peak), or 0 if both are -inf. The error is 2 ulp, and 1/2 more for each factor of e.
 template <class T> __device__ __forceinline__ T decay(T x, T peak) {
-  x -= greater(peak, T(sizeof(T) == 4 ? -0x1.fffffep127 : -0x1.fffffffffffffp1023));
+  x -= ft::greater(peak, T(sizeof(T) == 4 ? -0x1.fffffep127 : -0x1.fffffffffffffp1023));
 #ifdef __CUDACC__
   if constexpr (sizeof(T) == 4) {
     asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(x) : "f"(x * 1.44269504f));
@@ -51,20 +39,20 @@ template <class T> __device__ __forceinline__ T decay(T x, T peak) {
 }
 
 template <class T> __device__ __forceinline__ Exponentials<T> merge(Exponentials<T> a, Exponentials<T> b) {
-  const T peak = greater(a.peak, b.peak);
+  const T peak = ft::greater(a.peak, b.peak);
   return {peak, a.exponentials * decay(a.peak, peak) + b.exponentials * decay(b.peak, peak)};
 }
 template <int N, class T> __device__ __forceinline__ Exponentials<T> merge(Exponentials<T> a, const Exponents<N, T>& b) {
   T peak = a.peak, sum = -T(0);
 #pragma unroll
-  for (T term : b.terms) peak = greater(peak, term);
+  for (T term : b.terms) peak = ft::greater(peak, term);
 #pragma unroll
   for (T term : b.terms) sum += decay(term, peak);
   return {peak, fma(a.exponentials, decay(a.peak, peak), sum)};
 }
 // All-reduces the state. Threads agree on the peak first, which leaves a plain sum.
 template <class T, class Combine, class All> __device__ __forceinline__ Exponentials<T> pooled(Exponentials<T> a, Combine, All all) {
-  const T peak = all(a.peak, [](T x, T y) { return greater(x, y); });
+  const T peak = all(a.peak, [](T x, T y) { return ft::greater(x, y); });
   return {peak, all(a.exponentials * decay(a.peak, peak), [](T x, T y) { return x + y; })};
 }
 
@@ -95,7 +83,7 @@ template <class T> __device__ __forceinline__ Moments<T> take(Moments<T> a, T x)
 template <class T, class Combine, class All> __device__ __forceinline__ Moments<T> pooled(Moments<T> a, Combine, All all) {
   const auto sum = [=](T term) { return all(term, [](T x, T y) { return x + y; }); };
   const T count = sum(a.count), share = __fdividef(1.0f, count > 0 ? float(count) : 1.0f);
-  const T highest = all(a.count > 0 ? a.centre : Exponentials<T>{}.peak, [](T x, T y) { return greater(x, y); });
+  const T highest = all(a.count > 0 ? a.centre : Exponentials<T>{}.peak, [](T x, T y) { return ft::greater(x, y); });
   const T old = count > 0 ? highest : 0;
   a = recentred(a, old + sum(fma(a.centre - old, a.count * share, a.drift * share)));
   return {count, a.centre, sum(a.drift), sum(a.squares)};

@@ -139,7 +139,7 @@ def take_accumulators(after: Fusion, stage: Stage, values: TileValues, registers
 def write_vectors(stage: Stage, values: TileValues, writer: Writer) -> None:
     """Writes an epilogue's arithmetic and stores, for which `values` has made the loads."""
     dimensions = dict.fromkeys(GRID + BLOCK, 1)
-    nests = NestWriter(values.names, Lowered([stage], dimensions, 1, 0), writer)
+    nests = NestWriter(values.names, Lowered([stage], dimensions, 1, 0, []), writer)
     accumulators = Accumulators(writer, nests.names, dimensions, stage)
     with writer.loops(stage.loops[:-1]):
         nests.vector(stage, accumulators, values, stage.loops[-1:], list(stage.solution.predicates))

@@ -28,8 +28,8 @@ _BY_PYTORCH = """
     binary_cross_entropy_with_logits celu deg2rad elu elu_backward eye glu glu_backward hardshrink
     hardsigmoid hardsigmoid_backward hardswish hardswish_backward hardtanh hardtanh_backward
     huber_loss huber_loss_backward leaky_relu leaky_relu_backward linalg_vector_norm
-    log_sigmoid_backward log_sigmoid_forward logaddexp logit logit_backward logsumexp mish
-    mish_backward mse_loss mse_loss_backward nan_to_num native_group_norm native_group_norm_backward
+    log_sigmoid_backward log_sigmoid_forward logaddexp logit logit_backward logsumexp
+    mse_loss mse_loss_backward nan_to_num native_group_norm native_group_norm_backward
     nll_loss_forward nll_loss2d_forward norm rad2deg smooth_l1_loss smooth_l1_loss_backward softplus
     softplus_backward softshrink stack std.correction std_mean.correction threshold_backward tril
     tril_indices triu triu_indices xlogy
@@ -55,6 +55,7 @@ _ON_ONE: dict[str, Callable[..., Nested]] = {
 }
 _SOFTMAX_GRADIENTS = (aten._softmax_backward_data.default, aten._log_softmax_backward_data.default)
 _MEAN = 1  # ATen's code for a loss with reduction="mean"
+_MISH_LIMIT = 24  # from here on, the gate and its slope are 1 and 0, even in float64
 
 
 @functools.cache
@@ -75,6 +76,8 @@ def decompositions() -> dict[object, Callable[..., Nested]]:
         aten.nll_loss2d_backward.default: _nll_loss_backward,
         aten.convolution.default: convolutions.without_bias,
         aten.convolution_backward.default: convolutions.without_bias_gradient,
+        aten.mish.default: _mish,
+        aten.mish_backward.default: _mish_backward,
         aten.repeat.default: _repeat,
         aten.clone.default: _resolved,
         aten._transformer_encoder_layer_fwd.default: attention.encoder_layer,
@@ -115,6 +118,29 @@ def _nll_loss_backward(
     classes = classes[:, None, None] if scores.ndim == 4 else classes
     hits = torch.where(classes == target.unsqueeze(dim), grad.unsqueeze(dim), 0)
     return hits if scores.ndim > 1 else hits.reshape(scores.shape)
+
+
+def _mish_parts(x: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    """x up to where its gate is 1, exp of that, the gate tanh(softplus(x)), and 1 / (n + 2).
+
+    The gate is n / (n + 2) with n = e * (e + 2), which spares a logarithm and a `tanh`.
+    """
+    x = x.to(torch.promote_types(x.dtype, torch.float32)).clamp_max(_MISH_LIMIT)
+    power = x.exp()
+    n = power * (power + 2)
+    inverse = (n + 2).reciprocal()
+    return x, power, n * inverse, inverse
+
+
+def _mish(x: torch.Tensor) -> torch.Tensor:
+    gate = _mish_parts(x)[2]
+    return (x.to(gate.dtype) * gate).to(x.dtype)
+
+
+def _mish_backward(grad: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
+    x, power, gate, inverse = _mish_parts(x)
+    slope = gate + 4 * x * (power * inverse) * ((power + 1) * inverse)
+    return (grad.to(slope.dtype) * slope).to(grad.dtype)
 
 
 def _without_running_statistics(*args: Nested) -> Nested:

@@ -38,9 +38,12 @@ def rewrite(builder: ModelBuilder) -> None:
     if model.changed():
         _write_in_place(builder)
         _leave_shared_writes(builder)
+    readers, returned = model.readers(), set(map(base, model.outputs))
     for op in model.take_body():
         if _generated(op, aten.addmm.default):
-            _add_as_linear(builder, op)
+            own = readers.get(op.output, ())
+            is_followed = op.output not in returned and {*map(family, own)} == {Family.POINTWISE}
+            _add_as_linear(builder, op, is_followed and op.output.dtype is DataType.Float)
         elif op.is_extern and _aten_op(op) is aten.convolution.default:
             convolutions.add_convolution(builder, op)
         elif op.is_extern and _aten_op(op) is aten.convolution_backward.default:
@@ -148,16 +151,23 @@ def _leave_shared_writes(builder: ModelBuilder) -> None:
             builder.keep(op)
 
 
-def _add_as_linear(builder: ModelBuilder, addmm: Operation) -> None:
+def _add_as_linear(builder: ModelBuilder, addmm: Operation, defers_bias: bool) -> None:
     """Adds an `addmm` as `linear`.
 
-    The weight then reaches the matmul as it is stored, with no view to undo at each call.
+    The weight then reaches the matmul as it is stored, with no view to undo at each call. With
+    `defers_bias`, the next kernel adds the bias, since cuBLAS is slower with one in float32.
     """
     bias, x, weight = addmm.tensor_inputs
     strides = strides_in_eager(weight)[::-1]
     view = stored_tensor(weight.dtype, weight.shape[::-1], strides, offset=weight.layout.offset)
     builder.add(FxCall(aten.t.default, (weight,)), [view])
-    builder.add(FxCall(aten.linear.default, (x, view, bias)), addmm.outputs)
+    if not defers_bias:
+        builder.add(FxCall(aten.linear.default, (x, view, bias)), addmm.outputs)
+        return
+    result = as_tensor(addmm.output)
+    bare = stored_tensor(result.dtype, result.shape, strides_in_eager(result))
+    builder.add(FxCall(aten.linear.default, (x, view, None)), [bare])
+    builder.add(FxCall(aten.add.Tensor, (bare, bias), is_added=True), [result])
 
 
 def _args_of(value: Nested, overload: object) -> Nested:

@@ -341,10 +341,20 @@ _define(
     autocasts=True,
 )
 _define(
-    "minimum", T.PROMOTED, "{a} < {b} || {a} != {a} ? {a} : {b}", np.minimum, rounding=Rounding.NONE
+    "minimum",
+    T.PROMOTED,
+    "ft::lesser({a}, {b})",
+    np.minimum,
+    "{a} < {b} ? {a} : {b}",
+    rounding=Rounding.NONE,
 )
 _define(
-    "maximum", T.PROMOTED, "{a} > {b} || {a} != {a} ? {a} : {b}", np.maximum, rounding=Rounding.NONE
+    "maximum",
+    T.PROMOTED,
+    "ft::greater({a}, {b})",
+    np.maximum,
+    "{a} > {b} ? {a} : {b}",
+    rounding=Rounding.NONE,
 )
 _define("atan2", T.FLOATING, "atan2({a}, {b})", np.arctan2)
 _define("nextafter", T.FLOAT_ONLY, "nextafter({a}, {b})", np.nextafter)

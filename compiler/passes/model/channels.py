@@ -123,10 +123,10 @@ class _Costs:
             for own in (op.inputs, op.outputs)
         )
         operands = [each for each in operands if _STREAMED * elements(base(each)) >= largest]
+        passes = _COPY if is_primitive(op, "window") else _FUSED_TRANSPOSE
         for operand in operands:
             for result in results:
-                share = min(_bytes(result) / _bytes(operand), 1)
-                self._connect(operand, result, _FUSED_TRANSPOSE * share)
+                self._connect(operand, result, passes * min(_bytes(result) / _bytes(operand), 1))
         if (frames := list(map(self._frame_behind, operands))) and all(frames):
             self.regrouped.update(dict.fromkeys(results, frames[0]))
         if family(op) in (Family.REDUCTION, Family.NORMALIZATION) and operands:

@@ -60,7 +60,7 @@ def candidate_features(features: Features, tiling: Tiling) -> CandidateFeatures:
         blocks, iterations = blocks * parts, ceil_div(iterations, parts)
 
     itemsize, elements = MAX_ALIGNMENT / features["full_vector"], iterations * vector
-    is_unrolled = tiling.hold == "registers" or features["column_reductions"]
+    is_unrolled = tiling.is_in_registers or features["column_reductions"]
     in_flight = elements if is_unrolled else min(iterations, tiling.unroll) * vector
     thread_bytes = elements * features["held_itemsize"]
     accumulators = features["row_reductions"] * (1 if is_inner else vector)
@@ -100,6 +100,6 @@ def candidate_features(features: Features, tiling: Tiling) -> CandidateFeatures:
 
 def _resident_blocks(tiling: Tiling, registers: int, thread_bytes: int) -> int:
     """An estimate of how many blocks are resident on a multiprocessor at once."""
-    shared = thread_bytes * tiling.block if tiling.hold == "shared" else 0
+    shared = thread_bytes * tiling.block * {"shared": 1, "slab": 2}.get(tiling.hold, 0)
     by_registers = _REGISTERS // (round_up(registers, 8) * tiling.block)
     return max(min(32, 2048 // tiling.block, by_registers, _SHARED_BYTES // (shared + 1024)), 1)

@@ -105,8 +105,9 @@ def give_loops(rows: Rows, loops: Loops) -> dict[Tensor, IterDomain]:
 
 def persist(rows: Rows, tensors: Sequence[Tensor], tiling: Tiling, loops: Loops) -> None:
     """Marks `tensors` as persistent, in the tiling's memory, for every nest over the rows."""
-    memory = MemoryType.local if tiling.hold == "registers" else MemoryType.shared
-    persistence = Persistence(tuple(tensors), memory, depth=int(loops.loops_over_rows))
+    memory = MemoryType.local if tiling.is_in_registers else MemoryType.shared
+    slab_row = rows.runs.axes[-1].known_size if tiling.hold == "slab" else 0
+    persistence = Persistence(tuple(tensors), memory, int(loops.loops_over_rows), slab_row)
     for tensor in (*rows.row_reductions, *rows.column_reductions, *rows.full_outputs):
         tensor.persistence = persistence if tensors else None
 

@@ -23,6 +23,10 @@ def neighbours(rows: Rows, target: Target, rule: Tiling, may_persist: bool) -> I
         if rule.threads > 512:
             yield from _two_way(rows, replace(rule, cluster=2 * rule.cluster))
         return
+    if may_persist:
+        yield from filter(None, (rules.in_slabs(rows, share) for share in (4, 8, 16, 32, 64)))
+        rule = rules.without_slabs(rows, target) if rule.hold == "slab" else rule
+        yield rule
     if rows.group > 1:
         yield from _grouped(rows, rule)
         return
@@ -62,6 +66,11 @@ def _shared_otherwise(rows: Rows, target: Target, rule: Tiling) -> Iterator[Tili
             yield tiling
     if rule.vector > 1:
         yield replace(rule, vector=rule.vector // 2)
+    # With fewer lanes, the same number of threads all-reduce fewer accumulators.
+    for factor in () if rows.is_inner else (2, 4, 8):
+        if factor <= min(rule.vector, rule.threads) and rule.rows < 2 * count:
+            threads, vector = rule.threads // factor, rule.vector // factor
+            yield replace(rule, threads=threads, rows=rule.rows * factor, vector=vector, unroll=8)
     if ceil_div(count, rule.rows) < 2 * target.multiprocessors:
         for cluster, threads in itertools.product((1, 2, 4, 8), (rule.threads, 2 * rule.threads)):
             if 1 <= (each := length // (cluster * threads)) <= 128:

@@ -5,6 +5,7 @@ It also takes segments that sum both along the rows and down the columns.
 | hold | between the passes, a row |
 | --- | --- |
 | `registers` | stays in the registers of its threads, in one block or a cluster |
+| `slab` | does too, and goes to and from them through shared memory, with its block's other rows |
 | `shared` | stays in their shared memory |
 | `nothing` | is read again, after one online pass for as many reductions as allow it |
 """

@@ -15,6 +15,7 @@ from compiler.ir.graph import MAX_ALIGNMENT, Allocation, Fusion, Operation, Tens
 from compiler.ir.index import ZERO, Index, Variable
 from compiler.ir.sizes import is_symbolic, plain, typical
 from compiler.ir.solver import solve_from_loops
+from compiler.ir.strides import dense_strides
 from compiler.lazy import cached_property
 
 
@@ -134,6 +135,15 @@ class Rows:
         """Whether this is an inner reduction: the axis that is innermost in memory is reduced."""
         return bool(self.runs.axes) and self.runs.axes[-1].is_reduction()
 
+    @property
+    def lie_in_slabs(self) -> bool:
+        """Whether each row is contiguous, and the next one follows it."""
+        axes, kept = self.runs.axes, self.runs.axes[:-1]
+        if not self.is_inner or self.column_reductions or not kept:
+            return False
+        is_dense = self.strides == dense_strides([plain(each.known_size) for each in axes])
+        return is_dense and not any(each.is_reduction() for each in kept)
+
     def is_ragged(self, vector: int) -> bool:
         """Whether some innermost run does not start and end on a vector's boundary."""
         sizes = [axis.known_size for axis in self.runs.axes[-1:]]
@@ -203,12 +213,16 @@ class Rows:
         count, length = typical(self.count), typical(self.length)
         return elements > max(count, length) or elements >= count * length > 0
 
+    @property
+    def streams(self) -> list[Tensor]:
+        """The streamed inputs and the full outputs."""
+        inputs = (each for each in self.fusion.inputs if isinstance(each, Tensor))
+        return [*filter(self.is_streamed, inputs), *self.full_outputs]
+
     @cached_property
     def vector(self) -> int:
-        """The number of elements in 16 bytes of the widest streamed input or full output."""
-        inputs = (each for each in self.fusion.inputs if isinstance(each, Tensor))
-        streamed = [*filter(self.is_streamed, inputs), *self.full_outputs]
-        return MAX_ALIGNMENT // max((each.dtype.itemsize for each in streamed), default=4)
+        """The number of elements in 16 bytes of the widest of the streams."""
+        return MAX_ALIGNMENT // max((each.dtype.itemsize for each in self.streams), default=4)
 
 
 def _reductions(operations: Sequence[Operation]) -> list[Tensor]:

@@ -18,12 +18,13 @@ from compiler.heuristics.schedulers.reduction.persistence import (
 from compiler.heuristics.schedulers.reduction.rows import Rows
 from compiler.heuristics.schedulers.reduction.tiling import THREADS, Tiling, is_peeled, units
 from compiler.ir.graph import MAX_ALIGNMENT
-from compiler.ir.sizes import ceil_div, ceil_power, clamp, round_up
+from compiler.ir.sizes import ceil_div, ceil_power, clamp, power_dividing, round_up
 
 _BUSY_THREADS = 1024  # on each multiprocessor, to keep enough loads in flight
 _REGISTER_BYTES = 64  # the persistent bytes that a thread keeps by default
 _SHORT_WAIT = 16  # vectors for a thread; fewer take less time than another launch would
 _KB = 1024
+_SLAB_SHARE, _LONGEST_IN_SLABS, _LEAST_IN_SLABS = 32, 256, 2**18  # in elements
 
 
 def streaming(rows: Rows, target: Target, may_split: bool = True) -> Tiling:
@@ -76,6 +77,11 @@ def holding(rows: Rows, target: Target) -> Tiling:
     """
     if rows.column_reductions:
         return _two_way(rows, target)
+    return in_slabs(rows, _SLAB_SHARE) or without_slabs(rows, target)
+
+
+def without_slabs(rows: Rows, target: Target) -> Tiling:
+    """The tiling of `holding` in which each thread accesses global memory itself."""
     if rows.group > 1:
         return _grouped(rows, target)
     vector = persistent_vector(rows)
@@ -98,6 +104,23 @@ def holding(rows: Rows, target: Target) -> Tiling:
     is_idle = 2 * blocks * cluster < target.multiprocessors and size > 64 * _KB
     is_too_large = size > min(most, target.shared_bytes - SCRATCH_BYTES)
     return streaming(rows, target) if is_idle or is_too_large else tiling
+
+
+def in_slabs(rows: Rows, share: int) -> Tiling | None:
+    """A tiling with slabs and up to `share` elements for a thread, if the rows would gain by it.
+
+    They do if they are short, and too unaligned to be moved in whole vectors one by one.
+    """
+    if not rows.lie_in_slabs or rows.length > _LONGEST_IN_SLABS or rows.size < _LEAST_IN_SLABS:
+        return None
+    if not rows.is_ragged(rows.vector):
+        return None
+    vector, threads = power_dividing(rows.vector, rows.length), ceil_div(rows.length, share)
+    tiling = Tiling(ceil_power(threads), rows.group, vector, hold="slab")
+    if rows.group == 1:
+        tiling = filled(tiling, rows.count, 256 if rows.length <= 16 else 128)
+    is_fit = 64 <= tiling.block <= 512 and shared_bytes(rows, tiling) <= 64 * _KB
+    return tiling if is_fit else None
 
 
 def _adjacent(rows: Rows, vector: int) -> int:
@@ -195,7 +218,9 @@ def _grouped(rows: Rows, target: Target) -> Tiling:
 
 
 def shared_bytes(rows: Rows, tiling: Tiling) -> int:
-    """The bytes of shared memory that a block's persistent tensors would take."""
+    """The bytes of shared memory that a block's persistent tensors or its slabs would take."""
+    if tiling.hold == "slab":
+        return tiling.rows * rows.length * persistent_bytes(rows.streams)
     iteration = tiling.threads * (1 if tiling.is_one_tile(rows) else tiling.unroll)
     vectors = (
         ceil_div(units(rows, tiling.vector)[1], iteration * tiling.cluster)

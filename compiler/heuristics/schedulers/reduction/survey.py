@@ -92,6 +92,8 @@ class Survey:
             return reason
         if sums_columns and not is_persistent:
             return "summing along rows and down columns at once needs the row to be persistent"
+        if tiling.hold == "slab" and (tiling.cluster > 1 or not rows.lie_in_slabs):
+            return "a slab is one block's, and its rows must be contiguous and follow each other"
         if tiling.split and not sums_columns:
             if is_persistent:
                 return "a row that is split cannot be persistent"
@@ -104,7 +106,7 @@ class Survey:
                 f"{_MOST_IN_A_TILE} fit: use more threads or a cluster, or hold them elsewhere"
             )
         most = target.shared_bytes - SCRATCH_BYTES
-        size = rules.shared_bytes(rows, tiling) if tiling.hold == "shared" else 0
+        size = rules.shared_bytes(rows, tiling) if tiling.hold in ("shared", "slab") else 0
         if capacity(size) > most or size > most:
             return f"a block would hold {size:,} bytes in shared memory, and at most {most:,} fit"
         return None

@@ -32,7 +32,7 @@ TILING_KNOBS = (
     Knob("cluster", (1, 2, 4, 8)),
     Knob("split", (0, 1, 2, 3, 4, 8)),
 )
-HOLD = Knob("hold", ("registers", "shared", "nothing"))
+HOLD = Knob("hold", ("registers", "shared", "nothing", "slab"))
 PRELOAD = Knob("preload", (0, 1))
 _SHORTEST_PEELED = 16  # vectors in a run; a shorter one would lose too much to its two ends
 _PEELS_IN_A_RUN = 64  # a peel that is wider than a vector is at most about 1/64 of its run
@@ -62,15 +62,19 @@ class Tiling:
     def block(self) -> int:
         return self.threads * self.rows
 
+    @property
+    def is_in_registers(self) -> bool:
+        return self.hold in ("registers", "slab")
+
     def is_one_tile(self, rows: Rows) -> bool:
         """Whether a thread's loop over its share of a row is fully unrolled, as registers need."""
-        return self.hold == "registers" or bool(rows.column_reductions)
+        return self.is_in_registers or bool(rows.column_reductions)
 
     def persistent(self, rows: Rows) -> tuple[Tensor, ...]:
         """The tensors that this tiling keeps on chip."""
         if self.hold == "nothing":
             return ()
-        early = weights(rows) if self.preload and self.hold == "registers" else ()
+        early = weights(rows) if self.preload and self.is_in_registers else ()
         return (*choose_persistent(rows, self.is_one_tile(rows)), *early)
 
     def params(self, knobs: tuple[Knob, ...]) -> Params:

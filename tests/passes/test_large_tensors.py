@@ -1,0 +1,112 @@
+"""The passes that only large tensors are worth: what they plan, and that values stay PyTorch's."""
+
+import pytest
+import torch
+
+from autotune.workloads import normalizations as norms
+from autotune.workloads.workload import dense
+from compiler import DataType, fuse, ops
+from compiler.frontend.fuse import trace
+from compiler.heuristics.problem import H100
+from compiler.ir.array_spec import ArraySpec
+from compiler.pipeline import plan
+from tests.tensors import laid_out, randn
+
+IMAGES = dense(64, 128, 32, 32)
+CHANNELS_LAST = ArraySpec(IMAGES.dtype, IMAGES.shape, (128 * 32 * 32, 1, 128 * 32, 128))
+
+
+def planned(function, *specs):
+    return plan(trace(function, specs).fusion, specs, H100, {}, lambda _: True)
+
+
+def schedulers(function, *specs):
+    return [each.scheduler for each in planned(function, *specs).choices]
+
+
+def stored(function, *specs):
+    """The dtype and size of each tensor that a kernel writes."""
+    return [(t.dtype, t.size) for each in planned(function, *specs).segments for t in each.outputs]
+
+
+def pooled_to_channels_first(x):
+    return ops.stride_order(ops.max_pool2d(ops.relu(x), 2), [3, 2, 1, 0])
+
+
+def normalized_to_channels_first(x):
+    return ops.stride_order(norms.standardized(x, [2, 3])[0], [3, 2, 1, 0])
+
+
+def summed_across_layouts(x, y):
+    return ops.sum(x * y, [2, 3])
+
+
+def variance_of_channels(x):
+    return ops.var_mean(x, [0, 2, 3])
+
+
+def elu_then_norm_then_transpose(x):
+    y = ops.where(x > 0, x, ops.expm1(x))
+    return ops.max_pool2d(y - ops.sum(y, [3], True), 2)
+
+
+@pytest.mark.parametrize("function", [pooled_to_channels_first, normalized_to_channels_first])
+def test_a_result_in_another_layout_is_transposed_in_tiles(function):
+    assert schedulers(function, CHANNELS_LAST)[-1] == "transpose"
+
+
+def test_a_reduction_gets_its_operands_in_one_layout():
+    assert schedulers(summed_across_layouts, IMAGES, CHANNELS_LAST) == ["transpose", "reduction"]
+
+
+def test_small_images_are_first_reduced_over_their_batch():
+    first, *_ = stored(variance_of_channels, dense(256, 512, 7, 7))
+    assert first == (DataType.Float, 512 * 7 * 7)
+
+
+def test_a_mask_is_not_stored_for_a_kernel_that_reads_its_operand():
+    assert DataType.Bool not in dict(stored(elu_then_norm_then_transpose, CHANNELS_LAST))
+
+
+def test_a_norms_scale_is_computed_once_for_each_row():
+    *_, last = planned(normalized_to_channels_first, CHANNELS_LAST).segments
+    assert "rsqrt" not in {op.name for op in last.fusion.operations()}
+
+
+def test_repeated_gathers_take_a_kernel_for_a_few_steps_at_a_time():
+    def smoothed(u, p):
+        for _ in range(12):
+            u = (u + ops.index_select(u, p, 0)) / 2
+        return u
+
+    made = planned(smoothed, dense(2**20, dtype=DataType.Float), dense(2**20, dtype=DataType.Int))
+    assert max(len(kernel.source) for kernel in made.program.kernels) < 20_000
+    u, p = randn(50), torch.randperm(50, generator=torch.Generator().manual_seed(0))
+    expected = u
+    for _ in range(12):
+        expected = (expected + expected[p]) / 2
+    torch.testing.assert_close(fuse(smoothed)(u, p), expected)
+
+
+def test_each_part_of_a_long_concatenation_is_written_by_itself(device):
+    parts = [randn(16, 8 + 4 * n, 16, 16, device=device) for n in range(7)]
+    fused = fuse(lambda *parts: ops.relu(ops.cat(parts, 1)))
+    torch.testing.assert_close(fused(*parts), torch.cat(parts, 1).relu())
+    (kernel,) = planned(lambda *p: ops.cat(p, 1), *[dense(16, 16, 16, 16)] * 7).program.kernels
+    assert len(kernel.fusion.outputs) == 7
+
+
+@pytest.mark.usefixtures("as_if_large")
+@pytest.mark.parametrize("order", [(0, 1, 2, 3), (0, 2, 3, 1)])
+def test_the_values_are_pytorchs(order, device):
+    x, y = laid_out((18, 10, 6, 4), order, device=device), randn(18, 10, 6, 4, device=device)
+    elu, pool = torch.nn.functional.elu(x), torch.nn.functional.max_pool2d
+    cases = [
+        (pooled_to_channels_first, [x], pool(x.relu(), 2)),
+        (normalized_to_channels_first, [x], torch.nn.functional.instance_norm(x)),
+        (summed_across_layouts, [x, y], (x * y).sum([2, 3])),
+        (variance_of_channels, [x + 1e3], torch.var_mean(x + 1e3, [0, 2, 3])),
+        (elu_then_norm_then_transpose, [x], pool(elu - elu.sum(3, True), 2)),
+    ]
+    for function, arguments, expected in cases:
+        torch.testing.assert_close(fuse(function)(*arguments), expected, rtol=1e-4, atol=1e-4)

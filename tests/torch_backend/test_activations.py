@@ -1,0 +1,44 @@
+"""Activations through the backend, and the work of the layers before them that they take on."""
+
+import pytest
+import torch
+from torch.nn import functional
+
+from compiler.frontend.torch_backend import summaries
+from tests.tensors import randn
+from tests.torch_backend.comparing import strict
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.bfloat16])
+def test_mish_and_its_gradient_hold_over_the_whole_range(dtype, device):
+    ends = [-1e30, -200.0, -80.0, -1e-20, 0.0, 1e-20, 19.0, 25.0, 90.0, 1e30]
+    x = torch.cat([torch.linspace(-30, 30, 601), torch.tensor(ends)]).to(device, dtype)
+    exact = x.double().requires_grad_()
+    expected = exact * functional.softplus(exact, threshold=700).tanh()
+    result = strict(functional.mish)(x.requires_grad_())
+    step = 8 * torch.finfo(dtype).eps if dtype.itemsize > 2 else 2**-8
+    torch.testing.assert_close(result.double(), expected, rtol=step, atol=1e-36)
+    (slope,), (wanted,) = (
+        torch.autograd.grad(y.sum(), v) for y, v in ((result, x), (expected, exact))
+    )
+    torch.testing.assert_close(slope.double(), wanted, rtol=step, atol=step)
+
+
+def test_a_norms_result_is_not_saved_for_an_activations_gradient(device):
+    block = torch.nn.Sequential(torch.nn.BatchNorm2d(8), torch.nn.SiLU()).to(device)
+    x, saved = randn(4, 8, 6, 6, device=device).requires_grad_(), []
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
+        result = strict(block)(x)
+    assert [each.data_ptr() for each in saved if each.numel() == x.numel()] == [x.data_ptr()]
+    gradients = (torch.autograd.grad(y.square().sum(), x) for y in (result, block(x)))
+    torch.testing.assert_close(*gradients, rtol=1e-4, atol=1e-4)
+
+
+def test_the_kernel_after_a_float32_linear_adds_its_bias(device):
+    def layer(x, w, b):
+        return functional.silu(functional.linear(x, w, b))
+
+    arguments = [randn(*shape, device=device) for shape in ((3, 70, 90), (80, 90), (80,))]
+    torch.testing.assert_close(strict(layer)(*arguments), layer(*arguments), rtol=1e-4, atol=1e-4)
+    (program,) = summaries.programs()
+    assert "add" in {op.name for op in program.kernels[-1].fusion.operations()}
