@@ -5,7 +5,8 @@ from __future__ import annotations
 import hashlib
 import math
 import time
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from importlib.util import find_spec
 
@@ -92,6 +93,9 @@ class Database:
             self._engine = sqlalchemy.create_engine(address, poolclass=sqlalchemy.NullPool)
             with self.claim("the tables", wait=True):
                 self._storage = _open(address.render_as_string(hide_password=False))
+            self._titles = defaultdict[str, list[str]](list)  # by all but the hash of the space
+            for title in optuna.get_all_study_names(self._storage):
+                self._titles[title.rpartition("-")[0]].append(title)
 
     @contextmanager
     def claim(self, name: str, wait: bool = False) -> Iterator[None]:
@@ -111,36 +115,46 @@ class Database:
             yield
 
     def studies(self, problem: Problem, points: Sequence[Point]) -> Studies:
-        return Studies(self._storage, problem, points)
+        return Studies(self._storage, problem, points, self._titles)
 
 
 class Studies:
     """A claimed problem's studies in the database, one for each family of points.
 
     Each of `matmul`'s kernels has parameters of its own, and so is a family. Its study therefore
-    stays valid when another kernel is added.
+    stays valid when another kernel is added. A release that tries other values gets another study,
+    so the trials of the `earlier` ones of the same scheduler and version count too.
     """
 
     def __init__(
-        self, storage: optuna.storages.BaseStorage, problem: Problem, points: Sequence[Point]
+        self,
+        storage: optuna.storages.BaseStorage,
+        problem: Problem,
+        points: Sequence[Point],
+        earlier: Mapping[str, Sequence[str]],
     ) -> None:
         self._studies: dict[Family, tuple[optuna.Study, Encoding]] = {}
         self.trials: list[Trial] = []  # that any worker has finished
+        schedulers: dict[str, str] = {}  # of each study to read
         for family in dict.fromkeys(point.family for point in points):
             (name, _), own = family, [point.params for point in points if point.family == family]
             encoding = Encoding(own, scheduler_of(Point(name, own[0])).space(problem).knobs)
             # A study's distributions can never change, so they are part of its name.
             shape = hashlib.sha256(repr(encoding.values).encode()).hexdigest()[:8]
-            version = version_of(name)
-            title = f"{problem.target.folder}/{problem.name}/{name}-v{version}-{shape}"
+            stem = f"{problem.target.folder}/{problem.name}/{name}-v{version_of(name)}"
+            title = f"{stem}-{shape}"
             with _translated():
                 study = optuna.create_study(storage=storage, study_name=title, load_if_exists=True)
-                finished = study.get_trials(states=[optuna.trial.TrialState.COMPLETE])
             self._studies[family] = study, encoding
+            schedulers |= dict.fromkeys([title, *earlier.get(stem, ())], name)
+        for title, name in schedulers.items():
+            with _translated():
+                study = optuna.load_study(storage=storage, study_name=title)
+                finished = study.get_trials(states=[optuna.trial.TrialState.COMPLETE])
             for each in finished:
                 time_us = each.value if each.value != math.inf else None
                 status = OK if time_us else "failed"
-                self.trials.append(Trial(name, version, each.user_attrs, status, time_us))
+                self.trials.append(Trial(name, version_of(name), each.user_attrs, status, time_us))
 
     def add(self, trial: Trial) -> None:
         if trial.point.family not in self._studies:

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from compiler.ir.dtypes import DataType, Number
-from compiler.ir.graph import Operation, Scalar
+from compiler.ir.graph import Operation, Scalar, Value, as_tensor
 from compiler.ir.ops.pointwise import POINTWISE
 from compiler.ir.ops.record import Pointwise
 
@@ -23,9 +23,17 @@ def expression(operation: Operation, operands: Sequence[str]) -> str:
     if operation.approximation:
         return _filled(operation.approximation.cuda, operands)
     divides = operation.name in ("div", "truediv") and source is DataType.Float
-    if divides and isinstance(operation.inputs[1], Scalar):
-        return f"ft::divide_by_scalar({', '.join(operands)})"
+    if divides and _is_shared(divisor := operation.inputs[1], operation.output):
+        is_one = isinstance(divisor, Scalar) and divisor.constant == 1  # as softplus's beta is
+        return operands[0] if is_one else f"ft::divide_by_shared({', '.join(operands)})"
     return pointwise(operation.kind, source, operands)
+
+
+def _is_shared(operand: Value, result: Value) -> bool:
+    """Whether an operand is a number, or is broadcast over several of the result's elements."""
+    while (op := operand.definition) and op.name == "expand":
+        operand = op.inputs[0]
+    return isinstance(operand, Scalar) or operand.size != as_tensor(result).size
 
 
 def pointwise(row: Pointwise, dtype: DataType, operands: Sequence[str]) -> str:

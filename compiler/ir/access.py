@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from compiler.ir.domain import Axes, AxisPairs
 from compiler.ir.graph import Operation, Tensor, as_tensor
 from compiler.ir.index import ZERO, Index, Predicate
-from compiler.ir.solver import Parts
+from compiler.ir.solver import UNSOLVED, Solution
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class Read:
     operation: Operation
     place: int  # the operand's position among the op's inputs
     result_index: Sequence[Index]  # on the result's root axes
-    parts: Parts
+    solution: Solution  # of the iteration that reads it
     looked_up: Index  # for a gather's source: the position that its other operand holds
 
     @property
@@ -74,13 +74,13 @@ def access(
     operation: Operation,
     place: int,
     index: Sequence[Index],
-    parts: Parts,
+    solution: Solution = UNSOLVED,
     looked_up: Index = ZERO,
 ) -> Access:
     """The element of one operand that the result reads at `index`, which is on its root axes."""
     axes = as_tensor(operation.inputs[place]).axes
     if rule := operation.kind.index:
-        found = rule(Read(operation, place, index, parts, looked_up))
+        found = rule(Read(operation, place, index, solution, looked_up))
         own, predicates = found.index, found.predicates
     else:
         own, predicates = tuple(_mapped(operation, place, index)), ()

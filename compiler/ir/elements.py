@@ -79,7 +79,7 @@ def step_for(element: Element, solution: Solution) -> Step:
         value = operation.inputs[place]
         if isinstance(value, Scalar):
             return value, ()
-        found = access(operation, place, index, solution.parts, position)
+        found = access(operation, place, index, solution, position)
         mask = tuple(dict.fromkeys(element.mask + found.predicates))
         return Element(value, found.index, mask), found.predicates
 

@@ -66,7 +66,7 @@ def _view(tensor: Tensor, definition: Operation) -> Allocation | None:
         return None
     variables = [Variable(str(place), axis.known_size) for place, axis in enumerate(tensor.axes)]
     index = [ZERO if each.extent == 1 else Index.of(each) for each in variables]
-    read = zip(access(definition, 0, index, {}).index, operand.axes, strict=True)
+    read = zip(access(definition, 0, index).index, operand.axes, strict=True)
     address = sum((each * operand.layout.stride(axis) for each, axis in read), ZERO)
     if address.nonlinear or (
         definition.name == "contiguous" and address != flatten(index, tensor.axes)

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 from compiler.ir.domain import IterDomain, LoopDomain, Merge, Peel, Resize, Split, Step
 from compiler.ir.index import ZERO, Index, Predicate
-from compiler.ir.sizes import is_one, plain
+from compiler.ir.sizes import is_one, is_static, plain
 
 # The known splits: maps (index, outer size, inner size) to the outer and the inner index. Looking
 # an index up here saves dividing it.
@@ -26,6 +26,9 @@ class Solution:
     parts: dict[tuple[Index, int, int], tuple[Index, Index]] = field(default_factory=dict)
 
 
+UNSOLVED = Solution({})
+
+
 def flatten(index: Sequence[Index], axes: Sequence[IterDomain]) -> Index:
     """An element's number in row-major order."""
     flat = ZERO
@@ -34,8 +37,8 @@ def flatten(index: Sequence[Index], axes: Sequence[IterDomain]) -> Index:
     return flat
 
 
-def unflatten(flat: Index, axes: Sequence[IterDomain], parts: Parts) -> list[Index]:
-    """The index of the element with this row-major number. A split in `parts` saves a division."""
+def unflatten(flat: Index, axes: Sequence[IterDomain], known: Solution = UNSOLVED) -> list[Index]:
+    """The index of the element with this row-major number. What is `known` may save divisions."""
     index: list[Index] = []
     whole, inside = flat, 1  # `flat` is `whole // inside`
     for place in reversed(range(len(axes))):
@@ -43,14 +46,29 @@ def unflatten(flat: Index, axes: Sequence[IterDomain], parts: Parts) -> list[Ind
         if all(axis.is_unit for axis in outer):
             return [ZERO] * place + [flat, *index]
         count, inside = math.prod(axis.known_size for axis in outer), inside * size
-        if known := parts.get((whole, count, inside)):
-            quotient = whole = known[0]
+        if split := known.parts.get((whole, count, inside)):
+            quotient = whole = split[0]
             inside = 1
+        elif (exact := _without_remainder(flat, size, known)) is not None:
+            quotient = exact
         else:
             quotient, _ = flat.divide(size, plain(count * size))
         index.insert(0, flat + quotient * -size)
         flat = quotient
     return index
+
+
+def _without_remainder(flat: Index, size: int, known: Solution) -> Index | None:
+    """`flat // size`, if the remainder is plainly the index of a known axis of that size.
+
+    That undoes a reshape which merged that axis, as InstanceNorm does the batch and the channels.
+    """
+    for axis, own in () if is_static(size) else known.indices.items():
+        if own.terms and axis.size == size and own.terms.items() <= flat.terms.items():
+            if (rest := flat + own * -1).is_multiple_of(size):
+                terms = {atom: 1 if c == size else c // size for atom, c in rest.terms.items()}
+                return Index(terms) + rest.constant // size
+    return None
 
 
 def solve_from_loops(domain: LoopDomain, loops: Mapping[IterDomain, Index]) -> Solution:
@@ -104,7 +122,7 @@ def _undo(step: Step, solution: Solution) -> None:
         # Divide without a bound, so that an out-of-bounds iteration gets an out-of-range quotient.
         indices.update(_divided(index, step.sources, solution.parts))
         return
-    indices.update(zip(step.sources, unflatten(index, step.sources, {}), strict=True))
+    indices.update(zip(step.sources, unflatten(index, step.sources), strict=True))
 
 
 def solve_for_loops(
@@ -125,7 +143,8 @@ def solve_for_loops(
             indices.update(_divided(index, step.results, parts))
         else:
             index += step.offset if isinstance(step, Resize) else 0
-            indices.update(zip(step.results, unflatten(index, step.results, parts), strict=True))
+            own = unflatten(index, step.results, Solution({}, parts=dict(parts)))
+            indices.update(zip(step.results, own, strict=True))
     return {axis: indices[axis] for axis in domain.axes if axis in indices}
 
 

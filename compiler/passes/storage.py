@@ -177,11 +177,11 @@ def _taps_a_result(movement: Operation) -> float:
     return min(((tile - 1) * step + (taps - 1) * abs(spacing) + 1) / tile, taps)
 
 
-def is_light(window: Operation) -> bool:
-    """Whether a window is too little work to be worth a kernel of its own."""
-    terms, result = window.tensor_inputs[0], as_tensor(window.output)
+def is_light(window: Operation, computed: int = 0) -> bool:
+    """Whether a window is too little work for a kernel of its own, if so many are `computed`."""
+    terms, count = window.tensor_inputs[0], max(typical(as_tensor(window.output).size), computed)
     taps = math.prod(terms.shape[dim] for dim in window.dims)
-    return taps <= _MOST_LIGHT_TAPS and typical(result.size) * taps <= _MOST_LIGHT_TERMS
+    return taps <= _MOST_LIGHT_TAPS and count * taps <= _MOST_LIGHT_TERMS
 
 
 def _needs_a_kernel(
@@ -198,11 +198,10 @@ def _needs_a_kernel(
     if any(use.is_tap for use in uses):
         return True
     places = {(use.path, use.level) for use in uses}
-    is_repeated = len(places) > 1 or any(
-        math.prod(u.shape) > 2 * typical(tensor.size) for u in uses
-    )
+    most = max(math.prod(use.shape) for use in uses)
+    is_repeated = len(places) > 1 or most > 2 * typical(tensor.size)
     is_elsewhere = not all(use.is_pointwise for use in uses)
-    return (is_repeated or is_elsewhere) and not is_light(window)
+    return (is_repeated or is_elsewhere) and not is_light(window, most)
 
 
 def _spared(
@@ -256,8 +255,9 @@ def _is_statistic(tensor: Tensor, origin: _Origin, uses: Sequence[_Use]) -> bool
 
     It needs no kernel of its own, since `lift_statistics` gives it to that of the reductions.
     """
-    is_reduced = any(isinstance(each, Tensor) and each.is_reduction for each in origin.sources)
     size = _STATISTIC * typical(tensor.size)
+    sums = (each for each in origin.sources if isinstance(each, Tensor) and each.is_reduction)
+    is_reduced = any(typical(each.term_count) >= typical(tensor.size) * 2 for each in sums)
     return is_reduced and any(math.prod(use.shape) >= size for use in uses)
 
 

@@ -36,27 +36,35 @@ def _is_heavy(op: Operation) -> bool:
     return walks and typical(op.tensor_inputs[0].size) >= WORTH_A_LAUNCH
 
 
+def _grains_of(fusion: Fusion) -> Grains:
+    operations = fusion.operations()
+    stored = {*in_memory(fusion), *(op.output for op in operations if op.is_cut)}
+    views = operations_for(stored, lambda v: not (isinstance(v, Tensor) and v.is_view))
+    return Grains(operations, {*stored, *(v for op in views for v in (*op.inputs, op.output))})
+
+
 class _Transposer:
     def __init__(self, fusion: Fusion) -> None:
         self._fusion, self._operations = fusion, fusion.operations()
-        stored = {*in_memory(fusion), *(op.output for op in self._operations if op.is_cut)}
-        views = operations_for(stored, lambda v: not (isinstance(v, Tensor) and v.is_view))
-        self._grains = Grains(
-            self._operations,
-            {*stored, *(v for op in views for v in op.inputs), *(op.output for op in views)},
-        )
+        self._grains = _grains_of(fusion)
         self._copies: dict[tuple[Tensor, Grain], Tensor] = {}
         self._walked: set[Tensor] = set()
 
     def run(self) -> None:
-        followed = self._followed()
-        for output in dict.fromkeys(self._fusion.outputs):
-            if output in followed and not output.is_view and not self._fusion.updates().get(output):
-                self._settle_output(output)
+        fusion, followed = self._fusion, self._followed()
+        outputs = [each for each in dict.fromkeys(fusion.outputs) if each in followed]
+        outputs = [each for each in outputs if not each.is_view and each not in fusion.updates()]
+        outputs = [each for each in outputs if not self._turns_its_sources(each)]
         for op in filter(_is_heavy, reversed(self._operations)):
             terms = op.tensor_inputs[0]
             if not self._grains.is_source(terms) and (grain := self._grains.read(terms)):
                 self._turn_sources(terms, grain, typical(terms.size))
+        grains = _grains_of(fusion) if self._copies else self._grains
+        for output in outputs:
+            if (grain := grains.computed(output)) and crosses(output, grain):
+                copy = moved("set", _laid_along(output, grain))
+                copy.order, copy.allocation = output.order, same_layout(output, copy)
+                fusion.outputs = [copy if each is output else each for each in fusion.outputs]
 
     def _followed(self) -> set[Value]:
         """The large results of heavy ops, and the tensors that a window's kernel would go on to.
@@ -79,18 +87,17 @@ class _Transposer:
                 found.add(op.outputs[0])
         return found
 
-    def _settle_output(self, output: Tensor) -> None:
-        grain, wanted = self._grains.computed(output), stored_grain(output)
-        if not (grain and wanted and crosses(output, grain)):
-            return
+    def _turns_its_sources(self, output: Tensor) -> bool:
+        """Copies the sources that cross an output, if they are the smaller side. Says if it did."""
+        wanted = stored_grain(output)
+        if not (wanted and crosses(output, self._grains.computed(output))):
+            return False
         crossed = {source for _, _, source, _ in self._crossed(output, wanted, set())}
         is_one_nest = not any(each.is_collective for each in (output, *crossed))
-        if is_one_nest and sum(each.distinct_bytes for each in crossed) < output.distinct_bytes:
-            self._turn_sources(output, wanted, _WITH_A_WEIGHT)
-            return
-        copy = moved("set", _laid_along(output, grain))
-        copy.order, copy.allocation = output.order, same_layout(output, copy)
-        self._fusion.outputs = [copy if each is output else each for each in self._fusion.outputs]
+        if not is_one_nest or sum(t.distinct_bytes for t in crossed) >= output.distinct_bytes:
+            return False
+        self._turn_sources(output, wanted, _WITH_A_WEIGHT)
+        return True
 
     def _turn_sources(self, tensor: Tensor, grain: Grain, reads: int) -> None:
         """Makes the ops that compute a tensor read copies of the sources that cross a grain."""

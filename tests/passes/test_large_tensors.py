@@ -110,3 +110,32 @@ def test_the_values_are_pytorchs(order, device):
     ]
     for function, arguments, expected in cases:
         torch.testing.assert_close(fuse(function)(*arguments), expected, rtol=1e-4, atol=1e-4)
+
+
+def test_a_transpose_leaves_a_windows_taps_where_they_are(device):
+    def pooled(x, y):
+        return ops.stride_order(ops.avg_pool2d(x, 3, 1, 1) + y, [3, 2, 1, 0])
+
+    x, y = (laid_out((2, 16, 9, 9), (0, 2, 3, 1), offset=n, device=device) for n in (0, 4))
+    expected = torch.nn.functional.avg_pool2d(x, 3, 1, 1) + y
+    torch.testing.assert_close(fuse(pooled).with_params({0: {"tile_in": 16}})(x, y), expected)
+
+
+def test_a_division_by_a_rows_sum_is_rounded_as_a_true_one(device):
+    x, divisors = randn(300, 257, device=device), randn(300, 1, device=device) * 1e3
+    divisors[:4, 0] = torch.tensor([0.0, torch.inf, 1e-38, 3e38])
+    result = fuse(lambda x, d: x / d)(x, divisors)
+    assert torch.equal(result[4:], (x / divisors)[4:])
+    torch.testing.assert_close(result, x / divisors, rtol=2e-7, atol=1e-44)
+
+
+def test_a_reshape_there_and_back_hides_no_transpose(device):
+    def by_instance(x, means):
+        merged = x.reshape(1, -1, *x.shape[2:]) - means[:, None, None]
+        return ops.stride_order(merged.reshape(*x.shape), [3, 2, 1, 0])
+
+    assert schedulers(by_instance, CHANNELS_LAST, dense(64 * 128)) == ["transpose"]
+    for images, channels in [(3, 14), (5, 9), (4, 4), (2, 70)]:
+        x = laid_out((images, channels, 4, 7), (0, 2, 3, 1), device=device)
+        means = randn(images * channels, device=device)
+        torch.testing.assert_close(fuse(by_instance)(x, means), x - means.view(images, -1, 1, 1))

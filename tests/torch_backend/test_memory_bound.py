@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch.nn import functional
 
+from compiler.frontend.torch_backend import summary
 from tests.tensors import randn
 from tests.torch_backend.comparing import assert_gradients_like_eager, left_to_pytorch, strict
 
@@ -67,3 +68,14 @@ def test_a_program_and_its_gradient_are_generated(name, layout, device):
         )
         assert_gradients_like_eager(PROGRAMS[name], x, compiled=compiled, rtol=1e-3, atol=1e-3)
         assert left_to_pytorch(2) <= {"aten._conj"}  # which is a view
+
+
+@pytest.mark.parametrize("rank", [1, 2, 3])
+@pytest.mark.parametrize("mode", ["nearest", "nearest-exact", "linear"])
+@pytest.mark.parametrize("wanted", [{"scale_factor": 2}, {"size": 9}, {"scale_factor": 0.5}])
+def test_interpolate_and_its_gradient_are_windows(mode, rank, wanted, device):
+    mode = ["linear", "bilinear", "trilinear"][rank - 1] if mode == "linear" else mode
+    x = randn(2, 3, *[6, 4, 8][:rank], device=device)
+    assert_gradients_like_eager(lambda x: functional.interpolate(x, mode=mode, **wanted), x)
+    assert [len(graph.fused) for graph in summary().graphs] == [1, 1]
+    assert all("upsample" in name for graph in summary().graphs for name in graph.fused)

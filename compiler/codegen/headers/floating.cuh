@@ -17,10 +17,10 @@ template <class T> __device__ T floor_divide(T a, T b) {
   return floor(times) + (times - floor(times) > T(0.5));
 }
 
-// a / b, where all elements share b and so 1 / b. It takes half the instructions, and no branch.
+// a / b, where many elements share b and so 1 / b. It takes half the instructions, and no branch.
 // One Newton step gives the rounding of true division, except in the last bit near underflow and
 // overflow.
-__device__ __forceinline__ float divide_by_scalar(float a, float b) {
+__device__ __forceinline__ float divide_by_shared(float a, float b) {
   const float scale = fabs(b) > 1e30f ? 0x1p-64f : fabs(b) < 1e-30f ? 0x1p64f : 1.0f;  // keeps 1 / b normal
   a *= scale, b *= scale;
 #ifdef __CUDACC__

@@ -110,7 +110,7 @@ def _moved(op: Operation, operand: Tensor, index: Position) -> Sequence[Index]:
         raise UnsupportedError(f"{op.name} of the matmul is not elementwise")
     moved = [ZERO] * output.rank
     for old, new in reshape_groups(operand.axes, output.axes):
-        moved[new] = unflatten(flatten(index[old], operand.axes[old]), output.axes[new], {})
+        moved[new] = unflatten(flatten(index[old], operand.axes[old]), output.axes[new])
     return moved
 
 

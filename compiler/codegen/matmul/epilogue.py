@@ -94,7 +94,7 @@ def epilogue_stage(
     column = coordinate(f"vector{suffix}", wide, lane.extent) + Index.of(lane)
     indices: dict[IterDomain, Index] = {}
     for index, group in ((coordinate("matrix", matrices), matrices), (row, tall), (column, wide)):
-        indices.update(zip(group, unflatten(index, group, {}), strict=True))
+        indices.update(zip(group, unflatten(index, group), strict=True))
     predicates = {
         Predicate.below(row, size_of(tall)): tall[-1],
         Predicate.below(column, size_of(wide)): wide[-1],

@@ -9,8 +9,7 @@ PyTorch's flags for enabling each kernel are shared by all threads, so they are 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 
 import torch
 from torch._meta_registrations import alloc_with_matching_layout
@@ -20,30 +19,18 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.nn import functional
 from torch.nn.attention import SDPBackend
 
+from compiler.frontend.torch_backend.dispatch import COMPOSITE, traced_by
 from compiler.nested import Nested
 
 aten = torch.ops.aten
 
 _ATTENTION = aten.scaled_dot_product_attention.default
-_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 _BIAS_ALIGNMENT = 8  # elements, which efficient attention needs of each row
 
 
-@contextmanager
-def without_planning() -> Iterator[None]:
-    """Has `scaled_dot_product_attention` traced by `_attention`, within this block.
-
-    The Python dispatcher, which only tracing enables, sees the op after autocast and before
-    autograd, wherever it is called from: `nn.MultiheadAttention` and subgraphs too.
-    """
-    before = dict(_ATTENTION.py_kernels)
-    try:
-        _ATTENTION.py_kernels[_COMPOSITE] = _attention
-        _ATTENTION._dispatch_cache.clear()
-        yield
-    finally:
-        _ATTENTION.py_kernels = before
-        _ATTENTION._dispatch_cache.clear()
+def without_planning() -> AbstractContextManager[None]:
+    """Has `scaled_dot_product_attention` traced by `_attention`, within this block."""
+    return traced_by(_ATTENTION, _attention)
 
 
 def encoder_layer(x: torch.Tensor, width: int, heads: int, *rest: Nested) -> Nested:
@@ -60,7 +47,7 @@ def encoder_layer(x: torch.Tensor, width: int, heads: int, *rest: Nested) -> Nes
         split = functional.linear(y, *qkv).unflatten(-1, (3, heads, width // heads))
         operands = split.permute(2, 0, 3, 1, 4).unbind()
         with disable_proxy_modes_tracing():  # PyTorch ranks its kernels at its first attention
-            _ATTENTION._op_dk(_COMPOSITE, *operands)
+            _ATTENTION._op_dk(COMPOSITE, *operands)
         mixed = _attention(*operands)
         return functional.linear(mixed.transpose(1, 2).flatten(2), *projection)
 
@@ -93,7 +80,7 @@ def _attention(
 
     def by_pytorch() -> torch.Tensor:
         options = {"scale": scale, "enable_gqa": enable_gqa}
-        return _ATTENTION._op_dk(_COMPOSITE, *operands, *settings, **options)
+        return _ATTENTION._op_dk(COMPOSITE, *operands, *settings, **options)
 
     # `sdpa_kernel` disables every kernel that it is not given, and no one lists this one.
     is_users_choice = not torch._C._get_overrideable_sdp_enabled()

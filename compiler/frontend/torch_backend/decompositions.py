@@ -128,7 +128,7 @@ def _mish_parts(x: torch.Tensor) -> tuple[torch.Tensor, ...]:
     x = x.to(torch.promote_types(x.dtype, torch.float32)).clamp_max(_MISH_LIMIT)
     power = x.exp()
     n = power * (power + 2)
-    inverse = (n + 2).reciprocal()
+    inverse = (n + 2).rsqrt().square()  # an exact reciprocal has a branch
     return x, power, n * inverse, inverse
 
 

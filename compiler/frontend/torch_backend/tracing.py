@@ -13,7 +13,7 @@ from torch._guards import TracingContext
 from torch._inductor.output_code import OutputCode
 from torch.utils.checkpoint import CheckpointPolicy
 
-from compiler.frontend.torch_backend import attention, recomputing
+from compiler.frontend.torch_backend import attention, interpolation, recomputing
 from compiler.frontend.torch_backend.bodies import with_compiled_bodies
 from compiler.frontend.torch_backend.capturable import drop_idle_seeds
 from compiler.frontend.torch_backend.decompositions import decompositions
@@ -63,7 +63,11 @@ def trace(
     # As PyTorch advises, `backward` is called outside autocast, unless the user has said otherwise.
     assumed = config.backward_pass_autocast
     autocast = "off" if assumed == "same_as_forward" else assumed
-    with config.patch(backward_pass_autocast=autocast), attention.without_planning():
+    with (
+        config.patch(backward_pass_autocast=autocast),
+        attention.without_planning(),
+        interpolation.as_one_op(),
+    ):
         compiled: Callable[..., object] = aot_autograd(**settings(compiler))(module, inputs)
     return compiled
 

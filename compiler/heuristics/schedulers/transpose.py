@@ -115,7 +115,7 @@ def default(problem: Problem) -> Params:
     elif walk.is_ragged(vector_out):
         vector_out = 1
         if sum(load.is_streamed for load in walk.loads) == len(main.loads):
-            tile_in, tile_out, per_thread = 32, 256, 32  # fewer sectors span two tiles
+            tile_in, tile_out, per_thread = 32, min(_side(across), 256), 32  # fewer split sectors
     elif along < 64:
         tile_in, per_thread = min(_side(along), 32), 32
         tile_out = min(_side(across), 4096 // tile_in)
@@ -282,7 +282,7 @@ def _heaviest(crossings: list[_Crossing]) -> _Crossing:
 def _innermost_run(load: Load) -> int | None:
     """The run along which a load has its smallest stride, or None if it needs no transpose."""
     steps = {run: abs(typical(slope)) for run, slope in enumerate(load.slopes) if slope}
-    if load.is_gathered or not load.slopes[-1]:
+    if load.is_gathered or load.has_taps or not load.slopes[-1]:
         return None
     run = min(reversed(steps), key=steps.__getitem__)
     return None if run == len(load.slopes) - 1 else run

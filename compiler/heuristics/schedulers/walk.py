@@ -29,6 +29,7 @@ class Load:
     slopes: tuple[int | None, ...]  # its stride along each run, or None where that varies
     is_gathered: bool
     stored_over: tuple[int, ...]  # the numbers of the outputs that are stored at the same offset
+    has_taps: bool  # whether it is made once for each tap of a window
 
     @property
     def is_streamed(self) -> bool:
@@ -107,7 +108,8 @@ def _walk(fusion: Fusion, numbers: Sequence[int]) -> Walk:
         is_gathered = any(index.lookups for index in element.expressions)
         number = fusion.outputs.index(output)
         alike = (n for n, at in zip(numbers, stores, strict=True) if at == element.address)
-        loads.append(Load(element.tensor, number, path, slopes, is_gathered, tuple(alike)))
+        has_taps = bool(element.taps)
+        loads.append(Load(element.tensor, number, path, slopes, is_gathered, (*alike,), has_taps))
     strides = tuple(stores[0].terms[variable] for variable in innermost)
     return Walk(tuple(numbers), runs, strides, tuple(loads), unmerged)
 

@@ -171,7 +171,7 @@ def _reshape_index(read: Read) -> Access:
     )
     for old, new in reshape_groups(old_axes, new_axes):
         flat = flatten(read.result_index[new], new_axes[new])
-        index[old] = unflatten(flat, old_axes[old], read.parts)
+        index[old] = unflatten(flat, old_axes[old], read.solution)
     return Access(tuple(index))
 
 

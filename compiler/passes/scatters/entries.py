@@ -128,7 +128,7 @@ def _varying_axes(x: Tensor) -> set[int]:
     variables = [Variable(str(n), size) for n, size in enumerate(x.shape)]
     index = [ZERO if each.extent == 1 else Index.of(each) for each in variables]
     while (op := x.definition) and (op.may_view or op.name in ("set", "cast", "stride_order")):
-        index, x = list(access(op, 0, index, {}).index), op.tensor_inputs[0]
+        index, x = list(access(op, 0, index).index), op.tensor_inputs[0]
     moving = x.axes if x.definition else x.layout.moving_axes
     used = (each.variables for each, axis in zip(index, x.axes, strict=True) if axis in moving)
     return {variables.index(variable) for each in used for variable in each}

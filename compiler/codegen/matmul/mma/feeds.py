@@ -90,10 +90,10 @@ class Feed:
         across = coordinate("line", rows if along_k else depth)
         along = coordinate("vector", depth if along_k else rows, lanes) + Index.of(lane)
         own, summed = (across, along) if along_k else (along, across)
-        *members, row = unflatten(own, rows, {})
+        *members, row = unflatten(own, rows)
         if not has_batch_rows:
             member = ZERO if self.is_tall else coordinate("member", batch)
-            members = unflatten(member, batch, {})
+            members = unflatten(member, batch)
         index = [*members, ZERO, ZERO][-tensor.rank :]
         index[matrix.own], index[matrix.summed] = row, summed
         index = [ZERO if size == 1 else i for size, i in zip(tensor.shape, index, strict=True)]

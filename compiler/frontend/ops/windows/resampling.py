@@ -97,13 +97,15 @@ class Resampling:
             return 0.0, 0.0
         return 0.5, 0.5 if self.mode == "linear" else 0.0
 
+    def _place(self, results: Tensor) -> Tensor:
+        """Where each result's sample lies. The first few may lie before the first position."""
+        before, after = self._centres
+        centres = pointwise("add", cast_tensor(results, self.dtype), before)
+        return pointwise("sub", pointwise("mul", centres, self._scale), after)
+
     def _lower_and_share(self, results: Tensor) -> tuple[Tensor, Tensor]:
         """The position at or below each sample, and the sample's distance from that."""
-        before, after = self._centres
-        place = pointwise(
-            "mul", pointwise("add", cast_tensor(results, self.dtype), before), self._scale
-        )
-        place = pointwise("maximum", pointwise("sub", place, after), 0.0)
+        place = pointwise("maximum", self._place(results), 0.0)
         lower = pointwise("minimum", cast_tensor(place, DataType.Int32), self._last)
         return lower, pointwise(
             "minimum", pointwise("sub", place, cast_tensor(lower, self.dtype)), 1.0
@@ -143,11 +145,10 @@ class Resampling:
         )
         first = guess
         for step in range(3):
-            lower, _ = self._lower_and_share(pointwise("add", guess, step))
-            first = pointwise(
-                "add", first, cast_tensor(pointwise("lt", lower, positions), DataType.Int32)
-            )
-        return pointwise("where", pointwise("gt", positions, 0), first, 0)
+            place = self._place(pointwise("add", guess, step))
+            is_below = pointwise("lt", place, cast_tensor(positions, self.dtype))
+            first = pointwise("add", first, cast_tensor(is_below, DataType.Int32))
+        return first
 
 
 def resampled(x: Tensor, axes: Sequence[Resampling], dtype: DataType) -> Tensor:

@@ -30,7 +30,7 @@ def neighbours(rows: Rows, target: Target, rule: Tiling, may_persist: bool) -> I
     if rows.group > 1:
         yield from _grouped(rows, rule)
         return
-    is_few = units(rows, rule.vector)[0] * rule.cluster < target.multiprocessors * rule.rows
+    is_few = units(rows, rule.vector)[0] * rule.cluster < 4 * target.multiprocessors * rule.rows
     if rule.hold == "nothing" or (rule.cluster > 1 and is_few):
         yield from _streaming(rows, rules.streaming(rows, target))
     if rule.hold == "nothing":
@@ -120,10 +120,13 @@ def _in_shared_memory(rows: Rows, rule: Tiling) -> Iterator[Tiling]:
 def _two_way(rows: Rows, rule: Tiling) -> Iterator[Tiling]:
     """Variants for a kernel that sums both along the rows and down the columns."""
     count, length = units(rows, rule.vector)
-    for each, block, split in itertools.product((2, 1, 3, 4), (128, 256), (1, 2, 3, 4)):
+    blocks = (128, 256, 512) if rule.threads <= 32 else (128, 256)
+    for each, block, split in itertools.product((2, 1, 3, 4), blocks, (1, 2, 3, 4)):
         threads = fitting(ceil_div(length, rule.cluster * each * max(4 // rule.vector, 1)))
         tiling = filled(replace(rule, threads=threads, rows=1, split=split), count, block)
-        if split == 1 or tiling.block * split * each <= 1536:  # or their registers would not fit
+        elements = ceil_div(length, rule.cluster * threads) * rule.vector
+        is_fit = tiling.block * split * (1 if elements <= 4 else each) <= 1536  # in registers
+        if split == 1 or is_fit:
             yield tiling
             if split == 1 and tiling.block > 256:  # no other block hides the loads' latency
                 yield replace(tiling, hold="shared")

@@ -113,7 +113,7 @@ def in_slabs(rows: Rows, share: int) -> Tiling | None:
     """
     if not rows.lie_in_slabs or rows.length > _LONGEST_IN_SLABS or rows.size < _LEAST_IN_SLABS:
         return None
-    if not rows.is_ragged(rows.vector):
+    if not rows.is_ragged(rows.vector // 2 if rows.group > 1 else rows.vector):
         return None
     vector, threads = power_dividing(rows.vector, rows.length), ceil_div(rows.length, share)
     tiling = Tiling(ceil_power(threads), rows.group, vector, hold="slab")
@@ -190,12 +190,16 @@ def _two_way(rows: Rows, target: Target) -> Tiling:
     cluster = min(ceil_power(ceil_div(length * vector, 16 * 768)), most_cluster(target))
     threads = max(ceil_div(length, cluster * max(2, 8 // vector)), min(length, 8))
     tiling = Tiling(min(fitting(threads), 768), 1, vector, 1, cluster, hold="registers")
-    tiling = filled(tiling, count, 128)
+    # Where a thread loads only a few elements of a row, it takes many threads to keep memory busy.
+    is_light = threads <= 32 and ceil_div(length, threads) * vector <= 8 and vector < rows.vector
+    tiling = filled(tiling, count, 256 if is_light else 128)
     iteration_bytes = (
         tiling.rows * rows.length * persistent_bytes(tiling.persistent(rows)) // cluster
     )
     # More blocks on a multiprocessor would only add partial results.
-    split = min(round(24 * _KB / max(iteration_bytes, 1)), 640 // tiling.block)
+    split = min(
+        round(24 * _KB / max(iteration_bytes, 1)), (1024 if is_light else 640) // tiling.block
+    )
     return replace(tiling, split=clamp(split, 1, 4))
 
 

@@ -1,0 +1,43 @@
+"""Keeps `interpolate` one op in a trace, so that it and its gradient become windows.
+
+PyTorch would take it apart into gathers, whose gradients are scatters. That is left to it only
+where an image's sizes vary, since a window's taps are planned for one pair of sizes.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+
+import torch
+from torch._decomp.decompositions import upsample_compute_output_size
+
+from compiler.frontend.torch_backend.dispatch import COMPOSITE, traced_by
+from compiler.nested import Nested
+
+_NEAREST = ("upsample_nearest", "_upsample_nearest_exact")
+_LINEAR = ("upsample_linear1d", "upsample_bilinear2d", "upsample_trilinear3d")
+_NAMES = (*(f"{mode}{rank}d" for mode in _NEAREST for rank in (1, 2, 3)), *_LINEAR)
+
+
+@contextmanager
+def as_one_op() -> Iterator[None]:
+    """Has the nearest and linear modes traced whole, within this block."""
+    with ExitStack() as changes:
+        for ops in (getattr(torch.ops.aten, name) for name in _NAMES):
+            choice = functools.partial(_resample, ops.default, ops.vec.py_kernels[COMPOSITE])
+            changes.enter_context(traced_by(ops.vec, choice))
+            changes.enter_context(traced_by(ops.default, None))
+        yield
+
+
+def _resample(
+    whole: Callable[..., Nested], by_gathers: Callable[..., Nested], *args: Nested
+) -> Nested:
+    x, wanted, *aligns, factors = args
+    sizes = upsample_compute_output_size(x.size(), wanted, factors)
+    numbers = (*x.shape[2:], *sizes, *(factors or ()))
+    if not all(isinstance(each, int | float) for each in numbers):
+        return by_gathers(*args)
+    return whole(x, sizes, *aligns, *(factors or ()))
