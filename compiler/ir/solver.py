@@ -64,10 +64,10 @@ def _without_remainder(flat: Index, size: int, known: Solution) -> Index | None:
     That undoes a reshape which merged that axis, as InstanceNorm does the batch and the channels.
     """
     for axis, own in () if is_static(size) else known.indices.items():
-        if own.terms and axis.size == size and own.terms.items() <= flat.terms.items():
-            if (rest := flat + own * -1).is_multiple_of(size):
-                terms = {atom: 1 if c == size else c // size for atom, c in rest.terms.items()}
-                return Index(terms) + rest.constant // size
+        is_part = own.terms and axis.size == size and own.terms.items() <= flat.terms.items()
+        if is_part and (rest := flat + own * -1).is_multiple_of(size):
+            terms = {atom: 1 if c == size else c // size for atom, c in rest.terms.items()}
+            return Index(terms) + rest.constant // size
     return None
 
 

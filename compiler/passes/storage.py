@@ -81,7 +81,8 @@ def choose_storage(
     def pays(is_worth: _Test, tensor: Tensor, own: Sequence[_Use]) -> bool:
         if tensor.is_view or not is_worth(tensor, origins[tensor], own):
             return False
-        return is_worth(tensor, _spared(tensor, own, origins, uses), own)  # which is slower to find
+        is_table = any(math.prod(use.shape) > _STATISTIC * typical(tensor.size) for use in own)
+        return is_table or is_worth(tensor, _spared(tensor, own, origins, uses), own)
 
     for operation, tensor in reversed(list(_results(operations))):
         origin, own = origins[tensor], list(uses.pop(tensor, {}))

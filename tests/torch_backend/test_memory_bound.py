@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch.nn import functional
 
+from compiler import fuse, ops
 from compiler.frontend.torch_backend import summary
 from tests.tensors import randn
 from tests.torch_backend.comparing import assert_gradients_like_eager, left_to_pytorch, strict
@@ -79,3 +80,15 @@ def test_interpolate_and_its_gradient_are_windows(mode, rank, wanted, device):
     assert_gradients_like_eager(lambda x: functional.interpolate(x, mode=mode, **wanted), x)
     assert [len(graph.fused) for graph in summary().graphs] == [1, 1]
     assert all("upsample" in name for graph in summary().graphs for name in graph.fused)
+
+
+@pytest.mark.parametrize("aligns", [False, True])
+def test_bicubic_samples_are_windows_too(aligns, device):
+    def resized(x):
+        return functional.interpolate(x, (13, 6), mode="bicubic", align_corners=aligns)
+
+    x = randn(2, 3, 5, 9, device=device)
+    assert_gradients_like_eager(resized, x, rtol=1e-4, atol=1e-4)
+    assert [len(graph.fused) for graph in summary().graphs] == [1, 1]
+    fused = fuse(lambda x: ops.interpolate(x, (13, 6), None, "bicubic", aligns))
+    torch.testing.assert_close(fused(x.detach()), resized(x), rtol=1e-4, atol=1e-4)

@@ -17,13 +17,13 @@ from compiler.frontend.torch_backend.dispatch import COMPOSITE, traced_by
 from compiler.nested import Nested
 
 _NEAREST = ("upsample_nearest", "_upsample_nearest_exact")
-_LINEAR = ("upsample_linear1d", "upsample_bilinear2d", "upsample_trilinear3d")
-_NAMES = (*(f"{mode}{rank}d" for mode in _NEAREST for rank in (1, 2, 3)), *_LINEAR)
+_WEIGHTED = [f"upsample_{each}" for each in ("linear1d", "bilinear2d", "trilinear3d", "bicubic2d")]
+_NAMES = (*(f"{mode}{rank}d" for mode in _NEAREST for rank in (1, 2, 3)), *_WEIGHTED)
 
 
 @contextmanager
 def as_one_op() -> Iterator[None]:
-    """Has the nearest and linear modes traced whole, within this block."""
+    """Has every mode that we generate traced whole, within this block."""
     with ExitStack() as changes:
         for ops in (getattr(torch.ops.aten, name) for name in _NAMES):
             choice = functools.partial(_resample, ops.default, ops.vec.py_kernels[COMPOSITE])

@@ -154,6 +154,7 @@ def _windows() -> Iterator[Row]:
         (_ranks("upsample_nearest#d_backward"), "nearest"),
         (_ranks("_upsample_nearest_exact#d_backward"), "nearest-exact"),
         (_linear("{}_backward"), "linear"),
+        ("upsample_bicubic2d_backward", "cubic"),
     ):
         yield Row(names, w.upsampling_gradient(mode), refuses=w.why_unevenly_scaled)
     yield Row(_ranks("reflection_pad#d_backward"), w.padding_gradient(True), refuses=w.why_cropped)
@@ -252,6 +253,7 @@ _ROWS: dict[Family, list[Row]] = {
         Row(_ranks("upsample_nearest#d.default"), w.upsampled("nearest")),
         Row(_ranks("_upsample_nearest_exact#d.default"), w.upsampled("nearest-exact")),
         Row(_linear("{}.default"), w.upsampled("linear"), refuses=w.why_not_floats),
+        Row("upsample_bicubic2d.default", w.upsampled("cubic"), refuses=w.why_not_floats),
         Row("view_as_complex_copy", c.from_pairs),
         Row("view_as_real_copy", c.as_pairs),
         Row("slice_backward", f.spread_slice),

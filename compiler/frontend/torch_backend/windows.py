@@ -11,7 +11,12 @@ from collections.abc import Callable, Sequence
 from compiler.frontend.ops.windows import depthwise, pools
 from compiler.frontend.ops.windows.bands import Strided, folded
 from compiler.frontend.ops.windows.operators import each_axis, sliding
-from compiler.frontend.ops.windows.resampling import Resampling, resampled, resampling_gradient
+from compiler.frontend.ops.windows.resampling import (
+    WEIGHTED,
+    Resampling,
+    resampled,
+    resampling_gradient,
+)
 from compiler.frontend.torch_backend.formulas import sizes, sliced
 from compiler.frontend.traced import Traced, ops
 from compiler.ir.graph import Tensor, as_tensor
@@ -73,9 +78,9 @@ def _resamplings(
     named: Nested,
 ) -> list[Resampling]:
     """The axes of an upsampling op, whose arguments end in any `align_corners` and factors."""
-    aligns, factors = (settings[0], settings[1:]) if mode == "linear" else (False, settings)
+    aligns, factors = (settings[0], settings[1:]) if mode in WEIGHTED else (False, settings)
     factors = [*factors, *named.values(), *[None] * len(new)]
-    precision = x.dtype.widened if mode == "linear" else Resampling.dtype
+    precision = x.dtype.widened if mode in WEIGHTED else Resampling.dtype
     axes = zip(old[2:], new, factors, strict=False)
     return [
         Resampling(size, count, mode, factor or None, aligns, precision)
@@ -85,7 +90,7 @@ def _resamplings(
 
 def upsampled(mode: str) -> Formula:
     def formula(x: Traced, shape: Sequence[int], *settings: Nested, **named: Nested) -> Traced:
-        image = _wide(x) if mode == "linear" else as_tensor(x._operand.rounded)
+        image = _wide(x) if mode in WEIGHTED else as_tensor(x._operand.rounded)
         return ops._result(
             resampled(image, _resamplings(mode, x, sizes(x), shape, settings, named), x.dtype)
         )

@@ -4,7 +4,15 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from compiler.ir.building import looked_up, moved, operand_of, padded, pointwise, stretchable
+from compiler.ir.building import (
+    counting,
+    looked_up,
+    moved,
+    operand_of,
+    padded,
+    pointwise,
+    stretchable,
+)
 from compiler.ir.dtypes import DataType
 from compiler.ir.graph import Operation, Tensor
 from compiler.ir.operations import apply_to_tensors, cast_tensor, constant
@@ -48,6 +56,10 @@ def _over_the_start(part: Tensor, whole: Tensor) -> Tensor:
 
 
 def _stored(entries: Entries, target: Tensor, combine: str | None) -> Tensor:
+    if combine is None and entries.count == 1:  # as in the gradient of a maximum along an axis
+        places = counting(entries.size, entries.dim, target.rank)
+        is_hit = pointwise("eq", entries.checked().positions, places)
+        return pointwise("where", is_hit, entries.values, target)
     if combine is None:
         last = last_entries(entries)
         values = looked_up(padded(entries.values, entries.dim, 1, 0, False), last, entries.dim)

@@ -22,7 +22,14 @@ from compiler.ir.operations import apply_to_tensors, cast_tensor, compute, const
 from compiler.ir.sizes import equal, is_size
 
 Ints: TypeAlias = int | Sequence[int]
-_MODES = {"nearest": None, "nearest-exact": None, "linear": 1, "bilinear": 2, "trilinear": 3}
+_MODES = {
+    "nearest": None,
+    "nearest-exact": None,
+    "linear": 1,
+    "bilinear": 2,
+    "trilinear": 3,
+    "bicubic": 2,
+}
 
 
 def each_axis(role: str, given: Ints, axes: int, least: int = 1) -> list[int]:
@@ -242,7 +249,7 @@ class WindowOps(CreationOps[Handle], ContractionOps[Handle]):
         if (size is None) == (scale_factor is None):
             raise ProgramError("interpolate needs either a size or a scale_factor")
         if align_corners is not None and not _MODES[mode]:
-            raise ProgramError("align_corners is only for the linear modes")
+            raise ProgramError("align_corners is only for the linear and cubic modes")
         sizes, factors = self._image_sizes("interpolate", arg, axes), _for_each(scale_factor, axes)
         if size is None:
             counts = list(map(_scaled, sizes, factors))
@@ -252,7 +259,8 @@ class WindowOps(CreationOps[Handle], ContractionOps[Handle]):
             _require_results(count, length)
         x, dtype = self._stored("interpolate", arg), self._operand(arg).dtype
         x = self._real_floats("interpolate", arg)[0] if _MODES[mode] else x
-        kind, precision = ("linear", x.dtype) if _MODES[mode] else (mode, DataType.Float)
+        kind = mode.removeprefix("bi").removeprefix("tri")
+        precision = x.dtype if _MODES[mode] else DataType.Float
         own = zip(sizes, counts, factors, strict=True)
         plans = [
             Resampling(a, b, kind, factor, bool(align_corners), precision) for a, b, factor in own

@@ -1,7 +1,8 @@
-"""Nearest and linear resampling, with the positions and weights of PyTorch's `interpolate`."""
+"""Nearest, linear and cubic resampling, with PyTorch's positions and weights."""
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -14,6 +15,9 @@ from compiler.ir.graph import Amount, Scalar, Tensor, Value
 from compiler.ir.operations import apply_to_tensors, cast_tensor, compute
 
 _MOST_STRETCH = 16  # up to which PyTorch's float32 arithmetic finds the exact positions
+WEIGHTED = ("linear", "cubic")  # the modes whose samples are sums
+# Keys's kernel with a = -0.75, as in PyTorch, for distances up to 1 and for those from 1 to 2.
+_CUBICS = ((1.25, -2.25, 0.0, 1.0), (-0.75, 3.75, -6.0, 3.0))
 
 
 @dataclass(frozen=True)
@@ -22,10 +26,14 @@ class Resampling:
 
     size: Amount
     count: Amount
-    mode: str  # "nearest", "nearest-exact" or "linear"
+    mode: str  # "nearest", "nearest-exact", "linear" or "cubic"
     factor: float | None = None  # which places the samples, if it is given, in place of the sizes
     aligns_corners: bool = False
     dtype: DataType = DataType.Float  # of the positions and the weights
+
+    @property
+    def is_weighted(self) -> bool:
+        return self.mode in WEIGHTED
 
     @property
     def stretch(self) -> int | None:
@@ -37,7 +45,10 @@ class Resampling:
         return ratio if ratio and ratio <= _MOST_STRETCH and is_even else None
 
     def band(self) -> Band:
-        """The two taps of a linear sample."""
+        """The two taps of a linear sample, or the four of a cubic one."""
+        if self.mode == "cubic":
+            positions, weights = self._cubic_tap(*grid(self.count, 4))
+            return Listed(positions, 4, weights=weights)
         results, taps = grid(self.count, 2)
         if stretch := self.stretch:
             weights = self._shares(self._upper_share(results, stretch), pointwise("eq", taps, 1))
@@ -48,6 +59,8 @@ class Resampling:
 
     def covering(self) -> Band:
         """The results that each position goes into."""
+        if self.mode == "cubic":
+            return self._cubic_covering()
         is_linear = self.mode == "linear"
         if (stretch := self.stretch) and not is_linear:
             return Strided(self.size, stretch, stretch)
@@ -72,6 +85,26 @@ class Resampling:
         weights = pointwise("where", pointwise("eq", lower, self._last), 1.0, weights)
         return Listed(results, count, is_used, weights if is_linear else None)
 
+    def _cubic_tap(self, results: Tensor, taps: Tensor | int) -> tuple[Tensor, Tensor]:
+        """The position and the weight of a cubic sample's tap. An end stands for all beyond it."""
+        place = self._place(results)
+        position = pointwise("add", cast_tensor(pointwise("floor", place), DataType.Int32), taps)
+        position = pointwise("sub", position, 1)
+        distance = pointwise("abs", pointwise("sub", cast_tensor(position, self.dtype), place))
+        near, far = (_polynomial(distance, each) for each in _CUBICS)
+        inside = pointwise("minimum", pointwise("maximum", position, 0), self._last)
+        return inside, pointwise("where", pointwise("le", distance, 1.0), near, far)
+
+    def _cubic_covering(self) -> Band:
+        positions, taps = grid(self.size, count := self._most_results(4))
+        results = pointwise("add", self._first_result(pointwise("sub", positions, 2)), taps)
+        own = [self._cubic_tap(results, tap) for tap in range(4)]
+        shares = (pointwise("where", pointwise("eq", at, positions), w, 0.0) for at, w in own)
+        is_inside = pointwise("lt", results, n.as_scalar(self.count))
+        is_used = pointwise("logical_and", is_inside, pointwise("le", own[0][0], positions))
+        weights = functools.reduce(functools.partial(pointwise, "add"), shares)
+        return Listed(results, count, is_used, weights)
+
     def nearest(self, x: Tensor, dim: int) -> Tensor:
         if stretch := self.stretch:
             return apply_to_tensors("stretch", [x], x.dtype, [dim], [stretch]) if stretch > 1 else x
@@ -95,7 +128,7 @@ class Resampling:
         """What is added to a result's number before it is scaled, and taken off afterward."""
         if self.mode == "nearest" or self.aligns_corners:
             return 0.0, 0.0
-        return 0.5, 0.5 if self.mode == "linear" else 0.0
+        return 0.5, 0.5 if self.is_weighted else 0.0
 
     def _place(self, results: Tensor) -> Tensor:
         """Where each result's sample lies. The first few may lie before the first position."""
@@ -151,8 +184,16 @@ class Resampling:
         return first
 
 
+def _polynomial(x: Tensor, coefficients: Sequence[float]) -> Tensor:
+    """A polynomial whose coefficients start with the highest power's, by Horner's rule."""
+    total = pointwise("add", pointwise("mul", x, coefficients[0]), coefficients[1])
+    for each in coefficients[2:]:
+        total = pointwise("add", pointwise("mul", total, x), each)
+    return total
+
+
 def resampled(x: Tensor, axes: Sequence[Resampling], dtype: DataType) -> Tensor:
-    if axes[0].mode == "linear":
+    if axes[0].is_weighted:
         return weighted_sum(x, [each.band() for each in axes], dtype)
     for dim, axis in enumerate(axes, x.rank - len(axes)):
         x = axis.nearest(x, dim)
