@@ -14,7 +14,7 @@ from autotune.bench.varying import BACKENDS
 from autotune.bench.varying_runner import Attention
 from autotune.report.speed_plot import LEAST_MEGABYTES, MEMORY_BOUND
 from autotune.report.summaries import PEERS, VARYING_FIGURES, geometric_mean, table, varying
-from autotune.workloads import llama_layer, models
+from autotune.workloads import layers, llama_layer, models
 from autotune.workloads.suites import suites
 from autotune.workloads.varying import VARYING_JOBS
 
@@ -82,6 +82,7 @@ _MEMORY_COLUMNS = {
     "speed": "speed",
 }
 _MATMUL_COLUMNS = {**_TIMES, "limit_us": "bare", "over_limit": "over bare", "speed": "speed"}
+_NETWORK_COLUMNS = {"description": "inputs", **PEERS, "speed": "speed"}
 _INDEXED = (
     "scan",
     "selection",
@@ -101,7 +102,7 @@ def manual_tables(folder: Path) -> dict[str, Table]:
     steps = all_steps[all_steps.index.isin([each.name for each in models.LARGE_BATCHES])]
     replayed = all_steps.dropna(subset=["no_replay_ms", "reduce_overhead_ms"], how="all")
     restarted = all_steps.dropna(subset=["fusetune_second_s"])
-    runs = _varying_records(folder)
+    runs, (chains, networks) = _varying_records(folder), _layer_records(folder)
     names = {suite: [each.name for each in workloads] for suite, workloads in suites().items()}
     names[llama_layer.SUITE] = list(llama_layer.LAYERS)
     of = {
@@ -113,7 +114,7 @@ def manual_tables(folder: Path) -> dict[str, Table]:
     fused = {suite: of[suite] for suite in ("epilogue", "epilogue_few_tokens", "matmul_int8")}
     with_kernels = {"implementation": "runs", **_MATMUL_COLUMNS}
     return {
-        "headline": _headline(steps, large, of["epilogue"]),
+        "headline": _headline(steps, large, of["epilogue"], chains),
         "models": _by_workload(steps, _MODEL_COLUMNS),
         "models_summary": _models_summary(steps),
         "models_replay": _by_workload(replayed, _REPLAY_COLUMNS),
@@ -123,6 +124,9 @@ def manual_tables(folder: Path) -> dict[str, Table]:
         "models_visits": _by_run([run for run in runs if run["settled_ms"] > 0], _VISIT_COLUMNS),
         "memory_summary": _memory_summary(large),
         **{suite: _by_workload(of[suite], _MEMORY_COLUMNS) for suite in (*MEMORY_BOUND, *_INDEXED)},
+        "awkward": _by_workload(of["awkward"], _MEMORY_COLUMNS),
+        "layers": _chains_summary(chains),
+        "networks": _by_workload(networks, _NETWORK_COLUMNS),
         "indexed_summary": _suites_summary({suite: of[suite] for suite in _INDEXED}),
         "matmul_summary": _matmul_summary(fused | bare | {"all bare": pd.concat(bare.values())}),
         **{s: _by_workload(of[s], _MATMUL_COLUMNS) for s in (*fused, llama_layer.SUITE)},
@@ -157,6 +161,28 @@ def _model_records(folder: Path) -> pd.DataFrame:
     return rows.loc[[name for name in models.MODELS if name in rows.index]]
 
 
+def _layer_records(folder: Path) -> tuple[dict[str, pd.DataFrame], pd.DataFrame]:
+    """The chains of each kind that has any, and the networks."""
+    texts, numbers = ["workload", "description", "has_convolution"], ["speed", "eager_speed"]
+    rows = table(folder / "layers.csv", texts, [*numbers, *PEERS]).set_index("workload")
+    chains = rows[rows.index.map(lambda name: name.startswith(layers.SUITE)).astype(bool)]
+    convolves = chains["has_convolution"] == "True"
+    kinds = {"with convolutions": chains[convolves], "without convolutions": chains[~convolves]}
+    networks = (n for n in layers.subjects_named(layers.NETWORKS_SUITE, 0) if n in rows.index)
+    return {kind: own for kind, own in kinds.items() if len(own)}, rows.loc[[*networks]]
+
+
+def _chains_summary(chains: Mapping[str, pd.DataFrame]) -> Table:
+    rows = [["chains", "count", "speed against Inductor", "below 0.95", "below 0.8", "least"]]
+    rows[0] += ["against eager", "least"]
+    for kind, own in chains.items():
+        speeds, eager = own["speed"], own["eager_speed"]
+        slower = (str(sum(speeds < limit)) for limit in (0.95, 0.8))
+        means = _mean(speeds), *slower, _cell(speeds.min()), _mean(eager), _cell(eager.min())
+        rows.append([kind, str(len(own)), *means])
+    return rows
+
+
 def _by_workload(rows: pd.DataFrame, columns: Mapping[str, str]) -> Table:
     """A row for each workload. A column in which nothing was measured is left out."""
     shown = [column for column in columns if rows[column].notna().any()]
@@ -164,7 +190,12 @@ def _by_workload(rows: pd.DataFrame, columns: Mapping[str, str]) -> Table:
     return [["workload", *(columns[column] for column in shown)], *body]
 
 
-def _headline(steps: pd.DataFrame, large: pd.DataFrame, epilogues: pd.DataFrame) -> Table:
+def _headline(
+    steps: pd.DataFrame,
+    large: pd.DataFrame,
+    epilogues: pd.DataFrame,
+    chains: Mapping[str, pd.DataFrame],
+) -> Table:
     cold = "{}, or {} before CUTLASS is built".format
     return [
         ["untuned on an H100, as [geometric means](docs/benchmarks.md)", "fusetune", "Inductor"],
@@ -178,6 +209,10 @@ def _headline(steps: pd.DataFrame, large: pd.DataFrame, epilogues: pd.DataFrame)
             _mean(steps["cold_first_s"] / steps["inductor_first_s"]),
             "1",
         ],
+        *(
+            [f"{len(own)} random chains of layers {kind}: speed", _mean(own["speed"]), "1"]
+            for kind, own in chains.items()
+        ),
         [
             f"{len(large)} memory-bound workloads of {LEAST_MEGABYTES} MB or more: time over a "
             "copy's",

@@ -130,7 +130,7 @@ def _factor(tensor: Tensor, term: Tensor, operands: Collection[Value]) -> _Facto
         elif op.name != "expand":
             break
         tensor = op.tensor_inputs[0]
-    if stretched := [n for n, loop in enumerate(loops) if tensor.shape[n] != term.shape[loop]]:
+    if stretched := [n for n, loop in enumerate(loops) if tensor.shape[n] == 1 != term.shape[loop]]:
         tensor = apply_to_tensors("squeeze", [tensor], tensor.dtype, stretched)
         loops = [loop for place, loop in enumerate(loops) if place not in stretched]
     for dtype in [*reversed(casts), term.dtype]:

@@ -17,6 +17,7 @@ def test_list_shows_the_suites(autotune):
         "reduction",
         "normalization",
         "backward",
+        "awkward",
         "scan",
         "selection",
         "scatter",

@@ -76,3 +76,17 @@ def test_every_table_that_the_manual_marks_exists(folder):
     assert any(filled(text_of(page), tables) != text_of(page) for page in PAGES)
     with pytest.raises(UsageError, match="there is no table 'modles'"):
         filled("<!-- table: modles -->\n<!-- end -->", tables)
+
+
+def test_chains_are_summarized_by_kind_and_networks_are_listed(folder):
+    records = Records(folder.parent, HOST)
+    speeds = {"layers_5_0": 2.0, "layers_5_1": 0.5, "layers_5_3": 0.9, "unet/training": 1.5}
+    for name, speed in speeds.items():
+        row = {"workload": name, "has_convolution": name[-1] not in "13", "speed": speed}
+        records.update_table("layers", "workload", row | {"eager_speed": 2 * speed})
+    tables = manual_tables(folder)
+    assert tables["layers"][1:] == [
+        ["with convolutions", "1", "2.00", "0", "0", "2.00", "4.00", "4.00"],
+        ["without convolutions", "2", "0.67", "2", "1", "0.50", "1.34", "1.00"],
+    ]
+    assert [(row[0], row[-1]) for row in tables["networks"][1:]] == [("`unet/training`", "1.50")]

@@ -16,6 +16,7 @@ import pytest
 
 from autotune import placement
 from autotune.measure import worker
+from autotune.records.folder import Trial
 from autotune.tuning import run
 from autotune.tuning.studies import Database
 from autotune.workloads.suites import suites
@@ -157,3 +158,12 @@ def test_each_visible_gpu_gets_a_lane_and_each_kind_every_problem(tmp_path, monk
 
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "5,2,7")
     assert worker._only_visible(1) == {"CUDA_VISIBLE_DEVICES": "2"}
+
+
+def test_trials_outlast_a_change_in_the_candidates(tmp_path):
+    problem = problem_for(lambda x: x.reshape(-1) * 2, randn(512, 512))
+    points, url = candidates(problem), f"sqlite:///{tmp_path}/studies.db"
+    trial = Trial(points[0].scheduler, 1, points[0].params, "ok", 7.0)
+    Database(url).studies(problem, points[:2]).add(trial)
+    assert Database(url).studies(problem, points).trials == [trial]
+    assert len(optuna.get_all_study_names(url)) == 2

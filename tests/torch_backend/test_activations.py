@@ -11,7 +11,7 @@ from tests.torch_backend.comparing import strict
 
 @pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.bfloat16])
 def test_mish_and_its_gradient_hold_over_the_whole_range(dtype, device):
-    ends = [-1e30, -200.0, -80.0, -1e-20, 0.0, 1e-20, 19.0, 25.0, 90.0, 1e30]
+    ends = [-3e38, -200.0, -80.0, -1e-20, 0.0, 1e-20, 19.0, 25.0, 90.0, 1e30]
     x = torch.cat([torch.linspace(-30, 30, 601), torch.tensor(ends)]).to(device, dtype)
     exact = x.double().requires_grad_()
     expected = exact * functional.softplus(exact, threshold=700).tanh()

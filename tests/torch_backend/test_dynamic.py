@@ -158,3 +158,14 @@ def test_a_convolutions_layout_follows_the_batch_and_the_image(device, graphs_re
         for found, expected in (results, gradients):
             assert (found - expected).norm() < 0.05 * expected.norm()
     assert len(graphs_read) == 4
+
+
+def test_factors_whose_sizes_are_equal_but_spelled_otherwise_are_summed(device):
+    """In GroupNorm's gradient, the channels are 2 * (s0 // 2) in one, and s0 in the other."""
+
+    def scaled(x, w):
+        return torch.nn.functional.group_norm(x * w[:, None, None], 2)
+
+    x, w = torch.randn(3, 8, 5, 7, device=device), torch.randn(8, device=device)
+    compiled = strict(scaled, dynamic=True)
+    assert_gradients_like_eager(scaled, x, w, compiled=compiled, rtol=1e-3, atol=1e-3)

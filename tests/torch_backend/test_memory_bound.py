@@ -92,3 +92,17 @@ def test_bicubic_samples_are_windows_too(aligns, device):
     assert [len(graph.fused) for graph in summary().graphs] == [1, 1]
     fused = fuse(lambda x: ops.interpolate(x, (13, 6), None, "bicubic", aligns))
     torch.testing.assert_close(fused(x.detach()), resized(x), rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("rank", "options"),
+    [(1, {}), (2, {"mode": "bilinear"}), (2, {"mode": "bicubic", "antialias": True})],
+)
+def test_interpolate_trains_on_batches_of_any_size(rank, options, device):
+    def resized(x):
+        return functional.interpolate(x, scale_factor=2, **options)
+
+    compiled = strict(resized)
+    for batch in (2, 3, 5):
+        x = randn(batch, 3, *[4] * rank, device=device)
+        assert_gradients_like_eager(resized, x, compiled=compiled, rtol=1e-4, atol=1e-4)

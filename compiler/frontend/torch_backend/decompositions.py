@@ -32,7 +32,7 @@ _BY_PYTORCH = """
     mse_loss mse_loss_backward nan_to_num native_group_norm native_group_norm_backward
     nll_loss_forward nll_loss2d_forward norm rad2deg smooth_l1_loss smooth_l1_loss_backward softplus
     softplus_backward softshrink stack std.correction std_mean.correction threshold_backward tril
-    tril_indices triu triu_indices xlogy channel_shuffle nansum sinc _weight_norm_interface
+    tril_indices triu triu_indices xlogy channel_shuffle nansum _weight_norm_interface
 """
 # The gradients that take the forward op's input only for its sizes.
 _NEED_ONLY_SIZES = """
@@ -139,7 +139,7 @@ def _mish(x: torch.Tensor) -> torch.Tensor:
 
 def _mish_backward(grad: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
     x, power, gate, inverse = _mish_parts(x)
-    slope = gate + 4 * x * (power * inverse) * ((power + 1) * inverse)
+    slope = gate + x * (power * inverse) * ((power + 1) * inverse) * 4
     return (grad.to(slope.dtype) * slope).to(grad.dtype)
 
 

@@ -193,7 +193,9 @@ def _polynomial(x: Tensor, coefficients: Sequence[float]) -> Tensor:
 
 
 def resampled(x: Tensor, axes: Sequence[Resampling], dtype: DataType) -> Tensor:
-    if axes[0].is_weighted:
+    # An image that keeps its size is copied, so that no weight of 0 makes NaN of an infinity.
+    is_copy = all(each.stretch == 1 and each.factor in (None, 1) for each in axes)
+    if axes[0].is_weighted and not is_copy:
         return weighted_sum(x, [each.band() for each in axes], dtype)
     for dim, axis in enumerate(axes, x.rank - len(axes)):
         x = axis.nearest(x, dim)
