@@ -19,7 +19,7 @@ from compiler.errors import ScheduleError
 from compiler.ir.domain import BLOCK, GRID, ParallelType
 from compiler.ir.graph import Fusion, Scalar, Value
 from compiler.ir.printer import fusion_label, value_names
-from compiler.ir.sizes import dynamic, plain, typical
+from compiler.ir.sizes import plain, typical
 from compiler.ir.symbols import Sizes, value_at
 from compiler.lazy import cached_property
 
@@ -111,8 +111,8 @@ class Order:
     launches_dependents: bool = False  # whether the next kernel may start as soon as there is room
     # Whether its serial loops count down, to begin with what the kernel before left in L2.
     goes_backward: bool = False
-    # The grid's dimensions along which the blocks that start first take the last places.
-    mirrored: tuple[ParallelType, ...] = ()
+    # Whether the blocks that start first take the last places along y and z, as in a reversed scan.
+    mirrors_grid: bool = False
 
 
 def fusion_parameters(
@@ -158,6 +158,12 @@ def preamble(writer: Writer, code: str, parameters: Sequence[Parameter]) -> str:
     return f"using index_t = {writer.index_type};\n\n{prelude(used)}"
 
 
+def _coordinate(parallel: ParallelType, order: Order) -> str:
+    if order.mirrors_grid and parallel in GRID[1:]:
+        return f"gridDim.{parallel.value[-1]} - 1 - {parallel.value}"
+    return parallel.value
+
+
 def generate(
     fusion: Fusion, suffix: str = "", order: Order | None = None, is_manual: bool = False
 ) -> Kernel:
@@ -170,19 +176,14 @@ def generate(
     put_off_the_final_wait(writer)
     body = "\n".join(writer.lines)
 
-    def place(parallel: ParallelType) -> str:
-        if parallel not in order.mirrored:
-            return parallel.value
-        return f"{writer.integer(dynamic(lowered.dimensions[parallel] - 1))} - {parallel.value}"
-
-    lines = [
-        f"  const index_t {coordinate} = {place(parallel)};"
-        for parallel, coordinate in COORDINATES.items()
-        if re.search(rf"\b{coordinate}\b", body)
-    ]
     parameters, sizes = signature(fusion, names, writer, order.is_dependent_launch)
     grid = tuple(lowered.dimensions[parallel] for parallel in GRID)
     block = tuple(lowered.dimensions[parallel] for parallel in BLOCK)
+    lines = [
+        f"  const index_t {coordinate} = {_coordinate(parallel, order)};"
+        for parallel, coordinate in COORDINATES.items()
+        if re.search(rf"\b{coordinate}\b", body)
+    ]
     if order.launches_dependents:
         lines.append("  ft::launch_dependents();")
     if order.is_dependent_launch:

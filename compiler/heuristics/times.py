@@ -15,7 +15,6 @@ from compiler.launch.costs import BYTES_A_US
 
 _LAUNCH_US = 2.0
 _SECTOR_US = 1e-5  # for each element that is stored across its kernel's grain
-_IN_STRIPS = 1.0
 _REGISTERS = 2**16  # of a multiprocessor
 _SPILLING = 3  # the factor on a kernel whose threads' values do not fit in those
 
@@ -49,7 +48,6 @@ def _over_rows(found: Survey, one_pass_us: float) -> float:
         time += (
             _LAUNCH_US + sum(t.distinct_bytes for t in inputs if rows.is_streamed(t)) / BYTES_A_US
         )
-        time *= _IN_STRIPS if tiling.split and rows.full_outputs and one_pass_us > 12 else 1
     if rows.is_two_way:
         counts = {**features.features(rows), "multiprocessors": target.multiprocessors}
         own = features.candidate_features(counts, tiling)

@@ -40,7 +40,6 @@ KNOBS = (
 )
 LARGE = 2**20  # elements; less work takes about as long as a launch, so one kernel serves it
 _SHORT_BYTES = 16 * 2**20  # of outputs, which take an H100 about 10 µs to read and write
-_MIRRORED = (ParallelType.grid_x,)
 
 
 def why_declined(problem: Problem) -> str | None:
@@ -117,15 +116,13 @@ def _gathers_lanes(walk: Walk) -> bool:
 
 
 def order_for(problem: Problem) -> Order:
-    """Dependent launch if the kernel is short, and else a walk from the end to the start.
+    """Dependent launch, if the kernel is short.
 
-    A long one would gain under 3% from dependent launch. Without `__restrict__` it may take more
-    registers, and so lose more than that. Matmuls and reductions walk forward, so it starts with
-    what one of those has left in L2, and leaves there what the next one starts with.
+    A long one would gain under 3%. Without `__restrict__` it may take more registers, and so lose
+    more than that.
     """
-    if sum(each.distinct_bytes for each in problem.fusion.outputs) <= _SHORT_BYTES:
-        return Order(problem.target.has_dependent_launch)
-    return Order(mirrored=_MIRRORED)
+    is_short = sum(each.distinct_bytes for each in problem.fusion.outputs) <= _SHORT_BYTES
+    return Order(problem.target.has_dependent_launch and is_short)
 
 
 def schedule(problem: Problem, params: Params) -> Program:

@@ -23,7 +23,7 @@ from compiler.heuristics.schedulers.reduction.placement import place, position_o
 from compiler.heuristics.schedulers.reduction.rows import Rows
 from compiler.heuristics.schedulers.reduction.tiling import TILING_KNOBS, Loops, Nest, Tiling, units
 from compiler.heuristics.space import Knob, Params, Space
-from compiler.ir.domain import GRID, LoopDomain, ParallelType, real_axes
+from compiler.ir.domain import LoopDomain, ParallelType, real_axes
 from compiler.ir.dtypes import DataType
 from compiler.ir.graph import Fusion, MemoryType, Operation, Scalar, Tensor, as_tensor
 from compiler.ir.layout import allocated
@@ -198,7 +198,7 @@ def schedule(problem: Problem, params: Params) -> Program:
         [*fusion.inputs, *(each.board for each in found.scans if each.board)], fusion.outputs
     )
     assert found.scans[0].definition is not None
-    order = Order(overlaps, mirrored=GRID[1:] if is_reversed(found.scans[0].definition) else ())
+    order = Order(overlaps, mirrors_grid=is_reversed(found.scans[0].definition))
     builder.launch(generate(own, order=order), [*fusion.inputs, *boards], fusion.outputs)
     return builder.finish(fusion.outputs)
 
