@@ -106,3 +106,47 @@ def test_interpolate_trains_on_batches_of_any_size(rank, options, device):
     for batch in (2, 3, 5):
         x = randn(batch, 3, *[4] * rank, device=device)
         assert_gradients_like_eager(resized, x, compiled=compiled, rtol=1e-4, atol=1e-4)
+
+
+def with_indices(x):
+    peaks, indices = functional.max_pool2d(x, 3, 2, 1, return_indices=True)
+    return peaks * indices
+
+
+MAX_POOLS = {
+    "disjoint": lambda x: functional.max_pool2d(x, 2),
+    "overlapping": lambda x: functional.max_pool2d(x, 3, 2, 1),
+    "twice covered": lambda x: functional.max_pool2d(x, (4, 6), (2, 3), (1, 3), ceil_mode=True),
+    "with gaps": lambda x: functional.max_pool2d(x, (2, 1), 3),
+    "dilated": lambda x: functional.max_pool2d(x, (3, 4), (1, 2), (1, 2), (2, 3)),
+    "of many taps": lambda x: functional.max_pool2d(x, (12, 11), 3, 5),
+    "1-d": lambda x: functional.max_pool1d(x.flatten(2), 5, 3, 2),
+    "3-d": lambda x: functional.max_pool3d(x, (2, 3, 2), (1, 2, 2), (1, 1, 0)),
+    "with indices": with_indices,
+}
+
+
+@pytest.mark.parametrize("name", MAX_POOLS)
+def test_a_max_pools_gradient_goes_to_the_first_of_equal_taps_and_never_to_the_padding(
+    name, device
+):
+    x = randn(2, 3, 13, 17, device=device).round()
+    x[0, 1] = -1e9 if name == "with indices" else -torch.inf
+    pool, leaves = MAX_POOLS[name], [x.clone().requires_grad_(), x.cpu().requires_grad_()]
+    result, expected = strict(pool)(leaves[0]), pool(leaves[1])
+    gradient = randn(*expected.shape)
+    result.backward(gradient.to(device))
+    expected.backward(gradient)
+    torch.testing.assert_close(result.cpu(), expected)
+    torch.testing.assert_close(leaves[0].grad.cpu(), leaves[1].grad)
+    assert ("gradient_by_taps" in str(summary().graphs[1].fused)) == (name != "with indices")
+
+
+def test_the_ops_on_taps_give_pytorchs_gradient_where_it_runs_them():
+    x, settings = randn(2, 3, 13, 17).requires_grad_(), ([3, 4], [1, 2], [1, 2], [2, 3], True)
+    expected = functional.max_pool2d(x, *settings)
+    expected.backward(gradient := torch.randn_like(expected))
+    with torch.no_grad():
+        _, taps = torch.ops.fusetune.winning_taps(x, *settings)
+        result = torch.ops.fusetune.gradient_by_taps(gradient, x, taps, *settings)
+    torch.testing.assert_close(result, x.grad)

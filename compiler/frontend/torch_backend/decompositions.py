@@ -3,8 +3,8 @@
 An op that would leave pieces for PyTorch is not listed, since its own kernel is then faster.
 
 A decomposition is traced again in every layer, which is slow, so LayerNorm, BatchNorm and softmax
-have rows in the table instead. Log-softmax and max pooling are decomposed, since they tend to occur
-once in a model, and the partitioner saves far less for the backward pass when it sees their pieces.
+have rows in the table instead. Log-softmax is decomposed, since it tends to occur once in a model,
+and the partitioner saves far less for the backward pass when it sees its pieces.
 """
 
 from __future__ import annotations
@@ -70,8 +70,6 @@ def decompositions() -> dict[object, Callable[..., Nested]]:
     return {op: function for op, function in theirs.items() if op not in TABLE} | {
         aten.nll_loss_backward.default: _nll_loss_backward,
         aten.native_batch_norm_backward.default: _without_running_statistics,
-        aten.max_pool2d_with_indices.default: functools.partial(pooling.max_pool, 2),
-        aten.max_pool3d_with_indices.default: functools.partial(pooling.max_pool, 3),
         **{op: pooling.without_its_input(op) for op in sized_only},
         aten.nll_loss2d_backward.default: _nll_loss_backward,
         aten.convolution.default: convolutions.without_bias,

@@ -61,8 +61,37 @@ def _(x: torch.Tensor, *settings: Nested) -> tuple[torch.Tensor, ...]:
     return peaks, torch.empty_like(indices, dtype=_tap_type(settings[0]))
 
 
+@torch.library.custom_op(  # type: ignore[untyped-decorator]
+    "fusetune::gradient_by_taps",
+    mutates_args=(),
+    schema="(Tensor grad, Tensor x, Tensor taps, int[] kernel, int[] stride, int[] padding,"
+    " int[] dilation, bool ceil_mode) -> Tensor",
+)
+def gradient_by_taps(
+    grad: torch.Tensor, x: torch.Tensor, taps: torch.Tensor, *settings: Nested
+) -> torch.Tensor:
+    """The gradient of `winning_taps`. Of x it takes only the sizes."""
+    taps, indices, area = taps.long(), torch.zeros_like(taps, dtype=torch.int64), 1
+    for dim in range(-1, -len(settings[0]) - 1, -1):
+        count, step, before, spacing = (each[dim] for each in settings[:4])
+        windows = torch.arange(grad.shape[dim], device=x.device).reshape(-1, *[1] * (-1 - dim))
+        indices += (windows * step - before + taps % count * spacing) * area
+        taps, area = taps // count, area * x.shape[dim]
+    return _max_pool_gradient(grad, x, indices, *settings)
+
+
+gradient_by_taps.register_fake(
+    lambda grad, x, taps, *settings: _max_pool_gradient(grad, x, taps.long(), *settings)
+)
+
+
 def _max_pool(x: torch.Tensor, *settings: Nested) -> Nested:
     return getattr(torch.ops.aten, f"max_pool{len(settings[0])}d_with_indices")(x, *settings)
+
+
+def _max_pool_gradient(grad: Nested, x: Nested, indices: Nested, *settings: Nested) -> Nested:
+    op = getattr(torch.ops.aten, f"max_pool{len(settings[0])}d_with_indices_backward")
+    return op(grad, x, *settings, indices)
 
 
 def _tap_type(kernel: Sequence[int]) -> torch.dtype:

@@ -1,49 +1,53 @@
-"""Decomposes pools so that their backward passes need little to be saved.
+"""Rewrites pools so that their backward passes need little to be saved.
 
-A max pool's indices are computed from each maximum's tap. That mostly takes one byte, so it is what
-the partitioner saves. A gradient that takes the forward op's input only for its sizes gets a
-stand-in.
+A max pool saves the number of each maximum's tap, which mostly takes one byte, in place of its
+index. A gradient that takes the forward op's input only for its sizes gets a stand-in.
 """
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable, Sequence
+import operator
+from collections.abc import Callable
 
 import torch
+from torch import fx
 from torch._prims_common import suggest_memory_format
 
 from compiler.frontend.ops.windows.operators import each_axis
+from compiler.frontend.torch_backend.saving import call_like
 from compiler.nested import Nested
 
+aten, _OWN = torch.ops.aten, torch.ops.fusetune
 
-def max_pool(
-    rank: int,
-    x: torch.Tensor,
-    kernel_size: Sequence[int],
-    stride: Sequence[int] = (),
-    padding: Sequence[int] = (0,),
-    dilation: Sequence[int] = (1,),
-    ceil_mode: bool = False,
-) -> Nested:
-    """The decomposition of `max_pool2d_with_indices`, or of its like with another `rank`."""
-    given = (kernel_size, stride or kernel_size, padding, dilation)
-    if not all(type(n) is int for each in given for n in each):
-        return NotImplemented
-    settings = [each_axis("a pool's setting", each, rank, least=0) for each in given]
-    peaks, taps = torch.ops.fusetune.winning_taps(x, *settings, ceil_mode)
-    # In 32 bits where that is enough, so that the backward pass compares no more than those.
-    taps = taps.to(torch.int32 if math.prod(x.shape[-rank:]) < 2**31 else torch.int64)
-    indices, area = taps.new_zeros(()), 1
-    for dim in range(-1, -rank - 1, -1):
-        count, step, before, spacing = (each[dim] for each in settings)
-        windows = torch.arange(peaks.shape[dim], dtype=taps.dtype, device=x.device)
-        start = (windows * step - before).reshape(-1, *[1] * (-1 - dim))
-        later = torch.div(taps, count, rounding_mode="trunc")
-        # If a window has nothing but -inf, its first tap wins, and may lie in the padding.
-        position = torch.maximum(start + (taps - later * count) * spacing, start % spacing)
-        indices, area, taps = position * area + indices, area * x.shape[dim], later
-    return peaks, indices.long().contiguous(memory_format=suggest_memory_format(peaks))
+_RANKS = {
+    aten.max_pool2d_with_indices_backward.default: 2,
+    aten.max_pool3d_with_indices_backward.default: 3,
+}
+
+
+def save_taps(joint: fx.Graph) -> None:
+    """Makes each max pool's gradient take the winning taps, unless the indices are used anyway."""
+    for gradient in [each for each in joint.nodes if each.target in _RANKS]:
+        grad, x, kernel, stride, padding, dilation, ceil_mode, indices = gradient.args
+        given, rank = (kernel, stride or kernel, padding, dilation), _RANKS[gradient.target]
+        is_fixed = all(type(n) is int for each in given for n in each)
+        pool = indices.args[0] if indices.target is operator.getitem else indices
+        is_its_pool = pool.target is getattr(aten, f"max_pool{rank}d_with_indices").default
+        if not (is_fixed and is_its_pool) or len(indices.users) > 1:
+            continue
+        settings = [list(each_axis("a pool's setting", each, rank, least=0)) for each in given]
+        with joint.inserting_before(pool):
+            both = call_like(pool, _OWN.winning_taps.default, pool.args[0], *settings, ceil_mode)
+            taps = call_like(indices, operator.getitem, both, 1)
+        with joint.inserting_before(gradient):
+            op = _OWN.gradient_by_taps.default
+            gradient.replace_all_uses_with(
+                call_like(gradient, op, grad, x, taps, *settings, ceil_mode)
+            )
+        joint.erase_node(gradient)
+        joint.erase_node(indices)
+        pool.replace_all_uses_with(both)
+        joint.erase_node(pool)
 
 
 def without_its_input(op: Nested) -> Callable[..., Nested]:

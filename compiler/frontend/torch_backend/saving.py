@@ -6,11 +6,13 @@ are only pointwise work. Their result would then be stored just for an activatio
 
 from __future__ import annotations
 
+import functools
 import operator
 from collections.abc import Callable
 
 import torch
 from torch import fx
+from torch._guards import detect_fake_mode
 
 from compiler.nested import Nested
 
@@ -34,6 +36,19 @@ def expose_normalizations(joint: fx.Graph) -> None:
             _spell_out(norm, results[0], results[1], results[2])
 
 
+def call_like(model: fx.Node, op: Callable[..., Nested], *args: Nested) -> fx.Node:
+    """Adds a call to a joint graph, with its own fake result and else the notes of `model`."""
+    node, values = model.graph.call_function(op, args), fx.node.map_arg(args, _fake_result)
+    with detect_fake_mode(values):
+        node.meta = model.meta | {"val": op(*values)}
+    node.meta.pop("tensor_meta", None)
+    return node
+
+
+def _fake_result(node: fx.Node) -> Nested:
+    return node.meta["val"]
+
+
 def _remembers(reader: fx.Node) -> bool:
     is_pointwise = torch.Tag.pointwise in getattr(reader.target, "tags", ())
     return is_pointwise and reader.target not in _FORGETFUL
@@ -45,12 +60,7 @@ def _spell_out(norm: fx.Node, result: fx.Node, mean: fx.Node, rstd: fx.Node) -> 
     for each in (mean, rstd):
         norm.append(each)
 
-    def call(op: Callable[..., Nested], *args: Nested) -> fx.Node:
-        node = graph.call_function(op, args)
-        with like.fake_mode:
-            node.meta = result.meta | {"val": op(*fx.node.map_arg(args, lambda n: n.meta["val"]))}
-        node.meta.pop("tensor_meta", None)
-        return node
+    call = functools.partial(call_like, result)
 
     def spread(node: Nested) -> Nested:
         return node if is_layer else call(aten.view.default, node, [-1, *[1] * (like.ndim - 2)])

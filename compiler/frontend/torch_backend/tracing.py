@@ -13,7 +13,7 @@ from torch._guards import TracingContext
 from torch._inductor.output_code import OutputCode
 from torch.utils.checkpoint import CheckpointPolicy
 
-from compiler.frontend.torch_backend import attention, interpolation, recomputing
+from compiler.frontend.torch_backend import attention, interpolation, pooling, recomputing
 from compiler.frontend.torch_backend.bodies import with_compiled_bodies
 from compiler.frontend.torch_backend.capturable import drop_idle_seeds
 from compiler.frontend.torch_backend.decompositions import decompositions
@@ -81,6 +81,7 @@ def settings(compiler: Compiler) -> dict[str, object]:
         visible = options["num_fwd_outputs"]
         _skip_aliases(joint.graph)
         _save_extremes(joint.graph)
+        pooling.save_taps(joint.graph)
         drop_idle_seeds(joint.graph)
         return recomputing.partition(joint, inputs, **options)
 

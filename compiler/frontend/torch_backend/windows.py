@@ -5,6 +5,7 @@ Each takes ATen's own arguments. A gradient reads only the sizes of the forward 
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 
@@ -19,6 +20,7 @@ from compiler.frontend.ops.windows.resampling import (
 )
 from compiler.frontend.torch_backend.formulas import sizes, sliced
 from compiler.frontend.traced import Traced, ops
+from compiler.ir.dtypes import DataType
 from compiler.ir.graph import Tensor, as_tensor
 from compiler.ir.operations import cast_tensor
 from compiler.ir.ops.windows import MOST_TAPS
@@ -39,10 +41,22 @@ def winning_taps(x: Traced, kernel: Sequence[int], *settings: Nested) -> tuple[T
     return tuple(map(ops._result, pools.max_pool(stored, axes, x.dtype)))
 
 
+def gradient_by_taps(
+    grad: Traced, x: Traced, taps: Traced, kernel: Sequence[int], *settings: Nested
+) -> Traced:
+    axes = sliding(sizes(x)[-len(kernel) :], kernel, *settings)
+    won = cast_tensor(as_tensor(taps._operand.value), DataType.Int32)
+    return ops._result(pools.gradient_by_taps(_wide(grad), won, axes, grad.dtype))
+
+
+def max_pool(rank: int) -> Formula:
+    return functools.partial(getattr(ops, f"max_pool{rank}d"), return_indices=True)
+
+
 def max_pool_gradient(rank: int) -> Formula:
     def gradient(grad: Traced, x: Traced, *settings: Nested) -> Traced:
         axes, positions = sliding(sizes(x)[-rank:], *settings[:-1]), settings[-1]._operand.value
-        return ops._result(pools.max_pool_gradient(_wide(grad), positions, axes, grad.dtype))
+        return ops._result(pools.gradient_by_positions(_wide(grad), positions, axes, grad.dtype))
 
     return gradient
 
@@ -64,7 +78,7 @@ def adaptive_gradient(rank: int) -> Formula:
         if positions is None:
             return ops._result(pools.average_pool_gradient(_wide(grad), axes, grad.dtype))
         won = as_tensor(positions._operand.value)
-        return ops._result(pools.max_pool_gradient(_wide(grad), won, axes, grad.dtype))
+        return ops._result(pools.gradient_by_positions(_wide(grad), won, axes, grad.dtype))
 
     return gradient
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from compiler.frontend.ops import lengths as n
@@ -13,6 +13,7 @@ from compiler.frontend.ops.windows.bands import (
     Strided,
     folded,
     grid,
+    placed,
     tapped,
     weighted_sum,
 )
@@ -21,7 +22,7 @@ from compiler.ir.dtypes import DataType
 from compiler.ir.graph import Amount, Tensor
 from compiler.ir.operations import apply_to_tensors, cast_tensor
 from compiler.ir.ops.reductions import lowest
-from compiler.ir.sizes import ceil_div, is_size, typical
+from compiler.ir.sizes import is_size, typical
 
 
 @dataclass(frozen=True)
@@ -51,16 +52,28 @@ class Sliding:
     def band(self) -> Band:
         return Strided(self.count, self.taps, self.step, self.spacing, -self.padding)
 
-    def covering(self, is_exact: bool) -> Band:
-        """The windows over each position. Unless `is_exact`, some may only be near it."""
-        if is_exact and (self.spacing > 1 or self.taps % self.step):
+    def covering(self) -> Strided:
+        """The windows over each position."""
+        if self.spacing > 1 or self.taps % self.step:
             return Strided(self.size, self.taps, 1, -self.spacing, self.padding, dilation=self.step)
-        return Strided(
-            self.size, ceil_div(self.span, self.step), 1, -self.step, self.padding, self.step
-        )
+        return Strided(self.size, self.taps // self.step, 1, -self.step, self.padding, self.step)
 
     def start(self, windows: Tensor) -> Tensor:
         return pointwise("sub", pointwise("mul", windows, self.step), self.padding)
+
+    def first_taps(self) -> Tensor:
+        """Each window's first tap that does not lie in the padding before the image."""
+        before = pointwise("maximum", pointwise("neg", self.start(counting(self.count))), 0)
+        return pointwise("div", pointwise("add", before, self.spacing - 1), self.spacing)
+
+    def covering_taps(self) -> Tensor:
+        """For each position, which tap it is of each window in its `covering`."""
+        band = self.covering()
+        positions, slots = grid(self.size, band.taps)
+        if band.stretch == 1:
+            return slots
+        phases = pointwise("mod", pointwise("add", positions, self.padding), self.step)
+        return pointwise("add", phases, pointwise("mul", slots, self.step))
 
     def lengths(self) -> Tensor:
         """What each window's sum is divided by."""
@@ -96,7 +109,7 @@ class Adaptive:
         positions = pointwise("add", self.start(windows), taps)
         return Listed(positions, self.taps, pointwise("lt", positions, self._end(windows)))
 
-    def covering(self, is_exact: bool) -> Band:
+    def covering(self) -> Band:
         return Adaptive(self.count, self.size).band()
 
     def start(self, windows: Tensor) -> Tensor:
@@ -126,7 +139,23 @@ def max_pool(x: Tensor, axes: Sequence[Axis], dtype: DataType) -> tuple[Tensor, 
     """The maximum of each window, and the number of the tap that has it."""
     terms = tapped(x, [each.band() for each in axes], lowest(x.dtype))
     peaks = folded("window_max", terms, len(axes), dtype)
-    return peaks, folded("window_argmax", terms, len(axes), DataType.Int32)
+    taps = folded("window_argmax", terms, len(axes), DataType.Int32)
+    if any(isinstance(each, Sliding) and each.padding for each in axes):
+        # If a window has nothing but -inf, tap 0 wins, and may lie in the padding.
+        firsts = (
+            along(each.first_taps(), dim, x.rank)  # type: ignore[union-attr]
+            for dim, each in enumerate(axes, x.rank - len(axes))
+        )
+        taps = pointwise("maximum", taps, _numbered(firsts, axes))
+    return peaks, taps
+
+
+def _numbered(taps: Iterable[Tensor], axes: Sequence[Axis]) -> Tensor:
+    """The number of a tap in its window, from its number along each axis."""
+    (number, _), *others = zip(taps, axes, strict=True)
+    for tap, axis in others:
+        number = pointwise("add", pointwise("mul", number, n.as_scalar(axis.taps)), tap)
+    return number
 
 
 def positions_of(taps: Tensor, axes: Sequence[Axis]) -> Tensor:
@@ -137,8 +166,6 @@ def positions_of(taps: Tensor, axes: Sequence[Axis]) -> Tensor:
         tap, taps = pointwise("mod", taps, count), pointwise("div", taps, count)
         start = along(axis.start(counting(axis.count)), dim, taps.rank)
         own = pointwise("add", start, pointwise("mul", tap, axis.spacing))
-        # If a window has nothing but -inf, its first tap wins, and may lie in the padding.
-        own = pointwise("maximum", own, pointwise("remainder", start, axis.spacing))
         own = pointwise("mul", cast_tensor(own, DataType.Int), n.as_scalar(stride))
         position, stride = (
             pointwise("add", position, own) if position else own,
@@ -148,11 +175,19 @@ def positions_of(taps: Tensor, axes: Sequence[Axis]) -> Tensor:
     return position
 
 
-def max_pool_gradient(
+def gradient_by_taps(
+    grad: Tensor, taps: Tensor, axes: Sequence[Sliding], dtype: DataType
+) -> Tensor:
+    """A max pool's gradient, from the number of each window's winning tap."""
+    first, rank = grad.rank - len(axes), grad.rank + len(axes)
+    own = (placed(e.covering_taps(), first + k, grad.rank + k, rank) for k, e in enumerate(axes))
+    return _of_won_windows(grad, taps, _numbered(own, axes), axes, dtype)
+
+
+def gradient_by_positions(
     grad: Tensor, positions: Tensor, axes: Sequence[Axis], dtype: DataType
 ) -> Tensor:
-    """Each element takes the gradients of the windows over it that it won."""
-    bands, rank = [each.covering(is_exact=False) for each in axes], grad.rank + len(axes)
+    """A max pool's gradient, from what `positions_of` gives."""
     shape = [*[1] * (grad.rank - len(axes)), *(each.size for each in axes), *[1] * len(axes)]
     own, area = (
         apply_to_tensors("iota", [], DataType.Int, (), shape),
@@ -160,8 +195,15 @@ def max_pool_gradient(
     )
     if is_size(area) and typical(area) < 2**30 and area < 2**31:
         own, positions = cast_tensor(own, DataType.Int32), cast_tensor(positions, DataType.Int32)
-    assert own.rank == rank
-    is_won = pointwise("eq", tapped(positions, bands, -1), own)
+    return _of_won_windows(grad, positions, own, axes, dtype)
+
+
+def _of_won_windows(
+    grad: Tensor, winners: Tensor, own: Tensor, axes: Sequence[Axis], dtype: DataType
+) -> Tensor:
+    """Each element sums the gradients of the windows over it whose winner is its `own` number."""
+    bands = [each.covering() for each in axes]
+    is_won = pointwise("eq", tapped(winners, bands, -1), own)
     return folded(
         "window_sum", pointwise("where", is_won, tapped(grad, bands), -0.0), len(axes), dtype
     )
@@ -188,4 +230,4 @@ def average_pool_gradient(
     grad: Tensor, axes: Sequence[Axis], dtype: DataType, divisor: int | None = None
 ) -> Tensor:
     shared = pointwise("mul", grad, _shares(axes, grad.rank, grad.dtype, divisor))
-    return weighted_sum(shared, [each.covering(is_exact=True) for each in axes], dtype)
+    return weighted_sum(shared, [each.covering() for each in axes], dtype)
