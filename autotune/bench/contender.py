@@ -122,9 +122,12 @@ class Contender:
 
 
 def distance(results: list[Array], expected: list[Array]) -> float:
-    """The relative L2 distance of all the results together from the expected ones."""
+    """The L2 distance of all the results together from the expected ones.
+
+    It is relative to those, unless they are all zero.
+    """
     misses = (a.float() - b.float() for a, b in zip(results, expected, strict=True))
-    return _length(misses) / _length(expected)
+    return _length(misses) / (_length(expected) or 1.0)
 
 
 def _length(tensors: Array) -> float:

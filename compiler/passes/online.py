@@ -152,12 +152,11 @@ def _moved(function: str, fields: Mapping[str, Value], centre: Value, is_rescale
         return mul(fields["exponentials"], compute("exp", sub(fields["peak"], centre)))
     shift = sub(fields["centre"], centre)
     drift = add(fields["drift"], mul(fields["count"], shift))
-    squares, drifts = fields["squares"], add(fields["drift"], drift)
-    if is_rescaled:
-        scaled = partial(mul, deviation_scale(centre))
-        squares, shift, drift, drifts = map(scaled, (scaled(squares), shift, drift, drifts))
-    if function == "sub":
-        return drift
+    scaled = partial(mul, deviation_scale(centre)) if is_rescaled else lambda value: value
+    if function == "sub":  # which has no `squares` in a split row, unless another sum needs them
+        return scaled(drift)
+    squares, drifts = scaled(scaled(fields["squares"])), scaled(add(fields["drift"], drift))
+    shift = scaled(shift)
     moved = compute("abs", add(squares, mul(shift, drifts)))
     return compute("where", apply("isinf", [squares], DataType.Bool), squares, moved)
 

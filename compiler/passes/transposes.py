@@ -10,9 +10,11 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from compiler.ir.building import moved, reshaped
+from compiler.ir.dtypes import DataType
 from compiler.ir.grain import Grain, Grains, crosses, in_operand, lay_along, stored_grain
 from compiler.ir.graph import Fusion, Operation, Tensor, Value, operations_for
 from compiler.ir.layout import allocated
+from compiler.ir.operations import cast_tensor
 from compiler.ir.replay import same_layout
 from compiler.ir.sizes import is_symbolic, typical
 from compiler.passes.materialize import in_memory
@@ -47,7 +49,7 @@ class _Transposer:
     def __init__(self, fusion: Fusion) -> None:
         self._fusion, self._operations = fusion, fusion.operations()
         self._grains = _grains_of(fusion)
-        self._copies: dict[tuple[Tensor, Grain], Tensor] = {}
+        self._copies: dict[tuple[Tensor, Grain, DataType], Tensor] = {}
         self._walked: set[Tensor] = set()
 
     def run(self) -> None:
@@ -69,11 +71,12 @@ class _Transposer:
     def _followed(self) -> set[Value]:
         """The large results of heavy ops, and the tensors that a window's kernel would go on to.
 
-        It stops at one that is reduced, since the window's result is then stored.
+        It stops at one that is reduced and is no output, since the window's result is then stored.
         """
-        found, reduced = set[Value](), set[Value]()
+        found, reduced, outputs = set[Value](), set[Value](), set(self._fusion.outputs)
         for op in (each for each in reversed(self._operations) if not each.is_opaque):
-            if op.is_collective or (op.outputs[0] in reduced and not op.is_window):
+            passes_on = op.outputs[0] in reduced and op.outputs[0] not in outputs
+            if op.is_collective or (passes_on and not op.is_window):
                 reduced.update(op.inputs)
         for op in (each for each in self._operations if not each.is_opaque):
             size = typical(op.outputs[0].size) if isinstance(op.outputs[0], Tensor) else 0
@@ -103,9 +106,12 @@ class _Transposer:
         """Makes the ops that compute a tensor read copies of the sources that cross a grain."""
         for op, place, source, own in list(self._crossed(tensor, grain, self._walked)):
             if reads >= _WITH_A_WEIGHT or not _is_weight(source, reads):
-                if (source, own) not in self._copies:
-                    self._copies[source, own] = _laid_along(source, own)
-                op.inputs = (*op.inputs[:place], self._copies[source, own], *op.inputs[place + 1 :])
+                # A weight's copy is widened too, or each of its many uses would do that.
+                is_widened = op.name == "cast" and _is_weight(source, reads)
+                key = source, own, op.output.dtype if is_widened else source.dtype
+                if key not in self._copies:
+                    self._copies[key] = _laid_along(allocated(cast_tensor(source, key[2])), own)
+                op.inputs = (*op.inputs[:place], self._copies[key], *op.inputs[place + 1 :])
 
     def _crossed(
         self, tensor: Tensor, grain: Grain, walked: set[Tensor]

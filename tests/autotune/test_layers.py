@@ -43,6 +43,10 @@ def test_a_chain_is_as_near_to_float64_as_eager_is(number, device, as_if_large):
     assert ours <= max(3 * eager, 0.02 if x.itemsize == 2 else 2e-3 if x.is_cuda else 1e-4)
 
 
+def test_the_distance_from_results_that_are_all_zero_is_absolute():
+    assert distance([torch.tensor([3.0, 4.0])], [torch.zeros(2)]) == 5
+
+
 def test_bench_lists_the_worst_programs_and_records_them(autotune):
     status, output, _ = autotune("bench", "layers_1_1", "--peer", "eager", "--rounds", 1)
     assert status == 0

@@ -56,7 +56,13 @@ def _tile(params: Params) -> tuple[int, ...]:
 
 
 def _main(problem: Problem) -> Walk:
-    return max(walks(problem.fusion), key=lambda walk: math.prod(walk.sizes))
+    """The nest with the most terms, which the tile is chosen for."""
+    taps = _taps(problem)
+
+    def terms(walk: Walk) -> int:
+        return math.prod(walk.sizes) * (taps if any(each.has_taps for each in walk.loads) else 1)
+
+    return max(walks(problem.fusion), key=terms)
 
 
 def space(problem: Problem) -> Space:

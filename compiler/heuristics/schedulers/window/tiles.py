@@ -110,11 +110,17 @@ def _patch(load: Element, sides: dict[Variable, int]) -> tuple[float, float, int
 def _span(index: Index, sides: dict[Variable, int]) -> float:
     """How many values an index takes within a tile."""
     counts = {each: each.extent if each.is_tap else sides.get(each, 1) for each in index.variables}
-    divisors = [atom.divisor for atom in index.terms if isinstance(atom, Quotient)]
     is_uneven = any(
-        n > 1 and n % d for each, n in counts.items() if not each.is_tap for d in divisors
+        _splits_unevenly(atom, counts) for atom in index.terms if isinstance(atom, Quotient)
     )
     if is_uneven or index.lookups:
         return math.prod(counts.values())
     reach = sum(abs(index.mean_slope(each)) * (count - 1) for each, count in counts.items())
     return min(math.floor(reach) + 1, math.prod(counts.values()))
+
+
+def _splits_unevenly(quotient: Quotient, counts: dict[Variable, int]) -> bool:
+    """Whether the places in a tile at which a quotient steps differ from one thread to the next."""
+    own = {each: counts[each] for each in quotient.dividend.variables}
+    is_off = any(n % quotient.divisor for each, n in own.items() if not each.is_tap)
+    return is_off and math.prod(own.values()) > 1
