@@ -18,6 +18,7 @@ CASES = {
     "plain": (6, (8, 6), 3, {"padding": 1}),
     "odd channels": (5, (7, 5), 3, {"padding": 2, "dilation": 2}),
     "strided": (8, (8, 8), 3, {"stride": 2}),
+    "strided, odd channels": (11, (9, 11), 3, {"stride": 2}),
     "one tap": (8, (16, 8), 1, {}),
     "one tap, padded": (3, (4, 3), 1, {"padding": 1}),
     "grouped": (8, (8, 4), 3, {"groups": 2, "padding": 1}),
@@ -110,6 +111,16 @@ def test_a_transposed_convolution_in_one_dimension_can_have_its_channels_last():
 
     assert_like_eager(upsampled, x, w, rtol=0.02, atol=0.1)
     assert layouts("convolution") == [True]
+
+
+def test_cudnn_gets_aligned_channels_in_the_copy_that_our_own_gradient_reads():
+    x, w = (last(randn(*s, dtype=torch.bfloat16)) for s in ((2, 19, 9, 9), (43, 19, 3, 3)))
+    assert_gradients_like_eager(functional.conv2d, x, w, rtol=2e-2, atol=0.3)
+    _, backward = summaries.programs()
+    (call,) = (step for step in backward.externs if "backward" in getattr(step.callee, "name", ""))
+    assert [each.spec.shape[:2] for each in call.args[:3]] == [(2, 64), (2, 24), (64, 24)]
+    stored = [t.shape[:2] for kernel in backward.kernels for t in kernel.fusion.outputs]
+    assert (stored.count((2, 64)), stored.count((2, 48))) == (1, 0)
 
 
 def test_a_chain_changes_its_label_at_its_cheapest_link():

@@ -20,7 +20,7 @@ from compiler.ir.strides import Strides, order_of
 from compiler.ir.symbols import Sizes, value_at
 from compiler.launch.model import StandIn
 from compiler.nested import Nested, Verbatim, map_leaves
-from compiler.passes.model.copies import COPY, WIDEN
+from compiler.passes.model.copies import COPY, RESIZE, added_by
 from compiler.passes.model.region import Region
 
 aten = torch.ops.aten
@@ -110,10 +110,10 @@ def _function_text(region: Region, device: torch.device, sizes: Sizes) -> str:
 
 def _call_for(op: Operation, device: torch.device, sizes: Sizes) -> FxCall:
     """A call that PyTorch can make for one of a region's operations."""
-    if op.kind is WIDEN:
-        (image,), widths = op.tensor_inputs, [0, 0] * (as_tensor(op.output).rank - 2)
-        added = as_tensor(op.output).shape[1] - image.shape[1]
-        return FxCall(aten.constant_pad_nd.default, (image, [*widths, 0, added]))
+    if op.kind is RESIZE:
+        axes, added = reversed(range(as_tensor(op.output).rank)), added_by(op)
+        widths = [width for dim in axes for width in (0, added.get(dim, 0))]
+        return FxCall(aten.constant_pad_nd.default, (*op.inputs, widths))
     call = FxCall(aten.clone.default, op.inputs) if op.kind is COPY else FxCall.of(op)
     if call.op in (aten.view.default, aten._unsafe_view.default):
         return FxCall(aten.reshape.default, call.args)  # its operand may not lie as in the trace

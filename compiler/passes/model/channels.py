@@ -13,11 +13,19 @@ from typing import TypeGuard
 
 from compiler.ir.dtypes import DataType
 from compiler.ir.graph import MAX_ALIGNMENT, Operation, Tensor, Value, as_tensor
-from compiler.ir.model import Model, base, elements, family, is_primitive, strides_in_eager
+from compiler.ir.model import (
+    Model,
+    base,
+    elements,
+    family,
+    is_as_eager,
+    is_primitive,
+    strides_in_eager,
+)
 from compiler.ir.ops.convolutions import channels_last
 from compiler.ir.ops.imported import SHARING, Family, LibraryCall
 from compiler.ir.sizes import typical
-from compiler.ir.strides import Strides, dense_strides, order_of
+from compiler.ir.strides import Strides, dense_strides, order_of, same_strides
 from compiler.ir.tf32 import Tf32
 from compiler.passes.model.min_cut import Labelling
 from compiler.passes.packing import packing_of
@@ -35,6 +43,13 @@ def is_image(value: Value) -> TypeGuard[Tensor]:
 
 def strides_for(image: Tensor, has_channels_last: bool) -> Strides:
     return dense_strides(image.shape, channels_last(image.rank) if has_channels_last else None)
+
+
+def lies_with(image: Tensor, has_channels_last: bool) -> bool:
+    """Whether an image is dense in a layout. A view of a tensor in our own layout is in none."""
+    is_known = not image.is_view or is_as_eager(image)
+    wanted = strides_for(image, has_channels_last)
+    return is_known and same_strides(image.shape, image.strides, wanted)
 
 
 def is_convolution(op: Operation) -> bool:

@@ -13,17 +13,25 @@ from compiler.ir.ops.imported import Arguments, Composite, Family, Hole
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Copy(Composite):
-    """A copy, with zeros in any channels that its result has beyond its operand's."""
+    """A copy. Along the first two axes, it has zeros beyond its operand or stops short of it."""
 
     def expand(
         self, op: Operation, operands: Sequence[Operand], in_two_steps: bool
     ) -> Sequence[Operand]:
         if self.primitive == "set":
             return operands
-        added = as_tensor(op.output).shape[1] - op.tensor_inputs[0].shape[1]
-        return [Operand.of(padded(as_tensor(operands[0].rounded), 1, 0, added, 0.0))]
+        copy = as_tensor(operands[0].rounded)
+        for dim, added in added_by(op).items():
+            copy = padded(copy, dim, 0, added, 0.0)
+        return [Operand.of(copy)]
+
+
+def added_by(resize: Operation) -> dict[int, int]:
+    """How many channels each axis that changes gains, which is negative if it loses some."""
+    sizes = zip(resize.tensor_inputs[0].shape[:2], as_tensor(resize.output).shape, strict=False)
+    return {dim: new - old for dim, (old, new) in enumerate(sizes) if old != new}
 
 
 _ONE = Arguments((Hole(),), {})
 COPY = Copy(name="copy", family=Family.POINTWISE, arguments=_ONE, primitive="set")
-WIDEN = Copy(name="widen", family=Family.MOVEMENT, arguments=_ONE)
+RESIZE = Copy(name="resize", family=Family.MOVEMENT, arguments=_ONE)

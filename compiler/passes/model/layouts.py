@@ -6,6 +6,8 @@ reaches the user or another library call has the library's own strides, by a cop
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from compiler.ir.graph import MAX_ALIGNMENT, Operation, Tensor, Value, as_tensor
 from compiler.ir.model import (
     Model,
@@ -32,18 +34,16 @@ from compiler.ir.tf32 import Tf32
 from compiler.nested import map_leaves
 from compiler.passes.model.channels import (
     choose_channels,
-    is_aligned,
     is_convolution,
     is_image,
     is_library_convolution,
     is_plain,
     label_of,
+    lies_with,
     strides_for,
-    takes_planes,
-    uses_tensor_cores,
 )
-from compiler.passes.model.copies import COPY, WIDEN
-from compiler.passes.packing import Packing, packing_of
+from compiler.passes.model.copies import COPY, RESIZE
+from compiler.passes.model.widths import library_widths, own_width
 
 _SHORTEST_PADDED = 1024  # elements in a row
 _WORTH_PADDING = 2**20  # elements
@@ -55,10 +55,8 @@ def choose_layouts(model: Model, tf32: Tf32) -> Model:
     return model
 
 
-def _lies_with(image: Tensor, strides: Strides) -> bool:
-    """Whether an image has these strides. A view of a tensor in our own layout has none."""
-    is_known = not image.is_view or is_as_eager(image)
-    return is_known and same_strides(image.shape, image.strides, strides)
+def _channels_last(like: Tensor, shape: Sequence[int]) -> Tensor:
+    return stored_tensor(like.dtype, shape, dense_strides(shape, channels_last(like.rank)))
 
 
 def _padded(tensor: Tensor) -> Strides | None:
@@ -81,13 +79,15 @@ class _Chooser:
         self._channels_last = choose_channels(model, tf32)
         self._returned = set(map(base, model.outputs))
         self._copies: dict[tuple[Tensor, Strides], Tensor] = {}
+        self._widened: dict[tuple[Tensor, tuple[int, ...]], Tensor] = {}
 
     def run(self) -> None:
         model = self._model
         for op in model.take_body():
             if is_library_convolution(op):
-                self._arrange_library_convolution(op)
-            elif family(op) is Family.EXTERN:
+                self._add_library_convolution(op)
+                continue
+            if family(op) is Family.EXTERN:
                 op.inputs = tuple(map(self._as_eager, op.inputs))
             elif is_convolution(op):
                 op.inputs = self._convolution_operands(op)
@@ -101,14 +101,27 @@ class _Chooser:
         model.returns = map_leaves(visible, Tensor, self._as_eager)
         model.returns += map_leaves(saved, Tensor, lambda t: self._as_eager(t) if t.is_view else t)
 
-    def _arrange_library_convolution(self, op: Operation) -> None:
+    def _add_library_convolution(self, op: Operation) -> None:
         """Gives all its images one layout, in which the library then gives its results."""
-        is_last = self._channels_last.get(op, False)
+        is_last, results = self._channels_last.get(op, False), op.outputs
+        widths = library_widths(op, self._readers, self._tf32) if is_last else {}
+
+        def aligned(image: Tensor, is_filters: bool) -> tuple[int, ...]:
+            sides = [widths.get(each, each) for each in image.shape[:2]]
+            return sides[0] if is_filters else image.shape[0], sides[1], *image.shape[2:]
+
+        places = [place for place, each in enumerate(op.inputs) if is_image(each)]
         op.inputs = tuple(
-            self._in(v, is_last) if is_image(v) else self._as_eager(v) for v in op.inputs
+            self._in(v, is_last, aligned(v, n == places[-1])) if is_image(v) else self._as_eager(v)
+            for n, v in enumerate(op.inputs)
         )
-        for result in filter(is_image, op.outputs):
+        self._model.body.append(op)
+        for place, result in ((n, each) for n, each in enumerate(results) if is_image(each)):
             store_with(result, strides_for(result, is_last))
+            if (shape := aligned(result, is_filters=place == 1)) != result.shape:
+                wide = _channels_last(result, shape)
+                wide.definition, op.outputs = op, (*op.outputs[:place], wide, *results[place + 1 :])
+                self._model.add(RESIZE, [wide], [result])
 
     def _convolution_operands(self, op: Operation) -> tuple[Tensor, ...]:
         """The operands as tensor cores want them: with their channels last, and aligned by zeros.
@@ -116,20 +129,11 @@ class _Chooser:
         A kernel that makes the images then makes this copy too.
         """
         operands = images, filters = op.tensor_inputs
-        channels, dtype = images.shape[1], images.dtype
-        if not uses_tensor_cores(dtype, self._tf32) or is_symbolic(channels):
+        if (width := own_width(op, self._tf32)) is None:
             return tuple(operands)
-        if takes_planes(op) and _lies_with(images, strides_for(images, False)):
-            return tuple(operands)
-        if is_plain(op) and is_aligned(channels, dtype):  # it reads its filters either way
-            return self._in(images, True), filters
-        packing = Packing(0, padded_length(channels, dtype.itemsize))
-        packing = packing if is_plain(op) else packing_of(op)
-        if packing.folded:  # that copy is the scheduler's, and reads any layout
-            return tuple(operands)
-        if packing.channels == channels:
-            return self._in(images, True), self._in(filters, True)
-        return tuple(self._widened(each, packing.channels) for each in operands)
+        if is_plain(op) and width == images.shape[1]:  # it reads its filters either way
+            return self._in(images, True, images.shape), filters
+        return tuple(self._in(t, True, (t.shape[0], width, *t.shape[2:])) for t in operands)
 
     def _arrange_results(self, op: Operation) -> None:
         for result in (each for each in op.outputs if isinstance(each, Tensor) and elements(each)):
@@ -169,19 +173,15 @@ class _Chooser:
         order = order_of(strides_in_eager(tensor))
         return self._copy(tensor, dense_strides(tensor.shape, order))
 
-    def _in(self, image: Tensor, has_channels_last: bool) -> Tensor:
-        """An image, or else a copy of it, with its channels last or first."""
-        strides = strides_for(image, has_channels_last)
-        return image if _lies_with(image, strides) else self._copy(image, strides)
-
-    def _widened(self, image: Tensor, channels: int) -> Tensor:
-        """A channels-last copy of an image, with zeros up to so many channels."""
-        shape = (image.shape[0], channels, *image.shape[2:])
-        key = image, dense_strides(shape, channels_last(image.rank))
-        if key not in self._copies:
-            self._copies[key] = stored_tensor(image.dtype, shape, key[1])
-            self._model.add(WIDEN, [image], [self._copies[key]])
-        return self._copies[key]
+    def _in(self, image: Tensor, has_channels_last: bool, shape: tuple[int, ...]) -> Tensor:
+        """An image or a copy of it, with its channels last or first, and zeros up to a shape."""
+        if shape == image.shape:
+            strides = strides_for(image, has_channels_last)
+            return image if lies_with(image, has_channels_last) else self._copy(image, strides)
+        if (image, shape) not in self._widened:
+            self._widened[image, shape] = _channels_last(image, shape)
+            self._model.add(RESIZE, [image], [self._widened[image, shape]])
+        return self._widened[image, shape]
 
     def _copy(self, tensor: Tensor, strides: Strides, padded: Strides | None = None) -> Tensor:
         """A copy with these strides, as its views see it. It is stored with `padded`, if given."""
