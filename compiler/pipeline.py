@@ -125,6 +125,10 @@ def plan(
 def segments_of(fusion: Fusion, rules: SchedulerRules) -> list[Segment]:
     """Decides which tensors are computed only once, and which of those each kernel computes."""
     stored = dump("materialize", Materialization(fusion, rules))
+    for _ in range(2):  # the first copies may change what is worth storing
+        if not tile_transposes(stored):
+            break
+        stored = dump("tile transposes", Materialization(fusion, rules))
     segments = dump("segment", segment(stored, rules))
     return dump("lift statistics", lift_statistics(fusion, segments, rules))
 
@@ -221,8 +225,7 @@ def prepare(
     fusion = dump("stagger reductions", stagger_reductions(fusion))
     # These two need every matmul to be a matmul op, which canonicalization ensures.
     fusion = dump("mark tf32", mark_tf32(fusion, allows_tf32))
-    fusion = dump("merge repeats", merge_repeated_launches(fusion))
-    return dump("tile transposes", tile_transposes(fusion))
+    return dump("merge repeats", merge_repeated_launches(fusion))
 
 
 def plan_whole(

@@ -89,6 +89,7 @@ def device(request):
 def as_if_large(monkeypatch):
     """The passes that only large tensors are worth take small ones too."""
     limits = {
+        grain: ["_SHORTEST_RUN", "_NEAR"],
         materialize: ["_WORTH_LAYING_OUT"],
         regroup: ["_WORTH_LIFTING"],
         segment: ["WORTH_A_LAUNCH"],
@@ -99,7 +100,6 @@ def as_if_large(monkeypatch):
         for name in names:
             monkeypatch.setattr(module, name, 2)
     monkeypatch.setattr(times, "_SECTOR_US", 1.0)
-    monkeypatch.setattr(grain, "_SHORTEST_RUN", 2)
 
 
 @pytest.fixture

@@ -32,6 +32,8 @@ class SchedulerRules:
 
     def why_no_matmul_kernel(self, fusion: Fusion) -> str | None:
         problem = Problem(fusion, self.target)
+        if times.lies_across_its_matmul(fusion):
+            return "a result is contiguous along neither the matmul's rows nor its columns"
         if support.has_windows(problem):
             return convolutions.why_no_kernel(problem)
         return support.why_no_kernel(problem)

@@ -8,13 +8,14 @@ from __future__ import annotations
 from compiler.heuristics.problem import Problem
 from compiler.heuristics.schedulers.reduction import features
 from compiler.heuristics.schedulers.reduction.survey import Survey, survey
-from compiler.ir.grain import Grains, crosses
+from compiler.ir.grain import Grain, Grains, crosses, stored_grain
 from compiler.ir.graph import Fusion, Tensor
 from compiler.ir.sizes import typical
 from compiler.launch.costs import BYTES_A_US
+from compiler.passes.transposes import WORTH_A_LAUNCH
 
 _LAUNCH_US = 2.0
-_SECTOR_US = 1e-5  # for each element that is stored across its kernel's grain
+_SECTOR_US = 1e-5  # for each element that is moved across its kernel's grain
 _REGISTERS = 2**16  # of a multiprocessor
 _SPILLING = 3  # the factor on a kernel whose threads' values do not fit in those
 
@@ -26,17 +27,38 @@ def microseconds(problem: Problem) -> float:
     )
     time = _LAUNCH_US + moved / BYTES_A_US
     if any(op.is_collective or op.is_window for op in fusion.operations()):
-        time += _SECTOR_US * _stored_across(fusion)
+        time += _SECTOR_US * _moved_across(fusion)
     if any(op.is_reduction for op in fusion.operations()):
         found = survey(problem.typical)
         time = _over_rows(found, time) if isinstance(found, Survey) else time
     return time
 
 
-def _stored_across(fusion: Fusion) -> int:
-    """The elements of the outputs that lie across the grain of their sources."""
+def _moved_across(fusion: Fusion) -> int:
+    """The elements of the outputs and inputs that lie across the grain that they are walked in."""
+    grains, found, walked = Grains(fusion.operations(), ()), set[Tensor](), dict[Tensor, Grain]()
+    for output in fusion.outputs:
+        if grain := grains.computed(output):
+            found |= {output} if crosses(output, grain) else set()
+            reads = () if output.is_collective else grains.crossings(output, grain, walked)
+            found |= {each.source for each in reads}
+    return sum(typical(each.size) for each in found)
+
+
+def lies_across_its_matmul(fusion: Fusion) -> bool:
+    """Whether a large output is contiguous along neither the rows nor the columns of the matmul.
+
+    An epilogue would then store a sector for each element, which takes longer than a transpose.
+    """
     grains = Grains(fusion.operations(), ())
-    return sum(typical(t.size) for t in fusion.outputs if crosses(t, grains.computed(t)))
+    for output in (each for each in fusion.outputs if typical(each.size) >= WORTH_A_LAUNCH):
+        if not grains.is_source(output) and (grain := stored_grain(output)):
+            for _, _, source, own in grains.crossings(output, grain, {}):
+                if (op := source.definition) and op.is_matmul:
+                    axes = (1 if op.is_convolution else source.rank - 2, source.rank - 1)
+                    if own not in map(Grain, axes):
+                        return True
+    return False
 
 
 def _over_rows(found: Survey, one_pass_us: float) -> float:

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 from compiler.ir.access import fed_places
@@ -18,6 +18,8 @@ from compiler.ir.sizes import typical
 
 _SHORTEST_RUN = 8  # a warp that walks a shorter one soon goes on along the next axis
 _MINOR = 8  # a source has no say if another has so many times its bytes
+_WEIGHT = 64  # a source is a weight if its reader has so many times its elements
+_NEAR = 256  # elements; a block's threads read all of a plane so small at once, in any order
 _WIDEST_STRIDE = 4  # up to this, a warp's accesses still share their sectors
 
 
@@ -26,6 +28,20 @@ class Grain(NamedTuple):
 
     axis: int
     step: int = 1
+
+
+class Crossing(NamedTuple):
+    """A read of a source in a direction that it does not lie along."""
+
+    reader: Operation
+    place: int  # among that op's operands
+    source: Tensor
+    grain: Grain
+
+
+def is_weight(source: Tensor, reads: int) -> bool:
+    """Whether so many reads take each of a source's elements many times."""
+    return _WEIGHT * typical(source.size) <= reads
 
 
 def stored_grain(tensor: Tensor) -> Grain | None:
@@ -39,7 +55,12 @@ def crosses(tensor: Tensor, grain: Grain | None, widest: int = _WIDEST_STRIDE) -
     if grain is None or grain == stored_grain(tensor):
         return False
     stride = abs(typical(tensor.strides[grain.axis])) * grain.step
-    return stride > widest and typical(tensor.shape[grain.axis]) >= _SHORTEST_RUN * grain.step
+    span = stride * typical(tensor.shape[grain.axis]) // grain.step
+    return stride > widest and not _is_short(tensor, grain) and (span > _NEAR or widest == 1)
+
+
+def _is_short(tensor: Tensor, grain: Grain) -> bool:
+    return typical(tensor.shape[grain.axis]) < _SHORTEST_RUN * grain.step
 
 
 def order_along(tensor: Tensor, axis: int) -> tuple[int, ...]:
@@ -64,7 +85,7 @@ class Grains:
     def __init__(self, operations: Iterable[Operation], stored: Collection[Value]) -> None:
         self._stored = stored
         self._sources: dict[Value, Mapping[Tensor, Grain]] = {}
-        for op in (each for each in operations if not each.is_opaque and not _is_epilogue(each)):
+        for op in (each for each in operations if not each.is_opaque):
             if isinstance(op.outputs[0], Tensor):
                 self._sources[op.outputs[0]] = self._through(op)
 
@@ -78,6 +99,47 @@ class Grains:
     def read(self, tensor: Tensor) -> Grain | None:
         """The direction in which to read a tensor, or else to compute it."""
         return _heaviest(self._as_operand(tensor))
+
+    def crossings(
+        self, tensor: Tensor, grain: Grain, walked: dict[Tensor, Grain], reads: int = 0
+    ) -> Iterator[Crossing]:
+        """The reads that go across their sources, where a tensor is computed in a direction.
+
+        What is `walked` is not gone through again. A tensor on the way counts as a source if it was
+        walked in another direction, or is less to copy than what it comes from.
+        Weights count wherever they cannot be loaded as vectors, if there are so many `reads`.
+        """
+        pending = [] if tensor in walked else [tensor]
+        walked.setdefault(tensor, grain)
+        while pending:
+            op = (tensor := pending.pop()).definition
+            assert op is not None
+            for place, operand in enumerate(op.inputs):
+                own = isinstance(operand, Tensor) and in_operand(op, place, walked[tensor])
+                if not own or not isinstance(operand, Tensor):
+                    continue
+                if self.is_source(operand):
+                    if crosses(operand, own, 1 if is_weight(operand, reads) else _WIDEST_STRIDE):
+                        yield Crossing(op, place, operand, own)
+                elif walked.get(operand, own) != own or self._is_less_to_turn(operand, own):
+                    if not _is_short(operand, own) and not self._is_spread(operand):
+                        yield Crossing(op, place, operand, own)
+                elif operand not in walked and not operand.is_collective:
+                    walked[operand] = own
+                    pending.append(operand)
+
+    def _is_spread(self, tensor: Tensor) -> bool:
+        """Whether a tensor repeats its sources' elements, as a broadcast or a window's terms do."""
+        return typical(tensor.size) > 2 * sum(typical(each.size) for each in self._sources[tensor])
+
+    def _is_less_to_turn(self, tensor: Tensor, grain: Grain) -> bool:
+        """Whether a tensor joins sources that lie another way, and has fewer bytes than they."""
+        others = [
+            source.distinct_bytes
+            for source, own in self._sources[tensor].items()
+            if own != grain and not _is_short(tensor, own) and not _is_short(tensor, grain)
+        ]
+        return len(others) > 1 and typical(tensor.size) * tensor.dtype.itemsize < sum(others)
 
     def _as_operand(self, tensor: Tensor) -> Mapping[Tensor, Grain]:
         if self.is_source(tensor):
@@ -94,12 +156,6 @@ class Grains:
             return {as_tensor(op.outputs[0]): lead}
         most = max((each.distinct_bytes for each in found), default=0)
         return {t: own for t, own in found.items() if _MINOR * t.distinct_bytes >= most}
-
-
-def _is_epilogue(op: Operation) -> bool:
-    """Whether an op lays out a matmul's result, which that kernel can do as it stores."""
-    before = op.tensor_inputs[0].definition if op.name == "stride_order" else None
-    return before is not None and before.is_matmul
 
 
 def _heaviest(sources: Mapping[Tensor, Grain]) -> Grain | None:

@@ -32,7 +32,8 @@ class Materialization:
         results = [each for op in operations for each in op.outputs if isinstance(each, Tensor)]
         wanted = in_memory(fusion)
         views = {op.output for op in operations_for(wanted, lambda v: not _is_view(v))}
-        required = {*map(viewed, wanted), *(t for t in results if t.is_collective or is_opaque(t))}
+        fixed = {*map(viewed, wanted), *filter(_lays_out_a_product, results)}
+        required = {*fixed, *(t for t in results if t.is_collective or is_opaque(t))}
         storage = choose_storage(operations, required, {t for t in results if t in views})
 
         # A cut is a tensor whose readers go in a later segment. Where a view must stay a view, the
@@ -45,7 +46,7 @@ class Materialization:
             t: None for t in results if t in required or t in self.cuts or t in storage.kept
         }
         self.optional = storage.kept - required - self.cuts  # stored only to save work later
-        self.crossing = _lay_out(operations, self.tensors, {*map(viewed, wanted)})
+        self.crossing = _lay_out(operations, self.tensors, fixed)
         # For each result: the materialized tensors, inputs and run-time scalars that it comes from.
         self.reads: dict[Value, frozenset[Value]] = {}
         self.note_reads(*results)
@@ -97,6 +98,13 @@ class Materialization:
 def is_opaque(value: Value) -> bool:
     """Whether a value is the result of a matmul or of an extern op."""
     return value.definition is not None and value.definition.is_opaque
+
+
+def _lays_out_a_product(tensor: Tensor) -> bool:
+    """Whether a tensor is a matmul's result in another layout, in which its kernel can store it."""
+    op = tensor.definition
+    before = op.tensor_inputs[0].definition if op and op.name == "stride_order" else None
+    return before is not None and before.is_matmul and not tensor.is_view
 
 
 def in_memory(fusion: Fusion) -> list[Tensor]:

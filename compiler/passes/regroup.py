@@ -51,10 +51,14 @@ def _statistics(segment: Segment, made_at: Mapping[Value, int]) -> dict[int, lis
     if largest < _WORTH_LIFTING or any(op.is_opaque for op in operations):
         return {}
 
-    def is_small(value: Value) -> bool:
-        return not isinstance(value, Tensor) or _SPREAD * typical(value.size) <= largest
+    def is_small(value: Value, beside: int = largest) -> bool:
+        return not isinstance(value, Tensor) or _SPREAD * typical(value.size) <= beside
 
-    ready = {v: made_at.get(v, -1) for v in segment.inputs if is_small(v)}
+    # An image is smaller than a window's terms, and is still no statistic.
+    tensors = [each for each in segment.inputs if isinstance(each, Tensor)]
+    stored = max(typical(each.size) for each in (*tensors, *segment.outputs))
+    images = {t for t in tensors if not is_small(t, largest if t.is_collective else stored)}
+    ready = {v: made_at.get(v, -1) for v in segment.inputs if v not in images}
     found: dict[int, list[Tensor]] = {}
     for op in operations:
         operands = [each for each in op.inputs if isinstance(each, Tensor) or is_input(each)]

@@ -79,7 +79,7 @@ def choose_storage(
     paths: dict[object, int] = {}
 
     def pays(is_worth: _Test, tensor: Tensor, own: Sequence[_Use]) -> bool:
-        if tensor.is_view or not is_worth(tensor, origins[tensor], own):
+        if tensor.is_view or _widens(tensor) or not is_worth(tensor, origins[tensor], own):
             return False
         is_table = any(math.prod(use.shape) > _STATISTIC * typical(tensor.size) for use in own)
         return is_table or is_worth(tensor, _spared(tensor, own, origins, uses), own)
@@ -107,6 +107,12 @@ def choose_storage(
             moved = (_through(operation, place, use, paths) for use in own)
             uses.setdefault(operand, {}).update(dict.fromkeys(moved))
     return storage
+
+
+def _widens(tensor: Tensor) -> bool:
+    """Whether a tensor is a cast of a narrower one, which is less to store."""
+    op = tensor.definition
+    return bool(op and op.name == "cast" and op.inputs[0].dtype.itemsize < tensor.dtype.itemsize)
 
 
 def _results(operations: Sequence[Operation]) -> Iterator[tuple[Operation, Tensor]]:

@@ -1,35 +1,59 @@
 """Gives each transpose between large tensors to an elementwise kernel, which tiles it.
 
-A reduction, a scan or a window walks along the grain of its largest sources. So any source that
-lies across that is first copied. An output that lies across it is copied from a result that does
-not, unless the sources are the smaller side.
+Each materialized tensor is one loop nest. That of a reduction or a scan walks along the grain of
+its largest sources, and that of a window along the grain of its result. Neither can transpose, so
+either what lies across is copied first, or the result is stored as it comes and copied afterwards.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable
 
 from compiler.ir.building import moved, reshaped
+from compiler.ir.domain import LoopDomain
 from compiler.ir.dtypes import DataType
-from compiler.ir.grain import Grain, Grains, crosses, in_operand, lay_along, stored_grain
-from compiler.ir.graph import Fusion, Operation, Tensor, Value, operations_for
+from compiler.ir.grain import (
+    Crossing,
+    Grain,
+    Grains,
+    crosses,
+    in_result,
+    is_weight,
+    lay_along,
+    stored_grain,
+)
+from compiler.ir.graph import Operation, Tensor, Value, as_tensor, operations_for
 from compiler.ir.layout import allocated
-from compiler.ir.operations import cast_tensor
-from compiler.ir.replay import same_layout
+from compiler.ir.operations import apply_to_tensors, cast_tensor
+from compiler.ir.ops.catalog import OPS
 from compiler.ir.sizes import is_symbolic, typical
-from compiler.passes.materialize import in_memory
+from compiler.passes.materialize import Materialization, in_memory
 
 # The elements for which a kernel fetches a sector each, in the time of one more launch. A weight's
 # sectors are in the cache, and shared by a thread's tile, so that takes more of them.
 WORTH_A_LAUNCH, _WITH_A_WEIGHT = 2**18, 2**22
-_WEIGHT = 64  # a source is a weight if its reader has so many times its elements
+_Windows = tuple[Operation, ...]
 
 
-def tile_transposes(fusion: Fusion) -> Fusion:
-    """Inserts the copies into a canonical fusion, and returns that."""
-    if any(map(_is_heavy, fusion.operations())):
-        _Transposer(fusion).run()
-    return fusion
+def tile_transposes(graph: Materialization) -> bool:
+    """Inserts the copies into a graph's fusion. If it says that it did, `graph` is out of date."""
+    operations = graph.fusion.operations()
+    if not any(map(_is_heavy, operations)):
+        return False
+    views = operations_for(in_memory(graph.fusion), lambda value: not _is_view(value))
+    stored = {*graph.tensors, *(op.output for op in views)}
+    transposer, windows = _Transposer(Grains(operations, stored)), _windows(operations, stored)
+    nests = [each for each in reversed(graph.tensors) if each not in graph.fusion.updates()]
+    for op in (each.definition for each in nests if each.is_collective):
+        if op and _is_heavy(op):
+            transposer.mend_collective(as_tensor(op.output), op.tensor_inputs[0])
+    for tensor in (each for each in nests if windows[each] and not each.is_collective):
+        transposer.mend_windows(tensor, windows[tensor])
+    return transposer.apply()
+
+
+def _is_view(value: Value) -> bool:
+    return isinstance(value, Tensor) and value.is_view
 
 
 def _is_heavy(op: Operation) -> bool:
@@ -38,106 +62,88 @@ def _is_heavy(op: Operation) -> bool:
     return walks and typical(op.tensor_inputs[0].size) >= WORTH_A_LAUNCH
 
 
-def _grains_of(fusion: Fusion) -> Grains:
-    operations = fusion.operations()
-    stored = {*in_memory(fusion), *(op.output for op in operations if op.is_cut)}
-    views = operations_for(stored, lambda v: not (isinstance(v, Tensor) and v.is_view))
-    return Grains(operations, {*stored, *(v for op in views for v in (*op.inputs, op.output))})
+def _windows(operations: Iterable[Operation], stored: set[Value]) -> dict[Value, _Windows]:
+    """The heavy windows that are computed on the way to each tensor."""
+    found: dict[Value, _Windows] = {}
+    for op in operations:
+        before = (each for v in op.inputs if v not in stored for each in found.get(v, ()))
+        own = (*dict.fromkeys(before), *([op] if op.is_window and _is_heavy(op) else ()))
+        found |= dict.fromkeys(op.outputs, own)
+    return found
 
 
 class _Transposer:
-    def __init__(self, fusion: Fusion) -> None:
-        self._fusion, self._operations = fusion, fusion.operations()
-        self._grains = _grains_of(fusion)
-        self._copies: dict[tuple[Tensor, Grain, DataType], Tensor] = {}
-        self._walked: set[Tensor] = set()
+    """Collects the copies that each nest needs, and then makes them all."""
 
-    def run(self) -> None:
-        fusion, followed = self._fusion, self._followed()
-        outputs = [each for each in dict.fromkeys(fusion.outputs) if each in followed]
-        outputs = [each for each in outputs if not each.is_view and each not in fusion.updates()]
-        outputs = [each for each in outputs if not self._turns_its_sources(each)]
-        for op in filter(_is_heavy, reversed(self._operations)):
-            terms = op.tensor_inputs[0]
-            if not self._grains.is_source(terms) and (grain := self._grains.read(terms)):
-                self._turn_sources(terms, grain, typical(terms.size))
-        grains = _grains_of(fusion) if self._copies else self._grains
-        for output in outputs:
-            if (grain := grains.computed(output)) and crosses(output, grain):
-                copy = moved("set", _laid_along(output, grain))
-                copy.order, copy.allocation = output.order, same_layout(output, copy)
-                fusion.outputs = [copy if each is output else each for each in fusion.outputs]
+    def __init__(self, grains: Grains) -> None:
+        self._grains, self._walked = grains, dict[Tensor, Grain]()
+        self._before: list[tuple[Crossing, DataType]] = []
+        self._after: dict[Tensor, Grain] = {}
 
-    def _followed(self) -> set[Value]:
-        """The large results of heavy ops, and the tensors that a window's kernel would go on to.
+    def mend_collective(self, result: Tensor, terms: Tensor) -> None:
+        if not self._grains.is_source(terms) and (grain := self._grains.read(terms)):
+            self._copy_sources(terms, grain, typical(terms.size))
+        own = self._grains.computed(result)
+        if own and typical(result.size) >= WORTH_A_LAUNCH and crosses(result, own):
+            self._after[result] = own
 
-        It stops at one that is reduced and is no output, since the window's result is then stored.
+    def mend_windows(self, tensor: Tensor, windows: _Windows) -> None:
+        """Copies a nest's sources, or else its windows' results if those have no more bytes.
+
+        Terms that two nests share, as a maximum and its tap do, stay as the first has them.
         """
-        found, reduced, outputs = set[Value](), set[Value](), set(self._fusion.outputs)
-        for op in (each for each in reversed(self._operations) if not each.is_opaque):
-            passes_on = op.outputs[0] in reduced and op.outputs[0] not in outputs
-            if op.is_collective or (passes_on and not op.is_window):
-                reduced.update(op.inputs)
-        for op in (each for each in self._operations if not each.is_opaque):
-            size = typical(op.outputs[0].size) if isinstance(op.outputs[0], Tensor) else 0
-            before = (
-                v
-                for v in op.tensor_inputs
-                if v in found and not v.is_collective and v not in reduced
-            )
-            follows = any(typical(each.size) * 2 > size for each in before) and not op.is_cut
-            if size >= WORTH_A_LAUNCH and (_is_heavy(op) or follows):
-                found.add(op.outputs[0])
-        return found
+        if (wanted := stored_grain(tensor)) is None:
+            return
+        own = {as_tensor(op.output): grain for op in windows if (grain := self._grain_of(op))}
+        after = sum(each.distinct_bytes + self._crossed_bytes(each, own[each], {}) for each in own)
+        terms, trial = [op.tensor_inputs[0] for op in windows], dict[Tensor, Grain]()
+        before = self._crossed_bytes(tensor, wanted, trial)
+        is_settled = any(self._walked[t] != trial.get(t) for t in terms if t in self._walked)
+        if is_settled or 0 < after <= before:
+            self._after |= own
+        else:
+            own = {tensor: wanted}
+        for each, grain in own.items():
+            self._copy_sources(each, grain, max(typical(each.size) for each in terms))
 
-    def _turns_its_sources(self, output: Tensor) -> bool:
-        """Copies the sources that cross an output, if they are the smaller side. Says if it did."""
-        wanted = stored_grain(output)
-        if not (wanted and crosses(output, self._grains.computed(output))):
-            return False
-        crossed = {source for _, _, source, _ in self._crossed(output, wanted, set())}
-        is_one_nest = not any(each.is_collective for each in (output, *crossed))
-        if not is_one_nest or sum(t.distinct_bytes for t in crossed) >= output.distinct_bytes:
-            return False
-        self._turn_sources(output, wanted, _WITH_A_WEIGHT)
-        return True
+    def _grain_of(self, window: Operation) -> Grain | None:
+        if walked := self._walked.get(window.tensor_inputs[0]):
+            return in_result(window, 0, walked)
+        return self._grains.computed(as_tensor(window.output))
 
-    def _turn_sources(self, tensor: Tensor, grain: Grain, reads: int) -> None:
-        """Makes the ops that compute a tensor read copies of the sources that cross a grain."""
-        for op, place, source, own in list(self._crossed(tensor, grain, self._walked)):
-            if reads >= _WITH_A_WEIGHT or not _is_weight(source, reads):
+    def _crossed_bytes(self, tensor: Tensor, grain: Grain, walked: dict[Tensor, Grain]) -> int:
+        sources = {each.source for each in self._grains.crossings(tensor, grain, walked)}
+        return sum(each.distinct_bytes for each in sources)
+
+    def _copy_sources(self, tensor: Tensor, grain: Grain, reads: int) -> None:
+        for each in self._grains.crossings(tensor, grain, self._walked, reads):
+            if not is_weight(each.source, reads):
+                self._before.append((each, each.source.dtype))
+            elif reads >= _WITH_A_WEIGHT:
                 # A weight's copy is widened too, or each of its many uses would do that.
-                is_widened = op.name == "cast" and _is_weight(source, reads)
-                key = source, own, op.output.dtype if is_widened else source.dtype
-                if key not in self._copies:
-                    self._copies[key] = _laid_along(allocated(cast_tensor(source, key[2])), own)
-                op.inputs = (*op.inputs[:place], self._copies[key], *op.inputs[place + 1 :])
+                is_widened = each.reader.name == "cast"
+                dtype = each.reader.output.dtype if is_widened else each.source.dtype
+                self._before.append((each, dtype))
 
-    def _crossed(
-        self, tensor: Tensor, grain: Grain, walked: set[Tensor]
-    ) -> Iterator[tuple[Operation, int, Tensor, Grain]]:
-        """Each read of a source that crosses a grain: its op and place, and the source's grain."""
-        pending, reads = [(tensor, grain)], typical(tensor.size)
-        while pending:
-            tensor, grain = pending.pop()
-            if tensor in walked or (op := tensor.definition) is None:
-                continue
-            walked.add(tensor)
-            for place, operand in enumerate(op.inputs):
-                if not isinstance(operand, Tensor) or not (own := in_operand(op, place, grain)):
-                    continue
-                if operand.is_collective and not self._grains.is_source(operand):
-                    continue  # it is stored along the grain of its terms
-                if not self._grains.is_source(operand):
-                    pending.append((operand, own))
-                elif crosses(operand, own) or (
-                    _is_weight(operand, reads) and crosses(operand, own, 1)
-                ):
-                    yield op, place, operand, own
+    def apply(self) -> bool:
+        """Changes the graph, and says whether anything had to change."""
+        copies: dict[tuple[Tensor, Grain, DataType], Tensor] = {}
+        for (op, place, source, grain), dtype in self._before:
+            if (key := (source, grain, dtype)) not in copies:
+                copies[key] = _laid_along(allocated(cast_tensor(source, dtype)), grain)
+            op.inputs = (*op.inputs[:place], copies[key], *op.inputs[place + 1 :])
+        for result, grain in self._after.items():
+            _copy_into(result, grain)
+        return bool(self._before or self._after)
 
 
-def _is_weight(source: Tensor, reads: int) -> bool:
-    return _WEIGHT * typical(source.size) <= reads
+def _copy_into(result: Tensor, grain: Grain) -> None:
+    """Redefines an op's result as a copy of the same, which is stored along a grain."""
+    op = result.definition
+    assert op is not None
+    same = allocated(apply_to_tensors(op.name, op.inputs, result.dtype, op.dims, op.amounts))
+    result.logical, result.loop = result.axes, LoopDomain.over(result.axes)
+    result.definition = Operation(OPS["set"], (_laid_along(same, grain),), (result,))
 
 
 def _laid_along(tensor: Tensor, grain: Grain) -> Tensor:

@@ -352,6 +352,16 @@ def test_a_row_is_updated_in_place_after_many_turns_of_filling(device):
     torch.testing.assert_close((*results, y), (*expected, copy))
 
 
+def test_a_split_row_whose_deviations_are_summed_but_not_squared(device):
+    def drifts(x):
+        return x * ops.sum(x - ops.sum(x, 1, True) / 4000, 1, True)
+
+    x, split = randn(2, 5000, device=device), {"threads": 32, "split": 4, "hold": "nothing"}
+    expected = x * (x.double() - x.double().sum(1, True) / 4000).sum(1, True)
+    result = fuse(drifts).with_params({0: split})(x)
+    torch.testing.assert_close(result.double(), expected, rtol=1e-4, atol=1e-3)
+
+
 def test_the_source_of_several_launches_builds_as_one_file():
     split = {0: {"threads": 32, "split": 4, "cluster": 2, "hold": "nothing"}}
     (segment,) = fuse(standardized).with_params(split).explain(randn(2, 5000)).segments

@@ -1,5 +1,8 @@
 """The passes that only large tensors are worth: what they plan, and that values stay PyTorch's."""
 
+import itertools
+import math
+
 import pytest
 import torch
 
@@ -48,6 +51,64 @@ def variance_of_channels(x):
 def elu_then_norm_then_transpose(x):
     y = ops.where(x > 0, x, ops.expm1(x))
     return ops.max_pool2d(y - ops.sum(y, [3], True), 2)
+
+
+def pooled_and_summed(x, y):
+    total = ops.stride_order(ops.avg_pool2d(x, 3, 1, 1) * y, [3, 0, 2, 1])
+    return total, ops.sum(total, [0, 2, 3])
+
+
+def summed_both_ways(x, y, z):
+    shared = ops.tanh(x)
+    return ops.sum(shared * x, [3]), ops.sum(shared * y * z, [1])
+
+
+def projected_to_channels_last(x, w):
+    return ops.stride_order(ops.relu(ops.linear(x, w)), [3, 0, 2, 1])
+
+
+def crossings(function, *specs):
+    """The large tensors that a reduction's or a window's kernel moves across its grain."""
+    made, found = planned(function, *specs), []
+    for segment, choice in zip(made.segments, made.choices, strict=True):
+        stored = (*segment.fusion.inputs, *segment.fusion.outputs)
+        images = [t for t in stored if getattr(t, "shape", ()) == IMAGES.shape]
+        if choice.scheduler != "transpose" and len({t.strides for t in images}) > 1:
+            found.append(choice.scheduler)
+    return found
+
+
+@pytest.mark.parametrize("function", [pooled_and_summed, summed_both_ways, summed_across_layouts])
+def test_only_a_transposing_kernel_has_images_in_two_layouts(function):
+    for specs in itertools.product([IMAGES, CHANNELS_LAST], repeat=function.__code__.co_argcount):
+        assert not crossings(function, *specs)
+
+
+def test_an_epilogue_does_not_store_across_both_of_its_matmuls_axes():
+    assert schedulers(projected_to_channels_last, IMAGES, dense(32, 32))[1:] == ["transpose"]
+
+
+def test_a_normalized_image_is_no_statistic_of_the_pool_after_it():
+    def pooled(x):
+        return ops.max_pool2d(norms.standardized(x, [0, 2, 3])[0], 3, 2, 1)
+
+    assert (DataType.Float, math.prod(IMAGES.shape)) not in stored(pooled, CHANNELS_LAST)
+
+
+def test_overlapping_windows_are_gathered_without_tiles():
+    x, w = dense(12, 8, 256, 256), dense(7, 8, 3, 3)
+    fold, *_ = planned(lambda x, w: ops.conv2d(x, w, padding=1), x, w).program.kernels
+    assert fold.fusion.outputs[0].shape == (12, 256, 256, 32)
+    assert not fold.shared_bytes
+
+
+def test_a_window_is_tiled_for_its_own_nest_beside_a_larger_one():
+    def both(x, w):
+        return ops.relu(x), ops.conv2d(ops.relu(x), w, stride=2, padding=3, groups=192)
+
+    specs = dense(2, 192, 75, 75), dense(192, 1, 7, 7)
+    alone = planned(lambda x, w: both(x, w)[1], *specs)
+    assert planned(both, *specs).choices[0].params == alone.choices[0].params
 
 
 @pytest.mark.parametrize("function", [pooled_to_channels_first, normalized_to_channels_first])
@@ -101,12 +162,16 @@ def test_each_part_of_a_long_concatenation_is_written_by_itself(device):
 def test_the_values_are_pytorchs(order, device):
     x, y = laid_out((18, 10, 6, 4), order, device=device), randn(18, 10, 6, 4, device=device)
     elu, pool = torch.nn.functional.elu(x), torch.nn.functional.max_pool2d
+    product = torch.nn.functional.avg_pool2d(y, 3, 1, 1) * x
     cases = [
         (pooled_to_channels_first, [x], pool(x.relu(), 2)),
         (normalized_to_channels_first, [x], torch.nn.functional.instance_norm(x)),
         (summed_across_layouts, [x, y], (x * y).sum([2, 3])),
         (variance_of_channels, [x + 1e3], torch.var_mean(x + 1e3, [0, 2, 3])),
         (elu_then_norm_then_transpose, [x], pool(elu - elu.sum(3, True), 2)),
+        (pooled_and_summed, [y, x], (product, product.sum([0, 2, 3]))),
+        (summed_both_ways, [y, x, x], ((y.tanh() * y).sum(3), (y.tanh() * x * x).sum(1))),
+        (projected_to_channels_last, [x, y[0, 0]], (x @ y[0, 0].T).relu()),
     ]
     for function, arguments, expected in cases:
         torch.testing.assert_close(fuse(function)(*arguments), expected, rtol=1e-4, atol=1e-4)

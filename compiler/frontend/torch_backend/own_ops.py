@@ -52,13 +52,13 @@ def winning_taps(x: torch.Tensor, *settings: Nested) -> tuple[torch.Tensor, ...]
         windows = torch.arange(peaks.shape[dim], device=x.device).reshape(-1, *[1] * (-1 - dim))
         taps += (indices % x.shape[dim] - windows * step + before) // spacing * scale
         indices, scale = indices // x.shape[dim], scale * count
-    return peaks, taps.to(_tap_type(settings[0]))
+    return peaks, taps.to(tap_type(settings[0]))
 
 
 @winning_taps.register_fake  # type: ignore[untyped-decorator]
 def _(x: torch.Tensor, *settings: Nested) -> tuple[torch.Tensor, ...]:
     peaks, indices = _max_pool(x, *settings)
-    return peaks, torch.empty_like(indices, dtype=_tap_type(settings[0]))
+    return peaks, torch.empty_like(indices, dtype=tap_type(settings[0]))
 
 
 @torch.library.custom_op(  # type: ignore[untyped-decorator]
@@ -94,5 +94,5 @@ def _max_pool_gradient(grad: Nested, x: Nested, indices: Nested, *settings: Nest
     return op(grad, x, *settings, indices)
 
 
-def _tap_type(kernel: Sequence[int]) -> torch.dtype:
+def tap_type(kernel: Sequence[int]) -> torch.dtype:
     return torch.int8 if math.prod(kernel) < 128 else torch.int32

@@ -19,6 +19,7 @@ from compiler.frontend.ops.windows.resampling import (
     resampling_gradient,
 )
 from compiler.frontend.torch_backend.formulas import sizes, sliced
+from compiler.frontend.torch_backend.own_ops import tap_type
 from compiler.frontend.traced import Traced, ops
 from compiler.ir.dtypes import DataType
 from compiler.ir.graph import Tensor, as_tensor
@@ -26,6 +27,7 @@ from compiler.ir.operations import cast_tensor
 from compiler.ir.ops.windows import MOST_TAPS
 from compiler.ir.sizes import example, is_symbolic
 from compiler.nested import Nested
+from compiler.runtime.arrays import as_dtype
 
 Formula = Callable[..., Nested]
 
@@ -38,7 +40,8 @@ def winning_taps(x: Traced, kernel: Sequence[int], *settings: Nested) -> tuple[T
     """`fusetune.winning_taps`: a max pool, with the number of each maximum's tap."""
     axes = sliding(sizes(x)[-len(kernel) :], kernel, *settings)
     stored = cast_tensor(as_tensor(x._operand.rounded), x.dtype.widened)
-    return tuple(map(ops._result, pools.max_pool(stored, axes, x.dtype)))
+    counter = as_dtype(tap_type(kernel))
+    return tuple(map(ops._result, pools.max_pool(stored, axes, x.dtype, counter)))
 
 
 def gradient_by_taps(

@@ -280,12 +280,15 @@ def _heaviest(crossings: list[_Crossing]) -> _Crossing:
 
 
 def _innermost_run(load: Load) -> int | None:
-    """The run along which a load has its smallest stride, or None if it needs no transpose."""
+    """The run along which a load has its smallest stride, or None if it needs no transpose.
+
+    If two runs have that, the load is of windows that overlap, whose direct reads share sectors.
+    """
     steps = {run: abs(typical(slope)) for run, slope in enumerate(load.slopes) if slope}
     if load.is_gathered or load.has_taps or not load.slopes[-1]:
         return None
-    run = min(reversed(steps), key=steps.__getitem__)
-    return None if run == len(load.slopes) - 1 else run
+    run, *others = (each for each, step in steps.items() if step == min(steps.values()))
+    return None if others or run == len(load.slopes) - 1 else run
 
 
 def _bytes_an_element(crossings: list[_Crossing]) -> int:

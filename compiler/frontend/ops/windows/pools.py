@@ -135,18 +135,20 @@ class Adaptive:
 Axis = Sliding | Adaptive
 
 
-def max_pool(x: Tensor, axes: Sequence[Axis], dtype: DataType) -> tuple[Tensor, Tensor]:
+def max_pool(
+    x: Tensor, axes: Sequence[Axis], dtype: DataType, tap_type: DataType = DataType.Int32
+) -> tuple[Tensor, Tensor]:
     """The maximum of each window, and the number of the tap that has it."""
     terms = tapped(x, [each.band() for each in axes], lowest(x.dtype))
     peaks = folded("window_max", terms, len(axes), dtype)
-    taps = folded("window_argmax", terms, len(axes), DataType.Int32)
+    taps = folded("window_argmax", terms, len(axes), tap_type)
     if any(isinstance(each, Sliding) and each.padding for each in axes):
         # If a window has nothing but -inf, tap 0 wins, and may lie in the padding.
         firsts = (
             along(each.first_taps(), dim, x.rank)  # type: ignore[union-attr]
             for dim, each in enumerate(axes, x.rank - len(axes))
         )
-        taps = pointwise("maximum", taps, _numbered(firsts, axes))
+        taps = pointwise("maximum", taps, cast_tensor(_numbered(firsts, axes), tap_type))
     return peaks, taps
 
 
