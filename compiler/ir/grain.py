@@ -116,7 +116,7 @@ class Grains:
             assert op is not None
             for place, operand in enumerate(op.inputs):
                 own = isinstance(operand, Tensor) and in_operand(op, place, walked[tensor])
-                if not own or not isinstance(operand, Tensor):
+                if not own or not isinstance(operand, Tensor) or _is_sampled(operand, op):
                     continue
                 if self.is_source(operand):
                     if crosses(operand, own, 1 if is_weight(operand, reads) else _WIDEST_STRIDE):
@@ -156,6 +156,11 @@ class Grains:
             return {as_tensor(op.outputs[0]): lead}
         most = max((each.distinct_bytes for each in found), default=0)
         return {t: own for t, own in found.items() if _MINOR * t.distinct_bytes >= most}
+
+
+def _is_sampled(operand: Tensor, op: Operation) -> bool:
+    """Whether an op reads only a small part of an operand, as a loss does of its logits."""
+    return op.is_movement and typical(operand.size) > _MINOR * typical(as_tensor(op.output).size)
 
 
 def _heaviest(sources: Mapping[Tensor, Grain]) -> Grain | None:

@@ -102,6 +102,13 @@ def test_overlapping_windows_are_gathered_without_tiles():
     assert not fold.shared_bytes
 
 
+def test_one_element_of_each_row_is_no_transposed_read():
+    def loss(x, targets):
+        return ops.log(ops.sum(ops.exp(x), [1], True)) - ops.take_along_axis(x, targets, 1)
+
+    assert schedulers(loss, dense(4096, 8192), dense(4096, 1, dtype=DataType.Int)) == ["reduction"]
+
+
 def test_a_window_is_tiled_for_its_own_nest_beside_a_larger_one():
     def both(x, w):
         return ops.relu(x), ops.conv2d(ops.relu(x), w, stride=2, padding=3, groups=192)
