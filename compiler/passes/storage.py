@@ -79,7 +79,7 @@ def choose_storage(
     paths: dict[object, int] = {}
 
     def pays(is_worth: _Test, tensor: Tensor, own: Sequence[_Use]) -> bool:
-        if tensor.is_view or _widens(tensor) or not is_worth(tensor, origins[tensor], own):
+        if tensor.is_view or _only_grows(tensor) or not is_worth(tensor, origins[tensor], own):
             return False
         is_table = any(math.prod(use.shape) > _STATISTIC * typical(tensor.size) for use in own)
         return is_table or is_worth(tensor, _spared(tensor, own, origins, uses), own)
@@ -92,6 +92,9 @@ def choose_storage(
             is_apart = origin.window is not None and _needs_a_kernel(
                 tensor, origin.window, own, required
             )
+            # A window's nest shares no loads with another, so it may as well read what that stores.
+            is_there = tensor in required and tensor.distinct_bytes > _LAUNCH_BYTES
+            is_apart |= is_there and any(use.is_tap for use in own)
             if is_tangled or is_apart or pays(_is_worth_a_kernel, tensor, own):
                 storage.cuts.add(tensor)
             elif pays(_is_worth_keeping, tensor, own):
@@ -109,10 +112,12 @@ def choose_storage(
     return storage
 
 
-def _widens(tensor: Tensor) -> bool:
-    """Whether a tensor is a cast of a narrower one, which is less to store."""
+def _only_grows(tensor: Tensor) -> bool:
+    """Whether a tensor only widens, pads or repeats an operand, which is less to store."""
     op = tensor.definition
-    return bool(op and op.name == "cast" and op.inputs[0].dtype.itemsize < tensor.dtype.itemsize)
+    if not op or not (op.name == "cast" or op.is_movement) or len(op.tensor_inputs) != 1:
+        return False
+    return op.tensor_inputs[0].distinct_bytes < typical(tensor.size) * tensor.dtype.itemsize
 
 
 def _results(operations: Sequence[Operation]) -> Iterator[tuple[Operation, Tensor]]:
@@ -175,7 +180,7 @@ def _through(operation: Operation, place: int, use: _Use, paths: dict[object, in
 
 def _taps_a_result(movement: Operation) -> float:
     """The distinct elements that a tile reads of a movement's operand, for each of its results."""
-    if movement.name == "stretch":
+    if movement.name in ("stretch", "dilate"):
         return 1 / min(typical(movement.numbers[0]), _TILE)
     if movement.name != "unfold":
         return 1

@@ -109,6 +109,15 @@ def test_one_element_of_each_row_is_no_transposed_read():
     assert schedulers(loss, dense(4096, 8192), dense(4096, 1, dtype=DataType.Int)) == ["reduction"]
 
 
+def test_a_window_reads_an_activation_that_is_stored_in_any_case():
+    def both(x, w):
+        y = ops.silu(x)
+        return y, ops.conv2d(y, w, stride=2, padding=1, groups=128)
+
+    *_, window = planned(both, IMAGES, dense(128, 1, 3, 3)).segments
+    assert "silu" not in {op.name for op in window.fusion.operations()}
+
+
 def test_a_window_is_tiled_for_its_own_nest_beside_a_larger_one():
     def both(x, w):
         return ops.relu(x), ops.conv2d(ops.relu(x), w, stride=2, padding=3, groups=192)

@@ -24,7 +24,7 @@ from compiler.ir.domain import LoopDomain, ParallelType
 from compiler.ir.graph import MAX_ALIGNMENT, Fusion, Operation, Tensor, operations_for
 from compiler.ir.ops.record import Pointwise
 from compiler.ir.replay import extract
-from compiler.ir.sizes import hidden, power_dividing, round_up
+from compiler.ir.sizes import hidden, power_dividing, round_up, typical
 from compiler.ir.symbols import symbols_of
 from compiler.launch.builder import ProgramBuilder, single_launch
 from compiler.launch.program import Program
@@ -39,6 +39,7 @@ KNOBS = (
     Knob("grid", ("flat", "rows", "peeled")),
 )
 LARGE = 2**20  # elements; less work takes about as long as a launch, so one kernel serves it
+_MINOR = 64  # a tensor is small if another has so many times its elements
 _SHORT_BYTES = 16 * 2**20  # of outputs, which take an H100 about 10 µs to read and write
 
 
@@ -213,10 +214,14 @@ def spread(loop: LoopDomain, walk: Walk, params: Params) -> None:
 
 
 def full_vector(fusion: Fusion) -> int:
-    """The number of elements in 16 bytes of the widest dtype among outputs and streamed loads."""
+    """The number of elements in 16 bytes of the widest dtype among outputs and streamed loads.
+
+    A tensor that is small beside the others, as a weight's copy is, has no say.
+    """
     loads = [load for walk in walks(fusion) for load in walk.loads]
     streamed = [*fusion.outputs, *(load.tensor for load in loads if load.is_streamed)]
-    return MAX_ALIGNMENT // max(tensor.dtype.itemsize for tensor in streamed)
+    least = min(max(typical(each.size) for each in streamed) // _MINOR, LARGE)
+    return MAX_ALIGNMENT // max(t.dtype.itemsize for t in streamed if typical(t.size) >= least)
 
 
 def _would_race(fusion: Fusion, update: Tensor, target: Tensor) -> bool:

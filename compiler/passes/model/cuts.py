@@ -23,7 +23,12 @@ def find_cuts(region: Region, large: int) -> set[Value | Operation]:
     largest = max(elements(each) for op in region.operations for each in op.outputs)
     if largest < large:
         return set()
-    return {*_tables(region, largest), *_before_normalizations(region), *_epilogues(region)}
+    return {
+        *_tables(region, largest),
+        *_before_normalizations(region),
+        *_epilogues(region),
+        *_after_windows(region),
+    }
 
 
 def _tables(region: Region, largest: int) -> Iterator[Value]:
@@ -59,6 +64,23 @@ def _epilogues(region: Region) -> Iterator[Value]:
                 readers[each] = [other for other in readers[each] if other is not op]
             end = op.outputs[0]
             live = {each for each in live if readers[each]} | {end}
+
+
+def _after_windows(region: Region) -> Iterator[Value]:
+    """The operands of normalizations that join a window's result with other tensors of its size.
+
+    That result is stored in any case, and each of the norm's passes would read the others too.
+    """
+    streams: dict[Value, int] = {}  # how many such tensors each result has joined
+    for op in region.operations:
+        size, given = elements(op.outputs[0]), [each for each in op.inputs if each in streams]
+        if is_primitive(op, "window"):
+            streams[op.outputs[0]] = 0
+        elif family(op) is Family.NORMALIZATION and streams.get(op.inputs[0]):
+            yield op.inputs[0]
+        elif family(op) is Family.POINTWISE and given and elements(given[0]) == size:
+            others = sum(elements(each) == size for each in set(op.inputs)) - 1
+            streams[op.outputs[0]] = streams[given[0]] + others
 
 
 def _reads_a_mask_twice(op: Operation, region: Region) -> bool:

@@ -55,12 +55,16 @@ def _tile(params: Params) -> tuple[int, ...]:
     return tuple(int(params[knob.name]) for knob in KNOBS[:3])
 
 
+def _has_taps(walk: Walk) -> bool:
+    return any(load.has_taps for load in walk.loads)
+
+
 def _main(problem: Problem) -> Walk:
     """The nest with the most terms, which the tile is chosen for."""
     taps = _taps(problem)
 
     def terms(walk: Walk) -> int:
-        return math.prod(walk.sizes) * (taps if any(each.has_taps for each in walk.loads) else 1)
+        return math.prod(walk.sizes) * (taps if _has_taps(walk) else 1)
 
     return max(walks(problem.fusion), key=terms)
 
@@ -99,8 +103,13 @@ def _ranked(problem: Problem) -> list[tuple[int, ...]]:
 
 def schedule(problem: Problem, params: Params) -> Program:
     fusion = extract(problem.fusion.inputs, problem.fusion.outputs)
+    vector, main = pointwise.full_vector(fusion), _main(problem)
+    plain = {"vector": vector, "unroll": 1, "block": params["block"], "grid": "flat"}
     for walk in walks(problem.fusion):
         for output in (fusion.outputs[number] for number in walk.outputs):
+            if _has_taps(main) and not _has_taps(walk):
+                pointwise.spread(walk.start(output), walk, plain)
+                continue
             loop, output.loads_patches = output.loop, True
             loop.follow(walk.unmerged, dict(zip(walk.unmerged.roots, output.logical, strict=True)))
             tiles, own = split_into_tiles(loop, real_axes(loop.axes), _tile(params))
