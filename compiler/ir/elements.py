@@ -66,9 +66,9 @@ def step_for(element: Element, solution: Solution) -> Step:
     """The step that computes an element from its operands, in the iteration `solution`."""
     tensor, operation = element.tensor, element.tensor.definition
     assert operation is not None
-    index = element.index
-    if tensor.is_reduction:
-        index = tuple(solution.indices[root] for root in tensor.loop.roots)
+    index, outer = element.index, element.mask
+    if tensor.is_reduction:  # whose terms are the same, however its result is read
+        index, outer = tuple(solution.indices[root] for root in tensor.loop.roots), ()
     elif operation.is_scatter:
         return Step(element, False, scattered_from(operation, solution))
     elif operation.is_window:
@@ -80,7 +80,7 @@ def step_for(element: Element, solution: Solution) -> Step:
         if isinstance(value, Scalar):
             return value, ()
         found = access(operation, place, index, solution, position)
-        mask = tuple(dict.fromkeys(element.mask + found.predicates))
+        mask = tuple(dict.fromkeys(outer + found.predicates))
         return Element(value, found.index, mask), found.predicates
 
     if isinstance(operation.kind, Gather):

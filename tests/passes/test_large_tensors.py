@@ -193,6 +193,15 @@ def test_the_values_are_pytorchs(order, device):
         torch.testing.assert_close(fuse(function)(*arguments), expected, rtol=1e-4, atol=1e-4)
 
 
+def test_a_padded_pool_of_the_sum_of_a_pool(device):
+    def nested(on, total, x):
+        return on.max_pool1d(total(on.avg_pool1d(x, 2), [2], True), 3, 1, 1)
+
+    x = randn(13, 3, 16, device=device)
+    expected = nested(torch.nn.functional, torch.sum, x)
+    torch.testing.assert_close(fuse(lambda x: nested(ops, ops.sum, x))(x), expected)
+
+
 def test_a_transpose_leaves_a_windows_taps_where_they_are(device):
     def pooled(x, y):
         return ops.stride_order(ops.avg_pool2d(x, 3, 1, 1) + y, [3, 2, 1, 0])
