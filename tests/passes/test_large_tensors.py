@@ -118,6 +118,17 @@ def test_a_window_reads_an_activation_that_is_stored_in_any_case():
     assert "silu" not in {op.name for op in window.fusion.operations()}
 
 
+def test_patches_are_transposed_along_the_image_and_not_along_their_sides(device):
+    def tokens(x):
+        return ops.contiguous(ops.permute(x.reshape(-1, 128, 16, 2, 16, 2), [0, 3, 5, 2, 4, 1]))
+
+    (choice,) = planned(tokens, IMAGES).choices
+    assert (choice.scheduler, choice.params["tile_in"] > 2) == ("transpose", True)
+    x = randn(2, 128, 32, 32, device=device)
+    expected = x.reshape(2, 128, 16, 2, 16, 2).permute(0, 3, 5, 2, 4, 1)
+    assert torch.equal(fuse(tokens).with_params({0: choice.params})(x), expected)
+
+
 def test_a_window_is_tiled_for_its_own_nest_beside_a_larger_one():
     def both(x, w):
         return ops.relu(x), ops.conv2d(ops.relu(x), w, stride=2, padding=3, groups=192)

@@ -15,6 +15,7 @@ from __future__ import annotations
 import functools
 import math
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from compiler.codegen.kernel import generate
@@ -55,6 +56,7 @@ KNOBS = (
 _SHARED_BYTES = 32 * 1024  # the rule's limit for the tiles, without their padding
 _MOST_BYTES_AN_ELEMENT = 32  # summed over the transposed loads; any others are read directly
 _MINOR = 16  # a nest is a small part if another has so many times its elements
+_WIDEST_PATCH = 4
 _SHORTEST_ROW = 8  # with shorter output rows, a warp's direct loads use whole sectors anyway
 
 
@@ -261,7 +263,11 @@ def _crossings(problem: Problem) -> list[_Crossing]:
     for walk in (
         walk for walk in walks(problem.fusion) if typical(walk.sizes[-1]) >= _SHORTEST_ROW
     ):
-        runs = [(load, run) for load in walk.loads if (run := _innermost_run(load)) is not None]
+        runs = [
+            (load, run)
+            for load in walk.loads
+            if (run := _innermost_run(load, walk.sizes)) is not None
+        ]
         traffic: Counter[int] = Counter()
         for load, run in runs:
             traffic[run] += load.tensor.distinct_bytes
@@ -279,16 +285,20 @@ def _heaviest(crossings: list[_Crossing]) -> _Crossing:
     return max(crossings, key=lambda each: sum(load.tensor.distinct_bytes for load in each.loads))
 
 
-def _innermost_run(load: Load) -> int | None:
-    """The run along which a load has its smallest stride, or None if it needs no transpose.
+def _innermost_run(load: Load, sizes: Sequence[int]) -> int | None:
+    """The run along which to read a load's tiles, or None if it needs no transpose.
 
-    If two runs have that, the load is of windows that overlap, whose direct reads share sectors.
+    That has the smallest stride, unless it is a patch's short side and the next run steps over
+    those. If two runs have that stride, windows overlap, and their direct reads share sectors.
     """
     steps = {run: abs(typical(slope)) for run, slope in enumerate(load.slopes) if slope}
     if load.is_gathered or load.has_taps or not load.slopes[-1]:
         return None
-    run, *others = (each for each, step in steps.items() if step == min(steps.values()))
-    return None if others or run == len(load.slopes) - 1 else run
+    run, *others = sorted(steps, key=steps.__getitem__)
+    if run == len(sizes) - 1 or (others and steps[others[0]] == steps[run]):
+        return None
+    is_a_patch = steps[others[0]] <= _WIDEST_PATCH and others[0] != len(sizes) - 1
+    return others[0] if is_a_patch and typical(sizes[others[0]]) >= _SHORTEST_ROW else run
 
 
 def _bytes_an_element(crossings: list[_Crossing]) -> int:

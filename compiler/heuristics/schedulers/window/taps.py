@@ -127,7 +127,8 @@ def default(problem: Problem) -> Params:
         vector //= 2
     room = max(min(32, 1024 // taps) // vector, 1)
     rows = 1 if len(sizes) < 2 else min(room, 8 if sums.is_inner else 4, ceil_power(sizes[1]))
-    rows = 7 if rows >= 4 and sizes[1] % 7 == 0 and sizes[1] % rows else 1 << rows.bit_length() - 1
+    is_in_sevens = rows >= 4 and sizes[1] % 7 == 0 and sizes[1] % rows
+    rows = 7 if is_in_sevens and 7 * vector * taps <= _MOST_TERMS else 1 << rows.bit_length() - 1
     planes = (
         1 if len(sizes) < 3 or sums.is_inner else clamp(ceil_power(room // rows + 1) // 2, 1, 4)
     )
