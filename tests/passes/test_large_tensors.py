@@ -114,13 +114,15 @@ def test_a_window_reads_an_activation_that_is_stored_in_any_case():
         y = ops.silu(x)
         return y, ops.conv2d(y, w, stride=2, padding=1, groups=128)
 
-    *_, window = planned(both, IMAGES, dense(128, 1, 3, 3)).segments
+    specs = (dense(*shape, dtype=DataType.Float) for shape in (IMAGES.shape, (128, 1, 3, 3)))
+    *_, window = planned(both, *specs).segments
     assert "silu" not in {op.name for op in window.fusion.operations()}
 
 
 def test_patches_are_transposed_along_the_image_and_not_along_their_sides(device):
     def tokens(x):
-        return ops.contiguous(ops.permute(x.reshape(-1, 128, 16, 2, 16, 2), [0, 3, 5, 2, 4, 1]))
+        patches = ops.permute(x.reshape(-1, 128, 16, 2, 16, 2), [0, 3, 5, 2, 4, 1])
+        return ops.stride_order(patches, [5, 4, 3, 2, 1, 0])
 
     (choice,) = planned(tokens, IMAGES).choices
     assert (choice.scheduler, choice.params["tile_in"] > 2) == ("transpose", True)
