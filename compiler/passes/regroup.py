@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 
@@ -23,26 +24,34 @@ def lift_statistics(
     That would compute a norm's scale again for each vector, or even for each element.
     """
     segments, made_at, has_moved = list(segments), dict[Value, int](), False
-    for place, segment in enumerate(segments):
-        for first, statistics in _statistics(segment, made_at).items():
+    for place, may_grow in itertools.product(range(len(segments)), (True, False)):
+        for first, statistics in _statistics(segments[place], made_at, may_grow).items():
             host, reader = segments[first], segments[place]
             stored = {*host.inputs, *reader.inputs} - {*host.outputs}
             joined = cut_out([*dict.fromkeys([*host.outputs, *statistics])], stored.__contains__)
-            rest = cut_out(reader.outputs, {*reader.inputs, *statistics}.__contains__)
+            left = [each for each in reader.outputs if each not in statistics]
+            rest = cut_out(left, {*reader.inputs, *statistics}.__contains__)
             if host.has_matmul or _reads_old_values(joined, segments[first + 1 : place + 1]):
                 continue
             if rules.fits(joined.fusion) and rules.fits(rest.fusion):
                 segments[first], segments[place] = _recut(host, joined), _recut(reader, rest)
                 made_at |= dict.fromkeys(statistics, first)
                 has_moved = True
-        made_at |= dict.fromkeys(segment.outputs, place)
+        made_at |= dict.fromkeys(segments[place].outputs, place)
     return _without_unread_outputs(fusion, segments) if has_moved else segments
 
 
-def _statistics(segment: Segment, made_at: Mapping[Value, int]) -> dict[int, list[Tensor]]:
-    """The small tensors that take a segment much work, by the number of the last that they need."""
+def _statistics(
+    segment: Segment, made_at: Mapping[Value, int], may_grow: bool
+) -> dict[int, list[Tensor]]:
+    """The small tensors that take a segment much work, by the number of the last that they need.
+
+    If they `may_grow`, they may be larger than the reductions' results, as a scale for each channel
+    of a group is. Those spare the most work, but do not fit in every kernel.
+    """
     is_input = {*segment.inputs}.__contains__
-    if not any(isinstance(each, Tensor) and each.is_reduction for each in segment.inputs):
+    tensors = [each for each in segment.inputs if isinstance(each, Tensor)]
+    if not (reduced := [typical(each.size) for each in tensors if each.is_reduction]):
         return {}
     operations = operations_for(segment.outputs, is_input)
     largest = max(
@@ -51,29 +60,26 @@ def _statistics(segment: Segment, made_at: Mapping[Value, int]) -> dict[int, lis
     if largest < _WORTH_LIFTING or any(op.is_opaque for op in operations):
         return {}
 
-    def is_small(value: Value, beside: int = largest) -> bool:
+    def is_small(value: Value, beside: int) -> bool:
         return not isinstance(value, Tensor) or _SPREAD * typical(value.size) <= beside
 
     # An image is smaller than a window's terms, and is still no statistic.
-    tensors = [each for each in segment.inputs if isinstance(each, Tensor)]
     stored = max(typical(each.size) for each in (*tensors, *segment.outputs))
     images = {t for t in tensors if not is_small(t, largest if t.is_collective else stored)}
     ready = {v: made_at.get(v, -1) for v in segment.inputs if v not in images}
     found: dict[int, list[Tensor]] = {}
+    beside = largest if may_grow else min(largest, _SPREAD * max(reduced))
     for op in operations:
         operands = [each for each in op.inputs if isinstance(each, Tensor) or is_input(each)]
         is_plain = op.is_elementwise or op.may_view
-        if is_plain and is_small(op.output) and all(each in ready for each in operands):
+        if is_plain and is_small(op.output, beside) and all(each in ready for each in operands):
             ready[op.output] = max(map(ready.__getitem__, operands), default=-1)
             continue
         for operand in (each for each in op.tensor_inputs if ready.get(each, -1) >= 0):
             while not is_input(operand) and operand.definition and operand.definition.may_view:
                 operand = operand.definition.tensor_inputs[0]
             work = sum(each.kind.instructions for each in operations_for([operand], is_input))
-            if work >= _MUCH_WORK and operand not in (
-                *segment.outputs,
-                *found.get(ready[operand], ()),
-            ):
+            if work >= _MUCH_WORK and operand not in found.get(ready[operand], ()):
                 found.setdefault(ready[operand], []).append(operand)
     return found
 

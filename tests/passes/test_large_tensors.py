@@ -2,21 +2,22 @@
 
 import itertools
 import math
+from dataclasses import replace
 
 import pytest
 import torch
 
 from autotune.workloads import normalizations as norms
+from autotune.workloads.memory_bound_suites import channels_last
 from autotune.workloads.workload import dense
 from compiler import DataType, fuse, ops
 from compiler.frontend.fuse import trace
 from compiler.heuristics.problem import H100
-from compiler.ir.array_spec import ArraySpec
 from compiler.pipeline import plan
 from tests.tensors import laid_out, randn
 
 IMAGES = dense(64, 128, 32, 32)
-CHANNELS_LAST = ArraySpec(IMAGES.dtype, IMAGES.shape, (128 * 32 * 32, 1, 128 * 32, 128))
+CHANNELS_LAST = channels_last(*IMAGES.shape)
 
 
 def planned(function, *specs):
@@ -160,6 +161,17 @@ def test_a_mask_is_not_stored_for_a_kernel_that_reads_its_operand():
 
 def test_a_norms_scale_is_computed_once_for_each_row():
     *_, last = planned(normalized_to_channels_first, CHANNELS_LAST).segments
+    assert "rsqrt" not in {op.name for op in last.fusion.operations()}
+
+
+def test_a_scale_that_is_returned_too_is_computed_once_for_each_row():
+    def with_its_scale(x):
+        variance, mean = ops.var_mean(x, [3], 0, True)
+        scale = ops.rsqrt(variance + 1e-5)
+        return (x - mean) * scale, scale
+
+    images = replace(channels_last(96, 35, 128, 111), dtype=DataType.Float)
+    *_, last = planned(with_its_scale, images).segments
     assert "rsqrt" not in {op.name for op in last.fusion.operations()}
 
 
