@@ -23,7 +23,8 @@ _MOST_LIGHT_TAPS, _MOST_LIGHT_TERMS = 16, 2**22
 
 _LAUNCH_BYTES = 8e6
 _BYTES_AN_INSTRUCTION = 0.1
-_TILE = 4  # results along each axis, for which a thread computes a window's taps only once
+# The results along each axis for which a thread computes a window's taps only once, by its axes.
+_TILES = (4, 4, 3, 1.5)
 _LOAD = 2  # in instructions
 _SECTOR_BYTES = 32  # which a gather fetches for each element
 _STATISTIC = 4  # a tensor is a statistic if it comes from reductions, and has so many times fewer
@@ -60,6 +61,7 @@ class _Use:
     is_reordered: bool = False  # if not, a further reshape's divisions cancel
     is_pointwise: bool = True  # whether the nest is that of no collective
     is_tap: bool = False  # whether the tensor goes into a window
+    tile: float = _TILES[0]  # that of the window
     repeats: float = 1  # how often the tensor is computed, for each element of the nest
 
 
@@ -165,27 +167,28 @@ def _through(operation: Operation, place: int, use: _Use, paths: dict[object, in
     """The use of an op's operand that follows from one use of its result."""
     name = operation.name
     if operation.is_window and place == 0:
-        return replace(use, is_tap=True)
+        axes = sum(operation.tensor_inputs[0].shape[dim] != 1 for dim in operation.dims)
+        return replace(use, is_tap=True, tile=_TILES[min(axes, 3)])
     if not operation.is_movement or name in ("contiguous", "stride_order"):
         return use
     key = (use.path, name, place, operation.dims, operation.amounts)
     depth = {"pad": 1, "cat": 1, "reshape": 4 * use.is_reordered}.get(name, 4 * operation.is_gather)
     is_reordered = name != "reshape" and (use.is_reordered or name not in ("broadcast", "squeeze"))
     path = paths.setdefault(key, len(paths) + 1)
-    repeats = use.repeats * _taps_a_result(operation)
+    repeats = use.repeats * _taps_a_result(operation, use.tile)
     return replace(
         use, path=path, depth=use.depth + depth, is_reordered=is_reordered, repeats=repeats
     )
 
 
-def _taps_a_result(movement: Operation) -> float:
+def _taps_a_result(movement: Operation, side: float) -> float:
     """The distinct elements that a tile reads of a movement's operand, for each of its results."""
     if movement.name in ("stretch", "dilate"):
-        return 1 / min(typical(movement.numbers[0]), _TILE)
+        return 1 / min(typical(movement.numbers[0]), side)
     if movement.name != "unfold":
         return 1
     count, taps, step, spacing, _ = map(typical, movement.numbers)
-    tile = max(min(count, _TILE), 1)
+    tile = max(min(count, side), 1)
     return min(((tile - 1) * step + (taps - 1) * abs(spacing) + 1) / tile, taps)
 
 
