@@ -7,7 +7,7 @@ import compiler.frontend.torch_backend  # noqa: F401 (it registers the backend, 
 from compiler.runtime.arrays import PyTorch
 from compiler.runtime.replay import store
 from compiler.runtime.replay.recording import Recording
-from tests.replay.stand_in import HostRecorder, caching_allocator
+from tests.replay.stand_in import HostRecorder, caching_allocator, draw_seed
 
 
 @pytest.fixture(autouse=True)
@@ -19,6 +19,7 @@ def own_store(request, monkeypatch):
     if not request.node.get_closest_marker("gpu"):
         monkeypatch.setattr(store, "RECORDER", HostRecorder)
         monkeypatch.setattr(PyTorch, "_allocate", caching_allocator())
+        monkeypatch.setattr(PyTorch, "draw_seed", draw_seed)
 
 
 @pytest.fixture

@@ -12,6 +12,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from compiler.ir.dtypes import DataType
 from compiler.launch.program import Launch
 from compiler.runtime.arrays import PyTorch
 from compiler.runtime.replay.recorder import RefusalError
@@ -138,3 +139,9 @@ def caching_allocator():
         return new.set_(block.fill_(0xFF), 0, shape, strides)
 
     return lambda library: allocate
+
+
+def draw_seed(library, shape=()):
+    """A `PyTorch.draw_seed` in that allocator's memory, since `malloc` need repeat no address."""
+    seed = library.sized_allocator(DataType.Int)(shape, (1,) * len(shape))
+    return seed.random_(2**63 - 1)
