@@ -14,8 +14,9 @@ from compiler.frontend.fuse import trace
 from compiler.heuristics.problem import HOST, Problem
 from compiler.heuristics.registry import accepting
 from compiler.ir.evaluate import evaluate
+from compiler.ir.strides import same_strides
 from compiler.passes.concretize import concretize
-from compiler.pipeline import prepare
+from compiler.pipeline import plan
 from compiler.runtime.arguments import describe_call
 from compiler.runtime.arrays import PyTorch
 from tests.programs import (
@@ -92,8 +93,10 @@ def test_the_passes_for_large_tensors_keep_values_and_strides(kind, device, as_i
     program = data.draw(programs(device, in_place=True, **KINDS[kind]))
     (fd, handles), arguments = program.definition(), program.arguments()
     described = describe_call(arguments).arguments
-    promised = [each.strides for each in concretize(fd._fusion, described).outputs]
-    assert [each.strides for each in prepare(fd._fusion, described).outputs] == promised
+    promised = concretize(fd._fusion, described).outputs
+    made = plan(fd._fusion, described, HOST, {}, bool).fusion.outputs
+    for old, new in zip(promised, made, strict=True):  # a view of an intermediate is made dense
+        assert old.is_view or not old.size or same_strides(old.shape, old.strides, new.strides)
     assert_equal(fd.validate(arguments), program.returned(handles))
 
 

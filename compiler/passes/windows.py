@@ -6,24 +6,28 @@ import math
 
 from compiler.ir.building import moved, pointwise
 from compiler.ir.dtypes import DataType
-from compiler.ir.graph import Operation, Tensor
+from compiler.ir.graph import Operation, Tensor, as_tensor
+from compiler.ir.layout import allocated
 from compiler.ir.operations import apply_to_tensors, cast_tensor
 from compiler.ir.ops.windows import MOST_TAPS
 from compiler.ir.sizes import dynamic, is_symbolic
+from compiler.ir.strides import same_strides
 
 
 def as_reduction_if_large(op: Operation) -> Tensor | None:
-    """What replaces a window, or None if it stays."""
-    terms, dtype = op.tensor_inputs[0], op.output.dtype
+    """What replaces a window, in the same layout, or None if it stays."""
+    terms, old = op.tensor_inputs[0], as_tensor(op.output)
     taps = math.prod(terms.shape[dim] for dim in op.dims)
     if not is_symbolic(taps) and taps <= MOST_TAPS:
         return None
     if op.name == "window_sum":
-        return cast_tensor(pointwise("add", moved("sum", terms, op.dims), op.inputs[1]), dtype)
-    peak = moved("max", terms, op.dims)
-    return cast_tensor(
-        peak if op.name == "window_max" else _winning_tap(op, peak, dynamic(taps)), dtype
-    )
+        new = pointwise("add", moved("sum", terms, op.dims), op.inputs[1])
+    else:
+        peak = moved("max", terms, op.dims)
+        new = peak if op.name == "window_max" else _winning_tap(op, peak, dynamic(taps))
+    new, order = allocated(cast_tensor(new, old.dtype)), map(old.axes.index, old.layout.axes)
+    is_alike = same_strides(old.shape, old.strides, new.strides)
+    return new if is_alike else moved("stride_order", new, list(order))
 
 
 def _winning_tap(op: Operation, peak: Tensor, taps: int) -> Tensor:

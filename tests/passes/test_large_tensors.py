@@ -218,6 +218,12 @@ def test_the_values_are_pytorchs(order, device):
         torch.testing.assert_close(fuse(function)(*arguments), expected, rtol=1e-4, atol=1e-4)
 
 
+def test_a_window_of_many_taps_keeps_its_channels_last(device):
+    x = laid_out((2, 8, 20, 20), (0, 2, 3, 1), device=device)
+    result, expected = fuse(lambda x: ops.max_pool2d(x, 9))(x), torch.max_pool2d(x, 9)
+    assert (torch.equal(result, expected), result.stride()) == (True, expected.stride())
+
+
 def test_a_padded_pool_of_the_sum_of_a_pool(device):
     def nested(on, total, x):
         return on.max_pool1d(total(on.avg_pool1d(x, 2), [2], True), 3, 1, 1)
