@@ -9,12 +9,12 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable, Sequence
-from concurrent.futures import as_completed
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
 from autotune import display
 from autotune.errors import UsageError
+from autotune.waiting import as_finished
 from autotune.workloads.matmuls import LAYOUTS
 from autotune.workloads.workload import Workload
 from compiler.heuristics.choose import choose, mainloop_of
@@ -138,7 +138,7 @@ def _build_cutlass(
 
     try:
         builds = {builders.submit(build_in_time, mainloop): mainloop for mainloop in missing}
-        for number, each in enumerate(as_completed(builds), start=1):
+        for number, each in enumerate(as_finished(builds), start=1):
             if each.result():
                 report.built.append(str(builds[each]))
                 display.say(f"[{number}/{len(missing)}] {builds[each]}")

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import time
-from concurrent.futures import Future, wait
+from concurrent.futures import Future
 
 from autotune.display import say
+from autotune.waiting import as_finished
 from compiler.errors import ToolchainError
 from compiler.heuristics.choose import schedule
 from compiler.heuristics.problem import Problem
@@ -25,10 +26,8 @@ class NoMainloopError(ToolchainError):
 
 
 def finished(build: Future[Program]) -> Program:
-    """Waits for a build. It wakes now and then, since a signal does not always end a wait."""
-    while not build.done():
-        wait([build], timeout=0.5)
-    return build.result()
+    """Waits for a build."""
+    return next(as_finished([build])).result()
 
 
 class Builder:

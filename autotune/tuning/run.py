@@ -10,7 +10,7 @@ import functools
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor, as_completed
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
@@ -25,6 +25,7 @@ from autotune.placement import DeviceKind, gpus_of, place, targets_for
 from autotune.records.folder import Trial
 from autotune.remote import LostError, Remote
 from autotune.tuning.lane import Lane, Settings, Task
+from autotune.waiting import as_finished
 from autotune.workloads.workload import Workload
 from compiler.heuristics.problem import Problem, Target
 
@@ -76,7 +77,7 @@ def run(
                 tune = functools.partial(_tune_remotely, remote)
                 sharers = sum(each is queue for each, _ in lanes)
                 deals.append(threads.submit(dealer.deal, queue, sharers, tune))
-            for each in as_completed(deals):
+            for each in as_finished(deals):
                 each.result()
     return dealer.outcome()
 
