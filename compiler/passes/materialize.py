@@ -30,8 +30,9 @@ class Materialization:
         _settle_outputs(fusion)
         operations = fusion.operations()
         results = [each for op in operations for each in op.outputs if isinstance(each, Tensor)]
-        wanted = in_memory(fusion)
-        views = {op.output for op in operations_for(wanted, lambda v: not _is_view(v))}
+        wanted = _in_memory(fusion)
+        # The views through which those see the tensors that are stored.
+        self.views = views = {op.output for op in operations_for(wanted, lambda v: not _is_view(v))}
         fixed = {*map(viewed, wanted), *filter(_lays_out_a_product, results)}
         required = {*fixed, *(t for t in results if t.is_collective or is_opaque(t))}
         storage = choose_storage(operations, required, {t for t in results if t in views})
@@ -107,7 +108,7 @@ def _lays_out_a_product(tensor: Tensor) -> bool:
     return before is not None and before.is_matmul and not tensor.is_view
 
 
-def in_memory(fusion: Fusion) -> list[Tensor]:
+def _in_memory(fusion: Fusion) -> list[Tensor]:
     """The outputs, and the operands of matmuls and extern ops."""
     opaque = (op for op in fusion.operations() if op.is_opaque)
     return list(dict.fromkeys([*fusion.outputs, *(t for op in opaque for t in op.tensor_inputs)]))
@@ -139,7 +140,7 @@ def _settle_outputs(fusion: Fusion) -> None:
     A kernel then writes the view directly, and the intermediate need not be stored.
     """
     copy_old_values(fusion)
-    wanted = in_memory(fusion)
+    wanted = _in_memory(fusion)
     viewers = Counter(map(viewed, wanted))
     for tensor in (tensor for tensor in wanted if tensor.is_view):
         base = viewed(tensor)

@@ -22,12 +22,12 @@ from compiler.ir.grain import (
     lay_along,
     stored_grain,
 )
-from compiler.ir.graph import Operation, Tensor, Value, as_tensor, operations_for
+from compiler.ir.graph import Operation, Tensor, Value, as_tensor
 from compiler.ir.layout import allocated
 from compiler.ir.operations import apply_to_tensors, cast_tensor
 from compiler.ir.ops.catalog import OPS
 from compiler.ir.sizes import is_symbolic, typical
-from compiler.passes.materialize import Materialization, in_memory
+from compiler.passes.materialize import Materialization
 
 # The elements for which a kernel fetches a sector each, in the time of one more launch. A weight's
 # sectors are in the cache, and shared by a thread's tile, so that takes more of them.
@@ -40,8 +40,7 @@ def tile_transposes(graph: Materialization) -> bool:
     operations = graph.fusion.operations()
     if not any(map(_is_heavy, operations)):
         return False
-    views = operations_for(in_memory(graph.fusion), lambda value: not _is_view(value))
-    stored = {*graph.tensors, *(op.output for op in views)}
+    stored = {*graph.tensors, *graph.views}
     transposer, windows = _Transposer(Grains(operations, stored)), _windows(operations, stored)
     nests = [each for each in reversed(graph.tensors) if each not in graph.fusion.updates()]
     for op in (each.definition for each in nests if each.is_collective):
@@ -50,10 +49,6 @@ def tile_transposes(graph: Materialization) -> bool:
     for tensor in (each for each in nests if windows[each] and not each.is_collective):
         transposer.mend_windows(tensor, windows[tensor])
     return transposer.apply()
-
-
-def _is_view(value: Value) -> bool:
-    return isinstance(value, Tensor) and value.is_view
 
 
 def _is_heavy(op: Operation) -> bool:

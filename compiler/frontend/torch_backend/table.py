@@ -143,7 +143,8 @@ def _windows() -> Iterator[Row]:
     yield Row("fusetune.winning_taps.default", w.winning_taps)
     yield Row("fusetune.gradient_by_taps.default", w.gradient_by_taps)
     for rank in (2, 3):
-        yield Row(f"max_pool{rank}d_with_indices", w.max_pool(rank))
+        peaks = getattr(ops, f"max_pool{rank}d")
+        yield Row(f"max_pool{rank}d_with_indices", functools.partial(peaks, return_indices=True))
         yield Row(f"avg_pool{rank}d", getattr(ops, f"avg_pool{rank}d"), refuses=w.why_not_floats)
         yield Row(f"_adaptive_avg_pool{rank}d", getattr(ops, f"adaptive_avg_pool{rank}d"))
         peaks = getattr(ops, f"adaptive_max_pool{rank}d")

@@ -5,7 +5,6 @@ Each takes ATen's own arguments. A gradient reads only the sizes of the forward 
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Callable, Sequence
 
@@ -50,10 +49,6 @@ def gradient_by_taps(
     axes = sliding(sizes(x)[-len(kernel) :], kernel, *settings)
     won = cast_tensor(as_tensor(taps._operand.value), DataType.Int32)
     return ops._result(pools.gradient_by_taps(_wide(grad), won, axes, grad.dtype))
-
-
-def max_pool(rank: int) -> Formula:
-    return functools.partial(getattr(ops, f"max_pool{rank}d"), return_indices=True)
 
 
 def max_pool_gradient(rank: int) -> Formula:

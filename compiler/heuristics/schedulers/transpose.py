@@ -295,7 +295,7 @@ def _innermost_run(load: Load, sizes: Sequence[int]) -> int | None:
     if load.is_gathered or load.has_taps or not load.slopes[-1]:
         return None
     run, *others = sorted(steps, key=steps.__getitem__)
-    if run == len(sizes) - 1 or (others and steps[others[0]] == steps[run]):
+    if run == len(sizes) - 1 or steps[others[0]] == steps[run]:
         return None
     is_a_patch = steps[others[0]] <= _WIDEST_PATCH and others[0] != len(sizes) - 1
     return others[0] if is_a_patch and typical(sizes[others[0]]) >= _SHORTEST_ROW else run
