@@ -16,7 +16,7 @@ from compiler.heuristics.registry import accepting
 from compiler.ir.evaluate import evaluate
 from compiler.ir.strides import same_strides
 from compiler.passes.concretize import concretize
-from compiler.pipeline import plan
+from compiler.pipeline import plan, prepare
 from compiler.runtime.arguments import describe_call
 from compiler.runtime.arrays import PyTorch
 from tests.programs import (
@@ -94,6 +94,8 @@ def test_the_passes_for_large_tensors_keep_values_and_strides(kind, device, as_i
     (fd, handles), arguments = program.definition(), program.arguments()
     described = describe_call(arguments).arguments
     promised = concretize(fd._fusion, described).outputs
+    prepared = prepare(fd._fusion, described).outputs
+    assert [each.strides for each in prepared] == [each.strides for each in promised]
     made = plan(fd._fusion, described, HOST, {}, bool).fusion.outputs
     for old, new in zip(promised, made, strict=True):  # a view of an intermediate is made dense
         assert old.is_view or not old.size or same_strides(old.shape, old.strides, new.strides)
