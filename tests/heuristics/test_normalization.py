@@ -15,6 +15,7 @@ from compiler import FusionError, counters, fuse, ops
 from compiler.heuristics.problem import Target
 from compiler.heuristics.registry import accepting
 from compiler.heuristics.schedulers.reduction.rows import Rows
+from compiler.heuristics.schedulers.reduction.tiling import is_peeled
 from compiler.runtime.arguments import describe_call
 from compiler.runtime.arrays import as_dtype
 from tests.heuristics.test_accuracy import standardized
@@ -452,3 +453,22 @@ def test_columns_are_summed_where_a_block_needs_no_loop_over_its_rows(hold, devi
     centred = swapped - swapped.amax(1, True)
     result = fuse(program).with_params({0: {"hold": hold}})(x)
     torch.testing.assert_close(result, (centred, (centred * swapped).sum(0)))
+
+
+@pytest.mark.parametrize(
+    ("count", "length", "params"),
+    [
+        (3, 131, {"threads": 32, "vector": 8}),  # fewer rows than blocks
+        (77, 523, {"threads": 32, "vector": 8, "hold": "shared"}),
+        (203, 130, {"threads": 8, "rows": 4, "vector": 4, "preload": 1}),
+        (41, 1027, {"threads": 64, "vector": 8, "cluster": 2}),
+    ],
+)
+def test_misaligned_rows_are_summed_both_ways_in_whole_vectors(count, length, params, device):
+    x, y = (randn(count, length, device=device).bfloat16() for _ in range(2))
+    w = randn(1, length, device=device).bfloat16()
+    function = in_float32(backward, [1], x.dtype)
+    assert is_peeled(Rows.of(problem_for(function, x, y, w).fusion), params["vector"])
+    results = fuse(function).with_params({0: {"rows": 1, "hold": "registers", **params}})(x, y, w)
+    expected = backward(Theirs, x.double(), y.double(), w.double(), [1])
+    torch.testing.assert_close([r.double() for r in results], list(expected), rtol=1e-4, atol=1e-3)

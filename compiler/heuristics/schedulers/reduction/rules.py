@@ -257,7 +257,8 @@ def persistent_vector(rows: Rows) -> int:
     while aligned > 1 and rows.is_ragged(aligned):
         aligned //= 2
     if rows.column_reductions:
-        return max(aligned, min(vector, 2))
+        is_better_peeled = 2 * aligned < vector and is_peeled(rows, vector)
+        return vector if is_better_peeled else max(aligned, min(vector, 2))
     if not rows.is_inner or vector < rows.vector or (aligned > 1 and 2 * aligned >= vector):
         return aligned
     if aligned < vector and any(each.size == rows.length for each in weights(rows)):

@@ -102,19 +102,28 @@ def units(rows: Rows, vector: int) -> tuple[int, int]:
 
 
 class Nest:
-    """Makes loops of the reference's axes, from the innermost out. It starts with the vectors."""
+    """Makes loops of the reference's axes, from the innermost out. It starts with the vectors.
 
-    def __init__(self, rows: Rows, vector: int) -> None:
+    If `blocks` is given, the rows are first dealt in turn to so many blocks, which `vector` must
+    divide. All of a block's rows are then misaligned alike, so their peel does not move a column
+    from one thread to another.
+    """
+
+    def __init__(self, rows: Rows, vector: int, blocks: int = 0) -> None:
         self.loop = loop = rows.runs.branch()
         self.made: list[IterDomain] = []  # innermost first
+        self.dealt: IterDomain | None = None  # the axis of those blocks
         # What is left of the kept axes and of the reduced ones.
         self.kept = [axis for axis in loop.axes if not axis.is_reduction()]
         self.along = [axis for axis in loop.axes if axis.is_reduction()]
         if inner := self.along if rows.is_inner else self.kept:
             if is_peeled(rows, vector):
-                strides = zip(loop.axes[:-1], rows.strides, strict=False)
-                width = _peel_width(rows, vector)
-                loop.peel(-1, width, {axis: stride or 0 for axis, stride in strides})
+                outer = loop.axes[:-1]
+                if blocks:
+                    self.kept[0], self.dealt = loop.split_axis(self.kept[0], blocks)
+                    outer = [self.dealt]
+                strides = zip(outer, rows.strides, strict=False)
+                loop.peel(-1, _peel_width(rows, vector), {a: each or 0 for a, each in strides})
                 inner[-1] = loop.axes[-1]
             elif not rows.is_ragged(vector):
                 inner[:] = [loop.merge_axes(inner)]
@@ -140,11 +149,14 @@ class Nest:
 
 def make_loops(rows: Rows, tiling: Tiling, target: Target) -> Loops:
     """Splits and parallelizes the reference's axes as a tiling says."""
-    nest, parts, loops_over_rows = Nest(rows, tiling.vector), None, False
-    loop, kept, along, made, take = nest.loop, nest.kept, nest.along, nest.made, nest.take
-    count, length = units(rows, tiling.vector)
+    vector, parts, loops_over_rows, dealt = tiling.vector, None, False, 0
+    count, length = units(rows, vector)
     blocks = ceil_div(count, tiling.rows)
     room = target.multiprocessors * tiling.split // tiling.cluster
+    if rows.column_reductions and is_peeled(rows, vector):
+        dealt = vector * _even_share(ceil_div(blocks, vector), room // vector)
+    nest = Nest(rows, vector, dealt)
+    loop, kept, along, made, take = nest.loop, nest.kept, nest.along, nest.made, nest.take
     near, far = ParallelType.block_x, ParallelType.block_y
     if along:
         rest = take(loop.merge_axes(along), tiling.threads, near if rows.is_inner else far)
@@ -165,7 +177,10 @@ def make_loops(rows: Rows, tiling: Tiling, target: Target) -> Loops:
         made += rows.spread_groups(loop, kept)
     elif kept:
         rest = take(loop.merge_axes(kept), tiling.rows, far if rows.is_inner else near)
-        if rows.column_reductions:  # a block goes through many rows, and sums down its columns
+        if nest.dealt:
+            made.append(parts := nest.dealt)
+            parts.parallel, loops_over_rows = ParallelType.grid_x, not rest.is_unit
+        elif rows.column_reductions:  # a block goes through many rows, and sums down its columns
             rest = take(rest, _even_share(blocks, max(room, 1)), ParallelType.grid_x)
             parts, loops_over_rows = made[-1], not rest.is_unit
         else:
@@ -190,6 +205,8 @@ def _peel_width(rows: Rows, vector: int) -> int:
 
     A long run starts at a cache line, so that no two warps share a sector.
     """
+    if rows.column_reductions:
+        return vector
     line, run = 8 * rows.vector, typical(rows.runs.axes[-1].known_size)
     return max(min(line, ceil_power(run) // _PEELS_IN_A_RUN), vector)
 
@@ -197,12 +214,15 @@ def _peel_width(rows: Rows, vector: int) -> int:
 def is_peeled(rows: Rows, vector: int) -> bool:
     """Whether each run's loop starts early, at an aligned address, so that it can use vectors.
 
-    That suits long, contiguous runs that are misaligned. It is ruled out by column sums, for which
-    each column must stay with one thread.
+    That suits long, contiguous runs that are misaligned. With column sums, the rows must be evenly
+    spaced, and longer, since a block then takes no two adjacent ones.
     """
     *strides, step = rows.strides or (None,)
-    if not rows.is_inner or rows.column_reductions or step != 1:
+    if not rows.is_inner or step != 1:
+        return False
+    if rows.column_reductions and (len(strides) != 1 or not rows.is_two_way):
         return False
     known = [stride for stride in strides if stride is not None and stride >= 0]
-    is_long = typical(rows.runs.axes[-1].known_size) >= _SHORTEST_PEELED * vector
+    shortest = _SHORTEST_PEELED * (rows.vector if rows.column_reductions else vector)
+    is_long = typical(rows.runs.axes[-1].known_size) >= shortest
     return is_long and known == strides and any(stride % vector for stride in known)
