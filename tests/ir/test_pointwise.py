@@ -182,6 +182,16 @@ def test_fast_activations_are_as_accurate_as_float32_allows(device):
         assert ((result.cpu() - expected).abs() <= 3e-7 * x.abs().clamp(min=1)).all()
 
 
+@pytest.mark.parametrize("name", ["expm1", "log1p"])
+def test_functions_near_zero_are_within_4_ulp(name, device):
+    sizes = torch.cat([torch.logspace(-44, 38, 50_001), torch.linspace(0, 4, 200_001)])
+    x = torch.cat([sizes, -sizes, torch.tensor([torch.inf, -torch.inf, torch.nan])])
+    result = fuse(lambda x: getattr(ops, name)(x))(x.to(device)).cpu()
+    expected = getattr(torch, name)(x.double()).float()
+    torch.testing.assert_close(result, expected, rtol=4 * 2**-23, atol=2**-149, equal_nan=True)
+    assert torch.equal(result[x == 0].signbit(), x[x == 0].signbit())
+
+
 def test_division_by_a_scalar_rounds_as_true_division_does(device):
     rng, divide = np.random.default_rng(0), fuse(lambda x, b: x / b)
     any_bits = rng.integers(2**32, size=100_000, dtype=np.uint32).view(np.float32)

@@ -84,9 +84,9 @@ _define("exp2", T.FLOATING, "exp2({a})", np.exp2, cuda_complex=SAME, instruction
 _define(
     "expm1",
     T.FLOATING,
-    "expm1({a})",
+    "ft::exp_minus_one({a})",
     np.expm1,
-    cuda_complex=SAME,
+    cuda_complex="expm1({a})",
     rivals_memory=True,
     autocasts=True,
 )
@@ -113,9 +113,9 @@ _define(
 _define(
     "log1p",
     T.FLOATING,
-    "log1p({a})",
+    "ft::log_one_plus({a})",
     reference.log1p,
-    cuda_complex=SAME,
+    cuda_complex="log1p({a})",
     rivals_memory=True,
     autocasts=True,
 )
