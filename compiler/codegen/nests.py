@@ -187,10 +187,32 @@ class NestWriter:
         branches, by_lane = split_at_vectors(predicates, lanes)
         if stage.tensor.loads_patches:  # with no branches, its vectors can share their arithmetic
             branches, by_lane = [], list(predicates)
+            if predicates and not accumulators.of:
+                self._compute_then_store(stage, values, tile, predicates)
+                return
         with writer.loops(outer), writer.predicated(branches):
             write = partial(self.vector, stage, accumulators, values, lanes)
             has_states = any(accumulator.state for accumulator in accumulators.of.values())
             self._with_and_without(by_lane, lanes, write, is_worthwhile=has_states)
+
+    def _compute_then_store(
+        self,
+        stage: Stage,
+        values: TileValues,
+        tile: Sequence[Loop],
+        predicates: Sequence[Predicate],
+    ) -> None:
+        """Writes all of a tile's arithmetic before any store, since each of those may branch."""
+        writer, (outer, lanes) = self.writer, split_lanes(tile)
+        results = dict.fromkeys([*stage.stores, *stage.keeps])
+        registers = {each: self._declare_result(each, tile) for each in results}
+        with writer.loops(tile):
+            computed = values.compute(stage.steps, predicates)
+            for element, name in registers.items():
+                writer.line(f"{name}{subscripts(tile)} = {computed[element]};")
+        with writer.loops(outer):
+            vectors = {each: name + subscripts(outer) for each, name in registers.items()}
+            self._write_out(stage, vectors, lanes, predicates)
 
     def vector(
         self,

@@ -212,7 +212,7 @@ def store(
     first = f"{place.pointer} + ({place.offset(writer, lane)})"
     is_partial = bool(writer.condition(throughout))
     if is_partial and width == lane.extent and place.dtype.itemsize == 2:
-        packed = writer.fresh(f"{registers}_packed")  # so that they are rounded in pairs
+        packed = writer.fresh(f"{place.pointer}_packed")  # so that they are rounded in pairs
         writer.line(f"auto {packed} = ft::pack<{width}>({registers});")
         with writer.predicated(throughout):
             writer.line(f"*ft::as_vector<{width}>({first}) = {packed};")
