@@ -66,6 +66,21 @@ def test_any_tile_on_any_sizes_gives_the_same_values(device, data, name, rows, c
     torch.testing.assert_close(results, PROGRAMS[name](torch, x, y), rtol=0, atol=0)
 
 
+@pytest.mark.parametrize("shape", [(3, 17, 35, 35), (2, 11, 5, 72), (2, 9, 3, 2, 13)])
+@pytest.mark.parametrize("vector", [1, 8])
+def test_short_rows_share_a_tile_with_those_that_follow_them(shape, vector, device):
+    def program(o, x):
+        swapped = x.permute(0, *range(x.ndim - 1, 0, -1))
+        return o.cat([swapped, -swapped], -1).contiguous()
+
+    x = randn(*shape, dtype=torch.bfloat16, device=device)
+    features = transpose.features(problem_for(lambda x: program(ops, x), x))
+    assert features["across"] > 2 * shape[1]
+    params = {"tile_in": 16, "tile_out": 128, "vector_in": vector, "vector_out": vector}
+    result = fuse(lambda x: program(ops, x)).with_params({0: params})(x)
+    assert torch.equal(result, program(torch, x))
+
+
 def test_more_transposed_operands_than_shared_memory_holds(device):
     parts = [randn(70, 66, dtype=torch.float64, device=device) + n for n in range(9)]
     x = randn(66, 70, dtype=torch.float64, device=device)

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from compiler.ir.domain import IterDomain, LoopDomain
 from compiler.ir.elements import Element, Step, path_to, plan_elements
@@ -60,6 +60,14 @@ class Walk:
     def is_ragged(self, vector: int) -> bool:
         """Whether some row of the output does not start and end on a vector's boundary."""
         return any(size % vector for size in (self.sizes[-1], *self.strides[:-1]))
+
+    def with_rows_joined(self) -> Walk:
+        """The same nest with its last two runs as one, which the loads then have to divide."""
+        runs = self.runs.branch()
+        runs.merge(-2, -1)
+        loads = (replace(each, slopes=(*each.slopes[:-2], None)) for each in self.loads)
+        strides = (*self.strides[:-2], self.strides[-1])
+        return replace(self, runs=runs, strides=strides, loads=tuple(loads))
 
     def start(self, output: Tensor) -> LoopDomain:
         """Gives one of the outputs, or a copy of it, a loop for each run, and returns those."""
