@@ -70,6 +70,12 @@ def _over_rows(found: Survey, one_pass_us: float) -> float:
         time += (
             _LAUNCH_US + sum(t.distinct_bytes for t in inputs if rows.is_streamed(t)) / BYTES_A_US
         )
+    for output in () if rows.is_inner else rows.full_outputs:
+        # A warp of an outer reduction never goes along the row, however few rows are adjacent.
+        alignment, innermost = rows.align(output), output.layout.moving_axes[-1:]
+        paired = alignment[1].items() if alignment else ()
+        if any(axis.is_reduction() and own in innermost for axis, own in paired):
+            time += _SECTOR_US * typical(output.size)
     if rows.is_two_way:
         counts = {**features.features(rows), "multiprocessors": target.multiprocessors}
         own = features.candidate_features(counts, tiling)
