@@ -30,13 +30,13 @@ def others(x, dims):
 
 
 class Ours:
-    sum, max, min = ops.sum, ops.max, ops.min
+    sum, max, min, tanh = ops.sum, ops.max, ops.min, ops.tanh
     exp, rsqrt, where, var_mean = ops.exp, ops.rsqrt, ops.where, ops.var_mean
 
 
 class Theirs:
     sum, max, min = torch.sum, torch.amax, torch.amin
-    exp, rsqrt, where = torch.exp, torch.rsqrt, torch.where
+    exp, rsqrt, where, tanh = torch.exp, torch.rsqrt, torch.where, torch.tanh
 
     def var_mean(x, dims, correction, keepdim):  # noqa: N805
         return torch.var_mean(x, dims, correction=correction, keepdim=keepdim)
@@ -69,6 +69,12 @@ def three_levels(on, x, y, w, dims):
     return (x * on.sum(below, dims, True),)
 
 
+def activated(on, x, y, w, dims):
+    """Its activation is long enough to stay in registers between the passes."""
+    between = on.tanh((x - on.max(x, dims, True)) * w + y)
+    return (between * on.rsqrt(on.sum(between * between, dims, True) + 1),)
+
+
 def backward(on, x, y, w, dims):
     dx = y * w - x * on.sum(x * y * w, dims, True) - on.sum(y, dims, True)
     columns = others(x, dims) or dims
@@ -80,7 +86,7 @@ def in_place(on, x, y, w, dims):
     return (y * on.sum(y * y, dims, True),)
 
 
-PROGRAMS = [sums, moments, softmax, layer_norm, three_levels, backward, in_place]
+PROGRAMS = [sums, moments, softmax, layer_norm, three_levels, activated, backward, in_place]
 SIZES = [5, 8, 32, 1, 2, 24, 67, 136, 523, 1024]
 
 
@@ -472,3 +478,10 @@ def test_misaligned_rows_are_summed_both_ways_in_whole_vectors(count, length, pa
     results = fuse(function).with_params({0: {"rows": 1, "hold": "registers", **params}})(x, y, w)
     expected = backward(Theirs, x.double(), y.double(), w.double(), [1])
     torch.testing.assert_close([r.double() for r in results], list(expected), rtol=1e-4, atol=1e-3)
+
+
+def test_a_long_activation_between_two_passes_is_computed_once():
+    x = randn(64, 183)
+    function = fuse(in_float32(activated, [1], x.dtype)).with_params({0: {"hold": "registers"}})
+    (segment,) = function.explain(x, x, x[:1]).segments
+    assert segment.source.count("= tanh(") == 1

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from compiler.codegen.kernel import Order, generate
 from compiler.heuristics.problem import Problem, Target
 from compiler.heuristics.schedulers.reduction import rules
+from compiler.heuristics.schedulers.reduction.persistence import costly_between_passes
 from compiler.heuristics.schedulers.reduction.placement import loops_like, place
 from compiler.heuristics.schedulers.reduction.rows import Rows
 from compiler.heuristics.schedulers.reduction.tiling import Loops, Tiling, make_loops
@@ -70,7 +71,8 @@ def schedule(
     followers = [] if tiling.is_one_tile(rows) else online.rewrite(fusion)
     rows = Rows.of(fusion) if followers else rows
     loops = make_loops(rows, tiling, target)
-    parts = give_loops(rows, loops)
+    retained = costly_between_passes(rows) if tiling.is_in_registers else []
+    parts = give_loops(rows, loops, retained)
     persist(rows, [tensor for tensor in fusion.tensors() if tensor in persistent], tiling, loops)
     if not parts:
         return fusion, [ScheduledKernel(fusion, fusion.inputs, fusion.outputs)]
@@ -85,13 +87,15 @@ def schedule(
     return fusion, list(_launches(fusion, full_outputs, target))
 
 
-def give_loops(rows: Rows, loops: Loops) -> dict[Tensor, IterDomain]:
-    """Gives each staged tensor the tiling's loops.
+def give_loops(
+    rows: Rows, loops: Loops, retained: Sequence[Tensor] = ()
+) -> dict[Tensor, IterDomain]:
+    """Gives each staged tensor the tiling's loops, and stages the `retained` ones in registers.
 
     Returns the reductions that are to leave partial results, each with the axis that counts those.
     """
     placement, parts = place(rows), {}
-    hoisted = placement.hoisted
+    hoisted = [*placement.hoisted, *placement.stageable(retained)]
     for tensor in (*placement.staged, *hoisted):
         found = loops_like(rows, tensor, loops.domain)
         assert found is not None, "it was placed"
@@ -108,7 +112,8 @@ def persist(rows: Rows, tensors: Sequence[Tensor], tiling: Tiling, loops: Loops)
     memory = MemoryType.local if tiling.is_in_registers else MemoryType.shared
     slab_row = rows.runs.axes[-1].known_size if tiling.hold == "slab" else 0
     persistence = Persistence(tuple(tensors), memory, int(loops.loops_over_rows), slab_row)
-    for tensor in (*rows.row_reductions, *rows.column_reductions, *rows.full_outputs):
+    retained = (each for each in rows.fusion.tensors() if each.memory and each.size == rows.size)
+    for tensor in (*rows.row_reductions, *rows.column_reductions, *rows.full_outputs, *retained):
         tensor.persistence = persistence if tensors else None
 
 

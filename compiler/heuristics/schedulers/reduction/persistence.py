@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterable
 
 from compiler.heuristics.schedulers.reduction.rows import Rows
-from compiler.ir.graph import Tensor, Value
+from compiler.ir.graph import Tensor, Value, as_tensor
 
 _LONG = 12  # instructions for each element; so many are never recomputed in a later pass
 
@@ -40,6 +40,29 @@ def choose_persistent(rows: Rows, all_inputs: bool) -> tuple[Tensor, ...]:
     room = math.inf if work >= _LONG else max(persistent_bytes(earliest), 4 * (work >= 2))
     persistent = latest if persistent_bytes(latest) <= room else earliest
     return (*persistent, *(tensor for tensor in sources if all_inputs and tensor not in shared))
+
+
+def costly_between_passes(rows: Rows) -> list[Tensor]:
+    """The tensors that follow a reduction, and that later passes would take long to recompute.
+
+    An example is the activation between two normalizations.
+    """
+    passes, later = _passes_needing(rows), rows.readers_of(rows.row_reductions)
+    shared = {t for t, own in passes.items() if len(own) > 1 and t in later and t.size == rows.size}
+    last = {
+        operand
+        for op in rows.operations
+        for operand in op.tensor_inputs
+        if operand in shared and passes.get(as_tensor(op.output)) != passes[operand]
+    }
+    work, found = dict[Value, int](), []
+    for op in (each for each in rows.operations if each.output in shared):
+        own = op.kind.instructions + max((work.get(each, 0) for each in op.inputs), default=0)
+        if op.output in last and own >= _LONG:
+            found.append(as_tensor(op.output))
+        else:
+            work[op.output] = own
+    return found
 
 
 def weights(rows: Rows) -> tuple[Tensor, ...]:

@@ -8,7 +8,7 @@ the same loops, so one check tells the segmenter where to cut.
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 from compiler.errors import ScheduleError
@@ -32,9 +32,12 @@ class Placement:
     @property
     def hoisted(self) -> list[Tensor]:
         """The values that all of a row's elements use, which each thread computes only once."""
-        frame = untiled(self.rows)
-        operands = (each for each in _row_operands(self.rows) if each not in self.staged)
-        positions = ((each, position_of(self.rows, each, frame)) for each in operands)
+        return self.stageable(_row_operands(self.rows))
+
+    def stageable(self, tensors: Iterable[Tensor]) -> list[Tensor]:
+        """Of some tensors, the unstaged ones whose elements only their own threads read."""
+        frame, others = untiled(self.rows), (each for each in tensors if each not in self.staged)
+        positions = ((each, position_of(self.rows, each, frame)) for each in others)
         return [t for t, position in positions if position and self.reads.are_only_at(t, position)]
 
 

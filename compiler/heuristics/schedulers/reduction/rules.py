@@ -200,6 +200,9 @@ def _two_way(rows: Rows, target: Target) -> Tiling:
     split = min(
         round(24 * _KB / max(iteration_bytes, 1)), (1024 if is_light else 640) // tiling.block
     )
+    if is_peeled(rows, vector):  # whose weights are loaded lane by lane, and so best only once
+        split = max(split, min(640 // tiling.block, 2))
+        tiling = replace(tiling, preload=int(bool(weights(rows))))
     return replace(tiling, split=clamp(split, 1, 4))
 
 
