@@ -105,28 +105,37 @@ class LayerRig:
     def _errors(
         self, subject: layers.Subject, gradient: Array, steps: dict[str, Callable[..., Any]]
     ) -> dict[str, float]:
-        """Makes each contender's first call, and raises if our results are too far off."""
+        """Makes each contender's first call, and raises if our results are too far off.
+
+        The output is judged apart from the gradients, whose norm would hide its errors. A
+        contender's error is the larger of the two.
+        """
         # Several networks' steps in float32 would not fit in the GPU's memory at once.
         alone = self._turn() if subject.is_network else contextlib.nullcontext()
+        parts = {"output": slice(1), "gradients": slice(1, None)}
         with alone, self._torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
             exact = copy.deepcopy(subject.module).float()
             x = subject.input.detach().float().requires_grad_(subject.input.requires_grad)
             expected, errors = subject.step(exact, x, gradient.float()), {}
+
+            def measure(name: str, results: list[Array]) -> None:
+                errors[name] = {n: distance(results[at], expected[at]) for n, at in parts.items()}
+
             if gradient.itemsize == 4:
-                rounded = subject.step(_with_tf32_operands(exact), x, gradient.float())
-                errors["TF32"] = distance(rounded, expected)
+                measure("TF32", subject.step(_with_tf32_operands(exact), x, gradient.float()))
             timing.release_memory(self._library)
         with inductor_in_turns(self._turn):
             for name, step in steps.items():
-                errors[name] = distance(step(subject.input, gradient), expected)
+                measure(name, step(subject.input, gradient))
                 timing.release_memory(self._library)
-        worst_peer = max(error for name, error in errors.items() if name != FUSETUNE)
-        if not errors[FUSETUNE] <= max(_OVER_PEERS * worst_peer, _FLOORS[gradient.itemsize]):
-            raise RunError(
-                f"it is not timed, because its error is {errors[FUSETUNE]:.2%}, and no peer's is "
-                f"over {worst_peer:.2%}"
-            )
-        return errors
+        for part, own in errors[FUSETUNE].items():
+            worst_peer = max(each[part] for name, each in errors.items() if name != FUSETUNE)
+            if not own <= max(_OVER_PEERS * worst_peer, _FLOORS[gradient.itemsize]):
+                raise RunError(
+                    f"it is not timed, because the error of its {part} is {own:.2%}, and no "
+                    f"peer's is over {worst_peer:.2%}"
+                )
+        return {name: max(each.values()) for name, each in errors.items()}
 
 
 def _convolutions_in(module: Any) -> list[Any]:
