@@ -5,6 +5,7 @@ Predicates enclose loads and stores, never a stage: a barrier under a predicate 
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import partial
@@ -33,6 +34,8 @@ from compiler.ir.graph import MAX_ALIGNMENT, MemoryType, Tensor, Value
 from compiler.ir.index import Predicate
 from compiler.ir.ops.record import Scatter, Table
 from compiler.ir.sizes import round_up
+
+_SHARED_WORK = 40  # instructions
 
 
 class NestWriter:
@@ -187,7 +190,7 @@ class NestWriter:
         branches, by_lane = split_at_vectors(predicates, lanes)
         if stage.tensor.loads_patches:  # with no branches, its vectors can share their arithmetic
             branches, by_lane = [], list(predicates)
-            if predicates and not accumulators.of:
+            if predicates and not accumulators.of and _has_much_to_share(stage):
                 self._compute_then_store(stage, values, tile, predicates)
                 return
         with writer.loops(outer), writer.predicated(branches):
@@ -293,6 +296,16 @@ class NestWriter:
             for parallel in sharers
             if parallel not in used and self.dimensions[parallel] != 1
         ]
+
+
+def _has_much_to_share(stage: Stage) -> bool:
+    """Whether the work on a result's taps is worth keeping all of a tile's results at once."""
+    work = sum(
+        op.kind.instructions * math.prod(tap.extent for tap in step.element.taps)
+        for step in stage.steps
+        if step.element.taps and (op := step.element.tensor.definition)
+    )
+    return work >= _SHARED_WORK
 
 
 def _storer(element: Element, predicates: Sequence[Predicate]) -> Callable[..., None]:

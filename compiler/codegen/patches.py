@@ -85,9 +85,24 @@ def load_patch(
             f"{end} - {width} * {box[-1].variable.name}" for end in (first, first + max(wanted))
         )
         writer.line(f"ft::load_lanes({name}{subscripts(box)}, {source}, {', '.join(lanes)});")
-    *outer, inner = (_spelled(sides[n].offset) for n in spanned)
-    vector = name + "".join(f"[{each}]" for each in outer)
-    return Loaded(f"ft::unpack({vector}[({inner}) / {width}], ({inner}) % {width})")
+    return _by_element(writer, place, name, box, width, [sides[n].offset for n in spanned])
+
+
+def _by_element(
+    writer: Writer, place: Place, name: str, box: list[Loop], width: int, offsets: list[Index]
+) -> Loaded:
+    """Unpacks a patch's vectors into an array of its elements, which the taps then read.
+
+    That costs no instructions. If each tap found its own lane, by a remainder of its counters, the
+    loop unroller of NVRTC 13.0 would now and then give it another's.
+    """
+    (*outer, inner), lane = box, Loop(Variable("lane", width), ParallelType.unroll)
+    length, elements = inner.variable.extent * width, f"{name}_elements"
+    writer.line(f"{place.dtype.cuda} {elements}{extents(outer)}[{length}];")
+    target = f"{elements}{subscripts(outer)}[{inner.variable.name} * {width} + lane]"
+    unpacking = [*box, lane], f"{target} = ft::unpack({name}{subscripts(box)}, lane);"
+    value = elements + "".join(f"[{_spelled(each)}]" for each in offsets)
+    return Loaded(value, unfinished=unpacking)
 
 
 def within_bounds(element: Element) -> set[Predicate]:

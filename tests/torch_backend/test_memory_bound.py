@@ -71,6 +71,16 @@ def test_a_program_and_its_gradient_are_generated(name, layout, device):
         assert left_to_pytorch(2) <= {"aten._conj"}  # which is a view
 
 
+def test_a_maximum_beside_its_tap_takes_each_lane_of_a_wide_patch(device):
+    def pooled(x, y, before, after):
+        return functional.max_pool2d(torch.cat([x, y + before], 3), 2) + after
+
+    sizes = [(128 if device == "cuda" else 2, 5, 128, 128)] * 2 + [(128,)] * 2
+    given = [randn(*each, device=device).mul(8).round().bfloat16() for each in sizes]
+    result = strict(pooled, fullgraph=True)(*(each.requires_grad_() for each in given))
+    assert torch.equal(result, pooled(*given))
+
+
 @pytest.mark.parametrize("rank", [1, 2, 3])
 @pytest.mark.parametrize("mode", ["nearest", "nearest-exact", "linear"])
 @pytest.mark.parametrize("wanted", [{"scale_factor": 2}, {"size": 9}, {"scale_factor": 0.5}])
