@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from compiler.ir.access import access
+from compiler.ir.access import access, reshape_groups
 from compiler.ir.domain import IterDomain
 from compiler.ir.graph import Operation, Scalar, Tensor, Value, as_tensor, operations_for
 from compiler.ir.index import ZERO, Index, Lookup, Predicate, Variable
 from compiler.ir.ops.record import Gather
-from compiler.ir.solver import Solution
+from compiler.ir.solver import Parts, Solution, flatten
 
 
 @dataclass(frozen=True)
@@ -153,7 +154,7 @@ def plan_elements(
         is_empty = isinstance(value, Tensor) and value.size == 0
         return is_empty or (value not in own and value in buffered)
 
-    steps = []
+    steps, merges = [], dict[tuple[Predicate, ...], Parts]()
     for operation in reversed(operations_for(own, is_given)):
         tensor = operation.output
         assert isinstance(tensor, Tensor), "a kernel's scalars are computed before its launch"
@@ -161,7 +162,8 @@ def plan_elements(
             if is_persistent(element):
                 steps.append(Step(element, is_read=True, reader=reader))
                 continue
-            step = step_for(element, solution)
+            is_tapped = operation.name == "reshape" and element.taps
+            step = step_for(element, _undoing(element, solution, merges) if is_tapped else solution)
             steps.append(Step(element, False, step.operands, step.conditions, reader))
             for place, operand in enumerate(step.operands):
                 if isinstance(operand, Element):
@@ -172,6 +174,30 @@ def plan_elements(
         for element, reader in elements.items()
     ]
     return steps[::-1]
+
+
+def _undoing(
+    reshaped: Element, solution: Solution, merges: dict[tuple[Predicate, ...], Parts]
+) -> Solution:
+    """The solution, with the axes that the reshapes after this one merged. It adds its own.
+
+    A window's taps then get their rows and columns back without a division, and can share a patch.
+    A column is within its row only where the mask holds, so `merges` keeps each under its mask.
+    """
+    op, mask, axes = reshaped.tensor.definition, reshaped.mask, reshaped.tensor.axes
+    assert op is not None
+    known = dict(solution.parts)
+    for length in range(len(mask) + 1):
+        known |= merges.get(mask[:length], {})
+    own = dict(merges.get(mask, {}))
+    for _, group in reshape_groups(op.tensor_inputs[0].axes, axes):
+        for place in range(len(axes))[group][1:]:
+            outer, inner = axes[group.start : place], axes[place]
+            index = flatten(reshaped.index[group.start : place], outer), reshaped.index[place]
+            count, size = math.prod(axis.known_size for axis in outer), max(inner.known_size, 1)
+            own[index[0] * size + index[1], count, size] = index
+    merges[mask] = own
+    return replace(solution, parts=known)
 
 
 def path_to(step: Step, steps: Mapping[Element, Step]) -> tuple[Tensor, tuple[int, ...]]:

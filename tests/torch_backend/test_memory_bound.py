@@ -29,7 +29,16 @@ def rotated(x):
     return torch.view_as_real(pairs * turns).flatten(-2)
 
 
+def pooled_planes(x):
+    """Windows over flattened planes: one stops at each row's end, and one goes on into the next."""
+    planes = x.flatten(2)
+    centred = (planes - planes.mean(2, keepdim=True)).view(x.shape)
+    onward = functional.avg_pool1d(centred.flatten(2), 3, 1, 1).view(x.shape)
+    return functional.avg_pool2d(centred, 3, 1, 1) + onward
+
+
 PROGRAMS = {
+    "pools of a reshape": pooled_planes,
     "max pool": lambda x: functional.max_pool2d(x.sin(), 3, 2, 1),
     "average pool": lambda x: functional.avg_pool2d(x.relu(), 3, 2, 1, True, False),
     "adaptive pools": lambda x: (
