@@ -16,12 +16,12 @@ from compiler.ir.solver import solve_from_loops
 
 Tile = Sequence[int]  # its sides, the innermost first
 
-# These were fitted to timings of 30 to 40 tiles for each workload of the suites, on an H100. The
+# These were fitted to timings of the suites' windows and of those in `layers`, on an H100. The
 # costs are in units of one term: a thread's set-up, a load, an element's conversion and a store.
 _SET_UP, _LOAD, _CONVERSION, _STORE = 140, 17, 1, 7
 _STRIDED_LOAD, _STRIDED_STORE = 1, 6  # for each access that a warp's lanes skip between theirs
 _FITTED_WORK = 8  # instructions for each element of a patch, which those figures cover
-_FREE_REGISTERS, _BUSY_THREADS = 48, 768
+_FREE_REGISTERS, _BUSY_THREADS = 48, 2048
 
 
 def split_into_tiles(
@@ -89,7 +89,7 @@ class Reach:
         threads = math.prod(ceil_div(each.extent, sides.get(each, 1)) for each in self.variables)
         idle = max(self.target.multiprocessors * _BUSY_THREADS / threads, 1)
         crowding = 1 + max(registers - _FREE_REGISTERS, 0) / _FREE_REGISTERS
-        return float(work * threads * crowding * idle**0.75)
+        return float(work * threads * crowding * math.sqrt(idle))
 
 
 def _patch(load: Element, sides: dict[Variable, int]) -> tuple[float, float, int]:
@@ -100,9 +100,11 @@ def _patch(load: Element, sides: dict[Variable, int]) -> tuple[float, float, int
     *outer, inner = layout.moving_axes
     rows = math.prod([_span(load.on_axes[axis], sides) for axis in outer])
     index = load.on_axes[inner]
-    steps = (index.mean_slope(each) * side for each, side in sides.items() if side > 1)
-    step = max((int(each) for each in steps if each == int(each)), default=1) or MAX_ALIGNMENT
-    width = power_dividing(MAX_ALIGNMENT // load.tensor.dtype.itemsize or 1, inner.known_size, step)
+    # From one thread's patch to the next.
+    steps = (index.mean_slope(each) * side for each, side in sides.items())
+    whole = (int(each) if each == int(each) else 1 for each in steps)
+    widest = MAX_ALIGNMENT // load.tensor.dtype.itemsize or 1
+    width = power_dividing(widest, inner.known_size, *whole)
     is_vector = layout.stride(inner) == 1 and not index.lookups
     return rows, _span(index, sides), width if is_vector else 1
 
