@@ -1,3 +1,4 @@
+import gc
 import json
 import os
 import uuid
@@ -38,6 +39,10 @@ def pytest_collection_modifyitems(items):
         for item in items:
             if item.get_closest_marker("gpu"):
                 item.add_marker(pytest.mark.skip(reason=f"needs a GPU: {reason}"))
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or every full collection would walk all that PyTorch and the tests imported
 
 
 @pytest.fixture(autouse=True, scope="session")

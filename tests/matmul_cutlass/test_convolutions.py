@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from hypothesis import HealthCheck, given, settings
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.nn import functional
 
@@ -68,7 +68,7 @@ def convolutions(draw):
     return operand(batch, sizes), operand(count, taps), channels, stride, padding, dilation
 
 
-@settings(max_examples=40, suppress_health_check=list(HealthCheck))
+@settings(max_examples=settings().max_examples // 2)
 @given(case=convolutions(), params=st.sampled_from([*TILES, {"kernel": "library"}]))
 def test_any_strides_paddings_dilations_and_channels(case, params, hopper):
     x, w, channels, *amounts = case

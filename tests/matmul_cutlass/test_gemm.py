@@ -5,7 +5,7 @@ import itertools
 import numpy as np
 import pytest
 import torch
-from hypothesis import HealthCheck, given, settings
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from compiler import counters, fuse, ops
@@ -190,7 +190,7 @@ def test_a_prologue_gives_the_same_before_and_after_a_transpose(hopper):
     torch.testing.assert_close(first.double(), expected, rtol=2**-7, atol=1e-4)
 
 
-@settings(max_examples=40, suppress_health_check=list(HealthCheck))
+@settings(max_examples=settings().max_examples // 2)
 @given(data=st.data())
 def test_any_tile_order_and_split_computes_each_element(data, hopper):
     def draw(values):

@@ -45,14 +45,11 @@ def test_plans_that_are_dropped_are_freed(monkeypatch):
 
     monkeypatch.setattr(plan_cache, "MAX_PLANS", 10)
     gc.freeze()  # or a full collection would wait for a quarter of all that the tests have made
-    try:
-        gc.collect()
-        doubled = fuse(lambda x: x * 2)
-        for size in range(1, 1500):
-            doubled(np.ones(8 * size, np.float32))
-        assert graphs() < 1500
-    finally:
-        gc.unfreeze()
+    gc.collect()
+    doubled = fuse(lambda x: x * 2)
+    for size in range(1, 1500):
+        doubled(np.ones(8 * size, np.float32))
+    assert graphs() < 1500
 
 
 def test_a_compiler_that_starts_after_its_build_was_abandoned_is_killed():

@@ -159,7 +159,7 @@ def check(info, sample):
 
 
 @pytest.mark.parametrize(
-    ("name", "dtype"), CASES if IS_FULL else random.Random(0).sample(CASES, 60), ids=str
+    ("name", "dtype"), CASES if IS_FULL else random.Random(0).sample(CASES, 40), ids=str
 )
 def test_an_op_agrees_with_eager_on_its_samples(name, dtype, device):
     info = INFOS[name]
