@@ -43,7 +43,7 @@ def without_analysis(rows):
     staged = [*rows.reductions, *(each for each in rows.fusion.outputs if each.size)]
     if not all(map(rows.align, staged)):
         raise ScheduleError("no loops")
-    return SimpleNamespace(staged=list(dict.fromkeys(staged)), hoisted=[])
+    return SimpleNamespace(staged=list(dict.fromkeys(staged)), hoisted=[], stageable=list)
 
 
 def lower_on_trial(fusion):
