@@ -34,7 +34,7 @@ def pooled_planes(x):
     planes = x.flatten(2)
     centred = (planes - planes.mean(2, keepdim=True)).view(x.shape)
     onward = functional.avg_pool1d(centred.flatten(2), 3, 1, 1).view(x.shape)
-    return functional.avg_pool2d(centred, 3, 1, 1) + onward
+    return functional.max_pool2d(centred, 3, 1, 1) + onward
 
 
 PROGRAMS = {

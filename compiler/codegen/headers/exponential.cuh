@@ -27,7 +27,7 @@ __device__ __forceinline__ float log_one_plus(float x) {
   near = fmaf(near, square, 0.4000756f);
   near = fmaf(near, square, 0.6666664f);
   near = fmaf(fmaf(near, square, -x), z, x);  // 2 * z is x - x * z
-  return fabs(z) < 0.33333334f ? near : far * 0.69314718f;
+  return fabs(x - 0.25f) < 0.75f ? near : far * 0.69314718f;
 }
 template <class T> __device__ T log_one_plus(T x) { return log1p(x); }
 
