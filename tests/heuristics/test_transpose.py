@@ -93,3 +93,15 @@ def test_it_compiles_for_sm_90a(shape):
     problem = problem_for(lambda x: x.T.contiguous(), randn(*shape, dtype=torch.half))
     (kernel,) = transpose.schedule(problem, transpose.default(problem)).kernels
     assert cubin_recipe(kernel, "sm_90a").build().startswith(b"\x7fELF")
+
+
+@pytest.mark.parametrize("width", [8, 11])
+def test_groups_of_channels_share_a_tile(width, device):
+    def program(x, scales):
+        groups = x.permute(0, 3, 1, 2).reshape(2, 6, 8, 9, width)
+        return (groups * scales).contiguous()
+
+    x, scales = randn(2, 9, width, 48, device=device), randn(2, 6, 1, 9, 1, device=device)
+    features = transpose.features(problem_for(program, x, scales))
+    assert (features["along"], features["across"]) == (48, 9 * width)
+    assert torch.equal(fuse(program)(x, scales), program(x, scales))

@@ -57,7 +57,7 @@ _SHARED_BYTES = 32 * 1024  # the rule's limit for the tiles, without their paddi
 _MOST_BYTES_AN_ELEMENT = 32  # summed over the transposed loads; any others are read directly
 _MINOR = 16  # a nest is a small part if another has so many times its elements
 _WIDEST_PATCH = 4
-_LONG_ROW = 64
+_LONG_SIDE = 64
 _SHORTEST_ROW = 8  # with shorter output rows, a warp's direct loads use whole sectors anyway
 
 
@@ -278,20 +278,27 @@ def _crossings(problem: Problem) -> list[_Crossing]:
             for load in (load for load, run in runs if run == best):
                 room -= load.tensor.dtype.itemsize
                 loads += [load] if room >= 0 else []
-            crossings += [_Crossing(_with_long_rows(walk, best), best, (*loads,))] if loads else []
+            crossings += [_lengthened(_Crossing(walk, best, tuple(loads)))] if loads else []
     return crossings
 
 
-def _with_long_rows(walk: Walk, run: int) -> Walk:
-    """A nest whose short, unaligned rows are joined with those that follow them in the output.
+def _lengthened(crossing: _Crossing) -> _Crossing:
+    """A crossing whose two runs, where they are short, are joined with those that continue them.
 
-    Each would otherwise fill only part of a tile, and share most of its sectors with other blocks.
+    Each would otherwise fill only part of a tile, and share its cache lines with other blocks. An
+    operand that is broadcast, such as a statistic of each group of channels, leaves such runs.
     """
-    while run < len(walk.sizes) - 2 and typical(walk.sizes[-1]) < _LONG_ROW:
-        if not walk.is_ragged(_SHORTEST_ROW) or walk.strides[-2] != walk.sizes[-1]:
+    walk, run, loads = crossing.walk, crossing.run, crossing.loads
+    while run < len(walk.sizes) - 2 and typical(walk.sizes[-1]) < _LONG_SIDE:
+        if (joined := walk.joined(len(walk.sizes) - 1)) is None:
             break
-        walk = walk.with_rows_joined()
-    return walk
+        walk = joined
+    places = [crossing.walk.loads.index(load) for load in loads]
+    while run and typical(walk.sizes[run]) < _LONG_SIDE and (joined := walk.joined(run)):
+        if any(joined.loads[n].slopes[run - 1] is None for n in places):
+            break
+        walk, run = joined, run - 1
+    return _Crossing(walk, run, loads)
 
 
 def _heaviest(crossings: list[_Crossing]) -> _Crossing:

@@ -61,12 +61,22 @@ class Walk:
         """Whether some row of the output does not start and end on a vector's boundary."""
         return any(size % vector for size in (self.sizes[-1], *self.strides[:-1]))
 
-    def with_rows_joined(self) -> Walk:
-        """The same nest with its last two runs as one, which the loads then have to divide."""
-        runs = self.runs.branch()
-        runs.merge(-2, -1)
-        loads = (replace(each, slopes=(*each.slopes[:-2], None)) for each in self.loads)
-        strides = (*self.strides[:-2], self.strides[-1])
+    def joined(self, run: int) -> Walk | None:
+        """The same nest with a run merged into the one outside it, if the output goes on there.
+
+        A load that does not go on there then has to divide.
+        """
+        size, runs = self.sizes[run], self.runs.branch()
+        if self.strides[run - 1] != size * self.strides[run]:
+            return None
+        runs.merge(run - 1, run)
+        loads = []
+        for load in self.loads:
+            outer, inner = load.slopes[run - 1 : run + 1]
+            slope = inner if inner is not None and outer == inner * size else None
+            slopes = (*load.slopes[: run - 1], slope, *load.slopes[run + 1 :])
+            loads.append(replace(load, slopes=slopes))
+        strides = (*self.strides[: run - 1], *self.strides[run:])
         return replace(self, runs=runs, strides=strides, loads=tuple(loads))
 
     def start(self, output: Tensor) -> LoopDomain:
