@@ -13,7 +13,7 @@ from compiler.codegen.tiles import extents, hold_somewhere, offset_terms, subscr
 from compiler.codegen.transfer import Loaded, Place, load, unpacked
 from compiler.codegen.writer import Writer
 from compiler.ir.dtypes import DataType
-from compiler.ir.elements import Element, Step, taps_of
+from compiler.ir.elements import Element, Step, as_reshaped, taps_of
 from compiler.ir.graph import Operation, Scalar, Tensor, Value
 from compiler.ir.index import Lookup, Predicate
 from compiler.ir.ops.reductions import lowest
@@ -63,6 +63,7 @@ class TileValues:
             for index in step.element.expressions:
                 for lookup in index.lookups:
                     self._look_up(lookup)
+        by_element = {step.element: step for step in stage.steps}
         for element in (step.element for step in steps if step.is_read):
             if element in self.loaded or element in self._stage.reads:
                 continue
@@ -71,10 +72,9 @@ class TileValues:
                 place = Place.of(element, self.names[element.tensor], slab)
                 predicates = [*self._predicates, *element.mask]
                 loops = [*tap_loops(element.taps), *self._tile]
-                if self._stage.tensor.loads_patches and (
-                    patch := load_patch(writer, place, element, loops)
-                ):
-                    loaded, self._zero_unless[element] = patch, within_bounds(element)
+                viewed = stage.tensor.loads_patches and as_reshaped(by_element[element], by_element)
+                if viewed and (patch := load_patch(writer, place, viewed, loops)):
+                    loaded, self._zero_unless[element] = patch, within_bounds(viewed)
                 else:
                     loaded = load(writer, place, loops, predicates, self._is_weight(place))
             elif persistent.slot is not None:

@@ -10,6 +10,8 @@ from compiler.ir.access import access, reshape_groups
 from compiler.ir.domain import IterDomain
 from compiler.ir.graph import Operation, Scalar, Tensor, Value, as_tensor, operations_for
 from compiler.ir.index import ZERO, Index, Lookup, Predicate, Variable
+from compiler.ir.layout import allocated
+from compiler.ir.operations import apply_to_tensors
 from compiler.ir.ops.record import Gather
 from compiler.ir.solver import Parts, Solution, flatten
 
@@ -208,6 +210,26 @@ def path_to(step: Step, steps: Mapping[Element, Step]) -> tuple[Tensor, tuple[in
         path.append(place)
         step = steps[reader]
     return step.element.tensor, tuple(reversed(path))
+
+
+def as_reshaped(step: Step, steps: Mapping[Element, Step]) -> Element:
+    """The element that a step reads, in a view of its memory with the shape that its readers give.
+
+    A window's taps have plain indices there, even if the tensor is stored with its planes flat.
+    """
+    found, view = step.element, step.element.tensor
+    while step.reader is not None:
+        shape, step = step.element.tensor.shape, steps[reader := step.reader[0]]
+        op = reader.tensor.definition
+        assert op is not None
+        if op.name == "reshape" or (op.name == "permute" and view.shape == shape):
+            moved = allocated(apply_to_tensors(op.name, [view], view.dtype, op.dims, op.amounts))
+            if moved.is_view:  # and if not, a later reshape may still be
+                view = moved
+                found = replace(reader, tensor=view) if op.name == "reshape" else found
+        elif not op.is_elementwise or reader.tensor.shape != shape:
+            break
+    return found
 
 
 def follow_path(result: Tensor, path: Sequence[int], solution: Solution) -> Element:

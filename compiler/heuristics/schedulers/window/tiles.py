@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from compiler.heuristics.problem import Target
 from compiler.ir.domain import IterDomain, LoopDomain, ParallelType, real_axes
-from compiler.ir.elements import Element, plan_elements
+from compiler.ir.elements import Element, as_reshaped, plan_elements
 from compiler.ir.graph import MAX_ALIGNMENT, Tensor
 from compiler.ir.index import ZERO, Index, Quotient, Variable
 from compiler.ir.sizes import ceil_div, ceil_power, power_dividing
@@ -59,7 +59,8 @@ class Reach:
         solution = solve_from_loops(domain, loops)
         index = tuple(solution.indices[root] for root in domain.roots)
         steps = plan_elements([Element(output, index) for output in outputs], solution)
-        loads = [step.element for step in steps if step.is_read]
+        by_element = {step.element: step for step in steps}
+        loads = [as_reshaped(step, by_element) for step in steps if step.is_read]
         itemsize = max(output.dtype.itemsize for output in outputs)
         under = (step.element.tensor for step in steps if step.element.taps and not step.is_read)
         patches = (t.definition for t in under if t.definition and t.rank <= len(domain.roots))
