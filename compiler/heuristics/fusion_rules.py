@@ -36,7 +36,7 @@ class SchedulerRules:
             return "a result is contiguous along neither the matmul's rows nor its columns"
         if support.has_windows(problem):
             return convolutions.why_no_kernel(problem)
-        return support.why_no_kernel(problem)
+        return support.why_no_kernel(problem) or support.why_slow_by_lane(problem)
 
     def prologue_gain(self, fusion: Fusion) -> float:
         """The microseconds that a matmul saves by computing its operands in its own kernel.

@@ -35,7 +35,25 @@ def short_sums(operations: Sequence[Operation]) -> set[Value]:
         if op.name in _MOVES or (carries and op.output in moved):
             moved.update(op.inputs)
     sums = (op for op in operations if op.name == "sum" and op.output in read)
-    return {op.output for op in sums if _terms(op) == 1 or (op.output in moved and _is_short(op))}
+    found = [op for op in sums if _terms(op) == 1 or (op.output in moved and _is_short(op))]
+    chained = _chained(operations, {op.output for op in found if _terms(op) > 1})
+    return {op.output for op in found} - chained
+
+
+def _chained(operations: Sequence[Operation], sums: set[Value]) -> set[Value]:
+    """The sums that go back into the terms of others, as a variance's mean does, and those others.
+
+    As additions, each of the later sum's terms would compute all of the earlier one's.
+    """
+    before, chained = dict[Value, set[Value]](), set[Value]()
+    for op in operations:
+        earlier = set[Value]().union(*(before.get(each, ()) for each in op.inputs))
+        if op.outputs[0] in sums:
+            chained |= earlier and {op.output, *earlier}
+            before[op.output] = {op.output}
+        elif op.is_elementwise or op.name in _CARRIERS:
+            before[op.output] = earlier
+    return chained
 
 
 def as_additions(op: Operation) -> Tensor:

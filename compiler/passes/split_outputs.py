@@ -32,8 +32,8 @@ from compiler.ir.replay import extract, same_layout
 from compiler.ir.sizes import equal, is_symbolic, typical
 from compiler.ir.symbols import Dynamic, symbols_of
 
-_LEAST_SIZE = 2**18  # elements
-_FEW_PARTS, _MOST_PARTS = 4, 64
+WORTH_SPLITTING = 2**18  # elements
+FEW_PARTS, _MOST_PARTS = 4, 64
 _UNEVEN = 16  # among few parts, none may be under 1/16 of the whole, as a border is
 _LEAST_BYTES = 32  # the shortest run of memory that a part may have
 _DEEPEST = 100  # the most ops between a pad or cat and the output, which bounds the recursion
@@ -77,10 +77,10 @@ def _hides_work(op: Operation) -> bool:
     if (
         op.name not in _JOINS
         or not isinstance(op.output, Tensor)
-        or typical(op.output.size) < _LEAST_SIZE
+        or typical(op.output.size) < WORTH_SPLITTING
     ):
         return False
-    if len(op.tensor_inputs) > _FEW_PARTS:
+    if len(op.tensor_inputs) > FEW_PARTS:
         return True
     before = (each for each in operations_for(op.inputs) if isinstance(each.kind, Pointwise))
     return any(len(each.tensor_inputs) > 1 or each.kind.instructions > 1 for each in before)
@@ -131,12 +131,12 @@ class _Cutter:
             return False
         lengths = [end - start for start, end in self._ranges(value, axis)]
         step = memory.strides[axis] * memory.dtype.itemsize
-        is_even = (_MOST_PARTS if len(lengths) > _FEW_PARTS else _UNEVEN) * min(lengths) >= sum(
+        is_even = (_MOST_PARTS if len(lengths) > FEW_PARTS else _UNEVEN) * min(lengths) >= sum(
             lengths
         )
         is_aligned = not any(length * step % MAX_ALIGNMENT for length in lengths)
         is_large = (
-            typical(value.size) >= _LEAST_SIZE and min(lengths) * typical(step) >= _LEAST_BYTES
+            typical(value.size) >= WORTH_SPLITTING and min(lengths) * typical(step) >= _LEAST_BYTES
         )
         return is_even and is_aligned and is_large
 

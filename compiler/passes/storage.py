@@ -14,6 +14,7 @@ from typing import TypeAlias
 
 from compiler.ir.graph import Operation, Scalar, Tensor, Value, as_tensor
 from compiler.ir.sizes import typical
+from compiler.passes.split_outputs import FEW_PARTS, WORTH_SPLITTING
 
 MOST_SOURCES = 96  # the most tensors and run-time scalars that one result may be computed from
 _MOST_INDICES = 32  # the most different indices at which a kernel may compute one tensor
@@ -97,6 +98,7 @@ def choose_storage(
             # A window's nest shares no loads with another, so it may as well read what that stores.
             is_there = tensor in required and tensor.distinct_bytes > _LAUNCH_BYTES
             is_apart |= is_there and any(use.is_tap for use in own)
+            is_apart |= _joins_many(tensor) and any(u.is_tap or not u.is_pointwise for u in own)
             if is_tangled or is_apart or pays(_is_worth_a_kernel, tensor, own):
                 storage.cuts.add(tensor)
             elif pays(_is_worth_keeping, tensor, own):
@@ -112,6 +114,19 @@ def choose_storage(
             moved = (_through(operation, place, use, paths) for use in own)
             uses.setdefault(operand, {}).update(dict.fromkeys(moved))
     return storage
+
+
+def _joins_many(tensor: Tensor) -> bool:
+    """Whether a tensor is a large concatenation of many parts, or the rounding of one.
+
+    An elementwise kernel copies each part by itself. Any other would load all of them for each
+    element, under masks, and run out of registers.
+    """
+    op = tensor.definition
+    if op and op.name == "cast" and tensor.dtype.itemsize < op.inputs[0].dtype.itemsize:
+        op = op.inputs[0].definition
+    has_many = op is not None and op.name == "cat" and len(op.inputs) > FEW_PARTS
+    return has_many and typical(tensor.size) >= WORTH_SPLITTING
 
 
 def _only_grows(tensor: Tensor) -> bool:

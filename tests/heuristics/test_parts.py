@@ -46,7 +46,7 @@ def test_a_border_and_a_bare_concatenation_stay_whole():
 @given(data=st.data())
 def test_any_program_gives_pytorchs_values_in_parts(device, data):
     program = data.draw(programs(device, JOINING))
-    limits = {"_LEAST_SIZE": 1, "_LEAST_BYTES": 1, "MAX_ALIGNMENT": 1, "_MOST_PARTS": 99}
+    limits = {"WORTH_SPLITTING": 1, "_LEAST_BYTES": 1, "MAX_ALIGNMENT": 1, "_MOST_PARTS": 99}
     with mock.patch.multiple(parts, **limits, _hides_work=lambda op: True):
         results = program.fused()(*program.arguments())
     for result, expected in zip(results, program.expected, strict=True):

@@ -260,3 +260,40 @@ def test_a_reshape_there_and_back_hides_no_transpose(device):
         x = laid_out((images, channels, 4, 7), (0, 2, 3, 1), device=device)
         means = randn(images * channels, device=device)
         torch.testing.assert_close(fuse(by_instance)(x, means), x - means.view(images, -1, 1, 1))
+
+
+def test_a_reduction_reads_a_concatenation_of_many_parts_from_memory():
+    def totals(*parts):
+        return ops.sum(ops.cat(parts, 1), [0, 2, 3])
+
+    part = channels_last(64, 32, 14, 14)
+    assert schedulers(totals, *[part] * 3) == ["reduction"]
+    assert schedulers(totals, *[part] * 9) == ["pointwise", "reduction"]
+
+
+def test_a_variance_of_few_terms_reads_them_once_though_it_is_moved():
+    def moved(x):
+        return ops.relu(ops.var_mean(x, [1], 1, True)[0].permute(0, 2, 1))
+
+    assert schedulers(moved, dense(91, 6, 49152)) == ["reduction"]
+
+
+@pytest.mark.parametrize(("width", "kernels"), [(173, 2), (176, 1)])
+def test_a_rows_many_operands_are_in_no_unaligned_epilogue(width, kernels):
+    def normalized(x, w, mean, scale, shift):
+        return (ops.linear(x, w).reshape(32, 96, 108, width) - mean) * scale + shift
+
+    specs = dense(32 * 96 * 108, 16), dense(width, 16), *[dense(96, 1, 1)] * 3
+    assert len(schedulers(normalized, *specs)) == kernels
+
+
+@pytest.mark.parametrize("order", [(0, 1, 2), (0, 2, 1)])
+def test_a_pool_of_flat_planes_loads_patches(order, device):
+    def pooled(x):
+        return ops.max_pool2d(ops.relu(x.reshape(4, -1)).reshape(4, 16, 24, 20), 3, 1, 1)
+
+    x = laid_out((4, 16, 480), order, device=device)
+    tiled = fuse(pooled).with_params({0: {"vector": 2, "rows": 4, "planes": 2}})
+    assert "_patch[" in tiled.explain(x).segments[0].source
+    expected = torch.nn.functional.max_pool2d(x.relu().reshape(4, 16, 24, 20), 3, 1, 1)
+    assert torch.equal(tiled(x), expected)

@@ -11,12 +11,14 @@ from compiler.heuristics.schedulers import expr_eval, pointwise
 from compiler.heuristics.schedulers.matmul import launches
 from compiler.heuristics.schedulers.matmul.analysis import Analysis, analyze
 from compiler.ir.graph import Fusion
+from compiler.ir.sizes import typical
 from compiler.matmul_cutlass import tma
 from compiler.passes.convolutions import is_plain_matmul
 
 NAME = "matmul"
 VERSION = 2
 CUTLASS, LIBRARY, MMA, MATVEC = "cutlass", "library", "mma", "reduction"  # the values of `kernel`
+_LEAST_SLOW = 2**22  # results, from which a slow epilogue costs more than a launch
 MOST_ON_HOST = 2**28  # multiplications, which take the generated kernel about a second there
 
 
@@ -40,6 +42,21 @@ def why_no_kernel(problem: Problem) -> str | None:
     if problem.fusion.updates():
         return pointwise.why_declined(launches.after_matmul(problem))
     return None
+
+
+def why_slow_by_lane(problem: Problem) -> str | None:
+    """Why an epilogue would take longer than a kernel of its own, or None.
+
+    Where rows are unaligned, a thread takes one element of each. It then loads a row's operands
+    for every element, as it does those of a BatchNorm after a linear along the last axis.
+    """
+    analysis = analyze(problem.fusion)
+    size, width = typical(analysis.result.size), analysis.result.shape[-1]
+    if analysis.along_m or size < _LEAST_SLOW or typical(width) % 4 == 0:
+        return None
+    sizes = (typical(each.size) for each in analysis.epilogue_reads)
+    count = sum(1 < each < size and each != typical(width) for each in sizes)
+    return "its rows are unaligned, and each has several operands" if count > 2 else None
 
 
 def has_windows(problem: Problem) -> bool:
