@@ -34,7 +34,7 @@ def pooled_planes(x):
     planes = x.flatten(2)
     centred = (planes - planes.mean(2, keepdim=True)).view(x.shape)
     onward = functional.avg_pool1d(centred.flatten(2), 3, 1, 1).view(x.shape)
-    return functional.max_pool2d(centred, 3, 1, 1) + onward
+    return functional.avg_pool2d(centred, 3, 1, 1) + onward
 
 
 PROGRAMS = {
@@ -68,7 +68,8 @@ PROGRAMS = {
 @pytest.mark.parametrize("name", PROGRAMS)
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last], ids=str)
 def test_a_program_and_its_gradient_are_generated(name, layout, device):
-    if (name, layout, device) == ("average pool", torch.channels_last, "cuda"):
+    has_padded_average = name in ("average pool", "pools of a reshape")
+    if has_padded_average and (layout, device) == (torch.channels_last, "cuda"):
         pytest.skip("PyTorch 2.11's own gradient differs from its CPU's")
     compiled = strict(PROGRAMS[name], fullgraph=True)
     sizes = [(16, 16), (13, 19), (22, 9)] if layout is torch.channels_last else [(16, 24)]
