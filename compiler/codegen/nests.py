@@ -35,7 +35,7 @@ from compiler.ir.index import Predicate
 from compiler.ir.ops.record import Scatter, Table
 from compiler.ir.sizes import round_up
 
-_SHARED_WORK = 40  # instructions
+_SHARED_WORK = 40  # instructions on the taps of one result, from which sharing them pays
 
 
 class NestWriter:

@@ -183,7 +183,7 @@ def test_fast_activations_are_as_accurate_as_float32_allows(device):
 
 
 @pytest.mark.parametrize("name", ["expm1", "log1p"])
-def test_functions_near_zero_are_within_4_ulp(name, device):
+def test_expm1_and_log1p_are_within_their_stated_error(name, device):
     sizes = torch.cat([torch.logspace(-44, 38, 50_001), torch.linspace(0, 4, 200_001)])
     x = torch.cat([sizes, -sizes, torch.tensor([torch.inf, -torch.inf, torch.nan])])
     result = fuse(lambda x: getattr(ops, name)(x))(x.to(device)).cpu()

@@ -1,4 +1,4 @@
-// expm1 and log1p, within 4 ulp in float32. The library's take half as many instructions again.
+// expm1 and log1p, to a relative error of 2^-21 in float32, in fewer instructions than the library's.
 namespace ft {
 
 __device__ __forceinline__ float exp_minus_one(float x) {

@@ -57,7 +57,7 @@ _SHARED_BYTES = 32 * 1024  # the rule's limit for the tiles, without their paddi
 _MOST_BYTES_AN_ELEMENT = 32  # summed over the transposed loads; any others are read directly
 _MINOR = 16  # a nest is a small part if another has so many times its elements
 _WIDEST_PATCH = 4
-_LONG_SIDE = 64
+_LONG_SIDE = 64  # elements; a shorter run is joined with the one that continues it
 _SHORTEST_ROW = 8  # with shorter output rows, a warp's direct loads use whole sectors anyway
 
 
