@@ -364,6 +364,7 @@ def list_suites(as_json: Json = False) -> None:
         rows.append(["sweep", name, f"{sum(counts.values()):,} at random sizes"])
     rows.append([layers.SUITE, "layers_SEED_NUMBER", f"{layers.CHAINS} random chains of layers"])
     rows += ([layers.NETWORKS_SUITE, name, "inference and training"] for name in layers.NETWORKS)
+    rows += ([layers.BLOCKS_SUITE, name, "inference and training"] for name in layers.BLOCKS)
     display.print_table(["suite", "workload", "inputs"], rows)
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import sys
 from collections.abc import Sequence
-from typing import TypeAlias, TypeVar
+from typing import Protocol, TypeAlias, TypeVar
 
 from compiler.heuristics.choose import Choice
 from compiler.heuristics.space import format_params
@@ -24,6 +24,11 @@ _IR: TypeAlias = (
     Model | Partition | Fusion | Materialization | Program | Sequence[Segment] | Sequence[Choice]
 )
 IR = TypeVar("IR", bound=_IR)
+
+
+class Dump(Protocol):
+    def __call__(self, name: str, ir: IR, /) -> IR:
+        """Is shown the IR after a pass, as `dump` is, and returns it."""
 
 
 def is_on() -> bool:

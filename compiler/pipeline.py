@@ -10,7 +10,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
-from compiler.dump import dump
+from compiler.dump import Dump, dump
 from compiler.heuristics.choose import Choice, IsBuilt
 from compiler.heuristics.fusion_rules import SchedulerRules
 from compiler.heuristics.problem import Target
@@ -42,7 +42,9 @@ from compiler.passes.bundles import Bundle, Member, Part, bundles_of, find_waves
 from compiler.passes.canonicalize import canonicalize
 from compiler.passes.concretize import at_sizes, concretize
 from compiler.passes.cse import merge_repeated_launches
+from compiler.passes.epilogues import sink_epilogues, weigh_epilogues
 from compiler.passes.materialize import Materialization
+from compiler.passes.matmuls import rewrite_matmuls
 from compiler.passes.model.cuts import find_cuts
 from compiler.passes.model.expand import expand
 from compiler.passes.model.layouts import choose_layouts
@@ -50,7 +52,7 @@ from compiler.passes.model.partition import Partition, partition
 from compiler.passes.model.redundancy import drop_unused, merge_repeats
 from compiler.passes.model.region import Region
 from compiler.passes.precision import mark_approximations, mark_tf32
-from compiler.passes.regroup import fuse_prologues, lift_statistics, sink_epilogues
+from compiler.passes.regroup import fuse_prologues, lift_statistics
 from compiler.passes.segment import segment
 from compiler.passes.segments import Segment, single_segment
 from compiler.passes.specialize import specialize
@@ -123,14 +125,24 @@ def plan(
 
 
 def segments_of(fusion: Fusion, rules: SchedulerRules) -> list[Segment]:
+    """Cuts a fusion into segments, after those rewrites of its matmuls that gain, made in place."""
+
+    def microseconds(trial: Fusion) -> float:
+        return sum(rules.microseconds(each.fusion) for each in _cut(trial, rules, lambda _, ir: ir))
+
+    return _cut(dump("rewrite matmuls", rewrite_matmuls(fusion, microseconds)), rules, dump)
+
+
+def _cut(fusion: Fusion, rules: SchedulerRules, shown: Dump) -> list[Segment]:
     """Decides which tensors are computed only once, and which of those each kernel computes."""
-    stored = dump("materialize", Materialization(fusion, rules))
+    stored = shown("materialize", Materialization(fusion, rules))
     for _ in range(2):  # the first copies may change what is worth storing
         if not tile_transposes(stored):
             break
-        stored = dump("tile transposes", Materialization(fusion, rules))
-    segments = dump("segment", segment(stored, rules))
-    return dump("lift statistics", lift_statistics(fusion, segments, rules))
+        stored = shown("tile transposes", Materialization(fusion, rules))
+    segments = shown("segment", segment(stored, rules))
+    segments = shown("weigh epilogues", weigh_epilogues(fusion, segments, rules))
+    return shown("lift statistics", lift_statistics(fusion, segments, rules))
 
 
 def _segments(

@@ -10,6 +10,7 @@ from autotune.cli import main
 from compiler import pipeline
 from compiler.files import cache_directory
 from compiler.heuristics import times
+from compiler.heuristics.fusion_rules import SchedulerRules
 from compiler.ir import grain
 from compiler.passes import materialize, regroup, segment, staggering, transposes
 from compiler.runtime import arguments, runner
@@ -105,6 +106,13 @@ def as_if_large(monkeypatch):
         for name in names:
             monkeypatch.setattr(module, name, 2)
     monkeypatch.setattr(times, "_SECTOR_US", 1.0)
+
+
+@pytest.fixture
+def fewest_segments(monkeypatch):
+    """Whatever saves a segment is estimated to gain, as it might not at a test's small sizes."""
+    real = SchedulerRules.microseconds
+    monkeypatch.setattr(SchedulerRules, "microseconds", lambda *given: real(*given) / 1e6 + 1)
 
 
 @pytest.fixture

@@ -20,6 +20,7 @@ if TYPE_CHECKING:  # a second process's clock must count the import of `compiler
     from compiler.runtime.arrays import Array
 
 SUITE = "models"
+_LOSS_ALONE = "_loss"
 
 Module: TypeAlias = Any  # a torch.nn.Module, compiled or not
 
@@ -55,7 +56,7 @@ class Model:
     mode: str  # "training", or some kind of inference
     batch: int
     length: int  # in tokens, or an image's side
-    suffix: str = ""  # tells a small batch from the same model's large one
+    suffix: str = ""  # tells apart the workloads of one model and mode
 
     @property
     def name(self) -> str:
@@ -95,6 +96,8 @@ class Model:
             return _decoder(module, tokens, library.StaticCache(module.config, 2 * length))
         # Compiled without a mask, BERT makes one that sends its attention down the slowest path.
         options = {"attention_mask": torch.ones_like(tokens)} if self.family == "bert" else {}
+        if self.suffix == _LOSS_ALONE:
+            return Instance(_loss_alone(module), lambda called: called(tokens))
         if self.mode == "training":
             return Instance(module, lambda called: called(tokens, labels=tokens, **options).loss)
         options |= {"use_cache": True, "logits_to_keep": 1} if self.mode == "prefill" else {}
@@ -114,6 +117,18 @@ def _classifier(module: Module, images: Array, labels: Array) -> Instance:
     if module.training:
         return Instance(module, lambda called: cross_entropy(called(images), labels))
     return Instance(module, lambda called: called(images))
+
+
+def _loss_alone(model: Module) -> Module:
+    """A language model that returns only its loss, so that no compiler need keep the logits."""
+    import torch
+
+    class LossAlone(torch.nn.Module):  # type: ignore[misc]
+        def forward(self, tokens: Array) -> Array:
+            return self.model(tokens, labels=tokens).loss
+
+    (wrapper := LossAlone()).model = model
+    return wrapper
 
 
 def _decoder(module: Module, prompt: Array, cache: Any) -> Instance:
@@ -183,6 +198,7 @@ LARGE_BATCHES = (
     Model("llama", "prefill", 2, 2048),
     Model("llama", "decode", 8, 512),
     Model("llama", "training", 2, 2048),
+    Model("llama", "training", 2, 2048, _LOSS_ALONE),
     Model("vit", "inference", 64, 224),
     Model("vit", "training", 64, 224),
     Model("resnet50", "inference", 128, 224),

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from compiler.codegen.expressions import combined, literal
@@ -10,8 +11,8 @@ from compiler.codegen.stages import Loop, Stage, serial_axes, spread_axes
 from compiler.codegen.tiles import iterations, subscripts
 from compiler.ir.domain import ParallelType
 from compiler.ir.dtypes import DataType
-from compiler.ir.elements import Element
-from compiler.ir.graph import Scalar, Tensor
+from compiler.ir.elements import Element, Step
+from compiler.ir.graph import Scalar, Tensor, Value
 from compiler.ir.ops.record import OnlineField, OpDef, Reduction
 from compiler.ir.sizes import is_symbolic
 
@@ -88,7 +89,24 @@ class Accumulator:
         return combined(self.op.combine, self.dtype, a, b)
 
 
-def plan_accumulator(tensor: Tensor, name: str, stage: Stage) -> Accumulator:
+def factors_of(
+    tensor: Tensor, term: Element, steps: Sequence[Step]
+) -> tuple[Element | Scalar, ...]:
+    """The two factors of a reduction's term, if it is a sum of float products."""
+    op, product = tensor.definition, term.tensor.definition
+    if not (op and product and product.name == "mul" and tensor.dtype.is_floating):
+        return ()
+    factors = next(step.operands for step in steps if step.element == term)
+    is_sum = isinstance(op.kind, Reduction) and op.kind.combine == "add"
+    are_tensors = all(isinstance(each, Element) for each in factors)
+    return factors if is_sum and (are_tensors or product.is_rescaling) else ()
+
+
+def plan_accumulators(names: Mapping[Value, str], stage: Stage) -> dict[Tensor, Accumulator]:
+    return {each: _plan(each, names[each], stage) for each in stage.reductions}
+
+
+def _plan(tensor: Tensor, name: str, stage: Stage) -> Accumulator:
     """Decides how each thread accumulates the reduction `tensor` in this stage."""
     assert tensor.definition is not None
     operands = {step.element: step.operands for step in stage.steps}
@@ -97,12 +115,7 @@ def plan_accumulator(tensor: Tensor, name: str, stage: Stage) -> Accumulator:
     op, dtype = tensor.definition.kind, tensor.dtype.widened
     state = op.state if isinstance(op, OnlineField) else None
     is_float_sum = isinstance(op, Reduction) and op.combine == "add" and dtype.is_inexact
-    product = term.tensor.definition
-    factors, is_rescaled = operands[term], product is not None and product.is_rescaling
-    are_tensors = [isinstance(each, Element) for each in factors] == [True, True]
-    is_product = product and product.name == "mul" and factors and (are_tensors or is_rescaled)
-    if not (is_float_sum and dtype.is_floating and is_product):
-        factors = ()
+    factors = factors_of(tensor, term, stage.steps)
     is_reduced = [axis.is_reduction() for axis in serial_axes(tensor.loop)]
     depth = min([*(n for n, each in enumerate(is_reduced) if each), stage.tile_start])
 

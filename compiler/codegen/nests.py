@@ -73,7 +73,7 @@ class NestWriter:
             self.writer.line("__syncthreads();  // the last iteration's readers are done")
         op = stage.tensor.definition
         assert op is not None
-        accumulators = writer_of_table(op) if isinstance(op.kind, Table) else Accumulators
+        accumulators = writer_of_table(op) if isinstance(op.kind, Table) else Accumulators.of_nest
         scanning = write_scan if op.is_scan else lambda *_: nullcontext()
         with scanning(self.writer, self.names, self.dimensions, stage):
             own = accumulators(self.writer, self.names, self.dimensions, stage)
@@ -312,7 +312,7 @@ def _storer(element: Element, predicates: Sequence[Predicate]) -> Callable[..., 
     """The function that stores an output's element. A scatter skips a position past its axis."""
     op = element.tensor.definition
     if op is None or not isinstance(op.kind, Scatter):
-        return partial(store, predicates=predicates)
+        return partial(store, predicates=[*predicates, *element.mask])
     inside = (Predicate(element.index[n], element.tensor.axes[n].known_size) for n in op.dims)
     write = partial(store_atomically, combine=op.kind.combine) if op.kind.combine else store
     return partial(write, predicates=[*predicates, *inside])

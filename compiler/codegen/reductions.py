@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
-from compiler.codegen.accumulators import Accumulator, plan_accumulator
+from compiler.codegen.accumulators import Accumulator, plan_accumulators
 from compiler.codegen.all_reduce import write_all_reduce
 from compiler.codegen.expressions import convert, literal
 from compiler.codegen.stages import Loop, Stage
@@ -22,26 +22,31 @@ class Accumulators:
     def __init__(
         self,
         writer: Writer,
-        names: Mapping[Value, str],
         dimensions: Mapping[ParallelType, int],
-        stage: Stage,
+        accumulators: Mapping[Tensor, Accumulator],
     ) -> None:
         self._writer, self._dimensions = writer, dimensions
         self.of: dict[Tensor, Accumulator] = {}
         shared: dict[object, Accumulator] = {}
-        accumulators = {
-            tensor: plan_accumulator(tensor, names[tensor], stage) for tensor in stage.reductions
-        }
         for tensor, acc in sorted(accumulators.items(), key=lambda item: not item[1].state):
             state = "Exponentials" if acc.op.name == "max" else acc.state
             key = (state, acc.term, acc.kept, acc.shared_by)
             is_field = acc.state or key in shared  # a maximum may be a state's peak
             self.of[tensor] = shared.setdefault(key if is_field else tensor, acc)
-        self._all = list(shared.values())
+        self.distinct = list(shared.values())
+
+    @staticmethod
+    def of_nest(
+        writer: Writer,
+        names: Mapping[Value, str],
+        dimensions: Mapping[ParallelType, int],
+        stage: Stage,
+    ) -> Accumulators:
+        return Accumulators(writer, dimensions, plan_accumulators(names, stage))
 
     def start(self, depth: int) -> None:
         """Declares the accumulators that start at this loop depth."""
-        for acc in (acc for acc in self._all if acc.depth == depth):
+        for acc in (acc for acc in self.distinct if acc.depth == depth):
             self._declare(acc, "acc", acc.kept)
             if acc.shared_by:
                 operands = f"{acc.kind} a, {acc.kind} b"
@@ -50,9 +55,15 @@ class Accumulators:
             if acc.iteration is not None and not acc.state:
                 self._writer.line(f"{acc.kind} {acc.name}_lost{extents(acc.kept)} = {{}};")
 
+    def clear(self) -> None:
+        """Sets all the accumulators back to their identities."""
+        for acc in self.distinct:
+            with self._writer.loops(acc.kept):
+                self._writer.line(f"{acc.value} = {acc.identity};")
+
     def start_iteration(self) -> None:
         """Declares the accumulators that last for only one serial iteration."""
-        for acc in self._all:
+        for acc in self.distinct:
             if acc.batch is not None:
                 kind = f"ft::Exponents<{iterations(acc.batch)}, {acc.dtype.cuda}>"
                 self._writer.line(f"{kind} {acc.name}_iteration{extents(acc.iteration or ())};")
@@ -65,7 +76,7 @@ class Accumulators:
 
         Summing the lanes first costs nothing, and makes fewer roundings of the larger sum.
         """
-        accumulators = [acc for acc in self._all if acc.sums_lanes]
+        accumulators = [acc for acc in self.distinct if acc.sums_lanes]
         for acc in accumulators:
             self._writer.line(f"{acc.kind} {acc.name}_lanes = -0.0f;")
         yield
@@ -74,7 +85,7 @@ class Accumulators:
 
     def accumulate(self, values: Mapping[Element, str]) -> None:
         """Folds one term into each accumulator. `values` has the C++ for each element."""
-        for acc in self._all:
+        for acc in self.distinct:
             term = convert(values[acc.term], acc.term.tensor.dtype, acc.dtype)
             value = f"{acc.name}_lanes" if acc.sums_lanes else acc.iteration_value
             new = f"ft::take({value}, {term})" if acc.state else acc.combined(value, term)
@@ -86,7 +97,7 @@ class Accumulators:
 
     def finish_iteration(self) -> None:
         """Folds each iteration's accumulator into the main one. A sum does so by Kahan's method."""
-        for acc in self._all:
+        for acc in self.distinct:
             if acc.iteration is None:
                 continue
             with self._writer.loops(acc.iteration):
@@ -102,17 +113,15 @@ class Accumulators:
 
         That C++ is valid inside the accumulator's kept loops.
         """
-        ending = [acc for acc in self._all if acc.depth == depth]
+        ending = [acc for acc in self.distinct if acc.depth == depth]
         for parallel in (*BLOCK, CLUSTER):
             if accumulators := [acc for acc in ending if parallel in acc.shared_by]:
                 write_all_reduce(self._writer, self._dimensions, accumulators, parallel)
         results = {}
         for tensor, acc in self.of.items():
             if acc in ending:
-                assert tensor.definition is not None
-                name = tensor.definition.name
-                field = f".{'peak' if name == 'max' else name}" if acc.state else ""
-                results[tensor] = convert(acc.value + field, acc.dtype, tensor.dtype)
+                value = acc.value + field_of(tensor, acc)
+                results[tensor] = convert(value, acc.dtype, tensor.dtype)
         return results
 
     def _declare(self, acc: Accumulator, role: str, loops: Sequence[Loop]) -> None:
@@ -123,6 +132,13 @@ class Accumulators:
         self._writer.line(f"{acc.kind} {name}{extents(loops)};")
         with self._writer.loops(loops):
             self._writer.line(f"{name}{subscripts(loops)} = {acc.identity};")
+
+
+def field_of(tensor: Tensor, acc: Accumulator) -> str:
+    """The C++ that takes a reduction's result from its accumulator, if that is a running state."""
+    assert tensor.definition is not None
+    name = tensor.definition.name
+    return f".{'peak' if name == 'max' else name}" if acc.state else ""
 
 
 def _spelled(factor: Element | Scalar, values: Mapping[Element, str]) -> str:

@@ -120,6 +120,11 @@ class Stage:
         return first
 
     @property
+    def uses_loads_later(self) -> bool:
+        """Whether its vectors are loaded under one predicate, and used under another."""
+        return bool(self.persistent or self.fills) or self.tensor.loads_patches
+
+    @property
     def reductions(self) -> list[Tensor]:
         return [] if self.fills else [tensor for tensor in self.solutions if tensor.is_reduction]
 

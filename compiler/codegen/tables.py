@@ -10,6 +10,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping
 
+from compiler.codegen.accumulators import plan_accumulators
 from compiler.codegen.all_reduce import Team, declare_team
 from compiler.codegen.expressions import combiner, literal
 from compiler.codegen.reductions import Accumulators
@@ -41,9 +42,9 @@ class _Collector(Accumulators):
         dimensions: Mapping[ParallelType, int],
         stage: Stage,
     ) -> None:
-        super().__init__(writer, names, dimensions, stage)
+        super().__init__(writer, dimensions, plan_accumulators(names, stage))
         assert stage.tensor.definition is not None
-        self._op, self._stage, self._all = stage.tensor.definition, stage, []
+        self._op, self._stage, self.distinct = stage.tensor.definition, stage, []
         self._name, self._tile = names[stage.tensor], stage.loops[stage.tile_start :]
         self._place = " + ".join(offset_terms(self._tile, 1)) or "0"  # of a term, in the tile
 
@@ -126,5 +127,5 @@ class _Tally(_Collector):
         return {} if depth else {self._stage.tensor: f"{self._name}_offset"}
 
 
-def writer_of_table(op: Operation) -> type[Accumulators]:
+def writer_of_table(op: Operation) -> type[_Collector]:
     return _Ranking if op.kind is RANK else _Tally

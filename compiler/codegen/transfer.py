@@ -210,7 +210,8 @@ def store(
         by_lane()
         return
     first = f"{place.pointer} + ({place.offset(writer, lane)})"
-    is_partial = bool(writer.condition(throughout))
+    is_partial = any(lane in each.index.variables for each in writer.unknown(predicates))
+    is_partial &= bool(writer.condition(throughout))
     if is_partial and width == lane.extent and place.dtype.itemsize == 2:
         packed = writer.fresh(f"{place.pointer}_packed")  # so that they are rounded in pairs
         writer.line(f"auto {packed} = ft::pack<{width}>({registers});")

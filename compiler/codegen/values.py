@@ -16,6 +16,7 @@ from compiler.ir.dtypes import DataType
 from compiler.ir.elements import Element, Step, as_reshaped, taps_of
 from compiler.ir.graph import Operation, Scalar, Tensor, Value
 from compiler.ir.index import Lookup, Predicate
+from compiler.ir.ops.indexing import CATS
 from compiler.ir.ops.reductions import lowest
 from compiler.ir.sizes import typical
 from compiler.ir.solver import flatten
@@ -82,7 +83,7 @@ class TileValues:
             else:
                 loaded = Loaded(persistent.register)
             self.loaded[element] = loaded.value
-            if loaded.vector and (stage.persistent or stage.fills or stage.tensor.loads_patches):
+            if loaded.vector and stage.uses_loads_later:
                 self.loaded[element] = unpacked(loaded.vector, self._tile[-1])
             self._unfinished += [loaded.unfinished] if loaded.unfinished else []
 
@@ -187,13 +188,13 @@ class TileValues:
                 writer.index(part, bound=tensor.size) for part in number.divide(4, tensor.size)
             )
             return f"ft::uniform({', '.join(operands)}, {counter}, {word})"
-        if operation.name == "cat":  # a part is reached only if all those before it have ended
+        if operation.name in CATS:  # a part is reached only if all those before it have ended
             choices = zip(step.conditions[:-1], operands, strict=False)
             chosen = (f"{writer.condition(ends[-1:]) or 'true'} ? {x} : " for ends, x in choices)
             return "".join(chosen) + operands[-1]
         if operation.name in _FILLING or operation.is_gather:
             condition = writer.condition(step.conditions[0])
-            otherwise = zero if operation.is_gather else operands[1]
+            otherwise = zero if operation.is_gather else operands[-1]
             return f"{condition} ? {operands[0]} : {otherwise}" if condition else operands[0]
         if isinstance(operation.integer_divisor, Tensor):  # a scalar is checked before the launch
             is_nonzero = self._where_used(f"{operands[1]} != 0", element, unchecked)

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from compiler.heuristics import times
 from compiler.heuristics.problem import Problem, Target
 from compiler.heuristics.registry import SCHEDULERS
+from compiler.heuristics.schedulers.convolution import costs as convolution_costs
 from compiler.heuristics.schedulers.convolution import support as convolutions
 from compiler.heuristics.schedulers.matmul import policy, support
 from compiler.heuristics.schedulers.reduction.survey import survey
@@ -28,7 +29,17 @@ class SchedulerRules:
         return is_surveyed or any(each.why_declined(problem) is None for each in SCHEDULERS)
 
     def microseconds(self, fusion: Fusion) -> float:
-        return times.microseconds(Problem(fusion, self.target))
+        problem = Problem(fusion, self.target)
+        if not any(op.is_matmul for op in fusion.operations()):
+            return (
+                0 if all(each.is_view for each in fusion.outputs) else times.microseconds(problem)
+            )
+        if convolutions.why_no_kernel(problem) is None:
+            return convolution_costs.microseconds(problem.typical)
+        if support.why_no_kernel(problem) is None:
+            return policy.microseconds(problem)
+        # No rewrite changes a matmul that only the library can run, so its time does not matter.
+        return 0 if support.is_alone(problem) else math.inf
 
     def why_no_matmul_kernel(self, fusion: Fusion) -> str | None:
         problem = Problem(fusion, self.target)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import TypeAlias
 
 from compiler.ir.access import access, reshape_groups
 from compiler.ir.domain import IterDomain
@@ -12,8 +13,14 @@ from compiler.ir.graph import Operation, Scalar, Tensor, Value, as_tensor, opera
 from compiler.ir.index import ZERO, Index, Lookup, Predicate, Variable
 from compiler.ir.layout import allocated
 from compiler.ir.operations import apply_to_tensors
+from compiler.ir.ops.indexing import CATS
 from compiler.ir.ops.record import Gather
 from compiler.ir.solver import Parts, Solution, flatten
+
+# From some predicates and others that hold: those that need a test, or None if they never pass.
+Undecided: TypeAlias = Callable[
+    [tuple[Predicate, ...], tuple[Predicate, ...]], tuple[Predicate, ...] | None
+]
 
 
 @dataclass(frozen=True)
@@ -142,10 +149,12 @@ def plan_elements(
     solution: Solution,
     buffered: Container[Value] = (),
     is_persistent: Callable[[Element], bool] = lambda _: False,
+    undecided: Undecided | None = None,
 ) -> list[Step]:
     """The steps that compute the results, each after its operands and each only once.
 
-    Inputs, `buffered` tensors and persistent elements are read, and not computed.
+    Inputs, `buffered` tensors and persistent elements are read, and not computed. With `undecided`,
+    a pad or a cat has only the operands and the predicates that this leaves it.
     """
     wanted: dict[Tensor, dict[Element, tuple[Element, int] | None]] = {}
     for result in results:
@@ -166,6 +175,8 @@ def plan_elements(
                 continue
             is_tapped = operation.name == "reshape" and element.taps
             step = step_for(element, _undoing(element, solution, merges) if is_tapped else solution)
+            if undecided and operation.name in (*CATS, "pad"):
+                step = _pruned(step, undecided)
             steps.append(Step(element, False, step.operands, step.conditions, reader))
             for place, operand in enumerate(step.operands):
                 if isinstance(operand, Element):
@@ -176,6 +187,23 @@ def plan_elements(
         for element, reader in elements.items()
     ]
     return steps[::-1]
+
+
+def _pruned(step: Step, undecided: Undecided) -> Step:
+    """The step of a pad or a cat, without the operands that it never takes."""
+    given, kept = step.element.mask, []
+    for operand, conditions in zip(step.operands, step.conditions, strict=True):
+        if (left := undecided(conditions, given)) is not None:
+            mask = tuple(dict.fromkeys(given + left))
+            kept.append(
+                (
+                    replace(operand, mask=mask)
+                    if conditions and isinstance(operand, Element)
+                    else operand,
+                    left,
+                )
+            )
+    return Step(step.element, False, *zip(*kept, strict=True))
 
 
 def _undoing(

@@ -75,10 +75,15 @@ def with_replacements(fusion: Fusion, replaced: Mapping[Value, Tensor]) -> Fusio
     outputs = [replaced.get(output, output) for output in fusion.outputs]
     for op in operations_for([*fusion.outputs, *replaced.values()]):
         op.inputs = tuple(replaced.get(value, value) for value in op.inputs)
+    return copied(Fusion(fusion.inputs, outputs, fusion.seed))
+
+
+def copied(fusion: Fusion) -> Fusion:
+    """A copy of a whole concretized fusion, whose results are laid out anew."""
     inputs = {value: as_input(value) for value in fusion.inputs}
     seeds: dict[Value, Value] = {fusion.seed: as_input(fusion.seed)} if fusion.seed else {}
     seed = next((each for each in seeds.values() if isinstance(each, Tensor)), None)
-    return Fusion(list(inputs.values()), replay({**inputs, **seeds}, outputs).outputs, seed)
+    return Fusion(list(inputs.values()), replay({**inputs, **seeds}, fusion.outputs).outputs, seed)
 
 
 def extract(

@@ -6,7 +6,6 @@ from collections import defaultdict
 from collections.abc import Collection
 from dataclasses import replace
 
-from compiler.codegen.kernel import Kernel
 from compiler.launch.outputs import allocate_as_returned
 from compiler.launch.program import (
     Allocate,
@@ -81,12 +80,13 @@ class _Lifetimes:
 def _reusing(steps: list[Step], lifetimes: _Lifetimes) -> list[Step]:
     """Lets each kernel write outputs over inputs that it is the last to read, where it can."""
     for place, step in enumerate(steps):
-        if not (isinstance(step, Launch) and isinstance(step.kernel, Kernel)):
+        if not isinstance(step, Launch):
             continue
         bases, pairs = list(map(lifetimes.base, step.inputs)), dict[int, int]()
         for output, source in step.kernel.may_overwrite:
             spent, result = step.inputs[source], step.outputs[output]
             is_open = output not in pairs and lifetimes.base(result) is result
+            is_open &= source not in pairs.values()
             if is_open and lifetimes.dies_at(spent, place) and bases.count(spent) == 1:
                 pairs[output] = source
                 steps[lifetimes.made_at[result]] = Allocate(result, reuses=spent)

@@ -12,7 +12,6 @@ from compiler.lazy import cached_property
 from compiler.matmul_cutlass.gemm import Gemm, Im2col, Operand, divisor_fields
 from compiler.matmul_cutlass.instantiate import IM2COL, TMA_BYTES, Mainloop
 
-_WINDOWS_FIELDS = 32  # im2col.cuh leaves 128 bytes for them
 _LONGEST_STRIDE = 8
 # TMA keeps a window's corners in so many bits. A 1-d convolution runs as a 2-d one.
 _CORNER_BITS = {1: 8, 2: 8, 3: 5}
@@ -98,22 +97,23 @@ class ImplicitGemm(Gemm):
         a, b = (channels, *sizes[::-1], batch), (channels, count, math.prod(taps))
         return [
             Operand(*self.start(matmul.a), a, tuple(images), 1, im2col),
-            Operand(*self.start(matmul.b), b, (filters[-1], filters[0]), self.tile.cluster_m),
+            Operand(
+                *self.start(matmul.b), b, (filters[-1], filters[0]), self.tile.cluster_m, side=1
+            ),
         ]
 
     @property
-    def settings(self) -> list[int]:
+    def _loader_fields(self) -> list[int]:
         """windows.cuh's `Windows`, by fields."""
         (slides, taps), sizes = self._axes(3), self.matmul.a.tensor.shape[-2:0:-1]
         results = (s.count(*own) for s, *own in zip(slides, (*sizes, 1, 1), taps, strict=False))
-        fields = [
+        return [
             int(len(sizes) == 3),
             *divisor_fields([super().steps, *taps[:2], *results]),
             *(each.stride for each in slides),
             *(each.padding for each in slides),
             *(each.dilation for each in slides),
         ]
-        return fields + [0] * (_WINDOWS_FIELDS - len(fields))
 
     @property
     def steps(self) -> int:

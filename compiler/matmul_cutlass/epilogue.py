@@ -2,21 +2,26 @@
 
 from __future__ import annotations
 
+import functools
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 from compiler.codegen.kernel import fusion_parameters
 from compiler.codegen.matmul.epilogue import (
     Orientation,
+    TileStage,
     aligned_lanes,
-    epilogue_stage,
+    epilogue_stages,
     instruction_count,
     take_accumulators,
     write_vectors,
 )
+from compiler.codegen.matmul.partials import accumulators_for, write_partials
 from compiler.codegen.prelude import prelude
-from compiler.codegen.stages import Loop, Stage
+from compiler.codegen.reductions import Accumulators
+from compiler.codegen.stages import Loop
 from compiler.codegen.transfer import Place
 from compiler.codegen.values import TileValues
 from compiler.codegen.writer import Writer
@@ -25,14 +30,15 @@ from compiler.ir.elements import Element
 from compiler.ir.graph import Fusion, as_tensor
 from compiler.ir.index import Index, Variable
 from compiler.ir.printer import value_names
-from compiler.ir.sizes import dynamic
-from compiler.matmul_cutlass.tiles import COOPERATIVE, WARP_SCRATCH_BYTES, Tile
+from compiler.ir.sizes import dynamic, typical
+from compiler.matmul_cutlass.tiles import WARP_SCRATCH_BYTES, Tile
 
 # Instructions for each element; unrolling a longer epilogue would overflow the instruction cache,
 # and be slow to link.
 _MOST_UNROLLED = 20
 _REGISTERS = 192  # for accumulators and loads, which leaves 40 for the arithmetic
 _LINE_BYTES = 128
+_REUSES = 4  # a tensor that is read so many times, as RoPE's angles are, stays in the cache
 # Any call, such as an assert's, would make ptxas run the mainloop's multiplications one at a time.
 _NO_CALLS = "#define FT_NO_CALLS\n"
 
@@ -69,7 +75,7 @@ def generate_epilogue(fusion: Fusion, tile: Tile, orientation: Orientation) -> E
         for name, body in bodies.items()
     )
     fragments = Path(__file__).with_name("fragments.cuh").read_text()
-    headers = _NO_CALLS + prelude(f"ft::arena ft::Vector {text}")
+    headers = _NO_CALLS + prelude(f"ft::arena ft::Vector {fragments}{text}")
     source = f"using index_t = {writer.index_type};\n\n{headers}{fragments}\n{text}"
     return Epilogue(source, tuple(integers.values()))
 
@@ -85,44 +91,49 @@ class _Generator:
         self.accumulators, self.names = as_tensor(fusion.inputs[-1]), value_names(fusion)
         self.writer = Writer()
         self.is_transposed = orientation.is_transposed
-        is_wide = any(output.dtype.itemsize > 2 for output in fusion.outputs)
-        lanes = 4 if self.is_transposed or is_wide or tile.tile_n % 32 else 8
-        self.across = 4 if self.is_transposed else math.gcd(tile.tile_n // lanes, 8)  # threads
-        rows = math.gcd(tile.tile_n // 8, 4)
+        is_wide = any(each.dtype.itemsize > 2 for each in fusion.outputs if not each.is_reduction)
+        self.members = orientation.domain.members
+        columns = tile.tile_n // self.members
+        lanes = 4 if self.is_transposed or is_wide or columns % 32 else 8
+        self.across = 4 if self.is_transposed else math.gcd(columns // lanes, 8)  # threads
+        rows = math.gcd(columns // 8, 4)
         if aligned_lanes(fusion, orientation, lanes) <= 2:
-            lanes, self.across, rows = 1, 16 if self.is_transposed else math.gcd(tile.tile_n, 32), 8
+            lanes, self.across, rows = 1, 16 if self.is_transposed else math.gcd(columns, 32), 8
         rows = rows if self.is_transposed else self.across // 2
         self.down, self.lane = Variable("u0", rows), Variable("v1", lanes, is_lane=True)
+        self._stages = functools.cache(self._plan)
         self.loops = [Loop(self.down, ParallelType.unroll), Loop(self.lane, ParallelType.vectorize)]
 
     @property
     def fragments(self) -> str:
         """The C++ type that holds a thread's accumulators, from fragments.cuh."""
-        tile, groups = self.tile, 1 + (self.tile.schedule == COOPERATIVE)
+        tile, distance = self.tile, self.tile.apart(self.orientation.domain.distance)
         return (
             f"ft::Fragments<{self.accumulators.dtype.cuda}, {tile.tile_m}, {tile.tile_n}, "
-            f"{groups}, {str(self.is_transposed).lower()}, {self.lane.extent}, {self.across}, "
-            f"{self.down.extent}, {WARP_SCRATCH_BYTES}>"
+            f"{tile.groups}, {str(self.is_transposed).lower()}, {distance}, {self.lane.extent}, "
+            f"{self.across}, {self.down.extent}, {WARP_SCRATCH_BYTES}>"
         )
 
     def prefetches(self) -> None:
         """Writes `prepare`, in which the loading warp prefetches the epilogue's inputs to L2."""
-        writer, stage = self.writer, self._stage("")
-        for element in self._loads(stage):
+        writer = self.writer
+        for stage, element in ((s, each) for s in self._stages("") for each in self._loads(s)):
             place = Place.of(element, self.names[element.tensor])
             if element.mask or place.address.lookups or place.address.slope(self.lane) != 1:
                 continue
-            has_rows = str(self.down in place.address.variables).lower()
+            has_rows, count = self.down in place.address.variables, typical(self.accumulators.size)
+            if has_rows and _REUSES * element.tensor.distinct_bytes <= count * place.dtype.itemsize:
+                continue
             step = _LINE_BYTES // (self.lane.extent * place.dtype.itemsize)
             visit = "[&](index_t row, index_t vector)"
-            with writer.block(f"Fragments::sample<{has_rows}, {step}>({visit}", "});"):
+            with writer.block(f"Fragments::sample<{str(has_rows).lower()}, {step}>({visit}", "});"):
                 writer.line("const index_t matrix = ft::hook_matrix(), u0 = 0, v1 = 0;")
                 with writer.predicated(stage.solution.predicates):
                     writer.line(f"ft::prefetch<2>({place.pointer} + ({place.offset(writer)}));")
 
     def parts(self) -> None:
         """Writes `finish`, which loads, computes and stores each part of a thread's share."""
-        writer, elements = self.writer, self.down.extent * self.lane.extent
+        writer, stages = self.writer, self._stages("")
         writer.line("Fragments tile;")
         if (bias := self.orientation.bias) is None:
             writer.line("tile.read();")
@@ -130,51 +141,90 @@ class _Generator:
             pointer, offset = self.names[self.fusion.inputs[bias[0]]], bias[1] and dynamic(bias[1])
             size = writer.integer(self.accumulators.axes[-1].known_size)
             writer.line(f"tile.read<true>({pointer} + {writer.integer(offset)}, {size});")
-        loads = self._loads(self._stage(""))
+        loads = [each for stage in stages for each in self._loads(stage)]
         if self.accumulators.dtype.is_narrow and any(
             self.down in each.address.variables for each in loads
         ):
             # Otherwise ptxas would move loads ahead of the rounding that frees their registers.
             writer.line("tile.fence();")
         writer.line("const index_t matrix = ft::hook_matrix();")
+        if not self.orientation.domain.sections:
+            self._section(0, stages[0])
+        for number, opening in enumerate(self._openings()):
+            with writer.block(opening):
+                self._section(number, stages[number])
 
-        count = self.tile.accumulators // elements
-        unrolled = count if instruction_count(self.fusion.operations()) <= _MOST_UNROLLED else 1
-        sizes = (elements if self.down in e.address.variables else self.lane.extent for e in loads)
+    def _openings(self) -> Iterator[str]:
+        """For each section, the C++ that starts a block if some of the tile's columns lie in it."""
+        sections, is_swapped = self.orientation.domain.sections, self.orientation.is_swapped
+        width = self.tile.tile_m if is_swapped else self.tile.tile_n // self.members
+        own = f"ft::hook_{'row' if is_swapped else 'column'}()"
+        # If no tile has two sections, each can free the accumulators' registers as it goes.
+        are_apart = all(first % width == 0 for first, _ in sections[1:])
+        for number, (first, end) in enumerate(sections):
+            low, high = (
+                self.writer.integer(dynamic(n)) for n in (first // width, -(-end // width))
+            )
+            yield f"{'else ' * (are_apart and number > 0)}if ({own} >= {low} && {own} < {high})"
+
+    def _section(self, number: int, stage: TileStage) -> None:
+        writer, elements = self.writer, self.down.extent * self.lane.extent
+        count = self.tile.accumulators // (elements * self.members)
+        operations = filter(None, (step.element.tensor.definition for step in stage.steps))
+        is_short = instruction_count(operations) <= _MOST_UNROLLED * self.members
+        unrolled = count if is_short else 1
         loaded = sum(
-            size * each.tensor.dtype.itemsize for size, each in zip(sizes, loads, strict=True)
+            (elements if self.down in each.address.variables else self.lane.extent)
+            * each.tensor.dtype.itemsize
+            for each in self._loads(stage)
         )
-        started: list[tuple[Stage, TileValues]] = []
+        part_bytes = elements * self.members * self.accumulators.dtype.itemsize
+        started: list[tuple[TileStage, TileValues]] = []
+        if not self.orientation.reduces_down:
+            self._accumulators(stage).start(0)
         writer.line("#pragma unroll 1")
         with writer.block(f"for (int first = 0; first < {count}; first += {unrolled})"):
             # With only two warps for each warp scheduler, nothing hides a load's latency. So each
             # part's loads start as early as there are registers for them.
             for part in range(unrolled):
-                spare = (
-                    4 * _REGISTERS - (count - part) * elements * self.accumulators.dtype.itemsize
-                )
+                spare = 4 * _REGISTERS - (count - part) * part_bytes
                 ahead = min(part + max(spare // max(loaded, 1), 1), unrolled)
-                started += map(self._load, range(len(started), ahead))
+                started += (self._load(number, each) for each in range(len(started), ahead))
                 self._finish(part, *started[part])
 
-    def _load(self, part: int) -> tuple[Stage, TileValues]:
-        stage, writer = self._stage(str(part)), self.writer
+    def _load(self, section: int, part: int) -> tuple[TileStage, TileValues]:
+        stage, writer = self._stages(str(part))[section], self.writer
         for name in ("row", "vector"):
             writer.line(f"const index_t {name}{part} = tile.{name}(first + {part});")
         values = TileValues(writer, self.names, stage, self.loops, list(stage.solution.predicates))
-        take_accumulators(self.fusion, stage, values, f"sums{part}[u0 * {self.lane.extent} + v1]")
+        take_accumulators(stage, values, lambda n: f"sums{n}[u0 * {self.lane.extent} + v1]")
         values.load(stage.steps)
         return stage, values
 
-    def _finish(self, part: int, stage: Stage, values: TileValues) -> None:
-        self.writer.line(f"auto sums{part} = tile.take(first + {part});")
-        write_vectors(stage, values, self.writer)
+    def _finish(self, part: int, stage: TileStage, values: TileValues) -> None:
+        writer, accumulators, own = self.writer, self._accumulators(stage), f"first + {part}"
+        with writer.block(f"/* part {part} */"):
+            for member in sorted(set(stage.members.values())):
+                writer.line(f"auto sums{member} = tile.take({own}, {member});")
+            if is_down := self.orientation.reduces_down:
+                accumulators.start(0)
+            write_vectors(stage, values, accumulators, writer)
+            given = accumulators, self.fusion, self.orientation, self.names, writer
+            if stage.terms and is_down:
+                write_partials(*given, self.tile.slab, f"tile.reduce_columns({own}, ")
+            elif stage.terms:
+                with writer.block(f"if (tile.ends_slab({own}))"):
+                    write_partials(*given, self.tile.tile_n, f"tile.reduce_rows({own}, ")
+                    accumulators.clear()
 
-    def _loads(self, stage: Stage) -> list[Element]:
+    def _accumulators(self, stage: TileStage) -> Accumulators:
+        return accumulators_for(stage, self.orientation, self.names, self.writer)
+
+    def _loads(self, stage: TileStage) -> list[Element]:
         read = (step.element for step in stage.steps if step.is_read)
         return [element for element in read if element.tensor is not self.accumulators]
 
-    def _stage(self, suffix: str) -> Stage:
-        """The loop nest of one part, which starts at `row{suffix}` and `vector{suffix}`."""
+    def _plan(self, suffix: str) -> list[TileStage]:
+        """The loop nests of one part, which starts at `row{suffix}` and `vector{suffix}`."""
         down = Index.of(self.down) * (32 // self.across)
-        return epilogue_stage(self.fusion, self.orientation, self.loops, down, suffix)
+        return epilogue_stages(self.fusion, self.orientation, self.loops, down, suffix)

@@ -13,25 +13,29 @@ template <int Place> __device__ __forceinline__ float hook_sum() {
   asm volatile("mov.b32 %0, hook_sum%1;" : "=f"(value) : "n"(Place));
   return value;
 }
+// CUTLASS numbers its own barriers from 8.
+__device__ __forceinline__ void sync_consumers(int barrier, int threads) { asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory"); }
 #endif
 
 // One thread's accumulators. `Groups` warpgroups share the tile, in slabs of 64 rows, of which a
 // warp has 16. If `Transposed`, those rows are columns of the output. A thread takes its share one
 // part at a time. A part is `Rows` vectors of `Lanes` elements, and `Across` threads lie side by
-// side along a row of the output.
-template <class T, int TileM, int TileN, int Groups, bool Transposed, int Lanes, int Across, int Rows, int Scratch>
+// side along a row of the output. If the tile's columns are paired, `Distance` apart, each part has
+// two members.
+template <class T, int TileM, int TileN, int Groups, bool Transposed, int Distance, int Lanes, int Across, int Rows, int Scratch>
 struct Fragments {
+  static constexpr int Columns = Distance ? TileN / 2 : TileN;  // of the epilogue's domain
   static constexpr int Width = Across * Lanes, RowStep = 32 / Across, Slabs = TileM / 64 / Groups;
-  static constexpr int Stretch = Transposed ? Rows * RowStep : Width, PartsASlab = TileN / Stretch;
+  static constexpr int Stretch = Transposed ? Rows * RowStep : Width, PartsASlab = Columns / Stretch;
   // Eight rows pass through shared memory at a time. A vector of 32 bytes is kept as two pieces, to
   // avoid bank conflicts.
   static constexpr int Piece = Lanes * sizeof(T) > 16 ? Lanes / 2 : Lanes, Pieces = Lanes / Piece;
   static constexpr int Pitch = sizeof(T) == 2 || Pieces == 2 ? 72 : 40;
-  static_assert(8 * Pitch * sizeof(T) <= Scratch && TileN % Stretch == 0);
+  static_assert(8 * Pitch * sizeof(T) <= Scratch && Columns % Stretch == 0 && !(Transposed && Distance));
 
   struct Part {
     Vector<Piece, T> pieces[Rows * Pieces];
-    __device__ __forceinline__ T operator[](int place) { return pieces[place / Piece][place % Piece]; }
+    __device__ __forceinline__ T operator[](int place) { return unpack(pieces[place / Piece], place % Piece); }
   };
 
   const int lane = threadIdx.x % 32, warp = threadIdx.x / 32 - 4;
@@ -71,7 +75,7 @@ struct Fragments {
   // Visits every `Step`th vector of each of the tile's rows, or of only the first row if not
   // `AllRows`. The loading warp uses this to prefetch.
   template <bool AllRows, int Step, class Visit> static __device__ __forceinline__ void sample(Visit visit) {
-    constexpr int Height = Transposed ? TileN : TileM, Length = (Transposed ? TileM : TileN) / Lanes;
+    constexpr int Height = Transposed ? TileN : TileM, Length = (Transposed ? TileM : Columns) / Lanes;
     constexpr int Samples = (Length + Step - 1) / Step;
     const int top = (Transposed ? hook_column() : hook_row()) * Height;
     const int left = (Transposed ? hook_row() : hook_column()) * Length;
@@ -81,14 +85,14 @@ struct Fragments {
   }
 
   // Returns this thread's vectors of one part, after the warp has exchanged them in shared memory.
-  __device__ __forceinline__ Part take(int wanted) {
+  __device__ __forceinline__ Part take(int wanted, int member) {
     Part part;
 #pragma unroll
     for (int number = 0; number < Slabs * PartsASlab; ++number) {
       if (number != wanted) continue;  // registers have no run-time index
 #pragma unroll
       for (int first = 0; first < Rows; first += 8 / RowStep) {
-        scatter(pairs + number * Stretch / 4, first * RowStep / 8);
+        scatter(pairs + number / PartsASlab * TileN / 4, number % PartsASlab * Stretch / 8, member, first * RowStep / 8);
         __syncwarp();
 #pragma unroll
         for (int piece = 0; piece < 8 / RowStep * Pieces; ++piece) {
@@ -101,6 +105,30 @@ struct Fragments {
     return part;
   }
 
+  // Combines the accumulators of a thread's rows with those of the threads beside it. This follows
+  // the last part of a slab. `keep` takes the tile's column, a row of the output, and its result.
+  __device__ __forceinline__ static bool ends_slab(int part) { return (part + 1) % PartsASlab == 0; }
+  template <class A, class Combine, class Keep> __device__ __forceinline__ void reduce_rows(int part, A* own, Combine combine, Keep keep) const {
+    ft::fold_lanes<Rows, 1, Across>(own, combine, [&](int place, A result) { keep(hook_column(), row(part) + place * RowStep, result); });
+  }
+
+  // Combines the accumulators of a thread's lanes with those above and below it in its slab. `keep`
+  // takes the slab's number in the output, a column, and its result.
+  template <class A, class Combine, class Keep> __device__ __forceinline__ void reduce_columns(int part, A* own, Combine combine, Keep keep) const {
+    static_assert(Width * sizeof(A) <= Scratch);
+    const auto of_warp = [](int number) { return (A*)(arena() + number * Scratch); };
+    ft::fold_lanes<Lanes, Across, 32>(own, combine, [&](int place, A result) { of_warp(warp)[lane % Across * Lanes + place] = result; });
+    const int top = warp - warp % (4 * Groups), column = (warp - top) * 32 + lane;
+    sync_consumers(1 + top / 4, 128 * Groups);
+    if (column < Width) {
+      A result = of_warp(top)[column];
+#pragma unroll
+      for (int other = 1; other < 4 * Groups; ++other) result = combine(result, of_warp(top + other)[column]);
+      keep(hook_row() * Slabs + part / PartsASlab, corner(part, true) + column, result);
+    }
+    sync_consumers(1 + top / 4, 128 * Groups);
+  }
+
  private:
   template <int First, int Count> static __device__ __forceinline__ void copy(float* sums) {
     if constexpr (Count == 1) sums[First] = hook_sum<First>();
@@ -108,7 +136,7 @@ struct Fragments {
   }
 
   __device__ __forceinline__ int corner(int part, bool along_n) const {
-    if (along_n) return hook_column() * TileN + part % PartsASlab * Stretch;
+    if (along_n) return hook_column() * Columns + part % PartsASlab * Stretch;
     return hook_row() * TileM + part / PartsASlab * 64 * Groups + warp % (4 * Groups) * 16;
   }
 
@@ -116,16 +144,17 @@ struct Fragments {
     return (T*)(arena() + warp * Scratch) + row * Pitch + column % Lanes / Piece * 36 + column / Lanes * Piece + column % Piece;
   }
 
-  // Writes eight rows to shared memory. Pair 2 * j + h is in row lane / 4 + 8 * h of the warp's 16,
-  // at column 8 * j + 2 * (lane % 4).
-  __device__ __forceinline__ void scatter(Vector<2, T>* own, int eighth) const {
+  // Writes eight rows of a slab to shared memory, from the domain's column 8 * `first`. Pair
+  // 2 * j + h is in row lane / 4 + 8 * h of the warp's 16, at the tile's column 8 * j + 2 * (lane % 4).
+  __device__ __forceinline__ void scatter(Vector<2, T>* own, int first, int member, int eighth) const {
     if constexpr (Transposed) {
 #pragma unroll
-      for (int n = 0; n < 4; ++n) *slot(lane % 4 * 2 + n % 2, lane / 4 + n / 2 * 8) = own[2 * eighth + n / 2][n % 2];
+      for (int n = 0; n < 4; ++n) *slot(lane % 4 * 2 + n % 2, lane / 4 + n / 2 * 8) = own[2 * (first + eighth) + n / 2][n % 2];
     } else {
-      T* const first = slot(lane / 4, lane % 4 * 2);
+      constexpr int Run = (Distance ? Distance : TileN) / 8;
+      T* const start = slot(lane / 4, lane % 4 * 2);
 #pragma unroll
-      for (int j = 0; j < Width / 8; ++j) *as_vector<2>(first + 8 / Pieces * j) = own[2 * j + eighth];
+      for (int j = 0; j < Width / 8; ++j) *as_vector<2>(start + 8 / Pieces * j) = own[2 * (first + j + ((first + j) / Run + member) * Run) + eighth];
     }
   }
 };

@@ -6,8 +6,7 @@ import itertools
 import math
 import operator
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
-from typing import ClassVar
+from dataclasses import dataclass, replace
 
 from compiler.codegen.matmul.epilogue import Orientation
 from compiler.codegen.matmul.operands import MatmulOperands, Matrix
@@ -15,6 +14,7 @@ from compiler.codegen.writer import multiplier_for, shift_for
 from compiler.ir.graph import Fusion
 from compiler.ir.guards import current_guards
 from compiler.ir.operations import viewed
+from compiler.ir.ops.matmuls import MOST_PIECES
 from compiler.ir.sizes import ceil_div, common_divisor, larger, plain, smaller
 from compiler.ir.symbols import applied
 from compiler.lazy import cached_property
@@ -24,6 +24,8 @@ from compiler.matmul_cutlass.tiles import Tile
 from compiler.matmul_cutlass.tma import MOST_BATCH_AXES
 
 RASTERS = ("auto", "along_m", "along_n")
+_SETTINGS_FIELDS = 32  # the mainloop's parameters leave 128 bytes for them
+_NO_PIECE = 2**31 - 1
 
 
 @dataclass(frozen=True)
@@ -47,8 +49,10 @@ class Operand:
     offset: int  # in bytes, from that tensor's start
     sizes: tuple[int, ...]
     strides: tuple[int, ...]  # in bytes, of all but the first axis
-    sharers: int  # the blocks of a cluster that each load a share of its tile, and multicast that
+    shares: int  # the parts that its tile is loaded in: by a cluster's blocks, or if it is folded
     im2col: Im2col | None = None
+    side: int = 0  # 0 for A, and 1 for B
+    piece: int = 0  # its number, if the operand is joined from several
 
     @property
     def numbers(self) -> tuple[int, ...]:
@@ -73,11 +77,15 @@ class Gemm:
     raster: str
     swizzle: int
     multiprocessors: int
-    may_overwrite: ClassVar[tuple[tuple[int, int], ...]] = ()  # as for a `Kernel`
+    may_overwrite: tuple[tuple[int, int], ...] = ()  # as for a `Kernel`
 
     def __post_init__(self) -> None:
         if current_guards().examples:  # writing the epilogue adds guards, so it cannot be put off
             _ = self.numbers
+
+    def overwriting(self, _: tuple[tuple[int, int], ...]) -> Gemm:
+        """The same kernel, since none of an epilogue's pointers is `__restrict__`."""
+        return self
 
     @property
     def mainloop(self) -> Mainloop:
@@ -98,8 +106,14 @@ class Gemm:
 
     @cached_property
     def operands(self) -> list[Operand]:
-        matmul, tile = self.matmul, self.tile
-        return [self._operand(matmul.a, tile.cluster_n), self._operand(matmul.b, tile.cluster_m)]
+        (a, b), tile = (self.matmul.a, self.matmul.b), self.tile
+        is_halved = tile.is_folded(self.orientation.domain.distance) and not b.is_transposed
+        shares = tile.cluster_n, 2 if is_halved else tile.cluster_m
+        return [
+            replace(self._operand(piece, shares[side]), side=side, piece=number)
+            for side, matrix in enumerate((a, b))
+            for number, piece in enumerate(matrix.pieces)
+        ]
 
     @property
     def grid(self) -> tuple[int, int, int]:
@@ -116,7 +130,7 @@ class Gemm:
         return tuple(map(plain, (*own, *operands, *self.settings, *self.schedule)))
 
     def divider(self) -> Callable[[Sequence[int]], tuple[Sequence[int], ...]]:
-        """A function that takes `numbers` apart: as a `Kernel`'s, A's, B's, and the rest."""
+        """A function that takes `numbers` apart: as a `Kernel`'s, each operand's, and the rest."""
         lengths = 4 + len(self.epilogue.integers), *(len(each.numbers) for each in self.operands)
         bounds = itertools.pairwise([0, *itertools.accumulate(lengths), None])
         return operator.itemgetter(*itertools.starmap(slice, bounds))
@@ -124,12 +138,31 @@ class Gemm:
     @property
     def settings(self) -> list[int]:
         """The last fields of the mainloop's own parameters, which the schedule follows."""
-        return []
+        return [*self._loader_fields, *[0] * _SETTINGS_FIELDS][:_SETTINGS_FIELDS]
+
+    @property
+    def _loader_fields(self) -> list[int]:
+        """pieces.cuh's `Pieces`, by fields."""
+        (a, b), distance = (self.matmul.a, self.matmul.b), self.orientation.domain.distance
+        steps = list(itertools.accumulate(self._steps_of_pieces[:-1]))
+        starts = (a.starts_along(a.own), b.starts_along(b.own), steps)
+        fields = [
+            n for each in starts for n in [*each, *[_NO_PIECE] * MOST_PIECES][: MOST_PIECES - 1]
+        ]
+        return [*fields, int(self.tile.is_folded(distance)), *divisor_fields([distance or 1])]
 
     @property
     def steps(self) -> int:
         """The mainloop's iterations along all of K."""
-        return self.tile.steps(self.matmul.k * self.matmul.dtype.itemsize)
+        return sum(self._steps_of_pieces)
+
+    @property
+    def _steps_of_pieces(self) -> list[int]:
+        """The iterations for each piece of K. TMA fills out the last one of each with zeros."""
+        matmul = self.matmul
+        ends = [0, *matmul.a.starts_along(matmul.a.summed), matmul.k]
+        lengths = (end - start for start, end in itertools.pairwise(ends))
+        return [self.tile.steps(each * matmul.dtype.itemsize) for each in lengths]
 
     @property
     def schedule(self) -> list[int]:
@@ -177,12 +210,12 @@ class Gemm:
         offset = tensor.layout.offset * tensor.dtype.itemsize
         return self.fusion.inputs.index(viewed(tensor)), offset
 
-    def _operand(self, matrix: Matrix, sharers: int) -> Operand:
+    def _operand(self, matrix: Matrix, shares: int) -> Operand:
         """Describes an operand to TMA.
 
         The tensor map has one batch axis, whose stride is the GCD of the operand's batch strides.
         """
-        k, itemsize = self.matmul.k, self.matmul.dtype.itemsize
+        k, itemsize = matrix.tensor.shape[matrix.summed], self.matmul.dtype.itemsize
         step = common_divisor(*matrix.batch_strides) or matrix.leading_stride
         pairs = zip(self.matmul.batches, matrix.batch_strides, strict=True)
         count = sum((size - 1) * stride for size, stride in pairs) // step + 1
@@ -190,5 +223,5 @@ class Gemm:
             *self.start(matrix),
             (matrix.size, k, count) if matrix.is_transposed else (k, matrix.size, count),
             (matrix.leading_stride * itemsize, step * itemsize),
-            sharers,
+            shares,
         )

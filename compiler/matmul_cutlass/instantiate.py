@@ -1,8 +1,9 @@
 """One CUTLASS mainloop, as the nvidia-cutlass package describes it, and its C++ source.
 
-CUTLASS gives only the mainloop, and the kernel around it, in mainloop.cuh, is ours. So NVRTC can
-build it, in a third of nvcc's time for a whole CUTLASS GEMM, and it needs no host library. Splits,
-swapped operands, and the dtypes and layouts of results then need no other build.
+CUTLASS gives only the pipeline and the multiplications. The loads and the kernel around them, in
+mainloop.cuh, are ours. So NVRTC can build it, in a third of nvcc's time for a whole CUTLASS GEMM,
+and it needs no host library. Splits, swapped or joined operands, and the dtypes and layouts of
+results then need no other build.
 """
 
 from __future__ import annotations
@@ -110,9 +111,9 @@ def _source(mainloop: Mainloop) -> str:
     )
     unit = library.OpcodeClassTag[tiling.math_instruction.opcode_class]
     is_pingpong = schedule is library.KernelScheduleType.TmaWarpSpecializedPingpong
-    loader = ["windows", "im2col"] if mainloop.layout == IM2COL else []
-    parts = (Path(__file__).with_name(f"{name}.cuh") for name in ("work", *loader, "mainloop"))
-    kernel = "\n".join(each.read_text() for each in parts)
+    loader = ["windows", "im2col"] if mainloop.layout == IM2COL else ["pieces", "tiled"]
+    parts = ("work", "panels", *loader, "mainloop")
+    kernel = "\n".join(Path(__file__).with_name(f"{each}.cuh").read_text() for each in parts)
     return f"""// CUTLASS {cutlass_version()}
 {"#define CUTE_SM90_EXTENDED_MMA_SHAPES_ENABLED" * (n not in _USUAL_WIDTHS)}
 #include "cute/tensor.hpp"
@@ -125,7 +126,7 @@ constexpr int ScratchBytes = {SCRATCH_BYTES}, SharedBytes = {mainloop.tile.share
 constexpr bool IsPingpong = {str(is_pingpong).lower()};
 #define CLUSTER_DIMS {"__cluster_dims__(ClusterM, ClusterN, 1)" * (cluster_m * cluster_n > 1)}
 
-using {"Matmul" if loader else "Mainloop"} = cutlass::gemm::collective::CollectiveBuilder<
+using Mainloop = cutlass::gemm::collective::CollectiveBuilder<
     cutlass::arch::Sm{operation.arch}, {unit},
     {a},
     {b},

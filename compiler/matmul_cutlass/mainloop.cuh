@@ -1,4 +1,5 @@
-// A kernel around CUTLASS's `Mainloop`, which is declared ahead of this text with its constants.
+// A kernel around CUTLASS's `Mainloop`, which is declared ahead of this text with its constants, as
+// are the `Params` and the `loader` of tiled.cuh or im2col.cuh.
 //
 // One warp loads, and two warpgroups multiply: each half of every tile, or all of every other one.
 // The kernel stores nothing. It leaves a tile in registers named `hook_...`, and splice.py puts an
@@ -8,7 +9,6 @@
 #define OFFSET_OF(Type, member) size_t(__INTADDR__(&((Type*)0)->member))
 
 using Pipeline = Mainloop::MainloopPipeline;
-using Params = Mainloop::Params;
 
 struct Shared {
   char scratch[ScratchBytes];  // the epilogue's
@@ -17,15 +17,9 @@ struct Shared {
 };
 static_assert(OFFSET_OF(Shared, pipeline) + sizeof(Mainloop::PipelineStorage) <= SharedBytes);
 
-// Says in the PTX where an operand's tensor map goes, and how CUTLASS expects it to cut tiles.
-template <int Offset, class Operation, class Bits, class Aux>
-__device__ void describe(const cute::Copy_Traits<Operation, Bits, Aux>& traits) {
-  using Box = cute::remove_cvref_t<typename Aux::TmaGmemBasis>;
-  using Swizzle = cute::remove_cvref_t<typename Aux::TmaSwizzle>;
-  static_assert(cute::is_static_v<typename Aux::GmemStrides> && cute::rank(Box{}) == 3);
-  static_assert(OFFSET_OF(cute::remove_cvref_t<decltype(traits)>, tma_desc_) == 0);
-  asm volatile("// OPERAND %0 %1 %2 %3" ::"n"(Offset), "n"(int(cute::size<0>(Box{}))),
-               "n"(int(cute::size<1>(Box{}))), "n"(16 << Swizzle::num_bits));
+// Says in the PTX where an operand's first tensor map goes, and the box that it must have.
+template <int Side, class Own> __device__ void describe() {
+  asm volatile("// OPERAND %0 %1 %2" ::"n"(int(Side * sizeof(Params::maps[0]))), "n"(Own::Inner), "n"(Own::Outer));
 }
 
 __device__ void announce(const Work& work) {
@@ -34,20 +28,22 @@ __device__ void announce(const Work& work) {
 }
 
 __device__ void produce(const Params& params, const Schedule& schedule, Pipeline pipeline, Shared& shared) {
-  using namespace cute;
-  // TMA knows the true sizes, and gives zeros beyond them.
-  const auto tiled = Mainloop().load_init(make_shape(INT_MAX / 2, INT_MAX / 2, INT_MAX / 2, INT_MAX), params);
-  const auto a = get<0>(tiled);  // under NVRTC, a CuTe tuple has no structured binding
-  const auto b = get<1>(tiled);
+  const int x = blockIdx.x, y = blockIdx.y;
+  const PanelA a{shared.tensors.smem_A.data(), y * (ClusterN > 1), uint16_t((1 | 1 << ClusterM) << x)};
+  const PanelB b{shared.tensors.smem_B.data(), x * (ClusterM > 1), uint16_t(3 << ClusterM * y)};
   auto state = cutlass::make_producer_start_state<Pipeline>();
   for (int number = blockIdx.z; number < schedule.total; number += gridDim.z) {
     const Work work = schedule[number];
-    const auto operands = make_tuple(make_tensor(a(_, _, _, _, work.a_matrix).data(), a.layout()),
-                                     make_tensor(b(_, _, _, _, work.b_matrix).data(), b.layout()));
+    const auto load = loader(params, work, a, b);
     asm volatile("griddepcontrol.wait;" ::: "memory");
-    Mainloop().load(params, pipeline, state, operands, make_coord(work.row, work.column, _, 0),
-                    make_coord_iterator(work.first_step, INT_MAX), work.steps, threadIdx.x,
-                    blockIdx.x + ClusterM * blockIdx.y, shared.tensors);
+    if (cute::elect_one_sync()) {
+      auto next = state;
+#pragma unroll 1
+      for (int step = work.first_step; step < work.first_step + work.steps; ++step, ++next) {
+        pipeline.producer_acquire(next);
+        load(step, next.index(), pipeline.producer_get_barrier(next));
+      }
+    }
     state.advance(work.steps);
     __syncwarp();
     announce(work);
@@ -57,10 +53,11 @@ __device__ void produce(const Params& params, const Schedule& schedule, Pipeline
   Mainloop().load_tail(pipeline, state);  // a block must outlast its cluster's signals to it
 }
 
-__device__ void consume(const Params& params, const Schedule& schedule, Pipeline pipeline, Shared& shared) {
+__device__ void consume(const Schedule& schedule, Pipeline pipeline, Shared& shared) {
   using namespace cute;
   const int group = cutlass::canonical_warp_group_idx() - 1, thread = threadIdx.x - 128;
   Mainloop::PipelineState state;
+  const Mainloop::Params unused{};
   using Sums = decltype(partition_fragment_C(Mainloop::TiledMma{}, take<0, 2>(Mainloop::TileShape{})));
   static_assert(size<2>(Sums::layout_type{}) == 1, "one instruction must span the tile's width");
   asm volatile("griddepcontrol.wait;" ::: "memory");
@@ -75,7 +72,7 @@ __device__ void consume(const Params& params, const Schedule& schedule, Pipeline
     // The groups take turns at the tensor cores, so that one's epilogue hides behind the other's tile.
     Sums sums;
     if (IsPingpong && turn > 0) cutlass::arch::NamedBarrier::sync(256, group);
-    Mainloop().mma(pipeline, state, sums, work.steps, IsPingpong ? thread % 128 : thread, shared.tensors, params);
+    Mainloop().mma(pipeline, state, sums, work.steps, IsPingpong ? thread % 128 : thread, shared.tensors, unused);
     if (IsPingpong && number + gridDim.z < schedule.total) cutlass::arch::NamedBarrier::arrive(256, 1 - group);
     Mainloop().mma_tail(pipeline, state, work.steps);
     state.advance(work.steps);
@@ -94,9 +91,8 @@ void fusetune_cutlass_gemm(__grid_constant__ const Params params, __grid_constan
   Shared& shared = *reinterpret_cast<Shared*>(memory);
   const int warp = cutlass::canonical_warp_idx_sync();
   asm volatile(".reg .b32 hook_row, hook_column, hook_matrix, hook_sum<192>;");
-  describe<OFFSET_OF(Params, tma_load_a)>(params.tma_load_a);
-  describe<OFFSET_OF(Params, tma_load_b)>(params.tma_load_b);
-  if (threadIdx.x == 32) Mainloop::prefetch_tma_descriptors(params);
+  describe<0, PanelA>(), describe<1, PanelB>();
+  if (threadIdx.x == 32) cute::prefetch_tma_descriptor(params.maps[0]), cute::prefetch_tma_descriptor(params.maps[1]);
 
   Pipeline::Params role;
   role.role = warp < 4 ? Pipeline::ThreadCategory::Producer : Pipeline::ThreadCategory::Consumer;
@@ -116,6 +112,6 @@ void fusetune_cutlass_gemm(__grid_constant__ const Params params, __grid_constan
     if (warp == 0) produce(params, schedule, pipeline, shared);
   } else {
     cutlass::arch::warpgroup_reg_alloc<232>();
-    consume(params, schedule, pipeline, shared);
+    consume(schedule, pipeline, shared);
   }
 }

@@ -21,7 +21,7 @@ _HEADER_END = ".address_size 64"
 
 @dataclass(frozen=True)
 class TensorMapSlot:
-    """An operand's tensor map: its offset in a mainloop's first parameter, and its tile."""
+    """An operand's first tensor map: its offset in a mainloop's first parameter, and its tile."""
 
     offset: int
     box: tuple[int, int]  # the innermost axis first, before a cluster's blocks divide it
@@ -39,7 +39,6 @@ def without_unused_globals(mainloop: str) -> str:
 def parameter_layout(mainloop: str) -> tuple[int, list[TensorMapSlot]]:
     """Reads from a mainloop's PTX its first parameter's size, and the slots for A and B in it."""
     (size,) = re.findall(rf"\.b8 {ENTRY}_param_0\[(\d+)\]", mainloop)
-    # The swizzle that follows is not read: for the smallest tiles CuTe's differs from the MMA's.
     found = (map(int, each) for each in re.findall(r"// OPERAND (\d+) (\d+) (\d+)", mainloop))
     return int(size), [TensorMapSlot(at, (inner, outer)) for at, inner, outer in found]
 

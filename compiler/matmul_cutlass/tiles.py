@@ -42,7 +42,25 @@ class Tile:
     @property
     def accumulators(self) -> int:
         """The number of accumulators in each multiplying thread."""
-        return self.tile_m * self.tile_n // (256 if self.schedule == COOPERATIVE else 128)
+        return self.tile_m * self.tile_n // (128 * self.groups)
+
+    @property
+    def groups(self) -> int:
+        """The warpgroups that share a tile."""
+        return 2 if self.schedule == COOPERATIVE else 1
+
+    @property
+    def slab(self) -> int:
+        """The rows that those take at a time."""
+        return 64 * self.groups
+
+    def apart(self, distance: int) -> int:
+        """How far apart in a tile two paired columns are, or 0 if there are no pairs."""
+        return self.tile_n // 2 if self.is_folded(distance) else distance
+
+    def is_folded(self, distance: int) -> bool:
+        """Whether pairs are so far apart that each half of a tile must load columns of its own."""
+        return distance > 0 and self.tile_n % (2 * distance) != 0
 
     @property
     def stage_bytes(self) -> int:

@@ -23,6 +23,12 @@ def why_unreadable(matmul: MatmulOperands) -> str | None:
 
 def why_copied(matmul: MatmulOperands, matrix: Matrix) -> str | None:
     """Why TMA cannot read one operand where it lies, or None."""
+    if any(each.is_transposed != matrix.is_transposed for each in matrix.parts):
+        return f"the pieces of {matrix.name} have different layouts"
+    return next(filter(None, (_why_copied(matmul, each) for each in matrix.pieces)), None)
+
+
+def _why_copied(matmul: MatmulOperands, matrix: Matrix) -> str | None:
     tensor, name, batch_strides = matrix.tensor, matrix.name, matrix.batch_strides
     if matrix.has_prologue:
         return f"{name} is computed in the same segment"

@@ -14,6 +14,7 @@ from compiler.ir.grain import Grains, crosses, lay_along
 from compiler.ir.graph import Fusion, Operation, Scalar, Tensor, Value, as_tensor, operations_for
 from compiler.ir.layout import make_dense
 from compiler.ir.operations import viewed
+from compiler.ir.ops.matmuls import pieces_of
 from compiler.ir.sizes import typical
 from compiler.passes.prologues import choose_prologues
 from compiler.passes.segments import FusionRules, copy_old_values, cut_out
@@ -102,16 +103,19 @@ def is_opaque(value: Value) -> bool:
 
 
 def _lays_out_a_product(tensor: Tensor) -> bool:
-    """Whether a tensor is a matmul's result in another layout, in which its kernel can store it."""
+    """Whether a tensor is a matmul's result in another layout, or a piece of it in its own memory.
+
+    The matmul's kernel can store it so.
+    """
     op = tensor.definition
-    before = op.tensor_inputs[0].definition if op and op.name == "stride_order" else None
+    before = op.tensor_inputs[0].definition if op and op.name in ("stride_order", "slice") else None
     return before is not None and before.is_matmul and not tensor.is_view
 
 
 def _in_memory(fusion: Fusion) -> list[Tensor]:
     """The outputs, and the operands of matmuls and extern ops."""
-    opaque = (op for op in fusion.operations() if op.is_opaque)
-    return list(dict.fromkeys([*fusion.outputs, *(t for op in opaque for t in op.tensor_inputs)]))
+    operands = (t for op in fusion.operations() if op.is_opaque for t in op.tensor_inputs)
+    return list(dict.fromkeys([*fusion.outputs, *(p for t in operands for p in pieces_of(t))]))
 
 
 def _lay_out(

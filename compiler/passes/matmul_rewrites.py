@@ -5,14 +5,17 @@ Each returns a copy, since the other kernels need the segment as it was.
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import functools
+import itertools
+from collections.abc import Mapping, Sequence
 
+from compiler.ir.building import pointwise
 from compiler.ir.domain import IterDomain
 from compiler.ir.dtypes import DataType
 from compiler.ir.graph import Allocation, Fusion, Operation, Tensor, Value, as_tensor
 from compiler.ir.layout import allocated, copy_of
 from compiler.ir.operations import apply_to_tensors, cast_tensor
-from compiler.ir.ops.matmuls import MATMULS, operand_orders
+from compiler.ir.ops.matmuls import MATMULS, is_joined, operand_orders, pieces_of
 from compiler.ir.replay import as_input, extract, replay, same_layout
 from compiler.ir.symbols import Dynamic
 
@@ -40,8 +43,16 @@ def replacing(fusion: Fusion, old: Tensor, new: Tensor, *more_inputs: Tensor) ->
 
     `new` is computed from the fusion's inputs and `more_inputs`, which the copy takes too.
     """
-    same: dict[Value, Value] = {value: value for value in fusion.inputs}
-    outputs = replay(same | {old: allocated(new)}, fusion.outputs).outputs
+    return replacing_all(fusion, {old: new}, more_inputs)
+
+
+def replacing_all(
+    fusion: Fusion, replaced: Mapping[Value, Tensor], more_inputs: Sequence[Tensor] = ()
+) -> Fusion:
+    """Does what `replacing` does, for several tensors."""
+    given: dict[Value, Value] = {value: value for value in (*fusion.inputs, *more_inputs)}
+    given |= {old: allocated(new) for old, new in replaced.items()}
+    outputs = replay(given, fusion.outputs).outputs
     for before, after in zip(fusion.outputs, outputs, strict=True):
         after.allocation, after.is_view = same_layout(before, after), False
     return extract([*fusion.inputs, *more_inputs], outputs)
@@ -99,6 +110,38 @@ def with_stored_operands(fusion: Fusion, copies: Mapping[int, Tensor]) -> Fusion
         inputs[place] = stored
     matmul.inputs = tuple(inputs)
     return rest
+
+
+def with_plain_matmuls(fusion: Fusion, matmul: Operation) -> Fusion:
+    """The same segment with a matmul for each piece, if its matmul has joined operands."""
+    if not any(map(is_joined, matmul.tensor_inputs)):
+        return fusion
+    result, terms = as_tensor(matmul.output), []
+    is_summed, count = is_joined(matmul.tensor_inputs[0]), len(pieces_of(matmul.tensor_inputs[1]))
+    for number in range(count):
+        own = matmul.tensor_inputs[: 2 if is_summed and number else None]  # with one bias in all
+        operands = [pieces_of(each)[number * is_joined(each)] for each in own]
+        terms.append(apply_to_tensors(matmul.name, operands, result.dtype))
+        assert terms[-1].definition is not None
+        terms[-1].definition.flags = matmul.flags
+    if is_summed:
+        wide = (cast_tensor(each, result.dtype.widened) for each in terms)
+        whole = cast_tensor(
+            functools.reduce(functools.partial(pointwise, "add"), wide), result.dtype
+        )
+        return replacing(fusion, result, whole)
+    whole = apply_to_tensors("cat", terms, result.dtype, [result.rank - 1])
+    starts = itertools.accumulate((each.shape[-1] for each in terms), initial=0)
+    pieces = {(start, each.shape): each for start, each in zip(starts, terms, strict=False)}
+    replaced: dict[Value, Tensor] = {result: whole}
+    for op in (
+        each for each in fusion.operations() if each.name == "slice" and result in each.inputs
+    ):
+        if op.numbers[-1] == 1 and (
+            term := pieces.pop((op.numbers[-3], as_tensor(op.output).shape), None)
+        ):
+            replaced[op.output] = term
+    return replacing_all(fusion, replaced)
 
 
 def as_reduction(fusion: Fusion) -> Fusion:

@@ -89,7 +89,7 @@ class _Segmenter:
         return self._segments()
 
     def _in_placing_order(self, tensors: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
-        """The tensors that some matmul or extern op waits for, and the rest, each in stage order.
+        """The tensors that some matmul, epilogue or extern op waits for, and the rest, by stage.
 
         The rest are placed later, when they have the most kernels to join. A tensor's stage is the
         number of cuts before it. Within a stage, matmuls come after all the other work, which may
@@ -100,6 +100,10 @@ class _Segmenter:
         for tensor in tensors:
             after = (stages.get(each, 0) + (each in self.graph.cuts) for each in self.reads[tensor])
             stages[tensor] = max(after, default=0)
+        for tensor in (t for t in self.graph.tensors if not (t.is_collective or is_opaque(t))):
+            reads = [each for each in self.reads[tensor] if each in stages]
+            last = max((stages[each] for each in reads if is_opaque(each)), default=-1)
+            urgent.update(each for each in reads if stages[each] <= last)  # for an epilogue
         for tensor in reversed(tensors):
             if is_opaque(tensor) or tensor in urgent:
                 urgent.update([tensor, *self.reads[tensor]])
@@ -232,7 +236,8 @@ class _Segmenter:
         own = [value for value in reads if self.home.get(value) == place]
         # A value that is only worth keeping would be one more to store beside the matmul.
         is_extra = tensors[0] in self.graph.optional and all(len(self.readers[v]) > 1 for v in own)
-        return bool(own) and self.groups[place].has_room(tensors, reads) and not is_extra
+        is_wanted = not is_extra and not tensors[0].is_collective  # regroup.py weighs a reduction
+        return bool(own) and self.groups[place].has_room(tensors, reads) and is_wanted
 
     def _worth_trying(self, reads: set[Value], allowed: range) -> list[int]:
         """A few of the allowed segments, by most shared bytes. So few keep planning time linear."""

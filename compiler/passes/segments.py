@@ -38,7 +38,7 @@ class FusionRules(Protocol):
         """Whether some scheduler accepts this fusion as one segment."""
 
     def microseconds(self, fusion: Fusion) -> float:
-        """The estimated time of a fusion with no matmul, which fits in one segment."""
+        """The estimated time of a fusion that fits in one segment."""
 
     def why_no_matmul_kernel(self, fusion: Fusion) -> str | None:
         """Why no kernel computes this matmul together with the work before and after it."""

@@ -30,12 +30,11 @@ from compiler.runtime.build.recipes import mainloop_recipe, recipe_for
 from compiler.runtime.build.versions import check_gpu, check_nvrtc
 from compiler.runtime.device import SLOT_BYTES, Launcher, Resizer, slot_formats
 from compiler.runtime.driver import check, checked, libcuda, why_no_gpu
-from compiler.runtime.tensor_maps import TensorMap
+from compiler.runtime.tensor_maps import MAP_BYTES, TensorMap
 
 # The driver's CUlaunchConfig: grid, block, shared bytes, stream, and a list of attributes.
 _CONFIG = struct.Struct("<7I4xQ16x")
 _STREAM_OFFSET = 32
-_MAP_BYTES = 128  # the size of a TMA tensor map, and the alignment that it is given
 _PORTABLE_CLUSTER = 8
 _EMPTY_KERNEL = (
     b".version 7.8\n.target sm_90\n.address_size 64\n.visible .entry empty() { ret; }\n\0"
@@ -217,11 +216,11 @@ class CudaDevice:
         size, slots = parameter_layout(mainloop_recipe(gemm.mainloop).content().decode())
         divided = gemm.divider()
         schedule = struct.Struct(f"<{len(divided(gemm.numbers)[-1])}I")
-        memory = ctypes.create_string_buffer(_MAP_BYTES + size + schedule.size)
-        start = round_up(ctypes.addressof(memory), _MAP_BYTES)
+        memory = ctypes.create_string_buffer(MAP_BYTES + size + schedule.size)
+        start = round_up(ctypes.addressof(memory), MAP_BYTES)
         maps = [
-            TensorMap(start + slot.offset, gemm.matmul.dtype, operand, slot, self.current)
-            for operand, slot in zip(gemm.operands, slots, strict=True)
+            TensorMap(start, gemm.matmul.dtype, each, slots[each.side], self.current)
+            for each in gemm.operands
         ]
         start_kernel, resize_kernel = self.launcher(
             self.function(binary, ENTRY, uses_shared_memory=True),
@@ -242,10 +241,10 @@ class CudaDevice:
                 start_kernel(stream, *arguments)
 
         def resize(numbers: Sequence[int]) -> None:
-            own, a, b, order = divided(numbers)
+            own, *layouts, order = divided(numbers)
             resize_kernel(own)
-            maps[0].resize(a)
-            maps[1].resize(b)
+            for each, layout in zip(maps, layouts, strict=True):
+                each.resize(layout)
             schedule.pack_into(memory, settings, *order)
 
         return launch, resize

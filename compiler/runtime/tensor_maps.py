@@ -13,6 +13,7 @@ from compiler.matmul_cutlass.gemm import Operand
 from compiler.matmul_cutlass.splice import TensorMapSlot
 from compiler.runtime.driver import check, libcuda
 
+MAP_BYTES = 128
 _DUMMY = 128  # an aligned address, for a map that no launch has pointed at an operand yet
 
 
@@ -21,25 +22,26 @@ def _ints(*values: int) -> object:
 
 
 class TensorMap:
-    """One operand's tensor map, which lies at `place` among its kernel's parameters.
+    """One operand's tensor map, among its kernel's parameters, which lie at `start`.
 
     `current` makes the GPU's context the calling thread's, for a thread that is on another.
     """
 
     def __init__(
         self,
-        place: int,
+        start: int,
         dtype: DataType,
         operand: Operand,
         slot: TensorMapSlot,
         current: Callable[[], AbstractContextManager[None]],
     ) -> None:
         self.argument, self.offset, self.address = operand.argument, 0, ctypes.c_void_p(_DUMMY)
+        place = start + slot.offset + MAP_BYTES * operand.piece
         self._place, self._current = ctypes.c_void_p(place), current
         self._numbers: Sequence[int] = ()
         rank, im2col = len(operand.sizes), operand.im2col
         self._sizes, self._strides = (ctypes.c_uint64 * rank)(), (ctypes.c_uint64 * (rank - 1))()
-        box = slot.box[0], slot.box[1] // operand.sharers
+        box = slot.box[0], slot.box[1] // operand.shares
         if im2col is None:
             self._encode = libcuda().cuTensorMapEncodeTiled
             tiles: tuple[object, ...] = _ints(*box, 1), _ints(1, 1, 1)

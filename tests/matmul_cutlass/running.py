@@ -3,6 +3,7 @@
 import torch
 
 from compiler import counters, fuse
+from tests.matmul_mma.running import SLICED, SQUARE
 from tests.tensors import laid_out
 
 
@@ -15,6 +16,20 @@ WIDE = tile(128, 256, 64, 2, 1, "cooperative")
 PINGPONG = tile(128, 192, 64, 2, 1, "pingpong")
 SMALL = tile(64, 64, 128, 1, 1, "pingpong")
 NARROW = tile(64, 16, 256, 1, 1, "pingpong")
+WAYS = {
+    "wide": WIDE,
+    "pingpong": PINGPONG,
+    "small": SMALL,
+    "narrow": NARROW,
+    "swapped": NARROW | {"swap_operands": 1},
+    "swapped_wide": WIDE | {"swap_operands": 1},
+    "split": SMALL | {"split_k": 3},
+    "swapped_split": NARROW | {"swap_operands": 1, "split_k": 2},
+    "library": {"kernel": "library"},
+    "mma": SQUARE,
+    "mma_cluster": SLICED | {"cluster_k": 2},
+    "mma_split": SLICED | {"split_k": 2},
+}
 
 
 def matrix(rows, columns, letter="T", dtype=torch.bfloat16, **options):

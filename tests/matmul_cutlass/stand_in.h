@@ -63,14 +63,23 @@ struct Call {
 };
 #else
 struct Call {
-  Map a, b;
+  Map maps[2][Pieces::Most];
+  Pieces pieces;
+  char padding[128 - sizeof(Pieces)];
   Schedule schedule;
 
   float sum(const Work& work, long long m, long long n) const {
-    const bool is_inside = m < a.sizes[!a.is_transposed] && n < b.sizes[!b.is_transposed];
+    m -= work.row * TileM, n -= work.column * TileN;
+    const Pieces::Place row = pieces.row(work.row, TileM), column = pieces.column(work.column, TileN, n >= TileN / 2);
+    m += row.at, n = column.at + (pieces.is_folded ? n % (TileN / 2) : n);
     float total = 0;
-    for (int k = work.first_step * Step; is_inside && k < (work.first_step + work.steps) * Step; ++k)
-      total += a.at(m, k, work.a_matrix) * b.at(n, k, work.b_matrix);
+    for (int step = work.first_step; step < work.first_step + work.steps; ++step) {
+      const Pieces::Place own = pieces.step(step);
+      const Map &a = maps[0][row.piece + own.piece], &b = maps[1][column.piece + own.piece];
+      if (!a.start || !b.start) __builtin_trap();
+      if (m >= a.sizes[!a.is_transposed] || n >= b.sizes[!b.is_transposed]) continue;
+      for (int k = own.at * Step; k < (own.at + 1) * Step; ++k) total += a.at(m, k, work.a_matrix) * b.at(n, k, work.b_matrix);
+    }
     return total;
   }
 };
@@ -78,8 +87,7 @@ struct Call {
 static thread_local const Call* call;
 static thread_local unsigned clusters;
 
-template <class... Arguments> void mainloop(Arguments... arguments) {
-  if (threadIdx.x < 128) return;
+template <class... Arguments> void consume(Arguments... arguments) {
   const int group = threadIdx.x / 128 - 1, warp = threadIdx.x / 32 % 4, lane = threadIdx.x % 32;
   for (int number = blockIdx.z, turn = 0; number < call->schedule.total; number += clusters, ++turn) {
     if (Groups == 1 && turn % 2 != group) continue;
@@ -96,6 +104,16 @@ template <class... Arguments> void mainloop(Arguments... arguments) {
     }
     finish(arguments...);
   }
+}
+
+// The host has only barriers for a whole block, so a thread that is done goes on meeting the others.
+template <class... Arguments> void mainloop(Arguments... arguments) {
+  static thread_local int done, last;
+  int& barriers = ft::hooks[threadIdx.x].barriers = done = last = 0;
+  __syncthreads();
+  if (threadIdx.x >= 128) consume(arguments...);
+  ++done, last = barriers > last ? barriers : last;
+  while (done < 384 || barriers <= last) ft::sync_consumers(0, 384);
 }
 
 template <class... Arguments> auto around(void (*)(Arguments...)) { return mainloop<Arguments...>; }

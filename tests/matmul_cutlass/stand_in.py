@@ -7,22 +7,25 @@ from pathlib import Path
 
 from compiler.codegen.prelude import prelude
 from compiler.heuristics.problem import H100
+from compiler.ir.ops.matmuls import MOST_PIECES
 from compiler.matmul_cutlass import gemm as gemm_module
 from compiler.matmul_cutlass.gemm import Gemm
 from compiler.matmul_cutlass.instantiate import IM2COL
-from compiler.matmul_cutlass.tiles import COOPERATIVE, SCRATCH_BYTES, THREADS
+from compiler.matmul_cutlass.tiles import SCRATCH_BYTES, THREADS
 from compiler.runtime import host
 from compiler.runtime.build import recipes
 from compiler.runtime.device import integer_slots, slot_formats
 
+_SHARED = ("work", "pieces", "windows")
 _HOOKS = """
 inline void __trap() { __builtin_trap(); }
 namespace ft {
-struct Hooks { int row, column, matrix; float sums[192]; };
+struct Hooks { int row, column, matrix; float sums[192]; int barriers; };
 static thread_local Hooks hooks[384];
 inline int hook_row() { return hooks[threadIdx.x].row; }
 inline int hook_column() { return hooks[threadIdx.x].column; }
 inline int hook_matrix() { return hooks[threadIdx.x].matrix; }
+inline void sync_consumers(int, int) { ++hooks[threadIdx.x].barriers, __syncthreads(); }
 template <int Place> float hook_sum() { return hooks[threadIdx.x].sums[Place]; }
 }
 """
@@ -44,11 +47,17 @@ class HopperStandIn(host.HostDevice):
         divided, numbers = gemm.divider(), []
 
         def launch(stream, *arguments):
-            own, a, b, schedule = divided(numbers)
-            matrices = zip(gemm.operands, (a, b), (gemm.matmul.a, gemm.matmul.b), strict=True)
+            own, *layouts, schedule = divided(numbers)
+            matrices, found = (gemm.matmul.a, gemm.matmul.b), {}
+            for each, (offset, *layout) in zip(gemm.operands, layouts, strict=True):
+                address, is_transposed = (
+                    arguments[each.argument] + offset,
+                    matrices[each.side].is_transposed,
+                )
+                found[each.side, each.piece] = _map(each, address, layout, is_transposed)
+            count = 1 if gemm.mainloop.layout == IM2COL else MOST_PIECES
             maps = b"".join(
-                _map(each, arguments[each.argument] + offset, layout, matrix.is_transposed)
-                for each, (offset, *layout), matrix in matrices
+                found.get((side, n), bytes(56)) for side in (0, 1) for n in range(count)
             )
             shape = struct.pack("8I", *own[:3], THREADS, 1, 1, SCRATCH_BYTES, 1)
             slots = pack(*arguments) + integer_slots(own[4:])
@@ -78,10 +87,9 @@ def _source(gemm):
             f"using Element = {element};",
             f"constexpr int TileM = {tile.tile_m}, TileN = {tile.tile_n};",
             f"constexpr int ClusterM = {tile.cluster_m}, ClusterN = {tile.cluster_n};",
-            f"constexpr int Groups = {1 + (tile.schedule == COOPERATIVE)};",
+            f"constexpr int Groups = {tile.groups};",
             f"constexpr int Step = {gemm.mainloop.step};",
-            Path(gemm_module.__file__).with_name("work.cuh").read_text(),
-            Path(gemm_module.__file__).with_name("windows.cuh").read_text(),
+            *(Path(gemm_module.__file__).with_name(f"{n}.cuh").read_text() for n in _SHARED),
             "#define IM2COL" * (gemm.mainloop.layout == IM2COL),
             Path(__file__).with_name("stand_in.h").read_text(),
         ]

@@ -10,34 +10,17 @@ from torch.nn import functional
 
 from compiler import DataType, FusionDefinition, counters, fuse, ops
 from tests.matmul_cutlass.running import (
-    NARROW,
-    PINGPONG,
     SMALL,
-    WIDE,
+    WAYS,
     assert_exact,
     dense,
     matrix,
     product_of,
     run_fused,
 )
-from tests.matmul_mma.running import SLICED, SQUARE
 from tests.programs import epilogues
 from tests.tensors import laid_out, randn
 
-WAYS = {
-    "wide": WIDE,
-    "pingpong": PINGPONG,
-    "small": SMALL,
-    "narrow": NARROW,
-    "swapped": NARROW | {"swap_operands": 1},
-    "swapped_wide": WIDE | {"swap_operands": 1},
-    "split": SMALL | {"split_k": 3},
-    "swapped_split": NARROW | {"swap_operands": 1, "split_k": 2},
-    "library": {"kernel": "library"},
-    "mma": SQUARE,
-    "mma_cluster": SLICED | {"cluster_k": 2},
-    "mma_split": SLICED | {"split_k": 2},
-}
 each_way = pytest.mark.parametrize("params", WAYS.values(), ids=WAYS)
 _SOME = ["small", "swapped_split", "mma", "mma_cluster"]
 some_ways = pytest.mark.parametrize("params", [WAYS[name] for name in _SOME], ids=_SOME)

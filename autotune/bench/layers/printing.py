@@ -10,6 +10,7 @@ from autotune.bench.layers.rig import LayerComparison
 from compiler.launch.costs import BYTES_A_US
 
 _LISTED = 20
+_BLOCKS = {"over its matmuls": "over_matmuls", "Liger µs": "liger_us"}
 _SLOWER = 0.95
 _LEAST_MEGABYTES = 8  # a kernel with fewer is mostly its launch
 
@@ -29,6 +30,7 @@ def print_layers(rows: Sequence[LayerComparison]) -> None:
         "eager µs": "eager_us",
         "Inductor µs": "inductor_us",
         "speed": "speed",
+        **(_BLOCKS if any(row.matmuls_us for row in rows) else {}),
         "what it is": "description",
     }
     display.print_records(slowest, sorted(rows, key=_least_speed)[:_LISTED])

@@ -7,11 +7,13 @@ import copy
 import functools
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
+from importlib.util import find_spec
 from typing import Any
 
 from autotune.bench.backends import EAGER, FUSETUNE, INDUCTOR, NO_REPLAY, compiled_by
 from autotune.bench.contender import distance
-from autotune.bench.peers import inductor_in_turns
+from autotune.bench.layers.peers import liger_timer, matmuls_of
+from autotune.bench.peers import Peer, inductor_in_turns
 from autotune.errors import RunError, errors_as_text
 from autotune.locks import gpu_turn
 from autotune.measure import timing
@@ -24,6 +26,7 @@ from compiler.runtime.cuda import cuda_device
 # An error passes if it is within this factor of the worst peer's, or is under the floor for its
 # dtype.
 _OVER_PEERS, _FLOORS = 3, {2: 2e-2, 4: 3e-3}
+_MATMULS = "matmuls"
 
 
 @dataclass(frozen=True)
@@ -41,6 +44,9 @@ class LayerComparison:
     fusetune_error: float  # the relative L2 distance from eager in exact float32
     inductor_error: float | None
     library: str
+    matmuls_us: float | None = None  # of a block: eager's matmuls, with nothing between them
+    over_matmuls: float | None = None  # fusetune's time over that
+    liger_us: float | None = None
     kernels: list[KernelTime] = field(default_factory=list)  # of our step, which are not stored
 
 
@@ -51,6 +57,7 @@ class LayerRig:
         self._torch, self._rounds = torch, rounds
         self._library = PyTorch(0 if on_gpu else None)
         self._names = [FUSETUNE, *(each for each in (EAGER, INDUCTOR) if each in peers)]
+        self._has_liger = on_gpu and Peer.liger in peers and bool(find_spec("liger_kernel"))
         self._turn = functools.partial(gpu_turn, cuda_device(0).uuid if on_gpu else None)
         if on_gpu:  # the profiler is slow to start, so that is done outside any turn
             profile(lambda: None)
@@ -65,16 +72,23 @@ class LayerRig:
         on_gpu = library.gpu is not None
         subject = layers.make(name, "cuda" if on_gpu else "cpu", is_small=not on_gpu)
         with torch.no_grad():
-            gradient = torch.randn_like(copy.deepcopy(subject.module)(subject.input))
+            outputs = layers.as_list(copy.deepcopy(subject.module)(subject.input))
+            gradients, outputs = list(map(torch.randn_like, outputs)), []
         steps = {each: self._step(subject, each) for each in dict.fromkeys([*self._names, EAGER])}
-        errors = self._errors(subject, gradient, steps)
+        errors = self._errors(subject, gradients, steps)
 
-        given = [subject.input, *[gradient] * subject.is_training]
-        sets = rotation(given, library, subject.input.nbytes + gradient.nbytes)
+        given = [subject.input, *gradients * subject.is_training]
+        sets = rotation(given, library, sum(each.nbytes for each in (subject.input, *gradients)))
         sets = [[x.requires_grad_(subject.input.requires_grad), *rest] for x, *rest in sets]
         timing.release_memory(library)
         with self._turn():
             timers = {each: timing.device_timer(library, steps[each], sets) for each in self._names}
+            if name.startswith(layers.BLOCKS_SUITE):
+                timers[_MATMULS] = timing.device_timer(
+                    library, matmuls_of(steps[EAGER], sets[0]), [[]]
+                )
+            if subject.by_liger and self._has_liger:
+                timers[Peer.liger] = liger_timer(subject, sets[0])
             samples = timing.interleave(timers, self._rounds)
             kernels = profile(lambda: steps[FUSETUNE](*sets[0])) if on_gpu else []
             del timers
@@ -94,6 +108,9 @@ class LayerRig:
             fusetune_error=errors[FUSETUNE],
             inductor_error=errors.get(INDUCTOR),
             library=f"torch {torch.__version__}",
+            matmuls_us=times.get(_MATMULS),
+            over_matmuls=1 / speeds[_MATMULS] if _MATMULS in speeds else None,
+            liger_us=times.get(Peer.liger),
             kernels=with_bytes(kernels, summaries.programs()),
         )
 
@@ -103,7 +120,7 @@ class LayerRig:
         return functools.partial(subject.step, module)
 
     def _errors(
-        self, subject: layers.Subject, gradient: Array, steps: dict[str, Callable[..., Any]]
+        self, subject: layers.Subject, gradients: list[Array], steps: dict[str, Callable[..., Any]]
     ) -> dict[str, float]:
         """Makes each contender's first call, and raises if our results are too far off.
 
@@ -111,26 +128,30 @@ class LayerRig:
         contender's error is the larger of the two.
         """
         # Several networks' steps in float32 would not fit in the GPU's memory at once.
-        alone = self._turn() if subject.is_network else contextlib.nullcontext()
-        parts = {"output": slice(1), "gradients": slice(1, None)}
+        alone = self._turn() if subject.is_large else contextlib.nullcontext()
+        parts = {"output": slice(len(gradients)), "gradients": slice(len(gradients), None)}
+        wide, itemsize = (
+            [each.float() for each in gradients],
+            min(t.itemsize for t in (subject.input, *gradients)),
+        )
         with alone, self._torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
             exact = copy.deepcopy(subject.module).float()
             x = subject.input.detach().float().requires_grad_(subject.input.requires_grad)
-            expected, errors = subject.step(exact, x, gradient.float()), {}
+            expected, errors = subject.step(exact, x, *wide), {}
 
             def measure(name: str, results: list[Array]) -> None:
                 errors[name] = {n: distance(results[at], expected[at]) for n, at in parts.items()}
 
-            if gradient.itemsize == 4:
-                measure("TF32", subject.step(_with_tf32_operands(exact), x, gradient.float()))
+            if itemsize == 4:
+                measure("TF32", subject.step(_with_tf32_operands(exact), x, *wide))
             timing.release_memory(self._library)
         with inductor_in_turns(self._turn):
             for name, step in steps.items():
-                measure(name, step(subject.input, gradient))
+                measure(name, step(subject.input, *gradients))
                 timing.release_memory(self._library)
         for part, own in errors[FUSETUNE].items():
             worst_peer = max(each[part] for name, each in errors.items() if name != FUSETUNE)
-            if not own <= max(_OVER_PEERS * worst_peer, _FLOORS[gradient.itemsize]):
+            if not own <= max(_OVER_PEERS * worst_peer, _FLOORS[itemsize]):
                 raise RunError(
                     f"it is not timed, because the error of its {part} is {own:.2%}, and no "
                     f"peer's is over {worst_peer:.2%}"

@@ -1,4 +1,4 @@
-"""The suites `layers` and `networks`: PyTorch modules that no scheduler was fitted to.
+"""The suites `layers`, `networks` and `blocks`: PyTorch modules, timed through `torch.compile`.
 
 A module's name says all that is needed to make it again:
 
@@ -7,20 +7,22 @@ A module's name says all that is needed to make it again:
 | `layers_7_42` | chain number 42 of seed 7 |
 | `timm/NAME/MODE`, `torchvision/NAME/MODE` | that library's model, in `inference` or `training` |
 | `unet/MODE` | a U-Net |
+| `blocks/KIND_SIZE/MODE` | a part of a transformer, such as `swiglu_8b` |
 
-Only `chains.py` and `networks.py` import PyTorch.
+Only the modules that build them import PyTorch.
 """
 
 from __future__ import annotations
 
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from importlib.util import find_spec
 from typing import Any
 
 from autotune.errors import UsageError
 
-SUITE, NETWORKS_SUITE = "layers", "networks"
+SUITE, NETWORKS_SUITE, BLOCKS_SUITE = "layers", "networks", "blocks"
 CHAINS = 150  # of each seed
 MODES = ("inference", "training")
 NETWORKS = (
@@ -31,8 +33,15 @@ NETWORKS = (
     "timm/densenet121",
     "unet",
 )
+BLOCKS = tuple(
+    f"{BLOCKS_SUITE}/{kind}_{size}"
+    for kind in ("swiglu", "rope", "mlp", "lora", "loss")
+    for size in ("1b", "8b")
+)
 _CHAIN = re.compile(r"layers_([0-9]{1,10})_([0-9]{1,6})")
-_NETWORK = re.compile(rf"(unet|(?:timm|torchvision)/[\w.]+)(?:/({'|'.join(MODES)}))?")
+_NETWORK = re.compile(
+    rf"(unet|{'|'.join(BLOCKS)}|(?:timm|torchvision)/[\w.]+)(?:/({'|'.join(MODES)}))?"
+)
 
 
 @dataclass(frozen=True)
@@ -43,28 +52,33 @@ class Subject:
     input: Any  # which needs a gradient in training, unless it is a network's image
     is_training: bool  # whether a step takes the gradients too
     description: str
-    is_network: bool = False
+    is_large: bool = False  # whether only one may be checked at a time, for want of memory
+    by_liger: Callable[[Any, Any], Any] | None = None  # a module's forward, by Liger-Kernel
 
-    def step(self, module: Any, input: Any, gradient: Any = None) -> list[Any]:
-        """Calls this subject's module, or a form of it. Returns the output, then any gradients."""
+    def step(self, module: Any, input: Any, *gradients: Any) -> list[Any]:
+        """Calls this subject's module, or a form of it. Returns the outputs, then any gradients."""
         import torch
 
         with torch.set_grad_enabled(self.is_training):
-            output = module(input)
+            outputs = as_list(module(input))
         if not self.is_training:
-            return [output]
-        gradient = torch.ones_like(output) if gradient is None else gradient
+            return outputs
+        given = gradients or list(map(torch.ones_like, outputs))
         wanted = [each for each in (input, *module.parameters()) if each.requires_grad]
-        gradients = torch.autograd.grad(output, wanted, gradient, materialize_grads=True)
-        return [output.detach(), *gradients]
+        found = torch.autograd.grad(outputs, wanted, given, materialize_grads=True)
+        return [*(each.detach() for each in outputs), *found]
+
+
+def as_list(outputs: Any) -> list[Any]:
+    return list(outputs) if isinstance(outputs, tuple) else [outputs]
 
 
 def subjects_named(word: str, seed: int) -> list[str]:
     """The full names that a word of the command line stands for, if it is one of these suites'."""
     if word == SUITE:
         return [f"{SUITE}_{seed}_{number}" for number in range(CHAINS)]
-    if word == NETWORKS_SUITE:
-        return [f"{network}/{mode}" for network in NETWORKS for mode in MODES]
+    if names := {NETWORKS_SUITE: NETWORKS, BLOCKS_SUITE: BLOCKS}.get(word):
+        return [f"{name}/{mode}" for name in names for mode in MODES]
     if found := _NETWORK.fullmatch(word):
         return [word] if found[2] else [f"{word}/{mode}" for mode in MODES]
     return [word] if _CHAIN.fullmatch(word) else []
@@ -72,7 +86,7 @@ def subjects_named(word: str, seed: int) -> list[str]:
 
 def require(name: str) -> None:
     """Raises unless the packages that a subject needs are installed."""
-    for package in ("torch", *name.split("/")[:-2]):
+    for package in ("torch", *(each for each in name.split("/")[:-2] if each != BLOCKS_SUITE)):
         if not find_spec(package):
             raise UsageError(f"{name} needs {package}: run `pip install {package}`")
 
@@ -81,10 +95,13 @@ def make(name: str, device: str, is_small: bool) -> Subject:
     """Builds a subject, with the same weights and input each time. A small one suits the CPU."""
     import torch
 
-    from autotune.workloads.layers import chains, networks
+    from autotune.workloads.layers import blocks, chains, networks
 
     torch.manual_seed(0)
     if found := _CHAIN.fullmatch(name):
         return chains.draw(int(found[1]), int(found[2]), device, is_small)
     network, _, mode = name.rpartition("/")
+    if network in BLOCKS:
+        kind, size = network.partition("/")[2].split("_")
+        return blocks.make(kind, size, mode == "training", device, is_small)
     return networks.make(network, mode == "training", device, is_small)

@@ -29,7 +29,7 @@ def make(name: str, is_training: bool, device: str, is_small: bool) -> Subject:
             nn.init.constant_(norm.weight, 0.1)
     module.to(device, torch.bfloat16).train(is_training)
     images = torch.randn(batch, 3, side, side, dtype=torch.bfloat16, device=device)
-    return Subject(module, images, is_training, f"{batch} images of {side}x{side}", is_network=True)
+    return Subject(module, images, is_training, f"{batch} images of {side}x{side}", is_large=True)
 
 
 def _from_library(package: str, architecture: str) -> nn.Module:

@@ -7,21 +7,25 @@ vectors of the output, so the pointwise generator can write the rest.
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+
+import numpy as np
 
 from compiler.codegen.lowering import Lowered
-from compiler.codegen.matmul.dataflow import follow
+from compiler.codegen.matmul.columns import Columns
+from compiler.codegen.matmul.domain import Domain, Reduced
+from compiler.codegen.matmul.homes import follow, terms_of
 from compiler.codegen.nests import NestWriter
 from compiler.codegen.reductions import Accumulators
 from compiler.codegen.stages import Loop, Stage
 from compiler.codegen.transfer import Place
 from compiler.codegen.values import TileValues
 from compiler.codegen.writer import Writer
-from compiler.ir.domain import BLOCK, GRID, IterDomain, LoopDomain, ParallelType
+from compiler.ir.domain import BLOCK, GRID, Axes, IterDomain, LoopDomain, ParallelType
 from compiler.ir.dtypes import DataType
 from compiler.ir.elements import Element, plan_elements
-from compiler.ir.graph import Fusion, Operation, as_tensor
+from compiler.ir.graph import MAX_ALIGNMENT, Fusion, Operation, Tensor, as_tensor
 from compiler.ir.index import ZERO, Index, Predicate, Variable
 from compiler.ir.ops.record import Pointwise
 from compiler.ir.sizes import ceil_div, dynamic
@@ -38,18 +42,57 @@ class Orientation:
     is_tall: bool  # the batch axes are merged into M
     is_split: bool  # the first axis counts the splits of K
     is_swapped: bool  # the kernel's M is the matmul's N
-    along_m: bool  # vectors run down the matmul's columns
+    domain: Domain
     # The `paired_bias`, if the bias is added straight to the accumulators.
     bias: tuple[int, int] | None = None
+
+    @property
+    def along_m(self) -> bool:
+        """Whether vectors run down the matmul's columns."""
+        return self.domain.along_m
+
+    @property
+    def reduces_down(self) -> bool:
+        """Whether a reduction combines vectors lane by lane, and not the lanes of each."""
+        return (self.domain.reduced is Reduced.M) != self.along_m
 
     @property
     def is_transposed(self) -> bool:
         """Whether vectors run down the columns of the kernel's own tile."""
         return self.is_swapped != self.along_m
 
+    def reduced_side(self, along_m: int, along_n: int) -> int:
+        """Of two sizes along the kernel's own M and N, the one that a reduction goes along."""
+        return along_m if (self.domain.reduced is Reduced.M) != self.is_swapped else along_n
+
+    def sides(self, accumulators: Tensor) -> tuple[Axes, Axes, Axes]:
+        """The axes that count matrices, those that go down the rows, and those along a vector."""
+        splits, axes = accumulators.axes[: self.is_split], accumulators.axes[self.is_split :]
+        first_row = 0 if self.is_tall else len(axes) - 2
+        matrices, rows, columns = (*axes[:first_row], *splits), axes[first_row:-1], axes[-1:]
+        return (matrices, columns, rows) if self.along_m else (matrices, rows, columns)
+
+    def partial_sizes(self, accumulators: Tensor, span: int) -> tuple[int, int, int]:
+        """The parts, matrices and positions of a reduction that leaves a result for each `span`."""
+        matrices, tall, wide = self.sides(accumulators)
+        folded, kept = (tall, wide) if self.reduces_down else (wide, tall)
+        return ceil_div(size_of(folded), span), size_of(matrices), size_of(kept)
+
     def words(self, parts: int) -> str:
         """The end of a kernel's description, such as ", swapped, K in 4" for 4 parts of K."""
         return ", swapped" * self.is_swapped + f", K in {parts}" * (parts > 1)
+
+
+@dataclass(eq=False)
+class TileStage(Stage):
+    """The loop nest over a part of a tile, in one section of the domain."""
+
+    members: dict[Element, int] = field(default_factory=dict)  # which accumulator each read takes
+    terms: dict[Tensor, Element] = field(default_factory=dict)  # of each reduction
+
+    @property
+    def uses_loads_later(self) -> bool:
+        return True
 
 
 def instruction_count(operations: Iterable[Operation]) -> int:
@@ -72,46 +115,96 @@ def coordinate(name: str, axes: Sequence[IterDomain], step: int = 1) -> Index:
     return Index.of(Variable(name, dynamic(ceil_div(size_of(axes) + _OVERHANG, step)))) * step
 
 
-def epilogue_stage(
+def paired(column: Index, member: int, distance: int, width: int) -> Index:
+    """The matmul's column for one member of a pair, which is at `column` in the domain."""
+    groups = column // dynamic(distance) if 2 * distance < width else ZERO
+    return column + (groups + member) * dynamic(distance)
+
+
+def epilogue_stages(
     after: Fusion, orientation: Orientation, loops: list[Loop], down: Index, suffix: str = ""
-) -> Stage:
-    """The stage that computes the epilogue `after` for part of a tile.
+) -> list[TileStage]:
+    """The stages that compute the epilogue `after` for part of a tile, one for each section.
 
     The C++ variables `matrix`, `row` and `vector` locate that part, the last two with `suffix` on
     their names. `down` is added to the row. The last input of `after` stands for the accumulators,
     and the last of `loops` is over a vector's lanes.
     """
-    accumulators, lane = as_tensor(after.inputs[-1]), loops[-1].variable
-    splits, axes = (
-        accumulators.axes[: orientation.is_split],
-        accumulators.axes[orientation.is_split :],
-    )
-    first_row = 0 if orientation.is_tall else len(axes) - 2
-    matrices, sides = (*axes[:first_row], *splits), [axes[first_row:-1], axes[-1:]]
-    tall, wide = sides[::-1] if orientation.along_m else sides
-
-    row = coordinate(f"row{suffix}", tall) + down
-    column = coordinate(f"vector{suffix}", wide, lane.extent) + Index.of(lane)
+    accumulators, lane, domain = as_tensor(after.inputs[-1]), loops[-1].variable, orientation.domain
+    matrices, tall, wide = orientation.sides(accumulators)
+    row = coordinate(f"row{suffix}", tall)
+    vector = coordinate(f"vector{suffix}", wide, lane.extent)
+    below, along = row + down, vector + Index.of(lane)
     indices: dict[IterDomain, Index] = {}
-    for index, group in ((coordinate("matrix", matrices), matrices), (row, tall), (column, wide)):
+    for index, group in ((coordinate("matrix", matrices), matrices), (below, tall), (along, wide)):
         indices.update(zip(group, unflatten(index, group), strict=True))
-    predicates = {
-        Predicate.below(row, size_of(tall)): tall[-1],
-        Predicate.below(column, size_of(wide)): wide[-1],
+    start = tuple(indices[axis] for axis in accumulators.axes)
+    bounds = {
+        Predicate.below(below, size_of(tall)): tall[-1],
+        Predicate.below(along, size_of(wide)): wide[-1],
     }
-    solution = Solution({}, predicates)
+    if not domain.sections:
+        return [_stage(after, [start], bounds, loops, None)]
 
-    found = follow(after, accumulators, tuple(indices[axis] for axis in accumulators.axes))
-    stores = [Element(output, found[output]) for output in after.outputs]
+    *leading, column = start
+    distance, width, stages = domain.distance, accumulators.shape[-1], []
+    columns = [paired(column, n, distance, width) for n in (0, 1)] if distance else [column]
+    bounds = {each: axis for each, axis in bounds.items() if axis is not accumulators.axes[-1]}
+    for first, end in domain.sections:
+        within = [Predicate.below(column, dynamic(end))]
+        within += [Predicate.not_negative(column + -dynamic(first))] if first else []
+        (counter,), numbers = (row if domain.along_m else vector).variables, np.arange(first, end)
+        counters = {counter: numbers // lane.extent, lane: numbers % lane.extent}
+        if domain.along_m:
+            counters = {**dict.fromkeys(down.variables, 0 * numbers), counter: numbers}
+        predicates = bounds | dict.fromkeys(within, accumulators.axes[-1])
+        starts = [(*leading, each) for each in columns]
+        stages.append(_stage(after, starts, predicates, loops, Columns(counters)))
+    return stages
+
+
+def _stage(
+    after: Fusion,
+    starts: Sequence[tuple[Index, ...]],
+    predicates: dict[Predicate, IterDomain],
+    loops: list[Loop],
+    columns: Columns | None,
+) -> TileStage:
+    """The stage for the elements whose homes are the accumulators at `starts`, in some columns."""
+    accumulators, solution = as_tensor(after.inputs[-1]), Solution({}, predicates)
+    homes = [follow(after, accumulators, each).of for each in starts]
+    terms = {t: homes[0][terms_of(t)][0] for t in after.outputs if t.is_reduction}
+    stores = [each for t in after.outputs if t not in terms for own in homes for each in own[t]]
+    if columns:
+        masks = ((each, columns.undecided(each.mask)) for each in stores)
+        stores = [replace(each, mask=mask) for each, mask in masks if mask is not None]
+    undecided = columns.undecided if columns else None
+    steps = plan_elements([*stores, *terms.values()], solution, undecided=undecided)
+
+    def member(read: Element) -> int:
+        """Indices may be spelled in any way, but the domain has shown each to be a member's."""
+        if columns is None:
+            return 0
+        gaps = columns.values(read.index[-1] + starts[0][-1] * -1)
+        return int(gaps[columns.where(read.mask)].any())
+
+    members = {s.element: member(s.element) for s in steps if s.element.tensor is accumulators}
     solutions = dict.fromkeys(after.outputs, solution)
-    steps = plan_elements(stores, solution)
-    return Stage(LoopDomain.over(()), solutions, loops, steps=steps, stores=stores)
+    return TileStage(
+        LoopDomain.over(()),
+        solutions,
+        loops,
+        steps=steps,
+        stores=stores,
+        members=members,
+        terms=terms,
+    )
 
 
-def vector_stage(after: Fusion, orientation: Orientation, lanes: int) -> Stage:
-    """The epilogue's stage for a single vector of this many lanes."""
+def vector_stages(after: Fusion, orientation: Orientation, lanes: int) -> list[TileStage]:
+    """The epilogue's stages for a single vector of this many lanes."""
     loop = Loop(Variable("v0", lanes, is_lane=True), ParallelType.vectorize)
-    return epilogue_stage(after, orientation, [loop], ZERO)
+    return epilogue_stages(after, orientation, [loop], ZERO)
 
 
 def aligned_lanes(after: Fusion, orientation: Orientation, most: int) -> int:
@@ -120,26 +213,48 @@ def aligned_lanes(after: Fusion, orientation: Orientation, most: int) -> int:
     With wider vectors, neighbouring threads would not store to neighbouring addresses.
     """
     while most > 1:
-        stage = vector_stage(after, orientation, most)
-        if Place.of(stage.stores[-1], "").aligned_width(stage.loops[-1].variable) == most:
+        stage = vector_stages(after, orientation, most)[-1]
+        places = (Place.of(each, "") for each in stage.stores[-1:])
+        if all(each.aligned_width(stage.loops[-1].variable) == most for each in places):
             break
         most //= 2
     return most
 
 
-def take_accumulators(after: Fusion, stage: Stage, values: TileValues, registers: str) -> None:
-    """Makes every read of the accumulators in a stage use the C++ expression `registers`.
+def overwritable(after: Fusion, orientation: Orientation) -> Iterator[tuple[int, int]]:
+    """Yields the (output, input) pairs, by position, in which the output may overwrite the input.
 
-    Their indices may be spelled differently, but `follow` has shown that each is the thread's own.
+    The thread that stores an element has then been the only one to read what was there.
     """
-    own = (step.element for step in stage.steps if step.element.tensor is after.inputs[-1])
-    values.loaded.update(dict.fromkeys(own, registers))
+    if orientation.domain.sections or orientation.is_split or after.updates():
+        return
+    stored = {(t.dtype, t.size) for t in after.outputs if not t.is_reduction}
+    inputs = (t for t in after.inputs[:-1] if isinstance(t, Tensor) and (t.dtype, t.size) in stored)
+    dense = [
+        t for t in inputs if t.layout.alignment == MAX_ALIGNMENT and t.layout.span == (0, t.size)
+    ]
+    for stage in vector_stages(after, orientation, 1) if dense else ():
+        for source in dense:
+            read = {each.element.address for each in stage.steps if each.element.tensor is source}
+            for each in stage.stores:
+                if read == {each.address} and each.tensor.dtype is source.dtype:
+                    yield after.outputs.index(each.tensor), after.inputs.index(source)
 
 
-def write_vectors(stage: Stage, values: TileValues, writer: Writer) -> None:
+def take_accumulators(
+    stage: TileStage, values: TileValues, registers: Callable[[int], str]
+) -> None:
+    """Makes every read of the accumulators use the C++ that `registers` gives for its member."""
+    values.loaded.update({read: registers(member) for read, member in stage.members.items()})
+
+
+def write_vectors(
+    stage: TileStage, values: TileValues, accumulators: Accumulators, writer: Writer
+) -> None:
     """Writes an epilogue's arithmetic and stores, for which `values` has made the loads."""
     dimensions = dict.fromkeys(GRID + BLOCK, 1)
     nests = NestWriter(values.names, Lowered([stage], dimensions, 1, 0, []), writer)
-    accumulators = Accumulators(writer, nests.names, dimensions, stage)
+    accumulators.start_iteration()
     with writer.loops(stage.loops[:-1]):
         nests.vector(stage, accumulators, values, stage.loops[-1:], list(stage.solution.predicates))
+    accumulators.finish_iteration()

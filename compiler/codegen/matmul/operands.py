@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -11,7 +12,7 @@ from compiler.ir.dtypes import DataType
 from compiler.ir.graph import MAX_ALIGNMENT, Operation, Tensor
 from compiler.ir.operations import viewed
 from compiler.ir.ops.convolutions import Slide, slides_of
-from compiler.ir.ops.matmuls import operand_orders
+from compiler.ir.ops.matmuls import operand_orders, pieces_of
 from compiler.ir.sizes import round_up
 
 MAX_SIZE = 2**30
@@ -33,6 +34,18 @@ class Matrix:
     is_transposed: bool  # whether M or N is innermost in memory, and not K
     leading_stride: int
     batch_strides: tuple[int, ...]
+    parts: tuple[Matrix, ...] = ()  # if it is joined from several
+
+    @property
+    def pieces(self) -> tuple[Matrix, ...]:
+        """The matrices in memory that it consists of."""
+        return tuple(replace(t, batch_strides=self.batch_strides) for t in self.parts) or (self,)
+
+    def starts_along(self, axis: int) -> list[int]:
+        """Where each piece but the first starts, if they follow each other along this axis."""
+        op = self.tensor.definition
+        lengths = (each.tensor.shape[axis] for each in self.parts[:-1] if op and axis in op.dims)
+        return list(itertools.accumulate(lengths))
 
     @property
     def name(self) -> str:
@@ -45,7 +58,7 @@ class Matrix:
 
     @property
     def has_prologue(self) -> bool:
-        return viewed(self.tensor).definition is not None
+        return any(viewed(each.tensor).definition is not None for each in self.pieces)
 
 
 @dataclass(frozen=True)
@@ -154,4 +167,9 @@ def _matrix(
     inner, outer = (own, summed) if is_transposed else (summed, own)
     one_line = round_up(shape[inner], MAX_ALIGNMENT // tensor.dtype.itemsize)
     leading = one_line if shape[outer] == 1 else tensor.strides[outer]
-    return Matrix(tensor, place, own, summed, shape[own], is_transposed, leading, batch_strides)
+    parts = tuple(
+        _matrix(t, place, own, summed, batch_strides) for t in pieces_of(tensor) if t is not tensor
+    )
+    return Matrix(
+        tensor, place, own, summed, shape[own], is_transposed, leading, batch_strides, parts
+    )

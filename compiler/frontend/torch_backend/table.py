@@ -15,6 +15,7 @@ from compiler.frontend.torch_backend import normalizations as norms
 from compiler.frontend.torch_backend import own_ops  # noqa: F401 (it registers them)
 from compiler.frontend.torch_backend import scatters as s
 from compiler.frontend.torch_backend import windows as w
+from compiler.frontend.torch_backend.loss import chunk
 from compiler.frontend.traced import ops
 from compiler.ir.dtypes import DataType
 from compiler.ir.graph import Tensor, Value
@@ -202,13 +203,15 @@ _ROWS: dict[Family, list[Row]] = {
     ],
     Family.POINTWISE: [
         *_same("abs acos acosh asin asinh atan atanh ceil cos cosh erf erfc erfinv exp exp2 expm1"),
-        *_same("floor frac lgamma log log10 log1p log2 neg reciprocal relu round.default rsqrt"),
+        *_same("floor frac lgamma log log10 log1p log2 neg reciprocal relu round.default"),
         *_same("sigmoid sign sgn:sign silu sin sinh sqrt tan tanh trunc gelu"),
         *_same("isinf isnan isneginf isposinf signbit eq ne lt le gt ge"),
         *_same("logical_not logical_and logical_or bitwise_not bitwise_and bitwise_or bitwise_xor"),
         *_same("bitwise_left_shift __lshift__:bitwise_left_shift"),
         *_same("bitwise_right_shift __rshift__:bitwise_right_shift"),
-        *_same("mul floor_divide atan2 gcd lerp minimum maximum where.self"),
+        Row("mul", ops.mul, primitive="mul"),
+        Row("rsqrt", ops.rsqrt, primitive="rsqrt"),
+        *_same("floor_divide atan2 gcd lerp minimum maximum where.self"),
         *_same("clamp_min:maximum clamp_max:minimum threshold"),
         Row("add", lambda a, b, alpha=1: f.plus(a, ops.add, alpha, b)),
         Row("sub", lambda a, b, alpha=1: f.plus(a, ops.sub, alpha, b)),
@@ -340,6 +343,7 @@ _ROWS: dict[Family, list[Row]] = {
         Row("linear.default", ops.linear),
         Row(_ranks("conv#d.default"), w.dense, primitive="convolution"),
     ],
+    Family.FUSION: [Row("fusetune.loss_chunk.default", chunk.formula)],
     Family.UPDATE: [_made("copy_.default", lambda like, _, x, *__: f.expanded(x, like.shape))],
 }
 

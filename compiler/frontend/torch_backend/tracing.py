@@ -18,6 +18,7 @@ from compiler.frontend.torch_backend.bodies import with_compiled_bodies
 from compiler.frontend.torch_backend.capturable import drop_idle_seeds
 from compiler.frontend.torch_backend.decompositions import decompositions
 from compiler.frontend.torch_backend.hidden_writes import declare_writes
+from compiler.frontend.torch_backend.loss.pattern import chunk_losses
 from compiler.frontend.torch_backend.parts import Boxed
 from compiler.frontend.torch_backend.patterns import replace_patterns
 from compiler.frontend.torch_backend.pieces import compile_in_pieces
@@ -59,6 +60,7 @@ def trace(
         if isinstance(each, fx.GraphModule):
             declare_writes(each.graph)
             replace_patterns(each.graph)
+            chunk_losses(each.graph)
             each.recompile()
     # As PyTorch advises, `backward` is called outside autocast, unless the user has said otherwise.
     assumed = config.backward_pass_autocast

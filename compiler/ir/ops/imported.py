@@ -32,6 +32,7 @@ class Family(enum.Enum):
     REDUCTION = enum.auto()  # or a scan, a sort, a scatter or a pool, which also fold many elements
     NORMALIZATION = enum.auto()
     MATMUL = enum.auto()
+    FUSION = enum.auto()  # matmuls and the work between them, which must be a region by itself
     UPDATE = enum.auto()  # of its first operand, which is an input, in place
     STORE = enum.auto()  # a scatter into its first operand, which later ops may read as its result
     EXTERN = enum.auto()

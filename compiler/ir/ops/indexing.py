@@ -1,11 +1,12 @@
 """The movements that are never views: pad, cat, flip and the gathers.
 
 `lookup` is `take_along_axis` at positions that the compiler itself computes, and so does not check.
+`join` is a `cat` that is never stored: a matmul takes it, and reads its pieces in place.
 
 | op | dims | amounts |
 | --- | --- | --- |
 | pad | | a width before and one after, for each axis |
-| cat, gather, take_along_axis, lookup | the axis | |
+| cat, join, gather, take_along_axis, lookup | the axis | |
 | flip | the axes | |
 """
 
@@ -32,6 +33,8 @@ from compiler.ir.shapes import (
     same_axes,
 )
 from compiler.ir.sizes import is_symbolic
+
+CATS = ("cat", "join")
 
 
 def _pad_axes(request: Request) -> Axes:
@@ -107,15 +110,16 @@ def _cat_index(read: Read) -> Access:
     return Access(tuple(index), tuple(predicates))
 
 
-register(
-    Movement(
-        name="cat",
-        axes=_cat_axes,
-        reference=lambda op, *parts: np.concatenate(parts, op.dims[0]),
-        axis_map=all_but_dims,
-        index=_cat_index,
+for _name in CATS:
+    register(
+        Movement(
+            name=_name,
+            axes=_cat_axes,
+            reference=lambda op, *parts: np.concatenate(parts, op.dims[0]),
+            axis_map=all_but_dims,
+            index=_cat_index,
+        )
     )
-)
 
 
 def _flip_index(read: Read) -> Access:

@@ -11,11 +11,12 @@ from compiler.errors import DTypeError, ShapeError
 from compiler.ir import reference
 from compiler.ir.domain import Axes
 from compiler.ir.dtypes import DataType
-from compiler.ir.graph import Operation
+from compiler.ir.graph import Operation, Tensor
 from compiler.ir.ops.record import Matmul, register
 from compiler.ir.reference import Values
 from compiler.ir.shapes import Request, broadcast_together, differ, format_shape
 
+MOST_PIECES = 3  # of a joined operand, as in matmul_cutlass/pieces.cuh
 UNNAMED = "contraction"  # a matmul that needs views of its operands or its result to be one
 
 
@@ -30,6 +31,16 @@ def depth_of(op: Operation) -> int:
     """The number of products in each element of a matmul's or a convolution's result."""
     a, b, *_ = op.tensor_inputs
     return math.prod(b.shape[1:]) if op.is_convolution else a.shape[operand_orders(op)[0][-1]]
+
+
+def is_joined(operand: Tensor) -> bool:
+    return operand.definition is not None and operand.definition.name == "join"
+
+
+def pieces_of(operand: Tensor) -> list[Tensor]:
+    """The tensors that a matmul's operand is joined from, or else the operand alone."""
+    op = operand.definition
+    return op.tensor_inputs if op and is_joined(operand) else [operand]
 
 
 def _factor_axes(request: Request) -> tuple[Axes, Axes]:

@@ -12,7 +12,7 @@ from compiler.passes.model.region import Region
 
 _REUSES = 8  # a stored result is a table if the largest tensor is this many times its size
 _LONG = 24  # more ops than this are too many to repeat in each pass of a normalization
-_SUMMING = (Family.REDUCTION, Family.NORMALIZATION, Family.MATMUL)
+_SUMMING = (Family.REDUCTION, Family.NORMALIZATION, Family.FUSION)
 
 
 def find_cuts(region: Region, large: int) -> set[Value | Operation]:
@@ -37,7 +37,12 @@ def _tables(region: Region, largest: int) -> Iterator[Value]:
     RoPE's cosines are one. They are stored for later layers in any case.
     """
     if set(map(family, region.operations)).isdisjoint(_SUMMING):
-        yield from (each for each in region.outputs if largest >= _REUSES * elements(each))
+        products = set[Value]()
+        for op in region.operations:
+            if family(op) is Family.MATMUL or not products.isdisjoint(op.inputs):
+                products.update(op.outputs)
+        small = (each for each in region.outputs if largest >= _REUSES * elements(each))
+        yield from (each for each in small if each not in products)
 
 
 def _epilogues(region: Region) -> Iterator[Value]:

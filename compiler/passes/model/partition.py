@@ -1,8 +1,9 @@
 """Partitions a model into regions, each of which becomes a fusion, and the library calls between.
 
-The library calls, the matmuls and the scatters in place keep their order, and are the boundaries.
-Stage n is the work before boundary n, and a region is a connected part of a stage. Arithmetic on
-numbers goes before all stages where it can, so that it cuts no region.
+The library calls, the matmuls, whole fusions and the scatters in place are the boundaries. Stage n
+is the work before boundary n, and a region is a connected part of a stage. Arithmetic on
+numbers goes before all stages where it can, so that it cuts no region. Last, `matmuls.py` moves
+matmuls into the regions beside them.
 
 A model thus becomes many small fusions, and not one large one. Its layers give equal regions, so
 planning time grows with the kinds of layer and not with their number.
@@ -12,7 +13,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Hashable, Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import TypeAlias
 
 from compiler.ir.graph import Operation, Tensor, Value, as_tensor
@@ -24,18 +25,18 @@ from compiler.ir.model import (
     is_arithmetic,
     is_as_eager,
     is_padded,
-    is_primitive,
     owner,
     written,
 )
 from compiler.ir.ops.imported import Family
 from compiler.passes.bundles import MANY
-from compiler.passes.model.region import Region
+from compiler.passes.model.matmuls import Dependences, gather_matmuls
+from compiler.passes.model.region import BOUNDARIES, Group, Region
 
 Part: TypeAlias = Region | Operation  # a region, or a library call
 
-_BOUNDARIES = (Family.EXTERN, Family.MATMUL, Family.STORE)
 _ELEMENTWISE = {Family.POINTWISE, Family.MOVEMENT}
+_TAKING_VIEWS = (Family.MATMUL, Family.FUSION)
 _NEAR = 4  # stages by which work may move to share a kernel. Further would cost memory.
 
 
@@ -55,29 +56,6 @@ class Partition:
         return [each for each in self.parts if isinstance(each, Operation)]
 
 
-@dataclass(eq=False)
-class _Group:
-    """The operations of a region that is still being formed."""
-
-    stage: int
-    operations: list[Operation] = field(default_factory=list)
-
-    @property
-    def bases(self) -> dict[Value, None]:
-        return {base(operand): None for op in self.operations for operand in op.inputs}
-
-    @property
-    def outline(self) -> tuple[str, ...] | None:
-        """The names of its ops, unless its launches could not be merged with another group's."""
-        if {*map(family, self.operations)} & {*_BOUNDARIES, Family.RANDOM}:
-            return None
-        return tuple(sorted(op.name for op in self.operations))
-
-    @property
-    def size(self) -> int:
-        return max(elements(each) for op in self.operations for each in (*op.inputs, *op.outputs))
-
-
 def partition(model: Model) -> Partition:
     return Partition(model, _Partitioner(model).parts())
 
@@ -95,23 +73,23 @@ def _prologue(model: Model) -> list[Operation]:
 
 
 def _is_boundary(op: Operation) -> bool:
-    return family(op) in _BOUNDARIES
+    return family(op) in BOUNDARIES
 
 
 def _is_source(value: Value) -> bool:
     return value.definition is not None and family(value.definition) is Family.SOURCE
 
 
-def _join_alike(groups: list[_Group]) -> list[_Group]:
+def _join_alike(groups: list[Group]) -> list[Group]:
     """Merges the groups of a stage that do the same to many tensors, so that they share launches.
 
     An optimizer has one for each parameter. Those that update their inputs are merged however few
     they are, since those are often tiny: each BatchNorm counts its batches so.
     """
-    alike: dict[Hashable, list[_Group]] = {}
+    alike: dict[Hashable, list[Group]] = {}
     for group in groups:
         alike.setdefault((group.stage, group.outline or group), []).append(group)
-    merged = set[_Group]()
+    merged = set[Group]()
     for first, *others in alike.values():
         if Family.UPDATE in map(family, first.operations) or len(others) + 1 >= MANY:
             first.operations += (op for each in others for op in each.operations)
@@ -119,7 +97,7 @@ def _join_alike(groups: list[_Group]) -> list[_Group]:
     return [each for each in groups if each not in merged]
 
 
-def _makers_of_stored(op: Operation, stage: int, groups: list[_Group]) -> list[_Group]:
+def _makers_of_stored(op: Operation, stage: int, groups: list[Group]) -> list[Group]:
     """The elementwise groups just before a scatter in place whose results it stores."""
     if family(op) is not Family.STORE:
         return []
@@ -141,7 +119,7 @@ class _Partitioner:
         self.work = [
             op
             for op in model.body
-            if family(op) not in (*_BOUNDARIES, Family.VIEW)
+            if family(op) not in (*BOUNDARIES, Family.VIEW)
             and (family(op) is not Family.SOURCE or self._is_stored(op.output))
         ]
         self.writers = {owner(each): op for op in model.body for each in written(op)}
@@ -163,6 +141,11 @@ class _Partitioner:
         """The operations that one must follow, apart from those in `among`."""
         makers = (each.definition for each in map(base, op.inputs) if not _is_source(each))
         return {*filter(None, makers), *self.earlier_readers.get(op, ())}.difference(among)
+
+    def _after(self, op: Operation) -> list[Operation]:
+        """The operations that must follow one."""
+        readers = (each for result in op.outputs for each in self.readers.get(result, ()))
+        return [*readers, *self._later_writers(op)]
 
     def _earliest(self, op: Operation, among: Iterable[Operation] = ()) -> int:
         """The first stage that an operation may run in.
@@ -189,9 +172,7 @@ class _Partitioner:
         positions = dict(zip(model.body, passed, strict=False))
 
         def latest(op: Operation) -> int | None:
-            readers = (each for result in op.outputs for each in self.readers.get(result, ()))
-            followers = (*readers, *self._later_writers(op))
-            return min((stages[each] for each in followers if each in stages), default=None)
+            return min((stages[each] for each in self._after(op) if each in stages), default=None)
 
         for op in reversed(self.work):
             if (stage := latest(op)) is not None:
@@ -208,16 +189,16 @@ class _Partitioner:
             if not is_wanted and family(op) not in (Family.REDUCTION, Family.UPDATE):
                 stages[op] = latest(op) or stages[op]
 
-    def _connected(self) -> list[_Group]:
+    def _connected(self) -> list[Group]:
         """Groups the operations of each stage that pass on a result, or share an operand.
 
         An operand of one element joins nothing, unless some operation writes to it.
         """
-        groups: dict[Operation, _Group] = {}
+        groups: dict[Operation, Group] = {}
         holders: dict[tuple[int, Value], Operation] = {}
         for op in self.work:
             stage = self.stages[op]
-            own = groups[op] = _Group(stage, [op])
+            own = groups[op] = Group(stage, [op])
             bases = [each for each in map(base, op.inputs) if not _is_source(each)]
             shared = [each for each in bases if elements(each) > 1 or owner(each) in self.writers]
             made = (each.definition for each in bases)
@@ -229,12 +210,12 @@ class _Partitioner:
                     groups.update(dict.fromkeys(other.operations, own))
         return sorted(dict.fromkeys(groups.values()), key=lambda group: group.stage)
 
-    def _join_siblings(self, groups: list[_Group]) -> list[_Group]:
+    def _join_siblings(self, groups: list[Group]) -> list[Group]:
         """Moves a group into a slightly earlier one that reads or makes its large operand.
 
         Two gradients of one matmul, say, are wanted at different times but read the same tensor.
         """
-        holders: dict[Value, _Group] = {}
+        holders: dict[Value, Group] = {}
         joined = []
         for group in groups:
             size = group.size
@@ -252,66 +233,38 @@ class _Partitioner:
             holders.update(dict.fromkeys([*large, *results], other))
         return joined
 
-    def _follows_only(self, group: _Group, other: _Group) -> bool:
+    def _follows_only(self, group: Group, other: Group) -> bool:
         """Whether `group` depends on nothing from `other`'s stage on, apart from `other`."""
         own = {*group.operations, *other.operations}
         before = (each for op in group.operations for each in self._before(op, own))
         return all(self.stages[each] < other.stage for each in before)
 
-    def _take_matmul(self, group: _Group) -> Operation | None:
-        """The last matmul that a group reads, if the group may have an epilogue for it.
-
-        An elementwise group is one as a whole. The work before a window may be, and so may that
-        after a convolution. The segmenter then decides.
-        """
-        makers = filter(None, (each.definition for each in group.bases))
-        matmuls = [op for op in makers if family(op) is Family.MATMUL]
-        if not matmuls:
-            return None
-        matmul, own = max(matmuls, key=self.stages.__getitem__), group.operations
-        is_whole = {*map(family, own)} == {Family.POINTWISE} and group.size == elements(
-            matmul.output
-        )
-        has_window = any(is_primitive(op, "window") for op in own)
-        if not (is_whole or has_window or is_primitive(matmul, "convolution")):
-            return None
-        others = [each for each in self.readers[matmul.output] if each not in group.operations]
-        is_free = all(self.stages[each] + _is_boundary(each) > group.stage for each in others)
-        is_near = group.stage - self.stages[matmul] <= _NEAR and not self._later_writers(matmul)
-        return matmul if is_free and is_near else None
-
     def parts(self) -> list[Part]:
         groups = self._join_siblings(self._connected())
-        taken = set()
-        for group in reversed(groups):
-            if (matmul := self._take_matmul(group)) and matmul not in taken:
-                taken.add(matmul)
-                group.operations.append(matmul)
-                self.stages[matmul] = group.stage
-        alone = (op for op in (*self.prologue, *self.boundaries) if op not in taken)
-        for op in alone:
+        for op in (*self.prologue, *self.boundaries):
             makers = _makers_of_stored(op, self.stages[op], groups)
             groups = [each for each in groups if each not in makers] if makers else groups
-            groups.append(
-                _Group(self.stages[op], [*(o for each in makers for o in each.operations), op])
-            )
-        groups = _join_alike(groups)
+            own = [*(each for group in makers for each in group.operations), op]
+            groups.append(Group(self.stages[op], own, is_boundary=True))
+        dependences = Dependences(self.readers, self.returned, self._before, self._after)
+        groups = _join_alike(gather_matmuls(groups, dependences))
         return [
             group.operations[0] if group.operations[0].is_extern else self._region(group)
-            for group in sorted(groups, key=lambda group: group.stage)
+            for group in sorted(groups, key=lambda group: group.position)
         ]
 
-    def _region(self, group: _Group) -> Region:
+    def _region(self, group: Group) -> Region:
         own = set(group.operations)
         operations, inputs = dict[Operation, None](), dict[Value, None]()
 
         def reach(value: Value, is_factor: bool) -> Iterator[Operation]:
             """Yields the views and sources that lead to an operand, and notes the region's inputs.
 
-            A matmul takes a view as an input. For any other operation, the region makes the view.
+            A matmul takes a view of another region's tensor as an input. The region makes all else.
             """
             maker, is_view = value.definition, isinstance(value, Tensor) and value.is_view
-            if maker and is_view and not (is_factor and is_as_eager(value)):
+            is_given = is_factor and is_as_eager(value) and base(value).definition not in own
+            if maker and is_view and not is_given:
                 yield from reach(maker.inputs[0], is_factor)
                 yield maker
             elif maker and _is_source(value) and not is_factor:
@@ -321,7 +274,7 @@ class _Partitioner:
 
         for op in sorted(own, key=self.places.__getitem__):
             for operand in op.inputs:
-                operations.update(dict.fromkeys(reach(operand, family(op) is Family.MATMUL)))
+                operations.update(dict.fromkeys(reach(operand, family(op) in _TAKING_VIEWS)))
             operations[op] = None
         outputs = [
             as_tensor(result)

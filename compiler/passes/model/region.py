@@ -3,11 +3,43 @@
 from __future__ import annotations
 
 from collections.abc import Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from compiler.ir.array_spec import ArraySpec
 from compiler.ir.graph import Operation, Tensor, Value
-from compiler.ir.model import is_padded
+from compiler.ir.model import base, elements, family, is_padded
+from compiler.ir.ops.imported import Family
+
+BOUNDARIES = (Family.EXTERN, Family.MATMUL, Family.FUSION, Family.STORE)
+
+
+@dataclass(eq=False)
+class Group:
+    """The operations of a region that is still being formed."""
+
+    stage: int
+    operations: list[Operation] = field(default_factory=list)
+    is_boundary: bool = False  # whether it runs as its stage's boundary, and not before that
+
+    @property
+    def position(self) -> int:
+        """Its place in the order. Groups with the same place do not depend on each other."""
+        return 2 * self.stage + self.is_boundary
+
+    @property
+    def bases(self) -> dict[Value, None]:
+        return {base(operand): None for op in self.operations for operand in op.inputs}
+
+    @property
+    def outline(self) -> tuple[str, ...] | None:
+        """The names of its ops, unless its launches could not be merged with another group's."""
+        if {*map(family, self.operations)} & {*BOUNDARIES, Family.RANDOM}:
+            return None
+        return tuple(sorted(op.name for op in self.operations))
+
+    @property
+    def size(self) -> int:
+        return max(elements(each) for op in self.operations for each in (*op.inputs, *op.outputs))
 
 
 @dataclass(eq=False)

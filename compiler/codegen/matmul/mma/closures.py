@@ -57,7 +57,16 @@ def write_operand(
 
 def _located(writer: Writer, names: Mapping[Value, str], feed: Feed) -> None:
     """Writes the closure that gives the address of a vector to copy, and its bytes in bounds."""
-    walk, element = feed.copied()
+    walk, (*others, last) = feed.copied()
+    for piece in others:
+        with writer.predicated(piece.mask):
+            _return_source(writer, names, walk, piece)
+    _return_source(writer, names, walk, last)
+
+
+def _return_source(
+    writer: Writer, names: Mapping[Value, str], walk: OperandWalk, element: Element
+) -> None:
     place, predicates = (
         Place.of(element, names[element.tensor]),
         list(walk.stage.solution.predicates),

@@ -6,7 +6,7 @@ import enum
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from compiler.codegen.matmul.epilogue import coordinate, size_of
+from compiler.codegen.matmul.epilogue import coordinate, paired, size_of
 from compiler.codegen.matmul.loads import Loads
 from compiler.codegen.matmul.operands import MatmulOperands, Matrix
 from compiler.codegen.stages import Loop, Stage
@@ -16,6 +16,7 @@ from compiler.ir.dtypes import DataType
 from compiler.ir.elements import Element, Step, plan_elements
 from compiler.ir.graph import MAX_ALIGNMENT, Operation, Tensor, as_tensor
 from compiler.ir.index import ZERO, Index, Predicate, Variable
+from compiler.ir.sizes import dynamic
 from compiler.ir.solver import Solution, unflatten
 
 ALL_OF_K = 0
@@ -77,6 +78,9 @@ class Feed:
     # For `Route.BYTES`: the length of K over which the prologue's other reads, such as a scale, are
     # constant.
     chunk: int = ALL_OF_K
+    # If the matmul's columns are paired: their distance, and half of a tile's side along them. The
+    # two halves of a tile then load the two members of each pair.
+    fold: tuple[int, int] | None = None
 
     def walk(self, lanes: int, along_k: bool | None = None) -> OperandWalk:
         """A vector of the operand. Its lanes follow memory order, unless `along_k` is given."""
@@ -90,6 +94,12 @@ class Feed:
         across = coordinate("line", rows if along_k else depth)
         along = coordinate("vector", depth if along_k else rows, lanes) + Index.of(lane)
         own, summed = (across, along) if along_k else (along, across)
+        if self.fold:
+            (distance, half), width = self.fold, size_of(rows)
+            tile, within = divmod(own, 2 * half)
+            member, place = divmod(within, half)
+            # A column past the last pair belongs to no output, so it may load any line.
+            own = paired(tile * half + place, 0, distance, width) + member * dynamic(distance)
         *members, row = unflatten(own, rows)
         if not has_batch_rows:
             member = ZERO if self.is_tall else coordinate("member", batch)
@@ -113,18 +123,20 @@ class Feed:
         )
         return OperandWalk(stage, own, summed, *sizes)
 
-    def copied(self) -> tuple[OperandWalk, Element]:
-        """A 16-byte vector of the operand, and the element of `source` that it reads."""
+    def copied(self) -> tuple[OperandWalk, list[Element]]:
+        """A 16-byte vector of the operand, and what it copies: one element for each piece."""
         assert self.source is not None
         walk = self.walk(MAX_ALIGNMENT // self.source.dtype.itemsize)
-        return walk, next(each for each in walk.reads if each.tensor is self.source)
+        return walk, [
+            e for e in walk.reads if self.route is Route.COPIED or e.tensor is self.source
+        ]
 
     def insert_loads(self) -> None:
         """Puts the operand's two loads into the graph, so that the printed IR shows them."""
         matrix = self.matrix
         first = "ordinary loads" if self.route is Route.COMPUTED else "cp.async"
         if self.route is Route.BYTES:
-            walk, element = self.copied()
+            walk, (element,) = self.copied()
             (reader, place), loads = _reader(walk, element), _loads_of_bytes(walk, element)
             assert loads is not None
             loads.insert(reader, place, first, "ordinary loads")
@@ -140,9 +152,8 @@ def feed_of(operation: Operation, matmul: MatmulOperands, matrix: Matrix) -> Fee
     plain = Feed(operation, matrix, matmul.is_tall)
     if not matrix.has_prologue:
         walk = plain.walk(MAX_ALIGNMENT // matrix.tensor.dtype.itemsize)
-        (element,) = walk.reads
-        if _is_one_copy(walk, element):
-            return Feed(operation, matrix, matmul.is_tall, Route.COPIED, element.tensor)
+        if all(_is_one_copy(walk, each) for each in walk.reads):
+            return Feed(operation, matrix, matmul.is_tall, Route.COPIED, walk.reads[0].tensor)
     elif found := _bytes(plain):
         return Feed(operation, matrix, matmul.is_tall, Route.BYTES, *found)
     return plain
@@ -151,6 +162,8 @@ def feed_of(operation: Operation, matmul: MatmulOperands, matrix: Matrix) -> Fee
 def _is_one_copy(walk: OperandWalk, element: Element) -> bool:
     """Whether cp.async can take each vector: whole, from an aligned address."""
     address, lane = element.address, walk.lane
+    if any(lane in each.index.variables for each in element.mask):
+        return False
     if lane not in address.variables and _inner_size(walk) == 1:
         address += Index.of(lane)  # only the first lane is ever read
     place = Place("", address, element.tensor.dtype, element.tensor.layout.alignment, (0, 0))

@@ -3,33 +3,23 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
 from compiler.codegen.kernel import Kernel, preamble, signature
-from compiler.codegen.matmul.epilogue import (
-    Orientation,
-    aligned_lanes,
-    instruction_count,
-    take_accumulators,
-    vector_stage,
-    write_vectors,
-)
+from compiler.codegen.matmul.epilogue import Orientation
 from compiler.codegen.matmul.mma.closures import write_operand
 from compiler.codegen.matmul.mma.feeds import Feed, Route
+from compiler.codegen.matmul.mma.finish import write_finish
 from compiler.codegen.matmul.mma.tiles import Tile
 from compiler.codegen.matmul.operands import MatmulOperands
-from compiler.codegen.values import TileValues
 from compiler.codegen.writer import Writer
 from compiler.ir.dtypes import DataType
-from compiler.ir.graph import MAX_ALIGNMENT, Fusion, Value
+from compiler.ir.graph import Fusion, Value
 from compiler.ir.printer import fusion_label, value_names
-from compiler.ir.sizes import ceil_div, clamp, dynamic
+from compiler.ir.sizes import ceil_div, dynamic
 
 _HEADERS = ("tiling", "panels", "fragments", "mainloop", "finish")
-# Limits on the epilogue's vectors whose loads are started together.
-_BATCHED_INSTRUCTIONS, _MOST_BATCHED = 120, 4
 
 
 @dataclass(frozen=True)
@@ -88,7 +78,7 @@ def generate_mma(mma: Mma, arguments: Fusion) -> Kernel:
     writer.line(f"const auto acc = ft::multiply<Tiles, {is_bfloat}>(work, {left}, {right});")
     if mma.is_dependent_launch:
         writer.line("ft::launch_dependents();")
-    _write_epilogue(writer, own, mma)
+    write_finish(writer, own, after, mma.orientation, tile, mma.cluster)
 
     launched = Fusion(after.inputs[:-1], after.outputs)
     parameters, integers = signature(launched, own, writer, mma.is_dependent_launch)
@@ -125,31 +115,10 @@ def _headers() -> str:
 
 
 def _epilogue_names(mma: Mma) -> dict[Value, str]:
-    """The C++ names of the epilogue's values. Unless K is split, outputs keep their IR names."""
+    """The C++ names of the epilogue's values. Outputs that are whole keep their IR names."""
     printed, names = value_names(mma.fusion), value_names(mma.after)
-    if mma.splits == 1:
+    if mma.splits == 1 and not mma.orientation.domain.reduced:
         names.update(
             zip(mma.after.outputs, map(printed.__getitem__, mma.fusion.outputs), strict=True)
         )
     return names
-
-
-def _write_epilogue(writer: Writer, names: Mapping[Value, str], mma: Mma) -> None:
-    after, tile = mma.after, mma.tile
-    lanes = MAX_ALIGNMENT // max(2, *(output.dtype.itemsize for output in after.outputs))
-    while lanes > 2 and tile.tile_m * tile.tile_n < lanes * tile.threads * mma.cluster:
-        lanes //= 2
-    lanes = aligned_lanes(after, mma.orientation, lanes)
-    stage = vector_stage(after, mma.orientation, lanes)
-    iteration_count = ceil_div(tile.tile_m * tile.tile_n, lanes * tile.threads * mma.cluster)
-    work = lanes * (instruction_count(after.operations()) + tile.slices * mma.cluster)
-    batch = clamp(_BATCHED_INSTRUCTIONS // work, 1, min(iteration_count, _MOST_BATCHED))
-    is_crosswise = str(mma.orientation.is_transposed).lower()
-    opening = f"ft::finish<Tiles, {is_crosswise}, {lanes}, {batch}>(work, acc"
-    with writer.block(f"{opening}, [=](index_t row, index_t vector)", "});"):
-        values = TileValues(writer, names, stage, stage.loops, list(stage.solution.predicates))
-        take_accumulators(after, stage, values, "sums[v0]")
-        values.start_loads(stage.steps)
-        with writer.block("return [=](const float* sums) mutable", "};"):
-            values.finish_loads()
-            write_vectors(stage, values, writer)

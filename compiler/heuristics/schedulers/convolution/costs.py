@@ -10,6 +10,7 @@ from compiler.heuristics.problem import Problem
 from compiler.heuristics.schedulers.convolution import support
 from compiler.heuristics.schedulers.matmul.analysis import analyze
 from compiler.heuristics.schedulers.matmul.cutlass_costs import SPLITS, overlapped
+from compiler.heuristics.schedulers.matmul.demands import Demands
 from compiler.ir.sizes import ceil_div, round_up
 from compiler.matmul_cutlass.tiles import COOPERATIVE, PINGPONG, Tile
 
@@ -75,6 +76,14 @@ class Costs:
         picoseconds = overlapped(2.4, waves * block, 0.311 * self.least_bytes)
         adding = 2.3 + 1.5e-6 * splits * self.pixels * self.filters if splits > 1 else 0
         return 4.1 + adding + picoseconds / 1e6
+
+
+def microseconds(problem: Problem) -> float:
+    """The estimated time of the rule's configuration, with any launch that its epilogue needs."""
+    costs, demands = costs_of(problem), Demands.of(support.staged(problem))
+    tile, splits = costs.ranked()[0]
+    is_apart = demands.is_apart_in_cutlass(tile, False, splits)
+    return costs.estimate(tile, splits) + demands.microseconds(is_apart)
 
 
 @functools.lru_cache(maxsize=16)

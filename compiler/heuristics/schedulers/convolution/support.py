@@ -7,7 +7,6 @@ import functools
 from compiler.codegen.matmul.dataflow import only_matmul
 from compiler.codegen.matmul.operands import UnsupportedError
 from compiler.heuristics.problem import Problem
-from compiler.heuristics.schedulers import pointwise
 from compiler.heuristics.schedulers.matmul import launches, support
 from compiler.heuristics.schedulers.matmul.analysis import Analysis, analyze
 from compiler.ir.graph import Fusion
@@ -30,9 +29,7 @@ def why_no_kernel(problem: Problem) -> str | None:
         return "a convolution reads each element many times, so it takes no prologue"
     if reason := support.why_not_hopper(problem) or why_no_im2col(analysis.matmul):
         return reason
-    if problem.fusion.updates():
-        return pointwise.why_declined(launches.after_matmul(problem))
-    return None
+    return support.why_not_apart(problem, analysis)
 
 
 @functools.lru_cache(maxsize=16)

@@ -6,6 +6,7 @@ import functools
 from dataclasses import dataclass
 
 from compiler.codegen.matmul import dataflow
+from compiler.codegen.matmul.domain import Domain, domain_of
 from compiler.codegen.matmul.epilogue import Orientation, instruction_count
 from compiler.codegen.matmul.mma.feeds import Feed, feed_of
 from compiler.codegen.matmul.operands import (
@@ -14,10 +15,17 @@ from compiler.codegen.matmul.operands import (
     UnsupportedError,
     analyze_matmul,
 )
-from compiler.ir.graph import Fusion, Operation, Tensor, operations_for
+from compiler.ir.dtypes import DataType
+from compiler.ir.graph import Fusion, Operation, Tensor, Value, as_tensor, operations_for
 from compiler.ir.operations import viewed
+from compiler.ir.sizes import typical
 from compiler.lazy import cached_property
 from compiler.passes import convolutions, matmul_rewrites
+from compiler.passes.partials import Divided
+
+# The instructions for each term of a reduction, along a vector and down the rows.
+_FOLDING = {"exponentials": (6, 14), "squares": (6, 14), None: (2, 4)}
+_FREE = ("peak", "count", "centre", "drift")  # the other fields of those two states
 
 
 @dataclass(frozen=True)
@@ -28,7 +36,7 @@ class Analysis:
     operation: Operation
     result: Tensor
     matmul: MatmulOperands
-    along_m: bool  # whether the last output is contiguous along M, and not along N
+    domain: Domain
 
     @staticmethod
     def of(fusion: Fusion) -> Analysis:
@@ -42,8 +50,12 @@ class Analysis:
             fusion = matmul_rewrites.with_matrices(fusion, operation)
         operation, result = dataflow.only_matmul(fusion)
         matmul = analyze_matmul(operation)
-        dataflow.check_elementwise(fusion, result)
-        return Analysis(fusion, operation, result, matmul, dataflow.runs_along_m(fusion, result))
+        divided = Divided.of(fusion)
+        own = dataflow.only_matmul(divided.in_tiles)[1]
+        _check_finish(divided, own)
+        return Analysis(
+            fusion, operation, result, matmul, domain_of(divided.in_tiles, own, matmul.is_tall)
+        )
 
     @property
     def matrices(self) -> tuple[Matrix, Matrix]:
@@ -60,7 +72,13 @@ class Analysis:
         return a, b
 
     def orientation(self, splits: int, is_swapped: bool) -> Orientation:
-        return Orientation(self.matmul.is_tall, splits > 1, is_swapped, self.along_m)
+        """That of the kernel's tiles. If K is split, they only store their partial sums."""
+        domain = Domain(self.domain.along_m) if splits > 1 else self.domain
+        return Orientation(self.matmul.is_tall, splits > 1, is_swapped, domain)
+
+    @property
+    def is_joined(self) -> bool:
+        return any(matrix.parts for matrix in self.matrices)
 
     def sources(self, matrix: Matrix) -> list[Tensor]:
         """The inputs that an operand is, or is computed from."""
@@ -86,15 +104,47 @@ class Analysis:
 
     @cached_property
     def epilogue_instructions(self) -> int:
-        """The epilogue's estimated instructions for each element.
+        """The epilogue's estimated instructions for each element of the matmul's result.
 
         They include the bias, and the full-size loads and stores other than the first output's.
         """
-        before = set(operations_for(matrix.tensor for matrix in self.matrices))
-        after = (op for op in self.fusion.operations() if op not in before)
-        moved = (*self.epilogue_reads, *self.fusion.outputs[1:])
-        streams = sum(each.size == self.result.size for each in moved)
-        return instruction_count(after) + 4 * streams + len(self.operation.inputs) - 2
+        fusion = Divided.of(self.fusion).in_tiles
+        matmul, result = dataflow.only_matmul(fusion)
+        before, size = set(operations_for(matmul.tensor_inputs[:2])), typical(result.size)
+        shares: dict[Value, float] = {result: 1}  # the elements of a tensor for each of the result
+        count, is_down = len(matmul.inputs) - 2.0, self.orientation(1, False).reduces_down
+        for op in (each for each in fusion.operations() if each not in before):
+            if op.is_reduction:
+                count += _FOLDING.get(op.name, _FOLDING[None])[is_down] * (op.name not in _FREE)
+            elif not shares.keys().isdisjoint(op.inputs):
+                shares[op.output] = typical(as_tensor(op.output).size) / size
+            # What does not come from the matmul is computed for each element that takes it.
+            count += shares.get(op.output, 1) * instruction_count([op]) * (not op.is_reduction)
+        sizes = {typical(as_tensor(each).size) for each in shares}
+        read = (
+            typical(each.size) / size for each in self.epilogue_reads if typical(each.size) in sizes
+        )
+        streams = sum(read) + sum(shares.get(each, 0) for each in fusion.outputs) - 1
+        return max(round(count + 4 * streams), 0)
+
+
+def _check_finish(divided: Divided, result: Tensor) -> None:
+    """Raises `UnsupportedError` unless partial results are all that the finishing launch needs."""
+    if not divided.reductions:
+        return
+    read = {
+        v
+        for op in operations_for(divided.finished, set(divided.reductions).__contains__)
+        for v in op.inputs
+    }
+    if result in read:
+        raise UnsupportedError("the matmul's result is needed again after a reduction")
+    if divided.fusion.updates():
+        raise UnsupportedError("an epilogue cannot both reduce and update an input")
+    if len({each.size for each in divided.reductions}) > 1:
+        raise UnsupportedError("reductions keep different axes")
+    if any(each.dtype is not DataType.Float for each in divided.reductions):
+        raise UnsupportedError("a reduction is of integers, or of floats wider than float32")
 
 
 analyze = functools.lru_cache(maxsize=16)(Analysis.of)

@@ -6,6 +6,7 @@ import functools
 from dataclasses import asdict, fields, replace
 
 from compiler.codegen.matmul import dataflow
+from compiler.codegen.matmul.epilogue import overwritable
 from compiler.heuristics.problem import Problem, Target
 from compiler.heuristics.scheduler import NEEDS_BUILD, CandidateFeatures, Features
 from compiler.heuristics.schedulers.matmul import (
@@ -24,11 +25,12 @@ from compiler.heuristics.schedulers.matmul.cutlass_costs import (
     CutlassConfig,
     filling,
 )
+from compiler.heuristics.schedulers.matmul.demands import Demands
 from compiler.heuristics.space import Knob, Params, Space, why_out_of_range
 from compiler.ir.dtypes import DataType
 from compiler.ir.graph import Fusion
+from compiler.ir.operations import viewed
 from compiler.ir.sizes import ceil_div, typical
-from compiler.launch.builder import single_launch
 from compiler.launch.program import Program
 from compiler.matmul_cutlass.gemm import RASTERS, Gemm
 from compiler.matmul_cutlass.instantiate import Mainloop
@@ -87,7 +89,15 @@ def _why_invalid(problem: Problem, params: Params) -> str | None:
     matmul = support.staged(problem).matmul
     if int(params["split_k"]) > (steps := tile.steps(typical(matmul.k) * matmul.dtype.itemsize)):
         return f"K is {steps} steps of this tile, too few for {params['split_k']} splits"
-    return tile.why_invalid() or problem.target.why_no_cluster(tile.cluster_m * tile.cluster_n)
+    demands, division = (
+        Demands.of(support.staged(problem)),
+        (bool(params["swap_operands"]), int(params["split_k"])),
+    )
+    return (
+        tile.why_invalid()
+        or demands.why_across_pieces(tile, *division)
+        or problem.target.why_no_cluster(tile.cluster_m * tile.cluster_n)
+    )
 
 
 def _mainloop(problem: Problem, params: Params) -> Mainloop:
@@ -147,7 +157,7 @@ def features(problem: Problem) -> Features:
 
 
 def candidate_features(features: Features, params: Params) -> CandidateFeatures:
-    costs = Costs(*(features[field.name] for field in fields(Costs)))
+    costs = Costs.among(features)
     tile, splits = _tile(params), int(params["split_k"])
     config = CutlassConfig(tile, bool(params["swap_operands"]), splits)
     accumulators = costs.m * costs.n * costs.batch * splits
@@ -171,41 +181,49 @@ def schedule(problem: Problem, params: Params) -> Program:
 def launching(
     kind: type[Gemm], analysis: Analysis, config: CutlassConfig, order: Params, target: Target
 ) -> Program:
-    """The launch of a kernel whose operands TMA can read, and then of any that adds its splits.
+    """The launch of a kernel whose operands TMA can read, and then of any that finishes its work.
 
     `order` has the parameters `raster` and `swizzle`.
     """
     fusion, operation, matmul = analysis.fusion, analysis.operation, analysis.matmul
     tile, splits, is_swapped = config.tile, config.splits, config.is_swapped
+    if Demands.of(analysis).is_apart_in_cutlass(tile, is_swapped, splits):
+        return launches.with_epilogue_apart(
+            fusion, lambda bare: launching(kind, analyze(bare), config, order, target), target
+        )
 
     # A linear's bias must be added before the result is rounded. Where the pingpong schedule hides
     # the latency of its load, it is added straight to the accumulators. They can then be rounded at
     # once, and take half the registers and half the time to pass through shared memory.
     is_hidden = splits == 1 and tile.schedule == PINGPONG and not is_swapped
+    is_hidden &= not tile.is_folded(analysis.domain.distance)
     early_bias = dataflow.paired_bias(fusion, operation) if is_hidden else None
     is_rounded = splits == 1 and (len(operation.inputs) == 2 or early_bias is not None)
     dtype = analysis.result.dtype if is_rounded else DataType.Float
     accumulators = matmul_rewrites.accumulators_like(
-        analysis.result, dtype, splits, analysis.along_m
+        analysis.result, dtype, splits, analysis.domain.along_m
     )
-    after = matmul_rewrites.after_accumulators(
-        fusion, operation, accumulators, adds_bias=early_bias is None
-    )
-    own = after if splits == 1 else launches.storing(fusion, accumulators)
-    gemm = kind(
-        fusion=fusion if splits == 1 else Fusion(fusion.inputs, own.outputs),
-        matmul=matmul.swapped() if is_swapped else matmul,
-        after=own,
-        orientation=replace(analysis.orientation(splits, is_swapped), bias=early_bias),
-        tile=tile,
-        splits=splits,
-        raster=str(order["raster"]),
-        swizzle=int(order["swizzle"]),
-        multiprocessors=target.multiprocessors,
-    )
-    if splits == 1:
-        return single_launch(gemm)
-    return launches.adding_splits(fusion, gemm, after, target)
+    orientation = replace(analysis.orientation(splits, is_swapped), bias=early_bias)
+
+    factors = [viewed(piece.tensor) for each in analysis.matrices for piece in each.pieces]
+
+    def kernel(after: Fusion, arguments: Fusion) -> Gemm:
+        pairs = overwritable(after, orientation)
+        return kind(
+            fusion=Fusion(fusion.inputs, arguments.outputs),
+            matmul=matmul.swapped() if is_swapped else matmul,
+            after=after,
+            orientation=orientation,
+            tile=tile,
+            splits=splits,
+            raster=str(order["raster"]),
+            swizzle=int(order["swizzle"]),
+            multiprocessors=target.multiprocessors,
+            may_overwrite=tuple(each for each in pairs if fusion.inputs[each[1]] not in factors),
+        )
+
+    span = orientation.reduced_side(tile.slab, tile.tile_n)
+    return launches.in_tiles(analysis, accumulators, early_bias is None, span, kernel, target)
 
 
 def _params(config: CutlassConfig) -> Params:

@@ -5,13 +5,13 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass, fields
 
-from compiler.codegen.matmul.operands import MatmulOperands
 from compiler.heuristics.problem import Problem
 from compiler.heuristics.scheduler import Features
 from compiler.heuristics.schedulers.matmul import launches, support
-from compiler.heuristics.schedulers.matmul.analysis import analyze
+from compiler.heuristics.schedulers.matmul.analysis import Analysis, analyze
+from compiler.heuristics.schedulers.matmul.demands import Demands
 from compiler.ir.sizes import ceil_div, round_up
 from compiler.lazy import cached_property
 from compiler.matmul_cutlass.tiles import COOPERATIVE, PINGPONG, Tile
@@ -80,12 +80,12 @@ class Costs:
     epilogue_instructions: int  # for each element
     least_bytes: int  # the memory traffic, if each tensor is read or written once
     multiprocessors: int
+    demands: Demands
 
     @staticmethod
-    def of(
-        matmul: MatmulOperands, instructions: int, other_bytes: int, multiprocessors: int
-    ) -> Costs:
+    def of(analysis: Analysis, instructions: int, other_bytes: int, multiprocessors: int) -> Costs:
         """The model for a matmul whose epilogue takes `instructions` and moves `other_bytes`."""
+        matmul = analysis.matmul
         a, b, itemsize = matmul.a, matmul.b, matmul.dtype.itemsize
         return Costs(
             m=int(matmul.m),
@@ -95,12 +95,18 @@ class Costs:
             itemsize=itemsize,
             a_transposed=int(a.is_transposed),
             b_transposed=int(b.is_transposed),
-            a_off_line=int(a.leading_stride * itemsize % 128 != 0),
-            b_off_line=int(b.leading_stride * itemsize % 128 != 0),
+            a_off_line=int(a.pieces[0].leading_stride * itemsize % 128 != 0),
+            b_off_line=int(b.pieces[0].leading_stride * itemsize % 128 != 0),
             epilogue_instructions=int(instructions),
             least_bytes=int(a.tensor.distinct_bytes + b.tensor.distinct_bytes + other_bytes),
             multiprocessors=multiprocessors,
+            demands=Demands.of(analysis),
         )
+
+    @staticmethod
+    def among(features: Features) -> Costs:
+        own = {each.name: features[each.name] for each in fields(Costs)[:-1]}
+        return Costs(**own, demands=Demands.among(features))
 
     @cached_property
     def by_rule(self) -> tuple[float, CutlassConfig]:
@@ -113,10 +119,12 @@ class Costs:
 
     def _configs(self, tiles: Sequence[Tile]) -> Iterator[CutlassConfig]:
         for tile in tiles:
-            for is_swapped in (False, True)[: 1 + (self.m < self.n)]:
+            for is_swapped in (False, True)[: 1 + (self.m < self.n or self.demands.along_m)]:
                 count = self.blocks(CutlassConfig(tile, is_swapped, 1))
                 most = min(self.steps(tile) // 2, 3 * self.multiprocessors // count)
-                yield from (CutlassConfig(tile, is_swapped, n) for n in SPLITS if n <= max(most, 1))
+                for splits in (n for n in SPLITS if n <= max(most, 1)):
+                    if self.demands.why_across_pieces(tile, is_swapped, splits) is None:
+                        yield CutlassConfig(tile, is_swapped, splits)
 
     def steps(self, tile: Tile) -> int:
         return tile.steps(self.k * self.itemsize)
@@ -147,8 +155,10 @@ class Costs:
             _STEP + _MULTIPLY * tile.tile_m * max(tile.tile_n, _NARROWEST) * tile.tile_k,
             _BLOCK_BYTE * (tile.tile_m * row_a + tile.tile_n * row_b),
         )
-        work = _STORE if is_split else _INSTRUCTION * self.epilogue_instructions
-        epilogue = tile.tile_m * tile.tile_n * (_STORE + _TRANSPOSE * config.is_swapped + work)
+        is_apart = self.demands.is_apart_in_cutlass(tile, config.is_swapped, config.splits)
+        work = _STORE if is_split else _INSTRUCTION * self.epilogue_instructions * (not is_apart)
+        is_transposed = config.is_swapped != bool(self.demands.along_m)
+        epilogue = tile.tile_m * tile.tile_n * (_STORE + _TRANSPOSE * is_transposed + work)
         between = epilogue * (_UNHIDDEN if tile.schedule == PINGPONG else 1)
         from_cache = min(tile.tile_m, a[0]) * row_a / tile.cluster_n
         from_cache += min(tile.tile_n, b[0]) * row_b / tile.cluster_m
@@ -161,14 +171,16 @@ class Costs:
         if is_split:
             picoseconds += _PARTIAL_BYTE * 4 * config.splits * self.m * self.n * self.batch
         fixed = _CLUSTER * (tile.cluster_m * tile.cluster_n > 1) + _SECOND_LAUNCH * is_split
+        fixed += self.demands.microseconds(is_apart)
         return _LAUNCH + fixed + picoseconds / 1e6
 
 
 @functools.lru_cache(maxsize=16)
 def costs_of(problem: Problem) -> Costs:
     own, multiprocessors = analyze(problem.fusion), problem.target.multiprocessors
-    matmul = support.staged(problem).matmul
-    return Costs.of(matmul, own.epilogue_instructions, own.epilogue_bytes, multiprocessors)
+    return Costs.of(
+        support.staged(problem), own.epilogue_instructions, own.epilogue_bytes, multiprocessors
+    )
 
 
 def estimate(problem: Problem) -> float:
@@ -185,12 +197,17 @@ def _copying_us(problem: Problem) -> float:
 
 def features(problem: Problem) -> Features:
     costs = costs_of(problem)
-    return asdict(costs) | {
-        "shorter_side": min(costs.m, costs.n),
-        "multiplications": costs.m * costs.n * costs.k * costs.batch,
-        "rule_ns": round(1000 * estimate(problem)),
-        "copying_ns": round(1000 * _copying_us(problem)),
-    }
+    own = {each.name: getattr(costs, each.name) for each in fields(Costs)[:-1]}
+    return (
+        own
+        | dict(costs.demands.features)
+        | {
+            "shorter_side": min(costs.m, costs.n),
+            "multiplications": costs.m * costs.n * costs.k * costs.batch,
+            "rule_ns": round(1000 * estimate(problem)),
+            "copying_ns": round(1000 * _copying_us(problem)),
+        }
+    )
 
 
 def filling(accumulators: int, area: int, blocks: int, multiprocessors: int) -> dict[str, float]:

@@ -1,9 +1,11 @@
-"""The launches around a matmul's own: copies of its operands before, and pointwise work after."""
+"""The launches around a matmul's own: copies of its operands before, and the work after it."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import math
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from typing import TypeAlias
 
 from compiler.codegen.kernel import Order, generate
 from compiler.codegen.matmul.dataflow import only_matmul
@@ -11,18 +13,26 @@ from compiler.codegen.matmul.operands import Matrix
 from compiler.heuristics.problem import Problem, Target
 from compiler.heuristics.scheduler import Scheduler
 from compiler.heuristics.schedulers import pointwise, transpose
+from compiler.heuristics.schedulers.matmul.analysis import Analysis
+from compiler.heuristics.schedulers.reduction import normalization, reduction
+from compiler.heuristics.schedulers.reduction.survey import survey
 from compiler.heuristics.space import Params
-from compiler.ir.graph import Allocation, Fusion, Scalar, Tensor
+from compiler.ir.graph import Allocation, Fusion, Scalar, Tensor, as_tensor
 from compiler.ir.layout import copy_of
 from compiler.ir.operations import apply_to_tensors
 from compiler.ir.replay import extract
 from compiler.ir.sizes import typical
 from compiler.ir.strides import padded_length
-from compiler.launch.builder import ProgramBuilder
+from compiler.launch.builder import ProgramBuilder, single_launch
 from compiler.launch.program import Launchable, Program
 from compiler.passes import matmul_rewrites
+from compiler.passes.partials import Divided
+
+# Makes a matmul's kernel from its epilogue, and from a fusion that has the launch's arguments.
+MakeKernel: TypeAlias = Callable[[Fusion, Fusion], Launchable]
 
 BYTES_A_US = 2.7e6  # the bytes that a pointwise kernel moves in a microsecond on an H100
+_GROWTH = 2  # the most by which an output of a finishing launch is larger than a reduction
 
 
 @dataclass(frozen=True)
@@ -66,17 +76,73 @@ def padded(matrix: Matrix) -> Tensor:
 
 def after_matmul(problem: Problem) -> Problem:
     """The epilogue as a problem of its own, whose last input is the matmul's result."""
-    _, result = only_matmul(problem.fusion)
-    outputs = [output for output in problem.fusion.outputs if output is not result]
-    return Problem(extract([*problem.fusion.inputs, result], outputs), problem.target)
+    fusion, results = problem.fusion, _results(problem.fusion)
+    outputs = [output for output in fusion.outputs if output not in results]
+    return Problem(extract([*fusion.inputs, *results], outputs), problem.target)
 
 
-def storing(fusion: Fusion, accumulators: Tensor) -> Fusion:
-    """The epilogue of a split-K kernel, which only stores its accumulators as partial sums."""
-    return extract([*fusion.inputs, accumulators], [copy_of(accumulators)])
+def _results(fusion: Fusion) -> list[Tensor]:
+    return [as_tensor(op.output) for op in fusion.operations() if op.is_matmul]
 
 
-def adding_splits(fusion: Fusion, first: Launchable, after: Fusion, target: Target) -> Program:
+def with_epilogue_apart(
+    fusion: Fusion, multiply: Callable[[Fusion], Program], target: Target
+) -> Program:
+    """A program that stores each matmul's result by `multiply`, and then runs the epilogue."""
+    builder, results = ProgramBuilder(fusion.inputs), _results(fusion)
+    for result in results:
+        builder.include(multiply(extract(fusion.inputs, [result])), fusion.inputs, [result])
+    if others := [output for output in fusion.outputs if output not in results]:
+        epilogue = by_rule(after_matmul(Problem(fusion, target)))
+        builder.include(epilogue, [*fusion.inputs, *results], others)
+    return builder.finish(fusion.outputs)
+
+
+def in_tiles(
+    analysis: Analysis,
+    accumulators: Tensor,
+    adds_bias: bool,
+    span: int,
+    kernel: MakeKernel,
+    target: Target,
+) -> Program:
+    """The launch of a matmul's kernel with its epilogue, and of any that finishes what it leaves.
+
+    That is partial sums if `accumulators` has an axis for the splits of K, or else partial results
+    of reductions, one for each `span` rows or columns.
+    """
+    fusion, divided = analysis.fusion, Divided.of(analysis.fusion)
+    own, inputs = divided.in_tiles, divided.fusion.inputs
+    after = matmul_rewrites.after_accumulators(own, only_matmul(own)[0], accumulators, adds_bias)
+    if accumulators.rank > analysis.result.rank:
+        storing = extract([*inputs, accumulators], [copy_of(accumulators)])
+        return _adding_splits(
+            fusion, kernel(storing, Fusion(inputs, storing.outputs)), after, target
+        )
+    if not divided.reductions:
+        return single_launch(kernel(after, fusion))
+    sizes = analysis.orientation(1, False).partial_sizes(accumulators, span)
+    finishing = divided.finishing(math.prod(sizes))
+    partials = list(map(as_tensor, finishing.inputs[len(inputs) :]))
+    first, builder = Fusion(inputs, [*partials, *divided.stored]), ProgramBuilder(inputs)
+    builder.launch(kernel(after, first), inputs, first.outputs)
+    builder.include(by_rule(Problem(finishing, target)), [*inputs, *partials], divided.finished)
+    return builder.finish(divided.fusion.outputs)
+
+
+def why_unfinished(problem: Problem, analysis: Analysis) -> str | None:
+    """Why no kernel can run an epilogue with reductions apart, or finish its partial results."""
+    divided = Divided.of(analysis.fusion)
+    if any(
+        typical(t.size) > _GROWTH * typical(divided.reductions[0].size) for t in divided.finished
+    ):
+        return "an output is far larger than the reduction that it follows"
+    finishing = divided.finishing(2 * divided.reductions[0].size)
+    found = map(survey, (after_matmul(problem), Problem(finishing, problem.target)))
+    return next((each for each in found if isinstance(each, str)), None)
+
+
+def _adding_splits(fusion: Fusion, first: Launchable, after: Fusion, target: Target) -> Program:
     """The two launches of a split-K matmul.
 
     `first` leaves a partial sum for each split of K, and a pointwise kernel for `after` adds those
@@ -92,6 +158,17 @@ def adding_splits(fusion: Fusion, first: Launchable, after: Fusion, target: Targ
     builder.launch(first, fusion.inputs, [partials])
     builder.launch(second, [*fusion.inputs, partials], fusion.outputs)
     return builder.finish(fusion.outputs)
+
+
+def by_rule(problem: Problem) -> Program:
+    """The program of a segment with no matmul, with the rule's scheduler and parameters."""
+    if not any(op.is_reduction for op in problem.fusion.operations()):
+        return elementwise(problem)
+    scheduler: Scheduler = normalization if reduction.why_declined(problem) else reduction
+    params = scheduler.default(problem.typical)
+    if scheduler.space(problem).why_invalid(params):
+        params = scheduler.default(problem)  # which fixes the sizes that it reads
+    return scheduler.schedule(problem, params)
 
 
 def elementwise(problem: Problem) -> Program:

@@ -1,4 +1,4 @@
-"""`kernel=library`: the array library's matmul, between pointwise kernels for the other work."""
+"""`kernel=library`: the array library's matmul, between our kernels for the other work."""
 
 from __future__ import annotations
 
@@ -11,9 +11,9 @@ from compiler.heuristics.schedulers.matmul.analysis import analyze
 from compiler.heuristics.space import Params, Space
 from compiler.ir.layout import copy_of
 from compiler.ir.operations import viewed
-from compiler.ir.replay import extract
-from compiler.launch.builder import ProgramBuilder
+from compiler.ir.ops.matmuls import pieces_of
 from compiler.launch.program import Program
+from compiler.passes.matmul_rewrites import with_plain_matmuls
 
 NAME, KERNEL = support.NAME, support.LIBRARY
 VERSION = support.VERSION
@@ -42,15 +42,17 @@ def default(problem: Problem) -> Params:
 
 def schedule(problem: Problem, params: Params) -> Program:
     operands, target = only_matmul(problem.fusion)[0].tensor_inputs, problem.target
-    computed = {n: copy_of(each) for n, each in enumerate(operands) if viewed(each).definition}
+    computed = {
+        place: copy_of(operand)
+        for place, operand in enumerate(operands)
+        if any(viewed(each).definition for each in pieces_of(operand))
+    }
     staging = launches.Staging.of(problem.fusion, computed)
-    fusion, (_, result) = staging.rest, only_matmul(staging.rest)
-    builder, bare = ProgramBuilder(fusion.inputs), Problem(extract(fusion.inputs, [result]), target)
-    builder.include(expr_eval.schedule(bare, {}), fusion.inputs, [result])
-    if others := [output for output in fusion.outputs if output is not result]:
-        epilogue = launches.elementwise(launches.after_matmul(Problem(fusion, target)))
-        builder.include(epilogue, [*fusion.inputs, result], others)
-    return staging.before(builder.finish(fusion.outputs), target)
+    fusion = with_plain_matmuls(staging.rest, only_matmul(staging.rest)[0])
+    rest = launches.with_epilogue_apart(
+        fusion, lambda bare: expr_eval.schedule(Problem(bare, target), {}), target
+    )
+    return staging.before(rest, target)
 
 
 def features(problem: Problem) -> Features:

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterator
-from dataclasses import astuple, fields
+from dataclasses import astuple, fields, replace
 
+from compiler.codegen.kernel import Kernel
 from compiler.codegen.matmul.mma.kernel import Mma, generate_mma
 from compiler.codegen.matmul.mma.tiles import Tile
-from compiler.heuristics.problem import Problem
+from compiler.heuristics.problem import Problem, Target
 from compiler.heuristics.scheduler import CandidateFeatures, Features
 from compiler.heuristics.schedulers.matmul import (
     cutlass_costs,
@@ -25,7 +26,6 @@ from compiler.ir.dtypes import DataType
 from compiler.ir.graph import Fusion
 from compiler.ir.replay import extract
 from compiler.ir.sizes import ceil_div
-from compiler.launch.builder import single_launch
 from compiler.launch.program import Program
 from compiler.passes import matmul_rewrites
 
@@ -136,33 +136,47 @@ def candidate_features(features: Features, params: Params) -> CandidateFeatures:
 
 def schedule(problem: Problem, params: Params) -> Program:
     config, target = _config(params), problem.target
-    analysis = Analysis.of(extract(problem.fusion.inputs, problem.fusion.outputs))
-    fusion, matmul, splits = analysis.fusion, analysis.matmul, config.splits
+    if mma_costs.costs_of(problem.typical).is_apart(config):
+        fusion = analyze(problem.fusion).fusion
+        return launches.with_epilogue_apart(
+            fusion, lambda bare: _launching(bare, config, target), target
+        )
+    return _launching(problem.fusion, config, target)
+
+
+def _launching(segment: Fusion, config: MmaConfig, target: Target) -> Program:
+    analysis = Analysis.of(extract(segment.inputs, segment.outputs))
+    matmul, tile, splits, is_swapped = (
+        analysis.matmul,
+        config.tile,
+        config.splits,
+        config.is_swapped,
+    )
     accumulators = matmul_rewrites.accumulators_like(
-        analysis.result, DataType.Float, splits, analysis.along_m
+        analysis.result, DataType.Float, splits, analysis.domain.along_m
     )
-    after = matmul_rewrites.after_accumulators(
-        fusion, analysis.operation, accumulators, adds_bias=True
-    )
-    own = after if splits == 1 else launches.storing(fusion, accumulators)
-    a, b = analysis.feeds
-    a.insert_loads()
-    b.insert_loads()
-    mma = Mma(
-        fusion=fusion,
-        matmul=matmul.swapped() if config.is_swapped else matmul,
-        feeds=(b, a) if config.is_swapped else (a, b),
-        after=own,
-        orientation=analysis.orientation(splits, config.is_swapped),
-        tile=config.tile,
-        splits=splits,
-        cluster=config.cluster,
-        is_dependent_launch=target.has_dependent_launch,
-    )
-    if splits == 1:
-        return single_launch(generate_mma(mma, fusion))
-    first = generate_mma(mma, Fusion(fusion.inputs, own.outputs))
-    return launches.adding_splits(fusion, first, after, target)
+    (a, b), orientation = analysis.feeds, analysis.orientation(splits, is_swapped)
+    if distance := orientation.domain.distance:
+        b = replace(b, fold=(distance, (tile.tile_m if is_swapped else tile.tile_n) // 2))
+
+    def kernel(after: Fusion, arguments: Fusion) -> Kernel:
+        a.insert_loads()
+        b.insert_loads()
+        mma = Mma(
+            fusion=analysis.fusion,
+            matmul=matmul.swapped() if is_swapped else matmul,
+            feeds=(b, a) if is_swapped else (a, b),
+            after=after,
+            orientation=orientation,
+            tile=tile,
+            splits=splits,
+            cluster=config.cluster,
+            is_dependent_launch=target.has_dependent_launch,
+        )
+        return generate_mma(mma, arguments)
+
+    span = orientation.reduced_side(tile.tile_m, tile.tile_n)
+    return launches.in_tiles(analysis, accumulators, True, span, kernel, target)
 
 
 def _params(config: MmaConfig) -> Params:

@@ -14,6 +14,7 @@ from compiler.heuristics.problem import Problem
 from compiler.heuristics.scheduler import Features
 from compiler.heuristics.schedulers.matmul.analysis import analyze
 from compiler.heuristics.schedulers.matmul.cutlass_costs import SPLITS, overlapped
+from compiler.heuristics.schedulers.matmul.demands import Demands
 from compiler.ir.graph import operations_for
 from compiler.ir.sizes import ceil_div, round_up
 
@@ -107,6 +108,11 @@ class Costs:
     batch: int
     epilogue_instructions: int
     multiprocessors: int
+    demands: Demands
+
+    def is_apart(self, config: MmaConfig) -> bool:
+        division = config.is_swapped, config.splits, config.cluster
+        return self.demands.is_apart_in_mma(config.tile, *division, self.b.route)
 
     @property
     def orientations(self) -> tuple[bool, ...]:
@@ -169,7 +175,7 @@ class Costs:
         if config.splits > 1:
             fixed += _SECOND_LAUNCH
             picoseconds += _PARTIAL_BYTE * 4 * config.splits * results
-        return fixed + picoseconds / 1e6
+        return fixed + self.demands.microseconds(self.is_apart(config)) + picoseconds / 1e6
 
 
 def why_unfit(problem: Problem, config: MmaConfig) -> str | None:
@@ -222,6 +228,7 @@ def costs_of(problem: Problem) -> Costs:
     matmul = analysis.matmul
     known = {
         **features(problem),
+        **Demands.of(analysis).features,
         "m": matmul.m,
         "n": matmul.n,
         "k": matmul.k,
@@ -240,7 +247,8 @@ def costs_from(known: Features) -> Costs:
         Side(known[size], *(known[f"{side}_{name}"] for name in names))
         for side, size in ("am", "bn")
     )
-    return Costs(a, b, *(known[field.name] for field in fields(Costs)[2:]))
+    own = {each.name: known[each.name] for each in fields(Costs)[2:-1]}
+    return Costs(a, b, **own, demands=Demands.among(known))
 
 
 @functools.lru_cache(maxsize=8)

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
+from compiler.codegen.matmul.operands import UnsupportedError
 from compiler.heuristics.problem import Problem
 from compiler.heuristics.scheduler import Features
 from compiler.heuristics.schedulers import expr_eval
@@ -36,9 +38,23 @@ def preferred_kernel(problem: Problem) -> str:
         return support.MMA
     if support.why_no_cutlass(problem) is None:
         return support.CUTLASS
-    epilogue_us = analysis.epilogue_bytes / launches.BYTES_A_US
-    unfused = cutlass_costs.estimate(problem) + _LIBRARY_US + epilogue_us
-    return support.MMA if mma_costs.estimate(problem) < unfused else support.LIBRARY
+    is_faster = mma_costs.estimate(problem) < _unfused_microseconds(problem)
+    return support.MMA if is_faster else support.LIBRARY
+
+
+def microseconds(problem: Problem) -> float:
+    """The estimated time of the kernel that the rule picks."""
+    analysis, kernel = analyze((problem := problem.typical).fusion), preferred_kernel(problem)
+    if kernel == support.MMA and not support.is_alone(problem):
+        return mma_costs.estimate(problem)
+    if kernel == support.LIBRARY and not support.is_alone(problem):
+        return math.inf if analysis.is_joined else _unfused_microseconds(problem)
+    return cutlass_costs.estimate(problem)  # which stands for the library's time too
+
+
+def _unfused_microseconds(problem: Problem) -> float:
+    epilogue_us = analyze(problem.fusion).epilogue_bytes / launches.BYTES_A_US
+    return cutlass_costs.estimate(problem) + _LIBRARY_US + epilogue_us
 
 
 def as_rivals(points: list[Params], slowdown: float) -> list[Params]:
@@ -52,6 +68,17 @@ def as_rivals(points: list[Params], slowdown: float) -> list[Params]:
 def features(problem: Problem) -> Features:
     """The problem's features for all four kernels, since one model ranks them together."""
     return {**cutlass_costs.features(problem), **mma_costs.features(problem)}
+
+
+def is_beyond_models(problem: Problem) -> bool:
+    """Whether a matmul has what no model was fitted to: joined operands, slices or reductions."""
+    if not any(op.is_matmul for op in problem.fusion.operations()):
+        return False
+    try:
+        analysis = analyze(problem.fusion)
+    except UnsupportedError:
+        return False
+    return analysis.is_joined or bool(analysis.domain.sections or analysis.domain.reduced)
 
 
 def with_known_losers_last(problem: Problem, ranking: Sequence[Point]) -> list[Point]:

@@ -30,7 +30,7 @@ def why_no_kernel(problem: Problem) -> str | None:
     if has_windows(problem):
         return "the segment has a convolution that is no plain matmul"
     try:
-        analyze(problem.fusion)
+        analysis = analyze(problem.fusion)
     except UnsupportedError as reason:
         return str(reason)
     factors, no_mma = only_matmul(problem.fusion)[0].tensor_inputs[:2], why_no_mma(problem)
@@ -39,6 +39,13 @@ def why_no_kernel(problem: Problem) -> str | None:
         return "an operand is a vector, which leaves a tile almost empty"
     if no_mma and (no_cutlass := why_cutlass_needs_copies(problem)):
         return f"{no_cutlass}; {no_mma}"
+    return why_not_apart(problem, analysis)
+
+
+def why_not_apart(problem: Problem, analysis: Analysis) -> str | None:
+    """Why the work after the matmul could not be a launch of its own, as some kernels need."""
+    if analysis.domain.reduced:
+        return launches.why_unfinished(problem, analysis)
     if problem.fusion.updates():
         return pointwise.why_declined(launches.after_matmul(problem))
     return None
@@ -52,7 +59,7 @@ def why_slow_by_lane(problem: Problem) -> str | None:
     """
     analysis = analyze(problem.fusion)
     size, width = typical(analysis.result.size), analysis.result.shape[-1]
-    if analysis.along_m or size < _LEAST_SLOW or typical(width) % 4 == 0:
+    if analysis.domain.along_m or size < _LEAST_SLOW or typical(width) % 4 == 0:
         return None
     sizes = (typical(each.size) for each in analysis.epilogue_reads)
     count = sum(1 < each < size and each != typical(width) for each in sizes)

@@ -1,0 +1,103 @@
+"""What paired columns, reductions and joined operands ask of a kernel's tiles.
+
+Where a tile cannot do an epilogue, its kernel stores the matmul's result, and the epilogue runs
+apart, as a launch of its own. The cost models charge for that.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import asdict, dataclass, fields
+
+from compiler.codegen.matmul.mma import tiles as mma
+from compiler.codegen.matmul.mma.feeds import Route
+from compiler.heuristics.scheduler import Features
+from compiler.heuristics.schedulers.matmul.analysis import Analysis
+from compiler.ir.sizes import typical
+from compiler.launch.costs import BYTES_A_US
+from compiler.matmul_cutlass import tiles as cutlass
+
+_LAUNCH_NS = 2000
+_FINISH_US = 2.5  # for the launch that finishes an epilogue's reductions
+
+
+@dataclass(frozen=True)
+class Demands:
+    """These are features, so they also work on records. An ordinary matmul has none of them."""
+
+    distance: int = 0  # between paired columns
+    reduced: int = 0  # a `Reduced`
+    piece_columns: int = 0  # each piece of a B that is joined along N starts at a multiple of this
+    along_m: int = 0
+    folds_by: int = 0  # if not 0, half of a folded CUTLASS tile must be a multiple of this
+    is_one_group: int = 0  # whether the pairs are from the two halves of all the columns
+    apart_ns: int = 0  # what it costs to run the epilogue apart
+
+    @staticmethod
+    def of(analysis: Analysis) -> Demands:
+        domain, matmul = analysis.domain, analysis.matmul
+        starts = matmul.b.starts_along(matmul.b.own)
+        if not (domain.distance or domain.reduced or starts):
+            return Demands()
+        moved = 2 * typical(analysis.result.size) * analysis.result.dtype.itemsize
+        return Demands(
+            distance=domain.distance,
+            reduced=int(domain.reduced),
+            piece_columns=math.gcd(*map(int, starts)),
+            along_m=int(domain.along_m),
+            # TMA loads a transposed operand 64 columns at a time, and a convolution's never folds.
+            folds_by=0 if matmul.slides else 64 if matmul.b.is_transposed else 8,
+            is_one_group=int(2 * domain.distance == matmul.n),
+            apart_ns=_LAUNCH_NS + round(1000 * moved / BYTES_A_US),
+        )
+
+    @staticmethod
+    def among(features: Features) -> Demands:
+        return Demands(*(features.get(each.name, 0) for each in fields(Demands)))
+
+    @property
+    def features(self) -> Features:
+        return {name: value for name, value in asdict(self).items() if value}
+
+    def microseconds(self, is_apart: bool) -> float:
+        """The time of any launch after the matmul's, other than one that adds splits of K."""
+        return self.apart_ns / 1000 if is_apart else _FINISH_US * bool(self.reduced)
+
+    def is_apart_in_cutlass(self, tile: cutlass.Tile, is_swapped: bool, splits: int) -> bool:
+        if self.reduced:
+            return splits > 1 or is_swapped != bool(self.along_m)
+        if not self.distance or splits > 1:  # the launch that adds the splits does any pairs
+            return False
+        if is_swapped or self.along_m or tile.tile_n % 32:
+            return True
+        half = tile.tile_n // 2
+        is_whole = self.is_one_group or self.distance % half == 0
+        may_fold = self.folds_by and half % self.folds_by == 0 and is_whole
+        return tile.is_folded(self.distance) and not may_fold
+
+    def why_across_pieces(self, tile: cutlass.Tile, is_swapped: bool, splits: int) -> str | None:
+        """Why a CUTLASS tile cannot be loaded from one piece of a joined B, or None."""
+        side, starts = tile.tile_m if is_swapped else tile.tile_n, self.piece_columns
+        is_paired = splits == 1 and not self.is_apart_in_cutlass(tile, is_swapped, splits)
+        if is_paired and tile.is_folded(self.distance):
+            fits = starts % self.distance == 0 or math.gcd(starts, self.distance) % (side // 2) == 0
+        else:
+            fits = starts % side == 0
+        return (
+            None
+            if fits
+            else f"B is joined every {starts} columns, and a tile of {side} would cross a joint"
+        )
+
+    def is_apart_in_mma(
+        self, tile: mma.Tile, is_swapped: bool, splits: int, cluster: int, route: int
+    ) -> bool:
+        """`route` is that of B."""
+        if self.reduced:
+            return splits * cluster > 1
+        half, lanes = (
+            (tile.tile_m if is_swapped else tile.tile_n) // 2,
+            16 if route == Route.BYTES else 8,
+        )
+        is_unfit = self.along_m or math.gcd(half, self.distance) % lanes
+        return bool(self.distance and splits == 1 and is_unfit)

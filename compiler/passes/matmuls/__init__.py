@@ -1,0 +1,43 @@
+"""Rewrites that join matmuls, or move work past them. Each is kept only if it is estimated to gain.
+
+| module | rewrites | to |
+| --- | --- | --- |
+| `added.py` | `a @ b + c @ d` | `join(a, c) @ join(b, d)` |
+| `shared.py` | `x @ a`, `x @ b` | the pieces of `x @ join(a, b)` |
+| `scaled.py` | `(x * scale) @ w` | `(x @ w) * scale` |
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable
+
+from compiler.ir.graph import Fusion
+from compiler.ir.replay import copied, with_replacements
+from compiler.passes.matmuls import added, scaled, shared
+from compiler.passes.matmuls.factors import in_layout_of
+
+MOST_TRIALS = 24  # in one fusion, since each is a segmentation of all of it
+
+
+def rewrite_matmuls(fusion: Fusion, microseconds: Callable[[Fusion], float]) -> Fusion:
+    """Makes in place the rewrites that lower a fusion's `microseconds`, and returns the fusion.
+
+    A gain depends on what then fuses with the new matmul, so each is tried on a whole copy,
+    which `microseconds` may change.
+    """
+    trials, best = 0, None
+    for rewrites in (added.rewrites, shared.rewrites, scaled.rewrites):
+        refused = 0
+        while trials < MOST_TRIALS and any(itertools.islice(rewrites(fusion), refused, None)):
+            trial = copied(fusion)
+            replaced = next(itertools.islice(rewrites(trial), refused, None))
+            laid_out = {old: in_layout_of(old, new, trial) for old, new in replaced.items()}
+            trial, trials = with_replacements(trial, laid_out), trials + 1
+            best = best or microseconds(copied(fusion))
+            if (time := microseconds(copied(trial))) < best:
+                fusion.inputs, fusion.outputs, fusion.seed = trial.inputs, trial.outputs, trial.seed
+                best = time
+            else:
+                refused += 1
+    return fusion

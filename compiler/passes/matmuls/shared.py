@@ -1,0 +1,69 @@
+"""Makes one matmul of several that share an operand, by joining their other operands.
+
+The projections of queries, keys and values share their input, and so do the gradients of their
+weights. One launch then fills the GPU better, and its epilogue can pair a gate with its values.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import replace
+
+from compiler.ir.building import moved, sliced
+from compiler.ir.graph import Fusion, operations_for
+from compiler.ir.operations import viewed
+from compiler.ir.ops.matmuls import MOST_PIECES, is_joined
+from compiler.ir.sizes import is_symbolic
+from compiler.ir.strides import order_of
+from compiler.passes.matmuls.factors import Linear, Replacements, joined, on_tensor_cores
+
+_COLUMNS = 64  # each piece has a multiple of so many, so that some tiles cross no joint
+
+
+def rewrites(fusion: Fusion) -> Iterator[Replacements]:
+    """For each few matmuls that share their left operand, or their right, what joins them."""
+    matmuls = list(filter(on_tensor_cores, fusion.operations()))
+    if len(matmuls) < 2:
+        return
+    linears = [each for each in map(Linear.of, matmuls) if each and not _has_join(each)]
+    # The transpose of `a @ shared` is a linear of that operand's transpose.
+    mirrored = [replace(n, x=n.weight, weight=n.x) for n in linears if n.x.rank == 2 and not n.bias]
+    for is_mirrored, found in ((False, linears), (True, mirrored)):
+        for siblings in _siblings(found):
+            pairs = itertools.pairwise(siblings) if len(siblings) > 2 else ()
+            for members in filter(_are_independent, (siblings[:MOST_PIECES], *pairs)):
+                yield _as_one(members, is_mirrored)
+
+
+def _has_join(linear: Linear) -> bool:
+    return any(map(is_joined, linear.op.tensor_inputs))
+
+
+def _siblings(linears: Sequence[Linear]) -> list[list[Linear]]:
+    groups: dict[Hashable, list[Linear]] = {}
+    for each in linears:
+        x, width = each.x, each.weight.shape[0]
+        if not is_symbolic(width) and width % _COLUMNS == 0:
+            memory = viewed(x), x.shape, x.strides, x.layout.offset
+            kind = each.result.dtype, each.op.flags, len(each.bias), order_of(each.weight.strides)
+            groups.setdefault((memory, kind), []).append(each)
+    return [each for each in groups.values() if len(each) > 1]
+
+
+def _are_independent(members: Sequence[Linear]) -> bool:
+    before = operations_for(each for member in members for each in (member.weight, *member.bias))
+    return {each.op for each in members}.isdisjoint(before)
+
+
+def _as_one(members: Sequence[Linear], is_mirrored: bool) -> Replacements:
+    """Replaces each result with a piece of the joined one, which has memory of its own."""
+    first = members[0]
+    biases = [joined([each.bias[0] for each in members], 0)] if first.bias else []
+    whole = first.again(first.x, joined([each.weight for each in members], 0), *biases)
+    replaced, start = Replacements(), 0
+    for each in members:
+        piece = sliced(whole, whole.rank - 1, start, start := start + each.weight.shape[0])
+        replaced[each.result] = piece = moved("permute", piece, [1, 0]) if is_mirrored else piece
+        piece.order = order_of(each.result.strides)
+    return replaced
