@@ -315,7 +315,7 @@ def _storer(element: Element, predicates: Sequence[Predicate]) -> Callable[..., 
         return partial(store, predicates=[*predicates, *element.mask])
     inside = (Predicate(element.index[n], element.tensor.axes[n].known_size) for n in op.dims)
     write = partial(store_atomically, combine=op.kind.combine) if op.kind.combine else store
-    return partial(write, predicates=[*predicates, *inside])
+    return partial(write, predicates=[*predicates, *element.mask, *inside])
 
 
 def _place(buffer: Buffer, element: Element, stage: Stage) -> Place:

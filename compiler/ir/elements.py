@@ -80,7 +80,7 @@ def step_for(element: Element, solution: Solution) -> Step:
     if tensor.is_reduction:  # whose terms are the same, however its result is read
         index, outer = tuple(solution.indices[root] for root in tensor.loop.roots), ()
     elif operation.is_scatter:
-        return Step(element, False, scattered_from(operation, solution))
+        return replace(scatter_step(operation, solution), element=element)
     elif operation.is_window:
         assert not element.taps, "passes/storage.py stores a window that another one reads"
         index += tuple(ZERO if tap.extent == 1 else Index.of(tap) for tap in taps_of(operation))
@@ -124,16 +124,29 @@ def looked_up(
     return Index.of(Lookup(position, size, variables, counts_from_end, is_checked))
 
 
-def scattered_from(scatter: Operation, solution: Solution) -> tuple[Element, ...]:
-    """The value that an iteration of a scatter's loops stores, and then its positions."""
-    index = [solution.indices[root] for root in as_tensor(scatter.output).loop.roots]
-    values, _, *positions = scatter.tensor_inputs
-    return tuple(
+def scatter_step(
+    scatter: Operation,
+    solution: Solution,
+    index: Sequence[Index] | None = None,
+    mask: tuple[Predicate, ...] = (),
+) -> Step:
+    """The store of a scatter's value at `index`, or by default of the one that its loops are at.
+
+    The step's operands are that value, and then its positions.
+    """
+    result, (values, _, *positions) = as_tensor(scatter.output), scatter.tensor_inputs
+    index = [solution.indices[root] for root in result.loop.roots] if index is None else index
+    value, *places = (
         Element(
-            each, tuple(ZERO if a.is_unit else i for a, i in zip(each.axes, index, strict=True))
+            t, tuple(ZERO if a.is_unit else i for a, i in zip(t.axes, index, strict=True)), mask
         )
-        for each in (values, *positions)
+        for t in (values, *positions)
     )
+    target, is_checked = [*value.index], not scatter.kind.is_update
+    for dim, place in zip(scatter.dims, places, strict=True):
+        size = result.axes[dim].known_size
+        target[dim] = looked_up(place, size, solution, is_checked, scatter.counts_from_end)
+    return Step(Element(result, tuple(target), mask), False, (value, *places))
 
 
 def _variables(element: Element, predicates: Iterable[Predicate]) -> frozenset[Variable]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from compiler.ir.elements import Element, looked_up, scattered_from
+from compiler.ir.elements import Element, scatter_step
 from compiler.ir.graph import Operation, Tensor
 from compiler.ir.index import ZERO, Index, Lookup, Predicate
 from compiler.ir.solver import Solution
@@ -12,18 +12,13 @@ def with_lookups(tensor: Tensor, solution: Solution) -> Solution:
     """The solution of a tensor's loops, with any index that is read from another tensor."""
     op = tensor.definition
     if op is not None and op.is_scatter:
-        return _at_positions(tensor, op, solution)
+        return _at_positions(op, solution)
     return _within_range(tensor, solution) if op is not None and op.is_ragged else solution
 
 
-def _at_positions(tensor: Tensor, scatter: Operation, solution: Solution) -> Solution:
+def _at_positions(scatter: Operation, solution: Solution) -> Solution:
     """Adds the index that a scatter stores to. Its loops go over its values."""
-    value, *positions = scattered_from(scatter, solution)
-    index, is_checked = [*value.index], not scatter.kind.is_update
-    for dim, position in zip(scatter.dims, positions, strict=True):
-        size = tensor.axes[dim].known_size
-        index[dim] = looked_up(position, size, solution, is_checked, scatter.counts_from_end)
-    indices = solution.indices | dict(zip(tensor.axes, index, strict=True))
+    indices = solution.indices | scatter_step(scatter, solution).element.on_axes
     return Solution(indices, solution.predicates, solution.parts)
 
 

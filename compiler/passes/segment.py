@@ -100,7 +100,7 @@ class _Segmenter:
         for tensor in tensors:
             after = (stages.get(each, 0) + (each in self.graph.cuts) for each in self.reads[tensor])
             stages[tensor] = max(after, default=0)
-        for tensor in (t for t in self.graph.tensors if not (t.is_collective or is_opaque(t))):
+        for tensor in (t for t in self.graph.tensors if not (t.is_reduction or is_opaque(t))):
             reads = [each for each in self.reads[tensor] if each in stages]
             last = max((stages[each] for each in reads if is_opaque(each)), default=-1)
             urgent.update(each for each in reads if stages[each] <= last)  # for an epilogue
@@ -236,7 +236,7 @@ class _Segmenter:
         own = [value for value in reads if self.home.get(value) == place]
         # A value that is only worth keeping would be one more to store beside the matmul.
         is_extra = tensors[0] in self.graph.optional and all(len(self.readers[v]) > 1 for v in own)
-        is_wanted = not is_extra and not tensors[0].is_collective  # regroup.py weighs a reduction
+        is_wanted = not is_extra and not tensors[0].is_reduction  # epilogues.py weighs a reduction
         return bool(own) and self.groups[place].has_room(tensors, reads) and is_wanted
 
     def _worth_trying(self, reads: set[Value], allowed: range) -> list[int]:

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from compiler import fuse, ops
+from compiler import FusionDefinition, fuse, ops
 from tests.matmul_cutlass.running import WAYS, assert_exact, dense, matrix, product_of
 
 each_way = pytest.mark.parametrize("way", WAYS)
@@ -104,3 +104,26 @@ def test_other_slices_run_in_a_later_kernel(program, reason, hopper):
     fused = fuse(lambda x, w: program(x @ w.T))
     assert reason in fused.explain(x, w).segments[1].fallback
     assert_exact(fused(x, w), program(product_of(x, w.T)))
+
+
+@pytest.mark.parametrize("way", ["small", "swapped", "split", "library", "mma"])
+@pytest.mark.parametrize("places", [[5], [7, 2, 7, 30, 11]], ids=["one", "with_a_repeat"])
+def test_keys_and_values_go_straight_into_a_cache(places, way, hopper):
+    count, index = len(places), torch.tensor(places, device=hopper)
+    shapes = [(count, 392), (128, 392), (40, 64), (40, 64)]
+    x, w, *caches = (dense(*shape, device=hopper) for shape in shapes)
+    with FusionDefinition() as fd:
+        own_x, own_w, own_index, *own = map(fd.from_pytorch, (x, w, index, *caches))
+        c = fd.ops.linear(own_x, own_w)
+        keys, values = (fd.ops.slice(c, [0, n], [count, n + 64]) for n in (0, 64))
+        for old, new in zip(own, (fd.ops.relu(keys), values), strict=True):
+            fd.add_output(fd.ops.index_copy(old, 0, own_index, new), old)
+    expected = [each.double() for each in caches]
+    for place, row in zip(places, product_of(x, w.T), strict=True):
+        expected[0][place], expected[1][place] = row[:64].relu(), row[64:]
+
+    *_, last = segments = fd.explain([x, w, index, *caches]).segments
+    assert (last.scheduler, last.ops.count("write_at")) == ("matmul", 2)
+    fd.execute([x, w, index, *caches], params={len(segments) - 1: WAYS[way]})
+    for pair in zip(caches, expected, strict=True):
+        assert_exact(*pair)

@@ -24,14 +24,21 @@ def only_matmul(fusion: Fusion) -> tuple[Operation, Tensor]:
         raise UnsupportedError("an operand is updated in place")
     if any(op.is_reduction for op in operations_for(matmul.tensor_inputs)):
         raise UnsupportedError("a prologue cannot hold a reduction")
-    others = (op for op in operations if not op.is_matmul)
-    if any(op.is_opaque or op.is_ragged or op.is_collective != op.is_reduction for op in others):
+    if not all(op is matmul or _suits_a_tile(op) for op in operations):
         raise UnsupportedError("the segment has a scan, a sort or a scatter")
-    if any(op.is_window for op in operations):
+    # A scatter's positions may have a small one, which finds repeats, and runs once for each row.
+    written = [op.inputs[0] if op.is_scatter else t for t in fusion.outputs if (op := t.definition)]
+    if any(op.is_window for op in operations_for(written)):
         raise UnsupportedError("the segment has a window")
     if any(output.is_view for output in fusion.outputs):
         raise UnsupportedError("an output is a view")
     return matmul, result
+
+
+def _suits_a_tile(op: Operation) -> bool:
+    """Whether an op is no collective, or else is a plain reduction or a write into a cache."""
+    is_plain = op.is_reduction and not op.is_ragged
+    return not op.is_opaque and (not op.is_collective or is_plain or op.kind.is_update)
 
 
 def sources_of(matmul: Operation) -> set[Value]:

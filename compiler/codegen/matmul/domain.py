@@ -62,7 +62,7 @@ def domain_of(fusion: Fusion, result: Tensor, is_tall: bool) -> Domain:
     counters = [Variable(str(n), axis.known_size) for n, axis in enumerate(result.axes)]
     homes = follow(fusion, result, tuple(map(Index.of, counters)))
     stored = [each for each in fusion.outputs if not each.is_reduction]
-    stores = [element for each in stored for element in homes.of[each]]
+    stores = [element for each in stored for element in homes.of[terms_of(each)]]
     _check_updates(fusion, result, stores)
     along_m = bool(stores) and _runs_along_m(stores[-1], *counters[-2:])
     sides = {_side_of(each, homes, result, is_tall) for each in fusion.outputs if each.is_reduction}
@@ -83,6 +83,8 @@ def _check_updates(fusion: Fusion, result: Tensor, stores: Sequence[Element]) ->
     for update, target in fusion.updates().items():
         written = {each.address for each in stores if each.tensor is update}
         others = [each for each in stores if each.tensor is not result]
+        if update.is_collective and any(target in op.read_inputs for op in fusion.operations()):
+            raise UnsupportedError("a scatter's target is read while it is being written")
         for step in plan_elements(others, Solution({}), buffered=[result]):
             if step.element.tensor is target and {step.element.address} != written:
                 raise UnsupportedError("an input is updated in place, and read by another thread")

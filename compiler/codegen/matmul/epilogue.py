@@ -24,7 +24,7 @@ from compiler.codegen.values import TileValues
 from compiler.codegen.writer import Writer
 from compiler.ir.domain import BLOCK, GRID, Axes, IterDomain, LoopDomain, ParallelType
 from compiler.ir.dtypes import DataType
-from compiler.ir.elements import Element, plan_elements
+from compiler.ir.elements import Element, Step, plan_elements, scatter_step
 from compiler.ir.graph import MAX_ALIGNMENT, Fusion, Operation, Tensor, as_tensor
 from compiler.ir.index import ZERO, Index, Predicate, Variable
 from compiler.ir.ops.record import Pointwise
@@ -174,12 +174,20 @@ def _stage(
     accumulators, solution = as_tensor(after.inputs[-1]), Solution({}, predicates)
     homes = [follow(after, accumulators, each).of for each in starts]
     terms = {t: homes[0][terms_of(t)][0] for t in after.outputs if t.is_reduction}
-    stores = [each for t in after.outputs if t not in terms for own in homes for each in own[t]]
-    if columns:
-        masks = ((each, columns.undecided(each.mask)) for each in stores)
-        stores = [replace(each, mask=mask) for each, mask in masks if mask is not None]
     undecided = columns.undecided if columns else None
-    steps = plan_elements([*stores, *terms.values()], solution, undecided=undecided)
+    stores, scatters = list[Element](), list[Step]()
+    for output in (each for each in after.outputs if each not in terms):
+        for home in (each for own in homes for each in own[terms_of(output)]):
+            if (mask := undecided(home.mask) if undecided else home.mask) is None:
+                continue
+            if (op := output.definition) and op.is_scatter:
+                scatters.append(scatter_step(op, solution, home.index, mask))
+            stores.append(
+                scatters[-1].element if output.is_collective else replace(home, mask=mask)
+            )
+    computed = [each for each in stores if not each.tensor.is_collective]
+    computed += (each for step in scatters for each in step.operands if isinstance(each, Element))
+    steps = plan_elements([*computed, *terms.values()], solution, undecided=undecided) + scatters
 
     def member(read: Element) -> int:
         """Indices may be spelled in any way, but the domain has shown each to be a member's."""

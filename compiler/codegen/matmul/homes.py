@@ -43,19 +43,22 @@ def follow(fusion: Fusion, source: Tensor, start: Position) -> Homes:
     follower = _Follower(source, start)
     for op in fusion.operations():
         operands = [v for v in op.read_inputs if isinstance(v, Tensor) and v in follower.found]
-        if operands and not op.is_reduction:
+        if operands and not op.is_collective:
             follower.through(op, operands)
     for each in map(terms_of, fusion.outputs):
         if each not in follower.found:
             raise UnsupportedError("an output does not depend on the matmul")
         follower.check_whole(each)
+    scatters = (op for op in fusion.operations() if op.is_scatter)
+    if any(each in follower.found for op in scatters for each in op.inputs[1:]):
+        raise UnsupportedError("a scatter's positions come from the matmul")
     return Homes(follower.found, follower.cuts_columns)
 
 
 def terms_of(output: Tensor) -> Tensor:
-    """What an epilogue computes for an output: the output itself, or a reduction's terms."""
+    """What an epilogue computes for an output: itself, or what it reduces or scatters."""
     op = output.definition
-    return op.tensor_inputs[0] if op and op.is_reduction else output
+    return op.tensor_inputs[0] if op and op.is_collective else output
 
 
 class _Follower:

@@ -30,7 +30,11 @@ class Dependences:
 def gather_matmuls(groups: Sequence[Group], dependences: Dependences) -> list[Group]:
     """Merges groups, among which each boundary has one of its own, and returns those left."""
     merger = _Merger(groups, dependences)
-    work = [list(each.operations) for each in groups if not each.is_boundary]
+    work = [
+        list(each.operations)
+        for each in sorted(groups, key=lambda group: group.position)
+        if not each.is_boundary or family(each.operations[-1]) is Family.STORE
+    ]
     for own in reversed(work):
         merger.take_makers(own)
     merger.join_siblings()

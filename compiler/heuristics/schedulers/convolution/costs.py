@@ -83,7 +83,7 @@ def microseconds(problem: Problem) -> float:
     costs, demands = costs_of(problem), Demands.of(support.staged(problem))
     tile, splits = costs.ranked()[0]
     is_apart = demands.is_apart_in_cutlass(tile, False, splits)
-    return costs.estimate(tile, splits) + demands.microseconds(is_apart)
+    return costs.estimate(tile, splits) + demands.microseconds(is_apart, splits)
 
 
 @functools.lru_cache(maxsize=16)

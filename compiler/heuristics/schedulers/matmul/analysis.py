@@ -116,6 +116,8 @@ class Analysis:
         for op in (each for each in fusion.operations() if each not in before):
             if op.is_reduction:
                 count += _FOLDING.get(op.name, _FOLDING[None])[is_down] * (op.name not in _FREE)
+            elif op.is_scatter:
+                shares[op.output] = shares[op.inputs[0]]
             elif not shares.keys().isdisjoint(op.inputs):
                 shares[op.output] = typical(as_tensor(op.output).size) / size
             # What does not come from the matmul is computed for each element that takes it.

@@ -171,7 +171,7 @@ class Costs:
         if is_split:
             picoseconds += _PARTIAL_BYTE * 4 * config.splits * self.m * self.n * self.batch
         fixed = _CLUSTER * (tile.cluster_m * tile.cluster_n > 1) + _SECOND_LAUNCH * is_split
-        fixed += self.demands.microseconds(is_apart)
+        fixed += self.demands.microseconds(is_apart, config.splits)
         return _LAUNCH + fixed + picoseconds / 1e6
 
 

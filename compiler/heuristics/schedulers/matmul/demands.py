@@ -18,7 +18,7 @@ from compiler.launch.costs import BYTES_A_US
 from compiler.matmul_cutlass import tiles as cutlass
 
 _LAUNCH_NS = 2000
-_FINISH_US = 2.5  # for the launch that finishes an epilogue's reductions
+_FINISH_NS = 2500  # for the launch that finishes an epilogue's reductions
 
 
 @dataclass(frozen=True)
@@ -28,6 +28,7 @@ class Demands:
     distance: int = 0  # between paired columns
     reduced: int = 0  # a `Reduced`
     piece_columns: int = 0  # each piece of a B that is joined along N starts at a multiple of this
+    scatters: int = 0  # each of which is a launch, unless the matmul's own kernel does it
     along_m: int = 0
     folds_by: int = 0  # if not 0, half of a folded CUTLASS tile must be a multiple of this
     is_one_group: int = 0  # whether the pairs are from the two halves of all the columns
@@ -37,13 +38,15 @@ class Demands:
     def of(analysis: Analysis) -> Demands:
         domain, matmul = analysis.domain, analysis.matmul
         starts = matmul.b.starts_along(matmul.b.own)
-        if not (domain.distance or domain.reduced or starts):
+        scatters = sum(op.is_scatter for op in analysis.fusion.operations())
+        if not (domain.distance or domain.reduced or starts or scatters):
             return Demands()
         moved = 2 * typical(analysis.result.size) * analysis.result.dtype.itemsize
         return Demands(
             distance=domain.distance,
             reduced=int(domain.reduced),
             piece_columns=math.gcd(*map(int, starts)),
+            scatters=scatters,
             along_m=int(domain.along_m),
             # TMA loads a transposed operand 64 columns at a time, and a convolution's never folds.
             folds_by=0 if matmul.slides else 64 if matmul.b.is_transposed else 8,
@@ -59,9 +62,12 @@ class Demands:
     def features(self) -> Features:
         return {name: value for name, value in asdict(self).items() if value}
 
-    def microseconds(self, is_apart: bool) -> float:
-        """The time of any launch after the matmul's, other than one that adds splits of K."""
-        return self.apart_ns / 1000 if is_apart else _FINISH_US * bool(self.reduced)
+    def microseconds(self, is_apart: bool, splits: int) -> float:
+        """The time of the launches after the matmul's, other than one that adds splits of K."""
+        scattering = _LAUNCH_NS * self.scatters * (is_apart or splits > 1)
+        return (
+            scattering + (self.apart_ns if is_apart else _FINISH_NS * bool(self.reduced))
+        ) / 1000
 
     def is_apart_in_cutlass(self, tile: cutlass.Tile, is_swapped: bool, splits: int) -> bool:
         if self.reduced:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import TypeAlias
 
@@ -15,7 +15,7 @@ from compiler.heuristics.scheduler import Scheduler
 from compiler.heuristics.schedulers import pointwise, transpose
 from compiler.heuristics.schedulers.matmul.analysis import Analysis
 from compiler.heuristics.schedulers.reduction import normalization, reduction
-from compiler.heuristics.schedulers.reduction.survey import survey
+from compiler.heuristics.schedulers.scatter import indexed_store
 from compiler.heuristics.space import Params
 from compiler.ir.graph import Allocation, Fusion, Scalar, Tensor, as_tensor
 from compiler.ir.layout import copy_of
@@ -131,15 +131,14 @@ def in_tiles(
 
 
 def why_unfinished(problem: Problem, analysis: Analysis) -> str | None:
-    """Why no kernel can run an epilogue with reductions apart, or finish its partial results."""
+    """Why no kernel can finish the partial results of an epilogue's reductions, or None."""
     divided = Divided.of(analysis.fusion)
     if any(
         typical(t.size) > _GROWTH * typical(divided.reductions[0].size) for t in divided.finished
     ):
         return "an output is far larger than the reduction that it follows"
     finishing = divided.finishing(2 * divided.reductions[0].size)
-    found = map(survey, (after_matmul(problem), Problem(finishing, problem.target)))
-    return next((each for each in found if isinstance(each, str)), None)
+    return why_no_rule(Problem(finishing, problem.target))
 
 
 def _adding_splits(fusion: Fusion, first: Launchable, after: Fusion, target: Target) -> Program:
@@ -150,25 +149,52 @@ def _adding_splits(fusion: Fusion, first: Launchable, after: Fusion, target: Tar
     same bits, and it needs no counter to be cleared.
     """
     (partials,) = first.fusion.outputs
+    builder = ProgramBuilder(fusion.inputs)
+    builder.launch(first, fusion.inputs, [partials])
+    if any(each.is_collective for each in after.outputs):
+        builder.include(by_rule(Problem(after, target)), [*fusion.inputs, partials], fusion.outputs)
+        return builder.finish(fusion.outputs)
     vector = 4 if typical(partials.size) >= 2**16 * partials.shape[0] else 1
     params: Params = {"vector": vector, "unroll": 1, "block": 128, "grid": "flat"}
     order = Order(is_dependent_launch=target.has_dependent_launch, launches_dependents=True)
     second = generate(pointwise.scheduled(after, params), order=order)
-    builder = ProgramBuilder(fusion.inputs)
-    builder.launch(first, fusion.inputs, [partials])
     builder.launch(second, [*fusion.inputs, partials], fusion.outputs)
     return builder.finish(fusion.outputs)
 
 
 def by_rule(problem: Problem) -> Program:
-    """The program of a segment with no matmul, with the rule's scheduler and parameters."""
-    if not any(op.is_reduction for op in problem.fusion.operations()):
+    """The program of an epilogue by itself, with the rule's schedulers and parameters."""
+    fusion = problem.fusion
+    if not any(op.is_collective for op in fusion.operations()):
         return elementwise(problem)
-    scheduler: Scheduler = normalization if reduction.why_declined(problem) else reduction
-    params = scheduler.default(problem.typical)
-    if scheduler.space(problem).why_invalid(params):
-        params = scheduler.default(problem)  # which fixes the sizes that it reads
-    return scheduler.schedule(problem, params)
+    builder = ProgramBuilder(fusion.inputs)
+    for scheduler, outputs in _kernels(problem):
+        own = Problem(extract(fusion.inputs, outputs), problem.target)
+        params = scheduler.default(own.typical)
+        if scheduler.space(own).why_invalid(params):
+            params = scheduler.default(own)  # which fixes the sizes that it reads
+        builder.include(scheduler.schedule(own, params), fusion.inputs, outputs)
+    return builder.finish(fusion.outputs)
+
+
+def why_no_rule(problem: Problem) -> str | None:
+    """Why `by_rule` cannot run an epilogue, or None."""
+    reasons = (
+        scheduler.why_declined(Problem(extract(problem.fusion.inputs, outputs), problem.target))
+        for scheduler, outputs in _kernels(problem)
+    )
+    return next(filter(None, reasons), None)
+
+
+def _kernels(problem: Problem) -> Iterator[tuple[Scheduler, list[Tensor]]]:
+    """Yields the schedulers for an epilogue, each with its outputs. A scatter has one to itself."""
+    outputs = problem.fusion.outputs
+    if any(op.is_reduction for op in problem.fusion.operations()):
+        yield normalization if reduction.why_declined(problem) else reduction, outputs
+        return
+    yield from ((indexed_store, [each]) for each in outputs if each.is_collective)
+    if others := [each for each in outputs if not each.is_collective]:
+        yield pointwise, others
 
 
 def elementwise(problem: Problem) -> Program:

@@ -175,7 +175,11 @@ class Costs:
         if config.splits > 1:
             fixed += _SECOND_LAUNCH
             picoseconds += _PARTIAL_BYTE * 4 * config.splits * results
-        return fixed + self.demands.microseconds(self.is_apart(config)) + picoseconds / 1e6
+        return (
+            fixed
+            + self.demands.microseconds(self.is_apart(config), config.splits)
+            + picoseconds / 1e6
+        )
 
 
 def why_unfit(problem: Problem, config: MmaConfig) -> str | None:

@@ -33,7 +33,9 @@ def preferred_kernel(problem: Problem) -> str:
     """The value of `kernel` that the rule picks."""
     analysis = analyze((problem := problem.typical).fusion)
     if support.why_cutlass_needs_copies(problem) is None:
-        return support.CUTLASS
+        # Elsewhere a model says where the generated kernel is faster.
+        is_open = is_beyond_models(problem) and support.why_no_mma(problem) is None
+        return support.MMA if is_open and mma_gain(problem) > 0 else support.CUTLASS
     if analysis.has_prologue or is_small(problem) or mma_gain(problem) > 0:
         return support.MMA
     if support.why_no_cutlass(problem) is None:
@@ -71,14 +73,15 @@ def features(problem: Problem) -> Features:
 
 
 def is_beyond_models(problem: Problem) -> bool:
-    """Whether a matmul has what no model was fitted to: joined operands, slices or reductions."""
+    """Whether a matmul has what no model was fitted to: joined operands, slices or collectives."""
     if not any(op.is_matmul for op in problem.fusion.operations()):
         return False
     try:
         analysis = analyze(problem.fusion)
     except UnsupportedError:
         return False
-    return analysis.is_joined or bool(analysis.domain.sections or analysis.domain.reduced)
+    has_collective = any(op.is_collective for op in problem.fusion.operations())
+    return analysis.is_joined or has_collective or bool(analysis.domain.sections)
 
 
 def with_known_losers_last(problem: Problem, ranking: Sequence[Point]) -> list[Point]:

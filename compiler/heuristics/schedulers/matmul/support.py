@@ -7,7 +7,7 @@ import functools
 from compiler.codegen.matmul.dataflow import only_matmul
 from compiler.codegen.matmul.operands import Matrix, UnsupportedError
 from compiler.heuristics.problem import Problem
-from compiler.heuristics.schedulers import expr_eval, pointwise
+from compiler.heuristics.schedulers import expr_eval
 from compiler.heuristics.schedulers.matmul import launches
 from compiler.heuristics.schedulers.matmul.analysis import Analysis, analyze
 from compiler.ir.graph import Fusion
@@ -44,10 +44,10 @@ def why_no_kernel(problem: Problem) -> str | None:
 
 def why_not_apart(problem: Problem, analysis: Analysis) -> str | None:
     """Why the work after the matmul could not be a launch of its own, as some kernels need."""
-    if analysis.domain.reduced:
-        return launches.why_unfinished(problem, analysis)
-    if problem.fusion.updates():
-        return pointwise.why_declined(launches.after_matmul(problem))
+    if analysis.domain.reduced and (reason := launches.why_unfinished(problem, analysis)):
+        return reason
+    if analysis.domain.reduced or problem.fusion.updates():
+        return launches.why_no_rule(launches.after_matmul(problem))
     return None
 
 
