@@ -82,6 +82,12 @@ def gelu_tanh(a: Values) -> Values:
     return np.asarray(0.5 * a * (1 + np.tanh(math.sqrt(2 / math.pi) * (a + 0.044715 * a * a * a))))
 
 
+def gelu_tanh_derivative(a: Values) -> Values:
+    scale = math.sqrt(8 / math.pi)
+    share = sigmoid(scale * (a + 0.044715 * a * a * a))
+    return np.asarray(share + a * (share - share * share) * scale * (1 + 3 * 0.044715 * a * a))
+
+
 def div(a: Values, b: Values) -> Values:
     """Division that truncates integers toward zero."""
     return np.asarray(a / b if a.dtype.kind in "fc" else (a - np.fmod(a, b)) // b)

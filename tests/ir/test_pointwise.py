@@ -42,11 +42,17 @@ def gelu(x):  # PyTorch's own gives NaN for +inf on some CPUs, and inf on GPUs
     return x * torch.special.ndtr(x.double()).to(x.dtype)
 
 
+def derivative_of_gelu(form):
+    return in_float(lambda x: torch.ops.aten.gelu_backward(x * 0 + 1, x, approximate=form))
+
+
 IN_TORCH = {
     "segment_set": torch.clone,
     "erfcinv": in_float(lambda x: (-torch.special.ndtri(x.double() / 2) / 2**0.5).to(x.dtype)),
     "gelu": in_float(gelu),
     "gelu_tanh": in_float(lambda x: F.gelu(x, approximate="tanh")),
+    "gelu_derivative": derivative_of_gelu("none"),
+    "gelu_tanh_derivative": derivative_of_gelu("tanh"),
     "lerp": in_float(torch.lerp),
     "silu": F.silu,
     "set": torch.clone,

@@ -45,6 +45,11 @@ EXACT = {
     "silu": torch.nn.functional.silu,
     "gelu": lambda x: x * torch.special.ndtr(x),
     "gelu_tanh": lambda x: x * torch.sigmoid((8 / torch.pi) ** 0.5 * (x + 0.044715 * x**3)),
+    "gelu_derivative": lambda x: torch.ops.aten.gelu_backward(x * 0 + 1, x),
+    # Where its square overflows float32, this is NaN in PyTorch too.
+    "gelu_tanh_derivative": lambda x: torch.ops.aten.gelu_backward(
+        x.float().square() * 0 + 1, x, approximate="tanh"
+    ),
 }
 
 
@@ -66,6 +71,8 @@ def test_every_16_bit_number_is_within_the_stated_bound(name, dtype, device):
         least = max(least, 2**-126 * 128)
     if name == "gelu":
         least += 2 * 2e-7 * x.double().abs()
+    if name.endswith("derivative"):
+        least += 2 * 2e-7
     allowed = (
         (rounded - exact).abs() + 2 * POINTWISE[name].approximation.error * exact.abs() + least
     )

@@ -14,9 +14,9 @@ __device__ __forceinline__ float sigmoid(float x) {
 }
 template <class T> __device__ T sigmoid(T x) { return 1 / (1 + exp(-x)); }
 
-// x * P(Z < x) for a normal Z. The polynomial is a fit of log2 P(Z < -|x|) that falls to -inf. The
-// probability is within 2e-7, as good as float32's 1 + erf(...), in half the instructions.
-__device__ __forceinline__ float gelu(float x) {
+// P(Z < x) for a normal Z. The polynomial is a fit of log2 P(Z < -|x|) that falls to -inf. The
+// result is within 2e-7, as good as float32's 1 + erf(...), in half the instructions.
+__device__ __forceinline__ float normal_below(float x) {
   const float t = fabs(x);
   float power = -1.2439823e-6f;
   power = fmaf(power, t, 2.06839031e-5f);
@@ -27,13 +27,22 @@ __device__ __forceinline__ float gelu(float x) {
   power = fmaf(power, t, -0.459167212f);
   power = fmaf(power, t, -1.15110886f);
   const float tail = exp2(fmaf(power, t, -1.0f));
-  return x * (x > 0 ? 1.0f - tail : tail);
+  return x > 0 ? 1.0f - tail : tail;
 }
-template <class T> __device__ T gelu(T x) { return x * erfc(x * T(-0.7071067811865476)) / 2; }
+template <class T> __device__ T normal_below(T x) { return erfc(x * T(-0.7071067811865476)) / 2; }
+
+template <class T> __device__ __forceinline__ T gelu(T x) { return x * normal_below(x); }
+template <class T> __device__ __forceinline__ T gelu_derivative(T x) {
+  return fma(x * T(0.3989422804014327), exp(x * x * T(-0.5)), normal_below(x));
+}
 
 // The tanh form of GELU. It uses that (1 + tanh(u)) / 2 is sigmoid(2 * u).
 template <class T> __device__ __forceinline__ T gelu_tanh(T x) {
   return x * sigmoid(x * fma(x * x, T(0.07135481627260025), T(1.5957691216057308)));
+}
+template <class T> __device__ __forceinline__ T gelu_tanh_derivative(T x) {
+  const T share = sigmoid(x * fma(x * x, T(0.07135481627260025), T(1.5957691216057308)));
+  return fma(x * fma(-share, share, share), fma(x * x, T(0.21406444881780073), T(1.5957691216057308)), share);
 }
 
 }  // namespace ft

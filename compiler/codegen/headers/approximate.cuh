@@ -3,15 +3,19 @@
 // functions do.
 namespace ft {
 
-// exp(x), as the square of exp(x / 2). That reaches the subnormal results, which the instruction
-// itself flushes to 0.
-__device__ __forceinline__ float approx_exp(float x) {
-  float root = x * 0.72134752f;
+// 2^x, or 0 where that is subnormal.
+__device__ __forceinline__ float approx_exp2(float x) {
 #ifdef __CUDACC__
-  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(root));
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
 #else
-  root = exp2(root);
+  return exp2(x);
 #endif
+}
+
+// exp(x), as the square of exp(x / 2), which reaches the subnormal results.
+__device__ __forceinline__ float approx_exp(float x) {
+  const float root = approx_exp2(x * 0.72134752f);
   return root * root;
 }
 
@@ -31,6 +35,23 @@ __device__ __forceinline__ float approx_gelu_tanh(float x) {
   return x * approx_logistic(x * fmaf(x * x, -0.102943240f, -2.30220820f));
 }
 
+__device__ __forceinline__ float approx_gelu_tanh_derivative(float x) {
+  const float share = approx_logistic(x * fmaf(x * x, -0.102943240f, -2.30220820f));
+  return fmaf(x * fmaf(-share, share, share), fmaf(x * x, 0.214064449f, 1.59576912f), share);
+}
+
+// GELU's derivative at -t is (root - t) * 2^P(t), and at t it is 1 less that. With its root taken
+// out, the error is relative even there, until the derivative is under 2e-7.
+__device__ __forceinline__ float approx_gelu_derivative(float x) {
+  const float t = fabs(x);
+  float tail = fmaf(-4.57095031e-4f, t, 6.61203486e-3f);
+  tail = fmaf(tail, t, -4.09746672e-2f);
+  tail = fmaf(tail, t, -0.571821091f);
+  tail = fmaf(tail, t, -0.379844438f);
+  tail = approx_exp2(fmaf(tail, t, -0.588568045f)) * (0.751791525f - t);
+  return x > 0 ? 1.0f - tail : tail;
+}
+
 // `gelu` with a shorter polynomial. Its error bound adds to `gelu`'s 2e-7 in the probability.
 __device__ __forceinline__ float approx_gelu(float x) {
   const float t = fabs(x);
@@ -38,12 +59,7 @@ __device__ __forceinline__ float approx_gelu(float x) {
   tail = fmaf(tail, t, -5.21665168e-2f);
   tail = fmaf(tail, t, -0.459584662f);
   tail = fmaf(tail, t, -1.15099631f);
-  tail = fmaf(tail, t, -1.00000471f);
-#ifdef __CUDACC__
-  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(tail));
-#else
-  tail = exp2(tail);
-#endif
+  tail = approx_exp2(fmaf(tail, t, -1.00000471f));
   return x * fabs((x > 0 ? 1.0f : 0.0f) - tail);
 }
 

@@ -109,15 +109,8 @@ def power(a: Operand, b: Operand) -> Traced:
 
 
 def gelu_backward(grad: Traced, x: Traced, approximate: str = "none") -> Traced:
-    x = wide(x)
-    if approximate == "none":
-        density = ops.exp(x * x * -0.5) * (1 / math.sqrt(math.tau))
-        return grad * (ops.erf(x * math.sqrt(0.5)) * 0.5 + 0.5 + x * density)
-    # (1 + tanh(u)) / 2 is sigmoid(2 u), which takes fewer instructions.
-    square, scale = x * x, 2 * math.sqrt(2 / math.pi)
-    share = ops.sigmoid(x * (square * (0.044715 * scale) + scale))
-    slope = square * (3 * 0.044715 * scale) + scale
-    return grad * (share + x * (share - share * share) * slope)
+    derivative = ops.gelu_derivative if approximate == "none" else ops.gelu_tanh_derivative
+    return grad * derivative(wide(x))
 
 
 def silu_backward(grad: Traced, x: Traced) -> Traced:

@@ -6,6 +6,7 @@ for, so `cuda` and `numpy` see operands of one type, and float32 in place of any
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -178,6 +179,22 @@ _define(
     "ft::gelu_tanh({a})",
     reference.gelu_tanh,
     approximation=Approximation("ft::approx_gelu_tanh({a})", 2**-15),
+    rounding=Rounding.OF_OPERANDS,
+)
+_define(
+    "gelu_derivative",
+    T.FLOATING,
+    "ft::gelu_derivative({a})",
+    lambda a: special("ndtr")(a) + a * np.exp(a * a / -2) / math.sqrt(math.tau),
+    approximation=Approximation("ft::approx_gelu_derivative({a})", 2**-13),
+    rounding=Rounding.OF_OPERANDS,
+)
+_define(
+    "gelu_tanh_derivative",
+    T.FLOATING,
+    "ft::gelu_tanh_derivative({a})",
+    reference.gelu_tanh_derivative,
+    approximation=Approximation("ft::approx_gelu_tanh_derivative({a})", 2**-15),
     rounding=Rounding.OF_OPERANDS,
 )
 

@@ -61,6 +61,8 @@ def why_slow_by_lane(problem: Problem) -> str | None:
     size, width = typical(analysis.result.size), analysis.result.shape[-1]
     if analysis.domain.along_m or size < _LEAST_SLOW or typical(width) % 4 == 0:
         return None
+    if analysis.domain.reduced and any(typical(t.size) >= size for t in problem.fusion.outputs):
+        return "its rows are unaligned, and are both stored and reduced"
     sizes = (typical(each.size) for each in analysis.epilogue_reads)
     count = sum(1 < each < size and each != typical(width) for each in sizes)
     return "its rows are unaligned, and each has several operands" if count > 2 else None
