@@ -12,8 +12,8 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable
 
-from compiler.ir.graph import Fusion
-from compiler.ir.replay import copied, with_replacements
+from compiler.ir.graph import Fusion, Tensor
+from compiler.ir.replay import copied, replay, with_replacements
 from compiler.passes.matmuls import added, scaled, shared
 from compiler.passes.matmuls.factors import in_layout_of
 
@@ -36,8 +36,13 @@ def rewrite_matmuls(fusion: Fusion, microseconds: Callable[[Fusion], float]) -> 
             trial, trials = with_replacements(trial, laid_out), trials + 1
             best = best or microseconds(copied(fusion))
             if (time := microseconds(copied(trial))) < best:
-                fusion.inputs, fusion.outputs, fusion.seed = trial.inputs, trial.outputs, trial.seed
-                best = time
+                fusion.outputs, best = _on_inputs_of(fusion, trial), time
             else:
                 refused += 1
     return fusion
+
+
+def _on_inputs_of(fusion: Fusion, copy: Fusion) -> list[Tensor]:
+    """The outputs of a copy, computed from the fusion's own inputs."""
+    own, theirs = ([*each.inputs, *filter(None, [each.seed])] for each in (fusion, copy))
+    return replay(dict(zip(theirs, own, strict=True)), copy.outputs).outputs
