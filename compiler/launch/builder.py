@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from compiler.ir.graph import Fusion, Operation, Tensor, Value, as_tensor
 from compiler.ir.operations import viewed
-from compiler.ir.ops.matmuls import operand_orders
+from compiler.ir.ops.matmuls import operand_orders, pieces_of
 from compiler.ir.ops.views import TO_THE_END
 from compiler.ir.sizes import plain
 from compiler.launch.program import (
@@ -89,14 +89,12 @@ class ProgramBuilder:
 
     def by_library(self, op: Operation, in_pieces: bool = False) -> None:
         """Adds the steps in which the array library computes a matmul, an extern op or a view."""
+        if op.is_matmul and not op.is_convolution:
+            self._multiply(op, Routine.MATMUL_IN_PIECES if in_pieces else Routine.MATMUL)
+            return
         operands = list(map(self.slot, op.tensor_inputs))
         if op.is_convolution:
             self.call(op, operands, op.outputs)
-        elif op.is_matmul:
-            a, b = map(self._in_order, operands, operand_orders(op))
-            bias = operands[2] if len(operands) > 2 else None
-            routine = Routine.MATMUL_IN_PIECES if in_pieces else Routine.MATMUL
-            self.call(routine, (a, b, bias, self.slot(op.output)))
         elif op.is_extern:
             self.call(
                 op, (as_tensor(op.outputs[0]).shape, *operands), op.outputs, returns_sequence=True
@@ -106,6 +104,14 @@ class ProgramBuilder:
         else:
             result = self._slots[op.output] = slot_for(op.output)
             self._view(result, operands[0], *_view_call(op))
+
+    def _multiply(self, op: Operation, routine: Routine) -> None:
+        """Adds a matmul's call. If it is joined along K, each later piece adds to the result."""
+        a, b, *biases = op.tensor_inputs
+        added = next(map(self.slot, biases), None)
+        for pieces in zip(pieces_of(a), pieces_of(b), strict=True):
+            factors = list(map(self._in_order, map(self.slot, pieces), operand_orders(op)))
+            self.call(routine, (*factors, added, added := self.slot(op.output)))
 
     def _in_order(self, operand: Slot, order: list[int]) -> Slot:
         """A matmul's operand, with its last two axes swapped if `order` has them so."""

@@ -141,11 +141,9 @@ class _Generator:
             pointer, offset = self.names[self.fusion.inputs[bias[0]]], bias[1] and dynamic(bias[1])
             size = writer.integer(self.accumulators.axes[-1].known_size)
             writer.line(f"tile.read<true>({pointer} + {writer.integer(offset)}, {size});")
-        loads = [each for stage in stages for each in self._loads(stage)]
-        if self.accumulators.dtype.is_narrow and any(
-            self.down in each.address.variables for each in loads
-        ):
-            # Otherwise ptxas would move loads ahead of the rounding that frees their registers.
+        if self.accumulators.dtype.is_narrow:
+            # Otherwise ptxas would move loads and addresses ahead of the rounding that frees their
+            # registers.
             writer.line("tile.fence();")
         writer.line("const index_t matrix = ft::hook_matrix();")
         if not self.orientation.domain.sections:

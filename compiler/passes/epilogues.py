@@ -18,6 +18,7 @@ from compiler.passes.segments import FusionRules, Segment, cut_out
 
 _NOT_BUILT = "this is no matmul's epilogue, because the matmul's kernel is not built"
 _SLOWER = "this is no matmul's epilogue, because it takes less time in this kernel"
+_LEAST_GAIN = 0.5  # microseconds, within which the estimates cannot tell two plans apart
 
 # New segments for a matmul's and for a later one, by their numbers. One with no outputs is dropped.
 _Move = dict[int, Segment]
@@ -38,7 +39,7 @@ def weigh_epilogues(
                 wanted = {*read, *fusion.outputs, *map(viewed, fusion.outputs)}
                 after[place] = keeping(after[place], wanted) or after[place]
                 times = [_microseconds([own[n] for n in move], rules) for own in (after, segments)]
-                if times[0] < times[1]:
+                if times[0] + _LEAST_GAIN < times[1]:
                     segments = after
                     break
     return [each for each in segments if each.outputs]

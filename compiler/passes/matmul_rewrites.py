@@ -5,11 +5,9 @@ Each returns a copy, since the other kernels need the segment as it was.
 
 from __future__ import annotations
 
-import functools
 import itertools
 from collections.abc import Mapping, Sequence
 
-from compiler.ir.building import pointwise
 from compiler.ir.domain import IterDomain
 from compiler.ir.dtypes import DataType
 from compiler.ir.graph import Allocation, Fusion, Operation, Tensor, Value, as_tensor
@@ -112,35 +110,35 @@ def with_stored_operands(fusion: Fusion, copies: Mapping[int, Tensor]) -> Fusion
     return rest
 
 
-def with_plain_matmuls(fusion: Fusion, matmul: Operation) -> Fusion:
-    """The same segment with a matmul for each piece, if its matmul has joined operands."""
-    if not any(map(is_joined, matmul.tensor_inputs)):
+def with_a_matmul_for_each_piece(fusion: Fusion, matmul: Operation) -> Fusion:
+    """The same segment with several matmuls, if its one is joined along N.
+
+    Each stands for its piece of the result, or of the result's transpose, so nothing is copied.
+    """
+    (x, weight, *biases), result = matmul.tensor_inputs, as_tensor(matmul.output)
+    if is_joined(x) or not is_joined(weight):
         return fusion
-    result, terms = as_tensor(matmul.output), []
-    is_summed, count = is_joined(matmul.tensor_inputs[0]), len(pieces_of(matmul.tensor_inputs[1]))
-    for number in range(count):
-        own = matmul.tensor_inputs[: 2 if is_summed and number else None]  # with one bias in all
-        operands = [pieces_of(each)[number * is_joined(each)] for each in own]
-        terms.append(apply_to_tensors(matmul.name, operands, result.dtype))
-        assert terms[-1].definition is not None
-        terms[-1].definition.flags = matmul.flags
-    if is_summed:
-        wide = (cast_tensor(each, result.dtype.widened) for each in terms)
-        whole = cast_tensor(
-            functools.reduce(functools.partial(pointwise, "add"), wide), result.dtype
-        )
-        return replacing(fusion, result, whole)
-    whole = apply_to_tensors("cat", terms, result.dtype, [result.rank - 1])
+
+    def linear(*operands: Tensor) -> Tensor:
+        own = apply_to_tensors("linear", operands, result.dtype)
+        assert own.definition is not None
+        own.definition.flags = matmul.flags
+        return own
+
+    terms = [linear(x, *each) for each in zip(*map(pieces_of, (weight, *biases)), strict=True)]
     starts = itertools.accumulate((each.shape[-1] for each in terms), initial=0)
     pieces = {(start, each.shape): each for start, each in zip(starts, terms, strict=False)}
-    replaced: dict[Value, Tensor] = {result: whole}
-    for op in (
-        each for each in fusion.operations() if each.name == "slice" and result in each.inputs
-    ):
-        if op.numbers[-1] == 1 and (
-            term := pieces.pop((op.numbers[-3], as_tensor(op.output).shape), None)
-        ):
-            replaced[op.output] = term
+    replaced: dict[Value, Tensor] = {
+        result: apply_to_tensors("cat", terms, result.dtype, [result.rank - 1])
+    }
+    for op in fusion.operations():
+        if op.name == "slice" and op.inputs[0] is result and op.numbers[-1] == 1:
+            key = op.numbers[-3], as_tensor(op.output).shape
+            replaced |= {op.output: pieces.pop(key)} if key in pieces else {}
+        elif op.name == "permute" and not biases and as_tensor(op.output).order == (0, 1):
+            term = replaced.get(op.inputs[0])
+            if op.dims == (1, 0) and term in terms and term and term.definition:
+                replaced[op.output] = linear(*term.definition.tensor_inputs[::-1])
     return replacing_all(fusion, replaced)
 
 

@@ -57,7 +57,7 @@ def test_a_transformers_feed_forward_block_is_a_norm_and_its_products():
         normed = x * ops.rsqrt(ops.sum(x * x, [1], keepdim=True))
         return x + ops.linear(ops.silu(ops.linear(normed, gate)) * ops.linear(normed, up), down)
 
-    assert schedulers(block, X, W, W, W) == ["normalization", "expr_eval", "matmul", "matmul"]
+    assert schedulers(block, X, W, W, W) == ["normalization", "matmul", "matmul"]
 
 
 def test_a_residual_that_is_kept_is_fused_and_the_norm_after_it_is_not():
@@ -72,7 +72,7 @@ def test_a_residual_that_is_kept_is_fused_and_the_norm_after_it_is_not():
     ("after", "reason"),
     [
         (lambda c: c + c.T, "add takes two different elements of the matmul"),
-        (lambda c: c[:, :512] * c[:, 512:], "slice does not make one element of each"),
+        (lambda c: c[:512] * c[512:], "slice goes along the matmul's rows"),
         (lambda c: c[:, :, None] * ops.iota(3), "mul does not make one element of each"),
     ],
 )

@@ -59,7 +59,7 @@ def test_layers_share_their_kernels_and_each_is_planned_once(empty_home, monkeyp
     assert_like_eager(model, torch.randn(3, 8))
     (graph,) = summary().graphs
     assert (graph.launches, graph.kernels, graph.library_products) == (10, 2, 10)
-    assert (len(planned), counters().compiles - before.compiles) == (3, 2)
+    assert (len(planned), counters().compiles - before.compiles) == (2, 2)
     assert counters().launches - before.launches == 20
 
 

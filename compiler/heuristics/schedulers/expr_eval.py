@@ -53,13 +53,14 @@ def schedule(problem: Problem, params: Params) -> Program:
     """A library call for each op. No other scheduler makes such calls except through this."""
     builder, operations = ProgramBuilder(problem.fusion.inputs), problem.fusion.operations()
     last, target = operations[-1], problem.target
-    in_pieces = bool(target.arch) and suits_pieces(last)
-    is_plain = last.is_matmul and not last.is_convolution
+    joins = [op for op in operations if op.name == "join"]
+    in_pieces = bool(target.arch) and not joins and suits_pieces(last)
+    is_plain = last.is_matmul and not last.is_convolution and not joins
     suits_cublas = target.arch and target.has_mma and is_plain and not in_pieces
     if suits_cublas and (matmul := CublasMatmul.of(last)):
         builder.call(matmul, list(map(builder.slot, (*last.tensor_inputs, last.output))))
     else:
-        for op in operations:
+        for op in (each for each in operations if each not in joins):
             builder.by_library(op, in_pieces)
     return builder.finish(problem.fusion.outputs)
 

@@ -86,6 +86,7 @@ def _sum_of(host: Linear, term: Linear, scales: list[Scalar]) -> Tensor | None:
         term.result.dtype,
         term.op.flags,
     )
+    is_alike &= host.result.dtype is host.x.dtype  # or the library could not add to its result
     if not is_alike or host.weight.shape[0] != term.weight.shape[0] or (host.bias and term.bias):
         return None
     xs, weights = (

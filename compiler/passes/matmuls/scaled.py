@@ -68,12 +68,7 @@ def _path_to_matmuls(
                 return []
             path.append(op)
             reached += [] if op.is_matmul else [as_tensor(op.output)]
-    after = {each for op in path if op.is_matmul for each in op.outputs}
-    return [] if _feeds_itself(path, after) else path
-
-
-def _feeds_itself(path: Sequence[Operation], results: set[Value]) -> bool:
-    return any(not results.isdisjoint(op.inputs) for op in path)
+    return path
 
 
 def _is_linear(op: Operation, operand: Tensor, is_by_row: bool) -> bool:
@@ -106,8 +101,10 @@ def _moved_past(path: Sequence[Operation], bare: dict[Value, Tensor], scale: Val
     for op in path:
         result = as_tensor(op.output)
         operands = [bare.get(each, each) for each in op.inputs[: 2 if op.is_matmul else None]]
-        new = bare[result] = _again(op, operands)
-        if op.is_matmul:
+        new = _again(op, operands)
+        if not op.is_matmul:
+            bare[result] = new
+        else:
             wide = result.dtype.widened
             own = reshaped(scale, [*result.shape[:-1], 1]) if isinstance(scale, Tensor) else scale
             new = pointwise("mul", cast_tensor(new, wide), cast(own, wide))

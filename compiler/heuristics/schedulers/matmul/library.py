@@ -13,7 +13,7 @@ from compiler.ir.layout import copy_of
 from compiler.ir.operations import viewed
 from compiler.ir.ops.matmuls import pieces_of
 from compiler.launch.program import Program
-from compiler.passes.matmul_rewrites import with_plain_matmuls
+from compiler.passes.matmul_rewrites import with_a_matmul_for_each_piece
 
 NAME, KERNEL = support.NAME, support.LIBRARY
 VERSION = support.VERSION
@@ -48,7 +48,7 @@ def schedule(problem: Problem, params: Params) -> Program:
         if any(viewed(each).definition for each in pieces_of(operand))
     }
     staging = launches.Staging.of(problem.fusion, computed)
-    fusion = with_plain_matmuls(staging.rest, only_matmul(staging.rest)[0])
+    fusion = with_a_matmul_for_each_piece(staging.rest, only_matmul(staging.rest)[0])
     rest = launches.with_epilogue_apart(
         fusion, lambda bare: expr_eval.schedule(Problem(bare, target), {}), target
     )
