@@ -96,6 +96,7 @@ def test_interleaved_heads_and_repeated_keys(way, hopper):
         (lambda c: c[:, 3:35] + 1, "not at a multiple of 8"),
         (lambda c: c[:, ::2] * c[:, 1::2], "has a step"),
         (lambda c: c[:20] * c[20:], "along the matmul's rows"),
+        (lambda c: c.reshape(40, 48, 2)[..., 0] * c.reshape(40, 48, 2)[..., 1], "not in pairs"),
     ],
 )
 @pytest.mark.parametrize("device", ["cpu"])

@@ -64,7 +64,8 @@ def domain_of(fusion: Fusion, result: Tensor, is_tall: bool) -> Domain:
     stored = [each for each in fusion.outputs if not each.is_reduction]
     stores = [element for each in stored for element in homes.of[terms_of(each)]]
     _check_updates(fusion, result, stores)
-    along_m = bool(stores) and _runs_along_m(stores[-1], *counters[-2:])
+    steps = [_steps(each, *counters[-2:]) for each in stores]
+    along_m = bool(steps) and steps[-1][0] == 1 != steps[-1][1]
     sides = {_side_of(each, homes, result, is_tall) for each in fusion.outputs if each.is_reduction}
     if len(sides) > 1:
         raise UnsupportedError("reductions go along both the rows and the columns")
@@ -76,7 +77,12 @@ def domain_of(fusion: Fusion, result: Tensor, is_tall: bool) -> Domain:
         raise UnsupportedError("its columns are sliced, and are over 2^20 or no multiple of 8")
     columns = Columns({counters[-1]: np.arange(width)})
     distance = _distance(stores, result, columns, counters[-1])
-    return Domain(along_m, distance, _sections(stores, columns, distance))
+    sections = _sections(stores, columns, distance)
+    if not all(1 in each for each in steps):
+        raise UnsupportedError(
+            "pieces of the matmul are interleaved, so no store would be a vector"
+        )
+    return Domain(along_m, distance, sections)
 
 
 def _check_updates(fusion: Fusion, result: Tensor, stores: Sequence[Element]) -> None:
@@ -90,11 +96,11 @@ def _check_updates(fusion: Fusion, result: Tensor, stores: Sequence[Element]) ->
                 raise UnsupportedError("an input is updated in place, and read by another thread")
 
 
-def _runs_along_m(store: Element, row: Variable, column: Variable) -> bool:
-    first, below, beside = Columns({row: np.array([0, 1, 0]), column: np.array([0, 0, 1])}).values(
-        store.address
-    )
-    return bool(below - first == 1 != beside - first)
+def _steps(store: Element, row: Variable, column: Variable) -> tuple[int, int]:
+    """How far a store's address moves from one row of the matmul to the next, and one column."""
+    corner = Columns({row: np.array([0, 1, 0]), column: np.array([0, 0, 1])})
+    first, below, beside = corner.values(store.address).tolist()
+    return below - first, beside - first
 
 
 def _distance(stores: Sequence[Element], result: Tensor, columns: Columns, own: Variable) -> int:
