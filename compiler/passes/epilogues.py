@@ -59,8 +59,7 @@ def _lifts(segments: Sequence[Segment], place: int, rules: FusionRules) -> Itera
             joined = cut_out([*host.outputs, *moved], stored.__contains__)
             left = [each for each in reader.outputs if each not in moved]
             rest = cut_out(left, {*reader.inputs, *moved}.__contains__)
-            is_safe = not reads_old_values(joined, segments[place + 1 : number + 1])
-            fits = is_safe and rules.why_no_matmul_kernel(joined.fusion) is None
+            fits = rules.why_no_matmul_kernel(joined.fusion) is None
             if fits and (not left or rules.fits(rest.fusion)):
                 yield {place: recut(host, joined), number: recut(reader, rest)}
         late.update(reader.outputs)

@@ -31,9 +31,7 @@ def lift_statistics(
             left = [each for each in reader.outputs if each not in statistics]
             rest = cut_out(left, {*reader.inputs, *statistics}.__contains__)
             is_finished = any(op.is_reduction for op in host.fusion.operations())
-            if (host.has_matmul and not is_finished) or reads_old_values(
-                joined, segments[first + 1 : place + 1]
-            ):
+            if host.has_matmul and not is_finished:
                 continue
             if rules.fits(joined.fusion) and rules.fits(rest.fusion):
                 segments[first], segments[place] = recut(host, joined), recut(reader, rest)

@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 
 from compiler.ir.building import moved, pointwise, reshaped
-from compiler.ir.graph import Fusion, Operation, Scalar, Tensor, Value, as_tensor
+from compiler.ir.graph import Fusion, Operation, Scalar, Tensor, Value, as_tensor, operations_for
 from compiler.ir.operations import apply_to_tensors, cast, cast_tensor
 from compiler.ir.ops.matmuls import operand_orders
 from compiler.passes.matmuls.factors import Replacements, has_float_range, on_tensor_cores
@@ -40,7 +40,7 @@ def rewrites(fusion: Fusion) -> Iterator[Replacements]:
 
 
 def _is_movable(scale: Value, x: Tensor) -> bool:
-    """Whether a factor is a number, or a reciprocal square root for each row.
+    """Whether a factor is a number, or a reciprocal square root for each row of a matmul.
 
     Any other might be what brings `x` into the range in which its products can be summed.
     """
@@ -49,7 +49,9 @@ def _is_movable(scale: Value, x: Tensor) -> bool:
     is_by_row, source = scale.shape[-1:] == (1,) != x.shape[-1:], scale
     while source.definition and source.definition.name in (*_RESHAPES, "cast"):
         source = source.definition.tensor_inputs[0]
-    return is_by_row and source.definition is not None and source.definition.name == "rsqrt"
+    if not (is_by_row and source.definition and source.definition.name == "rsqrt"):
+        return False
+    return any(op.is_matmul for op in operations_for([x]))  # or the norm needs its kernel anyway
 
 
 def _path_to_matmuls(

@@ -37,6 +37,7 @@ class Analysis:
     result: Tensor
     matmul: MatmulOperands
     domain: Domain
+    in_tiles: Fusion  # the part of the segment that the matmul's own kernel computes
 
     @staticmethod
     def of(fusion: Fusion) -> Analysis:
@@ -53,9 +54,8 @@ class Analysis:
         divided = Divided.of(fusion)
         own = dataflow.only_matmul(divided.in_tiles)[1]
         _check_finish(divided, own)
-        return Analysis(
-            fusion, operation, result, matmul, domain_of(divided.in_tiles, own, matmul.is_tall)
-        )
+        domain = domain_of(divided.in_tiles, own, matmul.is_tall)
+        return Analysis(fusion, operation, result, matmul, domain, divided.in_tiles)
 
     @property
     def matrices(self) -> tuple[Matrix, Matrix]:
@@ -75,6 +75,10 @@ class Analysis:
         """That of the kernel's tiles. If K is split, they only store their partial sums."""
         domain = Domain(self.domain.along_m) if splits > 1 else self.domain
         return Orientation(self.matmul.is_tall, splits > 1, is_swapped, domain)
+
+    @property
+    def reduction_count(self) -> int:
+        return sum(each.is_reduction for each in self.in_tiles.outputs)
 
     @property
     def is_joined(self) -> bool:
@@ -108,7 +112,7 @@ class Analysis:
 
         They include the bias, and the full-size loads and stores other than the first output's.
         """
-        fusion = Divided.of(self.fusion).in_tiles
+        fusion = self.in_tiles
         matmul, result = dataflow.only_matmul(fusion)
         before, size = set(operations_for(matmul.tensor_inputs[:2])), typical(result.size)
         shares: dict[Value, float] = {result: 1}  # the elements of a tensor for each of the result

@@ -9,6 +9,7 @@ from __future__ import annotations
 import math
 from dataclasses import asdict, dataclass, fields
 
+from compiler.codegen.matmul.domain import Reduced
 from compiler.codegen.matmul.mma import tiles as mma
 from compiler.codegen.matmul.mma.feeds import Route
 from compiler.heuristics.scheduler import Features
@@ -18,7 +19,8 @@ from compiler.launch.costs import BYTES_A_US
 from compiler.matmul_cutlass import tiles as cutlass
 
 _LAUNCH_NS = 2000
-_FINISH_NS = 2500  # for the launch that finishes an epilogue's reductions
+# The terms in a typical partial result, along N and along M.
+_SPANS = {Reduced.N: 192, Reduced.M: 64}
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,7 @@ class Demands:
     folds_by: int = 0  # if not 0, half of a folded CUTLASS tile must be a multiple of this
     is_one_group: int = 0  # whether the pairs are from the two halves of all the columns
     apart_ns: int = 0  # what it costs to run the epilogue apart
+    finish_ns: int = 0  # and else, to store and finish the partial results of its reductions
 
     @staticmethod
     def of(analysis: Analysis) -> Demands:
@@ -42,6 +45,8 @@ class Demands:
         if not (domain.distance or domain.reduced or starts or scatters):
             return Demands()
         moved = 2 * typical(analysis.result.size) * analysis.result.dtype.itemsize
+        count = analysis.reduction_count
+        partials = 2 * 4 * count * typical(analysis.result.size) / _SPANS.get(domain.reduced, 1)
         return Demands(
             distance=domain.distance,
             reduced=int(domain.reduced),
@@ -52,6 +57,7 @@ class Demands:
             folds_by=0 if matmul.slides else 64 if matmul.b.is_transposed else 8,
             is_one_group=int(2 * domain.distance == matmul.n),
             apart_ns=_LAUNCH_NS + round(1000 * moved / BYTES_A_US),
+            finish_ns=count and _LAUNCH_NS + round(1000 * partials / BYTES_A_US),
         )
 
     @staticmethod
@@ -65,9 +71,7 @@ class Demands:
     def microseconds(self, is_apart: bool, splits: int) -> float:
         """The time of the launches after the matmul's, other than one that adds splits of K."""
         scattering = _LAUNCH_NS * self.scatters * (is_apart or splits > 1)
-        return (
-            scattering + (self.apart_ns if is_apart else _FINISH_NS * bool(self.reduced))
-        ) / 1000
+        return (scattering + (self.apart_ns if is_apart else self.finish_ns)) / 1000
 
     def is_apart_in_cutlass(self, tile: cutlass.Tile, is_swapped: bool, splits: int) -> bool:
         if self.reduced:
