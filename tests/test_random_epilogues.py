@@ -65,22 +65,29 @@ def matmuls(library, joining, xs, ws):
     half=st.sampled_from([8, 16, 32]),
     width=st.sampled_from([64, 192, 320]),
     order=st.permutations([0, 1]),
+    padding=st.sampled_from([0, 0, 0, 4]),  # with which CUTLASS needs a copy
     lengths=st.lists(st.integers(2, 75), min_size=3, max_size=3, unique=True),
 )
 def test_a_random_epilogue_at_several_lengths(
-    epilogue, joining, way, half, width, order, lengths, hopper, fewest_segments
+    epilogue, joining, way, half, width, order, lengths, padding, hopper, fewest_segments
 ):
     def program(library, xs, ws):
         results = matmuls(library, joining, xs, ws)
         return [t for c in results for t in _EPILOGUES[epilogue](library, c, half)]
 
     def operands(length):
-        xs = [laid_out((2, length, 392), range(3), dtype=torch.bfloat16, offset=n) for n in (0, 8)]
-        ws = [laid_out((width, 392), order, dtype=torch.bfloat16, offset=n) for n in (0, 8)]
-        # Sums of so few small whole numbers are exact, however they are rounded.
-        return [(x > 7).to(hopper, x.dtype) for x in xs], [
-            (w.sign() * (w.abs() > 7)).to(hopper) for w in ws
+        xs = [
+            laid_out((2, length, 392), range(3), dtype=torch.bfloat16, device=hopper, offset=n)
+            for n in (0, 8)
         ]
+        ws = [
+            laid_out((width, 392), order, dtype=torch.bfloat16, device=hopper, padding=n)
+            for n in (8, padding)
+        ]
+        # Sums of so few small whole numbers are exact, however they are rounded.
+        for each in (*xs, *ws):
+            each.mul_(each.abs() > 7).sign_()
+        return xs, ws
 
     fused = fuse(lambda xs, ws: program(ops, xs, ws))
     segments = fused.explain(*operands(lengths[0])).segments

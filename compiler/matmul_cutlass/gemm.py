@@ -160,7 +160,9 @@ class Gemm:
     def _steps_of_pieces(self) -> list[int]:
         """The iterations for each piece of K. TMA fills out the last one of each with zeros."""
         matmul = self.matmul
-        ends = [0, *matmul.a.starts_along(matmul.a.summed), matmul.k]
+        a, b = (each.starts_along(each.summed) for each in (matmul.a, matmul.b))
+        assert a == b, "both operands have the same pieces along K"
+        ends = [0, *a, matmul.k]
         lengths = (end - start for start, end in itertools.pairwise(ends))
         return [self.tile.steps(each * matmul.dtype.itemsize) for each in lengths]
 

@@ -65,6 +65,29 @@ def test_added_matmuls_share_an_accumulator(way, hopper, fewest_segments):
     assert_exact(found, program(residual.double(), *([t.double() for t in ts] for ts in (xs, ws))))
 
 
+@pytest.mark.parametrize("odd", ["rows_of_a", "rows_of_b", "layout_of_b"])
+def test_added_matmuls_of_which_cutlass_cannot_read_one_piece(odd, hopper, fewest_segments):
+    depth, letter = (64, "N") if odd == "layout_of_b" else (12, "T")
+    x, w = matrix(70, 64, device=hopper).sign(), matrix(64, 72, device=hopper).sign()
+    y = matrix(70, depth, device=hopper, padding=4 * (odd == "rows_of_b"))
+    v = matrix(depth, 72, letter, device=hopper, padding=odd == "rows_of_b")
+    found = run_as_one_segment(lambda x, w, y, v: x @ w + y @ v, "small", x, w, y, v)
+    assert_exact(found, x.double() @ w.double() + y.double() @ v.double())
+
+
+@pytest.mark.parametrize(
+    ("program", "dtype", "value"),
+    [
+        (lambda x, w: (x @ w).to(torch.float32) + (w @ x).to(torch.float32), torch.half, 625),
+        (lambda x, w: (x * 1e-30) @ w, torch.bfloat16, 1e37),
+    ],
+    ids=["a_sum", "a_factor"],
+)
+def test_no_rewrite_overflows_where_eager_does_not(program, dtype, value, fewest_segments):
+    x, w = torch.full((64, 64), value, dtype=dtype), torch.ones(64, 64, dtype=dtype)
+    torch.testing.assert_close(fuse(program)(x, w), program(x, w))
+
+
 def lora(library, x, w, a, b):
     return x @ w.T + x @ a.T @ b.T * 0.3
 

@@ -114,8 +114,9 @@ def test_a_write_between_the_linear_and_the_loss_is_not_seen():
         lambda logits, labels: (functional.cross_entropy(logits, labels), logits),
         lambda logits, labels: functional.cross_entropy(logits, labels, reduction="none"),
         lambda logits, labels: functional.cross_entropy(logits[:, :30], labels.clamp_max(29)),
+        lambda logits, labels: functional.cross_entropy(logits[:, :35, ...], labels.clamp_max(29)),
     ],
-    ids=["returned_logits", "a_loss_for_each_row", "some_classes"],
+    ids=["returned_logits", "a_loss_for_each_row", "some_classes", "some_before_an_ellipsis"],
 )
 def test_other_losses_stay_whole(loss, small_chunks):
     def function(x, weight, bias, labels):
@@ -124,6 +125,12 @@ def test_other_losses_stay_whole(loss, small_chunks):
     given = operands()
     torch.testing.assert_close(strict(function)(*given), function(*given))
     assert not small_chunks
+
+
+def test_a_bias_of_one_element_is_broadcast():
+    x, weight, bias, labels = operands(37)
+    given = x, weight, bias[:1], labels
+    torch.testing.assert_close(strict(shifted_and_capped)(*given), shifted_and_capped(*given))
 
 
 def test_pytorchs_form_of_a_chunk_is_the_gradient_of_its_loss():

@@ -52,7 +52,7 @@ def _merged(
         dropped = op.tensor_inputs[0]
     if uses[dropped] > 1 or not (term := Linear.of(dropped.definition)):
         return None
-    if scales and (term.bias or is_joined(term.x) or not has_float_range(term.x.dtype)):
+    if not has_float_range(term.x.dtype) or (scales and (term.bias or is_joined(term.x))):
         return None
     for host in _terms(kept, uses):
         if new := _sum_of(host, term, scales):

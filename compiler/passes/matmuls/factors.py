@@ -58,7 +58,7 @@ def on_tensor_cores(op: Operation) -> bool:
 
 
 def has_float_range(dtype: DataType) -> bool:
-    """Whether a factor may move without a risk that float16's short range then overflows."""
+    """Whether work may be reordered, with no risk that float16's short range then overflows."""
     return dtype is not DataType.Half
 
 

@@ -14,6 +14,7 @@ from compiler.ir.operations import apply_to_tensors, cast, cast_tensor
 from compiler.ir.ops.matmuls import operand_orders
 from compiler.passes.matmuls.factors import Replacements, has_float_range, on_tensor_cores
 
+_LARGEST = 2**16
 _RESHAPES = ("reshape", "broadcast", "squeeze")
 
 
@@ -40,12 +41,12 @@ def rewrites(fusion: Fusion) -> Iterator[Replacements]:
 
 
 def _is_movable(scale: Value, x: Tensor) -> bool:
-    """Whether a factor is a number, or a reciprocal square root for each row of a matmul.
+    """Whether a factor is a moderate constant, or a reciprocal root for each row of a matmul.
 
     Any other might be what brings `x` into the range in which its products can be summed.
     """
     if isinstance(scale, Scalar):
-        return scale.dtype.is_floating
+        return isinstance(scale.constant, float) and 1 / _LARGEST <= abs(scale.constant) <= _LARGEST
     is_by_row, source = scale.shape[-1:] == (1,) != x.shape[-1:], scale
     while source.definition and source.definition.name in (*_RESHAPES, "cast"):
         source = source.definition.tensor_inputs[0]

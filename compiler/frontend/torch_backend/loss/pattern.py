@@ -149,13 +149,11 @@ def _of_tokens(index: Nested, rank: int) -> tuple[Nested, ...] | None:
     slices = [each for each in index if each is not Ellipsis]
     if not all(isinstance(each, slice) for each in slices):
         return None
-    is_constant = all(
-        type(n) is int or n is None for s in slices for n in (s.start, s.stop, s.step)
-    )
-    reaches_classes = index[-1] is not Ellipsis and (
-        len(slices) == rank or len(slices) < len(index)
-    )
-    return index if is_constant and not (reaches_classes and index[-1] != slice(None)) else None
+    bounds = (bound for each in slices for bound in (each.start, each.stop, each.step))
+    gap = next((place for place, each in enumerate(index) if each is Ellipsis), len(slices))
+    whole = (*slices[:gap], *[slice(None)] * (rank - len(slices)), *slices[gap:])
+    is_constant = all(type(each) is int or each is None for each in bounds)
+    return whole if is_constant and whole[-1] == slice(None) else None
 
 
 def _replace(node: fx.Node, given: dict[str, Nested], chain: _Chain) -> None:
@@ -166,7 +164,9 @@ def _replace(node: fx.Node, given: dict[str, Nested], chain: _Chain) -> None:
     rows = _example(given["target"]).numel()
     if _example(weight).ndim != 2 or logits.ndim < 2 or logits.dtype not in _DTYPES:
         return
-    if (bias is not None and _example(bias).ndim != 1) or not isinstance(logits.shape[-1], int):
+    if not isinstance(logits.shape[-1], int):
+        return
+    if bias is not None and _example(bias).shape != logits.shape[-1:]:
         return
     if not (isinstance(rows, int) or rows.node.has_hint()) or type(logits).__name__ != "FakeTensor":
         return

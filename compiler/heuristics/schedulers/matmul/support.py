@@ -116,8 +116,12 @@ def fallback(problem: Problem) -> str | None:
 
 
 def unreadable_operands(analysis: Analysis) -> list[Matrix]:
-    """The operands that CUTLASS needs padded copies of."""
-    return [each for each in analysis.matrices if tma.why_copied(analysis.matmul, each)]
+    """The operands that CUTLASS needs padded copies of.
+
+    Two that are joined along K are loaded piece by piece, so both are copied or neither is.
+    """
+    found = [each for each in analysis.matrices if tma.why_copied(analysis.matmul, each)]
+    return list(analysis.matrices) if found and analysis.matmul.a.parts else found
 
 
 @functools.lru_cache(maxsize=16)
