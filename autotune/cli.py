@@ -363,8 +363,8 @@ def list_suites(as_json: Json = False) -> None:
     for name, counts in SWEEPS.items():
         rows.append(["sweep", name, f"{sum(counts.values()):,} at random sizes"])
     rows.append([layers.SUITE, "layers_SEED_NUMBER", f"{layers.CHAINS} random chains of layers"])
-    rows += ([layers.NETWORKS_SUITE, name, "inference and training"] for name in layers.NETWORKS)
-    rows += ([layers.BLOCKS_SUITE, name, "inference and training"] for name in layers.BLOCKS)
+    for suite, names in layers.MODULES.items():
+        rows += ([suite, name, "inference and training"] for name in names)
     display.print_table(["suite", "workload", "inputs"], rows)
 
 

@@ -82,7 +82,13 @@ _MEMORY_COLUMNS = {
     "speed": "speed",
 }
 _MATMUL_COLUMNS = {**_TIMES, "limit_us": "bare", "over_limit": "over bare", "speed": "speed"}
-_NETWORK_COLUMNS = {"description": "inputs", **PEERS, "speed": "speed"}
+_MODULE_COLUMNS = {
+    "description": "inputs",
+    **PEERS,
+    "matmuls_us": "bare",
+    "over_matmuls": "over bare",
+    "speed": "speed",
+}
 _INDEXED = (
     "scan",
     "selection",
@@ -102,7 +108,7 @@ def manual_tables(folder: Path) -> dict[str, Table]:
     steps = all_steps[all_steps.index.isin([each.name for each in models.LARGE_BATCHES])]
     replayed = all_steps.dropna(subset=["no_replay_ms", "reduce_overhead_ms"], how="all")
     restarted = all_steps.dropna(subset=["fusetune_second_s"])
-    runs, (chains, networks) = _varying_records(folder), _layer_records(folder)
+    runs, (chains, modules) = _varying_records(folder), _layer_records(folder)
     names = {suite: [each.name for each in workloads] for suite, workloads in suites().items()}
     names[llama_layer.SUITE] = list(llama_layer.LAYERS)
     of = {
@@ -126,7 +132,7 @@ def manual_tables(folder: Path) -> dict[str, Table]:
         **{suite: _by_workload(of[suite], _MEMORY_COLUMNS) for suite in (*MEMORY_BOUND, *_INDEXED)},
         "awkward": _by_workload(of["awkward"], _MEMORY_COLUMNS),
         "layers": _chains_summary(chains),
-        "networks": _by_workload(networks, _NETWORK_COLUMNS),
+        **{suite: _by_workload(own, _MODULE_COLUMNS) for suite, own in modules.items()},
         "indexed_summary": _suites_summary({suite: of[suite] for suite in _INDEXED}),
         "matmul_summary": _matmul_summary(fused | bare | {"all bare": pd.concat(bare.values())}),
         **{s: _by_workload(of[s], _MATMUL_COLUMNS) for s in (*fused, llama_layer.SUITE)},
@@ -161,15 +167,19 @@ def _model_records(folder: Path) -> pd.DataFrame:
     return rows.loc[[name for name in models.MODELS if name in rows.index]]
 
 
-def _layer_records(folder: Path) -> tuple[dict[str, pd.DataFrame], pd.DataFrame]:
-    """The chains of each kind that has any, and the networks."""
-    texts, numbers = ["workload", "description", "has_convolution"], ["speed", "eager_speed"]
-    rows = table(folder / "layers.csv", texts, [*numbers, *PEERS]).set_index("workload")
+def _layer_records(folder: Path) -> tuple[dict[str, pd.DataFrame], dict[str, pd.DataFrame]]:
+    """The chains of each kind that has any, and the modules of each suite."""
+    texts = ["workload", "description", "has_convolution"]
+    numbers = ["speed", "eager_speed", "matmuls_us", "over_matmuls", *PEERS]
+    rows = table(folder / "layers.csv", texts, numbers).set_index("workload")
     chains = rows[rows.index.map(lambda name: name.startswith(layers.SUITE)).astype(bool)]
     convolves = chains["has_convolution"] == "True"
     kinds = {"with convolutions": chains[convolves], "without convolutions": chains[~convolves]}
-    networks = (n for n in layers.subjects_named(layers.NETWORKS_SUITE, 0) if n in rows.index)
-    return {kind: own for kind, own in kinds.items() if len(own)}, rows.loc[[*networks]]
+    modules = {
+        suite: rows.loc[[name for name in layers.subjects_named(suite, 0) if name in rows.index]]
+        for suite in layers.MODULES
+    }
+    return {kind: own for kind, own in kinds.items() if len(own)}, modules
 
 
 def _chains_summary(chains: Mapping[str, pd.DataFrame]) -> Table:

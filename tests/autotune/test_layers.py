@@ -2,11 +2,13 @@
 
 import copy
 import csv
+import functools
 
 import pytest
 import torch
 
 from autotune.bench.contender import distance
+from autotune.bench.layers.peers import matmuls_of
 from autotune.measure.profile import KernelTime, with_bytes
 from autotune.workloads import layers
 from compiler import ops
@@ -56,6 +58,27 @@ def test_bench_lists_the_worst_programs_and_records_them(autotune):
     assert "Softmax" in row["description"]
     assert float(row["eager_speed"]) == pytest.approx(
         float(row["eager_us"]) / float(row["fusetune_us"]), rel=1e-3
+    )
+
+
+@pytest.mark.parametrize(("kind", "matmuls"), [("lora_1b/training", 8), ("rope_8b/inference", 3)])
+def test_a_blocks_bare_matmuls_are_those_of_eagers_step(kind, matmuls):
+    subject = layers.make(f"blocks/{kind}", "cpu", is_small=True)
+    bare = matmuls_of(functools.partial(subject.step, subject.module), [subject.input])
+    with torch.profiler.profile() as profile:
+        bare()
+    assert [each.name for each in profile.events() if not each.cpu_parent] == ["aten::mm"] * matmuls
+
+
+def test_bench_times_a_block_beside_its_matmuls(autotune):
+    status, output, _ = autotune(
+        "bench", "blocks/rope_1b/inference", "--peer", "eager", "--rounds", 1
+    )
+    assert (status, "matmuls" in output) == (0, True)
+    with open("results/host/layers.csv") as file:
+        (row,) = csv.DictReader(file)
+    assert float(row["over_matmuls"]) == pytest.approx(
+        float(row["fusetune_us"]) / float(row["matmuls_us"]), rel=1e-3
     )
 
 

@@ -38,6 +38,7 @@ BLOCKS = tuple(
     for kind in ("swiglu", "rope", "mlp", "lora", "loss")
     for size in ("1b", "8b")
 )
+MODULES = {NETWORKS_SUITE: NETWORKS, BLOCKS_SUITE: BLOCKS}  # by suite
 _CHAIN = re.compile(r"layers_([0-9]{1,10})_([0-9]{1,6})")
 _NETWORK = re.compile(
     rf"(unet|{'|'.join(BLOCKS)}|(?:timm|torchvision)/[\w.]+)(?:/({'|'.join(MODES)}))?"
@@ -77,7 +78,7 @@ def subjects_named(word: str, seed: int) -> list[str]:
     """The full names that a word of the command line stands for, if it is one of these suites'."""
     if word == SUITE:
         return [f"{SUITE}_{seed}_{number}" for number in range(CHAINS)]
-    if names := {NETWORKS_SUITE: NETWORKS, BLOCKS_SUITE: BLOCKS}.get(word):
+    if names := MODULES.get(word):
         return [f"{name}/{mode}" for name in names for mode in MODES]
     if found := _NETWORK.fullmatch(word):
         return [word] if found[2] else [f"{word}/{mode}" for mode in MODES]
