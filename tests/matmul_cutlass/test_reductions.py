@@ -85,3 +85,15 @@ def test_a_convolution_leaves_the_statistics_of_its_channels(hopper):
     expected = torch.conv2d(images.double(), filters.double(), padding=1).bfloat16().double()
     for pair in zip(fused(images, filters), (expected, expected.sum([0, 2, 3])), strict=True):
         assert_exact(*pair)
+
+
+@pytest.mark.parametrize("device", [pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("way", ["wide", "pingpong", "mma"])
+@pytest.mark.parametrize("dims", [[1], [0]], ids=["rows", "columns"])
+def test_every_run_gives_the_same_bits(dims, way, hopper):
+    """There are more tiles than SMs, and the terms are not whole, so their order would show."""
+    torch.manual_seed(0)
+    x, w = (torch.randn(rows, 392, dtype=torch.bfloat16, device=hopper) for rows in (4001, 2056))
+    fused = fuse(lambda x, w: ops.sum(ops.sin(wide(x @ w.T)), dims)).with_params({0: WAYS[way]})
+    first = fused(x, w)
+    assert all(torch.equal(fused(x, w), first) for _ in range(20))

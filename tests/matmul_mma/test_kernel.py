@@ -129,6 +129,17 @@ def test_the_rules_kernel_builds_for_sm_80_and_later(target):
         assert cubin_recipe(kernel, target.arch).content().startswith(b"\x7fELF")
 
 
+@pytest.mark.parametrize("dims", [[0], [1]], ids=["columns", "rows"])
+def test_an_epilogue_that_reduces_builds(dims, fewest_segments):
+    def program(a, b):
+        return ops.max(a @ b, dims)
+
+    problem = problem_for(program, dense(300, 72), dense(72, 200), target=A100)
+    kernel, _ = by_name(problem, "matmul", SQUARE).program.kernels
+    assert "finish_in_strips" in kernel.source
+    assert cubin_recipe(kernel, A100.arch).content().startswith(b"\x7fELF")
+
+
 def test_a_block_tile_alone_is_completed():
     a, b = dense(100, 64), dense(64, 90)
     manual = {"tile_m": 80, "tile_n": 56}

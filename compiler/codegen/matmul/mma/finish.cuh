@@ -107,14 +107,16 @@ template <class All, int Lanes, bool Down> struct Strip {
   }
 };
 
+template <class Tiles, bool Crosswise, int Lanes, bool Down> using StripOf = Strip<Sums<Tiles, Crosswise, Lanes, 1>, Lanes, Down>;
+
 // Runs an epilogue that reduces, by calling `run` with each of this warp's strips.
 template <class Tiles, bool Crosswise, int Lanes, bool Down, class Run>
 __device__ __forceinline__ void finish_in_strips(const Work& work, const Accumulators<Tiles>& acc, Run run) {
   static_assert(Tiles::Cluster == 1);
-  using All = Sums<Tiles, Crosswise, Lanes, 1>;
-  const All all(work, acc);
+  using Own = StripOf<Tiles, Crosswise, Lanes, Down>;
+  const Sums<Tiles, Crosswise, Lanes, 1> all(work, acc);
 #pragma unroll 1
-  for (int number = threadIdx.x / 32; number < Strip<All, Lanes, Down>::Count; number += Tiles::Threads / 32) run(Strip<All, Lanes, Down>(all, number));
+  for (int number = threadIdx.x / 32; number < Own::Count; number += Tiles::Threads / 32) run(Own(all, number));
 }
 
 }  // namespace ft

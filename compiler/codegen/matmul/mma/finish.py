@@ -58,7 +58,8 @@ def write_finish(
     accumulators = accumulators_for(stages[0], orientation, names, writer)
     if orientation.domain.reduced:
         (stage,), is_down = stages, str(orientation.reduces_down).lower()
-        opening = f"ft::finish_in_strips<{shape}, {is_down}>(work, acc, [=](const auto& strip)"
+        strip = f"const ft::StripOf<{shape}, {is_down}>& strip"  # NVRTC refuses `auto` here
+        opening = f"ft::finish_in_strips<{shape}, {is_down}>(work, acc, [=]({strip})"
         with writer.block(opening, "});"):
             accumulators.start(0)
             with writer.block(
