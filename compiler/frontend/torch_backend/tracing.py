@@ -66,7 +66,8 @@ def trace(
     assumed = config.backward_pass_autocast
     autocast = "off" if assumed == "same_as_forward" else assumed
     with (
-        config.patch(backward_pass_autocast=autocast),
+        # A gradient is most often laid out as its output is. PyTorch 2.11 would copy it by default.
+        config.patch(backward_pass_autocast=autocast, guess_tangent_strides_as_outputs=True),
         attention.without_planning(),
         interpolation.as_one_op(),
     ):

@@ -85,12 +85,10 @@ def formula(*arguments: Nested) -> list[Traced]:
         terms = ops.where(columns < count(weights, None), logits, -math.inf)
         weights = ops.pad(weights, [0, sizes(logits)[1] - sizes(weights)[0]])
     peak = ops.max(terms, [1])
-    normalizer = peak + ops.log(ops.sum(ops.exp(terms - peak[:, None]), [1]))
-    # With the sums in a kernel before it, the logits' gradient can be written over the logits.
-    picked = ops.where(
-        own.target < 0, 0, ops.sum(ops.where(is_target, logits, 0), [1]) - normalizer
-    )
-    normalizer, picked = ops.segment_set(normalizer), ops.segment_set(picked)
+    # With these in kernels before it, the logits' gradient can be written over the logits.
+    normalizer = ops.segment_set(peak + ops.log(ops.sum(ops.exp(terms - peak[:, None]), [1])))
+    picked = _at_targets(own, logits, is_target) - normalizer
+    picked = ops.segment_set(ops.where(own.target < 0, 0, picked))
     losses, total, at_target = -hard * picked, hard, hard * ops.expm1(picked)
     if own.soft is not None:
         mass = own.soft * ops.sum(own.class_weights)
@@ -105,6 +103,13 @@ def formula(*arguments: Nested) -> list[Traced]:
     of_weight = of_weight if own.weight_total is None else of_weight + own.weight_total
     gradients = _wanted(own, change @ own.weight, of_weight, ops.sum(wide(change), [0]))
     return [ops.where(own.target < 0, 0, losses), *gradients]
+
+
+def _at_targets(own: Chunk, logits: Traced, is_target: Traced) -> Traced:
+    """Each row's logit at its target. Without gradients it is a sum, so that none is stored."""
+    if not any(own.wanted):
+        return ops.sum(ops.where(is_target, logits, 0), [1])
+    return ops.take_along_axis(logits, ops.maximum(own.target, 0)[:, None], 1)[:, 0]
 
 
 def _logits(own: Chunk) -> tuple[Traced, Traced | float | None]:
