@@ -56,6 +56,7 @@ def epilogue() -> list[Workload]:
         _up(gpt2, 8192, projections.training_gelu, "up_training"),
         _up(bert, 16384, projections.training_gelu, "up_training"),
         Workload.of("gpt2_down_gelu_grad_8192", projections.gelu_gradient, grad, down, before),
+        Workload.of("gpt2_down_gelu_backward_8192", projections.gelu_backward, grad, down, before),
     ]
 
 

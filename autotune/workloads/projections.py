@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 
 from autotune.workloads.programs import functional, torch
-from compiler import ops
+from compiler import DataType, ops
 from compiler.frontend.traced import Traced
 from compiler.runtime.arrays import Array
 
@@ -51,6 +51,15 @@ def gelu_gradient(grad: Traced, w: Traced, before: Traced) -> Traced:
 
 def torch_gelu_gradient(grad: Array, w: Array, before: Array) -> Array:
     return torch().ops.aten.gelu_backward(grad @ w, before, approximate="tanh")
+
+
+def gelu_backward(grad: Traced, w: Traced, before: Traced) -> Traced:
+    """The same gradient by GELU's own derivative, which is what `torch.compile` hands over."""
+    slope = ops.gelu_tanh_derivative(ops.cast(before, DataType.Float))
+    return ((grad @ w) * slope).to(grad.dtype)
+
+
+torch_gelu_backward = torch_gelu_gradient
 
 
 def residual(x: Traced, w: Traced, hidden: Traced, bias: Traced | None = None) -> Traced:
