@@ -33,6 +33,8 @@ def lift_statistics(
             is_finished = any(op.is_reduction for op in host.fusion.operations())
             if host.has_matmul and not is_finished:
                 continue
+            if reads_old_values(joined, segments[first + 1 : place + 1]):
+                continue
             if rules.fits(joined.fusion) and rules.fits(rest.fusion):
                 segments[first], segments[place] = recut(host, joined), recut(reader, rest)
                 made_at |= dict.fromkeys(statistics, first)
