@@ -146,9 +146,8 @@ def _own_winner(problem: Problem, report: _Report) -> Iterator[tuple[Point, Orig
 
 def predictions(problem: Problem, report: _Report = lambda _: None) -> list[Point]:
     """A model's ranking of the valid candidates, or nothing if there is no model."""
-    if not (learned.exist_for(problem.target) and accepting(problem)) or policy.is_beyond_models(
-        problem
-    ):
+    has_model = learned.exist_for(problem.target) and accepting(problem)
+    if not has_model or policy.is_beyond_models(problem):
         return []
     features = ProblemFeatures.of(problem)
     model, trouble = learned.model_for(problem.target, features)

@@ -30,7 +30,7 @@ from compiler.ir.elements import Element
 from compiler.ir.graph import Fusion, as_tensor
 from compiler.ir.index import Index, Variable
 from compiler.ir.printer import value_names
-from compiler.ir.sizes import dynamic, typical
+from compiler.ir.sizes import ceil_div, dynamic, typical
 from compiler.matmul_cutlass.tiles import WARP_SCRATCH_BYTES, Tile
 
 # Instructions for each element; unrolling a longer epilogue would overflow the instruction cache,
@@ -161,7 +161,7 @@ class _Generator:
         are_apart = all(first % width == 0 for first, _ in sections[1:])
         for number, (first, end) in enumerate(sections):
             low, high = (
-                self.writer.integer(dynamic(n)) for n in (first // width, -(-end // width))
+                self.writer.integer(dynamic(n)) for n in (first // width, ceil_div(end, width))
             )
             yield f"{'else ' * (are_apart and number > 0)}if ({own} >= {low} && {own} < {high})"
 

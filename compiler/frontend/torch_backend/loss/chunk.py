@@ -45,7 +45,8 @@ class Chunk(NamedTuple):
 )
 def loss_chunk(*arguments: Nested) -> list[torch.Tensor]:
     """Each row's loss and then the `wanted` gradients of their sum, as PyTorch would take them."""
-    own, slope = Chunk(*arguments), arguments[8]
+    own = Chunk(*arguments)
+    slope: Nested = own.inner
     logits = torch.nn.functional.linear(own.x, own.weight, own.bias).float() * own.inner
     if own.outer is not None:
         logits, slope = own.outer * logits.tanh(), slope * own.outer * (1 - logits.tanh() ** 2)
