@@ -1,4 +1,4 @@
-"""Moves work between a matmul's segment and a later one, after segmentation.
+"""Moves work between a matmul's segment and another one, after segmentation.
 
 The segmenter makes an epilogue of all the elementwise work that can be one, and of no reduction.
 Whether that is best depends on what the later kernel would still have to read.
@@ -20,19 +20,19 @@ _NOT_BUILT = "this is no matmul's epilogue, because the matmul's kernel is not b
 _SLOWER = "this is no matmul's epilogue, because it takes less time in this kernel"
 _LEAST_GAIN = 0.5  # microseconds, within which the estimates cannot tell two plans apart
 
-# New segments for a matmul's and for a later one, by their numbers. One with no outputs is dropped.
+# New segments for a matmul's and for another one, by their numbers. One with no outputs is dropped.
 _Move = dict[int, Segment]
 
 
 def weigh_epilogues(
     fusion: Fusion, segments: Sequence[Segment], rules: FusionRules
 ) -> list[Segment]:
-    """Gives a matmul a later kernel's reductions, or takes its epilogue away, where that gains."""
+    """Gives a matmul work from another kernel, or takes its epilogue away, where that gains."""
     segments = list(segments)
     for place in (n for n, each in enumerate(segments) if each.has_matmul):
         if segments[place].fusion.updates():
             continue
-        for moves in (_lifts, _sinks_into_a_reader):
+        for moves in (_lifts, _sinks_into_a_reader, _takes_side_work):
             for move in moves(segments, place, rules):
                 after = [move.get(n, each) for n, each in enumerate(segments)]
                 read = {v for each in after for v in each.inputs}
@@ -103,6 +103,33 @@ def _ready_after(host: Segment, reader: Segment, late: set[Value]) -> list[Tenso
         for v in read
         if v in ready and is_given(v) and v not in (*moved, *reader.inputs)
     ]
+
+
+def _takes_side_work(
+    segments: Sequence[Segment], place: int, rules: FusionRules
+) -> Iterator[_Move]:
+    """Yields each way to give an epilogue elementwise work that reads only what it reads anyway.
+
+    A gate's gradient reads both halves, and so can store their product for the weight's gradient.
+    """
+    host, found = segments[place], _epilogue_of(segments[place])
+    if not (found and _lie_in_rows(host.outputs)):
+        return
+    read = {*cut_out(found[1], {found[0], *host.inputs}.__contains__).inputs}
+    for number, side in enumerate(segments):
+        first, last = sorted((number, place))
+        if number == place or not side.inputs or not read.issuperset(side.inputs):
+            continue
+        made = {each for earlier in segments[first:last] for each in earlier.outputs}
+        is_plain = all(op.is_elementwise or op.may_view for op in side.fusion.operations())
+        if is_plain and _lie_in_rows(side.outputs) and made.isdisjoint(segments[last].inputs):
+            joined = cut_out([*side.outputs, *host.outputs], {*host.inputs}.__contains__)
+            if not joined.fusion.updates() and rules.why_no_matmul_kernel(joined.fusion) is None:
+                yield {first: recut(host, joined), last: cut_out([], bool)}
+
+
+def _lie_in_rows(outputs: Sequence[Tensor]) -> bool:
+    return all(each.is_reduction or each.strides[-1:] == (1,) for each in outputs)
 
 
 def _sinks_into_a_reader(

@@ -48,7 +48,9 @@ def graph_guard(
     """
     tests, allowed = ["allowed() is tf32"] * follows_tf32, pattern.library.allows_tf32
     scope = {"allowed": allowed, "tf32": allowed()}
-    is_whole = all(n in pattern.arrays or n in pattern.numbers for n in places)
+    absent = [place for place in places if arguments[place] is None]
+    tests += (f"a{place} is None" for place in absent)
+    is_whole = {*pattern.arrays, *pattern.numbers, *absent}.issuperset(places)
     return _guard(arguments, pattern, tests, scope) if is_whole else never
 
 

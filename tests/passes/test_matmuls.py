@@ -159,3 +159,20 @@ def test_a_bias_gradient_joins_the_matmul_that_makes_its_terms():
         return grad, ops.sum(grad, [0])
 
     assert len(planned(program, [(8192, 2048), (2048, 4096), (8192, 4096)])) == 1
+
+
+@pytest.mark.parametrize("is_merged", [False, True])
+@each_way
+def test_work_on_an_epilogues_operands_joins_it(way, is_merged, hopper, fewest_segments):
+    def program(library, grad, w, gate, up):
+        change = (grad @ w).reshape(gate.shape)
+        halves = [change * up, change * gate]
+        return [gate * up, *([library.cat(halves, -1)] if is_merged else halves)]
+
+    given = [dense(*s, device=hopper) for s in [(70, 392), (392, 72), (2, 35, 72), (2, 35, 72)]]
+    for each in given[:2]:  # so that the matmul is not rounded
+        each.mul_(each.abs() > 5).sign_()
+    fused = fuse(lambda *own: program(ops, *own)).with_params({0: WAYS[way]})
+    assert [each.scheduler for each in fused.explain(*given).segments] == ["matmul"]
+    for pair in zip(fused(*given), program(torch, *(t.double() for t in given)), strict=True):
+        assert_exact(*pair)

@@ -3,8 +3,9 @@
 import pytest
 import torch
 from torch.nn import functional
+from torch.utils._pytree import tree_leaves
 
-from compiler.frontend.torch_backend import summaries
+from compiler.frontend.torch_backend import activations, summaries
 from tests.tensors import randn
 from tests.torch_backend.comparing import strict
 
@@ -42,3 +43,57 @@ def test_the_kernel_after_a_float32_linear_adds_its_bias(device):
     torch.testing.assert_close(strict(layer)(*arguments), layer(*arguments), rtol=1e-4, atol=1e-4)
     (program,) = summaries.programs()
     assert "add" in {op.name for op in program.kernels[-1].fusion.operations()}
+
+
+def gated(x, first, second, down):
+    return functional.linear(functional.silu(x @ first.T) * (x @ second.T), down)
+
+
+def merged(x, first, second, down):
+    gate, up = functional.linear(x, torch.cat([first, second])).chunk(2, -1)
+    return functional.linear(functional.silu(gate) * up, down)
+
+
+def plain(x, first, second, down):
+    return functional.linear(functional.gelu(functional.linear(x, first, second[:, 0])), down)
+
+
+def returned(x, first, second, down):
+    hidden = functional.gelu(x @ first.T)
+    return functional.linear(hidden, down), hidden
+
+
+@pytest.mark.parametrize(
+    ("mlp", "width", "count"),
+    [
+        (gated, 32, 2),
+        (merged, 32, 2),
+        (plain, 32, 1),
+        (returned, 32, 2),
+        (gated, 24, 3),
+    ],
+)
+def test_a_wide_mlp_saves_only_what_its_activations_gradient_reads(
+    mlp, width, count, monkeypatch, device
+):
+    monkeypatch.setattr(activations, "LEAST_WIDTH", 32)
+    shapes = (2, 7, width), (80, width), (80, width), (width, 80)
+    arguments = [(randn(*s, device=device) / 4).bfloat16().requires_grad_() for s in shapes]
+    saved = {}
+
+    def keep(tensor):
+        if tensor.ndim > 1 and tensor.shape[:-1].numel() == 14 and tensor.shape[-1] >= 80:
+            saved[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(keep, lambda t: t):
+        result = strict(mlp)(*arguments)
+    assert sum(saved.values()) == count * 14 * 80 * 2
+
+    exact = [each.detach().double().requires_grad_() for each in arguments]
+    found, expected = (
+        torch.autograd.grad(tree_leaves(y)[0].square().sum(), own, materialize_grads=True)
+        for y, own in ((result, arguments), (mlp(*exact), exact))
+    )
+    for ours, theirs in zip(found, expected, strict=True):
+        assert (ours - theirs).norm() <= 0.02 * theirs.norm()

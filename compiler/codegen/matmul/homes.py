@@ -45,10 +45,10 @@ def follow(fusion: Fusion, source: Tensor, start: Position) -> Homes:
         operands = [v for v in op.read_inputs if isinstance(v, Tensor) and v in follower.found]
         if operands and not op.is_collective:
             follower.through(op, operands)
-    for each in map(terms_of, fusion.outputs):
-        if each not in follower.found:
-            raise UnsupportedError("an output does not depend on the matmul")
-        follower.check_whole(each)
+    for output in fusion.outputs:
+        if terms_of(output) not in follower.found:
+            follower.lodge(output)
+        follower.check_whole(terms_of(output))
     scatters = (op for op in fusion.operations() if op.is_scatter)
     if any(each in follower.found for op in scatters for each in op.inputs[1:]):
         raise UnsupportedError("a scatter's positions come from the matmul")
@@ -80,6 +80,13 @@ class _Follower:
         if len(homes) > _MOST_HOMES:
             raise UnsupportedError(f"{op.name} makes over {_MOST_HOMES} elements of each one")
         self.found[output] = homes
+
+    def lodge(self, output: Tensor) -> None:
+        """Gives an output that does not depend on the matmul the homes of a tensor of its shape."""
+        alike = [t for t in self.found if t.shape == output.shape and t not in self._stretches]
+        if not (alike and (op := output.definition)) or op.is_collective or op.kind.is_update:
+            raise UnsupportedError("an output does not depend on the matmul")
+        self.found[output] = [_at(output, each.index, each.mask) for each in self.found[alike[-1]]]
 
     def check_whole(self, tensor: Tensor) -> None:
         if tensor in self._stretches:

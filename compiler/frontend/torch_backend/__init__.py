@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 import torch
 import torch._dynamo
+from torch._dynamo.aot_compile_types import SerializableCallable
 
 from compiler.frontend.torch_backend import artifacts  # noqa: F401
 from compiler.frontend.torch_backend.graph import CompiledGraph
@@ -13,6 +14,7 @@ from compiler.frontend.torch_backend.options import read_options
 from compiler.frontend.torch_backend.summaries import Record, forget, summary
 from compiler.frontend.torch_backend.trace_cache import traced_once
 from compiler.frontend.torch_backend.tracing import trace
+from compiler.frontend.torch_backend.unused_outputs import without_zero_gradients
 from compiler.runtime.build.eviction import size_limit
 
 __all__ = ["backend", "summary"]
@@ -46,7 +48,8 @@ def backend(
     )
     for each in graphs:
         each.why_traced_anew = reason
-    return compiled
+    is_to_be_saved = isinstance(compiled, SerializableCallable)  # by `aot_compile`, as it is
+    return compiled if is_to_be_saved else without_zero_gradients(module.graph, compiled)
 
 
 vars(backend)["reset"] = forget  # which `torch.compiler.reset()` calls

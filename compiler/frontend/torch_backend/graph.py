@@ -81,7 +81,7 @@ class CompiledGraph:
 
     def _signature(self, arguments: Sequence[Array]) -> Signature:
         sizing = (arguments[place] for place in self._graph.places)
-        own = (each if isinstance(each, int) else PyTorch.signature(each) for each in sizing)
+        own = (t if t is None or isinstance(t, int) else PyTorch.signature(t) for t in sizing)
         return (*own, str(self._library.allows_tf32()))
 
     def _compile(self, arguments: Sequence[object]) -> Linked:

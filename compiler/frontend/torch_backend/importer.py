@@ -6,6 +6,7 @@ import math
 import operator
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from types import NoneType
 
 import torch
 
@@ -37,7 +38,7 @@ from compiler.runtime.generalizing import strides_like
 class Example:
     """All that the importer reads of a real argument or constant."""
 
-    kind: type | None  # if it is a Python number
+    kind: type | None  # if it is a Python number, or None in place of a gradient of zeros
     value: int | Geometry | None = None  # if it is an int or a plain tensor
     alignment: int | None = None  # if it is a tensor that kernels can read
 
@@ -46,7 +47,7 @@ class Example:
         if is_plain(real):
             alignment = math.gcd(real.data_ptr(), MAX_ALIGNMENT) if has_memory(real) else None
             return Example(None, Geometry.of(real), alignment)  # a ZeroTensor has no memory
-        kind = type(real) if type(real) in NUMBERS.values() else None
+        kind = type(real) if type(real) in (*NUMBERS.values(), NoneType) else None
         return Example(kind, real if isinstance(real, int) else None)
 
 
@@ -89,6 +90,8 @@ def import_graph(
             imported.arrays[place] = real
             model.arguments[place] = _value(eager, device, given.alignment)
             known[place] = _as_traced(builder, model.arguments[place], eager, real.strides)
+        elif given.kind is NoneType and (gradient := sizes.geometry(traced)):
+            known[place] = _zeros(builder, gradient)
     for number, constant in enumerate(constants):
         known.append(_constant(constant, device))
         model.constants[known[-1]] = number
@@ -134,6 +137,15 @@ def _as_traced(builder: ModelBuilder, given: Value, traced: Geometry, strides: S
     copy = _value(traced, builder.device)
     builder.add(FxCall(copied, (given, traced.strides)), [copy], "it has other strides than traced")
     return copy
+
+
+def _zeros(builder: ModelBuilder, like: Geometry) -> Value:
+    """The gradient of an output that was not used. A kernel that reads it has it as a constant."""
+    empty, zeros = (_value(replace(like, offset=0), builder.device) for _ in range(2))
+    layout, place = (like.shape, like.strides), {"dtype": like.dtype, "device": like.device}
+    builder.add(FxCall(torch.ops.aten.empty_strided.default, layout, place, is_added=True), [empty])
+    builder.add(FxCall(torch.ops.aten.zeros_like.default, (empty,), is_added=True), [zeros])
+    return zeros
 
 
 def _value(tensor: Geometry, device: torch.device, alignment: int = MAX_ALIGNMENT) -> Value:

@@ -130,7 +130,10 @@ class Analysis:
         read = (
             typical(each.size) / size for each in self.epilogue_reads if typical(each.size) in sizes
         )
-        streams = sum(read) + sum(shares.get(each, 0) for each in fusion.outputs) - 1
+        written = (
+            shares.get(t, typical(t.size) / size) for t in fusion.outputs if not t.is_reduction
+        )
+        streams = sum(read) + sum(written) - 1
         return max(round(count + 4 * streams), 0)
 
 

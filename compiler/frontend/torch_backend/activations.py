@@ -1,0 +1,116 @@
+"""Has the backward pass compute a wide MLP's activation again, so that it need not be saved.
+
+In `down(silu(gate) * up)`, only the gradient of `down`'s weight needs the product. The gradients of
+`gate` and `up` read both of those anyway, in a matmul's epilogue, which can store the product too.
+The partitioner would never do that, since it takes any operand of a matmul for a pass of its own.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Iterator
+
+import torch
+from torch import fx
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.utils.checkpoint import CheckpointPolicy
+
+from compiler.frontend.torch_backend.table import family_in_table
+from compiler.ir.ops.imported import Family
+
+# The model's width, which is that matmul's K. A shorter one cannot hide its epilogue's extra store.
+LEAST_WIDTH = 2048
+
+
+def recompute_activations(joint: fx.Graph) -> None:
+    """Marks each such activation for the partitioner, and delays the matmul that needs it."""
+    elementwise = _following_matmuls(joint)
+    matmuls = joint.find_nodes(op="call_function", target=torch.ops.aten.mm.default)
+    for matmul in filter(_is_backward, matmuls):
+        for operand, width in zip(matmul.args, matmul.meta["val"].shape[::-1], strict=True):
+            views = [*_views_to(operand)]
+            is_wide = statically_known_true(width >= LEAST_WIDTH)
+            if not (is_wide and elementwise.get(activation := views[-1])):
+                continue
+            if all(map(_is_matmul, _readers(activation))) and (work := _redone(activation)):
+                for node in (each for each in (*views, *work) if not _is_backward(each)):
+                    node.meta.setdefault("recompute", CheckpointPolicy.MUST_RECOMPUTE)
+                    node.meta.setdefault("ac_graph_id", 0)
+                sources = (each for node in work for each in node.all_input_nodes)
+                _delay(matmul, {each for node in sources for each in _gradients_reading(node)})
+
+
+def _is_backward(node: fx.Node) -> bool:
+    return bool(node.meta.get("partitioner_tag") == "is_backward")
+
+
+def _is_matmul(node: fx.Node) -> bool:
+    return family_in_table(node.target) is Family.MATMUL
+
+
+def _is_view(node: fx.Node) -> bool:
+    return family_in_table(node.target) is Family.VIEW or node.target is operator.getitem
+
+
+def _is_elementwise(node: fx.Node) -> bool:
+    return _is_view(node) or family_in_table(node.target) is Family.POINTWISE
+
+
+def _following_matmuls(joint: fx.Graph) -> dict[fx.Node, bool]:
+    """The results of elementwise work on inputs and matmuls, each with whether it has a matmul."""
+    found: dict[fx.Node, bool] = {}
+    for node in (each for each in joint.nodes if not _is_backward(each)):
+        operands = [each for each in node.all_input_nodes if _is_tensor(each)]
+        if _is_matmul(node) or not operands:
+            found[node] = _is_matmul(node)
+        elif _is_elementwise(node) and all(each in found for each in operands):
+            found[node] = any(map(found.__getitem__, operands))
+    return found
+
+
+def _is_tensor(node: fx.Node) -> bool:
+    return isinstance(node.meta.get("val"), torch.Tensor | list | tuple)
+
+
+def _views_to(node: fx.Node) -> Iterator[fx.Node]:
+    """Yields a node, and then what it is a view of."""
+    yield node
+    if _is_view(node):
+        yield from _views_to(node.args[0])
+
+
+def _readers(node: fx.Node) -> Iterator[fx.Node]:
+    """Yields the nodes that read a tensor's values, through any views."""
+    for user in node.users:
+        if _is_view(user):
+            yield from _readers(user)
+        elif user.op == "output" or _is_tensor(user):
+            yield user
+
+
+def _gradients_reading(node: fx.Node) -> list[fx.Node]:
+    return [each for each in _readers(node) if _is_backward(each) and _is_elementwise(each)]
+
+
+def _redone(activation: fx.Node) -> list[fx.Node]:
+    """The work that gives an activation from what the gradients read anyway, if there is any."""
+    work = [activation]
+    for node in work:
+        if not _is_elementwise(node):
+            return []
+        operands = filter(_is_tensor, node.all_input_nodes)
+        work += [each for each in operands if not (each in work or _gradients_reading(each))]
+    return work
+
+
+def _delay(matmul: fx.Node, gradients: set[fx.Node]) -> None:
+    """Moves a matmul and what follows from it behind all of `gradients`, unless those need it."""
+    moved, waiting, node = [matmul], {each for each in gradients if each > matmul}, matmul
+    while waiting:
+        waiting.discard(node := node.next)
+        if any(each in moved for each in node.all_input_nodes):
+            if node in gradients:
+                return
+            moved.append(node)
+    for each in reversed(moved if node is not matmul else []):
+        node.append(each)
