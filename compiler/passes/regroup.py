@@ -20,7 +20,8 @@ def lift_statistics(
 ) -> list[Segment]:
     """Moves the arithmetic on a reduction's results into its kernel, from a large one after it.
 
-    That would compute a norm's scale again for each vector, or even for each element.
+    That would compute a norm's scale again for each vector, or even for each element. Work only
+    moves earlier, so it still reads an input before any update of that.
     """
     segments, made_at, has_moved = list(segments), dict[Value, int](), False
     for place, may_grow in itertools.product(range(len(segments)), (True, False)):
@@ -32,8 +33,6 @@ def lift_statistics(
             rest = cut_out(left, {*reader.inputs, *statistics}.__contains__)
             is_finished = any(op.is_reduction for op in host.fusion.operations())
             if host.has_matmul and not is_finished:
-                continue
-            if reads_old_values(joined, segments[first + 1 : place + 1]):
                 continue
             if rules.fits(joined.fusion) and rules.fits(rest.fusion):
                 segments[first], segments[place] = recut(host, joined), recut(reader, rest)

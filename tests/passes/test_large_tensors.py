@@ -297,3 +297,17 @@ def test_a_pool_of_flat_planes_loads_patches(order, device):
     assert "_patch[" in tiled.explain(x).segments[0].source
     expected = torch.nn.functional.max_pool2d(x.relu().reshape(4, 16, 24, 20), 3, 1, 1)
     assert torch.equal(tiled(x), expected)
+
+
+@pytest.mark.usefixtures("as_if_large")
+def test_a_statistic_is_lifted_out_of_an_update_in_place(device):
+    def program(library, x):
+        total = library.sum(x[:50] * x[:50], [0])
+        x *= library.tanh(library.rsqrt(total + library.exp(total * -0.1)))
+
+    x = randn(70, 12, device=device)
+    fused, own = fuse(lambda x: program(ops, x)), x.clone()
+    first, last = fused.explain(own).segments
+    assert ("tanh" in first.ops, "update" in last.ops) == (True, True)
+    fused(own), program(torch, x)
+    torch.testing.assert_close(own, x)
