@@ -72,6 +72,35 @@ def test_only_the_weights_gradient_is_left_to_pytorch(device):
     assert backward.left == {("aten.convolution_backward", "it is a weight's gradient"): 1}
 
 
+@pytest.mark.parametrize(
+    ("sizes", "taps", "is_last", "dynamic"),
+    [
+        ((8, 12), (4, 4), False, False),
+        ((31, 15), (14, 3), True, False),
+        ((9, 14), (4, 4), False, True),
+        ((50,), (16,), False, False),
+        ((4, 7, 4), (2, 3, 2), False, False),
+    ],
+)
+def test_a_patch_embedding_and_its_gradients_are_matmuls(sizes, taps, is_last, dynamic, device):
+    def embed(x, w, bias):
+        return getattr(functional, f"conv{len(taps)}d")(x, w, bias, stride=taps)
+
+    shapes = (2, 3, *sizes), (5, 3, *taps), (5,)
+    x, w, bias = (randn(*shape, device=device).mul(0.7).round().bfloat16() for shape in shapes)
+    x = last(x) if is_last else x
+    for axis in range(2, x.ndim) if dynamic else ():
+        torch._dynamo.mark_dynamic(x, axis)
+    compiled, outcomes = strict(embed, fullgraph=True), []
+    for function in (compiled, embed):
+        given = [each.requires_grad_() for each in (x, w, bias)]
+        result = function(*given)
+        outcomes.append([result, *torch.autograd.grad(result, given, result.detach().sign())])
+    torch.testing.assert_close(*outcomes, rtol=0, atol=0)
+    assert outcomes[0][0].stride() == outcomes[1][0].stride()
+    assert not left_to_pytorch(graphs=2)
+
+
 def layouts(name):
     """Whether each operand of the graph's calls of this op has its channels last."""
     (program,) = summaries.programs()

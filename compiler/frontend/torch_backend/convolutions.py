@@ -11,6 +11,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
+from compiler.frontend.torch_backend import patch_embeddings
 from compiler.frontend.torch_backend.calls import FxCall, ModelBuilder
 from compiler.frontend.torch_backend.table import why_unfit
 from compiler.ir.dtypes import DataType
@@ -78,6 +79,8 @@ class _Dense:
 
 def without_bias(x: torch.Tensor, weight: torch.Tensor, bias: Nested, *settings: Nested) -> Nested:
     """The decomposition of `convolution`. A backward pass may then add the bias again."""
+    if bias is None and patch_embeddings.cuts_patches(x, weight, settings):
+        return patch_embeddings.embedded(x, weight, settings)
     if bias is None or not x.is_floating_point():
         return NotImplemented
     return aten.convolution(x, weight, None, *settings) + bias.reshape(-1, *[1] * (x.ndim - 2))
@@ -86,6 +89,8 @@ def without_bias(x: torch.Tensor, weight: torch.Tensor, bias: Nested, *settings:
 def without_bias_gradient(grad: torch.Tensor, *arguments: Nested) -> Nested:
     """The decomposition of `convolution_backward`."""
     *others, wanted = arguments
+    if not wanted[2] and patch_embeddings.cuts_patches(others[0], others[1], others[3:]):
+        return *patch_embeddings.gradients(grad, *arguments), None
     if not wanted[2] or not grad.is_floating_point():
         return NotImplemented
     of_bias, rest = grad.sum([0, *range(2, grad.ndim)]), (None, None)

@@ -16,6 +16,7 @@ from compiler.ir.sizes import typical
 
 _SMALL = 2**28  # multiplications, which take a few microseconds on any tile
 _FEWEST_MEASURED = 2**22  # multiplications, in the smallest odd-sized matmul timed on cuBLAS
+_LINE = 8  # elements
 _RIVALS, _HOPELESS = 4, 1.5
 _LIBRARY_US = 3.0  # the microseconds that a separate launch for the epilogue adds
 
@@ -88,8 +89,9 @@ def with_known_losers_last(problem: Problem, ranking: Sequence[Point]) -> list[P
     """Corrects a model's ranking for two effects that no feature shows.
 
     With rows of odd length, cuBLAS lost on all 68 problems measured on an H100, some by six times,
-    so the library goes last. But where it can be given aligned pieces, it still beats the generated
-    kernels, which then go after it.
+    so the library goes last. It does too where only padding aligns a large operand's rows, which
+    sends cuBLAS to an older kernel. But where it can be given aligned pieces, it still beats the
+    generated kernels, which then go after it.
     """
     if not ranking or support.why_not_hopper(problem) or support.why_no_kernel(problem):
         return list(ranking)
@@ -99,10 +101,15 @@ def with_known_losers_last(problem: Problem, ranking: Sequence[Point]) -> list[P
     is_measured = matmul.multiplications >= _FEWEST_MEASURED and min(matmul.m, matmul.n) > 1
     is_odd = is_measured and matmul.dtype.is_float16 and any(length % 2 for length in lines)
     has_pieces = support.is_alone(problem) and expr_eval.suits_pieces(analysis.operation)
+    is_padded = (
+        not (has_pieces or is_small(problem))
+        and support.why_cutlass_needs_copies(problem) is None
+        and any(each.tensor.shape[each.inner] % _LINE for each in analysis.matrices)
+    )
 
     def handicap(point: Point) -> int:
         if point.scheduler == expr_eval.NAME or point.kernel == support.LIBRARY:
-            return int(is_odd)
+            return int(is_odd or is_padded)
         return 2 * (has_pieces and point.kernel != support.CUTLASS)
 
     return sorted(ranking, key=handicap)
