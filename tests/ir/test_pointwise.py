@@ -55,6 +55,7 @@ IN_TORCH = {
     "gelu_tanh_derivative": derivative_of_gelu("tanh"),
     "lerp": in_float(torch.lerp),
     "silu": F.silu,
+    "silu_derivative": in_float(lambda x: torch.ops.aten.silu_backward(x * 0 + 1, x)),
     "set": torch.clone,
     "truediv": torch.true_divide,
     "mod": torch.fmod,

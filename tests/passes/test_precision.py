@@ -43,6 +43,7 @@ def test_an_error_that_could_show_is_not_made(function):
 
 EXACT = {
     "silu": torch.nn.functional.silu,
+    "silu_derivative": lambda x: torch.ops.aten.silu_backward(x * 0 + 1, x),
     "gelu": lambda x: x * torch.special.ndtr(x),
     "gelu_tanh": lambda x: x * torch.sigmoid((8 / torch.pi) ** 0.5 * (x + 0.044715 * x**3)),
     "gelu_derivative": lambda x: torch.ops.aten.gelu_backward(x * 0 + 1, x),

@@ -14,6 +14,9 @@ __device__ __forceinline__ float sigmoid(float x) {
 }
 template <class T> __device__ T sigmoid(T x) { return 1 / (1 + exp(-x)); }
 
+// It is given x's sigmoid, which a gate's gradient also needs for `silu` itself.
+template <class T> __device__ __forceinline__ T silu_derivative(T x, T share) { return share * fma(x, 1 - share, T(1)); }
+
 // P(Z < x) for a normal Z. The polynomial is a fit of log2 P(Z < -|x|) that falls to -inf. The
 // result is within 2e-7, as good as float32's 1 + erf(...), in half the instructions.
 __device__ __forceinline__ float normal_below(float x) {

@@ -114,8 +114,7 @@ def gelu_backward(grad: Traced, x: Traced, approximate: str = "none") -> Traced:
 
 
 def silu_backward(grad: Traced, x: Traced) -> Traced:
-    share = ops.sigmoid(x := wide(x))
-    return grad * share * (1 + x * (1 - share))
+    return grad * ops.silu_derivative(wide(x))
 
 
 def dropout(

@@ -197,6 +197,14 @@ _define(
     approximation=Approximation("ft::approx_gelu_tanh_derivative({a})", 2**-15),
     rounding=Rounding.OF_OPERANDS,
 )
+_define(
+    "silu_derivative",
+    T.FLOATING,
+    "ft::silu_derivative({a}, ft::sigmoid({a}))",
+    lambda a: reference.sigmoid(a) * (1 + a * reference.sigmoid(-a)),
+    approximation=Approximation("ft::silu_derivative({a}, ft::approx_sigmoid({a}))", 2**-16),
+    rounding=Rounding.OF_OPERANDS,
+)
 
 # Other functions of one operand.
 _define(
