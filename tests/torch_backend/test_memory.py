@@ -246,3 +246,25 @@ def test_a_gradient_that_is_a_whole_view_is_allocated_as_it_is_returned(device):
     views = {step.result for step in backward.steps if isinstance(step, View)}
     assert views
     assert views.isdisjoint(backward.outputs)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize(
+    ("padding", "tokens", "dtype"), [(None, 9, torch.float32), (1, 300, torch.bfloat16)]
+)
+def test_a_tied_embeddings_gradient_is_added_in_place(padding, tokens, dtype, dynamic, device):
+    def tied(table, ids):
+        return F.linear(F.embedding(ids, table, padding).tanh(), table)
+
+    table = (torch.randn(9001, 13, device=device) / 4).to(dtype)
+    ids = torch.randint(5, (2, tokens), device=device)
+    if dynamic:
+        torch._dynamo.mark_dynamic(ids, 1)
+    (found,), (expected,) = (
+        torch.autograd.grad(function(own.requires_grad_(), ids).square().sum(), own)
+        for function, own in ((strict(tied), table), (tied, table.detach().double()))
+    )
+    errors = (found - expected).norm(dim=1) / expected.norm(dim=1)
+    assert errors.max() < (0.03 if dtype is torch.bfloat16 else 1e-4)
+    backward = summary().graphs[-1]
+    assert ("aten.index_put_" in backward.fused, backward.left) == (True, {})

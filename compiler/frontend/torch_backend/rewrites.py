@@ -1,4 +1,4 @@
-"""Undoes some of what tracing to ATen did to a program: to writes in place, linears and losses.
+"""Undoes some of what tracing to ATen did to writes in place, linears, losses and tied weights.
 
 It also makes matmuls of dense convolutions, and copies of the views between real and complex
 tensors, so that they can be fused.
@@ -6,8 +6,9 @@ tensors, so that they can be fused.
 
 from __future__ import annotations
 
+import functools
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 import torch
@@ -15,9 +16,19 @@ import torch
 from compiler.frontend.torch_backend import convolutions
 from compiler.frontend.torch_backend.calls import FxCall, ModelBuilder
 from compiler.frontend.torch_backend.table import IN_PLACE
+from compiler.ir.array_spec import ArraySpec
 from compiler.ir.dtypes import DataType
 from compiler.ir.graph import Operation, Tensor, Value, as_tensor
-from compiler.ir.model import Model, aliased, base, family, owner, stored_tensor, strides_in_eager
+from compiler.ir.model import (
+    Model,
+    aliased,
+    base,
+    elements,
+    family,
+    owner,
+    stored_tensor,
+    strides_in_eager,
+)
 from compiler.ir.ops.imported import Family
 from compiler.ir.sizes import dynamic
 from compiler.ir.strides import dense_strides, same_strides
@@ -25,6 +36,7 @@ from compiler.nested import Nested
 
 aten = torch.ops.aten
 
+_SPARSE = 8  # a scatter in place gains on a table that is so many times larger than its rows
 _COPYING = {
     aten.view_as_complex.default: aten.view_as_complex_copy.default,
     aten.view_as_real.default: aten.view_as_real_copy.default,
@@ -50,6 +62,8 @@ def rewrite(builder: ModelBuilder) -> None:
             convolutions.add_gradients(builder, op)
         elif _generated(op, aten.sum.dim_IntList) and (one_hot := _one_hot_terms(op)):
             _add_one_hot_sum(builder, op, *one_hot)
+        elif _generated(op, aten.add.Tensor) and (tied := _tied_gradients(op, readers, returned)):
+            _add_rows_in_place(builder, op, *tied)
         else:
             builder.keep(op)
 
@@ -197,15 +211,48 @@ def _one_hot_terms(total: Operation) -> tuple[Tensor, Tensor] | None:
 
 def _add_one_hot_sum(builder: ModelBuilder, total: Operation, hits: Tensor, target: Tensor) -> None:
     """Adds such a sum with no reduction: it is `g` wherever `target` is in range."""
-
-    def added(overload: object, args: Sequence[Nested], dtype: DataType) -> Tensor:
-        result = stored_tensor(dtype, target.shape, dense_strides(target.shape))
-        builder.add(FxCall(overload, tuple(args), is_added=True), [result])
-        return result
-
+    added = functools.partial(_added, builder, target.shape)
     above = added(aten.ge.Scalar, (target, dynamic(0)), DataType.Bool)
     below = added(aten.lt.Scalar, (target, dynamic(hits.shape[1])), DataType.Bool)
     is_counted = added(aten.logical_and.default, (above, below), DataType.Bool)
     picked = added(aten.where.self, (is_counted, *_args_of(hits, aten.where.self)[1:]), hits.dtype)
     cast = (picked, getattr(torch, total.output.dtype.value))
     builder.add(FxCall(torch.ops.prims.convert_element_type.default, cast), total.outputs)
+
+
+def _added(
+    builder: ModelBuilder, shape: Sequence[int], op: object, args: Sequence[Nested], dtype: DataType
+) -> Tensor:
+    """Adds a call of our own, and returns its dense result."""
+    result = stored_tensor(dtype, shape, dense_strides(shape))
+    builder.add(FxCall(op, tuple(args), is_added=True), [result])
+    return result
+
+
+def _tied_gradients(
+    total: Operation, readers: Mapping[Value, Sequence[Operation]], returned: set[Value]
+) -> tuple[Tensor, Sequence[Nested]] | None:
+    """A linear's gradient and the arguments of an embedding's, if this sum is of those alone."""
+    call, result = FxCall.of(total), as_tensor(total.output)
+    for table, rows in (call.args, call.args[::-1]) if not call.kwargs else ():
+        args, made = _args_of(rows, aten.embedding_dense_backward.default), base(table)
+        if not (args and isinstance(made, Tensor) and _generated(made.definition, aten.mm.default)):
+            continue
+        is_own = readers[made] == [total] and made not in returned
+        is_alike = ArraySpec.of(made) == ArraySpec.of(table) == ArraySpec.of(result)
+        if is_own and is_alike and not args[4] and _SPARSE * elements(args[0]) <= elements(result):
+            return made, args
+    return None
+
+
+def _add_rows_in_place(
+    builder: ModelBuilder, total: Operation, table: Tensor, args: Sequence[Nested]
+) -> None:
+    """Adds such a sum as a scatter into the linear's gradient, which touches only a few rows."""
+    grad, index, _, padding, _ = args
+    if padding >= 0:
+        column = stored_tensor(DataType.Bool, shape := (*index.shape, 1), dense_strides(shape))
+        is_padding = _added(builder, index.shape, aten.eq.Scalar, (index, padding), DataType.Bool)
+        builder.add(FxCall(aten.unsqueeze.default, (is_padding, -1), is_added=True), [column])
+        grad = _added(builder, grad.shape, aten.masked_fill.Scalar, (grad, column, 0), grad.dtype)
+    builder.add(FxCall(aten.index_put_.default, (table, [index], grad, True)), total.outputs)

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from compiler.ir.graph import Operation, Tensor, Value
-from compiler.ir.model import base, elements, family, is_primitive
+from compiler.ir.model import base, elements, family, is_primitive, written
 from compiler.ir.ops.imported import Family
 from compiler.passes.model.region import Group
 
@@ -98,6 +98,7 @@ class _Merger:
             a is b
             or second.stage - first.stage > _NEAR
             or sum(map(_is_matmul, both)) > _MOST_MATMULS
+            or any(each.definition in both for op in both for each in written(op))  # only inputs
         ):
             return
 
