@@ -8,6 +8,7 @@ cycle. Elementwise work joins the last matmul that it reads, as its epilogue.
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 
@@ -69,6 +70,9 @@ class _Segmenter:
         self.home: dict[Value, int] = {}  # the one that computes it
         self.floors: dict[Value, int] = {}  # the first that is worth joining
         self.last_read: dict[Value, int] = {}  # the last that reads it
+        # A group is asked about again for each tensor that might join it.
+        self._alone = functools.cache(lambda *tensors: self._cut(tensors, tensors).fusion)
+        self._microseconds = functools.cache(rules.microseconds)
 
     def run(self) -> list[Segment]:
         tensors = [each for each in self.graph.tensors if each not in self.updates]
@@ -227,9 +231,7 @@ class _Segmenter:
         walked = (typical(each.term_count if each.is_reduction else each.size) for each in both)
         if is_plain or not first or max(walked) < WORTH_A_LAUNCH:
             return False
-        together, *apart = (
-            self.rules.microseconds(self._cut(each, each).fusion) for each in (both, first, second)
-        )
+        together, *apart = (self._microseconds(self._alone(*own)) for own in (both, first, second))
         return together > sum(apart)
 
     def _may_be_an_epilogue(self, tensors: Sequence[Tensor], reads: set[Value], place: int) -> bool:
@@ -275,10 +277,10 @@ class _Segmenter:
         return not is_light and _UNRELATED_RATIO * self._shared_bytes(reads, place) < smaller
 
     def _why_no_matmul_kernel(self, tensors: Sequence[Tensor]) -> str | None:
-        return self.rules.why_no_matmul_kernel(self._cut(tensors, tensors).fusion)
+        return self.rules.why_no_matmul_kernel(self._alone(*tensors))
 
     def _fits(self, tensors: Sequence[Tensor]) -> bool:
-        return self.rules.fits(self._cut(tensors, tensors).fusion)
+        return self.rules.fits(self._alone(*tensors))
 
     def _place_updates(self) -> None:
         """Places the updates. One that would race with a read goes into a copy, written later."""
@@ -304,6 +306,7 @@ class _Segmenter:
             self.graph.tensors[copy], self.numbers[copy] = None, len(self.numbers)
             self.graph.cuts.add(copy)
         self.graph.note_reads(*copies, update)
+        self._alone.cache_clear()
         return copies
 
     def _entangled_updates(self) -> list[list[Tensor]]:

@@ -11,6 +11,7 @@ from compiler.frontend.fuse import trace
 from compiler.heuristics.choose import by_name, by_rule, choose
 from compiler.heuristics.problem import H100, HOST, Problem
 from compiler.heuristics.schedulers.matmul import cutlass, library, matvec, mma
+from compiler.ir.array_spec import ArraySpec
 from compiler.launch.program import Routine
 from tests.matmul_cutlass.running import SMALL, assert_exact, product_of
 from tests.matmul_cutlass.running import dense as tensor
@@ -101,6 +102,12 @@ def test_untuned_a_result_with_odd_rows_is_not_left_to_cublas_whole():
     built, unbuilt = choices(1024, 32001, 4096)
     (call,) = unbuilt.program.library_calls
     assert (built.params["kernel"], call.callee) == ("cutlass", Routine.MATMUL_IN_PIECES)
+
+
+def test_untuned_an_operand_that_only_padding_aligns_is_not_left_to_cublas():
+    gradient = ArraySpec(DataType.BFloat16, (30522, 16384), (1, 30528))
+    (only,) = problems_for(ops.matmul, [gradient, dense(16384, 768)])
+    assert choose(only, None, lambda _: True).params["kernel"] == "cutlass"
 
 
 @pytest.mark.parametrize("params", [SMALL | {"kernel": "cutlass"}, {"kernel": "library"}], ids=str)

@@ -22,6 +22,7 @@ _LEAST_SLOW = 2**22  # results, from which a slow epilogue costs more than a lau
 MOST_ON_HOST = 2**28  # multiplications, which take the generated kernel about a second there
 
 
+@functools.lru_cache(maxsize=16)
 def why_no_kernel(problem: Problem) -> str | None:
     """Why no tensor-core kernel can take the segment without copying its operands.
 
