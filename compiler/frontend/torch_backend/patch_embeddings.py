@@ -38,18 +38,19 @@ def cuts_patches(x: torch.Tensor, weight: torch.Tensor, settings: Sequence[Neste
 
 def embedded(x: torch.Tensor, weight: torch.Tensor, settings: Sequence[Nested]) -> torch.Tensor:
     """The convolution, without a bias."""
-    like = _fake(aten.convolution, x, weight, None, *settings)
+    (is_last,) = _are_channels_last(lambda: [aten.convolution(x, weight, None, *settings)])
+    counts = [size // taps for size, taps in zip(x.shape[2:], weight.shape[2:], strict=True)]
     rows = _patches(x, weight) @ weight.flatten(1).T
-    return _laid_out(rows.view(like.shape[0], *like.shape[2:], like.shape[1]).movedim(-1, 1), like)
+    return _laid_out(rows.view(x.shape[0], *counts, weight.shape[0]).movedim(-1, 1), is_last)
 
 
 def gradients(grad: torch.Tensor, *arguments: Nested) -> tuple[torch.Tensor | None, ...]:
     """The gradients of the images and the filters, from `convolution_backward`'s arguments."""
     x, weight, *_, (wants_x, wants_weight, _) = arguments
-    like_x, like_weight, _ = _fake(aten.convolution_backward, grad, *arguments)
+    are_last = _are_channels_last(lambda: aten.convolution_backward(grad, *arguments)[:2])
     rows, of_x, of_weight = grad.movedim(1, -1).flatten(0, -2), None, None
     if wants_weight:
-        of_weight = _laid_out((rows.T @ _patches(x, weight)).view(weight.shape), like_weight)
+        of_weight = _laid_out((rows.T @ _patches(x, weight)).view(weight.shape), are_last[1])
     if wants_x:
         counts, taps = grad.shape[2:], weight.shape[2:]
         patches = (rows @ weight.flatten(1)).view(x.shape[0], *counts, *weight.shape[1:])
@@ -57,7 +58,7 @@ def gradients(grad: torch.Tensor, *arguments: Nested) -> tuple[torch.Tensor | No
         covered = [count * size for count, size in zip(counts, taps, strict=True)]
         of_x = patches.movedim(tuple(range(len(order))), order).reshape(*x.shape[:2], *covered)
         margins = [n for a, b in zip(x.shape[2:], covered, strict=True) for n in (a - b, 0)]
-        of_x = _laid_out(aten.constant_pad_nd(of_x, margins[::-1]), like_x)
+        of_x = _laid_out(aten.constant_pad_nd(of_x, margins[::-1]), are_last[0])
     return of_x, of_weight
 
 
@@ -75,13 +76,13 @@ def _patches(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
     return x.permute(_patch_order(rank)).flatten(rank + 1).flatten(0, rank)
 
 
-def _fake(op: Callable[..., Nested], *arguments: Nested) -> Nested:
-    """What an op would give, without a trace of it."""
+def _are_channels_last(call: Callable[[], Sequence[torch.Tensor | None]]) -> list[bool]:
+    """Whether each of a call's results would be. Its sizes stay here, since no trace has them."""
     with disable_proxy_modes_tracing():
-        return op(*arguments)
+        return [each is not None and statically_known_true(each.stride(1) == 1) for each in call()]
 
 
-def _laid_out(images: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
-    if statically_known_true(like.stride(1) == 1):
+def _laid_out(images: torch.Tensor, is_channels_last: bool) -> torch.Tensor:
+    if is_channels_last:
         return images.movedim(1, -1).contiguous().movedim(-1, 1)
     return images.contiguous()
