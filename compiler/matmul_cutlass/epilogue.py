@@ -33,9 +33,10 @@ from compiler.ir.printer import value_names
 from compiler.ir.sizes import ceil_div, dynamic, typical
 from compiler.matmul_cutlass.tiles import WARP_SCRATCH_BYTES, Tile
 
-# Instructions for each element; unrolling a longer epilogue would overflow the instruction cache,
-# and be slow to link.
-_MOST_UNROLLED = 20
+# The most instructions in an epilogue that is unrolled whole, and in a loop over pairs of parts.
+# More would overflow the instruction cache or spill registers, and be slow to link.
+_MOST_UNROLLED, _MOST_IN_A_LOOP = 2800, 1300
+_REDUCING = 4  # instructions for each element
 _REGISTERS = 192  # for accumulators and loads, which leaves 40 for the arithmetic
 _LINE_BYTES = 128
 _REUSES = 4  # a tensor that is read so many times, as RoPE's angles are, stays in the cache
@@ -47,8 +48,8 @@ _NO_CALLS = "#define FT_NO_CALLS\n"
 class Epilogue:
     """An epilogue's source, which defines the two functions that are spliced into a mainloop.
 
-    `prepare` prefetches a tile's inputs, and `finish` computes and stores its outputs. Both take
-    the inputs, the outputs and `integers`.
+    `prepare` prefetches the inputs of a block's last tile, and `finish` computes and stores any
+    tile's outputs. Both take the inputs, the outputs and `integers`.
     """
 
     source: str
@@ -168,9 +169,7 @@ class _Generator:
     def _section(self, number: int, stage: TileStage) -> None:
         writer, elements = self.writer, self.down.extent * self.lane.extent
         count = self.tile.accumulators // (elements * self.members)
-        operations = filter(None, (step.element.tensor.definition for step in stage.steps))
-        is_short = instruction_count(operations) <= _MOST_UNROLLED * self.members
-        unrolled = count if is_short else 1
+        unrolled = self._unrolled(stage, count)
         loaded = sum(
             (elements if self.down in each.address.variables else self.lane.extent)
             * each.tensor.dtype.itemsize
@@ -185,10 +184,20 @@ class _Generator:
             # With only two warps for each warp scheduler, nothing hides a load's latency. So each
             # part's loads start as early as there are registers for them.
             for part in range(unrolled):
-                spare = 4 * _REGISTERS - (count - part) * part_bytes
+                freed = part if unrolled == count else 0
+                spare = 4 * _REGISTERS - (count - freed) * part_bytes
                 ahead = min(part + max(spare // max(loaded, 1), 1), unrolled)
                 started += (self._load(number, each) for each in range(len(started), ahead))
                 self._finish(part, *started[part])
+
+    def _unrolled(self, stage: TileStage, count: int) -> int:
+        """How many of a thread's `count` parts each iteration of its loop takes."""
+        operations = filter(None, (step.element.tensor.definition for step in stage.steps))
+        each = instruction_count(operations) + _REDUCING * bool(stage.terms)
+        part = each * self.down.extent * self.lane.extent
+        if count * part <= _MOST_UNROLLED:
+            return count
+        return 2 if count % 2 == 0 and 2 * part <= _MOST_IN_A_LOOP else 1
 
     def _load(self, section: int, part: int) -> tuple[TileStage, TileValues]:
         stage, writer = self._stages(str(part))[section], self.writer

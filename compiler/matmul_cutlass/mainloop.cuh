@@ -46,8 +46,12 @@ __device__ void produce(const Params& params, const Schedule& schedule, Pipeline
     }
     state.advance(work.steps);
     __syncwarp();
-    announce(work);
-    asm volatile("// HOOK prepare" ::: "memory");  // the tile is now a few stages from its end
+    // Only a block's last tile has its epilogue's inputs prefetched, now that it is a few stages from
+    // its end. For earlier ones, that slowed the next tile's operands, and some lines were read twice.
+    if (number + gridDim.z >= schedule.total) {
+      announce(work);
+      asm volatile("// HOOK prepare" ::: "memory");
+    }
   }
   asm volatile("griddepcontrol.launch_dependents;");
   Mainloop().load_tail(pipeline, state);  // a block must outlast its cluster's signals to it

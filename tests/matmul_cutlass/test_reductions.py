@@ -35,6 +35,20 @@ def test_a_sum_of_squares_beside_a_residual(dims, way, hopper):
     assert_exact(squares, expected.square().sum(dims))
 
 
+@pytest.mark.parametrize("way", ["wide", "pingpong"])
+@pytest.mark.parametrize("dim", [0, 1])
+def test_gelus_gradient_and_its_sums_in_a_loop_over_parts(dim, way, hopper):
+    def program(grad, w, before):
+        through = (grad @ w) * ops.gelu_derivative(wide(before))
+        return ops.cast(through, DataType.BFloat16), ops.sum(through, [dim])
+
+    grad, w, before = (matrix(*s, device=hopper) for s in [(300, 72), (72, 392), (300, 392)])
+    through, sums = run_as_one_segment(program, way, grad, w, before)
+    expected = torch.ops.aten.gelu_backward(product_of(grad, w), before.double())
+    torch.testing.assert_close(through, expected.bfloat16())
+    torch.testing.assert_close(sums, expected.sum(dim).float(), rtol=1e-5, atol=1e-3)
+
+
 @some_ways
 def test_a_matmul_that_is_only_reduced_is_never_stored(way, hopper):
     def program(x, w):

@@ -26,6 +26,7 @@ from compiler.passes.partials import Divided
 # The instructions for each term of a reduction, along a vector and down the rows.
 _FOLDING = {"exponentials": (6, 14), "squares": (6, 14), None: (2, 4)}
 _FREE = ("peak", "count", "centre", "drift")  # the other fields of those two states
+_TABLE = 0.3  # the cost of loading from a cached table, such as RoPE's angles, over a residual's
 
 
 @dataclass(frozen=True)
@@ -110,7 +111,8 @@ class Analysis:
     def epilogue_instructions(self) -> int:
         """The epilogue's estimated instructions for each element of the matmul's result.
 
-        They include the bias, and the full-size loads and stores other than the first output's.
+        They include the bias, any load that is of more than a row or a column, and the stores other
+        than the first output's.
         """
         fusion = self.in_tiles
         matmul, result = dataflow.only_matmul(fusion)
@@ -127,9 +129,9 @@ class Analysis:
             # What does not come from the matmul is computed for each element that takes it.
             count += shares.get(op.output, 1) * instruction_count([op]) * (not op.is_reduction)
         sizes = {typical(as_tensor(each).size) for each in shares}
-        read = (
-            typical(each.size) / size for each in self.epilogue_reads if typical(each.size) in sizes
-        )
+        line = max(typical(self.matmul.m), typical(self.matmul.n))
+        counts = (typical(each.size) for each in self.epilogue_reads)
+        read = (n / size if n in sizes else _TABLE * (n > line) for n in counts)
         written = (
             shares.get(t, typical(t.size) / size) for t in fusion.outputs if not t.is_reduction
         )

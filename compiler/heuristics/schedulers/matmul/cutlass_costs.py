@@ -21,6 +21,7 @@ from compiler.matmul_cutlass.tiles import COOPERATIVE, PINGPONG, Tile
 RULE_TILES = (
     Tile(128, 256, 64, 2, 1, COOPERATIVE),
     Tile(128, 192, 64, 2, 1, PINGPONG),
+    Tile(192, 128, 64, 1, 2, PINGPONG),
     Tile(192, 96, 64, 1, 2, PINGPONG),
     Tile(128, 128, 64, 1, 1, COOPERATIVE),
     Tile(64, 128, 64, 1, 1, PINGPONG),
@@ -32,7 +33,6 @@ TUNER_TILES = (
     *RULE_TILES,
     Tile(128, 256, 64, 1, 1, COOPERATIVE),
     Tile(128, 224, 64, 2, 1, COOPERATIVE),
-    Tile(192, 128, 64, 1, 2, PINGPONG),
     Tile(128, 128, 64, 2, 1, PINGPONG),
     Tile(128, 96, 64, 2, 1, PINGPONG),
     Tile(128, 96, 64, 1, 1, COOPERATIVE),
