@@ -38,6 +38,7 @@ from compiler.launch.program import Program
 from compiler.launch.together import together
 from compiler.lazy import cached_property
 from compiler.matmul_cutlass.instantiate import Mainloop
+from compiler.passes.attention import fuse_attention
 from compiler.passes.bundles import Bundle, Member, Part, bundles_of, find_waves
 from compiler.passes.canonicalize import canonicalize
 from compiler.passes.concretize import at_sizes, concretize
@@ -130,6 +131,8 @@ def segments_of(fusion: Fusion, rules: SchedulerRules) -> list[Segment]:
     def microseconds(trial: Fusion) -> float:
         return sum(rules.microseconds(each.fusion) for each in _cut(trial, rules, lambda _, ir: ir))
 
+    # Attention comes first, since a rewrite of its matmuls would hide it.
+    dump("fuse attention", fuse_attention(fusion, rules))
     return _cut(dump("rewrite matmuls", rewrite_matmuls(fusion, microseconds)), rules, dump)
 
 

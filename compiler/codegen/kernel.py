@@ -59,10 +59,12 @@ class Kernel:
     # Pairs of positions, (output, input), where the output may be written over the input.
     may_overwrite: tuple[tuple[int, int], ...] = ()
     members: int = 1  # the launches that it stands for, each with its own inputs and outputs
+    occupancy: int = 0  # if not 0, the blocks that must fit on a multiprocessor, by their registers
 
     @cached_property
     def source(self) -> str:
-        attributes = f"__launch_bounds__({math.prod(self.block)})"
+        bounds = filter(None, (math.prod(self.block), self.occupancy))
+        attributes = f"__launch_bounds__({', '.join(map(str, bounds))})"
         if self.cluster > 1:
             attributes += f" __cluster_dims__(1, {self.cluster}, 1)"
         parameters = ",\n".join(f"    {each}" for each in self.parameters)

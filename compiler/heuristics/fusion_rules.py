@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from compiler.heuristics import times
 from compiler.heuristics.problem import Problem, Target
 from compiler.heuristics.registry import SCHEDULERS
+from compiler.heuristics.schedulers.attention import generated as attention
 from compiler.heuristics.schedulers.convolution import costs as convolution_costs
 from compiler.heuristics.schedulers.convolution import support as convolutions
 from compiler.heuristics.schedulers.matmul import policy, support
@@ -48,6 +49,9 @@ class SchedulerRules:
         if support.has_windows(problem):
             return convolutions.why_no_kernel(problem)
         return support.why_no_kernel(problem) or support.why_slow_by_lane(problem)
+
+    def why_no_attention_kernel(self, fusion: Fusion) -> str | None:
+        return attention.why_declined(Problem(fusion, self.target))
 
     def prologue_gain(self, fusion: Fusion) -> float:
         """The microseconds that a matmul saves by computing its operands in its own kernel.

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 from compiler.ir.graph import Fusion, Scalar, Tensor, Value
 from compiler.ir.guards import current_guards
+from compiler.ir.ops.attention import body_of
 from compiler.ir.printer import fusion_label
 from compiler.ir.rescaling import unscaled, without_rescaling
 from compiler.ir.symbols import Sizes
@@ -122,6 +123,8 @@ class Problem:
             dims += " in tf32" if op.is_approximate and op.is_matmul else ""
             results = ", ".join(f"{refer(each)} {each.dtype.value}" for each in op.outputs)
             lines.append(f"{results} = {op.name} {operands}{dims}")
+            if op.is_attention:
+                lines += (f"  {each}" for each in Problem(body_of(op), self.target).description)
         return lines + [f"output {in_memory(output)}" for output in self.as_written.outputs]
 
     @cached_property

@@ -6,6 +6,7 @@ from compiler.errors import ScheduleError
 from compiler.heuristics.problem import Problem
 from compiler.heuristics.scheduler import Scheduler
 from compiler.heuristics.schedulers import expr_eval, no_op, pointwise, transpose
+from compiler.heuristics.schedulers.attention import generated as attention
 from compiler.heuristics.schedulers.collectives import scan, selection, tabulation
 from compiler.heuristics.schedulers.convolution import cutlass as implicit_gemm
 from compiler.heuristics.schedulers.convolution import library as convolution_library
@@ -18,6 +19,7 @@ from compiler.heuristics.space import KERNEL_PARAMETER, Params, Point
 # The rule picks the first that accepts a segment and whose space `is_preferred`. The tuner tries
 # all that accept it.
 SCHEDULERS: tuple[Scheduler, ...] = (
+    attention,
     implicit_gemm,
     convolution_library,
     expr_eval,

@@ -12,6 +12,7 @@ from compiler.ir.domain import AxisKind, IterDomain, LoopDomain
 from compiler.ir.dtypes import DataType, Number
 from compiler.ir.ops.record import (
     Approximation,
+    Attention,
     Convolution,
     Elementwise,
     Extern,
@@ -352,13 +353,17 @@ class Operation:
         return isinstance(self.kind, Convolution)
 
     @property
+    def is_attention(self) -> bool:
+        return isinstance(self.kind, Attention)
+
+    @property
     def is_extern(self) -> bool:
         return isinstance(self.kind, Extern)
 
     @property
     def is_opaque(self) -> bool:
         """Whether it works on whole tensors, as a matmul does, so that no index goes through it."""
-        return isinstance(self.kind, (Matmul, Extern, Grouping))
+        return isinstance(self.kind, (Matmul, Attention, Extern, Grouping))
 
     @property
     def tensor_inputs(self) -> list[Tensor]:

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import textwrap
 from collections.abc import Mapping, Sequence
 
 from compiler.ir.domain import IterDomain, ParallelType
 from compiler.ir.graph import Amount, Fusion, Scalar, Tensor, Value
 from compiler.ir.model import Foreign, Model
+from compiler.ir.ops.attention import body_of
 from compiler.ir.ops.imported import Composite, LibraryCall
 from compiler.ir.ops.views import TO_THE_END
 from compiler.ir.rescaling import without_rescaling
@@ -47,7 +49,7 @@ def format_fusion(fusion: Fusion | Model) -> str:
             if isinstance(definition.kind, Composite | LibraryCall):
                 arguments = definition.kind.arguments.spelled(arguments)
             arguments += [f"dims={list(definition.dims)}"] if definition.dims else []
-            if definition.amounts:
+            if definition.amounts and not definition.is_attention:
                 arguments.append(f"[{', '.join(map(amount, definition.amounts))}]")
             source = f"{'extern ' * definition.is_extern}{definition.name}({', '.join(arguments)})"
             if len(definition.outputs) > 1:
@@ -59,6 +61,8 @@ def format_fusion(fusion: Fusion | Model) -> str:
         in_memory = definition is None or value in outputs
         notes = "".join(f"  {note}" for note in _notes(value, in_memory, names))
         lines.append(f"{name}: {value.dtype.value}{_format_axes(value.logical)} = {source}{notes}")
+        if definition and definition.is_attention and value is definition.outputs[-1]:
+            lines.append(textwrap.indent(format_fusion(body_of(definition)), "    "))
     lines.append(f"return {', '.join(names[output] for output in fusion.outputs)}")
     return "\n".join(lines)
 

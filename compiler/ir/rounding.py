@@ -20,6 +20,7 @@ from compiler.ir import reference
 from compiler.ir.dtypes import DataType
 from compiler.ir.evaluate import compute_exactly, compute_results, inputs_of, interpret, values_of
 from compiler.ir.graph import Fusion, Operation, Scalar, Tensor, Value, as_tensor
+from compiler.ir.ops.attention import body_of
 from compiler.ir.ops.matmuls import depth_of
 from compiler.ir.ops.record import (
     Pointwise,
@@ -101,6 +102,11 @@ def _rounding(op: Operation) -> Rounding | None:
 
 
 def _step(op: Operation, operands: list[_Uncertain]) -> list[_Uncertain]:
+    if op.is_attention:
+        given = dict(zip((body := body_of(op)).inputs, operands, strict=True))
+        return interpret(
+            body.outputs, given, lambda v: given.get(v) or _Uncertain(values_of(v, {})), _step
+        )
     values = compute_results(op, [each.value for each in operands])
     return [_with_error(op, operands, value) for value in values]
 

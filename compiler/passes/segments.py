@@ -43,6 +43,9 @@ class FusionRules(Protocol):
     def why_no_matmul_kernel(self, fusion: Fusion) -> str | None:
         """Why no kernel computes this matmul together with the work before and after it."""
 
+    def why_no_attention_kernel(self, fusion: Fusion) -> str | None:
+        """Why no kernel computes this lone attention op."""
+
     def prologue_gain(self, fusion: Fusion) -> float:
         """The microseconds that a matmul saves by computing its operands, which may be negative."""
 

@@ -25,6 +25,17 @@ __device__ __forceinline__ void copy_async(void* shared, const void* global, int
 #endif
 }
 
+// Copies one element of 4 or 8 bytes if it `is_wanted`, and else zeros. It needs sm_80.
+template <class T> __device__ __forceinline__ void copy_element_async(T* shared, const T* global, bool is_wanted) {
+  const int bytes = is_wanted ? sizeof(T) : 0;
+#if __CUDA_ARCH__ >= 800
+  const unsigned address = __cvta_generic_to_shared(shared);
+  asm volatile("cp.async.ca.shared.global [%0], [%1], %3, %2;" ::"r"(address), "l"(__cvta_generic_to_global(global)), "r"(bytes), "n"(sizeof(T)) : "memory");
+#elif !defined(__CUDACC__)
+  host::copies().start(shared, global, bytes, sizeof(T));
+#endif
+}
+
 // Commits the copies since the last call as one group.
 __device__ __forceinline__ void end_copies() {
 #if __CUDA_ARCH__ >= 800

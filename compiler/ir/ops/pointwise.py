@@ -41,6 +41,7 @@ def _define(
     *,
     cuda_complex: str | None = None,
     instructions: int | None = None,
+    is_public: bool = True,
     **other_fields: Any,
 ) -> None:
     record = Pointwise(
@@ -55,7 +56,9 @@ def _define(
         instructions=instructions or _INSTRUCTIONS.get(typing, 1),
         **other_fields,
     )
-    POINTWISE[name] = register(record)
+    register(record)
+    if is_public:
+        POINTWISE[name] = record
 
 
 # Functions of one float.
@@ -420,3 +423,21 @@ _define(
 )
 _define("imag", T.PARTS, "{a}.im", np.imag, cuda_complex=SAME)
 _define("complex", T.PARTS, "ft::from_parts({a}, {b})", reference.from_parts)
+
+# These two serve attention. The second is exp(a) / 2^b, by which its backward pass gets a
+# probability back from a score, less its row's peak, and the logarithm of the row's total.
+_define(
+    "fma",
+    T.FLOAT_ONLY,
+    "fma({a}, {b}, {c})",
+    lambda a, b, c: a.astype(float) * b + c,
+    is_public=False,
+)
+_define(
+    "probability",
+    T.FLOAT_ONLY,
+    "exp({a}) * exp2(-{b})",
+    lambda a, b: np.exp(a) * np.exp2(-b),
+    approximation=Approximation("ft::approx_exp2(fmaf({a}, 1.44269504f, -{b}))", 2**-16),
+    is_public=False,
+)

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from compiler.ir.domain import Axes
     from compiler.ir.graph import Operation
     from compiler.ir.shapes import Request
+    from compiler.ir.subgraph import Subgraph
 
 OPS: dict[str, OpDef] = {}
 Record = TypeVar("Record", bound="OpDef")
@@ -252,6 +253,16 @@ class Matmul(OpDef):
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Convolution(Matmul):
     """A matmul of the windows of its first operand by the filters in its second."""
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Attention(OpDef):
+    """An op that chains matmuls through pointwise work, and never stores what lies between them.
+
+    Nothing fuses with it: its operands and results are in memory.
+    """
+
+    body: Subgraph
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

@@ -10,7 +10,7 @@ extern "C" __attribute__((noreturn)) void _longjmp(void*, int);
 #define __global__
 #define __device__
 #define __forceinline__ inline
-#define __launch_bounds__(threads)
+#define __launch_bounds__(...)
 #define __grid_constant__ &
 #define __cluster_dims__(x, y, z)
 #define memcpy __builtin_memcpy
@@ -114,8 +114,9 @@ inline Dim3 coordinates(unsigned long long number, Dim3 shape) {
 }
 
 // The scope of the barrier that a thread waits at. No barrier is under a predicate, so all the
-// threads that wait together wait at the same scope.
-enum Scope { WARP, BLOCK, CLUSTER, END };
+// threads that wait together wait at the same scope. A warp may also `POLL` an mbarrier by itself.
+enum Scope { WARP, POLL, BLOCK, CLUSTER, END };
+static thread_local unsigned long long arrivals;  // at any mbarrier, so that a deadlock shows
 
 // A thread's pending asynchronous copies. A copy's target holds NaN until the thread waits for it,
 // so that a missing wait shows in the results.
@@ -123,14 +124,14 @@ struct Copies {
   struct Copy {
     void* target;
     const void* source;
-    unsigned bytes, group;
+    unsigned bytes, size, group;
   }* pending;
   unsigned count, room, groups;
 
-  void start(void* target, const void* source, unsigned bytes) {
-    require_alignment(target, 16), require_alignment(source, 16);
+  void start(void* target, const void* source, unsigned bytes, unsigned size = 16) {
+    require_alignment(target, size), require_alignment(source, size);
     if (count == room) pending = (Copy*)__builtin_realloc(pending, (room = 2 * room + 16) * sizeof(Copy));
-    pending[count++] = {__builtin_memset(target, 0xff, 16), source, bytes, groups};
+    pending[count++] = {__builtin_memset(target, 0xff, size), source, bytes, size, groups};
   }
 
   // Completes all the copies except those of the `latest` most recent groups.
@@ -139,7 +140,7 @@ struct Copies {
     for (unsigned n = 0; n < count; ++n) {
       const Copy copy = pending[n];
       if (copy.group + latest >= groups) pending[kept++] = copy;
-      else __builtin_memcpy(__builtin_memset(copy.target, 0, 16), copy.source, copy.bytes);
+      else __builtin_memcpy(__builtin_memset(copy.target, 0, copy.size), copy.source, copy.bytes);
     }
     count = kept;
   }
@@ -228,6 +229,19 @@ template <bool IsBfloat> void multiply_add(float* sums, const unsigned* a, const
   }
 }
 
+// Emulates mma.sync for m16n8k8 on TF32. A lane's words are those of a 16-bit operand's pairs.
+inline void multiply_add_tf32(float* sums, const unsigned* a, const unsigned* b) {
+  struct { float words[6]; } own;
+  for (int n = 0; n < 6; ++n) own.words[n] = __uint_as_float((n < 4 ? a[n] : b[n - 4]) & 0xffffe000);
+  const auto lanes = exchange(own);
+  const int g = lane() / 4, t = lane() % 4;
+  for (int n = 0; n < 4; ++n) {
+    float total = 0;
+    for (int k = 0; k < 8; ++k) total += lanes(4 * g + k % 4).words[n / 2 + k / 4 * 2] * lanes(4 * (2 * t + n % 2) + k % 4).words[4 + k / 4];
+    sums[n] += total;
+  }
+}
+
 // A fiber's main loop, which runs the kernel once for each block that the fiber is used in.
 template <class Body> void serve() {
   while (true) {
@@ -252,11 +266,20 @@ template <class Body> __attribute__((noinline)) void start(Fiber* fiber) {
 // and every other cluster runs backward, which exposes a missing barrier in either direction.
 template <class Turn> Scope take_turns(Scope scope, unsigned count, bool backward, Turn turn) {
   while (true) {
-    const Scope reached = turn(backward ? count - 1 : 0);
-    for (unsigned n = 1; n < count; ++n) {
-      if (turn(backward ? count - 1 - n : n) != reached) __builtin_trap();
+    Scope reached[32];
+    for (unsigned n = 0; n < count; ++n) reached[n] = turn(backward ? count - 1 - n : n);
+    for (bool is_polled = scope == BLOCK; is_polled;) {  // the warps that poll take more turns
+      const unsigned long long before = arrivals;
+      is_polled = false;
+      for (unsigned n = 0; n < count; ++n) {
+        if (reached[n] == POLL) is_polled |= (reached[n] = turn(backward ? count - 1 - n : n)) == POLL;
+      }
+      if (is_polled && arrivals == before) __builtin_trap();
     }
-    if (reached != scope) return reached;
+    for (unsigned n = 1; n < count; ++n) {
+      if (reached[n] != reached[0]) __builtin_trap();
+    }
+    if (reached[0] != scope) return reached[0];
   }
 }
 
@@ -343,6 +366,7 @@ inline void __syncthreads() { host::wait(host::BLOCK); }
 
 inline void __syncwarp() { host::wait(host::WARP); }
 
+inline float fmaxf(float x, float y) { return __builtin_fmaxf(x, y); }
 inline int __popc(unsigned word) { return __builtin_popcount(word); }
 inline int __ffs(unsigned word) { return __builtin_ffs(word); }
 
@@ -354,3 +378,5 @@ inline unsigned __ballot_sync(unsigned, bool vote) {
 }
 
 inline unsigned __shfl_xor_sync(unsigned, unsigned word, int distance) { return host::exchange(word)(host::lane() ^ distance); }
+
+inline unsigned __shfl_sync(unsigned, unsigned word, int lane) { return host::exchange(word)(lane); }

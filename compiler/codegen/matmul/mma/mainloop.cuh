@@ -33,18 +33,6 @@ template <int Start, class First, class Second> __device__ __forceinline__ Opera
 // and two in row g + 8, from column 2 * t.
 template <class Tiles> struct Accumulators { float blocks[Tiles::WarpM / 16][Tiles::WarpN / 8][4]; };
 
-template <bool IsBfloat> __device__ __forceinline__ void multiply_add(float* acc, const unsigned* a, const unsigned* b) {
-#ifdef __CUDACC__
-#define FT_MMA(types) \
-  asm("mma.sync.aligned.m16n8k16.row.col.f32." types ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
-      : "+f"(acc[0]), "+f"(acc[1]), "+f"(acc[2]), "+f"(acc[3]) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]))
-  if constexpr (IsBfloat) FT_MMA("bf16.bf16");
-  else FT_MMA("f16.f16");
-#else
-  host::multiply_add<IsBfloat>(acc, a, b);
-#endif
-}
-
 // Multiplies a warp's part of one step, 16 of K at a time, from piece number `Sixteenth` on. It
 // recurses because `#pragma unroll` gives up on long loops.
 template <class Tiles, bool IsBfloat, int Sixteenth, class A, class B>
@@ -66,7 +54,7 @@ __device__ __forceinline__ void multiply_step(const Work& work, int step, A& a, 
 #pragma unroll
   for (int i = 0; i < Tiles::WarpM / 16; ++i) {
 #pragma unroll
-    for (int j = 0; j < Tiles::WarpN / 8; ++j) multiply_add<IsBfloat>(acc.blocks[i][j], left.words + 4 * i, right.words + 2 * j);
+    for (int j = 0; j < Tiles::WarpN / 8; ++j) ft::multiply_add<IsBfloat>(acc.blocks[i][j], left.words + 4 * i, right.words + 2 * j);
   }
   if constexpr (Sixteenth + 1 < Count) multiply_step<Tiles, IsBfloat, Sixteenth + 1>(work, step, a, b, acc);
 }

@@ -1,0 +1,71 @@
+// The barriers between the warps that load tiles and the warps that multiply them.
+namespace ft {
+
+// An mbarrier in shared memory. Its phase ends when all its arrivals have come, and then the next
+// one starts. A wait names the parity of the phase that it wants to have ended.
+struct Barrier {
+#ifdef __CUDACC__
+  unsigned long long state;
+  __device__ __forceinline__ unsigned address() const { return __cvta_generic_to_shared(this); }
+  __device__ __forceinline__ void expect(int arrivals) { asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(address()), "r"(arrivals) : "memory"); }
+  __device__ __forceinline__ void arrive() { asm volatile("{ .reg .b64 state; mbarrier.arrive.shared.b64 state, [%0]; }" ::"r"(address()) : "memory"); }
+  __device__ __forceinline__ void arrive_after_copies() { asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(address()) : "memory"); }
+  __device__ __forceinline__ void wait(unsigned parity) {
+#if __CUDA_ARCH__ >= 900
+#define FT_POLL "mbarrier.try_wait"
+#else
+#define FT_POLL "mbarrier.test_wait"
+#endif
+    asm volatile("{ .reg .pred ended; again: " FT_POLL ".parity.shared.b64 ended, [%0], %1; @!ended bra again; }" ::"r"(address()), "r"(parity) : "memory");
+  }
+#else
+  short expected, missing;
+  unsigned phase;
+  void expect(int arrivals) { expected = missing = arrivals, phase = 0; }
+  void arrive() {
+    ++host::arrivals;
+    if (--missing == 0) missing = expected, phase ^= 1;
+  }
+  void arrive_after_copies() { ft::end_copies(), ft::wait_for_copies<0>(), arrive(); }
+  void wait(unsigned parity) {
+    __syncwarp();  // so that all the lanes see the same phase
+    while (phase == parity) host::wait(host::POLL);
+    __syncwarp();
+  }
+#endif
+
+  // One arrival for the whole warp, once all its lanes have come here.
+  __device__ __forceinline__ void arrive_as_warp() {
+    __syncwarp();
+    if (threadIdx.x % 32 == 0) arrive();
+  }
+};
+
+// A place in a ring of buffers, and the parity of the laps so far.
+template <int Length> struct Ring {
+  unsigned place = 0, lap = 0;
+  __device__ __forceinline__ void advance() {
+    if (++place == Length) place = 0, lap ^= 1;
+  }
+};
+
+// Has the warpgroups take turns to start their multiplications, so that one has the tensor cores
+// while the others do their arithmetic.
+template <int Groups> struct Turns {
+  int group;
+  __device__ __forceinline__ Turns(int group) : group(group) {
+    if (group == Groups - 1) end();
+  }
+  __device__ __forceinline__ void begin() {
+#ifdef __CUDACC__
+    if (Groups > 1) asm volatile("bar.sync %0, 256;" ::"r"(1 + group) : "memory");
+#endif
+  }
+  __device__ __forceinline__ void end() {
+#ifdef __CUDACC__
+    if (Groups > 1) asm volatile("bar.arrive %0, 256;" ::"r"(group == Groups - 1 ? 1 : 2 + group) : "memory");
+#endif
+  }
+};
+
+}  // namespace ft

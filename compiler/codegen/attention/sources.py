@@ -1,0 +1,64 @@
+"""Writes the closures that the loading warps call, as loading.cuh takes them."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from compiler.codegen.attention.chains import Chain, element_at, stored_element
+from compiler.codegen.attention.weights import Share, staged_place
+from compiler.codegen.transfer import Place
+from compiler.codegen.writer import Writer
+from compiler.ir.elements import Element
+from compiler.ir.graph import MAX_ALIGNMENT, Tensor, Value
+from compiler.ir.index import ZERO, Index, Predicate, Variable
+from compiler.ir.sizes import dynamic
+
+_ORDINALS = ("first", "second")
+NAMES = ("member", "survey", "first_resident", "second_resident", "first_streamed", "second_streamed", "stage")
+
+
+def is_readable(operand: Tensor) -> bool:
+    """Whether each of an operand's lines can be copied in whole, aligned vectors."""
+    (members, lines, width), lanes = operand.shape, MAX_ALIGNMENT // operand.dtype.itemsize
+    lane, vector = Variable("lane", lanes, is_lane=True), Variable("vector", width // lanes)
+    member, line = (Index.of(Variable(*each)) for each in (("member", members), ("line", lines)))
+    place = Place.of(stored_element(operand, member, line, Index.of(vector) * lanes + Index.of(lane)), "")
+    is_linear = place.address.slope(vector) == lanes or width == lanes
+    return width % lanes == 0 and is_linear and place.aligned_width(lane) == lanes
+
+
+def write_member(writer: Writer, chain: Chain) -> None:
+    group, repeat = Variable("group", chain.groups), Variable("repeat", chain.lead.repeats)
+    with writer.block("const auto member = [=](index_t group, index_t repeat) -> index_t", "};"):
+        writer.line(f"return {writer.index(chain.lead.member(Index.of(group), Index.of(repeat)))};")
+
+
+def write_lines(writer: Writer, names: Mapping[Value, str], share: Share) -> None:
+    """Declares a closure for each operand, which gives the address of one of its lines."""
+    chain, tiling, member = share.chain, share.tiling, Index.of(share.member)
+    for role, operands in (("resident", chain.resident), ("streamed", chain.streamed)):
+        count = dynamic(chain.rows) * tiling.packing if role == "resident" else dynamic(chain.columns)
+        line = Index.of(Variable("line", count + 2 * max(tiling.rows, tiling.columns)))
+        index = share.unpacked(member, line) if role == "resident" else (member * tiling.packing, line)
+        for place, ordinal in enumerate(_ORDINALS):
+            kind = f"ft::Line<{chain.dtype.cuda}>"
+            with writer.block(f"const auto {ordinal}_{role} = [=](index_t member, index_t line)", "};"):
+                if place == len(operands):
+                    writer.line(f"return {kind}{{}};")
+                    continue
+                copy = chain.copies.get(operands[place])
+                element = element_at(copy, *index, ZERO) if copy else stored_element(operands[place], *index)
+                first = f"{names[element.tensor]} + ({Place.of(element, '').offset(writer)})"
+                writer.line(f"return {kind}{{{first}, {writer.condition([Predicate(line, count)])}}};")
+
+
+def write_stage(writer: Writer, names: Mapping[Value, str], share: Share, staged: Mapping[Element, int]) -> None:
+    """Declares the closure that starts to copy the values for one of a tile's columns."""
+    opening = "const auto stage = [=](char* staged, index_t member, index_t tile, index_t column)"
+    with writer.block(opening, "};"):
+        if staged:
+            writer.line("const index_t u0 = column / 32, quad = column / 8 % 4, v0 = column % 8;")
+        for element, offset in staged.items():
+            target = staged_place(writer, names, share, element, offset).pointer
+            source = f"{names[element.tensor]} + ({Place.of(element, '').offset(writer)})"
+            writer.line(f"ft::copy_element_async({target} + column, {source}, {writer.condition([share.has_column])});")

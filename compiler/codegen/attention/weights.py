@@ -1,0 +1,213 @@
+"""Writes the closures that turn a thread's scores into weights, by the pointwise generator.
+
+A thread has two adjacent rows of a tile, and one vector of eight adjacent columns in every 32. A
+closure gets what it reads as early as it can:
+
+| what it reads | is loaded |
+| --- | --- |
+| the same along a row | once for a run, and so is whatever is computed from only that |
+| the same down a column, of 4 or 8 bytes | to shared memory, with the streamed tiles |
+| any other small operand, such as a bias | to registers, before the scores are multiplied |
+| a mask, or anything that is gathered | where it is used |
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection, Mapping, Sequence
+
+from compiler.codegen.attention.chains import Chain
+from compiler.codegen.attention.tiling import Tiling
+from compiler.codegen.attention.values import ClosureValues, small_integers
+from compiler.codegen.expressions import literal
+from compiler.codegen.stages import Loop
+from compiler.codegen.transfer import Place, load
+from compiler.codegen.writer import Writer
+from compiler.ir.domain import ParallelType
+from compiler.ir.dtypes import DataType
+from compiler.ir.elements import Element, Step, plan_elements
+from compiler.ir.graph import MAX_ALIGNMENT, Tensor, Value
+from compiler.ir.index import Index, Predicate, Variable
+from compiler.ir.sizes import ceil_div, dynamic
+from compiler.ir.solver import UNSOLVED
+
+SLOT = "ft::slot(u0, r, v0)"
+_MOST_EARLY_BYTES = 4  # for each score
+_REGISTERS = ("first", "second")
+
+
+class Share:
+    """A thread's share of a tile, as the variables that the closures have in C++."""
+
+    def __init__(self, chain: Chain, tiling: Tiling) -> None:
+        self.chain, self.tiling, rows = chain, tiling, dynamic(chain.rows) * tiling.packing
+        self.member = Variable("member", chain.products[0].shape[0] // tiling.packing)
+        self.pair = Variable("pair", ceil_div(rows, tiling.rows) * (tiling.rows // 2))
+        self.tile = Variable("tile", ceil_div(chain.columns, tiling.columns) + 1)
+        self.rows = Loop(Variable("r", 2, is_lane=chain.is_transposed), ParallelType.unroll)
+        self.vectors = Loop(Variable("u0", tiling.columns // 32), ParallelType.unroll)
+        self.lanes = Loop(Variable("v0", 8, is_lane=True), ParallelType.vectorize)
+        self.row = Index.of(self.pair) * 2 + Index.of(self.rows.variable)
+        self.within = self.place(self.vectors.variable)
+        self.column = Index.of(self.tile) * tiling.columns + self.within
+        self.has_row = Predicate.below(self.row, rows)
+        self.has_column = Predicate.below(self.column, dynamic(chain.columns))
+
+    def place(self, vector: Variable) -> Index:
+        """A column within a tile, or an element within a row of the results."""
+        first = Index.of(vector) * 32 + Index.of(Variable("quad", 4)) * 8
+        return first + Index.of(self.lanes.variable)
+
+    def unpacked(self, member: Index, row: Index) -> tuple[Index, Index]:
+        """The member of the batch and its own row, for a row among those of packed heads."""
+        position, head = divmod(row, self.tiling.packing)
+        return member * self.tiling.packing + head, position
+
+    def elements(self, tensors: Sequence[Tensor]) -> list[Element]:
+        return self.chain.elements(tensors, *self.unpacked(Index.of(self.member), self.row), self.column)
+
+    def has_rows(self, element: Element) -> bool:
+        return any(self.rows.variable in each.variables or self.pair in each.variables for each in element.expressions)
+
+    def has_columns(self, element: Element) -> bool:
+        return any(self.tile in each.variables for each in element.expressions)
+
+
+class Closure:
+    """The closure that computes `results` from the tensors in `sources`, over the same registers.
+
+    In a tile that is not masked at all, each tensor in `assumed` has its value there. Beyond the
+    last column the results are `fill`, unless that is None.
+    """
+
+    def __init__(
+        self,
+        share: Share,
+        sources: Sequence[Tensor],
+        results: Sequence[Tensor | None],
+        assumed: Mapping[Tensor, bool],
+        fill: float | None,
+    ) -> None:
+        self._share, self._sources, self._assumed, self._fill = share, sources, assumed, fill
+        self._targets = [name for name, each in zip(_REGISTERS, results, strict=False) if each]
+        self._results = share.elements([*filter(None, results)])
+        steps = self._steps(())
+        self._small = small_integers(steps)
+        read = (o for s in steps if share.has_columns(s.element) for o in s.operands if isinstance(o, Element))
+        self._by_row = [each for each in dict.fromkeys(read) if not share.has_columns(each)]
+        self._by_row = [each for each in self._by_row if each.tensor not in sources]
+        reads, whole = (self._reads(self._steps(self._by_row, each)) for each in (False, True))
+        self.staged = [e for e in reads if not share.has_rows(e) and e.tensor.dtype.itemsize in (4, 8)]
+        self._early = [e for e in whole if e not in self.staged and e.tensor not in assumed]
+        self.early_bytes = sum(map(self._bytes, self._early))
+        if self.early_bytes > _MOST_EARLY_BYTES:
+            self._early, self.early_bytes = [], 0
+
+    def _steps(self, given: Collection[Element], is_whole: bool = False) -> list[Step]:
+        known = {*self._sources, *(self._assumed if is_whole else ())}
+        return plan_elements(self._results, UNSOLVED, is_persistent=lambda e: e.tensor in known or e in given)
+
+    def _reads(self, steps: Sequence[Step]) -> list[Element]:
+        """The plain loads among some steps that differ from one tile to the next."""
+        reads = (s.element for s in steps if s.element.tensor.definition is None and s.is_read)
+        plain = (e for e in reads if not e.mask and not any(each.lookups for each in e.index))
+        return [e for e in plain if self._share.has_columns(e)]
+
+    def _bytes(self, element: Element) -> float:
+        """The bytes of registers that an early load takes, for each score."""
+        share, place = self._share, Place.of(element, "")
+        lanes = [each.variable for each in (share.lanes, share.rows) if each.variable.is_lane]
+        is_vector = any(place.aligned_width(lane) == lane.extent for lane in lanes)
+        size = place.dtype.itemsize if is_vector else 4 if share.chain.is_transposed else 3 * place.dtype.itemsize
+        return size if share.has_rows(element) else size / 2
+
+    def write(self, writer: Writer, names: Mapping[Value, str], name: str, staged: Mapping[Element, int]) -> None:
+        """Declares the closure. `staged` has each staged element's offset in a column's bytes."""
+        share = self._share
+        with writer.block(f"const auto {name} = [=](index_t member, index_t pair)", "};"):
+            given = self._write_rows(writer, names)
+            with writer.block("return [=](index_t tile) mutable", "};"):
+                loops, steps = [share.vectors, share.rows, share.lanes], [Step(e, is_read=True) for e in self._early]
+                early = ClosureValues(writer, names, steps, loops, [share.has_row, share.has_column])
+                early.start_loads(steps)
+                opening = "return [=](bool is_whole, const char* staged, float* first, float* second) mutable"
+                with writer.block(opening, "};"):
+                    early.finish_loads()
+                    given |= early.loaded
+                    if self._fill is None:
+                        self._write_scores(writer, names, given, staged, is_whole=True)
+                        return
+                    with writer.block("if (is_whole)"):
+                        self._write_scores(writer, names, given, staged, is_whole=True)
+                    with writer.block("else"):
+                        self._write_scores(writer, names, given, staged, is_whole=False)
+
+    def _write_rows(self, writer: Writer, names: Mapping[Value, str]) -> dict[Element, str]:
+        share, steps = self._share, plan_elements(self._by_row, UNSOLVED)
+        arrays = {each: writer.fresh(f"{names[each.tensor]}_row") for each in self._by_row}
+        for element, array in arrays.items():
+            writer.line(f"{element.tensor.dtype.cuda} {array}[2];")
+        if arrays:
+            values = ClosureValues(writer, names, steps, [share.rows], [share.has_row])
+            values.load(steps)
+            with writer.loops([share.rows]):
+                found = values.compute(steps, [share.has_row])
+                for element, array in arrays.items():
+                    writer.line(f"{array}[r] = {found[element]};")
+        return {element: f"{array}[r]" for element, array in arrays.items()}
+
+    def _write_scores(
+        self, writer: Writer, names: Mapping[Value, str], given: Mapping[Element, str], staged: Mapping[Element, int], is_whole: bool
+    ) -> None:
+        share, steps, given = self._share, self._steps(self._by_row, is_whole), dict(given)
+        loops, predicates = [share.rows, share.lanes], [share.has_row, share.has_column]
+        with writer.loops([share.vectors]):
+            for element in (step.element for step in steps if step.is_read):
+                tensor = element.tensor
+                if tensor in self._sources:
+                    given[element] = f"{_REGISTERS[self._sources.index(tensor)]}[{SLOT}]"
+                elif is_whole and tensor in self._assumed:
+                    given[element] = literal(self._assumed[tensor], DataType.Bool)
+                elif element in staged:
+                    place = staged_place(writer, names, share, element, staged[element], "const ")
+                    given[element] = load(writer, place, [share.lanes], []).value
+            values = ClosureValues(writer, names, steps, loops, predicates, given)
+            values.small |= self._small
+            values.load(steps)
+            with writer.loops(loops):
+                found = [*map(values.compute(steps, predicates).__getitem__, self._results)]
+                if not is_whole and self._fill is not None:
+                    test, fill = writer.condition([share.has_column]), literal(self._fill, DataType.Float)
+                    found = [f"{test} ? {each} : {fill}" for each in found]
+                results = [writer.fresh(f"{name}_result") for name in self._targets]
+                for name, value in zip(results, found, strict=True):
+                    writer.line(f"const float {name} = {value};")
+                for target, name in zip(self._targets, results, strict=True):
+                    writer.line(f"{target}[{SLOT}] = {name};")
+
+
+def staged_place(writer: Writer, names: Mapping[Value, str], share: Share, element: Element, offset: int, qualifier: str = "") -> Place:
+    """Declares the array in shared memory that has an element for each of a tile's columns."""
+    name, kind = writer.fresh(f"{names[element.tensor]}_staged"), qualifier + element.tensor.dtype.cuda
+    writer.line(f"{kind}* const {name} = ({kind}*)(staged + {offset * share.tiling.columns});")
+    return Place(name, share.within, element.tensor.dtype, MAX_ALIGNMENT, (0, share.tiling.columns))
+
+
+def closures_of(share: Share, assumed: Mapping[Tensor, bool], is_masked: bool) -> dict[str, Closure]:
+    """A kernel's closures by name: one for the scores, and one for any work after the softmax."""
+    chain, tiling = share.chain, share.tiling
+    # A split that lies wholly beyond the columns, or under the mask, takes one step beyond them.
+    may_stray = is_masked or tiling.splits > 1 or chain.columns % tiling.columns != 0
+    fill = (-math.inf if chain.softmax else 0.0) if may_stray else None
+    closures = {"weigh": Closure(share, chain.products, chain.weighed, assumed, fill)}
+    if chain.softmax and chain.lead.weights is not chain.softmax.terms:
+        closures["drop"] = Closure(share, [chain.softmax.terms], [chain.lead.weights], {}, fill and 0.0)
+    return closures
+
+
+def staged_offsets(closures: Mapping[str, Closure]) -> tuple[dict[Element, int], int]:
+    """Each staged element's offset in a column's bytes, and the number of those."""
+    offsets, size = dict[Element, int](), 0
+    for element in dict.fromkeys(each for closure in closures.values() for each in closure.staged):
+        offsets[element], size = size, size + element.tensor.dtype.itemsize
+    return offsets, size

@@ -1,0 +1,1 @@
+"""The scheduler that users know as `attention`."""
