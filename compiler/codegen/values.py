@@ -31,7 +31,7 @@ def _keeps_zero(op: Operation) -> bool:
     return op.may_view or op.name in ("cast", "relu", "stretch")
 
 
-def _in_memory_order(tile: Sequence[Loop], place: Place) -> Sequence[Loop]:
+def in_memory_order(tile: Sequence[Loop], place: Place) -> Sequence[Loop]:
     """A tile's loops, with the last two swapped if only the outer has lanes adjacent in memory."""
     lanes = [each.variable for each in tile[-2:] if each.variable.is_lane]
     is_across = [*map(place.is_consecutive, lanes)] == [True, False]
@@ -79,7 +79,7 @@ class TileValues:
                 slab = stage.slabs.get(element.tensor)
                 place = Place.of(element, self.names[element.tensor], slab)
                 predicates = [*self._predicates, *element.mask]
-                loops = [*tap_loops(element.taps), *_in_memory_order(self._tile, place)]
+                loops = [*tap_loops(element.taps), *in_memory_order(self._tile, place)]
                 viewed = stage.tensor.loads_patches and as_reshaped(by_element[element], by_element)
                 if viewed and (patch := load_patch(writer, place, viewed, loops)):
                     loaded, self._zero_unless[element] = patch, within_bounds(viewed)

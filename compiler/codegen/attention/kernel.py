@@ -63,8 +63,8 @@ def generate_attention(own: Attend) -> Kernel:
     names |= {partial: f"partial{n}" for n, partial in enumerate(own.partials.values())}
     names |= {own.queue: "queue"} if own.queue else {}
 
-    share, mask = Share(chain, tiling), Mask(chain, tiling.packing)
-    closures = closures_of(share, mask.assumed, bool(mask.conditions))
+    mask = Mask(chain, tiling.packing)
+    closures = closures_of(share := Share(chain, tiling, bool(mask.conditions)), mask.assumed)
     staged, staged_bytes = staged_offsets(closures)
     writer.line("const index_t quad = ft::first_vector();")
     sources.write_member(writer, chain)
@@ -144,6 +144,7 @@ def _configuration(chain: Chain, tiling: Tiling, staged_bytes: int, shared_bytes
         "Overlaps": tiling.overlaps,
         "TakesTurns": tiling.takes_turns,
         "InRegisters": tiling.in_registers,
+        "Fences": tiling.fences,
         "HasQueue": tiling.has_queue,
     }
     lines = [f"using Element = {chain.dtype.cuda};"]

@@ -58,13 +58,13 @@ def write_finish(writer: Writer, names: Mapping[Value, str], share: Share, parti
             column = share.place(vectors) + (split * tiling.columns if is_tile else 0) if is_wide else ZERO
             result = element_at(value, *(group, row, column)[: value.rank])
             target = element_at(output, split, group, row, column) if partials else _laid_out(output, result)
-            inside = [share.has_row]
+            inside = [*share.has_row]
             if is_wide and (is_tile or width % 32):
                 inside.append(Predicate.below(column, dynamic(width) if is_tile else int(width)))
             loops = [Loop(vectors, ParallelType.unroll), Loop(Variable("r", 2), ParallelType.unroll)]
             lanes = [share.lanes] if is_wide else []
             with writer.predicated((), "" if is_wide else "quad == 0"), writer.loops(loops):
-                _write_vector(writer, names, chain, result, inside[:1], lanes)
+                _write_vector(writer, names, chain, result, share.has_row, lanes)
                 if is_wide and not is_tile:
                     writer.line("ft::gather_columns(result);")
                 store(writer, Place.of(target, names[output]), "result", lanes, inside)

@@ -61,4 +61,4 @@ def write_stage(writer: Writer, names: Mapping[Value, str], share: Share, staged
         for element, offset in staged.items():
             target = staged_place(writer, names, share, element, offset).pointer
             source = f"{names[element.tensor]} + ({Place.of(element, '').offset(writer)})"
-            writer.line(f"ft::copy_element_async({target} + column, {source}, {writer.condition([share.has_column])});")
+            writer.line(f"ft::copy_element_async({target} + column, {source}, {writer.condition(share.has_column) or 'true'});")

@@ -40,9 +40,11 @@ template <class T> struct Line {
 // Starts to copy a tile, whose lines `locate` finds. `thread` counts the `Threads` that do so.
 template <class Own, class Order, int Threads, class Locate> __device__ __forceinline__ void copy_tile(char* tile, int thread, index_t first_line, index_t member, Locate locate) {
   char* const own = tile + Own::offset(thread / 8, thread % 8);
+  // Hidden, or the compiler would keep a part of each address from step to step, and spill those.
+  const index_t own_line = int(ft::afresh(first_line + Order::at(thread / 8)));
 #pragma unroll
   for (int place = 0; place < (Own::Strips ? Own::Lines : 0); place += Threads / 8) {
-    const auto line = locate(member, first_line + Order::at(thread / 8) + Order::at(place));
+    const auto line = locate(member, own_line + Order::at(place));
 #pragma unroll
     for (int strip = 0; strip < Own::Strips; ++strip) {
       const int vector = 8 * strip + thread % 8;

@@ -24,6 +24,8 @@ class Tiling:
     occupancy: int = 1  # blocks on a multiprocessor
     splits: int = 1  # of the columns, among blocks that leave partial results
     packing: int = 1  # heads that share their keys, and whose queries are the rows of one matrix
+    fences: bool = False
+    lregs: int = 0
     has_queue: bool = False  # whether blocks take their items from a counter
 
     @property
@@ -37,7 +39,7 @@ class Tiling:
 
     @property
     def loader_registers(self) -> int:
-        return 40 if self.threads * self.occupancy <= 512 and self.rows < 192 else 32
+        return self.lregs or 40 if self.threads * self.occupancy <= 512 and self.rows < 192 else 32
 
     @property
     def registers(self) -> int:

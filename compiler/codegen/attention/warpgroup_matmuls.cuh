@@ -30,7 +30,7 @@ template <class C> struct WarpgroupMatmuls {
   }
 
   // Lets the tensor cores see the copies that this thread has just waited for.
-  static __device__ __forceinline__ void see_copies() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+  static __device__ __forceinline__ void see_copies() { if (C::Fences) asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
   static __device__ __forceinline__ void begin() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
   static __device__ __forceinline__ void commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
   template <int Latest> static __device__ __forceinline__ void wait() { asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(Latest) : "memory"); }

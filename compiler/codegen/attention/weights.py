@@ -15,6 +15,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
 
 from compiler.codegen.attention.chains import Chain
 from compiler.codegen.attention.tiling import Tiling
@@ -22,6 +23,7 @@ from compiler.codegen.attention.values import ClosureValues, small_integers
 from compiler.codegen.expressions import literal
 from compiler.codegen.stages import Loop
 from compiler.codegen.transfer import Place, load
+from compiler.codegen.values import in_memory_order
 from compiler.codegen.writer import Writer
 from compiler.ir.domain import ParallelType
 from compiler.ir.dtypes import DataType
@@ -39,7 +41,8 @@ _REGISTERS = ("first", "second")
 class Share:
     """A thread's share of a tile, as the variables that the closures have in C++."""
 
-    def __init__(self, chain: Chain, tiling: Tiling) -> None:
+    def __init__(self, chain: Chain, tiling: Tiling, is_masked: bool) -> None:
+        """An item that is wholly masked, or a split with no columns, takes a step beyond them."""
         self.chain, self.tiling, rows = chain, tiling, dynamic(chain.rows) * tiling.packing
         self.member = Variable("member", chain.products[0].shape[0] // tiling.packing)
         self.pair = Variable("pair", ceil_div(rows, tiling.rows) * (tiling.rows // 2))
@@ -50,8 +53,13 @@ class Share:
         self.row = Index.of(self.pair) * 2 + Index.of(self.rows.variable)
         self.within = self.place(self.vectors.variable)
         self.column = Index.of(self.tile) * tiling.columns + self.within
-        self.has_row = Predicate.below(self.row, rows)
-        self.has_column = Predicate.below(self.column, dynamic(chain.columns))
+        # The predicates for a row and for a column, which sizes of whole tiles need fewer of.
+        self.has_row = [] if rows % tiling.rows == 0 else [Predicate.below(self.row, rows)]
+        self.has_column = [Predicate.below(self.column, dynamic(chain.columns))]
+        if chain.columns % tiling.columns == 0:
+            tiles = dynamic(chain.columns // tiling.columns)
+            self.has_column = [Predicate(Index.of(self.tile), tiles)] * (is_masked or tiling.splits > 1)
+        self.inside = [*self.has_row, *self.has_column]
 
     def place(self, vector: Variable) -> Index:
         """A column within a tile, or an element within a row of the results."""
@@ -116,8 +124,7 @@ class Closure:
     def _bytes(self, element: Element) -> float:
         """The bytes of registers that an early load takes, for each score."""
         share, place = self._share, Place.of(element, "")
-        lanes = [each.variable for each in (share.lanes, share.rows) if each.variable.is_lane]
-        is_vector = any(place.aligned_width(lane) == lane.extent for lane in lanes)
+        is_vector = self._is_in_vectors(place)
         size = place.dtype.itemsize if is_vector else 4 if share.chain.is_transposed else 3 * place.dtype.itemsize
         return size if share.has_rows(element) else size / 2
 
@@ -126,14 +133,16 @@ class Closure:
         share = self._share
         with writer.block(f"const auto {name} = [=](index_t member, index_t pair)", "};"):
             given = self._write_rows(writer, names)
+            places = {each: self._rebased(writer, names, each) for each in self._early}
             with writer.block("return [=](index_t tile) mutable", "};"):
-                loops, steps = [share.vectors, share.rows, share.lanes], [Step(e, is_read=True) for e in self._early]
-                early = ClosureValues(writer, names, steps, loops, [share.has_row, share.has_column])
-                early.start_loads(steps)
+                loops = [share.vectors, share.rows, share.lanes]
+                early = {e: load(writer, p, in_memory_order(loops, p), share.inside) for e, p in places.items()}
                 opening = "return [=](bool is_whole, const char* staged, float* first, float* second) mutable"
                 with writer.block(opening, "};"):
-                    early.finish_loads()
-                    given |= early.loaded
+                    for outer, line in filter(None, (each.unfinished for each in early.values())):
+                        with writer.loops(outer):
+                            writer.line(line)
+                    given |= {element: each.value for element, each in early.items()}
                     if self._fill is None:
                         self._write_scores(writer, names, given, staged, is_whole=True)
                         return
@@ -142,16 +151,33 @@ class Closure:
                     with writer.block("else"):
                         self._write_scores(writer, names, given, staged, is_whole=False)
 
+    def _rebased(self, writer: Writer, names: Mapping[Value, str], element: Element) -> Place:
+        """An element's place. If it is in aligned vectors, a run computes most of their address once."""
+        share, place = self._share, Place.of(element, names[element.tensor])
+        moving = {share.tile, *(each.variable for each in (share.vectors, share.rows, share.lanes))}
+        if moving & place.address.nonlinear or not self._is_in_vectors(place):
+            return place
+        own = Index({atom: n for atom, n in place.address.terms.items() if atom in moving})
+        first, name = replace(place, address=place.address + own * -1), writer.fresh(f"{place.pointer}_rows")
+        writer.line(f"const {place.dtype.cuda}* const {name} = {place.pointer} + ({first.offset(writer)});")
+        return replace(place, pointer=name, address=own)
+
+    def _is_in_vectors(self, place: Place) -> bool:
+        share = self._share
+        tested = {each for predicate in share.inside for each in predicate.index.variables}
+        lanes = [each.variable for each in (share.lanes, share.rows) if each.variable.is_lane]
+        return any(place.aligned_width(lane) == lane.extent and lane not in tested for lane in lanes)
+
     def _write_rows(self, writer: Writer, names: Mapping[Value, str]) -> dict[Element, str]:
         share, steps = self._share, plan_elements(self._by_row, UNSOLVED)
         arrays = {each: writer.fresh(f"{names[each.tensor]}_row") for each in self._by_row}
         for element, array in arrays.items():
             writer.line(f"{element.tensor.dtype.cuda} {array}[2];")
         if arrays:
-            values = ClosureValues(writer, names, steps, [share.rows], [share.has_row])
+            values = ClosureValues(writer, names, steps, [share.rows], share.has_row)
             values.load(steps)
             with writer.loops([share.rows]):
-                found = values.compute(steps, [share.has_row])
+                found = values.compute(steps, share.has_row)
                 for element, array in arrays.items():
                     writer.line(f"{array}[r] = {found[element]};")
         return {element: f"{array}[r]" for element, array in arrays.items()}
@@ -160,7 +186,7 @@ class Closure:
         self, writer: Writer, names: Mapping[Value, str], given: Mapping[Element, str], staged: Mapping[Element, int], is_whole: bool
     ) -> None:
         share, steps, given = self._share, self._steps(self._by_row, is_whole), dict(given)
-        loops, predicates = [share.rows, share.lanes], [share.has_row, share.has_column]
+        loops, predicates = [share.rows, share.lanes], share.inside
         with writer.loops([share.vectors]):
             for element in (step.element for step in steps if step.is_read):
                 tensor = element.tensor
@@ -177,7 +203,7 @@ class Closure:
             with writer.loops(loops):
                 found = [*map(values.compute(steps, predicates).__getitem__, self._results)]
                 if not is_whole and self._fill is not None:
-                    test, fill = writer.condition([share.has_column]), literal(self._fill, DataType.Float)
+                    test, fill = writer.condition(share.has_column), literal(self._fill, DataType.Float)
                     found = [f"{test} ? {each} : {fill}" for each in found]
                 results = [writer.fresh(f"{name}_result") for name in self._targets]
                 for name, value in zip(results, found, strict=True):
@@ -193,12 +219,10 @@ def staged_place(writer: Writer, names: Mapping[Value, str], share: Share, eleme
     return Place(name, share.within, element.tensor.dtype, MAX_ALIGNMENT, (0, share.tiling.columns))
 
 
-def closures_of(share: Share, assumed: Mapping[Tensor, bool], is_masked: bool) -> dict[str, Closure]:
+def closures_of(share: Share, assumed: Mapping[Tensor, bool]) -> dict[str, Closure]:
     """A kernel's closures by name: one for the scores, and one for any work after the softmax."""
-    chain, tiling = share.chain, share.tiling
-    # A split that lies wholly beyond the columns, or under the mask, takes one step beyond them.
-    may_stray = is_masked or tiling.splits > 1 or chain.columns % tiling.columns != 0
-    fill = (-math.inf if chain.softmax else 0.0) if may_stray else None
+    chain = share.chain
+    fill = (-math.inf if chain.softmax else 0.0) if share.has_column else None
     closures = {"weigh": Closure(share, chain.products, chain.weighed, assumed, fill)}
     if chain.softmax and chain.lead.weights is not chain.softmax.terms:
         closures["drop"] = Closure(share, [chain.softmax.terms], [chain.lead.weights], {}, fill and 0.0)

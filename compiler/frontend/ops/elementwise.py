@@ -153,6 +153,10 @@ class ElementwiseOps(ABC, Generic[Handle]):
         assert isinstance(rounded, Tensor)
         return rounded
 
+    def _factor(self, arg: Handle) -> Handle:
+        """A convolution's or attention's operand, after any cast that the frontend's mode asks for."""
+        return arg
+
     def _matmul(self, name: str, arguments: Sequence[Handle]) -> Handle:
         values = [self._stored(name, argument) for argument in arguments]
         dtype = values[0].dtype

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 
 from compiler.errors import ShapeError
+from compiler.frontend.ops.attention import AttentionOps
 from compiler.frontend.ops.elementwise import Handle
 from compiler.frontend.ops.ordering import OrderingOps
 from compiler.frontend.ops.rearranging import RearrangingOps
@@ -13,7 +14,7 @@ from compiler.frontend.ops.windows import WindowOps
 from compiler.ir.dtypes import Number
 
 
-class Operators(WindowOps[Handle], OrderingOps[Handle], ScatterOps[Handle], RearrangingOps[Handle]):
+class Operators(AttentionOps[Handle], WindowOps[Handle], OrderingOps[Handle], ScatterOps[Handle], RearrangingOps[Handle]):
     def embedding_fwd(
         self,
         input: Handle,

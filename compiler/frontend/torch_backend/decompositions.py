@@ -15,7 +15,8 @@ from collections.abc import Callable
 import torch
 from torch._decomp import get_decompositions
 
-from compiler.frontend.torch_backend import attention, convolutions, pooling
+from compiler.frontend.torch_backend import convolutions, pooling
+from compiler.frontend.torch_backend.attention import layers
 from compiler.frontend.torch_backend.table import TABLE, overloads
 from compiler.nested import Nested
 
@@ -24,7 +25,7 @@ aten = torch.ops.aten
 # The ops that take PyTorch's own decompositions.
 _BY_PYTORCH = """
     _fused_rms_norm _fused_rms_norm_backward _log_softmax _log_softmax_backward_data _prelu_kernel
-    _prelu_kernel_backward _safe_softmax binary_cross_entropy binary_cross_entropy_backward
+    _prelu_kernel_backward binary_cross_entropy binary_cross_entropy_backward
     binary_cross_entropy_with_logits celu deg2rad elu elu_backward eye glu glu_backward hardshrink
     hardsigmoid hardsigmoid_backward hardswish hardswish_backward hardtanh hardtanh_backward
     huber_loss huber_loss_backward leaky_relu leaky_relu_backward linalg_vector_norm
@@ -78,7 +79,9 @@ def decompositions() -> dict[object, Callable[..., Nested]]:
         aten.mish_backward.default: _mish_backward,
         aten.repeat.default: _repeat,
         aten.clone.default: _resolved,
-        aten._transformer_encoder_layer_fwd.default: attention.encoder_layer,
+        aten._transformer_encoder_layer_fwd.default: layers.encoder_layer,
+        aten._native_multi_head_attention.default: layers.multi_head_attention,
+        aten.baddbmm.default: _baddbmm,
         **{op: _with_its_real_dtype(op, theirs.get(op)) for op in _SOFTMAX_GRADIENTS},
     }
 
@@ -168,6 +171,14 @@ def _with_its_real_dtype(op: Nested, decomposition: Nested) -> Callable[..., Nes
 def _resolved(z: torch.Tensor, memory_format: object = None) -> Nested:
     """The copy that carries out a pending conjugation, as arithmetic that a kernel can do."""
     return torch.conj_physical(z.conj()) if z.is_conj() and not memory_format else NotImplemented
+
+
+def _baddbmm(x: torch.Tensor, a: torch.Tensor, b: torch.Tensor, beta: Nested = 1, alpha: Nested = 1) -> Nested:
+    """`baddbmm`, by which attention's scores are often given their mask. A beta of 0 ignores x."""
+    if not a.is_floating_point() or (a.dtype is torch.float16 and alpha != 1):  # it may overflow
+        return NotImplemented
+    product = torch.bmm(a, b) if alpha == 1 else torch.bmm(a, b) * alpha
+    return product if beta == 0 else torch.add(product, x, alpha=beta)
 
 
 def _repeat(x: torch.Tensor, repeats: list[int]) -> torch.Tensor:

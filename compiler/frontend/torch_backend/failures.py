@@ -21,6 +21,7 @@ from compiler.ir.symbols import Sizes, value_at
 from compiler.launch.model import StandIn
 from compiler.nested import Nested, Verbatim, map_leaves
 from compiler.passes.model.copies import COPY, RESIZE, added_by
+from compiler.passes.model.groups import calls_in
 from compiler.passes.model.region import Region
 
 aten = torch.ops.aten
@@ -98,7 +99,7 @@ def _function_text(region: Region, device: torch.device, sizes: Sizes) -> str:
     names = {value: f"v{place}" for place, value in enumerate(region.inputs)}
     parameters = [*names.values(), *(f"{name}={value}" for name, value in sizes.items())]
     lines = [f"def region({', '.join(parameters)}):"]
-    for op in region.operations:
+    for op in calls_in(region):
         call = _call_for(op, device, sizes)
         given = [_literal(each, names) for each in call.args]
         given += [f"{name}={_literal(each, names)}" for name, each in call.kwargs.items()]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import operator
 from collections.abc import Sequence
@@ -30,6 +31,7 @@ from compiler.ir.sizes import example
 from compiler.ir.strides import Strides, same_strides
 from compiler.ir.symbols import Sizes
 from compiler.nested import Nested
+from compiler.passes.model.groups import group
 from compiler.runtime.arrays.pytorch import has_memory
 from compiler.runtime.generalizing import strides_like
 
@@ -95,11 +97,16 @@ def import_graph(
     for number, constant in enumerate(constants):
         known.append(_constant(constant, device))
         model.constants[known[-1]] = number
-    for call in graph.calls:
-        args, kwargs = with_values((call.args, call.kwargs), known.__getitem__)
-        known.append(_results(builder, call.result, FxCall(call.target, args, kwargs), sizes))
+    groups = []
+    for name, calls in itertools.groupby(graph.calls, lambda call: call.group):
+        start = len(model.body)
+        for call in calls:
+            args, kwargs = with_values((call.args, call.kwargs), known.__getitem__)
+            known.append(_results(builder, call.result, FxCall(call.target, args, kwargs), sizes))
+        groups += [model.body[start:]] if name else []
     model.returns = list(with_values(graph.outputs, known.__getitem__))
     model.visible = len(model.returns) if visible is None else visible
+    group(model, groups)
     rewrite(builder)
     return imported
 

@@ -36,11 +36,11 @@ def expose_normalizations(joint: fx.Graph) -> None:
             _spell_out(norm, results[0], results[1], results[2])
 
 
-def call_like(model: fx.Node, op: Callable[..., Nested], *args: Nested) -> fx.Node:
+def call_like(model: fx.Node, op: Callable[..., Nested], *args: Nested, **kwargs: Nested) -> fx.Node:
     """Adds a call to a joint graph, with its own fake result and else the notes of `model`."""
-    node, values = model.graph.call_function(op, args), fx.node.map_arg(args, _fake_result)
-    with detect_fake_mode(values):
-        node.meta = model.meta | {"val": op(*values)}
+    node, values = model.graph.call_function(op, args, kwargs), fx.node.map_arg(args, _fake_result)
+    with detect_fake_mode((values, model.meta.get("val"))):
+        node.meta = model.meta | {"val": op(*values, **kwargs)}
     node.meta.pop("tensor_meta", None)
     return node
 

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 import torch
 from torch import fx
 
+from compiler.frontend.torch_backend.attention.groups import GROUP
 from compiler.frontend.torch_backend.decompositions import decomposed_names
 from compiler.frontend.torch_backend.parts import gpu_tensor
 from compiler.frontend.torch_backend.symbols import (
@@ -38,6 +39,7 @@ class TracedCall:
     args: tuple[Nested, ...]
     kwargs: dict[str, Nested]
     result: Nested  # a `TracedTensor`, a `TracedNumber`, a tuple of results, or None for all else
+    group: str | None = None  # adjacent calls with the same name here become one region
 
     @property
     def operands(self) -> list[int]:
@@ -89,7 +91,7 @@ def snapshot_of(module: fx.GraphModule) -> Snapshot:
         args, kwargs = fx.node.map_arg((node.args, node.kwargs), references.__getitem__)
         if _ends_a_decomposition(node):
             target, args, kwargs = torch.ops.fusetune.narrowed.default, (args[0], result.dtype), {}
-        return TracedCall(target, args, dict(kwargs), result)
+        return TracedCall(target, args, dict(kwargs), result, node.meta.get(GROUP))
 
     return Snapshot(
         torch.device("cpu") if (gpu := gpu_tensor(module)) is None else gpu.device,

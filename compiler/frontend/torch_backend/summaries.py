@@ -20,6 +20,7 @@ from compiler.frontend.torch_backend.traced_graph import TracedGraph
 from compiler.ir.model import is_arithmetic
 from compiler.ir.ops.imported import Family
 from compiler.launch.program import Program
+from compiler.passes.model.groups import calls_in
 from compiler.runtime.explanation import fallbacks_of
 from compiler.runtime.model_linker import ModelLinker
 from compiler.runtime.model_planner import ModelPlanner
@@ -150,7 +151,7 @@ def _calls(graph: TracedGraph, planner: ModelPlanner) -> Iterator[tuple[object, 
         if isinstance(operand, fx.GraphModule):
             yield from ((op, "it is in a higher-order op's body") for op in _ops_in_body(operand))
     # A source may be in several regions, and counts once.
-    failures = {op: p.stand_in for region, p in planner.planned.items() for op in region.operations}
+    failures = {op: p.stand_in for region, p in planner.planned.items() for op in calls_in(region)}
     for op, failure in failures.items():
         if (
             isinstance(own := op.kind, AtenOp)

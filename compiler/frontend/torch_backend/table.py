@@ -15,6 +15,7 @@ from compiler.frontend.torch_backend import normalizations as norms
 from compiler.frontend.torch_backend import own_ops  # noqa: F401 (it registers them)
 from compiler.frontend.torch_backend import scatters as s
 from compiler.frontend.torch_backend import windows as w
+from compiler.frontend.torch_backend.attention import ops as attention
 from compiler.frontend.torch_backend.loss import chunk
 from compiler.frontend.traced import ops
 from compiler.ir.dtypes import DataType
@@ -240,6 +241,8 @@ _ROWS: dict[Family, list[Row]] = {
         Row("tanh_backward", lambda grad, y: grad * (1 - y * y)),
         Row("fusetune.narrowed.default", f.narrowed),
         Row("fusetune.seeded_dropout.default", lambda x, p, seed: f.dropout(x, p, True, seed)),
+        Row("fusetune.probabilities.default", attention.probabilities_formula),
+        Row("fusetune.is_kept.default", attention.kept_formula),
         Row("native_dropout_backward", lambda grad, kept, scale: grad * kept * scale),
         _made("clone", lambda _, x: x, primitive="set"),
         _made("lift_fresh_copy", lambda _, x: x),
@@ -286,6 +289,7 @@ _ROWS: dict[Family, list[Row]] = {
     ],
     Family.RANDOM: [
         Row("native_dropout", f.dropout),
+        _made("fusetune.dropout_keys.default", attention.keys_formula),
         _made(
             "rand.default rand_like.default",
             lambda like, _: ops.uniform(0, 1, like.shape, dtype=like.dtype),
@@ -323,6 +327,8 @@ _ROWS: dict[Family, list[Row]] = {
     # These have rows because PyTorch's decompositions are slow to trace in every layer.
     Family.NORMALIZATION: [
         Row("_softmax", norms.softmax),
+        Row("_safe_softmax", attention.safe_softmax_formula),
+        Row("fusetune.softmax.default", attention.softmax_formula),
         Row("_softmax_backward_data", norms.softmax_backward),
         Row("native_layer_norm", norms.layer_norm),
         Row("native_layer_norm_backward", norms.layer_norm_backward),

@@ -13,7 +13,10 @@ from torch._guards import TracingContext
 from torch._inductor.output_code import OutputCode
 from torch.utils.checkpoint import CheckpointPolicy
 
-from compiler.frontend.torch_backend import attention, interpolation, pooling, recomputing
+from compiler.frontend.torch_backend import interpolation, pooling, recomputing
+from compiler.frontend.torch_backend.attention import flex, sdpa
+from compiler.frontend.torch_backend.attention.gradients import group_attention
+from compiler.frontend.torch_backend.attention.groups import bring_together
 from compiler.frontend.torch_backend.bodies import with_compiled_bodies
 from compiler.frontend.torch_backend.capturable import drop_idle_seeds
 from compiler.frontend.torch_backend.decompositions import decompositions
@@ -61,6 +64,7 @@ def trace(
             declare_writes(each.graph)
             replace_patterns(each.graph)
             chunk_losses(each.graph)
+            flex.spell_out_flex(each.graph)
             each.recompile()
     # As PyTorch advises, `backward` is called outside autocast, unless the user has said otherwise.
     assumed = config.backward_pass_autocast
@@ -68,7 +72,7 @@ def trace(
     with (
         # A gradient is most often laid out as its output is. PyTorch 2.11 would copy it by default.
         config.patch(backward_pass_autocast=autocast, guess_tangent_strides_as_outputs=True),
-        attention.without_planning(),
+        sdpa.spelled_out(module),
         interpolation.as_one_op(),
     ):
         compiled: Callable[..., object] = aot_autograd(**settings(compiler))(module, inputs)
@@ -83,6 +87,7 @@ def settings(compiler: Compiler) -> dict[str, object]:
         nonlocal visible
         visible = options["num_fwd_outputs"]
         _skip_aliases(joint.graph)
+        group_attention(joint.graph)
         _save_extremes(joint.graph)
         pooling.save_taps(joint.graph)
         drop_idle_seeds(joint.graph)
@@ -105,6 +110,9 @@ def settings(compiler: Compiler) -> dict[str, object]:
 
 def _compile(compiler: Compiler, module: fx.GraphModule, role: str, visible: int | None) -> Boxed:
     """Compiles one of AOTAutograd's graphs: first its bodies, and then it or each of its pieces."""
+    if role == "inference":
+        group_attention(module.graph)
+    bring_together(module.graph)
     module = with_compiled_bodies(module, lambda body: _compile(compiler, body, role, None))
     return compile_in_pieces(module, visible, lambda piece, shown: compiler(piece, role, shown))
 

@@ -128,10 +128,6 @@ class WindowOps(CreationOps[Handle], ContractionOps[Handle]):
         )
         return self._result(pools.average_pool(x, windows, dtype))
 
-    def _factor(self, arg: Handle) -> Handle:
-        """A convolution's operand, after any cast that the frontend's mode asks for."""
-        return arg
-
     def _conv(
         self,
         axes: int,

@@ -37,7 +37,7 @@ class Needs:
     @staticmethod
     def of(chain: Chain) -> Needs:
         mask = Mask(chain)
-        closures = closures_of(Share(chain, Tiling(64, 64, 2)), mask.assumed, bool(mask.conditions))
+        closures = closures_of(Share(chain, Tiling(64, 64, 2), True), mask.assumed)
         staged, early = staged_offsets(closures)[1], closures["weigh"].early_bytes
         return Needs(chain, bool(mask.conditions), staged, early, _heads(mask), _period(mask))
 

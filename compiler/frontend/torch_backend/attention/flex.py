@@ -1,0 +1,142 @@
+"""Replaces `flex_attention` in Dynamo's graph by plain ops.
+
+Its two functions are written for one score. Here they run on all at once, with each coordinate as
+a tensor of four axes that broadcasts against the others.
+"""
+
+from __future__ import annotations
+
+import math
+import operator
+import warnings
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import fx
+
+from compiler.frontend.torch_backend.attention.sizes import hint
+from compiler.frontend.torch_backend.attention.spelling import mixed, scores_of
+from compiler.nested import Nested
+
+_RANK = 4
+_PARTIAL, _FULL = 1, 2  # the states of a listed block: whether `mask_mod` applies in it
+_NO_BLOCKS = 2**30  # the size of the one block that a call with no mask has
+
+
+def spell_out_flex(graph: fx.Graph) -> None:
+    for node in [each for each in graph.nodes if getattr(each.target, "_name", None) == "flex_attention"]:
+        if reason := _why_not_spelled(node):
+            warnings.warn(f"fusetune leaves a flex_attention to PyTorch, which stores all its scores, because {reason}", stacklevel=1)
+        else:
+            node.target = _spelled(node.meta["example_value"][0].stride())
+
+
+def _why_not_spelled(node: fx.Node) -> str | None:
+    module = node.graph.owning_module
+    for body in (getattr(module, each.target) for each in (node.args[3], node.args[4][-1])):
+        varying = set(body.graph.find_nodes(op="placeholder")[: _RANK + (body is getattr(module, node.args[3].target))])
+        for each in (n for n in body.graph.nodes if n.op != "output" and varying & {*n.all_input_nodes}):
+            varying.add(each)
+            name = getattr(each.target, "__name__", str(each.target))
+            is_element = getattr(each.meta.get("example_value"), "ndim", None) == 0
+            is_chained = _is_lookup(each.target) and all(_is_lookup(u.target) and u.args[0] is each for u in each.users)
+            if not (is_chained or (is_element and (_is_lookup(each.target) or _is_pointwise(name)))):
+                return f"its functions use {name}, which is not pointwise"
+    return None
+
+
+def _is_lookup(target: Nested) -> bool:
+    is_mod_index = getattr(getattr(target, "__self__", None), "__name__", None) == "ModIndex"
+    return is_mod_index or target in (operator.getitem, torch.ops.aten.index, torch.ops.aten.index.Tensor)
+
+
+def _is_pointwise(name: str) -> bool:
+    """Whether an op on one element means the same on many. Only ops over axes do not."""
+    over_axes = "sum mean prod max min amax amin any all norm cum softmax logsumexp std var arg median sort view reshape squeeze flatten expand permute transpose stack gather take select item dot"
+    is_over_axes = name in over_axes.split() or name.startswith(("cum", "arg", "log_softmax"))
+    return not is_over_axes or name in ("max", "min")
+
+
+@dataclass(frozen=True)
+class _Lookup:
+    """A tensor with indices for only its first axes, as in `table[h][i]` before the second."""
+
+    tensor: torch.Tensor
+    indices: tuple[Nested, ...]
+
+
+class _OnAllScores(fx.Interpreter):  # type: ignore[misc]
+    def __init__(self, module: fx.GraphModule, coordinates: Sequence[torch.Tensor]) -> None:
+        super().__init__(module)
+        self._coordinates = coordinates
+
+    def run_node(self, node: fx.Node) -> Nested:
+        """Gives each element four axes, so that types are promoted as they were among elements."""
+        if _is_lookup(node.target):
+            (source, indices), _ = self.fetch_args_kwargs_from_env(node)
+            result = self._looked_up(source, tuple(indices) if isinstance(indices, list | tuple) else (indices,))
+        else:
+            result = super().run_node(node)
+        is_element = isinstance(result, torch.Tensor) and not result.ndim and node.op != "output"
+        return result.view([1] * _RANK) if is_element and result.device == self._coordinates[0].device else result
+
+    def _looked_up(self, source: Nested, indices: tuple[Nested, ...]) -> Nested:
+        if isinstance(source, _Lookup):
+            source, indices = source.tensor, (*source.indices, *indices)
+        if not any(isinstance(each, torch.Tensor) for each in indices):
+            return source[indices if isinstance(source, torch.Tensor) else indices[0]]
+        if len(indices) < source.ndim:
+            return _Lookup(source, indices)
+        source = source[tuple(slice(None) if isinstance(i, torch.Tensor) else i for i in indices)]
+        indices = tuple(each for each in indices if isinstance(each, torch.Tensor))
+        axes = [next((n for n, c in enumerate(self._coordinates) if c is each), -1) for each in indices]
+        if -1 in axes or len({*axes}) < len(axes):
+            return source[indices]
+        # An index by plain coordinates is a view, which a kernel loads in vectors.
+        for dim, axis in enumerate(axes):
+            source = source.narrow(dim, 0, self._coordinates[axis].shape[axis])
+        source = source.permute(sorted(range(len(axes)), key=axes.__getitem__))
+        return source[tuple(slice(None) if axis in axes else None for axis in range(_RANK))]
+
+
+def _spelled(strides: Sequence[Nested]) -> Callable[..., tuple[torch.Tensor, ...]]:
+    def flex_attention(query: Nested, key: Nested, value: Nested, score_mod: Nested, blocks: Nested, scale: Nested, _: Nested, score_tensors: Nested = (), mask_tensors: Nested = ()) -> tuple[torch.Tensor, ...]:
+        device = query.device
+        if torch.is_autocast_enabled(device.type):
+            query, key, value = (each.to(torch.get_autocast_dtype(device.type)) for each in (query, key, value))
+        with torch.autocast(device.type, enabled=False):
+            scores = scores_of(query, key, query.shape[:2], scale)
+            coordinates = [
+                torch.arange(size, dtype=torch.int32, device=device).view([-1 if n == axis else 1 for n in range(_RANK)])
+                for axis, size in enumerate(scores.shape)
+            ]
+            changed = _OnAllScores(score_mod, coordinates).run(scores, *coordinates, *score_tensors)
+            scores = changed.to(scores.dtype).expand(scores.shape)
+            is_seen = _OnAllScores(blocks[-1], coordinates).run(*coordinates, *mask_tensors)
+            if hint(blocks[-2]) != _NO_BLOCKS:
+                states = _block_states(blocks, *scores.shape[2:])
+                is_seen = (states == _FULL) | ((states == _PARTIAL) & is_seen)
+            scores = torch.where(is_seen, scores, -math.inf)
+            weights, logsumexp, peak, _ = torch.ops.fusetune.softmax(scores, -1, True)
+            peak = torch.where(logsumexp == -math.inf, -math.inf, peak)
+            return mixed(weights, value, strides), *(each[..., 0] / math.log(2) for each in (logsumexp, peak))
+
+    return flex_attention
+
+
+def _block_states(blocks: Nested, queries: Nested, keys: Nested) -> torch.Tensor:
+    """For each score, whether a `BlockMask` lists its block, and how."""
+    (height, width), lists = map(int, blocks[-3:-1]), (blocks[2:4], blocks[4:6])
+    count, places, values = (keys + width - 1) // width, [], []
+    for state, (lengths, indices) in zip((_PARTIAL, _FULL), lists, strict=True):
+        if lengths is not None:
+            is_listed = torch.arange(indices.shape[-1], device=indices.device) < lengths[..., None]
+            is_listed &= indices < count
+            places.append(torch.where(is_listed, indices, 0))
+            values.append(is_listed.int() * state)
+    empty = places[0].new_zeros(*places[0].shape[:-1], count)
+    states = empty.scatter_reduce(-1, torch.cat(places, -1).long(), torch.cat(values, -1), "amax")
+    *batch, rows, _ = states.shape
+    spread = states[..., None, :, None].expand(*batch, rows, height, count, width)
+    return spread.reshape(*batch, rows * height, count * width)[..., :queries, :keys]

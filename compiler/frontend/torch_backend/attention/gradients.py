@@ -1,0 +1,242 @@
+"""Finds each attention in a graph, and rewrites its backward pass so that no scores are saved.
+
+Autograd has differentiated each op by itself, whatever the program does to its scores. Two changes
+make a FlashAttention of that. The probabilities are computed again from the queries, the keys and
+two statistics for each row. And the softmax's gradient needs each row's sum of the probabilities
+times their gradient, which is equal to its sum of the result times the result's gradient.
+"""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import fx
+from torch.utils.checkpoint import CheckpointPolicy
+
+from compiler.frontend.torch_backend.attention import cones, groups
+from compiler.frontend.torch_backend.attention.cones import (
+    MATMULS,
+    SOFTMAXES,
+    cone,
+    has_size,
+    is_backward,
+    product_behind,
+    tensor_operands,
+    tensor_users,
+    value,
+)
+from compiler.frontend.torch_backend.attention.neighbours import (
+    CASTS,
+    PERMUTES,
+    copies_after,
+    is_layout,
+)
+from compiler.frontend.torch_backend.attention.spelling import has_kernel
+from compiler.frontend.torch_backend.saving import call_like
+from compiler.nested import Nested
+
+aten, own_ops = torch.ops.aten, torch.ops.fusetune
+
+_CAST = torch.ops.prims.convert_element_type.default
+
+
+def group_attention(graph: fx.Graph) -> None:
+    """Marks each attention in an inference graph or a joint one as a group, or as two."""
+    found = [each for each in cones.seeds(graph) if product_behind(each)]
+    if found:
+        graph.eliminate_dead_code()
+    for seed in (each for each in found if not each._erased and groups.GROUP not in each.meta):
+        product = product_behind(seed)
+        assert product is not None
+        members = _forward_cone(product)
+        mixes = [each for each in members if each.target in MATMULS and each is not product]
+        has_softmax = seed.target in SOFTMAXES or any(each.target in (aten.amax.default, aten.max.dim) for each in members)
+        is_free = not any(groups.GROUP in each.meta for each in members)
+        if mixes and has_softmax and is_free and seed in members:
+            _group(seed, product, mixes[0])
+    if found:
+        graph.eliminate_dead_code()
+
+
+def _forward_cone(product: fx.Node) -> list[fx.Node]:
+    return cone([product], value(product).numel(), lambda node: not is_backward(node))
+
+
+def _group(seed: fx.Node, product: fx.Node, mix: fx.Node) -> None:
+    path = _linear_path(seed, mix) if seed.target in SOFTMAXES else None
+    place = int(mix.args[0] not in _forward_cone(product))
+    widths = value(product.args[0]).shape[-1], value(mix).shape[-1 - place]
+    is_fused = has_kernel(value(mix), value(product).numel(), widths)
+    is_trained = any(is_backward(user) for node in _forward_cone(product) for user in tensor_users(node))
+    if is_fused and path is not None:
+        for dropout in (each for each in path if each.target is aten.native_dropout.default):
+            _draw_by_keys(dropout)
+    tail = copies_after(mix, only_moves=is_trained)
+    backward: list[fx.Node] = []
+    if is_trained and is_fused and path is not None and not _keeps_scores(product):
+        backward = _rewritten(_with_statistics(seed), product, mix, place, tail)
+    forward = groups.with_what_precedes([*_forward_cone(product), *tail], groups.area_of(product))
+    groups.mark(forward, product.name)
+    if backward:
+        _group_backward(backward, product)
+
+
+def _linear_path(softmax: fx.Node, mix: fx.Node) -> list[fx.Node] | None:
+    """The calls from a softmax to its matmul, if they only move, scale or drop its probabilities."""
+    path, node, count = [], softmax, value(softmax).numel()
+    while True:
+        users = [each for each in tensor_users(node) if not is_backward(each)]
+        if isinstance(node.meta["val"], tuple | list):
+            users = [each for each in users if each.args[1] == 0]
+        if users == [mix]:
+            return path if mix.args[0] is not mix.args[1] else None
+        if len(users) != 1 or not has_size(users[0], count) or not _is_linear(users[0], node):
+            return None
+        path.append(node := users[0])
+
+
+def _is_linear(node: fx.Node, operand: fx.Node) -> bool:
+    if [*node.args, *node.kwargs.values()].count(operand) != 1:
+        return False
+    if node.target is aten.masked_fill.Scalar:
+        return bool(node.args[0] is operand and node.args[2] == 0)
+    scalings = (aten.mul.Scalar, aten.div.Tensor, aten.div.Scalar, aten.native_dropout.default)
+    is_first = node.args[0] is operand and (is_layout(node) or node.target in (*CASTS, *scalings, operator.getitem))
+    return is_first or node.target is aten.mul.Tensor
+
+
+def _keeps_scores(product: fx.Node) -> bool:
+    members, count = _forward_cone(product), value(product).numel()
+    full = (each for each in members if has_size(each, count) and (each is product or each.target not in MATMULS))
+    return any(user not in members and not is_backward(user) for node in full for user in tensor_users(node))
+
+
+def _sizes(call: Callable[..., fx.Node], node: fx.Node) -> list[Nested]:
+    sizes = enumerate(value(node).shape)
+    return [size if isinstance(size, int) else call(aten.sym_size.int, node, dim) for dim, size in sizes]
+
+
+def _draw_by_keys(dropout: fx.Node) -> None:
+    """Replaces a dropout by one that is computed from a key for each row and each column."""
+    (weights, p, is_on), call = dropout.args, functools.partial(call_like, dropout)
+    if is_on is False or not isinstance(p, float) or value(weights).ndim < 2:
+        return
+    with dropout.graph.inserting_before(dropout):
+        keys = call(own_ops.dropout_keys.default, _sizes(call, weights), value(weights).device)
+        kept = call(own_ops.is_kept.default, *(call(operator.getitem, keys, n) for n in (0, 1)), p)
+        dropped = call(aten.native_dropout_backward.default, weights, kept, 1 / (1 - p) if p < 1 else 0.0)
+    for user in [*dropout.users]:
+        user.replace_all_uses_with((dropped, kept)[user.args[1]])
+        user.graph.erase_node(user)
+    dropout.graph.erase_node(dropout)
+
+
+def _with_statistics(softmax: fx.Node) -> fx.Node:
+    """Our own op in place of a softmax, which gives its statistics too."""
+    if softmax.target is own_ops.softmax.default:
+        return softmax
+    (scores, dim, *_), call = softmax.args, functools.partial(call_like, softmax)
+    with softmax.graph.inserting_before(softmax):
+        if value(scores).dtype is not value(softmax).dtype:
+            scores = call(_CAST, scores, value(softmax).dtype)
+        own = call(own_ops.softmax.default, scores, dim, softmax.target is aten._safe_softmax.default)
+        softmax.replace_all_uses_with(call(operator.getitem, own, 0))
+    softmax.graph.erase_node(softmax)
+    return own
+
+
+def _rewritten(softmax: fx.Node, product: fx.Node, mix: fx.Node, place: int, tail: Sequence[fx.Node]) -> list[fx.Node]:
+    """Rewrites the backward pass, and returns the calls in it from which its cone starts."""
+    graph, members = softmax.graph, [each for each in _forward_cone(product) if each is not mix]
+    readers = sorted({user for node in members for user in tensor_users(node) if is_backward(user)})
+    first, result = readers[0], (mix, *tail)[-1]
+    with graph.inserting_before(softmax.next):
+        statistics = [call_like(softmax, operator.getitem, softmax, n) for n in (2, 3)]
+    for node in (*statistics, result):
+        node.meta.setdefault("recompute", CheckpointPolicy.MUST_SAVE)
+
+    again: dict[fx.Node, fx.Node] = {}
+    with graph.inserting_before(first):
+        for node in (each for each in members if has_size(each, value(product).numel()) and each is not softmax):
+            if node.args[0] is softmax:
+                again[node] = call_like(first, own_ops.probabilities.default, again[softmax.args[0]], *statistics)
+            else:
+                again[node] = graph.node_copy(node, lambda each: again.get(each, each))
+                again[node].meta["partitioner_tag"] = "is_backward"
+    for reader in readers:
+        for operand in (each for each in reader.all_input_nodes if each in again):
+            reader.replace_input_with(operand, again[operand])
+
+    starts = [again[product]]
+    for gradient in (each for each in readers if each.target is aten._softmax_backward_data.default):
+        starts += _use_the_result(gradient, mix, place, tail)
+    return starts
+
+
+def _use_the_result(gradient: fx.Node, mix: fx.Node, place: int, tail: Sequence[fx.Node]) -> list[fx.Node]:
+    """Replaces a softmax's gradient. Returns the matmul behind it, and the calls for the rows' sums."""
+    graph, (incoming, shares, *_), added = gradient.graph, gradient.args, list[fx.Node]()
+    second = product_behind(incoming)
+    assert second is not None
+
+    def call(op: Nested, *args: Nested, **kwargs: Nested) -> fx.Node:
+        added.append(call_like(gradient, op, *args, **kwargs))
+        return added[-1]
+
+    def dense(node: fx.Node) -> fx.Node:
+        return call(aten.clone.default, node, memory_format=torch.contiguous_format)
+
+    def reshaped(node: fx.Node, like: fx.Node) -> fx.Node:
+        return call(aten.view.default, dense(node), _sizes(functools.partial(call_like, gradient), like))
+
+    with graph.inserting_before(gradient):
+        result = (mix, *tail)[-1]
+        for node in (each for each in reversed(tail) if each.target is not aten.clone.default):
+            result = call(aten.permute.default, result, _undoing(node)) if node.target in PERMUTES else reshaped(result, node.args[0])
+        terms = call(aten.mul.Tensor, call(_CAST, result, torch.float32), second.args[place])
+        sums = call(aten.sum.dim_IntList, terms, [-1 - place], True)
+        sums = call(aten.copy.default, call(_CAST, second, torch.float32), sums)
+        for node in _moves_between(second, incoming):
+            sums = call(node.target, sums, *node.args[1:]) if node.target in PERMUTES else reshaped(sums, node)
+        change = call(aten.mul.Tensor, shares, call(aten.sub.Tensor, incoming, sums))
+        change = call(_CAST, change, value(gradient).dtype)
+        gradient.replace_all_uses_with(dense(change))
+    graph.erase_node(gradient)
+    return [second, *added]
+
+
+def _undoing(permute: fx.Node) -> list[int]:
+    order = [*range(value(permute).ndim)]
+    if permute.target is aten.permute.default:
+        return sorted(order, key=lambda axis: permute.args[1][axis] % len(order))
+    a, b = permute.args[1:] or (0, -1)
+    order[a], order[b] = order[b], order[a]
+    return order
+
+
+def _moves_between(product: fx.Node, node: fx.Node) -> list[fx.Node]:
+    """The reshapes and permutes on the way from a matmul to a node, in order."""
+    moves = []
+    while node is not product:
+        moves += [node] * (is_layout(node) and node.target is not aten.clone.default)
+        node = next(each for each in tensor_operands(node) if each is product or (has_size(each, value(product).numel()) and product_behind(each) is product))
+    return moves[::-1]
+
+
+def _group_backward(starts: Sequence[fx.Node], product: fx.Node) -> None:
+    count = value(product).numel()
+    matmuls = [each for each in starts if each.target in MATMULS]
+    reached = cone(matmuls, count, lambda node: is_backward(node) and groups.GROUP not in node.meta)
+    ends = [each for each in reached if each not in matmuls and (each.target in MATMULS or not has_size(each, count))]
+    needed = {*ends, *starts}
+    for node in reversed(reached):  # which leaves out a sum of several layers' gradients of one bias
+        needed.update(node.all_input_nodes if node in needed else ())
+    members = {*starts, *(each for each in reached if each in needed)}
+    members.update(each for end in ends for each in copies_after(end, only_moves=False))
+    own = groups.with_what_precedes(sorted(members), groups.area_of(product))
+    groups.mark(own, f"{product.name}, backward")
+    for node in own:
+        node.meta |= {"recompute": CheckpointPolicy.MUST_RECOMPUTE, "ac_graph_id": 0}

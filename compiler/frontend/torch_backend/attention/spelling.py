@@ -1,0 +1,70 @@
+"""Attention in PyTorch's plain ops, which `sdpa.py` and `flex.py` share, and where a kernel takes it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+from compiler.frontend.torch_backend.attention.sizes import hint
+from compiler.heuristics.schedulers.matmul.support import MOST_ON_HOST
+from compiler.ir.ops.attention import MOST_WIDTH
+from compiler.nested import Nested
+
+_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
+_NARROW = 128  # the widest float32 heads whose tiles fit on any GPU
+
+
+def has_kernel(like: torch.Tensor, scores: Nested, widths: Sequence[Nested]) -> bool:
+    """Whether the compiler has a kernel for so many scores, from heads of these widths."""
+    sizes = [*map(hint, (scores, *widths))]
+    if like.dtype not in _DTYPES or not all(sizes) or max(sizes[1:]) > MOST_WIDTH:
+        return False
+    if not like.is_cuda:
+        return like.is_cpu and sizes[0] * sum(sizes[1:]) <= MOST_ON_HOST
+    major = torch.cuda.get_device_capability(like.device)[0]
+    return major == 9 or (major >= 8 and (like.itemsize == 2 or max(sizes[1:]) <= _NARROW // 2))
+
+
+def as_matrices(operand: torch.Tensor, batch: Sequence[Nested]) -> torch.Tensor:
+    """An operand with one matrix for each member of a batch, whose last axis may be more heads."""
+    if operand.ndim > 2 and batch and operand.shape[-3] != batch[-1] and operand.shape[-3] != 1:
+        *outer, heads, length, width = operand.shape
+        repeated = operand.unsqueeze(-3).expand(*outer, heads, batch[-1] // heads, length, width)
+        operand = repeated.flatten(-4, -3)
+    if operand.shape[:-2] != tuple(batch):
+        operand = operand.expand(*batch, *operand.shape[-2:])
+    return operand.reshape(-1, *operand.shape[-2:])
+
+
+class _Products(torch.autograd.Function):  # type: ignore[misc]
+    """`a @ b.mT`. PyTorch's own gradient of b would lie transposed in memory."""
+
+    @staticmethod
+    def forward(ctx: Nested, a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+        ctx.save_for_backward(a, b)
+        return torch.bmm(a, b.mT)
+
+    @staticmethod
+    def backward(ctx: Nested, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        (a, b), (wants_a, wants_b) = ctx.saved_tensors, ctx.needs_input_grad
+        return torch.bmm(grad, b) if wants_a else None, torch.bmm(grad.mT, a) if wants_b else None
+
+
+def scores_of(query: torch.Tensor, key: torch.Tensor, batch: Sequence[Nested], scale: Nested) -> torch.Tensor:
+    products = _Products.apply(as_matrices(query, batch), as_matrices(key, batch))
+    wide = products.view(*batch, *products.shape[1:]).to(torch.promote_types(query.dtype, torch.float32))
+    return wide * scale
+
+
+def mixed(weights: torch.Tensor, value: torch.Tensor, strides: Sequence[Nested]) -> torch.Tensor:
+    """`weights @ value`, with the order in memory that Dynamo traced the user's views of it with."""
+    batch = weights.shape[:-2]
+    result = torch.bmm(as_matrices(weights.to(value.dtype), batch), as_matrices(value, batch))
+    result = result.view(*batch, *result.shape[1:])
+    pairs = zip(result.shape, result.stride(), strides, strict=True)
+    if all(statically_known_true(n == 1) or statically_known_true(a == b) for n, a, b in pairs):
+        return result
+    order = sorted(range(result.ndim), key=lambda axis: -hint(strides[axis]))
+    return result.permute(order).contiguous().permute([*map(order.index, range(result.ndim))])
