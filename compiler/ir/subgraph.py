@@ -39,7 +39,9 @@ class Subgraph:
     outputs: tuple[int, ...]
 
     @staticmethod
-    def between(inputs: Sequence[Value], outputs: Sequence[Tensor]) -> tuple[Subgraph, list[Amount]]:
+    def between(
+        inputs: Sequence[Value], outputs: Sequence[Tensor]
+    ) -> tuple[Subgraph, list[Amount]]:
         """The subgraph that computes `outputs` from `inputs`, and its steps' amounts."""
         numbers, steps, amounts = {v: n for n, v in enumerate(inputs)}, [], list[Amount]()
 

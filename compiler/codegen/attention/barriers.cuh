@@ -49,23 +49,4 @@ template <int Length> struct Ring {
   }
 };
 
-// Has the warpgroups take turns to start their multiplications, so that one has the tensor cores
-// while the others do their arithmetic.
-template <int Groups> struct Turns {
-  int group;
-  __device__ __forceinline__ Turns(int group) : group(group) {
-    if (group == Groups - 1) end();
-  }
-  __device__ __forceinline__ void begin() {
-#ifdef __CUDACC__
-    if (Groups > 1) asm volatile("bar.sync %0, 256;" ::"r"(1 + group) : "memory");
-#endif
-  }
-  __device__ __forceinline__ void end() {
-#ifdef __CUDACC__
-    if (Groups > 1) asm volatile("bar.arrive %0, 256;" ::"r"(group == Groups - 1 ? 1 : 2 + group) : "memory");
-#endif
-  }
-};
-
 }  // namespace ft

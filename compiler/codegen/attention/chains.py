@@ -110,7 +110,9 @@ class Chain:
     @property
     def widths(self) -> tuple[int, ...]:
         """Of the two streamed operands, as they are read. They are part of the kernel's source."""
-        return *(int(self.copies.get(t, t).shape[2]) for t in self.streamed), *[0] * (2 - len(self.streamed))
+        return *(int(self.copies.get(t, t).shape[2]) for t in self.streamed), *[0] * (
+            2 - len(self.streamed)
+        )
 
     @property
     def weighed(self) -> list[Tensor | None]:
@@ -169,7 +171,9 @@ def chains_of(body: Fusion) -> list[Chain]:
     chains = list[Chain]()
     for own, outputs in _sums(body).items():
         for place, other in enumerate(chains):
-            if both := _may_share(other, own) and _chain([other.lead, own], [*other.outputs, *outputs]):
+            if both := _may_share(other, own) and _chain(
+                [other.lead, own], [*other.outputs, *outputs]
+            ):
                 chains[place] = both
                 break
         else:
@@ -196,7 +200,9 @@ def _softmax(operations: Sequence[Operation]) -> Softmax | None:
     after_peak = operations_for(
         [next(op for op in operations if op.name == MIX).inputs[0]], {peak.output}.__contains__
     )
-    shifted = next(op.output for op in after_peak if op.name == "sub" and op.inputs[0] is peak.inputs[0])
+    shifted = next(
+        op.output for op in after_peak if op.name == "sub" and op.inputs[0] is peak.inputs[0]
+    )
     terms = next(as_tensor(op.output) for op in after_peak if shifted in op.inputs)
     total = next((as_tensor(op.output) for op in operations if op.name == "sum"), None)
     return Softmax(scores, scale, as_tensor(peak.output), terms, total)
@@ -207,7 +213,9 @@ def _sums(body: Fusion) -> dict[Sum, list[Tensor]]:
     found: dict[Sum, list[Tensor]] = {}
     for output in body.outputs:
         value = before_layout(output)
-        ends = (op.output for op in operations_for([value]) if op.name in ("sum", MIX, TRANSPOSED_MIX))
+        ends = (
+            op.output for op in operations_for([value]) if op.name in ("sum", MIX, TRANSPOSED_MIX)
+        )
         found.setdefault(_sum_behind([_unrounded(value), *ends][-1]), []).append(output)
     return found
 
@@ -258,7 +266,9 @@ def _chain(sums: Sequence[Sum], outputs: Sequence[Tensor]) -> Chain | None:
     streamed = [_operands(each)[not sums[0].is_transposed] for each in products]
     placed: list[Sum | None] = [None, None]
     for own in sums:
-        free = (n for n, each in enumerate(streamed) if not placed[n] and _is_same(each, own.operand))
+        free = (
+            n for n, each in enumerate(streamed) if not placed[n] and _is_same(each, own.operand)
+        )
         if (place := next(free, len(streamed))) > 1:
             return None
         streamed += [own.operand] if own.operand and place == len(streamed) else []

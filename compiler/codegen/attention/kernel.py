@@ -19,7 +19,7 @@ from compiler.codegen.writer import Writer
 from compiler.ir.dtypes import DataType
 from compiler.ir.graph import Fusion, Tensor
 from compiler.ir.printer import value_names
-from compiler.ir.sizes import ceil_div, dynamic, hidden, plain, round_up, smaller
+from compiler.ir.sizes import ceil_div, hidden, plain, round_up, smaller
 
 _BEFORE = ("barriers", "tiles", "intervals", "warp_matmuls")
 _AFTER = ("loading", "softmax", "mainloop")
@@ -57,7 +57,10 @@ class Attend:
 def generate_attention(own: Attend) -> Kernel:
     """The kernel. Its inputs are the body's, and then any copies, tables and queue."""
     chain, tiling, writer = own.chain, own.tiling, Writer()
-    outputs, given = [*(own.partials.values() or chain.outputs)], [*own.body.inputs, *chain.copies.values()]
+    outputs, given = (
+        [*(own.partials.values() or chain.outputs)],
+        [*own.body.inputs, *chain.copies.values()],
+    )
     names = value_names(own.body)
     names |= {copy: f"copy{n}" for n, copy in enumerate(chain.copies.values())}
     names |= {partial: f"partial{n}" for n, partial in enumerate(own.partials.values())}
@@ -68,7 +71,9 @@ def generate_attention(own: Attend) -> Kernel:
     staged, staged_bytes = staged_offsets(closures)
     writer.line("const index_t quad = ft::first_vector();")
     sources.write_member(writer, chain)
-    with writer.block("const auto survey = [=](index_t member, ft::Interval rows, ft::Interval columns)", "};"):
+    with writer.block(
+        "const auto survey = [=](index_t member, ft::Interval rows, ft::Interval columns)", "};"
+    ):
         (survey := SurveyWriter(writer, names, mask, tiling, own.tables)).write()
     sources.write_lines(writer, names, share)
     sources.write_stage(writer, names, share, staged)
@@ -80,12 +85,16 @@ def generate_attention(own: Attend) -> Kernel:
     fusion = Fusion([*given, *survey.tables_read, *filter(None, [own.queue])], outputs)
     parameters, integers = signature(fusion, names, writer, own.is_dependent_launch)
     shared_bytes, body = tiling.shared_bytes(chain, staged_bytes), "\n".join(writer.lines)
-    templates = _templates(chain, tiling) + _configuration(chain, tiling, staged_bytes, shared_bytes)
+    templates = _templates(chain, tiling) + _configuration(
+        chain, tiling, staged_bytes, shared_bytes
+    )
     return Kernel(
         fusion=fusion,
         name=f"fused_{own.name}",
         # A call in the kernel, as of an assertion, would make ptxas wait for each wgmma.
-        preamble="#define FT_NO_CALLS\n" * tiling.is_warpgroup + preamble(writer, templates + body, parameters) + templates,
+        preamble="#define FT_NO_CALLS\n" * tiling.is_warpgroup
+        + preamble(writer, templates + body, parameters)
+        + templates,
         parameters=parameters,
         body=body,
         grid=(plain(smaller(own.items, own.multiprocessors * tiling.occupancy)), 1, 1),
@@ -100,14 +109,21 @@ def generate_attention(own: Attend) -> Kernel:
 
 def _write_call(writer: Writer, own: Attend, drop: str) -> None:
     chain, tiling = own.chain, own.tiling
-    sizes = [chain.groups // tiling.packing, chain.lead.repeats, chain.rows * tiling.packing, chain.columns]
+    sizes = [
+        chain.groups // tiling.packing,
+        chain.lead.repeats,
+        chain.rows * tiling.packing,
+        chain.columns,
+    ]
     sizes += [own.splits, own.section, own.period]
     # The repeats and the splits are constants where there are none, which spares their loops.
     spelled = [
         "1" if place in (1, 4) and size == 1 else f"int({writer.integer(hidden(size, place))})"
         for place, size in enumerate(sizes)
     ]
-    writer.line(f"const ft::Work work = {{{', '.join(spelled)}, {'(int*)queue' if own.queue else 'nullptr'}}};")
+    writer.line(
+        f"const ft::Work work = {{{', '.join(spelled)}, {'(int*)queue' if own.queue else 'nullptr'}}};"
+    )
     matmuls = f"ft::{'Warpgroup' if tiling.is_warpgroup else 'Warp'}Matmuls<Chain>"
     scale = literal(chain.softmax.scale if chain.softmax else 1.0, DataType.Float)
     closures = f"ft::sources({', '.join(sources.NAMES)})"
@@ -137,19 +153,19 @@ def _configuration(chain: Chain, tiling: Tiling, staged_bytes: int, shared_bytes
         "IsBfloat": chain.dtype is DataType.BFloat16,
         "IsTf32": bool(product and product.is_approximate),
         "IsTransposed": chain.is_transposed,
+        "IsPacked": tiling.packing > 1,
         "HasSoftmax": chain.softmax is not None,
         "SumsTiles": chain.lead.operand is None,
         "MixesFirst": bool(first and first.operand),
         "MixesSecond": second is not None,
         "Overlaps": tiling.overlaps,
-        "TakesTurns": tiling.takes_turns,
-        "InRegisters": tiling.in_registers,
-        "Fences": tiling.fences,
         "HasQueue": tiling.has_queue,
     }
     lines = [f"using Element = {chain.dtype.cuda};"]
     lines += (f"static constexpr int {name} = {value};" for name, value in numbers.items())
-    lines += (f"static constexpr bool {name} = {str(value).lower()};" for name, value in flags.items())
+    lines += (
+        f"static constexpr bool {name} = {str(value).lower()};" for name, value in flags.items()
+    )
     return "struct Chain {\n" + "".join(f"  {line}\n" for line in lines) + "};\n\n"
 
 
@@ -158,7 +174,11 @@ def _templates(chain: Chain, tiling: Tiling) -> str:
     if tiling.is_warpgroup:
         pairs = zip(chain.widths, chain.sums, strict=True)
         padded = [round_up(width, 32) for width, each in pairs if each and each.operand]
-        widths = [tiling.columns, *(min(n, 128) for n in padded), *(n - 128 for n in padded if n > 128)]
+        widths = [
+            tiling.columns,
+            *(min(n, 128) for n in padded),
+            *(n - 128 for n in padded if n > 128),
+        ]
         own = f"{wgmma.instructions(chain.dtype, widths)}\n{_template('warpgroup_matmuls')}"
     return "".join(map(_template, _BEFORE)) + own + "".join(map(_template, _AFTER))
 

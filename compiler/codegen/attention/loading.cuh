@@ -99,16 +99,16 @@ template <class C, class Closures> __device__ __forceinline__ void load_tiles(co
     do {
       const index_t member = step.member, row = step.row_tile * C::Rows, column = step.column_tile * C::Columns;
       shared.emptied[stage.place].wait(stage.lap ^ 1);
-      copy_tile<typename S::template Streamed<0>, ColumnOrder, C::Loaders>(shared.template streamed<0>(stage.place), thread, column, member, closures.first_streamed);
-      copy_tile<typename S::template Streamed<1>, ColumnOrder, C::Loaders>(shared.template streamed<1>(stage.place), thread, column, member, closures.second_streamed);
+      copy_tile<typename S::template Streamed<0>, ColumnOrder, C::Loaders, true>(shared.template streamed<0>(stage.place), thread, column, member, closures.first_streamed);
+      copy_tile<typename S::template Streamed<1>, ColumnOrder, C::Loaders, true>(shared.template streamed<1>(stage.place), thread, column, member, closures.second_streamed);
 #pragma unroll
       for (int first = 0; first < C::Columns; first += C::Loaders) {
         if (first + thread < C::Columns) closures.stage(shared.staged[stage.place], member, step.column_tile, first + thread);
       }
       if (starts_run) {
         shared.released[hold.place].wait(hold.lap ^ 1);
-        copy_tile<typename S::template Resident<0>, RowOrder, C::Loaders>(shared.template resident<0>(hold.place), thread, row, member, closures.first_resident);
-        copy_tile<typename S::template Resident<1>, RowOrder, C::Loaders>(shared.template resident<1>(hold.place), thread, row, member, closures.second_resident);
+        copy_tile<typename S::template Resident<0>, RowOrder, C::Loaders, !C::IsPacked>(shared.template resident<0>(hold.place), thread, row, member, closures.first_resident);
+        copy_tile<typename S::template Resident<1>, RowOrder, C::Loaders, !C::IsPacked>(shared.template resident<1>(hold.place), thread, row, member, closures.second_resident);
         hold.advance();
       }
       Step own = step;  // which ends a run or the item if the next one says so

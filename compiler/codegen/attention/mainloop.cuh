@@ -15,7 +15,7 @@ template <class C, class Matmuls> struct Multiplier {
   using S = Shared<C>;
   using First = typename S::template Streamed<0>;
   using Second = typename S::template Streamed<1>;
-  template <int Which> using Resident = Rows<typename S::template Resident<Which>, C::InRegisters>;
+  template <int Which> using Resident = typename S::template Resident<Which>;
   static constexpr int Count = C::Columns / 2;
 
   float scale;
@@ -23,7 +23,6 @@ template <class C, class Matmuls> struct Multiplier {
   Ring<C::Stages> stage;
   Ring<C::Holds> hold;
   unsigned weighed;  // the stage that the weights are for
-  Turns<C::TakesTurns ? C::Warps / 4 : 1> turns{int(threadIdx.x / 128)};
   Softmax<C> softmax;
   Weights<typename C::Element, Count> first_weights, second_weights;
   // With `SumsTiles`, the weights themselves are summed over the runs, in `first_sums`.
@@ -49,16 +48,13 @@ template <class C, class Matmuls> struct Multiplier {
   // step's are computed. The first has a call of its own, since ptxas would wait for each wgmma if
   // any were under a condition.
   template <class Weigh, class Drop> __device__ __forceinline__ int take_run(Step step, Weigh weigh, Drop drop) {
-    Resident<0> first_rows(shared.template resident<0>(hold.place));
-    Resident<1> second_rows(shared.template resident<1>(hold.place));
-    if (C::InRegisters) shared.released[hold.place].arrive_as_warp();
     if constexpr (C::Overlaps) {
-      take_step<false>(step, first_rows, second_rows, weigh, drop);
-      while (!(step.flags & Step::ENDS_RUN)) take_step<true>(step = next_step(), first_rows, second_rows, weigh, drop);
+      take_step<false>(step, weigh, drop);
+      while (!(step.flags & Step::ENDS_RUN)) take_step<true>(step = next_step(), weigh, drop);
       mix();
     } else {
       while (true) {
-        take_step<false>(step, first_rows, second_rows, weigh, drop);
+        take_step<false>(step, weigh, drop);
         mix();
         if (step.flags & Step::ENDS_RUN) break;
         step = next_step();
@@ -69,20 +65,18 @@ template <class C, class Matmuls> struct Multiplier {
   }
 
   // Computes a step's weights, and meanwhile mixes those of the last step if `Mixes`.
-  template <bool Mixes, class Weigh, class Drop> __device__ __forceinline__ void take_step(const Step& step, Resident<0>& first_rows, Resident<1>& second_rows, Weigh& weigh, Drop& drop) {
+  template <bool Mixes, class Weigh, class Drop> __device__ __forceinline__ void take_step(const Step& step, Weigh& weigh, Drop& drop) {
     float first[Count], second[Count];
     auto weigh_tile = weigh(step.column_tile);
-    turns.begin();
     if (Mixes) settle_sums();
     Matmuls::begin();
-    Matmuls::template score<First>(first, first_rows, shared.template streamed<0>(stage.place));
-    if constexpr (C::Products == 2) Matmuls::template score<Second>(second, second_rows, shared.template streamed<1>(stage.place));
+    Matmuls::template score<First, Resident<0>>(first, shared.template resident<0>(hold.place), shared.template streamed<0>(stage.place));
+    if constexpr (C::Products == 2) Matmuls::template score<Second, Resident<1>>(second, shared.template resident<1>(hold.place), shared.template streamed<1>(stage.place));
     Matmuls::commit();
     if (Mixes) start_mixing();
-    turns.end();
     Matmuls::template wait<Mixes>(), Matmuls::settle(first);
     if (C::Products == 2) Matmuls::settle(second);
-    if (!C::InRegisters && step.flags & Step::ENDS_RUN) shared.released[hold.place].arrive_as_warp();
+    if (step.flags & Step::ENDS_RUN) shared.released[hold.place].arrive_as_warp();
 
     weigh_tile(step.flags & Step::WHOLE, shared.staged[stage.place], first, second);
     if (C::HasSoftmax) softmax.step(first, scale);
@@ -99,7 +93,6 @@ template <class C, class Matmuls> struct Multiplier {
 
   __device__ __forceinline__ const Step& next_step() {
     shared.filled[stage.place].wait(stage.lap);
-    Matmuls::see_copies();
     return shared.steps[stage.place];
   }
 
@@ -125,11 +118,12 @@ template <class C, class Matmuls> struct Multiplier {
   }
 
   __device__ __forceinline__ void reset() {
-    softmax.reset();
+    softmax.reset(), clear(first_sums), clear(second_sums);
+  }
+
+  template <int Length> static __device__ __forceinline__ void clear(float (&sums)[Length]) {
 #pragma unroll
-    for (float& sum : first_sums) sum = 0;
-#pragma unroll
-    for (float& sum : second_sums) sum = 0;
+    for (int n = 0; n < Length; ++n) sums[n] = 0;
   }
 };
 

@@ -28,7 +28,9 @@ _Masked = tuple[bool, tuple[Condition, ...]]
 _Operand = Element | Scalar
 
 
-def conditions_of(results: Sequence[Element], steps: Sequence[Step], are_scores: bool) -> list[Condition]:
+def conditions_of(
+    results: Sequence[Element], steps: Sequence[Step], are_scores: bool
+) -> list[Condition]:
     """The conditions where any of which fails, all the results are -inf if `are_scores`, or else 0."""
     known, by_element = dict[_Operand, _Masked](), {step.element: step for step in steps}
     for step in steps:
@@ -38,15 +40,23 @@ def conditions_of(results: Sequence[Element], steps: Sequence[Step], are_scores:
     return [each for each in dict.fromkeys(first) if all(each in own for own in others)]
 
 
-def _where(known: Mapping[_Operand, _Masked], operand: _Operand, is_lowest: bool) -> tuple[Condition, ...]:
+def _where(
+    known: Mapping[_Operand, _Masked], operand: _Operand, is_lowest: bool
+) -> tuple[Condition, ...]:
     own = known.get(operand)
     return own[1] if own and own[0] == is_lowest else ()
 
 
-def _masked(step: Step, known: Mapping[_Operand, _Masked], steps: Mapping[Element, Step]) -> _Masked | None:
+def _masked(
+    step: Step, known: Mapping[_Operand, _Masked], steps: Mapping[Element, Step]
+) -> _Masked | None:
     op, operands = step.element.tensor.definition, step.operands
     if op is None:  # as an additive mask is
-        return (True, (Condition(step.element, None),)) if step.element.tensor.dtype.is_floating else None
+        return (
+            (True, (Condition(step.element, None),))
+            if step.element.tensor.dtype.is_floating
+            else None
+        )
     if step.is_read or not (isinstance(op.kind, Elementwise) or op.may_view):
         return None
     constants = [_constant(each, steps) for each in operands]
@@ -81,7 +91,15 @@ def _constant(operand: _Operand, steps: Mapping[Element, Step]) -> float | None:
     if isinstance(operand, Scalar):
         return None if operand.constant is None else operand.constant.real
     step, op = steps[operand], operand.tensor.definition
-    is_kept = op is not None and not step.is_read and (op.may_view or op.name in ("full", "set", "cast"))
+    is_kept = (
+        op is not None and not step.is_read and (op.may_view or op.name in ("full", "set", "cast"))
+    )
     value = _constant(step.operands[0], steps) if is_kept else None
     # A cast may round any other value to one of these, or away from them.
-    return value if value in (0, -math.inf) and operand.tensor.dtype.itemsize > 1 and operand.tensor.dtype.is_floating else None
+    return (
+        value
+        if value in (0, -math.inf)
+        and operand.tensor.dtype.itemsize > 1
+        and operand.tensor.dtype.is_floating
+        else None
+    )

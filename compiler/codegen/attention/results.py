@@ -27,7 +27,11 @@ _PARAMETERS = "index_t group, index_t split, index_t pair, const float* first, c
 
 def accumulators_of(chain: Chain) -> dict[Tensor, str]:
     """The tensors of the body that a kernel has in registers at its end, with the C++ for each."""
-    found = {own.tensor: f"{name}[{SLOT}]" for name, own in zip(("first", "second"), chain.sums, strict=True) if own}
+    found = {
+        own.tensor: f"{name}[{SLOT}]"
+        for name, own in zip(("first", "second"), chain.sums, strict=True)
+        if own
+    }
     if softmax := chain.softmax:
         found[softmax.peak] = "peak[r]"
         found |= {softmax.total: "total[r]"} if softmax.total else {}
@@ -44,24 +48,42 @@ def partial_results(chain: Chain, splits: int) -> dict[Tensor, Tensor]:
     return found
 
 
-def write_finish(writer: Writer, names: Mapping[Value, str], share: Share, partials: Mapping[Tensor, Tensor]) -> None:
+def write_finish(
+    writer: Writer, names: Mapping[Value, str], share: Share, partials: Mapping[Tensor, Tensor]
+) -> None:
     """Declares the closure `finish`, which stores the outputs, or any `partials` in their place."""
     chain, tiling = share.chain, share.tiling
     split = Index.of(Variable("split", tiling.splits if partials else share.tile.extent))
-    group, row = share.unpacked(Index.of(Variable("group", chain.groups // tiling.packing)), share.row)
+    group, row = share.unpacked(
+        Index.of(Variable("group", chain.groups // tiling.packing)), share.row
+    )
     stores = {output: before_layout(output) for output in chain.outputs}
     with writer.block(f"const auto finish = [=]({_PARAMETERS})", "};"):
         for output, value in ({new: old for old, new in partials.items()} or stores).items():
             is_tile, width = chain.lead.operand is None, (*value.shape, 1)[2]
             is_wide = not {*(own.tensor for own in chain.sums if own)}.isdisjoint(_behind(value))
-            vectors = Variable("u0", tiling.columns // 32 if is_tile else ceil_div(int(width), 32) if is_wide else 1)
-            column = share.place(vectors) + (split * tiling.columns if is_tile else 0) if is_wide else ZERO
+            vectors = Variable(
+                "u0",
+                tiling.columns // 32 if is_tile else ceil_div(int(width), 32) if is_wide else 1,
+            )
+            column = (
+                share.place(vectors) + (split * tiling.columns if is_tile else 0)
+                if is_wide
+                else ZERO
+            )
             result = element_at(value, *(group, row, column)[: value.rank])
-            target = element_at(output, split, group, row, column) if partials else _laid_out(output, result)
+            target = (
+                element_at(output, split, group, row, column)
+                if partials
+                else _laid_out(output, result)
+            )
             inside = [*share.has_row]
             if is_wide and (is_tile or width % 32):
                 inside.append(Predicate.below(column, dynamic(width) if is_tile else int(width)))
-            loops = [Loop(vectors, ParallelType.unroll), Loop(Variable("r", 2), ParallelType.unroll)]
+            loops = [
+                Loop(vectors, ParallelType.unroll),
+                Loop(Variable("r", 2), ParallelType.unroll),
+            ]
             lanes = [share.lanes] if is_wide else []
             with writer.predicated((), "" if is_wide else "quad == 0"), writer.loops(loops):
                 _write_vector(writer, names, chain, result, share.has_row, lanes)
@@ -75,17 +97,26 @@ def _behind(value: Tensor) -> set[Value]:
 
 
 def _write_vector(
-    writer: Writer, names: Mapping[Value, str], chain: Chain, result: Element, predicates: Sequence[Predicate], lanes: Sequence[Loop]
+    writer: Writer,
+    names: Mapping[Value, str],
+    chain: Chain,
+    result: Element,
+    predicates: Sequence[Predicate],
+    lanes: Sequence[Loop],
 ) -> None:
     """Declares `result`, and computes its lanes."""
     accumulators = accumulators_of(chain)
     steps = plan_elements([result], UNSOLVED, is_persistent=lambda e: e.tensor in accumulators)
-    given = {s.element: accumulators[s.element.tensor] for s in steps if s.element.tensor in accumulators}
+    given = {
+        s.element: accumulators[s.element.tensor] for s in steps if s.element.tensor in accumulators
+    }
     values = ClosureValues(writer, names, steps, (), predicates, given)
     values.load(steps)
     writer.line(f"{result.tensor.dtype.cuda} result{'[8]' if lanes else ''};")
     with writer.loops(lanes):
-        writer.line(f"result{'[v0]' if lanes else ''} = {values.compute(steps, predicates)[result]};")
+        writer.line(
+            f"result{'[v0]' if lanes else ''} = {values.compute(steps, predicates)[result]};"
+        )
 
 
 def _laid_out(output: Tensor, source: Element) -> Element:

@@ -14,16 +14,29 @@ from compiler.ir.index import ZERO, Index, Predicate, Variable
 from compiler.ir.sizes import dynamic
 
 _ORDINALS = ("first", "second")
-NAMES = ("member", "survey", "first_resident", "second_resident", "first_streamed", "second_streamed", "stage")
+NAMES = (
+    "member",
+    "survey",
+    "first_resident",
+    "second_resident",
+    "first_streamed",
+    "second_streamed",
+    "stage",
+)
 
 
 def is_readable(operand: Tensor) -> bool:
-    """Whether each of an operand's lines can be copied in whole, aligned vectors."""
+    """Whether an operand's lines are evenly spaced, and can be copied in whole, aligned vectors."""
     (members, lines, width), lanes = operand.shape, MAX_ALIGNMENT // operand.dtype.itemsize
     lane, vector = Variable("lane", lanes, is_lane=True), Variable("vector", width // lanes)
-    member, line = (Index.of(Variable(*each)) for each in (("member", members), ("line", lines)))
-    place = Place.of(stored_element(operand, member, line, Index.of(vector) * lanes + Index.of(lane)), "")
-    is_linear = place.address.slope(vector) == lanes or width == lanes
+    member, line = Variable("member", members), Variable("line", lines)
+    place = Place.of(
+        stored_element(
+            operand, Index.of(member), Index.of(line), Index.of(vector) * lanes + Index.of(lane)
+        ),
+        "",
+    )
+    is_linear = place.address.slope(vector) == lanes and line not in place.address.nonlinear
     return width % lanes == 0 and is_linear and place.aligned_width(lane) == lanes
 
 
@@ -37,22 +50,36 @@ def write_lines(writer: Writer, names: Mapping[Value, str], share: Share) -> Non
     """Declares a closure for each operand, which gives the address of one of its lines."""
     chain, tiling, member = share.chain, share.tiling, Index.of(share.member)
     for role, operands in (("resident", chain.resident), ("streamed", chain.streamed)):
-        count = dynamic(chain.rows) * tiling.packing if role == "resident" else dynamic(chain.columns)
+        count = (
+            dynamic(chain.rows) * tiling.packing if role == "resident" else dynamic(chain.columns)
+        )
         line = Index.of(Variable("line", count + 2 * max(tiling.rows, tiling.columns)))
-        index = share.unpacked(member, line) if role == "resident" else (member * tiling.packing, line)
+        index = (
+            share.unpacked(member, line) if role == "resident" else (member * tiling.packing, line)
+        )
         for place, ordinal in enumerate(_ORDINALS):
             kind = f"ft::Line<{chain.dtype.cuda}>"
-            with writer.block(f"const auto {ordinal}_{role} = [=](index_t member, index_t line)", "};"):
+            with writer.block(
+                f"const auto {ordinal}_{role} = [=](index_t member, index_t line)", "};"
+            ):
                 if place == len(operands):
                     writer.line(f"return {kind}{{}};")
                     continue
                 copy = chain.copies.get(operands[place])
-                element = element_at(copy, *index, ZERO) if copy else stored_element(operands[place], *index)
+                element = (
+                    element_at(copy, *index, ZERO)
+                    if copy
+                    else stored_element(operands[place], *index)
+                )
                 first = f"{names[element.tensor]} + ({Place.of(element, '').offset(writer)})"
-                writer.line(f"return {kind}{{{first}, {writer.condition([Predicate(line, count)])}}};")
+                writer.line(
+                    f"return {kind}{{{first}, {writer.condition([Predicate(line, count)])}}};"
+                )
 
 
-def write_stage(writer: Writer, names: Mapping[Value, str], share: Share, staged: Mapping[Element, int]) -> None:
+def write_stage(
+    writer: Writer, names: Mapping[Value, str], share: Share, staged: Mapping[Element, int]
+) -> None:
     """Declares the closure that starts to copy the values for one of a tile's columns."""
     opening = "const auto stage = [=](char* staged, index_t member, index_t tile, index_t column)"
     with writer.block(opening, "};"):
@@ -61,4 +88,6 @@ def write_stage(writer: Writer, names: Mapping[Value, str], share: Share, staged
         for element, offset in staged.items():
             target = staged_place(writer, names, share, element, offset).pointer
             source = f"{names[element.tensor]} + ({Place.of(element, '').offset(writer)})"
-            writer.line(f"ft::copy_element_async({target} + column, {source}, {writer.condition(share.has_column) or 'true'});")
+            writer.line(
+                f"ft::copy_element_async({target} + column, {source}, {writer.condition(share.has_column) or 'true'});"
+            )

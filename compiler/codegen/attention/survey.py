@@ -34,7 +34,9 @@ _FEW = 8  # values in a tile, which need no table
 _NEVER = 2**30  # the step of a variable that changes nothing
 _EXACT = (DataType.Bool, DataType.Int32, DataType.Int)
 _ORDERED = ("lt", "le", "gt", "ge", "eq", "ne", "minimum", "maximum", "where")
-_ON_INTEGERS = {name: name for name in (*_ORDERED, "add", "sub", "mul", "neg", "abs", "floor_divide")}
+_ON_INTEGERS = {
+    name: name for name in (*_ORDERED, "add", "sub", "mul", "neg", "abs", "floor_divide")
+}
 _ON_BOOLS = {name: name for name in _ORDERED} | {
     f"{family}_{name}": own
     for family in ("logical", "bitwise")
@@ -61,7 +63,9 @@ def _extremes(name: str, tensor: Tensor, dims: Sequence[int]) -> Tensor:
     for dim, size in enumerate(tensor.shape):
         if dim in dims and size > _SIDE:
             if spare := ceil_div(size, _SIDE) * _SIDE - size:
-                tensor = padded(tensor, dim, 0, spare, (highest if name == "min" else lowest)(tensor.dtype))
+                tensor = padded(
+                    tensor, dim, 0, spare, (highest if name == "min" else lowest)(tensor.dtype)
+                )
         shape += [ceil_div(size, _SIDE), _SIDE if size > _SIDE else size] if dim in dims else [size]
         reduced += [len(shape) - 1] * (dim in dims)
     return moved(name, reshaped(tensor, shape), reduced)
@@ -73,14 +77,19 @@ class Mask:
     def __init__(self, chain: Chain, packing: int = 1) -> None:
         self.chain = chain
         self.member = Variable("member", chain.products[0].shape[0] // packing)
-        self.row, self.column = Variable("row", chain.rows * packing), Variable("column", chain.columns)
+        self.row, self.column = (
+            Variable("row", chain.rows * packing),
+            Variable("column", chain.columns),
+        )
         self.position = Index.of(self.row) // packing
         index = Index.of(self.member) * packing, self.position, Index.of(self.column)
         results = chain.elements(filter(None, chain.weighed), *index)
         steps = plan_elements(results, UNSOLVED, is_persistent=lambda e: e.tensor in chain.products)
         self.steps = {step.element: step for step in steps}
         found = conditions_of(results, steps, chain.softmax is not None)
-        self.conditions = [each for each in found if each.wanted is not None or self._is_shared(each)]
+        self.conditions = [
+            each for each in found if each.wanted is not None or self._is_shared(each)
+        ]
 
     @property
     def assumed(self) -> dict[Tensor, bool]:
@@ -103,14 +112,25 @@ class Mask:
     def _is_shared(self, condition: Condition) -> bool:
         """Whether heads share a float tensor, so that it is likely a mask and cheap to survey."""
         steps = self.behind(condition.element)
-        return granule(steps, self.member) != 1 and granule(steps, self.column if not self.chain.is_transposed else self.row) != 0
+        return (
+            granule(steps, self.member) != 1
+            and granule(steps, self.column if not self.chain.is_transposed else self.row) != 0
+        )
 
 
 class SurveyWriter:
     """Writes the closure's body. `tables_read` then has the tables that the kernel must be given."""
 
-    def __init__(self, writer: Writer, names: dict[Value, str], mask: Mask, tiling: Tiling, tables: Tables) -> None:
-        self._writer, self._names, self._mask, self._tiling, self._tables = writer, names, mask, tiling, tables
+    def __init__(
+        self, writer: Writer, names: dict[Value, str], mask: Mask, tiling: Tiling, tables: Tables
+    ) -> None:
+        self._writer, self._names, self._mask, self._tiling, self._tables = (
+            writer,
+            names,
+            mask,
+            tiling,
+            tables,
+        )
         self._ranges: dict[Element, str] = {}
         self.tables_read: list[Tensor] = []
         reads = (s.element for c in mask.conditions for s in mask.behind(c.element) if s.is_read)
@@ -130,7 +150,11 @@ class SurveyWriter:
 
     def _range(self, operand: Element | Scalar) -> str:
         if isinstance(operand, Scalar):
-            own = self._names[operand] if operand.constant is None else literal(operand.constant, operand.dtype)
+            own = (
+                self._names[operand]
+                if operand.constant is None
+                else literal(operand.constant, operand.dtype)
+            )
             return f"{{{own}, {own}}}"
         if operand not in self._ranges:
             self._ranges[operand] = self._by_rule(operand) or self._leaf(operand)
@@ -143,7 +167,11 @@ class SurveyWriter:
     def _moved_from(self, element: Element) -> list[Element]:
         """An element, and then those that it only moves."""
         op = element.tensor.definition
-        if op and (op.may_view or op.name == "set") and isinstance(own := self._mask.steps[element].operands[0], Element):
+        if (
+            op
+            and (op.may_view or op.name == "set")
+            and isinstance(own := self._mask.steps[element].operands[0], Element)
+        ):
             return [element, *self._moved_from(own)]
         return [element]
 
@@ -159,11 +187,17 @@ class SurveyWriter:
             return None
         if op.name == "cast" and DataType.Bool is not op.output.dtype:
             own = self._range(step.operands[0])
-            return own if dtypes[0].itemsize < dtypes[1].itemsize else self._declared(f"ft::Interval::checked({own}, {own}, {own})")
+            return (
+                own
+                if dtypes[0].itemsize < dtypes[1].itemsize
+                else self._declared(f"ft::Interval::checked({own}, {own}, {own})")
+            )
         if op.name == "cast":
             return self._declared(f"ft::Interval::ne({self._range(step.operands[0])}, {{0, 0}})")
         rule = (_ON_BOOLS if op.inputs[-1].dtype is DataType.Bool else _ON_INTEGERS).get(op.name)
-        return rule and self._declared(f"ft::Interval::{rule}({', '.join(map(self._range, step.operands))})")
+        return rule and self._declared(
+            f"ft::Interval::{rule}({', '.join(map(self._range, step.operands))})"
+        )
 
     def _corners(self, iota: Element) -> str | None:
         """The range of a position that never falls from one row or column to the next."""
@@ -178,11 +212,15 @@ class SurveyWriter:
         granules = mask.varies(element)
         counts = [
             ceil_div(min(side, typical(variable.extent)), typical(n)) if n else 1
-            for n, side, variable in zip(granules, (tiling.rows, tiling.columns), (mask.row, mask.column), strict=True)
+            for n, side, variable in zip(
+                granules, (tiling.rows, tiling.columns), (mask.row, mask.column), strict=True
+            )
         ]
         # With one query, as in decoding, a launch would take longer than a whole row of a tile does.
         if math.prod(counts) <= _FEW or (mask.chain.rows == 1 and not mask.chain.is_transposed):
-            own = f"(float({{0}}) != {literal(-math.inf, DataType.Float)})" if tests_lowest else "{0}"
+            own = (
+                f"(float({{0}}) != {literal(-math.inf, DataType.Float)})" if tests_lowest else "{0}"
+            )
             return self._over(granules, [element], steps, f"ft::Interval{{{{{own}, {own}}}}}")
         regular = [(e, dims) for e in self._moved_from(element) if (dims := self._tiled_dims(e))]
         is_one_tile = typical(mask.column.extent) <= tiling.columns
@@ -203,12 +241,16 @@ class SurveyWriter:
     def _tiled_dims(self, element: Element) -> tuple[int, ...]:
         """An element's axes that are plainly the rows and the columns, or none if any is not."""
         mask = self._mask
-        dims = [n for n, each in enumerate(element.index) if {mask.row, mask.column} & each.variables]
+        dims = [
+            n for n, each in enumerate(element.index) if {mask.row, mask.column} & each.variables
+        ]
         plain = (mask.position, Index.of(mask.column))
         is_plain = not element.mask and all(element.index[dim] in plain for dim in dims)
         return tuple(dims) if is_plain else ()
 
-    def _over(self, granules: Sequence[int], results: Sequence[Element], steps: Sequence[Step], form: str) -> str:
+    def _over(
+        self, granules: Sequence[int], results: Sequence[Element], steps: Sequence[Step], form: str
+    ) -> str:
         row_step, column_step = (self._writer.integer(each or _NEVER) for each in granules)
         at = self._closure(results, steps, form)
         return self._declared(f"ft::Interval::over(rows, {row_step}, columns, {column_step}, {at})")
@@ -227,7 +269,11 @@ class SurveyWriter:
 def _rises(index: Index, variables: set[Variable]) -> bool:
     moving = ((a, c) for a, c in index.terms.items() if variables & Index.of(a).variables)
     return all(
-        not is_symbolic(factor) and factor > 0
-        and (isinstance(atom, Variable) or (isinstance(atom, Quotient) and _rises(atom.dividend, variables)))
+        not is_symbolic(factor)
+        and factor > 0
+        and (
+            isinstance(atom, Variable)
+            or (isinstance(atom, Quotient) and _rises(atom.dividend, variables))
+        )
         for atom, factor in moving
     )

@@ -37,19 +37,33 @@ template <class T> struct Line {
   bool exists;
 };
 
-// Starts to copy a tile, whose lines `locate` finds. `thread` counts the `Threads` that do so.
-template <class Own, class Order, int Threads, class Locate> __device__ __forceinline__ void copy_tile(char* tile, int thread, index_t first_line, index_t member, Locate locate) {
+// `first + count * stride`. Left to itself, the compiler would take that apart, keep the parts from
+// step to step, and spill them.
+template <class T, class Stride> __device__ __forceinline__ const T* advanced(const T* first, int count, Stride stride) {
+#ifdef __CUDACC__
+  if constexpr (sizeof(Stride) == 4) {
+    asm volatile("mad.wide.s32 %0, %1, %2, %0;" : "+l"(first) : "r"(stride), "r"(int(count * sizeof(T))));
+    return first;
+  }
+#endif
+  return first + (long long)count * stride;
+}
+
+// Starts to copy a tile, whose lines `locate` finds. `thread` counts the `Threads` that do so. If
+// the lines are `EvenlySpaced`, each address takes one instruction.
+template <class Own, class Order, int Threads, bool EvenlySpaced, class Locate>
+__device__ __forceinline__ void copy_tile(char* tile, int thread, index_t first_line, index_t member, Locate locate) {
   char* const own = tile + Own::offset(thread / 8, thread % 8);
-  // Hidden, or the compiler would keep a part of each address from step to step, and spill those.
-  const index_t own_line = int(ft::afresh(first_line + Order::at(thread / 8)));
+  const index_t own_line = first_line + Order::at(thread / 8), stride = locate(member, 1).first - locate(member, 0).first;
+  const auto* const first = locate(member, own_line).first + thread % 8 * Own::Lanes;
 #pragma unroll
   for (int place = 0; place < (Own::Strips ? Own::Lines : 0); place += Threads / 8) {
     const auto line = locate(member, own_line + Order::at(place));
+    const auto* const source = EvenlySpaced ? ft::advanced(first, Order::at(place), stride) : line.first + thread % 8 * Own::Lanes;
 #pragma unroll
     for (int strip = 0; strip < Own::Strips; ++strip) {
-      const int vector = 8 * strip + thread % 8;
-      const bool is_wanted = line.exists && (8 * strip + 8 <= Own::Vectors || vector < Own::Vectors);
-      ft::copy_async(own + strip * Own::StripBytes + 128 * place, line.first + vector * Own::Lanes, is_wanted ? 16 : 0);
+      const bool is_wanted = line.exists && (8 * strip + 8 <= Own::Vectors || 8 * strip + thread % 8 < Own::Vectors);
+      ft::copy_async(own + strip * Own::StripBytes + 128 * place, source + 8 * strip * Own::Lanes, is_wanted ? 16 : 0);
     }
   }
 }

@@ -19,13 +19,9 @@ class Tiling:
     holds: int = 1  # buffers for the resident ones
     is_warpgroup: bool = False  # whether it multiplies by wgmma, and not by mma.sync
     overlaps: bool = False  # whether a step's weights are mixed while the next one's are computed
-    takes_turns: bool = False  # whether the warpgroups start their matmuls in a fixed order
-    in_registers: bool = False  # whether the resident tiles are kept there
     occupancy: int = 1  # blocks on a multiprocessor
     splits: int = 1  # of the columns, among blocks that leave partial results
     packing: int = 1  # heads that share their keys, and whose queries are the rows of one matrix
-    fences: bool = False
-    lregs: int = 0
     has_queue: bool = False  # whether blocks take their items from a counter
 
     @property
@@ -39,7 +35,7 @@ class Tiling:
 
     @property
     def loader_registers(self) -> int:
-        return self.lregs or 40 if self.threads * self.occupancy <= 512 and self.rows < 192 else 32
+        return 40 if self.threads * self.occupancy <= 512 and self.rows < 192 else 32
 
     @property
     def registers(self) -> int:
@@ -47,7 +43,7 @@ class Tiling:
         each = _REGISTERS // (self.threads * self.occupancy) // 8 * 8
         if self.is_warpgroup:
             each = (each * self.threads - self.loader_registers * self.loaders) // (2 * self.rows)
-        return min(each // 8 * 8, 255)
+        return min(each // 8 * 8, 248)
 
     def shared_bytes(self, chain: Chain, staged_bytes: int) -> int:
         """A block's shared memory, if each column has so many bytes of values beside its lines."""

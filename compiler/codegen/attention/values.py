@@ -38,7 +38,9 @@ class ClosureValues(TileValues):
         self.loaded.update(given or {})
         self.small = small_integers(steps)
 
-    def _value(self, step: Step, values: Mapping[Element, str], unchecked: Sequence[Predicate]) -> str:
+    def _value(
+        self, step: Step, values: Mapping[Element, str], unchecked: Sequence[Predicate]
+    ) -> str:
         """Says where an int64 fits in 32 bits, which takes far fewer instructions to convert."""
         value = super()._value(step, values, unchecked)
         return f"int({value})" if step.element in self.small else value

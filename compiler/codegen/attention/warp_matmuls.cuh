@@ -4,27 +4,6 @@
 // product of the weights, which are in registers, and a streamed tile.
 namespace ft {
 
-// A warp's rows of a resident tile, as the matrix instructions take them for one step along K.
-template <class Own> __device__ __forceinline__ void load_rows(unsigned* words, const char* tile, int step) {
-  const unsigned lane = threadIdx.x % 32;
-  ft::LoadRows::matrices<4>(words, tile + Own::offset(threadIdx.x / 32 * 16 + lane % 16, 2 * step + lane / 16));
-}
-
-// A resident tile, which is read from shared memory at each use or else kept `InRegisters`.
-template <class Own, bool InRegisters> struct Rows {
-  const char* tile;
-  unsigned words[InRegisters && Own::Depth ? Own::Depth : 1][4];
-
-  __device__ __forceinline__ Rows(const char* tile) : tile(tile) {
-#pragma unroll
-    for (int step = 0; step < InRegisters * Own::Depth; ++step) load_rows<Own>(words[step], tile, step);
-  }
-  __device__ __forceinline__ const unsigned* at(int step) {
-    if (!InRegisters) load_rows<Own>(words[0], tile, step);
-    return words[InRegisters * step];
-  }
-};
-
 // A thread's weights, as the left operand of `mix`: 16-bit floats in pairs, or else floats.
 template <class T, int Count> struct Weights {
   unsigned words[Count * sizeof(T) / 4];
@@ -74,13 +53,14 @@ template <class C> struct WarpMatmuls {
     }
   }
 
-  template <class Own, class Resident> static __device__ __forceinline__ void score(float (&scores)[Own::Lines / 2], Resident& rows, const char* tile) {
+  template <class Own, class Resident> static __device__ __forceinline__ void score(float (&scores)[Own::Lines / 2], const char* rows, const char* tile) {
     const unsigned lane = threadIdx.x % 32;
 #pragma unroll
-    for (float& score : scores) score = 0;
+    for (int n = 0; n < Own::Lines / 2; ++n) scores[n] = 0;
 #pragma unroll
     for (int step = 0; step < Own::Depth; ++step) {
-      const unsigned* left = rows.at(step);
+      unsigned left[4];
+      ft::LoadRows::matrices<4>(left, rows + Resident::offset(threadIdx.x / 32 * 16 + lane % 16, 2 * step + lane / 16));
 #pragma unroll
       for (int line = 0; line < Own::Lines; line += 16) {
         unsigned right[4];
@@ -109,7 +89,6 @@ template <class C> struct WarpMatmuls {
   }
 
   // These are for matmuls that run in the background, which a warp's own do not.
-  static __device__ __forceinline__ void see_copies() {}
   static __device__ __forceinline__ void begin() {}
   static __device__ __forceinline__ void commit() {}
   template <int Latest> static __device__ __forceinline__ void wait() {}

@@ -1,5 +1,8 @@
 // Attention's two matmuls by Hopper's wgmma, in which four warps share 64 rows. They run in the
 // background until they are waited for. wgmma.py writes the instructions, as `Wgmma<N>`.
+//
+// No proxy fence lies between a tile's cp.async and the wgmma that reads it, only the mbarrier. The
+// same is true of CUTLASS's warp-specialized mainloop for cp.async, and a fence costs 1% to 5%.
 namespace ft {
 
 template <class C> struct WarpgroupMatmuls {
@@ -9,14 +12,12 @@ template <class C> struct WarpgroupMatmuls {
     return unsigned(__cvta_generic_to_shared(tile)) / 16 % (1 << 14) | Own::StripBytes / 16 << 16;
   }
 
-  template <class Own, class Resident, bool InRegisters> static __device__ __forceinline__ void score(float (&scores)[Own::Lines / 2], Rows<Resident, InRegisters>& rows, const char* tile) {
-    const unsigned left = descriptor<Resident>(rows.tile + __shfl_sync(~0u, threadIdx.x / 128, 0) * 64 * 128), right = descriptor<Own>(tile);
+  // The resident rows stay in shared memory. Registers would gain 1%, but ptxas 13.0 writes over a
+  // left operand that a loop does not change.
+  template <class Own, class Resident> static __device__ __forceinline__ void score(float (&scores)[Own::Lines / 2], const char* rows, const char* tile) {
+    const unsigned left = descriptor<Resident>(rows + __shfl_sync(~0u, threadIdx.x / 128, 0) * 64 * 128), right = descriptor<Own>(tile);
 #pragma unroll
-    for (int step = 0; step < Own::Depth; ++step) {
-      const unsigned own = right + Own::offset(0, 2 * step) / 16;
-      if constexpr (InRegisters) Wgmma<Own::Lines>::template of_registers<0>(scores, rows.words[step], own, step > 0);
-      else Wgmma<Own::Lines>::of_shared(scores, left + Resident::offset(0, 2 * step) / 16, own, step > 0);
-    }
+    for (int step = 0; step < Own::Depth; ++step) Wgmma<Own::Lines>::of_shared(scores, left + Resident::offset(0, 2 * step) / 16, right + Own::offset(0, 2 * step) / 16, step > 0);
   }
 
   template <class Own> static __device__ __forceinline__ void mix(float* sums, const unsigned* weights, const char* tile) {
@@ -24,13 +25,11 @@ template <class C> struct WarpgroupMatmuls {
     const unsigned right = descriptor<Own>(tile);
 #pragma unroll
     for (int step = 0; step < Own::Lines / 16; ++step) {
-      Wgmma<First>::template of_registers<1>(sums, weights + 4 * step, right + 128 * step, true);
-      if constexpr (Rest > 0) Wgmma<Rest>::template of_registers<1>(sums + 64, weights + 4 * step, right + 128 * step + Own::StripBytes / 8, true);
+      Wgmma<First>::of_registers(sums, weights + 4 * step, right + 128 * step);
+      if constexpr (Rest > 0) Wgmma<Rest>::of_registers(sums + 64, weights + 4 * step, right + 128 * step + Own::StripBytes / 8);
     }
   }
 
-  // Lets the tensor cores see the copies that this thread has just waited for.
-  static __device__ __forceinline__ void see_copies() { if (C::Fences) asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
   static __device__ __forceinline__ void begin() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
   static __device__ __forceinline__ void commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
   template <int Latest> static __device__ __forceinline__ void wait() { asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(Latest) : "memory"); }
@@ -38,7 +37,7 @@ template <class C> struct WarpgroupMatmuls {
   // Keeps the compiler from moving any use of these accumulators past this point.
   template <int Count> static __device__ __forceinline__ void settle(float (&sums)[Count]) {
 #pragma unroll
-    for (float& sum : sums) asm volatile("" : "+f"(sum)::"memory");
+    for (int n = 0; n < Count; ++n) asm volatile("" : "+f"(sums[n])::"memory");
   }
 
   // The loading warps give most of their registers to the others.

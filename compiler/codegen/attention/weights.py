@@ -58,7 +58,9 @@ class Share:
         self.has_column = [Predicate.below(self.column, dynamic(chain.columns))]
         if chain.columns % tiling.columns == 0:
             tiles = dynamic(chain.columns // tiling.columns)
-            self.has_column = [Predicate(Index.of(self.tile), tiles)] * (is_masked or tiling.splits > 1)
+            self.has_column = [Predicate(Index.of(self.tile), tiles)] * (
+                is_masked or tiling.splits > 1
+            )
         self.inside = [*self.has_row, *self.has_column]
 
     def place(self, vector: Variable) -> Index:
@@ -72,10 +74,15 @@ class Share:
         return member * self.tiling.packing + head, position
 
     def elements(self, tensors: Sequence[Tensor]) -> list[Element]:
-        return self.chain.elements(tensors, *self.unpacked(Index.of(self.member), self.row), self.column)
+        return self.chain.elements(
+            tensors, *self.unpacked(Index.of(self.member), self.row), self.column
+        )
 
     def has_rows(self, element: Element) -> bool:
-        return any(self.rows.variable in each.variables or self.pair in each.variables for each in element.expressions)
+        return any(
+            self.rows.variable in each.variables or self.pair in each.variables
+            for each in element.expressions
+        )
 
     def has_columns(self, element: Element) -> bool:
         return any(self.tile in each.variables for each in element.expressions)
@@ -85,7 +92,7 @@ class Closure:
     """The closure that computes `results` from the tensors in `sources`, over the same registers.
 
     In a tile that is not masked at all, each tensor in `assumed` has its value there. Beyond the
-    last column the results are `fill`, unless that is None.
+    last column the results are `fill`.
     """
 
     def __init__(
@@ -94,18 +101,26 @@ class Closure:
         sources: Sequence[Tensor],
         results: Sequence[Tensor | None],
         assumed: Mapping[Tensor, bool],
-        fill: float | None,
+        fill: float,
     ) -> None:
         self._share, self._sources, self._assumed, self._fill = share, sources, assumed, fill
         self._targets = [name for name, each in zip(_REGISTERS, results, strict=False) if each]
         self._results = share.elements([*filter(None, results)])
         steps = self._steps(())
         self._small = small_integers(steps)
-        read = (o for s in steps if share.has_columns(s.element) for o in s.operands if isinstance(o, Element))
+        read = (
+            o
+            for s in steps
+            if share.has_columns(s.element)
+            for o in s.operands
+            if isinstance(o, Element)
+        )
         self._by_row = [each for each in dict.fromkeys(read) if not share.has_columns(each)]
         self._by_row = [each for each in self._by_row if each.tensor not in sources]
         reads, whole = (self._reads(self._steps(self._by_row, each)) for each in (False, True))
-        self.staged = [e for e in reads if not share.has_rows(e) and e.tensor.dtype.itemsize in (4, 8)]
+        self.staged = [
+            e for e in reads if not share.has_rows(e) and e.tensor.dtype.itemsize in (4, 8)
+        ]
         self._early = [e for e in whole if e not in self.staged and e.tensor not in assumed]
         self.early_bytes = sum(map(self._bytes, self._early))
         if self.early_bytes > _MOST_EARLY_BYTES:
@@ -113,7 +128,9 @@ class Closure:
 
     def _steps(self, given: Collection[Element], is_whole: bool = False) -> list[Step]:
         known = {*self._sources, *(self._assumed if is_whole else ())}
-        return plan_elements(self._results, UNSOLVED, is_persistent=lambda e: e.tensor in known or e in given)
+        return plan_elements(
+            self._results, UNSOLVED, is_persistent=lambda e: e.tensor in known or e in given
+        )
 
     def _reads(self, steps: Sequence[Step]) -> list[Element]:
         """The plain loads among some steps that differ from one tile to the next."""
@@ -125,10 +142,18 @@ class Closure:
         """The bytes of registers that an early load takes, for each score."""
         share, place = self._share, Place.of(element, "")
         is_vector = self._is_in_vectors(place)
-        size = place.dtype.itemsize if is_vector else 4 if share.chain.is_transposed else 3 * place.dtype.itemsize
+        size = (
+            place.dtype.itemsize
+            if is_vector
+            else 4
+            if share.chain.is_transposed
+            else 3 * place.dtype.itemsize
+        )
         return size if share.has_rows(element) else size / 2
 
-    def write(self, writer: Writer, names: Mapping[Value, str], name: str, staged: Mapping[Element, int]) -> None:
+    def write(
+        self, writer: Writer, names: Mapping[Value, str], name: str, staged: Mapping[Element, int]
+    ) -> None:
         """Declares the closure. `staged` has each staged element's offset in a column's bytes."""
         share = self._share
         with writer.block(f"const auto {name} = [=](index_t member, index_t pair)", "};"):
@@ -136,20 +161,23 @@ class Closure:
             places = {each: self._rebased(writer, names, each) for each in self._early}
             with writer.block("return [=](index_t tile) mutable", "};"):
                 loops = [share.vectors, share.rows, share.lanes]
-                early = {e: load(writer, p, in_memory_order(loops, p), share.inside) for e, p in places.items()}
+                early = {
+                    e: load(writer, p, in_memory_order(loops, p), share.inside)
+                    for e, p in places.items()
+                }
                 opening = "return [=](bool is_whole, const char* staged, float* first, float* second) mutable"
                 with writer.block(opening, "};"):
                     for outer, line in filter(None, (each.unfinished for each in early.values())):
                         with writer.loops(outer):
                             writer.line(line)
                     given |= {element: each.value for element, each in early.items()}
-                    if self._fill is None:
+                    with writer.predicated((), "is_whole" if self._assumed else ""):
                         self._write_scores(writer, names, given, staged, is_whole=True)
-                        return
-                    with writer.block("if (is_whole)"):
-                        self._write_scores(writer, names, given, staged, is_whole=True)
-                    with writer.block("else"):
-                        self._write_scores(writer, names, given, staged, is_whole=False)
+                    if self._assumed:
+                        with writer.block("else"):
+                            self._write_scores(writer, names, given, staged, is_whole=False)
+                    if share.has_column:
+                        self._write_fill(writer)
 
     def _rebased(self, writer: Writer, names: Mapping[Value, str], element: Element) -> Place:
         """An element's place. If it is in aligned vectors, a run computes most of their address once."""
@@ -158,15 +186,22 @@ class Closure:
         if moving & place.address.nonlinear or not self._is_in_vectors(place):
             return place
         own = Index({atom: n for atom, n in place.address.terms.items() if atom in moving})
-        first, name = replace(place, address=place.address + own * -1), writer.fresh(f"{place.pointer}_rows")
-        writer.line(f"const {place.dtype.cuda}* const {name} = {place.pointer} + ({first.offset(writer)});")
+        first, name = (
+            replace(place, address=place.address + own * -1),
+            writer.fresh(f"{place.pointer}_rows"),
+        )
+        writer.line(
+            f"const {place.dtype.cuda}* const {name} = {place.pointer} + ({first.offset(writer)});"
+        )
         return replace(place, pointer=name, address=own)
 
     def _is_in_vectors(self, place: Place) -> bool:
         share = self._share
         tested = {each for predicate in share.inside for each in predicate.index.variables}
         lanes = [each.variable for each in (share.lanes, share.rows) if each.variable.is_lane]
-        return any(place.aligned_width(lane) == lane.extent and lane not in tested for lane in lanes)
+        return any(
+            place.aligned_width(lane) == lane.extent and lane not in tested for lane in lanes
+        )
 
     def _write_rows(self, writer: Writer, names: Mapping[Value, str]) -> dict[Element, str]:
         share, steps = self._share, plan_elements(self._by_row, UNSOLVED)
@@ -183,7 +218,12 @@ class Closure:
         return {element: f"{array}[r]" for element, array in arrays.items()}
 
     def _write_scores(
-        self, writer: Writer, names: Mapping[Value, str], given: Mapping[Element, str], staged: Mapping[Element, int], is_whole: bool
+        self,
+        writer: Writer,
+        names: Mapping[Value, str],
+        given: Mapping[Element, str],
+        staged: Mapping[Element, int],
+        is_whole: bool,
     ) -> None:
         share, steps, given = self._share, self._steps(self._by_row, is_whole), dict(given)
         loops, predicates = [share.rows, share.lanes], share.inside
@@ -202,19 +242,35 @@ class Closure:
             values.load(steps)
             with writer.loops(loops):
                 found = [*map(values.compute(steps, predicates).__getitem__, self._results)]
-                if not is_whole and self._fill is not None:
-                    test, fill = writer.condition(share.has_column), literal(self._fill, DataType.Float)
-                    found = [f"{test} ? {each} : {fill}" for each in found]
                 results = [writer.fresh(f"{name}_result") for name in self._targets]
                 for name, value in zip(results, found, strict=True):
                     writer.line(f"const float {name} = {value};")
                 for target, name in zip(self._targets, results, strict=True):
                     writer.line(f"{target}[{SLOT}] = {name};")
 
+    def _write_fill(self, writer: Writer) -> None:
+        share, fill = self._share, literal(self._fill, DataType.Float)
+        whole_tiles = writer.integer(dynamic(share.chain.columns) // share.tiling.columns)
+        loops = [share.vectors, share.rows, share.lanes]
+        with writer.block(f"if (__builtin_expect(tile >= {whole_tiles}, 0))"), writer.loops(loops):
+            for target in self._targets:
+                test = writer.condition(share.has_column)
+                writer.line(f"if (!({test})) {target}[{SLOT}] = {fill};")
 
-def staged_place(writer: Writer, names: Mapping[Value, str], share: Share, element: Element, offset: int, qualifier: str = "") -> Place:
+
+def staged_place(
+    writer: Writer,
+    names: Mapping[Value, str],
+    share: Share,
+    element: Element,
+    offset: int,
+    qualifier: str = "",
+) -> Place:
     """Declares the array in shared memory that has an element for each of a tile's columns."""
-    name, kind = writer.fresh(f"{names[element.tensor]}_staged"), qualifier + element.tensor.dtype.cuda
+    name, kind = (
+        writer.fresh(f"{names[element.tensor]}_staged"),
+        qualifier + element.tensor.dtype.cuda,
+    )
     writer.line(f"{kind}* const {name} = ({kind}*)(staged + {offset * share.tiling.columns});")
     return Place(name, share.within, element.tensor.dtype, MAX_ALIGNMENT, (0, share.tiling.columns))
 
@@ -222,10 +278,10 @@ def staged_place(writer: Writer, names: Mapping[Value, str], share: Share, eleme
 def closures_of(share: Share, assumed: Mapping[Tensor, bool]) -> dict[str, Closure]:
     """A kernel's closures by name: one for the scores, and one for any work after the softmax."""
     chain = share.chain
-    fill = (-math.inf if chain.softmax else 0.0) if share.has_column else None
+    fill = -math.inf if chain.softmax else 0.0
     closures = {"weigh": Closure(share, chain.products, chain.weighed, assumed, fill)}
     if chain.softmax and chain.lead.weights is not chain.softmax.terms:
-        closures["drop"] = Closure(share, [chain.softmax.terms], [chain.lead.weights], {}, fill and 0.0)
+        closures["drop"] = Closure(share, [chain.softmax.terms], [chain.lead.weights], {}, 0.0)
     return closures
 
 

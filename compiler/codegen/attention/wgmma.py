@@ -19,29 +19,29 @@ def instructions(dtype: DataType, widths: Iterable[int]) -> str:
 
 def _struct(kind: str, width: int) -> str:
     count = width // 2
-    sums = ", ".join(f"%{n}" for n in range(count))
-    opening = f"wgmma.mma_async.sync.aligned.m64n{width}k16.f32.{kind}.{kind} {{{sums}}}"
 
-    def both_ways(setup: str, operands: str, last: str, inputs: str) -> str:
-        """An instruction that adds to the sums, and one that sets them."""
-        lines = []
-        for keyword, adds, access in (("if (adds)", 1, "+"), ("else", 0, "=")):
-            outputs = ", ".join(f'"{access}f"(sums[{n}])' for n in range(count))
-            text = f"{{ .reg .b64 a, b; {setup} {opening}, {operands}, {adds}, 1, 1, {last}; }}"
-            lines.append(f'    {keyword} asm volatile("{text}"\n      : {outputs} : {inputs});\n')
-        return "".join(lines)
+    def instruction(adds: bool, operands: str, transposes: str, inputs: list[str]) -> str:
+        """In `operands`, `a` and `b` are descriptors, whose low words are the last `inputs`."""
+        sums = ", ".join(f"%{n}" for n in range(count))
+        words = zip("ba", range(count + len(inputs) - 1, 0, -1), strict=False)
+        setup = "".join(f"mov.b64 {name}, {{%{number}, {_HIGH_WORD}}}; " for name, number in words)
+        name = f"wgmma.mma_async.sync.aligned.m64n{width}k16.f32.{kind}.{kind}"
+        text = f"{{ .reg .b64 a, b; {setup}{name} {{{sums}}}, {operands}, {adds:d}, 1, 1, {transposes}; }}"
+        outputs = ", ".join(f'"{"=+"[adds]}f"(sums[{n}])' for n in range(count))
+        given = ", ".join(f'"r"({each})' for each in inputs)
+        return f'asm volatile("{text}"\n      : {outputs} : {given});'
 
-    def descriptor(name: str, number: int) -> str:
-        return f"mov.b64 {name}, {{%{count + number}, {_HIGH_WORD}}};"
+    setting, adding = (instruction(adds, "a, b", "0, 0", ["a", "b"]) for adds in (False, True))
+    left = ", ".join(f"%{count + n}" for n in range(4))
+    mixing = instruction(True, f"{{{left}}}, b", "1", [*(f"a[{n}]" for n in range(4)), "b"])
+    return f"""template <> struct Wgmma<{width}> {{
+  static __device__ __forceinline__ void of_shared(float* sums, unsigned a, unsigned b, bool adds) {{
+    if (adds) {adding}
+    else {setting}
+  }}
+  static __device__ __forceinline__ void of_registers(float* sums, const unsigned* a, unsigned b) {{
+    {mixing}
+  }}
+}};
 
-    words = ", ".join(f"%{count + n}" for n in range(4))
-    in_registers = ", ".join(f'"r"(a[{n}])' for n in range(4))
-    return (
-        f"template <> struct Wgmma<{width}> {{\n"
-        "  static __device__ __forceinline__ void of_shared(float* sums, unsigned a, unsigned b, bool adds) {\n"
-        + both_ways(f"{descriptor('a', 0)} {descriptor('b', 1)}", "a, b", "0, 0", '"r"(a), "r"(b)')
-        + "  }\n"
-        "  template <int Transposes> static __device__ __forceinline__ void of_registers(float* sums, const unsigned* a, unsigned b, bool adds) {\n"
-        + both_ways(descriptor("b", 4), f"{{{words}}}, b", f"%{count + 5}", f'{in_registers}, "r"(b), "n"(Transposes)')
-        + "  }\n};\n\n"
-    )
+"""

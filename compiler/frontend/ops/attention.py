@@ -11,7 +11,7 @@ from compiler.frontend.ops.elementwise import Handle
 from compiler.frontend.ops.movement import MovementOps
 from compiler.ir.building import moved, pointwise, sliced
 from compiler.ir.dtypes import DataType, Number
-from compiler.ir.graph import Amount, Scalar, Tensor, Value, as_tensor
+from compiler.ir.graph import Amount, Scalar, Tensor, Value
 from compiler.ir.operations import (
     apply,
     apply_to_tensors,
@@ -50,13 +50,23 @@ def _kept(name: str, tensor: Tensor, dim: int) -> Tensor:
 
 
 def probabilities(scores: Tensor, peak: Tensor, log2_total: Value) -> Tensor:
-    return apply_to_tensors("probability", [pointwise("sub", scores, peak), log2_total], scores.dtype)
+    return apply_to_tensors(
+        "probability", [pointwise("sub", scores, peak), log2_total], scores.dtype
+    )
 
 
-def dropout_keys(shape: Sequence[Amount], stream: Sequence[Value] = (), is_cut: bool = True) -> tuple[Tensor, Tensor]:
+def dropout_keys(
+    shape: Sequence[Amount], stream: Sequence[Value] = (), is_cut: bool = True
+) -> tuple[Tensor, Tensor]:
     """Odd random numbers for the rows of some matrices, and for their columns."""
     *batch, rows, columns = shape
-    both = compute("add", *(n if isinstance(n, Scalar) else apply("size", [], DataType.Int, (), [n]) for n in (rows, columns)))
+    both = compute(
+        "add",
+        *(
+            n if isinstance(n, Scalar) else apply("size", [], DataType.Int, (), [n])
+            for n in (rows, columns)
+        ),
+    )
     draws = apply_to_tensors("philox", stream, DataType.Float, (), [*batch, _amount(both)])
     keys = pointwise("mul", cast_tensor(pointwise("mul", draws, 2.0**24), DataType.Int32), _GOLDEN)
     keys = pointwise("bitwise_xor", keys, pointwise("logical_right_shift", keys, 15))
@@ -72,7 +82,11 @@ def is_kept(row_keys: Tensor, column_keys: Tensor, p: Value) -> Tensor:
     Within any row or any column the draws are independent, and each takes two instructions in
     either orientation of a kernel, where Philox would take 12 to 35.
     """
-    edge = compute("minimum", compute("mul", cast(p, DataType.Double), constant(2.0**32)), constant(2.0**32 - 1))
+    edge = compute(
+        "minimum",
+        compute("mul", cast(p, DataType.Double), constant(2.0**32)),
+        constant(2.0**32 - 1),
+    )
     edge = cast(compute("sub", edge, constant(2.0**31)), DataType.Int32)
     return pointwise("gt", pointwise("mul", row_keys, column_keys), edge)
 
@@ -83,7 +97,9 @@ def _amount(size: Value) -> Scalar:
 
 
 def _sizes(tensor: Tensor) -> list[Amount]:
-    return [size_of(tensor, n) if axis.size is None else axis.size for n, axis in enumerate(tensor.axes)]
+    return [
+        size_of(tensor, n) if axis.size is None else axis.size for n, axis in enumerate(tensor.axes)
+    ]
 
 
 @dataclass(frozen=True)
@@ -111,7 +127,10 @@ class _Call:
                 scores = pointwise("add", scores, cast_tensor(mask, wide))
         if self.is_causal.constant is False:
             return scores
-        rows, columns = (apply_to_tensors("iota", [], DataType.Int, (), [_sizes(t)[-2]]) for t in (self.query, self.key))
+        rows, columns = (
+            apply_to_tensors("iota", [], DataType.Int, (), [_sizes(t)[-2]])
+            for t in (self.query, self.key)
+        )
         is_seen = pointwise("ge", moved("broadcast", rows, [1]), columns)
         if self.is_causal.constant is None:
             is_seen = pointwise("logical_or", is_seen, compute("logical_not", self.is_causal))
@@ -121,8 +140,12 @@ class _Call:
         if (p := self.dropout_p) is None:
             return [*weights]
         kept = is_kept(*dropout_keys(_sizes(weights[0]), stream), p)
-        share = compute("maximum", compute("sub", constant(1.0), cast(p, DataType.Double)), constant(2.0**-32))
-        return [pointwise("where", kept, pointwise("truediv", each, share), 0.0) for each in weights]
+        share = compute(
+            "maximum", compute("sub", constant(1.0), cast(p, DataType.Double)), constant(2.0**-32)
+        )
+        return [
+            pointwise("where", kept, pointwise("truediv", each, share), 0.0) for each in weights
+        ]
 
 
 class AttentionOps(MovementOps[Handle]):
@@ -153,7 +176,12 @@ class AttentionOps(MovementOps[Handle]):
     ) -> tuple[Handle, Handle, Handle, Handle]:
         """Attention, with each row's logsumexp, and the seed and the offset of its dropout."""
         call = self._call("sdpfa_fwd", query, key, value, dropout_p, is_causal, scale)
-        stream = [_random_integer() if call.dropout_p else apply_to_tensors("full", [constant(0)], DataType.Int) for _ in range(2)]
+        stream = [
+            _random_integer()
+            if call.dropout_p
+            else apply_to_tensors("full", [constant(0)], DataType.Int)
+            for _ in range(2)
+        ]
         output, softmax = _forward(call, self._masks("sdpfa_fwd", bias, mask), stream)
         logsumexp = pointwise("add", softmax.peak, pointwise("log", softmax.total))
         logsumexp = moved("squeeze", logsumexp, [logsumexp.rank - 1])
@@ -176,44 +204,79 @@ class AttentionOps(MovementOps[Handle]):
     ) -> tuple[Handle, Handle, Handle]:
         """The gradients of the query, the key and the value, for `sdpfa_fwd` with no bias or mask."""
         call = self._call("sdpfa_bwd", query, key, value, dropout_p, is_causal, scale)
-        grad, result, shift = (self._stored("sdpfa_bwd", each) for each in (grad_output, output, logsumexp))
-        stream = [cast(self._operand(each).value, DataType.Int) for each in (philox_seed, philox_offset) if call.dropout_p]
+        grad, result, shift = (
+            self._stored("sdpfa_bwd", each) for each in (grad_output, output, logsumexp)
+        )
+        stream = [
+            cast(self._operand(each).value, DataType.Int)
+            for each in (philox_seed, philox_offset)
+            if call.dropout_p
+        ]
         scores, grad = call.scores(), cast_tensor(grad, call.query.dtype)
         wide, last = scores.dtype, scores.rank - 1
-        shares = probabilities(scores, moved("broadcast", cast_tensor(shift, wide), [last]), Scalar(wide, 0.0))
+        shares = probabilities(
+            scores, moved("broadcast", cast_tensor(shift, wide), [last]), Scalar(wide, 0.0)
+        )
         of_weights = apply_to_tensors("matmul_transpose_b", [grad, call.value], wide)
         weights, of_shares = call.dropped([shares, of_weights], stream)
-        mean = _kept("sum", pointwise("mul", cast_tensor(grad, wide), cast_tensor(result, wide)), last)
-        change = pointwise("mul", pointwise("mul", shares, pointwise("sub", of_shares, mean)), call.scale)
+        mean = _kept(
+            "sum", pointwise("mul", cast_tensor(grad, wide), cast_tensor(result, wide)), last
+        )
+        change = pointwise(
+            "mul", pointwise("mul", shares, pointwise("sub", of_shares, mean)), call.scale
+        )
         of_key, of_value = (
-            _summed_over_groups(call.product("matmul_transpose_a", *pair), self._tensor("sdpfa_bwd", like))
+            _summed_over_groups(
+                call.product("matmul_transpose_a", *pair), self._tensor("sdpfa_bwd", like)
+            )
             for pair, like in (((change, call.query), key), ((weights, grad), value))
         )
         a, b, c = map(self._result, (call.product("matmul", change, call.key), of_key, of_value))
         return a, b, c
 
-    def _call(self, name: str, q: Handle, k: Handle, v: Handle, dropout_p: object, is_causal: object, scale: object) -> _Call:
+    def _call(
+        self,
+        name: str,
+        q: Handle,
+        k: Handle,
+        v: Handle,
+        dropout_p: object,
+        is_causal: object,
+        scale: object,
+    ) -> _Call:
         query, key, value = (self._stored(name, self._factor(each)) for each in (q, k, v))
         _check(name, query, key, value)
         p = self._scalar("dropout_p", 0.0 if dropout_p is None else dropout_p)
         if p.constant is not None and not 0 <= p.constant.real <= 1:
             raise ProgramError(f"{name}'s dropout_p must be from 0 to 1, not {p.constant}")
-        causal = cast(self._scalar("is_causal", False if is_causal is None else is_causal), DataType.Bool)
+        causal = cast(
+            self._scalar("is_causal", False if is_causal is None else is_causal), DataType.Bool
+        )
         width = query.axes[-1].size
         if scale is None and isinstance(width, int):
             scale = max(int(width), 1) ** -0.5
-        factor = compute("rsqrt", cast(size_of(query, query.rank - 1), DataType.Double)) if scale is None else self._scalar("scale", scale)
+        factor = (
+            compute("rsqrt", cast(size_of(query, query.rank - 1), DataType.Double))
+            if scale is None
+            else self._scalar("scale", scale)
+        )
         repeated = (_repeated(each, query) for each in (key, value))
-        return _Call(query, *repeated, None if p.constant == 0 else p, _amount(causal), _amount(factor))
+        return _Call(
+            query, *repeated, None if p.constant == 0 else p, _amount(causal), _amount(factor)
+        )
 
     def _masks(self, name: str, *masks: Handle | None) -> list[Tensor]:
         found = [self._tensor(name, each) for each in masks if each is not None]
-        for mask in (each for each in found if not each.dtype.is_floating and each.dtype is not DataType.Bool):
+        for mask in (
+            each for each in found if not each.dtype.is_floating and each.dtype is not DataType.Bool
+        ):
             raise DTypeError(f"{name}'s mask must be bool or floating, not {mask.dtype.value}")
         return found
 
 
-def _forward(call: _Call, masks: Sequence[Tensor], stream: Sequence[Value]) -> tuple[Tensor, Softmax]:
+def _forward(
+    call: _Call, masks: Sequence[Tensor], stream: Sequence[Value]
+) -> tuple[Tensor, Softmax]:
     scores = call.scores(masks)
     softmax = Softmax.of(scores, scores.rank - 1, is_safe=True)
     return call.product("matmul", *call.dropped([softmax.shares], stream), call.value), softmax
@@ -221,7 +284,11 @@ def _forward(call: _Call, masks: Sequence[Tensor], stream: Sequence[Value]) -> t
 
 def _check(name: str, query: Tensor, key: Tensor, value: Tensor) -> None:
     shapes = ", ".join(format_shape(each.axes) for each in (query, key, value))
-    if not query.dtype.is_floating or not query.dtype is key.dtype is value.dtype or query.dtype.is_float8:
+    if (
+        not query.dtype.is_floating
+        or not query.dtype is key.dtype is value.dtype
+        or query.dtype.is_float8
+    ):
         dtypes = ", ".join(each.dtype.value for each in (query, key, value))
         raise DTypeError(f"{name} needs one float dtype of 16 bits or more, but got {dtypes}")
     if min(query.rank, key.rank, value.rank) < 2:
@@ -233,7 +300,9 @@ def _check(name: str, query: Tensor, key: Tensor, value: Tensor) -> None:
     for own in (each.axes[-3].size for each in (key, value) if min(each.rank, query.rank) > 2):
         heads = query.axes[-3].size
         if own and heads and heads != 1 and not divides(own, heads):
-            raise ShapeError(f"{name}'s {heads} heads of queries are no multiple of its {own} of keys")
+            raise ShapeError(
+                f"{name}'s {heads} heads of queries are no multiple of its {own} of keys"
+            )
 
 
 def _is_grouped(shared: Tensor, query: Tensor) -> bool:

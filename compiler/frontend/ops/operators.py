@@ -14,7 +14,13 @@ from compiler.frontend.ops.windows import WindowOps
 from compiler.ir.dtypes import Number
 
 
-class Operators(AttentionOps[Handle], WindowOps[Handle], OrderingOps[Handle], ScatterOps[Handle], RearrangingOps[Handle]):
+class Operators(
+    AttentionOps[Handle],
+    WindowOps[Handle],
+    OrderingOps[Handle],
+    ScatterOps[Handle],
+    RearrangingOps[Handle],
+):
     def embedding_fwd(
         self,
         input: Handle,

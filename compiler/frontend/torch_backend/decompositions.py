@@ -173,7 +173,9 @@ def _resolved(z: torch.Tensor, memory_format: object = None) -> Nested:
     return torch.conj_physical(z.conj()) if z.is_conj() and not memory_format else NotImplemented
 
 
-def _baddbmm(x: torch.Tensor, a: torch.Tensor, b: torch.Tensor, beta: Nested = 1, alpha: Nested = 1) -> Nested:
+def _baddbmm(
+    x: torch.Tensor, a: torch.Tensor, b: torch.Tensor, beta: Nested = 1, alpha: Nested = 1
+) -> Nested:
     """`baddbmm`, by which attention's scores are often given their mask. A beta of 0 ignores x."""
     if not a.is_floating_point() or (a.dtype is torch.float16 and alpha != 1):  # it may overflow
         return NotImplemented

@@ -36,7 +36,9 @@ def expose_normalizations(joint: fx.Graph) -> None:
             _spell_out(norm, results[0], results[1], results[2])
 
 
-def call_like(model: fx.Node, op: Callable[..., Nested], *args: Nested, **kwargs: Nested) -> fx.Node:
+def call_like(
+    model: fx.Node, op: Callable[..., Nested], *args: Nested, **kwargs: Nested
+) -> fx.Node:
     """Adds a call to a joint graph, with its own fake result and else the notes of `model`."""
     node, values = model.graph.call_function(op, args, kwargs), fx.node.map_arg(args, _fake_result)
     with detect_fake_mode((values, model.meta.get("val"))):

@@ -57,7 +57,9 @@ def computed(name: str, operands: Sequence[Value], dtype: DataType) -> Tensor:
     if own := scalar_factor(result.definition):
         return scaled(*own)
     for place, operand in enumerate(operands):
-        if not (inner := scalar_factor(operand.definition if isinstance(operand, Tensor) else None)):
+        if not (
+            inner := scalar_factor(operand.definition if isinstance(operand, Tensor) else None)
+        ):
             continue
         others = [*operands[:place], *operands[place + 1 :]]
         if name == "add":

@@ -70,4 +70,6 @@ def _costly(operations: Sequence[Operation], among: Collection[Value]) -> list[T
 def _only_grows(tensor: Tensor) -> bool:
     op = tensor.definition
     assert op is not None
-    return op.may_view or (op.name == "cast" and op.inputs[0].dtype.itemsize < tensor.dtype.itemsize)
+    return op.may_view or (
+        op.name == "cast" and op.inputs[0].dtype.itemsize < tensor.dtype.itemsize
+    )

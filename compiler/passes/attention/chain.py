@@ -104,13 +104,20 @@ class Chain:
     def mixed(self, op: Operation, weights: Known, place: int) -> Known:
         """Rewrites a matmul of weights, which are its operand at `place`, by a stored operand."""
         tensor, (count, *sides) = op.tensor_inputs[place], sizes_of(op)
-        if op.tensor_inputs[1 - place] in self.known or len(op.inputs) > 2 or min(t.rank for t in op.tensor_inputs) < 2:
+        if (
+            op.tensor_inputs[1 - place] in self.known
+            or len(op.inputs) > 2
+            or min(t.rank for t in op.tensor_inputs) < 2
+        ):
             raise MismatchError
         order = operand_orders(op)[place][-2:]
         own, summed = order[::-1] if place else order
         axes = frames.by_axis(weights.frame, tensor.shape)
         _, rows, columns = weights.tensor.shape
-        along = [frames.frame_of([n], [role]) for n, role in zip((rows, columns), [*Role][1:], strict=True)]
+        along = [
+            frames.frame_of([n], [role])
+            for n, role in zip((rows, columns), [*Role][1:], strict=True)
+        ]
         name = {(*along,): MIX, (*along[::-1],): TRANSPOSED_MIX}.get((axes[own], axes[summed]))
         is_same_batch = frames.joined(axes[:-2]) == frames.frame_of([count], [Role.BATCH])
         if name not in self.MIXES or not is_same_batch or count != weights.tensor.shape[0]:
@@ -121,7 +128,9 @@ class Chain:
         for factor in (*factors, *other.factors):
             total = scaled(total, factor)
         self._narrowest[op.output] = op.output.dtype.itemsize
-        return Known(Kind.RESULT, frames.frame_of([count, *sides], _SWAPPED if place else [*Role]), total)
+        return Known(
+            Kind.RESULT, frames.frame_of([count, *sides], _SWAPPED if place else [*Role]), total
+        )
 
     def unscaled(self, weights: Tensor) -> tuple[Tensor, list[Scalar]]:
         """Weights without the factors that are better applied to their sums."""

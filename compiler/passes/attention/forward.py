@@ -60,7 +60,9 @@ class Forward(Chain):
             self.softmax = self.softmax or Softmax(operand.tensor)
         if own := self.softmax:
             if op.name == "max" and operand.tensor is own.scores:
-                shifted = pointwise("add", pointwise("sub", own.peak, own.peak), operand.by_row or 0.0)
+                shifted = pointwise(
+                    "add", pointwise("sub", own.peak, own.peak), operand.by_row or 0.0
+                )
                 return Known(Kind.ROW, frame, own.peak if operand.kind is Kind.SCORES else shifted)
             if op.name == "sum" and operand.tensor is own.terms:
                 return Known(Kind.ROW, frame, _times(own.total, operand.by_row))
@@ -100,7 +102,9 @@ def _weighted(name: str, weights: Known, values: list[Value], kinds: list[Kind |
     if len(values) == 1:
         raise MismatchError
     other, *fills = values[:place] + values[place + 1 :]
-    is_zeroed = name == "where" and place and isinstance(fills[0], Scalar) and fills[0].constant == 0
+    is_zeroed = (
+        name == "where" and place and isinstance(fills[0], Scalar) and fills[0].constant == 0
+    )
     if not (is_zeroed or name == "mul" or (name in ("div", "truediv") and place == 0)):
         raise MismatchError
     is_by_row = isinstance(other, Scalar) or other.shape[2] == 1

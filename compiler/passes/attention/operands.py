@@ -52,7 +52,9 @@ def matrices_of(
             factors.append(scaled[1])
     order = operand_orders(matmul)[place]
     if (order != sorted(order)) != is_transposed:
-        tensor = moved("permute", tensor, [*range(tensor.rank - 2), tensor.rank - 1, tensor.rank - 2])
+        tensor = moved(
+            "permute", tensor, [*range(tensor.rank - 2), tensor.rank - 1, tensor.rank - 2]
+        )
     batch, matrix = as_tensor(matmul.output).shape[:-2], tensor.shape[-2:]
     if tensor.shape[:-2] != batch:
         tensor = reshaped(tensor, [1] * (len(batch) + 2 - tensor.rank) + [*tensor.shape])

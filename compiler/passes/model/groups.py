@@ -25,10 +25,14 @@ class Grouped(Composite):
         inner = (*self.region.inputs, *self.region.outputs)
         own: dict[Value, Value] = dict(zip(inner, (*op.inputs, *op.outputs), strict=True))
         for each in self.region.operations:
-            inputs, outputs = (tuple(own.get(v, v) for v in values) for values in (each.inputs, each.outputs))
+            inputs, outputs = (
+                tuple(own.get(v, v) for v in values) for values in (each.inputs, each.outputs)
+            )
             yield replace(each, inputs=inputs, outputs=outputs)
 
-    def expand(self, op: Operation, operands: Sequence[Operand], in_two_steps: bool) -> list[Operand]:
+    def expand(
+        self, op: Operation, operands: Sequence[Operand], in_two_steps: bool
+    ) -> list[Operand]:
         known = dict(zip(self.region.inputs, operands, strict=True))
         for each in self.region.operations:
             assert isinstance(each.kind, Composite)
@@ -64,7 +68,9 @@ def group(model: Model, groups: Sequence[Sequence[Operation]]) -> None:
             model.add(records.setdefault(region.key(), record), inputs, outputs)
             # A view has no memory of its own, so any that is read elsewhere is taken again.
             known = {*inputs, *outputs}
-            for view in (each for each in members if family(each) is Family.VIEW and each.inputs[0] in known):
+            for view in (
+                each for each in members if family(each) is Family.VIEW and each.inputs[0] in known
+            ):
                 model.body.append(replace(view))
                 known.update(view.outputs)
                 for result in view.outputs:

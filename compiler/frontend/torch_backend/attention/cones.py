@@ -39,7 +39,11 @@ def tensor_operands(node: fx.Node) -> list[fx.Node]:
 
 def tensor_users(node: fx.Node) -> list[fx.Node]:
     """The nodes that use more of a node than its sizes."""
-    return [each for each in node.users if each.op == "output" or not isinstance(each.meta.get("val"), torch.SymInt | int)]
+    return [
+        each
+        for each in node.users
+        if each.op == "output" or not isinstance(each.meta.get("val"), torch.SymInt | int)
+    ]
 
 
 def has_size(node: fx.Node, count: Nested) -> bool:
@@ -63,7 +67,9 @@ def product_behind(node: fx.Node) -> fx.Node | None:
     return None
 
 
-def cone(starts: Iterable[fx.Node], count: Nested, is_wanted: Callable[[fx.Node], bool]) -> list[fx.Node]:
+def cone(
+    starts: Iterable[fx.Node], count: Nested, is_wanted: Callable[[fx.Node], bool]
+) -> list[fx.Node]:
     """The calls that follow some with `count` elements, up to the matmuls that read such a tensor.
 
     That includes the work on a row's statistics, wherever it goes into such a tensor again.
@@ -74,10 +80,17 @@ def cone(starts: Iterable[fx.Node], count: Nested, is_wanted: Callable[[fx.Node]
             is_full = has_size(node, count)
             if user.target in MATMULS and is_full:
                 found[user] = None
-            elif value(user) is not None and (is_elementwise(user) or (is_full and family_in_table(user.target) in _WITHIN)):
+            elif value(user) is not None and (
+                is_elementwise(user) or (is_full and family_in_table(user.target) in _WITHIN)
+            ):
                 found[user] = None
                 pending.append(user)
-    needed = {each for each in found if has_size(each, count) or any(has_size(o, count) and o in found for o in tensor_operands(each))}
+    needed = {
+        each
+        for each in found
+        if has_size(each, count)
+        or any(has_size(o, count) and o in found for o in tensor_operands(each))
+    }
     for node in sorted(found, reverse=True):
         needed.update(node.all_input_nodes if node in needed else ())
     return sorted(each for each in found if each in needed)

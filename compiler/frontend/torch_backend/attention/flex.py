@@ -25,9 +25,14 @@ _NO_BLOCKS = 2**30  # the size of the one block that a call with no mask has
 
 
 def spell_out_flex(graph: fx.Graph) -> None:
-    for node in [each for each in graph.nodes if getattr(each.target, "_name", None) == "flex_attention"]:
+    for node in [
+        each for each in graph.nodes if getattr(each.target, "_name", None) == "flex_attention"
+    ]:
         if reason := _why_not_spelled(node):
-            warnings.warn(f"fusetune leaves a flex_attention to PyTorch, which stores all its scores, because {reason}", stacklevel=1)
+            warnings.warn(
+                f"fusetune leaves a flex_attention to PyTorch, which stores all its scores, because {reason}",
+                stacklevel=1,
+            )
         else:
             node.target = _spelled(node.meta["example_value"][0].stride())
 
@@ -35,20 +40,34 @@ def spell_out_flex(graph: fx.Graph) -> None:
 def _why_not_spelled(node: fx.Node) -> str | None:
     module = node.graph.owning_module
     for body in (getattr(module, each.target) for each in (node.args[3], node.args[4][-1])):
-        varying = set(body.graph.find_nodes(op="placeholder")[: _RANK + (body is getattr(module, node.args[3].target))])
-        for each in (n for n in body.graph.nodes if n.op != "output" and varying & {*n.all_input_nodes}):
+        varying = set(
+            body.graph.find_nodes(op="placeholder")[
+                : _RANK + (body is getattr(module, node.args[3].target))
+            ]
+        )
+        for each in (
+            n for n in body.graph.nodes if n.op != "output" and varying & {*n.all_input_nodes}
+        ):
             varying.add(each)
             name = getattr(each.target, "__name__", str(each.target))
             is_element = getattr(each.meta.get("example_value"), "ndim", None) == 0
-            is_chained = _is_lookup(each.target) and all(_is_lookup(u.target) and u.args[0] is each for u in each.users)
-            if not (is_chained or (is_element and (_is_lookup(each.target) or _is_pointwise(name)))):
+            is_chained = _is_lookup(each.target) and all(
+                _is_lookup(u.target) and u.args[0] is each for u in each.users
+            )
+            if not (
+                is_chained or (is_element and (_is_lookup(each.target) or _is_pointwise(name)))
+            ):
                 return f"its functions use {name}, which is not pointwise"
     return None
 
 
 def _is_lookup(target: Nested) -> bool:
     is_mod_index = getattr(getattr(target, "__self__", None), "__name__", None) == "ModIndex"
-    return is_mod_index or target in (operator.getitem, torch.ops.aten.index, torch.ops.aten.index.Tensor)
+    return is_mod_index or target in (
+        operator.getitem,
+        torch.ops.aten.index,
+        torch.ops.aten.index.Tensor,
+    )
 
 
 def _is_pointwise(name: str) -> bool:
@@ -75,11 +94,17 @@ class _OnAllScores(fx.Interpreter):  # type: ignore[misc]
         """Gives each element four axes, so that types are promoted as they were among elements."""
         if _is_lookup(node.target):
             (source, indices), _ = self.fetch_args_kwargs_from_env(node)
-            result = self._looked_up(source, tuple(indices) if isinstance(indices, list | tuple) else (indices,))
+            result = self._looked_up(
+                source, tuple(indices) if isinstance(indices, list | tuple) else (indices,)
+            )
         else:
             result = super().run_node(node)
         is_element = isinstance(result, torch.Tensor) and not result.ndim and node.op != "output"
-        return result.view([1] * _RANK) if is_element and result.device == self._coordinates[0].device else result
+        return (
+            result.view([1] * _RANK)
+            if is_element and result.device == self._coordinates[0].device
+            else result
+        )
 
     def _looked_up(self, source: Nested, indices: tuple[Nested, ...]) -> Nested:
         if isinstance(source, _Lookup):
@@ -90,7 +115,9 @@ class _OnAllScores(fx.Interpreter):  # type: ignore[misc]
             return _Lookup(source, indices)
         source = source[tuple(slice(None) if isinstance(i, torch.Tensor) else i for i in indices)]
         indices = tuple(each for each in indices if isinstance(each, torch.Tensor))
-        axes = [next((n for n, c in enumerate(self._coordinates) if c is each), -1) for each in indices]
+        axes = [
+            next((n for n, c in enumerate(self._coordinates) if c is each), -1) for each in indices
+        ]
         if -1 in axes or len({*axes}) < len(axes):
             return source[indices]
         # An index by plain coordinates is a view, which a kernel loads in vectors.
@@ -101,14 +128,28 @@ class _OnAllScores(fx.Interpreter):  # type: ignore[misc]
 
 
 def _spelled(strides: Sequence[Nested]) -> Callable[..., tuple[torch.Tensor, ...]]:
-    def flex_attention(query: Nested, key: Nested, value: Nested, score_mod: Nested, blocks: Nested, scale: Nested, _: Nested, score_tensors: Nested = (), mask_tensors: Nested = ()) -> tuple[torch.Tensor, ...]:
+    def flex_attention(
+        query: Nested,
+        key: Nested,
+        value: Nested,
+        score_mod: Nested,
+        blocks: Nested,
+        scale: Nested,
+        _: Nested,
+        score_tensors: Nested = (),
+        mask_tensors: Nested = (),
+    ) -> tuple[torch.Tensor, ...]:
         device = query.device
         if torch.is_autocast_enabled(device.type):
-            query, key, value = (each.to(torch.get_autocast_dtype(device.type)) for each in (query, key, value))
+            query, key, value = (
+                each.to(torch.get_autocast_dtype(device.type)) for each in (query, key, value)
+            )
         with torch.autocast(device.type, enabled=False):
             scores = scores_of(query, key, query.shape[:2], scale)
             coordinates = [
-                torch.arange(size, dtype=torch.int32, device=device).view([-1 if n == axis else 1 for n in range(_RANK)])
+                torch.arange(size, dtype=torch.int32, device=device).view(
+                    [-1 if n == axis else 1 for n in range(_RANK)]
+                )
                 for axis, size in enumerate(scores.shape)
             ]
             changed = _OnAllScores(score_mod, coordinates).run(scores, *coordinates, *score_tensors)
@@ -120,7 +161,9 @@ def _spelled(strides: Sequence[Nested]) -> Callable[..., tuple[torch.Tensor, ...
             scores = torch.where(is_seen, scores, -math.inf)
             weights, logsumexp, peak, _ = torch.ops.fusetune.softmax(scores, -1, True)
             peak = torch.where(logsumexp == -math.inf, -math.inf, peak)
-            return mixed(weights, value, strides), *(each[..., 0] / math.log(2) for each in (logsumexp, peak))
+            return mixed(weights, value, strides), *(
+                each[..., 0] / math.log(2) for each in (logsumexp, peak)
+            )
 
     return flex_attention
 

@@ -53,7 +53,9 @@ def group_attention(graph: fx.Graph) -> None:
         assert product is not None
         members = _forward_cone(product)
         mixes = [each for each in members if each.target in MATMULS and each is not product]
-        has_softmax = seed.target in SOFTMAXES or any(each.target in (aten.amax.default, aten.max.dim) for each in members)
+        has_softmax = seed.target in SOFTMAXES or any(
+            each.target in (aten.amax.default, aten.max.dim) for each in members
+        )
         is_free = not any(groups.GROUP in each.meta for each in members)
         if mixes and has_softmax and is_free and seed in members:
             _group(seed, product, mixes[0])
@@ -70,7 +72,9 @@ def _group(seed: fx.Node, product: fx.Node, mix: fx.Node) -> None:
     place = int(mix.args[0] not in _forward_cone(product))
     widths = value(product.args[0]).shape[-1], value(mix).shape[-1 - place]
     is_fused = has_kernel(value(mix), value(product).numel(), widths)
-    is_trained = any(is_backward(user) for node in _forward_cone(product) for user in tensor_users(node))
+    is_trained = any(
+        is_backward(user) for node in _forward_cone(product) for user in tensor_users(node)
+    )
     if is_fused and path is not None:
         for dropout in (each for each in path if each.target is aten.native_dropout.default):
             _draw_by_keys(dropout)
@@ -104,19 +108,31 @@ def _is_linear(node: fx.Node, operand: fx.Node) -> bool:
     if node.target is aten.masked_fill.Scalar:
         return bool(node.args[0] is operand and node.args[2] == 0)
     scalings = (aten.mul.Scalar, aten.div.Tensor, aten.div.Scalar, aten.native_dropout.default)
-    is_first = node.args[0] is operand and (is_layout(node) or node.target in (*CASTS, *scalings, operator.getitem))
+    is_first = node.args[0] is operand and (
+        is_layout(node) or node.target in (*CASTS, *scalings, operator.getitem)
+    )
     return is_first or node.target is aten.mul.Tensor
 
 
 def _keeps_scores(product: fx.Node) -> bool:
     members, count = _forward_cone(product), value(product).numel()
-    full = (each for each in members if has_size(each, count) and (each is product or each.target not in MATMULS))
-    return any(user not in members and not is_backward(user) for node in full for user in tensor_users(node))
+    full = (
+        each
+        for each in members
+        if has_size(each, count) and (each is product or each.target not in MATMULS)
+    )
+    return any(
+        user not in members and not is_backward(user)
+        for node in full
+        for user in tensor_users(node)
+    )
 
 
 def _sizes(call: Callable[..., fx.Node], node: fx.Node) -> list[Nested]:
     sizes = enumerate(value(node).shape)
-    return [size if isinstance(size, int) else call(aten.sym_size.int, node, dim) for dim, size in sizes]
+    return [
+        size if isinstance(size, int) else call(aten.sym_size.int, node, dim) for dim, size in sizes
+    ]
 
 
 def _draw_by_keys(dropout: fx.Node) -> None:
@@ -127,7 +143,9 @@ def _draw_by_keys(dropout: fx.Node) -> None:
     with dropout.graph.inserting_before(dropout):
         keys = call(own_ops.dropout_keys.default, _sizes(call, weights), value(weights).device)
         kept = call(own_ops.is_kept.default, *(call(operator.getitem, keys, n) for n in (0, 1)), p)
-        dropped = call(aten.native_dropout_backward.default, weights, kept, 1 / (1 - p) if p < 1 else 0.0)
+        dropped = call(
+            aten.native_dropout_backward.default, weights, kept, 1 / (1 - p) if p < 1 else 0.0
+        )
     for user in [*dropout.users]:
         user.replace_all_uses_with((dropped, kept)[user.args[1]])
         user.graph.erase_node(user)
@@ -142,13 +160,17 @@ def _with_statistics(softmax: fx.Node) -> fx.Node:
     with softmax.graph.inserting_before(softmax):
         if value(scores).dtype is not value(softmax).dtype:
             scores = call(_CAST, scores, value(softmax).dtype)
-        own = call(own_ops.softmax.default, scores, dim, softmax.target is aten._safe_softmax.default)
+        own = call(
+            own_ops.softmax.default, scores, dim, softmax.target is aten._safe_softmax.default
+        )
         softmax.replace_all_uses_with(call(operator.getitem, own, 0))
     softmax.graph.erase_node(softmax)
     return own
 
 
-def _rewritten(softmax: fx.Node, product: fx.Node, mix: fx.Node, place: int, tail: Sequence[fx.Node]) -> list[fx.Node]:
+def _rewritten(
+    softmax: fx.Node, product: fx.Node, mix: fx.Node, place: int, tail: Sequence[fx.Node]
+) -> list[fx.Node]:
     """Rewrites the backward pass, and returns the calls in it from which its cone starts."""
     graph, members = softmax.graph, [each for each in _forward_cone(product) if each is not mix]
     readers = sorted({user for node in members for user in tensor_users(node) if is_backward(user)})
@@ -160,9 +182,15 @@ def _rewritten(softmax: fx.Node, product: fx.Node, mix: fx.Node, place: int, tai
 
     again: dict[fx.Node, fx.Node] = {}
     with graph.inserting_before(first):
-        for node in (each for each in members if has_size(each, value(product).numel()) and each is not softmax):
+        for node in (
+            each
+            for each in members
+            if has_size(each, value(product).numel()) and each is not softmax
+        ):
             if node.args[0] is softmax:
-                again[node] = call_like(first, own_ops.probabilities.default, again[softmax.args[0]], *statistics)
+                again[node] = call_like(
+                    first, own_ops.probabilities.default, again[softmax.args[0]], *statistics
+                )
             else:
                 again[node] = graph.node_copy(node, lambda each: again.get(each, each))
                 again[node].meta["partitioner_tag"] = "is_backward"
@@ -171,12 +199,16 @@ def _rewritten(softmax: fx.Node, product: fx.Node, mix: fx.Node, place: int, tai
             reader.replace_input_with(operand, again[operand])
 
     starts = [again[product]]
-    for gradient in (each for each in readers if each.target is aten._softmax_backward_data.default):
+    for gradient in (
+        each for each in readers if each.target is aten._softmax_backward_data.default
+    ):
         starts += _use_the_result(gradient, mix, place, tail)
     return starts
 
 
-def _use_the_result(gradient: fx.Node, mix: fx.Node, place: int, tail: Sequence[fx.Node]) -> list[fx.Node]:
+def _use_the_result(
+    gradient: fx.Node, mix: fx.Node, place: int, tail: Sequence[fx.Node]
+) -> list[fx.Node]:
     """Replaces a softmax's gradient. Returns the matmul behind it, and the calls for the rows' sums."""
     graph, (incoming, shares, *_), added = gradient.graph, gradient.args, list[fx.Node]()
     second = product_behind(incoming)
@@ -190,17 +222,27 @@ def _use_the_result(gradient: fx.Node, mix: fx.Node, place: int, tail: Sequence[
         return call(aten.clone.default, node, memory_format=torch.contiguous_format)
 
     def reshaped(node: fx.Node, like: fx.Node) -> fx.Node:
-        return call(aten.view.default, dense(node), _sizes(functools.partial(call_like, gradient), like))
+        return call(
+            aten.view.default, dense(node), _sizes(functools.partial(call_like, gradient), like)
+        )
 
     with graph.inserting_before(gradient):
         result = (mix, *tail)[-1]
         for node in (each for each in reversed(tail) if each.target is not aten.clone.default):
-            result = call(aten.permute.default, result, _undoing(node)) if node.target in PERMUTES else reshaped(result, node.args[0])
+            result = (
+                call(aten.permute.default, result, _undoing(node))
+                if node.target in PERMUTES
+                else reshaped(result, node.args[0])
+            )
         terms = call(aten.mul.Tensor, call(_CAST, result, torch.float32), second.args[place])
         sums = call(aten.sum.dim_IntList, terms, [-1 - place], True)
         sums = call(aten.copy.default, call(_CAST, second, torch.float32), sums)
         for node in _moves_between(second, incoming):
-            sums = call(node.target, sums, *node.args[1:]) if node.target in PERMUTES else reshaped(sums, node)
+            sums = (
+                call(node.target, sums, *node.args[1:])
+                if node.target in PERMUTES
+                else reshaped(sums, node)
+            )
         change = call(aten.mul.Tensor, shares, call(aten.sub.Tensor, incoming, sums))
         change = call(_CAST, change, value(gradient).dtype)
         gradient.replace_all_uses_with(dense(change))
@@ -222,7 +264,12 @@ def _moves_between(product: fx.Node, node: fx.Node) -> list[fx.Node]:
     moves = []
     while node is not product:
         moves += [node] * (is_layout(node) and node.target is not aten.clone.default)
-        node = next(each for each in tensor_operands(node) if each is product or (has_size(each, value(product).numel()) and product_behind(each) is product))
+        node = next(
+            each
+            for each in tensor_operands(node)
+            if each is product
+            or (has_size(each, value(product).numel()) and product_behind(each) is product)
+        )
     return moves[::-1]
 
 
@@ -230,9 +277,15 @@ def _group_backward(starts: Sequence[fx.Node], product: fx.Node) -> None:
     count = value(product).numel()
     matmuls = [each for each in starts if each.target in MATMULS]
     reached = cone(matmuls, count, lambda node: is_backward(node) and groups.GROUP not in node.meta)
-    ends = [each for each in reached if each not in matmuls and (each.target in MATMULS or not has_size(each, count))]
+    ends = [
+        each
+        for each in reached
+        if each not in matmuls and (each.target in MATMULS or not has_size(each, count))
+    ]
     needed = {*ends, *starts}
-    for node in reversed(reached):  # which leaves out a sum of several layers' gradients of one bias
+    for node in reversed(
+        reached
+    ):  # which leaves out a sum of several layers' gradients of one bias
         needed.update(node.all_input_nodes if node in needed else ())
     members = {*starts, *(each for each in reached if each in needed)}
     members.update(each for end in ends for each in copies_after(end, only_moves=False))

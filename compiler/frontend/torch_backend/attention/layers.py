@@ -52,7 +52,11 @@ def _has_kernel(query: torch.Tensor, key: torch.Tensor, heads: int) -> bool:
 
 
 def _attended(
-    operands: Nested, heads: int, weights: Nested, mask: torch.Tensor | None = None, mask_type: int | None = None
+    operands: Nested,
+    heads: int,
+    weights: Nested,
+    mask: torch.Tensor | None = None,
+    mask_type: int | None = None,
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """The layer's result, and its probabilities. As in the ops' own kernels, any mask is a bool."""
     if operands[0] is operands[1] is operands[2]:

@@ -37,7 +37,9 @@ def softmax(scores: torch.Tensor, dim: int, is_safe: bool) -> tuple[torch.Tensor
 @softmax.register_fake  # type: ignore[untyped-decorator]
 def _(scores: torch.Tensor, dim: int, is_safe: bool) -> tuple[torch.Tensor, ...]:
     kept = [1 if axis == dim % scores.ndim else size for axis, size in enumerate(scores.shape)]
-    return scores.new_empty(scores.shape), *(scores.new_empty(kept, dtype=_wide_type(scores)) for _ in range(3))
+    return scores.new_empty(scores.shape), *(
+        scores.new_empty(kept, dtype=_wide_type(scores)) for _ in range(3)
+    )
 
 
 def _keep_for_gradient(ctx: Nested, inputs: Nested, output: Nested) -> None:
@@ -73,9 +75,13 @@ def safe_softmax_formula(scores: Traced, dim: int, dtype: object = None) -> Trac
 
 
 @torch.library.custom_op(  # type: ignore[untyped-decorator]
-    "fusetune::probabilities", mutates_args=(), schema="(Tensor scores, Tensor peak, Tensor log2_total) -> Tensor"
+    "fusetune::probabilities",
+    mutates_args=(),
+    schema="(Tensor scores, Tensor peak, Tensor log2_total) -> Tensor",
 )
-def probabilities(scores: torch.Tensor, peak: torch.Tensor, log2_total: torch.Tensor) -> torch.Tensor:
+def probabilities(
+    scores: torch.Tensor, peak: torch.Tensor, log2_total: torch.Tensor
+) -> torch.Tensor:
     return ((scores - peak).exp() * (-log2_total).exp2()).to(scores.dtype).contiguous()
 
 
@@ -93,11 +99,16 @@ def probabilities_formula(scores: Traced, peak: Traced, log2_total: Traced) -> T
     tags=(torch.Tag.nondeterministic_seeded,),
 )
 def dropout_keys(shape: Sequence[int], device: torch.device) -> tuple[torch.Tensor, ...]:
-    return tuple(torch.randint(-(2**31), 2**31, each, dtype=torch.int32, device=device) | 1 for each in _key_shapes(shape))
+    return tuple(
+        torch.randint(-(2**31), 2**31, each, dtype=torch.int32, device=device) | 1
+        for each in _key_shapes(shape)
+    )
 
 
 dropout_keys.register_fake(
-    lambda shape, device: tuple(torch.empty(each, dtype=torch.int32, device=device) for each in _key_shapes(shape))
+    lambda shape, device: tuple(
+        torch.empty(each, dtype=torch.int32, device=device) for each in _key_shapes(shape)
+    )
 )
 
 
@@ -111,7 +122,9 @@ def keys_formula(_: Tensor, shape: Sequence[int], device: object) -> list[Traced
 
 
 @torch.library.custom_op(  # type: ignore[untyped-decorator]
-    "fusetune::is_kept", mutates_args=(), schema="(Tensor row_keys, Tensor column_keys, float p) -> Tensor"
+    "fusetune::is_kept",
+    mutates_args=(),
+    schema="(Tensor row_keys, Tensor column_keys, float p) -> Tensor",
 )
 def is_kept(row_keys: torch.Tensor, column_keys: torch.Tensor, p: float) -> torch.Tensor:
     return (row_keys * column_keys > int(min(p * 2**32, 2**32 - 1) - 2**31)).contiguous()

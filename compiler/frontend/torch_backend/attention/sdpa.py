@@ -65,7 +65,9 @@ def _attention(
         return by_pytorch()
     with disable_proxy_modes_tracing(), torch.no_grad():  # which also checks the arguments
         like = by_pytorch()
-    scores = scores_of(query, key, like.shape[:-2], hint(query.shape[-1]) ** -0.5 if scale is None else scale)
+    scores = scores_of(
+        query, key, like.shape[:-2], hint(query.shape[-1]) ** -0.5 if scale is None else scale
+    )
     if attn_mask is not None:
         is_bool = attn_mask.dtype is torch.bool
         scores = torch.where(attn_mask, scores, -math.inf) if is_bool else scores + attn_mask
@@ -73,17 +75,23 @@ def _attention(
         rows, columns = (torch.arange(size, device=query.device) for size in scores.shape[-2:])
         scores = torch.where(rows[:, None] >= columns, scores, -math.inf)
     weights = torch._safe_softmax(scores, -1)
-    return mixed(functional.dropout(weights, dropout_p) if dropout_p else weights, value, like.stride())
+    return mixed(
+        functional.dropout(weights, dropout_p) if dropout_p else weights, value, like.stride()
+    )
 
 
-def _is_ours(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, mask: torch.Tensor | None) -> bool:
+def _is_ours(
+    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, mask: torch.Tensor | None
+) -> bool:
     operands = [each for each in (query, key, value, mask) if each is not None]
     # `sdpa_kernel` disables every kernel that it is not given, and no one lists this one.
     is_users_choice = not torch._C._get_overrideable_sdp_enabled()
     if is_users_choice or any(each.is_nested or each.ndim < 2 for each in operands[:3]):
         return False
     count = math.prod(query.shape[:-1]) * key.shape[-2]
-    if hint(key.shape[-2]) < 2 or not has_kernel(query, count, (int(query.shape[-1]), int(value.shape[-1]))):
+    if hint(key.shape[-2]) < 2 or not has_kernel(
+        query, count, (int(query.shape[-1]), int(value.shape[-1]))
+    ):
         return False
     if mask is not None or not query.is_cuda or hint(query.shape[-2]) <= _FEW_QUERIES:
         return True

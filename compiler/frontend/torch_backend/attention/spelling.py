@@ -52,9 +52,13 @@ class _Products(torch.autograd.Function):  # type: ignore[misc]
         return torch.bmm(grad, b) if wants_a else None, torch.bmm(grad.mT, a) if wants_b else None
 
 
-def scores_of(query: torch.Tensor, key: torch.Tensor, batch: Sequence[Nested], scale: Nested) -> torch.Tensor:
+def scores_of(
+    query: torch.Tensor, key: torch.Tensor, batch: Sequence[Nested], scale: Nested
+) -> torch.Tensor:
     products = _Products.apply(as_matrices(query, batch), as_matrices(key, batch))
-    wide = products.view(*batch, *products.shape[1:]).to(torch.promote_types(query.dtype, torch.float32))
+    wide = products.view(*batch, *products.shape[1:]).to(
+        torch.promote_types(query.dtype, torch.float32)
+    )
     return wide * scale
 
 

@@ -31,7 +31,9 @@ class Needs:
     is_masked: bool
     staged_bytes: int  # of shared memory, for each column
     early_bytes: float  # of registers, for each score
-    heads: int  # the adjacent members of the batch that share their keys, their values and their mask
+    heads: (
+        int  # the adjacent members of the batch that share their keys, their values and their mask
+    )
     period: int  # the distance between the members that read the same large bias, or else 1
 
     @staticmethod
@@ -76,11 +78,16 @@ def _heads(mask: Mask) -> int:
     if chain.is_transposed or chain.lead.grouping or chain.lead.operand is None:
         return 1
     lines = [element_at(each, member, ZERO, ZERO) for each in chain.streamed]
-    steps = [*plan_elements(lines, UNSOLVED), *(s for c in mask.conditions for s in mask.behind(c.element))]
+    steps = [
+        *plan_elements(lines, UNSOLVED),
+        *(s for c in mask.conditions for s in mask.behind(c.element)),
+    ]
     shared = granule(steps, mask.member) or chain.groups
     if is_symbolic(shared):
         return 1
-    return max(n for n in range(1, _MOST_PACKED + 1) if int(shared) % n == 0 and chain.groups % n == 0)
+    return max(
+        n for n in range(1, _MOST_PACKED + 1) if int(shared) % n == 0 and chain.groups % n == 0
+    )
 
 
 def _period(mask: Mask) -> int:
@@ -89,7 +96,11 @@ def _period(mask: Mask) -> int:
     for step in (each for each in mask.steps.values() if each.element.tensor.definition is None):
         address = step.element.address
         if {mask.row, mask.column, mask.member} <= address.variables and not address.lookups:
-            divisors = [a.divisor for a in address.terms if isinstance(a, Quotient) and a.dividend == Index.of(mask.member)]
+            divisors = [
+                a.divisor
+                for a in address.terms
+                if isinstance(a, Quotient) and a.dividend == Index.of(mask.member)
+            ]
             if divisors and abs(address.mean_slope(mask.member)) < 1:
                 period, repeats = max(divisors, key=typical), chain.lead.repeats
                 if period % repeats == 0 and chain.groups % (period // repeats) == 0:

@@ -60,7 +60,9 @@ def space(problem: Problem) -> Space:
 def _tilings(problem: Problem, params: Params) -> list[Tiling | None]:
     found = []
     for needs in analyze(problem.fusion).kernels:
-        rows, columns, splits = (int(params[knob.name]) for knob in _SIDES[needs.chain.is_transposed])
+        rows, columns, splits = (
+            int(params[knob.name]) for knob in _SIDES[needs.chain.is_transposed]
+        )
         if needs.chain.lead.operand is None:
             found.append(rules.preferred(needs, problem.target))
         else:
@@ -69,13 +71,24 @@ def _tilings(problem: Problem, params: Params) -> list[Tiling | None]:
 
 
 def _why_invalid(problem: Problem, params: Params) -> str | None:
-    return None if all(_tilings(problem, params)) else f"these tiles do not fit on {problem.target.name}"
+    return (
+        None
+        if all(_tilings(problem, params))
+        else f"these tiles do not fit on {problem.target.name}"
+    )
 
 
 def default(problem: Problem) -> Params:
     params: dict[str, int] = {}
     kernels = analyze(problem.fusion).kernels
-    for needs in sorted(kernels, key=lambda each: (each.chain.is_transposed, each.chain.lead.operand is not None, len(each.chain.products))):
+    for needs in sorted(
+        kernels,
+        key=lambda each: (
+            each.chain.is_transposed,
+            each.chain.lead.operand is not None,
+            len(each.chain.products),
+        ),
+    ):
         own = rules.preferred(needs, problem.target)
         assert own is not None
         names = (knob.name for knob in _SIDES[needs.chain.is_transposed])
@@ -89,7 +102,9 @@ def _shortlist(problem: Problem) -> list[Params]:
 
     def near(knob: Knob, reach: int) -> list[dict[str, int | str]]:
         place = knob.values.index(usual[knob.name])
-        return [{knob.name: each} for each in knob.values[max(place - reach, 0) : place + reach + 1]]
+        return [
+            {knob.name: each} for each in knob.values[max(place - reach, 0) : place + reach + 1]
+        ]
 
     for rows, columns, splits in (side for side in _SIDES if side[0].name in usual):
         points += ({**usual, **a, **b} for a in near(rows, 1) for b in near(columns, 1))

@@ -32,21 +32,32 @@ def launching(problem: Problem, tilings: Sequence[Tiling]) -> Program:
     body, builder = analysis.body, ProgramBuilder(analysis.body.inputs)
 
     def compute(*tensors: Tensor) -> None:
-        builder.include(by_rule(Problem(extract(body.inputs, tensors), target)), body.inputs, tensors)
+        builder.include(
+            by_rule(Problem(extract(body.inputs, tensors), target)), body.inputs, tensors
+        )
 
     queues = [_counter() if each.has_queue else None for each in tilings]
     requests = [
-        _request(analysis, *each, tables, target) for each in zip(analysis.kernels, tilings, queues, strict=True)
+        _request(analysis, *each, tables, target)
+        for each in zip(analysis.kernels, tilings, queues, strict=True)
     ]
     kernels = [*map(generate_attention, requests)]
-    for tensors in ([*filter(None, queues)], *([each] for each in analysis.copies.values()), *tables.made.values()):
+    for tensors in (
+        [*filter(None, queues)],
+        *([each] for each in analysis.copies.values()),
+        *tables.made.values(),
+    ):
         if tensors:
             compute(*tensors)
     for request, kernel in zip(requests, kernels, strict=True):
         builder.launch(kernel, kernel.fusion.inputs, kernel.fusion.outputs)
         if request.partials:
-            finishing = by_rule(Problem(_finishing(body.inputs, request.chain, request.partials), target))
-            builder.include(finishing, [*body.inputs, *request.partials.values()], request.chain.outputs)
+            finishing = by_rule(
+                Problem(_finishing(body.inputs, request.chain, request.partials), target)
+            )
+            builder.include(
+                finishing, [*body.inputs, *request.partials.values()], request.chain.outputs
+            )
     whole = ProgramBuilder(problem.fusion.inputs)
     whole.include(builder.finish(body.outputs), analysis.op.inputs, analysis.op.outputs)
     return whole.finish(problem.fusion.outputs)
@@ -56,9 +67,18 @@ def _counter() -> Tensor:
     return allocated(apply_to_tensors("full", [Scalar(DataType.Int32, 0)], DataType.Int32, (), [1]))
 
 
-def _request(analysis: Analysis, needs: Needs, tiling: Tiling, queue: Tensor | None, tables: Tables, target: Target) -> Attend:
+def _request(
+    analysis: Analysis,
+    needs: Needs,
+    tiling: Tiling,
+    queue: Tensor | None,
+    tables: Tables,
+    target: Target,
+) -> Attend:
     chain = needs.chain
-    streamed = typical(chain.columns * chain.lead.repeats) * sum(chain.widths) * chain.dtype.itemsize
+    streamed = (
+        typical(chain.columns * chain.lead.repeats) * sum(chain.widths) * chain.dtype.itemsize
+    )
     sharing = needs.heads // tiling.packing
     return Attend(
         analysis.op.name,
@@ -85,12 +105,23 @@ def _finishing(inputs: Sequence[Value], chain: Chain, partials: Mapping[Tensor, 
     totals: dict[Tensor, Tensor] = {}
     if softmax := chain.softmax:
         peaks = parts.pop(softmax.peak)
-        totals[softmax.peak] = peak = functools.reduce(functools.partial(pointwise, "maximum"), peaks)
+        totals[softmax.peak] = peak = functools.reduce(
+            functools.partial(pointwise, "maximum"), peaks
+        )
         shift = pointwise("where", pointwise("eq", peak, -math.inf), 0.0, peak)
         shares = [pointwise("exp", pointwise("sub", each, shift)) for each in peaks]
-        parts = {own: [*map(functools.partial(pointwise, "mul"), each, shares)] for own, each in parts.items()}
-    totals |= {own: functools.reduce(functools.partial(pointwise, "add"), each) for own, each in parts.items()}
-    sums = {own: allocated(t if own.rank == 3 else moved("squeeze", t, [2])) for own, t in totals.items()}
+        parts = {
+            own: [*map(functools.partial(pointwise, "mul"), each, shares)]
+            for own, each in parts.items()
+        }
+    totals |= {
+        own: functools.reduce(functools.partial(pointwise, "add"), each)
+        for own, each in parts.items()
+    }
+    sums = {
+        own: allocated(t if own.rank == 3 else moved("squeeze", t, [2]))
+        for own, t in totals.items()
+    }
     fusion = replay({**given, **sums}, chain.outputs)
     for old, new in zip(chain.outputs, fusion.outputs, strict=True):
         new.allocation = same_layout(old, new)
