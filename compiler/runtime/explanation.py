@@ -117,8 +117,10 @@ def _explain(
     steps = (
         replace(s, kernel=next(final)) if isinstance(s, Launch) else s for s in choice.program.steps
     )
-    # The kernels of a multi-launch matmul cannot be printed alone.
-    if segment.has_matmul:
+    # The kernels of attention, or of a multi-launch matmul, cannot be printed alone.
+    if any(op.is_attention for op in computed.operations()):
+        fusions = []
+    elif segment.has_matmul:
         fusions = fusions if _is_one_kernel(choice.program) else []
     return SegmentExplanation(
         choice.scheduler,

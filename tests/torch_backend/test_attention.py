@@ -1,237 +1,233 @@
-"""Which kernel attention is traced to. On the CPU, stand-ins play a GPU that prefers cuDNN."""
+"""Attention in PyTorch's spellings: its values and gradients, and that no scores are stored."""
 
-import re
+import math
 
 import pytest
 import torch
 import torch.nn.functional as F  # noqa: N812
 from torch import nn
-from torch._decomp import meta_table
-from torch.backends import cuda
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 from torch.utils.checkpoint import checkpoint
 
-from compiler.frontend.torch_backend import attention, summary
-from tests.torch_backend import attention_stand_ins
-from tests.torch_backend.comparing import assert_gradients_like_eager, assert_like_eager, strict
+from compiler.frontend.torch_backend import summary
+from compiler.frontend.torch_backend.summaries import programs
+from tests.attention.references import assert_near, operands, wide
+from tests.torch_backend.comparing import (
+    assert_gradients_like_eager,
+    assert_like_eager,
+    left_to_pytorch,
+    strict,
+)
 
 ROUGHLY = {"atol": 0.03, "rtol": 0.03}
-HAS_FAKE_ENCODER_LAYER = torch.ops.aten._transformer_encoder_layer_fwd.default in meta_table
-LENGTHS = (19, 24, 37)
-
-
-@pytest.fixture
-def gpu(device, monkeypatch):
-    if device == "cuda":
-        yield device
-        return
-    monkeypatch.setattr(attention, "_pytorchs_choice", lambda _: SDPBackend.CUDNN_ATTENTION)
-    monkeypatch.setattr(cuda, "can_use_flash_attention", lambda p: p.attn_mask is None)
-    monkeypatch.setattr(cuda, "can_use_efficient_attention", lambda p: not p.enable_gqa)
-    with torch.library._scoped_library("aten", "IMPL") as library:
-        attention_stand_ins.register(library)
-        yield device
-
-
-def kernels():
-    """The attention kernels of all graphs, such as "flash" and "flash_backward"."""
-    names = (name for graph in summary().graphs for name, _ in graph.left)
-    found = (
-        re.fullmatch(r"aten._scaled_dot_product_(\w+?)_attention(\w*)", each) for each in names
-    )
-    return {each[1] + each[2] for each in found if each}
-
-
-def heads(length, device, groups=4, dtype=torch.half):
-    return [torch.randn(2, n, length, 16, device=device, dtype=dtype) for n in (4, groups, groups)]
-
-
-def varying(tensors, axis=2):
-    for each in tensors:
-        torch._dynamo.maybe_mark_dynamic(each, axis)
-    return tensors
-
-
-def compiled_for_any_length(function, axis=2):
-    compiled = strict(function, fullgraph=True)
-    return lambda *tensors: compiled(*varying(tensors, axis))
-
-
-def window(query):
-    places = torch.arange(query.shape[2], device=query.device)
-    return (places[:, None] - places).abs() < 5
-
-
 attend = F.scaled_dot_product_attention
-CALLS = {
-    "plain": ("flash", 4, lambda q, k, v: attend(q, k, v, scale=0.3)),
-    "causal": ("flash", 4, lambda q, k, v: attend(q, k, v, is_causal=True)),
-    "grouped": ("flash", 2, lambda q, k, v: attend(q, k, v, enable_gqa=True)),
-    "masked": ("efficient", 4, lambda q, k, v: attend(q, k, v, window(q), scale=0.3)),
-    "biased": ("efficient", 4, lambda q, k, v: attend(q, k, v, window(q)[:1].to(q.dtype))),
-    "a learned bias": ("efficient", 4, lambda q, k, v: attend(q, k, v, q @ k.mT / 16)),
-    "grouped and masked": (
-        "efficient",
-        2,
-        lambda q, k, v: attend(q, k, v, window(q), enable_gqa=True),
-    ),
-    "checkpointed": ("flash", 4, lambda *qkv: checkpoint(attend, *qkv, use_reentrant=False)),
-    "in a region": ("flash", 4, torch.compiler.nested_compile_region(lambda *qkv: attend(*qkv))),
-}
 
 
-@pytest.mark.parametrize("name", CALLS)
-def test_symbolic_sizes_take_a_kernel_that_plans_nothing(name, gpu):
-    kernel, groups, function = CALLS[name]
-    compiled = compiled_for_any_length(lambda q, k, v: function(q, k, v))
-    for length in LENGTHS:
-        operands = heads(length, gpu, groups)
-        assert_gradients_like_eager(function, *operands, compiled=compiled, **ROUGHLY)
-    # A checkpointed forward call is listed as the op that saves its random state.
-    assert kernels() | {kernel} == {kernel, f"{kernel}_backward"}
-    assert [each.role for each in summary().graphs if not each.part] == ["forward", "backward"]
+def fused_passes():
+    """Whether each graph has an attention kernel."""
+    names = ([kernel.name for kernel in each.kernels] for each in programs())
+    return [any(name.startswith("fused_attention") for name in each) for each in names]
 
 
-def test_a_branch_takes_such_a_kernel_too(gpu):
-    def branch(q, k, v):
-        return torch.cond(q.abs().sum() > 0, lambda: attend(q, k, v) * 2, lambda: q * 2)
-
-    compiled = compiled_for_any_length(branch)
-    assert_like_eager(lambda *qkv: attend(*qkv) * 2, *heads(19, gpu), compiled=compiled, **ROUGHLY)
-    assert kernels() == {"flash"}
-
-
-@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
-@pytest.mark.parametrize("is_transposed", [False, True])
-def test_the_result_has_the_strides_that_pytorchs_choice_gives(is_transposed, mode, gpu):
-    def masked(q, k, v):
-        return attend(q, k, v, window(q))
-
-    operands = heads(19, gpu)
-    if is_transposed:
-        operands = [each.transpose(1, 2).contiguous().transpose(1, 2) for each in operands]
-    with mode():
-        assert_like_eager(masked, *operands, compiled=compiled_for_any_length(masked), **ROUGHLY)
-    assert kernels() == {"efficient"}
+def assert_fused_and_right(function, *arguments, reference=None, compiled=None):
+    """The result and all gradients are near float64's, and come from attention kernels alone."""
+    outcomes = []
+    for each, given in ((compiled or strict(function), arguments), (reference or function, wide(arguments))):
+        own = [a.detach().requires_grad_(a.is_floating_point()) for a in given]
+        result = each(*own)
+        grad = torch.arange(result.numel(), device=result.device).sin().bfloat16().view(result.shape)
+        wanted = [a for a in own if a.requires_grad]
+        outcomes.append([result, *torch.autograd.grad(result, wanted, grad.to(result.dtype))])
+    for found, expected in zip(*outcomes, strict=True):
+        assert_near(found, expected, slack=1.5)
+    assert fused_passes() == [True, True]
+    assert [(each.library_products, each.left) for each in summary().graphs] == [(0, {})] * 2
 
 
-@pytest.mark.parametrize("is_masked", [False, True])
-def test_multi_head_attention_takes_such_a_kernel_under_autocast(is_masked, gpu):
-    layer = nn.MultiheadAttention(64, 4, batch_first=True).to(gpu)
+def window(q, k):
+    rows, columns = (torch.arange(each.shape[2], device=q.device) for each in (q, k))
+    return (rows[:, None] - columns).abs() < 25
 
-    def function(x):
-        padding = x[..., 0] > 1 if is_masked else None
-        with torch.autocast(gpu, torch.half):
-            return layer(x, x, x, key_padding_mask=padding, need_weights=False)[0]
 
-    compiled = compiled_for_any_length(function, axis=1)
-    for length in LENGTHS:
-        x = torch.randn(2, length, 64, device=gpu)
-        assert_gradients_like_eager(function, x, compiled=compiled, **ROUGHLY)
-    kernel = "efficient" if is_masked else "flash"
-    assert kernels() == {kernel, f"{kernel}_backward"}
+def capped(q, k, v):
+    """As Gemma 2 is written."""
+    k, v = (each[:, :, None].expand(-1, -1, 2, -1, -1).flatten(1, 2) for each in (k, v))
+    scores = (torch.tanh(q @ k.mT * 0.2 / 5) * 5).masked_fill(~window(q, k), -math.inf)
+    weights = F.softmax(scores, -1, dtype=torch.promote_types(q.dtype, torch.float)).to(q.dtype)
+    return (weights @ v).transpose(1, 2).contiguous()
+
+
+def by_einsum(q, k, v):
+    weights = torch.einsum("bhqd,bhkd->bqkh", q * 0.2, k).softmax(2)
+    return torch.einsum("bqkh,bhkd->bqhd", weights, v)
+
+
+def biased(q, k, v, bias):
+    return torch.softmax(q @ k.mT * 0.2 + bias, -1) @ v
+
+
+def windowed(q, k, v):
+    return attend(q, k, v, window(q, k), scale=0.3, enable_gqa=True)
+
+
+def checkpointed(*qkv):
+    return checkpoint(windowed, *qkv, use_reentrant=False)
 
 
 @pytest.mark.parametrize(
-    "make",
-    [
-        lambda: nn.TransformerEncoderLayer(64, 4, 96, batch_first=True),
-        lambda: nn.TransformerEncoderLayer(64, 4, 96, 0, "gelu", batch_first=True, norm_first=True),
-        lambda: nn.MultiheadAttention(64, 4, batch_first=True),
-    ],
-    ids=["an encoder layer", "with its norms first", "multi-head attention"],
+    ("function", "heads"), [(capped, 4), (by_einsum, 2), (windowed, 4), (checkpointed, 2)]
 )
-def test_a_modules_fast_path_for_inference_takes_such_a_kernel(make, gpu):
-    layer = make().to(gpu, torch.half).eval()
-    if isinstance(layer, nn.TransformerEncoderLayer) and not HAS_FAKE_ENCODER_LAYER:
-        pytest.skip("this PyTorch breaks the graph at an encoder layer's fast path")
-    for parameter in layer.parameters():
-        parameter.data += torch.randn_like(parameter) / 20
+def test_each_spelling_trains_with_no_stored_scores(function, heads, device):
+    assert_fused_and_right(function, *operands(device, heads=heads))
+
+
+@pytest.mark.parametrize("shape", [(2, 70, 90), (2, 1, 1, 90)])
+def test_a_bias_gets_its_gradient(shape, device):
+    qkv = operands(device, dtype=torch.float32)
+    assert_fused_and_right(biased, *qkv, torch.randn(shape, device=device))
+
+
+def test_a_row_under_float16s_lowest_mask_is_the_average_as_in_eager(device):
+    mask = torch.zeros(70, 90, dtype=torch.half, device=device)
+    mask[3] = mask[:, 50:] = torch.finfo(torch.half).min
+    qkv = operands(device, dtype=torch.half)
+    assert_gradients_like_eager(lambda *own: biased(*own, mask), *qkv, atol=5e-3, rtol=5e-3)
+    assert fused_passes() == [True, True]
+
+
+def test_symbolic_lengths_share_both_graphs(device):
+    def padded(q, k, v, mask):
+        return attend(q, k, v, mask)
+
+    compiled = strict(padded, fullgraph=True, dynamic=True)
+    for length in (19, 77, 140):
+        mask = torch.rand(2, 1, 1, length + 2, device=device) < 0.8
+        qkv = operands(device, length, length + 2, heads=3, groups=3)
+        assert_fused_and_right(padded, *qkv, mask, compiled=compiled)
+
+
+def test_saved_memory_is_linear_in_the_length(device):
+    sizes, qkv = [], [each.requires_grad_() for each in operands(device, 150, 160, 8, heads=4)]
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: sizes.append(t.numel()) or t, lambda t: t):
+        strict(capped)(*qkv)
+    assert max(sizes) == qkv[0].numel()
+
+
+def test_flex_attention_runs_its_two_functions_in_the_kernel(device):
+    slopes = torch.tensor([0.1, 0.02], device=device)
+    documents = torch.arange(200, device=device) // 75
+
+    def score_mod(score, b, h, i, j):
+        return score + slopes[h] * (j - i)
+
+    def mask_mod(b, h, i, j):
+        return (i >= j) & (documents[i] == documents[j])
+
+    def reference(q, k, v):
+        h, j = torch.arange(2, device=device)[:, None, None], torch.arange(200, device=device)
+        bias = score_mod(0, 0, h, j[:, None], j).double()
+        return attend(*wide((q, k, v)), bias.masked_fill(~mask_mod(0, h, j[:, None], j), -math.inf))
+
+    def function(q, k, v):
+        return flex_attention(q, k, v, score_mod, blocks)
+
+    blocks, qkv = create_block_mask(mask_mod, None, None, 200, 200, device), operands(device, 200, 200)
+    if device == "cpu":  # where PyTorch refuses its gradients
+        assert_near(strict(function)(*qkv), reference(*qkv))
+        assert fused_passes() == [True]
+    else:
+        assert_fused_and_right(function, *qkv, reference=reference)
+
+
+@pytest.mark.filterwarnings("ignore:flex_attention called without")
+def test_a_flex_attention_that_stays_pytorchs_is_warned_of():
+    table = torch.randn(90, 3)
+
+    def function(q, k, v):
+        return flex_attention(q, k, v, lambda score, b, h, i, j: score + table[j].sum())
+
+    with pytest.warns(UserWarning, match="stores all its scores, because its functions use"):
+        assert_like_eager(function, *operands("cpu"), **ROUGHLY)
+
+
+def test_dropout_drops_the_same_weights_in_both_passes(device):
+    def dropped(q, k, v):
+        return F.dropout((q @ k.mT / 8).softmax(-1), 0.25) @ v
+
+    q, k, _ = operands(device, 96, 64, 64, dtype=torch.float32)
+    qkv = [each.requires_grad_() for each in (q, k, torch.eye(64, device=device).repeat(2, 2, 1, 1))]
+    weights, grad = strict(dropped)(*qkv), torch.randn_like(q)
+    assert (weights != 0).float().mean().item() == pytest.approx(0.75, abs=0.015)
+    q, k, v = exact = wide(qkv)
+    expected = ((q @ k.mT / 8).softmax(-1) * (weights != 0) / 0.75) @ v
+    found = torch.autograd.grad(weights, qkv, grad)
+    for own, other in zip(found, torch.autograd.grad(expected, exact, grad.double()), strict=True):
+        assert_near(own, other)
+    assert fused_passes() == [True, True]
+
+
+def test_probabilities_that_are_kept_are_right_and_explained(device):
+    def kept(q, k, v):
+        return (weights := (q @ k.mT / 6).softmax(-1)) @ v, weights
+
+    assert_gradients_like_eager(kept, *operands(device, 20, 24, dtype=torch.float32), atol=1e-4, rtol=1e-4)
+    assert fused_passes() == [False, False]
+    assert "the program keeps its probabilities" in str(summary())
+
+
+@pytest.mark.parametrize("needs_weights", [False, True])
+def test_multi_head_attention_trains_under_autocast(needs_weights, device):
+    layer = nn.MultiheadAttention(64, 4, batch_first=True).to(device)
 
     def function(x):
-        is_alone = isinstance(layer, nn.MultiheadAttention)
-        return (layer(x, x, x, need_weights=False)[0] if is_alone else layer(x)).contiguous()
+        with torch.autocast(device, torch.half):
+            return layer(x, x, x, key_padding_mask=x[..., 0] > 1, need_weights=needs_weights)[0]
 
-    compiled = compiled_for_any_length(function, axis=1)
+    assert_gradients_like_eager(function, torch.randn(2, 37, 64, device=device), **ROUGHLY)
+    assert fused_passes() == [True, True]
+
+
+@pytest.mark.parametrize("is_alone", [False, True])
+def test_a_modules_fast_path_for_inference_is_opened(is_alone, device):
+    layer = nn.TransformerEncoderLayer(64, 4, 96, 0, "gelu", batch_first=True, norm_first=True)
+    layer = layer.to(device, torch.half).eval()
+    has_fake = torch.ops.aten._transformer_encoder_layer_fwd.default in torch._decomp.meta_table
+    if not is_alone and not has_fake:
+        pytest.skip("this PyTorch breaks the graph at an encoder layer's fast path")
+
+    def function(x):
+        return layer.self_attn(x, x, x)[0] if is_alone else layer(x)
+
     with torch.no_grad():
-        for length in LENGTHS:
-            x = torch.randn(length, 2, 64, device=gpu, dtype=torch.half).transpose(0, 1)
-            assert_like_eager(function, x, compiled=compiled, **ROUGHLY)
-    assert kernels() == {"flash"}
+        assert_like_eager(function, torch.randn(2, 37, 64, device=device).half(), **ROUGHLY)
+    assert fused_passes() == [True]
 
 
-def test_pytorchs_choice_is_the_first_in_its_order_that_can_take_the_call(monkeypatch):
-    order = [SDPBackend.CUDNN_ATTENTION, SDPBackend.OVERRIDEABLE, SDPBackend.EFFICIENT_ATTENTION]
-    monkeypatch.setattr(torch._C, "_get_sdp_priority_order", lambda: list(map(int, order)))
-    monkeypatch.setattr(cuda, "can_use_cudnn_attention", lambda params: params.enable_gqa)
-    monkeypatch.setattr(cuda, "can_use_efficient_attention", lambda _: True)
-    with torch._subclasses.FakeTensorMode():
-        operands = [torch.empty(2, 4, 8, 16, device="cuda")] * 3
-    for is_grouped, expected in [(True, order[0]), (False, order[2])]:
-        params = cuda.SDPAParams(*operands, None, 0.0, False, is_grouped)
-        assert attention._pytorchs_choice(params) is expected
+def test_the_result_has_the_strides_that_pytorch_gives(device):
+    assert_like_eager(windowed, *operands(device), **ROUGHLY)
 
 
-def pytorchs_own(device, *operands):
-    if device == "cpu":
-        return "flash_for_cpu"
-    return SDPBackend(torch._fused_sdp_choice(*operands)).name.partition("_")[0].lower()
+def test_a_branch_has_its_attention_fused(device):
+    def branch(q, k, v):
+        return torch.cond(q.abs().sum() > 0, lambda: windowed(q, k, v) * 2, lambda: q * 2)
+
+    qkv = [each.contiguous() for each in operands(device)]
+    assert_near(strict(branch, fullgraph=True)(*qkv), windowed(*wide(qkv)) * 2)
+    assert any(fused_passes())
 
 
-def test_fixed_sizes_keep_pytorchs_choice(gpu):
-    operands = heads(24, gpu)
-    assert_like_eager(lambda *qkv: attend(*qkv), *operands, **ROUGHLY)
-    assert kernels() == {pytorchs_own(gpu, *operands)}
-
-
-@pytest.mark.parametrize("is_inside", [False, True])
-def test_the_users_choice_is_respected(is_inside, gpu):
-    choice = [SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION]
-
-    def inside(*qkv):
-        with sdpa_kernel(choice):
+def test_the_users_choice_of_kernel_is_respected(device):
+    def chosen(*qkv):
+        with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
             return attend(*qkv)
 
-    operands = heads(24, gpu)
-    if is_inside:
-        compiled_for_any_length(inside)(*operands)
-    with sdpa_kernel(choice):
-        if not is_inside:
-            compiled_for_any_length(lambda *qkv: attend(*qkv))(*operands)
-        assert kernels() == {pytorchs_own(gpu, *operands)}
+    assert_like_eager(chosen, *operands(device), **ROUGHLY)
+    assert ["flash" in name for name in left_to_pytorch()] == [True]
 
 
-def test_tracing_leaves_pytorch_as_it_was_even_after_an_error():
+def test_tracing_leaves_pytorchs_op_as_it_was():
     op = torch.ops.aten.scaled_dot_product_attention.default
-    before = dict(op.py_kernels), torch.nn.attention._cur_sdpa_kernel_backends(with_priority=True)
-    with pytest.raises(ZeroDivisionError), attention.without_planning():
-        raise ZeroDivisionError
-    compiled_for_any_length(lambda *qkv: attend(*qkv))(*heads(19, "cpu", dtype=torch.float))
-    assert kernels() == {"flash_for_cpu"}
-    assert before == (op.py_kernels, torch.nn.attention._cur_sdpa_kernel_backends(True))
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("is_masked", [False, True])
-def test_dropout_drops_the_same_weights_in_both_passes(is_masked):
-    def dropped(q, k, v):
-        return attend(q, k, v, window(q) if is_masked else None, dropout_p=0.5)
-
-    q, k, v = heads(37, "cuda")
-    result = compiled_for_any_length(dropped)(q, k, v.requires_grad_())
-    result.float().sum().backward()
-    # The result is linear in the values.
-    torch.testing.assert_close(
-        (v.grad.float() * v).sum(), result.float().sum(), atol=0.3, rtol=0.01
-    )
-    assert not any("cudnn" in each for each in kernels())
-
-
-@pytest.mark.gpu
-def test_grouped_heads_in_float32_do_not_store_the_scores():
-    def grouped(q, k, v):
-        return attend(q, k, v, window(q), enable_gqa=True)
-
-    operands, compiled = heads(37, "cuda", 2, torch.float), compiled_for_any_length(grouped)
-    assert_like_eager(grouped, *operands, compiled=compiled, atol=1e-3, rtol=1e-3)
-    assert kernels() == {"efficient"}
+    before = dict(op.py_kernels)
+    strict(windowed)(*operands("cpu"))
+    assert before == op.py_kernels

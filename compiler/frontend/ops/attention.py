@@ -20,6 +20,7 @@ from compiler.ir.operations import (
     compute,
     constant,
     size_of,
+    size_scalar,
 )
 from compiler.ir.shapes import differ, format_shape
 from compiler.ir.sizes import divides
@@ -60,19 +61,13 @@ def dropout_keys(
 ) -> tuple[Tensor, Tensor]:
     """Odd random numbers for the rows of some matrices, and for their columns."""
     *batch, rows, columns = shape
-    both = compute(
-        "add",
-        *(
-            n if isinstance(n, Scalar) else apply("size", [], DataType.Int, (), [n])
-            for n in (rows, columns)
-        ),
-    )
-    draws = apply_to_tensors("philox", stream, DataType.Float, (), [*batch, _amount(both)])
+    both = _sum_of(rows, columns)
+    draws = apply_to_tensors("philox", stream, DataType.Float, (), [*batch, both])
     keys = pointwise("mul", cast_tensor(pointwise("mul", draws, 2.0**24), DataType.Int32), _GOLDEN)
     keys = pointwise("bitwise_xor", keys, pointwise("logical_right_shift", keys, 15))
     keys, last = pointwise("bitwise_or", keys, 1), len(batch)
     keys = pointwise("segment_set", keys) if is_cut else keys
-    of_rows, of_columns = sliced(keys, last, 0, rows), sliced(keys, last, rows, _amount(both))
+    of_rows, of_columns = sliced(keys, last, 0, rows), sliced(keys, last, rows, both)
     return moved("broadcast", of_rows, [last + 1]), moved("broadcast", of_columns, [last])
 
 
@@ -89,6 +84,12 @@ def is_kept(row_keys: Tensor, column_keys: Tensor, p: Value) -> Tensor:
     )
     edge = cast(compute("sub", edge, constant(2.0**31)), DataType.Int32)
     return pointwise("gt", pointwise("mul", row_keys, column_keys), edge)
+
+
+def _sum_of(a: Amount, b: Amount) -> Amount:
+    if isinstance(a, int) and isinstance(b, int):
+        return a + b
+    return _amount(compute("add", *(size_scalar(n) if isinstance(n, int) else n for n in (a, b))))
 
 
 def _amount(size: Value) -> Scalar:

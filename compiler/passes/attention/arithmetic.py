@@ -12,7 +12,7 @@ from collections.abc import Sequence
 
 from compiler.ir.dtypes import DataType
 from compiler.ir.graph import Operation, Scalar, Tensor, Value
-from compiler.ir.operations import apply, apply_to_tensors, cast
+from compiler.ir.operations import apply, apply_to_tensors, cast, cast_tensor
 
 _DIVISIONS = ("div", "truediv")
 
@@ -69,6 +69,13 @@ def computed(name: str, operands: Sequence[Value], dtype: DataType) -> Tensor:
             unscaled = [*operands[:place], inner[0], *operands[place + 1 :]]
             return scaled(computed(name, unscaled, dtype), inner[1])
     return result
+
+
+def after_cast(tensor: Tensor, dtype: DataType) -> Tensor:
+    """Scores stay in float32. Only a sum's rounding to float16 is kept, which a mask relies on."""
+    op = tensor.definition
+    is_kept = dtype is DataType.Half and op is not None and op.name in ("add", "fma")
+    return cast_tensor(cast_tensor(tensor, dtype), tensor.dtype) if is_kept else tensor
 
 
 def _is_positive(factor: Scalar) -> bool:

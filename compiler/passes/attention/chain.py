@@ -17,7 +17,7 @@ from compiler.ir.operations import apply_to_tensors, cast, cast_tensor
 from compiler.ir.ops.attention import MIX, PRODUCT, TRANSPOSED_MIX
 from compiler.ir.ops.matmuls import operand_orders
 from compiler.passes.attention import frames
-from compiler.passes.attention.arithmetic import as_scalar, computed, scaled
+from compiler.passes.attention.arithmetic import after_cast, as_scalar, computed, scaled
 from compiler.passes.attention.frames import Frame, MismatchError, Role
 from compiler.passes.attention.operands import is_widening_or_rounding, matrices_of, sizes_of
 
@@ -186,7 +186,7 @@ class Chain:
         if frames.keeps_elements(op):
             return replace(main, frame=frames.after(op, main.frame))
         if is_widening_or_rounding(op, self.dtype):
-            return main
+            return replace(main, tensor=after_cast(main.tensor, op.output.dtype))
         if op.is_matmul and not op.is_convolution:
             return self.mixed(op, main, inputs.index(source))
         if op.is_reduction:

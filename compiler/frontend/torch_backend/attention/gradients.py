@@ -78,6 +78,8 @@ def _group(seed: fx.Node, product: fx.Node, mix: fx.Node) -> None:
     if is_fused and path is not None:
         for dropout in (each for each in path if each.target is aten.native_dropout.default):
             _draw_by_keys(dropout)
+    if is_fused:
+        _round_sums(product)
     tail = copies_after(mix, only_moves=is_trained)
     backward: list[fx.Node] = []
     if is_trained and is_fused and path is not None and not _keeps_scores(product):
@@ -86,6 +88,20 @@ def _group(seed: fx.Node, product: fx.Node, mix: fx.Node) -> None:
     groups.mark(forward, product.name)
     if backward:
         _group_backward(backward, product)
+
+
+def _round_sums(product: fx.Node) -> None:
+    """Rounds float16 scores once a mask is added, as eager does.
+
+    That mask is at least -65,504, so only rounding makes all the scores of a wholly masked row equal.
+    """
+    for node in (each for each in _forward_cone(product) if each.target is aten.add.Tensor):
+        if value(node).dtype is torch.half and has_size(node, value(product).numel()):
+            users = [*node.users]
+            with node.graph.inserting_after(node):
+                rounded = call_like(node, _CAST, node, torch.half)
+            for user in users:
+                user.replace_input_with(node, rounded)
 
 
 def _linear_path(softmax: fx.Node, mix: fx.Node) -> list[fx.Node] | None:

@@ -69,7 +69,9 @@ def bring_together(graph: fx.Graph) -> None:
         if node.op == "call_function" and GROUP in node.meta:
             groups.setdefault(node.meta[GROUP], []).append(node)
     for name, members in groups.items():
-        inside, after = _sorted_out(sorted(members), name)
+        # The partitioner may have repeated only some views of a group.
+        has_matmul = any(each.target in MATMULS for each in members)
+        inside, after = _sorted_out(sorted(members), name) if has_matmul else ([], [])
         last = max(members)
         for node in reversed([*inside, *after]):
             if node is not last and (node < last or node in after):
