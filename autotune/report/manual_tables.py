@@ -87,7 +87,11 @@ _MODULE_COLUMNS = {
     **PEERS,
     "matmuls_us": "bare",
     "over_matmuls": "over bare",
+    "cudnn_us": "cuDNN",
+    "flash_us": "flash",
+    "efficient_us": "efficient",
     "speed": "speed",
+    "sdpa_speed": "against SDPA",
 }
 _INDEXED = (
     "scan",
@@ -133,6 +137,7 @@ def manual_tables(folder: Path) -> dict[str, Table]:
         "awkward": _by_workload(of["awkward"], _MEMORY_COLUMNS),
         "layers": _chains_summary(chains),
         **{suite: _by_workload(own, _MODULE_COLUMNS) for suite, own in modules.items()},
+        "attention_summary": _attention_summary(modules[layers.ATTENTION_SUITE]),
         "indexed_summary": _suites_summary({suite: of[suite] for suite in _INDEXED}),
         "matmul_summary": _matmul_summary(fused | bare | {"all bare": pd.concat(bare.values())}),
         **{s: _by_workload(of[s], _MATMUL_COLUMNS) for s in (*fused, llama_layer.SUITE)},
@@ -171,6 +176,7 @@ def _layer_records(folder: Path) -> tuple[dict[str, pd.DataFrame], dict[str, pd.
     """The chains of each kind that has any, and the modules of each suite."""
     texts = ["workload", "description", "has_convolution"]
     numbers = ["speed", "eager_speed", "matmuls_us", "over_matmuls", *PEERS]
+    numbers += ["cudnn_us", "flash_us", "efficient_us", "sdpa_speed"]
     rows = table(folder / "layers.csv", texts, numbers).set_index("workload")
     chains = rows[rows.index.map(lambda name: name.startswith(layers.SUITE)).astype(bool)]
     convolves = chains["has_convolution"] == "True"
@@ -191,6 +197,24 @@ def _chains_summary(chains: Mapping[str, pd.DataFrame]) -> Table:
         means = _mean(speeds), *slower, _cell(speeds.min()), _mean(eager), _cell(eager.min())
         rows.append([kind, str(len(own)), *means])
     return rows
+
+
+def _attention_summary(rows: pd.DataFrame) -> Table:
+    kinds = rows.index.map(lambda name: name.split("/")[1].partition("_")[0])
+    rows = rows.assign(unplanned_speed=rows["efficient_us"] / rows["fusetune_us"])
+    peers = {
+        "the five variants, against FlexAttention": (layers.FLEX_KINDS, "speed"),
+        "plain and causal, against SDPA's best kernel": (("plain", "causal"), "sdpa_speed"),
+        "padded, against SDPA's best kernel": (("padded",), "sdpa_speed"),
+        "padded, against its best that does not plan": (("padded",), "unplanned_speed"),
+    }
+    found = [["speed", "forward", "least", "with gradients", "least"]]
+    for name, (wanted, column) in peers.items():
+        own = rows[kinds.isin(wanted)][column].dropna()
+        speeds = [own[[each.endswith(mode) for each in own.index]] for mode in layers.MODES]
+        if all(map(len, speeds)):
+            found.append([name, *(c for each in speeds for c in (_mean(each), _cell(each.min())))])
+    return found
 
 
 def _by_workload(rows: pd.DataFrame, columns: Mapping[str, str]) -> Table:

@@ -99,3 +99,23 @@ def test_only_our_kernels_in_a_profile_get_their_bytes():
     program = plan(trace(ops.tanh, specs).fusion, specs, H100, {}, bool).program
     timed = [KernelTime("theirs", 1.0), KernelTime("fused_tanh", 2.0)]
     assert [each.megabytes for each in with_bytes(timed, [program])] == [None, 2.0]
+
+
+@pytest.mark.parametrize("name", ["alibi_512/inference", "padded_2048/training"])
+def test_bench_times_attention_beside_sdpas_kernels(name, autotune):
+    assert autotune("bench", f"attention/{name}", "--peer", "eager", "--rounds", 1)[0] == 0
+    with open("results/host/layers.csv") as file:
+        (row,) = csv.DictReader(file)
+    assert row["cudnn_us"] == ""
+    assert float(row["sdpa_speed"]) == pytest.approx(
+        float(row["flash_us"]) / float(row["fusetune_us"]), rel=1e-3
+    )
+
+
+@pytest.mark.filterwarnings("ignore:flex_attention called without")
+@pytest.mark.parametrize("kind", layers.FLEX_KINDS)
+def test_attentions_two_modules_agree(kind):
+    subject = layers.make(f"attention/{kind}_512/inference", "cpu", is_small=True)
+    assert subject.module is not subject.eager
+    steps = (subject.step(each, subject.input) for each in (subject.module, subject.eager))
+    assert distance(*steps) < 0.01

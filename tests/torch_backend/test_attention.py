@@ -197,7 +197,7 @@ def test_a_modules_fast_path_for_inference_is_opened(is_alone, device):
         pytest.skip("this PyTorch breaks the graph at an encoder layer's fast path")
 
     def function(x):
-        return layer.self_attn(x, x, x)[0] if is_alone else layer(x)
+        return layer.self_attn(x, x, x)[0].contiguous() if is_alone else layer(x)
 
     with torch.no_grad():
         assert_like_eager(function, torch.randn(2, 37, 64, device=device).half(), **ROUGHLY)

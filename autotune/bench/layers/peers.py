@@ -1,11 +1,12 @@
-"""What a transformer's block is timed beside: its bare matmuls, and Liger-Kernel."""
+"""The peers of some subjects: a block's bare matmuls, Liger-Kernel, and each of SDPA's kernels."""
 
 from __future__ import annotations
 
 import copy
 import functools
 import time
-from collections.abc import Callable, Sequence
+import warnings
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from autotune.measure.timing import Timer
@@ -13,6 +14,7 @@ from autotune.workloads.layers import Subject
 from compiler.runtime.arrays import Array
 
 _LIGER_STEPS = 4  # in a sample
+SDPA_KERNELS = ("cudnn", "flash", "efficient")
 
 
 def matmuls_of(step: Callable[..., object], arguments: Sequence[Array]) -> Callable[[], None]:
@@ -35,6 +37,29 @@ def matmuls_of(step: Callable[..., object], arguments: Sequence[Array]) -> Calla
     with Recording():
         step(*arguments)
     return repeat
+
+
+def by_sdpa_kernel(
+    step: Callable[..., object], arguments: Sequence[Array]
+) -> Iterator[tuple[str, Callable[..., object]]]:
+    """Yields each of SDPA's kernels that can run an eager step, with the step under it."""
+    from torch.nn.attention import SDPBackend, sdpa_kernel
+
+    for name in SDPA_KERNELS:
+        backend = getattr(SDPBackend, f"{name.upper()}_ATTENTION")
+
+        def restricted(*given: Array, backend: object = backend) -> object:
+            with sdpa_kernel(backend):
+                return step(*given)
+
+        try:
+            with warnings.catch_warnings(action="ignore"):  # of why the kernel declines
+                restricted(*arguments)
+        except RuntimeError as error:
+            if not str(error).startswith(("No available kernel", "No viable backend")):
+                raise
+        else:
+            yield name, restricted
 
 
 def liger_timer(subject: Subject, arguments: Sequence[Array]) -> Timer:

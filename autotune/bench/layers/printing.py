@@ -31,6 +31,7 @@ def print_layers(rows: Sequence[LayerComparison]) -> None:
         "Inductor µs": "inductor_us",
         "speed": "speed",
         **(_BLOCKS if any(row.matmuls_us for row in rows) else {}),
+        **({"against SDPA": "sdpa_speed"} if any(row.sdpa_speed for row in rows) else {}),
         "what it is": "description",
     }
     display.print_records(slowest, sorted(rows, key=_least_speed)[:_LISTED])

@@ -12,7 +12,7 @@ from typing import Any
 
 from autotune.bench.backends import EAGER, FUSETUNE, INDUCTOR, NO_REPLAY, compiled_by
 from autotune.bench.contender import distance
-from autotune.bench.layers.peers import liger_timer, matmuls_of
+from autotune.bench.layers.peers import SDPA_KERNELS, by_sdpa_kernel, liger_timer, matmuls_of
 from autotune.bench.peers import Peer, inductor_in_turns
 from autotune.errors import RunError, errors_as_text
 from autotune.locks import gpu_turn
@@ -47,6 +47,10 @@ class LayerComparison:
     matmuls_us: float | None = None  # of a block: eager's matmuls, with nothing between them
     over_matmuls: float | None = None  # fusetune's time over that
     liger_us: float | None = None
+    cudnn_us: float | None = None  # of attention: eager's step under each of SDPA's kernels
+    flash_us: float | None = None
+    efficient_us: float | None = None
+    sdpa_speed: float | None = None  # the least of those over fusetune's time
     kernels: list[KernelTime] = field(default_factory=list)  # of our step, which are not stored
 
 
@@ -71,9 +75,10 @@ class LayerRig:
         timing.release_memory(library)
         on_gpu = library.gpu is not None
         subject = layers.make(name, "cuda" if on_gpu else "cpu", is_small=not on_gpu)
-        with torch.no_grad():
-            outputs = layers.as_list(copy.deepcopy(subject.module)(subject.input))
+        with self._alone(subject), torch.no_grad():
+            outputs = layers.as_list(copy.deepcopy(subject.eager)(subject.input))
             gradients, outputs = list(map(torch.randn_like, outputs)), []
+            timing.release_memory(library)
         steps = {each: self._step(subject, each) for each in dict.fromkeys([*self._names, EAGER])}
         errors = self._errors(subject, gradients, steps)
 
@@ -87,6 +92,9 @@ class LayerRig:
                 timers[_MATMULS] = timing.device_timer(
                     library, matmuls_of(steps[EAGER], sets[0]), [[]]
                 )
+            if subject.has_sdpa and EAGER in self._names:
+                for kernel, step in by_sdpa_kernel(steps[EAGER], sets[0]):
+                    timers[kernel] = timing.device_timer(library, step, sets)
             if subject.by_liger and self._has_liger:
                 timers[Peer.liger] = liger_timer(subject, sets[0])
             samples = timing.interleave(timers, self._rounds)
@@ -111,13 +119,22 @@ class LayerRig:
             matmuls_us=times.get(_MATMULS),
             over_matmuls=1 / speeds[_MATMULS] if _MATMULS in speeds else None,
             liger_us=times.get(Peer.liger),
+            cudnn_us=times.get("cudnn"),
+            flash_us=times.get("flash"),
+            efficient_us=times.get("efficient"),
+            sdpa_speed=min(filter(None, map(speeds.get, SDPA_KERNELS)), default=None),
             kernels=with_bytes(kernels, summaries.programs()),
         )
 
     def _step(self, subject: layers.Subject, name: str) -> Callable[..., list[Array]]:
         """A contender's step, on a module of its own. The timer makes the only CUDA graphs."""
-        module = compiled_by(NO_REPLAY if name == FUSETUNE else name, copy.deepcopy(subject.module))
+        own = copy.deepcopy(subject.eager if name == EAGER else subject.module)
+        module = compiled_by(NO_REPLAY if name == FUSETUNE else name, own)
         return functools.partial(subject.step, module)
+
+    def _alone(self, subject: layers.Subject) -> contextlib.AbstractContextManager[object]:
+        """Several large subjects' eager steps would not fit in the GPU's memory at once."""
+        return self._turn() if subject.is_large else contextlib.nullcontext()
 
     def _errors(
         self, subject: layers.Subject, gradients: list[Array], steps: dict[str, Callable[..., Any]]
@@ -127,15 +144,14 @@ class LayerRig:
         The output is judged apart from the gradients, whose norm would hide its errors. A
         contender's error is the larger of the two.
         """
-        # Several networks' steps in float32 would not fit in the GPU's memory at once.
-        alone = self._turn() if subject.is_large else contextlib.nullcontext()
         parts = {"output": slice(len(gradients)), "gradients": slice(len(gradients), None)}
         wide, itemsize = (
             [each.float() for each in gradients],
             min(t.itemsize for t in (subject.input, *gradients)),
         )
-        with alone, self._torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-            exact = copy.deepcopy(subject.module).float()
+        exactly = self._torch.backends.cudnn.flags(enabled=True, allow_tf32=False)
+        with self._alone(subject), exactly:
+            exact = copy.deepcopy(subject.eager).float()
             x = subject.input.detach().float().requires_grad_(subject.input.requires_grad)
             expected, errors = subject.step(exact, x, *wide), {}
 
@@ -144,6 +160,7 @@ class LayerRig:
 
             if itemsize == 4:
                 measure("TF32", subject.step(_with_tf32_operands(exact), x, *wide))
+            del exact
             timing.release_memory(self._library)
         with inductor_in_turns(self._turn):
             for name, step in steps.items():

@@ -1,4 +1,4 @@
-"""The suites `layers`, `networks` and `blocks`: PyTorch modules, timed through `torch.compile`.
+"""The suites `layers`, `networks`, `blocks` and `attention`: modules for `torch.compile`.
 
 A module's name says all that is needed to make it again:
 
@@ -8,6 +8,7 @@ A module's name says all that is needed to make it again:
 | `timm/NAME/MODE`, `torchvision/NAME/MODE` | that library's model, in `inference` or `training` |
 | `unet/MODE` | a U-Net |
 | `blocks/KIND_SIZE/MODE` | a part of a transformer, such as `swiglu_8b` |
+| `attention/KIND_LENGTH/MODE` | attention by itself, such as `alibi_2048` |
 
 Only the modules that build them import PyTorch.
 """
@@ -23,6 +24,7 @@ from typing import Any
 from autotune.errors import UsageError
 
 SUITE, NETWORKS_SUITE, BLOCKS_SUITE = "layers", "networks", "blocks"
+ATTENTION_SUITE = "attention"
 CHAINS = 150  # of each seed
 MODES = ("inference", "training")
 NETWORKS = (
@@ -38,10 +40,16 @@ BLOCKS = tuple(
     for kind in ("swiglu", "rope", "mlp", "lora", "loss")
     for size in ("1b", "8b")
 )
-MODULES = {NETWORKS_SUITE: NETWORKS, BLOCKS_SUITE: BLOCKS}  # by suite
+FLEX_KINDS = ("bias", "cap", "window", "alibi", "documents")  # the others are SDPA's
+ATTENTION = tuple(
+    f"{ATTENTION_SUITE}/{kind}_{length}"
+    for kind in (*FLEX_KINDS, "plain", "causal", "padded")
+    for length in (512, 2048, 4096, 8192)
+)
+MODULES = {NETWORKS_SUITE: NETWORKS, BLOCKS_SUITE: BLOCKS, ATTENTION_SUITE: ATTENTION}  # by suite
 _CHAIN = re.compile(r"layers_([0-9]{1,10})_([0-9]{1,6})")
 _NETWORK = re.compile(
-    rf"(unet|{'|'.join(BLOCKS)}|(?:timm|torchvision)/[\w.]+)(?:/({'|'.join(MODES)}))?"
+    rf"(unet|{'|'.join(BLOCKS + ATTENTION)}|(?:timm|torchvision)/[\w.]+)(?:/({'|'.join(MODES)}))?"
 )
 
 
@@ -55,6 +63,12 @@ class Subject:
     description: str
     is_large: bool = False  # whether only one may be checked at a time, for want of memory
     by_liger: Callable[[Any, Any], Any] | None = None  # a module's forward, by Liger-Kernel
+    uncompiled: Any = None  # a module with the same results, if eager code would use another
+    has_sdpa: bool = False  # whether that is a call of `scaled_dot_product_attention`
+
+    @property
+    def eager(self) -> Any:
+        return self.module if self.uncompiled is None else self.uncompiled
 
     def step(self, module: Any, input: Any, *gradients: Any) -> list[Any]:
         """Calls this subject's module, or a form of it. Returns the outputs, then any gradients."""
@@ -87,7 +101,7 @@ def subjects_named(word: str, seed: int) -> list[str]:
 
 def require(name: str) -> None:
     """Raises unless the packages that a subject needs are installed."""
-    for package in ("torch", *(each for each in name.split("/")[:-2] if each != BLOCKS_SUITE)):
+    for package in ("torch", *(each for each in name.split("/")[:-2] if each not in MODULES)):
         if not find_spec(package):
             raise UsageError(f"{name} needs {package}: run `pip install {package}`")
 
@@ -96,7 +110,7 @@ def make(name: str, device: str, is_small: bool) -> Subject:
     """Builds a subject, with the same weights and input each time. A small one suits the CPU."""
     import torch
 
-    from autotune.workloads.layers import blocks, chains, networks
+    from autotune.workloads.layers import attention, blocks, chains, networks
 
     torch.manual_seed(0)
     if found := _CHAIN.fullmatch(name):
@@ -105,4 +119,7 @@ def make(name: str, device: str, is_small: bool) -> Subject:
     if network in BLOCKS:
         kind, size = network.partition("/")[2].split("_")
         return blocks.make(kind, size, mode == "training", device, is_small)
+    if network in ATTENTION:
+        kind, length = network.partition("/")[2].split("_")
+        return attention.make(kind, int(length), mode == "training", device, is_small)
     return networks.make(network, mode == "training", device, is_small)

@@ -17,9 +17,11 @@ from compiler.codegen.writer import Writer
 from compiler.ir.dtypes import DataType
 from compiler.ir.graph import Fusion, Value
 from compiler.ir.printer import fusion_label, value_names
-from compiler.ir.sizes import ceil_div, dynamic
+from compiler.ir.sizes import ceil_div, dynamic, typical
 
 _HEADERS = ("tiling", "panels", "fragments", "mainloop", "finish")
+# A matmul with so few rows only streams its weights, and starts on these before it waits.
+_FEW_ROWS, _PREFETCHED_BYTES = 64, 2**23
 
 
 @dataclass(frozen=True)
@@ -73,6 +75,9 @@ def generate_mma(mma: Mma, arguments: Fusion) -> Kernel:
     left = write_operand(writer, names, mma.feeds[0], tile, True, 0)
     right = write_operand(writer, names, mma.feeds[1], tile, False, panel_bytes(tile, *routes)[0])
     if mma.is_dependent_launch:
+        if weights := _weights(mma):
+            name = (left, right)[mma.feeds.index(weights)]
+            writer.line(f"ft::prefetch_steps(work, {name}, {_PREFETCHED_BYTES});")
         writer.line("ft::wait_for_prior_launch();")
     is_bfloat = str(matmul.dtype is DataType.BFloat16).lower()
     writer.line(f"const auto acc = ft::multiply<Tiles, {is_bfloat}>(work, {left}, {right});")
@@ -97,6 +102,15 @@ def generate_mma(mma: Mma, arguments: Fusion) -> Kernel:
         is_dependent_launch=mma.is_dependent_launch,
         multiplier=f"mma.sync {tile}{mma.orientation.words(mma.splits * mma.cluster)}",
     )
+
+
+def _weights(mma: Mma) -> Feed | None:
+    """The large operand of a matmul with few rows, if its addresses depend on no other tensor."""
+    few, many = sorted(mma.feeds, key=lambda each: typical(each.matrix.size))
+    is_thin = typical(few.matrix.size) <= _FEW_ROWS < typical(many.matrix.size)
+    if not is_thin or many.route is Route.COMPUTED:
+        return None
+    return None if any(each.address.lookups for each in many.copied()[1]) else many
 
 
 def _sizes(mma: Mma) -> list[int]:

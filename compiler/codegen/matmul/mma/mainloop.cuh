@@ -29,6 +29,14 @@ template <int Start, class First, class Second> __device__ __forceinline__ Opera
   return {first, second, First::Panel::Side::first_row(work)};
 }
 
+// Starts to bring an operand's first steps to L2, some `bytes` over all the blocks. Unlike a load,
+// that is right even while an earlier kernel still writes the operand.
+template <class Own> __device__ __forceinline__ void prefetch_steps(const Work& work, Own operand, unsigned bytes) {
+  const int steps = bytes / Own::Panel::Bytes / (gridDim.x * gridDim.y);
+#pragma unroll 1
+  for (int step = work.first; step < work.end && step < work.first + steps; ++step) operand.first.prefetch(operand.first_row, step);
+}
+
 // A thread's accumulators. Of each 16x8 block of the warp's tile, lane 4 * g + t has two in row g
 // and two in row g + 8, from column 2 * t.
 template <class Tiles> struct Accumulators { float blocks[Tiles::WarpM / 16][Tiles::WarpN / 8][4]; };

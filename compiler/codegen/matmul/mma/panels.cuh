@@ -84,6 +84,14 @@ template <class P, class Locate> struct Copied {
       });
     }
   }
+  __device__ __forceinline__ void prefetch(int first_row, int step) {
+#pragma unroll
+    for (int iteration = 0; iteration < P::Iterations; ++iteration) {
+      P::visit(ft::arena(), first_row, step, iteration, [&](char*, int line, int vector) {
+        if (const Source source = locate(line, vector); source.bytes) ft::prefetch<2>(source.first);
+      });
+    }
+  }
   __device__ __forceinline__ void fetch(int, int) {}
   __device__ __forceinline__ void put(char*) {}
 };

@@ -25,6 +25,7 @@ _ATTENTION = torch.ops.aten.scaled_dot_product_attention.default
 # The higher-order ops whose bodies become part of the graph, and so have their gradients rewritten.
 _INLINED = ("tag_activation_checkpoint", "autograd_function_apply", "wrap", "flex_attention")
 _FEW_QUERIES = 16
+_SHORT, _NARROW = 256, 128  # cuDNN is slower than our kernel with fewer keys, or with wider heads
 
 
 @contextmanager
@@ -98,4 +99,5 @@ def _is_ours(
     sizes = (size for each in operands for size in each.shape)
     varies = any(isinstance(each, torch.SymInt) and each.node.expr.free_symbols for each in sizes)
     is_hopper = torch.cuda.get_device_capability(query.device)[0] == 9
-    return is_hopper and varies and query.itemsize == 2
+    gains = hint(key.shape[-2]) <= _SHORT or hint(query.shape[-1]) > _NARROW
+    return is_hopper and query.itemsize == 2 and (varies or gains)
