@@ -7,6 +7,7 @@ from compiler.heuristics.problem import Problem
 from compiler.heuristics.scheduler import Scheduler
 from compiler.heuristics.schedulers import expr_eval, no_op, pointwise, transpose
 from compiler.heuristics.schedulers.attention import generated as attention
+from compiler.heuristics.schedulers.attention import library as attention_library
 from compiler.heuristics.schedulers.collectives import scan, selection, tabulation
 from compiler.heuristics.schedulers.convolution import cutlass as implicit_gemm
 from compiler.heuristics.schedulers.convolution import library as convolution_library
@@ -19,6 +20,7 @@ from compiler.heuristics.space import KERNEL_PARAMETER, Params, Point
 # The rule picks the first that accepts a segment and whose space `is_preferred`. The tuner tries
 # all that accept it.
 SCHEDULERS: tuple[Scheduler, ...] = (
+    attention_library,
     attention,
     implicit_gemm,
     convolution_library,
@@ -44,7 +46,7 @@ SCHEDULERS: tuple[Scheduler, ...] = (
 
 
 def named(name: str) -> list[Scheduler]:
-    """The schedulers behind a public name. `matmul` and `convolution` have several."""
+    """The schedulers behind a public name. `matmul`, for one, has several."""
     return [each for each in SCHEDULERS if name == each.NAME]
 
 

@@ -64,6 +64,7 @@ class Routine(enum.Enum):
 
     MATMUL = "matmul"
     MATMUL_IN_PIECES = "matmul_in_pieces"
+    ATTEND = "attend"
     COPY = "copy"
     PERMUTE = "permute"
     EXPAND = "expand"
@@ -153,7 +154,9 @@ class Program:
         return [
             step
             for step in self.externs
-            if step.is_matmul or step.callee is Routine.COPY or isinstance(step.callee, Operation)
+            if step.is_matmul
+            or step.callee in (Routine.COPY, Routine.ATTEND)
+            or isinstance(step.callee, Operation)
         ]
 
     def at(self, sizes: Sizes) -> Program:

@@ -69,7 +69,7 @@ def _refusal(program: Program) -> str | None:
             return f"CuPy's {kind.name} waits for the GPU. PyTorch's tensors can be captured"
         if isinstance(kind, Convolution):
             return "cuBLAS computes its convolution, and CuPy cannot capture that. PyTorch can"
-        if step.is_matmul:
+        if step.is_matmul or step.callee is Routine.ATTEND:
             return (
                 "cuBLAS computes its matmul, and CuPy cannot capture that. Use PyTorch's tensors, "
                 'or for 16-bit floats the parameter kernel="mma"'

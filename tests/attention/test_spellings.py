@@ -71,7 +71,9 @@ def test_explain_says_why_attention_is_not_fused(function, options, reason, devi
 def test_a_definition_takes_its_options_as_arguments(device):
     with FusionDefinition() as fd:
         q, k, v = (fd.define_tensor([-1] * 4, dtype=DataType.BFloat16) for _ in range(3))
-        is_causal, scale = (fd.define_scalar(None, dtype=t) for t in (DataType.Bool, DataType.Double))
+        is_causal, scale = (
+            fd.define_scalar(None, dtype=t) for t in (DataType.Bool, DataType.Double)
+        )
         for each in fd.ops.sdpfa_fwd(q, k, v, is_causal=is_causal, scale=scale)[:2]:
             fd.add_output(each)
     qkv = [each.contiguous() for each in operands(device)]

@@ -21,13 +21,13 @@ STEPS = 6  # enough for a call to be recorded and replayed, even if its addresse
 def layers(x, weight):
     """Six launches."""
     for _ in range(3):
-        x = (x @ weight).softmax(-1)
+        x = (x @ weight).softmax(-1).sqrt()  # which is no attention
     return x
 
 
 def fused_layers(x, weight):
     for _ in range(3):
-        x = ops.softmax(ops.matmul(x, weight), -1)
+        x = ops.sqrt(ops.softmax(ops.matmul(x, weight), -1))
     return x
 
 

@@ -33,10 +33,15 @@ def fused_passes():
 def assert_fused_and_right(function, *arguments, reference=None, compiled=None):
     """The result and all gradients are near float64's, and come from attention kernels alone."""
     outcomes = []
-    for each, given in ((compiled or strict(function), arguments), (reference or function, wide(arguments))):
+    for each, given in (
+        (compiled or strict(function), arguments),
+        (reference or function, wide(arguments)),
+    ):
         own = [a.detach().requires_grad_(a.is_floating_point()) for a in given]
         result = each(*own)
-        grad = torch.arange(result.numel(), device=result.device).sin().bfloat16().view(result.shape)
+        grad = (
+            torch.arange(result.numel(), device=result.device).sin().bfloat16().view(result.shape)
+        )
         wanted = [a for a in own if a.requires_grad]
         outcomes.append([result, *torch.autograd.grad(result, wanted, grad.to(result.dtype))])
     for found, expected in zip(*outcomes, strict=True):
@@ -109,7 +114,9 @@ def test_symbolic_lengths_share_both_graphs(device):
 
 def test_saved_memory_is_linear_in_the_length(device):
     sizes, qkv = [], [each.requires_grad_() for each in operands(device, 150, 160, 8, heads=4)]
-    with torch.autograd.graph.saved_tensors_hooks(lambda t: sizes.append(t.numel()) or t, lambda t: t):
+    with torch.autograd.graph.saved_tensors_hooks(
+        lambda t: sizes.append(t.numel()) or t, lambda t: t
+    ):
         strict(capped)(*qkv)
     assert max(sizes) == qkv[0].numel()
 
@@ -132,7 +139,10 @@ def test_flex_attention_runs_its_two_functions_in_the_kernel(device):
     def function(q, k, v):
         return flex_attention(q, k, v, score_mod, blocks)
 
-    blocks, qkv = create_block_mask(mask_mod, None, None, 200, 200, device), operands(device, 200, 200)
+    blocks, qkv = (
+        create_block_mask(mask_mod, None, None, 200, 200, device),
+        operands(device, 200, 200),
+    )
     if device == "cpu":  # where PyTorch refuses its gradients
         assert_near(strict(function)(*qkv), reference(*qkv))
         assert fused_passes() == [True]
@@ -156,7 +166,9 @@ def test_dropout_drops_the_same_weights_in_both_passes(device):
         return F.dropout((q @ k.mT / 8).softmax(-1), 0.25) @ v
 
     q, k, _ = operands(device, 96, 64, 64, dtype=torch.float32)
-    qkv = [each.requires_grad_() for each in (q, k, torch.eye(64, device=device).repeat(2, 2, 1, 1))]
+    qkv = [
+        each.requires_grad_() for each in (q, k, torch.eye(64, device=device).repeat(2, 2, 1, 1))
+    ]
     weights, grad = strict(dropped)(*qkv), torch.randn_like(q)
     assert (weights != 0).float().mean().item() == pytest.approx(0.75, abs=0.015)
     q, k, v = exact = wide(qkv)
@@ -171,7 +183,9 @@ def test_probabilities_that_are_kept_are_right_and_explained(device):
     def kept(q, k, v):
         return (weights := (q @ k.mT / 6).softmax(-1)) @ v, weights
 
-    assert_gradients_like_eager(kept, *operands(device, 20, 24, dtype=torch.float32), atol=1e-4, rtol=1e-4)
+    assert_gradients_like_eager(
+        kept, *operands(device, 20, 24, dtype=torch.float32), atol=1e-4, rtol=1e-4
+    )
     assert fused_passes() == [False, False]
     assert "the program keeps its probabilities" in str(summary())
 

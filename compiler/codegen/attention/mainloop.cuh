@@ -137,7 +137,6 @@ __device__ __forceinline__ void attend(const Work& work, const Closures& closure
   }
   __syncthreads();
   ft::wait_for_prior_launch();
-  if (gridDim.x * work.rows <= 4096) ft::launch_dependents();  // as in decoding, which leaves room
   if (__shfl_sync(~0u, threadIdx.x / 32, 0) >= C::Warps) {
     Matmuls::template claim_registers<true>();
     load_tiles<C>(work, closures);

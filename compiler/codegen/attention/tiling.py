@@ -40,7 +40,7 @@ class Tiling:
     @property
     def registers(self) -> int:
         """Of a thread that multiplies. With wgmma, it gets those that the loaders can spare."""
-        each = _REGISTERS // (self.threads * self.occupancy) // 8 * 8
+        each = _REGISTERS // round_up(self.threads * self.occupancy, 128) // 8 * 8
         if self.is_warpgroup:
             each = (each * self.threads - self.loader_registers * self.loaders) // (2 * self.rows)
         return min(each // 8 * 8, 248)

@@ -21,16 +21,15 @@ template <class T, int Count> struct Weights {
   }
 };
 
-// Floats as the sums of two TF32 numbers.
-template <int Count> struct Halves {
+// Floats as the sums of two TF32 numbers. If `high` is used alone, rounding must not lose a NaN.
+template <int Count, bool IsAlone = false> struct Halves {
   unsigned high[Count], low[Count];
 
   __device__ __forceinline__ Halves(const unsigned* words) {
 #pragma unroll
     for (int n = 0; n < Count; ++n) {
-      const float value = __uint_as_float(words[n]);
-      high[n] = (fabs(value) < 3.4e38f ? words[n] + 0x1000 : words[n]) & 0xffffe000;  // rounded, unless that overflows
-      low[n] = __float_as_uint(value - __uint_as_float(high[n]));
+      high[n] = (words[n] + 0x1000 * (!IsAlone || fabs(__uint_as_float(words[n])) < 3.4e38f)) & 0xffffe000;
+      low[n] = __float_as_uint(__uint_as_float(words[n]) - __uint_as_float(high[n]));
     }
   }
 };
@@ -42,7 +41,7 @@ template <class C> struct WarpMatmuls {
     if constexpr (sizeof(T) == 2) {
       ft::multiply_add<C::IsBfloat>(sums, a, b);
     } else if constexpr (C::IsTf32) {
-      ft::multiply_add_tf32(sums, Halves<4>(a).high, Halves<2>(b).high);
+      ft::multiply_add_tf32(sums, Halves<4, true>(a).high, Halves<2, true>(b).high);
     } else {  // Three products have float32's precision. Tensor cores truncate, so these are added apart.
       const Halves<4> left(a);
       const Halves<2> right(b);
@@ -57,7 +56,8 @@ template <class C> struct WarpMatmuls {
     const unsigned lane = threadIdx.x % 32;
 #pragma unroll
     for (int n = 0; n < Own::Lines / 2; ++n) scores[n] = 0;
-#pragma unroll
+    constexpr int Unrolled = sizeof(T) == 4 ? 2 : Own::Depth;  // or the code would outgrow its cache
+#pragma unroll Unrolled
     for (int step = 0; step < Own::Depth; ++step) {
       unsigned left[4];
       ft::LoadRows::matrices<4>(left, rows + Resident::offset(threadIdx.x / 32 * 16 + lane % 16, 2 * step + lane / 16));

@@ -13,7 +13,6 @@ from compiler.ir.building import moved, pointwise, sliced
 from compiler.ir.dtypes import DataType, Number
 from compiler.ir.graph import Amount, Scalar, Tensor, Value
 from compiler.ir.operations import (
-    apply,
     apply_to_tensors,
     cast,
     cast_tensor,

@@ -187,6 +187,36 @@ class Library(ABC):
             rows, columns = slice(row, None, period), slice(first, n - (n - first) % _LINE)
             self.matmul(a[rows], b[:, columns], None, out[rows, columns])
 
+    def attend(
+        self,
+        query: Array,
+        key: Array,
+        value: Array,
+        is_causal: bool,
+        scale: float,
+        backend: str,
+        strides: Shape,
+        output: ArraySpec,
+    ) -> Array:
+        """Attention's result with these strides, viewed as `output`. Operands have four axes."""
+        result = self._attended(query, key, value, is_causal, scale, backend)
+        steps = zip(result.shape, self.strides(result), strides, strict=True)
+        if any(size > 1 and own != wanted for size, own, wanted in steps):
+            found, result = result, self.allocator(output)()
+            self.viewer()(result, tuple(found.shape), strides, 0)[...] = found
+        return self.viewer()(result, output.shape, output.strides, 0)
+
+    def _attended(
+        self, query: Array, key: Array, value: Array, is_causal: bool, scale: float, backend: str
+    ) -> Array:
+        """Only PyTorch has kernels for it, so this stores the scores."""
+        xp, (q, k, v) = self.module, (self.cast(t, DataType.Float) for t in (query, key, value))
+        scores = q @ k.swapaxes(2, 3) * scale
+        if is_causal:
+            scores = xp.where(xp.tri(*scores.shape[2:], dtype=bool), scores, -math.inf)
+        terms = xp.exp(scores - scores.max(3, keepdims=True))
+        return self.cast(terms @ v / terms.sum(3, keepdims=True), as_dtype(query.dtype))
+
     def check_divisor(self, number: Number) -> None:
         """Reports a zero divisor if `number`, which an integer tensor is divided by, is zero."""
         if not number:

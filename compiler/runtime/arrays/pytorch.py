@@ -284,6 +284,17 @@ class PyTorch(Library):
 
         return run
 
+    def _attended(
+        self, query: Array, key: Array, value: Array, is_causal: bool, scale: float, backend: str
+    ) -> Array:
+        from torch.nn.attention import SDPBackend, sdpa_kernel
+
+        torch, operands = self.module, (each.detach() for each in (query, key, value))
+        chosen = sdpa_kernel(getattr(SDPBackend, f"{backend.upper()}_ATTENTION"))
+        with chosen, torch.autocast(query.device.type, enabled=False):
+            attend = torch.nn.functional.scaled_dot_product_attention
+            return attend(*operands, is_causal=is_causal, scale=scale)
+
     def _asks_for_tf32(self) -> Tf32:
         if self.gpu is None:
             return Tf32.NOWHERE

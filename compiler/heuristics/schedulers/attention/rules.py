@@ -78,7 +78,7 @@ def tiling_for(needs: Needs, rows: int, columns: int, splits: int, target: Targe
     own = improved(replace(own, holds=2))
     own = improved(replace(own, stages=4))
 
-    is_long = typical(chain.columns) >= 8 * columns * splits
+    is_long = typical(chain.columns) > 2 * columns * splits
     has_rounds = items(needs, rows) * splits > target.multiprocessors * own.occupancy
     return replace(own, has_queue=needs.is_masked and has_rounds and is_long and bool(target.arch))
 
@@ -109,8 +109,11 @@ def _largest_tile(needs: Needs, target: Target) -> tuple[int, int]:
     chain = needs.chain
     height, length = typical(chain.rows) * packing(needs, 128), typical(chain.columns)
     fills_gpu = bool(target.arch) and items(needs, 128) >= target.multiprocessors // 2
-    rows = 128 if fills_gpu and chain.dtype.is_float16 else 64
+    # Where much of a short row lies on a mask's edge, small tiles skip more.
+    has_edges = needs.is_masked and length * max(chain.widths) <= 2**16
+    rows = 128 if fills_gpu and chain.dtype.is_float16 and not has_edges else 64
     columns = 128 if rows == 128 and _has_wgmma(needs, target) and not chain.is_transposed else 64
+    columns = columns if chain.dtype.is_float16 else 32
     return min(rows, _covering(ROWS, height)), min(columns, _covering(COLUMNS, length))
 
 
