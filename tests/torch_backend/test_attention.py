@@ -26,7 +26,7 @@ attend = F.scaled_dot_product_attention
 
 def fused_passes():
     """Whether each graph has an attention kernel."""
-    names = ([kernel.name for kernel in each.kernels] for each in programs())
+    names = ([getattr(kernel, "name", "") for kernel in each.kernels] for each in programs())
     return [any(name.startswith("fused_attention") for name in each) for each in names]
 
 

@@ -1,4 +1,4 @@
-"""The `models` suite's small configurations, and one pretrained model."""
+"""The `models` suite's small configurations, and two pretrained models."""
 
 import importlib.util
 import os
@@ -11,6 +11,7 @@ import transformers
 
 from autotune.workloads.models import LARGE_BATCHES, MODELS
 from compiler.frontend.torch_backend import summary
+from compiler.frontend.torch_backend.summaries import programs
 from tests.torch_backend.comparing import strict
 
 _VISION = "datasets models models.feature_extraction ops ops.misc transforms transforms.functional"
@@ -81,20 +82,31 @@ def _in_float32(instance):
     return instance.step(instance.module)
 
 
-def test_pretrained_distilgpt2_generates_eagers_tokens():
-    name = "distilbert/distilgpt2"
+def attention_kernels_after_generating(kind, name, text, count):
+    """Checks the tokens against eager's, and counts the kernels of the last token's step."""
     try:
-        model = transformers.AutoModelForCausalLM.from_pretrained(name)
-        prompt = transformers.AutoTokenizer.from_pretrained(name)("A GPU is", return_tensors="pt")
+        model = kind.from_pretrained(name)
+        prompt = transformers.AutoTokenizer.from_pretrained(name)(text, return_tensors="pt")
     except OSError as error:
         if os.environ.get("FUSETUNE_TEST_HUB") == "required":
             raise
         pytest.skip(f"{name} cannot be downloaded: {error}")
-    settings = {"max_new_tokens": 16, "do_sample": False, "pad_token_id": 0}
-    expected = model.generate(**prompt, **settings)
+    settings = {"max_new_tokens": count, "min_new_tokens": count, "do_sample": False}
+    expected = model.generate(**prompt, **settings, pad_token_id=0)
     for each in model.parameters():  # the file is mapped as it is, at odd addresses
         each.data = each.data.clone()
-    model.forward = strict(model.forward)
-    assert model.generate(**prompt, **settings).tolist() == expected.tolist()
-    assert expected.shape[1] == prompt.input_ids.shape[1] + 16
+    for each in (model, model.get_encoder())[: 1 + model.config.is_encoder_decoder]:
+        each.forward = strict(each.forward)
+    assert model.generate(**prompt, **settings, pad_token_id=0).tolist() == expected.tolist()
+    return sum(each.name == "fused_attention" for each in programs()[-1].kernels)
+
+
+def test_pretrained_distilgpt2_generates_eagers_tokens():
+    kind = transformers.AutoModelForCausalLM
+    assert attention_kernels_after_generating(kind, "distilbert/distilgpt2", "A GPU is", 16) == 6
     assert summary().graphs[-1].fused["aten.native_layer_norm"] == 13
+
+
+def test_pretrained_t5_generates_eagers_tokens():
+    kind, text = transformers.AutoModelForSeq2SeqLM, "translate English to German: A GPU is fast."
+    assert attention_kernels_after_generating(kind, "google-t5/t5-small", text, 10) == 12

@@ -8,11 +8,12 @@ weights, and sums the weights' products with the streamed tiles.
 | --- | --- | --- | --- |
 | forward | queries | keys, values | the result, and the softmax's statistics |
 | the queries' gradient | queries, the result's gradient | keys, values | one |
-| the keys' and values' gradients, transposed | keys, values | queries, the result's gradient | two |
+| the keys' and values' gradients | keys, values | queries, the result's gradient | two |
 | a bias's gradient | queries, the result's gradient | keys, values | the weights themselves |
 
-So the backward pass computes its scores more than once, and in return no sum is shared between
-blocks: it needs no atomics, and gives the same bits on every run.
+The third is transposed: its rows are the keys. So the backward pass computes its scores more than
+once, and in return no sum is shared between blocks. It needs no atomics, and gives the same bits on
+every run.
 """
 
 from __future__ import annotations
@@ -119,7 +120,7 @@ class Chain:
         """What the scores' closure leaves in the first product's registers, and in the second's."""
         if self.softmax:
             return [self.softmax.scores, None]
-        return [each and each.weights for each in self.sums]
+        return [each.weights if each else None for each in self.sums]
 
     def elements(self, tensors: Iterable[Tensor], *index: Index) -> list[Element]:
         """Tensors of the scores' shape, at a member of the batch and a kernel's row and column."""
@@ -138,7 +139,7 @@ def stored_element(operand: Tensor, member: Index, line: Index, place: Index = Z
 
 
 def granule(steps: Sequence[Step], variable: Variable) -> int:
-    """The steps' values change with a variable only at the multiples of this, or never if it is 0."""
+    """The steps' values change with a variable only at multiples of this, or never if it is 0."""
 
     def divisors(index: Index) -> Iterable[int]:
         for atom in index.terms:
@@ -194,8 +195,9 @@ def _softmax(operations: Sequence[Operation]) -> Softmax | None:
     if not (peak := next((op for op in operations if op.name == "max"), None)):
         return None
     scores, scale = peak.tensor_inputs[0], 1.0
-    if (op := scores.definition) and op.name == "mul" and isinstance(op.inputs[1], Scalar):
-        if isinstance(factor := op.inputs[1].constant, float) and 0 < factor < math.inf:
+    if (op := scores.definition) and op.name == "mul":
+        factor = op.inputs[1].constant if isinstance(op.inputs[1], Scalar) else None
+        if isinstance(factor, float) and 0 < factor < math.inf:
             scores, scale = op.tensor_inputs[0], factor
     after_peak = operations_for(
         [next(op for op in operations if op.name == MIX).inputs[0]], {peak.output}.__contains__
@@ -251,7 +253,7 @@ def _operands(product: Tensor) -> list[Tensor]:
 
 
 def _may_share(chain: Chain, own: Sum) -> bool:
-    """Whether a kernel with one sum can take another, which has the same rows and fits beside it."""
+    """Whether a kernel with one sum has room for another, which has the same rows."""
     lead, indices = chain.lead, [Index.of(Variable(name, 2**31)) for name in "ab"]
     if all(chain.sums) or lead.operand is None or own.operand is None:
         return False

@@ -121,9 +121,8 @@ def _write_call(writer: Writer, own: Attend, drop: str) -> None:
         "1" if place in (1, 4) and size == 1 else f"int({writer.integer(hidden(size, place))})"
         for place, size in enumerate(sizes)
     ]
-    writer.line(
-        f"const ft::Work work = {{{', '.join(spelled)}, {'(int*)queue' if own.queue else 'nullptr'}}};"
-    )
+    spelled.append("(int*)queue" if own.queue else "nullptr")
+    writer.line(f"const ft::Work work = {{{', '.join(spelled)}}};")
     matmuls = f"ft::{'Warpgroup' if tiling.is_warpgroup else 'Warp'}Matmuls<Chain>"
     scale = literal(chain.softmax.scale if chain.softmax else 1.0, DataType.Float)
     closures = f"ft::sources({', '.join(sources.NAMES)})"

@@ -31,7 +31,7 @@ _Operand = Element | Scalar
 def conditions_of(
     results: Sequence[Element], steps: Sequence[Step], are_scores: bool
 ) -> list[Condition]:
-    """The conditions where any of which fails, all the results are -inf if `are_scores`, or else 0."""
+    """The conditions without which all the results are -inf if they `are_scores`, and else 0."""
     known, by_element = dict[_Operand, _Masked](), {step.element: step for step in steps}
     for step in steps:
         if found := _masked(step, known, by_element):

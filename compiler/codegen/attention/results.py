@@ -22,7 +22,10 @@ from compiler.ir.sizes import as_argument, ceil_div, dynamic
 from compiler.ir.solver import UNSOLVED, flatten, unflatten
 from compiler.ir.strides import dense_strides
 
-_PARAMETERS = "index_t group, index_t split, index_t pair, const float* first, const float* second, const float* peak, const float* total"
+_PARAMETERS = (
+    "index_t group, index_t split, index_t pair, "
+    "const float* first, const float* second, const float* peak, const float* total"
+)
 
 
 def accumulators_of(chain: Chain) -> dict[Tensor, str]:

@@ -88,6 +88,5 @@ def write_stage(
         for element, offset in staged.items():
             target = staged_place(writer, names, share, element, offset).pointer
             source = f"{names[element.tensor]} + ({Place.of(element, '').offset(writer)})"
-            writer.line(
-                f"ft::copy_element_async({target} + column, {source}, {writer.condition(share.has_column) or 'true'});"
-            )
+            is_inside = writer.condition(share.has_column) or "true"
+            writer.line(f"ft::copy_element_async({target} + column, {source}, {is_inside});")

@@ -46,7 +46,7 @@ _ON_BOOLS = {name: name for name in _ORDERED} | {
 
 @dataclass
 class Tables:
-    """The least and the greatest of some tensors' values over squares. All of an op's kernels share them."""
+    """The extremes of some tensors' values over squares, which all of an op's kernels share."""
 
     made: dict[tuple[Tensor, tuple[int, ...], bool], list[Tensor]] = field(default_factory=dict)
 
@@ -61,11 +61,9 @@ class Tables:
 def _extremes(name: str, tensor: Tensor, dims: Sequence[int]) -> Tensor:
     shape, reduced = list[int](), []
     for dim, size in enumerate(tensor.shape):
-        if dim in dims and size > _SIDE:
-            if spare := ceil_div(size, _SIDE) * _SIDE - size:
-                tensor = padded(
-                    tensor, dim, 0, spare, (highest if name == "min" else lowest)(tensor.dtype)
-                )
+        if dim in dims and size > _SIDE and (spare := ceil_div(size, _SIDE) * _SIDE - size):
+            neutral = (highest if name == "min" else lowest)(tensor.dtype)
+            tensor = padded(tensor, dim, 0, spare, neutral)
         shape += [ceil_div(size, _SIDE), _SIDE if size > _SIDE else size] if dim in dims else [size]
         reduced += [len(shape) - 1] * (dim in dims)
     return moved(name, reshaped(tensor, shape), reduced)
@@ -119,7 +117,7 @@ class Mask:
 
 
 class SurveyWriter:
-    """Writes the closure's body. `tables_read` then has the tables that the kernel must be given."""
+    """Writes the closure's body. `tables_read` then has the tables that the kernel needs."""
 
     def __init__(
         self, writer: Writer, names: dict[Value, str], mask: Mask, tiling: Tiling, tables: Tables
@@ -216,7 +214,7 @@ class SurveyWriter:
                 granules, (tiling.rows, tiling.columns), (mask.row, mask.column), strict=True
             )
         ]
-        # With one query, as in decoding, a launch would take longer than a whole row of a tile does.
+        # With one query, as in decoding, a launch would take longer than a tile's row does.
         if math.prod(counts) <= _FEW or (mask.chain.rows == 1 and not mask.chain.is_transposed):
             own = (
                 f"(float({{0}}) != {literal(-math.inf, DataType.Float)})" if tests_lowest else "{0}"
@@ -256,7 +254,7 @@ class SurveyWriter:
         return self._declared(f"ft::Interval::over(rows, {row_step}, columns, {column_step}, {at})")
 
     def _closure(self, results: Sequence[Element], steps: Sequence[Step], form: str) -> str:
-        """Declares a closure from a row and a column to `form` of the results, and returns its name."""
+        """Declares a closure from a row and a column to `form` of the results. Gives its name."""
         writer, name = self._writer, self._writer.fresh("at")
         with writer.block(f"const auto {name} = [=](index_t row, index_t column)", "};"):
             values = ClosureValues(writer, self._names, steps, (), ())

@@ -36,6 +36,7 @@ from compiler.ir.solver import UNSOLVED
 SLOT = "ft::slot(u0, r, v0)"
 _MOST_EARLY_BYTES = 4  # for each score
 _REGISTERS = ("first", "second")
+_ON_SCORES = "bool is_whole, const char* staged, float* first, float* second"
 
 
 class Share:
@@ -165,8 +166,7 @@ class Closure:
                     e: load(writer, p, in_memory_order(loops, p), share.inside)
                     for e, p in places.items()
                 }
-                opening = "return [=](bool is_whole, const char* staged, float* first, float* second) mutable"
-                with writer.block(opening, "};"):
+                with writer.block(f"return [=]({_ON_SCORES}) mutable", "};"):
                     for outer, line in filter(None, (each.unfinished for each in early.values())):
                         with writer.loops(outer):
                             writer.line(line)
@@ -180,7 +180,7 @@ class Closure:
                         self._write_fill(writer)
 
     def _rebased(self, writer: Writer, names: Mapping[Value, str], element: Element) -> Place:
-        """An element's place. If it is in aligned vectors, a run computes most of their address once."""
+        """An element's place. For aligned vectors, a run computes most of the address once."""
         share, place = self._share, Place.of(element, names[element.tensor])
         moving = {share.tile, *(each.variable for each in (share.vectors, share.rows, share.lanes))}
         if moving & place.address.nonlinear or not self._is_in_vectors(place):

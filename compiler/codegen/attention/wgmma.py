@@ -26,7 +26,8 @@ def _struct(kind: str, width: int) -> str:
         words = zip("ba", range(count + len(inputs) - 1, 0, -1), strict=False)
         setup = "".join(f"mov.b64 {name}, {{%{number}, {_HIGH_WORD}}}; " for name, number in words)
         name = f"wgmma.mma_async.sync.aligned.m64n{width}k16.f32.{kind}.{kind}"
-        text = f"{{ .reg .b64 a, b; {setup}{name} {{{sums}}}, {operands}, {adds:d}, 1, 1, {transposes}; }}"
+        call = f"{name} {{{sums}}}, {operands}, {adds:d}, 1, 1, {transposes};"
+        text = f"{{ .reg .b64 a, b; {setup}{call} }}"
         outputs = ", ".join(f'"{"=+"[adds]}f"(sums[{n}])' for n in range(count))
         given = ", ".join(f'"r"({each})' for each in inputs)
         return f'asm volatile("{text}"\n      : {outputs} : {given});'
@@ -35,7 +36,7 @@ def _struct(kind: str, width: int) -> str:
     left = ", ".join(f"%{count + n}" for n in range(4))
     mixing = instruction(True, f"{{{left}}}, b", "1", [*(f"a[{n}]" for n in range(4)), "b"])
     return f"""template <> struct Wgmma<{width}> {{
-  static __device__ __forceinline__ void of_shared(float* sums, unsigned a, unsigned b, bool adds) {{
+  static __device__ __forceinline__ void of_shared(float* sums, unsigned a, unsigned b, int adds) {{
     if (adds) {adding}
     else {setting}
   }}

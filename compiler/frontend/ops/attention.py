@@ -1,4 +1,4 @@
-"""Attention, for both frontends. It is spelled out here, and passes/attention/ makes one op of it."""
+"""Spells attention out for both frontends. passes/attention/ then makes one op of it."""
 
 from __future__ import annotations
 
@@ -202,7 +202,7 @@ class AttentionOps(MovementOps[Handle]):
         philox_offset: Handle,
         scale: Handle | Number | None,
     ) -> tuple[Handle, Handle, Handle]:
-        """The gradients of the query, the key and the value, for `sdpfa_fwd` with no bias or mask."""
+        """The three operands' gradients, for an `sdpfa_fwd` with no bias or mask."""
         call = self._call("sdpfa_bwd", query, key, value, dropout_p, is_causal, scale)
         grad, result, shift = (
             self._stored("sdpfa_bwd", each) for each in (grad_output, output, logsumexp)
@@ -260,17 +260,14 @@ class AttentionOps(MovementOps[Handle]):
             if scale is None
             else self._scalar("scale", scale)
         )
-        repeated = (_repeated(each, query) for each in (key, value))
-        return _Call(
-            query, *repeated, None if p.constant == 0 else p, _amount(causal), _amount(factor)
-        )
+        key, value, dropout = _repeated(key, query), _repeated(value, query), p.constant != 0
+        return _Call(query, key, value, p if dropout else None, _amount(causal), _amount(factor))
 
     def _masks(self, name: str, *masks: Handle | None) -> list[Tensor]:
         found = [self._tensor(name, each) for each in masks if each is not None]
-        for mask in (
-            each for each in found if not each.dtype.is_floating and each.dtype is not DataType.Bool
-        ):
-            raise DTypeError(f"{name}'s mask must be bool or floating, not {mask.dtype.value}")
+        for dtype in (each.dtype for each in found):
+            if not dtype.is_floating and dtype is not DataType.Bool:
+                raise DTypeError(f"{name}'s mask must be bool or floating, not {dtype.value}")
         return found
 
 
@@ -279,7 +276,8 @@ def _forward(
 ) -> tuple[Tensor, Softmax]:
     scores = call.scores(masks)
     softmax = Softmax.of(scores, scores.rank - 1, is_safe=True)
-    return call.product("matmul", *call.dropped([softmax.shares], stream), call.value), softmax
+    (weights,) = call.dropped([softmax.shares], stream)
+    return call.product("matmul", weights, call.value), softmax
 
 
 def _check(name: str, query: Tensor, key: Tensor, value: Tensor) -> None:

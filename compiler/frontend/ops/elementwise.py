@@ -154,7 +154,7 @@ class ElementwiseOps(ABC, Generic[Handle]):
         return rounded
 
     def _factor(self, arg: Handle) -> Handle:
-        """A convolution's or attention's operand, after any cast that the frontend's mode asks for."""
+        """An operand of a convolution or of attention, after any cast that autocast asks for."""
         return arg
 
     def _matmul(self, name: str, arguments: Sequence[Handle]) -> Handle:

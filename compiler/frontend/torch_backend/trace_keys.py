@@ -24,7 +24,7 @@ from compiler.runtime.disk.pickling import UncacheableError
 # The higher-order ops whose meaning is all in their bodies, which are graphs.
 _TRANSPARENT = {
     *("autograd_function_apply", "tag_activation_checkpoint", "wrap"),
-    *("cond", "while_loop", "invoke_subgraph"),
+    *("cond", "while_loop", "invoke_subgraph", "flex_attention"),
 }
 _NODE_NOTES = ("custom", "recompute")  # what the partitioner reads in a node's `meta`
 

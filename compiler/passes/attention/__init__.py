@@ -76,7 +76,7 @@ def _cone(matmul: Operation, operations: Sequence[Operation]) -> list[Operation]
 
 
 def _meet(a: Operation, b: Operation, cones: Mapping[Operation, list[Operation]]) -> bool:
-    """Whether two matmuls of one size go into the same pointwise op, and neither feeds the other."""
+    """Whether two matmuls of one size meet in a pointwise op, and neither feeds the other."""
     is_alike = as_tensor(a.output).size == as_tensor(b.output).size
     is_apart = a not in cones[b] and b not in cones[a]
     return is_alike and is_apart and any(op.is_elementwise for op in {*cones[a]} & {*cones[b]})

@@ -1,4 +1,4 @@
-"""Makes the attention op of a rewritten chain, with the work on masks and biases that it takes in."""
+"""Makes the attention op of a rewritten chain, with the work on its masks and biases."""
 
 from __future__ import annotations
 

@@ -82,17 +82,17 @@ class Forward(Chain):
     def pointwise(self, op: Operation, main: Known, operands: list[Known | Value]) -> Known:
         values = [each.tensor if isinstance(each, Known) else each for each in operands]
         kinds = [each.kind if isinstance(each, Known) else None for each in operands]
-        if op.name == "sub" and self.softmax and values[0] is self.softmax.scores:
-            if kinds[1] is Kind.ROW:
-                start = self.softmax.peak if main.kind is Kind.SCORES else main.by_row or _ZERO
-                offset = None if start is values[1] else compute("sub", start, values[1])
-                return replace(main, kind=Kind.SHIFTED, by_row=offset)
+        is_shift = op.name == "sub" and kinds[1] is Kind.ROW
+        if is_shift and self.softmax and values[0] is self.softmax.scores:
+            start = self.softmax.peak if main.kind is Kind.SCORES else main.by_row or _ZERO
+            offset = None if start is values[1] else compute("sub", start, values[1])
+            return replace(main, kind=Kind.SHIFTED, by_row=offset)
         if main.kind is Kind.SHIFTED and op.name == "exp" and self.softmax:
             factor = main.by_row and compute("exp", main.by_row)
             return Known(Kind.WEIGHTS, main.frame, self.softmax.terms, factor)
-        if main.kind is Kind.WEIGHTS and {*kinds} <= {main.kind, Kind.ROW, None}:
-            if kinds.count(main.kind) == 1:
-                return _weighted(op.name, main, values, kinds)
+        is_alone = kinds.count(main.kind) == 1 and {*kinds} <= {main.kind, Kind.ROW, None}
+        if main.kind is Kind.WEIGHTS and is_alone:
+            return _weighted(op.name, main, values, kinds)
         return super().pointwise(op, main, operands)
 
 

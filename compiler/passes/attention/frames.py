@@ -1,9 +1,9 @@
 """Follows the batch, the rows and the columns of a matmul's result through reshapes and permutes.
 
 A tensor's frame lists, in row-major order, the factors that number its elements. A reshape leaves
-that list as it is, and a permute reorders it. For example, scores of the shape (batch * heads, m, n)
-that are viewed as (batch, m, heads, n) have a factor of the batch, the rows, the other factor of the
-batch, and the columns.
+that list as it is, and a permute reorders it. For example, take scores of the shape
+(batch * heads, m, n) that are viewed as (batch, m, heads, n). They have a factor of the batch, the
+rows, the other factor of the batch, and the columns.
 """
 
 from __future__ import annotations

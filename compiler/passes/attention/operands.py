@@ -24,7 +24,7 @@ _MOVES = ("reshape", "broadcast", "squeeze", "permute", "expand")
 
 @dataclass(frozen=True)
 class Matrices:
-    """An operand with the axes (batch, lines, width), as a view of a stored tensor times some `factors`."""
+    """An operand with the axes (batch, lines, width): a stored tensor's elements, times factors."""
 
     tensor: Tensor
     factors: list[Scalar]
@@ -63,7 +63,7 @@ def matrices_of(
 
 
 def _source(operand: Tensor, dtype: DataType) -> tuple[Tensor, list[Operation]]:
-    """The earliest tensor that an operand only moves or scales, and the ops from there, last first."""
+    """The earliest tensor that an operand only moves or scales, and the ops back to there."""
     tensor, path, found = operand, list[Operation](), None
     while True:
         is_scaled = any(map(scalar_factor, path))

@@ -48,7 +48,7 @@ def calls_in(region: Region) -> Iterator[Operation]:
 
 
 def group(model: Model, groups: Sequence[Sequence[Operation]]) -> None:
-    """Replaces each of these runs of adjacent operations by one, unless the library must run any."""
+    """Makes one op of each of these runs of adjacent ones, unless the library must run any."""
     groups = [each for each in groups if each and not any(family(op) in _APART for op in each)]
     home = {op: number for number, each in enumerate(groups) for op in each}
     read = [(home.get(op), each) for op in model.body for each in op.inputs]

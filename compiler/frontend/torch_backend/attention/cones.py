@@ -30,7 +30,7 @@ def value(node: Nested) -> Nested:
 
 
 def is_backward(node: fx.Node) -> bool:
-    return node.meta.get("partitioner_tag") == "is_backward"
+    return bool(node.meta.get("partitioner_tag") == "is_backward")
 
 
 def tensor_operands(node: fx.Node) -> list[fx.Node]:

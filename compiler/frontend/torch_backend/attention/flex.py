@@ -19,62 +19,71 @@ from compiler.frontend.torch_backend.attention.sizes import hint
 from compiler.frontend.torch_backend.attention.spelling import mixed, scores_of
 from compiler.nested import Nested
 
+aten = torch.ops.aten
+
 _RANK = 4
+# The pointwise ops that ATen does not tag as such.
+_UNTAGGED = {
+    *("to", "type_as", "bool", "int", "long", "half", "bfloat16", "float", "double", "detach"),
+    *("absolute", "multiply", "divide", "subtract"),
+    *("new_ones", "new_zeros", "new_full", "ones_like", "zeros_like", "full_like", "floor_divide"),
+}
 _PARTIAL, _FULL = 1, 2  # the states of a listed block: whether `mask_mod` applies in it
 _NO_BLOCKS = 2**30  # the size of the one block that a call with no mask has
 
 
 def spell_out_flex(graph: fx.Graph) -> None:
-    for node in [
-        each for each in graph.nodes if getattr(each.target, "_name", None) == "flex_attention"
-    ]:
-        if reason := _why_not_spelled(node):
+    for node in graph.nodes:
+        if getattr(node.target, "_name", None) != "flex_attention":
+            continue
+        score_mod, mask_mod = (
+            getattr(graph.owning_module, each.target) for each in (node.args[3], node.args[4][-1])
+        )
+        if name := _not_pointwise(score_mod, _RANK + 1) or _not_pointwise(mask_mod, _RANK):
             warnings.warn(
-                f"fusetune leaves a flex_attention to PyTorch, which stores all its scores, because {reason}",
+                "fusetune leaves a flex_attention to PyTorch, which stores all its scores, "
+                f"because its functions use {name}, which is not pointwise",
                 stacklevel=1,
             )
         else:
             node.target = _spelled(node.meta["example_value"][0].stride())
 
 
-def _why_not_spelled(node: fx.Node) -> str | None:
-    module = node.graph.owning_module
-    for body in (getattr(module, each.target) for each in (node.args[3], node.args[4][-1])):
-        varying = set(
-            body.graph.find_nodes(op="placeholder")[
-                : _RANK + (body is getattr(module, node.args[3].target))
-            ]
-        )
-        for each in (
-            n for n in body.graph.nodes if n.op != "output" and varying & {*n.all_input_nodes}
-        ):
-            varying.add(each)
-            name = getattr(each.target, "__name__", str(each.target))
-            is_element = getattr(each.meta.get("example_value"), "ndim", None) == 0
-            is_chained = _is_lookup(each.target) and all(
-                _is_lookup(u.target) and u.args[0] is each for u in each.users
+def _not_pointwise(function: fx.GraphModule, count: int) -> str | None:
+    """The first op on a function's first `count` arguments that would differ on all at once."""
+    varying = {*function.graph.find_nodes(op="placeholder")[:count]}
+    for node in function.graph.nodes:
+        if node.op == "output" or varying.isdisjoint(node.all_input_nodes):
+            continue
+        varying.add(node)
+        name = getattr(node.target, "__name__", str(node.target))
+        is_element = getattr(node.meta.get("example_value"), "ndim", None) == 0
+        if _is_lookup(node.target):
+            is_fine = is_element or all(
+                _is_lookup(u.target) and u.args[0] is node for u in node.users
             )
-            if not (
-                is_chained or (is_element and (_is_lookup(each.target) or _is_pointwise(name)))
-            ):
-                return f"its functions use {name}, which is not pointwise"
+        else:
+            is_fine = is_element and _is_pointwise(
+                name.partition(".")[0], len(node.all_input_nodes)
+            )
+        if not is_fine:
+            return name
     return None
 
 
 def _is_lookup(target: Nested) -> bool:
     is_mod_index = getattr(getattr(target, "__self__", None), "__name__", None) == "ModIndex"
-    return is_mod_index or target in (
-        operator.getitem,
-        torch.ops.aten.index,
-        torch.ops.aten.index.Tensor,
-    )
+    return is_mod_index or target in (operator.getitem, aten.index, aten.index.Tensor)
 
 
-def _is_pointwise(name: str) -> bool:
-    """Whether an op on one element means the same on many. Only ops over axes do not."""
-    over_axes = "sum mean prod max min amax amin any all norm cum softmax logsumexp std var arg median sort view reshape squeeze flatten expand permute transpose stack gather take select item dot"
-    is_over_axes = name in over_axes.split() or name.startswith(("cum", "arg", "log_softmax"))
-    return not is_over_axes or name in ("max", "min")
+def _is_pointwise(name: str, tensors: int) -> bool:
+    if name in ("max", "min"):
+        return tensors == 2
+    if name in _UNTAGGED or hasattr(operator, name):
+        return True
+    packet = getattr(aten, name, None)
+    overloads = (getattr(packet, each) for each in packet.overloads()) if packet else ()
+    return any(torch.Tag.pointwise in each.tags for each in overloads)
 
 
 @dataclass(frozen=True)

@@ -93,7 +93,7 @@ def _group(seed: fx.Node, product: fx.Node, mix: fx.Node) -> None:
 def _round_sums(product: fx.Node) -> None:
     """Rounds float16 scores once a mask is added, as eager does.
 
-    That mask is at least -65,504, so only rounding makes all the scores of a wholly masked row equal.
+    A finite mask is at least -65,504, so only rounding makes a wholly masked row's scores equal.
     """
     for node in (each for each in _forward_cone(product) if each.target is aten.add.Tensor):
         if value(node).dtype is torch.half and has_size(node, value(product).numel()):
@@ -105,8 +105,8 @@ def _round_sums(product: fx.Node) -> None:
 
 
 def _linear_path(softmax: fx.Node, mix: fx.Node) -> list[fx.Node] | None:
-    """The calls from a softmax to its matmul, if they only move, scale or drop its probabilities."""
-    path, node, count = [], softmax, value(softmax).numel()
+    """The calls from a softmax to its matmul, if they only move, scale or drop its results."""
+    path, node, count = list[fx.Node](), softmax, value(softmax).numel()
     while True:
         users = [each for each in tensor_users(node) if not is_backward(each)]
         if isinstance(node.meta["val"], tuple | list):
@@ -225,7 +225,7 @@ def _rewritten(
 def _use_the_result(
     gradient: fx.Node, mix: fx.Node, place: int, tail: Sequence[fx.Node]
 ) -> list[fx.Node]:
-    """Replaces a softmax's gradient. Returns the matmul behind it, and the calls for the rows' sums."""
+    """Replaces a softmax's gradient. Returns the matmul behind it, and the calls that it adds."""
     graph, (incoming, shares, *_), added = gradient.graph, gradient.args, list[fx.Node]()
     second = product_behind(incoming)
     assert second is not None

@@ -86,7 +86,7 @@ def _first_after(node: fx.Node, inside: Sequence[fx.Node]) -> fx.Node:
 
 
 def _sorted_out(members: Sequence[fx.Node], name: str) -> tuple[list[fx.Node], list[fx.Node]]:
-    """A group's calls with the sizes that are taken of them, and the calls between that follow it."""
+    """A group's calls with those that take their sizes, and the calls among them that follow."""
     inside, after, node = dict.fromkeys(members[:1]), dict[fx.Node, None](), members[0]
     while node is not members[-1]:
         node = node.next

@@ -37,8 +37,8 @@ def encoder_layer(x: torch.Tensor, width: int, heads: int, *rest: Nested) -> Nes
 def multi_head_attention(*args: Nested) -> Nested:
     """`nn.MultiheadAttention`, whose weights are then dropped if nothing uses them."""
     operands, heads, weights = args[:3], args[4], args[5:9]
-    mask, needs_weights, averages, mask_type = *args[9:], *(None, True, True, None)[len(args) - 9 :]
-    if not _has_kernel(*operands[:2], heads):
+    mask, needs_weights, averages, mask_type = args[9:] + (None, True, True, None)[len(args) - 9 :]
+    if not _has_kernel(operands[0], operands[1], heads):
         return NotImplemented
     result, shares = _attended(operands, heads, weights, mask, mask_type)
     return result, (shares.mean(1) if averages else shares) if needs_weights else None

@@ -81,7 +81,7 @@ def _widens(cast: fx.Node) -> bool:
 
 def copies_after(result: fx.Node, only_moves: bool) -> list[fx.Node]:
     """The calls that give a result its final layout and type, and a gradient its sum over heads."""
-    chain, node = [], result
+    chain, node = list[fx.Node](), result
     while (
         len(
             users := [

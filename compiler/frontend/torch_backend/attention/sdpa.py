@@ -1,8 +1,8 @@
 """Traces `scaled_dot_product_attention` to plain ops, wherever our kernel is the one to run it.
 
-PyTorch keeps what it does as well: plain attention of many queries, where cuDNN or FlashAttention
-is at the limit. But cuDNN takes tens of milliseconds to plan each shape that it meets, so on Hopper,
-where PyTorch prefers it, it keeps only fixed sizes.
+PyTorch keeps long, plain attention, where cuDNN or FlashAttention is at the limit. But cuDNN takes
+tens of milliseconds to plan each shape that it meets. So on Hopper, where PyTorch prefers it, it
+keeps only fixed sizes.
 """
 
 from __future__ import annotations

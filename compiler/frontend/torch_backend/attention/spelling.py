@@ -1,4 +1,4 @@
-"""Attention in PyTorch's plain ops, which `sdpa.py` and `flex.py` share, and where a kernel takes it."""
+"""Attention in PyTorch's plain ops, and whether a kernel would take them."""
 
 from __future__ import annotations
 
@@ -63,7 +63,7 @@ def scores_of(
 
 
 def mixed(weights: torch.Tensor, value: torch.Tensor, strides: Sequence[Nested]) -> torch.Tensor:
-    """`weights @ value`, with the order in memory that Dynamo traced the user's views of it with."""
+    """`weights @ value`, in the order in memory that Dynamo traced the user's views with."""
     batch = weights.shape[:-2]
     result = torch.bmm(as_matrices(weights.to(value.dtype), batch), as_matrices(value, batch))
     result = result.view(*batch, *result.shape[1:])

@@ -55,10 +55,10 @@ class Analysis:
 @functools.lru_cache(maxsize=16)
 def analyze(fusion: Fusion) -> Analysis:
     """Raises `UnsupportedError` unless the segment is one attention op that kernels can take."""
-    op, *others = [each for each in fusion.operations() if not each.may_view] or [None]
-    if op is None or others or not op.is_attention or not {*fusion.outputs} <= {*op.outputs}:
+    work = [each for each in fusion.operations() if not each.may_view]
+    if len(work) != 1 or not work[0].is_attention or not {*fusion.outputs} <= {*work[0].outputs}:
         raise UnsupportedError("the segment is not a lone attention")
-    chains = chains_of(body := body_of(op))
+    chains = chains_of(body := body_of(op := work[0]))
     operands = dict.fromkeys(t for each in chains for t in (*each.resident, *each.streamed))
     copies = {t: _aligned_copy(t) for t in operands if not is_readable(t)}
     kernels = [Needs.of(replace(each, copies=copies)) for each in chains]

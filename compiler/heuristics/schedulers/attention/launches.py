@@ -118,7 +118,7 @@ def _finishing(inputs: Sequence[Value], chain: Chain, partials: Mapping[Tensor, 
         own: functools.reduce(functools.partial(pointwise, "add"), each)
         for own, each in parts.items()
     }
-    sums = {
+    sums: dict[Value, Value] = {
         own: allocated(t if own.rank == 3 else moved("squeeze", t, [2]))
         for own, t in totals.items()
     }

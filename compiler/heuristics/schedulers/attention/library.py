@@ -161,7 +161,7 @@ def _is_causal(chain: Chain) -> bool:
     if not _needs_only(test, []):
         return False
     (found,) = evaluate(extract([], [allocated(as_tensor(test))]), [])
-    return bool(((found == is_kept) == np.tri(*product.shape[1:], dtype=bool)).all())
+    return bool(((found == is_kept) == np.tri(product.shape[1], product.shape[2])).all())
 
 
 def _with_heads(operands: list[Tensor]) -> list[Tensor]:
