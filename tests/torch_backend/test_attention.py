@@ -1,6 +1,7 @@
 """Attention in PyTorch's spellings: its values and gradients, and that no scores are stored."""
 
 import math
+from dataclasses import replace
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 from compiler.frontend.torch_backend import summary
 from compiler.frontend.torch_backend.summaries import programs
+from compiler.heuristics.schedulers.attention import rules
 from tests.attention.references import assert_near, operands, wide
 from tests.torch_backend.comparing import (
     assert_gradients_like_eager,
@@ -91,6 +93,23 @@ def test_each_spelling_trains_with_no_stored_scores(function, heads, device):
 def test_a_bias_gets_its_gradient(shape, device):
     qkv = operands(device, dtype=torch.float32)
     assert_fused_and_right(biased, *qkv, torch.randn(shape, device=device))
+
+
+@pytest.mark.parametrize("is_gathered", [False, True])
+def test_a_bias_that_many_windows_share_is_laid_out_once(is_gathered, device, monkeypatch):
+    """As in Swin and in T5. Its gradient has few tiles, so the windows are split among blocks."""
+
+    def function(q, k, v, table):
+        return biased(q, k, v, (table[places] if is_gathered else table).permute(2, 0, 1))
+
+    real = rules.preferred
+    monkeypatch.setattr(rules, "preferred", lambda n, t: real(n, replace(t, multiprocessors=64)))
+    places = torch.randint(50, (21, 21), device=device)
+    table = torch.randn((50, 2) if is_gathered else (21, 21, 2), device=device)
+    assert_fused_and_right(function, *torch.randn(3, 19, 2, 21, 16, device=device), table)
+    kernels = [each for each in programs()[0].kernels if each.name == "fused_attention"]
+    assert [(2, 21, 24) in (t.shape for t in k.fusion.tensors()) for k in kernels] == [True]
+    assert (4, 2, 21, 21) in (t.shape for k in programs()[1].kernels for t in k.fusion.outputs)
 
 
 def test_a_row_under_float16s_lowest_mask_is_the_average_as_in_eager(device):

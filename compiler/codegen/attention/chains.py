@@ -89,6 +89,11 @@ class Chain:
         return self.lead.is_transposed
 
     @property
+    def sums_tiles(self) -> bool:
+        """Whether it sums the weights themselves, as for a bias's gradient."""
+        return self.lead.operand is None
+
+    @property
     def resident(self) -> tuple[Tensor, ...]:
         return tuple(_operands(each)[self.is_transposed] for each in self.products)
 

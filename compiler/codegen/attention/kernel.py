@@ -43,24 +43,30 @@ class Attend:
 
     @property
     def splits(self) -> int:
-        """A kernel that sums whole tiles has an item for each."""
-        is_tile = self.chain.lead.operand is None
-        return ceil_div(self.chain.columns, self.tiling.columns) if is_tile else self.tiling.splits
+        """Of the columns. A kernel that sums whole tiles has an item for each."""
+        tiles = ceil_div(self.chain.columns, self.tiling.columns)
+        return tiles if self.chain.sums_tiles else self.tiling.splits
+
+    @property
+    def parts(self) -> int:
+        """Such a kernel splits its runs instead."""
+        return self.tiling.splits if self.chain.sums_tiles else 1
+
+    @property
+    def groups(self) -> int:
+        return self.chain.groups // self.tiling.packing * self.parts
 
     @property
     def items(self) -> int:
-        chain, tiling = self.chain, self.tiling
-        row_tiles = ceil_div(chain.rows * tiling.packing, tiling.rows)
-        return chain.groups // tiling.packing * row_tiles * self.splits
+        row_tiles = ceil_div(self.chain.rows * self.tiling.packing, self.tiling.rows)
+        return self.groups * row_tiles * self.splits
 
 
 def generate_attention(own: Attend) -> Kernel:
     """The kernel. Its inputs are the body's, and then any copies, tables and queue."""
     chain, tiling, writer = own.chain, own.tiling, Writer()
-    outputs, given = (
-        [*(own.partials.values() or chain.outputs)],
-        [*own.body.inputs, *chain.copies.values()],
-    )
+    outputs = [*(own.partials.values() or chain.outputs)]
+    given = [*own.body.inputs, *chain.copies.values()]
     names = value_names(own.body)
     names |= {copy: f"copy{n}" for n, copy in enumerate(chain.copies.values())}
     names |= {partial: f"partial{n}" for n, partial in enumerate(own.partials.values())}
@@ -71,9 +77,8 @@ def generate_attention(own: Attend) -> Kernel:
     staged, staged_bytes = staged_offsets(closures)
     writer.line("const index_t quad = ft::first_vector();")
     sources.write_member(writer, chain)
-    with writer.block(
-        "const auto survey = [=](index_t member, ft::Interval rows, ft::Interval columns)", "};"
-    ):
+    opening = "const auto survey = [=](index_t member, ft::Interval rows, ft::Interval columns)"
+    with writer.block(opening, "};"):
         (survey := SurveyWriter(writer, names, mask, tiling, own.tables)).write()
     sources.write_lines(writer, names, share)
     sources.write_stage(writer, names, share, staged)
@@ -85,16 +90,14 @@ def generate_attention(own: Attend) -> Kernel:
     fusion = Fusion([*given, *survey.tables_read, *filter(None, [own.queue])], outputs)
     parameters, integers = signature(fusion, names, writer, own.is_dependent_launch)
     shared_bytes, body = tiling.shared_bytes(chain, staged_bytes), "\n".join(writer.lines)
-    templates = _templates(chain, tiling) + _configuration(
-        chain, tiling, staged_bytes, shared_bytes
-    )
+    configuration = _configuration(chain, tiling, staged_bytes, shared_bytes)
+    templates = _templates(chain, tiling) + configuration
+    # A call in the kernel, as of an assertion, would make ptxas wait for each wgmma.
+    options = "#define FT_NO_CALLS\n" * tiling.is_warpgroup
     return Kernel(
         fusion=fusion,
         name=f"fused_{own.name}",
-        # A call in the kernel, as of an assertion, would make ptxas wait for each wgmma.
-        preamble="#define FT_NO_CALLS\n" * tiling.is_warpgroup
-        + preamble(writer, templates + body, parameters)
-        + templates,
+        preamble=options + preamble(writer, templates + body, parameters) + templates,
         parameters=parameters,
         body=body,
         grid=(plain(smaller(own.items, own.multiprocessors * tiling.occupancy)), 1, 1),
@@ -109,16 +112,11 @@ def generate_attention(own: Attend) -> Kernel:
 
 def _write_call(writer: Writer, own: Attend, drop: str) -> None:
     chain, tiling = own.chain, own.tiling
-    sizes = [
-        chain.groups // tiling.packing,
-        chain.lead.repeats,
-        chain.rows * tiling.packing,
-        chain.columns,
-    ]
-    sizes += [own.splits, own.section, own.period]
-    # The repeats and the splits are constants where there are none, which spares their loops.
+    sizes = [own.groups, chain.lead.repeats, chain.rows * tiling.packing, chain.columns]
+    sizes += [own.splits, own.parts, own.section, own.period]
+    # The repeats, the splits and the parts are constants if they are 1, to spare their loops.
     spelled = [
-        "1" if place in (1, 4) and size == 1 else f"int({writer.integer(hidden(size, place))})"
+        "1" if place in (1, 4, 5) and size == 1 else f"int({writer.integer(hidden(size, place))})"
         for place, size in enumerate(sizes)
     ]
     spelled.append("(int*)queue" if own.queue else "nullptr")
@@ -154,7 +152,7 @@ def _configuration(chain: Chain, tiling: Tiling, staged_bytes: int, shared_bytes
         "IsTransposed": chain.is_transposed,
         "IsPacked": tiling.packing > 1,
         "HasSoftmax": chain.softmax is not None,
-        "SumsTiles": chain.lead.operand is None,
+        "SumsTiles": chain.sums_tiles,
         "MixesFirst": bool(first and first.operand),
         "MixesSecond": second is not None,
         "Overlaps": tiling.overlaps,

@@ -8,6 +8,7 @@ namespace ft {
 
 struct Work {
   int groups, repeats, rows, columns, splits;
+  int parts;    // so many adjacent groups are one in truth, and take its runs in turn
   int section;  // so many groups run at a time, since L2 holds their streamed operands
   int period;   // groups that lie this far apart read the same bias, and so run together
   int* queue;   // if not null, counts the items that have been taken after each block's first
@@ -42,15 +43,15 @@ template <class... Closures> __device__ __forceinline__ Sources<Closures...> sou
 
 // Goes through an item's live steps. Each lane surveys one of the next 32 tiles.
 template <class C> struct Cursor {
-  int repeat = 0, first = -32;
+  int repeat, first = -32;
   unsigned live = 0, whole = 0;
 
   // Moves `step` to the next live one, and returns whether there is one.
   template <class Closures> __device__ __forceinline__ bool advance(const Work& work, const Closures& closures, Step& step) {
     while (!live) {
-      if ((step.split + (first += 32) * work.splits) * C::Columns >= work.columns) first = 0, ++repeat;
-      if (repeat == work.repeats) return false;
-      step.member = closures.member(step.group, repeat);
+      if ((step.split + (first += 32) * work.splits) * C::Columns >= work.columns) first = 0, repeat += work.parts;
+      if (repeat >= work.repeats) return false;
+      step.member = closures.member(step.group / work.parts, repeat);
       const int row = step.row_tile * C::Rows, column = (step.split + (first + threadIdx.x % 32) * work.splits) * C::Columns;
       const Interval rows = {row, Interval::least(row + C::Rows, work.rows) - 1}, columns = {column, Interval::least(column + C::Columns, work.columns) - 1};
       const Interval passes = column < work.columns ? closures.survey(step.member, rows, columns) : Interval{0, 0};
@@ -92,7 +93,7 @@ template <class C, class Closures> __device__ __forceinline__ void load_tiles(co
 
   for (int round = 0, number = blockIdx.x; number < items; number = next_item<C>(work, ++round)) {
     const Item<C> item(work, number);
-    Cursor<C> cursor;
+    Cursor<C> cursor = {item.group % work.parts};
     // An item with no live tile takes one step beyond the last column, which reads nothing.
     Step step = {0, (work.columns + C::Columns - 1) / C::Columns, 0, item.row_tile, item.group, item.split};
     bool is_live = cursor.advance(work, closures, step), starts_run = true;

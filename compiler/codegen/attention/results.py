@@ -55,44 +55,50 @@ def write_finish(
     writer: Writer, names: Mapping[Value, str], share: Share, partials: Mapping[Tensor, Tensor]
 ) -> None:
     """Declares the closure `finish`, which stores the outputs, or any `partials` in their place."""
-    chain, tiling = share.chain, share.tiling
-    split = Index.of(Variable("split", tiling.splits if partials else share.tile.extent))
-    group, row = share.unpacked(
-        Index.of(Variable("group", chain.groups // tiling.packing)), share.row
-    )
-    stores = {output: before_layout(output) for output in chain.outputs}
+    stores = {output: before_layout(output) for output in share.chain.outputs}
     with writer.block(f"const auto finish = [=]({_PARAMETERS})", "};"):
         for output, value in ({new: old for old, new in partials.items()} or stores).items():
-            is_tile, width = chain.lead.operand is None, (*value.shape, 1)[2]
-            is_wide = not {*(own.tensor for own in chain.sums if own)}.isdisjoint(_behind(value))
-            vectors = Variable(
-                "u0",
-                tiling.columns // 32 if is_tile else ceil_div(int(width), 32) if is_wide else 1,
-            )
-            column = (
-                share.place(vectors) + (split * tiling.columns if is_tile else 0)
-                if is_wide
-                else ZERO
-            )
-            result = element_at(value, *(group, row, column)[: value.rank])
-            target = (
-                element_at(output, split, group, row, column)
-                if partials
-                else _laid_out(output, result)
-            )
-            inside = [*share.has_row]
-            if is_wide and (is_tile or width % 32):
-                inside.append(Predicate.below(column, dynamic(width) if is_tile else int(width)))
-            loops = [
-                Loop(vectors, ParallelType.unroll),
-                Loop(Variable("r", 2), ParallelType.unroll),
-            ]
-            lanes = [share.lanes] if is_wide else []
-            with writer.predicated((), "" if is_wide else "quad == 0"), writer.loops(loops):
-                _write_vector(writer, names, chain, result, share.has_row, lanes)
-                if is_wide and not is_tile:
-                    writer.line("ft::gather_columns(result);")
-                store(writer, Place.of(target, names[output]), "result", lanes, inside)
+            _write_store(writer, names, share, output, value, bool(partials))
+
+
+def _write_store(
+    writer: Writer,
+    names: Mapping[Value, str],
+    share: Share,
+    output: Tensor,
+    value: Tensor,
+    is_partial: bool,
+) -> None:
+    chain, tiling, width = share.chain, share.tiling, (*value.shape, 1)[2]
+    if chain.sums_tiles:  # whose `split` is its tile, and whose groups are split
+        group, split = divmod(
+            Index.of(Variable("group", chain.groups * tiling.splits)), tiling.splits
+        )
+        first, count = (
+            Index.of(Variable("split", share.tile.extent)) * tiling.columns,
+            tiling.columns,
+        )
+    else:
+        group, split = (
+            Index.of(Variable("group", chain.groups // tiling.packing)),
+            Index.of(Variable("split", tiling.splits)),
+        )
+        first, count = ZERO, int(width)
+    is_wide = not {own.tensor for own in chain.sums if own}.isdisjoint(_behind(value))
+    vectors = Variable("u0", ceil_div(count, 32) if is_wide else 1)
+    index = *share.unpacked(group, share.row), first + share.place(vectors) if is_wide else ZERO
+    result = element_at(value, *index[: value.rank])
+    target = element_at(output, split, *index) if is_partial else _laid_out(output, result)
+
+    inside, lanes = [*share.has_row], [share.lanes] * is_wide
+    if is_wide and (chain.sums_tiles or count % 32):
+        inside.append(Predicate.below(index[2], dynamic(width) if chain.sums_tiles else count))
+    loops = [Loop(each, ParallelType.unroll) for each in (vectors, Variable("r", 2))]
+    with writer.predicated((), "" if is_wide else "quad == 0"), writer.loops(loops):
+        _write_vector(writer, names, chain, result, share.has_row, lanes)
+        if is_wide and not chain.sums_tiles:
+            writer.line("ft::gather_columns(result);")
+        store(writer, Place.of(target, names[output]), "result", lanes, inside)
 
 
 def _behind(value: Tensor) -> set[Value]:

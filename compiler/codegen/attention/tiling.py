@@ -20,7 +20,7 @@ class Tiling:
     is_warpgroup: bool = False  # whether it multiplies by wgmma, and not by mma.sync
     overlaps: bool = False  # whether a step's weights are mixed while the next one's are computed
     occupancy: int = 1  # blocks on a multiprocessor
-    splits: int = 1  # of the columns, among blocks that leave partial results
+    splits: int = 1  # of an item's steps, among blocks that leave partial results
     packing: int = 1  # heads that share their keys, and whose queries are the rows of one matrix
     has_queue: bool = False  # whether blocks take their items from a counter
 

@@ -22,6 +22,7 @@ from compiler.codegen.attention.tiling import Tiling
 from compiler.codegen.attention.values import ClosureValues, small_integers
 from compiler.codegen.expressions import literal
 from compiler.codegen.stages import Loop
+from compiler.codegen.tiles import hold_somewhere
 from compiler.codegen.transfer import Place, load
 from compiler.codegen.values import in_memory_order
 from compiler.codegen.writer import Writer
@@ -30,7 +31,7 @@ from compiler.ir.dtypes import DataType
 from compiler.ir.elements import Element, Step, plan_elements
 from compiler.ir.graph import MAX_ALIGNMENT, Tensor, Value
 from compiler.ir.index import Index, Predicate, Variable
-from compiler.ir.sizes import ceil_div, dynamic
+from compiler.ir.sizes import ceil_div, dynamic, known_divisor
 from compiler.ir.solver import UNSOLVED
 
 SLOT = "ft::slot(u0, r, v0)"
@@ -79,6 +80,24 @@ class Share:
             tensors, *self.unpacked(Index.of(self.member), self.row), self.column
         )
 
+    @property
+    def _vector_lanes(self) -> list[Variable]:
+        return [each.variable for each in (self.lanes, self.rows) if each.variable.is_lane]
+
+    def wanted(self, element: Element) -> list[Predicate]:
+        """The predicates for a load. A vector that lies within its tensor's row is loaded whole."""
+        last, length = element.index[-1], element.tensor.shape[-1]
+        for lane in self._vector_lanes:
+            is_along = last in (self.row, self.column) and last.slope(lane) == 1
+            if is_along and known_divisor(length, lane.extent) == lane.extent:
+                return hold_somewhere(self.inside, lane)
+        return self.inside
+
+    def is_in_vectors(self, element: Element) -> bool:
+        tested = {each for predicate in self.wanted(element) for each in predicate.index.variables}
+        lanes = (each for each in self._vector_lanes if each not in tested)
+        return any(Place.of(element, "").aligned_width(lane) == lane.extent for lane in lanes)
+
     def has_rows(self, element: Element) -> bool:
         return any(
             self.rows.variable in each.variables or self.pair in each.variables
@@ -109,23 +128,18 @@ class Closure:
         self._results = share.elements([*filter(None, results)])
         steps = self._steps(())
         self._small = small_integers(steps)
-        read = (
-            o
-            for s in steps
-            if share.has_columns(s.element)
-            for o in s.operands
-            if isinstance(o, Element)
-        )
-        self._by_row = [each for each in dict.fromkeys(read) if not share.has_columns(each)]
-        self._by_row = [each for each in self._by_row if each.tensor not in sources]
+        operands = (each for s in steps if share.has_columns(s.element) for each in s.operands)
+        read = (e for e in dict.fromkeys(operands) if isinstance(e, Element))
+        self._by_row = [e for e in read if not share.has_columns(e) and e.tensor not in sources]
         reads, whole = (self._reads(self._steps(self._by_row, each)) for each in (False, True))
         self.staged = [
             e for e in reads if not share.has_rows(e) and e.tensor.dtype.itemsize in (4, 8)
         ]
-        self._early = [e for e in whole if e not in self.staged and e.tensor not in assumed]
-        self.early_bytes = sum(map(self._bytes, self._early))
-        if self.early_bytes > _MOST_EARLY_BYTES:
-            self._early, self.early_bytes = [], 0
+        wanted = (e for e in whole if e not in self.staged and e.tensor not in assumed)
+        self._early, self.early_bytes = list[Element](), 0.0
+        for element in sorted(wanted, key=lambda each: not share.has_rows(each)):
+            if (total := self.early_bytes + self._bytes(element)) <= _MOST_EARLY_BYTES:
+                self._early, self.early_bytes = [*self._early, element], total
 
     def _steps(self, given: Collection[Element], is_whole: bool = False) -> list[Step]:
         known = {*self._sources, *(self._assumed if is_whole else ())}
@@ -141,15 +155,9 @@ class Closure:
 
     def _bytes(self, element: Element) -> float:
         """The bytes of registers that an early load takes, for each score."""
-        share, place = self._share, Place.of(element, "")
-        is_vector = self._is_in_vectors(place)
-        size = (
-            place.dtype.itemsize
-            if is_vector
-            else 4
-            if share.chain.is_transposed
-            else 3 * place.dtype.itemsize
-        )
+        share, size = self._share, element.tensor.dtype.itemsize
+        if not share.is_in_vectors(element):  # but in single words, or in windows of three vectors
+            size = 4 if share.chain.is_transposed else 3 * size
         return size if share.has_rows(element) else size / 2
 
     def write(
@@ -163,7 +171,7 @@ class Closure:
             with writer.block("return [=](index_t tile) mutable", "};"):
                 loops = [share.vectors, share.rows, share.lanes]
                 early = {
-                    e: load(writer, p, in_memory_order(loops, p), share.inside)
+                    e: load(writer, p, in_memory_order(loops, p), share.wanted(e))
                     for e, p in places.items()
                 }
                 with writer.block(f"return [=]({_ON_SCORES}) mutable", "};"):
@@ -183,7 +191,7 @@ class Closure:
         """An element's place. For aligned vectors, a run computes most of the address once."""
         share, place = self._share, Place.of(element, names[element.tensor])
         moving = {share.tile, *(each.variable for each in (share.vectors, share.rows, share.lanes))}
-        if moving & place.address.nonlinear or not self._is_in_vectors(place):
+        if moving & place.address.nonlinear or not share.is_in_vectors(element):
             return place
         own = Index({atom: n for atom, n in place.address.terms.items() if atom in moving})
         first, name = (
@@ -194,14 +202,6 @@ class Closure:
             f"const {place.dtype.cuda}* const {name} = {place.pointer} + ({first.offset(writer)});"
         )
         return replace(place, pointer=name, address=own)
-
-    def _is_in_vectors(self, place: Place) -> bool:
-        share = self._share
-        tested = {each for predicate in share.inside for each in predicate.index.variables}
-        lanes = [each.variable for each in (share.lanes, share.rows) if each.variable.is_lane]
-        return any(
-            place.aligned_width(lane) == lane.extent and lane not in tested for lane in lanes
-        )
 
     def _write_rows(self, writer: Writer, names: Mapping[Value, str]) -> dict[Element, str]:
         share, steps = self._share, plan_elements(self._by_row, UNSOLVED)

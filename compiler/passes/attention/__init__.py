@@ -7,7 +7,7 @@
 | `chain.py` | rewrites what follows a matmul in the op's normal form, as far as it can |
 | `forward.py`, `backward.py` | add to that what is particular to each pass |
 | `arithmetic.py` | simplifies the work on each score |
-| `body.py` | decides what else the op computes, and what it is given |
+| `body.py`, `sides.py` | decide what else the op computes, and what it is given |
 """
 
 from __future__ import annotations

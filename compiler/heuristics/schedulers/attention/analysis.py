@@ -75,7 +75,7 @@ def _aligned_copy(operand: Tensor) -> Tensor:
 
 def _heads(mask: Mask) -> int:
     chain, member = mask.chain, Index.of(mask.member)
-    if chain.is_transposed or chain.lead.grouping or chain.lead.operand is None:
+    if chain.is_transposed or chain.lead.grouping or chain.sums_tiles:
         return 1
     lines = [element_at(each, member, ZERO, ZERO) for each in chain.streamed]
     steps = [

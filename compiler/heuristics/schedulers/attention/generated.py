@@ -63,7 +63,7 @@ def _tilings(problem: Problem, params: Params) -> list[Tiling | None]:
         rows, columns, splits = (
             int(params[knob.name]) for knob in _SIDES[needs.chain.is_transposed]
         )
-        if needs.chain.lead.operand is None:
+        if needs.chain.sums_tiles:
             found.append(rules.preferred(needs, problem.target))
         else:
             found.append(rules.tiling_for(needs, rows, columns, splits, problem.target))

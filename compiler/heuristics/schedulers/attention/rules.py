@@ -60,7 +60,7 @@ def tiling_for(needs: Needs, rows: int, columns: int, splits: int, target: Targe
     """The best tiling with these tiles, or None if none fits in shared memory."""
     chain = needs.chain
     is_warpgroup = _has_wgmma(needs, target) and rows % 64 == 0
-    splits, packed = splits if chain.lead.operand else 1, packing(needs, rows)
+    packed = packing(needs, rows)
     own = Tiling(rows, columns, 1, is_warpgroup=is_warpgroup, splits=splits, packing=packed)
     if not _fits(needs, own, target) or (rows > 128 and not is_warpgroup):
         return None
@@ -94,8 +94,10 @@ def preferred(needs: Needs, target: Target) -> Tiling | None:
     roomy = [each for each in found if each.stages > 1 and _has_registers(needs, each)]
     if not (best := next(iter(roomy or reversed(found)), None)):
         return None
-    room = target.multiprocessors * best.occupancy // items(needs, best.rows)
-    steps = ceil_div(typical(needs.chain.columns), best.columns)
+    count, steps = items(needs, best.rows), ceil_div(typical(needs.chain.columns), best.columns)
+    if needs.chain.sums_tiles:
+        count, steps = count * steps, typical(needs.chain.lead.repeats)
+    room = target.multiprocessors * best.occupancy // count
     splits = max(n for n in SPLITS if n == 1 or n <= min(room, steps // _STEPS_OF_A_SPLIT))
     return tiling_for(needs, best.rows, best.columns, splits, target)
 
