@@ -113,3 +113,31 @@ def test_no_candidate_has_a_larger_cluster_than_the_device_allows(largest):
     choices += [choose(problem, None, lambda _: False) for problem in problems]
     sizes = {each.params.get(name, 1) for each in choices for name in ("cluster", "cluster_k")}
     assert largest // 2 < max(sizes) <= largest
+
+
+def attention_and_gradients(q, k, v):
+    output, logsumexp, *stream = ops.sdpfa_fwd(q, k, v, is_causal=True)
+    return ops.sdpfa_bwd(output, q, k, v, output, logsumexp, None, True, *stream, None)
+
+
+@pytest.mark.parametrize(
+    ("gpu", "width", "dtype"),
+    [
+        (GPUS[1], 128, DataType.Half),
+        (GPUS[2], 256, DataType.BFloat16),
+        (GPUS[3], 64, FLOAT),
+        (H100, 64, DataType.BFloat16),
+        (H100, 256, DataType.Half),
+        (H100, 256, FLOAT),
+        (GPUS[6], 64, DataType.BFloat16),
+    ],
+    ids=lambda each: getattr(each, "arch", None),
+)
+def test_attention_builds_at_the_widths_that_the_backend_counts_on(gpu, width, dtype):
+    arguments = [dense(8, 16, 2048, width, dtype=dtype)] * 3
+    choices = [choose(p, None, bool) for p in problems_of(attention_and_gradients, arguments, gpu)]
+    own = [each for each in choices if each.scheduler == "attention"]
+    assert len(own) == 2
+    for kernel in (kernel for each in own for kernel in each.program.kernels):
+        assert cubin_recipe(kernel, gpu.arch).build().startswith(b"\x7fELF")
+        assert kernel.shared_bytes <= gpu.shared_bytes

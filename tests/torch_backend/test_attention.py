@@ -120,6 +120,33 @@ def test_a_row_under_float16s_lowest_mask_is_the_average_as_in_eager(device):
     assert fused_passes() == [True, True]
 
 
+def test_one_head_whose_weights_lie_column_by_column(device):
+    """Autograd multiplies the other way round for these."""
+
+    def function(q, k, v):
+        return (k @ q.T / 4).softmax(0).T @ v
+
+    assert_fused_and_right(function, *torch.randn(3, 16, 16, device=device))
+
+
+def test_a_finite_fill_by_a_stored_mask_with_all_sizes_symbolic(device):
+    def function(q, k, v, mask):
+        return attend(q, k, v, mask[0]) + torch.where(mask, q @ k.mT, -1e4).softmax(-1) @ v
+
+    qkv, mask = torch.randn(3, 2, 2, 2, 32, 8, device=device), torch.rand(2, 32, 32) < 0.8
+    compiled = strict(function, dynamic=True)
+    assert_like_eager(function, *qkv, mask.to(device), compiled=compiled, atol=1e-4, rtol=1e-4)
+
+
+def test_dropout_under_checkpointing_drops_the_same_weights_again(device):
+    def dropped(q, k, v):
+        return checkpoint(attend, q, k, v, window(q, k), 0.5, use_reentrant=False)
+
+    q, k, v = operands(device, dtype=torch.float32)
+    (result := strict(dropped)(q, k, v.requires_grad_())).sum().backward()
+    torch.testing.assert_close((v.grad * v).sum(), result.sum(), atol=1e-3, rtol=1e-4)
+
+
 def test_symbolic_lengths_share_both_graphs(device):
     def padded(q, k, v, mask):
         return attend(q, k, v, mask)

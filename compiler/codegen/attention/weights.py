@@ -81,13 +81,13 @@ class Share:
         )
 
     @property
-    def _vector_lanes(self) -> list[Variable]:
+    def vector_lanes(self) -> list[Variable]:
         return [each.variable for each in (self.lanes, self.rows) if each.variable.is_lane]
 
     def wanted(self, element: Element) -> list[Predicate]:
         """The predicates for a load. A vector that lies within its tensor's row is loaded whole."""
         last, length = element.index[-1], element.tensor.shape[-1]
-        for lane in self._vector_lanes:
+        for lane in self.vector_lanes:
             is_along = last in (self.row, self.column) and last.slope(lane) == 1
             if is_along and known_divisor(length, lane.extent) == lane.extent:
                 return hold_somewhere(self.inside, lane)
@@ -95,7 +95,7 @@ class Share:
 
     def is_in_vectors(self, element: Element) -> bool:
         tested = {each for predicate in self.wanted(element) for each in predicate.index.variables}
-        lanes = (each for each in self._vector_lanes if each not in tested)
+        lanes = (each for each in self.vector_lanes if each not in tested)
         return any(Place.of(element, "").aligned_width(lane) == lane.extent for lane in lanes)
 
     def has_rows(self, element: Element) -> bool:
@@ -167,6 +167,10 @@ class Closure:
         share = self._share
         with writer.block(f"const auto {name} = [=](index_t member, index_t pair)", "};"):
             given = self._write_rows(writer, names)
+            # GCC 12 crashes if a closure captures an array whose element type it had not completed.
+            for dtype in dict.fromkeys(each.tensor.dtype.cuda for each in self._early):
+                sizes = (f"sizeof(ft::Vector<{n.extent}, {dtype}>)" for n in share.vector_lanes)
+                writer.line(f"static_assert({' + '.join(sizes)} > 0);")
             places = {each: self._rebased(writer, names, each) for each in self._early}
             with writer.block("return [=](index_t tile) mutable", "};"):
                 loops = [share.vectors, share.rows, share.lanes]

@@ -62,10 +62,9 @@ def _moved_from(tensor: Tensor) -> list[Tensor]:
     """The tensors of which this one is only a view, or a wider copy."""
     if (op := tensor.definition) is None:
         return []
-    is_widened = op.name == "cast" and op.inputs[0].dtype.itemsize < tensor.dtype.itemsize
-    return (
-        [source := op.tensor_inputs[0], *_moved_from(source)] if op.may_view or is_widened else []
-    )
+    source = op.tensor_inputs[0] if op.may_view or op.name == "cast" else None
+    is_kept = source is not None and (op.may_view or source.dtype.itemsize < tensor.dtype.itemsize)
+    return [source, *_moved_from(source)] if source and is_kept else []
 
 
 def _may_store(tensor: Tensor, operations: Collection[Operation]) -> bool:

@@ -203,7 +203,7 @@ def _rewritten(
             for each in members
             if has_size(each, value(product).numel()) and each is not softmax
         ):
-            if node.args[0] is softmax:
+            if node.args[:2] == (softmax, 0):
                 again[node] = call_like(
                     first, own_ops.probabilities.default, again[softmax.args[0]], *statistics
                 )
@@ -250,6 +250,9 @@ def _use_the_result(
                 if node.target in PERMUTES
                 else reshaped(result, node.args[0])
             )
+        if _is_view_of(second.args[place], mix.args[1 - place]):
+            # For weights that lie column by column, autograd computes their gradient's transpose.
+            result, place = call(aten.transpose.int, result, -1, -2), 1 - place
         terms = call(aten.mul.Tensor, call(_CAST, result, torch.float32), second.args[place])
         sums = call(aten.sum.dim_IntList, terms, [-1 - place], True)
         sums = call(aten.copy.default, call(_CAST, second, torch.float32), sums)
@@ -264,6 +267,10 @@ def _use_the_result(
         gradient.replace_all_uses_with(dense(change))
     graph.erase_node(gradient)
     return [second, *added]
+
+
+def _is_view_of(node: fx.Node, source: fx.Node) -> bool:
+    return node is source or (is_layout(node) and _is_view_of(node.args[0], source))
 
 
 def _undoing(permute: fx.Node) -> list[int]:

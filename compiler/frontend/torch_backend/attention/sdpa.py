@@ -7,6 +7,7 @@ keeps only fixed sizes.
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -58,16 +59,24 @@ def _attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> torch.Tensor:
-    def by_pytorch() -> torch.Tensor:
-        arguments = query, key, value, attn_mask, dropout_p, is_causal
-        return _ATTENTION._op_dk(COMPOSITE, *arguments, scale=scale, enable_gqa=enable_gqa)
+    def by_pytorch(*operands: torch.Tensor | None) -> torch.Tensor:
+        options = {"scale": scale, "enable_gqa": enable_gqa}
+        return _ATTENTION._op_dk(COMPOSITE, *operands, dropout_p, is_causal, **options)
 
-    if not _is_ours(query, key, value, attn_mask):
-        return by_pytorch()
-    with disable_proxy_modes_tracing(), torch.no_grad():  # which also checks the arguments
-        like = by_pytorch()
+    operands = query, key, value, attn_mask
+    if not _is_ours(*operands):
+        return by_pytorch(*operands)
+    # This checks the arguments too. It takes stand-ins, since a tensor remembers the sizes that are
+    # worked out for it, and these are not traced.
+    with disable_proxy_modes_tracing(), torch.no_grad():
+        like = by_pytorch(
+            *(t if t is None else t.new_empty_strided(t.shape, t.stride()) for t in operands)
+        )
     scores = scores_of(
-        query, key, like.shape[:-2], hint(query.shape[-1]) ** -0.5 if scale is None else scale
+        query,
+        key,
+        _batch(query, key, value),
+        hint(query.shape[-1]) ** -0.5 if scale is None else scale,
     )
     if attn_mask is not None:
         is_bool = attn_mask.dtype is torch.bool
@@ -79,6 +88,14 @@ def _attention(
     return mixed(
         functional.dropout(weights, dropout_p) if dropout_p else weights, value, like.stride()
     )
+
+
+def _batch(*operands: torch.Tensor) -> list[Nested]:
+    """The result's axes before its matrices. The queries have the most heads."""
+    axes = itertools.zip_longest(
+        *(each.shape[-3::-1] for each in operands if each.ndim > 2), fillvalue=1
+    )
+    return [max(sizes, key=hint) for sizes in axes][::-1]
 
 
 def _is_ours(

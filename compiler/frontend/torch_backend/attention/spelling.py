@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 import torch
-from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from compiler.frontend.torch_backend.attention.sizes import hint
 from compiler.heuristics.schedulers.matmul.support import MOST_ON_HOST
@@ -67,8 +66,10 @@ def mixed(weights: torch.Tensor, value: torch.Tensor, strides: Sequence[Nested])
     batch = weights.shape[:-2]
     result = torch.bmm(as_matrices(weights.to(value.dtype), batch), as_matrices(value, batch))
     result = result.view(*batch, *result.shape[1:])
-    pairs = zip(result.shape, result.stride(), strides, strict=True)
-    if all(statically_known_true(n == 1) or statically_known_true(a == b) for n, a, b in pairs):
+    steps = zip(
+        *(map(hint, each) for each in (result.shape, result.stride(), strides)), strict=True
+    )
+    if all(size == 1 or own == wanted for size, own, wanted in steps):
         return result
     order = sorted(range(result.ndim), key=lambda axis: -hint(strides[axis]))
     return result.permute(order).contiguous().permute([*map(order.index, range(result.ndim))])
