@@ -115,9 +115,9 @@ def test_no_candidate_has_a_larger_cluster_than_the_device_allows(largest):
     assert largest // 2 < max(sizes) <= largest
 
 
-def attention_and_gradients(q, k, v):
+def attention_and_gradients(grad, q, k, v):
     output, logsumexp, *stream = ops.sdpfa_fwd(q, k, v, is_causal=True)
-    return ops.sdpfa_bwd(output, q, k, v, output, logsumexp, None, True, *stream, None)
+    return ops.sdpfa_bwd(grad, q, k, v, output, logsumexp, None, True, *stream, None)
 
 
 @pytest.mark.parametrize(
@@ -134,7 +134,7 @@ def attention_and_gradients(q, k, v):
     ids=lambda each: getattr(each, "arch", None),
 )
 def test_attention_builds_at_the_widths_that_the_backend_counts_on(gpu, width, dtype):
-    arguments = [dense(8, 16, 2048, width, dtype=dtype)] * 3
+    arguments = [dense(8, 16, 2048, width, dtype=dtype)] * 4
     choices = [choose(p, None, bool) for p in problems_of(attention_and_gradients, arguments, gpu)]
     own = [each for each in choices if each.scheduler == "attention"]
     assert len(own) == 2

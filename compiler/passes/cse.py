@@ -7,7 +7,7 @@ tuner by its ops as the user wrote them.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 
 from compiler.ir.graph import Fusion, Operation, Scalar, Tensor, Value, operations_for
 from compiler.ir.operations import viewed
@@ -17,9 +17,22 @@ from compiler.ir.replay import extract
 
 def merge_repeated_launches(fusion: Fusion) -> Fusion:
     """Merges equal matmuls and extern ops, and equal operands of those, in place."""
-    opaque = [op for op in fusion.operations() if op.is_opaque]
+    operations = fusion.operations()
+    opaque = {op for op in operations if op.is_opaque}
     stored = {viewed(operand).definition for op in opaque for operand in op.tensor_inputs}
-    return _merged(fusion, {*opaque, *stored}.__contains__) if opaque else fusion
+    worth = (opaque | stored) - _recomputed_scores(operations)
+    return _merged(fusion, worth.__contains__) if opaque else fusion
+
+
+def _recomputed_scores(operations: Sequence[Operation]) -> set[Operation]:
+    """The matmuls that attention's backward pass repeats on purpose, so that none is stored."""
+
+    def is_end(value: Value) -> bool:
+        return (op := value.definition) is None or op.is_opaque or op.is_collective
+
+    shares = [op.output for op in operations if op.name == "probability"]
+    sources = (each.definition for op in operations_for(shares, is_end) for each in op.inputs)
+    return {op for op in sources if op and op.is_matmul}
 
 
 def merge_repeated_arithmetic(segment: Fusion) -> Fusion:
@@ -47,7 +60,8 @@ def _repeats(fusion: Fusion, is_worth_merging: Callable[[Operation], bool]) -> d
     returned = {*views, *(viewed(output).definition for output in fusion.outputs)}
     repeats: dict[Value, Value] = {}
     for equals in _equal_operations(fusion):
-        first = next((op for op in equals if op in returned), equals[0])
+        shareable = (op for op in equals if is_worth_merging(op) or not op.is_opaque)
+        first = next((op for op in equals if op in returned), next(shareable, equals[0]))
         for op in equals:
             if op is not first and op not in returned and is_worth_merging(op):
                 repeats.update(zip(op.outputs, first.outputs, strict=True))

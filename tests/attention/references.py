@@ -34,10 +34,10 @@ def assert_near(found, expected, slack=1):
     assert error(found, expected) <= slack * MOST_ERROR[found.dtype]
 
 
-def in_attention_kernels(function, *arguments, params=None):
-    """The function's result. No matmul may be left outside its one attention op."""
+def in_attention_kernels(function, *arguments, params=None, count=1):
+    """The function's result. No matmul may be left outside its attention ops."""
     fused = fuse(function)
     schedulers = [each.scheduler for each in fused.explain(*arguments).segments]
-    assert schedulers.count("attention") == 1
+    assert schedulers.count("attention") == count
     assert not {"matmul", "expr_eval"} & {*schedulers}
     return fused.with_params({schedulers.index("attention"): params} if params else {})(*arguments)

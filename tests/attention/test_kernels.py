@@ -32,7 +32,7 @@ def test_both_passes_take_any_width(width, dtype, device):
     q, k, v = operands(device, 70, 45, width, heads=2, groups=1, dtype=dtype)
     grad, exact = torch.randn_like(q), [each.requires_grad_() for each in wide((q, k, v))]
     expected = sdpa(*exact, is_causal=True)
-    found = fuse(trained)(grad, q, k, v)
+    found = in_attention_kernels(trained, grad, q, k, v, count=2)
     for own, other in zip(
         found, (expected, *torch.autograd.grad(expected, exact, grad.double())), strict=True
     ):
@@ -122,7 +122,7 @@ def test_dropout_keeps_its_share_and_the_same_weights_in_both_passes(device):
 
     q, k, _ = operands(device, 96, 64, 64, dtype=torch.float32)
     v, grad = torch.eye(64, device=device).expand_as(k).contiguous(), torch.randn_like(q)
-    weights, found = fuse(dropped)(grad, q, k, v)
+    weights, found = in_attention_kernels(dropped, grad, q, k, v, count=2)
     kept, exact = weights != 0, [each.requires_grad_() for each in wide((q, k, v))]
     assert kept.float().mean().item() == pytest.approx(0.75, abs=0.015)
     assert kept.flatten(0, 2).unique(dim=0).shape[0] == 4 * 96

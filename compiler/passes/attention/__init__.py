@@ -45,17 +45,17 @@ def _replacements(fusion: Fusion, rules: FusionRules) -> Iterator[Mapping[Value,
     if not any(op.name in ("exp", "probability") for op in operations):
         return
     cones = {op: _cone(op, operations) for op in operations if _is_plain_matmul(op)}
-    for first, cone in cones.items():
-        names = {op.name for op in cone}
-        if not any(map(_is_plain_matmul, cone)) and "probability" not in names:
-            continue
+    names = {first: {op.name for op in cone} for first, cone in cones.items()}
+    forward = [op for op in cones if {"max", "exp"} <= names[op]]
+    # A forward pass comes first, since its statistics lead into any backward pass's cone.
+    for first in (*forward, *(op for op in cones if op not in forward)):
         try:
-            if "probability" in names:
+            if first in forward and any(map(_is_plain_matmul, cones[first])):
+                yield _fused(Forward, fusion, [first], cones[first], rules)
+            elif first not in forward and "probability" in names[first]:
                 others = (op for op in cones if op is not first and _meet(op, first, cones))
                 products = [first, *itertools.islice(others, 1)]
-                yield _fused(Backward, fusion, products, cone, rules)
-            elif {"max", "exp"} <= names:
-                yield _fused(Forward, fusion, [first], cone, rules)
+                yield _fused(Backward, fusion, products, cones[first], rules)
         except MismatchError as error:
             first.note = f"this attention is not fused, because {error}" if error.args else None
 
