@@ -33,12 +33,6 @@ struct Barrier {
     __syncwarp();
   }
 #endif
-
-  // One arrival for the whole warp, once all its lanes have come here.
-  __device__ __forceinline__ void arrive_as_warp() {
-    __syncwarp();
-    if (threadIdx.x % 32 == 0) arrive();
-  }
 };
 
 // A place in a ring of buffers, and the parity of the laps so far.

@@ -76,7 +76,7 @@ template <class C, class Matmuls> struct Multiplier {
     if (Mixes) start_mixing();
     Matmuls::template wait<Mixes>(), Matmuls::settle(first);
     if (C::Products == 2) Matmuls::settle(second);
-    if (step.flags & Step::ENDS_RUN) shared.released[hold.place].arrive_as_warp();
+    if (step.flags & Step::ENDS_RUN) shared.released[hold.place].arrive();
 
     weigh_tile(step.flags & Step::WHOLE, shared.staged[stage.place], first, second);
     if (C::HasSoftmax) softmax.step(first, scale);
@@ -109,7 +109,7 @@ template <class C, class Matmuls> struct Multiplier {
 
   __device__ __forceinline__ void finish_mixing() {
     if (!C::SumsTiles) Matmuls::template wait<0>(), settle_sums();
-    shared.emptied[weighed].arrive_as_warp();
+    shared.emptied[weighed].arrive();
   }
 
   __device__ __forceinline__ void settle_sums() {
@@ -132,8 +132,8 @@ template <class C, class Matmuls, class Closures, class Weigh, class Drop, class
 __device__ __forceinline__ void attend(const Work& work, const Closures& closures, float scale, Weigh weigh, Drop drop, Finish finish) {
   Shared<C>& shared = Shared<C>::get();
   if (threadIdx.x == 0) {
-    for (int n = 0; n < C::Stages; ++n) shared.filled[n].expect(C::Loaders + 1), shared.emptied[n].expect(C::Warps);
-    for (int n = 0; n < C::Holds; ++n) shared.released[n].expect(C::Warps);
+    for (int n = 0; n < C::Stages; ++n) shared.filled[n].expect(C::Loaders + 1), shared.emptied[n].expect(32 * C::Warps);
+    for (int n = 0; n < C::Holds; ++n) shared.released[n].expect(32 * C::Warps);
   }
   __syncthreads();
   ft::wait_for_prior_launch();
