@@ -7,7 +7,7 @@
 | find the mask, and bound it over a tile | `masks.py`, `survey.py` | `intervals.cuh` |
 | choose the work, and load the live tiles | `sources.py` | `loading.cuh`, `barriers.cuh` |
 | multiply | `wgmma.py` | `warp_matmuls.cuh`, `warpgroup_matmuls.cuh` |
-| turn scores into weights | `weights.py` | `mainloop.cuh`, `softmax.cuh` |
+| turn scores into weights | `share.py`, `weights.py`, `values.py` | `mainloop.cuh`, `softmax.cuh` |
 | store the results | `results.py` | |
 | put those together | `kernel.py` | |
 """

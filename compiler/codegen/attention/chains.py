@@ -177,9 +177,8 @@ def chains_of(body: Fusion) -> list[Chain]:
     chains = list[Chain]()
     for own, outputs in _sums(body).items():
         for place, other in enumerate(chains):
-            if both := _may_share(other, own) and _chain(
-                [other.lead, own], [*other.outputs, *outputs]
-            ):
+            together = [other.lead, own], [*other.outputs, *outputs]
+            if both := _may_share(other, own) and _chain(*together):
                 chains[place] = both
                 break
         else:

@@ -10,9 +10,10 @@ from pathlib import Path
 from compiler.codegen.attention import sources, wgmma
 from compiler.codegen.attention.chains import Chain
 from compiler.codegen.attention.results import write_finish
+from compiler.codegen.attention.share import Share
 from compiler.codegen.attention.survey import Mask, SurveyWriter, Tables
 from compiler.codegen.attention.tiling import Tiling
-from compiler.codegen.attention.weights import Share, closures_of, staged_offsets
+from compiler.codegen.attention.weights import closures_of, staged_offsets
 from compiler.codegen.expressions import literal
 from compiler.codegen.kernel import Kernel, preamble, signature
 from compiler.codegen.writer import Writer

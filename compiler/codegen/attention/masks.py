@@ -52,11 +52,8 @@ def _masked(
 ) -> _Masked | None:
     op, operands = step.element.tensor.definition, step.operands
     if op is None:  # as an additive mask is
-        return (
-            (True, (Condition(step.element, None),))
-            if step.element.tensor.dtype.is_floating
-            else None
-        )
+        is_floating = step.element.tensor.dtype.is_floating
+        return (True, (Condition(step.element, None),)) if is_floating else None
     if step.is_read or not (isinstance(op.kind, Elementwise) or op.may_view):
         return None
     constants = [_constant(each, steps) for each in operands]
@@ -91,15 +88,8 @@ def _constant(operand: _Operand, steps: Mapping[Element, Step]) -> float | None:
     if isinstance(operand, Scalar):
         return None if operand.constant is None else operand.constant.real
     step, op = steps[operand], operand.tensor.definition
-    is_kept = (
-        op is not None and not step.is_read and (op.may_view or op.name in ("full", "set", "cast"))
-    )
-    value = _constant(step.operands[0], steps) if is_kept else None
+    if op is None or step.is_read or not (op.may_view or op.name in ("full", "set", "cast")):
+        return None
     # A cast may round any other value to one of these, or away from them.
-    return (
-        value
-        if value in (0, -math.inf)
-        and operand.tensor.dtype.itemsize > 1
-        and operand.tensor.dtype.is_floating
-        else None
-    )
+    value, dtype = _constant(step.operands[0], steps), operand.tensor.dtype
+    return value if value in (0, -math.inf) and dtype.itemsize > 1 and dtype.is_floating else None

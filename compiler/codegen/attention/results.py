@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 
 from compiler.codegen.attention.chains import LAYOUT_OPS, Chain, before_layout, element_at
+from compiler.codegen.attention.share import SLOT, Share
 from compiler.codegen.attention.values import ClosureValues
-from compiler.codegen.attention.weights import SLOT, Share
 from compiler.codegen.stages import Loop
 from compiler.codegen.transfer import Place, store
 from compiler.codegen.writer import Writer
@@ -74,15 +74,11 @@ def _write_store(
         group, split = divmod(
             Index.of(Variable("group", chain.groups * tiling.splits)), tiling.splits
         )
-        first, count = (
-            Index.of(Variable("split", share.tile.extent)) * tiling.columns,
-            tiling.columns,
-        )
+        first = Index.of(Variable("split", share.tile.extent)) * tiling.columns
+        count = tiling.columns
     else:
-        group, split = (
-            Index.of(Variable("group", chain.groups // tiling.packing)),
-            Index.of(Variable("split", tiling.splits)),
-        )
+        group = Index.of(Variable("group", chain.groups // tiling.packing))
+        split = Index.of(Variable("split", tiling.splits))
         first, count = ZERO, int(width)
     is_wide = not {own.tensor for own in chain.sums if own}.isdisjoint(_behind(value))
     vectors = Variable("u0", ceil_div(count, 32) if is_wide else 1)

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Mapping
 
 from compiler.codegen.attention.chains import Chain, element_at, stored_element
-from compiler.codegen.attention.weights import Share, staged_place
+from compiler.codegen.attention.share import Share
+from compiler.codegen.attention.weights import staged_place
 from compiler.codegen.transfer import Place
 from compiler.codegen.writer import Writer
 from compiler.ir.elements import Element
@@ -49,32 +51,26 @@ def write_member(writer: Writer, chain: Chain) -> None:
 def write_lines(writer: Writer, names: Mapping[Value, str], share: Share) -> None:
     """Declares a closure for each operand, which gives the address of one of its lines."""
     chain, tiling, member = share.chain, share.tiling, Index.of(share.member)
-    for role, operands in (("resident", chain.resident), ("streamed", chain.streamed)):
-        count = (
-            dynamic(chain.rows) * tiling.packing if role == "resident" else dynamic(chain.columns)
-        )
-        line = Index.of(Variable("line", count + 2 * max(tiling.rows, tiling.columns)))
-        index = (
-            share.unpacked(member, line) if role == "resident" else (member * tiling.packing, line)
-        )
-        for place, ordinal in enumerate(_ORDINALS):
-            kind = f"ft::Line<{chain.dtype.cuda}>"
-            with writer.block(
-                f"const auto {ordinal}_{role} = [=](index_t member, index_t line)", "};"
-            ):
-                if place == len(operands):
+    rows, columns = dynamic(chain.rows) * tiling.packing, dynamic(chain.columns)
+    kind, beyond = f"ft::Line<{chain.dtype.cuda}>", 2 * max(tiling.rows, tiling.columns)
+    row, column = (Index.of(Variable("line", each + beyond)) for each in (rows, columns))
+    roles = {
+        "resident": (chain.resident, share.unpacked(member, row), Predicate(row, rows)),
+        "streamed": (chain.streamed, (member * tiling.packing, column), Predicate(column, columns)),
+    }
+    for role, (operands, index, exists) in roles.items():
+        for ordinal, operand in itertools.zip_longest(_ORDINALS, operands):
+            opening = f"const auto {ordinal}_{role} = [=](index_t member, index_t line)"
+            with writer.block(opening, "};"):
+                if operand is None:
                     writer.line(f"return {kind}{{}};")
                     continue
-                copy = chain.copies.get(operands[place])
-                element = (
-                    element_at(copy, *index, ZERO)
-                    if copy
-                    else stored_element(operands[place], *index)
-                )
+                if copy := chain.copies.get(operand):
+                    element = element_at(copy, *index, ZERO)
+                else:
+                    element = stored_element(operand, *index)
                 first = f"{names[element.tensor]} + ({Place.of(element, '').offset(writer)})"
-                writer.line(
-                    f"return {kind}{{{first}, {writer.condition([Predicate(line, count)])}}};"
-                )
+                writer.line(f"return {kind}{{{first}, {writer.condition([exists])}}};")
 
 
 def write_stage(

@@ -110,10 +110,8 @@ class Mask:
     def _is_shared(self, condition: Condition) -> bool:
         """Whether heads share a float tensor, so that it is likely a mask and cheap to survey."""
         steps = self.behind(condition.element)
-        return (
-            granule(steps, self.member) != 1
-            and granule(steps, self.column if not self.chain.is_transposed else self.row) != 0
-        )
+        keys = self.row if self.chain.is_transposed else self.column
+        return granule(steps, self.member) != 1 and granule(steps, keys) != 0
 
 
 class SurveyWriter:
@@ -148,11 +146,8 @@ class SurveyWriter:
 
     def _range(self, operand: Element | Scalar) -> str:
         if isinstance(operand, Scalar):
-            own = (
-                self._names[operand]
-                if operand.constant is None
-                else literal(operand.constant, operand.dtype)
-            )
+            value = operand.constant
+            own = self._names[operand] if value is None else literal(value, operand.dtype)
             return f"{{{own}, {own}}}"
         if operand not in self._ranges:
             self._ranges[operand] = self._by_rule(operand) or self._leaf(operand)
@@ -165,12 +160,9 @@ class SurveyWriter:
     def _moved_from(self, element: Element) -> list[Element]:
         """An element, and then those that it only moves."""
         op = element.tensor.definition
-        if (
-            op
-            and (op.may_view or op.name == "set")
-            and isinstance(own := self._mask.steps[element].operands[0], Element)
-        ):
-            return [element, *self._moved_from(own)]
+        if op and (op.may_view or op.name == "set"):
+            source = self._mask.steps[element].operands[0]
+            return [element, *(self._moved_from(source) if isinstance(source, Element) else ())]
         return [element]
 
     def _by_rule(self, element: Element) -> str | None:
@@ -185,11 +177,9 @@ class SurveyWriter:
             return None
         if op.name == "cast" and DataType.Bool is not op.output.dtype:
             own = self._range(step.operands[0])
-            return (
-                own
-                if dtypes[0].itemsize < dtypes[1].itemsize
-                else self._declared(f"ft::Interval::checked({own}, {own}, {own})")
-            )
+            if dtypes[0].itemsize < dtypes[1].itemsize:
+                return own
+            return self._declared(f"ft::Interval::checked({own}, {own}, {own})")
         if op.name == "cast":
             return self._declared(f"ft::Interval::ne({self._range(step.operands[0])}, {{0, 0}})")
         rule = (_ON_BOOLS if op.inputs[-1].dtype is DataType.Bool else _ON_INTEGERS).get(op.name)

@@ -198,11 +198,8 @@ def _rewritten(
 
     again: dict[fx.Node, fx.Node] = {}
     with graph.inserting_before(first):
-        for node in (
-            each
-            for each in members
-            if has_size(each, value(product).numel()) and each is not softmax
-        ):
+        count = value(product).numel()
+        for node in (each for each in members if has_size(each, count) and each is not softmax):
             if node.args[:2] == (softmax, 0):
                 again[node] = call_like(
                     first, own_ops.probabilities.default, again[softmax.args[0]], *statistics
@@ -215,10 +212,9 @@ def _rewritten(
             reader.replace_input_with(operand, again[operand])
 
     starts = [again[product]]
-    for gradient in (
-        each for each in readers if each.target is aten._softmax_backward_data.default
-    ):
-        starts += _use_the_result(gradient, mix, place, tail)
+    for reader in readers:
+        if reader.target is aten._softmax_backward_data.default:
+            starts += _use_the_result(reader, mix, place, tail)
     return starts
 
 
@@ -245,11 +241,10 @@ def _use_the_result(
     with graph.inserting_before(gradient):
         result = (mix, *tail)[-1]
         for node in (each for each in reversed(tail) if each.target is not aten.clone.default):
-            result = (
-                call(aten.permute.default, result, _undoing(node))
-                if node.target in PERMUTES
-                else reshaped(result, node.args[0])
-            )
+            if node.target in PERMUTES:
+                result = call(aten.permute.default, result, _undoing(node))
+            else:
+                result = reshaped(result, node.args[0])
         if _is_view_of(second.args[place], mix.args[1 - place]):
             # For weights that lie column by column, autograd computes their gradient's transpose.
             result, place = call(aten.transpose.int, result, -1, -2), 1 - place
@@ -257,11 +252,10 @@ def _use_the_result(
         sums = call(aten.sum.dim_IntList, terms, [-1 - place], True)
         sums = call(aten.copy.default, call(_CAST, second, torch.float32), sums)
         for node in _moves_between(second, incoming):
-            sums = (
-                call(node.target, sums, *node.args[1:])
-                if node.target in PERMUTES
-                else reshaped(sums, node)
-            )
+            if node.target in PERMUTES:
+                sums = call(node.target, sums, *node.args[1:])
+            else:
+                sums = reshaped(sums, node)
         change = call(aten.mul.Tensor, shares, call(aten.sub.Tensor, incoming, sums))
         change = call(_CAST, change, value(gradient).dtype)
         gradient.replace_all_uses_with(dense(change))

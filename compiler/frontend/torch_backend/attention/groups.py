@@ -92,13 +92,11 @@ def _sorted_out(members: Sequence[fx.Node], name: str) -> tuple[list[fx.Node], l
         node = node.next
         operands, is_member = node.all_input_nodes, node.meta.get(GROUP) == name
         is_late = any(each in after for each in operands)
-        if (is_late and is_member) or getattr(
-            getattr(node.target, "_schema", None), "is_mutable", False
-        ):
+        writes = getattr(getattr(node.target, "_schema", None), "is_mutable", False)
+        if writes or (is_late and is_member):
             return [], []
-        if is_member or (
-            not is_late and value(node) is None and any(each in inside for each in operands)
-        ):
+        takes_sizes = value(node) is None and any(each in inside for each in operands)
+        if is_member or (takes_sizes and not is_late):
             inside[node] = None
         elif is_late or any(each in inside for each in operands):
             after[node] = None

@@ -24,19 +24,8 @@ from compiler.ir.ops.imported import Family
 aten = torch.ops.aten
 
 PERMUTES = {op for name in ("permute", "transpose.int", "t.default") for op in overloads(name)}
-RESHAPES = {
-    op
-    for name in (
-        "view.default",
-        "_unsafe_view",
-        "squeeze",
-        "unsqueeze",
-        "alias",
-        "detach",
-        "expand",
-    )
-    for op in overloads(name)
-}
+_RESHAPING = ("view.default", "_unsafe_view", "squeeze", "unsqueeze", "alias", "detach", "expand")
+RESHAPES = {op for name in _RESHAPING for op in overloads(name)}
 CASTS = (aten._to_copy.default, torch.ops.prims.convert_element_type.default)
 _SCALINGS = (aten.mul.Tensor, aten.mul.Scalar, aten.div.Tensor, aten.div.Scalar)
 _MOST_OPS, _MOST_OPS_OF_A_MASK = 6, 32  # that each layer repeats. Few tiles compute a mask.
@@ -128,10 +117,8 @@ class Sides:
         is_own = all(each in self._members or is_backward(each) for each in tensor_users(node))
         is_plain = family in (Family.VIEW, Family.POINTWISE, Family.MOVEMENT) and _is_single(node)
         is_large = is_plain and hint(value(node).numel()) >= self._area
-        if (
-            is_taken := (is_own and is_large and self._is_made_from_less(node))
-            or self._cost(node) is not None
-        ):
+        is_free = is_own and is_large and self._is_made_from_less(node)
+        if is_taken := is_free or self._cost(node) is not None:
             self._members.add(node)
         return is_taken
 

@@ -107,9 +107,8 @@ def _is_ours(
     if is_users_choice or any(each.is_nested or each.ndim < 2 for each in operands[:3]):
         return False
     count = math.prod(query.shape[:-1]) * key.shape[-2]
-    if hint(key.shape[-2]) < 2 or not has_kernel(
-        query, count, (int(query.shape[-1]), int(value.shape[-1]))
-    ):
+    widths = int(query.shape[-1]), int(value.shape[-1])
+    if hint(key.shape[-2]) < 2 or not has_kernel(query, count, widths):
         return False
     if mask is not None or not query.is_cuda or hint(query.shape[-2]) <= _FEW_QUERIES:
         return True

@@ -6,10 +6,11 @@ import functools
 from dataclasses import dataclass, replace
 
 from compiler.codegen.attention.chains import Chain, chains_of, element_at, granule
+from compiler.codegen.attention.share import Share
 from compiler.codegen.attention.sources import is_readable
 from compiler.codegen.attention.survey import Mask
 from compiler.codegen.attention.tiling import Tiling
-from compiler.codegen.attention.weights import Share, closures_of, staged_offsets
+from compiler.codegen.attention.weights import closures_of, staged_offsets
 from compiler.codegen.matmul.operands import UnsupportedError
 from compiler.ir.building import padded
 from compiler.ir.elements import plan_elements

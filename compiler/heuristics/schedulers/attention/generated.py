@@ -71,24 +71,16 @@ def _tilings(problem: Problem, params: Params) -> list[Tiling | None]:
 
 
 def _why_invalid(problem: Problem, params: Params) -> str | None:
-    return (
-        None
-        if all(_tilings(problem, params))
-        else f"these tiles do not fit on {problem.target.name}"
-    )
+    do_fit = all(_tilings(problem, params))
+    return None if do_fit else f"these tiles do not fit on {problem.target.name}"
 
 
 def default(problem: Problem) -> Params:
     params: dict[str, int] = {}
     kernels = analyze(problem.fusion).kernels
-    for needs in sorted(
-        kernels,
-        key=lambda each: (
-            each.chain.is_transposed,
-            each.chain.lead.operand is not None,
-            len(each.chain.products),
-        ),
-    ):
+    # Where kernels share their parameters, those are for the one with the most products.
+    tiled = (each for each in kernels if not each.chain.sums_tiles)
+    for needs in [*kernels, *sorted(tiled, key=lambda each: len(each.chain.products))]:
         own = rules.preferred(needs, problem.target)
         assert own is not None
         names = (knob.name for knob in _SIDES[needs.chain.is_transposed])

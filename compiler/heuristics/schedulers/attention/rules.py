@@ -38,11 +38,8 @@ def _fits(needs: Needs, tiling: Tiling, target: Target) -> bool:
 def packing(needs: Needs, rows: int) -> int:
     """The heads to pack, if their queries would leave much of their own tiles empty."""
     own = typical(needs.chain.rows)
-    return (
-        needs.heads
-        if 4 * ceil_div(own * needs.heads, rows) <= 3 * ceil_div(own, rows) * needs.heads
-        else 1
-    )
+    packed, apart = ceil_div(own * needs.heads, rows), ceil_div(own, rows) * needs.heads
+    return needs.heads if 4 * packed <= 3 * apart else 1
 
 
 def items(needs: Needs, rows: int) -> int:
