@@ -120,6 +120,27 @@ def test_a_row_under_float16s_lowest_mask_is_the_average_as_in_eager(device):
     assert fused_passes() == [True, True]
 
 
+NEARLY_ATTENTION = {
+    "a softmax over the queries": lambda s: s.softmax(-2),
+    "a softmax over the heads": lambda s: s.softmax(1),
+    "two softmaxes": lambda s: (s.softmax(-1) * 9).softmax(-1),
+    "a peak with a gradient": lambda s: (s / s.amax(-1, True)).softmax(-1),
+    "a mask by the scores": lambda s: s.masked_fill(s < -1, -math.inf).softmax(-1),
+    "the top scores": lambda s: s.masked_fill(s < s.topk(5)[0][..., -1:], -math.inf).softmax(-1),
+    "a gate by the scores": lambda s: s.sigmoid() * s.softmax(-1),
+    "a mask by the scores afterward": lambda s: s.softmax(-1).masked_fill(s > 1, 0),
+}
+
+
+@pytest.mark.parametrize("name", NEARLY_ATTENTION)
+def test_what_only_looks_like_attention_has_eagers_gradients(name, device):
+    def function(q, k, v):
+        return NEARLY_ATTENTION[name](q @ k.mT / 4) @ v
+
+    qkv = torch.randn(3, 2, 16, 16, 16, device=device)
+    assert_gradients_like_eager(function, *qkv, atol=1e-4, rtol=1e-3)
+
+
 def test_one_head_whose_weights_lie_column_by_column(device):
     """Autograd multiplies the other way round for these."""
 

@@ -85,9 +85,8 @@ class Mask:
         steps = plan_elements(results, UNSOLVED, is_persistent=lambda e: e.tensor in chain.products)
         self.steps = {step.element: step for step in steps}
         found = conditions_of(results, steps, chain.softmax is not None)
-        self.conditions = [
-            each for each in found if each.wanted is not None or self._is_shared(each)
-        ]
+        bounded = (each for each in found if not self._needs_scores(each))
+        self.conditions = [c for c in bounded if c.wanted is not None or self._is_shared(c)]
 
     @property
     def assumed(self) -> dict[Tensor, bool]:
@@ -106,6 +105,9 @@ class Mask:
     def varies(self, element: Element) -> list[int]:
         """The granules of an element's value along the rows and the columns."""
         return [granule(self.behind(element), each) for each in (self.row, self.column)]
+
+    def _needs_scores(self, condition: Condition) -> bool:
+        return any(s.element.tensor in self.chain.products for s in self.behind(condition.element))
 
     def _is_shared(self, condition: Condition) -> bool:
         """Whether heads share a float tensor, so that it is likely a mask and cheap to survey."""

@@ -45,7 +45,8 @@ class Forward(Chain):
     def check(self, wanted: Sequence[Tensor]) -> None:
         kinds = {self.known[each].kind for each in wanted}
         if not self.is_mixed:
-            raise MismatchError
+            reason = "its matmul does not sum the softmax's results, at most scaled or dropped"
+            raise MismatchError(reason) if self.softmax else MismatchError
         if Kind.WEIGHTS in kinds:
             raise MismatchError("the program keeps its probabilities, or uses them again")
         if not kinds <= {Kind.ROW, Kind.RESULT}:

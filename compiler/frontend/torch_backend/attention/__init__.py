@@ -5,7 +5,7 @@
 | `sdpa.py`, `flex.py`, `layers.py` | open PyTorch's own ops for attention |
 | `spelling.py` | has the plain ops that those become, as a program might write them |
 | `cones.py`, `neighbours.py` | find the calls of each attention in a graph of ATen ops |
-| `gradients.py` | makes its backward pass compute the probabilities again |
+| `conditions.py`, `gradients.py` | make its backward pass compute the probabilities again |
 | `groups.py` | marks those calls as a group, and brings them together |
 | `ops.py`, `sizes.py` | have the ops that these add, and helpers for symbolic sizes |
 

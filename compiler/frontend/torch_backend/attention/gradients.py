@@ -16,7 +16,7 @@ import torch
 from torch import fx
 from torch.utils.checkpoint import CheckpointPolicy
 
-from compiler.frontend.torch_backend.attention import cones, groups
+from compiler.frontend.torch_backend.attention import conditions, cones, groups
 from compiler.frontend.torch_backend.attention.cones import (
     MATMULS,
     SOFTMAXES,
@@ -29,10 +29,10 @@ from compiler.frontend.torch_backend.attention.cones import (
     value,
 )
 from compiler.frontend.torch_backend.attention.neighbours import (
-    CASTS,
     PERMUTES,
     copies_after,
     is_layout,
+    undoing,
 )
 from compiler.frontend.torch_backend.attention.spelling import has_kernel
 from compiler.frontend.torch_backend.saving import call_like
@@ -68,8 +68,10 @@ def _forward_cone(product: fx.Node) -> list[fx.Node]:
 
 
 def _group(seed: fx.Node, product: fx.Node, mix: fx.Node) -> None:
-    path = _linear_path(seed, mix) if seed.target in SOFTMAXES else None
+    path = conditions.linear_path(seed, mix) if seed.target in SOFTMAXES else None
     place = int(mix.args[0] not in _forward_cone(product))
+    if path is not None and not conditions.sums_along_softmax(seed, path, place):
+        path = None
     widths = value(product.args[0]).shape[-1], value(mix).shape[-1 - place]
     is_fused = has_kernel(value(mix), value(product).numel(), widths)
     is_trained = any(
@@ -82,7 +84,8 @@ def _group(seed: fx.Node, product: fx.Node, mix: fx.Node) -> None:
         _round_sums(product)
     tail = copies_after(mix, only_moves=is_trained)
     backward: list[fx.Node] = []
-    if is_trained and is_fused and path is not None and not _keeps_scores(product):
+    is_plain = path is not None and conditions.is_only_use(seed, mix, _forward_cone(product))
+    if is_trained and is_fused and is_plain:
         backward = _rewritten(_with_statistics(seed), product, mix, place, tail)
     forward = groups.with_what_precedes([*_forward_cone(product), *tail], groups.area_of(product))
     groups.mark(forward, product.name)
@@ -102,46 +105,6 @@ def _round_sums(product: fx.Node) -> None:
                 rounded = call_like(node, _CAST, node, torch.half)
             for user in users:
                 user.replace_input_with(node, rounded)
-
-
-def _linear_path(softmax: fx.Node, mix: fx.Node) -> list[fx.Node] | None:
-    """The calls from a softmax to its matmul, if they only move, scale or drop its results."""
-    path, node, count = list[fx.Node](), softmax, value(softmax).numel()
-    while True:
-        users = [each for each in tensor_users(node) if not is_backward(each)]
-        if isinstance(node.meta["val"], tuple | list):
-            users = [each for each in users if each.args[1] == 0]
-        if users == [mix]:
-            return path if mix.args[0] is not mix.args[1] else None
-        if len(users) != 1 or not has_size(users[0], count) or not _is_linear(users[0], node):
-            return None
-        path.append(node := users[0])
-
-
-def _is_linear(node: fx.Node, operand: fx.Node) -> bool:
-    if [*node.args, *node.kwargs.values()].count(operand) != 1:
-        return False
-    if node.target is aten.masked_fill.Scalar:
-        return bool(node.args[0] is operand and node.args[2] == 0)
-    scalings = (aten.mul.Scalar, aten.div.Tensor, aten.div.Scalar, aten.native_dropout.default)
-    is_first = node.args[0] is operand and (
-        is_layout(node) or node.target in (*CASTS, *scalings, operator.getitem)
-    )
-    return is_first or node.target is aten.mul.Tensor
-
-
-def _keeps_scores(product: fx.Node) -> bool:
-    members, count = _forward_cone(product), value(product).numel()
-    full = (
-        each
-        for each in members
-        if has_size(each, count) and (each is product or each.target not in MATMULS)
-    )
-    return any(
-        user not in members and not is_backward(user)
-        for node in full
-        for user in tensor_users(node)
-    )
 
 
 def _sizes(call: Callable[..., fx.Node], node: fx.Node) -> list[Nested]:
@@ -196,6 +159,8 @@ def _rewritten(
     for node in (*statistics, result):
         node.meta.setdefault("recompute", CheckpointPolicy.MUST_SAVE)
 
+    gradients = (each for each in readers if each.target is aten._softmax_backward_data.default)
+    ways = {each: _way_from_matmul(each.args[0]) for each in gradients}
     again: dict[fx.Node, fx.Node] = {}
     with graph.inserting_before(first):
         count = value(product).numel()
@@ -212,19 +177,17 @@ def _rewritten(
             reader.replace_input_with(operand, again[operand])
 
     starts = [again[product]]
-    for reader in readers:
-        if reader.target is aten._softmax_backward_data.default:
-            starts += _use_the_result(reader, mix, place, tail)
+    for gradient, way in ways.items():
+        starts += _use_the_result(gradient, way, mix, place, tail)
     return starts
 
 
 def _use_the_result(
-    gradient: fx.Node, mix: fx.Node, place: int, tail: Sequence[fx.Node]
+    gradient: fx.Node, way: Sequence[fx.Node], mix: fx.Node, place: int, tail: Sequence[fx.Node]
 ) -> list[fx.Node]:
     """Replaces a softmax's gradient. Returns the matmul behind it, and the calls that it adds."""
     graph, (incoming, shares, *_), added = gradient.graph, gradient.args, list[fx.Node]()
-    second = product_behind(incoming)
-    assert second is not None
+    second, moves = way[0], [t for t in way if is_layout(t) and t.target is not aten.clone.default]
 
     def call(op: Nested, *args: Nested, **kwargs: Nested) -> fx.Node:
         added.append(call_like(gradient, op, *args, **kwargs))
@@ -242,7 +205,7 @@ def _use_the_result(
         result = (mix, *tail)[-1]
         for node in (each for each in reversed(tail) if each.target is not aten.clone.default):
             if node.target in PERMUTES:
-                result = call(aten.permute.default, result, _undoing(node))
+                result = call(aten.permute.default, result, undoing(node))
             else:
                 result = reshaped(result, node.args[0])
         if _is_view_of(second.args[place], mix.args[1 - place]):
@@ -251,7 +214,7 @@ def _use_the_result(
         terms = call(aten.mul.Tensor, call(_CAST, result, torch.float32), second.args[place])
         sums = call(aten.sum.dim_IntList, terms, [-1 - place], True)
         sums = call(aten.copy.default, call(_CAST, second, torch.float32), sums)
-        for node in _moves_between(second, incoming):
+        for node in moves:
             if node.target in PERMUTES:
                 sums = call(node.target, sums, *node.args[1:])
             else:
@@ -267,27 +230,13 @@ def _is_view_of(node: fx.Node, source: fx.Node) -> bool:
     return node is source or (is_layout(node) and _is_view_of(node.args[0], source))
 
 
-def _undoing(permute: fx.Node) -> list[int]:
-    order = [*range(value(permute).ndim)]
-    if permute.target is aten.permute.default:
-        return sorted(order, key=lambda axis: permute.args[1][axis] % len(order))
-    a, b = permute.args[1:] or (0, -1)
-    order[a], order[b] = order[b], order[a]
-    return order
-
-
-def _moves_between(product: fx.Node, node: fx.Node) -> list[fx.Node]:
-    """The reshapes and permutes on the way from a matmul to a node, in order."""
-    moves = []
-    while node is not product:
-        moves += [node] * (is_layout(node) and node.target is not aten.clone.default)
-        node = next(
-            each
-            for each in tensor_operands(node)
-            if each is product
-            or (has_size(each, value(product).numel()) and product_behind(each) is product)
-        )
-    return moves[::-1]
+def _way_from_matmul(gradient: fx.Node) -> list[fx.Node]:
+    """The backward calls from the matmul that a gradient comes from up to it, or none."""
+    if gradient.target in MATMULS:
+        return [gradient]
+    count = value(gradient).numel()
+    operands = (t for t in tensor_operands(gradient) if is_backward(t) and has_size(t, count))
+    return next(([*way, gradient] for way in map(_way_from_matmul, operands) if way), [])
 
 
 def _group_backward(starts: Sequence[fx.Node], product: fx.Node) -> None:
@@ -300,9 +249,8 @@ def _group_backward(starts: Sequence[fx.Node], product: fx.Node) -> None:
         if each not in matmuls and (each.target in MATMULS or not has_size(each, count))
     ]
     needed = {*ends, *starts}
-    for node in reversed(
-        reached
-    ):  # which leaves out a sum of several layers' gradients of one bias
+    # This leaves out a sum of several layers' gradients of one bias.
+    for node in reversed(reached):
         needed.update(node.all_input_nodes if node in needed else ())
     members = {*starts, *(each for each in reached if each in needed)}
     members.update(each for end in ends for each in copies_after(end, only_moves=False))

@@ -49,6 +49,16 @@ def is_layout(node: fx.Node) -> bool:
     ) is not None
 
 
+def undoing(permute: fx.Node) -> list[int]:
+    """The order that undoes a permute, which is where each of its operand's axes has gone."""
+    order = [*range(value(permute).ndim)]
+    if permute.target is aten.permute.default:
+        return sorted(order, key=lambda axis: permute.args[1][axis] % len(order))
+    a, b = permute.args[1:] or (0, -1)
+    order[a], order[b] = order[b], order[a]
+    return order
+
+
 def copies_before(operand: fx.Node) -> Iterator[fx.Node]:
     """The calls that only move, widen or scale a matmul's operand, from the last."""
     while (

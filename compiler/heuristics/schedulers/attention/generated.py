@@ -22,6 +22,7 @@ from compiler.launch.program import Program
 
 NAME, KERNEL = "attention", None
 VERSION = 1
+_MOST_LINES = 2**30  # so that an int counts a kernel's items
 KNOBS = (
     Knob("tile_m", rules.ROWS),
     Knob("tile_n", rules.COLUMNS),
@@ -43,6 +44,9 @@ def why_declined(problem: Problem) -> str | None:
         return f"the kernel needs sm_80 or later, and this is {target.name}"
     if target.arch is None and typical(chain.products[0].size) * sum(chain.widths) > MOST_ON_HOST:
         return "the host runs the kernel on at most 2^28 multiplications"
+    members, *lengths = chain.products[0].shape
+    if any(members * each >= _MOST_LINES for each in lengths):
+        return "its heads have 2^30 queries or keys in all, or more"
     if not all(rules.preferred(each, target) for each in kernels):
         return f"its tiles do not fit in the shared memory of {target.name}"
     return None
