@@ -120,7 +120,13 @@ def test_a_row_under_float16s_lowest_mask_is_the_average_as_in_eager(device):
     assert fused_passes() == [True, True]
 
 
+class Rescaled(torch.autograd.Function):
+    forward = staticmethod(lambda context, x: x * 2)
+    backward = staticmethod(lambda context, grad: grad * -3)
+
+
 NEARLY_ATTENTION = {
+    "a gradient of its own": lambda s: Rescaled.apply(s.softmax(-1)),
     "a softmax over the queries": lambda s: s.softmax(-2),
     "a softmax over the heads": lambda s: s.softmax(1),
     "two softmaxes": lambda s: (s.softmax(-1) * 9).softmax(-1),

@@ -10,9 +10,11 @@ import torch
 from torch import fx
 
 from compiler.frontend.torch_backend.attention.cones import (
+    MATMULS,
     has_size,
     is_backward,
     is_elementwise,
+    tensor_operands,
     tensor_users,
     value,
 )
@@ -86,3 +88,51 @@ def is_only_use(softmax: fx.Node, mix: fx.Node, members: Sequence[fx.Node]) -> b
     users = (user for node in full for user in tensor_users(node) if not is_backward(user))
     is_plain = all(each is softmax or is_elementwise(each) for each in others)
     return is_plain and all(each in members for each in users)
+
+
+def has_usual_gradient(
+    members: Sequence[fx.Node], softmax: fx.Node, path: Sequence[fx.Node], values: fx.Node
+) -> bool:
+    """Whether a softmax's gradient comes back from its matmul by `values` just as `path` went.
+
+    A hook or an `autograd.Function` may have changed that, and then the result says nothing of it.
+    """
+    users = {user for node in members for user in node.users}
+    for gradient in (each for each in users if each.target is aten._softmax_backward_data.default):
+        way = way_from_matmul(gradient.args[0])
+        if not way or not any(is_view_of(each, values) for each in way[0].args):
+            return False
+        if _factors(way[1:], way[0])[::-1] != _factors(path, softmax):
+            return False
+    return True
+
+
+def _factors(path: Sequence[fx.Node], start: fx.Node) -> list[Nested]:
+    """What each call on a path does to its values, which is the same for its own gradient."""
+    found: list[Nested] = []
+    for before, node in zip((start, *path), path, strict=False):
+        if node.target in (aten.native_dropout.default, aten.native_dropout_backward.default):
+            found.append("dropout")
+        elif not (is_layout(node) or node.target in (*CASTS, operator.getitem)):
+            others = [_undetached(each) for each in node.args if each is not before]
+            found.append((getattr(node.target, "overloadpacket", None), others))
+    return found
+
+
+def _undetached(argument: Nested) -> Nested:
+    while getattr(argument, "target", None) in (aten.detach.default, aten.alias.default):
+        argument = argument.args[0]
+    return argument
+
+
+def is_view_of(node: fx.Node, source: fx.Node) -> bool:
+    return node is source or (is_layout(node) and is_view_of(node.args[0], source))
+
+
+def way_from_matmul(gradient: fx.Node) -> list[fx.Node]:
+    """The backward calls from the matmul that a gradient comes from up to it, or none."""
+    if gradient.target in MATMULS:
+        return [gradient]
+    count = value(gradient).numel()
+    operands = (t for t in tensor_operands(gradient) if is_backward(t) and has_size(t, count))
+    return next(([*way, gradient] for way in map(way_from_matmul, operands) if way), [])

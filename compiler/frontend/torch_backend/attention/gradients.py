@@ -24,7 +24,6 @@ from compiler.frontend.torch_backend.attention.cones import (
     has_size,
     is_backward,
     product_behind,
-    tensor_operands,
     tensor_users,
     value,
 )
@@ -77,6 +76,9 @@ def _group(seed: fx.Node, product: fx.Node, mix: fx.Node) -> None:
     is_trained = any(
         is_backward(user) for node in _forward_cone(product) for user in tensor_users(node)
     )
+    is_usual = path is not None and conditions.has_usual_gradient(
+        _forward_cone(product), seed, path, mix.args[1 - place]
+    )
     if is_fused and path is not None:
         for dropout in (each for each in path if each.target is aten.native_dropout.default):
             _draw_by_keys(dropout)
@@ -84,7 +86,7 @@ def _group(seed: fx.Node, product: fx.Node, mix: fx.Node) -> None:
         _round_sums(product)
     tail = copies_after(mix, only_moves=is_trained)
     backward: list[fx.Node] = []
-    is_plain = path is not None and conditions.is_only_use(seed, mix, _forward_cone(product))
+    is_plain = is_usual and conditions.is_only_use(seed, mix, _forward_cone(product))
     if is_trained and is_fused and is_plain:
         backward = _rewritten(_with_statistics(seed), product, mix, place, tail)
     forward = groups.with_what_precedes([*_forward_cone(product), *tail], groups.area_of(product))
@@ -160,7 +162,7 @@ def _rewritten(
         node.meta.setdefault("recompute", CheckpointPolicy.MUST_SAVE)
 
     gradients = (each for each in readers if each.target is aten._softmax_backward_data.default)
-    ways = {each: _way_from_matmul(each.args[0]) for each in gradients}
+    ways = {each: conditions.way_from_matmul(each.args[0]) for each in gradients}
     again: dict[fx.Node, fx.Node] = {}
     with graph.inserting_before(first):
         count = value(product).numel()
@@ -208,7 +210,7 @@ def _use_the_result(
                 result = call(aten.permute.default, result, undoing(node))
             else:
                 result = reshaped(result, node.args[0])
-        if _is_view_of(second.args[place], mix.args[1 - place]):
+        if conditions.is_view_of(second.args[place], mix.args[1 - place]):
             # For weights that lie column by column, autograd computes their gradient's transpose.
             result, place = call(aten.transpose.int, result, -1, -2), 1 - place
         terms = call(aten.mul.Tensor, call(_CAST, result, torch.float32), second.args[place])
@@ -224,19 +226,6 @@ def _use_the_result(
         gradient.replace_all_uses_with(dense(change))
     graph.erase_node(gradient)
     return [second, *added]
-
-
-def _is_view_of(node: fx.Node, source: fx.Node) -> bool:
-    return node is source or (is_layout(node) and _is_view_of(node.args[0], source))
-
-
-def _way_from_matmul(gradient: fx.Node) -> list[fx.Node]:
-    """The backward calls from the matmul that a gradient comes from up to it, or none."""
-    if gradient.target in MATMULS:
-        return [gradient]
-    count = value(gradient).numel()
-    operands = (t for t in tensor_operands(gradient) if is_backward(t) and has_size(t, count))
-    return next(([*way, gradient] for way in map(_way_from_matmul, operands) if way), [])
 
 
 def _group_backward(starts: Sequence[fx.Node], product: fx.Node) -> None:
