@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 from compiler.ir.dtypes import DataType, Number
@@ -31,6 +32,16 @@ def pointwise(name: str, *operands: Value | Number) -> Tensor:
 def moved(name: str, x: Tensor, dims: Sequence[int] = (), amounts: Sequence[Amount] = ()) -> Tensor:
     """A movement, or a reduction, that keeps its operand's dtype."""
     return apply_to_tensors(name, [x], x.dtype, dims, list(map(_amount, amounts)))
+
+
+def reduced_keeping(name: str, x: Tensor, dim: int) -> Tensor:
+    """A reduction that keeps its axis, with a size of 1."""
+    return moved("broadcast", moved(name, x, [dim]), [dim])
+
+
+def softmax_shift(peak: Tensor) -> Tensor:
+    """What to subtract from a row before `exp`: its peak, or 0 if it is wholly masked."""
+    return pointwise("where", pointwise("eq", peak, -math.inf), 0.0, peak)
 
 
 def reshaped(x: Tensor, shape: Sequence[Amount]) -> Tensor:

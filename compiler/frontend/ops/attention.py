@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from compiler.errors import DTypeError, ProgramError, ShapeError
 from compiler.frontend.ops.elementwise import Handle
 from compiler.frontend.ops.movement import MovementOps
-from compiler.ir.building import moved, pointwise, sliced
+from compiler.ir.building import moved, pointwise, reduced_keeping, sliced, softmax_shift
 from compiler.ir.dtypes import DataType, Number
 from compiler.ir.graph import Amount, Scalar, Tensor, Value
 from compiler.ir.operations import (
@@ -37,16 +37,12 @@ class Softmax:
 
     @staticmethod
     def of(scores: Tensor, dim: int, is_safe: bool) -> Softmax:
-        peak = _kept("max", scores, dim)
-        peak = pointwise("where", pointwise("eq", peak, -math.inf), 0.0, peak) if is_safe else peak
+        peak = reduced_keeping("max", scores, dim)
+        peak = softmax_shift(peak) if is_safe else peak
         terms = pointwise("exp", pointwise("sub", scores, peak))
-        total = _kept("sum", terms, dim)
+        total = reduced_keeping("sum", terms, dim)
         divisor = pointwise("where", pointwise("eq", total, 0.0), 1.0, total) if is_safe else total
         return Softmax(pointwise("mul", terms, pointwise("reciprocal", divisor)), peak, total)
-
-
-def _kept(name: str, tensor: Tensor, dim: int) -> Tensor:
-    return moved("broadcast", moved(name, tensor, [dim]), [dim])
 
 
 def probabilities(scores: Tensor, peak: Tensor, log2_total: Value) -> Tensor:
@@ -219,7 +215,7 @@ class AttentionOps(MovementOps[Handle]):
         )
         of_weights = apply_to_tensors("matmul_transpose_b", [grad, call.value], wide)
         weights, of_shares = call.dropped([shares, of_weights], stream)
-        mean = _kept(
+        mean = reduced_keeping(
             "sum", pointwise("mul", cast_tensor(grad, wide), cast_tensor(result, wide)), last
         )
         change = pointwise(

@@ -15,6 +15,7 @@ from torch import fx
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.utils.checkpoint import CheckpointPolicy
 
+from compiler.frontend.torch_backend.attention.cones import is_backward
 from compiler.frontend.torch_backend.table import family_in_table
 from compiler.ir.ops.imported import Family
 
@@ -26,22 +27,18 @@ def recompute_activations(joint: fx.Graph) -> None:
     """Marks each such activation for the partitioner, and delays the matmul that needs it."""
     elementwise = _following_matmuls(joint)
     matmuls = joint.find_nodes(op="call_function", target=torch.ops.aten.mm.default)
-    for matmul in filter(_is_backward, matmuls):
+    for matmul in filter(is_backward, matmuls):
         for operand, width in zip(matmul.args, matmul.meta["val"].shape[::-1], strict=True):
             views = [*_views_to(operand)]
             is_wide = statically_known_true(width >= LEAST_WIDTH)
             if not (is_wide and elementwise.get(activation := views[-1])):
                 continue
             if all(map(_is_matmul, _readers(activation))) and (work := _redone(activation)):
-                for node in (each for each in (*views, *work) if not _is_backward(each)):
+                for node in (each for each in (*views, *work) if not is_backward(each)):
                     node.meta.setdefault("recompute", CheckpointPolicy.MUST_RECOMPUTE)
                     node.meta.setdefault("ac_graph_id", 0)
                 sources = (each for node in work for each in node.all_input_nodes)
                 _delay(matmul, {each for node in sources for each in _gradients_reading(node)})
-
-
-def _is_backward(node: fx.Node) -> bool:
-    return bool(node.meta.get("partitioner_tag") == "is_backward")
 
 
 def _is_matmul(node: fx.Node) -> bool:
@@ -59,7 +56,7 @@ def _is_elementwise(node: fx.Node) -> bool:
 def _following_matmuls(joint: fx.Graph) -> dict[fx.Node, bool]:
     """The results of elementwise work on inputs and matmuls, each with whether it has a matmul."""
     found: dict[fx.Node, bool] = {}
-    for node in (each for each in joint.nodes if not _is_backward(each)):
+    for node in (each for each in joint.nodes if not is_backward(each)):
         operands = [each for each in node.all_input_nodes if _is_tensor(each)]
         if _is_matmul(node) or not operands:
             found[node] = _is_matmul(node)
@@ -89,7 +86,7 @@ def _readers(node: fx.Node) -> Iterator[fx.Node]:
 
 
 def _gradients_reading(node: fx.Node) -> list[fx.Node]:
-    return [each for each in _readers(node) if _is_backward(each) and _is_elementwise(each)]
+    return [each for each in _readers(node) if is_backward(each) and _is_elementwise(each)]
 
 
 def _redone(activation: fx.Node) -> list[fx.Node]:

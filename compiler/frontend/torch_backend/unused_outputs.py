@@ -16,6 +16,7 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch.autograd.function import BackwardCFunction
 from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 
+from compiler.frontend.torch_backend.attention.sizes import hint
 from compiler.frontend.torch_backend.symbols import is_plain
 from compiler.nested import Nested
 
@@ -71,5 +72,4 @@ def _tensors(nodes: Sequence[Nested]) -> dict[int, torch.Tensor]:
 
 def _bytes(fake: torch.Tensor) -> int:
     """The size of a tensor in the call that is being traced."""
-    count = fake.numel()
-    return int(fake.itemsize * (count if isinstance(count, int) else count.node.hint))
+    return int(fake.itemsize * hint(fake.numel()))

@@ -7,11 +7,10 @@ factor for each row, which is then applied to the sum.
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from dataclasses import replace
 
-from compiler.ir.building import moved, pointwise
+from compiler.ir.building import pointwise, reduced_keeping, softmax_shift
 from compiler.ir.dtypes import DataType
 from compiler.ir.graph import Operation, Scalar, Tensor, Value
 from compiler.ir.operations import apply, compute
@@ -27,14 +26,9 @@ class Softmax:
     """The statistics and the terms of an online softmax. A wholly masked row's terms are zeros."""
 
     def __init__(self, scores: Tensor) -> None:
-        self.scores, self.peak = scores, _by_row("max", scores)
-        shift = pointwise("where", pointwise("eq", self.peak, -math.inf), 0.0, self.peak)
-        self.terms = pointwise("exp", pointwise("sub", scores, shift))
-        self.total = _by_row("sum", self.terms)
-
-
-def _by_row(name: str, tensor: Tensor) -> Tensor:
-    return moved("broadcast", moved(name, tensor, [2]), [2])
+        self.scores, self.peak = scores, reduced_keeping("max", scores, 2)
+        self.terms = pointwise("exp", pointwise("sub", scores, softmax_shift(self.peak)))
+        self.total = reduced_keeping("sum", self.terms, 2)
 
 
 class Forward(Chain):

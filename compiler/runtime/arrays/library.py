@@ -19,6 +19,7 @@ from compiler.ir.array_spec import ArraySpec
 from compiler.ir.dtypes import DTYPES, DataType, Number
 from compiler.ir.graph import MAX_ALIGNMENT, Operation, span_of
 from compiler.ir.reference import Values
+from compiler.ir.strides import same_strides
 from compiler.ir.tf32 import Tf32
 
 Array: TypeAlias = Any  # of NumPy, CuPy or PyTorch, which share no type and need not be installed
@@ -200,8 +201,7 @@ class Library(ABC):
     ) -> Array:
         """Attention's result with these strides, viewed as `output`. Operands have four axes."""
         result = self._attended(query, key, value, is_causal, scale, backend)
-        steps = zip(result.shape, self.strides(result), strides, strict=True)
-        if any(size > 1 and own != wanted for size, own, wanted in steps):
+        if not same_strides(result.shape, self.strides(result), strides):
             found, result = result, self.allocator(output)()
             self.viewer()(result, tuple(found.shape), strides, 0)[...] = found
         return self.viewer()(result, output.shape, output.strides, 0)

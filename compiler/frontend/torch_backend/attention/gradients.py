@@ -57,7 +57,7 @@ def group_attention(graph: fx.Graph) -> None:
         )
         is_free = not any(groups.GROUP in each.meta for each in members)
         if mixes and has_softmax and is_free and seed in members:
-            _group(seed, product, mixes[0])
+            _group(seed, product, mixes[0], members)
     if found:
         graph.eliminate_dead_code()
 
@@ -66,18 +66,17 @@ def _forward_cone(product: fx.Node) -> list[fx.Node]:
     return cone([product], value(product).numel(), lambda node: not is_backward(node))
 
 
-def _group(seed: fx.Node, product: fx.Node, mix: fx.Node) -> None:
+def _group(seed: fx.Node, product: fx.Node, mix: fx.Node, members: list[fx.Node]) -> None:
+    """Marks one attention. `members` is its forward cone, until the graph is changed."""
     path = conditions.linear_path(seed, mix) if seed.target in SOFTMAXES else None
-    place = int(mix.args[0] not in _forward_cone(product))
+    place = int(mix.args[0] not in members)
     if path is not None and not conditions.sums_along_softmax(seed, path, place):
         path = None
     widths = value(product.args[0]).shape[-1], value(mix).shape[-1 - place]
     is_fused = has_kernel(value(mix), value(product).numel(), widths)
-    is_trained = any(
-        is_backward(user) for node in _forward_cone(product) for user in tensor_users(node)
-    )
+    is_trained = any(is_backward(user) for node in members for user in tensor_users(node))
     is_usual = path is not None and conditions.has_usual_gradient(
-        _forward_cone(product), seed, path, mix.args[1 - place]
+        members, seed, path, mix.args[1 - place]
     )
     if is_fused and path is not None:
         for dropout in (each for each in path if each.target is aten.native_dropout.default):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import heapq
 from collections.abc import Iterable, Sequence
 
 from torch import fx
@@ -14,42 +13,31 @@ from compiler.frontend.torch_backend.attention.sizes import hint
 GROUP = "fusetune_group"  # the key of a group's name, among a node's notes
 
 
-def copied(node: fx.Node, before: fx.Node) -> fx.Node:
-    with node.graph.inserting_before(before):
+def _copied(node: fx.Node) -> fx.Node:
+    with node.graph.inserting_before(node.next):
         return node.graph.node_copy(node)
 
 
 def with_what_precedes(members: Sequence[fx.Node], area: int) -> list[fx.Node]:
     """An attention's calls, and copies of its own of the calls before them that it takes in."""
     own, taken = {*members}, dict[fx.Node, None]()
-    sides, pending = Sides(members, area), list[_Latest]()
+    sides, pending = Sides(members, area), set[fx.Node]()
     for node in members:
         for operand in (each for each in tensor_operands(node) if each not in own):
             if node.target in MATMULS:
                 taken |= dict.fromkeys(copies_before(operand))
             else:
-                heapq.heappush(pending, _Latest(operand))
+                pending.add(operand)
     while pending:
-        node = heapq.heappop(pending).node
+        pending.remove(node := max(pending))  # the last in the graph
         if node not in taken and node not in own and sides.is_taken(node):
             taken[node] = None
-            for operand in tensor_operands(node):
-                heapq.heappush(pending, _Latest(operand))
-    copies = {node: copied(node, node.next) for node in taken}
+            pending.update(tensor_operands(node))
+    copies = {node: _copied(node) for node in taken}
     for node in (*members, *copies.values()):
         for operand in (each for each in node.all_input_nodes if each in copies):
             node.replace_input_with(operand, copies[operand])
     return [*copies.values(), *members]
-
-
-class _Latest:
-    """Orders nodes in a heap from the last in their graph."""
-
-    def __init__(self, node: fx.Node) -> None:
-        self.node = node
-
-    def __lt__(self, other: _Latest) -> bool:
-        return bool(self.node > other.node)
 
 
 def area_of(product: fx.Node) -> int:
@@ -74,15 +62,13 @@ def bring_together(graph: fx.Graph) -> None:
         inside, after = _sorted_out(sorted(members), name) if has_matmul else ([], [])
         last = max(members)
         for node in reversed([*inside, *after]):
-            if node is not last and (node < last or node in after):
-                (last.append if node in after else _first_after(node, inside).prepend)(node)
+            if node in after:
+                last.append(node)
+            elif node < last:
+                inside[inside.index(node) + 1].prepend(node)
         for node in members if not inside else ():
             del node.meta[GROUP]
         mark(inside, name)
-
-
-def _first_after(node: fx.Node, inside: Sequence[fx.Node]) -> fx.Node:
-    return inside[inside.index(node) + 1]
 
 
 def _sorted_out(members: Sequence[fx.Node], name: str) -> tuple[list[fx.Node], list[fx.Node]]:

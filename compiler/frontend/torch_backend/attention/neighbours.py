@@ -44,9 +44,7 @@ def _keeps_size(node: fx.Node) -> bool:
 
 
 def is_layout(node: fx.Node) -> bool:
-    return (node.target in (*PERMUTES, *RESHAPES) or node.target is aten.clone.default) and value(
-        node
-    ) is not None
+    return node.target in (*PERMUTES, *RESHAPES, aten.clone.default) and value(node) is not None
 
 
 def undoing(permute: fx.Node) -> list[int]:
@@ -78,17 +76,14 @@ def _widens(cast: fx.Node) -> bool:
     )
 
 
+def _users_in_pass(node: fx.Node) -> list[fx.Node]:
+    return [each for each in tensor_users(node) if is_backward(each) == is_backward(node)]
+
+
 def copies_after(result: fx.Node, only_moves: bool) -> list[fx.Node]:
     """The calls that give a result its final layout and type, and a gradient its sum over heads."""
     chain, node = list[fx.Node](), result
-    while (
-        len(
-            users := [
-                each for each in tensor_users(node) if is_backward(each) == is_backward(result)
-            ]
-        )
-        == 1
-    ):
+    while len(users := _users_in_pass(node)) == 1:
         (node,), given = users, node
         if (
             value(node) is None

@@ -9,10 +9,11 @@ import torch
 from compiler.frontend.torch_backend.attention.sizes import hint
 from compiler.heuristics.schedulers.matmul.support import MOST_ON_HOST
 from compiler.ir.ops.attention import MOST_WIDTH
+from compiler.ir.strides import order_of, same_strides
 from compiler.nested import Nested
 
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32)
-_NARROW = 128  # the widest float32 heads whose tiles fit on any GPU
+_NARROW = 64  # the widest float32 heads whose tiles fit on any GPU
 
 
 def has_kernel(like: torch.Tensor, scores: Nested, widths: Sequence[Nested]) -> bool:
@@ -23,7 +24,7 @@ def has_kernel(like: torch.Tensor, scores: Nested, widths: Sequence[Nested]) -> 
     if not like.is_cuda:
         return like.is_cpu and sizes[0] * sum(sizes[1:]) <= MOST_ON_HOST
     major = torch.cuda.get_device_capability(like.device)[0]
-    return major == 9 or (major >= 8 and (like.itemsize == 2 or max(sizes[1:]) <= _NARROW // 2))
+    return major == 9 or (major >= 8 and (like.itemsize == 2 or max(sizes[1:]) <= _NARROW))
 
 
 def as_matrices(operand: torch.Tensor, batch: Sequence[Nested]) -> torch.Tensor:
@@ -66,10 +67,8 @@ def mixed(weights: torch.Tensor, value: torch.Tensor, strides: Sequence[Nested])
     batch = weights.shape[:-2]
     result = torch.bmm(as_matrices(weights.to(value.dtype), batch), as_matrices(value, batch))
     result = result.view(*batch, *result.shape[1:])
-    steps = zip(
-        *(map(hint, each) for each in (result.shape, result.stride(), strides)), strict=True
-    )
-    if all(size == 1 or own == wanted for size, own, wanted in steps):
+    shape, own, wanted = ([*map(hint, each)] for each in (result.shape, result.stride(), strides))
+    if same_strides(shape, own, wanted):
         return result
-    order = sorted(range(result.ndim), key=lambda axis: -hint(strides[axis]))
+    order = order_of(wanted)
     return result.permute(order).contiguous().permute([*map(order.index, range(result.ndim))])

@@ -32,9 +32,7 @@ class Needs:
     is_masked: bool
     staged_bytes: int  # of shared memory, for each column
     early_bytes: float  # of registers, for each score
-    heads: (
-        int  # the adjacent members of the batch that share their keys, their values and their mask
-    )
+    heads: int  # the adjacent members of the batch that share their keys, values and mask
     period: int  # the distance between the members that read the same large bias, or else 1
 
     @staticmethod

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import math
 from collections.abc import Mapping, Sequence
 
 from compiler.codegen.attention.chains import Chain
@@ -14,7 +13,7 @@ from compiler.codegen.attention.tiling import Tiling
 from compiler.heuristics.problem import Problem, Target
 from compiler.heuristics.schedulers.attention.analysis import Analysis, Needs, analyze
 from compiler.heuristics.schedulers.matmul.launches import by_rule
-from compiler.ir.building import moved, pointwise
+from compiler.ir.building import moved, pointwise, softmax_shift
 from compiler.ir.dtypes import DataType
 from compiler.ir.graph import Fusion, Scalar, Tensor, Value, as_tensor
 from compiler.ir.layout import allocated
@@ -108,7 +107,7 @@ def _finishing(inputs: Sequence[Value], chain: Chain, partials: Mapping[Tensor, 
         totals[softmax.peak] = peak = functools.reduce(
             functools.partial(pointwise, "maximum"), peaks
         )
-        shift = pointwise("where", pointwise("eq", peak, -math.inf), 0.0, peak)
+        shift = softmax_shift(peak)
         shares = [pointwise("exp", pointwise("sub", each, shift)) for each in peaks]
         parts = {
             own: [*map(functools.partial(pointwise, "mul"), each, shares)]
