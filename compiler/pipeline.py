@@ -53,7 +53,7 @@ from compiler.passes.model.partition import Partition, partition
 from compiler.passes.model.redundancy import drop_unused, merge_repeats
 from compiler.passes.model.region import Region
 from compiler.passes.precision import mark_approximations, mark_tf32
-from compiler.passes.regroup import fuse_prologues, lift_statistics
+from compiler.passes.regroup import fuse_prologues, lift_statistics, weigh_norms
 from compiler.passes.segment import segment
 from compiler.passes.segments import Segment, single_segment
 from compiler.passes.specialize import specialize
@@ -145,7 +145,8 @@ def _cut(fusion: Fusion, rules: SchedulerRules, shown: Dump) -> list[Segment]:
         stored = shown("tile transposes", Materialization(fusion, rules))
     segments = shown("segment", segment(stored, rules))
     segments = shown("weigh epilogues", weigh_epilogues(fusion, segments, rules))
-    return shown("lift statistics", lift_statistics(fusion, segments, rules))
+    segments = shown("lift statistics", lift_statistics(fusion, segments, rules))
+    return shown("weigh norms", weigh_norms(fusion, segments, rules))
 
 
 def _segments(

@@ -1,4 +1,4 @@
-"""Divides a matmul's segment that has reductions, between its own kernel and a finishing launch.
+"""Divides a matmul's segment whose epilogue reduces, between its own kernel and a finishing launch.
 
 The kernel stores a partial result for each tile. A sum about a mean or a maximum is taken online,
 so that no tile waits for another.
@@ -10,7 +10,15 @@ from dataclasses import dataclass
 
 from compiler.ir.domain import IterDomain, LoopDomain
 from compiler.ir.dtypes import DataType
-from compiler.ir.graph import Allocation, Fusion, Operation, Tensor, Value, as_tensor
+from compiler.ir.graph import (
+    Allocation,
+    Fusion,
+    Operation,
+    Tensor,
+    Value,
+    as_tensor,
+    operations_for,
+)
 from compiler.ir.layout import allocated
 from compiler.ir.operations import apply_to_tensors, cast_tensor
 from compiler.ir.ops.catalog import OPS
@@ -33,7 +41,8 @@ class Divided:
 
     @staticmethod
     def of(segment: Fusion) -> Divided:
-        if not any(op.is_reduction for op in segment.operations()):
+        epilogue = operations_for(segment.outputs, _is_product)
+        if not any(op.is_reduction for op in epilogue):
             return Divided(segment, segment.outputs, [], [], [])
         fusion = extract(segment.inputs, segment.outputs)
         for op in fusion.operations():
@@ -72,6 +81,10 @@ class Divided:
         }
         rest = Fusion(self.fusion.inputs, self.finished)
         return replacing_all(rest, totals, list(partials.values()))
+
+
+def _is_product(value: Value) -> bool:
+    return value.definition is not None and value.definition.is_matmul
 
 
 def _widen(op: Operation) -> None:

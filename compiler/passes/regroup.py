@@ -1,8 +1,9 @@
-"""Two passes that move work from one segment to another, after segmentation."""
+"""Passes that move work from one segment to another, after segmentation."""
 
 from __future__ import annotations
 
 import itertools
+from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
@@ -13,6 +14,7 @@ from compiler.passes.segments import FusionRules, Segment, cut_out
 
 # A statistic has so many times fewer elements than a kernel of so many, and so many instructions.
 _SPREAD, _WORTH_LIFTING, _MUCH_WORK = 2, 2**17, 6
+_APART = "this is no matmul's prologue, because each of that kernel's blocks would repeat it"
 
 
 def lift_statistics(
@@ -89,6 +91,32 @@ def recut(segment: Segment, new: Segment) -> Segment:
     return replace(segment, fusion=new.fusion, inputs=new.inputs, outputs=new.outputs)
 
 
+def weigh_norms(fusion: Fusion, segments: Sequence[Segment], rules: FusionRules) -> list[Segment]:
+    """Makes a norm's kernel the prologue of the matmul that alone reads it, where that gains.
+
+    Each of the matmul's blocks then computes the whole norm, so that takes few rows.
+    """
+    segments, returned = list(segments), set(map(viewed, fusion.outputs))
+    readers = Counter(each for segment in segments for each in segment.inputs)
+    norms: dict[Value, int] = {}
+    for place, segment in enumerate(segments):
+        if not segment.has_matmul:
+            result = segment.outputs[0]
+            reduces = any(op.is_reduction for op in segment.fusion.operations())
+            if reduces and len(segment.outputs) == readers[result] == 1 and result not in returned:
+                norms[result] = place
+            continue
+        for operand in (each for each in segment.inputs if each in norms):
+            norm = segments[first := norms[operand]]
+            if fused := _with_prologues(segments, place, {operand: first}, rules):
+                apart = rules.microseconds(norm.fusion) + rules.microseconds(segment.fusion)
+                if rules.microseconds(fused.fusion) < apart:
+                    segments[place] = fused
+                else:
+                    segments[first] = replace(norm, prologues=tuple(norm.outputs), fallback=_APART)
+    return without_unread_outputs(fusion, segments) if norms else segments
+
+
 def fuse_prologues(
     fusion: Fusion, segments: Sequence[Segment], rules: FusionRules
 ) -> list[Segment]:
@@ -96,16 +124,21 @@ def fuse_prologues(
     segments, made_at = list(segments), dict[Value, int]()
     for place, segment in enumerate(segments):
         made_at |= dict.fromkeys(segment.prologues, place)
-        if not segment.has_matmul or not (own := [v for v in segment.inputs if v in made_at]):
-            continue
-        first = min(map(made_at.__getitem__, own))
-        stored = {*segment.inputs, *(v for each in own for v in segments[made_at[each]].inputs)}
-        fused = cut_out(segment.outputs, (stored - {*own}).__contains__)
-        if reads_old_values(fused, segments[first:place]):
-            continue
-        if rules.why_no_matmul_kernel(fused.fusion) is None:
-            segments[place] = fused
+        own = {each: made_at[each] for each in segment.inputs if each in made_at}
+        if segment.has_matmul and own:
+            segments[place] = _with_prologues(segments, place, own, rules) or segment
     return without_unread_outputs(fusion, segments)
+
+
+def _with_prologues(
+    segments: Sequence[Segment], place: int, made_at: Mapping[Value, int], rules: FusionRules
+) -> Segment | None:
+    """A matmul's segment that also computes some outputs of earlier ones, if a kernel can."""
+    segment = segments[place]
+    stored = {*segment.inputs, *(v for each in made_at.values() for v in segments[each].inputs)}
+    fused = cut_out(segment.outputs, (stored - made_at.keys()).__contains__)
+    is_late = reads_old_values(fused, segments[min(made_at.values()) : place])
+    return None if is_late or rules.why_no_matmul_kernel(fused.fusion) else fused
 
 
 def reads_old_values(segment: Segment, earlier: Sequence[Segment]) -> bool:

@@ -22,8 +22,10 @@ def only_matmul(fusion: Fusion) -> tuple[Operation, Tensor]:
     assert isinstance(result, Tensor)
     if any(target in sources_of(matmul) for target in fusion.updates().values()):
         raise UnsupportedError("an operand is updated in place")
-    if any(op.is_reduction for op in operations_for(matmul.tensor_inputs)):
-        raise UnsupportedError("a prologue cannot hold a reduction")
+    if follows_a_reduction(*matmul.tensor_inputs):
+        others = operations_for([*fusion.outputs, *matmul.tensor_inputs[2:]], {result}.__contains__)
+        if any(op.is_reduction for op in others):
+            raise UnsupportedError("both a prologue and the epilogue need a reduction")
     if not all(op is matmul or _suits_a_tile(op) for op in operations):
         raise UnsupportedError("the segment has a scan, a sort or a scatter")
     # A scatter's positions may have a small one, which finds repeats, and runs once for each row.
@@ -33,6 +35,10 @@ def only_matmul(fusion: Fusion) -> tuple[Operation, Tensor]:
     if any(output.is_view for output in fusion.outputs):
         raise UnsupportedError("an output is a view")
     return matmul, result
+
+
+def follows_a_reduction(*tensors: Tensor) -> bool:
+    return any(op.is_reduction for op in operations_for(tensors))
 
 
 def _suits_a_tile(op: Operation) -> bool:

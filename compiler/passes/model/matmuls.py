@@ -16,6 +16,7 @@ from compiler.passes.model.region import Group
 _NEAR = 8  # stages by which work may move
 _MOST_MATMULS = 8  # in a region, so that equal layers still give equal regions
 _MOST_HELD = 2**27  # bytes of operands that a matmul may keep alive by running later
+_SMALL_NORM = 2**15  # elements, which a block can hold in shared memory
 _LARGEST_SIBLING = 2**25  # elements, beyond which a matmul fills the GPU as well by itself
 
 
@@ -45,6 +46,11 @@ def gather_matmuls(groups: Sequence[Group], dependences: Dependences) -> list[Gr
 
 def _is_matmul(op: Operation | None) -> bool:
     return op is not None and family(op) is Family.MATMUL
+
+
+def _is_movable_norm(op: Operation) -> bool:
+    is_small = family(op) is Family.NORMALIZATION and elements(op.inputs[0]) <= _SMALL_NORM
+    return is_small or is_primitive(op, "rsqrt")
 
 
 def _bytes(value: Value) -> int:
@@ -77,11 +83,14 @@ class _Merger:
                     last[key] = op
 
     def take_readers_of_scaled(self, work: Sequence[Operation]) -> None:
-        """Gives a lone multiplication or an RMSNorm its readers, if those are all matmuls."""
+        """Gives a lone multiplication or a norm its readers, if those are all matmuls.
+
+        They may take a scale after their sums, or a small norm as their prologue.
+        """
         is_scaling = (
             len(work) == 1 and is_primitive(work[0], "mul") and len(work[0].tensor_inputs) == 1
         )
-        if not (is_scaling or any(is_primitive(op, "rsqrt") for op in work)):
+        if not (is_scaling or any(map(_is_movable_norm, work))):
             return
         for result in (
             each for op in work for each in op.outputs if each not in self.graph.returned

@@ -35,9 +35,9 @@ def write_operand(
     writer.line(
         f"using {panel} = ft::Panel<ft::Side<Tiles, {side}>, {dtype.cuda}, {is_crosswise}>;"
     )
-    maker = "computed" if feed.route is Route.COMPUTED else "copied"
+    maker = "copied" if feed.route.is_asynchronous else "computed"
     with writer.block(f"const auto {name}_to_shared = ft::{maker}<{panel}>({_CLOSURE}", "});"):
-        (_computed if feed.route is Route.COMPUTED else _located)(writer, names, feed)
+        (_located if feed.route.is_asynchronous else _computed)(writer, names, feed)
 
     second = f"const auto {name}_to_registers"
     if feed.route is Route.BYTES:
@@ -51,7 +51,7 @@ def write_operand(
         load = "ft::LoadColumns" if matrix.is_transposed else "ft::LoadRows"
         writer.line(f"{second} = ft::Matrices<{panel}, {load}>();")
     loads = f"{name}_to_shared, {name}_to_registers"
-    writer.line(f"const auto {name} = ft::operand<{start}>(work, {loads});")
+    writer.line(f"auto {name} = ft::operand<{start}>(work, {loads});")
     return name
 
 

@@ -6,6 +6,7 @@ import enum
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from compiler.codegen.matmul.dataflow import follows_a_reduction
 from compiler.codegen.matmul.epilogue import coordinate, paired, size_of
 from compiler.codegen.matmul.loads import Loads
 from compiler.codegen.matmul.operands import MatmulOperands, Matrix
@@ -16,6 +17,7 @@ from compiler.ir.dtypes import DataType
 from compiler.ir.elements import Element, Step, plan_elements
 from compiler.ir.graph import MAX_ALIGNMENT, Operation, Tensor, as_tensor
 from compiler.ir.index import ZERO, Index, Predicate, Variable
+from compiler.ir.replay import as_input
 from compiler.ir.sizes import dynamic
 from compiler.ir.solver import Solution, unflatten
 
@@ -28,16 +30,23 @@ class Route(enum.IntEnum):
 
     `BYTES` widens an 8-bit operand only after both loads, so weights cross shared memory at one
     byte each, and many stages ahead. Any other prologue runs before shared memory, so that it runs
-    once for a block and not once for each warp.
+    once for a block and not once for each warp. One with a reduction needs whole rows, so the
+    operand is `RESIDENT`: each block first computes all of it into shared memory.
     """
 
     COPIED = 0  # by cp.async, and then by ldmatrix
     BYTES = 1  # by cp.async, and then by ordinary loads, with the prologue after them
     COMPUTED = 2  # by ordinary loads, with any prologue after them, and then by ldmatrix
+    RESIDENT = 3  # as `COMPUTED`, but from shared memory, where the prologue has left it
+
+    @property
+    def is_asynchronous(self) -> bool:
+        """Whether its first load is by cp.async, some stages ahead."""
+        return self in (Route.COPIED, Route.BYTES)
 
     def stage_bytes(self, elements: int, stages: int) -> int:
         """The shared memory for all the pipeline stages of a panel with this many elements."""
-        return elements * (2 * stages, stages, 2 * 2)[self]
+        return elements * (2 * stages, stages, 2 * 2, 2 * 2)[self]
 
 
 @dataclass(frozen=True)
@@ -74,7 +83,8 @@ class Feed:
     matrix: Matrix
     is_tall: bool
     route: Route = Route.COMPUTED
-    source: Tensor | None = None  # the tensor that cp.async copies, on the routes that use it
+    # The tensor that cp.async copies, or an input that stands for the resident operand.
+    source: Tensor | None = None
     # For `Route.BYTES`: the length of K over which the prologue's other reads, such as a scale, are
     # constant.
     chunk: int = ALL_OF_K
@@ -82,9 +92,13 @@ class Feed:
     # two halves of a tile then load the two members of each pair.
     fold: tuple[int, int] | None = None
 
+    @property
+    def resident(self) -> Tensor | None:
+        return self.source if self.route is Route.RESIDENT else None
+
     def walk(self, lanes: int, along_k: bool | None = None) -> OperandWalk:
         """A vector of the operand. Its lanes follow memory order, unless `along_k` is given."""
-        matrix, tensor = self.matrix, self.matrix.tensor
+        matrix, tensor = self.matrix, self.resident or self.matrix.tensor
         along_k = not matrix.is_transposed if along_k is None else along_k
         batch, lane = as_tensor(self.operation.output).axes[:-2], Variable("v0", lanes, True)
         has_batch_rows = self.is_tall and matrix.place == 0
@@ -134,7 +148,7 @@ class Feed:
     def insert_loads(self) -> None:
         """Puts the operand's two loads into the graph, so that the printed IR shows them."""
         matrix = self.matrix
-        first = "ordinary loads" if self.route is Route.COMPUTED else "cp.async"
+        first = "cp.async" if self.route.is_asynchronous else "ordinary loads"
         if self.route is Route.BYTES:
             walk, (element,) = self.copied()
             (reader, place), loads = _reader(walk, element), _loads_of_bytes(walk, element)
@@ -154,6 +168,9 @@ def feed_of(operation: Operation, matmul: MatmulOperands, matrix: Matrix) -> Fee
         walk = plain.walk(MAX_ALIGNMENT // matrix.tensor.dtype.itemsize)
         if all(_is_one_copy(walk, each) for each in walk.reads):
             return Feed(operation, matrix, matmul.is_tall, Route.COPIED, walk.reads[0].tensor)
+    elif follows_a_reduction(matrix.tensor):
+        copy = as_tensor(as_input(matrix.dense_copy()))
+        return Feed(operation, matrix, matmul.is_tall, Route.RESIDENT, copy)
     elif found := _bytes(plain):
         return Feed(operation, matrix, matmul.is_tall, Route.BYTES, *found)
     return plain

@@ -11,6 +11,7 @@ from compiler.codegen.matmul.epilogue import Orientation
 from compiler.codegen.matmul.mma.closures import write_operand
 from compiler.codegen.matmul.mma.feeds import Feed, Route
 from compiler.codegen.matmul.mma.finish import write_finish
+from compiler.codegen.matmul.mma.resident import declare_resident, write_resident
 from compiler.codegen.matmul.mma.tiles import Tile
 from compiler.codegen.matmul.operands import MatmulOperands
 from compiler.codegen.writer import Writer
@@ -37,6 +38,7 @@ class Mma:
     splits: int
     cluster: int
     is_dependent_launch: bool
+    norm: Fusion | None = None  # scheduled for a block's threads: computes a resident operand
 
     @property
     def grid(self) -> tuple[int, int, int]:
@@ -53,9 +55,9 @@ def panel_bytes(tile: Tile, left: Route, right: Route) -> tuple[int, int]:
     )
 
 
-def shared_bytes(tile: Tile, left: Route, right: Route) -> int:
+def shared_bytes(tile: Tile, left: Route, right: Route, resident_bytes: int = 0) -> int:
     """A block's shared memory, which holds the operands first and then the accumulators."""
-    return max(sum(panel_bytes(tile, left, right)), tile.accumulator_bytes)
+    return max(sum(panel_bytes(tile, left, right)) + resident_bytes, tile.accumulator_bytes)
 
 
 def generate_mma(mma: Mma, arguments: Fusion) -> Kernel:
@@ -64,14 +66,17 @@ def generate_mma(mma: Mma, arguments: Fusion) -> Kernel:
     It is launched with the inputs and outputs of `arguments`, which correspond by position to those
     of `mma.after`, less the accumulators.
     """
-    writer, tile, after, matmul = Writer(), mma.tile, mma.after, mma.matmul
+    tile, after, matmul = mma.tile, mma.after, mma.matmul
     routes = [feed.route for feed in mma.feeds]
+    writer = Writer(sum(panel_bytes(tile, *routes)))
     names, own = value_names(mma.fusion), _epilogue_names(mma)
     sizes = ", ".join(map(str, (*vars(tile).values(), mma.cluster)))
     m, n, k, splits = (writer.integer(size) for size in _sizes(mma))
     writer.line(f"using Tiles = ft::Tiling<{sizes}>;")
     writer.line(f"const ft::Work work = Tiles::work({m}, {n}, {k}, {splits});")
     writer.line(f"const index_t matrix = work.matrix, member = matrix / {splits};")
+    for operand in filter(None, (each.resident for each in mma.feeds)):
+        names |= declare_resident(writer, operand)
     left = write_operand(writer, names, mma.feeds[0], tile, True, 0)
     right = write_operand(writer, names, mma.feeds[1], tile, False, panel_bytes(tile, *routes)[0])
     if mma.is_dependent_launch:
@@ -79,6 +84,9 @@ def generate_mma(mma: Mma, arguments: Fusion) -> Kernel:
             name = (left, right)[mma.feeds.index(weights)]
             writer.line(f"ft::prefetch_steps(work, {name}, {_PREFETCHED_BYTES});")
         writer.line("ft::wait_for_prior_launch();")
+    writer.line(f"ft::start_copies<Tiles>(work, {left}, {right});")
+    if mma.norm:
+        write_resident(writer, mma.norm)
     is_bfloat = str(matmul.dtype is DataType.BFloat16).lower()
     writer.line(f"const auto acc = ft::multiply<Tiles, {is_bfloat}>(work, {left}, {right});")
     if mma.is_dependent_launch:
@@ -97,7 +105,7 @@ def generate_mma(mma: Mma, arguments: Fusion) -> Kernel:
         grid=mma.grid,
         block=(tile.threads, 1, 1),
         integers=integers,
-        shared_bytes=shared_bytes(tile, *routes),
+        shared_bytes=max(writer.arena_bytes, tile.accumulator_bytes),
         cluster=mma.cluster,
         is_dependent_launch=mma.is_dependent_launch,
         multiplier=f"mma.sync {tile}{mma.orientation.words(mma.splits * mma.cluster)}",
@@ -108,7 +116,7 @@ def _weights(mma: Mma) -> Feed | None:
     """The large operand of a matmul with few rows, if its addresses depend on no other tensor."""
     few, many = sorted(mma.feeds, key=lambda each: typical(each.matrix.size))
     is_thin = typical(few.matrix.size) <= _FEW_ROWS < typical(many.matrix.size)
-    if not is_thin or many.route is Route.COMPUTED:
+    if not is_thin or not many.route.is_asynchronous:
         return None
     return None if any(each.address.lookups for each in many.copied()[1]) else many
 

@@ -67,15 +67,19 @@ __device__ __forceinline__ void multiply_step(const Work& work, int step, A& a, 
   if constexpr (Sixteenth + 1 < Count) multiply_step<Tiles, IsBfloat, Sixteenth + 1>(work, step, a, b, acc);
 }
 
-template <class Tiles, bool IsBfloat, class A, class B> __device__ __forceinline__ Accumulators<Tiles> multiply(const Work& work, A a, B b) {
-  constexpr int Ahead = Tiles::Stages - 1;
-  a.fetch(work.step(work.first)), b.fetch(work.step(work.first));
+// Starts to fill the pipeline. `multiply` must follow.
+template <class Tiles, class A, class B> __device__ __forceinline__ void start_copies(const Work& work, A& a, B& b) {
   a.fetch_scales(work.step(work.first), true), b.fetch_scales(work.step(work.first), true);
 #pragma unroll 1
-  for (int stage = 0; stage < Ahead; ++stage) {
+  for (int stage = 0; stage < Tiles::Stages - 1; ++stage) {
     a.copy(work.step(work.first + stage)), b.copy(work.step(work.first + stage));
     ft::end_copies();
   }
+}
+
+template <class Tiles, bool IsBfloat, class A, class B> __device__ __forceinline__ Accumulators<Tiles> multiply(const Work& work, A& a, B& b) {
+  constexpr int Ahead = Tiles::Stages - 1;
+  a.fetch(work.step(work.first)), b.fetch(work.step(work.first));
   a.put(), a.fetch(work.step(work.first + 1)), b.put(), b.fetch(work.step(work.first + 1));
   a.fetch_scales(work.step(work.first + 1)), b.fetch_scales(work.step(work.first + 1));
   ft::wait_for_copies<Ahead - 1>();

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import TypeAlias
 
 from compiler.codegen.kernel import Order, generate
-from compiler.codegen.matmul.dataflow import only_matmul
+from compiler.codegen.matmul.dataflow import follows_a_reduction, only_matmul
 from compiler.codegen.matmul.operands import Matrix
 from compiler.heuristics.problem import Problem, Target
 from compiler.heuristics.scheduler import Scheduler
@@ -17,9 +17,8 @@ from compiler.heuristics.schedulers.matmul.analysis import Analysis
 from compiler.heuristics.schedulers.reduction import normalization, reduction
 from compiler.heuristics.schedulers.scatter import indexed_store
 from compiler.heuristics.space import Params
-from compiler.ir.graph import Allocation, Fusion, Scalar, Tensor, as_tensor
+from compiler.ir.graph import Fusion, Tensor, as_tensor
 from compiler.ir.layout import copy_of
-from compiler.ir.operations import apply_to_tensors
 from compiler.ir.replay import extract
 from compiler.ir.sizes import typical
 from compiler.ir.strides import padded_length
@@ -53,25 +52,17 @@ class Staging:
         """A program that launches the copies' kernels, and then runs `rest`."""
         inputs, builder = self.fusion.inputs, ProgramBuilder(self.fusion.inputs)
         for copy in self.copies:
-            builder.include(elementwise(Problem(extract(inputs, [copy]), target)), inputs, [copy])
+            builder.include(by_rule(Problem(extract(inputs, [copy]), target)), inputs, [copy])
         builder.include(rest, [*inputs, *self.copies], self.fusion.outputs)
         return builder.finish(self.fusion.outputs)
 
 
 def padded(matrix: Matrix) -> Tensor:
     """A copy of an operand, in the same axis order, with its inner axis padded for TMA."""
-    tensor = matrix.tensor
-    length, widths = tensor.axes[matrix.inner].known_size, [0] * (2 * tensor.rank)
-    widths[2 * matrix.inner + 1] = padded_length(length, tensor.dtype.itemsize) - length
-    copy = copy_of(tensor)
-    if any(widths):
-        copy = apply_to_tensors(
-            "pad", [tensor, Scalar(tensor.dtype, 0.0)], tensor.dtype, (), widths
-        )
-    copy.allocation = Allocation.dense(
-        sorted(copy.axes, key=lambda a: a is copy.axes[matrix.inner])
-    )
-    return copy
+    if follows_a_reduction(matrix.tensor):  # its kernel cannot pad, and its rows are aligned
+        return matrix.dense_copy()
+    length = matrix.tensor.axes[matrix.inner].known_size
+    return matrix.dense_copy(padded_length(length, matrix.tensor.dtype.itemsize))
 
 
 def after_matmul(problem: Problem) -> Problem:
@@ -163,7 +154,7 @@ def _adding_splits(fusion: Fusion, first: Launchable, after: Fusion, target: Tar
 
 
 def by_rule(problem: Problem) -> Program:
-    """The program of an epilogue by itself, with the rule's schedulers and parameters."""
+    """The program of a prologue or an epilogue by itself, as the rule would schedule it."""
     fusion = problem.fusion
     if not any(op.is_collective for op in fusion.operations()):
         return elementwise(problem)

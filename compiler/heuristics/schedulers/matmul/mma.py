@@ -15,6 +15,7 @@ from compiler.heuristics.schedulers.matmul import (
     cutlass_costs,
     launches,
     mma_costs,
+    norms,
     policy,
     support,
 )
@@ -160,6 +161,7 @@ def _launching(segment: Fusion, config: MmaConfig, target: Target) -> Program:
         b = replace(b, fold=(distance, (tile.tile_m if is_swapped else tile.tile_n) // 2))
 
     def kernel(after: Fusion, arguments: Fusion) -> Kernel:
+        norm = norms.scheduled_norm(analysis, tile.threads, target)
         a.insert_loads()
         b.insert_loads()
         mma = Mma(
@@ -172,6 +174,7 @@ def _launching(segment: Fusion, config: MmaConfig, target: Target) -> Program:
             splits=splits,
             cluster=config.cluster,
             is_dependent_launch=target.has_dependent_launch,
+            norm=norm,
         )
         return generate_mma(mma, arguments)
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, fields, replace
 
 from compiler.codegen.matmul.epilogue import instruction_count
-from compiler.codegen.matmul.mma.feeds import Route
+from compiler.codegen.matmul.mma.feeds import Feed, Route
 from compiler.codegen.matmul.mma.kernel import shared_bytes
 from compiler.codegen.matmul.mma.tiles import Tile
 from compiler.heuristics.problem import Problem
@@ -15,8 +15,8 @@ from compiler.heuristics.scheduler import Features
 from compiler.heuristics.schedulers.matmul.analysis import analyze
 from compiler.heuristics.schedulers.matmul.cutlass_costs import SPLITS, overlapped
 from compiler.heuristics.schedulers.matmul.demands import Demands
-from compiler.ir.graph import operations_for
-from compiler.ir.sizes import ceil_div, round_up
+from compiler.ir.graph import Operation, as_tensor, operations_for
+from compiler.ir.sizes import ceil_div, reserve, round_up, typical
 
 # The rule and the tuner choose among `TILES`. Any valid tile can be set by hand.
 _FOR_FEW_COLUMNS = (
@@ -63,6 +63,8 @@ _BYTE, _COMPUTED = 11.5, 50.3  # for each element, by its `Route`
 _MISALIGNED, _INSTRUCTION = 38.5, 5.21  # for each element, and each prologue instruction
 _CROSSWISE_BYTE, _SPILL = 1.86, 0.00963  # factors: transposed bytes, and each spilled register
 _BARRIER, _COPY_WAIT, _LOAD_WAIT = 2_940, 315_000, 335_000  # for each step along K
+_NORM_WAIT = 500_000  # for a norm's loads and its all-reduce
+_SCRATCH_BYTES = 4096  # the most that its all-reduces take
 _LONE_WARP = 4.51  # how many times slower one warp is than a whole multiprocessor
 # For each byte that is read from L2, moved to or from memory, or part of a partial sum.
 _CACHE_BYTE, _MEMORY_BYTE, _PARTIAL_BYTE = 0.0656, 0.33, 0.27
@@ -124,7 +126,17 @@ class Costs:
 
     def shared_bytes(self, config: MmaConfig) -> int:
         left, right = self.sides(config)
-        return shared_bytes(config.tile, Route(left.route), Route(right.route))
+        return shared_bytes(config.tile, Route(left.route), Route(right.route), self.resident_bytes)
+
+    @property
+    def resident(self) -> Side | None:
+        """The operand that each block computes into shared memory, if there is one."""
+        return next((each for each in (self.a, self.b) if each.route == Route.RESIDENT), None)
+
+    @property
+    def resident_bytes(self) -> int:
+        """The shared memory for that operand, and for its norm's all-reduces."""
+        return 2 * reserve(self.resident.size * self.k) + _SCRATCH_BYTES if self.resident else 0
 
     def blocks(self, config: MmaConfig) -> int:
         (left, right), tile = self.sides(config), config.tile
@@ -148,7 +160,7 @@ class Costs:
     def estimate(self, config: MmaConfig) -> float:
         """The estimated time of a configuration, in microseconds."""
         tile, (left, right), blocks = config.tile, self.sides(config), self.blocks(config)
-        step, waiting, resident = _step(tile, left, right)
+        step, waiting, resident = _step(tile, left, right, self.resident_bytes)
         steps = ceil_div(ceil_div(self.k, tile.tile_k), config.splits * config.cluster)
         usable = self.multiprocessors
         if config.cluster > 2:  # a cluster must fit into one GPC
@@ -164,10 +176,13 @@ class Costs:
         from_cache = left.bytes * ceil_div(right.size, tile.tile_n)
         from_cache += right.bytes * ceil_div(left.size, tile.tile_m)
         results = left.size * right.size * self.batch
+        norm = 0.0
+        if own := self.resident:
+            norm = own.size * self.k * own.instructions * _INSTRUCTION
         picoseconds = finish + overlapped(
             _SHARPNESS,
-            per_sm * steps * step + (per_sm - 1) * finish,
-            waves * steps * waiting,
+            per_sm * (steps * step + norm) + (per_sm - 1) * finish,
+            waves * (steps * waiting + norm + _NORM_WAIT * bool(norm)),
             _CACHE_BYTE * from_cache,
             _MEMORY_BYTE * (left.bytes + right.bytes + 2 * results),
         )
@@ -220,10 +235,22 @@ def features(problem: Problem) -> Features:
     """The features that this cost model needs, beyond those of `cutlass_costs`."""
     analysis, found = analyze(problem.fusion), dict[str, int]()
     for name, matrix, feed in zip("ab", analysis.matrices, analysis.feeds, strict=True):
-        work = instruction_count(operations_for([matrix.tensor])) + matrix.has_prologue
+        work = instruction_count(_for_each_element(feed)) + matrix.has_prologue
         found |= {f"{name}_route": int(feed.route), f"{name}_instructions": work}
         found[f"{name}_bytes"] = analysis.source_bytes(matrix)
     return found
+
+
+def _for_each_element(feed: Feed) -> list[Operation]:
+    """A prologue's ops, less those that a resident operand's norm does once for a row."""
+    operand = feed.matrix.tensor
+    operations = operations_for([operand])
+    if feed.route is not Route.RESIDENT:
+        return operations
+    size = typical(operand.size)
+    return [
+        op for op in operations if op.is_reduction or typical(as_tensor(op.output).size) == size
+    ]
 
 
 @functools.lru_cache(maxsize=16)
@@ -256,7 +283,7 @@ def costs_from(known: Features) -> Costs:
 
 
 @functools.lru_cache(maxsize=8)
-def _step(tile: Tile, left: Side, right: Side) -> tuple[float, float, int]:
+def _step(tile: Tile, left: Side, right: Side, resident_bytes: int) -> tuple[float, float, int]:
     """The cost of one step along K, and the occupancy.
 
     Returns a step's picoseconds on a busy multiprocessor, the same for a block that runs alone, and
@@ -272,6 +299,8 @@ def _step(tile: Tile, left: Side, right: Side) -> tuple[float, float, int]:
         if is_computed:
             loading += elements * (_COMPUTED + (prologue or _MISALIGNED))
             registers += 10 * ceil_div(elements, 8 * tile.threads)
+        if side.route == Route.RESIDENT:
+            loading += elements * _FRAGMENT
         if side.route == Route.BYTES:
             each = _BYTE * (_CROSSWISE_BYTE if side.is_transposed else 1) + prologue
             loading += elements * readers * each
@@ -281,5 +310,6 @@ def _step(tile: Tile, left: Side, right: Side) -> tuple[float, float, int]:
     step = overlapped(_SHARPNESS, multiplying + loading, fragments)
     step *= 1 + _SPILL * max(registers - min(_REGISTERS // tile.threads, 255), 0)
     alone = overlapped(_SHARPNESS, _BARRIER + step * _LONE_WARP * 32 / tile.threads, wait)
-    room = _SHARED_BYTES // (shared_bytes(tile, Route(left.route), Route(right.route)) + 1024)
+    size = shared_bytes(tile, Route(left.route), Route(right.route), resident_bytes)
+    room = _SHARED_BYTES // (size + 1024)
     return step, alone, max(min(room, _REGISTERS // (registers * tile.threads)), 1)

@@ -8,7 +8,7 @@ from compiler.codegen.matmul.dataflow import only_matmul
 from compiler.codegen.matmul.operands import Matrix, UnsupportedError
 from compiler.heuristics.problem import Problem
 from compiler.heuristics.schedulers import expr_eval
-from compiler.heuristics.schedulers.matmul import launches
+from compiler.heuristics.schedulers.matmul import launches, norms
 from compiler.heuristics.schedulers.matmul.analysis import Analysis, analyze
 from compiler.ir.graph import Fusion
 from compiler.ir.sizes import typical
@@ -89,7 +89,7 @@ def why_no_mma(problem: Problem) -> str | None:
         return f"the generated kernel needs sm_80 or later, and this is {target.name}"
     if target.arch is None and matmul.multiplications > MOST_ON_HOST:
         return "the host runs the generated kernel on at most 2^28 multiplications"
-    return None
+    return norms.why_not_resident(analyze(problem.fusion), target)
 
 
 def why_not_hopper(problem: Problem) -> str | None:

@@ -1,0 +1,70 @@
+"""A norm as a matmul's prologue: which ones the generated kernel takes, and their schedules.
+
+Any work that reduces each row and then goes over it again counts as a norm here, as a softmax does.
+"""
+
+from __future__ import annotations
+
+from compiler.codegen.matmul.mma.feeds import Feed
+from compiler.heuristics.problem import Problem, Target
+from compiler.heuristics.schedulers.matmul.analysis import Analysis
+from compiler.heuristics.schedulers.reduction import kernels, rules
+from compiler.heuristics.schedulers.reduction.rows import Rows
+from compiler.heuristics.schedulers.reduction.survey import survey
+from compiler.heuristics.schedulers.reduction.tiling import Tiling
+from compiler.ir.graph import Fusion
+from compiler.ir.replay import extract
+from compiler.ir.sizes import (
+    capacity,
+    ceil_div,
+    ceil_power,
+    divides,
+    equal,
+    power_dividing,
+    typical,
+)
+
+MOST_BYTES = 2**16  # of the operand
+_LANES = 8  # 16-bit elements in a vector
+_LEAST_THREADS = 16  # for a row
+_MOST_IN_REGISTERS = 128  # elements of a row, for each thread
+
+
+def why_not_resident(analysis: Analysis, target: Target) -> str | None:
+    """Why an operand that follows a reduction cannot be computed into shared memory, or None."""
+    feeds = [each for each in analysis.feeds if each.resident]
+    if not feeds:
+        return None
+    matrix, matmul = feeds[0].matrix, analysis.matmul
+    if len(feeds) > 1:
+        return "both operands follow a reduction"
+    if capacity(matrix.tensor.size) * matrix.tensor.dtype.itemsize > MOST_BYTES:
+        return f"{matrix.name} follows a reduction, and is over {MOST_BYTES // 1024} KB"
+    if matmul.batches or matrix.parts or matrix.is_transposed or not divides(_LANES, matmul.k):
+        return f"{matrix.name} follows a reduction, and is no one matrix with whole vectors along K"
+    found = survey(Problem(_norm_of(analysis, feeds[0]), target))
+    if isinstance(found, str):
+        return found
+    rows = found.rows
+    is_plain = rows.is_inner and rows.group == 1 and not rows.column_reductions
+    if not (is_plain and found.needs_rows_again and equal(rows.size, matrix.tensor.size)):
+        return f"{matrix.name} follows a reduction that is not along its own rows"
+    return None
+
+
+def scheduled_norm(analysis: Analysis, threads: int, target: Target) -> Fusion | None:
+    """The fusion that computes the resident operand in blocks of `threads`, if there is one."""
+    feed = next((each for each in analysis.feeds if each.resident), None)
+    if feed is None:
+        return None
+    problem = Problem(_norm_of(analysis, feed), target)
+    rows, usual = Rows.of(problem.fusion), Rows.of(problem.typical.fusion)
+    at_once = min(ceil_power(typical(rows.count)), power_dividing(threads // _LEAST_THREADS))
+    tiling = Tiling(threads // at_once, at_once, rules.persistent_vector(usual), unroll=4)
+    if ceil_div(capacity(rows.length), tiling.threads) <= _MOST_IN_REGISTERS:
+        tiling = Tiling(tiling.threads, at_once, tiling.vector, hold="registers", preload=1)
+    return kernels.schedule(problem.fusion, tiling, target)[0]
+
+
+def _norm_of(analysis: Analysis, feed: Feed) -> Fusion:
+    return extract(analysis.fusion.inputs, [feed.matrix.dense_copy()])
