@@ -60,6 +60,9 @@ class Kernel:
     may_overwrite: tuple[tuple[int, int], ...] = ()
     members: int = 1  # the launches that it stands for, each with its own inputs and outputs
     occupancy: int = 0  # if not 0, the blocks that must fit on a multiprocessor, by their registers
+    launches_dependents_first: bool = False  # whether it does so before it waits for the last
+    # The positions of the inputs that it loads before it waits, if the last of `integers` is 1.
+    early_inputs: tuple[int, ...] = ()
 
     @cached_property
     def source(self) -> str:
@@ -80,6 +83,11 @@ class Kernel:
         """The same kernel, to be launched for these values of its symbols."""
         x, y, z, shared_bytes, *integers = (plain(value_at(each, sizes)) for each in self.numbers)
         return replace(self, grid=(x, y, z), shared_bytes=shared_bytes, integers=tuple(integers))
+
+    @cached_property
+    def loading_early(self) -> Kernel:
+        """The same kernel, for a launch when nothing can still write its `early_inputs`."""
+        return replace(self, integers=(*self.integers[:-1], 1))
 
     def overwriting(self, pairs: tuple[tuple[int, int], ...]) -> Kernel:
         """A variant without `__restrict__` on these pairs of `may_overwrite`, so they may alias."""
@@ -206,4 +214,5 @@ def generate(
         shared_bytes=plain(writer.arena_bytes),
         cluster=lowered.cluster,
         is_dependent_launch=order.is_dependent_launch,
+        launches_dependents_first=order.launches_dependents,
     )

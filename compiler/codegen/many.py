@@ -89,5 +89,6 @@ def merged(kernels: Sequence[Kernel]) -> Kernel:
         integers=(*itertools.chain(*sizes), *starts),
         shared_bytes=functools.reduce(larger, (each.shared_bytes for each in kernels)),
         may_overwrite=(),
+        early_inputs=(),
         members=count,
     )

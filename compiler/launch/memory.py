@@ -20,6 +20,7 @@ from compiler.launch.program import (
     results_of,
     slots_in,
 )
+from compiler.launch.settled import with_early_loads
 
 
 def plan_memory(program: Program, frees_inputs: bool = False) -> Program:
@@ -27,7 +28,10 @@ def plan_memory(program: Program, frees_inputs: bool = False) -> Program:
 
     `frees_inputs` is for a caller that hands over its references, as a backward pass does with the
     tensors that were saved for it. An input is never written over.
+
+    The program is now whole, so this is also where kernels learn which inputs they may load early.
     """
+    program = with_early_loads(program)
     steps = _reusing(list(program.steps), _Lifetimes(program))
     program = allocate_as_returned(replace(program, steps=tuple(steps)))
     return with_frees(program, kept=() if frees_inputs else program.inputs)

@@ -63,7 +63,7 @@ def test_work_that_can_join_an_earlier_kernel_is_no_prologue():
         normed = x * ops.rsqrt(ops.sum(x * x, [1], keepdim=True))
         return ops.relu(normed @ up) @ down
 
-    problems = problems_for(block, [dense(16, 64), dense(64, 64), dense(64, 64)], HOST)
+    problems = problems_for(block, [dense(1024, 64), dense(64, 64), dense(64, 64)], HOST)
     assert schedulers(problems) == ["normalization", "matmul", "expr_eval"]
 
 

@@ -25,6 +25,18 @@ __device__ __forceinline__ void copy_async(void* shared, const void* global, int
 #endif
 }
 
+// Copies 16 bytes if they are `wanted`, and else zeros, in fewer instructions than a count of bytes
+// takes. It needs sm_80. A hint to evict streamed weights first would gain a little, but ptxas 13.0
+// makes illegal instructions of some copies that have one.
+__device__ __forceinline__ void copy_async_or_zeros(void* shared, const void* global, bool wanted) {
+#if __CUDA_ARCH__ >= 800
+  const unsigned address = __cvta_generic_to_shared(shared);
+  asm volatile("{.reg .pred p; setp.eq.b32 p, %2, 0; cp.async.cg.shared.global.L2::128B [%0], [%1], 16, p;}" ::"r"(address), "l"(__cvta_generic_to_global(global)), "r"(int(wanted)) : "memory");
+#elif !defined(__CUDACC__)
+  host::copies().start(shared, global, 16 * wanted);
+#endif
+}
+
 // Copies one element of 4 or 8 bytes if it `is_wanted`, and else zeros. It needs sm_80.
 template <class T> __device__ __forceinline__ void copy_element_async(T* shared, const T* global, bool is_wanted) {
   const int bytes = is_wanted ? sizeof(T) : 0;

@@ -6,7 +6,7 @@ loop can put a step's multiplications between the two, and needs to know nothing
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 from compiler.codegen.matmul.mma.feeds import Feed, OperandWalk, Route
 from compiler.codegen.matmul.mma.tiles import Tile
@@ -17,7 +17,7 @@ from compiler.codegen.writer import Writer
 from compiler.ir.dtypes import DataType
 from compiler.ir.elements import Element
 from compiler.ir.graph import MAX_ALIGNMENT, Value
-from compiler.ir.index import Predicate
+from compiler.ir.index import Index, Predicate
 
 _CLOSURE = "[=](index_t line, index_t vector)"
 
@@ -57,27 +57,42 @@ def write_operand(
 
 def _located(writer: Writer, names: Mapping[Value, str], feed: Feed) -> None:
     """Writes the closure that gives the address of a vector to copy, and its bytes in bounds."""
-    walk, (*others, last) = feed.copied()
-    for piece in others:
-        with writer.predicated(piece.mask):
-            _return_source(writer, names, walk, piece)
-    _return_source(writer, names, walk, last)
+    walk, pieces = feed.copied()
+    places = [Place.of(each, names[each.tensor]) for each in pieces]
+    masks = [writer.condition(each.mask) for each in pieces[:-1]]
 
+    def chosen(options: Iterable[str]) -> str:
+        """The C++ for the option of the vector's piece. A branch would keep it in the main loop."""
+        *others, last = options
+        if set(others) <= {last}:
+            return last
+        return f"({''.join(f'{a} ? {b} : ' for a, b in zip(masks, others, strict=True))}{last})"
 
-def _return_source(
-    writer: Writer, names: Mapping[Value, str], walk: OperandWalk, element: Element
-) -> None:
-    place, predicates = (
-        Place.of(element, names[element.tensor]),
-        list(walk.stage.solution.predicates),
+    predicates, lane = list(walk.stage.solution.predicates), walk.lane
+    whole = writer.condition(each for each in predicates if lane not in each.index.variables)
+    fields = [whole or "true"]
+    for ragged in (each for each in predicates if lane in each.index.variables):
+        count = f"{_lanes_left(writer, walk, ragged)}, {places[0].dtype.itemsize}"
+        overhangs = (
+            f"{p.offset(writer, lane)} > {writer.integer(p.span[1])} - {lane.extent}"
+            for p in places
+        )
+        fields = [f"{fields[0]} ? ft::bytes_in_vector({count}) : 0", chosen(overhangs)]
+    if masks:
+        starts, steps = zip(*(_in_two(writer, each, walk) for each in places), strict=True)
+        first = f"{chosen(starts)} + {chosen(steps)}"
+    else:  # one sum takes fewer registers
+        first = f"{places[0].pointer} + ({places[0].offset(writer, lane)})"
+    writer.line(
+        f"return ft::{'Ragged' if fields[1:] else 'Source'}{{{first}, {', '.join(fields)}}};"
     )
-    first, count, end = place.offset(writer, walk.lane), str(MAX_ALIGNMENT), ""
-    for ragged in [predicate for predicate in predicates if walk.lane in predicate.index.variables]:
-        predicates.remove(ragged)
-        count = f"ft::bytes_in_vector({_lanes_left(writer, walk, ragged)}, {place.dtype.itemsize})"
-        end = f", {first} > {writer.integer(place.span[1])} - {walk.lane.extent}"
-    size = f"{writer.condition(predicates)} ? {count} : 0"
-    writer.line(f"return ft::Source{{{place.pointer} + ({first}), {size}{end}}};")
+
+
+def _in_two(writer: Writer, place: Place, walk: OperandWalk) -> tuple[str, str]:
+    """The C++ for a vector's address, as a pointer that is the same all along K, and an offset."""
+    address, moving = place.address.at(walk.lane, 0), walk.summed.variables
+    along = Index({a: c for a, c in address.terms.items() if Index.of(a).variables & moving})
+    return f"{place.pointer} + ({writer.index(address + along * -1)})", f"({writer.index(along)})"
 
 
 def _lanes_left(writer: Writer, walk: OperandWalk, predicate: Predicate) -> str:

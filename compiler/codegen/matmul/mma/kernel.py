@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from compiler.codegen.kernel import Kernel, preamble, signature
+from compiler.codegen.kernel import Kernel, Parameter, preamble, signature
 from compiler.codegen.matmul.epilogue import Orientation
 from compiler.codegen.matmul.mma.closures import write_operand
 from compiler.codegen.matmul.mma.feeds import Feed, Route
@@ -18,11 +19,19 @@ from compiler.codegen.writer import Writer
 from compiler.ir.dtypes import DataType
 from compiler.ir.graph import Fusion, Value
 from compiler.ir.printer import fusion_label, value_names
-from compiler.ir.sizes import ceil_div, dynamic, typical
+from compiler.ir.sizes import ceil_div, dynamic
 
 _HEADERS = ("tiling", "panels", "fragments", "mainloop", "finish")
-# A matmul with so few rows only streams its weights, and starts on these before it waits.
-_FEW_ROWS, _PREFETCHED_BYTES = 64, 2**23
+_IS_SETTLED = Parameter("index_t", "weights_are_settled")
+
+
+@dataclass(frozen=True)
+class Stream:
+    """How a matmul of few rows streams its weights, under dependent launch."""
+
+    place: int  # of the weights, among the matmul's inputs
+    is_one_wave: bool  # if so, the next kernel may start at once, to fill its own pipeline
+    least_shared_bytes: int
 
 
 @dataclass(frozen=True)
@@ -39,6 +48,7 @@ class Mma:
     cluster: int
     is_dependent_launch: bool
     norm: Fusion | None = None  # scheduled for a block's threads: computes a resident operand
+    stream: Stream | None = None
 
     @property
     def grid(self) -> tuple[int, int, int]:
@@ -66,7 +76,7 @@ def generate_mma(mma: Mma, arguments: Fusion) -> Kernel:
     It is launched with the inputs and outputs of `arguments`, which correspond by position to those
     of `mma.after`, less the accumulators.
     """
-    tile, after, matmul = mma.tile, mma.after, mma.matmul
+    tile, after, matmul, stream = mma.tile, mma.after, mma.matmul, mma.stream
     routes = [feed.route for feed in mma.feeds]
     writer = Writer(sum(panel_bytes(tile, *routes)))
     names, own = value_names(mma.fusion), _epilogue_names(mma)
@@ -77,24 +87,23 @@ def generate_mma(mma: Mma, arguments: Fusion) -> Kernel:
     writer.line(f"const index_t matrix = work.matrix, member = matrix / {splits};")
     for operand in filter(None, (each.resident for each in mma.feeds)):
         names |= declare_resident(writer, operand)
-    left = write_operand(writer, names, mma.feeds[0], tile, True, 0)
-    right = write_operand(writer, names, mma.feeds[1], tile, False, panel_bytes(tile, *routes)[0])
-    if mma.is_dependent_launch:
-        if weights := _weights(mma):
-            name = (left, right)[mma.feeds.index(weights)]
-            writer.line(f"ft::prefetch_steps(work, {name}, {_PREFETCHED_BYTES});")
-        writer.line("ft::wait_for_prior_launch();")
-    writer.line(f"ft::start_copies<Tiles>(work, {left}, {right});")
-    if mma.norm:
-        write_resident(writer, mma.norm)
+    weights = next((f for f in mma.feeds if stream and f.matrix.place == stream.place), None)
+    left, right = (
+        write_operand(writer, names, feed, tile, feed is mma.feeds[0], start)
+        for feed, start in zip(mma.feeds, (0, panel_bytes(tile, *routes)[0]), strict=True)
+    )
+    _write_start(writer, mma, (left, right), weights)
     is_bfloat = str(matmul.dtype is DataType.BFloat16).lower()
     writer.line(f"const auto acc = ft::multiply<Tiles, {is_bfloat}>(work, {left}, {right});")
-    if mma.is_dependent_launch:
+    if mma.is_dependent_launch and not (stream and stream.is_one_wave):
         writer.line("ft::launch_dependents();")
     write_finish(writer, own, after, mma.orientation, tile, mma.cluster)
 
     launched = Fusion(after.inputs[:-1], after.outputs)
     parameters, integers = signature(launched, own, writer, mma.is_dependent_launch)
+    sources = dict.fromkeys(each.tensor for each in weights.copied()[1]) if weights else {}
+    if sources:
+        parameters, integers = (*parameters, _IS_SETTLED), (*integers, 0)
     body = "\n".join(writer.lines)
     return Kernel(
         fusion=arguments,
@@ -105,20 +114,28 @@ def generate_mma(mma: Mma, arguments: Fusion) -> Kernel:
         grid=mma.grid,
         block=(tile.threads, 1, 1),
         integers=integers,
-        shared_bytes=max(writer.arena_bytes, tile.accumulator_bytes),
+        shared_bytes=max(
+            writer.arena_bytes, tile.accumulator_bytes, stream.least_shared_bytes if stream else 0
+        ),
         cluster=mma.cluster,
         is_dependent_launch=mma.is_dependent_launch,
+        early_inputs=tuple(map(mma.fusion.inputs.index, sources)),
         multiplier=f"mma.sync {tile}{mma.orientation.words(mma.splits * mma.cluster)}",
     )
 
 
-def _weights(mma: Mma) -> Feed | None:
-    """The large operand of a matmul with few rows, if its addresses depend on no other tensor."""
-    few, many = sorted(mma.feeds, key=lambda each: typical(each.matrix.size))
-    is_thin = typical(few.matrix.size) <= _FEW_ROWS < typical(many.matrix.size)
-    if not is_thin or not many.route.is_asynchronous:
-        return None
-    return None if any(each.address.lookups for each in many.copied()[1]) else many
+def _write_start(writer: Writer, mma: Mma, operands: Sequence[str], weights: Feed | None) -> None:
+    """Writes all that comes before the main loop: the wait, the first copies and any norm."""
+    if weights:
+        name = operands[mma.feeds.index(weights)]
+        writer.line(f"if ({_IS_SETTLED.name}) ft::copy_early<Tiles>(work, {name});")
+    if mma.is_dependent_launch:
+        writer.line("ft::wait_for_prior_launch();")
+    if mma.stream and mma.stream.is_one_wave:
+        writer.line("ft::launch_dependents();")
+    writer.line(f"ft::start_copies<Tiles>(work, {', '.join(operands)});")
+    if mma.norm:
+        write_resident(writer, mma.norm)
 
 
 def _sizes(mma: Mma) -> list[int]:

@@ -9,6 +9,7 @@ template <int Start, class First, class Second> struct Operand {
   First first;
   Second second;
   int first_row, reading = 0, copying = 0;
+  bool has_started = false;  // whether its first stages were copied early
   typename Second::Read next;
 
   static __device__ __forceinline__ int after(int stage) { return stage == (First::Stages - 1) * Panel::Bytes ? 0 : stage + Panel::Bytes; }
@@ -27,14 +28,6 @@ template <int Start, class First, class Second> struct Operand {
 
 template <int Start, class First, class Second> __device__ __forceinline__ Operand<Start, First, Second> operand(const Work& work, First first, Second second) {
   return {first, second, First::Panel::Side::first_row(work)};
-}
-
-// Starts to bring an operand's first steps to L2, some `bytes` over all the blocks. Unlike a load,
-// that is right even while an earlier kernel still writes the operand.
-template <class Own> __device__ __forceinline__ void prefetch_steps(const Work& work, Own operand, unsigned bytes) {
-  const int steps = bytes / Own::Panel::Bytes / (gridDim.x * gridDim.y);
-#pragma unroll 1
-  for (int step = work.first; step < work.end && step < work.first + steps; ++step) operand.first.prefetch(operand.first_row, step);
 }
 
 // A thread's accumulators. Of each 16x8 block of the warp's tile, lane 4 * g + t has two in row g
@@ -67,12 +60,20 @@ __device__ __forceinline__ void multiply_step(const Work& work, int step, A& a, 
   if constexpr (Sixteenth + 1 < Count) multiply_step<Tiles, IsBfloat, Sixteenth + 1>(work, step, a, b, acc);
 }
 
+// Starts one operand's part of `start_copies`, for a kernel that has not yet waited for the last.
+template <class Tiles, class Own> __device__ __forceinline__ void copy_early(const Work& work, Own& operand) {
+#pragma unroll 1
+  for (int stage = 0; stage < Tiles::Stages - 1; ++stage) operand.copy(work.step(work.first + stage));
+  operand.has_started = true;
+}
+
 // Starts to fill the pipeline. `multiply` must follow.
 template <class Tiles, class A, class B> __device__ __forceinline__ void start_copies(const Work& work, A& a, B& b) {
   a.fetch_scales(work.step(work.first), true), b.fetch_scales(work.step(work.first), true);
 #pragma unroll 1
   for (int stage = 0; stage < Tiles::Stages - 1; ++stage) {
-    a.copy(work.step(work.first + stage)), b.copy(work.step(work.first + stage));
+    if (!a.has_started) a.copy(work.step(work.first + stage));
+    if (!b.has_started) b.copy(work.step(work.first + stage));
     ft::end_copies();
   }
 }

@@ -45,12 +45,25 @@ template <class S, class T, bool IsCrosswise> struct Panel {
   }
 };
 
-// A vector to copy from global memory, and how many of its 16 bytes are in bounds.
+// A vector to copy from global memory, which is wholly in bounds or wholly out.
 struct Source {
   const void* first;
+  bool is_inside;
+
+  __device__ __forceinline__ void copy_to(char* place) const { ft::copy_async_or_zeros(place, first, is_inside); }
+};
+
+// The same, where only some of its 16 bytes may be in bounds.
+struct Ragged {
+  const void* first;
   int bytes;
-  // Whether it passes the tensor's end, where compute-sanitizer would count all 16 bytes as read.
-  bool overhangs = false;
+  bool overhangs;  // whether it passes the tensor's end, where compute-sanitizer would count all 16 bytes as read
+
+  __device__ __forceinline__ void copy_to(char* place) const {
+    if (!overhangs || !bytes) return ft::copy_async(place, first, bytes);
+#pragma unroll 1
+    for (int n = 0; n < 16; ++n) place[n] = n < bytes ? ((const char*)first)[n] : 0;
+  }
 };
 
 __device__ __forceinline__ int bytes_in_vector(index_t elements, int size) { return elements <= 0 ? 0 : elements >= 16 / size ? 16 : elements * size; }
@@ -65,7 +78,7 @@ template <class Packed> __device__ __forceinline__ Packed first_of(Packed vector
 }
 
 // The first load by asynchronous copies, some stages ahead. `locate(line, vector)` returns a
-// `Source`.
+// `Source` or a `Ragged`.
 template <class P, class Locate> struct Copied {
   using Panel = P;
   static constexpr int Stages = P::Tiles::Stages;
@@ -76,20 +89,7 @@ template <class P, class Locate> struct Copied {
 #pragma unroll
     for (int iteration = 0; iteration < P::Iterations; ++iteration) {
       if (iteration * parts / P::Iterations != part) continue;
-      P::visit(stage, first_row, step, iteration, [&](char* place, int line, int vector) {
-        const Source source = locate(line, vector);
-        if (!source.overhangs || !source.bytes) return ft::copy_async(place, source.first, source.bytes);
-#pragma unroll 1
-        for (int n = 0; n < 16; ++n) place[n] = n < source.bytes ? ((const char*)source.first)[n] : 0;
-      });
-    }
-  }
-  __device__ __forceinline__ void prefetch(int first_row, int step) {
-#pragma unroll
-    for (int iteration = 0; iteration < P::Iterations; ++iteration) {
-      P::visit(ft::arena(), first_row, step, iteration, [&](char*, int line, int vector) {
-        if (const Source source = locate(line, vector); source.bytes) ft::prefetch<2>(source.first);
-      });
+      P::visit(stage, first_row, step, iteration, [&](char* place, int line, int vector) { locate(line, vector).copy_to(place); });
     }
   }
   __device__ __forceinline__ void fetch(int, int) {}

@@ -17,6 +17,7 @@ from compiler.heuristics.schedulers.matmul import (
     mma_costs,
     norms,
     policy,
+    streaming,
     support,
 )
 from compiler.heuristics.schedulers.matmul.analysis import Analysis, analyze
@@ -75,7 +76,7 @@ def _why_invalid(problem: Problem, params: Params) -> str | None:
 
 
 def default(problem: Problem) -> Params:
-    return _params(mma_costs.ranked(problem)[0][1])
+    return _params(streaming.config_for(problem) or mma_costs.ranked(problem)[0][1])
 
 
 def _complete(problem: Problem, manual: Params) -> Params:
@@ -108,13 +109,13 @@ def _with_any_warps(points: list[Params], manual: Params) -> Iterator[Params]:
 
 
 def _shortlist(problem: Problem) -> list[Params]:
-    """The candidates worth measuring, with the best estimates first."""
-    chosen: list[MmaConfig] = []
+    """The candidates worth measuring, the rule's first and then by estimated time."""
+    chosen = list(filter(None, [streaming.config_for(problem)]))
     for time, config in mma_costs.ranked(problem):
         alike = sum((t.tile, t.is_swapped) == (config.tile, config.is_swapped) for t in chosen)
         if time > _MOST_SLOWDOWN * mma_costs.estimate(problem) or len(chosen) == _MOST_SEARCHED:
             break
-        if alike < _DIVISIONS_SEARCHED:
+        if alike < _DIVISIONS_SEARCHED and config not in chosen:
             chosen.append(config)
     return list(map(_params, chosen))
 
@@ -157,6 +158,7 @@ def _launching(segment: Fusion, config: MmaConfig, target: Target) -> Program:
         analysis.result, DataType.Float, splits, analysis.domain.along_m
     )
     (a, b), orientation = analysis.feeds, analysis.orientation(splits, is_swapped)
+    stream = streaming.stream_of(analysis, config, target)
     if distance := orientation.domain.distance:
         b = replace(b, fold=(distance, (tile.tile_m if is_swapped else tile.tile_n) // 2))
 
@@ -175,6 +177,7 @@ def _launching(segment: Fusion, config: MmaConfig, target: Target) -> Program:
             cluster=config.cluster,
             is_dependent_launch=target.has_dependent_launch,
             norm=norm,
+            stream=stream,
         )
         return generate_mma(mma, arguments)
 

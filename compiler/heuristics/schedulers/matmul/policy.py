@@ -9,7 +9,13 @@ from compiler.codegen.matmul.operands import UnsupportedError
 from compiler.heuristics.problem import Problem
 from compiler.heuristics.scheduler import Features
 from compiler.heuristics.schedulers import expr_eval
-from compiler.heuristics.schedulers.matmul import cutlass_costs, launches, mma_costs, support
+from compiler.heuristics.schedulers.matmul import (
+    cutlass_costs,
+    launches,
+    mma_costs,
+    streaming,
+    support,
+)
 from compiler.heuristics.schedulers.matmul.analysis import analyze
 from compiler.heuristics.space import Params, Point
 from compiler.ir.sizes import typical
@@ -33,6 +39,8 @@ def mma_gain(problem: Problem) -> float:
 def preferred_kernel(problem: Problem) -> str:
     """The value of `kernel` that the rule picks."""
     analysis = analyze((problem := problem.typical).fusion)
+    if streaming.config_for(problem):
+        return support.MMA
     if support.why_cutlass_needs_copies(problem) is None:
         # Elsewhere a model says where the generated kernel is faster.
         is_open = is_beyond_models(problem) and support.why_no_mma(problem) is None
@@ -74,7 +82,10 @@ def features(problem: Problem) -> Features:
 
 
 def is_beyond_models(problem: Problem) -> bool:
-    """Whether a matmul has what no model was fitted to: joined operands, slices or collectives."""
+    """Whether a matmul has what no model was fitted to.
+
+    That is joined operands, slices or collectives, or the gain from streaming weights early.
+    """
     if not any(op.is_matmul for op in problem.fusion.operations()):
         return False
     try:
@@ -82,7 +93,8 @@ def is_beyond_models(problem: Problem) -> bool:
     except UnsupportedError:
         return False
     has_collective = any(op.is_collective for op in problem.fusion.operations())
-    return analysis.is_joined or has_collective or bool(analysis.domain.sections)
+    is_unusual = analysis.is_joined or has_collective or bool(analysis.domain.sections)
+    return is_unusual or streaming.config_for(problem) is not None
 
 
 def with_known_losers_last(problem: Problem, ranking: Sequence[Point]) -> list[Point]:

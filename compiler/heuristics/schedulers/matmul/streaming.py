@@ -1,0 +1,88 @@
+"""The rule for a matmul of few rows, whose time is that of streaming its weights from memory.
+
+Such matmuls come in chains, as in decoding, and lose most between one kernel and the next. So each
+fills its pipeline while the one before it still runs. The tiles here were chosen in whole decoding
+steps on an H100: timed alone, as the cost model and the learned defaults were, that does not show.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from compiler.codegen.matmul.mma.feeds import Feed, Route
+from compiler.codegen.matmul.mma.kernel import Stream
+from compiler.codegen.matmul.mma.tiles import Tile
+from compiler.heuristics.problem import Problem, Target
+from compiler.heuristics.schedulers.matmul import mma_costs, support
+from compiler.heuristics.schedulers.matmul.analysis import Analysis, analyze
+from compiler.heuristics.schedulers.matmul.mma_costs import MmaConfig
+from compiler.ir.sizes import ceil_div, round_up, typical
+
+_FEW_ROWS, _MOST_FOR_THE_RULE = 64, 16
+_LEAST_BYTES = 2**20  # of the weights, for the rule
+_SHORT_BYTES = 2**16  # of the weights that one block streams
+_LEAST_BUSY = 0.64  # the share of the multiprocessors that it takes to keep memory busy
+_SHORT_TILE = Tile(16, 8, 512, 16, 8, 64, 3)
+# A stage has 24 or 32 KB of weights. Smaller ones are slower on all but short streams.
+_TILES = (
+    Tile(32, 8, 512, 32, 8, 64, 3),
+    Tile(48, 8, 256, 48, 8, 32, 5),
+    Tile(64, 8, 256, 32, 8, 64, 4),
+    Tile(96, 8, 128, 48, 8, 32, 5),
+    Tile(128, 8, 128, 32, 8, 64, 4),
+    Tile(192, 8, 64, 48, 8, 32, 5),
+    Tile(256, 8, 64, 32, 8, 64, 4),
+)
+
+
+def weights_of(analysis: Analysis) -> Feed | None:
+    """The large operand of a matmul of few rows, if it is copied from addresses that are fixed."""
+    few, many = sorted(analysis.feeds, key=lambda each: typical(each.matrix.size))
+    is_thin = typical(few.matrix.size) <= _FEW_ROWS < typical(many.matrix.size)
+    if not is_thin or not many.route.is_asynchronous:
+        return None
+    return None if any(each.address.lookups for each in many.copied()[1]) else many
+
+
+def config_for(problem: Problem) -> MmaConfig | None:
+    """The configuration that gives most multiprocessors one block each, if this rule applies."""
+    if not problem.target.has_dependent_launch or problem.target.arch is None:
+        return None
+    if support.why_no_mma(problem) or support.is_alone(problem):
+        return None
+    analysis, costs = analyze(problem.fusion), mma_costs.costs_of(problem)
+    weights, rows = weights_of(analysis), int(min(costs.a.size, costs.b.size))
+    if not weights or weights.route is not Route.COPIED or weights.matrix.is_transposed:
+        return None
+    size = analysis.source_bytes(weights.matrix)
+    if rows > _MOST_FOR_THE_RULE or size < _LEAST_BYTES or costs.batch > 1:
+        return None
+    for cluster in (1, 2):
+        for tile in (_SHORT_TILE, *_TILES):
+            own = replace(tile, tile_n=round_up(rows, 8), warp_n=round_up(rows, 8))
+            config = MmaConfig(own, weights is analysis.feeds[1], cluster=cluster)
+            blocks = int(costs.blocks(config))
+            fills = _LEAST_BUSY <= blocks / costs.multiprocessors <= 1
+            suits = tile is not _SHORT_TILE or size <= blocks * _SHORT_BYTES
+            if (
+                fills
+                and suits
+                and not (costs.is_apart(config) or mma_costs.why_unfit(problem, config))
+            ):
+                return config
+    return None
+
+
+def stream_of(analysis: Analysis, config: MmaConfig, target: Target) -> Stream | None:
+    """How a kernel with any configuration streams its weights, if the matmul has few rows."""
+    if not (target.has_dependent_launch and (weights := weights_of(analysis))):
+        return None
+    matmul, tile = analysis.matmul.swapped() if config.is_swapped else analysis.matmul, config.tile
+    tiles = ceil_div(typical(matmul.m), tile.tile_m) * ceil_div(typical(matmul.n), tile.tile_n)
+    blocks = tiles * typical(matmul.batch) * config.splits * config.cluster
+    size, is_one_wave = analysis.source_bytes(weights.matrix), blocks <= target.multiprocessors
+    # Blocks that start early go wherever there is room, and two on one multiprocessor would take
+    # far longer than the rest.
+    keeps_apart = is_one_wave and size > blocks * _SHORT_BYTES
+    least_shared_bytes = target.shared_bytes // 2 + 1024 if keeps_apart else 0
+    return Stream(weights.matrix.place, is_one_wave, least_shared_bytes)
