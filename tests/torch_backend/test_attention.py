@@ -224,11 +224,26 @@ def test_flex_attention_runs_its_two_functions_in_the_kernel(device):
 
 
 @pytest.mark.filterwarnings("ignore:flex_attention called without")
-def test_a_flex_attention_that_stays_pytorchs_is_warned_of():
+def test_flex_attentions_functions_may_work_on_whole_captured_tensors(device):
+    table, layer = torch.rand(3, 2, device=device), torch.tensor(1, device=device)
+
+    def score_mod(score, b, h, i, j):
+        return score + (table[layer] / table.sum())[h] * (j - i)
+
+    def function(q, k, v):
+        return flex_attention(q, k, v, score_mod)
+
+    assert_like_eager(function, *operands(device), **ROUGHLY)
+    assert fused_passes() == [True]
+
+
+@pytest.mark.filterwarnings("ignore:flex_attention called without")
+@pytest.mark.parametrize("bias", [lambda row, h: row.sum(), lambda row, h: row[1:][h]])
+def test_a_flex_attention_that_stays_pytorchs_is_warned_of(bias):
     table = torch.randn(90, 3)
 
     def function(q, k, v):
-        return flex_attention(q, k, v, lambda score, b, h, i, j: score + table[j].sum())
+        return flex_attention(q, k, v, lambda score, b, h, i, j: score + bias(table[j], h))
 
     with pytest.warns(UserWarning, match="stores all its scores, because its functions use"):
         assert_like_eager(function, *operands("cpu"), **ROUGHLY)

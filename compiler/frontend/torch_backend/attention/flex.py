@@ -14,6 +14,7 @@ from dataclasses import dataclass
 
 import torch
 from torch import fx
+from torch._dynamo._trace_wrapped_higher_order_op import TransformGetItemToIndex
 
 from compiler.frontend.torch_backend.attention.sizes import hint
 from compiler.frontend.torch_backend.attention.spelling import mixed, scores_of
@@ -49,26 +50,40 @@ def spell_out_flex(graph: fx.Graph) -> None:
             node.target = _spelled(node.meta["example_value"][0].stride())
 
 
+def _varying(function: fx.GraphModule, count: int) -> list[fx.Node]:
+    """The calls that depend on a function's first `count` arguments, and so on the score."""
+    found = dict.fromkeys(function.graph.find_nodes(op="placeholder")[:count])
+    for node in function.graph.nodes:
+        if node.op != "output" and any(each in found for each in node.all_input_nodes):
+            found[node] = None
+    return [*found][count:]
+
+
 def _not_pointwise(function: fx.GraphModule, count: int) -> str | None:
     """The first op on a function's first `count` arguments that would differ on all at once."""
-    varying = {*function.graph.find_nodes(op="placeholder")[:count]}
-    for node in function.graph.nodes:
-        if node.op == "output" or varying.isdisjoint(node.all_input_nodes):
-            continue
-        varying.add(node)
+    for node in _varying(function, count):
         name = getattr(node.target, "__name__", str(node.target))
-        is_element = getattr(node.meta.get("example_value"), "ndim", None) == 0
         if _is_lookup(node.target):
-            is_fine = is_element or all(
+            is_finished = _is_element(node) or all(
                 _is_lookup(u.target) and u.args[0] is node for u in node.users
             )
+            is_fine = is_finished and all(map(_is_element, _as_indices(node.args[1])))
         else:
-            is_fine = is_element and _is_pointwise(
+            is_fine = _is_element(node) and _is_pointwise(
                 name.partition(".")[0], len(node.all_input_nodes)
             )
         if not is_fine:
             return name
     return None
+
+
+def _is_element(argument: Nested) -> bool:
+    own = argument.meta.get("example_value") if isinstance(argument, fx.Node) else argument
+    return isinstance(own, int | torch.SymInt) or getattr(own, "ndim", None) == 0
+
+
+def _as_indices(index: Nested) -> tuple[Nested, ...]:
+    return tuple(index) if isinstance(index, list | tuple) else (index,)
 
 
 def _is_lookup(target: Nested) -> bool:
@@ -95,31 +110,32 @@ class _Lookup:
 
 
 class _OnAllScores(fx.Interpreter):  # type: ignore[misc]
-    def __init__(self, module: fx.GraphModule, coordinates: Sequence[torch.Tensor]) -> None:
+    def __init__(
+        self, module: fx.GraphModule, count: int, coordinates: Sequence[torch.Tensor]
+    ) -> None:
         super().__init__(module)
-        self._coordinates = coordinates
+        self._varying, self._coordinates = {*_varying(module, count)}, coordinates
 
     def run_node(self, node: fx.Node) -> Nested:
-        """Gives each element four axes, so that types are promoted as they were among elements."""
+        """Work on captured tensors alone, such as `slopes / slopes.sum()`, runs as it is."""
+        if node not in self._varying:
+            with TransformGetItemToIndex():  # or else an index with no axes is read as a number
+                return super().run_node(node)
+        args, kwargs = fx.node.map_arg((node.args, node.kwargs), self._operand)
         if _is_lookup(node.target):
-            (source, indices), _ = self.fetch_args_kwargs_from_env(node)
-            result = self._looked_up(
-                source, tuple(indices) if isinstance(indices, list | tuple) else (indices,)
-            )
-        else:
-            result = super().run_node(node)
-        is_element = isinstance(result, torch.Tensor) and not result.ndim and node.op != "output"
-        return (
-            result.view([1] * _RANK)
-            if is_element and result.device == self._coordinates[0].device
-            else result
-        )
+            return self._looked_up(args[0], _as_indices(args[1]))
+        return getattr(self, node.op)(node.target, args, kwargs)
+
+    def _operand(self, node: fx.Node) -> Nested:
+        """Gives an element four axes, so that types are promoted as they were among elements."""
+        own = self.env[node]
+        is_element = isinstance(own, torch.Tensor) and not own.ndim
+        is_here = is_element and own.device == self._coordinates[0].device
+        return own.view([1] * _RANK) if is_here else own
 
     def _looked_up(self, source: Nested, indices: tuple[Nested, ...]) -> Nested:
         if isinstance(source, _Lookup):
             source, indices = source.tensor, (*source.indices, *indices)
-        if not any(isinstance(each, torch.Tensor) for each in indices):
-            return source[indices if isinstance(source, torch.Tensor) else indices[0]]
         if len(indices) < source.ndim:
             return _Lookup(source, indices)
         source = source[tuple(slice(None) if isinstance(i, torch.Tensor) else i for i in indices)]
@@ -161,9 +177,11 @@ def _spelled(strides: Sequence[Nested]) -> Callable[..., tuple[torch.Tensor, ...
                 )
                 for axis, size in enumerate(scores.shape)
             ]
-            changed = _OnAllScores(score_mod, coordinates).run(scores, *coordinates, *score_tensors)
+            changed = _OnAllScores(score_mod, _RANK + 1, coordinates).run(
+                scores, *coordinates, *score_tensors
+            )
             scores = changed.to(scores.dtype).expand(scores.shape)
-            is_seen = _OnAllScores(blocks[-1], coordinates).run(*coordinates, *mask_tensors)
+            is_seen = _OnAllScores(blocks[-1], _RANK, coordinates).run(*coordinates, *mask_tensors)
             if hint(blocks[-2]) != _NO_BLOCKS:
                 states = _block_states(blocks, *scores.shape[2:])
                 is_seen = (states == _FULL) | ((states == _PARTIAL) & is_seen)
