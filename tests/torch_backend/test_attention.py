@@ -120,6 +120,18 @@ def test_a_row_under_float16s_lowest_mask_is_the_average_as_in_eager(device):
     assert fused_passes() == [True, True]
 
 
+def test_a_wholly_masked_row_that_is_zeroed_stays_zero_through_later_factors(device):
+    def function(q, k, v, hidden, gate):
+        weights = (q @ k.mT / 4).masked_fill(hidden, -math.inf).softmax(-1)
+        return (weights.masked_fill(hidden, 0) * gate) @ v
+
+    hidden, gate = torch.rand(70, 90, device=device) < 0.3, torch.rand(90, device=device)
+    hidden[3] = True
+    qkv = operands(device, dtype=torch.float32)
+    assert_gradients_like_eager(function, *qkv, hidden, gate, atol=1e-4, rtol=1e-4)
+    assert fused_passes() == [True, True]
+
+
 class Rescaled(torch.autograd.Function):
     forward = staticmethod(lambda context, x: x * 2)
     backward = staticmethod(lambda context, grad: grad * -3)

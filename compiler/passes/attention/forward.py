@@ -67,12 +67,8 @@ class Forward(Chain):
         if weights.kind is not Kind.WEIGHTS or self.is_mixed:
             raise MismatchError
         result = super().mixed(op, weights, place)
-        assert self.softmax is not None
-        factor, total, self.is_mixed = weights.by_row, self.softmax.total, True
-        if factor and weights.tensor.definition and weights.tensor.definition.name == "where":
-            # As programs do to zero a wholly masked row, whose factor is infinite.
-            factor = compute("where", pointwise("eq", total, 0.0), _ZERO, factor)
-        return replace(result, tensor=_times(result.tensor, factor))
+        self.is_mixed = True
+        return replace(result, tensor=_times(result.tensor, weights.by_row))
 
     def pointwise(self, op: Operation, main: Known, operands: list[Known | Value]) -> Known:
         values = [each.tensor if isinstance(each, Known) else each for each in operands]
@@ -86,12 +82,14 @@ class Forward(Chain):
             factor = main.by_row and compute("exp", main.by_row)
             return Known(Kind.WEIGHTS, main.frame, self.softmax.terms, factor)
         is_alone = kinds.count(main.kind) == 1 and {*kinds} <= {main.kind, Kind.ROW, None}
-        if main.kind is Kind.WEIGHTS and is_alone:
-            return _weighted(op.name, main, values, kinds)
+        if main.kind is Kind.WEIGHTS and is_alone and self.softmax:
+            return _weighted(op.name, main, values, kinds, self.softmax.total)
         return super().pointwise(op, main, operands)
 
 
-def _weighted(name: str, weights: Known, values: list[Value], kinds: list[Kind | None]) -> Known:
+def _weighted(
+    name: str, weights: Known, values: list[Value], kinds: list[Kind | None], total: Tensor
+) -> Known:
     """Weights that are multiplied, divided or dropped. What is the same along a row is put off."""
     place = kinds.index(Kind.WEIGHTS)
     if len(values) == 1:
@@ -108,6 +106,10 @@ def _weighted(name: str, weights: Known, values: list[Value], kinds: list[Kind |
     if is_by_row:
         return replace(weights, by_row=result)
     assert isinstance(result, Tensor)
+    if is_zeroed and (factor := weights.by_row):
+        # Programs do this to zero a wholly masked row, whose factor is infinite.
+        factor = compute("where", pointwise("eq", total, 0.0), _ZERO, factor)
+        return replace(weights, tensor=result, by_row=factor)
     return replace(weights, tensor=result)
 
 
