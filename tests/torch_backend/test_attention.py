@@ -186,6 +186,19 @@ def test_dropout_under_checkpointing_drops_the_same_weights_again(device):
     torch.testing.assert_close((v.grad * v).sum(), result.sum(), atol=1e-3, rtol=1e-4)
 
 
+@pytest.mark.parametrize(("shape", "is_fused"), [((2, 2, 70, 90), True), ((-1,), False)])
+def test_a_dropout_before_the_softmax_drops_the_same_scores_in_both_passes(shape, is_fused, device):
+    """The result is linear in the values, so it is the product of those and their gradient."""
+
+    def dropped(q, k, v):
+        return F.dropout((q @ k.mT / 4).view(shape), 0.5).view(2, 2, 70, 90).softmax(-1) @ v
+
+    q, k, v = operands(device, dtype=torch.float32)
+    (result := strict(dropped)(q, k, v.requires_grad_())).backward(grad := torch.randn_like(q))
+    torch.testing.assert_close((v.grad * v).sum(), (result * grad).sum(), atol=1e-3, rtol=1e-4)
+    assert all(fused_passes()) == is_fused
+
+
 def test_symbolic_lengths_share_both_graphs(device):
     def padded(q, k, v, mask):
         return attend(q, k, v, mask)

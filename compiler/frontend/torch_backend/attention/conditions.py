@@ -82,12 +82,14 @@ def is_only_use(softmax: fx.Node, mix: fx.Node, members: Sequence[fx.Node]) -> b
     """Whether a forward cone's scores go nowhere but, elementwise, into one softmax and on.
 
     Any other reduction of them would meet scores that are computed again, and rounded otherwise.
+    A call that draws random numbers cannot be computed again at all.
     """
     product, *others = (each for each in members if each is not mix)
     full = (each for each in (product, *others) if has_size(each, value(product).numel()))
     users = (user for node in full for user in tensor_users(node) if not is_backward(user))
     is_plain = all(each is softmax or is_elementwise(each) for each in others)
-    return is_plain and all(each in members for each in users)
+    draws = any(each.target is aten.native_dropout.default for each in others)
+    return is_plain and not draws and all(each in members for each in users)
 
 
 def has_usual_gradient(

@@ -79,7 +79,7 @@ def _group(seed: fx.Node, product: fx.Node, mix: fx.Node, members: list[fx.Node]
         members, seed, path, mix.args[1 - place]
     )
     if is_fused and path is not None:
-        for dropout in (each for each in path if each.target is aten.native_dropout.default):
+        for dropout in (each for each in members if each.target is aten.native_dropout.default):
             _draw_by_keys(dropout)
     if is_fused:
         _round_sums(product)
