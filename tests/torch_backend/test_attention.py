@@ -274,15 +274,16 @@ def test_a_flex_attention_that_stays_pytorchs_is_warned_of(bias):
         assert_like_eager(function, *operands("cpu"), **ROUGHLY)
 
 
-def test_dropout_drops_the_same_weights_in_both_passes(device):
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_dropout_drops_the_same_weights_in_both_passes(dynamic, device):
     def dropped(q, k, v):
         return F.dropout((q @ k.mT / 8).softmax(-1), 0.25) @ v
 
-    q, k, _ = operands(device, 96, 64, 64, dtype=torch.float32)
+    q, k, _ = operands(device, 96, 64, 64, heads=3, groups=3, dtype=torch.float32)
     qkv = [
-        each.requires_grad_() for each in (q, k, torch.eye(64, device=device).repeat(2, 2, 1, 1))
+        each.requires_grad_() for each in (q, k, torch.eye(64, device=device).repeat(2, 3, 1, 1))
     ]
-    weights, grad = strict(dropped)(*qkv), torch.randn_like(q)
+    weights, grad = strict(dropped, dynamic=dynamic)(*qkv), torch.randn_like(q)
     assert (weights != 0).float().mean().item() == pytest.approx(0.75, abs=0.015)
     q, k, v = exact = wide(qkv)
     expected = ((q @ k.mT / 8).softmax(-1) * (weights != 0) / 0.75) @ v

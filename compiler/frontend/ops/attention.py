@@ -22,7 +22,7 @@ from compiler.ir.operations import (
     size_scalar,
 )
 from compiler.ir.shapes import differ, format_shape
-from compiler.ir.sizes import divides
+from compiler.ir.sizes import divides, is_size
 
 _GOLDEN = -0x61C88647  # 2^32 over the golden ratio, as an int32
 
@@ -82,9 +82,11 @@ def is_kept(row_keys: Tensor, column_keys: Tensor, p: Value) -> Tensor:
 
 
 def _sum_of(a: Amount, b: Amount) -> Amount:
-    if isinstance(a, int) and isinstance(b, int):
+    if is_size(a) and is_size(b):
         return a + b
-    return _amount(compute("add", *(size_scalar(n) if isinstance(n, int) else n for n in (a, b))))
+    return _amount(
+        compute("add", *(n if isinstance(n, Scalar) else size_scalar(n) for n in (a, b)))
+    )
 
 
 def _amount(size: Value) -> Scalar:

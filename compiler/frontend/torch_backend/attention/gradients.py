@@ -9,6 +9,7 @@ times their gradient, which is equal to its sum of the result times the result's
 from __future__ import annotations
 
 import functools
+import itertools
 import operator
 from collections.abc import Callable, Sequence
 
@@ -109,10 +110,20 @@ def _round_sums(product: fx.Node) -> None:
 
 
 def _sizes(call: Callable[..., fx.Node], node: fx.Node) -> list[Nested]:
+    """A node's sizes, from the earliest calls that have them.
+
+    Whatever took them from the node itself would have to run in the middle of its group.
+    """
+
+    def size_at(dim: int, size: torch.SymInt) -> fx.Node:
+        for each in itertools.takewhile(lambda each: each is not node, node.graph.nodes):
+            own = each.meta.get("val")
+            if isinstance(own, torch.SymInt) and own.node.expr == size.node.expr:
+                return each
+        return call(aten.sym_size.int, node, dim)
+
     sizes = enumerate(value(node).shape)
-    return [
-        size if isinstance(size, int) else call(aten.sym_size.int, node, dim) for dim, size in sizes
-    ]
+    return [size if isinstance(size, int) else size_at(dim, size) for dim, size in sizes]
 
 
 def _draw_by_keys(dropout: fx.Node) -> None:
