@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Sequence
+from typing import TypeAlias
 
 import torch
 from torch import fx
@@ -28,6 +29,9 @@ from compiler.frontend.torch_backend.attention.sizes import is_same
 from compiler.nested import Nested
 
 aten = torch.ops.aten
+
+# For each of a softmax's gradients, the backward calls from a matmul up to it.
+Ways: TypeAlias = dict[fx.Node, list[fx.Node]]
 
 
 def linear_path(softmax: fx.Node, mix: fx.Node) -> list[fx.Node] | None:
@@ -92,21 +96,22 @@ def is_only_use(softmax: fx.Node, mix: fx.Node, members: Sequence[fx.Node]) -> b
     return is_plain and not draws and all(each in members for each in users)
 
 
-def has_usual_gradient(
+def usual_gradients(
     members: Sequence[fx.Node], softmax: fx.Node, path: Sequence[fx.Node], values: fx.Node
-) -> bool:
-    """Whether a softmax's gradient comes back from its matmul by `values` just as `path` went.
+) -> Ways | None:
+    """A softmax's gradients, if each comes back from its matmul by `values` just as `path` went.
 
     A hook or an `autograd.Function` may have changed that, and then the result says nothing of it.
     """
-    users = {user for node in members for user in node.users}
-    for gradient in (each for each in users if each.target is aten._softmax_backward_data.default):
-        way = way_from_matmul(gradient.args[0])
+    users = sorted({user for node in members for user in node.users})
+    gradients = (each for each in users if each.target is aten._softmax_backward_data.default)
+    ways = {each: _way_from_matmul(each.args[0]) for each in gradients}
+    for way in ways.values():
         if not way or not any(is_view_of(each, values) for each in way[0].args):
-            return False
+            return None
         if _factors(way[1:], way[0])[::-1] != _factors(path, softmax):
-            return False
-    return True
+            return None
+    return ways
 
 
 def _factors(path: Sequence[fx.Node], start: fx.Node) -> list[Nested]:
@@ -131,10 +136,10 @@ def is_view_of(node: fx.Node, source: fx.Node) -> bool:
     return node is source or (is_layout(node) and is_view_of(node.args[0], source))
 
 
-def way_from_matmul(gradient: fx.Node) -> list[fx.Node]:
+def _way_from_matmul(gradient: fx.Node) -> list[fx.Node]:
     """The backward calls from the matmul that a gradient comes from up to it, or none."""
     if gradient.target in MATMULS:
         return [gradient]
     count = value(gradient).numel()
     operands = (t for t in tensor_operands(gradient) if is_backward(t) and has_size(t, count))
-    return next(([*way, gradient] for way in map(way_from_matmul, operands) if way), [])
+    return next(([*way, gradient] for way in map(_way_from_matmul, operands) if way), [])

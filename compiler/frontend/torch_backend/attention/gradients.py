@@ -76,9 +76,8 @@ def _group(seed: fx.Node, product: fx.Node, mix: fx.Node, members: list[fx.Node]
     widths = value(product.args[0]).shape[-1], value(mix).shape[-1 - place]
     is_fused = has_kernel(value(mix), value(product).numel(), widths)
     is_trained = any(is_backward(user) for node in members for user in tensor_users(node))
-    is_usual = path is not None and conditions.has_usual_gradient(
-        members, seed, path, mix.args[1 - place]
-    )
+    values = mix.args[1 - place]
+    ways = None if path is None else conditions.usual_gradients(members, seed, path, values)
     if is_fused and path is not None:
         for dropout in (each for each in members if each.target is aten.native_dropout.default):
             _draw_by_keys(dropout)
@@ -86,9 +85,13 @@ def _group(seed: fx.Node, product: fx.Node, mix: fx.Node, members: list[fx.Node]
         _round_sums(product)
     tail = copies_after(mix, only_moves=is_trained)
     backward: list[fx.Node] = []
-    is_plain = is_usual and conditions.is_only_use(seed, mix, _forward_cone(product))
-    if is_trained and is_fused and is_plain:
-        backward = _rewritten(_with_statistics(seed), product, mix, place, tail)
+    is_plain = is_trained and is_fused and conditions.is_only_use(seed, mix, _forward_cone(product))
+    if is_plain and ways is not None:
+        result = (mix, *tail)[-1]
+        result.meta.setdefault("recompute", CheckpointPolicy.MUST_SAVE)
+        backward = [_computed_again(_with_statistics(seed), product, mix)]
+        for gradient, way in ways.items():
+            backward += _use_the_result(gradient, way, mix, place, tail)
     forward = groups.with_what_precedes([*_forward_cone(product), *tail], groups.area_of(product))
     groups.mark(forward, product.name)
     if backward:
@@ -159,20 +162,16 @@ def _with_statistics(softmax: fx.Node) -> fx.Node:
     return own
 
 
-def _rewritten(
-    softmax: fx.Node, product: fx.Node, mix: fx.Node, place: int, tail: Sequence[fx.Node]
-) -> list[fx.Node]:
-    """Rewrites the backward pass, and returns the calls in it from which its cone starts."""
+def _computed_again(softmax: fx.Node, product: fx.Node, mix: fx.Node) -> fx.Node:
+    """Has the backward pass compute the probabilities for itself, and returns its first matmul."""
     graph, members = softmax.graph, [each for each in _forward_cone(product) if each is not mix]
     readers = sorted({user for node in members for user in tensor_users(node) if is_backward(user)})
-    first, result = readers[0], (mix, *tail)[-1]
+    first = readers[0]
     with graph.inserting_before(softmax.next):
         statistics = [call_like(softmax, operator.getitem, softmax, n) for n in (2, 3)]
-    for node in (*statistics, result):
+    for node in statistics:
         node.meta.setdefault("recompute", CheckpointPolicy.MUST_SAVE)
 
-    gradients = (each for each in readers if each.target is aten._softmax_backward_data.default)
-    ways = {each: conditions.way_from_matmul(each.args[0]) for each in gradients}
     again: dict[fx.Node, fx.Node] = {}
     with graph.inserting_before(first):
         count = value(product).numel()
@@ -187,11 +186,7 @@ def _rewritten(
     for reader in readers:
         for operand in (each for each in reader.all_input_nodes if each in again):
             reader.replace_input_with(operand, again[operand])
-
-    starts = [again[product]]
-    for gradient, way in ways.items():
-        starts += _use_the_result(gradient, way, mix, place, tail)
-    return starts
+    return again[product]
 
 
 def _use_the_result(
