@@ -336,6 +336,21 @@ def test_the_result_has_the_strides_that_pytorch_gives(device):
     assert_like_eager(windowed, *operands(device), **ROUGHLY)
 
 
+@pytest.mark.parametrize("shape", [(70, 90), (90,), ()])
+def test_a_mask_that_needs_a_gradient_gives_the_layout_of_pytorchs_choice(shape, device):
+    """PyTorch's kernel for the CPU takes no such mask, and its plain ops give a dense result."""
+
+    qkv, mask = operands(device, dtype=torch.float32), torch.randn(shape, device=device)
+    if device != "cpu" and len(shape) < 2:
+        pytest.skip("PyTorch's kernels for a GPU need a mask with two axes")
+    assert_like_eager(lambda *own: attend(*own), *qkv, mask.requires_grad_(), atol=1e-4, rtol=1e-4)
+
+
+def test_one_sequence_of_queries_over_an_empty_batch_of_keys(device):
+    q, k, v = operands(device)
+    assert_like_eager(lambda *qkv: attend(*qkv), q[:1], k[:0], v[:0])
+
+
 def test_a_branch_has_its_attention_fused(device):
     def branch(q, k, v):
         return torch.cond(q.abs().sum() > 0, lambda: windowed(q, k, v) * 2, lambda: q * 2)

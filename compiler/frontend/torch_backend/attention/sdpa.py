@@ -68,10 +68,8 @@ def _attention(
         return by_pytorch(*operands)
     # This checks the arguments too. It takes stand-ins, since a tensor remembers the sizes that are
     # worked out for it, and these are not traced.
-    with disable_proxy_modes_tracing(), torch.no_grad():
-        like = by_pytorch(
-            *(t if t is None else t.new_empty_strided(t.shape, t.stride()) for t in operands)
-        )
+    with disable_proxy_modes_tracing():
+        like = by_pytorch(*(t if t is None else _stand_in(t) for t in operands))
     scores = scores_of(
         query,
         key,
@@ -90,12 +88,18 @@ def _attention(
     )
 
 
+def _stand_in(operand: torch.Tensor) -> torch.Tensor:
+    """A tensor for which PyTorch picks the same kernel, and so the same layout of its result."""
+    own = operand.new_empty_strided(operand.shape, operand.stride())
+    return own.requires_grad_(operand.requires_grad)
+
+
 def _batch(*operands: torch.Tensor) -> list[Nested]:
     """The result's axes before its matrices. The queries have the most heads."""
     axes = itertools.zip_longest(
         *(each.shape[-3::-1] for each in operands if each.ndim > 2), fillvalue=1
     )
-    return [max(sizes, key=hint) for sizes in axes][::-1]
+    return [max((n for n in sizes if hint(n) != 1), key=hint, default=1) for sizes in axes][::-1]
 
 
 def _is_ours(
@@ -106,7 +110,7 @@ def _is_ours(
     is_users_choice = not torch._C._get_overrideable_sdp_enabled()
     if is_users_choice or any(each.is_nested or each.ndim < 2 for each in operands[:3]):
         return False
-    count = math.prod(query.shape[:-1]) * key.shape[-2]
+    count = math.prod(_batch(query, key, value)) * query.shape[-2] * key.shape[-2]
     widths = int(query.shape[-1]), int(value.shape[-1])
     if hint(key.shape[-2]) < 2 or not has_kernel(query, count, widths):
         return False
