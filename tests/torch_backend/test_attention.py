@@ -1,5 +1,6 @@
 """Attention in PyTorch's spellings: its values and gradients, and that no scores are stored."""
 
+import functools
 import math
 from dataclasses import replace
 
@@ -208,6 +209,31 @@ def test_symbolic_lengths_share_both_graphs(device):
         mask = torch.rand(2, 1, 1, length + 2, device=device) < 0.8
         qkv = operands(device, length, length + 2, heads=3, groups=3)
         assert_fused_and_right(padded, *qkv, mask, compiled=compiled)
+
+
+WRITABLE = {
+    "by hand": lambda q, k, v: (q @ k.mT / 4).softmax(-1) @ v,
+    "one head": lambda q, k, v: (q[0, 0] @ k[0, 0].T / 4).softmax(-1) @ v[0, 0],
+    "merged heads": lambda *qkv: biased(*qkv, 0).transpose(1, 2).flatten(2),
+    "SDPA that eager runs as plain ops": lambda q, k, v: attend(q[0], k[0], v[0]),
+}
+
+
+@pytest.mark.parametrize("name", WRITABLE)
+def test_the_caller_may_write_over_the_result_where_eager_allows_it(name, device):
+    def function(*qkv, attention=WRITABLE[name]):
+        return attention(*qkv).mul_(3)
+
+    compiled = functools.partial(function, attention=strict(WRITABLE[name]))
+    qkv = operands(device, dtype=torch.float32)
+    assert_gradients_like_eager(function, *qkv, compiled=compiled, atol=1e-3, rtol=1e-3)
+    assert fused_passes() == [True, True]
+
+
+def test_a_result_that_pytorchs_kernel_would_save_is_not_copied(device):
+    qkv = [each.requires_grad_() for each in operands(device, queries=16)]
+    strict(lambda *own: attend(*own))(*(each.contiguous() for each in qkv))
+    assert [each.name for each in programs()[0].kernels] == ["fused_attention"]
 
 
 def test_saved_memory_is_linear_in_the_length(device):

@@ -50,6 +50,10 @@ def has_size(node: fx.Node, count: Nested) -> bool:
     return value(node) is not None and is_same(value(node).numel(), count)
 
 
+def is_view(node: fx.Node) -> bool:
+    return node.target is operator.getitem or family_in_table(node.target) is Family.VIEW
+
+
 def is_elementwise(node: fx.Node) -> bool:
     is_dropout = node.target in (operator.getitem, aten.native_dropout.default)
     return is_dropout or family_in_table(node.target) in _ELEMENTWISE

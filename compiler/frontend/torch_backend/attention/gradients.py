@@ -87,8 +87,7 @@ def _group(seed: fx.Node, product: fx.Node, mix: fx.Node, members: list[fx.Node]
     backward: list[fx.Node] = []
     is_plain = is_trained and is_fused and conditions.is_only_use(seed, mix, _forward_cone(product))
     if is_plain and ways is not None:
-        result = (mix, *tail)[-1]
-        result.meta.setdefault("recompute", CheckpointPolicy.MUST_SAVE)
+        _save((mix, *tail)[-1], may_be_written=seed.target is not own_ops.softmax.default)
         backward = [_computed_again(_with_statistics(seed), product, mix)]
         for gradient, way in ways.items():
             backward += _use_the_result(gradient, way, mix, place, tail)
@@ -160,6 +159,25 @@ def _with_statistics(softmax: fx.Node) -> fx.Node:
         softmax.replace_all_uses_with(call(operator.getitem, own, 0))
     softmax.graph.erase_node(softmax)
     return own
+
+
+def _save(result: fx.Node, may_be_written: bool) -> None:
+    """Saves attention's result. A caller who gets it, and may write over it, gets a copy.
+
+    Eager allows that write after a matmul, which does not save its result. It does not after one of
+    its kernels for attention, and only those are traced to our own softmax.
+    """
+    if may_be_written and (users := [each for each in result.users if _returns(each)]):
+        with result.graph.inserting_after(result):
+            copy = call_like(result, aten.clone.default, result)
+        for user in users:
+            user.replace_input_with(result, copy)
+    result.meta.setdefault("recompute", CheckpointPolicy.MUST_SAVE)
+
+
+def _returns(user: fx.Node) -> bool:
+    """Whether a node returns its operand's memory from the graph, itself or through views."""
+    return bool(user.op == "output" or (cones.is_view(user) and any(map(_returns, user.users))))
 
 
 def _computed_again(softmax: fx.Node, product: fx.Node, mix: fx.Node) -> fx.Node:

@@ -82,7 +82,11 @@ def _attention(
     if is_causal:
         rows, columns = (torch.arange(size, device=query.device) for size in scores.shape[-2:])
         scores = torch.where(rows[:, None] >= columns, scores, -math.inf)
-    weights = torch._safe_softmax(scores, -1)
+    # Our own softmax tells gradients.py that eager saves the result too, as its kernels do.
+    if "ScaledDotProduct" in type(like.grad_fn).__name__:
+        weights = torch.ops.fusetune.softmax(scores, -1, True)[0]
+    else:
+        weights = torch._safe_softmax(scores, -1)
     return mixed(
         functional.dropout(weights, dropout_p) if dropout_p else weights, value, like.stride()
     )
