@@ -71,6 +71,11 @@ def by_einsum(q, k, v):
     return torch.einsum("bqkh,bhkd->bqhd", weights, v)
 
 
+def shifted(q, k, v):
+    scores = q @ k.mT * 0.2
+    return (scores - scores.amax(-1, keepdim=True).detach()).softmax(-1) @ v
+
+
 def biased(q, k, v, bias):
     return torch.softmax(q @ k.mT * 0.2 + bias, -1) @ v
 
@@ -84,7 +89,8 @@ def checkpointed(*qkv):
 
 
 @pytest.mark.parametrize(
-    ("function", "heads"), [(capped, 4), (by_einsum, 2), (windowed, 4), (checkpointed, 2)]
+    ("function", "heads"),
+    [(capped, 4), (by_einsum, 2), (shifted, 2), (windowed, 4), (checkpointed, 2)],
 )
 def test_each_spelling_trains_with_no_stored_scores(function, heads, device):
     assert_fused_and_right(function, *operands(device, heads=heads))
@@ -144,6 +150,8 @@ NEARLY_ATTENTION = {
     "a softmax over the heads": lambda s: s.softmax(1),
     "two softmaxes": lambda s: (s.softmax(-1) * 9).softmax(-1),
     "a peak with a gradient": lambda s: (s / s.amax(-1, True)).softmax(-1),
+    "a shift with a gradient": lambda s: (s - s.max(-1, True)[0]).softmax(-1),
+    "a shift by each column's peak": lambda s: (s - s.amax(-2, True).detach()).softmax(-1),
     "a mask by the scores": lambda s: s.masked_fill(s < -1, -math.inf).softmax(-1),
     "the top scores": lambda s: s.masked_fill(s < s.topk(5)[0][..., -1:], -math.inf).softmax(-1),
     "a gate by the scores": lambda s: s.sigmoid() * s.softmax(-1),
@@ -328,6 +336,17 @@ def test_probabilities_that_are_kept_are_right_and_explained(device):
     )
     assert fused_passes() == [False, False]
     assert "the program keeps its probabilities" in str(summary())
+
+
+def test_a_softmax_that_is_spelled_out_in_training_is_right_and_explained(device):
+    def spelled(q, k, v):
+        scores = q @ k.mT / 6
+        terms = (scores - scores.amax(-1, keepdim=True)).exp()
+        return (terms / terms.sum(-1, keepdim=True)) @ v
+
+    qkv = operands(device, 20, 24, dtype=torch.float32)
+    assert_gradients_like_eager(spelled, *qkv, atol=1e-4, rtol=1e-4)
+    assert "unless one plain call of softmax is all that reduces its scores" in str(summary())
 
 
 @pytest.mark.parametrize("needs_weights", [False, True])

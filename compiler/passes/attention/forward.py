@@ -42,7 +42,10 @@ class Forward(Chain):
             reason = "its matmul does not sum the softmax's results, at most scaled or dropped"
             raise MismatchError(reason) if self.softmax else MismatchError
         if Kind.WEIGHTS in kinds:
-            raise MismatchError("the program keeps its probabilities, or uses them again")
+            raise MismatchError(
+                "the program keeps its probabilities or uses them again, as a training step does "
+                "unless one plain call of softmax is all that reduces its scores"
+            )
         if not kinds <= {Kind.ROW, Kind.RESULT}:
             raise MismatchError("the program keeps its scores, or uses them again")
 

@@ -121,12 +121,12 @@ def _factors(path: Sequence[fx.Node], start: fx.Node) -> list[Nested]:
         if node.target in (aten.native_dropout.default, aten.native_dropout_backward.default):
             found.append("dropout")
         elif not (is_layout(node) or node.target in (*CASTS, operator.getitem)):
-            others = [_undetached(each) for each in node.args if each is not before]
+            others = [undetached(each) for each in node.args if each is not before]
             found.append((getattr(node.target, "overloadpacket", None), others))
     return found
 
 
-def _undetached(argument: Nested) -> Nested:
+def undetached(argument: Nested) -> Nested:
     while getattr(argument, "target", None) in (aten.detach.default, aten.alias.default):
         argument = argument.args[0]
     return argument

@@ -29,11 +29,14 @@ from compiler.frontend.torch_backend.attention.cones import (
     value,
 )
 from compiler.frontend.torch_backend.attention.neighbours import (
+    CASTS,
     PERMUTES,
     copies_after,
     is_layout,
     undoing,
+    widens,
 )
+from compiler.frontend.torch_backend.attention.sizes import is_same
 from compiler.frontend.torch_backend.attention.spelling import has_kernel
 from compiler.frontend.torch_backend.saving import call_like
 from compiler.nested import Nested
@@ -41,11 +44,14 @@ from compiler.nested import Nested
 aten, own_ops = torch.ops.aten, torch.ops.fusetune
 
 _CAST = torch.ops.prims.convert_element_type.default
+_PEAKS = (aten.amax.default, aten.max.dim)
 
 
 def group_attention(graph: fx.Graph) -> None:
     """Marks each attention in an inference graph or a joint one as a group, or as two."""
     found = [each for each in cones.seeds(graph) if product_behind(each)]
+    for softmax in (each for each in found if each.target is aten._softmax.default):
+        _skip_shift(softmax)
     if found:
         graph.eliminate_dead_code()
     for seed in (each for each in found if not each._erased and groups.GROUP not in each.meta):
@@ -53,14 +59,30 @@ def group_attention(graph: fx.Graph) -> None:
         assert product is not None
         members = _forward_cone(product)
         mixes = [each for each in members if each.target in MATMULS and each is not product]
-        has_softmax = seed.target in SOFTMAXES or any(
-            each.target in (aten.amax.default, aten.max.dim) for each in members
-        )
+        has_softmax = seed.target in SOFTMAXES or any(each.target in _PEAKS for each in members)
         is_free = not any(groups.GROUP in each.meta for each in members)
         if mixes and has_softmax and is_free and seed in members:
             _group(seed, product, mixes[0], members)
     if found:
         graph.eliminate_dead_code()
+
+
+def _skip_shift(softmax: fx.Node) -> None:
+    """Turns `softmax(x - x.amax(-1, True).detach())` into `softmax(x)`, which is equal."""
+    user, shifted = softmax, softmax.args[0]
+    if shifted.target in CASTS and widens(shifted) and len(shifted.users) == 1:
+        user, shifted = shifted, shifted.args[0]
+    if shifted.target is not aten.sub.Tensor or shifted.kwargs or value(shifted.args[1]) is None:
+        return
+    scores, peak = shifted.args[0], conditions.undetached(shifted.args[1])
+    if peak.target is operator.getitem and peak.args[1] == 0:
+        peak = peak.args[0]
+    is_peak = peak.target in _PEAKS and conditions.undetached(peak.args[0]) is scores
+    if is_peak and value(peak).ndim == value(scores).ndim > 0:
+        shape = [*value(scores).shape]
+        shape[softmax.args[1]] = 1
+        if all(map(is_same, value(peak).shape, shape)):
+            user.replace_input_with(shifted, scores)
 
 
 def _forward_cone(product: fx.Node) -> list[fx.Node]:

@@ -60,13 +60,13 @@ def undoing(permute: fx.Node) -> list[int]:
 def copies_before(operand: fx.Node) -> Iterator[fx.Node]:
     """The calls that only move, widen or scale a matmul's operand, from the last."""
     while (
-        is_layout(operand) or _is_scaling(operand) or (operand.target in CASTS and _widens(operand))
+        is_layout(operand) or _is_scaling(operand) or (operand.target in CASTS and widens(operand))
     ):
         yield operand
         operand = operand.args[0]
 
 
-def _widens(cast: fx.Node) -> bool:
+def widens(cast: fx.Node) -> bool:
     old, new = value(cast.args[0]), value(cast)
     return (
         old is not None
@@ -102,7 +102,7 @@ def copies_after(result: fx.Node, only_moves: bool) -> list[fx.Node]:
         chain.append(node)
     while chain and (
         family_in_table(chain[-1].target) is Family.VIEW
-        or (chain[-1].target in CASTS and _widens(chain[-1]))
+        or (chain[-1].target in CASTS and widens(chain[-1]))
     ):
         chain.pop()
     return chain
