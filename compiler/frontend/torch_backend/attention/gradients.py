@@ -96,7 +96,7 @@ def _group(seed: fx.Node, product: fx.Node, mix: fx.Node, members: list[fx.Node]
     if path is not None and not conditions.sums_along_softmax(seed, path, place):
         path = None
     widths = value(product.args[0]).shape[-1], value(mix).shape[-1 - place]
-    is_fused = has_kernel(value(mix), value(product).numel(), widths)
+    is_fused = has_kernel(value(mix), value(product).shape, widths)
     is_trained = any(is_backward(user) for node in members for user in tensor_users(node))
     values = mix.args[1 - place]
     ways = None if path is None else conditions.usual_gradients(members, seed, path, values)

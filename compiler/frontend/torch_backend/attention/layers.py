@@ -48,7 +48,7 @@ def _has_kernel(query: torch.Tensor, key: torch.Tensor, heads: int) -> bool:
     if query.is_nested or query.ndim != 3:
         return False
     batch, length, width = query.shape
-    return has_kernel(query, batch * heads * length * key.shape[1], [hint(width) // heads] * 2)
+    return has_kernel(query, (batch, heads, length, key.shape[1]), [hint(width) // heads] * 2)
 
 
 def _attended(

@@ -114,9 +114,9 @@ def _is_ours(
     is_users_choice = not torch._C._get_overrideable_sdp_enabled()
     if is_users_choice or any(each.is_nested or each.ndim < 2 for each in operands[:3]):
         return False
-    count = math.prod(_batch(query, key, value)) * query.shape[-2] * key.shape[-2]
+    scores = *_batch(query, key, value), query.shape[-2], key.shape[-2]
     widths = int(query.shape[-1]), int(value.shape[-1])
-    if hint(key.shape[-2]) < 2 or not has_kernel(query, count, widths):
+    if hint(key.shape[-2]) < 2 or not has_kernel(query, scores, widths):
         return False
     if mask is not None or not query.is_cuda or hint(query.shape[-2]) <= _FEW_QUERIES:
         return True

@@ -2,29 +2,34 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 import torch
 
 from compiler.frontend.torch_backend.attention.sizes import hint
-from compiler.heuristics.schedulers.matmul.support import MOST_ON_HOST
+from compiler.heuristics.problem import HOST
+from compiler.heuristics.schedulers.attention.generated import why_beyond
 from compiler.ir.ops.attention import MOST_WIDTH
 from compiler.ir.strides import order_of, same_strides
 from compiler.nested import Nested
+from compiler.runtime.cuda import cuda_device
 
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 _NARROW = 64  # the widest float32 heads whose tiles fit on any GPU
 
 
-def has_kernel(like: torch.Tensor, scores: Nested, widths: Sequence[Nested]) -> bool:
-    """Whether the compiler has a kernel for so many scores, from heads of these widths."""
-    sizes = [*map(hint, (scores, *widths))]
-    if like.dtype not in _DTYPES or not all(sizes) or max(sizes[1:]) > MOST_WIDTH:
+def has_kernel(like: torch.Tensor, scores: Sequence[Nested], widths: Sequence[Nested]) -> bool:
+    """Whether the compiler has a kernel for scores of this shape, from heads of these widths."""
+    (*batch, queries, keys), widths = map(hint, scores), [*map(hint, widths)]
+    shape = math.prod(batch), queries, keys
+    is_usual = like.dtype in _DTYPES and (like.is_cpu or like.is_cuda)
+    if not is_usual or not all((*shape, *widths)) or max(widths) > MOST_WIDTH:
         return False
-    if not like.is_cuda:
-        return like.is_cpu and sizes[0] * sum(sizes[1:]) <= MOST_ON_HOST
-    major = torch.cuda.get_device_capability(like.device)[0]
-    return major == 9 or (major >= 8 and (like.itemsize == 2 or max(sizes[1:]) <= _NARROW))
+    target = cuda_device(like.device.index).target if like.is_cuda else HOST
+    # The tiles are not known yet, so this takes only those that are sure to fit.
+    is_roomy = target.arch in (None, "sm_90a") or like.itemsize == 2 or max(widths) <= _NARROW
+    return is_roomy and not why_beyond(target, shape, widths)
 
 
 def as_matrices(operand: torch.Tensor, batch: Sequence[Nested]) -> torch.Tensor:

@@ -7,10 +7,12 @@ have a kernel of their own, in which a block has `key_tile` keys and a step `que
 from __future__ import annotations
 
 import functools
+import math
+from collections.abc import Sequence
 
 from compiler.codegen.attention.tiling import Tiling
 from compiler.codegen.matmul.operands import UnsupportedError
-from compiler.heuristics.problem import Problem
+from compiler.heuristics.problem import Problem, Target
 from compiler.heuristics.scheduler import CandidateFeatures, Features
 from compiler.heuristics.schedulers.attention import rules
 from compiler.heuristics.schedulers.attention.analysis import analyze
@@ -40,15 +42,25 @@ def why_declined(problem: Problem) -> str | None:
     except UnsupportedError as error:
         return str(error)
     target, chain = problem.target, kernels[0].chain
-    if not target.has_mma:
-        return f"the kernel needs sm_80 or later, and this is {target.name}"
-    if target.arch is None and typical(chain.products[0].size) * sum(chain.widths) > MOST_ON_HOST:
-        return "the host runs the kernel on at most 2^28 multiplications"
-    members, *lengths = chain.products[0].shape
-    if any(members * each >= _MOST_LINES for each in lengths):
-        return "its heads have 2^30 queries or keys in all, or more"
+    if reason := why_beyond(target, chain.products[0].shape, chain.widths):
+        return reason
     if not all(rules.preferred(each, target) for each in kernels):
         return f"its tiles do not fit in the shared memory of {target.name}"
+    return None
+
+
+def why_beyond(target: Target, scores: Sequence[int], widths: Sequence[int]) -> str | None:
+    """Why a target has no kernel for scores of the shape (members, queries, keys), by sizes alone.
+
+    The backend asks this too, before there is a segment.
+    """
+    members, *lengths = scores
+    if not target.has_mma:
+        return f"the kernel needs sm_80 or later, and this is {target.name}"
+    if target.arch is None and typical(math.prod(scores)) * sum(widths) > MOST_ON_HOST:
+        return "the host runs the kernel on at most 2^28 multiplications"
+    if any(members * each >= _MOST_LINES for each in lengths):
+        return "its heads have 2^30 queries or keys in all, or more"
     return None
 
 
