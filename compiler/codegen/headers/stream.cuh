@@ -73,4 +73,10 @@ template <int Level> __device__ __forceinline__ void prefetch(const void* global
 #endif
 }
 
+// Starts to bring an array's first bytes to L2, with a sector for each of the grid's first threads.
+__device__ __forceinline__ void prefetch_by_grid(const void* global, index_t bytes) {
+  const long long first = 32 * ((long long)blockIdx.x * blockDim.x + threadIdx.x);
+  if (first < bytes) prefetch<2>((const char*)global + first);
+}
+
 }  // namespace ft

@@ -145,6 +145,11 @@ class Feed:
             e for e in walk.reads if self.route is Route.COPIED or e.tensor is self.source
         ]
 
+    @property
+    def sources(self) -> list[Tensor]:
+        """The inputs that its asynchronous copies read."""
+        return list(dict.fromkeys(each.tensor for each in self.copied()[1]))
+
     def insert_loads(self) -> None:
         """Puts the operand's two loads into the graph, so that the printed IR shows them."""
         matrix = self.matrix

@@ -17,11 +17,12 @@ from compiler.codegen.matmul.mma.tiles import Tile
 from compiler.codegen.matmul.operands import MatmulOperands
 from compiler.codegen.writer import Writer
 from compiler.ir.dtypes import DataType
-from compiler.ir.graph import Fusion, Value
+from compiler.ir.graph import Fusion, Tensor, Value
 from compiler.ir.printer import fusion_label, value_names
-from compiler.ir.sizes import ceil_div, dynamic
+from compiler.ir.sizes import ceil_div, dynamic, smaller
 
 _HEADERS = ("tiling", "panels", "fragments", "mainloop", "finish")
+_PREFETCHED_BYTES = 2**14
 _IS_SETTLED = Parameter("index_t", "weights_are_settled")
 
 
@@ -101,8 +102,7 @@ def generate_mma(mma: Mma, arguments: Fusion) -> Kernel:
 
     launched = Fusion(after.inputs[:-1], after.outputs)
     parameters, integers = signature(launched, own, writer, mma.is_dependent_launch)
-    sources = dict.fromkeys(each.tensor for each in weights.copied()[1]) if weights else {}
-    if sources:
+    if weights:
         parameters, integers = (*parameters, _IS_SETTLED), (*integers, 0)
     body = "\n".join(writer.lines)
     return Kernel(
@@ -119,7 +119,7 @@ def generate_mma(mma: Mma, arguments: Fusion) -> Kernel:
         ),
         cluster=mma.cluster,
         is_dependent_launch=mma.is_dependent_launch,
-        early_inputs=tuple(map(mma.fusion.inputs.index, sources)),
+        early_inputs=tuple(map(mma.fusion.inputs.index, weights.sources if weights else ())),
         multiplier=f"mma.sync {tile}{mma.orientation.words(mma.splits * mma.cluster)}",
     )
 
@@ -127,6 +127,7 @@ def generate_mma(mma: Mma, arguments: Fusion) -> Kernel:
 def _write_start(writer: Writer, mma: Mma, operands: Sequence[str], weights: Feed | None) -> None:
     """Writes all that comes before the main loop: the wait, the first copies and any norm."""
     if weights:
+        _prefetch_others(writer, mma, weights)
         name = operands[mma.feeds.index(weights)]
         writer.line(f"if ({_IS_SETTLED.name}) ft::copy_early<Tiles>(work, {name});")
     if mma.is_dependent_launch:
@@ -136,6 +137,18 @@ def _write_start(writer: Writer, mma: Mma, operands: Sequence[str], weights: Fee
     writer.line(f"ft::start_copies<Tiles>(work, {', '.join(operands)});")
     if mma.norm:
         write_resident(writer, mma.norm)
+
+
+def _prefetch_others(writer: Writer, mma: Mma, weights: Feed) -> None:
+    """Starts to bring the beginning of each input but the weights to L2.
+
+    The weights that went by since the last step have pushed out a norm's scale or RoPE's angles.
+    Unlike a load, a prefetch is right even while an earlier kernel still writes them.
+    """
+    names, streamed = value_names(mma.fusion), weights.sources
+    for tensor in (v for v in mma.fusion.inputs if isinstance(v, Tensor) and v not in streamed):
+        size = smaller(tensor.layout.span[1] * tensor.dtype.itemsize, _PREFETCHED_BYTES)
+        writer.line(f"ft::prefetch_by_grid({names[tensor]}, {writer.integer(dynamic(size))});")
 
 
 def _sizes(mma: Mma) -> list[int]:

@@ -63,7 +63,7 @@ _BYTE, _COMPUTED = 11.5, 50.3  # for each element, by its `Route`
 _MISALIGNED, _INSTRUCTION = 38.5, 5.21  # for each element, and each prologue instruction
 _CROSSWISE_BYTE, _SPILL = 1.86, 0.00963  # factors: transposed bytes, and each spilled register
 _BARRIER, _COPY_WAIT, _LOAD_WAIT = 2_940, 315_000, 335_000  # for each step along K
-_NORM_WAIT = 500_000  # for a norm's loads and its all-reduce
+_NORM = 0.7  # microseconds for a norm's loads and its all-reduce, in each wave
 _SCRATCH_BYTES = 4096  # the most that its all-reduces take
 _LONE_WARP = 4.51  # how many times slower one warp is than a whole multiprocessor
 # For each byte that is read from L2, moved to or from memory, or part of a partial sum.
@@ -182,11 +182,11 @@ class Costs:
         picoseconds = finish + overlapped(
             _SHARPNESS,
             per_sm * (steps * step + norm) + (per_sm - 1) * finish,
-            waves * (steps * waiting + norm + _NORM_WAIT * bool(norm)),
+            waves * steps * waiting,
             _CACHE_BYTE * from_cache,
             _MEMORY_BYTE * (left.bytes + right.bytes + 2 * results),
         )
-        fixed = _LAUNCH + waves * (_WAVE + _CLUSTER * (config.cluster > 1))
+        fixed = _LAUNCH + waves * (_WAVE + _CLUSTER * (config.cluster > 1) + _NORM * bool(norm))
         if config.splits > 1:
             fixed += _SECOND_LAUNCH
             picoseconds += _PARTIAL_BYTE * 4 * config.splits * results
