@@ -419,3 +419,14 @@ def test_tracing_leaves_pytorchs_op_as_it_was():
     before = dict(op.py_kernels)
     strict(windowed)(*operands("cpu"))
     assert before == op.py_kernels
+
+
+def test_one_head_of_keys_that_is_expanded_from_a_cache_just_written(device):
+    def program(q, new, cache):
+        keys = cache.expand(-1, 4, -1, -1)
+        cache[:, :, 5:6] = new
+        return attend(q, keys, keys)
+
+    shapes = (2, 4, 1, 32), (2, 1, 1, 32), (2, 1, 40, 32)
+    assert_like_eager(program, *(torch.randn(each, device=device) for each in shapes))
+    assert fused_passes() == [True]

@@ -160,3 +160,14 @@ def test_a_chain_changes_its_label_at_its_cheapest_link():
         labels.tie(first, second, cost)
     found = labels.solve()
     assert [found.get(node) for node in "abcde"] == [True, True, False, False, None]
+
+
+def test_a_patch_embedding_of_a_view_of_a_tensor_just_written(device):
+    def program(images, weight):
+        first = images[:2]
+        images.add_(1)
+        return torch.nn.functional.conv2d(first, weight, stride=4)
+
+    shapes = (3, 3, 16, 16), (8, 3, 4, 4)
+    arguments = (torch.randn(each, device=device).bfloat16() for each in shapes)
+    assert_like_eager(program, *arguments, atol=0.1, rtol=0.02)

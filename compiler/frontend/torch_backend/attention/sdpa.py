@@ -93,8 +93,13 @@ def _attention(
 
 
 def _stand_in(operand: torch.Tensor) -> torch.Tensor:
-    """A tensor for which PyTorch picks the same kernel, and so the same layout of its result."""
-    own = operand.new_empty_strided(operand.shape, operand.stride())
+    """A tensor for which PyTorch picks the same kernel, and so the same layout of its result.
+
+    No op may take the operand itself, or a view of a written tensor would be made again, untraced.
+    """
+    own = torch.empty_strided(
+        operand.shape, operand.stride(), dtype=operand.dtype, device=operand.device
+    )
     return own.requires_grad_(operand.requires_grad)
 
 
