@@ -368,3 +368,19 @@ def test_a_maximums_gradient_finds_the_very_element(device):
         x = torch.randn(4, 4, 16, device=device).permute(2, 1, 0).requires_grad_()
         found, expected = (torch.autograd.grad(each(x).sum(), x) for each in (compiled, peaks))
         torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("read", [lambda b: b[0], lambda b: b.t()[:, 1], lambda b: b.chunk(2)[1]])
+def test_an_input_that_is_written_after_it_is_read_gives_gradients_its_old_values(
+    read, dynamic, device
+):
+    def program(x, b):
+        result = (x + read(b)).sin()
+        b.mul_(-2)
+        return result
+
+    x, b = torch.randn(5, 24, device=device).requires_grad_(), torch.randn(2, 24, device=device)
+    expected = (x + read(b)).cos()
+    strict(program, dynamic=dynamic)(x, b).sum().backward()
+    torch.testing.assert_close(x.grad, expected)

@@ -1,7 +1,8 @@
-"""Keeps the backward pass from drawing other random numbers than the forward pass did.
+"""Makes the backward pass see what the forward pass saw: its random numbers, and its inputs.
 
 With checkpointing, or a memory budget, the partitioner computes parts of the forward pass again. A
 dropout there gets a seed, which is all that need be saved. Any other random result is saved whole.
+An input that the forward pass writes to is saved as a copy of its old values.
 """
 
 from __future__ import annotations
@@ -16,7 +17,8 @@ from torch.utils.checkpoint import CheckpointPolicy
 
 from compiler.errors import FusionError
 from compiler.frontend.torch_backend.activations import recompute_activations
-from compiler.frontend.torch_backend.saving import expose_normalizations
+from compiler.frontend.torch_backend.attention.cones import is_view
+from compiler.frontend.torch_backend.saving import call_like, expose_normalizations
 from compiler.nested import Nested
 
 aten = torch.ops.aten
@@ -46,7 +48,35 @@ def partition(
             "the backward pass would draw other random numbers than the forward pass: give this "
             "region an activation memory budget above 0"
         )
+    _save_before_writes(forward, options["num_fwd_outputs"])
     return forward, backward
+
+
+def _save_before_writes(forward: fx.GraphModule, visible: int) -> None:
+    """Saves a copy in place of each input that the forward pass writes to, and of views of those.
+
+    The partitioner takes an input to be free to save, where eager may save only what came of it.
+    """
+    graph, output = forward.graph, forward.graph.output_node()
+    writes = graph.find_nodes(op="call_function", target=aten.copy_.default)
+    written, copies = {each.args[0] for each in writes}, dict[fx.Node, fx.Node]()
+
+    def before_writes(node: Nested) -> Nested:
+        if node in written and node not in copies:
+            copies[node] = call_like(node, aten.clone.default, node)
+        elif (
+            node not in copies and is_view(node) and before_writes(node.args[0]) is not node.args[0]
+        ):
+            copies[node] = graph.node_copy(node, lambda each: copies.get(each, each))
+        return copies.get(node, node)
+
+    if writes:
+        with graph.inserting_before(writes[0]):
+            output.args = (
+                (*output.args[0][:visible], *map(before_writes, output.args[0][visible:])),
+            )
+        graph.eliminate_dead_code()
+        forward.recompile()
 
 
 def _draws(node: fx.Node) -> bool:
