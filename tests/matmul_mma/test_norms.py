@@ -11,6 +11,7 @@ from compiler import counters, fuse, ops
 from compiler.heuristics.choose import by_rule
 from tests.matmul_mma.running import SLICED, TILES, run_mma, tile
 from tests.tensors import problems_for, randn
+from tests.torch_backend.comparing import strict
 
 
 def wide(x):
@@ -140,6 +141,6 @@ def test_a_compiled_layer_norm_joins_the_linear_after_it(device):
     model = torch.nn.Sequential(torch.nn.LayerNorm(64), torch.nn.Linear(64, 48), torch.nn.GELU())
     model, x = model.to(device, torch.bfloat16), randn(2, 1, 64, device=device).bfloat16()
     with torch.no_grad():
-        before, result = counters().launches, torch.compile(model, backend="fusetune")(x)
+        before, result = counters().launches, strict(model)(x)
         assert counters().launches == before + 1
         assert_close(result, model(x).double())

@@ -427,6 +427,6 @@ def test_one_head_of_keys_that_is_expanded_from_a_cache_just_written(device):
         cache[:, :, 5:6] = new
         return attend(q, keys, keys)
 
-    shapes = (2, 4, 1, 32), (2, 1, 1, 32), (2, 1, 40, 32)
+    shapes = (2, 4, 2, 32), (2, 1, 1, 32), (2, 1, 40, 32)
     assert_like_eager(program, *(torch.randn(each, device=device) for each in shapes))
     assert fused_passes() == [True]

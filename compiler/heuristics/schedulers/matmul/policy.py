@@ -57,7 +57,8 @@ def microseconds(problem: Problem) -> float:
     """The estimated time of the kernel that the rule picks."""
     analysis, kernel = analyze((problem := problem.typical).fusion), preferred_kernel(problem)
     if kernel == support.MMA and not support.is_alone(problem):
-        return mma_costs.estimate(problem)
+        config, best = streaming.config_for(problem), mma_costs.estimate(problem)
+        return min(best, mma_costs.costs_of(problem).estimate(config)) if config else best
     if kernel == support.LIBRARY and not support.is_alone(problem):
         return math.inf if analysis.is_joined else _unfused_microseconds(problem)
     return cutlass_costs.estimate(problem)  # which stands for the library's time too
