@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
-from compiler.heuristics import times
+from compiler.heuristics import times, tuned
 from compiler.heuristics.problem import Problem, Target
 from compiler.heuristics.registry import SCHEDULERS
 from compiler.heuristics.schedulers.attention import generated as attention
@@ -52,6 +52,9 @@ class SchedulerRules:
 
     def why_no_attention_kernel(self, fusion: Fusion) -> str | None:
         return attention.why_declined(Problem(fusion, self.target))
+
+    def is_tuned(self, fusion: Fusion) -> bool:
+        return tuned.path_for(Problem(fusion, self.target).typical).exists()
 
     def prologue_gain(self, fusion: Fusion) -> float:
         """The microseconds that a matmul saves by computing its operands in its own kernel.

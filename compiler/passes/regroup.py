@@ -14,7 +14,6 @@ from compiler.passes.segments import FusionRules, Segment, cut_out
 
 # A statistic has so many times fewer elements than a kernel of so many, and so many instructions.
 _SPREAD, _WORTH_LIFTING, _MUCH_WORK = 2, 2**17, 6
-_APART = "this is no matmul's prologue, because each of that kernel's blocks would repeat it"
 
 
 def lift_statistics(
@@ -94,7 +93,8 @@ def recut(segment: Segment, new: Segment) -> Segment:
 def weigh_norms(fusion: Fusion, segments: Sequence[Segment], rules: FusionRules) -> list[Segment]:
     """Makes a norm's kernel the prologue of the matmul that alone reads it, where that gains.
 
-    Each of the matmul's blocks then computes the whole norm, so that takes few rows.
+    Each of the matmul's blocks then computes the whole norm, so that takes few rows. Two kernels
+    that were both tuned apart stay so, since their times are measured and the gain is estimated.
     """
     segments, returned = list(segments), set(map(viewed, fusion.outputs))
     readers = Counter(each for segment in segments for each in segment.inputs)
@@ -109,12 +109,18 @@ def weigh_norms(fusion: Fusion, segments: Sequence[Segment], rules: FusionRules)
         for operand in (each for each in segment.inputs if each in norms):
             norm = segments[first := norms[operand]]
             if fused := _with_prologues(segments, place, {operand: first}, rules):
-                apart = rules.microseconds(norm.fusion) + rules.microseconds(segment.fusion)
-                if rules.microseconds(fused.fusion) < apart:
-                    segments[place] = fused
+                if reason := _why_apart([norm.fusion, segment.fusion], fused.fusion, rules):
+                    fallback = f"this is no matmul's prologue, because {reason}"
+                    segments[first] = replace(norm, prologues=(*norm.outputs,), fallback=fallback)
                 else:
-                    segments[first] = replace(norm, prologues=tuple(norm.outputs), fallback=_APART)
+                    segments[place] = fused
     return without_unread_outputs(fusion, segments) if norms else segments
+
+
+def _why_apart(parts: Sequence[Fusion], fused: Fusion, rules: FusionRules) -> str | None:
+    if rules.microseconds(fused) >= sum(map(rules.microseconds, parts)):
+        return "each of that kernel's blocks would repeat it"
+    return "both are tuned apart" if all(map(rules.is_tuned, parts)) else None
 
 
 def fuse_prologues(

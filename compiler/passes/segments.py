@@ -46,6 +46,9 @@ class FusionRules(Protocol):
     def why_no_attention_kernel(self, fusion: Fusion) -> str | None:
         """Why no kernel computes this lone attention op."""
 
+    def is_tuned(self, fusion: Fusion) -> bool:
+        """Whether the user has tuned parameters for this very segment."""
+
     def prologue_gain(self, fusion: Fusion) -> float:
         """The microseconds that a matmul saves by computing its operands, which may be negative."""
 

@@ -98,11 +98,11 @@ def autotune_build(capsys, *words):
 
 def test_autotune_build_needs_no_gpu(empty_home, capsys, monkeypatch):
     monkeypatch.setattr("compiler.heuristics.schedulers.matmul.cutlass._MAINLOOPS_SEARCHED", 1)
-    status, out, err = autotune_build(capsys, "gpt2_out_1", "--arch", "sm_90a", "--json")
+    status, out, err = autotune_build(capsys, "gpt2_qkv_1", "--arch", "sm_90a", "--json")
     report = json.loads(out)
     assert (status, len(report["built"]), report["linked"]) == (0, 1, 1)
     assert "[1/1] cutlass3x_sm90_tensorop_gemm_bf16_bf16_f32" in err
-    assert "0 mainloops built, 1 already built" in autotune_build(capsys, "gpt2_out_1")[1]
+    assert "0 mainloops built, 1 already built" in autotune_build(capsys, "gpt2_qkv_1")[1]
 
     report = json.loads(autotune_build(capsys, "--time-limit", "0", "--json")[1])
     assert (len(report["already_built"]), len(report["not_reached"])) == (1, 16 * 9 + 3 * 19 - 1)

@@ -144,3 +144,20 @@ def test_a_compiled_layer_norm_joins_the_linear_after_it(device):
         before, result = counters().launches, strict(model)(x)
         assert counters().launches == before + 1
         assert_close(result, model(x).double())
+
+
+@pytest.mark.parametrize("rows", [1, 13])
+@pytest.mark.parametrize("width", [448, 1024, 1536, 2624, 3648, 5504, 8192, 9728, 11008, 14336])
+def test_the_rules_tiles_for_a_gated_pair_on_an_h100(rows, width, device):
+    def gated(x, scale, gate, up):
+        normed = layer_norm(x, scale)
+        return ops.linear(normed, gate) * ops.linear(normed, up)
+
+    depth = 1032
+    (problem,) = problems_for(gated, [spec(rows, depth), spec(depth), *[spec(width, depth)] * 2])
+    columns = width if device == "cuda" else 320
+    x, scale, w = operands((rows,), depth, 2 * columns, device)
+    result = run_mma(gated, x, scale, *w.chunk(2), params=by_rule(problem).params)
+    assert_close(
+        result, expected(layer_norm, x, scale, w).bfloat16().double().view(rows, 2, -1).prod(1)
+    )

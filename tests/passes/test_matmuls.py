@@ -124,7 +124,7 @@ def planned(function, shapes, dtype=torch.bfloat16):
 @pytest.mark.parametrize("program", SHAPES)
 def test_float16_keeps_its_factors_where_they_are(program, fewest_segments):
     assert (
-        len(planned(lambda *given: program(ops, *given), SHAPES[program](200, 128), torch.half))
+        len(planned(lambda *given: program(ops, *given), SHAPES[program](300, 128), torch.half))
         == 3
     )
 

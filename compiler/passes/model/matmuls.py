@@ -48,9 +48,8 @@ def _is_matmul(op: Operation | None) -> bool:
     return op is not None and family(op) is Family.MATMUL
 
 
-def _is_movable_norm(op: Operation) -> bool:
-    is_small = family(op) is Family.NORMALIZATION and elements(op.inputs[0]) <= _SMALL_NORM
-    return is_small or is_primitive(op, "rsqrt")
+def _is_small_norm(op: Operation) -> bool:
+    return family(op) is Family.NORMALIZATION and elements(op.inputs[0]) <= _SMALL_NORM
 
 
 def _bytes(value: Value) -> int:
@@ -90,13 +89,15 @@ class _Merger:
         is_scaling = (
             len(work) == 1 and is_primitive(work[0], "mul") and len(work[0].tensor_inputs) == 1
         )
-        if not (is_scaling or any(map(_is_movable_norm, work))):
+        has_scale = is_scaling or any(is_primitive(op, "rsqrt") for op in work)
+        if not (has_scale or any(map(_is_small_norm, work))):
             return
         for result in (
             each for op in work for each in op.outputs if each not in self.graph.returned
         ):
             readers = self.graph.readers.get(result, ())
-            for reader in readers if all(map(_is_matmul, readers)) else ():
+            may_fuse = has_scale or result.dtype.is_float16
+            for reader in readers if may_fuse and all(map(_is_matmul, readers)) else ():
                 self._merge(self.group_of[work[0]], self.group_of[reader])
 
     def _merge(self, a: Group, b: Group, may_hoist: bool = True) -> None:

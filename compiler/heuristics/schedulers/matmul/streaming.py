@@ -23,7 +23,7 @@ _LEAST_BYTES = 2**20  # of the weights, for the rule
 _SHORT_BYTES = 2**16  # of the weights that one block streams
 _LEAST_BUSY = 0.64  # the share of the multiprocessors that it takes to keep memory busy
 _SHORT_TILE = Tile(16, 8, 512, 16, 8, 64, 3)
-# A stage has at least 24 KB of weights, in lines of 256 bytes. Less is slower on all but short streams.
+# Stages under 24 KB of weights, or lines under 256 bytes, are slower on all but short streams.
 _TILES = (
     Tile(32, 8, 512, 32, 8, 64, 3),
     Tile(48, 8, 256, 48, 8, 32, 5),
