@@ -9,6 +9,7 @@ from torch.nn import functional
 from autotune.workloads.workload import dense as spec
 from compiler import counters, fuse, ops
 from compiler.heuristics.choose import by_rule
+from compiler.heuristics.schedulers.matmul import cutlass, library
 from tests.matmul_mma.running import SLICED, TILES, run_mma, tile
 from tests.tensors import problems_for, randn
 from tests.torch_backend.comparing import strict
@@ -102,6 +103,19 @@ def test_the_number_of_rows_may_vary(device):
         assert_close(fused(*arguments), expected(layer_norm, *arguments))
 
 
+def test_the_length_of_the_rows_may_vary(device):
+    fused = fuse(projected(rms_norm))
+    for depth in (64, 80, 96, 104, 100, 272, 72):
+        arguments = operands((3,), depth, 32, device)
+        assert_close(fused(*arguments), expected(rms_norm, *arguments))
+
+
+def test_rows_that_are_read_one_element_at_a_time(device):
+    x, scale, w = operands((3,), 128, 40, device)
+    arguments = x[:, ::2], scale[:64], w[:, :64]
+    assert_close(run_mma(projected(softmax), *arguments), expected(softmax, *arguments))
+
+
 def test_the_library_has_the_norm_computed_first(device):
     arguments = operands((3,), 72, 40, device)
     fused = fuse(projected(rms_norm)).with_params({0: {"kernel": "library"}})
@@ -137,6 +151,14 @@ def test_only_a_few_rows_are_normalized_by_every_block(rows, is_fused):
     assert len(problems) == 2 - is_fused
 
 
+def test_the_tuner_also_tries_the_norm_apart_before_other_kernels():
+    (problem,) = problems_for(projected(rms_norm), [spec(2, 1032), spec(1032), spec(3072, 1032)])
+    for scheduler in (cutlass, library):
+        params = next(iter(scheduler.space(problem).baselines()))
+        norm, *_ = scheduler.schedule(problem, params).kernels
+        assert norm.fusion.outputs[0].shape == (2, 1032)
+
+
 def test_a_compiled_layer_norm_joins_the_linear_after_it(device):
     model = torch.nn.Sequential(torch.nn.LayerNorm(64), torch.nn.Linear(64, 48), torch.nn.GELU())
     model, x = model.to(device, torch.bfloat16), randn(2, 1, 64, device=device).bfloat16()
@@ -154,7 +176,7 @@ def test_the_rules_tiles_for_a_gated_pair_on_an_h100(rows, width, device):
         return ops.linear(normed, gate) * ops.linear(normed, up)
 
     depth = 1032
-    (problem,) = problems_for(gated, [spec(rows, depth), spec(depth), *[spec(width, depth)] * 2])
+    *_, problem = problems_for(gated, [spec(rows, depth), spec(depth), *[spec(width, depth)] * 2])
     columns = width if device == "cuda" else 320
     x, scale, w = operands((rows,), depth, 2 * columns, device)
     result = run_mma(gated, x, scale, *w.chunk(2), params=by_rule(problem).params)

@@ -75,7 +75,6 @@ def _save_before_writes(forward: fx.GraphModule, visible: int) -> None:
             output.args = (
                 (*output.args[0][:visible], *map(before_writes, output.args[0][visible:])),
             )
-        graph.eliminate_dead_code()
         forward.recompile()
 
 

@@ -15,7 +15,7 @@ from compiler.ir.index import Variable
 from compiler.ir.printer import value_names
 from compiler.ir.sizes import reserve
 
-_POINTER = "resident"
+_POINTER = "Resident"  # in lower case, a tensor's name is that of one element
 
 
 def declare_resident(writer: Writer, operand: Tensor) -> dict[Value, str]:

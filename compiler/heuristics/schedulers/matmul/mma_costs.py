@@ -15,6 +15,7 @@ from compiler.heuristics.scheduler import Features
 from compiler.heuristics.schedulers.matmul.analysis import analyze
 from compiler.heuristics.schedulers.matmul.cutlass_costs import SPLITS, overlapped
 from compiler.heuristics.schedulers.matmul.demands import Demands
+from compiler.heuristics.schedulers.matmul.norms import rows_at_once
 from compiler.ir.graph import Operation, as_tensor, operations_for
 from compiler.ir.sizes import ceil_div, reserve, round_up, typical
 
@@ -63,8 +64,6 @@ _BYTE, _COMPUTED = 11.5, 50.3  # for each element, by its `Route`
 _MISALIGNED, _INSTRUCTION = 38.5, 5.21  # for each element, and each prologue instruction
 _CROSSWISE_BYTE, _SPILL = 1.86, 0.00963  # factors: transposed bytes, and each spilled register
 _BARRIER, _COPY_WAIT, _LOAD_WAIT = 2_940, 315_000, 335_000  # for each step along K
-_NORM = 0.7  # microseconds for a norm's loads and its all-reduce, in each wave
-_SCRATCH_BYTES = 4096  # the most that its all-reduces take
 _LONE_WARP = 4.51  # how many times slower one warp is than a whole multiprocessor
 # For each byte that is read from L2, moved to or from memory, or part of a partial sum.
 _CACHE_BYTE, _MEMORY_BYTE, _PARTIAL_BYTE = 0.0656, 0.33, 0.27
@@ -72,6 +71,8 @@ _ALL_REDUCE, _EPILOGUE = 97.6, 10.4  # for each element of a tile
 _SHARPNESS = 2.21  # the exponent of `overlapped`
 # The multiprocessors in a GPC, and the share of them that are in whole GPCs.
 _GROUP, _GROUPED_SHARE = 16, 0.91
+_NORM = 0.7  # about the microseconds of a norm's loads and all-reduce, for each round of its rows
+_SCRATCH_BYTES = 4096  # the most shared memory that those all-reduces take
 _SHARED_BYTES, _REGISTERS = 227 * 1024, 2**16  # of a multiprocessor
 
 
@@ -176,9 +177,10 @@ class Costs:
         from_cache = left.bytes * ceil_div(right.size, tile.tile_n)
         from_cache += right.bytes * ceil_div(left.size, tile.tile_m)
         results = left.size * right.size * self.batch
-        norm = 0.0
+        norm, rounds = 0.0, 0
         if own := self.resident:
             norm = own.size * self.k * own.instructions * _INSTRUCTION
+            rounds = ceil_div(own.size, rows_at_once(own.size, tile.threads))
         picoseconds = finish + overlapped(
             _SHARPNESS,
             per_sm * (steps * step + norm) + (per_sm - 1) * finish,
@@ -186,7 +188,7 @@ class Costs:
             _CACHE_BYTE * from_cache,
             _MEMORY_BYTE * (left.bytes + right.bytes + 2 * results),
         )
-        fixed = _LAUNCH + waves * (_WAVE + _CLUSTER * (config.cluster > 1) + _NORM * bool(norm))
+        fixed = _LAUNCH + waves * (_WAVE + _CLUSTER * (config.cluster > 1) + _NORM * rounds)
         if config.splits > 1:
             fixed += _SECOND_LAUNCH
             picoseconds += _PARTIAL_BYTE * 4 * config.splits * results

@@ -24,7 +24,7 @@ from compiler.ir.sizes import (
     typical,
 )
 
-MOST_BYTES = 2**16  # of the operand
+_MOST_BYTES = 2**16  # of the operand
 _LANES = 8  # 16-bit elements in a vector
 _LEAST_THREADS = 16  # for a row
 _MOST_IN_REGISTERS = 128  # elements of a row, for each thread
@@ -38,8 +38,8 @@ def why_not_resident(analysis: Analysis, target: Target) -> str | None:
     matrix, matmul = feeds[0].matrix, analysis.matmul
     if len(feeds) > 1:
         return "both operands follow a reduction"
-    if capacity(matrix.tensor.size) * matrix.tensor.dtype.itemsize > MOST_BYTES:
-        return f"{matrix.name} follows a reduction, and is over {MOST_BYTES // 1024} KB"
+    if capacity(matrix.tensor.size) * matrix.tensor.dtype.itemsize > _MOST_BYTES:
+        return f"{matrix.name} follows a reduction, and is over {_MOST_BYTES // 1024} KB"
     if matmul.batches or matrix.parts or matrix.is_transposed or not divides(_LANES, matmul.k):
         return f"{matrix.name} follows a reduction, and is no one matrix with whole vectors along K"
     found = survey(Problem(_norm_of(analysis, feeds[0]), target))
@@ -47,9 +47,15 @@ def why_not_resident(analysis: Analysis, target: Target) -> str | None:
         return found
     rows = found.rows
     is_plain = rows.is_inner and rows.group == 1 and not rows.column_reductions
-    if not (is_plain and found.needs_rows_again and equal(rows.size, matrix.tensor.size)):
+    is_alike = equal(rows.length, matmul.k) and equal(rows.count, matrix.size)
+    if not (is_plain and is_alike and found.needs_rows_again):
         return f"{matrix.name} follows a reduction that is not along its own rows"
     return None
+
+
+def rows_at_once(count: int, threads: int) -> int:
+    """How many of `count` rows a block normalizes side by side. It loops over the rest."""
+    return min(ceil_power(typical(count)), power_dividing(threads // _LEAST_THREADS))
 
 
 def scheduled_norm(analysis: Analysis, threads: int, target: Target) -> Fusion | None:
@@ -59,7 +65,7 @@ def scheduled_norm(analysis: Analysis, threads: int, target: Target) -> Fusion |
         return None
     problem = Problem(_norm_of(analysis, feed), target)
     rows, usual = Rows.of(problem.fusion), Rows.of(problem.typical.fusion)
-    at_once = min(ceil_power(typical(rows.count)), power_dividing(threads // _LEAST_THREADS))
+    at_once = rows_at_once(rows.count, threads)
     tiling = Tiling(threads // at_once, at_once, rules.persistent_vector(usual), unroll=4)
     if ceil_div(capacity(rows.length), tiling.threads) <= _MOST_IN_REGISTERS:
         tiling = Tiling(tiling.threads, at_once, tiling.vector, hold="registers", preload=1)
