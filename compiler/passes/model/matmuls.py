@@ -96,9 +96,9 @@ class _Merger:
             each for op in work for each in op.outputs if each not in self.graph.returned
         ):
             readers = self.graph.readers.get(result, ())
-            may_fuse = has_scale or result.dtype.is_float16
-            for reader in readers if may_fuse and all(map(_is_matmul, readers)) else ():
-                self._merge(self.group_of[work[0]], self.group_of[reader])
+            for reader in readers if all(map(_is_matmul, readers)) else ():
+                if has_scale or result.dtype.is_float16:
+                    self._merge(self.group_of[work[0]], self.group_of[reader])
 
     def _merge(self, a: Group, b: Group, may_hoist: bool = True) -> None:
         """Runs the earlier group with the later one, or else the reverse, if either is allowed."""
