@@ -60,7 +60,8 @@ class Kernel:
     may_overwrite: tuple[tuple[int, int], ...] = ()
     members: int = 1  # the launches that it stands for, each with its own inputs and outputs
     occupancy: int = 0  # if not 0, the blocks that must fit on a multiprocessor, by their registers
-    launches_dependents_first: bool = False  # whether it does so before it waits for the last
+    # Whether it lets the next kernel start before it has waited for the one before it.
+    launches_dependents_first: bool = False
     # The positions of the inputs that it loads before it waits, if the last of `integers` is 1.
     early_inputs: tuple[int, ...] = ()
 

@@ -10,6 +10,7 @@ from compiler.ir.operations import viewed
 from compiler.ir.sizes import typical
 from compiler.passes.segments import FusionRules
 
+MOST_NORMED = 2**15  # elements of a prologue with a norm, which each block holds in shared memory
 SLOWER = "the matmul is large enough for a faster kernel to repay the copy"
 
 

@@ -8,10 +8,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from compiler.codegen.matmul.loads import Loads
+from compiler.ir.building import padded
 from compiler.ir.dtypes import DataType
-from compiler.ir.graph import MAX_ALIGNMENT, Allocation, Operation, Scalar, Tensor
+from compiler.ir.graph import MAX_ALIGNMENT, Allocation, Operation, Tensor
 from compiler.ir.layout import copy_of
-from compiler.ir.operations import apply_to_tensors, viewed
+from compiler.ir.operations import viewed
 from compiler.ir.ops.convolutions import Slide, slides_of
 from compiler.ir.ops.matmuls import operand_orders, pieces_of
 from compiler.ir.sizes import round_up
@@ -48,17 +49,9 @@ class Matrix:
         lengths = (each.tensor.shape[axis] for each in self.parts[:-1] if op and axis in op.dims)
         return list(itertools.accumulate(lengths))
 
-    def dense_copy(self, length: int | None = None) -> Tensor:
-        """A copy with the same inner axis and no gaps. Zeros pad that axis to any `length`."""
-        tensor, widths = self.tensor, [0] * (2 * self.tensor.rank)
-        if length is not None:
-            widths[2 * self.inner + 1] = length - tensor.axes[self.inner].known_size
-        zero = Scalar(tensor.dtype, 0.0)
-        copy = (
-            apply_to_tensors("pad", [tensor, zero], tensor.dtype, (), widths)
-            if any(widths)
-            else copy_of(tensor)
-        )
+    def dense_copy(self, spare: int = 0) -> Tensor:
+        """A copy with the same inner axis and no gaps, and `spare` zeros at that axis's end."""
+        copy = padded(self.tensor, self.inner, 0, spare, 0.0) if spare else copy_of(self.tensor)
         inner = copy.axes[self.inner]
         copy.allocation = Allocation.dense(sorted(copy.axes, key=lambda axis: axis is inner))
         return copy

@@ -7,7 +7,6 @@ The partitioner would never do that, since it takes any operand of a matmul for 
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Iterator
 
 import torch
@@ -15,7 +14,7 @@ from torch import fx
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.utils.checkpoint import CheckpointPolicy
 
-from compiler.frontend.torch_backend.attention.cones import is_backward
+from compiler.frontend.torch_backend.attention.cones import is_backward, is_view
 from compiler.frontend.torch_backend.table import family_in_table
 from compiler.ir.ops.imported import Family
 
@@ -45,12 +44,8 @@ def _is_matmul(node: fx.Node) -> bool:
     return family_in_table(node.target) is Family.MATMUL
 
 
-def _is_view(node: fx.Node) -> bool:
-    return family_in_table(node.target) is Family.VIEW or node.target is operator.getitem
-
-
 def _is_elementwise(node: fx.Node) -> bool:
-    return _is_view(node) or family_in_table(node.target) is Family.POINTWISE
+    return is_view(node) or family_in_table(node.target) is Family.POINTWISE
 
 
 def _following_matmuls(joint: fx.Graph) -> dict[fx.Node, bool]:
@@ -72,14 +67,14 @@ def _is_tensor(node: fx.Node) -> bool:
 def _views_to(node: fx.Node) -> Iterator[fx.Node]:
     """Yields a node, and then what it is a view of."""
     yield node
-    if _is_view(node):
+    if is_view(node):
         yield from _views_to(node.args[0])
 
 
 def _readers(node: fx.Node) -> Iterator[fx.Node]:
     """Yields the nodes that read a tensor's values, through any views."""
     for user in node.users:
-        if _is_view(user):
+        if is_view(user):
             yield from _readers(user)
         elif user.op == "output" or _is_tensor(user):
             yield user

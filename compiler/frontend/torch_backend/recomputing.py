@@ -62,19 +62,18 @@ def _save_before_writes(forward: fx.GraphModule, visible: int) -> None:
     written, copies = {each.args[0] for each in writes}, dict[fx.Node, fx.Node]()
 
     def before_writes(node: Nested) -> Nested:
-        if node in written and node not in copies:
+        if node in copies:
+            return copies[node]
+        if node in written:
             copies[node] = call_like(node, aten.clone.default, node)
-        elif (
-            node not in copies and is_view(node) and before_writes(node.args[0]) is not node.args[0]
-        ):
+        elif is_view(node) and before_writes(node.args[0]) is not node.args[0]:
             copies[node] = graph.node_copy(node, lambda each: copies.get(each, each))
         return copies.get(node, node)
 
     if writes:
+        returned, saved = output.args[0][:visible], output.args[0][visible:]
         with graph.inserting_before(writes[0]):
-            output.args = (
-                (*output.args[0][:visible], *map(before_writes, output.args[0][visible:])),
-            )
+            output.args = ((*returned, *map(before_writes, saved)),)
         forward.recompile()
 
 

@@ -12,11 +12,11 @@ from compiler.ir.graph import Operation, Tensor, Value
 from compiler.ir.model import base, elements, family, is_primitive, written
 from compiler.ir.ops.imported import Family
 from compiler.passes.model.region import Group
+from compiler.passes.prologues import MOST_NORMED
 
 _NEAR = 8  # stages by which work may move
 _MOST_MATMULS = 8  # in a region, so that equal layers still give equal regions
 _MOST_HELD = 2**27  # bytes of operands that a matmul may keep alive by running later
-_SMALL_NORM = 2**15  # elements, which a block can hold in shared memory
 _LARGEST_SIBLING = 2**25  # elements, beyond which a matmul fills the GPU as well by itself
 
 
@@ -49,7 +49,7 @@ def _is_matmul(op: Operation | None) -> bool:
 
 
 def _is_small_norm(op: Operation) -> bool:
-    return family(op) is Family.NORMALIZATION and elements(op.inputs[0]) <= _SMALL_NORM
+    return family(op) is Family.NORMALIZATION and elements(op.inputs[0]) <= MOST_NORMED
 
 
 def _bytes(value: Value) -> int:

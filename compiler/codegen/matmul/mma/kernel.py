@@ -27,7 +27,7 @@ _IS_SETTLED = Parameter("index_t", "weights_are_settled")
 
 
 @dataclass(frozen=True)
-class Stream:
+class WeightStream:
     """How a matmul of few rows streams its weights, under dependent launch."""
 
     place: int  # of the weights, among the matmul's inputs
@@ -49,7 +49,7 @@ class Mma:
     cluster: int
     is_dependent_launch: bool
     norm: Fusion | None = None  # scheduled for a block's threads: computes a resident operand
-    stream: Stream | None = None
+    stream: WeightStream | None = None
 
     @property
     def grid(self) -> tuple[int, int, int]:

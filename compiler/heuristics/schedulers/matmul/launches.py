@@ -62,7 +62,7 @@ def padded(matrix: Matrix) -> Tensor:
     if follows_a_reduction(matrix.tensor):  # its kernel cannot pad, and its rows are aligned
         return matrix.dense_copy()
     length = matrix.tensor.axes[matrix.inner].known_size
-    return matrix.dense_copy(padded_length(length, matrix.tensor.dtype.itemsize))
+    return matrix.dense_copy(padded_length(length, matrix.tensor.dtype.itemsize) - length)
 
 
 def after_matmul(problem: Problem) -> Problem:

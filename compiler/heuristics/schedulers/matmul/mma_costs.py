@@ -89,6 +89,12 @@ class MmaConfig:
     splits: int = 1  # the parts of K that a second launch adds up
     cluster: int = 1  # the parts of each split, which the blocks of a cluster add up
 
+    def blocks(self, m: int, n: int, batch: int) -> int:
+        """The blocks that it takes for a matmul of these sizes, which are those before any swap."""
+        rows, columns = (n, m) if self.is_swapped else (m, n)
+        tiles = ceil_div(rows, self.tile.tile_m) * ceil_div(columns, self.tile.tile_n)
+        return tiles * batch * self.splits * self.cluster
+
 
 @dataclass(frozen=True)
 class Side:
@@ -140,9 +146,7 @@ class Costs:
         return 2 * reserve(self.resident.size * self.k) + _SCRATCH_BYTES if self.resident else 0
 
     def blocks(self, config: MmaConfig) -> int:
-        (left, right), tile = self.sides(config), config.tile
-        tiles = ceil_div(left.size, tile.tile_m) * ceil_div(right.size, tile.tile_n)
-        return tiles * self.batch * config.splits * config.cluster
+        return config.blocks(self.a.size, self.b.size, self.batch)
 
     def divisions(self, whole: MmaConfig, cluster_limit: int) -> Iterator[MmaConfig]:
         """Ways to divide K that give each multiprocessor about one, two or three blocks.
@@ -161,15 +165,15 @@ class Costs:
     def estimate(self, config: MmaConfig) -> float:
         """The estimated time of a configuration, in microseconds."""
         tile, (left, right), blocks = config.tile, self.sides(config), self.blocks(config)
-        step, waiting, resident = _step(tile, left, right, self.resident_bytes)
+        step, waiting, occupancy = _step(tile, left, right, self.resident_bytes)
         steps = ceil_div(ceil_div(self.k, tile.tile_k), config.splits * config.cluster)
         usable = self.multiprocessors
         if config.cluster > 2:  # a cluster must fit into one GPC
-            places = _GROUP * resident
+            places = _GROUP * occupancy
             usable = round(usable * _GROUPED_SHARE * (1 - places % config.cluster / places)) or 1
         per_sm = ceil_div(blocks, usable)  # the blocks on the busiest multiprocessor
-        waves, area = ceil_div(per_sm, resident), tile.tile_m * tile.tile_n
-        warps = min(per_sm, resident) * tile.threads // 32
+        waves, area = ceil_div(per_sm, occupancy), tile.tile_m * tile.tile_n
+        warps = min(per_sm, occupancy) * tile.threads // 32
         step *= round_up(warps, 4) / warps  # a multiprocessor has four warp schedulers
 
         work = _EPILOGUE * self.epilogue_instructions * (config.splits == 1)
@@ -289,7 +293,7 @@ def _step(tile: Tile, left: Side, right: Side, resident_bytes: int) -> tuple[flo
     """The cost of one step along K, and the occupancy.
 
     Returns a step's picoseconds on a busy multiprocessor, the same for a block that runs alone, and
-    how many blocks are resident on a multiprocessor.
+    how many blocks fit on a multiprocessor.
     """
     down, across = tile.tile_m // tile.warp_m, tile.tile_n // tile.warp_n
     loading = fragments = 0.0

@@ -5,7 +5,8 @@ Any work that reduces each row and then goes over it again counts as a norm here
 
 from __future__ import annotations
 
-from compiler.codegen.matmul.mma.feeds import Feed
+from compiler.codegen.matmul.dataflow import follows_a_reduction
+from compiler.codegen.matmul.operands import Matrix
 from compiler.heuristics.problem import Problem, Target
 from compiler.heuristics.schedulers.matmul.analysis import Analysis
 from compiler.heuristics.schedulers.reduction import kernels, rules
@@ -23,8 +24,8 @@ from compiler.ir.sizes import (
     power_dividing,
     typical,
 )
+from compiler.passes.prologues import MOST_NORMED
 
-_MOST_BYTES = 2**16  # of the operand
 _LANES = 8  # 16-bit elements in a vector
 _LEAST_THREADS = 16  # for a row
 _MOST_IN_REGISTERS = 128  # elements of a row, for each thread
@@ -32,17 +33,16 @@ _MOST_IN_REGISTERS = 128  # elements of a row, for each thread
 
 def why_not_resident(analysis: Analysis, target: Target) -> str | None:
     """Why an operand that follows a reduction cannot be computed into shared memory, or None."""
-    feeds = [each for each in analysis.feeds if each.resident]
-    if not feeds:
+    if not (normed := _normed(analysis)):
         return None
-    matrix, matmul = feeds[0].matrix, analysis.matmul
-    if len(feeds) > 1:
+    matrix, matmul = normed[0], analysis.matmul
+    if len(normed) > 1:
         return "both operands follow a reduction"
-    if capacity(matrix.tensor.size) * matrix.tensor.dtype.itemsize > _MOST_BYTES:
-        return f"{matrix.name} follows a reduction, and is over {_MOST_BYTES // 1024} KB"
+    if capacity(matrix.tensor.size) > MOST_NORMED:
+        return f"{matrix.name} follows a reduction, and has over {MOST_NORMED:,} elements"
     if matmul.batches or matrix.parts or matrix.is_transposed or not divides(_LANES, matmul.k):
         return f"{matrix.name} follows a reduction, and is no one matrix with whole vectors along K"
-    found = survey(Problem(_norm_of(analysis, feeds[0]), target))
+    found = survey(Problem(_norm_of(analysis, matrix), target))
     if isinstance(found, str):
         return found
     rows = found.rows
@@ -60,10 +60,9 @@ def rows_at_once(count: int, threads: int) -> int:
 
 def scheduled_norm(analysis: Analysis, threads: int, target: Target) -> Fusion | None:
     """The fusion that computes the resident operand in blocks of `threads`, if there is one."""
-    feed = next((each for each in analysis.feeds if each.resident), None)
-    if feed is None:
+    if not (normed := _normed(analysis)):
         return None
-    problem = Problem(_norm_of(analysis, feed), target)
+    problem = Problem(_norm_of(analysis, normed[0]), target)
     rows, usual = Rows.of(problem.fusion), Rows.of(problem.typical.fusion)
     at_once = rows_at_once(rows.count, threads)
     tiling = Tiling(threads // at_once, at_once, rules.persistent_vector(usual), unroll=4)
@@ -72,5 +71,9 @@ def scheduled_norm(analysis: Analysis, threads: int, target: Target) -> Fusion |
     return kernels.schedule(problem.fusion, tiling, target)[0]
 
 
-def _norm_of(analysis: Analysis, feed: Feed) -> Fusion:
-    return extract(analysis.fusion.inputs, [feed.matrix.dense_copy()])
+def _normed(analysis: Analysis) -> list[Matrix]:
+    return [each for each in analysis.matrices if follows_a_reduction(each.tensor)]
+
+
+def _norm_of(analysis: Analysis, matrix: Matrix) -> Fusion:
+    return extract(analysis.fusion.inputs, [matrix.dense_copy()])

@@ -7,16 +7,17 @@ steps on an H100: timed alone, as the cost model and the learned defaults were, 
 
 from __future__ import annotations
 
+import functools
 from dataclasses import replace
 
 from compiler.codegen.matmul.mma.feeds import Feed, Route
-from compiler.codegen.matmul.mma.kernel import Stream
+from compiler.codegen.matmul.mma.kernel import WeightStream
 from compiler.codegen.matmul.mma.tiles import Tile
 from compiler.heuristics.problem import Problem, Target
 from compiler.heuristics.schedulers.matmul import mma_costs, support
 from compiler.heuristics.schedulers.matmul.analysis import Analysis, analyze
 from compiler.heuristics.schedulers.matmul.mma_costs import MmaConfig
-from compiler.ir.sizes import ceil_div, round_up, typical
+from compiler.ir.sizes import round_up, typical
 
 _FEW_ROWS, _MOST_FOR_THE_RULE = 64, 16
 _LEAST_BYTES = 2**20  # of the weights, for the rule
@@ -37,26 +38,29 @@ _TILES = (
 )
 
 
-def weights_of(analysis: Analysis) -> Feed | None:
+def _weights_of(analysis: Analysis) -> Feed | None:
     """The large operand of a matmul of few rows, if it is copied from addresses that are fixed."""
-    few, many = sorted(analysis.feeds, key=lambda each: typical(each.matrix.size))
-    is_thin = typical(few.matrix.size) <= _FEW_ROWS < typical(many.matrix.size)
-    if not is_thin or not many.route.is_asynchronous:
+    sizes = [typical(each.size) for each in analysis.matrices]
+    if not min(sizes) <= _FEW_ROWS < max(sizes):
         return None
-    return None if any(each.address.lookups for each in many.copied()[1]) else many
+    weights = analysis.feeds[sizes.index(max(sizes))]
+    if not weights.route.is_asynchronous:
+        return None
+    return None if any(each.address.lookups for each in weights.copied()[1]) else weights
 
 
+@functools.lru_cache(maxsize=16)
 def config_for(problem: Problem) -> MmaConfig | None:
     """The configuration that gives most multiprocessors one block each, if this rule applies."""
     if not problem.target.has_dependent_launch or problem.target.arch is None:
         return None
     if support.why_no_mma(problem) or support.is_alone(problem):
         return None
-    analysis, costs = analyze(problem.fusion), mma_costs.costs_of(problem)
-    weights, rows = weights_of(analysis), int(min(costs.a.size, costs.b.size))
+    weights = _weights_of(analysis := analyze(problem.fusion))
     if not weights or weights.route is not Route.COPIED or weights.matrix.is_transposed:
         return None
-    size = analysis.source_bytes(weights.matrix)
+    costs, size = mma_costs.costs_of(problem), analysis.source_bytes(weights.matrix)
+    rows = int(min(costs.a.size, costs.b.size))
     if rows > _MOST_FOR_THE_RULE or size < _LEAST_BYTES or costs.batch > 1:
         return None
     for cluster in (1, 2):
@@ -75,16 +79,15 @@ def config_for(problem: Problem) -> MmaConfig | None:
     return None
 
 
-def stream_of(analysis: Analysis, config: MmaConfig, target: Target) -> Stream | None:
+def stream_of(analysis: Analysis, config: MmaConfig, target: Target) -> WeightStream | None:
     """How a kernel with any configuration streams its weights, if the matmul has few rows."""
-    if not (target.has_dependent_launch and (weights := weights_of(analysis))):
+    if not (target.has_dependent_launch and (weights := _weights_of(analysis))):
         return None
-    matmul, tile = analysis.matmul.swapped() if config.is_swapped else analysis.matmul, config.tile
-    tiles = ceil_div(typical(matmul.m), tile.tile_m) * ceil_div(typical(matmul.n), tile.tile_n)
-    blocks = tiles * typical(matmul.batch) * config.splits * config.cluster
+    matmul = analysis.matmul
+    blocks = config.blocks(typical(matmul.m), typical(matmul.n), typical(matmul.batch))
     size, is_one_wave = analysis.source_bytes(weights.matrix), blocks <= target.multiprocessors
     # Blocks that start early go wherever there is room, and two on one multiprocessor would take
     # far longer than the rest.
     keeps_apart = is_one_wave and size > blocks * _SHORT_BYTES
     least_shared_bytes = target.shared_bytes // 2 + 1024 if keeps_apart else 0
-    return Stream(weights.matrix.place, is_one_wave, least_shared_bytes)
+    return WeightStream(weights.matrix.place, is_one_wave, least_shared_bytes)
