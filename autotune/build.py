@@ -22,7 +22,7 @@ from compiler.heuristics.fusion_rules import SchedulerRules
 from compiler.heuristics.problem import H100, Target
 from compiler.heuristics.registry import candidates
 from compiler.heuristics.schedulers.convolution.costs import TILES as IM2COL_TILES
-from compiler.heuristics.schedulers.matmul.cutlass_costs import TUNER_TILES
+from compiler.heuristics.schedulers.matmul.cutlass_tiles import PLAIN
 from compiler.ir.dtypes import DataType
 from compiler.matmul_cutlass.gemm import Gemm
 from compiler.matmul_cutlass.instantiate import IM2COL, Mainloop
@@ -102,7 +102,7 @@ def needed(workloads: Sequence[Workload], target: Target) -> tuple[list[Mainloop
             (each, layout) for each in (DataType.BFloat16, DataType.Half) for layout in LAYOUTS
         ]
         kinds.append((DataType.Float, "TN"))
-        matmuls = [Mainloop(*kind, tile) for kind in kinds for tile in TUNER_TILES]
+        matmuls = [Mainloop(*kind, tile) for kind in kinds for tile in PLAIN.tuned]
         dtypes = dict.fromkeys(dtype for dtype, _ in kinds)
         return matmuls + [Mainloop(each, IM2COL, t) for each in dtypes for t in IM2COL_TILES], []
     problems = [job.problem for workload in workloads for job in workload.jobs(target)]

@@ -59,6 +59,7 @@ from compiler.passes.segments import Segment, single_segment
 from compiler.passes.specialize import specialize
 from compiler.passes.staggering import stagger_reductions
 from compiler.passes.transposes import tile_transposes
+from compiler.passes.unsupported import widen_unsupported
 
 
 def partition_model(model: Model, allows_tf32: Tf32) -> Partition:
@@ -131,7 +132,8 @@ def segments_of(fusion: Fusion, rules: SchedulerRules) -> list[Segment]:
     def microseconds(trial: Fusion) -> float:
         return sum(rules.microseconds(each.fusion) for each in _cut(trial, rules, lambda _, ir: ir))
 
-    # Attention comes first, since a rewrite of its matmuls would hide it.
+    dump("widen unsupported matmuls", widen_unsupported(fusion, rules))
+    # Attention comes next, since a rewrite of its matmuls would hide it.
     dump("fuse attention", fuse_attention(fusion, rules))
     return _cut(dump("rewrite matmuls", rewrite_matmuls(fusion, microseconds)), rules, dump)
 

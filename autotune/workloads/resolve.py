@@ -109,7 +109,7 @@ def _check(source: str, built_in: Sequence[str]) -> None:
             raise UsageError(f"there is no file {source}")
         return
     known = [*built_in, *_ON_DEMAND, *models.GROUPS, *models.MODELS]
-    known += [layers.SUITE, *layers.MODULES, *layers.BLOCKS, *layers.ATTENTION]
+    known += [layers.SUITE, *layers.MODULES, *layers.OURS]
     known += [varying.SUITE, *varying.VARYING_JOBS]
     close = difflib.get_close_matches(source, known, n=1)
     hint = f" (did you mean {close[0]}?)" if close else ""

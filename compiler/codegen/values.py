@@ -206,6 +206,9 @@ class TileValues:
         if isinstance(operation.integer_divisor, Tensor):  # a scalar is checked before the launch
             is_nonzero = self._where_used(f"{operands[1]} != 0", element, unchecked)
             writer.line(f"ft::check_divisor({is_nonzero});")
+        if operation.name == "group_end":
+            is_valid = "({1} <= {0} && {0} <= {2})".format(*operands)
+            writer.line(f"ft::check_offsets({self._where_used(is_valid, element, unchecked)});")
         if operation.is_rescaling:
             self._exact_products[element] = ", ".join(operands)
         if operation.name == "sub" and (factors := self._exact_products.get(step.operands[0])):

@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 
 from compiler.errors import MissingAttributeError, MissingImportError
 
-_SCALED = "fp4, block-scaled and grouped matmuls"
+_SCALED = "fp4, and Blackwell's block scales"
 _TMA = "TMA and cluster scheduling by hand: set a matmul's tile with `params`"
 _SEVERAL = "fusions over several GPUs"
 
@@ -28,7 +28,7 @@ MISSING = {
         **_names(_SEVERAL, "multidevice execute_with_dtensors CommunicatorBackend"),
     },
     "ops": {
-        **_names(_SCALED, "grouped_mm scaled_mm cutlass_nvfp4_grouped_mm nv_block_quantize"),
+        **_names(_SCALED, "cutlass_nvfp4_grouped_mm nv_block_quantize"),
         **_names(_SCALED, "nv_grouped_block_quantize preprocess_grouped_matmul_input_sf"),
     },
     "sched": _names(_TMA, "warp_specialize swizzle"),

@@ -39,6 +39,11 @@ class Target:
         return self.has_clusters
 
     @property
+    def has_float8(self) -> bool:
+        """Whether its tensor cores multiply 8-bit floats."""
+        return self.arch is not None and int(self.arch.removeprefix("sm_").rstrip("a")) >= 89
+
+    @property
     def cluster_limit(self) -> int:
         return self.largest_cluster if self.has_clusters else 1
 
@@ -120,7 +125,8 @@ class Problem:
             operands = " ".join(refer(value) for value in op.inputs)
             dims = f" {list(op.dims)}" if op.dims else ""
             dims += f" by {op.numbers}" if op.amounts else ""
-            dims += " in tf32" if op.is_approximate and op.is_matmul else ""
+            if op.is_approximate and op.is_matmul:
+                dims += " with fast sums" if op.inputs[0].dtype.is_float8 else " in tf32"
             results = ", ".join(f"{refer(each)} {each.dtype.value}" for each in op.outputs)
             lines.append(f"{results} = {op.name} {operands}{dims}")
             if op.is_attention:

@@ -6,7 +6,7 @@ from compiler.heuristics.choose import Choice
 from compiler.heuristics.schedulers.matmul.support import LIBRARY
 from compiler.heuristics.space import KERNEL_PARAMETER
 from compiler.ir.graph import as_tensor
-from compiler.ir.ops.matmuls import depth_of
+from compiler.ir.ops.matmuls import multiplications_of
 from compiler.ir.symbols import Sizes, value_at
 from compiler.launch.costs import BYTES_A_US, MULTIPLICATIONS_A_US
 from compiler.passes.segments import Segment
@@ -25,8 +25,8 @@ def saving_us(segment: Segment, choice: Choice, sizes: Sizes) -> float:
     saving = 0.0
     for op in operations:
         if op.is_matmul:
-            result, k = as_tensor(op.output), depth_of(op)
+            result, work = as_tensor(op.output), multiplications_of(op)
             elements = int(value_at(result.size, sizes))
-            saving += _GAIN * elements * int(value_at(k, sizes)) / MULTIPLICATIONS_A_US
+            saving += _GAIN * int(value_at(work, sizes)) / MULTIPLICATIONS_A_US
             saving += is_apart * 2 * elements * result.dtype.itemsize / BYTES_A_US
     return saving

@@ -104,6 +104,11 @@ class DataType(enum.Enum):
         return self.is_floating and self.itemsize == 1
 
     @property
+    def is_signed_float8(self) -> bool:
+        """Whether this is one of the two 8-bit floats that tensor cores multiply."""
+        return self.is_float8 and self is not DataType.Float8_e8m0fnu
+
+    @property
     def widened(self) -> DataType:
         """The type in which arithmetic on this one is done."""
         return DataType.Float if self.is_narrow else self

@@ -17,6 +17,7 @@ from compiler.ir.ops.record import (
     Elementwise,
     Extern,
     Gather,
+    GroupedMatmul,
     Grouping,
     Matmul,
     Movement,
@@ -25,6 +26,7 @@ from compiler.ir.ops.record import (
     Pointwise,
     RaggedReduction,
     Reduction,
+    ScaledMatmul,
     Scan,
     Scatter,
     Selection,
@@ -351,6 +353,20 @@ class Operation:
     @property
     def is_convolution(self) -> bool:
         return isinstance(self.kind, Convolution)
+
+    @property
+    def is_grouped(self) -> bool:
+        return isinstance(self.kind, GroupedMatmul)
+
+    @property
+    def scales(self) -> list[Tensor]:
+        """Those of a matmul's A and B, if it has any."""
+        return self.tensor_inputs[2:4] if isinstance(self.kind, ScaledMatmul) else []
+
+    @property
+    def biases(self) -> list[Tensor]:
+        """What a matmul adds to each row before it rounds, which is one tensor or none."""
+        return [] if self.is_grouped else self.tensor_inputs[2 + len(self.scales) :]
 
     @property
     def is_attention(self) -> bool:

@@ -87,6 +87,16 @@ def summing_error(operation: Operation) -> float:
     return ROUNDING[operation.output.dtype.real.widened] * math.sqrt(min(terms, 2**16))
 
 
+def tensor_core_error(matmul: Operation) -> float:
+    """The error, relative to a typical sum, that tensor cores may add to that of float32.
+
+    Their sums of 8-bit floats have some 14 bits, and block scales may be rounded into the operands.
+    """
+    if not matmul.inputs[0].dtype.is_float8:
+        return TF32_ROUNDING * matmul.is_approximate
+    return TF32_ROUNDING * max(1, matmul.is_approximate * depth_of(matmul) / 1024)
+
+
 def _combiner(op: Operation) -> str | None:
     """The pointwise op with which a reduction, a matmul or their like folds in its terms."""
     match op.kind:
@@ -140,7 +150,7 @@ def _own_rounding(op: Operation, operands: Sequence[_Uncertain], size: Values) -
     least: Values | float = _least_step(dtype.real)
     if _combiner(op) == "add":
         # A library may round the parts of a matmul's sum, which are as large as a typical sum.
-        coarse = max(TF32_ROUNDING * op.is_approximate, share) if op.is_matmul else 0.0
+        coarse = max(tensor_core_error(op), share) if op.is_matmul else 0.0
         typical = np.sqrt(_folded(op, operands, lambda each: np.abs(each.wide) ** 2.0))
         of_parts = (coarse + summing_error(op)) * np.maximum(size, typical)
         return np.maximum(share * size + least, of_parts)
@@ -221,7 +231,7 @@ def _terms_of(op: Operation) -> int:
     """How many of an op's operands are its values. Any after those are positions."""
     if op.is_gather or op.is_ragged or isinstance(op.kind, Tabulation):
         return 1
-    return 2 if op.is_scatter else len(op.inputs)
+    return 2 if op.is_scatter or op.is_grouped else len(op.inputs)
 
 
 def _is_a_position(op: Operation) -> bool:
@@ -241,9 +251,10 @@ def _folded(
     return compute_exactly(twin, [*terms, *(each.value for each in operands[count:])])
 
 
-def _total(op: Operation, *terms: Values) -> Values:
-    """Applies a matmul to real terms, even if the op's own are complex."""
-    return np.real(compute_exactly(op, [np.asarray(each, float) for each in terms]))
+def _total(op: Operation, offsets: Sequence[_Uncertain], *factors: Values) -> Values:
+    """Applies a matmul to the squares of real factors, even if the op's own are complex."""
+    squares = [np.asarray(each, float) ** 2 for each in factors]
+    return np.real(compute_exactly(op, [*squares, *(each.value for each in offsets)]))
 
 
 def _finite_size(operand: _Uncertain) -> Values:
@@ -257,12 +268,17 @@ def _of_a_sum(op: Operation, operands: Sequence[_Uncertain]) -> Values:
     linearly.
     """
     if op.is_matmul:
-        total, sizes = functools.partial(_total, op), list(map(_finite_size, operands))
-        a, b, *biases = operands
-        from_a = total(a.errors**2, (sizes[1] + b.error) ** 2) if a.error.any() else 0
-        from_b = total(sizes[0] ** 2, b.errors**2) if b.error.any() else 0
-        scattered = np.sqrt(from_a + from_b) + sum(each.error for each in biases)
-        typical, shared = np.sqrt(total(sizes[0] ** 2, sizes[1] ** 2)), _NONE
+        factors, offsets = operands[: 2 + len(op.scales)], operands[2:] * op.is_grouped
+        total, sizes = functools.partial(_total, op, offsets), list(map(_finite_size, factors))
+        largest = [size + each.error for size, each in zip(sizes, factors, strict=True)]
+        inherited = (
+            total(*sizes[:n], each.errors, *largest[n + 1 :])
+            for n, each in enumerate(factors)
+            if each.error.any()
+        )
+        biases = operands[len(factors) + len(offsets) :]
+        scattered = np.sqrt(sum(inherited)) + sum(each.error for each in biases)
+        typical, shared = np.sqrt(total(*sizes)), _NONE
     else:
         fold = functools.partial(_folded, op, operands)
         scattered, linear = np.sqrt(fold(lambda e: e.errors**2)), fold(lambda e: e.errors)

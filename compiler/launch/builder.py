@@ -89,6 +89,10 @@ class ProgramBuilder:
 
     def by_library(self, op: Operation, in_pieces: bool = False) -> None:
         """Adds the steps in which the array library computes a matmul, an extern op or a view."""
+        if op.scales:
+            given = [*map(self.slot, op.tensor_inputs), None][:5]  # the last is any bias
+            self.call(Routine.SCALED_MATMUL, (*given, op.is_approximate, self.slot(op.output)))
+            return
         if op.is_matmul and not op.is_convolution:
             self._multiply(op, Routine.MATMUL_IN_PIECES if in_pieces else Routine.MATMUL)
             return

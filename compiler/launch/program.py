@@ -64,6 +64,7 @@ class Routine(enum.Enum):
 
     MATMUL = "matmul"
     MATMUL_IN_PIECES = "matmul_in_pieces"
+    SCALED_MATMUL = "scaled_matmul"
     ATTEND = "attend"
     COPY = "copy"
     PERMUTE = "permute"
@@ -110,7 +111,7 @@ class Extern:
 
     @property
     def is_matmul(self) -> bool:
-        routines = Routine.MATMUL, Routine.MATMUL_IN_PIECES
+        routines = Routine.MATMUL, Routine.MATMUL_IN_PIECES, Routine.SCALED_MATMUL
         return isinstance(self.callee, CublasMatmul) or self.callee in routines
 
 

@@ -96,9 +96,13 @@ class ImplicitGemm(Gemm):
         )
         a, b = (channels, *sizes[::-1], batch), (channels, count, math.prod(taps))
         return [
-            Operand(*self.start(matmul.a), a, tuple(images), 1, im2col),
+            Operand(*self.start(matmul.a.tensor), a, tuple(images), 1, im2col),
             Operand(
-                *self.start(matmul.b), b, (filters[-1], filters[0]), self.tile.cluster_m, side=1
+                *self.start(matmul.b.tensor),
+                b,
+                (filters[-1], filters[0]),
+                self.tile.cluster_m,
+                side=1,
             ),
         ]
 

@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 from compiler.codegen.kernel import fusion_parameters
+from compiler.codegen.matmul.dataflow import Term
 from compiler.codegen.matmul.epilogue import (
     Orientation,
     TileStage,
     aligned_lanes,
     epilogue_stages,
     instruction_count,
+    paired,
     take_accumulators,
     write_vectors,
 )
@@ -115,6 +118,12 @@ class _Generator:
             f"{self.across}, {self.down.extent}, {WARP_SCRATCH_BYTES}>"
         )
 
+    @property
+    def _hooks(self) -> str:
+        """The C++ that declares which matrix a tile lies in, and which group of rows."""
+        group = ", group_start = ft::hook_start(), group_end = ft::hook_end()"
+        return "matrix = ft::hook_matrix()" + group * self.orientation.is_grouped
+
     def prefetches(self) -> None:
         """Writes `prepare`, in which the loading warp prefetches the epilogue's inputs to L2."""
         writer = self.writer
@@ -128,7 +137,7 @@ class _Generator:
             step = _LINE_BYTES // (self.lane.extent * place.dtype.itemsize)
             visit = "[&](index_t row, index_t vector)"
             with writer.block(f"Fragments::sample<{str(has_rows).lower()}, {step}>({visit}", "});"):
-                writer.line("const index_t matrix = ft::hook_matrix(), u0 = 0, v1 = 0;")
+                writer.line(f"const index_t {self._hooks}, u0 = 0, v1 = 0;")
                 with writer.predicated(stage.solution.predicates):
                     writer.line(f"ft::prefetch<2>({place.pointer} + ({place.offset(writer)}));")
 
@@ -136,22 +145,42 @@ class _Generator:
         """Writes `finish`, which loads, computes and stores each part of a thread's share."""
         writer, stages = self.writer, self._stages("")
         writer.line("Fragments tile;")
-        if (bias := self.orientation.bias) is None:
-            writer.line("tile.read();")
-        else:
-            pointer, offset = self.names[self.fusion.inputs[bias[0]]], bias[1] and dynamic(bias[1])
-            size = writer.integer(self.accumulators.axes[-1].known_size)
-            writer.line(f"tile.read<true>({pointer} + {writer.integer(offset)}, {size});")
+        terms = "".join(map(self._term, itertools.count(), self.orientation.terms))
+        writer.line(f"tile.read([&](float sum, int place) {{ return sum{terms}; }});")
         if self.accumulators.dtype.is_narrow:
             # Otherwise ptxas would move loads and addresses ahead of the rounding that frees their
             # registers.
             writer.line("tile.fence();")
-        writer.line("const index_t matrix = ft::hook_matrix();")
+        writer.line(f"const index_t {self._hooks};")
         if not self.orientation.domain.sections:
             self._section(0, stages[0])
         for number, opening in enumerate(self._openings()):
             with writer.block(opening):
                 self._section(number, stages[number])
+
+    def _term(self, number: int, term: Term) -> str:
+        """Writes the loads of a scale or a bias, and returns the C++ that applies it to a sum."""
+        writer, tile, distance = self.writer, self.tile, self.orientation.domain.distance
+        offset = writer.integer(term.offset and dynamic(term.offset))
+        pointer, (m, n) = f"{self.names[self.fusion.inputs[term.place]]} + {offset}", self._sizes
+        if term.axis is None:
+            writer.line(f"const float term{number} = *({pointer});")
+            return f" {term.operator} term{number}"
+        load = f"of_rows({pointer}, {writer.integer(m)})"
+        if term.axis == 1:
+            half = tile.tile_n // 2
+            across = Index.of(Variable("ft::hook_column()", dynamic(ceil_div(n, half) + 2)))
+            halves = [across * tile.tile_n + each for each in (0, half)]
+            if tile.is_folded(distance):
+                halves = [paired(across * half, member, distance, n) for member in (0, 1)]
+            left, right = map(writer.index, halves)
+            load = f"of_columns({pointer}, {writer.integer(n)}, {left}, {right})"
+        writer.line(f"auto term{number} = tile.{load};")
+        return f" {term.operator} term{number}[place]"
+
+    @property
+    def _sizes(self) -> list[int]:
+        return [axis.known_size for axis in self.accumulators.axes[-2:]]
 
     def _openings(self) -> Iterator[str]:
         """For each section, the C++ that starts a block if some of the tile's columns lie in it."""

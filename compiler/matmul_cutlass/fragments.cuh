@@ -7,7 +7,7 @@ namespace ft {
 // These read the PTX registers in which mainloop.cuh leaves a tile's position and accumulators.
 #define READ_HOOK(name) \
   __device__ __forceinline__ int hook_##name() { int value; asm volatile("mov.b32 %0, hook_" #name ";" : "=r"(value)); return value; }
-READ_HOOK(row) READ_HOOK(column) READ_HOOK(matrix)
+READ_HOOK(row) READ_HOOK(column) READ_HOOK(matrix) READ_HOOK(start) READ_HOOK(end)
 template <int Place> __device__ __forceinline__ float hook_sum() {
   float value;
   asm volatile("mov.b32 %0, hook_sum%1;" : "=f"(value) : "n"(Place));
@@ -41,24 +41,49 @@ struct Fragments {
   const int lane = threadIdx.x % 32, warp = threadIdx.x / 32 - 4;
   Vector<2, T> pairs[Slabs * TileN / 4];
 
-  // Reads the accumulators and rounds them to T. A linear's bias, along the tile's N, is added
-  // first.
-  template <bool HasBias = false> __device__ __forceinline__ void read(const T* bias = nullptr, int length = 0) {
-    // This branch is never taken. Without it, ptxas might move a rounding ahead of the wait for the
-    // tensor cores, and then make up for that by waiting after each of their instructions.
+  // A scale or a bias for each of this thread's accumulators, by its number.
+  struct OfRows {
+    float values[2 * Slabs];
+    __device__ __forceinline__ float operator[](int place) { return values[place / (TileN / 2) * 2 + place / 2 % 2]; }
+  };
+  template <class S> struct OfColumns {
+    Vector<2, S> pairs[TileN / 8];
+    __device__ __forceinline__ float operator[](int place) { return float(pairs[place / 4 % (TileN / 8)][place % 2]); }
+  };
+
+  __device__ __forceinline__ OfRows of_rows(const float* terms, int length) const {
+    OfRows found = {};
+    const int first = corner(0, false) + lane / 4;
+#pragma unroll
+    for (int n = 0; n < 2 * Slabs; ++n)
+      if (const int below = n / 2 * 64 * Groups + n % 2 * 8; below < length - first) found.values[n] = terms[first + below];
+    return found;
+  }
+
+  // The halves of the tile start at the matmul's columns `left` and `right`.
+  template <class S> __device__ __forceinline__ OfColumns<S> of_columns(const S* terms, int length, int left, int right) const {
+    OfColumns<S> found = {};
+#pragma unroll
+    for (int j = 0; j < TileN / 8; ++j) {
+      const int first = (j < TileN / 16 ? left : right) + lane % 4 * 2, beside = j % (TileN / 16) * 8;
+      if (beside < length - first) found.pairs[j] = load<2>(terms + first + beside);
+    }
+    return found;
+  }
+
+  // This branch is never taken. Without it, ptxas might move a rounding ahead of the wait for the
+  // tensor cores, and then make up for that by waiting after each of their instructions.
+  __device__ __forceinline__ Fragments() {
     if (hook_row() < 0) __trap();
+  }
+
+  // Reads the accumulators, and rounds to T what `adjust` makes of each and of its number.
+  template <class Adjust> __device__ __forceinline__ void read(Adjust adjust) {
     float sums[Slabs * TileN / 2];
     copy<0, Slabs * TileN / 2>(sums);
-    Vector<2, T> terms[TileN / 8] = {};
-    const int first = hook_column() * TileN + lane % 4 * 2;
-#pragma unroll
-    for (int j = 0; j < TileN / 8; ++j)
-      if (HasBias && 8 * j < length - first) terms[j] = load<2>(bias + first + 8 * j);
 #pragma unroll
     for (int n = 0; n < Slabs * TileN / 4; ++n) {
-      T pair[2];
-#pragma unroll
-      for (int e = 0; e < 2; ++e) pair[e] = T(HasBias ? sums[2 * n + e] + float(terms[n / 2 % (TileN / 8)][e]) : sums[2 * n + e]);
+      const T pair[] = {T(adjust(sums[2 * n], 2 * n)), T(adjust(sums[2 * n + 1], 2 * n + 1))};
       pairs[n] = pack<2>(pair);
     }
   }

@@ -9,12 +9,13 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from compiler.codegen.matmul.epilogue import Orientation
-from compiler.codegen.matmul.operands import MatmulOperands, Matrix
+from compiler.codegen.matmul.operands import Grouped, MatmulOperands, Matrix
 from compiler.codegen.writer import multiplier_for, shift_for
-from compiler.ir.graph import Fusion
+from compiler.ir.graph import Fusion, Tensor
 from compiler.ir.guards import current_guards
 from compiler.ir.operations import viewed
 from compiler.ir.ops.matmuls import MOST_PIECES
+from compiler.ir.ops.scaled import BLOCK, is_by_blocks
 from compiler.ir.sizes import ceil_div, common_divisor, larger, plain, smaller
 from compiler.ir.symbols import applied
 from compiler.lazy import cached_property
@@ -64,6 +65,16 @@ def divisor_fields(divisors: Iterable[int]) -> list[int]:
     return [n for d in divisors for n in (d, applied(multiplier_for, d), applied(shift_for, d))]
 
 
+def _scale_layout(matrix: Matrix) -> list[int]:
+    """The fields of scales.cuh's `ScaleLayout`."""
+    if (scales := matrix.scales) is None:
+        return [0] * 5
+    lines, blocks = scales.shape[matrix.own], scales.shape[matrix.summed]
+    line_stride = 0 if lines == 1 else scales.strides[matrix.own]
+    shift = (BLOCK.bit_length() - 1) * is_by_blocks(lines, matrix.size)
+    return [line_stride, shift, matrix.size - 1, scales.strides[matrix.summed], blocks - 1]
+
+
 @dataclass(frozen=True, eq=False)
 class Gemm:
     """A CUTLASS kernel for one matmul, which a launch program runs as it does a `Kernel`."""
@@ -89,7 +100,7 @@ class Gemm:
 
     @property
     def mainloop(self) -> Mainloop:
-        return Mainloop(self.matmul.dtype, self.matmul.layout, self.tile)
+        return Mainloop.of(self.matmul, self.tile)
 
     @property
     def multiplier(self) -> str:
@@ -112,8 +123,20 @@ class Gemm:
         return [
             replace(self._operand(piece, shares[side]), side=side, piece=number)
             for side, matrix in enumerate((a, b))
-            for number, piece in enumerate(matrix.pieces)
+            for number, piece in enumerate(() if matrix.table else matrix.pieces)
         ]
+
+    @property
+    def arrays(self) -> list[tuple[int, int] | None]:
+        """Where each of orders.cuh's `Arrays` starts, if the mainloop has that one."""
+        matmul, gathered = self.matmul, self._gathered
+        lookup = (gathered.positions, gathered.table and gathered.table.tensor) if gathered else ()
+        tensors = matmul.offsets, *(lookup or (None, None)), matmul.a.scales, matmul.b.scales
+        return [each and self.start(each) for each in tensors]
+
+    @property
+    def _gathered(self) -> Matrix | None:
+        return next((each for each in (self.matmul.a, self.matmul.b) if each.table), None)
 
     @property
     def grid(self) -> tuple[int, int, int]:
@@ -127,12 +150,13 @@ class Gemm:
         """All that a launch needs to know of the sizes, in the order that `divider` takes apart."""
         own = (*self.grid, self.tile.shared_bytes, *self.epilogue.integers)
         operands = (n for each in self.operands for n in each.numbers)
-        return tuple(map(plain, (*own, *operands, *self.settings, *self.schedule)))
+        starts = (each[1] if each else 0 for each in self.arrays)
+        return tuple(map(plain, (*own, *operands, *starts, *self.settings, *self.schedule)))
 
     def divider(self) -> Callable[[Sequence[int]], tuple[Sequence[int], ...]]:
-        """A function that takes `numbers` apart: as a `Kernel`'s, each operand's, and the rest."""
+        """A function that cuts `numbers` into a `Kernel`'s, each operand's, the arrays' and the rest."""
         lengths = 4 + len(self.epilogue.integers), *(len(each.numbers) for each in self.operands)
-        bounds = itertools.pairwise([0, *itertools.accumulate(lengths), None])
+        bounds = itertools.pairwise([0, *itertools.accumulate([*lengths, len(self.arrays)]), None])
         return operator.itemgetter(*itertools.starmap(slice, bounds))
 
     @property
@@ -142,6 +166,19 @@ class Gemm:
 
     @property
     def _loader_fields(self) -> list[int]:
+        """What follows the arrays in tiled.cuh's `Params`, by fields."""
+        matmul, table = self.matmul, self._gathered and self._gathered.table
+        groups = math.prod(matmul.batches), matmul.grouped_size, self._clusters[1]
+        lines = (table.leading_stride, table.tensor.shape[table.inner]) if table else (0, 0)
+        return [
+            *self._pieces,
+            *(groups if matmul.grouped else (0, 0, 0)),
+            *(each * matmul.dtype.itemsize for each in lines),
+            *(n for each in (matmul.a, matmul.b) for n in _scale_layout(each)),
+        ]
+
+    @property
+    def _pieces(self) -> list[int]:
         """pieces.cuh's `Pieces`, by fields."""
         (a, b), distance = (self.matmul.a, self.matmul.b), self.orientation.domain.distance
         steps = list(itertools.accumulate(self._steps_of_pieces[:-1]))
@@ -194,10 +231,10 @@ class Gemm:
 
     @property
     def _clusters(self) -> tuple[int, int]:
-        """How many clusters cover one result matrix, along M and along N."""
+        """How many clusters cover one result matrix at most, along M and along N."""
         matmul, tile = self.matmul, self.tile
         return (
-            ceil_div(matmul.m, tile.tile_m * tile.cluster_m),
+            matmul.most_tiles(matmul.a, tile.tile_m * tile.cluster_m),
             ceil_div(matmul.n, tile.tile_n * tile.cluster_n),
         )
 
@@ -206,9 +243,8 @@ class Gemm:
         """The number of work items: cluster-sized tiles, over all splits and batches."""
         return math.prod(self._clusters) * self.splits * self.matmul.batch
 
-    def start(self, matrix: Matrix) -> tuple[int, int]:
-        """The number of the argument that an operand views, and its offset there in bytes."""
-        tensor = matrix.tensor
+    def start(self, tensor: Tensor) -> tuple[int, int]:
+        """The number of the argument that a tensor views, and its offset there in bytes."""
         offset = tensor.layout.offset * tensor.dtype.itemsize
         return self.fusion.inputs.index(viewed(tensor)), offset
 
@@ -218,11 +254,14 @@ class Gemm:
         The tensor map has one batch axis, whose stride is the GCD of the operand's batch strides.
         """
         k, itemsize = matrix.tensor.shape[matrix.summed], self.matmul.dtype.itemsize
+        if self.matmul.grouped is Grouped.DEPTH:  # see `Stretch` in orders.cuh
+            sizes, stride = (matrix.size, self.mainloop.step, k), matrix.leading_stride * itemsize
+            return Operand(*self.start(matrix.tensor), sizes, (stride, stride), shares)
         step = common_divisor(*matrix.batch_strides) or matrix.leading_stride
         pairs = zip(self.matmul.batches, matrix.batch_strides, strict=True)
         count = sum((size - 1) * stride for size, stride in pairs) // step + 1
         return Operand(
-            *self.start(matrix),
+            *self.start(matrix.tensor),
             (matrix.size, k, count) if matrix.is_transposed else (k, matrix.size, count),
             (matrix.leading_stride * itemsize, step * itemsize),
             shares,

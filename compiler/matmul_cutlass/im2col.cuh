@@ -7,10 +7,15 @@ struct Params {
 };
 static_assert(sizeof(Windows) <= 128 && ClusterN == 1, "only the filters are multicast");
 
-// Returns a function that starts the loads of one step of a tile.
+template <int> void scale_loader();  // a convolution has no scales
+
+__device__ __forceinline__ const Schedule& order_of(const Params&, const Schedule& schedule) { return schedule; }
+
+// Returns a function that starts the loads of one step of a tile, once `acquire` has returned.
 __device__ __forceinline__ auto loader(const Params& params, const Work& work, PanelA a, PanelB b) {
   const Windows::Corner corner = params.windows.corner(work.row * TileM);
-  return [=, &params](int step, int stage, uint64_t* barrier) {
+  return [=, &params](int step, int stage, auto acquire) {
+    uint64_t* const barrier = acquire();
     const auto [panel, tap, by] = params.windows.tap(step);
     const auto *images = params.maps[0], *filters = params.maps[1];
     const int channel = panel * Step, filter = work.column * TileN, *at = corner.at;

@@ -1,7 +1,7 @@
 """One CUTLASS mainloop, as the nvidia-cutlass package describes it, and its C++ source.
 
-CUTLASS gives only the pipeline and the multiplications. The loads and the kernel around them, in
-mainloop.cuh, are ours. So NVRTC can build it, in a third of nvcc's time for a whole CUTLASS GEMM,
+CUTLASS gives only the pipeline, the layouts and the instructions. The loads and the kernel around
+them, in mainloop.cuh, are ours. So NVRTC can build it, in a third of nvcc's time for a whole CUTLASS GEMM,
 and it needs no host library. Splits, swapped or joined operands, and the dtypes and layouts of
 results then need no other build.
 """
@@ -10,12 +10,14 @@ from __future__ import annotations
 
 import functools
 import importlib.metadata
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
+from compiler.codegen.matmul.operands import Grouped, MatmulOperands
+from compiler.codegen.prelude import prelude
 from compiler.ir.dtypes import DataType
-from compiler.matmul_cutlass.tiles import PINGPONG, SCRATCH_BYTES, Tile
+from compiler.matmul_cutlass.tiles import PINGPONG, SCRATCH_BYTES, Summing, Tile
 
 if TYPE_CHECKING:
     from cutlass_library.gemm_operation import GemmOperation
@@ -38,14 +40,56 @@ class Mainloop:
     dtype: DataType
     layout: str  # such as "TN", or else `IM2COL`
     tile: Tile
+    other_dtype: DataType | None = None  # B's, if that is the other 8-bit float
+    summing: Summing = Summing.ON_TENSOR_CORES
+    grouped: Grouped = Grouped.NONE
+    gathered: int | None = None  # the operand that is gathered as it is loaded: 0 for A, 1 for B
+
+    @staticmethod
+    def of(matmul: MatmulOperands, tile: Tile) -> Mainloop:
+        """The one for a matmul whose operands it can read, as it sees that after any swap."""
+        other = matmul.b.tensor.dtype if matmul.b.tensor.dtype is not matmul.dtype else None
+        gathered = next((each.place for each in (matmul.a, matmul.b) if each.table), None)
+        kinds = other, Summing.of(matmul), matmul.grouped, gathered
+        return Mainloop(matmul.dtype, matmul.layout, tile, *kinds)
+
+    @staticmethod
+    def from_json(fields: list[Any]) -> Mainloop:
+        dtype, layout, tile, other, summing, grouped, gathered = fields
+        kinds = other and DataType(other), Summing(summing), Grouped(grouped)
+        return Mainloop(DataType(dtype), layout, Tile(*tile), *kinds, gathered)
+
+    def as_json(self) -> list[object]:
+        kinds = self.other_dtype and self.other_dtype.value, self.summing, self.grouped
+        return [self.dtype.value, self.layout, astuple(self.tile), *kinds, self.gathered]
 
     def __str__(self) -> str:
         return self.name
 
     @property
     def name(self) -> str:
-        """CUTLASS's own name for it, which gives its types, tile, cluster, stages and layouts."""
-        return str(_describe(self).procedural_name()) + f"_{IM2COL}" * (self.layout == IM2COL)
+        """CUTLASS's name for its types, tile, cluster, stages and layouts, and ours for the rest."""
+        ours = {
+            IM2COL: self.layout == IM2COL,
+            self.summing.name.lower(): self.summing,
+            f"grouped_{self.grouped.name.lower()}": self.grouped,
+            f"gathered_{'ab'[self.gathered or 0]}": self.gathered is not None,
+        }
+        return "_".join([_describe(self).procedural_name(), *filter(ours.get, ours)])
+
+    @property
+    def constants(self) -> str:
+        """The C++ constants that its loads and its kernel are written in."""
+        tile, gathered = self.tile, -1 if self.gathered is None else self.gathered
+        return f"""\
+constexpr int TileM = {tile.tile_m}, TileN = {tile.tile_n}, Step = {self.step};
+constexpr int ClusterM = {tile.cluster_m}, ClusterN = {tile.cluster_n};
+constexpr int ScratchBytes = {SCRATCH_BYTES}, SharedBytes = {tile.shared_bytes};
+constexpr bool IsPingpong = {str(tile.schedule == PINGPONG).lower()};
+enum {{ OnTensorCores, Promoted, ByBlocks, ByColumns, Summing = {self.summing.value} }};
+enum {{ None, Rows, Depth, Grouped = {self.grouped.value} }};
+constexpr int Gathered = {gathered};
+"""
 
     @property
     def step(self) -> int:
@@ -64,12 +108,16 @@ def _describe(mainloop: Mainloop) -> GemmOperation:
 
     tile, types, schedules = mainloop.tile, library.DataType, library.KernelScheduleType
     elements = {DataType.Half: types.f16, DataType.BFloat16: types.bf16, DataType.Float: types.f32}
+    elements |= {DataType.Float8_e4m3fn: types.e4m3, DataType.Float8_e5m2: types.e5m2}
     layouts = {"T": library.LayoutType.RowMajor, "N": library.LayoutType.ColumnMajor}
-    element, alignment = elements[mainloop.dtype], TMA_BYTES // mainloop.dtype.itemsize
-    letters = mainloop.layout.replace(IM2COL, "TN")
-    a, b = (library.TensorDescription(element, layouts[each], alignment) for each in letters)
+    factors = elements[mainloop.dtype], elements[mainloop.other_dtype or mainloop.dtype]
+    letters, alignment = mainloop.layout.replace(IM2COL, "TN"), TMA_BYTES // mainloop.dtype.itemsize
+    a, b = (
+        library.TensorDescription(element, layouts[letter], alignment)
+        for element, letter in zip(factors, letters, strict=True)
+    )
     wgmma = library.MathInstruction(
-        [64, tile.tile_n, 2 * alignment], element, element, types.f32, library.OpcodeClass.TensorOp
+        [64, tile.tile_n, 2 * alignment], *factors, types.f32, library.OpcodeClass.TensorOp
     )
     tiling = library.TileDescription(
         threadblock_shape=[tile.tile_m, tile.tile_n, mainloop.step],
@@ -80,6 +128,9 @@ def _describe(mainloop: Mainloop) -> GemmOperation:
         max_compute=90,
         cluster_shape=[tile.cluster_m, tile.cluster_n, 1],
     )
+    # For 8-bit floats this is the schedule that leaves the sums alone, since promoting is ours.
+    schedule = "Pingpong" if tile.schedule == PINGPONG else "Cooperative"
+    schedule += "FP8FastAccum" * mainloop.dtype.is_float8
     return gemm_operation.GemmOperation(
         gemm_kind=library.GemmKind.Universal3x,
         arch=90,
@@ -88,9 +139,7 @@ def _describe(mainloop: Mainloop) -> GemmOperation:
         B=b,
         C=library.TensorDescription(types.void, layouts["T"]),
         element_epilogue=types.f32,
-        kernel_schedule=schedules.TmaWarpSpecializedPingpong
-        if tile.schedule == PINGPONG
-        else schedules.TmaWarpSpecializedCooperative,
+        kernel_schedule=schedules[f"TmaWarpSpecialized{schedule}"],
     )
 
 
@@ -110,9 +159,8 @@ def _source(mainloop: Mainloop) -> str:
         for each in (operation.A, operation.B)
     )
     unit = library.OpcodeClassTag[tiling.math_instruction.opcode_class]
-    is_pingpong = schedule is library.KernelScheduleType.TmaWarpSpecializedPingpong
-    loader = ["windows", "im2col"] if mainloop.layout == IM2COL else ["pieces", "tiled"]
-    parts = ("work", "panels", *loader, "mainloop")
+    loader = "windows im2col" if mainloop.layout == IM2COL else "pieces orders gather scales tiled"
+    parts = ("work", "panels", *loader.split(), "multiply", "mainloop")
     kernel = "\n".join(Path(__file__).with_name(f"{each}.cuh").read_text() for each in parts)
     return f"""// CUTLASS {cutlass_version()}
 {"#define CUTE_SM90_EXTENDED_MMA_SHAPES_ENABLED" * (n not in _USUAL_WIDTHS)}
@@ -121,10 +169,7 @@ def _source(mainloop: Mainloop) -> str:
 #include "cutlass/gemm/collective/builders/sm90_gmma_builder.inl"
 #include "cutlass/gemm/collective/sm90_mma_tma_gmma_ss_warpspecialized.hpp"
 
-constexpr int ClusterM = {cluster_m}, ClusterN = {cluster_n};
-constexpr int ScratchBytes = {SCRATCH_BYTES}, SharedBytes = {mainloop.tile.shared_bytes};
-constexpr bool IsPingpong = {str(is_pingpong).lower()};
-#define CLUSTER_DIMS {"__cluster_dims__(ClusterM, ClusterN, 1)" * (cluster_m * cluster_n > 1)}
+{mainloop.constants}#define CLUSTER_DIMS {"__cluster_dims__(ClusterM, ClusterN, 1)" * (cluster_m * cluster_n > 1)}
 
 using Mainloop = cutlass::gemm::collective::CollectiveBuilder<
     cutlass::arch::Sm{operation.arch}, {unit},
@@ -136,7 +181,7 @@ using Mainloop = cutlass::gemm::collective::CollectiveBuilder<
     cutlass::gemm::collective::StageCount<{tiling.stages}>,
     {library.KernelScheduleTag[schedule]}>::CollectiveOp;
 
-{kernel}"""
+{prelude("ft::Groups")}{kernel}"""
 
 
 @functools.cache

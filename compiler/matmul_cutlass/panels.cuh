@@ -1,7 +1,8 @@
 // One operand's pipeline stages in shared memory, as CUTLASS's `Mainloop` lays them out for TMA.
 
-constexpr int TileM = cute::size<0>(Mainloop::TileShape{}), TileN = cute::size<1>(Mainloop::TileShape{});
-constexpr int Step = cute::size<2>(Mainloop::TileShape{});
+using ElementA = Mainloop::TiledMma::ValTypeA;
+using ElementB = Mainloop::TiledMma::ValTypeB;
+using Pipeline = Mainloop::MainloopPipeline;
 constexpr auto Hint = uint64_t(cute::TMA::CacheHintSm90::EVICT_NORMAL);
 
 // A stage has `Lines` by `Step` elements, in boxes that lie side by side along its contiguous axis.
@@ -47,5 +48,5 @@ template <class Element, class Layout, class Atom, bool IsTransposed, int Lines,
 };
 
 template <class Strides> constexpr bool IsTransposed = cutlass::gemm::detail::is_mn_major<Strides>();
-using PanelA = Panel<Mainloop::TiledMma::ValTypeA, Mainloop::SmemLayoutA, Mainloop::SmemLayoutAtomA, IsTransposed<Mainloop::StrideA>, TileM, ClusterN>;
-using PanelB = Panel<Mainloop::TiledMma::ValTypeB, Mainloop::SmemLayoutB, Mainloop::SmemLayoutAtomB, IsTransposed<Mainloop::StrideB>, TileN, ClusterM>;
+using PanelA = Panel<ElementA, Mainloop::SmemLayoutA, Mainloop::SmemLayoutAtomA, IsTransposed<Mainloop::StrideA>, TileM, ClusterN>;
+using PanelB = Panel<ElementB, Mainloop::SmemLayoutB, Mainloop::SmemLayoutAtomB, IsTransposed<Mainloop::StrideB>, TileN, ClusterM>;

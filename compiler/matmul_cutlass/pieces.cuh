@@ -16,7 +16,7 @@ struct Pieces {
   __device__ __forceinline__ Place column(int tile, int width, int half) const {
     int groups = tile * (width / 2);
     const int within = distance.peel(groups);
-    return find(lines[1], is_folded ? (2 * groups + half) * distance.value + within : tile * width);
+    return find(lines[1], is_folded ? (2 * groups + half) * distance.value + within : tile * width + half * (width / 2));
   }
   __device__ __forceinline__ Place step(int number) const { return find(steps, number); }
 

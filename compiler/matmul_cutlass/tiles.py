@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import enum
 from dataclasses import dataclass
 
+from compiler.codegen.matmul.operands import MatmulOperands
+from compiler.ir.ops.scaled import BLOCK, is_by_blocks
 from compiler.ir.sizes import ceil_div
 
 COOPERATIVE = "cooperative"
@@ -17,6 +20,27 @@ _BARRIER_BYTES = 512
 _SHARED_BYTES = 227 * 1024
 _ACCUMULATORS_PER_THREAD = 192  # of the 232 registers that a multiplying thread gets
 _MOST_STAGES = 24
+
+
+class Summing(enum.IntEnum):
+    """Where a mainloop keeps its sums. All but the first add to float32 after each 128 of K."""
+
+    ON_TENSOR_CORES = 0
+    PROMOTED = 1
+    BY_BLOCKS = 2  # times scales, of which B has one for each half of the tile
+    BY_COLUMNS = 3  # or one for each column
+
+    @staticmethod
+    def of(matmul: MatmulOperands) -> Summing:
+        if (scales := matmul.b.scales) is not None:
+            count = scales.shape[matmul.b.own]
+            is_shared = count == 1 or is_by_blocks(count, matmul.n)
+            return Summing.BY_BLOCKS if is_shared else Summing.BY_COLUMNS
+        return Summing(matmul.dtype.is_float8 and not matmul.has_fast_sums)
+
+    def registers(self, columns: int) -> int:
+        """Those that it takes beside the accumulators, in a tile of so many columns."""
+        return (0, columns // 2, columns // 2, columns)[self]
 
 
 @dataclass(frozen=True)
@@ -85,12 +109,14 @@ class Tile:
         """The number of mainloop iterations for a K of `row_bytes` bytes."""
         return ceil_div(row_bytes, 2 * self.tile_k)
 
-    def why_invalid(self) -> str | None:
+    def why_invalid(self, summing: Summing = Summing.ON_TENSOR_CORES) -> str | None:
         if self.schedule == COOPERATIVE and self.tile_m % 128:
             return "the cooperative schedule halves tile_m, so that must be a multiple of 128"
-        if self.accumulators > _ACCUMULATORS_PER_THREAD:
+        if summing is Summing.BY_BLOCKS and BLOCK % (self.tile_n // 2):
+            return f"half of tile_n must divide the {BLOCK} columns that share a scale"
+        if (count := self.accumulators + summing.registers(self.tile_n)) > _ACCUMULATORS_PER_THREAD:
             return (
-                f"a {self.tile_m}x{self.tile_n} {self.schedule} tile needs {self.accumulators} "
+                f"a {self.tile_m}x{self.tile_n} {self.schedule} tile needs {count} "
                 f"accumulators a thread, and {_ACCUMULATORS_PER_THREAD} fit in registers"
             )
         if (needed := max(self.stages, 2)) > self.fitting_stages:

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
-from compiler.codegen.matmul.operands import MAX_SIZE, MatmulOperands, Matrix
+from dataclasses import replace
+
+from compiler.codegen.matmul.operands import MAX_SIZE, Grouped, MatmulOperands, Matrix
 from compiler.ir.dtypes import DataType
+from compiler.ir.operations import viewed
 from compiler.ir.sizes import common_divisor
 from compiler.matmul_cutlass.instantiate import TMA_BYTES
 
@@ -23,9 +26,41 @@ def why_unreadable(matmul: MatmulOperands) -> str | None:
 
 def why_copied(matmul: MatmulOperands, matrix: Matrix) -> str | None:
     """Why TMA cannot read one operand where it lies, or None."""
+    if matmul.dtype.is_float8 and (matrix.is_transposed or matmul.grouped is Grouped.DEPTH):
+        return "tensor cores take 8-bit floats only in the layout TN, and not in groups along K"
+    if matmul.grouped is Grouped.DEPTH and not matrix.is_transposed:
+        return f"{matrix.name} is contiguous along K, where a group may start at any address"
+    if (
+        matrix.scales
+        and not 0 <= min(matrix.scales.strides) <= matrix.scales.layout.span[1] <= MAX_SIZE
+    ):
+        return f"the scales of {matrix.name} run backward, or span over 2^30 elements"
+    if matrix.table:
+        return _why_not_gathered(matmul, matrix, matrix.table)
     if any(each.is_transposed != matrix.is_transposed for each in matrix.parts):
         return f"the pieces of {matrix.name} have different layouts"
     return next(filter(None, (_why_copied(matmul, each) for each in matrix.pieces)), None)
+
+
+def as_wanted(matmul: MatmulOperands, matrix: Matrix) -> Matrix:
+    """An operand, with the innermost axis that a copy of it should have."""
+    if matmul.dtype.is_float8 or matmul.grouped is Grouped.DEPTH:
+        return replace(matrix, is_transposed=not matmul.dtype.is_float8)
+    return matrix
+
+
+def _why_not_gathered(matmul: MatmulOperands, matrix: Matrix, table: Matrix) -> str | None:
+    """Why the loading warps cannot gather an operand's lines, 16 bytes at a time, or None."""
+    positions, width = matrix.positions, table.tensor.shape[table.inner] * matmul.dtype.itemsize
+    assert positions is not None
+    if matrix.place and matmul.a.table:
+        return "both operands are gathered"
+    if table.is_transposed != (matmul.grouped is Grouped.DEPTH) or width % TMA_BYTES:
+        return f"{matrix.name} is gathered from rows that are not whole vectors of 16 bytes"
+    is_stored = viewed(positions).definition is None and positions.layout.span[1] == positions.size
+    if not is_stored or table.leading_stride * matmul.dtype.itemsize > MAX_SIZE:
+        return f"the positions or the rows that {matrix.name} is gathered from lie too far apart"
+    return _why_copied(matmul, table)
 
 
 def _why_copied(matmul: MatmulOperands, matrix: Matrix) -> str | None:

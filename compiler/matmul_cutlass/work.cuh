@@ -18,6 +18,7 @@ struct Work {
   int row, column, matrix;  // `matrix` counts the splits of each batch's member too
   int first_step, steps;    // along K
   int a_matrix, b_matrix;   // the operands' batch coordinates
+  int start, end;           // of its group, in a grouped matmul. `row` counts from a group of rows' start.
 };
 
 // Clusters go along a band a few of them wide, and back along the next, to reuse what L2 holds.

@@ -8,7 +8,7 @@ elementwise ops, and each scatter and sort gets the form that suits its sizes.
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from compiler.errors import ProgramError
 from compiler.ir.dtypes import DataType
@@ -17,6 +17,8 @@ from compiler.ir.operations import apply_to_tensors, cast_tensor
 from compiler.ir.replay import with_replacements
 from compiler.passes.contraction import as_matmul
 from compiler.passes.convolutions import in_its_own_layout
+from compiler.passes.float8 import on_float8, wanted_exactly
+from compiler.passes.gathered import with_gathers
 from compiler.passes.scans import simplify_scan
 from compiler.passes.scatters import lower_scatter, lower_update, scatters_in_place
 from compiler.passes.selections import lower_argsort
@@ -32,19 +34,27 @@ def canonicalize(fusion: Fusion) -> Fusion:
     # A sum that is only rounded is matched at its cast, so that the matmul does the rounding.
     rounded = {op.inputs[0] for op in operations if _rounds_a_sum(op) and uses[op.inputs[0]] == 1}
     short, in_place = short_sums(operations), scatters_in_place(operations, uses)
-    replaced: dict[Value, Tensor] = {}
+    replaced, exact = dict[Value, Tensor](), wanted_exactly(fusion, operations)
     for op in operations:
         if replaced:
             op.inputs = tuple(replaced.get(value, value) for value in op.inputs)
         try:
             if isinstance(old := op.outputs[0], Tensor) and (
-                new := _replacement(op, old, rounded, short, in_place)
+                new := _as_loaded(op, fusion.outputs, old in exact)
+                or _replacement(op, old, rounded, short, in_place)
             ):
                 replaced[old] = _in_order(new, old.order)
         except ProgramError as error:
             error.location = op.location
             raise
     return with_replacements(fusion, replaced)
+
+
+def _as_loaded(op: Operation, outputs: Sequence[Tensor], is_exact: bool) -> Tensor | None:
+    """A matmul without the casts and the gather that its kernel's loads make needless, or None."""
+    narrowed = on_float8(op) if op.is_matmul and not is_exact else None
+    matmul = narrowed.definition if narrowed else op
+    return (matmul and matmul.is_grouped and with_gathers(matmul, outputs)) or narrowed
 
 
 def _in_order(new: Tensor, order: tuple[int, ...] | None) -> Tensor:

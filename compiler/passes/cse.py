@@ -11,6 +11,7 @@ from collections.abc import Callable, Hashable, Sequence
 
 from compiler.ir.graph import Fusion, Operation, Scalar, Tensor, Value, operations_for
 from compiler.ir.operations import viewed
+from compiler.ir.ops.matmuls import stored_operands
 from compiler.ir.ops.record import Pointwise
 from compiler.ir.replay import extract
 
@@ -19,7 +20,7 @@ def merge_repeated_launches(fusion: Fusion) -> Fusion:
     """Merges equal matmuls and extern ops, and equal operands of those, in place."""
     operations = fusion.operations()
     opaque = {op for op in operations if op.is_opaque}
-    stored = {viewed(operand).definition for op in opaque for operand in op.tensor_inputs}
+    stored = {viewed(operand).definition for op in opaque for operand in stored_operands(op)}
     worth = (opaque | stored) - _recomputed_scores(operations)
     return _merged(fusion, worth.__contains__) if opaque else fusion
 

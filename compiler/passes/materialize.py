@@ -14,7 +14,7 @@ from compiler.ir.grain import Grains, crosses, lay_along
 from compiler.ir.graph import Fusion, Operation, Scalar, Tensor, Value, as_tensor, operations_for
 from compiler.ir.layout import make_dense
 from compiler.ir.operations import viewed
-from compiler.ir.ops.matmuls import pieces_of
+from compiler.ir.ops.matmuls import stored_operands
 from compiler.ir.sizes import typical
 from compiler.passes.prologues import choose_prologues
 from compiler.passes.segments import FusionRules, copy_old_values, cut_out
@@ -114,8 +114,8 @@ def _lays_out_a_product(tensor: Tensor) -> bool:
 
 def _in_memory(fusion: Fusion) -> list[Tensor]:
     """The outputs, and the operands of matmuls and extern ops."""
-    operands = (t for op in fusion.operations() if op.is_opaque for t in op.tensor_inputs)
-    return list(dict.fromkeys([*fusion.outputs, *(p for t in operands for p in pieces_of(t))]))
+    operands = (t for op in fusion.operations() if op.is_opaque for t in stored_operands(op))
+    return list(dict.fromkeys([*fusion.outputs, *operands]))
 
 
 def _lay_out(

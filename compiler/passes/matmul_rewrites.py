@@ -15,6 +15,7 @@ from compiler.ir.layout import allocated, copy_of
 from compiler.ir.operations import apply_to_tensors, cast_tensor
 from compiler.ir.ops.matmuls import MATMULS, is_joined, operand_orders, pieces_of
 from compiler.ir.replay import as_input, extract, replay, same_layout
+from compiler.ir.scaling import finished
 from compiler.ir.symbols import Dynamic
 
 
@@ -69,12 +70,12 @@ def accumulators_like(result: Tensor, dtype: DataType, splits: int, along_m: boo
 
 
 def after_accumulators(
-    fusion: Fusion, matmul: Operation, accumulators: Tensor, adds_bias: bool
+    fusion: Fusion, matmul: Operation, accumulators: Tensor, are_bare: bool
 ) -> Fusion:
     """The segment's epilogue: a copy that takes `accumulators` as a last input, and has no matmul.
 
-    It adds up the splits of K, and with `adds_bias` a linear's bias, and casts to the result's
-    type.
+    It adds up the splits of K, gives sums that `are_bare` their scales and their bias, and casts
+    to the result's type.
     """
     result, total = as_tensor(matmul.output), accumulators
     if accumulators.rank > result.rank:
@@ -84,10 +85,7 @@ def after_accumulators(
         )
         for term in others:
             total = apply_to_tensors("add", [total, term], accumulators.dtype)
-    for bias in matmul.tensor_inputs[2:] if adds_bias else ():
-        total = apply_to_tensors(
-            "add", [total, cast_tensor(bias, accumulators.dtype)], accumulators.dtype
-        )
+    total = finished(matmul, total) if are_bare else total
     total = copy_of(accumulators) if total is accumulators else total
     return replacing(fusion, result, cast_tensor(total, result.dtype), accumulators)
 

@@ -51,7 +51,7 @@ def mark_tf32(fusion: Fusion, allowed: Tf32) -> Fusion:
 
 def float32_matmuls(fusion: Fusion) -> list[Operation]:
     matmuls = (op for op in fusion.operations() if op.is_matmul)
-    return [op for op in matmuls if op.inputs[0].dtype is DataType.Float]
+    return [op for op in matmuls if op.inputs[0].dtype is DataType.Float and not op.is_grouped]
 
 
 def tf32_settings(matmuls: Iterable[Operation]) -> Tf32:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 from compiler.ir.graph import Fusion, Operation, Tensor
 from compiler.ir.operations import viewed
+from compiler.ir.ops.matmuls import stored_operands
 from compiler.ir.sizes import typical
 from compiler.passes.segments import FusionRules
 
@@ -34,7 +35,9 @@ def choose_prologues(
     """
     found, stored = Prologues(), set[Tensor]()
     for matmul in matmuls:
-        own = [each for each in dict.fromkeys(map(viewed, matmul.tensor_inputs)) if each in offered]
+        operands = map(viewed, (*matmul.tensor_inputs[:2], *matmul.biases))
+        own = [each for each in dict.fromkeys(operands) if each in offered]
+        stored.update(each for each in map(viewed, stored_operands(matmul)) if each not in own)
         if not own or not matmul.inputs[0].dtype.is_float16:
             stored.update(own)
             continue

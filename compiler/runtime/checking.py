@@ -15,7 +15,7 @@ import numpy as np
 from compiler.ir.dtypes import DataType
 from compiler.ir.graph import Fusion, Value
 from compiler.ir.reference import Values
-from compiler.ir.rounding import ROUNDING, TF32_ROUNDING, rounding_errors, summing_error
+from compiler.ir.rounding import ROUNDING, rounding_errors, summing_error, tensor_core_error
 from compiler.lazy import cached_property
 from compiler.runtime.arrays import Array, Library, as_dtype
 
@@ -112,8 +112,8 @@ def _shares(fusion: Fusion) -> list[float]:
     inherited: dict[Value, float] = {}
     for op in fusion.operations():
         upstream = [inherited[each] for each in op.inputs if each in inherited]
-        if op.is_matmul and op.is_approximate:
-            upstream.append(TF32_ROUNDING)
+        if op.is_matmul and tensor_core_error(op):
+            upstream.append(tensor_core_error(op))
         if upstream or summing_error(op):
             for output in op.outputs:
                 inherited[output] = max([of_dtype(output.dtype) + summing_error(op), *upstream])

@@ -232,16 +232,20 @@ class CudaDevice:
         )
         lock = threading.Lock()
         settings = start - ctypes.addressof(memory) + size - 4 * len(gemm.settings)
+        pointers, offsets = (ctypes.c_uint64 * 16).from_buffer(memory, settings - 128), list[int]()
+        arrays = [(place, each[0]) for place, each in enumerate(gemm.arrays) if each]
 
         def launch(stream: int, *arguments: int, _alive: object = memory) -> None:
             with lock:
                 for each in maps:
                     if each.address.value != (wanted := arguments[each.argument] + each.offset):
                         each.point_at(wanted)
+                for place, argument in arrays:
+                    pointers[place] = arguments[argument] + offsets[place]
                 start_kernel(stream, *arguments)
 
         def resize(numbers: Sequence[int]) -> None:
-            own, *layouts, order = divided(numbers)
+            own, *layouts, offsets[:], order = divided(numbers)
             resize_kernel(own)
             for each, layout in zip(maps, layouts, strict=True):
                 each.resize(layout)

@@ -156,7 +156,7 @@ def _fallback(segment: Segment, choice: Choice, target: Target) -> str | None:
 
 
 def _note(operation: Operation) -> str | None:
-    if operation.is_extern:
+    if operation.is_extern and not operation.note:
         return f"{operation.name} has no generated kernel, so the array library computes it"
     return operation.note
 

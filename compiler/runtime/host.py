@@ -17,6 +17,7 @@ from compiler.codegen.kernel import Kernel
 from compiler.errors import BuildError
 from compiler.heuristics.problem import HOST
 from compiler.ir.dtypes import Number
+from compiler.ir.ops.grouped import bad_offsets
 from compiler.ir.ops.indexing import checks_indices, out_of_range
 from compiler.launch.program import Launchable
 from compiler.runtime.arrays import NumPy
@@ -25,7 +26,7 @@ from compiler.runtime.build.recipes import host_recipe
 from compiler.runtime.device import Launcher, Resizer, integer_slots, slot_formats
 
 # The bits of a launch's status, as in host.h.
-_NO_MEMORY, _INDEX_OUT_OF_RANGE, _DIVISION_BY_ZERO = 1, 2, 4
+_NO_MEMORY, _INDEX_OUT_OF_RANGE, _DIVISION_BY_ZERO, _BAD_OFFSETS = 1, 2, 4, 8
 
 _libraries: dict[Path, ctypes.CDLL] = {}
 
@@ -63,6 +64,8 @@ class HostDevice:
     def _report(self, status: int, kernel: Launchable, numbers: Sequence[int] = ()) -> None:
         if status & _NO_MEMORY:
             raise MemoryError("there is no memory for the threads of a kernel")
+        if status & _BAD_OFFSETS:
+            raise bad_offsets()
         if status & _INDEX_OUT_OF_RANGE:
             lookups = filter(checks_indices, kernel.fusion.operations())
             raise out_of_range(lookups, dict(zip(kernel.numbers, numbers, strict=False)))

@@ -50,9 +50,11 @@ class TensorMap:
             tiles = _ints(*im2col.lower), _ints(*im2col.upper), *box, _ints(1, *im2col.strides, 1)
         self._replace_address = libcuda().cuTensorMapReplaceAddress
         kinds = driver.CUtensorMapDataType
-        kind = kinds.CU_TENSOR_MAP_DATA_TYPE_UINT16
-        if dtype is DataType.Float:
-            kind = kinds.CU_TENSOR_MAP_DATA_TYPE_TFLOAT32  # which TMA rounds to as it loads
+        kind = {
+            1: kinds.CU_TENSOR_MAP_DATA_TYPE_UINT8,
+            2: kinds.CU_TENSOR_MAP_DATA_TYPE_UINT16,
+            4: kinds.CU_TENSOR_MAP_DATA_TYPE_TFLOAT32,  # which TMA rounds to as it loads
+        }[dtype.itemsize]
         self._description = (
             self._place,
             int(kind),

@@ -162,11 +162,11 @@ def test_no_compiler_outlives_its_command(autotune, monkeypatch, words, number):
 
 RANK = """
 from compiler import DataType
-from compiler.heuristics.schedulers.matmul.cutlass_costs import RULE_TILES
+from compiler.heuristics.schedulers.matmul.cutlass_tiles import PLAIN
 from compiler.matmul_cutlass.instantiate import Mainloop
 from compiler.runtime.build import background
 
-for tile in RULE_TILES[:4]:
+for tile in PLAIN.by_rule[:4]:
     background.start(Mainloop(DataType.BFloat16, "TN", tile))
 """
 

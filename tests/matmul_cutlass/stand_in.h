@@ -2,21 +2,21 @@
 // the accumulators that the PTX manual's figure for wgmma gives it. All else is the real code.
 
 struct Map {
-  const Element* start;
+  const char* start;
   long long sizes[3], strides[2], is_transposed;
 
-  float at(long long own, long long k, long long matrix) const {
+  template <class Element> float at(long long own, long long k, long long matrix) const {
     const long long inner = is_transposed ? own : k, outer = is_transposed ? k : own;
-    if (matrix >= sizes[2]) __builtin_trap();
-    if (inner >= sizes[0] || outer >= sizes[1]) return 0;
-    return float(((const Element*)((const char*)start + outer * strides[0] + matrix * strides[1]))[inner]);
+    if (matrix >= sizes[2] && Grouped != Depth) __builtin_trap();
+    if (inner >= sizes[0] || outer < 0 || outer >= sizes[1] || matrix >= sizes[2]) return 0;
+    return float(((const Element*)(start + outer * strides[0] + matrix * strides[1]))[inner]);
   }
 };
 
 #ifdef IM2COL
 // A tensor map in im2col mode, as the PTX manual describes it. A 4-d one has a depth of 1 here.
 struct Images {
-  const Element* start;
+  const ElementA* start;
   long long sizes[5], strides[4], lower[3], upper[3], steps[3];
 
   // The corner that lies so many windows on, within the box that the first taps may be in.
@@ -39,7 +39,7 @@ struct Images {
       if (place < 0 || place >= sizes[axis + 1]) return 0;
       pixel += place * strides[axis];
     }
-    return float(((const Element*)pixel)[channel]);
+    return float(((const ElementA*)pixel)[channel]);
   }
 };
 
@@ -50,13 +50,15 @@ struct Call {
   char padding[128 - sizeof(Windows)];
   Schedule schedule;
 
-  float sum(const Work& work, long long m, long long n) const {
+  const Schedule& order() const { return schedule; }
+
+  float sum(const Work& work, long long m, long long n, int) const {
     const Windows::Corner corner = a.after(windows.corner(work.row * TileM), m - work.row * TileM);
     float total = 0;
     for (int step = work.first_step; n < b.sizes[1] && corner.image < a.sizes[4] && step < work.first_step + work.steps; ++step) {
       const Windows::Tap tap = windows.tap(step);
       for (int channel = tap.panel * Step; channel < (tap.panel + 1) * Step; ++channel)
-        total += a.at(corner, tap.offsets, channel) * b.at(n, channel, tap.number);
+        total += a.at(corner, tap.offsets, channel) * b.at<ElementB>(n, channel, tap.number);
     }
     return total;
   }
@@ -64,21 +66,44 @@ struct Call {
 #else
 struct Call {
   Map maps[2][Pieces::Most];
+  Arrays arrays;
   Pieces pieces;
-  char padding[128 - sizeof(Pieces)];
+  GroupSizes groups;
+  TableSizes table;
+  ScaleLayout scales[2];
+  char padding[128 - sizeof pieces - sizeof groups - sizeof table - sizeof scales];
   Schedule schedule;
 
-  float sum(const Work& work, long long m, long long n) const {
+  decltype(auto) order() const { return order_of({arrays.offsets, groups.count, groups.limit}, groups.columns, schedule); }
+
+  template <int Side, class Element> float factor(const Work& work, int piece, long long line, int step, int k) const {
+    const Stretch stretch(work, step);
+    if (Side == Gathered) {
+      const long long at = Grouped == Depth ? stretch.start + stretch.shift + k : line, column = Grouped == Depth ? line : step * Step + k;
+      const bool is_inside = at < work.end && (Grouped != Depth || at >= stretch.start) && column * sizeof(Element) < table.width;
+      return is_inside ? float(((const Element*)(arrays.table + (long long)arrays.positions[at] * table.stride))[column]) : 0;
+    }
+    const Map& map = maps[Side][piece];
+    if (!map.start) __builtin_trap();
+    if (Grouped == Depth) return map.at<Element>(line, stretch.shift + k, stretch.start);
+    return map.at<Element>(line, step * Step + k, Side ? work.b_matrix : work.a_matrix);
+  }
+
+  float sum(const Work& work, long long m, long long n, int place) const {
     m -= work.row * TileM, n -= work.column * TileN;
     const Pieces::Place row = pieces.row(work.row, TileM), column = pieces.column(work.column, TileN, n >= TileN / 2);
-    m += row.at, n = column.at + (pieces.is_folded ? n % (TileN / 2) : n);
+    const int halves[] = {pieces.column(work.column, TileN, 0).at, pieces.column(work.column, TileN, 1).at};
+    m += row.at + (Grouped == Rows ? work.start : 0), n = column.at + n % (TileN / 2);
     float total = 0;
     for (int step = work.first_step; step < work.first_step + work.steps; ++step) {
       const Pieces::Place own = pieces.step(step);
-      const Map &a = maps[0][row.piece + own.piece], &b = maps[1][column.piece + own.piece];
-      if (!a.start || !b.start) __builtin_trap();
-      if (m >= a.sizes[!a.is_transposed] || n >= b.sizes[!b.is_transposed]) continue;
-      for (int k = own.at * Step; k < (own.at + 1) * Step; ++k) total += a.at(m, k, work.a_matrix) * b.at(n, k, work.b_matrix);
+      BlockScales<TileM / 64 / Groups> factors;
+      for (int k = 0; k < Step; ++k) {
+        const int slab = place / (TileN / 2), first = m - slab * 64 * Groups - place / 2 % 2 * 8;
+        if (Summing >= ByBlocks && k % 128 == 0) factors.load(arrays.scales, scales, first, halves, (step * Step + k) / 128);
+        const float a = factor<0, ElementA>(work, row.piece + own.piece, m, own.at, k);
+        total += a * factor<1, ElementB>(work, column.piece + own.piece, n, own.at, k) * (Summing >= ByBlocks ? factors(slab, place % (TileN / 2)) : 1);
+      }
     }
     return total;
   }
@@ -89,18 +114,19 @@ static thread_local unsigned clusters;
 
 template <class... Arguments> void consume(Arguments... arguments) {
   const int group = threadIdx.x / 128 - 1, warp = threadIdx.x / 32 % 4, lane = threadIdx.x % 32;
-  for (int number = blockIdx.z, turn = 0; number < call->schedule.total; number += clusters, ++turn) {
+  auto&& order = call->order();
+  for (int number = blockIdx.z, turn = 0; number < order.total; number += clusters, ++turn) {
     if (Groups == 1 && turn % 2 != group) continue;
-    const Work work = call->schedule[number];
+    const Work work = order[number];
     if (work.steps < 1) __builtin_trap();
     ft::Hooks& own = ft::hooks[threadIdx.x];
-    own.row = work.row, own.column = work.column, own.matrix = work.matrix;
+    own.row = work.row, own.column = work.column, own.matrix = work.matrix, own.start = work.start, own.end = work.end;
     prepare(arguments...);
     for (int place = 0; place < TileM * TileN / 128 / Groups; ++place) {
       const int slab = place / (TileN / 2) * Groups + group % Groups, within = place % (TileN / 2);
       const long long m = work.row * TileM + 64 * slab + 16 * warp + lane / 4 + within / 2 % 2 * 8;
       const long long n = work.column * TileN + within / 4 * 8 + lane % 4 * 2 + within % 2;
-      own.sums[place] = call->sum(work, m, n);
+      own.sums[place] = call->sum(work, m, n, place);
     }
     finish(arguments...);
   }

@@ -16,15 +16,17 @@ from compiler.runtime import host
 from compiler.runtime.build import recipes
 from compiler.runtime.device import integer_slots, slot_formats
 
-_SHARED = ("work", "pieces", "windows")
+_SHARED = ("work", "pieces", "windows", "orders", "scales")
 _HOOKS = """
 inline void __trap() { __builtin_trap(); }
 namespace ft {
-struct Hooks { int row, column, matrix; float sums[192]; int barriers; };
+struct Hooks { int row, column, matrix, start, end; float sums[192]; int barriers; };
 static thread_local Hooks hooks[384];
 inline int hook_row() { return hooks[threadIdx.x].row; }
 inline int hook_column() { return hooks[threadIdx.x].column; }
 inline int hook_matrix() { return hooks[threadIdx.x].matrix; }
+inline int hook_start() { return hooks[threadIdx.x].start; }
+inline int hook_end() { return hooks[threadIdx.x].end; }
 inline void sync_consumers(int, int) { ++hooks[threadIdx.x].barriers, __syncthreads(); }
 template <int Place> float hook_sum() { return hooks[threadIdx.x].sums[Place]; }
 }
@@ -47,7 +49,7 @@ class HopperStandIn(host.HostDevice):
         divided, numbers = gemm.divider(), []
 
         def launch(stream, *arguments):
-            own, *layouts, schedule = divided(numbers)
+            own, *layouts, starts, schedule = divided(numbers)
             matrices, found = (gemm.matmul.a, gemm.matmul.b), {}
             for each, (offset, *layout) in zip(gemm.operands, layouts, strict=True):
                 address, is_transposed = (
@@ -59,6 +61,9 @@ class HopperStandIn(host.HostDevice):
             maps = b"".join(
                 found.get((side, n), bytes(56)) for side in (0, 1) for n in range(count)
             )
+            if count > 1:
+                pairs = zip(gemm.arrays, starts, strict=True)
+                maps += struct.pack("5Q", *(arguments[a[0]] + n if a else 0 for a, n in pairs))
             shape = struct.pack("8I", *own[:3], THREADS, 1, 1, SCRATCH_BYTES, 1)
             slots = pack(*arguments) + integer_slots(own[4:])
             order = struct.pack(f"<{len(schedule)}I", *schedule)
@@ -78,17 +83,19 @@ def _map(operand, address, layout, is_transposed):
 
 
 def _source(gemm):
-    tile, element, epilogue = gemm.tile, gemm.matmul.dtype.cuda, gemm.epilogue.source
+    elements, epilogue = (
+        [m.tensor.dtype.cuda for m in (gemm.matmul.a, gemm.matmul.b)],
+        gemm.epilogue.source,
+    )
+    headers = prelude(" ".join([*elements, "ft::Groups"])).split("}  // namespace ft\n")
     return "\n".join(
         [
             _HOOKS,
             epilogue,
-            "" if "struct bfloat16" in epilogue else prelude(element),
-            f"using Element = {element};",
-            f"constexpr int TileM = {tile.tile_m}, TileN = {tile.tile_n};",
-            f"constexpr int ClusterM = {tile.cluster_m}, ClusterN = {tile.cluster_n};",
-            f"constexpr int Groups = {tile.groups};",
-            f"constexpr int Step = {gemm.mainloop.step};",
+            *(f"{each}}}" for each in headers[:-1] if each.strip() not in epilogue),
+            "using ElementA = {}; using ElementB = {};".format(*elements),
+            gemm.mainloop.constants,
+            f"constexpr int Groups = {gemm.tile.groups};",
             *(Path(gemm_module.__file__).with_name(f"{n}.cuh").read_text() for n in _SHARED),
             "#define IM2COL" * (gemm.mainloop.layout == IM2COL),
             Path(__file__).with_name("stand_in.h").read_text(),

@@ -10,7 +10,7 @@ import torch
 
 from compiler import FusionDefinition, fuse, ops
 from compiler.frontend.torch_backend import summary
-from compiler.heuristics.schedulers.matmul.cutlass_costs import TUNER_TILES
+from compiler.heuristics.schedulers.matmul.cutlass_tiles import PLAIN
 from compiler.ir.dtypes import DataType
 from compiler.matmul_cutlass.gemm import Gemm
 from compiler.matmul_cutlass.instantiate import Mainloop
@@ -262,7 +262,7 @@ def test_the_queue_builds_the_largest_loss_first(empty_home, monkeypatch):
     monkeypatch.setenv(background.SETTING, "1")
     monkeypatch.setattr(background, "_build", build)
     monkeypatch.setattr(background, "_builds_at_once", lambda: 1)
-    mainloops = {n: Mainloop(DataType.Half, n, TUNER_TILES[0]) for n in ("NN", "NT", "TN")}
+    mainloops = {n: Mainloop(DataType.Half, n, PLAIN.tuned[0]) for n in ("NN", "NT", "TN")}
     names = {background._log_path(each).stem: name for name, each in mainloops.items()}
     background._queue().mkdir(parents=True)
     with (background._queue() / "lock").open("a") as lock:

@@ -12,7 +12,7 @@ from compiler import counters, fuse, ops
 from compiler.errors import ScheduleError
 from compiler.heuristics.choose import by_name
 from compiler.heuristics.schedulers.matmul import support
-from compiler.heuristics.schedulers.matmul.cutlass_costs import TUNER_TILES
+from compiler.heuristics.schedulers.matmul.cutlass_tiles import PLAIN
 from compiler.matmul_cutlass.gemm import RASTERS
 from tests.matmul_cutlass.running import (
     PINGPONG,
@@ -197,7 +197,7 @@ def test_any_tile_order_and_split_computes_each_element(data, hopper):
         return data.draw(st.sampled_from(values))
 
     m, n = (8 * data.draw(st.integers(1, 90)) for _ in range(2))
-    tile, splits, layout, batch = draw(TUNER_TILES), draw([1, 1, 2, 3]), draw(LAYOUTS), draw([1, 2])
+    tile, splits, layout, batch = draw(PLAIN.tuned), draw([1, 1, 2, 3]), draw(LAYOUTS), draw([1, 2])
     k = 8 * data.draw(st.integers(1 + (splits - 1) * tile.tile_k // 8, 70))
     params = vars(tile) | {"split_k": splits, "swap_operands": draw([0, 1])}
     params |= {"raster": draw(RASTERS), "swizzle": draw([1, 2, 4, 8])}

@@ -1,4 +1,4 @@
-"""The suites `layers`, `networks`, `blocks` and `attention`: modules for `torch.compile`.
+"""The suites `layers`, `networks`, `blocks`, `attention`, `float8` and `experts`, for `torch.compile`.
 
 A module's name says all that is needed to make it again:
 
@@ -9,6 +9,8 @@ A module's name says all that is needed to make it again:
 | `unet/MODE` | a U-Net |
 | `blocks/KIND_SIZE/MODE` | a part of a transformer, such as `swiglu_8b` |
 | `attention/KIND_LENGTH/MODE` | attention by itself, such as `alibi_2048` |
+| `float8/RECIPE_SIZE/MODE` | an MLP block in 8-bit floats, such as `rowwise_8b` |
+| `experts/COUNT/MODE` | a layer of so many experts |
 
 Only the modules that build them import PyTorch.
 """
@@ -24,7 +26,7 @@ from typing import Any
 from autotune.errors import UsageError
 
 SUITE, NETWORKS_SUITE, BLOCKS_SUITE = "layers", "networks", "blocks"
-ATTENTION_SUITE = "attention"
+ATTENTION_SUITE, FLOAT8_SUITE, EXPERTS_SUITE = "attention", "float8", "experts"
 CHAINS = 150  # of each seed
 MODES = ("inference", "training")
 NETWORKS = (
@@ -46,10 +48,21 @@ ATTENTION = tuple(
     for kind in (*FLEX_KINDS, "plain", "causal", "padded")
     for length in (512, 2048, 4096, 8192)
 )
-MODULES = {NETWORKS_SUITE: NETWORKS, BLOCKS_SUITE: BLOCKS, ATTENTION_SUITE: ATTENTION}  # by suite
+FLOAT8 = tuple(
+    f"{FLOAT8_SUITE}/{recipe}_{size}" for recipe in ("rowwise", "tensorwise") for size in ("1b", "8b")
+)
+EXPERTS = tuple(f"{EXPERTS_SUITE}/{count}" for count in (32, 64, 128))
+MODULES = {  # by suite
+    NETWORKS_SUITE: NETWORKS,
+    BLOCKS_SUITE: BLOCKS,
+    ATTENTION_SUITE: ATTENTION,
+    FLOAT8_SUITE: FLOAT8,
+    EXPERTS_SUITE: EXPERTS,
+}
 _CHAIN = re.compile(r"layers_([0-9]{1,10})_([0-9]{1,6})")
+OURS = BLOCKS + ATTENTION + FLOAT8 + EXPERTS
 _NETWORK = re.compile(
-    rf"(unet|{'|'.join(BLOCKS + ATTENTION)}|(?:timm|torchvision)/[\w.]+)(?:/({'|'.join(MODES)}))?"
+    rf"(unet|{'|'.join(OURS)}|(?:timm|torchvision)/[\w.]+)(?:/({'|'.join(MODES)}))?"
 )
 
 
@@ -101,7 +114,8 @@ def subjects_named(word: str, seed: int) -> list[str]:
 
 def require(name: str) -> None:
     """Raises unless the packages that a subject needs are installed."""
-    for package in ("torch", *(each for each in name.split("/")[:-2] if each not in MODULES)):
+    libraries = [each for each in name.split("/")[:-2] if each not in MODULES]
+    for package in ("torch", *libraries, *["torchao"] * name.startswith(FLOAT8_SUITE)):
         if not find_spec(package):
             raise UsageError(f"{name} needs {package}: run `pip install {package}`")
 
@@ -110,16 +124,19 @@ def make(name: str, device: str, is_small: bool) -> Subject:
     """Builds a subject, with the same weights and input each time. A small one suits the CPU."""
     import torch
 
-    from autotune.workloads.layers import attention, blocks, chains, networks
+    from autotune.workloads.layers import attention, blocks, chains, experts, networks
 
     torch.manual_seed(0)
     if found := _CHAIN.fullmatch(name):
         return chains.draw(int(found[1]), int(found[2]), device, is_small)
     network, _, mode = name.rpartition("/")
+    (kind, _, size), step = network.partition("/")[2].partition("_"), (mode == "training", device, is_small)
     if network in BLOCKS:
-        kind, size = network.partition("/")[2].split("_")
-        return blocks.make(kind, size, mode == "training", device, is_small)
+        return blocks.make(kind, size, *step)
     if network in ATTENTION:
-        kind, length = network.partition("/")[2].split("_")
-        return attention.make(kind, int(length), mode == "training", device, is_small)
-    return networks.make(network, mode == "training", device, is_small)
+        return attention.make(kind, int(size), *step)
+    if network in FLOAT8:
+        from autotune.workloads.layers import float8  # which imports torchao
+
+        return float8.make(kind, size, *step)
+    return experts.make(kind, *step) if network in EXPERTS else networks.make(network, *step)

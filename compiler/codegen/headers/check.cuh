@@ -1,4 +1,5 @@
-// Checks on the values that tensors hold: a gather's indices, and the divisors of integers.
+// Checks on the values that tensors hold: a gather's indices, a grouped matmul's offsets, and the
+// divisors of integers.
 #ifdef __CUDACC__
 extern "C" __device__ void __assertfail(const char*, const char*, unsigned, const char*, decltype(sizeof 0));
 #endif
@@ -23,6 +24,19 @@ __device__ __forceinline__ void check_indices(bool are_in_range) {
   __builtin_unreachable();
 #else
   host::status |= host::INDEX_OUT_OF_RANGE;
+#endif
+}
+
+// Reports, in the same way, a group that ends before it starts or beyond its axis.
+__device__ __forceinline__ void check_offsets(bool are_valid) {
+  if (are_valid) return;
+#if defined(__CUDACC__) && defined(FT_NO_CALLS)
+  __trap();
+#elif defined(__CUDACC__)
+  __assertfail("offsets decrease, or lie outside the axis that they divide", "fusetune", 0, "grouped_mm", 1);
+  __builtin_unreachable();
+#else
+  host::status |= host::BAD_OFFSETS;
 #endif
 }
 

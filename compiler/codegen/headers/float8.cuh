@@ -26,8 +26,14 @@ struct float8_e4m3fn {
 #endif
   }
   __device__ explicit operator float() const {
+#if __CUDA_ARCH__ >= 890
+    float value;
+    asm("{.reg .b32 pair; .reg .b16 low, high; cvt.rn.f16x2.e4m3x2 pair, %1; mov.b32 {low, high}, pair; cvt.f32.f16 %0, low;}" : "=f"(value) : "h"((unsigned short)bits));
+    return value;
+#else
     const unsigned moved = unsigned(bits >> 7) << 31 | (bits & 0x7f) << 20;
     return (bits & 0x7f) == 0x7f ? __uint_as_float(moved | 0x7f800000u) : __uint_as_float(moved) * 0x1p120f;
+#endif
   }
 };
 

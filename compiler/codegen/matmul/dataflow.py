@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
+
 from compiler.codegen.matmul.operands import UnsupportedError
-from compiler.ir.graph import Fusion, Operation, Tensor, Value, operations_for
+from compiler.ir.graph import Fusion, Operation, Tensor, Value, as_tensor, operations_for
 from compiler.ir.operations import viewed
+from compiler.ir.ops.scaled import has_block_scales
 from compiler.ir.sizes import plain
 
 
@@ -53,13 +56,31 @@ def sources_of(matmul: Operation) -> set[Value]:
     return {value for op in (*before, matmul) for value in op.inputs}
 
 
-def paired_bias(fusion: Fusion, matmul: Operation) -> tuple[int, int] | None:
-    """Locates a linear's bias, as an input's position and an offset in that input.
+@dataclass(frozen=True)
+class Term:
+    """A scale or a bias in memory, which a kernel may apply straight to its accumulators."""
 
-    Returns None if there is no bias, or if it cannot be loaded in aligned pairs.
+    operator: str  # in C++
+    axis: int | None  # of the result's last two, which it goes along
+    place: int  # among the segment's inputs
+    offset: int
+
+
+def terms_of_sums(fusion: Fusion, matmul: Operation) -> tuple[Term, ...] | None:
+    """What a matmul does to its sums before it rounds them, in order.
+
+    Returns None unless each term is one number, or one for each row or each aligned pair of columns.
     """
-    for bias in matmul.tensor_inputs[2:]:
-        is_even = bias.size % 2 == 0 and bias.layout.alignment % (2 * bias.dtype.itemsize) == 0
-        if is_even and bias.strides == (1,) and viewed(bias).definition is None:
-            return fusion.inputs.index(viewed(bias)), plain(bias.layout.offset)
-    return None
+    scales = [] if has_block_scales(matmul) else matmul.scales
+    terms, sizes = list[Term](), as_tensor(matmul.output).shape[-2:]
+    for axis, tensor in (*enumerate(scales), *((1, each) for each in matmul.biases)):
+        is_lone, lanes = tensor.size == 1 and tensor in scales, 1 + axis
+        is_aligned = not (
+            tensor.size % lanes or tensor.layout.alignment % (lanes * tensor.dtype.itemsize)
+        )
+        is_line = tensor.size == sizes[axis] and tensor.strides[axis - 2] == 1 and is_aligned
+        if not (is_lone or is_line) or viewed(tensor).definition is not None:
+            return None
+        start = fusion.inputs.index(viewed(tensor)), plain(tensor.layout.offset)
+        terms.append(Term("*" if tensor in scales else "+", None if is_lone else axis, *start))
+    return tuple(terms)

@@ -14,6 +14,7 @@ import numpy as np
 
 from compiler.codegen.lowering import Lowered
 from compiler.codegen.matmul.columns import Columns
+from compiler.codegen.matmul.dataflow import Term
 from compiler.codegen.matmul.domain import Domain, Reduced
 from compiler.codegen.matmul.homes import follow, terms_of
 from compiler.codegen.nests import NestWriter
@@ -43,8 +44,8 @@ class Orientation:
     is_split: bool  # the first axis counts the splits of K
     is_swapped: bool  # the kernel's M is the matmul's N
     domain: Domain
-    # The `paired_bias`, if the bias is added straight to the accumulators.
-    bias: tuple[int, int] | None = None
+    is_grouped: bool = False  # the matmul's rows count from `group_start`, and stop at `group_end`
+    terms: tuple[Term, ...] = ()  # the scales and the bias that go straight to the accumulators
 
     @property
     def along_m(self) -> bool:
@@ -115,6 +116,14 @@ def coordinate(name: str, axes: Sequence[IterDomain], step: int = 1) -> Index:
     return Index.of(Variable(name, dynamic(ceil_div(size_of(axes) + _OVERHANG, step)))) * step
 
 
+def in_group(place: Index, size: int) -> tuple[Index, Predicate]:
+    """A place in the block's group, on the whole axis of `size`, and the test that it is inside."""
+    start, end = (
+        Index.of(Variable(f"group_{each}", dynamic(size + 1))) for each in ("start", "end")
+    )
+    return start + place, Predicate(start + place + end * -1, 0)
+
+
 def paired(column: Index, member: int, distance: int, width: int) -> Index:
     """The matmul's column for one member of a pair, which is at `column` in the domain."""
     groups = column // dynamic(distance) if 2 * distance < width else ZERO
@@ -134,15 +143,19 @@ def epilogue_stages(
     matrices, tall, wide = orientation.sides(accumulators)
     row = coordinate(f"row{suffix}", tall)
     vector = coordinate(f"vector{suffix}", wide, lane.extent)
-    below, along = row + down, vector + Index.of(lane)
+    places, sides = [row + down, vector + Index.of(lane)], (tall, wide)
+    inside = [
+        Predicate.below(each, size_of(axes)) for each, axes in zip(places, sides, strict=True)
+    ]
+    if orientation.is_grouped:
+        rows = int(domain.along_m)
+        places[rows], inside[rows] = in_group(places[rows], size_of(sides[rows]))
+    below, along = places
     indices: dict[IterDomain, Index] = {}
     for index, group in ((coordinate("matrix", matrices), matrices), (below, tall), (along, wide)):
         indices.update(zip(group, unflatten(index, group), strict=True))
     start = tuple(indices[axis] for axis in accumulators.axes)
-    bounds = {
-        Predicate.below(below, size_of(tall)): tall[-1],
-        Predicate.below(along, size_of(wide)): wide[-1],
-    }
+    bounds = dict(zip(inside, (tall[-1], wide[-1]), strict=True))
     if not domain.sections:
         return [_stage(after, [start], bounds, loops, None)]
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
-from compiler.ir.graph import Allocation, MemoryType, Operation, Tensor
+from compiler.ir.graph import Allocation, MemoryType, Operation, Tensor, Value
 from compiler.ir.operations import apply_to_tensors
 
 
@@ -28,6 +28,11 @@ class Loads:
         shared = _load(tensor, MemoryType.shared, [*batch, *inherited])
         wanted = list(dict.fromkeys((*batch, own, summed)))
         return Loads(shared, _load(shared, MemoryType.local, wanted))
+
+    @property
+    def source(self) -> Value:
+        assert self.shared.definition is not None
+        return self.shared.definition.inputs[0]
 
     @property
     def is_transposed(self) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 import itertools
 import math
 from collections.abc import Sequence
@@ -14,14 +15,24 @@ from compiler.ir.graph import MAX_ALIGNMENT, Allocation, Operation, Tensor
 from compiler.ir.layout import copy_of
 from compiler.ir.operations import viewed
 from compiler.ir.ops.convolutions import Slide, slides_of
+from compiler.ir.ops.grouped import gathered_from
 from compiler.ir.ops.matmuls import operand_orders, pieces_of
-from compiler.ir.sizes import round_up
+from compiler.ir.ops.scaled import has_block_scales
+from compiler.ir.sizes import ceil_div, round_up, smaller, typical
 
 MAX_SIZE = 2**30
 
 
 class UnsupportedError(Exception):
     """A matmul kernel cannot run this segment as it lies in memory. The message says why."""
+
+
+class Grouped(enum.IntEnum):
+    """What a matmul's offsets divide. Tuning records store these numbers."""
+
+    NONE = 0
+    ROWS = 1
+    DEPTH = 2
 
 
 @dataclass(frozen=True)
@@ -37,6 +48,10 @@ class Matrix:
     leading_stride: int
     batch_strides: tuple[int, ...]
     parts: tuple[Matrix, ...] = ()  # if it is joined from several
+    scales: Tensor | None = None  # if they change along K; its axes are in the same order
+    # If it is gathered along the grouped axis: the table, and a position in that for each line.
+    table: Matrix | None = None
+    positions: Tensor | None = None
 
     @property
     def pieces(self) -> tuple[Matrix, ...]:
@@ -80,6 +95,10 @@ class MatmulOperands:
     batches: tuple[int, ...]  # the sizes of the batch axes, merged as far as both operands allow
     is_tall: bool = False  # whether the result's batch axes have all become rows of A
     slides: tuple[Slide, ...] = ()  # of a convolution, whose `k` counts one tap's channels
+    has_fast_sums: bool = False  # whether tensor cores may keep the sums of 8-bit floats throughout
+    # A grouped matmul's one batch axis counts its groups, which share out the `m` or the `k`.
+    grouped: Grouped = Grouped.NONE
+    offsets: Tensor | None = None
 
     @property
     def taps(self) -> tuple[int, ...]:
@@ -100,11 +119,32 @@ class MatmulOperands:
 
     @property
     def batch(self) -> int:
-        return math.prod(self.batches)
+        """The matrices in its result."""
+        return 1 if self.grouped is Grouped.ROWS else math.prod(self.batches)
+
+    @property
+    def grouped_size(self) -> int:
+        """The size of the axis that the offsets divide."""
+        rows = self.b if self.a.place else self.a
+        return rows.size if self.grouped is Grouped.ROWS else self.k
+
+    def most_tiles(self, matrix: Matrix, lines: int) -> int:
+        """The most tiles of so many lines that an operand's M or N takes. Each group starts anew."""
+        if self.grouped is not Grouped.ROWS or matrix.place:
+            return ceil_div(matrix.size, lines)
+        return smaller(matrix.size, matrix.size // lines + self.batches[0] + 1)
+
+    @property
+    def typical_sizes(self) -> tuple[int, int, int, int]:
+        """M, N, K and the batch, for cost models. Groups count as a batch of equal matmuls."""
+        m, n, k, batch = map(typical, (self.m, self.n, self.k, math.prod(self.batches)))
+        if self.grouped is Grouped.ROWS:
+            return ceil_div(m, batch), n, k, min(batch, m)
+        return m, n, ceil_div(k, batch) if self.grouped else k, batch
 
     @property
     def multiplications(self) -> int:
-        return self.m * self.n * self.k * self.batch * math.prod(self.taps)
+        return self.m * self.n * self.k * (1 if self.grouped else self.batch) * math.prod(self.taps)
 
     @property
     def layout(self) -> str:
@@ -123,11 +163,13 @@ def analyze_matmul(operation: Operation) -> MatmulOperands:
     """
     (a, b, *_), output = operation.tensor_inputs, operation.output
     assert isinstance(output, Tensor)
+    if operation.is_grouped and not a.dtype.is_narrow:
+        raise UnsupportedError(f"a grouped kernel takes 8- or 16-bit floats, not {a.dtype.value}")
     if a.dtype is DataType.Float and not operation.is_approximate:
         raise UnsupportedError("tensor cores take float32 only as TF32, which is not allowed here")
-    if not a.dtype.is_float16 and a.dtype is not DataType.Float:
+    if not (a.dtype.is_float16 or a.dtype.is_signed_float8 or a.dtype is DataType.Float):
         raise UnsupportedError(f"the operands are {a.dtype.value}, and not a 16- or 32-bit float")
-    if output.dtype not in (a.dtype, DataType.Float):
+    if output.dtype not in (a.dtype, DataType.Float) and not a.dtype.is_float8:
         raise UnsupportedError(f"the result is {output.dtype.value}, and tensor cores add float32")
     if a.size == 0 or b.size == 0:
         raise UnsupportedError("an operand is empty")
@@ -143,9 +185,15 @@ def analyze_matmul(operation: Operation) -> MatmulOperands:
         filters = Matrix(b, 1, 0, b.rank - 1, n, False, b.strides[0], ())
         return MatmulOperands(images, filters, k, (), True, slides_of(operation.amounts))
 
+    if operation.is_grouped:
+        return _grouped(operation)
     batches, strides_a, strides_b = _merge_batch_axes(batch_shape, a, b)
     left = _matrix(a, 0, order_a[-2], order_a[-1], strides_a)
     right = _matrix(b, 1, order_b[-1], order_b[-2], strides_b)
+    if scales := operation.scales:
+        if has_block_scales(operation):
+            left, right = (replace(x, scales=_stored(scales[x.place])) for x in (left, right))
+        return MatmulOperands(left, right, k, (), has_fast_sums=operation.is_approximate)
     if right.batch_strides == (0,) and not left.is_transposed:
         # One tall matmul fills its tiles better than many short ones.
         row_stride = left.batch_strides[0] if m == 1 else left.leading_stride
@@ -153,6 +201,33 @@ def analyze_matmul(operation: Operation) -> MatmulOperands:
             left = replace(left, size=m * batches[0], leading_stride=row_stride, batch_strides=())
             return MatmulOperands(left, replace(right, batch_strides=()), k, (), is_tall=True)
     return MatmulOperands(left, right, k, batches)
+
+
+def _grouped(operation: Operation) -> MatmulOperands:
+    a, b, offsets = operation.tensor_inputs
+    if offsets.size == 0 or (offsets.size != 1 and offsets.strides != (1,)):
+        raise UnsupportedError("there are no groups, or their offsets are not adjacent")
+    between = b.strides[0] if b.rank == 3 and offsets.size != 1 else 0
+    matrices = [_matrix(a, 0, 0, 1, (0,)), _matrix(b, 1, b.rank - 1, b.rank - 2, (between,))]
+    for place, matrix in enumerate(matrices):
+        if parts := gathered_from(operation, place):
+            table = _matrix(parts[0], place, matrix.own, matrix.summed, (0,))
+            matrices[place] = replace(matrix, table=table, positions=parts[1])
+    return MatmulOperands(
+        a=matrices[0],
+        b=matrices[1],
+        k=a.shape[1],
+        batches=offsets.shape,
+        has_fast_sums=operation.is_approximate,
+        grouped=Grouped.DEPTH if b.rank == 2 else Grouped.ROWS,
+        offsets=_stored(offsets),
+    )
+
+
+def _stored(tensor: Tensor) -> Tensor:
+    if viewed(tensor).definition is not None:
+        raise UnsupportedError("its offsets or block scales are computed in the same segment")
+    return tensor
 
 
 def _merge_batch_axes(shape: Sequence[int], a: Tensor, b: Tensor) -> list[tuple[int, ...]]:

@@ -70,6 +70,8 @@ def write_partials(
         with writer.block(
             f"{opening}&{acc.name}_acc{'[0]' * len(acc.kept)}, {combine}, {store}", "});"
         ):
+            if orientation.is_grouped:  # then its rows are kept
+                writer.line("if ((place += group_start) >= group_end) return;")
             writer.line(f"if (part >= {parts} || place >= {length}) return;")
             for tensor in (each for each, own in accumulators.of.items() if own is acc):
                 value = convert("result" + field_of(tensor, acc), acc.dtype, tensor.dtype)

@@ -48,7 +48,8 @@ class Script:
         arguments = [*map(self._spell, args), *(f"{k}={self._spell(v)}" for k, v in kwargs.items())]
         target = ""
         if isinstance(result, Sequence):
-            target = f"[{', '.join(map(self._name, result))}] = "
+            names = ("_" if each is None else self._name(each) for each in result)
+            target = f"[{', '.join(names)}] = "
         elif result is not None:
             target = f"{self._name(result)} = "
         self._write(f"{target}fd.{call}({', '.join(arguments)})")

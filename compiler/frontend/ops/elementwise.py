@@ -160,9 +160,9 @@ class ElementwiseOps(ABC, Generic[Handle]):
     def _matmul(self, name: str, arguments: Sequence[Handle]) -> Handle:
         values = [self._stored(name, argument) for argument in arguments]
         dtype = values[0].dtype
-        if all(value.dtype is dtype for value in values):
-            values = [operations.cast_tensor(value, accumulated_type(dtype)) for value in values]
-        return self._accumulated(operations.apply(name, values, values[0].dtype), dtype)
+        if dtype is DataType.Float8_e8m0fnu and all(value.dtype is dtype for value in values):
+            values = [operations.cast_tensor(value, dtype.widened) for value in values]
+        return self._accumulated(operations.apply(name, values, accumulated_type(dtype)), dtype)
 
     def _accumulated(self, total: Value, dtype: DataType) -> Handle:
         """The result of a matmul of `dtype`, whose readers see its `accumulated_type`."""

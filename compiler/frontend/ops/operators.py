@@ -7,6 +7,7 @@ import math
 from compiler.errors import ShapeError
 from compiler.frontend.ops.attention import AttentionOps
 from compiler.frontend.ops.elementwise import Handle
+from compiler.frontend.ops.matmuls import MatmulOps
 from compiler.frontend.ops.ordering import OrderingOps
 from compiler.frontend.ops.rearranging import RearrangingOps
 from compiler.frontend.ops.scatter import ScatterOps
@@ -20,6 +21,7 @@ class Operators(
     OrderingOps[Handle],
     ScatterOps[Handle],
     RearrangingOps[Handle],
+    MatmulOps[Handle],
 ):
     def embedding_fwd(
         self,

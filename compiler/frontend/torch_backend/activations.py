@@ -1,8 +1,9 @@
-"""Has the backward pass compute a wide MLP's activation again, so that it need not be saved.
+"""Has the backward pass compute some operands of matmuls again, so that they need not be saved.
 
 In `down(silu(gate) * up)`, only the gradient of `down`'s weight needs the product. The gradients of
 `gate` and `up` read both of those anyway, in a matmul's epilogue, which can store the product too.
 The partitioner would never do that, since it takes any operand of a matmul for a pass of its own.
+The same goes for the tokens that a layer of experts gathers, which a matmul does as it loads them.
 """
 
 from __future__ import annotations
@@ -18,14 +19,18 @@ from compiler.frontend.torch_backend.attention.cones import is_backward, is_view
 from compiler.frontend.torch_backend.table import family_in_table
 from compiler.ir.ops.imported import Family
 
+aten = torch.ops.aten
+
 # The model's width, which is that matmul's K. A shorter one cannot hide its epilogue's extra store.
 LEAST_WIDTH = 2048
+_GROUPED = aten._grouped_mm.default
+_GATHERS = (aten.index.Tensor, aten.index_select.default, aten.gather.default)
 
 
 def recompute_activations(joint: fx.Graph) -> None:
     """Marks each such activation for the partitioner, and delays the matmul that needs it."""
     elementwise = _following_matmuls(joint)
-    matmuls = joint.find_nodes(op="call_function", target=torch.ops.aten.mm.default)
+    matmuls = joint.find_nodes(op="call_function", target=aten.mm.default)
     for matmul in filter(is_backward, matmuls):
         for operand, width in zip(matmul.args, matmul.meta["val"].shape[::-1], strict=True):
             views = [*_views_to(operand)]
@@ -33,11 +38,24 @@ def recompute_activations(joint: fx.Graph) -> None:
             if not (is_wide and elementwise.get(activation := views[-1])):
                 continue
             if all(map(_is_matmul, _readers(activation))) and (work := _redone(activation)):
-                for node in (each for each in (*views, *work) if not is_backward(each)):
-                    node.meta.setdefault("recompute", CheckpointPolicy.MUST_RECOMPUTE)
-                    node.meta.setdefault("ac_graph_id", 0)
+                _mark_for_recomputing([*views, *work])
                 sources = (each for node in work for each in node.all_input_nodes)
                 _delay(matmul, {each for node in sources for each in _gradients_reading(node)})
+
+
+def recompute_gathers(joint: fx.Graph) -> None:
+    """Marks each gather of rows that only grouped matmuls read."""
+    for matmul in joint.find_nodes(op="call_function", target=_GROUPED):
+        for operand in matmul.args[:2] if is_backward(matmul) else ():
+            *_, rows = views = [*_views_to(operand)]
+            if rows.target in _GATHERS and all(r.target is _GROUPED for r in _readers(rows)):
+                _mark_for_recomputing(views)
+
+
+def _mark_for_recomputing(nodes: list[fx.Node]) -> None:
+    for node in (each for each in nodes if not is_backward(each)):
+        node.meta.setdefault("recompute", CheckpointPolicy.MUST_RECOMPUTE)
+        node.meta.setdefault("ac_graph_id", 0)
 
 
 def _is_matmul(node: fx.Node) -> bool:

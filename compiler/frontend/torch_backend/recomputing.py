@@ -16,7 +16,7 @@ from torch._functorch.partitioners import min_cut_rematerialization_partition, m
 from torch.utils.checkpoint import CheckpointPolicy
 
 from compiler.errors import FusionError
-from compiler.frontend.torch_backend.activations import recompute_activations
+from compiler.frontend.torch_backend.activations import recompute_activations, recompute_gathers
 from compiler.frontend.torch_backend.attention.cones import is_view
 from compiler.frontend.torch_backend.saving import call_like, expose_normalizations
 from compiler.nested import Nested
@@ -39,6 +39,7 @@ def partition(
                 each.meta["recompute"] = CheckpointPolicy.MUST_SAVE
     expose_normalizations(joint.graph)
     recompute_activations(joint.graph)
+    recompute_gathers(joint.graph)
     # Its own search for repeats imports most of Inductor, and `rewrites` finds them too.
     with config.patch(cse=False, activation_memory_budget=budget or _LEAST_BUDGET):
         forward, backward = min_cut_rematerialization_partition(joint, inputs, **options)

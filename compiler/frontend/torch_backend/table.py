@@ -11,6 +11,7 @@ import torch
 
 from compiler.frontend.torch_backend import complex_numbers as c
 from compiler.frontend.torch_backend import formulas as f
+from compiler.frontend.torch_backend import matmuls as m
 from compiler.frontend.torch_backend import normalizations as norms
 from compiler.frontend.torch_backend import own_ops  # noqa: F401 (it registers them)
 from compiler.frontend.torch_backend import scatters as s
@@ -347,6 +348,11 @@ _ROWS: dict[Family, list[Row]] = {
             refuses=_unlike_linear,
         ),
         Row("linear.default", ops.linear),
+        Row("_scaled_mm.default", m.scaled, refuses=m.why_not_scaled),
+        Row("_scaled_mm_v2.default", m.scaled_by_recipes, refuses=m.why_not_by_recipes),
+        Row("_grouped_mm.default", m.grouped, refuses=m.why_not_grouped),
+        Row("_scaled_grouped_mm.default", m.scaled_grouped, refuses=m.why_not_scaled_grouped),
+        Row("_weight_int8pack_mm.default", m.by_int8),
         Row(_ranks("conv#d.default"), w.dense, primitive="convolution"),
     ],
     Family.FUSION: [Row("fusetune.loss_chunk.default", chunk.formula)],
@@ -429,7 +435,7 @@ def why_unfit(value: Value) -> str | None:
     """Why our kernels cannot take a value as a tensor, or None."""
     if not isinstance(value, Tensor):
         return value.reason if isinstance(value, Foreign) else NOT_KNOWN
-    if (dtype := value.dtype) is DataType.UInt64 or dtype.is_float8:
+    if (dtype := value.dtype) is DataType.UInt64:
         return f"fusetune has no torch.{dtype.value}"
     if value.layout.alignment % dtype.itemsize:
         return "a tensor is not aligned to its elements, as in a mapped file: clone it"

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from compiler.heuristics.problem import Problem
+from compiler.heuristics.problem import Problem, Target
 from compiler.heuristics.scheduler import CandidateFeatures, Features
 from compiler.heuristics.space import Params, Space
-from compiler.ir.graph import Fusion, Operation, Tensor
+from compiler.ir.dtypes import DataType
+from compiler.ir.graph import Fusion, Operation, Tensor, as_tensor
 from compiler.ir.ops.matmuls import operand_orders
+from compiler.ir.ops.scaled import has_block_scales
 from compiler.ir.sizes import is_symbolic, typical
 from compiler.launch.builder import ProgramBuilder
 from compiler.launch.cublas import CublasMatmul
@@ -33,7 +35,37 @@ def why_declined(problem: Problem) -> str | None:
         return "the segment is neither a lone matmul or long sort, nor only a view"
     if computed and last.is_matmul and problem.target.arch and not computed[0].dtype.is_inexact:
         return f"cuBLAS does not multiply {computed[0].dtype.value} matrices"
-    return None
+    return why_no_routine(last, problem.target) if computed and last.is_matmul else None
+
+
+def why_no_routine(matmul: Operation, target: Target) -> str | None:
+    """Why the array library cannot take a matmul of floats, or None."""
+    if matmul.is_grouped:
+        return (
+            "the library has no grouped matmul that keeps its offsets on the device and checks them"
+        )
+    if not matmul.inputs[0].dtype.is_float8:
+        return None
+    if not (target.has_float8 and matmul.scales) or has_block_scales(matmul):
+        return "the library multiplies 8-bit floats only from sm_89, by scales for tensors or rows"
+    (a, b, *others), result = matmul.tensor_inputs, as_tensor(matmul.output)
+    is_by_rows = [each.size for each in matmul.scales] == [a.shape[0], b.shape[1]] != [1, 1]
+    are_typed = (
+        DataType.Float8_e4m3fn in ((b.dtype,) if is_by_rows else (a.dtype, b.dtype))
+        and (result.dtype is DataType.BFloat16 or not is_by_rows)
+        and all(each.dtype is result.dtype is not DataType.Float for each in matmul.biases)
+    )
+    lines = a.strides[0], b.strides[1], *b.shape
+    are_laid_out = (
+        a.strides[1] == b.strides[0] == 1
+        and not any(each % 16 for each in lines)
+        and min(lines[:2]) >= a.shape[1]
+        and all(each.layout.alignment == 16 for each in (a, b, *others) if each.size != 1)
+        and all(each.layout.span == (0, each.size) for each in others)
+    )
+    if are_typed and are_laid_out and (is_by_rows or all(t.size == 1 for t in matmul.scales)):
+        return None
+    return "torch._scaled_mm does not take these dtypes, layouts or scales"
 
 
 def work(fusion: Fusion) -> list[Tensor]:
@@ -55,7 +87,7 @@ def schedule(problem: Problem, params: Params) -> Program:
     last, target = operations[-1], problem.target
     joins = [op for op in operations if op.name == "join"]
     in_pieces = bool(target.arch) and not joins and suits_pieces(last)
-    is_plain = last.is_matmul and not last.is_convolution and not joins
+    is_plain = last.is_matmul and not (last.is_convolution or last.scales or joins)
     suits_cublas = target.arch and target.has_mma and is_plain and not in_pieces
     if suits_cublas and (matmul := CublasMatmul.of(last)):
         builder.call(matmul, list(map(builder.slot, (*last.tensor_inputs, last.output))))
@@ -80,7 +112,9 @@ def suits_pieces(matmul: Operation) -> bool:
     size such as a vocabulary's 50,257 sends cuBLAS to kernels that are three to six times slower,
     so it is given aligned pieces of the matmul, one at a time.
     """
-    if not matmul.is_matmul or not matmul.output.dtype.is_float16:
+    if not matmul.is_matmul or not (
+        matmul.inputs[0].dtype is matmul.output.dtype and matmul.output.dtype.is_float16
+    ):
         return False
     a, b, *_ = matmul.tensor_inputs
     if (a.rank, b.rank) != (2, 2):

@@ -2,10 +2,12 @@
 
 from compiler.ir.ops import (  # noqa: F401
     convolutions,
+    grouped,
     indexing,
     matmuls,
     pointwise,
     reductions,
+    scaled,
     scans,
     scatters,
     sorts,

@@ -11,7 +11,8 @@ from compiler.errors import DTypeError, ShapeError
 from compiler.ir import reference
 from compiler.ir.domain import Axes
 from compiler.ir.dtypes import DataType
-from compiler.ir.graph import Operation, Tensor
+from compiler.ir.graph import Operation, Tensor, as_tensor
+from compiler.ir.ops.grouped import gathered_from
 from compiler.ir.ops.record import Matmul, register
 from compiler.ir.reference import Values
 from compiler.ir.shapes import Request, broadcast_together, differ, format_shape
@@ -33,6 +34,12 @@ def depth_of(op: Operation) -> int:
     return math.prod(b.shape[1:]) if op.is_convolution else a.shape[operand_orders(op)[0][-1]]
 
 
+def multiplications_of(op: Operation) -> int:
+    """The number of products in all of a matmul's result. Groups of K share theirs out."""
+    shape = as_tensor(op.output).shape
+    return depth_of(op) * math.prod(shape[-2:] if op.is_grouped else shape)
+
+
 def is_joined(operand: Tensor) -> bool:
     return operand.definition is not None and operand.definition.name == "join"
 
@@ -43,11 +50,18 @@ def pieces_of(operand: Tensor) -> list[Tensor]:
     return op.tensor_inputs if op and is_joined(operand) else [operand]
 
 
+def stored_operands(op: Operation) -> list[Tensor]:
+    """What a matmul or an extern op reads from memory, unless it is given a prologue."""
+    operands = enumerate(op.tensor_inputs)
+    return [each for n, operand in operands for each in gathered_from(op, n) or pieces_of(operand)]
+
+
 def _factor_axes(request: Request) -> tuple[Axes, Axes]:
     """The axes of a matmul's operands, as `torch.matmul` would take them."""
     name, (a, b, *_) = request.name, request.tensors
     shapes = f"{format_shape(a.axes)} and {format_shape(b.axes)}"
-    if any(tensor.dtype is not a.dtype for tensor in request.tensors):
+    are_bytes = a.dtype.is_signed_float8 and b.dtype.is_signed_float8  # which may be of both kinds
+    if not are_bytes and any(tensor.dtype is not a.dtype for tensor in request.tensors):
         dtypes = " and ".join(tensor.dtype.value for tensor in request.tensors)
         raise DTypeError(f"{name} needs one dtype throughout, but got {dtypes}: cast one of them")
     if a.dtype is DataType.Bool:

@@ -14,6 +14,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from compiler.ir import reference
+from compiler.ir.ops.grouped import checked_ends
 from compiler.ir.ops.record import (
     Approximation,
     Pointwise,
@@ -431,6 +432,13 @@ _define(
     T.FLOAT_ONLY,
     "fma({a}, {b}, {c})",
     lambda a, b, c: a.astype(float) * b + c,
+    is_public=False,
+)
+_define(
+    "group_end",  # from the end, the group's start, and the most that the end may be
+    T.INTEGER,
+    "{a} /* from {b} to {c} */",
+    checked_ends,
     is_public=False,
 )
 _define(

@@ -256,6 +256,16 @@ class Convolution(Matmul):
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
+class ScaledMatmul(Matmul):
+    """A matmul of 8-bit floats, whose third and fourth operands scale the first two."""
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class GroupedMatmul(Matmul):
+    """A matmul for each group of rows, or of K, between the offsets in its third operand."""
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
 class Attention(OpDef):
     """An op that chains matmuls through pointwise work, and never stores what lies between them.
 
@@ -285,3 +295,4 @@ class PortableExtern(Extern):
     in_numpy: Callable[..., Any]  # which serves CuPy too
     # Whether CuPy's version synchronizes, which bars CUDA graph capture.
     waits_for_gpu: bool = False
+    waits_in_pytorch: bool = False  # and the same of PyTorch's

@@ -62,7 +62,9 @@ def _replacements(fusion: Fusion, rules: FusionRules) -> Iterator[Mapping[Value,
 
 def _is_plain_matmul(op: Operation) -> bool:
     is_plain = op.is_matmul and not op.is_convolution and len(op.inputs) == 2
-    return is_plain and all(each.rank > 1 and each.size for each in op.tensor_inputs)
+    return is_plain and all(
+        t.rank > 1 and t.size and not t.dtype.is_float8 for t in op.tensor_inputs
+    )
 
 
 def _cone(matmul: Operation, operations: Sequence[Operation]) -> list[Operation]:

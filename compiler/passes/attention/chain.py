@@ -107,6 +107,7 @@ class Chain:
         if (
             op.tensor_inputs[1 - place] in self.known
             or len(op.inputs) > 2
+            or tensor.dtype.is_float8
             or min(t.rank for t in op.tensor_inputs) < 2
         ):
             raise MismatchError

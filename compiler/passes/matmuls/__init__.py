@@ -15,7 +15,7 @@ from collections.abc import Callable
 from compiler.ir.graph import Fusion, Tensor
 from compiler.ir.replay import copied, replay, with_replacements
 from compiler.passes.matmuls import added, scaled, shared
-from compiler.passes.matmuls.factors import in_layout_of
+from compiler.passes.matmuls.factors import Replacements, in_layout_of
 
 MOST_TRIALS = 24  # in one fusion, since each is a segmentation of all of it
 
@@ -31,14 +31,21 @@ def rewrite_matmuls(fusion: Fusion, microseconds: Callable[[Fusion], float]) -> 
         refused = 0
         while trials < MOST_TRIALS and any(itertools.islice(rewrites(fusion), refused, None)):
             trial = copied(fusion)
-            replaced = next(itertools.islice(rewrites(trial), refused, None))
-            laid_out = {old: in_layout_of(old, new, trial) for old, new in replaced.items()}
-            trial, trials = with_replacements(trial, laid_out), trials + 1
+            replace_in(trial, next(itertools.islice(rewrites(trial), refused, None)))
+            trials += 1
             best = best or microseconds(copied(fusion))
             if (time := microseconds(copied(trial))) < best:
                 fusion.outputs, best = _on_inputs_of(fusion, trial), time
             else:
                 refused += 1
+    return fusion
+
+
+def replace_in(fusion: Fusion, replaced: Replacements) -> Fusion:
+    """Puts new tensors in place of some of a fusion's own, and returns that same fusion."""
+    if replaced:
+        laid_out = {old: in_layout_of(old, new, fusion) for old, new in replaced.items()}
+        fusion.outputs = _on_inputs_of(fusion, with_replacements(fusion, laid_out))
     return fusion
 
 

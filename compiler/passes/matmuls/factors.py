@@ -53,7 +53,7 @@ def on_tensor_cores(op: Operation) -> bool:
     if op.name not in MATMULS or op.is_convolution:
         return False
     a, b, *_ = op.tensor_inputs
-    is_narrow = a.dtype.is_float16 or op.is_approximate
+    is_narrow = a.dtype.is_float16 or (op.is_approximate and a.dtype is DataType.Float)
     return is_narrow and min(a.rank, b.rank) > 1 and a.size != 0 != b.size
 
 

@@ -16,6 +16,8 @@ from compiler.passes.prologues import MOST_NORMED
 
 _NEAR = 8  # stages by which work may move
 _MOST_MATMULS = 8  # in a region, so that equal layers still give equal regions
+_GROWTH = 1.5  # in bytes, from the sources of an operand that is worth a prologue
+_ELEMENTWISE = (Family.POINTWISE, Family.MOVEMENT)
 _MOST_HELD = 2**27  # bytes of operands that a matmul may keep alive by running later
 _LARGEST_SIBLING = 2**25  # elements, beyond which a matmul fills the GPU as well by itself
 
@@ -41,6 +43,7 @@ def gather_matmuls(groups: Sequence[Group], dependences: Dependences) -> list[Gr
     merger.join_siblings()
     for own in work:
         merger.take_readers_of_scaled(own)
+        merger.take_readers_of_enlarged(own)
     return [each for each in groups if each.operations]
 
 
@@ -54,6 +57,17 @@ def _is_small_norm(op: Operation) -> bool:
 
 def _bytes(value: Value) -> int:
     return elements(value) * value.dtype.itemsize if isinstance(value, Tensor) else 0
+
+
+def _sources(result: Value, work: set[Operation]) -> set[Value]:
+    """What some work reads from memory for a result, before any op that is not elementwise."""
+    found, pending = set[Value](), [result]
+    for value in pending:
+        if (op := value.definition) and op in work and family(op) in _ELEMENTWISE:
+            pending += (each for each in map(base, op.inputs) if each not in pending)
+        else:
+            found.add(value)
+    return found
 
 
 class _Merger:
@@ -98,6 +112,19 @@ class _Merger:
             readers = self.graph.readers.get(result, ())
             for reader in readers if all(map(_is_matmul, readers)) else ():
                 if has_scale or result.dtype.is_float16:
+                    self._merge(self.group_of[work[0]], self.group_of[reader])
+
+    def take_readers_of_enlarged(self, work: Sequence[Operation]) -> None:
+        """Gives some work the matmuls that alone read a result which is larger than its sources.
+
+        Their loads may then unpack the weights, or gather the tokens.
+        """
+        own = set(work)
+        for result in (t for op in work for t in op.outputs if t not in self.graph.returned):
+            readers = self.graph.readers.get(result, ())
+            is_factor = readers and all(map(_is_matmul, readers))
+            if is_factor and _GROWTH * sum(map(_bytes, _sources(result, own))) <= _bytes(result):
+                for reader in readers:
                     self._merge(self.group_of[work[0]], self.group_of[reader])
 
     def _merge(self, a: Group, b: Group, may_hoist: bool = True) -> None:

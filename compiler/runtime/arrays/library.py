@@ -163,6 +163,13 @@ class Library(ABC):
         then have the same batch axes and no bias.
         """
 
+    def scaled_matmul(
+        self, a: Array, b: Array, of_a: Array, of_b: Array, bias: Array, is_fast: bool, out: Array
+    ) -> None:
+        """Writes a matmul of 8-bit floats to `out`. On a GPU, only PyTorch has those."""
+        operands = (each if each is None else each.detach() for each in (a, b, of_a, of_b, bias))
+        self.module._scaled_mm(*operands, None, out.dtype, is_fast, out=out)
+
     def matmul_in_pieces(self, a: Array, b: Array, bias: Array | None, out: Array) -> None:
         """Does a `matmul` of 16-bit matrices whose N or K is unaligned, as several aligned ones."""
         (k, n), join = b.shape, self.module.concatenate

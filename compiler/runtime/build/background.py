@@ -19,14 +19,11 @@ import threading
 from collections.abc import Callable, Iterable
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from contextlib import suppress
-from dataclasses import astuple
 from pathlib import Path
 
 from compiler.errors import FusionError, ToolchainError
 from compiler.files import is_switched_off, write_atomically
-from compiler.ir.dtypes import DataType
 from compiler.matmul_cutlass.instantiate import Mainloop
-from compiler.matmul_cutlass.tiles import Tile
 from compiler.runtime.build.cache import is_writable, lock_path
 from compiler.runtime.build.processes import module_command, same_packages
 from compiler.runtime.build.recipes import mainloop_recipe
@@ -108,7 +105,7 @@ def start(mainloop: Mainloop, lost_us: float = 0) -> None:
     _losses[log] = _losses.get(log, 0) + lost_us
     if (why_not_started() or why_cutlass_cannot_run()) if is_new else not path.exists():
         return
-    request = [_losses[log], mainloop.dtype.value, mainloop.layout, *astuple(mainloop.tile)]
+    request = [_losses[log], *mainloop.as_json()]
     try:
         write_atomically(path, json.dumps(request).encode())
         if not is_new:
@@ -188,8 +185,8 @@ def _loss(request: Path) -> float:
 
 def _build(request: Path) -> None:
     try:
-        _, dtype, layout, *tile = json.loads(request.read_text())
-        mainloop_recipe(Mainloop(DataType(dtype), layout, Tile(*tile))).fetch()
+        _, *fields = json.loads(request.read_text())
+        mainloop_recipe(Mainloop.from_json(fields)).fetch()
     except (FusionError, OSError, ValueError, TypeError) as error:
         write_atomically(lock_path(f"{request.stem}.log"), str(error).encode())
     finally:

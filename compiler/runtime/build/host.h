@@ -325,7 +325,7 @@ struct Shape {
 };
 
 // What went wrong in a launch, as bits. host.py has the same ones.
-enum { NO_MEMORY = 1, INDEX_OUT_OF_RANGE = 2, DIVISION_BY_ZERO = 4 };
+enum { NO_MEMORY = 1, INDEX_OUT_OF_RANGE = 2, DIVISION_BY_ZERO = 4, BAD_OFFSETS = 8 };
 static thread_local int status;
 
 // Runs a kernel over its whole grid, and returns the status bits. `Waits` says whether it has
@@ -368,6 +368,11 @@ inline void __syncwarp() { host::wait(host::WARP); }
 
 inline float fmaxf(float x, float y) { return __builtin_fmaxf(x, y); }
 inline int __popc(unsigned word) { return __builtin_popcount(word); }
+inline unsigned __byte_perm(unsigned low, unsigned high, unsigned choices) {
+  unsigned word = 0;
+  for (int n = 0; n < 4; ++n) word |= unsigned((((unsigned long long)high << 32 | low) >> 8 * (choices >> 4 * n & 7)) & 255) << 8 * n;
+  return word;
+}
 inline int __ffs(unsigned word) { return __builtin_ffs(word); }
 
 inline unsigned __ballot_sync(unsigned, bool vote) {

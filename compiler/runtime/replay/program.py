@@ -9,8 +9,10 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from compiler.files import is_switched_off
+from compiler.ir.graph import Operation
 from compiler.ir.guards import bucket_of
 from compiler.ir.ops.imported import LibraryCall
+from compiler.ir.ops.record import PortableExtern
 from compiler.ir.symbols import Sizes
 from compiler.launch.costs import Cost, launch_us
 from compiler.launch.printer import step_name
@@ -218,4 +220,7 @@ def _why_not_captured(step: Extern, library: Library) -> str | None:
         return step.callee.why_not_captured
     if callable(step.callee):
         return "it is a Python function"
+    kind = step.callee.kind if isinstance(step.callee, Operation) else None
+    if isinstance(kind, PortableExtern) and kind.waits_in_pytorch:
+        return "it waits for the GPU"
     return None if isinstance(library, PyTorch) else f"calls of {library.name} are not captured"

@@ -8,15 +8,14 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
 
-from compiler.codegen.matmul.mma.feeds import Feed, OperandWalk, Route
+from compiler.codegen.matmul.mma.feeds import LANES, Feed
 from compiler.codegen.matmul.mma.tiles import Tile
-from compiler.codegen.tiles import hold_somewhere
+from compiler.codegen.matmul.mma.unpacking import write_unpacking
+from compiler.codegen.matmul.mma.walks import OperandWalk
 from compiler.codegen.transfer import Place
 from compiler.codegen.values import TileValues
 from compiler.codegen.writer import Writer
-from compiler.ir.dtypes import DataType
-from compiler.ir.elements import Element
-from compiler.ir.graph import MAX_ALIGNMENT, Value
+from compiler.ir.graph import Value
 from compiler.ir.index import Index, Predicate
 
 _CLOSURE = "[=](index_t line, index_t vector)"
@@ -29,24 +28,23 @@ def write_operand(
 
     Its pipeline stages begin `start` bytes into dynamic shared memory.
     """
-    matrix, name = feed.matrix, feed.matrix.name.lower()
-    panel, dtype = f"Panel{matrix.name}", (feed.source or matrix.tensor).dtype
+    matrix, name, packing = feed.matrix, feed.matrix.name.lower(), feed.packing
+    panel, dtype = f"Panel{matrix.name}", (packing.source if packing else feed.walker.tensor).dtype
     side, is_crosswise = str(is_left).lower(), str(matrix.is_transposed).lower()
-    writer.line(
-        f"using {panel} = ft::Panel<ft::Side<Tiles, {side}>, {dtype.cuda}, {is_crosswise}>;"
-    )
+    layout = f"{dtype.cuda}, {is_crosswise}, {packing.fields if packing else 1}"
+    writer.line(f"using {panel} = ft::Panel<ft::Side<Tiles, {side}>, {layout}>;")
     maker = "copied" if feed.route.is_asynchronous else "computed"
     with writer.block(f"const auto {name}_to_shared = ft::{maker}<{panel}>({_CLOSURE}", "});"):
         (_located if feed.route.is_asynchronous else _computed)(writer, names, feed)
 
     second = f"const auto {name}_to_registers"
-    if feed.route is Route.BYTES:
-        chunk = min(feed.chunk, tile.warp_k)
-        walk = feed.walk(chunk or tile.warp_k, along_k=True)
-        is_ragged = str(walk.depth % tile.tile_k != 0).lower()
-        opening = f"ft::bytes<{panel}, {chunk}, {is_ragged}>({writer.integer(walk.depth)}"
+    if packing:
+        chunk = min(packing.chunk, tile.warp_k)
+        walk = feed.walker.run(packing.run, chunk or tile.warp_k)
+        is_ragged = str((depth := walk.inside.limit) % tile.tile_k != 0).lower()
+        opening = f"ft::packed<{panel}, {chunk}, {is_ragged}>({writer.integer(depth)}"
         with writer.block(f"{second} = {opening}, {_CLOSURE}", "});"):
-            _from_bytes(writer, names, feed, walk)
+            write_unpacking(writer, names, packing, walk)
     else:
         load = "ft::LoadColumns" if matrix.is_transposed else "ft::LoadRows"
         writer.line(f"{second} = ft::Matrices<{panel}, {load}>();")
@@ -102,8 +100,7 @@ def _lanes_left(writer: Writer, walk: OperandWalk, predicate: Predicate) -> str:
 
 def _computed(writer: Writer, names: Mapping[Value, str], feed: Feed) -> None:
     """Writes the closure that starts a vector's loads, and returns one that does its prologue."""
-    dtype = feed.matrix.tensor.dtype
-    walk = feed.walk(lanes := MAX_ALIGNMENT // dtype.itemsize)
+    dtype, walk = feed.walker.tensor.dtype, feed.walker.vector(lanes := LANES)
     stage, predicates = walk.stage, list(walk.stage.solution.predicates)
     values = TileValues(writer, names, stage, stage.loops, predicates)
     values.start_loads(stage.steps)
@@ -114,46 +111,8 @@ def _computed(writer: Writer, names: Mapping[Value, str], feed: Feed) -> None:
             writer.line(f"result[v0] = {values.compute(stage.steps, predicates)[walk.result]};")
         # Only what lies beyond K is zeroed. Rows beyond M or N may hold anything, since their
         # accumulators are not stored.
-        inside = Predicate(walk.summed, walk.depth)
         if feed.matrix.is_transposed:
-            count = f"{writer.condition([inside])} ? {lanes} : 0"
+            count = f"{writer.condition([walk.inside])} ? {lanes} : 0"
         else:
-            count = _lanes_left(writer, walk, inside)
+            count = _lanes_left(writer, walk, walk.inside)
         writer.line(f"return ft::first_of(ft::pack<{lanes}>(result), {count});")
-
-
-def _from_bytes(writer: Writer, names: Mapping[Value, str], feed: Feed, walk: OperandWalk) -> None:
-    """Writes the closure that loads what a chunk of K shares, and returns each byte's prologue."""
-    assert feed.source is not None
-    stage, predicates = walk.stage, list(walk.stage.solution.predicates)
-    values = TileValues(writer, names, stage, stage.loops, predicates)
-    same = _equal_to(next(each for each in walk.reads if each.tensor is feed.source), walk)
-    values.loaded[same[0]] = "byte"
-    values.loaded.update((each, "wide") for each in same if each.tensor.dtype is DataType.Float)
-    wanted = hold_somewhere(predicates, walk.lane)
-    for element in (each for each in walk.reads if each.tensor is not feed.source):
-        place = Place.of(element, names[element.tensor])
-        name, offset = writer.fresh(f"{place.pointer}_early"), place.offset(writer)
-        own = writer.condition(g for g in wanted if g.index.variables & place.address.variables)
-        offset = f"{own} ? {offset} : 0" if own else offset
-        writer.line(f"auto {name} = ft::load_early({place.pointer} + ({offset}));")
-        values.loaded[element] = f"{name}.value()"
-    with writer.block(f"return [=]({feed.source.dtype.cuda} byte, float wide) mutable", "};"):
-        for each in (each for each in same if each.tensor.dtype.is_narrow):
-            values.loaded[each] = f"{each.tensor.dtype.cuda}(wide)"
-        writer.line(f"return {values.compute(stage.steps, predicates)[walk.result]};")
-
-
-def _equal_to(byte: Element, walk: OperandWalk) -> list[Element]:
-    """A byte's element, and those that only move or widen it, and so have the same value."""
-    same = [byte]
-    for step in walk.stage.steps:
-        operation, dtype = step.element.tensor.definition, step.element.tensor.dtype
-        if operation is None or len(step.operands) != 1 or step.operands[0] not in same:
-            continue
-        is_widened = (
-            operation.name == "cast" and dtype.itemsize > 1 and dtype is not DataType.UInt64
-        )
-        if is_widened or operation.is_movement or operation.name == "set":
-            same.append(step.element)
-    return same

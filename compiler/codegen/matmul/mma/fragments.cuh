@@ -1,30 +1,45 @@
-// An operand's second load: from its panel to the registers of the matrix instruction, 16 of K at a
-// time. Lane 4 * g + t has a word for each 8x8 block: row g, at 2 * t and 2 * t + 1 along K.
+// An operand's second load: from its panel to the registers of the matrix instruction, a span of K
+// at a time. Lane 4 * g + t has a word for each 8x8 block: two elements of row g.
+//
+// Which two does not matter, if both operands agree. A span is four runs, and the lane has run t. So
+// a packed operand's word never leaves the thread that loaded it.
 namespace ft {
 
-// The second load for 16-bit elements, by the warp-wide matrix load `Load`.
+// The second load for 16-bit elements, by the warp-wide matrix load `Load` where that can serve.
 template <class P, class Load> struct Matrices {
   using Side = typename P::Side;
+  using Tiles = typename P::Tiles;
   using Read = typename Side::Fragments;
 
   __device__ __forceinline__ void fetch(int, int, bool) {}
   __device__ __forceinline__ Read finish(const Read& read, int, int) { return read; }
 
-  __device__ __forceinline__ Read read(char* stage, int sixteenth) const {
+  __device__ __forceinline__ Read read(char* stage, int span) const {
     Read read;
+    if constexpr (Tiles::Run > 2 && !P::Crosswise) {
+      const unsigned byte = 2 * (Tiles::slice() * Tiles::WarpK + span * Tiles::Span + threadIdx.x % 4 * Tiles::Run);
+      const char* const first = P::at(stage, Side::warp_row() + threadIdx.x % 32 / 4, byte / 16, byte % 16);
 #pragma unroll
-    for (int first = 0; first + 1 < Side::Eighths; first += 2) Load::template matrices<4>(read.words + 2 * first, place(stage, first, sixteenth, 4));
-    if constexpr (Side::Eighths % 2) Load::template matrices<2>(read.words + 2 * Side::Eighths - 2, place(stage, Side::Eighths - 1, sixteenth, 2));
+      for (int eighth = 0; eighth < Side::Eighths; ++eighth) read.put(eighth, *(const Run<Tiles::Run / 2>*)(first + eighth * P::Eighth));
+    } else {
+#pragma unroll
+      for (int part = 0; part < Tiles::Span / 16; ++part) {
+        unsigned* const words = read.words[part];
+#pragma unroll
+        for (int first = 0; first + 1 < Side::Eighths; first += 2) Load::template matrices<4>(words + 2 * first, place(stage, first, span, part, 4));
+        if constexpr (Side::Eighths % 2) Load::template matrices<2>(words + 2 * Side::Eighths - 2, place(stage, Side::Eighths - 1, span, part, 2));
+      }
+    }
     return read;
   }
 
   // Lane 8 * i + r points at line r of the block that goes into word i.
-  static __device__ __forceinline__ char* place(char* stage, int first, int sixteenth, int count) {
+  static __device__ __forceinline__ char* place(char* stage, int first, int span, int part, int count) {
     const unsigned block = threadIdx.x / 8 % count, line = threadIdx.x % 8;
-    const unsigned eighth = Side::warp_row() / 8 + (Side::IsLeft ? block % 2 : block / 2);
-    const unsigned half = P::Tiles::slice() * (P::Tiles::WarpK / 8) + (Side::IsLeft ? block / 2 : block % 2);
-    if (P::Crosswise) return P::at(stage, 8 * half + line, eighth + first) + 2 * sixteenth * P::Eighth;
-    return P::at(stage, 8 * eighth + line, half + 2 * sixteenth) + first * P::Eighth;
+    const unsigned eighth = Side::warp_row() / 8 + (Side::IsLeft ? block % 2 : block / 2), half = Side::IsLeft ? block / 2 : block % 2;
+    if (!P::Crosswise) return P::at(stage, 8 * eighth + line, Tiles::slice() * (Tiles::WarpK / 8) + half + 2 * span) + first * P::Eighth;
+    const unsigned k = Tiles::Run == 2 ? 8 * half + line : line / 2 * Tiles::Run + 4 * part + 2 * half + line % 2;
+    return P::at(stage, Tiles::slice() * Tiles::WarpK + k, eighth + first) + span * Tiles::Span / 8 * P::Eighth;
   }
 };
 
@@ -47,27 +62,15 @@ template <class T> __device__ __forceinline__ Early<T> load_early(const T* globa
   return early;
 }
 
-// Loads a short value from shared memory as a whole word, for the same reason as `Early`.
-template <class T> __device__ __forceinline__ unsigned load_as_word(const char* shared) {
-#ifdef __CUDACC__
-  unsigned word, address = __cvta_generic_to_shared(shared);
-  if constexpr (sizeof(T) == 1) asm volatile("ld.shared.u8 %0, [%1];" : "=r"(word) : "r"(address) : "memory");
-  else asm volatile("ld.shared.u16 %0, [%1];" : "=r"(word) : "r"(address) : "memory");
-  return word;
-#else
-  return *(const T*)shared;
-#endif
-}
-
-// The second load for 8-bit elements, by ordinary loads that the prologue then follows.
+// The second load for elements of 8 or 4 bits, as words that the prologue then takes apart.
 // `start(row, chunk)` loads what a `Chunk` of K shares, such as a scale, and returns the closure to
-// call on each element. A `Chunk` of 0 is all of K.
-template <class P, int Chunk, bool IsRagged, class Start> struct Bytes {
+// call on each word. A `Chunk` of 0 is all of K.
+template <class P, int Chunk, bool IsRagged, class Start> struct Packed {
   using Side = typename P::Side;
   using Tiles = typename P::Tiles;
-  using Element = typename P::Element;
-  static constexpr int Chunks = Chunk ? Tiles::WarpK / Chunk : 1, Span = Tiles::WarpK / Chunks;
-  struct Read { unsigned words[2 * Side::Eighths][1 + P::Crosswise]; };
+  static constexpr int Chunks = Chunk ? Tiles::WarpK / Chunk : 1, Spans = Tiles::WarpK / Tiles::Span;
+  static constexpr int Size = sizeof(typename P::Element), Pieces = P::Crosswise ? 4 / Size : 1;
+  struct Read { unsigned pieces[Pieces][Side::Eighths]; };  // of each word
 
   Start start;
   int depth;  // K
@@ -83,55 +86,47 @@ template <class P, int Chunk, bool IsRagged, class Start> struct Bytes {
     }
   }
 
-  __device__ __forceinline__ Read read(char* stage, int sixteenth) const {
-    const unsigned g = threadIdx.x % 32 / 4, t = threadIdx.x % 4, k = Tiles::slice() * Tiles::WarpK;
+  __device__ __forceinline__ Read read(char* stage, int span) const {
+    const unsigned g = threadIdx.x % 32 / 4, t = threadIdx.x % 4, first = Tiles::slice() * Spans;
     Read read;
+    if constexpr (P::Crosswise) {
 #pragma unroll
-    for (int n = 0; n < 2 * Side::Eighths; ++n) {
-      const int eighth = n / 2, half = n % 2;
-      if constexpr (P::Crosswise) {
-        const unsigned row = Side::warp_row() + 8 * eighth + g;
-#pragma unroll
-        for (int e = 0; e < 2; ++e) read.words[n][e] = load_as_word<unsigned char>(P::at(stage, k + 2 * t + e, row / 16, row % 16) + (2 * sixteenth + half) * P::Eighth);
-      } else {
-        read.words[n][0] = load_as_word<unsigned short>(P::at(stage, Side::warp_row() + g, k / 16 + sixteenth, 2 * t) + eighth * P::Eighth + 8 * half);
+      for (int n = 0; n < Pieces * Side::Eighths; ++n) {
+        // Half of the lanes take their bytes in another order, and so from other banks.
+        const unsigned byte = (Side::warp_row() + n / Pieces * 8 + g) * Size, piece = Size == 1 ? n % 4 ^ t / 2 : 0;
+        const char* const own = P::at(stage, ((first + span) * 4 + t) * Pieces + piece, byte / 16, byte % 16);
+        read.pieces[n % Pieces][n / Pieces] = Size == 1 ? *(const unsigned char*)own : *(const unsigned*)own;
       }
+    } else {
+      constexpr int Count = Side::Eighths % 4 ? 2 : 4;
+      const auto at = [&](int line, int byte) { return P::at(stage, Side::warp_row() + line, first + span, byte); };
+#pragma unroll
+      for (int n = 0; n + Count <= Side::Eighths; n += Count) ft::LoadRows::matrices<Count>(read.pieces[0] + n, at(threadIdx.x % (8 * Count), 0) + n * P::Eighth);
+      if constexpr (Side::Eighths % 2) read.pieces[0][Side::Eighths - 1] = *(const unsigned*)(at(g, 4 * t) + (Side::Eighths - 1) * P::Eighth);
     }
     return read;
   }
 
-  __device__ __forceinline__ typename Side::Fragments finish(const Read& read, int step, int sixteenth) {
+  __device__ __forceinline__ typename Side::Fragments finish(const Read& read, int step, int span) {
     typename Side::Fragments fragments;
 #pragma unroll
-    for (int n = 0; n < 2 * Side::Eighths; ++n) {
-      auto& prologue = current[n / 2 * Chunks + sixteenth * 16 / Span].finish;
-      decltype(prologue(0, 0)) pair[2];
-#pragma unroll
-      for (int e = 0; e < 2; ++e) {
-        const unsigned word = read.words[n][P::Crosswise ? e : 0], shift = P::Crosswise ? 0 : 8 * e;
-        pair[e] = prologue(Element(word >> shift), widened(word, shift));
+    for (int eighth = 0; eighth < Side::Eighths; ++eighth) {
+      unsigned word = read.pieces[0][eighth];
+      if constexpr (Pieces == 4) {
+        const auto two = [&](int first) { return __byte_perm(read.pieces[first][eighth], read.pieces[first + 1][eighth], 0x40); };
+        word = __byte_perm(two(0), two(2), threadIdx.x % 4 < 2 ? 0x5410 : 0x4501);
       }
+      auto run = current[eighth * Chunks + span * Chunks / Spans].finish(word);
       // Zeroes what lies beyond K again, since the prologue has changed the zeros there.
-      const int left = depth - step * Tiles::TileK - Tiles::slice() * Tiles::WarpK - 16 * sixteenth - n % 2 * 8 - int(threadIdx.x % 4) * 2;
-      fragments.words[Side::word(n / 2, n % 2)] = ft::pack<2>(pair).words[0] & (!IsRagged || left > 1 ? ~0u : left > 0 ? 0xffff : 0);
+      const int left = depth - step * Tiles::TileK - Tiles::slice() * Tiles::WarpK - span * Tiles::Span - int(threadIdx.x % 4) * Tiles::Run;
+#pragma unroll
+      for (int n = 0; n < Tiles::Run / 2; ++n) run.words[n] &= !IsRagged || left > 2 * n + 1 ? ~0u : left > 2 * n ? 0xffff : 0;
+      fragments.put(eighth, run);
     }
     return fragments;
   }
-
-  // Converts a byte to a float. The conversion instruction is slow, so this puts the byte into the
-  // mantissa of a float where its last bit is worth 1, and subtracts that float.
-  static __device__ __forceinline__ float widened(unsigned word, int shift) {
-    const unsigned zero = (shift ? 0x47000000 : 0x4b000000) | (Element(-1) < 0) * 128 << shift;
-#ifdef __CUDACC__
-    // One instruction does the mask and the xor, where the compiler would use two.
-    asm("lop3.b32 %0, %0, %1, %2, 0x6a;" : "+r"(word) : "r"(255 << shift), "r"(zero));
-#else
-    word = (word & 255 << shift) ^ zero;
-#endif
-    return __uint_as_float(word) - __uint_as_float(zero);
-  }
 };
 
-template <class P, int Chunk, bool IsRagged, class Start> __device__ __forceinline__ Bytes<P, Chunk, IsRagged, Start> bytes(int depth, Start start) { return {start, depth}; }
+template <class P, int Chunk, bool IsRagged, class Start> __device__ __forceinline__ Packed<P, Chunk, IsRagged, Start> packed(int depth, Start start) { return {start, depth}; }
 
 }  // namespace ft

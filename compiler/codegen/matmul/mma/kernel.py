@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,12 +14,13 @@ from compiler.codegen.matmul.mma.feeds import Feed, Route
 from compiler.codegen.matmul.mma.finish import write_finish
 from compiler.codegen.matmul.mma.resident import declare_resident, write_resident
 from compiler.codegen.matmul.mma.tiles import Tile
-from compiler.codegen.matmul.operands import MatmulOperands
+from compiler.codegen.matmul.operands import Grouped, MatmulOperands
 from compiler.codegen.writer import Writer
 from compiler.ir.dtypes import DataType
 from compiler.ir.graph import Fusion, Tensor, Value
+from compiler.ir.operations import viewed
 from compiler.ir.printer import fusion_label, value_names
-from compiler.ir.sizes import ceil_div, dynamic, smaller
+from compiler.ir.sizes import dynamic, smaller
 
 _HEADERS = ("tiling", "panels", "fragments", "mainloop", "finish")
 _PREFETCHED_BYTES = 2**14
@@ -54,7 +55,7 @@ class Mma:
     @property
     def grid(self) -> tuple[int, int, int]:
         matmul, tile = self.matmul, self.tile
-        tiles = ceil_div(matmul.m, tile.tile_m) * ceil_div(matmul.n, tile.tile_n)
+        tiles = matmul.most_tiles(matmul.a, tile.tile_m) * matmul.most_tiles(matmul.b, tile.tile_n)
         return tiles * matmul.batch * self.splits, self.cluster, 1
 
 
@@ -77,15 +78,14 @@ def generate_mma(mma: Mma, arguments: Fusion) -> Kernel:
     It is launched with the inputs and outputs of `arguments`, which correspond by position to those
     of `mma.after`, less the accumulators.
     """
-    tile, after, matmul, stream = mma.tile, mma.after, mma.matmul, mma.stream
+    tile, after, stream = mma.tile, mma.after, mma.stream
     routes = [feed.route for feed in mma.feeds]
     writer = Writer(sum(panel_bytes(tile, *routes)))
-    names, own = value_names(mma.fusion), _epilogue_names(mma)
-    sizes = ", ".join(map(str, (*vars(tile).values(), mma.cluster)))
-    m, n, k, splits = (writer.integer(size) for size in _sizes(mma))
+    widened = Fusion(mma.fusion.inputs, [f.walker.tensor for f in mma.feeds if not f.resident])
+    names, own = value_names(widened) | value_names(mma.fusion), _epilogue_names(mma)
+    sizes = ", ".join(map(str, (*vars(tile).values(), mma.cluster, max(r.run for r in routes))))
     writer.line(f"using Tiles = ft::Tiling<{sizes}>;")
-    writer.line(f"const ft::Work work = Tiles::work({m}, {n}, {k}, {splits});")
-    writer.line(f"const index_t matrix = work.matrix, member = matrix / {splits};")
+    _write_work(writer, mma, names)
     for operand in filter(None, (each.resident for each in mma.feeds)):
         names |= declare_resident(writer, operand)
     weights = next((f for f in mma.feeds if stream and f.matrix.place == stream.place), None)
@@ -94,7 +94,7 @@ def generate_mma(mma: Mma, arguments: Fusion) -> Kernel:
         for feed, start in zip(mma.feeds, (0, panel_bytes(tile, *routes)[0]), strict=True)
     )
     _write_start(writer, mma, (left, right), weights)
-    is_bfloat = str(matmul.dtype is DataType.BFloat16).lower()
+    is_bfloat = str(mma.feeds[0].walker.tensor.dtype is DataType.BFloat16).lower()
     writer.line(f"const auto acc = ft::multiply<Tiles, {is_bfloat}>(work, {left}, {right});")
     if mma.is_dependent_launch and not (stream and stream.is_one_wave):
         writer.line("ft::launch_dependents();")
@@ -104,11 +104,12 @@ def generate_mma(mma: Mma, arguments: Fusion) -> Kernel:
     parameters, integers = signature(launched, own, writer, mma.is_dependent_launch)
     if weights:
         parameters, integers = (*parameters, _IS_SETTLED), (*integers, 0)
+    headers = _headers(any(each.is_packed for each in routes), bool(mma.matmul.grouped))
     body = "\n".join(writer.lines)
     return Kernel(
         fusion=arguments,
         name=f"fused_{fusion_label(mma.fusion)}",
-        preamble=preamble(writer, _headers() + body, parameters) + _headers(),
+        preamble=preamble(writer, headers + body, parameters) + headers,
         parameters=parameters,
         body=body,
         grid=mma.grid,
@@ -122,6 +123,30 @@ def generate_mma(mma: Mma, arguments: Fusion) -> Kernel:
         early_inputs=tuple(map(mma.fusion.inputs.index, weights.sources if weights else ())),
         multiplier=f"mma.sync {tile}{mma.orientation.words(mma.splits * mma.cluster)}",
     )
+
+
+def _write_work(writer: Writer, mma: Mma, names: Mapping[Value, str]) -> None:
+    """Declares the block's `work`, and the variables that say which matrices and group it is in."""
+    matmul, (m, n, k, splits) = mma.matmul, map(writer.integer, _sizes(mma))
+    if (offsets := matmul.offsets) is None:
+        writer.line(f"const ft::Work work = Tiles::work({m}, {n}, {k}, {splits});")
+        writer.line(f"const index_t matrix = work.matrix, member = matrix / {splits};")
+        return
+    numbers = offsets.layout.offset, offsets.size, matmul.grouped_size
+    start, count, limit = (writer.integer(each and dynamic(each)) for each in numbers)
+    if mma.is_dependent_launch:
+        writer.line("ft::wait_for_prior_launch();")
+    ends = f"{names[viewed(offsets)]} + {start}"
+    writer.line(f"const ft::Groups groups{{{ends}, int({count}), int({limit})}};")
+    if matmul.grouped is Grouped.DEPTH:
+        find = f"ft::work_along_k<Tiles>(groups, {m}, {n}, {splits})"
+    else:
+        is_swapped, width = ("true", m) if mma.orientation.is_swapped else ("false", n)
+        find = f"ft::work_in_rows<Tiles, {is_swapped}>(groups, {width}, {k}, {splits})"
+    writer.line(f"const ft::GroupedWork work = {find};")
+    writer.line("if (work.member < 0) return;")
+    writer.line("const index_t matrix = work.matrix, member = work.member;")
+    writer.line("const index_t group_start = work.group.start, group_end = work.group.end;")
 
 
 def _write_start(writer: Writer, mma: Mma, operands: Sequence[str], weights: Feed | None) -> None:
@@ -162,8 +187,9 @@ def _sizes(mma: Mma) -> list[int]:
 
 
 @functools.cache
-def _headers() -> str:
-    return "".join(f"{Path(__file__).with_name(f'{n}.cuh').read_text()}\n" for n in _HEADERS)
+def _headers(is_packed: bool, is_grouped: bool) -> str:
+    names = *_HEADERS, *["pairs"] * is_packed, *["grouped"] * is_grouped
+    return "".join(f"{Path(__file__).with_name(f'{n}.cuh').read_text()}\n" for n in names)
 
 
 def _epilogue_names(mma: Mma) -> dict[Value, str]:

@@ -1,5 +1,5 @@
 // The pipelined main loop, which multiplies one tile. Loads from global memory run some stages
-// ahead of the multiplications, and loads from shared memory run 16 of K ahead.
+// ahead of the multiplications, and loads from shared memory run a span of K ahead.
 namespace ft {
 
 // An operand's two loads, and the pipeline stages between them, which begin `Start` bytes into
@@ -23,7 +23,7 @@ template <int Start, class First, class Second> struct Operand {
   __device__ __forceinline__ void put() { first.put(at(reading)); }
   __device__ __forceinline__ void fetch_scales(int step, bool is_first = false) { second.fetch(first_row, step, is_first); }
   __device__ __forceinline__ void advance() { reading = after(reading); }
-  __device__ __forceinline__ void read(int sixteenth) { next = second.read(at(reading), sixteenth); }
+  __device__ __forceinline__ void read(int span) { next = second.read(at(reading), span); }
 };
 
 template <int Start, class First, class Second> __device__ __forceinline__ Operand<Start, First, Second> operand(const Work& work, First first, Second second) {
@@ -34,16 +34,16 @@ template <int Start, class First, class Second> __device__ __forceinline__ Opera
 // and two in row g + 8, from column 2 * t.
 template <class Tiles> struct Accumulators { float blocks[Tiles::WarpM / 16][Tiles::WarpN / 8][4]; };
 
-// Multiplies a warp's part of one step, 16 of K at a time, from piece number `Sixteenth` on. It
+// Multiplies a warp's part of one step, from its span number `Span` on. It
 // recurses because `#pragma unroll` gives up on long loops.
-template <class Tiles, bool IsBfloat, int Sixteenth, class A, class B>
+template <class Tiles, bool IsBfloat, int Span, class A, class B>
 __device__ __forceinline__ void multiply_step(const Work& work, int step, A& a, B& b, Accumulators<Tiles>& acc) {
-  constexpr int Count = Tiles::WarpK / 16, Parts = Count > 1 ? Count - 1 : 1, Ahead = Tiles::Stages - 1;
-  const auto left = a.second.finish(a.next, step, Sixteenth);
-  const auto right = b.second.finish(b.next, step, Sixteenth);
+  constexpr int Count = Tiles::WarpK / Tiles::Span, Parts = Count > 1 ? Count - 1 : 1, Ahead = Tiles::Stages - 1;
+  const auto left = a.second.finish(a.next, step, Span);
+  const auto right = b.second.finish(b.next, step, Span);
   // These overwrite the last step's stage, which all warps had read before its barrier.
-  if (Sixteenth < Parts) a.copy(work.step(step + Ahead), Sixteenth, Parts), b.copy(work.step(step + Ahead), Sixteenth, Parts);
-  if (Sixteenth == Count - 1) {
+  if (Span < Parts) a.copy(work.step(step + Ahead), Span, Parts), b.copy(work.step(step + Ahead), Span, Parts);
+  if (Span == Count - 1) {
     ft::end_copies();
     a.advance(), b.advance();
     a.fetch_scales(work.step(step + 2)), b.fetch_scales(work.step(step + 2));  // no load moves past a barrier
@@ -51,13 +51,14 @@ __device__ __forceinline__ void multiply_step(const Work& work, int step, A& a, 
     ft::wait_for_copies<Ahead - 1>();
     __syncthreads();
   }
-  a.read((Sixteenth + 1) % Count), b.read((Sixteenth + 1) % Count);
+  a.read((Span + 1) % Count), b.read((Span + 1) % Count);
 #pragma unroll
-  for (int i = 0; i < Tiles::WarpM / 16; ++i) {
+  for (int n = 0; n < Tiles::Span / 16 * (Tiles::WarpM / 16); ++n) {
+    const int part = n / (Tiles::WarpM / 16), i = n % (Tiles::WarpM / 16);
 #pragma unroll
-    for (int j = 0; j < Tiles::WarpN / 8; ++j) ft::multiply_add<IsBfloat>(acc.blocks[i][j], left.words + 4 * i, right.words + 2 * j);
+    for (int j = 0; j < Tiles::WarpN / 8; ++j) ft::multiply_add<IsBfloat>(acc.blocks[i][j], left.words[part] + 4 * i, right.words[part] + 2 * j);
   }
-  if constexpr (Sixteenth + 1 < Count) multiply_step<Tiles, IsBfloat, Sixteenth + 1>(work, step, a, b, acc);
+  if constexpr (Span + 1 < Count) multiply_step<Tiles, IsBfloat, Span + 1>(work, step, a, b, acc);
 }
 
 // Starts one operand's part of `start_copies`, for a kernel that has not yet waited for the last.

@@ -14,23 +14,25 @@ __device__ __forceinline__ char* settled(char* shared) {
 }
 
 // One pipeline stage of an operand in shared memory. Its lines run along K, or along M or N if
-// `Crosswise`.
-template <class S, class T, bool IsCrosswise> struct Panel {
+// `Crosswise`. Each T holds `Fields` of the operand's elements.
+template <class S, class T, bool IsCrosswise, int Fields> struct Panel {
   using Side = S;
   using Tiles = typename S::Tiles;
   using Element = T;
   static constexpr bool Crosswise = IsCrosswise;
-  static constexpr int Lanes = 16 / sizeof(T), Lines = Crosswise ? Tiles::TileK : S::Rows;
-  static constexpr int Vectors = (Crosswise ? S::Rows : Tiles::TileK) / Lanes, Bytes = 16 * Lines * Vectors;
+  static constexpr int Lanes = 16 / sizeof(T), Depth = Tiles::TileK / Fields, Lines = Crosswise ? Depth : S::Rows;
+  static constexpr int Vectors = (Crosswise ? S::Rows : Depth) / Lanes, Bytes = 16 * Lines * Vectors;
   // The iterations that each thread takes to fill the panel.
   static constexpr int Iterations = (Lines * Vectors + Tiles::Threads - 1) / Tiles::Threads;
   static constexpr int Mixed = Vectors % 8 == 0 ? 8 : Vectors % 4 == 0 ? 4 : Vectors % 2 == 0 ? 2 : 1;
+  // The vectors of one line that a second load takes at once.
+  static constexpr int Spread = Mixed < 8 ? 1 : Crosswise ? 1 + (sizeof(T) == 4) : sizeof(T) == 2 ? Tiles::Run / 2 : 1;
 
   static constexpr int Eighth = 128 * Vectors;  // the bytes of eight lines, after which the swizzle repeats
 
   // The address of a vector. The swizzle puts the same vector of eight lines into different banks.
   static __device__ __forceinline__ char* at(char* stage, unsigned line, unsigned vector, unsigned byte = 0) {
-    return settled(stage + (16 * (line * Vectors + (vector ^ (line / (8 / Mixed) % Mixed))) + byte));
+    return settled(stage + (16 * (line * Vectors + (vector ^ (line * Spread / (8 / Mixed) % Mixed))) + byte));
   }
 
   // Calls `visit` on this thread's vector for one `iteration`, with its address in the panel, and
@@ -39,7 +41,7 @@ template <class S, class T, bool IsCrosswise> struct Panel {
     // Whether the iterations differ only by constant offsets.
     constexpr bool IsRegular = Tiles::Threads % (8 * Vectors) == 0;
     const unsigned number = threadIdx.x + iteration * Tiles::Threads * !IsRegular, line = number / Vectors, vector = number % Vectors;
-    const int lower = iteration * Tiles::Threads / Vectors * IsRegular, k = step * Tiles::TileK;
+    const int lower = iteration * Tiles::Threads / Vectors * IsRegular, k = step * Depth;
     if ((iteration + 1) * Tiles::Threads <= Lines * Vectors || line + lower < Lines)
       visit(at(stage, line, vector) + lower / 8 * Eighth, (Crosswise ? k : first_row) + int(line) + lower, int(unsigned(Crosswise ? first_row : k) / Lanes + vector));
   }
@@ -70,7 +72,7 @@ __device__ __forceinline__ int bytes_in_vector(index_t elements, int size) { ret
 
 // Zeroes all but the first `lanes` of eight 16-bit lanes. A tile's padding along K must be zero,
 // and a prologue may have changed it.
-template <class Packed> __device__ __forceinline__ Packed first_of(Packed vector, index_t lanes) {
+template <class Eight> __device__ __forceinline__ Eight first_of(Eight vector, index_t lanes) {
   if (lanes >= 8) return vector;
 #pragma unroll
   for (int n = 0; n < 4; ++n) vector.words[n] &= lanes > 2 * n + 1 ? ~0u : lanes > 2 * n ? 0xffff : 0;

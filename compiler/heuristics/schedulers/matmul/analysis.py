@@ -6,10 +6,11 @@ import functools
 from dataclasses import dataclass
 
 from compiler.codegen.matmul import dataflow
-from compiler.codegen.matmul.domain import Domain, domain_of
+from compiler.codegen.matmul.domain import Domain, Reduced, domain_of
 from compiler.codegen.matmul.epilogue import Orientation, instruction_count
-from compiler.codegen.matmul.mma.feeds import Feed, feed_of
+from compiler.codegen.matmul.mma.feeds import Feed, feeds_of
 from compiler.codegen.matmul.operands import (
+    Grouped,
     MatmulOperands,
     Matrix,
     UnsupportedError,
@@ -56,6 +57,8 @@ class Analysis:
         own = dataflow.only_matmul(divided.in_tiles)[1]
         _check_finish(divided, own)
         domain = domain_of(divided.in_tiles, own, matmul.is_tall)
+        if matmul.grouped is Grouped.ROWS and domain.reduced is Reduced.M:
+            raise UnsupportedError("a reduction goes down its rows, whose tiles vary in number")
         return Analysis(fusion, operation, result, matmul, domain, divided.in_tiles)
 
     @property
@@ -64,18 +67,19 @@ class Analysis:
 
     @property
     def has_prologue(self) -> bool:
-        return any(matrix.has_prologue for matrix in self.matrices)
+        """Whether an operand is computed, and not only gathered as any kernel can."""
+        return any((matrix.table or matrix).has_prologue for matrix in self.matrices)
 
     @cached_property
     def feeds(self) -> tuple[Feed, Feed]:
         """How the generated kernel loads A and B."""
-        a, b = (feed_of(self.operation, self.matmul, matrix) for matrix in self.matrices)
-        return a, b
+        return feeds_of(self.operation, self.matmul)
 
     def orientation(self, splits: int, is_swapped: bool) -> Orientation:
         """That of the kernel's tiles. If K is split, they only store their partial sums."""
         domain = Domain(self.domain.along_m) if splits > 1 else self.domain
-        return Orientation(self.matmul.is_tall, splits > 1, is_swapped, domain)
+        is_grouped = self.matmul.grouped is Grouped.ROWS
+        return Orientation(self.matmul.is_tall, splits > 1, is_swapped, domain, is_grouped)
 
     @property
     def reduction_count(self) -> int:
@@ -97,6 +101,14 @@ class Analysis:
             return matrix.tensor.distinct_bytes
         return sum(each.distinct_bytes for each in self.sources(matrix))
 
+    @property
+    def factor_bytes(self) -> int:
+        """The bytes of both operands in memory. With few rows, some groups' matrices are not read."""
+        a, b = ((each.table or each).tensor.distinct_bytes for each in self.matrices)
+        if self.matmul.grouped is Grouped.ROWS:
+            b = b * self.matmul.typical_sizes[3] // typical(self.matmul.batches[0])
+        return a + b
+
     @cached_property
     def epilogue_reads(self) -> list[Tensor]:
         """The input tensors that go into neither A nor B."""
@@ -111,14 +123,15 @@ class Analysis:
     def epilogue_instructions(self) -> int:
         """The epilogue's estimated instructions for each element of the matmul's result.
 
-        They include the bias, any load that is of more than a row or a column, and the stores other
+        They include scales, a bias, any load that is of more than a row or a column, and the stores other
         than the first output's.
         """
         fusion = self.in_tiles
         matmul, result = dataflow.only_matmul(fusion)
         before, size = set(operations_for(matmul.tensor_inputs[:2])), typical(result.size)
         shares: dict[Value, float] = {result: 1}  # the elements of a tensor for each of the result
-        count, is_down = len(matmul.inputs) - 2.0, self.orientation(1, False).reduces_down
+        count = len(matmul.biases) + len(matmul.scales) * (self.matmul.a.scales is None) + 0.0
+        is_down = self.orientation(1, False).reduces_down
         for op in (each for each in fusion.operations() if each not in before):
             if op.is_reduction:
                 count += _FOLDING.get(op.name, _FOLDING[None])[is_down] * (op.name not in _FREE)

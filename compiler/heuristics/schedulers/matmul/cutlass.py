@@ -18,9 +18,7 @@ from compiler.heuristics.schedulers.matmul import (
 )
 from compiler.heuristics.schedulers.matmul.analysis import Analysis, analyze
 from compiler.heuristics.schedulers.matmul.cutlass_costs import (
-    RULE_TILES,
     SPLITS,
-    TUNER_TILES,
     Costs,
     CutlassConfig,
     filling,
@@ -30,6 +28,7 @@ from compiler.heuristics.space import Knob, Params, Space, why_out_of_range
 from compiler.ir.dtypes import DataType
 from compiler.ir.graph import Fusion
 from compiler.ir.operations import viewed
+from compiler.ir.ops.matmuls import stored_operands
 from compiler.ir.sizes import ceil_div, typical
 from compiler.launch.program import Program
 from compiler.matmul_cutlass.gemm import RASTERS, Gemm
@@ -93,17 +92,14 @@ def _why_invalid(problem: Problem, params: Params) -> str | None:
         Demands.of(support.staged(problem)),
         (bool(params["swap_operands"]), int(params["split_k"])),
     )
-    return (
-        tile.why_invalid()
-        or demands.why_across_pieces(tile, *division)
-        or problem.target.why_no_cluster(tile.cluster_m * tile.cluster_n)
+    return demands.why_no_cutlass_tile(tile, *division) or problem.target.why_no_cluster(
+        tile.cluster_m * tile.cluster_n
     )
 
 
 def _mainloop(problem: Problem, params: Params) -> Mainloop:
     matmul = support.staged(problem).matmul
-    layout = (matmul.swapped() if params["swap_operands"] else matmul).layout
-    return Mainloop(matmul.dtype, layout, _tile(params))
+    return Mainloop.of(matmul.swapped() if params["swap_operands"] else matmul, _tile(params))
 
 
 def default(problem: Problem) -> Params:
@@ -118,10 +114,9 @@ def _complete(problem: Problem, manual: Params) -> Params:
     """
     if not manual.keys() & _TILE_KNOBS:
         return {**default(problem), **manual}
+    costs = cutlass_costs.costs_of(problem)
     plain = [
-        t
-        for _, t in cutlass_costs.costs_of(problem).ranked(RULE_TILES)
-        if t == CutlassConfig(t.tile, False, 1)
+        t for _, t in costs.ranked(costs.tiles.by_rule) if t == CutlassConfig(t.tile, False, 1)
     ]
     points = [{**_params(config), **manual} for config in plain]
     usable = (point for point in points if not why_out_of_range(KNOBS, point))
@@ -137,7 +132,7 @@ def _shortlist(problem: Problem) -> list[Params]:
     costs = cutlass_costs.costs_of(problem)
     best, by_rule = costs.by_rule
     configs, built = [by_rule], {(by_rule.tile, by_rule.is_swapped)}
-    for estimate, config in costs.ranked(TUNER_TILES):
+    for estimate, config in costs.ranked(costs.tiles.tuned):
         wider = built | {(config.tile, config.is_swapped)}
         is_likely = estimate < _MOST_SLOWDOWN * best and len(wider) <= _MAINLOOPS_SEARCHED
         splits_tried = sum(
@@ -192,20 +187,20 @@ def launching(
             fusion, lambda bare: launching(kind, analyze(bare), config, order, target), target
         )
 
-    # A linear's bias must be added before the result is rounded. Where the pingpong schedule hides
-    # the latency of its load, it is added straight to the accumulators. They can then be rounded at
-    # once, and take half the registers and half the time to pass through shared memory.
-    is_hidden = splits == 1 and tile.schedule == PINGPONG and not is_swapped
-    is_hidden &= not tile.is_folded(analysis.domain.distance)
-    early_bias = dataflow.paired_bias(fusion, operation) if is_hidden else None
-    is_rounded = splits == 1 and (len(operation.inputs) == 2 or early_bias is not None)
-    dtype = analysis.result.dtype if is_rounded else DataType.Float
+    # Scales and a bias come before the result is rounded. If they go straight to the accumulators,
+    # those can be rounded at once, and take half the registers and half the time to pass through
+    # shared memory. For a bias alone that pays only where the pingpong schedule hides its load.
+    is_hidden = tile.schedule == PINGPONG and not tile.is_folded(analysis.domain.distance)
+    terms = dataflow.terms_of_sums(fusion, operation) if splits == 1 else None
+    if terms and (is_swapped or not (is_hidden or operation.scales)):
+        terms = None
+    dtype = DataType.Float if terms is None else analysis.result.dtype
     accumulators = matmul_rewrites.accumulators_like(
         analysis.result, dtype, splits, analysis.domain.along_m
     )
-    orientation = replace(analysis.orientation(splits, is_swapped), bias=early_bias)
+    orientation = replace(analysis.orientation(splits, is_swapped), terms=terms or ())
 
-    factors = [viewed(piece.tensor) for each in analysis.matrices for piece in each.pieces]
+    factors = list(map(viewed, stored_operands(operation)))
 
     def kernel(after: Fusion, arguments: Fusion) -> Gemm:
         pairs = overwritable(after, orientation)
@@ -223,7 +218,7 @@ def launching(
         )
 
     span = orientation.reduced_side(tile.slab, tile.tile_n)
-    return launches.in_tiles(analysis, accumulators, early_bias is None, span, kernel, target)
+    return launches.in_tiles(analysis, accumulators, terms is None, span, kernel, target)
 
 
 def _params(config: CutlassConfig) -> Params:

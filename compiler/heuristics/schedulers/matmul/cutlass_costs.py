@@ -7,38 +7,17 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, fields
 
+from compiler.codegen.matmul.operands import Grouped
 from compiler.heuristics.problem import Problem
 from compiler.heuristics.scheduler import Features
 from compiler.heuristics.schedulers.matmul import launches, support
 from compiler.heuristics.schedulers.matmul.analysis import Analysis, analyze
+from compiler.heuristics.schedulers.matmul.cutlass_tiles import Tiles, tiles_for
 from compiler.heuristics.schedulers.matmul.demands import Demands
 from compiler.ir.sizes import ceil_div, round_up
 from compiler.lazy import cached_property
-from compiler.matmul_cutlass.tiles import COOPERATIVE, PINGPONG, Tile
+from compiler.matmul_cutlass.tiles import PINGPONG, Tile
 
-# The rule chooses among `RULE_TILES`, and the tuner among `TUNER_TILES`. Any valid tile can be set
-# by hand.
-RULE_TILES = (
-    Tile(128, 256, 64, 2, 1, COOPERATIVE),
-    Tile(128, 192, 64, 2, 1, PINGPONG),
-    Tile(192, 128, 64, 1, 2, PINGPONG),
-    Tile(192, 96, 64, 1, 2, PINGPONG),
-    Tile(128, 128, 64, 1, 1, COOPERATIVE),
-    Tile(64, 128, 64, 1, 1, PINGPONG),
-    Tile(64, 64, 128, 1, 1, PINGPONG),
-    Tile(64, 32, 128, 1, 1, PINGPONG),
-    Tile(64, 16, 256, 1, 1, PINGPONG),
-)
-TUNER_TILES = (
-    *RULE_TILES,
-    Tile(128, 256, 64, 1, 1, COOPERATIVE),
-    Tile(128, 224, 64, 2, 1, COOPERATIVE),
-    Tile(128, 128, 64, 2, 1, PINGPONG),
-    Tile(128, 96, 64, 2, 1, PINGPONG),
-    Tile(128, 96, 64, 1, 1, COOPERATIVE),
-    Tile(128, 96, 64, 1, 2, COOPERATIVE),
-    Tile(64, 96, 128, 1, 1, PINGPONG),
-)
 SPLITS = (1, 2, 3, 4, 5, 6, 7, 8, 10, 11, 12, 14, 16, 22, 26, 32, 44, 64)
 
 # Fitted to timings on an H100. The first three are microseconds, and the other times picoseconds.
@@ -87,18 +66,19 @@ class Costs:
         """The model for a matmul whose epilogue takes `instructions` and moves `other_bytes`."""
         matmul = analysis.matmul
         a, b, itemsize = matmul.a, matmul.b, matmul.dtype.itemsize
+        m, n, k, batch = matmul.typical_sizes
         return Costs(
-            m=int(matmul.m),
-            n=int(matmul.n),
-            k=int(matmul.k),
-            batch=int(matmul.batch),
+            m=m,
+            n=n,
+            k=k,
+            batch=batch,
             itemsize=itemsize,
             a_transposed=int(a.is_transposed),
             b_transposed=int(b.is_transposed),
             a_off_line=int(a.pieces[0].leading_stride * itemsize % 128 != 0),
             b_off_line=int(b.pieces[0].leading_stride * itemsize % 128 != 0),
             epilogue_instructions=int(instructions),
-            least_bytes=int(a.tensor.distinct_bytes + b.tensor.distinct_bytes + other_bytes),
+            least_bytes=int(analysis.factor_bytes + other_bytes),
             multiprocessors=multiprocessors,
             demands=Demands.of(analysis),
         )
@@ -108,10 +88,14 @@ class Costs:
         own = {each.name: features[each.name] for each in fields(Costs)[:-1]}
         return Costs(**own, demands=Demands.among(features))
 
+    @property
+    def tiles(self) -> Tiles:
+        return tiles_for(Grouped(self.demands.grouped), bool(self.demands.summing))
+
     @cached_property
     def by_rule(self) -> tuple[float, CutlassConfig]:
         """The estimated microseconds of the rule's configuration, and that configuration."""
-        return self.ranked(RULE_TILES)[0]
+        return self.ranked(self.tiles.by_rule)[0]
 
     def ranked(self, tiles: Sequence[Tile]) -> list[tuple[float, CutlassConfig]]:
         """The configurations of these tiles, each with its microseconds, the fastest first."""
@@ -123,7 +107,7 @@ class Costs:
                 count = self.blocks(CutlassConfig(tile, is_swapped, 1))
                 most = min(self.steps(tile) // 2, 3 * self.multiprocessors // count)
                 for splits in (n for n in SPLITS if n <= max(most, 1)):
-                    if self.demands.why_across_pieces(tile, is_swapped, splits) is None:
+                    if self.demands.why_no_cutlass_tile(tile, is_swapped, splits) is None:
                         yield CutlassConfig(tile, is_swapped, splits)
 
     def steps(self, tile: Tile) -> int:
@@ -134,6 +118,9 @@ class Costs:
         tile, (m, n) = config.tile, (self.n, self.m) if config.is_swapped else (self.m, self.n)
         down = round_up(ceil_div(m, tile.tile_m), tile.cluster_m)
         across = round_up(ceil_div(n, tile.tile_n), tile.cluster_n)
+        if self.demands.grouped == Grouped.ROWS:  # each group ends halfway through a cluster's rows
+            down = max(m * self.batch // tile.tile_m + self.batch * tile.cluster_m // 2, self.batch)
+            return down * across
         return down * across * self.batch * config.splits
 
     def _row_bytes(self, is_transposed: int, is_off_line: int, side: int, tile: Tile) -> float:

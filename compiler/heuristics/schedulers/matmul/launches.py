@@ -92,7 +92,7 @@ def with_epilogue_apart(
 def in_tiles(
     analysis: Analysis,
     accumulators: Tensor,
-    adds_bias: bool,
+    are_bare: bool,
     span: int,
     kernel: MakeKernel,
     target: Target,
@@ -104,7 +104,7 @@ def in_tiles(
     """
     fusion, divided = analysis.fusion, Divided.of(analysis.fusion)
     own, inputs = divided.in_tiles, divided.fusion.inputs
-    after = matmul_rewrites.after_accumulators(own, only_matmul(own)[0], accumulators, adds_bias)
+    after = matmul_rewrites.after_accumulators(own, only_matmul(own)[0], accumulators, are_bare)
     if accumulators.rank > analysis.result.rank:
         storing = extract([*inputs, accumulators], [copy_of(accumulators)])
         return _adding_splits(

@@ -21,7 +21,7 @@ KNOBS = cutlass.KNOBS  # all but `kernel` are ignored, but records and tuned fil
 
 
 def why_declined(problem: Problem) -> str | None:
-    return support.why_no_kernel(problem)
+    return support.why_no_kernel(problem) or support.why_no_library(problem)
 
 
 def space(problem: Problem) -> Space:

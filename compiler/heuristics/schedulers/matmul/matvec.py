@@ -21,8 +21,8 @@ _MOST_ROWS, _MOST_SEARCHED = 8, 3
 def why_declined(problem: Problem) -> str | None:
     if reason := support.why_no_kernel(problem):
         return reason
-    if only_matmul(problem.fusion)[0].is_convolution:
-        return "a convolution is not rewritten as a reduction"
+    if (op := only_matmul(problem.fusion)[0]).is_convolution or op.is_grouped or op.scales:
+        return f"a {op.name} is not rewritten as a reduction"
     matmul = analyze(problem.fusion).matmul
     if min(typical(matmul.m), typical(matmul.n)) > _MOST_ROWS:
         return f"a reduction reads B again for each row, so M or N must be at most {_MOST_ROWS}"

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterator
-from dataclasses import astuple, fields, replace
+from dataclasses import astuple, fields
 
 from compiler.codegen.kernel import Kernel
 from compiler.codegen.matmul.mma.kernel import Mma, generate_mma
@@ -37,10 +37,10 @@ KNOBS = (
     Knob("kernel", (KERNEL,)),
     Knob("tile_m", tuple(range(16, 257, 16))),
     Knob("tile_n", tuple(range(8, 257, 8))),
-    Knob("tile_k", (16, 32, 64, 128, 256, 512)),
+    Knob("tile_k", (16, 32, 64, 128, 256, 512, 1024, 2048)),
     Knob("warp_m", tuple(range(16, 161, 16))),
     Knob("warp_n", tuple(range(8, 161, 8))),
-    Knob("warp_k", (16, 32, 64, 128)),
+    Knob("warp_k", (16, 32, 64, 128, 256)),
     Knob("stages", (2, 3, 4, 5, 6, 7, 8)),
     Knob("swap_operands", (0, 1)),
     Knob("split_k", SPLITS),
@@ -160,7 +160,7 @@ def _launching(segment: Fusion, config: MmaConfig, target: Target) -> Program:
     (a, b), orientation = analysis.feeds, analysis.orientation(splits, is_swapped)
     stream = streaming.stream_of(analysis, config, target)
     if distance := orientation.domain.distance:
-        b = replace(b, fold=(distance, (tile.tile_m if is_swapped else tile.tile_n) // 2))
+        b = b.folded(distance, (tile.tile_m if is_swapped else tile.tile_n) // 2)
 
     def kernel(after: Fusion, arguments: Fusion) -> Kernel:
         norm = norms.scheduled_norm(analysis, tile.threads, target)

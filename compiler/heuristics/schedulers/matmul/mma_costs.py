@@ -213,7 +213,9 @@ def why_unfit(problem: Problem, config: MmaConfig) -> str | None:
     if (size := costs.shared_bytes(config)) > target.shared_bytes:
         return f"this tile takes {size:,} bytes of shared memory, and {target.shared_bytes:,} fit"
     right = costs.sides(config)[1]
-    if right.route == Route.BYTES and right.is_transposed and tile.tile_n % 16:
+    if Route.NIBBLES in (costs.a.route, costs.b.route) and tile.warp_k < 32:
+        return "4-bit elements are unpacked 32 of K at a time, so warp_k must be at least that"
+    if Route(right.route).is_packed and right.is_transposed and tile.tile_n % 16:
         return "8-bit elements are copied 16 at a time, so tile_n must be a multiple of 16"
     return "the grid would have 2^31 blocks or more" if costs.blocks(config) >= 2**31 else None
 
@@ -263,15 +265,13 @@ def _for_each_element(feed: Feed) -> list[Operation]:
 def costs_of(problem: Problem) -> Costs:
     analysis = analyze(problem.fusion)
     matmul = analysis.matmul
+    sizes = matmul.typical_sizes if matmul.grouped else (matmul.m, matmul.n, matmul.k, matmul.batch)
     known = {
         **features(problem),
         **Demands.of(analysis).features,
-        "m": matmul.m,
-        "n": matmul.n,
-        "k": matmul.k,
-        "batch": matmul.batch,
-        "a_transposed": matmul.a.is_transposed,
-        "b_transposed": matmul.b.is_transposed,
+        **dict(zip(("m", "n", "k", "batch"), sizes, strict=True)),
+        "a_transposed": analysis.feeds[0].matrix.is_transposed,
+        "b_transposed": analysis.feeds[1].matrix.is_transposed,
         "epilogue_instructions": analysis.epilogue_instructions,
         "multiprocessors": problem.target.multiprocessors,
     }
@@ -307,7 +307,7 @@ def _step(tile: Tile, left: Side, right: Side, resident_bytes: int) -> tuple[flo
             registers += 10 * ceil_div(elements, 8 * tile.threads)
         if side.route == Route.RESIDENT:
             loading += elements * _FRAGMENT
-        if side.route == Route.BYTES:
+        if Route(side.route).is_packed:
             each = _BYTE * (_CROSSWISE_BYTE if side.is_transposed else 1) + prologue
             loading += elements * readers * each
         wait = max(wait, _LOAD_WAIT if is_computed else _COPY_WAIT / (tile.stages - 1))

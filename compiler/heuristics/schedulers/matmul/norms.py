@@ -36,6 +36,8 @@ def why_not_resident(analysis: Analysis, target: Target) -> str | None:
     if not (normed := _normed(analysis)):
         return None
     matrix, matmul = normed[0], analysis.matmul
+    if matmul.dtype.is_float8:
+        return f"{matrix.name} follows a reduction, and is of 8-bit floats"
     if len(normed) > 1:
         return "both operands follow a reduction"
     if capacity(matrix.tensor.size) > MOST_NORMED:

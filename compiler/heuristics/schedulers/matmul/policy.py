@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
+from compiler.codegen.matmul.mma.feeds import Route
 from compiler.codegen.matmul.operands import UnsupportedError
 from compiler.heuristics.problem import Problem
 from compiler.heuristics.scheduler import Features
@@ -50,7 +51,7 @@ def preferred_kernel(problem: Problem) -> str:
     if support.why_no_cutlass(problem) is None:
         return support.CUTLASS
     is_faster = mma_costs.estimate(problem) < _unfused_microseconds(problem)
-    return support.MMA if is_faster else support.LIBRARY
+    return support.MMA if is_faster or support.why_no_library(problem) else support.LIBRARY
 
 
 def microseconds(problem: Problem) -> float:
@@ -85,7 +86,8 @@ def features(problem: Problem) -> Features:
 def is_beyond_models(problem: Problem) -> bool:
     """Whether a matmul has what no model was fitted to.
 
-    That is joined operands, slices or collectives, or the gain from streaming weights early.
+    That is joined or packed operands, 8-bit floats, groups, slices or collectives, or the gain from
+    streaming weights early.
     """
     if not any(op.is_matmul for op in problem.fusion.operations()):
         return False
@@ -95,6 +97,8 @@ def is_beyond_models(problem: Problem) -> bool:
         return False
     has_collective = any(op.is_collective for op in problem.fusion.operations())
     is_unusual = analysis.is_joined or has_collective or bool(analysis.domain.sections)
+    is_unusual |= analysis.matmul.dtype.is_float8 or bool(analysis.matmul.grouped)
+    is_unusual |= any(each.route is Route.NIBBLES for each in analysis.feeds)
     return is_unusual or streaming.config_for(problem) is not None
 
 

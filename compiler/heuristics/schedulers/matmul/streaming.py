@@ -41,7 +41,7 @@ _TILES = (
 def _weights_of(analysis: Analysis) -> Feed | None:
     """The large operand of a matmul of few rows, if it is copied from addresses that are fixed."""
     sizes = [typical(each.size) for each in analysis.matrices]
-    if not min(sizes) <= _FEW_ROWS < max(sizes):
+    if analysis.matmul.grouped or not min(sizes) <= _FEW_ROWS < max(sizes):
         return None
     weights = analysis.feeds[sizes.index(max(sizes))]
     if not weights.route.is_asynchronous:

@@ -75,15 +75,20 @@ def has_windows(problem: Problem) -> bool:
 
 
 def is_alone(problem: Problem) -> bool:
-    """Whether the matmul is all the segment's work, so that `expr_eval` can call the library."""
+    """Whether the matmul is all the segment's work, and `expr_eval` can call the library for it."""
     fusion = problem.fusion
-    return expr_eval.work(fusion) == fusion.outputs == [only_matmul(fusion)[1]]
+    is_lone = expr_eval.work(fusion) == fusion.outputs == [only_matmul(fusion)[1]]
+    return is_lone and why_no_library(problem) is None
+
+
+def why_no_library(problem: Problem) -> str | None:
+    return expr_eval.why_no_routine(only_matmul(problem.fusion)[0], problem.target)
 
 
 def why_no_mma(problem: Problem) -> str | None:
     """Why the generated tensor-core kernel cannot run the matmul, or None."""
     matmul, target = analyze(problem.fusion).matmul, problem.target
-    if not matmul.dtype.is_float16:
+    if not matmul.dtype.is_narrow:
         return f"the generated kernel takes float16 and bfloat16, and not {matmul.dtype.value}"
     if not target.has_mma:
         return f"the generated kernel needs sm_80 or later, and this is {target.name}"
@@ -129,7 +134,8 @@ def unreadable_operands(analysis: Analysis) -> list[Matrix]:
 def staging(fusion: Fusion) -> launches.Staging:
     """The segment, divided into the padded copies that CUTLASS needs and the rest."""
     analysis = analyze(fusion)
-    copies = {each.place: launches.padded(each) for each in unreadable_operands(analysis)}
+    wanted = (tma.as_wanted(analysis.matmul, each) for each in unreadable_operands(analysis))
+    copies = {each.place: launches.padded(each) for each in wanted}
     return launches.Staging.of(analysis.fusion, copies)
 
 

@@ -1,0 +1,122 @@
+"""Finds how an operand's elements are packed into 32-bit words, if they take 8 or 4 bits each."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+from compiler.codegen.matmul.mma.walks import LONGEST_CHUNK, OperandWalk, Walker
+from compiler.codegen.transfer import Place
+from compiler.ir.dtypes import DataType
+from compiler.ir.elements import Element, Step
+from compiler.ir.graph import MAX_ALIGNMENT, Tensor
+from compiler.ir.index import Index
+
+ALL_OF_K = 0
+_SOURCES = (DataType.Int8, DataType.UInt8, DataType.Int32)
+
+
+@dataclass(frozen=True)
+class Packing:
+    """An operand of which each `run` of elements along K comes from 32 bits of one tensor.
+
+    All else that its prologue reads, such as scales and zero points, is constant over a `chunk`.
+    """
+
+    source: Tensor
+    run: int  # 4 or 8
+    chunk: int
+    is_transposed: bool  # whether the source is contiguous along M or N, and not along K
+
+    @property
+    def per_word(self) -> int:
+        """The source's elements in 32 bits."""
+        return 4 // self.source.dtype.itemsize
+
+    @property
+    def fields(self) -> int:
+        """The operand's elements in one of the source's."""
+        return self.run // self.per_word
+
+    def copied(self, walker: Walker) -> tuple[OperandWalk, list[Element]]:
+        """A vector of 16 bytes of the source, and its read."""
+        walk = walker.vector(MAX_ALIGNMENT // self.source.dtype.itemsize, self.fields)
+        return walk, [each for each in walk.reads if each.tensor is self.source]
+
+    def places_in_word(self, walk: OperandWalk) -> dict[Element, int] | None:
+        """Which of a word's elements each of a run's reads is. None if they lie in no one word."""
+        reads = [each for each in walk.reads if each.tensor is self.source]
+        first = next(each for each in reads if _is_read_for(walk.result, each, walk))
+        pace = first.address.slope(walk.lane)  # from one word to the next
+        if not pace or (pace != self.per_word and not self.is_transposed):
+            return None
+        gaps = {each: (each.address + first.address * -1) * self.per_word for each in reads}
+        places = {Index(constant=number * pace): number for number in range(self.per_word)}
+        is_word = all(each in places for each in gaps.values())
+        return {each: places[gap] for each, gap in gaps.items()} if is_word else None
+
+
+def packing_of(walker: Walker) -> Packing | None:
+    """An operand's packing, or None if it has none that the second load could take apart."""
+    reads = (each.tensor for each in walker.vector(1).reads)
+    sources = (each for each in reads if each.dtype in _SOURCES or each.dtype.is_signed_float8)
+    if (source := max(sources, key=lambda each: each.distinct_bytes, default=None)) is None:
+        return None
+    for is_transposed in (walker.matrix.is_transposed, not walker.matrix.is_transposed):
+        own = replace(walker, matrix=replace(walker.matrix, is_transposed=is_transposed))
+        for run in (4, 8):
+            packing = Packing(source, run, ALL_OF_K, is_transposed)
+            if _is_copied(packing, own) and (chunk := _chunk(packing, own)) is not None:
+                return replace(packing, chunk=chunk)
+    return None
+
+
+def is_one_copy(walk: OperandWalk, element: Element) -> bool:
+    """Whether cp.async can take each vector: whole, from an aligned address."""
+    address, lane = element.address, walk.lane
+    if any(lane in each.index.variables for each in element.mask):
+        return False
+    length = walk.inside.limit if lane in walk.summed.variables else walk.own_size
+    if lane not in address.variables and length == 1:
+        address += Index.of(lane)  # only the first lane is ever read
+    place = Place("", address, element.tensor.dtype, element.tensor.layout.alignment, (0, 0))
+    return place.aligned_width(lane) == lane.extent
+
+
+def _is_copied(packing: Packing, walker: Walker) -> bool:
+    walk, reads = packing.copied(walker)
+    is_plain = len(reads) == 1 and all(map(_needs_no_test, walk.stage.steps))
+    return is_plain and is_one_copy(walk, reads[0])
+
+
+def _chunk(packing: Packing, walker: Walker) -> int | None:
+    """The longest stretch of K over which only the source varies, or None if that is too short."""
+    chunk = LONGEST_CHUNK
+    while chunk >= 4 * packing.run:
+        walk = walker.run(packing.run, chunk)
+        others = [s.element for s in walk.stage.steps if _is_given(s, packing.source)]
+        moved = {v for each in others for index in each.index for v in index.variables}
+        is_plain = walk.lane not in moved and all(map(_needs_no_test, walk.stage.steps))
+        if is_plain and packing.places_in_word(walk):
+            return chunk if moved & walk.summed.variables else ALL_OF_K
+        chunk //= 2
+    return None
+
+
+def _is_given(step: Step, source: Tensor) -> bool:
+    """Whether a step's value follows from its index, and not from the source."""
+    op = step.element.tensor.definition
+    return step.element.tensor is not source and (op is None or op.name in ("iota", "philox"))
+
+
+def _needs_no_test(step: Step) -> bool:
+    """Whether a step is the same for all its elements, unlike a gather or most pads."""
+    op = step.element.tensor.definition
+    return not any(step.conditions) and not (op and op.is_gather)
+
+
+def _is_read_for(result: Element, read: Element, walk: OperandWalk) -> bool:
+    needed = {result}
+    for step in reversed(walk.stage.steps):
+        if step.element in needed:
+            needed.update(each for each in step.operands if isinstance(each, Element))
+    return read in needed

@@ -1,0 +1,53 @@
+"""Gives a grouped matmul's gather of tokens the form in which its kernel can do that as it loads.
+
+A mixture of experts copies each token once for each of its experts, and that copy is then never made.
+The form is a `lookup` along the grouped axis. Its table and its positions are in memory, and the
+kernel that stores the positions has checked their range.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+
+from compiler.ir.building import counting, looked_up, moved, stretchable
+from compiler.ir.graph import Operation, Tensor, Value
+from compiler.ir.layout import allocated
+from compiler.ir.operations import apply_to_tensors, cast_tensor
+from compiler.ir.ops.grouped import grouped_axes
+
+
+def with_gathers(matmul: Operation, outputs: Collection[Value]) -> Tensor | None:
+    """A grouped matmul with a gathered operand in that form, or None if it has none."""
+    operands = matmul.tensor_inputs
+    for place, dim in grouped_axes(matmul).items():
+        if found := _as_lookup(operands[place], dim, outputs):
+            operands[place] = found
+            result = apply_to_tensors(matmul.name, operands, matmul.output.dtype)
+            assert result.definition is not None
+            result.definition.flags, result.definition.location = matmul.flags, matmul.location
+            return result
+    return None
+
+
+def _as_lookup(operand: Tensor, dim: int, outputs: Collection[Value]) -> Tensor | None:
+    """An operand as a lookup along `dim`, if it gathers whole rows that are not stored anyway."""
+    gathered, is_flipped = operand, False
+    while (op := gathered.definition) and _keeps_values(op, operand) and gathered not in outputs:
+        is_flipped ^= op.name == "permute" and op.dims == (1, 0)
+        gathered = op.tensor_inputs[0]
+    if not (op and op.is_gather and op.dims == (0,) == (dim ^ is_flipped,)) or gathered in outputs:
+        return None
+    table, index = op.tensor_inputs
+    if gathered.shape[1] != table.shape[1] or allocated(index).layout.moving_axes != index.axes[:1]:
+        return None
+    rows, column = counting(table.shape[0]), moved("select", index, [1], [0])
+    positions = apply_to_tensors(op.name, [rows, column], rows.dtype, [0])
+    assert positions.definition is not None
+    positions.definition.flags, positions.definition.location = op.flags, op.location
+    table = stretchable(cast_tensor(table, operand.dtype))
+    return looked_up(moved("permute", table, [1, 0]) if is_flipped else table, positions, dim)
+
+
+def _keeps_values(op: Operation, operand: Tensor) -> bool:
+    """Whether an op may as well be done to the table: a transpose, or a cast to the operand's type."""
+    return op.name == "permute" or (op.name == "cast" and op.output.dtype is operand.dtype)

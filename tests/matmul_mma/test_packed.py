@@ -1,0 +1,179 @@
+"""Weights of 4 and 8 bits, which stay packed up to the registers. PyTorch runs the same functions."""
+
+import random
+
+import pytest
+import torch
+
+from compiler import fuse, ops
+from compiler.frontend.traced import Traced
+from tests.matmul_mma.running import SLICED, SQUARE, explained, run_mma, tile
+
+ROWS, DEPTH, GROUP = 48, 256, 64
+WAYS = {
+    "square": SQUARE,
+    "sliced": SLICED,
+    "long": tile((16, 8, 512), (16, 8, 256), 2, swap_operands=1),
+    "odd": tile((16, 48, 64), (16, 24, 64), 2),
+}
+
+
+def like(x):
+    return ops if isinstance(x, Traced) else torch
+
+
+def counting(x, count, step):
+    if isinstance(x, Traced):
+        return ops.iota(count, 0, step, torch.int32)
+    return torch.arange(0, count * step, step, dtype=torch.int32, device=x.device)
+
+
+def interleaved(low, high):
+    return like(low).cat([low[..., None], high[..., None]], -1).reshape(low.shape[0], -1)
+
+
+def words(w):
+    return ((w[..., None] >> counting(w, 8, 4)) & 15).reshape(w.shape[0], -1)
+
+
+def words_down(w):
+    """GPTQ's layout, in which a word has eight of a column's elements."""
+    return ((w[:, None] >> counting(w, 8, 4)[:, None]) & 15).reshape(-1, w.shape[1]).T
+
+
+# Each is a dtype, whether it is stored transposed, its fields, and what unpacks it.
+LAYOUTS = {
+    "low_first": (torch.uint8, False, 2, lambda w: interleaved(w & 15, w >> 4)),
+    "high_first": (torch.uint8, False, 2, lambda w: interleaved((w & 0xF0) >> 4, w & 0x0F)),
+    "divided": (torch.uint8, False, 2, lambda w: interleaved(w % 16, w // 16)),
+    "signed": (torch.int8, False, 2, lambda w: interleaved((w << 4) >> 4, w >> 4)),
+    "flipped": (torch.int8, False, 2, lambda w: (interleaved(w & 15, (w >> 4) & 15) ^ 8) - 8),
+    "selected": (torch.int8, False, 2, lambda w: (q := interleaved(w & 15, w >> 4)) - 16 * (q > 7)),
+    "words": (torch.int32, False, 8, words),
+    "words_down": (torch.int32, True, 8, words_down),
+    "bytes_down": (torch.uint8, True, 2, lambda w: interleaved(w.T & 15, w.T >> 4)),
+    "int8": (torch.int8, False, 1, lambda w: w),
+    "uint8": (torch.uint8, False, 1, lambda w: w),
+    "int8_down": (torch.int8, True, 1, lambda w: w.T),
+    "int8_in_words": (torch.int32, False, 4, lambda w: ((w[..., None] >> counting(w, 4, 8)) & 255).reshape(w.shape[0], -1)),
+}
+FORMS = {
+    "bare": lambda q, s, z: q.to(s.dtype),
+    "symmetric": lambda q, s, z: (q.to(s.dtype) - 8) * s,
+    "zero": lambda q, s, z: (q.to(s.dtype) - z) * s,
+    "offset": lambda q, s, z: (q.to(s.dtype) - 8) * s + z,
+    "integers": lambda q, s, z: (q.to(torch.int32) - z.to(torch.int8)).to(s.dtype) * s,
+    "wrapping": lambda q, s, z: (q.to(torch.uint8) - z.to(torch.int8).to(torch.uint8)).to(s.dtype) * s,
+    "float32": lambda q, s, z: ((q.to(torch.float32) - z) * (s.to(torch.float32) * 0.5)).to(s.dtype),
+}
+
+
+def operands(layout, device, dtype, tokens=5, rows=ROWS, depth=DEPTH, group=GROUP):
+    """Scales are powers of two, and all else is small whole numbers, so every sum is exact."""
+    kind, is_transposed, fields, _ = LAYOUTS[layout]
+    info, shape = torch.iinfo(kind), (rows, depth // fields)
+    w = torch.randint(info.min, info.max + 1, shape[::-1] if is_transposed else shape).to(kind)
+    x, groups = torch.randint(-2, 3, (tokens, depth)), (rows, depth // group, 1)
+    scales, zeros = 2.0 ** torch.randint(-2, 1, groups), torch.randint(0, 16, groups)
+    return x.to(device, dtype), w.to(device), scales.to(device, dtype), zeros.to(device, dtype)
+
+
+def linear_of(layout, form):
+    unpack, dequantize = LAYOUTS[layout][-1], FORMS[form]
+
+    def weight(w, scales, zeros):
+        q = unpack(w)
+        return dequantize(q.reshape(*scales.shape[:2], -1), scales, zeros).reshape(q.shape)
+
+    def expected(x, *others):
+        return (x.double() @ weight(*others).double().T).to(x.dtype)
+
+    return lambda x, *others: ops.linear(x, weight(*others)), expected
+
+
+def check(layout, form, arguments, params):
+    linear, expected = linear_of(layout, form)
+    assert "ft::packed<" in explained(linear, *arguments, params=params).source
+    result = run_mma(linear, *arguments, params=params)
+    torch.testing.assert_close(result, expected(*arguments), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("way", ["square", "sliced"])
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_each_layout_stays_packed(layout, way, device):
+    check(layout, "zero", operands(layout, device, torch.bfloat16), WAYS[way])
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("layout", ["low_first", "int8"])
+@pytest.mark.parametrize("form", FORMS)
+def test_each_way_to_dequantize(form, layout, dtype, device):
+    check(layout, form, operands(layout, device, dtype), WAYS["long"])
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_random_sizes_groups_and_tiles(seed, device):
+    draw = random.Random(seed).choice
+    layout, group, way = draw([*LAYOUTS]), draw([32, 96, 128, 384]), draw([*WAYS])
+    sizes = draw([1, 9, 33]), draw([16, 80]), group * draw([1, 3, 4]), group
+    x, *others = operands(layout, device, draw([torch.bfloat16, torch.float16]), *sizes)
+    x = draw([x, x.T.contiguous().T])
+    check(layout, draw(["symmetric", "zero"]), (x, *others), WAYS[way] | {"split_k": draw([1, 2])})
+
+
+@pytest.mark.parametrize("form", ["symmetric", "zero", "offset", "integers"])
+def test_the_usual_forms_take_pairs_of_16_bit_floats(form):
+    arguments = operands("words", "cpu", torch.bfloat16)
+    body = explained(linear_of("words", form)[0], *arguments).source.partition("__global__")[2]
+    assert body.count("of_fields<4") == 4
+    assert "field_as_float" not in body
+
+
+def test_a_float32_scale_is_not_rounded(device):
+    def linear(x, w, scales):
+        return ops.linear(x, ((words(w) - 8) * scales).to(x.dtype))
+
+    x, w, *_ = operands("words", device, torch.bfloat16)
+    x, scales = torch.eye(DEPTH).to(x), torch.rand(ROWS, 1, device=device)
+    expected = ((words(w) - 8) * scales).to(x.dtype).T
+    torch.testing.assert_close(run_mma(linear, x, w, scales), expected, rtol=0, atol=0)
+
+
+def test_shifts_that_are_a_tensor_and_zero_points_that_are_packed_too(device):
+    def weight(w, shifts, scales, zeros):
+        q = ((w[:, None] >> shifts[:, None]) & 15).reshape(-1, GROUP, ROWS)
+        z = ((zeros[..., None] >> shifts) & 15).reshape(-1, 1, ROWS) + 1
+        return ((q - z) * scales[:, None]).reshape(DEPTH, ROWS)
+
+    x, w, scales, _ = operands("words_down", device, torch.float16)
+    shifts = torch.tensor([0, 16, 4, 20, 8, 24, 12, 28], dtype=torch.int32, device=device)
+    others = w, shifts, scales[..., 0].T.contiguous(), w[: DEPTH // GROUP, : ROWS // 8].clone()
+
+    def linear(x, *others):
+        return x @ weight(*others)
+
+    assert "ft::packed<" in explained(linear, x, *others, params=SLICED).source
+    expected = (x.double() @ weight(*others).double()).half()
+    torch.testing.assert_close(run_mma(linear, x, *others, params=SLICED), expected, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("kind", [torch.float8_e4m3fn, torch.float8_e5m2])
+def test_every_finite_8_bit_float_is_widened_exactly(kind, dtype, device):
+    w = torch.arange(256, dtype=torch.uint8).view(kind).float().nan_to_num(0, 0, 0)
+    w, x = w.reshape(8, 32).to(device, kind), torch.eye(32, dtype=dtype, device=device)
+    result = run_mma(lambda x, w: ops.linear(x, w.to(x.dtype)), x, w)
+    torch.testing.assert_close(result, w.to(dtype).T, rtol=0, atol=0)
+
+
+def test_a_norm_and_a_gate_fuse_with_packed_weights(device):
+    def block(x, w, scales, zeros):
+        normed = x * like(x).rsqrt((x * x).sum(-1, True) if like(x) is torch else ops.sum(x * x, -1, True))
+        both = normed @ FORMS["zero"](words(w).reshape(ROWS, -1, GROUP), scales, zeros).reshape(ROWS, -1).T
+        return both[:, : ROWS // 2] * both[:, ROWS // 2 :]
+
+    x, *others = operands("words", device, torch.bfloat16)
+    x = torch.where(x > 0, 1.0, -1.0).to(x)  # whose norm is 16
+    fused = fuse(block).with_params({0: SLICED})
+    assert len(fused.explain(x, *others).segments) == 1
+    torch.testing.assert_close(fused(x, *others), block(x, *others), rtol=2**-6, atol=0)
