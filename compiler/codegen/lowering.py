@@ -37,7 +37,7 @@ from compiler.ir.domain import (
     real_axes,
 )
 from compiler.ir.elements import Element, Step, follow_path
-from compiler.ir.graph import Fusion, MemoryType, Tensor, Value
+from compiler.ir.graph import Fusion, MemoryType, SharedTranspose, Tensor, Value
 from compiler.ir.index import ZERO, Index, Predicate, Variable
 from compiler.ir.indirect import bounds_of_range, with_lookups
 from compiler.ir.ops.record import Table
@@ -119,14 +119,38 @@ class _Lowering:
         return Lowered(stages, self.dimensions, cluster, slabs[-1].end if slabs else size, slabs)
 
     def _add_outputs(self, outputs: Sequence[Tensor]) -> None:
-        stages: list[Stage] = []
+        stages, copies = list[Stage](), list[Stage]()
         for output in outputs:
-            if not any(self._join(stage, output) for stage in stages):
-                stages.append(self._stage(output, output.loop))
-        self.readers.update((stage, []) for stage in stages)
+            if (transpose := output.shared_transpose) and transpose.is_of_result:
+                maker = self._among(stages, output, transpose.loop)
+                self._copy_out(output, transpose, maker, self._among(copies, output, output.loop))
+            else:
+                self._among(stages, output, output.loop)
         for stage in stages:
             self._plan(stage)
+            stage.stores = [each for each in stage.stores if each not in stage.keeps]
             self.readers.update((loads, [stage]) for loads in self._transpose_stage(stage))
+
+    def _among(self, stages: list[Stage], tensor: Tensor, domain: LoopDomain) -> Stage:
+        """Adds a tensor, in the loops of `domain`, to one of some stages or to a new one."""
+        found = next((each for each in stages if self._join(each, tensor, domain)), None)
+        if found is None:
+            stages.append(found := self._stage(tensor, domain))
+            self.readers[found] = []
+        return found
+
+    def _copy_out(self, output: Tensor, tiles: SharedTranspose, maker: Stage, copy: Stage) -> None:
+        """Has one stage leave an output's tile in shared memory, and another store it from there."""
+        made, stored = (Element.at(output, s.solutions[output].indices) for s in (maker, copy))
+        maker.keeps[made] = buffer = self._transposed(output, tiles)
+        copy.reads[stored] = buffer, buffer.offset(copy.solutions[output].indices)
+        copy.steps.append(Step(stored, is_read=True))
+        copy.stores.append(stored)
+        self.readers[maker].append(copy)
+
+    def _transposed(self, tensor: Tensor, tiles: SharedTranspose) -> Buffer:
+        name = f"{self.names[tensor]}_transposed{next(self.numbers)}"
+        return Buffer(name, MemoryType.shared, tiles.tile, tiles.skew)
 
     def _compute_where_used(self, tensor: Tensor) -> None:
         """Stops staging an inlined tensor whose own loops do not suit its readers."""
@@ -165,26 +189,26 @@ class _Lowering:
         stage.steps = self.persistent_buffers.plan(stage, results, self.buffered)
         stage.stores = [result for result in results if result.tensor in self.stored]
 
-    def _join(self, stage: Stage, tensor: Tensor) -> bool:
+    def _join(self, stage: Stage, tensor: Tensor, domain: LoopDomain) -> bool:
         """Adds a tensor to a stage if their loops and predicates match. Returns whether it did.
 
         The tensors of one stage share their loads and their arithmetic.
         """
 
-        def outline(tensor: Tensor) -> list[tuple[int | None, ParallelType]]:
-            return [(axis.size, axis.parallel) for axis in real_axes(tensor.loop.axes)]
+        def outline(loop: LoopDomain) -> list[tuple[int | None, ParallelType]]:
+            return [(axis.size, axis.parallel) for axis in real_axes(loop.axes)]
 
         members = [*stage.solutions, tensor]
         if any(map(_stands_alone, members)):
             return False
         if (
-            outline(tensor) != outline(stage.tensor)
+            outline(domain) != outline(stage.domain)
             or tensor.persistence != stage.tensor.persistence
         ):
             return False
         if any(each.is_reduction for each in members) and self.updates.keys() & members:
             return False  # an update comes after every pass that reads the old values
-        solution = self._solve(tensor, tensor.loop, stage.loops)
+        solution = self._solve(tensor, domain, stage.loops)
         if solution.predicates.keys() != stage.solution.predicates.keys():
             return False
         stage.solutions[tensor] = solution
@@ -200,13 +224,8 @@ class _Lowering:
             for path in shared_transpose.paths:
                 wanted, loaded = (follow_path(output, path, s) for s in (near, stage.solution))
                 if wanted not in reader.reads:
-                    name = f"{self.names[loaded.tensor]}_transposed{next(self.numbers)}"
-                    buffer = stage.keeps.setdefault(
-                        loaded,
-                        Buffer(
-                            name, MemoryType.shared, shared_transpose.tile, shared_transpose.skew
-                        ),
-                    )
+                    own = self._transposed(loaded.tensor, shared_transpose)
+                    buffer = stage.keeps.setdefault(loaded, own)
                     reader.reads[wanted] = buffer, buffer.offset(near.indices)
             stage.steps = [Step(element, is_read=True) for element in stage.keeps]
             stages += [stage] if stage.keeps else []
@@ -233,7 +252,7 @@ class _Lowering:
             return
         borrowed = _common_loops(tensor, [(reader, where) for reader, _, where in reads])
         companions = self._independent_of(readers, borrowed) if tensor.is_reduction else []
-        stage = next((each for each in companions if self._join(each, tensor)), None)
+        stage = next((each for each in companions if self._join(each, tensor, tensor.loop)), None)
         stage = stage or self._stage(tensor, tensor.loop, borrowed)
         self.readers.setdefault(stage, []).extend(readers)
         self._plan(stage)

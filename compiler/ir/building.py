@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 
 from compiler.ir.dtypes import DataType, Number
-from compiler.ir.graph import Amount, Scalar, Tensor, Value
+from compiler.ir.graph import Amount, Operation, Scalar, Tensor, Value
 from compiler.ir.operations import apply_to_tensors, cast, cast_tensor, constant, size_scalar
 from compiler.ir.ops.pointwise import POINTWISE
 from compiler.ir.ops.record import Typing
@@ -85,3 +85,11 @@ def stretchable(x: Tensor) -> Tensor:
 
 def _amount(size: Amount) -> Amount:
     return size if isinstance(size, Scalar) else as_argument(size)
+
+
+def repeated(op: Operation, operands: Sequence[Value], dtype: DataType | None = None) -> Tensor:
+    """The result of the same op on other operands, by default in the same dtype."""
+    result = apply_to_tensors(op.name, operands, dtype or op.output.dtype, op.dims, op.amounts)
+    assert result.definition is not None
+    result.definition.flags, result.definition.location = op.flags, op.location
+    return result

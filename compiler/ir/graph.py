@@ -108,10 +108,10 @@ class Allocation:
 
 @dataclass(frozen=True)
 class SharedTranspose:
-    """A transpose through shared memory, for some of the loads of an output's nest.
+    """A transpose through shared memory, for some of the loads of an output's nest, or its result.
 
-    Those loads are made in a second loop domain over the same tile, and the nest then reads them
-    from shared memory.
+    Those are loaded or computed in a second loop domain over the same tile, and the nest then reads
+    them from shared memory.
     """
 
     loop: LoopDomain  # a branch of the output's own, made after it was split into tiles
@@ -119,6 +119,10 @@ class SharedTranspose:
     tile: tuple[tuple[IterDomain, int], ...]
     paths: tuple[tuple[int, ...], ...]  # to each load: which operand to take at each op
     skew: tuple[int, int] = (1, 0)  # (n, gap): `gap` elements of padding follow every n rows
+
+    @property
+    def is_of_result(self) -> bool:
+        return not self.paths
 
 
 @dataclass(frozen=True)

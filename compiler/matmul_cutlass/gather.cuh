@@ -18,6 +18,12 @@ template <class Own> struct Gather {
     }
   }
 
+  // Or those for a step of a group along K, if it has that one.
+  __device__ __forceinline__ void look_up(const Work& work, int step) {
+    const Stretch stretch(work, step);
+    look_up(stretch.start + stretch.shift, stretch.start, work.end);
+  }
+
   // Fills a stage with those rows, from their element `first` on.
   __device__ __forceinline__ void fill(void* stage, uint64_t* barrier, int first) const {
     const unsigned line = threadIdx.x / 8, vector = threadIdx.x % 8;

@@ -57,17 +57,22 @@ __device__ void produce(const Params& params, const Schedule& schedule, Pipeline
   Mainloop().load_tail(pipeline, state);  // a block must outlast its cluster's signals to it
 }
 
-// Starts to multiply a tile. A group's last one often has few rows, so slabs with none are skipped.
-template <int Live, class Own> __device__ __forceinline__ void start(const Own& params, const Work& work, Multiplier& multiplier, Sums& sums) {
+// Multiplies a tile, and calls `hand_over` once all its steps have started. A group's last tile often
+// has few rows, so slabs with none are skipped. Each branch waits for its own instructions, since
+// ptxas would otherwise run them all one at a time.
+template <int Live, class Own, class Call>
+__device__ __forceinline__ void multiply(const Own& params, const Work& work, Multiplier& multiplier, Sums& sums, Call hand_over) {
   const int first = work.row * TileM + 64 * multiplier.group;
   if constexpr (Grouped == Rows && Live > IsPingpong)
-    if (work.start + first + (Live - 1) * (TileM / Slabs) >= work.end) return start<Live - 1>(params, work, multiplier, sums);
+    if (work.start + first + (Live - 1) * (TileM / Slabs) >= work.end) return multiply<Live - 1>(params, work, multiplier, sums, hand_over);
   if constexpr (Summing == OnTensorCores || Live == 0)
     multiplier.start<Live>(sums, work.steps);
   else if constexpr (Summing == Promoted)
-    multiplier.start_promoting<Live>(sums, work.steps, [](int) { return [](int, int) { return 1.0f; }; });
+    multiplier.start_promoting<Live>(sums, work.steps, [](int) { return Unscaled(); });
   else
     multiplier.start_promoting<Live>(sums, work.steps, scale_loader<Slabs>(params, work, first + threadIdx.x / 32 % 4 * 16 + threadIdx.x % 32 / 4));
+  hand_over();
+  multiplier.finish(sums);
 }
 
 __device__ void consume(const Params& params, const Schedule& schedule, Pipeline pipeline, Shared& shared) {
@@ -86,9 +91,9 @@ __device__ void consume(const Params& params, const Schedule& schedule, Pipeline
     // The groups take turns at the tensor cores, so that one's epilogue hides behind the other's tile.
     Sums sums;
     if (IsPingpong && turn > 0) cutlass::arch::NamedBarrier::sync(256, group);
-    start<Slabs>(params, work, multiplier, sums);
-    if (IsPingpong && number + gridDim.z < order.total) cutlass::arch::NamedBarrier::arrive(256, 1 - group);
-    multiplier.finish(sums);
+    multiply<Slabs>(params, work, multiplier, sums, [&] {
+      if (IsPingpong && number + gridDim.z < order.total) cutlass::arch::NamedBarrier::arrive(256, 1 - group);
+    });
 
     cute::for_each(cute::make_seq<cute::size(Sums::layout_type{})>{}, [&](auto place) {
       asm volatile("mov.b32 hook_sum%0, %1;" ::"n"(decltype(place)::value), "f"(sums(place)));

@@ -5,6 +5,11 @@ using Sums = decltype(cute::partition_fragment_C(Mainloop::TiledMma{}, cute::tak
 static_assert(cute::size<2>(Sums::layout_type{}) == 1, "one instruction must span the tile's width");
 constexpr int Slabs = cute::size<1>(Sums::layout_type{}), Depths = Step * sizeof(ElementA) / 32;  // the instructions along K
 
+struct Unscaled {
+  __device__ __forceinline__ float of_row(int, int) const { return 1; }
+  __device__ __forceinline__ float of_column(int) const { return 1; }
+};
+
 struct Multiplier {
   Pipeline& pipeline;
   Mainloop::TensorStorage& tensors;
@@ -56,7 +61,14 @@ struct Multiplier {
           cute::warpgroup_wait<0>(), cute::warpgroup_fence_operand(part);
           if (slab == Live - 1 && block == Depths / 4 - 1 && step + 1 < steps) release();
 #pragma unroll
-          for (int place = 0; place < TileN / 2; ++place) sums(place, slab, 0) = fmaf(part(place), scales(slab, place), sums(place, slab, 0));
+          for (int column = 0; column < TileN / 4; ++column) {
+            const float of_column = scales.of_column(column);
+#pragma unroll
+            for (int row = 0; row < 2; ++row) {
+              const int place = column / 2 * 4 + 2 * row + column % 2;
+              sums(place, slab, 0) = fmaf(part(place), scales.of_row(slab, row) * of_column, sums(place, slab, 0));
+            }
+          }
         }
       }
     }
@@ -72,7 +84,6 @@ struct Multiplier {
   __device__ __forceinline__ int wait() {
     const int stage = reading.index();
     pipeline.consumer_wait(reading, pipeline.consumer_try_wait(reading)), ++reading;
-    if constexpr (Gathered >= 0) cutlass::arch::fence_view_async_shared();  // only TMA's writes need none
     return stage;
   }
 

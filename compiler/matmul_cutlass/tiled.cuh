@@ -19,7 +19,7 @@ template <int Slabs> __device__ __forceinline__ auto scale_loader(const Params& 
   const int halves[] = {params.pieces.column(work.column, TileN, 0).at, params.pieces.column(work.column, TileN, 1).at};
   return [=, &params](int block) {
     BlockScales<Slabs> scales;
-    scales.load(params.arrays.scales, params.scales, row, halves, work.first_step * (Step / 128) + block);
+    scales.load(params.arrays.scales, params.scales, row, halves, work.first_step * (Step / 128) + block, threadIdx.x % 32);
     return scales;
   };
 }
@@ -33,11 +33,13 @@ __device__ __forceinline__ auto loader(const Params& params, const Work& work, P
   Gather<cute::conditional_t<Gathered == 1, PanelB, PanelA>> gather{params.arrays, params.table};
   if constexpr (Grouped == Rows) row.at += work.start;
   if constexpr (Grouped == Rows && Gathered == 0) gather.look_up(row.at, 0, work.end);
+  if constexpr (Grouped == Depth && Gathered >= 0) gather.look_up(work, 0);
 
   return [=, &params](int step, int stage, auto acquire) mutable {
     const Pieces::Place own = params.pieces.step(step);
     const Stretch stretch(work, step);
-    if constexpr (Grouped == Depth && Gathered >= 0) gather.look_up(stretch.start + stretch.shift, stretch.start, work.end);
+    const auto current = gather;
+    if constexpr (Grouped == Depth && Gathered >= 0) gather.look_up(work, step + 1);
     uint64_t* const barrier = acquire();
 
     const auto *a_map = params.maps[0] + row.piece + own.piece, *b_maps = params.maps[1] + own.piece;
@@ -47,6 +49,6 @@ __device__ __forceinline__ auto loader(const Params& params, const Work& work, P
       if constexpr (Gathered != 0) a.fill(stage, barrier, {a_map, row.at}, {a_map, row.at + TileM / 2}, false, k, a_matrix);
       if constexpr (Gathered != 1) b.fill(stage, barrier, {b_maps + left.piece, left.at}, {b_maps + right.piece, right.at}, params.pieces.is_folded, k, b_matrix);
     }
-    if constexpr (Gathered >= 0) gather.fill(Gathered ? (void*)b.stage(stage) : a.stage(stage), barrier, Gathered ? left.at : Grouped == Depth ? row.at : k);
+    if constexpr (Gathered >= 0) current.fill(Gathered ? (void*)b.stage(stage) : a.stage(stage), barrier, Gathered ? left.at : Grouped == Depth ? row.at : k);
   };
 }

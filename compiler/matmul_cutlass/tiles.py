@@ -40,7 +40,7 @@ class Summing(enum.IntEnum):
 
     def registers(self, columns: int) -> int:
         """Those that it takes beside the accumulators, in a tile of so many columns."""
-        return (0, columns // 2, columns // 2, columns)[self]
+        return columns // 2 if self else 0
 
 
 @dataclass(frozen=True)

@@ -28,8 +28,8 @@ def why_copied(matmul: MatmulOperands, matrix: Matrix) -> str | None:
     """Why TMA cannot read one operand where it lies, or None."""
     if matmul.dtype.is_float8 and (matrix.is_transposed or matmul.grouped is Grouped.DEPTH):
         return "tensor cores take 8-bit floats only in the layout TN, and not in groups along K"
-    if matmul.grouped is Grouped.DEPTH and not matrix.is_transposed:
-        return f"{matrix.name} is contiguous along K, where a group may start at any address"
+    if not matrix.table and as_wanted(matmul, matrix).is_transposed != matrix.is_transposed:
+        return f"{matrix.name} is contiguous along the groups, which may start at any address"
     if (
         matrix.scales
         and not 0 <= min(matrix.scales.strides) <= matrix.scales.layout.span[1] <= MAX_SIZE
@@ -44,9 +44,9 @@ def why_copied(matmul: MatmulOperands, matrix: Matrix) -> str | None:
 
 def as_wanted(matmul: MatmulOperands, matrix: Matrix) -> Matrix:
     """An operand, with the innermost axis that a copy of it should have."""
-    if matmul.dtype.is_float8 or matmul.grouped is Grouped.DEPTH:
-        return replace(matrix, is_transposed=not matmul.dtype.is_float8)
-    return matrix
+    if matmul.dtype.is_float8 or (matmul.grouped is Grouped.ROWS and not matrix.place):
+        return replace(matrix, is_transposed=False)
+    return replace(matrix, is_transposed=True) if matmul.grouped is Grouped.DEPTH else matrix
 
 
 def _why_not_gathered(matmul: MatmulOperands, matrix: Matrix, table: Matrix) -> str | None:

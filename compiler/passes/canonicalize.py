@@ -17,7 +17,7 @@ from compiler.ir.operations import apply_to_tensors, cast_tensor
 from compiler.ir.replay import with_replacements
 from compiler.passes.contraction import as_matmul
 from compiler.passes.convolutions import in_its_own_layout
-from compiler.passes.float8 import on_float8, wanted_exactly
+from compiler.passes.float8 import along_k, on_float8, wanted_exactly
 from compiler.passes.gathered import with_gathers
 from compiler.passes.scans import simplify_scan
 from compiler.passes.scatters import lower_scatter, lower_update, scatters_in_place
@@ -51,18 +51,22 @@ def canonicalize(fusion: Fusion) -> Fusion:
 
 
 def _as_loaded(op: Operation, outputs: Sequence[Tensor], is_exact: bool) -> Tensor | None:
-    """A matmul without the casts and the gather that its kernel's loads make needless, or None."""
-    narrowed = on_float8(op) if op.is_matmul and not is_exact else None
-    matmul = narrowed.definition if narrowed else op
-    return (matmul and matmul.is_grouped and with_gathers(matmul, outputs)) or narrowed
+    """A matmul on its operands as its kernel would best load them, or None if it has those."""
+    if not op.is_matmul:
+        return None
+    narrowed = None if is_exact else on_float8(op)
+    matmul = (narrowed and narrowed.definition) or op
+    return (with_gathers(matmul, outputs) if matmul.is_grouped else along_k(matmul)) or narrowed
 
 
 def _in_order(new: Tensor, order: tuple[int, ...] | None) -> Tensor:
     """A replacement with the order in memory that was asked of the tensor that it replaces."""
-    if new.definition is not None and new.definition.is_scatter:  # which stores in any order
+    op = new.definition
+    if op and op.is_scatter:  # which stores in any order
         new.order = order
     elif order:
-        return apply_to_tensors("stride_order", [new], new.dtype, order)
+        operands = op.inputs if op and op.name == "stride_order" else [new]
+        return apply_to_tensors("stride_order", operands, new.dtype, order)
     return new
 
 

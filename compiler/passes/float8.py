@@ -8,10 +8,12 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from compiler.ir.building import moved, repeated
 from compiler.ir.dtypes import DataType
 from compiler.ir.graph import Fusion, Operation, Tensor, Value
-from compiler.ir.operations import apply_to_tensors
-from compiler.ir.ops.matmuls import MATMULS
+from compiler.ir.layout import allocated
+from compiler.ir.operations import apply_to_tensors, viewed
+from compiler.ir.ops.matmuls import MATMULS, operand_orders
 
 
 def wanted_exactly(fusion: Fusion, operations: Sequence[Operation]) -> set[Value]:
@@ -31,6 +33,22 @@ def on_float8(matmul: Operation) -> Tensor | None:
         return None
     left, right = _before_casts(a), _before_casts(b)
     return left and right and apply_to_tensors(matmul.name, [left, right, *others], dtype)
+
+
+def along_k(matmul: Operation) -> Tensor | None:
+    """The same matmul on operands that are contiguous along K, if it computes any that are not.
+
+    Tensor cores take 8-bit floats only so. The kernel that makes one can store it in both layouts.
+    """
+    given, is_plain = matmul.tensor_inputs, matmul.name in (*MATMULS, "scaled_matmul")
+    if not (is_plain and given[0].dtype.is_float8 and given[0].rank == given[1].rank == 2):
+        return None
+    operands, (left, right) = list(given), operand_orders(matmul)
+    for place, order in enumerate((list(left), list(right)[::-1])):
+        own, maker = given[place], viewed(allocated(given[place])).definition
+        if maker and not maker.is_opaque and 1 not in (own.strides[order[1]], *own.shape):
+            operands[place] = moved("stride_order", own, order)
+    return None if operands == given else repeated(matmul, operands)
 
 
 def _before_casts(tensor: Tensor) -> Tensor | None:

@@ -9,11 +9,12 @@ from __future__ import annotations
 
 from collections.abc import Collection
 
-from compiler.ir.building import counting, looked_up, moved, stretchable
+from compiler.ir.building import counting, looked_up, moved, repeated, stretchable
 from compiler.ir.graph import Operation, Tensor, Value
 from compiler.ir.layout import allocated
-from compiler.ir.operations import apply_to_tensors, cast_tensor
+from compiler.ir.operations import apply_to_tensors, cast_tensor, viewed
 from compiler.ir.ops.grouped import grouped_axes
+from compiler.ir.sizes import typical
 
 
 def with_gathers(matmul: Operation, outputs: Collection[Value]) -> Tensor | None:
@@ -22,10 +23,7 @@ def with_gathers(matmul: Operation, outputs: Collection[Value]) -> Tensor | None
     for place, dim in grouped_axes(matmul).items():
         if found := _as_lookup(operands[place], dim, outputs):
             operands[place] = found
-            result = apply_to_tensors(matmul.name, operands, matmul.output.dtype)
-            assert result.definition is not None
-            result.definition.flags, result.definition.location = matmul.flags, matmul.location
-            return result
+            return repeated(matmul, operands)
     return None
 
 
@@ -40,10 +38,10 @@ def _as_lookup(operand: Tensor, dim: int, outputs: Collection[Value]) -> Tensor 
     table, index = op.tensor_inputs
     if gathered.shape[1] != table.shape[1] or allocated(index).layout.moving_axes != index.axes[:1]:
         return None
+    if viewed(table).definition and typical(table.shape[0]) >= typical(gathered.shape[0]):
+        return None  # the table would have to be stored, and the gathered rows are no more
     rows, column = counting(table.shape[0]), moved("select", index, [1], [0])
-    positions = apply_to_tensors(op.name, [rows, column], rows.dtype, [0])
-    assert positions.definition is not None
-    positions.definition.flags, positions.definition.location = op.flags, op.location
+    positions = repeated(op, [rows, column], rows.dtype)
     table = stretchable(cast_tensor(table, operand.dtype))
     return looked_up(moved("permute", table, [1, 0]) if is_flipped else table, positions, dim)
 

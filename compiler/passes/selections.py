@@ -3,6 +3,9 @@
 The best k of a long row lie in the k chunks whose own best are best. So such a row is read once,
 for the best of each chunk, and only those and the k chunks that win are sorted. Of 128,256 logits,
 the top 50 take two selections of about 3,000.
+
+A long vector of positions, such as the experts that tokens have chosen, has few digits. It gets the
+radix sort that scatters use.
 """
 
 from __future__ import annotations
@@ -24,6 +27,8 @@ from compiler.ir.operations import apply_to_tensors, cast_tensor
 from compiler.ir.ops.reductions import highest, lowest
 from compiler.ir.ops.sorts import MOST_RANKED_BYTES, entry_bytes
 from compiler.ir.sizes import as_argument, capacity, ceil_div, ceil_power, typical
+from compiler.passes.scatters.entries import Entries
+from compiler.passes.scatters.runs import Runs
 
 _SHORTEST_CHUNK = 8
 _LEAST_GAIN = 3  # how many times fewer entries the chunks must leave to sort
@@ -37,9 +42,24 @@ def lower_argsort(op: Operation) -> Tensor:
     if result.size == 0 or length == 1:
         zero = cast_tensor(counting(1, 0, keys.rank), result.dtype)
         return apply_to_tensors("set", [moved("expand", zero, (), result.shape)], result.dtype)
+    if result.shape == (length,) and not is_descending and typical(length) > _SHORT:
+        if (bound := _bound_of_positions(keys)) is not None:
+            entries = Entries(keys, cast_tensor(keys, DataType.Int32), dim, bound)
+            return cast_tensor(Runs.of(entries, is_sparse=False).order, result.dtype)
     if best := _best(stretchable(keys), dim, result.shape[dim], is_descending):
         return cast_tensor(best, result.dtype)
     return apply_to_tensors(op.name, [_canonical(keys)], result.dtype, op.dims, op.amounts)
+
+
+def _bound_of_positions(keys: Tensor) -> int | None:
+    """What some keys are less than, if they are the positions that a selection has found."""
+    while (op := keys.definition) and keys.dtype in (DataType.Int, DataType.Int32):
+        if op.name == "select_top":
+            return op.numbers[2]
+        if not (op.may_view or op.name in ("cast", "set", "contiguous", "stride_order")):
+            break
+        keys = op.tensor_inputs[0]
+    return None
 
 
 def _best(keys: Tensor, dim: int, count: int, is_descending: bool) -> Tensor | None:

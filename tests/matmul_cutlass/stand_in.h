@@ -85,6 +85,7 @@ struct Call {
     }
     const Map& map = maps[Side][piece];
     if (!map.start) __builtin_trap();
+    if (Grouped == Rows && Side == 0 && map.is_transposed && work.start * sizeof(Element) % 16) __builtin_trap();
     if (Grouped == Depth) return map.at<Element>(line, stretch.shift + k, stretch.start);
     return map.at<Element>(line, step * Step + k, Side ? work.b_matrix : work.a_matrix);
   }
@@ -97,12 +98,20 @@ struct Call {
     float total = 0;
     for (int step = work.first_step; step < work.first_step + work.steps; ++step) {
       const Pieces::Place own = pieces.step(step);
-      BlockScales<TileM / 64 / Groups> factors;
+      float scale = 1;
       for (int k = 0; k < Step; ++k) {
         const int slab = place / (TileN / 2), first = m - slab * 64 * Groups - place / 2 % 2 * 8;
-        if (Summing >= ByBlocks && k % 128 == 0) factors.load(arrays.scales, scales, first, halves, (step * Step + k) / 128);
+        if (Summing >= ByBlocks && k % 128 == 0) {
+          const auto of_lane = [&](int lane) {
+            BlockScales<TileM / 64 / Groups> found;
+            return found.load(arrays.scales, scales, first, halves, (step * Step + k) / 128, lane), found;
+          };
+          const auto mine = of_lane(threadIdx.x % 32);
+          const int column = place % (TileN / 2) / 4 * 2 + place % 2;
+          scale = mine.of_row(slab, place / 2 % 2) * mine.of_column(column, [&](int n, int lane) { return of_lane(lane).of_columns[n]; });
+        }
         const float a = factor<0, ElementA>(work, row.piece + own.piece, m, own.at, k);
-        total += a * factor<1, ElementB>(work, column.piece + own.piece, n, own.at, k) * (Summing >= ByBlocks ? factors(slab, place % (TileN / 2)) : 1);
+        total += a * factor<1, ElementB>(work, column.piece + own.piece, n, own.at, k) * scale;
       }
     }
     return total;

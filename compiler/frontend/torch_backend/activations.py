@@ -3,7 +3,8 @@
 In `down(silu(gate) * up)`, only the gradient of `down`'s weight needs the product. The gradients of
 `gate` and `up` read both of those anyway, in a matmul's epilogue, which can store the product too.
 The partitioner would never do that, since it takes any operand of a matmul for a pass of its own.
-The same goes for the tokens that a layer of experts gathers, which a matmul does as it loads them.
+The same goes for the tokens that a layer of experts gathers, which a matmul does as it loads them,
+and for its results in the tokens' order, which the kernel that weighs them gathers likewise.
 """
 
 from __future__ import annotations
@@ -24,6 +25,7 @@ aten = torch.ops.aten
 # The model's width, which is that matmul's K. A shorter one cannot hide its epilogue's extra store.
 LEAST_WIDTH = 2048
 _GROUPED = aten._grouped_mm.default
+_STORES = (aten.index_copy.default, aten.index_put.default)
 _GATHERS = (aten.index.Tensor, aten.index_select.default, aten.gather.default)
 
 
@@ -44,12 +46,21 @@ def recompute_activations(joint: fx.Graph) -> None:
 
 
 def recompute_gathers(joint: fx.Graph) -> None:
-    """Marks each gather of rows that only grouped matmuls read."""
+    """Marks each gather of rows that only grouped matmuls read, and each that unsorts a result."""
     for matmul in joint.find_nodes(op="call_function", target=_GROUPED):
+        for unsorted in (each for each in matmul.users if _only_reorders(each, matmul)):
+            _mark_for_recomputing([unsorted, unsorted.args[0]])
         for operand in matmul.args[:2] if is_backward(matmul) else ():
             *_, rows = views = [*_views_to(operand)]
             if rows.target in _GATHERS and all(r.target is _GROUPED for r in _readers(rows)):
                 _mark_for_recomputing(views)
+
+
+def _only_reorders(node: fx.Node, rows: fx.Node) -> bool:
+    """Whether a node stores some rows into a fresh tensor, which no matmul reads."""
+    is_store = node.target in _STORES and rows in node.args[1:] and not is_backward(node)
+    is_fresh = is_store and family_in_table(node.args[0].target) is Family.SOURCE
+    return is_fresh and True not in node.args[3:] and not any(map(_is_matmul, _readers(node)))
 
 
 def _mark_for_recomputing(nodes: list[fx.Node]) -> None:

@@ -21,7 +21,7 @@ from compiler.frontend.torch_backend.loss import chunk
 from compiler.frontend.traced import ops
 from compiler.ir.dtypes import DataType
 from compiler.ir.graph import Tensor, Value
-from compiler.ir.model import Foreign, elements, is_number, owner, strides_in_eager
+from compiler.ir.model import Foreign, base, elements, is_number, is_primitive, owner, strides_in_eager
 from compiler.ir.ops.imported import Family
 from compiler.ir.sizes import is_size, typical
 from compiler.ir.strides import Strides, dense_strides, is_dense, same_strides
@@ -104,7 +104,11 @@ def _negative_correction(*_: Nested, correction: float | None = None, **__: obje
     return "its correction is negative" if correction is not None and correction < 0 else None
 
 
-def _long_sort(x: Tensor, dim: int = -1, *_: Nested, **__: Nested) -> str | None:
+def _long_sort(x: Tensor, dim: int = -1, descending: bool = False, **_: Nested) -> str | None:
+    maker = base(x).definition
+    if maker and is_primitive(maker, "argsort") and base(x) is maker.outputs[1]:
+        if x.rank == 1 and not descending:  # as a layer of experts sorts its tokens' choices
+            return None
     return _long_selection(x, x.shape[dim] if x.shape else 1, dim)
 
 
@@ -321,7 +325,7 @@ _ROWS: dict[Family, list[Row]] = {
         ),
         *(Row(f"{name}.default", f.running_extreme(name)) for name in ("cummax", "cummin")),
         Row("sort.default sort.stable", ops.sort, refuses=_long_sort),
-        Row("topk.default", ops.topk, refuses=_long_selection),
+        Row("topk.default", ops.topk, refuses=_long_selection, primitive="argsort"),
         *_scatters(),
         *(replace(row, primitive="window") for row in _windows()),
     ],

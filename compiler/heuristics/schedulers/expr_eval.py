@@ -7,7 +7,7 @@ from compiler.heuristics.scheduler import CandidateFeatures, Features
 from compiler.heuristics.space import Params, Space
 from compiler.ir.dtypes import DataType
 from compiler.ir.graph import Fusion, Operation, Tensor, as_tensor
-from compiler.ir.ops.matmuls import operand_orders
+from compiler.ir.ops.matmuls import is_joined, operand_orders
 from compiler.ir.ops.scaled import has_block_scales
 from compiler.ir.sizes import is_symbolic, typical
 from compiler.launch.builder import ProgramBuilder
@@ -20,6 +20,7 @@ KNOBS = ()
 
 _LINE = 8  # 16-bit elements in 16 bytes
 _LEAST_SIZE = 256  # of each of M, N and K, for a matmul in pieces
+_FEW_ROWS = 64  # with no more, our kernels multiply 8-bit floats faster than the library does
 _LEAST_WORK = 2**33  # multiplications; with so many, the extra calls cost little
 
 
@@ -48,6 +49,8 @@ def why_no_routine(matmul: Operation, target: Target) -> str | None:
         return None
     if not (target.has_float8 and matmul.scales) or has_block_scales(matmul):
         return "the library multiplies 8-bit floats only from sm_89, by scales for tensors or rows"
+    if any(map(is_joined, matmul.tensor_inputs)):
+        return "torch._scaled_mm does not take joined operands"
     (a, b, *others), result = matmul.tensor_inputs, as_tensor(matmul.output)
     is_by_rows = [each.size for each in matmul.scales] == [a.shape[0], b.shape[1]] != [1, 1]
     are_typed = (
@@ -74,7 +77,9 @@ def work(fusion: Fusion) -> list[Tensor]:
 
 
 def space(problem: Problem) -> Space:
-    return Space()
+    last = problem.fusion.operations()[-1]
+    is_thin = bool(last.scales) and min(map(typical, as_tensor(last.output).shape)) <= _FEW_ROWS
+    return Space(is_preferred=not is_thin)
 
 
 def default(problem: Problem) -> Params:

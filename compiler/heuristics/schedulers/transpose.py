@@ -5,6 +5,10 @@ the output's. Its `threads` load those operands in vectors of `vector_in` and le
 memory. Then they compute and store in vectors of `vector_out`. In this module, `along` is the
 operands' innermost axis, and `across` is the output's.
 
+Quantized results are narrower than their operands. So they are computed along the operands, and it
+is they that go through shared memory. The same nest then stores any outputs that lie as the operands
+do, and a tensor that is wanted in both layouts is read and computed only once.
+
 A partial vector is slow to store. So where the output's row length is not a multiple of the vector,
 a tile that holds whole rows is stored as one contiguous range, and longer rows are best stored one
 element at a time.
@@ -16,7 +20,7 @@ import functools
 import math
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from compiler.codegen.kernel import generate
 from compiler.codegen.limits import MAX_BYTES
@@ -25,8 +29,8 @@ from compiler.heuristics.scheduler import CandidateFeatures, Features
 from compiler.heuristics.schedulers import pointwise
 from compiler.heuristics.schedulers.walk import Load, Walk, walks
 from compiler.heuristics.space import Knob, Params, Space, every_combination
-from compiler.ir.domain import LoopDomain, ParallelType
-from compiler.ir.graph import MAX_ALIGNMENT, MemoryType, SharedTranspose, Tensor
+from compiler.ir.domain import IterDomain, LoopDomain, ParallelType
+from compiler.ir.graph import MAX_ALIGNMENT, Fusion, MemoryType, SharedTranspose, Tensor
 from compiler.ir.replay import extract
 from compiler.ir.sizes import (
     capacity,
@@ -68,6 +72,12 @@ class _Crossing:
     walk: Walk
     run: int  # the index of the run that is innermost in the loaded tensors
     loads: tuple[Load, ...]
+    results: int = 0  # how many outputs of single bytes are transposed in their place
+
+    @property
+    def itemsizes(self) -> list[int]:
+        """Those of its tiles in shared memory."""
+        return [1] * self.results or [load.tensor.dtype.itemsize for load in self.loads]
 
 
 def why_declined(problem: Problem) -> str | None:
@@ -86,8 +96,9 @@ def why_declined(problem: Problem) -> str | None:
 def space(problem: Problem) -> Space:
     def shortlist() -> list[Params]:
         rule, vector = default(problem), pointwise.full_vector(problem.fusion)
+        least = 1 if any(each.results for each in _crossings(problem)) else 0.5  # for whole sectors
         tile_in, tile_out = (
-            Knob(name, tuple(side for side in _SIDES if 0.5 <= side / int(rule[name]) <= 2))
+            Knob(name, tuple(side for side in _SIDES if least <= side / int(rule[name]) <= 2))
             for name in ("tile_in", "tile_out")
         )
         return [
@@ -148,6 +159,8 @@ def schedule(problem: Problem, params: Params) -> Program:
             output = fusion.outputs[number]
             if walk.outputs in crossings:
                 _tile(output, number, crossings[walk.outputs], params)
+            elif host := next((c for c in crossings.values() if _lies_along(walk, c)), None):
+                _tile_along(walk.start(output), host, params)
             else:
                 pointwise.spread(walk.start(output), walk, plain)
     return single_launch(generate(fusion, order=pointwise.order_for(problem)))
@@ -195,20 +208,11 @@ def _tile(output: Tensor, number: int, crossing: _Crossing, params: Params) -> N
         is_ragged and capacity(length) <= tile_out and walk.strides[crossing.run] == length
     )
     loop.reorder({crossing.run: -2})
-    run = loop.axis(-2)
-    loop.split(-2, tile_in)
-    tiles_along = loop.axis(-3)
-    if not is_one_stretch:
-        loop.split(-1, tile_out)
-        loop.reorder({-3: -2})
-    if vector_in == vector_out == 1:  # alignment is irrelevant, so hide the tile counts
-        for unknown, tiles in enumerate(loop.axes[-4:-2]):
-            tiles.size = hidden(tiles.known_size, 1 + unknown)
-    while len(loop.axes) > 3:
-        loop.merge(0, 1)
+    run, tiles_along = loop.axis(-2), _into_tiles(loop, params, is_one_stretch)
     _, along, across = loop.axes
 
-    if paths := tuple(load.path for load in crossing.loads if load.output == number):
+    paths = tuple(t.path for t in crossing.loads if t.output == number and not crossing.results)
+    if paths or crossing.results:
         reader = loop.branch()
         if is_one_stretch:  # the tile is laid out in shared memory as it will be in the output
             reader.widen(2, min(round_up(reserve(length), 16), tile_out))
@@ -231,6 +235,41 @@ def _tile(output: Tensor, number: int, crossing: _Crossing, params: Params) -> N
     _share_out(
         loop, vector_out, threads, ParallelType.serial if is_one_stretch else ParallelType.unroll
     )
+
+
+def _into_tiles(loop: LoopDomain, params: Params, is_one_stretch: bool = False) -> IterDomain:
+    """Turns loops that end in `along` and `across` into one over tiles, and one for each side.
+
+    Returns the axis that counts the tiles along.
+    """
+    loop.split(-2, int(params["tile_in"]))
+    tiles_along = loop.axis(-3)
+    if not is_one_stretch:
+        loop.split(-1, int(params["tile_out"]))
+        loop.reorder({-3: -2})
+    if params["vector_in"] == params["vector_out"] == 1:  # alignment is irrelevant, so hide the counts
+        for unknown, tiles in enumerate(loop.axes[-4:-2]):
+            tiles.size = hidden(tiles.known_size, 1 + unknown)
+    while len(loop.axes) > 3:
+        loop.merge(0, 1)
+    return tiles_along
+
+
+def _lies_along(walk: Walk, crossing: _Crossing) -> bool:
+    """Whether a nest is over the matrix in which a crossing computes its results."""
+    sizes = crossing.walk.sizes[::-1]
+    is_same = crossing.results and len(sizes) == 2 and walk.sizes in (sizes, [math.prod(sizes)])
+    return bool(is_same) and not any(walk.is_ragged(MAX_ALIGNMENT) for walk in (walk, crossing.walk))
+
+
+def _tile_along(loop: LoopDomain, crossing: _Crossing, params: Params) -> None:
+    """Gives such a nest the loops in which that is done, so that the two become one."""
+    if len(loop.axes) == 1:
+        loop.split(0, crossing.walk.sizes[0])
+    loop.reorder({0: 1})
+    _into_tiles(loop, params)
+    loop.reorder({1: 2})
+    _share_out(loop, int(params["vector_in"]), int(params["threads"]), ParallelType.unroll)
 
 
 def _share_out(loop: LoopDomain, vector: int, threads: int, iterations: ParallelType) -> None:
@@ -278,8 +317,17 @@ def _crossings(problem: Problem) -> list[_Crossing]:
             for load in (load for load, run in runs if run == best):
                 room -= load.tensor.dtype.itemsize
                 loads += [load] if room >= 0 else []
-            crossings += [_lengthened(_Crossing(walk, best, tuple(loads)))] if loads else []
+            results = _results_to_transpose(problem.fusion, walk, loads)
+            crossings += [_lengthened(_Crossing(walk, best, tuple(loads), results))] if loads else []
     return crossings
+
+
+def _results_to_transpose(fusion: Fusion, walk: Walk, loads: Sequence[Load]) -> int:
+    """The number of a nest's outputs, if they take less shared memory than these loads, or else 0."""
+    is_narrower = len(walk.outputs) < sum(load.tensor.dtype.itemsize for load in loads)
+    are_bytes = all(fusion.outputs[n].dtype.itemsize == 1 for n in walk.outputs)
+    are_all = all(load in loads for load in walk.loads if load.is_streamed)
+    return len(walk.outputs) * (is_narrower and are_bytes and are_all and not fusion.updates())
 
 
 def _lengthened(crossing: _Crossing) -> _Crossing:
@@ -298,7 +346,7 @@ def _lengthened(crossing: _Crossing) -> _Crossing:
         if any(joined.loads[n].slopes[run - 1] is None for n in places):
             break
         walk, run = joined, run - 1
-    return _Crossing(walk, run, loads)
+    return replace(crossing, walk=walk, run=run)
 
 
 def _heaviest(crossings: list[_Crossing]) -> _Crossing:
@@ -322,7 +370,7 @@ def _innermost_run(load: Load, sizes: Sequence[int]) -> int | None:
 
 
 def _bytes_an_element(crossings: list[_Crossing]) -> int:
-    return sum(load.tensor.dtype.itemsize for each in crossings for load in each.loads)
+    return sum(sum(each.itemsizes) for each in crossings)
 
 
 def _side(size: int) -> int:
@@ -337,10 +385,8 @@ def _why_invalid(crossings: list[_Crossing], params: Params) -> str | None:
     if tile_in * tile_out > 128 * threads:
         return "a thread would take over 128 elements"
     gaps = tile_out // vector_out * _gap_bytes(params)
-    loads = [load for each in crossings for load in each.loads]
-    size = sum(
-        tile_in * max(tile_out, 16) * load.tensor.dtype.itemsize + 2 * gaps for load in loads
-    )
+    itemsizes = (itemsize for each in crossings for itemsize in each.itemsizes)
+    size = sum(tile_in * max(tile_out, 16) * itemsize + 2 * gaps for itemsize in itemsizes)
     if size > (most := MAX_BYTES[MemoryType.shared]):
         return f"the tiles take {size:,} bytes of shared memory, and at most {most:,} fit"
     return None

@@ -13,6 +13,7 @@ from compiler.ir.graph import Fusion, Operation, Tensor, Value, as_tensor
 from compiler.ir.layout import allocated
 from compiler.ir.operations import apply_to_tensors
 from compiler.ir.ops.matmuls import MATMULS, operand_orders
+from compiler.ir.ops.scaled import has_block_scales, is_by_blocks
 from compiler.ir.strides import order_of, same_strides
 
 Replacements: TypeAlias = dict[Value, Tensor]
@@ -26,6 +27,7 @@ class Linear:
     x: Tensor
     weight: Tensor
     bias: tuple[Tensor, ...]  # one or none
+    scales: tuple[Tensor, ...] = ()  # for 8-bit floats, a column for `x` and a row for `weight`
 
     @staticmethod
     def of(op: Operation | None) -> Linear | None:
@@ -36,6 +38,16 @@ class Linear:
         if b.rank != 2:
             return None
         return Linear(op, permuted(a, order_a), permuted(b, order_b[::-1]), tuple(bias))
+
+    @staticmethod
+    def of_scaled(op: Operation) -> Linear | None:
+        """None unless the op is a matmul of 8-bit floats, whose scales are the same all along K."""
+        if not op.scales or has_block_scales(op):
+            return None
+        (a, b, *_), of_b = op.tensor_inputs, op.scales[1]
+        if is_by_blocks(of_b.shape[1], b.shape[1]) or a.size == 0 or b.size == 0:
+            return None
+        return Linear(op, a, permuted(b, [1, 0]), tuple(op.biases), tuple(op.scales))
 
     @property
     def result(self) -> Tensor:

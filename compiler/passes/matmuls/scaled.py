@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 
-from compiler.ir.building import moved, pointwise, reshaped
+from compiler.ir.building import moved, pointwise, repeated, reshaped
 from compiler.ir.graph import Fusion, Operation, Scalar, Tensor, Value, as_tensor, operations_for
 from compiler.ir.operations import apply_to_tensors, cast, cast_tensor
 from compiler.ir.ops.matmuls import operand_orders
@@ -124,7 +124,4 @@ def _again(op: Operation, operands: Sequence[Value]) -> Tensor:
         source = as_tensor(before.inputs[0])
         if source.dtype is dtype and operands[0].dtype is dtype.widened:
             return source
-    result = apply_to_tensors(op.name, operands, dtype, op.dims, op.amounts)
-    assert result.definition is not None
-    result.definition.flags, result.definition.location = op.flags, op.location
-    return result
+    return repeated(op, operands)

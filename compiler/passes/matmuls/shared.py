@@ -10,9 +10,10 @@ import itertools
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import replace
 
-from compiler.ir.building import moved, sliced
+from compiler.ir.building import moved, repeated, sliced, stretchable
+from compiler.ir.dtypes import DataType
 from compiler.ir.graph import Fusion, operations_for
-from compiler.ir.operations import viewed
+from compiler.ir.operations import apply_to_tensors, viewed
 from compiler.ir.ops.matmuls import MOST_PIECES, is_joined
 from compiler.ir.sizes import is_symbolic
 from compiler.ir.strides import order_of
@@ -23,14 +24,16 @@ _COLUMNS = 64  # each piece has a multiple of so many, so that some tiles cross 
 
 def rewrites(fusion: Fusion) -> Iterator[Replacements]:
     """For each few matmuls that share their left operand, or their right, what joins them."""
-    matmuls = list(filter(on_tensor_cores, fusion.operations()))
+    matmuls = [op for op in fusion.operations() if on_tensor_cores(op) or op.scales]
     if len(matmuls) < 2:
         return
-    linears = [each for each in map(Linear.of, matmuls) if each and not _has_join(each)]
+    found = (Linear.of(op) or Linear.of_scaled(op) for op in matmuls)
+    linears = [each for each in found if each and not _has_join(each)]
     # The transpose of `a @ shared` is a linear of that operand's transpose.
-    mirrored = [replace(n, x=n.weight, weight=n.x) for n in linears if n.x.rank == 2 and not n.bias]
-    for is_mirrored, found in ((False, linears), (True, mirrored)):
-        for siblings in _siblings(found):
+    bare = (each for each in linears if each.x.rank == 2 and not (each.bias or each.scales))
+    mirrored = [replace(each, x=each.weight, weight=each.x) for each in bare]
+    for is_mirrored, own in ((False, linears), (True, mirrored)):
+        for siblings in _siblings(own):
             pairs = itertools.pairwise(siblings) if len(siblings) > 2 else ()
             for members in filter(_are_independent, (siblings[:MOST_PIECES], *pairs)):
                 yield _as_one(members, is_mirrored)
@@ -43,16 +46,17 @@ def _has_join(linear: Linear) -> bool:
 def _siblings(linears: Sequence[Linear]) -> list[list[Linear]]:
     groups: dict[Hashable, list[Linear]] = {}
     for each in linears:
-        x, width = each.x, each.weight.shape[0]
+        width, shared = each.weight.shape[0], (each.x, *each.scales[:1])
         if not is_symbolic(width) and width % _COLUMNS == 0:
-            memory = viewed(x), x.shape, x.strides, x.layout.offset
-            kind = each.result.dtype, each.op.flags, len(each.bias), order_of(each.weight.strides)
+            memory = tuple((viewed(x), x.shape, x.strides, x.layout.offset) for x in shared)
+            dtypes = tuple(t.dtype for t in (each.result, each.weight, *each.bias))
+            kind = dtypes, each.op.flags, order_of(each.weight.strides)
             groups.setdefault((memory, kind), []).append(each)
     return [each for each in groups.values() if len(each) > 1]
 
 
 def _are_independent(members: Sequence[Linear]) -> bool:
-    before = operations_for(each for member in members for each in (member.weight, *member.bias))
+    before = operations_for(t for each in members for t in (each.weight, *each.bias, *each.scales))
     return {each.op for each in members}.isdisjoint(before)
 
 
@@ -60,7 +64,13 @@ def _as_one(members: Sequence[Linear], is_mirrored: bool) -> Replacements:
     """Replaces each result with a piece of the joined one, which has memory of its own."""
     first = members[0]
     biases = [joined([each.bias[0] for each in members], 0)] if first.bias else []
-    whole = first.again(first.x, joined([each.weight for each in members], 0), *biases)
+    if first.scales:
+        columns = joined([each.op.tensor_inputs[1] for each in members], 1)
+        rows = [moved("expand", stretchable(n.scales[1]), (), [1, n.result.shape[1]]) for n in members]
+        scales = first.scales[0], apply_to_tensors("cat", rows, DataType.Float, [1])
+        whole = repeated(first.op, [first.x, columns, *scales, *biases])
+    else:
+        whole = first.again(first.x, joined([each.weight for each in members], 0), *biases)
     replaced, start = Replacements(), 0
     for each in members:
         piece = sliced(whole, whole.rank - 1, start, start := start + each.weight.shape[0])

@@ -5,13 +5,14 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from compiler.ir.dtypes import DataType
-from compiler.ir.graph import Operation, Value, as_tensor
+from compiler.ir.graph import Operation, Value, as_tensor, operations_for
 from compiler.ir.model import elements, family, is_primitive
 from compiler.ir.ops.imported import Composite, Family
 from compiler.passes.model.region import Region
 
 _REUSES = 8  # a stored result is a table if the largest tensor is this many times its size
 _LONG = 24  # more ops than this are too many to repeat in each pass of a normalization
+_ELEMENTWISE = (Family.POINTWISE, Family.VIEW)
 _SUMMING = (Family.REDUCTION, Family.NORMALIZATION, Family.FUSION)
 
 
@@ -27,6 +28,7 @@ def find_cuts(region: Region, large: int) -> set[Value | Operation]:
         *_tables(region, largest),
         *_before_normalizations(region),
         *_epilogues(region),
+        *_gates(region),
         *_after_windows(region),
     }
 
@@ -63,12 +65,38 @@ def _epilogues(region: Region) -> Iterator[Value]:
             gains = is_primitive(op, "window") or _reads_a_mask_twice(op, region)
             if gains and live == {end} != {matmul.output}:
                 yield end
-            if family(op) not in (Family.POINTWISE, Family.VIEW) or end in region.outputs:
+            if family(op) not in _ELEMENTWISE or end in region.outputs:
                 break
             for each in live.intersection(op.inputs):
                 readers[each] = [other for other in readers[each] if other is not op]
             end = op.outputs[0]
             live = {each for each in live if readers[each]} | {end}
+
+
+def _gates(region: Region) -> Iterator[Value]:
+    """The products of two matmuls' results that are reduced and then read again, as in quantizing.
+
+    No epilogue can do all that, but one can store the product, which is half as much.
+    """
+    matmuls = {op.output for op in region.operations if family(op) is Family.MATMUL}
+    products = _elementwise_from(matmuls, region)
+    for op in (each for each in region.operations if is_primitive(each, "mul")):
+        if len(products.intersection(op.inputs)) == 2 and op.output.dtype.is_float16:
+            later = _elementwise_from({op.output}, region)
+            readers = [family(t) for t in region.operations if not later.isdisjoint(t.inputs)]
+            ends = sum(each not in _ELEMENTWISE for each in readers) + len(later & {*region.outputs})
+            is_read_again = Family.NORMALIZATION in readers or (Family.REDUCTION in readers and ends > 1)
+            before = operations_for([op.output], lambda v: v in matmuls or v not in products)
+            if is_read_again and not any(v in region.outputs for t in before for v in t.inputs):
+                yield op.output
+
+
+def _elementwise_from(sources: set[Value], region: Region) -> set[Value]:
+    found = set(sources)
+    for op in region.operations:
+        if family(op) in _ELEMENTWISE and not found.isdisjoint(op.inputs):
+            found.update(op.outputs)
+    return found
 
 
 def _after_windows(region: Region) -> Iterator[Value]:
