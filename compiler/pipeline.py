@@ -38,6 +38,7 @@ from compiler.launch.program import Program
 from compiler.launch.together import together
 from compiler.lazy import cached_property
 from compiler.matmul_cutlass.instantiate import Mainloop
+from compiler.passes import blockwise
 from compiler.passes.attention import fuse_attention
 from compiler.passes.bundles import Bundle, Member, Part, bundles_of, find_waves
 from compiler.passes.canonicalize import canonicalize
@@ -45,7 +46,7 @@ from compiler.passes.concretize import at_sizes, concretize
 from compiler.passes.cse import merge_repeated_launches
 from compiler.passes.epilogues import sink_epilogues, weigh_epilogues
 from compiler.passes.materialize import Materialization
-from compiler.passes.matmuls import rewrite_matmuls
+from compiler.passes.matmuls import MATMUL_REWRITES
 from compiler.passes.model.cuts import find_cuts
 from compiler.passes.model.expand import expand
 from compiler.passes.model.layouts import choose_layouts
@@ -59,6 +60,7 @@ from compiler.passes.segments import Segment, single_segment
 from compiler.passes.specialize import specialize
 from compiler.passes.staggering import stagger_reductions
 from compiler.passes.transposes import tile_transposes
+from compiler.passes.trials import try_rewrites
 from compiler.passes.unsupported import widen_unsupported
 
 
@@ -127,7 +129,7 @@ def plan(
 
 
 def segments_of(fusion: Fusion, rules: SchedulerRules) -> list[Segment]:
-    """Cuts a fusion into segments, after those rewrites of its matmuls that gain, made in place."""
+    """Cuts a fusion into segments, after those rewrites that gain, made in place."""
 
     def microseconds(trial: Fusion) -> float:
         return sum(rules.microseconds(each.fusion) for each in _cut(trial, rules, lambda _, ir: ir))
@@ -135,7 +137,9 @@ def segments_of(fusion: Fusion, rules: SchedulerRules) -> list[Segment]:
     dump("widen unsupported matmuls", widen_unsupported(fusion, rules))
     # Attention comes next, since a rewrite of its matmuls would hide it.
     dump("fuse attention", fuse_attention(fusion, rules))
-    return _cut(dump("rewrite matmuls", rewrite_matmuls(fusion, microseconds)), rules, dump)
+    dump("rewrite matmuls", try_rewrites(fusion, MATMUL_REWRITES, microseconds))
+    dump("sum by blocks", try_rewrites(fusion, [blockwise.rewrites], microseconds))
+    return _cut(fusion, rules, dump)
 
 
 def _cut(fusion: Fusion, rules: SchedulerRules, shown: Dump) -> list[Segment]:

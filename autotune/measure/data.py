@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import importlib.util
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 
@@ -20,6 +20,7 @@ from compiler.ir.array_spec import ArraySpec
 from compiler.ir.dtypes import Category, DataType
 from compiler.ir.evaluate import evaluate, evaluate_values, inputs_of
 from compiler.ir.graph import Fusion, Operation, Tensor, Value, operations_for
+from compiler.ir.ops.grouped import grouped_axes
 from compiler.ir.ops.indexing import checks_indices, is_in_range
 from compiler.ir.ops.record import Grouping, Tabulation
 from compiler.ir.reference import Values
@@ -29,6 +30,7 @@ from compiler.launch.memory import plan_memory
 from compiler.passes.materialize import Materialization
 from compiler.passes.precision import float32_matmuls
 from compiler.passes.segment import segment
+from compiler.passes.unsupported import widen_unsupported
 from compiler.runtime.arguments import device_of
 from compiler.runtime.arrays import Array, CuPy, Library, NumPy, PyTorch
 from compiler.runtime.build.toolchains import GET_CUDA
@@ -88,7 +90,7 @@ class Draw:
         rng = np.random.default_rng(seed)
         ranges = {
             each: replace(own, below=max(int(own.below * reach), 1))
-            for each, own in _index_ranges(fusion).items()
+            for each, own in _index_ranges(fusion, arguments).items()
         }
         self._seeds = [seed] if fusion.seed else []
         self._arguments = [
@@ -153,16 +155,17 @@ def _valid_draws(fusion: Fusion, arguments: Sequence[object], seed: int) -> Iter
     operations, is_found = fusion.operations(), False
     lookups = [op for op in operations if op.is_gather or checks_indices(op)]
     divisors = [each for op in operations if isinstance(each := op.integer_divisor, Tensor)]
+    ends = [op.output for op in operations if op.name == "group_end"]  # which raise if they are bad
 
     def is_valid(draw: Draw, divisors: Sequence[Value]) -> bool:
-        if not (needed := [*(_indices(op)[0][0] for op in lookups), *divisors]):
+        if not (needed := [*(_indices(op)[0][0] for op in lookups), *divisors, *ends]):
             return True
         try:
             values = evaluate_values(needed, inputs_of(fusion, draw.for_the_evaluator()))
         except OutOfRangeError:
             return False
         are_inside = all(map(is_in_range, lookups, values))
-        return are_inside and all(each.all() for each in values[len(lookups) :])
+        return are_inside and all(each.all() for each in values[len(lookups) :][: len(divisors)])
 
     for positive in (False, True):
         draws = (Draw(fusion, arguments, seed, positive, reach) for reach in (1, 1 / 2, 1 / 16, 0))
@@ -222,7 +225,10 @@ def _unfused(fusion: Fusion, library: Library) -> Callable[..., list[Array]]:
         extract(fusion.inputs, fusion.outputs),
         SchedulerRules(replace(HOST, has_mma=False)),
     )
-    segments, target = segment(Materialization(fusion, rules), rules), device_of(library).target
+    segments, target = (
+        segment(Materialization(widen_unsupported(fusion, rules), rules), rules),
+        device_of(library).target,
+    )
     parts = [(each, by_rule(Problem(each.fusion, target)).program) for each in segments]
     return link(plan_memory(assemble(fusion, parts)), library)
 
@@ -235,8 +241,8 @@ class _Range:
     ascends: bool = False
 
 
-def _index_ranges(fusion: Fusion) -> dict[Value, _Range]:
-    """Indices stay within the shortest axis that they reach. Bounds ascend through the terms."""
+def _index_ranges(fusion: Fusion, arguments: Sequence[object]) -> dict[Value, _Range]:
+    """Indices stay within the shortest axis that they reach. Bounds and offsets ascend."""
     operations, sizes = fusion.operations(), dict[Value, int]()
     for index, size in (each for op in operations for each in _indices(op)):
         for each in _integers_behind([index]):
@@ -247,7 +253,23 @@ def _index_ranges(fusion: Fusion) -> dict[Value, _Range]:
         for each in _integers_behind(bounds):
             size = terms.shape[op.dims[0]]
             ranges[each] = _Range(min(size, sizes.get(each, size)), ascends=True)
+    given = dict(zip(fusion.inputs, arguments, strict=True))
+    for offsets, size in (each for op in operations for each in _offsets(op, given)):
+        for each in _integers_behind([offsets]):
+            ranges[each] = _Range(min(size + 1, sizes.get(each, size + 1)), ascends=True)
+    factors = (each for op in operations if op.is_matmul for each in op.inputs[:2])
+    for op in (each for each in operations_for(factors) if each.name == "bitwise_right_shift"):
+        for each in _integers_behind(op.tensor_inputs[:1]):  # packed weights use all their bits
+            ranges.setdefault(each, _Range(2 ** min(8 * each.dtype.itemsize, 32)))
     return ranges
+
+
+def _offsets(op: Operation, given: Mapping[Value, object]) -> list[tuple[Tensor, int]]:
+    """An op's operand that holds the ends of groups, if any, with the size of their axis."""
+    if op.is_grouped:
+        return [(op.tensor_inputs[2], op.tensor_inputs[0].shape[grouped_axes(op)[0]])]
+    size = given.get(op.inputs[2]) if op.name == "group_end" else None
+    return [(op.tensor_inputs[0], size)] if isinstance(size, int) else []
 
 
 def _indices(op: Operation) -> list[tuple[Tensor, int]]:

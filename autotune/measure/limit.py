@@ -15,8 +15,8 @@ from compiler.heuristics.problem import HOST, Problem
 from compiler.heuristics.schedulers import expr_eval
 from compiler.ir.array_spec import ArraySpec
 from compiler.ir.dtypes import DataType
-from compiler.ir.graph import Fusion, Operation, Tensor, as_tensor
-from compiler.ir.ops.matmuls import depth_of, operand_orders
+from compiler.ir.graph import Fusion, Operation, as_tensor
+from compiler.ir.ops.matmuls import multiplications_of, operand_orders
 from compiler.ir.replay import extract
 from compiler.ir.tf32 import Tf32
 from compiler.runtime.arguments import device_of
@@ -46,11 +46,7 @@ def limit_of(fusion: Fusion, library: Library) -> Limit:
 
 def operations_of(fusion: Fusion) -> int:
     """The number of multiplications and additions in a fusion's matmuls."""
-    count = 0
-    for op in fusion.operations():
-        if op.is_matmul and isinstance(op.output, Tensor):
-            count += 2 * depth_of(op) * op.output.size
-    return count
+    return 2 * sum(multiplications_of(op) for op in fusion.operations() if op.is_matmul)
 
 
 def likely_us(fusion: Fusion) -> float:
@@ -98,12 +94,22 @@ def _matmul_timer(fusion: Fusion, operands: Sequence[Array], library: Library) -
 
 
 def _operands(matmul: Operation) -> list[ArraySpec]:
-    """A matmul's two operands, with their axes in the order that `torch.matmul` takes."""
-    a, b, *_ = matmul.tensor_inputs
+    """A matmul's two operands, with their axes in the order that `torch.matmul` takes.
+
+    8-bit floats count as bfloat16, and groups as a batch of equal matmuls.
+    """
+    a, b, *others = matmul.tensor_inputs
+    dtype = DataType.BFloat16 if a.dtype.is_float8 else a.dtype
+    if matmul.is_grouped:
+        (m, k), n, count = a.shape, b.shape[-1], others[0].size
+        if b.rank == 3:
+            count = min(count, m)
+        m, k = (m // count, k) if b.rank == 3 else (m, max(k // count, 1))
+        return [dense(count, m, k, dtype=dtype), dense(count, k, n, dtype=dtype)]
     specs = []
     for each, order in zip((a, b), operand_orders(matmul), strict=True):
         shape, strides = (tuple(part[n] for n in order) for part in (each.shape, each.strides))
-        specs.append(replace(ArraySpec.of(each), shape=shape, strides=strides))
+        specs.append(replace(ArraySpec.of(each), dtype=dtype, shape=shape, strides=strides))
     return specs
 
 
@@ -115,4 +121,5 @@ def _bare(matmul: Operation) -> Workload:
         bare = Workload(name, fusion, tuple(map(ArraySpec.of, operands)))
     else:
         bare = Workload.of("", operator.matmul, *_operands(matmul))
-    return replace(bare, allows_tf32=Tf32.EVERYWHERE) if matmul.is_approximate else bare
+    is_tf32 = matmul.is_approximate and not matmul.scales
+    return replace(bare, allows_tf32=Tf32.EVERYWHERE) if is_tf32 else bare

@@ -121,7 +121,11 @@ def manual_tables(folder: Path) -> dict[str, Table]:
     large = pd.concat([of[suite] for suite in MEMORY_BOUND])
     large = large[large["megabytes"] >= LEAST_MEGABYTES]
     bare = {suite: of[suite] for suite in ("matmul", "matmul_backward", "matmul_general")}
-    fused = {suite: of[suite] for suite in ("epilogue", "epilogue_few_tokens", "matmul_int8")}
+    fused = {
+        suite: of[suite]
+        for suite in ("epilogue", "epilogue_few_tokens", "matmul_int8", "matmul_int4")
+    }
+    special = ("matmul_float8", "matmul_grouped", "matmul_awkward", "matmul_generated")
     with_kernels = {"implementation": "runs", **_MATMUL_COLUMNS}
     return {
         "headline": _headline(steps, large, of["epilogue"], chains),
@@ -141,7 +145,7 @@ def manual_tables(folder: Path) -> dict[str, Table]:
         "indexed_summary": _suites_summary({suite: of[suite] for suite in _INDEXED}),
         "matmul_summary": _matmul_summary(fused | bare | {"all bare": pd.concat(bare.values())}),
         **{s: _by_workload(of[s], _MATMUL_COLUMNS) for s in (*fused, llama_layer.SUITE)},
-        **{s: _by_workload(of[s], with_kernels) for s in ("matmul_awkward", "matmul_generated")},
+        **{s: _by_workload(of[s], with_kernels) for s in special},
         "host_time": _host_time(kernels.drop(index=of[llama_layer.SUITE].index)),
         "learned": _learned(folder),
     }
@@ -234,7 +238,7 @@ def _headline(
     return [
         ["untuned on an H100, as [geometric means](docs/benchmarks.md)", "fusetune", "Inductor"],
         [
-            f"{len(steps)} steps of GPT-2, BERT, Llama, ViT and ResNet-50: speed",
+            f"{len(steps)} steps of GPT-2, BERT, Llama, Mixtral, ViT and ResNet-50: speed",
             cold(_mean(steps["speed"]), _mean(steps["cold_speed"])),
             "1",
         ],

@@ -12,7 +12,9 @@ from autotune import spreadsheets
 from autotune.display import say
 from autotune.errors import UsageError
 from autotune.spreadsheets import Line, Sheet
-from autotune.workloads.matmuls import LAYOUTS, matmul_workload
+from autotune.workloads import quantized
+from autotune.workloads.grouped import grouped_matmul
+from autotune.workloads.matmuls import LAYOUTS, matmul_workload, matrix, name_of
 from autotune.workloads.workload import Workload
 from compiler.ir.dtypes import DataType
 
@@ -23,16 +25,21 @@ MAX_SIZE = 2**31 - 1
 _NAMES = {
     **{size: f"((size|dim|gemm)?{size.lower()}|{size.lower()}(size|dim))" for size in "MNK"},
     "batch": "(num)?batch(es|size|count|dim)?|bsz?|b",
+    "groups": "(num|n)?(groups|experts)",
     "dtype": "(d|data|element|input)?type|precision|prec",
     "layout": "(matrix|memory)?layouts?|trans(pose)?",
     "transa": "trans(pose)?a",
     "transb": "trans(pose)?b",
 }
-_DTYPES = {
+_DTYPES: dict[str, DataType | str] = {
     **dict.fromkeys(("bfloat16", "bf16"), DataType.BFloat16),
     **dict.fromkeys(("float16", "fp16", "f16", "half"), DataType.Half),
     **dict.fromkeys(("float32", "fp32", "f32", "float", "single"), DataType.Float),
     **dict.fromkeys(("float64", "fp64", "f64", "double"), DataType.Double),
+    **dict.fromkeys(("float8_e4m3fn", "float8", "fp8", "f8", "e4m3"), DataType.Float8_e4m3fn),
+    **dict.fromkeys(("float8_e5m2", "e5m2"), DataType.Float8_e5m2),
+    **dict.fromkeys(("int8", "w8a16"), "int8"),  # these two are of B alone
+    **dict.fromkeys(("int4", "w4a16"), "int4"),
 }
 _COMMENT = re.compile(r"#(?!(N/A|[A-Z/0]+[!?])$)")  # a spreadsheet's #REF! is no comment
 _REMARKS = re.compile(r"notes?|comments?|remarks?|description|name|label")
@@ -78,7 +85,10 @@ def _column(name: str) -> str | None:
 
 def _fits(name: str, cells: Sequence[str]) -> bool:
     """Whether a column's cells suit its name. Only `type` and `B` are ambiguous enough to check."""
-    pattern = {"type": r"(torch\.)?(b?f(p|loat)?|u?int|tf)\d|half|float|single|double", "b": r"\d"}
+    pattern = {
+        "type": r"(torch\.)?(b?f(p|loat)?|u?int|tf)\d|half|float|single|double|e\dm|w\da",
+        "b": r"\d",
+    }
     wanted = pattern.get(_letters(name))
     return wanted is None or any(re.match(wanted, cell.lower()) for cell in cells)
 
@@ -136,8 +146,10 @@ class _Reader:
             return None
         self._check_commas(cells)
         m, n, k = (self._size(name, row.get(name, "")) for name in "MNK")
-        batch = self._size("batch", row.get("batch") or "1")
-        return matmul_workload(m, n, k, _layout(row), batch, _dtype(row.get("dtype") or "bfloat16"))
+        batch, groups = (self._size(name, row.get(name) or "1") for name in ("batch", "groups"))
+        return _workload(
+            m, n, k, _layout(row), batch, groups, _dtype(row.get("dtype") or "bfloat16")
+        )
 
     def _is_comment(self, cells: Sequence[str], row: Mapping[str, str]) -> bool:
         if not _COMMENT.match(cells[0]):
@@ -186,6 +198,33 @@ class _Reader:
         raise ValueError(f"{column} is {found}, and must be a whole number from 1 to {MAX_SIZE:,}")
 
 
+def _workload(
+    m: int, n: int, k: int, layout: str, batch: int, groups: int, dtype: DataType | str
+) -> Workload:
+    name = name_of(m, n, k, layout, batch, dtype if isinstance(dtype, str) else dtype.value)
+    if groups > 1 and (batch > 1 or isinstance(dtype, str) or not dtype.is_float16):
+        raise ValueError("a matmul in groups must be of bfloat16 or float16, and have no batch")
+    if batch > 1 and (isinstance(dtype, str) or dtype.is_float8):
+        raise ValueError("a matmul of 8-bit floats, int8 or int4 cannot have a batch")
+    if isinstance(dtype, str):
+        if layout != "TN" or k % quantized.GROUP:
+            raise ValueError(
+                f"{dtype} weights need the layout TN, and a K that is a multiple of {quantized.GROUP}"
+            )
+        is_packed = dtype == "int4"
+        return (
+            quantized.int4_linear(name, m, n, k)
+            if is_packed
+            else quantized.int8_linear(name, m, n, k, quantized.GROUP)
+        )
+    a, b = matrix(m, k, layout[0], dtype), matrix(k, n, layout[1], dtype)
+    if groups > 1:
+        return grouped_matmul(f"{name}_in_{groups}_groups", a, b, groups)
+    if dtype.is_float8:
+        return quantized.float8_matmul(name, a, b, "rows", is_fast=False)
+    return matmul_workload(m, n, k, layout, batch, dtype)
+
+
 def _layout(row: Mapping[str, str]) -> str:
     letters = row.get("transa", "") + row.get("transb", "")
     if letters and letters.upper() not in LAYOUTS:
@@ -199,7 +238,8 @@ def _layout(row: Mapping[str, str]) -> str:
     return layout.upper()
 
 
-def _dtype(cell: str) -> DataType:
+def _dtype(cell: str) -> DataType | str:
     if (known := _DTYPES.get(cell.lower().removeprefix("torch."))) is None:
-        raise ValueError(f"dtype is {cell!r}, and must be bfloat16, float16, float32 or float64")
+        floats = "bfloat16, float16, float32, float64, float8_e4m3fn, float8_e5m2"
+        raise ValueError(f"dtype is {cell!r}, and must be {floats}, int8 or int4")
     return known

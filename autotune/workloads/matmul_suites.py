@@ -7,9 +7,10 @@ import random
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
-from autotune.workloads import projections, quantized
-from autotune.workloads.matmuls import LAYOUTS, matmul_workload
+from autotune.workloads import grouped, projections, quantized
+from autotune.workloads.matmuls import LAYOUTS, matmul_workload, matrix
 from autotune.workloads.workload import Workload, dense
+from compiler.ir.dtypes import DataType
 
 _LONG_K = ((280, 480, 11256), (136, 1312, 52624))
 _GENERAL_SEED, _GENERAL_COUNT = 0, 24
@@ -110,6 +111,42 @@ def int8_weights() -> list[Workload]:
         for kind, group in (("int8", None), ("int8_groups", 128))
         for tokens in (1, 16, 64)
         for name, (n, k) in _MODELS[-1].shapes.items()
+    ]
+
+
+def int4_weights() -> list[Workload]:
+    """Llama's projections, with a scale and a zero point for each group of 128."""
+    return [
+        quantized.int4_linear(f"llama_{name}_int4_{tokens}", tokens, n, k)
+        for tokens in (1, 4, 16, 64)
+        for name, (n, k) in _MODELS[-1].shapes.items()
+    ]
+
+
+def float8() -> list[Workload]:
+    """Bare matmuls of 8-bit floats: Llama's widest projection, with each kind of scale."""
+    (n, k), kind = _MODELS[-1].shapes["up"], DataType.Float8_e4m3fn
+    ways = ("tensors", False), ("rows", False), ("rows", True), ("blocks", False)
+    return [
+        quantized.float8_matmul(
+            f"llama_up_float8_{scaling}{'_fast' * is_fast}_{tokens}",
+            matrix(tokens, k, "T", kind),
+            matrix(k, n, "N", kind),
+            scaling,
+            is_fast,
+        )
+        for tokens in (16, 4096)
+        for scaling, is_fast in ways
+    ]
+
+
+def groups() -> list[Workload]:
+    """The experts of Granite 3 1B-A400M and of Qwen3 30B-A3B, of which each token takes 8."""
+    return [
+        each
+        for name, *sizes in (("granite", 1024, 512, 32), ("qwen", 2048, 768, 128))
+        for tokens in (16, 8192)
+        for each in grouped.layer(name, tokens, 8 * tokens, *sizes)[: 2 + (tokens > 16)]
     ]
 
 

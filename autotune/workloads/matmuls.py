@@ -23,17 +23,19 @@ def matmul_workload(
 
     `layout` has a letter for each of the two: T for row-major, and N for column-major.
     """
+    a, b = matrix(m, k, layout[0], dtype, batch), matrix(k, n, layout[1], dtype, batch)
+    return Workload.of(name or name_of(m, n, k, layout, batch, dtype.value), matmul, a, b)
 
-    def matrix(rows: int, columns: int, letter: str) -> ArraySpec:
-        strides = (columns, 1) if letter == "T" else (1, rows)
-        if batch == 1:
-            return ArraySpec(dtype, (rows, columns), strides)
-        return ArraySpec(dtype, (batch, rows, columns), (rows * columns, *strides))
 
-    if name is None:
-        batches = f"{batch}x" if batch > 1 else ""
-        name = f"matmul_{batches}{m}x{n}x{k}_{layout}_{dtype.value}"
-    return Workload.of(name, matmul, matrix(m, k, layout[0]), matrix(k, n, layout[1]))
+def name_of(m: int, n: int, k: int, layout: str, batch: int, dtype: str) -> str:
+    return f"matmul_{f'{batch}x' * (batch > 1)}{m}x{n}x{k}_{layout}_{dtype}"
+
+
+def matrix(rows: int, columns: int, letter: str, dtype: DataType, batch: int = 1) -> ArraySpec:
+    strides = (columns, 1) if letter == "T" else (1, rows)
+    if batch == 1:
+        return ArraySpec(dtype, (rows, columns), strides)
+    return ArraySpec(dtype, (batch, rows, columns), (rows * columns, *strides))
 
 
 def matmul(a: Array, b: Array) -> Array:

@@ -173,6 +173,22 @@ def _llama(transformers: Any, is_small: bool) -> Module:
     return transformers.LlamaForCausalLM(config)
 
 
+def _mixtral(transformers: Any, is_small: bool) -> Module:
+    """A Mixtral with the sizes of Granite 3 1B-A400M: 32 small experts, of which a token takes 8."""
+    sizes = {"hidden_size": 1024, "intermediate_size": 512, "vocab_size": 49152}
+    sizes |= {"num_hidden_layers": 24, "num_attention_heads": 16, **small_layers(is_small)}
+    config = transformers.MixtralConfig(
+        num_key_value_heads=2 if is_small else 8,
+        num_local_experts=4 if is_small else 32,
+        num_experts_per_tok=2 if is_small else 8,
+        experts_implementation="grouped_mm",
+        tie_word_embeddings=True,
+        use_cache=False,
+        **sizes,
+    )
+    return transformers.MixtralForCausalLM(config)
+
+
 def _vit(timm: Any, is_small: bool) -> Module:
     small = {"img_size": 64, "depth": 2, "embed_dim": 48, "num_heads": 4, "num_classes": 10}
     return timm.create_model("vit_base_patch16_224", **(small if is_small else {}))
@@ -188,7 +204,14 @@ def _resnet50(timm: Any, is_small: bool) -> Module:
     return module
 
 
-_FAMILIES = {"gpt2": _gpt2, "bert": _bert, "llama": _llama, "vit": _vit, "resnet50": _resnet50}
+_FAMILIES = {
+    "gpt2": _gpt2,
+    "bert": _bert,
+    "llama": _llama,
+    "mixtral": _mixtral,
+    "vit": _vit,
+    "resnet50": _resnet50,
+}
 
 LARGE_BATCHES = (
     Model("gpt2", "inference", 8, 1024),
@@ -199,6 +222,7 @@ LARGE_BATCHES = (
     Model("llama", "decode", 8, 512),
     Model("llama", "training", 2, 2048),
     Model("llama", "training", 2, 2048, _LOSS_ALONE),
+    Model("mixtral", "training", 4, 2048),
     Model("vit", "inference", 64, 224),
     Model("vit", "training", 64, 224),
     Model("resnet50", "inference", 128, 224),

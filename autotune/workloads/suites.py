@@ -34,6 +34,9 @@ def suites() -> dict[str, list[Workload]]:
         "matmul_awkward": matmul_suites.awkward(),
         "matmul_generated": matmul_suites.generated(),
         "matmul_int8": matmul_suites.int8_weights(),
+        "matmul_int4": matmul_suites.int4_weights(),
+        "matmul_float8": matmul_suites.float8(),
+        "matmul_grouped": matmul_suites.groups(),
         "epilogue": matmul_suites.epilogue(),
         "epilogue_few_tokens": matmul_suites.few_tokens(),
     }

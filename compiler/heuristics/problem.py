@@ -32,6 +32,7 @@ class Target:
     has_clusters: bool = True
     has_mma: bool = True  # whether it has the instructions of the generated matmul kernel
     largest_cluster: int = 8  # in blocks, if it has clusters
+    library_scales_blocks: bool = False  # whether `torch._scaled_mm` takes scales for blocks here
 
     @property
     def has_dependent_launch(self) -> bool:
@@ -61,7 +62,7 @@ class Target:
 
 
 HOST = Target("host")
-H100 = Target("NVIDIA H100 80GB HBM3", "sm_90a", 132, 50 * 2**20)
+H100 = Target("NVIDIA H100 80GB HBM3", "sm_90a", 132, 50 * 2**20, library_scales_blocks=True)
 
 
 @dataclass(frozen=True)

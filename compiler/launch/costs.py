@@ -83,7 +83,8 @@ def _matmuls_in(step: Launch) -> Iterable[tuple[ArraySpec, ...]]:
     for op in step.kernel.fusion.operations():
         if op.is_matmul:  # whose tensors need not reach memory, and so may have no strides
             tensors = (*op.tensor_inputs[:2], as_tensor(op.output))
-            yield tuple(ArraySpec(DataType.UInt8, t.shape, (1,) * len(t.shape)) for t in tensors)
+            shapes = (each.shape[-2:] if op.is_grouped else each.shape for each in tensors)
+            yield tuple(ArraySpec(DataType.UInt8, shape, (1,) * len(shape)) for shape in shapes)
 
 
 def _bytes_moved(specs: Sequence[ArraySpec], sizes: Sizes) -> int:

@@ -28,6 +28,9 @@ struct Multiplier {
 #pragma unroll
         for (int n = 0; n < Depths * Live; ++n) add(sums(cute::_, n % Live, 0), stage, n % Live, n / Live, is_first && n < Live);
         cute::warpgroup_commit_batch();
+      } else {
+        // One thread releases a stage for all four warps, so none may still have to see it arrive.
+        cutlass::arch::NamedBarrier::sync(128, group);
       }
     };
     take_step(true);
@@ -43,23 +46,27 @@ struct Multiplier {
   // each 128 of K those are added to float32 ones, times the scales that `scales_of(block)` loads.
   template <int Live, class Load> __device__ __forceinline__ void start_promoting(Sums& sums, int steps, Load scales_of) {
     auto part = cute::make_fragment_like(sums(cute::_, 0, 0));
-    auto next = scales_of(0);
+    constexpr int Blocks = Depths / 4;
+    decltype(scales_of(0)) current[Blocks], next[Blocks];
+#pragma unroll
+    for (int block = 0; block < Blocks; ++block) next[block] = scales_of(block);
     cute::clear(sums);
 #pragma unroll 1
     for (int step = 0; step < steps; ++step) {
-      const int stage = wait();
 #pragma unroll
-      for (int block = 0; block < Depths / 4; ++block) {
-        const auto scales = next;
+      for (int block = 0; block < Blocks; ++block) current[block] = next[block], next[block] = scales_of((step + 1) * Blocks + block);
+      const int stage = wait();  // which ptxas moves no load past
+#pragma unroll
+      for (int block = 0; block < Blocks; ++block) {
+        const auto& scales = current[block];
 #pragma unroll
         for (int slab = 0; slab < Live; ++slab) {
           cute::warpgroup_fence_operand(part), cute::warpgroup_arrive();
 #pragma unroll
           for (int n = 0; n < 4; ++n) add(part, stage, slab, 4 * block + n, n == 0);
           cute::warpgroup_commit_batch();
-          if (slab == 0) next = scales_of(step * (Depths / 4) + block + 1);
           cute::warpgroup_wait<0>(), cute::warpgroup_fence_operand(part);
-          if (slab == Live - 1 && block == Depths / 4 - 1 && step + 1 < steps) release();
+          if (slab == Live - 1 && block == Blocks - 1 && step + 1 < steps) release();
 #pragma unroll
           for (int column = 0; column < TileN / 4; ++column) {
             const float of_column = scales.of_column(column);

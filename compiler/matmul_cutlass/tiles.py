@@ -40,7 +40,7 @@ class Summing(enum.IntEnum):
 
     def registers(self, columns: int) -> int:
         """Those that it takes beside the accumulators, in a tile of so many columns."""
-        return columns // 2 if self else 0
+        return (0, columns // 2, columns // 2, columns // 2 + columns // 8)[self]
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from collections.abc import Collection
 from compiler.ir.building import counting, looked_up, moved, repeated, stretchable
 from compiler.ir.graph import Operation, Tensor, Value
 from compiler.ir.layout import allocated
-from compiler.ir.operations import apply_to_tensors, cast_tensor, viewed
+from compiler.ir.operations import cast_tensor, viewed
 from compiler.ir.ops.grouped import grouped_axes
 from compiler.ir.sizes import typical
 

@@ -14,6 +14,7 @@ from compiler.passes.segments import FusionRules, Segment, cut_out
 
 # A statistic has so many times fewer elements than a kernel of so many, and so many instructions.
 _SPREAD, _WORTH_LIFTING, _MUCH_WORK = 2, 2**17, 6
+_WORK_OF_A_LAUNCH = 2**29  # instructions, if they were repeated for each element
 
 
 def lift_statistics(
@@ -22,9 +23,11 @@ def lift_statistics(
     """Moves the arithmetic on a reduction's results into its kernel, from a large one after it.
 
     That would compute a norm's scale again for each vector, or even for each element. Work only
-    moves earlier, so it still reads an input before any update of that.
+    moves earlier, so it still reads an input before any update of that. Very much work that the
+    reduction's kernel cannot take gets a launch of its own.
     """
     segments, made_at, has_moved = list(segments), dict[Value, int](), False
+    before: dict[int, list[Segment]] = {}
     for place, may_grow in itertools.product(range(len(segments)), (True, False)):
         for first, statistics in _statistics(segments[place], made_at, may_grow).items():
             host, reader = segments[first], segments[place]
@@ -39,8 +42,24 @@ def lift_statistics(
                 segments[first], segments[place] = recut(host, joined), recut(reader, rest)
                 made_at |= dict.fromkeys(statistics, first)
                 has_moved = True
+            elif (
+                not may_grow and _is_worth_a_launch(statistics, reader) and rules.fits(rest.fusion)
+            ):
+                before.setdefault(place, []).append(
+                    cut_out(statistics, {*reader.inputs}.__contains__)
+                )
+                segments[place], has_moved = recut(reader, rest), True
+                made_at |= dict.fromkeys(statistics, place)
         made_at |= dict.fromkeys(segments[place].outputs, place)
+    segments = [each for n, own in enumerate(segments) for each in (*before.get(n, ()), own)]
     return without_unread_outputs(fusion, segments) if has_moved else segments
+
+
+def _is_worth_a_launch(statistics: Sequence[Tensor], reader: Segment) -> bool:
+    work = sum(
+        op.kind.instructions for op in operations_for(statistics, {*reader.inputs}.__contains__)
+    )
+    return work * max(typical(each.size) for each in reader.outputs) >= _WORK_OF_A_LAUNCH
 
 
 def _statistics(

@@ -10,8 +10,8 @@ from compiler.ir.graph import Fusion, Operation, Tensor, as_tensor
 from compiler.ir.operations import apply_to_tensors, cast_tensor
 from compiler.ir.ops.grouped import BY_LIBRARY
 from compiler.ir.scaling import finished, widened_factor
-from compiler.passes.matmuls import replace_in
 from compiler.passes.segments import FusionRules, cut_out
+from compiler.passes.trials import replace_in
 
 
 def widen_unsupported(fusion: Fusion, rules: FusionRules) -> Fusion:

@@ -9,6 +9,7 @@ from __future__ import annotations
 import ctypes
 import functools
 import struct
+import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -86,6 +87,7 @@ class CudaDevice:
             has_clusters=bool(has_clusters),
             has_mma=major >= 8,
             largest_cluster=self._largest_cluster(shared_bytes) if has_clusters else 1,
+            library_scales_blocks=major == 9 and _cuda_of_pytorch() >= (12, 9),
         )
 
     def _largest_cluster(self, shared_bytes: int) -> int:
@@ -252,3 +254,9 @@ class CudaDevice:
             schedule.pack_into(memory, settings, *order)
 
         return launch, resize
+
+
+def _cuda_of_pytorch() -> tuple[int, ...]:
+    """The release of CUDA that PyTorch was built for, or nothing if the program has no PyTorch."""
+    torch = sys.modules.get("torch")
+    return tuple(map(int, torch.version.cuda.split("."))) if torch and torch.version.cuda else ()

@@ -32,6 +32,9 @@ def test_list_shows_the_suites(autotune):
         "matmul_awkward",
         "matmul_generated",
         "matmul_int8",
+        "matmul_int4",
+        "matmul_float8",
+        "matmul_grouped",
         "epilogue",
         "epilogue_few_tokens",
     }

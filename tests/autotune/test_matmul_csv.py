@@ -21,6 +21,29 @@ def test_layout_batch_and_dtype_decide_the_operands(tmp_path):
     ]
 
 
+def test_quantized_and_grouped_matmuls(tmp_path):
+    rows = "2,16,128,FP8,\n2,16,128,int8,\n2,16,128,w4a16,\n2,16,128,,4\n"
+    found = [each.arguments[1] for each in read(tmp_path, f"M,N,K,type,experts\n{rows}")]
+    assert [(each.dtype, each.shape, each.strides) for each in found] == [
+        (DataType.Float8_e4m3fn, (128, 16), (1, 128)),
+        (DataType.Int8, (16, 128), (128, 1)),
+        (DataType.UInt8, (16, 64), (64, 1)),
+        (DataType.BFloat16, (4, 128, 16), (2048, 1, 128)),
+    ]
+
+
+def test_quantized_and_grouped_matmuls_are_tuned_and_timed(autotune, tmp_path):
+    rows = "8,16,128,fp8,\n2,16,128,int4,\n40,16,32,,4\n"
+    (tmp_path / "problems.csv").write_text(f"M,N,K,dtype,groups\n{rows}")
+    status, output, messages = autotune("run", "problems.csv", "--trials", 1)
+    assert (status, "cannot" in messages) == (0, False)
+    status, output, _ = autotune(
+        "bench", "problems.csv", "--peer", "eager", "--rounds", 1, "--json"
+    )
+    assert status == 0
+    assert [each["eager_us"] > 0 < each["limit_us"] for each in output] == [True] * 3
+
+
 @pytest.mark.parametrize(
     "content",
     [
@@ -59,7 +82,10 @@ def test_files_are_read_as_people_save_them(tmp_path, content):
         ("M,N,K,batch,batch_size\n8,8,8,1,2\n", "line 1: both 'batch' and 'batch_size'"),
         ("M,N,K,transa,transb\n8,8,8,1,0\n", "each must be T or N"),
         ("M,N,K,layout\n8,8,8,XX\n", "layout is 'XX'"),
-        ("M,N,K,dtype\n8,8,8,int4\n", "dtype is 'int4'"),
+        ("M,N,K,dtype\n8,8,8,int2\n", "dtype is 'int2'"),
+        ("M,N,K,dtype\n8,8,8,int4\n", "a K that is a multiple of 128"),
+        ("M,N,K,dtype,batch\n8,8,8,fp8,2\n", "cannot have a batch"),
+        ("M,N,K,dtype,groups\n8,8,8,fp32,2\n", "in groups must be of bfloat16"),
     ],
 )
 def test_a_bad_file_is_reported_with_its_line(tmp_path, content, message):

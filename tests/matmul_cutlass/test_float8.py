@@ -80,6 +80,21 @@ def test_a_gate_is_an_epilogue(width, scaling, hopper):
     assert_exact(fused(*arguments), rounded[:, :width] * rounded[:, width:])
 
 
+@pytest.mark.parametrize("way", ["square", "small", "mma"])
+@pytest.mark.parametrize("scaling", ["tensors", "rows"])
+def test_matmuls_of_one_input_are_joined(scaling, way, hopper, fewest_segments):
+    def gated(a, of_a, gate, of_gate, up, of_up):
+        return scaled(a, gate, of_a, of_gate) * scaled(a, up, of_a, of_up)
+
+    (a, gate, of_a, of_gate), expected = operands(scaling, hopper, sizes=(M, 128, K))
+    up, of_up, wide = quantized(128, K, SCALINGS[scaling][1], None, hopper)
+    arguments = a, of_a, gate, of_gate, up.T, of_up.T
+    fused = fuse(gated).with_params({1: WAYS[way]})
+    assert [each.scheduler for each in fused.explain(*arguments).segments][1:] == ["matmul"]
+    other = (a.double() * of_a) @ wide.T
+    assert_exact(fused(*arguments), expected.bfloat16().double() * other.bfloat16().double())
+
+
 def test_sums_stay_on_tensor_cores_only_where_that_is_allowed(hopper):
     arguments, expected = operands("rows", hopper)
     fast = fuse(lambda *given: ops.scaled_mm(*given, fast_accum=True)[0]).with_params({0: WIDE})

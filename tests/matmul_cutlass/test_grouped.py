@@ -135,7 +135,9 @@ def test_random_layouts_and_sizes(seed, hopper):
     )
     a, b = (rng.choice([each, each.mT.contiguous().mT]) for each in (a, b))
     offsets = torch.tensor(ends, device=hopper)
-    expected = by_rows(b.T, a.mT, offsets).T if form == 2 else (by_rows, along_k)[form](a, b, offsets)
+    expected = (
+        by_rows(b.T, a.mT, offsets).T if form == 2 else (by_rows, along_k)[form](a, b, offsets)
+    )
     for way in ("small", "mma"):
         result = fuse(grouped).with_params({1: WAYS[way]})(a, b, offsets)
         assert result.is_contiguous()

@@ -55,7 +55,12 @@ LAYOUTS = {
     "int8": (torch.int8, False, 1, lambda w: w),
     "uint8": (torch.uint8, False, 1, lambda w: w),
     "int8_down": (torch.int8, True, 1, lambda w: w.T),
-    "int8_in_words": (torch.int32, False, 4, lambda w: ((w[..., None] >> counting(w, 4, 8)) & 255).reshape(w.shape[0], -1)),
+    "int8_in_words": (
+        torch.int32,
+        False,
+        4,
+        lambda w: ((w[..., None] >> counting(w, 4, 8)) & 255).reshape(w.shape[0], -1),
+    ),
 }
 FORMS = {
     "bare": lambda q, s, z: q.to(s.dtype),
@@ -63,8 +68,12 @@ FORMS = {
     "zero": lambda q, s, z: (q.to(s.dtype) - z) * s,
     "offset": lambda q, s, z: (q.to(s.dtype) - 8) * s + z,
     "integers": lambda q, s, z: (q.to(torch.int32) - z.to(torch.int8)).to(s.dtype) * s,
-    "wrapping": lambda q, s, z: (q.to(torch.uint8) - z.to(torch.int8).to(torch.uint8)).to(s.dtype) * s,
-    "float32": lambda q, s, z: ((q.to(torch.float32) - z) * (s.to(torch.float32) * 0.5)).to(s.dtype),
+    "wrapping": lambda q, s, z: (
+        (q.to(torch.uint8) - z.to(torch.int8).to(torch.uint8)).to(s.dtype) * s
+    ),
+    "float32": lambda q, s, z: ((q.to(torch.float32) - z) * (s.to(torch.float32) * 0.5)).to(
+        s.dtype
+    ),
 }
 
 
@@ -168,8 +177,13 @@ def test_every_finite_8_bit_float_is_widened_exactly(kind, dtype, device):
 
 def test_a_norm_and_a_gate_fuse_with_packed_weights(device):
     def block(x, w, scales, zeros):
-        normed = x * like(x).rsqrt((x * x).sum(-1, True) if like(x) is torch else ops.sum(x * x, -1, True))
-        both = normed @ FORMS["zero"](words(w).reshape(ROWS, -1, GROUP), scales, zeros).reshape(ROWS, -1).T
+        normed = x * like(x).rsqrt(
+            (x * x).sum(-1, True) if like(x) is torch else ops.sum(x * x, -1, True)
+        )
+        both = (
+            normed
+            @ FORMS["zero"](words(w).reshape(ROWS, -1, GROUP), scales, zeros).reshape(ROWS, -1).T
+        )
         return both[:, : ROWS // 2] * both[:, ROWS // 2 :]
 
     x, *others = operands("words", device, torch.bfloat16)

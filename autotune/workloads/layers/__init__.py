@@ -49,7 +49,9 @@ ATTENTION = tuple(
     for length in (512, 2048, 4096, 8192)
 )
 FLOAT8 = tuple(
-    f"{FLOAT8_SUITE}/{recipe}_{size}" for recipe in ("rowwise", "tensorwise") for size in ("1b", "8b")
+    f"{FLOAT8_SUITE}/{recipe}_{size}"
+    for recipe in ("rowwise", "tensorwise")
+    for size in ("1b", "8b")
 )
 EXPERTS = tuple(f"{EXPERTS_SUITE}/{count}" for count in (32, 64, 128))
 MODULES = {  # by suite
@@ -130,7 +132,10 @@ def make(name: str, device: str, is_small: bool) -> Subject:
     if found := _CHAIN.fullmatch(name):
         return chains.draw(int(found[1]), int(found[2]), device, is_small)
     network, _, mode = name.rpartition("/")
-    (kind, _, size), step = network.partition("/")[2].partition("_"), (mode == "training", device, is_small)
+    (kind, _, size), step = (
+        network.partition("/")[2].partition("_"),
+        (mode == "training", device, is_small),
+    )
     if network in BLOCKS:
         return blocks.make(kind, size, *step)
     if network in ATTENTION:

@@ -18,6 +18,7 @@ from torch.utils.checkpoint import CheckpointPolicy
 from compiler.errors import FusionError
 from compiler.frontend.torch_backend.activations import recompute_activations, recompute_gathers
 from compiler.frontend.torch_backend.attention.cones import is_view
+from compiler.frontend.torch_backend.permutations import store_without_adding
 from compiler.frontend.torch_backend.saving import call_like, expose_normalizations
 from compiler.nested import Nested
 
@@ -40,6 +41,7 @@ def partition(
     expose_normalizations(joint.graph)
     recompute_activations(joint.graph)
     recompute_gathers(joint.graph)
+    store_without_adding(joint.graph)
     # Its own search for repeats imports most of Inductor, and `rewrites` finds them too.
     with config.patch(cse=False, activation_memory_budget=budget or _LEAST_BUDGET):
         forward, backward = min_cut_rematerialization_partition(joint, inputs, **options)

@@ -21,7 +21,15 @@ from compiler.frontend.torch_backend.loss import chunk
 from compiler.frontend.traced import ops
 from compiler.ir.dtypes import DataType
 from compiler.ir.graph import Tensor, Value
-from compiler.ir.model import Foreign, base, elements, is_number, is_primitive, owner, strides_in_eager
+from compiler.ir.model import (
+    Foreign,
+    base,
+    elements,
+    is_number,
+    is_primitive,
+    owner,
+    strides_in_eager,
+)
 from compiler.ir.ops.imported import Family
 from compiler.ir.sizes import is_size, typical
 from compiler.ir.strides import Strides, dense_strides, is_dense, same_strides

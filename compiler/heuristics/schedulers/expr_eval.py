@@ -8,7 +8,7 @@ from compiler.heuristics.space import Params, Space
 from compiler.ir.dtypes import DataType
 from compiler.ir.graph import Fusion, Operation, Tensor, as_tensor
 from compiler.ir.ops.matmuls import is_joined, operand_orders
-from compiler.ir.ops.scaled import has_block_scales
+from compiler.ir.ops.scaled import BLOCK, has_block_scales
 from compiler.ir.sizes import is_symbolic, typical
 from compiler.launch.builder import ProgramBuilder
 from compiler.launch.cublas import CublasMatmul
@@ -20,7 +20,7 @@ KNOBS = ()
 
 _LINE = 8  # 16-bit elements in 16 bytes
 _LEAST_SIZE = 256  # of each of M, N and K, for a matmul in pieces
-_FEW_ROWS = 64  # with no more, our kernels multiply 8-bit floats faster than the library does
+_FEW_ROWS = 128  # with no more, our kernels multiply 8-bit floats faster than the library does
 _LEAST_WORK = 2**33  # multiplications; with so many, the extra calls cost little
 
 
@@ -47,17 +47,11 @@ def why_no_routine(matmul: Operation, target: Target) -> str | None:
         )
     if not matmul.inputs[0].dtype.is_float8:
         return None
-    if not (target.has_float8 and matmul.scales) or has_block_scales(matmul):
-        return "the library multiplies 8-bit floats only from sm_89, by scales for tensors or rows"
+    if not (target.has_float8 and matmul.scales):
+        return "the library multiplies 8-bit floats only from sm_89, and only with scales"
     if any(map(is_joined, matmul.tensor_inputs)):
         return "torch._scaled_mm does not take joined operands"
-    (a, b, *others), result = matmul.tensor_inputs, as_tensor(matmul.output)
-    is_by_rows = [each.size for each in matmul.scales] == [a.shape[0], b.shape[1]] != [1, 1]
-    are_typed = (
-        DataType.Float8_e4m3fn in ((b.dtype,) if is_by_rows else (a.dtype, b.dtype))
-        and (result.dtype is DataType.BFloat16 or not is_by_rows)
-        and all(each.dtype is result.dtype is not DataType.Float for each in matmul.biases)
-    )
+    (a, b, *others), dtype = matmul.tensor_inputs, matmul.output.dtype
     lines = a.strides[0], b.strides[1], *b.shape
     are_laid_out = (
         a.strides[1] == b.strides[0] == 1
@@ -66,9 +60,35 @@ def why_no_routine(matmul: Operation, target: Target) -> str | None:
         and all(each.layout.alignment == 16 for each in (a, b, *others) if each.size != 1)
         and all(each.layout.span == (0, each.size) for each in others)
     )
-    if are_typed and are_laid_out and (is_by_rows or all(t.size == 1 for t in matmul.scales)):
+    has_own_bias = all(each.dtype is dtype is not DataType.Float for each in matmul.biases)
+    if are_laid_out and has_own_bias and _takes_scales(matmul, target):
         return None
     return "torch._scaled_mm does not take these dtypes, layouts or scales"
+
+
+def _takes_scales(matmul: Operation, target: Target) -> bool:
+    """Whether `torch._scaled_mm` takes a matmul's kind of scales, with its dtypes."""
+    (a, b, of_a, of_b, *bias), e4m3 = matmul.tensor_inputs, DataType.Float8_e4m3fn
+    if of_a.size == of_b.size == 1:
+        return e4m3 in (a.dtype, b.dtype)
+    (m, k), n = a.shape, b.shape[1]
+    if not (b.dtype is e4m3 and matmul.output.dtype is DataType.BFloat16):
+        return False
+    if not has_block_scales(matmul):
+        return (of_a.size, of_b.size) == (m, n)
+    if (
+        not target.library_scales_blocks
+        or matmul.is_approximate
+        or bias
+        or m % 4
+        or k % (4 * BLOCK)
+    ):
+        return False
+    layouts = ((k // BLOCK, n), (n, 1)), ((k // BLOCK, n // BLOCK), (1, k // BLOCK))
+    is_by_rows = (of_a.shape, of_a.strides) == ((m, k // BLOCK), (1, m))
+    return (
+        is_by_rows and a.dtype is e4m3 and n % BLOCK == 0 and (of_b.shape, of_b.strides) in layouts
+    )
 
 
 def work(fusion: Fusion) -> list[Tensor]:

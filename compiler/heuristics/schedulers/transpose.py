@@ -247,7 +247,9 @@ def _into_tiles(loop: LoopDomain, params: Params, is_one_stretch: bool = False) 
     if not is_one_stretch:
         loop.split(-1, int(params["tile_out"]))
         loop.reorder({-3: -2})
-    if params["vector_in"] == params["vector_out"] == 1:  # alignment is irrelevant, so hide the counts
+    if (
+        params["vector_in"] == params["vector_out"] == 1
+    ):  # alignment is irrelevant, so hide the counts
         for unknown, tiles in enumerate(loop.axes[-4:-2]):
             tiles.size = hidden(tiles.known_size, 1 + unknown)
     while len(loop.axes) > 3:
@@ -259,7 +261,9 @@ def _lies_along(walk: Walk, crossing: _Crossing) -> bool:
     """Whether a nest is over the matrix in which a crossing computes its results."""
     sizes = crossing.walk.sizes[::-1]
     is_same = crossing.results and len(sizes) == 2 and walk.sizes in (sizes, [math.prod(sizes)])
-    return bool(is_same) and not any(walk.is_ragged(MAX_ALIGNMENT) for walk in (walk, crossing.walk))
+    return bool(is_same) and not any(
+        walk.is_ragged(MAX_ALIGNMENT) for walk in (walk, crossing.walk)
+    )
 
 
 def _tile_along(loop: LoopDomain, crossing: _Crossing, params: Params) -> None:
@@ -318,7 +322,9 @@ def _crossings(problem: Problem) -> list[_Crossing]:
                 room -= load.tensor.dtype.itemsize
                 loads += [load] if room >= 0 else []
             results = _results_to_transpose(problem.fusion, walk, loads)
-            crossings += [_lengthened(_Crossing(walk, best, tuple(loads), results))] if loads else []
+            crossings += (
+                [_lengthened(_Crossing(walk, best, tuple(loads), results))] if loads else []
+            )
     return crossings
 
 

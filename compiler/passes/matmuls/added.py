@@ -19,12 +19,12 @@ from compiler.ir.ops.matmuls import MOST_PIECES, is_joined, pieces_of
 from compiler.ir.sizes import typical
 from compiler.passes.matmuls.factors import (
     Linear,
-    Replacements,
     has_float_range,
     joined,
     on_tensor_cores,
     uses_in,
 )
+from compiler.passes.trials import Replacements
 
 
 def rewrites(fusion: Fusion) -> Iterator[Replacements]:

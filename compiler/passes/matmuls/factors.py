@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TypeAlias
 
 from compiler.ir.building import moved
 from compiler.ir.dtypes import DataType
@@ -14,9 +13,7 @@ from compiler.ir.layout import allocated
 from compiler.ir.operations import apply_to_tensors
 from compiler.ir.ops.matmuls import MATMULS, operand_orders
 from compiler.ir.ops.scaled import has_block_scales, is_by_blocks
-from compiler.ir.strides import order_of, same_strides
-
-Replacements: TypeAlias = dict[Value, Tensor]
+from compiler.ir.strides import order_of
 
 
 @dataclass(frozen=True)
@@ -92,13 +89,3 @@ def joined(pieces: Sequence[Tensor], dim: int) -> Tensor:
 
 def uses_in(fusion: Fusion) -> Counter[Value]:
     return Counter([*fusion.outputs, *(each for op in fusion.operations() for each in op.inputs)])
-
-
-def in_layout_of(old: Value, new: Tensor, fusion: Fusion) -> Tensor:
-    """A replacement, with the strides of the tensor that it replaces if those may be seen."""
-    old = as_tensor(old)
-    if not (old.order or old in fusion.outputs):
-        return new
-    if same_strides(old.shape, allocated(new).strides, old.strides) and not new.is_view:
-        return new
-    return moved("stride_order", new, order_of(old.strides))

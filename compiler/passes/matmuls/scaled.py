@@ -10,9 +10,10 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from compiler.ir.building import moved, pointwise, repeated, reshaped
 from compiler.ir.graph import Fusion, Operation, Scalar, Tensor, Value, as_tensor, operations_for
-from compiler.ir.operations import apply_to_tensors, cast, cast_tensor
+from compiler.ir.operations import cast, cast_tensor
 from compiler.ir.ops.matmuls import operand_orders
-from compiler.passes.matmuls.factors import Replacements, has_float_range, on_tensor_cores
+from compiler.passes.matmuls.factors import has_float_range, on_tensor_cores
+from compiler.passes.trials import Replacements
 
 _LARGEST = 2**16
 _RESHAPES = ("reshape", "broadcast", "squeeze")

@@ -17,7 +17,8 @@ from compiler.ir.operations import apply_to_tensors, viewed
 from compiler.ir.ops.matmuls import MOST_PIECES, is_joined
 from compiler.ir.sizes import is_symbolic
 from compiler.ir.strides import order_of
-from compiler.passes.matmuls.factors import Linear, Replacements, joined, on_tensor_cores
+from compiler.passes.matmuls.factors import Linear, joined, on_tensor_cores
+from compiler.passes.trials import Replacements
 
 _COLUMNS = 64  # each piece has a multiple of so many, so that some tiles cross no joint
 
@@ -66,7 +67,9 @@ def _as_one(members: Sequence[Linear], is_mirrored: bool) -> Replacements:
     biases = [joined([each.bias[0] for each in members], 0)] if first.bias else []
     if first.scales:
         columns = joined([each.op.tensor_inputs[1] for each in members], 1)
-        rows = [moved("expand", stretchable(n.scales[1]), (), [1, n.result.shape[1]]) for n in members]
+        rows = [
+            moved("expand", stretchable(n.scales[1]), (), [1, n.result.shape[1]]) for n in members
+        ]
         scales = first.scales[0], apply_to_tensors("cat", rows, DataType.Float, [1])
         whole = repeated(first.op, [first.x, columns, *scales, *biases])
     else:

@@ -84,8 +84,12 @@ def _gates(region: Region) -> Iterator[Value]:
         if len(products.intersection(op.inputs)) == 2 and op.output.dtype.is_float16:
             later = _elementwise_from({op.output}, region)
             readers = [family(t) for t in region.operations if not later.isdisjoint(t.inputs)]
-            ends = sum(each not in _ELEMENTWISE for each in readers) + len(later & {*region.outputs})
-            is_read_again = Family.NORMALIZATION in readers or (Family.REDUCTION in readers and ends > 1)
+            ends = sum(each not in _ELEMENTWISE for each in readers) + len(
+                later & {*region.outputs}
+            )
+            is_read_again = Family.NORMALIZATION in readers or (
+                Family.REDUCTION in readers and ends > 1
+            )
             before = operations_for([op.output], lambda v: v in matmuls or v not in products)
             if is_read_again and not any(v in region.outputs for t in before for v in t.inputs):
                 yield op.output

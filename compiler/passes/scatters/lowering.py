@@ -19,11 +19,12 @@ from compiler.ir.operations import apply_to_tensors, cast_tensor, constant
 from compiler.ir.ops.record import Scatter
 from compiler.ir.ops.reductions import REDUCTIONS
 from compiler.ir.ops.scatters import SCATTERS
-from compiler.ir.sizes import as_argument
+from compiler.ir.sizes import as_argument, typical
 from compiler.passes.scatters import folds
 from compiler.passes.scatters.entries import Entries, joined, leading, merged, unmerged
 from compiler.passes.scatters.runs import by_runs
 
+_LONG = 2**14  # entries in a row, which comparisons with a few places would leave to a few blocks
 _WIDEST_ATOMIC = 4  # values that share a position; wider rows are quicker to sort and sum
 
 
@@ -65,7 +66,8 @@ def _stored(entries: Entries, target: Tensor, combine: str | None) -> Tensor:
         values = looked_up(padded(entries.values, entries.dim, 1, 0, False), last, entries.dim)
         return pointwise("where", pointwise("gt", last, 0), values, target)
     fold, dtype = REDUCTIONS[combine], entries.values.dtype
-    if folds.suits_comparisons(entries, entries.size):
+    is_long = typical(entries.count) > _LONG and folds.suits_tables(entries)
+    if folds.suits_comparisons(entries, entries.size) and not is_long:
         folded = folds.by_comparison(entries, fold)
     elif folds.suits_tables(entries):
         folded = folds.by_tables(entries, fold)

@@ -50,15 +50,16 @@ template <class T> struct Early {
   __device__ __forceinline__ T value() { return *(T*)kept.words; }
 };
 
-template <class T> __device__ __forceinline__ Early<T> load_early(const T* global) {
+template <class T> __device__ __forceinline__ Early<T> load_early(const T* global, index_t offset) {
   Early<T> early;
 #ifdef __CUDACC__
-  const auto address = __cvta_generic_to_global(global);
+  if constexpr (sizeof offset == 4) asm("" : "+r"(*(int*)&offset));  // so that one instruction widens and adds it
+  const auto address = __cvta_generic_to_global(global + offset);
   if constexpr (sizeof(T) == 1) asm volatile("ld.global.L2::128B.u8 %0, [%1];" : "=r"(early.kept.words[0]) : "l"(address) : "memory");
   else if constexpr (sizeof(T) == 2) asm volatile("ld.global.L2::128B.u16 %0, [%1];" : "=r"(early.kept.words[0]) : "l"(address) : "memory");
   else
 #endif
-    *(T*)early.kept.words = *global;
+    *(T*)early.kept.words = global[offset];
   return early;
 }
 

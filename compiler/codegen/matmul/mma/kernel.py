@@ -17,13 +17,13 @@ from compiler.codegen.matmul.mma.tiles import Tile
 from compiler.codegen.matmul.operands import Grouped, MatmulOperands
 from compiler.codegen.writer import Writer
 from compiler.ir.dtypes import DataType
-from compiler.ir.graph import Fusion, Tensor, Value
+from compiler.ir.graph import Fusion, Tensor, Value, operations_for
 from compiler.ir.operations import viewed
 from compiler.ir.printer import fusion_label, value_names
 from compiler.ir.sizes import dynamic, smaller
 
 _HEADERS = ("tiling", "panels", "fragments", "mainloop", "finish")
-_PREFETCHED_BYTES = 2**14
+_PREFETCHED_BYTES, _PREFETCHED_SCALES = 2**14, 2**20
 _IS_SETTLED = Parameter("index_t", "weights_are_settled")
 
 
@@ -155,6 +155,7 @@ def _write_start(writer: Writer, mma: Mma, operands: Sequence[str], weights: Fee
         _prefetch_others(writer, mma, weights)
         name = operands[mma.feeds.index(weights)]
         writer.line(f"if ({_IS_SETTLED.name}) ft::copy_early<Tiles>(work, {name});")
+        writer.line(f"else ft::prefetch_early<Tiles>(work, {name});")
     if mma.is_dependent_launch:
         writer.line("ft::wait_for_prior_launch();")
     if mma.stream and mma.stream.is_one_wave:
@@ -165,14 +166,16 @@ def _write_start(writer: Writer, mma: Mma, operands: Sequence[str], weights: Fee
 
 
 def _prefetch_others(writer: Writer, mma: Mma, weights: Feed) -> None:
-    """Starts to bring the beginning of each input but the weights to L2.
+    """Starts to bring the weights' scales, and the beginning of each other input, to L2.
 
     The weights that went by since the last step have pushed out a norm's scale or RoPE's angles.
     Unlike a load, a prefetch is right even while an earlier kernel still writes them.
     """
     names, streamed = value_names(mma.fusion), weights.sources
+    scales = {each for op in operations_for([weights.matrix.tensor]) for each in op.inputs}
     for tensor in (v for v in mma.fusion.inputs if isinstance(v, Tensor) and v not in streamed):
-        size = smaller(tensor.layout.span[1] * tensor.dtype.itemsize, _PREFETCHED_BYTES)
+        most = _PREFETCHED_SCALES if tensor in scales else _PREFETCHED_BYTES
+        size = smaller(tensor.layout.span[1] * tensor.dtype.itemsize, most)
         writer.line(f"ft::prefetch_by_grid({names[tensor]}, {writer.integer(dynamic(size))});")
 
 

@@ -46,8 +46,10 @@ __device__ __forceinline__ void multiply_step(const Work& work, int step, A& a, 
   if (Span == Count - 1) {
     ft::end_copies();
     a.advance(), b.advance();
-    a.fetch_scales(work.step(step + 2)), b.fetch_scales(work.step(step + 2));  // no load moves past a barrier
-    if (step + 1 < work.end) a.put(), a.fetch(work.step(step + 2)), b.put(), b.fetch(work.step(step + 2));
+    if (step + 1 < work.end) {  // which also keeps ptxas from touching the loads' results any sooner
+      a.fetch_scales(work.step(step + 2)), b.fetch_scales(work.step(step + 2));
+      a.put(), a.fetch(work.step(step + 2)), b.put(), b.fetch(work.step(step + 2));
+    }
     ft::wait_for_copies<Ahead - 1>();
     __syncthreads();
   }
@@ -66,6 +68,12 @@ template <class Tiles, class Own> __device__ __forceinline__ void copy_early(con
 #pragma unroll 1
   for (int stage = 0; stage < Tiles::Stages - 1; ++stage) operand.copy(work.step(work.first + stage));
   operand.has_started = true;
+}
+
+// Or only brings those stages to L2, which is right even if the last kernel still writes them.
+template <class Tiles, class Own> __device__ __forceinline__ void prefetch_early(const Work& work, Own& operand) {
+#pragma unroll 1
+  for (int stage = 0; stage < Tiles::Stages - 1; ++stage) operand.first.prefetch(operand.first_row, work.step(work.first + stage));
 }
 
 // Starts to fill the pipeline. `multiply` must follow.

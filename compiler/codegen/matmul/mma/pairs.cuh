@@ -1,5 +1,6 @@
 // Makes floats of the fields of a word with few instructions, none of which is a slow conversion. A
 // field goes into the mantissa of a float whose last bit is then worth 1, and that float is subtracted.
+// Or, in bfloat16, it is taken for a subnormal number, and multiplied.
 namespace ft {
 
 template <class A, class B> constexpr bool IsSame = false;
@@ -25,6 +26,19 @@ template <int Offset, int Bits, bool IsSigned> __device__ __forceinline__ float 
   return __uint_as_float(masked_and_flipped(word >> (Offset - Shift), ((1 << Bits) - 1) << Shift, Zero)) - (__uint_as_float(Zero) - bias);
 }
 
+// Two of eight bytes, as the low ones of a word's halves. Byte `Clear`, if there is one, has no sign.
+template <int Low, int High, int Clear> __device__ __forceinline__ unsigned spread_bytes(unsigned first, unsigned second) {
+#ifdef __CUDACC__
+  if constexpr (Clear >= 0) {
+    asm("prmt.b32 %0, %0, %1, %2;" : "+r"(first) : "r"(second), "n"(Low | High << 8 | (8 | Clear) * 0x1010));
+    return first;
+  }
+#endif
+  return __byte_perm(first, second, Low | High << 8) & 0x00ff00ff;
+}
+
+template <class T> struct Shrunk;
+
 // Two 16-bit floats in one register. Each op rounds once.
 template <class T> struct Pair {
   static constexpr bool IsBfloat = IsSame<T, ft::bfloat16>;
@@ -36,18 +50,20 @@ template <class T> struct Pair {
     return {ft::pack<2>(both).words[0]};
   }
 
-  // Two fields, each of which starts at the given byte of its word, plus `Bias`.
-  template <int Bits, bool IsSigned, int Bias> static __device__ __forceinline__ Pair of_fields(unsigned low, int low_byte, unsigned high, int high_byte) {
-    constexpr unsigned Zero = IsBfloat ? 0x4300 : 0x6400, Top = 1 << (Bits - 1);  // 128 or 1024
-    const unsigned both = __byte_perm(low, high, low_byte | (4 + high_byte) << 8);
-    if constexpr (IsBfloat && Bits == 8) {
-      // The mantissa has room for seven bits. The eighth makes 256 of the 128 that is subtracted.
-      const Pair rest{masked_and_flipped(both, 0x7f * Both, Zero * Both)}, top{masked_and_flipped(both, Top * Both, (Zero | !IsSigned * Top) * Both)};
-      constexpr int Left = Bias + !IsSigned * 128;
-      return Left ? rest - top + whole<Left>() : rest - top;
+  // Two fields, which start at the bits `Low` and `High` of their words, plus `Bias`.
+  template <int Bits, bool IsSigned, int Bias, int Low, int High> static __device__ __forceinline__ auto of_fields(unsigned low, unsigned high) {
+    constexpr unsigned Top = 1 << (Bits - 1), Mask = 2 * Top - 1;
+    constexpr int Added = Bias - IsSigned * int(Top);
+    if constexpr (IsBfloat) {
+      // The first 256 bfloat16 numbers are evenly spaced, so a field may lie anywhere in its byte.
+      constexpr int Left = Low % 8 + Bits > 8 ? 0 : Low % 8, Right = High % 8 + Bits > 8 ? 0 : High % 8;
+      low = masked_and_flipped(low >> (Low % 8 - Left), 0x01010101 * Mask << Left, IsSigned * 0x01010101 * Top << Left);
+      high = masked_and_flipped(high >> (High % 8 - Right), 0x01010101 * Mask << Right, IsSigned * 0x01010101 * Top << Right);
+      const unsigned both = spread_bytes<Low / 8, 4 + High / 8, (Left + Bits < 8) ? 0 : (Right + Bits < 8) ? 4 : -1>(low, high);
+      return Shrunk<T>{{both}, {(254 - Left) << 7 | (254 - Right) << 23}, whole<Added, -6>(), Added == 0};
     } else {
-      const Pair found{masked_and_flipped(both, (2 * Top - 1) * Both, (Zero | IsSigned * Top) * Both)};
-      return found - whole<(IsBfloat ? 128 : 1024) + IsSigned * int(Top) - Bias>();
+      const unsigned both = __byte_perm(low >> Low % 8, high >> High % 8, Low / 8 | (4 + High / 8) << 8);
+      return Pair{masked_and_flipped(both, Mask * Both, (0x6400 | IsSigned * Top) * Both)} - whole<1024 - Added>();
     }
   }
 
@@ -81,14 +97,30 @@ template <class T> struct Pair {
 #endif
   }
 
- private:
-  // A whole number that T holds, twice.
-  template <int Number> static __device__ __forceinline__ constexpr Pair whole() {
+  // A whole number that T holds, times two to the `Power`, twice.
+  template <int Number, int Power = 0> static __device__ __forceinline__ constexpr Pair whole() {
     constexpr int Digits = IsBfloat ? 7 : 10;
     unsigned size = Number < 0 ? -Number : Number, power = 0;
     while (size >> power > 1) ++power;
-    return {Number ? ((Number < 0) << 15 | (One + ((power - 1) << Digits) + (size << Digits >> power))) * Both : 0};
+    return {Number ? ((Number < 0) << 15 | (One + ((power - 1 + Power) << Digits) + (size << Digits >> power))) * Both : 0};
   }
+};
+
+// A pair of bfloat16 that is kept at a 64th of its size, as `raw * unit + term`, since no factor makes
+// more of a subnormal one. Its scale makes up for that, and so must be under 2^122.
+template <class T> struct Shrunk {
+  Pair<T> raw, unit, term;
+  bool lacks_term;
+
+  __device__ __forceinline__ Shrunk operator+(Pair<T> other) const { return plus(other * Pair<T>::template whole<1, -6>()); }
+  __device__ __forceinline__ Shrunk operator-(Pair<T> other) const { return plus(other * Pair<T>::template whole<-1, -6>()); }
+  __device__ __forceinline__ Pair<T> operator*(Pair<T> scale) const { return times_plus(scale, -Pair<T>{0}); }
+  __device__ __forceinline__ Pair<T> times_plus(Pair<T> scale, Pair<T> offset) const { return value().times_plus(scale * Pair<T>::template whole<64>(), offset); }
+  __device__ __forceinline__ operator Pair<T>() const { return value() * Pair<T>::template whole<64>(); }
+
+ private:
+  __device__ __forceinline__ Pair<T> value() const { return raw.times_plus(unit, term); }
+  __device__ __forceinline__ Shrunk plus(Pair<T> own) const { return lacks_term ? Shrunk{raw, unit, own} : Shrunk{value(), Pair<T>::template whole<1>(), own}; }
 };
 
 }  // namespace ft

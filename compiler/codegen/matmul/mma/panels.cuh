@@ -53,6 +53,7 @@ struct Source {
   bool is_inside;
 
   __device__ __forceinline__ void copy_to(char* place) const { ft::copy_async_or_zeros(place, first, is_inside); }
+  __device__ __forceinline__ void prefetch() const { if (is_inside) ft::prefetch<2>(first); }
 };
 
 // The same, where only some of its 16 bytes may be in bounds.
@@ -66,6 +67,7 @@ struct Ragged {
 #pragma unroll 1
     for (int n = 0; n < 16; ++n) place[n] = n < bytes ? ((const char*)first)[n] : 0;
   }
+  __device__ __forceinline__ void prefetch() const { if (bytes) ft::prefetch<2>(first); }
 };
 
 __device__ __forceinline__ int bytes_in_vector(index_t elements, int size) { return elements <= 0 ? 0 : elements >= 16 / size ? 16 : elements * size; }
@@ -93,6 +95,11 @@ template <class P, class Locate> struct Copied {
       if (iteration * parts / P::Iterations != part) continue;
       P::visit(stage, first_row, step, iteration, [&](char* place, int line, int vector) { locate(line, vector).copy_to(place); });
     }
+  }
+  __device__ __forceinline__ void prefetch(int first_row, int step) {
+#pragma unroll
+    for (int iteration = 0; iteration < P::Iterations; ++iteration)
+      P::visit(ft::arena(), first_row, step, iteration, [&](char*, int line, int vector) { if (vector % 2 == 0) locate(line, vector).prefetch(); });
   }
   __device__ __forceinline__ void fetch(int, int) {}
   __device__ __forceinline__ void put(char*) {}

@@ -72,7 +72,7 @@ class _Unpacker:
             name, offset = writer.fresh(f"{place.pointer}_early"), place.offset(writer)
             own = writer.condition(g for g in wanted if g.index.variables & place.address.variables)
             offset = f"{own} ? {offset} : 0" if own else offset
-            writer.line(f"auto {name} = ft::load_early({place.pointer} + ({offset}));")
+            writer.line(f"auto {name} = ft::load_early({place.pointer}, {offset});")
             self.values.loaded[element] = f"{name}.value()"
 
     def unpack(self) -> None:
@@ -185,13 +185,10 @@ class _Unpacker:
     def _pair(self, low: _Affine, high: _Affine) -> str:
         kind, starts = f"ft::Pair<{self.dtype.cuda}>", (low.start, high.start)
         if isinstance(first := low.start, Field):
-            words = (
-                f"{self._word(each)}{f' >> {each.offset % 8}' * bool(each.offset % 8)}, {each.offset // 8}"
-                for each in starts
-                if isinstance(each, Field)
-            )
-            settings = f"{first.bits}, {str(first.is_signed).lower()}, {first.bias}"
-            value = f"{kind}::of_fields<{settings}>({', '.join(words)})"
+            fields = [each for each in starts if isinstance(each, Field)]
+            settings = first.bits, str(first.is_signed).lower(), first.bias
+            numbers = ", ".join(map(str, (*settings, *(each.offset for each in fields))))
+            value = f"{kind}::of_fields<{numbers}>({', '.join(map(self._word, fields))})"
         else:
             bytes_ = (str(self.places[each]) for each in starts if isinstance(each, Element))
             value = f"{kind}::of_bytes<{first.tensor.dtype.cuda}>(word, {', '.join(bytes_)})"
@@ -200,7 +197,7 @@ class _Unpacker:
             if ops[0] == "*" and len(ops) == 2:
                 return f"{value}.times_plus({terms[0]}, {'-' * (ops[1] == '-')}{terms[1]})"
             value = f"({value} {ops.pop(0)} {terms.pop(0)})"
-        return value
+        return f"{kind}({value})"
 
     def _pair_of(self, low: _Term, high: _Term) -> str:
         return f"ft::Pair<{self.dtype.cuda}>::of({self._rounded(low)}, {self._rounded(high)})"

@@ -55,6 +55,11 @@ TILES = (
     Tile(128, 256, 64, 64, 64, 64, 3),
     Tile(256, 128, 32, 64, 64, 32, 4),
 )
+_FOR_NIBBLES = (
+    *(Tile(m, n, 512, 32, n, 128, 3) for m in (32, 64, 128) for n in (8, 16, 32)),
+    Tile(96, 64, 256, 48, 64, 64, 3),
+    Tile(128, 64, 256, 32, 64, 128, 4),
+)
 CLUSTERS = (1, 2, 3, 4, 6, 8)
 
 # Fitted to timings on an H100. The first four are microseconds, and the other times picoseconds.
@@ -224,7 +229,8 @@ def why_unfit(problem: Problem, config: MmaConfig) -> str | None:
 def ranked(problem: Problem) -> list[tuple[float, MmaConfig]]:
     """The valid configurations, each with its microseconds, the fastest first."""
     costs = costs_of(problem)
-    wholes = (MmaConfig(tile, is_swapped) for tile in TILES for is_swapped in costs.orientations)
+    tiles = TILES + _FOR_NIBBLES * (Route.NIBBLES in (costs.a.route, costs.b.route))
+    wholes = (MmaConfig(tile, is_swapped) for tile in tiles for is_swapped in costs.orientations)
     configs = (
         config
         for whole in wholes

@@ -36,6 +36,16 @@ _TILES = (
     Tile(224, 8, 128, 32, 8, 64, 3),
     Tile(256, 8, 128, 32, 8, 64, 3),
 )
+# For 4-bit weights. A warp that takes less than a group of 128 spends too long on its scales.
+_PACKED_TILES = (
+    Tile(32, 8, 1024, 32, 8, 128, 3),
+    Tile(48, 8, 1024, 48, 8, 128, 3),
+    Tile(64, 8, 512, 32, 8, 128, 3),
+    Tile(96, 8, 512, 32, 8, 128, 3),
+    *(Tile(rows, 8, 512, 32, 8, 256, 3) for rows in (128, 160, 192, 224)),
+    Tile(256, 8, 256, 32, 8, 256, 3),
+)
+_LONG = 8192  # from this K, a cluster's two blocks halve it, so that each reads less of the rows
 
 
 def _weights_of(analysis: Analysis) -> Feed | None:
@@ -57,14 +67,16 @@ def config_for(problem: Problem) -> MmaConfig | None:
     if support.why_no_mma(problem) or support.is_alone(problem):
         return None
     weights = _weights_of(analysis := analyze(problem.fusion))
-    if not weights or weights.route is not Route.COPIED or weights.matrix.is_transposed:
+    if not weights or weights.route is Route.BYTES:
+        return None
+    if not (is_packed := weights.route.is_packed) and weights.matrix.is_transposed:
         return None
     costs, size = mma_costs.costs_of(problem), analysis.source_bytes(weights.matrix)
     rows = int(min(costs.a.size, costs.b.size))
     if rows > _MOST_FOR_THE_RULE or size < _LEAST_BYTES or costs.batch > 1:
         return None
-    for cluster in (1, 2):
-        for tile in (_SHORT_TILE, *_TILES):
+    for cluster in (2, 1) if is_packed and costs.k >= _LONG else (1, 2):
+        for tile in (_SHORT_TILE, *(_PACKED_TILES if is_packed else _TILES)):
             own = replace(tile, tile_n=round_up(rows, 8), warp_n=round_up(rows, 8))
             config = MmaConfig(own, weights is analysis.feeds[1], cluster=cluster)
             blocks = int(costs.blocks(config))
