@@ -8,7 +8,7 @@ its plans, and so its other kernels, then change.
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
@@ -17,15 +17,17 @@ from autotune.errors import UsageError
 from autotune.waiting import as_finished
 from autotune.workloads.matmuls import LAYOUTS
 from autotune.workloads.workload import Workload
+from compiler.codegen.matmul.operands import Grouped
 from compiler.heuristics.choose import choose, mainloop_of
 from compiler.heuristics.fusion_rules import SchedulerRules
 from compiler.heuristics.problem import H100, Target
 from compiler.heuristics.registry import candidates
 from compiler.heuristics.schedulers.convolution.costs import TILES as IM2COL_TILES
-from compiler.heuristics.schedulers.matmul.cutlass_tiles import PLAIN
+from compiler.heuristics.schedulers.matmul.cutlass_tiles import PLAIN, tiles_for
 from compiler.ir.dtypes import DataType
 from compiler.matmul_cutlass.gemm import Gemm
 from compiler.matmul_cutlass.instantiate import IM2COL, Mainloop
+from compiler.matmul_cutlass.tiles import Summing
 from compiler.runtime.arguments import device_of
 from compiler.runtime.build.cache import Recipe
 from compiler.runtime.build.recipes import gemm_recipe, mainloop_recipe
@@ -95,7 +97,7 @@ def needed(workloads: Sequence[Workload], target: Target) -> tuple[list[Mainloop
     """The mainloops to build for some workloads, and the kernels that their calls would run.
 
     Those kernels' mainloops come first, and then the others that the tuner would try. With no
-    workloads, the mainloops are the tuner's tiles for the usual dtypes and layouts.
+    workloads, the mainloops are those for the usual dtypes and layouts.
     """
     if not workloads:
         kinds = [
@@ -104,7 +106,8 @@ def needed(workloads: Sequence[Workload], target: Target) -> tuple[list[Mainloop
         kinds.append((DataType.Float, "TN"))
         matmuls = [Mainloop(*kind, tile) for kind in kinds for tile in PLAIN.tuned]
         dtypes = dict.fromkeys(dtype for dtype, _ in kinds)
-        return matmuls + [Mainloop(each, IM2COL, t) for each in dtypes for t in IM2COL_TILES], []
+        convolutions = [Mainloop(each, IM2COL, t) for each in dtypes for t in IM2COL_TILES]
+        return [*matmuls, *convolutions, *_for_float8(), *_for_experts()], []
     problems = [job.problem for workload in workloads for job in workload.jobs(target)]
     rules = SchedulerRules(target)
     problems = [each for each in problems if rules.why_no_matmul_kernel(each.as_written) is None]
@@ -112,6 +115,22 @@ def needed(workloads: Sequence[Workload], target: Target) -> tuple[list[Mainloop
     gemms = [kernel for each in chosen for kernel in each.kernels if isinstance(kernel, Gemm)]
     tried = (mainloop_of(problem, point) for problem in problems for point in candidates(problem))
     return list(dict.fromkeys([*(each.mainloop for each in gemms), *filter(None, tried)])), gemms
+
+
+def _for_float8() -> Iterator[Mainloop]:
+    """The rule's tiles for two operands of float8_e4m3fn, with each way to sum them."""
+    for summing in (Summing.ON_TENSOR_CORES, Summing.PROMOTED, Summing.BY_BLOCKS):
+        for tile in tiles_for(Grouped.NONE, bool(summing)).by_rule:
+            yield Mainloop(DataType.Float8_e4m3fn, "TN", tile, summing=summing)
+
+
+def _for_experts() -> Iterator[Mainloop]:
+    """The rule's tiles for a layer of experts in bfloat16, and for its gradients."""
+    kinds = (Grouped.ROWS, "TN", 0), (Grouped.ROWS, "TT", 0), (Grouped.DEPTH, "NT", 1)
+    for grouped, layout, tokens in kinds:
+        for tile in tiles_for(grouped, False).by_rule:
+            for gathered in (None, tokens)[: 1 + tile.suits_gathering(tokens)]:
+                yield Mainloop(DataType.BFloat16, layout, tile, grouped=grouped, gathered=gathered)
 
 
 def _build_cutlass(

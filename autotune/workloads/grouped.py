@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from typing import cast
 
 from autotune.workloads.programs import functional
 from autotune.workloads.workload import Workload, dense
@@ -14,8 +15,7 @@ from compiler.runtime.arrays import Array
 
 
 def grouped(a: Traced, b: Traced, offsets: Traced) -> Traced:
-    product: Traced = ops.grouped_mm(a, b, offsets)
-    return product
+    return cast(Traced, ops.grouped_mm(a, b, offsets))  # which is a tuple only with scales
 
 
 def torch_grouped(a: Array, b: Array, offsets: Array) -> Array:

@@ -12,9 +12,9 @@ from autotune import spreadsheets
 from autotune.display import say
 from autotune.errors import UsageError
 from autotune.spreadsheets import Line, Sheet
-from autotune.workloads import quantized
 from autotune.workloads.grouped import grouped_matmul
 from autotune.workloads.matmuls import LAYOUTS, matmul_workload, matrix, name_of
+from autotune.workloads.quantized import GROUP, float8_matmul, int4_linear, int8_linear
 from autotune.workloads.workload import Workload
 from compiler.ir.dtypes import DataType
 
@@ -207,21 +207,17 @@ def _workload(
     if batch > 1 and (isinstance(dtype, str) or dtype.is_float8):
         raise ValueError("a matmul of 8-bit floats, int8 or int4 cannot have a batch")
     if isinstance(dtype, str):
-        if layout != "TN" or k % quantized.GROUP:
+        if layout != "TN" or k % GROUP:
             raise ValueError(
-                f"{dtype} weights need the layout TN, and a K that is a multiple of {quantized.GROUP}"
+                f"{dtype} weights need the layout TN, and a K that is a multiple of {GROUP}"
             )
         is_packed = dtype == "int4"
-        return (
-            quantized.int4_linear(name, m, n, k)
-            if is_packed
-            else quantized.int8_linear(name, m, n, k, quantized.GROUP)
-        )
+        return int4_linear(name, m, n, k) if is_packed else int8_linear(name, m, n, k, GROUP)
     a, b = matrix(m, k, layout[0], dtype), matrix(k, n, layout[1], dtype)
     if groups > 1:
         return grouped_matmul(f"{name}_in_{groups}_groups", a, b, groups)
     if dtype.is_float8:
-        return quantized.float8_matmul(name, a, b, "rows", is_fast=False)
+        return float8_matmul(name, a, b, "rows", is_fast=False)
     return matmul_workload(m, n, k, layout, batch, dtype)
 
 

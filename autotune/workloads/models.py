@@ -174,7 +174,7 @@ def _llama(transformers: Any, is_small: bool) -> Module:
 
 
 def _mixtral(transformers: Any, is_small: bool) -> Module:
-    """A Mixtral with the sizes of Granite 3 1B-A400M: 32 small experts, of which a token takes 8."""
+    """A Mixtral with the sizes of Granite 3 1B-A400M: a token takes 8 of 32 small experts."""
     sizes = {"hidden_size": 1024, "intermediate_size": 512, "vocab_size": 49152}
     sizes |= {"num_hidden_layers": 24, "num_attention_heads": 16, **small_layers(is_small)}
     config = transformers.MixtralConfig(

@@ -73,7 +73,7 @@ def torch_scaled(a: Array, b: Array, of_a: Array, of_b: Array, is_fast: bool) ->
 
 
 def float8_matmul(name: str, a: ArraySpec, b: ArraySpec, scaling: str, is_fast: bool) -> Workload:
-    """A matmul with a scale for each of its "tensors", "rows" or "blocks", as PyTorch lays those."""
+    """A matmul with a scale for each of its "tensors", "rows" or "blocks"."""
     (m, k), n = a.shape, b.shape[1]
     blocks = ceil_div(k, GROUP)
     shapes = {

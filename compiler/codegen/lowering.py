@@ -140,7 +140,7 @@ class _Lowering:
         return found
 
     def _copy_out(self, output: Tensor, tiles: SharedTranspose, maker: Stage, copy: Stage) -> None:
-        """Has one stage leave an output's tile in shared memory, and another store it from there."""
+        """Has one stage leave an output's tile in shared memory, for another to store."""
         made, stored = (Element.at(output, s.solutions[output].indices) for s in (maker, copy))
         maker.keeps[made] = buffer = self._transposed(output, tiles)
         copy.reads[stored] = buffer, buffer.offset(copy.solutions[output].indices)

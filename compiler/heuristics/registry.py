@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+
 from compiler.errors import ScheduleError
 from compiler.heuristics.problem import Problem
 from compiler.heuristics.scheduler import Scheduler
@@ -85,8 +87,9 @@ def refusals(problem: Problem) -> dict[str, str]:
 
 def defaults(problem: Problem) -> dict[str, Params]:
     """The rule's parameters for each name that accepts a problem. The rule runs the first."""
-    preferred = (each for each in accepting(problem) if each.space(problem).is_preferred)
-    return {each.NAME: each.default(problem) for each in preferred}
+    schedulers = accepting(problem)
+    found = {s.NAME: s.default(problem) for s in schedulers if s.space(problem).is_preferred}
+    return found | {s.NAME: s.default(problem) for s in schedulers if s.NAME not in found}
 
 
 def candidates(problem: Problem) -> list[Point]:
@@ -97,4 +100,5 @@ def candidates(problem: Problem) -> list[Point]:
         for scheduler in accepting(problem)
         for params in (rules[scheduler.NAME], *scheduler.space(problem).points())
     )
-    return list(dict.fromkeys(points))
+    first = (Point(*each) for each in itertools.islice(rules.items(), 1))
+    return list(dict.fromkeys([*first, *points]))

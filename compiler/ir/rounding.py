@@ -268,7 +268,7 @@ def _of_a_sum(op: Operation, operands: Sequence[_Uncertain]) -> Values:
     linearly.
     """
     if op.is_matmul:
-        factors, offsets = operands[: 2 + len(op.scales)], operands[2:] * op.is_grouped
+        factors, offsets = operands[: 2 + len(op.scales)], operands[2:] if op.is_grouped else ()
         total, sizes = functools.partial(_total, op, offsets), list(map(_finite_size, factors))
         largest = [size + each.error for size, each in zip(sizes, factors, strict=True)]
         inherited = (

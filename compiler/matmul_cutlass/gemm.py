@@ -130,8 +130,9 @@ class Gemm:
     def arrays(self) -> list[tuple[int, int] | None]:
         """Where each of orders.cuh's `Arrays` starts, if the mainloop has that one."""
         matmul, gathered = self.matmul, self._gathered
-        lookup = (gathered.positions, gathered.table and gathered.table.tensor) if gathered else ()
-        tensors = matmul.offsets, *(lookup or (None, None)), matmul.a.scales, matmul.b.scales
+        table = gathered.table.tensor if gathered and gathered.table else None
+        positions = gathered.positions if gathered else None
+        tensors = matmul.offsets, positions, table, matmul.a.scales, matmul.b.scales
         return [each and self.start(each) for each in tensors]
 
     @property
@@ -154,7 +155,7 @@ class Gemm:
         return tuple(map(plain, (*own, *operands, *starts, *self.settings, *self.schedule)))
 
     def divider(self) -> Callable[[Sequence[int]], tuple[Sequence[int], ...]]:
-        """A function that cuts `numbers` into a `Kernel`'s, each operand's, the arrays' and the rest."""
+        """What cuts `numbers` into a `Kernel`'s, each operand's, the arrays' and the rest."""
         lengths = 4 + len(self.epilogue.integers), *(len(each.numbers) for each in self.operands)
         bounds = itertools.pairwise([0, *itertools.accumulate([*lengths, len(self.arrays)]), None])
         return operator.itemgetter(*itertools.starmap(slice, bounds))

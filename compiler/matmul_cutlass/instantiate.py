@@ -1,9 +1,9 @@
 """One CUTLASS mainloop, as the nvidia-cutlass package describes it, and its C++ source.
 
 CUTLASS gives only the pipeline, the layouts and the instructions. The loads and the kernel around
-them, in mainloop.cuh, are ours. So NVRTC can build it, in a third of nvcc's time for a whole CUTLASS GEMM,
-and it needs no host library. Splits, swapped or joined operands, and the dtypes and layouts of
-results then need no other build.
+them, in mainloop.cuh, are ours. So NVRTC can build it, in a third of nvcc's time for a whole
+CUTLASS GEMM, and it needs no host library. Splits, swapped or joined operands, and the dtypes and
+layouts of results then need no other build.
 """
 
 from __future__ import annotations
@@ -68,7 +68,7 @@ class Mainloop:
 
     @property
     def name(self) -> str:
-        """CUTLASS's name for its types, tile, cluster, stages and layouts, and ours for the rest."""
+        """CUTLASS's name for its types, tile, cluster, stages and layouts, and then ours."""
         ours = {
             IM2COL: self.layout == IM2COL,
             self.summing.name.lower(): self.summing,
@@ -162,6 +162,7 @@ def _source(mainloop: Mainloop) -> str:
     loader = "windows im2col" if mainloop.layout == IM2COL else "pieces orders gather scales tiled"
     parts = ("work", "panels", *loader.split(), "multiply", "mainloop")
     kernel = "\n".join(Path(__file__).with_name(f"{each}.cuh").read_text() for each in parts)
+    cluster = "__cluster_dims__(ClusterM, ClusterN, 1)" * (cluster_m * cluster_n > 1)
     return f"""// CUTLASS {cutlass_version()}
 {"#define CUTE_SM90_EXTENDED_MMA_SHAPES_ENABLED" * (n not in _USUAL_WIDTHS)}
 #include "cute/tensor.hpp"
@@ -169,7 +170,7 @@ def _source(mainloop: Mainloop) -> str:
 #include "cutlass/gemm/collective/builders/sm90_gmma_builder.inl"
 #include "cutlass/gemm/collective/sm90_mma_tma_gmma_ss_warpspecialized.hpp"
 
-{mainloop.constants}#define CLUSTER_DIMS {"__cluster_dims__(ClusterM, ClusterN, 1)" * (cluster_m * cluster_n > 1)}
+{mainloop.constants}#define CLUSTER_DIMS {cluster}
 
 using Mainloop = cutlass::gemm::collective::CollectiveBuilder<
     cutlass::arch::Sm{operation.arch}, {unit},

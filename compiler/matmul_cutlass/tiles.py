@@ -78,6 +78,10 @@ class Tile:
         """The rows that those take at a time."""
         return 64 * self.groups
 
+    def suits_gathering(self, place: int) -> bool:
+        """Whether no cluster shares the loads of an operand, which is 0 for A or 1 for B."""
+        return (self.cluster_n, self.cluster_m)[place] == 1
+
     def apart(self, distance: int) -> int:
         """How far apart in a tile two paired columns are, or 0 if there are no pairs."""
         return self.tile_n // 2 if self.is_folded(distance) else distance

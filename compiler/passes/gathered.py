@@ -1,8 +1,8 @@
 """Gives a grouped matmul's gather of tokens the form in which its kernel can do that as it loads.
 
-A mixture of experts copies each token once for each of its experts, and that copy is then never made.
-The form is a `lookup` along the grouped axis. Its table and its positions are in memory, and the
-kernel that stores the positions has checked their range.
+A mixture of experts copies each token once for each of its experts, and that copy is then never
+made. The form is a `lookup` along the grouped axis. Its table and its positions are in memory, and
+the kernel that stores the positions has checked their range.
 """
 
 from __future__ import annotations
@@ -47,5 +47,5 @@ def _as_lookup(operand: Tensor, dim: int, outputs: Collection[Value]) -> Tensor 
 
 
 def _keeps_values(op: Operation, operand: Tensor) -> bool:
-    """Whether an op may as well be done to the table: a transpose, or a cast to the operand's type."""
+    """Whether an op may as well be done to the table: a transpose, or the operand's cast."""
     return op.name == "permute" or (op.name == "cast" and op.output.dtype is operand.dtype)

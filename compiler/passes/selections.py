@@ -42,10 +42,10 @@ def lower_argsort(op: Operation) -> Tensor:
     if result.size == 0 or length == 1:
         zero = cast_tensor(counting(1, 0, keys.rank), result.dtype)
         return apply_to_tensors("set", [moved("expand", zero, (), result.shape)], result.dtype)
-    if result.shape == (length,) and not is_descending and typical(length) > _SHORT:
-        if (bound := _bound_of_positions(keys)) is not None:
-            entries = Entries(keys, cast_tensor(keys, DataType.Int32), dim, bound)
-            return cast_tensor(Runs.of(entries, is_sparse=False).order, result.dtype)
+    is_long = typical(length) > _SHORT and not is_descending and result.shape == (length,)
+    if is_long and (bound := _bound_of_positions(keys)) is not None:
+        entries = Entries(keys, cast_tensor(keys, DataType.Int32), dim, bound)
+        return cast_tensor(Runs.of(entries, is_sparse=False).order, result.dtype)
     if best := _best(stretchable(keys), dim, result.shape[dim], is_descending):
         return cast_tensor(best, result.dtype)
     return apply_to_tensors(op.name, [_canonical(keys)], result.dtype, op.dims, op.amounts)

@@ -35,7 +35,8 @@ def test_operands_are_read_once_for_both_layouts():
     x, scales = torch.ones(2048, 2048, dtype=torch.bfloat16), torch.ones(2048)
     (only,) = fuse(quantized).explain(x, x.clone(), scales, scales.clone()).segments
     assert "T0_tile" in (parts := only.source.split("__syncthreads();"))[-2]
-    assert "T0_tile" not in parts[-1] and "ft::store<8>(T9 " in parts[-2]
+    assert "T0_tile" not in parts[-1]
+    assert "ft::store<8>(T9 " in parts[-2]
 
 
 def test_matmuls_get_each_layout_from_the_kernel_that_quantizes(hopper):

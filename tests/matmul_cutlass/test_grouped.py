@@ -118,8 +118,9 @@ def test_each_row_is_reduced_in_the_epilogue(way, hopper, fewest_segments):
 
     offsets = offsets_of(SIZES["rows_left_over"], hopper)
     a, b, other = matrix(ROWS, K, device=hopper), dense(2, K, N, device=hopper), torch.ones(ROWS, N)
+    other = other.to(hopper)
     fused = fuse(dotted).with_params({1: WAYS[way]})
-    assert len(fused.explain(a, b, offsets, other := other.to(hopper)).segments) == 2
+    assert len(fused.explain(a, b, offsets, other).segments) == 2
     assert_exact(fused(a, b, offsets, other), by_rows(a, b, offsets).bfloat16().double().sum(1))
 
 

@@ -1,4 +1,4 @@
-"""Weights of 4 and 8 bits, which stay packed up to the registers. PyTorch runs the same functions."""
+"""Weights of 4 and 8 bits, which stay packed up to the registers, held to PyTorch's results."""
 
 import random
 
@@ -7,6 +7,8 @@ import torch
 
 from compiler import fuse, ops
 from compiler.frontend.traced import Traced
+from compiler.heuristics.fusion_rules import SchedulerRules
+from compiler.heuristics.schedulers.matmul.analysis import analyze
 from tests.matmul_mma.running import SLICED, SQUARE, explained, run_mma, tile
 
 ROWS, DEPTH, GROUP = 48, 256, 64
@@ -173,6 +175,41 @@ def test_every_finite_8_bit_float_is_widened_exactly(kind, dtype, device):
     w, x = w.reshape(8, 32).to(device, kind), torch.eye(32, dtype=dtype, device=device)
     result = run_mma(lambda x, w: ops.linear(x, w.to(x.dtype)), x, w)
     torch.testing.assert_close(result, w.to(dtype).T, rtol=0, atol=0)
+
+
+HALVES = {
+    "along_k": lambda w: like(w).cat([w & 15, w >> 4], 1),
+    "in_each_group": lambda w: (
+        g := w.reshape(ROWS, -1, GROUP // 2),
+        like(w).cat([g >> 4, g & 15], 2),
+    )[1],
+    "along_n": lambda w: (h := w.reshape(ROWS // 2, -1), like(w).cat([h >> 4, h & 15], 0))[1],
+}
+
+
+@pytest.mark.parametrize("form", ["symmetric", "zero", "integers"])
+@pytest.mark.parametrize("halves", HALVES)
+def test_fields_that_are_unpacked_into_two_halves(halves, form, device, monkeypatch):
+    def weight(w, scales, zeros):
+        fields = HALVES[halves](w).reshape(ROWS, -1, GROUP)
+        return FORMS[form](fields, scales, zeros).reshape(ROWS, -1)
+
+    def linear(x, bias, *others):
+        return ops.linear(x, weight(*others), bias)
+
+    def favour_packed(rules, fusion):
+        is_matmul = any(op.is_matmul for op in fusion.operations())
+        return 100 if is_matmul and not any(f.packing for f in analyze(fusion).feeds) else 1
+
+    monkeypatch.setattr(SchedulerRules, "microseconds", favour_packed)
+    x, *others = operands("low_first", device, torch.bfloat16)
+    x, bias = x.expand(2, *x.shape), torch.randint(-3, 3, (ROWS,)).to(x)
+    segments = fuse(linear).explain(x, bias, *others).segments
+    assert {"ft::packed<" in each.source for each in segments if each.scheduler == "matmul"} == {
+        True
+    }
+    expected = x.double() @ weight(*others).double().T + bias
+    assert torch.equal(fuse(linear)(x, bias, *others), expected.to(x.dtype))
 
 
 def test_a_norm_and_a_gate_fuse_with_packed_weights(device):

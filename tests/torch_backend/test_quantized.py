@@ -20,12 +20,12 @@ def distance(found, expected):
 @pytest.mark.parametrize("is_fast", [False, True])
 @pytest.mark.parametrize("scaling", ["tensors", "rows"])
 @pytest.mark.parametrize("rows", [16, 160])
-def test_scaled_mm(rows, scaling, is_fast, device):
+def test_scaled_mm(rows, scaling, is_fast, hopper):
     def bare(a, b, of_a, of_b, bias):
         return torch._scaled_mm(a, b, of_a, of_b, bias, None, torch.bfloat16, is_fast)
 
-    arguments, expected = operands(scaling, device, (E5M2, E4M3), (rows, 48, 64))
-    bias = torch.randint(-9, 9, (48,)).to(device, torch.bfloat16)
+    arguments, expected = operands(scaling, hopper, (E5M2, E4M3), (rows, 48, 64))
+    bias = torch.randint(-9, 9, (48,)).to(hopper, torch.bfloat16)
     assert_exact(strict(bare)(*arguments, bias), expected + bias)
     assert_exact(
         strict(lambda *given: bare(*given).relu())(*arguments, bias), (expected + bias).relu()
@@ -111,4 +111,5 @@ def test_torchao_weights_are_widened_in_the_matmul(kind, device):
     x = torch.randn(3, 256).to(device, torch.bfloat16)
     with torch.no_grad():
         assert distance(strict(module)(x), module(x)) < 0.01
-    assert not left_to_pytorch() and summary().graphs[-1].kernels == 1
+    assert not left_to_pytorch()
+    assert summary().graphs[-1].kernels == 1

@@ -1,4 +1,4 @@
-"""The suites `layers`, `networks`, `blocks`, `attention`, `float8` and `experts`, for `torch.compile`.
+"""The suites of PyTorch modules, for `torch.compile`: `layers`, `networks` and those below.
 
 A module's name says all that is needed to make it again:
 

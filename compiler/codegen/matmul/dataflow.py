@@ -69,7 +69,8 @@ class Term:
 def terms_of_sums(fusion: Fusion, matmul: Operation) -> tuple[Term, ...] | None:
     """What a matmul does to its sums before it rounds them, in order.
 
-    Returns None unless each term is one number, or one for each row or each aligned pair of columns.
+    Returns None unless each term is one number, or one for each row or each aligned pair of
+    columns.
     """
     scales = [] if has_block_scales(matmul) else matmul.scales
     terms, sizes = list[Term](), as_tensor(matmul.output).shape[-2:]

@@ -129,7 +129,7 @@ class MatmulOperands:
         return rows.size if self.grouped is Grouped.ROWS else self.k
 
     def most_tiles(self, matrix: Matrix, lines: int) -> int:
-        """The most tiles of so many lines that an operand's M or N takes. Each group starts anew."""
+        """The most tiles of so many lines along an operand's M or N. Each group starts anew."""
         if self.grouped is not Grouped.ROWS or matrix.place:
             return ceil_div(matrix.size, lines)
         return smaller(matrix.size, matrix.size // lines + self.batches[0] + 1)

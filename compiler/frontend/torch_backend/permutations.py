@@ -1,7 +1,7 @@
 """Finds the gradients of gathers by a permutation, which need no sums since no place is hit twice.
 
-A layer of experts sorts its tokens and then unsorts them. Only the joint graph shows that, since the
-backward pass gets the positions as an input like any other.
+A layer of experts sorts its tokens and then unsorts them. Only the joint graph shows that, since
+the backward pass gets the positions as an input like any other.
 """
 
 from __future__ import annotations
@@ -23,9 +23,9 @@ def store_without_adding(joint: fx.Graph) -> None:
     """Makes a plain store of each sum into zeros at positions that are all different."""
     for node in joint.find_nodes(op="call_function", target=aten.index_put.default):
         target, positions, values, *adds = node.args
-        if is_backward(node) and adds == [True] and target.target in _ZEROS:
-            if len(positions) == 1 and _is_permutation(positions[0]):
-                node.args = target, positions, values
+        is_sum = is_backward(node) and adds == [True] and target.target in _ZEROS
+        if is_sum and len(positions) == 1 and _is_permutation(positions[0]):
+            node.args = target, positions, values
 
 
 def _is_permutation(node: fx.Node) -> bool:

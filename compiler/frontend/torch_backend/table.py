@@ -114,9 +114,9 @@ def _negative_correction(*_: Nested, correction: float | None = None, **__: obje
 
 def _long_sort(x: Tensor, dim: int = -1, descending: bool = False, **_: Nested) -> str | None:
     maker = base(x).definition
-    if maker and is_primitive(maker, "argsort") and base(x) is maker.outputs[1]:
-        if x.rank == 1 and not descending:  # as a layer of experts sorts its tokens' choices
-            return None
+    are_positions = maker and is_primitive(maker, "argsort") and base(x) is maker.outputs[1]
+    if are_positions and x.rank == 1 and not descending:  # such as the experts that tokens chose
+        return None
     return _long_selection(x, x.shape[dim] if x.shape else 1, dim)
 
 

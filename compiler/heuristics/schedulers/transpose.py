@@ -6,8 +6,8 @@ memory. Then they compute and store in vectors of `vector_out`. In this module, 
 operands' innermost axis, and `across` is the output's.
 
 Quantized results are narrower than their operands. So they are computed along the operands, and it
-is they that go through shared memory. The same nest then stores any outputs that lie as the operands
-do, and a tensor that is wanted in both layouts is read and computed only once.
+is they that go through shared memory. The same nest then stores any outputs that lie as the
+operands do, and a tensor that is wanted in both layouts is read and computed only once.
 
 A partial vector is slow to store. So where the output's row length is not a multiple of the vector,
 a tile that holds whole rows is stored as one contiguous range, and longer rows are best stored one
@@ -329,7 +329,7 @@ def _crossings(problem: Problem) -> list[_Crossing]:
 
 
 def _results_to_transpose(fusion: Fusion, walk: Walk, loads: Sequence[Load]) -> int:
-    """The number of a nest's outputs, if they take less shared memory than these loads, or else 0."""
+    """The number of a nest's outputs, if they are bytes and narrower than these loads, or 0."""
     is_narrower = len(walk.outputs) < sum(load.tensor.dtype.itemsize for load in loads)
     are_bytes = all(fusion.outputs[n].dtype.itemsize == 1 for n in walk.outputs)
     are_all = all(load in loads for load in walk.loads if load.is_streamed)

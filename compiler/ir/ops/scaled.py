@@ -1,9 +1,10 @@
 """The matmul of two matrices of 8-bit floats, each of which stands for itself times its scales.
 
-The operands of `scaled_matmul` are A, B, A's scales, B's scales and maybe a bias. Scales are float32
-matrices. Along each axis there is one for all the elements, one for each, or one for each block.
-The sums are scaled, given their bias and then rounded once. If the op `is_approximate`, tensor
-cores may keep the sums in their own few bits throughout, which PyTorch calls fast accumulation.
+The operands of `scaled_matmul` are A, B, A's scales, B's scales and maybe a bias. Scales are
+float32 matrices. Along each axis there is one for all the elements, one for each, or one for each
+block. The sums are scaled, given their bias and then rounded once. If the op `is_approximate`,
+tensor cores may keep the sums in their own few bits throughout, which PyTorch calls fast
+accumulation.
 """
 
 from __future__ import annotations
@@ -22,7 +23,7 @@ BLOCK = 128  # elements that share a scale
 
 
 def has_block_scales(op: Operation) -> bool:
-    """Whether a matmul's scales change along K, so that they cannot wait until the sums are done."""
+    """Whether a matmul's scales change along K, and so cannot wait for the sums."""
     return any(each.shape[1 - place] != 1 for place, each in enumerate(op.scales))
 
 
@@ -71,7 +72,7 @@ def _multiplied(op: Operation, a: Values, b: Values, *others: Values) -> Values:
         for axis, size in enumerate(matrix.shape):
             if scales.shape[axis] not in (1, size):
                 scales = scales.take(np.arange(size) // BLOCK, axis)
-        return matrix.astype(float) * scales
+        return np.asarray(matrix.astype(float) * scales)
 
     biases = (each.astype(float) for each in others[2:])
     return np.asarray(sum(biases, scaled(a, others[0]) @ scaled(b, others[1])))

@@ -91,8 +91,8 @@ class BitFields:
             np.asarray(n).astype(v.dtype.numpy) for n, v in zip(values, op.inputs, strict=True)
         ]
         with np.errstate(all="ignore"):
-            number: Number = compute_results(op, arrays)[0].item()
-        return number
+            result: Number = compute_results(op, arrays)[0].item()
+        return result
 
     def _followed(self, step: Step) -> Field | None:
         op, dtype = step.element.tensor.definition, step.element.tensor.dtype

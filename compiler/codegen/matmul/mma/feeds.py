@@ -25,9 +25,9 @@ class Route(enum.IntEnum):
     """How an operand gets from global memory to registers. Tuning records store these numbers.
 
     `BYTES` and `NIBBLES` unpack an operand only after both loads, so weights cross shared memory at
-    8 or 4 bits each, and many stages ahead. Any other prologue runs before shared memory, so that it
-    runs once for a block and not once for each warp. One with a reduction needs whole rows, so the
-    operand is `RESIDENT`: each block first computes all of it into shared memory.
+    8 or 4 bits each, and many stages ahead. Any other prologue runs before shared memory, so that
+    it runs once for a block and not once for each warp. One with a reduction needs whole rows, so
+    the operand is `RESIDENT`: each block first computes all of it into shared memory.
     """
 
     COPIED = 0  # by cp.async, and then by ldmatrix

@@ -46,7 +46,7 @@ class _Affine:
 def write_unpacking(
     writer: Writer, names: Mapping[Value, str], packing: Packing, walk: OperandWalk
 ) -> None:
-    """Writes the loads of what a chunk of K shares, and returns the closure for each of its words."""
+    """Writes the loads of what a chunk of K shares, and the closure for each of its words."""
     unpacker = _Unpacker(writer, names, packing, walk)
     unpacker.load_shared()
     with writer.block("return [=](unsigned word) mutable", "};"):
@@ -104,7 +104,7 @@ class _Unpacker:
                 return None
             if op == "-" and step.operands[0] is shared[0]:
                 return None
-            ops.insert(0, op), terms.insert(0, shared[0])  # type: ignore[func-returns-value]
+            ops, terms = [op, *ops], [shared[0], *terms]
             value = self._bare(next(e for e in step.operands if e in self.varying), may_round=False)
         sums, _, after = "".join(ops).partition("*")
         if len(sums) > 2 or len(after) > 1 or "*" in after:
@@ -126,12 +126,13 @@ class _Unpacker:
             (source,) = step.operands
             assert isinstance(source, Element)
             old, new = source.tensor.dtype, term.tensor.dtype
-            is_whole = (bounds := self._bounds(source)) is not None and _are_exact(bounds)
+            bounds = self._bounds(source)
+            is_whole = bounds and _are_exact(bounds) and (new.is_floating or fits(bounds, new))
             is_widened = (
                 old.is_floating and (new is DataType.Float or old.is_float8) and old.itemsize < 4
             )
             is_rounding = may_round and new is self.dtype and old is DataType.Float
-            is_kept = is_whole and not new.is_float8 and (new.is_floating or fits(bounds, new))  # type: ignore[arg-type]
+            is_kept = is_whole and not new.is_float8
             if not (
                 is_kept or (is_widened and new.itemsize > 1 and new.is_floating) or is_rounding
             ):
@@ -139,7 +140,7 @@ class _Unpacker:
             term = source
 
     def _start(self, element: Element) -> Field | Element | None:
-        """The element as pairs.cuh converts it, if it is a small field or one of a word's floats."""
+        """The element as pairs.cuh converts it, if it is a small field or an 8-bit float."""
         if element in self.places and element.tensor.dtype.is_float8:
             return element
         field = self.bits.fields.get(element)
@@ -174,7 +175,7 @@ class _Unpacker:
     def _is_16_bit(self, term: _Term) -> bool:
         """Whether the operand's dtype holds all the values that a term may have."""
         if (number := self.bits.constant(term)) is not None:
-            return bool(self.dtype.numpy.type(number.real).astype(float) == number)  # type: ignore[attr-defined]
+            return bool(self.dtype.numpy.type(number.real).astype(float) == number)
         if isinstance(self.bits.unmoved(term), Scalar):
             return False
         bare = self._bare(term, may_round=False)

@@ -140,7 +140,8 @@ def _settled(index: Index) -> Index:
         if isinstance(atom, Quotient) and not is_symbolic(atom.divisor):
             term, divisor = _settled(atom.dividend), int(atom.divisor)
             first = math.gcd(divisor, LONGEST_CHUNK, *_large_factors(term))
-            term = term // first // (divisor // first)
+            whole = 0 if is_symbolic(term.constant) else max(term.constant // first, 0)
+            term = ((term + -whole * first) // first + whole) // (divisor // first)
         total += term * plain(factor)
     return total
 

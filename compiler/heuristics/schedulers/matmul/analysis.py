@@ -103,7 +103,7 @@ class Analysis:
 
     @property
     def factor_bytes(self) -> int:
-        """The bytes of both operands in memory. With few rows, some groups' matrices are not read."""
+        """The bytes of both operands in memory. Few rows leave some groups' matrices unread."""
         a, b = ((each.table or each).tensor.distinct_bytes for each in self.matrices)
         if self.matmul.grouped is Grouped.ROWS:
             b = b * self.matmul.typical_sizes[3] // typical(self.matmul.batches[0])
@@ -123,8 +123,8 @@ class Analysis:
     def epilogue_instructions(self) -> int:
         """The epilogue's estimated instructions for each element of the matmul's result.
 
-        They include scales, a bias, any load that is of more than a row or a column, and the stores other
-        than the first output's.
+        They include scales, a bias, any load that is of more than a row or a column, and the stores
+        other than the first output's.
         """
         fusion = self.in_tiles
         matmul, result = dataflow.only_matmul(fusion)

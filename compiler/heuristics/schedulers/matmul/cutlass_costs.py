@@ -102,7 +102,8 @@ class Costs:
         return sorted(((self.estimate(t), t) for t in self._configs(tiles)), key=lambda e: e[0])
 
     def _configs(self, tiles: Sequence[Tile]) -> Iterator[CutlassConfig]:
-        for tile in tiles:
+        gathered = self.demands.gathered
+        for tile in (each for each in tiles if not gathered or each.suits_gathering(gathered - 1)):
             for is_swapped in (False, True)[: 1 + (self.m < self.n or self.demands.along_m)]:
                 count = self.blocks(CutlassConfig(tile, is_swapped, 1))
                 most = min(self.steps(tile) // 2, 3 * self.multiprocessors // count)

@@ -49,10 +49,16 @@ _PROMOTING = Tiles(
 )
 # A cluster along M would have to take its rows from one group.
 _ROWS = Tiles(
-    (Tile(128, 256, 64, 1, 1, COOPERATIVE), Tile(128, 192, 64, 1, 1, PINGPONG), *_THIN[:2]),
-    (Tile(128, 256, 64, 1, 2, COOPERATIVE), Tile(128, 192, 64, 1, 2, PINGPONG)),
+    (
+        Tile(128, 256, 64, 1, 1, COOPERATIVE),
+        Tile(128, 192, 64, 1, 1, PINGPONG),
+        Tile(192, 128, 64, 1, 2, PINGPONG),
+        Tile(64, 256, 64, 1, 1, PINGPONG),
+        *_THIN[:2],
+    ),
+    (Tile(128, 192, 64, 1, 2, PINGPONG),),
 )
-_DEPTH = Tiles(PLAIN.by_rule[:3] + _THIN[:1])
+_DEPTH = Tiles((*PLAIN.by_rule[:3], Tile(256, 128, 64, 1, 2, COOPERATIVE), _THIN[0]))
 
 
 def tiles_for(grouped: Grouped, promotes: bool) -> Tiles:

@@ -1,4 +1,4 @@
-"""What paired columns, reductions, joined operands, groups and 8-bit floats ask of a kernel's tiles.
+"""What paired columns, reductions, joined operands, groups and 8-bit floats ask of a tile.
 
 Where a tile cannot do an epilogue, its kernel stores the matmul's result, and the epilogue runs
 apart, as a launch of its own. The cost models charge for that.
