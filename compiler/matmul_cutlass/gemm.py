@@ -133,7 +133,7 @@ class Gemm:
         table = gathered.table.tensor if gathered and gathered.table else None
         positions = gathered.positions if gathered else None
         tensors = matmul.offsets, positions, table, matmul.a.scales, matmul.b.scales
-        return [each and self.start(each) for each in tensors]
+        return [self.start(each) if each else None for each in tensors]
 
     @property
     def _gathered(self) -> Matrix | None:
