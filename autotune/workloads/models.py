@@ -222,7 +222,7 @@ LARGE_BATCHES = (
     Model("llama", "decode", 8, 512),
     Model("llama", "training", 2, 2048),
     Model("llama", "training", 2, 2048, _LOSS_ALONE),
-    Model("mixtral", "training", 4, 2048),
+    Model("mixtral", "training", 2, 2048),
     Model("vit", "inference", 64, 224),
     Model("vit", "training", 64, 224),
     Model("resnet50", "inference", 128, 224),

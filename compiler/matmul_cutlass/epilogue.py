@@ -217,6 +217,8 @@ class _Generator:
                 spare = 4 * _REGISTERS - (count - freed) * part_bytes
                 ahead = min(part + max(spare // max(loaded, 1), 1), unrolled)
                 started += (self._load(number, each) for each in range(len(started), ahead))
+                if loaded and unrolled == 1:  # or ptxas would wait for a few loads at a time
+                    writer.line("tile.fence();")
                 self._finish(part, *started[part])
 
     def _unrolled(self, stage: TileStage, count: int) -> int:

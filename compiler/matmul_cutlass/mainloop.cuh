@@ -48,8 +48,7 @@ __device__ void produce(const Params& params, const Schedule& schedule, Pipeline
     __syncwarp();
     // Only a block's last tile has its epilogue's inputs prefetched, now that it is a few stages from
     // its end. For earlier ones, that slowed the next tile's operands, and some lines were read twice.
-    // A layer of experts has too short a K to hide those loads, so each of its tiles has them.
-    if ((Grouped == Rows || number + gridDim.z >= order.total) && threadIdx.x < 32) {
+    if (number + gridDim.z >= order.total && threadIdx.x < 32) {
       announce(work);
       asm volatile("// HOOK prepare" ::: "memory");
     }
