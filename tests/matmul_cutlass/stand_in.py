@@ -34,7 +34,8 @@ template <int Place> float hook_sum() { return hooks[threadIdx.x].sums[Place]; }
 
 
 class HopperStandIn(host.HostDevice):
-    target = replace(H100, name="stand-in", multiprocessors=4)  # so a block gets several tiles
+    # With so few multiprocessors, a block gets several tiles.
+    target = replace(H100, name="stand-in", multiprocessors=4, library_scales_blocks=False)
 
     def recipe(self, implementation):
         if isinstance(implementation, Gemm):

@@ -212,6 +212,28 @@ def test_fields_that_are_unpacked_into_two_halves(halves, form, device, monkeypa
     assert torch.equal(fuse(linear)(x, bias, *others), expected.to(x.dtype))
 
 
+@pytest.mark.parametrize(
+    "dequantize",
+    [
+        lambda q, near: q + near - (near + 8),
+        lambda q, near: (q - 0.5) * (near / 512) - 200,
+        lambda q, near: (q + 0.5 - 128) * (near / 512),
+        lambda q, near: (q + near) * (near / 512) - near,
+    ],
+)
+def test_sums_that_cancel_are_computed_in_float32(dequantize, device):
+    def weight(w, near):
+        return dequantize(w.to(torch.float32), near.to(torch.float32)).to(near.dtype)
+
+    w = torch.randint(199, 204, (ROWS, 64), dtype=torch.uint8, device=device)
+    x, near = (
+        torch.eye(64).to(device, torch.bfloat16),
+        torch.full((ROWS, 1), 512.0).to(device, torch.bfloat16),
+    )
+    result = run_mma(lambda x, *others: ops.linear(x, weight(*others)), x, w, near, params=SQUARE)
+    assert torch.equal(result, weight(w, near).T)
+
+
 def test_a_norm_and_a_gate_fuse_with_packed_weights(device):
     def block(x, w, scales, zeros):
         normed = x * like(x).rsqrt(

@@ -6,6 +6,8 @@ from torch.nn import functional
 
 from compiler.errors import OutOfRangeError
 from compiler.frontend.torch_backend import summary
+from tests.matmul_cutlass.running import assert_exact
+from tests.matmul_cutlass.test_float8 import E4M3
 from tests.torch_backend.comparing import assert_gradients_like_eager, left_to_pytorch, strict
 
 TOKENS, HIDDEN, INNER, EXPERTS, CHOSEN = 37, 32, 16, 6, 2
@@ -93,6 +95,39 @@ def test_only_a_permutation_lets_a_gradient_skip_its_sums():
         return x[order], x[partial], x[halved], x[order // 2], x[keys.sort()[0]]
 
     assert_gradients_like_eager(gathers, torch.randn(40, 8), torch.randperm(40) // 3)
+
+
+@pytest.mark.parametrize("is_inside", [False, True])
+def test_the_tokens_may_be_written_over_as_in_eager(is_inside):
+    tokens, ends = torch.randint(6, (12,)), torch.tensor([5, 12]).int()
+
+    def experts(h, w):
+        return torch._grouped_mm(h[tokens], w.mT, ends).view(6, 2, 32).sum(1)
+
+    def with_residual(layer):
+        return lambda h, w: h.add_(layer(h, w))
+
+    compiled = strict(with_residual(experts)) if is_inside else with_residual(strict(experts))
+    x, w = (torch.randint(-1, 2, shape).bfloat16() for shape in ((6, 32), (2, 32, 32)))
+    assert_gradients_like_eager(
+        lambda x, w: with_residual(experts)(x * 1, w),
+        x,
+        w,
+        compiled=lambda x, w: compiled(x * 1, w),
+        atol=0.2,
+        rtol=0.05,
+    )
+
+
+@pytest.mark.parametrize(("rows", "count"), [(1, 3), (16, 1), (1, 1), (32, 3)])
+def test_8_bit_floats_in_groups(rows, count, device):
+    a, b = (torch.randint(-2, 3, each).double() for each in ((rows, 32), (count, 16, 32)))
+    of_a, of_b = (2.0 ** torch.randint(-2, 2, each) for each in ((rows,), (count, 16)))
+    given = a.to(E4M3), b.to(E4M3).mT, of_a, of_b, torch.full((count,), rows).int()
+    compiled = strict(lambda *own: torch._scaled_grouped_mm(*own, out_dtype=torch.bfloat16))
+    assert_exact(
+        compiled(*(each.to(device) for each in given)).cpu(), a @ b[0].T * of_a[:, None] * of_b[0]
+    )
 
 
 def test_offsets_that_pass_the_end_are_an_error():

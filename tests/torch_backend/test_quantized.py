@@ -97,6 +97,17 @@ def test_torchao_trains_in_float8(recipe, device, as_if_large, monkeypatch):
     assert max(map(distance, found, expected)) < 0.12  # a last bit may tip any value's rounding
 
 
+def test_int8_weights_are_scaled_before_float16_sums_could_overflow(device):
+    x, scales = (
+        torch.full(shape, n).to(device, torch.half)
+        for shape, n in (((3, 1024), 2), ((32,), 2**-10))
+    )
+    weights = torch.full((32, 1024), 100, dtype=torch.int8, device=device)
+    assert_exact(
+        strict(torch._weight_int8pack_mm)(x, weights, scales), torch.full_like(x[:, :32], 200)
+    )
+
+
 @pytest.mark.parametrize("kind", ["int8", "int8_groups", "int4_groups", "float8"])
 def test_torchao_weights_are_widened_in_the_matmul(kind, device):
     ao = pytest.importorskip("torchao.quantization")

@@ -141,7 +141,8 @@ def _checked(offsets: Tensor, divided: Tensor, dim: int) -> Tensor:
 
 def _scaled(sums: Tensor, ends: Tensor, of_rows: Tensor, of_columns: Tensor) -> Tensor:
     """A grouped matmul times a scale for each row, and one for each column of each group."""
-    count, height, width = size_of(ends, 0), *(size_of(sums, sums.rank - n) for n in (2, 1))
+    axes = (ends, 0), (sums, sums.rank - 2), (sums, sums.rank - 1)
+    count, height, width = (1 if x.axes[dim].size == 1 else size_of(x, dim) for x, dim in axes)
     if sums.rank == 3:
         of_rows = reshaped(of_rows, [count, height, 1])
         of_columns = reshaped(of_columns, [count, 1, width])

@@ -52,8 +52,15 @@ def recompute_gathers(joint: fx.Graph) -> None:
             _mark_for_recomputing([unsorted, unsorted.args[0]])
         for operand in matmul.args[:2] if is_backward(matmul) else ():
             *_, rows = views = [*_views_to(operand)]
-            if rows.target in _GATHERS and all(r.target is _GROUPED for r in _readers(rows)):
+            is_gathered = rows.target in _GATHERS and _may_be_saved(rows.args[0])
+            if is_gathered and all(each.target is _GROUPED for each in _readers(rows)):
                 _mark_for_recomputing(views)
+
+
+def _may_be_saved(table: fx.Node) -> bool:
+    """Whether nothing may write to a tensor later: it is no input, or eager saves it too."""
+    *_, base = _views_to(table)
+    return base.op != "placeholder" or any(map(is_backward, filter(_is_matmul, _readers(base))))
 
 
 def _only_reorders(node: fx.Node, rows: fx.Node) -> bool:

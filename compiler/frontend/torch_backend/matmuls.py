@@ -113,4 +113,4 @@ def why_not_scaled_grouped(a: Tensor, b: Tensor, *args: Nested, **named: Nested)
 
 
 def by_int8(x: Traced, weight: Traced, scales: Traced) -> Traced:
-    return ops.linear(x, weight.to(x.dtype)) * scales
+    return ops.linear(x, weight.to(x.dtype) * scales[:, None])  # unscaled sums might overflow

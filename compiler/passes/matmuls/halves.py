@@ -7,18 +7,21 @@ both operands take K in another order. If they lie apart along N, each half is a
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 
 from compiler.ir.building import moved, repeated, reshaped, sliced, stretchable
 from compiler.ir.dtypes import Category
 from compiler.ir.graph import Fusion, Operation, Tensor, Value, as_tensor, operations_for
 from compiler.ir.operations import apply_to_tensors
 from compiler.ir.sizes import is_symbolic
-from compiler.passes.matmuls.factors import Linear
+from compiler.passes.matmuls.factors import Linear, permuted
 from compiler.passes.trials import Replacements
 
 
 def rewrites(fusion: Fusion) -> Iterator[Replacements]:
     for linear in filter(None, map(Linear.of, fusion.operations())):
+        # This is the weight under any two transposes.
+        linear = replace(linear, weight=permuted(permuted(linear.weight, [1, 0]), [1, 0]))
         if not (cat := _halves_behind(linear.weight)):
             continue
         whole = as_tensor(cat.output)

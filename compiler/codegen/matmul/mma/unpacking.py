@@ -92,7 +92,7 @@ class _Unpacker:
         self.writer.line("};")
 
     def _affine(self, result: Element) -> _Affine | None:
-        """An element in the usual form: up to two sums, and then at most a product and a sum."""
+        """An element in the usual form: at most a sum, and then a product and a sum."""
         ops, terms, value = list[str](), list[_Term](), self._bare(result, may_round=True)
         while (start := self._start(value)) is None:
             step = self.bits.steps[value]
@@ -106,14 +106,31 @@ class _Unpacker:
                 return None
             ops, terms = [op, *ops], [shared[0], *terms]
             value = self._bare(next(e for e in step.operands if e in self.varying), may_round=False)
-        sums, _, after = "".join(ops).partition("*")
-        if len(sums) > 2 or len(after) > 1 or "*" in after:
-            return None
-        if isinstance(start, Field) and sums and (n := self.bits.constant(terms[0])) is not None:
-            moved = replace(start, bias=start.bias + int(n.real) * (1 if ops[0] == "+" else -1))
-            if n == int(n.real) and _is_small(moved):
-                return _Affine(moved, tuple(ops[1:]), tuple(terms[1:]))
-        return _Affine(start, tuple(ops), tuple(terms))
+        if isinstance(start, Field) and ops and ops[0] != "*":
+            number = self.bits.constant(terms[0])
+            if number is not None and number == (whole := int(number.real)):
+                moved = replace(start, bias=start.bias + whole * (1 if ops[0] == "+" else -1))
+                start, ops, terms = (
+                    (moved, ops[1:], terms[1:]) if _is_small(moved) else (start, ops, terms)
+                )
+        found = _Affine(start, tuple(ops), tuple(terms))
+        return found if self._keeps_its_digits(found) else None
+
+    def _keeps_its_digits(self, own: _Affine) -> bool:
+        """Whether 16 bits suffice. A sum that rounds may be scaled, but no later sum may cancel it."""
+        sums, _, after = "".join(own.ops).partition("*")
+        if len(sums) > isinstance(own.start, Field) or after not in ("", "+", "-"):
+            return False
+        if not (sums and after and isinstance(own.start, Field)):
+            return True
+        term = own.terms[0]
+        bounds = self._bounds(
+            self._bare(term, may_round=False) if isinstance(term, Element) else term
+        )
+        return (
+            bounds is not None
+            and sum(max(map(abs, b)) for b in (bounds, own.start.bounds)) <= _EXACT
+        )
 
     def _bare(self, term: _Term, may_round: bool) -> Element:
         """An element before its moves, and before the casts that leave its value as it is."""
