@@ -60,6 +60,8 @@ def recompute_gathers(joint: fx.Graph) -> None:
 def _may_be_saved(table: fx.Node) -> bool:
     """Whether nothing may write to a tensor later: it is no input, or eager saves it too."""
     *_, base = _views_to(table)
+    if base.target is aten.clone.default:  # which stands for an input that the graph writes to
+        return _may_be_saved(base.args[0])
     return base.op != "placeholder" or any(map(is_backward, filter(_is_matmul, _readers(base))))
 
 

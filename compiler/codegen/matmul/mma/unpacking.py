@@ -117,7 +117,7 @@ class _Unpacker:
         return found if self._keeps_its_digits(found) else None
 
     def _keeps_its_digits(self, own: _Affine) -> bool:
-        """Whether 16 bits suffice. A sum that rounds may be scaled, but no later sum may cancel it."""
+        """Whether 16 bits suffice. A sum that rounds may be scaled, but not added to."""
         sums, _, after = "".join(own.ops).partition("*")
         if len(sums) > isinstance(own.start, Field) or after not in ("", "+", "-"):
             return False
