@@ -105,7 +105,7 @@ def test_autotune_build_needs_no_gpu(empty_home, capsys, monkeypatch):
     assert "0 mainloops built, 1 already built" in autotune_build(capsys, "gpt2_qkv_1")[1]
 
     report = json.loads(autotune_build(capsys, "--time-limit", "0", "--json")[1])
-    assert (len(report["already_built"]), len(report["not_reached"])) == (1, 16 * 9 + 3 * 19 - 1)
+    assert (len(report["already_built"]), len(report["not_reached"])) == (1, 252 - 1)
 
 
 def test_autotune_build_refuses_another_architecture(capsys):

@@ -71,12 +71,13 @@ def test_rows_that_cp_async_cannot_copy_take_ordinary_loads(awkward, device):
 
 
 @pytest.mark.parametrize("letter", "TN")
-def test_8_bit_elements_are_copied_and_then_take_ordinary_loads(letter, device):
+def test_8_bit_elements_are_copied_and_are_never_transposed_by_a_load(letter, device):
     def program(a, w):
         return a @ w.to(DataType.BFloat16)
 
     a, w = matrix(8, 64, device=device), matrix(64, 48, letter, torch.int8, device=device)
-    assert set(loads(program, a, w)) == {STRAIGHT, ("cp.async", "ordinary loads")}
+    second = "ordinary loads" if letter == "T" else "ldmatrix"
+    assert set(loads(program, a, w)) == {STRAIGHT, ("cp.async", second)}
     assert ".trans" not in explained(program, a, w).source
     assert_exact(run_mma(program, a, w), product_of(a, w))
 

@@ -76,7 +76,7 @@ def test_int8_weights_with_a_scale_for_each_channel_or_group(group, dtype, param
         run_mma(program, x, w, scales, params=params), x.double() @ weights.double().T
     )
     # A group that splits the 16 of a matrix instruction is dequantized on its way to shared memory.
-    assert ("ft::bytes<" in explained(program, x, w, scales).source) == (group != 24)
+    assert ("ft::packed<" in explained(program, x, w, scales).source) == (group != 24)
 
 
 @pytest.mark.parametrize("letter", "TN")
