@@ -8,6 +8,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
+from compiler.ir.dtypes import Category
 from compiler.ir.graph import Operation, Tensor, Value
 from compiler.ir.model import base, elements, family, is_primitive, written
 from compiler.ir.ops.imported import Family
@@ -57,6 +58,11 @@ def _is_small_norm(op: Operation) -> bool:
 
 def _bytes(value: Value) -> int:
     return elements(value) * value.dtype.itemsize if isinstance(value, Tensor) else 0
+
+
+def _is_coded(value: Value) -> bool:
+    """Whether a value may hold packed weights, or positions."""
+    return _bytes(value) > 0 and (value.dtype.is_float8 or value.dtype.category is Category.INTEGER)
 
 
 def _sources(result: Value, work: set[Operation]) -> set[Value]:
@@ -122,8 +128,10 @@ class _Merger:
         own = set(work)
         for result in (t for op in work for t in op.outputs if t not in self.graph.returned):
             readers = self.graph.readers.get(result, ())
-            is_factor = readers and all(map(_is_matmul, readers))
-            if is_factor and _GROWTH * sum(map(_bytes, _sources(result, own))) <= _bytes(result):
+            sources = _sources(result, own) if readers and all(map(_is_matmul, readers)) else ()
+            if any(map(_is_coded, sources)) and _GROWTH * sum(map(_bytes, sources)) <= _bytes(
+                result
+            ):
                 for reader in readers:
                     self._merge(self.group_of[work[0]], self.group_of[reader])
 
