@@ -20,6 +20,7 @@ from compiler.ir.array_spec import ArraySpec
 from compiler.ir.dtypes import Category, DataType
 from compiler.ir.evaluate import evaluate, evaluate_values, inputs_of
 from compiler.ir.graph import Fusion, Operation, Tensor, Value, operations_for
+from compiler.ir.operations import viewed
 from compiler.ir.ops.grouped import grouped_axes
 from compiler.ir.ops.indexing import checks_indices, is_in_range
 from compiler.ir.ops.record import Grouping, Tabulation
@@ -92,6 +93,8 @@ class Draw:
             each: replace(own, below=max(int(own.below * reach), 1))
             for each, own in _index_ranges(fusion, arguments).items()
         }
+        scales = (each for op in fusion.operations() for each in op.scales)
+        ranges |= {viewed(each): _Range(1, is_scale=True) for each in scales}
         self._seeds = [seed] if fusion.seed else []
         self._arguments = [
             _draw(each, rng, positive, ranges.get(value)) if isinstance(each, ArraySpec) else each
@@ -235,10 +238,11 @@ def _unfused(fusion: Fusion, library: Library) -> Callable[..., list[Array]]:
 
 @dataclass(frozen=True)
 class _Range:
-    """The values that an integer tensor may have, if indices or bounds come from it."""
+    """The values that a tensor may have, if indices, bounds or a matmul's scales come from it."""
 
     below: int
     ascends: bool = False
+    is_scale: bool = False
 
 
 def _index_ranges(fusion: Fusion, arguments: Sequence[object]) -> dict[Value, _Range]:
@@ -293,7 +297,9 @@ def _draw(
     offset, length = spec.room
     count = min(length, _PERIOD)
     block: Values
-    if own and own.ascends:
+    if own and own.is_scale:  # with very unequal ones, checking takes the slow bounds on rounding
+        block = rng.uniform(0.75, 1, count)
+    elif own and own.ascends:
         block = np.sort(rng.integers(0, own.below, length))
     elif own:  # indices span their axis, since a few small ones would all hit the cache
         block = rng.integers(0, own.below, count)

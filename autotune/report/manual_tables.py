@@ -125,7 +125,6 @@ def manual_tables(folder: Path) -> dict[str, Table]:
         suite: of[suite]
         for suite in ("epilogue", "epilogue_few_tokens", "matmul_int8", "matmul_int4")
     }
-    special = ("matmul_float8", "matmul_grouped", "matmul_awkward", "matmul_generated")
     with_kernels = {"implementation": "runs", **_MATMUL_COLUMNS}
     return {
         "headline": _headline(steps, large, of["epilogue"], chains),
@@ -145,7 +144,7 @@ def manual_tables(folder: Path) -> dict[str, Table]:
         "indexed_summary": _suites_summary({suite: of[suite] for suite in _INDEXED}),
         "matmul_summary": _matmul_summary(fused | bare | {"all bare": pd.concat(bare.values())}),
         **{s: _by_workload(of[s], _MATMUL_COLUMNS) for s in (*fused, llama_layer.SUITE)},
-        **{s: _by_workload(of[s], with_kernels) for s in special},
+        **{s: _by_workload(of[s], with_kernels) for s in ("matmul_awkward", "matmul_generated")},
         "host_time": _host_time(kernels.drop(index=of[llama_layer.SUITE].index)),
         "learned": _learned(folder),
     }
