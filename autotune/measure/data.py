@@ -228,10 +228,8 @@ def _unfused(fusion: Fusion, library: Library) -> Callable[..., list[Array]]:
         extract(fusion.inputs, fusion.outputs),
         SchedulerRules(replace(HOST, has_mma=False)),
     )
-    segments, target = (
-        segment(Materialization(widen_unsupported(fusion, rules), rules), rules),
-        device_of(library).target,
-    )
+    segments = segment(Materialization(widen_unsupported(fusion, rules), rules), rules)
+    target = device_of(library).target
     parts = [(each, by_rule(Problem(each.fusion, target)).program) for each in segments]
     return link(plan_memory(assemble(fusion, parts)), library)
 

@@ -129,15 +129,11 @@ class Gemm:
     @property
     def arrays(self) -> list[tuple[int, int] | None]:
         """Where each of orders.cuh's `Arrays` starts, if the mainloop has that one."""
-        matmul, gathered = self.matmul, self._gathered
+        matmul, gathered = self.matmul, self.matmul.gathered
         table = gathered.table.tensor if gathered and gathered.table else None
         positions = gathered.positions if gathered else None
         tensors = matmul.offsets, positions, table, matmul.a.scales, matmul.b.scales
         return [self.start(each) if each else None for each in tensors]
-
-    @property
-    def _gathered(self) -> Matrix | None:
-        return next((each for each in (self.matmul.a, self.matmul.b) if each.table), None)
 
     @property
     def grid(self) -> tuple[int, int, int]:
@@ -168,7 +164,7 @@ class Gemm:
     @property
     def _loader_fields(self) -> list[int]:
         """What follows the arrays in tiled.cuh's `Params`, by fields."""
-        matmul, table = self.matmul, self._gathered and self._gathered.table
+        matmul, table = self.matmul, self.matmul.gathered and self.matmul.gathered.table
         groups = math.prod(matmul.batches), matmul.grouped_size, self._clusters[1]
         lines = (table.leading_stride, table.tensor.shape[table.inner]) if table else (0, 0)
         return [

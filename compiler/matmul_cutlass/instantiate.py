@@ -49,7 +49,7 @@ class Mainloop:
     def of(matmul: MatmulOperands, tile: Tile) -> Mainloop:
         """The one for a matmul whose operands it can read, as it sees that after any swap."""
         other = matmul.b.tensor.dtype if matmul.b.tensor.dtype is not matmul.dtype else None
-        gathered = next((each.place for each in (matmul.a, matmul.b) if each.table), None)
+        gathered = matmul.gathered.place if matmul.gathered else None
         kinds = other, Summing.of(matmul), matmul.grouped, gathered
         return Mainloop(matmul.dtype, matmul.layout, tile, *kinds)
 

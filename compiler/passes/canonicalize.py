@@ -34,7 +34,8 @@ def canonicalize(fusion: Fusion) -> Fusion:
     # A sum that is only rounded is matched at its cast, so that the matmul does the rounding.
     rounded = {op.inputs[0] for op in operations if _rounds_a_sum(op) and uses[op.inputs[0]] == 1}
     short, in_place = short_sums(operations), scatters_in_place(operations, uses)
-    replaced, exact = dict[Value, Tensor](), wanted_exactly(fusion, operations)
+    exact = wanted_exactly(fusion, operations) if any(op.is_matmul for op in operations) else set()
+    replaced = dict[Value, Tensor]()
     for op in operations:
         if replaced:
             op.inputs = tuple(replaced.get(value, value) for value in op.inputs)

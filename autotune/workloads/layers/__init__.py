@@ -132,10 +132,8 @@ def make(name: str, device: str, is_small: bool) -> Subject:
     if found := _CHAIN.fullmatch(name):
         return chains.draw(int(found[1]), int(found[2]), device, is_small)
     network, _, mode = name.rpartition("/")
-    (kind, _, size), step = (
-        network.partition("/")[2].partition("_"),
-        (mode == "training", device, is_small),
-    )
+    kind, _, size = network.partition("/")[2].partition("_")
+    step = mode == "training", device, is_small
     if network in BLOCKS:
         return blocks.make(kind, size, *step)
     if network in ATTENTION:

@@ -123,6 +123,11 @@ class MatmulOperands:
         return 1 if self.grouped is Grouped.ROWS else math.prod(self.batches)
 
     @property
+    def gathered(self) -> Matrix | None:
+        """The operand whose lines are looked up in a table as they are loaded, if there is one."""
+        return next((each for each in (self.a, self.b) if each.table), None)
+
+    @property
     def grouped_size(self) -> int:
         """The size of the axis that the offsets divide."""
         rows = self.b if self.a.place else self.a

@@ -84,9 +84,8 @@ def _gates(region: Region) -> Iterator[Value]:
         if len(products.intersection(op.inputs)) == 2 and op.output.dtype.is_float16:
             later = _elementwise_from({op.output}, region)
             readers = [family(t) for t in region.operations if not later.isdisjoint(t.inputs)]
-            ends = sum(each not in _ELEMENTWISE for each in readers) + len(
-                later & {*region.outputs}
-            )
+            returned = later.intersection(region.outputs)
+            ends = len(returned) + sum(each not in _ELEMENTWISE for each in readers)
             is_read_again = Family.NORMALIZATION in readers or (
                 Family.REDUCTION in readers and ends > 1
             )

@@ -129,9 +129,8 @@ class _Merger:
         for result in (t for op in work for t in op.outputs if t not in self.graph.returned):
             readers = self.graph.readers.get(result, ())
             sources = _sources(result, own) if readers and all(map(_is_matmul, readers)) else ()
-            if any(map(_is_coded, sources)) and _GROWTH * sum(map(_bytes, sources)) <= _bytes(
-                result
-            ):
+            size = sum(map(_bytes, sources))
+            if any(map(_is_coded, sources)) and _GROWTH * size <= _bytes(result):
                 for reader in readers:
                     self._merge(self.group_of[work[0]], self.group_of[reader])
 

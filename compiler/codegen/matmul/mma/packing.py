@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Container, Sequence
 from dataclasses import dataclass, replace
 
 from compiler.codegen.matmul.mma.walks import LONGEST_CHUNK, OperandWalk, Walker
@@ -45,7 +46,8 @@ class Packing:
     def places_in_word(self, walk: OperandWalk) -> dict[Element, int] | None:
         """Which of a word's elements each of a run's reads is. None if they lie in no one word."""
         reads = [each for each in walk.reads if each.tensor is self.source]
-        first = next(each for each in reads if _is_read_for(walk.result, each, walk))
+        needed = needed_for(walk.result, walk.stage.steps)
+        first = next(each for each in reads if each in needed)
         pace = first.address.slope(walk.lane)  # from one word to the next
         if not pace or (pace != self.per_word and not self.is_transposed):
             return None
@@ -114,9 +116,12 @@ def _needs_no_test(step: Step) -> bool:
     return not any(step.conditions) and not (op and op.is_gather)
 
 
-def _is_read_for(result: Element, read: Element, walk: OperandWalk) -> bool:
+def needed_for(
+    result: Element, steps: Sequence[Step], known: Container[Element] = ()
+) -> set[Element]:
+    """A result and the elements that it is computed from, back to any that are known."""
     needed = {result}
-    for step in reversed(walk.stage.steps):
-        if step.element in needed:
+    for step in reversed(steps):
+        if step.element in needed and step.element not in known:
             needed.update(each for each in step.operands if isinstance(each, Element))
-    return read in needed
+    return needed

@@ -7,12 +7,12 @@ floats. Any other prologue is computed element by element, in float32.
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from compiler.codegen.expressions import convert, literal
 from compiler.codegen.matmul.mma.bit_fields import BitFields, Field, fits
-from compiler.codegen.matmul.mma.packing import Packing
+from compiler.codegen.matmul.mma.packing import Packing, needed_for
 from compiler.codegen.matmul.mma.walks import OperandWalk
 from compiler.codegen.tiles import hold_somewhere
 from compiler.codegen.transfer import Place
@@ -37,10 +37,10 @@ class _Affine:
 
     @property
     def form(self) -> tuple[object, ...]:
-        start = self.start
-        return *self.ops, replace(start, holder=None, offset=0) if isinstance(
-            start, Field
-        ) else None
+        """What two elements must have in common to be computed as a pair."""
+        if isinstance(self.start, Field):
+            return *self.ops, replace(self.start, holder=None, offset=0)
+        return *self.ops, None
 
 
 def write_unpacking(
@@ -63,7 +63,8 @@ class _Unpacker:
         self.places = packing.places_in_word(walk) or {}
         self.bits, self.varying = BitFields(walk.stage.steps, self.places), set[_Term](self.places)
         for step in walk.stage.steps:
-            self.varying.update([step.element] * (not self.varying.isdisjoint(step.operands)))
+            if not self.varying.isdisjoint(step.operands):
+                self.varying.add(step.element)
 
     def load_shared(self) -> None:
         writer, wanted = self.writer, hold_somewhere(self.predicates, self.walk.lane)
@@ -110,9 +111,8 @@ class _Unpacker:
             number = self.bits.constant(terms[0])
             if number is not None and number == (whole := int(number.real)):
                 moved = replace(start, bias=start.bias + whole * (1 if ops[0] == "+" else -1))
-                start, ops, terms = (
-                    (moved, ops[1:], terms[1:]) if _is_small(moved) else (start, ops, terms)
-                )
+                if _is_small(moved):
+                    start, ops, terms = moved, ops[1:], terms[1:]
         found = _Affine(start, tuple(ops), tuple(terms))
         return found if self._keeps_its_digits(found) else None
 
@@ -145,14 +145,8 @@ class _Unpacker:
             old, new = source.tensor.dtype, term.tensor.dtype
             bounds = self._bounds(source)
             is_whole = bounds and _are_exact(bounds) and (new.is_floating or fits(bounds, new))
-            is_widened = (
-                old.is_floating and (new is DataType.Float or old.is_float8) and old.itemsize < 4
-            )
             is_rounding = may_round and new is self.dtype and old is DataType.Float
-            is_kept = is_whole and not new.is_float8
-            if not (
-                is_kept or (is_widened and new.itemsize > 1 and new.is_floating) or is_rounding
-            ):
+            if not ((is_whole and not new.is_float8) or _widens(old, new) or is_rounding):
                 return term
             term = source
 
@@ -171,14 +165,11 @@ class _Unpacker:
         if not isinstance(term := self.bits.unmoved(term), Element) or term not in self.bits.fields:
             return None
         step = self.bits.steps[term]
-        if _name(step) in ("add", "sub") and None not in (
-            own := [*map(self._bounds, step.operands)]
-        ):
+        own = [*map(self._bounds, step.operands)] if _name(step) in ("add", "sub") else []
+        if own and None not in own:
             (a, b), (c, d) = filter(None, own)
-            if fits(
-                bounds := (a + c, b + d) if _name(step) == "add" else (a - d, b - c),
-                term.tensor.dtype,
-            ):
+            bounds = (a + c, b + d) if _name(step) == "add" else (a - d, b - c)
+            if fits(bounds, term.tensor.dtype):
                 return bounds
         return self.bits.fields[term].bounds
 
@@ -245,20 +236,23 @@ class _Unpacker:
 
     def _computed(self, element: Element) -> str:
         """Writes the steps that an element still needs, and returns its C++."""
-        known, needed = self.values.loaded, {element}
-        steps: Sequence[Step] = [*self.bits.steps.values()]
-        for step in reversed(steps):
-            if step.element in needed and step.element not in known:
-                needed.update(each for each in step.operands if isinstance(each, Element))
-        known.update(
-            self.values.compute([s for s in steps if s.element in needed], self.predicates)
-        )
+        known, steps = self.values.loaded, [*self.bits.steps.values()]
+        needed = needed_for(element, steps, known)
+        own = [each for each in steps if each.element in needed]
+        known.update(self.values.compute(own, self.predicates))
         return known[element]
 
 
 def _name(step: Step) -> str:
     op = step.element.tensor.definition
     return op.name if op and not step.is_read else ""
+
+
+def _widens(old: DataType, new: DataType) -> bool:
+    """Whether a cast is from an 8-bit float to a wider one, or from a 16-bit one to float32."""
+    if old.is_float8:
+        return new.is_floating and new.itemsize > 1
+    return old.is_float16 and new is DataType.Float
 
 
 def _are_exact(bounds: tuple[int, int]) -> bool:

@@ -49,7 +49,7 @@ class Demands:
         scatters = sum(op.is_scatter for op in analysis.fusion.operations())
         of_loads = Demands(
             grouped=int(matmul.grouped),
-            gathered=next((each.place + 1 for each in analysis.matrices if each.table), 0),
+            gathered=matmul.gathered.place + 1 if matmul.gathered else 0,
             summing=int(cutlass.Summing.of(matmul)),
             swapped_summing=int(cutlass.Summing.of(matmul.swapped())),
         )
