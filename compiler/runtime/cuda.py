@@ -9,7 +9,6 @@ from __future__ import annotations
 import ctypes
 import functools
 import struct
-import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -28,7 +27,7 @@ from compiler.matmul_cutlass.splice import parameter_layout
 from compiler.matmul_cutlass.tiles import THREADS
 from compiler.runtime.build.cache import Recipe
 from compiler.runtime.build.recipes import mainloop_recipe, recipe_for
-from compiler.runtime.build.versions import check_gpu, check_nvrtc
+from compiler.runtime.build.versions import check_gpu, check_nvrtc, cuda_of_pytorch
 from compiler.runtime.device import SLOT_BYTES, Launcher, Resizer, slot_formats
 from compiler.runtime.driver import check, checked, libcuda, why_no_gpu
 from compiler.runtime.tensor_maps import MAP_BYTES, TensorMap
@@ -87,7 +86,7 @@ class CudaDevice:
             has_clusters=bool(has_clusters),
             has_mma=major >= 8,
             largest_cluster=self._largest_cluster(shared_bytes) if has_clusters else 1,
-            library_scales_blocks=major == 9 and _cuda_of_pytorch() >= (12, 9),
+            library_scales_blocks=major == 9 and cuda_of_pytorch() >= (12, 9),
         )
 
     def _largest_cluster(self, shared_bytes: int) -> int:
@@ -254,9 +253,3 @@ class CudaDevice:
             schedule.pack_into(memory, settings, *order)
 
         return launch, resize
-
-
-def _cuda_of_pytorch() -> tuple[int, ...]:
-    """The release of CUDA that PyTorch was built for, or nothing if the program has no PyTorch."""
-    torch = sys.modules.get("torch")
-    return tuple(map(int, torch.version.cuda.split("."))) if torch and torch.version.cuda else ()

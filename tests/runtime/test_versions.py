@@ -1,5 +1,6 @@
 """A GPU, a driver, an NVRTC and a ptxas that do not suit each other."""
 
+import sys
 from types import SimpleNamespace
 
 import pytest
@@ -78,3 +79,14 @@ def test_cutlass_is_not_chosen_where_nothing_can_assemble_it(machine, gemm, monk
     assert "/cuda/ptxas is of CUDA 12.4, and NVRTC of 12.9" in background.outlook(gemm.mainloop)
     with pytest.raises(ToolchainError, match="pip install"):
         recipes.gemm_recipe(gemm)
+
+
+@pytest.mark.parametrize(("built_for", "release"), [("12.9", (12, 9)), (None, ())])
+def test_pytorchs_cuda_is_known_before_it_is_imported(built_for, release, tmp_path, monkeypatch):
+    (tmp_path / "torch").mkdir()
+    (tmp_path / "torch/__init__.py").write_text("raise ImportError")
+    (tmp_path / "torch/version.py").write_text(f"cuda = {built_for!r}")
+    with monkeypatch.context() as patch:
+        patch.syspath_prepend(tmp_path)
+        patch.delitem(sys.modules, "torch", raising=False)
+        assert versions.cuda_of_pytorch() == release

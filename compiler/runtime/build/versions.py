@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import functools
+import importlib.util
 import re
+import runpy
+from pathlib import Path
 
 from cuda.bindings import nvrtc
 
@@ -73,6 +76,17 @@ def why_cutlass_cannot_run() -> str | None:
     except ToolchainError as error:
         return str(error)
     return None
+
+
+def cuda_of_pytorch() -> tuple[int, ...]:
+    """The release of CUDA that the installed PyTorch was built for, or nothing if there is none.
+
+    It is read without importing PyTorch, which is slow, and which a process may do only later.
+    """
+    if not ((spec := importlib.util.find_spec("torch")) and spec.origin):
+        return ()
+    version = runpy.run_path(str(Path(spec.origin).with_name("version.py")))["cuda"]
+    return _release(version) if version else ()
 
 
 def _release(version: str) -> tuple[int, int]:
