@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from compiler import fuse, ops
+from compiler.errors import ScheduleError
 from compiler.frontend.traced import Traced
 from compiler.heuristics.fusion_rules import SchedulerRules
 from compiler.heuristics.schedulers.matmul.analysis import analyze
@@ -138,6 +139,76 @@ def test_the_usual_forms_take_pairs_of_16_bit_floats(form):
     body = explained(linear_of("words", form)[0], *arguments).source.partition("__global__")[2]
     assert body.count("of_fields<4") == 4
     assert "field_as_float" not in body
+
+
+def in_awq_order(w):
+    fields = [(w[..., None] >> 4 * place) & 15 for place in (0, 4, 1, 5, 2, 6, 3, 7)]
+    return like(w).cat(fields, -1).reshape(w.shape[0], -1)
+
+
+# Each is a dtype, and what unpacks it to K by N.
+ACROSS = {
+    "words": (torch.int32, words),
+    "awq": (torch.int32, in_awq_order),
+    "bytes": (torch.uint8, lambda w: interleaved(w >> 4, w & 15)),
+    "signed": (torch.int8, lambda w: interleaved((w << 4) >> 4, w >> 4)),
+}
+WAYS_ACROSS = [
+    tile((64, 8, 128), (64, 8, 32), swap_operands=1),
+    tile((128, 16, 64), (128, 16, 64), 2, swap_operands=1),
+    tile((256, 8, 32), (64, 8, 16), swap_operands=1),
+    tile((16, 128, 64), (16, 64, 64), 2),
+]
+
+
+def operands_across(layout, device, dtype, tokens=5, rows=128, depth=DEPTH, group=GROUP):
+    """The tokens, the weights, their scales, and zero points that are packed as the weights are."""
+    kind, groups = ACROSS[layout][0], -(-depth // group)
+    info, width = torch.iinfo(kind), rows * 4 // torch.iinfo(kind).bits
+    w, zeros = (torch.randint(info.min, info.max + 1, (n, width)) for n in (depth, groups))
+    x, scales = torch.randint(-2, 3, (tokens, depth)), 2.0 ** torch.randint(-2, 1, (groups, rows))
+    return x.to(device, dtype), w.to(device, kind), scales.to(device, dtype), zeros.to(device, kind)
+
+
+def weight_across(layout, form, w, scales, zeros):
+    unpack, (groups, rows) = ACROSS[layout][1], scales.shape
+    q, z = unpack(w).reshape(groups, -1, rows), unpack(zeros).to(scales.dtype)
+    return FORMS[form](q, scales[:, None], z[:, None]).reshape(-1, rows)
+
+
+@pytest.mark.parametrize("seed", range(16))
+def test_fields_that_follow_each_other_along_n_stay_packed(seed, device):
+    draw, layout = random.Random(seed).choice, [*ACROSS][seed % 4]
+    form, group = draw([*FORMS]), draw([16, 48, 128])
+    sizes = draw([1, 9, 33]), draw([32, 160, 256]), group * draw([1, 3, 4]), group
+    x, *others = operands_across(layout, device, draw([torch.bfloat16, torch.float16]), *sizes)
+    params = WAYS_ACROSS[seed // 4] | {"split_k": draw([1, 2])}
+
+    def linear(x, *others):
+        return x @ weight_across(layout, form, *others)
+
+    assert "ft::packed<" in explained(linear, x, *others, params=params).source
+    expected = (x.double() @ weight_across(layout, form, *others).double()).to(x.dtype)
+    assert torch.equal(run_mma(linear, x, *others, params=params), expected)
+
+
+@pytest.mark.parametrize("params", [WAYS_ACROSS[0], WAYS_ACROSS[-1]])
+def test_a_gate_fuses_with_fields_along_n(params, device):
+    def gated(x, *others):
+        both = x @ weight_across("awq", "integers", *others)
+        return both[:, :96] * both[:, 96:]
+
+    arguments = operands_across("awq", device, torch.bfloat16, rows=192)
+    assert "ft::packed<" in explained(gated, *arguments, params=params).source
+    result = run_mma(gated, *arguments, params=params)
+    torch.testing.assert_close(result, gated(*arguments), rtol=2**-6, atol=0)
+
+
+def test_a_warp_that_is_too_short_for_fields_along_n_is_refused():
+    x, *others = operands_across("awq", "cpu", torch.float16)
+    linear = fuse(lambda x, *others: x @ weight_across("awq", "zero", *others))
+    with pytest.raises(ScheduleError, match="warp_m must be a multiple of 64"):
+        linear.with_params({0: SLICED})(x, *others)
 
 
 def test_a_float32_scale_is_not_rounded(device):

@@ -19,14 +19,14 @@ from compiler.ir.solver import flatten
 class Field:
     """An integer that is `bits` of some word, from bit `offset` on, plus `bias`."""
 
-    holder: Element | None  # whose value that word is, or None for the word that was loaded
+    holder: Element | int  # whose value that word is, or its number among those that were loaded
     offset: int
     bits: int
     is_signed: bool
     bias: int = 0
 
     @staticmethod
-    def whole(dtype: DataType, holder: Element | None, offset: int = 0) -> Field:
+    def whole(dtype: DataType, holder: Element | int = 0, offset: int = 0) -> Field:
         return Field(holder, offset, 8 * dtype.itemsize, dtype.numpy.kind == "i")
 
     @property
@@ -42,17 +42,17 @@ class Field:
 
 
 def fits(bounds: tuple[int, int], dtype: DataType) -> bool:
-    least, most = Field.whole(dtype, None).bounds
+    least, most = Field.whole(dtype).bounds
     return least <= bounds[0] and bounds[1] <= most
 
 
 class BitFields:
     """The field of each integer in some steps, and the value of each constant.
 
-    `places` says which of the loaded word's elements each read of a packed source is.
+    `places` says which loaded word each read of a packed source is in, and where in that word.
     """
 
-    def __init__(self, steps: Sequence[Step], places: Mapping[Element, int]) -> None:
+    def __init__(self, steps: Sequence[Step], places: Mapping[Element, tuple[int, int]]) -> None:
         self.steps = {step.element: step for step in steps}
         self.fields: dict[Element | Scalar, Field] = {}
         self._constants: dict[Element | Scalar, Number] = {}
@@ -61,9 +61,8 @@ class BitFields:
             if (value := self._evaluated(step)) is not None:
                 self._constants[element] = value
             elif element in places and not dtype.is_floating:
-                self.fields[element] = Field.whole(
-                    dtype, None, 8 * dtype.itemsize * places[element]
-                )
+                word, place = places[element]
+                self.fields[element] = Field.whole(dtype, word, 8 * dtype.itemsize * place)
             elif dtype.category is Category.INTEGER:
                 self.fields[element] = self._followed(step) or Field.whole(dtype, element)
 
@@ -104,7 +103,7 @@ class BitFields:
         if (field := self.fields.get(first)) is None:
             return None
         if _only_moves(step) or op.name == "cast":
-            own = Field.whole(dtype, None)
+            own = Field.whole(dtype)
             return field if fits(field.bounds, dtype) else field.part(0, own.bits, own.is_signed)
         if len(others) != 1 or not isinstance(number := self.constant(others[0]), int):
             return None

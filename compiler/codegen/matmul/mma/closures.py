@@ -11,7 +11,7 @@ from collections.abc import Iterable, Mapping
 from compiler.codegen.matmul.mma.feeds import LANES, Feed
 from compiler.codegen.matmul.mma.tiles import Tile
 from compiler.codegen.matmul.mma.unpacking import write_unpacking
-from compiler.codegen.matmul.mma.walks import OperandWalk
+from compiler.codegen.matmul.mma.walks import Block, OperandWalk
 from compiler.codegen.transfer import Place
 from compiler.codegen.values import TileValues
 from compiler.codegen.writer import Writer
@@ -31,7 +31,8 @@ def write_operand(
     matrix, name, packing = feed.matrix, feed.matrix.name.lower(), feed.packing
     panel, dtype = f"Panel{matrix.name}", (packing.source if packing else feed.walker.tensor).dtype
     side, is_crosswise = str(is_left).lower(), str(matrix.is_transposed).lower()
-    layout = f"{dtype.cuda}, {is_crosswise}, {packing.fields if packing else 1}"
+    fields = packing.fields if packing else Block()
+    layout = f"{dtype.cuda}, {is_crosswise}, {fields.rows}, {fields.depth}"
     writer.line(f"using {panel} = ft::Panel<ft::Side<Tiles, {side}>, {layout}>;")
     maker = "copied" if feed.route.is_asynchronous else "computed"
     with writer.block(f"const auto {name}_to_shared = ft::{maker}<{panel}>({_CLOSURE}", "});"):
@@ -40,7 +41,7 @@ def write_operand(
     second = f"const auto {name}_to_registers"
     if packing:
         chunk = min(packing.chunk, tile.warp_k)
-        walk = feed.walker.run(packing.run, chunk or tile.warp_k)
+        walk = packing.unpacked(feed.walker, chunk or tile.warp_k)
         is_ragged = str((depth := walk.inside.limit) % tile.tile_k != 0).lower()
         opening = f"ft::packed<{panel}, {chunk}, {is_ragged}>({writer.integer(depth)}"
         with writer.block(f"{second} = {opening}, {_CLOSURE}", "});"):

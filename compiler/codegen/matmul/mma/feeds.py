@@ -24,10 +24,10 @@ LANES = MAX_ALIGNMENT // 2  # of a 16-bit vector
 class Route(enum.IntEnum):
     """How an operand gets from global memory to registers. Tuning records store these numbers.
 
-    `BYTES` and `NIBBLES` unpack an operand only after both loads, so weights cross shared memory at
-    8 or 4 bits each, and many stages ahead. Any other prologue runs before shared memory, so that
-    it runs once for a block and not once for each warp. One with a reduction needs whole rows, so
-    the operand is `RESIDENT`: each block first computes all of it into shared memory.
+    The packed routes unpack an operand only after both loads, so weights cross shared memory at 8
+    or 4 bits each, and many stages ahead. Any other prologue runs before shared memory, so that it
+    runs once for a block and not once for each warp. One with a reduction needs whole rows, so the
+    operand is `RESIDENT`: each block first computes all of it into shared memory.
     """
 
     COPIED = 0  # by cp.async, and then by ldmatrix
@@ -35,10 +35,22 @@ class Route(enum.IntEnum):
     COMPUTED = 2  # by ordinary loads, with any prologue after them, and then by ldmatrix
     RESIDENT = 3  # as `COMPUTED`, but from shared memory, where the prologue has left it
     NIBBLES = 4  # as `BYTES`
+    NIBBLES_ACROSS = 5  # the same, where a word's fields follow each other along M or N
+
+    @staticmethod
+    def of(packing: Packing) -> Route:
+        if packing.is_across:
+            return Route.NIBBLES_ACROSS
+        return Route.BYTES if packing.word.depth == 4 else Route.NIBBLES
+
+    @property
+    def bits(self) -> int:
+        """The size of an element in shared memory."""
+        return (16, 8, 16, 16, 4, 4)[self]
 
     @property
     def is_packed(self) -> bool:
-        return self in (Route.BYTES, Route.NIBBLES)
+        return self.bits < 16
 
     @property
     def is_asynchronous(self) -> bool:
@@ -47,12 +59,17 @@ class Route(enum.IntEnum):
 
     @property
     def run(self) -> int:
-        """The adjacent elements along K that its second load gives a thread in each word."""
-        return (2, 4, 2, 2, 8)[self]
+        """The adjacent elements along K that its second load gives a thread together."""
+        return (2, 4, 2, 2, 8, 2)[self]
+
+    @property
+    def height(self) -> int:
+        """The same along M or N."""
+        return 8 if self is Route.NIBBLES_ACROSS else 1
 
     def stage_bytes(self, elements: int, stages: int) -> int:
         """The shared memory for all the pipeline stages of a panel with this many elements."""
-        return 4 * elements // self.run * (stages if self.is_asynchronous else 2)
+        return elements * self.bits // 8 * (stages if self.is_asynchronous else 2)
 
 
 @dataclass(frozen=True)
@@ -125,9 +142,8 @@ def feeds_of(operation: Operation, matmul: MatmulOperands) -> tuple[Feed, Feed]:
     """The feeds of A and B. Both must take K in one order, so only equal packings are both kept."""
     a, b = (_feed_of(operation, matmul, each) for each in (matmul.a, matmul.b))
     if a.packing and b.packing and a.route is not b.route:
-        a, b = (
-            each if each.route is Route.NIBBLES else Feed(operation, each.walker) for each in (a, b)
-        )
+        kept = max(a.route, b.route)
+        a, b = (each if each.route is kept else Feed(operation, each.walker) for each in (a, b))
     return a, b
 
 
@@ -147,5 +163,5 @@ def _feed_of(operation: Operation, matmul: MatmulOperands, matrix: Matrix) -> Fe
         return Feed(operation, replace(walker, tensor=copy), Route.RESIDENT)
     elif matmul.grouped is not Grouped.DEPTH and (packing := packing_of(walker)):
         walker = replace(walker, matrix=replace(matrix, is_transposed=packing.is_transposed))
-        return Feed(operation, walker, Route.BYTES if packing.run == 4 else Route.NIBBLES, packing)
+        return Feed(operation, walker, Route.of(packing), packing)
     return Feed(operation, walker)

@@ -13,15 +13,19 @@ template <class Tiles, bool Crosswise, int Lanes, int Members> struct Sums {
 
   __device__ __forceinline__ Sums(const Work& work, const Accumulators<Tiles>& acc)
       : down(Crosswise ? work.column : work.row), across(Crosswise ? work.row : work.column) {
-    const int row = Tiles::warp_row() + threadIdx.x % 32 / 4, column = Tiles::warp_column() + threadIdx.x % 4 * 2;
-    float* const corner = tile + Tiles::slice() * Lines * Pitch + (Crosswise ? column * Pitch + row : row * Pitch + column);
+    using Left = Side<Tiles, true>;
+    using Right = Side<Tiles, false>;
+    constexpr int Down = Crosswise ? 1 : Pitch, Across = Crosswise ? Pitch : 1, Gap = Right::row(0, 1) * Across;
+    const int row = Tiles::warp_row() + Left::row(0, threadIdx.x % 32 / 4), column = Tiles::warp_column() + Right::row(0, threadIdx.x % 4 * 2);
+    float* const corner = tile + Tiles::slice() * Lines * Pitch + row * Down + column * Across;
 #pragma unroll
     for (int i = 0; i < Tiles::WarpM / 8; ++i) {
 #pragma unroll
       for (int j = 0; j < Tiles::WarpN / 8; ++j) {
         const float* pair = acc.blocks[i / 2][j] + i % 2 * 2;
-        if constexpr (Crosswise) corner[8 * j * Pitch + 8 * i] = pair[0], corner[(8 * j + 1) * Pitch + 8 * i] = pair[1];
-        else ft::store<2>(corner + 8 * i * Pitch + 8 * j, pair);
+        float* const place = corner + Left::row(i, 0) * Down + Right::row(j, 0) * Across;
+        if constexpr (Gap == 1) ft::store<2>(place, pair);
+        else place[0] = pair[0], place[Gap] = pair[1];
       }
     }
     if constexpr (Tiles::Cluster > 1) ft::sync_cluster();

@@ -63,32 +63,46 @@ template <class T> __device__ __forceinline__ Early<T> load_early(const T* globa
   return early;
 }
 
-// The second load for elements of 8 or 4 bits, as words that the prologue then takes apart.
-// `start(row, chunk)` loads what a `Chunk` of K shares, such as a scale, and returns the closure to
-// call on each word. A `Chunk` of 0 is all of K.
-template <class P, int Chunk, bool IsRagged, class Start> struct Packed {
+// The closures that unpack a thread's words: one for each `Height` of its rows, and each `Chunk` of K.
+// `start(rows, chunk)` loads what those share, such as a scale, and returns the closure. A `Chunk` of 0
+// is all of K.
+template <class P, int Chunk, bool IsRagged, class Start> struct Unpackers {
   using Side = typename P::Side;
   using Tiles = typename P::Tiles;
-  static constexpr int Chunks = Chunk ? Tiles::WarpK / Chunk : 1, Spans = Tiles::WarpK / Tiles::Span;
-  static constexpr int Size = sizeof(typename P::Element), Pieces = P::Crosswise ? 4 / Size : 1;
-  struct Read { unsigned pieces[Pieces][Side::Eighths]; };  // of each word
+  static constexpr int Chunks = Chunk ? Tiles::WarpK / Chunk : 1, Spans = Tiles::WarpK / Tiles::Span, Count = Side::Eighths / Side::Height * Chunks;
 
   Start start;
   int depth;  // K
-  Pending<decltype(start(0, 0))> current[Side::Eighths * Chunks], next[Side::Eighths * Chunks];
+  Pending<decltype(start(0, 0))> current[Count], next[Count];
 
   // Makes the last fetch's closures the current ones, and starts the loads for `step`.
   __device__ __forceinline__ void fetch(int first_row, int step, bool is_first) {
-    const int row = first_row + Side::warp_row() + threadIdx.x % 32 / 4, chunk = Chunk ? (step * Tiles::Slices + Tiles::slice()) * Chunks : 0;
+    const int line = unsigned(first_row + Side::warp_row()) / Side::Height + threadIdx.x % 32 / 4, chunk = Chunk ? (step * Tiles::Slices + Tiles::slice()) * Chunks : 0;
 #pragma unroll
-    for (int n = 0; n < Side::Eighths * Chunks; ++n) {
+    for (int n = 0; n < Count; ++n) {
       if (!is_first) current[n] = next[n].finish;
-      if (is_first || Chunk) next[n] = start(row + n / Chunks * 8, chunk + n % Chunks);
+      if (is_first || Chunk) next[n] = start(line + n / Chunks * 8, chunk + n % Chunks);
     }
   }
 
+  __device__ __forceinline__ auto& of(int eighth, int span) { return current[eighth / Side::Height * Chunks + span * Chunks / Spans].finish; }
+
+  // Zeroes what lies beyond K in a pair that is `k` into its span, since the prologue has changed the zeros there.
+  __device__ __forceinline__ unsigned inside(unsigned pair, int step, int span, int k) const {
+    const int left = depth - step * Tiles::TileK - Tiles::slice() * Tiles::WarpK - span * Tiles::Span - k;
+    return pair & (!IsRagged || left > 1 ? ~0u : left > 0 ? 0xffff : 0);
+  }
+};
+
+// The second load for elements of 8 or 4 bits, as words along K that the prologue then takes apart.
+template <class P, class Own> struct WordsAlong : Own {
+  using Side = typename P::Side;
+  using Tiles = typename P::Tiles;
+  static constexpr int Size = sizeof(typename P::Element), Pieces = P::Crosswise ? 4 / Size : 1;
+  struct Read { unsigned pieces[Pieces][Side::Eighths]; };  // of each word
+
   __device__ __forceinline__ Read read(char* stage, int span) const {
-    const unsigned g = threadIdx.x % 32 / 4, t = threadIdx.x % 4, first = Tiles::slice() * Spans;
+    const unsigned g = threadIdx.x % 32 / 4, t = threadIdx.x % 4, first = Tiles::slice() * Own::Spans;
     Read read;
     if constexpr (P::Crosswise) {
 #pragma unroll
@@ -117,17 +131,51 @@ template <class P, int Chunk, bool IsRagged, class Start> struct Packed {
         const auto two = [&](int first) { return __byte_perm(read.pieces[first][eighth], read.pieces[first + 1][eighth], 0x40); };
         word = __byte_perm(two(0), two(2), threadIdx.x % 4 < 2 ? 0x5410 : 0x4501);
       }
-      auto run = current[eighth * Chunks + span * Chunks / Spans].finish(word);
-      // Zeroes what lies beyond K again, since the prologue has changed the zeros there.
-      const int left = depth - step * Tiles::TileK - Tiles::slice() * Tiles::WarpK - span * Tiles::Span - int(threadIdx.x % 4) * Tiles::Run;
+      auto run = Own::of(eighth, span)(word);
 #pragma unroll
-      for (int n = 0; n < Tiles::Run / 2; ++n) run.words[n] &= !IsRagged || left > 2 * n + 1 ? ~0u : left > 2 * n ? 0xffff : 0;
+      for (int n = 0; n < Tiles::Run / 2; ++n) run.words[n] = Own::inside(run.words[n], step, span, threadIdx.x % 4 * Tiles::Run + 2 * n);
       fragments.put(eighth, run);
     }
     return fragments;
   }
 };
 
-template <class P, int Chunk, bool IsRagged, class Start> __device__ __forceinline__ Packed<P, Chunk, IsRagged, Start> packed(int depth, Start start) { return {start, depth}; }
+// The same, where a word has eight rows. A thread keeps them all, as its row in each of eight eighths,
+// and two words that are neighbours along K give it a pair for each.
+template <class P, class Own> struct WordsAcross : Own {
+  using Side = typename P::Side;
+  using Tiles = typename P::Tiles;
+  static constexpr int Count = Side::Eighths / 8 * 2;
+  struct Read { unsigned words[Count][2]; };  // for each half of a span, in each 64 rows
+
+  __device__ __forceinline__ Read read(char* stage, int span) const {
+    Read read;
+#pragma unroll
+    for (int n = 0; n < 2 * Count; ++n) {
+      const unsigned byte = Side::warp_row() / 2 + n / 4 * 32 + threadIdx.x % 32 / 4 * 4;
+      const char* const own = P::at(stage, Tiles::slice() * Tiles::WarpK + threadIdx.x % 4 * 2 + n % 2, byte / 16, byte % 16);
+      read.words[n / 2][n % 2] = *(const unsigned*)(own + (2 * span + n / 2 % 2) * P::Eighth);
+    }
+    return read;
+  }
+
+  __device__ __forceinline__ typename Side::Fragments finish(const Read& read, int step, int span) {
+    typename Side::Fragments fragments;
+#pragma unroll
+    for (int n = 0; n < Count; ++n) {
+      const int first = n / 2 * 8, half = n % 2;
+      const auto pairs = Own::of(first, span)(read.words[n][0], read.words[n][1]);
+#pragma unroll
+      for (int row = 0; row < 8; ++row) fragments.words[0][Side::word(first + row, half)] = Own::inside(pairs.words[row], step, span, 8 * half + threadIdx.x % 4 * 2);
+    }
+    return fragments;
+  }
+};
+
+template <class P, int Chunk, bool IsRagged, class Start> __device__ __forceinline__ auto packed(int depth, Start start) {
+  using Own = Unpackers<P, Chunk, IsRagged, Start>;
+  if constexpr (P::Side::Height > 1) return WordsAcross<P, Own>{{start, depth}};
+  else return WordsAlong<P, Own>{{start, depth}};
+}
 
 }  // namespace ft

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Container, Sequence
 from dataclasses import dataclass, replace
 
-from compiler.codegen.matmul.mma.walks import LONGEST_CHUNK, OperandWalk, Walker
+from compiler.codegen.matmul.mma.walks import LONGEST_CHUNK, Block, OperandWalk, Walker
 from compiler.codegen.transfer import Place
 from compiler.ir.dtypes import DataType
 from compiler.ir.elements import Element, Step
@@ -18,15 +18,20 @@ _SOURCES = (DataType.Int8, DataType.UInt8, DataType.Int32)
 
 @dataclass(frozen=True)
 class Packing:
-    """An operand of which each `run` of elements along K comes from 32 bits of one tensor.
+    """An operand of which each block of elements, its `word`, comes from 32 bits of one tensor.
 
     All else that its prologue reads, such as scales and zero points, is constant over a `chunk`.
     """
 
     source: Tensor
-    run: int  # 4 or 8
+    word: Block  # 4 or 8 elements along K, or 8 along M or N
     chunk: int
     is_transposed: bool  # whether the source is contiguous along M or N, and not along K
+
+    @property
+    def is_across(self) -> bool:
+        """Whether a word's fields follow each other along M or N, as in AWQ."""
+        return self.word.rows > 1
 
     @property
     def per_word(self) -> int:
@@ -34,27 +39,48 @@ class Packing:
         return 4 // self.source.dtype.itemsize
 
     @property
-    def fields(self) -> int:
+    def fields(self) -> Block:
         """The operand's elements in one of the source's."""
-        return self.run // self.per_word
+        count = self.word.rows * self.word.depth // self.per_word
+        return Block(rows=count) if self.is_across else Block(depth=count)
+
+    @property
+    def words_at_once(self) -> int:
+        """The words that are unpacked together. A register takes two elements along K."""
+        return 2 if self.is_across else 1
 
     def copied(self, walker: Walker) -> tuple[OperandWalk, list[Element]]:
         """A vector of 16 bytes of the source, and its read."""
         walk = walker.vector(MAX_ALIGNMENT // self.source.dtype.itemsize, self.fields)
         return walk, [each for each in walk.reads if each.tensor is self.source]
 
-    def places_in_word(self, walk: OperandWalk) -> dict[Element, int] | None:
-        """Which of a word's elements each of a run's reads is. None if they lie in no one word."""
+    def unpacked(self, walker: Walker, chunk: int) -> OperandWalk:
+        """The elements of the words that are unpacked together."""
+        return walker.run(Block(self.word.rows, self.word.depth * self.words_at_once), chunk)
+
+    def places_in_words(self, walk: OperandWalk) -> dict[Element, tuple[int, int]] | None:
+        """For each read of the source, which of those words it is in, and where in that word.
+
+        Returns None if any lies outside them.
+        """
         reads = [each for each in walk.reads if each.tensor is self.source]
         needed = needed_for(walk.result, walk.stage.steps)
         first = next(each for each in reads if each in needed)
-        pace = first.address.slope(walk.lane)  # from one word to the next
+        pace = first.address.slope(walk.lane)  # from those words to the next ones along K
         if not pace or (pace != self.per_word and not self.is_transposed):
             return None
-        gaps = {each: (each.address + first.address * -1) * self.per_word for each in reads}
-        places = {Index(constant=number * pace): number for number in range(self.per_word)}
-        is_word = all(each in places for each in gaps.values())
-        return {each: places[gap] for each, gap in gaps.items()} if is_word else None
+        if self.is_across:
+            word_gap, gap = pace // self.words_at_once, 1
+        else:
+            word_gap, gap = 0, pace // self.per_word
+        places = {
+            Index(constant=word * word_gap + number * gap): (word, number)
+            for word in range(self.words_at_once)
+            for number in range(self.per_word)
+        }
+        gaps = {each: each.address + first.address * -1 for each in reads}
+        are_inside = all(each in places for each in gaps.values())
+        return {each: places[own] for each, own in gaps.items()} if are_inside else None
 
 
 def packing_of(walker: Walker) -> Packing | None:
@@ -63,12 +89,16 @@ def packing_of(walker: Walker) -> Packing | None:
     sources = (each for each in reads if each.dtype in _SOURCES or each.dtype.is_signed_float8)
     if (source := max(sources, key=lambda each: each.distinct_bytes, default=None)) is None:
         return None
-    for is_transposed in (walker.matrix.is_transposed, not walker.matrix.is_transposed):
-        own = replace(walker, matrix=replace(walker.matrix, is_transposed=is_transposed))
-        for run in (4, 8):
-            packing = Packing(source, run, ALL_OF_K, is_transposed)
-            if _is_copied(packing, own) and (chunk := _chunk(packing, own)) is not None:
-                return replace(packing, chunk=chunk)
+    matrix = walker.matrix
+    orders = matrix.is_transposed, not matrix.is_transposed
+    packings = [Packing(source, Block(depth=n), ALL_OF_K, each) for each in orders for n in (4, 8)]
+    if not (walker.matmul.grouped and matrix.place == 0):  # a group may start within a word
+        packings.append(Packing(source, Block(rows=8), ALL_OF_K, is_transposed=True))
+    for packing in packings:
+        own = replace(walker, matrix=replace(matrix, is_transposed=packing.is_transposed))
+        is_whole = _is_copied(packing, own) and not (packing.is_across and matrix.size % 8)
+        if is_whole and (chunk := _chunk(packing, own)) is not None:
+            return replace(packing, chunk=chunk)
     return None
 
 
@@ -93,12 +123,12 @@ def _is_copied(packing: Packing, walker: Walker) -> bool:
 def _chunk(packing: Packing, walker: Walker) -> int | None:
     """The longest stretch of K over which only the source varies, or None if that is too short."""
     chunk = LONGEST_CHUNK
-    while chunk >= 4 * packing.run:
-        walk = walker.run(packing.run, chunk)
+    while chunk >= max(4 * packing.word.depth, 16):  # which a warp takes at once
+        walk = packing.unpacked(walker, chunk)
         others = [s.element for s in walk.stage.steps if _is_given(s, packing.source)]
         moved = {v for each in others for index in each.index for v in index.variables}
         is_plain = walk.lane not in moved and all(map(_needs_no_test, walk.stage.steps))
-        if is_plain and packing.places_in_word(walk):
+        if is_plain and packing.places_in_words(walk):
             return chunk if moved & walk.summed.variables else ALL_OF_K
         chunk //= 2
     return None

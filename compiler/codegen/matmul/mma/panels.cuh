@@ -14,19 +14,19 @@ __device__ __forceinline__ char* settled(char* shared) {
 }
 
 // One pipeline stage of an operand in shared memory. Its lines run along K, or along M or N if
-// `Crosswise`. Each T holds `Fields` of the operand's elements.
-template <class S, class T, bool IsCrosswise, int Fields> struct Panel {
+// `Crosswise`. Each T holds `Tall` rows of the operand, and `Deep` of its K.
+template <class S, class T, bool IsCrosswise, int Tall, int Deep> struct Panel {
   using Side = S;
   using Tiles = typename S::Tiles;
   using Element = T;
   static constexpr bool Crosswise = IsCrosswise;
-  static constexpr int Lanes = 16 / sizeof(T), Depth = Tiles::TileK / Fields, Lines = Crosswise ? Depth : S::Rows;
-  static constexpr int Vectors = (Crosswise ? S::Rows : Depth) / Lanes, Bytes = 16 * Lines * Vectors;
+  static constexpr int Lanes = 16 / sizeof(T), Rows = S::Rows / Tall, Depth = Tiles::TileK / Deep, Lines = Crosswise ? Depth : Rows;
+  static constexpr int Vectors = (Crosswise ? Rows : Depth) / Lanes, Bytes = 16 * Lines * Vectors;
   // The iterations that each thread takes to fill the panel.
   static constexpr int Iterations = (Lines * Vectors + Tiles::Threads - 1) / Tiles::Threads;
   static constexpr int Mixed = Vectors % 8 == 0 ? 8 : Vectors % 4 == 0 ? 4 : Vectors % 2 == 0 ? 2 : 1;
   // The vectors of one line that a second load takes at once.
-  static constexpr int Spread = Mixed < 8 ? 1 : Crosswise ? 1 + (sizeof(T) == 4) : sizeof(T) == 2 ? Tiles::Run / 2 : 1;
+  static constexpr int Spread = Mixed < 8 ? 1 : Crosswise ? 1 + (sizeof(T) == 4 && Tall == 1) : sizeof(T) == 2 ? Tiles::Run / 2 : 1;
 
   static constexpr int Eighth = 128 * Vectors;  // the bytes of eight lines, after which the swizzle repeats
 
@@ -43,7 +43,7 @@ template <class S, class T, bool IsCrosswise, int Fields> struct Panel {
     const unsigned number = threadIdx.x + iteration * Tiles::Threads * !IsRegular, line = number / Vectors, vector = number % Vectors;
     const int lower = iteration * Tiles::Threads / Vectors * IsRegular, k = step * Depth;
     if ((iteration + 1) * Tiles::Threads <= Lines * Vectors || line + lower < Lines)
-      visit(at(stage, line, vector) + lower / 8 * Eighth, (Crosswise ? k : first_row) + int(line) + lower, int(unsigned(Crosswise ? first_row : k) / Lanes + vector));
+      visit(at(stage, line, vector) + lower / 8 * Eighth, (Crosswise ? k : first_row) + int(line) + lower, int((Crosswise ? unsigned(first_row) / Tall : k) / Lanes + vector));
   }
 };
 

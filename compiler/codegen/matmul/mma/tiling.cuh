@@ -12,11 +12,14 @@ struct Work {
   __device__ __forceinline__ int step(int number) const { return number < end ? number : past; }
 };
 
-template <int M, int N, int K, int WarpRows, int WarpColumns, int WarpDepth, int StageCount, int ClusterBlocks, int RunLength> struct Tiling {
+template <int M, int N, int K, int WarpRows, int WarpColumns, int WarpDepth, int StageCount, int ClusterBlocks, int RunLength, int LeftRows, int RightRows>
+struct Tiling {
   static constexpr int TileM = M, TileN = N, TileK = K, WarpM = WarpRows, WarpN = WarpColumns, WarpK = WarpDepth;
   static constexpr int Stages = StageCount, Cluster = ClusterBlocks;
   // A thread takes a run of adjacent elements along K, and a warp takes a span at a time.
   static constexpr int Run = RunLength, Span = Run == 8 ? 32 : 16;
+  // It takes so many adjacent rows of the left operand, and of the right one.
+  static constexpr int LeftHeight = LeftRows, RightHeight = RightRows;
   static constexpr int Down = M / WarpM, Across = N / WarpN, Slices = K / WarpK, Threads = 32 * Down * Across * Slices;
   // Blocks go along bands of this many rows of tiles, to share what L2 holds.
   static constexpr unsigned Band = 8;
@@ -49,10 +52,12 @@ template <class T, bool Left> struct Side {
   using Tiles = T;
   static constexpr bool IsLeft = Left;
   // `Eighths` counts a warp's groups of 8 rows.
-  static constexpr int Rows = Left ? T::TileM : T::TileN, Eighths = (Left ? T::WarpM : T::WarpN) / 8;
+  static constexpr int Rows = Left ? T::TileM : T::TileN, Eighths = (Left ? T::WarpM : T::WarpN) / 8, Height = Left ? T::LeftHeight : T::RightHeight;
 
   static __device__ __forceinline__ int warp_row() { return Left ? T::warp_row() : T::warp_column(); }
   static __device__ __forceinline__ int first_row(const Work& work) { return (Left ? work.row : work.column) * Rows; }
+  // Which of a warp's rows the matrix instruction takes as row `g` of an eighth.
+  static __device__ __forceinline__ constexpr int row(int eighth, int g) { return (eighth / Height * 8 + g) * Height + eighth % Height; }
 
   // The number of an 8x8 block's register among those for 16 of K, in the order that the matrix
   // instruction takes them.

@@ -1,4 +1,4 @@
-"""Writes the prologue of a packed operand, as a closure from a word to that word's run of elements.
+"""Writes the prologue of a packed operand, as a closure from its words to their elements.
 
 At four bits an element, memory leaves time for only a few instructions on each. So the usual form,
 `(field - zero) * scale + offset`, is computed on pairs of 16-bit floats, if its terms are such
@@ -23,7 +23,7 @@ from compiler.ir.elements import Element, Step
 from compiler.ir.graph import Scalar, Value
 
 _EXACT = 256  # both 16-bit floats hold all whole numbers up to this
-_MOST_BIAS = 120  # so that it and what pairs.cuh subtracts are such a number together
+_MOST_BIAS = 120  # below zero; less a signed byte's 128, it is still such a number
 _Term = Element | Scalar
 
 
@@ -39,7 +39,7 @@ class _Affine:
     def form(self) -> tuple[object, ...]:
         """What two elements must have in common to be computed as a pair."""
         if isinstance(self.start, Field):
-            return *self.ops, replace(self.start, holder=None, offset=0)
+            return *self.ops, replace(self.start, holder=0, offset=0)
         return *self.ops, None
 
 
@@ -49,7 +49,8 @@ def write_unpacking(
     """Writes the loads of what a chunk of K shares, and the closure for each of its words."""
     unpacker = _Unpacker(writer, names, packing, walk)
     unpacker.load_shared()
-    with writer.block("return [=](unsigned word) mutable", "};"):
+    words = ", ".join(f"unsigned word{number}" for number in range(packing.words_at_once))
+    with writer.block(f"return [=]({words}) mutable", "};"):
         unpacker.unpack()
 
 
@@ -60,7 +61,7 @@ class _Unpacker:
         self.writer, self.names, self.walk = writer, names, walk
         self.predicates, self.dtype = [*walk.stage.solution.predicates], walk.result.tensor.dtype
         self.values = TileValues(writer, names, walk.stage, [], self.predicates)
-        self.places = packing.places_in_word(walk) or {}
+        self.places = packing.places_in_words(walk) or {}
         self.bits, self.varying = BitFields(walk.stage.steps, self.places), set[_Term](self.places)
         for step in walk.stage.steps:
             if not self.varying.isdisjoint(step.operands):
@@ -77,9 +78,9 @@ class _Unpacker:
             self.values.loaded[element] = f"{name}.value()"
 
     def unpack(self) -> None:
-        for element, place in self.places.items():
+        for element, (word, place) in self.places.items():
             kind = element.tensor.dtype.cuda
-            self.values.loaded[element] = f"ft::element_of<{kind}>(word, {place})"
+            self.values.loaded[element] = f"ft::element_of<{kind}>(word{word}, {place})"
         results = self.walk.stage.stores
         forms = [*filter(None, map(self._affine, results))]
         if len(forms) == len(results) and len({each.form for each in forms}) == 1:
@@ -199,8 +200,8 @@ class _Unpacker:
             numbers = ", ".join(map(str, (*settings, *(each.offset for each in fields))))
             value = f"{kind}::of_fields<{numbers}>({', '.join(map(self._word, fields))})"
         else:
-            bytes_ = (str(self.places[each]) for each in starts if isinstance(each, Element))
-            value = f"{kind}::of_bytes<{first.tensor.dtype.cuda}>(word, {', '.join(bytes_)})"
+            bytes_ = (str(self.places[each][1]) for each in starts if isinstance(each, Element))
+            value = f"{kind}::of_bytes<{first.tensor.dtype.cuda}>(word0, {', '.join(bytes_)})"
         ops, terms = [*low.ops], list(map(self._pair_of, low.terms, high.terms))
         while ops:
             if ops[0] == "*" and len(ops) == 2:
@@ -219,7 +220,9 @@ class _Unpacker:
         return convert(self._computed(term), term.tensor.dtype, self.dtype)
 
     def _word(self, field: Field) -> str:
-        return f"unsigned({self._computed(field.holder)})" if field.holder else "word"
+        if isinstance(field.holder, int):
+            return f"word{field.holder}"
+        return f"unsigned({self._computed(field.holder)})"
 
     def _convert_fields_quickly(self) -> None:
         """Has each float that is a small field made from its bits, since a conversion is slow."""

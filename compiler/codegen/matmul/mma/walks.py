@@ -19,6 +19,14 @@ LONGEST_CHUNK = 256  # of K, that shares a scale
 
 
 @dataclass(frozen=True)
+class Block:
+    """Some adjacent elements of an operand."""
+
+    rows: int = 1  # along M or N
+    depth: int = 1  # along K
+
+
+@dataclass(frozen=True)
 class OperandWalk:
     """Some elements of an operand, with the steps that compute them.
 
@@ -56,26 +64,27 @@ class Walker:
     # two halves of a tile then load the two members of each pair.
     fold: tuple[int, int] | None = None
 
-    def vector(self, lanes: int, fields: int | None = None) -> OperandWalk:
+    def vector(self, lanes: int, unit: Block | None = None) -> OperandWalk:
         """A vector in memory order, whose lane is `v0`.
 
-        With `fields`, it has the first of every so many along K, and its indices are `_settled`.
+        With a `unit`, each lane is the first element of such a block, and indices are `_settled`.
         """
         lane, along_k = Variable("v0", lanes, True), not self.matrix.is_transposed
         across = coordinate("line", self._rows if along_k else self._depth)
         along = coordinate("vector", self._depth if along_k else self._rows, lanes) + Index.of(lane)
         own, summed = (across, along) if along_k else (along, across)
-        return self._walk(own, summed, Loop(lane, ParallelType.vectorize), [0], fields)
+        return self._walk(own, summed, Loop(lane, ParallelType.vectorize), unit, Block())
 
-    def run(self, length: int, chunk: int) -> OperandWalk:
-        """`length` elements along K, with `_settled` indices.
+    def run(self, block: Block, chunk: int) -> OperandWalk:
+        """All the elements of a block, row by row, with `_settled` indices.
 
-        `vector` counts chunks of K, and the walk's one loop counts such runs in a chunk.
+        `line` counts such blocks along M or N, and `vector` counts chunks of K. The walk's one loop
+        counts the blocks in a chunk.
         """
-        run = Variable("run", chunk // length)
-        summed = coordinate("vector", self._depth, chunk) + Index.of(run) * length
-        loop = Loop(run, ParallelType.unroll)
-        return self._walk(coordinate("line", self._rows), summed, loop, range(length), 1)
+        run = Variable("run", chunk // block.depth)
+        summed = coordinate("vector", self._depth, chunk) + Index.of(run) * block.depth
+        own, loop = coordinate("line", self._rows), Loop(run, ParallelType.unroll)
+        return self._walk(own, summed, loop, Block(block.rows), block)
 
     @property
     def _has_batch_rows(self) -> bool:
@@ -90,17 +99,18 @@ class Walker:
         return (self.tensor.axes[self.matrix.summed],)
 
     def _walk(
-        self, own: Index, summed: Index, loop: Loop, later: range | list[int], fields: int | None
+        self, own: Index, summed: Index, loop: Loop, unit: Block | None, wanted: Block
     ) -> OperandWalk:
-        """The walk of the elements that lie each of `later` along K from a place."""
+        """The walk of the `wanted` elements from a place, which is counted in blocks of `unit`."""
         size, depth, grouped = size_of(self._rows), size_of(self._depth), self.matmul.grouped
+        is_settled, unit = unit is not None, unit or Block()
+        size, depth = _counted(size, unit.rows), _counted(depth, unit.depth)
         if self.fold:
-            (distance, half) = self.fold
+            distance, half = (_counted(each, unit.rows) for each in self.fold)
             tile, within = divmod(own, 2 * half)
             member, place = divmod(within, half)
             # A column past the last pair belongs to no output, so it may load any line.
             own = paired(tile * half + place, 0, distance, size) + member * dynamic(distance)
-        depth = ceil_div(depth, fields) if fields and fields > 1 else depth
         bounds = [Predicate.below(own, size), Predicate.below(summed, depth)]
         inside = Predicate(summed, depth)
         if grouped is Grouped.ROWS and self.matrix.place == 0:
@@ -109,9 +119,13 @@ class Walker:
             summed, bounds[1] = in_group(summed, depth)
             inside = bounds[1]
         solution = Solution({}, dict(zip(bounds, (self._rows[-1], *self._depth), strict=True)))
-        results = [self._element(own, summed * (fields or 1) + each) for each in later]
-        steps = plan_elements(results, solution, undecided=_undecided if fields else None)
-        if fields:
+        results = [
+            self._element(own * unit.rows + row, summed * unit.depth + later)
+            for row in range(wanted.rows)
+            for later in range(wanted.depth)
+        ]
+        steps = plan_elements(results, solution, undecided=_undecided if is_settled else None)
+        if is_settled:
             steps, results = _settled_steps(steps), list(map(_settled_element, results))
         stage = Stage(
             LoopDomain.over(()), {self.tensor: solution}, [loop], steps=steps, stores=results
@@ -127,6 +141,10 @@ class Walker:
         index[self.matrix.own], index[self.matrix.summed] = row, summed
         pairs = zip(tensor.shape, index, strict=True)
         return Element(tensor, tuple(ZERO if size == 1 else each for size, each in pairs))
+
+
+def _counted(size: int, unit: int) -> int:
+    return ceil_div(size, unit) if unit > 1 else size
 
 
 def _settled(index: Index) -> Index:

@@ -129,9 +129,7 @@ class Demands:
         """`route` is that of B."""
         if self.reduced:
             return splits * cluster > 1
-        half, lanes = (
-            (tile.tile_m if is_swapped else tile.tile_n) // 2,
-            16 if Route(route).is_packed else 8,
-        )
+        half = (tile.tile_m if is_swapped else tile.tile_n) // 2
+        lanes = 32 if route == Route.NIBBLES_ACROSS else 16 if Route(route).is_packed else 8
         is_unfit = self.along_m or math.gcd(half, self.distance) % lanes
         return bool(self.distance and splits == 1 and is_unfit)

@@ -60,6 +60,12 @@ _FOR_NIBBLES = (
     Tile(96, 64, 256, 48, 64, 64, 3),
     Tile(128, 64, 256, 32, 64, 128, 4),
 )
+_FOR_NIBBLES_ACROSS = tuple(
+    Tile(m, n, k, 64, n, 128, 3)
+    for m, k in ((64, 512), (128, 512), (256, 256))
+    for n in (8, 16, 32)
+)
+_FOR_ROUTES = {Route.NIBBLES: _FOR_NIBBLES, Route.NIBBLES_ACROSS: _FOR_NIBBLES_ACROSS}
 CLUSTERS = (1, 2, 3, 4, 6, 8)
 
 # Fitted to timings on an H100. The first four are microseconds, and the other times picoseconds.
@@ -217,7 +223,10 @@ def why_unfit(problem: Problem, config: MmaConfig) -> str | None:
         return reason
     if (size := costs.shared_bytes(config)) > target.shared_bytes:
         return f"this tile takes {size:,} bytes of shared memory, and {target.shared_bytes:,} fit"
-    right = costs.sides(config)[1]
+    left, right = costs.sides(config)
+    for side, name in ((left, "warp_m"), (right, "warp_n")):
+        if side.route == Route.NIBBLES_ACROSS and getattr(tile, name) % 64:
+            return f"each of 8 threads takes a word of 8 rows, so {name} must be a multiple of 64"
     if Route.NIBBLES in (costs.a.route, costs.b.route) and tile.warp_k < 32:
         return "4-bit elements are unpacked 32 of K at a time, so warp_k must be at least that"
     if Route(right.route).is_packed and right.is_transposed and tile.tile_n % 16:
@@ -229,7 +238,7 @@ def why_unfit(problem: Problem, config: MmaConfig) -> str | None:
 def ranked(problem: Problem) -> list[tuple[float, MmaConfig]]:
     """The valid configurations, each with its microseconds, the fastest first."""
     costs = costs_of(problem)
-    tiles = TILES + _FOR_NIBBLES * (Route.NIBBLES in (costs.a.route, costs.b.route))
+    tiles = TILES + _FOR_ROUTES.get(Route(max(costs.a.route, costs.b.route)), ())
     wholes = (MmaConfig(tile, is_swapped) for tile in tiles for is_swapped in costs.orientations)
     configs = (
         config
@@ -314,7 +323,8 @@ def _step(tile: Tile, left: Side, right: Side, resident_bytes: int) -> tuple[flo
         if side.route == Route.RESIDENT:
             loading += elements * _FRAGMENT
         if Route(side.route).is_packed:
-            each = _BYTE * (_CROSSWISE_BYTE if side.is_transposed else 1) + prologue
+            is_crosswise = side.is_transposed and side.route != Route.NIBBLES_ACROSS
+            each = _BYTE * (_CROSSWISE_BYTE if is_crosswise else 1) + prologue
             loading += elements * readers * each
         wait = max(wait, _LOAD_WAIT if is_computed else _COPY_WAIT / (tile.stages - 1))
 

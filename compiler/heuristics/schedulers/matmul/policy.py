@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from compiler.codegen.matmul.mma.feeds import Route
 from compiler.codegen.matmul.operands import UnsupportedError
 from compiler.heuristics.problem import Problem
 from compiler.heuristics.scheduler import Features
@@ -98,7 +97,7 @@ def is_beyond_models(problem: Problem) -> bool:
     has_collective = any(op.is_collective for op in problem.fusion.operations())
     is_unusual = analysis.is_joined or has_collective or bool(analysis.domain.sections)
     is_unusual |= analysis.matmul.dtype.is_float8 or bool(analysis.matmul.grouped)
-    is_unusual |= any(each.route is Route.NIBBLES for each in analysis.feeds)
+    is_unusual |= any(each.route.bits == 4 for each in analysis.feeds)
     return is_unusual or streaming.config_for(problem) is not None
 
 
