@@ -265,10 +265,10 @@ def features(problem: Problem) -> Features:
 
 
 def _for_each_element(feed: Feed) -> list[Operation]:
-    """A prologue's ops, less those that a resident operand's norm does once for a row."""
+    """A prologue's ops, less those that a norm does once for a row, or that take a word apart."""
     operand = feed.matrix.tensor
     operations = operations_for([operand])
-    if feed.route is not Route.RESIDENT:
+    if feed.route is not Route.RESIDENT and feed.route.bits > 4:
         return operations
     size = typical(operand.size)
     return [
