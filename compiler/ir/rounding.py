@@ -369,5 +369,7 @@ def _of_a_sort(op: Operation, keys: _Uncertain) -> Values:
 
 def _distance(a: Values, b: Values) -> Values:
     """|a - b|, but 0 between two NaNs or equal infinities, and infinite from NaN to a number."""
+    if np.isfinite(distance := np.asarray(np.abs(a - b))).all():
+        return distance
     is_same = (a == b) | ((a != a) & (b != b))
-    return np.where(is_same, 0, np.nan_to_num(np.abs(a - b), nan=np.inf, posinf=np.inf))
+    return np.where(is_same, 0, np.nan_to_num(distance, nan=np.inf, posinf=np.inf))
