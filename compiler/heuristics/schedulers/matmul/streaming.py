@@ -45,6 +45,16 @@ _PACKED_TILES = (
     *(Tile(rows, 8, 512, 32, 8, 256, 3) for rows in (128, 160, 192, 224)),
     Tile(256, 8, 256, 32, 8, 256, 3),
 )
+_PACKED_ACROSS_TILES = (
+    Tile(64, 8, 1024, 64, 8, 64, 2),
+    Tile(128, 8, 1024, 64, 8, 128, 2),
+    Tile(256, 8, 256, 64, 8, 128, 3),
+)
+_TILES_FOR = {
+    Route.COPIED: (_SHORT_TILE, *_TILES),
+    Route.NIBBLES: (_SHORT_TILE, *_PACKED_TILES),
+    Route.NIBBLES_ACROSS: _PACKED_ACROSS_TILES,
+}
 _LONG = 8192  # from this K, a cluster's two blocks halve it, so that each reads less of the rows
 
 
@@ -67,7 +77,7 @@ def config_for(problem: Problem) -> MmaConfig | None:
     if support.why_no_mma(problem) or support.is_alone(problem):
         return None
     weights = _weights_of(analysis := analyze(problem.fusion))
-    if not weights or weights.route is Route.BYTES:
+    if not weights or weights.route not in _TILES_FOR:
         return None
     if not (is_packed := weights.route.is_packed) and weights.matrix.is_transposed:
         return None
@@ -76,7 +86,7 @@ def config_for(problem: Problem) -> MmaConfig | None:
     if rows > _MOST_FOR_THE_RULE or size < _LEAST_BYTES or costs.batch > 1:
         return None
     for cluster in (2, 1) if is_packed and costs.k >= _LONG else (1, 2):
-        for tile in (_SHORT_TILE, *(_PACKED_TILES if is_packed else _TILES)):
+        for tile in _TILES_FOR[weights.route]:
             own = replace(tile, tile_n=round_up(rows, 8), warp_n=round_up(rows, 8))
             config = MmaConfig(own, weights is analysis.feeds[1], cluster=cluster)
             blocks = int(costs.blocks(config))
