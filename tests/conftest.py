@@ -77,13 +77,19 @@ def untuned_home(own_home, empty_home):
 
 
 @pytest.fixture
-def warm_start(untuned_home, monkeypatch):
-    """Traces and plans are kept, under keys of this test's own. Gives the plans that are made."""
-    monkeypatch.setenv("FUSETUNE_WARM_START", "1")
-    monkeypatch.setattr(keys, "SOURCE", uuid.uuid4().hex)
+def planned(monkeypatch):
+    """The plans that are made in this process."""
     plans, plan = [], pipeline.plan
     monkeypatch.setattr(pipeline, "plan", lambda *given: plans.append(plan(*given)) or plans[-1])
     return plans
+
+
+@pytest.fixture
+def warm_start(untuned_home, planned, monkeypatch):
+    """Traces and plans are kept, under keys of this test's own. Gives the plans that are made."""
+    monkeypatch.setenv("FUSETUNE_WARM_START", "1")
+    monkeypatch.setattr(keys, "SOURCE", uuid.uuid4().hex)
+    return planned
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

@@ -5,15 +5,19 @@ from __future__ import annotations
 import itertools
 from collections.abc import Sequence
 
-from compiler.ir.graph import Fusion, Tensor
+from compiler.ir.dtypes import DataType
+from compiler.ir.graph import Fusion, Operation, Tensor, as_tensor, operations_for
 from compiler.ir.guards import ALIGNED, Guards
 from compiler.ir.operations import viewed
-from compiler.ir.sizes import equal
-from compiler.ir.symbols import symbols_of, value_at
+from compiler.ir.ops.matmuls import depth_of
+from compiler.ir.sizes import equal, is_symbolic
+from compiler.ir.symbols import Formula, Symbol, symbols_of, value_at
 from compiler.passes.concretize import concretize
 
 # A tensor's alignment matters little if it has so few elements, or another so many times more.
 _FEW, _MINOR = 2**16, 8
+_CODES = (DataType.Int8, DataType.UInt8, DataType.Int32)
+_FEW_TOKENS = 256  # with more, a matmul unpacks its weights into memory in any case
 
 
 def specialize(fusion: Fusion, arguments: Sequence[object], guards: Guards) -> Fusion:
@@ -27,6 +31,7 @@ def specialize(fusion: Fusion, arguments: Sequence[object], guards: Guards) -> F
     if not guards.examples:
         return concrete
     _guard_returned_copies(concrete)
+    _fix_quantized_weights(concrete, guards)
     if known := guards.solved():
         concrete = concretize(fusion, arguments, sizes=known)
     ragged = _misaligning(concrete.tensors(), guards)
@@ -52,6 +57,39 @@ def _guard_returned_copies(fusion: Fusion) -> None:
                 axes = [(size, stride) for size, stride in layout if size != 1]
                 for (_, outer_stride), (size, stride) in itertools.pairwise(axes):
                     equal(outer_stride, size * stride)
+
+
+def _fix_quantized_weights(fusion: Fusion, guards: Guards) -> None:
+    """Gives each shape of quantized weights its own variant, if the lengths of their rows vary.
+
+    Weights stay packed only if planning can see which word and which scale each element has. A
+    function that serves all of a model's linears meets only a few such shapes.
+    """
+    for matmul in (op for op in fusion.operations() if op.is_matmul):
+        for weights in matmul.tensor_inputs[:2]:
+            sources = _dequantized_from(weights)
+            sizes = [n for each in sources for n in (*each.shape, *each.strides)]
+            lengths = [depth_of(matmul), *(n for each in sources for n in each.strides)]
+            if (
+                sources
+                and any(map(is_symbolic, lengths))
+                and _has_few_tokens(matmul, weights, guards)
+            ):
+                for name in sorted(symbols_of(*sizes)):
+                    guards.fix(Formula.of(Symbol(name)))
+
+
+def _dequantized_from(matrix: Tensor) -> list[Tensor]:
+    """The inputs behind a 16-bit matrix of scaled integers or 8-bit floats, and else nothing."""
+    operations = operations_for([matrix]) if matrix.rank == 2 and matrix.dtype.is_float16 else []
+    inputs = [each for op in operations for each in op.tensor_inputs if not each.definition]
+    has_codes = any(e.dtype.is_float8 or e.dtype in _CODES for e in inputs if e.rank > 1)
+    return inputs if has_codes and any(op.name == "mul" for op in operations) else []
+
+
+def _has_few_tokens(matmul: Operation, weights: Tensor, guards: Guards) -> bool:
+    results, depth = as_tensor(matmul.output).size, depth_of(matmul)
+    return guards.example(results * depth) <= _FEW_TOKENS * guards.example(weights.size)
 
 
 def _misaligning(tensors: Sequence[Tensor], guards: Guards) -> frozenset[str]:

@@ -211,6 +211,25 @@ def test_a_warp_that_is_too_short_for_fields_along_n_is_refused():
         linear.with_params({0: SLICED})(x, *others)
 
 
+@pytest.mark.parametrize("layout", ["low_first", "words_down", "int8"])
+def test_one_function_keeps_weights_of_several_shapes_packed(layout, device):
+    linear, expected = linear_of(layout, "zero")
+    fused = fuse(linear).with_params({0: SLICED})
+    for sizes in ((5, 48, 256), (3, 80, 256), (7, 32, 384), (2, 64, 128), (6, 32, 384)):
+        arguments = operands(layout, device, torch.bfloat16, *sizes)
+        assert torch.equal(fused(*arguments), expected(*arguments))
+        assert "ft::packed<" in fused.explain(*arguments).segments[0].source
+
+
+def test_a_quantized_table_that_grows_is_not_planned_again(device, planned):
+    linear, expected = linear_of("int8", "zero")
+    fused = fuse(linear).with_params({0: SLICED})
+    for rows in (400, 392, 408, 416, 424):
+        arguments = operands("int8", device, torch.bfloat16, rows=rows)
+        assert torch.equal(fused(*arguments), expected(*arguments))
+    assert len(planned) == 2
+
+
 def test_a_float32_scale_is_not_rounded(device):
     def linear(x, w, scales):
         return ops.linear(x, ((words(w) - 8) * scales).to(x.dtype))

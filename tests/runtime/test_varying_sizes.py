@@ -6,19 +6,11 @@ import numpy as np
 import pytest
 import torch
 
-from compiler import DataType, FusionDefinition, counters, fuse, ops, pipeline
+from compiler import DataType, FusionDefinition, counters, fuse, ops
 from compiler.errors import ShapeError
 from compiler.heuristics.schedulers.matmul import support
 from compiler.runtime import variants
 from compiler.runtime.build import planning
-
-
-@pytest.fixture
-def planned(monkeypatch):
-    """The plans that this process makes."""
-    plans, plan = [], pipeline.plan
-    monkeypatch.setattr(pipeline, "plan", lambda *given: plans.append(plan(*given)) or plans[-1])
-    return plans
 
 
 @pytest.fixture
