@@ -230,6 +230,55 @@ def test_a_quantized_table_that_grows_is_not_planned_again(device, planned):
     assert len(planned) == 2
 
 
+@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize("layout", ["high_first", "words_down", "uint8"])
+def test_fields_that_index_a_table_stay_packed(layout, way, device):
+    def weight(w, table, scales):
+        places = LAYOUTS[layout][-1](w).to(torch.int64)
+        return (table[places].reshape(ROWS, -1, GROUP) * scales).reshape(ROWS, -1)
+
+    def linear(x, *others):
+        return ops.linear(x, weight(*others))
+
+    x, w, scales, _ = operands(layout, device, torch.bfloat16, depth=5 * GROUP)
+    others = w, torch.randint(-9, 9, (256 if layout == "uint8" else 16,)).to(x), scales
+    assert "ft::packed<" in explained(linear, x, *others, params=WAYS[way]).source
+    expected = (x.double() @ weight(*others).double().T).to(x.dtype)
+    assert torch.equal(run_mma(linear, x, *others, params=WAYS[way]), expected)
+
+
+def test_only_a_real_field_must_lie_within_its_table():
+    """What pads a tile is unpacked too, and here would index beyond the table."""
+
+    def linear(x, w, table):
+        return ops.linear(x, table[20 - w.to(torch.int64)])
+
+    x, table = torch.ones(3, 96).bfloat16(), torch.arange(16).bfloat16()
+    w = torch.full((40, 96), 18, dtype=torch.uint8)
+    assert "ft::packed<" in explained(linear, x, w, table, params=SLICED).source
+    assert run_mma(linear, x, w, table, params=SLICED).unique().tolist() == [2 * 96]
+    w[39, 95] = 4
+    with pytest.raises(IndexError, match="out of range"):
+        run_mma(linear, x, w, table, params=SLICED)
+
+
+@pytest.mark.parametrize("params", [WAYS_ACROSS[0], WAYS_ACROSS[-1]])
+def test_fields_that_a_gather_puts_in_order_stay_packed(params, device):
+    def weight(w, scales, order):
+        fields = ((w[..., None] >> counting(w, 8, 4)) & 15)[:, :, order].reshape(-1, GROUP, 128)
+        return ((fields.to(scales.dtype) - 8) * scales[:, None]).reshape(DEPTH, -1)
+
+    x, w, scales, _ = operands_across("words", device, torch.float16)
+    others = w, scales, torch.tensor([0, 4, 1, 5, 2, -2, 3, 3], device=device)
+
+    def linear(x, *others):
+        return x @ weight(*others)
+
+    assert "ft::packed<" in explained(linear, x, *others, params=params).source
+    expected = (x.double() @ weight(*others).double()).half()
+    assert torch.equal(run_mma(linear, x, *others, params=params), expected)
+
+
 def test_a_float32_scale_is_not_rounded(device):
     def linear(x, w, scales):
         return ops.linear(x, ((words(w) - 8) * scales).to(x.dtype))

@@ -9,15 +9,7 @@ import numpy as np
 import pytest
 import torch
 
-from compiler import fuse, ops, pipeline
-
-
-@pytest.fixture
-def planned(monkeypatch):
-    """The plans that this process makes."""
-    plans, plan = [], pipeline.plan
-    monkeypatch.setattr(pipeline, "plan", lambda *given: plans.append(plan(*given)) or plans[-1])
-    return plans
+from compiler import fuse, ops
 
 
 def test_a_size_that_is_kept_from_one_trace_has_its_old_value_in_the_next():

@@ -108,6 +108,27 @@ def test_int8_weights_are_scaled_before_float16_sums_could_overflow(device):
     )
 
 
+@pytest.mark.parametrize(("start", "stays_packed"), [(0, True), (8, False)])
+def test_awq_fields_that_a_counter_puts_in_order(start, stays_packed, device, planned):
+    def unpacked(words):
+        fields = (words[:, :, None] >> torch.arange(0, 32, 4, device=device)).to(torch.int8)
+        columns = torch.arange(256, dtype=torch.int32, device=device)
+        columns = (columns + start) % 256 if start else columns
+        return fields.flatten(1)[:, columns.view(-1, 8)[:, [0, 4, 1, 5, 2, 6, 3, 7]].view(-1)] & 15
+
+    def weight(w, zeros, scales):
+        zeros, scales = (each.repeat_interleave(64, 0) for each in (unpacked(zeros), scales))
+        return (unpacked(w) - zeros) * scales
+
+    w, zeros = (torch.randint(-(2**31), 2**31, (n, 32)).to(device, torch.int32) for n in (512, 8))
+    x, scales = torch.randint(-2, 3, (3, 512)), 2.0 ** torch.randint(-2, 1, (8, 256))
+    x, scales = x.to(device, torch.half), scales.to(device, torch.half)
+    result = strict(lambda x, *others: x @ weight(*others))(x, w, zeros, scales)
+    assert_exact(result, x.double() @ weight(w, zeros, scales).double())
+    kernels = (kernel for each in planned for kernel in each.program.kernels)
+    assert any("ft::packed<" in each.source for each in kernels) == stays_packed
+
+
 @pytest.mark.parametrize("kind", ["int8", "int8_groups", "int4_groups", "float8"])
 def test_torchao_weights_are_widened_in_the_matmul(kind, device):
     ao = pytest.importorskip("torchao.quantization")

@@ -151,6 +151,8 @@ def _masked(field: Field, mask: int) -> Field | None:
 
 def _only_moves(step: Step) -> bool:
     op = step.element.tensor.definition
+    if op and op.is_gather:  # whose operand is at the position that it has looked up
+        return True
     is_copy = op is not None and (op.is_movement or op.name == "set")
     return (
         is_copy

@@ -85,7 +85,10 @@ template <class P, int Chunk, bool IsRagged, class Start> struct Unpackers {
     }
   }
 
-  __device__ __forceinline__ auto& of(int eighth, int span) { return current[eighth / Side::Height * Chunks + span * Chunks / Spans].finish; }
+  // Unpacks the words of a run that is `k` into its span. A closure takes that run's number in its chunk.
+  template <class... Words> __device__ __forceinline__ auto unpack(int eighth, int span, unsigned k, Words... words) {
+    return current[eighth / Side::Height * Chunks + span * Chunks / Spans].finish((span % (Spans / Chunks) * Tiles::Span + k) / Tiles::Run, words...);
+  }
 
   // Zeroes what lies beyond K in a pair that is `k` into its span, since the prologue has changed the zeros there.
   __device__ __forceinline__ unsigned inside(unsigned pair, int step, int span, int k) const {
@@ -131,7 +134,7 @@ template <class P, class Own> struct WordsAlong : Own {
         const auto two = [&](int first) { return __byte_perm(read.pieces[first][eighth], read.pieces[first + 1][eighth], 0x40); };
         word = __byte_perm(two(0), two(2), threadIdx.x % 4 < 2 ? 0x5410 : 0x4501);
       }
-      auto run = Own::of(eighth, span)(word);
+      auto run = Own::unpack(eighth, span, threadIdx.x % 4 * Tiles::Run, word);
 #pragma unroll
       for (int n = 0; n < Tiles::Run / 2; ++n) run.words[n] = Own::inside(run.words[n], step, span, threadIdx.x % 4 * Tiles::Run + 2 * n);
       fragments.put(eighth, run);
@@ -163,10 +166,10 @@ template <class P, class Own> struct WordsAcross : Own {
     typename Side::Fragments fragments;
 #pragma unroll
     for (int n = 0; n < Count; ++n) {
-      const int first = n / 2 * 8, half = n % 2;
-      const auto pairs = Own::of(first, span)(read.words[n][0], read.words[n][1]);
+      const int first = n / 2 * 8, half = n % 2, k = 8 * half + threadIdx.x % 4 * 2;
+      const auto pairs = Own::unpack(first, span, k, read.words[n][0], read.words[n][1]);
 #pragma unroll
-      for (int row = 0; row < 8; ++row) fragments.words[0][Side::word(first + row, half)] = Own::inside(pairs.words[row], step, span, 8 * half + threadIdx.x % 4 * 2);
+      for (int row = 0; row < 8; ++row) fragments.words[0][Side::word(first + row, half)] = Own::inside(pairs.words[row], step, span, k);
     }
     return fragments;
   }

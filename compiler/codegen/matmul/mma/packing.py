@@ -2,10 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Container, Sequence
+from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass, replace
 
-from compiler.codegen.matmul.mma.walks import LONGEST_CHUNK, Block, OperandWalk, Walker
+from compiler.codegen.matmul.mma.walks import (
+    LONGEST_CHUNK,
+    Block,
+    OperandWalk,
+    Walker,
+    variables_of,
+)
 from compiler.codegen.transfer import Place
 from compiler.ir.dtypes import DataType
 from compiler.ir.elements import Element, Step
@@ -20,7 +26,8 @@ _SOURCES = (DataType.Int8, DataType.UInt8, DataType.Int32)
 class Packing:
     """An operand of which each block of elements, its `word`, comes from 32 bits of one tensor.
 
-    All else that its prologue reads, such as scales and zero points, is constant over a `chunk`.
+    All else that its prologue reads, such as scales and zero points, is constant over a `chunk`,
+    unless the source indexes it.
     """
 
     source: Tensor
@@ -64,7 +71,7 @@ class Packing:
         Returns None if any lies outside them.
         """
         reads = [each for each in walk.reads if each.tensor is self.source]
-        needed = needed_for(walk.result, walk.stage.steps)
+        needed = needed_for([walk.result], walk.stage.steps)
         first = next(each for each in reads if each in needed)
         pace = first.address.slope(walk.lane)  # from those words to the next ones along K
         if not pace or (pace != self.per_word and not self.is_transposed):
@@ -115,21 +122,30 @@ def is_one_copy(walk: OperandWalk, element: Element) -> bool:
 
 
 def _is_copied(packing: Packing, walker: Walker) -> bool:
+    """Whether the source can be copied as it lies. Only a gather may discard some of it."""
     walk, reads = packing.copied(walker)
-    is_plain = len(reads) == 1 and all(map(_needs_no_test, walk.stage.steps))
+    if len(reads) != 1 or reads[0].address.lookups:
+        return False
+    is_plain = all(each.index.lookups for each in reads[0].mask) and _needs_no_tests(walk)
     return is_plain and is_one_copy(walk, reads[0])
 
 
 def _chunk(packing: Packing, walker: Walker) -> int | None:
-    """The longest stretch of K over which only the source varies, or None if that is too short."""
+    """The longest stretch of K over which only the source varies, or None if that is too short.
+
+    The entries of a table that the source indexes, as in NF4, may vary too. They are read for a
+    whole chunk, so none may pass the end of K.
+    """
     chunk = LONGEST_CHUNK
     while chunk >= max(4 * packing.word.depth, 16):  # which a warp takes at once
         walk = packing.unpacked(walker, chunk)
         others = [s.element for s in walk.stage.steps if _is_given(s, packing.source)]
-        moved = {v for each in others for index in each.index for v in index.variables}
-        is_plain = walk.lane not in moved and all(map(_needs_no_test, walk.stage.steps))
-        if is_plain and packing.places_in_words(walk):
-            return chunk if moved & walk.summed.variables else ALL_OF_K
+        varying = [each for each in others if walk.lane in variables_of(each)]
+        are_tables = all(any(index.lookups for index in each.index) for each in varying)
+        may_vary = not varying or (are_tables and walk.inside.limit % chunk == 0)
+        if may_vary and _needs_no_tests(walk) and packing.places_in_words(walk):
+            is_shared = all(walk.summed.variables.isdisjoint(variables_of(e)) for e in others)
+            return ALL_OF_K if is_shared else chunk
         chunk //= 2
     return None
 
@@ -140,17 +156,23 @@ def _is_given(step: Step, source: Tensor) -> bool:
     return step.element.tensor is not source and (op is None or op.name in ("iota", "philox"))
 
 
-def _needs_no_test(step: Step) -> bool:
-    """Whether a step is the same for all its elements, unlike a gather or most pads."""
-    op = step.element.tensor.definition
-    return not any(step.conditions) and not (op and op.is_gather)
+def _gathered(walk: OperandWalk) -> set[Element]:
+    """The results of a walk's gathers, and all that they are computed from."""
+    steps = walk.stage.steps
+    gathers = (s.element for s in steps if (op := s.element.tensor.definition) and op.is_gather)
+    return needed_for(gathers, steps)
+
+
+def _needs_no_tests(walk: OperandWalk) -> bool:
+    """Whether each step outside the gathers is the same for all its elements, unlike most pads."""
+    return _gathered(walk).issuperset(s.element for s in walk.stage.steps if any(s.conditions))
 
 
 def needed_for(
-    result: Element, steps: Sequence[Step], known: Container[Element] = ()
+    results: Iterable[Element], steps: Sequence[Step], known: Container[Element] = ()
 ) -> set[Element]:
-    """A result and the elements that it is computed from, back to any that are known."""
-    needed = {result}
+    """Some results and the elements that they are computed from, back to any that are known."""
+    needed = set(results)
     for step in reversed(steps):
         if step.element in needed and step.element not in known:
             needed.update(each for each in step.operands if isinstance(each, Element))

@@ -13,7 +13,7 @@ from dataclasses import dataclass, replace
 from compiler.codegen.expressions import convert, literal
 from compiler.codegen.matmul.mma.bit_fields import BitFields, Field, fits
 from compiler.codegen.matmul.mma.packing import Packing, needed_for
-from compiler.codegen.matmul.mma.walks import OperandWalk
+from compiler.codegen.matmul.mma.walks import OperandWalk, variables_of
 from compiler.codegen.tiles import hold_somewhere
 from compiler.codegen.transfer import Place
 from compiler.codegen.values import TileValues
@@ -50,7 +50,7 @@ def write_unpacking(
     unpacker = _Unpacker(writer, names, packing, walk)
     unpacker.load_shared()
     words = ", ".join(f"unsigned word{number}" for number in range(packing.words_at_once))
-    with writer.block(f"return [=]({words}) mutable", "};"):
+    with writer.block(f"return [=](index_t run, {words}) mutable", "};"):
         unpacker.unpack()
 
 
@@ -60,7 +60,8 @@ class _Unpacker:
     ) -> None:
         self.writer, self.names, self.walk = writer, names, walk
         self.predicates, self.dtype = [*walk.stage.solution.predicates], walk.result.tensor.dtype
-        self.values = TileValues(writer, names, walk.stage, [], self.predicates)
+        self.in_chunk = hold_somewhere(self.predicates, walk.lane)
+        self.values = TileValues(writer, names, walk.stage, [], self.in_chunk)
         self.places = packing.places_in_words(walk) or {}
         self.bits, self.varying = BitFields(walk.stage.steps, self.places), set[_Term](self.places)
         for step in walk.stage.steps:
@@ -68,19 +69,25 @@ class _Unpacker:
                 self.varying.add(step.element)
 
     def load_shared(self) -> None:
-        writer, wanted = self.writer, hold_somewhere(self.predicates, self.walk.lane)
-        for element in (each for each in self.walk.reads if each not in self.places):
+        """Starts the loads that a whole chunk shares. It waits only for a gather's indices."""
+        writer, wanted, steps = self.writer, self.in_chunk, self.walk.stage.steps
+        shared = [each for each in steps if self.walk.lane not in variables_of(each.element)]
+        for element in (each.element for each in shared if each.is_read and not each.element.mask):
+            if element.address.lookups:
+                continue
             place = Place.of(element, self.names[element.tensor])
             name, offset = writer.fresh(f"{place.pointer}_early"), place.offset(writer)
             own = writer.condition(g for g in wanted if g.index.variables & place.address.variables)
             offset = f"{own} ? {offset} : 0" if own else offset
             writer.line(f"auto {name} = ft::load_early({place.pointer}, {offset});")
             self.values.loaded[element] = f"{name}.value()"
+        self.values.load(shared)
 
     def unpack(self) -> None:
         for element, (word, place) in self.places.items():
             kind = element.tensor.dtype.cuda
             self.values.loaded[element] = f"ft::element_of<{kind}>(word{word}, {place})"
+        self.values.load(self.walk.stage.steps)
         results = self.walk.stage.stores
         forms = [*filter(None, map(self._affine, results))]
         if len(forms) == len(results) and len({each.form for each in forms}) == 1:
@@ -240,7 +247,7 @@ class _Unpacker:
     def _computed(self, element: Element) -> str:
         """Writes the steps that an element still needs, and returns its C++."""
         known, steps = self.values.loaded, [*self.bits.steps.values()]
-        needed = needed_for(element, steps, known)
+        needed = needed_for([element], steps, known)
         own = [each for each in steps if each.element in needed]
         known.update(self.values.compute(own, self.predicates))
         return known[element]

@@ -11,7 +11,7 @@ from compiler.codegen.stages import Loop, Stage
 from compiler.ir.domain import Axes, LoopDomain, ParallelType
 from compiler.ir.elements import Element, Step, plan_elements
 from compiler.ir.graph import Scalar, Tensor
-from compiler.ir.index import ZERO, Index, Predicate, Quotient, Variable
+from compiler.ir.index import ZERO, Index, Lookup, Predicate, Quotient, Variable
 from compiler.ir.sizes import ceil_div, dynamic, is_symbolic, plain
 from compiler.ir.solver import Solution, unflatten
 
@@ -143,6 +143,10 @@ class Walker:
         return Element(tensor, tuple(ZERO if size == 1 else each for size, each in pairs))
 
 
+def variables_of(element: Element) -> frozenset[Variable]:
+    return frozenset[Variable]().union(*(each.variables for each in element.expressions))
+
+
 def _counted(size: int, unit: int) -> int:
     return ceil_div(size, unit) if unit > 1 else size
 
@@ -151,6 +155,7 @@ def _settled(index: Index) -> Index:
     """An index with its divisors as constants, and so without the divisions that those decide.
 
     A kernel takes sizes as arguments, which would hide that 8 * run + 3 is field 3 of word `run`.
+    They would also hide from the compiler that a field of 4 bits is in range for a table of 16.
     """
     total = ZERO + plain(index.constant)
     for atom, factor in index.terms.items():
@@ -160,6 +165,11 @@ def _settled(index: Index) -> Index:
             first = math.gcd(divisor, LONGEST_CHUNK, *_large_factors(term))
             whole = 0 if is_symbolic(term.constant) else max(term.constant // first, 0)
             term = ((term + -whole * first) // first + whole) // (divisor // first)
+        elif isinstance(atom, Lookup):
+            assert isinstance(atom.element, Element)
+            element = _settled_element(atom.element)
+            own = replace(atom, element=element, variables=variables_of(element))
+            term = Index.of(replace(own, extent=plain(atom.extent)))
         total += term * plain(factor)
     return total
 
@@ -187,7 +197,12 @@ def _undecided(
 
 
 def _settled_element(element: Element) -> Element:
-    return replace(element, index=tuple(map(_settled, element.index)))
+    index = tuple(map(_settled, element.index))
+    return Element(element.tensor, index, _settled_predicates(element.mask))
+
+
+def _settled_predicates(predicates: tuple[Predicate, ...]) -> tuple[Predicate, ...]:
+    return tuple(Predicate(_settled(each.index), plain(each.limit)) for each in predicates)
 
 
 def _settled_steps(steps: list[Step]) -> list[Step]:
@@ -199,5 +214,6 @@ def _settled_steps(steps: list[Step]) -> list[Step]:
     found: dict[Element, Step] = {}
     for step in steps:
         element, operands = _settled_element(step.element), tuple(map(operand, step.operands))
-        found.setdefault(element, replace(step, element=element, operands=operands))
+        conditions = tuple(map(_settled_predicates, step.conditions))
+        found.setdefault(element, Step(element, step.is_read, operands, conditions, step.reader))
     return list(found.values())
