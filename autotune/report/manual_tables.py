@@ -103,6 +103,7 @@ _INDEXED = (
     "rearrangement",
     "optimizer",
 )
+_WITH_KERNELS = ("matmul_awkward", "matmul_generated", "matmul_float8", "matmul_grouped")
 _LOSSES = {"rule": "the rule", "shapes": "withheld shapes", "workloads": "withheld workloads"}
 
 
@@ -144,7 +145,7 @@ def manual_tables(folder: Path) -> dict[str, Table]:
         "indexed_summary": _suites_summary({suite: of[suite] for suite in _INDEXED}),
         "matmul_summary": _matmul_summary(fused | bare | {"all bare": pd.concat(bare.values())}),
         **{s: _by_workload(of[s], _MATMUL_COLUMNS) for s in (*fused, llama_layer.SUITE)},
-        **{s: _by_workload(of[s], with_kernels) for s in ("matmul_awkward", "matmul_generated")},
+        **{s: _by_workload(of[s], with_kernels) for s in _WITH_KERNELS},
         "host_time": _host_time(kernels.drop(index=of[llama_layer.SUITE].index)),
         "learned": _learned(folder),
     }

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import cast
 
+from autotune.workloads.matmuls import matrix
 from autotune.workloads.programs import functional
 from autotune.workloads.workload import Workload, dense
 from compiler import ops
@@ -45,9 +46,9 @@ def layer(
 ) -> list[Workload]:
     """A layer's two matmuls, and the gradient of the second one's weights."""
     offsets, chosen = dense(experts, dtype=DataType.Int32), dense(rows, dtype=DataType.Int)
-    up = ArraySpec(DataType.BFloat16, (experts, hidden, 2 * inner), (2 * inner * hidden, 1, hidden))
-    down = ArraySpec(DataType.BFloat16, (inner, hidden), (1, inner))
-    gradient = ArraySpec(DataType.BFloat16, (hidden, rows), (1, hidden))
+    up = matrix(hidden, 2 * inner, "N", DataType.BFloat16, experts)
+    down = matrix(inner, hidden, "N", DataType.BFloat16)
+    gradient = matrix(hidden, rows, "N", DataType.BFloat16)
     return [
         Workload.of(f"{name}_up_{tokens}", gated, dense(tokens, hidden), chosen, up, offsets),
         grouped_matmul(f"{name}_down_{tokens}", dense(rows, inner), down, experts),

@@ -115,11 +115,16 @@ def int8_weights() -> list[Workload]:
 
 
 def int4_weights() -> list[Workload]:
-    """Llama's projections, with a scale and a zero point for each group of 128."""
+    """Llama's projections with two weights in each byte, and then the widest in other formats."""
+    shapes, formats = _MODELS[-1].shapes, {"awq": quantized.awq_linear, "nf4": quantized.nf4_linear}
     return [
         quantized.int4_linear(f"llama_{name}_int4_{tokens}", tokens, n, k)
         for tokens in (1, 4, 16, 64)
-        for name, (n, k) in _MODELS[-1].shapes.items()
+        for name, (n, k) in shapes.items()
+    ] + [
+        linear(f"llama_up_{name}_{tokens}", tokens, *shapes["up"])
+        for name, linear in formats.items()
+        for tokens in (1, 16)
     ]
 
 

@@ -14,6 +14,7 @@ from compiler.ir.sizes import ceil_div
 from compiler.runtime.arrays import Array
 
 GROUP = 128  # elements along K that share a scale
+_AWQ_SHIFTS = (0, 16, 4, 20, 8, 24, 12, 28)
 
 
 def per_channel(x: Traced, w: Traced, scales: Traced) -> Traced:
@@ -60,6 +61,52 @@ def int4_linear(name: str, tokens: int, n: int, k: int) -> Workload:
     """A linear layer with two weights in each byte, and a scale and a zero point for each group."""
     w, each_group = dense(n, k // 2, dtype=DataType.UInt8), dense(n, k // GROUP)
     return Workload.of(name, packed, dense(tokens, k), w, each_group, each_group)
+
+
+def awq(x: Traced, w: Traced, scales: Traced, zeros: Traced) -> Traced:
+    def fields(words: Traced) -> Traced:
+        pieces = [(words[:, :, None] >> shift) & 15 for shift in _AWQ_SHIFTS]
+        return ops.cat(pieces, -1).reshape(scales.shape[0], -1, scales.shape[1])
+
+    groups = (fields(w) - fields(zeros)).to(x.dtype) * scales[:, None]
+    return x @ groups.reshape(w.shape[0], -1)
+
+
+def torch_awq(x: Array, w: Array, scales: Array, zeros: Array) -> Array:
+    import torch
+
+    def fields(words: Array) -> Array:
+        pieces = [(words >> shift) & 15 for shift in _AWQ_SHIFTS]
+        return torch.stack(pieces, -1).reshape(scales.shape[0], -1, scales.shape[1])
+
+    groups = (fields(w) - fields(zeros)).to(x.dtype) * scales[:, None]
+    return x @ groups.reshape(w.shape[0], -1)
+
+
+def awq_linear(name: str, tokens: int, n: int, k: int) -> Workload:
+    """A linear layer in AWQ's layout: eight weights along N in each word, and zero points too."""
+    w, zeros = (dense(rows, n // 8, dtype=DataType.Int32) for rows in (k, k // GROUP))
+    return Workload.of(name, awq, dense(tokens, k), w, dense(k // GROUP, n), zeros)
+
+
+def nf4(x: Traced, w: Traced, scales: Traced, table: Traced) -> Traced:
+    fields = ops.cat([(w >> 4)[:, :, None], (w & 15)[:, :, None]], -1).reshape(*scales.shape, -1)
+    groups = table[fields.to(DataType.Int)] * scales[:, :, None]
+    return ops.linear(x, groups.reshape(w.shape[0], -1))
+
+
+def torch_nf4(x: Array, w: Array, scales: Array, table: Array) -> Array:
+    import torch
+
+    fields = torch.stack([w >> 4, w & 15], -1).reshape(*scales.shape, -1)
+    groups = table[fields.long()] * scales[:, :, None]
+    return functional().linear(x, groups.reshape(w.shape[0], -1))
+
+
+def nf4_linear(name: str, tokens: int, n: int, k: int) -> Workload:
+    """A linear layer whose 4-bit weights index a table, with a scale for each 64 of them."""
+    w = dense(n, k // 2, dtype=DataType.UInt8)
+    return Workload.of(name, nf4, dense(tokens, k), w, dense(n, k // 64), dense(16))
 
 
 def scaled(a: Traced, b: Traced, of_a: Traced, of_b: Traced, is_fast: bool) -> Traced:

@@ -88,8 +88,9 @@ def refusals(problem: Problem) -> dict[str, str]:
 def defaults(problem: Problem) -> dict[str, Params]:
     """The rule's parameters for each name that accepts a problem. The rule runs the first."""
     schedulers = accepting(problem)
-    found = {s.NAME: s.default(problem) for s in schedulers if s.space(problem).is_preferred}
-    return found | {s.NAME: s.default(problem) for s in schedulers if s.NAME not in found}
+    preferred = {each.NAME: each for each in schedulers if each.space(problem).is_preferred}
+    others = {each.NAME: each for each in schedulers if each.NAME not in preferred}
+    return {name: each.default(problem) for name, each in (preferred | others).items()}
 
 
 def candidates(problem: Problem) -> list[Point]:

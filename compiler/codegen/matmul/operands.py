@@ -173,7 +173,7 @@ def analyze_matmul(operation: Operation) -> MatmulOperands:
     if a.dtype is DataType.Float and not operation.is_approximate:
         raise UnsupportedError("tensor cores take float32 only as TF32, which is not allowed here")
     if not (a.dtype.is_float16 or a.dtype.is_signed_float8 or a.dtype is DataType.Float):
-        raise UnsupportedError(f"the operands are {a.dtype.value}, and not a 16- or 32-bit float")
+        raise UnsupportedError(f"the operands are {a.dtype.value}, which tensor cores do not take")
     if output.dtype not in (a.dtype, DataType.Float) and not a.dtype.is_float8:
         raise UnsupportedError(f"the result is {output.dtype.value}, and tensor cores add float32")
     if a.size == 0 or b.size == 0:

@@ -89,7 +89,7 @@ def why_no_mma(problem: Problem) -> str | None:
     """Why the generated tensor-core kernel cannot run the matmul, or None."""
     matmul, target = analyze(problem.fusion).matmul, problem.target
     if not matmul.dtype.is_narrow:
-        return f"the generated kernel takes float16 and bfloat16, and not {matmul.dtype.value}"
+        return f"the generated kernel takes floats of 8 and 16 bits, and not {matmul.dtype.value}"
     if not target.has_mma:
         return f"the generated kernel needs sm_80 or later, and this is {target.name}"
     if target.arch is None and matmul.multiplications > MOST_ON_HOST:
