@@ -93,11 +93,16 @@ class Draw:
             each: replace(own, below=max(int(own.below * reach), 1))
             for each, own in _index_ranges(fusion, arguments).items()
         }
-        scales = (each for op in fusion.operations() for each in op.scales)
-        ranges |= {viewed(each): _Range(1, is_scale=True) for each in scales}
+        scales = {viewed(each) for op in fusion.operations() for each in op.scales}
+
+        def drawn(value: Value, spec: ArraySpec) -> _Storage:
+            # With very unequal scales, checking would take the slow bounds on rounding.
+            floats = (0.75, 1.0) if value in scales else (0.1, 0.9) if positive else None
+            return _draw(spec, rng, floats, ranges.get(value))
+
         self._seeds = [seed] if fusion.seed else []
         self._arguments = [
-            _draw(each, rng, positive, ranges.get(value)) if isinstance(each, ArraySpec) else each
+            drawn(value, each) if isinstance(each, ArraySpec) else each
             for value, each in zip(fusion.inputs, arguments, strict=True)
         ]
 
@@ -184,7 +189,7 @@ def _valid_draws(fusion: Fusion, arguments: Sequence[object], seed: int) -> Iter
 
 
 def random_array(spec: ArraySpec, library: Library) -> Array:
-    return _draw(spec, np.random.default_rng(0), positive=False, own=None).on(library)
+    return _draw(spec, np.random.default_rng(0), floats=None, own=None).on(library)
 
 
 def follow_tf32(fusion: Fusion, library: Library) -> None:
@@ -236,11 +241,11 @@ def _unfused(fusion: Fusion, library: Library) -> Callable[..., list[Array]]:
 
 @dataclass(frozen=True)
 class _Range:
-    """The values that a tensor may have, if indices, bounds or a matmul's scales come from it."""
+    """The values that a tensor may have, if indices, bounds or offsets come from it."""
 
     below: int
     ascends: bool = False
-    is_scale: bool = False
+    is_covering: bool = False  # whether its last is the greatest, so that every row has a group
 
 
 def _index_ranges(fusion: Fusion, arguments: Sequence[object]) -> dict[Value, _Range]:
@@ -258,7 +263,9 @@ def _index_ranges(fusion: Fusion, arguments: Sequence[object]) -> dict[Value, _R
     given = dict(zip(fusion.inputs, arguments, strict=True))
     for offsets, size in (each for op in operations for each in _offsets(op, given)):
         for each in _integers_behind([offsets]):
-            ranges[each] = _Range(min(size + 1, sizes.get(each, size + 1)), ascends=True)
+            ranges[each] = _Range(
+                min(size + 1, sizes.get(each, size + 1)), ascends=True, is_covering=True
+            )
     factors = (each for op in operations if op.is_matmul for each in op.inputs[:2])
     for op in (each for each in operations_for(factors) if each.name == "bitwise_right_shift"):
         for each in _integers_behind(op.tensor_inputs[:1]):  # packed weights use all their bits
@@ -290,15 +297,19 @@ def _integers_behind(tensors: Sequence[Tensor]) -> list[Tensor]:
 
 
 def _draw(
-    spec: ArraySpec, rng: np.random.Generator, positive: bool, own: _Range | None
+    spec: ArraySpec,
+    rng: np.random.Generator,
+    floats: tuple[float, float] | None,
+    own: _Range | None,
 ) -> _Storage:
+    """Draws one array. With `floats`, those lie between its two ends, and integers are positive."""
     offset, length = spec.room
     count = min(length, _PERIOD)
     block: Values
-    if own and own.is_scale:  # with very unequal ones, checking takes the slow bounds on rounding
-        block = rng.uniform(0.75, 1, count)
-    elif own and own.ascends:
+    if own and own.ascends:
         block = np.sort(rng.integers(0, own.below, length))
+        if own.is_covering:
+            block[-1:] = own.below - 1
     elif own:  # indices span their axis, since a few small ones would all hit the cache
         block = rng.integers(0, own.below, count)
     elif spec.dtype is DataType.Bool:
@@ -306,7 +317,7 @@ def _draw(
     elif spec.dtype.is_complex:
         block = rng.standard_normal(count) + 1j * rng.standard_normal(count)
     elif spec.dtype.is_floating:
-        block = rng.uniform(0.1, 0.9, count) if positive else rng.standard_normal(count)
+        block = rng.uniform(*floats, count) if floats else rng.standard_normal(count)
     else:
-        block = rng.integers(1 if positive or spec.dtype.numpy.kind == "u" else -9, 10, count)
+        block = rng.integers(1 if floats or spec.dtype.numpy.kind == "u" else -9, 10, count)
     return _Storage(spec, block.astype(spec.dtype.numpy), length, offset)

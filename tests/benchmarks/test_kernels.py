@@ -25,12 +25,15 @@ def listed(results):
 
 
 def by_pytorch(workload, arguments):
-    """In float32, so that only our own rounding is left.
+    """In float32, so that only our own rounding is left. 8-bit floats are exact as they are.
 
     Images are row-major, since PyTorch 2.11 on a GPU gives a padded average pool a wrong gradient
     if its channels are last.
     """
-    wide = [e.float() if torch.is_tensor(e) and e.is_floating_point() else e for e in arguments]
+    wide = [
+        e.float() if getattr(e, "dtype", None) in (torch.half, torch.bfloat16) else e
+        for e in arguments
+    ]
     wide = [e.contiguous() if torch.is_tensor(e) and e.ndim == 4 else e for e in wide]
     return listed(workload.peer(*wide))
 

@@ -1,7 +1,9 @@
 """Runs a program as one generated tensor-core kernel."""
 
 from compiler import counters, fuse
+from compiler.heuristics.fusion_rules import SchedulerRules
 from compiler.heuristics.problem import Target
+from compiler.heuristics.schedulers.matmul.analysis import analyze
 
 A100 = Target("A100", "sm_80", 108, 40 * 2**20, 163 * 1024, has_clusters=False)
 
@@ -24,6 +26,16 @@ TILES = [
     tile((128, 32, 64), (64, 16, 32), swap_operands=1),
     tile((16, 16, 256), (16, 8, 128), 2),
 ]
+
+
+def favour_packed(monkeypatch):
+    """Has any rewrite that keeps weights packed seem to gain, however small they are."""
+
+    def microseconds(rules, fusion):
+        is_matmul = any(op.is_matmul for op in fusion.operations())
+        return 100 if is_matmul and not any(f.packing for f in analyze(fusion).feeds) else 1
+
+    monkeypatch.setattr(SchedulerRules, "microseconds", microseconds)
 
 
 def explained(function, *arguments, params=SQUARE):

@@ -8,9 +8,7 @@ import torch
 from compiler import fuse, ops
 from compiler.errors import ScheduleError
 from compiler.frontend.traced import Traced
-from compiler.heuristics.fusion_rules import SchedulerRules
-from compiler.heuristics.schedulers.matmul.analysis import analyze
-from tests.matmul_mma.running import SLICED, SQUARE, explained, run_mma, tile
+from tests.matmul_mma.running import SLICED, SQUARE, explained, favour_packed, run_mma, tile
 
 ROWS, DEPTH, GROUP = 48, 256, 64
 WAYS = {
@@ -336,11 +334,7 @@ def test_fields_that_are_unpacked_into_two_halves(halves, form, device, monkeypa
     def linear(x, bias, *others):
         return ops.linear(x, weight(*others), bias)
 
-    def favour_packed(rules, fusion):
-        is_matmul = any(op.is_matmul for op in fusion.operations())
-        return 100 if is_matmul and not any(f.packing for f in analyze(fusion).feeds) else 1
-
-    monkeypatch.setattr(SchedulerRules, "microseconds", favour_packed)
+    favour_packed(monkeypatch)
     x, *others = operands("low_first", device, torch.bfloat16)
     x, bias = x.expand(2, *x.shape), torch.randint(-3, 3, (ROWS,)).to(x)
     segments = fuse(linear).explain(x, bias, *others).segments

@@ -154,12 +154,12 @@ def test_a_captured_cupy_call_keeps_its_temporaries_for_as_long_as_its_graph(cup
     [
         (lambda x: x @ x, "cuBLAS"),
         (lambda x: ops.rand_like(x), "random seed"),
-        (lambda x: ops.argsort(x, 1), "sort"),
+        (lambda x: ops.argsort(x.reshape(-1), 0), "sort"),
     ],
 )
 def test_what_cupy_cannot_capture_is_refused_with_the_reason(cupy, function, cause):
     with pytest.raises(FusionError, match=f"cannot be captured in a CUDA graph: .*{cause}"):
-        captured(cupy, fuse(function), cupy.ones((8, 8), "f4"))
+        captured(cupy, fuse(function), cupy.ones((128, 128), "f4"))
 
 
 def test_cupy_captures_scans_and_scatters(cupy):

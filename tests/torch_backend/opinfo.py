@@ -161,7 +161,8 @@ def check(info, sample):
 @pytest.mark.parametrize(
     ("name", "dtype"), CASES if IS_FULL else random.Random(0).sample(CASES, 40), ids=str
 )
-def test_an_op_agrees_with_eager_on_its_samples(name, dtype, device):
+def test_an_op_agrees_with_eager_on_its_samples(name, dtype, device, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)  # which is on by default
     info = INFOS[name]
     if dtype not in info.supported_dtypes(device):
         pytest.skip(f"PyTorch has no {dtype} {name} on {device}")

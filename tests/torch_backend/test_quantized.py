@@ -10,6 +10,7 @@ from compiler.frontend.torch_backend import summary
 from compiler.passes import regroup
 from tests.matmul_cutlass.running import assert_exact
 from tests.matmul_cutlass.test_float8 import E4M3, E5M2, operands
+from tests.matmul_mma.running import favour_packed
 from tests.torch_backend.comparing import left_to_pytorch, strict
 
 
@@ -109,7 +110,7 @@ def test_int8_weights_are_scaled_before_float16_sums_could_overflow(device):
 
 
 @pytest.mark.parametrize(("start", "stays_packed"), [(0, True), (8, False)])
-def test_awq_fields_that_a_counter_puts_in_order(start, stays_packed, device, planned):
+def test_awq_fields_that_a_counter_puts_in_order(start, stays_packed, device, planned, monkeypatch):
     def unpacked(words):
         fields = (words[:, :, None] >> torch.arange(0, 32, 4, device=device)).to(torch.int8)
         columns = torch.arange(256, dtype=torch.int32, device=device)
@@ -123,6 +124,7 @@ def test_awq_fields_that_a_counter_puts_in_order(start, stays_packed, device, pl
     w, zeros = (torch.randint(-(2**31), 2**31, (n, 32)).to(device, torch.int32) for n in (512, 8))
     x, scales = torch.randint(-2, 3, (3, 512)), 2.0 ** torch.randint(-2, 1, (8, 256))
     x, scales = x.to(device, torch.half), scales.to(device, torch.half)
+    favour_packed(monkeypatch)
     result = strict(lambda x, *others: x @ weight(*others))(x, w, zeros, scales)
     assert_exact(result, x.double() @ weight(w, zeros, scales).double())
     kernels = (kernel for each in planned for kernel in each.program.kernels)
