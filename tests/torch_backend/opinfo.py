@@ -161,13 +161,13 @@ def check(info, sample):
 @pytest.mark.parametrize(
     ("name", "dtype"), CASES if IS_FULL else random.Random(0).sample(CASES, 40), ids=str
 )
-def test_an_op_agrees_with_eager_on_its_samples(name, dtype, device, monkeypatch):
-    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)  # which is on by default
+def test_an_op_agrees_with_eager_on_its_samples(name, dtype, device):
     info = INFOS[name]
     if dtype not in info.supported_dtypes(device):
         pytest.skip(f"PyTorch has no {dtype} {name} on {device}")
     has_gradients = info.supports_autograd and dtype in info.supported_backward_dtypes(device)
-    with warnings.catch_warnings(action="ignore"):
+    exact = torch.backends.cudnn.flags(enabled=True, allow_tf32=False)  # which is on by default
+    with warnings.catch_warnings(action="ignore"), exact:
         samples = list(enumerate(info.sample_inputs(device, dtype, requires_grad=has_gradients)))
         chosen = samples if IS_FULL else random.Random(name).sample(samples, min(len(samples), 3))
         checked = 0

@@ -72,9 +72,8 @@ class _Unpacker:
         """Starts the loads that a whole chunk shares. It waits only for a gather's indices."""
         writer, wanted, steps = self.writer, self.in_chunk, self.walk.stage.steps
         shared = [each for each in steps if self.walk.lane not in variables_of(each.element)]
-        for element in (each.element for each in shared if each.is_read and not each.element.mask):
-            if element.address.lookups:
-                continue
+        reads = (each.element for each in shared if each.is_read)
+        for element in (each for each in reads if not (each.mask or each.address.lookups)):
             place = Place.of(element, self.names[element.tensor])
             name, offset = writer.fresh(f"{place.pointer}_early"), place.offset(writer)
             own = writer.condition(g for g in wanted if g.index.variables & place.address.variables)
