@@ -36,6 +36,11 @@ _TILES = (
     Tile(224, 8, 128, 32, 8, 64, 3),
     Tile(256, 8, 128, 32, 8, 64, 3),
 )
+_BYTE_TILES = (
+    Tile(32, 8, 512, 32, 8, 64, 4),
+    Tile(48, 8, 512, 16, 8, 128, 3),
+    Tile(128, 8, 256, 32, 8, 64, 4),
+)
 # For 4-bit weights. A warp that takes less than a group of 128 spends too long on its scales.
 _PACKED_TILES = (
     Tile(32, 8, 1024, 32, 8, 128, 3),
@@ -52,6 +57,7 @@ _PACKED_ACROSS_TILES = (
 )
 _TILES_FOR = {
     Route.COPIED: (_SHORT_TILE, *_TILES),
+    Route.BYTES: _BYTE_TILES,
     Route.NIBBLES: (_SHORT_TILE, *_PACKED_TILES),
     Route.NIBBLES_ACROSS: _PACKED_ACROSS_TILES,
 }
@@ -79,13 +85,15 @@ def config_for(problem: Problem) -> MmaConfig | None:
     weights = _weights_of(analysis := analyze(problem.fusion))
     if not weights or weights.route not in _TILES_FOR:
         return None
-    if not (is_packed := weights.route.is_packed) and weights.matrix.is_transposed:
+    if not (has_nibbles := weights.route.bits == 4) and weights.matrix.is_transposed:
         return None
     costs, size = mma_costs.costs_of(problem), analysis.source_bytes(weights.matrix)
     rows = int(min(costs.a.size, costs.b.size))
     if rows > _MOST_FOR_THE_RULE or size < _LEAST_BYTES or costs.batch > 1:
         return None
-    for cluster in (2, 1) if is_packed and costs.k >= _LONG else (1, 2):
+    if weights.route is Route.BYTES and costs.k >= _LONG:
+        return None  # the learned tiles, in more blocks, are up to 10% faster with groups of scales
+    for cluster in (2, 1) if has_nibbles and costs.k >= _LONG else (1, 2):
         for tile in _TILES_FOR[weights.route]:
             own = replace(tile, tile_n=round_up(rows, 8), warp_n=round_up(rows, 8))
             config = MmaConfig(own, weights is analysis.feeds[1], cluster=cluster)
