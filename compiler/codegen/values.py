@@ -13,7 +13,7 @@ from compiler.codegen.tiles import extents, hold_somewhere, offset_terms, subscr
 from compiler.codegen.transfer import Loaded, Place, load, unpacked
 from compiler.codegen.writer import Writer
 from compiler.ir.dtypes import DataType
-from compiler.ir.elements import Element, Step, as_reshaped, taps_of
+from compiler.ir.elements import Element, Step, as_reshaped, needed_for, taps_of
 from compiler.ir.graph import Operation, Scalar, Tensor, Value
 from compiler.ir.index import Lookup, Predicate
 from compiler.ir.ops.indexing import CATS
@@ -285,7 +285,4 @@ class TileValues:
 
     def steps_for(self, elements: Sequence[Element]) -> list[Step]:
         """The stage's steps that these elements need, in order."""
-        needed: set[Element | Scalar] = set(elements)
-        for step in reversed(self._stage.steps):
-            needed.update(step.operands if step.element in needed else ())
-        return [step for step in self._stage.steps if step.element in needed]
+        return needed_for(elements, self._stage.steps)

@@ -159,3 +159,6 @@ _STORAGE = {
     "complex128": _Storage("ft::Complex<double>", 16, Category.COMPLEX),
 }
 DTYPES = tuple(map(DataType, _STORAGE))  # every type but Null
+
+
+PACKED_INTEGERS = (DataType.Int8, DataType.UInt8, DataType.Int32)  # which quantized weights come in

@@ -52,13 +52,17 @@ class Element:
     @property
     def taps(self) -> list[Variable]:
         """The taps that it differs along, if it is one of a window's terms or goes into one."""
-        found = {each for index in self.expressions for each in index.variables if each.is_tap}
-        return sorted(found, key=lambda tap: tap.name)
+        return sorted((each for each in self.variables if each.is_tap), key=lambda tap: tap.name)
 
     @property
     def expressions(self) -> tuple[Index, ...]:
         """Every index that the element depends on: its own, and those in its mask."""
         return (*self.index, *(predicate.index for predicate in self.mask))
+
+    @property
+    def variables(self) -> frozenset[Variable]:
+        """The loop variables in its `expressions`."""
+        return frozenset[Variable]().union(*(index.variables for index in self.expressions))
 
 
 @dataclass(frozen=True)
@@ -151,10 +155,7 @@ def scatter_step(
 
 def _variables(element: Element, predicates: Iterable[Predicate]) -> frozenset[Variable]:
     """The loop variables that change an element or its predicates, and so need another load."""
-    own = (index.variables for index in element.expressions)
-    return frozenset[Variable]().union(
-        *own, *(predicate.index.nonlinear for predicate in predicates)
-    )
+    return element.variables.union(*(predicate.index.nonlinear for predicate in predicates))
 
 
 def plan_elements(
@@ -241,6 +242,17 @@ def _undoing(
             own[index[0] * size + index[1], count, size] = index
     merges[mask] = own
     return replace(solution, parts=known)
+
+
+def needed_for(
+    results: Iterable[Element], steps: Sequence[Step], known: Container[Element] = ()
+) -> list[Step]:
+    """The steps that some results need, in order, back to those of any `known` elements."""
+    needed = set[Element | Scalar](results)
+    for step in reversed(steps):
+        if step.element in needed and step.element not in known:
+            needed.update(step.operands)
+    return [step for step in steps if step.element in needed]
 
 
 def path_to(step: Step, steps: Mapping[Element, Step]) -> tuple[Tensor, tuple[int, ...]]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Sequence
 
-from compiler.ir.dtypes import DataType
+from compiler.ir.dtypes import PACKED_INTEGERS
 from compiler.ir.graph import Fusion, Operation, Tensor, as_tensor, operations_for
 from compiler.ir.guards import ALIGNED, Guards
 from compiler.ir.operations import viewed
@@ -16,7 +16,6 @@ from compiler.passes.concretize import concretize
 
 # A tensor's alignment matters little if it has so few elements, or another so many times more.
 _FEW, _MINOR = 2**16, 8
-_CODES = (DataType.Int8, DataType.UInt8, DataType.Int32)
 _FEW_TOKENS = 256  # with more, a matmul unpacks its weights into memory in any case
 
 
@@ -83,8 +82,8 @@ def _dequantized_from(matrix: Tensor) -> list[Tensor]:
     """The inputs behind a 16-bit matrix of scaled integers or 8-bit floats, and else nothing."""
     operations = operations_for([matrix]) if matrix.rank == 2 and matrix.dtype.is_float16 else []
     inputs = [each for op in operations for each in op.tensor_inputs if not each.definition]
-    has_codes = any(e.dtype.is_float8 or e.dtype in _CODES for e in inputs if e.rank > 1)
-    return inputs if has_codes and any(op.name == "mul" for op in operations) else []
+    is_packed = any(e.dtype.is_float8 or e.dtype in PACKED_INTEGERS for e in inputs if e.rank > 1)
+    return inputs if is_packed and any(op.name == "mul" for op in operations) else []
 
 
 def _has_few_tokens(matmul: Operation, weights: Tensor, guards: Guards) -> bool:

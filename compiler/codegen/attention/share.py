@@ -83,4 +83,4 @@ class Share:
         )
 
     def has_columns(self, element: Element) -> bool:
-        return any(self.tile in each.variables for each in element.expressions)
+        return self.tile in element.variables

@@ -20,7 +20,7 @@ from compiler.codegen.expressions import literal
 from compiler.codegen.writer import Writer
 from compiler.ir.building import moved, padded, pointwise, reshaped
 from compiler.ir.dtypes import DataType
-from compiler.ir.elements import Element, Step, plan_elements
+from compiler.ir.elements import Element, Step, needed_for, plan_elements
 from compiler.ir.graph import Scalar, Tensor, Value
 from compiler.ir.index import Index, Quotient, Variable
 from compiler.ir.layout import allocated
@@ -97,10 +97,7 @@ class Mask:
 
     def behind(self, element: Element) -> list[Step]:
         """The steps that an element needs, in order."""
-        needed: set[Element | Scalar] = {element}
-        for step in reversed(self.steps.values()):
-            needed.update(step.operands if step.element in needed else ())
-        return [step for step in self.steps.values() if step.element in needed]
+        return needed_for([element], [*self.steps.values()])
 
     def varies(self, element: Element) -> list[int]:
         """The granules of an element's value along the rows and the columns."""

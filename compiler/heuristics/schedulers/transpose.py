@@ -247,9 +247,8 @@ def _into_tiles(loop: LoopDomain, params: Params, is_one_stretch: bool = False) 
     if not is_one_stretch:
         loop.split(-1, int(params["tile_out"]))
         loop.reorder({-3: -2})
-    if (
-        params["vector_in"] == params["vector_out"] == 1
-    ):  # alignment is irrelevant, so hide the counts
+    if params["vector_in"] == params["vector_out"] == 1:
+        # Alignment is then irrelevant, so the counts of tiles are hidden.
         for unknown, tiles in enumerate(loop.axes[-4:-2]):
             tiles.size = hidden(tiles.known_size, 1 + unknown)
     while len(loop.axes) > 3:

@@ -1,4 +1,4 @@
-"""Narrows a gather of a matmul's weights that only reorders each few, so that they can stay packed.
+"""Rewrites a gather that reorders the fields within each word, so that weights can stay packed.
 
 AWQ's fields are put in order by `w[:, arange(n).view(-1, 8)[:, order].view(-1)]`. For all that a
 kernel can tell, that may take any column. But `w.view(k, -1, 8)[:, :, order]` stays within a word.

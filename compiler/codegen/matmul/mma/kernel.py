@@ -83,8 +83,8 @@ def generate_mma(mma: Mma, arguments: Fusion) -> Kernel:
     writer = Writer(sum(panel_bytes(tile, *routes)))
     widened = Fusion(mma.fusion.inputs, [f.walker.tensor for f in mma.feeds if not f.resident])
     names, own = value_names(widened) | value_names(mma.fusion), _epilogue_names(mma)
-    threads = max(each.run for each in routes), *(each.height for each in routes)
-    sizes = ", ".join(map(str, (*vars(tile).values(), mma.cluster, *threads)))
+    of_a_thread = max(each.run for each in routes), *(each.height for each in routes)
+    sizes = ", ".join(map(str, (*vars(tile).values(), mma.cluster, *of_a_thread)))
     writer.line(f"using Tiles = ft::Tiling<{sizes}>;")
     _write_work(writer, mma, names)
     for operand in filter(None, (each.resident for each in mma.feeds)):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from compiler.codegen.matmul.mma.walks import (
@@ -10,16 +9,14 @@ from compiler.codegen.matmul.mma.walks import (
     Block,
     OperandWalk,
     Walker,
-    variables_of,
 )
 from compiler.codegen.transfer import Place
-from compiler.ir.dtypes import DataType
-from compiler.ir.elements import Element, Step
+from compiler.ir.dtypes import PACKED_INTEGERS
+from compiler.ir.elements import Element, Step, needed_for
 from compiler.ir.graph import MAX_ALIGNMENT, Tensor
 from compiler.ir.index import Index
 
 ALL_OF_K = 0
-_SOURCES = (DataType.Int8, DataType.UInt8, DataType.Int32)
 
 
 @dataclass(frozen=True)
@@ -72,7 +69,7 @@ class Packing:
         """
         reads = [each for each in walk.reads if each.tensor is self.source]
         needed = needed_for([walk.result], walk.stage.steps)
-        first = next(each for each in reads if each in needed)
+        first = next(step.element for step in needed if step.element in reads)
         pace = first.address.slope(walk.lane)  # from those words to the next ones along K
         if not pace or (pace != self.per_word and not self.is_transposed):
             return None
@@ -93,7 +90,7 @@ class Packing:
 def packing_of(walker: Walker) -> Packing | None:
     """An operand's packing, or None if it has none that the second load could take apart."""
     reads = (each.tensor for each in walker.vector(1).reads)
-    sources = (each for each in reads if each.dtype in _SOURCES or each.dtype.is_signed_float8)
+    sources = (t for t in reads if t.dtype in PACKED_INTEGERS or t.dtype.is_signed_float8)
     if (source := max(sources, key=lambda each: each.distinct_bytes, default=None)) is None:
         return None
     matrix = walker.matrix
@@ -140,11 +137,11 @@ def _chunk(packing: Packing, walker: Walker) -> int | None:
     while chunk >= max(4 * packing.word.depth, 16):  # which a warp takes at once
         walk = packing.unpacked(walker, chunk)
         others = [s.element for s in walk.stage.steps if _is_given(s, packing.source)]
-        varying = [each for each in others if walk.lane in variables_of(each)]
+        varying = [each for each in others if walk.lane in each.variables]
         are_tables = all(any(index.lookups for index in each.index) for each in varying)
         may_vary = not varying or (are_tables and walk.inside.limit % chunk == 0)
         if may_vary and _needs_no_tests(walk) and packing.places_in_words(walk):
-            is_shared = all(walk.summed.variables.isdisjoint(variables_of(e)) for e in others)
+            is_shared = all(walk.summed.variables.isdisjoint(e.variables) for e in others)
             return ALL_OF_K if is_shared else chunk
         chunk //= 2
     return None
@@ -156,24 +153,9 @@ def _is_given(step: Step, source: Tensor) -> bool:
     return step.element.tensor is not source and (op is None or op.name in ("iota", "philox"))
 
 
-def _gathered(walk: OperandWalk) -> set[Element]:
-    """The results of a walk's gathers, and all that they are computed from."""
+def _needs_no_tests(walk: OperandWalk) -> bool:
+    """Whether only gathers, and what they are computed from, differ by element as most pads do."""
     steps = walk.stage.steps
     gathers = (s.element for s in steps if (op := s.element.tensor.definition) and op.is_gather)
-    return needed_for(gathers, steps)
-
-
-def _needs_no_tests(walk: OperandWalk) -> bool:
-    """Whether each step outside the gathers is the same for all its elements, unlike most pads."""
-    return _gathered(walk).issuperset(s.element for s in walk.stage.steps if any(s.conditions))
-
-
-def needed_for(
-    results: Iterable[Element], steps: Sequence[Step], known: Container[Element] = ()
-) -> set[Element]:
-    """Some results and the elements that they are computed from, back to any that are known."""
-    needed = set(results)
-    for step in reversed(steps):
-        if step.element in needed and step.element not in known:
-            needed.update(each for each in step.operands if isinstance(each, Element))
-    return needed
+    gathered = {step.element for step in needed_for(gathers, steps)}
+    return gathered.issuperset(step.element for step in steps if any(step.conditions))

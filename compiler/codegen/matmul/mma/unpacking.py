@@ -12,14 +12,14 @@ from dataclasses import dataclass, replace
 
 from compiler.codegen.expressions import convert, literal
 from compiler.codegen.matmul.mma.bit_fields import BitFields, Field, fits
-from compiler.codegen.matmul.mma.packing import Packing, needed_for
-from compiler.codegen.matmul.mma.walks import OperandWalk, variables_of
+from compiler.codegen.matmul.mma.packing import Packing
+from compiler.codegen.matmul.mma.walks import OperandWalk
 from compiler.codegen.tiles import hold_somewhere
 from compiler.codegen.transfer import Place
 from compiler.codegen.values import TileValues
 from compiler.codegen.writer import Writer
 from compiler.ir.dtypes import DataType
-from compiler.ir.elements import Element, Step
+from compiler.ir.elements import Element, Step, needed_for
 from compiler.ir.graph import Scalar, Value
 
 _EXACT = 256  # both 16-bit floats hold all whole numbers up to this
@@ -71,7 +71,7 @@ class _Unpacker:
     def load_shared(self) -> None:
         """Starts the loads that a whole chunk shares. It waits only for a gather's indices."""
         writer, wanted, steps = self.writer, self.in_chunk, self.walk.stage.steps
-        shared = [each for each in steps if self.walk.lane not in variables_of(each.element)]
+        shared = [each for each in steps if self.walk.lane not in each.element.variables]
         reads = (each.element for each in shared if each.is_read)
         for element in (each for each in reads if not (each.mask or each.address.lookups)):
             place = Place.of(element, self.names[element.tensor])
@@ -245,9 +245,8 @@ class _Unpacker:
 
     def _computed(self, element: Element) -> str:
         """Writes the steps that an element still needs, and returns its C++."""
-        known, steps = self.values.loaded, [*self.bits.steps.values()]
-        needed = needed_for([element], steps, known)
-        own = [each for each in steps if each.element in needed]
+        known = self.values.loaded
+        own = needed_for([element], self.walk.stage.steps, known)
         known.update(self.values.compute(own, self.predicates))
         return known[element]
 

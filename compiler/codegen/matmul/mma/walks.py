@@ -143,10 +143,6 @@ class Walker:
         return Element(tensor, tuple(ZERO if size == 1 else each for size, each in pairs))
 
 
-def variables_of(element: Element) -> frozenset[Variable]:
-    return frozenset[Variable]().union(*(each.variables for each in element.expressions))
-
-
 def _counted(size: int, unit: int) -> int:
     return ceil_div(size, unit) if unit > 1 else size
 
@@ -168,7 +164,7 @@ def _settled(index: Index) -> Index:
         elif isinstance(atom, Lookup):
             assert isinstance(atom.element, Element)
             element = _settled_element(atom.element)
-            own = replace(atom, element=element, variables=variables_of(element))
+            own = replace(atom, element=element, variables=element.variables)
             term = Index.of(replace(own, extent=plain(atom.extent)))
         total += term * plain(factor)
     return total

@@ -42,7 +42,7 @@ _BYTE_TILES = (
     Tile(128, 8, 256, 32, 8, 64, 4),
 )
 # For 4-bit weights. A warp that takes less than a group of 128 spends too long on its scales.
-_PACKED_TILES = (
+_NIBBLE_TILES = (
     Tile(32, 8, 1024, 32, 8, 128, 3),
     Tile(48, 8, 1024, 48, 8, 128, 3),
     Tile(64, 8, 512, 32, 8, 128, 3),
@@ -50,7 +50,7 @@ _PACKED_TILES = (
     *(Tile(rows, 8, 512, 32, 8, 256, 3) for rows in (128, 160, 192, 224)),
     Tile(256, 8, 256, 32, 8, 256, 3),
 )
-_PACKED_ACROSS_TILES = (
+_NIBBLE_ACROSS_TILES = (
     Tile(64, 8, 1024, 64, 8, 64, 2),
     Tile(128, 8, 1024, 64, 8, 128, 2),
     Tile(256, 8, 256, 64, 8, 128, 3),
@@ -58,8 +58,8 @@ _PACKED_ACROSS_TILES = (
 _TILES_FOR = {
     Route.COPIED: (_SHORT_TILE, *_TILES),
     Route.BYTES: _BYTE_TILES,
-    Route.NIBBLES: (_SHORT_TILE, *_PACKED_TILES),
-    Route.NIBBLES_ACROSS: _PACKED_ACROSS_TILES,
+    Route.NIBBLES: (_SHORT_TILE, *_NIBBLE_TILES),
+    Route.NIBBLES_ACROSS: _NIBBLE_ACROSS_TILES,
 }
 _LONG = 8192  # from this K, a cluster's two blocks halve it, so that each reads less of the rows
 
