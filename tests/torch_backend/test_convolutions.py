@@ -5,7 +5,7 @@ import torch
 from torch.nn import functional
 
 from compiler.frontend.torch_backend import summaries, summary
-from compiler.passes.model.min_cut import Labelling
+from compiler.passes.min_cut import Labelling
 from tests.tensors import randn
 from tests.torch_backend.comparing import (
     assert_gradients_like_eager,

@@ -27,7 +27,7 @@ from compiler.ir.ops.imported import SHARING, Family, LibraryCall
 from compiler.ir.sizes import typical
 from compiler.ir.strides import Strides, dense_strides, order_of, same_strides
 from compiler.ir.tf32 import Tf32
-from compiler.passes.model.min_cut import Labelling
+from compiler.passes.min_cut import Labelling
 from compiler.passes.packing import packing_of
 
 # Each of these counts passes over a tensor.

@@ -20,8 +20,13 @@ class Labelling:
 
     def tie(self, first: Hashable, second: Hashable, cost: int) -> None:
         """Adds a cost for giving two nodes different labels."""
+        self.order(first, second, cost)
+        self.order(second, first, cost)
+
+    def order(self, first: Hashable, second: Hashable, cost: int) -> None:
+        """Adds a cost for labelling one node True and another False."""
         self._room[first][second] += cost
-        self._room[second][first] += cost
+        self._room[second][first] += 0  # so that a search from False finds the edge
 
     def solve(self) -> dict[Hashable, bool]:
         """The labels of the nodes that have the same one in every cheapest labelling."""
