@@ -87,7 +87,7 @@ class ValidationError(FusionError, AssertionError):
 
 
 class NoGradientError(FusionError, NotImplementedError):
-    """A backward pass that has reached the result of a fusion."""
+    """A backward pass through an op that has no gradient, or through a fusion's own gradient."""
 
 
 class DeviceError(FusionError):

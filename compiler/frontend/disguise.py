@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import operator
 import sys
 from types import ModuleType
 from typing import TYPE_CHECKING, Any, NoReturn
@@ -28,6 +29,10 @@ class Disguised:
 
     _real_class: type
 
+    def _spelled(self, name: str) -> Any:
+        """An attribute that the real class has, and that the stand-in does not define itself."""
+        raise NotImplementedError
+
     if not TYPE_CHECKING:  # or a type checker would accept any attribute
 
         @property
@@ -43,9 +48,7 @@ class Disguised:
             kind = self._real_class.__name__
             if name.startswith("_") or not hasattr(self._real_class, name):
                 raise AttributeError(f"{kind!r} object has no attribute {name!r}")
-            raise ProgramError(
-                f"a fused function cannot use .{name} of a {kind}: use operators and ops"
-            )
+            return self._spelled(name)
 
 
 def new_array(base: type, dtype: DataType, library: Library | None) -> Any:
@@ -80,7 +83,7 @@ def _array_class(base: type) -> type:
 
 @functools.cache
 def _tensor_class(base: type, torch: ModuleType) -> type:
-    """The subclass of `base` for PyTorch's tensors, which refuses all of PyTorch's functions.
+    """The subclass of `base` for PyTorch's tensors, whose own methods are all replaced.
 
     It must really be a tensor, since PyTorch's C++ reads the memory of whatever `isinstance` calls
     one.
@@ -94,10 +97,13 @@ def _tensor_class(base: type, torch: ModuleType) -> type:
             name = (torch.overrides.resolve_name(function) or str(function)).removesuffix(
                 ".__get__"
             )
-            raise ProgramError(f"a fused function cannot use {name}: use operators and ops")
+            raise ProgramError(f"{name} got a stand-in outside the trace of its fused function")
 
         __torch_dispatch__ = __torch_function__
 
+    for name in dir(torch.Tensor):
+        if not (name.startswith("_") or hasattr(base, name)):
+            setattr(TracedTensor, name, property(operator.methodcaller("_spelled", name)))
     return TracedTensor
 
 

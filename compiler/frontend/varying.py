@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -62,12 +62,8 @@ class Varying(Disguised):
         """Makes a copy or a pickle of it the plain number."""
         return self._real_class, (as_number(self),)
 
-    if not TYPE_CHECKING:
-
-        def __getattr__(self, name):
-            if name.startswith("_") or not hasattr(self._real_class, name):
-                return super().__getattr__(name)
-            return getattr(as_number(self), name)
+    def _spelled(self, name: str) -> Any:
+        return getattr(as_number(self), name)
 
 
 def varying(size: int) -> Any:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import builtins
 import enum
 import importlib
 from typing import NamedTuple, TypeAlias
@@ -64,6 +65,24 @@ class DataType(enum.Enum):
         module = np if self.value in vars(np) else importlib.import_module("ml_dtypes")
         kind: type[np.generic] = getattr(module, self.value)
         return np.dtype(kind)
+
+    @property
+    def dtype(self) -> np.dtype[np.generic]:
+        """The attribute by which NumPy and CuPy take any object as a dtype."""
+        return self.numpy
+
+    @property
+    def type(self) -> builtins.type[np.generic]:
+        """This and the next two are for code that expects its own library's dtype."""
+        return self.numpy.type
+
+    @property
+    def kind(self) -> str:
+        return self.numpy.kind
+
+    @property
+    def is_floating_point(self) -> bool:
+        return self.is_floating
 
     @property
     def cuda(self) -> str:

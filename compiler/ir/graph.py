@@ -14,6 +14,7 @@ from compiler.ir.ops.record import (
     Approximation,
     Attention,
     Convolution,
+    CustomGradient,
     Elementwise,
     Extern,
     Gather,
@@ -138,6 +139,16 @@ class Persistence:
     slab_row: int = 0  # if not 0, the length of rows that go through `codegen/slabs.py`
 
 
+@dataclass(frozen=True)
+class GradientMark:
+    """An op of ir/ops/custom_gradients.py that follows a tensor, once its gradient is taken."""
+
+    name: str
+    operands: tuple[Value, ...]  # after the tensor itself
+    dims: tuple[int, ...]
+    amounts: tuple[int, ...]
+
+
 @dataclass(eq=False, repr=False)
 class Scalar:
     """A constant, a run-time number, or arithmetic on those.
@@ -171,6 +182,7 @@ class Tensor:
     is_view: bool = False  # whether its allocation lies in its operand's memory
     # In a model: the strides that the array library would give it, if it is stored with others.
     eager_strides: tuple[int, ...] | None = None
+    gradient_mark: GradientMark | None = None
 
     def __post_init__(self) -> None:
         self.loop = LoopDomain.over(self.logical)
@@ -375,6 +387,10 @@ class Operation:
     @property
     def is_attention(self) -> bool:
         return isinstance(self.kind, Attention)
+
+    @property
+    def is_custom_gradient(self) -> bool:
+        return isinstance(self.kind, CustomGradient)
 
     @property
     def is_extern(self) -> bool:

@@ -29,6 +29,10 @@ def allocate(tensor: Tensor, definition: Operation) -> None:
                 "updated in place, because its elements share memory: copy it first"
             )
         tensor.allocation = target.layout.on(dict(zip(target.axes, tensor.axes, strict=True)))
+    elif definition.is_custom_gradient:
+        operand = definition.tensor_inputs[0]
+        tensor.allocation = operand.layout.on(dict(zip(operand.axes, tensor.axes, strict=True)))
+        tensor.is_view = definition.name == "detach"  # the others follow a tensor that is new
     elif definition.may_view and not tensor.order and (view := _view(tensor, definition)):
         tensor.allocation, tensor.is_view = view, True
     else:

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from compiler.ir.dtypes import DataType
 from compiler.ir.graph import Tensor, Value, as_tensor
 from compiler.ir.operations import apply, apply_to_tensors, cast, compute, constant, size_of
+from compiler.ir.ops.custom_gradients import mark_gradient
 from compiler.ir.rescaling import deviation_scale, rescaled
 
 _MOST_TERMS = 2.0**40  # a mean's terms are divided by this, so that their sum cannot overflow
@@ -45,4 +46,7 @@ def spread(x: Tensor, axes: Sequence[int]) -> tuple[Value, Tensor, Value]:
     # Where the squares overflow, so does the excess, and their difference would be NaN.
     excess = compute("where", apply("isinf", [squares], DataType.Bool), zero, excess)
     squares = compute("maximum", compute("sub", squares, excess), zero)
-    return rescaled(rescaled(squares, inverse), inverse), as_tensor(corrected), count
+    squares = rescaled(rescaled(squares, inverse), inverse)
+    mark_gradient(corrected, "mean", [x], axes)
+    mark_gradient(squares, "squared_deviations", [x, corrected], axes)
+    return squares, as_tensor(corrected), count

@@ -28,11 +28,13 @@ def replay(
     outputs: Sequence[Tensor],
     measure: Callable[[int | Value], int] | None = None,
     keep_schedule: bool = False,
+    keeps_gradients: bool = False,
 ) -> Fusion:
     """The fusion that computes `outputs`, with each key of `inputs` replaced by its value.
 
     The new inputs have sizes and allocation domains, and so every tensor gets them. `measure` makes
-    an int of each amount, unless they are ints already.
+    an int of each amount, unless they are ints already. Custom gradients are dropped, unless it
+    `keeps_gradients`.
     """
     copies = dict(inputs)
 
@@ -45,6 +47,9 @@ def replay(
 
     operations = operations_for(outputs, inputs.__contains__)
     for operation in operations:
+        if operation.is_custom_gradient and not keeps_gradients:
+            copies[operation.output] = copy_of(operation.inputs[0])
+            continue
         try:
             amounts = [
                 measure(copy_of(each) if isinstance(each, Scalar) else each) if measure else each

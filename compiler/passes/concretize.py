@@ -42,6 +42,7 @@ def concretize(
     arguments: Sequence[object],
     keep_schedule: bool = False,
     sizes: Sizes | None = None,
+    keeps_gradients: bool = False,
 ) -> Fusion:
     """A copy of a fusion with the sizes and strides of `arguments`, which may be formulas.
 
@@ -59,7 +60,9 @@ def concretize(
             inputs[value] = Scalar(value.dtype)
             if isinstance(argument, Number | Formula):
                 numbers[inputs[value]] = at(argument) if isinstance(argument, Formula) else argument
-    concrete = replay(inputs, fusion.outputs, _Amounts(numbers, at).measure, keep_schedule)
+    concrete = replay(
+        inputs, fusion.outputs, _Amounts(numbers, at).measure, keep_schedule, keeps_gradients
+    )
     _seed(concrete)
     return concrete
 

@@ -13,6 +13,7 @@ import numpy as np
 from compiler.errors import InputError
 from compiler.ir.tf32 import Tf32
 from compiler.runtime.arrays import CuPy, Library, NumPy, PyTorch, library_of
+from compiler.runtime.arrays.pytorch import tracked_places
 from compiler.runtime.cuda import cuda_device
 from compiler.runtime.device import Device
 from compiler.runtime.host import HostDevice
@@ -24,7 +25,7 @@ class _Signatures(dict[type, Callable[[object], Hashable]]):
     def __missing__(self, kind: type) -> Callable[[object], Hashable]:
         signature: Callable[[object], Hashable] = repr  # a flag, which a trace may branch on
         if library := library_of(kind):
-            signature = library.signature
+            signature = type if library.is_wrapper(kind) else library.signature
         elif issubclass(kind, (int, float, complex, np.number)) and not issubclass(
             kind, (bool, Enum)
         ):
@@ -36,6 +37,10 @@ class _Signatures(dict[type, Callable[[object], Hashable]]):
 SIGNATURES = _Signatures()
 
 
+def signature_of(arguments: Sequence[object]) -> tuple[Hashable, ...]:
+    return (*[SIGNATURES[type(each)](each) for each in arguments],)
+
+
 @dataclass(frozen=True)
 class Call:
     """A call's arguments, with an `ArraySpec` in place of each array."""
@@ -45,6 +50,7 @@ class Call:
     allows_tf32: Tf32 = Tf32.NOWHERE
     uses: int = 0  # how often it runs in each step of a compiled model, if it is part of one
     classes: tuple[type, ...] = ()  # the types of the real arguments
+    tracked: tuple[int, ...] = ()  # the places of the arguments whose gradients may be wanted
 
 
 def describe_call(arguments: Sequence[object], device: object = None) -> Call:
@@ -72,7 +78,13 @@ def describe_call(arguments: Sequence[object], device: object = None) -> Call:
     (library,) = holders
     if device is not None and _gpu_number(device, library.gpu or 0) != library.gpu:
         raise InputError(f"the device {device} was asked for, but the arrays are {library}")
-    return Call(library, tuple(described), library.allows_tf32(), classes=classes)
+    return Call(
+        library,
+        tuple(described),
+        library.allows_tf32(),
+        classes=classes,
+        tracked=tracked_places(arguments),
+    )
 
 
 def _gpu_number(device: object, current: int) -> int | None:

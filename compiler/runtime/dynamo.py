@@ -1,11 +1,12 @@
-"""Keeps `torch.compile` from tracing the compiler. A fusion runs between two of its graphs."""
+"""Tells Dynamo how to treat our functions, by marks that need no import of PyTorch."""
 
 from __future__ import annotations
 
+import functools
 import sys
 from collections.abc import Callable
-from types import CodeType
-from typing import TypeVar
+from types import CodeType, FunctionType
+from typing import TypeVar, cast
 
 Function = TypeVar("Function", bound=Callable[..., object])
 
@@ -20,6 +21,29 @@ def untraced(function: Function) -> Function:
     vars(function)["_torchdynamo_disable"] = True  # so that a caller's graph ends here
     _waiting.append(function.__code__)
     return function
+
+
+def traced_as(replacement: Callable[..., object]) -> Callable[[Function], Function]:
+    """Marks a function that Dynamo skips as `untraced` does, and whose callers inline another."""
+
+    def mark(function: Function) -> Function:
+        vars(function)["_torchdynamo_inline"] = replacement
+        _waiting.append(function.__code__)
+        return function
+
+    return mark
+
+
+def constant(function: Function) -> Function:
+    """Marks a function that Dynamo calls while it traces, as `assume_constant_result` does."""
+
+    @functools.wraps(function)
+    def plain(*arguments: object) -> object:  # since Dynamo would look inside a cache's wrapper
+        return function(*arguments)
+
+    marked = function if isinstance(function, FunctionType) else plain
+    vars(marked)["_dynamo_marked_constant"] = True
+    return cast(Function, marked)
 
 
 def tell_dynamo() -> None:

@@ -7,6 +7,7 @@ one plan serves all their values.
 from __future__ import annotations
 
 import copy
+import functools
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -21,8 +22,9 @@ from compiler.ir.guards import Guards
 from compiler.ir.symbols import Formula, Sizes, Symbol
 from compiler.passes.concretize import sizing_inputs
 from compiler.pipeline import Plan
-from compiler.runtime.arguments import SIGNATURES, Call, describe_call
-from compiler.runtime.arrays import Array, Library
+from compiler.runtime.arguments import Call, describe_call, signature_of
+from compiler.runtime.arrays import Array, Library, library_of
+from compiler.runtime.arrays.pytorch import is_traced
 from compiler.runtime.dynamo import untraced
 from compiler.runtime.explanation import Explanation, explain
 from compiler.runtime.generalizing import History
@@ -31,7 +33,6 @@ from compiler.runtime.linker import Definition, Linker, TracedCall
 from compiler.runtime.plan_cache import (
     Linked,
     PlanCache,
-    Signature,
     remember,
     with_hooks,
     without_collections,
@@ -49,6 +50,7 @@ class Executor:
         params: SegmentParams | None = None,
         whole: str | None = None,
         device: object = None,
+        backward_params: SegmentParams | None = None,
     ) -> None:
         """Takes `define`, which gives the graph for a call, and any parameters set by hand.
 
@@ -56,16 +58,20 @@ class Executor:
         planned for each set of sizes.
         """
         self._define = define
-        self._linker = Linker(_checked_copy({} if params is None else params), whole)
+        self._linker = Linker(_checked_copy(params), whole, _checked_copy(backward_params))
         self._device = device
         self._histories: dict[Hashable, History] = {}  # by the signature without its sizes
-        self._built: dict[Hashable, Run] = {}  # by pattern and graph
-        self.plans = PlanCache(_signature, self._link)
+        self._built: dict[
+            Hashable, tuple[Run, tuple[int, ...]]
+        ] = {}  # by pattern and graph, with the guards
+        self._traced_calls: dict[Hashable, Any] = {}  # those that were made under a tracer
+        self.plans = PlanCache(signature_of, self._link)
 
     def redefined(self, define: Callable[[Call], Definition]) -> Executor:
         """An executor for a program that may have changed. An equal graph keeps its plan."""
         twin = copy.copy(self)
-        twin._define, twin.plans = define, PlanCache(_signature, twin._link)
+        twin._define, twin.plans = define, PlanCache(signature_of, twin._link)
+        twin._traced_calls = {}
         return twin
 
     @untraced
@@ -76,7 +82,13 @@ class Executor:
     def explain(self, arguments: Sequence[object]) -> Explanation:
         """The plan that these sizes have or would get, with what is tuned and built by now."""
         with without_collections():
-            return explain(self._linker.fresh_plan(self._generalized(arguments)[0], arguments))
+            traced, _ = self._generalized(arguments)
+            if traced.call.tracked and not self._linker.whole:
+                call = _autograd().DifferentiableCall(traced, self._linker)
+                if call.gives_gradients:
+                    explanation: Explanation = call.explain()
+                    return explanation
+            return explain(self._linker.fresh_plan(traced, arguments))
 
     def planned(self, arguments: Sequence[object]) -> tuple[Plan, Library, Definition]:
         """Plans for a call's very sizes without building or running it, for `link`.
@@ -105,7 +117,7 @@ class Executor:
         inputs += [] if seed is None else [library.download(seed)]
         traced, _ = self._generalized(arguments)
         traced = replace(traced, definition=replace(traced.definition, finish=list))
-        run = self._linker.runner(traced, arguments, lambda: seed)
+        run = self._linker.runner(traced, lambda: seed)
         return fusion, definition.finish, inputs, run(*arguments)
 
     def _describe(self, arguments: Sequence[object]) -> Call:
@@ -116,13 +128,14 @@ class Executor:
     def _trace(self, call: Call, sizes: Sizes) -> TracedCall:
         with Guards(sizes).recording() as guards:
             definition = self._define(call)
-        call = replace(call, arguments=(*call.arguments, *definition.numbers))
+        added = (call.library.describe(e) if library_of(type(e)) else e for e in definition.numbers)
+        call = replace(call, arguments=(*call.arguments, *added))
         return TracedCall(definition, call, sizes, guards.conditions)
 
     def _generalized(self, arguments: Sequence[object]) -> tuple[TracedCall, History]:
         """Traces a call with symbols for the sizes that vary, and for ints that decide sizes."""
         call = self._describe(arguments)
-        history = self._histories.get(without_sizes(_signature(arguments)))
+        history = self._histories.get(without_sizes(signature_of(arguments)))
         history = History.after(None if self._linker.whole else history, call.arguments)
         general, sizes = history.generalized(call.arguments)
         traced = self._trace(replace(call, arguments=general), sizes)
@@ -131,39 +144,62 @@ class Executor:
             if (
                 fusion.inputs[place].dtype is DataType.Int
                 and type(value := described[place]) is int
+                and place not in traced.definition.fixed
             ):
                 sizes[f"k{place}"], described[place] = value, Formula.of(Symbol(f"k{place}"))
         return replace(traced, call=replace(traced.call, arguments=tuple(described))), history
 
     def _link(self, arguments: Sequence[object]) -> Linked:
+        if is_traced(arguments):
+            call = _autograd().call_under_a_tracer
+            return Linked(
+                functools.partial(call, self._define, self._linker, self._traced_calls),
+                is_kept=False,
+            )
         traced, history = self._generalized(arguments)
-        kind, numbers = without_sizes(_signature(arguments)), traced.definition.numbers
+        kind, numbers = without_sizes(signature_of(arguments)), traced.definition.numbers
         whole = traced.pattern()
         key: Any = (
             kind,
             *whole.arrays.values(),
             *whole.numbers.values(),
             traced.assumed,
+            traced.call.tracked,
             traced.definition.key,
         )
-        if (built := self._built.get(key)) is None:
-            built = self._linker.runner(traced, (*arguments, *numbers))
-            remember(self._built, key, built)
+        if (found := self._built.get(key)) is None:
+            remember(self._built, key, found := self._build(traced))
+        built, traced = found[0], replace(traced, assumed=found[1])
         remember(self._histories, kind, history)
         run = (lambda *given: built(*given, *numbers)) if numbers else built
-        taken = history.first_sizes(traced.call.arguments)
-        pattern = replace(traced.pattern(len(arguments)), taken=taken)
+        taken = history.first_sizes(traced.call.arguments[: len(arguments)])
+        pattern = traced.pattern(len(arguments))
+        fixed: dict[int, Any] = {
+            place: traced.call.arguments[place] for place in traced.definition.fixed
+        }
+        pattern = replace(pattern, numbers={**pattern.numbers, **fixed}, taken=taken)
         fits = pattern.test(list(pattern.arrays)) if pattern.is_general else None
         return Linked(
             with_hooks(run), call_guard(arguments, pattern), pattern.library.mode_reader(), fits
         )
 
+    def _build(self, traced: TracedCall) -> tuple[Run, tuple[int, ...]]:
+        """The function for a kind of call, and the guards that its calls must meet."""
+        if not traced.call.tracked:
+            return self._linker.runner(traced), traced.assumed
+        call = _autograd().DifferentiableCall(traced, self._linker)
+        return call.runner(), call.conditions
 
-def _signature(arguments: Sequence[object]) -> Signature:
-    return (*[SIGNATURES[type(each)](each) for each in arguments],)
+
+def _autograd() -> Any:
+    """The package for gradients and tracers. It imports PyTorch, so it waits for such a call."""
+    from compiler.runtime import autograd
+
+    return autograd
 
 
-def _checked_copy(params: SegmentParams) -> SegmentParams:
+def _checked_copy(params: SegmentParams | None) -> SegmentParams:
+    params = {} if params is None else params
     if not isinstance(params, Mapping) or not all(
         type(index) is int and isinstance(each, Mapping) for index, each in params.items()
     ):

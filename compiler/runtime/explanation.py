@@ -61,6 +61,9 @@ class Explanation:
     # If its sizes vary: each symbol's value in this call, and the conditions that the plan needs.
     symbols: dict[str, int] = field(default_factory=dict)
     guards: tuple[str, ...] = field(default=(), repr=False)
+    # If some argument requires a gradient: the backward pass, or else why there can be none.
+    backward: Explanation | None = field(default=None, repr=False)
+    no_backward: str | None = None
 
     def __str__(self) -> str:
         count = len(self.segments)
@@ -68,7 +71,10 @@ class Explanation:
         if self.symbols:
             heading += f", for any sizes like {format_params(self.symbols)}"
         segments = [f"segment {index}: {each}" for index, each in enumerate(self.segments)]
-        return "\n".join([heading, *segments])
+        backward = self.backward or self.no_backward
+        return "\n".join(
+            [heading, *segments, *([f"backward pass: {backward}"] if backward else [])]
+        )
 
 
 def explain(plan: Plan) -> Explanation:

@@ -33,9 +33,9 @@ def call_guard(arguments: Sequence[object], pattern: Pattern) -> CallGuard:
         if place not in pattern.arrays:
             scope[f"kind{place}"] = type(argument)
             tests.append(f"type(a{place}) is kind{place}")
-            if SIGNATURES[type(argument)] is repr:
-                scope[f"text{place}"] = repr(argument)
-                tests.append(f"repr(a{place}) == text{place}")
+            if (signature := SIGNATURES[type(argument)]) is not type:
+                scope[f"signature{place}"], scope[f"known{place}"] = signature, signature(argument)
+                tests.append(f"signature{place}(a{place}) == known{place}")
     return _guard(arguments, pattern, tests, scope)
 
 

@@ -30,7 +30,6 @@ from compiler.runtime.build import background
 from compiler.runtime.capture import capturable
 from compiler.runtime.disk import entries, keys
 from compiler.runtime.disk.pickling import UncacheableError
-from compiler.runtime.gradients import refusing_gradients
 from compiler.runtime.overlap import OverlapCheck
 from compiler.runtime.patterns import Pattern
 from compiler.runtime.plan_cache import announce
@@ -53,8 +52,8 @@ class Definition:
     # Takes two arguments' positions, and says whether the first is read after the second is
     # written.
     is_read_after: Callable[[int, int], bool] = lambda read, written: False
-    is_detached: bool = False  # whether the program itself switches gradients off
-    numbers: tuple[Number, ...] = ()
+    numbers: tuple[Any, ...] = ()  # and any arrays that the program itself makes from constants
+    fixed: tuple[int, ...] = ()  # the places of the number arguments whose values the trace read
     key: Hashable = None  # for one signature, equal keys mean the same graph and `finish`
 
 
@@ -71,8 +70,11 @@ class TracedCall:
         """What the plan expects of the first `count` arguments, or of all."""
         arguments: Sequence[Any] = self.call.arguments[:count]
         arrays = {n: each for n, each in enumerate(arguments) if isinstance(each, ArraySpec)}
-        sizing = (n for n in sizing_inputs(self.definition.fusion) if n < len(arguments))
-        return Pattern(self.call.library, arrays, {n: arguments[n] for n in sizing}, self.assumed)
+        places = sizing_inputs(self.definition.fusion)
+        numbers = {
+            n: each for n, each in enumerate(arguments) if n in places or type(each) is Formula
+        }
+        return Pattern(self.call.library, arrays, numbers, self.assumed)
 
 
 @dataclass(frozen=True)
@@ -81,29 +83,15 @@ class Linker:
 
     params: SegmentParams
     whole: str | None  # a scheduler that must take the entire fusion as one segment
+    backward_params: SegmentParams = field(default_factory=dict)
 
-    def runner(
-        self,
-        traced: TracedCall,
-        arguments: Sequence[object],
-        draw_seed: Callable[[], Array] | None = None,
-    ) -> Run:
-        """The function that runs any call of the same kind as this one."""
-        definition = traced.definition
-        tracked = [n for n, each in enumerate(arguments) if getattr(each, "requires_grad", False)]
-        if definition.is_detached or not tracked:
-            return self._build(traced, draw_seed)
-        run = self._build(replace(traced, definition=replace(definition, finish=list)), draw_seed)
-        run = refusing_gradients(run, definition.fusion, tracked, traced.call.library.module)
-        return lambda *given: definition.finish(run(*given))
-
-    def _build(self, traced: TracedCall, draw_seed: Callable[[], Array] | None) -> Run:
-        """Plans and links a call.
+    def runner(self, traced: TracedCall, draw_seed: Callable[[], Array] | None = None) -> Run:
+        """The function that launches the kernels of any call of the same kind as this one.
 
         The result switches to another program for a call in which arguments overlap, or the TF32
         setting has changed.
         """
-        library, overlaps = traced.call.library, _overlap_check(traced)
+        library, overlaps = traced.call.library, overlap_check(traced)
         # The user may allow TF32, or stop allowing it, between any two calls.
         follows_tf32 = Tf32.NOWHERE if library.gpu is None else _tf32_settings(traced)
 
@@ -142,7 +130,7 @@ class Linker:
         """A plan whose program copies any of these arguments that overlap a written one."""
         is_built = background.usable_mainloops(waits=traced.call.library.is_deterministic())
         plan = _FusionPlanner(self, traced).plan(traced.sizes, is_built)
-        overlaps = _overlap_check(traced)
+        overlaps = overlap_check(traced)
         copied = overlaps(arguments) if overlaps.is_needed else _NO_COPIES
         return replace(plan, program=_program(plan, copied))
 
@@ -154,8 +142,12 @@ class _FusionPlanner:
         self._whole, self._call, self._is_announced = linker.whole, traced.call, is_announced
         call, fusion = traced.call, traced.definition.fusion
         target = device_of(call.library).target
+        # The trace has put the effect of any other argument in the graph.
+        arguments = [
+            e if isinstance(e, ArraySpec | Formula | Number) else None for e in call.arguments
+        ]
         self._request = PlanRequest(
-            fusion, call.arguments, target, linker.params, call.allows_tf32, traced.assumed
+            fusion, arguments, target, linker.params, call.allows_tf32, traced.assumed
         )
 
     def key(self) -> str | None:
@@ -209,7 +201,7 @@ def _tf32_settings(traced: TracedCall) -> Tf32:
         )
 
 
-def _overlap_check(traced: TracedCall) -> OverlapCheck:
+def overlap_check(traced: TracedCall) -> OverlapCheck:
     fusion = traced.definition.fusion
     written = set(map(fusion.inputs.index, fusion.updates().values()))
     described = enumerate(traced.call.arguments)

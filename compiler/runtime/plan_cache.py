@@ -43,6 +43,7 @@ class Linked:
     mode: _OfArguments = lambda arguments: None
     # If it serves other sizes too: a test of the sizes of a call that is otherwise alike.
     fits: CallGuard | None = None
+    is_kept: bool = True  # if not, it serves only this call, as under a tracer
 
 
 class PlanCache:
@@ -71,7 +72,8 @@ class PlanCache:
         except RuntimeError:  # a sparse tensor has no strides, for one
             linked = None
         linked = linked or self._add(arguments)
-        self.latest = linked.guard, linked.run
+        if linked.is_kept:
+            self.latest = linked.guard, linked.run
         return linked.run
 
     def _known(self, arguments: Sequence[object]) -> Linked | None:
@@ -87,6 +89,8 @@ class PlanCache:
     def _add(self, arguments: Sequence[object]) -> Linked:
         with without_collections():
             linked = self._compile_for(arguments)
+        if not linked.is_kept:
+            return linked
         key, table = self._signature(arguments), self._general if linked.fits else self._exact
         key = without_sizes(key) if linked.fits else key
         read_mode, by_mode = table.get(key) or (linked.mode, {})

@@ -162,7 +162,6 @@ def test_an_error_gives_the_users_line():
     ("function", "arguments", "message"),
     [
         (lambda x: x if x > 0 else -x, [randn(1)], "cannot branch on them"),
-        (lambda x, n: x if n > 0 else -x, [randn(1), 3], "a number argument is a run-time value"),
         (lambda x: np.ones(1) + x, [randn(1)], "pass every array as an argument"),
         (lambda x: None, [randn(1)], "must return tensors"),
         (lambda x, y: x + y, [randn(1), np.ones(1)], "torch on the CPU, and argument 1 is numpy"),
@@ -175,7 +174,7 @@ def test_an_error_gives_the_users_line():
             [np.ones(1, np.uint8)],
             "300, which does not fit in uint8",
         ),
-        (lambda x: operator.iadd(x.T, 1), [randn(1)], "cannot be changed in place"),
+        (lambda x: operator.iadd(x.reshape(-1), 1), [randn(2, 2)], "cannot be changed in place"),
         (lambda x: operator.iadd(x > 0, 1.5), [randn(1)], "in place cannot store"),
         (lambda x: x + 1, [np.ones(1, np.uint16)], "uint16 is not supported"),
         (lambda x: x + 1, [np.ones(1, ">f4")], ">f4 is not supported"),
@@ -189,7 +188,7 @@ def test_bad_input_gets_a_message_that_names_the_cause(function, arguments, mess
         fuse(function)(*arguments)
 
 
-def test_a_fused_method_is_refused_and_a_class_may_hold_a_fused_function():
+def test_a_class_may_hold_a_fused_function_or_a_fused_method():
     class Layer:
         double = fuse(lambda x: x * 2)
 
@@ -198,5 +197,9 @@ def test_a_fused_method_is_refused_and_a_class_may_hold_a_fused_function():
             return x * 2
 
     np.testing.assert_array_equal(Layer().double(np.ones(2)), [2, 2])
-    with pytest.raises(FusionError, match="a method cannot be fused"):
-        Layer().method(np.ones(2))
+    np.testing.assert_array_equal(Layer().method(np.ones(2)), [2, 2])
+
+
+def test_a_branch_on_a_number_argument_follows_its_value():
+    signed = fuse(lambda x, n: x if n > 0 else -x)
+    assert [signed(np.ones(1), n).item() for n in (3, -1, 2, 3, -1)] == [1, -1, 1, 1, -1]

@@ -274,7 +274,7 @@ TENSOR, NUMBERS, GENERATOR = torch.ones(1), iter([1, 2]), np.random.default_rng(
         (lambda x: x * torch.empty(1).uniform_().item(), "uniform_"),
         (lambda x: x * torch.distributions.Beta(1, 1).sample().item(), "torch.distributions"),
         (lambda x: x * len(Path(__file__).read_text()), "read_text"),
-        (lambda x: x * 2 if hasattr(x, "strides") else x, r"\.strides of a ndarray"),
+        (lambda x: x * 2 if hasattr(x, "strides") else x, r"ndarray\.strides"),
     ],
 )
 def test_what_cannot_be_guarded_is_refused_at_its_line(function, cause):
@@ -342,13 +342,12 @@ def test_isinstance_answers_as_for_the_real_argument(x):
 
 
 @pytest.mark.parametrize(
-    "function",
-    [torch.relu, torch.nn.GELU(), torch.tensor, torch.Tensor, lambda x: torch.cat([x + 1, x])],
+    "function", [torch.relu, torch.nn.GELU(), torch.tensor, lambda x: torch.cat([x + 1, x])]
 )
 @pytest.mark.filterwarnings("ignore:To copy construct")
-def test_pytorchs_own_functions_are_refused(function):
-    with pytest.raises(FusionError, match=r"test_fuse_names.py:\d+: .*use operators and ops"):
-        fuse(lambda x: function(x))(torch.ones(2))
+def test_pytorchs_own_functions_may_be_outside_values(function):
+    x = torch.tensor([-1.0, 2.0])
+    torch.testing.assert_close(fuse(lambda x: function(x))(x), function(x))
 
 
 def test_an_iterator_in_a_container_moves_on():

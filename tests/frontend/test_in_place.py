@@ -97,14 +97,13 @@ def test_a_fused_function_returns_its_updated_argument_and_views_of_it():
     assert (flipped.tolist(), doubled.tolist()) == ([[2, 4], [4, 6]], [[4, 8], [8, 12]])
 
 
-def test_a_view_from_before_an_update_is_refused():
+def test_a_view_from_before_an_update_sees_it():
     def stale(x):
         row = x[0]
         x += 1
         return ops.neg(row)
 
-    with pytest.raises(FusionError, match="since changed in place"):
-        fuse(stale)(randn(2, 2))
+    assert fuse(stale)(torch.tensor([[1.0, 2], [3, 4]])).tolist() == [-2, -3]
 
 
 def test_autograd_notices_the_update():
@@ -160,7 +159,7 @@ def test_contiguous_is_a_view_where_pytorchs_is():
     same, copied = fuse(lambda x: (x.contiguous(), x.T.contiguous()))(x)
     assert same.data_ptr() == x.data_ptr() != copied.data_ptr()
     torch.testing.assert_close(copied, x.T.contiguous(), check_stride=True)
-    with pytest.raises(FusionError, match="a view of an argument cannot be changed"):
+    with pytest.raises(FusionError, match="a reshape of an argument cannot be changed"):
         fuse(lambda x: operator.iadd(x.contiguous(), 1))(x)
 
 

@@ -177,8 +177,8 @@ def test_a_definition_needs_no_tensor_input(device):
     ("function", "message"),
     [
         (lambda x: x[4], r"index 4 is out of range for axis 0 of \(4, 6\)"),
-        (lambda x: x[::-1], "step must be 1 or more"),
-        (lambda x: x[x > 0], "use ops.gather or ops.where"),
+        (lambda x: x[::0], "step"),
+        (lambda x: x[x > 0], "a mask would select .* use where"),
         (lambda x: x[0, 0, 0], "too many indices"),
         (lambda x: x.reshape(5, -1), r"cannot reshape \(4, 6\) to \(5, -1\): it has 24"),
         (lambda x: x.reshape(-1, -1), "only one size may be -1"),

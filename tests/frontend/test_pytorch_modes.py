@@ -4,7 +4,7 @@ from functools import partial
 
 import pytest
 import torch
-from torch._subclasses import FakeTensorMode
+from torch._subclasses import FakeTensor, FakeTensorMode
 from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing._internal.two_tensor import TwoTensor
@@ -30,15 +30,11 @@ def triple(h):
     return h
 
 
-def test_a_backward_pass_through_a_result_is_an_error(square, device):
+def test_a_warm_call_follows_whether_a_gradient_is_needed(square, device):
     x = torch.full([4], 3.0, device=device)
-    assert not square(x).requires_grad  # which warms the call up
+    assert not square(x).requires_grad
     x.requires_grad_()
-    assert square(x).tolist() == [9] * 4
-    with pytest.raises(FusionError, match=r"test_pytorch_modes.py:\d+: .* has no gradient"):
-        (x + square(x)).sum().backward()
-    with pytest.raises(FusionError, match="has no gradient"):
-        torch.autograd.grad((x + square(x)).sum(), x)
+    assert torch.autograd.grad((x + square(x)).sum(), x)[0].tolist() == [7] * 4
     with torch.no_grad():
         constant = square(x)
     (x * constant).sum().backward()
@@ -53,16 +49,15 @@ def test_only_the_results_that_a_gradient_would_pass_through_are_marked(device):
     x, other = randn(3, 3, device=device).requires_grad_(), randn(3, 3, device=device)
     doubled, view, *constants, product = several(x, other)
     assert not any(each.requires_grad for each in constants)
-    view.sum().backward()
-    assert x.grad.eq(1).all()
     doubled += 1
-    for each in (doubled, product):
-        with pytest.raises(FusionError, match="has no gradient"):
-            each.sum().backward()
+    (view + doubled + product).sum().backward()
+    torch.testing.assert_close(x.grad, 3 + other.sum(1).expand(3, 3))
 
 
-@pytest.mark.parametrize("part", [lambda h: h, lambda h: h[1:]], ids=["whole", "view"])
-def test_a_backward_pass_through_an_update_in_place_is_an_error(part, device):
+@pytest.mark.parametrize(
+    ("part", "expected"), [(lambda h: h, [4] * 4), (lambda h: h[1:], [1, 4, 4, 4])]
+)
+def test_an_updated_argument_takes_the_updates_history(part, expected, device):
     @fuse
     def accumulate(total, x):
         total += x
@@ -71,19 +66,15 @@ def test_a_backward_pass_through_an_update_in_place_is_an_error(part, device):
     h, total = x * 1, torch.zeros(4, device=device)
     triple(part(h))
     accumulate(part(total), part(x))
-    assert (h[-1], total[-1]) == (3, 1)
-    for each in (h, total):
-        with pytest.raises(FusionError, match="has no gradient"):
-            each.sum().backward()
+    (h + total).sum().backward()
+    assert (h + total).tolist() == x.grad.tolist() == expected
 
 
 def test_a_parameter_may_take_a_step_and_is_a_leaf_as_before(device):
     p, other = (torch.ones(4, device=device, requires_grad=True) for _ in range(2))
-    returned = triple(p)
+    triple(p)
     (p * p).sum().backward()
     assert p.grad.tolist() == [6] * 4
-    with pytest.raises(FusionError, match="has no gradient"):
-        returned.sum().backward()
     with pytest.raises(FusionError, match="no_grad"):
         fuse(lambda p, other: p.__iadd__(other))(p, other)
     assert p.tolist() == [3] * 4
@@ -92,11 +83,6 @@ def test_a_parameter_may_take_a_step_and_is_a_leaf_as_before(device):
 def dual(square, x):
     with forward_ad.dual_level():
         square(forward_ad.make_dual(x, x))
-
-
-def faked(square, x):
-    with FakeTensorMode(allow_non_fake_inputs=True):
-        square(x)
 
 
 def freed(square, x, start):
@@ -115,17 +101,37 @@ class Module(torch.nn.Module):
         return self.function(x)
 
 
-UNRUNNABLE = {
-    "make_fx": lambda f, x: make_fx(lambda x: f(x))(x),
-    "before dispatch": lambda f, x: make_fx(lambda x: f(x), pre_dispatch=True)(x),
-    "jit.trace": lambda f, x: torch.jit.trace(Module(f), x),
-    "export": lambda f, x: torch.export.export(Module(f), (x,)),
-    "vmap": lambda f, x: torch.vmap(f)(x[None]),
-    "grad": lambda f, x: torch.func.grad(lambda x: f(x).sum())(x),
+TRACERS = {
+    "make_fx": lambda f, x: make_fx(lambda x: f(x))(x + 1)(x),
+    "before dispatch": lambda f, x: make_fx(lambda x: f(x), pre_dispatch=True)(x + 1)(x),
+    "symbolic": lambda f, x: make_fx(lambda x: f(x), tracing_mode="symbolic")(x[:3])(x),
+    "export": lambda f, x: torch.export.export(Module(f), (x + 1,)).module()(x),
+    "vmap": lambda f, x: torch.vmap(f)(x[None])[0],
+    "grad": lambda f, x: torch.func.grad(lambda x: f(x).sum())(x) * 1.5,
     "functionalize": lambda f, x: torch.func.functionalize(f)(x),
+}
+
+
+@pytest.mark.parametrize("case", TRACERS)
+def test_a_tracer_sees_a_fusion_cold_and_warm(case, square, device):
+    x = torch.full([4], 3.0, device=device)
+    for _ in range(2):
+        assert TRACERS[case](square, x).tolist() == square(x).tolist() == [9] * 4
+
+
+def test_a_fake_tensor_gives_a_fake_result_cold_and_warm(square, device):
+    x = torch.full([4], 3.0, device=device)
+    for _ in range(2):
+        with FakeTensorMode(allow_non_fake_inputs=True):
+            of_real = square(x)
+        for each in (of_real, square(FakeTensorMode().from_tensor(x))):
+            assert (type(each), each.shape, each.device) == (FakeTensor, x.shape, x.device)
+        assert square(x).tolist() == [9] * 4
+
+
+UNRUNNABLE = {
+    "jit.trace": lambda f, x: torch.jit.trace(Module(f), x),
     "forward mode": dual,
-    "a fake mode": faked,
-    "a fake tensor": lambda f, x: f(FakeTensorMode().from_tensor(x)),
     "a wrapper": lambda f, x: f(TwoTensor(x, x)),
     "a ZeroTensor": lambda f, x: f(torch._efficientzerotensor(4, device=x.device)),
     "a freed storage": lambda f, x: freed(f, x, 0),
@@ -135,7 +141,7 @@ UNRUNNABLE = {
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("case", UNRUNNABLE)
-def test_a_tracer_or_a_tensor_without_memory_is_refused_cold_and_warm(case, square, device):
+def test_what_cannot_run_is_refused_cold_and_warm(case, square, device):
     x = torch.full([4], 3.0, device=device)
     for _ in range(2):
         with pytest.raises(FusionError, match=r"tracer|no memory|forward-mode"):
@@ -158,12 +164,11 @@ def test_a_dtensor_is_refused_on_a_warm_call(square):
         torch.distributed.destroy_process_group()
 
 
-def test_a_mode_that_only_watches_runs_and_does_not_open_the_way_for_a_tracer(square):
+def test_a_mode_that_only_watches_runs_and_hides_nothing_from_a_tracer(square):
     x = torch.full([4], 3.0)
     with FlopCounterMode(display=False):
         assert square(x).tolist() == [9] * 4
-    with pytest.raises(FusionError, match="tracer"):
-        make_fx(lambda x: square(x))(x)
+    assert make_fx(lambda x: square(x))(x)(x + 1).tolist() == [16] * 4
 
 
 def test_a_call_with_no_arrays_is_refused_under_a_tracer():
@@ -175,7 +180,7 @@ def test_a_call_with_no_arrays_is_refused_under_a_tracer():
 
 @pytest.mark.filterwarnings("error::UserWarning")
 @pytest.mark.parametrize("backend", ["eager", "aot_eager", "fusetune"])
-def test_torch_compile_runs_a_fusion_between_its_graphs(square, backend, device):
+def test_torch_compile_runs_a_fusion(square, backend, device):
     torch.compiler.reset()
     compiled = torch.compile(lambda x: square(x + 1) * 2, backend=backend)
     for n in (4, 4, 6, 9):
@@ -228,5 +233,4 @@ def test_a_function_that_switches_gradients_off_gives_a_constant(is_first_on, de
             constant(x), tracked(x)
     (constant(x) * x).sum().backward()
     assert x.grad.tolist() == [9] * 4
-    with pytest.raises(FusionError, match="no gradient"):
-        (tracked(x) * x).sum().backward()
+    assert torch.autograd.grad((tracked(x) * x).sum(), x)[0].tolist() == [27] * 4

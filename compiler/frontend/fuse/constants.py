@@ -34,7 +34,8 @@ class ChangingConstants:
     def lift(self, definition: Definition, state: object) -> Definition:
         """The definition with an input for each constant that changes. It edits the graph's ops.
 
-        `state` identifies the values of all that the function names. Within one state, constants
+        `state` identifies the values of all that the function names, and of the number arguments
+        that it has read. Within one state, constants
         differ only with the arguments' sizes, and stay constants.
         """
         operations = definition.fusion.operations()
@@ -43,11 +44,11 @@ class ChangingConstants:
         outline = tuple((op.name, *map(_can_lift, op.inputs)) for op in operations)
         last = self._seen.get(outline, _Seen(state, constants, frozenset()))
         changing = last.changing
-        if last.state is not state:
+        if last.state != state:
             changing |= {n for n, each in enumerate(constants) if each != last.constants[n]}
         remember(self._seen, outline, _Seen(state, constants, changing))
 
-        inputs, numbers = list(definition.fusion.inputs), []
+        inputs, numbers = list(definition.fusion.inputs), list(definition.numbers)
         for op, place in (uses[n] for n in sorted(changing)):
             constant = _constant(op, place)
             assert constant.constant is not None
@@ -56,7 +57,8 @@ class ChangingConstants:
             op.inputs = (*op.inputs[:place], inputs[-1], *op.inputs[place + 1 :])
         fusion = Fusion(inputs, definition.fusion.outputs)
         returned = repr(definition.finish(list(range(len(fusion.outputs)))))
-        key = structure(fusion), returned, definition.is_detached
+        layouts = tuple(each.shape for each in definition.numbers)
+        key = structure(fusion), returned, layouts
         return replace(definition, fusion=fusion, numbers=tuple(numbers), key=key)
 
 

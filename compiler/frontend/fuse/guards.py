@@ -21,7 +21,7 @@ import os
 import sys
 from argparse import Namespace
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from types import BuiltinMethodType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
@@ -61,9 +61,12 @@ class Guard:
     unguarded: Unguarded
 
 
-def guard_for(function: Callable[..., object]) -> Guard:
-    """A guard that holds for as long as a function's outside values stay as they are."""
-    writer = _GuardWriter(function)
+def guard_for(function: Callable[..., object], others: Iterable[object] = ()) -> Guard:
+    """A guard that holds for as long as a function's outside values stay as they are.
+
+    `others` are classes and functions that it may reach through its arguments.
+    """
+    writer = _GuardWriter(function, others)
     lines = [
         "try:",
         f"    return {' and '.join(writer.tests) or True}",
@@ -84,7 +87,7 @@ class _LocalChain(NamedTuple):
 class _GuardWriter:
     """Walks all that a function can reach, and collects the guard's `tests` as Python text."""
 
-    def __init__(self, function: Callable[..., object]) -> None:
+    def __init__(self, function: Callable[..., object], others: Iterable[object]) -> None:
         self.tests: dict[str, None] = {}
         self.unguarded = Unguarded()
         self.scope: dict[str, object] = {each.__name__: each for each in _HELPERS}
@@ -98,7 +101,8 @@ class _GuardWriter:
         self._is_reflective = False
         self._location: Location | None = None
 
-        self._enter(function)
+        for each in (function, *others):
+            self._enter(each)
         followed: set[tuple[int, _LocalChain]] = set()
         while self._pending:
             while self._pending:
@@ -123,11 +127,12 @@ class _GuardWriter:
             what = f"over {MAX_TESTS:,} outside values: pass those that it needs as arguments"
             raise refusal(what, self._location)
 
-    def _refuse(self, what: str) -> None:
+    def _refuse(self, what: str, name: str = "") -> None:
         """Marks the current line as an error if a trace reaches it. With no line, it raises."""
         if self._location is None:
             raise refusal(what, None)
-        self.unguarded.reads[self._location] = what
+        lines = self.unguarded.draws if values.is_pytorchs_draw(name) else self.unguarded.reads
+        lines[self._location] = what
 
     def _enter(self, value: object) -> None:
         """Guard what is inside a value too, unless that is done already."""
@@ -153,7 +158,7 @@ class _GuardWriter:
             self._local_chains |= dict.fromkeys(_local_parts(chain, self._location))
             for name in filter(values.is_unrepeatable, attributes):
                 self._refuse(
-                    f".{name}(), which may give new values each time: pass them as arguments"
+                    f".{name}(), which may give new values each time: pass them as arguments", name
                 )
             if chain.argument and (chain.root, chain.name) == (Root.GLOBAL, "type"):
                 self.unguarded.types.setdefault(self._location, set()).add(chain.argument)
@@ -198,7 +203,7 @@ class _GuardWriter:
         if values.is_array(value) and reads_contents:
             self._refuse(_NO_ARRAYS)
         elif what := values.why_unguardable(value):
-            self._refuse(f"{what}: pass its value as an argument")
+            self._refuse(f"{what}: pass its value as an argument", values.qualified_name(value))
         elif values.is_array(value):
             self._test(f"outline({text}) == {self._name(values.outline(value))}")
         else:

@@ -3,19 +3,23 @@
 from __future__ import annotations
 
 import enum
+import functools
+import inspect
 import operator
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 
 from compiler.errors import InputError, ProgramError
+from compiler.frontend.fuse import values
 from compiler.frontend.fuse.packing import Packing, is_intact, unflatten
-from compiler.frontend.traced import TRACED_CALL, Traced
+from compiler.frontend.spellings import spellings_of
+from compiler.frontend.traced import TRACE, Trace, Traced, writes
 from compiler.ir.array_spec import ArraySpec
 from compiler.ir.domain import AxisKind, IterDomain
 from compiler.ir.dtypes import DataType, Number
-from compiler.ir.graph import Fusion, Operation, Scalar, Tensor, Value, operations_for
+from compiler.ir.graph import Fusion, Scalar, Tensor, Value, as_tensor, operations_for
 from compiler.ir.operand import Operand
 from compiler.ir.operations import apply_to_tensors, update
-from compiler.ir.ops.record import Movement, Viewing
 from compiler.runtime.arguments import Call
 from compiler.runtime.arrays import NumPy
 from compiler.runtime.linker import Definition
@@ -30,71 +34,85 @@ def trace(
     Without a real `call` that they describe, the arrays count as NumPy's.
     """
     call = call or Call(NumPy(None), tuple(arguments))
-    token = TRACED_CALL.set(call)
+    spellings = spellings_of(call.library)
+    own = values.package_of(inspect.unwrap(function))
+    is_users = functools.cache(lambda package: package == own or not values.is_installed(package))
+    token = TRACE.set(state := Trace(call, spellings, is_users))
     try:
-        return _trace(function, arguments, call)
+        with spellings.active():
+            definition = _trace(function, arguments, state)
     finally:
-        TRACED_CALL.reset(token)
+        TRACE.reset(token)
+    read = {each for op in definition.fusion.operations() for each in op.inputs}
+    constants = {tensor: known for tensor, known in state.constants.items() if tensor in read}
+    with spellings.untraced():
+        arrays = tuple(map(call.library.upload, constants.values()))
+    fusion = Fusion([*state.inputs, *constants], definition.fusion.outputs)
+    return replace(definition, fusion=fusion, numbers=arrays, fixed=tuple(sorted(state.fixed)))
 
 
-def _trace(function: Callable[..., object], arguments: Sequence[object], call: Call) -> Definition:
+def _trace(
+    function: Callable[..., object], arguments: Sequence[object], state: Trace
+) -> Definition:
     pairs = list(map(_stand_in_for, arguments))
     inputs, stand_ins = [value for value, _ in pairs], [stand_in for _, stand_in in pairs]
-    for stand_in, real_class in zip(stand_ins, call.classes, strict=False):
+    state.inputs = inputs
+    for stand_in, real_class in zip(stand_ins, state.call.classes, strict=False):
         if isinstance(stand_in, Traced):
             stand_in._real_class = real_class
     args, kwargs = unflatten(stand_ins)
     result = function(*args, **kwargs)
     if not is_intact((args, kwargs), unflatten(stand_ins)):
         raise ProgramError(
-            "a fused function cannot change a list or a dict that it is given, since its caller "
-            "would not see that: update an array with += or its like, or return the new values"
+            "a fused function cannot change a list, a dict or an object that it is given, since "
+            "its caller would not see that: update an array with += or its like, or return the new "
+            "values"
         )
-    updates = {  # the arguments that `+=` or its like changed
-        final: update(final, target)
+    updates = {  # by the identity of each argument that `+=` or its like changed
+        id(stand_in): update(final, target)
         for target, stand_in in pairs
         if isinstance(target, Tensor) and isinstance(stand_in, Traced)
         if isinstance(final := stand_in._operand.rounded, Tensor) and final is not target
     }
     returned: list[Traced] = []
     finish = (lambda _: None) if result is None and updates else _collect_outputs(result, returned)
-    outputs = [_in_updated_memory(each, updates) for each in returned]
+    outputs = [_output_for(each, updates, state) for each in returned]
     fusion = Fusion(inputs, [*outputs, *updates.values()])
-    is_tracked = any(isinstance(e, Traced) and e._is_tracked for e in (*returned, *stand_ins))
-    is_detached = call.library.tracks_gradients() and not is_tracked
 
     def is_read_after(read: int, written: int) -> bool:
         """Whether an argument may be read once another has changed, as eager code would see."""
+        if read >= len(inputs):  # a constant
+            return False
         stand_in = stand_ins[written]
         assert isinstance(stand_in, Traced)
         assert stand_in._first_write is not None
         later = operations_for(fusion.outputs, {stand_in._first_write.value}.__contains__)
         return any(inputs[read] in operation.inputs for operation in later)
 
-    return Definition(fusion, finish, is_read_after, is_detached)
+    return Definition(fusion, finish, is_read_after)
 
 
-def _in_updated_memory(result: Traced, updates: Mapping[Tensor, Tensor]) -> Tensor:
+def _output_for(result: Traced, updates: Mapping[int, Tensor], state: Trace) -> Tensor:
     """The fusion's output for a returned value.
 
     An argument that was changed in place, or a view of one, is returned in the argument's memory.
+    A constant is copied, since the caller may write to it.
     """
-    output = result._operand.rounded
-    assert isinstance(output, Tensor)
-    views, base = [], output
-    while base not in updates and (view := base.definition) and _always_views(view):
-        views.append(view)
-        base = view.tensor_inputs[0]
-    if base not in updates:
-        return output
-    output = updates[base]
-    for view in reversed(views):
-        output = apply_to_tensors(view.name, [output], output.dtype, view.dims, view.amounts)
-    return output
-
-
-def _always_views(op: Operation) -> bool:
-    return isinstance(op.kind, Movement) and op.kind.viewing is Viewing.ALWAYS
+    output, steps = as_tensor(result._operand.rounded), result._view.steps if result._view else []
+    updated = updates.get(id(writes.base_of(result)))
+    if updated is not None and all(step.name != "flip" for step in steps):
+        for step in steps:
+            updated = apply_to_tensors(step.name, [updated], updated.dtype, step.dims, step.amounts)
+        return updated
+    base = output
+    while base.definition and (base.definition.may_view or base.definition.name == "detach"):
+        base = base.definition.tensor_inputs[0]
+    is_another = base in state.inputs and not writes.owner(result)._is_argument
+    return (
+        apply_to_tensors("set", [output], output.dtype)
+        if base in state.constants or is_another
+        else output
+    )
 
 
 def _stand_in_for(argument: object) -> tuple[Value, object]:
@@ -117,7 +135,7 @@ def _stand_in_for(argument: object) -> tuple[Value, object]:
 
 def _is_static(argument: object) -> bool:
     """Whether the trace sees an argument's own value, and not a stand-in."""
-    if isinstance(argument, tuple | list):
+    if isinstance(argument, tuple | list) and not isinstance(argument, Packing):
         return all(map(_is_static, argument))
     is_plain = isinstance(argument, Number | str | enum.Enum | Packing | None)
     return is_plain or DataType.named(argument) is not None

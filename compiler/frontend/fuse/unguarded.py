@@ -21,18 +21,21 @@ class Unguarded:
     """The lines of a function that read something which no guard can check."""
 
     reads: dict[Location, str] = field(default_factory=dict)  # what each line reads, in words
+    # The same for PyTorch's random numbers, which only a call on its tensors can follow.
+    draws: dict[Location, str] = field(default_factory=dict)
     types: dict[Location, set[str]] = field(default_factory=dict)  # the `x` of each `type(x)`
 
     @contextmanager
-    def refusing(self) -> Iterator[None]:
+    def refusing(self, follows_draws: bool) -> Iterator[None]:
         """Watches a trace with `sys.settrace`, and raises afterwards if it ran such a line."""
-        files, earlier = {file for file, _ in (*self.reads, *self.types)}, sys.gettrace()
+        reads = self.reads if follows_draws else self.draws | self.reads
+        files, earlier = {file for file, _ in (*reads, *self.types)}, sys.gettrace()
         errors: list[ProgramError] = []
 
         def watch(frame: FrameType, event: str, _: object) -> Any:
             location = frame.f_code.co_filename, frame.f_lineno
-            if event == "line" and location in self.reads:
-                errors.append(refusal(self.reads[location], location))
+            if event == "line" and location in reads:
+                errors.append(refusal(reads[location], location))
             if any(isinstance(frame.f_locals.get(n), Traced) for n in self.types.get(location, ())):
                 errors.append(refusal("an argument's type(): use isinstance", location))
             return watch if location[0] in files else None

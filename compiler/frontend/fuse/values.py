@@ -21,16 +21,19 @@ import numpy as np
 
 from compiler.runtime.arrays import CuPy, PyTorch, library_of
 
-_PLAIN = (numbers.Number, np.generic, np.dtype, str, bytes, enum.Enum, range, slice, PurePath)
+PLAIN = (numbers.Number, np.generic, np.dtype, str, bytes, enum.Enum, range, slice, PurePath)
 _INSTALLED = re.compile(r"[/\\](site|dist)-packages[/\\]")
 _UNREPEATABLE = re.compile(  # by qualified name: what may give another value each time
-    r"(_?random|secrets|uuid|(numpy|cupy)\.random|torch\.distributions)(\..*)?"
+    r"(_?random|secrets|uuid|(numpy|cupy)\.random)(\..*)?"
     r"|time\.(time|monotonic|perf_counter|process_time)(_ns)?|datetime\..*(now|today)"
-    r"|torch\.(rand\w*|normal|bernoulli|multinomial|poisson)|posix\.urandom"
+    r"|posix\.urandom"
     r"|builtins\.(input|globals|eval|exec)|_?io\.open"
 )
-_UNREPEATABLE_METHODS = re.compile(  # likewise, whatever they belong to
-    r"(uniform|normal|random|bernoulli|exponential)_|rvs|rsample|read_(text|bytes)"
+_UNREPEATABLE_METHODS = re.compile(r"rvs|read_(text|bytes)")  # likewise, whatever they belong to
+# PyTorch's random functions and methods, which become ops of the graph in a call on its tensors.
+_DRAWS = re.compile(
+    r"torch\.(rand\w*|normal|bernoulli|multinomial|poisson|distributions(\..*)?)"
+    r"|(uniform|normal|random|bernoulli|exponential)_|rsample"
 )
 _FEW_ELEMENTS = 64
 
@@ -42,7 +45,7 @@ def is_array(value: object) -> bool:
 def is_plain(value: object) -> bool:
     """Whether a value is immutable, and its `repr` tells it from any other."""
     is_from_pytorch = qualified_name(type(value)) in ("torch.dtype", "torch.device")
-    return value is None or issubclass(type(value), _PLAIN) or is_from_pytorch
+    return value is None or issubclass(type(value), PLAIN) or is_from_pytorch
 
 
 def is_container(value: object) -> bool:
@@ -68,11 +71,16 @@ def why_unguardable(value: object) -> str | None:
     if is_iterator(value):
         return "an iterator"
     name = qualified_name(value)
-    return f"{name}, which may give new values each time" if _UNREPEATABLE.fullmatch(name) else None
+    is_fresh = _UNREPEATABLE.fullmatch(name) or is_pytorchs_draw(name)
+    return f"{name}, which may give new values each time" if is_fresh else None
 
 
 def is_unrepeatable(method: str) -> bool:
-    return bool(_UNREPEATABLE_METHODS.fullmatch(method))
+    return bool(_UNREPEATABLE_METHODS.fullmatch(method)) or is_pytorchs_draw(method)
+
+
+def is_pytorchs_draw(name: str) -> bool:
+    return bool(_DRAWS.fullmatch(name))
 
 
 def qualified_name(value: Any) -> str:

@@ -21,6 +21,7 @@ from compiler.ir.operations import (
     size_of,
     size_scalar,
 )
+from compiler.ir.ops.custom_gradients import mark_gradient
 from compiler.ir.shapes import differ, format_shape
 from compiler.ir.sizes import divides, is_size
 
@@ -42,7 +43,9 @@ class Softmax:
         terms = pointwise("exp", pointwise("sub", scores, peak))
         total = reduced_keeping("sum", terms, dim)
         divisor = pointwise("where", pointwise("eq", total, 0.0), 1.0, total) if is_safe else total
-        return Softmax(pointwise("mul", terms, pointwise("reciprocal", divisor)), peak, total)
+        shares = pointwise("mul", terms, pointwise("reciprocal", divisor))
+        mark_gradient(shares, "softmax", [scores, peak, divisor], [dim])
+        return Softmax(shares, peak, total)
 
 
 def probabilities(scores: Tensor, peak: Tensor, log2_total: Value) -> Tensor:

@@ -15,6 +15,7 @@ from compiler.ir import operations
 from compiler.ir.dtypes import Category, DataType, Number
 from compiler.ir.graph import Scalar, Tensor, Value
 from compiler.ir.operand import Operand
+from compiler.ir.ops.custom_gradients import mark_gradient
 from compiler.ir.ops.pointwise import POINTWISE
 from compiler.ir.ops.record import Pointwise, Typing
 from compiler.runtime.arrays import as_dtype
@@ -95,8 +96,11 @@ class ElementwiseOps(ABC, Generic[Handle]):
     def clamp(
         self, x: Handle, lo: Handle | Number | None = None, hi: Handle | Number | None = None
     ) -> Handle:
-        x = x if lo is None else self.maximum(x, lo)
-        return x if hi is None else self.minimum(x, hi)
+        for is_upper, bound in enumerate((lo, hi)):
+            if bound is not None:
+                x = self._pointwise(POINTWISE["minimum" if is_upper else "maximum"], x, bound)
+                _mark_clamp(self._operand(x).value, is_upper)
+        return x
 
     def threshold(self, x: Handle, threshold: Handle | Number, value: Handle | Number) -> Handle:
         return self.where(self.le(x, threshold), self.cast(value, self._operand(x).dtype), x)
@@ -221,6 +225,14 @@ class ElementwiseOps(ABC, Generic[Handle]):
         if (dtype.is_float16 and is_rounded) or (is_compared and operand.dtype is dtype):
             value = operations.cast(value, dtype)
         return operations.cast(value, dtype.widened)
+
+
+def _mark_clamp(result: Value, is_upper: int) -> None:
+    """Gives the latest `minimum` or `maximum` before a value the gradient of a clamp."""
+    while (op := result.definition) and op.name not in ("minimum", "maximum"):
+        result = op.inputs[0]
+    if op:
+        mark_gradient(result, "clamp", op.inputs, amounts=[is_upper])
 
 
 def _refuse_wrapping(name: str, operands: Sequence[Operand], dtype: DataType) -> None:

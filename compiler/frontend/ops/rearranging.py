@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 
-from compiler.errors import ShapeError
+from compiler.errors import ArgumentTypeError, ShapeError
 from compiler.frontend.ops import lengths as n
 from compiler.frontend.ops.elementwise import Handle
 from compiler.frontend.ops.movement import MovementOps, Size, spread
@@ -12,12 +13,51 @@ from compiler.ir.building import counting, looked_up, pointwise
 from compiler.ir.domain import position, positions
 from compiler.ir.graph import Amount
 from compiler.ir.ops.views import TO_THE_END
-from compiler.ir.sizes import is_size
+from compiler.ir.sizes import ceil_div, equal, is_size
 
 _WHOLE: list[Amount] = [0, TO_THE_END, 1]  # the bounds of a slice
 
 
 class RearrangingOps(MovementOps[Handle]):
+    def stack(self, tensors: Sequence[Handle], dim: int = 0) -> Handle:
+        if not isinstance(tensors, Sequence) or not tensors:
+            raise ArgumentTypeError("stack takes a list of one or more tensors")
+        rank = self._tensor("stack", tensors[0]).rank + 1
+        place = position(dim, rank)
+        return self.cat(
+            [self.broadcast(each, [n == place for n in range(rank)]) for each in tensors], place
+        )
+
+    def split(
+        self, arg: Handle, split_size_or_sections: int | Sequence[Size[Handle]], dim: int = 0
+    ) -> tuple[Handle, ...]:
+        """Views of the parts with these lengths, or with one length and a last that may be less."""
+        tensor, given = self._tensor("split", arg), split_size_or_sections
+        place = position(dim, tensor.rank)
+        size, lengths = (
+            n.length_of(tensor, place),
+            self._amounts(given if isinstance(given, Sequence) else [given]),
+        )
+        if not isinstance(given, Sequence):
+            if not (is_size(size) and is_size(lengths[0]) and lengths[0] > 0):
+                raise ShapeError(
+                    "split by one length needs it above 0, and the axis's size known: give a list"
+                )
+            lengths *= max(int(ceil_div(size, lengths[0])), 1)
+        ends = list(itertools.accumulate([0, *lengths], n.plus))
+        if (
+            isinstance(given, Sequence)
+            and is_size(size)
+            and is_size(ends[-1])
+            and not equal(ends[-1], size)
+        ):
+            raise ShapeError(f"split's lengths add up to {ends[-1]}, and its axis has {size}")
+        before, after = _WHOLE * place, _WHOLE * (tensor.rank - 1 - place)
+        return tuple(
+            self._move("slice", arg, amounts=[*before, *own, 1, *after])
+            for own in itertools.pairwise(ends)
+        )
+
     def flip(self, arg: Handle, dims: int | Sequence[int]) -> Handle:
         rank = self._tensor("flip", arg).rank
         places = positions(spread([dims]), max(rank, 1))

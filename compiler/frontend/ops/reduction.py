@@ -7,8 +7,10 @@ from typing import TypeAlias
 
 from compiler.errors import ArgumentTypeError, DTypeError, ProgramError, ShapeError
 from compiler.frontend.ops.elementwise import Handle, accumulated_type
+from compiler.frontend.ops.lengths import as_scalar, product
 from compiler.frontend.ops.movement import MovementOps
 from compiler.frontend.ops.promotion import require_order
+from compiler.ir.building import pointwise
 from compiler.ir.domain import positions
 from compiler.ir.dtypes import DataType
 from compiler.ir.graph import Tensor, Value, as_tensor
@@ -23,6 +25,7 @@ from compiler.ir.operations import (
     constant,
     size_of,
 )
+from compiler.ir.ops.custom_gradients import mark_gradient
 from compiler.runtime.arrays import as_dtype
 
 Dims: TypeAlias = int | Sequence[int] | None
@@ -75,6 +78,48 @@ class ReductionOps(MovementOps[Handle]):
     ) -> Handle:
         return self._reduction("min", arg, dims if dim is None else dim, keepdim, dtype)
 
+    def mean(self, arg: Handle, dim: Dims = None, keepdim: bool = False) -> Handle:
+        values, axes = _with_axes("mean", self._floats("mean", arg), dim)
+        count = as_scalar(product([size_of(values, axis) for axis in axes]))
+        divisor = cast(cast(count, DataType.Double), values.dtype)
+        result = compute("truediv", _reduce("sum", values, axes), divisor)
+        return self._float_result(
+            _kept(result, axes) if keepdim and self._tensor("mean", arg).rank else result, arg
+        )
+
+    def std(
+        self, arg: Handle, dim: Dims = None, correction: float = 1, keepdim: bool = False
+    ) -> Handle:
+        return self._root(self._moments("std", arg, dim, correction, keepdim)[0])
+
+    def logsumexp(self, arg: Handle, dim: Dims, keepdim: bool = False) -> Handle:
+        if not self._operand(arg).dtype.is_inexact:
+            arg = self.cast(arg, DataType.Float)
+        require_order("logsumexp", self._operand(arg).dtype)
+        values, axes = _with_axes("logsumexp", self._floats("logsumexp", arg), dim)
+        peak = as_tensor(_kept(_reduce("max", values, axes), axes))
+        shift = pointwise("where", pointwise("isinf", peak), 0.0, peak)
+        total = _reduce("sum", pointwise("exp", pointwise("sub", values, shift)), axes)
+        result = compute("add", compute("log", _kept(total, axes)), shift)
+        mark_gradient(result, "logsumexp", [values])
+        if not (keepdim and self._tensor("logsumexp", arg).rank):
+            result = apply("squeeze", [result], result.dtype, axes)
+        return self._float_result(result, arg)
+
+    def any(self, arg: Handle, dim: Dims = None, keepdim: bool = False) -> Handle:
+        return self.gt(self._count(self.cast(arg, DataType.Bool), dim, keepdim), 0)
+
+    def all(self, arg: Handle, dim: Dims = None, keepdim: bool = False) -> Handle:
+        return self.eq(self._count(self.logical_not(arg), dim, keepdim), 0)
+
+    def _count(self, truths: Handle, dim: Dims, keepdim: bool) -> Handle:
+        return self._reduction("sum", truths, dim, keepdim, None)
+
+    def _root(self, squares: Handle) -> Handle:
+        """The square root that ends a norm or a deviation, whose gradient at 0 is 0."""
+        root = self.sqrt(squares)
+        return self.where(self.eq(root, 0), 0.0, root)
+
     def var(self, arg: Handle, dims: Dims, correction: float = 1, keepdim: bool = False) -> Handle:
         return self._moments("var", arg, dims, correction, keepdim)[0]
 
@@ -98,12 +143,14 @@ class ReductionOps(MovementOps[Handle]):
 
     def softmax(self, x: Handle, dim: int) -> Handle:
         values, dims = _with_axes("softmax", self._floats("softmax", x), dim)
-        powers = compute("exp", compute("sub", values, _kept(_reduce("max", values, dims), dims)))
+        peak = _kept(_reduce("max", values, dims), dims)
+        powers = compute("exp", compute("sub", values, peak))
         total = _reduce("sum", powers, dims)
         if self._operand(x).dtype.itemsize > 2:
             shares = compute("truediv", powers, _kept(total, dims))
         else:  # a reciprocal's extra rounding does not show, and the sum is at least 1
             shares = compute("mul", powers, _kept(compute("reciprocal", total), dims))
+        mark_gradient(shares, "softmax", [values, peak, _kept(total, dims)], dims)
         if self._tensor("softmax", x).rank == 0:
             shares = apply("squeeze", [shares], shares.dtype, dims)
         shares = apply("contiguous", [shares], shares.dtype)  # as PyTorch's is

@@ -6,52 +6,26 @@ Each takes ATen's own arguments. Its result is then cast to the dtype that PyTor
 from __future__ import annotations
 
 import functools
-import math
 from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
-from compiler.frontend.traced import TorchOperators, Traced, ops
+from compiler.frontend.traced import Traced, ops
+from compiler.frontend.traced.shapes import along, count, held, sizes, wide
 from compiler.ir.dtypes import DataType, Number
 from compiler.ir.graph import Scalar, Tensor, as_tensor
 from compiler.ir.operations import apply, constant
+from compiler.ir.ops.custom_gradients import mark_gradient
 from compiler.ir.ops.views import clamped
-from compiler.ir.sizes import ceil_div, dynamic
+from compiler.ir.sizes import ceil_div
 from compiler.runtime.arrays import as_dtype
 
 Operand: TypeAlias = Traced | Number
 Dims: TypeAlias = int | Sequence[int] | None
 
 
-class _Lookups(TorchOperators):
-    """ATen's gathers, for which a negative index is out of range."""
-
-    _indices_count_from_end = False
-
-
-lookups = _Lookups()
-
-
-def wide(x: Traced) -> Traced:
-    return x.to(x.dtype.widened)
-
-
 def narrowed(x: Traced, dtype: object) -> Traced:
     """Gives `x` a 16-bit dtype, but leaves its value in float32 until it is stored."""
     return ops._handle(ops._narrow_result(x._operand.value, as_dtype(dtype), keeps_type=True))
-
-
-def held(x: Traced) -> Tensor:
-    """The tensor of the graph that holds `x`, which for a narrow float may not be rounded yet."""
-    return as_tensor(x._operand.value)
-
-
-def sizes(x: Traced) -> list[int]:
-    return list(as_tensor(x._operand.value).shape) if x.ndim else []
-
-
-def count(x: Traced, dims: Sequence[int] | None) -> int:
-    """The number of elements along `dims`, as a run-time number, so that sizes share a kernel."""
-    return dynamic(math.prod(sizes(x) if dims is None else (sizes(x)[dim] for dim in dims)))
 
 
 def plus(a: Operand, sign: Callable[..., Traced], alpha: Operand, *factors: Operand) -> Traced:
@@ -162,28 +136,17 @@ def moments(
 
 def extreme(name: str) -> Callable[..., tuple[Traced, Traced]]:
     """The formula for `max.dim` or `min.dim`, which give the values and their positions."""
-    return lambda x, dim, keepdim=False: (
-        reduction(name)(x, dim, keepdim),
-        getattr(ops, f"arg{name}")(x, dim, keepdim),
-    )
 
+    def find(x: Traced, dim: int, keepdim: bool = False) -> tuple[Traced, Traced]:
+        values, places = (
+            reduction(name)(x, dim, keepdim),
+            getattr(ops, f"arg{name}")(x, dim, keepdim),
+        )
+        if x.ndim:  # the gradient goes to that position alone, and is not shared among ties
+            mark_gradient(held(values), "taken_at", [held(x), held(places)], [dim % x.ndim])
+        return values, places
 
-def reshaped(x: Traced, shape: Sequence[int]) -> Traced:
-    """A reshape, which is a squeeze and a broadcast if only axes of size 1 come or go.
-
-    The other axes then keep their identity, by which the schedulers match them.
-    """
-    old = sizes(x)
-    if old == list(shape):
-        return x
-    if [n for n in old if n != 1] != [n for n in shape if n != 1]:
-        return x.reshape(shape)
-    x = ops.squeeze(x, [axis for axis, n in enumerate(old) if n == 1])
-    return ops.broadcast(x, [n == 1 for n in shape])
-
-
-def expanded(x: Traced, shape: Sequence[int]) -> Traced:
-    return x if sizes(x) == list(shape) else ops.expand(x, shape)
+    return find
 
 
 def transposed(x: Traced, first: int = 0, second: int = -1) -> Traced:
@@ -205,11 +168,6 @@ def pieces(x: Traced, lengths: int | Sequence[int], dim: int = 0) -> list[Traced
         lengths = [lengths] * ceil_div(sizes(x)[dim], lengths)
     starts = (sum(lengths[:place]) for place in range(len(lengths)))
     return [sliced(x, dim, start, start + n) for start, n in zip(starts, lengths, strict=True)]
-
-
-def along(x: Traced, dim: int, rank: int) -> Traced:
-    """A vector as axis `dim` of a tensor of this rank, broadcast along the other axes."""
-    return ops.broadcast(x, [axis != dim % rank for axis in range(rank)])
 
 
 def filled(result: Tensor, value: Operand) -> Traced:
@@ -288,24 +246,3 @@ def running_extreme(name: str) -> Callable[[Traced, int], tuple[Traced, Traced]]
         return extremes, ops.cummax(ops.where((x == extremes) | ops.isnan(x), places, 0), dim)
 
     return scan
-
-
-def indexed(x: Traced, indices: Sequence[Traced | None]) -> Traced:
-    """`x[i, :, j]`, as one gather. If the indexed axes are not adjacent, the index's go first."""
-    given = {dim: index for dim, index in enumerate(indices) if index is not None}
-    position: Traced | None = None
-    are_inside: Traced | bool = True
-    for dim, index in given.items():
-        index, length = index.to(DataType.Int), count(x, [dim])
-        index = ops.where(index < 0, index + length, index)
-        position = index if position is None else position * length + index
-        if len(given) > 1:  # one that is out of range could add up to another element's position
-            are_inside = are_inside & (index >= 0) & (index < length)
-    assert position is not None
-    first = min(given) if max(given) - min(given) < len(given) else 0
-    if isinstance(are_inside, Traced):
-        position = ops.where(are_inside, position, -1)
-        others = [dim for dim in range(x.ndim) if dim not in given]
-        x = x.permute([*others[:first], *given, *others[first:]])
-        x = x.reshape([*sizes(x)[:first], -1, *sizes(x)[first + len(given) :]])
-    return lookups._take(x, position, first)

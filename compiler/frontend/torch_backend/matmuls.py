@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from compiler.frontend.torch_backend.formulas import sizes
 from compiler.frontend.traced import Traced, ops
+from compiler.frontend.traced.shapes import sizes
 from compiler.ir.dtypes import DataType
 from compiler.ir.graph import Tensor
 from compiler.ir.ops.scaled import BLOCK

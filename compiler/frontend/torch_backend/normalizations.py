@@ -7,8 +7,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from compiler.frontend.torch_backend.formulas import along, count, reshaped, sizes, wide
 from compiler.frontend.traced import Traced, ops
+from compiler.frontend.traced.shapes import along, count, reshaped, sizes, wide
 
 Results = tuple[Traced | None, ...]
 

@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
 
 from compiler.errors import FusionError
-from compiler.frontend.torch_backend.formulas import expanded, reshaped, sizes
 from compiler.frontend.torch_backend.table import TABLE
 from compiler.frontend.traced import Traced, ops
+from compiler.frontend.traced.shapes import expanded, reshaped, sizes
 from compiler.ir.array_spec import ArraySpec
 from compiler.ir.dtypes import DataType
 from compiler.ir.graph import Operation, Tensor, Value, as_tensor, operations_for
@@ -39,22 +39,36 @@ class AtenOp(Composite):
     def expand(
         self, op: Operation, operands: Sequence[Operand], in_two_steps: bool
     ) -> list[Operand | None]:
-        row, like = TABLE[self.op][1], op.outputs[0]
         args, kwargs = self.arguments.filled(map(Traced, operands))
-        if row.takes_result:
-            found = row.lower(like, *args)
-        else:
-            if self.family is Family.POINTWISE and like.dtype.is_floating:
-                args = _as_floats(args, like.dtype)
-            found = row.lower(*args, **kwargs, **({"in_two_steps": True} if in_two_steps else {}))
-        pairs = zip(found if self.returns_sequence else [found], op.outputs, strict=False)
-        results = [_like(*pair)._operand if type(pair[1]) is Tensor else None for pair in pairs]
+        kwargs |= {"in_two_steps": True} if in_two_steps else {}
+        likes = [each if type(each) is Tensor else None for each in op.outputs]
+        found = lowered(self.op, args, kwargs, likes, self.returns_sequence)
+        results = [None if each is None else each._operand for each in found]
         if self.family is Family.RANDOM:
             _seed([each.rounded for each in results if each], operands[-1].value)
         return results
 
 
-def _as_floats(args: tuple[Nested, ...], dtype: DataType) -> tuple[Nested, ...]:
+def lowered(
+    op: object,
+    args: Sequence[Nested],
+    kwargs: Mapping[str, Nested],
+    likes: Sequence[Tensor | None],
+    is_sequence: bool,
+) -> list[Traced | None]:
+    """Adds our ops for a call on stand-ins, by its row. Each result is like one of `likes`."""
+    (family, row), like = TABLE[op], likes[0]
+    if row.takes_result:
+        found = row.lower(like, *args)
+    else:
+        if family is Family.POINTWISE and like and like.dtype.is_floating:
+            args = _as_floats(args, like.dtype)
+        found = row.lower(*args, **kwargs)
+    pairs = zip(found if is_sequence else [found], likes, strict=False)
+    return [None if like is None else fitted(result, like) for result, like in pairs]
+
+
+def _as_floats(args: Sequence[Nested], dtype: DataType) -> Sequence[Nested]:
     """Casts a floating op's operands to its result's dtype, if no tensor among them is a float.
 
     Integers must become PyTorch's default float, which need not be ours.
@@ -65,10 +79,9 @@ def _as_floats(args: tuple[Nested, ...], dtype: DataType) -> tuple[Nested, ...]:
     return tuple(each.to(dtype) if isinstance(each, Traced) else each for each in args)
 
 
-def _like(result: Traced | None, like: Value) -> Traced:
+def fitted(result: Traced | None, wanted: Tensor) -> Traced:
     """A formula's result, with the dtype and the shape that eager PyTorch gives it."""
-    wanted = as_tensor(like)
-    if result is None or not elements(wanted):
+    if result is None or not (elements(wanted) or sizes(result) == list(wanted.shape)):
         return ops.full(wanted.shape, 0, wanted.dtype)
     if not result._is_tensor:
         return ops.full(wanted.shape, result, wanted.dtype)

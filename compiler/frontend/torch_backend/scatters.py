@@ -2,21 +2,13 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 
 from compiler.frontend.ops.bags import Bags
-from compiler.frontend.torch_backend.formulas import (
-    Operand,
-    along,
-    count,
-    expanded,
-    held,
-    lookups,
-    sizes,
-    wide,
-)
+from compiler.frontend.torch_backend.formulas import Operand
 from compiler.frontend.traced import Traced, ops
+from compiler.frontend.traced.operators import lookups
+from compiler.frontend.traced.shapes import along, count, expanded, held, sizes, wide
 from compiler.ir.dtypes import DataType
 from compiler.ir.graph import Tensor
 from compiler.ir.ops.reductions import REDUCTIONS
@@ -71,40 +63,6 @@ def index_filled(x: Traced, dim: int, index: Traced, value: Operand) -> Traced:
     x, index = _with_axes(x, index)
     marks = ops.scatter(ops.full([sizes(x)[dim]], False, DataType.Bool), index, True, 0)
     return ops.where(along(marks, dim, x.ndim), ops.cast(value, x.dtype), x)
-
-
-def put(
-    x: Traced, indices: Sequence[Traced | None], values: Traced, accumulate: bool = False
-) -> Traced:
-    """`x[i, :, j] = values`. The index is flattened, and lies along the first indexed axis."""
-    given = {dim: index for dim, index in enumerate(indices) if index is not None}
-    (first, *others), values = given, values.to(x.dtype)
-    if (mask := given[first]).dtype.itemsize == 1:
-        mask = mask.to(DataType.Bool).reshape([*sizes(mask), *[1] * (x.ndim - first - mask.ndim)])
-        value = values.reshape([]) if values.ndim else values
-        return ops.where(mask, x + value if accumulate else value, x)
-    shape = _broadcast_shape(list(given.values()))
-    kept = [size for dim, size in enumerate(sizes(x)) if dim not in given]
-    place = first if max(given) - first < len(given) else 0  # of the index's axes in the values
-    if values.ndim > (rank := len(kept) + len(shape)):
-        values = values.reshape(sizes(values)[values.ndim - rank :])
-    values = expanded(values, [*kept[:place], *shape, *kept[place:]])
-    values = values.reshape([*kept[:place], math.prod(shape), *kept[place:]])
-    order = [axis for axis in range(values.ndim) if axis != place]
-    values = values.permute([*order[:first], place, *order[first:]])
-    values = ops.broadcast(values, [dim in others for dim in range(x.ndim)])
-    flat = (expanded(index, shape).reshape([math.prod(shape)]) for index in given.values())
-    positions = [along(each, first, x.ndim) for each in flat]
-    return ops._indexed_store(
-        "index_put", x, [*given], positions, values, "add" if accumulate else None
-    )
-
-
-def _broadcast_shape(tensors: Sequence[Traced]) -> list[int]:
-    total = tensors[0]
-    for each in tensors[1:]:
-        total = total + each
-    return sizes(total)
 
 
 def why_not_put(

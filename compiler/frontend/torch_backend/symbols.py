@@ -140,12 +140,17 @@ class Bindings:
             self._bound.setdefault(symbol, Formula.of(Symbol(f"k_{symbol}")))
             self._examples.setdefault(symbol, sympy.Integer(0))
 
+    def bind(self, expression: sympy.Expr, name: str, value: int) -> None:
+        """Makes an expression stand for one of our symbols, which has this value in the call."""
+        self._bound[expression] = Formula.of(Symbol(name))
+        self.sizes[name], self._examples[expression] = value, sympy.Integer(value)
+
     def _bind(self, expression: sympy.Expr, value: int) -> None:
         self._bound[expression], self._examples[expression] = value, sympy.Integer(value)
         if value not in (0, 1):
             fresh = f"{'s' if value > 0 else 'k'}{len(self.sizes)}"
             name = next((each for each, own in self.sizes.items() if own == value), fresh)
-            self.sizes[name], self._bound[expression] = value, Formula.of(Symbol(name))
+            self.bind(expression, name, value)
 
     def _knows(self, expression: sympy.Expr) -> bool:
         return not expression.xreplace(self._examples).free_symbols

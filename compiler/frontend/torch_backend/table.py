@@ -11,14 +11,19 @@ import torch
 
 from compiler.frontend.torch_backend import complex_numbers as c
 from compiler.frontend.torch_backend import formulas as f
+from compiler.frontend.torch_backend import (
+    fused,
+    own_ops,  # noqa: F401 (it registers them)
+)
 from compiler.frontend.torch_backend import matmuls as m
 from compiler.frontend.torch_backend import normalizations as norms
-from compiler.frontend.torch_backend import own_ops  # noqa: F401 (it registers them)
 from compiler.frontend.torch_backend import scatters as s
 from compiler.frontend.torch_backend import windows as w
 from compiler.frontend.torch_backend.attention import ops as attention
 from compiler.frontend.torch_backend.loss import chunk
-from compiler.frontend.traced import ops
+from compiler.frontend.traced.indexing import indexed, put
+from compiler.frontend.traced.operators import lookups, ops
+from compiler.frontend.traced.shapes import expanded, reshaped, sizes
 from compiler.ir.dtypes import DataType
 from compiler.ir.graph import Tensor, Value
 from compiler.ir.model import (
@@ -52,6 +57,7 @@ class Row:
     takes_result: bool = False  # then it gets the `Tensor` of its result first, and no keywords
     # From ATen's arguments, why PyTorch must run it.
     refuses: Callable[..., str | None] | None = None
+    avoids: Callable[..., str | None] | None = None  # and why PyTorch should, though we could
     fills: bool = False  # whether it fills with a number, which may be known only as it runs
     # If set, only so many operands are surely given. Later ones, and any results, may be absent.
     needs: int | None = None
@@ -141,12 +147,12 @@ def _scatters() -> Iterator[Row]:
     yield Row("scatter_add.default", functools.partial(s.scattered, reduce="sum"))
     yield Row("scatter_reduce.two", s.scatter_reduced)
     yield Row("index_reduce.default", s.index_reduced)
-    yield Row("index_add.default", f.lookups.index_add)
-    yield Row("index_copy.default", f.lookups.index_copy)
+    yield Row("index_add.default", lookups.index_add)
+    yield Row("index_copy.default", lookups.index_copy)
     yield Row("index_fill.int_Scalar index_fill.int_Tensor", s.index_filled)
-    yield Row("index_put.default _unsafe_index_put.default", s.put, refuses=s.why_not_put)
+    yield Row("index_put.default _unsafe_index_put.default", put, refuses=s.why_not_put)
     yield Row("embedding_dense_backward", s.embedding_gradient)
-    yield Row("histc.default", f.lookups.histc)
+    yield Row("histc.default", lookups.histc)
     yield Row(
         "_embedding_bag.default _embedding_bag_forward_only.default", s.embedding_bag, needs=3
     )
@@ -196,16 +202,16 @@ _ROWS: dict[Family, list[Row]] = {
     Family.VIEW: [
         _made(
             "alias detach view.default _unsafe_view squeeze unsqueeze",
-            lambda like, x, *_: f.reshaped(x, like.shape),
+            lambda like, x, *_: reshaped(x, like.shape),
         ),
-        Row("as_strided.default", lambda x, shape, *_: f.reshaped(x, shape), refuses=_no_reshape),
-        _made("expand", lambda like, x, *_: f.expanded(x, like.shape)),
+        Row("as_strided.default", lambda x, shape, *_: reshaped(x, shape), refuses=_no_reshape),
+        _made("expand", lambda like, x, *_: expanded(x, like.shape)),
         Row("permute", lambda x, dims: x.permute(dims) if x.ndim else x, primitive="permute"),
         Row("t.default transpose.int", f.transposed, primitive="permute"),
         Row("slice.Tensor", f.sliced),
         Row("select.int", lambda x, dim, index: ops.select(x, index, dim)),
         Row("split.Tensor split_with_sizes unsafe_split.Tensor unsafe_split_with_sizes", f.pieces),
-        Row("unbind.int", lambda x, dim=0: [ops.select(x, n, dim) for n in range(f.sizes(x)[dim])]),
+        Row("unbind.int", lambda x, dim=0: [ops.select(x, n, dim) for n in range(sizes(x)[dim])]),
     ],
     Family.SOURCE: [
         _filled("zeros.default zeros_like new_zeros", lambda *_: 0),
@@ -226,7 +232,8 @@ _ROWS: dict[Family, list[Row]] = {
         Row("mul", ops.mul, primitive="mul"),
         Row("rsqrt", ops.rsqrt, primitive="rsqrt"),
         *_same("floor_divide atan2 gcd lerp minimum maximum where.self"),
-        *_same("clamp_min:maximum clamp_max:minimum threshold"),
+        *_same("clamp_min:clamp threshold"),
+        Row("clamp_max", lambda x, max: ops.clamp(x, None, max)),
         Row("add", lambda a, b, alpha=1: f.plus(a, ops.add, alpha, b)),
         Row("sub", lambda a, b, alpha=1: f.plus(a, ops.sub, alpha, b)),
         Row("rsub", lambda a, b, alpha=1: f.plus(b, ops.sub, alpha, a)),
@@ -252,6 +259,7 @@ _ROWS: dict[Family, list[Row]] = {
         Row("silu_backward", f.silu_backward),
         Row("sigmoid_backward", lambda grad, y: grad * (1 - y) * y),
         Row("tanh_backward", lambda grad, y: grad * (1 - y * y)),
+        Row("fusetune.fusion.pointwise", fused.formula, fills=True),
         Row("fusetune.narrowed.default", f.narrowed),
         Row("fusetune.seeded_dropout.default", lambda x, p, seed: f.dropout(x, p, True, seed)),
         Row("fusetune.probabilities.default", attention.probabilities_formula),
@@ -264,7 +272,7 @@ _ROWS: dict[Family, list[Row]] = {
             lambda like, x, *_: x.to(like.dtype),
             primitive="cast",
         ),
-        _made("copy fill.Tensor", lambda like, _, x, *__: f.expanded(x.to(like.dtype), like.shape)),
+        _made("copy fill.Tensor", lambda like, _, x, *__: expanded(x.to(like.dtype), like.shape)),
     ],
     Family.MOVEMENT: [
         Row("cat.default", ops.cat),
@@ -282,21 +290,21 @@ _ROWS: dict[Family, list[Row]] = {
         Row("select_backward", f.spread_selection),
         Row(
             "as_strided_scatter.default",
-            lambda x, new, *_: f.reshaped(new, f.sizes(x)),
+            lambda x, new, *_: reshaped(new, sizes(x)),
             refuses=lambda x, _, *layout: _no_reshape(x, *layout),
         ),
         Row("slice_scatter", f.with_slice),
         Row("select_scatter", f.with_selection),
-        Row("embedding", lambda weight, index, *_: f.lookups._take(weight, index, 0)),
-        Row("index.Tensor _unsafe_index.Tensor", f.indexed, refuses=_masked),
+        Row("embedding", lambda weight, index, *_: lookups._take(weight, index, 0)),
+        Row("index.Tensor _unsafe_index.Tensor", indexed, refuses=_masked),
         Row(
             "index_select.default",
-            lambda x, dim, i: f.lookups.index_select(x, i, dim),
+            lambda x, dim, i: lookups.index_select(x, i, dim),
             refuses=_no_axes,
         ),
         Row(
             "gather.default",
-            lambda x, dim, i, **_: f.lookups.gather(x, i if i.ndim else i[None], dim),
+            lambda x, dim, i, **_: lookups.gather(x, i if i.ndim else i[None], dim),
             refuses=_no_axes,
         ),
     ],
@@ -332,13 +340,14 @@ _ROWS: dict[Family, list[Row]] = {
             refuses=w.why_not_floats,
         ),
         *(Row(f"{name}.default", f.running_extreme(name)) for name in ("cummax", "cummin")),
-        Row("sort.default sort.stable", ops.sort, refuses=_long_sort),
-        Row("topk.default", ops.topk, refuses=_long_selection, primitive="argsort"),
+        Row("sort.default sort.stable", ops.sort, avoids=_long_sort),
+        Row("topk.default", ops.topk, avoids=_long_selection, primitive="argsort"),
         *_scatters(),
         *(replace(row, primitive="window") for row in _windows()),
     ],
     # These have rows because PyTorch's decompositions are slow to trace in every layer.
     Family.NORMALIZATION: [
+        Row("fusetune.fusion.default", fused.formula, fills=True),
         Row("_softmax", norms.softmax),
         Row("_safe_softmax", attention.safe_softmax_formula),
         Row("fusetune.softmax.default", attention.softmax_formula),
@@ -368,7 +377,7 @@ _ROWS: dict[Family, list[Row]] = {
         Row(_ranks("conv#d.default"), w.dense, primitive="convolution"),
     ],
     Family.FUSION: [Row("fusetune.loss_chunk.default", chunk.formula)],
-    Family.UPDATE: [_made("copy_.default", lambda like, _, x, *__: f.expanded(x, like.shape))],
+    Family.UPDATE: [_made("copy_.default", lambda like, _, x, *__: expanded(x, like.shape))],
 }
 
 
@@ -429,17 +438,26 @@ def why_refused(
         results = leaves([results[0]], Tensor)
     if reason := next(filter(None, map(why_unfit, (*operands, *results))), None):
         return reason
-    is_complex = any(each.dtype.is_complex for each in (*operands, *results))
-    if is_complex and family is not Family.VIEW and str(op).split(".")[1] not in c.GENERATED:
-        return "fusetune does not generate it for complex numbers"
-    if any(type(each) is int and not -(2**63) <= each < 2**63 for each in args):
-        return "a number does not fit in int64"
     if family is Family.SOURCE and not all(
         is_dense(r.shape, r.strides) for r in leaves([*results], Tensor)
     ):
         return "its result has gaps in memory"
     if family is Family.UPDATE and operands[0].definition is not None:
         return "it writes to a part of an input"
+    reason = why_not_lowered(op, args, kwargs, results)
+    return reason or (row.avoids(*args, **kwargs) if row.avoids else None)
+
+
+def why_not_lowered(
+    op: object, args: Sequence[Nested], kwargs: Mapping[str, Nested], results: Sequence[Value] = ()
+) -> str | None:
+    """Why an op's row does not cover a call, wherever its tensors lie."""
+    (family, row), values = TABLE[op], (*leaves((args, kwargs), Value), *results)
+    is_complex = any(each.dtype.is_complex for each in values)
+    if is_complex and family is not Family.VIEW and str(op).split(".")[1] not in c.GENERATED:
+        return "fusetune does not generate it for complex numbers"
+    if any(type(each) is int and not -(2**63) <= each < 2**63 for each in args):
+        return "a number does not fit in int64"
     return row.refuses(*args, **kwargs) if row.refuses else None
 
 

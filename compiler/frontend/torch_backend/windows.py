@@ -17,9 +17,10 @@ from compiler.frontend.ops.windows.resampling import (
     resampled,
     resampling_gradient,
 )
-from compiler.frontend.torch_backend.formulas import sizes, sliced
+from compiler.frontend.torch_backend.formulas import sliced
 from compiler.frontend.torch_backend.own_ops import tap_type
 from compiler.frontend.traced import Traced, ops
+from compiler.frontend.traced.shapes import sizes
 from compiler.ir.dtypes import DataType
 from compiler.ir.graph import Tensor, as_tensor
 from compiler.ir.operations import cast_tensor

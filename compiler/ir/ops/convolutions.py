@@ -12,10 +12,11 @@ dilations. Only a scheduler makes an `implicit_gemm`, whose axes are in the orde
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from types import ModuleType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -26,6 +27,9 @@ from compiler.ir.graph import Amount, Operation, Tensor
 from compiler.ir.ops.record import Convolution, register
 from compiler.ir.reference import Values
 from compiler.ir.shapes import Request, differ, new_axis
+
+if TYPE_CHECKING:
+    from compiler.ir.terms import Term
 
 
 @dataclass(frozen=True)
@@ -97,5 +101,41 @@ def _gemm_axes(request: Request) -> Axes:
     return batch, *_result_sizes(request, slice(1, -1)), count
 
 
-register(Convolution(name="convolution", axes=_convolution_axes, reference=_convolved))
+def _gradients(op: Operation, g: Term, y: Term, images: Term, filters: Term) -> list[Term]:
+    g, slides = g.to(images.dtype), slides_of(op.amounts)
+    return [_of_images(g, images, filters, slides), _of_filters(g, images, filters, slides)]
+
+
+def _of_images(g: Term, images: Term, filters: Term, slides: Sequence[Slide]) -> Term:
+    """A convolution by the flipped filters, of the gradient with zeros between its strides."""
+    paddings, sides = [], range(2, images.rank)
+    for dim, slide in zip(sides, slides, strict=True):
+        reach = slide.dilation * (int(filters.shape[dim]) - 1)
+        is_plain = slide.stride == 1 and slide.padding <= reach
+        paddings.append(reach - slide.padding if is_plain else 0)
+        if not is_plain:
+            g = g.widen(dim, reach - slide.padding, images.shape[dim] + reach, slide.stride)
+    flipped = filters.permute([1, 0, *sides]).apply("flip", dims=sides)
+    amounts = [*[1] * len(slides), *paddings, *(each.dilation for each in slides)]
+    return g.apply("convolution", flipped, amounts=amounts)
+
+
+def _of_filters(g: Term, images: Term, filters: Term, slides: Sequence[Slide]) -> Term:
+    """A matmul of the gradient by the images' windows, which are stored for it."""
+    rank, sides = images.rank, range(2, images.rank)
+    for dim, slide in zip(sides, slides, strict=True):
+        window = [int(filters.shape[dim]), slide.stride, slide.dilation, -slide.padding]
+        images = images.apply("unfold", 0, dims=[dim], amounts=[g.shape[dim], *window])
+    count = g.shape[0] * math.prod(g.shape[2:])
+    windows = images.permute([0, *sides, 1, *range(rank, images.rank)])
+    rows = g.permute([0, *sides, 1]).reshape([count, g.shape[1]])
+    found = rows.apply("matmul_transpose_a", windows.reshape([count, math.prod(filters.shape[1:])]))
+    return found.reshape(filters.shape)
+
+
+register(
+    Convolution(
+        name="convolution", axes=_convolution_axes, reference=_convolved, gradient=_gradients
+    )
+)
 register(Convolution(name="implicit_gemm", axes=_gemm_axes))

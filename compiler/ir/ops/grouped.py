@@ -14,7 +14,7 @@ from __future__ import annotations
 
 import itertools
 from types import ModuleType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -26,6 +26,9 @@ from compiler.ir.graph import Operation, Tensor
 from compiler.ir.ops.record import GroupedMatmul, PortableExtern, register
 from compiler.ir.reference import Values
 from compiler.ir.shapes import Request, differ, format_shape
+
+if TYPE_CHECKING:
+    from compiler.ir.terms import Term
 
 BY_LIBRARY = "matmul_of_each_group"  # the same, where no kernel of ours can compute it
 
@@ -104,7 +107,23 @@ def _in_pytorch(torch: ModuleType, _: Operation, shape: tuple[int, ...], *operan
         return _one_by_one(operands[0].new_zeros(shape), *operands)
 
 
-register(GroupedMatmul(name="grouped_matmul", axes=_axes, reference=_multiplied))
+def gradient_type(matmul: Operation) -> DataType:
+    """The type that a matmul's gradients multiply in. An 8-bit float has too little range."""
+    dtype = matmul.inputs[0].dtype
+    return DataType.BFloat16 if dtype.is_float8 else dtype
+
+
+def _gradients(op: Operation, g: Term, y: Term, a: Term, b: Term, ends: Term) -> list[Term]:
+    g, a, b = (each.to(gradient_type(op)) for each in (g, a, b))
+    of_b = a.transpose().apply(op.name, g, ends)
+    if b.rank == 2:
+        return [b.apply(op.name, g.transpose(), ends).transpose(), of_b]
+    return [g.apply(op.name, b.transpose(), ends), of_b]
+
+
+register(
+    GroupedMatmul(name="grouped_matmul", axes=_axes, reference=_multiplied, gradient=_gradients)
+)
 register(
     PortableExtern(
         name=BY_LIBRARY,

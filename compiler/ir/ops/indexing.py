@@ -12,7 +12,10 @@
 
 from __future__ import annotations
 
+import itertools
+import math
 from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -32,7 +35,10 @@ from compiler.ir.shapes import (
     new_axis,
     same_axes,
 )
-from compiler.ir.sizes import is_symbolic
+from compiler.ir.sizes import dynamic, is_symbolic
+
+if TYPE_CHECKING:
+    from compiler.ir.terms import Masked, Term
 
 CATS = ("cat", "join")
 
@@ -78,7 +84,15 @@ def _padded(op: Operation, x: Values, fill: Values) -> Values:
     return reference.pad(x, list(zip(widths[::2], widths[1::2], strict=True)), fill)
 
 
-register(Movement(name="pad", axes=_pad_axes, reference=_padded, index=_pad_index))
+def _pad_gradient(op: Operation, g: Term, *_: Term) -> Term:
+    return g.apply("pad", 0, amounts=[-width for width in op.numbers])
+
+
+register(
+    Movement(
+        name="pad", axes=_pad_axes, reference=_padded, index=_pad_index, gradient=_pad_gradient
+    )
+)
 
 
 def _cat_axes(request: Request) -> Axes:
@@ -110,6 +124,12 @@ def _cat_index(read: Read) -> Access:
     return Access(tuple(index), tuple(predicates))
 
 
+def _cat_gradient(op: Operation, g: Term, y: Term, *parts: Term) -> list[Term]:
+    lengths = [each.shape[op.dims[0]] for each in parts]
+    starts = itertools.accumulate(lengths, initial=0)
+    return [g.narrow(op.dims[0], *pair) for pair in zip(starts, lengths, strict=False)]
+
+
 for _name in CATS:
     register(
         Movement(
@@ -118,6 +138,7 @@ for _name in CATS:
             reference=lambda op, *parts: np.concatenate(parts, op.dims[0]),
             axis_map=all_but_dims,
             index=_cat_index,
+            gradient=_cat_gradient,
         )
     )
 
@@ -136,6 +157,7 @@ register(
         reference=lambda op, x: np.flip(x, op.dims),
         axis_map=all_but_dims,
         index=_flip_index,
+        gradient=lambda op, g, *_: g.apply("flip", dims=op.dims),
     )
 )
 
@@ -187,6 +209,48 @@ def _gathered(op: Operation, x: Values, positions: Values) -> Values:
     return np.take_along_axis(x, positions, dim)
 
 
+def from_the_start(positions: Term, size: int) -> Term:
+    """Positions on an axis of `size`, none of which counts from its end any more."""
+    return (positions < 0).where(positions + dynamic(size), positions)
+
+
+def gathered_gradient(g: Term, x: Term, positions: Term, dim: int) -> Term | Masked:
+    """The gradient of taking `x` at some positions. A lone one for each row needs no scatter."""
+    is_spread = any(own == 1 != size for own, size in zip(x.shape, g.shape, strict=True))
+    if g.shape[dim] == 1 and not is_spread:
+        is_taken = x.positions(dim).eq(
+            from_the_start(positions, x.shape[dim]).to(x.positions(dim).dtype)
+        )
+        return g.only_where(is_taken, one_along=dim)
+    # A lookup by an index of several axes has all but one of them as broadcasts of `x`.
+    first = dim
+    while first and x.shape[first - 1] == 1 and positions.shape[first - 1] == g.shape[first - 1]:
+        first -= 1
+    if first < dim and positions.shape[dim] == g.shape[dim]:
+        g, positions = (
+            each.reshape(
+                [
+                    *each.shape[:first],
+                    *[1] * (dim - first),
+                    math.prod(each.shape[first : dim + 1]),
+                    *each.shape[dim + 1 :],
+                ]
+            )
+            for each in (g, positions)
+        )
+    zeros = g.to(x.dtype).full(0, [*g.shape[:dim], x.shape[dim], *g.shape[dim + 1 :]])
+    return g.wide().apply("scatter_add", zeros, positions, dims=[dim], dtype=x.dtype)
+
+
+def _gather_gradient(op: Operation, g: Term, y: Term, x: Term, positions: Term) -> Term | Masked:
+    (dim,) = op.dims
+    found = gathered_gradient(g, x, positions, dim)
+    shorter = [n for n in range(x.rank) if n != dim and x.shape[n] not in (1, g.shape[n])]
+    for axis in shorter if op.name == "gather" else ():
+        found = found.applied().widen(axis, 0, x.shape[axis])
+    return found
+
+
 for _name in ("gather", "take_along_axis", "lookup"):
     register(
         Gather(
@@ -195,6 +259,7 @@ for _name in ("gather", "take_along_axis", "lookup"):
             reference=_gathered,
             axis_map=_gather_axis_map,
             index=_gather_index,
+            gradient=_gather_gradient,
             is_checked=_name != "lookup",
         )
     )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -12,10 +13,14 @@ from compiler.ir import reference
 from compiler.ir.domain import Axes
 from compiler.ir.dtypes import DataType
 from compiler.ir.graph import Operation, Tensor, as_tensor
-from compiler.ir.ops.grouped import gathered_from
+from compiler.ir.ops.grouped import gathered_from, gradient_type
 from compiler.ir.ops.record import Matmul, register
 from compiler.ir.reference import Values
 from compiler.ir.shapes import Request, broadcast_together, differ, format_shape
+from compiler.ir.sizes import example
+
+if TYPE_CHECKING:
+    from compiler.ir.terms import Term
 
 MOST_PIECES = 3  # of a joined operand, as in matmul_cutlass/pieces.cuh
 UNNAMED = "contraction"  # a matmul that needs views of its operands or its result to be one
@@ -107,6 +112,37 @@ def _multiplied(op: Operation, *operands: Values) -> Values:
     return np.asarray(sum(biases, a.transpose(order_a) @ b.transpose(order_b)))
 
 
+def _gradients(op: Operation, g: Term, y: Term, *operands: Term) -> list[Term]:
+    """Two more matmuls, whose results lie in memory as the operands do, and a bias's sum."""
+    dtype, orders = gradient_type(op), operand_orders(op)
+    a, b = (each.to(dtype).permute(own) for each, own in zip(operands, orders, strict=False))
+    shapes, own = (a.shape, b.shape), g.to(dtype)
+    if b.rank == 1:
+        b, own = b.unsqueeze([1]), own.unsqueeze([own.rank])
+    if a.rank == 1:
+        a, own = a.unsqueeze([0]), own.unsqueeze([own.rank - 1])
+
+    def product(place: int, name: str, left: Term, right: Term) -> Term:
+        """An operand's gradient. That of a lone matrix sums over the batch within its K."""
+        if len(shapes[place]) <= 2 < own.rank:
+            left, right = (_stacked(e.transpose() if place == 0 else e) for e in (left, right))
+            name = "matmul_transpose_a"
+        strides = [example(op.tensor_inputs[place].strides[axis]) for axis in orders[place]]
+        if len(strides) > 1 and 0 < strides[-2] < strides[-1]:
+            return right.apply(name, left).transpose()
+        found = left.apply(name, right)
+        return found.squeeze([place]) if len(shapes[place]) == 1 else found
+
+    found = product(0, "matmul_transpose_b", own, b), product(1, "matmul_transpose_a", a, own)
+    pairs = zip(found, orders, strict=True)
+    return [*(each if own == sorted(own) else each.transpose() for each, own in pairs), g]
+
+
+def _stacked(matrices: Term) -> Term:
+    """A batch of matrices as one, which has all their rows."""
+    return matrices.reshape([math.prod(matrices.shape[:-1]), matrices.shape[-1]])
+
+
 def _define(
     name: str, transposes: str = "", axes: Callable[[Request], Axes] = _matmul_axes
 ) -> None:
@@ -114,6 +150,7 @@ def _define(
         name=name,
         axes=axes,
         reference=_multiplied,
+        gradient=_gradients,
         transposes_a="a" in transposes,
         transposes_b="b" in transposes,
     )

@@ -2,6 +2,7 @@
 
 `Pointwise` in record.py describes each field. The frontends insert the casts that `typing` asks
 for, so `cuda` and `numpy` see operands of one type, and float32 in place of any narrower float.
+So does `gradient`, which takes the result's gradient `g`, the result `y` and the operands.
 """
 
 from __future__ import annotations
@@ -13,6 +14,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from compiler.ir import derivatives as d
 from compiler.ir import reference
 from compiler.ir.ops.grouped import checked_ends
 from compiler.ir.ops.record import (
@@ -42,6 +44,7 @@ def _define(
     *,
     cuda_complex: str | None = None,
     instructions: int | None = None,
+    gradient: Callable[..., Any] | None = None,
     is_public: bool = True,
     **other_fields: Any,
 ) -> None:
@@ -49,6 +52,7 @@ def _define(
         name=name,
         axes=broadcast_operands,
         reference=lambda _, *operands: numpy(*operands),
+        gradient=gradient and (lambda _, *terms: gradient(*terms)),
         typing=typing,
         cuda=cuda,
         numpy=numpy,
@@ -63,18 +67,109 @@ def _define(
 
 
 # Functions of one float.
-_define("acos", T.FLOATING, "acos({a})", np.arccos, cuda_complex=SAME, autocasts=True)
-_define("acosh", T.FLOATING, "acosh({a})", np.arccosh, cuda_complex=SAME, rivals_memory=True)
-_define("asin", T.FLOATING, "asin({a})", np.arcsin, cuda_complex=SAME, autocasts=True)
-_define("asinh", T.FLOATING, "asinh({a})", np.arcsinh, cuda_complex=SAME, rivals_memory=True)
-_define("atan", T.FLOATING, "atan({a})", np.arctan, cuda_complex=SAME)
-_define("atanh", T.FLOATING, "atanh({a})", np.arctanh, cuda_complex=SAME, rivals_memory=True)
-_define("cos", T.FLOATING, "cos({a})", np.cos, cuda_complex=SAME, has_slow_path=True)
-_define("cosh", T.FLOATING, "cosh({a})", np.cosh, cuda_complex=SAME, autocasts=True)
-_define("erf", T.FLOATING, "erf({a})", special("erf"), rivals_memory=True)
-_define("erfc", T.FLOATING, "erfc({a})", special("erfc"))
-_define("erfcinv", T.FLOATING, "erfcinv({a})", special("erfcinv"), has_slow_path=True)
-_define("erfinv", T.FLOATING, "erfinv({a})", special("erfinv"), has_slow_path=True, autocasts=True)
+_define(
+    "acos",
+    T.FLOATING,
+    "acos({a})",
+    np.arccos,
+    cuda_complex=SAME,
+    autocasts=True,
+    gradient=lambda g, y, a: -g * (1 - a * a).rsqrt(),
+)
+_define(
+    "acosh",
+    T.FLOATING,
+    "acosh({a})",
+    np.arccosh,
+    cuda_complex=SAME,
+    rivals_memory=True,
+    gradient=lambda g, y, a: g * (a + 1).rsqrt() * (a - 1).rsqrt(),
+)
+_define(
+    "asin",
+    T.FLOATING,
+    "asin({a})",
+    np.arcsin,
+    cuda_complex=SAME,
+    autocasts=True,
+    gradient=lambda g, y, a: g * (1 - a * a).rsqrt(),
+)
+_define(
+    "asinh",
+    T.FLOATING,
+    "asinh({a})",
+    np.arcsinh,
+    cuda_complex=SAME,
+    rivals_memory=True,
+    gradient=lambda g, y, a: g * (1 + a * a).rsqrt(),
+)
+_define(
+    "atan",
+    T.FLOATING,
+    "atan({a})",
+    np.arctan,
+    cuda_complex=SAME,
+    gradient=lambda g, y, a: g / (1 + a * a),
+)
+_define(
+    "atanh",
+    T.FLOATING,
+    "atanh({a})",
+    np.arctanh,
+    cuda_complex=SAME,
+    rivals_memory=True,
+    gradient=lambda g, y, a: g / (1 - a * a),
+)
+_define(
+    "cos",
+    T.FLOATING,
+    "cos({a})",
+    np.cos,
+    cuda_complex=SAME,
+    has_slow_path=True,
+    gradient=lambda g, y, a: -g * a.sin(),
+)
+_define(
+    "cosh",
+    T.FLOATING,
+    "cosh({a})",
+    np.cosh,
+    cuda_complex=SAME,
+    autocasts=True,
+    gradient=lambda g, y, a: g * a.sinh(),
+)
+_define(
+    "erf",
+    T.FLOATING,
+    "erf({a})",
+    special("erf"),
+    rivals_memory=True,
+    gradient=lambda g, y, a: g * (-a * a).exp() * d.ERF_SLOPE,
+)
+_define(
+    "erfc",
+    T.FLOATING,
+    "erfc({a})",
+    special("erfc"),
+    gradient=lambda g, y, a: g * (-a * a).exp() * -d.ERF_SLOPE,
+)
+_define(
+    "erfcinv",
+    T.FLOATING,
+    "erfcinv({a})",
+    special("erfcinv"),
+    has_slow_path=True,
+    gradient=lambda g, y, a: g * (y * y).exp() * (-1 / d.ERF_SLOPE),
+)
+_define(
+    "erfinv",
+    T.FLOATING,
+    "erfinv({a})",
+    special("erfinv"),
+    has_slow_path=True,
+    autocasts=True,
+    gradient=lambda g, y, a: g * (y * y).exp() * (1 / d.ERF_SLOPE),
+)
 _define(
     "exp",
     T.FLOATING,
@@ -84,8 +179,17 @@ _define(
     approximation=Approximation("ft::approx_exp({a})", 2**-16),
     instructions=6,
     autocasts=True,
+    gradient=lambda g, y, a: g * y,
 )
-_define("exp2", T.FLOATING, "exp2({a})", np.exp2, cuda_complex=SAME, instructions=6)
+_define(
+    "exp2",
+    T.FLOATING,
+    "exp2({a})",
+    np.exp2,
+    cuda_complex=SAME,
+    instructions=6,
+    gradient=lambda g, y, a: g * y * math.log(2),
+)
 _define(
     "expm1",
     T.FLOATING,
@@ -94,6 +198,7 @@ _define(
     cuda_complex="expm1({a})",
     rivals_memory=True,
     autocasts=True,
+    gradient=lambda g, y, a: g * (y + 1),
 )
 _define(
     "lgamma",
@@ -102,9 +207,17 @@ _define(
     reference.lgamma,
     rounding=Rounding.OF_OPERANDS,
     has_slow_path=True,
+    gradient=lambda g, y, a: g * a.apply("digamma"),
 )
 _define(
-    "log", T.FLOATING, "log({a})", np.log, cuda_complex=SAME, rivals_memory=True, autocasts=True
+    "log",
+    T.FLOATING,
+    "log({a})",
+    np.log,
+    cuda_complex=SAME,
+    rivals_memory=True,
+    autocasts=True,
+    gradient=lambda g, y, a: g / a,
 )
 _define(
     "log10",
@@ -114,6 +227,7 @@ _define(
     cuda_complex=SAME,
     rivals_memory=True,
     autocasts=True,
+    gradient=lambda g, y, a: g / (a * math.log(10)),
 )
 _define(
     "log1p",
@@ -123,9 +237,17 @@ _define(
     cuda_complex="log1p({a})",
     rivals_memory=True,
     autocasts=True,
+    gradient=lambda g, y, a: g / (a + 1),
 )
 _define(
-    "log2", T.FLOATING, "log2({a})", np.log2, cuda_complex=SAME, rivals_memory=True, autocasts=True
+    "log2",
+    T.FLOATING,
+    "log2({a})",
+    np.log2,
+    cuda_complex=SAME,
+    rivals_memory=True,
+    autocasts=True,
+    gradient=lambda g, y, a: g / (a * math.log(2)),
 )
 _define(
     "reciprocal",
@@ -137,6 +259,7 @@ _define(
     instructions=6,
     relative_error=RelativeError.ADDED,
     autocasts=True,
+    gradient=lambda g, y, a: -g * y * y,
 )
 _define(
     "rsqrt",
@@ -146,6 +269,7 @@ _define(
     cuda_complex=SAME,
     instructions=6,
     autocasts=True,
+    gradient=lambda g, y, a: g * -0.5 * y * y * y,
 )
 _define(
     "sigmoid",
@@ -154,12 +278,44 @@ _define(
     reference.sigmoid,
     cuda_complex=SAME,
     approximation=Approximation("ft::approx_sigmoid({a})", 2**-16),
+    gradient=lambda g, y, a: g * (1 - y) * y,
 )
-_define("sin", T.FLOATING, "sin({a})", np.sin, cuda_complex=SAME, has_slow_path=True)
-_define("sinh", T.FLOATING, "sinh({a})", np.sinh, cuda_complex=SAME, autocasts=True)
-_define("sqrt", T.FLOATING, "sqrt({a})", np.sqrt, cuda_complex=SAME, instructions=6)
 _define(
-    "tan", T.FLOATING, "tan({a})", np.tan, cuda_complex=SAME, has_slow_path=True, autocasts=True
+    "sin",
+    T.FLOATING,
+    "sin({a})",
+    np.sin,
+    cuda_complex=SAME,
+    has_slow_path=True,
+    gradient=lambda g, y, a: g * a.cos(),
+)
+_define(
+    "sinh",
+    T.FLOATING,
+    "sinh({a})",
+    np.sinh,
+    cuda_complex=SAME,
+    autocasts=True,
+    gradient=lambda g, y, a: g * a.cosh(),
+)
+_define(
+    "sqrt",
+    T.FLOATING,
+    "sqrt({a})",
+    np.sqrt,
+    cuda_complex=SAME,
+    instructions=6,
+    gradient=lambda g, y, a: g / (2 * y),
+)
+_define(
+    "tan",
+    T.FLOATING,
+    "tan({a})",
+    np.tan,
+    cuda_complex=SAME,
+    has_slow_path=True,
+    autocasts=True,
+    gradient=lambda g, y, a: g * (1 + y * y),
 )
 _define(
     "tanh",
@@ -168,6 +324,7 @@ _define(
     np.tanh,
     cuda_complex=SAME,
     approximation=Approximation("ft::approx_tanh({a})", 2**-11),
+    gradient=lambda g, y, a: g * (1 - y * y),
 )
 _define(
     "gelu",
@@ -176,6 +333,7 @@ _define(
     lambda a: a * special("ndtr")(a),
     approximation=Approximation("ft::approx_gelu({a})", 2**-16),
     rounding=Rounding.OF_OPERANDS,
+    gradient=lambda g, y, a: g * a.gelu_derivative(),
 )
 _define(
     "gelu_tanh",
@@ -184,6 +342,7 @@ _define(
     reference.gelu_tanh,
     approximation=Approximation("ft::approx_gelu_tanh({a})", 2**-15),
     rounding=Rounding.OF_OPERANDS,
+    gradient=lambda g, y, a: g * a.gelu_tanh_derivative(),
 )
 _define(
     "gelu_derivative",
@@ -192,6 +351,7 @@ _define(
     lambda a: special("ndtr")(a) + a * np.exp(a * a / -2) / math.sqrt(math.tau),
     approximation=Approximation("ft::approx_gelu_derivative({a})", 2**-13),
     rounding=Rounding.OF_OPERANDS,
+    gradient=d.of_gelu_derivative,
 )
 _define(
     "gelu_tanh_derivative",
@@ -200,6 +360,7 @@ _define(
     reference.gelu_tanh_derivative,
     approximation=Approximation("ft::approx_gelu_tanh_derivative({a})", 2**-15),
     rounding=Rounding.OF_OPERANDS,
+    gradient=d.of_gelu_tanh_derivative,
 )
 _define(
     "silu_derivative",
@@ -208,6 +369,7 @@ _define(
     lambda a: reference.sigmoid(a) * (1 + a * reference.sigmoid(-a)),
     approximation=Approximation("ft::silu_derivative({a}, ft::approx_sigmoid({a}))", 2**-16),
     rounding=Rounding.OF_OPERANDS,
+    gradient=d.of_silu_derivative,
 )
 
 # Other functions of one operand.
@@ -220,6 +382,7 @@ _define(
     cuda_complex=SAME,
     rounding=Rounding.NONE,
     relative_error=RelativeError.KEPT,
+    gradient=lambda g, y, a: -g,
 )
 _define(
     "set",
@@ -229,6 +392,7 @@ _define(
     cuda_complex=SAME,
     rounding=Rounding.NONE,
     relative_error=RelativeError.KEPT,
+    gradient=d.unchanged,
 )
 # A copy that forces a cut: its readers go in a later kernel.
 _define(
@@ -239,6 +403,7 @@ _define(
     cuda_complex=SAME,
     rounding=Rounding.NONE,
     relative_error=RelativeError.KEPT,
+    gradient=d.unchanged,
 )
 _define(
     "abs",
@@ -249,22 +414,52 @@ _define(
     cuda_complex=SAME,
     rounding=Rounding.NONE,
     relative_error=RelativeError.KEPT,
+    gradient=d.of_abs,
 )
-_define("ceil", T.SAME, "ceil({a})", reference.on_floats(np.ceil), "{a}", rounding=Rounding.WHOLE)
 _define(
-    "floor", T.SAME, "floor({a})", reference.on_floats(np.floor), "{a}", rounding=Rounding.WHOLE
+    "ceil",
+    T.SAME,
+    "ceil({a})",
+    reference.on_floats(np.ceil),
+    "{a}",
+    rounding=Rounding.WHOLE,
+    gradient=d.flat,
 )
-_define("round", T.SAME, "rint({a})", reference.on_floats(np.rint), "{a}", rounding=Rounding.WHOLE)
 _define(
-    "trunc", T.SAME, "trunc({a})", reference.on_floats(np.trunc), "{a}", rounding=Rounding.WHOLE
+    "floor",
+    T.SAME,
+    "floor({a})",
+    reference.on_floats(np.floor),
+    "{a}",
+    rounding=Rounding.WHOLE,
+    gradient=d.flat,
 )
-_define("frac", T.SAME, "{a} - trunc({a})", reference.frac, "0")
+_define(
+    "round",
+    T.SAME,
+    "rint({a})",
+    reference.on_floats(np.rint),
+    "{a}",
+    rounding=Rounding.WHOLE,
+    gradient=d.flat,
+)
+_define(
+    "trunc",
+    T.SAME,
+    "trunc({a})",
+    reference.on_floats(np.trunc),
+    "{a}",
+    rounding=Rounding.WHOLE,
+    gradient=d.flat,
+)
+_define("frac", T.SAME, "{a} - trunc({a})", reference.frac, "0", gradient=d.unchanged)
 _define(
     "relu",
     T.SAME,
     "{a} < 0 ? 0 : {a}",
     lambda a: np.maximum(a, np.zeros_like(a)),
     rounding=Rounding.NONE,
+    gradient=lambda g, y, a: g.only_where(~(y <= 0)),
 )
 _define(
     "sign",
@@ -272,6 +467,7 @@ _define(
     "({a} > 0) - ({a} < 0)",
     lambda a: 1 * (a > 0) - 1 * (a < 0),
     rounding=Rounding.NONE,
+    gradient=d.flat,
 )
 _define(
     "silu",
@@ -280,6 +476,7 @@ _define(
     lambda a: a * reference.sigmoid(a),
     cuda_complex=SAME,
     approximation=Approximation("{a} * ft::approx_sigmoid({a})", 2**-16),
+    gradient=d.of_silu,
 )
 _define("bitwise_not", T.BITWISE, "ft::bitwise_not({a})", np.invert)
 _define("isfinite", T.PREDICATE, "isfinite({a})", np.isfinite, "true", cuda_complex=SAME)
@@ -291,8 +488,24 @@ _define("signbit", T.PREDICATE, "signbit({a})", np.signbit, "{a} < 0")
 _define("logical_not", T.LOGICAL, "!{a}", np.logical_not)
 
 # Functions of two operands.
-_define("add", T.PROMOTED, "{a} + {b}", np.add, "ft::add({a}, {b})", cuda_complex=SAME)
-_define("sub", T.NUMERIC, "{a} - {b}", np.subtract, "ft::subtract({a}, {b})", cuda_complex=SAME)
+_define(
+    "add",
+    T.PROMOTED,
+    "{a} + {b}",
+    np.add,
+    "ft::add({a}, {b})",
+    cuda_complex=SAME,
+    gradient=lambda g, y, a, b: (g, g),
+)
+_define(
+    "sub",
+    T.NUMERIC,
+    "{a} - {b}",
+    np.subtract,
+    "ft::subtract({a}, {b})",
+    cuda_complex=SAME,
+    gradient=lambda g, y, a, b: (g, -g),
+)
 _define(
     "mul",
     T.PROMOTED,
@@ -301,6 +514,7 @@ _define(
     "ft::multiply({a}, {b})",
     cuda_complex=SAME,
     relative_error=RelativeError.ADDED,
+    gradient=lambda g, y, a, b: (g * b, g * a),
 )
 _define(
     "div",
@@ -313,6 +527,7 @@ _define(
     instructions=6,
     relative_error=RelativeError.ADDED,
     divides=True,
+    gradient=d.of_quotient,
 )
 _define(
     "truediv",
@@ -323,6 +538,7 @@ _define(
     approximation=Approximation("ft::approx_divide({a}, {b})", 2**-22),
     instructions=6,
     relative_error=RelativeError.ADDED,
+    gradient=d.of_quotient,
 )
 _define(
     "floor_divide",
@@ -332,6 +548,7 @@ _define(
     "ft::floor_quotient({a}, {b})",
     rounding=Rounding.WHOLE,
     divides=True,
+    gradient=d.flat,
 )
 _define(
     "mod",
@@ -341,6 +558,7 @@ _define(
     "ft::rest({a}, {b})",
     divides=True,
     has_slow_path=True,
+    gradient=d.of_rest("trunc"),
 )
 _define(
     "fmod",
@@ -350,6 +568,7 @@ _define(
     "ft::rest({a}, {b})",
     divides=True,
     has_slow_path=True,
+    gradient=d.of_rest("trunc"),
 )
 _define(
     "remainder",
@@ -359,6 +578,7 @@ _define(
     "ft::floor_rest({a}, {b})",
     divides=True,
     has_slow_path=True,
+    gradient=d.of_rest("floor"),
 )
 _define(
     "pow",
@@ -368,6 +588,7 @@ _define(
     "ft::integer_power({a}, {b})",
     cuda_complex="pow({a}, {b})",
     autocasts=True,
+    gradient=d.of_power,
 )
 _define(
     "minimum",
@@ -376,6 +597,7 @@ _define(
     np.minimum,
     "{a} < {b} ? {a} : {b}",
     rounding=Rounding.NONE,
+    gradient=d.of_extreme("gt"),
 )
 _define(
     "maximum",
@@ -384,9 +606,10 @@ _define(
     np.maximum,
     "{a} > {b} ? {a} : {b}",
     rounding=Rounding.NONE,
+    gradient=d.of_extreme("lt"),
 )
-_define("atan2", T.FLOATING, "atan2({a}, {b})", np.arctan2)
-_define("nextafter", T.FLOAT_ONLY, "nextafter({a}, {b})", np.nextafter)
+_define("atan2", T.FLOATING, "atan2({a}, {b})", np.arctan2, gradient=d.of_atan2)
+_define("nextafter", T.FLOAT_ONLY, "nextafter({a}, {b})", np.nextafter, gradient=d.unchanged)
 _define("eq", T.PREDICATE, "{a} == {b}", np.equal, cuda_complex=SAME)
 _define("ne", T.PREDICATE, "{a} != {b}", np.not_equal, cuda_complex=SAME)
 _define("lt", T.PREDICATE, "{a} < {b}", np.less)
@@ -412,6 +635,7 @@ _define(
     cuda_complex=SAME,
     rounding=Rounding.NONE,
     relative_error=RelativeError.KEPT,
+    gradient=lambda g, y, a, b, c: (None, g.only_where(a), g.only_where(~a)),
 )
 _define(
     "lerp",
@@ -421,9 +645,33 @@ _define(
     cuda_complex="fabs({c}) < 0.5f ? {a} + {c} * ({b} - {a}) : {b} - ({b} - {a}) * (1 - {c})",
     instructions=6,
     rounding=Rounding.OF_OPERANDS,
+    gradient=lambda g, y, a, b, c: (g * (1 - c), g * c, g * (b - a)),
 )
-_define("imag", T.PARTS, "{a}.im", np.imag, cuda_complex=SAME)
-_define("complex", T.PARTS, "ft::from_parts({a}, {b})", reference.from_parts)
+_define(
+    "imag",
+    T.PARTS,
+    "{a}.im",
+    np.imag,
+    cuda_complex=SAME,
+    gradient=lambda g, y, a: g.full(0).complex(-g),
+)
+_define(
+    "complex",
+    T.PARTS,
+    "ft::from_parts({a}, {b})",
+    reference.from_parts,
+    gradient=lambda g, y, a, b: (g, -g.imag()),
+)
+
+_define(
+    "digamma",
+    T.FLOATING,
+    "ft::digamma({a})",
+    special("digamma"),
+    rounding=Rounding.OF_OPERANDS,
+    has_slow_path=True,
+    is_public=False,
+)
 
 # These two serve attention. The second is exp(a) / 2^b, by which its backward pass gets a
 # probability back from a score, less its row's peak, and the logarithm of the row's total.
@@ -448,4 +696,5 @@ _define(
     lambda a, b: np.exp(a) * np.exp2(-b),
     approximation=Approximation("ft::approx_exp2(fmaf({a}, 1.44269504f, -{b}))", 2**-16),
     is_public=False,
+    gradient=lambda g, y, a, b: (g * y, g * y * -math.log(2)),
 )

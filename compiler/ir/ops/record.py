@@ -28,7 +28,7 @@ Record = TypeVar("Record", bound="OpDef")
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class OpDef:
-    """The definition of an op: its shape rule, its meaning, and how it indexes its operands."""
+    """The definition of an op: its shape rule, its meaning, its indexing and its gradient."""
 
     name: str
     # Checks the operands, and gives a result's axes. It runs when the op is traced, on the sizes
@@ -43,6 +43,11 @@ class OpDef:
     axis_map: Callable[[Operation, int], list[int | None]] | None = None
     # The element of an operand that an element of the result reads, if `axis_map` is not enough.
     index: Callable[[Read], Access] | None = None
+    # From the operation, and from `Term`s for its result's gradient, its result and its operands,
+    # to the gradient of each operand in order, or of the first alone. One that is None or left out
+    # is 0. passes/autodiff/reverse.py sums and expands each to its operand's shape, and says how
+    # complex numbers are treated. Without a rule, a backward pass through the op is an error.
+    gradient: Callable[..., Any] | None = None
     instructions: int = 0  # about how many instructions one element takes
     is_update: bool = False  # whether its result takes the memory of its second operand, an input
 
@@ -273,6 +278,11 @@ class Attention(OpDef):
     """
 
     body: Subgraph
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class CustomGradient(OpDef):
+    """An op that is equal to its first operand, and whose gradient goes to the others instead."""
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

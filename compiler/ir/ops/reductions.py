@@ -6,7 +6,8 @@ The frontends compose `var`, `argmax`, `softmax` and their like from these, so t
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -15,10 +16,14 @@ from compiler.errors import ShapeError
 from compiler.ir import reference
 from compiler.ir.domain import Axes, AxisKind, IterDomain
 from compiler.ir.dtypes import DataType, Number
+from compiler.ir.folds import Fold
 from compiler.ir.graph import Operation
 from compiler.ir.ops.record import OnlineField, Reduction, register
 from compiler.ir.reference import Values
 from compiler.ir.shapes import Request
+
+if TYPE_CHECKING:
+    from compiler.ir.terms import Masked, Term
 
 REDUCTIONS: dict[str, Reduction] = {}  # by the pointwise op that each folds with
 
@@ -52,9 +57,21 @@ def _define(
         dtype = op.output.dtype
         return numpy(reference.widest(x, dtype), op.dims, initial=identity(dtype))
 
+    def gradient(op: Operation, g: Term, y: Term, x: Term) -> Sequence[Term | Masked]:
+        fold = Fold(
+            lambda by, terms: terms[0].wide().apply(REDUCTIONS[by].name, dims=op.dims),
+            lambda results: [results.unsqueeze(op.dims)],
+        )
+        return fold.gradients(combine, g, y, x)
+
     REDUCTIONS[combine] = register(
         Reduction(
-            name=name, axes=reduced_axes, reference=reduced, combine=combine, identity=identity
+            name=name,
+            axes=reduced_axes,
+            reference=reduced,
+            gradient=gradient,
+            combine=combine,
+            identity=identity,
         )
     )
 

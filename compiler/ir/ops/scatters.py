@@ -20,7 +20,8 @@ Its positions, and a ragged reduction's starts and ends, are vectors.
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -28,8 +29,10 @@ from compiler.errors import ShapeError
 from compiler.ir import reference
 from compiler.ir.access import Access, Read, all_but_dims
 from compiler.ir.domain import Axes, AxisKind, IterDomain
+from compiler.ir.dtypes import DataType
+from compiler.ir.folds import Fold
 from compiler.ir.graph import Operation, Scalar, as_tensor
-from compiler.ir.ops.indexing import is_in_range, out_of_range
+from compiler.ir.ops.indexing import from_the_start, is_in_range, out_of_range
 from compiler.ir.ops.pointwise import POINTWISE
 from compiler.ir.ops.record import (
     Grouping,
@@ -44,6 +47,9 @@ from compiler.ir.ops.reductions import REDUCTIONS, reduced_axes
 from compiler.ir.reference import Values
 from compiler.ir.shapes import Request, differ, format_shape, new_axis, resized
 from compiler.ir.sizes import dynamic
+
+if TYPE_CHECKING:
+    from compiler.ir.terms import Masked, Term
 
 MOST_SCATTERED = 2**31 - 2**16  # the longest that a scatter's index or its target's axis may be
 MOST_TABLE_BYTES = 2**15  # for the row of a tabulation, which a warp has to itself
@@ -98,6 +104,31 @@ def _ufunc(name: str) -> np.ufunc:
     return function
 
 
+def _scatter_gradient(
+    op: Operation, g: Term, y: Term, values: Term, target: Term, *positions: Term
+) -> Sequence[Term | Masked]:
+    assert isinstance(op.kind, Scatter)
+
+    def scattered(combine: str | None, terms: Sequence[Term]) -> Term:
+        return terms[0].apply(SCATTERS[combine], terms[1], *positions, dims=op.dims)
+
+    def for_values(results: Term) -> Term:
+        """What the results hold at the position of each value."""
+        for axis in (axis for axis in range(values.rank) if axis not in op.dims):
+            results = results.narrow(axis, 0, values.shape[axis])
+        for dim, own in zip(op.dims, positions, strict=True):
+            results = results.take(from_the_start(own, target.shape[dim]), dim)
+        return results
+
+    if op.kind.combine:
+        fold = Fold(scattered, lambda results: [for_values(results), results])
+        return fold.gradients(op.kind.combine, g, y, values, target)
+    # Of several values for one place only the last is stored, so the others get no gradient.
+    entries = values.positions(op.dims[0]).expand(values.shape)
+    lasts = scattered(None, [entries, entries.full(-1, target.shape)])
+    return [for_values(g).only_where(for_values(lasts).eq(entries)), g.only_where(lasts < 0)]
+
+
 def _define_scatter(name: str, combine: str | None, is_update: bool = False) -> None:
     SCATTERS.setdefault(combine, name)
     register(
@@ -106,6 +137,7 @@ def _define_scatter(name: str, combine: str | None, is_update: bool = False) -> 
             axes=_scatter_axes,
             reference=_scattered,
             axis_map=all_but_dims,
+            gradient=_scatter_gradient,
             combine=combine,
             is_update=is_update,
         )
@@ -177,6 +209,26 @@ def _ragged_reference(whole: Reduction) -> Callable[..., Values]:
     return reduced
 
 
+def _ragged_gradient(
+    op: Operation, g: Term, y: Term, terms: Term, starts: Term, ends: Term
+) -> list[Masked]:
+    """The gradient for ranges that are in order and do not overlap, as those of bags are."""
+    assert isinstance(op.kind, RaggedReduction)
+    (dim,), others = op.dims, [axis for axis in range(terms.rank) if axis not in op.dims]
+    ones, count = starts.to(DataType.Int32).full(1), terms.shape[dim]
+    opened = ones.apply("scatter_add", ones.full(0, [count + 1]), starts, dims=[0])
+    owners = opened.narrow(0, 0, count).apply("cumsum", dims=[0]) - 1
+    is_owned, owners = owners >= 0, owners.maximum(0)
+    is_owned = (is_owned & (owners.positions(0) < ends.take(owners, 0))).unsqueeze(others)
+    fold = Fold(
+        lambda by, own: own[0].apply(f"ragged_{REDUCTIONS[by].name}", starts, ends, dims=op.dims),
+        lambda results: [results.take(owners.unsqueeze(others), dim)],
+    )
+    return [
+        each.applied().only_where(is_owned) for each in fold.gradients(op.kind.combine, g, y, terms)
+    ]
+
+
 def _tabulated(op: Operation, values: Values, positions: Values) -> Values:
     assert isinstance(op.kind, Tabulation)
     (dim,), shape, dtype = op.dims, list(as_tensor(op.output).shape), op.output.dtype
@@ -213,6 +265,7 @@ for _whole in REDUCTIONS.values():
             reference=_ragged_reference(_whole),
             axis_map=_ragged_axis_map,
             index=_ragged_index,
+            gradient=_ragged_gradient,
             combine=_whole.combine,
             identity=_whole.identity,
         )

@@ -19,7 +19,11 @@ def _updated_axes(request: Request) -> Axes:
 
 
 # The evaluator rounds every result to its dtype, which is all that a cast does.
-register(Elementwise(name="cast", axes=broadcast_operands, reference=lambda _, x: x))
+register(
+    Elementwise(
+        name="cast", axes=broadcast_operands, reference=lambda _, x: x, gradient=lambda op, g, *_: g
+    )
+)
 # Writes its first operand over its second, which is an input of the fusion.
 register(
     OpDef(name="update", axes=_updated_axes, reference=lambda _, new, old: new, is_update=True)

@@ -14,6 +14,7 @@
 from __future__ import annotations
 
 import math
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -27,11 +28,19 @@ from compiler.ir.shapes import Request, check_sizes, differ, format_amounts, new
 from compiler.ir.sizes import ceil_div, divides, equal, is_size, with_value
 from compiler.ir.solver import flatten, unflatten
 
+if TYPE_CHECKING:
+    from compiler.ir.terms import Masked, Term
+
 TO_THE_END = 2**63 - 1  # a slice's end that is past any size
 
 
 def _reshaped(op: Operation, x: Values) -> Values:
     return x.reshape(as_tensor(op.output).shape)
+
+
+def _unchanged(op: Operation, g: Term, *_: Term) -> Term:
+    """The gradient of an op that leaves each element where it is."""
+    return g
 
 
 def _without_dims(op: Operation, place: int) -> list[int | None]:
@@ -56,10 +65,13 @@ register(
         axes=_permute_axes,
         reference=lambda op, x: x.transpose(op.dims),
         axis_map=lambda op, _: [op.dims.index(axis) for axis in range(len(op.dims))],
+        gradient=lambda op, g, *_: g.permute([op.dims.index(axis) for axis in range(g.rank)]),
         viewing=Viewing.ALWAYS,
     )
 )
-register(Movement(name="stride_order", axes=_permute_axes, reference=lambda _, x: x))
+register(
+    Movement(name="stride_order", axes=_permute_axes, reference=lambda _, x: x, gradient=_unchanged)
+)
 
 
 def _broadcast_axes(request: Request) -> Axes:
@@ -77,6 +89,7 @@ register(
         axis_map=lambda op, _: [
             n for n in range(len(as_tensor(op.output).loop.roots)) if n not in op.dims
         ],
+        gradient=lambda op, g, *_: g.squeeze(op.dims),
         viewing=Viewing.ALWAYS,
     )
 )
@@ -85,6 +98,7 @@ register(
         name="contiguous",
         axes=_broadcast_axes,  # with no dims, this only copies the axes
         reference=lambda _, x: x,
+        gradient=_unchanged,
         viewing=Viewing.IF_STRIDES_ALLOW,
     )
 )
@@ -104,6 +118,7 @@ register(
         axes=_squeeze_axes,
         reference=_reshaped,
         axis_map=_without_dims,
+        gradient=lambda op, g, *_: g.unsqueeze(op.dims),
         viewing=Viewing.ALWAYS,
     )
 )
@@ -138,6 +153,7 @@ register(
         name="expand",
         axes=_expand_axes,
         reference=lambda op, x: np.broadcast_to(x, op.output.shape),
+        gradient=_unchanged,
         viewing=Viewing.ALWAYS,
     )
 )
@@ -182,6 +198,7 @@ register(
         reference=_reshaped,
         axis_map=lambda op, _: [None] * op.tensor_inputs[0].rank,
         index=_reshape_index,
+        gradient=lambda op, g, y, x: g.reshape(x.shape),
         viewing=Viewing.IF_STRIDES_ALLOW,
     )
 )
@@ -225,6 +242,12 @@ def _sliced(op: Operation, x: Values) -> Values:
     return x[tuple(slice(*bounds[n : n + 3]) for n in range(0, len(bounds), 3))]
 
 
+def _slice_gradient(op: Operation, g: Term, y: Term, x: Term) -> Term:
+    for dim, size in enumerate(x.shape):
+        g = g.widen(dim, op.numbers[3 * dim], size, op.numbers[3 * dim + 2])
+    return g
+
+
 register(
     Movement(
         name="slice",
@@ -234,6 +257,7 @@ register(
             n if step == 1 else None for n, step in enumerate(op.amounts[2::3])
         ],
         index=_slice_index,
+        gradient=_slice_gradient,
         viewing=Viewing.ALWAYS,
     )
 )
@@ -255,6 +279,11 @@ def _select_index(read: Read) -> Access:
     return Access(tuple(index))
 
 
+def _select_gradient(op: Operation, g: Term, y: Term, x: Term) -> Masked:
+    (dim,) = op.dims
+    return g.unsqueeze(op.dims).only_where(x.positions(dim).eq(op.numbers[0]), one_along=dim)
+
+
 register(
     Movement(
         name="select",
@@ -262,6 +291,7 @@ register(
         reference=lambda op, x: x.take(int(op.numbers[0]), op.dims[0]),
         axis_map=_without_dims,
         index=_select_index,
+        gradient=_select_gradient,
         viewing=Viewing.ALWAYS,
     )
 )

@@ -14,17 +14,25 @@ source, so that unrolled loops can share their loads.
 
 from __future__ import annotations
 
+import math
+from typing import TYPE_CHECKING
+
 import numpy as np
 
 from compiler.ir import reference
 from compiler.ir.access import Access, Read, aligned_from_the_right, all_but_dims
 from compiler.ir.domain import Axes
+from compiler.ir.dtypes import DataType
 from compiler.ir.graph import Operation, Scalar, as_tensor
 from compiler.ir.index import Predicate
 from compiler.ir.ops.record import Movement, Window, register
 from compiler.ir.reference import Values
 from compiler.ir.shapes import Request, check_sizes, new_axis, resized
+from compiler.ir.sizes import dynamic
 from compiler.ir.symbols import bounds_of
+
+if TYPE_CHECKING:
+    from compiler.ir.terms import Masked, Term
 
 MOST_TAPS = 64  # a larger window is an ordinary reduction
 
@@ -63,6 +71,16 @@ def _unfolded(op: Operation, x: Values, fill: Values) -> Values:
     return np.moveaxis(_taken(x, dim, places, fill), dim + 1, -1)
 
 
+def _unfold_gradient(op: Operation, g: Term, y: Term, x: Term, fill: Term) -> Term:
+    """Each element sums, over the taps, the gradient of the one window that has it as that tap."""
+    (dim,), (count, _, step, spacing, offset), last = op.dims, op.numbers, x.rank
+    reach = g.positions(dim, x.shape[dim]) - g.positions(last) * int(spacing) - offset
+    windows = reach.div(int(step))
+    is_tapped = (reach >= 0) & (windows < dynamic(count)) & (windows * int(step)).eq(reach)
+    terms = is_tapped.where(g.take(is_tapped.where(windows, 0), dim), 0)
+    return terms.apply("window_sum", 0, dims=[last])
+
+
 register(
     Movement(
         name="unfold",
@@ -70,6 +88,7 @@ register(
         reference=_unfolded,
         axis_map=all_but_dims,
         index=_unfold_index,
+        gradient=_unfold_gradient,
     )
 )
 
@@ -99,6 +118,13 @@ def _stretched(op: Operation, x: Values) -> Values:
     return x.repeat(int(op.numbers[0]), op.dims[0])
 
 
+def _stretch_gradient(op: Operation, g: Term, y: Term, x: Term, *_: Term) -> Term:
+    (dim,), (factor,) = op.dims, op.numbers
+    taps = factor if op.name == "stretch" else 1
+    terms = g.wide().apply("unfold", 0, dims=op.dims, amounts=[x.shape[dim], taps, factor, 1, 0])
+    return terms.apply("window_sum", 0, dims=[x.rank])
+
+
 for _name, _reference in (("stretch", _stretched), ("dilate", _dilated)):
     register(
         Movement(
@@ -107,6 +133,7 @@ for _name, _reference in (("stretch", _stretched), ("dilate", _dilated)):
             reference=_reference,
             axis_map=all_but_dims,
             index=_stretch_index,
+            gradient=_stretch_gradient,
         )
     )
 
@@ -137,10 +164,21 @@ def _winning_tap(op: Operation, terms: Values) -> Values:
     return np.asarray(np.where(is_nan.any(-1), last_nan, flat.argmax(-1)))
 
 
-for _name, _combine, _folded in (
-    ("window_sum", "add", _summed),
-    ("window_max", "maximum", lambda op, terms: terms.max(op.dims)),
-    ("window_argmax", "maximum", _winning_tap),
+def _max_gradient(op: Operation, g: Term, y: Term, terms: Term) -> Masked:
+    """The winning tap gets it all. Its number takes one byte to save, if the window is small."""
+    numbers = terms.positions(op.dims[0])
+    for dim in op.dims[1:]:
+        numbers = numbers * terms.shape[dim] + terms.positions(dim)
+    is_small = math.prod(terms.shape[dim] for dim in op.dims) <= MOST_TAPS
+    dtype = DataType.Int8 if is_small else DataType.Int32
+    winners = terms.apply("window_argmax", dims=op.dims, dtype=dtype)
+    return g.unsqueeze(op.dims).only_where(winners.unsqueeze(op.dims).eq(numbers))
+
+
+for _name, _combine, _folded, _gradient in (
+    ("window_sum", "add", _summed, lambda op, g, *_: (g.unsqueeze(op.dims), g)),
+    ("window_max", "maximum", lambda op, terms: terms.max(op.dims), _max_gradient),
+    ("window_argmax", "maximum", _winning_tap, None),
 ):
     register(
         Window(
@@ -149,6 +187,7 @@ for _name, _combine, _folded in (
             reference=_folded,
             axis_map=_window_axis_map,
             index=_window_index,
+            gradient=_gradient,
             combine=_combine,
             gives_tap=_folded is _winning_tap,
         )

@@ -63,6 +63,11 @@ class Library(ABC):
         """The library on the device that holds an array. Raises if kernels cannot read it."""
 
     @staticmethod
+    def is_wrapper(kind: type) -> bool:
+        """Whether the arrays of a class have no memory of their own, and so no `signature`."""
+        return False
+
+    @staticmethod
     @abstractmethod
     def signature(array: Array) -> Hashable:
         """An array's part of the plan cache's key. It runs on warm calls, so it must be fast.
@@ -242,8 +247,8 @@ class Library(ABC):
     def mode_reader(self) -> Callable[[Sequence[object]], Hashable]:
         """A function from a call's arguments to the thread's mode, such as autocast.
 
-        The mode is part of the plan cache's key. The function raises in a mode that no fusion can
-        run in, as under a tracer.
+        The mode is part of the plan cache's key. The function raises in a mode that kernels
+        cannot simply be launched in, as under a tracer.
         """
         return lambda arguments: None
 

@@ -9,6 +9,7 @@ import threading
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import astuple
 from types import ModuleType
+from typing import Any
 
 import numpy as np
 
@@ -37,8 +38,7 @@ _THREAD = _Thread()
 
 def has_memory(tensor: Array) -> bool:
     """Whether a tensor's elements really lie at its address, where a kernel can read them."""
-    torch = sys.modules["torch"]
-    if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+    if PyTorch.is_wrapper(type(tensor)):
         return False
     try:
         storage = tensor.untyped_storage()
@@ -56,7 +56,36 @@ def copy_into(target: Array, source: Array) -> Array:
     return target
 
 
-def _is_traced(core: ModuleType) -> bool:
+def tracked_places(arguments: Sequence[object]) -> tuple[int, ...]:
+    """The places of the arguments for which autograd would now record a call."""
+    places = tuple(n for n, each in enumerate(arguments) if getattr(each, "requires_grad", False))
+    return places if places and sys.modules["torch"].is_grad_enabled() else ()
+
+
+def refuse_tangents(arguments: Sequence[object]) -> None:
+    """Raises if forward-mode AD is following any of these."""
+    torch = sys.modules["torch"]
+    tensors = (each for each in arguments if isinstance(each, torch.Tensor))
+    if any(torch.autograd.forward_ad.unpack_dual(each).tangent is not None for each in tensors):
+        raise InputError("a fusion has no forward-mode derivative: pass the primal")
+
+
+def is_traced(arguments: Sequence[object]) -> bool:
+    """Whether a call is made under one of PyTorch's tracers or transforms, or on their tensors."""
+    has_others = any(hasattr(type(each), "__array_function__") for each in arguments)
+    if (torch := sys.modules.get("torch")) is None or has_others:  # NumPy's arrays, or CuPy's
+        return False
+    core, tensors = torch._C, (each for each in arguments if isinstance(each, torch.Tensor))
+    if core._is_tracing() or core._are_functorch_transforms_active() or _has_a_tracers_mode(core):
+        return True
+    return any(
+        isinstance(each, torch._subclasses.FakeTensor)
+        or core._functorch.is_legacy_batchedtensor(each)
+        for each in tensors
+    )
+
+
+def _has_a_tracers_mode(core: ModuleType) -> bool:
     """Whether one of the active modes is a tracer's, and not one that only observes."""
     keys = core._TorchDispatchModeKey
     is_before_dispatch = core._dispatch_tls_is_dispatch_key_included(core.DispatchKey.PreDispatch)
@@ -75,7 +104,7 @@ class PyTorch(Library):
             raise InputError("sparse and nested tensors are not supported: make this one dense")
         if not has_memory(array):
             raise InputError(
-                f"this {type(array).__name__} has no memory of its own, as a tracer's, a DTensor "
+                f"this {type(array).__name__} has no memory of its own, as a DTensor "
                 "or one whose storage was freed: pass a plain tensor, such as its to_local()"
             )
         if array.is_neg():
@@ -83,6 +112,19 @@ class PyTorch(Library):
         if array.is_conj():
             raise InputError("this tensor's conjugation is still pending: pass its resolve_conj()")
         return cls(array.device.index if array.is_cuda else None)
+
+    @staticmethod
+    def on(tensors: Sequence[Array]) -> PyTorch:
+        """The library on the one device of some tensors, which may be fake."""
+        devices = sorted({each.device for each in tensors}, key=str)
+        if len(devices) > 1 or devices[0].type not in ("cpu", "cuda"):
+            names = " and ".join(map(str, devices))
+            raise PlacementError(f"tensors must be on the CPU or on one GPU, and not on {names}")
+        return PyTorch(devices[0].index if devices[0].type == "cuda" else None)
+
+    @staticmethod
+    def is_wrapper(kind: Any) -> bool:
+        return kind.__torch_dispatch__ is not sys.modules["torch"].Tensor.__torch_dispatch__
 
     @staticmethod
     def signature(array: Array) -> Hashable:
@@ -112,17 +154,16 @@ class PyTorch(Library):
             core._len_torch_function_stack,
         )
         is_jit_tracing, tracks_gradients = core._is_tracing, core.is_grad_enabled
+        is_transformed = core._are_functorch_transforms_active
 
         def read(arguments: Sequence[object]) -> Hashable:
-            if is_jit_tracing() or ((dispatch_modes() or function_modes()) and _is_traced(core)):
+            has_modes = dispatch_modes() or function_modes()
+            if is_jit_tracing() or is_transformed() or (has_modes and _has_a_tracers_mode(core)):
                 raise InputError(
-                    "a fusion cannot run under a tracer or a fake mode, such as make_fx, jit.trace "
-                    'or export, which would miss its kernels: use torch.compile(backend="fusetune")'
+                    "this works on real tensors, and not under a tracer or a transform"
                 )
             if forward._current_level >= 0:
-                tensors = (each for each in arguments if isinstance(each, torch.Tensor))
-                if any(forward.unpack_dual(each).tangent is not None for each in tensors):
-                    raise InputError("a fusion has no forward-mode derivative: pass the primal")
+                refuse_tangents(arguments)
             return (self._autocast(), tracks_gradients()) if may_autocast() else tracks_gradients()
 
         return read

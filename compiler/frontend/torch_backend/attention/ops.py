@@ -8,8 +8,8 @@ from collections.abc import Sequence
 import torch
 
 from compiler.frontend.ops import attention as own
-from compiler.frontend.torch_backend.formulas import held, wide
 from compiler.frontend.traced import Traced, ops
+from compiler.frontend.traced.shapes import held, wide
 from compiler.ir.building import pointwise
 from compiler.ir.graph import Tensor
 from compiler.ir.operations import constant

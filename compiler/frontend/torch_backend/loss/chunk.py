@@ -13,8 +13,8 @@ from typing import NamedTuple
 
 import torch
 
-from compiler.frontend.torch_backend.formulas import count, sizes, wide
 from compiler.frontend.traced import Traced, ops
+from compiler.frontend.traced.shapes import count, sizes, wide
 from compiler.ir.dtypes import DataType
 from compiler.nested import Nested
 
