@@ -11,7 +11,7 @@ from torch import nn
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
-from compiler import counters, fuse
+from compiler import FusionError, counters, fuse
 from tests.frontend import test_gradients
 from tests.frontend.test_gradients import assert_like_eager
 
@@ -57,6 +57,24 @@ def test_a_method_trains_its_modules_parameters_and_follows_its_attributes(devic
     assert_block_is_right(block, block, x)
     block.activation, block.parts = torch.tanh, 4
     assert_block_is_right(block, block, x)
+
+
+@pytest.mark.parametrize("value", [0, 0.5, "text", (1,)])
+def test_a_method_may_not_change_an_attribute_since_the_change_would_be_lost(value):
+    class Counting:
+        @fuse
+        def __call__(self, x):
+            self.count += value * 2 or 1
+            return x + 1
+
+    (counting := Counting()).count = value
+    with pytest.raises(FusionError, match="cannot change"):
+        counting(leaf(2))
+
+
+def test_pytorchs_own_methods_and_functions_may_be_fused():
+    for each in (nn.Linear(8, 3).forward, functional.normalize):
+        assert_like_eager(each, leaf(5, 8))
 
 
 @pytest.mark.parametrize("again", [copy.deepcopy, lambda e: pickle.loads(pickle.dumps(e))])

@@ -119,6 +119,8 @@ def writes(xp, x, y):
     x[[0, 3], 2] = 7
     xp.multiply(y, 2, out=y)
     xp.sum(y, axis=0, out=y[1])
+    y.sum(1, None, y[:, :1], True)
+    xp.add.at(y, xp.arange(4) // 2, 1)
     return made, row * 2
 
 
@@ -149,7 +151,7 @@ def test_a_cache_is_written_at_a_position_that_changes(xp, planned):
     ("function", "message"),
     [
         (lambda x: np.unique(x), "numpy.unique: .*use sort"),
-        (lambda x: np.nanstd(x), "numpy.nanstd: the nearest that it can is"),
+        (lambda x: np.nanstd(x), "numpy.nanstd: the nearest that it can is std"),
         (lambda x: x.nonzero(), "ndarray.nonzero: .*use where"),
         (lambda x: np.linalg.inv(x), "numpy.linalg.inv"),
         (lambda x: np.sum(x, initial=3), "numpy.sum: .*initial"),

@@ -139,23 +139,32 @@ class BoundFused:
     """A fused method of one object."""
 
     def __init__(self, fused: Fused, instance: object) -> None:
-        self.__func__, self.__self__ = fused, instance
+        self._parts = fused, instance  # Dynamo takes a `Fused` attribute for one of the class
+
+    @property
+    def __func__(self) -> Fused:
+        return self._parts[0]
+
+    @property
+    def __self__(self) -> object:
+        return self._parts[1]
 
     def __call__(self, *args: object, **kwargs: object) -> Array:
-        return self.__func__(self.__self__, *args, **kwargs)
+        fused, instance = self._parts
+        return fused(instance, *args, **kwargs)
 
     def __getattr__(self, name: str) -> Any:
         """Its name, its signature and their like are the method's."""
-        if name in ("__func__", "__self__"):
+        if name in ("_parts", "__func__", "__self__"):
             raise AttributeError(name)
         method = MethodType(self.__func__._function, self.__self__)
         return method if name == "__wrapped__" else getattr(method, name)
 
     def __reduce__(self) -> tuple[type[BoundFused], tuple[Fused, object]]:
-        return BoundFused, (self.__func__, self.__self__)
+        return BoundFused, self._parts
 
     def explain(self, *args: object, **kwargs: object) -> Explanation:
-        return self.__func__.explain(self.__self__, *args, **kwargs)
+        return self._parts[0].explain(self.__self__, *args, **kwargs)
 
     def with_params(
         self, params: SegmentParams, backward: SegmentParams | None = None
@@ -163,7 +172,7 @@ class BoundFused:
         return BoundFused(self.__func__.with_params(params, backward), self.__self__)
 
     def _bind(self, *args: object, **kwargs: object) -> tuple[Executor, Sequence[object]]:
-        return self.__func__._bind(self.__self__, *args, **kwargs)
+        return self._parts[0]._bind(self.__self__, *args, **kwargs)
 
 
 def _named(function: object) -> object:

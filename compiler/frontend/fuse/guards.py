@@ -92,7 +92,7 @@ class _GuardWriter:
         self.unguarded = Unguarded()
         self.scope: dict[str, object] = {each.__name__: each for each in _HELPERS}
         self._names: dict[int, str] = {}
-        self._packages = {values.package_of(inspect.unwrap(function))}  # read even if installed
+        self._packages = {values.home_of(function)}  # read even if installed
         self._pending = deque[tuple[object, Location | None]]()  # with the line that names it
         self._entered: set[int] = set()
         self._objects: list[tuple[object, Location | None]] = []  # that may reach a local
@@ -234,7 +234,7 @@ class _GuardWriter:
             self._test("False")
         elif _is_fusetunes_code(value):
             if (fused := inspect.unwrap(value)) is not value:
-                self._packages.add(values.package_of(fused))
+                self._packages.add(values.home_of(fused))
                 self._enter(fused)
         elif isinstance(value, FunctionType) and self._is_users_code(value):
             self._read_function(value)

@@ -110,6 +110,7 @@ def made(kind: type, attributes: Mapping[Any, object]) -> object:
     holder: Any = object.__new__(kind)
     if _is_module(kind):
         sys.modules["torch"].nn.Module.__init__(holder)
+        holder.extra_repr = str  # its own would read attributes that this copy lacks
     for name, value in attributes.items():
         object.__setattr__(holder, name, value)
     return holder

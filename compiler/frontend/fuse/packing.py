@@ -94,7 +94,10 @@ def is_intact(now: Any, before: Any) -> bool:
         return len(now) == len(before) and all(map(is_intact, now, before))
     if isinstance(now, set):  # of a module's own
         return bool(now == before)
-    return not hasattr(now, "_held") and is_intact(objects.state_of(now), objects.state_of(before))
+    kind: Any = type(now)
+    if objects.is_static(kind) or hasattr(now, "_held"):
+        return False
+    return is_intact(objects.state_of(now), objects.state_of(before))
 
 
 def unpack(container: Any, leaves: list[object]) -> Packing:

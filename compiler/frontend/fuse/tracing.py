@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import enum
 import functools
-import inspect
 import operator
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -35,7 +34,7 @@ def trace(
     """
     call = call or Call(NumPy(None), tuple(arguments))
     spellings = spellings_of(call.library)
-    own = values.package_of(inspect.unwrap(function))
+    own = values.home_of(function)
     is_users = functools.cache(lambda package: package == own or not values.is_installed(package))
     token = TRACE.set(state := Trace(call, spellings, is_users))
     try:

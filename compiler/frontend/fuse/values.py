@@ -97,6 +97,12 @@ def qualified_name(value: Any) -> str:
     return qualified_name(value.func if isinstance(value, functools.partial) else type(value))
 
 
+def home_of(function: Any) -> str | None:
+    """The package that counts as the user's because a fused function is from it, if one does."""
+    package = package_of(inspect.unwrap(function))
+    return None if package in ("torch", "numpy", "cupy") else package
+
+
 def package_of(value: object) -> str:
     return qualified_name(value.__func__ if inspect.ismethod(value) else value).partition(".")[0]
 

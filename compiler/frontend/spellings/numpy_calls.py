@@ -96,10 +96,8 @@ class NumPyCalls:
         self._library = library
 
     def active(self) -> AbstractContextManager[None]:
-        name = self._library.name
-        return modules.intercepting(
-            [self._library.module, importlib.import_module(f"{name}.linalg")]
-        )
+        names = (f"{self._library.name}{each}" for each in ("", ".linalg", ".lib.stride_tricks"))
+        return modules.intercepting([*map(importlib.import_module, names)])
 
     def untraced(self) -> AbstractContextManager[None]:
         return nullcontext()
@@ -138,16 +136,16 @@ class NumPyCalls:
             return self._library.module
         if name in UFUNCS and (found := _as_an_operator(name, args)) is not None:
             return found
-        formula = (
-            _of_ufunc(_name_of(ufunc), name)
-            if hasattr(ufunc, "nin") or name == "matmul"
-            else FUNCTIONS.get(name)
-        )
+        is_method = ufunc is not function and hasattr(ufunc, "nin")
+        formula = _of_ufunc(_name_of(ufunc) if is_method else name, name)
+        formula = formula or (None if is_method else FUNCTIONS.get(name))
         module = getattr(function, "__module__", None) or self._library.name
-        owner = f"{_name_of(ufunc)}." * (ufunc is not function and hasattr(ufunc, "nin"))
-        is_nested = "linalg" in module and name not in ("norm", "matmul")
-        full_name = f"{module.partition('.')[0]}.{'linalg.' * ('linalg' in module)}{owner}{name}"
-        return self._called(full_name, None if is_nested else formula, function, args, kwargs)
+        is_nested = "linalg" in module and vars(self._library.module).get(name) is not function
+        owner = f"{_name_of(ufunc)}." if is_method else "linalg." * is_nested
+        if is_nested and name not in ("norm", "matmul"):
+            formula = None
+        full_name = f"{module.partition('.')[0]}.{owner}{name}"
+        return self._called(full_name, formula, function, args, kwargs)
 
     def _called(
         self,
@@ -158,6 +156,8 @@ class NumPyCalls:
         kwargs: Mapping[str, Any],
     ) -> Any:
         """Applies a formula, if there is one that takes these arguments, and then any `out`."""
+        if formula and (later := _keywords_from_out(name.rpartition(".")[2], args)):
+            args, kwargs = args[: -len(later)], {**kwargs, **later}
         own = {key: each for key, each in kwargs.items() if not _is_idle(key, each)}
         (out,), reason = spread([own.pop("out", None)]), None
         own.pop("like", None)
@@ -202,6 +202,16 @@ def _name_of(function: Any) -> str:
     """A function's name in NumPy. CuPy's ufuncs have prefixes, as in `cupyx_scipy_special_erf`."""
     name = getattr(function, "__name__", None) or type(function).__name__
     return str(name).removeprefix("cupyx_scipy_special_").removeprefix("cupy_").lstrip("_")
+
+
+def _keywords_from_out(name: str, args: Sequence[Any]) -> dict[str, Any]:
+    """The positional arguments from `out` on, by name, as in `x.sum(0, None, None, True)`."""
+    try:
+        parameters = inspect.signature(vars(np)[name]).parameters.values()
+        names = [each.name for each in parameters if each.kind <= each.POSITIONAL_OR_KEYWORD]
+        return dict([*zip(names, args, strict=False)][names.index("out") :])
+    except (KeyError, ValueError):  # it has no `out`, or NumPy does not tell where
+        return {}
 
 
 def _is_idle(keyword: str, value: object) -> bool:

@@ -40,8 +40,10 @@ def unsupported(name: str, supported: Iterable[str], reason: str | None = None) 
     """The error for a dotted `name`, given the last parts of the names that are supported."""
     last = name.rpartition(".")[2]
     advice = _ADVICE.get(last)
-    if advice is None:
-        nearest = difflib.get_close_matches(last, sorted(set(supported) - {last}), n=1, cutoff=0.6)
+    if advice is None and reason is None:
+        names = sorted(set(supported) - {last})
+        within = [each for each in names if len(each) > 2 and last.endswith(each)]  # as in nanstd
+        nearest = difflib.get_close_matches(last, names, n=1, cutoff=0.75) or within
         advice = f"the nearest that it can is {nearest[0]}" if nearest else None
     causes = "; ".join(filter(None, (reason, advice or "call it outside the function")))
     return ProgramError(f"a fused function cannot use {name}: {causes}")
