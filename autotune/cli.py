@@ -267,7 +267,9 @@ def bench(
         if not (models_named(word) or varying_jobs_named(word) or layers.subjects_named(word, seed))
     ]
     failures: list[str] = []
-    rows = bench_kernels(_workloads(context, others, device, time_limit), settings, failures)
+    rows = bench_kernels(
+        _workloads(context, others, device, time_limit, wants_originals=True), settings, failures
+    )
     steps = bench_models(models, settings, failures)
     runs = bench_varying(varying, VaryingOptions(lengths, passes, attention), settings, failures)
     modules = bench_layers(subjects, settings, failures)
@@ -396,11 +398,14 @@ def _workloads(
     device: DeviceKind | None,
     time_limit: float | None,
     awaited: list[Mainloop] | None = None,
+    wants_originals: bool = False,
 ) -> list[Workload]:
     placement.require(device)
     seconds = None if time_limit is None else time_limit / 2
     return resolve(
-        words, ScriptOptions(context.obj or [], seconds, awaited), placement.uses_gpu(device)
+        words,
+        ScriptOptions(context.obj or [], seconds, awaited, wants_originals),
+        placement.uses_gpu(device),
     )
 
 

@@ -29,15 +29,23 @@ def fusion_benchmark(
 ) -> Callable[..., Any]:
     """`fusion_benchmark(fused, *arguments)` times a fusion on its device, and returns its result.
 
-    `fused` is a `fuse` function or a `FusionDefinition`. The arguments see one call, since the
-    timed ones run on copies. Save with `--benchmark-save=NAME`, and compare with
-    `--benchmark-compare --benchmark-compare-fail=median:3%`.
+    `fused` is a `fuse` function, a `FusionDefinition`, a compiled module, or a step that calls one
+    of those. The arguments see one call, since the timed ones run on copies. Save with
+    `--benchmark-save=NAME`, and compare with `--benchmark-compare
+    --benchmark-compare-fail=median:3%`.
     """
     gate = gate_of(request.config)
     from autotune.regression.calls import BuiltCall, bind
+    from autotune.regression.programs import ProgramCall
 
-    def run(fused: object, /, *args: object, **kwargs: object) -> Any:
-        executor, arguments = bind(fused, args, kwargs)
+    def run(fused: Any, /, *args: object, **kwargs: object) -> Any:
+        if not (bound := bind(fused, args, kwargs)):
+            if not gate.is_timing():
+                return benchmark(fused, *args, **kwargs)
+            program = ProgramCall.of(fused, args, kwargs)
+            gate.track(benchmark, program.subject())
+            return program.result
+        executor, arguments = bound
         if not gate.is_timing():
             return benchmark(executor.run, arguments)
         call = BuiltCall.of(executor, arguments)

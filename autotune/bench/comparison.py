@@ -53,6 +53,7 @@ class Comparison:
     max_autotune_us: float | None
     liger_us: float | None
     cublaslt_us: float | None
+    cupy_fuse_us: float | None
     fusetune_host_us: float | None
     eager_host_us: float | None
     inductor_host_us: float | None
@@ -124,6 +125,7 @@ class Contenders:
             max_autotune_us=times.get(Peer.max_autotune),
             liger_us=times.get(Peer.liger),
             cublaslt_us=times.get(Peer.cublaslt),
+            cupy_fuse_us=times.get(Peer.cupy_fuse),
             fusetune_host_us=host.get(_OURS),
             eager_host_us=host.get(Peer.eager),
             inductor_host_us=host.get(Peer.inductor),

@@ -128,6 +128,7 @@ def print_comparisons(rows: Sequence[Comparison]) -> None:
         "max-autotune µs": "max_autotune_us",
         "Liger µs": "liger_us",
         "cuBLASLt µs": "cublaslt_us",
+        "cupy.fuse µs": "cupy_fuse_us",
         "limit µs": "limit_us",
         "limit": "limit",
         "over limit": "over_limit",

@@ -41,7 +41,7 @@ def limit_of(fusion: Fusion, library: Library) -> Limit:
     """
     floating = (op for op in fusion.operations() if op.outputs[0].dtype.is_floating)
     matmuls = [_bare(op) for op in floating if op.is_matmul]
-    return _multiplying(matmuls, library) if matmuls else _copying(least_bytes(fusion), library)
+    return _multiplying(matmuls, library) if matmuls else copying(least_bytes(fusion), library)
 
 
 def operations_of(fusion: Fusion) -> int:
@@ -54,7 +54,7 @@ def likely_us(fusion: Fusion) -> float:
     return 2 + max(least_bytes(fusion) / 3e6, operations_of(fusion) / 7e8)
 
 
-def _copying(traffic: int, library: Library) -> Limit:
+def copying(traffic: int, library: Library) -> Limit:
     """The limit for moving `traffic` bytes: the faster of a memcpy and a one-op kernel."""
     half = random_array(dense(max(traffic // 8, 1), dtype=DataType.Float), library)
     memcpy = operator.methodcaller("clone" if isinstance(library, PyTorch) else "copy")

@@ -27,15 +27,17 @@ def device_timer(
     function: Callable[..., Array],
     rotation: Sequence[Sequence[Array]],
     likely_us: float | None = None,
+    is_queued: bool = False,
 ) -> Timer:
     """A timer of a function's time on the library's device.
 
     On a GPU, successive calls take successive sets of arguments from `rotation`, and write to
     different outputs. `likely_us`, if known, saves a sample to decide how many calls to time.
+    `is_queued` is for a function that no CUDA graph can hold.
     """
     if library.gpu is None:
         return clock_timer(function, rotation[0], time.perf_counter)
-    kind = _TorchGraph if isinstance(library, PyTorch) else _CuPyQueue
+    kind = _TorchGraph if isinstance(library, PyTorch) and not is_queued else _Queue
 
     def timer(calls: Sequence[Sequence[Array]]) -> Timer:
         def run_all() -> object:
@@ -154,16 +156,23 @@ _WAIT = """extern "C" __global__ void wait(long long cycles) {
 _CYCLES_PER_SECOND = 3e9  # more than any GPU's clock
 
 
-class _CuPyQueue:
-    """Times calls in CuPy, by queueing them up behind a kernel that keeps the GPU busy.
+class _Queue:
+    """Times calls by queueing them up behind a kernel that keeps the GPU busy.
 
-    A CUDA graph would not do, since CuPy cannot capture cuBLAS in one.
+    It is for what a CUDA graph would not do: CuPy cannot capture cuBLAS in one, nor PyTorch a
+    backward pass whose parameters are in use on another stream.
     """
 
     def __init__(self, library: Library, run_all: Callable[[], object]) -> None:
-        self._cuda, self._run_all = library.module.cuda, run_all
-        self._device = self._cuda.Device(library.gpu)
-        self._wait = library.module.RawKernel(_WAIT, "wait")
+        cuda, self._run_all = library.module.cuda, run_all
+        if isinstance(library, PyTorch):
+            self._device, self._wait = cuda.device(library.gpu), cuda._sleep
+            self._event = functools.partial(cuda.Event, enable_timing=True)
+            self._elapsed = cuda.Event.elapsed_time
+        else:
+            kernel = library.module.RawKernel(_WAIT, "wait")
+            self._device, self._wait = cuda.Device(library.gpu), lambda n: kernel((1,), (1,), (n,))
+            self._event, self._elapsed = cuda.Event, cuda.get_elapsed_time
         with self._device:
             run_all()
             start = time.perf_counter()
@@ -172,10 +181,10 @@ class _CuPyQueue:
 
     def milliseconds(self) -> float:
         with self._device:
-            events = [self._cuda.Event() for _ in range(2)]
-            self._wait((1,), (1,), (self._cycles,))
+            events = [self._event() for _ in range(2)]
+            self._wait(self._cycles)
             for event in events:
                 self._run_all()
                 event.record()
         events[1].synchronize()
-        return float(self._cuda.get_elapsed_time(*events))
+        return float(self._elapsed(*events))

@@ -22,7 +22,9 @@ from autotune.regression.takes import Subject, Take, Work
 from autotune.workloads.workload import least_bytes
 from compiler.errors import ToolchainError
 from compiler.frontend.fuse import Fused
+from compiler.frontend.fuse.function import BoundFused
 from compiler.frontend.nvfuser.definition import FusionDefinition
+from compiler.heuristics.problem import Target
 from compiler.matmul_cutlass.instantiate import Mainloop
 from compiler.pipeline import Plan
 from compiler.runtime.arrays import Array, CuPy, Library
@@ -39,13 +41,10 @@ _ROUNDS = 3  # in each take
 
 def bind(
     fused: object, args: Sequence[object], kwargs: Mapping[str, object]
-) -> tuple[Executor, Sequence[object]]:
-    """The executor that a call of `fused` would run, and the arguments that it would get."""
-    if not isinstance(fused, Fused | FusionDefinition):
-        raise TypeError(
-            "fusion_benchmark takes a `fuse` function or a FusionDefinition, and then its "
-            f"arguments, not a {type(fused).__name__}"
-        )
+) -> tuple[Executor, Sequence[object]] | None:
+    """The executor that a fusion's call would run, with its arguments. None if it is no fusion."""
+    if not isinstance(fused, Fused | BoundFused | FusionDefinition):
+        return None
     binder: Callable[..., tuple[Executor, Sequence[object]]] = fused._bind
     return binder(*args, **kwargs)
 
@@ -78,31 +77,42 @@ class BuiltCall:
 
     def subject(self) -> Subject:
         """The call as a benchmark, which measures its device time on copies of the arguments."""
-        work = work_of(self.plan, self.library)
-        with _turn(self.library):
-            timing.release_memory(self.library)
-            limit = limit_of(self.plan.fusion, self.library)
-        if self.library.gpu is None:
-            take = functools.partial(self._take_on_host, limit, ThreadpoolController())
-            return Subject(work, Clock.host, processor.REFERENCE, limit.name, take)
-        return Subject(work, Clock.gpu, limit.description, limit.name, lambda: self._take(limit))
+        fusion, library = self.plan.fusion, self.library
+        copies = functools.partial(rotation, self.arguments, library, least_bytes(fusion))
+        limit = functools.partial(limit_of, fusion, library)
+        return subject_of(work_of(self.plan, library), library, limit, self.run, copies)
 
-    def _take(self, limit: Limit) -> Take:
-        with _turn(self.library):
-            timer = timing.device_timer(self.library, self.run, self._copies())
+
+def subject_of(
+    work: Work,
+    library: Library,
+    make_limit: Callable[[], Limit],
+    run: Callable[..., Array],
+    copies: Callable[[], list[list[Array]]],
+    device_timer: Callable[..., timing.Timer] = timing.device_timer,
+) -> Subject:
+    """A benchmark of a function, each of whose takes runs on fresh `copies` of its arguments."""
+    with _turn(library):
+        timing.release_memory(library)
+        limit = make_limit()
+
+    def take() -> Take:
+        with _turn(library):
+            timer = device_timer(library, run, copies())
             times, *parts = _rounds(*map(_rested, [timer, *limit.timers()]))
         limits = list(map(limit.combine, zip(*parts, strict=True)))
         return Take(times, limits, statistics.median(limits))
 
-    def _take_on_host(self, limit: Limit, pools: ThreadpoolController) -> Take:
-        """One take on the CPU, where BLAS is held to one core, since our kernels use one."""
-        with pools.limit(limits=1):
-            timer = timing.clock_timer(self.run, self._copies()[0], processor.own_clock())
+    def take_on_host(pools: ThreadpoolController) -> Take:
+        with pools.limit(limits=1):  # BLAS is held to one core, since our kernels use one
+            timer = timing.clock_timer(run, copies()[0], processor.own_clock())
             times, references = _rounds(timer, processor.reference_timer())
             return Take(times, references, limit.combine([each() for each in limit.timers()]))
 
-    def _copies(self) -> list[list[Array]]:
-        return rotation(self.arguments, self.library, least_bytes(self.plan.fusion))
+    if library.gpu is None:
+        on_host = functools.partial(take_on_host, ThreadpoolController())
+        return Subject(work, Clock.host, processor.REFERENCE, limit.name, on_host)
+    return Subject(work, Clock.gpu, limit.description, limit.name, take)
 
 
 def _rested(timer: timing.Timer) -> timing.Timer:
@@ -124,7 +134,14 @@ def _rounds(*timers: timing.Timer) -> list[list[float]]:
 
 
 def work_of(plan: Plan, library: Library) -> Work:
-    device, card = plan.target.name, ""
+    amounts = least_bytes(plan.fusion), operations_of(plan.fusion)
+    return work_on(library, plan.target, *amounts, _segments(plan))
+
+
+def work_on(
+    library: Library, target: Target, size: int, operations: int, segments: list[dict[str, object]]
+) -> Work:
+    device, card = target.name, ""
     software = [f"fusetune {compiler.__version__}", f"{library.name} {library.module.__version__}"]
     if library.gpu is None:
         device = f"{device} ({processor.processor_name()})"
@@ -132,8 +149,7 @@ def work_of(plan: Plan, library: Library) -> Work:
     else:
         card = _digest(cuda_device(library.gpu).uuid)
         software += [f"CUDA {driver_version()}", f"NVRTC {nvrtc_version()}"]
-    amounts = least_bytes(plan.fusion), operations_of(plan.fusion)
-    return Work(device, card, ", ".join(software), *amounts, _segments(plan))
+    return Work(device, card, ", ".join(software), size, operations, segments)
 
 
 def _segments(plan: Plan) -> list[dict[str, object]]:

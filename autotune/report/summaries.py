@@ -23,6 +23,7 @@ PEERS = {
     "max_autotune_us": "max-autotune",
     "liger_us": "Liger",
     "cublaslt_us": "cuBLASLt",
+    "cupy_fuse_us": "cupy.fuse",
 }
 VARYING_FIGURES = {
     "total_s": "total, s",

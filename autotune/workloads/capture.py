@@ -22,17 +22,19 @@ from pathlib import Path
 from types import ModuleType
 
 import compiler
+from compiler.frontend.fuse.pickling import Packed
 from compiler.ir.array_spec import ArraySpec
 from compiler.ir.graph import Fusion
 from compiler.runtime.arguments import Call
 from compiler.runtime.build.background import REQUEST_OBSERVERS
 from compiler.runtime.plan_cache import BEFORE_CALLS, OBSERVERS
 
-# Pickles: (fusion, call) for each new call, each mainloop that a call awaits, and a string if the
-# script fails.
+# Pickles: (fusion, call, its packed original) for each new call, each mainloop that a call awaits,
+# and a string if the script fails.
 CALLS = "calls"
 LAST_CALL = "last_call"  # touched at the script's calls, until it is stopped
 STOPPED = "stopped"  # says why
+WANTS_ORIGINALS = "FUSETUNE_CAPTURE_ORIGINALS"  # a variable that the command sets
 
 REPEATING_SECONDS = 10  # a script that only repeats known calls for this long is stopped
 GRACE_SECONDS = 120  # for a script to end in, once it has been interrupted
@@ -43,7 +45,8 @@ _NVFUSER = ("nvfuser_direct", "nvfuser")  # a script that imports one of these g
 class _Recorder:
     """Writes down a script's new calls, and stops the script once it shows nothing new."""
 
-    def __init__(self, folder: Path, deadline: float) -> None:
+    def __init__(self, folder: Path, deadline: float, home: str) -> None:
+        self._home = home if os.environ.pop(WANTS_ORIGINALS, None) else None
         self._folder, self._deadline, self._lock = folder, deadline, threading.Lock()
         self._is_new, self._is_stopped, self._last_touch = False, False, -1.0
         self._first_repeat: float | None = None  # since the last new call
@@ -54,7 +57,8 @@ class _Recorder:
 
     def observe(self, fusion: Fusion, call: Call) -> None:
         arguments = tuple(map(_portable, call.arguments))
-        self.write((fusion, replace(call, arguments=arguments, classes=())))
+        packed = Packed.of(call.original, self._home) if call.original and self._home else None
+        self.write((fusion, replace(call, arguments=arguments, classes=(), original=None), packed))
         self._is_new, self._first_repeat = True, None
 
     def before_call(self) -> None:
@@ -134,13 +138,14 @@ def _run_as_main(script: str) -> None:
 def main(folder: str, pipe: str, deadline: str, script: str, *arguments: str) -> None:
     signal.signal(signal.SIGINT, signal.default_int_handler)  # which a background job ignores
     threading.Thread(target=_end_with_the_command, args=[int(pipe)], daemon=True).start()
-    recorder = _Recorder(Path(folder), float(deadline))
+    home = str(Path(script).resolve().parent)
+    recorder = _Recorder(Path(folder), float(deadline), home)
     OBSERVERS.append(recorder.observe)
     REQUEST_OBSERVERS.append(recorder.write)
     BEFORE_CALLS.append(recorder.before_call)
     sys.argv = [script, *arguments]
     try:
-        _make_way_for(str(Path(script).resolve().parent))
+        _make_way_for(home)
         _run_as_main(script)
     except Exception as error:
         recorder.write(_describe(error, script))

@@ -13,6 +13,7 @@ from autotune.errors import UsageError
 from autotune.workloads import capture
 from autotune.workloads.supervise import run_script
 from autotune.workloads.workload import Workload
+from compiler.frontend.fuse.pickling import Packed
 from compiler.heuristics.problem import HOST, Problem
 from compiler.ir.graph import Fusion
 from compiler.matmul_cutlass.instantiate import Mainloop
@@ -28,6 +29,7 @@ class ScriptOptions:
     seconds: float | None = None  # about the longest that each may run
     # If given, this gains the mainloops that their calls await, which are not built meanwhile.
     awaited: list[Mainloop] | None = None
+    wants_originals: bool = False  # which are the workloads' peers
 
 
 def script_workloads(
@@ -37,6 +39,7 @@ def script_workloads(
     with tempfile.TemporaryDirectory(prefix="fusetune-") as folder:
         (record := Path(folder, capture.CALLS)).touch()
         environment = {} if options.awaited is None else {background.SETTING: "0"}
+        environment[capture.WANTS_ORIGINALS] = "1" * options.wants_originals
         status = run_script(Path(folder), path, options.arguments, options.seconds, environment)
         items = list(_read(record))
     for failure in (item for item in items if isinstance(item, str)):
@@ -49,10 +52,15 @@ def script_workloads(
         options.awaited.extend(item for item in items if isinstance(item, Mainloop))
 
     workloads: dict[object, Workload] = {}
-    for fusion, call in (item for item in items if isinstance(item, tuple)):
+    for fusion, call, packed in (item for item in items if isinstance(item, tuple)):
         name = f"{label or path.name}:{len(workloads)}"
         workload = Workload(
-            name, fusion, call.arguments, library=call.library, allows_tf32=call.allows_tf32
+            name,
+            fusion,
+            call.arguments,
+            library=call.library,
+            allows_tf32=call.allows_tf32,
+            original=packed,
         )
         key = Problem(workload.concretized(), HOST).key, call.library
         known = workloads.get(key, workload)
@@ -62,7 +70,7 @@ def script_workloads(
     return list(workloads.values())
 
 
-def _read(record: Path) -> Iterator[tuple[Fusion, Call] | Mainloop | str]:
+def _read(record: Path) -> Iterator[tuple[Fusion, Call, Packed | str | None] | Mainloop | str]:
     with record.open("rb") as file:
         try:
             while True:

@@ -29,6 +29,10 @@ def of_abs(g: Term, y: Term, a: Term) -> Term | Masked:
     return (g * a.conj() / y).only_where(y.ne(0)) if a.dtype.is_complex else g * a.sign()
 
 
+def of_product(g: Term, y: Term, a: Term, b: Term) -> tuple[Term, ...]:
+    return (g * 2 * a,) if a.value is b.value else (g * b, g * a)
+
+
 def of_quotient(g: Term, y: Term, a: Term, b: Term) -> tuple[Term, Term]:
     return g / b, -(g * y) / b
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import importlib.util
 import re
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import Enum
 
 import numpy as np
@@ -17,6 +17,7 @@ from compiler.runtime.arrays.pytorch import tracked_places
 from compiler.runtime.cuda import cuda_device
 from compiler.runtime.device import Device
 from compiler.runtime.host import HostDevice
+from compiler.runtime.originals import Original
 
 
 class _Signatures(dict[type, Callable[[object], Hashable]]):
@@ -51,6 +52,7 @@ class Call:
     uses: int = 0  # how often it runs in each step of a compiled model, if it is part of one
     classes: tuple[type, ...] = ()  # the types of the real arguments
     tracked: tuple[int, ...] = ()  # the places of the arguments whose gradients may be wanted
+    original: Original | None = field(default=None, repr=False, compare=False)  # for observers
 
 
 def describe_call(arguments: Sequence[object], device: object = None) -> Call:

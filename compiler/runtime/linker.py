@@ -30,6 +30,7 @@ from compiler.runtime.build import background
 from compiler.runtime.capture import capturable
 from compiler.runtime.disk import entries, keys
 from compiler.runtime.disk.pickling import UncacheableError
+from compiler.runtime.originals import Original
 from compiler.runtime.overlap import OverlapCheck
 from compiler.runtime.patterns import Pattern
 from compiler.runtime.plan_cache import announce
@@ -55,6 +56,7 @@ class Definition:
     numbers: tuple[Any, ...] = ()  # and any arrays that the program itself makes from constants
     fixed: tuple[int, ...] = ()  # the places of the number arguments whose values the trace read
     key: Hashable = None  # for one signature, equal keys mean the same graph and `finish`
+    original: Original | None = None
 
 
 @dataclass(frozen=True)
@@ -65,6 +67,12 @@ class TracedCall:
     call: Call  # with the definition's `numbers` appended, and with formulas for what varies
     sizes: Sizes = field(default_factory=dict)  # the symbols' values in this call
     assumed: tuple[int, ...] = ()  # the guards of the trace
+
+    @property
+    def original(self) -> Original | None:
+        """The user's own program, with this call's arguments unless this is one of its passes."""
+        own = self.definition.original
+        return replace(own, arguments=self.call.arguments) if own and not own.training else own
 
     def pattern(self, count: int | None = None) -> Pattern:
         """What the plan expects of the first `count` arguments, or of all."""
@@ -139,7 +147,8 @@ class _FusionPlanner:
     """The `Planner` of one traced call."""
 
     def __init__(self, linker: Linker, traced: TracedCall, is_announced: bool = False) -> None:
-        self._whole, self._call, self._is_announced = linker.whole, traced.call, is_announced
+        self._whole, self._is_announced = linker.whole, is_announced
+        self._call = replace(traced.call, original=traced.original)
         call, fusion = traced.call, traced.definition.fusion
         target = device_of(call.library).target
         # The trace has put the effect of any other argument in the graph.

@@ -25,7 +25,8 @@ from compiler.runtime.arrays import Library
 from compiler.runtime.blueprints import Blueprint, Scope, scope_of
 from compiler.runtime.build import background
 from compiler.runtime.build.threads import Loader
-from compiler.runtime.plan_cache import announce
+from compiler.runtime.originals import Original
+from compiler.runtime.plan_cache import OBSERVERS, announce
 from compiler.runtime.variants import Made
 
 
@@ -53,12 +54,15 @@ class ModelPlanner:
         allows_tf32: Tf32,
         guards: Guards,
         on_failure: Callable[[Region, Exception], StandIn],
+        original_of: Callable[[Region, Sizes], Callable[..., object] | None] = lambda *_: None,
     ) -> None:
         """Runs the passes that all variants share, while `guards` are recording.
 
         `on_failure` is given each region whose planning or build fails. It may raise.
+        `original_of` gives a region as a function of the array library's own calls, if it can.
         """
         self._library, self._guards, self._on_failure = library, guards, on_failure
+        self._original_of = original_of
         self.partition = pipeline.partition_model(model, allows_tf32)
         known: dict[Hashable, Planned] = {}
         regions = self.partition.regions
@@ -114,10 +118,13 @@ class ModelPlanner:
                     on_plan(planned.plan)
 
     def _announce(self) -> None:
-        for planned in self.planned.values():
+        for planned in self.planned.values() if OBSERVERS else ():
             if (request := planned.request) and planned.plan:
-                call = Call(self._library, tuple(request.arguments), request.allows_tf32, uses=1)
-                announce(request.fusion, call, planned.plan.guards.typical)
+                arguments, sizes = tuple(request.arguments), planned.plan.guards.typical
+                function = self._original_of(planned.region, sizes)
+                original = Original(function, arguments=arguments) if function else None
+                call = Call(self._library, arguments, request.allows_tf32, 1, original=original)
+                announce(request.fusion, call, sizes)
 
     def _built(
         self, plans: Mapping[Planned, Plan], loader: Loader, symbols: Sequence[str]

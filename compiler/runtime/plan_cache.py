@@ -15,6 +15,7 @@ from compiler.ir.symbols import Formula, Sizes, value_at
 from compiler.passes.concretize import with_sizes
 from compiler.runtime.arguments import Call
 from compiler.runtime.guards import CallGuard, never
+from compiler.runtime.originals import Original
 from compiler.runtime.runner import Run
 
 T = TypeVar("T")
@@ -113,9 +114,18 @@ def announce(fusion: Fusion, call: Call, sizes: Sizes) -> None:
     """Tells the `OBSERVERS` of a new kind of call, with these values in place of its symbols."""
     if OBSERVERS and sizes:
         arguments = tuple(_at(each, sizes) for each in call.arguments)
-        fusion, call = with_sizes(fusion, sizes), replace(call, arguments=arguments)
+        original = call.original and _original_at(call.original, sizes)
+        fusion = with_sizes(fusion, sizes)
+        call = replace(call, arguments=arguments, original=original)
     for observe in OBSERVERS:
         observe(fusion, call)
+
+
+def _original_at(original: Original, sizes: Sizes) -> Original:
+    training = original.training
+    training = training and replace(training, whole=with_sizes(training.whole, sizes))
+    arguments = tuple(_at(each, sizes) for each in original.arguments)
+    return replace(original, arguments=arguments, training=training)
 
 
 def _at(argument: object, sizes: Sizes) -> object:

@@ -135,9 +135,12 @@ class Variants:
     def _valid(self, values: _Values) -> list[_Variant]:
         return [each for each in self._variants if each.is_valid(*values)]
 
+    def _waits(self) -> bool:
+        return bool(background.WAITERS) or self._library.is_deterministic()
+
     def _may_order(self) -> bool:
         # The tuner must see each bucket before the script ends.
-        return not (OBSERVERS or self._library.is_deterministic()) and self._background.can_start()
+        return not (OBSERVERS or self._waits()) and self._background.can_start()
 
     def _borrow(self, values: _Values) -> _Variant | None:
         """The nearest valid variant, or None if the call is to wait for its own.
@@ -166,7 +169,7 @@ class Variants:
     def _run_awaiting(self, variant: _Variant, *given: Any) -> Any:
         """Runs a variant that awaits mainloops, or else the one that has just superseded it."""
         variant.calls += 1
-        is_due = time.monotonic() >= variant.next_look or self._library.is_deterministic()
+        is_due = time.monotonic() >= variant.next_look or self._waits()
         # A capture should get the kernels that were warmed up for it, and loading may not be safe.
         if is_due and not is_capturing(self._library):
             values = given[0] if self._symbols else ()
@@ -183,7 +186,7 @@ class Variants:
         if variant.is_superseded:
             return
         successor = None
-        if self._library.is_deterministic():
+        if self._waits():
             successor = self._load_own(sizes) or self._make(sizes, {})
         elif (order := variant.successor) and order.result.done():
             successor = self._make(order.sizes, _delivered(order))
@@ -213,7 +216,7 @@ class Variants:
             self._make(order.sizes, made)
 
     def _load_own(self, sizes: Sizes) -> _Variant | None:
-        if self._library.is_deterministic():  # only the very variant that `_make` would give
+        if self._waits():  # only the very variant that `_make` would give
             return self._load(sizes, lambda scope, _: scope.example == sizes and not scope.unbuilt)
         return self._load(sizes, Scope.is_for)
 
@@ -225,7 +228,7 @@ class Variants:
         return None
 
     def _make(self, sizes: Sizes, made: Made) -> _Variant:
-        is_built = background.usable_mainloops(waits=self._library.is_deterministic())
+        is_built = background.usable_mainloops(waits=self._waits())
         with without_collections():
             blueprint = self._planner().blueprint(sizes, is_built, made)
             variant = self._add(blueprint)
@@ -240,7 +243,7 @@ class Variants:
         _ask_for(scope.awaited, calls=1)
         variant = _Variant(scope, self._link(blueprint), self._symbols)
         # One that was planned to wait has every mainloop that can be built.
-        if scope.awaited and not self._library.is_deterministic():
+        if scope.awaited and not self._waits():
             variant.run = functools.partial(self._run_awaiting, variant)
         if len(self._variants) == MAX_VARIANTS:
             del self._variants[-1]

@@ -22,11 +22,13 @@ from tests import everyday
 TORCH = PyTorch(0)
 
 
-def medians(library, contenders):
+def medians(library, contenders, written=0):
     """The median device time of each function that is given with its arguments."""
     timers = {
         name: timing.device_timer(
-            library, function, rotation(given, library, sum(each.nbytes for each in given))
+            library,
+            function,
+            rotation(given, library, written + sum(each.nbytes for each in given)),
         )
         for name, (function, given) in contenders.items()
     }
@@ -127,7 +129,11 @@ def cupy_functions():
             except Exception:  # it takes only some functions, and has no error of its own
                 del contenders["fuse"]
             cupy.testing.assert_allclose(contenders["ours"](*given), function(*given), 2e-3, 2e-3)
-            times = medians(CuPy(0), {name: (each, given) for name, each in contenders.items()})
+            times = medians(
+                CuPy(0),
+                {name: (each, given) for name, each in contenders.items()},
+                function(*given).nbytes,
+            )
             print_row(f"{function.__name__} | {n}", times, "ours,CuPy,fuse")
             gains.append(min(times["CuPy"], times.get("fuse", times["CuPy"])) / times["ours"])
     print(f"over the better peer: {statistics.geometric_mean(gains):.2f}, least {min(gains):.2f}")

@@ -48,6 +48,19 @@ def test_integer_product(fusion_benchmark):
 def test_params(fusion_benchmark):
     fusion_benchmark(add.with_params({0: {"block": 64}}), x, y)
 
+def test_compiled_module(fusion_benchmark):
+    import compiler.frontend.torch_backend
+    norm = torch.nn.LayerNorm(64, device=x.device)
+    compiled = torch.compile(norm, backend="fusetune")
+    torch.testing.assert_close(fusion_benchmark(compiled, x), norm(x))
+
+def test_step(fusion_benchmark):
+    def step(x, y):
+        add(x, y).sum().backward()
+        return y.grad
+    leaf = y.clone().requires_grad_()
+    assert fusion_benchmark(step, x, leaf).tolist() == leaf.grad.tolist() == [[32] * 64]
+
 def test_other_arrays(fusion_benchmark):
     module = __import__("cupy") if x.is_cuda else np
     a = module.arange(96, dtype="f4").reshape(8, 12)[::-1]
@@ -64,13 +77,14 @@ def test_each_kind_of_call_gives_its_result_and_an_entry(project, device):
     assert project.run("--benchmark-disable").status == 0
     project.save()
     entries = project.entries()
-    assert len(entries) == 10
+    assert len(entries) == 12
     assert entries["test_integer_product"]["extra_info"]["limit"] == "copy"
 
     def amount(name, rate):
         return entries[name]["extra_info"][rate] * entries[name]["stats"]["median"]
 
     assert amount("test_fuse", "gigabytes_per_s") * 1e9 == pytest.approx((2 * 32 + 1) * 64 * 4)
+    assert amount("test_compiled_module", "gigabytes_per_s") * 1e9 == pytest.approx(66 * 64 * 4)
     assert amount("test_product", "teraflop_per_s") * 1e12 == pytest.approx(2 * 32 * 16 * 64)
     (segment,) = entries["test_params"]["extra_info"]["segments"]
     assert (segment["scheduler"], segment["params"]["block"]) == ("pointwise", 64)

@@ -7,13 +7,14 @@ import itertools
 import sys
 import weakref
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from types import MethodType
 from typing import Any, overload
 
 from compiler.frontend.fuse import objects
 from compiler.frontend.fuse.constants import ChangingConstants
 from compiler.frontend.fuse.guards import Guard, guard_for
-from compiler.frontend.fuse.packing import Packing, code_in, flatten
+from compiler.frontend.fuse.packing import Packing, code_in, flatten, unflatten
 from compiler.frontend.fuse.tracing import trace
 from compiler.frontend.traced import TRACE
 from compiler.heuristics.scheduling import SegmentParams
@@ -23,6 +24,7 @@ from compiler.runtime.dynamo import tell_dynamo, traced_as
 from compiler.runtime.executor import Executor
 from compiler.runtime.explanation import Explanation
 from compiler.runtime.linker import Definition
+from compiler.runtime.originals import Original
 
 Function = Callable[..., object]
 
@@ -132,7 +134,9 @@ class Fused:
         with guard.unguarded.refusing(follows_draws=isinstance(call.library, PyTorch)):
             definition = trace(self._function, call.arguments, call)
         state = guard, [repr(call.arguments[place]) for place in definition.fixed]
-        return self._constants.lift(definition, state)
+        count = len(call.arguments)  # after which come the function's own constants
+        original = Original(self._reference or self._function, lambda flat: unflatten(flat[:count]))
+        return replace(self._constants.lift(definition, state), original=original)
 
 
 class BoundFused:

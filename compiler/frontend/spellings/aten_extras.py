@@ -89,6 +89,7 @@ def _root_of_first(variance: torch.Tensor, mean: torch.Tensor) -> tuple[torch.Te
 FORMULAS: dict[object, Callable[..., Traced]] = {
     aten.detach.default: ops.detach,
     aten.nextafter.default: ops.nextafter,
+    aten.logsumexp.default: lambda x, dim, keepdim=False: ops.logsumexp(x, dim or None, keepdim),
     aten.lift_fresh.default: ops.set,
     aten.unfold.default: _as_a_view(_unfolded),
     aten.diagonal.default: _as_a_view(_diagonal),

@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import math
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import torch
 
@@ -31,8 +31,6 @@ _SCRIPT = '''"""fusetune could not build this part of a model, and fails on it h
 import torch
 
 import compiler.frontend.torch_backend
-
-ops = torch.ops
 
 
 def tensor(shape, strides, offset, dtype, device):
@@ -70,13 +68,28 @@ def hand_to_pytorch(
             f"fusetune could not build a fusion, so PyTorch runs it ({script}): {cause}",
             stacklevel=1,
         )
-    scope = {"torch": torch, "ops": torch.ops}
-    exec(function, scope)
+    in_pytorch = _defined(function)
 
     def run(strides: Sequence[Strides], *operands: object, **symbols: int) -> list[torch.Tensor]:
-        return list(map(copied, scope["region"](*operands, **symbols), strides))
+        return list(map(copied, in_pytorch(*operands, **symbols), strides))
 
     return StandIn(run, f"{cause} ({script})")
+
+
+def original_of(
+    device: torch.device, region: Region, sizes: Sizes
+) -> Callable[..., list[torch.Tensor]] | None:
+    """A region in ATen's ops, or None if it has one of ours, which Inductor could not fuse."""
+    text = _function_text(region, device, sizes)
+    text = text.replace("torch.ops.fusetune.narrowed.default", "torch.Tensor.to")
+    return None if "torch.ops.fusetune" in text else _defined(text)
+
+
+def _defined(function: str) -> Callable[..., list[torch.Tensor]]:
+    scope: dict[str, Nested] = {"torch": torch}
+    exec(function, scope)
+    region: Callable[..., list[torch.Tensor]] = scope["region"]
+    return region
 
 
 def _saved(script: str) -> str:
@@ -93,7 +106,7 @@ def _saved(script: str) -> str:
 def _function_text(region: Region, device: torch.device, sizes: Sizes) -> str:
     """The source of a function `region` that makes the region's calls in PyTorch.
 
-    It needs the names `torch` and `ops`. Strings go in as `repr`s. Each symbol is a keyword
+    It needs the name `torch`. Strings go in as `repr`s. Each symbol is a keyword
     argument, whose default is in `sizes`.
     """
     names = {value: f"v{place}" for place, value in enumerate(region.inputs)}
@@ -104,7 +117,9 @@ def _function_text(region: Region, device: torch.device, sizes: Sizes) -> str:
         given = [_literal(each, names) for each in call.args]
         given += [f"{name}={_literal(each, names)}" for name, each in call.kwargs.items()]
         targets = ", ".join(names.setdefault(each, f"v{len(names)}") for each in op.outputs)
-        lines.append(f"{targets}{',' * call.returns_sequence} = ops.{call.op}({', '.join(given)})")
+        lines.append(
+            f"{targets}{',' * call.returns_sequence} = torch.ops.{call.op}({', '.join(given)})"
+        )
     lines.append(f"return [{', '.join(names[each] for each in region.outputs)}]")
     return "\n    ".join(lines)
 

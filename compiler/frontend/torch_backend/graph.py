@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from torch import fx
 
 from compiler.frontend.torch_backend import importer, summaries, trace_cache, writes
-from compiler.frontend.torch_backend.failures import hand_to_pytorch
+from compiler.frontend.torch_backend.failures import hand_to_pytorch, original_of
 from compiler.frontend.torch_backend.importer import Example
 from compiler.frontend.torch_backend.options import Options
 from compiler.frontend.torch_backend.spelling import TORCH_VERSION
@@ -163,7 +163,10 @@ class CompiledGraph:
             imported = importer.import_graph(
                 snapshot, constants, examples, graph.places, bindings, graph.visible
             )
-            planner = ModelPlanner(imported.model, self._library, allows_tf32, guards, on_failure)
+            as_pytorchs = functools.partial(original_of, graph.device)
+            planner = ModelPlanner(
+                imported.model, self._library, allows_tf32, guards, on_failure, as_pytorchs
+            )
         expected = imported.arrays, imported.numbers, tuple(sorted(guards.conditions, key=repr))
         model = planner.partition.model
         convolutions = (op for op in model.body if is_convolution(op) or is_library_convolution(op))

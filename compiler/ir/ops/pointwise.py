@@ -514,7 +514,7 @@ _define(
     "ft::multiply({a}, {b})",
     cuda_complex=SAME,
     relative_error=RelativeError.ADDED,
-    gradient=lambda g, y, a, b: (g * b, g * a),
+    gradient=d.of_product,
 )
 _define(
     "div",

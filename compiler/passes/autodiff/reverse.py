@@ -14,7 +14,7 @@ import operator
 from collections.abc import Iterable, Sequence, Set
 
 from compiler.errors import NoGradientError
-from compiler.ir.graph import Fusion, Operation, Tensor, Value, as_tensor
+from compiler.ir.graph import Fusion, Operation, Tensor, Value, as_tensor, operations_for
 from compiler.ir.sizes import dynamic
 from compiler.ir.terms import Masked, Term
 from compiler.passes.autodiff.attention import find_attention
@@ -168,18 +168,43 @@ def _summed(part: Masked, dims: Sequence[int], shape: Sequence[int]) -> Term:
 
 
 def _factored_sum(term: Term, dims: Sequence[int]) -> Term:
-    """A sum, with the factors that are the same throughout it applied afterwards."""
+    """A sum, with the factors that are the same throughout it applied afterwards.
+
+    If such a factor of one summand comes from a reduction, each summand gets a sum of its own. Then
+    the sums run side by side, and none waits for another.
+    """
+    op = term.value.definition
+    if factors := _factors(term, dims):
+        assert op is not None
+        total: Term = getattr(_factored_sum(factors[0], dims), op.name)(*factors[1:])
+        return total
+    if _would_wait(term, dims):
+        assert op is not None
+        return _sum([_factored_sum(Term(each), dims) for each in op.inputs])
+    return term.reduce("sum", dims)
+
+
+def _factors(term: Term, dims: Sequence[int]) -> list[Term]:
+    """A product's operands, if only the first of them varies along `dims`."""
     op = term.value.definition
 
     def is_constant(each: Term) -> bool:
         return all(each.shape[dim - term.rank] == 1 for dim in dims if term.rank - dim <= each.rank)
 
-    if op and dims and op.name in ("neg", "mul", "truediv"):
-        first, *others = map(
-            Term,
-            op.inputs[::-1] if op.name == "mul" and is_constant(Term(op.inputs[0])) else op.inputs,
-        )
-        if first.rank == term.rank and all(map(is_constant, others)):
-            total: Term = getattr(_factored_sum(first, dims), op.name)(*others)
-            return total
-    return term.reduce("sum", dims)
+    if not (op and dims and op.name in ("neg", "mul", "truediv")):
+        return []
+    is_swapped = op.name == "mul" and is_constant(Term(op.inputs[0]))
+    first, *others = map(Term, op.inputs[::-1] if is_swapped else op.inputs)
+    return [first, *others] if first.rank == term.rank and all(map(is_constant, others)) else []
+
+
+def _would_wait(term: Term, dims: Sequence[int]) -> bool:
+    """Whether a term adds whole summands, of which one has a factor from a reduction."""
+    op = term.value.definition
+    if not (op and op.name == "add" and all(Term(e).shape == term.shape for e in op.inputs)):
+        return False
+    summands = [*map(Term, op.inputs)]
+    factors = [factor.value for each in summands for factor in _factors(each, dims)[1:]]
+    return any(each.is_reduction for each in operations_for(factors)) or any(
+        _would_wait(each, dims) for each in summands
+    )

@@ -24,6 +24,7 @@ from compiler.runtime.autograd.pure_function import PureFunction, PurifiedFuncti
 from compiler.runtime.autograd.sizes import Symbols, hint, hold
 from compiler.runtime.explanation import Explanation, explain
 from compiler.runtime.linker import Definition, Linker, TracedCall, overlap_check
+from compiler.runtime.originals import Training
 from compiler.runtime.plan_cache import remember
 from compiler.runtime.runner import Run
 
@@ -42,7 +43,10 @@ class DifferentiableCall:
             self._purified = purified = purify(whole)
         self.conditions, self._whole = guards.conditions, whole
         self._is_random = len(whole.inputs) > len(arguments)
-        pure = PureFunction(purified.pure, traced.sizes, linker.params, linker.backward_params)
+        training = Training(fusion, traced.call.tracked)
+        original = traced.original and replace(traced.original, training=training)
+        params = linker.params, linker.backward_params
+        pure = PureFunction(purified.pure, traced.sizes, *params, original=original)
         self._function = PurifiedFunction(purified, pure)
         self._tracked = tuple(
             n for n, place in enumerate(purified.operands) if place in traced.call.tracked

@@ -32,6 +32,7 @@ from compiler.runtime.autograd.sizes import evaluated, hint, hold
 from compiler.runtime.generalizing import strides_like
 from compiler.runtime.guards import call_guard
 from compiler.runtime.linker import Definition, Linker, TracedCall
+from compiler.runtime.originals import Original
 from compiler.runtime.plan_cache import Linked, PlanCache, with_hooks
 
 T = TypeVar("T")
@@ -55,6 +56,7 @@ class PureFunction:
     params: SegmentParams = field(default_factory=dict)
     backward_params: SegmentParams = field(default_factory=dict)
     is_gradient: bool = False
+    original: Original | None = None
 
     def __call__(self, *arguments: object) -> Sequence[Array]:
         guard, run = self._plans.latest
@@ -133,7 +135,7 @@ class PureFunction:
             )
         general += (Formula.of(Symbol(name)) for name in values)
         inputs = [*self.fusion.inputs, *(Scalar(DataType.Int) for _ in values)]
-        definition = Definition(Fusion(inputs, self.fusion.outputs), list)
+        definition = Definition(Fusion(inputs, self.fusion.outputs), list, original=self.original)
         return TracedCall(definition, replace(call, arguments=tuple(general)), values)
 
     @cached_property
@@ -214,7 +216,10 @@ class Step:
                 fusion, gives = self.passes.backward_for(are_given)
                 purified = purify(fusion)
             params = self._function.backward_params
-            pure = PureFunction(purified.pure, self._examples, params, is_gradient=True)
+            original = self._function.original
+            is_whole = are_given == self.passes.is_tracked[: self._count]
+            original = original.backward() if original and is_whole else None
+            pure = PureFunction(purified.pure, self._examples, params, {}, True, original)
             self._backward[are_given] = PurifiedFunction(purified, pure), gives
         return self._backward[are_given]
 

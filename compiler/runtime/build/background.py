@@ -16,9 +16,9 @@ import platform
 import subprocess
 import sys
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from compiler.errors import FusionError, ToolchainError
@@ -36,6 +36,17 @@ _CORES_A_BUILD = 4  # so that most of the machine is left alone
 # Callbacks for each mainloop that a plan awaits, by which `autotune build` learns what to build.
 REQUEST_OBSERVERS: list[Callable[[Mainloop], None]] = []
 _losses: dict[Path, float] = {}  # in µs, for each request that this process has made
+WAITERS: list[None] = []  # one for each `waiting` block that is open, in any thread
+
+
+@contextmanager
+def waiting() -> Iterator[None]:
+    """Makes each call wait for its best variant, with the mainloops that this needs."""
+    WAITERS.append(None)
+    try:
+        yield
+    finally:
+        WAITERS.pop()
 
 
 def is_cached(mainloop: Mainloop) -> bool:
