@@ -94,7 +94,7 @@ def _function_for(peer: Peer, workload: Workload, library: Library) -> Callable[
     if peer in _INDUCTOR_MODES and isinstance(library, PyTorch):
         function = _by_inductor(function, _INDUCTOR_MODES[peer], library)
     elif peer is Peer.cupy_fuse and isinstance(library, CuPy):
-        function = library.module.fuse(function)
+        function = library.module.fuse(kernel_name="peer")(function)  # `<lambda>` is no C++ name
     elif peer is not Peer.eager:
         return None
     return as_peer(original, function, library) if original else function

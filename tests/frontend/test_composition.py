@@ -84,10 +84,11 @@ def test_a_copy_or_a_pickle_runs_the_same(again):
     assert_like_eager(norm, x, leaf(8), fused=again(fused_norm))
 
 
-@pytest.mark.parametrize(
-    "backend", ["eager", "aot_eager", "fusetune", pytest.param("inductor", marks=pytest.mark.gpu)]
-)
+@pytest.mark.parametrize("backend", ["eager", "aot_eager", "fusetune", "inductor"])
 def test_no_backend_breaks_its_graph(backend, device):
+    if (backend, device) == ("inductor", "cpu"):
+        pytest.skip("Inductor's builds for the CPU take a minute")
+
     def program(inner):
         return lambda x, weight, epsilon: inner(x + 1, weight, epsilon).sin()
 

@@ -179,5 +179,5 @@ def count(state):
 
 @pytest.mark.parametrize("function", [replace_item, count, lambda state: state["all"].pop() * 2])
 def test_a_change_to_a_container_that_the_caller_would_not_see_is_refused(function):
-    with pytest.raises(ProgramError, match="cannot change a list or a dict"):
+    with pytest.raises(ProgramError, match="cannot change a list, a dict or an object"):
         fuse(function)({"m": np.ones(2), "step": 0, "all": [np.ones(2)]})

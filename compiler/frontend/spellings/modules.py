@@ -14,13 +14,14 @@ import itertools
 import sys
 import threading
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from types import CodeType, FrameType, ModuleType
+from types import CodeType, FrameType, ModuleType, SimpleNamespace
 
 from compiler.frontend.traced import TRACE, Trace
 
 _READS = ("LOAD_ATTR", "LOAD_METHOD")
+_OF_UFUNCS = ("reduce", "accumulate", "reduceat", "outer", "at")
 _LOCK = threading.Lock()
 _TRACES = Counter[ModuleType]()  # that are intercepting each module now
 
@@ -56,30 +57,40 @@ def _property(name: str) -> property:
     def read(module: ModuleType) -> object:
         function, trace = vars(module)[name], TRACE.get()
         is_ours = trace and module.__name__.partition(".")[0] == trace.call.library.name
-        if not (trace and is_ours and _is_called_by_the_user(sys._getframe(1), trace)):
+        frame = sys._getframe(1)
+        if not (trace and is_ours and _is_the_users(frame, trace)):
             return function
-        return lambda *args, **kwargs: trace.spellings.call(function, args, kwargs)
+        is_last = _callees(frame.f_code).get(frame.f_lasti)
+        if is_last:
+            return _spelled(trace, function)
+        if is_last is None or not hasattr(function, "nin"):
+            return function
+        methods = (each for each in _OF_UFUNCS if hasattr(function, each))
+        return SimpleNamespace(**{e: _spelled(trace, getattr(function, e)) for e in methods})
 
     return property(read, lambda module, value: vars(module).__setitem__(name, value))
 
 
-def _is_called_by_the_user(frame: FrameType, trace: Trace) -> bool:
-    package, code = frame.f_globals.get("__name__", "").partition(".")[0], frame.f_code
-    is_users = package != "compiler" and code.co_name != "<module>" and trace.is_users(package)
-    return is_users and frame.f_lasti in _callees(code)
+def _spelled(trace: Trace, function: object) -> Callable[..., object]:
+    return lambda *args, **kwargs: trace.spellings.call(function, args, kwargs)
+
+
+def _is_the_users(frame: FrameType, trace: Trace) -> bool:
+    package = frame.f_globals.get("__name__", "").partition(".")[0]
+    return package != "compiler" and frame.f_code.co_name != "<module>" and trace.is_users(package)
 
 
 @functools.lru_cache(maxsize=1024)
-def _callees(code: CodeType) -> frozenset[int]:
-    """The offsets of the instructions that read the last name of a callee, such as `np.add.at`."""
+def _callees(code: CodeType) -> dict[int, bool]:
+    """The offsets at which a callee's names are read, and whether each is its last name."""
     starts = [(each, each.positions and each.positions[::2]) for each in dis.get_instructions(code)]
     starts = [(each, start) for each, start in starts if each.opname != "EXTENDED_ARG"]
     calls = {start for each, start in starts if each.opname.startswith("CALL")}
-    return frozenset(
-        each.offset
+    return {
+        each.offset: following.opname not in _READS
         for (each, start), (following, _) in itertools.pairwise(starts)
-        if start in calls and each.opname in _READS and following.opname not in _READS
-    )
+        if start in calls and each.opname in _READS
+    }
 
 
 def operator_in_progress() -> str | None:
