@@ -106,7 +106,7 @@ def test_an_example_of_commands_runs(script, autotune, monkeypatch):
             assert status == 0, messages
 
 
-def stop_once_resolved(context, words, *_):
+def stop_once_resolved(context, words, *_, **options):
     resolve(words)
     raise RunError("resolved")
 
