@@ -14,7 +14,7 @@ from autotune.locks import Turn
 from autotune.workloads.workload import Workload
 from compiler import counters
 from compiler.errors import FusionError, InputError
-from compiler.frontend.fuse.pickling import Packed
+from compiler.frontend.fuse.pickling import PickledOriginal
 from compiler.runtime.arrays import Array, CuPy, Library, PyTorch
 
 
@@ -71,7 +71,7 @@ def peers_of(
 
 
 def _why_no_peers(workload: Workload, library: Library) -> str | None:
-    if isinstance(workload.original, Packed):
+    if isinstance(workload.original, PickledOriginal):
         is_there = type(library) is type(workload.library)
         return None if is_there else "its script ran on another array library"
     if workload.peer is None:
@@ -88,7 +88,7 @@ def _function_for(peer: Peer, workload: Workload, library: Library) -> Callable[
     if peer in (Peer.liger, Peer.cublaslt):
         own = workload.liger if peer is Peer.liger else workload.cublaslt
         return None if library.gpu is None else own
-    original = workload.original.load() if isinstance(workload.original, Packed) else None
+    original = workload.original.load() if isinstance(workload.original, PickledOriginal) else None
     function = original.function if original else workload.peer
     assert function is not None
     if peer in _INDUCTOR_MODES and isinstance(library, PyTorch):

@@ -22,14 +22,14 @@ from pathlib import Path
 from types import ModuleType
 
 import compiler
-from compiler.frontend.fuse.pickling import Packed
+from compiler.frontend.fuse.pickling import PickledOriginal
 from compiler.ir.array_spec import ArraySpec
 from compiler.ir.graph import Fusion
 from compiler.runtime.arguments import Call
 from compiler.runtime.build.background import REQUEST_OBSERVERS
 from compiler.runtime.plan_cache import BEFORE_CALLS, OBSERVERS
 
-# Pickles: (fusion, call, its packed original) for each new call, each mainloop that a call awaits,
+# Pickles: (fusion, call, its pickled original) for each new call, each mainloop that a call awaits,
 # and a string if the script fails.
 CALLS = "calls"
 LAST_CALL = "last_call"  # touched at the script's calls, until it is stopped
@@ -57,8 +57,10 @@ class _Recorder:
 
     def observe(self, fusion: Fusion, call: Call) -> None:
         arguments = tuple(map(_portable, call.arguments))
-        packed = Packed.of(call.original, self._home) if call.original and self._home else None
-        self.write((fusion, replace(call, arguments=arguments, classes=(), original=None), packed))
+        pickled = (
+            PickledOriginal.of(call.original, self._home) if call.original and self._home else None
+        )
+        self.write((fusion, replace(call, arguments=arguments, classes=(), original=None), pickled))
         self._is_new, self._first_repeat = True, None
 
     def before_call(self) -> None:

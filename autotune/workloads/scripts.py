@@ -13,7 +13,7 @@ from autotune.errors import UsageError
 from autotune.workloads import capture
 from autotune.workloads.supervise import run_script
 from autotune.workloads.workload import Workload
-from compiler.frontend.fuse.pickling import Packed
+from compiler.frontend.fuse.pickling import PickledOriginal
 from compiler.heuristics.problem import HOST, Problem
 from compiler.ir.graph import Fusion
 from compiler.matmul_cutlass.instantiate import Mainloop
@@ -52,7 +52,7 @@ def script_workloads(
         options.awaited.extend(item for item in items if isinstance(item, Mainloop))
 
     workloads: dict[object, Workload] = {}
-    for fusion, call, packed in (item for item in items if isinstance(item, tuple)):
+    for fusion, call, pickled in (item for item in items if isinstance(item, tuple)):
         name = f"{label or path.name}:{len(workloads)}"
         workload = Workload(
             name,
@@ -60,7 +60,7 @@ def script_workloads(
             call.arguments,
             library=call.library,
             allows_tf32=call.allows_tf32,
-            original=packed,
+            original=pickled,
         )
         key = Problem(workload.concretized(), HOST).key, call.library
         known = workloads.get(key, workload)
@@ -70,7 +70,9 @@ def script_workloads(
     return list(workloads.values())
 
 
-def _read(record: Path) -> Iterator[tuple[Fusion, Call, Packed | str | None] | Mainloop | str]:
+def _read(
+    record: Path,
+) -> Iterator[tuple[Fusion, Call, PickledOriginal | str | None] | Mainloop | str]:
     with record.open("rb") as file:
         try:
             while True:

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 
 from autotune.errors import UsageError
 from compiler.frontend.fuse import trace
-from compiler.frontend.fuse.pickling import Packed
+from compiler.frontend.fuse.pickling import PickledOriginal
 from compiler.heuristics.fusion_rules import SchedulerRules
 from compiler.heuristics.problem import Problem, Target
 from compiler.heuristics.scheduling import SegmentParams
@@ -44,7 +44,7 @@ class Workload:
     allows_tf32: Tf32 = Tf32.NOWHERE
     params: SegmentParams = field(default_factory=dict)  # set by hand, so tuning changes nothing
     uses: int = 0  # in each step of a compiled model, if it is part of one
-    original: Packed | str | None = None  # a script's own function, or why that is missing
+    original: PickledOriginal | str | None = None  # a script's own function, or why that is missing
 
     @staticmethod
     def of(name: str, function: Callable[..., object], *arguments: object) -> Workload:

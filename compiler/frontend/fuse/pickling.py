@@ -32,20 +32,20 @@ def _same(value: object) -> object:
 
 
 @dataclass(frozen=True)
-class Packed:
+class PickledOriginal:
     """An original as bytes, which only a process that times it has to load."""
 
     content: bytes
     folder: str  # of the script, whose neighbours the function may need
 
     @staticmethod
-    def of(original: Original, folder: str) -> Packed | str:
-        """The packed original, or why it cannot be packed."""
+    def of(original: Original, folder: str) -> PickledOriginal | str:
+        """The pickled original, or why it cannot be pickled."""
         try:
             _Unfusing(file := io.BytesIO()).dump(original)
         except Exception as error:  # from any object that the function names
             return f"its function cannot be pickled: {error}"
-        return Packed(file.getvalue(), folder)
+        return PickledOriginal(file.getvalue(), folder)
 
     def load(self) -> Original:
         if self.folder not in sys.path:
